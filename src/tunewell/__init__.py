@@ -1,0 +1,37 @@
+"""Fine-tune a Hugging Face model from one job file."""
+
+from typing import TYPE_CHECKING, Any
+
+from tunewell.errors import Failed, Interrupted, Refused
+
+if TYPE_CHECKING:
+    from tunewell.api import Run, eval, list, logs, plan, predict, resume, schema, status, train
+
+__all__ = [
+    "Failed",
+    "Interrupted",
+    "Refused",
+    "Run",
+    "eval",
+    "list",
+    "logs",
+    "plan",
+    "predict",
+    "resume",
+    "schema",
+    "status",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The verbs load on first use, so that `tunewell --help` answers at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tunewell' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module("tunewell.api"), name)
+
+
+def __dir__() -> "tuple[str, ...]":
+    return tuple(__all__)

@@ -1,0 +1,3 @@
+from tunewell.cli import main
+
+main()

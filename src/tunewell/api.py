@@ -1,0 +1,153 @@
+"""The verbs, which the `tunewell` command calls too. Heavy libraries load only when needed."""
+
+import builtins
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tunewell.data import in_memory
+from tunewell.errors import Refused
+from tunewell.job import loading
+from tunewell.job.schema import SPLITS, Job
+from tunewell.overview import Run, log_lines, status_of
+from tunewell.progress import say, transcribed
+from tunewell.runs.folder import RunFolder, find, require_free, runs_in
+
+StrPath = str | os.PathLike[str]
+
+
+def train(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> Run:
+    """Trains a job: a file, `key=value` overrides, and job keys as arguments, in that order.
+
+    A source under `data` may be the rows themselves: dicts, a DataFrame or a `datasets.Dataset`.
+    Raises `Refused` before a run exists, and `Failed` or `Interrupted` after.
+    """
+    from tunewell.prepare.inputs import open_inputs
+
+    with transcribed() as transcript, _job(job, overrides, keys) as asked:
+        require_free(Path(asked.output), asked.name)
+        inputs = open_inputs(asked)
+        from tunewell import run
+
+        return Run(run.start(inputs, transcript).path)
+
+
+def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[str, Any]:
+    """How `train` would read the job's data. Makes no run and loads no weights."""
+    from tunewell.prepare.inputs import open_inputs
+
+    with _job(job, overrides, keys) as asked:
+        inputs = open_inputs(asked)
+        from tunewell.prepare.preview import preview
+
+        return preview(inputs)
+
+
+def resume(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> Run:
+    """Goes on from the newest whole checkpoint. Only `save` and `compute` keys may change."""
+    from tunewell.prepare.inputs import open_inputs
+
+    folder = _find(run, output)
+    loading.require_only(overrides, ("save", "compute"), "on resuming, since it fixes the result")
+    with transcribed() as transcript, folder.owned():
+        if folder.read("status")["state"] == "succeeded":
+            say(f"The run {folder.path.name} has already succeeded; nothing is left to do.")
+        else:
+            inputs = open_inputs(loading.load(folder.job, *overrides))
+            from tunewell import run as wiring
+
+            wiring.resume(folder, inputs, transcript)
+    return Run(folder.path)
+
+
+def eval(run: StrPath, data: Any, /, *overrides: str, output: StrPath = "runs") -> dict[str, float]:
+    """The task's metrics on `data`. `run` may also be a model's folder or a Hub id."""
+    from tunewell.inference.request import open_request
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source = _source(data, Path(scratch), "data", "The data")
+        request = open_request(os.fspath(run), source, overrides, Path(output))
+        from tunewell.inference import scoring
+
+        return scoring.evaluate(request)
+
+
+def predict(
+    run: StrPath,
+    data: Any,
+    /,
+    *overrides: str,
+    keep: Sequence[str] = (),
+    top_k: int | None = None,
+    max_new_tokens: int = 256,
+    output: StrPath = "runs",
+) -> builtins.list[dict[str, Any]]:
+    """One result for each row, in order: `label` and `confidence`, or `text`."""
+    return [*predictions(run, data, overrides, keep, top_k, max_new_tokens, output)]
+
+
+def predictions(
+    run: StrPath,
+    data: Any,
+    overrides: Sequence[str],
+    keep: Sequence[str],
+    top_k: int | None,
+    max_new_tokens: int,
+    output: StrPath,
+) -> Iterator[dict[str, Any]]:
+    """`predict` as a stream, for the command."""
+    from tunewell.inference.request import open_request
+
+    if (top_k is not None and top_k < 1) or max_new_tokens < 1:
+        raise Refused("top_k and max_new_tokens count from 1. Give a larger number.")
+    with tempfile.TemporaryDirectory() as scratch:
+        source = _source(data, Path(scratch), "data", "The data")
+        request = open_request(os.fspath(run), source, overrides, Path(output))
+        from tunewell.inference import prediction
+
+        kept = [keep] if isinstance(keep, str) else [*keep]
+        yield from prediction.predict(request, kept, top_k, max_new_tokens)
+
+
+def list(*, output: StrPath = "runs") -> builtins.list[Run]:
+    """The runs in a folder, by name."""
+    return [Run(path.absolute()) for path in runs_in(Path(output))]
+
+
+def status(run: StrPath, /, *, output: StrPath = "runs") -> dict[str, Any]:
+    """A run's `state`, its `step` of `steps`, and its scores once it has them."""
+    return status_of(_find(run, output))
+
+
+def logs(run: StrPath, /, *, follow: bool = False, output: StrPath = "runs") -> Iterator[str]:
+    """The lines of a run's log; with `follow`, until the run ends."""
+    return log_lines(_find(run, output), follow)
+
+
+def schema() -> dict[str, Any]:
+    """The job file's JSON Schema."""
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Job.model_json_schema()
+
+
+def _find(run: StrPath, output: StrPath) -> RunFolder:
+    return find(os.fspath(run), Path(output))
+
+
+@contextmanager
+def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> Iterator[Job]:
+    if isinstance(file, str) and "=" in file and not Path(file).is_file():
+        file, overrides = None, [file, *overrides]
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(data := keys.get("data"), Mapping):
+            spooled = {
+                s: _source(data[s], Path(scratch), s, f"data.{s}") for s in SPLITS if s in data
+            }
+            keys = keys | {"data": {**data, **spooled}}
+        yield loading.load(None if file is None else Path(file), *overrides, keys)
+
+
+def _source(value: Any, scratch: Path, stem: str, title: str) -> Any:
+    return in_memory.spool(value, scratch, stem, title) if in_memory.is_rows(value) else value

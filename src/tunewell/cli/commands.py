@@ -1,0 +1,161 @@
+"""The commands. Each imports the API only when it runs."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Annotated, Any
+
+import typer
+
+from tunewell.errors import Failed, Interrupted, Refused
+
+app = typer.Typer(
+    help="Fine-tune a Hugging Face model from one job file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+JobWords = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[JOB.yaml] [key=value ...]", help="A job file, and overrides."),
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or name.")]
+RunOrModel = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run, a model's folder or a Hub id.")
+]
+DataFile = Annotated[str, typer.Argument(metavar="DATA", help="A file, a glob or a folder.")]
+Output = Annotated[str, typer.Option("--output", help="The folder that holds the runs.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+
+
+@contextmanager
+def _api() -> Iterator[ModuleType]:
+    """Gives each way of ending its message and exit status."""
+    from tunewell import api
+    from tunewell.progress import printable
+
+    try:
+        yield api
+    except (Failed, Refused, Interrupted) as error:
+        print(printable(str(error)), file=sys.stderr)
+        raise typer.Exit({Failed: 1, Refused: 2, Interrupted: 3}[type(error)]) from None
+
+
+def _report(value: Any, as_json: bool, layout: str) -> None:
+    from tunewell.cli import views
+    from tunewell.progress import printable
+
+    print(json.dumps(value, indent=2) if as_json else printable(getattr(views, layout)(value)))
+
+
+def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(api.status(run) | run.summary, indent=2))
+
+
+@app.command()
+def train(words: JobWords = None, as_json: AsJson = False) -> None:
+    """Train a model.
+
+    The shortest job: tunewell train model=distilbert/distilbert-base-uncased data.train=train.csv
+    """
+    with _api() as api:
+        _report_run(api, api.train(*words or ()), as_json)
+
+
+@app.command()
+def plan(words: JobWords = None, as_json: AsJson = False) -> None:
+    """Show how a job's data is read, without training."""
+    with _api() as api:
+        _report(api.plan(*words or ()), as_json, "plan")
+
+
+@app.command()
+def resume(
+    run: RunName, overrides: Overrides = None, output: Output = "runs", as_json: AsJson = False
+) -> None:
+    """Go on from a run's newest whole checkpoint."""
+    with _api() as api:
+        _report_run(api, api.resume(run, *overrides or (), output=output), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunOrModel,
+    data: DataFile,
+    overrides: Overrides = None,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on a file."""
+    with _api() as api:
+        _report(api.eval(run, data, *overrides or (), output=output), as_json, "pairs")
+
+
+@app.command()
+def predict(
+    run: RunOrModel,
+    data: DataFile,
+    overrides: Overrides = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column to the output.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Also list the N best labels.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Print one JSON line for each row of a file."""
+    with _api() as api:
+        results = api.predictions(
+            run, data, overrides or (), keep or (), top_k, max_new_tokens, output
+        )
+        for value in [list(results)] if as_json else results:
+            print(json.dumps(value, default=str), flush=True)
+
+
+@app.command("list")
+def list_runs(output: Output = "runs", as_json: AsJson = False) -> None:
+    """List the runs."""
+    with _api() as api:
+        statuses = []
+        for run in api.list(output=output):
+            try:
+                statuses.append(api.status(run))
+            except Refused as error:  # one damaged folder must not hide the others
+                statuses.append({"name": run.name, "state": "unreadable", "reason": str(error)})
+        _report(statuses, as_json, "runs")
+
+
+@app.command()
+def status(run: RunName, output: Output = "runs", as_json: AsJson = False) -> None:
+    """Show a run's state."""
+    with _api() as api:
+        _report(api.status(run, output=output), as_json, "status")
+
+
+@app.command()
+def logs(
+    run: RunName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Print a run's log."""
+    with _api() as api:
+        lines = api.logs(run, follow=follow, output=output)
+        for line in [json.dumps(list(lines), indent=2)] if as_json else lines:
+            print(line, flush=True)
+
+
+@app.command()
+def schema(as_json: AsJson = True) -> None:
+    """Print the job file's JSON Schema, for editors."""
+    with _api() as api:
+        print(json.dumps(api.schema(), indent=2))

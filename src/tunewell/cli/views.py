@@ -1,0 +1,100 @@
+"""Results laid out for a person to read."""
+
+from typing import Any
+
+from tunewell.data.columns import spelled
+from tunewell.data.survey import where
+from tunewell.progress import shell_word
+
+MOST_EXAMPLE_CHARACTERS = 1500
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)
+
+
+def pairs(values: dict[str, Any]) -> str:
+    return _table([[k, f"{v:.4f}" if isinstance(v, float) else str(v)] for k, v in values.items()])
+
+
+def _progress(run: dict[str, Any]) -> str:
+    return f"{run['step']}/{run['steps']}" if "steps" in run else ""
+
+
+def _scores(run: dict[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in run.items() if key.startswith(("eval/", "test/"))}
+
+
+def runs(statuses: list[dict[str, Any]]) -> str:
+    if not statuses:
+        return "No runs yet. Start one with `tunewell train`."
+    rows = [["name", "state", "step", "result"]]
+    for run in statuses:
+        first = next(iter(_scores(run).items()), None)
+        rows.append(
+            [
+                run["name"],
+                run["state"],
+                _progress(run),
+                f"{first[0]} {first[1]:.4f}" if first else "",
+            ]
+        )
+    return _table(rows)
+
+
+def status(run: dict[str, Any]) -> str:
+    shown = {
+        "name": run["name"],
+        "state": run["state"],
+        "step": _progress(run),
+        "folder": run["path"],
+    }
+    if "reason" in run:
+        shown["reason"] = run["reason"]
+    if run["state"] == "interrupted":
+        shown["next"] = f"tunewell resume {shell_word(run['path'])}"
+    return pairs(shown | _scores(run))
+
+
+def plan(facts: dict[str, Any]) -> str:
+    data, train, lengths = facts["job"]["data"], facts["job"]["train"], facts["lengths"]
+    roles = {role: [n] if isinstance(n, str) else n for role, n in data["columns"].items()}
+    shown = {"task": facts["task"], "columns": spelled(roles)}
+    if {"prompt", "messages"} & set(roles):
+        shown["template"] = (
+            "the tokenizer's own" if data["template"] == "auto" else data["template"]
+        )
+    counts = ", ".join(f"{count:,} {split}" for split, count in facts["rows"].items())
+    shown["rows"] = f"{counts}; {facts['skipped']:,} skipped"
+    shown["lengths"] = (
+        f"median {lengths['median']:,} tokens, 95% within {lengths['p95']:,}, longest "
+        f"{lengths['longest']:,}; {facts['truncated']:,} cut to {data['max_length']:,}"
+    )
+    if facts["labels"]:
+        ranked = sorted(facts["label_counts"].items(), key=lambda item: -item[1])
+        parts = [f"{name} ({count:,})" for name, count in ranked]
+        parts = parts if len(parts) <= 8 else [*parts[:4], "...", *parts[-3:]]
+        shown["labels"] = f"{len(ranked):,}: {', '.join(parts)}"
+    shown["duplicates"] = f"{facts['duplicates']:,} training rows repeat an earlier input"
+    if facts["overlap"]:
+        shared = ", ".join(f"{count:,} {split}" for split, count in facts["overlap"].items())
+        shown["overlap"] = f"{shared} rows are also in training"
+    size = (
+        f"{train['batch_size']} examples"
+        if "batch_size" in train
+        else f"{train['batch_tokens']} tokens"
+    )
+    shown["steps"] = f"{facts['steps']:,} of {size}, learning rate {train['learning_rate']:g}"
+
+    example = facts["example"]
+    text = "".join(f"⟦{_cut(p)}⟧" if learned else _cut(p) for p, learned in example["pieces"])
+    if facts["labels"]:
+        text += f"\nlabel: ⟦{example['supervised']}⟧"
+    return f"{pairs(shown)}\n\nThe model sees {where(example)} as follows, and learns what is in ⟦ ⟧:\n\n{text}"
+
+
+def _cut(piece: str) -> str:
+    half = MOST_EXAMPLE_CHARACTERS // 2
+    return piece if len(piece) <= 2 * half else f"{piece[:half]} [...] {piece[-half:]}"

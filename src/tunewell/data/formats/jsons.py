@@ -1,0 +1,170 @@
+"""JSON Lines and JSON arrays, streamed."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from tunewell.data.formats import Reading
+from tunewell.data.formats.text import lines, opened
+from tunewell.data.rows import (
+    MOST_DEPTH,
+    MOST_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Chunk,
+    Number,
+    Record,
+    chunked,
+    folded,
+)
+from tunewell.errors import Refused, quoted
+
+_DECODER = json.JSONDecoder(parse_float=Number, strict=False)
+_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[\s*(?=\{)')
+_SPACE = re.compile(r"\s*")
+_folded = functools.lru_cache(maxsize=4096)(folded)
+
+
+def read(reading: Reading) -> Iterator[Chunk]:
+    """The content decides, since either layout turns up under either ending."""
+    with opened(reading) as stream:
+        start = stream.read(4096).lstrip()
+    one_per_line = start[:1] != "[" and not _WRAPPER.match(start)
+    if one_per_line and not re.match(r"\{[ \t]*[\r\n]", start):
+        return chunked(reading.title, "line", _lines(reading))
+    return chunked(reading.title, "line", _values(reading))
+
+
+def parse(text: str) -> Any:
+    """One JSON value, within the limit on nesting."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP, "Flatten it") from None
+    except ValueError as error:
+        cause = getattr(error, "msg", "a number is too long").removesuffix(" at")
+        place = f" at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else ""
+        raise BadRow(f"this is not valid JSON ({cause}{place})") from None
+    _check_depth(value, text)
+    return value
+
+
+def _check_depth(value: Any, text: str) -> None:
+    if text.count("[") + text.count("{") <= MOST_DEPTH:
+        return
+    level = [value]
+    for _ in range(MOST_DEPTH + 1):
+        nested = [
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        ]
+        if not nested:
+            return
+        level = [item for items in nested for item in items]
+    raise BadRow(TOO_DEEP, "Flatten it")
+
+
+def _row(value: Any, wanted: frozenset[str]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadRow(f"the row is {quoted(value)}, not an object", 'Write {"column": value, ...}')
+    row = {_folded(name): cell for name, cell in value.items()}
+    if len(row) < len(value):
+        names = [_folded(name) for name in value]
+        if twin := next((name for name in wanted if names.count(name) > 1), None):
+            raise BadRow(f"two keys read as {quoted(twin)}", "Rename one")
+    return row
+
+
+def _lines(reading: Reading) -> Iterator[Record]:
+    with opened(reading) as stream:
+        for number, line in enumerate(lines(stream, reading), 1):
+            if line := line.lstrip("\ufeff").strip():
+                try:
+                    yield number, len(line), _row(parse(line), reading.wanted)
+                except BadRow as fault:
+                    yield number, 0, fault
+
+
+def _values(reading: Reading) -> Iterator[Record]:
+    """The items of an array, or objects that follow each other over several lines."""
+    with opened(reading) as stream:
+        cursor = _Cursor(stream, reading.title)
+        cursor.peek()
+        wrapper = _WRAPPER.match(cursor.text, cursor.at)
+        if wrapper:
+            cursor.move(wrapper.end())
+            reading.note(f"the rows are those under {wrapper[1]!r}.")
+        in_array = bool(wrapper) or cursor.accept("[")
+        while cursor.peek() not in ("]" if in_array else "", ""):
+            line = cursor.line
+            value, text = cursor.value()
+            try:
+                _check_depth(value, text)
+                yield line, len(text), _row(value, reading.wanted)
+            except BadRow as fault:
+                yield line, 0, fault
+            if in_array and not cursor.accept(",") and cursor.peek() != "]":
+                raise cursor.broken("a comma or the closing ] is missing")
+        if in_array and not cursor.accept("]"):
+            raise cursor.broken("the file ends before the closing ]")
+        if (wrapper and not cursor.accept("}")) or cursor.peek():
+            raise cursor.broken("more follows the array of rows")
+
+
+class _Cursor:
+    """A window that slides over the text, so that a file of any size fits in memory."""
+
+    def __init__(self, stream: TextIO, title: str) -> None:
+        self._stream, self._title = stream, title
+        self.text, self.at, self.line = "", 0, 1
+
+    def _extend(self) -> bool:
+        more = self._stream.read(max(2**20, len(self.text) - self.at))
+        self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def move(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def peek(self) -> str:
+        while True:
+            space = _SPACE.match(self.text, self.at)
+            self.move(space.end() if space else self.at)
+            if self.at < len(self.text) or not self._extend():
+                return self.text[self.at : self.at + 1]
+
+    def accept(self, sign: str) -> bool:
+        found = self.peek() == sign
+        self.at += found
+        return found
+
+    def value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except RecursionError:
+                raise Refused(f"{self._title}, line {self.line}: {TOO_DEEP}. Flatten it.") from None
+            except ValueError as error:
+                ahead = getattr(error, "pos", self.at) - self.at
+                cause = getattr(error, "msg", "a number is too long")
+                cut_off = "Unterminated" in cause or self.at + ahead > len(self.text) - 16
+                if cut_off and len(self.text) - self.at > MOST_ROW_CHARACTERS:
+                    raise Refused(
+                        f"{self._title}, line {self.line}: {TOO_LARGE}. Split it."
+                    ) from None
+                if not (cut_off and self._extend()):
+                    self.move(self.at + ahead)
+                    raise self.broken(cause.removesuffix(" at")) from None
+            else:
+                text = self.text[self.at : end]
+                self.move(end)
+                return value, text
+
+    def broken(self, cause: str) -> Refused:
+        return Refused(
+            f"{self._title}, line {self.line}: this is not a valid JSON array of rows ({cause}). "
+            "Correct it; no row after this place can be read."
+        )

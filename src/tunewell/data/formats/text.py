@@ -1,0 +1,85 @@
+"""Bytes to lines of text, and the plain text format: one example on each line."""
+
+import codecs
+import gzip
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TextIO, cast
+
+from tunewell.data.formats import Reading
+from tunewell.data.rows import MOST_ROW_CHARACTERS, TOO_LARGE, Chunk, Record, chunked
+from tunewell.errors import Refused
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BLOCK = 2**20
+
+
+@contextmanager
+def opened(reading: Reading) -> Iterator[TextIO]:
+    """The file as text, unpacked if it is gzip, with its line endings untouched."""
+    size = max(1, reading.path.stat().st_size)
+
+    class Watched(io.FileIO):
+        def readinto(self, buffer: "io.WriteableBuffer") -> int | None:  # type: ignore[name-defined]
+            reading.share_read = self.tell() / size
+            return super().readinto(buffer)
+
+    with io.BufferedReader(Watched(reading.path), _BLOCK) as file:
+        packed = file.peek(2)[:2] == b"\x1f\x8b"
+        stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+        encoding = _encoding(stream, reading)
+        stream.seek(0)
+        try:
+            yield io.TextIOWrapper(stream, encoding=encoding, newline="")
+        except UnicodeError:
+            stream.seek(0)
+            lenient = io.TextIOWrapper(stream, encoding=encoding, errors="replace", newline="")
+            line = next(
+                (n for n, text in enumerate(lines(lenient, reading), 1) if "\ufffd" in text), 1
+            )
+            raise Refused(
+                f"{reading.title}, line {line}: these bytes are not {encoding} text, "
+                "as the file's start is. Save the file as UTF-8."
+            ) from None
+
+
+def _encoding(stream: IO[bytes], reading: Reading) -> str:
+    """A byte-order mark decides, else the first bytes beyond ASCII: UTF-8 or Windows-1252."""
+    block = stream.read(_BLOCK)
+    for mark, encoding in _MARKS:
+        if block.startswith(mark):
+            return encoding
+    if b"\0" in block[:2]:
+        return "utf-16-be" if block[0] == 0 else "utf-16-le"
+    while block.isascii() and b"\n" in block:
+        block = stream.read(_BLOCK)
+    text = (block + stream.read(3)).decode("utf-8", errors="surrogateescape")[:_BLOCK]
+    beyond = [character for character in set(text) if not character.isascii()]
+    stray = sum(text.count(c) for c in beyond if "\udc80" <= c <= "\udcff")
+    if stray and stray > sum(text.count(c) for c in beyond) - stray:
+        reading.note("not UTF-8, so read as Windows-1252.")
+        return "cp1252"
+    return "utf-8"
+
+
+def lines(stream: TextIO, reading: Reading) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MOST_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MOST_ROW_CHARACTERS:
+            raise Refused(f"{reading.title}, line {number}: {TOO_LARGE}. Split it.")
+        yield line
+
+
+def read(reading: Reading) -> Iterator[Chunk]:
+    def records() -> Iterator[Record]:
+        with opened(reading) as stream:
+            for number, line in enumerate(lines(stream, reading), 1):
+                if line.strip():
+                    yield number, len(line), {"text": line.rstrip("\r\n")}
+
+    return chunked(reading.title, "line", records())

@@ -1,0 +1,185 @@
+"""A source of the job becomes a list of files, and those a stream of rows."""
+
+import glob
+import importlib
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from tunewell.data import hub
+from tunewell.data.formats import Reader, Reading
+from tunewell.data.order import permutation
+from tunewell.data.rows import Chunk, folded
+from tunewell.data.splits import choose_split, usual_split
+from tunewell.errors import Refused, first_line, nearest, quoted
+from tunewell.job.schema import Source
+from tunewell.progress import short_path
+from tunewell.storage import read_json
+
+# Ending: the module of `formats` that reads it, imported on first use.
+FORMATS = {
+    ".csv": "delimited", ".tsv": "delimited", ".tab": "delimited", ".psv": "delimited",
+    ".jsonl": "jsons", ".ndjson": "jsons", ".json": "jsons",
+    ".parquet": "arrow", ".arrow": "arrow", ".feather": "arrow",
+    ".xlsx": "xlsx", ".xlsm": "xlsx",
+    ".txt": "text", ".text": "text", ".md": "text",
+}  # fmt: skip
+
+
+class Rows:
+    """The rows of one source, read as often as needed and never held whole."""
+
+    def __init__(self, source: Source, split: str, seed: int = 0) -> None:
+        self.source, self._seed = source, seed
+        self.notes: dict[str, None] = {}
+        self.share_read = 0.0
+        self.files = [file for path in source.path for file in _files(path, source, split)]
+        self.file_titles = [source.title or title for _, title in self.files]
+        self.title = source.title or ", ".join(map(short_path, source.path[:3]))
+        for path, _ in self.files:
+            _format(path)
+
+    def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
+        """The start of each file that has any rows, with every column."""
+        for path, title in self.files:
+            reading = self._reading(path, title, wanted)
+            reading.every_column = True
+            for chunk in self._read(reading):
+                yield chunk
+                break
+
+    def chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
+        if self.source.limit is None:
+            yield from self._all(wanted)
+            return
+        count = sum(len(chunk) for chunk in self._all(wanted))
+        chosen = np.zeros(count, dtype=bool)
+        chosen[permutation(count, "limit", self._seed)[: self.source.limit]] = True
+        done = 0
+        for chunk in self._all(wanted):
+            if positions := np.flatnonzero(chosen[done : done + len(chunk)]).tolist():
+                yield chunk.take(positions)
+            done += len(chunk)
+
+    def fingerprint(self) -> str:
+        """A hash of the content, and of what selects rows from it."""
+        sample = self.source.limit and (self.source.limit, self._seed)
+        digest = xxhash.xxh3_128(repr((self.source.sheet, sample)).encode())
+        for path, _ in self.files:
+            digest.update(f"{_format(path)} {path.stat().st_size}".encode())
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+        return digest.hexdigest()
+
+    def _all(self, wanted: Iterable[str]) -> Iterator[Chunk]:
+        for index, (path, title) in enumerate(self.files):
+            reading = self._reading(path, title, wanted)
+            for chunk in self._read(reading):
+                self.share_read = (index + reading.share_read) / len(self.files)
+                yield chunk
+
+    def _reading(self, path: Path, title: str, wanted: Iterable[str]) -> Reading:
+        names = frozenset(map(folded, wanted))
+        return Reading(path, self.source.title or title, names, self.source.sheet, self.notes)
+
+    def _read(self, reading: Reading) -> Iterator[Chunk]:
+        kind = _format(reading.path)
+        if kind == "text" and reading.wanted - {"text"}:
+            kind = "delimited"  # Excel saves tab-separated tables as .txt
+        read: Reader = importlib.import_module(f"tunewell.data.formats.{kind}").read
+        try:
+            for chunk in read(reading):
+                if self.source.title:
+                    chunk.unit = "row"
+                yield chunk
+        except (OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise Refused(
+                f"{reading.title} can't be read: {cause}. Check its permissions, or copy it again."
+            ) from None
+
+
+def other_splits(source: Source) -> dict[str, Source]:
+    """The evaluation and test splits that a saved `DatasetDict` brings along."""
+    folder = Path(source.path[0])
+    if len(source.path) > 1 or source.split or not (folder / "dataset_dict.json").is_file():
+        return {}
+    has = _listed_in(folder / "dataset_dict.json", "splits")
+    found = {split: usual_split(has, split) for split in ("eval", "test")}
+    return {
+        split: Source.model_validate({"path": source.path, "split": name})
+        for split, name in found.items()
+        if name
+    }
+
+
+def _format(path: Path) -> str:
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    if ending not in FORMATS:
+        raise Refused(
+            f"{short_path(path)}: the ending {quoted(ending)} is not a known format. "
+            f"Use one of {', '.join(FORMATS)}; text formats may be gzipped."
+        )
+    return FORMATS[ending]
+
+
+def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
+    """Each file with the title that messages give it."""
+    path = Path(written)
+    if not path.is_absolute():
+        files = hub.download(written, source, split)
+        return [(file, f"{written} ({file.name})") for file in files]
+    if path.is_dir():
+        files = _saved_dataset(path, source.split, split)
+    elif path.exists():
+        if not path.is_file() or not os.access(path, os.R_OK):
+            raise Refused(
+                f"{short_path(path)} is not a file that can be read. Check its permissions."
+            )
+        files = [path]
+    else:
+        found = sorted(glob.glob(written, recursive=True), key=_natural)  # noqa: PTH207
+        files = [Path(name) for name in found if Path(name).is_file()]
+    if not files:
+        beside = [other.name for other in path.parent.glob("*")]
+        raise Refused(
+            f"There is no file {short_path(path)}.{nearest(path.name, beside)} Check the path: in a job "
+            "file it starts from that file's folder, elsewhere from the working folder."
+        )
+    return [(file, short_path(file)) for file in files]
+
+
+def _natural(name: str) -> list[int | str]:
+    """Sorts part-2 before part-10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _saved_dataset(folder: Path, chosen: str | None, split: str) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        has = _listed_in(folder / "dataset_dict.json", "splits")
+        folder = folder / choose_split(short_path(folder), has, chosen, split)
+    if not (folder / "state.json").is_file():
+        raise Refused(
+            f"{short_path(folder)} is a folder, but not one written by save_to_disk. "
+            f"Name a file in it, or a glob such as '{short_path(folder)}/*.csv'."
+        )
+    files = [
+        folder / entry["filename"] for entry in _listed_in(folder / "state.json", "_data_files")
+    ]
+    for file in files:
+        if not file.is_file():
+            raise Refused(f"{short_path(file)} is missing from the saved data set. Copy it again.")
+    return files
+
+
+def _listed_in(file: Path, key: str) -> list:
+    try:
+        return list(read_json(file)[key])
+    except (ValueError, KeyError, TypeError):
+        raise Refused(f"{short_path(file)} is damaged. Run save_to_disk again.") from None

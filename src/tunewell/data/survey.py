@@ -1,0 +1,105 @@
+"""What the prepared data looks like, and what about it deserves a warning."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from tunewell.data.examples import Examples
+from tunewell.errors import listed
+
+
+def survey(splits: dict[str, Examples], labels: list[str]) -> dict[str, Any]:
+    train = splits["train"]
+    texts = train.column("texts")
+    distinct, text_ids = np.unique(texts, return_inverse=True)
+    pairs = np.unique(text_ids * max(1, len(labels)) + train.labels)
+    labels_per_text = np.bincount(pairs // max(1, len(labels)))
+    median, high = np.percentile(train.lengths, [50, 95], method="lower").tolist()
+    return {
+        "rows": {split: len(splits.get(split, ())) for split in ("train", "eval", "test")},
+        "tokens": int(train.lengths.sum(dtype=np.int64)),
+        "lengths": {"median": median, "p95": high, "longest": int(train.lengths.max())},
+        "truncated": sum(int(examples.column("cut").sum()) for examples in splits.values()),
+        "labels": labels,
+        "label_counts": dict(
+            zip(labels, np.bincount(train.labels, minlength=len(labels)).tolist(), strict=False)
+        ),
+        "duplicates": len(texts) - len(distinct),
+        "conflicts": int((labels_per_text > 1).sum()),
+        "overlap": {
+            split: int(np.isin(examples.column("texts"), distinct).sum())
+            for split, examples in splits.items()
+            if split != "train"
+        },
+    }
+
+
+def losses(skipped: list[dict[str, Any]], truncated: int, max_length: int) -> list[str]:
+    """Warnings about rows that were left out or cut."""
+    found = []
+    if skipped:
+        reason, count = Counter(row["reason"] for row in skipped).most_common(1)[0]
+        first = next(row for row in skipped if row["reason"] == reason)
+        found.append(
+            f"{_rows(len(skipped))} skipped, {count:,} of them because {reason} (first at "
+            f"{where(first)}). A run lists them all in skipped.jsonl."
+        )
+    if truncated:
+        found.append(
+            f"{_rows(truncated)} cut to {max_length:,} tokens. "
+            "data.max_length and data.on_too_long change that."
+        )
+    return found
+
+
+def warnings(facts: dict[str, Any], skipped: list[dict[str, Any]], max_length: int) -> list[str]:
+    found = losses(skipped, facts["truncated"], max_length)
+    for split, count in facts["overlap"].items():
+        if count:
+            found.append(
+                f"{_rows(count)} of the {split} data also in the training data, "
+                "which flatters its score."
+            )
+    if facts["duplicates"] > facts["rows"]["train"] / 100:
+        found.append(f"{_rows(facts['duplicates'])} in training repeat an earlier row's input.")
+    if facts["conflicts"]:
+        found.append(f"Texts that stand under more than one label: {facts['conflicts']:,}.")
+    return found + _about_labels(facts["label_counts"], facts["rows"]["train"])
+
+
+def where(place: dict[str, Any]) -> str:
+    unit = "line" if "line" in place else "row"
+    return f"{place['file']}, {unit} {place[unit]}"
+
+
+def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
+    found = []
+    if unseen := [name for name, count in counts.items() if not count]:
+        found.append(f"No training row has the label {listed(unseen, 5)}.")
+    if counts and max(counts.values()) > 0.9 * rows:
+        found.append(
+            f"Over 90% of the rows have the label {listed([max(counts, key=counts.__getitem__)])}, "
+            "so accuracy says little. Consider eval.metric=macro_f1."
+        )
+    if len(counts) > max(20, rows / 2):
+        found.append(f"{len(counts):,} labels for {rows:,} rows: check data.columns.label.")
+    spellings = Counter(_meaning(name) for name in counts)
+    if twins := [name for name in counts if spellings[_meaning(name)] > 1]:
+        found.append(f"These labels look alike but are separate classes: {listed(twins, 6)}.")
+    parts = {name: [part.strip() for part in re.split("[,;|]", name)] for name in counts}
+    if several := [n for n, split in parts.items() if len(split) > 1 and set(split) <= set(counts)]:
+        found.append(
+            f"Labels such as {listed(several, 3)} look like several labels in one cell. "
+            "Each combination trains as a class of its own."
+        )
+    return found
+
+
+def _meaning(label: str) -> str:
+    return re.sub(r"(?<=\d)\.0+$", "", label.casefold())
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

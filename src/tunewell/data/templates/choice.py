@@ -1,0 +1,62 @@
+"""Puts the job's template on the tokenizer, so that the trained template is the saved one."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from tunewell.data.templates.render import Template
+from tunewell.errors import Refused, first_line, nearest, quoted
+from tunewell.job.loading import TEMPLATES
+
+CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+_FINAL_EOS = (
+    '{% if messages[-1].role == "assistant" and not add_generation_prompt %}'
+    "{{ eos_token }}{% endif %}"
+)
+
+
+def default_for(tokenizer: Any, literal_prompts: bool) -> str:
+    """`auto` is the tokenizer's own template, if it has one."""
+    if tokenizer.chat_template:
+        return "auto"
+    return "plain" if literal_prompts else "instruction-answer"
+
+
+def install(tokenizer: Any, choice: str, arguments: dict[str, Any], opening: str) -> Template:
+    """`opening` is what the tokenizer puts before a text by itself, usually BOS or nothing."""
+    if choice == "auto":
+        source = tokenizer.get_chat_template()
+    elif choice in TEMPLATES:
+        files = resources.files(__package__)
+        source = (files / "tools.jinja").read_text() + (files / f"{choice}.jinja").read_text()
+        if opening and choice != "llama2":
+            source = f"{{{{- {_literal(opening)} -}}}}{source}"
+    else:
+        source = _read(Path(choice))
+    for name, value in arguments.items():
+        if not name.isidentifier():
+            raise Refused(f"data.template_args: {quoted(name)} is no variable's name. Rename it.")
+        source = f"{{%- set {name} = {_literal(value)} -%}}{{{{- '' }}}}{source}"
+    tokenizer.chat_template = source
+    template = Template(tokenizer, choice)
+    if not template.ends_replies:
+        # Jinja drops one final newline, which must not come back in front of the end token.
+        tokenizer.chat_template = source.removesuffix("\n") + _FINAL_EOS
+        template = Template(tokenizer, choice)
+    return template
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise Refused(
+            f"data.template: {path} can't be read: {cause}.{nearest(path.name, TEMPLATES)} "
+            f"Give a UTF-8 Jinja file, or one of {', '.join(TEMPLATES)}."
+        ) from None

@@ -1,0 +1,130 @@
+"""Rows that already hold token ids. Whole chunks are handled as arrays, for speed."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunewell.data.cache import text_hash
+from tunewell.data.formats.jsons import parse
+from tunewell.data.rows import BadRow, Chunk, TooLong, folded
+
+COMPANIONS = ["attention_mask", "token_type_ids", "completion_mask", "assistant_masks"]
+IGNORED = -100
+_REMEDY = "Tokenize the data with this model's tokenizer"
+
+
+@dataclass
+class Vocabulary:
+    """What ids must look like to have come from this model's tokenizer."""
+
+    size: int
+    pad: int | None  # None where the pad token also has another use, such as ending a text
+    eos: int | None
+    opening: list[int]  # the special tokens that the tokenizer puts around a text
+    closing: list[int]
+
+
+class TokenRows:
+    """A chunk's token ids end to end, with the per-token columns that run beside them."""
+
+    def __init__(self, chunk: Chunk, ids: str, beside: list[str], vocabulary: Vocabulary) -> None:
+        self.faults = dict(chunk.faults)
+        self._vocabulary = vocabulary
+        self.tokens, self.lengths = self._ragged(chunk, ids)
+        self.beside: dict[str, np.ndarray] = {}
+        for name in beside:
+            if folded(name) in chunk.columns:
+                values, lengths = self._ragged(chunk, name)
+                if (uneven := lengths != self.lengths).any():
+                    self.reject(uneven, BadRow(f"{name} is not as long as {ids}"))
+                    even = np.zeros(len(self.tokens), dtype=values.dtype)
+                    even[np.repeat(~uneven, self.lengths)] = values[np.repeat(~uneven, lengths)]
+                    values = even
+                self.beside[name] = values
+        self._strip_padding()
+        self.reject(self.lengths == 0, BadRow(f"{ids} is empty", "Fill it in"))
+        foreign = self.count((self.tokens < 0) | (self.tokens >= vocabulary.size)) > 0
+        cause = f"a token id is outside the model's vocabulary of {vocabulary.size:,}"
+        self.reject(foreign, BadRow(cause, _REMEDY))
+        self.cut = np.zeros(len(chunk), dtype=bool)
+
+    def reject(self, rows: np.ndarray, fault: BadRow) -> None:
+        for position in np.flatnonzero(rows).tolist():
+            self.faults.setdefault(position, fault)
+
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def count(self, flags: np.ndarray) -> np.ndarray:
+        """For each row, how many of its tokens are flagged."""
+        ends = np.searchsorted(np.flatnonzero(flags), np.cumsum(self.lengths))
+        return np.diff(ends, prepend=0)
+
+    def require_opening(self) -> None:
+        """Another tokenizer's ids may all be in range, but its special tokens differ."""
+        for offset, token in enumerate(self._vocabulary.opening if len(self.tokens) else ()):
+            first = self.tokens[np.minimum(self.starts() + offset, len(self.tokens) - 1)]
+            cause = f"the ids don't start with {token}, as this model's tokenizer's do"
+            self.reject(first != token, BadRow(cause, _REMEDY))
+
+    def limit(self, max_length: int, truncate: bool, closing: int = 0) -> None:
+        """Cuts long rows, keeping their last `closing` tokens."""
+        long = self.lengths > max_length
+        if not truncate:
+            self.reject(long, TooLong(f"the row has more than {max_length:,} tokens"))
+        elif long.any():
+            place = np.arange(len(self.tokens)) - np.repeat(self.starts(), self.lengths)
+            last = place >= np.repeat(self.lengths, self.lengths) - closing
+            self._keep((place < max_length - closing) | last)
+            self.cut = long
+
+    def drop_faults(self) -> None:
+        good = np.ones(len(self.lengths), dtype=bool)
+        good[list(self.faults)] = False
+        self._keep(np.repeat(good, self.lengths))
+        self.lengths, self.cut = self.lengths[good], self.cut[good]
+
+    def hashes(self) -> list[int]:
+        content = self.tokens.astype(np.int32, copy=False).data.cast("B")
+        ends = [0, *(4 * np.cumsum(self.lengths)).tolist()]
+        return [text_hash(content[start:end]) for start, end in itertools.pairwise(ends)]
+
+    def _keep(self, flags: np.ndarray) -> None:
+        if not flags.all():
+            self.lengths = self.count(flags)
+            self.tokens = self.tokens[flags]
+            self.beside = {name: values[flags] for name, values in self.beside.items()}
+
+    def _strip_padding(self) -> None:
+        if "attention_mask" in self.beside:
+            self._keep(self.beside.pop("attention_mask") != 0)
+        elif self._vocabulary.pad is not None:
+            self._keep(self.tokens != self._vocabulary.pad)
+        elif self._vocabulary.eos is not None and len(self.tokens):
+            # Padded with the end token: of a run that closes a row, the first one is real.
+            is_eos = self.tokens == self._vocabulary.eos
+            others = np.cumsum(~is_eos)
+            at_end = np.repeat(others[np.maximum(np.cumsum(self.lengths) - 1, 0)], self.lengths)
+            follows_eos = np.roll(is_eos, 1)
+            follows_eos[self.starts()[self.lengths > 0]] = False
+            self._keep(~(is_eos & follows_eos & (others == at_end)))
+
+    def _ragged(self, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
+        column: Any = chunk.columns.get(folded(name))
+        if hasattr(column, "value_lengths") and column.null_count == 0:  # an Arrow list
+            values = column.flatten().to_numpy(zero_copy_only=False)
+            if values.dtype.kind in "iub":
+                return values, column.value_lengths().to_numpy().astype(np.int64)
+        rows = []
+        for position, cell in enumerate(chunk.cells(name)):
+            try:
+                row = np.array(parse(cell) if isinstance(cell, str) else cell)
+                if row.ndim != 1 or (len(row) and row.dtype.kind not in "iub"):
+                    raise ValueError
+            except (BadRow, ValueError):
+                self.faults.setdefault(position, BadRow(f"{name} is not a list of whole numbers"))
+                row = np.empty(0)
+            rows.append(row.astype(np.int64))
+        return np.concatenate(rows), np.array([len(row) for row in rows], dtype=np.int64)

@@ -1,0 +1,1 @@
+"""`eval` and `predict`: a finished run or any model, on new rows."""

@@ -1,0 +1,115 @@
+"""A trained model's prediction for each row."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunewell.data import cache, columns
+from tunewell.data.examples import Example
+from tunewell.data.rows import BadRow, Chunk
+from tunewell.engines.native import Native
+from tunewell.inference.generation import Writer
+from tunewell.inference.loaded import Loaded
+from tunewell.inference.request import Request
+from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.network import Network
+from tunewell.progress import Bar, warn
+from tunewell.tasks.protocol import parse_rows
+from tunewell.tasks.sft import Sft
+
+Answers = Iterator[dict[str, Any] | BadRow]
+
+
+def predict(
+    request: Request, keep: list[str], top_k: int | None, max_new_tokens: int
+) -> Iterator[dict[str, Any]]:
+    """Streams one result for each row, in order. A skipped row's result is its `error`."""
+    columns.require(request.sample, {"--keep": keep})
+    with quiet_libraries():
+        loaded = Loaded(request, answered=False)
+        answer = (
+            _Writing(loaded, max_new_tokens)
+            if isinstance(loaded.task, Sft)
+            else _Labelling(loaded, top_k)
+        )
+    with Bar("Predicting", 1) as bar:
+        done = 0
+        for chunk in request.rows.chunks(loaded.task.wanted + keep):
+            kept = {name: chunk.cells(name) for name in keep}
+            for position, result in enumerate(answer(chunk)):
+                if isinstance(result, BadRow):
+                    if loaded.job.data.on_bad_row == "refuse":
+                        raise cache.refusal(chunk.where(position), result)
+                    result = {"error": result.cause}
+                # A kept column never hides the prediction, nor the prediction the column.
+                yield {
+                    f"input_{name}" if name in result else name: _plain(cells[position])
+                    for name, cells in kept.items()
+                } | result
+                done += 1
+                bar.show(request.rows.share_read, f"{done:,} rows")
+
+
+def _plain(cell: Any) -> Any:
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+class _Labelling:
+    def __init__(self, loaded: Loaded, top_k: int | None) -> None:
+        self._loaded, self._top_k = loaded, top_k
+        self._engine: Native | None = None
+
+    def __call__(self, chunk: Chunk) -> Answers:
+        encoded = self._loaded.task.encode(chunk)
+        if cut := int(encoded.cut.sum()):
+            warn(f"{chunk.file}: texts cut to {self._loaded.job.data.max_length} tokens: {cut:,}.")
+        ends = [0, *np.cumsum(encoded.lengths).tolist()]
+        examples = [
+            Example(index, encoded.tokens[start:end], encoded.marks[start:end])
+            for index, (start, end) in enumerate(itertools.pairwise(ends))
+        ]
+        if examples and self._engine is None:
+            with quiet_libraries():
+                self._engine = self._loaded.engine(examples)
+        chances = torch.empty(len(examples), len(self._loaded.labels))
+        if self._engine:
+            for part in self._engine.passes(encoded.lengths):
+                logits = self._engine.infer(Network.class_logits, [examples[i] for i in part])
+                chances[part] = logits.softmax(-1).cpu()
+        best = chances.topk(min(self._top_k or 1, chances.shape[1]))
+        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        for position in range(len(chunk)):
+            yield encoded.faults.get(position) or self._result(*next(ranked))
+
+    def _result(self, classes: list[int], chances: list[float]) -> dict[str, Any]:
+        top = [
+            {"label": self._loaded.labels[index], "confidence": round(chance, 6)}
+            for index, chance in zip(classes, chances, strict=True)
+        ]
+        return top[0] | ({"top": top} if self._top_k else {})
+
+
+class _Writing:
+    def __init__(self, loaded: Loaded, max_new_tokens: int) -> None:
+        assert isinstance(loaded.task, Sft)
+        self._task, self._roles = loaded.task, loaded.roles
+        self._writer = Writer(
+            loaded.blueprint, loaded.choices, loaded.task.stop_ids, max_new_tokens
+        )
+
+    def __call__(self, chunk: Chunk) -> Answers:
+        prompts, faults = parse_rows(chunk, self._roles, self._prompt)
+        texts = self._writer.answers(list(prompts.values()))
+        for position in range(len(chunk)):
+            yield faults.get(position) or {"text": next(texts)}
+
+    def _prompt(self, row: dict[str, list[Any]]) -> list[int]:
+        ids = self._task.prompt_ids(row)
+        if len(ids) >= self._writer.limit:
+            cause = f"the prompt's {len(ids):,} tokens leave the model no room to answer"
+            raise BadRow(cause, "Shorten it")
+        return ids

@@ -1,0 +1,42 @@
+"""The defaults that depend on the task, on LoRA, and on the size of the data and the model."""
+
+from tunewell.job.schema import Train
+
+
+def max_length(task: str, model_limit: int | None) -> int:
+    wanted = 512 if task == "classify" else 2048
+    return min(wanted, model_limit or wanted)
+
+
+def holdout(rows: int) -> int:
+    """A tenth of a small set; of a large one, just enough rows for a steady figure."""
+    return 0 if rows < 20 else max(min(rows // 10, 500), min(rows // 100, 5000))
+
+
+def learning_rate(lora: bool, layer_weights: int) -> float:
+    """Larger models need smaller steps; an adapter takes ten times those of the full weights."""
+    for below, full, adapter in ((6e7, 1e-4, 1e-3), (2e8, 5e-5, 5e-4), (2e9, 2e-5, 2e-4)):
+        if layer_weights < below:
+            return adapter if lora else full
+    return 1e-4 if lora else 1e-5
+
+
+def epochs(task: str, rows: int) -> int:
+    if task == "classify":
+        return 10 if rows < 1000 else 5 if rows < 20_000 else 3 if rows < 200_000 else 2
+    return 3 if rows < 5000 else 2 if rows < 50_000 else 1
+
+
+def batch_size(task: str, rows: int) -> int:
+    """Small sets get small steps, so that there are enough of them."""
+    size = 8 if rows < 500 else 16 if rows < 5000 else 32
+    return size if task == "classify" else min(size, 16)
+
+
+def fill(train: Train, task: str, lora: bool, rows: int, layer_weights: int) -> None:
+    if train.batch_size is None and train.batch_tokens is None:
+        train.batch_size = batch_size(task, rows)
+    if train.epochs is None and train.steps is None:
+        train.epochs = epochs(task, rows)
+    if train.learning_rate is None:
+        train.learning_rate = learning_rate(lora, layer_weights)

@@ -1,0 +1,224 @@
+"""Every job key, with its type and meaning. `None` stands for a default that is worked out."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
+
+from tunewell.job.values import (
+    Amount,
+    CountOrAuto,
+    EvalInterval,
+    FlagOrAuto,
+    Labels,
+    Names,
+    SaveInterval,
+    Scalar,
+)
+
+VERSION = 1
+SPLITS = ("train", "eval", "test")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+
+class Source(Section):
+    path: Names
+    """A file, a glob, a list of files, a `save_to_disk` folder or a Hub id."""
+    config: str | None = None
+    """A Hub data set's configuration."""
+    split: str | None = None
+    """The split of a Hub data set or a saved `DatasetDict`."""
+    revision: str | None = None
+    """A Hub data set's branch, tag or commit."""
+    sheet: str | None = None
+    """An xlsx file's sheet, by name or by number from 1."""
+    limit: int | None = Field(None, ge=1)
+    """Use a seeded sample of this many rows."""
+
+    _title: str | None = PrivateAttr(None)
+
+    @property
+    def title(self) -> str | None:
+        """What messages call rows that came from Python and so have no file of the user's."""
+        return self._title
+
+    def titled(self, title: str) -> "Source":
+        self._title = title
+        return self
+
+
+def _as_source(value: Any) -> Any:
+    return value if isinstance(value, dict | Source) else {"path": value}
+
+
+AnySource = Annotated[
+    Source, BeforeValidator(_as_source, json_schema_input_type=Source | str | list[str])
+]
+
+
+class Columns(Section):
+    """The column that plays each role: a name, a number from 1, or several to join."""
+
+    text: Names | None = None
+    text_pair: Names | None = None
+    label: Names | None = None
+    prompt: Names | None = None
+    context: Names | None = None
+    response: Names | None = None
+    system: Names | None = None
+    messages: Names | None = None
+    tools: Names | None = None
+    input_ids: Names | None = None
+
+    def roles(self) -> dict[str, list[str]]:
+        return {role: names for role, names in self if names}
+
+
+class Data(Section):
+    train: AnySource
+    """The rows to learn from."""
+    eval: AnySource | None = None
+    """The rows that choose the best model."""
+    holdout: Amount | None = None
+    """Training rows set aside when there is no `eval`: a share or a number. 0 evaluates nothing."""
+    test: AnySource | None = None
+    """Rows scored once, at the end."""
+    group_by: str | None = None
+    """Rows that share this column stay on one side of a holdout."""
+    columns: Columns = Field(default_factory=Columns)
+    labels: Labels | None = None
+    """Names for integer labels: a list, a name-to-number mapping, or a file."""
+    template: str = "auto"
+    """auto, llama2, alpaca, chatml, instruction-answer, plain, or a Jinja file."""
+    template_args: dict[str, Scalar] = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking: false`."""
+    added_tokens: Names | None = None
+    """Tokens to add to the vocabulary."""
+    loss_on: Literal["response", "last", "all"] = "response"
+    """Which tokens a language model learns: every reply, the last reply, or all."""
+    max_length: int | None = Field(None, ge=2)
+    """The most tokens in one example."""
+    on_too_long: Literal["truncate", "skip", "refuse"] = "truncate"
+    """What happens to a row beyond `max_length`."""
+    on_bad_row: Literal["refuse", "skip"] = "refuse"
+    """What happens to a row that can't be used. Skipped rows are listed in the run folder."""
+
+    def sources(self) -> dict[str, Source]:
+        return {split: source for split in SPLITS if (source := getattr(self, split))}
+
+
+class Lora(Section):
+    rank: int = Field(8, ge=1)
+    alpha: float | None = Field(None, gt=0)
+    """Twice the rank unless set."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    targets: Names = Field(default_factory=lambda: ["all-linear"])
+    """all-linear, or the names of the layers to adapt."""
+
+
+class Train(Section):
+    batch_size: int | None = Field(None, ge=1)
+    """Examples in one optimizer step."""
+    batch_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one optimizer step, in place of `batch_size`."""
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the training rows."""
+    steps: int | None = Field(None, ge=1)
+    """Optimizer steps, in place of `epochs`."""
+    learning_rate: float | None = Field(None, ge=0)
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: Amount = "10%"
+    """Steps over which the learning rate rises: a share or a number."""
+    weight_decay: float = Field(0.01, ge=0)
+    """Applies to matrices, not to biases and norms."""
+    clip: float = Field(1.0, ge=0)
+    """The largest gradient norm. 0 clips nothing."""
+    optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """Replaces every dropout rate of the model. Absent: the model's own."""
+    seed: int = Field(0, ge=0, lt=2**63)
+
+
+class Eval(Section):
+    every: EvalInterval = "epoch"
+    """Steps between evaluations, or epoch. The last step is always evaluated."""
+    metric: str | None = None
+    """What picks the best model: accuracy, macro_f1, loss or perplexity."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many evaluations without a gain. Absent: never stop early."""
+
+
+class Save(Section):
+    every: SaveInterval = "10m"
+    """Steps between checkpoints, epoch, or a time. Each new best and the end are saved too."""
+    keep: int = Field(2, ge=1)
+    """Checkpoints to keep, counting the best. The newest always stays."""
+
+
+class Compute(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    workers: CountOrAuto = "auto"
+    """Processes on each node. This version runs one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The one key of this section that moves the result, by rounding."""
+    engine: Literal["auto", "native"] = "auto"
+    micro_batch_tokens: CountOrAuto = "auto"
+    """Tokens in one pass through the model. A longer example goes through alone."""
+    recompute: FlagOrAuto = "auto"
+    """Recompute activations in the backward pass, to save memory."""
+
+    @field_validator("workers")
+    @classmethod
+    def _one_worker(cls, workers: int | str) -> int | str:
+        if workers not in ("auto", 1):
+            raise ValueError("this version trains in one process, on every core: give 1 or auto")
+        return workers
+
+
+class Job(Section):
+    """A tunewell job. Only `model` and `data.train` are required."""
+
+    version: int = Field(VERSION, ge=1)
+    """The job file's format."""
+    name: str | None = None
+    """The run's folder is OUTPUT/NAME. Absent: a fresh numbered name."""
+    output: str = "runs"
+    task: Literal["classify", "sft"] | None = None
+    """Guessed where the columns leave no doubt."""
+    model: str = Field(min_length=1)
+    """A Hub id, a model's folder, or an earlier run's folder."""
+    revision: str = "main"
+    """The model's branch, tag or commit. The saved job holds the commit."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+    data: Data
+    lora: Lora | None = None
+    """Train a LoRA adapter. Absent: every weight trains."""
+    train: Train = Field(default_factory=Train.model_construct)
+    eval: Eval = Field(default_factory=Eval.model_construct)
+    save: Save = Field(default_factory=Save.model_construct)
+    compute: Compute = Field(default_factory=Compute)
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"this tunewell reads version {VERSION}; upgrade it")
+        return version
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,99}", name):
+            raise ValueError(
+                "give a folder name of up to 100 characters, with no slash or first dot"
+            )
+        return name

@@ -1,0 +1,137 @@
+"""The kinds of value that job keys take. The schema types a value, never YAML's guess."""
+
+import json
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+
+
+class Bare(str):
+    """A scalar written without quotes, which a key with no fixed type may read as a number."""
+
+
+PERCENT = r"(100|\d{1,2}(\.\d+)?)%"
+DURATION = r"\d+(\.\d+)?[smh]"
+
+
+def _count_or(pattern: str, least: int, expected: str) -> PlainValidator:
+    def parse(value: Any) -> int | str:
+        text = str(value).strip()
+        if re.fullmatch(r"\d+", text) and int(text) >= least:
+            return int(text)
+        if re.fullmatch(pattern, text.replace(" %", "%")):
+            return text.replace(" %", "%")
+        raise ValueError(f"give {expected}")
+
+    return PlainValidator(parse)
+
+
+def _count_schema(pattern: str, least: int) -> WithJsonSchema:
+    count = {"type": "integer", "minimum": least}
+    return WithJsonSchema({"anyOf": [count, {"type": "string", "pattern": f"^({pattern})$"}]})
+
+
+_AS_IS = PlainSerializer(lambda value: value)
+
+Amount = Annotated[
+    int | str,
+    _count_or(PERCENT, 0, "a whole number, or a share with its sign, such as 10%"),
+    _count_schema(PERCENT, 0),
+    _AS_IS,
+]
+EvalInterval = Annotated[
+    int | str,
+    _count_or("epoch", 1, "a number of steps, or epoch"),
+    _count_schema("epoch", 1),
+    _AS_IS,
+]
+SaveInterval = Annotated[
+    int | str,
+    _count_or(f"epoch|{DURATION}", 1, "a number of steps, epoch, or a time such as 10m"),
+    _count_schema(f"epoch|{DURATION}", 1),
+    _AS_IS,
+]
+CountOrAuto = Annotated[
+    int | str,
+    _count_or("auto", 1, "a whole number above 0, or auto"),
+    _count_schema("auto", 1),
+    _AS_IS,
+]
+
+
+def _flag_or_auto(value: Any) -> bool | str:
+    words = {"auto": "auto", "true": True, "yes": True, "false": False, "no": False}
+    if str(value).lower() not in words:
+        raise ValueError("give true, false or auto")
+    return words[str(value).lower()]  # type: ignore[return-value]
+
+
+FlagOrAuto = Annotated[
+    bool | str,
+    PlainValidator(_flag_or_auto),
+    WithJsonSchema({"enum": [True, False, "auto"]}),
+    _AS_IS,
+]
+
+
+def _names(value: Any) -> list[str]:
+    values = value if isinstance(value, list | tuple) else [value]
+    if not values or not all(isinstance(name, str | int) and name != "" for name in values):
+        raise ValueError("give a name or a list of names")
+    return [str(name) for name in values]
+
+
+_NAME = {"type": ["string", "integer"]}
+Names = Annotated[
+    list[str],
+    PlainValidator(_names),
+    WithJsonSchema({"anyOf": [_NAME, {"type": "array", "items": _NAME}]}),
+    PlainSerializer(lambda names: names[0] if len(names) == 1 else names),
+]
+
+
+def _labels(value: Any) -> list[str] | dict[str, int] | str:
+    if isinstance(value, str):
+        return str(value)
+    if not isinstance(value, dict):
+        names = _names(value)
+        if len(set(names)) < len(names):
+            raise ValueError("give each name once")
+        return names
+    numbers = [str(number) for number in value.values()]
+    if not all(re.fullmatch(r"-?\d+", n) for n in numbers) or len(set(numbers)) < len(numbers):
+        raise ValueError("give each name a whole number of its own, as in {art: 0, biology: 1}")
+    return {str(name): int(number) for name, number in value.items()}
+
+
+Labels = Annotated[
+    list[str] | dict[str, int] | str,
+    PlainValidator(_labels),
+    WithJsonSchema({"type": ["array", "object", "string"]}),
+    _AS_IS,
+]
+
+
+def _literal(value: Any) -> Any:
+    if not isinstance(value, Bare):
+        return value
+    try:
+        return json.loads(value.lower())
+    except ValueError:
+        return str(value)
+
+
+Scalar = Annotated[bool | int | float | str, BeforeValidator(_literal)]
+
+
+def count_of(amount: int | str, whole: int) -> int:
+    """An `Amount` as a count: a share of `whole` rounds up."""
+    if isinstance(amount, int):
+        return amount
+    return math.ceil(round(float(amount.rstrip("%")) * whole / 100, 9))
+
+
+def seconds_of(duration: str) -> float:
+    return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]

@@ -1,0 +1,124 @@
+"""LoRA through PEFT, which is imported only for a job that uses it."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from tunewell.data.order import seed_of
+from tunewell.errors import Refused, listed, nearest
+from tunewell.job.schema import Lora
+from tunewell.models.blueprint import Blueprint
+from tunewell.storage import read_json
+
+ALL_LINEAR = "all-linear"
+
+
+def core_of(model: Any) -> Any:
+    """The transformers model, with any adapter's layers inside it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def settle(lora: Lora, blueprint: Blueprint) -> Lora:
+    """Fills in the defaults and checks the targets. An earlier adapter keeps its own settings."""
+    if blueprint.source.base:
+        return _inherited(lora, blueprint)
+    names = [name for name, m in blueprint.skeleton.named_modules() if _is_matrix(m)]
+    endings = sorted({name.rpartition(".")[2] for name in names})
+    for target in lora.targets if lora.targets != [ALL_LINEAR] else ():
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            raise Refused(
+                f"lora.targets: the model has no layer {target}.{nearest(target, endings)} "
+                f"Give {ALL_LINEAR}, or a list from {listed(endings, 20)}."
+            )
+    return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.rank})
+
+
+def _is_matrix(module: torch.nn.Module) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
+
+
+def _inherited(lora: Lora, blueprint: Blueprint) -> Lora:
+    saved = read_json(blueprint.source.folder / "adapter_config.json")
+    targets = saved["target_modules"]
+    own = Lora(
+        rank=saved["r"],
+        alpha=saved["lora_alpha"],
+        dropout=saved["lora_dropout"],
+        targets=[targets] if isinstance(targets, str) else sorted(targets),
+    )
+    given = lora.model_copy(update={"targets": sorted(lora.targets)})
+    for key in sorted(lora.model_fields_set):
+        if getattr(given, key) not in (getattr(own, key), [ALL_LINEAR]):
+            raise Refused(
+                f"lora.{key}: {blueprint.source.name} is an adapter, which trains on with its own "
+                f"{key} ({getattr(own, key)}). Remove the key, or set lora=null to train every weight."
+            )
+    if blueprint.added_ids or saved["task_type"] != _task_type(blueprint):
+        raise Refused(
+            f"{blueprint.source.name} is an adapter, which can't take new tokens or another task. "
+            "Start from its base model, or set lora=null to train every weight."
+        )
+    return own
+
+
+def _task_type(blueprint: Blueprint) -> str:
+    if blueprint.task == "classify":
+        return "SEQ_CLS"
+    return "SEQ_2_SEQ_LM" if blueprint.config.is_encoder_decoder else "CAUSAL_LM"
+
+
+def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) -> Any:
+    """`new` names the weights that the base model lacks, which train and are saved in full."""
+    import peft
+
+    whole = {name.rpartition(".")[0] for name in new if "pooler" in name}
+    if blueprint.task == "classify":
+        heads = [(n, m) for n, m in model.named_children() if m is not model.base_model]
+        whole = {name for name in whole if name.startswith(f"{model.base_model_prefix}.")}
+        whole |= {name for name, module in heads if list(module.parameters())}
+    config = peft.LoraConfig(
+        task_type=_task_type(blueprint),
+        r=lora.rank,
+        lora_alpha=int(alpha) if (alpha := float(lora.alpha or 0)).is_integer() else alpha,
+        lora_dropout=lora.dropout,
+        target_modules=ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets,
+        modules_to_save=sorted(whole) or None,
+        trainable_token_indices=_added_rows(model, blueprint.added_ids),
+    )
+    with blueprint.refusing("adapted"), warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(model, config, revision=blueprint.source.commit)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if ".lora_A." in name or ".lora_embedding_B." in name:
+                # PEFT's own distributions, seeded by the weight's name.
+                generator = torch.Generator().manual_seed(seed_of(seed, name))
+                if ".lora_A." in name:
+                    bound = 1 / math.sqrt(weight.shape[1])
+                    weight.uniform_(-bound, bound, generator=generator)
+                else:
+                    weight.normal_(generator=generator)
+    return model
+
+
+def _added_rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
+    if not ids:
+        return None
+    tables = [model.get_input_embeddings()]
+    if (head := model.get_output_embeddings()) is not None and head.weight is not tables[0].weight:
+        tables.append(head)
+    return {name: ids for name, module in model.named_modules() if module in tables}
+
+
+def attach(model: Any, blueprint: Blueprint) -> Any:
+    """Puts a saved adapter on its base model."""
+    import peft
+
+    if blueprint.rows > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(blueprint.rows, mean_resizing=False)
+    folder = blueprint.source.weights()
+    with blueprint.refusing("loaded"), warnings.catch_warnings(action="ignore"):
+        return peft.PeftModel.from_pretrained(
+            model, str(folder), is_trainable=True, torch_device="cpu"
+        )

@@ -1,0 +1,76 @@
+"""From a blueprint to a checked network on its device, in its precision."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tunewell.data.examples import Example
+from tunewell.hardware.choices import Choices
+from tunewell.job.schema import Lora
+from tunewell.models import adapters, fast
+from tunewell.models.batch import Batch
+from tunewell.models.blueprint import Blueprint
+from tunewell.models.fast import check
+from tunewell.models.loading import plain_attention
+from tunewell.models.network import Network, Objective
+from tunewell.progress import say
+
+LARGE = 10**9  # weights, beyond which a second set of gradients or an fp32 copy is too dear
+
+
+def assemble(
+    blueprint: Blueprint,
+    load: Callable[[torch.dtype], Any],
+    choices: Choices,
+    objective: Objective,
+    examples: list[Example],
+    *,
+    training: bool,
+    lora: Lora | None = None,
+) -> Network:
+    large = blueprint.size.weights > LARGE
+    frozen = not training or lora is not None
+
+    def network_of(model: Any) -> Network:
+        typed = "token_type_ids" in blueprint.tokenizer.model_input_names
+        return Network(model.to(choices.device), blueprint.task, choices.back_ends, typed)
+
+    model = load(choices.dtype if large and frozen else torch.float32)
+    network = network_of(model if training else model.requires_grad_(False))
+    checked = network_of(_twin(blueprint, network.core.config, lora)) if large else network
+    batch = Batch(check.shortened(examples, blueprint.task), choices.device)
+    with blueprint.refusing("run on the data"):
+        verdict = check.select(checked, objective, batch, gradients=training)
+    fast.use(network, verdict.paths)
+    say(str(verdict))
+
+    # Frozen matrices are stored in the compute precision, or autocast would convert them each pass.
+    for weight in network.parameters():
+        low = weight.ndim > 1 and not weight.requires_grad
+        weight.data = weight.data.to(choices.dtype if low else torch.float32)
+    if training and choices.recompute:
+        with blueprint.refusing("run with compute.recompute"):
+            network.recompute_activations()
+    return network
+
+
+def _twin(blueprint: Blueprint, config: Any, lora: Lora | None) -> Any:
+    """The same architecture with random weights, and only enough layers to have one of each kind."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or []
+    depth = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    text.num_hidden_layers = min(depth, text.num_hidden_layers)
+    if kinds:
+        text.layer_types = kinds[:depth]
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        twin = blueprint.auto_class.from_config(
+            config,
+            dtype=torch.float32,
+            attn_implementation=plain_attention(config),
+            trust_remote_code=blueprint.trust_remote_code,
+        )
+    return adapters.add(twin, blueprint, lora, set(), 0) if lora else twin

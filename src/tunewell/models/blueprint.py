@@ -1,0 +1,158 @@
+"""All that is known of a model without its weights: configuration, tokenizer, size and limits."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+from tunewell.data.tokenized import Vocabulary
+from tunewell.errors import Refused, first_line
+from tunewell.hardware.choices import Size
+from tunewell.models.source import ModelSource
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """transformers reports every new head as a problem, and draws bars of its own."""
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+class Blueprint:
+    def __init__(self, source: ModelSource, task: str | None, trust_remote_code: bool) -> None:
+        """Without a task, the model's own head tells it."""
+        self.source, self.trust_remote_code = source, trust_remote_code
+        with self.refusing("read"):
+            self.config = transformers.AutoConfig.from_pretrained(
+                source.folder_with("config.json"), trust_remote_code=trust_remote_code
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source.folder_with("tokenizer_config.json"), trust_remote_code=trust_remote_code
+            )
+        if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
+            raise Refused(f"model: {source.name} has no tokenizer. Save the tokenizer beside it.")
+        classifies = any("SequenceClass" in name for name in self.config.architectures or ())
+        self.task = task or ("classify" if classifies else "sft")
+        self.auto_class = self._auto_class()
+        with self.refusing(f"used for {self.task}"), torch.device("meta"):
+            self.skeleton = self.auto_class.from_config(
+                copy.deepcopy(self.config), trust_remote_code=trust_remote_code
+            )
+        self.rows = self.skeleton.get_input_embeddings().weight.shape[0]
+        self.added_ids: list[int] = []
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
+        if self.task == "sft" and self.tokenizer.eos_token is None:
+            raise Refused(
+                f"model: the tokenizer of {source.name} has no end token, so it could not learn to "
+                "stop. For task sft choose a language model, such as HuggingFaceTB/SmolLM2-135M."
+            )
+
+    @contextmanager
+    def refusing(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Refused:
+            raise
+        except Exception as error:  # any library's complaint about the model's files
+            fix = (
+                "If you trust its authors, set trust_remote_code=true"
+                if "trust_remote_code" in str(error)
+                else "Check that its files are whole and that it suits the task"
+            )
+            raise Refused(
+                f"model: {self.source.name} can't be {verb} ({first_line(error)}). {fix}."
+            ) from None
+
+    def _auto_class(self) -> Any:
+        if self.task == "classify":
+            return transformers.AutoModelForSequenceClassification
+        if self.config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if masked and not getattr(self.config, "is_decoder", False):
+            raise Refused(
+                f"model: {self.source.name} is an encoder, which can't write text. For task sft "
+                "choose a language model, such as HuggingFaceTB/SmolLM2-135M; to classify, "
+                "name the label in data.columns."
+            )
+        return transformers.AutoModelForCausalLM
+
+    @property
+    def size(self) -> Size:
+        text = self.config.get_text_config()
+        every = list(self.skeleton.parameters())
+        return Size(
+            weights=sum(p.numel() for p in every),
+            layer_weights=sum(p.numel() for p in every if p.shape[:1] != (self.rows,)),
+            hidden=self.skeleton.get_input_embeddings().weight.shape[1],
+            layers=getattr(text, "num_hidden_layers", 1),
+        )
+
+    @property
+    def length_limit(self) -> int | None:
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if positions and positions > 0:
+            return int(positions) - first_position(self.skeleton)
+        stated = self.tokenizer.model_max_length
+        return stated if stated < 10**9 else None
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = self.tokenizer
+        bare, whole = (tokenizer("a", add_special_tokens=f)["input_ids"] for f in (False, True))
+        start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+        shared = tokenizer.pad_token_id in (tokenizer.eos_token_id, tokenizer.unk_token_id)
+        return Vocabulary(
+            size=min(len(tokenizer), self.needed_rows),
+            pad=None if shared else tokenizer.pad_token_id,
+            eos=tokenizer.eos_token_id,
+            opening=whole[:start],
+            closing=whole[start + len(bare) :],
+        )
+
+    @property
+    def needed_rows(self) -> int:
+        """A table grows for added tokens, and never shrinks."""
+        return max(self.rows, max(self.added_ids, default=0) + 1)
+
+    def add_tokens(self, tokens: list[str]) -> None:
+        known = self.tokenizer.get_vocab()
+        whole = [transformers.AddedToken(token, normalized=False) for token in tokens]
+        self.tokenizer.add_tokens(whole)
+        new = [token for token in tokens if token not in known]
+        self.added_ids += self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(new)))
+
+    def tokenizer_fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            backend.no_truncation()  # left behind by the last call
+            backend.no_padding()
+            content = backend.to_str()
+        else:
+            content = json.dumps(
+                [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs], default=str
+            )
+        about = [tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.truncation_side,
+                 tokenizer.model_input_names, transformers.__version__]  # fmt: skip
+        return xxhash.xxh3_128_hexdigest((content + repr(about)).encode())
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa and its relatives count positions from after the padding index."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1

@@ -1,0 +1,53 @@
+"""Writes a trained model as plain transformers or PEFT loads it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunewell.job.loading import dump
+from tunewell.job.schema import Job
+from tunewell.models.blueprint import Blueprint
+from tunewell.models.loading import with_own_stops
+from tunewell.models.network import Network
+
+
+def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[int]) -> None:
+    network.unpatch()
+    core, tokenizer = network.core, blueprint.tokenizer
+    if stop_ids:
+        generation = core.generation_config
+        generation.eos_token_id = with_own_stops(stop_ids, generation)
+        generation.pad_token_id = tokenizer.pad_token_id
+    if network.model is core:
+        core.save_pretrained(folder)
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            network.model.save_pretrained(folder, save_embedding_layers=False)
+        # PEFT saves neither the label names nor the tokens that end an answer.
+        core.config.architectures = [type(core).__name__]
+        core.config.save_pretrained(folder)
+        if stop_ids:
+            (folder / "generation_config.json").write_text(core.generation_config.to_json_string())
+    tokenizer.save_pretrained(folder)
+
+
+def write_card(folder: Path, job: Job, base: str, figures: dict[str, float]) -> None:
+    """The model card names no local path, since it may be published."""
+    on_hub = not Path(base).is_absolute()
+    header: dict[str, Any] = {
+        "library_name": "peft" if job.lora else "transformers",
+        "pipeline_tag": "text-classification" if job.task == "classify" else "text-generation",
+        "tags": ["tunewell"],
+    } | ({"base_model": base} if on_hub else {})
+    settings = dump(job, only={"task", "lora", "train"})
+    scores = "".join(f"| {name} | {value:.4f} |\n" for name, value in figures.items())
+    (folder / "README.md").write_text(
+        f"---\n{yaml.safe_dump(header)}---\n\n# Fine-tuned model\n\n"
+        f"{'A LoRA adapter for' if job.lora else 'Fine-tuned from'} "
+        f"{f'`{base}`' if on_hub else 'a local model'}, trained with tunewell.\n\n"
+        + (f"| metric | value |\n|---|---|\n{scores}\n" if scores else "")
+        + f"## Settings\n\n```yaml\n{settings}```\n",
+        encoding="utf-8",
+    )

@@ -1,0 +1,24 @@
+"""The fast paths. Each replaces some modules' `forward`, keeps the parameters' names, reads weights
+only inside that call, and returns gradients through autograd. `check` decides which ones run."""
+
+from collections.abc import Callable, Iterable
+
+from tunewell.models.fast import first_token, linear, logits, packing
+from tunewell.models.network import Network
+
+# In the order of installation. Each says whether it applies to the model.
+PATHS: dict[str, Callable[[Network], bool]] = {
+    "packing": packing.install,
+    "first-token": first_token.install,
+    "chunked-logits": logits.install,
+    "linear": linear.install,
+}
+
+
+def use(network: Network, names: Iterable[str]) -> list[str]:
+    """Leaves the network with those of the named paths that apply to it, and no others."""
+    network.unpatch()
+    for name, install in PATHS.items():
+        if name in names and install(network):
+            network.fast_paths.append(name)
+    return list(network.fast_paths)

@@ -1,0 +1,116 @@
+"""The self-check: a fast path runs only if it gives the plain model's loss and gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunewell.data.examples import Example
+from tunewell.errors import first_line
+from tunewell.models import fast
+from tunewell.models.batch import Batch
+from tunewell.models.fast import packing
+from tunewell.models.network import Network, Objective
+
+EXAMPLES = 3
+LENGTH = 40
+LOSS_TOLERANCE = 1e-4
+GRADIENT_TOLERANCE = 5e-4  # of the global norm; rounding stays well below, and a leak far above
+
+
+@dataclass(frozen=True)
+class Verdict:
+    paths: list[str]
+    rejected: dict[str, str]  # why a path that applies to the model does not run
+
+    def __str__(self) -> str:
+        reasons = "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
+        if "packing" in self.paths:
+            return f"Fast path, checked against the plain model: {', '.join(self.paths)}.{reasons}"
+        rest = f", with {', '.join(self.paths)}" if self.paths else ""
+        reasons += "" if "packing" in self.rejected else " This model's attention can't be packed."
+        return f"Plain fallback (sorted, minimal padding){rest}.{reasons}"
+
+
+def shortened(examples: list[Example], task: str) -> list[Example]:
+    """Real examples, cut short and to different lengths so that the plain model has to pad."""
+    short = []
+    for index in range(EXAMPLES):
+        example = examples[index % len(examples)]
+        length = max(min(len(example), LENGTH) - index, min(len(example), 2))
+        end = len(example)
+        if task == "sft":  # a stretch that ends on a supervised token
+            end = int(np.flatnonzero(example.marks)[-1]) + 1
+        # Encoders pool the first token, and some the last, so both stay.
+        places = np.unique([0, *range(max(0, end - length + 1), end)])
+        short.append(replace(example, tokens=example.tokens[places], marks=example.marks[places]))
+    return short
+
+
+def select(network: Network, objective: Objective, batch: Batch, *, gradients: bool) -> Verdict:
+    """Installs every path that passes. The network is in fp32 and not yet sharded."""
+    with _comparable(network):
+        fast.use(network, [])
+        expected = _outcome(network, objective, batch, gradients)
+
+        def fault(names: list[str]) -> str | None:
+            try:
+                fast.use(network, names)
+                outcome = _outcome(network, objective, batch, gradients)
+            except Exception as error:  # the model's code met a layout that it doesn't expect
+                return f"the model raised {type(error).__name__} ({first_line(error)})"
+            if network.packed and packing.window_was_lost(network):
+                return "the model keeps its sliding window in the mask"
+            return _difference(outcome, expected)
+
+        paths, rejected = fast.use(network, fast.PATHS), {}
+        if paths and fault(paths):
+            candidates, paths = paths, []
+            for name in candidates:
+                if why := fault([*paths, name]):
+                    rejected[name] = why
+                else:
+                    paths.append(name)
+    return Verdict(fast.use(network, paths), rejected)
+
+
+@contextmanager
+def _comparable(network: Network) -> Iterator[None]:
+    """Dropout off, and no `lora_B` at zero, where it would hide the whole branch."""
+    zeros = [p for name, p in network.named_parameters() if ".lora_B." in name and not p.any()]
+    generator, training = torch.Generator().manual_seed(0), network.training
+    for weight in zeros:
+        weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.01)
+    network.eval()
+    try:
+        yield
+    finally:
+        network.train(training)
+        for weight in zeros:
+            weight.data.zero_()
+
+
+def _outcome(
+    network: Network, objective: Objective, batch: Batch, gradients: bool
+) -> tuple[float, list[Tensor]]:
+    with torch.set_grad_enabled(gradients):
+        loss = network(objective, batch)
+    trained = [p for p in network.parameters() if p.requires_grad]
+    grads = torch.autograd.grad(loss, trained, materialize_grads=True) if gradients else ()
+    return loss.item(), list(grads)
+
+
+def _difference(
+    got: tuple[float, list[Tensor]], expected: tuple[float, list[Tensor]]
+) -> str | None:
+    if not abs(got[0] - expected[0]) <= LOSS_TOLERANCE * max(1.0, abs(expected[0])):
+        return f"its loss was {got[0]:.6g} against {expected[0]:.6g}"
+    norm = sum(float(g.norm()) ** 2 for g in expected[1]) ** 0.5
+    error = sum(float(a.dist(b)) ** 2 for a, b in zip(got[1], expected[1], strict=True)) ** 0.5
+    # The floor is for a model that already fits the examples, whose gradient is mostly rounding.
+    if not error <= GRADIENT_TOLERANCE * max(norm, 0.01):
+        return f"its gradients were off by {error / max(norm, 1e-30):.2g} of their norm"
+    return None

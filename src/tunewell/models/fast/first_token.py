@@ -1,0 +1,47 @@
+"""An encoder's last layer for the pooled token alone, which saves most of that layer's work."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tunewell.models.fast import attention
+from tunewell.models.network import Network
+
+
+def install(network: Network) -> bool:
+    if network.task != "classify" or not network.packed:
+        return False
+    body = network.core.base_model
+    layers = getattr(getattr(body, "encoder", getattr(body, "transformer", None)), "layer", None)
+    last = layers[-1] if layers else None
+    if hasattr(last, "sa_layer_norm"):
+        layer = _distilbert
+    elif hasattr(last, "feed_forward_chunk") and hasattr(last.attention, "self"):  # type: ignore[union-attr]
+        layer = _bert
+    else:
+        return False
+
+    def forward(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return layer(last, hidden, hidden.index_select(1, network.flight.batch.starts))
+
+    network.patch(last, "forward", forward)
+    return True
+
+
+def _bert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
+    own = layer.attention.self
+    mixed = _attend(own, own.query(first), own.key(hidden), own.value(hidden))
+    return layer.feed_forward_chunk(layer.attention.output(mixed, first))
+
+
+def _distilbert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
+    own = layer.attention
+    mixed = _attend(own, own.q_lin(first), own.k_lin(hidden), own.v_lin(hidden))
+    x = layer.sa_layer_norm(own.out_lin(mixed) + first)
+    return layer.output_layer_norm(layer.ffn(x) + x)
+
+
+def _attend(own: Any, *projections: Tensor) -> Tensor:
+    q, k, v = (t.unflatten(-1, (-1, own.attention_head_size)).transpose(1, 2) for t in projections)
+    rate = own.dropout.p if own.training else 0.0
+    return attention.attend(own, q, k, v, None, dropout=rate, scaling=own.scaling)[0].flatten(2)

@@ -1,0 +1,59 @@
+"""No padding: a pass's tokens lie end to end. Random batches are half padding or worse."""
+
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from tunewell.models.fast import attention
+from tunewell.models.network import Network
+
+IMPLEMENTATION = "tunewell_packed"
+
+
+def install(network: Network) -> bool:
+    core = network.core
+    config = core.config.get_text_config()
+    # Chunked attention lives in the mask alone, and a short self-check would not reach its edge.
+    if core.config.is_encoder_decoder or getattr(config, "attention_chunk_size", None):
+        return False
+    if not core._supports_attention_backend and not core._supports_flash_attn:
+        return False
+    transformers.AttentionInterface.register(IMPLEMENTATION, attention.attend)
+    network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
+    for name, module in core.named_modules():
+        network.patch(module, "packed_site", (network.flight, name))
+    if network.task == "classify":
+        _unpack_for_the_head(network)
+    return True
+
+
+def window_was_lost(network: Network) -> bool:
+    """After a pass: the model has a sliding window that it never told the attention function."""
+    config = network.core.config.get_text_config()
+    kinds = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in kinds if kinds else getattr(config, "use_sliding_window", True)
+    return (
+        bool(slides and getattr(config, "sliding_window", None)) and not network.flight.saw_window
+    )
+
+
+def _unpack_for_the_head(network: Network) -> None:
+    """Heads pool once for each row of a padded batch, so the body hands them its result as one."""
+    body, flight = network.core.base_model, network.flight
+    body_forward = body.forward
+
+    def unpacked(hidden: Tensor) -> Tensor:
+        if hidden.shape[1] == len(flight.batch.examples):  # first tokens alone
+            return hidden.transpose(0, 1)
+        return flight.batch.padded(hidden.squeeze(0))
+
+    def forward(*_: Any, **__: Any) -> Any:
+        output = body_forward(**network.packed_inputs(flight.batch))
+        output.last_hidden_state = unpacked(output.last_hidden_state)
+        return output
+
+    network.patch(body, "forward", forward)
+    if (pooler := getattr(body, "pooler", None)) is not None:
+        pooler_forward = pooler.forward
+        network.patch(pooler, "forward", lambda hidden: pooler_forward(unpacked(hidden)))

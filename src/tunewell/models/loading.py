@@ -1,0 +1,164 @@
+"""Loads a model's weights and fits it to the job: dropout, vocabulary, labels and adapter."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from tunewell.data.order import seed_of
+from tunewell.errors import Refused, listed
+from tunewell.job.schema import Lora
+from tunewell.models import adapters
+from tunewell.models.blueprint import Blueprint
+from tunewell.progress import say, warn
+
+
+def for_training(
+    blueprint: Blueprint,
+    dtype: torch.dtype,
+    *,
+    labels: list[str],
+    lora: Lora | None,
+    dropout: float | None,
+    seed: int,
+) -> Any:
+    model, new = _pretrained(blueprint, dtype, dropout)
+    spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    for name, weight in model.named_parameters():
+        if name in new and weight.ndim > 1:
+            _draw(weight, spread, seed, name)
+    if blueprint.source.base:
+        model = adapters.attach(model, blueprint)
+        if lora is None:
+            model = model.merge_and_unload().requires_grad_(True)
+    _grow_vocabulary(model, blueprint, seed)
+    if blueprint.task == "classify":
+        trained_head = bool(blueprint.source.base) or _head_names(model)[-1] + ".weight" not in new
+        _relabel(model, labels, trained_head, spread, seed)
+    if lora and not blueprint.source.base:
+        model = adapters.add(model, blueprint, lora, new, seed)
+    return model
+
+
+def for_inference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
+    model, new = _pretrained(blueprint, dtype, None)
+    if blueprint.source.base:
+        return adapters.attach(model, blueprint).merge_and_unload().eval()
+    if new:
+        raise Refused(
+            f"{blueprint.source.name} has no trained weights for {listed(sorted(new), 3)}. "
+            "Train it first, or name a finished run."
+        )
+    return model.eval()
+
+
+def plain_attention(config: Any) -> str | None:
+    """transformers' default kernel ignores a soft cap on the attention scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def with_own_stops(stop_ids: list[int], generation: Any) -> list[int]:
+    """The template's end tokens, then those of the model's generation config."""
+    own = generation.eos_token_id
+    own = own if isinstance(own, list) else [] if own is None else [own]
+    return list(dict.fromkeys([*stop_ids, *own]))
+
+
+def _pretrained(
+    blueprint: Blueprint, dtype: torch.dtype, dropout: float | None
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that its files lack."""
+    config = copy.deepcopy(blueprint.config)
+    if dropout is not None:
+        for section in {id(c): c for c in (config, config.get_text_config())}.values():
+            for key, value in section.to_dict().items():
+                if key.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate")) and (
+                    type(value) in (int, float)
+                ):
+                    setattr(section, key, dropout)
+    folder = blueprint.source.root.weights()
+    with blueprint.refusing("loaded"):
+        model, report = blueprint.auto_class.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            attn_implementation=plain_attention(config),
+            trust_remote_code=blueprint.trust_remote_code,
+            # An adapter brings its own head, which may have other labels than its base's.
+            ignore_mismatched_sizes=bool(blueprint.source.base),
+            output_loading_info=True,
+        )
+    model.name_or_path = model.config.name_or_path = blueprint.source.root.name
+    if blueprint.task == "classify":  # a decoder's head finds a text's end by the pad id
+        model.config.get_text_config().pad_token_id = blueprint.tokenizer.pad_token_id
+    new = set(report["missing_keys"])
+    inside = [n for n in new if n.startswith(f"{model.base_model_prefix}.") and "pooler" not in n]
+    if inside:
+        warn(f"{blueprint.source.name} lacks weights, which start at random: {listed(inside, 3)}.")
+    return model, new
+
+
+@torch.no_grad()
+def _draw(weight: torch.Tensor, spread: float, *key: object) -> None:
+    """New weights are seeded by their name, so that nothing else about the run changes them."""
+    generator = torch.Generator().manual_seed(seed_of(*key))
+    weight.copy_(torch.randn(weight.shape, generator=generator) * spread)
+
+
+@torch.no_grad()
+def _grow_vocabulary(model: Any, blueprint: Blueprint, seed: int) -> None:
+    """An added token starts near the mean of the others, so that it disturbs nothing."""
+    if not blueprint.added_ids:
+        return
+    if blueprint.needed_rows > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(blueprint.needed_rows, mean_resizing=False)
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    for index, table in enumerate({id(m.weight): m.weight for m in layers if m}.values()):
+        known = table[: min(blueprint.added_ids)].float()
+        mean, spread = known.mean(0), known.std().item() / 10
+        for token in blueprint.added_ids:
+            _draw(table[token], spread, seed, "token", index, token)
+            table[token] += mean
+
+
+def _head_names(model: Any) -> list[str]:
+    """The layer that gives the classes' scores. Under an adapter, it and its frozen original."""
+    count = model.config.num_labels
+    names = [
+        n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m.out_features == count
+    ]
+    if not names:
+        raise Refused(
+            f"model: {model.name_or_path} has no linear layer for its labels. Choose another."
+        )
+    original = names[-1].replace("modules_to_save.default", "original_module")
+    return list(dict.fromkeys([original, names[-1]]))
+
+
+@torch.no_grad()
+def _relabel(model: Any, labels: list[str], trained: bool, spread: float, seed: int) -> None:
+    """Sizes the head for `labels`. A trained head keeps its rows by name."""
+    old = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    if old == [f"LABEL_{index}" for index in range(len(labels))]:
+        old = labels  # a head saved without names
+    kept = {row: old.index(label) for row, label in enumerate(labels) if trained and label in old}
+    for name in _head_names(model):
+        head = model.get_submodule(name)
+        weight = head.weight.new_empty(len(labels), head.in_features)
+        _draw(weight, spread, seed, "head")
+        weight[list(kept)] = head.weight[list(kept.values())]
+        head.weight = nn.Parameter(weight, head.weight.requires_grad)
+        if head.bias is not None:
+            bias = head.bias.new_zeros(len(labels))
+            bias[list(kept)] = head.bias[list(kept.values())]
+            head.bias = nn.Parameter(bias, head.bias.requires_grad)
+        head.out_features = len(labels)
+    if trained:
+        say(f"The model's head keeps its rows for {len(kept)} of the {len(labels)} labels.")
+    core = adapters.core_of(model)
+    core.num_labels = len(labels)
+    core.config.id2label = dict(enumerate(labels))
+    core.config.label2id = {label: index for index, label in enumerate(labels)}
+    core.config.problem_type = "single_label_classification"

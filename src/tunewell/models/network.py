@@ -1,0 +1,129 @@
+"""The module that engines wrap and tasks call: a model, with or without fast paths."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tunewell.data.examples import Example
+from tunewell.hardware.products import BackEnds
+from tunewell.models import dropout
+from tunewell.models.adapters import core_of
+from tunewell.models.batch import Batch
+from tunewell.models.blueprint import first_position
+from tunewell.models.flight import Flight
+
+Result = TypeVar("Result")
+Objective = Callable[["Network", Batch], Tensor]
+
+
+class Network(nn.Module):
+    def __init__(self, model: Any, task: str, back_ends: BackEnds, typed: bool = False) -> None:
+        """`typed`: the tokenizer gives token types, which the examples' marks then hold."""
+        super().__init__()
+        self.model, self.task, self.back_ends = model, task, back_ends
+        self.flight = Flight()
+        self.fast_paths: list[str] = []
+        self.chunked_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+        self._accepts = set(inspect.signature(self.core.forward).parameters)
+        self.typed = typed and task == "classify" and "token_type_ids" in self._accepts
+        self._undo: list[Callable[[], None]] = []
+        for name, module in self.core.named_modules():
+            if type(module) is nn.Dropout:
+                module.forward = dropout.keyed(module, name, self.flight)  # type: ignore[method-assign,assignment]
+
+    @property
+    def core(self) -> Any:
+        return core_of(self.model)
+
+    @property
+    def packed(self) -> bool:
+        return "packing" in self.fast_paths
+
+    def patch(self, owner: Any, name: str, value: Any) -> None:
+        """Sets an attribute until `unpatch`."""
+        if name in vars(owner) or isinstance(getattr(type(owner), name, None), property):
+            old = getattr(owner, name)
+            self._undo.append(lambda: setattr(owner, name, old))
+        else:
+            self._undo.append(lambda: delattr(owner, name))
+        setattr(owner, name, value)
+
+    def unpatch(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self.fast_paths = []
+
+    def recompute_activations(self) -> None:
+        self.core.gradient_checkpointing_enable(
+            {"use_reentrant": False, "context_fn": self.flight.recomputation}
+        )
+
+    def forward(self, work: Callable[["Network", Batch], Result], batch: Batch) -> Result:
+        """All use of the weights happens inside this call, where a sharding wrapper has them."""
+        self.flight.begin(batch)
+        return work(self, batch)
+
+    def packed_inputs(self, batch: Batch) -> dict[str, Any]:
+        positions = batch.positions + first_position(self.core)
+        inputs = {"input_ids": batch.tokens[None], "position_ids": positions[None]}
+        return inputs | self._extras(batch.marks[None])
+
+    def padded_inputs(self, batch: Batch) -> dict[str, Any]:
+        pad = getattr(self.core.config.get_text_config(), "pad_token_id", None) or 0
+        inputs = {
+            "input_ids": batch.padded(batch.tokens, max(pad, 0)),
+            "attention_mask": batch.real.long(),
+        }
+        return inputs | self._extras(batch.padded(batch.marks))
+
+    def _extras(self, marks: Tensor) -> dict[str, Any]:
+        extras: dict[str, Any] = {"token_type_ids": marks} if self.typed else {}
+        return extras | ({"use_cache": False} if "use_cache" in self._accepts else {})
+
+    def class_logits(self, batch: Batch) -> Tensor:
+        """[examples, classes], by the model's own pooling and head."""
+        return self.core(**self.padded_inputs(batch)).logits.float()
+
+    def token_loss(self, batch: Batch) -> Tensor:
+        """The summed loss of the supervised tokens. An example's first token is never one."""
+        if self.core.config.is_encoder_decoder:
+            return self._decoder_loss(batch)
+        supervised = batch.marks.bool()
+        targets, predicts = batch.tokens[supervised], supervised.roll(-1)
+        if self.packed:
+            inputs, predicts = self.packed_inputs(batch), predicts[None]
+        else:
+            inputs, predicts = self.padded_inputs(batch), batch.padded(predicts)
+        if self.chunked_loss:
+            return self.chunked_loss(self.core.base_model(**inputs)[0][predicts], targets)
+        if "logits_to_keep" in self._accepts:
+            inputs["logits_to_keep"] = predicts.any(0).nonzero()[:, 0]
+            predicts = predicts[:, inputs["logits_to_keep"]]
+        logits = self.core(**inputs).logits[predicts]
+        return F.cross_entropy(logits.float(), targets, reduction="sum")
+
+    def _decoder_loss(self, batch: Batch) -> Tensor:
+        """An encoder-decoder reads the unsupervised tokens and writes the supervised ones."""
+        source, target = (
+            Batch(
+                [
+                    Example(e.id, e.tokens[e.marks == mark], e.marks[e.marks == mark])
+                    for e in batch.examples
+                ],
+                batch.device,
+            )
+            for mark in (0, 1)
+        )
+        labels = target.padded(target.tokens, -100)
+        logits = self.core(**self.padded_inputs(source), labels=labels).logits[target.real]
+        return F.cross_entropy(logits.float(), target.tokens, reduction="sum")
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The precision in which a matrix product on `x` runs."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

@@ -1,0 +1,61 @@
+"""Opens a job's sources, settles their columns and its task, and finds its model."""
+
+import itertools
+from dataclasses import dataclass
+
+from tunewell.data import columns
+from tunewell.data.columns import Roles
+from tunewell.data.rows import Chunk
+from tunewell.data.sources import Rows, other_splits
+from tunewell.errors import Refused
+from tunewell.job.schema import Columns, Job
+from tunewell.models.source import ModelSource, locate
+from tunewell.progress import say
+
+
+@dataclass
+class Inputs:
+    job: Job
+    rows: dict[str, Rows]
+    roles: Roles
+    model: ModelSource
+
+
+def open_inputs(job: Job) -> Inputs:
+    job = job.model_copy(deep=True)
+    data = job.data
+    for split, source in other_splits(data.train).items():
+        if getattr(data, split) is None and (split == "test" or data.holdout is None):
+            setattr(data, split, source)
+    rows = {split: Rows(source, split, job.train.seed) for split, source in data.sources().items()}
+
+    given = data.columns.roles()
+    shape = columns.recognise(first_chunk(rows["train"], given), job.task, given, data.group_by)
+    for split, source_rows in rows.items():
+        grouped = {"data.group_by": [data.group_by]} if data.group_by and split == "train" else {}
+        require_columns(source_rows, shape.roles | grouped, optional=split != "train" or not given)
+    if shape.guessed:
+        say(
+            f"Guessed from the columns: task={shape.task} data.columns={columns.spelled(shape.roles)}"
+        )
+    job.task = "classify" if shape.task == "classify" else "sft"
+    data.columns = Columns.model_validate(shape.roles)
+
+    model = locate(job.model, job.revision)
+    job.revision = model.commit or job.revision
+    return Inputs(job, rows, shape.roles, model)
+
+
+def first_chunk(rows: Rows, given: Roles) -> Chunk:
+    """The first rows, with every column. Numbered columns tell the reader to expect no header."""
+    names = columns.names_in(given)
+    for chunk in rows.first_chunks(names):
+        return chunk
+    raise Refused(f"{rows.title} has no rows. Check that it is the file you meant.")
+
+
+def require_columns(rows: Rows, roles: Roles, *, optional: bool) -> None:
+    """Checks the start of every file, so that a fault in the last doesn't wait for the others."""
+    chunks = rows.first_chunks(columns.names_in(roles))
+    for chunk in itertools.chain([first_chunk(rows, roles)], itertools.islice(chunks, 1, None)):
+        columns.require(chunk, roles, optional=columns.OPTIONAL if optional else ())

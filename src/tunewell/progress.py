@@ -1,0 +1,127 @@
+"""What the user sees on standard error: remarks, warnings and progress. A run's log gets a copy."""
+
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 10
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Transcript:
+    """Holds what was said until the run has a folder, then writes through to its log."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._path: Path | None = None
+
+    def attach(self, path: Path) -> None:
+        self._path = path
+        self.add(*self._lines)
+
+    def add(self, *lines: str) -> None:
+        if self._path is None:
+            self._lines.extend(lines)
+            return
+        with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+
+_transcript: ContextVar[Transcript | None] = ContextVar("transcript", default=None)
+
+
+@contextmanager
+def transcribed() -> Iterator[Transcript]:
+    transcript = Transcript()
+    token = _transcript.set(transcript)
+    try:
+        yield transcript
+    finally:
+        _transcript.reset(token)
+
+
+def printable(text: str) -> str:
+    """Text from a data file must not steer the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def log(text: str) -> None:
+    """Adds a line to the run's log only."""
+    if transcript := _transcript.get():
+        transcript.add(printable(text))
+
+
+def say(text: str) -> None:
+    log(text)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"Warning: {text}")
+
+
+def short_path(path: str | Path) -> str:
+    """A path as short as the working folder allows."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+def shell_word(path: str | Path) -> str:
+    """A path for a command that the user may paste."""
+    return shlex.quote(short_path(path))
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hour, minute = divmod(minutes, 60)
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def figures(values: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in values.items())
+
+
+class Bar:
+    """A live bar on a terminal or in a notebook; elsewhere a plain line every few seconds."""
+
+    def __init__(self, title: str, total: float, *, first_line: bool = False) -> None:
+        console = Console(stderr=True)
+        self._title = title
+        self._live = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+        self._next_line = time.monotonic() + (0 if first_line else SECONDS_BETWEEN_LINES)
+        self._bar = Progress(
+            TextColumn(title),
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> "Bar":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def show(self, done: float, text: str) -> None:
+        self._bar.update(self._task, completed=done, description=text)
+        if time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+            (log if self._live else say)(f"{self._title}: {text}")

@@ -1,0 +1,1 @@
+"""The run folder: its job, status, metrics and checkpoints."""

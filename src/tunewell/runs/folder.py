@@ -1,0 +1,208 @@
+"""One run's folder: finding it, creating it, owning it, and its small files."""
+
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tunewell.errors import Refused, nearest
+from tunewell.progress import shell_word
+from tunewell.storage import read_json, write_json, write_text
+
+FORMAT = 1
+HEARTBEAT_SECONDS = 5
+SILENCE_SECONDS = 120  # after which a run on another host counts as dead
+
+
+def finite(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
+    }
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job = path / "job.yaml"
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self.log = path / "log.txt"
+        self._metrics = path / "metrics.jsonl"
+        self._status: dict[str, Any] = {}
+        self._writing = threading.Lock()
+
+    def read(self, name: str) -> dict[str, Any]:
+        """One of the JSON files, or nothing if it has not been written."""
+        file = self.path / f"{name}.json"
+        try:
+            content = read_json(file)
+            newer = content["format"] > FORMAT
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, KeyError, TypeError):
+            raise Refused(f"{file} is damaged or unreadable. Restore it from a copy.") from None
+        if newer:
+            raise Refused(f"{file} was written by a newer tunewell. Upgrade to open it.")
+        return dict(content)
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.path / f"{name}.json", {"format": FORMAT} | finite(content))
+
+    def status(self) -> dict[str, Any]:
+        """Never says `running` for a run whose process is gone."""
+        status = self.read("status")
+        if status["state"] in ("queued", "running") and not self._is_alive(status):
+            status = self.read("status")  # it may have just ended
+            if status["state"] in ("queued", "running"):
+                status |= {"state": "interrupted", "reason": "Its process ended without a word."}
+        return status
+
+    def _is_alive(self, status: dict[str, Any]) -> bool:
+        if status["state"] == "running" and status["host"] == socket.gethostname():
+            try:
+                with FileLock(self.path / ".lock", timeout=0):
+                    return False
+            except Timeout:
+                return True
+            except OSError:  # a folder that we may only read
+                pass
+        return bool(time.time() - status["heartbeat"] < SILENCE_SECONDS)
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Makes this process the run's only writer, and keeps its heartbeat going."""
+        lock = FileLock(self.path / ".lock", timeout=2)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise Refused(
+                f"The run {self.path.name} is being trained by another process. Stop that first."
+            ) from None
+        except OSError as error:
+            raise Refused(
+                f"{self.path} can't be written: {error.strerror}. Copy it elsewhere."
+            ) from None
+        ended = threading.Event()
+
+        def beat() -> None:
+            while not ended.wait(HEARTBEAT_SECONDS):
+                with suppress(OSError):  # a full disk is reported by the next save
+                    if self._status.get("state") == "running":
+                        self.set_status()
+
+        heart = threading.Thread(target=beat, daemon=True)
+        try:
+            self._status = self.read("status")
+            heart.start()
+            yield
+        finally:
+            ended.set()
+            if heart.is_alive():
+                heart.join()
+            lock.release()
+
+    def start_attempt(self, steps: int) -> None:
+        self._status.pop("reason", None)
+        attempt = self._status["attempt"] + 1
+        self.set_status(
+            state="running",
+            attempt=attempt,
+            steps=steps,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+
+    def set_status(self, **changes: Any) -> None:
+        with self._writing:
+            self._status |= changes | {"heartbeat": time.time()}
+            self.write("status", self._status)
+
+    def add_metrics(self, line: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite(line)) + "\n")
+        self._status["step"] = line["step"]
+
+    def metrics(self) -> list[dict[str, Any]]:
+        lines = []
+        with suppress(FileNotFoundError), self._metrics.open(encoding="utf-8") as file:
+            for line in file:
+                with suppress(ValueError):  # a last line that is still being written, or was cut
+                    lines.append(json.loads(line))
+        return lines
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drops what a resumed run will do again."""
+        kept = [json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= step]
+        write_text(self._metrics, "".join(kept))
+        self._status["step"] = step
+
+
+def is_run(path: Path) -> bool:
+    return (path / "status.json").is_file()
+
+
+def runs_in(output: Path) -> list[Path]:
+    return sorted(p for p in output.glob("*") if is_run(p) and not p.name.startswith("."))
+
+
+def find(run: str | Path, output: Path) -> RunFolder:
+    for path in (Path(run), output / run):
+        if is_run(path):
+            return RunFolder(path.absolute())
+    if Path(run).exists():
+        raise Refused(f"{run} is not a run's folder: it has no status.json. See `tunewell list`.")
+    raise Refused(
+        f"There is no run {run} here or in {output}.{nearest(str(run), (p.name for p in runs_in(output)))} "
+        "See `tunewell list`, or give --output."
+    )
+
+
+def require_free(output: Path, name: str | None) -> None:
+    if name and (output / name).exists():
+        raise Refused(
+            f"The name {name} is in use in {output}. Go on with `tunewell resume {shell_word(output / name)}`, "
+            "or choose another name=NAME."
+        )
+    existing = next(path for path in (output, *output.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise Refused(f"output: {existing} is not a folder that can be written. Set output=FOLDER.")
+
+
+def fresh_name(output: Path, model: str) -> str:
+    stem = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-")[:60].lower() or "run"
+    return next(f"{stem}-{n}" for n in itertools.count(1) if not (output / f"{stem}-{n}").exists())
+
+
+@contextmanager
+def creating(output: Path, name: str) -> Iterator[RunFolder]:
+    """Yields a hidden folder to fill, which then takes the run's name at once or not at all."""
+    draft = None
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=".new-", dir=output))
+        folder = RunFolder(draft / name)
+        folder.path.mkdir()
+        folder.set_status(state="queued", attempt=0, step=0, created=time.time())
+        yield folder
+        require_free(output, name)
+        folder.path.rename(output / name)
+    except OSError as error:
+        raise Refused(
+            f"The run can't be created in {output}: {error.strerror}. Set output or name."
+        ) from None
+    finally:
+        if draft:
+            shutil.rmtree(draft, ignore_errors=True)
