@@ -127,8 +127,9 @@ class Loop:
             sum(line[key] for line in recent) / len(recent)
             for key in ("loss", "examples", "seconds")
         )
+        rate = examples / seconds
         return (
-            f"step {step}/{self.plan.steps}, loss {loss:.4f}, {examples / seconds:.3g} examples/s, "
+            f"step {step}/{self.plan.steps}, loss {loss:.4f}, {rate:,.{2 if rate < 10 else 0}f} examples/s, "
             f"{clock(seconds * (self.plan.steps - step))} left"
         )
 

@@ -76,7 +76,7 @@ def _get_ready(prepared: Prepared, earlier: dict[str, Any] | None) -> _Ready:
         )
 
     sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
-    network = assemble(
+    network, choices = assemble(
         blueprint, load, choices, prepared.task.loss, sample, training=True, lora=job.lora
     )
     return _Ready(prepared, choices, network)

@@ -2,8 +2,6 @@
 
 import json
 import random
-import sys
-from pathlib import Path
 
 import datasets
 import peft
@@ -76,8 +74,7 @@ def held_out_loss(model, rows):
     return total / count
 
 
-if __name__ == "__main__":
-    data, folder = map(Path, sys.argv[1:])
+def main(data, folder):
     train_rows, eval_rows = split(data)
     train(train_rows, folder)
     model = load(folder)

@@ -62,12 +62,18 @@ class TokenRows:
         ends = np.searchsorted(np.flatnonzero(flags), np.cumsum(self.lengths))
         return np.diff(ends, prepend=0)
 
-    def require_opening(self) -> None:
+    def require_framing(self) -> None:
         """Another tokenizer's ids may all be in range, but its special tokens differ."""
-        for offset, token in enumerate(self._vocabulary.opening if len(self.tokens) else ()):
-            first = self.tokens[np.minimum(self.starts() + offset, len(self.tokens) - 1)]
-            cause = f"the ids don't start with {token}, as this model's tokenizer's do"
-            self.reject(first != token, BadRow(cause, _REMEDY))
+        vocabulary, starts = self._vocabulary, self.starts()
+        ends = starts + self.lengths - 1
+        for verb, places, tokens in (
+            ("start", starts, vocabulary.opening[:1]),
+            ("end", ends, vocabulary.closing[-1:]),
+        ):
+            if tokens and len(self.tokens):
+                cause = f"the ids don't {verb} with {tokens[0]}, as this model's tokenizer's do"
+                found = self.tokens.take(places, mode="clip")
+                self.reject(found != tokens[0], BadRow(cause, _REMEDY))
 
     def limit(self, max_length: int, truncate: bool, closing: int = 0) -> None:
         """Cuts long rows, keeping their last `closing` tokens."""

@@ -31,7 +31,7 @@ class Loaded:
         def load(dtype: torch.dtype) -> Any:
             return loading.for_inference(self.blueprint, dtype)
 
-        network = assemble(
+        network, choices = assemble(
             self.blueprint, load, self.choices, self.task.loss, sample, training=False
         )
-        return Native(network, self.choices, self.job.train)
+        return Native(network, choices, self.job.train)

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tunewell.data.examples import Example
+from tunewell.errors import first_line
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Lora
 from tunewell.models import adapters, fast
@@ -15,7 +17,7 @@ from tunewell.models.blueprint import Blueprint
 from tunewell.models.fast import check
 from tunewell.models.loading import plain_attention
 from tunewell.models.network import Network, Objective
-from tunewell.progress import say
+from tunewell.progress import say, warn
 
 LARGE = 10**9  # weights, beyond which a second set of gradients or an fp32 copy is too dear
 
@@ -29,7 +31,8 @@ def assemble(
     *,
     training: bool,
     lora: Lora | None = None,
-) -> Network:
+) -> tuple[Network, Choices]:
+    """Also returns the choices, less any that the model turns out not to support."""
     large = blueprint.size.weights > LARGE
     frozen = not training or lora is not None
 
@@ -45,15 +48,29 @@ def assemble(
         verdict = check.select(checked, objective, batch, gradients=training)
     fast.use(network, verdict.paths)
     say(str(verdict))
+    if choices.precision == "bf16" and (why := _bf16_fault(checked, objective, batch)):
+        warn(f"This model can't compute in bf16 ({why}), so it runs in fp32.")
+        choices = replace(choices, precision="fp32")
+    if choices.recompute and not network.core.supports_gradient_checkpointing:
+        warn("This model can't recompute activations, so it keeps them.")
+        choices = replace(choices, recompute=False)
 
-    # Frozen matrices are stored in the compute precision, or autocast would convert them each pass.
+    # Frozen matrices are stored in the compute precision, or autocast would convert them each pass
     for weight in network.parameters():
         low = weight.ndim > 1 and not weight.requires_grad
         weight.data = weight.data.to(choices.dtype if low else torch.float32)
     if training and choices.recompute:
-        with blueprint.refusing("run with compute.recompute"):
-            network.recompute_activations()
-    return network
+        network.recompute_activations()
+    return network, choices
+
+
+def _bf16_fault(network: Network, objective: Objective, batch: Batch) -> str | None:
+    """DeBERTa v1, for one, masks bf16 scores with fp32's lowest number."""
+    try:
+        with torch.no_grad(), torch.autocast(batch.device, torch.bfloat16):
+            return None if network(objective, batch).isfinite() else "its loss is not finite"
+    except RuntimeError as error:
+        return first_line(error)
 
 
 def _twin(blueprint: Blueprint, config: Any, lora: Lora | None) -> Any:

@@ -52,6 +52,8 @@ class Blueprint:
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code
             )
         self.rows = self.skeleton.get_input_embeddings().weight.shape[0]
+        if source.base:  # an adapter's added tokens lie beyond its base's table
+            self.rows = max(self.rows, len(self.tokenizer))
         self.added_ids: list[int] = []
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
@@ -95,10 +97,11 @@ class Blueprint:
     def size(self) -> Size:
         text = self.config.get_text_config()
         every = list(self.skeleton.parameters())
+        rows, hidden = self.skeleton.get_input_embeddings().weight.shape
         return Size(
             weights=sum(p.numel() for p in every),
-            layer_weights=sum(p.numel() for p in every if p.shape[:1] != (self.rows,)),
-            hidden=self.skeleton.get_input_embeddings().weight.shape[1],
+            layer_weights=sum(p.numel() for p in every if p.shape[:1] != (rows,)),
+            hidden=hidden,
             layers=getattr(text, "num_hidden_layers", 1),
         )
 

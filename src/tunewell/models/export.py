@@ -1,5 +1,6 @@
 """Writes a trained model as plain transformers or PEFT loads it."""
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,13 @@ def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[in
         with warnings.catch_warnings(action="ignore"):
             network.model.save_pretrained(folder, save_embedding_layers=False)
         # PEFT saves neither the label names nor the tokens that end an answer.
-        core.config.architectures = [type(core).__name__]
-        core.config.save_pretrained(folder)
-        if stop_ids:
+        # Beside a config.json, transformers no longer looks for the base, so only labels get one.
+        if blueprint.task == "classify":
+            config = copy.deepcopy(core.config)
+            config.architectures = [type(core).__name__]
+            config.get_text_config().vocab_size = blueprint.config.get_text_config().vocab_size
+            config.save_pretrained(folder)
+        else:
             (folder / "generation_config.json").write_text(core.generation_config.to_json_string())
     tokenizer.save_pretrained(folder)
 

@@ -93,7 +93,7 @@ class Classify:
     def _from_ids(self, chunk: Chunk) -> Encoded:
         column = self._roles["input_ids"][0]
         rows = tokenized.TokenRows(chunk, column, tokenized.COMPANIONS[:2], self._vocabulary)
-        rows.require_opening()
+        rows.require_framing()
         if (types := rows.beside.get("token_type_ids")) is not None and self._types:
             fault = BadRow(f"a token type is not one of the model's {self._types}")
             rows.reject(rows.count((types < 0) | (types >= self._types)) > 0, fault)

@@ -1,0 +1,167 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import tiny
+from tunewell.cli.commands import app
+from tunewell.models import loading
+from tunewell.runs.folder import RunFolder
+
+
+def command(*words, status=0):
+    result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def as_json(*words):
+    return json.loads(command(*words, "--json").stdout)
+
+
+@pytest.fixture
+def job(model):
+    return [f"model={model('bert')}", f"data.train={tiny.write('my rows.jsonl', tiny.labelled(30))}"]
+
+
+def test_help_and_looking_at_runs_import_nothing_heavy():
+    program = (
+        "import sys\nfrom tunewell.cli.commands import app\n"
+        "app(['--help'], standalone_mode=False)\nprint('help', 'pydantic' in sys.modules)\n"
+        "app(['list'], standalone_mode=False)\n"
+        "app(['train', 'model=m', 'data.train=missing.csv'], standalone_mode=False)\n"
+        "print('rest', 'torch' in sys.modules)"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    assert "help False" in printed
+    assert "rest False" in printed
+
+
+def test_a_run_from_start_to_the_command_that_it_suggests(job):
+    trained = command("train", *job, "name=my run", "train.epochs=2", "--json")
+    summary, lines = json.loads(trained.stdout), trained.stderr.splitlines()
+    assert (summary["state"], summary["format"], summary["fast_path"]) == ("succeeded", 1, True)
+    assert (summary["rows/train"], summary["rows/eval"]) == (27, 3)
+    assert any(line.startswith("Training: step 1/8") and "examples/s" in line and "left" in line for line in lines)
+    assert "eval/accuracy" in lines[-3]
+    assert lines[-2].endswith("runs/my run/model")
+
+    predicted = command(*shlex.split(lines[-1].removeprefix("Try: tunewell"))).stdout.splitlines()
+    assert [set(json.loads(line)) for line in predicted] == [{"label", "confidence"}] * 30
+    assert len(as_json("predict", "my run", "my rows.jsonl")) == 30
+    assert as_json("eval", "my run", "my rows.jsonl")["rows"] == 30
+    assert [run["name"] for run in as_json("list")] == ["my run"]
+    assert as_json("status", "runs/my run")["step"] == 8
+    assert "succeeded  8/8" in command("list").stdout
+    assert command("logs", "my run", "--follow").stdout.splitlines()[-1] == lines[-1]
+    assert "already succeeded" in command("resume", "my run").stderr
+    written = {path.name for path in Path("runs/my run").iterdir()}
+    assert written >= {"job.yaml", "status.json", "metrics.jsonl", "summary.json", "log.txt", "checkpoints"}
+    assert "eval/accuracy" in Path("runs/my run/model/README.md").read_text()
+
+
+def test_runs_without_a_name_are_numbered_and_a_name_in_use_is_refused(job):
+    first, second = (as_json("train", *job, "train.steps=1", "output=out")["name"] for _ in "12")
+    assert (first[-2:], second[-2:]) == ("-1", "-2")
+    before = Path("out", first, "metrics.jsonl").read_text()
+    refusal = command("train", *job, "output=out", f"name={first}", status=2).stderr
+    assert f"tunewell resume out/{first}" in refusal
+    assert Path("out", first, "metrics.jsonl").read_text() == before
+    assert as_json("status", first, "--output", "out")["state"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=2", "Did you mean train.epochs?"),
+        ("data.train=my row.jsonl", "There is no file my row.jsonl. Did you mean my rows.jsonl?"),
+        ("data.test=.", "not one written by save_to_disk"),
+        ("data.columns.text=body", "no column 'body' for data.columns.text"),
+        ("data.group_by=customer", "no column 'customer' for data.group_by"),
+        ("model=./nowhere", "there is no folder"),
+        ("model=.", "holds no config.json"),
+        ("data.max_length=257", "takes at most 256 tokens"),
+        ("data.max_length=2", "no room for text"),
+        ("lora.targets=[qeury]", "Did you mean query?"),
+        ("eval.metric=perplexity", "this task has no perplexity"),
+        ("task=sft", "is an encoder"),
+        ("output=my rows.jsonl/runs", "not a folder that can be written"),
+        ("compute.workers=4", "one process"),
+        ("epochs", "not an override"),
+    ],
+)
+def test_bad_input_gets_status_2_the_cause_and_no_run(job, override, message):
+    assert message in command("train", *job, override, status=2).stderr
+    assert not Path("runs").exists()
+
+
+def test_pickled_and_damaged_weights_are_refused(job, model):
+    shutil.copytree(model("bert"), "other")
+    Path("other/model.safetensors").write_bytes(b"cut short")
+    assert "can't be loaded" in command("train", *job, "model=other", status=2).stderr
+    Path("other/model.safetensors").unlink()
+    torch.save({}, "other/pytorch_model.bin")
+    assert "never unpickles" in command("train", *job, "model=other", status=2).stderr
+    assert not Path("runs").exists()
+
+
+def test_remote_code_runs_only_on_request(job, model):
+    shutil.copytree(model("bert"), "other")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}
+    Path("other/config.json").write_text(json.dumps(config))
+    Path("other/code.py").write_text("open('ran', 'w')")
+    assert "trust_remote_code=true" in command("train", *job, "model=other", status=2).stderr
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("words", [("status", "x"), ("logs", "."), ("resume", "x"), ("predict", "x", "a.csv")])
+def test_what_is_no_run_is_refused(words):
+    assert "tunewell list" in command(*words, status=2).stderr
+
+
+def test_a_run_has_one_writer_and_is_never_running_once_that_is_gone(job):
+    folder = RunFolder(Path(as_json("train", *job, "train.steps=1", "name=run")["path"]))
+    with folder.owned():
+        folder.start_attempt(5)
+        assert as_json("status", "run")["state"] == "running"
+        assert "another process" in command("resume", "run", status=2).stderr
+    assert as_json("status", "run")["state"] == "interrupted"
+
+
+def test_a_run_of_a_newer_format_is_refused_and_hides_no_other(job):
+    command("train", *job, "train.steps=1", "name=old")
+    shutil.copytree("runs/old", "runs/new")
+    Path("runs/new/status.json").write_text('{"format": 2}')
+    assert "newer tunewell" in command("status", "new", status=2).stderr
+    assert [run["state"] for run in as_json("list")] == ["unreadable", "succeeded"]
+
+
+def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monkeypatch):
+    rows = tiny.labelled(12)
+    rows += [rows[0], rows[1] | {"label": "Low"}, {"text": "hot " * 50, "label": "high"}, {"text": "\x1b[2J"}]
+    job = [f"model={model('bert')}", f"data.train={tiny.write('a.jsonl', rows)}", "data.max_length=30",
+           f"data.eval={tiny.write('b.jsonl', rows[2:5])}", "data.on_bad_row=skip"]  # fmt: skip
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "_pretrained", None)
+        facts, shown = as_json("plan", *job), command("plan", *job)
+    assert not Path("runs").exists()
+    assert (facts["task"], facts["rows"]) == ("classify", {"train": 15, "eval": 3, "test": 0})
+    assert facts["label_counts"] == {"Low": 1, "high": 5, "low": 5, "mid": 4}
+    counted = ("skipped", "truncated", "duplicates", "conflicts", "overlap")
+    assert [facts[key] for key in counted] == [1, 1, 2, 1, {"eval": 3}]
+    assert (facts["example"]["text"], facts["example"]["supervised"]) == (f"<s>{rows[0]['text']}</s>", "low")
+    assert "label: ⟦low⟧" in shown.stdout
+    assert len(facts["warnings"]) == 6
+    assert command("train", *job, "train.steps=1").stderr.startswith(shown.stderr)
+
+
+def test_plan_marks_the_supervised_tokens_and_keeps_the_terminal_safe(model):
+    rows = tiny.write("a.jsonl", [{"question": "Where\x1b[2J?", "answer": "Oslo"}])
+    shown = command("plan", f"model={model('llama')}", f"data.train={rows}").stdout
+    assert shown.endswith("### Instruction\nWhere\\x1b[2J?\n\n### Answer\n⟦Oslo</s>⟧\n")

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+
+import tiny
+import tunewell
+from tunewell.hardware import choices, machine, products
+from tunewell.job.schema import Compute
+
+SIZE = choices.Size(weights=10**8, layer_weights=10**8, hidden=768, layers=12)
+
+
+@pytest.fixture
+def bf16_speedup(monkeypatch):
+    return lambda factor: monkeypatch.setattr(
+        products, "measured", lambda: products.Measurement(products.BackEnds(), factor)
+    )
+
+
+@pytest.mark.parametrize(("factor", "precision"), [(0.1, "fp32"), (1.2, "fp32"), (4.0, "bf16")])
+def test_the_measurement_chooses_the_precision_whatever_the_model_is_stored_in(model, bf16_speedup, factor, precision):
+    bf16_speedup(factor)
+    folder = model("llama", dtype=torch.bfloat16)
+    run = tiny.train(folder, tiny.exchanges(4), "compute.precision=auto", "train.steps=2", "lora={}")
+    assert run.summary["compute/precision"] == precision
+    assert {weight.dtype for weight in tiny.weights(run).values()} == {torch.float32}
+    assert len(tunewell.predict(run, tiny.exchanges(2), max_new_tokens=2)) == 2
+
+
+def test_bf16_on_a_cpu_that_is_slow_at_it_warns(bf16_speedup, capsys):
+    bf16_speedup(0.1)
+    assert choices.choose(Compute(device="cpu", precision="bf16"), SIZE, 10, True).precision == "bf16"
+    assert "bf16 runs at 10% of fp32's speed" in capsys.readouterr().err
+
+
+def test_a_machine_is_measured_once(monkeypatch):
+    first = products.measured()
+    monkeypatch.setattr(products, "_measure", None)
+    assert products.measured() == first
+
+
+@pytest.mark.parametrize(("gib", "expected"), [(2, True), (16, False)])
+def test_activations_are_recomputed_only_when_memory_needs_it(monkeypatch, gib, expected):
+    monkeypatch.setattr(machine, "usable_memory", lambda: gib * 2**30)
+    assert choices.choose(Compute(device="cpu"), SIZE, 512, True).recompute is expected
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [({}, 16), ({"cpu.max": "max 100000"}, 16), ({"cpu.max": "250000 100000"}, 3),
+     ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+     ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16)],
+)  # fmt: skip
+def test_every_core_within_the_affinity_and_the_quota_is_used(monkeypatch, tmp_path, files, cores):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert machine.usable_cores() == cores

@@ -1,0 +1,271 @@
+"""The fast path against plain transformers and PEFT, which see one example at a time."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
+
+import tiny
+from tunewell.hardware.choices import Choices
+from tunewell.hardware.products import BackEnds, _onednn_works
+from tunewell.models import assembly, loading
+from tunewell.models.batch import Batch
+from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.fast import attention, logits
+
+HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
+BACK_ENDS = BackEnds(*["onednn"] * 4) if HAS_ONEDNN else BackEnds()
+
+
+def build(folder, task, lora=False, *, precision="fp32", recompute=False, dropout=0.0, rows=None):
+    """Our network, an untouched copy of its model, and the prepared job."""
+    rows = rows or (tiny.labelled(9) if task == "classify" else tiny.exchanges(7))
+    ready = tiny.prepared(folder, rows, *["lora.rank=4"] * lora)
+    plain = []
+
+    def load(dtype):
+        made = loading.for_training(
+            ready.blueprint, dtype, labels=ready.facts["labels"], lora=ready.job.lora,
+            dropout=dropout, seed=0,
+        )  # fmt: skip
+        torch.manual_seed(1)
+        for name, weight in made.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.1)
+        plain.append(copy.deepcopy(made))
+        return made
+
+    choices = Choices("cpu", 1, precision, 1024, recompute, BACK_ENDS)
+    with quiet_libraries():
+        network, _ = assembly.assemble(
+            ready.blueprint, load, choices, ready.task.loss, tiny.examples(ready),
+            training=True, lora=ready.job.lora,
+        )  # fmt: skip
+    plain[0].set_attn_implementation("eager")
+    return network.train(), plain[0], ready
+
+
+def gradients(model):
+    found = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def ours(network, ready, groups=None, upstream=1.0):
+    total = 0.0
+    for examples in groups or [tiny.examples(ready)]:
+        loss = network(ready.task.loss, Batch(examples, key=(0, 1)))
+        (loss * upstream).backward()
+        total += loss.item()
+    return total, gradients(network.model)
+
+
+def theirs(plain, ready, upstream=1.0):
+    total = 0.0
+    for example in tiny.examples(ready):
+        ids, marks = (torch.tensor(a.tolist())[None] for a in (example.tokens, example.marks))
+        if ready.job.task == "classify":
+            types = {"token_type_ids": marks} if plain.config.model_type == "bert" else {}
+            loss = F.cross_entropy(plain(input_ids=ids, **types).logits, torch.tensor([example.label]))
+        else:
+            loss = plain(input_ids=ids, labels=ids.where(marks.bool(), -100)).loss * marks.sum()
+        (loss * upstream).backward()
+        total += loss.item()
+    return total, gradients(plain)
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    assert got[0] == pytest.approx(expected[0], rel=tolerance)
+    assert tiny.relative_error(got[1], expected[1]) < tolerance
+
+
+HEADLESS = ("granite", "cohere")  # transformers has no classifier for them
+CASES = [(kind, "classify") for kind in tiny.ENCODERS | tiny.DECODERS if kind not in HEADLESS]
+CASES += [(kind, "sft") for kind in tiny.DECODERS]
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(("kind", "task"), CASES)
+def test_loss_and_gradients_equal_the_plain_models(model, kind, task, lora, monkeypatch):
+    monkeypatch.setattr(logits, "LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr(logits, "FEWEST_ROWS", 20)
+    network, plain, ready = build(model(kind), task, lora)
+    expected = {"packing"} | ({"chunked-logits"} if task == "sft" else set())
+    expected |= {"first-token"} if kind in ("bert", "distilbert", "roberta") else set()
+    expected |= {"linear"} if lora or HAS_ONEDNN else set()
+    assert set(network.fast_paths) == expected
+    assert ready.splits["train"].lengths.min() > 4  # the window
+    assert_same(ours(network, ready, upstream=0.3), theirs(plain, ready, upstream=0.3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "without"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma2", {"sliding_window": 200}),
+        ("gemma3_text", {"sliding_window": 200}),
+        ("mistral", {"sliding_window": 200}),
+        ("qwen2", {"sliding_window": 200}),
+        ("modernbert", {"local_attention": 200}),
+    ],
+)
+def test_the_windows_and_soft_caps_of_these_models_bite(model, kind, without):
+    task = "classify" if kind in tiny.ENCODERS else "sft"
+    with_it, without_it = (
+        theirs(*build(folder, task)[1:]) for folder in (model(kind), model(kind, config=without))
+    )
+    assert tiny.relative_error(with_it[1], without_it[1]) > 1e-2
+
+
+def test_pairs_keep_their_token_types(model):
+    rows = [row | {"text_pair": "the sun"} for row in tiny.labelled(6)]
+    network, plain, ready = build(model("bert"), "classify", rows=rows)
+    expected = ready.blueprint.tokenizer(rows[0]["text"], "the sun")
+    assert tiny.examples(ready)[0].marks.tolist() == expected["token_type_ids"]
+    assert 1 in expected["token_type_ids"]
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("kind", "task"), [*((kind, "classify") for kind in tiny.UNPACKABLE), ("lfm2", "sft")]
+)
+def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, task, lora, capsys):
+    network, plain, ready = build(model(kind), task, lora)
+    assert not network.packed
+    assert "Plain fallback" in capsys.readouterr().err
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+@pytest.mark.parametrize("kind", tiny.UNPACKABLE)
+def test_models_that_cannot_be_packed_learn(model, kind):
+    test = tiny.write("test.jsonl", tiny.labelled(30, seed=1))
+    run = tiny.train(
+        model(kind, config={"initializer_range": 0.05}), tiny.labelled(96), f"data.test={test}",
+        "train.learning_rate=3e-3", "train.epochs=8",
+    )  # fmt: skip
+    assert run.summary["fast_path"] is False
+    assert run.summary["test/accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(("kind", "task"), [("distilbert", "classify"), ("llama", "sft")])
+def test_a_leak_between_examples_fails_the_self_check(model, kind, task, monkeypatch, capsys):
+    monkeypatch.setattr(Batch, "runs", property(lambda batch: [(sum(batch.lengths), 1)]))
+    network, plain, ready = build(model(kind), task)
+    assert not network.packed
+    assert "Without packing: its" in capsys.readouterr().err
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+def test_a_window_that_never_reaches_the_attention_fails_the_self_check(model, monkeypatch):
+    attend = attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *a, **k: attend(*a, **k | {"sliding_window": None}))
+    network, _, _ = build(model("mistral", config={"sliding_window": 200}), "sft")
+    assert not network.packed
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "llama", "gemma2", "deberta"])
+def test_an_examples_logits_do_not_depend_on_its_neighbours(model, kind):
+    network, _, ready = build(model(kind), "classify")
+    a, b, other = tiny.examples(ready)[:3]
+    alone, beside_a, beside_other = (
+        network(type(network).class_logits, Batch(group))[-1] for group in ([b], [a, b], [other, b])
+    )
+    torch.testing.assert_close(beside_a, alone)
+    torch.testing.assert_close(beside_other, alone)
+
+
+def test_the_fallback_for_logits_equals_the_plain_model(model, monkeypatch):
+    monkeypatch.setattr(logits, "_loss_and_gradient", lambda scores, *_: (scores.sum(), scores))
+    network, plain, ready = build(model("gemma2"), "sft")
+    assert network.packed
+    assert "chunked-logits" not in network.fast_paths
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+@pytest.mark.parametrize(("kind", "task"), [("bert", "classify"), ("gemma3_text", "sft")])
+def test_a_large_model_is_checked_on_a_shallow_twin(model, kind, task, monkeypatch):
+    monkeypatch.setattr(assembly, "LARGE", 0)
+    network, plain, ready = build(model(kind), task, lora=True)
+    assert network.packed
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("kind", "task"), [("bert", "classify"), ("deberta-v2", "classify"), ("llama", "sft"), ("gpt2", "sft")]
+)
+def test_bf16_differs_from_fp32_by_rounding_only(model, kind, task, lora):
+    network, plain, ready = build(model(kind), task, lora, precision="bf16")
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = network(ready.task.loss, Batch(tiny.examples(ready)))
+    loss.backward()
+    got, expected = gradients(network.model), theirs(plain, ready)
+    assert loss.item() == pytest.approx(expected[0], rel=0.02)
+    assert 1e-4 < tiny.relative_error(got, expected[1]) < 0.1
+    assert {grad.dtype for grad in got.values()} == {torch.float32}
+
+
+def test_a_model_that_cannot_compute_in_bf16_runs_in_fp32_and_says_so(model, capsys):
+    run = tiny.train(model("deberta"), tiny.labelled(6), "train.steps=1", "compute.precision=bf16")
+    assert run.summary["compute/precision"] == "fp32"
+    assert "can't compute in bf16" in capsys.readouterr().err
+
+
+DROPPING = [("distilbert", "classify"), ("roberta", "classify"), ("deberta", "classify"),
+            ("deberta-v2", "classify"), ("mpnet", "classify"), ("gpt2", "sft")]  # fmt: skip
+
+
+@pytest.mark.parametrize(("kind", "task"), DROPPING)
+def test_dropout_does_not_depend_on_how_a_step_is_split(model, kind, task):
+    network, plain, ready = build(model(kind), task, dropout=0.2)
+    whole = ours(network, ready)
+    assert_same(ours(network, ready, [[example] for example in tiny.examples(ready)]), whole)
+    assert tiny.relative_error(whole[1], theirs(plain.eval(), ready)[1]) > 0.1
+
+
+@pytest.mark.parametrize(("kind", "task"), DROPPING)
+def test_recomputation_gives_every_lora_b_the_same_gradient(model, kind, task):
+    kept, recomputed = (
+        ours(*build(model(kind), task, True, dropout=0.2, recompute=recompute)[::2])
+        for recompute in (False, True)
+    )
+    assert_same(recomputed, kept)
+    assert all(grad.any() for name, grad in recomputed[1].items() if "lora_B" in name)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean(model):
+    network, _, ready = build(model("distilbert"), "classify", dropout=0.25)
+    examples, dropout = tiny.examples(ready), network.core.distilbert.embeddings.dropout
+    ones = torch.ones(1, sum(map(len, examples)), 512)
+
+    def dropped(step):
+        return network(lambda *_: dropout(ones), Batch(examples, key=(0, step)))
+
+    assert (dropped(1) == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    assert dropped(1).mean() == pytest.approx(1, abs=0.02)
+    assert torch.equal(dropped(1), dropped(1))
+    assert ((dropped(1) == 0) == (dropped(2) == 0)).float().mean() == pytest.approx(0.625, abs=0.01)
+
+
+def test_attention_dropout_keeps_the_mean(model):
+    network, _, ready = build(model("distilbert"), "classify")
+    examples, module = tiny.examples(ready), network.core.distilbert.transformer.layer[0].attention
+    ones = torch.ones(1, 64, sum(map(len, examples)), 8)
+    mixed, _ = network(
+        lambda *_: attention.attend(module, ones, ones, ones, None, dropout=0.3), Batch(examples)
+    )
+    assert mixed.mean() == pytest.approx(1, abs=0.02)
+    assert mixed.std() > 0.1
+
+
+def test_the_saved_model_has_the_plain_models_names_and_attention(model):
+    run = tiny.train(model("bert", head=list(tiny.TOPICS)), tiny.labelled(8), "train.steps=1")
+    source = load_file(f"{model('bert', head=list(tiny.TOPICS))}/model.safetensors")
+    assert tiny.weights(run).keys() == source.keys()
+    reloaded = AutoModelForSequenceClassification.from_pretrained(run.path / "model")
+    assert reloaded.config._attn_implementation == "sdpa"

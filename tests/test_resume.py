@@ -1,0 +1,207 @@
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+import tunewell
+from tunewell import loop
+from tunewell.engines.native import Native
+from tunewell.runs import checkpoints
+
+SETTINGS = ("train.batch_size=4", "train.epochs=3", "train.dropout=0.1", "train.learning_rate=1e-3")
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Does something once, in the middle of a step."""
+
+    def arrange(when, action):
+        step, pending = loop.Loop._step, [action]
+
+        def watched(self, number):
+            if number == when and pending:
+                pending.pop()()
+            return step(self, number)
+
+        monkeypatch.setattr(loop.Loop, "_step", watched)
+
+    return arrange
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def crash():
+    raise RuntimeError("the power failed")
+
+
+def scripted_losses(monkeypatch, *losses):
+    left = list(losses)
+    monkeypatch.setattr(loop, "evaluate", lambda *_: {"loss": left.pop(0), "perplexity": 1.0})
+
+
+def saved(name):
+    return sorted(int(path.name[5:]) for path in Path("runs", name, "checkpoints").iterdir())
+
+
+def assert_same_run(run, unbroken):
+    def timeless(lines):
+        return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+    assert timeless(run.metrics) == timeless(unbroken.metrics)
+    got, expected = tiny.weights(run), tiny.weights(unbroken)
+    assert got.keys() == expected.keys()
+    assert all(torch.equal(got[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra"),
+    [
+        ("distilbert", ()),
+        ("deberta", ("lora.dropout=0.1",)),
+        ("gpt2", ("train.optimizer=adafactor",)),
+        ("llama", ("lora.dropout=0.1", "train.batch_tokens=60", "data.added_tokens=day was")),
+        ("t5", ()),
+    ],
+)
+def test_ctrl_c_in_the_second_epoch_then_resume_equals_an_unbroken_run(model, at_step, kind, extra):
+    rows = tiny.labelled(26) if "bert" in kind else tiny.exchanges(26)
+    settings = (*SETTINGS, "data.holdout=4", *extra)
+    unbroken = tiny.train(model(kind), rows, *settings)
+    first, second = [line["step"] for line in unbroken.metrics if "eval/loss" in line][:2]
+    middle = (first + second) // 2
+
+    at_step(middle, ctrl_c)
+    with pytest.raises(tunewell.Interrupted, match="tunewell resume runs/broken"):
+        tiny.train(model(kind), rows, *settings, name="broken")
+    assert tunewell.status("broken")["state"] == "interrupted"
+    assert saved("broken")[-1] == middle
+
+    run = tunewell.resume("broken")
+    assert f"Resuming from the checkpoint of step {middle}." in tunewell.logs("broken")
+    assert (run.state, tunewell.status(run)["attempt"]) == ("succeeded", 2)
+    assert_same_run(run, unbroken)
+
+
+def test_a_crash_between_checkpoints_repeats_steps_but_records_each_once(model, at_step):
+    unbroken = tiny.train(model("bert"), tiny.labelled(24), *SETTINGS)
+    at_step(14, crash)
+    with pytest.raises(tunewell.Failed, match="the power failed"):
+        tiny.train(model("bert"), tiny.labelled(24), *SETTINGS, "save.every=10", name="broken")
+    assert tunewell.status("broken")["state"] == "failed"
+    assert "Traceback" in Path("runs/broken/log.txt").read_text()
+    assert_same_run(tunewell.resume("broken"), unbroken)
+
+
+def test_a_half_written_checkpoint_is_ignored_and_rotates_nothing_out(model, monkeypatch, capsys):
+    settings = (*SETTINGS, "train.steps=24", "save={every: 10, keep: 1}")
+    unbroken = tiny.train(model("bert"), tiny.labelled(24), *settings)
+    write = checkpoints.write_json
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "write_json", lambda p, v: crash() if v["step"] == 20 else write(p, v))
+        with pytest.raises(tunewell.Failed):
+            tiny.train(model("bert"), tiny.labelled(24), *settings, name="broken")
+    assert saved("broken") == [10]
+    leftover = Path("runs/broken/checkpoints/.step-20.draft")  # as a kill would leave it
+    leftover.mkdir()
+    (leftover / "weights.safetensors").write_bytes(b"half")
+
+    run = tunewell.resume("broken")
+    assert "checkpoint of step 10" in capsys.readouterr().err
+    assert saved("broken") == [24]
+    assert_same_run(run, unbroken)
+
+
+def test_a_damaged_newest_checkpoint_costs_only_the_steps_since_the_one_before(model, at_step, capsys):
+    unbroken = tiny.train(model("bert"), tiny.labelled(24), *SETTINGS)
+    at_step(12, crash)
+    with pytest.raises(tunewell.Failed):
+        tiny.train(model("bert"), tiny.labelled(24), *SETTINGS, "save.every=5", name="broken")
+    os.truncate("runs/broken/checkpoints/step-10/optimizer.safetensors", 5000)
+    assert_same_run(tunewell.resume("broken"), unbroken)
+    assert "checkpoint of step 5." in capsys.readouterr().err
+
+
+def test_rotation_keeps_the_best_and_the_newest_also_after_a_resume(model, at_step, monkeypatch):
+    scripted_losses(monkeypatch, 0.4, 0.7, 0.9)
+    at_step(5, ctrl_c)
+    settings = ("data.holdout=4", "train.steps=6", "eval.every=2", "save={every: 2, keep: 1}")
+    with pytest.raises(tunewell.Interrupted):
+        tiny.train(model("llama"), tiny.exchanges(20), *settings, name="run")
+    assert saved("run") == [2, 5]
+
+    run = tunewell.resume("run")
+    assert saved("run") == [2, 6]
+    assert (run.summary["best_step"], run.summary["eval/loss"]) == (2, 0.4)
+    best = checkpoints.Checkpoints(run.path / "checkpoints", 1).load(2, "weights")
+    assert all(torch.equal(best[name], weight) for name, weight in tiny.weights(run).items())
+
+
+def test_patience_stops_the_run_and_counts_across_a_resume(model, at_step, monkeypatch):
+    scripted_losses(monkeypatch, 0.9, 0.5, 0.6, 0.5, 0.1)
+    at_step(3, ctrl_c)
+    settings = ("data.holdout=4", "train.steps=9", "eval={every: 1, patience: 2}")
+    with pytest.raises(tunewell.Interrupted):
+        tiny.train(model("llama"), tiny.exchanges(20), *settings, name="run")
+    summary = tunewell.resume("run").summary
+    assert (summary["steps"], summary["best_step"]) == (4, 2)
+
+
+@pytest.mark.parametrize(("every", "expected"), [("epoch", [3, 6, 7]), ("0s", [5, 6, 7]), ("1h", [7])])
+def test_checkpoints_come_by_epoch_or_by_time(model, every, expected):
+    settings = ("train={steps: 7, batch_size: 4}", f"save.every={every}", "save.keep=3")
+    assert saved(tiny.train(model("bert"), tiny.labelled(12), *settings).name) == expected
+
+
+def test_a_loss_that_is_not_finite_fails_the_run_and_is_never_saved(model, monkeypatch):
+    norms = iter([1.0, 1.0, float("nan")])
+    monkeypatch.setattr(Native, "gradient_norm", lambda _: next(norms))
+    with pytest.raises(tunewell.Failed, match="no longer finite at step 3"):
+        tiny.train(model("bert"), tiny.labelled(24), "save.every=1", name="run")
+    assert saved("run") == [1, 2]
+    assert not Path("runs/run/model").exists()
+
+
+@pytest.fixture
+def stopped(model, at_step):
+    at_step(2, ctrl_c)
+    with pytest.raises(tunewell.Interrupted):
+        tiny.train(model("bert"), tiny.labelled(24), "train.steps=4", name="run")
+
+
+def test_resume_refuses_a_key_that_fixes_the_result_and_changed_data(stopped):
+    with pytest.raises(tunewell.Refused, match=r"train\.steps can't be set on resuming"):
+        tunewell.resume("run", "train.steps=9")
+    tiny.write("train.jsonl", tiny.labelled(24, seed=1))
+    with pytest.raises(tunewell.Refused, match=r"train\.jsonl\) has changed"):
+        tunewell.resume("run")
+    assert tunewell.status("run")["state"] == "interrupted"
+
+
+def test_resume_reuses_what_was_chosen_and_says_what_changed(stopped, capsys):
+    setup = json.loads(Path("runs/run/setup.json").read_text())
+    setup["hardware"]["micro_batch_tokens"] = 77
+    Path("runs/run/setup.json").write_text(json.dumps(setup))
+    summary = tunewell.resume("run", "compute.recompute=true").summary
+    assert summary["compute/micro_batch_tokens"] == 77
+    assert "recompute changes from False to True" in capsys.readouterr().err
+
+
+def test_a_run_on_rows_from_python_resumes_without_them_after_a_move(model, at_step):
+    keys = {"model": model("bert"), "data": {"train": tiny.labelled(24)}, "train": {"steps": 4}}
+    unbroken = tunewell.train(**keys)
+    at_step(2, ctrl_c)
+    with pytest.raises(tunewell.Interrupted):
+        tunewell.train(**keys, name="run")
+    assert_same_run(tunewell.resume(Path("runs/run").rename("moved")), unbroken)
+
+
+@pytest.mark.parametrize("rows", [tiny.labelled(40), tiny.exchanges(40)], ids=["classify", "sft"])
+def test_the_saved_job_repeats_the_run(model, rows):
+    first = tunewell.train(model=model("gpt2"), data={"train": rows}, lora={}, train={"epochs": 1})
+    assert_same_run(tunewell.train(first.path / "job.yaml", "name=again"), first)
