@@ -103,7 +103,9 @@ def test_a_half_written_checkpoint_is_ignored_and_rotates_nothing_out(model, mon
     unbroken = tiny.train(model("bert"), tiny.labelled(24), *settings)
     write = checkpoints.write_json
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "write_json", lambda p, v: crash() if v["step"] == 20 else write(p, v))
+        patch.setattr(
+            checkpoints, "write_json", lambda p, v: crash() if v["step"] == 20 else write(p, v)
+        )
         with pytest.raises(tunewell.Failed):
             tiny.train(model("bert"), tiny.labelled(24), *settings, name="broken")
     assert saved("broken") == [10]
@@ -117,7 +119,9 @@ def test_a_half_written_checkpoint_is_ignored_and_rotates_nothing_out(model, mon
     assert_same_run(run, unbroken)
 
 
-def test_a_damaged_newest_checkpoint_costs_only_the_steps_since_the_one_before(model, at_step, capsys):
+def test_a_damaged_newest_checkpoint_costs_only_the_steps_since_the_one_before(
+    model, at_step, capsys
+):
     unbroken = tiny.train(model("bert"), tiny.labelled(24), *SETTINGS)
     at_step(12, crash)
     with pytest.raises(tunewell.Failed):
@@ -152,7 +156,9 @@ def test_patience_stops_the_run_and_counts_across_a_resume(model, at_step, monke
     assert (summary["steps"], summary["best_step"]) == (4, 2)
 
 
-@pytest.mark.parametrize(("every", "expected"), [("epoch", [3, 6, 7]), ("0s", [5, 6, 7]), ("1h", [7])])
+@pytest.mark.parametrize(
+    ("every", "expected"), [("epoch", [3, 6, 7]), ("0s", [5, 6, 7]), ("1h", [7])]
+)
 def test_checkpoints_come_by_epoch_or_by_time(model, every, expected):
     settings = ("train={steps: 7, batch_size: 4}", f"save.every={every}", "save.keep=3")
     assert saved(tiny.train(model("bert"), tiny.labelled(12), *settings).name) == expected

@@ -122,7 +122,9 @@ def save(folder, kind, *, head=None, config=None, dtype=torch.float32, **tokeniz
         settings |= {"id2label": dict(enumerate(head))}
     torch.manual_seed(0)
     with quiet_libraries():
-        model = auto.from_config(transformers.AutoConfig.for_model(kind, **settings | (config or {})))
+        model = auto.from_config(
+            transformers.AutoConfig.for_model(kind, **settings | (config or {}))
+        )
         model.to(dtype).save_pretrained(folder)
         words.save_pretrained(folder)
     return str(folder)
@@ -159,7 +161,9 @@ def train(model, rows, *overrides, **keys):
 
 def prepared(model, rows, *overrides, **keys):
     source = rows if isinstance(rows, str) else write("train.jsonl", rows)
-    job = loading.load(None, {"model": model, "data": {"train": source, "holdout": 0}}, *overrides, keys)
+    job = loading.load(
+        None, {"model": model, "data": {"train": source, "holdout": 0}}, *overrides, keys
+    )
     with quiet_libraries():
         return prepare(open_inputs(job))
 

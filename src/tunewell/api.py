@@ -139,7 +139,8 @@ def _find(run: StrPath, output: StrPath) -> RunFolder:
 @contextmanager
 def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> Iterator[Job]:
     if isinstance(file, str) and "=" in file and not Path(file).is_file():
-        file, overrides = None, [file, *overrides]
+        overrides = [file, *overrides]
+        file = None
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(data := keys.get("data"), Mapping):
             spooled = {

@@ -19,6 +19,8 @@ from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.protocol import Task
 
+_CALM_DOWN = "Train again with a lower train.learning_rate, or compute.precision=fp32."
+
 
 @dataclass
 class Loop:
@@ -73,8 +75,8 @@ class Loop:
         loss, norm = float(sum(losses)), self.engine.gradient_norm()
         if not math.isfinite(loss + norm):
             raise Failed(
-                f"The loss or its gradient is no longer finite at step {step}; no such weights were "
-                "saved. Train again with a lower train.learning_rate, or compute.precision=fp32."
+                f"The loss or its gradient is no longer finite at step {step}; no such weights "
+                f"were saved. {_CALM_DOWN}"
             )
         rate = self.plan.learning_rate(step)
         self.engine.update(rate, min(1.0, settings.clip / (norm + 1e-6)) if settings.clip else 1.0)
@@ -92,10 +94,7 @@ class Loop:
         """Records an evaluation, and says whether it is the best so far."""
         scores = evaluate(self.engine, self.task, examples)
         if not math.isfinite(scores["loss"]):
-            raise Failed(
-                f"The evaluation's loss is not finite at step {state.step}. "
-                "Train again with a lower train.learning_rate, or compute.precision=fp32."
-            )
+            raise Failed(f"The evaluation's loss is not finite at step {state.step}. {_CALM_DOWN}")
         self.folder.add_metrics({"step": state.step} | {f"eval/{k}": v for k, v in scores.items()})
         metric = self.job.eval.metric or "loss"
         gain, lower_loss = math.inf, True
@@ -127,9 +126,9 @@ class Loop:
             sum(line[key] for line in recent) / len(recent)
             for key in ("loss", "examples", "seconds")
         )
-        rate = examples / seconds
+        rate = f"{examples / seconds:,.{2 if examples < 10 * seconds else 0}f}"
         return (
-            f"step {step}/{self.plan.steps}, loss {loss:.4f}, {rate:,.{2 if rate < 10 else 0}f} examples/s, "
+            f"step {step}/{self.plan.steps}, loss {loss:.4f}, {rate} examples/s, "
             f"{clock(seconds * (self.plan.steps - step))} left"
         )
 

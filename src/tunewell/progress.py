@@ -93,10 +93,13 @@ def figures(values: dict[str, float]) -> str:
 class Bar:
     """A live bar on a terminal or in a notebook; elsewhere a plain line every few seconds."""
 
-    def __init__(self, title: str, total: float, *, first_line: bool = False) -> None:
+    def __init__(
+        self, title: str, total: float, *, first_line: bool = False, drawn: bool = True
+    ) -> None:
         console = Console(stderr=True)
         self._title = title
-        self._live = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+        can_draw = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+        self._live = drawn and can_draw
         self._next_line = time.monotonic() + (0 if first_line else SECONDS_BETWEEN_LINES)
         self._bar = Progress(
             TextColumn(title),

@@ -28,7 +28,7 @@ from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.progress import Transcript, clock, figures, log, say, shell_word, short_path
 from tunewell.runs.checkpoints import Checkpoints, State
-from tunewell.runs.folder import RunFolder, creating, fresh_name
+from tunewell.runs.folder import RunFolder, create
 from tunewell.runs.stopping import stop_requests
 from tunewell.storage import whole_folder, write_text
 
@@ -46,7 +46,8 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
     """The folder is made only when nothing is left that could refuse the job."""
     with quiet_libraries():
         ready = _get_ready(prepare(inputs), None)
-        folder = _create_folder(ready)
+        job = ready.prepared.job
+        folder = create(Path(job.output), job.name, job.model, lambda draft: _fill(draft, ready))
         with folder.owned():
             _attempt(folder, ready, transcript)
     return folder
@@ -82,22 +83,17 @@ def _get_ready(prepared: Prepared, earlier: dict[str, Any] | None) -> _Ready:
     return _Ready(prepared, choices, network)
 
 
-def _create_folder(ready: _Ready) -> RunFolder:
-    prepared, job = ready.prepared, ready.prepared.job
-    output = Path(job.output)
-    job.name = job.name or fresh_name(output, job.model)
-    with creating(output, job.name) as draft:
-        for source in job.data.sources().values():
-            if source.title:  # rows from Python move in, so that the run can be resumed
-                source.path = [Path(shutil.copy(source.path[0], draft.path)).name]
-        write_text(draft.job, dump(job))
-        draft.write(
-            "setup", {"fingerprints": prepared.fingerprints, "hardware": asdict(ready.choices)}
-        )
-        if prepared.skipped:
-            lines = (json.dumps(row) + "\n" for row in prepared.skipped)
-            write_text(draft.path / "skipped.jsonl", "".join(lines))
-    return RunFolder(output / job.name)
+def _fill(draft: RunFolder, ready: _Ready) -> None:
+    prepared = ready.prepared
+    job = prepared.job.model_copy(deep=True, update={"name": draft.path.name})
+    for source in job.data.sources().values():
+        if source.title:  # rows from Python move in, so that the run can be resumed
+            source.path = [Path(shutil.copy(source.path[0], draft.path)).name]
+    write_text(draft.job, dump(job))
+    draft.write("setup", {"fingerprints": prepared.fingerprints, "hardware": asdict(ready.choices)})
+    if prepared.skipped:
+        lines = (json.dumps(row) + "\n" for row in prepared.skipped)
+        write_text(draft.path / "skipped.jsonl", "".join(lines))
 
 
 def _attempt(folder: RunFolder, ready: _Ready, transcript: Transcript) -> None:
@@ -191,7 +187,7 @@ def _finish(folder: RunFolder, ready: _Ready, state: State, scores: dict[str, fl
 
     result = figures(scores or {"train/loss": summary["train/loss"]})
     source = job.data.test or job.data.eval or job.data.train
-    example = source.path[0] if Path(source.path[0]).is_absolute() else "DATA"
+    example = source.path[0] if not source.title else "DATA"
     say(f"Done: {state.step:,} steps in {clock(seconds)}. {result}")
     say(f"The model, from step {summary['best_step']:,}, is in {short_path(folder.model)}")
     say(f"Try: tunewell predict {shell_word(folder.path)} {shell_word(example)}")

@@ -27,7 +27,10 @@ def as_json(*words):
 
 @pytest.fixture
 def job(model):
-    return [f"model={model('bert')}", f"data.train={tiny.write('my rows.jsonl', tiny.labelled(30))}"]
+    return [
+        f"model={model('bert')}",
+        f"data.train={tiny.write('my rows.jsonl', tiny.labelled(30))}",
+    ]
 
 
 def test_help_and_looking_at_runs_import_nothing_heavy():
@@ -48,7 +51,10 @@ def test_a_run_from_start_to_the_command_that_it_suggests(job):
     summary, lines = json.loads(trained.stdout), trained.stderr.splitlines()
     assert (summary["state"], summary["format"], summary["fast_path"]) == ("succeeded", 1, True)
     assert (summary["rows/train"], summary["rows/eval"]) == (27, 3)
-    assert any(line.startswith("Training: step 1/8") and "examples/s" in line and "left" in line for line in lines)
+    assert any(
+        line.startswith("Training: step 1/8") and "examples/s" in line and "left" in line
+        for line in lines
+    )
     assert "eval/accuracy" in lines[-3]
     assert lines[-2].endswith("runs/my run/model")
 
@@ -62,7 +68,14 @@ def test_a_run_from_start_to_the_command_that_it_suggests(job):
     assert command("logs", "my run", "--follow").stdout.splitlines()[-1] == lines[-1]
     assert "already succeeded" in command("resume", "my run").stderr
     written = {path.name for path in Path("runs/my run").iterdir()}
-    assert written >= {"job.yaml", "status.json", "metrics.jsonl", "summary.json", "log.txt", "checkpoints"}
+    assert written >= {
+        "job.yaml",
+        "status.json",
+        "metrics.jsonl",
+        "summary.json",
+        "log.txt",
+        "checkpoints",
+    }
     assert "eval/accuracy" in Path("runs/my run/model/README.md").read_text()
 
 
@@ -120,7 +133,9 @@ def test_remote_code_runs_only_on_request(job, model):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("words", [("status", "x"), ("logs", "."), ("resume", "x"), ("predict", "x", "a.csv")])
+@pytest.mark.parametrize(
+    "words", [("status", "x"), ("logs", "."), ("resume", "x"), ("predict", "x", "a.csv")]
+)
 def test_what_is_no_run_is_refused(words):
     assert "tunewell list" in command(*words, status=2).stderr
 
@@ -144,7 +159,12 @@ def test_a_run_of_a_newer_format_is_refused_and_hides_no_other(job):
 
 def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monkeypatch):
     rows = tiny.labelled(12)
-    rows += [rows[0], rows[1] | {"label": "Low"}, {"text": "hot " * 50, "label": "high"}, {"text": "\x1b[2J"}]
+    rows += [
+        rows[0],
+        rows[1] | {"label": "Low"},
+        {"text": "hot " * 50, "label": "high"},
+        {"text": "\x1b[2J"},
+    ]
     job = [f"model={model('bert')}", f"data.train={tiny.write('a.jsonl', rows)}", "data.max_length=30",
            f"data.eval={tiny.write('b.jsonl', rows[2:5])}", "data.on_bad_row=skip"]  # fmt: skip
     with monkeypatch.context() as patch:
@@ -155,9 +175,12 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
     assert facts["label_counts"] == {"Low": 1, "high": 5, "low": 5, "mid": 4}
     counted = ("skipped", "truncated", "duplicates", "conflicts", "overlap")
     assert [facts[key] for key in counted] == [1, 1, 2, 1, {"eval": 3}]
-    assert (facts["example"]["text"], facts["example"]["supervised"]) == (f"<s>{rows[0]['text']}</s>", "low")
+    assert (facts["example"]["text"], facts["example"]["supervised"]) == (
+        f"<s>{rows[0]['text']}</s>",
+        "low",
+    )
     assert "label: ⟦low⟧" in shown.stdout
-    assert len(facts["warnings"]) == 6
+    assert len(facts["warnings"]) == 7
     assert command("train", *job, "train.steps=1").stderr.startswith(shown.stderr)
 
 

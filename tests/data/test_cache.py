@@ -30,7 +30,9 @@ def test_the_key_is_the_content_the_tokenizer_and_the_settings(model, fills):
     skip = "data.on_bad_row=skip"
     first = tiny.prepared(model("bert"), rows, skip)
     assert isinstance(first.splits["train"].cache.columns["tokens"].base, np.memmap)
-    copy = tiny.prepared(model("bert"), shutil.copy("train.jsonl", "copy.jsonl"), skip, "train.seed=1")
+    copy = tiny.prepared(
+        model("bert"), shutil.copy("train.jsonl", "copy.jsonl"), skip, "train.seed=1"
+    )
     assert len(fills) == 1
     assert (copy.skipped[0]["file"], copy.skipped[0]["line"]) == ("copy.jsonl", 7)
 
@@ -79,6 +81,11 @@ def test_rows_from_python_are_read_like_a_file(model, kind):
 
 
 def test_a_selection_from_a_dataset_is_read_as_selected(model):
-    dataset = datasets.Dataset.from_list(tiny.labelled(9)).class_encode_column("label").select([1, 0, 3])
+    dataset = (
+        datasets.Dataset.from_list(tiny.labelled(9)).class_encode_column("label").select([1, 0, 3])
+    )
     facts = tunewell.plan(model=model("bert"), data={"train": dataset})
-    assert (facts["label_counts"], facts["example"]["supervised"]) == ({"high": 0, "low": 2, "mid": 1}, "mid")
+    assert (facts["label_counts"], facts["example"]["supervised"]) == (
+        {"high": 0, "low": 2, "mid": 1},
+        "mid",
+    )

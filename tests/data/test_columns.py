@@ -11,7 +11,9 @@ from tunewell.job import loading
 def shape(names, task=None, **given):
     cells = {"input_ids": [1, 2], "labels[]": [1, 2], "messages": []}
     columns = {name.removesuffix("[]"): [cells.get(name, name)] for name in names.split()}
-    found = recognise(Chunk("a.csv", "line", [2], columns), task, {r: [n] for r, n in given.items()})
+    found = recognise(
+        Chunk("a.csv", "line", [2], columns), task, {r: [n] for r, n in given.items()}
+    )
     return found.task, {role: name for role, (name,) in found.roles.items()}
 
 
@@ -42,7 +44,10 @@ def test_usual_shapes_need_no_configuration(names, task, roles):
 
 
 def test_given_roles_and_a_given_task_settle_the_rest():
-    assert shape("subject stars", label="stars") == ("classify", {"text": "subject", "label": "stars"})
+    assert shape("subject stars", label="stars") == (
+        "classify",
+        {"text": "subject", "label": "stars"},
+    )
     assert shape("note label x", text="note") == ("classify", {"text": "note", "label": "label"})
     assert shape("q answer", prompt="q") == ("sft", {"prompt": "q", "response": "answer"})
     assert shape("text label", "sft") == ("sft", {"text": "text"})
@@ -64,5 +69,7 @@ def test_doubt_is_refused_with_lines_that_settle_it(names):
 
 
 def test_a_missing_column_is_named_with_the_nearest():
-    with pytest.raises(Refused, match=r"no column 'lable' for data\.columns\.label.*Did you mean label"):
+    with pytest.raises(
+        Refused, match=r"no column 'lable' for data\.columns\.label.*Did you mean label"
+    ):
         shape("text label", label="lable")

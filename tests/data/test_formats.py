@@ -24,14 +24,18 @@ RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 
 
 def chunks(path, wanted=("text", "label"), **keys):
-    source = loading.load(None, {"model": "m", "data": {"train": {"path": path, **keys}}}).data.train
+    source = loading.load(
+        None, {"model": "m", "data": {"train": {"path": path, **keys}}}
+    ).data.train
     return list(Rows(source, "train").chunks(wanted))
 
 
 def read(path, wanted=("text", "label"), **keys):
     """Each row's cells as text, or the line and cause of its fault."""
     return [
-        (chunk.numbers[i], chunk.faults[i].cause) if i in chunk.faults else [as_text(c, "") for c in row]
+        (chunk.numbers[i], chunk.faults[i].cause)
+        if i in chunk.faults
+        else [as_text(c, "") for c in row]
         for chunk in chunks(path, wanted, **keys)
         for i, row in enumerate(zip(*map(chunk.cells, wanted), strict=True))
     ]
@@ -62,13 +66,16 @@ def workbook(name, **sheets):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("separator", ",;\t|")
 def test_cells_stay_the_strings_they_were_in_any_encoding_and_separator(separator, encoding):
-    assert read(file("a.csv", table([["text", "label"], *ROWS], delimiter=separator), encoding)) == ROWS
+    assert (
+        read(file("a.csv", table([["text", "label"], *ROWS], delimiter=separator), encoding))
+        == ROWS
+    )
 
 
 @pytest.mark.parametrize(
     "top",
     [
-        [[" Text ", "LABEL"]],
+        [[" Text ", " LABEL"]],
         [["Tickets"], [], ["text", "label"], []],
         [["Tickets", ""], ["", ""], ["text", "label"], ["", " "]],
         [["Exported", "2026-01-02"], ["text", "label"]],
@@ -84,6 +91,11 @@ def test_titles_empty_rows_and_the_headers_spelling_do_not_matter(top):
 def test_columns_by_number_need_no_header_and_skip_an_obvious_one():
     assert read(file("a.csv", table(ROWS)), ("1", "2")) == ROWS
     assert read(file("a.csv", table([["text", "label"], *ROWS])), ("1", "2")) == ROWS
+
+
+def test_a_space_after_each_separator_is_no_part_of_the_cell():
+    content = 'label, text\na,"x, y"\nb, z\nc, " kept"\n'
+    assert read(file("a.csv", content)) == [["x, y", "a"], ["z", "b"], [" kept", "c"]]
 
 
 def test_a_tsv_without_quoting_loses_no_row_to_an_opening_quote():
@@ -102,16 +114,26 @@ def test_faulty_csv_rows_are_told_by_the_line_on_which_they_start():
     ]
 
 
-cells = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12).map(lambda t: f"x{t}")
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12).map(
+    lambda t: f"x{t}"
+)
 tables = st.lists(st.lists(cells, min_size=2, max_size=2), min_size=1, max_size=8)
 
 
 @given(tables, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]))
 def test_whatever_pythons_csv_writes_is_read_back(rows, separator, quoting):
-    assert read(file("a.csv", table([["text", "label"], *rows], delimiter=separator, quoting=quoting))) == rows
+    assert (
+        read(file("a.csv", table([["text", "label"], *rows], delimiter=separator, quoting=quoting)))
+        == rows
+    )
 
 
-@given(tables, st.sampled_from([None, 0, 2]), st.booleans(), st.sampled_from(["array", "stream", "wrapped"]))
+@given(
+    tables,
+    st.sampled_from([None, 0, 2]),
+    st.booleans(),
+    st.sampled_from(["array", "stream", "wrapped"]),
+)
 def test_whatever_pythons_json_writes_is_read_back(rows, indent, escaped, layout):
     records = [{"text": text, "label": label} for text, label in rows]
     values = {"array": [records], "stream": records, "wrapped": [{"data": records}]}[layout]
@@ -120,8 +142,16 @@ def test_whatever_pythons_json_writes_is_read_back(rows, indent, escaped, layout
 
 
 def test_json_values_of_mixed_types_read_as_written_and_unused_columns_never_matter():
-    lines = ['{"text": "a", "label": 12, "x": [1]}', '{"text": 1.10, "label": "twelve", "x": {}}', '{"Text": true}']
-    assert read(file("a.jsonl", "\n".join(lines))) == [["a", "12"], ["1.10", "twelve"], ["true", ""]]
+    lines = [
+        '{"text": "a", "label": 12, "x": [1]}',
+        '{"text": 1.10, "label": "twelve", "x": {}}',
+        '{"Text": true}',
+    ]
+    assert read(file("a.jsonl", "\n".join(lines))) == [
+        ["a", "12"],
+        ["1.10", "twelve"],
+        ["true", ""],
+    ]
 
 
 def test_a_column_that_is_null_for_50000_lines_still_loads():
@@ -157,7 +187,9 @@ def test_binary_formats_gzip_and_text_files():
 
 
 def test_a_sheets_cells_read_as_it_shows_them():
-    workbook("a.xlsx", notes=[["See the next sheet"]], data=[["text", "label"], [7, 1.0], [1.5, True]])
+    workbook(
+        "a.xlsx", notes=[["See the next sheet"]], data=[["text", "label"], [7, 1.0], [1.5, True]]
+    )
     book = openpyxl.load_workbook("a.xlsx")
     book["data"]["A2"].number_format, book["data"]["A3"].number_format = "000", "0.00"
     book.save("a.xlsx")

@@ -7,7 +7,9 @@ import tiny
 from tunewell import Refused
 from tunewell.data.holdout import held_out
 
-rows = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 25), st.integers(0, 3)), min_size=2, max_size=80)
+rows = st.lists(
+    st.tuples(st.integers(0, 40), st.integers(0, 25), st.integers(0, 3)), min_size=2, max_size=80
+)
 
 
 @given(rows, st.booleans(), st.integers(1, 20), st.integers(0, 5))
@@ -40,7 +42,9 @@ def test_answers_to_one_prompt_stay_on_one_side(model):
     assert (ready.facts["rows"]["eval"], ready.facts["overlap"]) == (12, {"eval": 0})
 
 
-@pytest.mark.parametrize(("holdout", "message"), [("6", "leaves none"), ("2", "No row can be held out")])
+@pytest.mark.parametrize(
+    ("holdout", "message"), [("6", "leaves none"), ("2", "No row can be held out")]
+)
 def test_a_holdout_that_cannot_be_had_is_refused(model, holdout, message):
     with pytest.raises(Refused, match=message):
         tiny.prepared(model("bert"), tiny.labelled(3) * 2, f"data.holdout={holdout}")

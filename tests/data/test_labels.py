@@ -23,7 +23,9 @@ def test_one_mapping_serves_every_split_whatever_the_rows_order(model):
 @pytest.mark.parametrize("stranger", ["eggs", "0"])
 def test_a_label_that_only_the_evaluation_has_is_refused_or_skipped(model, stranger):
     held = f"data.eval={tiny.write('eval.jsonl', rows('spam', stranger))}"
-    with pytest.raises(Refused, match=rf"eval\.jsonl, line 2: the label '{stranger}' is not one of"):
+    with pytest.raises(
+        Refused, match=rf"eval\.jsonl, line 2: the label '{stranger}' is not one of"
+    ):
         tiny.prepared(model("bert"), rows("ham", "spam"), held)
     ready = tiny.prepared(model("bert"), rows("ham", "spam"), held, "data.on_bad_row=skip")
     assert [(row["file"], row["line"]) for row in ready.skipped] == [("eval.jsonl", 2)]
@@ -32,7 +34,11 @@ def test_a_label_that_only_the_evaluation_has_is_refused_or_skipped(model, stran
 def test_minus_one_is_reported_unless_it_is_declared(model):
     with pytest.raises(Refused, match="line 2: the label is -1, which often means unlabelled"):
         tiny.prepared(model("bert"), rows(1, -1, 0))
-    assert names(tiny.prepared(model("bert"), rows(1, -1, 0), "data.labels=[-1, 0, 1]")) == ["1", "-1", "0"]
+    assert names(tiny.prepared(model("bert"), rows(1, -1, 0), "data.labels=[-1, 0, 1]")) == [
+        "1",
+        "-1",
+        "0",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -74,4 +80,7 @@ def test_a_repeated_header_is_reported_by_line_and_is_no_class(model):
     Path("a.csv").write_text("text,label\nhot,a\nice,b\ntext,label\nsun,a\n")
     with pytest.raises(Refused, match=r"a\.csv, line 4: the row repeats the header"):
         tiny.prepared(model("bert"), "a.csv")
-    assert tiny.prepared(model("bert"), "a.csv", "data.on_bad_row=skip").facts["labels"] == ["a", "b"]
+    assert tiny.prepared(model("bert"), "a.csv", "data.on_bad_row=skip").facts["labels"] == [
+        "a",
+        "b",
+    ]

@@ -10,8 +10,12 @@ from tunewell.job.schema import Train
 lengths = st.lists(st.integers(1, 50), min_size=1, max_size=60).map(np.array)
 
 
-@given(lengths, st.integers(1, 80), st.sampled_from(["batch_size", "batch_tokens"]), st.integers(0, 9))
-def test_each_epoch_holds_each_example_once_in_whichever_order_steps_are_asked(lengths, size, key, seed):
+@given(
+    lengths, st.integers(1, 80), st.sampled_from(["batch_size", "batch_tokens"]), st.integers(0, 9)
+)
+def test_each_epoch_holds_each_example_once_in_whichever_order_steps_are_asked(
+    lengths, size, key, seed
+):
     settings = Train(**{key: size}, epochs=2, seed=seed)
     plan, backwards = StepPlan(lengths, settings), StepPlan(lengths, settings)
     steps = [plan.examples(step) for step in range(1, plan.steps + 1)]
@@ -24,7 +28,9 @@ def test_each_epoch_holds_each_example_once_in_whichever_order_steps_are_asked(l
         assert len(step) == 1 or (len(step) if key == "batch_size" else lengths[step].sum()) <= size
 
 
-@pytest.mark.parametrize(("length", "steps"), [({"epochs": 0.5}, 5), ({"epochs": 2.3}, 23), ({"steps": 31}, 31)])
+@pytest.mark.parametrize(
+    ("length", "steps"), [({"epochs": 0.5}, 5), ({"epochs": 2.3}, 23), ({"steps": 31}, 31)]
+)
 def test_the_number_of_steps(length, steps):
     assert StepPlan(np.ones(38), Train(batch_size=4, **length)).steps == steps
 

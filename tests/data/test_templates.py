@@ -39,15 +39,20 @@ def template(source, name="auto"):
 
 def replies(made, *turns, tools=None):
     roles = ["user", "assistant"] * len(turns)
-    messages = [t if isinstance(t, dict) else {"role": r, "content": t} for r, t in zip(roles, turns, strict=False)]
-    text, spans = made.with_replies(conversation_of({"messages": [messages], "tools": [tools]}, answered=True))
+    messages = [
+        t if isinstance(t, dict) else {"role": r, "content": t}
+        for r, t in zip(roles, turns, strict=False)
+    ]
+    text, spans = made.with_replies(
+        conversation_of({"messages": [messages], "tools": [tools]}, answered=True)
+    )
     return [text[start:end] for start, end in spans]
 
 
 # Contents that echo each other and the templates' own words.
-contents = st.lists(st.sampled_from(["a", "é", " ", "\n", "assistant", "user: ", "{{ x }}"]), max_size=5).map(
-    lambda parts: f"a{''.join(parts)}a"
-)
+contents = st.lists(
+    st.sampled_from(["a", "é", " ", "\n", "assistant", "user: ", "{{ x }}"]), max_size=5
+).map(lambda parts: f"a{''.join(parts)}a")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -65,23 +70,35 @@ def test_exactly_the_replies_and_their_end_tokens_are_supervised(name):
 
 @pytest.mark.parametrize("name", ["llama2", "alpaca", "chatml", "instruction-answer"])
 def test_the_marked_tokens_decode_to_the_replies(model, name):
-    ready = tiny.prepared(model("llama"), [{"messages": [{"role": "assistant", "content": "a"}]}], f"data.template={name}")
+    long = model("llama", config={"max_position_embeddings": 2048})
+    ready = tiny.prepared(
+        long, [{"messages": [{"role": "assistant", "content": "a"}]}], f"data.template={name}"
+    )
     end = "<|im_end|>" if name == "chatml" else "</s>"
 
     @given(st.lists(st.tuples(contents, contents), min_size=1, max_size=3))
     def check(exchanges):
-        turns = [{"role": r, "content": c} for pair in exchanges for r, c in zip(("user", "assistant"), pair, strict=True)]
+        turns = [
+            {"role": r, "content": c}
+            for pair in exchanges
+            for r, c in zip(("user", "assistant"), pair, strict=True)
+        ]
         encoded = ready.task.encode(Chunk("a", "line", [1], {"messages": [turns]}))
         learned = ready.blueprint.tokenizer.decode(encoded.tokens[encoded.marks].tolist())
         space = " " * (name == "llama2")  # its space belongs to a reply's first token
-        assert re.fullmatch("".join(f"{space and ' ?'}{re.escape(r + end)}" for _, r in exchanges), learned)
+        assert re.fullmatch(
+            "".join(f"{space and ' ?'}{re.escape(r + end)}" for _, r in exchanges), learned
+        )
 
     check()
 
 
 def test_a_reply_is_found_when_the_template_rewrites_its_think_block():
     turns = ("q", "<think>one</think> first", "q", "<think>two</think>second")
-    assert replies(template(THINKING), *turns) == ["first<|end|>", "<think>\ntwo\n</think>\n\nsecond<|end|>"]
+    assert replies(template(THINKING), *turns) == [
+        "first<|end|>",
+        "<think>\ntwo\n</think>\n\nsecond<|end|>",
+    ]
     assert replies(template(THINKING), "q", "plain") == ["plain<|end|>"]
 
 
@@ -97,7 +114,12 @@ def test_tool_calls_are_learned_and_their_results_are_not_in_either_shape():
         {"role": "tool", "tool_call_id": "1", "content": "wet"},
         {"role": "assistant", "content": "Yes."},
     ]  # fmt: skip
-    speakers = {"human": "Rain?", "function_call": json.dumps(CALL), "observation": "wet", "gpt": "Yes."}
+    speakers = {
+        "human": "Rain?",
+        "function_call": json.dumps(CALL),
+        "observation": "wet",
+        "gpt": "Yes.",
+    }
     sharegpt = [{"from": speaker, "value": value} for speaker, value in speakers.items()]
     made = template(None, "chatml")
     expected = [f"<tool_call>\n{json.dumps(CALL)}\n</tool_call><|im_end|>", "Yes.<|im_end|>"]
@@ -149,6 +171,7 @@ def test_a_faulty_or_prying_template_is_refused(model, source, message):
         ([{"role": "narrator", "content": "q"}], "unknown role 'narrator'"),
         ([{"role": "assistant", "content": " "}], "turn 1 is empty"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "part of type 'image_url'"),
+        ([{"role": "user"}, {"role": "assistant", "content": "a"}], "user's turn 1 is empty"),
         (["q", "a"], "not an object"),
         (7, "not a list of turns"),
     ],

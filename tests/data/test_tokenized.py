@@ -23,7 +23,10 @@ def stored(rows, arrow):
 def test_token_ids_give_the_examples_that_their_texts_give(model, arrow, mask, side):
     words, rows = tiny.tokenizer(encoder=True, types=True), tiny.labelled(9)
     options = {"padding": "max_length", "max_length": 40, "padding_side": side} if side else {}
-    ids = [{**words(r["text"], return_attention_mask=mask, **options), "label": r["label"]} for r in rows]
+    ids = [
+        {**words(r["text"], return_attention_mask=mask, **options), "label": r["label"]}
+        for r in rows
+    ]
     expected = tiny.prepared(model("bert"), rows, "data.max_length=12")
     got = tiny.prepared(model("bert"), stored(ids, arrow), "data.max_length=12")
     assert tokens(got) == tokens(expected)
@@ -41,7 +44,10 @@ def test_token_ids_give_the_examples_that_their_texts_give(model, arrow, mask, s
     ],
 )  # fmt: skip
 def test_a_language_models_labels_and_masks_are_used_as_they_are(model, row, marks, arrow):
-    assert tokens(tiny.prepared(model("llama"), stored([row, row], arrow))) == [([7, 8, 3], marks, 0)] * 2
+    assert (
+        tokens(tiny.prepared(model("llama"), stored([row, row], arrow)))
+        == [([7, 8, 3], marks, 0)] * 2
+    )
 
 
 @pytest.mark.parametrize("arrow", [False, True], ids=["json", "arrow"])
@@ -65,6 +71,14 @@ def test_ids_that_do_not_fit_the_tokenizer_are_refused_by_row(model, change, mes
     assert [(ids, label) for ids, _, label in kept] == [([2, 7, 3], 0), ([2, 8, 3], 1)]
 
 
+def test_a_test_split_without_labels_is_left_out(model):
+    def split(*labels):
+        return datasets.Dataset.from_list([{"text": f"day {n}", "label": n} for n in labels])
+
+    datasets.DatasetDict(train=split(0, 1), test=split(-1, -1)).save_to_disk("saved")
+    assert set(tiny.prepared(model("bert"), "saved").splits) == {"train"}
+
+
 def test_shifted_labels_are_refused(model):
     with pytest.raises(Refused, match="line 1: the labels are not the input_ids"):
         tiny.prepared(model("llama"), [{"input_ids": [7, 8, 9], "labels": [8, 9, 3]}])
@@ -73,7 +87,9 @@ def test_shifted_labels_are_refused(model):
 def test_a_saved_dataset_dict_supplies_its_splits_and_its_class_names(model):
     def split(count):
         rows = [{"paragraph": f"day {count} {n}", "label": n % 2} for n in range(count)]
-        return datasets.Dataset.from_list(rows).cast_column("label", datasets.ClassLabel(names=["z", "a"]))
+        return datasets.Dataset.from_list(rows).cast_column(
+            "label", datasets.ClassLabel(names=["z", "a"])
+        )
 
     datasets.DatasetDict(train=split(8), validation=split(4), test=split(3)).save_to_disk("saved")
     run = tunewell.train(model=model("bert"), data={"train": "saved"}, train={"steps": 1})

@@ -19,10 +19,14 @@ def bf16_speedup(monkeypatch):
 
 
 @pytest.mark.parametrize(("factor", "precision"), [(0.1, "fp32"), (1.2, "fp32"), (4.0, "bf16")])
-def test_the_measurement_chooses_the_precision_whatever_the_model_is_stored_in(model, bf16_speedup, factor, precision):
+def test_the_measurement_chooses_the_precision_whatever_the_model_is_stored_in(
+    model, bf16_speedup, factor, precision
+):
     bf16_speedup(factor)
     folder = model("llama", dtype=torch.bfloat16)
-    run = tiny.train(folder, tiny.exchanges(4), "compute.precision=auto", "train.steps=2", "lora={}")
+    run = tiny.train(
+        folder, tiny.exchanges(4), "compute.precision=auto", "train.steps=2", "lora={}"
+    )
     assert run.summary["compute/precision"] == precision
     assert {weight.dtype for weight in tiny.weights(run).values()} == {torch.float32}
     assert len(tunewell.predict(run, tiny.exchanges(2), max_new_tokens=2)) == 2
@@ -30,7 +34,9 @@ def test_the_measurement_chooses_the_precision_whatever_the_model_is_stored_in(m
 
 def test_bf16_on_a_cpu_that_is_slow_at_it_warns(bf16_speedup, capsys):
     bf16_speedup(0.1)
-    assert choices.choose(Compute(device="cpu", precision="bf16"), SIZE, 10, True).precision == "bf16"
+    assert (
+        choices.choose(Compute(device="cpu", precision="bf16"), SIZE, 10, True).precision == "bf16"
+    )
     assert "bf16 runs at 10% of fp32's speed" in capsys.readouterr().err
 
 

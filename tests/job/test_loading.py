@@ -42,12 +42,16 @@ def test_overrides_split_at_the_first_equals_merge_mappings_replace_lists_and_re
 
 
 def test_overriding_one_of_a_pair_clears_the_other():
-    train = load(LEAST + "train: {epochs: 3, batch_size: 8}", "train.steps=5", "train.batch_tokens=9").train
+    train = load(
+        LEAST + "train: {epochs: 3, batch_size: 8}", "train.steps=5", "train.batch_tokens=9"
+    ).train
     assert (train.epochs, train.steps, train.batch_size, train.batch_tokens) == (None, 5, None, 9)
 
 
 def test_paths_start_from_the_file_or_for_overrides_from_the_working_folder(tmp_path):
-    job = load(LEAST + "output: out", "data.train.limit=20", "data.test=t.csv", "data.eval=owner/set")
+    job = load(
+        LEAST + "output: out", "data.train.limit=20", "data.test=t.csv", "data.eval=owner/set"
+    )
     assert (job.data.train.path, job.data.train.limit) == ([str(tmp_path / "jobs/train.csv")], 20)
     assert job.data.test.path == [str(tmp_path / "t.csv")]
     assert job.data.eval.path == ["owner/set"]

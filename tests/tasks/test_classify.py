@@ -20,7 +20,9 @@ def reloaded(run, base=None):
     if base is None:
         return AutoModelForSequenceClassification.from_pretrained(folder).eval()
     torch.manual_seed(1234)  # whatever the adapter failed to save would now differ
-    model = AutoModelForSequenceClassification.from_pretrained(base, config=AutoConfig.from_pretrained(folder))
+    model = AutoModelForSequenceClassification.from_pretrained(
+        base, config=AutoConfig.from_pretrained(folder)
+    )
     return peft.PeftModel.from_pretrained(model, folder).eval()
 
 
@@ -40,7 +42,9 @@ def test_it_learns_and_the_pipeline_gives_what_predict_gives(model, kind):
         [row["text"] for row in rows], batch_size=8
     )
     assert [row["label"] for row in ours] == [row["label"] for row in theirs]
-    assert [row["confidence"] for row in ours] == pytest.approx([r["score"] for r in theirs], abs=1e-4)
+    assert [row["confidence"] for row in ours] == pytest.approx(
+        [r["score"] for r in theirs], abs=1e-4
+    )
     assert sum(a["label"] == b["label"] for a, b in zip(ours, rows, strict=True)) >= 27
 
 
@@ -54,10 +58,14 @@ def test_metrics_equal_scikit_learns_at_any_micro_batch(model):
     expected = {
         "accuracy": sklearn.metrics.accuracy_score(true, given),
         "macro_f1": sklearn.metrics.f1_score(true, given, average="macro"),
-        "loss": sklearn.metrics.log_loss(true, probabilities / probabilities.sum(1)[:, None], labels=[0, 1, 2]),
+        "loss": sklearn.metrics.log_loss(
+            true, probabilities / probabilities.sum(1)[:, None], labels=[0, 1, 2]
+        ),
     }
     assert 0 < expected["accuracy"] < 1
-    assert {key: run.summary[f"test/{key}"] for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert {key: run.summary[f"test/{key}"] for key in expected} == pytest.approx(
+        expected, rel=1e-5
+    )
     for tokens in (1, 50):
         scores = tunewell.eval(run, test, f"compute.micro_batch_tokens={tokens}")
         assert scores == pytest.approx(expected | {"rows": len(rows), "skipped": 0}, rel=1e-5)
@@ -65,22 +73,36 @@ def test_metrics_equal_scikit_learns_at_any_micro_batch(model):
 
 def test_a_decoder_without_a_pad_token_never_reads_padding(model):
     run = tiny.train(model("gpt2"), tiny.labelled(12), "train.steps=2")
-    plain, short, long = reloaded(run), {"text": "hot"}, {"text": "the day was very cold and then more"}
-    assert plain.config.pad_token_id == AutoTokenizer.from_pretrained(run.path / "model").pad_token_id
+    plain, short, long = (
+        reloaded(run),
+        {"text": "hot"},
+        {"text": "the day was very cold and then more"},
+    )
+    assert (
+        plain.config.pad_token_id == AutoTokenizer.from_pretrained(run.path / "model").pad_token_id
+    )
     alone = chances(plain, run, [short])[0]
     torch.testing.assert_close(chances(plain, run, [short, long])[0], alone)
-    assert tunewell.predict(run, [short, long])[0]["confidence"] == pytest.approx(alone.max().item(), abs=1e-5)
+    assert tunewell.predict(run, [short, long])[0]["confidence"] == pytest.approx(
+        alone.max().item(), abs=1e-5
+    )
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "modernbert", "deberta", "llama"])
+@pytest.mark.parametrize(
+    "kind", ["bert", "distilbert", "roberta", "modernbert", "deberta", "llama"]
+)
 def test_a_lora_classifier_reloads_in_plain_peft_with_its_head_and_names(model, kind, tmp_path):
     base = model(kind)
     if kind == "bert":  # a base whose pooler is new too
         base = str(tmp_path / "poolerless")
-        transformers.BertModel.from_pretrained(model(kind), add_pooling_layer=False).save_pretrained(base)
+        transformers.BertModel.from_pretrained(
+            model(kind), add_pooling_layer=False
+        ).save_pretrained(base)
         AutoTokenizer.from_pretrained(model(kind)).save_pretrained(base)
     rows = tiny.labelled(12)
-    run = tiny.train(base, rows, "lora={}", "train.steps=4", f"data.test={tiny.write('test.jsonl', rows)}")
+    run = tiny.train(
+        base, rows, "lora={}", "train.steps=4", f"data.test={tiny.write('test.jsonl', rows)}"
+    )
     plain = reloaded(run, base)
     assert plain.config.id2label == {0: "high", 1: "low", 2: "mid"}
     assert all(weight.any() for name, weight in tiny.weights(run).items() if "lora_B" in name)
@@ -127,29 +149,42 @@ def test_an_encoder_decoder_classifies(model):
     run = tiny.train(model("t5"), tiny.labelled(12), "train.steps=2")
     rows = tiny.labelled(4)
     confidences = [row["confidence"] for row in tunewell.predict(run, rows)]
-    assert confidences == pytest.approx(chances(reloaded(run), run, rows).max(1).values.tolist(), abs=1e-5)
+    assert confidences == pytest.approx(
+        chances(reloaded(run), run, rows).max(1).values.tolist(), abs=1e-5
+    )
 
 
 def test_predict_keeps_order_and_columns_and_names_a_bad_row(model):
     run = tiny.train(model("bert"), tiny.labelled(12), "train.steps=1")
     with open("new.csv", "w", newline="") as file:
-        csv.writer(file).writerows([["Ticket", "Note", "label"], ["007", "hot sun", "x"], ["8", "", "y"]])
+        csv.writer(file).writerows(
+            [["Ticket", "Note", "label"], ["007", "hot sun", "x"], ["8", "", "y"]]
+        )
     with pytest.raises(tunewell.Refused, match=r"new\.csv, line 3: the text is empty"):
         tunewell.predict(run, "new.csv", "data.columns.text=Note")
     good, bad = tunewell.predict(
-        run, "new.csv", "data.columns.text=Note", "data.on_bad_row=skip", keep=["Ticket", "label"], top_k=2
+        run,
+        "new.csv",
+        "data.columns.text=Note",
+        "data.on_bad_row=skip",
+        keep=["Ticket", "label"],
+        top_k=2,
     )
     assert (good["Ticket"], good["input_label"], len(good["top"])) == ("007", "x", 2)
     assert good["top"][0] == {"label": good["label"], "confidence": good["confidence"]}
     assert bad == {"Ticket": "8", "label": "y", "error": "the text is empty"}
     Path("lines.txt").write_text("hot sun\nice\n")
-    assert tunewell.predict(run, "lines.txt")[0]["confidence"] == pytest.approx(good["confidence"], abs=1e-5)
+    assert tunewell.predict(run, "lines.txt")[0]["confidence"] == pytest.approx(
+        good["confidence"], abs=1e-5
+    )
 
 
 def test_eval_takes_a_models_folder_and_refuses_one_without_a_head(model):
     rows = tiny.labelled(9)
     run = tiny.train(model("bert"), rows, "train.steps=1")
-    assert tunewell.eval(run.path / "model", rows, "compute.precision=fp32") == tunewell.eval(run, rows)
+    assert tunewell.eval(run.path / "model", rows, "compute.precision=fp32") == tunewell.eval(
+        run, rows
+    )
     with pytest.raises(tunewell.Refused, match="no trained weights for"):
         tunewell.predict(model("bert"), rows, "task=classify")
 
@@ -157,7 +192,9 @@ def test_eval_takes_a_models_folder_and_refuses_one_without_a_head(model):
 def test_long_texts_are_cut_as_the_tokenizer_cuts_them_or_skipped_or_refused(model):
     rows = [{"text": " ".join(["hot"] * n), "label": str(n % 2)} for n in (3, 5, 6, 7, 30)]
     ready = tiny.prepared(model("bert"), rows, "data.max_length=8")
-    expected = ready.blueprint.tokenizer([row["text"] for row in rows], truncation=True, max_length=8)
+    expected = ready.blueprint.tokenizer(
+        [row["text"] for row in rows], truncation=True, max_length=8
+    )
     assert [e.tokens.tolist() for e in tiny.examples(ready)] == expected["input_ids"]
     assert ready.facts["truncated"] == 2
     ready = tiny.prepared(model("bert"), rows, "data.max_length=8", "data.on_too_long=skip")

@@ -13,7 +13,10 @@ import tunewell
 from tunewell.models.batch import Batch
 
 CALM = {"initializer_range": 0.05}
-FACTS = [{"prompt": "cold:", "completion": " snow and ice"}, {"prompt": "the very hot day was:", "completion": " sun"}]
+FACTS = [
+    {"prompt": "cold:", "completion": " snow and ice"},
+    {"prompt": "the very hot day was:", "completion": " sun"},
+]
 HEADERS = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -45,12 +48,19 @@ def test_it_learns_to_answer_and_to_stop(model, kind):
 
 def test_an_adapter_answers_and_stops_in_plain_peft_and_transformers(model):
     base = chat_model(model, config={"initializer_range": 0.3})
-    run = tiny.train(base, [{"messages": CHAT[:2]}], "lora={}", "train={steps: 60, learning_rate: 1e-2}")
+    run = tiny.train(
+        base, [{"messages": CHAT[:2]}], "lora={}", "train={steps: 60, learning_rate: 1e-2}"
+    )
     folder = run.path / "model"
-    tokenizer, stops = AutoTokenizer.from_pretrained(folder), GenerationConfig.from_pretrained(folder)
+    tokenizer, stops = (
+        AutoTokenizer.from_pretrained(folder),
+        GenerationConfig.from_pretrained(folder),
+    )
     asked = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, return_tensors="pt")
     for auto in (peft.AutoPeftModelForCausalLM, AutoModelForCausalLM):
-        ids = auto.from_pretrained(folder).generate(**asked, max_new_tokens=20, eos_token_id=stops.eos_token_id)
+        ids = auto.from_pretrained(folder).generate(
+            **asked, max_new_tokens=20, eos_token_id=stops.eos_token_id
+        )
         assert tokenizer.decode(ids[0, asked["input_ids"].shape[1] :]) == "was hot<|end|>"
     assert tunewell.predict(run, [{"messages": CHAT[:2]}]) == [{"text": "was hot"}]
 
@@ -73,7 +83,9 @@ def test_an_answer_ends_in_exactly_one_stop_token_which_the_saved_model_lists(mo
     assert 3 in GenerationConfig.from_pretrained(run.path / "model").eos_token_id
 
 
-@pytest.mark.parametrize("template", ["auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain"])
+@pytest.mark.parametrize(
+    "template", ["auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain"]
+)
 def test_there_is_one_bos_in_training_and_in_prediction(model, template):
     ready = tiny.prepared(chat_model(model), FACTS, f"data.template={template}")
     trained, asked = tiny.examples(ready)[0], ready.task.prompt_ids({"prompt": ["cold:"]})
@@ -116,7 +128,10 @@ def test_a_token_that_spans_the_boundary_is_supervised(model):
     assert len(ready.blueprint.tokenizer(" teal")["input_ids"]) == 1
     assert described(ready)[0]["supervised"] == " teal</s>"
     example = tiny.examples(ready)[0]
-    assert ready.task.prompt_ids({"prompt": ["Colour: "]}) == example.tokens[example.marks == 0].tolist()
+    assert (
+        ready.task.prompt_ids({"prompt": ["Colour: "]})
+        == example.tokens[example.marks == 0].tolist()
+    )
 
 
 @pytest.mark.parametrize("lora", [(), ("lora={}",)], ids=["full", "lora"])
@@ -135,7 +150,10 @@ def test_the_saved_tokenizer_gives_the_training_ids(model, lora):
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("lora", [(), ("lora={}",)], ids=["full", "lora"])
 def test_an_added_token_gets_a_row_that_trains_and_survives_reloading(model, lora, tied):
-    base, rows = model("llama", config={"tie_word_embeddings": tied}), [{"prompt": "a <tool>", "completion": " sun<tool>"}]
+    base, rows = (
+        model("llama", config={"tie_word_embeddings": tied}),
+        [{"prompt": "a <tool>", "completion": " sun<tool>"}],
+    )
     settings = ("data.added_tokens=<tool>", f"data.test={tiny.write('test.jsonl', rows)}", *lora)
     auto = peft.AutoPeftModelForCausalLM if lora else AutoModelForCausalLM
     full = len(tiny.tokenizer())
@@ -150,10 +168,14 @@ def test_an_added_token_gets_a_row_that_trains_and_survives_reloading(model, lor
         old, new = (getattr(m, table)().weight for m in (before, after))
         assert len(new) == full + 1
         assert not torch.equal(old[full], new[full])
-    ids = AutoTokenizer.from_pretrained(run.path / "model")("a <tool> sun<tool></s>", return_tensors="pt")["input_ids"]
+    ids = AutoTokenizer.from_pretrained(run.path / "model")(
+        "a <tool> sun<tool></s>", return_tensors="pt"
+    )["input_ids"]
     assert ids[0].tolist().count(full) == 2
     labels = ids.where(torch.arange(ids.shape[1]) >= ids.shape[1] - 3, -100)
-    assert run.summary["test/loss"] == pytest.approx(after(ids, labels=labels).loss.item(), rel=1e-5)
+    assert run.summary["test/loss"] == pytest.approx(
+        after(ids, labels=labels).loss.item(), rel=1e-5
+    )
     assert tunewell.eval(run, rows)["loss"] == pytest.approx(run.summary["test/loss"], rel=1e-5)
 
 
@@ -164,7 +186,10 @@ def test_a_larger_table_never_shrinks(model):
 
 
 def test_losses_are_means_over_tokens_not_over_micro_batches(model):
-    rows = [{"prompt": "hot", "completion": " sun"}, {"prompt": "the day", "completion": " was very cold" * 5}]
+    rows = [
+        {"prompt": "hot", "completion": " sun"},
+        {"prompt": "the day", "completion": " was very cold" * 5},
+    ]
     plain, tokenizer = AutoModelForCausalLM.from_pretrained(model("llama")), tiny.tokenizer()
     losses = []
     for row in rows:
@@ -188,7 +213,10 @@ def test_losses_are_means_over_tokens_not_over_micro_batches(model):
 
 
 def test_a_short_last_step_is_a_step_of_full_weight(model):
-    settings = ("train={batch_size: 4, epochs: 1, learning_rate: 0}", "compute.micro_batch_tokens=1")
+    settings = (
+        "train={batch_size: 4, epochs: 1, learning_rate: 0}",
+        "compute.micro_batch_tokens=1",
+    )
     run = tiny.train(model("llama"), FACTS[:1] * 5, *settings)
     assert tiny.steps(run, "examples") == [4, 1]
     for key in ("loss", "grad_norm"):

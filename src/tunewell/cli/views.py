@@ -92,7 +92,8 @@ def plan(facts: dict[str, Any]) -> str:
     text = "".join(f"⟦{_cut(p)}⟧" if learned else _cut(p) for p, learned in example["pieces"])
     if facts["labels"]:
         text += f"\nlabel: ⟦{example['supervised']}⟧"
-    return f"{pairs(shown)}\n\nThe model sees {where(example)} as follows, and learns what is in ⟦ ⟧:\n\n{text}"
+    caption = f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:"
+    return "\n\n".join([pairs(shown), caption, text])
 
 
 def _cut(piece: str) -> str:

@@ -92,8 +92,8 @@ def _message(turn: Any, number: int) -> Message:
         message["tool_calls"] = [
             _call(c, number) for c in (calls if isinstance(calls, list) else [calls])
         ]
-    elif message["role"] == "assistant" and not message["content"].strip():
-        raise BadRow(f"the assistant's turn {number} is empty", "Fill it in")
+    elif message["role"] in ("user", "assistant") and not message["content"].strip():
+        raise BadRow(f"the {message['role']}'s turn {number} is empty", "Fill it in")
     if turn.get("weight") == 0:  # OpenAI's mark for a reply that is not to be learned
         message["weight"] = 0
     return message

@@ -130,7 +130,7 @@ def as_text(cell: Any, role: str) -> str:
         return str(int(cell))  # spreadsheets and DataFrames hold whole numbers as floats
     if isinstance(cell, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(cell)
-    kind = {list: "a list", dict: "an object"}.get(type(cell), type(cell).__name__)
+    kind = "a list" if isinstance(cell, list) else "an object"
     raise BadRow(f"the {role} is {kind}, not text: {quoted(cell)}", "Make it text")
 
 

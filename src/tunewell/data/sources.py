@@ -149,8 +149,8 @@ def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
     if not files:
         beside = [other.name for other in path.parent.glob("*")]
         raise Refused(
-            f"There is no file {short_path(path)}.{nearest(path.name, beside)} Check the path: in a job "
-            "file it starts from that file's folder, elsewhere from the working folder."
+            f"There is no file {short_path(path)}.{nearest(path.name, beside)} Check the path: "
+            "in a job file it starts from that file's folder, elsewhere from the working folder."
         )
     return [(file, short_path(file)) for file in files]
 

@@ -41,7 +41,7 @@ class StepPlan:
         return self._ends[bisect.bisect_left(self._ends, step)] == step
 
     def learning_rate(self, step: int) -> float:
-        """transformers' schedules: a warm-up starts at 0, and a decay would reach 0 after the end."""
+        """transformers' schedules: a warm-up starts at 0, and a decay reaches 0 after the end."""
         peak, done = self._settings.learning_rate or 0.0, step - 1
         if done < self._warmup:
             return peak * done / self._warmup

@@ -1,6 +1,7 @@
 """What the prepared data looks like, and what about it deserves a warning."""
 
 import re
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -78,6 +79,10 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
     found = []
     if unseen := [name for name, count in counts.items() if not count]:
         found.append(f"No training row has the label {listed(unseen, 5)}.")
+    if lone := [name for name, count in counts.items() if count == 1]:
+        found.append(
+            f"Only one training row has the label {listed(lone, 5)}. Is it a typo, or a totals row?"
+        )
     if counts and max(counts.values()) > 0.9 * rows:
         found.append(
             f"Over 90% of the rows have the label {listed([max(counts, key=counts.__getitem__)])}, "
@@ -98,7 +103,8 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
 
 
 def _meaning(label: str) -> str:
-    return re.sub(r"(?<=\d)\.0+$", "", label.casefold())
+    plain = unicodedata.normalize("NFKC", label).casefold()
+    return re.sub(r"(?<=\d)\.0+$|\.$", "", plain)
 
 
 def _rows(count: int) -> str:

@@ -1,6 +1,7 @@
 """The native engine: one process, on the CPU's cores or one GPU."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,9 +19,12 @@ from tunewell.models.network import Network, Objective
 
 class Native:
     def __init__(self, network: Network, choices: Choices, settings: Train) -> None:
-        self._network, self._choices = network, choices
+        self._network, self._choices, self._settings = network, choices, settings
         self._trained = {n: p for n, p in network.model.named_parameters() if p.requires_grad}
-        self._optimizer = optimizers.build(self._trained.values(), settings)
+
+    @cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        return optimizers.build(self._trained.values(), self._settings)
 
     def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
         budget = self._choices.micro_batch_tokens

@@ -36,7 +36,11 @@ class Choices:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     def __str__(self) -> str:
-        where = f"cpu with {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else self.device
+        where = (
+            f"cpu with {self.threads} thread{'s' * (self.threads > 1)}"
+            if self.device == "cpu"
+            else self.device
+        )
         recomputing = ", recomputing activations" if self.recompute else ""
         return f"{where}, {self.precision}, {self.micro_batch_tokens:,} tokens a pass{recomputing}"
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tunewell.data import cache, columns
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.engines.native import Native
+from tunewell.errors import Refused
 from tunewell.inference.generation import Writer
 from tunewell.inference.loaded import Loaded
 from tunewell.inference.request import Request
@@ -36,7 +38,8 @@ def predict(
             if isinstance(loaded.task, Sft)
             else _Labelling(loaded, top_k)
         )
-    with Bar("Predicting", 1) as bar:
+    # A bar would draw over results that go to the same terminal.
+    with Bar("Predicting", 1, drawn=not sys.stdout.isatty()) as bar:
         done = 0
         for chunk in request.rows.chunks(loaded.task.wanted + keep):
             kept = {name: chunk.cells(name) for name in keep}
@@ -96,6 +99,8 @@ class _Labelling:
 class _Writing:
     def __init__(self, loaded: Loaded, max_new_tokens: int) -> None:
         assert isinstance(loaded.task, Sft)
+        if "input_ids" in loaded.roles:
+            raise Refused("A language model answers text, not token ids. Give data.columns.prompt.")
         self._task, self._roles = loaded.task, loaded.roles
         self._writer = Writer(
             loaded.blueprint, loaded.choices, loaded.task.stop_ids, max_new_tokens

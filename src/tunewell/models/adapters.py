@@ -53,7 +53,8 @@ def _inherited(lora: Lora, blueprint: Blueprint) -> Lora:
         if getattr(given, key) not in (getattr(own, key), [ALL_LINEAR]):
             raise Refused(
                 f"lora.{key}: {blueprint.source.name} is an adapter, which trains on with its own "
-                f"{key} ({getattr(own, key)}). Remove the key, or set lora=null to train every weight."
+                f"{key} ({getattr(own, key)}). Remove the key, "
+                "or set lora=null to train every weight."
             )
     if blueprint.added_ids or saved["task_type"] != _task_type(blueprint):
         raise Refused(

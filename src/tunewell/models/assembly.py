@@ -74,7 +74,7 @@ def _bf16_fault(network: Network, objective: Objective, batch: Batch) -> str | N
 
 
 def _twin(blueprint: Blueprint, config: Any, lora: Lora | None) -> Any:
-    """The same architecture with random weights, and only enough layers to have one of each kind."""
+    """The same architecture with random weights, and just enough layers for one of each kind."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or []

@@ -28,7 +28,7 @@ class Masks:
         self.scale = _LEVELS / (_LEVELS - self._threshold)
 
     def draw(self, out: np.ndarray, row: int | None) -> None:
-        """Fills `out` with the mask of the batch's example `row`, or one that all examples share."""
+        """Fills `out` with the mask of the batch's example `row`, or one that all share."""
         key = f"{self._key} {None if row is None else self._ids[row]}"
         state = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=16).digest(), "little")
         self._bits.state = {

@@ -23,7 +23,7 @@ class Flight:
         return f"{module}#{self._calls[module]}"
 
     def recomputation(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """`context_fn` for torch's checkpointing: a layer replays with the batch that it first saw."""
+        """`context_fn` for torch's checkpointing: a layer replays with its first batch."""
         return nullcontext(), self._rewound(self.batch, self._calls.copy())
 
     @contextmanager

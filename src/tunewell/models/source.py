@@ -90,8 +90,9 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
     except errors.RevisionNotFoundError:
         cause = f"has no revision {revision}. Give one of its branches, tags or commits"
     except Exception as error:  # the HTTP client's own errors come through as well
+        answer = first_line(error.__cause__ or error)
         cause = (
-            f"is not a folder here, and the Hub did not give it ({first_line(error.__cause__ or error)}). "
+            f"is not a folder here, and the Hub did not give it ({answer}). "
             "Check the spelling and the network; a private model needs HF_TOKEN"
         )
     raise Refused(f"model: {name} {cause}.")

@@ -78,8 +78,8 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         splits |= _hold_out(splits["train"], data, job.train.seed)
     if job.eval.patience and "eval" not in splits:
         raise Refused("eval.patience needs rows to evaluate. Set data.eval or data.holdout.")
-    rows, size = len(splits["train"]), blueprint.size
-    defaults.fill(job.train, blueprint.task, job.lora is not None, rows, size.layer_weights)
+    count, size = len(splits["train"]), blueprint.size
+    defaults.fill(job.train, blueprint.task, job.lora is not None, count, size.layer_weights)
 
     facts = survey.survey(splits, labels.names_of(naming)) | {"skipped": len(skipped)}
     facts["warnings"] = survey.warnings(facts, skipped, data.max_length or 0)

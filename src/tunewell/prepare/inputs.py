@@ -24,20 +24,22 @@ class Inputs:
 def open_inputs(job: Job) -> Inputs:
     job = job.model_copy(deep=True)
     data = job.data
+    given = data.columns.roles()
     for split, source in other_splits(data.train).items():
         if getattr(data, split) is None and (split == "test" or data.holdout is None):
-            setattr(data, split, source)
+            cells = first_chunk(Rows(source, split), {}).cells(given.get("label", ["label"])[0])
+            if all(cell == -1 for cell in cells):  # as in benchmarks that keep their answers secret
+                say(f"The data set's {source.split} split has no labels, so it is not used.")
+            else:
+                setattr(data, split, source)
     rows = {split: Rows(source, split, job.train.seed) for split, source in data.sources().items()}
 
-    given = data.columns.roles()
     shape = columns.recognise(first_chunk(rows["train"], given), job.task, given, data.group_by)
     for split, source_rows in rows.items():
         grouped = {"data.group_by": [data.group_by]} if data.group_by and split == "train" else {}
         require_columns(source_rows, shape.roles | grouped, optional=split != "train" or not given)
     if shape.guessed:
-        say(
-            f"Guessed from the columns: task={shape.task} data.columns={columns.spelled(shape.roles)}"
-        )
+        say(f"Guessed task={shape.task} data.columns={columns.spelled(shape.roles)}")
     job.task = "classify" if shape.task == "classify" else "sft"
     data.columns = Columns.model_validate(shape.roles)
 

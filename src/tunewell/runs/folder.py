@@ -5,12 +5,11 @@ import json
 import math
 import os
 import re
-import shutil
 import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -164,45 +163,53 @@ def find(run: str | Path, output: Path) -> RunFolder:
             return RunFolder(path.absolute())
     if Path(run).exists():
         raise Refused(f"{run} is not a run's folder: it has no status.json. See `tunewell list`.")
+    hint = nearest(str(run), (path.name for path in runs_in(output)))
     raise Refused(
-        f"There is no run {run} here or in {output}.{nearest(str(run), (p.name for p in runs_in(output)))} "
-        "See `tunewell list`, or give --output."
+        f"There is no run {run} here or in {output}.{hint} See `tunewell list`, or give --output."
     )
 
 
 def require_free(output: Path, name: str | None) -> None:
     if name and (output / name).exists():
-        raise Refused(
-            f"The name {name} is in use in {output}. Go on with `tunewell resume {shell_word(output / name)}`, "
-            "or choose another name=NAME."
-        )
+        raise _in_use(output / name)
     existing = next(path for path in (output, *output.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise Refused(f"output: {existing} is not a folder that can be written. Set output=FOLDER.")
 
 
-def fresh_name(output: Path, model: str) -> str:
+def _in_use(path: Path) -> Refused:
+    again = (
+        f"Go on with `tunewell resume {shell_word(path)}`, or choose" if is_run(path) else "Choose"
+    )
+    return Refused(f"The name {path.name} is in use in {path.parent}. {again} another name=NAME.")
+
+
+def create(
+    output: Path, name: str | None, model: str, fill: Callable[[RunFolder], None]
+) -> RunFolder:
+    """Fills a hidden folder, which then takes the run's name at once or not at all.
+
+    Without a name, it takes the model's and the first free number.
+    """
     stem = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-")[:60].lower() or "run"
-    return next(f"{stem}-{n}" for n in itertools.count(1) if not (output / f"{stem}-{n}").exists())
-
-
-@contextmanager
-def creating(output: Path, name: str) -> Iterator[RunFolder]:
-    """Yields a hidden folder to fill, which then takes the run's name at once or not at all."""
-    draft = None
+    candidates = [name] if name else (f"{stem}-{number}" for number in itertools.count(1))
     try:
         output.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=".new-", dir=output))
-        folder = RunFolder(draft / name)
-        folder.path.mkdir()
-        folder.set_status(state="queued", attempt=0, step=0, created=time.time())
-        yield folder
-        require_free(output, name)
-        folder.path.rename(output / name)
+        for path in (output / candidate for candidate in candidates):
+            if os.path.lexists(path):
+                continue
+            with tempfile.TemporaryDirectory(prefix=".new-", dir=output) as hidden:
+                draft = RunFolder(Path(hidden, path.name))
+                draft.path.mkdir()
+                draft.set_status(state="queued", attempt=0, step=0, created=time.time())
+                fill(draft)
+                try:
+                    return RunFolder(draft.path.rename(path))
+                except OSError:
+                    if not path.exists():  # else another job has just taken the name
+                        raise
     except OSError as error:
         raise Refused(
             f"The run can't be created in {output}: {error.strerror}. Set output or name."
         ) from None
-    finally:
-        if draft:
-            shutil.rmtree(draft, ignore_errors=True)
+    raise _in_use(path)

@@ -73,7 +73,7 @@ class Classify:
     def _tokenize(
         self, rows: list[list[str]]
     ) -> tuple[list[list[int]], list[list[int]], list[bool]]:
-        """Token ids, token types (none for single texts that have only type 0), and what was cut."""
+        """Token ids, token types (none where all are 0), and which rows were cut."""
         if not rows:
             return [], [], []
         sides = [list(side) for side in zip(*rows, strict=True)]
@@ -117,7 +117,7 @@ class Classify:
         return F.cross_entropy(network.class_logits(batch), batch.labels, reduction="sum")
 
     def tally(self, network: Network, batch: Batch) -> np.ndarray:
-        """[4, classes]: the loss, and the rows that have, are given, and are rightly given a class."""
+        """[4, classes]: summed loss, true rows, predicted rows, rightly predicted rows."""
         logits = network.class_logits(batch)
         losses = F.cross_entropy(logits, batch.labels, reduction="none").cpu().numpy()
         true, given = batch.labels.cpu().numpy(), logits.argmax(-1).cpu().numpy()

@@ -80,7 +80,7 @@ class Sft:
             marks[:1] = False  # nothing comes before the first token to predict it
             cut = len(tokens) > self._max_length
             tokens, marks = tokens[: self._max_length], marks[: self._max_length]
-            if fault := self._fault(cut, marks.any()):
+            if fault := self._fault(cut, bool(marks.any())):
                 faults[position] = fault
             else:
                 kept.append((tokens, marks, text_hash(text.question), cut))

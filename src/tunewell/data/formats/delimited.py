@@ -56,7 +56,7 @@ def _dialect(reading: Reading) -> dict[str, Any]:
         separator = max(order, key=lambda s: _fit(head, s, reading.wanted or KNOWN_NAMES))
     dialect: dict[str, Any] = {"delimiter": separator}
     rows = [cells for _, cells in _rows(head, dialect) if isinstance(cells, list) and cells[1:]]
-    if rows and all(cell[:1] in " " for cells in rows for cell in cells[1:]):
+    if rows and all(cell[:1] == " " for cell in rows[0][1:]) and rows[0][0][:1] != " ":
         dialect["skipinitialspace"] = True
     if separator == "\t" and not _quotes_are_csv(reading, dialect):
         reading.note("its quotes don't follow CSV's rules, so they are read as text.")

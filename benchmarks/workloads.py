@@ -1,0 +1,69 @@
+"""The work that everyone does: one pass over a seeded sample of a public data set."""
+
+import csv
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+UNTIMED_STEPS = 2
+DISTILBERT = "distilbert/distilbert-base-uncased"
+Row = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: str
+    model: str
+    source: Callable[[Path], list[Row]]
+    batch: int
+    steps: int
+    length: int
+    peer_micro_batch: int  # the peer's fastest
+
+    def rows(self, data: Path) -> list[Row]:
+        return random.Random(0).sample(self.source(data), self.batch * self.steps)
+
+
+def _labelled(file: Path, text: str, label: str) -> list[Row]:
+    with file.open(newline="", encoding="utf-8") as stream:
+        return [{"text": row[text], "label": row[label]} for row in csv.DictReader(stream)]
+
+
+def _dolly(data: Path) -> list[Row]:
+    with (data / "dolly15k/dolly15k.jsonl").open(encoding="utf-8") as stream:
+        return list(map(json.loads, stream))
+
+
+def intents(data: Path) -> list[Row]:
+    return _labelled(data / "banking77/train.csv", "text", "category")
+
+
+def abstracts(data: Path) -> list[Row]:
+    file = data / "medical_abstracts/medical_tc_test.csv"
+    return _labelled(file, "medical_abstract", "condition_label")
+
+
+def instructions(data: Path) -> list[Row]:
+    rows = []
+    for row in _dolly(data):
+        blocks = {"Instruction": row["instruction"], "Context": row["context"]}
+        prompt = "".join(f"### {title}\n{text}\n\n" for title, text in blocks.items() if text)
+        rows.append({"prompt": f"{prompt}### Answer\n", "completion": row["response"]})
+    return rows
+
+
+def passages(data: Path) -> list[Row]:
+    """No question and no passage twice, so that no in-batch negative is a false one."""
+    passage_of = {row["instruction"]: row["context"] for row in _dolly(data) if row["context"]}
+    question_of = dict(zip(passage_of.values(), passage_of, strict=True))
+    return [{"anchor": question, "positive": text} for text, question in question_of.items()]
+
+
+WORKLOADS = {
+    "intents": Workload("classify", DISTILBERT, intents, 32, 42, 128, 32),
+    "abstracts": Workload("classify", DISTILBERT, abstracts, 16, 12, 512, 4),
+    "dolly": Workload("sft", "HuggingFaceTB/SmolLM2-135M", instructions, 16, 8, 1024, 1),
+    "pairs": Workload("embed", "sentence-transformers/all-MiniLM-L6-v2", passages, 32, 14, 256, 32),
+}

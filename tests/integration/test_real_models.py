@@ -1,0 +1,52 @@
+"""Small real models from the Hub."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+
+import tiny
+import tunewell
+
+pytestmark = pytest.mark.integration
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.skipif(Path(sys.prefix) != ROOT / ".venv", reason="would install into .venv")
+def test_the_readmes_example_trains_and_predicts():
+    done = subprocess.run([sys.executable, ROOT / "quickstart.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.strip().splitlines()
+    run = ROOT / "runs" / lines[0].split()[3]
+    try:
+        results = [json.loads(line) for line in lines[1:]]
+        labels = [row["label"] for row in results]
+        assert labels == ["billing", "delivery", "returns", "account", "fault"]
+        pipeline = transformers.pipeline("text-classification", str(run / "model"))
+        assert [row["label"] for row in pipeline([row["text"] for row in results])] == labels
+        assert len(yaml.safe_load((run / "job.yaml").read_text())["revision"]) == 40
+    finally:
+        shutil.rmtree(run)
+
+
+def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
+    turns = ["What is the capital of Norway?", "Oslo.", "And of Peru?", "Lima."]
+    messages = [
+        {"role": r, "content": t} for r, t in zip(["user", "assistant"] * 2, turns, strict=True)
+    ]
+    name, rows = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"messages": messages}]
+    example = tunewell.plan(model=name, data={"train": rows})["example"]
+    assert example["supervised"] == "Oslo.<|im_end|>Lima.<|im_end|>"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    assert example["text"] == tokenizer.apply_chat_template(messages, tokenize=False)
+
+    run = tiny.train(name, rows, "lora={}", "train={steps: 10, learning_rate: 1e-3}")
+    assert run.summary["fast_paths"] == ["packing", "chunked-logits", "linear"]
+    adapter = json.loads((run.path / "model/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == name
+    assert tunewell.predict(run, rows) == [{"text": "Lima."}]

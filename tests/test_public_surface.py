@@ -1,0 +1,89 @@
+"""What users may rely on. A release only ever adds to these lists."""
+
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import tunewell
+from tunewell.cli.commands import app
+from tunewell.job.loading import known_keys
+
+FUNCTIONS = {
+    "train": "job / *overrides **keys",
+    "plan": "job / *overrides **keys",
+    "resume": "run / *overrides output",
+    "eval": "run data / *overrides output",
+    "predict": "run data / *overrides keep top_k max_new_tokens output",
+    "list": "output",
+    "status": "run / output",
+    "logs": "run / follow output",
+    "schema": "",
+}
+FLAGS = {
+    "train": "--json",
+    "plan": "--json",
+    "resume": "--json --output",
+    "eval": "--json --output",
+    "predict": "--json --keep --max-new-tokens --output --top-k",
+    "list": "--json --output",
+    "status": "--json --output",
+    "logs": "--follow --json --output -f",
+    "schema": "--json",
+}
+SOURCE = "path config split revision sheet limit"
+KEYS = {
+    "": "version name output task model revision trust_remote_code data lora train eval save compute",
+    "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
+    "loss_on max_length on_too_long on_bad_row",
+    "data.train.": SOURCE,
+    "data.eval.": SOURCE,
+    "data.test.": SOURCE,
+    "data.columns.": "text text_pair label prompt context response system messages tools input_ids",
+    "lora.": "rank alpha dropout targets",
+    "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
+    "clip optimizer dropout seed",
+    "eval.": "every metric patience",
+    "save.": "every keep",
+    "compute.": "device workers precision engine micro_batch_tokens recompute",
+}
+
+
+def spelled(function):
+    parameters = inspect.signature(function).parameters.values()
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    words = [stars.get(p.kind, "") + p.name for p in parameters]
+    if positional := sum(p.kind == p.POSITIONAL_ONLY for p in parameters):
+        words.insert(positional, "/")
+    return " ".join(words)
+
+
+def test_the_python_api():
+    assert set(tunewell.__all__) == {*FUNCTIONS, "Run", "Refused", "Failed", "Interrupted"}
+    assert {name: spelled(getattr(tunewell, name)) for name in FUNCTIONS} == FUNCTIONS
+    public = {name for name in dir(tunewell.Run(Path())) if not name.startswith("_")}
+    assert public == {"path", "name", "state", "summary", "metrics"}
+
+
+def test_the_commands_and_their_flags():
+    assert {
+        name: " ".join(sorted(word for p in command.params for word in p.opts if word[0] == "-"))
+        for name, command in typer.main.get_command(app).commands.items()
+    } == FLAGS
+
+
+def test_the_job_keys():
+    assert set(known_keys()) == {
+        prefix + key for prefix, keys in KEYS.items() for key in keys.split()
+    }
+
+
+def test_the_manual_names_every_job_key():
+    docs = Path(__file__).parents[1] / "docs"
+    named = set(
+        re.findall(r"`([\w.]+)`", (docs / "jobs.md").read_text() + (docs / "data.md").read_text())
+    )
+    sections = {prefix.rstrip(".") for prefix in KEYS}
+    for key in set(known_keys()) - sections:
+        assert key in named or (key.count(".") == 2 and key.rpartition(".")[2] in named), key
