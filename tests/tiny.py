@@ -62,6 +62,11 @@ UNPACKABLE = {
     "mpnet": _COMMON,
 }
 OTHERS = {
+    "gemma3": {"text_config": DECODERS["gemma3_text"] | {"vocab_size": 400}, "mm_tokens_per_image": 4,
+               "vision_config": _COMMON | {"image_size": 8, "patch_size": 4}},
+    "mixtral": _DECODER | {"num_local_experts": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4,
            "decoder_start_token_id": 1},
     "lfm2": _COMMON | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},

@@ -4,6 +4,3 @@ model: sentence-transformers/all-MiniLM-L6-v2
 data:
   train: train.csv
   holdout: 20
-train:
-  epochs: 8
-  learning_rate: 2e-4

@@ -9,8 +9,8 @@ from tunewell.job import loading
 
 
 def shape(names, task=None, **given):
-    cells = {"input_ids": [1, 2], "labels[]": [1, 2], "messages": []}
-    columns = {name.removesuffix("[]"): [cells.get(name, name)] for name in names.split()}
+    cells = {"input_ids": [1, 2], "labels[]": [1, 2]}
+    columns = {name.removesuffix("[]"): [cells.get(name, "a cell")] for name in names.split()}
     found = recognise(
         Chunk("a.csv", "line", [2], columns), task, {r: [n] for r, n in given.items()}
     )
@@ -66,6 +66,14 @@ def test_doubt_is_refused_with_lines_that_settle_it(names):
     assert [task for task, _ in offers] == ["classify", "sft"]
     for task, line in offers:
         assert shape(names, **loading.parse_override(line)["data"]["columns"])[0] == task
+
+
+def test_a_table_without_a_header_is_offered_numbers():
+    sample = Chunk(
+        "a.csv", "line", [2, 3], {"ham": ["spam", "Ham"], "hi_there": ["win cash", "see you"]}
+    )
+    with pytest.raises(Refused, match=r"seems to have no header(.|\n)*\{text: 2, label: 1\}"):
+        recognise(sample, None, {})
 
 
 def test_a_missing_column_is_named_with_the_nearest():

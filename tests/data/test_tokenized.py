@@ -92,7 +92,8 @@ def test_a_saved_dataset_dict_supplies_its_splits_and_its_class_names(model):
         )
 
     datasets.DatasetDict(train=split(8), validation=split(4), test=split(3)).save_to_disk("saved")
-    run = tunewell.train(model=model("bert"), data={"train": "saved"}, train={"steps": 1})
+    settings = ("train.steps=1", "compute.precision=fp32")
+    run = tunewell.train(*settings, model=model("bert"), data={"train": "saved"})
     assert [run.summary[f"rows/{name}"] for name in ("train", "eval", "test")] == [8, 4, 3]
     assert tunewell.plan(run.path / "job.yaml")["labels"] == ["z", "a"]
     assert tunewell.eval(run, "saved")["loss"] == pytest.approx(run.summary["test/loss"])

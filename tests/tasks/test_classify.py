@@ -15,15 +15,15 @@ LEARN = ("train.learning_rate=3e-3", "train.epochs=4")
 CALM = {"initializer_range": 0.05}
 
 
-def reloaded(run, base=None):
+def reloaded(run):
     folder = run.path / "model"
-    if base is None:
+    if not (folder / "adapter_config.json").exists():
         return AutoModelForSequenceClassification.from_pretrained(folder).eval()
     torch.manual_seed(1234)  # whatever the adapter failed to save would now differ
-    model = AutoModelForSequenceClassification.from_pretrained(
-        base, config=AutoConfig.from_pretrained(folder)
-    )
-    return peft.PeftModel.from_pretrained(model, folder).eval()
+    config = AutoConfig.from_pretrained(folder)
+    return peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        folder, id2label=config.id2label, label2id=config.label2id, pad_token_id=config.pad_token_id
+    ).eval()
 
 
 @torch.no_grad()
@@ -103,7 +103,7 @@ def test_a_lora_classifier_reloads_in_plain_peft_with_its_head_and_names(model, 
     run = tiny.train(
         base, rows, "lora={}", "train.steps=4", f"data.test={tiny.write('test.jsonl', rows)}"
     )
-    plain = reloaded(run, base)
+    plain = reloaded(run)
     assert plain.config.id2label == {0: "high", 1: "low", 2: "mid"}
     assert all(weight.any() for name, weight in tiny.weights(run).items() if "lora_B" in name)
     probabilities = chances(plain, run, rows)

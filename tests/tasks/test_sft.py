@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import peft
@@ -177,6 +178,31 @@ def test_an_added_token_gets_a_row_that_trains_and_survives_reloading(model, lor
         after(ids, labels=labels).loss.item(), rel=1e-5
     )
     assert tunewell.eval(run, rows)["loss"] == pytest.approx(run.summary["test/loss"], rel=1e-5)
+
+
+def test_a_generation_config_that_transformers_would_not_save_costs_no_run(model):
+    base = shutil.copytree(model("llama"), "base")
+    Path(base, "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 7}')
+    run = tiny.train(base, FACTS, "train.steps=1")
+    saved = AutoModelForCausalLM.from_pretrained(run.path / "model").generation_config
+    assert (saved.temperature, saved.eos_token_id) == (0.6, [3, 7])
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_a_tied_table_is_refused(model, target):
+    with pytest.raises(tunewell.Refused, match="shares its weights"):
+        tiny.prepared(model("gemma"), FACTS, f"lora.targets={target}")
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mixtral", "mamba", "bloom"])
+def test_other_kinds_of_model_have_the_plain_models_loss(model, kind):
+    plain = AutoModelForCausalLM.from_pretrained(model(kind))
+    ids = AutoTokenizer.from_pretrained(model(kind))("the hot day</s>", return_tensors="pt")[
+        "input_ids"
+    ]
+    lora = "lora.targets=in_proj" if kind == "mamba" else "lora={}"  # PEFT's limit
+    run = tiny.train(model(kind), [{"text": "the hot day"}], "train.steps=2", lora)
+    assert tiny.steps(run)[0] == pytest.approx(plain(ids, labels=ids).loss.item(), rel=1e-5)
 
 
 def test_a_larger_table_never_shrinks(model):

@@ -176,10 +176,10 @@ def _sft(sample: Chunk, free: list[str], given: Roles, task: str | None) -> Role
 def _doubt(sample: Chunk, task: str | None, given: Roles, free: list[str]) -> Refused:
     """Offers the likeliest `data.columns` line for each task."""
     names = free or list(sample.columns)
-    headless = not set(sample.columns) & KNOWN_NAMES and any(
-        len(name) > 30 or name.isdecimal() for name in sample.columns
-    )
     texts = {name: [str(cell) for cell in sample.cells(name)] for name in names}
+    headless = not set(sample.columns) & KNOWN_NAMES and any(
+        len(name) > 30 or name.isdecimal() or name in map(folded, texts[name]) for name in names
+    )
     by_length = sorted(names, key=lambda name: -sum(map(len, texts[name])))
     by_variety = sorted(names, key=lambda name: len(set(texts[name])))
     text = next((name for name in TEXTS if name in names), by_length[0])

@@ -114,6 +114,11 @@ def _chunk(file: str, unit: str, records: list[Record]) -> Chunk:
 
 def as_text(cell: Any, role: str) -> str:
     """A cell as the text that its file shows. A missing one is empty."""
+    if isinstance(cell, bytes):  # as some Parquet writers store text
+        try:
+            cell = cell.decode()
+        except UnicodeError:
+            raise BadRow(f"the {role} is bytes that are not UTF-8") from None
     if isinstance(cell, str):
         if len(cell) > MOST_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE, "Split it")

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -37,6 +38,7 @@ class Rows:
     def __init__(self, source: Source, split: str, seed: int = 0) -> None:
         self.source, self._seed = source, seed
         self.notes: dict[str, None] = {}
+        self._learned: dict[Path, dict[str, Any]] = {}
         self.share_read = 0.0
         self.files = [file for path in source.path for file in _files(path, source, split)]
         self.file_titles = [source.title or title for _, title in self.files]
@@ -86,7 +88,8 @@ class Rows:
 
     def _reading(self, path: Path, title: str, wanted: Iterable[str]) -> Reading:
         names = frozenset(map(folded, wanted))
-        return Reading(path, self.source.title or title, names, self.source.sheet, self.notes)
+        title, learned = self.source.title or title, self._learned.setdefault(path, {})
+        return Reading(path, title, names, self.source.sheet, self.notes, learned)
 
     def _read(self, reading: Reading) -> Iterator[Chunk]:
         kind = _format(reading.path)

@@ -25,9 +25,17 @@ def settle(lora: Lora, blueprint: Blueprint) -> Lora:
     if blueprint.source.base:
         return _inherited(lora, blueprint)
     names = [name for name, m in blueprint.skeleton.named_modules() if _is_matrix(m)]
+    ties = blueprint.skeleton.all_tied_weights_keys
+    tied = {key.removesuffix(".weight") for key in (*ties, *ties.values())}
     endings = sorted({name.rpartition(".")[2] for name in names})
     for target in lora.targets if lora.targets != [ALL_LINEAR] else ():
-        if not any(name == target or name.endswith(f".{target}") for name in names):
+        matches = {name for name in names if name == target or name.endswith(f".{target}")}
+        if matches & tied:
+            raise Refused(
+                f"lora.targets: {target} shares its weights with another layer, so an adapter on "
+                "it could not be merged. Leave it out, or train every weight."
+            )
+        if not matches:
             raise Refused(
                 f"lora.targets: the model has no layer {target}.{nearest(target, endings)} "
                 f"Give {ALL_LINEAR}, or a list from {listed(endings, 20)}."
@@ -88,7 +96,8 @@ def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) 
         modules_to_save=sorted(whole) or None,
         trainable_token_indices=_added_rows(model, blueprint.added_ids),
     )
-    with blueprint.refusing("adapted"), warnings.catch_warnings(action="ignore"):
+    fix = "Name other layers in lora.targets"
+    with blueprint.refusing("adapted", fix), warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, config, revision=blueprint.source.commit)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -110,6 +119,12 @@ def _added_rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
     if (head := model.get_output_embeddings()) is not None and head.weight is not tables[0].weight:
         tables.append(head)
     return {name: ids for name, module in model.named_modules() if module in tables}
+
+
+def merged(model: Any) -> Any:
+    """The base model with the adapter added in, and every weight trainable."""
+    with warnings.catch_warnings(action="ignore"):
+        return model.merge_and_unload().requires_grad_(True)
 
 
 def attach(model: Any, blueprint: Blueprint) -> Any:

@@ -15,6 +15,8 @@ from tunewell.errors import Refused, first_line
 from tunewell.hardware.choices import Size
 from tunewell.models.source import ModelSource
 
+_CHECK_FILES = "Check that its files are whole and that it suits the task"
+
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
@@ -64,17 +66,14 @@ class Blueprint:
             )
 
     @contextmanager
-    def refusing(self, verb: str) -> Iterator[None]:
+    def refusing(self, verb: str, fix: str = _CHECK_FILES) -> Iterator[None]:
         try:
             yield
         except Refused:
             raise
         except Exception as error:  # any library's complaint about the model's files
-            fix = (
-                "If you trust its authors, set trust_remote_code=true"
-                if "trust_remote_code" in str(error)
-                else "Check that its files are whole and that it suits the task"
-            )
+            if "trust_remote_code" in str(error):
+                fix = "If you trust its authors, set trust_remote_code=true"
             raise Refused(
                 f"model: {self.source.name} can't be {verb} ({first_line(error)}). {fix}."
             ) from None

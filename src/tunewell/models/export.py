@@ -17,24 +17,28 @@ from tunewell.models.network import Network
 def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[int]) -> None:
     network.unpatch()
     core, tokenizer = network.core, blueprint.tokenizer
-    if stop_ids:
-        generation = core.generation_config
-        generation.eos_token_id = with_own_stops(stop_ids, generation)
-        generation.pad_token_id = tokenizer.pad_token_id
+    generation = getattr(core, "generation_config", None)
+    if generation is not None:
+        # transformers refuses to save settings that it loads without complaint, such as a
+        # temperature without sampling. They are written below, so that they can't cost the run.
+        core.generation_config = type(generation)()
     if network.model is core:
         core.save_pretrained(folder)
     else:
         with warnings.catch_warnings(action="ignore"):
             network.model.save_pretrained(folder, save_embedding_layers=False)
-        # PEFT saves neither the label names nor the tokens that end an answer.
-        # Beside a config.json, transformers no longer looks for the base, so only labels get one.
+        # PEFT saves no label names. Beside a config.json transformers no longer looks for the
+        # base model, so only a classifier's adapter gets one.
         if blueprint.task == "classify":
             config = copy.deepcopy(core.config)
             config.architectures = [type(core).__name__]
             config.get_text_config().vocab_size = blueprint.config.get_text_config().vocab_size
             config.save_pretrained(folder)
-        else:
-            (folder / "generation_config.json").write_text(core.generation_config.to_json_string())
+    if generation is not None:
+        generation.eos_token_id = with_own_stops(stop_ids, generation)
+        generation.pad_token_id = tokenizer.pad_token_id
+        generation._from_model_config = False
+        (folder / "generation_config.json").write_text(generation.to_json_string())
     tokenizer.save_pretrained(folder)
 
 

@@ -31,7 +31,7 @@ def for_training(
     if blueprint.source.base:
         model = adapters.attach(model, blueprint)
         if lora is None:
-            model = model.merge_and_unload().requires_grad_(True)
+            model = adapters.merged(model)
     _grow_vocabulary(model, blueprint, seed)
     if blueprint.task == "classify":
         trained_head = bool(blueprint.source.base) or _head_names(model)[-1] + ".weight" not in new
@@ -44,7 +44,8 @@ def for_training(
 def for_inference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
     model, new = _pretrained(blueprint, dtype, None)
     if blueprint.source.base:
-        return adapters.attach(model, blueprint).merge_and_unload().eval()
+        # Not merged: added to bf16 weights, much of an adapter would be rounded away.
+        return adapters.attach(model, blueprint).eval()
     if new:
         raise Refused(
             f"{blueprint.source.name} has no trained weights for {listed(sorted(new), 3)}. "

@@ -20,7 +20,7 @@ from tunewell.job.values import count_of
 from tunewell.models import adapters
 from tunewell.models.blueprint import Blueprint
 from tunewell.prepare.inputs import Inputs
-from tunewell.progress import say, warn
+from tunewell.progress import warn
 from tunewell.tasks import TASKS
 from tunewell.tasks.protocol import Task
 
@@ -122,10 +122,7 @@ def tokenized(
         skip_bad_rows=data.on_bad_row == "skip",
         refuse_too_long=data.on_too_long == "refuse",
     )
-    filled = cache.filled(rows, fingerprint, recipe)
-    for note in rows.notes:
-        say(note)
-    return filled
+    return cache.filled(rows, fingerprint, recipe)
 
 
 def usable(

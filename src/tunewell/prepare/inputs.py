@@ -61,3 +61,5 @@ def require_columns(rows: Rows, roles: Roles, *, optional: bool) -> None:
     chunks = rows.first_chunks(columns.names_in(roles))
     for chunk in itertools.chain([first_chunk(rows, roles)], itertools.islice(chunks, 1, None)):
         columns.require(chunk, roles, optional=columns.OPTIONAL if optional else ())
+    for note in rows.notes:
+        say(note)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tunewell.data.rows import Chunk
 
@@ -17,6 +17,7 @@ class Reading:
     wanted: frozenset[str] = frozenset()  # the folded columns in use; empty: not yet known
     sheet: str | None = None
     notes: dict[str, None] = field(default_factory=dict)  # what the reader decided, in order
+    learned: dict[str, Any] = field(default_factory=dict)  # what took a pass over the file
     every_column: bool = False
     share_read: float = 0.0
 

@@ -28,7 +28,7 @@ def read(reading: Reading) -> Iterator[Chunk]:
 
 def _rows(text: Iterable[str], dialect: dict[str, Any]) -> Iterator[table.Line]:
     """Each row with the line on which it starts."""
-    reader = csv.reader(text, strict=True, **dialect)
+    reader = csv.reader(text, **{"strict": True} | dialect)
     while True:
         start = reader.line_num + 1
         try:
@@ -58,7 +58,9 @@ def _dialect(reading: Reading) -> dict[str, Any]:
     rows = [cells for _, cells in _rows(head, dialect) if isinstance(cells, list) and cells[1:]]
     if rows and all(cell[:1] == " " for cell in rows[0][1:]) and rows[0][0][:1] != " ":
         dialect["skipinitialspace"] = True
-    if separator == "\t" and not _quotes_are_csv(reading, dialect):
+    if separator == "\t" and "quoted" not in reading.learned:
+        reading.learned["quoted"] = _quotes_are_csv(reading, dialect)
+    if separator == "\t" and not reading.learned["quoted"]:
         reading.note("its quotes don't follow CSV's rules, so they are read as text.")
         dialect["quoting"] = csv.QUOTE_NONE
     return dialect
@@ -66,7 +68,8 @@ def _dialect(reading: Reading) -> dict[str, Any]:
 
 def _fit(head: list[str], separator: str, names: frozenset[str]) -> tuple[int, float]:
     """How well a separator explains the first rows: by the names it finds, then by even widths."""
-    rows = [row for row in csv.reader(head, delimiter=separator) if not table.is_blank(row)]
+    parsed = (cells for _, cells in _rows(head, {"delimiter": separator, "strict": False}))
+    rows = [cells for cells in parsed if isinstance(cells, list) and not table.is_blank(cells)]
     if not rows:
         return 0, 0.0
     named = max(len({folded(c) for c in row if len(c) < 100} & names) for row in rows[:20])

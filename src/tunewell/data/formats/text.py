@@ -33,7 +33,9 @@ def opened(reading: Reading) -> Iterator[TextIO]:
     with io.BufferedReader(Watched(reading.path), _BLOCK) as file:
         packed = file.peek(2)[:2] == b"\x1f\x8b"
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
-        encoding = _encoding(stream, reading)
+        if "encoding" not in reading.learned:
+            reading.learned["encoding"] = _encoding(stream, reading)
+        encoding = reading.learned["encoding"]
         stream.seek(0)
         try:
             yield io.TextIOWrapper(stream, encoding=encoding, newline="")
