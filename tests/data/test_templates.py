@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from tunewell import Refused
 from tunewell.data.conversations import conversation_of
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.data.templates import choice
+from tunewell.data.templates.replies import with_replies
 
 LOOP = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}<|go|>assistant\n{%% endif %%}"
 HEAD = "<|go|>{{ m.role }}\n"
@@ -43,8 +45,8 @@ def replies(made, *turns, tools=None):
         t if isinstance(t, dict) else {"role": r, "content": t}
         for r, t in zip(roles, turns, strict=False)
     ]
-    text, spans = made.with_replies(
-        conversation_of({"messages": [messages], "tools": [tools]}, answered=True)
+    text, spans = with_replies(
+        made, conversation_of({"messages": [messages], "tools": [tools]}, answered=True)
     )
     return [text[start:end] for start, end in spans]
 
@@ -128,6 +130,45 @@ def test_tool_calls_are_learned_and_their_results_are_not_in_either_shape():
     for tools in (None, [TOOL]):
         with pytest.raises(BadRow, match="the template leaves out"):
             replies(template(TEMPLATES["verbatim"][0]), *sharegpt, tools=tools)
+
+
+# Published models' templates, which TRL collects.
+PUBLISHED = sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
+SPECIAL = r"<\|[\w:]+\|?>|<｜[^｜]+｜>|<\w+_of_\w+>|<\w+\|>|</?think>|</assistant>"
+
+
+@pytest.mark.parametrize(
+    "file", [f for f in PUBLISHED if "training" not in f.name], ids=lambda f: f.stem
+)
+def test_published_templates_supervise_the_assistant_and_no_one_else(file):
+    source = file.read_text(encoding="utf-8")
+    made = choice.install(
+        tiny.tokenizer(template=source, specials=sorted(set(re.findall(SPECIAL, source)))),
+        "auto",
+        {},
+        "",
+    )
+    found = replies(made, "ASK1", "REPLY1", "ASK2", "REPLY2")
+    assert [re.sub(f"({SPECIAL}|</s>)$", "", reply).strip() for reply in found] == [
+        "REPLY1",
+        "REPLY2",
+    ]
+    assert found[-1].endswith(tuple(made.stop_tokens))
+
+    found = replies(made, "ASK1", "<think>WHY1</think>REPLY1", "ASK2", "<think>WHY2</think>REPLY2")
+    assert [re.findall(r"(?:ASK|REPLY)\d", reply) for reply in found] == [["REPLY1"], ["REPLY2"]]
+
+    call = {"role": "assistant", "tool_calls": [{"id": "abcdefghi", "function": CALL}]}
+    result = {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "RESULT"}
+    try:
+        found = replies(made, "ASK1", call, result, "REPLY1")
+    except BadRow as fault:  # a template that knows no tools
+        assert re.match("the template (fails|leaves out)", fault.cause)
+    else:
+        assert [re.findall(r"ASK|Oslo|RESULT|REPLY", reply) for reply in found] == [
+            ["Oslo"],
+            ["REPLY"],
+        ]
 
 
 def test_a_reply_of_weight_zero_is_not_learned():

@@ -54,9 +54,10 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         )
     for key, fingerprint in (expected or {}).items():
         if fingerprints.get(key) != fingerprint:
-            changed = getattr(data, key.removeprefix("data."))
+            split = key.removeprefix("data.")
+            changed = inputs.rows[split].title if split in inputs.rows else data.template
             raise Refused(
-                f"{key} ({', '.join(getattr(changed, 'path', [changed]))}) has changed since the "
+                f"{key} ({changed}) has changed since the "
                 "run began. Restore it to resume, or train a new run on the new data."
             )
 
@@ -81,7 +82,8 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     count, size = len(splits["train"]), blueprint.size
     defaults.fill(job.train, blueprint.task, job.lora is not None, count, size.layer_weights)
 
-    facts = survey.survey(splits, labels.names_of(naming)) | {"skipped": len(skipped)}
+    facts = survey.survey(splits, labels.names_of(naming))
+    facts["skipped"] = len(skipped)
     facts["warnings"] = survey.warnings(facts, skipped, data.max_length or 0)
     for warning in facts["warnings"]:
         warn(warning)

@@ -15,7 +15,8 @@ from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk, TooLong, folded, joined
 from tunewell.data.templates import choice
-from tunewell.data.templates.render import Span, Template
+from tunewell.data.templates.render import Template
+from tunewell.data.templates.replies import Span, with_replies
 from tunewell.errors import Refused
 from tunewell.job.schema import Data
 from tunewell.models.batch import Batch
@@ -108,7 +109,7 @@ class Sft:
             text = joined(row["text"], "text")
             return _Text(self._opened(text.removesuffix(eos)) + eos, None, text)
         conversation = conversation_of(row, answered=True)
-        text, spans = self._template.with_replies(conversation)
+        text, spans = with_replies(self._template, conversation)
         if self._data.loss_on == "all" and not self._two_sided:
             return _Text(text, None, conversation.question())
         last_only = self._data.loss_on == "last" or self._two_sided

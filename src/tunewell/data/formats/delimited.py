@@ -26,9 +26,11 @@ def read(reading: Reading) -> Iterator[Chunk]:
         yield from chunked(reading.title, "line", table.records(rows, reading))
 
 
-def _rows(text: Iterable[str], dialect: dict[str, Any]) -> Iterator[table.Line]:
+def _rows(
+    text: Iterable[str], dialect: dict[str, Any], strict: bool = True
+) -> Iterator[table.Line]:
     """Each row with the line on which it starts."""
-    reader = csv.reader(text, **{"strict": True} | dialect)
+    reader = csv.reader(text, strict=strict, **dialect)
     while True:
         start = reader.line_num + 1
         try:
@@ -68,7 +70,7 @@ def _dialect(reading: Reading) -> dict[str, Any]:
 
 def _fit(head: list[str], separator: str, names: frozenset[str]) -> tuple[int, float]:
     """How well a separator explains the first rows: by the names it finds, then by even widths."""
-    parsed = (cells for _, cells in _rows(head, {"delimiter": separator, "strict": False}))
+    parsed = (cells for _, cells in _rows(head, {"delimiter": separator}, strict=False))
     rows = [cells for cells in parsed if isinstance(cells, list) and not table.is_blank(cells)]
     if not rows:
         return 0, 0.0
