@@ -106,6 +106,9 @@ def test_runs_without_a_name_are_numbered_and_a_name_in_use_is_refused(job):
         ("task=sft", "is an encoder"),
         ("output=my rows.jsonl/runs", "not a folder that can be written"),
         ("compute.workers=4", "one process"),
+        ("data.train.split=test", "has no splits"),
+        ("data.train=~nobody-at-all/a.csv", "There is no file"),
+        pytest.param(f"data.train={'x' * 300}.csv", "Check the path", id="a name too long"),
         ("epochs", "not an override"),
     ],
 )

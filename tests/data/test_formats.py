@@ -98,6 +98,22 @@ def test_a_space_after_each_separator_is_no_part_of_the_cell():
     assert read(file("a.csv", content)) == [["x, y", "a"], ["z", "b"], [" kept", "c"]]
 
 
+def test_a_single_column_keeps_its_header_though_its_texts_hold_commas():
+    rows = read(file("a.csv", "text\nhello, world\n"), ("text",))
+    assert rows == [(2, "the row has 2 cells, but the table has 1 columns")]
+
+
+def test_a_table_saved_as_text_is_a_table():
+    (chunk,) = chunks(file("a.txt", "Text\tLabel\nhot\ta\n", "utf-16"), ())
+    assert chunk.columns == {"text": ["hot"], "label": ["a"]}
+
+
+def test_rows_under_a_key_may_be_followed_by_remarks_but_not_by_more_rows():
+    assert read(file("a.json", json.dumps({"data": RECORDS, "version": "1.1"}))) == ROWS
+    with pytest.raises(Refused, match="more follows"):
+        read(file("a.json", json.dumps({"train": RECORDS, "test": RECORDS})))
+
+
 def test_a_tsv_without_quoting_loses_no_row_to_an_opening_quote():
     rows = [['"Well', "a"], ["plain", "b"], ['it ends"', "a"]]
     assert read(file("a.tsv", "text\tlabel\n" + "".join(f"{t}\t{x}\n" for t, x in rows))) == rows

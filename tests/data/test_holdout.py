@@ -29,6 +29,12 @@ def test_each_label_gives_its_share(seed):
     assert (mask != held_out(np.arange(1000), None, labels, 100, seed + 1)).any()
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_family_that_is_most_of_the_data_is_never_held_out(seed):
+    texts = np.array([0] * 99 + [1])
+    assert held_out(texts, None, np.zeros(100, int), 10, seed).sum() <= 1
+
+
 def test_a_job_holds_out_by_group(model):
     data = [row | {"Customer": f"c{index // 5}"} for index, row in enumerate(tiny.labelled(60))]
     ready = tiny.prepared(model("bert"), data, "data.holdout=25%", "data.group_by=customer")

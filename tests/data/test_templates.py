@@ -106,7 +106,7 @@ def test_a_reply_is_found_when_the_template_rewrites_its_think_block():
 
 def test_a_reply_is_found_when_the_template_escapes_it():
     made = template(LOOP % (HEAD + "{{ m.content | tojson }}<|end|>"))
-    assert replies(made, "q", 'say "a"', "q", "b") == ['"say \\"a\\""<|end|>', '"b"<|end|>']
+    assert replies(made, "q", 'say "a"', "q", "b\nc") == ['"say \\"a\\""<|end|>', '"b\\nc"<|end|>']
 
 
 def test_tool_calls_are_learned_and_their_results_are_not_in_either_shape():
@@ -171,6 +171,16 @@ def test_published_templates_supervise_the_assistant_and_no_one_else(file):
         ]
 
 
+@pytest.mark.parametrize(
+    "columns", ["{}", "{prompt: prompt, response: completion, system: system}"]
+)
+def test_a_system_prompt_that_only_a_late_row_has_is_used(model, columns):
+    rows = [{"prompt": "a", "completion": "b"}] * 2100
+    rows.append(rows[0] | {"system": "LATE"})
+    ready = tiny.prepared(model("llama"), rows, f"data.columns={columns}")
+    assert ready.task.describe(tiny.examples(ready)[-1])["text"].startswith("LATE")
+
+
 def test_a_reply_of_weight_zero_is_not_learned():
     turns = ("q", {"role": "assistant", "content": "wrong", "weight": 0}, "q", "right")
     assert replies(template(None, "chatml"), *turns) == ["right<|im_end|>"]
@@ -213,6 +223,7 @@ def test_a_faulty_or_prying_template_is_refused(model, source, message):
         ([{"role": "assistant", "content": " "}], "turn 1 is empty"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "part of type 'image_url'"),
         ([{"role": "user"}, {"role": "assistant", "content": "a"}], "user's turn 1 is empty"),
+        ([{"role": "assistant", "tool_calls": [{"name": "\ud800"}]}], "surrogate"),
         (["q", "a"], "not an object"),
         (7, "not a list of turns"),
     ],

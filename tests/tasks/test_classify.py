@@ -138,6 +138,12 @@ def test_an_adapter_trains_on_only_with_its_own_rank(model):
     assert tunewell.train(again.path / "job.yaml", "name=third").state == "succeeded"
 
 
+def test_an_adapter_for_another_task_is_refused(model):
+    old = tiny.train(model("llama"), tiny.exchanges(4), "train.steps=1", "lora={}")
+    with pytest.raises(tunewell.Refused, match="an adapter for another task"):
+        tiny.train(old.path, tiny.labelled(12))
+
+
 def test_labels_outside_zero_to_n_become_that_many_classes(model):
     rows = tiny.labelled(12, topics={5: ["hot"], 1: ["ice"], 10: ["sun"]})
     run = tiny.train(model("bert"), rows, "train.steps=1")

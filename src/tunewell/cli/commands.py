@@ -45,6 +45,11 @@ def _api() -> Iterator[ModuleType]:
     except (Failed, Refused, Interrupted) as error:
         print(printable(str(error)), file=sys.stderr)
         raise typer.Exit({Failed: 1, Refused: 2, Interrupted: 3}[type(error)]) from None
+    except OSError as error:  # a path that can't even be looked at; a run reports its own faults
+        if error.filename is None:
+            raise
+        print(printable(f"{error.filename}: {error.strerror}. Check the path."), file=sys.stderr)
+        raise typer.Exit(2) from None
 
 
 def _report(value: Any, as_json: bool, layout: str) -> None:

@@ -35,6 +35,7 @@ SHAPES = {
         (("input_ids",), ("label",)),
     ),
 }
+_NUMBERS = " Numbers count from 1, in a table whose roles are all given by number."
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+__")
 
 
@@ -89,17 +90,28 @@ def recognise(sample: Chunk, task: str | None, given: Roles, group_by: str | Non
     return found[0]
 
 
+def perhaps_later(sample: Chunk, given: Roles) -> set[str]:
+    """Optional columns that would be used, but that the first rows don't have."""
+    if {"response", "messages"} & set(given):
+        names = [name for role in OPTIONAL for name in given.get(role, ())]
+    elif set(sample.columns) & {*RESPONSES, *MESSAGES}:
+        names = [*EXTRAS["context"], *EXTRAS["system"], "tools", *names_in(given)]
+    else:
+        names = []
+    return set(map(folded, names)) - set(sample.columns)
+
+
 def require(sample: Chunk, roles: Roles, *, optional: Iterable[str] = ()) -> None:
     """Refuses a file that lacks a column in use."""
     if len(sample.faults) == len(sample):
         fault = sample.faults[0]
         raise Refused(f"{sample.where(0)}: {fault.cause}. {fault.fix}.")
+    if not sample.columns:
+        raise Refused(f"{sample.file} has no columns. Check that it is the file you meant.")
     for role, names in roles.items():
         for name in names:
             if folded(name) not in sample.columns and role not in optional:
-                hint = (
-                    " Numbers count from 1." if name.isdecimal() else nearest(name, sample.columns)
-                )
+                hint = _NUMBERS if name.isdecimal() else nearest(name, sample.columns)
                 key = role if role.startswith(("data.", "--")) else f"data.columns.{role}"
                 raise Refused(
                     f"{sample.file} has no column {quoted(name)} for {key}; it has "

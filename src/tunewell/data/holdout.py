@@ -42,7 +42,8 @@ def held_out(
         if sizes[index] < 2 * room:
             taken[index] = True
             room -= int(sizes[index])
-    if wanted and len(free) and not taken.any():
+    # Every family is far beyond `wanted`: the smallest will do, unless it is most of the data.
+    if wanted and not taken.any() and (sizes[free] <= len(texts) / 2).any():
         taken[free[np.argmin(sizes[free])]] = True
     return taken[of_row]
 

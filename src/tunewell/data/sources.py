@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from tunewell.data import hub
-from tunewell.data.formats import Reader, Reading
+from tunewell.data.formats import Reader, Reading, text
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.splits import choose_split, usual_split
@@ -55,6 +55,15 @@ class Rows:
                 yield chunk
                 break
 
+    def column_names(self, wanted: Iterable[str]) -> set[str]:
+        """Of all files. In JSON any row may bring a new one, so those files are read whole."""
+        names = {name for chunk in self.first_chunks(wanted) for name in chunk.columns}
+        for path, title in self.files:
+            if _format(path) == "jsons":
+                for chunk in self._read(self._reading(path, title, wanted)):
+                    names |= set(chunk.columns)
+        return names
+
     def chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
         if self.source.limit is None:
             yield from self._all(wanted)
@@ -93,10 +102,10 @@ class Rows:
 
     def _read(self, reading: Reading) -> Iterator[Chunk]:
         kind = _format(reading.path)
-        if kind == "text" and reading.wanted - {"text"}:
-            kind = "delimited"  # Excel saves tab-separated tables as .txt
-        read: Reader = importlib.import_module(f"tunewell.data.formats.{kind}").read
         try:
+            if kind == "text" and (reading.wanted - {"text"} or text.has_header(reading)):
+                kind = "delimited"  # Excel saves tab-separated tables as .txt
+            read: Reader = importlib.import_module(f"tunewell.data.formats.{kind}").read
             for chunk in read(reading):
                 if self.source.title:
                     chunk.unit = "row"
@@ -138,6 +147,11 @@ def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
     if not path.is_absolute():
         files = hub.download(written, source, split)
         return [(file, f"{written} ({file.name})") for file in files]
+    if not (path / "dataset_dict.json").is_file() and (source.split or source.config):
+        raise Refused(
+            f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
+            "DatasetDict do. Remove the key."
+        )
     if path.is_dir():
         files = _saved_dataset(path, source.split, split)
     elif path.exists():

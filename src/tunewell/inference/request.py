@@ -45,7 +45,7 @@ class Request:
         sample = self.sample if given else first_chunk(self.rows, _numbered(roles))
         if given or not roles or not all(folded(name) in sample.columns for name in needed):
             roles = self._guess(task, given, answered)
-        require_columns(self.rows, roles, optional=True)
+        require_columns(self.rows, roles)
         self.job.data.columns = Columns.model_validate(roles)
         return roles
 

@@ -65,6 +65,12 @@ def parse_override(override: str) -> Tree:
 
 
 def _read(file: Path) -> Tree:
+    not_a_job = Refused(
+        f"{file} is not a job file, which holds keys such as model and data. "
+        f"If it is the data, write data.train={file}."
+    )
+    if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".gz"):
+        raise not_a_job
     try:
         with file.open("rb") as stream:
             tree = text.parse(stream.read(text.MOST_BYTES + 1), str(file))
@@ -73,10 +79,7 @@ def _read(file: Path) -> Tree:
             f"The job file {file} can't be read: {error.strerror}. Check the path."
         ) from None
     if not isinstance(tree, dict | None):
-        raise Refused(
-            f"{file} is not a job file, which holds keys such as model and data. "
-            f"If it is the data, write data.train={file}."
-        )
+        raise not_a_job
     return tree or {}
 
 
@@ -92,9 +95,7 @@ def _anchored(layer: Tree, base: Path) -> Tree:
     """Makes one layer's paths absolute. A value that names nothing there may be a Hub id."""
 
     def path(value: Any) -> Any:
-        return (
-            os.path.normpath(base / Path(value).expanduser()) if isinstance(value, str) else value
-        )
+        return os.path.normpath(base / _expanded(value)) if isinstance(value, str) else value
 
     def path_or_id(value: Any) -> Any:
         is_id = isinstance(value, str) and HUB_ID.fullmatch(value)
@@ -126,7 +127,7 @@ def source_paths(written: Any, base: Path) -> Any:
         return [source_paths(item, base) for item in written]
     if not isinstance(written, str) or not written:
         return written
-    path = Path(written).expanduser()
+    path = _expanded(written)
     if not (base / path).exists():
         names_a_file = re.search(r"\.[A-Za-z]{2,7}$", written) or (base / path).parent.exists()
         if HUB_ID.fullmatch(written) and "/" in written and not names_a_file:
@@ -134,6 +135,13 @@ def source_paths(written: Any, base: Path) -> Any:
         if glob.has_magic(written):
             base = Path(glob.escape(str(base)))
     return os.path.normpath(base / path)
+
+
+def _expanded(written: str) -> Path:
+    try:
+        return Path(written).expanduser()
+    except RuntimeError:  # no such user, so the tilde is part of a name
+        return Path(written)
 
 
 def _clear_partners(tree: Tree, layer: Tree) -> None:

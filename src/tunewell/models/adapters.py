@@ -64,9 +64,9 @@ def _inherited(lora: Lora, blueprint: Blueprint) -> Lora:
                 f"{key} ({getattr(own, key)}). Remove the key, "
                 "or set lora=null to train every weight."
             )
-    if blueprint.added_ids or saved["task_type"] != _task_type(blueprint):
+    if blueprint.added_ids:
         raise Refused(
-            f"{blueprint.source.name} is an adapter, which can't take new tokens or another task. "
+            f"{blueprint.source.name} is an adapter, which can't take new tokens. "
             "Start from its base model, or set lora=null to train every weight."
         )
     return own
@@ -131,6 +131,12 @@ def attach(model: Any, blueprint: Blueprint) -> Any:
     """Puts a saved adapter on its base model."""
     import peft
 
+    saved = read_json(blueprint.source.folder / "adapter_config.json").get("task_type")
+    if saved not in (None, _task_type(blueprint)):
+        raise Refused(
+            f"{blueprint.source.name} is an adapter for another task ({saved}). "
+            f"Start from its base model, {blueprint.source.root.name}."
+        )
     if blueprint.rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(blueprint.rows, mean_resizing=False)
     folder = blueprint.source.weights()

@@ -34,10 +34,14 @@ def open_inputs(job: Job) -> Inputs:
                 setattr(data, split, source)
     rows = {split: Rows(source, split, job.train.seed) for split, source in data.sources().items()}
 
-    shape = columns.recognise(first_chunk(rows["train"], given), job.task, given, data.group_by)
+    sample = first_chunk(rows["train"], given)
+    if later := columns.perhaps_later(sample, given):
+        for name in sorted(later & rows["train"].column_names(columns.names_in(given))):
+            sample.columns[name] = [None] * len(sample)
+    shape = columns.recognise(sample, job.task, given, data.group_by)
     for split, source_rows in rows.items():
         grouped = {"data.group_by": [data.group_by]} if data.group_by and split == "train" else {}
-        require_columns(source_rows, shape.roles | grouped, optional=split != "train" or not given)
+        require_columns(source_rows, shape.roles | grouped)
     if shape.guessed:
         say(f"Guessed task={shape.task} data.columns={columns.spelled(shape.roles)}")
     job.task = "classify" if shape.task == "classify" else "sft"
@@ -56,10 +60,10 @@ def first_chunk(rows: Rows, given: Roles) -> Chunk:
     raise Refused(f"{rows.title} has no rows. Check that it is the file you meant.")
 
 
-def require_columns(rows: Rows, roles: Roles, *, optional: bool) -> None:
+def require_columns(rows: Rows, roles: Roles) -> None:
     """Checks the start of every file, so that a fault in the last doesn't wait for the others."""
     chunks = rows.first_chunks(columns.names_in(roles))
     for chunk in itertools.chain([first_chunk(rows, roles)], itertools.islice(chunks, 1, None)):
-        columns.require(chunk, roles, optional=columns.OPTIONAL if optional else ())
+        columns.require(chunk, roles, optional=columns.OPTIONAL)
     for note in rows.notes:
         say(note)

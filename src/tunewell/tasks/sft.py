@@ -13,7 +13,7 @@ from tunewell.data.cache import Encoded, text_hash
 from tunewell.data.columns import Roles, names_in
 from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.examples import Example
-from tunewell.data.rows import BadRow, Chunk, TooLong, folded, joined
+from tunewell.data.rows import BadRow, Chunk, TooLong, as_text, folded, joined
 from tunewell.data.templates import choice
 from tunewell.data.templates.render import Template
 from tunewell.data.templates.replies import Span, with_replies
@@ -110,6 +110,7 @@ class Sft:
             return _Text(self._opened(text.removesuffix(eos)) + eos, None, text)
         conversation = conversation_of(row, answered=True)
         text, spans = with_replies(self._template, conversation)
+        text = as_text(text, "conversation")
         if self._data.loss_on == "all" and not self._two_sided:
             return _Text(text, None, conversation.question())
         last_only = self._data.loss_on == "last" or self._two_sided

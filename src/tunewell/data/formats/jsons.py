@@ -24,6 +24,7 @@ from tunewell.errors import Refused, quoted
 
 _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 _WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[\s*(?=\{)')
+_WRAPPER_END = re.compile(r"[^\[{}]*\}")  # further keys, as long as they hold no rows
 _SPACE = re.compile(r"\s*")
 _folded = functools.lru_cache(maxsize=4096)(folded)
 
@@ -109,7 +110,9 @@ def _values(reading: Reading) -> Iterator[Record]:
                 raise cursor.broken("a comma or the closing ] is missing")
         if in_array and not cursor.accept("]"):
             raise cursor.broken("the file ends before the closing ]")
-        if (wrapper and not cursor.accept("}")) or cursor.peek():
+        if wrapper and (rest := _WRAPPER_END.match(cursor.text, cursor.at)):
+            cursor.move(rest.end())
+        if cursor.peek():
             raise cursor.broken("more follows the array of rows")
 
 

@@ -67,7 +67,8 @@ def _header(head: list[tuple[int, list[str]]], wanted: frozenset[str]) -> tuple[
     usual = Counter(filled(cells) for _, cells in reversed(head)).most_common(1)[0][0]
     wide = next(row for row in head if filled(row[1]) >= min(usual, max(2, usual - 1)))
     best = max(head[:20], key=lambda row: named(row[1]))
-    convincing = min(2, len(wanted) or 2, usual)
+    # One known name convinces only as a lone first cell: the header of a single column.
+    convincing = 1 if best is head[0] and len(best[1]) == 1 else min(2, len(wanted) or 2, usual)
     return best if named(best[1]) >= convincing and named(best[1]) > named(wide[1]) else wide
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO, cast
 
+from tunewell.data.columns import KNOWN_NAMES
 from tunewell.data.formats import Reading
-from tunewell.data.rows import MOST_ROW_CHARACTERS, TOO_LARGE, Chunk, Record, chunked
+from tunewell.data.rows import MOST_ROW_CHARACTERS, TOO_LARGE, Chunk, Record, chunked, folded
 from tunewell.errors import Refused
 
 _MARKS = (
@@ -75,6 +76,12 @@ def lines(stream: TextIO, reading: Reading) -> Iterator[str]:
         if len(line) > MOST_ROW_CHARACTERS:
             raise Refused(f"{reading.title}, line {number}: {TOO_LARGE}. Split it.")
         yield line
+
+
+def has_header(reading: Reading) -> bool:
+    """Whether the first line names two columns, with a tab between them."""
+    with opened(reading) as stream:
+        return len(KNOWN_NAMES & set(map(folded, stream.readline(1000).split("\t")))) > 1
 
 
 def read(reading: Reading) -> Iterator[Chunk]:
