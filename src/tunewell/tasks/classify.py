@@ -76,19 +76,18 @@ class Classify:
         """Token ids, token types (none where all are 0), and which rows were cut."""
         if not rows:
             return [], [], []
-        sides = [list(side) for side in zip(*rows, strict=True)]
-        encoded = self._tokenizer(
-            *sides, truncation=True, max_length=self._max_length, return_attention_mask=False
-        )
-        tokens, types = encoded["input_ids"], encoded.get("token_type_ids", [])
-        full = [index for index, ids in enumerate(tokens) if len(ids) == self._max_length]
-        cut = [False] * len(rows)
-        for index in full:
-            if encoded.encodings:
-                cut[index] = bool(encoded.encodings[index].overflowing)
-            else:
-                cut[index] = len(self._tokenizer(*rows[index])["input_ids"]) > self._max_length
-        return tokens, types if types and (len(sides) > 1 or any(types[0])) else [], cut
+        tokenizer, sides = self._tokenizer, [list(side) for side in zip(*rows, strict=True)]
+        options = {"truncation": True, "max_length": self._max_length}
+        first = tokenizer(*rows[0], **options)  # which also sets the back end's truncation
+        typed = "token_type_ids" in first and (len(sides) > 1 or any(first["token_type_ids"]))
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # Without the character offsets, which transformers always has it work out.
+            found = backend.encode_batch_fast(list(map(tuple, rows)) if sides[1:] else sides[0])
+            types = [encoding.type_ids for encoding in found] if typed else []
+            return [e.ids for e in found], types, [bool(e.overflowing) for e in found]
+        encoded, whole = tokenizer(*sides, **options), tokenizer(*sides)["input_ids"]
+        cut = [len(ids) > self._max_length for ids in whole]
+        return encoded["input_ids"], encoded["token_type_ids"] if typed else [], cut
 
     def _from_ids(self, chunk: Chunk) -> Encoded:
         column = self._roles["input_ids"][0]
@@ -97,8 +96,7 @@ class Classify:
         if (types := rows.beside.get("token_type_ids")) is not None and self._types:
             fault = BadRow(f"a token type is not one of the model's {self._types}")
             rows.reject(rows.count((types < 0) | (types >= self._types)) > 0, fault)
-        label_role = {role: names for role, names in self._roles.items() if role == "label"}
-        labels, faults = parse_rows(chunk, label_role, _label)
+        labels, faults = self._labels(chunk)
         rows.faults = faults | rows.faults
         rows.limit(self._max_length, self._truncate, len(self._vocabulary.closing))
         rows.drop_faults()
@@ -112,6 +110,13 @@ class Classify:
             labels=[label for position, label in labels.items() if position not in rows.faults],
             faults=rows.faults,
         )
+
+    def _labels(self, chunk: Chunk) -> tuple[dict[int, str], dict[int, BadRow]]:
+        roles = {role: names for role, names in self._roles.items() if role == "label"}
+        cells = chunk.cells(roles["label"][0]) if roles else []
+        if set(map(type, cells)) == {int}:  # row by row, these would cost more than the token ids
+            return dict(enumerate(map(str, cells))), {}
+        return parse_rows(chunk, roles, _label)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         return F.cross_entropy(network.class_logits(batch), batch.labels, reduction="sum")
