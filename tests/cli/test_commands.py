@@ -117,6 +117,15 @@ def test_bad_input_gets_status_2_the_cause_and_no_run(job, override, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_a_file_without_rows_is_refused(job, split):
+    Path("empty.csv").write_text("text,label\n")
+    assert (
+        "empty.csv has no rows"
+        in command("train", *job, f"data.{split}=empty.csv", status=2).stderr
+    )
+
+
 def test_pickled_and_damaged_weights_are_refused(job, model):
     shutil.copytree(model("bert"), "other")
     Path("other/model.safetensors").write_bytes(b"cut short")

@@ -47,13 +47,17 @@ class Rows:
             _format(path)
 
     def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
-        """The start of each file that has any rows, with every column."""
+        """The start of each file that has any rows, with every column. Refuses if none has."""
+        empty = True
         for path, title in self.files:
             reading = self._reading(path, title, wanted)
             reading.every_column = True
             for chunk in self._read(reading):
+                empty = False
                 yield chunk
                 break
+        if empty:
+            raise Refused(f"{self.title} has no rows. Check that it is the file you meant.")
 
     def column_names(self, wanted: Iterable[str]) -> set[str]:
         """Of all files. In JSON any row may bring a new one, so those files are read whole."""

@@ -1,13 +1,11 @@
 """Opens a job's sources, settles their columns and its task, and finds its model."""
 
-import itertools
 from dataclasses import dataclass
 
 from tunewell.data import columns
 from tunewell.data.columns import Roles
 from tunewell.data.rows import Chunk
 from tunewell.data.sources import Rows, other_splits
-from tunewell.errors import Refused
 from tunewell.job.schema import Columns, Job
 from tunewell.models.source import ModelSource, locate
 from tunewell.progress import say
@@ -54,16 +52,12 @@ def open_inputs(job: Job) -> Inputs:
 
 def first_chunk(rows: Rows, given: Roles) -> Chunk:
     """The first rows, with every column. Numbered columns tell the reader to expect no header."""
-    names = columns.names_in(given)
-    for chunk in rows.first_chunks(names):
-        return chunk
-    raise Refused(f"{rows.title} has no rows. Check that it is the file you meant.")
+    return next(rows.first_chunks(columns.names_in(given)))
 
 
 def require_columns(rows: Rows, roles: Roles) -> None:
     """Checks the start of every file, so that a fault in the last doesn't wait for the others."""
-    chunks = rows.first_chunks(columns.names_in(roles))
-    for chunk in itertools.chain([first_chunk(rows, roles)], itertools.islice(chunks, 1, None)):
+    for chunk in rows.first_chunks(columns.names_in(roles)):
         columns.require(chunk, roles, optional=columns.OPTIONAL)
     for note in rows.notes:
         say(note)
