@@ -20,13 +20,11 @@ def build(folder, task, lora=False, *, precision="fp32", recompute=False, dropou
     """Our network, an untouched copy of its model, and the prepared job."""
     rows = rows or (tiny.labelled(9) if task == "classify" else tiny.exchanges(7))
     ready = tiny.prepared(folder, rows, *["lora.rank=4"] * lora)
+    ready.job.train.dropout = dropout
     plain = []
 
     def load(dtype):
-        made = loading.for_training(
-            ready.blueprint, dtype, labels=ready.facts["labels"], lora=ready.job.lora,
-            dropout=dropout, seed=0,
-        )  # fmt: skip
+        made = loading.for_training(ready.blueprint, dtype, job=ready.job, targets=ready.targets)
         torch.manual_seed(1)
         for name, weight in made.named_parameters():
             if "lora_B" in name:
@@ -37,7 +35,7 @@ def build(folder, task, lora=False, *, precision="fp32", recompute=False, dropou
     choices = Choices("cpu", 1, precision, 1024, recompute, BACK_ENDS)
     with quiet_libraries():
         network, _ = assembly.assemble(
-            ready.blueprint, load, choices, ready.task.loss, tiny.examples(ready),
+            ready.blueprint, load, choices, ready.task.probe, tiny.examples(ready),
             training=True, lora=ready.job.lora,
         )  # fmt: skip
     plain[0].set_attn_implementation("eager")

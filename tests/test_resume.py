@@ -11,6 +11,7 @@ import tunewell
 from tunewell import loop
 from tunewell.engines.native import Native
 from tunewell.runs import checkpoints
+from tunewell.tasks.protocol import Evaluation
 
 SETTINGS = ("train.batch_size=4", "train.epochs=3", "train.dropout=0.1", "train.learning_rate=1e-3")
 
@@ -42,7 +43,9 @@ def crash():
 
 def scripted_losses(monkeypatch, *losses):
     left = list(losses)
-    monkeypatch.setattr(loop, "evaluate", lambda *_: {"loss": left.pop(0), "perplexity": 1.0})
+    monkeypatch.setattr(
+        loop, "evaluate", lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0})
+    )
 
 
 def saved(name):

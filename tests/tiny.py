@@ -152,6 +152,38 @@ def exchanges(count, seed=0):
     return [{"prompt": sentence(rng), "completion": f" {sentence(rng)}"} for _ in range(count)]
 
 
+def pairs(count, seed=0, negatives=0):
+    """No text stands twice."""
+    rng = random.Random(seed)
+    roles = ["anchor", "positive", *(f"negative_{n}" for n in range(1, negatives + 1))]
+    return [
+        {role: f"{sentence(rng, most=4 + 6 * bool(n))} {row}{n}" for n, role in enumerate(roles)}
+        for row in range(count)
+    ]
+
+
+def preferences(count, seed=0):
+    rng = random.Random(seed)
+    return [
+        {
+            "prompt": sentence(rng),
+            "chosen": f" {sentence(rng, TOPICS['high'], 6)}",
+            "rejected": f" {sentence(rng, TOPICS['low'], 9)}",
+        }
+        for _ in range(count)
+    ]
+
+
+def tagged(count, seed=0):
+    """Rows with one to three labels."""
+    rng = random.Random(seed)
+    chosen = [rng.sample(list(TOPICS), 1 + index % 3) for index in range(count)]
+    return [
+        {"text": " ".join(sentence(rng, TOPICS[n], 4) for n in names), "labels": names}
+        for names in chosen
+    ]
+
+
 def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(name)
@@ -183,6 +215,24 @@ def steps(run, key="loss"):
 
 def weights(run):
     return load_file(next((run.path / "model").glob("*.safetensors")))
+
+
+def gradient(model, rows, *overrides):
+    """The loss of one step over all rows, and its gradient, read off a step of plain SGD."""
+    one = ("train.steps=1", "train.warmup=0", "train.clip=0", "train.weight_decay=0",
+           "train.optimizer=sgd", f"train.batch_size={len(rows)}", *overrides)  # fmt: skip
+    before, after = (train(model, rows, *one, f"train.learning_rate={rate}") for rate in (0, 64))
+    start, end = (
+        load_file(r.path / "checkpoints/step-1/weights.safetensors") for r in (before, after)
+    )
+    return before, {name: (start[name] - end[name]) / 64 for name in start}
+
+
+def gradients_of(model):
+    named = model.named_parameters()
+    return {
+        n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in named if p.requires_grad
+    }
 
 
 def relative_error(got, expected):

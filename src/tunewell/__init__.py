@@ -5,16 +5,31 @@ from typing import TYPE_CHECKING, Any
 from tunewell.errors import Failed, Interrupted, Refused
 
 if TYPE_CHECKING:
-    from tunewell.api import Run, eval, list, logs, plan, predict, resume, schema, status, train
+    from tunewell.api import (
+        Run,
+        chat,
+        eval,
+        list,
+        logs,
+        merge,
+        plan,
+        predict,
+        resume,
+        schema,
+        status,
+        train,
+    )
 
 __all__ = [
     "Failed",
     "Interrupted",
     "Refused",
     "Run",
+    "chat",
     "eval",
     "list",
     "logs",
+    "merge",
     "plan",
     "predict",
     "resume",

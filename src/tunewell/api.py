@@ -3,15 +3,15 @@
 import builtins
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tunewell.data import in_memory
-from tunewell.errors import Refused
+from tunewell.errors import Refused, quoted
 from tunewell.job import loading
-from tunewell.job.schema import SPLITS, Job
+from tunewell.job.schema import SOURCES, Job
 from tunewell.overview import Run, log_lines, status_of
 from tunewell.progress import say, transcribed
 from tunewell.runs.folder import RunFolder, find, require_free, runs_in
@@ -52,6 +52,12 @@ def resume(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> Run:
 
     folder = _find(run, output)
     loading.require_only(overrides, ("save", "compute"), "on resuming, since it fixes the result")
+    if "merge" in folder.read("setup") and folder.read("status")["state"] != "succeeded":
+        from tunewell.merger import wiring as merging
+
+        with transcribed() as transcript:
+            merging.resume(folder, transcript)
+        return Run(folder.path)
     with transcribed() as transcript, folder.owned():
         if folder.read("status")["state"] == "succeeded":
             say(f"The run {folder.path.name} has already succeeded; nothing is left to do.")
@@ -63,16 +69,21 @@ def resume(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> Run:
     return Run(folder.path)
 
 
-def eval(run: StrPath, data: Any, /, *overrides: str, output: StrPath = "runs") -> dict[str, float]:
-    """The task's metrics on `data`. `run` may also be a model's folder or a Hub id."""
+def eval(
+    run: StrPath, data: Any, /, *overrides: str, details: bool = False, output: StrPath = "runs"
+) -> dict[str, Any]:
+    """The task's metrics on `data`. `run` may also be a model's folder or a Hub id.
+
+    `details` adds lists to the numbers: `per_class` and `confusions`, or `samples`.
+    """
     from tunewell.inference.request import open_request
 
     with tempfile.TemporaryDirectory() as scratch:
         source = _source(data, Path(scratch), "data", "The data")
-        request = open_request(os.fspath(run), source, overrides, Path(output))
+        request = open_request(os.fspath(run), source, overrides, Path(output), Path(scratch))
         from tunewell.inference import scoring
 
-        return scoring.evaluate(request)
+        return scoring.evaluate(request, details)
 
 
 def predict(
@@ -83,10 +94,13 @@ def predict(
     keep: Sequence[str] = (),
     top_k: int | None = None,
     max_new_tokens: int = 256,
+    side: str | None = None,
     output: StrPath = "runs",
 ) -> builtins.list[dict[str, Any]]:
-    """One result for each row, in order: `label` and `confidence`, or `text`."""
-    return [*predictions(run, data, overrides, keep, top_k, max_new_tokens, output)]
+    """One result for each row, in order: `label` and `confidence`, `labels`, `value`, `text` or
+    `embedding`. `side` says whether texts to embed are each a query or a passage.
+    """
+    return [*predictions(run, data, overrides, keep, top_k, max_new_tokens, side, output)]
 
 
 def predictions(
@@ -96,6 +110,7 @@ def predictions(
     keep: Sequence[str],
     top_k: int | None,
     max_new_tokens: int,
+    side: str | None,
     output: StrPath,
 ) -> Iterator[dict[str, Any]]:
     """`predict` as a stream, for the command."""
@@ -103,13 +118,50 @@ def predictions(
 
     if (top_k is not None and top_k < 1) or max_new_tokens < 1:
         raise Refused("top_k and max_new_tokens count from 1. Give a larger number.")
+    if side not in (None, "query", "passage"):
+        raise Refused(f"The side can't be {quoted(side)}. Give query or passage.")
     with tempfile.TemporaryDirectory() as scratch:
         source = _source(data, Path(scratch), "data", "The data")
-        request = open_request(os.fspath(run), source, overrides, Path(output))
+        request = open_request(os.fspath(run), source, overrides, Path(output), Path(scratch))
         from tunewell.inference import prediction
 
         kept = [keep] if isinstance(keep, str) else [*keep]
-        yield from prediction.predict(request, kept, top_k, max_new_tokens)
+        yield from prediction.predict(request, kept, top_k, max_new_tokens, side)
+
+
+def chat(
+    run: StrPath,
+    /,
+    *overrides: str,
+    system: str | None = None,
+    max_new_tokens: int = 512,
+    output: StrPath = "runs",
+) -> Callable[[str], Iterator[str]]:
+    """A function that answers a message piece by piece, and remembers the conversation."""
+    from tunewell.inference.request import open_request
+
+    if max_new_tokens < 1:
+        raise Refused("max_new_tokens counts from 1. Give a larger number.")
+    request = open_request(os.fspath(run), None, overrides, Path(output))
+    from tunewell.inference.chat import Chat
+
+    return Chat(request, system, max_new_tokens)
+
+
+def merge(
+    run: StrPath, /, *overrides: str, name: str | None = None, output: StrPath | None = None
+) -> Run:
+    """Folds an adapter into its base model, as a run of its own, and checks the result.
+
+    `run` may also be one of a run's checkpoints, or any PEFT adapter's folder or Hub id.
+    """
+    from tunewell.merger.request import open_request
+
+    with transcribed() as transcript:
+        request = open_request(os.fspath(run), overrides, name, Path(output) if output else None)
+        from tunewell.merger import wiring
+
+        return Run(wiring.start(request, transcript).path)
 
 
 def list(*, output: StrPath = "runs") -> builtins.list[Run]:
@@ -144,7 +196,7 @@ def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(data := keys.get("data"), Mapping):
             spooled = {
-                s: _source(data[s], Path(scratch), s, f"data.{s}") for s in SPLITS if s in data
+                s: _source(data[s], Path(scratch), s, f"data.{s}") for s in SOURCES if s in data
             }
             keys = keys | {"data": {**data, **spooled}}
         yield loading.load(None if file is None else Path(file), *overrides, keys)

@@ -12,6 +12,10 @@ class Failed(Exception):
     """The run started and then failed. Its folder holds the log and the checkpoints."""
 
 
+class Diverged(Exception):
+    """The loss is no longer finite. The run that catches it says what was saved, and fails."""
+
+
 class Interrupted(KeyboardInterrupt):
     """The run was told to stop, and `resume` continues it."""
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from tunewell.runs.folder import RunFolder
 
+SCORES = ("eval/", "test/", "merge/max_logit_difference")
+
 
 @dataclass(frozen=True)
 class Run:
@@ -40,7 +42,7 @@ class Run:
 
 def status_of(folder: RunFolder) -> dict[str, Any]:
     summary = folder.read("summary")
-    scores = {key: value for key, value in summary.items() if key.startswith(("eval/", "test/"))}
+    scores = {key: value for key, value in summary.items() if key.startswith(SCORES)}
     return {"name": folder.path.name, "path": str(folder.path)} | folder.status() | scores
 
 

@@ -55,9 +55,26 @@ def test_given_roles_and_a_given_task_settle_the_rest():
 
 
 @pytest.mark.parametrize(
+    ("names", "asked", "task", "roles"),
+    [("instruction input output chosen rejected", None, "dpo", "prompt chosen rejected context"),
+     ("anchor positive negative_1 negative_2", None, "embed", "anchor positive negative"),
+     ("query passage", None, "embed", "anchor positive"),
+     ("instruction context response", "embed", "embed", "anchor positive"),
+     ("sentence1 sentence2 score", "embed", "embed", "anchor positive score"),
+     ("sentence1 sentence2 score", "classify", "classify", "score text text_pair"),
+     ("review rating", None, "classify", "score text"),
+     ("prompt response score", None, "sft", "prompt response"),
+     ("question answer", None, "sft", "prompt response")],
+)  # fmt: skip
+def test_pairs_scores_and_preferences_are_recognised(names, asked, task, roles):
+    found, columns = shape(names, asked)
+    assert (found, set(columns)) == (task, set(roles.split()))
+
+
+@pytest.mark.parametrize(
     "names",
     ["mr ref", "text stars", "subject note label", "text topic sentiment", "question answer label",
-     "instruction input output chosen rejected", "prompt answer response"],
+     "prompt answer response"],
 )  # fmt: skip
 def test_doubt_is_refused_with_lines_that_settle_it(names):
     with pytest.raises(Refused, match=r"a\.csv has the columns") as refusal:

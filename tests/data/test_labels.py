@@ -69,7 +69,7 @@ def test_numbers_from_one_do_not_slip_into_a_list_that_counts_from_zero(model):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [(("a", ""), "line 2: the label is empty. Fill it in, or set data.on_bad_row=skip."),
-     (("a", ["a", "b"]), "line 2: the label is a list"), (("a", "a"), "a classifier needs two")],
+     (("a", {"a": 1}), "line 2: the label is an object"), (("a", "a"), "a classifier needs two")],
 )  # fmt: skip
 def test_unusable_labels_are_refused(model, labels, message):
     with pytest.raises(Refused, match=message):

@@ -1,11 +1,13 @@
 import csv
 import json
+import math
 
 import pytest
 import transformers
 
 import tunewell
 from slow import dolly_with_trl as oracle
+from slow import pairs_with_sentence_transformers as pairs
 
 pytestmark = pytest.mark.slow
 
@@ -62,3 +64,66 @@ def test_lora_on_dolly_ends_within_two_percent_of_trl_and_stops(data, request):
         print(tokenizer.decode(answer))
         assert len(answer) > 1
         assert answer[-1] == tokenizer.eos_token_id
+
+
+def test_minilm_reaches_a_macro_f1_of_044_on_goemotions(data):
+    folder = data / "goemotions"
+    run = tunewell.train(
+        model="sentence-transformers/all-MiniLM-L6-v2",
+        data={
+            "train": folder / "train.tsv",
+            "eval": folder / "dev.tsv",
+            "test": folder / "test.tsv",
+            "labels": folder / "labels.txt",
+            "columns": {"text": 1, "label": 2},
+        },
+        train={"learning_rate": 3e-4},
+        eval={"threshold": 0.3},  # the paper's
+    )
+    print(run.summary)
+    assert run.summary["fast_path"]
+    assert run.summary["test/macro_f1"] >= 0.44
+
+
+def test_dpo_starts_at_ln_2_and_prefers_the_chosen_answers(data):
+    run = tunewell.train(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        data={"train": data / "preferences/instruction-data-with-preference.json"},
+        lora={},
+    )
+    print(run.metrics[0], run.summary)
+    assert run.summary["rows/skipped"] == 6  # whose two answers are the same
+    assert run.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-3)
+    assert run.summary["eval/accuracy"] >= 0.8
+
+
+def test_minilm_gains_as_much_on_dollys_pairs_as_with_sentence_transformers(data, request):
+    train, held_out = pairs.split(data)
+    kept = request.config.cache.mkdir("pairs-theirs")
+    if not (kept / "ndcg.json").exists():
+        pairs.main(data, kept)
+    theirs = json.loads((kept / "ndcg.json").read_text())
+
+    run = tunewell.train(
+        model=pairs.MODEL,
+        data={"train": train, "eval": held_out},
+        train={
+            "batch_size": pairs.BATCH,
+            "epochs": 1,
+            "learning_rate": pairs.LEARNING_RATE,
+            "warmup": pairs.WARMUP,
+            "weight_decay": 0,
+        },
+        compute={"precision": "fp32"},
+    )
+    print({"theirs": theirs}, run.summary)
+    model = pairs.library.SentenceTransformer(str(run.path / "model"))
+    assert run.summary["before/eval/ndcg@10"] == pytest.approx(theirs["untuned"], abs=1e-3)
+    assert run.summary["eval/ndcg@10"] == pytest.approx(pairs.ndcg(model, held_out), abs=1e-3)
+    # The two shuffle differently.
+    gain = run.summary["eval/ndcg@10"] - theirs["untuned"]
+    assert gain >= 0.8 * (theirs["tuned"] - theirs["untuned"]) > 0
+
+    texts = [row["positive"] for row in held_out[:50]]
+    ours = [row["embedding"] for row in tunewell.predict(run, [{"text": text} for text in texts])]
+    assert abs(model.encode(texts) - ours).max() < 1e-5

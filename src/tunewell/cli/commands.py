@@ -29,7 +29,9 @@ RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or n
 RunOrModel = Annotated[
     str, typer.Argument(metavar="RUN", help="A run, a model's folder or a Hub id.")
 ]
-DataFile = Annotated[str, typer.Argument(metavar="DATA", help="A file, a glob or a folder.")]
+DataFile = Annotated[
+    str, typer.Argument(metavar="DATA", help="A file, a glob, a folder, or - for standard input.")
+]
 Output = Annotated[str, typer.Option("--output", help="The folder that holds the runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
@@ -100,7 +102,11 @@ def evaluate(
 ) -> None:
     """Score a model on a file."""
     with _api() as api:
-        _report(api.eval(run, data, *overrides or (), output=output), as_json, "pairs")
+        _report(
+            api.eval(run, data, *overrides or (), details=True, output=output),
+            as_json,
+            "evaluation",
+        )
 
 
 @app.command()
@@ -113,16 +119,50 @@ def predict(
     ] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Also list the N best labels.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    side: Annotated[
+        str | None, typer.Option(metavar="query|passage", help="What the texts to embed are.")
+    ] = None,
     output: Output = "runs",
     as_json: AsJson = False,
 ) -> None:
     """Print one JSON line for each row of a file."""
     with _api() as api:
         results = api.predictions(
-            run, data, overrides or (), keep or (), top_k, max_new_tokens, output
+            run, data, overrides or (), keep or (), top_k, max_new_tokens, side, output
         )
         for value in [list(results)] if as_json else results:
             print(json.dumps(value, default=str), flush=True)
+
+
+@app.command()
+def chat(
+    run: RunOrModel,
+    overrides: Overrides = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
+    output: Output = "runs",
+) -> None:
+    """Talk to a language model, a line at a time. Ctrl-C cuts an answer short; Ctrl-D ends."""
+    from tunewell.cli.talk import talk
+
+    with _api() as api:
+        options = {"system": system, "max_new_tokens": max_new_tokens, "output": output}
+        talk(api.chat(run, *overrides or (), **options))
+
+
+@app.command()
+def merge(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run, its checkpoint, or a PEFT adapter.")
+    ],
+    overrides: Overrides = None,
+    name: Annotated[str | None, typer.Option(help="The new run's name: RUN-merged.")] = None,
+    output: Annotated[str | None, typer.Option(help="The folder that holds the runs.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fold an adapter into its base model, and check the result."""
+    with _api() as api:
+        _report_run(api, api.merge(run, *overrides or (), name=name, output=output), as_json)
 
 
 @app.command("list")

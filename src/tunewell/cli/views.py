@@ -4,6 +4,7 @@ from typing import Any
 
 from tunewell.data.columns import spelled
 from tunewell.data.survey import where
+from tunewell.overview import SCORES
 from tunewell.progress import shell_word
 
 MOST_EXAMPLE_CHARACTERS = 1500
@@ -19,12 +20,24 @@ def pairs(values: dict[str, Any]) -> str:
     return _table([[k, f"{v:.4f}" if isinstance(v, float) else str(v)] for k, v in values.items()])
 
 
+def evaluation(found: dict[str, Any]) -> str:
+    """The scores, then each list of details as a table."""
+    parts = [pairs({key: value for key, value in found.items() if not isinstance(value, list)})]
+    for rows in filter(None, (found.get("per_class"), found.get("confusions"))):
+        cells = [[f"{v:.4f}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]
+        parts.append(_table([list(rows[0]), *cells]))
+    parts += [
+        pairs({k: repr(_cut(v)) for k, v in row.items()}) for row in found.get("samples", [])[:5]
+    ]
+    return "\n\n".join(parts)
+
+
 def _progress(run: dict[str, Any]) -> str:
     return f"{run['step']}/{run['steps']}" if "steps" in run else ""
 
 
 def _scores(run: dict[str, Any]) -> dict[str, float]:
-    return {key: value for key, value in run.items() if key.startswith(("eval/", "test/"))}
+    return {key: value for key, value in run.items() if key.startswith(SCORES)}
 
 
 def runs(statuses: list[dict[str, Any]]) -> str:
@@ -62,7 +75,7 @@ def plan(facts: dict[str, Any]) -> str:
     data, train, lengths = facts["job"]["data"], facts["job"]["train"], facts["lengths"]
     roles = {role: [n] if isinstance(n, str) else n for role, n in data["columns"].items()}
     shown = {"task": facts["task"], "columns": spelled(roles)}
-    if {"prompt", "messages"} & set(roles):
+    if {"prompt", "messages", "chosen"} & set(roles):
         shown["template"] = (
             "the tokenizer's own" if data["template"] == "auto" else data["template"]
         )
@@ -90,7 +103,7 @@ def plan(facts: dict[str, Any]) -> str:
 
     example = facts["example"]
     text = "".join(f"⟦{_cut(p)}⟧" if learned else _cut(p) for p, learned in example["pieces"])
-    if facts["labels"]:
+    if facts["task"] == "classify" or "score" in roles:
         text += f"\nlabel: ⟦{example['supervised']}⟧"
     caption = f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:"
     return "\n\n".join([pairs(shown), caption, text])

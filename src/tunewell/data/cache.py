@@ -11,13 +11,13 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from tunewell.data.rows import BadRow, Chunk, TooLong, as_text
+from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
 from tunewell.progress import Bar
 from tunewell.storage import cache_folder, read_json, whole_folder, write_json
 
-FORMAT = 1  # raise it when the same rows and settings would give other tokens
+FORMAT = 2  # raise it when the same rows and settings would give other tokens
 PER_TOKEN = {"tokens": np.int32, "marks": np.uint8}
 PER_EXAMPLE = {
     "lengths": np.int32,
@@ -29,6 +29,9 @@ PER_EXAMPLE = {
     "files": np.int32,  # into `places`
     "numbers": np.int64,  # the line or row
 }
+# [examples, segments]; without columns where an example is a single segment
+PER_SEGMENT = {"sizes": np.int32, "hashes": np.uint64}
+KINDS = PER_TOKEN | PER_EXAMPLE | PER_SEGMENT
 
 
 @dataclass
@@ -36,13 +39,15 @@ class Encoded:
     """What a task makes of one chunk. Each row becomes an example or a fault."""
 
     tokens: np.ndarray
-    marks: np.ndarray  # for each token: whether it is supervised (sft) or its type (classify)
+    marks: np.ndarray  # for each token: its type (classify), or whether it is learned or pooled
     lengths: np.ndarray
     weights: np.ndarray
     texts: list[int]
     cut: np.ndarray
     labels: list[str] = field(default_factory=list)
     faults: dict[int, BadRow] = field(default_factory=dict)  # by position in the chunk
+    sizes: list[list[int]] = field(default_factory=list)
+    hashes: list[list[int]] = field(default_factory=list)  # of each segment's text
 
 
 def text_hash(content: str | bytes | memoryview) -> int:
@@ -63,8 +68,11 @@ class Cache:
         self._titles = rows.file_titles
         self.columns = {
             name: _mapped(folder / f"{name}.bin", kind, about["sizes"][name])
-            for name, kind in (PER_TOKEN | PER_EXAMPLE).items()
+            for name, kind in KINDS.items()
         }
+        for name in PER_SEGMENT:
+            width = about["sizes"][name] // max(1, len(self))
+            self.columns[name] = self.columns[name].reshape(len(self), width)
         self.starts = np.concatenate([[0], np.cumsum(self.columns["lengths"], dtype=np.int64)])
 
     def __len__(self) -> int:
@@ -121,10 +129,9 @@ def _fill(folder: Path, rows: Rows, recipe: Recipe) -> None:
     label_ids: dict[str, int] = {}
     places: dict[tuple[int, str], int] = {}
     class_names: dict[str, list[str]] = {}
-    kinds = PER_TOKEN | PER_EXAMPLE
-    sizes = dict.fromkeys(kinds, 0)
+    sizes = dict.fromkeys(KINDS, 0)
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in kinds}
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in KINDS}
         skipped = stack.enter_context((folder / "skipped.jsonl").open("w", encoding="utf-8"))
         bar = stack.enter_context(Bar("Tokenizing", 1))
         for chunk in rows.chunks([*recipe.wanted, *filter(None, [recipe.group_by])]):
@@ -143,8 +150,8 @@ def _fill(folder: Path, rows: Rows, recipe: Recipe) -> None:
                 "files": np.full(len(kept), places.setdefault((file, chunk.unit), len(places))),
                 "numbers": np.array(chunk.numbers)[kept],
             }
-            for name, kind in kinds.items():
-                values: np.ndarray = np.ascontiguousarray(columns[name], dtype=kind)
+            for name, kind in KINDS.items():
+                values: np.ndarray = np.ascontiguousarray(columns[name], dtype=kind).ravel()
                 files[name].write(values.data)
                 sizes[name] += len(values)
             class_names |= chunk.class_names
@@ -172,7 +179,7 @@ def _rule_on(fault: BadRow, where: str, recipe: Recipe) -> None:
                 f"{where}: {fault.cause}. Raise data.max_length, "
                 "or set data.on_too_long to truncate or skip."
             )
-    elif not recipe.skip_bad_rows:
+    elif not recipe.skip_bad_rows and not isinstance(fault, Pointless):
         raise refusal(where, fault)
 
 

@@ -1,5 +1,6 @@
 """Which column plays which role, and so which task the data is for."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -20,20 +21,31 @@ PROMPTS = ("prompt", "instruction", "question", "input")
 RESPONSES = ("completion", "response", "answer", "output")
 MESSAGES = ("messages", "conversations", "conversation")
 EXTRAS = {"context": ("context", "input"), "system": ("system", "system_prompt")}
+SCORES = ("score", "similarity", "similarity_score", "relevance", "rating")
+ANCHORS = ("anchor", "query", "question")
+POSITIVES = ("positive", "passage", "document")
 KNOWN_NAMES = frozenset(
     {*TEXTS, *LABELS, *PROMPTS, *RESPONSES, *MESSAGES, *(n for pair in PAIRS for n in pair)}
     | {"label", "labels", "context", "system", "tools", "input_ids", "id"}
+    | {"anchor", "positive", "negative", "passage", "score", "chosen", "rejected"}
 )
 OPTIONAL = ("context", "system", "tools")
 # The roles that may stand together, the required ones first.
 SHAPES = {
-    "classify": ((("text", "label"), ("text_pair",)), (("input_ids", "label"), ())),
+    "classify": (
+        (("text", "label"), ("text_pair",)),
+        (("text", "score"), ("text_pair",)),
+        (("input_ids", "label"), ()),
+        (("input_ids", "score"), ()),
+    ),
     "sft": (
         (("prompt", "response"), ("context", "system")),
         (("messages",), ("system", "tools")),
         (("text",), ()),
         (("input_ids",), ("label",)),
     ),
+    "embed": ((("anchor", "positive"), ("negative",)), (("anchor", "positive", "score"), ())),
+    "dpo": ((("chosen", "rejected"), ("prompt", "context", "system", "tools")),),
 }
 _NUMBERS = " Numbers count from 1, in a table whose roles are all given by number."
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+__")
@@ -65,36 +77,63 @@ def spelled(roles: Roles) -> str:
 def recognise(sample: Chunk, task: str | None, given: Roles, group_by: str | None = None) -> Shape:
     """Completes the roles that the job gives. Where two readings are possible, refuses."""
     require(sample, given)
-    for role in ("label", "messages", "tools", "input_ids"):
+    for role in ("label", "score", "messages", "tools", "input_ids"):
         if len(given.get(role, ())) > 1:
             raise Refused(
                 f"data.columns.{role} takes one column. Keep one of {listed(given[role])}."
             )
     used = {folded(name) for name in [*names_in(given), group_by or ""]}
     free = [name for name in sample.columns if name not in used and not _IDENTIFIER.fullmatch(name)]
-    found = [
-        Shape(name, roles, roles != given or task is None)
-        for name, guess in (("classify", _classify), ("sft", _sft))
+    guesses = {"classify": _classify, "sft": _sft, "embed": _embed, "dpo": _dpo}
+    found = {
+        name: roles
+        for name, guess in guesses.items()
         if task in (None, name) and _fits(name, roles := guess(sample, free, given, task))
-    ]
-    if len(found) == 2 and not given:
-        classify, sft = found
-        if "text" in sft.roles or "input_ids" in sft.roles:
-            found = [classify]
-        elif classify.roles["label"][0] not in ("label", "labels"):
-            found = [sft]  # as Dolly's `category`, which describes an instruction
-    if len(found) == 2 and "text" in given:
-        found = found[:1]
-    if len(found) != 1 or (not given and {"chosen", "rejected"} <= set(free)):
-        raise _doubt(sample, task, given, free)
-    return found[0]
+    }
+    chosen = _likeliest(found, given)
+    if chosen is None:
+        raise _doubt(sample, task, given, free, found)
+    return Shape(chosen, found[chosen], found[chosen] != given or task is None)
+
+
+def _likeliest(found: dict[str, Roles], given: Roles) -> str | None:
+    if len(found) < 2 or "dpo" in found:
+        return "dpo" if "dpo" in found else next(iter(found), None)
+    if "embed" in found:
+        others = [name for name in found if name != "embed"]
+        if "anchor" in names_in(found["embed"]) or "positive" in names_in(found["embed"]):
+            return "embed"
+        if "score" in found["embed"] and "classify" in found:
+            return None  # scored pairs train an embedding or a reranker
+        return _likeliest({name: found[name] for name in others}, given)
+    if "score" in found["classify"] and not given:
+        return "sft"  # a rating beside an answer
+    if "text" in given or (not given and {"text", "input_ids"} & set(found["sft"])):
+        return "classify"
+    # As Dolly's `category`, which describes an instruction.
+    aside = found["classify"].get("label", ["label"])[0] not in ("label", "labels")
+    return "sft" if aside and not given else None
+
+
+def texts_in(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
+    """The columns of a file that holds bare texts: those trained on, or one of a usual name."""
+    if trained and all(folded(name) in sample.columns for name in trained):
+        return trained
+    free = [name for name in sample.columns if not _IDENTIFIER.fullmatch(name)]
+    usual = dict.fromkeys((*TEXTS, *ANCHORS, *POSITIVES, "context"))
+    if found := _only(free, ["text"]) or _only(free, usual) or _only(free, free):
+        return found
+    raise Refused(
+        f"{key}: {sample.file} has the columns {listed(sample.columns)}, and which holds the texts "
+        "is in doubt. Name that column text."
+    )
 
 
 def perhaps_later(sample: Chunk, given: Roles) -> set[str]:
     """Optional columns that would be used, but that the first rows don't have."""
-    if {"response", "messages"} & set(given):
+    if {"response", "messages", "chosen"} & set(given):
         names = [name for role in OPTIONAL for name in given.get(role, ())]
-    elif set(sample.columns) & {*RESPONSES, *MESSAGES}:
+    elif set(sample.columns) & {*RESPONSES, *MESSAGES, "chosen"}:
         names = [*EXTRAS["context"], *EXTRAS["system"], "tools", *names_in(given)]
     else:
         names = []
@@ -137,16 +176,18 @@ def _holds_lists(sample: Chunk, names: list[str]) -> bool:
 
 def _classify(sample: Chunk, free: list[str], given: Roles, task: str | None) -> Roles:
     roles = dict(given)
-    if "label" not in roles:
+    if "label" not in roles and "score" not in roles:
         others = [name for name in free if name in LABELS or name.endswith("_label")]
         roles["label"] = _only(free, ("label", "labels")) or _only(free, others)
-    rest = [name for name in free if name not in roles["label"]]
+        roles["score"] = [] if roles["label"] or others else _only(free, SCORES)
+    rest = [name for name in free if name not in names_in(roles)]
     if "input_ids" in roles or ("input_ids" in rest and "text" not in roles):
         roles.setdefault("input_ids", ["input_ids"])
-        if _holds_lists(sample, roles["label"]):
+        if task is None and _holds_lists(sample, roles.get("label", [])):
             return {}
     elif "text" not in roles:
-        if pair := next((pair for pair in PAIRS if set(pair) <= set(rest)), None):
+        pairs = [*PAIRS, *(itertools.product(ANCHORS, POSITIVES) if roles.get("score") else ())]
+        if pair := next((pair for pair in pairs if set(pair) <= set(rest)), None):
             roles |= {"text": [pair[0]], "text_pair": roles.get("text_pair", [pair[1]])}
         elif "text" in rest or len(rest) == 1:
             roles["text"] = ["text"] if "text" in rest else rest
@@ -185,7 +226,46 @@ def _sft(sample: Chunk, free: list[str], given: Roles, task: str | None) -> Role
     return {role: names for role, names in roles.items() if names}
 
 
-def _doubt(sample: Chunk, task: str | None, given: Roles, free: list[str]) -> Refused:
+def _embed(sample: Chunk, free: list[str], given: Roles, task: str | None) -> Roles:
+    if _fits("embed", given):
+        return given
+    # Told the task, more pairs can be meant: a question with its answer, or the only two columns.
+    score = _only(free, SCORES) or (_only(free, ("label", "labels")) if task else [])
+    negatives = [name for name in free if re.fullmatch(r"(hard_)?negative(_?\d+)?", name)]
+    rest = [name for name in free if name not in score + negatives]
+    pairs = [*itertools.product(ANCHORS, POSITIVES), *(PAIRS if score or task else ())]
+    if task:
+        pairs += itertools.product((*ANCHORS, *PROMPTS), ("context", *RESPONSES))
+        pairs += [(rest[0], rest[1])] if len(rest) == 2 and not given else []
+    for anchor, positive in pairs:
+        roles = {"anchor": [anchor], "positive": [positive]} | given
+        if set(names_in(roles)) <= {*rest, *names_in(given)}:
+            extra = {"negative": negatives} if negatives else {"score": score} if score else {}
+            return roles | (extra if len(roles) == 2 else {})
+    return {}
+
+
+def _dpo(sample: Chunk, free: list[str], given: Roles, task: str | None) -> Roles:
+    if _fits("dpo", given) and "prompt" in given:
+        return given
+    prompts = [name for name in (*PROMPTS, *MESSAGES) if name in free]
+    roles = {
+        "prompt": _only(free, ["prompt"])
+        or _only(free, [name for name in prompts if name != "input"] or prompts),
+        "chosen": _only(free, ["chosen"]),
+        "rejected": _only(free, ["rejected"]),
+        "tools": _only(free, ["tools"]),
+    } | given
+    for role, names in EXTRAS.items():
+        roles.setdefault(role, _only(free, [name for name in names if [name] != roles["prompt"]]))
+    if not roles["prompt"] and not _holds_lists(sample, roles["chosen"]):
+        return {}
+    return {role: names for role, names in roles.items() if names}
+
+
+def _doubt(
+    sample: Chunk, task: str | None, given: Roles, free: list[str], found: dict[str, Roles]
+) -> Refused:
     """Offers the likeliest `data.columns` line for each task."""
     names = free or list(sample.columns)
     texts = {name: [str(cell) for cell in sample.cells(name)] for name in names}
@@ -202,6 +282,14 @@ def _doubt(sample: Chunk, task: str | None, given: Roles, free: list[str]) -> Re
         "classify": {"text": text, "label": label},
         "sft": {"prompt": prompt, "response": response},
     }
+    if task == "embed":
+        offers = {task: {"anchor": prompt, "positive": response}}
+    elif task == "dpo" or (task is None and "chosen" in names):
+        asked = prompt if prompt not in ("chosen", "rejected") else "COLUMN"
+        answers = {role: role if role in names else "COLUMN" for role in ("chosen", "rejected")}
+        offers = {"dpo": {"prompt": asked} | answers}
+    elif "embed" in found:
+        offers = {name: {r: n[0] for r, n in roles.items()} for name, roles in found.items()}
     numbers = {name: str(n) for n, name in enumerate(sample.columns, 1)} if headless else {}
     lines = [
         f"  for {name}: 'data.columns="

@@ -52,6 +52,23 @@ def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversatio
     return Conversation(messages, _tools(row.get("tools", [None])[0]), context)
 
 
+def preference_of(row: dict[str, list[Any]]) -> list[Conversation]:
+    """The chosen and the rejected conversation. An answer may repeat the turns before it."""
+    pair = []
+    for role in ("chosen", "rejected"):
+        cell = [row[role][0]] if isinstance(row[role][0], dict) else row[role][0]
+        if isinstance(cell, list) and _messages(cell)[0]["role"] != "assistant":
+            pair.append(conversation_of(row | {"messages": [cell]}, answered=True))
+        elif "prompt" not in row:
+            raise BadRow(f"the {role} answer has no prompt", "Name data.columns.prompt")
+        else:
+            reply = cell if isinstance(cell, list) else joined(row[role], f"{role} answer")
+            pair.append(conversation_of(row | {"response": [reply]}, answered=True))
+    if pair[0].question() != pair[1].question():
+        raise BadRow("the chosen and the rejected conversation have different prompts")
+    return pair
+
+
 def _reply(cells: list[Any]) -> list[Message]:
     if isinstance(cells[0], list):
         return _messages(cells[0])

@@ -13,7 +13,7 @@ def held_out(
     Rows that share a text or a group form a family, which is never split. Every label keeps at
     least one family for training, so the mask may be empty.
     """
-    family = texts if groups is None else _families(texts, groups)
+    family = texts if groups is None else families(texts, groups)
     names, first, of_row, sizes = np.unique(
         family, return_index=True, return_inverse=True, return_counts=True
     )
@@ -48,7 +48,7 @@ def held_out(
     return taken[of_row]
 
 
-def _families(texts: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def families(texts: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Joins groups that share a text, and names each family by its lowest group."""
     names, group = np.unique(groups, return_inverse=True)
     _, first, text = np.unique(texts, return_index=True, return_inverse=True)

@@ -30,6 +30,10 @@ class TooLong(BadRow):
     """A row is beyond `data.max_length`, which `data.on_too_long` rules on."""
 
 
+class Pointless(BadRow):
+    """A well-formed row from which nothing can be learned. It is skipped and counted."""
+
+
 class Number(float):
     """A JSON number that remembers its spelling, so that 1.10 stays 1.10."""
 

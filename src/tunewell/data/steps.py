@@ -1,6 +1,7 @@
 """Which examples make up each step, at what learning rate, and how a step splits into passes."""
 
 import bisect
+import heapq
 import itertools
 import math
 
@@ -36,6 +37,11 @@ class StepPlan:
         order, cuts = self._epoch(epoch)
         index = step - self._ends[epoch]
         return order[cuts[index - 1] : cuts[index]]
+
+    def used(self) -> np.ndarray:
+        """The examples that any step takes."""
+        order, cuts = self._epoch(0)
+        return np.sort(order[: cuts[min(self.steps, len(cuts) - 1)]])
 
     def ends_epoch(self, step: int) -> bool:
         return self._ends[bisect.bisect_left(self._ends, step)] == step
@@ -78,6 +84,20 @@ def _cuts(lengths: np.ndarray, budget: int) -> list[int]:
         fitting = int(np.searchsorted(before, before[cuts[-1]] + budget, side="right")) - 1
         cuts.append(max(fitting, cuts[-1] + 1))
     return cuts
+
+
+def schedule(
+    lengths: np.ndarray, budget: int, workers: int, *, padded: bool
+) -> list[list[np.ndarray]]:
+    """Each worker's passes. The longest example left goes to the worker with the fewest tokens."""
+    if workers == 1:
+        return [micro_batches(lengths, budget, padded=padded)]
+    owners, loads = np.empty(len(lengths), np.int64), [(0, worker) for worker in range(workers)]
+    for position in np.argsort(-lengths.astype(np.int64), kind="stable").tolist():
+        load, owners[position] = loads[0]
+        heapq.heapreplace(loads, (load + int(lengths[position]), loads[0][1]))
+    shares = (np.flatnonzero(owners == worker) for worker in range(workers))
+    return [[own[p] for p in micro_batches(lengths[own], budget, padded=padded)] for own in shares]
 
 
 def micro_batches(lengths: np.ndarray, budget: int, *, padded: bool) -> list[np.ndarray]:

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from tunewell.data.examples import Examples
+from tunewell.data.targets import Targets, label_counts
 from tunewell.errors import listed
 
 
-def survey(splits: dict[str, Examples], labels: list[str]) -> dict[str, Any]:
+def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
     train = splits["train"]
     texts = train.column("texts")
     distinct, text_ids = np.unique(texts, return_inverse=True)
-    pairs = np.unique(text_ids * max(1, len(labels)) + train.labels)
-    labels_per_text = np.bincount(pairs // max(1, len(labels)))
+    labels = [] if targets.kind == "number" else targets.names
+    conflicts, counts = 0, label_counts(train.labels, len(labels)).tolist() if labels else []
+    if targets.kind == "single":
+        pairs = np.unique(text_ids * len(labels) + train.labels)
+        conflicts = int((np.bincount(pairs // len(labels)) > 1).sum())
     median, high = np.percentile(train.lengths, [50, 95], method="lower").tolist()
     return {
         "rows": {split: len(splits.get(split, ())) for split in ("train", "eval", "test")},
@@ -24,11 +28,10 @@ def survey(splits: dict[str, Examples], labels: list[str]) -> dict[str, Any]:
         "lengths": {"median": median, "p95": high, "longest": int(train.lengths.max())},
         "truncated": sum(int(examples.column("cut").sum()) for examples in splits.values()),
         "labels": labels,
-        "label_counts": dict(
-            zip(labels, np.bincount(train.labels, minlength=len(labels)).tolist(), strict=False)
-        ),
+        "label_counts": dict(zip(labels, counts, strict=True)),
+        "unlabelled": int((~train.labels.any(1)).sum()) if targets.kind == "multiple" else 0,
         "duplicates": len(texts) - len(distinct),
-        "conflicts": int((labels_per_text > 1).sum()),
+        "conflicts": conflicts,
         "overlap": {
             split: int(np.isin(examples.column("texts"), distinct).sum())
             for split, examples in splits.items()
@@ -67,6 +70,8 @@ def warnings(facts: dict[str, Any], skipped: list[dict[str, Any]], max_length: i
         found.append(f"{_rows(facts['duplicates'])} in training repeat an earlier row's input.")
     if facts["conflicts"]:
         found.append(f"Texts that stand under more than one label: {facts['conflicts']:,}.")
+    if facts["unlabelled"]:
+        found.append(f"{_rows(facts['unlabelled'])} in training learn that no label applies.")
     return found + _about_labels(facts["label_counts"], facts["rows"]["train"])
 
 
@@ -97,8 +102,10 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
     if several := [n for n, split in parts.items() if len(split) > 1 and set(split) <= set(counts)]:
         found.append(
             f"Labels such as {listed(several, 3)} look like several labels in one cell. "
-            "Each combination trains as a class of its own."
+            "Each combination trains as a class of its own, unless data.label_type=multiple."
         )
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", n) for n in counts) and any(float(n) % 1 for n in counts):
+        found.append("The labels train as classes. For a regression, set data.label_type=number.")
     return found
 
 

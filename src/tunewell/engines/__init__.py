@@ -1,40 +1,17 @@
-"""An engine runs passes and updates on a network. It knows nothing of tasks."""
+"""An engine runs passes and updates on a network, on one worker of a team. It knows no tasks."""
 
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+import importlib
 
-import numpy as np
-from torch import Tensor
+from tunewell.engines.base import Engine
+from tunewell.engines.team import Team
+from tunewell.hardware.choices import Choices
+from tunewell.job.schema import Job
+from tunewell.models.network import Network
 
-from tunewell.data.examples import Example
-from tunewell.models.batch import Batch
-from tunewell.models.network import Network, Objective
-
-Result = TypeVar("Result")
+ENGINES = {"native": "Native", "fsdp2": "Fsdp2", "deepspeed": "DeepSpeed"}
 
 
-class Engine(Protocol):
-    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """Schedules a set of examples: the positions in `lengths` that go through together."""
-
-    def backward(
-        self, objective: Objective, examples: list[Example], share: float, key: tuple[int, int]
-    ) -> Tensor:
-        """Adds the gradient of `share` times the objective, and returns that value."""
-
-    def gradient_norm(self) -> float: ...
-
-    def update(self, learning_rate: float, gradient_scale: float) -> None:
-        """One optimizer step on the scaled gradients, which are then cleared."""
-
-    def infer(
-        self, work: Callable[[Network, Batch], Result], examples: list[Example]
-    ) -> Result: ...
-
-    def weights(self) -> dict[str, Tensor]:
-        """The trainable weights in fp32, by parameter name."""
-
-    def slots(self) -> dict[str, Tensor]:
-        """The optimizer's state, by `parameter name/slot`."""
-
-    def restore(self, weights: dict[str, Tensor], slots: dict[str, Tensor]) -> None: ...
+def start(network: Network, choices: Choices, job: Job, team: Team) -> Engine:
+    module = importlib.import_module(f"tunewell.engines.{choices.engine}")
+    engine: Engine = getattr(module, ENGINES[choices.engine])(network, choices, job, team)
+    return engine

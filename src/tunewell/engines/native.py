@@ -1,94 +1,76 @@
-"""The native engine: one process, on the CPU's cores or one GPU."""
+"""The native engine: every worker holds the whole model, and DDP adds gradients once a step."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from tunewell.data.examples import Example
-from tunewell.data.order import seed_of
-from tunewell.data.steps import micro_batches
-from tunewell.engines import Result, optimizers
+from tunewell.engines import optimizers
+from tunewell.engines.base import Engine, Named
+from tunewell.engines.team import Team
 from tunewell.hardware.choices import Choices
-from tunewell.job.schema import Train
-from tunewell.models.batch import Batch
+from tunewell.job.schema import Job
 from tunewell.models.network import Network, Objective
 
 
-class Native:
-    def __init__(self, network: Network, choices: Choices, settings: Train) -> None:
-        self._network, self._choices, self._settings = network, choices, settings
-        self._trained = {n: p for n, p in network.model.named_parameters() if p.requires_grad}
+class Native(Engine):
+    def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
+        super().__init__(network, choices, job, team)
+        self._trained = network.trained()
+        self.root = network
+        self._ddp = None
+        if team.size > 1:
+            # Every worker has loaded the same weights, so none need be sent.
+            self._ddp = DistributedDataParallel(
+                network,
+                init_sync=False,
+                broadcast_buffers=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+            )
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
-        return optimizers.build(self._trained.values(), self._settings)
+        return optimizers.build(self._trained.values(), self.settings)
 
-    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
-        budget = self._choices.micro_batch_tokens
-        return micro_batches(lengths, budget, padded=not self._network.packed)
+    def kept(self, tokens: list[int]) -> list[bool]:
+        """The last passes that fit. DDP starts adding up at the forward of a step's last pass."""
+        held = list(itertools.accumulate(reversed(tokens)))[::-1]
+        fits = [total <= self.choices.kept_tokens for total in held]
+        return [*fits[:-1], self._ddp is None]
 
-    def backward(
-        self, objective: Objective, examples: list[Example], share: float, key: tuple[int, int]
+    def forward(
+        self, work: Objective, examples: list[Example], key: tuple[int, int], last: bool
     ) -> Tensor:
-        if not self._network.training:
-            self._network.train()
-        # For the draws that are not keyed by example: those inside a fused kernel.
-        torch.manual_seed(seed_of(*key, examples[0].id))
-        with self._precision():
-            loss = self._network(objective, Batch(examples, self._choices.device, key)) * share
-        loss.backward()
-        return loss.detach()
+        self.root = self._ddp or self.network
+        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
+            return super().forward(work, examples, key, last)
+
+    def infer(self, work: Objective, examples: list[Example]) -> Tensor:
+        self.root = self.network
+        return super().infer(work, examples)
 
     def gradient_norm(self) -> float:
-        flat = [grad.reshape(-1) for grad in self._gradients()]
-        return torch.stack([grad @ grad for grad in flat]).sum().sqrt().item()
+        return optimizers.squared_norm(self._trained.values()).sqrt().item()
 
-    def update(self, learning_rate: float, gradient_scale: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        if self._optimizer.defaults.get("fused"):  # the kernel divides as it reads
-            divisor = torch.tensor(1 / gradient_scale, device=self._choices.device)
-            vars(self._optimizer)["grad_scale"] = None if gradient_scale == 1 else divisor
-        elif gradient_scale != 1:
-            torch._foreach_mul_(self._gradients(), gradient_scale)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+    def update(self, learning_rate: float) -> float:
+        norm = self.gradient_norm()
+        optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip)
+        return norm
 
-    def infer(self, work: Callable[[Network, Batch], Result], examples: list[Example]) -> Result:
-        if self._network.training:
-            self._network.eval()
-        with torch.no_grad(), self._precision():
-            result: Result = self._network(work, Batch(examples, self._choices.device))
-        return result
+    def weights(self) -> Named:
+        return ((name, weight.detach()) for name, weight in self._trained.items())
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self._trained.items()}
+    def slots(self) -> Named:
+        return optimizers.slots(self._optimizer, self._trained)
 
-    def slots(self) -> dict[str, Tensor]:
-        return {
-            f"{name}/{slot}": torch.as_tensor(value)
-            for name, weight in self._trained.items()
-            for slot, value in self._optimizer.state.get(weight, {}).items()
-        }
-
-    def restore(self, weights: dict[str, Tensor], slots: dict[str, Tensor]) -> None:
-        with torch.no_grad():
-            for name, weight in self._trained.items():
-                weight.copy_(weights[name])
-        self._optimizer.state.clear()
-        for key, value in slots.items():
-            name, _, slot = key.rpartition("/")
-            weight = self._trained[name]
-            # Adafactor counts its steps in a plain integer.
-            kept = value.to(weight.device, copy=True) if value.is_floating_point() else value.item()
-            self._optimizer.state[weight][slot] = kept
-
-    def _gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self._trained.values() if weight.grad is not None]
-
-    def _precision(self) -> torch.autocast:
-        low = self._choices.precision != "fp32"
-        return torch.autocast(self._choices.device, torch.bfloat16, enabled=low)
+    @torch.no_grad()
+    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
+        for name, weight in self._trained.items():
+            weight.copy_(weights[name])
+        optimizers.restore(self._optimizer, self._trained, slots.items())

@@ -30,6 +30,9 @@ class Choices:
     micro_batch_tokens: int
     recompute: bool
     back_ends: products.BackEnds
+    kept_tokens: int = 0  # whose activations a coupled task may hold, and so need not replay
+    workers: int = 1  # on all nodes together
+    engine: str = "native"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,15 +91,18 @@ def choose(
     settled = {
         k: v if getattr(compute, k) == "auto" else getattr(compute, k) for k, v in automatic.items()
     }
+    width = 2 if settled["precision"] == "bf16" else 4
+    fixed = size.weights * (16 if every_weight else width)
+    per_token = ACTIVATION_WIDTHS * size.hidden * size.layers * width
     if settled["recompute"] is None:
-        width = 2 if settled["precision"] == "bf16" else 4
-        fixed = size.weights * (16 if every_weight else width)
-        per_token = ACTIVATION_WIDTHS * size.hidden * size.layers * width
-        settled["recompute"] = (
-            fixed + per_token * max(longest, settled["micro_batch_tokens"]) > 0.8 * memory
-        )
-    choices = Choices(device=device, threads=threads, back_ends=back_ends, **settled)
+        tokens = max(longest, settled["micro_batch_tokens"])
+        settled["recompute"] = fixed + per_token * tokens > 0.8 * memory
+    # Whoever sets the micro-batch means to bound the memory.
+    kept = max(0, memory - fixed) // 4 // per_token if compute.micro_batch_tokens == "auto" else 0
+    choices = Choices(
+        device=device, threads=threads, back_ends=back_ends, kept_tokens=kept, **settled
+    )
     for key, value in asdict(choices).items():
-        if earlier and earlier[key] != value and key != "back_ends":
+        if earlier and earlier.get(key, value) != value and key not in ("back_ends", "kept_tokens"):
             say(f"The run's {key} changes from {earlier[key]} to {value}.")
     return choices

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import re
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -28,6 +29,12 @@ def usable_memory() -> int:
     files.append(CGROUP / "memory/memory.limit_in_bytes")
     limits = [limit for file in files for limit in _numbers(file)]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def free_memory() -> int:
+    """Bytes that this process could still take."""
+    found = re.search(r"MemAvailable:\s*(\d+)", _read(Path("/proc/meminfo")))
+    return min(usable_memory(), 1024 * int(found[1])) if found else usable_memory()
 
 
 def processor() -> str:

@@ -1,1 +1,1 @@
-"""`eval` and `predict`: a finished run or any model, on new rows."""
+"""`eval`, `predict` and `chat`: a finished run or any model, on new rows."""

@@ -1,7 +1,11 @@
 """Greedy answers from a language model, a few prompts at a time."""
 
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
 
 import torch
 import transformers
@@ -9,6 +13,7 @@ import transformers
 from tunewell.hardware.choices import Choices
 from tunewell.models import loading
 from tunewell.models.blueprint import Blueprint, quiet_libraries
+from tunewell.models.generation import greedy
 
 PROMPTS_AT_ONCE = 8
 
@@ -41,24 +46,39 @@ class Writer:
         if group:
             yield from self._generate(group)
 
-    def _generate(self, prompts: list[list[int]]) -> list[str]:
-        side = "right" if self._two_sided else "left"
-        with quiet_libraries(), torch.no_grad():
-            inputs = self._tokenizer.pad(
-                {"input_ids": prompts}, padding_side=side, return_tensors="pt"
+    def _generate(self, prompts: list[list[int]], **options: Any) -> list[str]:
+        room = self.limit - (1 if self._two_sided else max(map(len, prompts)))
+        with quiet_libraries():
+            answers = greedy(
+                self._model, prompts, self._stop_ids, min(self._max_new_tokens, room), **options
             )
-            start = 1 if self._two_sided else inputs["input_ids"].shape[1]
-            written = self._model.generate(
-                **inputs.to(self._model.device),
-                do_sample=False,
-                num_beams=1,
-                use_cache=True,
-                max_new_tokens=min(self._max_new_tokens, self.limit - start),
-                eos_token_id=self._stop_ids,
-                pad_token_id=self._tokenizer.pad_token_id,
-            )
-        texts = []
-        for ids in written[:, start:].tolist():
-            end = next((i for i, token in enumerate(ids) if token in self._stop_ids), len(ids))
-            texts.append(self._tokenizer.decode(ids[:end], skip_special_tokens=True).strip(" "))
-        return texts
+        return [self._text(ids).rstrip(" ") for ids in answers]
+
+    def _text(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True)).lstrip(" ")
+
+    def streamed(self, prompt: list[int]) -> Generator[str, None, None]:
+        """One answer, as it is written. Closing the generator stops the model."""
+        tokens: SimpleQueue[int | None] = SimpleQueue()
+        closed = threading.Event()
+
+        def watch(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            tokens.put(int(ids[0, -1]))
+            return torch.tensor([closed.is_set()], device=ids.device)
+
+        with ThreadPoolExecutor(1) as thread:
+            writing = thread.submit(self._generate, [prompt], stopping_criteria=[watch])
+            writing.add_done_callback(lambda _: tokens.put(None))
+            ids, shown = [], ""
+            try:
+                while (token := tokens.get()) is not None and token not in self._stop_ids:
+                    ids.append(token)
+                    # A character's bytes may be spread over several tokens.
+                    text = self._text(ids).rstrip("\ufffd ")
+                    if text.startswith(shown) and text != shown:
+                        yield text[len(shown) :]
+                        shown = text
+                if rest := writing.result()[0][len(shown) :]:
+                    yield rest
+            finally:
+                closed.set()

@@ -1,37 +1,70 @@
 """A request's model, tokenizer and task, ready to run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tunewell.data.examples import Example
+from tunewell.data.targets import Targets
 from tunewell.engines.native import Native
+from tunewell.engines.team import Team
+from tunewell.errors import Refused
 from tunewell.hardware.choices import Choices, choose
-from tunewell.inference.request import Request
+from tunewell.inference.request import Purpose, Request
+from tunewell.job.schema import WRITING
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
 from tunewell.models.blueprint import Blueprint
 from tunewell.prepare.examples import task_for
+from tunewell.tasks.classify import Classify
 from tunewell.tasks.protocol import Task
 
 
 class Loaded:
-    def __init__(self, request: Request, *, answered: bool) -> None:
+    def __init__(self, request: Request, purpose: Purpose, side: str | None = None) -> None:
         self.job = job = request.job
-        self.blueprint = Blueprint(request.model, job.task, job.trust_remote_code)
-        self.roles = request.roles(self.blueprint.task, answered=answered)
-        self.task: Task = task_for(self.blueprint, job.data, self.roles)
-        self.choices: Choices = choose(job.compute, self.blueprint.size, 0, False)
-        config = self.blueprint.config
-        self.labels: list[str] = []
-        if self.blueprint.task == "classify":
-            self.labels = [str(config.id2label[index]) for index in range(config.num_labels)]
-
-    def engine(self, sample: list[Example]) -> Native:
-        def load(dtype: torch.dtype) -> Any:
-            return loading.for_inference(self.blueprint, dtype)
-
-        network, choices = assemble(
-            self.blueprint, load, self.choices, self.task.loss, sample, training=False
+        answers = job.task == "dpo" and purpose != "eval"  # it is then a language model like any
+        self.blueprint = Blueprint(
+            request.model, "sft" if answers else job.task, job.trust_remote_code
         )
-        return Native(network, choices, self.job.train)
+        name = self.blueprint.task
+        if purpose == "chat" and name not in WRITING:
+            raise Refused(
+                f"{request.model.name} is a model for {name}, which doesn't write. Use predict."
+            )
+        if side and name != "embed":
+            raise Refused(
+                f"--side is for embeddings, and this is a model for {name}. Leave it out."
+            )
+        if purpose != "eval":
+            job.eval.samples = None
+        if name == "embed" and purpose == "predict":
+            own = self.blueprint.sentences.prefixes()
+            given = job.data.query_prefix, job.data.passage_prefix
+            prefixes = {o if g is None else g for o, g in zip(own, given, strict=True)}
+            self.roles = request.side_roles(side, matters=len(prefixes) > 1)
+        else:
+            self.roles = request.roles(name, purpose)
+        self.task: Task = task_for(self.blueprint, job, self.roles)
+        self.choices: Choices = choose(job.compute, self.blueprint.size, 0, False)
+        if isinstance(self.task, Classify):
+            config = self.blueprint.config
+            kinds = {problem: kind for kind, problem in loading.PROBLEMS.items()}
+            kind = kinds.get(config.problem_type, "number" if config.num_labels == 1 else "single")
+            names = [str(config.id2label[index]) for index in range(config.num_labels)]
+            self.task.targets = Targets(kind, names)
+
+    def engine(
+        self, sample: list[Example], load: Callable[[torch.dtype], Any] | None = None
+    ) -> Native:
+        """For the request's model, or for another of its architecture that `load` gives."""
+        network, choices = assemble(
+            self.blueprint,
+            load or (lambda dtype: loading.for_inference(self.blueprint, dtype)),
+            self.choices,
+            self.task.probe,
+            sample,
+            training=False,
+        )
+        return Native(network, choices, self.job, Team())

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from tunewell import loop
 from tunewell.data import cache, columns
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
@@ -20,6 +22,7 @@ from tunewell.inference.request import Request
 from tunewell.models.blueprint import quiet_libraries
 from tunewell.models.network import Network
 from tunewell.progress import Bar, warn
+from tunewell.tasks.classify import Classify
 from tunewell.tasks.protocol import parse_rows
 from tunewell.tasks.sft import Sft
 
@@ -27,16 +30,16 @@ Answers = Iterator[dict[str, Any] | BadRow]
 
 
 def predict(
-    request: Request, keep: list[str], top_k: int | None, max_new_tokens: int
+    request: Request, keep: list[str], top_k: int | None, max_new_tokens: int, side: str | None
 ) -> Iterator[dict[str, Any]]:
     """Streams one result for each row, in order. A skipped row's result is its `error`."""
     columns.require(request.sample, {"--keep": keep})
     with quiet_libraries():
-        loaded = Loaded(request, answered=False)
+        loaded = Loaded(request, "predict", side)
         answer = (
             _Writing(loaded, max_new_tokens)
             if isinstance(loaded.task, Sft)
-            else _Labelling(loaded, top_k)
+            else _Reading(loaded, top_k)
         )
     # A bar would draw over results that go to the same terminal.
     with Bar("Predicting", 1, drawn=not sys.stdout.isatty()) as bar:
@@ -61,13 +64,16 @@ def _plain(cell: Any) -> Any:
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-class _Labelling:
+class _Reading:
+    """For a classifier or an embedder."""
+
     def __init__(self, loaded: Loaded, top_k: int | None) -> None:
         self._loaded, self._top_k = loaded, top_k
         self._engine: Native | None = None
 
     def __call__(self, chunk: Chunk) -> Answers:
-        encoded = self._loaded.task.encode(chunk)
+        task = self._loaded.task
+        encoded = task.encode(chunk)
         if cut := int(encoded.cut.sum()):
             warn(f"{chunk.file}: texts cut to {self._loaded.job.data.max_length} tokens: {cut:,}.")
         ends = [0, *np.cumsum(encoded.lengths).tolist()]
@@ -75,25 +81,31 @@ class _Labelling:
             Example(index, encoded.tokens[start:end], encoded.marks[start:end])
             for index, (start, end) in enumerate(itertools.pairwise(ends))
         ]
-        if examples and self._engine is None:
+        outputs: Iterator[Tensor] = iter(())
+        if examples:
             with quiet_libraries():
-                self._engine = self._loaded.engine(examples)
-        chances = torch.empty(len(examples), len(self._loaded.labels))
-        if self._engine:
-            for part in self._engine.passes(encoded.lengths):
-                logits = self._engine.infer(Network.class_logits, [examples[i] for i in part])
-                chances[part] = logits.softmax(-1).cpu()
-        best = chances.topk(min(self._top_k or 1, chances.shape[1]))
-        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+                self._engine = self._engine or self._loaded.engine(examples)
+            work = Network.class_logits if isinstance(task, Classify) else Network.embeddings
+            outputs = iter(torch.from_numpy(loop.sweep(self._engine, work, examples, None)))
         for position in range(len(chunk)):
-            yield encoded.faults.get(position) or self._result(*next(ranked))
+            yield encoded.faults.get(position) or self._result(next(outputs))
 
-    def _result(self, classes: list[int], chances: list[float]) -> dict[str, Any]:
+    def _result(self, output: Tensor) -> dict[str, Any]:
+        task = self._loaded.task
+        if not isinstance(task, Classify):
+            return {"embedding": output.double().round(decimals=8).tolist()}
+        if task.targets.kind == "number":
+            return {"value": float(f"{output[0]:.7g}")}
+        single, names = task.targets.kind == "single", task.targets.names
+        chances = output.softmax(-1) if single else output.sigmoid()
+        given = 1 if single else int((chances >= task.threshold).sum())
+        best = chances.topk(min(max(self._top_k or 0, given), len(names)))
         top = [
-            {"label": self._loaded.labels[index], "confidence": round(chance, 6)}
-            for index, chance in zip(classes, chances, strict=True)
+            {"label": names[index], "confidence": round(chance, 6)}
+            for index, chance in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
-        return top[0] | ({"top": top} if self._top_k else {})
+        result = top[0] if single else {"labels": [found["label"] for found in top[:given]]}
+        return result | ({"top": top[: self._top_k]} if self._top_k else {})
 
 
 class _Writing:

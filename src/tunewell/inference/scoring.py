@@ -1,30 +1,73 @@
 """A trained model's metrics on a file."""
 
+import gc
 from pathlib import Path
+from typing import Any
 
-from tunewell import loop
-from tunewell.data import labels, survey
+import numpy as np
+
+from tunewell import baseline, loop
+from tunewell.data import labels, survey, targets
+from tunewell.data.cache import Cache
+from tunewell.data.examples import Examples
+from tunewell.data.sources import Rows
 from tunewell.errors import Refused
 from tunewell.inference.loaded import Loaded
 from tunewell.inference.request import Request
+from tunewell.models import loading
 from tunewell.models.blueprint import quiet_libraries
-from tunewell.prepare.examples import Skipped, tokenized, usable
+from tunewell.models.fast import check
+from tunewell.prepare.examples import Skipped, corpus, tokenized, usable, without_data
 from tunewell.progress import warn
+from tunewell.tasks.classify import Classify
+from tunewell.tasks.dpo import Dpo
+from tunewell.tasks.embed import Embed
 
 
-def evaluate(request: Request) -> dict[str, float]:
+def evaluate(request: Request, details: bool) -> dict[str, Any]:
     with quiet_libraries():
-        loaded, data, rows = Loaded(request, answered=True), request.job.data, request.rows
+        loaded, data, rows = Loaded(request, "eval"), request.job.data, request.rows
         filled = tokenized(rows, rows.fingerprint(), loaded.blueprint, loaded.task, data)
-        given = labels.from_file(Path(data.labels)) if isinstance(data.labels, str) else data.labels
-        if given and labels.names_of(given) != loaded.labels:
-            raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
-        naming = given or labels.for_cells(loaded.labels, filled.label_texts)
         skipped: Skipped = []
-        examples = usable(filled, rows.title, naming, data, skipped)
+        examples = usable(filled, rows.title, _targets(loaded, filled), data, skipped)
+        if isinstance(loaded.task, Embed) and data.corpus:
+            passages = Rows(data.corpus, "corpus")
+            loaded.task.corpus = corpus(passages, loaded.blueprint, loaded.job, skipped)
         cut = int(examples.column("cut").sum())
         for warning in survey.losses(skipped, cut, data.max_length or 0):
             warn(warning)
-        engine = loaded.engine(examples.take(range(min(3, len(examples)))))
-        scores = loop.evaluate(engine, loaded.task, examples)
-    return scores | {"rows": len(examples), "skipped": len(skipped)}
+        if isinstance(loaded.task, Dpo):
+            examples.labels = _reference(request, loaded, loaded.task, examples)
+            gc.collect()  # the reference leaves before the model comes
+        engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))))
+        found = loop.evaluate(engine, loaded.task, examples)
+    return (
+        found.scores
+        | {"rows": len(examples), "skipped": len(skipped)}
+        | (found.details if details else {})
+    )
+
+
+def _targets(loaded: Loaded, filled: Cache) -> targets.Targets:
+    if not isinstance(loaded.task, Classify):
+        return targets.Targets("number" if "score" in loaded.roles else "none")
+    own, given = loaded.task.targets, loaded.job.data.labels
+    given = labels.from_file(Path(given)) if isinstance(given, str) else given
+    if given and labels.names_of(given) != own.names:
+        raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
+    return targets.settle(own.kind, filled.label_texts, given or own.names)
+
+
+def _reference(request: Request, loaded: Loaded, task: Dpo, examples: Examples) -> np.ndarray:
+    """The scores of the model that the run started from."""
+    if request.trained is None or request.trained.task != "dpo":
+        raise Refused("Preferences are scored against a dpo run's own reference. Name such a run.")
+    job = request.trained.model_copy(deep=True)
+    blueprint, _ = without_data(job)
+    job.lora = job.lora if blueprint.source.base else None  # a new adapter changes nothing yet
+
+    def load(dtype: Any) -> Any:
+        return loading.for_training(blueprint, dtype, job=job, targets=targets.Targets()).eval()
+
+    engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))), load)
+    return baseline.reference(engine, task, examples, np.arange(len(examples)))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from tunewell.errors import Refused, nearest, quoted
 from tunewell.job import text
-from tunewell.job.schema import SPLITS, Job, Source
+from tunewell.job.schema import SOURCES, Job, Source
 from tunewell.job.values import Bare
 
 TEMPLATES = ("auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain")
@@ -108,7 +108,7 @@ def _anchored(layer: Tree, base: Path) -> Tree:
     data = layer.get("data")
     if not isinstance(data, dict):
         return layer
-    for split in SPLITS:
+    for split in SOURCES:
         if data.get(split) is not None and not isinstance(data[split], Source):
             source = data[split] if isinstance(data[split], dict) else {"path": data[split]}
             if source.get("path") is not None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 
 from tunewell.job.values import (
     Amount,
+    ClassWeights,
     CountOrAuto,
     EvalInterval,
     FlagOrAuto,
@@ -17,7 +18,10 @@ from tunewell.job.values import (
 )
 
 VERSION = 1
-SPLITS = ("train", "eval", "test")
+TaskName = Literal["classify", "sft", "embed", "dpo"]
+LabelType = Literal["single", "multiple", "number"]
+WRITING = ("sft", "dpo")  # the tasks of a language model
+SOURCES = ("train", "eval", "test", "corpus")
 
 
 class Section(BaseModel):
@@ -77,6 +81,13 @@ class Columns(Section):
     messages: Names | None = None
     tools: Names | None = None
     input_ids: Names | None = None
+    anchor: Names | None = None
+    positive: Names | None = None
+    negative: Names | None = None
+    """Several columns are several negatives, and are not joined."""
+    score: Names | None = None
+    chosen: Names | None = None
+    rejected: Names | None = None
 
     def roles(self) -> dict[str, list[str]]:
         return {role: names for role, names in self if names}
@@ -91,11 +102,19 @@ class Data(Section):
     """Training rows set aside when there is no `eval`: a share or a number. 0 evaluates nothing."""
     test: AnySource | None = None
     """Rows scored once, at the end."""
+    corpus: AnySource | None = None
+    """For embed: further passages among which the evaluation's queries search."""
     group_by: str | None = None
     """Rows that share this column stay on one side of a holdout."""
     columns: Columns = Field(default_factory=Columns)
     labels: Labels | None = None
     """Names for integer labels: a list, a name-to-number mapping, or a file."""
+    label_type: LabelType | None = None
+    """What a label cell holds. Absent: guessed from the training rows."""
+    query_prefix: str | None = None
+    """For embed: the text put before each anchor. Absent: the model's own."""
+    passage_prefix: str | None = None
+    """For embed: the text put before each positive and negative. Absent: the model's own."""
     template: str = "auto"
     """auto, llama2, alpaca, chatml, instruction-answer, plain, or a Jinja file."""
     template_args: dict[str, Scalar] = Field(default_factory=dict)
@@ -112,7 +131,7 @@ class Data(Section):
     """What happens to a row that can't be used. Skipped rows are listed in the run folder."""
 
     def sources(self) -> dict[str, Source]:
-        return {split: source for split in SPLITS if (source := getattr(self, split))}
+        return {split: source for split in SOURCES if (source := getattr(self, split))}
 
 
 class Lora(Section):
@@ -144,6 +163,10 @@ class Train(Section):
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
+    class_weights: ClassWeights | None = None
+    """For classify: balanced, or a weight for each label that is not to weigh 1."""
+    beta: float | None = Field(None, gt=0)
+    """For dpo: how firmly the model is held to its reference. 0.1 unless set."""
     seed: int = Field(0, ge=0, lt=2**63)
 
 
@@ -151,9 +174,13 @@ class Eval(Section):
     every: EvalInterval = "epoch"
     """Steps between evaluations, or epoch. The last step is always evaluated."""
     metric: str | None = None
-    """What picks the best model: accuracy, macro_f1, loss or perplexity."""
+    """Which of the task's metrics picks the best model. Absent: its first."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
+    threshold: float | None = Field(None, gt=0, lt=1)
+    """With several labels a row: the confidence from which a label is given. 0.5 unless set."""
+    samples: int | None = Field(None, ge=1)
+    """For sft: also answer this many rows, for exact_match and evaluation.json."""
 
 
 class Save(Section):
@@ -191,7 +218,7 @@ class Job(Section):
     name: str | None = None
     """The run's folder is OUTPUT/NAME. Absent: a fresh numbered name."""
     output: str = "runs"
-    task: Literal["classify", "sft"] | None = None
+    task: TaskName | None = None
     """Guessed where the columns leave no doubt."""
     model: str = Field(min_length=1)
     """A Hub id, a model's folder, or an earlier run's folder."""

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
@@ -110,6 +111,24 @@ Labels = Annotated[
     list[str] | dict[str, int] | str,
     PlainValidator(_labels),
     WithJsonSchema({"type": ["array", "object", "string"]}),
+    _AS_IS,
+]
+
+
+def _class_weights(value: Any) -> str | dict[str, float]:
+    if value == "balanced":
+        return str(value)
+    with suppress(AttributeError, TypeError, ValueError):
+        weights = {str(name): float(weight) for name, weight in value.items()}
+        if all(0 < weight < math.inf for weight in weights.values()):
+            return weights
+    raise ValueError("give balanced, or weights above 0 by label, as in {spam: 3}")
+
+
+ClassWeights = Annotated[
+    str | dict[str, float],
+    PlainValidator(_class_weights),
+    WithJsonSchema({"anyOf": [{"const": "balanced"}, {"type": "object"}]}),
     _AS_IS,
 ]
 

@@ -75,6 +75,8 @@ def _inherited(lora: Lora, blueprint: Blueprint) -> Lora:
 def _task_type(blueprint: Blueprint) -> str:
     if blueprint.task == "classify":
         return "SEQ_CLS"
+    if blueprint.task == "embed":
+        return "FEATURE_EXTRACTION"
     return "SEQ_2_SEQ_LM" if blueprint.config.is_encoder_decoder else "CAUSAL_LM"
 
 
@@ -82,7 +84,8 @@ def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) 
     """`new` names the weights that the base model lacks, which train and are saved in full."""
     import peft
 
-    whole = {name.rpartition(".")[0] for name in new if "pooler" in name}
+    embeds = blueprint.task == "embed"  # which never use the pooler
+    whole = {name.rpartition(".")[0] for name in new if "pooler" in name and not embeds}
     if blueprint.task == "classify":
         heads = [(n, m) for n, m in model.named_children() if m is not model.base_model]
         whole = {name for name in whole if name.startswith(f"{model.base_model_prefix}.")}

@@ -11,7 +11,7 @@ from tunewell.data.examples import Example
 from tunewell.errors import first_line
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Lora
-from tunewell.models import adapters, fast
+from tunewell.models import adapters, fast, sentences
 from tunewell.models.batch import Batch
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.fast import check
@@ -38,7 +38,8 @@ def assemble(
 
     def network_of(model: Any) -> Network:
         typed = "token_type_ids" in blueprint.tokenizer.model_input_names
-        return Network(model.to(choices.device), blueprint.task, choices.back_ends, typed)
+        head = sentences.Head(blueprint.sentences) if blueprint.task == "embed" else None
+        return Network(model, blueprint.task, choices.back_ends, typed, head).to(choices.device)
 
     model = load(choices.dtype if large and frozen else torch.float32)
     network = network_of(model if training else model.requires_grad_(False))
@@ -54,6 +55,11 @@ def assemble(
     if choices.recompute and not network.core.supports_gradient_checkpointing:
         warn("This model can't recompute activations, so it keeps them.")
         choices = replace(choices, recompute=False)
+
+    if blueprint.task == "dpo":  # dropout would set the model apart from its reference
+        for module in network.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
 
     # Frozen matrices are stored in the compute precision, or autocast would convert them each pass
     for weight in network.parameters():

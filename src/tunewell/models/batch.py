@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunewell.data.examples import Example
+from tunewell.data.examples import Example, segments_of
 
 
 @dataclass
@@ -18,8 +18,13 @@ class Batch:
     key: tuple[int, int] = (0, 0)  # the seed and the step, which fix the dropout masks
 
     @cached_property
+    def segments(self) -> list[Example]:
+        """What the model reads apart. Every tensor below but `labels` is laid out by these."""
+        return segments_of(self.examples)
+
+    @cached_property
     def lengths(self) -> list[int]:
-        return [len(example) for example in self.examples]
+        return [len(segment) for segment in self.segments]
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
@@ -44,17 +49,24 @@ class Batch:
         return self._tensor(np.cumsum([0, *self.lengths[:-1]]))
 
     @cached_property
+    def owners(self) -> Tensor:
+        """[tokens]: the segment that each belongs to."""
+        return self._tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
+
+    @cached_property
     def labels(self) -> Tensor:
-        return self._tensor(np.array([example.label for example in self.examples]))
+        values = np.array([example.label for example in self.examples])
+        kind = np.int64 if values.dtype.kind == "i" else np.float32
+        return torch.from_numpy(values.astype(kind)).to(self.device)
 
     @cached_property
     def real(self) -> Tensor:
-        """[examples, longest]: true where the padded layout holds a token."""
+        """[segments, longest]: true where the padded layout holds a token."""
         lengths = self._tensor(np.array(self.lengths))
         return torch.arange(max(self.lengths), device=self.device) < lengths[:, None]
 
     def padded(self, packed: Tensor, filler: int = 0) -> Tensor:
-        """[tokens, ...] to [examples, longest, ...]."""
+        """[tokens, ...] to [segments, longest, ...]."""
         spread = packed.new_full((*self.real.shape, *packed.shape[1:]), filler)
         return spread.index_put((self.real,), packed)
 

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ import xxhash
 from tunewell.data.tokenized import Vocabulary
 from tunewell.errors import Refused, first_line
 from tunewell.hardware.choices import Size
+from tunewell.job.schema import WRITING
+from tunewell.models import sentences
+from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
@@ -46,8 +50,7 @@ class Blueprint:
             )
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
             raise Refused(f"model: {source.name} has no tokenizer. Save the tokenizer beside it.")
-        classifies = any("SequenceClass" in name for name in self.config.architectures or ())
-        self.task = task or ("classify" if classifies else "sft")
+        self.task = task or self._own_task()
         self.auto_class = self._auto_class()
         with self.refusing(f"used for {self.task}"), torch.device("meta"):
             self.skeleton = self.auto_class.from_config(
@@ -59,10 +62,11 @@ class Blueprint:
         self.added_ids: list[int] = []
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
-        if self.task == "sft" and self.tokenizer.eos_token is None:
+        if self.task in WRITING and self.tokenizer.eos_token is None:
             raise Refused(
                 f"model: the tokenizer of {source.name} has no end token, so it could not learn to "
-                "stop. For task sft choose a language model, such as HuggingFaceTB/SmolLM2-135M."
+                f"stop. For {self.task} choose a language model, such as "
+                "HuggingFaceTB/SmolLM2-135M."
             )
 
     @contextmanager
@@ -78,7 +82,21 @@ class Blueprint:
                 f"model: {self.source.name} can't be {verb} ({first_line(error)}). {fix}."
             ) from None
 
+    def _own_task(self) -> str:
+        if any("SequenceClass" in name for name in self.config.architectures or ()):
+            return "classify"
+        return "embed" if sentences.is_embedder(self.source) else "sft"
+
+    @cached_property
+    def sentences(self) -> Layout:
+        with self.refusing("read"):
+            return sentences.read(self.source, self.config, self.tokenizer)
+
     def _auto_class(self) -> Any:
+        if self.task == "embed":
+            if "t5" in self.config.model_type:
+                return transformers.AutoModelForTextEncoding
+            return transformers.AutoModel
         if self.task == "classify":
             return transformers.AutoModelForSequenceClassification
         if self.config.is_encoder_decoder:
@@ -86,7 +104,7 @@ class Blueprint:
         masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if masked and not getattr(self.config, "is_decoder", False):
             raise Refused(
-                f"model: {self.source.name} is an encoder, which can't write text. For task sft "
+                f"model: {self.source.name} is an encoder, which can't write text. For {self.task} "
                 "choose a language model, such as HuggingFaceTB/SmolLM2-135M; to classify, "
                 "name the label in data.columns."
             )

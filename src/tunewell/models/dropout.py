@@ -1,4 +1,4 @@
-"""Dropout whose mask is keyed by (seed, step, example, call site).
+"""Dropout whose mask is keyed by (seed, step, example, segment, call site).
 
 An example then gets the same mask in whichever pass it is scheduled. Sixteen random bits for each
 value also cost far less on a CPU than torch's own draw.
@@ -22,13 +22,13 @@ class Masks:
 
     def __init__(self, flight: Flight, module: str, rate: float) -> None:
         self._key = f"{flight.batch.key} {flight.site(module)}"
-        self._ids = [example.id for example in flight.batch.examples]
+        self._ids = [f"{s.id}.{s.segment}" if s.segment else s.id for s in flight.batch.segments]
         self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
         self._bits = np.random.PCG64(0)
         self.scale = _LEVELS / (_LEVELS - self._threshold)
 
     def draw(self, out: np.ndarray, row: int | None) -> None:
-        """Fills `out` with the mask of the batch's example `row`, or one that all share."""
+        """Fills `out` with the mask of the batch's segment `row`, or one that all share."""
         key = f"{self._key} {None if row is None else self._ids[row]}"
         state = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=16).digest(), "little")
         self._bits.state = {

@@ -5,48 +5,68 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from tunewell.data.order import seed_of
+from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed
-from tunewell.job.schema import Lora
-from tunewell.models import adapters
+from tunewell.job.schema import Job
+from tunewell.models import adapters, hollow
 from tunewell.models.blueprint import Blueprint
+from tunewell.models.merging import Merged
+from tunewell.models.stored import Stored
 from tunewell.progress import say, warn
+
+PROBLEMS = {
+    "single": "single_label_classification",
+    "multiple": "multi_label_classification",
+    "number": "regression",
+}
 
 
 def for_training(
-    blueprint: Blueprint,
-    dtype: torch.dtype,
-    *,
-    labels: list[str],
-    lora: Lora | None,
-    dropout: float | None,
-    seed: int,
+    blueprint: Blueprint, dtype: torch.dtype, *, job: Job, targets: Targets, lazily: bool = False
 ) -> Any:
-    model, new = _pretrained(blueprint, dtype, dropout)
+    """`lazily`: the matrices of the repeated layers stay hollow, for a sharded engine to fill."""
+    lora, seed = job.lora, job.train.seed
+    config = _config(blueprint, 0.0 if job.task == "dpo" else job.train.dropout)
+    folded_in = lazily and blueprint.source.base is not None and lora is None
+    model, new = (
+        _hollow(blueprint, dtype, config, folded_in) if lazily else _whole(blueprint, dtype, config)
+    )
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
             _draw(weight, spread, seed, name)
-    if blueprint.source.base:
+    if blueprint.source.base and not folded_in:
         model = adapters.attach(model, blueprint)
         if lora is None:
             model = adapters.merged(model)
     _grow_vocabulary(model, blueprint, seed)
     if blueprint.task == "classify":
         trained_head = bool(blueprint.source.base) or _head_names(model)[-1] + ".weight" not in new
-        _relabel(model, labels, trained_head, spread, seed)
+        _relabel(model, targets.names, trained_head, spread, seed)
+        _set_problem(model.config, targets.kind)
     if lora and not blueprint.source.base:
         model = adapters.add(model, blueprint, lora, new, seed)
+    if blueprint.task == "embed" and (pooler := getattr(model, "pooler", None)) is not None:
+        pooler.requires_grad_(False)  # no embedding passes through it
     return model
 
 
+def _set_problem(config: Any, kind: str) -> None:
+    config.problem_type = PROBLEMS[kind]
+    if kind == "number":  # or CrossEncoder would put a sigmoid on the score
+        vars(config).pop("sbert_ce_default_activation_function", None)
+        config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
+
+
 def for_inference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
-    model, new = _pretrained(blueprint, dtype, None)
+    model, new = _whole(blueprint, dtype, _config(blueprint, None))
     if blueprint.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
         return adapters.attach(model, blueprint).eval()
-    if new:
+    if new := {name for name in new if blueprint.task != "embed" or "pooler" not in name}:
         raise Refused(
             f"{blueprint.source.name} has no trained weights for {listed(sorted(new), 3)}. "
             "Train it first, or name a finished run."
@@ -66,10 +86,7 @@ def with_own_stops(stop_ids: list[int], generation: Any) -> list[int]:
     return list(dict.fromkeys([*stop_ids, *own]))
 
 
-def _pretrained(
-    blueprint: Blueprint, dtype: torch.dtype, dropout: float | None
-) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that its files lack."""
+def _config(blueprint: Blueprint, dropout: float | None) -> Any:
     config = copy.deepcopy(blueprint.config)
     if dropout is not None:
         for section in {id(c): c for c in (config, config.get_text_config())}.values():
@@ -78,6 +95,13 @@ def _pretrained(
                     type(value) in (int, float)
                 ):
                     setattr(section, key, dropout)
+    if blueprint.task == "classify":  # a decoder's head finds a text's end by the pad id
+        config.get_text_config().pad_token_id = blueprint.tokenizer.pad_token_id
+    return config
+
+
+def _whole(blueprint: Blueprint, dtype: torch.dtype, config: Any) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that its files lack."""
     folder = blueprint.source.root.weights()
     with blueprint.refusing("loaded"):
         model, report = blueprint.auto_class.from_pretrained(
@@ -91,11 +115,38 @@ def _pretrained(
             ignore_mismatched_sizes=bool(blueprint.source.base),
             output_loading_info=True,
         )
+    return _named(model, blueprint, set(report["missing_keys"]))
+
+
+def _hollow(
+    blueprint: Blueprint, dtype: torch.dtype, config: Any, folded_in: bool
+) -> tuple[Any, set[str]]:
+    """`folded_in`: with the source's adapter merged into each weight as it is read."""
+    folder = blueprint.source.root.weights()
+    with blueprint.refusing("loaded"):
+        merged = Merged(blueprint.source, blueprint.trust_remote_code) if folded_in else None
+        if merged:
+            config.get_text_config().vocab_size = merged.config.get_text_config().vocab_size
+        model = hollow.build(
+            lambda: blueprint.auto_class.from_config(
+                config,
+                dtype=dtype,
+                attn_implementation=plain_attention(config),
+                trust_remote_code=blueprint.trust_remote_code,
+            )
+        )
+        files = Stored(folder, model)
+        layers = tuple(f"{name}." for name in hollow.layers_of(model))
+        new = hollow.bind(model, merged or files, lambda name: not name.startswith(layers))
+        if model.can_generate() and (folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+    return _named(model, blueprint, new)
+
+
+def _named(model: Any, blueprint: Blueprint, new: set[str]) -> tuple[Any, set[str]]:
     model.name_or_path = model.config.name_or_path = blueprint.source.root.name
-    if blueprint.task == "classify":  # a decoder's head finds a text's end by the pad id
-        model.config.get_text_config().pad_token_id = blueprint.tokenizer.pad_token_id
-    new = set(report["missing_keys"])
-    inside = [n for n in new if n.startswith(f"{model.base_model_prefix}.") and "pooler" not in n]
+    body = "" if model.base_model is model else f"{model.base_model_prefix}."
+    inside = [name for name in new if name.startswith(body) and "pooler" not in name]
     if inside:
         warn(f"{blueprint.source.name} lacks weights, which start at random: {listed(inside, 3)}.")
     return model, new
@@ -162,4 +213,3 @@ def _relabel(model: Any, labels: list[str], trained: bool, spread: float, seed: 
     core.num_labels = len(labels)
     core.config.id2label = dict(enumerate(labels))
     core.config.label2id = {label: index for index, label in enumerate(labels)}
-    core.config.problem_type = "single_label_classification"

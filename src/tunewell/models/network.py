@@ -16,18 +16,27 @@ from tunewell.models.batch import Batch
 from tunewell.models.blueprint import first_position
 from tunewell.models.flight import Flight
 
+HEAD = "sentence_head"
 Result = TypeVar("Result")
 Objective = Callable[["Network", Batch], Tensor]
 
 
 class Network(nn.Module):
-    def __init__(self, model: Any, task: str, back_ends: BackEnds, typed: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        task: str,
+        back_ends: BackEnds,
+        typed: bool = False,
+        head: nn.Module | None = None,
+    ) -> None:
         """`typed`: the tokenizer gives token types, which the examples' marks then hold."""
         super().__init__()
-        self.model, self.task, self.back_ends = model, task, back_ends
+        self.model, self.head, self.task, self.back_ends = model, head, task, back_ends
+        self.in_step = False  # whether all workers must call the model equally often
         self.flight = Flight()
         self.fast_paths: list[str] = []
-        self.chunked_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+        self.chunked_loss: Callable[[Tensor, Tensor, bool], Tensor] | None = None
         self._accepts = set(inspect.signature(self.core.forward).parameters)
         self.typed = typed and task == "classify" and "token_type_ids" in self._accepts
         self._undo: list[Callable[[], None]] = []
@@ -42,6 +51,14 @@ class Network(nn.Module):
     @property
     def packed(self) -> bool:
         return "packing" in self.fast_paths
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """The weights that learn, by the names that checkpoints give them."""
+        named = [
+            *self.model.named_parameters(),
+            *(self.head.named_parameters(HEAD) if self.head else ()),
+        ]
+        return {name: weight for name, weight in named if weight.requires_grad}
 
     def patch(self, owner: Any, name: str, value: Any) -> None:
         """Sets an attribute until `unpatch`."""
@@ -88,10 +105,28 @@ class Network(nn.Module):
         """[examples, classes], by the model's own pooling and head."""
         return self.core(**self.padded_inputs(batch)).logits.float()
 
+    def embeddings(self, batch: Batch) -> Tensor:
+        """[segments, width]."""
+        assert self.head is not None
+        if self.packed:
+            hidden = self.core(**self.packed_inputs(batch))[0].squeeze(0)
+        else:
+            hidden = self.core(**self.padded_inputs(batch))[0][batch.real]
+        vectors: Tensor = self.head(hidden, batch)
+        return vectors
+
     def token_loss(self, batch: Batch) -> Tensor:
-        """The summed loss of the supervised tokens. An example's first token is never one."""
+        """The summed loss of the supervised tokens. A segment's first token is never one."""
+        return self._token_losses(batch, summed=True).sum()
+
+    def segment_losses(self, batch: Batch) -> Tensor:
+        """[segments]: each one's part of `token_loss`."""
+        losses, owners = self._token_losses(batch, summed=False), batch.owners[batch.marks.bool()]
+        return losses.new_zeros(len(batch.lengths)).index_add(0, owners, losses)
+
+    def _token_losses(self, batch: Batch, summed: bool) -> Tensor:
         if self.core.config.is_encoder_decoder:
-            return self._decoder_loss(batch)
+            return self._decoder_losses(batch)
         supervised = batch.marks.bool()
         targets, predicts = batch.tokens[supervised], supervised.roll(-1)
         if self.packed:
@@ -99,20 +134,20 @@ class Network(nn.Module):
         else:
             inputs, predicts = self.padded_inputs(batch), batch.padded(predicts)
         if self.chunked_loss:
-            return self.chunked_loss(self.core.base_model(**inputs)[0][predicts], targets)
+            return self.chunked_loss(self.core.base_model(**inputs)[0][predicts], targets, summed)
         if "logits_to_keep" in self._accepts:
             inputs["logits_to_keep"] = predicts.any(0).nonzero()[:, 0]
             predicts = predicts[:, inputs["logits_to_keep"]]
         logits = self.core(**inputs).logits[predicts]
-        return F.cross_entropy(logits.float(), targets, reduction="sum")
+        return F.cross_entropy(logits.float(), targets, reduction="none")
 
-    def _decoder_loss(self, batch: Batch) -> Tensor:
+    def _decoder_losses(self, batch: Batch) -> Tensor:
         """An encoder-decoder reads the unsupervised tokens and writes the supervised ones."""
         source, target = (
             Batch(
                 [
                     Example(e.id, e.tokens[e.marks == mark], e.marks[e.marks == mark])
-                    for e in batch.examples
+                    for e in batch.segments
                 ],
                 batch.device,
             )
@@ -120,7 +155,7 @@ class Network(nn.Module):
         )
         labels = target.padded(target.tokens, -100)
         logits = self.core(**self.padded_inputs(source), labels=labels).logits[target.real]
-        return F.cross_entropy(logits.float(), target.tokens, reduction="sum")
+        return F.cross_entropy(logits.float(), target.tokens, reduction="none")
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -27,10 +27,13 @@ class ModelSource:
     def folder_with(self, file: str) -> Path:
         return self.folder if (self.folder / file).is_file() else self.root.folder
 
+    def fetch(self, patterns: list[str]) -> None:
+        if self.commit:
+            _download(self.name, self.commit, patterns)
+
     def weights(self) -> Path:
         """The folder, once its weights are there."""
-        if self.commit:
-            _download(self.name, self.commit, WEIGHTS)
+        self.fetch(WEIGHTS)
         if not any(self.folder.glob("*.safetensors")):
             raise Refused(
                 f"model: {self.name} has no safetensors weights, and tunewell never unpickles a "
@@ -78,11 +81,12 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     shown = patterns is WEIGHTS and sys.stderr.isatty()
+    nested = None if "/" in patterns[0] else ["*/*"]
     try:
         with nullcontext() if shown else disable_progress_bars():
             return Path(
                 huggingface_hub.snapshot_download(
-                    name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                    name, revision=revision, allow_patterns=patterns, ignore_patterns=nested
                 )
             )
     except errors.GatedRepoError:

@@ -6,22 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data import cache, labels, survey
+from tunewell.data import cache, columns, labels, survey
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples
-from tunewell.data.holdout import held_out
-from tunewell.data.rows import BadRow, folded
+from tunewell.data.holdout import families, held_out
 from tunewell.data.sources import Rows
+from tunewell.data.steps import StepPlan
+from tunewell.data.targets import Targets, strata
 from tunewell.errors import Refused, listed, nearest
 from tunewell.job import defaults
 from tunewell.job.loading import TEMPLATES
-from tunewell.job.schema import Data, Job
+from tunewell.job.schema import Columns, Data, Job
 from tunewell.job.values import count_of
 from tunewell.models import adapters
 from tunewell.models.blueprint import Blueprint
-from tunewell.prepare.inputs import Inputs
+from tunewell.models.source import locate
+from tunewell.prepare import classes
+from tunewell.prepare.inputs import Inputs, first_chunk, require_columns
 from tunewell.progress import warn
 from tunewell.tasks import TASKS
+from tunewell.tasks.classify import Classify
+from tunewell.tasks.embed import Embed
 from tunewell.tasks.protocol import Task
 
 Skipped = list[dict[str, Any]]
@@ -32,6 +37,7 @@ class Prepared:
     job: Job  # with every default filled in
     blueprint: Blueprint
     task: Task
+    targets: Targets
     splits: dict[str, Examples]
     skipped: Skipped
     fingerprints: dict[str, str]  # by job key, of each file whose change would change the result
@@ -42,10 +48,10 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     """`expected` holds the fingerprints of a run that is being resumed."""
     job, data = inputs.job, inputs.job.data
     blueprint = Blueprint(inputs.model, job.task, job.trust_remote_code)
-    task = task_for(blueprint, data, inputs.roles)
+    task = task_for(blueprint, job, inputs.roles)
     job.lora = job.lora and adapters.settle(job.lora, blueprint)
-    job.eval.metric = _metric(job.eval.metric, task)
-    given = labels.from_file(Path(data.labels)) if isinstance(data.labels, str) else data.labels
+    if isinstance(data.labels, str):
+        data.labels = labels.from_file(Path(data.labels))
 
     fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in inputs.rows.items()}
     if data.template not in TEMPLATES:
@@ -61,46 +67,65 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
                 "run began. Restore it to resume, or train a new run on the new data."
             )
 
+    sources = {split: rows for split, rows in inputs.rows.items() if split != "corpus"}
     caches = {
         split: tokenized(
             rows, fingerprints[f"data.{split}"], blueprint, task, data, split == "train"
         )
-        for split, rows in inputs.rows.items()
+        for split, rows in sources.items()
     }
-    naming: labels.Naming = []
-    if job.task == "classify":
-        naming = data.labels = _naming(given, caches["train"], inputs)
+    targets = Targets("number" if "score" in inputs.roles else "none")
+    if isinstance(task, Classify):
+        targets = task.targets = classes.settle(
+            job, inputs.roles, caches["train"], sources["train"]
+        )
+    job.eval.metric = _metric(job.eval.metric, task)
     skipped: Skipped = []
     splits = {
-        split: usable(caches[split], rows.title, naming, data, skipped)
-        for split, rows in inputs.rows.items()
+        split: usable(caches[split], rows.title, targets, data, skipped)
+        for split, rows in sources.items()
     }
+    if isinstance(task, Embed) and "corpus" in inputs.rows:
+        task.corpus = corpus(inputs.rows["corpus"], blueprint, job, skipped)
     if data.eval is None:
-        splits |= _hold_out(splits["train"], data, job.train.seed)
+        splits |= _hold_out(splits["train"], job, targets)
+    if isinstance(task, Classify):
+        task.class_weights = classes.weigh(splits["train"], job, targets)
     if job.eval.patience and "eval" not in splits:
         raise Refused("eval.patience needs rows to evaluate. Set data.eval or data.holdout.")
     count, size = len(splits["train"]), blueprint.size
     defaults.fill(job.train, blueprint.task, job.lora is not None, count, size.layer_weights)
 
-    facts = survey.survey(splits, labels.names_of(naming))
+    if isinstance(task, Embed):
+        _require_negatives(splits["train"], job, inputs.roles)
+
+    facts = survey.survey(splits, targets)
     facts["skipped"] = len(skipped)
     facts["warnings"] = survey.warnings(facts, skipped, data.max_length or 0)
     for warning in facts["warnings"]:
         warn(warning)
-    return Prepared(job, blueprint, task, splits, skipped, fingerprints, facts)
+    return Prepared(job, blueprint, task, targets, splits, skipped, fingerprints, facts)
 
 
-def task_for(blueprint: Blueprint, data: Data, roles: Roles) -> Task:
+def without_data(job: Job) -> tuple[Blueprint, Task]:
+    """A saved job's model and task, with its template and its added tokens."""
+    blueprint = Blueprint(locate(job.model, job.revision), job.task, job.trust_remote_code)
+    return blueprint, task_for(blueprint, job, job.data.columns.roles())
+
+
+def task_for(blueprint: Blueprint, job: Job, roles: Roles) -> Task:
     """Also fills in `data.max_length`."""
-    limit = blueprint.length_limit
+    data, limit = job.data, blueprint.length_limit
     if data.max_length and limit and data.max_length > limit:
         raise Refused(
             f"data.max_length is {data.max_length:,}, but {blueprint.source.name} takes at most "
             f"{limit:,} tokens. Set it to {limit} or less."
         )
+    if blueprint.task == "embed" and (own := blueprint.sentences.max_length):
+        data.max_length = data.max_length or min(own, limit or own)
     data.max_length = data.max_length or defaults.max_length(blueprint.task, limit)
     blueprint.add_tokens(data.added_tokens or [])
-    return TASKS[blueprint.task](blueprint, data, roles)
+    return TASKS[blueprint.task](blueprint, job, roles)
 
 
 def tokenized(
@@ -111,8 +136,10 @@ def tokenized(
     data: Data,
     grouped: bool = False,
 ) -> cache.Cache:
-    settings = data.model_dump(include={"columns", "loss_on", "max_length", "on_too_long"}) | {
-        "task": blueprint.task,
+    keys = {"columns", "loss_on", "max_length", "on_too_long", "query_prefix", "passage_prefix"}
+    layout = blueprint.sentences if blueprint.task == "embed" else None
+    settings = data.model_dump(include=keys) | {
+        "task": [blueprint.task, layout and [layout.lower_case, layout.pooling]],
         "tokenizer": blueprint.tokenizer_fingerprint(),
         "model": [blueprint.config.model_type, blueprint.needed_rows],
     }
@@ -128,16 +155,14 @@ def tokenized(
 
 
 def usable(
-    source: cache.Cache, title: str, naming: labels.Naming, data: Data, skipped: Skipped
+    source: cache.Cache, title: str, targets: Targets, data: Data, skipped: Skipped
 ) -> Examples:
-    """The cache's examples whose label is a class. Adds all the rows left out to `skipped`."""
+    """The cache's examples whose label has a meaning. Adds all the rows left out to `skipped`."""
     left_out = list(source.skipped())
-    found = labels.classes_of(source.label_texts, naming) if naming else [0]
-    classes = np.array([-1 if isinstance(c, BadRow) else c for c in found], dtype=np.int64)
-    known = classes[source.columns["labels"]] >= 0
+    meanings, faults = targets.meanings(source.label_texts)
+    known = ~np.isin(source.columns["labels"], list(faults))
     for example in np.flatnonzero(~known).tolist():
-        fault, place = found[source.columns["labels"][example]], source.place(example)
-        assert isinstance(fault, BadRow)
+        fault, place = faults[source.columns["labels"][example]], source.place(example)
         if data.on_bad_row == "refuse":
             raise cache.refusal(survey.where(place), fault)
         left_out.append(place | {"reason": fault.cause})
@@ -147,7 +172,26 @@ def usable(
             f"{title} has no usable row.{why} Correct the rows, or raise data.max_length."
         )
     skipped += left_out
-    return Examples(source, np.flatnonzero(known), classes)
+    return Examples(source, np.flatnonzero(known), meanings)
+
+
+def corpus(rows: Rows, blueprint: Blueprint, job: Job, skipped: Skipped) -> Examples:
+    """Passages alone, in the positives' column or in one of a usual name."""
+    job, sample = job.model_copy(deep=True), first_chunk(rows, {})
+    roles = {"positive": columns.texts_in(sample, job.data.columns.positive, "data.corpus")}
+    require_columns(rows, roles)
+    job.data.columns = Columns.model_validate(roles)
+    filled = tokenized(rows, rows.fingerprint(), blueprint, Embed(blueprint, job, roles), job.data)
+    return usable(filled, rows.title, Targets(), job.data, skipped)
+
+
+def _require_negatives(train: Examples, job: Job, roles: Roles) -> None:
+    one_epoch = job.train.model_copy(update={"steps": None, "epochs": 1})
+    if "negative" not in roles and StepPlan(train.lengths, one_epoch).steps == len(train):
+        raise Refused(
+            "A step of one example has nothing to be compared with, so nothing would be learned. "
+            "Raise train.batch_size (the memory stays the same), or add data.columns.negative."
+        )
 
 
 def _metric(asked: str | None, task: Task) -> str:
@@ -160,23 +204,8 @@ def _metric(asked: str | None, task: Task) -> str:
     return metric
 
 
-def _naming(given: labels.Naming | None, train: cache.Cache, inputs: Inputs) -> labels.Naming:
-    column = inputs.roles["label"][0]
-    if given is None and (names := train.class_names.get(folded(column))):
-        given = {name: number for number, name in enumerate(names)}
-    naming = (
-        labels.for_cells(given, train.label_texts) if given else labels.from_data(train.label_texts)
-    )
-    if len(naming) < 2 and len(train):
-        raise Refused(
-            f"{inputs.rows['train'].title}: the column {column} has only the label "
-            f"{listed(naming or train.label_texts)}, and a classifier needs two. "
-            "Add rows of another, or check data.columns.label."
-        )
-    return naming
-
-
-def _hold_out(examples: Examples, data: Data, seed: int) -> dict[str, Examples]:
+def _hold_out(examples: Examples, job: Job, targets: Targets) -> dict[str, Examples]:
+    data = job.data
     asked = data.holdout is not None
     if data.holdout is None:
         data.holdout = defaults.holdout(len(examples))
@@ -189,7 +218,10 @@ def _hold_out(examples: Examples, data: Data, seed: int) -> dict[str, Examples]:
     if not wanted:
         return {}
     groups = examples.column("groups") if data.group_by else None
-    mask = held_out(examples.column("texts"), groups, examples.labels, wanted, seed)
+    texts = examples.column("texts")
+    if job.task == "embed" and targets.kind == "none":  # rows that share a query or a passage
+        texts = families(*examples.column("hashes").T[:2])
+    mask = held_out(texts, groups, strata(examples.labels), wanted, job.train.seed)
     if mask.any():
         return {"train": examples.subset(~mask), "eval": examples.subset(mask)}
     cause = "No row can be held out without splitting copies or a group, or emptying a label."

@@ -1,12 +1,14 @@
 """Opens a job's sources, settles their columns and its task, and finds its model."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from tunewell.data import columns
 from tunewell.data.columns import Roles
 from tunewell.data.rows import Chunk
 from tunewell.data.sources import Rows, other_splits
-from tunewell.job.schema import Columns, Job
+from tunewell.job import defaults
+from tunewell.job.schema import Columns, Job, TaskName
 from tunewell.models.source import ModelSource, locate
 from tunewell.progress import say
 
@@ -37,12 +39,13 @@ def open_inputs(job: Job) -> Inputs:
         for name in sorted(later & rows["train"].column_names(columns.names_in(given))):
             sample.columns[name] = [None] * len(sample)
     shape = columns.recognise(sample, job.task, given, data.group_by)
-    for split, source_rows in rows.items():
+    defaults.require_own_keys(job, shape.task)
+    for split in [split for split in rows if split != "corpus"]:
         grouped = {"data.group_by": [data.group_by]} if data.group_by and split == "train" else {}
-        require_columns(source_rows, shape.roles | grouped)
+        require_columns(rows[split], shape.roles | grouped)
     if shape.guessed:
         say(f"Guessed task={shape.task} data.columns={columns.spelled(shape.roles)}")
-    job.task = "classify" if shape.task == "classify" else "sft"
+    job.task = cast(TaskName, shape.task)
     data.columns = Columns.model_validate(shape.roles)
 
     model = locate(job.model, job.revision)

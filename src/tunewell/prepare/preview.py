@@ -14,8 +14,6 @@ def preview(inputs: Inputs) -> dict[str, Any]:
     job, train = prepared.job, prepared.splits["train"]
     (first,) = train.take([0])
     example = prepared.task.describe(first) | train.cache.place(first.id)
-    if job.task == "classify":
-        example["supervised"] = prepared.facts["labels"][first.label]
     return {
         "task": job.task,
         **prepared.facts,

@@ -1,19 +1,22 @@
-"""Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent."""
+"""Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+import xxhash
+from safetensors import SafetensorError
 from torch import Tensor
 
 from tunewell.errors import Refused
+from tunewell.models import shards
 from tunewell.progress import warn
 from tunewell.storage import read_json, remove_folder, whole_folder, write_json
 
-FORMAT = 1
+FORMAT = 2  # 1 had one file for each part, and no checksums
 PARTS = ("weights", "optimizer")
+Named = Iterable[tuple[str, Tensor]]
 
 
 @dataclass
@@ -33,44 +36,63 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
-    def save(self, state: State, weights: dict[str, Tensor], slots: dict[str, Tensor]) -> None:
+    def save(self, state: State, weights: Named, slots: Named) -> None:
         """Nothing is rotated out until the new checkpoint is whole."""
         with whole_folder(self.path(state.step)) as draft:
-            for part, tensors in zip(PARTS, (weights, slots), strict=True):
-                plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-                save_file(plain, draft / f"{part}.safetensors")
-            write_json(draft / "state.json", {"format": FORMAT} | asdict(state))
+            files = [
+                file
+                for part, tensors in zip(PARTS, (weights, slots), strict=True)
+                for file in shards.write(draft, part, tensors)
+            ]
+            checksums = {"checksums": {file.name: _checksum(file) for file in files}}
+            write_json(draft / "state.json", {"format": FORMAT} | asdict(state) | checksums)
+        self.rotate(state)
+
+    def rotate(self, state: State) -> None:
         needed = {state.step, state.best_step} - {None}
-        others = [step for step in self._steps() if step not in needed and step < state.step]
+        others = [step for step in self.steps() if step not in needed and step < state.step]
         for step in others[max(0, self._keep - len(needed)) :]:
             remove_folder(self.path(step))
 
-    def load(self, step: int, part: str) -> dict[str, Tensor]:
-        return load_file(self.path(step) / f"{part}.safetensors")
+    def load(self, step: int, part: str) -> shards.Tensors:
+        return shards.Tensors(sorted(self.path(step).glob(f"{part}*.safetensors")))
 
     def newest(self) -> State:
-        """The newest whole checkpoint's state, or a run's start."""
+        """The newest whole checkpoint's state, or a run's start. The caller owns the run."""
         for leftover in self._folder.glob(".step-*"):
             remove_folder(leftover)
-        for step in self._steps():
-            state = self._state(step)
-            if state and (state.best_step in (None, step) or self._state(state.best_step or 0)):
+        for step in self.steps():
+            state = self.state(step)
+            if state and (state.best_step in (None, step) or self.state(state.best_step or 0)):
+                self.rotate(state)  # which a crash may have cut short
                 return state
             warn(f"The checkpoint of step {step}, or the best one that it needs, is damaged.")
         return State()
 
-    def _state(self, step: int) -> State | None:
+    def state(self, step: int) -> State | None:
+        """None unless the checkpoint is whole."""
+        folder = self.path(step)
         try:
-            stored = read_json(self.path(step) / "state.json")
+            stored = read_json(folder / "state.json")
             if stored.pop("format") > FORMAT:
-                raise Refused(f"{self.path(step)} was written by a newer tunewell. Upgrade it.")
-            for part in PARTS:  # opening checks the header against the file's size
-                safe_open(self.path(step) / f"{part}.safetensors", "pt")
-            return State(**stored)
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+                raise Refused(f"{folder} was written by a newer tunewell. Upgrade it.")
+            # Opening a file checks its header against its size.
+            shards.Tensors(folder / f"{part}.safetensors" for part in PARTS)
+            checksums = stored.pop("checksums", {}).items()
+            whole = all(_checksum(folder / name) == expected for name, expected in checksums)
+            return State(**stored) if whole and stored["step"] == step else None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             return None
 
-    def _steps(self) -> list[int]:
+    def steps(self) -> list[int]:
         """Newest first."""
         found = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
         return sorted((int(name[1]) for name in found if name), reverse=True)
+
+
+def _checksum(file: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

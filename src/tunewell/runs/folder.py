@@ -21,6 +21,7 @@ from tunewell.progress import shell_word
 from tunewell.storage import read_json, write_json, write_text
 
 FORMAT = 1
+STOPS = ("cancel", "interrupt")
 HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 120  # after which a run on another host counts as dead
 
@@ -128,6 +129,17 @@ class RunFolder:
         with self._writing:
             self._status |= changes | {"heartbeat": time.time()}
             self.write("status", self._status)
+
+    def request_stop(self, kind: str) -> None:
+        """Reaches the run's workers wherever they are. `kind` is cancel, or interrupt."""
+        (self.path / f".{kind}").touch()
+
+    def stop_request(self) -> str | None:
+        return next((kind for kind in STOPS if (self.path / f".{kind}").exists()), None)
+
+    def forget_stop_requests(self) -> None:
+        for kind in STOPS:
+            (self.path / f".{kind}").unlink(missing_ok=True)
 
     def add_metrics(self, line: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

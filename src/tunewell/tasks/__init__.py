@@ -3,10 +3,17 @@
 from collections.abc import Callable
 
 from tunewell.data.columns import Roles
-from tunewell.job.schema import Data
+from tunewell.job.schema import Job
 from tunewell.models.blueprint import Blueprint
 from tunewell.tasks.classify import Classify
+from tunewell.tasks.dpo import Dpo
+from tunewell.tasks.embed import Embed
 from tunewell.tasks.protocol import Task
 from tunewell.tasks.sft import Sft
 
-TASKS: dict[str, Callable[[Blueprint, Data, Roles], Task]] = {"classify": Classify, "sft": Sft}
+TASKS: dict[str, Callable[[Blueprint, Job, Roles], Task]] = {
+    "classify": Classify,
+    "sft": Sft,
+    "embed": Embed,
+    "dpo": Dpo,
+}

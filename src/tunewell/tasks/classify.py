@@ -1,47 +1,62 @@
-"""One label for each text or pair of texts."""
+"""One label, several labels or a number for each text or pair of texts."""
 
 import itertools
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tunewell.data import tokenized
 from tunewell.data.cache import Encoded, text_hash
 from tunewell.data.columns import Roles, names_in
-from tunewell.data.examples import Example
+from tunewell.data.examples import Example, Examples
 from tunewell.data.rows import BadRow, Chunk, TooLong, joined
-from tunewell.errors import Refused
-from tunewell.job.schema import Data
+from tunewell.data.targets import EMPTY, Targets, may_be_several, text_of
+from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.network import Network
-from tunewell.tasks.protocol import parse_rows
+from tunewell.tasks import metrics
+from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
+from tunewell.tasks.texts import Cutter
+
+THRESHOLD = 0.5
+METRICS = {
+    "single": {"accuracy": True, "macro_f1": True, "loss": False},
+    "multiple": {"macro_f1": True, "micro_f1": True, "accuracy": True, "loss": False},
+    "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
+}
 
 
 class Classify:
-    def __init__(self, blueprint: Blueprint, data: Data, roles: Roles) -> None:
+    def __init__(self, blueprint: Blueprint, job: Job, roles: Roles) -> None:
         """Without a label among the roles, rows are encoded for prediction."""
-        self._tokenizer, self._vocabulary, self._roles = (
-            blueprint.tokenizer,
-            blueprint.vocabulary,
-            roles,
-        )
+        data = job.data
+        self._tokenizer, self._vocabulary = blueprint.tokenizer, blueprint.vocabulary
+        self._roles = {"label" if role == "score" else role: n for role, n in roles.items()}
         self._max_length, self._truncate = data.max_length or 0, data.on_too_long == "truncate"
+        self._cutter = Cutter(self._tokenizer, self._max_length, pairs="text_pair" in roles)
         self._types = getattr(blueprint.config, "type_vocab_size", 0)
-        self.metrics = {"accuracy": True, "macro_f1": True, "loss": False}
+        self._strict = data.on_bad_row == "refuse" and data.label_type != "multiple"
+        self.threshold = job.eval.threshold or THRESHOLD
         self.wanted = names_in(roles) + (tokenized.COMPANIONS[:2] if "input_ids" in roles else [])
         self.stop_ids: list[int] = []
-        framing = self._tokenizer.num_special_tokens_to_add(pair="text_pair" in roles)
-        if self._max_length <= framing:
-            raise Refused(f"data.max_length leaves no room for text. Set it above {framing}.")
+        # Known only once all rows are read.
+        self.targets = Targets("single")
+        self.class_weights: list[float] | None = None
+
+    @property
+    def metrics(self) -> dict[str, bool]:
+        return METRICS[self.targets.kind]
 
     def encode(self, chunk: Chunk) -> Encoded:
         if "input_ids" in self._roles:
             return self._from_ids(chunk)
         rows, faults = parse_rows(chunk, self._roles, self._parse)
-        tokens, types, cut = self._tokenize([texts for texts, _ in rows.values()])
+        faults |= self._empty_labels({position: label for position, (_, label) in rows.items()})
+        tokens, types, cut = self._cutter([texts for texts, _ in rows.values()])
         for position, ids, was_cut in zip(rows, tokens, cut, strict=True):
             if was_cut and not self._truncate:
                 faults[position] = TooLong(f"the row has more than {self._max_length:,} tokens")
@@ -70,24 +85,13 @@ class Classify:
         texts = [joined(row[role], role) for role in ("text", "text_pair") if role in row]
         return texts, _label(row)
 
-    def _tokenize(
-        self, rows: list[list[str]]
-    ) -> tuple[list[list[int]], list[list[int]], list[bool]]:
-        """Token ids, token types (none where all are 0), and which rows were cut."""
-        if not rows:
-            return [], [], []
-        tokenizer, sides = self._tokenizer, [list(side) for side in zip(*rows, strict=True)]
-        options = {"truncation": True, "max_length": self._max_length}
-        first = tokenizer(*rows[0], **options)  # which also sets the back end's truncation
-        typed = "token_type_ids" in first and (len(sides) > 1 or any(first["token_type_ids"]))
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            # Without the character offsets, which transformers always has it work out.
-            found = backend.encode_batch_fast(list(map(tuple, rows)) if sides[1:] else sides[0])
-            types = [encoding.type_ids for encoding in found] if typed else []
-            return [e.ids for e in found], types, [bool(e.overflowing) for e in found]
-        encoded, whole = tokenizer(*sides, **options), tokenizer(*sides)["input_ids"]
-        cut = [len(ids) > self._max_length for ids in whole]
-        return encoded["input_ids"], encoded["token_type_ids"] if typed else [], cut
+    def _empty_labels(self, labels: dict[int, str]) -> dict[int, BadRow]:
+        """Among several labels a row, an empty cell means none. Elsewhere it is refused early."""
+        if "label" not in self._roles or not self._strict or all(labels.values()):
+            return {}
+        if any(map(may_be_several, labels.values())):
+            return {}
+        return {position: EMPTY for position, label in labels.items() if not label}
 
     def _from_ids(self, chunk: Chunk) -> Encoded:
         column = self._roles["input_ids"][0]
@@ -97,7 +101,7 @@ class Classify:
             fault = BadRow(f"a token type is not one of the model's {self._types}")
             rows.reject(rows.count((types < 0) | (types >= self._types)) > 0, fault)
         labels, faults = self._labels(chunk)
-        rows.faults = faults | rows.faults
+        rows.faults = faults | self._empty_labels(labels) | rows.faults
         rows.limit(self._max_length, self._truncate, len(self._vocabulary.closing))
         rows.drop_faults()
         return Encoded(
@@ -119,33 +123,48 @@ class Classify:
         return parse_rows(chunk, roles, _label)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        return F.cross_entropy(network.class_logits(batch), batch.labels, reduction="sum")
+        logits, weights = network.class_logits(batch), self.class_weights
+        return self._loss(logits, batch.labels, logits.new_tensor(weights) if weights else None)
 
-    def tally(self, network: Network, batch: Batch) -> np.ndarray:
-        """[4, classes]: summed loss, true rows, predicted rows, rightly predicted rows."""
+    def _loss(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self.targets.kind == "single":
+            return F.cross_entropy(logits, labels, weights, reduction="sum")
+        if self.targets.kind == "number":
+            return F.mse_loss(logits[:, 0], labels, reduction="sum")
+        total = F.binary_cross_entropy_with_logits(
+            logits, labels.float(), reduction="sum", pos_weight=weights
+        )
+        return total / logits.shape[1]
+
+    def probe(self, network: Network, batch: Batch) -> Tensor:
         logits = network.class_logits(batch)
-        losses = F.cross_entropy(logits, batch.labels, reduction="none").cpu().numpy()
-        true, given = batch.labels.cpu().numpy(), logits.argmax(-1).cpu().numpy()
-        counted = ((true, losses), (true, None), (given, None), (true[true == given], None))
-        return np.array([np.bincount(c, w, logits.shape[1]) for c, w in counted], dtype=np.float64)
+        return -(logits.log_softmax(-1) if logits.shape[1] > 1 else logits)[:, 0].sum()
 
-    def scores(self, tally: np.ndarray) -> dict[str, float]:
-        losses, true, given, right = tally
-        seen = true + given > 0
-        return {
-            "accuracy": float(right.sum() / true.sum()),
-            "macro_f1": float((2 * right[seen] / (true + given)[seen]).mean()),
-            "loss": float(losses.sum() / true.sum()),
-        }
+    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
+        """The loss is unweighted, so that it compares across runs."""
+        found = sweep(Network.class_logits, examples.take(range(len(examples))))
+        logits, true, names = torch.from_numpy(found), examples.labels, self.targets.names
+        loss = self._loss(logits, torch.from_numpy(true)).item() / len(true)
+        if self.targets.kind == "single":
+            result = metrics.one_label(true, found.argmax(1), names)
+        elif self.targets.kind == "multiple":
+            given = (logits.sigmoid() >= self.threshold).numpy()
+            result = metrics.several_labels(true, given, names)
+        else:
+            errors = {"mse": loss, "mae": float(np.abs(found[:, 0] - true).mean())}
+            result = Evaluation(errors | metrics.correlations(true, found[:, 0]))
+        result.scores["loss"] = loss
+        return result
 
     def describe(self, example: Example) -> dict[str, Any]:
         text = self._tokenizer.decode(example.tokens.tolist(), clean_up_tokenization_spaces=False)
-        return {"text": text, "supervised": "", "pieces": [(text, False)]}
+        if self.targets.kind == "number":
+            learned = f"{example.label:g}"
+        else:
+            classes = np.flatnonzero(example.label) if example.label.ndim else [example.label]
+            learned = ", ".join(self.targets.names[index] for index in classes)
+        return {"text": text, "supervised": learned, "pieces": [(text, False)]}
 
 
 def _label(row: dict[str, list[Any]]) -> str:
-    if "label" not in row:
-        return ""
-    if isinstance(row["label"][0], list):
-        raise BadRow("the label is a list, and this version learns one label a row", "Keep one")
-    return joined(row["label"], "label").strip()
+    return text_of(row["label"][0]) if "label" in row else ""

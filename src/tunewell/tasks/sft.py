@@ -12,34 +12,43 @@ from tunewell.data import tokenized
 from tunewell.data.cache import Encoded, text_hash
 from tunewell.data.columns import Roles, names_in
 from tunewell.data.conversations import Conversation, conversation_of
-from tunewell.data.examples import Example
+from tunewell.data.examples import Example, Examples
 from tunewell.data.rows import BadRow, Chunk, TooLong, as_text, folded, joined
 from tunewell.data.templates import choice
 from tunewell.data.templates.render import Template
 from tunewell.data.templates.replies import Span, with_replies
 from tunewell.errors import Refused
-from tunewell.job.schema import Data
+from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.network import Network
 from tunewell.progress import warn
-from tunewell.tasks.protocol import parse_rows
+from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
+from tunewell.tasks.samples import answered
 
 
 @dataclass
-class _Text:
+class Text:
     text: str
     spans: list[Span] | None  # None: every token is supervised
     question: str
 
 
 class Sft:
-    def __init__(self, blueprint: Blueprint, data: Data, roles: Roles) -> None:
-        """Installs the template on the tokenizer, and records the choice in `data`."""
+    def __init__(self, blueprint: Blueprint, job: Job, roles: Roles) -> None:
+        """Installs the template on the tokenizer, and records the choice in the job."""
+        data, self._blueprint, self._samples = job.data, blueprint, job.eval.samples
         self._tokenizer, self._roles, self._data = blueprint.tokenizer, roles, data
         self._max_length = data.max_length or 0
         self._two_sided = bool(blueprint.config.is_encoder_decoder)
         self.metrics = {"loss": False, "perplexity": False}
+        if self._samples:
+            self.metrics["exact_match"] = True
+            if data.loss_on == "all" or "text" in roles:
+                raise Refused(
+                    "eval.samples needs replies that stand apart from their prompts. "
+                    "Remove it, or train on prompts and responses without data.loss_on=all."
+                )
         self.wanted = names_in(roles) + (tokenized.COMPANIONS if "input_ids" in roles else [])
         self._template: Template | None = None
         if self._two_sided and not {"prompt", "messages"} & set(roles):
@@ -75,10 +84,9 @@ class Sft:
             return self._from_ids(chunk)
         rows, faults = parse_rows(chunk, self._roles, self._parse)
         texts = list(rows.values())
-        pairs = self._both_sides(texts) if self._two_sided else self._marked(texts)
+        pairs = self.tokenized(texts)
         kept = []
         for (position, text), (tokens, marks) in zip(rows.items(), pairs, strict=True):
-            marks[:1] = False  # nothing comes before the first token to predict it
             cut = len(tokens) > self._max_length
             tokens, marks = tokens[: self._max_length], marks[: self._max_length]
             if fault := self._fault(cut, bool(marks.any())):
@@ -103,24 +111,34 @@ class Sft:
             return TooLong(f"the prompt alone fills data.max_length ({self._max_length:,} tokens)")
         return None if has_targets else BadRow("the row has no token to learn", "Add a reply")
 
-    def _parse(self, row: dict[str, list[Any]]) -> _Text:
+    def _parse(self, row: dict[str, list[Any]]) -> Text:
         eos = self._tokenizer.eos_token
         if self._template is None:
             text = joined(row["text"], "text")
-            return _Text(self._opened(text.removesuffix(eos)) + eos, None, text)
-        conversation = conversation_of(row, answered=True)
+            return Text(self._opened(text.removesuffix(eos)) + eos, None, text)
+        return self.rendered(conversation_of(row, answered=True))
+
+    def rendered(self, conversation: Conversation) -> Text:
+        assert self._template is not None
         text, spans = with_replies(self._template, conversation)
         text = as_text(text, "conversation")
         if self._data.loss_on == "all" and not self._two_sided:
-            return _Text(text, None, conversation.question())
+            return Text(text, None, conversation.question())
         last_only = self._data.loss_on == "last" or self._two_sided
-        return _Text(text, spans[-1:] if last_only else spans, conversation.question())
+        return Text(text, spans[-1:] if last_only else spans, conversation.question())
+
+    def tokenized(self, texts: list[Text]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's tokens, and which of them are learned."""
+        pairs = self._both_sides(texts) if self._two_sided else self._marked(texts)
+        for _, marks in pairs:
+            marks[:1] = False  # nothing comes before the first token to predict it
+        return pairs
 
     def _opened(self, text: str) -> str:
         """The tokenizer adds its own opening to plain text, so a written one would be a second."""
         return text.removeprefix(self._tokenizer.decode(self._vocabulary.opening))
 
-    def _marked(self, texts: list[_Text]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _marked(self, texts: list[Text]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's tokens, marked where they overlap a span. Templates write their own BOS."""
         if not texts:
             return []
@@ -156,7 +174,7 @@ class Sft:
             1 for _ in itertools.takewhile(lambda p: p[0] == p[1], zip(own, ids, strict=False))
         )
 
-    def _both_sides(self, texts: list[_Text]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _both_sides(self, texts: list[Text]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For an encoder-decoder: what precedes the last reply, then the reply as the target."""
         pairs = []
         for text in texts:
@@ -215,12 +233,16 @@ class Sft:
     def loss(self, network: Network, batch: Batch) -> Tensor:
         return network.token_loss(batch)
 
-    def tally(self, network: Network, batch: Batch) -> np.ndarray:
-        return np.array([network.token_loss(batch).item(), batch.marks.sum().item()])
+    probe = loss
 
-    def scores(self, tally: np.ndarray) -> dict[str, float]:
-        loss = float(tally[0] / tally[1])
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
+        losses = sweep(Network.segment_losses, examples.take(range(len(examples))))
+        loss = float(losses.sum(dtype=np.float64) / examples.weights.sum())
+        result = Evaluation({})
+        if self._samples:
+            result = answered(sweep, examples, self._samples, self._blueprint, self.stop_ids)
+        result.scores = {"loss": loss, "perplexity": math.exp(min(loss, 700))} | result.scores
+        return result
 
     def describe(self, example: Example) -> dict[str, Any]:
         def decoded(end: int) -> str:

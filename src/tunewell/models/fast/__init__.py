@@ -1,7 +1,8 @@
 """The fast paths. Each replaces some modules' `forward`, keeps the parameters' names, reads weights
 only inside that call, and returns gradients through autograd. `check` decides which ones run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from tunewell.models.fast import first_token, linear, logits, packing
 from tunewell.models.network import Network
@@ -22,3 +23,14 @@ def use(network: Network, names: Iterable[str]) -> list[str]:
         if name in names and install(network):
             network.fast_paths.append(name)
     return list(network.fast_paths)
+
+
+@contextmanager
+def set_aside(network: Network) -> Iterator[None]:
+    """The plain model, as generation needs it."""
+    names = list(network.fast_paths)
+    network.unpatch()
+    try:
+        yield
+    finally:
+        use(network, names)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tunewell.data.examples import Example
 from tunewell.errors import first_line
+from tunewell.job.schema import WRITING
 from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.fast import packing
@@ -40,14 +41,20 @@ def shortened(examples: list[Example], task: str) -> list[Example]:
     short = []
     for index in range(EXAMPLES):
         example = examples[index % len(examples)]
-        length = max(min(len(example), LENGTH) - index, min(len(example), 2))
-        end = len(example)
-        if task == "sft":  # a stretch that ends on a supervised token
-            end = int(np.flatnonzero(example.marks)[-1]) + 1
-        # Encoders pool the first token, and some the last, so both stay.
-        places = np.unique([0, *range(max(0, end - length + 1), end)])
-        short.append(replace(example, tokens=example.tokens[places], marks=example.marks[places]))
+        parts = [_shortened(segment, index, task) for segment in example.segments()]
+        tokens, marks = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        sizes = tuple(len(part[0]) for part in parts) if example.sizes else ()
+        short.append(replace(example, tokens=tokens, marks=marks, sizes=sizes))
     return short
+
+
+def _shortened(segment: Example, less: int, task: str) -> tuple[np.ndarray, np.ndarray]:
+    length = max(min(len(segment), LENGTH) - less, min(len(segment), 2))
+    # A language model's stretch ends on a supervised token.
+    end = int(np.flatnonzero(segment.marks)[-1]) + 1 if task in WRITING else len(segment)
+    # Encoders pool the first token, and some the last, so both stay.
+    places = np.unique([0, *range(max(0, end - length + 1), end)])
+    return segment.tokens[places], segment.marks[places]
 
 
 def select(network: Network, objective: Objective, batch: Batch, *, gradients: bool) -> Verdict:

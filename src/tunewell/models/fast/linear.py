@@ -52,7 +52,7 @@ def install(network: Network) -> bool:
     for module in network.core.modules():
         if _is_simple_lora(module):
             network.patch(module, "forward", _forward(module.base_layer, module, ends))
-        elif other_back_end and _is_linear(module):
+        elif other_back_end and _is_linear(module) and "forward" not in vars(module):
             network.patch(module, "forward", _forward(module, None, ends))
         else:
             continue

@@ -3,13 +3,14 @@
 The logits are the largest activation. Their gradient is made in the same pass, so none is kept.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tunewell.hardware.products import BackEnds, product
+from tunewell.job.schema import WRITING
 from tunewell.models.network import Network, compute_dtype
 
 LOGITS_PER_CHUNK = 2**24
@@ -24,43 +25,70 @@ class _Head:
     softcap: float | None
     back_ends: BackEnds
     learning: bool
+    summed: bool
 
 
 class _ChunkedLoss(torch.autograd.Function):
+    """Each token's loss, or their sum."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, head: _Head
     ) -> Tensor:
         wanted = [head.learning and needed for needed in ctx.needs_input_grad[:3]]
-        grad_hidden, grad_weight, grad_bias = (
-            torch.zeros_like(tensor) if needed else None
-            for tensor, needed in zip((hidden, weight, bias), wanted, strict=True)
-        )
-        dtype = compute_dtype(hidden)
-        x, w, b = (None if t is None else t.to(dtype) for t in (hidden, weight, bias))
-        assert x is not None and w is not None
-        total = hidden.new_zeros((), dtype=torch.float32)
-        chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK // len(w)))
-        for chunk in range(chunks):
-            span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
-            logits = product(head.back_ends.vocabulary, x[span], w, b).float()
-            loss, grad = _loss_and_gradient(logits, targets[span, None], head)
-            total += loss
-            low = grad.to(dtype)
-            if grad_hidden is not None:
-                grad_hidden[span] = product(head.back_ends.input_gradient, low, w.t())
-            if grad_weight is not None and grad_weight.dtype == dtype:
-                grad_weight.addmm_(low.t(), x[span])
-            elif grad_weight is not None:
-                grad_weight += low.t() @ x[span]
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        return total
+        # A weight's gradient adds up all tokens, so with a loss for each it awaits their shares.
+        ctx.later = not head.summed and any(wanted[1:])
+        ctx.head, ctx.wanted, ctx.dtype = head, wanted, compute_dtype(hidden)
+        now = [False] * 3 if ctx.later else wanted
+        losses, grads = _sweep(hidden, weight, bias, targets, head, ctx.dtype, now, None)
+        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.later else grads))
+        return losses.sum() if head.summed else losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if g is None else g * upstream for g in ctx.saved_tensors), None, None
+        if ctx.later:
+            hidden, weight, bias, targets = ctx.saved_tensors
+            found = _sweep(hidden, weight, bias, targets, ctx.head, ctx.dtype, ctx.wanted, upstream)
+            return *found[1], None, None
+        factor = upstream if ctx.head.summed else upstream[:, None]
+        return *(None if g is None else g * factor for g in ctx.saved_tensors), None, None
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Any,
+    targets: Tensor,
+    head: _Head,
+    dtype: torch.dtype,
+    wanted: list[bool],
+    shares: Tensor | None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The tokens' losses, and the wanted gradients of their sum, weighted by `shares`."""
+    grad_hidden, grad_weight, grad_bias = grads = [
+        torch.zeros_like(tensor) if needed else None
+        for tensor, needed in zip((hidden, weight, bias), wanted, strict=True)
+    ]
+    head = replace(head, learning=any(wanted))
+    x, w, b = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    losses = hidden.new_empty(len(x), dtype=torch.float32)
+    chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK // len(w)))
+    for chunk in range(chunks):
+        span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
+        logits = product(head.back_ends.vocabulary, x[span], w, b).float()
+        losses[span], grad = _loss_and_gradient(logits, targets[span, None], head)
+        if not head.learning:
+            continue
+        low = (grad if shares is None else grad.mul_(shares[span, None])).to(dtype)
+        if grad_hidden is not None:
+            grad_hidden[span] = product(head.back_ends.input_gradient, low, w.t())
+        if grad_weight is not None and grad_weight.dtype == dtype:
+            grad_weight.addmm_(low.t(), x[span])
+        elif grad_weight is not None:
+            grad_weight += low.t() @ x[span]
+        if grad_bias is not None:
+            grad_bias += grad.sum(0)
+    return losses, grads
 
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
@@ -80,12 +108,12 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor, head: _Head) -> tuple[Te
             logits.mul_(slope)
         if head.scale != 1:
             logits.mul_(head.scale)
-    return -chosen.sum(), logits
+    return -chosen[:, 0], logits
 
 
 def install(network: Network) -> bool:
     core = network.core
-    if network.task != "sft" or core.config.is_encoder_decoder:
+    if network.task not in WRITING or core.config.is_encoder_decoder:
         return False
     if type(layer := core.get_output_embeddings()) is not nn.Linear:
         return False
@@ -94,9 +122,13 @@ def install(network: Network) -> bool:
     scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
     softcap = getattr(config, "final_logit_softcapping", None)
 
-    def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        head = _Head(scale, softcap, network.back_ends, torch.is_grad_enabled())
+    def forward(hidden: Tensor, targets: Tensor | None = None, summed: bool = True) -> Tensor:
+        if targets is None:
+            return nn.Linear.forward(layer, hidden)
+        head = _Head(scale, softcap, network.back_ends, torch.is_grad_enabled(), summed)
         return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, head)
 
-    network.patch(network, "chunked_loss", loss)
+    # Through the layer's own call, in which a sharded engine gathers its weight.
+    network.patch(layer, "forward", forward)
+    network.patch(network, "chunked_loss", layer.__call__)
     return True

@@ -1,0 +1,31 @@
+"""The terminal's side of a chat."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from tunewell.errors import Refused
+from tunewell.progress import printable
+
+
+def talk(answer: Callable[[str], Iterator[str]]) -> None:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` line editing)
+    while True:
+        try:
+            message = input("> " if at_terminal else "")
+        except (EOFError, KeyboardInterrupt):
+            return
+        if not message.strip():
+            continue
+        try:
+            with suppress(KeyboardInterrupt):
+                for piece in answer(message):
+                    print(printable(piece), end="", flush=True)
+        except Refused as error:
+            if not at_terminal:
+                raise
+            print(error, file=sys.stderr)
+        print(flush=True)

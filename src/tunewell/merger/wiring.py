@@ -1,0 +1,130 @@
+"""A merge as a run: its folder, its status and its summary."""
+
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from tunewell import results
+from tunewell.errors import Failed, Refused, first_line
+from tunewell.job.loading import dump, load
+from tunewell.job.schema import Job
+from tunewell.merger import proof, writing
+from tunewell.merger.request import Request
+from tunewell.models import export
+from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.merging import Merged
+from tunewell.models.source import locate
+from tunewell.progress import Transcript, say, short_path, warn
+from tunewell.runs.checkpoints import Checkpoints
+from tunewell.runs.endings import recorded
+from tunewell.runs.folder import RunFolder, create
+from tunewell.storage import whole_folder, write_text
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
+
+
+def start(request: Request, transcript: Transcript) -> RunFolder:
+    job = request.job
+    settings = {key: value for key, value in vars(request).items() if key != "job"}
+
+    def fill(draft: RunFolder) -> None:
+        keys = None if request.trained else {"version", "name", "model", "trust_remote_code"}
+        write_text(draft.job, dump(job, keys))
+        draft.write("setup", {"merge": settings})
+
+    with quiet_libraries(), _opened(request) as merged:
+        folder = create(Path(job.output), job.name, job.model, fill)
+        with folder.owned():
+            _attempt(folder, request, merged, transcript)
+    return folder
+
+
+def resume(folder: RunFolder, transcript: Transcript) -> None:
+    """A merge has no checkpoints, so it starts again."""
+    settings = folder.read("setup")["merge"]
+    job = load(folder.job, {} if settings["trained"] else {"data": {"train": "unused"}})
+    request = Request(job, **settings)
+    with folder.owned(), quiet_libraries(), _opened(request) as merged:
+        _attempt(folder, request, merged, transcript)
+
+
+@contextmanager
+def _opened(request: Request) -> Iterator[Merged]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if request.step is not None:
+            _adapter_at(RunFolder(Path(request.adapter)), request.step, request.job, Path(scratch))
+        source = locate(request.adapter if request.step is None else scratch, request.revision)
+        try:
+            merged = Merged(source, request.job.trust_remote_code)
+        except Refused:
+            raise
+        except Exception as error:  # any library's complaint about the files
+            remote = "trust_remote_code" in str(error)
+            raise Refused(
+                f"The adapter {request.adapter} can't be put on {source.root.name} "
+                f"({first_line(error)}). "
+                + ("Set trust_remote_code=true if you trust it." if remote else "Check its files.")
+            ) from None
+        yield merged
+
+
+def _adapter_at(run: RunFolder, step: int, job: Job, folder: Path) -> None:
+    checkpoints = Checkpoints(run.checkpoints, job.save.keep)
+    if checkpoints.state(step) is None:
+        raise Refused(f"{short_path(checkpoints.path(step))} is damaged. Merge another checkpoint.")
+    results.export_checkpoint(folder, job, checkpoints.load(step, "weights"))
+
+
+def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Transcript) -> None:
+    dtype = DTYPES.get(request.precision, merged.stored_dtype)
+    precision = next((name for name, known in DTYPES.items() if known == dtype), "fp32")
+    with recorded(folder):
+        transcript.attach(folder.log)
+        folder.start_attempt(1)
+        say(f"Run {short_path(folder.path)}: into {merged.source.root.name}, in {precision}.")
+        with whole_folder(folder.model) as draft:
+            lost = writing.write(draft, merged, DTYPES[precision])
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            if not (whole := proof.fits(merged)):
+                say("The model doesn't fit in memory, so it is checked layer by layer.")
+            difference, largest = proof.difference(draft, merged, whole)
+            tolerance = proof.TOLERANCES[DTYPES[precision]] * max(1.0, largest)
+            figures = {
+                "merge/max_logit_difference": difference,
+                "merge/tolerance": tolerance,
+                "merge/rounding_error": lost,
+            }
+            about = {
+                "task": request.job.task,
+                "merge/source": request.adapter,
+                "merge/step": request.step,
+                "merge/precision": precision,
+                "merge/check": "whole" if whole else "layer by layer",
+                "merge/writing_peak_gib": peak / (2**30 if sys.platform == "darwin" else 2**20),
+            }
+            folder.write(
+                "summary", figures | about | results.versions() | {"finished": time.time()}
+            )
+            if not difference <= tolerance:
+                fix = "Merge with compute.precision=fp32" if lost else "Use the adapter unmerged"
+                raise Failed(
+                    f"The merged model's logits differ from the adapter's by {difference:.3g}, "
+                    f"beyond the {tolerance:.3g} that {precision} allows, so it is not kept. {fix}."
+                )
+            job = request.job if request.trained else None
+            export.write_card(draft, job, merged.source.root.name, figures, merged=True)
+        folder.set_status(step=1)
+        if lost > NOTICEABLE_ROUNDING:
+            warn(
+                f"Rounding to {precision} moves the weights by {lost:.0%} of the adapter's own "
+                "update. compute.precision=fp32 keeps all of it."
+            )
+        say(f"Done: logits within {difference:.3g} of the adapter's ({tolerance:.3g} allowed).")
+        say(f"The model is in {short_path(folder.model)}")

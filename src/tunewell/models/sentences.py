@@ -1,0 +1,196 @@
+"""What follows the transformer in an embedding model, in sentence-transformers' file layout."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from tunewell.errors import Refused
+from tunewell.models.batch import Batch
+from tunewell.models.source import ModelSource
+from tunewell.storage import read_json, write_json
+
+# Each way of pooling, with its flag in the layout that every version of the library reads.
+POOLINGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+SETTINGS, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
+
+
+@dataclass
+class Stage:
+    kind: str  # Dense or Normalize
+    config: dict[str, Any]
+    folder: Path
+
+
+@dataclass
+class Layout:
+    pooling: dict[str, Any]
+    stages: list[Stage] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    max_length: int | None = None
+    lower_case: bool = False
+
+    @property
+    def modes(self) -> list[str]:
+        flagged = [mode for mode, flag in POOLINGS.items() if self.pooling.get(flag)]
+        modes = self.pooling.get("pooling_mode") or flagged or "mean"
+        return [modes] if isinstance(modes, str) else list(modes)
+
+    def prefixes(self) -> tuple[str, str]:
+        """For queries and for passages."""
+        prompts = self.settings.get("prompts") or {}
+        default = prompts.get(self.settings.get("default_prompt_name")) or ""
+        query, passage = (
+            next((prompts[name] for name in names if prompts.get(name)), default)
+            for names in (("query",), ("document", "passage", "corpus"))
+        )
+        return query, passage
+
+    def set_prefixes(self, query: str, passage: str) -> None:
+        if (query, passage) != self.prefixes():
+            prompts = self.settings.get("prompts") or {}
+            same = dict.fromkeys({"passage", "corpus"} & set(prompts), passage)
+            self.settings["prompts"] = prompts | same | {"query": query, "document": passage}
+            if not (query and passage):
+                self.settings["default_prompt_name"] = None
+
+
+def is_embedder(source: ModelSource) -> bool:
+    file = source.folder_with("modules.json") / "modules.json"
+    return file.is_file() and ".Pooling" in file.read_text(errors="replace")
+
+
+def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
+    """A plain encoder gets mean pooling, and a language model its last token."""
+    if not is_embedder(source):
+        causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+        flag = POOLINGS["lasttoken" if causal else "mean"]
+        width = {"word_embedding_dimension": config.get_text_config().hidden_size}
+        return Layout(width | {POOLINGS["mean"]: False} | {flag: True})
+    owner = source if (source.folder / "modules.json").is_file() else source.root
+    modules = read_json(owner.folder / "modules.json")
+    owner.fetch([f"{m['path']}/{end}" for m in modules[1:] for end in ("*.json", "*.safetensors")])
+    stages = [
+        Stage(m["type"].rpartition(".")[2], _optional(folder / "config.json"), folder)
+        for m in modules[1:]
+        for folder in [owner.folder / m["path"]]
+    ]
+    transformer = _optional(owner.folder / TRANSFORMER)
+    faults = [s.kind for s in stages[1:] if not _is_supported(s)] + [
+        *(["first module after the transformer"] if stages[0].kind != "Pooling" else []),
+        *(["chat template"] if "message" in transformer.get("modality_config", ()) else []),
+    ]
+    if faults:
+        raise Refused(
+            f"model: tunewell can't keep the {faults[0]} of {source.name}. Choose a model made of "
+            "a transformer, pooling, dense layers in safetensors, and normalisation."
+        )
+    stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
+    return Layout(
+        read_json(stages[0].folder / "config.json"),
+        stages[1:],
+        _optional(owner.folder / SETTINGS),
+        transformer.get("max_seq_length") or stated,
+        bool(transformer.get("do_lower_case")),
+    )
+
+
+def write(folder: Path, layout: Layout, weights: dict[str, Tensor]) -> None:
+    """`weights` are the head's, by the names that `Head` gives them."""
+    stages = [Stage("Pooling", layout.pooling, folder), *layout.stages]
+    modules = [("", "Transformer")] + [(f"{n}_{s.kind}", s.kind) for n, s in enumerate(stages, 1)]
+    for index, (stage, (path, _)) in enumerate(zip(stages, modules[1:], strict=True), -1):
+        (folder / path).mkdir()
+        write_json(folder / path / "config.json", stage.config)
+        prefix = f"stages.{index}."
+        if own := {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}:
+            save_file(own, folder / path / "model.safetensors")
+    listing = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate(modules)
+    ]
+    write_json(folder / "modules.json", listing)
+    write_json(folder / SETTINGS, layout.settings | {"similarity_fn_name": "cosine"})
+    write_json(
+        folder / TRANSFORMER,
+        {"max_seq_length": layout.max_length, "do_lower_case": layout.lower_case},
+    )
+
+
+def _optional(file: Path) -> dict[str, Any]:
+    return dict(read_json(file)) if file.is_file() else {}
+
+
+def _is_supported(stage: Stage) -> bool:
+    if stage.config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
+        return False
+    dense = stage.kind == "Dense" and _activation(stage.config) is not None
+    return stage.kind == "Normalize" or (dense and (stage.folder / "model.safetensors").is_file())
+
+
+def _activation(config: dict[str, Any]) -> Any:
+    """Only torch's own, since the name comes from a file."""
+    package, _, name = config.get("activation_function", "torch.nn.Tanh").rpartition(".")
+    known = name == "Identity" or name in nn.modules.activation.__all__
+    return getattr(nn, name) if known and package.startswith("torch.nn") else None
+
+
+class _Dense(nn.Module):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        sizes = stage.config["in_features"], stage.config["out_features"]
+        self.linear = nn.Linear(*sizes, bias=stage.config.get("bias", True))
+        self.activation_function = _activation(stage.config)()
+        self.residual: nn.Module | None = None
+        if stage.config.get("use_residual"):
+            self.residual = nn.Identity() if len(set(sizes)) == 1 else nn.Linear(*sizes, bias=False)
+        self.load_state_dict(load_file(stage.folder / "model.safetensors"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.activation_function(self.linear(x))
+        return y if self.residual is None else y + self.residual(x)
+
+
+class _Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x.float(), dim=-1)
+
+
+class Head(nn.Module):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._modes = layout.modes
+        self.stages = nn.Sequential(
+            *(_Dense(stage) if stage.kind == "Dense" else _Normalize() for stage in layout.stages)
+        )
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[tokens, width] to [segments, width]. Only marked tokens are pooled."""
+        pooled = [_pool(mode, hidden.float(), batch) for mode in self._modes]
+        vectors: Tensor = self.stages(torch.cat(pooled, -1))
+        return vectors.float()
+
+
+def _pool(mode: str, hidden: Tensor, batch: Batch) -> Tensor:
+    count, marks = len(batch.lengths), batch.marks
+    if mode == "lasttoken":
+        return hidden[batch.starts.roll(-1) - 1]
+    if mode == "cls":
+        return hidden[batch.starts + marks.new_zeros(count).index_add(0, batch.owners, 1 - marks)]
+    if mode == "max":
+        return batch.padded(hidden).masked_fill(batch.padded(marks)[..., None] == 0, -1e30).amax(1)
+    weights = (marks * (batch.positions + 1) if mode == "weightedmean" else marks).float()[:, None]
+    total = hidden.new_zeros(count, hidden.shape[1]).index_add(0, batch.owners, hidden * weights)
+    divisor = hidden.new_zeros(count, 1).index_add(0, batch.owners, weights).clamp(min=1e-9)
+    return total / (divisor.sqrt() if mode == "mean_sqrt_len_tokens" else divisor)

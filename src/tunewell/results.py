@@ -1,0 +1,97 @@
+"""What a finished run leaves: its model, its card and its summary."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from tunewell.data import targets
+from tunewell.hardware.choices import Choices
+from tunewell.hardware.products import BackEnds
+from tunewell.job.schema import Job
+from tunewell.models import export, hollow, loading, sentences
+from tunewell.models.network import Network
+from tunewell.prepare.examples import Prepared, without_data
+from tunewell.progress import clock, figures, say, shell_word, short_path, warn
+from tunewell.runs.checkpoints import Checkpoints, State
+from tunewell.runs.folder import RunFolder
+from tunewell.storage import whole_folder
+
+LIBRARIES = ("tunewell", "torch", "transformers", "peft")
+
+
+def versions() -> dict[str, str]:
+    return {f"versions/{name}": metadata.version(name) for name in LIBRARIES}
+
+
+def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor]) -> None:
+    """A run's model from a checkpoint, a layer at a time. Needs neither data nor an engine."""
+    job = job.model_copy(deep=True)
+    blueprint, task = without_data(job)
+    assert not isinstance(job.data.labels, str)
+    kind = job.data.label_type or "single"
+    found = targets.Targets(kind, job.data.labels or [])
+    model = loading.for_training(blueprint, torch.float32, job=job, targets=found, lazily=True)
+    head = sentences.Head(blueprint.sentences) if job.task == "embed" else None
+    network = Network(model, blueprint.task, BackEnds(), head=head)
+    for name, weight in network.trained().items():
+        if hollow.is_hollow(weight):
+            hollow.point(weight, partial(weights.__getitem__, name))
+        else:
+            weight.data = weights[name].clone()
+    export.save(folder, network, blueprint, task.stop_ids)
+
+
+def finish(
+    folder: RunFolder,
+    prepared: Prepared,
+    network: Network,
+    choices: Choices,
+    state: State,
+    scores: dict[str, float],
+) -> None:
+    """The network holds the best weights, unless it is sharded."""
+    job, best = prepared.job, state.best_step or state.step
+    steps = [line for line in folder.metrics() if "loss" in line]
+    seconds = sum(line["seconds"] for line in steps)
+    summary = {
+        "task": job.task,
+        "steps": state.step,
+        "best_step": best,
+        **scores,
+        "train/loss": steps[-1]["loss"],
+        "train/seconds": seconds,
+        "train/examples_per_second": sum(line["examples"] for line in steps) / seconds,
+        **{f"rows/{split}": count for split, count in prepared.facts["rows"].items()},
+        "rows/skipped": prepared.facts["skipped"],
+        "rows/truncated": prepared.facts["truncated"],
+        "fast_path": network.packed,
+        "fast_paths": list(network.fast_paths),
+        **{f"compute/{key}": value for key, value in asdict(choices).items()},
+        **versions(),
+        "finished": time.time(),
+    }
+    with whole_folder(folder.model) as draft:
+        if choices.engine == "native":
+            export.save(draft, network, prepared.blueprint, prepared.task.stop_ids)
+        else:
+            export_checkpoint(draft, job, Checkpoints(folder.checkpoints, 1).load(best, "weights"))
+        export.write_card(draft, job, prepared.blueprint.source.root.name, scores)
+    folder.write("summary", summary)
+
+    after = {key: value for key, value in scores.items() if not key.startswith("before/")}
+    shown = figures(after or {"train/loss": steps[-1]["loss"]})
+    say(f"Done: {state.step:,} steps in {clock(seconds)}. {shown}")
+    if (key := f"eval/{job.eval.metric}") in after and f"before/{key}" in scores:
+        gain = after[key] - scores[f"before/{key}"]
+        change = f"Tuning took {key} from {scores[f'before/{key}']:.4f} to {after[key]:.4f}."
+        improved = gain > 0 if prepared.task.metrics[str(job.eval.metric)] else gain < 0
+        (say if improved else warn)(change + ("" if improved else " The base model is as good."))
+    source = job.data.test or job.data.eval or job.data.train
+    example = source.path[0] if not source.title else "DATA"
+    say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
+    say(f"Try: tunewell predict {shell_word(folder.path)} {shell_word(example)}")

@@ -1,0 +1,67 @@
+"""Records how an attempt ends, and words it for the user."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tunewell.errors import Diverged, Failed, Interrupted, first_line
+from tunewell.progress import log, shell_word, short_path
+from tunewell.runs.folder import RunFolder
+
+
+@contextmanager
+def recorded(folder: RunFolder) -> Iterator[None]:
+    """The caller owns the folder."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        message = f"{str(stop) or 'Stopped.'} Go on with: {_again(folder)}"
+        with suppress(OSError):
+            folder.set_status(
+                state="cancelled" if folder.stop_request() == "cancel" else "interrupted"
+            )
+            log(message)
+        raise Interrupted(message) from None
+    except Exception as error:
+        message = explained(error, folder)
+        with suppress(OSError):  # the disk may be what failed
+            folder.set_status(state="failed", reason=message)
+            log(traceback.format_exc())
+        raise Failed(message) from error
+    folder.set_status(state="succeeded")
+
+
+def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
+    if isinstance(error, Failed):
+        return str(error)
+    if isinstance(error, Diverged):
+        return (
+            f"{error}; no such weights were saved. {_saved(folder)} Train again with a lower "
+            "train.learning_rate, or resume with compute.precision=fp32."
+        )
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
+        words in str(error) for words in ("No space left", "quota exceeded")
+    ):
+        return (
+            f"The disk that holds {short_path(folder.path)} is full. {_saved(folder)} "
+            f"Free some space, then go on with: {_again(folder)}"
+        )
+    return failure(folder, f"{who} failed: {type(error).__name__}: {first_line(error)}")
+
+
+def failure(folder: RunFolder, cause: str) -> str:
+    return (
+        f"{cause}. The details are in {short_path(folder.log)}. {_saved(folder)} "
+        f"Once the cause is gone, go on with: {_again(folder)}"
+    )
+
+
+def _saved(folder: RunFolder) -> str:
+    numbers = (path.name.removeprefix("step-") for path in folder.checkpoints.glob("step-*"))
+    step = max((int(number) for number in numbers if number.isdecimal()), default=None)
+    return f"The steps up to {step:,} are saved." if step else "No step is saved yet."
+
+
+def _again(folder: RunFolder) -> str:
+    return f"tunewell resume {shell_word(folder.path)}"
