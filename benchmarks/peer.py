@@ -41,6 +41,20 @@ def sft(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any
     return trl.SFTTrainer(work.model, arguments, train_dataset=rows, peft_config=adapter)
 
 
+def dpo(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+    import peft
+    import trl
+
+    arguments = trl.DPOConfig(
+        **settings,
+        max_length=work.length,
+        gradient_checkpointing=False,
+        precompute_ref_log_probs=True,  # as tunewell does, so neither's steps include the reference
+    )
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
+    return trl.DPOTrainer(work.model, args=arguments, train_dataset=rows, peft_config=adapter)
+
+
 def embed(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
@@ -79,7 +93,7 @@ def main(name: str, rows_file: str, folder: str) -> None:
         "save_strategy": "no",
         "report_to": "none",
     }
-    trainer = {"classify": classify, "sft": sft, "embed": embed}[work.task](work, rows, settings)
+    trainer = {"classify": classify, "sft": sft, "embed": embed, "dpo": dpo}[work.task](work, rows, settings)
     trainer.add_callback(ends := StepEnds())
     trainer.train()
     seconds = [end - start for start, end in itertools.pairwise(ends.times)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from measure import header, peak_gib, row
 from workloads import UNTIMED_STEPS, WORKLOADS, Workload
 
-PEERS = {"classify": "Trainer", "sft": "TRL", "embed": "sentence-transformers"}
+PEERS = {"classify": "Trainer", "sft": "TRL", "embed": "sentence-transformers", "dpo": "TRL"}
 
 
 def rate(work: Workload, seconds: list[float]) -> float:
@@ -21,7 +21,7 @@ def ours(work: Workload, rows: Path, folder: Path) -> tuple[float, float]:
         "-m", "tunewell", "train", f"model={work.model}", f"output={folder}", "name=ours",
         f"data.train={rows}", "data.holdout=0", f"data.max_length={work.length}",
         f"train.batch_size={work.batch}", "train.epochs=1", "compute.device=cpu",
-        *(["lora.rank=8"] if work.task == "sft" else []),
+        *(["lora.rank=8"] if work.task in ("sft", "dpo") else []),
     )  # fmt: skip
     lines = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
     if [line["examples"] for line in lines] != [work.batch] * work.steps:
@@ -54,14 +54,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             rows = Path(scratch, "rows.jsonl")
             rows.write_text("".join(json.dumps(line) + "\n" for line in work.rows(arguments.data)))
-            own = (None, None) if work.task == "embed" else ours(work, rows, Path(scratch))
-            cells = []
+            own, cells = ours(work, rows, Path(scratch)), []
             for mine, peers in zip(own, theirs(name, rows, Path(scratch)), strict=True):
-                cells += (
-                    [f"{mine:.2f}", f"{peers:.2f}", f"{mine / peers:.2f}"]
-                    if mine
-                    else ["no such task", f"{peers:.2f}", ""]
-                )
+                cells += [f"{mine:.2f}", f"{peers:.2f}", f"{mine / peers:.2f}"]
         row(f"`{name}`", PEERS[work.task], *cells)
 
 

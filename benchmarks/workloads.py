@@ -61,9 +61,24 @@ def passages(data: Path) -> list[Row]:
     return [{"anchor": question, "positive": text} for text, question in question_of.items()]
 
 
+def preferences(data: Path) -> list[Row]:
+    """Without the pairs whose two answers are the same."""
+    file = data / "preferences/instruction-data-with-preference.json"
+    return [
+        {
+            "prompt": f"### Instruction\n{row['instruction']}\n{row['input']}\n### Answer\n",
+            "chosen": row["chosen"],
+            "rejected": row["rejected"],
+        }
+        for row in json.loads(file.read_text(encoding="utf-8"))
+        if row["chosen"] != row["rejected"]
+    ]
+
+
 WORKLOADS = {
     "intents": Workload("classify", DISTILBERT, intents, 32, 42, 128, 32),
     "abstracts": Workload("classify", DISTILBERT, abstracts, 16, 12, 512, 4),
     "dolly": Workload("sft", "HuggingFaceTB/SmolLM2-135M", instructions, 16, 8, 1024, 1),
     "pairs": Workload("embed", "sentence-transformers/all-MiniLM-L6-v2", passages, 32, 14, 256, 32),
+    "preferences": Workload("dpo", "HuggingFaceTB/SmolLM2-135M", preferences, 16, 6, 512, 4),
 }

@@ -18,6 +18,7 @@ FUNCTIONS = {
     "predict": "run data / *overrides keep top_k max_new_tokens side output",
     "chat": "run / *overrides system max_new_tokens output",
     "merge": "run / *overrides name output",
+    "cancel": "run / output",
     "list": "output",
     "status": "run / output",
     "logs": "run / follow output",
@@ -31,6 +32,7 @@ FLAGS = {
     "predict": "--json --keep --max-new-tokens --output --side --top-k",
     "chat": "--max-new-tokens --output --system",
     "merge": "--json --name --output",
+    "cancel": "--json --output",
     "list": "--json --output",
     "status": "--json --output",
     "logs": "--follow --json --output -f",
@@ -38,7 +40,7 @@ FLAGS = {
 }
 SOURCE = "path config split revision sheet limit"
 KEYS = {
-    "": "version name output task model revision trust_remote_code data lora train eval save compute",
+    "": "version name output task model revision trust_remote_code data lora train eval save compute env",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type query_prefix passage_prefix",
     "data.train.": SOURCE,
@@ -52,7 +54,8 @@ KEYS = {
     "clip optimizer dropout seed class_weights beta",
     "eval.": "every metric patience threshold samples",
     "save.": "every keep",
-    "compute.": "device workers precision engine micro_batch_tokens recompute",
+    "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
+    "compute.deepspeed.": "file stage offload",
 }
 
 

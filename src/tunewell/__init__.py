@@ -7,6 +7,7 @@ from tunewell.errors import Failed, Interrupted, Refused
 if TYPE_CHECKING:
     from tunewell.api import (
         Run,
+        cancel,
         chat,
         eval,
         list,
@@ -25,6 +26,7 @@ __all__ = [
     "Interrupted",
     "Refused",
     "Run",
+    "cancel",
     "chat",
     "eval",
     "list",

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tunewell import overview
 from tunewell.data import in_memory
 from tunewell.errors import Refused, quoted
 from tunewell.job import loading
@@ -16,6 +17,10 @@ from tunewell.overview import Run, log_lines, status_of
 from tunewell.progress import say, transcribed
 from tunewell.runs.folder import RunFolder, find, require_free, runs_in
 
+if TYPE_CHECKING:
+    from tunewell.prepare.inputs import Inputs
+
+RESUMABLE = ("save", "compute", "env")
 StrPath = str | os.PathLike[str]
 
 
@@ -27,12 +32,21 @@ def train(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> Run:
     """
     from tunewell.prepare.inputs import open_inputs
 
-    with transcribed() as transcript, _job(job, overrides, keys) as asked:
-        require_free(Path(asked.output), asked.name)
-        inputs = open_inputs(asked)
-        from tunewell import run
+    @contextmanager
+    def opened() -> Iterator["Inputs"]:
+        with _job(job, overrides, keys) as asked:
+            require_free(Path(asked.output), asked.name)
+            yield open_inputs(asked)
 
-        return Run(run.start(inputs, transcript).path)
+    with transcribed() as transcript:
+        if _under_torchrun():
+            from tunewell import run
+
+            return Run(run.start_with_team(opened, transcript).path)
+        with opened() as inputs:
+            from tunewell import run
+
+            return Run(run.start(inputs, transcript).path)
 
 
 def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[str, Any]:
@@ -47,25 +61,39 @@ def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[st
 
 
 def resume(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> Run:
-    """Goes on from the newest whole checkpoint. Only `save` and `compute` keys may change."""
+    """Goes on from the newest whole checkpoint. Only `save`, `compute` and `env` may change."""
     from tunewell.prepare.inputs import open_inputs
 
     folder = _find(run, output)
-    loading.require_only(overrides, ("save", "compute"), "on resuming, since it fixes the result")
-    if "merge" in folder.read("setup") and folder.read("status")["state"] != "succeeded":
-        from tunewell.merger import wiring as merging
+    loading.require_only(overrides, RESUMABLE, "on resuming, since it fixes the result")
 
-        with transcribed() as transcript:
-            merging.resume(folder, transcript)
-        return Run(folder.path)
-    with transcribed() as transcript, folder.owned():
+    def opened() -> "Inputs":
+        return open_inputs(loading.load(folder.job, *overrides))
+
+    with transcribed() as transcript:
         if folder.read("status")["state"] == "succeeded":
             say(f"The run {folder.path.name} has already succeeded; nothing is left to do.")
-        else:
-            inputs = open_inputs(loading.load(folder.job, *overrides))
+        elif "merge" in folder.read("setup"):
+            from tunewell.merger import wiring as merging
+
+            merging.resume(folder, transcript)
+        elif _under_torchrun():
             from tunewell import run as wiring
 
-            wiring.resume(folder, inputs, transcript)
+            wiring.resume_with_team(folder, opened, overrides, transcript)
+        else:
+            folder.require_idle()
+            inputs = opened()
+            from tunewell import run as wiring
+
+            wiring.resume(folder, inputs, overrides, transcript)
+    return Run(folder.path)
+
+
+def cancel(run: StrPath, /, *, output: StrPath = "runs") -> Run:
+    """Has a run save and stop, and waits for that. `resume` continues it."""
+    folder = _find(run, output)
+    overview.cancel(folder)
     return Run(folder.path)
 
 
@@ -182,6 +210,10 @@ def logs(run: StrPath, /, *, follow: bool = False, output: StrPath = "runs") -> 
 def schema() -> dict[str, Any]:
     """The job file's JSON Schema."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Job.model_json_schema()
+
+
+def _under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
 
 
 def _find(run: StrPath, output: StrPath) -> RunFolder:

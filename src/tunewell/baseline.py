@@ -1,5 +1,7 @@
 """What a run measures on the untuned model: DPO's reference, and an embedder's first scores."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
@@ -9,21 +11,33 @@ from tunewell.data.examples import Examples
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
 from tunewell.prepare.examples import Prepared
-from tunewell.progress import figures, say
+from tunewell.progress import Bar, figures, say
 from tunewell.runs.folder import RunFolder
 from tunewell.storage import whole_file
 from tunewell.tasks.dpo import Dpo
 from tunewell.tasks.embed import Embed
 
-REFERENCE_ROWS = 4096  # between saves, so that an interrupted run loses little
+TITLE = "Scoring the reference"
+PASSES_BETWEEN_SAVES = 16
 
 
-def establish(engine: Engine, prepared: Prepared, plan: StepPlan, folder: RunFolder) -> None:
-    """The engine holds the initial weights. What an earlier attempt measured is not repeated."""
+def establish(
+    engine: Engine,
+    prepared: Prepared,
+    plan: StepPlan,
+    folder: RunFolder,
+    stop_is_asked: Callable[[], bool],
+) -> bool:
+    """The engine holds the initial weights. What an earlier attempt measured is not repeated.
+
+    False if it stopped on request.
+    """
     if isinstance(prepared.task, Dpo):
         for split, examples in prepared.splits.items():
             used = plan.used() if split == "train" else np.arange(len(examples))
-            examples.labels = _reference(engine, prepared.task, examples, used, folder, split)
+            for _ in _score_reference(engine, prepared.task, examples, used, folder, split):
+                if any(engine.team.gather(stop_is_asked())):
+                    return False
     elif isinstance(prepared.task, Embed) and not engine.team.from_leader(lambda: before(folder)):
         scores = {
             f"{split}/{name}": value
@@ -34,6 +48,7 @@ def establish(engine: Engine, prepared: Prepared, plan: StepPlan, folder: RunFol
         if scores and engine.team.leads:
             folder.add_metrics({"step": 0} | scores)
             say(f"Before tuning: {figures(scores)}")
+    return True
 
 
 def before(folder: RunFolder) -> dict[str, float]:
@@ -42,15 +57,16 @@ def before(folder: RunFolder) -> dict[str, float]:
     return {key: value for key, value in line.items() if key != "step"}
 
 
-def reference(engine: Engine, task: Dpo, examples: Examples, chosen: np.ndarray) -> np.ndarray:
-    return loop.sweep(
-        engine, task.log_probabilities, examples.take(chosen), "Scoring the reference"
-    )
-
-
-def _reference(
-    engine: Engine, task: Dpo, examples: Examples, used: np.ndarray, folder: RunFolder, split: str
+def reference(
+    engine: Engine, task: Dpo, examples: Examples, chosen: np.ndarray, title: str | None = TITLE
 ) -> np.ndarray:
+    return loop.sweep(engine, task.log_probabilities, examples.take(chosen), title)
+
+
+def _score_reference(
+    engine: Engine, task: Dpo, examples: Examples, used: np.ndarray, folder: RunFolder, split: str
+) -> Iterator[None]:
+    """Makes the scores the examples' labels. Yields after each part, once that is saved."""
     file, precision = folder.path / f"reference-{split}.safetensors", engine.choices.precision
 
     def stored() -> np.ndarray:
@@ -59,12 +75,18 @@ def _reference(
         except (OSError, KeyError, ValueError, SafetensorError):
             return np.full((len(examples), 2), np.nan, np.float32)
 
-    scores = engine.team.from_leader(stored).copy()
+    examples.labels = scores = engine.team.from_leader(stored).copy()
     missing = used[np.isnan(scores[used, 0])]
-    for start in range(0, len(missing), REFERENCE_ROWS):
-        chosen = missing[start : start + REFERENCE_ROWS]
-        scores[chosen] = reference(engine, task, examples, chosen)
-        if engine.team.leads:
-            with whole_file(file) as draft:
-                save_file({precision: scores}, draft)
-    return scores
+    tokens = PASSES_BETWEEN_SAVES * engine.choices.micro_batch_tokens * engine.team.size
+    rows = max(1, int(tokens / examples.lengths.mean()))
+    with Bar(TITLE, len(missing)) as bar:
+        for start in range(0, len(missing), rows):
+            chosen = missing[start : start + rows]
+            scores[chosen] = reference(engine, task, examples, chosen, None)
+            if engine.team.leads:
+                with whole_file(file) as draft:
+                    save_file({precision: scores}, draft)
+            bar.show(
+                start + len(chosen), f"{start + len(chosen):,} of {len(missing):,} {split} rows"
+            )
+            yield

@@ -115,7 +115,7 @@ class Loop:
         return is_best
 
     def _save(self, state: State) -> None:
-        parts = self.engine.weights(), self.engine.slots()
+        parts = map(self.engine.team.counted, (self.engine.weights(), self.engine.slots()))
         if self.engine.team.leads:
             self.checkpoints.save(state, *parts)
         else:  # a sharded tensor is gathered by all workers together

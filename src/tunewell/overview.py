@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunewell.progress import say
 from tunewell.runs.folder import RunFolder
 
 SCORES = ("eval/", "test/", "merge/max_logit_difference")
@@ -44,6 +45,18 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     summary = folder.read("summary")
     scores = {key: value for key, value in summary.items() if key.startswith(SCORES)}
     return {"name": folder.path.name, "path": str(folder.path)} | folder.status() | scores
+
+
+def cancel(folder: RunFolder) -> None:
+    """Asks the run to save and stop, and waits until it has."""
+    if (state := folder.status()["state"]) not in ("queued", "running"):
+        say(f"The run {folder.path.name} has already ended: {state}.")
+        return
+    say("Waiting for the run to finish its step and save.")
+    while folder.status()["state"] in ("queued", "running"):
+        folder.request_stop("cancel")  # again, as an attempt that is just starting forgets them
+        time.sleep(0.2)
+    say(f"The run {folder.path.name} has ended: {folder.status()['state']}.")
 
 
 def log_lines(folder: RunFolder, follow: bool) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """What the user sees on standard error: remarks, warnings and progress. A run's log gets a copy."""
 
+import json
 import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -38,6 +39,8 @@ class Transcript:
 
 
 _transcript: ContextVar[Transcript | None] = ContextVar("transcript", default=None)
+_muted: ContextVar[bool] = ContextVar("muted", default=False)
+_relay: ContextVar[Callable[..., None] | None] = ContextVar("relay", default=None)
 
 
 @contextmanager
@@ -50,6 +53,27 @@ def transcribed() -> Iterator[Transcript]:
         _transcript.reset(token)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """For all workers but the first, which would say the same."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
+@contextmanager
+def relayed(file: Path | None) -> Iterator[None]:
+    """For a worker, which has no terminal: what it would show goes to a file, for `Replay`."""
+    with Path(file or os.devnull).open("a", buffering=1) as stream:
+        token = _relay.set(lambda *event: print(json.dumps(event), file=stream))
+        try:
+            yield
+        finally:
+            _relay.reset(token)
+
+
 def printable(text: str) -> str:
     """Text from a data file must not steer the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
@@ -57,12 +81,17 @@ def printable(text: str) -> str:
 
 def log(text: str) -> None:
     """Adds a line to the run's log only."""
-    if transcript := _transcript.get():
+    if (transcript := _transcript.get()) and not _muted.get():
         transcript.add(printable(text))
 
 
 def say(text: str) -> None:
     log(text)
+    if not _muted.get():
+        (_relay.get() or _print)(text)
+
+
+def _print(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -99,7 +128,9 @@ class Bar:
         console = Console(stderr=True)
         self._title = title
         can_draw = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
-        self._live = drawn and can_draw
+        self._relay = None if _muted.get() else _relay.get()
+        self._live = drawn and can_draw and not _muted.get()
+        self._about, self._next_relay = (title, total, first_line), 0.0
         self._next_line = time.monotonic() + (0 if first_line else SECONDS_BETWEEN_LINES)
         self._bar = Progress(
             TextColumn(title),
@@ -122,9 +153,48 @@ class Bar:
     ) -> None:
         if self._live:
             self._bar.stop()
+        if self._relay and self._next_relay:
+            self._relay(self._about, None, None)
 
     def show(self, done: float, text: str) -> None:
         self._bar.update(self._task, completed=done, description=text)
         if time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-            (log if self._live else say)(f"{self._title}: {text}")
+            (log if self._live or self._relay else say)(f"{self._title}: {text}")
+        if self._relay and time.monotonic() >= self._next_relay:
+            self._next_relay = time.monotonic() + 0.5
+            self._relay(self._about, done, text)
+
+
+class Replay:
+    """Shows what a worker relays, as if this process had said it."""
+
+    def __init__(self, file: Path) -> None:
+        file.touch()
+        self._stream, self._rest = file.open(encoding="utf-8"), ""
+        self._bars: dict[str, Bar] = {}
+
+    def __enter__(self) -> "Replay":
+        self._token = _transcript.set(None)  # the worker writes the log
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.catch_up()
+        for bar in reversed(self._bars.values()):
+            bar.__exit__(None, None, None)
+        self._stream.close()
+        _transcript.reset(self._token)
+
+    def catch_up(self) -> None:
+        *lines, self._rest = (self._rest + self._stream.read()).split("\n")
+        for event in map(json.loads, lines):
+            if len(event) == 1:
+                say(event[0])
+                continue
+            (title, total, first_line), done, text = event
+            if title not in self._bars:
+                self._bars[title] = Bar(title, total, first_line=first_line).__enter__()
+            if done is None:
+                self._bars.pop(title).__exit__(None, None, None)
+            else:
+                self._bars[title].show(done, text)

@@ -1,124 +1,179 @@
-"""Wiring only: a job's data, task, network and engine go into the loop, and a model comes out."""
+"""Makes a job's run folder, and has it trained: in this process, or by workers."""
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from tunewell import baseline, loop, results
+from tunewell import attempt, teamwork
 from tunewell.data.steps import StepPlan
-from tunewell.engines.native import Native
+from tunewell.engines.joining import joined
 from tunewell.engines.team import Team
-from tunewell.errors import Interrupted
-from tunewell.hardware.choices import Choices, choose
+from tunewell.errors import Refused
+from tunewell.hardware.choices import count_workers
+from tunewell.hardware.machine import environment
+from tunewell.job import zero
 from tunewell.job.loading import dump
-from tunewell.models import loading
-from tunewell.models.assembly import assemble
+from tunewell.job.schema import Job
+from tunewell.launch import local
 from tunewell.models.blueprint import quiet_libraries
-from tunewell.models.fast import check
-from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
-from tunewell.progress import Transcript, say, short_path
-from tunewell.runs.checkpoints import Checkpoints
+from tunewell.progress import Transcript
 from tunewell.runs.endings import recorded
 from tunewell.runs.folder import RunFolder, create
 from tunewell.runs.stopping import stop_requests
-from tunewell.storage import write_text
-
-
-@dataclass
-class _Ready:
-    prepared: Prepared
-    choices: Choices
-    network: Network
+from tunewell.storage import remove_folder, write_text
 
 
 def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
-    """The folder is made only when nothing is left that could refuse the job."""
+    """A job that is refused leaves no folder."""
     with quiet_libraries():
-        ready = _get_ready(prepare(inputs), None)
-        job = ready.prepared.job
-        folder = create(Path(job.output), job.name, job.model, lambda draft: _fill(draft, ready))
-        with folder.owned():
-            _attempt(folder, ready, transcript)
+        prepared = prepare(inputs)
+        workers = _workers(prepared)
+        require_engine(prepared, workers or 1)
+        if workers is None:
+            ready = attempt.get_ready(prepared, None, Team())
+            folder = frozen(prepared)
+            with folder.owned():
+                _alone(folder, ready, transcript)
+            return folder
+    folder = frozen(prepared)
+    transcript.attach(folder.log)
+    with _removed_if_refused(folder):
+        local.run(folder, workers, (), prepared.job.env)
     return folder
 
 
-def resume(folder: RunFolder, inputs: Inputs, transcript: Transcript) -> None:
-    """The caller owns the folder."""
+def resume(
+    folder: RunFolder, inputs: Inputs, overrides: Sequence[str], transcript: Transcript
+) -> None:
     setup = folder.read("setup")
     with quiet_libraries():
-        ready = _get_ready(prepare(inputs, setup["fingerprints"]), setup["hardware"])
-        folder.write("setup", setup | {"hardware": asdict(ready.choices)})
-        _attempt(folder, ready, transcript)
+        prepared = prepare(inputs, setup["fingerprints"])
+        workers = _workers(prepared)
+        require_engine(prepared, workers or 1, overrides)
+        if workers is None:
+            with folder.owned():
+                folder.forget_stop_requests()
+                _alone(
+                    folder, attempt.get_ready(prepared, setup.get("hardware"), Team()), transcript
+                )
+            return
+    transcript.attach(folder.log)
+    local.run(folder, workers, overrides, prepared.job.env)
 
 
-def _get_ready(prepared: Prepared, earlier: dict[str, Any] | None) -> _Ready:
-    job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
-    choices = choose(job.compute, blueprint.size, int(train.lengths.max()), not job.lora, earlier)
+def start_with_team(
+    opened: Callable[[], AbstractContextManager[Inputs]], transcript: Transcript
+) -> RunFolder:
+    """Under the user's own torchrun, the first worker makes the folder while the others wait."""
+    team = joined()
 
-    def load(dtype: torch.dtype) -> Any:
-        return loading.for_training(blueprint, dtype, job=job, targets=prepared.targets)
+    def make() -> Path:
+        with opened() as inputs, quiet_libraries():
+            prepared = prepare(inputs)
+            _require_as_launched(prepared.job, team)
+            require_engine(prepared, team.size)
+            return frozen(prepared).path
 
-    sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
-    network, choices = assemble(
-        blueprint, load, choices, prepared.task.probe, sample, training=True, lora=job.lora
-    )
-    return _Ready(prepared, choices, network)
-
-
-def _fill(draft: RunFolder, ready: _Ready) -> None:
-    prepared = ready.prepared
-    job = prepared.job.model_copy(deep=True, update={"name": draft.path.name})
-    for source in job.data.sources().values():
-        if source.title:  # rows from Python move in, so that the run can be resumed
-            source.path = [Path(shutil.copy(source.path[0], draft.path)).name]
-    write_text(draft.job, dump(job))
-    draft.write("setup", {"fingerprints": prepared.fingerprints, "hardware": asdict(ready.choices)})
-    if prepared.skipped:
-        lines = (json.dumps(row) + "\n" for row in prepared.skipped)
-        write_text(draft.path / "skipped.jsonl", "".join(lines))
+    folder = RunFolder(team.from_leader(make))
+    with (
+        _removed_if_refused(folder) if team.leads else nullcontext(),
+        stop_requests(quietly=not team.leads) as stop,
+    ):
+        teamwork.work(folder, (), team, transcript, stop)
+    return folder
 
 
-def _attempt(folder: RunFolder, ready: _Ready, transcript: Transcript) -> None:
-    job, splits = ready.prepared.job, ready.prepared.splits
-    plan = StepPlan(splits["train"].lengths, job.train)
-    checkpoints = Checkpoints(folder.checkpoints, job.save.keep)
-    state = checkpoints.newest()
-    with stop_requests() as stop, recorded(folder):
-        transcript.attach(folder.log)
-        folder.rewind_metrics(state.step)
-        folder.start_attempt(plan.steps)
-        engine = Native(ready.network, ready.choices, job, Team())
-        baseline.establish(engine, ready.prepared, plan, folder)
-        if state.step:
-            say(f"Resuming from the checkpoint of step {state.step}.")
-            engine.restore(
-                checkpoints.load(state.step, "weights"), checkpoints.load(state.step, "optimizer")
-            )
-        counts = ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items())
-        say(f"Run {short_path(folder.path)}: {counts} rows, {plan.steps:,} steps; {ready.choices}.")
-        training = loop.Loop(
-            job,
-            ready.prepared.task,
-            engine,
-            plan,
-            splits["train"],
-            splits.get("eval"),
-            folder,
-            checkpoints,
+def resume_with_team(
+    folder: RunFolder,
+    opened: Callable[[], Inputs],
+    overrides: Sequence[str],
+    transcript: Transcript,
+) -> None:
+    team = joined()
+
+    def check() -> None:
+        folder.require_idle()
+        with quiet_libraries():
+            prepared = prepare(opened(), folder.read("setup")["fingerprints"])
+        require_engine(prepared, team.size, overrides)
+
+    team.from_leader(check)
+    with stop_requests(quietly=not team.leads) as stop:
+        teamwork.work(folder, overrides, team, transcript, stop)
+
+
+def _require_as_launched(job: Job, team: Team) -> None:
+    if job.compute.workers not in ("auto", team.local_size):
+        raise Refused(
+            f"compute.workers is {job.compute.workers}, but torchrun has started {team.local_size} "
+            "on this node. Set compute.workers=auto."
         )
-        if not training.run(state, stop.is_set):
-            raise Interrupted(f"Saved step {state.step}.")
-        if state.best_step not in (None, state.step):
-            engine.restore(checkpoints.load(state.best_step or 0, "weights"), {})
-        scores = {f"eval/{name}": value for name, value in (state.best_scores or {}).items()}
-        if "test" in splits:
-            tested = loop.evaluate(engine, ready.prepared.task, splits["test"])
-            scores |= {f"test/{name}": value for name, value in tested.scores.items()}
-        scores |= {f"before/{key}": value for key, value in baseline.before(folder).items()}
-        results.finish(folder, ready.prepared, ready.network, ready.choices, state, scores)
+
+
+@contextmanager
+def _removed_if_refused(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Refused:
+        remove_folder(folder.path)
+        raise
+
+
+def _workers(prepared: Prepared) -> int | None:
+    """How many to launch. None: this process trains alone."""
+    job, lengths = prepared.job, prepared.splits["train"].lengths
+    plan = StepPlan(lengths, job.train)
+    step = len(plan.examples(1))
+    tokens = int(plan.steps * step * lengths.mean())
+    count = count_workers(job.compute, prepared.blueprint.size, not job.lora, step, tokens)
+    return None if count == 1 and job.compute.engine_asked in ("auto", "native") else count
+
+
+def require_engine(
+    prepared: Prepared, workers: int, overrides: Sequence[str] | None = None
+) -> None:
+    """`overrides` are those of a run that is being resumed, whose DeepSpeed file has passed."""
+    job = prepared.job
+    if job.compute.engine_asked != "deepspeed":
+        return
+    if find_spec("deepspeed") is None:
+        raise Refused("The deepspeed engine needs an extra: pip install 'tunewell[deepspeed]'.")
+    if job.train.optimizer == "adafactor":
+        raise Refused(
+            "DeepSpeed flattens the weights, and so loses Adafactor's factoring. "
+            "Set compute.engine=fsdp2, or train.optimizer=adamw."
+        )
+    if overrides is None or any("deepspeed" in word.partition("=")[0] for word in overrides):
+        zero.require_agreement(
+            job, StepPlan(prepared.splits["train"].lengths, job.train).steps, workers
+        )
+
+
+def frozen(prepared: Prepared) -> RunFolder:
+    """A new run's folder, which holds all that a worker needs to know."""
+
+    def fill(draft: RunFolder) -> None:
+        job = prepared.job.model_copy(deep=True, update={"name": draft.path.name})
+        for source in job.data.sources().values():
+            if source.title:  # rows from Python move in, so that the run can be resumed
+                source.path = [Path(shutil.copy(source.path[0], draft.path)).name]
+        if (settings := job.compute.deepspeed) and settings.file:
+            settings.file = shutil.copyfile(settings.file, draft.path / "deepspeed.json").name
+        write_text(draft.job, dump(job))
+        draft.write("setup", {"fingerprints": prepared.fingerprints})
+        if prepared.skipped:
+            lines = (json.dumps(row) + "\n" for row in prepared.skipped)
+            write_text(draft.path / "skipped.jsonl", "".join(lines))
+
+    return create(Path(prepared.job.output), prepared.job.name, prepared.job.model, fill)
+
+
+def _alone(folder: RunFolder, ready: attempt.Ready, transcript: Transcript) -> None:
+    with stop_requests() as stop, recorded(folder), environment(ready.prepared.job.env):
+        transcript.attach(folder.log)
+        attempt.run(folder, ready, Team(), stop, None)

@@ -77,7 +77,7 @@ def test_minilm_reaches_a_macro_f1_of_044_on_goemotions(data):
             "labels": folder / "labels.txt",
             "columns": {"text": 1, "label": 2},
         },
-        train={"learning_rate": 3e-4},
+        train={"learning_rate": 2e-4, "epochs": 2},
         eval={"threshold": 0.3},  # the paper's
     )
     print(run.summary)

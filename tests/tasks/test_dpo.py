@@ -99,7 +99,7 @@ def test_the_reference_includes_an_sft_runs_adapter(model, lora):
 
 def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatch):
     scored, score, step = [], baseline.reference, loop.Loop._step
-    monkeypatch.setattr(baseline, "reference", lambda *a: scored.append(len(a[-1])) or score(*a))
+    monkeypatch.setattr(baseline, "reference", lambda *a: scored.append(len(a[3])) or score(*a))
     settings = (
         model("llama"),
         tiny.preferences(20),

@@ -120,6 +120,18 @@ def test_faults_are_named(model, cells, key, message):
         tiny.prepared(model("bert"), [{"text": "hot", "label": cell} for cell in cells], key)
 
 
+def test_a_new_head_starts_from_the_labels_frequencies_or_the_mean(model):
+    rare = [{"text": "hot", "labels": ["common", *["rare"] * (n == 0)]} for n in range(9)]
+    numbers = [{"text": "hot", "score": 100 + n} for n in range(3)]
+    still = ("train.steps=1", "train.learning_rate=0")
+    biases = [
+        tiny.weights(tiny.train(model("bert"), r, *still))["classifier.bias"]
+        for r in (rare, numbers)
+    ]
+    assert biases[0].sigmoid().tolist() == pytest.approx([0.95, 0.15])  # with half a row added
+    assert biases[1].tolist() == [101]
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_several_labels_are_predicted_and_scored_as_by_scikit_learn(model, lora):
     rows = tiny.tagged(30, seed=1)

@@ -1,6 +1,7 @@
 """The commands. Each imports the API only when it runs."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,7 +63,7 @@ def _report(value: Any, as_json: bool, layout: str) -> None:
 
 
 def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
-    if as_json:
+    if as_json and os.environ.get("RANK", "0") == "0":  # under torchrun, once
         print(json.dumps(api.status(run) | run.summary, indent=2))
 
 
@@ -183,6 +184,13 @@ def status(run: RunName, output: Output = "runs", as_json: AsJson = False) -> No
     """Show a run's state."""
     with _api() as api:
         _report(api.status(run, output=output), as_json, "status")
+
+
+@app.command()
+def cancel(run: RunName, output: Output = "runs", as_json: AsJson = False) -> None:
+    """Have a run save and stop. `resume` continues it."""
+    with _api() as api:
+        _report_run(api, api.cancel(run, output=output), as_json)
 
 
 @app.command()

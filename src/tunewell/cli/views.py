@@ -66,7 +66,7 @@ def status(run: dict[str, Any]) -> str:
     }
     if "reason" in run:
         shown["reason"] = run["reason"]
-    if run["state"] == "interrupted":
+    if run["state"] in ("interrupted", "cancelled"):
         shown["next"] = f"tunewell resume {shell_word(run['path'])}"
     return pairs(shown | _scores(run))
 

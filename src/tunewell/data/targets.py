@@ -38,6 +38,7 @@ class Targets:
     kind: str = "none"  # single, multiple, number, or none for a task without labels
     naming: Naming = field(default_factory=list)
     separator: str | None = None
+    priors: list[float] | None = None  # the outputs from which a new head starts
 
     @property
     def names(self) -> list[str]:

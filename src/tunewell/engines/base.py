@@ -24,6 +24,7 @@ class Engine(ABC):
     """Every worker calls every method, in the same order."""
 
     root: Callable[..., Any]  # the network, in whatever wraps it
+    _last = False
 
     def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
         self.network, self.choices, self.settings, self.team = network, choices, job.train, team
@@ -49,13 +50,18 @@ class Engine(ABC):
         """A training pass. `last`: its backward pass will be the step's last."""
         if not self.network.training:
             self.network.train()
+        self._last = last
         # For the draws that are not keyed by example: those inside a fused kernel.
         torch.manual_seed(seed_of(*key, examples[0].id))
         return self._call(work, Batch(examples, self.choices.device, key))
 
     def backward(self, loss: Tensor) -> None:
         """Adds this worker's part to the gradients, which torch's wrappers average."""
-        (loss * self.team.size).backward()
+        self.team.meetings += self.network.in_step or self._last
+        self._backward(loss * self.team.size)
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
 
     def infer(self, work: Objective, examples: list[Example]) -> Tensor:
         if self.network.training:
@@ -70,6 +76,7 @@ class Engine(ABC):
                 return work(network, batch)
 
         self.team.activity += 1
+        self.team.meetings += self.network.in_step
         result: Tensor = self.root(precisely, batch)
         return result
 

@@ -1,6 +1,6 @@
 """The workers of a run, and how they agree on small things. A lone worker is a team of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,6 +34,12 @@ class Team:
         dist.all_gather_object(values, value, self.group)
         self.activity += 1
         return values
+
+    def counted(self, values: Iterable[Value]) -> Iterator[Value]:
+        """Each counts as activity, so that a long save is not taken for a hang."""
+        for value in values:
+            self.activity += 1
+            yield value
 
     def from_leader(self, decide: Callable[[], Value]) -> Value:
         """The first worker decides for all. Its refusal is everyone's."""

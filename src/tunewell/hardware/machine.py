@@ -5,22 +5,65 @@ import math
 import os
 import platform
 import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
 
 
-def usable_cores() -> int:
-    """Every core within the affinity mask and the cgroup's quota, unless OMP_NUM_THREADS says."""
+def usable_cores(workers: int = 1) -> int:
+    """One worker's share of the affinity mask and the cgroup's quota, or OMP_NUM_THREADS."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal() and int(asked):
+    # torchrun sets it to 1 where the user has not, which would leave most cores idle.
+    by_torchrun = asked == "1" and workers > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+    if (
+        asked.isdecimal()
+        and int(asked)
+        and not (by_torchrun and "TUNEWELL_PARENT" not in os.environ)
+    ):
         return int(asked)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = [_numbers(folder / "cpu.max") for folder in _cgroups()]
     quotas.append(
         [n for f in ("quota", "period") for n in _numbers(CGROUP / f"cpu/cpu.cfs_{f}_us")]
     )
-    return min([cores or 1, *(math.ceil(q[0] / q[1]) for q in quotas if len(q) == 2)])
+    usable = min([cores or 1, *(math.ceil(q[0] / q[1]) for q in quotas if len(q) == 2)])
+    return max(1, usable // workers)
+
+
+def sockets() -> int:
+    return len({_place(core)[0] for core in _allowed()}) or 1
+
+
+def pin(worker: int, workers: int) -> None:
+    """Gives a worker neighbouring cores of its own, if the workers share all cores between them."""
+    cores, threads = sorted(_allowed(), key=_place), usable_cores()
+    if sys.platform == "linux" and workers > 1 and threads == len(cores) // workers:
+        os.sched_setaffinity(0, cores[worker * threads : (worker + 1) * threads])
+
+
+def _allowed() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def _place(core: int) -> tuple[int, ...]:
+    """A core's socket, then its number there, which its hardware threads share."""
+    folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    return (*(sum(_numbers(folder / name)) for name in ("physical_package_id", "core_id")), core)
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})
 
 
 def usable_memory() -> int:

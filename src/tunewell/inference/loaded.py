@@ -10,7 +10,7 @@ from tunewell.data.targets import Targets
 from tunewell.engines.native import Native
 from tunewell.engines.team import Team
 from tunewell.errors import Refused
-from tunewell.hardware.choices import Choices, choose
+from tunewell.hardware.choices import Choices, choose, claim
 from tunewell.inference.request import Purpose, Request
 from tunewell.job.schema import WRITING
 from tunewell.models import loading
@@ -47,6 +47,8 @@ class Loaded:
         else:
             self.roles = request.roles(name, purpose)
         self.task: Task = task_for(self.blueprint, job, self.roles)
+        claim(job.compute)
+        job.compute.engine = "native"
         self.choices: Choices = choose(job.compute, self.blueprint.size, 0, False)
         if isinstance(self.task, Classify):
             config = self.blueprint.config

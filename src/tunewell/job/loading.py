@@ -20,6 +20,7 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 PAIRS = (("train", "epochs", "steps"), ("train", "batch_size", "batch_tokens"),
          ("data", "eval", "holdout"))  # fmt: skip
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_ID)?$", re.IGNORECASE)
 
 Tree = dict[str, Any]
 
@@ -105,6 +106,11 @@ def _anchored(layer: Tree, base: Path) -> Tree:
         layer["output"] = path(layer["output"])
     if "model" in layer:
         layer["model"] = path_or_id(layer["model"])
+    if isinstance(compute := layer.get("compute"), dict):
+        zero = compute.get("deepspeed")
+        zero = {"file": zero} if isinstance(zero, str) else zero
+        if isinstance(zero, dict) and "file" in zero:
+            compute["deepspeed"] = zero | {"file": path(zero["file"])}
     data = layer.get("data")
     if not isinstance(data, dict):
         return layer
@@ -178,6 +184,12 @@ def _refuse_tokens(value: object) -> None:
 
 def _validated(tree: Tree, origin: str) -> Job:
     _refuse_tokens(tree)
+    for name in tree["env"] if isinstance(tree.get("env"), dict) else ():
+        if _SECRET.search(str(name)):
+            raise Refused(
+                f"env.{name} looks like a secret, which would end up in the run folder. "
+                "Remove it, and export it in your shell: the workers inherit it."
+            )
     tree.setdefault("data", {})
     try:
         job = Job.model_validate(tree)

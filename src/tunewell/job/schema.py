@@ -9,6 +9,7 @@ from tunewell.job.values import (
     Amount,
     ClassWeights,
     CountOrAuto,
+    Duration,
     EvalInterval,
     FlagOrAuto,
     Labels,
@@ -190,24 +191,44 @@ class Save(Section):
     """Checkpoints to keep, counting the best. The newest always stays."""
 
 
+class Zero(Section):
+    file: str | None = None
+    """A DeepSpeed JSON file, whose `zero_optimization` section is used."""
+    stage: int | None = Field(None, ge=2, le=3)
+    """Absent: the file's, or 3."""
+    offload: bool | None = None
+    """Keep the optimizer's state, and at stage 3 the weights, in the CPU's memory."""
+
+
+AnyZero = Annotated[
+    Zero,
+    BeforeValidator(
+        lambda value: {"file": value} if isinstance(value, str) else value,
+        json_schema_input_type=Zero | str,
+    ),
+]
+
+
 class Compute(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: CountOrAuto = "auto"
-    """Processes on each node. This version runs one."""
+    """Processes on each node."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The one key of this section that moves the result, by rounding."""
-    engine: Literal["auto", "native"] = "auto"
+    engine: Literal["auto", "native", "fsdp2", "deepspeed"] = "auto"
+    """auto shards only a model that needs it."""
+    deepspeed: AnyZero | None = None
+    """Settings for that engine, or the path of its JSON file."""
     micro_batch_tokens: CountOrAuto = "auto"
     """Tokens in one pass through the model. A longer example goes through alone."""
     recompute: FlagOrAuto = "auto"
     """Recompute activations in the backward pass, to save memory."""
+    timeout: Duration = "10m"
+    """How long a worker may be silent, or keep the others waiting, before the run fails."""
 
-    @field_validator("workers")
-    @classmethod
-    def _one_worker(cls, workers: int | str) -> int | str:
-        if workers not in ("auto", 1):
-            raise ValueError("this version trains in one process, on every core: give 1 or auto")
-        return workers
+    @property
+    def engine_asked(self) -> str:
+        return "deepspeed" if self.engine == "auto" and self.deepspeed else self.engine
 
 
 class Job(Section):
@@ -233,6 +254,17 @@ class Job(Section):
     eval: Eval = Field(default_factory=Eval.model_construct)
     save: Save = Field(default_factory=Save.model_construct)
     compute: Compute = Field(default_factory=Compute)
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables for every worker."""
+
+    @field_validator("env")
+    @classmethod
+    def _variables(cls, env: dict[str, str]) -> dict[str, str]:
+        if not all(
+            re.fullmatch(r"[A-Za-z_]\w*", n, re.ASCII) and "\0" not in v for n, v in env.items()
+        ):
+            raise ValueError("give names of letters, digits and underscores")
+        return {str(name): str(value) for name, value in env.items()}
 
     @field_validator("version")
     @classmethod

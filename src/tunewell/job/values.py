@@ -34,6 +34,12 @@ def _count_schema(pattern: str, least: int) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [count, {"type": "string", "pattern": f"^({pattern})$"}]})
 
 
+def _duration(value: Any) -> str:
+    if not re.fullmatch(DURATION, str(value)) or not seconds_of(str(value)):
+        raise ValueError("give a time such as 90s, 10m or 1h")
+    return str(value)
+
+
 _AS_IS = PlainSerializer(lambda value: value)
 
 Amount = Annotated[
@@ -52,6 +58,12 @@ SaveInterval = Annotated[
     int | str,
     _count_or(f"epoch|{DURATION}", 1, "a number of steps, epoch, or a time such as 10m"),
     _count_schema(f"epoch|{DURATION}", 1),
+    _AS_IS,
+]
+Duration = Annotated[
+    str,
+    PlainValidator(_duration),
+    WithJsonSchema({"type": "string", "pattern": f"^{DURATION}$"}),
     _AS_IS,
 ]
 CountOrAuto = Annotated[

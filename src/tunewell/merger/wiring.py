@@ -87,10 +87,11 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
     precision = next((name for name, known in DTYPES.items() if known == dtype), "fp32")
     with recorded(folder):
         transcript.attach(folder.log)
+        folder.forget_stop_requests()
         folder.start_attempt(1)
         say(f"Run {short_path(folder.path)}: into {merged.source.root.name}, in {precision}.")
         with whole_folder(folder.model) as draft:
-            lost = writing.write(draft, merged, DTYPES[precision])
+            lost = writing.write(draft, merged, DTYPES[precision], folder.stop_request)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             if not (whole := proof.fits(merged)):
                 say("The model doesn't fit in memory, so it is checked layer by layer.")

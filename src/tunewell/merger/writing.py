@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ import transformers
 import xxhash
 from torch import Tensor
 
-from tunewell.errors import Failed
+from tunewell.errors import Failed, Interrupted
 from tunewell.models import sentences, stored
 from tunewell.models.merging import Merged
 from tunewell.progress import Bar, say
@@ -17,7 +18,7 @@ from tunewell.progress import Bar, say
 COMPANIONS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
-def write(folder: Path, merged: Merged, dtype: torch.dtype) -> float:
+def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], object]) -> float:
     """Returns the rounding's error as a share of the adapter's update, by norm."""
     config = copy.deepcopy(merged.config)
     names = [name for name in merged if name not in merged.ties]
@@ -32,6 +33,8 @@ def write(folder: Path, merged: Merged, dtype: torch.dtype) -> float:
         def rounded(name: str) -> Tensor:
             nonlocal error, update
             bar.show(places[name], f"{places[name]:,} of {len(names):,} weights")
+            if stop():
+                raise Interrupted
             exact = merged[name]
             result = exact.to(dtype) if exact.is_floating_point() else exact
             if merged.is_changed(name):

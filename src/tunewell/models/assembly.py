@@ -1,6 +1,8 @@
 """From a blueprint to a checked network on its device, in its precision."""
 
 import copy
+import gc
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +13,7 @@ from tunewell.data.examples import Example
 from tunewell.errors import first_line
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Lora
-from tunewell.models import adapters, fast, sentences
+from tunewell.models import adapters, fast, hollow, sentences
 from tunewell.models.batch import Batch
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.fast import check
@@ -31,25 +33,42 @@ def assemble(
     *,
     training: bool,
     lora: Lora | None = None,
+    once: Callable[[Callable[[], Any]], Any] = operator.call,
 ) -> tuple[Network, Choices]:
-    """Also returns the choices, less any that the model turns out not to support."""
-    large = blueprint.size.weights > LARGE
+    """Also returns the choices, less any that the model turns out not to support.
+
+    `once` has one worker run the self-check for all. A sharded engine's network stays on the CPU.
+    """
+    large, sharded = blueprint.size.weights > LARGE, choices.engine != "native"
     frozen = not training or lora is not None
 
-    def network_of(model: Any) -> Network:
+    def network_of(model: Any, device: str) -> Network:
         typed = "token_type_ids" in blueprint.tokenizer.model_input_names
         head = sentences.Head(blueprint.sentences) if blueprint.task == "embed" else None
-        return Network(model, blueprint.task, choices.back_ends, typed, head).to(choices.device)
+        return Network(model, blueprint.task, choices.back_ends, typed, head).to(device)
 
     model = load(choices.dtype if large and frozen else torch.float32)
-    network = network_of(model if training else model.requires_grad_(False))
-    checked = network_of(_twin(blueprint, network.core.config, lora)) if large else network
-    batch = Batch(check.shortened(examples, blueprint.task), choices.device)
-    with blueprint.refusing("run on the data"):
-        verdict = check.select(checked, objective, batch, gradients=training)
+    network = network_of(
+        model if training else model.requires_grad_(False), "cpu" if sharded else choices.device
+    )
+    network.rehearsal = objective, check.shortened(examples, blueprint.task)
+
+    def examine() -> tuple[check.Verdict, str | None]:
+        checked, batch = network, Batch(network.rehearsal[1], choices.device)
+        if large or sharded:
+            checked = network_of(_twin(blueprint, network.core.config, lora), choices.device)
+        with blueprint.refusing("run on the data"):
+            verdict = check.select(checked, objective, batch, gradients=training)
+        return verdict, _bf16_fault(
+            checked, objective, batch
+        ) if choices.precision == "bf16" else None
+
+    verdict, why = once(examine)
+    if large or sharded:
+        gc.collect()  # the twin's patches refer to it
     fast.use(network, verdict.paths)
     say(str(verdict))
-    if choices.precision == "bf16" and (why := _bf16_fault(checked, objective, batch)):
+    if why:
         warn(f"This model can't compute in bf16 ({why}), so it runs in fp32.")
         choices = replace(choices, precision="fp32")
     if choices.recompute and not network.core.supports_gradient_checkpointing:
@@ -64,10 +83,13 @@ def assemble(
     # Frozen matrices are stored in the compute precision, or autocast would convert them each pass
     for weight in network.parameters():
         low = weight.ndim > 1 and not weight.requires_grad
-        weight.data = weight.data.to(choices.dtype if low else torch.float32)
+        # ZeRO wants one precision throughout.
+        hollow.cast(
+            weight, choices.dtype if low and choices.engine != "deepspeed" else torch.float32
+        )
     if training and choices.recompute:
         network.recompute_activations()
-    return network, choices
+    return network.train(training), choices
 
 
 def _bf16_fault(network: Network, objective: Objective, batch: Batch) -> str | None:

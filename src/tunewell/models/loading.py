@@ -45,7 +45,7 @@ def for_training(
     _grow_vocabulary(model, blueprint, seed)
     if blueprint.task == "classify":
         trained_head = bool(blueprint.source.base) or _head_names(model)[-1] + ".weight" not in new
-        _relabel(model, targets.names, trained_head, spread, seed)
+        _relabel(model, targets, trained_head, spread, seed)
         _set_problem(model.config, targets.kind)
     if lora and not blueprint.source.base:
         model = adapters.add(model, blueprint, lora, new, seed)
@@ -190,8 +190,9 @@ def _head_names(model: Any) -> list[str]:
 
 
 @torch.no_grad()
-def _relabel(model: Any, labels: list[str], trained: bool, spread: float, seed: int) -> None:
-    """Sizes the head for `labels`. A trained head keeps its rows by name."""
+def _relabel(model: Any, targets: Targets, trained: bool, spread: float, seed: int) -> None:
+    """Sizes the head for the labels. A trained head keeps its rows by name."""
+    labels = targets.names
     old = [model.config.id2label[index] for index in range(model.config.num_labels)]
     if old == [f"LABEL_{index}" for index in range(len(labels))]:
         old = labels  # a head saved without names
@@ -203,7 +204,7 @@ def _relabel(model: Any, labels: list[str], trained: bool, spread: float, seed: 
         weight[list(kept)] = head.weight[list(kept.values())]
         head.weight = nn.Parameter(weight, head.weight.requires_grad)
         if head.bias is not None:
-            bias = head.bias.new_zeros(len(labels))
+            bias = head.bias.new_tensor(targets.priors or [0.0] * len(labels))
             bias[list(kept)] = head.bias[list(kept.values())]
             head.bias = nn.Parameter(bias, head.bias.requires_grad)
         head.out_features = len(labels)

@@ -34,6 +34,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.head, self.task, self.back_ends = model, head, task, back_ends
         self.in_step = False  # whether all workers must call the model equally often
+        self.rehearsal: tuple[Objective, list[Example]]  # a small pass that reaches every weight
         self.flight = Flight()
         self.fast_paths: list[str] = []
         self.chunked_loss: Callable[[Tensor, Tensor, bool], Tensor] | None = None
@@ -75,7 +76,7 @@ class Network(nn.Module):
         self.fast_paths = []
 
     def recompute_activations(self) -> None:
-        self.core.gradient_checkpointing_enable(
+        self.core.activation_checkpointing_enable(
             {"use_reentrant": False, "context_fn": self.flight.recomputation}
         )
 

@@ -44,6 +44,18 @@ def settle(job: Job, roles: Roles, train: Cache, rows: Rows) -> Targets:
     return found
 
 
+def priors(train: Examples, found: Targets, weights: list[float] | None) -> list[float] | None:
+    """The best constant outputs. A head that starts from zero instead has the whole model learn
+    that most labels are absent, and it is slow to tell texts apart again."""
+    if found.kind == "single":
+        return None
+    if found.kind == "number":
+        return [float(train.labels.mean(dtype=np.float64))]
+    counts = train.labels.sum(0)
+    odds = (counts + 0.5) / (len(train) - counts + 0.5)
+    return list(np.log(odds * (weights or 1)).tolist())
+
+
 def weigh(train: Examples, job: Job, found: Targets) -> list[float] | None:
     """With one label a row, a step's loss is the weighted mean, as in torch."""
     if not job.train.class_weights:

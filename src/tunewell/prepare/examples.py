@@ -91,6 +91,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         splits |= _hold_out(splits["train"], job, targets)
     if isinstance(task, Classify):
         task.class_weights = classes.weigh(splits["train"], job, targets)
+        targets.priors = classes.priors(splits["train"], targets, task.class_weights)
     if job.eval.patience and "eval" not in splits:
         raise Refused("eval.patience needs rows to evaluate. Set data.eval or data.holdout.")
     count, size = len(splits["train"]), blueprint.size

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tunewell.errors import Diverged, Failed, Interrupted, first_line
+from tunewell.errors import Diverged, Failed, Interrupted, Refused, first_line
 from tunewell.progress import log, shell_word, short_path
 from tunewell.runs.folder import RunFolder
 
@@ -15,25 +15,26 @@ def recorded(folder: RunFolder) -> Iterator[None]:
     """The caller owns the folder."""
     try:
         yield
-    except KeyboardInterrupt as stop:
-        message = f"{str(stop) or 'Stopped.'} Go on with: {_again(folder)}"
+    except KeyboardInterrupt:
+        state = "cancelled" if folder.stop_request() == "cancel" else "interrupted"
         with suppress(OSError):
-            folder.set_status(
-                state="cancelled" if folder.stop_request() == "cancel" else "interrupted"
-            )
-            log(message)
-        raise Interrupted(message) from None
+            folder.set_status(state=state)
+            log(stopped(folder))
+        raise Interrupted(stopped(folder)) from None
+    except Refused as error:
+        folder.set_status(state="failed", reason=str(error))
+        raise
     except Exception as error:
         message = explained(error, folder)
         with suppress(OSError):  # the disk may be what failed
             folder.set_status(state="failed", reason=message)
-            log(traceback.format_exc())
+            log(message if isinstance(error, Failed) else f"{traceback.format_exc()}{message}")
         raise Failed(message) from error
     folder.set_status(state="succeeded")
 
 
 def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
-    if isinstance(error, Failed):
+    if isinstance(error, Failed | Refused):
         return str(error)
     if isinstance(error, Diverged):
         return (
@@ -48,6 +49,10 @@ def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
             f"Free some space, then go on with: {_again(folder)}"
         )
     return failure(folder, f"{who} failed: {type(error).__name__}: {first_line(error)}")
+
+
+def stopped(folder: RunFolder) -> str:
+    return f"Stopped. {_saved(folder)} Go on with: {_again(folder)}"
 
 
 def failure(folder: RunFolder, cause: str) -> str:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import socket
 import tempfile
 import threading
@@ -22,6 +23,7 @@ from tunewell.storage import read_json, write_json, write_text
 
 FORMAT = 1
 STOPS = ("cancel", "interrupt")
+SECONDS_TO_APPEAR = 15
 HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 120  # after which a run on another host counts as dead
 
@@ -33,6 +35,17 @@ def finite(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_locked(file: Path) -> bool | None:
+    """None in a folder that we may only read."""
+    try:
+        with FileLock(file, timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:
+        return None
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,6 +53,7 @@ class RunFolder:
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.log = path / "log.txt"
+        self.workers = path / ".workers"
         self._metrics = path / "metrics.jsonl"
         self._status: dict[str, Any] = {}
         self._writing = threading.Lock()
@@ -71,48 +85,77 @@ class RunFolder:
         return status
 
     def _is_alive(self, status: dict[str, Any]) -> bool:
-        if status["state"] == "running" and status["host"] == socket.gethostname():
-            try:
-                with FileLock(self.path / ".lock", timeout=0):
-                    return False
-            except Timeout:
-                return True
-            except OSError:  # a folder that we may only read
-                pass
+        if status.get("host") == socket.gethostname():
+            held = [is_locked(self.path / name) for name in (".lock", ".launcher")]
+            if None not in held:
+                return any(held)
         return bool(time.time() - status["heartbeat"] < SILENCE_SECONDS)
 
     @contextmanager
-    def owned(self) -> Iterator[None]:
-        """Makes this process the run's only writer, and keeps its heartbeat going."""
-        lock = FileLock(self.path / ".lock", timeout=2)
+    def _locked(self, name: str, wait: float = 2) -> Iterator[None]:
+        lock = FileLock(self.path / name, timeout=wait)
         try:
             lock.acquire()
         except Timeout:
             raise Refused(
-                f"The run {self.path.name} is being trained by another process. Stop that first."
+                f"The run {self.path.name} is being trained by another process. "
+                f"Stop that first, with `tunewell cancel {shell_word(self.path)}`."
             ) from None
         except OSError as error:
             raise Refused(
                 f"{self.path} can't be written: {error.strerror}. Copy it elsewhere."
             ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def require_idle(self) -> None:
+        """Refuses a run that another process is training or launching."""
+        with self._locked(".launcher"), self._locked(".lock"):
+            pass
+
+    @contextmanager
+    def launching(self) -> Iterator[dict[str, Any]]:
+        """Queues the run for workers that this process starts. Yields the status until then."""
+        with self._locked(".launcher"):
+            with self.owned():
+                earlier = dict(self._status)
+                self.forget_stop_requests()
+                shutil.rmtree(self.workers, ignore_errors=True)
+                self._status.pop("reason", None)
+                self.set_status(state="queued", host=socket.gethostname())
+            yield earlier
+
+    def shows(self, mark: str) -> bool:
+        """Whether a file that another node has just made is here. Network file systems lag."""
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while not any(self.workers.glob(f"{mark}*")):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+        return True
+
+    @contextmanager
+    def owned(self, wait: float = 2) -> Iterator[None]:
+        """Makes this process the run's only writer, and keeps its heartbeat going."""
         ended = threading.Event()
 
         def beat() -> None:
             while not ended.wait(HEARTBEAT_SECONDS):
                 with suppress(OSError):  # a full disk is reported by the next save
-                    if self._status.get("state") == "running":
+                    if self._status.get("state") in ("queued", "running"):
                         self.set_status()
 
         heart = threading.Thread(target=beat, daemon=True)
-        try:
+        with self._locked(".lock", wait):
             self._status = self.read("status")
             heart.start()
-            yield
-        finally:
-            ended.set()
-            if heart.is_alive():
+            try:
+                yield
+            finally:
+                ended.set()
                 heart.join()
-            lock.release()
 
     def start_attempt(self, steps: int) -> None:
         self._status.pop("reason", None)

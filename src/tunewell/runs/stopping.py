@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests(*, quietly: bool = False) -> Iterator[threading.Event]:
     requested = threading.Event()
 
     def handle(number: int, _: object) -> None:
@@ -16,7 +16,8 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
         # Unbuffered, since the signal may have landed inside a write to standard error.
-        os.write(2, b"\nSaving after this step. Ctrl-C again stops without saving.\n")
+        if not quietly:
+            os.write(2, b"\nSaving after this step. Ctrl-C again stops without saving.\n")
 
     on_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()

@@ -1,0 +1,108 @@
+"""Wiring only: a job's data, task, network and engine go into the loop, and a model comes out."""
+
+from dataclasses import asdict, dataclass
+from threading import Event
+from typing import Any
+
+import torch
+
+from tunewell import baseline, engines, loop, results
+from tunewell.data.steps import StepPlan
+from tunewell.engines.team import Team
+from tunewell.errors import Interrupted
+from tunewell.hardware.choices import Choices, choose, claim
+from tunewell.models import loading
+from tunewell.models.assembly import assemble
+from tunewell.models.fast import check
+from tunewell.models.network import Network
+from tunewell.prepare.examples import Prepared
+from tunewell.progress import say, short_path
+from tunewell.runs import endings
+from tunewell.runs.checkpoints import Checkpoints, State
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.watch import Watch
+
+
+@dataclass
+class Ready:
+    prepared: Prepared
+    choices: Choices
+    network: Network
+
+
+def get_ready(prepared: Prepared, earlier: dict[str, Any] | None, team: Team) -> Ready:
+    """Each `auto` is resolved once, by the first worker."""
+    job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
+    claim(job.compute, team.local_rank, team.local_size)
+    longest, workers = int(train.lengths.max()), (team.size, team.local_size)
+    choices = team.from_leader(
+        lambda: choose(job.compute, blueprint.size, longest, not job.lora, earlier, *workers)
+    )
+
+    def load(dtype: torch.dtype) -> Any:
+        lazily = choices.engine != "native"
+        return loading.for_training(
+            blueprint, dtype, job=job, targets=prepared.targets, lazily=lazily
+        )
+
+    sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
+    network, choices = assemble(
+        blueprint, load, choices, prepared.task.probe, sample,
+        training=True, lora=job.lora, once=team.from_leader,
+    )  # fmt: skip
+    return Ready(prepared, choices, network)
+
+
+def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch | None) -> None:
+    """The first worker owns the folder."""
+    prepared, job, splits = ready.prepared, ready.prepared.job, ready.prepared.splits
+    plan = StepPlan(splits["train"].lengths, job.train)
+    checkpoints = Checkpoints(folder.checkpoints, job.save.keep)
+
+    def begin() -> State:
+        state = checkpoints.newest()
+        folder.write("setup", folder.read("setup") | {"hardware": asdict(ready.choices)})
+        folder.rewind_metrics(state.step)
+        folder.start_attempt(plan.steps)
+        return state
+
+    def stop_is_asked() -> bool:
+        return stop.is_set() or (team.leads and folder.stop_request() is not None)
+
+    state = team.from_leader(begin)
+    if state.step:
+        say(f"Resuming from the checkpoint of step {state.step}.")
+    counts = ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items())
+    say(f"Run {short_path(folder.path)}: {counts} rows, {plan.steps:,} steps; {ready.choices}.")
+    engine = engines.start(ready.network, ready.choices, job, team)
+    if not baseline.establish(engine, prepared, plan, folder, stop_is_asked):
+        raise Interrupted(endings.stopped(folder))
+    if state.step:
+        engine.restore(*(checkpoints.load(state.step, part) for part in ("weights", "optimizer")))
+
+    team.gather(None)  # from here on no worker has a reason to lag
+    if watch:
+        watch.expects_progress = True
+    training = loop.Loop(
+        job, prepared.task, engine, plan, splits["train"], splits.get("eval"), folder, checkpoints
+    )
+    finished = training.run(state, stop_is_asked)
+    if watch:
+        watch.expects_progress = False
+    team.gather(None)  # the last checkpoint is whole
+    if not finished:
+        raise Interrupted(endings.stopped(folder))
+
+    if state.best_step not in (None, state.step):
+        engine.restore(checkpoints.load(state.best_step or 0, "weights"), {})
+    scores = {f"eval/{name}": value for name, value in (state.best_scores or {}).items()}
+    if "test" in splits:
+        tested = loop.evaluate(engine, prepared.task, splits["test"])
+        scores |= {f"test/{name}": value for name, value in tested.scores.items()}
+
+    def finish() -> None:
+        before = {f"before/{key}": value for key, value in baseline.before(folder).items()}
+        results.finish(folder, prepared, ready.network, ready.choices, state, scores | before)
+        folder.set_status(state="succeeded")
+
+    team.from_leader(finish)

@@ -1,0 +1,1 @@
+"""Launchers only start the same worker on a run folder. None imports torch."""

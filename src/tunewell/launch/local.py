@@ -1,0 +1,96 @@
+"""Runs a run's workers on this machine, shows what they say, and ends as they do."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tunewell.errors import Failed, Interrupted, Refused
+from tunewell.progress import Replay
+from tunewell.runs import endings, watch
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.stopping import stop_requests
+
+SECONDS_AFTER_A_FAULT = 2 * watch.GRACE_SECONDS
+
+
+def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]) -> None:
+    """The workers meet through files and loopback, so no port is open to the network."""
+    with folder.launching() as earlier, tempfile.TemporaryDirectory() as scratch:
+        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+        own = {
+            "TUNEWELL_PARENT": str(os.getpid()),
+            "TUNEWELL_STORE": f"{scratch}/store",
+            "TUNEWELL_RELAY": f"{scratch}/relay",
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        }
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        meeting += [f"--rdzv-endpoint={scratch}/agents", f"--log-dir={scratch}/logs"]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "tunewell.launch.agent",
+            str(workers),
+            str(folder.path),
+        ]
+        with folder.log.open("ab") as log:
+            # In a session of its own, since torchrun answers Ctrl-C by killing, too soon to save.
+            agent = subprocess.Popen(
+                [*command, *overrides, "--", *meeting],
+                env=loopback | dict(os.environ) | env | own,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        impatient = False
+        try:
+            _follow(agent, folder, Path(own["TUNEWELL_RELAY"]))
+        except KeyboardInterrupt:
+            impatient = True
+        finally:
+            if agent.poll() is None:
+                os.killpg(agent.pid, signal.SIGKILL)
+            agent.wait()
+        _conclude(folder, earlier, impatient, agent.returncode)
+
+
+def _follow(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> None:
+    deadline = None
+    with stop_requests() as stop, Replay(relay) as replay:
+        while agent.poll() is None and (deadline is None or time.monotonic() < deadline):
+            time.sleep(0.1)
+            replay.catch_up()
+            if stop.is_set():
+                with suppress(OSError):
+                    folder.request_stop("interrupt")
+            if deadline is None and watch.first_fault(folder):
+                deadline = time.monotonic() + SECONDS_AFTER_A_FAULT
+
+
+def _conclude(folder: RunFolder, earlier: dict[str, object], impatient: bool, code: int) -> None:
+    """Records the end where the first worker could not."""
+    with folder.owned(wait=30):
+        status, fault = folder.read("status"), watch.first_fault(folder)
+        if status["state"] == "succeeded":
+            return
+        if fault and fault.refused:
+            folder.write("status", earlier)
+            raise Refused(fault.message)
+        if status["state"] in ("interrupted", "cancelled"):
+            raise Interrupted(endings.stopped(folder))
+        if impatient:
+            folder.set_status(state="interrupted")
+            raise Interrupted(endings.stopped(folder))
+        silent = endings.failure(folder, f"The workers ended without a word (exit status {code})")
+        message = fault.message if fault else status.get("reason") or silent
+        with suppress(OSError):
+            folder.set_status(state="failed", reason=message)
+        raise Failed(message)

@@ -1,0 +1,41 @@
+"""What a launcher starts, once for each worker: python -m tunewell.worker RUN [key=value ...]"""
+
+import os
+import sys
+from pathlib import Path
+
+from tunewell import progress
+from tunewell.errors import Failed, Interrupted, Refused
+from tunewell.hardware import machine
+from tunewell.job import loading
+from tunewell.launch.agent import end_with_parent
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.stopping import stop_requests
+
+
+def main(run: str, *overrides: str) -> int:
+    """Says things to the log and to the launcher, not to standard error, which is the log too."""
+    end_with_parent()
+    folder = RunFolder(Path(run))
+    os.environ.update(loading.load(folder.job, *overrides).env)
+    machine.pin(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    relay = os.environ.get("TUNEWELL_RELAY")
+    with stop_requests(quietly=True) as stop, progress.relayed(Path(relay) if relay else None):
+        from tunewell import teamwork
+        from tunewell.engines.joining import joined
+
+        try:
+            with progress.transcribed() as transcript:
+                teamwork.work(folder, overrides, joined(), transcript, stop)
+        except Interrupted:
+            return 0  # torchrun takes anything else for a crash
+        except (Failed, Refused):
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    status = main(*sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # after a fault, closing the process group could wait for ever

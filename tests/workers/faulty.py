@@ -1,0 +1,33 @@
+"""Faults for workers to meet. As `sitecustomize`, it reaches the processes that tunewell starts.
+
+FAULT is "KIND RANK STEP".
+"""
+
+import functools
+import os
+import signal
+import sys
+import time
+
+
+def install():
+    from tunewell import loop
+
+    kind, rank, when = os.environ["FAULT"].split()
+    step = loop.Loop._step
+
+    @functools.wraps(step)
+    def watched(self, number):
+        if (self.engine.team.rank, number) == (int(rank), int(when)):
+            if kind == "raise":
+                raise ValueError("the coffee ran out")
+            if kind == "hang":
+                time.sleep(600)
+            os.kill(os.getpid(), getattr(signal, kind))
+        return step(self, number)
+
+    loop.Loop._step = watched
+
+
+if "tunewell.worker" in sys.orig_argv and "RANK" in os.environ:
+    install()

@@ -1,0 +1,28 @@
+"""Under torchrun: carries out a list of jobs through the Python API, as a user's script would.
+
+Usage: many.py JOBS.json. Each entry is a verb, its arguments, and a step at which to stop or null.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import tunewell
+from tunewell import loop
+
+step = loop.Loop._step
+
+for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
+
+    def watched(self, number, stop_at=stop_at):
+        # Only the last worker is told, so the others must learn of it.
+        if number == stop_at and self.engine.team.rank == self.engine.team.size - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, number)
+
+    loop.Loop._step = watched
+    with suppress(tunewell.Interrupted):
+        getattr(tunewell, verb)(*words)

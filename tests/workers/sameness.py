@@ -1,0 +1,84 @@
+"""Jobs for each task, a way to run them on several workers, and what "the same result" means."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tiny
+from tunewell.overview import Run
+
+ENV = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+CALM = {"initializer_range": 0.05}
+ENGINES = {
+    "native": ["compute.engine=native"],
+    "fsdp2": ["compute.engine=fsdp2"],
+    "zero2": ["compute.engine=deepspeed", "compute.deepspeed.stage=2"],
+    "zero3": ["compute.engine=deepspeed", "compute.deepspeed.stage=3"],
+}
+# The learning rate, the clip, and the limit on the weights' change.
+OPTIMIZERS = {"sgd": (1e-2, 0, 1e-4), "adamw": (1e-3, 1, 1e-3), "adafactor": (1e-3, 1, 1e-3)}
+TASKS = {
+    "classify": ("bert", tiny.labelled),
+    "sft": ("gpt2", tiny.exchanges),
+    "embed": ("bert", lambda count, seed: tiny.pairs(count, seed, negatives=1)),
+    "dpo": ("llama", tiny.preferences),
+}
+
+
+def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
+    """Steps of 5, 5, 5 and 1 examples, in several passes, with dropout, and 7 rows to evaluate."""
+    default, rows = TASKS[task]
+    files = [tiny.write(folder / f"{task}-{n}.jsonl", rows(n, seed=n)) for n in (16, 7, 1)]
+    rate, clip, _ = OPTIMIZERS[optimizer]
+    return [
+        f"model={model(kind or default, config=CALM)}",
+        f"output={folder}",
+        *(f"data.{split}={file}" for split, file in zip(("train", "eval", "test"), files, strict=True)),
+        f"train={{steps: 20, batch_size: 5, warmup: 0, optimizer: {optimizer}, clip: {clip}}}",
+        f"train.learning_rate={rate}",
+        *(["train.dropout=0.1"] if task != "dpo" else []),
+        *(["lora.rank=4"] if lora else []),
+        "eval={every: 10, metric: loss}",
+        "compute={device: cpu, precision: fp32, micro_batch_tokens: 48}",
+    ]
+
+
+def command(workers, entries, folder, *options):
+    listing = folder / f"jobs-{len(list(folder.glob('jobs-*')))}.json"
+    listing.write_text(json.dumps(entries))
+    script = Path(__file__).with_name("many.py")
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
+    return [*launcher, *(options or ["--master-addr=127.0.0.1"]), str(script), str(listing)]
+
+
+def torchrun(workers, entries, folder):
+    log = folder / f"torchrun-{workers}.txt"
+    with log.open("w") as output:
+        words = command(workers, entries, folder)
+        status = subprocess.call(words, env=ENV, stdout=output, stderr=output, timeout=1200)
+    assert status == 0, [line for line in log.read_text().splitlines() if "tunewell.errors" in line] or log
+
+
+def last_weights(run):
+    step = run.summary["steps"]
+    return tiny.load_file(run.path / f"checkpoints/step-{step}/weights.safetensors")
+
+
+def assert_same(path, alone, start, optimizer):
+    """`start` is a run of the same job that has not moved its weights."""
+    run = Run(path)
+    assert tiny.steps(run, "examples") == tiny.steps(alone, "examples")
+    for key in ("loss", "grad_norm", "eval/loss"):
+        assert tiny.steps(run, key) == pytest.approx(tiny.steps(alone, key), rel=1e-4), key
+    assert tiny.steps(run, "grad_norm")[0] == pytest.approx(tiny.steps(alone, "grad_norm")[0], rel=1e-5)
+    for key, value in alone.summary.items():
+        if key.startswith(("eval/", "test/", "before/", "best_step")) or key == "fast_path":
+            assert run.summary[key] == pytest.approx(value, rel=1e-3, abs=1e-6), key
+    for weights in (last_weights, tiny.weights):
+        before = weights(start)
+        got, expected = ({k: v - before[k] for k, v in weights(r).items()} for r in (run, alone))
+        assert tiny.relative_error(got, expected) < OPTIMIZERS[optimizer][2]
