@@ -93,7 +93,9 @@ def main(name: str, rows_file: str, folder: str) -> None:
         "save_strategy": "no",
         "report_to": "none",
     }
-    trainer = {"classify": classify, "sft": sft, "embed": embed, "dpo": dpo}[work.task](work, rows, settings)
+    trainer = {"classify": classify, "sft": sft, "embed": embed, "dpo": dpo}[work.task](
+        work, rows, settings
+    )
     trainer.add_callback(ends := StepEnds())
     trainer.train()
     seconds = [end - start for start, end in itertools.pairwise(ends.times)]

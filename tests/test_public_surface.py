@@ -1,6 +1,7 @@
 """What users may rely on. A release only ever adds to these lists."""
 
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -11,9 +12,9 @@ from tunewell.cli.commands import app
 from tunewell.job.loading import known_keys
 
 FUNCTIONS = {
-    "train": "job / *overrides **keys",
+    "train": "job / *overrides wait **keys",
     "plan": "job / *overrides **keys",
-    "resume": "run / *overrides output",
+    "resume": "run / *overrides wait output",
     "eval": "run data / *overrides details output",
     "predict": "run data / *overrides keep top_k max_new_tokens side output",
     "chat": "run / *overrides system max_new_tokens output",
@@ -22,12 +23,14 @@ FUNCTIONS = {
     "list": "output",
     "status": "run / output",
     "logs": "run / follow output",
+    "doctor": "*targets output",
+    "import_": "file / devices",
     "schema": "",
 }
 FLAGS = {
-    "train": "--json",
+    "train": "--dry-run --json --wait",
     "plan": "--json",
-    "resume": "--json --output",
+    "resume": "--json --output --wait",
     "eval": "--json --output",
     "predict": "--json --keep --max-new-tokens --output --side --top-k",
     "chat": "--max-new-tokens --output --system",
@@ -36,11 +39,13 @@ FLAGS = {
     "list": "--json --output",
     "status": "--json --output",
     "logs": "--follow --json --output -f",
+    "doctor": "--json --output",
+    "import": "--devices --json",
     "schema": "--json",
 }
 SOURCE = "path config split revision sheet limit"
 KEYS = {
-    "": "version name output task model revision trust_remote_code data lora train eval save compute env",
+    "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type query_prefix passage_prefix",
     "data.train.": SOURCE,
@@ -55,6 +60,8 @@ KEYS = {
     "eval.": "every metric patience threshold samples",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
+    "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "
+    "setup options requeues save_ahead",
     "compute.deepspeed.": "file stage offload",
 }
 
@@ -71,6 +78,8 @@ def spelled(function):
 def test_the_python_api():
     assert set(tunewell.__all__) == {*FUNCTIONS, "Run", "Refused", "Failed", "Interrupted"}
     assert {name: spelled(getattr(tunewell, name)) for name in FUNCTIONS} == FUNCTIONS
+    # A module of a verb's name would hide the verb once it is imported.
+    assert not {module.name for module in pkgutil.iter_modules(tunewell.__path__)} & set(FUNCTIONS)
     public = {name for name in dir(tunewell.Run(Path())) if not name.startswith("_")}
     assert public == {"path", "name", "state", "summary", "metrics"}
 
@@ -90,9 +99,8 @@ def test_the_job_keys():
 
 def test_the_manual_names_every_job_key():
     docs = Path(__file__).parents[1] / "docs"
-    named = set(
-        re.findall(r"`([\w.]+)`", (docs / "jobs.md").read_text() + (docs / "data.md").read_text())
-    )
+    pages = "".join((docs / f"{name}.md").read_text() for name in ("jobs", "data", "slurm"))
+    named = set(re.findall(r"`([\w.]+)`", pages))
     sections = {prefix.rstrip(".") for prefix in KEYS}
     for key in set(known_keys()) - sections:
         assert key in named or (key.count(".") == 2 and key.rpartition(".")[2] in named), key

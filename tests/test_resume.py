@@ -214,3 +214,34 @@ def test_a_run_on_rows_from_python_resumes_without_them_after_a_move(model, at_s
 def test_the_saved_job_repeats_the_run(model, rows):
     first = tunewell.train(model=model("gpt2"), data={"train": rows}, lora={}, train={"epochs": 1})
     assert_same_run(tunewell.train(first.path / "job.yaml", "name=again"), first)
+
+
+def test_a_changed_byte_in_the_newest_checkpoint_is_noticed(model, at_step, capsys):
+    settings = (model("bert"), tiny.labelled(24), *SETTINGS, "save.every=2")
+    at_step(6, crash)
+    with pytest.raises(tunewell.Failed, match="The steps up to 4 are saved"):
+        tiny.train(*settings, name="run")
+    file = Path("runs/run/checkpoints/step-4/optimizer.safetensors")
+    content = bytearray(file.read_bytes())
+    content[-9] ^= 1
+    file.write_bytes(content)
+    assert_same_run(tunewell.resume("run"), tiny.train(*settings))
+    assert "step 4, or the best one that it needs, is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layout", ["format 1", "shards"])
+def test_checkpoints_of_either_layout_resume(model, at_step, monkeypatch, capsys, layout):
+    settings = (model("bert"), tiny.labelled(24), *SETTINGS)
+    unbroken = tiny.train(*settings)
+    if layout == "shards":
+        monkeypatch.setattr(checkpoints.shards, "SMALLEST_SHARD", 20_000)
+    at_step(5, ctrl_c)
+    with pytest.raises(tunewell.Interrupted):
+        tiny.train(*settings, name="run")
+    file = Path("runs/run/checkpoints/step-5/state.json")
+    state = json.loads(file.read_text())
+    assert (len(state.pop("checksums")) > 2) is (layout == "shards")
+    if layout == "format 1":
+        file.write_text(json.dumps(state | {"format": 1}))
+    assert_same_run(tunewell.resume("run"), unbroken)
+    assert "checkpoint of step 5." in capsys.readouterr().err

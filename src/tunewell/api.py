@@ -15,19 +15,20 @@ from tunewell.job import loading
 from tunewell.job.schema import SOURCES, Job
 from tunewell.overview import Run, log_lines, status_of
 from tunewell.progress import say, transcribed
-from tunewell.runs.folder import RunFolder, find, require_free, runs_in
+from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_free, runs_in
 
 if TYPE_CHECKING:
     from tunewell.prepare.inputs import Inputs
 
-RESUMABLE = ("save", "compute", "env")
+RESUMABLE = ("save", "compute", "env", "slurm")
 StrPath = str | os.PathLike[str]
 
 
-def train(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> Run:
+def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **keys: Any) -> Run:
     """Trains a job: a file, `key=value` overrides, and job keys as arguments, in that order.
 
     A source under `data` may be the rows themselves: dicts, a DataFrame or a `datasets.Dataset`.
+    A job with a `slurm` section is submitted, and only with `wait` followed to its end.
     Raises `Refused` before a run exists, and `Failed` or `Interrupted` after.
     """
     from tunewell.prepare.inputs import open_inputs
@@ -44,9 +45,27 @@ def train(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> Run:
 
             return Run(run.start_with_team(opened, transcript).path)
         with opened() as inputs:
-            from tunewell import run
+            from tunewell import run, submitting
 
-            return Run(run.start(inputs, transcript).path)
+            folder = (submitting if inputs.job.slurm else run).start(inputs, transcript)
+    if wait and inputs.job.slurm:
+        overview.wait(folder)
+    return Run(folder.path)
+
+
+def batch_script(job: StrPath | None = None, /, *overrides: str) -> str:
+    """What `train` would submit, for the command. Needs neither Slurm, the model nor the data."""
+    from tunewell.launch.slurm.submission import rendered
+
+    with _job(job, overrides, {}) as asked:
+        if asked.slurm is None:
+            raise Refused(
+                "--dry-run prints what is submitted, and this job has no slurm section. "
+                "See `tunewell plan`."
+            )
+        output = Path(asked.output)
+        require_free(output, asked.name)
+        return rendered(asked, next(free_places(output, asked.name, asked.model)))
 
 
 def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[str, Any]:
@@ -60,8 +79,8 @@ def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[st
         return preview(inputs)
 
 
-def resume(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> Run:
-    """Goes on from the newest whole checkpoint. Only `save`, `compute` and `env` may change."""
+def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath = "runs") -> Run:
+    """Goes on from the newest whole checkpoint. Only the keys of how it runs may change."""
     from tunewell.prepare.inputs import open_inputs
 
     folder = _find(run, output)
@@ -82,11 +101,22 @@ def resume(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> Run:
 
             wiring.resume_with_team(folder, opened, overrides, transcript)
         else:
+            if "slurm_job" in (now := status_of(folder)) and now["state"] in overview.GOING:
+                raise Refused(
+                    f"The run is still {now['state']} as Slurm job {now['slurm_job']}. "
+                    "Cancel it first."
+                )
             folder.require_idle()
             inputs = opened()
             from tunewell import run as wiring
+            from tunewell import submitting
 
-            wiring.resume(folder, inputs, overrides, transcript)
+            if inputs.job.slurm:
+                submitting.resume(folder, inputs, overrides)
+            else:
+                wiring.resume(folder, inputs, overrides, transcript)
+    if wait and folder.read("slurm"):
+        overview.wait(folder)
     return Run(folder.path)
 
 
@@ -205,6 +235,35 @@ def status(run: StrPath, /, *, output: StrPath = "runs") -> dict[str, Any]:
 def logs(run: StrPath, /, *, follow: bool = False, output: StrPath = "runs") -> Iterator[str]:
     """The lines of a run's log; with `follow`, until the run ends."""
     return log_lines(_find(run, output), follow)
+
+
+def doctor(*targets: StrPath, output: StrPath = "runs") -> dict[str, Any]:
+    """The `causes` of failure in logs or in a run, root cause first; or this machine's `checks`."""
+    if not targets:
+        from tunewell.diagnosis.machine import checks
+
+        return {"checks": checks()}
+    from tunewell.diagnosis.logs import causes
+
+    paths = [Path(target) for target in targets]
+    if len(paths) > 1 or (paths[0].exists() and not paths[0].is_dir()):
+        return {"causes": causes(paths)}
+    if paths[0].is_dir() and not is_run(paths[0]):  # of each rank's log
+        return {"causes": causes(sorted(path for path in paths[0].iterdir() if path.is_file()))}
+    now = status_of(folder := _find(paths[0], output))
+    searched = now["state"] != "succeeded" and folder.log.exists()
+    found = causes([folder.log], now.get("log_start", 0)) if searched else []
+    return {"causes": found, "state": now["state"], "reason": now.get("reason")}
+
+
+def import_(file: StrPath, /, *, devices: int | None = None) -> dict[str, Any]:
+    """A LLaMA-Factory YAML file or launch script as a `job`, and as the `text` of a job file.
+
+    Also gives `not_carried_over` and `notes`. `devices` is the number of GPUs it was meant for.
+    """
+    from tunewell.importer.files import imported
+
+    return imported(Path(file), devices)
 
 
 def schema() -> dict[str, Any]:

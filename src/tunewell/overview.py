@@ -1,14 +1,20 @@
 """Looking at runs from outside. Needs no torch."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunewell.progress import say
+from tunewell.errors import Failed, Interrupted
+from tunewell.launch.slurm import state
+from tunewell.launch.slurm.cluster import Unanswered
+from tunewell.launch.slurm.state import Follower
+from tunewell.progress import say, shell_word
 from tunewell.runs.folder import RunFolder
 
+GOING = ("queued", "running")
 SCORES = ("eval/", "test/", "merge/max_logit_difference")
 
 
@@ -28,7 +34,7 @@ class Run:
     @property
     def state(self) -> str:
         """queued, running, succeeded, failed, cancelled or interrupted."""
-        return str(RunFolder(self.path).status()["state"])
+        return str(Follower(RunFolder(self.path)).status()["state"])
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -44,25 +50,40 @@ class Run:
 def status_of(folder: RunFolder) -> dict[str, Any]:
     summary = folder.read("summary")
     scores = {key: value for key, value in summary.items() if key.startswith(SCORES)}
-    return {"name": folder.path.name, "path": str(folder.path)} | folder.status() | scores
+    return {"name": folder.path.name, "path": str(folder.path)} | Follower(folder).status() | scores
 
 
 def cancel(folder: RunFolder) -> None:
     """Asks the run to save and stop, and waits until it has."""
-    if (state := folder.status()["state"]) not in ("queued", "running"):
-        say(f"The run {folder.path.name} has already ended: {state}.")
+    follower, withdrawn_at = Follower(folder), -math.inf
+    if (status := follower.status())["state"] not in GOING:
+        say(f"The run {folder.path.name} has already ended: {status['state']}.")
         return
     say("Waiting for the run to finish its step and save.")
-    while folder.status()["state"] in ("queued", "running"):
+    while status["state"] in GOING:
         folder.request_stop("cancel")  # again, as an attempt that is just starting forgets them
+        if (
+            "slurm_job" in status
+            and status["state"] == "queued"
+            and time.monotonic() > withdrawn_at + 10
+        ):
+            withdrawn_at = time.monotonic()
+            try:
+                state.cancel(folder)
+            except Unanswered as error:
+                say(f"Slurm can't be asked ({error}). The run will stop as soon as it starts.")
+                return
         time.sleep(0.2)
-    say(f"The run {folder.path.name} has ended: {folder.status()['state']}.")
+        status = follower.status()
+    say(f"The run {folder.path.name} has ended: {status['state']}.")
 
 
-def log_lines(folder: RunFolder, follow: bool) -> Iterator[str]:
-    done = 0
+def log_lines(folder: RunFolder, follow: bool, done: int = 0) -> Iterator[str]:
+    """From byte `done` on. While following, it also says why a run waits."""
+    follower, reason = Follower(folder), None
     while True:
-        alive = follow and folder.status()["state"] in ("queued", "running")
+        status = follower.status() if follow else {}
+        alive = status.get("state") in GOING
         if folder.log.exists():
             with folder.log.open("rb") as file:
                 file.seek(done)
@@ -72,4 +93,21 @@ def log_lines(folder: RunFolder, follow: bool) -> Iterator[str]:
                         yield line.decode(errors="replace").removesuffix("\n")
         if not alive:
             return
+        if status["state"] == "queued" and status.get("reason", reason) != reason:
+            say(reason := status["reason"])
         time.sleep(0.5)
+
+
+def wait(folder: RunFolder) -> None:
+    """Shows a submitted run's log, and ends as the run does. Ctrl-C leaves the run going."""
+    where = shell_word(folder.path)
+    try:
+        for line in log_lines(folder, True, folder.read("status").get("log_start", 0)):
+            say(line)
+    except KeyboardInterrupt:
+        raise Interrupted(f"The run goes on. To stop it: tunewell cancel {where}") from None
+    status = Follower(folder).status()
+    if status["state"] == "failed":
+        raise Failed(status["reason"])
+    if status["state"] != "succeeded":
+        raise Interrupted(f"The run is {status['state']}. Go on with: tunewell resume {where}")

@@ -1,5 +1,6 @@
 """One worker's part in an attempt by several: who owns the folder, and how a fault reaches all."""
 
+import os
 import shutil
 import traceback
 import uuid
@@ -7,11 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from threading import Event
 
+import torch
+import torch.distributed as dist
+
 from tunewell import attempt, progress
 from tunewell.engines.team import Team
 from tunewell.errors import Failed, Interrupted, Refused, first_line
+from tunewell.hardware import machine
+from tunewell.hardware.choices import claim
 from tunewell.job import loading
+from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
+from tunewell.launch.slurm.script import gpus_of
 from tunewell.models.blueprint import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
@@ -52,6 +60,9 @@ def work(
 
         stack.enter_context(watch.running(give_up))
         with endings.recorded(folder) if team.leads else nullcontext(), _shared_fate(folder, watch):
+            watch.expects_progress = True
+            _check_devices(job, team)
+            watch.expects_progress = False
             setup = folder.read("setup")
             with progress.muted():  # whoever launched the workers has said all this
                 prepared = prepare(open_inputs(job), setup["fingerprints"])
@@ -71,15 +82,36 @@ def _take_over(folder: RunFolder, stack: ExitStack) -> str:
 
 
 def _require_shared(folder: RunFolder, team: Team, mark: str) -> None:
-    blind = [rank for rank, sees in enumerate(team.gather(folder.shows(mark))) if not sees]
+    blind = [*filter(None, team.gather(None if folder.shows(mark) else machine.node_name()))]
     if blind:
         message = (
-            f"Worker {blind[0]} can't see the run's folder, {folder.path}. "
+            f"Node {blind[0]} can't see the run's folder, {folder.path}. "
             "Set output to a folder that all nodes share."
         )
         if team.leads:
             folder.set_status(state="failed", reason=message)
         raise Refused(message)
+
+
+def _check_devices(job: Job, team: Team) -> None:
+    """Every node has its GPUs, and a sum over all workers comes out right on them."""
+    granted = gpus_of(job.slurm)[1] if job.slurm and "SLURM_JOB_ID" in os.environ else 0
+    gpus = torch.cuda.device_count()
+    on_gpus = job.compute.device == "cuda" or (job.compute.device == "auto" and (granted or gpus))
+    fault = None
+    if on_gpus and gpus < team.local_size:
+        fault = (
+            f"On {machine.node_name()}, torch {torch.__version__} sees {gpus} GPUs for "
+            f"{team.local_size} workers. Run `tunewell doctor` there, or set compute.device=cpu."
+        )
+    for found in filter(None, team.gather(fault)):
+        raise Refused(found)
+    claim(job.compute, team.local_rank, team.local_size)
+    total = torch.ones((), device="cuda" if on_gpus else "cpu")
+    team.meetings += 1
+    dist.all_reduce(total)
+    if total != team.size:
+        raise Refused(f"On {machine.node_name()}, a sum over the workers is wrong. Check its GPUs.")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunewell.data.order import permutation, scrambled
-from tunewell.data.steps import StepPlan, micro_batches
+from tunewell.data.steps import StepPlan, micro_batches, schedule
 from tunewell.job.schema import Train
 
 lengths = st.lists(st.integers(1, 50), min_size=1, max_size=60).map(np.array)
@@ -49,3 +49,15 @@ def test_micro_batches_hold_each_example_once_within_the_budget(lengths, budget,
     for part in passes:
         size = lengths[part].max() * len(part) if padded else lengths[part].sum()
         assert size <= budget or len(part) == 1
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 6), st.booleans())
+def test_workers_share_a_step_evenly_by_tokens(lengths, workers, padded):
+    lengths = np.array(lengths)
+    shares = [
+        [int(p) for part in passes for p in part]
+        for passes in schedule(lengths, 256, workers, padded=padded)
+    ]
+    assert sorted(p for share in shares for p in share) == list(range(len(lengths)))
+    loads = [lengths[share].sum() for share in shares]
+    assert len(loads) == workers and max(loads) - min(loads) <= lengths.max()

@@ -87,10 +87,7 @@ def test_the_marked_tokens_decode_to_the_replies(model, name):
         ]
         encoded = ready.task.encode(Chunk("a", "line", [1], {"messages": [turns]}))
         learned = ready.blueprint.tokenizer.decode(encoded.tokens[encoded.marks].tolist())
-        space = " " * (name == "llama2")  # its space belongs to a reply's first token
-        assert re.fullmatch(
-            "".join(f"{space and ' ?'}{re.escape(r + end)}" for _, r in exchanges), learned
-        )
+        assert learned == "".join(reply + end for _, reply in exchanges)
 
     check()
 
@@ -189,7 +186,7 @@ def test_a_reply_of_weight_zero_is_not_learned():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("llama2", "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nQ\n\nC [/INST] A</s>"),
+        ("llama2", "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nQ\nC [/INST]A</s>"),
         ("alpaca", "<s>S\n\n### Instruction:\nQ\n\n### Input:\nC\n\n### Response:\nA</s>"),
         ("chatml", "<s><|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ\n\nC<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"),
         ("auto", "<s>S\n\n### Instruction\nQ\n\n### Context\nC\n\n### Answer\nA</s>"),

@@ -66,3 +66,27 @@ def test_every_core_within_the_affinity_and_the_quota_is_used(monkeypatch, tmp_p
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     assert machine.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("cores", "sockets", "gib", "tokens", "workers"),
+    [(8, 1, 64, 10**9, 1), (64, 1, 64, 10**9, 4), (16, 2, 64, 10**9, 2), (64, 2, 64, 10**3, 1),
+     (64, 2, 2, 10**9, 1)],
+)  # fmt: skip
+def test_a_long_run_on_many_cores_gets_several_workers(
+    monkeypatch, cores, sockets, gib, tokens, workers
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for name, value in (
+        ("usable_cores", cores),
+        ("sockets", sockets),
+        ("usable_memory", gib * 2**30),
+    ):
+        monkeypatch.setattr(machine, name, lambda value=value: value)
+    assert choices.count_workers(Compute(device="cpu"), SIZE, True, 32, tokens) == workers
+
+
+@pytest.mark.parametrize(("gib", "engine"), [(2, "fsdp2"), (64, "native")])
+def test_only_a_model_that_needs_it_is_sharded(monkeypatch, gib, engine):
+    monkeypatch.setattr(machine, "usable_memory", lambda: gib * 2**30)
+    assert choices.choose(Compute(device="cpu"), SIZE, 8, True, None, 4, 2).engine == engine

@@ -86,3 +86,9 @@ def test_two_jobs_at_once_share_a_cache_and_get_names_of_their_own(job, tmp_path
     first, second = tunewell.list()
     assert tiny.steps(first) == pytest.approx(tiny.steps(second), rel=0.02)
     assert len([path for path in (tmp_path / "cache/tokens").iterdir() if path.is_dir()]) == 1
+
+
+def test_a_short_soak_kills_twice_in_every_phase():
+    script = Path(__file__).parents[2] / "scripts/soak.py"
+    printed = subprocess.check_output([sys.executable, script, "--kills=10", "--seed=1"], text=True)
+    assert "{'step': 2, 'evaluation': 2, 'save': 2, 'rotation': 2, 'export': 2}" in printed

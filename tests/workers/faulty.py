@@ -1,6 +1,6 @@
 """Faults for workers to meet. As `sitecustomize`, it reaches the processes that tunewell starts.
 
-FAULT is "KIND RANK STEP".
+FAULT is "KIND RANK STEP", or "slow 0 SECONDS" for every step.
 """
 
 import functools
@@ -18,7 +18,9 @@ def install():
 
     @functools.wraps(step)
     def watched(self, number):
-        if (self.engine.team.rank, number) == (int(rank), int(when)):
+        if kind == "slow":
+            time.sleep(float(when))
+        elif (self.engine.team.rank, number) == (int(rank), int(when)):
             if kind == "raise":
                 raise ValueError("the coffee ran out")
             if kind == "hang":
@@ -29,5 +31,5 @@ def install():
     loop.Loop._step = watched
 
 
-if "tunewell.worker" in sys.orig_argv and "RANK" in os.environ:
+if "FAULT" in os.environ and "tunewell.worker" in sys.orig_argv and "RANK" in os.environ:
     install()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +38,10 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
     return [
         f"model={model(kind or default, config=CALM)}",
         f"output={folder}",
-        *(f"data.{split}={file}" for split, file in zip(("train", "eval", "test"), files, strict=True)),
+        *(
+            f"data.{split}={file}"
+            for split, file in zip(("train", "eval", "test"), files, strict=True)
+        ),
         f"train={{steps: 20, batch_size: 5, warmup: 0, optimizer: {optimizer}, clip: {clip}}}",
         f"train.learning_rate={rate}",
         *(["train.dropout=0.1"] if task != "dpo" else []),
@@ -45,6 +49,14 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
         "eval={every: 10, metric: loss}",
         "compute={device: cpu, precision: fp32, micro_batch_tokens: 48}",
     ]
+
+
+def with_fault(fault):
+    """The override by which workers meet a fault of faulty.py."""
+    site = Path("site").absolute()
+    site.mkdir(exist_ok=True)
+    shutil.copy(Path(__file__).with_name("faulty.py"), site / "sitecustomize.py")
+    return f"env={json.dumps({'FAULT': fault, 'PYTHONPATH': str(site)})}"
 
 
 def command(workers, entries, folder, *options):
@@ -60,7 +72,9 @@ def torchrun(workers, entries, folder):
     with log.open("w") as output:
         words = command(workers, entries, folder)
         status = subprocess.call(words, env=ENV, stdout=output, stderr=output, timeout=1200)
-    assert status == 0, [line for line in log.read_text().splitlines() if "tunewell.errors" in line] or log
+    assert status == 0, [
+        line for line in log.read_text().splitlines() if "tunewell.errors" in line
+    ] or log
 
 
 def last_weights(run):
@@ -74,7 +88,9 @@ def assert_same(path, alone, start, optimizer):
     assert tiny.steps(run, "examples") == tiny.steps(alone, "examples")
     for key in ("loss", "grad_norm", "eval/loss"):
         assert tiny.steps(run, key) == pytest.approx(tiny.steps(alone, key), rel=1e-4), key
-    assert tiny.steps(run, "grad_norm")[0] == pytest.approx(tiny.steps(alone, "grad_norm")[0], rel=1e-5)
+    assert tiny.steps(run, "grad_norm")[0] == pytest.approx(
+        tiny.steps(alone, "grad_norm")[0], rel=1e-5
+    )
     for key, value in alone.summary.items():
         if key.startswith(("eval/", "test/", "before/", "best_step")) or key == "fast_path":
             assert run.summary[key] == pytest.approx(value, rel=1e-3, abs=1e-6), key

@@ -1,6 +1,5 @@
 """Workers that tunewell launches itself: how they stop, and how they fail."""
 
-import json
 import os
 import shutil
 import signal
@@ -37,13 +36,19 @@ def job(model):
 def launched(*words):
     """Also checks that nothing is left behind."""
     mark = {"LAUNCHED_BY": f"{os.getpid()} {time.time()}"}
-    with subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True, env=os.environ | mark) as process:
+    with subprocess.Popen(
+        [*COMMAND, *words], stderr=subprocess.PIPE, text=True, env=os.environ | mark
+    ) as process:
         try:
             yield process
         finally:
             process.kill()
     time.sleep(0.5)
-    alive = [p for p in psutil.process_iter(["environ"]) if mark.items() <= (p.info["environ"] or {}).items()]
+    alive = [
+        p
+        for p in psutil.process_iter(["environ"])
+        if mark.items() <= (p.info["environ"] or {}).items()
+    ]
     assert not alive
 
 
@@ -65,7 +70,9 @@ def test_workers_save_and_stop_on_ctrl_c_and_cancel_and_go_with_a_killed_launche
         printed = process.communicate(timeout=60)[1]
     status = tunewell.status("run")
     assert (process.returncode, status["state"]) == (3, "interrupted")
-    assert printed.endswith(f"up to {status['step']} are saved. Go on with: tunewell resume runs/run\n")
+    assert printed.endswith(
+        f"up to {status['step']} are saved. Go on with: tunewell resume runs/run\n"
+    )
     assert printed.count("Fast path") == 1 and "2 x cpu" in printed and "Training: step" in printed
 
     with launched("resume", "run", "compute.engine=fsdp2") as process:
@@ -97,11 +104,10 @@ def test_workers_save_and_stop_on_ctrl_c_and_cancel_and_go_with_a_killed_launche
     ],
 )
 def test_a_lost_worker_is_named_first_and_ends_the_run_in_seconds(job, fault, engine, message):
-    Path("site").mkdir()
-    shutil.copy(Path(__file__).with_name("faulty.py"), "site/sitecustomize.py")
-    env = json.dumps({"FAULT": fault, "PYTHONPATH": str(Path("site").absolute())})
-    keys = f"compute={{workers: 2, engine: {engine}, timeout: {'8s' if '0:08' in message else '10m'}}}"
-    with launched("train", *job, "name=run", keys, f"env={env}") as process:
+    keys = (
+        f"compute={{workers: 2, engine: {engine}, timeout: {'8s' if '0:08' in message else '10m'}}}"
+    )
+    with launched("train", *job, "name=run", keys, sameness.with_fault(fault)) as process:
         reach(process, 11)
         printed = process.communicate(timeout=45)[1]  # which a hang would pass
     status = tunewell.status("run")
@@ -143,7 +149,10 @@ def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(job):
     unbroken = tunewell.train(*settings)
     size = sum(file.stat().st_size for file in unbroken.path.glob("checkpoints/step-30/*"))
     Path("small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={int(1.7 * size) + 60_000}", "small", "small"], check=True)
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={int(1.7 * size) + 60_000}", "small", "small"],
+        check=True,
+    )
     try:
         with pytest.raises(tunewell.Failed, match=r"is full\. The steps up to 10 are saved"):
             tunewell.train(*settings, "output=small", "name=run")

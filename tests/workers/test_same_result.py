@@ -52,7 +52,9 @@ def alone(model, folder):
     def runs(task, **options):
         words = sameness.job(model, folder, task, **options)
         still = ("train.learning_rate=0", "train.steps=1")
-        return tunewell.train(*words, "compute.micro_batch_tokens=4096"), tunewell.train(*words, *still)
+        return tunewell.train(*words, "compute.micro_batch_tokens=4096"), tunewell.train(
+            *words, *still
+        )
 
     return runs
 
@@ -77,7 +79,9 @@ def trained(model, folder):
     for engine in ("fsdp2", "zero3"):
         words = [*job("sft", lora=True), *ENGINES[engine]]
         entries[2].append(["train", [*words, "eval.samples=3", f"name=samples-{engine}"], None])
-        entries[2].append(["train", [*words, "compute.precision=bf16", f"name=bf16-{engine}"], None])
+        entries[2].append(
+            ["train", [*words, "compute.precision=bf16", f"name=bf16-{engine}"], None]
+        )
     for lora in (False, True):
         words = [*job("dpo", lora=lora), f"model={folder}/file", *ENGINES["fsdp2"]]
         words += [f"name=on-adapter-{lora}"]
@@ -98,7 +102,9 @@ def test_the_cases_cover_every_pair():
 
 
 @pytest.mark.parametrize(("workers", "engine", "task", "lora", "recompute", "optimizer"), CASES)
-def test_workers_and_engines_only_schedule(trained, alone, workers, engine, task, lora, recompute, optimizer):
+def test_workers_and_engines_only_schedule(
+    trained, alone, workers, engine, task, lora, recompute, optimizer
+):
     path = trained / f"{workers}-{engine}-{task}"
     assert_same(path, *alone(task, lora=lora, optimizer=optimizer), optimizer)
     summary = Run(path).summary
@@ -141,7 +147,10 @@ def test_a_sharded_run_starts_from_an_adapter_merged_or_continued(trained, lora)
 @pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
 def test_a_model_saved_from_shards_is_whole(trained, alone, engine):
     for task, lora, optimizer in [(c[2], c[3], c[5]) for c in CASES if c[:2] == (2, engine)]:
-        run, whole = Run(trained / f"2-{engine}-{task}"), alone(task, lora=lora, optimizer=optimizer)[0]
+        run, whole = (
+            Run(trained / f"2-{engine}-{task}"),
+            alone(task, lora=lora, optimizer=optimizer)[0],
+        )
         shapes = [{k: v.shape for k, v in tiny.weights(r).items()} for r in (run, whole)]
         files = [{p.relative_to(r.path) for p in r.path.glob("model/**/*")} for r in (run, whole)]
         assert shapes[0] == shapes[1] and files[0] == files[1]
@@ -156,14 +165,20 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
     try:
         time.sleep(1)
         ends = [f"netns {holder.pid}" for holder in holders]
-        subprocess.run(f"ip link add link0 {ends[0]} type veth peer name link0 {ends[1]}".split(), check=True)
+        subprocess.run(
+            f"ip link add link0 {ends[0]} type veth peer name link0 {ends[1]}".split(), check=True
+        )
         entries = [
             ["train", [*sameness.job(model, folder, "sft"), *ENGINES[e], f"name=nodes-{e}"], None]
             for e in ENGINES
         ]
         for node, holder in enumerate(holders):
             inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-            for words in (f"addr add 10.77.0.{node + 1}/24 dev link0", "link set link0 up", "link set lo up"):
+            for words in (
+                f"addr add 10.77.0.{node + 1}/24 dev link0",
+                "link set link0 up",
+                "link set lo up",
+            ):
                 subprocess.run([*inside, "ip", *words.split()], check=True)
             meeting = ["--nnodes=2", f"--node-rank={node}", "--master-addr=10.77.0.1"]
             # The second node has a cache of its own, which it fills itself.

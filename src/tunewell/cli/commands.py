@@ -34,6 +34,7 @@ DataFile = Annotated[
     str, typer.Argument(metavar="DATA", help="A file, a glob, a folder, or - for standard input.")
 ]
 Output = Annotated[str, typer.Option("--output", help="The folder that holds the runs.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Follow a submitted run to its end.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
@@ -68,13 +69,22 @@ def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
 
 
 @app.command()
-def train(words: JobWords = None, as_json: AsJson = False) -> None:
+def train(
+    words: JobWords = None,
+    wait: Wait = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Train a model.
 
     The shortest job: tunewell train model=distilbert/distilbert-base-uncased data.train=train.csv
     """
     with _api() as api:
-        _report_run(api, api.train(*words or ()), as_json)
+        if not dry_run:
+            _report_run(api, api.train(*words or (), wait=wait), as_json)
+        else:
+            script = api.batch_script(*words or ())
+            print(json.dumps({"script": script}) if as_json else script.rstrip())
 
 
 @app.command()
@@ -86,11 +96,15 @@ def plan(words: JobWords = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def resume(
-    run: RunName, overrides: Overrides = None, output: Output = "runs", as_json: AsJson = False
+    run: RunName,
+    overrides: Overrides = None,
+    wait: Wait = False,
+    output: Output = "runs",
+    as_json: AsJson = False,
 ) -> None:
     """Go on from a run's newest whole checkpoint."""
     with _api() as api:
-        _report_run(api, api.resume(run, *overrides or (), output=output), as_json)
+        _report_run(api, api.resume(run, *overrides or (), wait=wait, output=output), as_json)
 
 
 @app.command("eval")
@@ -205,6 +219,32 @@ def logs(
         lines = api.logs(run, follow=follow, output=output)
         for line in [json.dumps(list(lines), indent=2)] if as_json else lines:
             print(line, flush=True)
+
+
+@app.command()
+def doctor(
+    targets: Annotated[list[str] | None, typer.Argument(metavar="[RUN | LOG ...]")] = None,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Name the root cause of a failure, in a run or any tool's log. Alone: check this machine."""
+    with _api() as api:
+        _report(api.doctor(*targets or (), output=output), as_json, "diagnosis")
+
+
+@app.command("import")
+def import_file(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A YAML file or a launch script.")],
+    devices: Annotated[int | None, typer.Option(min=1, help="How many GPUs it was for.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the job file for a LLaMA-Factory run."""
+    with _api() as api:
+        found = api.import_(file, devices=devices)
+        print(json.dumps(found, indent=2) if as_json else found["text"].rstrip())
+        if not as_json and not sys.stdout.isatty():  # which the user would otherwise not see
+            remarks = (line[2:] for line in found["text"].splitlines() if line.startswith("# "))
+            print(*remarks, sep="\n", file=sys.stderr)
 
 
 @app.command()

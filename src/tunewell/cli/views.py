@@ -45,13 +45,14 @@ def runs(statuses: list[dict[str, Any]]) -> str:
         return "No runs yet. Start one with `tunewell train`."
     rows = [["name", "state", "step", "result"]]
     for run in statuses:
+        waits = run.get("reason", "") if run["state"] == "queued" else ""
         first = next(iter(_scores(run).items()), None)
         rows.append(
             [
                 run["name"],
                 run["state"],
                 _progress(run),
-                f"{first[0]} {first[1]:.4f}" if first else "",
+                f"{first[0]} {first[1]:.4f}" if first else waits,
             ]
         )
     return _table(rows)
@@ -64,11 +65,26 @@ def status(run: dict[str, Any]) -> str:
         "step": _progress(run),
         "folder": run["path"],
     }
+    if "slurm_job" in run:
+        shown["Slurm job"] = run["slurm_job"]
     if "reason" in run:
         shown["reason"] = run["reason"]
     if run["state"] in ("interrupted", "cancelled"):
         shown["next"] = f"tunewell resume {shell_word(run['path'])}"
     return pairs(shown | _scores(run))
+
+
+def diagnosis(found: dict[str, Any]) -> str:
+    if "checks" not in found:
+        from tunewell.diagnosis.logs import worded
+
+        reason = [f"The run's own word: {found['reason']}"] if found.get("reason") else []
+        return "\n".join([worded(found["causes"]) or "The log shows no known failure.", *reason])
+    rows = []
+    for check in found["checks"]:
+        rows.append(["ok" if check["ok"] else "FIX", check["name"], check["found"]])
+        rows += [] if check["ok"] else [["", "", check["fix"]]]
+    return _table(rows)
 
 
 def plan(facts: dict[str, Any]) -> str:

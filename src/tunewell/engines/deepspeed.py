@@ -64,7 +64,7 @@ class DeepSpeed(Engine):
             network.core.enable_input_require_grads()
         self._engine = library.initialize(model=network, optimizer=optimizer, config=config)[0]
         if not self._partitioned and job.train.optimizer == "adamw":
-            # Stage 2 links each group's state after the first group's step, before the others have any.
+            # Stage 2 links every group's state after the first group's step, so all need one.
             for part in (p for group in optimizer.param_groups for p in group["params"]):
                 moments = {slot: torch.zeros_like(part) for slot in MOMENTS}
                 optimizer.state[part] = {"step": part.new_zeros(())} | moments

@@ -5,11 +5,14 @@ import math
 import os
 import platform
 import re
+import resource
+import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+INFINIBAND = Path("/sys/class/infiniband")
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -30,7 +33,12 @@ def usable_cores(workers: int = 1) -> int:
         [n for f in ("quota", "period") for n in _numbers(CGROUP / f"cpu/cpu.cfs_{f}_us")]
     )
     usable = min([cores or 1, *(math.ceil(q[0] / q[1]) for q in quotas if len(q) == 2)])
-    return max(1, usable // workers)
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")  # which not every site enforces
+    return max(1, min(usable, int(allotted) if allotted.isdecimal() else usable) // workers)
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def sockets() -> int:
@@ -78,6 +86,14 @@ def free_memory() -> int:
     """Bytes that this process could still take."""
     found = re.search(r"MemAvailable:\s*(\d+)", _read(Path("/proc/meminfo")))
     return min(usable_memory(), 1024 * int(found[1])) if found else usable_memory()
+
+
+def lockable_memory() -> tuple[str, bool]:
+    """The limit on locked memory, and whether this machine's InfiniBand, if any, needs more."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return "unlimited", False
+    return f"{limit // 1024:,} KiB", limit < 2**30 and any(INFINIBAND.glob("*"))
 
 
 def processor() -> str:

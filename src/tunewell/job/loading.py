@@ -21,6 +21,10 @@ PAIRS = (("train", "epochs", "steps"), ("train", "batch_size", "batch_tokens"),
          ("data", "eval", "holdout"))  # fmt: skip
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_ID)?$", re.IGNORECASE)
+BLANK = re.compile(r"<[A-Za-z][^<>\n]*(?<!\s)>")
+# Keys whose values may well hold angle brackets.
+TEXT_KEYS = ("name", "added_tokens", "labels", "template_args", "query_prefix", "passage_prefix",
+             "columns", "group_by", "sheet")  # fmt: skip
 
 Tree = dict[str, Any]
 
@@ -29,11 +33,21 @@ def load(file: Path | None, *changes: str | Tree) -> Job:
     """The file, then each change in turn: a `key=value` override, or keys given from Python."""
     layers = [] if file is None else [_anchored(_read(file), file.absolute().parent)]
     later = [parse_override(c) if isinstance(c, str) else _copied(c) for c in changes]
+    # A saved job has a version, and whatever it holds has been trained with.
+    blanks = set(blanks_in(layers[0])) if layers and "version" not in layers[0] else set()
     tree: Tree = {}
     for layer in layers + [_anchored(layer, Path.cwd()) for layer in later]:
         _clear_partners(tree, layer)
         tree = _merged(tree, layer)
     tree.setdefault("output", str(Path.cwd() / "runs"))
+    if left := [(key, value) for key, value in blanks_in(tree) if (key, value) in blanks]:
+        named = ", ".join(f"{key} ({' and '.join(BLANK.findall(value))})" for key, value in left)
+        raise Refused(f"{file} still has blanks: {named}. Fill them in, or override them.")
+    if isinstance(slurm := tree.get("slurm"), dict) and isinstance(slurm.get("file"), str):
+        site = _read(Path(slurm.pop("file")))
+        tree["slurm"] = _merged(
+            site["slurm"] if isinstance(site.get("slurm"), dict) else site, slurm
+        )
     return _validated(tree, f"{file}: " if file else "")
 
 
@@ -52,7 +66,7 @@ def require_only(overrides: Iterable[str], allowed: tuple[str, ...], occasion: s
 def parse_override(override: str) -> Tree:
     key, equals, written = override.partition("=")
     if not equals or not all(key.split(".")):
-        _refuse_tokens(override)
+        refuse_tokens(override)
         raise Refused(
             f"{quoted(override)} is not an override. Write key=value, as in train.epochs=3; "
             "a job file comes first."
@@ -106,11 +120,11 @@ def _anchored(layer: Tree, base: Path) -> Tree:
         layer["output"] = path(layer["output"])
     if "model" in layer:
         layer["model"] = path_or_id(layer["model"])
-    if isinstance(compute := layer.get("compute"), dict):
-        zero = compute.get("deepspeed")
-        zero = {"file": zero} if isinstance(zero, str) else zero
-        if isinstance(zero, dict) and "file" in zero:
-            compute["deepspeed"] = zero | {"file": path(zero["file"])}
+    for owner, key in ((layer.get("compute"), "deepspeed"), (layer, "slurm")):
+        section = owner.get(key) if isinstance(owner, dict) else None
+        section = {"file": section} if isinstance(section, str) else section
+        if isinstance(owner, dict) and isinstance(section, dict) and "file" in section:
+            owner[key] = section | {"file": path(section["file"])}
     data = layer.get("data")
     if not isinstance(data, dict):
         return layer
@@ -174,7 +188,24 @@ def _merged(old: Tree, new: Tree) -> Tree:
     return merged
 
 
-def _refuse_tokens(value: object) -> None:
+def is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET.search(name) or _TOKEN.search(value))
+
+
+def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The keys whose value still has a blank such as <lr>, with that value."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            if name not in TEXT_KEYS:
+                yield from blanks_in(value, f"{key}.{name}".lstrip("."))
+    elif isinstance(tree, list):
+        for value in tree:
+            yield from blanks_in(value, key)
+    elif isinstance(tree, str) and BLANK.search(tree) and not os.path.lexists(tree):
+        yield key, tree
+
+
+def refuse_tokens(value: object) -> None:
     if _TOKEN.search(repr(value)):
         raise Refused(
             "The job holds a Hub token, which would end up in the run folder. Remove it, "
@@ -183,9 +214,9 @@ def _refuse_tokens(value: object) -> None:
 
 
 def _validated(tree: Tree, origin: str) -> Job:
-    _refuse_tokens(tree)
+    refuse_tokens(tree)
     for name in tree["env"] if isinstance(tree.get("env"), dict) else ():
-        if _SECRET.search(str(name)):
+        if is_secret(str(name), ""):
             raise Refused(
                 f"env.{name} looks like a secret, which would end up in the run folder. "
                 "Remove it, and export it in your shell: the workers inherit it."

@@ -12,10 +12,15 @@ from tunewell.job.values import (
     Duration,
     EvalInterval,
     FlagOrAuto,
+    Gpus,
     Labels,
+    Lines,
+    Memory,
     Names,
+    Option,
     SaveInterval,
     Scalar,
+    SlurmTime,
 )
 
 VERSION = 1
@@ -231,6 +236,47 @@ class Compute(Section):
         return "deepspeed" if self.engine == "auto" and self.deepspeed else self.engine
 
 
+class Slurm(Section):
+    file: str | None = None
+    """A YAML file of these keys, with a site's settings. The job's own override them."""
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    nodes: int = Field(1, ge=1)
+    gpus_per_node: Gpus | None = None
+    """A number, or a type and a number, as in H100:8."""
+    cpus_per_node: int | None = Field(None, ge=1)
+    """Absent: four for each worker, or as many as the nodes have."""
+    memory: Memory | None = None
+    """On each node, as in 64G."""
+    time: SlurmTime | None = None
+    """The limit of one Slurm job, as in 2-00:00:00. A longer run requeues itself."""
+    setup: Lines = Field(default_factory=list)
+    """Shell lines that run first. The job stops at one that fails."""
+    options: dict[str, Option] = Field(default_factory=dict)
+    """Further sbatch options, by their long names. true gives a bare flag."""
+    requeues: int = Field(20, ge=0)
+    """How often the run may go back into the queue."""
+    save_ahead: Duration | None = None
+    """How long before the limit the run saves. Absent: a twentieth of it, from 15s to 15m."""
+
+    @field_validator("options")
+    @classmethod
+    def _long_names(cls, options: dict[str, str | bool]) -> dict[str, str | bool]:
+        named = {
+            name.removeprefix("--").replace("_", "-"): value for name, value in options.items()
+        }
+        if not all(re.fullmatch(r"[a-z][a-z0-9-]+", name) for name in named):
+            raise ValueError("give sbatch's long names, as in {mail-type: END}")
+        return named
+
+
+AnySlurm = Annotated[
+    Slurm, BeforeValidator(lambda value: value, json_schema_input_type=Slurm | str)
+]
+
+
 class Job(Section):
     """A tunewell job. Only `model` and `data.train` are required."""
 
@@ -256,6 +302,8 @@ class Job(Section):
     compute: Compute = Field(default_factory=Compute)
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every worker."""
+    slurm: AnySlurm | None = None
+    """Submit the run to Slurm. Absent: train here."""
 
     @field_validator("env")
     @classmethod

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -155,6 +156,68 @@ def _literal(value: Any) -> Any:
 
 
 Scalar = Annotated[bool | int | float | str, BeforeValidator(_literal)]
+
+
+def _text_like(pattern: str, expected: str, tidy: Callable[[str], str] = str) -> PlainValidator:
+    def parse(value: Any) -> str:
+        if not re.fullmatch(pattern, text := tidy(str(value).strip()), re.ASCII):
+            raise ValueError(f"give {expected}")
+        return text
+
+    return PlainValidator(parse, json_schema_input_type=str | int)
+
+
+def _option(value: Any) -> str | bool:
+    if not isinstance(value, str | int | float):
+        raise ValueError("give a text, a number, or true for a bare flag")
+    flag = isinstance(value, bool) or (
+        isinstance(value, Bare) and value.lower() in ("true", "false")
+    )
+    return str(value).lower() == "true" if flag else str(value)
+
+
+def _lines(value: Any) -> list[str]:
+    lines = value if isinstance(value, list) else [value]
+    if not all(isinstance(line, str) and "\0" not in line for line in lines):
+        raise ValueError("give a list of shell lines, with quotes around one that holds ': '")
+    return [line for text in lines if (line := text.strip())]
+
+
+Gpus = Annotated[
+    str,
+    _text_like(
+        r"([\w.-]+:)?\d+",
+        "a number, or a type and a number, as in H100:8",
+        lambda t: t.removeprefix("gpu:"),
+    ),
+    _AS_IS,
+]
+Memory = Annotated[
+    str,
+    _text_like(
+        r"\d+[KMGT]?",
+        "a size such as 64G",
+        lambda text: re.sub(r" ?([KMGT])I?B$", r"\1", text.upper()),
+    ),
+    _AS_IS,
+]
+SlurmTime = Annotated[
+    str,
+    _text_like(r"(\d+-)?\d+(:\d+){0,2}", "minutes, or a time such as 12:00:00 or 2-00:00:00"),
+    _AS_IS,
+]
+Option = Annotated[
+    str | bool, PlainValidator(_option, json_schema_input_type=str | float | bool), _AS_IS
+]
+Lines = Annotated[list[str], PlainValidator(_lines, json_schema_input_type=list[str] | str), _AS_IS]
+
+
+def slurm_seconds(time: str) -> int:
+    """After a count of days the first number is hours; else minutes, unless there are three."""
+    days, _, clock = time.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(p * u for p, u in zip(parts, units, strict=False))
 
 
 def count_of(amount: int | str, whole: int) -> int:

@@ -31,7 +31,8 @@ def end_with_parent() -> None:
 
 
 def main(words: list[str]) -> None:
-    end_with_parent()
+    if "TUNEWELL_PARENT" in os.environ:  # under Slurm, that is Slurm's care
+        end_with_parent()
     split = words.index("--")
     (workers, *arguments), options = words[:split], words[split + 1 :]
     os.environ["TUNEWELL_PARENT"] = str(os.getpid())

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewell.errors import Failed, Interrupted, Refused
-from tunewell.progress import Replay
+from tunewell.progress import Replay, log
 from tunewell.runs import endings, watch
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.stopping import stop_requests
@@ -40,14 +40,14 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
             str(workers),
             str(folder.path),
         ]
-        with folder.log.open("ab") as log:
+        with folder.log.open("ab") as output:
             # In a session of its own, since torchrun answers Ctrl-C by killing, too soon to save.
             agent = subprocess.Popen(
                 [*command, *overrides, "--", *meeting],
                 env=loopback | dict(os.environ) | env | own,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 start_new_session=True,
             )
         impatient = False
@@ -59,7 +59,8 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
             if agent.poll() is None:
                 os.killpg(agent.pid, signal.SIGKILL)
             agent.wait()
-        _conclude(folder, earlier, impatient, agent.returncode)
+        with endings.diagnosed(folder):
+            _conclude(folder, earlier, impatient, agent.returncode)
 
 
 def _follow(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> None:
@@ -93,4 +94,6 @@ def _conclude(folder: RunFolder, earlier: dict[str, object], impatient: bool, co
         message = fault.message if fault else status.get("reason") or silent
         with suppress(OSError):
             folder.set_status(state="failed", reason=message)
+            if message != status.get("reason"):
+                log(message)
         raise Failed(message)

@@ -46,7 +46,9 @@ def open_request(
             f"The run {folder.path.name} has no adapter to merge: its model/ is a whole model "
             "already. Use it as it is."
         )
-    job = loading.load(folder.job, keys, *(o for o in overrides if not o.startswith("revision=")))
+    job = loading.load(
+        folder.job, keys, "slurm=null", *(o for o in overrides if not o.startswith("revision="))
+    )
     precision = asked.compute.precision
     if precision == "auto" and setup.get("hardware", {}).get("precision") == "fp32":
         precision = "fp32"  # the adapter has never met rounded weights

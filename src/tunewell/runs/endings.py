@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tunewell.errors import Diverged, Failed, Interrupted, Refused, first_line
-from tunewell.progress import log, shell_word, short_path
+from tunewell.progress import log, say, shell_word, short_path
 from tunewell.runs.folder import RunFolder
 
 
@@ -49,6 +49,27 @@ def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
             f"Free some space, then go on with: {_again(folder)}"
         )
     return failure(folder, f"{who} failed: {type(error).__name__}: {first_line(error)}")
+
+
+def diagnosis(folder: RunFolder, start: int) -> str:
+    """What the log shows of a failure, as lines to stand before its message."""
+    from tunewell.diagnosis import logs
+
+    with suppress(Refused):
+        if found := logs.causes([folder.log], start):
+            return logs.worded(found) + "\n"
+    return ""
+
+
+@contextmanager
+def diagnosed(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Failed:
+        with suppress(OSError):  # the disk may be what failed
+            if found := diagnosis(folder, folder.read("status").get("log_start", 0)):
+                say(found.rstrip())
+        raise
 
 
 def stopped(folder: RunFolder) -> str:

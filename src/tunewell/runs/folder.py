@@ -22,7 +22,7 @@ from tunewell.progress import shell_word
 from tunewell.storage import read_json, write_json, write_text
 
 FORMAT = 1
-STOPS = ("cancel", "interrupt")
+STOPS = ("cancel", "requeue", "interrupt")
 SECONDS_TO_APPEAR = 15
 HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 120  # after which a run on another host counts as dead
@@ -123,9 +123,22 @@ class RunFolder:
                 earlier = dict(self._status)
                 self.forget_stop_requests()
                 shutil.rmtree(self.workers, ignore_errors=True)
-                self._status.pop("reason", None)
-                self.set_status(state="queued", host=socket.gethostname())
+                self.queue()
             yield earlier
+
+    def queue(self) -> None:
+        self._status.pop("reason", None)
+        self.set_status(state="queued", host=socket.gethostname(), log_start=self.log_size())
+
+    def log_size(self) -> int:
+        return self.log.stat().st_size if self.log.exists() else 0
+
+    def log_since(self, start: int) -> str:
+        """The last mebibyte at most."""
+        with suppress(FileNotFoundError), self.log.open("rb") as file:
+            file.seek(max(start, self.log_size() - 2**20))
+            return file.read().decode(errors="replace")
+        return ""
 
     def shows(self, mark: str) -> bool:
         """Whether a file that another node has just made is here. Network file systems lag."""
@@ -160,6 +173,8 @@ class RunFolder:
     def start_attempt(self, steps: int) -> None:
         self._status.pop("reason", None)
         attempt = self._status["attempt"] + 1
+        if self._status["state"] != "queued":  # else the attempt's log began when it was queued
+            self._status["log_start"] = self.log_size()
         self.set_status(
             state="running",
             attempt=attempt,
@@ -174,7 +189,7 @@ class RunFolder:
             self.write("status", self._status)
 
     def request_stop(self, kind: str) -> None:
-        """Reaches the run's workers wherever they are. `kind` is cancel, or interrupt."""
+        """Reaches the run's workers wherever they are. `kind` is one of `STOPS`."""
         (self.path / f".{kind}").touch()
 
     def stop_request(self) -> str | None:
@@ -239,20 +254,20 @@ def _in_use(path: Path) -> Refused:
     return Refused(f"The name {path.name} is in use in {path.parent}. {again} another name=NAME.")
 
 
+def free_places(output: Path, name: str | None, model: str) -> Iterator[Path]:
+    """Without a name, a run takes the model's and the first free number."""
+    stem = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-")[:60].lower() or "run"
+    names = [name] if name else (f"{stem}-{number}" for number in itertools.count(1))
+    return (output / each for each in names if not os.path.lexists(output / each))
+
+
 def create(
     output: Path, name: str | None, model: str, fill: Callable[[RunFolder], None]
 ) -> RunFolder:
-    """Fills a hidden folder, which then takes the run's name at once or not at all.
-
-    Without a name, it takes the model's and the first free number.
-    """
-    stem = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-")[:60].lower() or "run"
-    candidates = [name] if name else (f"{stem}-{number}" for number in itertools.count(1))
+    """Fills a hidden folder, which then takes the run's name at once or not at all."""
     try:
         output.mkdir(parents=True, exist_ok=True)
-        for path in (output / candidate for candidate in candidates):
-            if os.path.lexists(path):
-                continue
+        for path in free_places(output, name, model):
             with tempfile.TemporaryDirectory(prefix=".new-", dir=output) as hidden:
                 draft = RunFolder(Path(hidden, path.name))
                 draft.path.mkdir()
@@ -267,4 +282,4 @@ def create(
         raise Refused(
             f"The run can't be created in {output}: {error.strerror}. Set output or name."
         ) from None
-    raise _in_use(path)
+    raise _in_use(output / str(name))

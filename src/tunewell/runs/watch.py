@@ -6,7 +6,6 @@ A thread in each worker writes a beat, reads its neighbours', and looks for anyo
 import faulthandler
 import json
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from tunewell.hardware import machine
 from tunewell.progress import clock
 from tunewell.runs.endings import failure
 from tunewell.runs.folder import RunFolder, is_locked
@@ -59,7 +59,7 @@ class Watch:
 
     @property
     def name(self) -> str:
-        return f"Worker {self._rank} on {socket.gethostname()}"
+        return f"Worker {self._rank} on {machine.node_name()}"
 
     def report(self, message: str, *, refused: bool = False) -> None:
         self._own = self._own or Fault(message, refused, time.time())
@@ -102,7 +102,7 @@ class Watch:
 
     def _beat(self) -> None:
         """In place and at one length, so that it needs no room on a full disk."""
-        content = json.dumps([socket.gethostname(), time.time(), *self._progress()])
+        content = json.dumps([machine.node_name(), time.time(), *self._progress()])
         with suppress(OSError):
             os.pwrite(self._file.fileno(), content.ljust(256).encode(), 0)
 
@@ -123,11 +123,7 @@ class Watch:
             if beat := self._read(rank):
                 lock, name = self._folder.workers / f"{rank}.lock", f"Worker {rank} on {beat[0]}"
                 # One that ends by itself removes its beat before it lets go of its lock.
-                if (
-                    beat[0] == socket.gethostname()
-                    and is_locked(lock) is False
-                    and self._read(rank)
-                ):
+                if beat[0] == machine.node_name() and is_locked(lock) is False and self._read(rank):
                     return f"{name} died without a word, as when it is killed for lack of memory"
                 if self._unchanged_for(rank, beat[1]) > self._timeout:
                     return f"{name} has been silent for {clock(self._timeout)} (compute.timeout)"

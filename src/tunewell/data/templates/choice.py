@@ -30,7 +30,9 @@ def install(tokenizer: Any, choice: str, arguments: dict[str, Any], opening: str
     elif choice in TEMPLATES:
         files = resources.files(__package__)
         source = (files / "tools.jinja").read_text() + (files / f"{choice}.jinja").read_text()
-        if opening and choice != "llama2":
+        if choice == "llama2":
+            arguments = arguments | _spaces(tokenizer)
+        elif opening:
             source = f"{{{{- {_literal(opening)} -}}}}{source}"
     else:
         source = _read(Path(choice))
@@ -45,6 +47,19 @@ def install(tokenizer: Any, choice: str, arguments: dict[str, Any], opening: str
         tokenizer.chat_template = source.removesuffix("\n") + _FINAL_EOS
         template = Template(tokenizer, choice)
     return template
+
+
+def _spaces(tokenizer: Any) -> dict[str, str]:
+    """Llama 2's format tokenizes each turn alone, whereby SentencePiece puts a space before it."""
+
+    def ids(text: str) -> list[int]:
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    joints = {
+        "before_turn": (tokenizer.bos_token or "", "[INST]"),
+        "before_reply": ("[/INST]", "a"),
+    }
+    return {name: " " * (ids(a + b) != ids(a) + ids(b)) for name, (a, b) in joints.items()}
 
 
 def _literal(value: Any) -> str:

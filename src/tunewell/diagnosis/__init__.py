@@ -1,0 +1,1 @@
+"""`doctor`: checks this machine, or names the root cause in any tool's log."""

@@ -1,0 +1,53 @@
+"""Checks a job and its data on the login node, and submits its run to Slurm."""
+
+from collections.abc import Sequence
+
+from tunewell.freezing import frozen, removed_if_refused, require_engine
+from tunewell.job.schema import Job
+from tunewell.launch.slurm import script, submission
+from tunewell.models.blueprint import quiet_libraries
+from tunewell.prepare.examples import Prepared, prepare
+from tunewell.prepare.inputs import Inputs
+from tunewell.progress import Transcript
+from tunewell.runs.folder import RunFolder
+
+
+def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
+    submission.fit(inputs.job)
+    with quiet_libraries():
+        prepared = prepare(inputs)
+    require_engine(prepared, _slurm_workers(prepared.job))
+    needs = _needs(prepared, inputs)
+    folder = frozen(prepared)
+    with removed_if_refused(folder):
+        folder.write("setup", folder.read("setup") | {"needs": needs})
+        transcript.attach(folder.log)
+        submission.submit(folder, prepared.job)
+    return folder
+
+
+def resume(folder: RunFolder, inputs: Inputs, overrides: Sequence[str]) -> None:
+    submission.fit(inputs.job)
+    setup = folder.read("setup")
+    with quiet_libraries():
+        prepared = prepare(inputs, setup["fingerprints"])
+    require_engine(prepared, _slurm_workers(prepared.job), overrides)
+    folder.write("setup", setup | {"needs": _needs(prepared, inputs)})
+    submission.submit(folder, prepared.job, overrides)
+
+
+def _slurm_workers(job: Job) -> int:
+    return script.workers_of(job) * (job.slurm.nodes if job.slurm else 1)
+
+
+def _needs(prepared: Prepared, inputs: Inputs) -> dict[str, object]:
+    """What each node is to check. The weights are fetched here, since nodes are often offline."""
+    job, source = prepared.job, prepared.blueprint.source
+    paths = [source.weights(), source.root.weights()]
+    paths += [
+        path for rows in inputs.rows.values() if not rows.source.title for path, _ in rows.files
+    ]
+    per_weight = 12 if job.train.optimizer == "adamw" else 4
+    size = prepared.blueprint.size
+    trained = size.layer_weights * 2 * job.lora.rank // size.hidden if job.lora else size.weights
+    return {"paths": list(dict.fromkeys(map(str, paths))), "checkpoint_bytes": per_weight * trained}

@@ -1,0 +1,229 @@
+"""Runs under a real Slurm with two nodes."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import time
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import tiny
+import tunewell
+from tunewell.cli.commands import app
+from workers import sameness
+
+pytestmark = pytest.mark.workers
+
+
+def slurm(*words):
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+def until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+
+
+def steps_done(run):
+    return len(tiny.steps(run))
+
+
+def ended(run):
+    log = list(tunewell.logs(run, follow=True))
+    return tunewell.status(run), "\n".join(log)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    with (
+        subprocess.Popen([Path(__file__).parents[2] / "scripts/slurm-cluster", folder]) as servers,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        try:
+            until(
+                lambda: slurm("sinfo", "-h", "-p", "main", "-o", "%D %T").stdout == "2 idle\n", 60
+            )
+            yield folder
+        finally:
+            servers.terminate()
+
+
+@pytest.fixture(scope="module")
+def job(model, tmp_path_factory):
+    rows = tiny.write(tmp_path_factory.mktemp("data") / "rows.jsonl", tiny.labelled(60))
+    return [
+        f"model={model('bert')}",
+        f"data={{train: {rows}, holdout: 0}}",
+        "train={steps: 125, batch_size: 4}",
+        "compute={device: cpu, precision: fp32}",
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(job, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return tunewell.train(*job, f"output={tmp_path_factory.mktemp('unbroken')}")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def long_run(cluster, job, tmp_path_factory):
+    """125 steps of over a second each, in jobs of one minute. It runs beside the other tests."""
+    with chdir(tmp_path_factory.mktemp("long")):
+        keys = "slurm={time: 1, cpus_per_node: 1, options: {nodelist: n1}}"
+        return tunewell.train(*job, keys, sameness.with_fault("slow 0 1"))
+
+
+def assert_equal(run, unbroken):
+    assert tiny.steps(run) == tiny.steps(unbroken)
+    expected = tiny.weights(unbroken)
+    assert all(torch.equal(weight, expected[name]) for name, weight in tiny.weights(run).items())
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("{partition: mian}", "no partition mian. Did you mean main?"),
+        ("{nodes: 3}", "slurm.nodes=3 can't be met"),
+        ("{gpus_per_node: 'h100:1'}", "slurm.gpus_per_node=h100:1 can't be met"),
+        ("{gpus_per_node: 9}", "slurm.gpus_per_node=9 can't be met"),
+        ("{memory: 2000G}", "slurm.memory=2000G can't be met"),
+        ("{time: 2-00:00:00}", "the run requeues itself"),
+        ("{constraint: quantum}", "Slurm refuses the job"),
+        ("{options: {no-such: 1}}", "Slurm refuses the job"),
+    ],
+)
+def test_a_request_that_can_not_be_met_is_refused_with_what_there_is(job, keys, message):
+    with pytest.raises(tunewell.Refused) as refusal:
+        tunewell.train(*job, f"slurm={keys}")
+    assert message in str(refusal.value)
+    assert "main: 2 x 8 CPUs, 16G, gpu:H100:8, time limit 1:00:00" in str(refusal.value)
+    assert not tunewell.list()
+
+
+def test_doctor_reads_sbatchs_own_refusals():
+    for option, cause in (("-pnone", "invalid-partition"), ("--gres=gpu:A1:1", "invalid-gres")):
+        Path("log").write_text(slurm("sbatch", option, "--wrap=true").stderr)
+        assert [found["id"] for found in tunewell.doctor("log")["causes"]] == [cause]
+
+
+def test_two_nodes_with_zero_3_equal_one_process_under_awkward_names(model, tmp_path):
+    words = sameness.job(model, tmp_path, "sft", optimizer="adamw")
+    alone, start = (
+        tunewell.train(*words),
+        tunewell.train(*words, "train={steps: 1, learning_rate: 0}"),
+    )
+    Path("site.yaml").write_text(
+        "partition: main\ngpus_per_node: H100:2\ncpus_per_node: 1\nnodes: 1\n"
+    )
+    soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (2**16, hard))
+    try:
+        run = tunewell.train(
+            *words, *sameness.ENGINES["zero3"], "slurm=site.yaml", "slurm.nodes=2",
+            "slurm.setup=[ulimit -l > limit.txt, 'echo \"$GREETING\"']", wait=True,
+            name="it's $(touch a) 100%j #1", output="my `touch b` runs", env={"NOTE": "$(touch c)\n#x"},
+        )  # fmt: skip
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (soft, hard))
+    assert (run.summary["compute/workers"], run.summary["compute/engine"]) == (2, "deepspeed")
+    sameness.assert_same(run.path, alone, start, "adamw")
+    assert "on n[1-2]" in (run.path / "log.txt").read_text()
+    assert Path("limit.txt").read_text() != "64\n"
+    assert not any(Path(name).exists() for name in "abc")
+    assert tunewell.doctor(run.path / "log.txt") == {"causes": []}
+
+
+def test_a_failed_setup_line_stops_the_job_and_is_diagnosed(job):
+    setup = "slurm.setup=[echo fine, module load python && echo loaded, touch went-on]"
+    result = CliRunner().invoke(app, ["train", *job, "name=run", setup, "--wait"])
+    assert result.exit_code == 1 and not Path("went-on").exists()
+    assert "Root cause (module-command-missing)" in result.stderr
+    status = tunewell.status("run")
+    assert (
+        status["state"] == "failed"
+        and "slurm.setup line 2, with exit status 127" in status["reason"]
+    )
+
+
+def test_a_node_that_lacks_a_file_or_its_gpus_is_named(job):
+    tiny.write("rows.jsonl", tiny.labelled(9))
+    on_n2 = "slurm={cpus_per_node: 1, options: {nodelist: n2}}"
+    with pytest.raises(tunewell.Failed, match=r"Node n2 is not fit to train: it can't see .*rows"):
+        tunewell.train(*job, on_n2, "data.train=rows.jsonl", "slurm.setup=rm rows.jsonl", wait=True)
+    with pytest.raises(tunewell.Failed, match=r"On n2, torch .* sees 0 GPUs for 1 workers"):
+        tunewell.train(*job, on_n2, "compute.device=auto", "slurm.gpus_per_node=1", wait=True)
+
+
+def test_a_waiting_run_says_why_outlasts_an_outage_and_is_withdrawn(job, cluster):
+    run = tunewell.train(*job, "name=run", "slurm.options.hold=true")
+    assert tunewell.status(run)["reason"] == "Slurm has it pending: JobHeldUser."
+    assert (
+        "queued" in (listed := CliRunner().invoke(app, ["list"]).stdout) and "JobHeldUser" in listed
+    )
+    with pytest.raises(tunewell.Refused, match="still queued as Slurm job"):
+        tunewell.resume(run)
+    controller = int((cluster / "slurmctld.pid").read_text())
+    os.kill(controller, signal.SIGSTOP)
+    try:
+        status = tunewell.status(run)
+    finally:
+        os.kill(controller, signal.SIGCONT)
+    assert status["state"] == "queued" and "can't be asked" in status["reason"]
+    assert tunewell.cancel(run).state == "cancelled"
+    assert slurm("squeue", "-h", "-t", "pending", "-j", status["slurm_job"]).stdout == ""
+
+
+def test_a_run_outlasts_a_killed_worker_scancel_cancel_and_preemption(job, unbroken):
+    keys = ("name=run", "save.every=5", "slurm={cpus_per_node: 1, options: {nodelist: n2}}")
+    run = tunewell.train(*job, *keys, sameness.with_fault("SIGKILL 0 8"))
+    status, log = ended(run)
+    assert status["state"] == "failed" and "The steps up to 5 are saved" in status["reason"]
+    assert "Root cause (killed)" in log
+    assert [cause["id"] for cause in tunewell.doctor(run)["causes"]] == ["killed"]
+
+    slow = sameness.with_fault("slow 0 0.4")
+    tunewell.resume(run, slow)
+    until(lambda: steps_done(run) > 10)
+    status = tunewell.status(run)
+    assert status["state"] == "running"
+    slurm("scancel", status["slurm_job"])
+    status, _ = ended(run)
+    assert status["state"] == "cancelled"
+    assert (run.path / f"checkpoints/step-{steps_done(run)}").is_dir()
+    # The same shows if the script had no time to record it, and Slurm has forgotten the job.
+    record = json.loads((run.path / "slurm.json").read_text()) | {"ended": False, "job_id": "99999"}
+    (run.path / "slurm.json").write_text(json.dumps(record))
+    (run.path / "status.json").write_text(json.dumps(status | {"state": "running"}))
+    assert run.state == "cancelled"
+
+    tunewell.resume(run, slow)
+    until(lambda: steps_done(run) > status["step"] + 2)
+    slurm("sbatch", "--partition=urgent", "--nodelist=n2", "--cpus-per-task=8", "--wrap=sleep 1")
+    until(lambda: tunewell.status(run)["attempt"] == 4 or time.sleep(2))
+    assert "start 2, on n2" in (run.path / "log.txt").read_text()
+    assert tunewell.cancel(run).state == "cancelled"
+    # Each stop has saved the very step that it ended on.
+    assert steps_done(run) == tunewell.status(run)["step"] < 125
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        assert_equal(tunewell.resume(run, "slurm=null"), unbroken)
+    assert "slurm_job" not in tunewell.status(run)
+
+
+def test_a_run_of_over_twice_its_time_limit_finishes_by_itself(long_run, unbroken):
+    status, log = ended(long_run)
+    assert status["state"] == "succeeded", log
+    assert status["attempt"] >= 3
+    assert "DUE TO TIME LIMIT" not in log
+    assert_equal(long_run, unbroken)
