@@ -73,7 +73,7 @@ def main() -> None:
     if words and words[0] != "test":
         sys.exit(__doc__)
     set_up("[dev]" if words else "")
-    sys.exit(0 if (succeeds("-m", "pytest", *words[1:]) if words else example()) else 1)
+    sys.exit(0 if (succeeds("-m", "pytest", "-n", "2", *words[1:]) if words else example()) else 1)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core
+    os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -272,7 +272,7 @@ def schema() -> dict[str, Any]:
 
 
 def _under_torchrun() -> bool:
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ)
 
 
 def _find(run: StrPath, output: StrPath) -> RunFolder:

@@ -83,9 +83,9 @@ def plan(tmp_path):
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
         }
-        yield lambda *words: subprocess.run(
+        yield lambda *words, **more: subprocess.run(
             [sys.executable, "-c", PROGRAM, "plan", "--json", *words],
-            env=env,
+            env=env | more,
             capture_output=True,
             text=True,
             timeout=120,
@@ -93,13 +93,15 @@ def plan(tmp_path):
         server.shutdown()
 
 
-def test_a_data_set_is_read_by_id_config_and_split(plan, model):
-    done = plan(
+def test_a_data_set_is_read_by_id_config_and_split_and_then_offline(plan, model):
+    words = (
         f"model={model('bert')}",
         "data.train={path: owner/set, config: large}",
         "data.test={path: owner/set, config: large, split: holdback}",
     )
+    done = plan(*words)
     assert done.returncode == 0, done.stderr
+    assert plan(*words, HF_HUB_OFFLINE="1").stdout == done.stdout  # as on a cluster's nodes
     facts = json.loads(done.stdout)
     assert (facts["rows"], facts["label_counts"]) == (
         {"train": 3, "eval": 0, "test": 2},

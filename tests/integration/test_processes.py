@@ -1,5 +1,6 @@
 """The command as a process of its own: signals, a terminal, and two jobs at once."""
 
+import json
 import os
 import pty
 import signal
@@ -57,6 +58,14 @@ def test_a_run_survives_ctrl_c_then_term_then_kill(job):
     assert tiny.steps(run) == tiny.steps(unbroken)
     expected = tiny.weights(unbroken)
     assert all(torch.equal(weight, expected[name]) for name, weight in tiny.weights(run).items())
+
+
+def test_no_library_writes_among_the_json(job):
+    printed = subprocess.check_output(
+        [*COMMAND, "train", *job, "train.steps=1", "lora={}", "--json"]
+    )
+    merged = subprocess.check_output([*COMMAND, "merge", json.loads(printed)["name"], "--json"])
+    assert json.loads(merged)["state"] == "succeeded"
 
 
 def test_a_terminal_gets_a_bar(job):

@@ -30,7 +30,8 @@ OFFLOAD = ["compute.deepspeed.offload=true"]
 SPECIAL = {
     "offload-2": ("sft", {"optimizer": "adamw"}, ENGINES["zero2"] + OFFLOAD),
     "offload-3": ("classify", {"optimizer": "adamw"}, ENGINES["zero3"] + OFFLOAD),
-    "adafactor": ("sft", {"optimizer": "adafactor"}, ENGINES["fsdp2"]),
+    # Without biases: a key's has no gradient but rounding, which Adafactor would scale up.
+    "adafactor": ("sft", {"optimizer": "adafactor", "kind": "llama"}, ENGINES["fsdp2"]),
     "padded-fsdp2": ("classify", {"kind": "deberta-v2"}, ENGINES["fsdp2"]),
     "padded-zero3": ("classify", {"kind": "deberta-v2"}, ENGINES["zero3"]),
     "experts": ("dpo", {"kind": "mixtral"}, ENGINES["fsdp2"]),

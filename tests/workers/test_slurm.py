@@ -84,6 +84,13 @@ def long_run(cluster, job, tmp_path_factory):
         return tunewell.train(*job, keys, sameness.with_fault("slow 0 1"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def overtime(cluster):
+    """The log of a plain job that runs into its time limit meanwhile."""
+    slurm("sbatch", "--time=1", "--nodelist=n1", f"--output={cluster}/late.log", "--wrap=sleep 600")
+    return cluster / "late.log"
+
+
 def assert_equal(run, unbroken):
     assert tiny.steps(run) == tiny.steps(unbroken)
     expected = tiny.weights(unbroken)
@@ -204,7 +211,8 @@ def test_a_run_outlasts_a_killed_worker_scancel_cancel_and_preemption(job, unbro
     # The same shows if the script had no time to record it, and Slurm has forgotten the job.
     record = json.loads((run.path / "slurm.json").read_text()) | {"ended": False, "job_id": "99999"}
     (run.path / "slurm.json").write_text(json.dumps(record))
-    (run.path / "status.json").write_text(json.dumps(status | {"state": "running"}))
+    stored = json.loads((run.path / "status.json").read_text())
+    (run.path / "status.json").write_text(json.dumps(stored | {"state": "running"}))
     assert run.state == "cancelled"
 
     tunewell.resume(run, slow)
@@ -219,6 +227,21 @@ def test_a_run_outlasts_a_killed_worker_scancel_cancel_and_preemption(job, unbro
         patch.setenv("OMP_NUM_THREADS", "1")
         assert_equal(tunewell.resume(run, "slurm=null"), unbroken)
     assert "slurm_job" not in tunewell.status(run)
+
+
+def test_doctor_names_the_ways_in_which_slurm_ends_a_plain_job(overtime):
+    def causes(log):
+        return [found["id"] for found in tunewell.doctor(log)["causes"]]
+
+    for log, ending in (
+        ("preempted", "sbatch --partition=urgent --nodelist=n2 --cpus-per-task=8 --wrap=true"),
+        ("node-failure", "scontrol update nodename=n2 state=down reason=test"),
+    ):
+        slurm("sbatch", "--nodelist=n2", "--no-requeue", f"--output={log}", "--wrap=sleep 600")
+        until(Path(log).exists)
+        slurm(*ending.split())
+        until(lambda log=log: causes(log) == [log], 120)
+    until(lambda: causes(overtime) == ["time-limit"])
 
 
 def test_a_run_of_over_twice_its_time_limit_finishes_by_itself(long_run, unbroken):

@@ -1,6 +1,5 @@
 """DeepSpeed's ZeRO, stages 2 and 3, around our own optimizer and our own step."""
 
-import logging
 import math
 import os
 import warnings
@@ -29,7 +28,6 @@ def _library(device: str) -> Any:
     import deepspeed
 
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # Its shared-memory collectives would be compiled on first use, which takes minutes.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
     return deepspeed

@@ -20,7 +20,8 @@ SHORT = {"p": "partition", "N": "nodes", "t": "time", "A": "account", "q": "qos"
          "c": "cpus-per-task", "J": "job-name", "o": "output", "e": "error", "n": "ntasks",
          "G": "gpus", "w": "nodelist", "x": "exclude", "D": "chdir", "d": "dependency"}  # fmt: skip
 KEYS = {"partition": "partition", "account": "account", "qos": "qos", "constraint": "constraint",
-        "nodes": "nodes", "cpus-per-task": "cpus_per_node", "mem": "memory", "time": "time"}  # fmt: skip
+        "nodes": "nodes", "cpus-per-task": "cpus_per_node", "mem": "memory",
+        "time": "time"}  # fmt: skip
 # Variables by which the script did what the launcher now does.
 LAUNCHING = re.compile(
     r"MASTER_\w+|NODE_RANK|NNODES|NPROC_PER_NODE|FORCE_TORCHRUN"

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from logging import ERROR, getLogger
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
+
+# Where DeepSpeed is installed, saving any model imports it, and it greets on standard output.
+getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= ERROR)
 
 
 @contextmanager

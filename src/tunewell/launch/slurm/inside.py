@@ -62,7 +62,7 @@ def check(folder: RunFolder) -> None:
                 f"it can't see {missing[0]}. Put the data, the model and HF_HOME in shared folders"
             )
         elif free < needed:
-            fault = f"it has {free / 2**30:.2f} of the {needed / 2**30:.2f} GiB of disk needed. Make room"
+            fault = f"{free >> 20:,} MiB of disk are free, and {needed >> 20:,} needed. Make room"
         elif too_low and int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1:
             fault = f"InfiniBand may lock only {limit}. Ask an administrator to lift that limit"
         else:
