@@ -10,6 +10,7 @@ from tunewell import baseline, engines, loop, results
 from tunewell.data.steps import StepPlan
 from tunewell.engines.team import Team
 from tunewell.errors import Interrupted
+from tunewell.hardware import machine
 from tunewell.hardware.choices import Choices, choose, claim
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
@@ -38,6 +39,9 @@ def get_ready(prepared: Prepared, earlier: dict[str, Any] | None, team: Team) ->
     choices = team.from_leader(
         lambda: choose(job.compute, blueprint.size, longest, not job.lora, earlier, *workers)
     )
+
+    if choices.engine != "native":
+        machine.keep_freed_memory(False)
 
     def load(dtype: torch.dtype) -> Any:
         lazily = choices.engine != "native"

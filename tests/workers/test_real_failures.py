@@ -13,7 +13,13 @@ import tunewell
 from workers.sameness import ENV
 
 pytestmark = pytest.mark.workers
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=29611"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--master-addr=127.0.0.1",
+    "--master-port=29611",
+]
 JOIN = """
 import datetime, os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -48,14 +54,20 @@ def found(process):
 @pytest.mark.parametrize(
     ("workers", "program", "expected"),
     [
-        (2, "time.sleep(60 * dist.get_rank())\ndist.all_reduce(torch.ones(1), group=hasty)", ("collective-timeout", 0)),
+        (
+            2,
+            "time.sleep(60 * dist.get_rank())\ndist.all_reduce(torch.ones(1), group=hasty)",
+            ("collective-timeout", 0),
+        ),
         (2, "dist.barrier() if dist.get_rank() == 0 else os.kill(os.getpid(), 9)", ("killed", 1)),
         (1, REENTRANT, ("reentrant-checkpointing", 0)),
     ],
     ids=["late", "killed", "reentrant"],
 )
 def test_a_workers_failure_is_named_with_its_rank(workers, program, expected):
-    assert found(started([*TORCHRUN, f"--nproc-per-node={workers}", "job.py"], JOIN + program)) == [expected]
+    assert found(started([*TORCHRUN, f"--nproc-per-node={workers}", "job.py"], JOIN + program)) == [
+        expected
+    ]
 
 
 def test_a_port_in_use_and_a_node_that_never_comes():

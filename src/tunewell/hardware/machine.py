@@ -103,13 +103,17 @@ def processor() -> str:
     return "\n".join([platform.machine(), *telling])
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from returning each large tensor to the system, to fault it in again."""
+def keep_freed_memory(keep: bool = True) -> None:
+    """Whether glibc keeps a large tensor's memory, or returns it and must fault it in again.
+
+    Keeping is faster. But the gaps between a sharded model's parts would add up to the whole.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0 if keep else 2**16)
+        libc.mallopt(mmap_threshold, 2**19)
+        libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**24)
 
 
 def _cgroups() -> list[Path]:

@@ -19,7 +19,7 @@ from tunewell.models import hollow
 from tunewell.models.merging import Merged
 
 # Of the largest logit.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 ROWS, LENGTH = 2, 32
 
 

@@ -10,6 +10,7 @@ from tunewell.job.schema import Job
 from tunewell.models.source import locate
 from tunewell.runs.folder import RunFolder, find, is_run, require_free
 
+OWN = ("revision=", "compute.precision=")  # the merge's, and not the trained job's
 CHANGEABLE = ("name", "output", "revision", "trust_remote_code", "compute.precision")
 
 
@@ -47,7 +48,7 @@ def open_request(
             "already. Use it as it is."
         )
     job = loading.load(
-        folder.job, keys, "slurm=null", *(o for o in overrides if not o.startswith("revision="))
+        folder.job, keys, "slurm=null", *(o for o in overrides if not o.startswith(OWN))
     )
     precision = asked.compute.precision
     if precision == "auto" and setup.get("hardware", {}).get("precision") == "fp32":

@@ -12,6 +12,7 @@ import torch
 
 from tunewell import results
 from tunewell.errors import Failed, Refused, first_line
+from tunewell.hardware import machine
 from tunewell.job.loading import dump, load
 from tunewell.job.schema import Job
 from tunewell.merger import proof, writing
@@ -83,6 +84,7 @@ def _adapter_at(run: RunFolder, step: int, job: Job, folder: Path) -> None:
 
 
 def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Transcript) -> None:
+    machine.keep_freed_memory(False)
     dtype = DTYPES.get(request.precision, merged.stored_dtype)
     precision = next((name for name, known in DTYPES.items() if known == dtype), "fp32")
     with recorded(folder):
