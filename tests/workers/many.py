@@ -1,13 +1,13 @@
 """Under torchrun: carries out a list of jobs through the Python API, as a user's script would.
 
 Usage: many.py JOBS.json. Each entry is a verb, its arguments, and a step at which to stop or null.
+A refusal is written beside that file.
 """
 
 import json
 import os
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import tunewell
@@ -24,5 +24,9 @@ for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
         return step(self, number)
 
     loop.Loop._step = watched
-    with suppress(tunewell.Interrupted):
+    try:
         getattr(tunewell, verb)(*words)
+    except tunewell.Interrupted:
+        assert stop_at
+    except tunewell.Refused as refusal:
+        Path(sys.argv[1]).with_name(f"refused-{os.environ['RANK']}.txt").write_text(str(refusal))

@@ -173,6 +173,9 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
             ["train", [*sameness.job(model, folder, "sft"), *ENGINES[e], f"name=nodes-{e}"], None]
             for e in ENGINES
         ]
+        (private := folder / "private").mkdir()
+        entries.append(["train", [*sameness.job(model, folder, "sft"), f"output={private}"], None])
+        own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs own "$0" && exec "$@"', private]
         for node, holder in enumerate(holders):
             inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
             for words in (
@@ -184,13 +187,17 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
             meeting = ["--nnodes=2", f"--node-rank={node}", "--master-addr=10.77.0.1"]
             # The second node has a cache of its own, which it fills itself.
             env = {"GLOO_SOCKET_IFNAME": "link0", "TUNEWELL_CACHE": str(folder / f"cache-{node}")}
-            words = [*inside, *sameness.command(node + 1, entries, folder, *meeting)]
+            words = [*inside, *own_disk * node, *sameness.command(node + 1, entries, folder, *meeting)]
             nodes.append(subprocess.Popen(words, env=sameness.ENV | env))
         assert [node.wait(timeout=600) for node in nodes] == [0, 0]
     finally:
         for process in nodes + holders:
             process.terminate()
             process.wait()
+    # An output folder that only one node has is refused at the start, by every worker.
+    refusals = [(folder / f"refused-{rank}.txt").read_text() for rank in range(3)]
+    assert all("can't see the run's folder" in text for text in refusals)
+    assert not list(private.iterdir())
     for engine in ENGINES:
         assert Run(folder / f"nodes-{engine}").summary["compute/workers"] == 3
         assert_same(folder / f"nodes-{engine}", *alone("sft"), "sgd")

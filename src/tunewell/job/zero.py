@@ -30,6 +30,7 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
         sizes |= {
             "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
             "stage3_param_persistence_threshold": 10 * hidden,
+            "stage3_max_reuse_distance": 0,  # by default, a billion weights stay gathered
             "sub_group_size": 2**24,
         }
     return sizes | own | {"stage": stage}
