@@ -175,7 +175,14 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
         ]
         (private := folder / "private").mkdir()
         entries.append(["train", [*sameness.job(model, folder, "sft"), f"output={private}"], None])
-        own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs own "$0" && exec "$@"', private]
+        own_disk = [
+            "unshare",
+            "--mount",
+            "sh",
+            "-c",
+            'mount -t tmpfs own "$0" && exec "$@"',
+            private,
+        ]
         for node, holder in enumerate(holders):
             inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
             for words in (
@@ -187,7 +194,11 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
             meeting = ["--nnodes=2", f"--node-rank={node}", "--master-addr=10.77.0.1"]
             # The second node has a cache of its own, which it fills itself.
             env = {"GLOO_SOCKET_IFNAME": "link0", "TUNEWELL_CACHE": str(folder / f"cache-{node}")}
-            words = [*inside, *own_disk * node, *sameness.command(node + 1, entries, folder, *meeting)]
+            words = [
+                *inside,
+                *own_disk * node,
+                *sameness.command(node + 1, entries, folder, *meeting),
+            ]
             nodes.append(subprocess.Popen(words, env=sameness.ENV | env))
         assert [node.wait(timeout=600) for node in nodes] == [0, 0]
     finally:
