@@ -23,7 +23,9 @@ SECONDS_AFTER_A_FAULT = 2 * watch.GRACE_SECONDS
 def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]) -> None:
     """The workers meet through files and loopback, so no port is open to the network."""
     with folder.launching() as earlier, tempfile.TemporaryDirectory() as scratch:
-        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+        loopback = dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)
+        )
         own = {
             "TUNEWELL_PARENT": str(os.getpid()),
             "TUNEWELL_STORE": f"{scratch}/store",
