@@ -105,7 +105,7 @@ def test_runs_without_a_name_are_numbered_and_a_name_in_use_is_refused(job):
         ("eval.metric=perplexity", "this task has no perplexity"),
         ("task=sft", "is an encoder"),
         ("output=my rows.jsonl/runs", "not a folder that can be written"),
-        ("compute.workers=4", "one process"),
+        ("compute.workers=0", "above 0, or auto"),
         ("data.train.split=test", "has no splits"),
         ("data.train=~nobody-at-all/a.csv", "There is no file"),
         pytest.param(f"data.train={'x' * 300}.csv", "Check the path", id="a name too long"),

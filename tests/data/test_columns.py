@@ -14,7 +14,7 @@ def shape(names, task=None, **given):
     found = recognise(
         Chunk("a.csv", "line", [2], columns), task, {r: [n] for r, n in given.items()}
     )
-    return found.task, {role: name for role, (name,) in found.roles.items()}
+    return found.task, {role: " ".join(names) for role, names in found.roles.items()}
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ PIECES = [
 @given(st.lists(st.sampled_from([*PIECES, " "]), max_size=8))
 def test_words_are_split_and_expanded_as_by_bash(pieces):
     script = f"V='1  2'\nprintf '%s\\n' start {''.join(pieces)} end # remark"
-    (command,) = Reader("script", {"Va": "", "Vb": "", "Vg": ""}).commands(script)
+    (command,) = Reader("script", {}).commands(script)
     assert (
         command.words[2:] == subprocess.check_output(["bash", "-c", script], text=True).splitlines()
     )
