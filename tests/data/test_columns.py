@@ -50,6 +50,8 @@ def test_given_roles_and_a_given_task_settle_the_rest():
     )
     assert shape("note label x", text="note") == ("classify", {"text": "note", "label": "label"})
     assert shape("q answer", prompt="q") == ("sft", {"prompt": "q", "response": "answer"})
+    assert shape("q output chosen rejected", prompt="q")[0] == "sft"
+    assert shape("query positive label")[0] == "classify"
     assert shape("text label", "sft") == ("sft", {"text": "text"})
     assert shape("story", text="story") == ("sft", {"text": "story"})
 

@@ -43,7 +43,7 @@ def test_names_from_a_file_and_a_table_without_a_header(data):
     emotions = {"train": data / "goemotions/train.tsv", "columns": {"text": 1, "label": 2}}
     facts = tunewell.plan(model=ENCODER, data=emotions)
     assert sum(facts["rows"].values()) == 43_410
-    assert any("several labels in one cell" in warning for warning in facts["warnings"])
+    assert (facts["job"]["data"]["label_type"], len(facts["labels"])) == ("multiple", 28)
 
 
 def replies(row):

@@ -97,15 +97,15 @@ def recognise(sample: Chunk, task: str | None, given: Roles, group_by: str | Non
 
 
 def _likeliest(found: dict[str, Roles], given: Roles) -> str | None:
-    if len(found) < 2 or "dpo" in found:
-        return "dpo" if "dpo" in found else next(iter(found), None)
-    if "embed" in found:
-        others = [name for name in found if name != "embed"]
-        if "anchor" in names_in(found["embed"]) or "positive" in names_in(found["embed"]):
-            return "embed"
-        if "score" in found["embed"] and "classify" in found:
-            return None  # scored pairs train an embedding or a reranker
-        return _likeliest({name: found[name] for name in others}, given)
+    if len(found) < 2:
+        return next(iter(found), None)
+    if "dpo" in found and not given:
+        return "dpo"
+    if "score" in found.get("embed", ()) and "score" in found.get("classify", ()):
+        # Scored pairs train an embedding or a reranker, unless their names tell.
+        return "embed" if {"anchor", "positive"} & set(names_in(found["embed"])) else None
+    if others := {"embed", "dpo"} & set(found):
+        return _likeliest({name: found[name] for name in found if name not in others}, given)
     if "score" in found["classify"] and not given:
         return "sft"  # a rating beside an answer
     if "text" in given or (not given and {"text", "input_ids"} & set(found["sft"])):
