@@ -31,7 +31,8 @@ class Twice(torch.nn.Linear):
     def forward(self, x):
         once = super().forward
         return checkpoint(once, checkpoint(once, x, use_reentrant=True), use_reentrant=True)
-torch.nn.parallel.DistributedDataParallel(Twice(2, 2))(torch.ones(2, requires_grad=True)).sum().backward()
+model = torch.nn.parallel.DistributedDataParallel(Twice(2, 2))
+model(torch.ones(2, requires_grad=True)).sum().backward()
 """
 LONELY = """
 import datetime, torch.distributed as dist
