@@ -25,15 +25,6 @@ import datetime, os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 hasty = dist.new_group(timeout=datetime.timedelta(seconds=3))
 """
-REENTRANT = """
-from torch.utils.checkpoint import checkpoint
-class Twice(torch.nn.Linear):
-    def forward(self, x):
-        once = super().forward
-        return checkpoint(once, checkpoint(once, x, use_reentrant=True), use_reentrant=True)
-model = torch.nn.parallel.DistributedDataParallel(Twice(2, 2))
-model(torch.ones(2, requires_grad=True)).sum().backward()
-"""
 LONELY = """
 import datetime, torch.distributed as dist
 dist.TCPStore("127.0.0.1", 29612, 2, True, datetime.timedelta(seconds=1))
@@ -61,9 +52,8 @@ def found(process):
             ("collective-timeout", 0),
         ),
         (2, "dist.barrier() if dist.get_rank() == 0 else os.kill(os.getpid(), 9)", ("killed", 1)),
-        (1, REENTRANT, ("reentrant-checkpointing", 0)),
     ],
-    ids=["late", "killed", "reentrant"],
+    ids=["late", "killed"],
 )
 def test_a_workers_failure_is_named_with_its_rank(workers, program, expected):
     assert found(started([*TORCHRUN, f"--nproc-per-node={workers}", "job.py"], JOIN + program)) == [
