@@ -1,6 +1,5 @@
 """Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 from tunewell.errors import Refused
 from tunewell.models import shards
 from tunewell.progress import warn
+from tunewell.runs.folder import saved_steps
 from tunewell.storage import read_json, remove_folder, whole_folder, write_json
 
 FORMAT = 2  # 1 had one file for each part, and no checksums
@@ -50,7 +50,9 @@ class Checkpoints:
 
     def rotate(self, state: State) -> None:
         needed = {state.step, state.best_step} - {None}
-        others = [step for step in self.steps() if step not in needed and step < state.step]
+        others = [
+            step for step in saved_steps(self._folder) if step not in needed and step < state.step
+        ]
         for step in others[max(0, self._keep - len(needed)) :]:
             remove_folder(self.path(step))
 
@@ -61,7 +63,7 @@ class Checkpoints:
         """The newest whole checkpoint's state, or a run's start. The caller owns the run."""
         for leftover in self._folder.glob(".step-*"):
             remove_folder(leftover)
-        for step in self.steps():
+        for step in saved_steps(self._folder):
             state = self.state(step)
             if state and (state.best_step in (None, step) or self.state(state.best_step or 0)):
                 self.rotate(state)  # which a crash may have cut short
@@ -83,11 +85,6 @@ class Checkpoints:
             return State(**stored) if whole and stored["step"] == step else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             return None
-
-    def steps(self) -> list[int]:
-        """Newest first."""
-        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted((int(name[1]) for name in found if name), reverse=True)
 
 
 def _checksum(file: Path) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from tunewell.errors import Diverged, Failed, Interrupted, Refused, first_line
 from tunewell.progress import log, say, shell_word, short_path
-from tunewell.runs.folder import RunFolder
+from tunewell.runs.folder import RunFolder, saved_steps
 
 
 @contextmanager
@@ -84,8 +84,7 @@ def failure(folder: RunFolder, cause: str) -> str:
 
 
 def _saved(folder: RunFolder) -> str:
-    numbers = (path.name.removeprefix("step-") for path in folder.checkpoints.glob("step-*"))
-    step = max((int(number) for number in numbers if number.isdecimal()), default=None)
+    step = max(saved_steps(folder.checkpoints), default=None)
     return f"The steps up to {step:,} are saved." if step else "No step is saved yet."
 
 

@@ -219,6 +219,12 @@ class RunFolder:
         self._status["step"] = step
 
 
+def saved_steps(checkpoints: Path) -> list[int]:
+    """Newest first."""
+    found = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
+    return sorted((int(name[1]) for name in found if name), reverse=True)
+
+
 def is_run(path: Path) -> bool:
     return (path / "status.json").is_file()
 
