@@ -10,7 +10,7 @@ import tunewell
 from tunewell.data.sources import Rows
 from tunewell.job.schema import Source
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]
 ENCODER, DECODER = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M"
 
 

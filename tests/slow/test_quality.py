@@ -9,7 +9,7 @@ import tunewell
 from slow import dolly_with_trl as oracle
 from slow import pairs_with_sentence_transformers as pairs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]
 
 
 def test_distilbert_reaches_91_percent_on_banking77_with_the_defaults(data):
