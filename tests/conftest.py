@@ -3,7 +3,13 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "KUBECONFIG": "/nonexistent",  # never the developer's own cluster
+}
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core
     os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile(
@@ -19,6 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--data", help="the folder of public data sets, for the slow tests")
+    parser.addoption("--kuberay", help="KubeRay's ray.io_rayclusters.yaml, for strict validation")
 
 
 @pytest.fixture(scope="session", autouse=True)

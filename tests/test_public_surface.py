@@ -18,7 +18,9 @@ FUNCTIONS = {
     "eval": "run data / *overrides details output",
     "predict": "run data / *overrides keep top_k max_new_tokens side output",
     "chat": "run / *overrides system max_new_tokens output",
-    "merge": "run / *overrides name output",
+    "merge": "run / *overrides name cluster wait output",
+    "push": "run repo / private output",
+    "report": "*runs output",
     "cancel": "run / output",
     "list": "output",
     "status": "run / output",
@@ -27,6 +29,12 @@ FUNCTIONS = {
     "import_": "file / devices",
     "schema": "",
 }
+CLUSTER = {
+    "create": "name / cpu memory gpu type type_label workers max_workers shared_memory volume "
+    "volume_size storage_class image namespace local dry_run",
+    "list": "namespace",
+    "delete": "name / namespace",
+}
 FLAGS = {
     "train": "--dry-run --json --wait",
     "plan": "--json",
@@ -34,7 +42,13 @@ FLAGS = {
     "eval": "--json --output",
     "predict": "--json --keep --max-new-tokens --output --side --top-k",
     "chat": "--max-new-tokens --output --system",
-    "merge": "--json --name --output",
+    "merge": "--cluster --json --name --output --wait",
+    "push": "--json --output --public",
+    "report": "--json --output",
+    "cluster create": "--cpu --dry-run --gpu --image --json --local --max-workers --memory --namespace "
+    "--shared-memory --storage-class --type --type-label --volume --volume-size --workers",
+    "cluster list": "--json --namespace",
+    "cluster delete": "--json --namespace",
     "cancel": "--json --output",
     "list": "--json --output",
     "status": "--json --output",
@@ -45,7 +59,10 @@ FLAGS = {
 }
 SOURCE = "path config split revision sheet limit"
 KEYS = {
-    "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm",
+    "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm ray track hub",
+    "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts",
+    "track.": "tensorboard mlflow experiment registered_name wandb",
+    "hub.": "repo every_save private",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type query_prefix passage_prefix",
     "data.train.": SOURCE,
@@ -76,7 +93,15 @@ def spelled(function):
 
 
 def test_the_python_api():
-    assert set(tunewell.__all__) == {*FUNCTIONS, "Run", "Refused", "Failed", "Interrupted"}
+    assert set(tunewell.__all__) == {
+        *FUNCTIONS,
+        "Run",
+        "Refused",
+        "Failed",
+        "Interrupted",
+        "cluster",
+    }
+    assert {n: spelled(getattr(tunewell.cluster, n)) for n in tunewell.cluster.__all__} == CLUSTER
     assert {name: spelled(getattr(tunewell, name)) for name in FUNCTIONS} == FUNCTIONS
     # A module of a verb's name would hide the verb once it is imported.
     assert not {module.name for module in pkgutil.iter_modules(tunewell.__path__)} & set(FUNCTIONS)
@@ -85,9 +110,11 @@ def test_the_python_api():
 
 
 def test_the_commands_and_their_flags():
+    commands = dict(typer.main.get_command(app).commands)
+    commands |= {f"cluster {name}": each for name, each in commands.pop("cluster").commands.items()}
     assert {
         name: " ".join(sorted(word for p in command.params for word in p.opts if word[0] == "-"))
-        for name, command in typer.main.get_command(app).commands.items()
+        for name, command in commands.items()
     } == FLAGS
 
 
@@ -99,7 +126,9 @@ def test_the_job_keys():
 
 def test_the_manual_names_every_job_key():
     docs = Path(__file__).parents[1] / "docs"
-    pages = "".join((docs / f"{name}.md").read_text() for name in ("jobs", "data", "slurm"))
+    pages = "".join(
+        (docs / f"{name}.md").read_text() for name in ("jobs", "data", "slurm", "ray", "tracking")
+    )
     named = set(re.findall(r"`([\w.]+)`", pages))
     sections = {prefix.rstrip(".") for prefix in KEYS}
     for key in set(known_keys()) - sections:

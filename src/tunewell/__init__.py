@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tunewell.errors import Failed, Interrupted, Refused
 
 if TYPE_CHECKING:
+    from tunewell import cluster
     from tunewell.api import (
         Run,
         cancel,
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
         merge,
         plan,
         predict,
+        push,
+        report,
         resume,
         schema,
         status,
@@ -30,6 +33,7 @@ __all__ = [
     "Run",
     "cancel",
     "chat",
+    "cluster",
     "doctor",
     "eval",
     "import_",
@@ -38,6 +42,8 @@ __all__ = [
     "merge",
     "plan",
     "predict",
+    "push",
+    "report",
     "resume",
     "schema",
     "status",
@@ -51,6 +57,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tunewell' has no attribute {name!r}")
     import importlib
 
+    if name == "cluster":
+        return importlib.import_module("tunewell.cluster")
     return getattr(importlib.import_module("tunewell.api"), name)
 
 

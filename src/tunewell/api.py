@@ -14,13 +14,13 @@ from tunewell.errors import Refused, quoted
 from tunewell.job import loading
 from tunewell.job.schema import SOURCES, Job
 from tunewell.overview import Run, log_lines, status_of
-from tunewell.progress import say, transcribed
+from tunewell.progress import transcribed
 from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_free, runs_in
 
 if TYPE_CHECKING:
     from tunewell.prepare.inputs import Inputs
 
-RESUMABLE = ("save", "compute", "env", "slurm")
+RESUMABLE = ("save", "compute", "env", "slurm", "ray", "track", "hub")
 StrPath = str | os.PathLike[str]
 
 
@@ -28,7 +28,7 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
     """Trains a job: a file, `key=value` overrides, and job keys as arguments, in that order.
 
     A source under `data` may be the rows themselves: dicts, a DataFrame or a `datasets.Dataset`.
-    A job with a `slurm` section is submitted, and only with `wait` followed to its end.
+    A job with a `slurm` or `ray` section is submitted, and only with `wait` followed to its end.
     Raises `Refused` before a run exists, and `Failed` or `Interrupted` after.
     """
     from tunewell.prepare.inputs import open_inputs
@@ -44,28 +44,37 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
             from tunewell import run
 
             return Run(run.start_with_team(opened, transcript).path)
-        with opened() as inputs:
-            from tunewell import run, submitting
+        with _job(job, overrides, keys) as asked:
+            require_free(Path(asked.output), asked.name)
+            if asked.ray:
+                from tunewell import sending
 
-            folder = (submitting if inputs.job.slurm else run).start(inputs, transcript)
-    if wait and inputs.job.slurm:
+                folder = sending.start(asked)
+            else:
+                inputs = open_inputs(asked)
+                from tunewell import run, submitting
+
+                folder = (submitting if asked.slurm else run).start(inputs, transcript)
+    if wait and asked.submitted_to:
         overview.wait(folder)
     return Run(folder.path)
 
 
-def batch_script(job: StrPath | None = None, /, *overrides: str) -> str:
-    """What `train` would submit, for the command. Needs neither Slurm, the model nor the data."""
+def dry_run(job: StrPath | None = None, /, *overrides: str) -> dict[str, Any]:
+    """What `train` would submit, for the command. Needs no cluster, model or data."""
+    from tunewell import sending
     from tunewell.launch.slurm.submission import rendered
 
     with _job(job, overrides, {}) as asked:
-        if asked.slurm is None:
+        if not asked.submitted_to:
             raise Refused(
-                "--dry-run prints what is submitted, and this job has no slurm section. "
-                "See `tunewell plan`."
+                "--dry-run prints what is submitted, and this job has no slurm section, nor one "
+                "for ray. See `tunewell plan`."
             )
         output = Path(asked.output)
         require_free(output, asked.name)
-        return rendered(asked, next(free_places(output, asked.name, asked.model)))
+        place = next(free_places(output, asked.name, asked.model))
+        return sending.described(asked, place) if asked.ray else {"script": rendered(asked, place)}
 
 
 def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[str, Any]:
@@ -80,42 +89,16 @@ def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[st
 
 
 def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath = "runs") -> Run:
-    """Goes on from the newest whole checkpoint. Only the keys of how it runs may change."""
-    from tunewell.prepare.inputs import open_inputs
+    """Goes on from the newest whole checkpoint. Only the keys of how it runs may change.
+
+    A run that has succeeded is sent to whichever of its trackers lack some of it.
+    """
+    from tunewell import resuming
 
     folder = _find(run, output)
     loading.require_only(overrides, RESUMABLE, "on resuming, since it fixes the result")
-
-    def opened() -> "Inputs":
-        return open_inputs(loading.load(folder.job, *overrides))
-
-    with transcribed() as transcript:
-        if folder.read("status")["state"] == "succeeded":
-            say(f"The run {folder.path.name} has already succeeded; nothing is left to do.")
-        elif "merge" in folder.read("setup"):
-            from tunewell.merger import wiring as merging
-
-            merging.resume(folder, transcript)
-        elif _under_torchrun():
-            from tunewell import run as wiring
-
-            wiring.resume_with_team(folder, opened, overrides, transcript)
-        else:
-            if "slurm_job" in (now := status_of(folder)) and now["state"] in overview.GOING:
-                raise Refused(
-                    f"The run is still {now['state']} as Slurm job {now['slurm_job']}. "
-                    "Cancel it first."
-                )
-            folder.require_idle()
-            inputs = opened()
-            from tunewell import run as wiring
-            from tunewell import submitting
-
-            if inputs.job.slurm:
-                submitting.resume(folder, inputs, overrides)
-            else:
-                wiring.resume(folder, inputs, overrides, transcript)
-    if wait and folder.read("slurm"):
+    resuming.resume(folder, overrides, _under_torchrun())
+    if wait and (folder.read("slurm") or folder.read("ray")):
         overview.wait(folder)
     return Run(folder.path)
 
@@ -207,19 +190,55 @@ def chat(
 
 
 def merge(
-    run: StrPath, /, *overrides: str, name: str | None = None, output: StrPath | None = None
+    run: StrPath,
+    /,
+    *overrides: str,
+    name: str | None = None,
+    cluster: str | None = None,
+    wait: bool = False,
+    output: StrPath | None = None,
 ) -> Run:
     """Folds an adapter into its base model, as a run of its own, and checks the result.
 
     `run` may also be one of a run's checkpoints, or any PEFT adapter's folder or Hub id.
+    With a Ray `cluster` the merge is submitted, and only with `wait` followed to its end.
     """
-    from tunewell.merger.request import open_request
+    from tunewell.merger import request
 
+    loading.require_only(overrides, request.CHANGEABLE, "for merge")
+    overrides += (f"ray.cluster={cluster}",) if cluster else ()
+    asked = os.fspath(run), overrides, name, Path(output) if output else None
+    if any(word.startswith(("ray.", "ray={")) for word in overrides):
+        from tunewell import sending
+
+        folder = sending.merge(*request.for_cluster(*asked), overrides)
+        if wait:
+            overview.wait(folder)
+        return Run(folder.path)
     with transcribed() as transcript:
-        request = open_request(os.fspath(run), overrides, name, Path(output) if output else None)
+        opened = request.open_request(*asked)
         from tunewell.merger import wiring
 
-        return Run(wiring.start(request, transcript).path)
+        return Run(wiring.start(opened, transcript).path)
+
+
+def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = "runs") -> str:
+    """Uploads a run's model and its card to the Hub. Returns the repository's address."""
+    from tunewell import resuming
+
+    return resuming.push(_find(run, output), repo, private)
+
+
+def report(*runs: StrPath, output: StrPath = "runs") -> Path:
+    """Writes a run's report.html again; for several, a comparison beside them. Returns its path."""
+    from tunewell.reporting import page
+    from tunewell.storage import write_text
+
+    if not (folders := [_find(run, output) for run in runs]):
+        raise Refused("Name a run to report on, or several to compare. See `tunewell list`.")
+    file = folders[0].report if len(folders) == 1 else folders[0].path.with_name("comparison.html")
+    write_text(file, page.render(folders, [status_of(folder) for folder in folders]))
+    return file
 
 
 def list(*, output: StrPath = "runs") -> builtins.list[Run]:

@@ -1,12 +1,13 @@
 """Wiring only: a job's data, task, network and engine go into the loop, and a model comes out."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from threading import Event
 from typing import Any
 
 import torch
 
-from tunewell import baseline, engines, loop, results
+from tunewell import baseline, engines, loop, results, tracking
 from tunewell.data.steps import StepPlan
 from tunewell.engines.team import Team
 from tunewell.errors import Interrupted
@@ -18,10 +19,12 @@ from tunewell.models.fast import check
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.progress import say, short_path
+from tunewell.reporting import page
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.watch import Watch
+from tunewell.tracking import couriers
 
 
 @dataclass
@@ -58,9 +61,9 @@ def get_ready(prepared: Prepared, earlier: dict[str, Any] | None, team: Team) ->
 
 
 def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch | None) -> None:
-    """The first worker owns the folder."""
-    prepared, job, splits = ready.prepared, ready.prepared.job, ready.prepared.splits
-    plan = StepPlan(splits["train"].lengths, job.train)
+    """The first worker owns the folder, and alone speaks to the trackers."""
+    job = ready.prepared.job
+    plan = StepPlan(ready.prepared.splits["train"].lengths, job.train)
     checkpoints = Checkpoints(folder.checkpoints, job.save.keep)
 
     def begin() -> State:
@@ -70,14 +73,35 @@ def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch |
         folder.start_attempt(plan.steps)
         return state
 
-    def stop_is_asked() -> bool:
-        return stop.is_set() or (team.leads and folder.stop_request() is not None)
-
     state = team.from_leader(begin)
     if state.step:
         say(f"Resuming from the checkpoint of step {state.step}.")
-    counts = ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items())
+    counts = ", ".join(f"{len(rows):,} {split}" for split, rows in ready.prepared.splits.items())
     say(f"Run {short_path(folder.path)}: {counts} rows, {plan.steps:,} steps; {ready.choices}.")
+    with couriers.tracked(
+        tracking.chosen(job) if team.leads else (), folder, job, state.step
+    ) as end:
+        with page.kept_current(folder) if team.leads else nullcontext():
+            _train(folder, ready, team, stop, watch, plan, checkpoints, state)
+        end("succeeded")
+    team.from_leader(lambda: folder.set_status(state="succeeded"))
+
+
+def _train(
+    folder: RunFolder,
+    ready: Ready,
+    team: Team,
+    stop: Event,
+    watch: Watch | None,
+    plan: StepPlan,
+    checkpoints: Checkpoints,
+    state: State,
+) -> None:
+    prepared, job, splits = ready.prepared, ready.prepared.job, ready.prepared.splits
+
+    def stop_is_asked() -> bool:
+        return stop.is_set() or (team.leads and folder.stop_request() is not None)
+
     engine = engines.start(ready.network, ready.choices, job, team)
     if not baseline.establish(engine, prepared, plan, folder, stop_is_asked):
         raise Interrupted(endings.stopped(folder))
@@ -103,10 +127,6 @@ def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch |
     if "test" in splits:
         tested = loop.evaluate(engine, prepared.task, splits["test"])
         scores |= {f"test/{name}": value for name, value in tested.scores.items()}
-
-    def finish() -> None:
+    if team.leads:
         before = {f"before/{key}": value for key, value in baseline.before(folder).items()}
         results.finish(folder, prepared, ready.network, ready.choices, state, scores | before)
-        folder.set_status(state="succeeded")
-
-    team.from_leader(finish)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class Refused(Exception):
@@ -18,6 +19,13 @@ class Diverged(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """The run was told to stop, and `resume` continues it."""
+
+
+def require_extra(name: str, user: str) -> None:
+    """Each extra is named after the library that it brings."""
+    # A folder of that name, such as wandb/, counts as a package without an origin.
+    if not getattr(find_spec(name), "origin", None):
+        raise Refused(f"{user} needs an extra: pip install 'tunewell[{name}]'.")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -2,57 +2,55 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from tunewell import tracking
 from tunewell.data.steps import StepPlan
-from tunewell.errors import Refused
+from tunewell.errors import Refused, require_extra
 from tunewell.job import zero
 from tunewell.job.loading import dump
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder, create
-from tunewell.storage import remove_folder, write_text
+from tunewell.storage import write_text
 
 
 def frozen(prepared: Prepared) -> RunFolder:
     """A new run's folder, which holds all that a worker needs to know."""
-
-    def fill(draft: RunFolder) -> None:
-        job = prepared.job.model_copy(deep=True, update={"name": draft.path.name})
-        for source in job.data.sources().values():
-            if source.title:  # rows from Python move in, so that the run can be resumed
-                source.path = [Path(shutil.copy(source.path[0], draft.path)).name]
-        if (settings := job.compute.deepspeed) and settings.file:
-            settings.file = shutil.copyfile(settings.file, draft.path / "deepspeed.json").name
-        write_text(draft.job, dump(job))
-        draft.write("setup", {"fingerprints": prepared.fingerprints})
-        if prepared.skipped:
-            lines = (json.dumps(row) + "\n" for row in prepared.skipped)
-            write_text(draft.path / "skipped.jsonl", "".join(lines))
-
-    return create(Path(prepared.job.output), prepared.job.name, prepared.job.model, fill)
-
-
-@contextmanager
-def removed_if_refused(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except Refused:
-        remove_folder(folder.path)
-        raise
-
-
-def require_engine(
-    prepared: Prepared, workers: int, overrides: Sequence[str] | None = None
-) -> None:
-    """`overrides` are those of a run that is being resumed, whose DeepSpeed file has passed."""
     job = prepared.job
-    if job.compute.engine_asked != "deepspeed":
-        return
-    if find_spec("deepspeed") is None:
-        raise Refused("The deepspeed engine needs an extra: pip install 'tunewell[deepspeed]'.")
+    return create(Path(job.output), job.name, job.model, partial(fill, prepared))
+
+
+def fill(prepared: Prepared, folder: RunFolder) -> None:
+    def within(path: str) -> str:
+        return path.removeprefix(f"{folder.path}/")
+
+    job = prepared.job.model_copy(deep=True, update={"name": folder.path.name})
+    for source in job.data.sources().values():
+        if source.title:  # rows from Python move in, so that the run can be resumed
+            source.path = [shutil.copy(source.path[0], str(folder.path))]
+        source.path = [within(path) for path in source.path]
+    job.data.template = within(job.data.template)
+    if (settings := job.compute.deepspeed) and settings.file:
+        settings.file = shutil.copyfile(settings.file, folder.path / "deepspeed.json").name
+    write_text(folder.job, dump(job))
+    folder.write("setup", {"fingerprints": prepared.fingerprints, "data": prepared.facts})
+    if prepared.skipped:
+        lines = (json.dumps(row) + "\n" for row in prepared.skipped)
+        write_text(folder.path / "skipped.jsonl", "".join(lines))
+
+
+def require_means(prepared: Prepared, workers: int, overrides: Sequence[str] | None = None) -> None:
+    """The engine, the trackers and the Hub. `overrides` are those of a run that is resumed."""
+    if prepared.job.compute.engine_asked == "deepspeed":
+        _require_deepspeed(prepared, workers, overrides)
+    tracking.require(prepared.job)
+
+
+def _require_deepspeed(prepared: Prepared, workers: int, overrides: Sequence[str] | None) -> None:
+    job = prepared.job
+    require_extra("deepspeed", "The deepspeed engine")
     if job.train.optimizer == "adafactor":
         raise Refused(
             "DeepSpeed flattens the weights, and so loses Adafactor's factoring. "

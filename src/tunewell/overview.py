@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Failed, Interrupted
-from tunewell.launch.slurm import state
-from tunewell.launch.slurm.cluster import Unanswered
-from tunewell.launch.slurm.state import Follower
+from tunewell.launch.ray import jobs
+from tunewell.launch.ray import state as on_ray
+from tunewell.launch.slurm import cluster
+from tunewell.launch.slurm import state as on_slurm
 from tunewell.progress import say, shell_word
-from tunewell.runs.folder import RunFolder
+from tunewell.runs.folder import GOING, RunFolder
 
-GOING = ("queued", "running")
 SCORES = ("eval/", "test/", "merge/max_logit_difference")
 
 
@@ -34,45 +34,54 @@ class Run:
     @property
     def state(self) -> str:
         """queued, running, succeeded, failed, cancelled or interrupted."""
-        return str(Follower(RunFolder(self.path)).status()["state"])
+        return str(_follower(RunFolder(self.path)).status()["state"])
 
     @property
     def summary(self) -> dict[str, Any]:
         """The final figures; empty until the run has succeeded."""
-        return RunFolder(self.path).read("summary")
+        return self._current().read("summary")
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One entry for each step and each evaluation."""
-        return RunFolder(self.path).metrics()
+        return self._current().metrics()
+
+    def _current(self) -> RunFolder:
+        if (folder := RunFolder(self.path)).elsewhere():
+            _follower(folder).status()
+        return folder
+
+
+def _follower(folder: RunFolder) -> on_ray.Follower | on_slurm.Follower:
+    return on_ray.Follower(folder) if folder.read("ray") else on_slurm.Follower(folder)
 
 
 def status_of(folder: RunFolder) -> dict[str, Any]:
+    status = _follower(folder).status()  # first, since it may fetch the summary
     summary = folder.read("summary")
     scores = {key: value for key, value in summary.items() if key.startswith(SCORES)}
-    return {"name": folder.path.name, "path": str(folder.path)} | Follower(folder).status() | scores
+    return {"name": folder.path.name, "path": str(folder.path)} | status | scores
 
 
 def cancel(folder: RunFolder) -> None:
     """Asks the run to save and stop, and waits until it has."""
-    follower, withdrawn_at = Follower(folder), -math.inf
+    follower, withdrawn_at = _follower(folder), -math.inf
     if (status := follower.status())["state"] not in GOING:
         say(f"The run {folder.path.name} has already ended: {status['state']}.")
         return
     say("Waiting for the run to finish its step and save.")
     while status["state"] in GOING:
         folder.request_stop("cancel")  # again, as an attempt that is just starting forgets them
-        if (
-            "slurm_job" in status
-            and status["state"] == "queued"
-            and time.monotonic() > withdrawn_at + 10
-        ):
+        waits_in_slurm = "slurm_job" in status and status["state"] == "queued"
+        if (waits_in_slurm or folder.elsewhere()) and time.monotonic() > withdrawn_at + 10:
             withdrawn_at = time.monotonic()
             try:
-                state.cancel(folder)
-            except Unanswered as error:
+                (on_slurm if waits_in_slurm else on_ray).cancel(folder)
+            except cluster.Unanswered as error:
                 say(f"Slurm can't be asked ({error}). The run will stop as soon as it starts.")
                 return
+            except jobs.Unanswered as error:
+                raise Failed(f"The cluster can't be asked: {error}. Try again.") from None
         time.sleep(0.2)
         status = follower.status()
     say(f"The run {folder.path.name} has ended: {status['state']}.")
@@ -80,10 +89,10 @@ def cancel(folder: RunFolder) -> None:
 
 def log_lines(folder: RunFolder, follow: bool, done: int = 0) -> Iterator[str]:
     """From byte `done` on. While following, it also says why a run waits."""
-    follower, reason = Follower(folder), None
+    follower, reason = _follower(folder), None
     while True:
-        status = follower.status() if follow else {}
-        alive = status.get("state") in GOING
+        status = follower.status() if follow or folder.elsewhere() else {}
+        alive = follow and status.get("state") in GOING
         if folder.log.exists():
             with folder.log.open("rb") as file:
                 file.seek(done)
@@ -106,7 +115,7 @@ def wait(folder: RunFolder) -> None:
             say(line)
     except KeyboardInterrupt:
         raise Interrupted(f"The run goes on. To stop it: tunewell cancel {where}") from None
-    status = Follower(folder).status()
+    status = _follower(folder).status()
     if status["state"] == "failed":
         raise Failed(status["reason"])
     if status["state"] != "succeeded":

@@ -1,5 +1,7 @@
 """What a finished run leaves: its model, its card and its summary."""
 
+import shutil
+import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -13,8 +15,10 @@ from tunewell.data import targets
 from tunewell.hardware.choices import Choices
 from tunewell.hardware.products import BackEnds
 from tunewell.job.schema import Job
-from tunewell.models import export, hollow, loading, sentences
+from tunewell.models import export, hollow, loading, sentences, shards
+from tunewell.models.card import write_card
 from tunewell.models.network import Network
+from tunewell.models.source import locate
 from tunewell.prepare.examples import Prepared, without_data
 from tunewell.progress import clock, figures, say, shell_word, short_path, warn
 from tunewell.runs.checkpoints import Checkpoints, State
@@ -44,6 +48,21 @@ def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor
         else:
             weight.data = weights[name].clone()
     export.save(folder, network, blueprint, task.stop_ids)
+
+
+def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
+    """While the run goes on, and may rotate the checkpoint out."""
+    with tempfile.TemporaryDirectory(prefix=".held-", dir=run.path) as held:
+        for file in Checkpoints(run.checkpoints, 1).path(step).glob("weights*.safetensors"):
+            try:
+                Path(held, file.name).hardlink_to(file)
+            except OSError:
+                shutil.copyfile(file, Path(held, file.name))
+        export_checkpoint(into, job, shards.Tensors(Path(held).iterdir()))
+    lines = [line for line in run.metrics() if line["step"] == step]
+    scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
+    base = locate(job.model, job.revision).root.name
+    write_card(into, job, base, {"step": step} | scores, run.read("setup").get("data"))
 
 
 def finish(
@@ -80,7 +99,7 @@ def finish(
             export.save(draft, network, prepared.blueprint, prepared.task.stop_ids)
         else:
             export_checkpoint(draft, job, Checkpoints(folder.checkpoints, 1).load(best, "weights"))
-        export.write_card(draft, job, prepared.blueprint.source.root.name, scores)
+        write_card(draft, job, prepared.blueprint.source.root.name, scores, prepared.facts)
     folder.write("summary", summary)
 
     after = {key: value for key, value in scores.items() if not key.startswith("before/")}

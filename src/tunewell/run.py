@@ -9,7 +9,7 @@ from tunewell.data.steps import StepPlan
 from tunewell.engines.joining import joined
 from tunewell.engines.team import Team
 from tunewell.errors import Refused
-from tunewell.freezing import frozen, removed_if_refused, require_engine
+from tunewell.freezing import frozen, require_means
 from tunewell.hardware.choices import count_workers
 from tunewell.hardware.machine import environment
 from tunewell.job.schema import Job
@@ -19,7 +19,7 @@ from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.progress import Transcript
 from tunewell.runs.endings import diagnosed, recorded
-from tunewell.runs.folder import RunFolder
+from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
 
 
@@ -28,7 +28,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
     with quiet_libraries():
         prepared = prepare(inputs)
         workers = _workers(prepared)
-        require_engine(prepared, workers or 1)
+        require_means(prepared, workers or 1)
         if workers is None:
             ready = attempt.get_ready(prepared, None, Team())
             folder = frozen(prepared)
@@ -48,9 +48,9 @@ def resume(
     setup = folder.read("setup")
     with quiet_libraries():
         prepared = prepare(inputs, setup["fingerprints"])
-        (folder.path / "slurm.json").unlink(missing_ok=True)
+        folder.forget_cluster()
         workers = _workers(prepared)
-        require_engine(prepared, workers or 1, overrides)
+        require_means(prepared, workers or 1, overrides)
         if workers is None:
             with folder.owned():
                 folder.forget_stop_requests()
@@ -72,7 +72,7 @@ def start_with_team(
         with opened() as inputs, quiet_libraries():
             prepared = prepare(inputs)
             _require_as_launched(prepared.job, team)
-            require_engine(prepared, team.size)
+            require_means(prepared, team.size)
             return frozen(prepared).path
 
     folder = RunFolder(team.from_leader(make))
@@ -91,10 +91,10 @@ def resume_with_team(
 
     def check() -> None:
         folder.require_idle()
-        (folder.path / "slurm.json").unlink(missing_ok=True)
+        folder.forget_cluster()
         with quiet_libraries():
             prepared = prepare(opened(), folder.read("setup")["fingerprints"])
-        require_engine(prepared, team.size, overrides)
+        require_means(prepared, team.size, overrides)
 
     team.from_leader(check)
     _with_team(folder, overrides, team, transcript)
@@ -111,8 +111,10 @@ def _with_team(
 
 
 def _require_as_launched(job: Job, team: Team) -> None:
-    if job.slurm:
-        raise Refused("The job has a slurm section, but torchrun has started it. Set slurm=null.")
+    if where := job.submitted_to:
+        raise Refused(
+            f"The job has a {where} section, but torchrun has started it. Set {where}=null."
+        )
     if job.compute.workers not in ("auto", team.local_size):
         raise Refused(
             f"compute.workers is {job.compute.workers}, but torchrun has started {team.local_size} "

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from tunewell.freezing import frozen, removed_if_refused, require_engine
+from tunewell.freezing import frozen, require_means
 from tunewell.job.schema import Job
 from tunewell.launch.slurm import script, submission
 from tunewell.models.blueprint import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.progress import Transcript
-from tunewell.runs.folder import RunFolder
+from tunewell.runs.folder import RunFolder, removed_if_refused
 
 
 def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
     submission.fit(inputs.job)
     with quiet_libraries():
         prepared = prepare(inputs)
-    require_engine(prepared, _slurm_workers(prepared.job))
+    require_means(prepared, _slurm_workers(prepared.job))
     needs = _needs(prepared, inputs)
     folder = frozen(prepared)
     with removed_if_refused(folder):
@@ -31,8 +31,9 @@ def resume(folder: RunFolder, inputs: Inputs, overrides: Sequence[str]) -> None:
     setup = folder.read("setup")
     with quiet_libraries():
         prepared = prepare(inputs, setup["fingerprints"])
-    require_engine(prepared, _slurm_workers(prepared.job), overrides)
+    require_means(prepared, _slurm_workers(prepared.job), overrides)
     folder.write("setup", setup | {"needs": _needs(prepared, inputs)})
+    (folder.path / "ray.json").unlink(missing_ok=True)
     submission.submit(folder, prepared.job, overrides)
 
 

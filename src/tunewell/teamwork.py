@@ -131,6 +131,7 @@ def _shared_fate(folder: RunFolder, watch: Watch) -> Iterator[None]:
                 if lost
                 else endings.explained(error, folder, watch.name),
                 refused=isinstance(error, Refused),
+                lost=lost,
             )
         fault = watch.fault()
         assert fault is not None

@@ -59,6 +59,7 @@ def test_a_three_node_script_becomes_a_job_whose_blanks_are_refused_by_name(mode
         "memory": "2000G", "time": "2-00:00:00", "options": {"mail-type": "END", "exclusive": True},
         "setup": ["module load cuda/12.4", "source ~/conda/etc/profile.d/conda.sh", "conda activate tuning"],
     }  # fmt: skip
+    assert job.track.wandb is True
     assert job.env == {"NCCL_DEBUG": "INFO", "WANDB_PROJECT": "p", "WANDB_ENTITY": "lab",
                        "WANDB_NAME": "first try", "WANDB__SERVICE_WAIT": "300"}  # fmt: skip
     train = job.train
@@ -76,7 +77,7 @@ def test_a_three_node_script_becomes_a_job_whose_blanks_are_refused_by_name(mode
     assert set(tunewell.import_("launch.sh")["not_carried_over"]) == {
         "#SBATCH job-name", "GPUS_PER_NODE", "HF_TOKEN", "the command tee", "notes: columns.history",
         "train_size", "per_device_eval_batch_size", "evaluation_strategy", "logging_steps",
-        "preprocessing_num_workers", "plot_loss", "flash_attn", "report_to",
+        "preprocessing_num_workers", "plot_loss", "flash_attn",
     }  # fmt: skip
     assert "no validation set is named" in result.stderr
     run = tunewell.train("job.yaml", *filled, "slurm=null", "compute={engine: native, device: cpu}")

@@ -1,6 +1,7 @@
 """Faults for workers to meet. As `sitecustomize`, it reaches the processes that tunewell starts.
 
-FAULT is "KIND RANK STEP", or "slow 0 SECONDS" for every step.
+FAULT is "KIND RANK STEP", or "slow 0 SECONDS" for every step. ONCE names a file whose
+presence disarms it.
 """
 
 import functools
@@ -8,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 
 def install():
@@ -21,6 +23,10 @@ def install():
         if kind == "slow":
             time.sleep(float(when))
         elif (self.engine.team.rank, number) == (int(rank), int(when)):
+            if once := os.environ.get("ONCE"):
+                if Path(once).exists():
+                    return step(self, number)
+                Path(once).touch()
             if kind == "raise":
                 raise ValueError("the coffee ran out")
             if kind == "hang":

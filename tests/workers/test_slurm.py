@@ -17,19 +17,13 @@ import tiny
 import tunewell
 from tunewell.cli.commands import app
 from workers import sameness
+from workers.servers import until
 
 pytestmark = pytest.mark.workers
 
 
 def slurm(*words):
     return subprocess.run(words, capture_output=True, text=True)
-
-
-def until(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.5)
 
 
 def steps_done(run):

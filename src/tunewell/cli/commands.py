@@ -10,16 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.errors import Failed, Interrupted, Refused
+from tunewell.cli import clusters
+from tunewell.cli.common import AsJson, group, report, reporting_errors
+from tunewell.errors import Refused
 
-app = typer.Typer(
-    help="Fine-tune a Hugging Face model from one job file.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = group("Fine-tune a Hugging Face model from one job file.")
+app.add_typer(clusters.app, name="cluster")
 
 JobWords = Annotated[
     list[str] | None,
@@ -35,32 +31,14 @@ DataFile = Annotated[
 ]
 Output = Annotated[str, typer.Option("--output", help="The folder that holds the runs.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow a submitted run to its end.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
 @contextmanager
 def _api() -> Iterator[ModuleType]:
-    """Gives each way of ending its message and exit status."""
     from tunewell import api
-    from tunewell.progress import printable
 
-    try:
+    with reporting_errors():
         yield api
-    except (Failed, Refused, Interrupted) as error:
-        print(printable(str(error)), file=sys.stderr)
-        raise typer.Exit({Failed: 1, Refused: 2, Interrupted: 3}[type(error)]) from None
-    except OSError as error:  # a path that can't even be looked at; a run reports its own faults
-        if error.filename is None:
-            raise
-        print(printable(f"{error.filename}: {error.strerror}. Check the path."), file=sys.stderr)
-        raise typer.Exit(2) from None
-
-
-def _report(value: Any, as_json: bool, layout: str) -> None:
-    from tunewell.cli import views
-    from tunewell.progress import printable
-
-    print(json.dumps(value, indent=2) if as_json else printable(getattr(views, layout)(value)))
 
 
 def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
@@ -72,7 +50,7 @@ def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
 def train(
     words: JobWords = None,
     wait: Wait = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what is submitted.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model.
@@ -83,15 +61,18 @@ def train(
         if not dry_run:
             _report_run(api, api.train(*words or (), wait=wait), as_json)
         else:
-            script = api.batch_script(*words or ())
-            print(json.dumps({"script": script}) if as_json else script.rstrip())
+            found = api.dry_run(*words or ())
+            if "script" in found and not as_json:
+                print(found["script"].rstrip())
+            else:
+                report(found, as_json, "submission")
 
 
 @app.command()
 def plan(words: JobWords = None, as_json: AsJson = False) -> None:
     """Show how a job's data is read, without training."""
     with _api() as api:
-        _report(api.plan(*words or ()), as_json, "plan")
+        report(api.plan(*words or ()), as_json, "plan")
 
 
 @app.command()
@@ -117,7 +98,7 @@ def evaluate(
 ) -> None:
     """Score a model on a file."""
     with _api() as api:
-        _report(
+        report(
             api.eval(run, data, *overrides or (), details=True, output=output),
             as_json,
             "evaluation",
@@ -172,12 +153,41 @@ def merge(
     ],
     overrides: Overrides = None,
     name: Annotated[str | None, typer.Option(help="The new run's name: RUN-merged.")] = None,
+    cluster: Annotated[str | None, typer.Option(help="Merge on this Ray cluster.")] = None,
+    wait: Wait = False,
     output: Annotated[str | None, typer.Option(help="The folder that holds the runs.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Fold an adapter into its base model, and check the result."""
     with _api() as api:
-        _report_run(api, api.merge(run, *overrides or (), name=name, output=output), as_json)
+        options = {"name": name, "cluster": cluster, "wait": wait, "output": output}
+        _report_run(api, api.merge(run, *overrides or (), **options), as_json)
+
+
+@app.command()
+def push(
+    run: RunName,
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="As in me/intents.")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone see it.")] = False,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Upload a run's model and its card to the Hub."""
+    with _api() as api:
+        address = api.push(run, repo, private=not public, output=output)
+        print(json.dumps({"url": address}) if as_json else address)
+
+
+@app.command("report")
+def write_report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's report page. Several runs are compared."""
+    with _api() as api:
+        file = api.report(*runs, output=output)
+        print(json.dumps({"path": str(file)}) if as_json else file)
 
 
 @app.command("list")
@@ -190,14 +200,14 @@ def list_runs(output: Output = "runs", as_json: AsJson = False) -> None:
                 statuses.append(api.status(run))
             except Refused as error:  # one damaged folder must not hide the others
                 statuses.append({"name": run.name, "state": "unreadable", "reason": str(error)})
-        _report(statuses, as_json, "runs")
+        report(statuses, as_json, "runs")
 
 
 @app.command()
 def status(run: RunName, output: Output = "runs", as_json: AsJson = False) -> None:
     """Show a run's state."""
     with _api() as api:
-        _report(api.status(run, output=output), as_json, "status")
+        report(api.status(run, output=output), as_json, "status")
 
 
 @app.command()
@@ -229,7 +239,7 @@ def doctor(
 ) -> None:
     """Name the root cause of a failure, in a run or any tool's log. Alone: check this machine."""
     with _api() as api:
-        _report(api.doctor(*targets or (), output=output), as_json, "diagnosis")
+        report(api.doctor(*targets or (), output=output), as_json, "diagnosis")
 
 
 @app.command("import")

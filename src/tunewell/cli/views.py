@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import yaml
+
 from tunewell.data.columns import spelled
 from tunewell.data.survey import where
 from tunewell.overview import SCORES
@@ -65,13 +67,33 @@ def status(run: dict[str, Any]) -> str:
         "step": _progress(run),
         "folder": run["path"],
     }
-    if "slurm_job" in run:
-        shown["Slurm job"] = run["slurm_job"]
-    if "reason" in run:
-        shown["reason"] = run["reason"]
+    titles = {"slurm_job": "Slurm job", "ray_job": "Ray job", "cluster": "cluster"}
+    titles |= {"folder_on_cluster": "folder there", "reason": "reason"}
+    shown |= {title: run[key] for key, title in titles.items() if key in run}
     if run["state"] in ("interrupted", "cancelled"):
         shown["next"] = f"tunewell resume {shell_word(run['path'])}"
     return pairs(shown | _scores(run))
+
+
+def submission(found: dict[str, Any]) -> str:
+    return f"{pairs({k: v for k, v in found.items() if k != 'job'})}\n\n{found['job'].rstrip()}"
+
+
+def manifest(found: dict[str, Any]) -> str:
+    return yaml.safe_dump(found, sort_keys=False).rstrip()
+
+
+def cluster(found: dict[str, Any]) -> str:
+    return clusters([found])
+
+
+def clusters(found: list[dict[str, Any]]) -> str:
+    if not found:
+        return "No clusters yet. Start one with `tunewell cluster create`."
+    keys = ["name", "state", "where", "nodes", "cpu", "memory", "gpu", "type", "reason"]
+    keys = [key for key in keys if any(each.get(key) is not None for each in found)]
+    rows = [["" if each.get(key) is None else str(each[key]) for key in keys] for each in found]
+    return _table([keys, *rows])
 
 
 def diagnosis(found: dict[str, Any]) -> str:

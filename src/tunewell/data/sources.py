@@ -165,8 +165,7 @@ def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
             )
         files = [path]
     else:
-        found = sorted(glob.glob(written, recursive=True), key=_natural)  # noqa: PTH207
-        files = [Path(name) for name in found if Path(name).is_file()]
+        files = matching(written)
     if not files:
         beside = [other.name for other in path.parent.glob("*")]
         raise Refused(
@@ -174,6 +173,11 @@ def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
             "in a job file it starts from that file's folder, elsewhere from the working folder."
         )
     return [(file, short_path(file)) for file in files]
+
+
+def matching(pattern: str) -> list[Path]:
+    found = sorted(glob.glob(pattern, recursive=True), key=_natural)  # noqa: PTH207
+    return [Path(name) for name in found if Path(name).is_file()]
 
 
 def _natural(name: str) -> list[int | str]:

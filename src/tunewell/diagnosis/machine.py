@@ -14,7 +14,15 @@ from tunewell.hardware import machine
 from tunewell.storage import cache_folder
 
 GIB = 2**30
-EXTRAS = {"datasets": "Hub data sets", "deepspeed": "the deepspeed engine"}
+EXTRAS = {
+    "datasets": "Hub data sets",
+    "deepspeed": "the deepspeed engine",
+    "ray": "a local Ray cluster",
+    "kubernetes": "clusters on Kubernetes",
+    "mlflow": "MLflow",
+    "tensorboard": "TensorBoard",
+    "wandb": "W&B",
+}
 Check = dict[str, Any]
 
 
@@ -123,8 +131,8 @@ def _hub() -> Check:
 
 
 def _extras() -> Check:
-    found = [
-        f"{name} is installed" if find_spec(name) else f"{use}: pip install 'tunewell[{name}]'"
-        for name, use in EXTRAS.items()
+    found = ", ".join(name for name in EXTRAS if find_spec(name)) or "none"
+    missing = [
+        f"{use}: pip install 'tunewell[{n}]'" for n, use in EXTRAS.items() if not find_spec(n)
     ]
-    return _check("extras", "; ".join(found))
+    return _check("extras", "; ".join([f"{found} installed", *missing]))

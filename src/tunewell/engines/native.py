@@ -1,6 +1,7 @@
 """The native engine: every worker holds the whole model, and DDP adds gradients once a step."""
 
 import itertools
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
@@ -25,6 +26,7 @@ class Native(Engine):
         self.root = network
         self._ddp = None
         if team.size > 1:
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
             # Every worker has loaded the same weights, so none need be sent.
             self._ddp = DistributedDataParallel(
                 network,

@@ -7,7 +7,7 @@ from typing import Any
 from tunewell.errors import Refused
 from tunewell.importer import launch
 from tunewell.importer.options import Translation
-from tunewell.job import loading, text
+from tunewell.job import loading, secrets, text
 from tunewell.progress import printable, short_path
 
 
@@ -37,7 +37,7 @@ def imported(file: Path, devices: int | None) -> dict[str, Any]:
         found.devices = str(workers)
     translation = Translation(found, place)
     job, left, notes = translation.job(), translation.left, list(dict.fromkeys(translation.notes))
-    loading.refuse_tokens([job, left, notes])
+    secrets.refuse_tokens([job, left, notes])
     if blanks := [key for key, _ in loading.blanks_in(job)]:
         notes.append(f"Fill in before training: {', '.join(blanks)}.")
     remarks = [

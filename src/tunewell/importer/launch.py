@@ -8,7 +8,8 @@ from typing import Any
 
 from tunewell.errors import Refused
 from tunewell.importer.shell import Command, Reader
-from tunewell.job.loading import BLANK, is_secret
+from tunewell.job.loading import BLANK
+from tunewell.job.secrets import is_secret
 from tunewell.launch.slurm.script import OWN_OPTIONS
 
 ENTRY = re.compile(

@@ -1,6 +1,7 @@
 """LLaMA-Factory's options as job keys. Its defaults are written out, since ours differ."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tunewell.storage import read_json
 
 TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
 TEMPLATES = ("llama2", "alpaca", "chatml")
+TRACKERS = ("tensorboard", "mlflow", "wandb")
 SCHEDULES = {
     "cosine": "cosine",
     "linear": "linear",
@@ -96,6 +98,8 @@ class Translation:
             "save": self._save(),
             "compute": self._compute(),
             "env": self._launch.env or None,
+            "track": self._track(),
+            "hub": self._hub(),
             "slurm": {
                 k: typed(v) if k in ("nodes", "cpus_per_node") else v
                 for k, v in self._launch.slurm.items()
@@ -103,10 +107,24 @@ class Translation:
             or None,
         }
         reasons = {name: reason for reason, names in UNNEEDED.items() for name in names}
-        for name, value in self._options.items():
-            if (name, value) != ("report_to", "none"):
-                self.left[name] = reasons.get(name, "tunewell has no such option")
+        for name in self._options:
+            self.left[name] = reasons.get(name, "tunewell has no such option")
         return dict(_pruned(job))
+
+    def _track(self) -> dict[str, bool] | None:
+        asked = set(re.findall(r"\w+", str(self._take("report_to", "")))) - {"none"}
+        if others := sorted(asked - set(TRACKERS)):
+            self.left["report_to"] = (
+                f"for {', '.join(others)} set track to one of {', '.join(TRACKERS)}"
+            )
+        return {name: True for name in TRACKERS if name in asked} or None
+
+    def _hub(self) -> dict[str, Any] | None:
+        if "hub_model_id" not in self._options or not self._flag("push_to_hub"):
+            return None
+        every_save = self._take("hub_strategy", "every_save") != "end"
+        self._take("hub_private_repo")
+        return {"repo": self._take("hub_model_id"), "every_save": every_save, "private": True}
 
     def _folder(self) -> dict[str, Any]:
         written = str(self._take("output_dir", ""))

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tunewell.errors import Refused, nearest, quoted
-from tunewell.job import text
+from tunewell.job import secrets, text
 from tunewell.job.schema import SOURCES, Job, Source
 from tunewell.job.values import Bare
 
@@ -19,12 +19,16 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Setting one key of a pair clears the other.
 PAIRS = (("train", "epochs", "steps"), ("train", "batch_size", "batch_tokens"),
          ("data", "eval", "holdout"))  # fmt: skip
-_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_ID)?$", re.IGNORECASE)
 BLANK = re.compile(r"<[A-Za-z][^<>\n]*(?<!\s)>")
 # Keys whose values may well hold angle brackets.
 TEXT_KEYS = ("name", "added_tokens", "labels", "template_args", "query_prefix", "passage_prefix",
              "columns", "group_by", "sheet")  # fmt: skip
+
+EXAMPLES = {
+    "model": "distilbert/distilbert-base-uncased",
+    "ray.cluster": "NAME",
+    "hub.repo": "me/NAME",
+}
 
 Tree = dict[str, Any]
 
@@ -51,6 +55,10 @@ def load(file: Path | None, *changes: str | Tree) -> Job:
     return _validated(tree, f"{file}: " if file else "")
 
 
+def undumped(dumped: str) -> Job:
+    return _validated(text.parse(dumped, "The job"), "")
+
+
 def dump(job: Job, only: set[str] | None = None) -> str:
     return text.dump(job.model_dump(include=only, exclude_none=True))
 
@@ -66,7 +74,7 @@ def require_only(overrides: Iterable[str], allowed: tuple[str, ...], occasion: s
 def parse_override(override: str) -> Tree:
     key, equals, written = override.partition("=")
     if not equals or not all(key.split(".")):
-        refuse_tokens(override)
+        secrets.refuse_tokens(override)
         raise Refused(
             f"{quoted(override)} is not an override. Write key=value, as in train.epochs=3; "
             "a job file comes first."
@@ -188,10 +196,6 @@ def _merged(old: Tree, new: Tree) -> Tree:
     return merged
 
 
-def is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET.search(name) or _TOKEN.search(value))
-
-
 def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """The keys whose value still has a blank such as <lr>, with that value."""
     if isinstance(tree, dict):
@@ -205,22 +209,8 @@ def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
         yield key, tree
 
 
-def refuse_tokens(value: object) -> None:
-    if _TOKEN.search(repr(value)):
-        raise Refused(
-            "The job holds a Hub token, which would end up in the run folder. Remove it, "
-            "and set HF_TOKEN in the environment or run `hf auth login`."
-        )
-
-
 def _validated(tree: Tree, origin: str) -> Job:
-    refuse_tokens(tree)
-    for name in tree["env"] if isinstance(tree.get("env"), dict) else ():
-        if is_secret(str(name), ""):
-            raise Refused(
-                f"env.{name} looks like a secret, which would end up in the run folder. "
-                "Remove it, and export it in your shell: the workers inherit it."
-            )
+    secrets.refuse_in(tree)
     tree.setdefault("data", {})
     try:
         job = Job.model_validate(tree)
@@ -233,6 +223,8 @@ def _validated(tree: Tree, origin: str) -> Job:
             raise Refused(
                 f"{origin}{section}.{first} and {section}.{second} are both set. Keep one."
             )
+    if job.slurm and job.ray:
+        raise Refused(f"{origin}slurm and ray are both set. Remove one, as in slurm=null.")
     return job
 
 
@@ -244,7 +236,7 @@ def _explained(fault: Mapping[str, Any]) -> str:
         hint = f" Did you mean {moved[0]}?" if moved else nearest(key, keys)
         return f"{key} is not a job key.{hint} `tunewell schema` lists them all."
     if fault["type"] == "missing":
-        example = "distilbert/distilbert-base-uncased" if key == "model" else "train.csv"
+        example = EXAMPLES.get(key, "train.csv")
         key = key.removesuffix(".path")
         return f"{key} is missing. Add it, as in {key}={example}."
     if fault["type"] == "model_type":

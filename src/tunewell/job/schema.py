@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 from tunewell.job.values import (
     Amount,
     ClassWeights,
+    ClusterName,
     CountOrAuto,
     Duration,
     EvalInterval,
@@ -18,9 +19,11 @@ from tunewell.job.values import (
     Memory,
     Names,
     Option,
+    Repository,
     SaveInterval,
     Scalar,
     SlurmTime,
+    Switch,
 )
 
 VERSION = 1
@@ -277,6 +280,43 @@ AnySlurm = Annotated[
 ]
 
 
+class Ray(Section):
+    cluster: ClusterName
+    """A name from `cluster list`, or the address of a cluster's dashboard."""
+    namespace: str | None = Field(None, pattern=r"^[a-z0-9-]+$")
+    """On Kubernetes. Absent: the kubeconfig's."""
+    nodes: int = Field(1, ge=1)
+    gpus_per_node: int | None = Field(None, ge=0)
+    """Absent: all that a node has, or one for each of `compute.workers`."""
+    cpus_per_node: int | None = Field(None, ge=1)
+    """Absent: all that a node has, but at most eight for each GPU."""
+    storage: str | None = Field(None, pattern="^/")
+    """The folder, shared by all nodes, in which the run lies. Absent: the volume, or `output`."""
+    restarts: int = Field(3, ge=0)
+    """How often the run starts again after losing a worker or a node."""
+
+
+class Track(Section):
+    tensorboard: bool | None = None
+    """Write event files into the run's folder."""
+    mlflow: Switch | None = None
+    """A tracking server's address, or true for MLFLOW_TRACKING_URI."""
+    experiment: str | None = Field(None, min_length=1)
+    """In MLflow. Absent: the run's name."""
+    registered_name: str | None = Field(None, min_length=1)
+    """Register the model in MLflow under this name."""
+    wandb: Switch | None = None
+    """A W&B project, or true for WANDB_PROJECT."""
+
+
+class Hub(Section):
+    repo: Repository
+    """Where the finished model is uploaded."""
+    every_save: bool = False
+    """Also upload each checkpoint's model, in the background."""
+    private: bool = True
+
+
 class Job(Section):
     """A tunewell job. Only `model` and `data.train` are required."""
 
@@ -304,6 +344,14 @@ class Job(Section):
     """Environment variables for every worker."""
     slurm: AnySlurm | None = None
     """Submit the run to Slurm. Absent: train here."""
+    ray: Ray | None = None
+    """Submit the run to a Ray cluster."""
+    track: Track = Field(default_factory=Track.model_construct)
+    hub: Hub | None = None
+
+    @property
+    def submitted_to(self) -> str | None:
+        return "slurm" if self.slurm else "ray" if self.ray else None
 
     @field_validator("env")
     @classmethod

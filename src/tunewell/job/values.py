@@ -176,6 +176,12 @@ def _option(value: Any) -> str | bool:
     return str(value).lower() == "true" if flag else str(value)
 
 
+def _switch(value: Any) -> str | bool:
+    if not isinstance(value, str | int) or value == "":
+        raise ValueError("give a text, or true")
+    return _option(value)
+
+
 def _lines(value: Any) -> list[str]:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str) and "\0" not in line for line in lines):
@@ -208,6 +214,19 @@ SlurmTime = Annotated[
 ]
 Option = Annotated[
     str | bool, PlainValidator(_option, json_schema_input_type=str | float | bool), _AS_IS
+]
+Switch = Annotated[str | bool, PlainValidator(_switch, json_schema_input_type=str | bool), _AS_IS]
+Repository = Annotated[
+    str, _text_like(r"(\w[\w.-]*/)?\w[\w.-]{0,95}", "a Hub repository, as in me/intents"), _AS_IS
+]
+ClusterName = Annotated[
+    str,
+    _text_like(
+        r"[a-z0-9][a-z0-9.-]*|https?://[\w.:\[\]-]+(/[!-~]*)?",
+        "a name from `tunewell cluster list`, or a dashboard's address, as in http://head:8265",
+        lambda text: f"http://{text}" if re.fullmatch(r"[\w.-]+:\d+", text) else text,
+    ),
+    _AS_IS,
 ]
 Lines = Annotated[list[str], PlainValidator(_lines, json_schema_input_type=list[str] | str), _AS_IS]
 

@@ -21,19 +21,9 @@ SECONDS_AFTER_A_FAULT = 2 * watch.GRACE_SECONDS
 
 
 def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]) -> None:
-    """The workers meet through files and loopback, so no port is open to the network."""
     with folder.launching() as earlier, tempfile.TemporaryDirectory() as scratch:
-        loopback = dict.fromkeys(
-            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)
-        )
-        own = {
-            "TUNEWELL_PARENT": str(os.getpid()),
-            "TUNEWELL_STORE": f"{scratch}/store",
-            "TUNEWELL_RELAY": f"{scratch}/relay",
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        }
-        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-        meeting += [f"--rdzv-endpoint={scratch}/agents", f"--log-dir={scratch}/logs"]
+        meeting, private = private_meeting(scratch)
+        own = {"TUNEWELL_PARENT": str(os.getpid()), "TUNEWELL_RELAY": f"{scratch}/relay"}
         command = [
             sys.executable,
             "-P",
@@ -46,7 +36,7 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
             # In a session of its own, since torchrun answers Ctrl-C by killing, too soon to save.
             agent = subprocess.Popen(
                 [*command, *overrides, "--", *meeting],
-                env=loopback | dict(os.environ) | env | own,
+                env=dict(os.environ) | private | env | own,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -63,6 +53,16 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
             agent.wait()
         with endings.diagnosed(folder):
             _conclude(folder, earlier, impatient, agent.returncode)
+
+
+def private_meeting(scratch: str) -> tuple[list[str], dict[str, str]]:
+    """torchrun's options and variables for meeting by files and loopback, with no open port."""
+    options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    options += [f"--rdzv-endpoint={scratch}/agents", f"--log-dir={scratch}/logs"]
+    env = {"TUNEWELL_STORE": f"{scratch}/store", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        env[name] = os.environ.get(name, socket.if_indextoname(1))
+    return options, env
 
 
 def _follow(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> None:

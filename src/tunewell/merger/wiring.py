@@ -4,28 +4,30 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from tunewell import results
+from tunewell import results, tracking
 from tunewell.errors import Failed, Refused, first_line
 from tunewell.hardware import machine
-from tunewell.job.loading import dump, load
 from tunewell.job.schema import Job
 from tunewell.merger import proof, writing
-from tunewell.merger.request import Request
-from tunewell.models import export
+from tunewell.merger.request import Request, job_of, store
 from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.card import write_card
 from tunewell.models.merging import Merged
 from tunewell.models.source import locate
 from tunewell.progress import Transcript, say, short_path, warn
+from tunewell.reporting import page
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.endings import recorded
 from tunewell.runs.folder import RunFolder, create
-from tunewell.storage import whole_folder, write_text
+from tunewell.storage import whole_folder
+from tunewell.tracking import couriers
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
@@ -33,25 +35,17 @@ NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
 
 def start(request: Request, transcript: Transcript) -> RunFolder:
     job = request.job
-    settings = {key: value for key, value in vars(request).items() if key != "job"}
-
-    def fill(draft: RunFolder) -> None:
-        keys = None if request.trained else {"version", "name", "model", "trust_remote_code"}
-        write_text(draft.job, dump(job, keys))
-        draft.write("setup", {"merge": settings})
-
+    tracking.require(job, curves=False)
     with quiet_libraries(), _opened(request) as merged:
-        folder = create(Path(job.output), job.name, job.model, fill)
+        folder = create(Path(job.output), job.name, job.model, partial(store, request))
         with folder.owned():
             _attempt(folder, request, merged, transcript)
     return folder
 
 
-def resume(folder: RunFolder, transcript: Transcript) -> None:
+def resume(folder: RunFolder, overrides: Sequence[str], transcript: Transcript) -> None:
     """A merge has no checkpoints, so it starts again."""
-    settings = folder.read("setup")["merge"]
-    job = load(folder.job, {} if settings["trained"] else {"data": {"train": "unused"}})
-    request = Request(job, **settings)
+    request = Request(job_of(folder, overrides), **folder.read("setup")["merge"])
     with folder.owned(), quiet_libraries(), _opened(request) as merged:
         _attempt(folder, request, merged, transcript)
 
@@ -87,7 +81,8 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
     machine.keep_freed_memory(False)
     dtype = DTYPES.get(request.precision, merged.stored_dtype)
     precision = next((name for name, known in DTYPES.items() if known == dtype), "fp32")
-    with recorded(folder):
+    trackers = tracking.chosen(request.job, curves=False)
+    with recorded(folder), couriers.tracked(trackers, folder, request.job, 0) as end:
         transcript.attach(folder.log)
         folder.forget_stop_requests()
         folder.start_attempt(1)
@@ -122,7 +117,12 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
                     f"beyond the {tolerance:.3g} that {precision} allows, so it is not kept. {fix}."
                 )
             job = request.job if request.trained else None
-            export.write_card(draft, job, merged.source.root.name, figures, merged=True)
+            source = RunFolder(Path(request.adapter))
+            facts = source.read("setup").get("data") if job else None
+            # The source's scores are those of its best step, which a checkpoint need not be.
+            scores = source.read("summary").items() if job and request.step is None else ()
+            figures = {k: v for k, v in scores if k.startswith(("eval/", "test/"))} | figures
+            write_card(draft, job, merged.source.root.name, figures, facts, merged=True)
         folder.set_status(step=1)
         if lost > NOTICEABLE_ROUNDING:
             warn(
@@ -131,3 +131,5 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
             )
         say(f"Done: logits within {difference:.3g} of the adapter's ({tolerance:.3g} allowed).")
         say(f"The model is in {short_path(folder.model)}")
+        page.write(folder, "succeeded")
+        end("succeeded")

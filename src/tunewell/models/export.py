@@ -3,18 +3,11 @@
 import copy
 import warnings
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from tunewell.job.loading import dump
-from tunewell.job.schema import Job
 from tunewell.models import hollow, sentences, stored
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.loading import with_own_stops
 from tunewell.models.network import Network
-
-PIPELINES = {"classify": "text-classification", "embed": "sentence-similarity"}
 
 
 def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[int]) -> None:
@@ -53,30 +46,3 @@ def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[in
     if network.head is not None:
         sentences.write(folder, blueprint.sentences, network.head.state_dict())
     tokenizer.save_pretrained(folder)
-
-
-def write_card(
-    folder: Path, job: Job | None, base: str, figures: dict[str, float], *, merged: bool = False
-) -> None:
-    """The model card names no local path, since it may be published."""
-    on_hub, adapter = not Path(base).is_absolute(), bool(job and job.lora) and not merged
-    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
-    if job:
-        header["pipeline_tag"] = PIPELINES.get(str(job.task), "text-generation")
-        header |= {"library_name": "sentence-transformers"} if job.task == "embed" else {}
-    header |= {"tags": ["tunewell"]} | ({"base_model": base} if on_hub else {})
-    kind = (
-        "A LoRA adapter for"
-        if adapter
-        else "An adapter merged into"
-        if merged
-        else "Fine-tuned from"
-    )
-    scores = "".join(f"| {name} | {value:.4g} |\n" for name, value in figures.items())
-    (folder / "README.md").write_text(
-        f"---\n{yaml.safe_dump(header)}---\n\n# Fine-tuned model\n\n"
-        f"{kind} {f'`{base}`' if on_hub else 'a local model'}, made with tunewell.\n\n"
-        + (f"| metric | value |\n|---|---|\n{scores}\n" if scores else "")
-        + (f"## Settings\n\n```yaml\n{dump(job, {'task', 'lora', 'train'})}```\n" if job else ""),
-        encoding="utf-8",
-    )

@@ -53,6 +53,11 @@ def locate(name: str, revision: str = "main") -> ModelSource:
         raise Refused(f"model: there is no folder {name}. Give a model's folder or a Hub id.")
     elif (folder / "status.json").is_file():
         if not (folder / "model").is_dir():
+            if (folder / "ray.json").is_file() and not read_json(folder / "ray.json")["mounted"]:
+                raise Refused(
+                    f"The run {name} lies on its cluster. "
+                    "Use its model from MLflow, or from the Hub after `tunewell push`."
+                )
             raise Refused(f"The run {name} has no model yet. Finish it with `tunewell resume`.")
         folder = folder / "model"
     if (adapter := folder / "adapter_config.json").is_file():

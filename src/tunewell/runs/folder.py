@@ -19,9 +19,10 @@ from filelock import FileLock, Timeout
 
 from tunewell.errors import Refused, nearest
 from tunewell.progress import shell_word
-from tunewell.storage import read_json, write_json, write_text
+from tunewell.storage import read_json, remove_folder, write_json, write_text
 
 FORMAT = 1
+GOING = ("queued", "running")
 STOPS = ("cancel", "requeue", "interrupt")
 SECONDS_TO_APPEAR = 15
 HEARTBEAT_SECONDS = 5
@@ -53,6 +54,7 @@ class RunFolder:
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.log = path / "log.txt"
+        self.report = path / "report.html"
         self.workers = path / ".workers"
         self._metrics = path / "metrics.jsonl"
         self._status: dict[str, Any] = {}
@@ -75,12 +77,24 @@ class RunFolder:
     def write(self, name: str, content: dict[str, Any]) -> None:
         write_json(self.path / f"{name}.json", {"format": FORMAT} | finite(content))
 
+    def elsewhere(self) -> Path | None:
+        """The run's folder on its cluster, if this one only mirrors it."""
+        record = self.read("ray")
+        return None if record.get("mounted", True) else Path(record["folder"])
+
+    def forget_cluster(self) -> None:
+        for name in ("slurm.json", "ray.json"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def is_being_launched(self) -> bool:
+        return bool(is_locked(self.path / ".launcher"))
+
     def status(self) -> dict[str, Any]:
         """Never says `running` for a run whose process is gone."""
         status = self.read("status")
-        if status["state"] in ("queued", "running") and not self._is_alive(status):
+        if status["state"] in GOING and not self._is_alive(status):
             status = self.read("status")  # it may have just ended
-            if status["state"] in ("queued", "running"):
+            if status["state"] in GOING:
                 status |= {"state": "interrupted", "reason": "Its process ended without a word."}
         return status
 
@@ -116,14 +130,15 @@ class RunFolder:
             pass
 
     @contextmanager
-    def launching(self) -> Iterator[dict[str, Any]]:
+    def launching(self, *, queued: bool = True) -> Iterator[dict[str, Any]]:
         """Queues the run for workers that this process starts. Yields the status until then."""
         with self._locked(".launcher"):
             with self.owned():
                 earlier = dict(self._status)
                 self.forget_stop_requests()
                 shutil.rmtree(self.workers, ignore_errors=True)
-                self.queue()
+                if queued:
+                    self.queue()
             yield earlier
 
     def queue(self) -> None:
@@ -157,7 +172,7 @@ class RunFolder:
         def beat() -> None:
             while not ended.wait(HEARTBEAT_SECONDS):
                 with suppress(OSError):  # a full disk is reported by the next save
-                    if self._status.get("state") in ("queued", "running"):
+                    if self._status.get("state") in GOING:
                         self.set_status()
 
         heart = threading.Thread(target=beat, daemon=True)
@@ -289,3 +304,12 @@ def create(
             f"The run can't be created in {output}: {error.strerror}. Set output or name."
         ) from None
     raise _in_use(output / str(name))
+
+
+@contextmanager
+def removed_if_refused(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Refused:
+        remove_folder(folder.path)
+        raise

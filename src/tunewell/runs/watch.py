@@ -30,6 +30,7 @@ class Fault:
     message: str
     refused: bool = False
     time: float = 0.0
+    lost: bool = False  # a worker went missing, rather than failing by itself
 
 
 def first_fault(folder: RunFolder) -> Fault | None:
@@ -61,8 +62,8 @@ class Watch:
     def name(self) -> str:
         return f"Worker {self._rank} on {machine.node_name()}"
 
-    def report(self, message: str, *, refused: bool = False) -> None:
-        self._own = self._own or Fault(message, refused, time.time())
+    def report(self, message: str, *, refused: bool = False, lost: bool = False) -> None:
+        self._own = self._own or Fault(message, refused, time.time(), lost)
         with suppress(OSError):  # the disk may be what failed
             write_json(self._folder.workers / f"{self._rank}.fault", asdict(self._own))
 
@@ -92,7 +93,7 @@ class Watch:
         while not self._ended.wait(BEAT_SECONDS):
             self._beat()
             if not self.fault() and (cause := self._lost() or self._stuck()):
-                self.report(failure(self._folder, cause))
+                self.report(failure(self._folder, cause), lost=True)
             if (fault := self.fault()) and not self._ended.wait(GRACE_SECONDS):
                 with suppress(OSError), self._folder.log.open("a") as log:
                     print(f"{self.name} was ended here:", file=log, flush=True)

@@ -1,0 +1,147 @@
+"""What `cluster create` asks for, checked, and as a KubeRay RayCluster. Pure functions."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tunewell.errors import Refused, quoted
+
+RAY_VERSION = "2.61.0"  # as in the Dockerfile
+STORAGE = "/mnt/runs"
+GPU = "nvidia.com/gpu"
+OURS = {"app.kubernetes.io/managed-by": "tunewell"}
+HEAD = {"cpu": "2", "memory": "8Gi"}  # it checks and tokenizes a job's data, and trains nothing
+_WORD = r"[a-z0-9]([a-z0-9-]{0,%d}[a-z0-9])?"
+_LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+
+
+@dataclass
+class Spec:
+    """The API server would take several of the values that are refused here, and start nothing."""
+
+    name: str
+    cpu: int
+    memory: str
+    gpu: int
+    workers: int
+    max_workers: int
+    type: str | None
+    type_label: str
+    shared_memory: str | None
+    volume: str
+    volume_size: str
+    storage_class: str | None
+    image: str
+    namespace: str | None
+
+    def __post_init__(self) -> None:
+        _require(self.name, "The name", r"(?=[a-z])" + _WORD % 33, "up to 35 of a-z, 0-9 and -")
+        _require(self.namespace, "--namespace", _WORD % 61, "up to 63 of a-z, 0-9 and -")
+        _require(self.volume, "--volume", r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", "a claim's name")
+        _require(self.type, "--type", _LABEL, "a label's value, such as a10 or g5.4xlarge")
+        _require(self.type_label, "--type-label", rf"([a-z0-9.-]+/)?{_LABEL}", "a label's key")
+        _require(self.image, "--image", r"\w[\w.:/@-]*", "an image, such as team/tunewell:1")
+        self.memory = _size(self.memory, "--memory")
+        self.volume_size = _size(self.volume_size, "--volume-size")
+        self.shared_memory = self.shared_memory and _size(self.shared_memory, "--shared-memory")
+        if self.shared_memory and bytes_of(self.shared_memory) >= bytes_of(self.memory):
+            raise Refused("--shared-memory is a part of --memory. Give less than that.")
+        if self.cpu < 1 or min(self.gpu, self.workers) < 0:
+            raise Refused("--cpu counts from 1, and --gpu and --workers from 0. Give more.")
+        if self.max_workers < max(1, self.workers):
+            raise Refused("Give --workers from 1, or a --max-workers that is above it.")
+
+
+def _require(value: str | None, what: str, pattern: str, expected: str) -> None:
+    if value is not None and not re.fullmatch(pattern, value, re.ASCII):
+        raise Refused(f"{what} can't be {quoted(value)}. Give {expected}.")
+
+
+def _size(written: str, flag: str) -> str:
+    found = re.fullmatch(r"([1-9]\d*) ?([MGT])(I?)B?", str(written).strip().upper(), re.ASCII)
+    if not found:
+        raise Refused(f"{flag} can't be {quoted(written)}. Give a size such as 64G or 64Gi.")
+    return found[1] + found[2] + found[3].lower()
+
+
+def bytes_of(size: str) -> int:
+    unit = size.lstrip("0123456789")
+    return int(size.removesuffix(unit)) * _UNITS[unit]
+
+
+def secret_name(cluster: str) -> str:
+    return f"{cluster}-credentials"
+
+
+def ray_cluster(spec: Spec) -> dict[str, Any]:
+    size = {"cpu": str(spec.cpu), "memory": spec.memory}
+    size |= {GPU: str(spec.gpu)} if spec.gpu else {}
+    shared = spec.shared_memory or f"{bytes_of(spec.memory) // 4 >> 20}Mi"
+    worker = _pod(spec, "ray-worker", size, shared)
+    if spec.type:
+        worker["spec"]["nodeSelector"] = {spec.type_label: spec.type}
+    if spec.gpu:
+        worker["spec"]["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    store = {"object-store-memory": str(100 * 2**20)}  # no tensor passes through it
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayCluster",
+        "metadata": {"name": spec.name, "labels": dict(OURS)}
+        | ({"namespace": spec.namespace} if spec.namespace else {}),
+        "spec": {
+            "rayVersion": RAY_VERSION,
+            "authOptions": {"mode": "token"},
+            "enableInTreeAutoscaling": spec.max_workers > spec.workers,
+            "headGroupSpec": {
+                "rayStartParams": {"num-cpus": "0", "num-gpus": "0"} | store,
+                "template": _pod(spec, "ray-head", HEAD, "1Gi"),
+            },
+            "workerGroupSpecs": [
+                {
+                    "groupName": "workers",
+                    "replicas": spec.workers,
+                    "minReplicas": spec.workers,
+                    "maxReplicas": spec.max_workers,
+                    "rayStartParams": dict(store),
+                    "template": worker,
+                }
+            ],
+        },
+    }
+
+
+def _pod(spec: Spec, name: str, size: dict[str, str], shared: str) -> dict[str, Any]:
+    env = {
+        "HF_HOME": f"{STORAGE}/.cache/huggingface",
+        "TUNEWELL_CACHE": f"{STORAGE}/.cache/tunewell",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    container = {
+        "name": name,
+        "image": spec.image,
+        "resources": {"requests": dict(size), "limits": dict(size)},
+        "env": [{"name": key, "value": value} for key, value in env.items()],
+        "envFrom": [{"secretRef": {"name": secret_name(spec.name), "optional": True}}],
+        "volumeMounts": [
+            {"name": "runs", "mountPath": STORAGE},
+            {"name": "shared-mem", "mountPath": "/dev/shm"},
+        ],
+    }
+    volumes = [
+        {"name": "runs", "persistentVolumeClaim": {"claimName": spec.volume}},
+        {"name": "shared-mem", "emptyDir": {"medium": "Memory", "sizeLimit": shared}},
+    ]
+    owner = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
+    return {"spec": {"containers": [container], "volumes": volumes, "securityContext": owner}}
+
+
+def volume_claim(spec: Spec) -> dict[str, Any]:
+    wanted = {
+        "accessModes": ["ReadWriteMany"],
+        "resources": {"requests": {"storage": spec.volume_size}},
+    }
+    return {
+        "metadata": {"name": spec.volume, "labels": dict(OURS)},
+        "spec": wanted | ({"storageClassName": spec.storage_class} if spec.storage_class else {}),
+    }

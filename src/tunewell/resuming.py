@@ -1,0 +1,70 @@
+"""Takes up a run that exists, wherever it is to go on. Imports torch only where it trains."""
+
+from collections.abc import Sequence
+
+from tunewell import overview, sending
+from tunewell.errors import Refused
+from tunewell.merger.request import job_of
+from tunewell.prepare.inputs import open_inputs
+from tunewell.progress import shell_word, transcribed
+from tunewell.runs.folder import GOING, RunFolder
+from tunewell.tracking import couriers
+
+
+def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = False) -> None:
+    now, setup = overview.status_of(folder), folder.read("setup")
+    for key, where in (("slurm_job", "Slurm"), ("ray_job", "Ray")):
+        if key in now and now["state"] in GOING and not under_torchrun:
+            raise Refused(
+                f"The run is still {now['state']} as {where} job {now[key]}. Cancel it first."
+            )
+    job = job_of(folder, overrides)
+    if folder.elsewhere() and not job.ray:
+        raise Refused(f"The run lies on its cluster, in {folder.elsewhere()}. Resume it there.")
+    if now["state"] == "succeeded" and not folder.elsewhere():
+        if not under_torchrun:
+            couriers.catch_up(folder, job)
+        return
+    if job.ray and not under_torchrun:
+        sending.resume(folder, job, overrides)
+        return
+    if not {"merge", "fingerprints"} & setup.keys():
+        raise Refused("The run's cluster has yet to check it. Resume it there, or start anew.")
+    with transcribed() as transcript:
+        if "merge" in setup:
+            from tunewell.merger import wiring
+
+            folder.forget_cluster()
+            wiring.resume(folder, overrides, transcript)
+        elif under_torchrun:
+            from tunewell import run
+
+            run.resume_with_team(folder, lambda: open_inputs(job), overrides, transcript)
+        else:
+            folder.require_idle()
+            inputs = open_inputs(job)
+            from tunewell import run, submitting
+
+            if job.slurm:
+                submitting.resume(folder, inputs, overrides)
+            else:
+                run.resume(folder, inputs, overrides, transcript)
+
+
+def push(folder: RunFolder, repo: str, private: bool) -> str:
+    from huggingface_hub import constants
+
+    from tunewell.tracking import hub
+
+    overrides = [f"hub.repo={repo}", f"hub.private={private}"]
+    settings = job_of(folder, overrides).hub
+    assert settings
+    if (state := overview.status_of(folder)["state"]) != "succeeded":
+        raise Refused(
+            f"The run {folder.path.name} has no model yet: it is {state}. "
+            f"See `tunewell status {shell_word(folder.path)}`."
+        )
+    if not folder.elsewhere():
+        return hub.push(folder.model, settings, f"Upload {folder.path.name}")
+    resume(folder, overrides)  # its cluster uploads it
+    return f"{constants.ENDPOINT}/{repo}"
