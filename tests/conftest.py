@@ -8,6 +8,10 @@ os.environ |= {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "WANDB_ERROR_REPORTING": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "PJRT_DEVICE": "CPU",
+    "CPU_NUM_DEVICES": "8",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
     "KUBECONFIG": "/nonexistent",  # never the developer's own cluster
 }
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core

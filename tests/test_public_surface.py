@@ -13,7 +13,7 @@ from tunewell.job.loading import known_keys
 
 FUNCTIONS = {
     "train": "job / *overrides wait **keys",
-    "plan": "job / *overrides **keys",
+    "plan": "job / *overrides on measure **keys",
     "resume": "run / *overrides wait output",
     "eval": "run data / *overrides details output",
     "predict": "run data / *overrides keep top_k max_new_tokens side output",
@@ -37,7 +37,7 @@ CLUSTER = {
 }
 FLAGS = {
     "train": "--dry-run --json --wait",
-    "plan": "--json",
+    "plan": "--json --no-measure --on",
     "resume": "--json --output --wait",
     "eval": "--json --output",
     "predict": "--json --keep --max-new-tokens --output --side --top-k",
@@ -71,7 +71,7 @@ KEYS = {
     "data.corpus.": SOURCE,
     "data.columns.": "text text_pair label prompt context response system messages tools input_ids "
     "anchor positive negative score chosen rejected",
-    "lora.": "rank alpha dropout targets",
+    "lora.": "rank alpha dropout targets quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights beta",
     "eval.": "every metric patience threshold samples",

@@ -3,6 +3,7 @@
 import builtins
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -77,15 +78,31 @@ def dry_run(job: StrPath | None = None, /, *overrides: str) -> dict[str, Any]:
         return sending.described(asked, place) if asked.ray else {"script": rendered(asked, place)}
 
 
-def plan(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[str, Any]:
-    """How `train` would read the job's data. Makes no run and loads no weights."""
+def plan(
+    job: StrPath | None = None,
+    /,
+    *overrides: str,
+    on: str | None = None,
+    measure: bool = True,
+    **keys: Any,
+) -> dict[str, Any]:
+    """How `train` would read the data, its `hardware` choices, and an `estimate`. Makes no run.
+
+    It times a few steps, unless `measure` is false or `on` names other hardware, as in H100:8.
+    """
+    started = time.perf_counter()
     from tunewell.prepare.inputs import open_inputs
 
     with _job(job, overrides, keys) as asked:
         inputs = open_inputs(asked)
+        from tunewell.forecast import forecast
+        from tunewell.models.blueprint import quiet_libraries
+        from tunewell.prepare.examples import prepare
         from tunewell.prepare.preview import preview
 
-        return preview(inputs)
+        with quiet_libraries():
+            prepared = prepare(inputs)
+            return preview(prepared) | forecast(prepared, on, measure, started)
 
 
 def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath = "runs") -> Run:

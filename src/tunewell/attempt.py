@@ -1,18 +1,18 @@
 """Wiring only: a job's data, task, network and engine go into the loop, and a model comes out."""
 
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from threading import Event
 from typing import Any
 
+import numpy as np
 import torch
 
-from tunewell import baseline, engines, loop, results, tracking
-from tunewell.data.steps import StepPlan
+from tunewell import baseline, engines, loop, passes, results, shortage, tracking
 from tunewell.engines.team import Team
-from tunewell.errors import Interrupted
-from tunewell.hardware import machine
-from tunewell.hardware.choices import Choices, choose, claim
+from tunewell.errors import Interrupted, Refused
+from tunewell.hardware import devices, fitting, machine
+from tunewell.hardware.choices import Choices, choose
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
 from tunewell.models.fast import check
@@ -34,41 +34,56 @@ class Ready:
     network: Network
 
 
-def get_ready(prepared: Prepared, earlier: dict[str, Any] | None, team: Team) -> Ready:
-    """Each `auto` is resolved once, by the first worker."""
-    job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
-    claim(job.compute, team.local_rank, team.local_size)
-    longest, workers = int(train.lengths.max()), (team.size, team.local_size)
-    choices = team.from_leader(
-        lambda: choose(job.compute, blueprint.size, longest, not job.lora, earlier, *workers)
-    )
+def get_ready(prepared: Prepared, folder: RunFolder | None, team: Team) -> Ready:
+    """Each `auto` is resolved once, by the first worker. `folder`: of a run that exists."""
+    compute = prepared.job.compute
+    devices.claim(compute, team.local_rank, team.local_size)
 
+    def decide() -> Choices:
+        earlier = folder.read("setup").get("hardware") if folder else None
+        hardware = devices.here(compute, team.local_size)
+        choices = choose(compute, prepared.demand, hardware, earlier, team.size)
+        if objection := fitting.objection(prepared.demand, hardware, choices):
+            raise Refused(objection)
+        return shortage.remembered(folder, compute, choices)
+
+    return loaded(prepared, team.from_leader(decide), team)
+
+
+def loaded(prepared: Prepared, choices: Choices, team: Team) -> Ready:
+    job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
+    engines.require_support(job, choices, blueprint.config)
     if choices.engine != "native":
         machine.keep_freed_memory(False)
 
     def load(dtype: torch.dtype) -> Any:
         lazily = choices.engine != "native"
         return loading.for_training(
-            blueprint, dtype, job=job, targets=prepared.targets, lazily=lazily
+            blueprint,
+            dtype,
+            job=job,
+            targets=prepared.targets,
+            lazily=lazily,
+            device=choices.device,
         )
 
     sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
     network, choices = assemble(
         blueprint, load, choices, prepared.task.probe, sample,
         training=True, lora=job.lora, once=team.from_leader,
+        lengths=np.concatenate([split.lengths for split in prepared.splits.values()]),
     )  # fmt: skip
     return Ready(prepared, choices, network)
 
 
 def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch | None) -> None:
     """The first worker owns the folder, and alone speaks to the trackers."""
-    job = ready.prepared.job
-    plan = StepPlan(ready.prepared.splits["train"].lengths, job.train)
+    job, plan = ready.prepared.job, ready.prepared.plan
     checkpoints = Checkpoints(folder.checkpoints, job.save.keep)
 
     def begin() -> State:
         state = checkpoints.newest()
-        folder.write("setup", folder.read("setup") | {"hardware": asdict(ready.choices)})
+        folder.write("setup", folder.read("setup") | {"hardware": ready.choices.recorded()})
         folder.rewind_metrics(state.step)
         folder.start_attempt(plan.steps)
         return state
@@ -82,7 +97,7 @@ def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch |
         tracking.chosen(job) if team.leads else (), folder, job, state.step
     ) as end:
         with page.kept_current(folder) if team.leads else nullcontext():
-            _train(folder, ready, team, stop, watch, plan, checkpoints, state)
+            _train(folder, ready, team, stop, watch, checkpoints, state)
         end("succeeded")
     team.from_leader(lambda: folder.set_status(state="succeeded"))
 
@@ -93,11 +108,11 @@ def _train(
     team: Team,
     stop: Event,
     watch: Watch | None,
-    plan: StepPlan,
     checkpoints: Checkpoints,
     state: State,
 ) -> None:
     prepared, job, splits = ready.prepared, ready.prepared.job, ready.prepared.splits
+    plan = prepared.plan
 
     def stop_is_asked() -> bool:
         return stop.is_set() or (team.leads and folder.stop_request() is not None)
@@ -125,8 +140,8 @@ def _train(
         engine.restore(checkpoints.load(state.best_step or 0, "weights"), {})
     scores = {f"eval/{name}": value for name, value in (state.best_scores or {}).items()}
     if "test" in splits:
-        tested = loop.evaluate(engine, prepared.task, splits["test"])
+        tested = passes.evaluate(engine, prepared.task, splits["test"])
         scores |= {f"test/{name}": value for name, value in tested.scores.items()}
     if team.leads:
         before = {f"before/{key}": value for key, value in baseline.before(folder).items()}
-        results.finish(folder, prepared, ready.network, ready.choices, state, scores | before)
+        results.finish(folder, prepared, ready.network, engine.choices, state, scores | before)

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from tunewell import loop
+from tunewell import passes
 from tunewell.data.examples import Examples
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
@@ -43,7 +43,7 @@ def establish(
             f"{split}/{name}": value
             for split, examples in prepared.splits.items()
             if split != "train"
-            for name, value in loop.evaluate(engine, prepared.task, examples).scores.items()
+            for name, value in passes.evaluate(engine, prepared.task, examples).scores.items()
         }
         if scores and engine.team.leads:
             folder.add_metrics({"step": 0} | scores)
@@ -60,7 +60,7 @@ def before(folder: RunFolder) -> dict[str, float]:
 def reference(
     engine: Engine, task: Dpo, examples: Examples, chosen: np.ndarray, title: str | None = TITLE
 ) -> np.ndarray:
-    return loop.sweep(engine, task.log_probabilities, examples.take(chosen), title)
+    return passes.sweep(engine, task.log_probabilities, examples.take(chosen), title)
 
 
 def _score_reference(

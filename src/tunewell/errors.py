@@ -17,14 +17,18 @@ class Diverged(Exception):
     """The loss is no longer finite. The run that catches it says what was saved, and fails."""
 
 
+class Cramped(Exception):
+    """Memory ran out where a step can't be repeated. An attempt with smaller passes may follow."""
+
+
 class Interrupted(KeyboardInterrupt):
     """The run was told to stop, and `resume` continues it."""
 
 
-def require_extra(name: str, user: str) -> None:
-    """Each extra is named after the library that it brings."""
+def require_extra(name: str, user: str, library: str | None = None) -> None:
+    """Most extras are named after the library that they bring."""
     # A folder of that name, such as wandb/, counts as a package without an origin.
-    if not getattr(find_spec(name), "origin", None):
+    if not getattr(find_spec(library or name), "origin", None):
         raise Refused(f"{user} needs an extra: pip install 'tunewell[{name}]'.")
 
 

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from tunewell import tracking
-from tunewell.data.steps import StepPlan
 from tunewell.errors import Refused, require_extra
 from tunewell.job import zero
 from tunewell.job.loading import dump
@@ -57,6 +56,4 @@ def _require_deepspeed(prepared: Prepared, workers: int, overrides: Sequence[str
             "Set compute.engine=fsdp2, or train.optimizer=adamw."
         )
     if overrides is None or any("deepspeed" in word.partition("=")[0] for word in overrides):
-        zero.require_agreement(
-            job, StepPlan(prepared.splits["train"].lengths, job.train).steps, workers
-        )
+        zero.require_agreement(job, prepared.plan.steps, workers)

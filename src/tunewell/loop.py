@@ -1,28 +1,30 @@
 """The training loop. A step is a set of examples; workers and passes only schedule that set."""
 
+import functools
 import math
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from tunewell.data.examples import Example, Examples, segments_of
+from tunewell import passes, shortage
+from tunewell.data.examples import Examples, segments_of
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
 from tunewell.errors import Diverged
 from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
-from tunewell.models.network import Objective
 from tunewell.progress import Bar, clock, figures, say
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks.protocol import Coupled, Evaluation, Task
+from tunewell.tasks.protocol import Task
+
+STEPS_TO_DOUBLE_THE_SCALE = 1000
+MOST_LOSS_SCALE = 2.0**24
+Reading = Callable[[], dict[str, float]]
 
 
 @dataclass
@@ -37,26 +39,35 @@ class Loop:
     held_out: Examples | None
     folder: RunFolder
     checkpoints: Checkpoints
+    _read_at = 0.0
 
     def run(self, state: State, stop_is_asked: Callable[[], bool]) -> bool:
         """Trains on from `state`, which it advances. False if it stopped on request."""
-        saved_at, team = time.monotonic(), self.engine.team
+        saved_at, team, self._state = time.monotonic(), self.engine.team, state
+        unread: deque[Reading] = deque()
         recent: deque[dict[str, float]] = deque(maxlen=20)
-        with Bar("Training", self.plan.steps, first_line=True) as bar:
-            while not self._is_over(state):
-                line = self._step(state.step + 1)
-                state.step += 1
+
+        def read(but: int) -> None:
+            while len(unread) > but:
+                recent.append(line := unread.popleft()())
                 if team.leads:
                     self.folder.add_metrics(line)
-                recent.append(line)
-                bar.show(state.step, self._pace(state.step, recent))
+                bar.show(line["step"], self._pace(int(line["step"]), recent))
+
+        with Bar("Training", self.plan.steps, first_line=True) as bar:
+            while not self._is_over(state):
+                unread.append(self._step(state.step + 1))
+                state.step += 1
+                read(but=self.engine.reads_late)
 
                 is_best = False
                 if self.held_out and self._is_due(self.job.eval.every, state.step):
+                    read(but=0)
                     is_best = self._evaluate(self.held_out, state)
                 due = self._is_due(self.job.save.every, state.step, time.monotonic() - saved_at)
                 due, stopping = map(any, zip(*team.gather((due, stop_is_asked())), strict=True))
                 if due or is_best or stopping or self._is_over(state):
+                    read(but=0)  # which raises if these weights are not finite
                     self._save(state)
                     saved_at = time.monotonic()
                 if stopping:
@@ -65,33 +76,67 @@ class Loop:
             say(f"Stopped early: no gain in {state.evaluations_without_gain} evaluations.")
         return True
 
-    def _step(self, step: int) -> dict[str, float]:
-        started, key = time.perf_counter(), (self.job.train.seed, step)
-        chosen = self.plan.examples(step)
-        examples = self.train.take(chosen)
+    def _step(self, step: int) -> Reading:
+        """Sets a step off. Calling the result waits for it, and gives its line of metrics."""
+        started, team, state = time.perf_counter(), self.engine.team, self._state
+        chosen, rate = self.plan.examples(step), self.plan.learning_rate(step)
+        scaled = self.engine.choices.precision == "fp16"
+        if scaled and step % STEPS_TO_DOUBLE_THE_SCALE == 0:
+            state.loss_scale = min(2 * state.loss_scale, MOST_LOSS_SCALE)
+        while True:
+            scale = state.loss_scale if scaled else 1.0
+            arrival = self._update(step, chosen, rate, scale)
+
+            @functools.cache
+            def outcome(arrival: Any = arrival, scale: float = scale) -> tuple[float, float]:
+                loss, norm = arrival()
+                return sum(team.gather(loss)) / scale, norm
+
+            # Gradients that overflow only because they are scaled are made again, scaled less.
+            if scale <= 1 or [*map(math.isfinite, outcome())] != [True, False]:
+                break
+            state.loss_scale /= 2
+
+        def line() -> dict[str, float]:
+            loss, norm = outcome()
+            if not math.isfinite(loss + norm):
+                raise Diverged(f"The loss or its gradient is no longer finite at step {step}")
+            now = time.perf_counter()
+            seconds, self._read_at = now - max(started, self._read_at), now
+            return {
+                "step": step,
+                "loss": loss,
+                "learning_rate": rate,
+                "grad_norm": norm,
+                "examples": len(chosen),
+                "tokens": int(self.train.lengths[chosen].sum()),
+                "seconds": seconds,
+            }
+
+        return line
+
+    def _update(
+        self, step: int, chosen: np.ndarray, rate: float, scale: float
+    ) -> Callable[[], list[float]]:
+        """Gives this worker's part of the scaled loss, and the gradients' norm."""
+        engine, examples, key = self.engine, self.train.take(chosen), (self.job.train.seed, step)
         # Every pass is divided by the whole step's count of targets, never by its own.
-        share = 1 / float(self.train.weights[chosen].sum())
-        if isinstance(self.task, Coupled):
-            loss = _coupled_gradients(self.engine, self.task, examples, share, key)
-        else:
-            loss = _gradients(self.engine, self.task.loss, examples, share, key)
-        rate = self.plan.learning_rate(step)
-        norm = self.engine.update(rate)
-        if not math.isfinite(loss + norm):
-            raise Diverged(f"The loss or its gradient is no longer finite at step {step}")
-        return {
-            "step": step,
-            "loss": loss,
-            "learning_rate": rate,
-            "grad_norm": norm,
-            "examples": len(chosen),
-            "tokens": sum(map(len, examples)),
-            "seconds": time.perf_counter() - started,
-        }
+        share = scale / float(self.train.weights[chosen].sum())
+        while True:
+            try:
+                loss = passes.gradients(engine, self.task, examples, share, key)
+                return engine.later(loss, engine.update(rate, scale))
+            except Exception as error:
+                if not shortage.is_shortage(error):
+                    raise
+                cause = shortage.cause_of(error)
+            # Out here, where the error no longer holds the failed pass's tensors.
+            longest = max(map(len, segments_of(examples) if self.job.task == "embed" else examples))
+            shortage.make_room(engine, self.folder, self.job.compute, longest, cause)
 
     def _evaluate(self, examples: Examples, state: State) -> bool:
         """Records an evaluation, and says whether it is the best so far."""
-        found = evaluate(self.engine, self.task, examples)
+        found = passes.evaluate(self.engine, self.task, examples)
         scores, metric = found.scores, self.job.eval.metric or "loss"
         if not math.isfinite(scores["loss"]):
             raise Diverged(f"The evaluation's loss is not finite at step {state.step}")
@@ -143,74 +188,3 @@ class Loop:
             f"step {step}/{self.plan.steps}, loss {loss:.4f}, {rate} examples/s, "
             f"{clock(seconds * (self.plan.steps - step))} left"
         )
-
-
-def _passes(engine: Engine, examples: list[Example]) -> list[tuple[np.ndarray, list[Example]]]:
-    """Each of this worker's passes: its positions, and its examples or else a filler."""
-    lengths = np.array([len(example) for example in examples])
-    filler = [examples[lengths.argmin()]]
-    return [(part, [examples[i] for i in part] or filler) for part in engine.passes(lengths)]
-
-
-def _gradients(
-    engine: Engine,
-    objective: Objective,
-    examples: list[Example],
-    share: float,
-    key: tuple[int, int],
-) -> float:
-    passes, losses = _passes(engine, examples), []
-    for number, (part, batch) in enumerate(passes, 1):
-        loss = engine.forward(objective, batch, key, number == len(passes))
-        loss = loss * (share if len(part) else 0.0)
-        engine.backward(loss)
-        losses.append(loss.detach())
-    return sum(engine.team.gather(float(sum(losses))))
-
-
-def _coupled_gradients(
-    engine: Engine, task: Coupled, examples: list[Example], share: float, key: tuple[int, int]
-) -> float:
-    """Gradient caching: the loss sees all outputs, then each pass replays with the same dropout."""
-    passes = _passes(engine, segments_of(examples))
-    kept = engine.kept([sum(map(len, batch)) for _, batch in passes])
-    outputs: list[Tensor] = []
-    for (_, batch), keep in zip(passes, kept, strict=True):
-        with torch.set_grad_enabled(keep):
-            outputs.append(engine.forward(task.outputs, batch, key, False))
-    rows = _in_order(engine, [part for part, _ in passes], [o.detach().cpu() for o in outputs])
-    every = torch.from_numpy(rows).to(outputs[0].device).requires_grad_()
-    loss = task.coupled_loss(every, examples) * share
-    (slopes,) = torch.autograd.grad(loss, every)
-    # Kept graphs go first, so that their memory is free for the replays.
-    order = sorted(range(len(passes)), key=lambda index: not kept[index])
-    for index in order:
-        part, batch = passes[index]
-        last = index == order[-1]
-        output = outputs[index] if kept[index] else engine.forward(task.outputs, batch, key, last)
-        engine.backward((output * (slopes[part] if len(part) else 0.0)).sum())
-    return loss.item()
-
-
-def _in_order(engine: Engine, parts: list[np.ndarray], results: list[Tensor]) -> np.ndarray:
-    """All workers' rows, each once, without the fillers'."""
-    own = [(part, rows.numpy()) for part, rows in zip(parts, results, strict=True) if len(part)]
-    places, rows = zip(*(p for worker in engine.team.gather(own) for p in worker), strict=True)
-    return np.concatenate(rows)[np.argsort(np.concatenate(places))]
-
-
-def sweep(
-    engine: Engine, work: Objective, examples: list[Example], title: str | None = "Evaluating"
-) -> np.ndarray:
-    """A row of `work` for each example, shared out among the workers."""
-    passes, results = _passes(engine, examples), []
-    with Bar(title, len(passes)) if title else nullcontext() as bar:
-        for done, (_, batch) in enumerate(passes, 1):
-            results.append(engine.infer(work, batch).cpu())
-            if bar:
-                bar.show(done, f"{done / len(passes):.0%}")
-    return _in_order(engine, [part for part, _ in passes], results)
-
-
-def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
-    return task.evaluate(partial(sweep, engine), examples)

@@ -4,7 +4,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -90,7 +89,7 @@ def finish(
         "rows/truncated": prepared.facts["truncated"],
         "fast_path": network.packed,
         "fast_paths": list(network.fast_paths),
-        **{f"compute/{key}": value for key, value in asdict(choices).items()},
+        **{f"compute/{key}": value for key, value in choices.recorded().items()},
         **versions(),
         "finished": time.time(),
     }

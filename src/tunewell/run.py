@@ -1,23 +1,22 @@
 """Trains a job on this machine: in this process, by workers, or under the user's torchrun."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from tunewell import attempt, teamwork
-from tunewell.data.steps import StepPlan
 from tunewell.engines.joining import joined
 from tunewell.engines.team import Team
-from tunewell.errors import Refused
+from tunewell.errors import Cramped, Refused
 from tunewell.freezing import frozen, require_means
-from tunewell.hardware.choices import count_workers
 from tunewell.hardware.machine import environment
 from tunewell.job.schema import Job
 from tunewell.launch import local
 from tunewell.models.blueprint import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
-from tunewell.progress import Transcript
+from tunewell.progress import Transcript, warn
 from tunewell.runs.endings import diagnosed, recorded
 from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
@@ -30,7 +29,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
         workers = _workers(prepared)
         require_means(prepared, workers or 1)
         if workers is None:
-            ready = attempt.get_ready(prepared, None, Team())
+            ready = [attempt.get_ready(prepared, None, Team())]
             folder = frozen(prepared)
             with folder.owned():
                 _alone(folder, ready, transcript)
@@ -54,9 +53,7 @@ def resume(
         if workers is None:
             with folder.owned():
                 folder.forget_stop_requests()
-                _alone(
-                    folder, attempt.get_ready(prepared, setup.get("hardware"), Team()), transcript
-                )
+                _alone(folder, [attempt.get_ready(prepared, folder, Team())], transcript)
             return
     transcript.attach(folder.log)
     local.run(folder, workers, overrides, prepared.job.env)
@@ -124,20 +121,24 @@ def _require_as_launched(job: Job, team: Team) -> None:
 
 def _workers(prepared: Prepared) -> int | None:
     """How many to launch. None: this process trains alone."""
-    job, lengths = prepared.job, prepared.splits["train"].lengths
-    plan = StepPlan(lengths, job.train)
-    step = len(plan.examples(1))
-    tokens = int(plan.steps * step * lengths.mean())
-    count = count_workers(job.compute, prepared.blueprint.size, not job.lora, step, tokens)
-    return None if count == 1 and job.compute.engine_asked in ("auto", "native") else count
+    count, engine = prepared.workers(), prepared.job.compute.engine_asked
+    return None if count == 1 and engine in ("auto", "native", "xla") else count
 
 
-def _alone(folder: RunFolder, ready: attempt.Ready, transcript: Transcript) -> None:
+def _alone(folder: RunFolder, ready: list[attempt.Ready], transcript: Transcript) -> None:
+    """Takes its network out of the list, so that it can let go of it."""
+    prepared = ready[0].prepared
     with (
         stop_requests() as stop,
         diagnosed(folder),
         recorded(folder),
-        environment(ready.prepared.job.env),
+        environment(prepared.job.env),
     ):
         transcript.attach(folder.log)
-        attempt.run(folder, ready, Team(), stop, None)
+        while True:
+            try:
+                return attempt.run(folder, ready.pop(), Team(), stop, None)
+            except Cramped as error:
+                warn(f"{error}.")
+            gc.collect()
+            ready.append(attempt.get_ready(prepared, folder, Team()))

@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 
+from tunewell.errors import Refused
 from tunewell.freezing import frozen, require_means
+from tunewell.hardware import devices, fitting
+from tunewell.hardware.choices import choose
+from tunewell.hardware.memory import OPTIMIZER_BYTES
 from tunewell.job.schema import Job
 from tunewell.launch.slurm import script, submission
 from tunewell.models.blueprint import quiet_libraries
@@ -17,6 +21,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
     with quiet_libraries():
         prepared = prepare(inputs)
     require_means(prepared, _slurm_workers(prepared.job))
+    _require_fit(prepared)
     needs = _needs(prepared, inputs)
     folder = frozen(prepared)
     with removed_if_refused(folder):
@@ -37,6 +42,14 @@ def resume(folder: RunFolder, inputs: Inputs, overrides: Sequence[str]) -> None:
     submission.submit(folder, prepared.job, overrides)
 
 
+def _require_fit(prepared: Prepared) -> None:
+    job = prepared.job
+    if job.slurm and (gpus := devices.granted(job.slurm, job.compute)):
+        choices = choose(job.compute, prepared.demand, gpus[0], None, _slurm_workers(job))
+        if objection := fitting.objection(prepared.demand, gpus[0], choices):
+            raise Refused(objection)
+
+
 def _slurm_workers(job: Job) -> int:
     return script.workers_of(job) * (job.slurm.nodes if job.slurm else 1)
 
@@ -48,7 +61,5 @@ def _needs(prepared: Prepared, inputs: Inputs) -> dict[str, object]:
     paths += [
         path for rows in inputs.rows.values() if not rows.source.title for path, _ in rows.files
     ]
-    per_weight = 12 if job.train.optimizer == "adamw" else 4
-    size = prepared.blueprint.size
-    trained = size.layer_weights * 2 * job.lora.rank // size.hidden if job.lora else size.weights
-    return {"paths": list(dict.fromkeys(map(str, paths))), "checkpoint_bytes": per_weight * trained}
+    size = prepared.demand.trained * (4 + OPTIMIZER_BYTES[job.train.optimizer])
+    return {"paths": list(dict.fromkeys(map(str, paths))), "checkpoint_bytes": size}

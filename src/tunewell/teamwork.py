@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from tunewell import attempt, progress
 from tunewell.engines.team import Team
-from tunewell.errors import Failed, Interrupted, Refused, first_line
+from tunewell.errors import Cramped, Failed, Interrupted, Refused, first_line
 from tunewell.hardware import machine
-from tunewell.hardware.choices import claim
+from tunewell.hardware.devices import claim
 from tunewell.job import loading
 from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
@@ -66,7 +66,7 @@ def work(
             setup = folder.read("setup")
             with progress.muted():  # whoever launched the workers has said all this
                 prepared = prepare(open_inputs(job), setup["fingerprints"])
-            ready = attempt.get_ready(prepared, setup.get("hardware"), team)
+            ready = attempt.get_ready(prepared, folder, team)
             attempt.run(folder, ready, team, stop, watch)
 
 
@@ -132,6 +132,7 @@ def _shared_fate(folder: RunFolder, watch: Watch) -> Iterator[None]:
                 else endings.explained(error, folder, watch.name),
                 refused=isinstance(error, Refused),
                 lost=lost,
+                cramped=isinstance(error, Cramped),
             )
         fault = watch.fault()
         assert fault is not None

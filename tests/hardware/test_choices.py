@@ -5,10 +5,17 @@ import torch
 
 import tiny
 import tunewell
-from tunewell.hardware import choices, machine, products
+from tunewell.hardware import choices, devices, machine, products
+from tunewell.hardware.memory import Demand, Size
 from tunewell.job.schema import Compute
 
-SIZE = choices.Size(weights=10**8, layer_weights=10**8, hidden=768, layers=12)
+SIZE = Size(weights=10**8, layer_weights=10**8, hidden=768, layers=12, widths=12 * 18 * 768)
+
+
+def chosen(longest, workers=1, on_this_node=1, **keys):
+    compute = Compute(device="cpu", **keys)
+    hardware = devices.here(compute, on_this_node)
+    return choices.choose(compute, Demand(SIZE, longest, SIZE.weights), hardware, None, workers)
 
 
 @pytest.fixture
@@ -34,9 +41,7 @@ def test_the_measurement_chooses_the_precision_whatever_the_model_is_stored_in(
 
 def test_bf16_on_a_cpu_that_is_slow_at_it_warns(bf16_speedup, capsys):
     bf16_speedup(0.1)
-    assert (
-        choices.choose(Compute(device="cpu", precision="bf16"), SIZE, 10, True).precision == "bf16"
-    )
+    assert chosen(10, precision="bf16").precision == "bf16"
     assert "bf16 runs at 10% of fp32's speed" in capsys.readouterr().err
 
 
@@ -46,10 +51,45 @@ def test_a_machine_is_measured_once(monkeypatch):
     assert products.measured() == first
 
 
-@pytest.mark.parametrize(("gib", "expected"), [(2, True), (16, False)])
-def test_activations_are_recomputed_only_when_memory_needs_it(monkeypatch, gib, expected):
-    monkeypatch.setattr(machine, "usable_memory", lambda: gib * 2**30)
-    assert choices.choose(Compute(device="cpu"), SIZE, 512, True).recompute is expected
+@pytest.mark.parametrize(
+    ("gib", "tokens", "recompute"), [(16, 1024, False), (2.8, 512, False), (2.5, 1024, True)]
+)
+def test_short_of_memory_passes_shrink_first_and_are_recomputed_last(
+    monkeypatch, bf16_speedup, gib, tokens, recompute
+):
+    bf16_speedup(0.1)
+    monkeypatch.setattr(machine, "usable_memory", lambda: int(gib * 2**30))
+    found = chosen(512)
+    assert (found.micro_batch_tokens, found.recompute) == (tokens, recompute)
+
+
+@pytest.mark.parametrize(
+    ("files", "env", "gib"),
+    [({"a/memory.max": 3}, {}, 3), ({"memory/a/memory.limit_in_bytes": 2, "memory/a/b/memory.limit_in_bytes": 9}, {}, 2),
+     ({}, {"SLURM_MEM_PER_NODE": "1024"}, 1), ({}, {"SLURM_MEM_PER_CPU": "512", "SLURM_CPUS_ON_NODE": "4"}, 2)],
+)  # fmt: skip
+def test_memory_is_what_cgroups_of_either_version_and_slurm_allow(
+    monkeypatch, tmp_path, files, env, gib
+):
+    (tmp_path / "own").write_text("4:memory:/a/b\n0::/a/b\n")
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    for name, size in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(size * 2**30))
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert machine.usable_memory() == gib * 2**30
+
+
+def test_a_tpu_is_found_without_starting_xla(monkeypatch, tmp_path):
+    (chip := tmp_path / "0000:00:04.0").mkdir()
+    (chip / "vendor").write_text("0x1ae0\n")
+    (chip / "device").write_text("0x0063\n")
+    monkeypatch.setattr(machine, "PCI", tmp_path)
+    monkeypatch.setattr(devices, "find_spec", lambda name: name == "torch_xla")
+    assert machine.tpu() == "v5e" and devices.device_of(Compute()) == "xla"
+    assert choices.count_workers(Compute(), Demand(SIZE, 8, 1), 32, 10**12) == 1
 
 
 @pytest.mark.parametrize(
@@ -83,10 +123,13 @@ def test_a_long_run_on_many_cores_gets_several_workers(
         ("usable_memory", gib * 2**30),
     ):
         monkeypatch.setattr(machine, name, lambda value=value: value)
-    assert choices.count_workers(Compute(device="cpu"), SIZE, True, 32, tokens) == workers
+    assert (
+        choices.count_workers(Compute(device="cpu"), Demand(SIZE, 8, SIZE.weights), 32, tokens)
+        == workers
+    )
 
 
 @pytest.mark.parametrize(("gib", "engine"), [(2, "fsdp2"), (64, "native")])
 def test_only_a_model_that_needs_it_is_sharded(monkeypatch, gib, engine):
     monkeypatch.setattr(machine, "usable_memory", lambda: gib * 2**30)
-    assert choices.choose(Compute(device="cpu"), SIZE, 8, True, None, 4, 2).engine == engine
+    assert chosen(8, 4, 2).engine == engine

@@ -12,6 +12,10 @@ import time
 from pathlib import Path
 
 
+def exhaust(_):
+    raise MemoryError
+
+
 def install():
     from tunewell import loop
 
@@ -27,6 +31,9 @@ def install():
                 if Path(once).exists():
                     return step(self, number)
                 Path(once).touch()
+            if kind == "memory":
+                hook = self.engine.network.register_forward_hook(lambda *_: exhaust(hook.remove()))
+                return step(self, number)
             if kind == "raise":
                 raise ValueError("the coffee ran out")
             if kind == "hang":

@@ -1,5 +1,6 @@
 """Workers that tunewell launches itself: how they stop, and how they fail."""
 
+import json
 import os
 import shutil
 import signal
@@ -161,3 +162,22 @@ def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(job):
         assert tiny.steps(tunewell.resume("small/run")) == tiny.steps(unbroken)
     finally:
         subprocess.run(["umount", "--lazy", "small"], check=True)
+
+
+@pytest.mark.parametrize(("engine", "attempts"), [("native", 1), ("fsdp2", 2)])
+def test_a_worker_that_runs_out_of_memory_repeats_its_step_or_all_start_again(
+    model, tmp_path, engine, attempts
+):
+    words = [
+        *sameness.job(model, tmp_path, "sft"),
+        "save.every=5",
+        "compute.micro_batch_tokens=400",
+    ]
+    faulty = (sameness.with_fault("memory 1 7"), f"env.ONCE={tmp_path}/once")
+    run = tunewell.train(*words, *faulty, "compute.workers=2", f"compute.engine={engine}")
+    assert tunewell.status(run)["attempt"] == attempts
+    assert (
+        json.loads((run.path / "shortage.json").read_text())["limits"]["micro_batch_tokens"] == 200
+    )
+    start = tunewell.train(*words, "train={steps: 1, learning_rate: 0}")
+    sameness.assert_same(run.path, tunewell.train(*words), start, "sgd")

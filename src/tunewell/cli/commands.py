@@ -69,10 +69,20 @@ def train(
 
 
 @app.command()
-def plan(words: JobWords = None, as_json: AsJson = False) -> None:
-    """Show how a job's data is read, without training."""
+def plan(
+    words: JobWords = None,
+    on: Annotated[
+        str | None, typer.Option(metavar="H100:8", help="Other hardware, on each node.")
+    ] = None,
+    no_measure: Annotated[bool, typer.Option("--no-measure", help="Load no weights.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show how a job's data is read, whether it fits, and how long it takes."""
     with _api() as api:
-        report(api.plan(*words or ()), as_json, "plan")
+        found = api.plan(*words or (), on=on, measure=not no_measure)
+        report(found, as_json, "plan")
+        if on and not found["estimate"]["fits"]:
+            raise Refused(found["estimate"]["objection"])
 
 
 @app.command()

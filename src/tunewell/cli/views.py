@@ -7,7 +7,7 @@ import yaml
 from tunewell.data.columns import spelled
 from tunewell.data.survey import where
 from tunewell.overview import SCORES
-from tunewell.progress import shell_word
+from tunewell.progress import clock, shell_word
 
 MOST_EXAMPLE_CHARACTERS = 1500
 
@@ -144,7 +144,23 @@ def plan(facts: dict[str, Any]) -> str:
     if facts["task"] == "classify" or "score" in roles:
         text += f"\nlabel: ⟦{example['supervised']}⟧"
     caption = f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:"
-    return "\n\n".join([pairs(shown), caption, text])
+    return "\n\n".join(
+        [pairs(shown), caption, text, *_forecast(facts["hardware"], facts["estimate"])]
+    )
+
+
+def _forecast(hardware: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
+    count = hardware["workers"] * hardware["chips"]
+    values = hardware | {"device": f"{count} x " * (count > 1) + hardware["device"]}
+    keys = ("device", "cores", "precision", "engine", "micro_batch_tokens", "recompute")
+    rows = [
+        [key, str(values[key]).lower(), hardware["reasons"][key]] for key in keys if key in values
+    ]
+    peak = f"{estimate['peak_gib']:.1f} of {hardware['memory_gib']:.1f} GiB"
+    rows.append(["peak memory", peak, "on each" * (count > 1)])
+    if estimate["seconds"] is not None:
+        rows.append(["time", clock(estimate["seconds"]), "for the whole job"])
+    return [f"{_table(rows)}\n{estimate['basis']}", *filter(None, [estimate["objection"]])]
 
 
 def _cut(piece: str) -> str:

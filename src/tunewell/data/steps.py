@@ -43,6 +43,11 @@ class StepPlan:
         order, cuts = self._epoch(0)
         return np.sort(order[: cuts[min(self.steps, len(cuts) - 1)]])
 
+    @property
+    def epochs(self) -> float:
+        done, last = self._ends[-2:]
+        return len(self._ends) - 2 + (self.steps - done) / (last - done)
+
     def ends_epoch(self, step: int) -> bool:
         return self._ends[bisect.bisect_left(self._ends, step)] == step
 

@@ -22,7 +22,10 @@ EXTRAS = {
     "mlflow": "MLflow",
     "tensorboard": "TensorBoard",
     "wandb": "W&B",
+    "qlora": "lora.quantize",
+    "xla": "TPUs",
 }
+LIBRARIES = {"qlora": "bitsandbytes", "xla": "torch_xla"}
 Check = dict[str, Any]
 
 
@@ -131,8 +134,6 @@ def _hub() -> Check:
 
 
 def _extras() -> Check:
-    found = ", ".join(name for name in EXTRAS if find_spec(name)) or "none"
-    missing = [
-        f"{use}: pip install 'tunewell[{n}]'" for n, use in EXTRAS.items() if not find_spec(n)
-    ]
-    return _check("extras", "; ".join([f"{found} installed", *missing]))
+    there = [name for name in EXTRAS if find_spec(LIBRARIES.get(name, name))]
+    missing = [f"{use}: pip install 'tunewell[{n}]'" for n, use in EXTRAS.items() if n not in there]
+    return _check("extras", "; ".join([f"{', '.join(there) or 'none'} installed", *missing]))

@@ -1,17 +1,53 @@
 """An engine runs passes and updates on a network, on one worker of a team. It knows no tasks."""
 
 import importlib
+from typing import Any
 
 from tunewell.engines.base import Engine
 from tunewell.engines.team import Team
+from tunewell.errors import Refused, require_extra
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Job
 from tunewell.models.network import Network
 
-ENGINES = {"native": "Native", "fsdp2": "Fsdp2", "deepspeed": "DeepSpeed"}
+ENGINES = {"native": "Native", "fsdp2": "Fsdp2", "deepspeed": "DeepSpeed", "xla": "Xla"}
 
 
 def start(network: Network, choices: Choices, job: Job, team: Team) -> Engine:
     module = importlib.import_module(f"tunewell.engines.{choices.engine}")
     engine: Engine = getattr(module, ENGINES[choices.engine])(network, choices, job, team)
     return engine
+
+
+def require_support(job: Job, choices: Choices, config: Any) -> None:
+    engine, quantized = choices.engine, bool(job.lora and job.lora.quantize)
+    if quantized:
+        require_extra("qlora", "lora.quantize", "bitsandbytes")
+    on_xla = engine == "xla"
+    elsewhere = "Train it on a GPU, or with compute.device=cpu"
+    for applies, what, fix in (
+        (
+            quantized and engine != "native",
+            "4-bit weights",
+            "Set lora.quantize=null, or compute.engine=native",
+        ),
+        (
+            choices.precision == "fp16" and engine in ("deepspeed", "xla"),
+            "fp16",
+            "Set compute.precision=auto",
+        ),
+        (on_xla and job.task not in ("sft", "classify"), f"the task {job.task}", elsewhere),
+        (on_xla and config.is_encoder_decoder, "an encoder-decoder", elsewhere),
+        (
+            on_xla and job.eval.samples,
+            "eval.samples",
+            "Remove the key, and use `tunewell eval` later",
+        ),
+        (
+            on_xla and choices.workers > 1,
+            "several workers",
+            "One drives all chips: set compute.workers=1",
+        ),
+    ):
+        if applies:
+            raise Refused(f"The {engine} engine can't run {what}. {fix}.")

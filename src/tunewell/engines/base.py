@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,12 @@ class Engine(ABC):
 
     root: Callable[..., Any]  # the network, in whatever wraps it
     _last = False
+    compiles = False  # its first steps take far longer than the others
+
+    @property
+    def reads_late(self) -> bool:
+        """Whether a step's figures are read only after the next has been set off."""
+        return self.choices.device != "cpu" and self.choices.precision != "fp16"
 
     def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
         self.network, self.choices, self.settings, self.team = network, choices, job.train, team
@@ -51,9 +58,37 @@ class Engine(ABC):
         if not self.network.training:
             self.network.train()
         self._last = last
-        # For the draws that are not keyed by example: those inside a fused kernel.
-        torch.manual_seed(seed_of(*key, examples[0].id))
-        return self._call(work, Batch(examples, self.choices.device, key))
+        self._seed(seed_of(*key, examples[0].id))
+        return self._call(work, self._batch(examples, key))
+
+    def _seed(self, seed: int) -> None:
+        """For the draws that are not keyed by example: those inside a fused kernel."""
+        torch.manual_seed(seed)
+
+    def _batch(self, examples: list[Example], key: tuple[int, int]) -> Batch:
+        return Batch(examples, self.choices.device, key)
+
+    def scalar(self, value: float) -> Tensor | float:
+        """A number that varies from step to step, to compute with."""
+        return value
+
+    def later(self, *values: Tensor | float) -> Callable[[], list[float]]:
+        """Sets off their way to the host. The call waits for them, and for no later work."""
+        if self.choices.device != "cuda":
+            return lambda: [float(value) for value in values]
+        copies = [v.to("cpu", non_blocking=True) if isinstance(v, Tensor) else v for v in values]
+        arrival = torch.cuda.Event()
+        arrival.record()
+
+        def read() -> list[float]:
+            arrival.synchronize()
+            return [float(copy) for copy in copies]
+
+        return read
+
+    def start_over(self, choices: Choices) -> bool:
+        """Forgets a step that broke off, to repeat it under other choices. False if it can't."""
+        return False
 
     def backward(self, loss: Tensor) -> None:
         """Adds this worker's part to the gradients, which torch's wrappers average."""
@@ -67,12 +102,12 @@ class Engine(ABC):
         if self.network.training:
             self.network.eval()
         with torch.no_grad():
-            return self._call(work, Batch(examples, self.choices.device))
+            return self._call(work, self._batch(examples, (0, 0)))
 
     def _call(self, work: Objective, batch: Batch) -> Tensor:
         def precisely(network: Network, batch: Batch) -> Tensor:
-            low = self.choices.precision != "fp32"
-            with torch.autocast(self.choices.device, torch.bfloat16, enabled=low):
+            low, device = self.choices.precision != "fp32", self.choices.device
+            with torch.autocast(device, self.choices.dtype) if low else nullcontext():
                 return work(network, batch)
 
         self.team.activity += 1
@@ -81,8 +116,8 @@ class Engine(ABC):
         return result
 
     @abstractmethod
-    def update(self, learning_rate: float) -> float:
-        """One clipped optimizer step, which clears the gradients. Returns their norm."""
+    def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
+        """One clipped step on the gradients over `scale`, which clears them. Returns their norm."""
 
     @abstractmethod
     def weights(self) -> Named:

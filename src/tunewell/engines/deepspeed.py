@@ -75,7 +75,7 @@ class DeepSpeed(Engine):
         self._engine.eval()
         return super().infer(work, examples)
 
-    def update(self, learning_rate: float) -> float:
+    def update(self, learning_rate: float, scale: float = 1.0) -> float:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()

@@ -43,28 +43,28 @@ class Fsdp2(Engine):
         return result
 
     @torch.no_grad()
-    def update(self, learning_rate: float) -> float:
+    def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
         for name, weight in self._sharded.items():
             self._own[name].data = weight.to_local()
             self._own[name].grad = None if weight.grad is None else weight.grad.to_local()  # type: ignore[attr-defined]
             weight.grad = None
         squared = optimizers.squared_norm(self._own.values())
         dist.all_reduce(squared)
-        norm = squared.sqrt().item()
+        norm = (squared.sqrt() if self.reads_late else squared.sqrt().item()) / scale
         if self._whole:
-            self._update_whole(learning_rate, norm)
+            self._update_whole(learning_rate, norm, scale)
         else:
-            optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip)
+            optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
         return norm
 
-    def _update_whole(self, learning_rate: float, norm: float) -> None:
+    def _update_whole(self, learning_rate: float, norm: Tensor | float, scale: float) -> None:
         grads = {name: own.grad for name, own in self._own.items() if own.grad is not None}
         self._optimizer.zero_grad()
         for name, grad in grads.items():
             own, rows = self._own[name], self._own[name].data
             own.data = self._gathered(name, rows)
             own.grad = self._gathered(name, grad)
-            optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip)
+            optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
             own.data = rows.copy_(self._rows(own.data))
 
     def _gathered(self, name: str, rows: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Native(Engine):
         self._trained = network.trained()
         self.root = network
         self._ddp = None
+        self._entangled = False  # others have seen a part of this step, or the weights have
         if team.size > 1:
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
             # Every worker has loaded the same weights, so none need be sent.
@@ -42,6 +43,7 @@ class Native(Engine):
 
     def kept(self, tokens: list[int]) -> list[bool]:
         """The last passes that fit. DDP starts adding up at the forward of a step's last pass."""
+        self._entangled = self._ddp is not None  # by the gathering of the outputs
         held = list(itertools.accumulate(reversed(tokens)))[::-1]
         fits = [total <= self.choices.kept_tokens for total in held]
         return [*fits[:-1], self._ddp is None]
@@ -57,12 +59,27 @@ class Native(Engine):
         self.root = self.network
         return super().infer(work, examples)
 
-    def gradient_norm(self) -> float:
-        return optimizers.squared_norm(self._trained.values()).sqrt().item()
+    def _backward(self, loss: Tensor) -> None:
+        self._entangled |= self._last and self._ddp is not None
+        loss.backward()
 
-    def update(self, learning_rate: float) -> float:
-        norm = self.gradient_norm()
-        optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip)
+    def start_over(self, choices: Choices) -> bool:
+        if self._entangled:
+            return False
+        if choices.recompute and not self.choices.recompute:
+            self.network.recompute_activations()
+        self.choices = choices
+        self.network.zero_grad()
+        return True
+
+    def gradient_norm(self) -> Tensor | float:
+        norm = optimizers.squared_norm(self._trained.values()).sqrt()
+        return norm if self.reads_late else norm.item()
+
+    def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
+        self._entangled, norm = True, self.gradient_norm() / scale
+        optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
+        self._entangled = False
         return norm
 
     def weights(self) -> Named:

@@ -1,29 +1,24 @@
 """Resolves each `auto` of the job's `compute` section. A resumed run reuses what was chosen."""
 
+import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 
 from tunewell.errors import Refused
 from tunewell.hardware import machine, products
+from tunewell.hardware.devices import Hardware, device_of
+from tunewell.hardware.memory import GIB, LIBRARIES, Demand, Footprint
 from tunewell.job.schema import Compute
-from tunewell.progress import say, warn
+from tunewell.progress import say
 
-BF16_WORTH = 1.5  # the speed-up that pays for converting weights and for the rounding
 SHARD_BEYOND = 0.7  # of a worker's memory, for weights, gradients and optimizer state
+FILL = 0.9  # of the free memory, for all that is calculated
 MOST_THREADS = 16  # beyond which one process gains little from more
 WORTH_WORKERS = 10**14  # tokens times weights; a shorter run would not repay their start
-ACTIVATION_WIDTHS = 24  # values that a layer keeps for each token, in hidden sizes
-
-
-@dataclass(frozen=True)
-class Size:
-    weights: int
-    layer_weights: int  # without the embedding tables and the head
-    hidden: int
-    layers: int
+BLOCK = 128  # a TPU's tile, to which XLA's rows are rounded
 
 
 @dataclass(frozen=True)
@@ -37,35 +32,40 @@ class Choices:
     kept_tokens: int = 0  # whose activations a coupled task may hold, and so need not replay
     workers: int = 1  # on all nodes together
     engine: str = "native"
+    chips: int = 1
+    reasons: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return products.DTYPES[self.precision]
+
+    def recorded(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "reasons"}
+
+    def footprint(self, demand: Demand) -> Footprint:
+        shares = self.workers * self.chips
+        return Footprint(demand, self.device, self.precision, self.engine, shares)
+
+    def shrunk(self, longest: int) -> "Choices | None":
+        """The next that needs less memory for a step with that longest example, if any."""
+        if self.micro_batch_tokens > longest:
+            tokens = max(longest, self.micro_batch_tokens // 2)
+            return replace(self, micro_batch_tokens=tokens, kept_tokens=0)
+        return None if self.recompute else replace(self, recompute=True, kept_tokens=0)
 
     def __str__(self) -> str:
-        where = (
-            f"cpu with {self.threads} thread{'s' * (self.threads > 1)}"
-            if self.device == "cpu"
-            else self.device
-        )
-        recomputing = ", recomputing activations" if self.recompute else ""
+        threads = f" with {self.threads} thread{'s' * (self.threads > 1)}" * (self.device == "cpu")
+        where = self.device + threads
         if self.workers > 1 or self.engine != "native":
-            where = f"{self.workers} x {where} ({self.engine})"
+            where = f"{self.workers * self.chips} x {where} ({self.engine})"
+        recomputing = ", recomputing activations" if self.recompute else ""
         return f"{where}, {self.precision}, {self.micro_batch_tokens:,} tokens a pass{recomputing}"
 
 
-def device_of(compute: Compute) -> str:
-    if compute.device == "cuda" and not torch.cuda.is_available():
-        raise Refused(
-            f"compute.device is cuda, but torch {torch.__version__} sees no GPU. "
-            "Install a CUDA build of torch, or set compute.device=cpu."
-        )
-    return "cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu"
-
-
-def count_workers(compute: Compute, size: Size, every_weight: bool, step: int, tokens: int) -> int:
+def count_workers(compute: Compute, demand: Demand, step: int, tokens: int) -> int:
     """On this node. `step` counts one step's examples, and `tokens` those of the whole run."""
-    gpus = torch.cuda.device_count() if device_of(compute) == "cuda" else 0
+    device = device_of(compute)
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
     if isinstance(compute.workers, int):
         if 0 < gpus < compute.workers:
             raise Refused(
@@ -73,83 +73,85 @@ def count_workers(compute: Compute, size: Size, every_weight: bool, step: int, t
                 "worker needs its own. Lower it, or set compute.workers=auto."
             )
         return compute.workers
-    if gpus or "OMP_NUM_THREADS" in os.environ or tokens * size.layer_weights < WORTH_WORKERS:
+    short = tokens * demand.size.layer_weights < WORTH_WORKERS
+    if device != "cpu" or "OMP_NUM_THREADS" in os.environ or short:
         return gpus or 1
     cores = machine.usable_cores()
     wanted = max(cores // MOST_THREADS, min(machine.sockets(), cores // 4))
-    copies = machine.usable_memory() // 2 // _fixed_bytes(size, every_weight, 4)
-    return max(1, min(wanted, copies, step // 2))
-
-
-def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
-    """Sets this process up as one of a node's workers: its threads, its GPU and its allocator."""
-    torch.set_num_threads(machine.usable_cores(workers))
-    if device_of(compute) == "cpu":
-        machine.keep_freed_memory()
-    elif workers > 1:
-        torch.cuda.set_device(worker % torch.cuda.device_count())
-
-
-def _fixed_bytes(size: Size, every_weight: bool, width: int) -> int:
-    return size.weights * (16 if every_weight else width)
+    copies = machine.usable_memory() / 2 // Footprint(demand, "cpu", "fp32", "native", 1).model()
+    return max(1, min(wanted, int(copies), step // 2))
 
 
 def choose(
     compute: Compute,
-    size: Size,
-    longest: int,
-    every_weight: bool,
+    demand: Demand,
+    hardware: Hardware,
     earlier: dict[str, Any] | None = None,
     workers: int = 1,
-    on_this_node: int = 1,
 ) -> Choices:
-    """For a process that has made its `claim`."""
-    device, threads = device_of(compute), torch.get_num_threads()
-    if device == "cpu":
-        measurement = products.measured()
-        back_ends, fast_bf16 = measurement.back_ends, measurement.bf16_speedup >= BF16_WORTH
-        memory, tokens = machine.usable_memory() // on_this_node, 1024 * max(1, threads // 8)
-        if compute.precision == "bf16" and measurement.bf16_speedup < 1:
-            warn(
-                f"bf16 runs at {measurement.bf16_speedup:.0%} of fp32's speed on this CPU. "
-                "compute.precision=auto would be faster."
-            )
-    else:
-        back_ends, fast_bf16 = products.BackEnds(), torch.cuda.get_device_capability()[0] >= 8
-        memory, tokens = torch.cuda.mem_get_info()[0], 8192
-    automatic: dict[str, Any] = {
-        "precision": "bf16" if fast_bf16 else "fp32",
-        "micro_batch_tokens": tokens,
-        "recompute": None,
-    }
-    if earlier and earlier["device"] == device:
-        automatic = {key: earlier[key] for key in automatic}
-        if earlier["threads"] == threads:
+    reasons, back_ends = dict(hardware.reasons), hardware.back_ends
+    precision, tokens, recompute = hardware.precision, hardware.tokens, None
+    if precision == "fp16" and compute.engine_asked == "deepspeed":
+        precision, reasons["precision"] = "fp32", "the card has no bf16, and DeepSpeed no fp16"
+    if reused := bool(earlier and earlier["device"] == hardware.device):
+        assert earlier
+        precision, tokens = earlier["precision"], earlier["micro_batch_tokens"]
+        recompute = earlier["recompute"]
+        if earlier["threads"] == hardware.threads:
             back_ends = products.BackEnds(**earlier["back_ends"])
-    settled = {
-        k: v if getattr(compute, k) == "auto" else getattr(compute, k) for k, v in automatic.items()
-    }
-    width = 2 if settled["precision"] == "bf16" else 4
-    fixed, engine = _fixed_bytes(size, every_weight, width), compute.engine_asked
-    if engine == "auto":
-        engine = "fsdp2" if workers > 1 and fixed > SHARD_BEYOND * memory else "native"
-    fixed //= 1 if engine == "native" else workers
-    per_token = ACTIVATION_WIDTHS * size.hidden * size.layers * width
-    if settled["recompute"] is None:
-        tokens = max(longest, settled["micro_batch_tokens"])
-        settled["recompute"] = fixed + per_token * tokens > 0.8 * memory
+    precision = precision if compute.precision == "auto" else compute.precision
+    recompute = recompute if compute.recompute == "auto" else bool(compute.recompute)
+
+    engine, reasons["engine"] = _engine(compute, demand, hardware, precision, workers)
+    footprint = Footprint(demand, hardware.device, precision, engine, workers * hardware.chips)
+    if engine == "xla" and not reused:  # a block is computed whole, however little it holds
+        tokens = min(tokens, math.ceil(1.1 * demand.step_tokens / hardware.chips))
+    automatic = compute.micro_batch_tokens == "auto"
+    fastest = tokens if automatic else int(compute.micro_batch_tokens)
+    room = FILL * hardware.free
+    # Recomputing costs a third more work, and a pass of a quarter of the size less than that.
+    candidates = [
+        (max(fastest >> halvings, min(fastest, demand.longest), 1), again)
+        for again in ((False, True) if recompute is None else (recompute,))
+        for halvings in range(1 if not automatic else 3 if recompute is None and not again else 9)
+    ]
+    tokens, recompute = next((c for c in candidates if footprint.peak(*c) <= room), candidates[-1])
+    if tokens < fastest:
+        reasons["micro_batch_tokens"] = f"{fastest:,} would not fit in {room / GIB:.1f} GiB"
+    reasons["recompute"] = f"the activations {'do not ' * recompute}fit in {room / GIB:.1f} GiB"
+    for key in ("device", "precision", "engine", "micro_batch_tokens", "recompute"):
+        if getattr(compute, key) != "auto":
+            reasons[key] = f"compute.{key}"
+
     # Whoever sets the micro-batch means to bound the memory.
-    kept = max(0, memory - fixed) // 4 // per_token if compute.micro_batch_tokens == "auto" else 0
-    choices = Choices(
-        device=device,
-        threads=threads,
-        back_ends=back_ends,
-        kept_tokens=kept,
-        workers=workers,
-        engine=engine,
-        **settled,
+    spare = min(
+        (hardware.capacity - footprint.model()) / 4, room - footprint.peak(tokens, recompute)
     )
-    for key, value in asdict(choices).items():
+    kept = int(max(0, spare) // footprint.per_token(False)) * automatic
+    choices = Choices(
+        hardware.device, hardware.threads, precision, tokens, recompute, back_ends, kept,
+        workers, engine, hardware.chips, reasons,
+    )  # fmt: skip
+    for key, value in choices.recorded().items():
         if earlier and earlier.get(key, value) != value and key not in ("back_ends", "kept_tokens"):
             say(f"The run's {key} changes from {earlier[key]} to {value}.")
     return choices
+
+
+def _engine(
+    compute: Compute, demand: Demand, hardware: Hardware, precision: str, workers: int
+) -> tuple[str, str]:
+    if hardware.device == "xla":
+        return "xla", "it shards over all chips"
+    if compute.engine_asked != "auto":
+        return compute.engine_asked, "compute.deepspeed"
+    if workers == 1 or demand.quantized:
+        return "native", "4-bit weights are not sharded" if workers > 1 else "there is one worker"
+    whole = Footprint(demand, hardware.device, precision, "native", 1).model()
+    # Sharding saves nothing of the libraries.
+    beyond = whole - LIBRARIES[hardware.device] > SHARD_BEYOND * hardware.capacity
+    return "fsdp2" if beyond else "native", f"a whole copy takes {whole / GIB:.1f} GiB"
+
+
+def block_length(longest: int) -> int:
+    return BLOCK * math.ceil(longest / BLOCK)

@@ -9,11 +9,14 @@ import resource
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 INFINIBAND = Path("/sys/class/infiniband")
 CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+PCI = Path("/sys/bus/pci/devices")
+TPU_IDS = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e"}
 
 
 def usable_cores(workers: int = 1) -> int:
@@ -75,17 +78,55 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def usable_memory() -> int:
-    """Bytes of memory: the machine's, or the cgroup's limit."""
+    """Bytes of memory: the machine's, or the limit of a cgroup or of Slurm."""
     files = [folder / "memory.max" for folder in _cgroups()]
-    files.append(CGROUP / "memory/memory.limit_in_bytes")
+    files += [folder / "memory.limit_in_bytes" for folder in _cgroups("memory")]
     limits = [limit for file in files for limit in _numbers(file)]
+    for name, times in (("NODE", "1"), ("CPU", os.environ.get("SLURM_CPUS_ON_NODE", ""))):
+        if (given := os.environ.get(f"SLURM_MEM_PER_{name}", "")).isdecimal() and times.isdecimal():
+            limits += [2**20 * int(given) * int(times)] if int(given) else []
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
 def free_memory() -> int:
     """Bytes that this process could still take."""
-    found = re.search(r"MemAvailable:\s*(\d+)", _read(Path("/proc/meminfo")))
-    return min(usable_memory(), 1024 * int(found[1])) if found else usable_memory()
+    return min(usable_memory(), _sizes("/proc/meminfo").get("MemAvailable") or usable_memory())
+
+
+def own_memory(workers: int = 1) -> int:
+    """Bytes that one of this node's workers can have in all, with what it holds by now."""
+    own = _sizes("/proc/self/status")
+    held = own.get("RssAnon", 0)
+    most = [min(usable_memory() // workers, free_memory() // workers + held)]
+    for kind, counted in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            most.append(limit - own.get(counted, 0) + held)
+    return min(most)
+
+
+def peak_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return _sizes("/proc/self/status").get(
+        "VmHWM", peak * (1 if sys.platform == "darwin" else 1024)
+    )
+
+
+def forget_peak_memory() -> None:
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def _sizes(file: str) -> dict[str, int]:
+    return {k: 1024 * int(v) for k, v in re.findall(r"(\w+):\s*(\d+) kB", _read(Path(file)))}
+
+
+def tpu() -> str | None:
+    """Its kind, by the PCI bus. Asking XLA would take the chips for this process."""
+    for device in PCI.glob("*"):
+        by_google = _read(device / "vendor").strip() == "0x1ae0"
+        if by_google and (kind := TPU_IDS.get(_read(device / "device").strip())):
+            return kind
+    return None
 
 
 def lockable_memory() -> tuple[str, bool]:
@@ -116,10 +157,11 @@ def keep_freed_memory(keep: bool = True) -> None:
         libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**24)
 
 
-def _cgroups() -> list[Path]:
-    """This process's cgroup and those above it."""
-    own = _read(Path("/proc/self/cgroup")).partition("0::/")[2].strip()
-    return [CGROUP / own, *(CGROUP / parent for parent in Path(own).parents)]
+def _cgroups(controller: str = "") -> list[Path]:
+    """This process's cgroup and those above it. Version 1 has a tree for each controller."""
+    found = re.search(rf"^\d+:{controller}:/(.*)$", _read(OWN_CGROUPS), re.MULTILINE)
+    own = Path(found[1] if found else "")
+    return [CGROUP / controller / folder for folder in (own, *own.parents)]
 
 
 def _numbers(file: Path) -> list[int]:

@@ -18,6 +18,8 @@ from torch import Tensor
 from tunewell.hardware import machine
 from tunewell.storage import cache_folder, read_json, write_json
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
 ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
 SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the product
 
@@ -36,6 +38,7 @@ class BackEnds:
 class Measurement:
     back_ends: BackEnds
     bf16_speedup: float
+    rows: int = 1024  # the fewest that run at full speed
 
 
 def product(back_end: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,7 +54,7 @@ def measured() -> Measurement:
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature.encode())}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = read_json(file)
-        return Measurement(BackEnds(**stored["back_ends"]), stored["bf16_speedup"])
+        return Measurement(BackEnds(**stored["back_ends"]), stored["bf16_speedup"], stored["rows"])
     measurement = _measure()
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +83,21 @@ def _measure() -> Measurement:
         seconds[name] = min(times)
     low_x, low_w = x.bfloat16(), w.bfloat16()
     (low_seconds,) = _best_times([lambda: F.linear(low_x, low_w)])
-    return Measurement(BackEnds(**chosen), round(seconds["forward"] / low_seconds, 2))
+    rows = full_speed_rows("cpu", torch.float32, 1024, 8192)
+    return Measurement(BackEnds(**chosen), round(seconds["forward"] / low_seconds, 2), rows)
+
+
+def full_speed_rows(device: str, dtype: torch.dtype, fewest: int, most: int) -> int:
+    """Doubles a product's rows for as long as that makes each row clearly faster."""
+    side = 512 if device == "cpu" else 2048
+    w, rows = torch.ones(2 * side, side, dtype=dtype, device=device), fewest
+    while rows < most:
+        inputs = [w.new_ones(count, side) for count in (rows, 2 * rows)]
+        single, double = _best_times([lambda x=x: F.linear(x, w)[0, 0].item() for x in inputs])  # type: ignore[misc]
+        if 2 * single < WORTH_DOUBLING * double:
+            break
+        rows *= 2
+    return rows
 
 
 def _onednn_works(left: Tensor, right: Tensor) -> bool:

@@ -188,11 +188,13 @@ class Translation:
                 f"finetuning_type is {kind}, and tunewell trains full or lora. Choose one."
             )
         targets = [name.strip() for name in str(self._take("lora_target", "all")).split(",")]
+        four_bits = str(self._options.get("quantization_bit")) == "4"
         return {
             "rank": self._take("lora_rank", 8),
             "alpha": self._take("lora_alpha"),
             "dropout": self._take("lora_dropout"),
             "targets": None if targets == ["all"] else targets,
+            "quantize": self._take("quantization_bit") and "4bit" if four_bits else None,
         }
 
     def _train(self, stage: str) -> dict[str, Any]:
@@ -262,7 +264,11 @@ class Translation:
             self.left["deepspeed"], file = "below stage 2 the native engine does the same", None
         low = [self._flag("bf16"), self._flag("pure_bf16")]
         return {
-            "precision": "bf16" if any(low) else None,
+            "precision": "bf16"
+            if any(low)
+            else "fp16"
+            if not file and self._flag("fp16")
+            else None,
             "deepspeed": file,
             "recompute": self._flag("gradient_checkpointing") or None,
         }

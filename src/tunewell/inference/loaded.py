@@ -1,6 +1,7 @@
 """A request's model, tokenizer and task, ready to run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from tunewell.data.targets import Targets
 from tunewell.engines.native import Native
 from tunewell.engines.team import Team
 from tunewell.errors import Refused
-from tunewell.hardware.choices import Choices, choose, claim
+from tunewell.hardware import devices
+from tunewell.hardware.choices import Choices, choose
+from tunewell.hardware.memory import Demand
 from tunewell.inference.request import Purpose, Request
 from tunewell.job.schema import WRITING
 from tunewell.models import loading
@@ -47,9 +50,13 @@ class Loaded:
         else:
             self.roles = request.roles(name, purpose)
         self.task: Task = task_for(self.blueprint, job, self.roles)
-        claim(job.compute)
         job.compute.engine = "native"
-        self.choices: Choices = choose(job.compute, self.blueprint.size, 0, False)
+        if job.compute.device == "xla":
+            raise Refused("The xla device only trains. Leave compute.device out.")
+        devices.claim(job.compute)
+        demand = Demand(self.blueprint.size, 0, 0)
+        self.choices: Choices = choose(job.compute, demand, devices.here(job.compute))
+        self.choices = replace(self.choices, recompute=False)
         if isinstance(self.task, Classify):
             config = self.blueprint.config
             kinds = {problem: kind for kind, problem in loading.PROBLEMS.items()}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunewell import loop
+from tunewell import passes
 from tunewell.data import cache, columns
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
@@ -86,7 +86,7 @@ class _Reading:
             with quiet_libraries():
                 self._engine = self._engine or self._loaded.engine(examples)
             work = Network.class_logits if isinstance(task, Classify) else Network.embeddings
-            outputs = iter(torch.from_numpy(loop.sweep(self._engine, work, examples, None)))
+            outputs = iter(torch.from_numpy(passes.sweep(self._engine, work, examples, None)))
         for position in range(len(chunk)):
             yield encoded.faults.get(position) or self._result(next(outputs))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell import baseline, loop
+from tunewell import baseline, passes
 from tunewell.data import labels, survey, targets
 from tunewell.data.cache import Cache
 from tunewell.data.examples import Examples
@@ -40,7 +40,7 @@ def evaluate(request: Request, details: bool) -> dict[str, Any]:
             examples.labels = _reference(request, loaded, loaded.task, examples)
             gc.collect()  # the reference leaves before the model comes
         engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))))
-        found = loop.evaluate(engine, loaded.task, examples)
+        found = passes.evaluate(engine, loaded.task, examples)
     return (
         found.scores
         | {"rows": len(examples), "skipped": len(skipped)}

@@ -150,6 +150,8 @@ class Lora(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     targets: Names = Field(default_factory=lambda: ["all-linear"])
     """all-linear, or the names of the layers to adapt."""
+    quantize: Literal["4bit"] | None = None
+    """Hold the frozen layers in NF4, through bitsandbytes (QLoRA)."""
 
 
 class Train(Section):
@@ -218,12 +220,12 @@ AnyZero = Annotated[
 
 
 class Compute(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
     workers: CountOrAuto = "auto"
     """Processes on each node."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The one key of this section that moves the result, by rounding."""
-    engine: Literal["auto", "native", "fsdp2", "deepspeed"] = "auto"
+    engine: Literal["auto", "native", "fsdp2", "deepspeed", "xla"] = "auto"
     """auto shards only a model that needs it."""
     deepspeed: AnyZero | None = None
     """Settings for that engine, or the path of its JSON file."""

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewell.errors import Failed, Interrupted, Refused
-from tunewell.progress import Replay, log
+from tunewell.progress import Replay, log, warn
 from tunewell.runs import endings, watch
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.stopping import stop_requests
@@ -21,6 +21,14 @@ SECONDS_AFTER_A_FAULT = 2 * watch.GRACE_SECONDS
 
 
 def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]) -> None:
+    while not _attempt(folder, workers, overrides, env):
+        pass
+
+
+def _attempt(
+    folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]
+) -> bool:
+    """False if memory ran out, and another attempt is to follow."""
     with folder.launching() as earlier, tempfile.TemporaryDirectory() as scratch:
         meeting, private = private_meeting(scratch)
         own = {"TUNEWELL_PARENT": str(os.getpid()), "TUNEWELL_RELAY": f"{scratch}/relay"}
@@ -51,8 +59,14 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
             if agent.poll() is None:
                 os.killpg(agent.pid, signal.SIGKILL)
             agent.wait()
+        fault = watch.first_fault(folder)
+        if fault and fault.cramped and not impatient and not folder.stop_request():
+            with folder.owned(wait=30):  # once the first worker has gone
+                warn(f"{fault.message.partition('. ')[0]}.")
+            return False
         with endings.diagnosed(folder):
             _conclude(folder, earlier, impatient, agent.returncode)
+    return True
 
 
 def private_meeting(scratch: str) -> tuple[list[str], dict[str, str]]:

@@ -1,7 +1,5 @@
 """A merge as a run: its folder, its status and its summary."""
 
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -9,11 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from tunewell import results, tracking
 from tunewell.errors import Failed, Refused, first_line
 from tunewell.hardware import machine
+from tunewell.hardware.products import DTYPES
 from tunewell.job.schema import Job
 from tunewell.merger import proof, writing
 from tunewell.merger.request import Request, job_of, store
@@ -29,7 +26,6 @@ from tunewell.runs.folder import RunFolder, create
 from tunewell.storage import whole_folder
 from tunewell.tracking import couriers
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
 
 
@@ -87,9 +83,14 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
         folder.forget_stop_requests()
         folder.start_attempt(1)
         say(f"Run {short_path(folder.path)}: into {merged.source.root.name}, in {precision}.")
+        if quantized := bool(request.job.lora and request.job.lora.quantize):
+            say(
+                "The adapter was trained beside 4-bit weights. It is merged into the original "
+                "ones, so check the result with `tunewell eval`."
+            )
         with whole_folder(folder.model) as draft:
             lost = writing.write(draft, merged, DTYPES[precision], folder.stop_request)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak = machine.peak_memory()
             if not (whole := proof.fits(merged)):
                 say("The model doesn't fit in memory, so it is checked layer by layer.")
             difference, largest = proof.difference(draft, merged, whole)
@@ -102,10 +103,12 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
             about = {
                 "task": request.job.task,
                 "merge/source": request.adapter,
+                "merge/into": merged.source.root.name,
+                "merge/trained_quantized": quantized,
                 "merge/step": request.step,
                 "merge/precision": precision,
                 "merge/check": "whole" if whole else "layer by layer",
-                "merge/writing_peak_gib": peak / (2**30 if sys.platform == "darwin" else 2**20),
+                "merge/writing_peak_gib": peak / 2**30,
             }
             folder.write(
                 "summary", figures | about | results.versions() | {"finished": time.time()}

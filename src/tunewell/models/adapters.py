@@ -43,6 +43,14 @@ def settle(lora: Lora, blueprint: Blueprint) -> Lora:
     return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.rank})
 
 
+def count(lora: Lora, blueprint: Blueprint) -> int:
+    """About how many weights the adapter has."""
+    endings = tuple(f".{target}" for target in lora.targets)
+    named = [m for n, m in blueprint.skeleton.named_modules() if f".{n}".endswith(endings)]
+    widths = sum(sum(module.weight.shape) for module in filter(_is_matrix, named))
+    return min(lora.rank * (widths or blueprint.size.widths), blueprint.size.weights - 1)
+
+
 def _is_matrix(module: torch.nn.Module) -> bool:
     return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
@@ -55,6 +63,7 @@ def _inherited(lora: Lora, blueprint: Blueprint) -> Lora:
         alpha=saved["lora_alpha"],
         dropout=saved["lora_dropout"],
         targets=[targets] if isinstance(targets, str) else sorted(targets),
+        quantize=lora.quantize,
     )
     given = lora.model_copy(update={"targets": sorted(lora.targets)})
     for key in sorted(lora.model_fields_set):

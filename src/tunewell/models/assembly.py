@@ -2,18 +2,20 @@
 
 import copy
 import gc
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from tunewell.data.examples import Example
 from tunewell.errors import first_line
-from tunewell.hardware.choices import Choices
+from tunewell.hardware.choices import Choices, block_length
 from tunewell.job.schema import Lora
-from tunewell.models import adapters, fast, hollow, sentences
+from tunewell.models import adapters, blocks, fast, hollow, quantized, sentences
 from tunewell.models.batch import Batch
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.fast import check
@@ -21,6 +23,7 @@ from tunewell.models.loading import plain_attention
 from tunewell.models.network import Network, Objective
 from tunewell.progress import say, warn
 
+MOST_SLOTS = 64
 LARGE = 10**9  # weights, beyond which a second set of gradients or an fp32 copy is too dear
 
 
@@ -33,11 +36,13 @@ def assemble(
     *,
     training: bool,
     lora: Lora | None = None,
+    lengths: np.ndarray | None = None,
     once: Callable[[Callable[[], Any]], Any] = operator.call,
 ) -> tuple[Network, Choices]:
     """Also returns the choices, less any that the model turns out not to support.
 
     `once` has one worker run the self-check for all. A sharded engine's network stays on the CPU.
+    XLA needs the `lengths` of all the job's examples.
     """
     large, sharded = blueprint.size.weights > LARGE, choices.engine != "native"
     frozen = not training or lora is not None
@@ -53,25 +58,33 @@ def assemble(
     )
     network.rehearsal = objective, check.shortened(examples, blueprint.task)
 
-    def examine() -> tuple[check.Verdict, str | None]:
-        checked, batch = network, Batch(network.rehearsal[1], choices.device)
+    def examine() -> tuple[check.Verdict, str, str | None]:
+        device = "cpu" if choices.device == "xla" else choices.device
+        checked, batch, pooling = network, Batch(network.rehearsal[1], device), ""
         if large or sharded:
-            checked = network_of(_twin(blueprint, network.core.config, lora), choices.device)
+            checked = network_of(_twin(blueprint, network.core.config, lora), device)
         with blueprint.refusing("run on the data"):
-            verdict = check.select(checked, objective, batch, gradients=training)
-        return verdict, _bf16_fault(
-            checked, objective, batch
-        ) if choices.precision == "bf16" else None
+            if choices.device == "xla":
+                verdict, pooling = check.select_layout(checked, objective, batch)
+                checked.unpatch()
+            else:
+                verdict = check.select(checked, objective, batch, gradients=training)
+        return verdict, pooling, _low_precision_fault(checked, objective, batch, choices)
 
-    verdict, why = once(examine)
+    verdict, pooling, why = once(examine)
     if large or sharded:
         gc.collect()  # the twin's patches refer to it
-    fast.use(network, verdict.paths)
+    if choices.device == "xla":
+        assert lengths is not None
+        blocks.install(network, packed=bool(verdict.paths))
+        network.layout = _layout(blueprint, lengths, bool(verdict.paths), pooling)
+    else:
+        fast.use(network, verdict.paths)
     say(str(verdict))
     if why:
-        warn(f"This model can't compute in bf16 ({why}), so it runs in fp32.")
+        warn(f"This model can't compute in {choices.precision} ({why}), so it runs in fp32.")
         choices = replace(choices, precision="fp32")
-    if choices.recompute and not network.core.supports_gradient_checkpointing:
+    if choices.recompute and not network.can_recompute:
         warn("This model can't recompute activations, so it keeps them.")
         choices = replace(choices, recompute=False)
 
@@ -81,21 +94,36 @@ def assemble(
                 module.p = 0.0
 
     # Frozen matrices are stored in the compute precision, or autocast would convert them each pass
-    for weight in network.parameters():
+    quantized.compute_in(network, choices.dtype)
+    for weight in (each for each in network.parameters() if each.is_floating_point()):
         low = weight.ndim > 1 and not weight.requires_grad
         # ZeRO wants one precision throughout.
         hollow.cast(
             weight, choices.dtype if low and choices.engine != "deepspeed" else torch.float32
         )
-    if training and choices.recompute:
+    if training and choices.recompute and choices.device != "xla":
         network.recompute_activations()
     return network.train(training), choices
 
 
-def _bf16_fault(network: Network, objective: Objective, batch: Batch) -> str | None:
-    """DeBERTa v1, for one, masks bf16 scores with fp32's lowest number."""
+def _layout(blueprint: Blueprint, lengths: np.ndarray, packed: bool, pooling: str) -> blocks.Layout:
+    """The engine sets the rows."""
+    longest = int(lengths.max())
+    length = block_length(longest)
+    # A model's own tables for its positions may be no longer than its limit.
+    length = max(longest, min(length, blueprint.length_limit or length))
+    slots = min(MOST_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
+    return blocks.Layout(1, length, slots, pooling)
+
+
+def _low_precision_fault(
+    network: Network, objective: Objective, batch: Batch, choices: Choices
+) -> str | None:
+    """DeBERTa v1, for one, masks its scores with fp32's lowest number."""
+    if choices.precision == "fp32":
+        return None
     try:
-        with torch.no_grad(), torch.autocast(batch.device, torch.bfloat16):
+        with torch.no_grad(), torch.autocast(batch.device, choices.dtype):
             return None if network(objective, batch).isfinite() else "its loss is not finite"
     except RuntimeError as error:
         return first_line(error)
@@ -104,6 +132,7 @@ def _bf16_fault(network: Network, objective: Objective, batch: Batch) -> str | N
 def _twin(blueprint: Blueprint, config: Any, lora: Lora | None) -> Any:
     """The same architecture with random weights, and just enough layers for one of each kind."""
     config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or []
     depth = max([2, *(kinds.index(kind) + 1 for kind in kinds)])

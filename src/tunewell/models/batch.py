@@ -1,4 +1,7 @@
-"""One pass's examples, as tensors in either layout."""
+"""One pass's examples, as tensors in either layout.
+
+Every index is worked out on the host, since a mask on a GPU would have to be waited for.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -16,6 +19,11 @@ class Batch:
     examples: list[Example]
     device: str = "cpu"
     key: tuple[int, int] = (0, 0)  # the seed and the step, which fix the dropout masks
+    present = None  # as in `Blocks`, where some results stand for no example
+
+    @classmethod
+    def of_lengths(cls, lengths: list[int], device: str) -> "Batch":
+        return cls([Example(0, np.zeros(length), np.zeros(length)) for length in lengths], device)
 
     @cached_property
     def segments(self) -> list[Example]:
@@ -49,6 +57,20 @@ class Batch:
         return self._tensor(np.cumsum([0, *self.lengths[:-1]]))
 
     @cached_property
+    def bounds(self) -> Tensor:
+        return self._tensor(np.cumsum([0, *self.lengths]), np.int32)
+
+    @cached_property
+    def supervised(self) -> Tensor:
+        """The places among `tokens` of those that are marked."""
+        return self._tensor(np.flatnonzero(np.concatenate([e.marks for e in self.examples])))
+
+    @cached_property
+    def places(self) -> Tensor:
+        """[tokens]: where each lies in the padded layout, once that is flattened."""
+        return self.owners * max(self.lengths) + self.positions
+
+    @cached_property
     def owners(self) -> Tensor:
         """[tokens]: the segment that each belongs to."""
         return self._tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
@@ -56,8 +78,7 @@ class Batch:
     @cached_property
     def labels(self) -> Tensor:
         values = np.array([example.label for example in self.examples])
-        kind = np.int64 if values.dtype.kind == "i" else np.float32
-        return torch.from_numpy(values.astype(kind)).to(self.device)
+        return self._tensor(values, np.int64 if values.dtype.kind == "i" else np.float32)
 
     @cached_property
     def real(self) -> Tensor:
@@ -67,8 +88,15 @@ class Batch:
 
     def padded(self, packed: Tensor, filler: int = 0) -> Tensor:
         """[tokens, ...] to [segments, longest, ...]."""
-        spread = packed.new_full((*self.real.shape, *packed.shape[1:]), filler)
-        return spread.index_put((self.real,), packed)
+        rows, longest = len(self.lengths), max(self.lengths)
+        spread = packed.new_full((rows * longest, *packed.shape[1:]), filler)
+        return spread.index_copy(0, self.places, packed).unflatten(0, (rows, longest))
 
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int64)).to(self.device)
+    def unpadded(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.places)
+
+    def _tensor(self, values: np.ndarray, kind: type = np.int64) -> Tensor:
+        tensor = torch.from_numpy(values.astype(kind))
+        if self.device.startswith("cuda"):  # so that the host goes on while the GPU is still busy
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)

@@ -14,12 +14,13 @@ import xxhash
 
 from tunewell.data.tokenized import Vocabulary
 from tunewell.errors import Refused, first_line
-from tunewell.hardware.choices import Size
+from tunewell.hardware.memory import Size
 from tunewell.job.schema import WRITING
 from tunewell.models import sentences
 from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
 
+_ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
 
 # Where DeepSpeed is installed, saving any model imports it, and it greets on standard output.
@@ -119,11 +120,20 @@ class Blueprint:
         text = self.config.get_text_config()
         every = list(self.skeleton.parameters())
         rows, hidden = self.skeleton.get_input_embeddings().weight.shape
+        tables = {m.weight for m in self.skeleton.modules() if isinstance(m, torch.nn.Embedding)}
+        matrices = [p for p in every if p.ndim in (2, 3) and len(p) != rows and p not in tables]
+        active = getattr(text, "num_experts_per_tok", None) or 1
         return Size(
             weights=sum(p.numel() for p in every),
             layer_weights=sum(p.numel() for p in every if p.shape[:1] != (rows,)),
             hidden=hidden,
             layers=getattr(text, "num_hidden_layers", 1),
+            widths=sum(sum(p.shape[-2:]) * active ** (p.ndim - 2) for p in matrices),
+            heads=getattr(text, "num_attention_heads", 1),
+            vocabulary=rows,
+            holds_scores=bool(getattr(text, "attn_logit_softcapping", None))
+            or not self.skeleton._supports_sdpa,
+            drops_scores=any(getattr(text, key, 0) for key in _ATTENTION_DROPOUTS),
         )
 
     @property

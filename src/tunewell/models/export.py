@@ -35,6 +35,7 @@ def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[in
         # base model, so only a classifier's adapter gets one.
         if blueprint.task == "classify":
             config = copy.deepcopy(core.config)
+            vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]
             config.get_text_config().vocab_size = blueprint.config.get_text_config().vocab_size
             config.save_pretrained(folder)

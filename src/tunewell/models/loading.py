@@ -11,7 +11,7 @@ from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
-from tunewell.models import adapters, hollow
+from tunewell.models import adapters, hollow, quantized
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.merging import Merged
 from tunewell.models.stored import Stored
@@ -25,15 +25,25 @@ PROBLEMS = {
 
 
 def for_training(
-    blueprint: Blueprint, dtype: torch.dtype, *, job: Job, targets: Targets, lazily: bool = False
+    blueprint: Blueprint,
+    dtype: torch.dtype,
+    *,
+    job: Job,
+    targets: Targets,
+    lazily: bool = False,
+    device: str = "cpu",
 ) -> Any:
     """`lazily`: the matrices of the repeated layers stay hollow, for a sharded engine to fill."""
     lora, seed = job.lora, job.train.seed
     config = _config(blueprint, 0.0 if job.task == "dpo" else job.train.dropout)
     folded_in = lazily and blueprint.source.base is not None and lora is None
-    model, new = (
-        _hollow(blueprint, dtype, config, folded_in) if lazily else _whole(blueprint, dtype, config)
-    )
+    if lazily:
+        model, new = _hollow(blueprint, dtype, config, folded_in)
+    elif lora and lora.quantize:
+        model, new = _whole(blueprint, dtype, config, **quantized.options(blueprint, dtype, device))
+        quantized.keep_layout(model)
+    else:
+        model, new = _whole(blueprint, dtype, config)
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
@@ -100,7 +110,9 @@ def _config(blueprint: Blueprint, dropout: float | None) -> Any:
     return config
 
 
-def _whole(blueprint: Blueprint, dtype: torch.dtype, config: Any) -> tuple[Any, set[str]]:
+def _whole(
+    blueprint: Blueprint, dtype: torch.dtype, config: Any, **options: Any
+) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its files lack."""
     folder = blueprint.source.root.weights()
     with blueprint.refusing("loaded"):
@@ -114,6 +126,7 @@ def _whole(blueprint: Blueprint, dtype: torch.dtype, config: Any) -> tuple[Any, 
             # An adapter brings its own head, which may have other labels than its base's.
             ignore_mismatched_sizes=bool(blueprint.source.base),
             output_loading_info=True,
+            **options,
         )
     return _named(model, blueprint, set(report["missing_keys"]))
 

@@ -35,6 +35,7 @@ class Network(nn.Module):
         self.model, self.head, self.task, self.back_ends = model, head, task, back_ends
         self.in_step = False  # whether all workers must call the model equally often
         self.rehearsal: tuple[Objective, list[Example]]  # a small pass that reaches every weight
+        self.layout: Any  # under XLA, that of its blocks
         self.flight = Flight()
         self.fast_paths: list[str] = []
         self.chunked_loss: Callable[[Tensor, Tensor, bool], Tensor] | None = None
@@ -52,6 +53,14 @@ class Network(nn.Module):
     @property
     def packed(self) -> bool:
         return "packing" in self.fast_paths
+
+    @property
+    def pad_id(self) -> int:
+        return max(0, getattr(self.core.config.get_text_config(), "pad_token_id", None) or 0)
+
+    @property
+    def can_recompute(self) -> bool:
+        return bool(self.core.supports_gradient_checkpointing)
 
     def trained(self) -> dict[str, nn.Parameter]:
         """The weights that learn, by the names that checkpoints give them."""
@@ -88,17 +97,16 @@ class Network(nn.Module):
     def packed_inputs(self, batch: Batch) -> dict[str, Any]:
         positions = batch.positions + first_position(self.core)
         inputs = {"input_ids": batch.tokens[None], "position_ids": positions[None]}
-        return inputs | self._extras(batch.marks[None])
+        return inputs | self.extras(batch.marks[None])
 
     def padded_inputs(self, batch: Batch) -> dict[str, Any]:
-        pad = getattr(self.core.config.get_text_config(), "pad_token_id", None) or 0
         inputs = {
-            "input_ids": batch.padded(batch.tokens, max(pad, 0)),
+            "input_ids": batch.padded(batch.tokens, self.pad_id),
             "attention_mask": batch.real.long(),
         }
-        return inputs | self._extras(batch.padded(batch.marks))
+        return inputs | self.extras(batch.padded(batch.marks))
 
-    def _extras(self, marks: Tensor) -> dict[str, Any]:
+    def extras(self, marks: Tensor) -> dict[str, Any]:
         extras: dict[str, Any] = {"token_type_ids": marks} if self.typed else {}
         return extras | ({"use_cache": False} if "use_cache" in self._accepts else {})
 
@@ -112,7 +120,7 @@ class Network(nn.Module):
         if self.packed:
             hidden = self.core(**self.packed_inputs(batch))[0].squeeze(0)
         else:
-            hidden = self.core(**self.padded_inputs(batch))[0][batch.real]
+            hidden = batch.unpadded(self.core(**self.padded_inputs(batch))[0])
         vectors: Tensor = self.head(hidden, batch)
         return vectors
 
@@ -122,24 +130,25 @@ class Network(nn.Module):
 
     def segment_losses(self, batch: Batch) -> Tensor:
         """[segments]: each one's part of `token_loss`."""
-        losses, owners = self._token_losses(batch, summed=False), batch.owners[batch.marks.bool()]
+        losses, owners = self._token_losses(batch, summed=False), batch.owners[batch.supervised]
         return losses.new_zeros(len(batch.lengths)).index_add(0, owners, losses)
 
     def _token_losses(self, batch: Batch, summed: bool) -> Tensor:
         if self.core.config.is_encoder_decoder:
             return self._decoder_losses(batch)
-        supervised = batch.marks.bool()
-        targets, predicts = batch.tokens[supervised], supervised.roll(-1)
+        targets, predicts = batch.tokens[batch.supervised], batch.supervised - 1
         if self.packed:
-            inputs, predicts = self.packed_inputs(batch), predicts[None]
+            inputs = self.packed_inputs(batch)
         else:
-            inputs, predicts = self.padded_inputs(batch), batch.padded(predicts)
+            inputs, predicts = self.padded_inputs(batch), batch.places[predicts]
         if self.chunked_loss:
-            return self.chunked_loss(self.core.base_model(**inputs)[0][predicts], targets, summed)
+            hidden = self.core.base_model(**inputs)[0].flatten(0, 1)
+            return self.chunked_loss(hidden.index_select(0, predicts), targets, summed)
         if "logits_to_keep" in self._accepts:
-            inputs["logits_to_keep"] = predicts.any(0).nonzero()[:, 0]
-            predicts = predicts[:, inputs["logits_to_keep"]]
-        logits = self.core(**inputs).logits[predicts]
+            length = inputs["input_ids"].shape[1]
+            inputs["logits_to_keep"], columns = (predicts % length).unique(return_inverse=True)
+            predicts = predicts // length * len(inputs["logits_to_keep"]) + columns
+        logits = self.core(**inputs).logits.flatten(0, 1).index_select(0, predicts)
         return F.cross_entropy(logits.float(), targets, reduction="none")
 
     def _decoder_losses(self, batch: Batch) -> Tensor:
@@ -155,7 +164,7 @@ class Network(nn.Module):
             for mark in (0, 1)
         )
         labels = target.padded(target.tokens, -100)
-        logits = self.core(**self.padded_inputs(source), labels=labels).logits[target.real]
+        logits = target.unpadded(self.core(**self.padded_inputs(source), labels=labels).logits)
         return F.cross_entropy(logits.float(), target.tokens, reduction="none")
 
 

@@ -1,6 +1,7 @@
 """Tokenizes a job's sources and divides them into splits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from tunewell.data.sources import Rows
 from tunewell.data.steps import StepPlan
 from tunewell.data.targets import Targets, strata
 from tunewell.errors import Refused, listed, nearest
+from tunewell.hardware.choices import count_workers
+from tunewell.hardware.memory import Demand
 from tunewell.job import defaults
 from tunewell.job.loading import TEMPLATES
-from tunewell.job.schema import Columns, Data, Job
+from tunewell.job.schema import WRITING, Columns, Data, Job
 from tunewell.job.values import count_of
 from tunewell.models import adapters
 from tunewell.models.blueprint import Blueprint
@@ -42,6 +45,37 @@ class Prepared:
     skipped: Skipped
     fingerprints: dict[str, str]  # by job key, of each file whose change would change the result
     facts: dict[str, Any]
+
+    @cached_property
+    def plan(self) -> StepPlan:
+        return StepPlan(self.splits["train"].lengths, self.job.train)
+
+    @cached_property
+    def demand(self) -> Demand:
+        job, size, lengths = self.job, self.blueprint.size, self.splits["train"].lengths
+        zero = job.compute.deepspeed
+        rate = 0.0 if job.task == "dpo" else job.train.dropout
+        step = job.train.batch_tokens or (job.train.batch_size or 1) * lengths.mean()
+        longest = int(lengths.max())
+        if job.task == "embed":  # whose segments go through apart
+            longest = min(longest, job.data.max_length or longest)
+        return Demand(
+            size if rate is None else replace(size, drops_scores=rate > 0),
+            longest,
+            adapters.count(job.lora, self.blueprint) if job.lora else size.weights,
+            job.train.optimizer,
+            quantized=bool(job.lora and job.lora.quantize),
+            writes=job.task in WRITING,
+            zero_stage=(zero and zero.stage) or 3,
+            offload=bool(zero and zero.offload),
+            step_tokens=max(longest, int(min(step, lengths.sum(dtype=np.int64)))),
+        )
+
+    def workers(self) -> int:
+        """How many this machine would start."""
+        step, lengths = len(self.plan.examples(1)), self.splits["train"].lengths
+        tokens = int(self.plan.steps * step * lengths.mean())
+        return count_workers(self.job.compute, self.demand, step, tokens)
 
 
 def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:

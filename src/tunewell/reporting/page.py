@@ -30,7 +30,10 @@ def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     details = folders[0].read("evaluation") if len(folders) == 1 else {}
     return environment.from_string(template).render(
-        runs=[status | {"name": f.path.name} for f, status in zip(folders, statuses, strict=True)],
+        runs=[
+            status | {"name": folder.path.name} | ({"step": lines[-1]["step"]} if lines else {})
+            for folder, status, lines in zip(folders, statuses, metrics, strict=True)
+        ],
         charts=[chart for chart in _charts(metrics) if chart],
         size=charts,
         figures=_side_by_side(figures),

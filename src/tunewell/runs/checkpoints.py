@@ -27,6 +27,7 @@ class State:
     best_step: int | None = None
     best_scores: dict[str, float] | None = None
     evaluations_without_gain: int = 0
+    loss_scale: float = 2.0**14  # under fp16
 
 
 class Checkpoints:

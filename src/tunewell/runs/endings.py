@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tunewell.errors import Diverged, Failed, Interrupted, Refused, first_line
+from tunewell.errors import Cramped, Diverged, Failed, Interrupted, Refused, first_line
 from tunewell.progress import log, say, shell_word, short_path
 from tunewell.runs.folder import RunFolder, saved_steps
 
@@ -36,10 +36,12 @@ def recorded(folder: RunFolder) -> Iterator[None]:
 def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
     if isinstance(error, Failed | Refused):
         return str(error)
+    if isinstance(error, Cramped):
+        return f"{error}. {_saved(folder)} If nothing starts it again: {_again(folder)}"
     if isinstance(error, Diverged):
         return (
             f"{error}; no such weights were saved. {_saved(folder)} Train again with a lower "
-            "train.learning_rate, or resume with compute.precision=fp32."
+            "train.learning_rate, or resume with compute.precision=fp32 (after fp16: or bf16)."
         )
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
         words in str(error) for words in ("No space left", "quota exceeded")

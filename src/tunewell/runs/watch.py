@@ -31,6 +31,7 @@ class Fault:
     refused: bool = False
     time: float = 0.0
     lost: bool = False  # a worker went missing, rather than failing by itself
+    cramped: bool = False  # memory ran out, and the next attempt will take less
 
 
 def first_fault(folder: RunFolder) -> Fault | None:
@@ -62,8 +63,8 @@ class Watch:
     def name(self) -> str:
         return f"Worker {self._rank} on {machine.node_name()}"
 
-    def report(self, message: str, *, refused: bool = False, lost: bool = False) -> None:
-        self._own = self._own or Fault(message, refused, time.time(), lost)
+    def report(self, message: str, **kind: bool) -> None:
+        self._own = self._own or Fault(message, time=time.time(), **kind)
         with suppress(OSError):  # the disk may be what failed
             write_json(self._folder.workers / f"{self._rank}.fault", asdict(self._own))
 

@@ -46,6 +46,7 @@ class Classify:
         # Known only once all rows are read.
         self.targets = Targets("single")
         self.class_weights: list[float] | None = None
+        self._placed_weights: Tensor | None = None
 
     @property
     def metrics(self) -> dict[str, bool]:
@@ -124,17 +125,20 @@ class Classify:
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         logits, weights = network.class_logits(batch), self.class_weights
-        return self._loss(logits, batch.labels, logits.new_tensor(weights) if weights else None)
+        if weights and self._placed_weights is None:  # once, since a GPU would be waited for
+            self._placed_weights = logits.new_tensor(weights)
+        losses = self._losses(logits, batch.labels, self._placed_weights)
+        return (losses if batch.present is None else losses * batch.present).sum()
 
-    def _loss(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+    def _losses(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         if self.targets.kind == "single":
-            return F.cross_entropy(logits, labels, weights, reduction="sum")
+            return F.cross_entropy(logits, labels, weights, reduction="none")
         if self.targets.kind == "number":
-            return F.mse_loss(logits[:, 0], labels, reduction="sum")
-        total = F.binary_cross_entropy_with_logits(
-            logits, labels.float(), reduction="sum", pos_weight=weights
+            return F.mse_loss(logits[:, 0], labels, reduction="none")
+        each = F.binary_cross_entropy_with_logits(
+            logits, labels.float(), reduction="none", pos_weight=weights
         )
-        return total / logits.shape[1]
+        return each.mean(1)
 
     def probe(self, network: Network, batch: Batch) -> Tensor:
         logits = network.class_logits(batch)
@@ -142,9 +146,11 @@ class Classify:
 
     def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
         """The loss is unweighted, so that it compares across runs."""
-        found = sweep(Network.class_logits, examples.take(range(len(examples))))
+        found = sweep(
+            lambda network, batch: network.class_logits(batch), examples.take(range(len(examples)))
+        )
         logits, true, names = torch.from_numpy(found), examples.labels, self.targets.names
-        loss = self._loss(logits, torch.from_numpy(true)).item() / len(true)
+        loss = self._losses(logits, torch.from_numpy(true)).sum().item() / len(true)
         if self.targets.kind == "single":
             result = metrics.one_label(true, found.argmax(1), names)
         elif self.targets.kind == "multiple":

@@ -236,7 +236,10 @@ class Sft:
     probe = loss
 
     def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
-        losses = sweep(Network.segment_losses, examples.take(range(len(examples))))
+        losses = sweep(
+            lambda network, batch: network.segment_losses(batch),
+            examples.take(range(len(examples))),
+        )
         loss = float(losses.sum(dtype=np.float64) / examples.weights.sum())
         result = Evaluation({})
         if self._samples:

@@ -76,7 +76,7 @@ class Mlflow(Tracker):
 
     def finish(self, state: str) -> None:
         if state == "succeeded":
-            self.log([{"step": self.folder.read("status")["step"]} | self.results()])
+            self.log([{"step": self.folder.read("summary").get("steps", 0)} | self.results()])
         for file in filter(Path.exists, (self.folder.path / name for name in FILES)):
             self._client.log_artifact(self._id, str(file))
         if state == "succeeded":

@@ -73,15 +73,13 @@ class Driver:
         self._folder, self._order, self._teller = folder, order, mirror.Teller(folder, not mounted)
         self._settings, self._compute = Ray(**order["ray"]), Compute(**order["compute"])
         self._promised = [Shape(*shape) for shape in order["promised"]]
-        self._stop, self.accepted = threading.Event(), False
+        self._stop, self._restarts, self.accepted = threading.Event(), 0, False
         signal.signal(signal.SIGTERM, lambda *_: self._stop.set())
 
     def run(self) -> None:
         shape, workers = share(self._settings, self._compute, nodes.shapes(self._promised))
         self._admit(workers * self._settings.nodes)
-        for restart in range(self._settings.restarts + 1):
-            if self._folder.read("status")["state"] == "succeeded":
-                break
+        while self._folder.read("status")["state"] != "succeeded":
             placement, loss = self._place(shape), None
             try:
                 if not self._is_cancelled():
@@ -90,7 +88,7 @@ class Driver:
                 loss = f"A node was lost ({type(error).__name__})"
             finally:
                 placement.release()
-            if not self._conclude(loss, restart):
+            if not self._conclude(loss):
                 break
         self._accept()
         self._teller.tell()
@@ -185,7 +183,7 @@ class Driver:
             words = ["tunewell.launch.agent", str(workers), *words, "--", *meeting]
         return words, env, str(folder.log), bool(shape.gpus)
 
-    def _conclude(self, loss: str | None, restart: int) -> bool:
+    def _conclude(self, loss: str | None) -> bool:
         """Records the attempt's end, and says whether another is to follow."""
         folder, most = self._folder, self._settings.restarts
         with folder.owned(wait=SECONDS_FOR_A_NODE):
@@ -197,8 +195,13 @@ class Driver:
                 return False
             if status["state"] == "interrupted" and not fault:  # as when its pod is evicted
                 loss = loss or "The workers were told to stop"
-            if loss and restart < most:
-                self._say(f"{loss}. Starting again: {restart + 1} of at most {most} times.")
+            if fault and fault.cramped:
+                self._say(f"{fault.message.partition('. ')[0]}.")
+                folder.queue()
+                return True
+            if loss and self._restarts < most:
+                self._restarts += 1
+                self._say(f"{loss}. Starting again: {self._restarts} of at most {most} times.")
                 folder.queue()
                 return True
             reason = endings.failure(folder, loss) if loss else fault and fault.message

@@ -4,9 +4,10 @@ A line of the log is "| TEXT". An event is "@ " and a JSON list, which starts wi
 """
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tunewell.runs.folder import RunFolder
 from tunewell.storage import whole_file
@@ -26,7 +27,8 @@ class Teller:
     def __init__(self, folder: RunFolder, with_files: bool) -> None:
         self._folder, self._with_files = folder, with_files
         self._log_size = 0 if with_files else folder.log_size()
-        self._metrics: tuple[int, int] = (0, 0)  # the file's inode, and its bytes that were told
+        self._metrics: BinaryIO | None = None  # held open, so that no new file gets its inode
+        self._metrics_size = 0
         self._told: dict[str, Any] = {}
 
     def tell(self) -> None:
@@ -42,12 +44,14 @@ class Teller:
         for line in new.decode(errors="replace").replace("\r", " ").split("\n")[:-1]:
             print("|", line)
         if self._with_files and (file := self._folder.path / "metrics.jsonl").exists():
-            now = file.stat()
-            start = self._metrics[1] if self._metrics[0] == now.st_ino else 0
-            start = start if start <= now.st_size else 0
-            if new := _whole_lines(file, start):
-                event("metrics", start, new.decode())
-            self._metrics = now.st_ino, start + len(new)
+            held = self._metrics
+            if rewound := not held or os.fstat(held.fileno()).st_ino != file.stat().st_ino:
+                if held:
+                    held.close()
+                self._metrics, self._metrics_size = file.open("rb"), 0
+            if (new := _whole_lines(file, self._metrics_size)) or rewound:
+                event("metrics", self._metrics_size, new.decode())
+            self._metrics_size += len(new)
         for name, content in changed.items():
             event("file", name, content)
         print(end="", flush=True)

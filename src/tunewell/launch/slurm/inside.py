@@ -95,8 +95,9 @@ def end(folder: RunFolder, code: str, stage: str, requeues: str) -> None:
             pass
         elif request == "cancel" or ending == "CANCELLED":
             folder.set_status(state="cancelled", reason=state.ENDINGS["CANCELLED"][1])
-        elif ending or (status["state"] == "interrupted" and not fault):
-            if restarts < int(requeues) and (ending or request == "requeue" or _is_preempted()):
+        elif ending or (fault.cramped if fault else status["state"] == "interrupted"):
+            again = ending or fault or request == "requeue" or _is_preempted()
+            if restarts < int(requeues) and again:
                 folder.queue()
                 _say(f"Requeueing: {restarts + 1} of at most {requeues} times.")
                 if _requeued(job_id):

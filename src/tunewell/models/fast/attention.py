@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tunewell.models.batch import Batch
 from tunewell.models.dropout import Masks, as_factor
+from tunewell.models.fast import flash
 from tunewell.models.flight import Flight
 
 
@@ -35,13 +37,34 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     masks = Masks(flight, name, dropout) if dropout and query.device.type == "cpu" else None
 
-    runs = flight.batch.runs
+    q, k, v = (t.squeeze(0).transpose(0, 1).to(value.dtype) for t in (query, key, value))
+    about = flight.batch, dropout, causal, scale, sliding_window
+    if (
+        softcap is None
+        and flash.applies(v)
+        and flash.is_sound(q, k, causal, sliding_window, by_run)
+    ):
+        return flash.attend(q, k, v, *about)[None], None
+    return by_run(q, k, v, *about, softcap, masks)[None], None
+
+
+def by_run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    batch: Batch,
+    dropout: float,
+    causal: bool,
+    scale: float,
+    sliding_window: int | None,
+    softcap: float | None = None,
+    masks: Masks | None = None,
+) -> Tensor:
+    """[tokens, heads, width], in a call for each run of examples of one length."""
+    runs = batch.runs
     sizes = [length * count for length, count in runs]
-    query_sizes = sizes if query.shape[2] == key.shape[2] else [count for _, count in runs]
-    parts = (
-        t.squeeze(0).transpose(0, 1).to(value.dtype).split(n)
-        for t, n in ((query, query_sizes), (key, sizes), (value, sizes))
-    )
+    query_sizes = sizes if len(query) == len(key) else [count for _, count in runs]
+    parts = query.split(query_sizes), key.split(sizes), value.split(sizes)
     mixed, row = [], 0
     for (length, count), *tensors in zip(runs, *parts, strict=True):
         q, k, v = (t.unflatten(0, (count, -1)).transpose(1, 2) for t in tensors)
@@ -66,7 +89,7 @@ def attend(
         mixed.append(out.transpose(1, 2).flatten(0, 1))
         row += count
     joined = torch.cat(mixed)
-    return (joined.mul_(masks.scale) if masks else joined)[None], None
+    return joined.mul_(masks.scale) if masks else joined
 
 
 def _allowed(q: Tensor, length: int, causal: bool, window: int | None) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.errors import first_line
 from tunewell.job.schema import WRITING
-from tunewell.models import fast
+from tunewell.models import blocks, fast
 from tunewell.models.batch import Batch
 from tunewell.models.fast import packing
 from tunewell.models.network import Network, Objective
@@ -82,6 +83,29 @@ def select(network: Network, objective: Objective, batch: Batch, *, gradients: b
                 else:
                     paths.append(name)
     return Verdict(fast.use(network, paths), rejected)
+
+
+def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple[Verdict, str]:
+    """For blocks: whether examples may share a row, and how a head then reads each."""
+    why = "the model's attention can't be packed"
+    with _comparable(network):
+        fast.use(network, [])
+        expected = _outcome(network, objective, batch, True)
+        for pooling in blocks.POOLINGS[: 3 if network.task == "classify" else 1]:
+            layout = blocks.Layout(2, sum(batch.lengths) + 3, EXAMPLES + 1, pooling)
+            packed: Any = blocks.Blocks(batch.examples, layout, room=len(batch.examples))
+            try:
+                if not blocks.install(network, packed=True):
+                    break
+                fault = _difference(_outcome(network, objective, packed, True), expected)
+            except Exception as error:  # the model's code met a layout that it doesn't expect
+                fault = f"the model raised {type(error).__name__} ({first_line(error)})"
+            if not fault and packing.window_was_lost(network):
+                fault = "the model keeps its sliding window in the mask"
+            if not fault:
+                return Verdict(["packing"], {}), pooling
+            why = fault
+    return Verdict([], {"packing": why}), "first"
 
 
 @contextmanager

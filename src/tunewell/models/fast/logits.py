@@ -72,7 +72,7 @@ def _sweep(
     head = replace(head, learning=any(wanted))
     x, w, b = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     losses = hidden.new_empty(len(x), dtype=torch.float32)
-    chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK // len(w)))
+    chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK * (8 if x.is_cuda else 1) // len(w)))
     for chunk in range(chunks):
         span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
         logits = product(head.back_ends.vocabulary, x[span], w, b).float()

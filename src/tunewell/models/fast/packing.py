@@ -1,5 +1,6 @@
 """No padding: a pass's tokens lie end to end. Random batches are half padding or worse."""
 
+from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -11,14 +12,19 @@ from tunewell.models.network import Network
 IMPLEMENTATION = "tunewell_packed"
 
 
-def install(network: Network) -> bool:
+def is_possible(network: Network) -> bool:
     core = network.core
     config = core.config.get_text_config()
     # Chunked attention lives in the mask alone, and a short self-check would not reach its edge.
     if core.config.is_encoder_decoder or getattr(config, "attention_chunk_size", None):
         return False
-    if not core._supports_attention_backend and not core._supports_flash_attn:
+    return bool(core._supports_attention_backend or core._supports_flash_attn)
+
+
+def install(network: Network) -> bool:
+    if not is_possible(network):
         return False
+    core = network.core
     transformers.AttentionInterface.register(IMPLEMENTATION, attention.attend)
     network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
     for name, module in core.named_modules():
@@ -40,20 +46,29 @@ def window_was_lost(network: Network) -> bool:
 
 def _unpack_for_the_head(network: Network) -> None:
     """Heads pool once for each row of a padded batch, so the body hands them its result as one."""
-    body, flight = network.core.base_model, network.flight
-    body_forward = body.forward
+    flight = network.flight
 
     def unpacked(hidden: Tensor) -> Tensor:
         if hidden.shape[1] == len(flight.batch.examples):  # first tokens alone
             return hidden.transpose(0, 1)
         return flight.batch.padded(hidden.squeeze(0))
 
+    between_body_and_head(network, lambda: network.packed_inputs(flight.batch), unpacked)
+
+
+def between_body_and_head(
+    network: Network, inputs: Callable[[], dict[str, Any]], reshaped: Callable[[Tensor], Tensor]
+) -> None:
+    """The body reads `inputs`, whatever it is given. Its pooler and the head read `reshaped`."""
+    body = network.core.base_model
+    body_forward = body.forward
+
     def forward(*_: Any, **__: Any) -> Any:
-        output = body_forward(**network.packed_inputs(flight.batch))
-        output.last_hidden_state = unpacked(output.last_hidden_state)
+        output = body_forward(**inputs())
+        output.last_hidden_state = reshaped(output.last_hidden_state)
         return output
 
     network.patch(body, "forward", forward)
     if (pooler := getattr(body, "pooler", None)) is not None:
         pooler_forward = pooler.forward
-        network.patch(pooler, "forward", lambda hidden: pooler_forward(unpacked(hidden)))
+        network.patch(pooler, "forward", lambda hidden: pooler_forward(reshaped(hidden)))

@@ -1,0 +1,179 @@
+"""What `plan` adds to the data's preview: the hardware choices, the peak memory and the time."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunewell import attempt, engines, passes
+from tunewell.engines import Engine
+from tunewell.engines.team import Team
+from tunewell.errors import Refused
+from tunewell.hardware import devices, fitting, machine
+from tunewell.hardware.choices import Choices, choose
+from tunewell.hardware.memory import GIB, OPTIMIZER_BYTES
+from tunewell.job.values import seconds_of
+from tunewell.models.network import Network
+from tunewell.prepare.examples import Prepared
+from tunewell.progress import muted
+from tunewell.shortage import cause_of, is_shortage
+from tunewell.tasks.protocol import Coupled
+
+TIMED_SHARE = 1 / 30  # of the run's steps, by time
+MOST_TIMED_SECONDS = 60
+MOST_TIMED_STEPS = 8
+DISK_BYTES_A_SECOND = 400e6
+
+
+def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
+    """`started`: when the work began that a run would also do before its first step."""
+    job, demand = prepared.job, prepared.demand
+    cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
+    if elsewhere:
+        hardware, local = elsewhere
+    else:
+        local = prepared.workers()
+        devices.claim(job.compute, 0, local)
+        hardware = devices.here(job.compute, local)
+    workers = local * (cluster.nodes if cluster and elsewhere else 1)
+    choices = choose(job.compute, demand, hardware, None, workers)
+    objection = fitting.objection(demand, hardware, choices)
+    kept = min(choices.kept_tokens, demand.step_tokens) if isinstance(prepared.task, Coupled) else 0
+    peak = choices.footprint(demand).peak(max(kept, choices.micro_batch_tokens), choices.recompute)
+    estimate = {"seconds": None, "peak_gib": peak / GIB, "measured": False}
+    basis = "Calculated from the model's config alone, without its weights"
+    if cluster and not elsewhere:
+        basis += ", for this machine. Name the cluster's hardware with --on"
+    elif measure and not elsewhere and not objection and choices.engine in ("native", "xla"):
+        try:
+            choices, found, steps = _measured(prepared, choices, started)
+        except Exception as error:
+            if not isinstance(error, Refused) and not is_shortage(error):
+                raise
+            basis += f", since no step could be run ({cause_of(error)})"
+        else:
+            estimate |= found | {"measured": True}
+            basis = f"Measured on {steps} real steps"
+            basis += f" of one worker, as if {workers} shared them evenly" * (workers > 1)
+    shown = {key: value for key, value in choices.recorded().items() if key in choices.reasons}
+    about = {"name": hardware.name, "workers": workers, "chips": choices.chips}
+    about |= {"cores": choices.threads} if choices.device == "cpu" else {}
+    return {
+        "hardware": shown
+        | about
+        | {"memory_gib": hardware.capacity / GIB, "reasons": choices.reasons},
+        "estimate": estimate
+        | {"basis": f"{basis}.", "fits": not objection, "objection": objection},
+    }
+
+
+def _elsewhere(prepared: Prepared, on: str | None) -> tuple[devices.Hardware, int] | None:
+    slurm = prepared.job.slurm
+    return (
+        devices.named(on) if on else devices.granted(slurm, prepared.job.compute) if slurm else None
+    )
+
+
+def _measured(
+    prepared: Prepared, choices: Choices, started: float
+) -> tuple[Choices, dict[str, float], int]:
+    job, task, train, plan = prepared.job, prepared.task, prepared.splits["train"], prepared.plan
+    fetching = time.perf_counter()
+    prepared.blueprint.source.root.weights()
+    started += time.perf_counter() - fetching
+    machine.forget_peak_memory()
+    with muted():
+        ready = attempt.loaded(prepared, choices, Team())
+    engine = engines.start(ready.network, ready.choices, job, Team())
+    if job.task == "dpo":
+        train.labels = np.zeros((len(train), 2), np.float32)
+    seconds = time.perf_counter() - started
+
+    # The heaviest work comes first: it sets the peak, and bears what only a first step costs.
+    by_length, coupled = np.argsort(train.lengths, kind="stable"), isinstance(task, Coupled)
+    if coupled:
+        steps = map(plan.examples, range(1, min(plan.steps, 500) + 1))
+        heaviest = max(steps, key=lambda chosen: train.lengths[chosen].sum())
+    else:
+        room = min(2 * choices.micro_batch_tokens, prepared.demand.step_tokens)
+        longest = by_length[::-1][:room]
+        heaviest = longest[: max(1, int((train.lengths[longest].cumsum() <= room).sum()))]
+    first = [_timed(engine, prepared, heaviest) for _ in range(3 if engine.compiles else 1)]
+    tokens = plan.epochs * int(train.lengths.sum(dtype=np.int64))
+    rate, size = first[-1][0] / first[-1][1], len(train) * plan.epochs / plan.steps
+    allowed = min(MOST_TIMED_SECONDS, TIMED_SHARE * rate * tokens)
+    if not coupled:  # a part of a step will do, if it still fills some passes
+        few = max(allowed / rate, 4 * choices.micro_batch_tokens * choices.chips)
+        size = min(size, max(4, few / train.lengths.mean()))
+    timed: list[tuple[float, int, float]] = []
+    while not timed or (
+        len(timed) < MOST_TIMED_STEPS
+        and sum(a + c for a, _, c in timed) * (1 + 1 / len(timed)) < allowed
+    ):
+        # Evenly spaced by length, so that a few stand for all.
+        places = np.arange(math.ceil(size)) + (0.5 + 0.382 * len(timed)) % 1
+        timed.append(
+            _timed(engine, prepared, by_length[(places * len(train) / len(places)).astype(int)])
+        )
+    passing, done, updating = map(sum, zip(*timed, strict=True))
+    rate, update = passing / done, updating / len(timed)
+    seconds += max(0.0, sum(a + c - rate * b - update for a, b, c in first))
+    training = (rate * tokens) / choices.workers + update * plan.steps
+    seconds += training + _besides(engine, prepared, by_length, training) / choices.workers
+
+    found = {"seconds": seconds}
+    if choices.device in ("cpu", "cuda"):
+        on_gpu = choices.device == "cuda"
+        found["peak_gib"] = (
+            torch.cuda.max_memory_reserved() if on_gpu else machine.peak_memory()
+        ) / GIB
+    return ready.choices, found, len(first) + len(timed)
+
+
+def _timed(engine: Engine, prepared: Prepared, chosen: np.ndarray) -> tuple[float, int, float]:
+    """The seconds of a step's passes, its tokens, and the seconds of its update."""
+    train, started = prepared.splits["train"], time.perf_counter()
+    share = 1 / float(train.weights[chosen].sum())
+    engine.later(passes.gradients(engine, prepared.task, train.take(chosen), share, (0, 0)))()
+    passed = time.perf_counter()
+    engine.later(engine.update(1e-9))()
+    return passed - started, int(train.lengths[chosen].sum()), time.perf_counter() - passed
+
+
+def _besides(engine: Engine, prepared: Prepared, by_length: np.ndarray, training: float) -> float:
+    """The seconds of evaluating, of scoring a reference, and of saving."""
+    job, plan, splits = prepared.job, prepared.plan, prepared.splits
+
+    def count(every: int | str) -> int:
+        if isinstance(every, int):
+            return math.ceil(plan.steps / every)
+        return math.ceil(plan.epochs if every == "epoch" else training / seconds_of(every))
+
+    evaluations = count(job.eval.every) * ("eval" in splits)
+    before = job.task in ("dpo", "embed")
+    times = {"train": min(1, plan.epochs) * (job.task == "dpo"), "eval": evaluations + before}
+    tokens = sum(
+        times.get(name, 1 + before) * int(each.lengths.sum()) for name, each in splits.items()
+    )
+    seconds = 0.0
+    if tokens:
+        train = splits["train"]
+        few = max(
+            1, int(engine.choices.micro_batch_tokens * engine.choices.chips / train.lengths.mean())
+        )
+        sample = train.take(by_length[((np.arange(few) + 0.5) * len(train) / few).astype(int)])
+        for _ in range(1 + engine.compiles):
+            started = time.perf_counter()
+            passes.sweep(engine, _outputs, sample, None)
+        seconds = tokens * (time.perf_counter() - started) / sum(map(len, sample))
+    checkpoint = prepared.demand.trained * (4 + OPTIMIZER_BYTES[job.train.optimizer])
+    written = checkpoint * max(evaluations, count(job.save.every)) + 4 * prepared.demand.trained
+    return seconds + written * engine.choices.workers / DISK_BYTES_A_SECOND
+
+
+def _outputs(network: Network, batch: Any) -> torch.Tensor:
+    work = {"classify": network.class_logits, "embed": network.embeddings}
+    found = work.get(network.task, network.segment_losses)(batch)
+    return found if network.task in ("classify", "sft") else found[: len(batch.examples)]

@@ -1,0 +1,174 @@
+"""What one worker computes on: a device of this machine, or one that is only named."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+import torch
+
+from tunewell.errors import Refused, nearest, quoted, require_extra
+from tunewell.hardware import machine, products
+from tunewell.job.schema import Compute, Slurm
+from tunewell.progress import warn
+
+GIB = 2**30
+BF16_WORTH = 1.5  # the speed-up that pays for converting weights and for the rounding
+# GiB on each. Where a card comes in several sizes, the largest.
+GPUS = {
+    "T4": 15, "V100": 32, "A10": 22, "A10G": 22, "L4": 22, "A30": 24, "A40": 45, "L40": 45,
+    "L40S": 45, "A100": 80, "H100": 79, "H200": 140, "B200": 179, "RTX-A5000": 24, "RTX-A6000": 48,
+    "RTX-3090": 24, "RTX-4090": 24, "RTX-5090": 32,
+}  # fmt: skip
+WITHOUT_BF16 = ("T4", "V100")
+TPUS = {"v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    name: str
+    capacity: int  # bytes, for this worker or for each of XLA's chips
+    free: int
+    precision: str  # the fastest
+    tokens: int  # the smallest pass that runs at full speed
+    reasons: dict[str, str]  # for the device, the precision and the pass
+    chips: int = 1  # that the one process of XLA drives
+    threads: int = 1
+    back_ends: products.BackEnds = field(default_factory=products.BackEnds)
+
+
+def device_of(compute: Compute) -> str:
+    """Starts no device, so that a launcher takes none from its workers."""
+    asked = compute.device
+    if "xla" in (asked, compute.engine):
+        if {asked, compute.engine_asked} - {"auto", "xla"}:
+            raise Refused("The xla device and the xla engine go together. Set the other to auto.")
+        require_extra("xla", "The xla engine", "torch_xla")
+        return "xla"
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if asked in present and not present[asked]:
+        build = "a CUDA build of torch" if asked == "cuda" else "torch for Apple silicon"
+        raise Refused(
+            f"compute.device is {asked}, but torch {torch.__version__} sees no GPU. "
+            f"Install {build}, or set compute.device=cpu."
+        )
+    alone = compute.workers in ("auto", 1) and compute.engine_asked in ("auto", "native")
+    if asked == "mps" and not alone:
+        raise Refused("MPS has one worker and no sharding. Set compute.workers and engine to auto.")
+    if asked != "auto":
+        return asked
+    if alone and compute.engine == "auto" and machine.tpu() and find_spec("torch_xla"):
+        return "xla"
+    return "cuda" if present["cuda"] else "mps" if present["mps"] and alone else "cpu"
+
+
+def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
+    """Sets this process up as one of a node's workers: its threads, its GPU and its allocator."""
+    torch.set_num_threads(machine.usable_cores(workers))
+    if (device := device_of(compute)) == "cpu":
+        machine.keep_freed_memory()
+    elif device == "cuda" and workers > 1:
+        torch.cuda.set_device(worker % torch.cuda.device_count())
+
+
+def here(compute: Compute, workers: int = 1) -> Hardware:
+    """For a process that has made its `claim`, as one of this node's `workers`."""
+    device = device_of(compute)
+    if device == "cuda":
+        return _cuda()
+    capacity, free = machine.usable_memory() // workers, machine.own_memory(workers)
+    if device == "mps":
+        most = min(capacity, torch.mps.recommended_max_memory())
+        reasons = {
+            "device": "Apple's GPU is there",
+            "precision": "MPS gains little from less, and lacks bf16 before macOS 14",
+            "micro_batch_tokens": "enough to keep Apple's GPU busy",
+        }
+        return Hardware("mps", "Apple's GPU", capacity, most, "fp32", 2048, reasons)
+    if device == "xla":
+        from tunewell.hardware import spmd
+
+        chips = spmd.mesh().size()
+        if kind := machine.tpu():
+            return _tpu(kind, chips)
+        reasons = dict.fromkeys(
+            ("device", "precision", "micro_batch_tokens"), "XLA has no TPU here"
+        )
+        return Hardware("xla", "XLA", capacity // chips, free // chips, "fp32", 512, reasons, chips)
+    threads, found = torch.get_num_threads(), products.measured()
+    if compute.precision == "bf16" and found.bf16_speedup < 1:
+        warn(
+            f"bf16 runs at {found.bf16_speedup:.0%} of fp32's speed on this CPU. "
+            "compute.precision=auto would be faster."
+        )
+    idle = "a TPU is there, but not torch-xla" if machine.tpu() else "torch sees no GPU"
+    reasons = {
+        "device": idle,
+        "cores": "OMP_NUM_THREADS" if os.environ.get("OMP_NUM_THREADS") else "all that it may use",
+        "precision": f"bf16 measures {found.bf16_speedup:.2g} times fp32's speed here",
+        "micro_batch_tokens": "larger products measure no faster here",
+    }
+    precision = "bf16" if found.bf16_speedup >= BF16_WORTH else "fp32"
+    tokens = max(found.rows, 1024 * (threads // 8))
+    return Hardware(
+        "cpu", "this CPU", capacity, free, precision, tokens, reasons, 1, threads, found.back_ends
+    )
+
+
+def _cuda() -> Hardware:
+    (free, capacity), name = torch.cuda.mem_get_info(), torch.cuda.get_device_name()
+    generation = torch.cuda.get_device_capability()[0]
+    precision = "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+    tokens = products.full_speed_rows("cuda", products.DTYPES[precision], 8192, 32768)
+    reasons = {
+        "device": f"torch sees {name}",
+        "precision": "the fastest that this card has",
+        "micro_batch_tokens": "larger products measure no faster here",
+    }
+    free += torch.cuda.memory_reserved()
+    return Hardware("cuda", name, capacity, free, precision, tokens, reasons)
+
+
+def _tpu(kind: str, chips: int) -> Hardware:
+    memory, reasons = TPUS.get(kind, 16) * GIB, _assumed(f"a TPU {kind}")
+    return Hardware("xla", f"TPU {kind}", memory, memory, "bf16", 4096, reasons, chips)
+
+
+def _assumed(name: str) -> dict[str, str]:
+    return {
+        "device": name,
+        "precision": "the fastest that it has",
+        "micro_batch_tokens": "assumed to keep it busy",
+    }
+
+
+def named(written: str) -> tuple[Hardware, int]:
+    """From H100:8, A100-40GB:4 or v5e:8. Also gives the workers on each node."""
+    found = re.fullmatch(
+        r"(.+?)(?:[-_ ](\d+) ?GI?B?)?(?::([1-9]\d{0,3}))?", written.strip().upper()
+    )
+    kind, size, count = found.groups() if found else ("", None, None)
+    kind = re.sub(r"^(GPU:)?(NVIDIA-|TESLA-|TPU-?)*", "", re.sub(r"[_ ]", "-", kind))
+    kind, count = re.sub(r"^(RTX)?-?(A[56]000|\d090)$", r"RTX-\2", kind), int(count or 1)
+    if kind.lower() in TPUS:
+        return _tpu(kind.lower(), count), 1
+    if kind not in GPUS and not size:
+        raise Refused(
+            f"{quoted(written)} is no known hardware.{nearest(kind, GPUS)} Give one of "
+            f"{', '.join([*GPUS, *TPUS])} with a number, as in H100:8; "
+            "or a size, as in MI300-192G:8."
+        )
+    memory = int(size or GPUS[kind]) * GIB
+    precision = "fp16" if kind in WITHOUT_BF16 else "bf16"
+    return Hardware("cuda", kind, memory, memory, precision, 8192, _assumed(kind)), count
+
+
+def granted(slurm: Slurm, compute: Compute) -> tuple[Hardware, int] | None:
+    """The GPUs that a job asks Slurm for, if it names a type that is known."""
+    with suppress(Refused):
+        if compute.device in ("auto", "cuda"):
+            hardware, count = named(slurm.gpus_per_node or "")
+            return hardware, compute.workers if isinstance(compute.workers, int) else count
+    return None

@@ -1,0 +1,35 @@
+"""Starts XLA's runtime, once for each process, with all chips as one mesh."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from tunewell.errors import Refused, first_line
+from tunewell.hardware import machine
+from tunewell.storage import cache_folder
+
+
+@functools.cache
+def mesh() -> Any:
+    if not machine.tpu():
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    try:
+        import torch_xla
+        from torch_xla import runtime
+        from torch_xla.distributed import spmd
+
+        if not torch_xla._XLAC._xla_runtime_is_initialized():
+            folder = os.environ.get("XLA_PERSISTENT_CACHE_PATH") or cache_folder() / "xla"
+            if not torch_xla._XLAC._xla_computation_cache_is_initialized():
+                runtime.initialize_cache(str(folder), readonly=False)
+        runtime.use_spmd()
+        chips = runtime.global_runtime_device_count()
+    except (ImportError, RuntimeError) as error:
+        raise Refused(
+            f"XLA did not start ({first_line(error)}). torch-xla needs torch of its own version, "
+            "and a TPU serves one process: end any other, such as an old notebook's kernel."
+        ) from None
+    return spmd.Mesh(np.arange(chips), (chips,), ("fsdp",))

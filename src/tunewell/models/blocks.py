@@ -1,0 +1,176 @@
+"""Passes of one fixed shape, for a compiler that starts afresh on any other.
+
+Examples lie end to end in rows of one length, and attend within themselves by a mask. Every tensor
+has a shape that the layout alone fixes, and no value is read back during a pass.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from tunewell.data.examples import Example
+from tunewell.data.steps import micro_batches
+from tunewell.models.blueprint import first_position
+from tunewell.models.fast import packing
+from tunewell.models.network import Network
+
+IMPLEMENTATION = "tunewell_blocks"
+POOLINGS = ("first", "last", "mean")  # by which a classifier's head may read an example
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: int
+    length: int
+    slots: int  # the most examples in a row; with 1, the model needs only its own padding mask
+    pooling: str = "first"
+
+    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
+        rows = [
+            row[start : start + self.slots]
+            for row in micro_batches(lengths, self.length, padded=False)
+            for start in range(0, len(row), self.slots)
+        ]
+        return [np.concatenate(rows[n : n + self.rows]) for n in range(0, len(rows), self.rows)]
+
+
+class Blocks:
+    """One of `Layout.passes`. Results have `room` rows, of which the examples' come first."""
+
+    def __init__(
+        self,
+        examples: list[Example],
+        layout: Layout,
+        place: Callable[[np.ndarray], Tensor] = torch.from_numpy,
+        room: int | None = None,
+    ) -> None:
+        self.examples, self.layout = examples, layout
+        room = room or layout.rows * layout.slots
+        tokens, marks, positions, owners = np.zeros((4, layout.rows, layout.length), np.int64)
+        order, (row, used, slot) = np.zeros(room, np.int64), (0, 0, 0)
+        pools = np.zeros((layout.rows, layout.slots, layout.length), np.float32)
+        for index, example in enumerate(examples):
+            if used + len(example) > layout.length or slot == layout.slots:
+                row, used, slot = row + 1, 0, 0
+            span = row, slice(used, used + len(example))
+            tokens[span], marks[span], owners[span] = example.tokens, example.marks, slot + 1
+            positions[span], order[index] = np.arange(len(example)), row * layout.slots + slot
+            chosen = {"first": used, "last": used + len(example) - 1}.get(layout.pooling)
+            pools[row, slot, span[1] if chosen is None else chosen] = (
+                1 / len(example) if chosen is None else 1
+            )
+            used, slot = used + len(example), slot + 1
+        owners[row + 1 :, 0] = 1  # a row with no token at all could give NaN
+        values = np.array([example.label for example in examples])
+        labels = np.zeros((room, *values.shape[1:]), np.int64 if values.dtype.kind == "i" else "f4")
+        labels[: len(values)] = values
+        present = (np.arange(room) < len(examples)).astype(np.float32)
+        self.tokens, self.marks, self.positions, self.owners = map(
+            place, (tokens, marks, positions, owners)
+        )
+        self.targets = place(np.roll(tokens, -1, 1))
+        self.predicts = place(np.roll(marks, -1, 1).astype(np.float32))
+        self.pools, self.order = place(pools), place(order)
+        self.labels, self.present = place(labels), place(present)
+
+
+def install(network: Network, packed: bool) -> bool:
+    """Has the network take `Blocks`. False if the model can't have several examples in a row."""
+    network.unpatch()
+    if packed:
+        if not packing.is_possible(network):
+            return False
+        transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
+        network.patch(network.core.config, "_attn_implementation", IMPLEMENTATION)
+        for module in network.core.modules():
+            network.patch(module, "packed_site", network.flight)
+        network.fast_paths.append("packing")
+    network.patch(network, "token_loss", lambda blocks: _token_losses(network, blocks).sum())
+    network.patch(network, "segment_losses", partial(_segment_losses, network))
+    network.patch(network, "class_logits", partial(_class_logits, network))
+    if packed and network.task == "classify":
+        _pool_for_the_head(network)
+    return True
+
+
+def _inputs(network: Network, blocks: Blocks) -> dict[str, Any]:
+    inputs = network.extras(blocks.marks)
+    if network.packed:
+        positions = blocks.positions + first_position(network.core)
+        return inputs | {"input_ids": blocks.tokens, "position_ids": positions}
+    real = blocks.owners > 0
+    tokens = blocks.tokens.masked_fill(~real, network.pad_id)
+    return inputs | {"input_ids": tokens, "attention_mask": real.long()}
+
+
+def _token_losses(network: Network, blocks: Blocks) -> Tensor:
+    logits = network.core(**_inputs(network, blocks)).logits.float()
+    chosen = logits.gather(2, blocks.targets[..., None]).squeeze(2)
+    return (logits.logsumexp(2) - chosen) * blocks.predicts
+
+
+def _segment_losses(network: Network, blocks: Blocks) -> Tensor:
+    slots = torch.arange(1, blocks.layout.slots + 1, device=blocks.owners.device)
+    member = blocks.owners[:, None] == slots[:, None]
+    losses = (_token_losses(network, blocks)[:, None] * member).sum(2)
+    return losses.flatten().index_select(0, blocks.order)
+
+
+def _class_logits(network: Network, blocks: Blocks) -> Tensor:
+    inputs = _inputs(network, blocks)
+    if network.packed:  # the head is shown a batch of one token for each example
+        ones = blocks.tokens.new_ones(blocks.layout.rows * blocks.layout.slots, 1)
+        inputs = {"input_ids": ones * (network.pad_id + 1), "attention_mask": ones}
+    logits: Tensor = network.core(**inputs).logits.float()
+    return logits.index_select(0, blocks.order)
+
+
+def _pool_for_the_head(network: Network) -> None:
+    def pooled(hidden: Tensor) -> Tensor:
+        blocks: Any = network.flight.batch
+        return torch.bmm(blocks.pools.to(hidden.dtype), hidden).flatten(0, 1)[:, None]
+
+    def inputs() -> dict[str, Any]:
+        blocks: Any = network.flight.batch
+        return _inputs(network, blocks)
+
+    packing.between_body_and_head(network, inputs, pooled)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """[rows, heads, length, width] to [rows, length, heads, width]."""
+    flight = module.packed_site
+    flight.saw_window |= sliding_window is not None
+    owners, places = flight.batch.owners, torch.arange(query.shape[2], device=query.device)
+    allowed, distance = owners[:, :, None] == owners[:, None], places[:, None] - places
+    if getattr(module, "is_causal", True) if is_causal is None else is_causal:
+        allowed = allowed & (distance >= 0)
+    if sliding_window:
+        allowed = allowed & (distance.abs() < sliding_window)
+    grouped = query.unflatten(1, (key.shape[1], -1)).to(value.dtype)
+    scores = torch.einsum("rhgqw,rhkw->rhgqk", grouped, key.to(value.dtype)).float()
+    scores = scores * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    chances = F.dropout(scores.masked_fill(~allowed[:, None, None], -1e30).softmax(-1), dropout)
+    mixed = torch.einsum("rhgqk,rhkw->rqhgw", chances.to(value.dtype), value)
+    return mixed.flatten(2, 3), None

@@ -1,0 +1,42 @@
+"""QLoRA's frozen layers: NF4, through bitsandbytes."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from tunewell.models import hollow
+from tunewell.models.blueprint import Blueprint
+
+
+def options(blueprint: Blueprint, dtype: torch.dtype, device: str) -> dict[str, Any]:
+    """For `from_pretrained`. Only the repeated layers are quantized, since heads may train."""
+    layers = tuple(f"{name}." for name in hollow.layers_of(blueprint.skeleton))
+    others = [
+        name
+        for name, module in blueprint.skeleton.named_modules()
+        if isinstance(module, torch.nn.Linear) and not name.startswith(layers)
+    ]
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=others,
+    )
+    place = torch.cuda.current_device() if device == "cuda" else device
+    return {"quantization_config": config, "device_map": {"": place}}
+
+
+def keep_layout(model: torch.nn.Module) -> None:
+    """On a CPU with bf16, an evaluation would repack the weights for a kernel that can't train."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def compute_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Once the self-check, which needs fp32, is over."""
+    for module in model.modules():
+        if hasattr(module, "compute_type_is_set"):
+            vars(module).update(compute_dtype=dtype, compute_type_is_set=True)

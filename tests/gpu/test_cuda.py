@@ -1,0 +1,87 @@
+"""On an NVIDIA GPU, against the CPU's results."""
+
+import pytest
+import torch
+
+import tiny
+import tunewell
+from tunewell import loop
+from tunewell.models.fast import flash
+from workers import sameness
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
+ON_GPU = "compute={device: cuda, workers: 1}"
+
+
+def job(model, folder, task, **options):
+    """A GPU draws its own dropout masks."""
+    return [*sameness.job(model, folder, task, **options), *["train.dropout=0"] * (task != "dpo")]
+
+
+@pytest.mark.parametrize("task", sameness.TASKS)
+@pytest.mark.parametrize("lora", [False, True])
+def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
+    words = job(model, tmp_path, task, lora=lora, optimizer="adamw")
+    alone, start = (
+        tunewell.train(*words),
+        tunewell.train(*words, "train={steps: 1, learning_rate: 0}"),
+    )
+    sameness.assert_same(tunewell.train(*words, ON_GPU).path, alone, start, "adamw")
+    for precision in ("fp16", *["bf16"] * (torch.cuda.get_device_capability()[0] >= 8)):
+        run = tunewell.train(
+            *words, ON_GPU, f"compute.precision={precision}", "compute.recompute=true"
+        )
+        assert tiny.steps(run) == pytest.approx(tiny.steps(alone), rel=0.05, abs=0.02)
+    assert all(flash._verdicts.values())
+    assert bool(flash._verdicts) == (torch.cuda.get_device_capability()[0] >= 8)
+
+
+@pytest.mark.parametrize("task", ["classify", "sft"])
+def test_no_step_waits_for_the_gpu(model, tmp_path, monkeypatch, task):
+    step = loop.Loop._step
+
+    def strictly(self, number):
+        torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
+        try:
+            return step(self, number)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop.Loop, "_step", strictly)
+    assert (
+        tunewell.train(*job(model, tmp_path, task, optimizer="adamw"), ON_GPU).state == "succeeded"
+    )
+
+
+def test_a_real_shortage_shrinks_the_pass(model):
+    wide = model("llama", config={"hidden_size": 512, "intermediate_size": 8192})
+    keys = (ON_GPU, "train={steps: 2, batch_size: 1000}", "compute.micro_batch_tokens=32768")
+    roomy = tiny.train(wide, tiny.exchanges(1000), *keys)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
+    try:
+        run = tiny.train(wide, tiny.exchanges(1000), *keys)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert run.summary["compute/micro_batch_tokens"] < 32768
+    assert tiny.steps(run) == pytest.approx(tiny.steps(roomy), rel=1e-4)
+
+
+def test_qlora_follows_the_cpu(model):
+    folder = model("llama", config={"hidden_size": 64, "intermediate_size": 128})
+    keys = (folder, tiny.exchanges(8), "lora.quantize=4bit", "train.steps=4")
+    assert tiny.steps(tiny.train(*keys, ON_GPU)) == pytest.approx(
+        tiny.steps(tiny.train(*keys)), rel=0.02
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("engine", ["native", "fsdp2"])
+def test_two_gpus_equal_the_cpu(model, tmp_path, engine):
+    words = job(model, tmp_path, "sft")
+    run = tunewell.train(*words, f"compute={{device: cuda, workers: 2, engine: {engine}}}")
+    start = tunewell.train(*words, "train={steps: 1, learning_rate: 0}")
+    sameness.assert_same(run.path, tunewell.train(*words), start, "sgd")

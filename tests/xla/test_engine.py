@@ -1,0 +1,145 @@
+"""The xla engine, on eight of XLA's CPU devices."""
+
+import functools
+import os
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+
+import tiny
+import tunewell
+from tunewell import loop
+from workers import sameness
+
+pytestmark = pytest.mark.xla
+EXAMPLE = Path(__file__).parents[2] / "examples/tpu/job.yaml"
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Has `act(loop, number)` called before each step."""
+
+    def watching(act):
+        step = loop.Loop._step
+        monkeypatch.setattr(loop.Loop, "_step", lambda self, n: (act(self, n), step(self, n))[1])
+
+    return watching
+
+
+def compilations():
+    from torch_xla.debug import metrics
+
+    return metrics.counter_value("UncachedCompile") + (
+        metrics.counter_value("PersistentCacheHit") or 0
+    )
+
+
+def instructions(count):
+    """Of 5 to 60 words."""
+    rng = tiny.random.Random(count)
+    return [
+        {"instruction": tiny.sentence(rng, most=20), "context": tiny.sentence(rng, most=20) * (n % 2),
+         "response": tiny.sentence(rng, most=20)}
+        for n in range(count)
+    ]  # fmt: skip
+
+
+def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engine(model, watch):
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    folder = model("gemma", config=sameness.CALM)
+    job = functools.partial(
+        tunewell.train, EXAMPLE, f"model={folder}", f"data.train={tiny.write('rows.jsonl', instructions(75))}",
+        "data={holdout: 11, max_length: 256}", "train={batch_tokens: 1500, steps: 14, learning_rate: 1e-2}", "eval.every=4",
+        "compute={precision: fp32, micro_batch_tokens: 128}", "save={every: 100, keep: 9}",
+    )  # fmt: skip
+    native, seen, counts = job("compute.device=cpu"), {}, {}
+
+    def note(training, step):
+        seen["engine"], counts[step] = training.engine, compilations()
+        chosen = training.train.lengths[training.plan.examples(step)]
+        seen.setdefault("passes", set()).add(len(training.engine.passes(chosen)))
+        if step == 13:
+            os.kill(os.getpid(), 15)
+
+    with pytest.raises(tunewell.Interrupted):
+        watch(
+            lambda training, step: training.engine.choices.device == "xla" and note(training, step)
+        )
+        job(name="run")
+    assert len(seen["passes"]) > 1 and counts[5] == counts[13] == compilations(), counts
+    assert not metrics.counter_value("aten::_local_scalar_dense")
+    for weight in (p for p in seen["engine"].network.parameters() if p.ndim > 1):
+        shards = torch_xla._XLAC._get_local_shards([weight])[0]
+        assert [8 * shard.numel() for shard, _ in shards] == [weight.numel()] * 8
+    run = tunewell.resume("run", "compute.device=cpu")
+    assert run.summary["compute/engine"] == "native"
+    for key in ("loss", "grad_norm", "eval/loss"):
+        assert tiny.steps(run, key) == pytest.approx(tiny.steps(native, key), rel=2e-4)
+
+    low = job("compute={precision: bf16, recompute: true}", "train.steps=4", "train.warmup=0")
+    full = job("compute.device=cpu", "train.steps=4", "train.warmup=0")
+    assert tiny.steps(low) == pytest.approx(tiny.steps(full), rel=0.01)
+    loaded = [
+        peft.AutoPeftModelForCausalLM.from_pretrained(each.path / "model") for each in (low, full)
+    ]
+    ids = torch.arange(10, 30)[None]
+    with loaded[1].disable_adapter():
+        untuned = loaded[1](ids).logits
+    assert loaded[0](ids).logits.dist(loaded[1](ids).logits) < 0.2 * untuned.dist(
+        loaded[1](ids).logits
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "optimizer"),
+    [("classify", "bert", "adamw"), ("classify", "deberta-v2", "sgd"), ("sft", "gpt2", "sgd")],
+)
+def test_every_weight_trains_as_on_the_native_engine_also_from_its_checkpoint(
+    model, tmp_path, watch, task, kind, optimizer
+):
+    words = [
+        *sameness.job(model, tmp_path, task, kind=kind, optimizer=optimizer),
+        "train={dropout: 0, steps: 9}",
+        "eval.every=3",
+    ]
+    alone, start = (
+        tunewell.train(*words),
+        tunewell.train(*words, "train={steps: 1, learning_rate: 0}"),
+    )
+    watch(lambda _, step: step == 2 and os.kill(os.getpid(), 15))
+    with pytest.raises(tunewell.Interrupted):
+        tunewell.train(*words, "name=run")
+    run = tunewell.resume(tmp_path / "run", "compute.device=xla")
+    assert (run.summary["compute/engine"], run.summary["compute/chips"]) == ("xla", 8)
+    sameness.assert_same(run.path, alone, start, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "key", "message"),
+    [("bert", tiny.pairs, "name=a", "the task embed"), ("t5", tiny.exchanges, "name=a", "an encoder-decoder"),
+     ("llama", tiny.exchanges, "compute.precision=fp16", "fp16"), ("llama", tiny.exchanges, "compute.engine=fsdp2", "go together")],
+)  # fmt: skip
+def test_what_xla_can_not_run_is_refused_plainly(model, kind, rows, key, message):
+    with pytest.raises(tunewell.Refused, match=message):
+        tiny.train(model(kind), rows(20), "compute.device=xla", key)
+    assert not tunewell.list()
+
+
+def test_a_notebook_plans_and_trains_twice_in_its_own_process(model):
+    import nbclient
+    import nbformat
+
+    rows = tiny.write("rows.jsonl", tiny.exchanges(9))
+    job = f"model={model('llama')!r}, data={{'train': {rows!r}}}, train={{'steps': 2}}, compute={{'engine': 'xla'}}"
+    cells = [
+        f"import tunewell; assert tunewell.plan({job})['estimate']['measured']",
+        *[f"tunewell.train({job})"] * 2,
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    first, second = tunewell.list()
+    assert first.summary["compute/chips"] == 8 and tiny.steps(first) == tiny.steps(second)
