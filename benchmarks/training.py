@@ -16,13 +16,8 @@ def rate(work: Workload, seconds: list[float]) -> float:
     return work.batch * len(timed) / sum(timed)
 
 
-def ours(work: Workload, rows: Path, folder: Path) -> tuple[float, float]:
-    peak = peak_gib(
-        "-m", "tunewell", "train", f"model={work.model}", f"output={folder}", "name=ours",
-        f"data.train={rows}", "data.holdout=0", f"data.max_length={work.length}",
-        f"train.batch_size={work.batch}", "train.epochs=1", "compute.device=cpu",
-        *(["lora.rank=8"] if work.task in ("sft", "dpo") else []),
-    )  # fmt: skip
+def ours(work: Workload, data: Path, folder: Path) -> tuple[float, float]:
+    peak = peak_gib("-m", "tunewell", "train", *work.job(data, folder))
     lines = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
     if [line["examples"] for line in lines] != [work.batch] * work.steps:
         raise SystemExit("tunewell left rows out, so the two did not do the same work.")
@@ -53,8 +48,7 @@ def main() -> None:
         work = WORKLOADS[name]
         with tempfile.TemporaryDirectory() as scratch:
             rows = Path(scratch, "rows.jsonl")
-            rows.write_text("".join(json.dumps(line) + "\n" for line in work.rows(arguments.data)))
-            own, cells = ours(work, rows, Path(scratch)), []
+            own, cells = ours(work, arguments.data, Path(scratch)), []
             for mine, peers in zip(own, theirs(name, rows, Path(scratch)), strict=True):
                 cells += [f"{mine:.2f}", f"{peers:.2f}", f"{mine / peers:.2f}"]
         row(f"`{name}`", PEERS[work.task], *cells)

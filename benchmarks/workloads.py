@@ -25,6 +25,17 @@ class Workload:
     def rows(self, data: Path) -> list[Row]:
         return random.Random(0).sample(self.source(data), self.batch * self.steps)
 
+    def job(self, data: Path, folder: Path) -> list[str]:
+        """tunewell's overrides for one pass. Writes the rows to rows.jsonl in the folder."""
+        file = folder / "rows.jsonl"
+        file.write_text("".join(json.dumps(line) + "\n" for line in self.rows(data)))
+        return [
+            f"model={self.model}", f"output={folder}", "name=ours", f"data.train={file}",
+            "data.holdout=0", f"data.max_length={self.length}", f"train.batch_size={self.batch}",
+            "train.epochs=1", "compute.device=cpu",
+            *(["lora.rank=8"] if self.task in ("sft", "dpo") else []),
+        ]  # fmt: skip
+
 
 def _labelled(file: Path, text: str, label: str) -> list[Row]:
     with file.open(newline="", encoding="utf-8") as stream:

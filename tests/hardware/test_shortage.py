@@ -75,7 +75,10 @@ def test_reading_a_step_late_changes_no_number_and_saves_no_infinite_weights(mod
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_fp16_lowers_its_scale_until_the_gradients_fit_and_loses_no_step(model, optimizer):
+def test_fp16_lowers_its_scale_until_the_gradients_fit_and_loses_no_step(
+    model, optimizer, monkeypatch
+):
+    monkeypatch.setattr("tunewell.loop.STEPS_TO_DOUBLE_THE_SCALE", 1)
     job = (
         model("bert"),
         tiny.labelled(12),
@@ -88,7 +91,7 @@ def test_fp16_lowers_its_scale_until_the_gradients_fit_and_loses_no_step(model, 
     assert (
         1
         < json.loads((half.path / "checkpoints/step-6/state.json").read_text())["loss_scale"]
-        < 2**14
+        < 2**20
     )
 
 

@@ -70,7 +70,10 @@ def test_deepspeed_is_refused_without_its_extra_or_with_adafactor(model, monkeyp
         "compute.engine=deepspeed",
         "train.optimizer=adafactor",
     )
-    for installed, message in ((None, r"tunewell\[deepspeed\]"), (True, "Adafactor's factoring")):
+    for installed, message in (
+        (None, r"tunewell\[deepspeed\]"),
+        (pytest.__spec__, "Adafactor's factoring"),
+    ):
         monkeypatch.setattr("tunewell.errors.find_spec", lambda _, found=installed: found)
         with pytest.raises(tunewell.Refused, match=message):
             tiny.train(*settings)

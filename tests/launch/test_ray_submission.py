@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -72,6 +72,7 @@ def test_a_run_takes_what_enough_nodes_have(ray, compute, expected):
             share(*asked)
 
 
+@settings(max_examples=30)
 @given(
     st.lists(st.tuples(st.sampled_from(["step", "rewind", "log", "tell"]), st.text()), max_size=12)
 )

@@ -104,9 +104,10 @@ def test_the_flash_kernel_is_called_as_documented_and_dropped_if_it_disagrees(
 
 
 @pytest.mark.parametrize(("kind", "task"), [("bert", "classify"), ("llama", "sft")])
-def test_a_step_reads_nothing_back_from_its_device(model, kind, task):
+def test_a_step_reads_nothing_back_from_its_device(model, monkeypatch, kind, task):
     """The meta device has no values, so whatever would wait for one raises."""
     network, _, ready = networks.build(model(kind), task, lora=True)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     network.back_ends = networks.BackEnds()
     networks.assembly.fast.use(network, list(network.fast_paths))
     ready.job.train.optimizer = "sgd"

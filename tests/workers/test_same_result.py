@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -18,13 +19,29 @@ from workers.sameness import ENGINES, TASKS, assert_same
 pytestmark = pytest.mark.workers
 
 # Every task on every engine at each number of workers. The rest varies so that all pairs occur.
-CASES = [
+EVERY_CASE = [
     (workers, engine, task, bool((e + t + workers) % 2), bool((e // 2 + t + (workers > 1)) % 2),
      "sgd" if (e + t // 2 + (workers == 3)) % 2 else "adamw")
     for workers in (1, 2, 3)
     for e, engine in enumerate(ENGINES)
     for t, task in enumerate(TASKS)
 ]  # fmt: skip
+
+
+def pairwise(cases):
+    """A few of the cases, in which any two values still meet."""
+
+    def pairs(case):
+        return set(itertools.combinations(enumerate(case), 2))
+
+    left, chosen = set().union(*map(pairs, cases)), []
+    while left:
+        chosen.append(max(cases, key=lambda case: len(pairs(case) & left)))
+        left -= pairs(chosen[-1])
+    return chosen
+
+
+CASES = EVERY_CASE if os.environ.get("EVERY_CASE") else pairwise(EVERY_CASE)
 OFFLOAD = ["compute.deepspeed.offload=true"]
 # A name, then the task, the job's options, and the keys for two workers.
 SPECIAL = {

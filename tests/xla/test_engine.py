@@ -31,7 +31,7 @@ def watch(monkeypatch):
 def compilations():
     from torch_xla.debug import metrics
 
-    return metrics.counter_value("UncachedCompile") + (
+    return (metrics.counter_value("UncachedCompile") or 0) + (
         metrics.counter_value("PersistentCacheHit") or 0
     )
 
@@ -53,7 +53,7 @@ def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engi
     folder = model("gemma", config=sameness.CALM)
     job = functools.partial(
         tunewell.train, EXAMPLE, f"model={folder}", f"data.train={tiny.write('rows.jsonl', instructions(75))}",
-        "data={holdout: 11, max_length: 256}", "train={batch_tokens: 1500, steps: 14, learning_rate: 1e-2}", "eval.every=4",
+        "data={holdout: 11, max_length: 256}", "train={batch_tokens: 2100, steps: 14, learning_rate: 1e-2}", "eval.every=4",
         "compute={precision: fp32, micro_batch_tokens: 128}", "save={every: 100, keep: 9}",
     )  # fmt: skip
     native, seen, counts = job("compute.device=cpu"), {}, {}

@@ -98,7 +98,9 @@ class Xla(Engine):
         return Blocks(examples, self._layout, place)
 
     def _backward(self, loss: Tensor) -> None:
-        loss.backward()
+        # Autograd has no thread for a device that came after the process's first backward pass.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
         torch_xla.sync()
 
     def infer(self, work: Objective, examples: list[Example]) -> Tensor:

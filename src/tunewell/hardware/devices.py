@@ -90,7 +90,7 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
     if device == "xla":
         from tunewell.hardware import spmd
 
-        chips = spmd.mesh().size()
+        chips = int(spmd.mesh().size())
         if kind := machine.tpu():
             return _tpu(kind, chips)
         reasons = dict.fromkeys(
