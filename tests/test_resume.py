@@ -44,7 +44,7 @@ def crash():
 def scripted_losses(monkeypatch, *losses):
     left = list(losses)
     monkeypatch.setattr(
-        loop, "evaluate", lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0})
+        loop.passes, "evaluate", lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0})
     )
 
 

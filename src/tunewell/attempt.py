@@ -53,7 +53,7 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, team: Team) -> Ready
 def loaded(prepared: Prepared, choices: Choices, team: Team) -> Ready:
     job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
     engines.require_support(job, choices, blueprint.config)
-    if choices.engine != "native":
+    if choices.engine != "native" or choices.recompute:
         machine.keep_freed_memory(False)
 
     def load(dtype: torch.dtype) -> Any:

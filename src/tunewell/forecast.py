@@ -21,8 +21,9 @@ from tunewell.progress import muted
 from tunewell.shortage import cause_of, is_shortage
 from tunewell.tasks.protocol import Coupled
 
-TIMED_SHARE = 1 / 30  # of the run's steps, by time
-MOST_TIMED_SECONDS = 60
+OWN_SHARE = 0.07  # of the run's time, that planning may take
+MOST_SECONDS = 90
+LATER_GROWTH = 1.08  # of a CPU's peak, as gaps open in the heap over many steps
 MOST_TIMED_STEPS = 8
 DISK_BYTES_A_SECOND = 400e6
 
@@ -79,7 +80,7 @@ def _elsewhere(prepared: Prepared, on: str | None) -> tuple[devices.Hardware, in
 def _measured(
     prepared: Prepared, choices: Choices, started: float
 ) -> tuple[Choices, dict[str, float], int]:
-    job, task, train, plan = prepared.job, prepared.task, prepared.splits["train"], prepared.plan
+    job, train, plan = prepared.job, prepared.splits["train"], prepared.plan
     fetching = time.perf_counter()
     prepared.blueprint.source.root.weights()
     started += time.perf_counter() - fetching
@@ -91,45 +92,57 @@ def _measured(
         train.labels = np.zeros((len(train), 2), np.float32)
     seconds = time.perf_counter() - started
 
-    # The heaviest work comes first: it sets the peak, and bears what only a first step costs.
-    by_length, coupled = np.argsort(train.lengths, kind="stable"), isinstance(task, Coupled)
-    if coupled:
-        steps = map(plan.examples, range(1, min(plan.steps, 500) + 1))
-        heaviest = max(steps, key=lambda chosen: train.lengths[chosen].sum())
-    else:
-        room = min(2 * choices.micro_batch_tokens, prepared.demand.step_tokens)
-        longest = by_length[::-1][:room]
-        heaviest = longest[: max(1, int((train.lengths[longest].cumsum() <= room).sum()))]
-    first = [_timed(engine, prepared, heaviest) for _ in range(3 if engine.compiles else 1)]
-    tokens = plan.epochs * int(train.lengths.sum(dtype=np.int64))
-    rate, size = first[-1][0] / first[-1][1], len(train) * plan.epochs / plan.steps
-    allowed = min(MOST_TIMED_SECONDS, TIMED_SHARE * rate * tokens)
-    if not coupled:  # a part of a step will do, if it still fills some passes
-        few = max(allowed / rate, 4 * choices.micro_batch_tokens * choices.chips)
-        size = min(size, max(4, few / train.lengths.mean()))
+    first = [
+        _timed(engine, prepared, _heaviest(prepared, choices))
+        for _ in range(1 + 2 * engine.compiles)
+    ]
+    tokens, by_length = (
+        plan.epochs * int(train.lengths.sum(dtype=np.int64)),
+        np.argsort(train.lengths, kind="stable"),
+    )
+    rate, mean = first[-1][0] / first[-1][1], float(train.lengths.mean())
     timed: list[tuple[float, int, float]] = []
-    while not timed or (
-        len(timed) < MOST_TIMED_STEPS
-        and sum(a + c for a, _, c in timed) * (1 + 1 / len(timed)) < allowed
-    ):
+    while len(timed) < MOST_TIMED_STEPS:
+        left = min(MOST_SECONDS, OWN_SHARE * rate * tokens) - (time.perf_counter() - started)
+        size = _step_size(prepared, choices, left / rate / mean)
+        if timed and size * mean * rate > left:
+            break
         # Evenly spaced by length, so that a few stand for all.
-        places = np.arange(math.ceil(size)) + (0.5 + 0.382 * len(timed)) % 1
-        timed.append(
-            _timed(engine, prepared, by_length[(places * len(train) / len(places)).astype(int)])
-        )
-    passing, done, updating = map(sum, zip(*timed, strict=True))
-    rate, update = passing / done, updating / len(timed)
+        places = np.arange(size) + (0.5 + 0.382 * len(timed)) % 1
+        timed.append(_timed(engine, prepared, by_length[(places * len(train) / size).astype(int)]))
+        rate = sum(each[0] for each in timed) / sum(each[1] for each in timed)
+    update = sum(each[2] for each in timed) / len(timed)
     seconds += max(0.0, sum(a + c - rate * b - update for a, b, c in first))
     training = (rate * tokens) / choices.workers + update * plan.steps
     seconds += training + _besides(engine, prepared, by_length, training) / choices.workers
 
     found = {"seconds": seconds}
-    if choices.device in ("cpu", "cuda"):
-        on_gpu = choices.device == "cuda"
-        found["peak_gib"] = (
-            torch.cuda.max_memory_reserved() if on_gpu else machine.peak_memory()
-        ) / GIB
+    if choices.device == "cuda":
+        found["peak_gib"] = torch.cuda.max_memory_reserved() / GIB
+    elif choices.device == "cpu":
+        found["peak_gib"] = LATER_GROWTH * machine.peak_memory() / GIB
     return ready.choices, found, len(first) + len(timed)
+
+
+def _heaviest(prepared: Prepared, choices: Choices) -> np.ndarray:
+    """The work that sets the peak. It goes first, and bears what only a first step costs."""
+    lengths, plan = prepared.splits["train"].lengths, prepared.plan
+    if isinstance(prepared.task, Coupled):
+        steps = map(plan.examples, range(1, min(plan.steps, 500) + 1))
+        return max(steps, key=lambda chosen: lengths[chosen].sum())
+    room = min(choices.micro_batch_tokens, prepared.demand.step_tokens)
+    longest = np.argsort(lengths, kind="stable")[::-1][:room]
+    return longest[: max(1, int((lengths[longest].cumsum() <= room).sum()))]
+
+
+def _step_size(prepared: Prepared, choices: Choices, affordable: float) -> int:
+    """A part of a step will do, if it fills two passes and is no cheaper for being small."""
+    lengths, plan = prepared.splits["train"].lengths, prepared.plan
+    whole = len(lengths) * plan.epochs / plan.steps
+    if isinstance(prepared.task, Coupled) and choices.kept_tokens < prepared.demand.step_tokens:
+        return math.ceil(whole)
+    fewest = max(4, 2 * choices.micro_batch_tokens * choices.chips / float(lengths.mean()))
+    return math.ceil(min(whole, max(fewest, affordable)))
 
 
 def _timed(engine: Engine, prepared: Prepared, chosen: np.ndarray) -> tuple[float, int, float]:

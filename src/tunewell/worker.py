@@ -1,5 +1,6 @@
 """What a launcher starts, once for each worker: python -m tunewell.worker RUN [key=value ...]"""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from tunewell.runs.stopping import stop_requests
 def main(run: str, *overrides: str) -> int:
     """Says things to the log and to the launcher, not to standard error, which is the log too."""
     end_with_parent()
+    gc.set_threshold(20_000)  # as the command does
     folder = RunFolder(Path(run))
     os.environ.update(loading.load(folder.job, *overrides).env)
     machine.pin(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))

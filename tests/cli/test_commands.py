@@ -181,7 +181,7 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
            f"data.eval={tiny.write('b.jsonl', rows[2:5])}", "data.on_bad_row=skip"]  # fmt: skip
     with monkeypatch.context() as patch:
         patch.setattr(loading, "_whole", None)
-        facts, shown = as_json("plan", *job), command("plan", *job)
+        facts, shown = as_json("plan", *job, "--no-measure"), command("plan", *job, "--no-measure")
     assert not Path("runs").exists()
     assert (facts["task"], facts["rows"]) == ("classify", {"train": 15, "eval": 3, "test": 0})
     assert facts["label_counts"] == {"Low": 1, "high": 5, "low": 5, "mid": 4}
@@ -199,4 +199,4 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
 def test_plan_marks_the_supervised_tokens_and_keeps_the_terminal_safe(model):
     rows = tiny.write("a.jsonl", [{"question": "Where\x1b[2J?", "answer": "Oslo"}])
     shown = command("plan", f"model={model('llama')}", f"data.train={rows}").stdout
-    assert shown.endswith("### Instruction\nWhere\\x1b[2J?\n\n### Answer\n⟦Oslo</s>⟧\n")
+    assert "### Instruction\nWhere\\x1b[2J?\n\n### Answer\n⟦Oslo</s>⟧\n\ndevice" in shown

@@ -52,7 +52,7 @@ def test_a_machine_is_measured_once(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gib", "tokens", "recompute"), [(16, 1024, False), (2.8, 512, False), (2.5, 1024, True)]
+    ("gib", "tokens", "recompute"), [(16, 1024, False), (3.1, 512, False), (2.5, 1024, True)]
 )
 def test_short_of_memory_passes_shrink_first_and_are_recomputed_last(
     monkeypatch, bf16_speedup, gib, tokens, recompute

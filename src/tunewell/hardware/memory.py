@@ -5,6 +5,7 @@ from dataclasses import dataclass
 GIB = 2**30
 LIBRARIES = {"cpu": 0.55 * GIB, "mps": 0.55 * GIB, "cuda": GIB, "xla": 0.1 * GIB}
 KEPT_PER_WIDTH = 1.1  # values kept for the backward pass, for each that enters or leaves a matrix
+HEAP_GAPS = 1.4  # from keeping freed memory, which a CPU does unless it recomputes
 OPTIMIZER_BYTES = {"adamw": 8, "adafactor": 0, "sgd": 0}
 QUANTIZED_BYTES = 0.52
 
@@ -92,4 +93,5 @@ class Footprint:
             * self.demand.writes
         )
         tokens = max(self.demand.longest, min(tokens, self.demand.step_tokens or tokens))
-        return self.model() + tokens * self.per_token(recompute) + chunk * (self.device != "xla")
+        passing = tokens * self.per_token(recompute) + chunk * (self.device != "xla")
+        return self.model() + passing * (HEAP_GAPS if self.device == "cpu" and not recompute else 1)
