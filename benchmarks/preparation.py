@@ -64,7 +64,9 @@ def time_tokenizer(data: Path, result: Path) -> None:
 
 def plan(source: Path) -> tuple[float, float]:
     started = time.perf_counter()
-    peak = peak_gib("-m", "tunewell", "plan", f"model={DISTILBERT}", f"data.train={source}")
+    peak = peak_gib(
+        "-m", "tunewell", "plan", "--no-measure", f"model={DISTILBERT}", f"data.train={source}"
+    )
     return time.perf_counter() - started, peak
 
 

@@ -11,7 +11,7 @@ import torch
 from tunewell import baseline, engines, loop, passes, results, shortage, tracking
 from tunewell.engines.team import Team
 from tunewell.errors import Interrupted, Refused
-from tunewell.hardware import devices, fitting, machine
+from tunewell.hardware import devices, fitting, heap
 from tunewell.hardware.choices import Choices, choose
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
@@ -54,7 +54,7 @@ def loaded(prepared: Prepared, choices: Choices, team: Team) -> Ready:
     job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
     engines.require_support(job, choices, blueprint.config)
     if choices.engine != "native" or choices.recompute:
-        machine.keep_freed_memory(False)
+        heap.keep_freed_memory(False)
 
     def load(dtype: torch.dtype) -> Any:
         lazily = choices.engine != "native"

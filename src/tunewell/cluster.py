@@ -11,6 +11,7 @@ from typing import Any
 
 from tunewell.errors import Refused, nearest
 from tunewell.hardware import machine
+from tunewell.job.secrets import is_secret
 from tunewell.launch.ray import here, kuberay, lookup, manifest, state
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
 from tunewell.launch.ray.kubeapi import Api
@@ -69,7 +70,9 @@ def create(
     if name in here.names():
         raise Refused(f"There is a local cluster {name} already. Choose another name.")
     with _kubernetes(" For a cluster on this machine, add --local."):
-        made = kuberay.create(Api(namespace), spec, lookup.credentials(["mlflow", "wandb"]))
+        found = lookup.credentials(["mlflow", "wandb"]).items()
+        shared = {k: v for k, v in found if is_secret(k, v) or k.endswith(("_USERNAME", "_HOST"))}
+        made = kuberay.create(Api(namespace), spec, shared)
     if not own_image:
         warn(f"Without --image, the nodes must already hold {spec.image}, from the Dockerfile.")
     return made

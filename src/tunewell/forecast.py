@@ -14,16 +14,17 @@ from tunewell.errors import Refused
 from tunewell.hardware import devices, fitting, machine
 from tunewell.hardware.choices import Choices, choose
 from tunewell.hardware.memory import GIB, OPTIMIZER_BYTES
+from tunewell.job.schema import Compute
 from tunewell.job.values import seconds_of
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.progress import muted
-from tunewell.shortage import cause_of, is_shortage
+from tunewell.shortage import cause_of
 from tunewell.tasks.protocol import Coupled
 
 OWN_SHARE = 0.07  # of the run's time, that planning may take
 MOST_SECONDS = 90
-LATER_GROWTH = 1.08  # of a CPU's peak, as gaps open in the heap over many steps
+LATER_GROWTH = 1.08  # of a CPU's peak, as gaps open in the heap between two trims
 MOST_TIMED_STEPS = 8
 DISK_BYTES_A_SECOND = 400e6
 
@@ -32,12 +33,15 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     """`started`: when the work began that a run would also do before its first step."""
     job, demand = prepared.job, prepared.demand
     cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
+    lacking = None
     if elsewhere:
         hardware, local = elsewhere
     else:
-        local = prepared.workers()
-        devices.claim(job.compute, 0, local)
-        hardware = devices.here(job.compute, local)
+        try:
+            hardware, local = _here(prepared)
+        except Refused as refusal:  # the job may be meant for another machine
+            lacking, job.compute = refusal, Compute(device="cpu")
+            hardware, local = _here(prepared)
     workers = local * (cluster.nodes if cluster and elsewhere else 1)
     choices = choose(job.compute, demand, hardware, None, workers)
     objection = fitting.objection(demand, hardware, choices)
@@ -45,14 +49,14 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     peak = choices.footprint(demand).peak(max(kept, choices.micro_batch_tokens), choices.recompute)
     estimate = {"seconds": None, "peak_gib": peak / GIB, "measured": False}
     basis = "Calculated from the model's config alone, without its weights"
-    if cluster and not elsewhere:
+    if lacking:
+        basis += f", for this CPU ({cause_of(lacking)}). Name other hardware with --on"
+    elif cluster and not elsewhere:
         basis += ", for this machine. Name the cluster's hardware with --on"
     elif measure and not elsewhere and not objection and choices.engine in ("native", "xla"):
         try:
             choices, found, steps = _measured(prepared, choices, started)
-        except Exception as error:
-            if not isinstance(error, Refused) and not is_shortage(error):
-                raise
+        except Exception as error:  # the data's preview is worth having even so
             basis += f", since no step could be run ({cause_of(error)})"
         else:
             estimate |= found | {"measured": True}
@@ -68,6 +72,12 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
         "estimate": estimate
         | {"basis": f"{basis}.", "fits": not objection, "objection": objection},
     }
+
+
+def _here(prepared: Prepared) -> tuple[devices.Hardware, int]:
+    workers = prepared.workers()
+    devices.claim(prepared.job.compute, 0, workers)
+    return devices.here(prepared.job.compute, workers), workers
 
 
 def _elsewhere(prepared: Prepared, on: str | None) -> tuple[devices.Hardware, int] | None:

@@ -15,6 +15,7 @@ from tunewell.data.examples import Examples, segments_of
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
 from tunewell.errors import Diverged
+from tunewell.hardware import heap
 from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
 from tunewell.progress import Bar, clock, figures, say
@@ -44,6 +45,7 @@ class Loop:
     def run(self, state: State, stop_is_asked: Callable[[], bool]) -> bool:
         """Trains on from `state`, which it advances. False if it stopped on request."""
         saved_at, team, self._state = time.monotonic(), self.engine.team, state
+        gaps = heap.Gaps()
         unread: deque[Reading] = deque()
         recent: deque[dict[str, float]] = deque(maxlen=20)
 
@@ -59,6 +61,7 @@ class Loop:
                 unread.append(self._step(state.step + 1))
                 state.step += 1
                 read(but=self.engine.reads_late)
+                gaps.after_step()
 
                 is_best = False
                 if self.held_out and self._is_due(self.job.eval.every, state.step):
@@ -68,6 +71,7 @@ class Loop:
                 due, stopping = map(any, zip(*team.gather((due, stop_is_asked())), strict=True))
                 if due or is_best or stopping or self._is_over(state):
                     read(but=0)  # which raises if these weights are not finite
+                    gaps.give_back()
                     self._save(state)
                     saved_at = time.monotonic()
                 if stopping:

@@ -8,7 +8,7 @@ import torch
 
 from tunewell.engines import Engine
 from tunewell.errors import Cramped, Failed, first_line
-from tunewell.hardware import machine
+from tunewell.hardware import heap
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Compute
 from tunewell.progress import warn
@@ -43,7 +43,7 @@ def make_room(
     folder.write("shortage", {"under": _setting(compute, smaller), "limits": limits})
     if not engine.start_over(smaller):
         raise Cramped(f"Memory ran out, so the run goes on from its last checkpoint with {how}")
-    machine.keep_freed_memory(False)
+    heap.keep_freed_memory(False)
     gc.collect()
     torch.cuda.empty_cache()
     warn(f"Memory ran out, so the step is repeated with {how}.")

@@ -125,3 +125,11 @@ def test_calculated_activations_are_near_those_that_torch_keeps(model, kind, tas
     assert Footprint(ready.demand, "cpu", "fp32", "native", 1).per_token(False) == pytest.approx(
         real, rel=0.35
     )
+
+
+def test_a_job_for_a_device_that_this_machine_lacks_is_still_planned(large, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    found = tunewell.plan(*large, "compute.device=cuda")
+    assert (
+        found["job"]["compute"]["device"] == "cuda" and "sees no GPU" in found["estimate"]["basis"]
+    )

@@ -84,7 +84,7 @@ def plan(tmp_path):
             "HF_HOME": str(tmp_path / "hf"),
         }
         yield lambda *words, **more: subprocess.run(
-            [sys.executable, "-c", PROGRAM, "plan", "--json", *words],
+            [sys.executable, "-c", PROGRAM, "plan", "--json", "--no-measure", *words],
             env=env | more,
             capture_output=True,
             text=True,

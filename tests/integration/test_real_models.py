@@ -41,7 +41,7 @@ def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
         {"role": r, "content": t} for r, t in zip(["user", "assistant"] * 2, turns, strict=True)
     ]
     name, rows = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"messages": messages}]
-    example = tunewell.plan(model=name, data={"train": rows})["example"]
+    example = tunewell.plan(measure=False, model=name, data={"train": rows})["example"]
     assert example["supervised"] == "Oslo.<|im_end|>Lima.<|im_end|>"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     assert example["text"] == tokenizer.apply_chat_template(messages, tokenize=False)

@@ -29,19 +29,19 @@ def records(file):
     ],
 )
 def test_labelled_sets(data, name, label):
-    facts = tunewell.plan(model=ENCODER, data={"train": data / name, "holdout": 0})
+    facts = tunewell.plan(measure=False, model=ENCODER, data={"train": data / name, "holdout": 0})
     assert facts["label_counts"] == Counter(row[label] for row in records(data / name))
 
 
 def test_names_from_a_file_and_a_table_without_a_header(data):
     folder = data / "medical_abstracts"
     files = {"train": folder / "medical_tc_test.csv", "labels": folder / "medical_tc_labels.csv"}
-    facts = tunewell.plan(model=ENCODER, data=files)
+    facts = tunewell.plan(measure=False, model=ENCODER, data=files)
     assert facts["labels"] == [row["condition_name"] for row in records(files["labels"])]
     assert (facts["conflicts"] > 0, facts["overlap"]) == (True, {"eval": 0})
 
     emotions = {"train": data / "goemotions/train.tsv", "columns": {"text": 1, "label": 2}}
-    facts = tunewell.plan(model=ENCODER, data=emotions)
+    facts = tunewell.plan(measure=False, model=ENCODER, data=emotions)
     assert sum(facts["rows"].values()) == 43_410
     assert (facts["job"]["data"]["label_type"], len(facts["labels"])) == ("multiple", 28)
 
@@ -62,13 +62,17 @@ def replies(row):
     ],
 )  # fmt: skip
 def test_sets_for_language_models(data, name, columns, answers):
-    facts = tunewell.plan(model=DECODER, data={"train": data / name, "columns": columns})
+    facts = tunewell.plan(
+        measure=False, model=DECODER, data={"train": data / name, "columns": columns}
+    )
     rows = records(data / name)
     assert facts["task"] == "sft"
     assert sum(facts["rows"].values()) + facts["skipped"] == len(rows)
     assert facts["skipped"] <= len(rows) / 200
     assert facts["overlap"] == {"eval": 0}
-    first = tunewell.plan(model=DECODER, data={"train": rows[:1], "columns": columns})["example"]
+    first = tunewell.plan(
+        measure=False, model=DECODER, data={"train": rows[:1], "columns": columns}
+    )["example"]
     learned = first["supervised"].split("<|endoftext|>")[:-1]
     assert [text.strip() for text in learned if "<tool_call>" not in text] == answers(rows[0])
 

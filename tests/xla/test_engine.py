@@ -145,3 +145,12 @@ def test_a_notebook_plans_and_trains_twice_in_its_own_process(model):
     nbclient.NotebookClient(notebook, timeout=600).execute()
     first, second = tunewell.list()
     assert first.summary["compute/chips"] == 8 and tiny.steps(first) == tiny.steps(second)
+    # This process finds the notebook's graphs on disk.
+    from torch_xla.debug import metrics
+
+    compiled = metrics.counter_value("UncachedCompile")
+    assert tiny.steps(tunewell.train(first.path / "job.yaml", name=None)) == tiny.steps(first)
+    assert (
+        metrics.counter_value("PersistentCacheHit")
+        and metrics.counter_value("UncachedCompile") == compiled
+    )

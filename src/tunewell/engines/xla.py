@@ -3,6 +3,7 @@
 A pass is one graph and an update another, whatever the examples and however many passes a step has.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,7 @@ class Xla(Engine):
 
     def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
         super().__init__(network, choices, job, team)
+        warnings.filterwarnings("ignore", "Full backward hook is firing")  # FSDPv2's own
         self._mesh, self._device = spmd.mesh(), torch_xla.device()
         rows = max(1, round(choices.micro_batch_tokens / network.layout.length))
         self._layout = replace(network.layout, rows=rows * choices.chips)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from tunewell.errors import Refused, nearest, quoted, require_extra
-from tunewell.hardware import machine, products
+from tunewell.hardware import heap, machine, products
 from tunewell.job.schema import Compute, Slurm
 from tunewell.progress import warn
 
@@ -68,7 +68,7 @@ def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
     """Sets this process up as one of a node's workers: its threads, its GPU and its allocator."""
     torch.set_num_threads(machine.usable_cores(workers))
     if (device := device_of(compute)) == "cpu":
-        machine.keep_freed_memory()
+        heap.keep_freed_memory()
     elif device == "cuda" and workers > 1:
         torch.cuda.set_device(worker % torch.cuda.device_count())
 

@@ -1,6 +1,5 @@
 """The cores and memory that this process may use."""
 
-import ctypes
 import math
 import os
 import platform
@@ -104,6 +103,10 @@ def own_memory(workers: int = 1) -> int:
     return min(most)
 
 
+def resident_memory() -> int:
+    return _sizes("/proc/self/status").get("VmRSS", 0)
+
+
 def peak_memory() -> int:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return _sizes("/proc/self/status").get(
@@ -142,19 +145,6 @@ def processor() -> str:
     lines = _read(Path("/proc/cpuinfo")).split("\n\n")[0].splitlines()
     telling = [line for line in lines if line.startswith(("model", "cpu family", "flags", "Feat"))]
     return "\n".join([platform.machine(), *telling])
-
-
-def keep_freed_memory(keep: bool = True) -> None:
-    """Whether glibc keeps a large tensor's memory, or returns it and must fault it in again.
-
-    Keeping is faster. But the gaps between a sharded model's parts would add up to the whole.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0 if keep else 2**16)
-        libc.mallopt(mmap_threshold, 2**19)
-        libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**24)
 
 
 def _cgroups(controller: str = "") -> list[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunewell import results, tracking
 from tunewell.errors import Failed, Refused, first_line
-from tunewell.hardware import machine
+from tunewell.hardware import heap, machine
 from tunewell.hardware.products import DTYPES
 from tunewell.job.schema import Job
 from tunewell.merger import proof, writing
@@ -74,7 +74,7 @@ def _adapter_at(run: RunFolder, step: int, job: Job, folder: Path) -> None:
 
 
 def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Transcript) -> None:
-    machine.keep_freed_memory(False)
+    heap.keep_freed_memory(False)
     dtype = DTYPES.get(request.precision, merged.stored_dtype)
     precision = next((name for name, known in DTYPES.items() if known == dtype), "fp32")
     trackers = tracking.chosen(request.job, curves=False)

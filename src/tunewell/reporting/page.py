@@ -9,8 +9,9 @@ from typing import Any
 
 import jinja2
 
-from tunewell.errors import Refused
+from tunewell.errors import first_line
 from tunewell.job import text
+from tunewell.progress import log
 from tunewell.reporting import charts
 from tunewell.runs.folder import RunFolder
 from tunewell.storage import write_text
@@ -46,9 +47,12 @@ def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
 
 def write(folder: RunFolder, state: str | None = None) -> None:
     """For the run's own writer, whom a report must never cost the run."""
-    with suppress(OSError, Refused):
+    try:
         status = folder.read("status") | ({"state": state} if state else {})
         write_text(folder.report, render([folder], [status]))
+    except Exception as error:
+        with suppress(OSError):  # the disk may be what failed
+            log(f"report.html was not written: {first_line(error)}.")
 
 
 @contextmanager

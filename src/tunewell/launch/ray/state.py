@@ -28,7 +28,13 @@ class Follower:
             self._ask(record)
         status, job = folder.read("status"), self._job
         if "ending" in record:
-            return status | record["ending"] | about
+            return status | (record["ending"] if status["state"] in GOING else {}) | about
+        if (
+            isinstance(job, Gone)
+            and record.get("mounted")
+            and folder.status()["state"] == "running"
+        ):
+            return status | about  # on a local cluster of another machine
         if isinstance(job, Exception) and not isinstance(job, Gone):
             unasked = {"reason": f"The cluster can't be asked: {job}."}
             return status | about | (unasked if status["state"] in GOING else {})

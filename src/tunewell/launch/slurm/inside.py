@@ -91,11 +91,16 @@ def end(folder: RunFolder, code: str, stage: str, requeues: str) -> None:
     with folder.owned(wait=20):
         status, ending = folder.read("status"), state.logged_ending(folder)
         fault, request = watch.first_fault(folder), folder.stop_request()
+        # Workers that were told to stop may have been ended while a tracker kept them waiting.
+        stopped = status["state"] == "interrupted" or (status["state"], request) == (
+            "running",
+            "requeue",
+        )
         if status["state"] == "succeeded":
             pass
         elif request == "cancel" or ending == "CANCELLED":
             folder.set_status(state="cancelled", reason=state.ENDINGS["CANCELLED"][1])
-        elif ending or (fault.cramped if fault else status["state"] == "interrupted"):
+        elif ending or (fault.cramped if fault else stopped):
             again = ending or fault or request == "requeue" or _is_preempted()
             if restarts < int(requeues) and again:
                 folder.queue()

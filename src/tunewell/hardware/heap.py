@@ -1,0 +1,38 @@
+"""glibc's heap. Keeping freed memory is faster than faulting it in again, but leaves gaps."""
+
+import ctypes
+import platform
+
+from tunewell.hardware import machine
+
+GROWTH = 1.06  # beyond what one step needs, at which the gaps are given back
+IS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def keep_freed_memory(keep: bool = True) -> None:
+    """Not for a sharded model, the gaps between whose parts would add up to the whole."""
+    if IS_GLIBC:
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0 if keep else 2**16)
+        libc.mallopt(mmap_threshold, 2**19)
+        libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**24)
+
+
+class Gaps:
+    """Passes of varied sizes touch ever more of the heap. This keeps that within bounds."""
+
+    def __init__(self) -> None:
+        self._needed, self._fresh = 0, True
+
+    def after_step(self) -> None:
+        held = machine.resident_memory()
+        if self._fresh:
+            self._needed, self._fresh = max(self._needed, held), False
+        elif held > GROWTH * self._needed:
+            self.give_back()
+
+    def give_back(self) -> None:
+        self._fresh = True
+        if IS_GLIBC:
+            ctypes.CDLL(None).malloc_trim(0)
