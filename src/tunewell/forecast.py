@@ -24,7 +24,7 @@ from tunewell.tasks.protocol import Coupled
 
 OWN_SHARE = 0.07  # of the run's time, that planning may take
 MOST_SECONDS = 90
-LATER_GROWTH = 1.08  # of a CPU's peak, as gaps open in the heap between two trims
+LATER_GROWTH = 1.2  # of a CPU's peak, as gaps open in the heap; from benchmarks/planning.py
 MOST_TIMED_STEPS = 8
 DISK_BYTES_A_SECOND = 400e6
 

@@ -48,7 +48,9 @@ def test_a_plan_measures_and_makes_the_choices_that_the_run_makes(model, kind, r
         and found["estimate"]["seconds"] > 0
         and not Path("runs").exists()
     )
-    assert found["estimate"]["peak_gib"] == pytest.approx(machine.peak_memory() / 2**30, rel=0.15)
+    assert found["estimate"]["peak_gib"] == pytest.approx(
+        1.2 * machine.peak_memory() / 2**30, rel=0.05
+    )
     summary = tunewell.train(*job).summary
     for key in ("device", "precision", "engine", "micro_batch_tokens", "recompute"):
         assert (

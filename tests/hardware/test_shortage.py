@@ -9,6 +9,7 @@ import transformers
 
 import tiny
 import tunewell
+from tunewell.engines import optimizers
 from tunewell.engines.base import Engine
 from tunewell.engines.native import Native
 from tunewell.models.network import Network
@@ -153,10 +154,13 @@ def test_a_quantized_classifier_keeps_its_head_whole(model):
 
 def test_a_shortage_inside_the_update_restarts_from_the_last_checkpoint(model, monkeypatch, capsys):
     job = (model("bert"), tiny.labelled(12), "train={steps: 6, batch_size: 4}", "save.every=2")
-    unbroken, norm, calls = tiny.train(*job), Native.gradient_norm, iter(range(99))
-    monkeypatch.setattr(
-        Native, "gradient_norm", lambda self: torch.empty(2**50) if next(calls) == 3 else norm(self)
-    )
+    unbroken, step, calls = tiny.train(*job), optimizers.step, iter(range(99))
+
+    def halfway(*arguments):
+        step(*arguments)
+        torch.empty(2**50 if next(calls) == 3 else 0)
+
+    monkeypatch.setattr(optimizers, "step", halfway)
     run = tiny.train(*job)
     assert "checkpoint of step 2" in capsys.readouterr().err and run.state == "succeeded"
     assert tiny.steps(run) == pytest.approx(tiny.steps(unbroken), rel=1e-5)
