@@ -31,9 +31,7 @@ def watch(monkeypatch):
 def compilations():
     from torch_xla.debug import metrics
 
-    return (metrics.counter_value("UncachedCompile") or 0) + (
-        metrics.counter_value("PersistentCacheHit") or 0
-    )
+    return metrics.counter_value("CreateCompileHandles") or 0
 
 
 def instructions(count):
@@ -145,12 +143,10 @@ def test_a_notebook_plans_and_trains_twice_in_its_own_process(model):
     nbclient.NotebookClient(notebook, timeout=600).execute()
     first, second = tunewell.list()
     assert first.summary["compute/chips"] == 8 and tiny.steps(first) == tiny.steps(second)
-    # This process finds the notebook's graphs on disk.
+    # This process finds the notebook's graphs on disk, though the CPU back end can't load them.
     from torch_xla.debug import metrics
 
-    compiled = metrics.counter_value("UncachedCompile")
+    metrics.clear_counters()
     assert tiny.steps(tunewell.train(first.path / "job.yaml", name=None)) == tiny.steps(first)
-    assert (
-        metrics.counter_value("PersistentCacheHit")
-        and metrics.counter_value("UncachedCompile") == compiled
-    )
+    found = [metrics.counter_value(f"PersistentCache{n}") for n in ("Hit", "DeserializeFailure")]
+    assert any(found) and not metrics.counter_value("PersistentCacheMiss")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch_xla
 from torch import Tensor, nn
+from torch_xla.core import xla_model
 from torch_xla.distributed import spmd as sharding
 from torch_xla.distributed.fsdp.utils import checkpoint_module
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
@@ -108,7 +109,7 @@ class Xla(Engine):
     def infer(self, work: Objective, examples: list[Example]) -> Tensor:
         result = super().infer(work, examples)
         torch_xla.sync()
-        return result.cpu()[: len(examples)]
+        return _on_host(result)[: len(examples)]
 
     def update(self, learning_rate: float, scale: float = 1.0) -> Tensor:
         norm = optimizers.squared_norm(self._trained.values()).sqrt()
@@ -121,10 +122,10 @@ class Xla(Engine):
         return lambda: [float(torch.as_tensor(value).cpu()) for value in values]
 
     def weights(self) -> Named:
-        return ((name, weight.detach().cpu()) for name, weight in self._trained.items())
+        return ((name, _on_host(weight)) for name, weight in self._trained.items())
 
     def slots(self) -> Named:
-        return optimizers.slots(self._optimizer, self._trained)
+        return ((k, _on_host(v)) for k, v in optimizers.slots(self._optimizer, self._trained))
 
     @torch.no_grad()
     def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
@@ -136,3 +137,14 @@ class Xla(Engine):
                 if isinstance(slot, Tensor) and slot.device.type == "xla":
                     self._shard(slot)
         torch_xla.sync()
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Put together from its shards, since `.cpu()` compiles a gathering each time."""
+    if tensor.device.type != "xla" or not torch_xla._XLAC._get_xla_sharding_spec(tensor):
+        return tensor.detach().cpu()
+    xla_model.wait_device_ops()
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+    for shard in sharding.XLAShardedTensor(tensor).local_shards:
+        whole[... if shard.indices is ... else tuple(shard.indices)] = shard.unpadded_data
+    return whole

@@ -13,6 +13,7 @@ from tunewell.storage import cache_folder
 
 @functools.cache
 def mesh() -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation prints a warning
     if not machine.tpu():
         os.environ.setdefault("PJRT_DEVICE", "CPU")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
