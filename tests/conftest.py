@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
     "PJRT_DEVICE": "CPU",

@@ -80,7 +80,9 @@ def test_a_three_node_script_becomes_a_job_whose_blanks_are_refused_by_name(mode
         "preprocessing_num_workers", "plot_loss", "flash_attn",
     }  # fmt: skip
     assert "no validation set is named" in result.stderr
-    run = tunewell.train("job.yaml", *filled, "slurm=null", "compute={engine: native, device: cpu}")
+    run = tunewell.train(
+        "job.yaml", *filled, "slurm=null", "track=null", "compute={engine: native, device: cpu}"
+    )
     assert (run.summary["steps"], run.summary["rows/train"]) == (2, 9)
 
 

@@ -133,6 +133,7 @@ def test_a_run_logged_to_step_14_and_resumed_from_10_has_one_curve_everywhere(
 def test_trackers_that_are_down_or_fall_silent_cost_a_warning_each_and_nothing_is_lost(
     model, mlflow_server, monkeypatch
 ):
+    monkeypatch.setenv("WANDB_MODE", "online")
     monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("WANDB_API_KEY", "5ec2e7" * 6 + "abcd")
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
