@@ -164,3 +164,13 @@ def test_a_shortage_inside_the_update_restarts_from_the_last_checkpoint(model, m
     run = tiny.train(*job)
     assert "checkpoint of step 2" in capsys.readouterr().err and run.state == "succeeded"
     assert tiny.steps(run) == pytest.approx(tiny.steps(unbroken), rel=1e-5)
+
+
+def test_a_model_that_overflows_from_the_start_fails_in_fp16_and_saves_nothing(model):
+    loud = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+    loud.model.layers[0].mlp.up_proj.weight.data *= 70_000
+    loud.save_pretrained("loud")
+    tiny.tokenizer().save_pretrained("loud")
+    with pytest.raises(tunewell.Failed, match=r"at step 1;.*No step is saved.*bf16"):
+        tiny.train("loud", tiny.exchanges(4), "compute.precision=fp16", "train.steps=2", name="run")
+    assert tunewell.resume("run", "compute.precision=fp32").state == "succeeded"

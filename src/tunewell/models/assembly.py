@@ -124,7 +124,10 @@ def _low_precision_fault(
         return None
     try:
         with torch.no_grad(), torch.autocast(batch.device, choices.dtype):
-            return None if network(objective, batch).isfinite() else "its loss is not finite"
+            finite = bool(network(objective, batch).isfinite())
+        # Whoever asks for fp16 is told by the first step that it overflows.
+        asked = choices.precision == "fp16" and choices.reasons["precision"] == "compute.precision"
+        return None if finite or asked else "its loss is not finite"
     except RuntimeError as error:
         return first_line(error)
 
