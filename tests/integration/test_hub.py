@@ -101,7 +101,9 @@ def test_a_data_set_is_read_by_id_config_and_split_and_then_offline(plan, model)
     )
     done = plan(*words)
     assert done.returncode == 0, done.stderr
-    assert plan(*words, HF_HUB_OFFLINE="1").stdout == done.stdout  # as on a cluster's nodes
+    offline = plan(*words, HF_HUB_OFFLINE="1")  # as on a cluster's nodes
+    # What follows the data depends on the memory that is free at that moment.
+    assert offline.stdout.split('"hardware"')[0] == done.stdout.split('"hardware"')[0]
     facts = json.loads(done.stdout)
     assert (facts["rows"], facts["label_counts"]) == (
         {"train": 3, "eval": 0, "test": 2},
