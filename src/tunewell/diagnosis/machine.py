@@ -11,9 +11,9 @@ from typing import Any
 
 from tunewell.errors import first_line
 from tunewell.hardware import machine
+from tunewell.hardware.memory import GIB
 from tunewell.storage import cache_folder
 
-GIB = 2**30
 EXTRAS = {
     "datasets": "Hub data sets",
     "deepspeed": "the deepspeed engine",

@@ -10,10 +10,10 @@ import torch
 
 from tunewell.errors import Refused, nearest, quoted, require_extra
 from tunewell.hardware import heap, machine, products
+from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute, Slurm
 from tunewell.progress import warn
 
-GIB = 2**30
 BF16_WORTH = 1.5  # the speed-up that pays for converting weights and for the rounding
 # GiB on each. Where a card comes in several sizes, the largest.
 GPUS = {

@@ -1,5 +1,6 @@
 """YAML to nested dicts of strings, and back."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -62,6 +63,15 @@ def parse(text: str | bytes, origin: str) -> Any:
     except yaml.YAMLError:
         raise Refused(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return None if root is None else build(root, 0)
+
+
+def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted key."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def dump(value: dict[str, Any]) -> str:

@@ -25,7 +25,7 @@ def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     metrics = [folder.metrics() for folder in folders]
     summaries = [folder.read("summary") for folder in folders]
     figures = [{k: v for k, v in each.items() if k.startswith(FIGURES)} for each in summaries]
-    jobs = [dict(_flat(text.parse(f.job.read_bytes(), str(f.job)))) for f in folders]
+    jobs = [dict(text.flat(text.parse(f.job.read_bytes(), str(f.job)))) for f in folders]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["shown"] = _shown
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
@@ -105,14 +105,6 @@ def _data(facts: dict[str, Any]) -> dict[str, Any]:
 
 def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: [table.get(key) for table in tables] for table in tables for key in table}
-
-
-def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _shown(value: Any) -> str:

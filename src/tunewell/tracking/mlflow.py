@@ -3,12 +3,11 @@
 import os
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
+from tunewell.job.text import flat
 from tunewell.runs.folder import RunFolder
 from tunewell.storage import read_json
 from tunewell.tracking.base import Line, Tracker, numbers
@@ -48,7 +47,7 @@ class Mlflow(Tracker):
         self._id = self.record["run_id"]
         self._client.update_run(self._id, status="RUNNING")
         known = self._client.get_run(self._id).data.params  # a parameter can't be changed
-        every = {_key(key): value[:MOST_CHARACTERS] for key, value in _flat(self.settings())}
+        every = {_key(key): str(value)[:MOST_CHARACTERS] for key, value in flat(self.settings())}
         new = [Param(key, value) for key, value in every.items() if key not in known]
         for start in range(0, len(new), MOST_PARAMETERS):
             self._client.log_batch(self._id, params=new[start : start + MOST_PARAMETERS])
@@ -120,14 +119,6 @@ def _pipeline_task(model: Path) -> str | None:
             return "text-classification"
         return None if config.get("is_encoder_decoder") else "text-generation"
     return None
-
-
-def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)
 
 
 def _key(name: str) -> str:
