@@ -16,6 +16,7 @@ from tunewell.engines.base import Engine, Named
 from tunewell.engines.team import Team
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Job
+from tunewell.models.fast import tables
 from tunewell.models.network import Network, Objective
 
 
@@ -24,6 +25,7 @@ class Native(Engine):
         super().__init__(network, choices, job, team)
         self._trained = network.trained()
         self.root = network
+        self._tables = tables.by_rows(network) if choices.device == "cpu" else []
         self._ddp = None
         self._entangled = False  # others have seen a part of this step, or the weights have
         if team.size > 1:
@@ -78,7 +80,10 @@ class Native(Engine):
 
     def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
         self._entangled, norm = True, self.gradient_norm() / scale
+        kept = [(table, table.grad) for table in self._tables if table.grad is not None]
         optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
+        for table, grad in kept:
+            table.grad = grad.zero_()
         self._entangled = False
         return norm
 

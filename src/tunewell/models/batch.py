@@ -35,6 +35,11 @@ class Batch:
         return [len(segment) for segment in self.segments]
 
     @cached_property
+    def identities(self) -> np.ndarray:
+        """A number for each segment that is the same in any batch."""
+        return np.array([s.id + (s.segment << 40) for s in self.segments]).astype(np.uint64)
+
+    @cached_property
     def runs(self) -> list[tuple[int, int]]:
         """(length, count) for each run of neighbours of one length, which attend together."""
         return [(length, len(list(same))) for length, same in itertools.groupby(self.lengths)]

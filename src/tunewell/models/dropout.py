@@ -1,79 +1,92 @@
 """Dropout whose mask is keyed by (seed, step, example, segment, call site).
 
-An example then gets the same mask in whichever pass it is scheduled. Sixteen random bits for each
-value also cost far less on a CPU than torch's own draw.
+An example then gets the same mask in whichever pass it is scheduled. The key picks a place in one
+long strip of random draws, so a mask costs a copy, and need not be kept for the backward pass.
 """
 
-import hashlib
-import math
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from tunewell.models.flight import Flight
 
 _LEVELS = 2**16
+_PLACES = 4_194_301  # a prime, so that a mask which wraps around does not repeat in whole rows
+_WIDEST = 2**18
 
 
 class Masks:
-    """The masks of one call."""
+    """The masks of one call. They hold 0 and 1, since bf16's rounding would bias the scale."""
 
     def __init__(self, flight: Flight, module: str, rate: float) -> None:
-        self._key = f"{flight.batch.key} {flight.site(module)}"
-        self._ids = [f"{s.id}.{s.segment}" if s.segment else s.id for s in flight.batch.segments]
+        site = xxhash.xxh3_64_intdigest(f"{flight.batch.key} {flight.site(module)}".encode())
         self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
-        self._bits = np.random.PCG64(0)
         self.scale = _LEVELS / (_LEVELS - self._threshold)
+        self.shared = site % _PLACES
+        self.own = torch.from_numpy(_scattered(flight.batch.identities + np.uint64(site)))
 
-    def draw(self, out: np.ndarray, row: int | None) -> None:
-        """Fills `out` with the mask of the batch's segment `row`, or one that all share."""
-        key = f"{self._key} {None if row is None else self._ids[row]}"
-        state = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=16).digest(), "little")
-        self._bits.state = {
-            "bit_generator": "PCG64",
-            "state": {"state": state, "inc": 0x5851F42D4C957F2D14057B7EF767814F},
-            "has_uint32": 0,
-            "uinteger": 0,
-        }
-        values = self._bits.random_raw(math.ceil(out.size / 4)).view(np.uint16)[: out.size]
-        np.greater_equal(values.reshape(out.shape), self._threshold, out=out)
+    def rows(self, starts: Tensor, like: Tensor) -> Tensor:
+        """For each row of `like`, the stretch from a start: `own` or `shared`, plus an offset."""
+        stretches = _strip(self._threshold, like.dtype).unfold(0, like.shape[-1], 1)
+        return stretches.index_select(0, starts.flatten() % _PLACES).view(like.shape)
 
 
-def as_factor(keep: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(keep.view(np.uint8)).to(like.dtype)
+def _scattered(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(factor)
+    return ((keys ^ keys >> np.uint64(31)) % np.uint64(_PLACES)).astype(np.int64)
+
+
+@functools.lru_cache(maxsize=6)
+def _strip(threshold: int, dtype: torch.dtype) -> Tensor:
+    draws = np.random.PCG64(0).random_raw((_PLACES + _WIDEST) // 4 + 1).view(np.uint16)
+    return torch.from_numpy(draws >= threshold).to(dtype)
+
+
+class _Dropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, masks: Masks, starts: Tensor) -> Tensor:
+        ctx.apply_to = lambda values: masks.rows(starts, values).mul_(values).mul_(masks.scale)
+        return ctx.apply_to(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.apply_to(grad), None, None
 
 
 def keyed(module: nn.Dropout, name: str, flight: Flight) -> Callable[[Tensor], Tensor]:
     def forward(x: Tensor) -> Tensor:
-        if not module.training or not module.p or x.device.type != "cpu":
-            return nn.Dropout.forward(module, x)
-        masks, keep = Masks(flight, name, module.p), np.zeros(x.shape, dtype=bool)
-        if name.endswith("pos_dropout"):  # DeBERTa's relative positions serve the whole batch
-            masks.draw(keep, None)
-        elif parts := _by_example(keep, flight.batch.lengths):
-            for row, part in enumerate(parts):
-                masks.draw(part, row)
-        else:
-            return nn.Dropout.forward(module, x)
-        # The scale stays out of a bf16 mask, whose rounding would bias it.
-        if x.dtype == torch.float32:
-            return x * as_factor(keep, x).mul_(masks.scale)
-        return (x * as_factor(keep, x)).mul_(masks.scale)
+        if module.training and module.p and x.device.type == "cpu" and x.shape[-1] <= _WIDEST:
+            masks = Masks(flight, name, module.p)
+            if name.endswith("pos_dropout"):  # DeBERTa's relative positions serve the whole batch
+                return _Dropped.apply(x, masks, masks.shared + _offsets(x.shape))
+            if (starts := _by_example(x.shape, masks.own, flight)) is not None:
+                return _Dropped.apply(x, masks, starts)
+        return nn.Dropout.forward(module, x)
 
     return forward
 
 
-def _by_example(keep: np.ndarray, lengths: list[int]) -> list[np.ndarray]:
-    """Each example's part of a tensor, told by its shape. Empty for an unknown layout."""
-    count, longest, shape = len(lengths), max(lengths), keep.shape
-    if keep.ndim == 3 and shape[:2] == (1, sum(lengths)):  # packed
-        return np.split(keep[0], np.cumsum(lengths[:-1], dtype=int))
-    if keep.ndim == 3 and shape[:2] == (count, longest):  # padded
-        return [keep[row, :length] for row, length in enumerate(lengths)]
-    if keep.ndim == 4 and (shape[0], *shape[2:]) == (count, longest, longest):  # padded attention
-        return [keep[row, :, :length, :length] for row, length in enumerate(lengths)]
-    if shape[:-1] in ((count,), (1, count), (count, 1)):  # pooled
-        return list(keep.reshape(count, -1))
-    return []
+def _offsets(shape: torch.Size) -> Tensor:
+    return torch.arange(0, shape.numel(), shape[-1])
+
+
+def _by_example(shape: torch.Size, own: Tensor, flight: Flight) -> Tensor | None:
+    """Where each row's mask starts, whose example is told by the shape. None for an unknown one."""
+    batch = flight.batch
+    count, longest = len(batch.lengths), max(batch.lengths)
+    if len(shape) == 3 and shape[:2] == (1, sum(batch.lengths)):  # packed
+        return own[batch.owners] + batch.positions * shape[2]
+    if len(shape) == 3 and shape[:2] == (count, longest):  # padded
+        return own[:, None] + _offsets(shape[1:])
+    if len(shape) == 4 and (shape[0], *shape[2:]) == (count, longest, longest):  # padded attention
+        lengths = torch.tensor(batch.lengths)[:, None, None]
+        rows = torch.arange(shape[1])[:, None] * lengths + torch.arange(longest)
+        return own[:, None, None] + rows * lengths
+    return own if shape[:-1] in ((count,), (1, count), (count, 1)) else None  # pooled
