@@ -44,6 +44,12 @@ class Loop:
 
     def run(self, state: State, stop_is_asked: Callable[[], bool]) -> bool:
         """Trains on from `state`, which it advances. False if it stopped on request."""
+        try:
+            return self._run(state, stop_is_asked)
+        finally:
+            self.checkpoints.finish()
+
+    def _run(self, state: State, stop_is_asked: Callable[[], bool]) -> bool:
         saved_at, team, self._state = time.monotonic(), self.engine.team, state
         gaps = heap.Gaps()
         unread: deque[Reading] = deque()
@@ -62,6 +68,7 @@ class Loop:
                 state.step += 1
                 read(but=self.engine.reads_late)
                 gaps.after_step()
+                self.checkpoints.finish(wait=False)
 
                 is_best = False
                 if self.held_out and self._is_due(self.job.eval.every, state.step):

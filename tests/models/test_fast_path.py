@@ -1,5 +1,7 @@
 """The fast path against plain transformers and PEFT, which see one example at a time."""
 
+import random
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,12 +11,17 @@ import tiny
 from networks import HAS_ONEDNN, build, gradients, ours, theirs
 from tunewell.models import assembly
 from tunewell.models.batch import Batch
-from tunewell.models.fast import attention, logits
+from tunewell.models.fast import attention, disentangled, logits, tiled, tiles
 
 
 def assert_same(got, expected, tolerance=1e-5):
     assert got[0] == pytest.approx(expected[0], rel=tolerance)
     assert tiny.relative_error(got[1], expected[1]) < tolerance
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(disentangled, "applies", lambda _: False)
 
 
 HEADLESS = ("granite", "cohere")  # transformers has no classifier for them
@@ -31,6 +38,7 @@ def test_loss_and_gradients_equal_the_plain_models(model, kind, task, lora, monk
     expected = {"packing"} | ({"chunked-logits"} if task == "sft" else set())
     expected |= {"first-token"} if kind in ("bert", "distilbert", "roberta") else set()
     expected |= {"linear"} if lora or HAS_ONEDNN else set()
+    expected |= {"elementwise"} if kind in tiny.DECODERS and kind != "cohere" else set()
     assert set(network.fast_paths) == expected
     assert ready.splits["train"].lengths.min() > 4  # the window
     assert_same(ours(network, ready, upstream=0.3), theirs(plain, ready, upstream=0.3))
@@ -69,6 +77,7 @@ def test_pairs_keep_their_token_types(model):
 @pytest.mark.parametrize(
     ("kind", "task"), [*((kind, "classify") for kind in tiny.UNPACKABLE), ("lfm2", "sft")]
 )
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, task, lora, capsys):
     network, plain, ready = build(model(kind), task, lora)
     assert not network.packed
@@ -77,6 +86,7 @@ def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, tas
 
 
 @pytest.mark.parametrize("kind", tiny.UNPACKABLE)
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_models_that_cannot_be_packed_learn(model, kind):
     test = tiny.write("test.jsonl", tiny.labelled(30, seed=1))
     run = tiny.train(
@@ -135,7 +145,11 @@ def test_a_large_model_is_checked_on_a_shallow_twin(model, kind, task, monkeypat
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize(
     ("kind", "task"),
-    [("bert", "classify"), ("deberta-v2", "classify"), ("llama", "sft"), ("gpt2", "sft")],
+    [
+        *((k, "classify") for k in ("bert", "deberta", "deberta-v2")),
+        ("llama", "sft"),
+        ("gpt2", "sft"),
+    ],
 )
 def test_bf16_differs_from_fp32_by_rounding_only(model, kind, task, lora):
     network, plain, ready = build(model(kind), task, lora, precision="bf16")
@@ -148,6 +162,7 @@ def test_bf16_differs_from_fp32_by_rounding_only(model, kind, task, lora):
     assert {grad.dtype for grad in got.values()} == {torch.float32}
 
 
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_model_that_cannot_compute_in_bf16_runs_in_fp32_and_says_so(model, capsys):
     run = tiny.train(model("deberta"), tiny.labelled(6), "train.steps=1", "compute.precision=bf16")
     assert run.summary["compute/precision"] == "fp32"
@@ -207,3 +222,63 @@ def test_the_saved_model_has_the_plain_models_names_and_attention(model):
     assert tiny.weights(run).keys() == source.keys()
     reloaded = AutoModelForSequenceClassification.from_pretrained(run.path / "model")
     assert reloaded.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "lora"),
+    [
+        ("deberta", {}, False),
+        ("deberta", {"max_relative_positions": 4, "pos_att_type": ["p2c"]}, True),
+        ("deberta-v2", {"pos_att_type": ["c2p"]}, True),
+        ("deberta-v2", {"position_buckets": 6, "share_att_key": True}, False),
+        ("deberta-v2", {"relative_attention": False}, False),
+    ],
+)
+def test_packed_deberta_equals_the_plain_model(model, kind, config, lora):
+    rows = [
+        row | {"text": " ".join([row["text"]] * (1 + i % 3))}
+        for i, row in enumerate(tiny.labelled(9))
+    ]
+    network, plain, ready = build(model(kind, config=config), "classify", lora, rows=rows)
+    assert network.packed
+    assert len({-(-length // tiles.ROUND_TO) for length in ready.splits["train"].lengths}) > 1
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tiles_give_torchs_attention_and_its_gradients(seed, monkeypatch):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(tiles, "CAUSAL_ROWS", 32)
+    monkeypatch.setattr(tiles, "MOST_SCORES", 3000)
+    monkeypatch.setattr(tiled, "KEPT_UP_TO", 48)
+    batch = Batch.of_lengths(draw.choices([1, 2, 15, 16, 17, 33, 64, 70, 101], k=7), "cpu")
+    causal, window = draw.random() < 0.5, draw.choice([None, 5, 16, 40])
+    softcap, first_only = draw.choice([None, 2.0]), not causal and draw.random() < 0.4
+    form = tiles.Form(4, draw.choice([1, 2, 4]), causal, window, first_only, most_rows=48)
+    tokens = sum(batch.lengths)
+    shapes = [(7 if first_only else tokens, 4), *[(tokens, form.key_heads)] * 2]
+    q, k, v = inputs = [torch.randn(*shape, 8, requires_grad=True) for shape in shapes]
+    tiling = tiles.tiling.__wrapped__(tuple(batch.runs), form, torch.float32)
+    laid_out = map(tiled.into_tiles, inputs, (tiling.queries, tiling.keys, tiling.keys))
+    got = tiled.attend(tiling, *laid_out, None, softcap)
+    expected = attention.by_run(q, k, v, batch, 0.0, causal, 1.0, window, softcap)
+    upstream = torch.randn_like(got)
+    torch.testing.assert_close(
+        [got, *torch.autograd.grad(got, inputs, upstream)],
+        [expected, *torch.autograd.grad(expected, inputs, upstream)],
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_the_gradient_under_attention_dropout_is_the_derivative(model):
+    network, _, _ = build(model("distilbert"), "classify")
+    module = network.core.distilbert.transformer.layer[0].attention
+    batch = Batch.of_lengths([3, 18], "cpu")
+    inputs = [torch.randn(1, 2, 21, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+
+    def mixed(*qkv):
+        return network(lambda *_: attention.attend(module, *qkv, None, dropout=0.3)[0], batch)
+
+    assert torch.autograd.gradcheck(mixed, inputs, fast_mode=True)

@@ -68,6 +68,7 @@ def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
     """Sets this process up as one of a node's workers: its threads, its GPU and its allocator."""
     torch.set_num_threads(machine.usable_cores(workers))
     if (device := device_of(compute)) == "cpu":
+        heap.bound_kernel_caches()
         heap.keep_freed_memory()
     elif device == "cuda" and workers > 1:
         torch.cuda.set_device(worker % torch.cuda.device_count())

@@ -1,12 +1,22 @@
 """glibc's heap. Keeping freed memory is faster than faulting it in again, but leaves gaps."""
 
 import ctypes
+import os
 import platform
 
 from tunewell.hardware import machine
 
-GROWTH = 1.06  # beyond what one step needs, at which the gaps are given back
+GROWTH = 1.35  # beyond what one step needs, at which the gaps are given back
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN keeps a kernel for each shape, and a thousand small ones pin the heap's gaps open.
+
+    Both caches read their size once, at their first use.
+    """
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def keep_freed_memory(keep: bool = True) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tunewell.errors import Failed, listed
 from tunewell.hardware import machine
-from tunewell.models import hollow
+from tunewell.models import adapters, hollow
 from tunewell.models.merging import Merged
 
 # Of the largest logit.
@@ -42,6 +42,7 @@ def difference(folder: Path, merged: Merged, whole: bool) -> tuple[float, float]
             folder,
             dtype=torch.float32,
             trust_remote_code=merged.trust_remote_code,
+            use_kernels=False,
             output_loading_info=True,
             **places,
         )
@@ -75,8 +76,6 @@ def _outputs(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 
 def _adapted(merged: Merged) -> Any:
     """By plain transformers and PEFT."""
-    import peft
-
     config = copy.deepcopy(merged.config)
     rows, config.get_text_config().vocab_size = (
         config.get_text_config().vocab_size,
@@ -87,6 +86,7 @@ def _adapted(merged: Merged) -> Any:
         config=config,
         dtype=torch.float32,
         use_safetensors=True,
+        use_kernels=False,
         ignore_mismatched_sizes=True,
         trust_remote_code=merged.trust_remote_code,
     )
@@ -95,7 +95,7 @@ def _adapted(merged: Merged) -> Any:
         for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
             layer.weight[merged.base_rows :] = 0
     with warnings.catch_warnings(action="ignore"):
-        adapted = peft.PeftModel.from_pretrained(
+        adapted = adapters.library().PeftModel.from_pretrained(
             base, str(merged.source.folder), torch_device="cpu"
         )
     return adapted.get_base_model().eval()

@@ -1,7 +1,11 @@
 """LoRA through PEFT, which is imported only for a job that uses it."""
 
+import logging
 import math
+import sys
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +17,21 @@ from tunewell.models.blueprint import Blueprint
 from tunewell.storage import read_json
 
 ALL_LINEAR = "all-linear"
+
+
+def library() -> Any:
+    """PEFT. It imports bitsandbytes, which on some CPUs would fetch and run code from the Hub."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+        kernels = sys.modules.get("kernels")
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+            if kernels:
+                sys.modules["kernels"] = kernels
+    return import_module("peft")
 
 
 def core_of(model: Any) -> Any:
@@ -91,8 +110,7 @@ def _task_type(blueprint: Blueprint) -> str:
 
 def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) -> Any:
     """`new` names the weights that the base model lacks, which train and are saved in full."""
-    import peft
-
+    peft = library()
     embeds = blueprint.task == "embed"  # which never use the pooler
     whole = {name.rpartition(".")[0] for name in new if "pooler" in name and not embeds}
     if blueprint.task == "classify":
@@ -141,8 +159,7 @@ def merged(model: Any) -> Any:
 
 def attach(model: Any, blueprint: Blueprint) -> Any:
     """Puts a saved adapter on its base model."""
-    import peft
-
+    peft = library()
     saved = read_json(blueprint.source.folder / "adapter_config.json").get("task_type")
     if saved not in (None, _task_type(blueprint)):
         raise Refused(

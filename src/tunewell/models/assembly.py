@@ -50,7 +50,9 @@ def assemble(
     def network_of(model: Any, device: str) -> Network:
         typed = "token_type_ids" in blueprint.tokenizer.model_input_names
         head = sentences.Head(blueprint.sentences) if blueprint.task == "embed" else None
-        return Network(model, blueprint.task, choices.back_ends, typed, head).to(device)
+        network = Network(model, blueprint.task, choices.back_ends, typed, head).to(device)
+        network.on_cpu = choices.device == "cpu"
+        return network
 
     model = load(choices.dtype if large and frozen else torch.float32)
     network = network_of(

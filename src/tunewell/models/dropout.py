@@ -5,7 +5,8 @@ long strip of random draws, so a mask costs a copy, and need not be kept for the
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,8 @@ def keyed(module: nn.Dropout, name: str, flight: Flight) -> Callable[[Tensor], T
     return forward
 
 
-def _offsets(shape: torch.Size) -> Tensor:
-    return torch.arange(0, shape.numel(), shape[-1])
+def _offsets(shape: Sequence[int]) -> Tensor:
+    return torch.arange(0, math.prod(shape), shape[-1])
 
 
 def _by_example(shape: torch.Size, own: Tensor, flight: Flight) -> Tensor | None:

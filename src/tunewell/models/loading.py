@@ -121,6 +121,7 @@ def _whole(
             config=config,
             dtype=dtype,
             use_safetensors=True,
+            use_kernels=False,  # which are code from the Hub, and would undo the fast paths
             attn_implementation=plain_attention(config),
             trust_remote_code=blueprint.trust_remote_code,
             # An adapter brings its own head, which may have other labels than its base's.

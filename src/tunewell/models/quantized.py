@@ -5,12 +5,13 @@ from typing import Any
 import torch
 import transformers
 
-from tunewell.models import hollow
+from tunewell.models import adapters, hollow
 from tunewell.models.blueprint import Blueprint
 
 
 def options(blueprint: Blueprint, dtype: torch.dtype, device: str) -> dict[str, Any]:
     """For `from_pretrained`. Only the repeated layers are quantized, since heads may train."""
+    adapters.library()
     layers = tuple(f"{name}." for name in hollow.layers_of(blueprint.skeleton))
     others = [
         name

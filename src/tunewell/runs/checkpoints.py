@@ -1,7 +1,10 @@
 """Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -16,6 +19,7 @@ from tunewell.storage import read_json, remove_folder, whole_folder, write_json
 
 FORMAT = 2  # 1 had one file for each part, and no checksums
 PARTS = ("weights", "optimizer")
+OVERLAPPED_FROM = 2**25  # bytes
 Named = Iterable[tuple[str, Tensor]]
 
 
@@ -33,21 +37,46 @@ class State:
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep = folder, keep
+        self._unfinished: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def save(self, state: State, weights: Named, slots: Named) -> None:
-        """Nothing is rotated out until the new checkpoint is whole."""
-        with whole_folder(self.path(state.step)) as draft:
+        """Hands the tensors to the system's file cache, which spares a copy of our own.
+
+        A large checkpoint is then summed and synced while training goes on: see `finish`.
+        Nothing is rotated out until it is whole.
+        """
+        self.finish()
+        with ExitStack() as drafting:
+            draft = drafting.enter_context(whole_folder(self.path(state.step)))
             files = [
                 file
                 for part, tensors in zip(PARTS, (weights, slots), strict=True)
                 for file in shards.write(draft, part, tensors)
             ]
+            large = sum(file.stat().st_size for file in files) >= OVERLAPPED_FROM
+            rest = partial(self._complete, drafting.pop_all(), files, replace(state))
+        if large:
+            helper = ThreadPoolExecutor(1)
+            self._unfinished = helper.submit(rest)
+            helper.shutdown(wait=False)
+        else:
+            rest()
+
+    def _complete(self, drafting: ExitStack, files: list[Path], state: State) -> None:
+        with drafting:
             checksums = {"checksums": {file.name: _checksum(file) for file in files}}
-            write_json(draft / "state.json", {"format": FORMAT} | asdict(state) | checksums)
+            record = {"format": FORMAT} | asdict(state) | checksums
+            write_json(files[0].with_name("state.json"), record)
         self.rotate(state)
+
+    def finish(self, *, wait: bool = True) -> None:
+        """Waits until the last checkpoint is whole, and raises whatever kept it from that."""
+        if self._unfinished and (wait or self._unfinished.done()):
+            unfinished, self._unfinished = self._unfinished, None
+            unfinished.result()
 
     def rotate(self, state: State) -> None:
         needed = {state.step, state.best_step} - {None}

@@ -37,21 +37,18 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     dtype = compute_dtype(value)
     q, k, v = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
-    if q.device.type == "cpu":
-        form = tiles.Form(q.shape[1], k.shape[1], causal, sliding_window, len(q) != len(k))
-        tiling = tiles.tiling(tuple(flight.batch.runs), form, dtype)
-        q = tiled.into_tiles(q, tiling.queries).mul_(scale)
-        k, v = (tiled.into_tiles(t, tiling.keys) for t in (k, v))
-        masks = Masks(flight, name, dropout) if dropout else None
-        return tiled.attend(tiling, q, k, v, masks, softcap)[None], None
     about = flight.batch, dropout, causal, scale, sliding_window
-    if (
-        softcap is None
-        and flash.applies(v)
-        and flash.is_sound(q, k, causal, sliding_window, by_run)
-    ):
+    fused = softcap is None and flash.applies(v)
+    if fused and flash.is_sound(q, k, causal, sliding_window, by_run):
         return flash.attend(q, k, v, *about)[None], None
-    return by_run(q, k, v, *about, softcap)[None], None
+    if q.device.type != "cpu":
+        return by_run(q, k, v, *about, softcap)[None], None
+    form = tiles.Form(q.shape[1], k.shape[1], causal, sliding_window, len(q) != len(k))
+    tiling = tiles.tiling(tuple(flight.batch.runs), form, dtype)
+    q = tiled.into_tiles(q, tiling.queries).mul_(scale)
+    k, v = (tiled.into_tiles(t, tiling.keys) for t in (k, v))
+    masks = Masks(flight, name, dropout) if dropout else None
+    return tiled.attend(tiling, q, k, v, masks, softcap)[None], None
 
 
 def by_run(

@@ -14,6 +14,7 @@ from tunewell.job.schema import WRITING
 from tunewell.models.network import Network, compute_dtype
 
 LOGITS_PER_CHUNK = 2**24
+CACHED_LOGITS = 2**19  # that a CPU turns into their gradient at a time
 FEWEST_ROWS = 128  # fewer leave the matrix units waiting for the weights
 
 
@@ -75,19 +76,22 @@ def _sweep(
     chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK * (8 if x.is_cuda else 1) // len(w)))
     for chunk in range(chunks):
         span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
-        logits = product(head.back_ends.vocabulary, x[span], w, b).float()
-        losses[span], grad = _loss_and_gradient(logits, targets[span, None], head)
-        if not head.learning:
-            continue
-        low = (grad if shares is None else grad.mul_(shares[span, None])).to(dtype)
+        low = product(head.back_ends.vocabulary, x[span], w, b)
+        rows = max(1, CACHED_LOGITS // len(w)) if x.device.type == "cpu" else len(low)
+        for first in range(0, len(low), rows):
+            part = low[first : first + rows]
+            own = slice(span.start + first, span.start + first + len(part))
+            losses[own], grad = _loss_and_gradient(part.float(), targets[own, None], head)
+            if head.learning:
+                part.copy_(grad if shares is None else grad.mul_(shares[own, None]))
+            if grad_bias is not None:
+                grad_bias += grad.sum(0)
         if grad_hidden is not None:
             grad_hidden[span] = product(head.back_ends.input_gradient, low, w.t())
         if grad_weight is not None and grad_weight.dtype == dtype:
             grad_weight.addmm_(low.t(), x[span])
         elif grad_weight is not None:
             grad_weight += low.t() @ x[span]
-        if grad_bias is not None:
-            grad_bias += grad.sum(0)
     return losses, grads
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from tunewell.models.fast import attention
+from tunewell.models.fast import attention, disentangled
 from tunewell.models.network import Network
 
 IMPLEMENTATION = "tunewell_packed"
@@ -22,13 +22,16 @@ def is_possible(network: Network) -> bool:
 
 
 def install(network: Network) -> bool:
-    if not is_possible(network):
-        return False
     core = network.core
-    transformers.AttentionInterface.register(IMPLEMENTATION, attention.attend)
-    network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
-    for name, module in core.named_modules():
-        network.patch(module, "packed_site", (network.flight, name))
+    if disentangled.applies(network):
+        disentangled.install(network)
+    elif is_possible(network):
+        transformers.AttentionInterface.register(IMPLEMENTATION, attention.attend)
+        network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
+        for name, module in core.named_modules():
+            network.patch(module, "packed_site", (network.flight, name))
+    else:
+        return False
     if network.task == "classify":
         _unpack_for_the_head(network)
     return True

@@ -6,6 +6,7 @@ the native engine keeps the table's dense gradient from step to step, to which a
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -21,7 +22,8 @@ def by_rows(network: nn.Module) -> list[nn.Parameter]:
 
 def _forward(table: nn.Embedding) -> Callable[[Tensor], Tensor]:
     def forward(ids: Tensor) -> Tensor:
-        sparse = table.weight.grad is not None
-        return F.embedding(ids, table.weight, table.padding_idx, sparse=sparse)
+        if table.weight.grad is None and torch.is_grad_enabled():
+            table.weight.grad = torch.zeros_like(table.weight)
+        return F.embedding(ids, table.weight, table.padding_idx, sparse=True)
 
     return forward

@@ -110,7 +110,7 @@ def attend(
     softcap: float | None = None,
     biases: Sequence[Tensor] = (),
 ) -> Tensor:
-    """From tiled rows, with `q` scaled, to [tokens, heads, width]. A bias adds to a tile's scores."""
+    """From tiled rows, with `q` scaled, to [tokens, heads, width]. Each tile may have a bias."""
     with torch.autocast("cpu", enabled=False):
         out = _Attention.apply(_Work(tiling.tiles, softcap, masks), q, k, v, *biases)
     heads = tiling.tiles[0].shape[1]
