@@ -1,22 +1,31 @@
-"""Trains a workload with Trainer, TRL or sentence-transformers, tuned for this CPU.
+"""Trains with Trainer, TRL, sentence-transformers or LLaMA-Factory, and times each step.
 
-Usage: peer.py WORKLOAD ROWS.jsonl FOLDER. Writes each step's seconds to FOLDER/seconds.json.
+Usage: peer.py FOLDER TASK MODEL BATCH LENGTH [WORD ...], with the rows in FOLDER/rows.jsonl.
+Without a word, a peer runs on its defaults. The words: fp32, bf16 (where the CPU has it), micro=N,
+by-length, no-recompute, padding-free, cached=N (gradient caching), compile, llama-factory.
 """
 
 import itertools
 import json
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import MagicMock
 
 import datasets
 import transformers
 
-from workloads import WORKLOADS, Workload
+
+@dataclass
+class Work:
+    model: str
+    length: int
+    words: dict[str, str]
 
 
-def classify(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+def classify(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     rows = rows.class_encode_column("label").map(
         lambda batch: tokenizer(batch["text"], max_length=work.length, truncation=True),
@@ -25,44 +34,44 @@ def classify(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         work.model, num_labels=len(rows.features["label"].names)
     )
-    # Steps of one length change what is learned, but they are Trainer's way around padding.
-    arguments = transformers.TrainingArguments(
-        **settings, train_sampling_strategy="group_by_length"
-    )
+    arguments = transformers.TrainingArguments(**settings)
     return transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
 
 
-def sft(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+def sft(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     import peft
     import trl
 
-    arguments = trl.SFTConfig(**settings, max_length=work.length, gradient_checkpointing=False)
+    arguments = trl.SFTConfig(
+        **settings, max_length=work.length, padding_free="padding-free" in work.words
+    )
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
     return trl.SFTTrainer(work.model, arguments, train_dataset=rows, peft_config=adapter)
 
 
-def dpo(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+def dpo(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     import peft
     import trl
 
     arguments = trl.DPOConfig(
         **settings,
         max_length=work.length,
-        gradient_checkpointing=False,
         precompute_ref_log_probs=True,  # as tunewell does, so neither's steps include the reference
     )
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
     return trl.DPOTrainer(work.model, args=arguments, train_dataset=rows, peft_config=adapter)
 
 
-def embed(work: Workload, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+def embed(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     import sentence_transformers as library
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+    from sentence_transformers.sentence_transformer import losses
 
     model = library.SentenceTransformer(work.model)
     model.max_seq_length = work.length
     arguments = library.SentenceTransformerTrainingArguments(**settings)
-    loss = MultipleNegativesRankingLoss(model)
+    loss = losses.MultipleNegativesRankingLoss(model)
+    if size := int(work.words.get("cached", 0)):
+        loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=size)
     return library.SentenceTransformerTrainer(model, arguments, train_dataset=rows, loss=loss)
 
 
@@ -79,27 +88,56 @@ def has_bf16_instructions() -> bool:
     return info.exists() and "bf16" in info.read_text()
 
 
-def main(name: str, rows_file: str, folder: str) -> None:
-    work = WORKLOADS[name]
-    with Path(rows_file).open(encoding="utf-8") as lines:
-        rows = datasets.Dataset.from_list(list(map(json.loads, lines)))
+def llama_factory(work: Work, folder: Path, settings: dict[str, Any], ends: StepEnds) -> None:
+    sys.modules["torchaudio"] = MagicMock(__spec__=MagicMock())  # which only sound needs
+    from llamafactory.train.tuner import run_exp
+
+    columns = {"prompt": "prompt", "response": "completion", "query": None}
+    listing = {"rows": {"file_name": "rows.jsonl", "columns": columns}}
+    (folder / "dataset_info.json").write_text(json.dumps(listing))
+    own = {
+        "model_name_or_path": work.model, "stage": "sft", "do_train": True, "template": "empty",
+        "finetuning_type": "lora", "lora_rank": 8, "lora_target": "all", "cutoff_len": work.length,
+        "dataset": "rows", "dataset_dir": str(folder),
+        "disable_gradient_checkpointing": not settings.pop("gradient_checkpointing", True),
+    }  # fmt: skip
+    run_exp(settings | own, [ends])
+
+
+def main(place: str, task: str, model: str, batch: str, length: str, *given: str) -> None:
+    folder = Path(place)
+    work = Work(model, int(length), dict(word.partition("=")[::2] for word in given))
+    micro = int(work.words.get("micro", batch))
     settings = {
-        "output_dir": folder,
+        "output_dir": str(folder / "theirs"),
         "num_train_epochs": 1,
-        "per_device_train_batch_size": work.peer_micro_batch,
-        "gradient_accumulation_steps": work.batch // work.peer_micro_batch,
-        "bf16": has_bf16_instructions(),
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": int(batch) // micro,
         "use_cpu": True,
         "save_strategy": "no",
         "report_to": "none",
     }
-    trainer = {"classify": classify, "sft": sft, "embed": embed, "dpo": dpo}[work.task](
-        work, rows, settings
-    )
-    trainer.add_callback(ends := StepEnds())
-    trainer.train()
+    meanings = {
+        "fp32": {"bf16": False},
+        "bf16": {"bf16": has_bf16_instructions()},
+        "by-length": {"train_sampling_strategy": "group_by_length"},
+        "no-recompute": {"gradient_checkpointing": False},
+        "compile": {"torch_compile": True},
+    }
+    for word in work.words:
+        settings |= meanings.get(word, {})
+    ends = StepEnds()
+    if "llama-factory" in work.words:
+        llama_factory(work, folder, settings, ends)
+    else:
+        with (folder / "rows.jsonl").open(encoding="utf-8") as lines:
+            rows = datasets.Dataset.from_list(list(map(json.loads, lines)))
+        trainers = {"classify": classify, "sft": sft, "embed": embed, "dpo": dpo}
+        trainer = trainers[task](work, rows, settings)
+        trainer.add_callback(ends)
+        trainer.train()
     seconds = [end - start for start, end in itertools.pairwise(ends.times)]
-    Path(folder, "seconds.json").write_text(json.dumps(seconds))
+    (folder / "seconds.json").write_text(json.dumps(seconds))
 
 
 if __name__ == "__main__":

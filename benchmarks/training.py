@@ -1,57 +1,65 @@
-"""Training speed and peak memory: tunewell on its defaults beside the tuned peer."""
+"""Training speed and peak memory: tunewell on its defaults beside the peers."""
 
 import argparse
-import json
-import tempfile
 from pathlib import Path
 
-from measure import header, peak_gib, row
-from workloads import UNTIMED_STEPS, WORKLOADS, Workload
-
-PEERS = {"classify": "Trainer", "sft": "TRL", "embed": "sentence-transformers", "dpo": "TRL"}
-
-
-def rate(work: Workload, seconds: list[float]) -> float:
-    timed = seconds[UNTIMED_STEPS:]
-    return work.batch * len(timed) / sum(timed)
+import limit
+from contest import ours, theirs
+from measure import Broke, header, row, spread
+from workloads import WORKLOADS
 
 
-def ours(work: Workload, data: Path, folder: Path) -> tuple[float, float]:
-    peak = peak_gib("-m", "tunewell", "train", *work.job(data, folder))
-    lines = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
-    if [line["examples"] for line in lines] != [work.batch] * work.steps:
-        raise SystemExit("tunewell left rows out, so the two did not do the same work.")
-    return rate(work, [line["seconds"] for line in lines]), peak
+def search(name: str, data: Path, seconds: float) -> str:
+    """Prints the peer's defaults and each of its tunings on a short run, and returns the best."""
+    work, speeds = WORKLOADS[name].short(), {}
+    for tuning in ("", *work.tunings):
+        try:
+            speeds[tuning], gib = theirs(work, data, tuning, seconds=seconds if tuning else 10**6)
+            row(f"`{name}`", tuning or "its defaults", f"{speeds[tuning]:.2f}", f"{gib:.2f}")
+        except Broke as error:
+            row(f"`{name}`", tuning, str(error).strip().splitlines()[-1][:80], "")
+    return max(speeds, key=speeds.__getitem__)
 
 
-def theirs(name: str, rows: Path, folder: Path) -> tuple[float, float]:
-    peak = peak_gib(Path(__file__).with_name("peer.py"), name, rows, folder)
-    return rate(WORKLOADS[name], json.loads((folder / "seconds.json").read_text())), peak
+def compare(name: str, data: Path, tuning: str, repeats: int, llama_factory: str | None) -> None:
+    """The contestants take turns, and each ratio is that of neighbouring runs."""
+    work, own, rates = WORKLOADS[name], [], []
+    peers: dict[str, list] = {tuning: []}
+    for repeat in range(repeats):
+        rates.append(limit.matrix_rate())
+        own.append(ours(work, data))
+        peers[tuning].append(theirs(work, data, tuning))
+        if llama_factory and name == "dolly" and not repeat:
+            words = f"llama-factory {work.tunings[0]}"
+            peers[words] = [theirs(work, data, words, llama_factory)]
+    most = max(rates) / limit.operations(work, data)
+    for words, results in peers.items():
+        cells = []
+        for mine, others in zip(zip(*own, strict=True), zip(*results, strict=True), strict=True):
+            ratios = [a / b for a, b in zip(mine, others, strict=False)]
+            cells += map(spread, (mine, others, ratios))
+        shares = spread([100 * result.speed / most for result in own])
+        row(f"`{name}`", words, *cells, f"{max(rates) / 1e9:.0f}", f"{most:.1f}", shares)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data sets")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    arguments = parser.parse_args()
-    header(
-        "workload",
-        "peer",
-        "examples/s: tunewell",
-        "peer",
-        "ratio",
-        "GiB: tunewell",
-        "peer",
-        "ratio",
-    )
-    for name in arguments.only:
-        work = WORKLOADS[name]
-        with tempfile.TemporaryDirectory() as scratch:
-            rows = Path(scratch, "rows.jsonl")
-            own, cells = ours(work, arguments.data, Path(scratch)), []
-            for mine, peers in zip(own, theirs(name, rows, Path(scratch)), strict=True):
-                cells += [f"{mine:.2f}", f"{peers:.2f}", f"{mine / peers:.2f}"]
-        row(f"`{name}`", PEERS[work.task], *cells)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--search", action="store_true", help="first look for the peers' best")
+    parser.add_argument("--patience", type=float, default=180, help="seconds for each tuning")
+    parser.add_argument("--llama-factory", metavar="PYTHON", help="of an environment that has it")
+    asked = parser.parse_args()
+    best = {name: WORKLOADS[name].tunings[0] for name in asked.only}
+    if asked.search:
+        header("workload", "the peer's tuning", "examples/s", "GiB")
+        best = {name: search(name, asked.data, asked.patience) for name in asked.only}
+    if asked.repeats:
+        speed, memory = ([f"{unit}: tunewell", "peer", "ratio"] for unit in ("examples/s", "GiB"))
+        header("workload", "peer", *speed, *memory, "GFLOP/s", "limit", "% of it")
+        for name, tuning in best.items():
+            compare(name, asked.data, tuning, asked.repeats, asked.llama_factory)
 
 
 if __name__ == "__main__":

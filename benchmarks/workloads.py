@@ -4,11 +4,13 @@ import csv
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 UNTIMED_STEPS = 2
 DISTILBERT = "distilbert/distilbert-base-uncased"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 Row = dict[str, str]
 
 
@@ -20,7 +22,15 @@ class Workload:
     batch: int
     steps: int
     length: int
-    peer_micro_batch: int  # the peer's fastest
+    tunings: tuple[str, ...]  # of the peer, in peer.py's words; the first is its best known
+
+    def short(self) -> "Workload":
+        """A quarter of the steps, for the settings that are only compared with each other."""
+        return replace(self, steps=UNTIMED_STEPS + max(2, self.steps // 4))
+
+    def rate(self, seconds: list[float]) -> float:
+        timed = seconds[UNTIMED_STEPS:]
+        return self.batch * len(timed) / sum(timed)
 
     def rows(self, data: Path) -> list[Row]:
         return random.Random(0).sample(self.source(data), self.batch * self.steps)
@@ -87,9 +97,24 @@ def preferences(data: Path) -> list[Row]:
 
 
 WORKLOADS = {
-    "intents": Workload("classify", DISTILBERT, intents, 32, 42, 128, 32),
-    "abstracts": Workload("classify", DISTILBERT, abstracts, 16, 12, 512, 4),
-    "dolly": Workload("sft", "HuggingFaceTB/SmolLM2-135M", instructions, 16, 8, 1024, 1),
-    "pairs": Workload("embed", "sentence-transformers/all-MiniLM-L6-v2", passages, 32, 14, 256, 32),
-    "preferences": Workload("dpo", "HuggingFaceTB/SmolLM2-135M", preferences, 16, 6, 512, 4),
-}
+    "intents": Workload("classify", DISTILBERT, intents, 32, 42, 128, (
+        "bf16 by-length", "fp32 by-length", "bf16", "bf16 by-length micro=16",
+        "bf16 by-length compile",
+    )),
+    "abstracts": Workload("classify", DISTILBERT, abstracts, 16, 12, 512, (
+        "bf16 by-length micro=4", "bf16 by-length micro=2", "bf16 by-length micro=1",
+        "fp32 by-length micro=4", "bf16 by-length micro=4 compile",
+    )),
+    "dolly": Workload("sft", SMOLLM, instructions, 16, 8, 1024, (
+        "bf16 no-recompute micro=1", "fp32 no-recompute micro=1", "bf16 micro=1",
+        "bf16 no-recompute micro=2 by-length", "bf16 no-recompute micro=2 padding-free",
+        "bf16 no-recompute micro=1 compile",
+    )),
+    # Smaller passes would change its in-batch negatives, unless the gradients are cached.
+    "pairs": Workload("embed", MINILM, passages, 32, 14, 256, (
+        "bf16", "bf16 cached=4", "bf16 compile",
+    )),
+    "preferences": Workload("dpo", SMOLLM, preferences, 16, 6, 512, (
+        "bf16 no-recompute micro=4",
+    )),
+}  # fmt: skip

@@ -20,7 +20,7 @@ class Size:
     heads: int = 1
     vocabulary: int = 0
     holds_scores: bool = False  # no fused kernel serves its attention
-    drops_scores: bool = False  # its attention has dropout, which a CPU does by hand
+    drops_scores: bool = False  # its attention has dropout
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Footprint:
         tables, layer = size.weights - size.layer_weights, size.layer_weights / size.layers
         passing = 4 * tables * demand.every_weight  # a table's gradient is made, and then added
         if self.engine == "native":
+            passing *= self.device != "cpu"  # which adds it by rows
             passing += 2 * size.weights * (demand.every_weight and self.width == 2)  # autocast's
             return LIBRARIES[self.device] + weights + state + passing
         if zero and demand.offload and self.device != "cpu":
@@ -79,7 +80,9 @@ class Footprint:
         if not self.demand.trained:  # one layer at a time
             return 8 * size.widths / size.layers + 1
         by_hand = size.holds_scores or self.device == "xla"
-        copies = 3 if size.drops_scores and (by_hand or self.device == "cpu") else 2 * by_hand
+        # A CPU's tiles keep one copy of the attention weights, of examples up to 512 tokens.
+        tiled = (self.device == "cpu") * min(1.0, 512 / max(1, length))
+        copies = 2 + size.drops_scores if by_hand else tiled
         # Autocast leaves norms and the residual stream in fp32.
         width = 4 if self.width == 4 else 2.5
         every = width * (KEPT_PER_WIDTH * size.widths + copies * size.heads * length * size.layers)
