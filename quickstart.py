@@ -6,6 +6,7 @@ python quickstart.py test ...   run the quick tests; further words go to pytest
 
 import hashlib
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,10 @@ def example() -> bool:
 def main() -> None:
     if sys.version_info < (3, 11) or sys.platform == "win32":
         sys.exit("tunewell needs Python 3.11 or newer, on Linux or macOS (on Windows, use WSL).")
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit(
+            "torch has no build for this Python. See examples/laptop/README.md for what to use."
+        )
     words = sys.argv[1:]
     if words and words[0] != "test":
         sys.exit(__doc__)

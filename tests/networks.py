@@ -10,7 +10,7 @@ from tunewell.hardware.choices import Choices
 from tunewell.hardware.products import BackEnds, _onednn_works
 from tunewell.models import assembly, loading
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 
 HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
 BACK_ENDS = BackEnds(*["onednn"] * 4) if HAS_ONEDNN else BackEnds()

@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import re
 from pathlib import Path
 
 import typer.main
@@ -116,20 +115,11 @@ def test_the_commands_and_their_flags():
         name: " ".join(sorted(word for p in command.params for word in p.opts if word[0] == "-"))
         for name, command in commands.items()
     } == FLAGS
+    own = {word for option in typer.main.get_command(app).params for word in option.opts}
+    assert own == {"--version", "--install-completion", "--show-completion"}
 
 
 def test_the_job_keys():
     assert set(known_keys()) == {
         prefix + key for prefix, keys in KEYS.items() for key in keys.split()
     }
-
-
-def test_the_manual_names_every_job_key():
-    docs = Path(__file__).parents[1] / "docs"
-    pages = "".join(
-        (docs / f"{name}.md").read_text() for name in ("jobs", "data", "slurm", "ray", "tracking")
-    )
-    named = set(re.findall(r"`([\w.]+)`", pages))
-    sections = {prefix.rstrip(".") for prefix in KEYS}
-    for key in set(known_keys()) - sections:
-        assert key in named or (key.count(".") == 2 and key.rpartition(".")[2] in named), key

@@ -1,7 +1,9 @@
+import json
 import re
 from html.parser import HTMLParser
 
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,6 +48,48 @@ def test_a_run_leaves_a_page_in_which_its_text_stays_text_and_two_are_compared(m
         heights = [-float(point.split(",")[1]) for point in points]
         assert heights.index(max(heights)) == tiny.steps(run).index(max(tiny.steps(run)))
     assert [len(points) for points in losses] == [3, 5]
+
+
+@pytest.mark.parametrize("kind", ["single", "multiple", "number"])
+def test_the_most_confident_errors_are_those_of_the_plain_model(model, kind):
+    rows = tiny.tagged(40) if kind == "multiple" else tiny.labelled(40)
+    if kind == "number":
+        rows = [{"text": row["text"], "score": index / 7} for index, row in enumerate(rows)]
+    run = tiny.train(model("bert"), rows, "train.steps=1", "data.eval=train.jsonl")
+    plain, expected = (
+        transformers.pipeline("text-classification", run.path / "model", top_k=None),
+        {},
+    )
+    for line, row in enumerate(rows, 1):
+        (found,) = plain([row["text"]], function_to_apply="none" if kind == "number" else None)
+        if kind == "number":
+            expected[line] = abs(found[0]["score"] - row["score"])
+        elif kind == "single":
+            expected[line] = found[0]["score"] * (found[0]["label"] != row["label"])
+        else:
+            off = max(abs(each["score"] - (each["label"] in row["labels"])) for each in found)
+            expected[line] = off * (off > 0.5)
+    listed = json.loads((run.path / "evaluation.json").read_text())["confident_errors"]
+    sureness = [row.get("confidence", row.get("error")) for row in listed]
+    assert sureness == pytest.approx(sorted(filter(None, expected.values()))[::-1][:20], abs=1e-4)
+    for row, value in zip(listed, sureness, strict=True):
+        line = int(row["where"].split()[-1])
+        assert row["text"] == rows[line - 1]["text"] and value == pytest.approx(
+            expected[line], abs=1e-4
+        )
+
+
+def test_answers_before_tuning_are_the_base_models(model):
+    rows = tiny.exchanges(4)
+    run = tiny.train(
+        model("llama"), rows, "data.eval=train.jsonl", "eval.samples=4", "train.learning_rate=0.01"
+    )
+    base = tunewell.eval(
+        model("llama"), rows, "eval.samples=4", "compute.precision=fp32", details=True
+    )
+    assert run.summary["before/eval/loss"] == pytest.approx(base["loss"], rel=1e-5)
+    assert json.loads((run.path / "before.json").read_text())["samples"] == base["samples"]
+    assert {"Before and after", "Sample answers"} <= set(Page(run.path / "report.html").texts)
 
 
 @given(st.lists(st.floats(-1e30, 1e30).map(lambda y: round(y, 12)), min_size=1, max_size=900))

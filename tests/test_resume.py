@@ -1,6 +1,9 @@
+import errno
 import json
 import os
+import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import tunewell
 from tunewell import loop
 from tunewell.engines.native import Native
 from tunewell.runs import checkpoints
+from tunewell.runs.folder import RunFolder
 from tunewell.tasks.protocol import Evaluation
 
 SETTINGS = ("train.batch_size=4", "train.epochs=3", "train.dropout=0.1", "train.learning_rate=1e-3")
@@ -245,3 +249,29 @@ def test_checkpoints_of_either_layout_resume(model, at_step, monkeypatch, capsys
         file.write_text(json.dumps(state | {"format": 1}))
     assert_same_run(tunewell.resume("run"), unbroken)
     assert "checkpoint of step 5." in capsys.readouterr().err
+
+
+def test_a_large_checkpoint_is_finished_while_training_goes_on(model, at_step, monkeypatch):
+    monkeypatch.setattr(checkpoints, "OVERLAPPED_FROM", 0)
+    checksum, went_on = checkpoints._checksum, threading.Event()
+    monkeypatch.setattr(checkpoints, "_checksum", lambda f: went_on.wait(60) and checksum(f))
+    job = (model("bert"), tiny.labelled(9), "train.steps=8", "save={every: 2, keep: 9}")
+    seen = []
+    at_step(4, lambda: (seen.extend(Path("runs/run/checkpoints").glob("step-*")), went_on.set()))
+    run = tiny.train(*job, "name=run")
+    assert not seen and saved("run") == [2, 4, 6, 8]
+    for later in (4, 6, 8):
+        shutil.rmtree(run.path / f"checkpoints/step-{later}")
+    RunFolder(run.path).write("status", RunFolder(run.path).read("status") | {"state": "failed"})
+    assert_same_run(tunewell.resume(run), tiny.train(*job))
+
+
+def test_a_checkpoint_that_fails_in_the_background_fails_the_run(model, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoints, "OVERLAPPED_FROM", 0)
+    monkeypatch.setattr(checkpoints, "_checksum", full)
+    with pytest.raises(tunewell.Failed, match=r"is full\. No step is saved yet"):
+        tiny.train(model("bert"), tiny.labelled(9), "train.steps=2", "name=run")
+    assert saved("run") == []

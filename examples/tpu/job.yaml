@@ -1,4 +1,5 @@
 # LoRA on all chips of a TPU host. Gemma is gated, so export HF_TOKEN first.
+name: gemma-dolly
 model: google/gemma-2b
 data:
   train: databricks/databricks-dolly-15k

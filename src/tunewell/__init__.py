@@ -53,6 +53,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `tunewell --help` answers at once."""
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("tunewell")
     if name not in __all__:
         raise AttributeError(f"module 'tunewell' has no attribute {name!r}")
     import importlib

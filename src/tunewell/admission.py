@@ -10,7 +10,7 @@ from tunewell import freezing, tracking
 from tunewell.errors import Failed, Refused
 from tunewell.job import loading
 from tunewell.merger import request
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
 from tunewell.runs.folder import RunFolder

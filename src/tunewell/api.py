@@ -96,7 +96,7 @@ def plan(
     with _job(job, overrides, keys) as asked:
         inputs = open_inputs(asked)
         from tunewell.forecast import forecast
-        from tunewell.models.blueprint import quiet_libraries
+        from tunewell.models.libraries import quiet_libraries
         from tunewell.prepare.examples import prepare
         from tunewell.prepare.preview import preview
 
@@ -132,7 +132,8 @@ def eval(
 ) -> dict[str, Any]:
     """The task's metrics on `data`. `run` may also be a model's folder or a Hub id.
 
-    `details` adds lists to the numbers: `per_class` and `confusions`, or `samples`.
+    `details` adds lists to the numbers: `per_class`, `confusions` and `confident_errors`, or
+    `samples`.
     """
     from tunewell.inference.request import open_request
 
@@ -243,6 +244,8 @@ def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = 
     """Uploads a run's model and its card to the Hub. Returns the repository's address."""
     from tunewell import resuming
 
+    if not is_run(Path(output, run)) and not is_run(Path(run)) and is_run(Path(output, repo)):
+        raise Refused(f"The run comes first, and then the repository: push {repo} {run}.")
     return resuming.push(_find(run, output), repo, private)
 
 

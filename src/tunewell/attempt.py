@@ -19,7 +19,7 @@ from tunewell.models.fast import check
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.progress import say, short_path
-from tunewell.reporting import page
+from tunewell.reporting import live
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
@@ -96,7 +96,7 @@ def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch |
     with couriers.tracked(
         tracking.chosen(job) if team.leads else (), folder, job, state.step
     ) as end:
-        with page.kept_current(folder) if team.leads else nullcontext():
+        with live.kept_current(folder) if team.leads else nullcontext():
             _train(folder, ready, team, stop, watch, checkpoints, state)
         end("succeeded")
     team.from_leader(lambda: folder.set_status(state="succeeded"))

@@ -1,4 +1,4 @@
-"""What a run measures on the untuned model: DPO's reference, and an embedder's first scores."""
+"""What a run measures on the untuned model: DPO's reference, first scores, first answers."""
 
 from collections.abc import Callable, Iterator
 
@@ -48,13 +48,24 @@ def establish(
         if scores and engine.team.leads:
             folder.add_metrics({"step": 0} | scores)
             say(f"Before tuning: {figures(scores)}")
+    elif prepared.job.eval.samples and "eval" in prepared.splits:
+        _answer_untuned(engine, prepared, folder)
     return True
+
+
+def _answer_untuned(engine: Engine, prepared: Prepared, folder: RunFolder) -> None:
+    if not engine.team.from_leader(lambda: folder.read("before")):
+        found = passes.evaluate(engine, prepared.task, prepared.splits["eval"])
+        if engine.team.leads:
+            scores = {f"eval/{name}": value for name, value in found.scores.items()}
+            folder.write("before", scores | found.details)
+            say(f"Before tuning: {figures(found.scores)}")
 
 
 def before(folder: RunFolder) -> dict[str, float]:
     """The untuned model's scores, if the task has them."""
-    line = next((line for line in folder.metrics() if line["step"] == 0), {})
-    return {key: value for key, value in line.items() if key != "step"}
+    line = next((line for line in folder.metrics() if line["step"] == 0), folder.read("before"))
+    return {key: value for key, value in line.items() if "/" in key and value is not None}
 
 
 def reference(

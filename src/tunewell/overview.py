@@ -109,10 +109,13 @@ def log_lines(folder: RunFolder, follow: bool, done: int = 0) -> Iterator[str]:
 
 def wait(folder: RunFolder) -> None:
     """Shows a submitted run's log, and ends as the run does. Ctrl-C leaves the run going."""
+    from tunewell.reporting.live import shown_in_notebook
+
     where = shell_word(folder.path)
     try:
-        for line in log_lines(folder, True, folder.read("status").get("log_start", 0)):
-            say(line)
+        with shown_in_notebook(folder):
+            for line in log_lines(folder, True, folder.read("status").get("log_start", 0)):
+                say(line)
     except KeyboardInterrupt:
         raise Interrupted(f"The run goes on. To stop it: tunewell cancel {where}") from None
     status = _follower(folder).status()

@@ -1,5 +1,6 @@
 """What the user sees on standard error: remarks, warnings and progress. A run's log gets a copy."""
 
+import html
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from types import TracebackType
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from tunewell import notebook
 
 SECONDS_BETWEEN_LINES = 10
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -125,12 +128,15 @@ class Bar:
     def __init__(
         self, title: str, total: float, *, first_line: bool = False, drawn: bool = True
     ) -> None:
-        console = Console(stderr=True)
-        self._title = title
-        can_draw = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+        console = Console(stderr=True, force_jupyter=False)
+        self._title, self._total = title, total
         self._relay = None if _muted.get() else _relay.get()
-        self._live = drawn and can_draw and not _muted.get()
-        self._about, self._next_relay = (title, total, first_line), 0.0
+        drawn = drawn and not _muted.get()
+        self._cell = notebook.Output() if drawn and notebook.is_here() else None
+        self._live = (
+            drawn and not self._cell and console.is_terminal and not console.is_dumb_terminal
+        )
+        self._about, self._next_relay, self._next_drawing = (title, total, first_line), 0.0, 0.0
         self._next_line = time.monotonic() + (0 if first_line else SECONDS_BETWEEN_LINES)
         self._bar = Progress(
             TextColumn(title),
@@ -153,16 +159,23 @@ class Bar:
     ) -> None:
         if self._live:
             self._bar.stop()
+        if self._cell:
+            self._cell.show("", "")
         if self._relay and self._next_relay:
             self._relay(self._about, None, None)
 
     def show(self, done: float, text: str) -> None:
         self._bar.update(self._task, completed=done, description=text)
-        if time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-            (log if self._live or self._relay else say)(f"{self._title}: {text}")
-        if self._relay and time.monotonic() >= self._next_relay:
-            self._next_relay = time.monotonic() + 0.5
+        now, line = time.monotonic(), f"{self._title}: {text}"
+        if now >= self._next_line:
+            self._next_line = now + SECONDS_BETWEEN_LINES
+            (log if self._live or self._cell or self._relay else say)(line)
+        if self._cell and now >= self._next_drawing:
+            self._next_drawing = now + 0.5
+            bar = f'<progress value="{done}" max="{self._total}"></progress>'
+            self._cell.show(f"{bar} {html.escape(line)}", line)
+        if self._relay and now >= self._next_relay:
+            self._next_relay = now + 0.5
             self._relay(self._about, done, text)
 
 

@@ -112,4 +112,5 @@ def finish(
     source = job.data.test or job.data.eval or job.data.train
     example = source.path[0] if not source.title else "DATA"
     say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
+    say(f"Its curves and results are in {short_path(folder.report)}")
     say(f"Try: tunewell predict {shell_word(folder.path)} {shell_word(example)}")

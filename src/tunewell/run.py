@@ -13,10 +13,11 @@ from tunewell.freezing import frozen, require_means
 from tunewell.hardware.machine import environment
 from tunewell.job.schema import Job
 from tunewell.launch import local
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.progress import Transcript, warn
+from tunewell.reporting.live import shown_in_notebook
 from tunewell.runs.endings import diagnosed, recorded
 from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
@@ -36,7 +37,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
             return folder
     folder = frozen(prepared)
     transcript.attach(folder.log)
-    with removed_if_refused(folder):
+    with removed_if_refused(folder), shown_in_notebook(folder):
         local.run(folder, workers, (), prepared.job.env)
     return folder
 
@@ -56,7 +57,8 @@ def resume(
                 _alone(folder, [attempt.get_ready(prepared, folder, Team())], transcript)
             return
     transcript.attach(folder.log)
-    local.run(folder, workers, overrides, prepared.job.env)
+    with shown_in_notebook(folder):
+        local.run(folder, workers, overrides, prepared.job.env)
 
 
 def start_with_team(
@@ -133,6 +135,7 @@ def _alone(folder: RunFolder, ready: list[attempt.Ready], transcript: Transcript
         diagnosed(folder),
         recorded(folder),
         environment(prepared.job.env),
+        shown_in_notebook(folder),
     ):
         transcript.attach(folder.log)
         while True:

@@ -9,7 +9,7 @@ from tunewell.hardware.choices import choose
 from tunewell.hardware.memory import OPTIMIZER_BYTES
 from tunewell.job.schema import Job
 from tunewell.launch.slurm import script, submission
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.progress import Transcript

@@ -20,7 +20,7 @@ from tunewell.job import loading
 from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
 from tunewell.launch.slurm.script import gpus_of
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
 from tunewell.runs import endings

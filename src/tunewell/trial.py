@@ -115,7 +115,7 @@ def _besides(engine: Engine, prepared: Prepared, by_length: np.ndarray, training
         return math.ceil(plan.epochs if every == "epoch" else training / seconds_of(every))
 
     evaluations = count(job.eval.every) * ("eval" in splits)
-    before = job.task in ("dpo", "embed")
+    before = job.task in ("dpo", "embed") or bool(job.eval.samples)
     times = {"train": min(1, plan.epochs) * (job.task == "dpo"), "eval": evaluations + before}
     tokens = sum(
         times.get(name, 1 + before) * int(each.lengths.sum()) for name, each in splits.items()

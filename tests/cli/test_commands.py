@@ -3,6 +3,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -200,3 +201,22 @@ def test_plan_marks_the_supervised_tokens_and_keeps_the_terminal_safe(model):
     rows = tiny.write("a.jsonl", [{"question": "Where\x1b[2J?", "answer": "Oslo"}])
     shown = command("plan", f"model={model('llama')}", f"data.train={rows}").stdout
     assert "### Instruction\nWhere\\x1b[2J?\n\n### Answer\n⟦Oslo</s>⟧\n\ndevice" in shown
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert command("--version").stdout == f"tunewell {project['version']}\n"
+
+
+def test_bash_completes_commands_flags_runs_and_keys():
+    Path("runs/topics").mkdir(parents=True)
+    Path("runs/topics/status.json").touch()
+    script = f"""
+PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH
+eval "$(tunewell --show-completion; true)"
+for line in "pred" "plan --no" "status to" "train job.yaml train.lea"; do
+    COMP_WORDS=(tunewell $line); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+    _tunewell_completion tunewell; echo "${{COMPREPLY[@]}}"
+done"""
+    offered = subprocess.check_output(["bash", "-c", script], text=True)
+    assert offered.split() == ["predict", "--no-measure", "topics", "train.learning_rate"]

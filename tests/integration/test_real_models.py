@@ -1,7 +1,10 @@
 """Small real models from the Hub."""
 
 import json
+import os
+import select
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +15,7 @@ import yaml
 
 import tiny
 import tunewell
+from tunewell.models.source import locate
 
 pytestmark = pytest.mark.integration
 ROOT = Path(__file__).parents[2]
@@ -47,7 +51,30 @@ def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
     assert example["text"] == tokenizer.apply_chat_template(messages, tokenize=False)
 
     run = tiny.train(name, rows, "lora={}", "train={steps: 10, learning_rate: 1e-3}")
-    assert run.summary["fast_paths"] == ["packing", "chunked-logits", "linear"]
+    assert run.summary["fast_paths"] == ["packing", "chunked-logits", "linear", "elementwise"]
     adapter = json.loads((run.path / "model/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == name
     assert tunewell.predict(run, rows) == [{"text": "Lima."}]
+
+
+def test_with_a_hub_that_never_answers_a_cached_model_does_everything():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    locate(name).weights()
+    rows = tiny.write("rows.jsonl", tiny.labelled(9))
+    program = f"""
+import sys, tunewell
+if sys.argv[1] == "train":
+    tunewell.train("model={name}", "data.train={rows}", "lora={{}}", "train.steps=1", "name=run")
+else:
+    tunewell.eval("run", "{rows}"), tunewell.predict("run", "{rows}"), tunewell.report("run")
+    tunewell.merge("run"), tunewell.plan("runs/run/job.yaml"), tunewell.resume("run")
+"""
+    for verb, questions in (("train", 1), ("the others", 0)):
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+            subprocess.run([sys.executable, "-c", program, verb], env=env, check=True, timeout=300)
+            asked = 0
+            while select.select([silent], [], [], 0)[0]:
+                silent.accept()[0].close()
+                asked += 1
+        assert asked == questions

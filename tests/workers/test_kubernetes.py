@@ -19,6 +19,7 @@ import torch
 import yaml
 from typer.testing import CliRunner
 
+import manual
 import tiny
 import tunewell
 from tunewell.cli.commands import app
@@ -150,9 +151,7 @@ def test_kuberays_own_definition_takes_the_manifest_under_strict_validation(defi
 
 def test_create_list_and_delete(definition, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    said = command(
-        "cluster create ft --cpu 8 --memory 64G --gpu 1 --type a10 --image team/tunewell:1"
-    )
+    said = command(" ".join(manual.commands("examples/kubernetes/README.md")[0]))
     assert "Waiting for the KubeRay operator" in said and "already" in command(
         "cluster create ft", 2
     )

@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
+import manual
 import tiny
 import tunewell
 from tunewell.launch.ray import here
@@ -150,3 +152,27 @@ def test_deleting_the_cluster_saves_its_run_and_ends_its_own_processes(cluster, 
     assert run.state == "cancelled" and command("cluster", "list", "--json") == []
     assert (run.path / f"checkpoints/step-{len(tiny.steps(run))}").is_dir()
     assert len(tiny.steps(tunewell.resume(run, "ray=null"))) == 200
+
+
+def test_the_kubernetes_guide(cluster, model, mlflow_server, monkeypatch):
+    """The fixture's cluster has gone by now, and its route is still there."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.uri)
+    tiny.write("conversations.jsonl", tiny.exchanges(24))
+    tiny.write("pairs.jsonl", tiny.pairs(24))
+
+    def small(words):
+        if words[:2] == ["cluster", "create"]:
+            return [*words[:3], "--local", "--cpu=1"]
+        folder = model("bert" if "embed.yaml" in words else "llama")
+        return manual.with_overrides(f"model={folder}", "train.steps=2", *manual.ON_A_CPU)(words)
+
+    try:
+        printed = manual.follow(manual.guide("kubernetes"), small)
+    finally:
+        if "ft" in here.names():
+            tunewell.cluster.delete("ft")
+    assert "running" in printed[1] and printed[-2].count("succeeded") == 3
+    for name in ("search", "support"):
+        assert_mlflow_has(mlflow_server, Run(Path("runs", name)))
+    source, merge = (in_mlflow(mlflow_server, name)[1] for name in ("support", "support-merged"))
+    assert merge.data.tags["tunewell.source_run_id"] == source.info.run_id

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -13,11 +14,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import manual
 import tiny
 import tunewell
 from tunewell.cli.commands import app
 from workers import sameness
 from workers.servers import until
+from workers.test_trackers import in_wandb
 
 pytestmark = pytest.mark.workers
 
@@ -143,6 +146,39 @@ def test_two_nodes_with_zero_3_equal_one_process_under_awkward_names(model, tmp_
     assert Path("limit.txt").read_text() != "64\n"
     assert not any(Path(name).exists() for name in "abc")
     assert tunewell.doctor(run.path / "log.txt") == {"causes": []}
+
+
+def test_the_university_guide(model):
+    reviews = [row | {"label": number % 5} for number, row in enumerate(tiny.labelled(1100))]
+    file = tiny.write("reviews.jsonl", reviews)
+    small = (
+        f"model={model('bert')}", f"data.train={file}", f"data.test={file}", "train.steps=3", *manual.ON_A_CPU,
+        "slurm={gpus_per_node: 'H100:1', cpus_per_node: 1, memory: 1G, setup: [echo loaded], options: {nodelist: n2}}",
+    )  # fmt: skip
+    page = manual.guide("university")
+    assert "gpu:nvidia-rtx-a6000:1" in manual.run(*manual.commands(page)[0]).stdout
+    _, _, listed, log, status = manual.follow(page, manual.with_overrides(*small))
+    assert "yelp" in listed and "900 train, 100 eval, 1,000 test rows" in log
+    assert "succeeded" in status and "test/accuracy" in status
+    assert tiny.steps(tunewell.Run(Path("runs/yelp")), "examples") == [60] * 3
+
+
+def test_the_three_nodes_guide(model):
+    page = manual.guide("three-nodes")
+    shutil.copy(manual.ROOT / "tests/launch/three_nodes.sh", "launch.sbatch")
+    tiny.write("conversations.jsonl", tiny.exchanges(40))
+    small = (
+        f"model={model('llama')}", "data.max_length=128", "train={steps: 3, batch_size: 8}", *manual.ON_A_CPU,
+        "slurm={partition: main, nodes: 2, gpus_per_node: 'H100:1', cpus_per_node: 1, memory: 1G, time: 30}",
+    )  # fmt: skip
+    imported, planned, _, report = manual.follow(page, manual.with_overrides(*small))
+    assert "template: llama2" in imported and "[/INST]" in planned and "deepspeed" in planned
+    run = tunewell.Run(Path("runs/llama-full"))
+    assert (run.summary["compute/workers"], run.summary["compute/engine"]) == (2, "deepspeed")
+    assert "eval/loss" in Path(report.strip()).read_text()
+    ((sent, history),) = in_wandb(run)
+    assert sent.project == "llama-tuning"
+    assert [line["loss"] for line in history if "loss" in line] == tiny.steps(run)
 
 
 def test_a_failed_setup_line_stops_the_job_and_is_diagnosed(job):

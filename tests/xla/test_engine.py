@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 
+import manual
 import tiny
 import tunewell
 from tunewell import loop
@@ -52,7 +53,7 @@ def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engi
     job = functools.partial(
         tunewell.train, EXAMPLE, f"model={folder}", f"data.train={tiny.write('rows.jsonl', instructions(75))}",
         "data={holdout: 11, max_length: 256}", "train={batch_tokens: 2100, steps: 14, learning_rate: 1e-2}", "eval.every=4",
-        "compute={precision: fp32, micro_batch_tokens: 128}", "save={every: 100, keep: 9}",
+        "compute={precision: fp32, micro_batch_tokens: 128}", "save={every: 100, keep: 9}", "name=null",
     )  # fmt: skip
     native, seen, counts = job("compute.device=cpu"), {}, {}
 
@@ -150,3 +151,24 @@ def test_a_notebook_plans_and_trains_twice_in_its_own_process(model):
     assert tiny.steps(tunewell.train(first.path / "job.yaml", name=None)) == tiny.steps(first)
     found = [metrics.counter_value(f"PersistentCache{n}") for n in ("Hit", "DeserializeFailure")]
     assert any(found) and not metrics.counter_value("PersistentCacheMiss")
+
+
+def test_the_tpu_guide_and_its_notebook(model):
+    import nbclient
+    import nbformat
+
+    page, rows = manual.guide("tpu"), tiny.write("rows.jsonl", instructions(30))
+    small = [f"model={model('gemma')}", f"data.train={rows}", "data.max_length=256",
+             "train={batch_tokens: 1000, steps: 2}"]  # fmt: skip
+    planned, _ = manual.follow(page, manual.with_overrides(*small, "name=command"))
+    assert "### Instruction" in planned and "8 x xla" in planned
+
+    notebook = nbformat.read("notebook.ipynb", 4)
+    (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
+    parameters.source = f"overrides = {small!r}"
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    by_command, by_notebook = tunewell.list()
+    assert by_notebook.summary["compute/chips"] == 8
+    assert tiny.steps(by_notebook) == tiny.steps(by_command)
+    training, answer = (str(cell.outputs) for cell in notebook.cells[-3::2])
+    assert "<polyline" in training and "'text':" in answer

@@ -10,27 +10,58 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.cli import clusters
+import tunewell
+from tunewell.cli import clusters, completion
 from tunewell.cli.common import AsJson, group, report, reporting_errors
-from tunewell.errors import Refused
+from tunewell.errors import Refused, nearest
 
-app = group("Fine-tune a Hugging Face model from one job file.")
+app = group("Fine-tune a Hugging Face model from one job file.", completes=True)
 app.add_typer(clusters.app, name="cluster")
 
 JobWords = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[JOB.yaml] [key=value ...]", help="A job file, and overrides."),
+    typer.Argument(
+        metavar="[JOB.yaml] [key=value ...]",
+        help="A job file, and overrides.",
+        autocompletion=completion.keys,
+    ),
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or name.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value ...]", autocompletion=completion.keys)
+]
+RunName = Annotated[
+    str,
+    typer.Argument(metavar="RUN", help="A run's folder or name.", autocompletion=completion.runs),
+]
 RunOrModel = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run, a model's folder or a Hub id.")
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run, a model's folder or a Hub id.", autocompletion=completion.runs
+    ),
 ]
 DataFile = Annotated[
     str, typer.Argument(metavar="DATA", help="A file, a glob, a folder, or - for standard input.")
 ]
 Output = Annotated[str, typer.Option("--output", help="The folder that holds the runs.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow a submitted run to its end.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tunewell {tunewell.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 @contextmanager
@@ -46,8 +77,20 @@ def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
         print(json.dumps(api.status(run) | run.summary, indent=2))
 
 
-@app.command()
+def _job_words(context: typer.Context, words: list[str] | None) -> list[str]:
+    """Other trainers take a flag for each setting, so an unknown flag is probably a key."""
+    from tunewell.job.loading import key_meant
+
+    for flag in (word.partition("=")[0] for word in words or () if word.startswith("-")):
+        key = key_meant(flag.lstrip("-").replace("-", "_")) or "train.epochs"
+        hint = nearest(flag, [name for option in context.command.params for name in option.opts])
+        raise Refused(f"There is no option {flag}.{hint} A job's key is set as in {key}=VALUE.")
+    return words or []
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
 def train(
+    context: typer.Context,
     words: JobWords = None,
     wait: Wait = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what is submitted.")] = False,
@@ -58,18 +101,20 @@ def train(
     The shortest job: tunewell train model=distilbert/distilbert-base-uncased data.train=train.csv
     """
     with _api() as api:
+        words = _job_words(context, words)
         if not dry_run:
-            _report_run(api, api.train(*words or (), wait=wait), as_json)
+            _report_run(api, api.train(*words, wait=wait), as_json)
         else:
-            found = api.dry_run(*words or ())
+            found = api.dry_run(*words)
             if "script" in found and not as_json:
                 print(found["script"].rstrip())
             else:
                 report(found, as_json, "submission")
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})
 def plan(
+    context: typer.Context,
     words: JobWords = None,
     on: Annotated[
         str | None, typer.Option(metavar="H100:8", help="Other hardware, on each node.")
@@ -79,7 +124,7 @@ def plan(
 ) -> None:
     """Show how a job's data is read, whether it fits, and how long it takes."""
     with _api() as api:
-        found = api.plan(*words or (), on=on, measure=not no_measure)
+        found = api.plan(*_job_words(context, words), on=on, measure=not no_measure)
         report(found, as_json, "plan")
         if on and not found["estimate"]["fits"]:
             raise Refused(found["estimate"]["objection"])
@@ -159,7 +204,12 @@ def chat(
 @app.command()
 def merge(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, its checkpoint, or a PEFT adapter.")
+        str,
+        typer.Argument(
+            metavar="RUN",
+            help="A run, its checkpoint, or a PEFT adapter.",
+            autocompletion=completion.runs,
+        ),
     ],
     overrides: Overrides = None,
     name: Annotated[str | None, typer.Option(help="The new run's name: RUN-merged.")] = None,
@@ -190,7 +240,7 @@ def push(
 
 @app.command("report")
 def write_report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", autocompletion=completion.runs)],
     output: Output = "runs",
     as_json: AsJson = False,
 ) -> None:

@@ -13,11 +13,11 @@ from tunewell.errors import Failed, Interrupted, Refused
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
-def group(about: str) -> typer.Typer:
+def group(about: str, *, completes: bool = False) -> typer.Typer:
     return typer.Typer(
         help=about,
         no_args_is_help=True,
-        add_completion=False,
+        add_completion=completes,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -37,7 +37,8 @@ def reporting_errors() -> Iterator[None]:
     except OSError as error:  # a path that can't even be looked at; a run reports its own faults
         if error.filename is None:
             raise
-        print(printable(f"{error.filename}: {error.strerror}. Check the path."), file=sys.stderr)
+        said = f"{error.filename}: {error.strerror}. Check the path and its permissions."
+        print(printable(said), file=sys.stderr)
         raise typer.Exit(2) from None
 
 

@@ -28,9 +28,8 @@ def evaluation(found: dict[str, Any]) -> str:
     for rows in filter(None, (found.get("per_class"), found.get("confusions"))):
         cells = [[f"{v:.4f}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]
         parts.append(_table([list(rows[0]), *cells]))
-    parts += [
-        pairs({k: repr(_cut(v)) for k, v in row.items()}) for row in found.get("samples", [])[:5]
-    ]
+    for row in (found.get("samples") or found.get("confident_errors", []))[:5]:
+        parts.append(pairs({k: repr(_cut(v)) if isinstance(v, str) else v for k, v in row.items()}))
     return "\n\n".join(parts)
 
 

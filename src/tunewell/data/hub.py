@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.data.splits import choose_split
-from tunewell.errors import Refused, first_line
+from tunewell.errors import Refused, first_line, require_extra
 from tunewell.job.schema import Source
 
 SECONDS_BESIDE_A_COPY = 2  # that the Hub has to answer when there is a cached copy to fall back on
@@ -37,13 +37,9 @@ def answers(seconds: float = SECONDS_BESIDE_A_COPY) -> bool:
 
 
 def download(name: str, source: Source, split: str) -> list[Path]:
-    try:
-        import datasets
-    except ImportError:
-        raise Refused(
-            f"There is no file {name}. To read it as a data set on the Hub, install tunewell's "
-            "`datasets` extra: pip install '.[datasets]' in the checkout."
-        ) from None
+    require_extra("datasets", f"There is no file {name}. Reading it as a data set on the Hub")
+    import datasets
+
     try:
         splits = None if answers() else _cached(datasets, name, source)
         if splits is None and not answers(SECONDS_WITHOUT_A_COPY):

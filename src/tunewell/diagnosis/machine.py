@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tunewell.data import hub
 from tunewell.errors import first_line
 from tunewell.hardware import machine
 from tunewell.hardware.memory import GIB
@@ -125,10 +126,12 @@ def _hub() -> Check:
     if huggingface_hub.is_offline_mode():
         return _check("Hub", "offline by HF_HUB_OFFLINE, so cached models only")
     try:
+        if not hub.answers():
+            raise ConnectionError("no answer")
         url = huggingface_hub.hf_hub_url("distilbert/distilbert-base-uncased", "config.json")
         huggingface_hub.get_hf_file_metadata(url, timeout=5, token=False)
     except Exception as error:  # the HTTP client's own errors come through as well
-        fix = "Check the network and HTTPS_PROXY. With cached models, set HF_HUB_OFFLINE=1."
+        fix = "Check the network and HTTPS_PROXY. Cached models work without it."
         return _check("Hub", f"not reached ({first_line(error)})", fix)
     return _check("Hub", f"reached; {token}")
 

@@ -7,7 +7,7 @@ from tunewell.errors import Refused
 from tunewell.inference.generation import Writer
 from tunewell.inference.loaded import Loaded
 from tunewell.inference.request import Request
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 from tunewell.progress import say
 from tunewell.tasks.sft import Sft
 

@@ -12,8 +12,9 @@ import transformers
 
 from tunewell.hardware.choices import Choices
 from tunewell.models import loading
-from tunewell.models.blueprint import Blueprint, quiet_libraries
+from tunewell.models.blueprint import Blueprint
 from tunewell.models.generation import greedy
+from tunewell.models.libraries import quiet_libraries
 
 PROMPTS_AT_ONCE = 8
 

@@ -19,7 +19,7 @@ from tunewell.errors import Refused
 from tunewell.inference.generation import Writer
 from tunewell.inference.loaded import Loaded
 from tunewell.inference.request import Request
-from tunewell.models.blueprint import quiet_libraries
+from tunewell.models.libraries import quiet_libraries
 from tunewell.models.network import Network
 from tunewell.progress import Bar, warn
 from tunewell.tasks.classify import Classify

@@ -144,6 +144,8 @@ def open_request(
     """`source` is None for a chat, and "-" for standard input, which is copied to `scratch`."""
     keys: dict[str, Any] = {"model": run}
     trained = None
+    if Path(run).is_file():
+        raise Refused(f"{run} is a file. The run comes first, and then the data.")
     is_model = not is_run(Path(run)) and (Path(run).is_dir() or "/" in run)
     if is_run(output / run) or not is_model:
         folder = find(run, output)

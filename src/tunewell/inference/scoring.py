@@ -15,8 +15,8 @@ from tunewell.errors import Refused
 from tunewell.inference.loaded import Loaded
 from tunewell.inference.request import Request
 from tunewell.models import loading
-from tunewell.models.blueprint import quiet_libraries
 from tunewell.models.fast import check
+from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Skipped, corpus, tokenized, usable, without_data
 from tunewell.progress import warn
 from tunewell.tasks.classify import Classify

@@ -1,5 +1,6 @@
 """A job file and its overrides become one checked `Job`, with absolute paths."""
 
+import difflib
 import glob
 import os
 import re
@@ -98,8 +99,9 @@ def _read(file: Path) -> Tree:
         with file.open("rb") as stream:
             tree = text.parse(stream.read(text.MOST_BYTES + 1), str(file))
     except OSError as error:
+        hint = nearest(file.name, {path.name for path in file.parent.glob("*.y*ml")} - {file.name})
         raise Refused(
-            f"The job file {file} can't be read: {error.strerror}. Check the path."
+            f"The job file {file} can't be read: {error.strerror}.{hint} Check the path."
         ) from None
     if not isinstance(tree, dict | None):
         raise not_a_job
@@ -231,9 +233,7 @@ def _validated(tree: Tree, origin: str) -> Job:
 def _explained(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        keys = list(known_keys())
-        moved = [known for known in keys if known.split(".")[-1] == fault["loc"][-1]]
-        hint = f" Did you mean {moved[0]}?" if moved else nearest(key, keys)
+        hint = f" Did you mean {meant}?" if (meant := key_meant(key)) else ""
         return f"{key} is not a job key.{hint} `tunewell schema` lists them all."
     if fault["type"] == "missing":
         example = EXAMPLES.get(key, "train.csv")
@@ -244,6 +244,13 @@ def _explained(fault: Mapping[str, Any]) -> str:
         return f"{key} is a section, not a value. Set a key inside it, such as {inner}."
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
     return f"{key} can't be {quoted(fault['input'])}: {reason.split(', unable to')[0]}."
+
+
+def key_meant(written: str) -> str | None:
+    """The key of that name in another section, or else the closest."""
+    keys = list(known_keys())
+    moved = [key for key in keys if key.split(".")[-1] == written.split(".")[-1]]
+    return next(iter(moved or difflib.get_close_matches(written, keys, n=1)), None)
 
 
 def known_keys() -> Iterator[str]:

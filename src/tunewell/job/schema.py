@@ -81,22 +81,37 @@ class Columns(Section):
     """The column that plays each role: a name, a number from 1, or several to join."""
 
     text: Names | None = None
+    """What a classifier reads, or a document for a language model."""
     text_pair: Names | None = None
+    """The second text of a pair."""
     label: Names | None = None
+    """The class, or classes, of a row."""
     prompt: Names | None = None
+    """What a language model is asked."""
     context: Names | None = None
+    """A passage that goes with the prompt."""
     response: Names | None = None
+    """The answer to learn."""
     system: Names | None = None
+    """A system prompt."""
     messages: Names | None = None
+    """A whole conversation."""
     tools: Names | None = None
+    """The tools that a conversation may call."""
     input_ids: Names | None = None
+    """Token ids, in place of a text."""
     anchor: Names | None = None
+    """The query of a pair to embed."""
     positive: Names | None = None
+    """A text that belongs to the anchor."""
     negative: Names | None = None
-    """Several columns are several negatives, and are not joined."""
+    """A text that does not. Several columns are several negatives, and are not joined."""
     score: Names | None = None
+    """A number to learn."""
     chosen: Names | None = None
+    """The better answer of a pair."""
     rejected: Names | None = None
+    """The worse one."""
 
     def roles(self) -> dict[str, list[str]]:
         return {role: names for role, names in self if names}
@@ -116,8 +131,11 @@ class Data(Section):
     group_by: str | None = None
     """Rows that share this column stay on one side of a holdout."""
     columns: Columns = Field(default_factory=Columns)
+    """The column that plays each role: a name, a number from 1, or several to join. Absent:
+    guessed."""
     labels: Labels | None = None
-    """Names for integer labels: a list, a name-to-number mapping, or a file."""
+    """Names for integer labels: a list (from 0), a name-to-number mapping, or a file with one name
+    on each line, a table of numbers and names, or JSON."""
     label_type: LabelType | None = None
     """What a label cell holds. Absent: guessed from the training rows."""
     query_prefix: str | None = None
@@ -129,15 +147,18 @@ class Data(Section):
     template_args: dict[str, Scalar] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking: false`."""
     added_tokens: Names | None = None
-    """Tokens to add to the vocabulary."""
+    """Tokens to add to the vocabulary. Their rows train under LoRA too."""
     loss_on: Literal["response", "last", "all"] = "response"
     """Which tokens a language model learns: every reply, the last reply, or all."""
     max_length: int | None = Field(None, ge=2)
-    """The most tokens in one example."""
+    """The most tokens in one example. Absent: an embedding model's own length; else 512, or 2,048
+    for sft and dpo, within the model's limit."""
     on_too_long: Literal["truncate", "skip", "refuse"] = "truncate"
-    """What happens to a row beyond `max_length`."""
+    """What happens to a row beyond `max_length`. One whose reply is cut away entirely is skipped
+    and counted."""
     on_bad_row: Literal["refuse", "skip"] = "refuse"
-    """What happens to a row that can't be used. Skipped rows are listed in the run folder."""
+    """What happens to a row that can't be used. A refusal names its file and line, before training;
+    skipped rows are listed in the run's `skipped.jsonl`."""
 
     def sources(self) -> dict[str, Source]:
         return {split: source for split in SOURCES if (source := getattr(self, split))}
@@ -145,33 +166,39 @@ class Data(Section):
 
 class Lora(Section):
     rank: int = Field(8, ge=1)
+    """The inner width of each update."""
     alpha: float | None = Field(None, gt=0)
     """Twice the rank unless set."""
     dropout: float = Field(0.0, ge=0, lt=1)
+    """On the adapter's input."""
     targets: Names = Field(default_factory=lambda: ["all-linear"])
-    """all-linear, or the names of the layers to adapt."""
+    """all-linear (the default), or the names of the layers to adapt, tied embeddings excepted. A classifier's
+    head always trains in full."""
     quantize: Literal["4bit"] | None = None
     """Hold the frozen layers in NF4, through bitsandbytes (QLoRA)."""
 
 
 class Train(Section):
     batch_size: int | None = Field(None, ge=1)
-    """Examples in one optimizer step."""
+    """Examples in one optimizer step, on all workers together. Absent: by the number of rows."""
     batch_tokens: int | None = Field(None, ge=1)
     """The most tokens in one optimizer step, in place of `batch_size`."""
     epochs: float | None = Field(None, gt=0)
-    """Passes over the training rows."""
+    """Passes over the training rows, also a fraction. Absent: by the number of rows."""
     steps: int | None = Field(None, ge=1)
     """Optimizer steps, in place of `epochs`."""
     learning_rate: float | None = Field(None, ge=0)
+    """The highest rate. Absent: by the model's size."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """After the warm-up, whose first step has the rate 0, as in transformers."""
     warmup: Amount = "10%"
-    """Steps over which the learning rate rises: a share or a number."""
+    """Steps over which the learning rate rises: a share or a number. A bare 0.1 is refused."""
     weight_decay: float = Field(0.01, ge=0)
     """Applies to matrices, not to biases and norms."""
     clip: float = Field(1.0, ge=0)
     """The largest gradient norm. 0 clips nothing."""
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
+    """Each is set up as in Trainer."""
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
     class_weights: ClassWeights | None = None
@@ -179,19 +206,21 @@ class Train(Section):
     beta: float | None = Field(None, gt=0)
     """For dpo: how firmly the model is held to its reference. 0.1 unless set."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the order, the holdout, samples, new weights and dropout."""
 
 
 class Eval(Section):
     every: EvalInterval = "epoch"
     """Steps between evaluations, or epoch. The last step is always evaluated."""
     metric: str | None = None
-    """Which of the task's metrics picks the best model. Absent: its first."""
+    """Which of the task's metrics picks the best model. Absent: its first. The lower loss breaks a
+    tie."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
     threshold: float | None = Field(None, gt=0, lt=1)
     """With several labels a row: the confidence from which a label is given. 0.5 unless set."""
     samples: int | None = Field(None, ge=1)
-    """For sft: also answer this many rows, for exact_match and evaluation.json."""
+    """For sft: also answer this many rows, before tuning and at each evaluation."""
 
 
 class Save(Section):
@@ -221,10 +250,14 @@ AnyZero = Annotated[
 
 class Compute(Section):
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
+    """On a CPU, every core within the affinity mask and the cgroup's quota, unless
+    `OMP_NUM_THREADS` is set."""
     workers: CountOrAuto = "auto"
     """Processes on each node."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The one key of this section that moves the result, by rounding."""
+    """The one key of this section that moves the result, by rounding. On a CPU, auto takes bf16 if
+    that measures 1.5 times faster. A model that fails in the lower precision runs in fp32, with a
+    warning."""
     engine: Literal["auto", "native", "fsdp2", "deepspeed", "xla"] = "auto"
     """auto shards only a model that needs it."""
     deepspeed: AnyZero | None = None
@@ -243,28 +276,36 @@ class Compute(Section):
 
 class Slurm(Section):
     file: str | None = None
-    """A YAML file of these keys, with a site's settings. The job's own override them."""
+    """A YAML file of these keys, with a site's settings. The job's own override them. `slurm:
+    site.yaml` is short for it."""
     partition: str | None = None
+    """Absent: the site's."""
     account: str | None = None
+    """Absent: the site's."""
     qos: str | None = None
+    """Absent: the site's."""
     constraint: str | None = None
+    """Features that the nodes must have."""
     nodes: int = Field(1, ge=1)
+    """How many train together."""
     gpus_per_node: Gpus | None = None
-    """A number, or a type and a number, as in H100:8."""
+    """A number, or a type and a number, as in H100:8. Each gets a worker."""
     cpus_per_node: int | None = Field(None, ge=1)
     """Absent: four for each worker, or as many as the nodes have."""
     memory: Memory | None = None
     """On each node, as in 64G."""
     time: SlurmTime | None = None
-    """The limit of one Slurm job, as in 2-00:00:00. A longer run requeues itself."""
+    """The limit of one Slurm job, as in 2-00:00:00, at most the partition's. A longer run requeues
+    itself."""
     setup: Lines = Field(default_factory=list)
-    """Shell lines that run first. The job stops at one that fails."""
+    """Shell lines that run first, in a login shell. The job stops at one that fails."""
     options: dict[str, Option] = Field(default_factory=dict)
     """Further sbatch options, by their long names. true gives a bare flag."""
     requeues: int = Field(20, ge=0)
     """How often the run may go back into the queue."""
     save_ahead: Duration | None = None
-    """How long before the limit the run saves. Absent: a twentieth of it, from 15s to 15m."""
+    """How long before the limit the run saves. It must cover a step, an evaluation and a save.
+    Absent: a twentieth of the limit, from 15s to 15m; without a limit, 2m."""
 
     @field_validator("options")
     @classmethod
@@ -284,39 +325,43 @@ AnySlurm = Annotated[
 
 class Ray(Section):
     cluster: ClusterName
-    """A name from `cluster list`, or the address of a cluster's dashboard."""
+    """A name from `cluster list`, or a dashboard's address, whose token comes from
+    `RAY_AUTH_TOKEN`, `RAY_AUTH_TOKEN_PATH` or `~/.ray/auth_token`."""
     namespace: str | None = Field(None, pattern=r"^[a-z0-9-]+$")
     """On Kubernetes. Absent: the kubeconfig's."""
     nodes: int = Field(1, ge=1)
+    """How many train together."""
     gpus_per_node: int | None = Field(None, ge=0)
     """Absent: all that a node has, or one for each of `compute.workers`."""
     cpus_per_node: int | None = Field(None, ge=1)
     """Absent: all that a node has, but at most eight for each GPU."""
     storage: str | None = Field(None, pattern="^/")
-    """The folder, shared by all nodes, in which the run lies. Absent: the volume, or `output`."""
+    """The folder, shared by all nodes, in which the run lies. Absent: `/mnt/runs`, or else
+    `output`."""
     restarts: int = Field(3, ge=0)
     """How often the run starts again after losing a worker or a node."""
 
 
 class Track(Section):
     tensorboard: bool | None = None
-    """Write event files into the run's folder."""
+    """Write event files into the run's `tensorboard/`."""
     mlflow: Switch | None = None
-    """A tracking server's address, or true for MLFLOW_TRACKING_URI."""
+    """A tracking server's address, or true for `MLFLOW_TRACKING_URI`."""
     experiment: str | None = Field(None, min_length=1)
     """In MLflow. Absent: the run's name."""
     registered_name: str | None = Field(None, min_length=1)
     """Register the model in MLflow under this name."""
     wandb: Switch | None = None
-    """A W&B project, or true for WANDB_PROJECT."""
+    """A W&B project, or true for `WANDB_PROJECT`."""
 
 
 class Hub(Section):
     repo: Repository
     """Where the finished model is uploaded."""
     every_save: bool = False
-    """Also upload each checkpoint's model, in the background."""
+    """Also upload the newest checkpoint's model, in the background."""
     private: bool = True
+    """If true, a repository that is public already is refused."""
 
 
 class Job(Section):
@@ -327,29 +372,38 @@ class Job(Section):
     name: str | None = None
     """The run's folder is OUTPUT/NAME. Absent: a fresh numbered name."""
     output: str = "runs"
+    """The folder that holds the runs."""
     task: TaskName | None = None
     """Guessed where the columns leave no doubt."""
     model: str = Field(min_length=1)
-    """A Hub id, a model's folder, or an earlier run's folder."""
+    """A Hub id, a model's folder, or an earlier run's folder. Its weights must be safetensors."""
     revision: str = "main"
     """The model's branch, tag or commit. The saved job holds the commit."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
     data: Data
+    """The rows, and how they are read."""
     lora: Lora | None = None
-    """Train a LoRA adapter. Absent: every weight trains."""
+    """Train a LoRA adapter; `lora={}` takes the defaults. Absent: every weight trains."""
     train: Train = Field(default_factory=Train.model_construct)
+    """What fixes the result."""
     eval: Eval = Field(default_factory=Eval.model_construct)
+    """How the best model is chosen."""
     save: Save = Field(default_factory=Save.model_construct)
+    """Checkpoints."""
     compute: Compute = Field(default_factory=Compute)
+    """What changes speed and memory."""
     env: dict[str, str] = Field(default_factory=dict)
-    """Environment variables for every worker."""
+    """Environment variables for every worker. Names that end in TOKEN, KEY, SECRET or PASSWORD are
+    refused: export those."""
     slurm: AnySlurm | None = None
     """Submit the run to Slurm. Absent: train here."""
     ray: Ray | None = None
     """Submit the run to a Ray cluster."""
     track: Track = Field(default_factory=Track.model_construct)
+    """Trackers, each of which needs the extra of its name."""
     hub: Hub | None = None
+    """Upload the model to the Hub."""
 
     @property
     def submitted_to(self) -> str | None:

@@ -62,7 +62,7 @@ def _attempt(
         fault = watch.first_fault(folder)
         if fault and fault.cramped and not impatient and not folder.stop_request():
             with folder.owned(wait=30):  # once the first worker has gone
-                warn(f"{fault.message.partition('. ')[0]}.")
+                warn(fault.headline)
             return False
         with endings.diagnosed(folder):
             _conclude(folder, earlier, impatient, agent.returncode)

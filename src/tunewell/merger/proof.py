@@ -15,7 +15,8 @@ from torch import Tensor
 
 from tunewell.errors import Failed, listed
 from tunewell.hardware import machine
-from tunewell.models import adapters, hollow
+from tunewell.models import hollow
+from tunewell.models.libraries import import_peft
 from tunewell.models.merging import Merged
 
 # Of the largest logit.
@@ -95,7 +96,7 @@ def _adapted(merged: Merged) -> Any:
         for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
             layer.weight[merged.base_rows :] = 0
     with warnings.catch_warnings(action="ignore"):
-        adapted = adapters.library().PeftModel.from_pretrained(
+        adapted = import_peft().PeftModel.from_pretrained(
             base, str(merged.source.folder), torch_device="cpu"
         )
     return adapted.get_base_model().eval()

@@ -14,12 +14,12 @@ from tunewell.hardware.products import DTYPES
 from tunewell.job.schema import Job
 from tunewell.merger import proof, writing
 from tunewell.merger.request import Request, job_of, store
-from tunewell.models.blueprint import quiet_libraries
 from tunewell.models.card import write_card
+from tunewell.models.libraries import quiet_libraries
 from tunewell.models.merging import Merged
 from tunewell.models.source import locate
 from tunewell.progress import Transcript, say, short_path, warn
-from tunewell.reporting import page
+from tunewell.reporting import live
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.endings import recorded
 from tunewell.runs.folder import RunFolder, create
@@ -134,5 +134,5 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
             )
         say(f"Done: logits within {difference:.3g} of the adapter's ({tolerance:.3g} allowed).")
         say(f"The model is in {short_path(folder.model)}")
-        page.write(folder, "succeeded")
+        live.write(folder, "succeeded")
         end("succeeded")

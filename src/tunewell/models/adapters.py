@@ -1,11 +1,7 @@
 """LoRA through PEFT, which is imported only for a job that uses it."""
 
-import logging
 import math
-import sys
 import warnings
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,24 +10,10 @@ from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.job.schema import Lora
 from tunewell.models.blueprint import Blueprint
+from tunewell.models.libraries import import_peft
 from tunewell.storage import read_json
 
 ALL_LINEAR = "all-linear"
-
-
-def library() -> Any:
-    """PEFT. It imports bitsandbytes, which on some CPUs would fetch and run code from the Hub."""
-    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
-        kernels = sys.modules.get("kernels")
-        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-        sys.modules["kernels"] = None  # type: ignore[assignment]
-        try:
-            import_module("bitsandbytes")
-        finally:
-            del sys.modules["kernels"]
-            if kernels:
-                sys.modules["kernels"] = kernels
-    return import_module("peft")
 
 
 def core_of(model: Any) -> Any:
@@ -110,7 +92,7 @@ def _task_type(blueprint: Blueprint) -> str:
 
 def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) -> Any:
     """`new` names the weights that the base model lacks, which train and are saved in full."""
-    peft = library()
+    peft = import_peft()
     embeds = blueprint.task == "embed"  # which never use the pooler
     whole = {name.rpartition(".")[0] for name in new if "pooler" in name and not embeds}
     if blueprint.task == "classify":
@@ -159,7 +141,7 @@ def merged(model: Any) -> Any:
 
 def attach(model: Any, blueprint: Blueprint) -> Any:
     """Puts a saved adapter on its base model."""
-    peft = library()
+    peft = import_peft()
     saved = read_json(blueprint.source.folder / "adapter_config.json").get("task_type")
     if saved not in (None, _task_type(blueprint)):
         raise Refused(

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from logging import ERROR, getLogger
 from typing import Any
 
 import torch
@@ -22,24 +21,6 @@ from tunewell.models.source import ModelSource
 
 _ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
-
-# Where DeepSpeed is installed, saving any model imports it, and it greets on standard output.
-getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= ERROR)
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """transformers reports every new head as a problem, and draws bars of its own."""
-    logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
 
 
 class Blueprint:

@@ -11,7 +11,8 @@ import transformers
 from torch import Tensor, nn
 
 from tunewell.errors import Refused, listed
-from tunewell.models import adapters, hollow, shards
+from tunewell.models import hollow, shards
+from tunewell.models.libraries import import_peft
 from tunewell.models.source import ModelSource
 from tunewell.models.stored import Stored
 from tunewell.storage import read_json
@@ -30,7 +31,7 @@ class Merged(Mapping[str, Tensor]):
     """The merged weights by name. PEFT does each layer's sum, so its variants are covered."""
 
     def __init__(self, source: ModelSource, trust_remote_code: bool) -> None:
-        peft = adapters.library()
+        peft = import_peft()
         self.source, self.trust_remote_code = source, trust_remote_code
         self.settings = read_json(source.folder / "adapter_config.json")
         _require_mergeable(source, self.settings)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 import transformers
 
-from tunewell.models import adapters, hollow
+from tunewell.models import hollow
 from tunewell.models.blueprint import Blueprint
+from tunewell.models.libraries import import_peft
 
 
 def options(blueprint: Blueprint, dtype: torch.dtype, device: str) -> dict[str, Any]:
     """For `from_pretrained`. Only the repeated layers are quantized, since heads may train."""
-    adapters.library()
+    import_peft()  # before transformers imports bitsandbytes its own way
     layers = tuple(f"{name}." for name in hollow.layers_of(blueprint.skeleton))
     others = [
         name

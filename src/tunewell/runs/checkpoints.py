@@ -1,5 +1,6 @@
 """Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
 
+import hashlib
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -118,8 +119,5 @@ class Checkpoints:
 
 
 def _checksum(file: Path) -> str:
-    digest = xxhash.xxh3_64()
     with file.open("rb") as stream:
-        while block := stream.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]

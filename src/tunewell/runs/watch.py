@@ -33,6 +33,10 @@ class Fault:
     lost: bool = False  # a worker went missing, rather than failing by itself
     cramped: bool = False  # memory ran out, and the next attempt will take less
 
+    @property
+    def headline(self) -> str:
+        return f"{self.message.partition('. ')[0]}."
+
 
 def first_fault(folder: RunFolder) -> Fault | None:
     faults = []

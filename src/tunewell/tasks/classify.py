@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tunewell.data import tokenized
+from tunewell.data import survey, tokenized
 from tunewell.data.cache import Encoded, text_hash
 from tunewell.data.columns import Roles, names_in
 from tunewell.data.examples import Example, Examples
@@ -23,6 +23,7 @@ from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
 from tunewell.tasks.texts import Cutter
 
 THRESHOLD = 0.5
+ERRORS = 20
 METRICS = {
     "single": {"accuracy": True, "macro_f1": True, "loss": False},
     "multiple": {"macro_f1": True, "micro_f1": True, "accuracy": True, "loss": False},
@@ -160,16 +161,46 @@ class Classify:
             errors = {"mse": loss, "mae": float(np.abs(found[:, 0] - true).mean())}
             result = Evaluation(errors | metrics.correlations(true, found[:, 0]))
         result.scores["loss"] = loss
+        result.details["confident_errors"] = self._confident_errors(logits, examples)
         return result
+
+    def _confident_errors(self, logits: Tensor, examples: Examples) -> list[dict[str, Any]]:
+        """Often these are rows whose label is wrong. For a number: the largest errors."""
+        true, kind = torch.from_numpy(examples.labels), self.targets.kind
+        if kind == "single":
+            sureness, given = logits.softmax(1).max(1)
+            sureness *= given != true
+        elif kind == "multiple":
+            given = logits.sigmoid() >= self.threshold
+            sureness = ((logits.sigmoid() - true.float()).abs() * (given != true)).amax(1)
+        else:
+            given = logits[:, 0]
+            sureness = (given - true).abs()
+        worst = [
+            n
+            for n in sureness.argsort(descending=True, stable=True)[:ERRORS].tolist()
+            if sureness[n] > 0
+        ]
+        return [
+            {
+                "text": self._tokenizer.decode(example.tokens.tolist(), skip_special_tokens=True),
+                "label": self._worded(example.label),
+                "predicted": self._worded(given[position].numpy()),
+                "error" if kind == "number" else "confidence": float(sureness[position]),
+                "where": survey.where(examples.cache.place(example.id)),
+            }
+            for position, example in zip(worst, examples.take(worst), strict=True)
+        ]
+
+    def _worded(self, label: Any) -> str:
+        if self.targets.kind == "number":
+            return f"{label:g}"
+        classes = np.flatnonzero(label) if label.ndim else [label]
+        return ", ".join(self.targets.names[index] for index in classes)
 
     def describe(self, example: Example) -> dict[str, Any]:
         text = self._tokenizer.decode(example.tokens.tolist(), clean_up_tokenization_spaces=False)
-        if self.targets.kind == "number":
-            learned = f"{example.label:g}"
-        else:
-            classes = np.flatnonzero(example.label) if example.label.ndim else [example.label]
-            learned = ", ".join(self.targets.names[index] for index in classes)
-        return {"text": text, "supervised": learned, "pieces": [(text, False)]}
+        return {"text": text, "supervised": self._worded(example.label), "pieces": [(text, False)]}
 
 
 def _label(row: dict[str, list[Any]]) -> str:

@@ -196,7 +196,7 @@ class Driver:
             if status["state"] == "interrupted" and not fault:  # as when its pod is evicted
                 loss = loss or "The workers were told to stop"
             if fault and fault.cramped:
-                self._say(f"{fault.message.partition('. ')[0]}.")
+                self._say(fault.headline)
                 folder.queue()
                 return True
             if loss and self._restarts < most:

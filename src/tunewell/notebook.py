@@ -1,0 +1,19 @@
+"""A place under a notebook's cell that is drawn again and again. It needs no widgets."""
+
+import sys
+from typing import Any
+
+
+def is_here() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
+
+
+class Output:
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, html: str, text: str) -> None:
+        self._handle.update({"text/html": html, "text/plain": text}, raw=True)

@@ -1,0 +1,83 @@
+"""The report in a real browser, and a run in a real notebook."""
+
+import os
+import shutil
+
+import nbclient
+import nbformat
+import pytest
+from selenium import webdriver
+
+import tiny
+import tunewell
+
+pytestmark = pytest.mark.integration
+MARKUP = '</td><img src=x onerror="document.title=1"><b>&amp;'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    for flag in flags.split() + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+def opened(browser, file):
+    """Its text. Nothing in it has become markup, been loaded or spilled over, at either width."""
+    browser.get(file.as_uri())
+    for width in (500, 1400):
+        browser.set_window_size(width, 2200)
+        assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    assert browser.save_screenshot(f"{file.parent.name}.png")
+    assert not browser.find_elements("css selector", "img, b, script") and not browser.get_log(
+        "browser"
+    )
+    assert not browser.execute_script("return performance.getEntriesByType('resource').length")
+    lines = browser.find_elements("css selector", "polyline")
+    assert len(lines) >= 5 and all(line.size["width"] > 50 for line in lines)
+    return browser.find_element("tag name", "body").text
+
+
+def test_markup_in_names_labels_and_texts_stays_text(model, browser):
+    rows = [{key: f"{MARKUP} {text}" for key, text in row.items()} for row in tiny.labelled(60)]
+    keys = ("data.holdout=12", "train.steps=12", "eval.every=4")
+    classifier = tiny.train(model("bert"), rows, *keys, name="<b>topics")
+    text = opened(browser, classifier.path / "report.html")
+    assert browser.title == "<b>topics"
+    errors = text.partition("Most confident errors")[2].partition("Results")[0]
+    assert errors.count(MARKUP) >= 3 and "train.jsonl, line" in errors
+
+    rows = [row | {"completion": f" {MARKUP}"} for row in tiny.exchanges(30)]
+    writer = tiny.train(model("llama"), rows, *keys, "eval.samples=3", name="writer")
+    text = opened(browser, writer.path / "report.html")
+    assert "Before and after" in text and text.partition("Sample answers")[2].count(MARKUP) == 3
+
+    text = opened(browser, tunewell.report(classifier, writer))
+    assert "<b>topics" in text and "writer" in text
+    assert browser.find_elements("css selector", ".differs")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_notebook_shows_progress_and_growing_curves(model, workers):
+    rows, drawn = tiny.write("rows.jsonl", tiny.labelled(30)), []
+    slowed = "from tunewell import loop; step = loop.Loop._step; loop.Loop._step = lambda *a: time.sleep(1) or step(*a)"
+    keys = f"'model={model('bert')}', 'data.train={rows}', 'train.steps=6', 'compute.workers={workers}'"
+    cell = nbformat.v4.new_code_cell(
+        f"import time, tunewell\n{slowed}\nrun = tunewell.train({keys})"
+    )
+
+    class Client(nbclient.NotebookClient):
+        def process_message(self, message, *rest):
+            drawn.append(message["content"].get("data", {}).get("text/html", ""))
+            return super().process_message(message, *rest)
+
+    Client(nbformat.v4.new_notebook(cells=[cell]), timeout=300).execute()
+    assert any("<progress" in html and "Training: step" in html for html in drawn)
+    assert len({html for html in drawn if "<polyline" in html}) >= (2 if workers == 1 else 1)
+    assert "eval/accuracy" in str(cell.outputs) and "ipywidgets" not in str(cell.outputs)

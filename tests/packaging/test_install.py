@@ -1,0 +1,128 @@
+"""What a stranger installs, in clean environments outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from manual import ROOT
+
+pytestmark = pytest.mark.packaging
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+# A line that only the extra makes work. xla has its own environment: see .ci/part.
+USES = {
+    "datasets": "import datasets; train(data={'train': datasets.Dataset.from_csv('tickets/train.csv')})",
+    "deepspeed": "assert train('compute.engine=deepspeed').summary['compute/engine'] == 'deepspeed'",
+    "kubernetes": "assert 'kubeconfig' in refusal(tunewell.cluster.create, 'a', image='b')",
+    "mlflow": "assert 'Warning: MLflow' not in log(train('track.mlflow=sqlite:///mlflow.db'))",
+    "qlora": "assert train('lora.quantize=4bit').state == 'succeeded'",
+    "ray": "tunewell.cluster.create('a', local=True, cpu=1); train('ray.cluster=a', wait=True); tunewell.cluster.delete('a')",
+    "tensorboard": "assert any(train('track.tensorboard=true').path.glob('tensorboard/events*'))",
+    "wandb": "assert any(train('track.wandb=a').path.glob('wandb/offline-run-*/*.wandb'))",
+}
+PROGRAM = """
+import functools, sys, tunewell
+train = functools.partial(tunewell.train, 'tickets/job.yaml', f'model={sys.argv[1]}', 'train.steps=2')
+log = lambda run: ' '.join(tunewell.logs(run))
+def refusal(verb, *words, **keys):
+    try:
+        verb(*words, **keys)
+    except tunewell.Refused as error:
+        return str(error)
+"""
+
+
+def call(*words):
+    done = subprocess.run([*map(str, words)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def install(environment, *requirements):
+    """With this environment's build of torch, and nothing that the requirements don't ask for."""
+    if not environment.exists():
+        call(sys.executable, "-m", "venv", "--without-pip", environment)
+    places = [f"--find-links={place}" for place in os.environ.get("PIP_FIND_LINKS", "").split()]
+    places = places or ["--torch-backend=auto"]
+    uv = (
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "install",
+        "--exact",
+        "--python",
+        environment / "bin/python",
+    )
+    call(*uv, *places, f"torch=={torch.__version__}", *requirements)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository with this checkout's files as they are now."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    shutil.copytree(ROOT / "src", folder / "src")
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost")
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        call(*git, *words)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", source / "dist", source)
+    return next(source.glob("dist/*.whl"))
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return tmp_path_factory.mktemp("clean") / "venv"
+
+
+@pytest.fixture(autouse=True)
+def example(own_working_folder):
+    shutil.copytree(ROOT / "examples/tickets", "tickets")
+
+
+def test_the_wheel_holds_every_file_of_the_package(source, wheel):
+    files = call("git", "-C", source / "src", "ls-files").split()
+    assert "tunewell/py.typed" in files and set(files) < set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.parametrize("origin", ["git", "wheel"])
+def test_a_core_install_runs_the_main_job(origin, source, wheel, environment):
+    environment = environment if origin == "wheel" else Path("venv").absolute()
+    install(environment, wheel if origin == "wheel" else f"git+{source.as_uri()}")
+    installed = {path.name for path in environment.glob("lib/*/site-packages/*")}
+    assert not installed & {*USES, "bitsandbytes", "pandas", "sklearn", "trl", "torch_xla"}
+    command = environment / "bin/tunewell"
+    assert wheel.name.split("-")[1] in call(command, "--version")
+    summary = json.loads(call(command, "train", "tickets/job.yaml", "name=run", "--json"))
+    assert (
+        summary["eval/accuracy"] >= 0.7 and "<polyline" in Path("runs/run/report.html").read_text()
+    )
+    assert len(call(command, "predict", "run", "tickets/new.csv").splitlines()) == 5
+
+
+@pytest.mark.parametrize("extra", sorted(set(EXTRAS) - {"xla", "dev", "bench"}))
+def test_an_extra_works_alone_at_its_lower_bounds(extra, wheel, environment):
+    floors = call(sys.executable, ROOT / "scripts/floors.py", extra).split()
+    install(environment, f"{wheel}[{extra}]", *floors)
+    python = environment / "bin/python"
+    call(
+        ROOT / "scripts/isolated",
+        python,
+        "-c",
+        PROGRAM + USES[extra],
+        tiny.save(Path("model").absolute(), "bert"),
+    )
