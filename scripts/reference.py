@@ -11,8 +11,8 @@ HEAD = """# Job keys
 
 <!-- Written by scripts/reference.py from src/tunewell/job/schema.py. Change those, not this. -->
 
-Only `model` and `data.train` are required. [Jobs](jobs.md) has the rules for values, and the defaults
-that depend on size. `data.eval`, `data.test` and `data.corpus` have the same keys as `data.train`.
+Only `model` and `data.train` are required. [Jobs](jobs.md) has the rules for values, and the
+defaults that depend on size. `data.eval`, `data.test` and `data.corpus` have `data.train`'s keys.
 """
 TABLE = "| key | default | meaning |\n|---|---|---|"
 SAME_AS_TRAIN = ("data.eval", "data.test", "data.corpus")

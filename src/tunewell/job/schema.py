@@ -172,8 +172,8 @@ class Lora(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     """On the adapter's input."""
     targets: Names = Field(default_factory=lambda: ["all-linear"])
-    """all-linear (the default), or the names of the layers to adapt, tied embeddings excepted. A classifier's
-    head always trains in full."""
+    """all-linear (the default), or the names of the layers to adapt, tied embeddings excepted.
+    A classifier's head always trains in full."""
     quantize: Literal["4bit"] | None = None
     """Hold the frozen layers in NF4, through bitsandbytes (QLoRA)."""
 

@@ -13,8 +13,8 @@ from tunewell.runs.folder import RunFolder
 from tunewell.storage import whole_file
 
 # The status comes last, so that it never runs ahead of the others.
-FILES = ("job.yaml", "setup.json", "evaluation.json", "before.json", "summary.json", "mlflow.json", "wandb.json",
-         "tensorboard.json", "hub.json", "status.json")  # fmt: skip
+FILES = ("job.yaml", "setup.json", "evaluation.json", "before.json", "summary.json",
+         "mlflow.json", "wandb.json", "tensorboard.json", "hub.json", "status.json")  # fmt: skip
 
 
 def event(*parts: Any) -> None:
