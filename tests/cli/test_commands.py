@@ -56,8 +56,8 @@ def test_a_run_from_start_to_the_command_that_it_suggests(job):
         line.startswith("Training: step 1/8") and "examples/s" in line and "left" in line
         for line in lines
     )
-    assert "eval/accuracy" in lines[-3]
-    assert lines[-2].endswith("runs/my run/model")
+    assert "eval/accuracy" in lines[-4] and lines[-2].endswith("my run/report.html")
+    assert lines[-3].endswith("runs/my run/model")
 
     predicted = command(*shlex.split(lines[-1].removeprefix("Try: tunewell"))).stdout.splitlines()
     assert [set(json.loads(line)) for line in predicted] == [{"label", "confidence"}] * 30
