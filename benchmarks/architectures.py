@@ -1,4 +1,4 @@
-"""Training speed of further architectures, beside the better of two tunings of the peer."""
+"""Training speed of further architectures, beside the tuned peer."""
 
 import argparse
 import tempfile
@@ -9,15 +9,15 @@ from typing import Any
 
 import transformers
 
-from contest import ours, theirs
+from contest import ours, precisions, theirs
 from measure import Broke, header, row
 from workloads import SMOLLM, Workload, abstracts, instructions, intents
 
 ROBERTA = "FacebookAI/roberta-base"
-SHORT = Workload("classify", "", intents, 32, 10, 128, ("bf16 by-length", "fp32 by-length"))
-LONG = Workload("classify", "", abstracts, 8, 5, 256, ("bf16 by-length", "fp32 by-length"))
+SHORT = Workload("classify", "", intents, 32, 10, 128, ("by-length",))
+LONG = Workload("classify", "", abstracts, 8, 5, 256, ("by-length", "by-length micro=2"))
 WRITING = Workload("sft", "", instructions, 8, 6, 256, (
-    "bf16 no-recompute micro=1", "bf16 no-recompute micro=2 by-length",
+    "no-recompute micro=1", "no-recompute micro=2 by-length",
 ))  # fmt: skip
 _DECODER = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 8,
             "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128,
@@ -57,8 +57,10 @@ def main() -> None:
             work = replace(work, model=model if isinstance(model, str) else made(scratch, *model))
             own, found = ours(work, asked.data), {}
             for tuning in work.tunings:
-                with suppress(Broke):  # plain DeBERTa fails in bf16
-                    found[tuning] = theirs(work, asked.data, tuning)
+                for words in (f"{precision} {tuning}" for precision in precisions()):
+                    with suppress(Broke):  # plain DeBERTa fails in bf16
+                        found[words] = theirs(work, asked.data, words)
+                        break
         tuning, best = max(found.items(), key=lambda item: item[1].speed)
         figures = own.speed, best.speed, own.speed / best.speed, own.gib / best.gib
         row(name, tuning, *(f"{figure:.2f}" for figure in figures))

@@ -1,8 +1,8 @@
 """Trains with Trainer, TRL, sentence-transformers or LLaMA-Factory, and times each step.
 
 Usage: peer.py FOLDER TASK MODEL BATCH LENGTH [WORD ...], with the rows in FOLDER/rows.jsonl.
-Without a word, a peer runs on its defaults. The words: fp32, bf16 (where the CPU has it), micro=N,
-by-length, no-recompute, padding-free, cached=N (gradient caching), compile, llama-factory.
+Without a word, a peer runs on its defaults. The words: fp32, bf16, micro=N, by-length,
+no-recompute, padding-free, cached=N (gradient caching), compile, llama-factory.
 """
 
 import itertools
@@ -83,11 +83,6 @@ class StepEnds(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def has_bf16_instructions() -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "bf16" in info.read_text()
-
-
 def llama_factory(work: Work, folder: Path, settings: dict[str, Any], ends: StepEnds) -> None:
     sys.modules["torchaudio"] = MagicMock(__spec__=MagicMock())  # which only sound needs
     from llamafactory.train.tuner import run_exp
@@ -119,7 +114,7 @@ def main(place: str, task: str, model: str, batch: str, length: str, *given: str
     }
     meanings = {
         "fp32": {"bf16": False},
-        "bf16": {"bf16": has_bf16_instructions()},
+        "bf16": {"bf16": True},
         "by-length": {"train_sampling_strategy": "group_by_length"},
         "no-recompute": {"gradient_checkpointing": False},
         "compile": {"torch_compile": True},

@@ -4,15 +4,21 @@ import argparse
 from pathlib import Path
 
 import limit
-from contest import ours, theirs
+from contest import ours, precisions, theirs
 from measure import Broke, header, row, spread
 from workloads import WORKLOADS
+
+
+def tunings(name: str) -> list[str]:
+    """Each in the faster precision, and the first also in the other."""
+    (fast, slow), known = precisions(), WORKLOADS[name].tunings
+    return [words.strip() for words in (*(f"{fast} {k}" for k in known), f"{slow} {known[0]}")]
 
 
 def search(name: str, data: Path, seconds: float) -> str:
     """Prints the peer's defaults and each of its tunings on a short run, and returns the best."""
     work, speeds = WORKLOADS[name].short(), {}
-    for tuning in ("", *work.tunings):
+    for tuning in ("", *tunings(name)):
         try:
             speeds[tuning], gib = theirs(work, data, tuning, seconds=seconds if tuning else 10**6)
             row(f"`{name}`", tuning or "its defaults", f"{speeds[tuning]:.2f}", f"{gib:.2f}")
@@ -23,14 +29,16 @@ def search(name: str, data: Path, seconds: float) -> str:
 
 def compare(name: str, data: Path, tuning: str, repeats: int, llama_factory: str | None) -> None:
     """The contestants take turns, and each ratio is that of neighbouring runs."""
-    work, own, rates = WORKLOADS[name], [], []
+    work, usual, own, rates = WORKLOADS[name], tunings(name)[0], [], []
     peers: dict[str, list] = {tuning: []}
     for repeat in range(repeats):
         rates.append(limit.matrix_rate())
         own.append(ours(work, data))
         peers[tuning].append(theirs(work, data, tuning))
+        if tuning != usual and not repeat:
+            peers[usual] = [theirs(work, data, usual)]
         if llama_factory and name == "dolly" and not repeat:
-            words = f"llama-factory {work.tunings[0]}"
+            words = f"llama-factory {usual}"
             peers[words] = [theirs(work, data, words, llama_factory)]
     most = max(rates) / limit.operations(work, data)
     for words, results in peers.items():
@@ -51,7 +59,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=180, help="seconds for each tuning")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="of an environment that has it")
     asked = parser.parse_args()
-    best = {name: WORKLOADS[name].tunings[0] for name in asked.only}
+    best = {name: tunings(name)[0] for name in asked.only}
     if asked.search:
         header("workload", "the peer's tuning", "examples/s", "GiB")
         best = {name: search(name, asked.data, asked.patience) for name in asked.only}

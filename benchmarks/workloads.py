@@ -22,7 +22,7 @@ class Workload:
     batch: int
     steps: int
     length: int
-    tunings: tuple[str, ...]  # of the peer, in peer.py's words; the first is its best known
+    tunings: tuple[str, ...]  # of the peer, in peer.py's words, without the precision
 
     def short(self) -> "Workload":
         """A quarter of the steps, for the settings that are only compared with each other."""
@@ -98,23 +98,16 @@ def preferences(data: Path) -> list[Row]:
 
 WORKLOADS = {
     "intents": Workload("classify", DISTILBERT, intents, 32, 42, 128, (
-        "bf16 by-length", "fp32 by-length", "bf16", "bf16 by-length micro=16",
-        "bf16 by-length compile",
+        "by-length", "by-length micro=16", "by-length compile",
     )),
     "abstracts": Workload("classify", DISTILBERT, abstracts, 16, 12, 512, (
-        "bf16 by-length micro=4", "bf16 by-length micro=2", "bf16 by-length micro=1",
-        "fp32 by-length micro=4", "bf16 by-length micro=4 compile",
+        "by-length micro=4", "by-length micro=2", "by-length micro=1", "by-length micro=2 compile",
     )),
     "dolly": Workload("sft", SMOLLM, instructions, 16, 8, 1024, (
-        "bf16 no-recompute micro=1", "fp32 no-recompute micro=1", "bf16 micro=1",
-        "bf16 no-recompute micro=2 by-length", "bf16 no-recompute micro=2 padding-free",
-        "bf16 no-recompute micro=1 compile",
+        "no-recompute micro=1", "micro=1", "no-recompute micro=2 by-length",
+        "no-recompute micro=2 padding-free", "no-recompute micro=1 compile",
     )),
     # Smaller passes would change its in-batch negatives, unless the gradients are cached.
-    "pairs": Workload("embed", MINILM, passages, 32, 14, 256, (
-        "bf16", "bf16 cached=4", "bf16 compile",
-    )),
-    "preferences": Workload("dpo", SMOLLM, preferences, 16, 6, 512, (
-        "bf16 no-recompute micro=4",
-    )),
+    "pairs": Workload("embed", MINILM, passages, 32, 14, 256, ("", "cached=4", "compile")),
+    "preferences": Workload("dpo", SMOLLM, preferences, 16, 6, 512, ("no-recompute micro=4",)),
 }  # fmt: skip
