@@ -1,7 +1,11 @@
 """A place under a notebook's cell that is drawn again and again. It needs no widgets."""
 
 import sys
+import warnings
 from typing import Any
+
+# tqdm asks for widgets as transformers imports it, though a run draws none of its bars.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def is_here() -> bool:

@@ -82,7 +82,7 @@ def last_weights(run):
     return tiny.load_file(run.path / f"checkpoints/step-{step}/weights.safetensors")
 
 
-def assert_same(path, alone, start, optimizer):
+def assert_same(path, alone, start, optimizer, same_path=True):
     """`start` is a run of the same job that has not moved its weights."""
     run = Run(path)
     assert tiny.steps(run, "examples") == tiny.steps(alone, "examples")
@@ -92,8 +92,9 @@ def assert_same(path, alone, start, optimizer):
         tiny.steps(alone, "grad_norm")[0], rel=1e-5
     )
     for key, value in alone.summary.items():
-        if key.startswith(("eval/", "test/", "before/", "best_step")) or key == "fast_path":
+        if key.startswith(("eval/", "test/", "before/", "best_step")):
             assert run.summary[key] == pytest.approx(value, rel=1e-3, abs=1e-6), key
+    assert not same_path or run.summary["fast_path"] == alone.summary["fast_path"]
     for weights in (last_weights, tiny.weights):
         before = weights(start)
         got, expected = ({k: v - before[k] for k, v in weights(r).items()} for r in (run, alone))

@@ -116,7 +116,8 @@ def test_every_weight_trains_as_on_the_native_engine_also_from_its_checkpoint(
         tunewell.train(*words, "name=run")
     run = tunewell.resume(tmp_path / "run", "compute.device=xla")
     assert (run.summary["compute/engine"], run.summary["compute/chips"]) == ("xla", 8)
-    sameness.assert_same(run.path, alone, start, optimizer)
+    assert run.summary["fast_path"] == (kind != "deberta-v2")  # which only a CPU packs
+    sameness.assert_same(run.path, alone, start, optimizer, same_path=False)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_the_tpu_guide_and_its_notebook(model):
     small = [f"model={model('gemma')}", f"data.train={rows}", "data.max_length=256",
              "train={batch_tokens: 1000, steps: 2}"]  # fmt: skip
     planned, _ = manual.follow(page, manual.with_overrides(*small, "name=command"))
-    assert "### Instruction" in planned and "8 x xla" in planned
+    assert "## Instruction" in planned and "8 x xla" in planned
 
     notebook = nbformat.read("notebook.ipynb", 4)
     (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
