@@ -158,7 +158,8 @@ def test_the_university_guide(model):
     page = manual.guide("university")
     assert "gpu:nvidia-rtx-a6000:1" in manual.run(*manual.commands(page)[0]).stdout
     _, _, listed, log, status = manual.follow(page, manual.with_overrides(*small))
-    assert "yelp" in listed and "900 train, 100 eval, 1,000 test rows" in log
+    assert "yelp" in listed and "None" not in listed
+    assert "900 train, 1,000 test, 100 eval rows" in log
     assert "succeeded" in status and "test/accuracy" in status
     assert tiny.steps(tunewell.Run(Path("runs/yelp")), "examples") == [60] * 3
 

@@ -48,7 +48,7 @@ def assert_mlflow_has(server, run):
     client, found = in_mlflow(server, run.name)
     assert found.info.status == "FINISHED"
     for key, values in curves(run).items():
-        history = client.get_metric_history(found.info.run_id, key)
+        history = client.get_metric_history(found.info.run_id, key.replace("@", "_at_"))
         assert sorted((m.step, m.value) for m in history) == list(values.items())
     return client, found
 

@@ -58,10 +58,8 @@ class Follower:
                     "reason": status.get("reason") or f"Slurm can't be asked: {entry}."
                 }
         elif entry and entry.state in WAITING:
-            return {
-                "state": "queued",
-                "reason": f"Slurm has it {entry.state.lower()}: {entry.reason}.",
-            }
+            why = "" if entry.reason == "None" else f": {entry.reason}"  # until it has been weighed
+            return {"state": "queued", "reason": f"Slurm has it {entry.state.lower()}{why}."}
         elif entry and entry.state in ACTIVE:
             # A run that has stopped is still to be requeued, or to have its end recorded.
             return (
