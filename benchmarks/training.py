@@ -56,10 +56,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--search", action="store_true", help="first look for the peers' best")
+    parser.add_argument("--tuning", metavar="WORDS", help="the best of an earlier search")
     parser.add_argument("--patience", type=float, default=180, help="seconds for each tuning")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="of an environment that has it")
     asked = parser.parse_args()
-    best = {name: tunings(name)[0] for name in asked.only}
+    best = {name: asked.tuning or tunings(name)[0] for name in asked.only}
     if asked.search:
         header("workload", "the peer's tuning", "examples/s", "GiB")
         best = {name: search(name, asked.data, asked.patience) for name in asked.only}

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForSequenceClassification
 
 import tiny
@@ -39,6 +40,7 @@ def test_loss_and_gradients_equal_the_plain_models(model, kind, task, lora, monk
     expected |= {"first-token"} if kind in ("bert", "distilbert", "roberta") else set()
     expected |= {"linear"} if lora or HAS_ONEDNN else set()
     expected |= {"elementwise"} if kind in tiny.DECODERS and kind != "cohere" else set()
+    expected |= {"gated"} if kind in tiny.DECODERS and kind != "gpt2" else set()
     assert set(network.fast_paths) == expected
     assert ready.splits["train"].lengths.min() > 4  # the window
     assert_same(ours(network, ready, upstream=0.3), theirs(plain, ready, upstream=0.3))
@@ -62,6 +64,16 @@ def test_the_windows_and_soft_caps_of_these_models_bite(model, kind, without):
         theirs(*build(folder, task)[1:]) for folder in (model(kind), model(kind, config=without))
     )
     assert tiny.relative_error(with_it[1], without_it[1]) > 1e-2
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_gated_layer_lets_go_of_two_wide_tensors(model, lora):
+    network = build(model("llama"), "sft", lora)[0]
+    layer, made = network.core.base_model.layers[0].mlp, []
+    for hook in (layer.act_fn.register_forward_hook, layer.down_proj.register_forward_pre_hook):
+        hook(lambda _, *seen: made.append(StorageWeakRef(seen[-1][0].untyped_storage())))
+    output = layer(torch.ones(1, 20, layer.hidden_size, requires_grad=True))
+    assert output.requires_grad and [each.expired() for each in made] == [True, True]
 
 
 def test_pairs_keep_their_token_types(model):

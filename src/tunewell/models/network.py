@@ -34,6 +34,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.head, self.task, self.back_ends = model, head, task, back_ends
         self.on_cpu = True  # where it will compute, which is not always where it lies now
+        self.recomputes = False
         self.in_step = False  # whether all workers must call the model equally often
         self.rehearsal: tuple[Objective, list[Example]]  # a small pass that reaches every weight
         self.layout: Any  # under XLA, that of its blocks
@@ -86,6 +87,7 @@ class Network(nn.Module):
         self.fast_paths = []
 
     def recompute_activations(self) -> None:
+        self.recomputes = True
         self.core.activation_checkpointing_enable(
             {"use_reentrant": False, "context_fn": self.flight.recomputation}
         )

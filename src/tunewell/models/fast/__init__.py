@@ -4,7 +4,7 @@ only inside that call, and returns gradients through autograd. `check` decides w
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from tunewell.models.fast import elementwise, first_token, linear, logits, packing
+from tunewell.models.fast import elementwise, first_token, gated, linear, logits, packing
 from tunewell.models.network import Network
 
 # In the order of installation. Each says whether it applies to the model.
@@ -14,6 +14,7 @@ PATHS: dict[str, Callable[[Network], bool]] = {
     "chunked-logits": logits.install,
     "linear": linear.install,
     "elementwise": elementwise.install,
+    "gated": gated.install,
 }
 
 
