@@ -11,12 +11,18 @@ import transformers
 
 from contest import ours, precisions, theirs
 from measure import Broke, header, row
-from workloads import SMOLLM, Workload, abstracts, instructions, intents
+from workloads import SMOLLM, Row, Workload, abstracts, instructions, intents
+
+
+def brief(data: Path) -> list[Row]:
+    """Prompts that leave room for their answer."""
+    return [each for each in instructions(data) if len(each["prompt"]) < 600]
+
 
 ROBERTA = "FacebookAI/roberta-base"
 SHORT = Workload("classify", "", intents, 32, 10, 128, ("by-length",))
 LONG = Workload("classify", "", abstracts, 8, 5, 256, ("by-length", "by-length micro=2"))
-WRITING = Workload("sft", "", instructions, 8, 6, 256, (
+WRITING = Workload("sft", "", brief, 8, 6, 256, (
     "no-recompute micro=1", "no-recompute micro=2 by-length",
 ))  # fmt: skip
 _DECODER = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 8,
