@@ -51,7 +51,13 @@ def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
     assert example["text"] == tokenizer.apply_chat_template(messages, tokenize=False)
 
     run = tiny.train(name, rows, "lora={}", "train={steps: 10, learning_rate: 1e-3}")
-    assert run.summary["fast_paths"] == ["packing", "chunked-logits", "linear", "elementwise", "gated"]
+    assert run.summary["fast_paths"] == [
+        "packing",
+        "chunked-logits",
+        "linear",
+        "elementwise",
+        "gated",
+    ]
     adapter = json.loads((run.path / "model/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == name
     assert tunewell.predict(run, rows) == [{"text": "Lima."}]
