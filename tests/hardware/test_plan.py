@@ -14,6 +14,7 @@ import tunewell
 from tunewell.cli.commands import app
 from tunewell.hardware import devices, machine
 from tunewell.hardware.memory import Footprint
+from tunewell.models import fast
 from tunewell.models.batch import Batch
 
 LLAMA_7B = 6_738_415_616
@@ -111,6 +112,7 @@ def test_calculated_activations_are_near_those_that_torch_keeps(model, kind, tas
         kind, config={"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
     )
     network, _, ready = networks.build(folder, task, lora)
+    fast.use(network, set(network.fast_paths) - {"gated"})  # on which the calculation doesn't count
     kept, weights = {}, {p.untyped_storage().data_ptr() for p in network.parameters()}
 
     def note(tensor):

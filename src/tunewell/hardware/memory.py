@@ -1,4 +1,7 @@
-"""A worker's peak memory, calculated from the model's shapes alone."""
+"""A worker's peak memory, calculated from the model's shapes alone.
+
+It leaves out what the `gated` fast path saves, which only some runs have.
+"""
 
 from dataclasses import dataclass
 

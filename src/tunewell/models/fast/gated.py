@@ -1,6 +1,6 @@
 """A gated feed-forward layer that keeps two of its four wide tensors, and makes the others again.
 
-They are half of all that a Llama keeps for its backward pass, and cost no product to remake.
+The four are half of all that a Llama keeps for its backward pass. Remaking two takes no product.
 """
 
 from collections.abc import Callable
