@@ -14,6 +14,7 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
 ON_GPU = "compute={device: cuda, workers: 1}"
+DROPPING = (*tiny.ENCODERS, *tiny.UNPACKABLE, "gpt2", "t5")
 
 
 def job(model, folder, task, **options):
@@ -37,6 +38,35 @@ def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
         assert tiny.steps(run) == pytest.approx(tiny.steps(alone), rel=0.05, abs=0.02)
     assert all(flash._verdicts.values())
     assert bool(flash._verdicts) == (torch.cuda.get_device_capability()[0] >= 8)
+
+
+KINDS = [(kind, "classify") for kind in (*tiny.ENCODERS, *tiny.UNPACKABLE, "llama")]
+KINDS += [(kind, "sft") for kind in (*tiny.DECODERS, "mixtral", "t5")]
+
+
+@pytest.mark.parametrize(("kind", "task"), KINDS)
+def test_each_architectures_gradient_is_the_cpus(model, kind, task):
+    rows = (tiny.labelled if task == "classify" else tiny.exchanges)(12)
+    keys = model(kind, config=sameness.CALM), rows, *["train.dropout=0"] * (kind in DROPPING)
+    expected = tiny.gradient(*keys)[1]
+    for precision, limit in (("fp32", 1e-4), ("auto", 0.05)):
+        run, got = tiny.gradient(*keys, ON_GPU, f"compute.precision={precision}")
+        assert run.summary["fast_path"] == (kind not in (*tiny.UNPACKABLE, "t5"))
+        assert tiny.relative_error(got, expected) < limit, precision
+
+
+@pytest.mark.parametrize("task", ["classify", "sft", "embed"])
+@pytest.mark.parametrize("engine", ["fsdp2", "zero2", "zero3"])
+def test_each_sharded_engine_follows_the_cpu(model, tmp_path, task, engine):
+    words = job(model, tmp_path, task, lora=task == "sft", optimizer="adamw")
+    alone, start = (
+        tunewell.train(*words),
+        tunewell.train(*words, "train={steps: 1, learning_rate: 0}"),
+    )
+    sharded = *words, ON_GPU, *sameness.ENGINES[engine]
+    sameness.assert_same(tunewell.train(*sharded).path, alone, start, "adamw")
+    run = tunewell.train(*sharded, "compute.precision=auto")
+    assert tiny.steps(run) == pytest.approx(tiny.steps(alone), rel=0.05, abs=0.02)
 
 
 @pytest.mark.parametrize("task", ["classify", "sft"])

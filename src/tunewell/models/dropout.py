@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tunewell.models.flight import Flight
 
 _LEVELS = 2**16
-_PLACES = 4_194_301  # a prime, so that a mask which wraps around does not repeat in whole rows
+PLACES = 4_194_301  # a prime, so that a mask which wraps around does not repeat in whole rows
 _WIDEST = 2**18
 
 
@@ -28,25 +28,28 @@ class Masks:
         site = xxhash.xxh3_64_intdigest(f"{flight.batch.key} {flight.site(module)}".encode())
         self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
         self.scale = _LEVELS / (_LEVELS - self._threshold)
-        self.shared = site % _PLACES
+        self.shared = site % PLACES
         self.own = torch.from_numpy(_scattered(flight.batch.identities + np.uint64(site)))
+
+    def strip(self, dtype: torch.dtype) -> Tensor:
+        return _strip(self._threshold, dtype)
 
     def rows(self, starts: Tensor, like: Tensor) -> Tensor:
         """For each row of `like`, the stretch from a start: `own` or `shared`, plus an offset."""
-        stretches = _strip(self._threshold, like.dtype).unfold(0, like.shape[-1], 1)
-        return stretches.index_select(0, starts.flatten() % _PLACES).view(like.shape)
+        stretches = self.strip(like.dtype).unfold(0, like.shape[-1], 1)
+        return stretches.index_select(0, starts.flatten() % PLACES).view(like.shape)
 
 
 def _scattered(keys: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(factor)
-    return ((keys ^ keys >> np.uint64(31)) % np.uint64(_PLACES)).astype(np.int64)
+    return ((keys ^ keys >> np.uint64(31)) % np.uint64(PLACES)).astype(np.int64)
 
 
 @functools.lru_cache(maxsize=6)
 def _strip(threshold: int, dtype: torch.dtype) -> Tensor:
-    draws = np.random.PCG64(0).random_raw((_PLACES + _WIDEST) // 4 + 1).view(np.uint16)
+    draws = np.random.PCG64(0).random_raw((PLACES + _WIDEST) // 4 + 1).view(np.uint16)
     return torch.from_numpy(draws >= threshold).to(dtype)
 
 

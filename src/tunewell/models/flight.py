@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from ctypes import CDLL
 
 from tunewell.models.batch import Batch
 
 
 class Flight:
     batch: Batch
+    kernel: CDLL | None = None  # of the fused attention
 
     def __init__(self) -> None:
         self._calls: Counter[str] = Counter()

@@ -4,12 +4,13 @@ only inside that call, and returns gradients through autograd. `check` decides w
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from tunewell.models.fast import elementwise, first_token, gated, linear, logits, packing
+from tunewell.models.fast import elementwise, first_token, fused, gated, linear, logits, packing
 from tunewell.models.network import Network
 
 # In the order of installation. Each says whether it applies to the model.
 PATHS: dict[str, Callable[[Network], bool]] = {
     "packing": packing.install,
+    "fused-attention": fused.install,
     "first-token": first_token.install,
     "chunked-logits": logits.install,
     "linear": linear.install,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tunewell.models.batch import Batch
 from tunewell.models.dropout import Masks
-from tunewell.models.fast import flash, tiled, tiles
+from tunewell.models.fast import flash, fused, tiled, tiles
 from tunewell.models.flight import Flight
 from tunewell.models.network import compute_dtype
 
@@ -38,16 +38,18 @@ def attend(
     dtype = compute_dtype(value)
     q, k, v = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
     about = flight.batch, dropout, causal, scale, sliding_window
-    fused = softcap is None and flash.applies(v)
-    if fused and flash.is_sound(q, k, causal, sliding_window, by_run):
+    if not softcap and flash.applies(v) and flash.is_sound(q, k, causal, sliding_window, by_run):
         return flash.attend(q, k, v, *about)[None], None
     if q.device.type != "cpu":
         return by_run(q, k, v, *about, softcap)[None], None
+    masks = Masks(flight, name, dropout) if dropout else None
+    if flight.kernel and not softcap and fused.applies(q, k, v):
+        work = fused.Work(flight.kernel, flight.batch, masks, causal, scale, sliding_window)
+        return fused.attend(work, q, k, v)[None], None
     form = tiles.Form(q.shape[1], k.shape[1], causal, sliding_window, len(q) != len(k))
     tiling = tiles.tiling(tuple(flight.batch.runs), form, dtype)
     q = tiled.into_tiles(q, tiling.queries).mul_(scale)
     k, v = (tiled.into_tiles(t, tiling.keys) for t in (k, v))
-    masks = Masks(flight, name, dropout) if dropout else None
     return tiled.attend(tiling, q, k, v, masks, softcap)[None], None
 
 

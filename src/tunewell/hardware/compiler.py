@@ -1,0 +1,32 @@
+"""Builds a C file of ours for this very CPU, once, where there is a GCC to do it."""
+
+import ctypes
+import functools
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import xxhash
+
+from tunewell.hardware import machine
+from tunewell.storage import cache_folder, whole_file
+
+# GCC alone, since its OpenMP is the one that torch has loaded, and the two then share threads.
+FLAGS = ("-O2", "-march=native", "-fopenmp", "-shared", "-fPIC")
+
+
+@functools.cache
+def library(source: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
+    """None if it can't be built or loaded here."""
+    signature = json.dumps([source.read_text(), flags, machine.processor()]).encode()
+    file = cache_folder() / "machines" / f"{source.stem}-{xxhash.xxh3_64_hexdigest(signature)}.so"
+    try:
+        if not file.exists() and (compiler := shutil.which("gcc")):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with whole_file(file) as draft:
+                command = [compiler, *flags, str(source), "-o", str(draft.absolute())]
+                subprocess.run(command, check=True, capture_output=True, timeout=60)
+        return ctypes.CDLL(str(file.absolute()))
+    except (OSError, subprocess.SubprocessError):
+        return None
