@@ -1,4 +1,4 @@
-"""Builds a C file of ours for this very CPU, once, where there is a GCC to do it."""
+"""Builds a folder of our C for this very CPU, once, where there is a GCC to do it."""
 
 import ctypes
 import functools
@@ -17,16 +17,17 @@ FLAGS = ("-O2", "-march=native", "-fopenmp", "-shared", "-fPIC")
 
 
 @functools.cache
-def library(source: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
+def library(folder: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
     """None if it can't be built or loaded here."""
-    signature = json.dumps([source.read_text(), flags, machine.processor()]).encode()
-    file = cache_folder() / "machines" / f"{source.stem}-{xxhash.xxh3_64_hexdigest(signature)}.so"
+    texts = [source.read_text() for source in sorted(folder.glob("*.[ch]"))]
+    signature = json.dumps([texts, flags, machine.processor()]).encode()
+    file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature)}.so"
     try:
         if not file.exists() and (compiler := shutil.which("gcc")):
             file.parent.mkdir(parents=True, exist_ok=True)
             with whole_file(file) as draft:
-                command = [compiler, *flags, str(source), "-o", str(draft.absolute())]
-                subprocess.run(command, check=True, capture_output=True, timeout=60)
+                words = compiler, *flags, *folder.glob("*.c"), "-lm", "-o", draft.absolute()
+                subprocess.run([*map(str, words)], check=True, capture_output=True, timeout=60)
         return ctypes.CDLL(str(file.absolute()))
     except (OSError, subprocess.SubprocessError):
         return None

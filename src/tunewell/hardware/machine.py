@@ -103,6 +103,19 @@ def own_memory(workers: int = 1) -> int:
     return min(most)
 
 
+def counts_addresses() -> bool:
+    """Whether memory counts against some limit even before it is touched."""
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    strict = _numbers(Path("/proc/sys/vm/overcommit_memory")) == [2]
+    return strict or limits != {resource.RLIM_INFINITY}
+
+
+def heap_start() -> int:
+    """The first whole page of this process's heap, or 0 if the system doesn't say."""
+    fields, page = _read(Path("/proc/self/stat")).rpartition(")")[2].split(), resource.getpagesize()
+    return -(-int(fields[44]) // page) * page if len(fields) > 44 else 0
+
+
 def resident_memory() -> int:
     return _sizes("/proc/self/status").get("VmRSS", 0)
 

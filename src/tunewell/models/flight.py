@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from ctypes import CDLL
 
 from tunewell.models.batch import Batch
 
 
 class Flight:
     batch: Batch
-    kernel: CDLL | None = None  # of the fused attention
+    fused = False  # whether attention goes through the compiled kernel
 
     def __init__(self) -> None:
         self._calls: Counter[str] = Counter()

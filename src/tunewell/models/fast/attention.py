@@ -43,8 +43,8 @@ def attend(
     if q.device.type != "cpu":
         return by_run(q, k, v, *about, softcap)[None], None
     masks = Masks(flight, name, dropout) if dropout else None
-    if flight.kernel and not softcap and fused.applies(q, k, v):
-        work = fused.Work(flight.kernel, flight.batch, masks, causal, scale, sliding_window)
+    if flight.fused and not softcap and fused.applies(q, k, v):
+        work = fused.Work(flight.batch, masks, causal, scale, sliding_window)
         return fused.attend(work, q, k, v)[None], None
     form = tiles.Form(q.shape[1], k.shape[1], causal, sliding_window, len(q) != len(k))
     tiling = tiles.tiling(tuple(flight.batch.runs), form, dtype)

@@ -1,4 +1,4 @@
-"""A CPU's attention in one compiled call, fused.c, which keeps no weights and moves no rows.
+"""A CPU's attention in one compiled call, which keeps no weights and moves no rows.
 
 Tiles spend more time on gathering rows and on passes over the scores than on their products.
 They remain for a machine without GCC or AVX2, and give the same dropout masks.
@@ -6,25 +6,24 @@ They remain for a machine without GCC or AVX2, and give the same dropout masks.
 
 import ctypes
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunewell.hardware import compiler
 from tunewell.models import dropout
 from tunewell.models.batch import Batch
-from tunewell.models.fast import disentangled, tiles
+from tunewell.models.fast import compiled, disentangled, tiles
 from tunewell.models.network import Network
 
-SOURCE = Path(__file__).with_suffix(".c")
-_ADDRESSES = "q k v upstream out grad_k grad_v scratch strip query_bounds key_bounds starts"
+_OPERANDS = "q k v upstream out grad_k grad_v"
+_ADDRESSES = "scratch strip query_bounds key_bounds starts"
 _COUNTS = "examples longest heads key_heads width causal window places round_to threads"
 
 
 class _Call(ctypes.Structure):
     _fields_ = (
+        *((name, compiled.Operand) for name in _OPERANDS.split()),
         *((name, ctypes.c_void_p) for name in _ADDRESSES.split()),
         *((name, ctypes.c_long) for name in _COUNTS.split()),
         ("scale", ctypes.c_float),
@@ -34,14 +33,14 @@ class _Call(ctypes.Structure):
 
 def install(network: Network) -> bool:
     wanted = network.on_cpu and network.packed and not disentangled.applies(network)
-    if library := compiler.library(SOURCE) if wanted else None:
-        network.patch(network.flight, "kernel", library)
-    return library is not None
+    if not (wanted and compiled.library()):
+        return False
+    network.patch(network.flight, "fused", True)
+    return True
 
 
 @dataclass(frozen=True)
 class Work:
-    kernel: ctypes.CDLL
     batch: Batch
     masks: dropout.Masks | None
     causal: bool
@@ -59,15 +58,21 @@ class Work:
             round_to=tiles.ROUND_TO, threads=torch.get_num_threads(), scale=self.scale,
             keep_scale=masks.scale if masks else 1.0,
         )  # fmt: skip
+        for name, tensor in (others | {"q": q, "k": k, "v": v}).items():
+            setattr(call, name, compiled.operand(tensor))
+        kernel: Any = compiled.library()
         firsts = torch.arange(len(lengths) + 1, dtype=torch.int32)
-        tensors = others | {"q": q, "k": k, "v": v, "key_bounds": bounds}
-        tensors["query_bounds"] = bounds if len(q) == len(k) else firsts
-        tensors["scratch"] = q.new_zeros(call.threads, self.kernel.room(ctypes.byref(call)))
+        room = kernel.room(ctypes.byref(call))
+        tensors = {
+            "key_bounds": bounds,
+            "query_bounds": bounds if len(q) == len(k) else firsts,
+            "scratch": torch.zeros(call.threads, room, dtype=torch.float32),
+        }
         if masks:
             tensors |= {"strip": masks.strip(torch.float32), "starts": masks.own}
         for name, tensor in tensors.items():
             setattr(call, name, tensor.data_ptr())
-        self.kernel.attend(ctypes.byref(call))
+        kernel.attend(ctypes.byref(call))
 
 
 class _Attention(torch.autograd.Function):
@@ -92,7 +97,7 @@ class _Attention(torch.autograd.Function):
 
 def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
     alike = k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
-    return alike and v.is_cpu and v.dtype == torch.float32
+    return alike and compiled.takes(q, k, v)
 
 
 def attend(work: Work, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,39 +1,18 @@
-/* Attention within each example of a packed batch, in fp32. fused.py says why, and calls it.
+/* Attention within each example of a packed batch, computed in fp32. fused.py calls it.
 
 A task is one head of one example. It takes the queries a block at a time, whose scores never
 leave the cache. No two tasks write to one place, so the result is the same on any threads. */
 
-#include <immintrin.h>
-#include <math.h>
-#include <omp.h>
-#include <stdint.h>
-#include <string.h>
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-enum { ROUNDS = 4, ROWS = 8 };
-#define LANE (ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
-#define MAX _mm512_max_ps
-#elif defined(__AVX2__) && defined(__FMA__)
-enum { ROUNDS = 3, ROWS = 4 };
-#define LANE (ints){0, 1, 2, 3, 4, 5, 6, 7}
-#define MAX _mm256_max_ps
-#else
-#error "Needs AVX2"
-#endif
 /* A product holds ROWS by COLUMNS sums in registers. */
-enum { LANES = 1 << ROUNDS, COLUMNS = 2 * LANES, BLOCK = 128 };
+enum { ROWS = LANES / 2, COLUMNS = 2 * LANES, BLOCK = 128 };
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES)));
-#define AT(address) (*(floats *)(address))
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-
-/* Field for field as in fused.py. Tensors are [tokens, heads, width]. */
+/* Field for field as in fused.py. */
 typedef struct {
-    float *q, *k, *v, *upstream;
-    float *out, *grad_k, *grad_v; /* with the heads of q. Going backward, out is q's gradient. */
-    float *scratch, *strip;       /* without a strip there is no dropout */
+    Tensor q, k, v, upstream;   /* [tokens, heads, width] */
+    Tensor out, grad_k, grad_v; /* with the heads of q. Going backward, out is q's gradient. */
+    float *scratch, *strip;     /* without a strip there is no dropout */
     int32_t *query_bounds, *key_bounds;
     int64_t *starts; /* of each example's mask in the strip */
     long examples, longest, heads, key_heads, width, causal, window, places, round_to, threads;
@@ -43,9 +22,6 @@ typedef struct {
 typedef struct {
     long from, to;
 } Span;
-
-static long up(long value, long unit) { return (value + unit - 1) / unit * unit; }
-static long least(long a, long b) { return a < b ? a : b; }
 
 /* Floats from one row of scores to the next. A power of two would crowd the cache's sets. */
 static long pitch_of(long length) { return up(length, COLUMNS) + LANES; }
@@ -78,13 +54,17 @@ INLINE void product(float *c, long c_row, const float *a, long a_row, long a_ste
         }
 }
 
-INLINE void copy(float *to, long to_row, const float *from, long from_row, long rows, long width,
-                 float factor) {
-    for (long i = 0; i < rows; i++, to += to_row, from += from_row) {
-        long d = 0;
-        for (; d + LANES <= width; d += LANES) AT(to + d) = AT(from + d) * factor;
-        for (; d < width; d++) to[d] = from[d] * factor;
-    }
+/* Rows of one head, between a tensor and the scratch. */
+static void fetch(float *to, long to_row, Tensor from, long at, long from_row, long rows,
+                  long width, float factor) {
+    for (long i = 0; i < rows; i++, to += to_row, at += from_row)
+        for (long d = 0; d < width; d += LANES) AT(to + d) = load(from, at + d, width - d) * factor;
+}
+
+static void deliver(Tensor to, long at, long to_row, const float *from, long from_row, long rows,
+                    long width, float factor) {
+    for (long i = 0; i < rows; i++, at += to_row, from += from_row)
+        for (long d = 0; d < width; d += LANES) store(to, at + d, width - d, AT(from + d) * factor);
 }
 
 /* In whole squares, by riffling their rows together. */
@@ -96,37 +76,14 @@ static void transpose(float *to, long to_row, const float *from, long from_row, 
             floats square[LANES], next[LANES];
             UNROLLED for (int n = 0; n < LANES; n++) square[n] = AT(from + (i + n) * from_row + d);
             UNROLLED for (int round = 0; round < ROUNDS; round++) {
-                UNROLLED for (int n = 0; n < LANES; n++) next[n] =
-                    __builtin_shuffle(square[n / 2], square[(n + LANES) / 2], n % 2 ? upper : lower);
+                UNROLLED for (int n = 0; n < LANES; n++) {
+                    floats a = square[n / 2], b = square[(n + LANES) / 2];
+                    next[n] = __builtin_shuffle(a, b, n % 2 ? upper : lower);
+                }
                 UNROLLED for (int n = 0; n < LANES; n++) square[n] = next[n];
             }
             UNROLLED for (int n = 0; n < LANES; n++) AT(to + (d + n) * to_row + i) = square[n];
         }
-}
-
-INLINE floats where(ints chosen, floats a, floats b) {
-    return (floats)((chosen & (ints)a) | (~chosen & (ints)b));
-}
-
-/* These two give their result in every lane. */
-INLINE floats total(floats x) {
-    UNROLLED for (int round = 0; round < ROUNDS; round++) x += __builtin_shuffle(x, LANE ^ 1 << round);
-    return x;
-}
-
-INLINE floats highest(floats x) {
-    UNROLLED for (int round = 0; round < ROUNDS; round++) x = MAX(x, __builtin_shuffle(x, LANE ^ 1 << round));
-    return x;
-}
-
-/* For x <= 0, as 2^n * e^rest. Tiny results become 0, since subnormal numbers are slow. */
-INLINE floats exponential(floats x) {
-    const float rounder = 3 << 22; /* adding it leaves a whole number in the lowest bits */
-    floats shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
-    floats rest = x - n * (float)M_LN2, series = rest * (1.f / 5040) + 1.f / 720;
-    series = ((series * rest + 1.f / 120) * rest + 1.f / 24) * rest + 1.f / 6;
-    series = ((series * rest + 0.5f) * rest + 1) * rest + 1;
-    return where(x < -40, (floats){0}, series * (floats)(((ints)shifted + 127) << 23));
 }
 
 /* Turns a row's scores into weights, which are 0 beyond the keys that it sees. */
@@ -170,55 +127,58 @@ static void task(const Call *call, long example, long head, float *scratch) {
     long wide = up(width, COLUMNS), pitch = pitch_of(length), most = pitch_of(call->longest);
     long sheet = most * wide;
     long key_at = first_key * k_row + head / (call->heads / call->key_heads) * width;
-    int backward = call->upstream != NULL;
+    int backward = call->upstream.address != NULL;
 
     float *k_turned = scratch, *mixed = k_turned + sheet; /* v, or going backward k */
     float *v_turned = mixed + sheet, *grad_k = v_turned + sheet, *grad_v = grad_k + sheet;
     float *weights = grad_v + sheet, *slopes = weights + BLOCK * most;
     float *q = slopes + BLOCK * most, *upstream = q + BLOCK * wide, *out = upstream + BLOCK * wide;
     if (backward) {
-        copy(mixed, wide, call->v + key_at, k_row, length, width, 1);
+        fetch(mixed, wide, call->v, key_at, k_row, length, width, 1);
         transpose(v_turned, pitch, mixed, wide, length, width);
         memset(grad_k, 0, length * wide * sizeof(float));
         memset(grad_v, 0, length * wide * sizeof(float));
     }
-    copy(mixed, wide, call->k + key_at, k_row, length, width, 1);
+    fetch(mixed, wide, call->k, key_at, k_row, length, width, 1);
     transpose(k_turned, pitch, mixed, wide, length, width);
-    if (!backward) copy(mixed, wide, call->v + key_at, k_row, length, width, 1);
+    if (!backward) fetch(mixed, wide, call->v, key_at, k_row, length, width, 1);
 
     /* Few rows stay in the nearest cache. Many repay reading keys that fit in none. */
     long block = length * width < 1 << 17 ? BLOCK / 4 : BLOCK;
     for (long first = 0; first < queries; first += block) {
-        long rows = least(block, queries - first), at = (first_query + first) * q_row + head * width;
+        long rows = least(block, queries - first);
+        long at = (first_query + first) * q_row + head * width;
         long from = seen_from(call, first, length).from / COLUMNS * COLUMNS;
         long count = seen_from(call, first + rows - 1, length).to - from;
         Span keys = {from, from + up(count, LANES)};
-        copy(q, wide, call->q + at, q_row, rows, width, call->scale);
+        fetch(q, wide, call->q, at, q_row, rows, width, call->scale);
         product(weights + from, pitch, q, wide, 1, k_turned + from, pitch, rows, count, width, 0);
         if (backward) {
-            copy(upstream, wide, call->upstream + at, q_row, rows, width, call->keep_scale);
+            fetch(upstream, wide, call->upstream, at, q_row, rows, width, call->keep_scale);
             product(slopes + from, pitch, upstream, wide, 1, v_turned + from, pitch, rows, count,
                     width, 0);
         }
         for (long i = 0; i < rows; i++) {
             float *row = weights + i * pitch, *mask = call->strip;
-            if (mask) mask += (call->starts[example] + (head * side + first + i) * side) % call->places;
+            long offset = (head * side + first + i) * side;
+            if (mask) mask += (call->starts[example] + offset) % call->places;
             softmax(row, keys, seen_from(call, first + i, length));
             if (backward) softmax_backward(slopes + i * pitch, row, mask, keys);
             for (long j = keys.from; mask && j < keys.to; j += LANES) AT(row + j) *= AT(mask + j);
         }
         product(out, wide, (backward ? slopes : weights) + from, pitch, 1, mixed + from * wide,
                 wide, rows, wide, count, 0);
-        copy(call->out + at, q_row, out, wide, rows, width, backward ? call->scale : call->keep_scale);
-        if (backward) {
-            product(grad_k + from * wide, wide, slopes + from, 1, pitch, q, wide, count, wide, rows, 1);
-            product(grad_v + from * wide, wide, weights + from, 1, pitch, upstream, wide, count,
-                    wide, rows, 1);
-        }
+        float factor = backward ? call->scale : call->keep_scale;
+        deliver(call->out, at, q_row, out, wide, rows, width, factor);
+        if (!backward) continue;
+        product(grad_k + from * wide, wide, slopes + from, 1, pitch, q, wide, count, wide, rows, 1);
+        product(grad_v + from * wide, wide, weights + from, 1, pitch, upstream, wide, count, wide,
+                rows, 1);
     }
     if (backward) {
-        copy(call->grad_k + first_key * q_row + head * width, q_row, grad_k, wide, length, width, 1);
-        copy(call->grad_v + first_key * q_row + head * width, q_row, grad_v, wide, length, width, 1);
+        long at = first_key * q_row + head * width;
+        deliver(call->grad_k, at, q_row, grad_k, wide, length, width, 1);
+        deliver(call->grad_v, at, q_row, grad_v, wide, length, width, 1);
     }
 }
 
