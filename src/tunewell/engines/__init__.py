@@ -10,12 +10,21 @@ from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Job
 from tunewell.models.network import Network
 
-ENGINES = {"native": "Native", "fsdp2": "Fsdp2", "deepspeed": "DeepSpeed", "xla": "Xla"}
+ENGINES = {
+    "native": "Native",
+    "pooled": "Pooled",
+    "fsdp2": "Fsdp2",
+    "deepspeed": "DeepSpeed",
+    "xla": "Xla",
+}
 
 
 def start(network: Network, choices: Choices, job: Job, team: Team) -> Engine:
-    module = importlib.import_module(f"tunewell.engines.{choices.engine}")
-    engine: Engine = getattr(module, ENGINES[choices.engine])(network, choices, job, team)
+    name = choices.engine
+    if (name, choices.device) == ("native", "cpu") and team.size > 1:
+        name = "pooled"
+    module = importlib.import_module(f"tunewell.engines.{name}")
+    engine: Engine = getattr(module, ENGINES[name])(network, choices, job, team)
     return engine
 
 

@@ -23,29 +23,32 @@ from tunewell.models.network import Network, Objective
 class Native(Engine):
     def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
         super().__init__(network, choices, job, team)
-        self._trained = network.trained()
+        self._trained = self._own = network.trained()  # it updates those that it owns
         self.root = network
         self._tables = tables.by_rows(network) if choices.device == "cpu" else []
-        self._ddp = None
+        self._ddp: DistributedDataParallel | None = None
         self._entangled = False  # others have seen a part of this step, or the weights have
         if team.size > 1:
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
-            # Every worker has loaded the same weights, so none need be sent.
-            self._ddp = DistributedDataParallel(
-                network,
-                init_sync=False,
-                broadcast_buffers=False,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-            )
+            self._join()
+
+    def _join(self) -> None:
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+        # Every worker has loaded the same weights, so none need be sent.
+        self._ddp = DistributedDataParallel(
+            self.network,
+            init_sync=False,
+            broadcast_buffers=False,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
-        return optimizers.build(self._trained.values(), self.settings)
+        return optimizers.build(self._own.values(), self.settings)
 
     def kept(self, tokens: list[int]) -> list[bool]:
         """The last passes that fit. DDP starts adding up at the forward of a step's last pass."""
-        self._entangled = self._ddp is not None  # by the gathering of the outputs
+        self._entangled = self.team.size > 1  # by the gathering of the outputs
         held = list(itertools.accumulate(reversed(tokens)))[::-1]
         fits = [total <= self.choices.kept_tokens for total in held]
         return [*fits[:-1], self._ddp is None]
@@ -62,7 +65,7 @@ class Native(Engine):
         return super().infer(work, examples)
 
     def _backward(self, loss: Tensor) -> None:
-        self._entangled |= self._last and self._ddp is not None
+        self._entangled |= self._last and self.team.size > 1
         loss.backward()
 
     def start_over(self, choices: Choices) -> bool:
@@ -82,6 +85,8 @@ class Native(Engine):
         self._entangled, norm = True, self.gradient_norm() / scale
         kept = [(table, table.grad) for table in self._tables if table.grad is not None]
         optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
+        for weight in self._trained.values():
+            weight.grad = None
         for table, grad in kept:
             table.grad = grad.zero_()
         self._entangled = False
@@ -95,6 +100,7 @@ class Native(Engine):
 
     @torch.no_grad()
     def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
-        for name, weight in self._trained.items():
+        for name, weight in self._own.items():
             weight.copy_(weights[name])
-        optimizers.restore(self._optimizer, self._trained, slots.items())
+        own = ((key, slots[key]) for key in slots if key.rpartition("/")[0] in self._own)
+        optimizers.restore(self._optimizer, self._own, own)

@@ -32,6 +32,8 @@ def build(weights: Iterable[Tensor], settings: Train, fused: bool = True) -> tor
 def squared_norm(weights: Iterable[Tensor]) -> Tensor:
     """Of the gradients."""
     grads = [weight.grad for weight in weights if weight.grad is not None]
+    if not grads:
+        return torch.zeros(())
     if grads[0].is_cuda:
         return torch.stack(torch._foreach_norm(grads)).square().sum()
     if grads[0].device.type != "cpu":
@@ -55,7 +57,7 @@ def step(
     plain = not isinstance(factor, Tensor) and factor == 1
     for group in optimizer.param_groups:
         group["lr"] = learning_rate
-    if isinstance(norm, Tensor) or math.isfinite(norm):
+    if grads and (isinstance(norm, Tensor) or math.isfinite(norm)):
         # The fused kernel divides as it reads, except on Apple's GPU.
         if optimizer.defaults.get("fused") and grads[0].device.type != "mps":
             divisor = None if plain else torch.as_tensor(1 / factor, device=grads[0].device)

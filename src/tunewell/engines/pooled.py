@@ -1,0 +1,94 @@
+"""The native engine for the CPU workers of one node, which share one copy of the trained weights.
+
+DDP sends every gradient through a socket, and then every worker makes the same update, which
+together can take as long as a short step. Here each weight has an owner, who alone updates it.
+"""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tunewell.engines import optimizers, pool
+from tunewell.engines.base import Named
+from tunewell.engines.native import Native
+
+ALIGNMENT = 64  # bytes, so that no two workers write to one line of the cache
+
+
+class Pooled(Native):
+    """Without a pool, as on several nodes, it is the plain native engine."""
+
+    _pooled = False
+
+    def _join(self) -> None:
+        team, weights = self.team, self._trained
+        sizes = [-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights.values()]
+        if (memory := pool.opened(team, team.size * sum(sizes))) is None:
+            return super()._join()
+        self._pooled, self._owners = True, _owners(weights, team.size)
+        self._own = {name: w for name, w in weights.items() if self._owners[name] == team.rank}
+        # A place for each worker: the owner's holds the weight, and another's its gradient.
+        self._places: dict[str, list[Tensor]] = {}
+        starts = itertools.accumulate(sizes, initial=0)
+        for (name, weight), start in zip(weights.items(), starts, strict=False):
+            self._places[name] = places = [
+                torch.frombuffer(
+                    memory, dtype=weight.dtype, count=weight.numel(), offset=offset
+                ).view(weight.shape)
+                for offset in range(start, len(memory), sum(sizes))
+            ]
+            if name in self._own:
+                places[team.rank].copy_(weight.detach())
+            weight.data = places[self._owners[name]]
+        team.gather(None)
+
+    def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
+        if not self._pooled:
+            return super().update(learning_rate, scale)
+        self._entangled, sent = True, set()
+        for name, weight in self._trained.items():
+            if weight.grad is not None and name not in self._own:
+                self._places[name][self.team.rank].copy_(weight.grad)
+                sent.add(name)
+        for rank, names in enumerate(self.team.gather(sent)):
+            for name in names & self._own.keys():
+                weight, part = self._own[name], self._places[name][rank]
+                weight.grad = part.clone() if weight.grad is None else weight.grad.add_(part)
+        norm = super().update(learning_rate, scale * self.team.size)
+        self.team.gather(None)  # no one reads a weight that is still being written
+        return norm
+
+    def gradient_norm(self) -> Tensor | float:
+        if not self._pooled:
+            return super().gradient_norm()
+        return sum(self.team.gather(optimizers.squared_norm(self._own.values()).item())) ** 0.5
+
+    def slots(self) -> Named:
+        return self._all_slots() if self._pooled else super().slots()
+
+    def _all_slots(self) -> Named:
+        own = dict(super().slots())
+        kinds = self.team.gather({key: (value.shape, value.dtype) for key, value in own.items()})
+        for rank, listed in enumerate(kinds):
+            for key, (shape, dtype) in listed.items():
+                value = own[key] if key in own else torch.empty(shape, dtype=dtype)
+                self.team.meetings += 1
+                dist.broadcast(value, rank, self.team.group)
+                yield key, value
+
+    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
+        self.team.gather(None)
+        super().restore(weights, slots)
+        self.team.gather(None)
+
+
+def _owners(weights: Mapping[str, Tensor], workers: int) -> dict[str, int]:
+    """The largest weight first, each to the worker that has least."""
+    loads, owners = [0] * workers, {}
+    for name in sorted(weights, key=lambda name: -weights[name].numel()):
+        owners[name] = rank = loads.index(min(loads))
+        loads[rank] += weights[name].numel()
+    return owners
