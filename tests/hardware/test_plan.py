@@ -112,7 +112,8 @@ def test_calculated_activations_are_near_those_that_torch_keeps(model, kind, tas
         kind, config={"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
     )
     network, _, ready = networks.build(folder, task, lora)
-    fast.use(network, set(network.fast_paths) - {"gated"})  # on which the calculation doesn't count
+    uncounted = {"gated", "fused-attention"}  # which only some runs have
+    fast.use(network, set(network.fast_paths) - uncounted)
     kept, weights = {}, {p.untyped_storage().data_ptr() for p in network.parameters()}
 
     def note(tensor):

@@ -53,6 +53,7 @@ def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
     run = tiny.train(name, rows, "lora={}", "train={steps: 10, learning_rate: 1e-3}")
     assert run.summary["fast_paths"] == [
         "packing",
+        "fused-attention",
         "chunked-logits",
         "linear",
         "elementwise",

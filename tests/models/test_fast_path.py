@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification
 
 import tiny
 from networks import HAS_ONEDNN, build, gradients, ours, theirs
-from tunewell.models import assembly
+from tunewell.models import assembly, hollow
 from tunewell.models.batch import Batch
-from tunewell.models.fast import attention, disentangled, logits, tiled, tiles
+from tunewell.models.fast import attention, check, compiled, disentangled, logits, tiled, tiles
 
 
 def assert_same(got, expected, tolerance=1e-5):
@@ -38,6 +38,7 @@ def test_loss_and_gradients_equal_the_plain_models(model, kind, task, lora, monk
     network, plain, ready = build(model(kind), task, lora)
     expected = {"packing"} | ({"chunked-logits"} if task == "sft" else set())
     expected |= {"first-token"} if kind in ("bert", "distilbert", "roberta") else set()
+    expected |= {"fused-attention"} if compiled.library() else set()
     expected |= {"linear"} if lora or HAS_ONEDNN else set()
     expected |= {"elementwise"} if kind in tiny.DECODERS and kind != "cohere" else set()
     expected |= {"gated"} if kind in tiny.DECODERS and kind != "gpt2" else set()
@@ -109,8 +110,13 @@ def test_models_that_cannot_be_packed_learn(model, kind):
     assert run.summary["test/accuracy"] > 0.9
 
 
+@pytest.mark.parametrize("slow_to_check", [0, check.SLOW_TO_CHECK])
 @pytest.mark.parametrize(("kind", "task"), [("distilbert", "classify"), ("llama", "sft")])
-def test_a_leak_between_examples_fails_the_self_check(model, kind, task, monkeypatch, capsys):
+def test_a_leak_between_examples_fails_the_self_check(
+    model, kind, task, slow_to_check, monkeypatch, capsys
+):
+    monkeypatch.setattr(check, "SLOW_TO_CHECK", slow_to_check)
+    monkeypatch.setattr(compiled, "library", lambda: None)
     monkeypatch.setattr(Batch, "runs", property(lambda batch: [(sum(batch.lengths), 1)]))
     network, plain, ready = build(model(kind), task)
     assert not network.packed
@@ -151,6 +157,30 @@ def test_a_large_model_is_checked_on_a_shallow_twin(model, kind, task, monkeypat
     monkeypatch.setattr(assembly, "LARGE", 0)
     network, plain, ready = build(model(kind), task, lora=True)
     assert network.packed
+    assert_same(ours(network, ready), theirs(plain, ready))
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "config", "depth"),
+    [
+        ("bert", "classify", {}, 2),
+        ("llama", "sft", {}, 2),
+        ("qwen2", "sft", {"layer_types": None, "max_window_layers": 3}, 4),
+    ],
+)
+def test_a_model_that_is_slow_to_check_is_checked_on_a_layer_of_each_kind(
+    model, kind, task, config, depth, monkeypatch
+):
+    outcome, depths = check._outcome, set()
+
+    def counted(network, *rest):
+        depths.add(len(hollow.layers_of(network.core)))
+        return outcome(network, *rest)
+
+    monkeypatch.setattr(check, "SLOW_TO_CHECK", 0)
+    monkeypatch.setattr(check, "_outcome", counted)
+    network, plain, ready = build(model(kind, config=config | {"num_hidden_layers": 5}), task, True)
+    assert network.packed and depths == {depth}
     assert_same(ours(network, ready), theirs(plain, ready))
 
 

@@ -1,6 +1,6 @@
 """A worker's peak memory, calculated from the model's shapes alone.
 
-It leaves out what the `gated` fast path saves, which only some runs have.
+It leaves out what the `gated` and `fused-attention` fast paths save, which only some runs have.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """The self-check: a fast path runs only if it gives the plain model's loss and gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from tunewell.models.network import Network, Objective
 
 EXAMPLES = 3
 LENGTH = 40
+SLOW_TO_CHECK = 10**8  # weights in the layers, beyond which a CPU would take seconds
 LOSS_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 5e-4  # of the global norm; rounding stays well below, and a leak far above
 
@@ -60,6 +61,33 @@ def _shortened(segment: Example, less: int, task: str) -> tuple[np.ndarray, np.n
 
 def select(network: Network, objective: Objective, batch: Batch, *, gradients: bool) -> Verdict:
     """Installs every path that passes. The network is in fp32 and not yet sharded."""
+    stacks = [m for m in network.core.modules() if isinstance(m, torch.nn.ModuleList)]
+    weights = [sum(weight.numel() for weight in stack.parameters()) for stack in stacks]
+    if network.on_cpu and max(weights, default=0) > SLOW_TO_CHECK:
+        # If the first layers raise any doubt, or can't run alone, all are checked.
+        with suppress(Exception):
+            with _first_layers(network, stacks[weights.index(max(weights))]):
+                verdict = _select(network, objective, batch, gradients)
+            if not verdict.rejected:
+                return Verdict(fast.use(network, verdict.paths), {})
+    return _select(network, objective, batch, gradients)
+
+
+@contextmanager
+def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None]:
+    """Sets aside the layers beyond the first of each kind."""
+    named = getattr(network.core.config.get_text_config(), "layer_types", None) or []
+    kinds = [[*map(type, layer.modules())] for layer in stack]
+    depth = max(2, *(each.index(kind) + 1 for each in (named, kinds) for kind in each))
+    rest = list(stack)[depth:]
+    del stack[depth:]
+    try:
+        yield
+    finally:
+        stack.extend(rest)
+
+
+def _select(network: Network, objective: Objective, batch: Batch, gradients: bool) -> Verdict:
     with _comparable(network):
         fast.use(network, [])
         expected = _outcome(network, objective, batch, gradients)

@@ -2,7 +2,6 @@
 
 import ctypes
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,15 +31,7 @@ def takes(*tensors: Tensor) -> bool:
     )
 
 
-def operand(tensor: Tensor | None) -> Operand:
+def operand(tensor: Tensor) -> Operand:
     """It does not keep the tensor alive."""
-    if tensor is None:
-        return Operand()
     assert tensor.is_contiguous()
     return Operand(tensor.data_ptr(), tensor.dtype == torch.bfloat16)
-
-
-def call(name: str, *arguments: Tensor | float | None) -> Any:
-    """A tensor or None goes as a `Tensor`, an int as a long, and a float as a float."""
-    kinds: dict[type, Any] = {int: ctypes.c_long, float: ctypes.c_float}
-    return getattr(library(), name)(*(kinds.get(type(a), operand)(a) for a in arguments))
