@@ -1,8 +1,8 @@
 # The image for `tunewell cluster create --image`. PyPI's torch brings its own CUDA libraries.
 FROM python:3.12-slim
 
-# KubeRay probes a node's health with wget. GCC builds the attention kernel for CPUs.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget \
+# KubeRay probes a node's health with wget. GCC builds the fast paths for CPUs.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md LICENSE /opt/tunewell/
 COPY src /opt/tunewell/src

@@ -10,7 +10,7 @@ import torch
 from tunewell import attempt, engines, passes
 from tunewell.engines import Engine
 from tunewell.engines.team import Team
-from tunewell.hardware import machine
+from tunewell.hardware import arena, machine
 from tunewell.hardware.choices import Choices
 from tunewell.hardware.memory import GIB, OPTIMIZER_BYTES
 from tunewell.job.values import seconds_of
@@ -21,7 +21,8 @@ from tunewell.tasks.protocol import Coupled
 
 OWN_SHARE = 0.07  # of the run's time, that planning may take
 MOST_SECONDS = 90
-LATER_GROWTH = 1.2  # of a CPU's peak, as gaps open in the heap; from benchmarks/planning.py
+# Of a CPU's peak, as gaps open in the heap or in the arena; from benchmarks/planning.py.
+LATER_GROWTH, ARENA_GROWTH = 1.2, 1.05
 MOST_TIMED_STEPS = 8
 DISK_BYTES_A_SECOND = 400e6
 
@@ -70,7 +71,8 @@ def measured(
     if choices.device == "cuda":
         found["peak_gib"] = torch.cuda.max_memory_reserved() / GIB
     elif choices.device == "cpu":
-        found["peak_gib"] = LATER_GROWTH * machine.peak_memory() / GIB
+        growth = ARENA_GROWTH if arena.installed() else LATER_GROWTH
+        found["peak_gib"] = growth * machine.peak_memory() / GIB
     return ready.choices, found, len(first) + len(timed)
 
 

@@ -12,7 +12,7 @@ import networks
 import tiny
 import tunewell
 from tunewell.cli.commands import app
-from tunewell.hardware import devices, machine
+from tunewell.hardware import arena, devices, machine
 from tunewell.hardware.memory import Footprint
 from tunewell.models import fast
 from tunewell.models.batch import Batch
@@ -50,7 +50,7 @@ def test_a_plan_measures_and_makes_the_choices_that_the_run_makes(model, kind, r
         and not Path("runs").exists()
     )
     assert found["estimate"]["peak_gib"] == pytest.approx(
-        1.2 * machine.peak_memory() / 2**30, rel=0.05
+        (1.05 if arena.installed() else 1.2) * machine.peak_memory() / 2**30, rel=0.05
     )
     summary = tunewell.train(*job).summary
     for key in ("device", "precision", "engine", "micro_batch_tokens", "recompute"):

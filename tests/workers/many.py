@@ -18,8 +18,11 @@ step = loop.Loop._step
 for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
 
     def watched(self, number, stop_at=stop_at):
+        choices, team = self.engine.choices, self.engine.team
+        if (choices.device, choices.engine) == ("cpu", "native") and team.size > 1:
+            assert self.engine._pooled == (team.local_size == team.size)
         # Only the last worker is told, so the others must learn of it.
-        if number == stop_at and self.engine.team.rank == self.engine.team.size - 1:
+        if number == stop_at and team.rank == team.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return step(self, number)
 

@@ -52,6 +52,8 @@ SPECIAL = {
     "padded-fsdp2": ("classify", {"kind": "deberta-v2"}, ENGINES["fsdp2"]),
     "padded-zero3": ("classify", {"kind": "deberta-v2"}, ENGINES["zero3"]),
     "experts": ("dpo", {"kind": "mixtral"}, ENGINES["fsdp2"]),
+    "pooled-adafactor": ("sft", {"optimizer": "adafactor", "kind": "llama"}, ENGINES["native"]),
+    "pooled-experts": ("dpo", {"kind": "mixtral"}, ENGINES["native"]),
     "kept-graphs": ("embed", {}, ["compute.micro_batch_tokens=auto"]),
     "file": ("sft", {"lora": True}, []),
 }

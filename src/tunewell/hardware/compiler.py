@@ -1,4 +1,4 @@
-"""Builds a folder of our C for this very CPU, once, where there is a GCC to do it."""
+"""Builds a folder of our C or C++ for this very CPU, once, where there is a GCC to do it."""
 
 import ctypes
 import functools
@@ -7,26 +7,28 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import torch
 import xxhash
 
 from tunewell.hardware import machine
 from tunewell.storage import cache_folder, whole_file
 
 # GCC alone, since its OpenMP is the one that torch has loaded, and the two then share threads.
-FLAGS = ("-O2", "-march=native", "-fopenmp", "-shared", "-fPIC")
+FLAGS = ("-O2", "-march=native", "-fopenmp", "-lm")
 
 
 @functools.cache
 def library(folder: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
     """None if it can't be built or loaded here."""
-    texts = [source.read_text() for source in sorted(folder.glob("*.[ch]"))]
-    signature = json.dumps([texts, flags, machine.processor()]).encode()
+    texts = [source.read_text() for source in sorted(folder.glob("*.[ch]*"))]
+    signature = json.dumps([texts, flags, torch.__version__, machine.processor()]).encode()
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature)}.so"
     try:
         if not file.exists() and (compiler := shutil.which("gcc")):
             file.parent.mkdir(parents=True, exist_ok=True)
             with whole_file(file) as draft:
-                words = compiler, *flags, *folder.glob("*.c"), "-lm", "-o", draft.absolute()
+                sources = folder.glob("*.c*")
+                words = compiler, "-shared", "-fPIC", *sources, *flags, "-o", draft.absolute()
                 subprocess.run([*map(str, words)], check=True, capture_output=True, timeout=60)
         return ctypes.CDLL(str(file.absolute()))
     except (OSError, subprocess.SubprocessError):

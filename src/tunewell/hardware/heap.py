@@ -1,19 +1,16 @@
 """glibc's heap. Keeping freed memory is faster than faulting it in again, but leaves gaps.
 
-Huge pages spare the CPU most of its address look-ups, which are dearest in a virtual machine.
+Where there is an arena, the large tensors lie in that, and it follows the same rules.
 """
 
 import ctypes
 import os
 import platform
 
-from tunewell.hardware import machine
+from tunewell.hardware import arena, machine
 
 GROWTH = 1.35  # beyond what one step needs, at which the gaps are given back
-MOST_AHEAD = 2**32
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
-MADV_HUGEPAGE, MADV_NOHUGEPAGE = 14, 15
-_ahead = 0  # bytes of untouched heap that are marked for huge pages
 
 
 def bound_kernel_caches() -> None:
@@ -27,35 +24,13 @@ def bound_kernel_caches() -> None:
 
 def keep_freed_memory(keep: bool = True) -> None:
     """Not for a sharded model, the gaps between whose parts would add up to the whole."""
-    global _ahead
+    arena.use(keep)
     if IS_GLIBC:
         trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0 if keep else 2**16)
         libc.mallopt(mmap_threshold, 2**19)
         libc.mallopt(trim_threshold, -1 if keep else 2**24)
-        if _ahead:
-            _advise(MADV_NOHUGEPAGE)
-        wanted = keep and not machine.counts_addresses()
-        _ahead = min(MOST_AHEAD, machine.usable_memory() // 4) if wanted else 0
-        _use_huge_pages()
-
-
-def _use_huge_pages() -> None:
-    """Only what the heap already spans can be marked, so it is first stretched."""
-    if _ahead:
-        libc = ctypes.CDLL(None)
-        libc.malloc.restype = ctypes.c_void_p
-        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_ahead))))
-        _advise(MADV_HUGEPAGE)
-
-
-def _advise(advice: int) -> None:
-    libc = ctypes.CDLL(None)
-    libc.sbrk.restype = ctypes.c_size_t
-    if start := machine.heap_start():
-        size = libc.sbrk(ctypes.c_ssize_t(0)) - start
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 
 class Gaps:
@@ -70,10 +45,9 @@ class Gaps:
             self._needed, self._fresh = max(self._needed, held), False
         elif held > GROWTH * self._needed:
             self.give_back()
-        _use_huge_pages()
 
     def give_back(self) -> None:
         self._fresh = True
         if IS_GLIBC:
             ctypes.CDLL(None).malloc_trim(0)
-        _use_huge_pages()
+        arena.give_back()

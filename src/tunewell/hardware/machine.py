@@ -110,12 +110,6 @@ def counts_addresses() -> bool:
     return strict or limits != {resource.RLIM_INFINITY}
 
 
-def heap_start() -> int:
-    """The first whole page of this process's heap, or 0 if the system doesn't say."""
-    fields, page = _read(Path("/proc/self/stat")).rpartition(")")[2].split(), resource.getpagesize()
-    return -(-int(fields[44]) // page) * page if len(fields) > 44 else 0
-
-
 def resident_memory() -> int:
     return _sizes("/proc/self/status").get("VmRSS", 0)
 
