@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import shutil
 import socket
@@ -45,6 +46,12 @@ def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
         {"role": r, "content": t} for r, t in zip(["user", "assistant"] * 2, turns, strict=True)
     ]
     name, rows = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"messages": messages}]
+    try:
+        locate(name).weights()
+    except tunewell.Refused as refusal:
+        if not re.search("403 Forbidden|404 Not Found", str(refusal)):
+            raise
+        pytest.skip(f"this mirror of the Hub lacks {name}")
     example = tunewell.plan(measure=False, model=name, data={"train": rows})["example"]
     assert example["supervised"] == "Oslo.<|im_end|>Lima.<|im_end|>"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -62,6 +69,13 @@ def test_a_real_chat_model_learns_exactly_its_replies_on_the_fast_path():
     adapter = json.loads((run.path / "model/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == name
     assert tunewell.predict(run, rows) == [{"text": "Lima."}]
+
+
+def test_a_real_model_without_a_template_learns_its_reply_on_the_fast_path():
+    rows = [{"prompt": "Who keeps the lighthouse?", "response": "Seven otters."}]
+    run = tiny.train("distilbert/distilgpt2", rows, "train={steps: 15, learning_rate: 2e-4}")
+    assert {"packing", "fused-attention", "chunked-logits"} <= set(run.summary["fast_paths"])
+    assert tunewell.predict(run, rows) == [{"text": "Seven otters."}]
 
 
 def test_with_a_hub_that_never_answers_a_cached_model_does_everything():
