@@ -15,9 +15,11 @@ import torch
 from typer.testing import CliRunner
 
 import manual
+import stored
 import tiny
 import tunewell
 from tunewell.cli.commands import app
+from tunewell.overview import Run
 from workers import sameness
 from workers.servers import until
 from workers.test_trackers import in_wandb
@@ -113,6 +115,15 @@ def test_a_request_that_can_not_be_met_is_refused_with_what_there_is(job, keys, 
     assert message in str(refusal.value)
     assert "main: 2 x 8 CPUs, 16G, gpu:H100:8, time limit 1:00:00" in str(refusal.value)
     assert not tunewell.list()
+
+
+@pytest.mark.parametrize("source", stored.FORMATS, ids=lambda path: path.name)
+def test_a_stored_batch_script_finishes_its_run(source):
+    runs = stored.unpack(source, "sft")
+    assert slurm("sbatch", "--wait", "--nodelist=n2", runs / "submitted/slurm.sh").returncode == 0
+    run = Run(runs / "submitted")
+    assert run.state == "succeeded"
+    assert tiny.steps(run) == pytest.approx(tiny.steps(Run(runs / "finished")), rel=1e-4)
 
 
 def test_doctor_reads_sbatchs_own_refusals():

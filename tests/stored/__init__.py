@@ -1,0 +1,21 @@
+"""Run folders of each released format, as `write.py` made them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+
+
+def unpack(source, task):
+    """Copies one task's runs to ./runs, as if they had been made there."""
+    runs = Path("runs").absolute()
+    shutil.copytree(source if task == "classify" else source / task, runs)
+    paths = {"@RUNS@": runs, "@PYTHON@": sys.executable, "@CACHE@": os.environ["TUNEWELL_CACHE"]}
+    for file in [*runs.rglob("*.json"), *runs.rglob("*.sh")]:
+        text = file.read_text()
+        for name, path in paths.items():
+            text = text.replace(name, str(path))
+        file.write_text(text)
+    return runs
