@@ -1,13 +1,13 @@
 # The image for `tunewell cluster create --image`. PyPI's torch brings its own CUDA libraries.
 FROM python:3.12-slim
 
-# KubeRay probes a node's health with wget. GCC builds the fast paths for CPUs.
+# KubeRay probes a node's health with wget. GCC builds the fast paths, and Triton's launchers.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md LICENSE /opt/tunewell/
 COPY src /opt/tunewell/src
 RUN pip install --no-cache-dir 'ray[default]==2.61.0' \
-    '/opt/tunewell[datasets,mlflow,ray,tensorboard,wandb]'
+    '/opt/tunewell[cuda,datasets,mlflow,ray,tensorboard,wandb]'
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

@@ -1,7 +1,9 @@
 """Our network and the plain model beside it, and each one's loss and gradients."""
 
 import copy
+from contextlib import nullcontext
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -16,23 +18,28 @@ HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
 BACK_ENDS = BackEnds(*["onednn"] * 4) if HAS_ONEDNN else BackEnds()
 
 
-def build(folder, task, lora=False, *, precision="fp32", recompute=False, dropout=0.0, rows=None):
+def build(
+    folder, task, lora=False, *keys, precision="fp32", recompute=False, dropout=0.0, rows=None, device="cpu"
+):  # fmt: skip
     """Our network, an untouched copy of its model, and the prepared job."""
     rows = rows or (tiny.labelled(9) if task == "classify" else tiny.exchanges(7))
-    ready = tiny.prepared(folder, rows, *["lora.rank=4"] * lora)
+    ready = tiny.prepared(folder, rows, *["lora.rank=4"] * lora, *keys)
     ready.job.train.dropout = dropout
     plain = []
 
     def load(dtype):
-        made = loading.for_training(ready.blueprint, dtype, job=ready.job, targets=ready.targets)
+        made = loading.for_training(
+            ready.blueprint, dtype, job=ready.job, targets=ready.targets, device=device
+        )
         torch.manual_seed(1)
         for name, weight in made.named_parameters():
             if "lora_B" in name:
-                torch.nn.init.normal_(weight, std=0.1)
+                weight.data.copy_(torch.randn(weight.shape) * 0.1)
         plain.append(copy.deepcopy(made))
         return made
 
-    choices = Choices("cpu", 1, precision, 1024, recompute, BACK_ENDS)
+    back_ends = BACK_ENDS if device == "cpu" else BackEnds()
+    choices = Choices(device, 1, precision, 1024, recompute, back_ends, reasons={"precision": ""})
     with quiet_libraries():
         network, _ = assembly.assemble(
             ready.blueprint, load, choices, ready.task.probe, tiny.examples(ready),
@@ -43,31 +50,61 @@ def build(folder, task, lora=False, *, precision="fp32", recompute=False, dropou
 
 
 def gradients(model):
-    found = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    found = {n: p.grad.cpu() for n, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     return found
 
 
-def ours(network, ready, groups=None, upstream=1.0):
+def autocast(device, dtype):
+    return torch.autocast(device, dtype) if dtype != torch.float32 else nullcontext()
+
+
+def ours(network, ready, groups=None, upstream=1.0, dtype=torch.float32):
     total = 0.0
     for examples in groups or [tiny.examples(ready)]:
-        loss = network(ready.task.loss, Batch(examples, key=(0, 1)))
+        with autocast(network.device, dtype):
+            loss = network(ready.task.loss, Batch(examples, network.device, key=(0, 1)))
         (loss * upstream).backward()
         total += loss.item()
     return total, gradients(network.model)
 
 
-def theirs(plain, ready, upstream=1.0):
-    total = 0.0
+def theirs(plain, ready, upstream=1.0, dtype=torch.float32):
+    total, device = 0.0, plain.device
     for example in tiny.examples(ready):
-        ids, marks = (torch.tensor(a.tolist())[None] for a in (example.tokens, example.marks))
-        if ready.job.task == "classify":
-            types = {"token_type_ids": marks} if plain.config.model_type == "bert" else {}
-            loss = F.cross_entropy(
-                plain(input_ids=ids, **types).logits, torch.tensor([example.label])
-            )
-        else:
-            loss = plain(input_ids=ids, labels=ids.where(marks.bool(), -100)).loss * marks.sum()
+        ids, marks = (
+            torch.tensor(a.tolist(), device=device)[None] for a in (example.tokens, example.marks)
+        )
+        with autocast(device.type, dtype):
+            if ready.job.task == "classify":
+                types = {"token_type_ids": marks} if plain.config.model_type == "bert" else {}
+                label = torch.tensor([example.label], device=device)
+                loss = F.cross_entropy(plain(input_ids=ids, **types).logits, label)
+            elif plain.config.is_encoder_decoder:
+                source, target = ids[marks == 0][None], ids[marks == 1][None]
+                loss = plain(input_ids=source, labels=target).loss * marks.sum()
+            else:
+                loss = plain(input_ids=ids, labels=ids.where(marks.bool(), -100)).loss * marks.sum()
         (loss * upstream).backward()
         total += loss.item()
     return total, gradients(plain)
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    assert got[0] == pytest.approx(expected[0], rel=tolerance)
+    assert tiny.relative_error(got[1], expected[1]) < tolerance
+
+
+def plain_attention(q, k, v, lengths, causal, scale, window=None, softcap=None):
+    """[tokens, heads, width], an example at a time. `q` may hold each one's first token alone."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    mixed, queries = [], q.split(lengths if len(q) == len(k) else 1)
+    for own_q, own_k, own_v in zip(queries, k.split(lengths), v.split(lengths), strict=True):
+        scores = torch.einsum("qhw,khw->hqk", own_q, own_k) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        behind = torch.arange(len(own_q))[:, None] - torch.arange(len(own_k))
+        hidden = (behind.abs() >= (window or len(own_k))) | (causal & (behind < 0))
+        probs = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        mixed.append(torch.einsum("hqk,khw->qhw", probs, own_v))
+    return torch.cat(mixed)

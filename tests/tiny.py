@@ -15,6 +15,7 @@ from tunewell.job import loading
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
+from tunewell.runs.checkpoints import Checkpoints
 
 TOPICS = {
     "low": ["cold", "snow", "ice", "winter"],
@@ -70,6 +71,10 @@ OTHERS = {
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4,
            "decoder_start_token_id": 1},
     "lfm2": _COMMON | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "deepseek_v3": _COMMON | {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2,
+                              "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16,
+                              "first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_rank": 16,
+                              "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
 }  # fmt: skip
 
 
@@ -217,14 +222,17 @@ def weights(run):
     return load_file(next((run.path / "model").glob("*.safetensors")))
 
 
+def checkpoint(run, step):
+    """The weights of a step, whichever workers wrote them."""
+    return dict(Checkpoints(run.path / "checkpoints", 1).load(step, "weights"))
+
+
 def gradient(model, rows, *overrides):
     """The loss of one step over all rows, and its gradient, read off a step of plain SGD."""
     one = ("train.steps=1", "train.warmup=0", "train.clip=0", "train.weight_decay=0",
            "train.optimizer=sgd", f"train.batch_size={len(rows)}", *overrides)  # fmt: skip
     before, after = (train(model, rows, *one, f"train.learning_rate={rate}") for rate in (0, 64))
-    start, end = (
-        load_file(r.path / "checkpoints/step-1/weights.safetensors") for r in (before, after)
-    )
+    start, end = checkpoint(before, 1), checkpoint(after, 1)
     return before, {name: (start[name] - end[name]) / 64 for name in start}
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tunewell._version import VERSION as __version__  # noqa: F401
 from tunewell.errors import Failed, Interrupted, Refused
 
 if TYPE_CHECKING:
@@ -53,10 +54,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `tunewell --help` answers at once."""
-    if name == "__version__":
-        from importlib.metadata import version
-
-        return version("tunewell")
     if name not in __all__:
         raise AttributeError(f"module 'tunewell' has no attribute {name!r}")
     import importlib

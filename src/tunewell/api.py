@@ -5,13 +5,14 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewell import overview
 from tunewell.data import in_memory
 from tunewell.errors import Refused, quoted
+from tunewell.hardware.machine import environment
 from tunewell.job import loading
 from tunewell.job.schema import SOURCES, Job
 from tunewell.overview import Run, log_lines, status_of
@@ -42,9 +43,10 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
 
     with transcribed() as transcript:
         if _under_torchrun():
-            from tunewell import run
+            with environment(_env_of(job, overrides, keys)):
+                from tunewell import run
 
-            return Run(run.start_with_team(opened, transcript).path)
+                return Run(run.start_with_team(opened, transcript).path)
         with _job(job, overrides, keys) as asked:
             require_free(Path(asked.output), asked.name)
             if asked.ray:
@@ -93,7 +95,7 @@ def plan(
     started = time.perf_counter()
     from tunewell.prepare.inputs import open_inputs
 
-    with _job(job, overrides, keys) as asked:
+    with _job(job, overrides, keys) as asked, environment({} if asked.submitted_to else asked.env):
         inputs = open_inputs(asked)
         from tunewell.forecast import forecast
         from tunewell.models.libraries import quiet_libraries
@@ -330,6 +332,14 @@ def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -
             }
             keys = keys | {"data": {**data, **spooled}}
         yield loading.load(None if file is None else Path(file), *overrides, keys)
+
+
+def _env_of(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> dict[str, str]:
+    """For each worker under torchrun. A faulty job is the first worker's to refuse, for all."""
+    without_rows = keys | {"data": {"train": "unused"}}
+    with suppress(Refused), _job(file, overrides, without_rows) as asked:
+        return asked.env
+    return {}
 
 
 def _source(value: Any, scratch: Path, stem: str, title: str) -> Any:

@@ -12,13 +12,14 @@ from tunewell import baseline, engines, loop, passes, results, shortage, trackin
 from tunewell.engines.team import Team
 from tunewell.errors import Interrupted, Refused
 from tunewell.hardware import devices, fitting, heap
-from tunewell.hardware.choices import Choices, choose
+from tunewell.hardware.choices import Choices, choose, idle_gpus
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
 from tunewell.models.fast import check
 from tunewell.models.network import Network
+from tunewell.models.pieces import Joined
 from tunewell.prepare.examples import Prepared
-from tunewell.progress import say, short_path
+from tunewell.progress import say, short_path, warn
 from tunewell.reporting import live
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
@@ -39,12 +40,17 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, team: Team) -> Ready
     compute = prepared.job.compute
     devices.claim(compute, team.local_rank, team.local_size)
 
+    is_even = set(team.gather(team.local_size)) == {team.local_size}
+    nodes = team.size // team.local_size if is_even else 1
+
     def decide() -> Choices:
         earlier = folder.read("setup").get("hardware") if folder else None
         hardware = devices.here(compute, team.local_size)
-        choices = choose(compute, prepared.demand, hardware, earlier, team.size)
+        choices = choose(compute, prepared.demand, hardware, earlier, team.size, nodes)
         if objection := fitting.objection(prepared.demand, hardware, choices):
             raise Refused(objection)
+        if choices.device == "cuda" and (idle := idle_gpus(prepared.demand, team.size)):
+            warn(idle)
         return shortage.remembered(folder, compute, choices)
 
     return loaded(prepared, team.from_leader(decide), team)
@@ -79,7 +85,9 @@ def loaded(prepared: Prepared, choices: Choices, team: Team) -> Ready:
 def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch | None) -> None:
     """The first worker owns the folder, and alone speaks to the trackers."""
     job, plan = ready.prepared.job, ready.prepared.plan
-    checkpoints = Checkpoints(folder.checkpoints, job.save.keep)
+    checkpoints = Checkpoints(
+        folder.checkpoints, job.save.keep, team.rank, team.gather_while_saving
+    )
 
     def begin() -> State:
         state = checkpoints.newest()
@@ -137,7 +145,7 @@ def _train(
         raise Interrupted(endings.stopped(folder))
 
     if state.best_step not in (None, state.step):
-        engine.restore(checkpoints.load(state.best_step or 0, "weights"), {})
+        engine.restore(checkpoints.load(state.best_step or 0, "weights"), Joined())
     scores = {f"eval/{name}": value for name, value in (state.best_scores or {}).items()}
     if "test" in splits:
         tested = passes.evaluate(engine, prepared.task, splits["test"])

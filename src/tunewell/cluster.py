@@ -5,10 +5,10 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from tunewell._version import VERSION
 from tunewell.errors import Refused, nearest
 from tunewell.hardware import machine
 from tunewell.job.secrets import is_secret
@@ -58,7 +58,7 @@ def create(
         volume=volume,
         volume_size=volume_size,
         storage_class=storage_class,
-        image=own_image or f"tunewell:{metadata.version('tunewell')}",
+        image=own_image or f"tunewell:{VERSION}",
         namespace=namespace,
     )
     if local:

@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "resource_exhausted", "bad_alloc",
+                  "alloc_failed", "could not create a primitive")  # fmt: skip
+
 
 class Refused(Exception):
     """The job or its data was refused. The message gives the cause and the fix."""
@@ -23,6 +26,14 @@ class Cramped(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """The run was told to stop, and `resume` continues it."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On any device. Few libraries have an exception of their own for it."""
+    if isinstance(error, MemoryError):
+        return True
+    text = str(error).lower()
+    return isinstance(error, RuntimeError | ValueError) and any(w in text for w in _OUT_OF_MEMORY)
 
 
 def require_extra(name: str, user: str, library: str | None = None) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 from tunewell import trial
 from tunewell.errors import Refused
 from tunewell.hardware import devices, fitting
-from tunewell.hardware.choices import choose
+from tunewell.hardware.choices import choose, idle_gpus
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute
 from tunewell.prepare.examples import Prepared
+from tunewell.progress import warn
 from tunewell.shortage import cause_of
 from tunewell.tasks.protocol import Coupled
 
@@ -26,8 +27,12 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
         except Refused as refusal:  # the job may be meant for another machine
             lacking, job.compute = refusal, Compute(device="cpu")
             hardware, local = _here(prepared)
-    workers = local * (cluster.nodes if cluster and elsewhere else 1)
-    choices = choose(job.compute, demand, hardware, None, workers)
+    nodes = cluster.nodes if cluster and elsewhere else 1
+    workers = local * nodes
+    choices = choose(job.compute, demand, hardware, None, workers, nodes)
+    if choices.device == "cuda" and (idle := idle_gpus(demand, workers)):
+        warn(idle)
+        prepared.facts["warnings"].append(idle)
     objection = fitting.objection(demand, hardware, choices)
     kept = min(choices.kept_tokens, demand.step_tokens) if isinstance(prepared.task, Coupled) else 0
     peak = choices.footprint(demand).peak(max(kept, choices.micro_batch_tokens), choices.recompute)
@@ -48,6 +53,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
             basis += f" of one worker, as if {workers} shared them evenly" * (workers > 1)
     shown = {key: value for key, value in choices.recorded().items() if key in choices.reasons}
     about = {"name": hardware.name, "workers": workers, "chips": choices.chips}
+    about["replicas"] = choices.replicas
     about |= {"cores": choices.threads} if choices.device == "cpu" else {}
     return {
         "hardware": shown
@@ -59,6 +65,8 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
 
 
 def _here(prepared: Prepared) -> tuple[devices.Hardware, int]:
+    if not prepared.job.submitted_to:
+        devices.require_granted_gpu(prepared.job.compute)
     workers = prepared.workers()
     devices.claim(prepared.job.compute, 0, workers)
     return devices.here(prepared.job.compute, workers), workers

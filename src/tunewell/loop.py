@@ -14,7 +14,7 @@ from tunewell import passes, shortage
 from tunewell.data.examples import Examples, segments_of
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
-from tunewell.errors import Diverged
+from tunewell.errors import Diverged, is_out_of_memory
 from tunewell.hardware import heap
 from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
@@ -30,7 +30,7 @@ Reading = Callable[[], dict[str, float]]
 
 @dataclass
 class Loop:
-    """Runs on every worker. The first alone writes."""
+    """Runs on every worker. The first alone writes the metrics."""
 
     job: Job
     task: Task
@@ -138,7 +138,7 @@ class Loop:
                 loss = passes.gradients(engine, self.task, examples, share, key)
                 return engine.later(loss, engine.update(rate, scale))
             except Exception as error:
-                if not shortage.is_shortage(error):
+                if not is_out_of_memory(error):
                     raise
                 cause = shortage.cause_of(error)
             # Out here, where the error no longer holds the failed pass's tensors.
@@ -172,11 +172,7 @@ class Loop:
 
     def _save(self, state: State) -> None:
         parts = map(self.engine.team.counted, (self.engine.weights(), self.engine.slots()))
-        if self.engine.team.leads:
-            self.checkpoints.save(state, *parts)
-        else:  # a sharded tensor is gathered by all workers together
-            for part in parts:
-                deque(part, maxlen=0)
+        self.checkpoints.save(state, *parts)
 
     def _is_over(self, state: State) -> bool:
         patience = self.job.eval.patience or math.inf

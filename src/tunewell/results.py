@@ -1,22 +1,27 @@
 """What a finished run leaves: its model, its card and its summary."""
 
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import torch
+import transformers
 
+from tunewell._version import VERSION
 from tunewell.data import targets
 from tunewell.hardware.choices import Choices
 from tunewell.hardware.products import BackEnds
 from tunewell.job.schema import Job
-from tunewell.models import export, hollow, loading, sentences, shards
+from tunewell.models import export, hollow, loading, sentences
 from tunewell.models.card import write_card
 from tunewell.models.network import Network
+from tunewell.models.pieces import Joined
 from tunewell.models.source import locate
 from tunewell.prepare.examples import Prepared, without_data
 from tunewell.progress import clock, figures, say, shell_word, short_path, warn
@@ -24,11 +29,20 @@ from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.storage import whole_folder
 
-LIBRARIES = ("tunewell", "torch", "transformers", "peft")
-
 
 def versions() -> dict[str, str]:
-    return {f"versions/{name}": metadata.version(name) for name in LIBRARIES}
+    """Of the code that ran, whether or not it was installed with its metadata."""
+    found = {
+        "tunewell": VERSION,
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
+    if "peft" in sys.modules:
+        found["peft"] = sys.modules["peft"].__version__
+    else:  # importing it would take seconds
+        with suppress(metadata.PackageNotFoundError):
+            found["peft"] = metadata.version("peft")
+    return {f"versions/{name}": version for name, version in found.items()}
 
 
 def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor]) -> None:
@@ -57,7 +71,7 @@ def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
                 Path(held, file.name).hardlink_to(file)
             except OSError:
                 shutil.copyfile(file, Path(held, file.name))
-        export_checkpoint(into, job, shards.Tensors(Path(held).iterdir()))
+        export_checkpoint(into, job, Joined(Path(held).iterdir()))
     lines = [line for line in run.metrics() if line["step"] == step]
     scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
     base = locate(job.model, job.revision).root.name

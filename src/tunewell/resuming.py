@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tunewell import overview, sending
 from tunewell.errors import Refused
+from tunewell.hardware.machine import environment
 from tunewell.merger.request import job_of
 from tunewell.prepare.inputs import open_inputs
 from tunewell.progress import shell_word, transcribed
@@ -37,9 +38,10 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
             folder.forget_cluster()
             wiring.resume(folder, overrides, transcript)
         elif under_torchrun:
-            from tunewell import run
+            with environment(job.env):
+                from tunewell import run
 
-            run.resume_with_team(folder, lambda: open_inputs(job), overrides, transcript)
+                run.resume_with_team(folder, lambda: open_inputs(job), overrides, transcript)
         else:
             folder.require_idle()
             inputs = open_inputs(job)

@@ -10,6 +10,7 @@ from tunewell.engines.joining import joined
 from tunewell.engines.team import Team
 from tunewell.errors import Cramped, Refused
 from tunewell.freezing import frozen, require_means
+from tunewell.hardware import devices, gpus, machine
 from tunewell.hardware.machine import environment
 from tunewell.job.schema import Job
 from tunewell.launch import local
@@ -25,9 +26,10 @@ from tunewell.runs.stopping import stop_requests
 
 def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
     """A job that is refused leaves no folder."""
-    with quiet_libraries():
+    apart = _needs_new_process(inputs.job)
+    with quiet_libraries(), environment({} if apart else inputs.job.env):
         prepared = prepare(inputs)
-        workers = _workers(prepared)
+        workers = _workers(prepared, apart)
         require_means(prepared, workers or 1)
         if workers is None:
             ready = [attempt.get_ready(prepared, None, Team())]
@@ -46,10 +48,11 @@ def resume(
     folder: RunFolder, inputs: Inputs, overrides: Sequence[str], transcript: Transcript
 ) -> None:
     setup = folder.read("setup")
-    with quiet_libraries():
+    apart = _needs_new_process(inputs.job)
+    with quiet_libraries(), environment({} if apart else inputs.job.env):
         prepared = prepare(inputs, setup["fingerprints"])
         folder.forget_cluster()
-        workers = _workers(prepared)
+        workers = _workers(prepared, apart)
         require_means(prepared, workers or 1, overrides)
         if workers is None:
             with folder.owned():
@@ -121,22 +124,27 @@ def _require_as_launched(job: Job, team: Team) -> None:
         )
 
 
-def _workers(prepared: Prepared) -> int | None:
-    """How many to launch. None: this process trains alone."""
-    count, engine = prepared.workers(), prepared.job.compute.engine_asked
+def _needs_new_process(job: Job) -> bool:
+    may_use_cuda = job.compute.device in ("auto", "cuda") and job.compute.engine != "xla"
+    return may_use_cuda and not machine.tpu() and gpus.needs_new_process(job.env)
+
+
+def _workers(prepared: Prepared, apart: bool) -> int | None:
+    """How many to launch. None: this process trains alone, which it may not if `apart`."""
+    compute = prepared.job.compute
+    if apart and isinstance(compute.workers, int):
+        return compute.workers
+    if apart:
+        return gpus.count_under(prepared.job.env) or 1
+    devices.require_granted_gpu(compute)
+    count, engine = prepared.workers(), compute.engine_asked
     return None if count == 1 and engine in ("auto", "native", "xla") else count
 
 
 def _alone(folder: RunFolder, ready: list[attempt.Ready], transcript: Transcript) -> None:
     """Takes its network out of the list, so that it can let go of it."""
     prepared = ready[0].prepared
-    with (
-        stop_requests() as stop,
-        diagnosed(folder),
-        recorded(folder),
-        environment(prepared.job.env),
-        shown_in_notebook(folder),
-    ):
+    with stop_requests() as stop, diagnosed(folder), recorded(folder), shown_in_notebook(folder):
         transcript.attach(folder.log)
         while True:
             try:

@@ -14,16 +14,6 @@ from tunewell.job.schema import Compute
 from tunewell.progress import warn
 from tunewell.runs.folder import RunFolder
 
-_WORDS = ("out of memory", "can't allocate memory", "resource_exhausted", "bad_alloc",
-          "alloc_failed", "could not create a primitive")  # fmt: skip
-
-
-def is_shortage(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError | ValueError)
-        and any(w in str(error).lower() for w in _WORDS)
-    )
-
 
 def make_room(
     engine: Engine, folder: RunFolder, compute: Compute, longest: int, cause: str

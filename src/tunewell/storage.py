@@ -23,7 +23,7 @@ def whole_file(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield draft
-        _sync(draft)
+        sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -52,11 +52,11 @@ def whole_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
         yield draft
         if durable:
             for file in [*draft.rglob("*"), draft]:
-                _sync(file)
+                sync(file)
         remove_folder(path)
         draft.rename(path)
         if durable:
-            _sync(path.parent)
+            sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -69,7 +69,7 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

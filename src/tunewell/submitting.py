@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from tunewell.errors import Refused
 from tunewell.freezing import frozen, require_means
 from tunewell.hardware import devices, fitting
-from tunewell.hardware.choices import choose
+from tunewell.hardware.choices import choose, idle_gpus
 from tunewell.hardware.memory import OPTIMIZER_BYTES
 from tunewell.job.schema import Job
 from tunewell.launch.slurm import script, submission
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
-from tunewell.progress import Transcript
+from tunewell.progress import Transcript, warn
 from tunewell.runs.folder import RunFolder, removed_if_refused
 
 
@@ -45,9 +45,13 @@ def resume(folder: RunFolder, inputs: Inputs, overrides: Sequence[str]) -> None:
 def _require_fit(prepared: Prepared) -> None:
     job = prepared.job
     if job.slurm and (gpus := devices.granted(job.slurm, job.compute)):
-        choices = choose(job.compute, prepared.demand, gpus[0], None, _slurm_workers(job))
+        workers, nodes = _slurm_workers(job), job.slurm.nodes
+        choices = choose(job.compute, prepared.demand, gpus[0], None, workers, nodes)
         if objection := fitting.objection(prepared.demand, gpus[0], choices):
             raise Refused(objection)
+    on_gpus = job.slurm and script.gpus_of(job.slurm)[1] and job.compute.device != "cpu"
+    if on_gpus and (idle := idle_gpus(prepared.demand, _slurm_workers(job))):
+        warn(idle)
 
 
 def _slurm_workers(job: Job) -> int:

@@ -15,7 +15,7 @@ from tunewell import attempt, progress
 from tunewell.engines.team import Team
 from tunewell.errors import Cramped, Failed, Interrupted, Refused, first_line
 from tunewell.hardware import machine
-from tunewell.hardware.devices import claim
+from tunewell.hardware.devices import claim, require_granted_gpu
 from tunewell.job import loading
 from tunewell.job.schema import Job
 from tunewell.job.values import seconds_of
@@ -104,6 +104,11 @@ def _check_devices(job: Job, team: Team) -> None:
             f"On {machine.node_name()}, torch {torch.__version__} sees {gpus} GPUs for "
             f"{team.local_size} workers. Run `tunewell doctor` there, or set compute.device=cpu."
         )
+    elif not on_gpus:
+        try:
+            require_granted_gpu(job.compute)
+        except Refused as refusal:
+            fault = str(refusal)
     for found in filter(None, team.gather(fault)):
         raise Refused(found)
     claim(job.compute, team.local_rank, team.local_size)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tunewell import progress
 from tunewell.errors import Failed, Interrupted, Refused
-from tunewell.hardware import machine
 from tunewell.job import loading
 from tunewell.launch.agent import end_with_parent
 from tunewell.runs.folder import RunFolder
@@ -19,13 +18,15 @@ def main(run: str, *overrides: str) -> int:
     end_with_parent()
     gc.set_threshold(20_000)  # as the command does
     folder = RunFolder(Path(run))
-    os.environ.update(loading.load(folder.job, *overrides).env)
-    machine.pin(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    job = loading.load(folder.job, *overrides)
+    os.environ.update(job.env)
     relay = os.environ.get("TUNEWELL_RELAY")
     with stop_requests(quietly=True) as stop, progress.relayed(Path(relay) if relay else None):
         from tunewell import teamwork
         from tunewell.engines.joining import joined
+        from tunewell.hardware import devices
 
+        devices.pin(job.compute, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
         try:
             with progress.transcribed() as transcript:
                 teamwork.work(folder, overrides, joined(), transcript, stop)

@@ -1,11 +1,12 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import tiny
 import tunewell
-from tunewell.hardware import choices, devices, machine, products
+from tunewell.hardware import choices, devices, gpus, machine, products
 from tunewell.hardware.memory import Demand, Size
 from tunewell.job.schema import Compute
 
@@ -82,13 +83,14 @@ def test_memory_is_what_cgroups_of_either_version_and_slurm_allow(
     assert machine.usable_memory() == gib * 2**30
 
 
-def test_a_tpu_is_found_without_starting_xla(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("pci_id", "kind"), [("0x0063", "v5e"), ("0x0076", "7x")])
+def test_a_tpu_is_found_without_starting_xla(monkeypatch, tmp_path, pci_id, kind):
     (chip := tmp_path / "0000:00:04.0").mkdir()
     (chip / "vendor").write_text("0x1ae0\n")
-    (chip / "device").write_text("0x0063\n")
+    (chip / "device").write_text(f"{pci_id}\n")
     monkeypatch.setattr(machine, "PCI", tmp_path)
     monkeypatch.setattr(devices, "find_spec", lambda name: name == "torch_xla")
-    assert machine.tpu() == "v5e" and devices.device_of(Compute()) == "xla"
+    assert machine.tpu() == kind and devices.device_of(Compute()) == "xla"
     assert choices.count_workers(Compute(), Demand(SIZE, 8, 1), 32, 10**12) == 1
 
 
@@ -133,3 +135,41 @@ def test_a_long_run_on_many_cores_gets_several_workers(
 def test_only_a_model_that_needs_it_is_sharded(monkeypatch, gib, engine):
     monkeypatch.setattr(machine, "usable_memory", lambda: gib * 2**30)
     assert chosen(8, 4, 2).engine == engine
+
+
+@pytest.mark.parametrize(
+    ("variables", "refused"),
+    [({"CUDA_VISIBLE_DEVICES": "0"}, True), ({"NVIDIA_VISIBLE_DEVICES": "GPU-5a1c"}, True),
+     ({"NVIDIA_VISIBLE_DEVICES": "all"}, False), ({"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, False),
+     ({"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "GPU-5a1c"}, False)],
+)  # fmt: skip
+def test_a_granted_gpu_that_torch_can_not_see_refuses_the_job(
+    model, monkeypatch, variables, refused
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    job = model("bert"), tiny.labelled(6), "train.steps=1"
+    refusal = pytest.raises(tunewell.Refused, match=r"sees no GPU, though .* grants it")
+    with refusal if refused else nullcontext():
+        tiny.train(*job, "compute.device=auto")
+    assert len(tunewell.list()) == (not refused)
+    assert tiny.train(*job, "compute.device=cpu").state == "succeeded"
+
+
+def test_a_gpu_that_is_only_there_is_warned_of(monkeypatch, tmp_path, capsys):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(gpus, "DEVICE_FILES", tmp_path)
+    for name in gpus.GRANTS:
+        monkeypatch.delenv(name, raising=False)
+    gpus.require_none_unseen()
+    assert "though the machine has one" in capsys.readouterr().err
+
+
+def test_the_jobs_env_holds_before_the_hardware_is_chosen(model):
+    job = model("bert"), tiny.labelled(6), "train.steps=1", "env.OMP_NUM_THREADS=3"
+    threads = torch.get_num_threads()
+    assert tiny.train(*job).summary["compute/threads"] == 3
+    assert os.environ.get("OMP_NUM_THREADS") != "3"
+    torch.set_num_threads(threads)

@@ -12,7 +12,7 @@ import networks
 import tiny
 import tunewell
 from tunewell.cli.commands import app
-from tunewell.hardware import arena, devices, machine
+from tunewell.hardware import arena, devices, machine, spmd
 from tunewell.hardware.memory import Footprint
 from tunewell.models import fast
 from tunewell.models.batch import Batch
@@ -66,8 +66,13 @@ def test_other_hardware_is_calculated_from_the_config_with_the_jobs_nodes(large)
         ("fsdp2", 8),
         ("fsdp2", 24),
     ]
-    saved = (one["estimate"]["peak_gib"] - three["estimate"]["peak_gib"]) * 2**30
-    assert saved == pytest.approx(16 * LLAMA_7B * (1 / 8 - 1 / 24))
+    assert (one["hardware"]["replicas"], three["hardware"]["replicas"]) == (1, 3)
+    # Where a node can't hold a copy, all share one.
+    sixteen, more = (tunewell.plan(*large, f"slurm.nodes={n}", on="A10:2") for n in (8, 12))
+    saved = (sixteen["estimate"]["peak_gib"] - more["estimate"]["peak_gib"]) * 2**30
+    assert more["hardware"]["replicas"] == 1
+    # Weights and AdamW's state, and as many of the gradients as the peak holds.
+    assert 12 <= saved / (LLAMA_7B * (1 / 16 - 1 / 24)) <= 16
     assert one["estimate"]["seconds"] is None and "config alone" in one["estimate"]["basis"]
     assert (
         tunewell.plan(*large, "slurm={nodes: 3, gpus_per_node: 'H100:8'}")["estimate"]
@@ -81,9 +86,9 @@ def test_a_job_that_can_not_fit_is_refused_with_changes_that_do(large, monkeypat
     result = CliRunner().invoke(app, ["plan", *large, "--on", "a10:1", "--json"])
     assert result.exit_code == 2 and not json.loads(result.stdout)["estimate"]["fits"]
     changes = result.stderr.partition("make it fit: ")[2].split("; ")
-    assert changes[:2] == ["lora.rank=8", "16 x A10 with compute.engine=fsdp2"]
+    assert changes[:2] == ["lora.rank=8", "8 x A10 with compute.engine=fsdp2"]
     assert tunewell.plan(*large, "lora.rank=8", on="a10:1")["estimate"]["fits"]
-    assert tunewell.plan(*large, on="a10:16")["estimate"]["fits"]
+    assert tunewell.plan(*large, on="a10:8")["estimate"]["fits"]
 
     monkeypatch.setattr(machine, "usable_memory", lambda: 8 * 2**30)
     with pytest.raises(tunewell.Refused, match=r"can't fit.*lora.rank=8 lora.quantize=4bit"):
@@ -138,3 +143,47 @@ def test_a_job_for_a_device_that_this_machine_lacks_is_still_planned(large, monk
     assert (
         found["job"]["compute"]["device"] == "cuda" and "sees no GPU" in found["estimate"]["basis"]
     )
+
+
+def test_gpus_that_would_idle_are_named_with_the_batch_size_that_uses_them(large):
+    (warning,) = tunewell.plan(*large, "slurm.nodes=3", on="H100:8")["warnings"]
+    assert "8 examples for 24 GPUs, so 16 would idle. Set train.batch_size to 24" in warning
+    assert not tunewell.plan(*large, "slurm.nodes=3", "train.batch_size=24", on="H100:8")[
+        "warnings"
+    ]
+
+
+def test_logits_that_can_not_be_chunked_are_counted(large):
+    def peak(*keys):
+        return tunewell.plan(*large, *keys, on="H100")["estimate"]["peak_gib"] * 2**30
+
+    tokens = tiny.prepared("7b", "rows.jsonl").demand.step_tokens
+    more = peak("lora.targets=[q_proj,lm_head]") - peak("lora.targets=[q_proj]")
+    assert more > tokens * 32000 * 12
+
+
+@pytest.mark.parametrize(
+    ("on", "enabled", "precision"),
+    [("H100:8", False, "fp32"), ("H100:8", "auto", "bf16"), ("T4:8", True, "fp32")],
+)
+def test_a_deepspeed_files_bf16_stage_and_offload_count(large, on, enabled, precision):
+    def plan(stage, **more):
+        settings = {"bf16": {"enabled": enabled}, "zero_optimization": {"stage": stage} | more}
+        Path("ds.json").write_text(json.dumps(settings))
+        return tunewell.plan(*large, "compute.deepspeed=ds.json", on=on)
+
+    plans = plan(2), plan(3), plan(3, offload_optimizer={"device": "cpu"})
+    assert plans[0]["hardware"]["precision"] == precision
+    first, second, third = (each["estimate"]["peak_gib"] for each in plans)
+    assert first > second > third
+
+
+def test_a_tpu_slice_of_several_hosts_is_refused(large, monkeypatch):
+    assert tunewell.plan(*large, "lora={}", on="tpu7x:8")["hardware"]["memory_gib"] == 96
+    for name in ("v5e:16", "v4:8"):
+        with pytest.raises(tunewell.Refused, match="a slice of several hosts"):
+            tunewell.plan(*large, on=name)
+    monkeypatch.setattr(machine, "tpu", lambda: "7x")
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b,c,d")
+    with pytest.raises(tunewell.Refused, match="a slice of 4 hosts"):
+        spmd.mesh.__wrapped__()

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tiny
-from networks import build, ours, theirs
+from networks import build, ours, plain_attention, theirs
 from tunewell.hardware import compiler
 from tunewell.models import fast
 from tunewell.models.batch import Batch
-from tunewell.models.fast import attention, compiled, fused
+from tunewell.models.fast import compiled, fused
 
 
 @pytest.fixture(params=["native", "haswell"])
@@ -43,7 +43,7 @@ def test_the_kernel_gives_torchs_attention_and_its_gradients(seed):
     inputs = [torch.randn(*shape, width).to(dtype).requires_grad_() for shape in shapes]
     exact = [each.detach().double().requires_grad_() for each in inputs]
     got = fused.attend(fused.Work(batch, None, causal, width**-0.5, window), *inputs)
-    expected = attention.by_run(*exact, batch, 0.0, causal, width**-0.5, window)
+    expected = plain_attention(*exact, batch.lengths, causal, width**-0.5, window)
     assert got.dtype == dtype
     torch.testing.assert_close(
         with_gradients(got, inputs), with_gradients(expected, exact), atol=limit, rtol=limit

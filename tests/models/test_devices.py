@@ -1,4 +1,6 @@
-"""What a GPU or a TPU would run, as far as a CPU can show it."""
+"""What Apple's GPU or a TPU would run, as far as a CPU can show it."""
+
+import random
 
 import numpy as np
 import pytest
@@ -11,10 +13,12 @@ import networks
 import tiny
 from tunewell.engines.native import Native
 from tunewell.engines.team import Team
+from tunewell.hardware import devices, mps
 from tunewell.hardware.choices import Choices
+from tunewell.job.schema import Compute
 from tunewell.models import blocks
 from tunewell.models.batch import Batch
-from tunewell.models.fast import check, flash
+from tunewell.models.fast import buckets, check
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 5))
@@ -50,72 +54,60 @@ def test_blocks_give_the_plain_models_loss_and_gradients(model, kind, task, pack
     assert tiny.relative_error(networks.gradients(network.model), gradients) < 1e-4
 
 
-def flash_as_documented(q, k, v, q_bounds, k_bounds, most_q, most_k, rate, causal, debug, *, scale,
-                        window_size_left=None, window_size_right=None):  # fmt: skip
-    assert q_bounds.dtype == k_bounds.dtype == torch.int32
-    assert (most_q, most_k) == (q_bounds.diff().max(), k_bounds.diff().max())
-    sizes = (q_bounds.diff().tolist(), *[k_bounds.diff().tolist()] * 2)
-    mixed = []
-    for a, b, c in zip(
-        *(t.transpose(0, 1).split(n, 1) for t, n in zip((q, k, v), sizes, strict=True)), strict=True
-    ):
-        ahead = (
-            torch.arange(b.shape[1]) - torch.arange(a.shape[1])[:, None] - (b.shape[1] - a.shape[1])
-        )
-        right = 0 if causal else most_k if window_size_right is None else window_size_right
-        allowed = (ahead <= right) & (-ahead <= (window_size_left or most_k))
-        mixed.append(
-            F.scaled_dot_product_attention(
-                a[None], b[None], c[None], allowed, scale=scale, enable_gqa=True
-            )[0]
-        )
-    return (torch.cat(mixed, 1).transpose(0, 1),)
-
-
-@pytest.mark.parametrize(
-    ("kind", "task"), [("bert", "classify"), ("modernbert", "classify"), ("mistral", "sft")]
-)
-@pytest.mark.parametrize("sound", [True, False])
-def test_the_flash_kernel_is_called_as_documented_and_dropped_if_it_disagrees(
-    model, monkeypatch, capsys, kind, task, sound
-):
-    network, plain, ready = networks.build(model(kind), task, recompute=True)
-    real, calls = torch.ops.aten._flash_attention_forward, []
-
-    def kernel(*arguments, **options):
-        calls.append(
-            real(*(a.to("meta") if torch.is_tensor(a) else a for a in arguments), **options)
-        )
-        return flash_as_documented(*arguments, **options | ({} if sound else {"scale": 3.0}))
-
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
-    monkeypatch.setattr(flash, "applies", lambda _: True)
-    monkeypatch.setattr(flash, "_verdicts", {})
-    (loss, found), (expected, gradients) = (
-        networks.ours(network, ready),
-        networks.theirs(plain, ready),
-    )
-    assert (
-        loss == pytest.approx(expected, rel=1e-5) and tiny.relative_error(found, gradients) < 1e-4
-    )
-    assert (
-        (len(calls) > len(flash._verdicts)) == sound != ("is not used" in capsys.readouterr().err)
+@pytest.mark.parametrize("seed", range(16))
+def test_buckets_give_plain_attention_and_its_gradients(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    batch = Batch.of_lengths(draw.choices([1, 2, 15, 32, 33, 64, 70, 130], k=7), "cpu")
+    causal, window = draw.random() < 0.5, draw.choice([None, 5, 40])
+    softcap, first_only = draw.choice([None, 2.0]), not causal and draw.random() < 0.4
+    tokens, key_heads = sum(batch.lengths), draw.choice([1, 2, 4])
+    shapes = [(7 if first_only else tokens, 4, 8), (tokens, key_heads, 8), (tokens, key_heads, 4)]
+    inputs = [torch.randn(*shape, requires_grad=True) for shape in shapes]
+    got = buckets.attend(*inputs, batch, buckets.Settings(causal, 0.5, 0.0, window, softcap))
+    expected = networks.plain_attention(*inputs, batch.lengths, causal, 0.5, window, softcap)
+    upstream = torch.randn_like(got)
+    torch.testing.assert_close(
+        [got, *torch.autograd.grad(got, inputs, upstream)],
+        [expected, *torch.autograd.grad(expected, inputs, upstream)],
+        atol=1e-4,
+        rtol=1e-4,
     )
 
 
-@pytest.mark.parametrize(("kind", "task"), [("bert", "classify"), ("llama", "sft")])
-def test_a_step_reads_nothing_back_from_its_device(model, monkeypatch, kind, task):
-    """The meta device has no values, so whatever would wait for one raises."""
-    network, _, ready = networks.build(model(kind), task, lora=True)
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    network.back_ends = networks.BackEnds()
-    networks.assembly.fast.use(network, list(network.fast_paths))
-    ready.job.train.optimizer = "sgd"
+def test_on_mps_a_replay_drops_what_the_pass_without_gradients_dropped(monkeypatch):
+    def refusing(*_, **__):
+        raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout")
+
+    assert buckets._refuses_dropout(torch.device("mps"))
+    monkeypatch.setattr(buckets, "_refuses_dropout", lambda _: True)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", refusing)
+    batch, x = Batch.of_lengths([3, 40], "cpu"), torch.ones(43, 16, 8, requires_grad=True)
+    results = []
+    for with_gradients in (False, True):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(with_gradients):
+            results.append(buckets.attend(x, x, x, batch, buckets.Settings(False, 1.0, 0.3)))
+    assert torch.equal(*results) and results[0].std() > 0.05
+    assert results[0].mean() == pytest.approx(1, abs=0.02)
+
+
+def test_on_mps_the_graphs_of_earlier_shapes_are_cleared(model, monkeypatch):
+    network, _, ready = networks.build(model("bert"), "classify")
+    cleared = []
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: cleared.append(True))
+    monkeypatch.setattr(Native, "_batch", lambda _, examples, key: Batch(examples))
     engine = Native(
-        network.to("meta"),
-        Choices("meta", 1, "fp32", 64, False, network.back_ends),
-        ready.job,
-        Team(),
+        network, Choices("mps", 1, "fp32", 64, False, network.back_ends), ready.job, Team()
     )
-    engine.backward(engine.forward(ready.task.loss, tiny.examples(ready), (0, 1), True))
-    assert engine.update(0.1).is_meta
+    for _ in range(2 * mps.CALLS_BETWEEN_CLEARINGS):
+        engine.infer(ready.task.probe, tiny.examples(ready)[:1])
+    assert len(cleared) == 2
+
+
+@pytest.mark.parametrize(("version", "device"), [("2.12.1", "cpu"), ("2.13.0", "mps")])
+def test_auto_takes_mps_only_where_its_graphs_can_be_cleared(monkeypatch, version, device):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert devices.device_of(Compute()) == device

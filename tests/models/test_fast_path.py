@@ -9,19 +9,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForSequenceClassification
 
 import tiny
-from networks import HAS_ONEDNN, build, gradients, ours, theirs
+from networks import HAS_ONEDNN, assert_same, build, gradients, ours, plain_attention, theirs
 from tunewell.models import assembly, hollow
 from tunewell.models.batch import Batch
 from tunewell.models.fast import attention, check, compiled, disentangled, logits, tiled, tiles
 
 
-def assert_same(got, expected, tolerance=1e-5):
-    assert got[0] == pytest.approx(expected[0], rel=tolerance)
-    assert tiny.relative_error(got[1], expected[1]) < tolerance
-
-
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
+def deberta_unpacked(monkeypatch):
     monkeypatch.setattr(disentangled, "applies", lambda _: False)
 
 
@@ -90,7 +85,7 @@ def test_pairs_keep_their_token_types(model):
 @pytest.mark.parametrize(
     ("kind", "task"), [*((kind, "classify") for kind in tiny.UNPACKABLE), ("lfm2", "sft")]
 )
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("deberta_unpacked")
 def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, task, lora, capsys):
     network, plain, ready = build(model(kind), task, lora)
     assert not network.packed
@@ -99,7 +94,7 @@ def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, tas
 
 
 @pytest.mark.parametrize("kind", tiny.UNPACKABLE)
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("deberta_unpacked")
 def test_models_that_cannot_be_packed_learn(model, kind):
     test = tiny.write("test.jsonl", tiny.labelled(30, seed=1))
     run = tiny.train(
@@ -153,7 +148,7 @@ def test_the_fallback_for_logits_equals_the_plain_model(model, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "task"), [("bert", "classify"), ("gemma3_text", "sft")])
-def test_a_large_model_is_checked_on_a_shallow_twin(model, kind, task, monkeypatch):
+def test_a_large_model_is_checked_on_a_twin(model, kind, task, monkeypatch):
     monkeypatch.setattr(assembly, "LARGE", 0)
     network, plain, ready = build(model(kind), task, lora=True)
     assert network.packed
@@ -204,7 +199,7 @@ def test_bf16_differs_from_fp32_by_rounding_only(model, kind, task, lora):
     assert {grad.dtype for grad in got.values()} == {torch.float32}
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("deberta_unpacked")
 def test_a_model_that_cannot_compute_in_bf16_runs_in_fp32_and_says_so(model, capsys):
     run = tiny.train(model("deberta"), tiny.labelled(6), "train.steps=1", "compute.precision=bf16")
     assert run.summary["compute/precision"] == "fp32"
@@ -304,7 +299,7 @@ def test_tiles_give_torchs_attention_and_its_gradients(seed, monkeypatch):
     tiling = tiles.tiling.__wrapped__(tuple(batch.runs), form, torch.float32)
     laid_out = map(tiled.into_tiles, inputs, (tiling.queries, tiling.keys, tiling.keys))
     got = tiled.attend(tiling, *laid_out, None, softcap)
-    expected = attention.by_run(q, k, v, batch, 0.0, causal, 1.0, window, softcap)
+    expected = plain_attention(q, k, v, batch.lengths, causal, 1.0, window, softcap)
     upstream = torch.randn_like(got)
     torch.testing.assert_close(
         [got, *torch.autograd.grad(got, inputs, upstream)],

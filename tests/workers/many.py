@@ -1,7 +1,7 @@
 """Under torchrun: carries out a list of jobs through the Python API, as a user's script would.
 
 Usage: many.py JOBS.json. Each entry is a verb, its arguments, and a step at which to stop or null.
-A refusal is written beside that file.
+A refusal is written beside that file, and what each worker saw of its engine into the run.
 """
 
 import json
@@ -12,8 +12,25 @@ from pathlib import Path
 
 import tunewell
 from tunewell import loop
+from tunewell.models import hollow
 
 step = loop.Loop._step
+
+
+def look_inside(engine, file):
+    """At the first layer as it runs: its matrices' types, and where the gradients so far lie."""
+    seen = {"matrix_types": [], "gradient_storages": 0}
+
+    def look(layer, _):
+        seen["matrix_types"] = sorted({str(p.dtype) for p in layer.parameters() if p.ndim > 1})
+        if engine.choices.engine == "native":
+            grads = [p.grad for p in engine.network.parameters() if p.grad is not None]
+            storages = {grad.untyped_storage().data_ptr() for grad in grads}
+            seen["gradient_storages"] = max(seen["gradient_storages"], len(storages))
+        file.write_text(json.dumps(seen))
+
+    next(iter(hollow.layers_of(engine.network.model).values())).register_forward_pre_hook(look)
+
 
 for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
 
@@ -21,6 +38,8 @@ for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
         choices, team = self.engine.choices, self.engine.team
         if (choices.device, choices.engine) == ("cpu", "native") and team.size > 1:
             assert self.engine._pooled == (team.local_size == team.size)
+        if number == 1 and choices.device == "cuda":
+            look_inside(self.engine, self.folder.path / f"seen-{team.rank}.json")
         # Only the last worker is told, so the others must learn of it.
         if number == stop_at and team.rank == team.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)

@@ -78,8 +78,7 @@ def torchrun(workers, entries, folder):
 
 
 def last_weights(run):
-    step = run.summary["steps"]
-    return tiny.load_file(run.path / f"checkpoints/step-{step}/weights.safetensors")
+    return tiny.checkpoint(run, run.summary["steps"])
 
 
 def assert_same(path, alone, start, optimizer, same_path=True):

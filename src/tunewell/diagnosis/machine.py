@@ -23,10 +23,11 @@ EXTRAS = {
     "mlflow": "MLflow",
     "tensorboard": "TensorBoard",
     "wandb": "W&B",
+    "cuda": "fused kernels on a GPU",
     "qlora": "lora.quantize",
     "xla": "TPUs",
 }
-LIBRARIES = {"qlora": "bitsandbytes", "xla": "torch_xla"}
+LIBRARIES = {"cuda": "liger_kernel", "qlora": "bitsandbytes", "xla": "torch_xla"}
 Check = dict[str, Any]
 
 

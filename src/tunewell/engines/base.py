@@ -1,7 +1,7 @@
 """What the loop may ask of an engine, and what all engines do alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,10 +13,12 @@ from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.data.steps import schedule
 from tunewell.engines.team import Team
+from tunewell.hardware import mps
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
+from tunewell.models.pieces import Joined
 
 Named = Iterator[tuple[str, Tensor]]
 
@@ -113,6 +115,8 @@ class Engine(ABC):
         self.team.activity += 1
         self.team.meetings += self.network.in_step
         result: Tensor = self.root(precisely, batch)
+        if self.choices.device == "mps":
+            mps.bound_graph_cache()
         return result
 
     @abstractmethod
@@ -121,11 +125,11 @@ class Engine(ABC):
 
     @abstractmethod
     def weights(self) -> Named:
-        """The trainable weights by name, whole and in fp32, one at a time."""
+        """This worker's share of the trainable weights, in fp32: whole ones, or `pieces`."""
 
     @abstractmethod
     def slots(self) -> Named:
         """The optimizer's state by `parameter name/slot`, likewise."""
 
     @abstractmethod
-    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None: ...
+    def restore(self, weights: Joined, slots: Joined) -> None: ...

@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tunewell.engines.team import Team
 from tunewell.hardware.choices import Choices
 from tunewell.job import zero
 from tunewell.job.schema import Job
-from tunewell.models import hollow
+from tunewell.models import hollow, pieces
 from tunewell.models.network import Network, Objective
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -45,22 +46,35 @@ class DeepSpeed(Engine):
             "gradient_clipping": job.train.clip,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
+            "bf16": {"enabled": choices.precision == "bf16"},
+            "data_types": {"grad_accum_dtype": "fp32"},
         }
         library.init_distributed(verbose=False)
         self._partitioned, self._tools = section["stage"] == 3, library.utils
         self._trained = network.trained()
+        self._shapes = {name: weight.shape for name, weight in self._trained.items()}
+        initial = {name: _reader(weight) for name, weight in self._trained.items()}
         optimizer = optimizers.build(self._trained.values(), self.settings)
         layers = hollow.layers_of(network.model).values()
         for module in (*layers, network):
-            hollow.fill(p for p in module.parameters() if not hasattr(p, "ds_id"))
+            weights = [weight for weight in module.parameters() if not hasattr(weight, "ds_id")]
+            hollow.fill(weights)
+            for weight in weights:  # ZeRO holds all in one precision, and masters of its own
+                weight.data = weight.data.to(choices.dtype)
             if self._partitioned and module is not network:
                 library.zero.Init(module.to(choices.device), config_dict_or_path=config)
+        for buffer in network.buffers():  # which ZeRO-3 leaves where they are
+            buffer.data = buffer.data.to(choices.device)
         if self._partitioned:
-            # A layer is gathered as one, since a fast path reads its parts' weights directly.
-            library.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers}))
+            # These are gathered as one, since a fast path reads their parts' weights directly.
+            units = [*layers, *(m for m in network.modules() if "token_adapter" in m._modules)]
+            library.utils.set_z3_leaf_modules(network, list({type(unit) for unit in units}))
             # Or it would take the first layer's backward pass for done before it has begun.
             network.core.enable_input_require_grads()
         self._engine = library.initialize(model=network, optimizer=optimizer, config=config)[0]
+        if choices.precision != "fp32":  # its masters were made from the rounded weights
+            for name, read in initial.items():
+                self._set(name, None, lambda start, stop, read=read: read().flatten()[start:stop])  # type: ignore[misc]
         if not self._partitioned and job.train.optimizer == "adamw":
             # Stage 2 links every group's state after the first group's step, so all need one.
             for part in (p for group in optimizer.param_groups for p in group["params"]):
@@ -83,19 +97,37 @@ class DeepSpeed(Engine):
             return math.nan
         return float(self._engine.get_global_grad_norm())
 
+    def _fragment(self, name: str, slot: str | None) -> tuple[int, Tensor]:
+        """This worker's stretch of a master weight, or of its slot, and where that starts."""
+        weight: Any = self._trained[name]
+        if self._partitioned:
+            values = self._tools.safe_get_local_optimizer_state(weight, slot)
+            return self.team.rank * len(values), values
+        if weight._hp_mapping is None:
+            return 0, torch.empty(0)
+        return weight._hp_mapping.lp_fragment_address.start, weight._hp_mapping.get_hp_fragment(
+            slot
+        )
+
+    def _pieces(self, name: str, slot: str | None) -> Named:
+        start, values = self._fragment(name, slot)
+        return pieces.piece(f"{name}/{slot}" if slot else name, values, start, self._shapes[name])
+
     def weights(self) -> Named:
-        return ((n, self._tools.safe_get_full_fp32_param(p)) for n, p in self._trained.items())
+        for name in self._trained:
+            yield from self._pieces(name, None)
 
     def slots(self) -> Named:
         for step in [state["step"] for state in self._optimizer.state.values() if state][:1]:
-            for name, weight in self._trained.items():
-                yield f"{name}/step", step.clone()
+            for name in self._trained:
+                if self.team.leads:
+                    yield f"{name}/step", step.clone()
                 for slot in MOMENTS:
-                    yield f"{name}/{slot}", self._tools.safe_get_full_optimizer_state(weight, slot)
+                    yield from self._pieces(name, slot)
 
-    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
+    def restore(self, weights: pieces.Joined, slots: pieces.Joined) -> None:
         for name in self._trained:
-            self._set(name, weights[name], None)
+            self._set(name, None, partial(weights.stretch, name))
         # A step that changes nothing makes the optimizer's state, and hands the weights on from
         # the optimizer's copy to the model.
         objective, examples = self.network.rehearsal
@@ -107,16 +139,22 @@ class DeepSpeed(Engine):
         for key in slots:
             name, _, slot = key.rpartition("/")
             if slot in MOMENTS:
-                self._set(name, slots[key], slot)
+                self._set(name, slot, partial(slots.stretch, key))
 
-    def _set(self, name: str, whole: Tensor, slot: str | None) -> None:
-        weight, scope = self._trained[name], "full"
-        if self._partitioned:  # whose setter for whole tensors overlooks the last part's padding
-            size, scope = weight.ds_tensor.numel(), "local"  # type: ignore[attr-defined]
-            part = whole.flatten()[self.team.rank * size : (self.team.rank + 1) * size]
-            whole = F.pad(part, (0, size - len(part)))
-        with torch.no_grad():
-            if slot is None:
-                getattr(self._tools, f"safe_set_{scope}_fp32_param")(weight, whole)
-            else:
-                getattr(self._tools, f"safe_set_{scope}_optimizer_state")(weight, whole, slot)
+    @torch.no_grad()
+    def _set(self, name: str, slot: str | None, stretch: Callable[[int, int], Tensor]) -> None:
+        start, fragment = self._fragment(name, slot)
+        values = stretch(start, start + len(fragment))
+        values = F.pad(values, (0, len(fragment) - len(values)))  # as the last partition is
+        if self._partitioned:  # whose fragment is a copy, if the optimizer is offloaded
+            self._tools.safe_set_local_optimizer_state(self._trained[name], values, slot)
+        else:
+            fragment.copy_(values)
+
+
+def _reader(weight: Tensor) -> Callable[[], Tensor]:
+    """Gives the weight's present values later, without keeping those that are on disk."""
+    alias = weight.detach()
+    if hollow.is_hollow(weight):
+        hollow.point(alias, vars(weight)["source"])
+    return partial(hollow.read, alias)

@@ -1,40 +1,56 @@
 """FSDP2: weights, gradients and optimizer state are sharded, and a layer is gathered as it runs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
+from tunewell.engines.native import divide
 from tunewell.engines.team import Team
 from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Job
-from tunewell.models import hollow
+from tunewell.models import hollow, pieces
 from tunewell.models.network import Network, Objective
 
 
 class Fsdp2(Engine):
-    """The optimizer works on plain views of this worker's rows of each weight."""
+    """The optimizer works on plain views of this worker's rows of each weight.
+
+    With several `replicas`, each node shards a copy, and the nodes add gradients once a step.
+    """
 
     def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
         super().__init__(network, choices, job, team)
-        mesh = init_device_mesh(choices.device, (team.size,))
+        self._shards = team.size // choices.replicas
+        self._replica, self._shard = divmod(team.rank, self._shards)
+        if choices.replicas > 1:
+            shape, names = (choices.replicas, self._shards), ("replica", "shard")
+            mesh = init_device_mesh(choices.device, shape, mesh_dim_names=names)
+        else:
+            mesh = init_device_mesh(choices.device, (team.size,), mesh_dim_names=("shard",))
+        self._shard_group = mesh.get_group("shard")
         for module in (*hollow.layers_of(network.model).values(), network):
             hollow.fill(module.parameters())
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=_policy(choices))
         network.in_step, self.root = True, network
         self._sharded: dict[str, DTensor] = network.trained()  # type: ignore[assignment]
         # Adafactor's statistics span a weight's rows, so it updates whole weights, one at a time.
         self._whole = job.train.optimizer == "adafactor"
         self._own = {name: weight.to_local().detach() for name, weight in self._sharded.items()}
         self._optimizer = optimizers.build(self._own.values(), self.settings)
+
+    def _backward(self, loss: Tensor) -> None:
+        assert isinstance(self.network, FSDPModule)
+        self.network.set_requires_all_reduce(self._last)
+        loss.backward()
 
     def infer(self, work: Objective, examples: list[Example]) -> Tensor:
         result = super().infer(work, examples)
@@ -49,7 +65,7 @@ class Fsdp2(Engine):
             self._own[name].grad = None if weight.grad is None else weight.grad.to_local()  # type: ignore[attr-defined]
             weight.grad = None
         squared = optimizers.squared_norm(self._own.values())
-        dist.all_reduce(squared)
+        dist.all_reduce(squared, group=self._shard_group)
         norm = (squared.sqrt() if self.reads_late else squared.sqrt().item()) / scale
         if self._whole:
             self._update_whole(learning_rate, norm, scale)
@@ -65,7 +81,7 @@ class Fsdp2(Engine):
             own.data = self._gathered(name, rows)
             own.grad = self._gathered(name, grad)
             optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
-            own.data = rows.copy_(self._rows(own.data))
+            own.data = rows.copy_(own.data.flatten()[self._span(name)].view_as(rows))
 
     def _gathered(self, name: str, rows: Tensor) -> Tensor:
         like = self._sharded[name]
@@ -73,25 +89,57 @@ class Fsdp2(Engine):
             rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         ).full_tensor()
 
-    def _rows(self, whole: Tensor) -> Tensor:
-        size = math.ceil(len(whole) / self.team.size)
-        return whole[self.team.rank * size : (self.team.rank + 1) * size]
+    def _span(self, name: str) -> slice:
+        """This worker's rows of a weight, among its flattened values."""
+        rows, *others = self._sharded[name].shape
+        start = self._shard * math.ceil(rows / self._shards) * math.prod(others)
+        return slice(start, start + self._own[name].numel())
+
+    def _saved(self) -> dict[str, Tensor]:
+        """The rows that this worker writes into a checkpoint. Replicas take turns."""
+        owners = divide(self._sharded, self.choices.replicas)
+        return {name: own for name, own in self._own.items() if owners[name] == self._replica}
 
     def weights(self) -> Named:
-        return ((name, weight.detach().full_tensor()) for name, weight in self._sharded.items())  # type: ignore[attr-defined]
+        for name in self._saved():
+            weight = self._sharded[name]
+            yield from pieces.piece(name, weight.to_local(), self._span(name).start, weight.shape)
 
     def slots(self) -> Named:
-        for key, value in optimizers.slots(self._optimizer, self._own):
-            sharded = value.ndim and not self._whole
-            yield key, self._gathered(key.rpartition("/")[0], value) if sharded else value
+        for key, value in optimizers.slots(self._optimizer, self._saved()):
+            name = key.rpartition("/")[0]
+            if value.ndim and not self._whole:
+                yield from pieces.piece(
+                    key, value, self._span(name).start, self._sharded[name].shape
+                )
+            elif self._shard == 0:
+                yield key, value
 
     @torch.no_grad()
-    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
-        for name, weight in self._sharded.items():
-            weight.to_local().copy_(self._rows(weights[name]))
+    def restore(self, weights: pieces.Joined, slots: pieces.Joined) -> None:
+        def own_rows(stored: pieces.Joined, key: str, name: str) -> Tensor:
+            span = self._span(name)
+            return stored.stretch(key, span.start, span.stop).view_as(self._own[name])
 
         def own_slots() -> Iterator[tuple[str, Tensor]]:
-            for key, value in slots.items():
-                yield key, self._rows(value) if value.ndim and not self._whole else value
+            for key, shape in slots.shapes.items():
+                is_sharded = shape and not self._whole
+                yield (
+                    key,
+                    own_rows(slots, key, key.rpartition("/")[0]) if is_sharded else slots[key],
+                )
 
+        for name, weight in self._sharded.items():
+            weight.to_local().copy_(own_rows(weights, name, name))
         optimizers.restore(self._optimizer, self._own, own_slots())
+
+
+def _policy(choices: Choices) -> MixedPrecisionPolicy:
+    """Weights travel and compute in the low precision. Shards and their gradients stay in fp32."""
+    if choices.precision == "fp32":
+        return MixedPrecisionPolicy()
+    # A sum in fp16 could overflow. And replicas add up a whole step in the type that travels,
+    # which costs them little: between nodes it travels only once.
+    in_bf16 = choices.precision == "bf16" and choices.replicas == 1
+    reduce_dtype = torch.bfloat16 if in_bf16 else torch.float32
+    return MixedPrecisionPolicy(choices.dtype, reduce_dtype, cast_forward_inputs=False)

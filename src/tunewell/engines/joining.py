@@ -29,4 +29,5 @@ def joined() -> Team:
             timeout=PATIENCE,
         )
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return Team(rank, size, *local, dist.new_group(backend="gloo", timeout=PATIENCE))
+    groups = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
+    return Team(rank, size, *local, *groups)

@@ -2,12 +2,14 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tunewell.data.examples import Example
@@ -18,6 +20,7 @@ from tunewell.hardware.choices import Choices
 from tunewell.job.schema import Job
 from tunewell.models.fast import tables
 from tunewell.models.network import Network, Objective
+from tunewell.models.pieces import Joined
 
 
 class Native(Engine):
@@ -33,6 +36,8 @@ class Native(Engine):
 
     def _join(self) -> None:
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+        for weight in self._trained.values():  # DDP moves a gradient that it finds into its bucket
+            weight.grad = weight.new_zeros(()).expand_as(weight)
         # Every worker has loaded the same weights, so none need be sent.
         self._ddp = DistributedDataParallel(
             self.network,
@@ -41,6 +46,9 @@ class Native(Engine):
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
+        for weight in self._trained.values():
+            weight.register_hook(partial(_accumulate_in_bucket, weakref.ref(weight), weight.grad))
+            weight.grad = None
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -92,15 +100,39 @@ class Native(Engine):
         self._entangled = False
         return norm
 
+    @cached_property
+    def _saved(self) -> dict[str, nn.Parameter]:
+        """The weights that this worker writes into a checkpoint."""
+        owners = divide(self._trained, self.team.size)
+        return {name: w for name, w in self._trained.items() if owners[name] == self.team.rank}
+
     def weights(self) -> Named:
-        return ((name, weight.detach()) for name, weight in self._trained.items())
+        return ((name, weight.detach()) for name, weight in self._saved.items())
 
     def slots(self) -> Named:
-        return optimizers.slots(self._optimizer, self._trained)
+        return optimizers.slots(self._optimizer, self._saved)
 
     @torch.no_grad()
-    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
+    def restore(self, weights: Joined, slots: Joined) -> None:
         for name, weight in self._own.items():
             weight.copy_(weights[name])
         own = ((key, slots[key]) for key in slots if key.rpartition("/")[0] in self._own)
         optimizers.restore(self._optimizer, self._own, own)
+
+
+def _accumulate_in_bucket(weight: Callable[[], Any], place: Any, _: Tensor) -> None:
+    """Before a step's first gradient for a weight, which autograd would keep beside the bucket.
+
+    A weight that a step doesn't reach still has none, so the optimizer leaves it alone.
+    """
+    if weight().grad is None:
+        weight().grad = place.zero_()
+
+
+def divide(weights: Mapping[str, Tensor], workers: int) -> dict[str, int]:
+    """An owner for each weight: the largest first, each to the worker that has least."""
+    loads, owners = [0] * workers, {}
+    for name in sorted(weights, key=lambda name: -weights[name].numel()):
+        owners[name] = rank = loads.index(min(loads))
+        loads[rank] += weights[name].numel()
+    return owners

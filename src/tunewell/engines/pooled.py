@@ -5,15 +5,13 @@ together can take as long as a short step. Here each weight has an owner, who al
 """
 
 import itertools
-from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tunewell.engines import optimizers, pool
-from tunewell.engines.base import Named
-from tunewell.engines.native import Native
+from tunewell.engines.native import Native, divide
+from tunewell.models.pieces import Joined
 
 ALIGNMENT = 64  # bytes, so that no two workers write to one line of the cache
 
@@ -28,7 +26,7 @@ class Pooled(Native):
         sizes = [-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights.values()]
         if (memory := pool.opened(team, team.size * sum(sizes))) is None:
             return super()._join()
-        self._pooled, self._owners = True, _owners(weights, team.size)
+        self._pooled, self._owners = True, divide(weights, team.size)
         self._own = {name: w for name, w in weights.items() if self._owners[name] == team.rank}
         # A place for each worker: the owner's holds the weight, and another's its gradient.
         self._places: dict[str, list[Tensor]] = {}
@@ -66,29 +64,7 @@ class Pooled(Native):
             return super().gradient_norm()
         return sum(self.team.gather(optimizers.squared_norm(self._own.values()).item())) ** 0.5
 
-    def slots(self) -> Named:
-        return self._all_slots() if self._pooled else super().slots()
-
-    def _all_slots(self) -> Named:
-        own = dict(super().slots())
-        kinds = self.team.gather({key: (value.shape, value.dtype) for key, value in own.items()})
-        for rank, listed in enumerate(kinds):
-            for key, (shape, dtype) in listed.items():
-                value = own[key] if key in own else torch.empty(shape, dtype=dtype)
-                self.team.meetings += 1
-                dist.broadcast(value, rank, self.team.group)
-                yield key, value
-
-    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
+    def restore(self, weights: Joined, slots: Joined) -> None:
         self.team.gather(None)
         super().restore(weights, slots)
         self.team.gather(None)
-
-
-def _owners(weights: Mapping[str, Tensor], workers: int) -> dict[str, int]:
-    """The largest weight first, each to the worker that has least."""
-    loads, owners = [0] * workers, {}
-    for name in sorted(weights, key=lambda name: -weights[name].numel()):
-        owners[name] = rank = loads.index(min(loads))
-        loads[rank] += weights[name].numel()
-    return owners

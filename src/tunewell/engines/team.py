@@ -1,7 +1,7 @@
 """The workers of a run, and how they agree on small things. A lone worker is a team of one."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -18,6 +18,7 @@ class Team:
     local_rank: int = 0
     local_size: int = 1
     group: Any = None  # over Gloo, whatever the device
+    saving_group: Any = None  # another, for the threads that complete checkpoints
     meetings: int = 0  # begun so far, by which a worker that lags is told from those that wait
     activity: int = 0  # counts up as long as this worker gets anything done
 
@@ -34,6 +35,10 @@ class Team:
         dist.all_gather_object(values, value, self.group)
         self.activity += 1
         return values
+
+    def gather_while_saving(self, value: Value) -> list[Value]:
+        """As `gather`, for a thread that runs beside training."""
+        return replace(self, group=self.saving_group).gather(value)
 
     def counted(self, values: Iterable[Value]) -> Iterator[Value]:
         """Each counts as activity, so that a long save is not taken for a hang."""

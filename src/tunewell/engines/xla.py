@@ -4,7 +4,7 @@ A pass is one graph and an update another, whatever the examples and however man
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from tunewell.job.schema import Job
 from tunewell.models import hollow
 from tunewell.models.blocks import Blocks
 from tunewell.models.network import Network, Objective
+from tunewell.models.pieces import Joined
 
 
 class Xla(Engine):
@@ -128,7 +129,7 @@ class Xla(Engine):
         return ((k, _on_host(v)) for k, v in optimizers.slots(self._optimizer, self._trained))
 
     @torch.no_grad()
-    def restore(self, weights: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> None:
+    def restore(self, weights: Joined, slots: Joined) -> None:
         for name, weight in self._trained.items():
             weight.copy_(self._shard(weights[name].to(self._device)))
         optimizers.restore(self._optimizer, self._trained, slots.items())

@@ -11,6 +11,7 @@ from tunewell.errors import Refused
 from tunewell.hardware import machine, products
 from tunewell.hardware.devices import Hardware, device_of
 from tunewell.hardware.memory import GIB, LIBRARIES, Demand, Footprint
+from tunewell.job import zero
 from tunewell.job.schema import Compute
 from tunewell.progress import say
 
@@ -34,6 +35,7 @@ class Choices:
     engine: str = "native"
     chips: int = 1
     reasons: dict[str, str] = field(default_factory=dict, compare=False)
+    replicas: int = 1  # under FSDP2: nodes that each shard a copy of their own
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,8 +45,8 @@ class Choices:
         return {key: value for key, value in asdict(self).items() if key != "reasons"}
 
     def footprint(self, demand: Demand) -> Footprint:
-        shares = self.workers * self.chips
-        return Footprint(demand, self.device, self.precision, self.engine, shares)
+        shares = self.workers * self.chips // self.replicas
+        return Footprint(demand, self.device, self.precision, self.engine, shares, self.replicas)
 
     def shrunk(self, longest: int) -> "Choices | None":
         """The next that needs less memory for a step with that longest example, if any."""
@@ -57,7 +59,8 @@ class Choices:
         threads = f" with {self.threads} thread{'s' * (self.threads > 1)}" * (self.device == "cpu")
         where = self.device + threads
         if self.workers > 1 or self.engine != "native":
-            where = f"{self.workers * self.chips} x {where} ({self.engine})"
+            engine = f"{self.engine} within each node" if self.replicas > 1 else self.engine
+            where = f"{self.workers * self.chips} x {where} ({engine})"
         recomputing = ", recomputing activations" if self.recompute else ""
         return f"{where}, {self.precision}, {self.micro_batch_tokens:,} tokens a pass{recomputing}"
 
@@ -88,11 +91,15 @@ def choose(
     hardware: Hardware,
     earlier: dict[str, Any] | None = None,
     workers: int = 1,
+    nodes: int = 1,
 ) -> Choices:
+    """`nodes`: among which the `workers` are divided evenly."""
     reasons, back_ends = dict(hardware.reasons), hardware.back_ends
     precision, tokens, recompute = hardware.precision, hardware.tokens, None
     if precision == "fp16" and compute.engine_asked == "deepspeed":
         precision, reasons["precision"] = "fp32", "the card has no bf16, and DeepSpeed no fp16"
+    if (in_file := zero.precision(compute)) and (in_file == "fp32" or hardware.has_bf16):
+        precision, reasons["precision"] = in_file, "the DeepSpeed file's bf16.enabled"
     if reused := bool(earlier and earlier["device"] == hardware.device):
         assert earlier
         precision, tokens = earlier["precision"], earlier["micro_batch_tokens"]
@@ -116,12 +123,19 @@ def choose(
         for halvings in range(1 if not automatic else 3 if recompute is None and not again else 9)
     ]
     tokens, recompute = next((c for c in candidates if footprint.peak(*c) <= room), candidates[-1])
+    replicas = 1
+    if engine == "fsdp2" and 1 < nodes < workers:  # links within a node are far faster
+        by_node = replace(footprint, shares=workers // nodes, replicas=nodes)
+        if by_node.peak(tokens, recompute) <= room:
+            footprint, replicas = by_node, nodes
     if tokens < fastest:
         reasons["micro_batch_tokens"] = f"{fastest:,} would not fit in {room / GIB:.1f} GiB"
     reasons["recompute"] = f"the activations {'do not ' * recompute}fit in {room / GIB:.1f} GiB"
     for key in ("device", "precision", "engine", "micro_batch_tokens", "recompute"):
         if getattr(compute, key) != "auto":
             reasons[key] = f"compute.{key}"
+    if replicas > 1:
+        reasons["engine"] += "; each node shards a copy of its own"
 
     # Whoever sets the micro-batch means to bound the memory.
     spare = min(
@@ -130,12 +144,24 @@ def choose(
     kept = int(max(0, spare) // footprint.per_token(False)) * automatic
     choices = Choices(
         hardware.device, hardware.threads, precision, tokens, recompute, back_ends, kept,
-        workers, engine, hardware.chips, reasons,
+        workers, engine, hardware.chips, reasons, replicas,
     )  # fmt: skip
     for key, value in choices.recorded().items():
         if earlier and earlier.get(key, value) != value and key not in ("back_ends", "kept_tokens"):
             say(f"The run's {key} changes from {earlier[key]} to {value}.")
     return choices
+
+
+def idle_gpus(demand: Demand, gpus: int) -> str | None:
+    """A warning, if a step has too few examples to give each GPU one."""
+    examples = demand.step_examples
+    if not 0 < examples < gpus:
+        return None
+    return (
+        f"A step has at most {examples} examples for {gpus} GPUs, so {gpus - examples} would idle. "
+        f"Set train.batch_size to {gpus} or more, "
+        "or ask for fewer GPUs."
+    )
 
 
 def _engine(

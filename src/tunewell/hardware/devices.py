@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from tunewell.errors import Refused, nearest, quoted, require_extra
-from tunewell.hardware import heap, machine, products
+from tunewell.hardware import gpus, heap, machine, mps, products
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute, Slurm
 from tunewell.progress import warn
@@ -22,7 +22,8 @@ GPUS = {
     "RTX-3090": 24, "RTX-4090": 24, "RTX-5090": 32,
 }  # fmt: skip
 WITHOUT_BF16 = ("T4", "V100")
-TPUS = {"v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
+TPUS = {"v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "7x": 96}  # 7x: two to a chip
+TPUS_PER_HOST = {"v4": 4, "v5p": 4}  # where it is not 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,15 @@ class Hardware:
     chips: int = 1  # that the one process of XLA drives
     threads: int = 1
     back_ends: products.BackEnds = field(default_factory=products.BackEnds)
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.device != "cuda" or self.precision == "bf16"
+
+    @property
+    def max_chips(self) -> int:
+        """Of a TPU's kind, on one host."""
+        return TPUS_PER_HOST.get(self.name.removeprefix("TPU "), 8)
 
 
 def device_of(compute: Compute) -> str:
@@ -61,7 +71,21 @@ def device_of(compute: Compute) -> str:
         return asked
     if alone and compute.engine == "auto" and machine.tpu() and find_spec("torch_xla"):
         return "xla"
-    return "cuda" if present["cuda"] else "mps" if present["mps"] and alone else "cpu"
+    if present["cuda"]:
+        return "cuda"
+    return "mps" if present["mps"] and alone and mps.can_clear_graphs() else "cpu"
+
+
+def require_granted_gpu(compute: Compute) -> None:
+    """A job that was given a GPU doesn't go on without it, unless it asks for the CPU."""
+    if compute.device == "auto" and device_of(compute) == "cpu":
+        gpus.require_none_unseen()
+
+
+def pin(compute: Compute, worker: int, workers: int) -> None:
+    """Only a worker that computes on the CPU. A GPU's has NCCL's threads to run beside its own."""
+    if compute.device == "cpu" or not torch.cuda.is_available():
+        machine.pin(worker, workers)
 
 
 def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
@@ -81,6 +105,8 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
         return _cuda()
     capacity, free = machine.usable_memory() // workers, machine.own_memory(workers)
     if device == "mps":
+        if not mps.can_clear_graphs():
+            warn("Before torch 2.13, MPS takes more memory with every new shape. Upgrade torch.")
         most = min(capacity, torch.mps.recommended_max_memory())
         reasons = {
             "device": "Apple's GPU is there",
@@ -105,6 +131,8 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
             "compute.precision=auto would be faster."
         )
     idle = "a TPU is there, but not torch-xla" if machine.tpu() else "torch sees no GPU"
+    if torch.backends.mps.is_available() and not mps.can_clear_graphs():
+        idle = "Apple's GPU leaks memory before torch 2.13"
     reasons = {
         "device": idle,
         "cores": "OMP_NUM_THREADS" if os.environ.get("OMP_NUM_THREADS") else "all that it may use",
@@ -154,7 +182,13 @@ def named(written: str) -> tuple[Hardware, int]:
     kind = re.sub(r"^(GPU:)?(NVIDIA-|TESLA-|TPU-?)*", "", re.sub(r"[_ ]", "-", kind))
     kind, count = re.sub(r"^(RTX)?-?(A[56]000|\d090)$", r"RTX-\2", kind), int(count or 1)
     if kind.lower() in TPUS:
-        return _tpu(kind.lower(), count), 1
+        tpu = _tpu(kind.lower(), count)
+        if count > tpu.max_chips:
+            raise Refused(
+                f"{quoted(written)} is a slice of several hosts, and tunewell drives one. "
+                f"Give at most {kind.lower()}:{tpu.max_chips}."
+            )
+        return tpu, 1
     if kind not in GPUS and not size:
         raise Refused(
             f"{quoted(written)} is no known hardware.{nearest(kind, GPUS)} Give one of "

@@ -52,5 +52,7 @@ def _alternatives(now: Footprint, hardware: Hardware) -> Iterator[tuple[str, str
         if now.shares > 1 and engine != now.engine:
             yield "sharding", "compute.engine=fsdp2", replace(now, engine=engine)
         for count in (now.shares << doublings for doublings in range(1, 8)):
+            if now.device == "xla" and count > hardware.max_chips:
+                break
             more = f"{count} x {hardware.name} with compute.engine={engine}"
             yield "sharding", more, replace(now, engine=engine, shares=count)

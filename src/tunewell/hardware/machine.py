@@ -15,7 +15,10 @@ INFINIBAND = Path("/sys/class/infiniband")
 CGROUP = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 PCI = Path("/sys/bus/pci/devices")
-TPU_IDS = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e"}
+TPU_IDS = {
+    "0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e",
+    "0x0076": "7x",
+}  # fmt: skip
 
 
 def usable_cores(workers: int = 1) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from tunewell.storage import cache_folder
 @functools.cache
 def mesh() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation prints a warning
-    if not machine.tpu():
+    if machine.tpu():
+        _require_one_host()
+    else:
         os.environ.setdefault("PJRT_DEVICE", "CPU")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     try:
@@ -34,3 +37,20 @@ def mesh() -> Any:
             "and a TPU serves one process: end any other, such as an old notebook's kernel."
         ) from None
     return spmd.Mesh(np.arange(chips), (chips,), ("fsdp",))
+
+
+def _require_one_host() -> None:
+    """Before XLA starts, which on a larger slice would wait for the other hosts for ever."""
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # the user has set this host apart
+        return
+    hosts = len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))  # as on Kubernetes
+    if "TPU_WORKER_HOSTNAMES" not in os.environ:
+        with suppress(ImportError, OSError):
+            from torch_xla._internal import tpu
+
+            hosts = tpu.num_tpu_workers()
+    if hosts > 1:
+        raise Refused(
+            f"This TPU is a slice of {hosts} hosts, and tunewell drives one. "
+            "Create a TPU of one host, such as v5litepod-8 or v6e-8."
+        )

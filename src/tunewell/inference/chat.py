@@ -17,9 +17,7 @@ class Chat:
         with quiet_libraries():
             loaded = Loaded(request, "chat")
             assert isinstance(loaded.task, Sft)
-            self._writer = Writer(
-                loaded.blueprint, loaded.choices, loaded.task.stop_ids, max_new_tokens
-            )
+            self._writer = Writer(loaded, max_new_tokens)
         self._task, self._system, self._most = loaded.task, system, max_new_tokens
         self._history: list[dict[str, str]] = []
 

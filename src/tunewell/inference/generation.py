@@ -1,4 +1,4 @@
-"""Greedy answers from a language model, a few prompts at a time."""
+"""Greedy answers from a language model, as many prompts at a time as suit the device."""
 
 import sys
 import threading
@@ -10,21 +10,32 @@ from typing import Any
 import torch
 import transformers
 
-from tunewell.hardware.choices import Choices
+from tunewell.errors import is_out_of_memory
+from tunewell.hardware import mps
+from tunewell.inference.loaded import Loaded
 from tunewell.models import loading
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.generation import greedy
 from tunewell.models.libraries import quiet_libraries
 
-PROMPTS_AT_ONCE = 8
+# A GPU writes a token for hundreds of prompts in about the time that it takes for one.
+MAX_PROMPTS = {"cpu": 8, "mps": 32, "cuda": 256}
+FILL = 0.5  # of a GPU's free memory
 
 
 class Writer:
-    def __init__(
-        self, blueprint: Blueprint, choices: Choices, stop_ids: list[int], max_new_tokens: int
-    ) -> None:
+    def __init__(self, loaded: Loaded, max_new_tokens: int) -> None:
+        blueprint, choices, stop_ids = loaded.blueprint, loaded.choices, loaded.task.stop_ids
         self._tokenizer, self._max_new_tokens = blueprint.tokenizer, max_new_tokens
-        self._model = loading.for_inference(blueprint, choices.dtype).to(choices.device)
+        with blueprint.refusing(f"moved to {choices.device}", only_out_of_memory=True):
+            self._model = loaded.load(choices.dtype).to(choices.device)
+        self._device, self._max_prompts = choices.device, MAX_PROMPTS[choices.device]
+        self._max_tokens = sys.maxsize
+        if choices.device == "cuda":
+            # A token's keys and values in every layer, and its way through one of them.
+            size = blueprint.size
+            values = 2 * size.hidden * size.layers + size.widths // size.layers
+            free = torch.cuda.mem_get_info()[0]
+            self._max_tokens = int(FILL * free / (values * choices.dtype.itemsize))
         self._two_sided = bool(blueprint.config.is_encoder_decoder)
         self.limit = blueprint.length_limit or sys.maxsize
         saved = blueprint.source.folder_with("generation_config.json")
@@ -34,18 +45,30 @@ class Writer:
         self._stop_ids = loading.with_own_stops(stop_ids, own)
 
     def answers(self, prompts: list[list[int]]) -> Iterator[str]:
-        group: list[list[int]] = []
-        for prompt in prompts:
-            # A prompt near the model's limit goes alone, so that it cuts no other answer short.
-            tight = any(
-                len(ids) + self._max_new_tokens > self.limit for ids in [*group[:1], prompt]
-            )
-            if len(group) == PROMPTS_AT_ONCE or (group and tight):
-                yield from self._generate(group)
-                group = []
-            group.append(prompt)
-        if group:
-            yield from self._generate(group)
+        done = 0
+        while done < len(prompts):
+            group = self._group(prompts[done : done + self._max_prompts])
+            try:
+                answers = self._generate(group)
+            except Exception as error:
+                if not is_out_of_memory(error) or len(group) == 1:
+                    raise
+                self._max_prompts = len(group) // 2
+                continue
+            done += len(group)
+            yield from answers
+
+    def _group(self, prompts: list[list[int]]) -> list[list[int]]:
+        """As many of the first as can go together.
+
+        A prompt near the model's limit goes alone, so that it cuts no other answer short.
+        """
+        length = 0
+        for count, prompt in enumerate(prompts):
+            length = max(length, len(prompt) + self._max_new_tokens)
+            if count and (length > self.limit or (count + 1) * length > self._max_tokens):
+                return prompts[:count]
+        return prompts
 
     def _generate(self, prompts: list[list[int]], **options: Any) -> list[str]:
         room = self.limit - (1 if self._two_sided else max(map(len, prompts)))
@@ -53,6 +76,8 @@ class Writer:
             answers = greedy(
                 self._model, prompts, self._stop_ids, min(self._max_new_tokens, room), **options
             )
+        if self._device == "mps":  # each new token has made new shapes
+            mps.clear_graphs()
         return [self._text(ids).rstrip(" ") for ids in answers]
 
     def _text(self, ids: list[int]) -> str:

@@ -10,7 +10,7 @@ from tunewell.data.examples import Example
 from tunewell.data.targets import Targets
 from tunewell.engines.native import Native
 from tunewell.engines.team import Team
-from tunewell.errors import Refused
+from tunewell.errors import Refused, require_extra
 from tunewell.hardware import devices
 from tunewell.hardware.choices import Choices, choose
 from tunewell.hardware.memory import Demand
@@ -20,6 +20,7 @@ from tunewell.models import loading
 from tunewell.models.assembly import assemble
 from tunewell.models.blueprint import Blueprint
 from tunewell.prepare.examples import task_for
+from tunewell.progress import warn
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.protocol import Task
 
@@ -54,7 +55,8 @@ class Loaded:
         if job.compute.device == "xla":
             raise Refused("The xla device only trains. Leave compute.device out.")
         devices.claim(job.compute)
-        demand = Demand(self.blueprint.size, 0, 0)
+        self.quantize = _quantizes(request)
+        demand = Demand(self.blueprint.size, 0, 0, quantized=self.quantize)
         self.choices: Choices = choose(job.compute, demand, devices.here(job.compute))
         self.choices = replace(self.choices, recompute=False)
         if isinstance(self.task, Classify):
@@ -64,16 +66,33 @@ class Loaded:
             names = [str(config.id2label[index]) for index in range(config.num_labels)]
             self.task.targets = Targets(kind, names)
 
+    def load(self, dtype: torch.dtype) -> Any:
+        return loading.for_inference(
+            self.blueprint, dtype, quantize=self.quantize, device=self.choices.device
+        )
+
     def engine(
         self, sample: list[Example], load: Callable[[torch.dtype], Any] | None = None
     ) -> Native:
         """For the request's model, or for another of its architecture that `load` gives."""
         network, choices = assemble(
             self.blueprint,
-            load or (lambda dtype: loading.for_inference(self.blueprint, dtype)),
+            load or self.load,
             self.choices,
             self.task.probe,
             sample,
             training=False,
         )
         return Native(network, choices, self.job, Team())
+
+
+def _quantizes(request: Request) -> bool:
+    """A QLoRA run's base is loaded as it was trained, since it may fit in no other way."""
+    if not (request.job.lora and request.job.lora.quantize):
+        return False
+    try:
+        require_extra("qlora", "Loading the base model in 4 bits", "bitsandbytes")
+    except Refused as missing:
+        warn(f"{missing} It is loaded unquantized.")
+        return False
+    return True

@@ -114,9 +114,7 @@ class _Writing:
         if "input_ids" in loaded.roles:
             raise Refused("A language model answers text, not token ids. Give data.columns.prompt.")
         self._task, self._roles = loaded.task, loaded.roles
-        self._writer = Writer(
-            loaded.blueprint, loaded.choices, loaded.task.stop_ids, max_new_tokens
-        )
+        self._writer = Writer(loaded, max_new_tokens)
 
     def __call__(self, chunk: Chunk) -> Answers:
         prompts, faults = parse_rows(chunk, self._roles, self._prompt)

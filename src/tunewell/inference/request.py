@@ -24,6 +24,7 @@ INHERITED: dict[str, Any] = {
     "task": True,
     "trust_remote_code": True,
     "data": {"labels", "label_type", "loss_on", "max_length"},
+    "lora": {"quantize"},
     "train": {"beta"},
     "eval": {"threshold", "samples"},
     "compute": {"precision"},
@@ -31,7 +32,7 @@ INHERITED: dict[str, Any] = {
 CHANGEABLE = ("task", "revision", "trust_remote_code", "compute", "data.columns", "data.labels",
               "data.template", "data.loss_on", "data.max_length", "data.on_too_long",
               "data.on_bad_row", "data.corpus", "data.query_prefix", "data.passage_prefix",
-              "eval.threshold", "eval.samples")  # fmt: skip
+              "eval.threshold", "eval.samples", "lora.quantize")  # fmt: skip
 TARGETS = {"classify": "label", "sft": "response"}
 ANSWERS = ("label", "score", "response", "chosen", "rejected")
 SIDES = {"query": "anchor", "passage": "positive"}
@@ -152,6 +153,8 @@ def open_request(
         if folder.read("setup").get("merge", {}).get("trained", True):
             trained = loading.load(folder.job)
             keys = trained.model_dump(include=INHERITED, exclude_none=True)
+            if "merge" in folder.read("setup"):  # its model is whole
+                keys.pop("lora", None)
         keys["model"] = str(folder.path)
     loading.require_only(overrides, CHANGEABLE, "for eval, predict or chat")
     if source == "-" and scratch:

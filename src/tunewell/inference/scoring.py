@@ -64,10 +64,13 @@ def _reference(request: Request, loaded: Loaded, task: Dpo, examples: Examples) 
         raise Refused("Preferences are scored against a dpo run's own reference. Name such a run.")
     job = request.trained.model_copy(deep=True)
     blueprint, _ = without_data(job)
-    job.lora = job.lora if blueprint.source.base else None  # a new adapter changes nothing yet
+    if job.lora and not loaded.quantize:
+        job.lora.quantize = None
+        job.lora = job.lora if blueprint.source.base else None  # a new adapter changes nothing yet
 
     def load(dtype: Any) -> Any:
-        return loading.for_training(blueprint, dtype, job=job, targets=targets.Targets()).eval()
+        device, none = loaded.choices.device, targets.Targets()
+        return loading.for_training(blueprint, dtype, job=job, targets=none, device=device).eval()
 
     engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))), load)
     return baseline.reference(engine, task, examples, np.arange(len(examples)))

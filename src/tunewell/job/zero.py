@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Refused, first_line, quoted
-from tunewell.job.schema import Job, Zero
+from tunewell.job.schema import Compute, Job, Zero
 from tunewell.job.values import count_of
 
 OFFLOADS = ("offload_optimizer", "offload_param")
@@ -34,6 +35,23 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
             "sub_group_size": 2**24,
         }
     return sizes | own | {"stage": stage}
+
+
+def precision(compute: Compute) -> str | None:
+    """What the job's DeepSpeed file says of bf16, if it says anything but "auto"."""
+    if compute.engine_asked != "deepspeed" or not compute.deepspeed:
+        return None
+    bf16 = _file(compute.deepspeed).get("bf16")
+    enabled = bf16.get("enabled") if isinstance(bf16, dict) else None
+    return None if not isinstance(enabled, bool) else "bf16" if enabled else "fp32"
+
+
+def stage_and_offload(job: Job) -> tuple[int, bool]:
+    """For the calculated memory. A file that is not DeepSpeed's is refused later."""
+    with suppress(Refused, AttributeError, TypeError):
+        own = section(job, 1)
+        return own["stage"], own.get("offload_optimizer", {}).get("device") == "cpu"
+    return 3, False
 
 
 def require_agreement(job: Job, steps: int, workers: int) -> None:

@@ -52,6 +52,12 @@ def count(lora: Lora, blueprint: Blueprint) -> int:
     return min(lora.rank * (widths or blueprint.size.widths), blueprint.size.weights - 1)
 
 
+def adapts_output_layer(lora: Lora | None, blueprint: Blueprint) -> bool:
+    head = blueprint.skeleton.get_output_embeddings()
+    names = [name for name, module in blueprint.skeleton.named_modules() if module is head]
+    return bool(lora and names and f".{names[0]}".endswith(tuple(f".{t}" for t in lora.targets)))
+
+
 def _is_matrix(module: torch.nn.Module) -> bool:
     return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
@@ -90,7 +96,9 @@ def _task_type(blueprint: Blueprint) -> str:
     return "SEQ_2_SEQ_LM" if blueprint.config.is_encoder_decoder else "CAUSAL_LM"
 
 
-def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) -> Any:
+def add(
+    model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int, added_ids: list[int]
+) -> Any:
     """`new` names the weights that the base model lacks, which train and are saved in full."""
     peft = import_peft()
     embeds = blueprint.task == "embed"  # which never use the pooler
@@ -106,7 +114,7 @@ def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) 
         lora_dropout=lora.dropout,
         target_modules=ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets,
         modules_to_save=sorted(whole) or None,
-        trainable_token_indices=_added_rows(model, blueprint.added_ids),
+        trainable_token_indices=_added_rows(model, added_ids),
     )
     fix = "Name other layers in lora.targets"
     with blueprint.refusing("adapted", fix), warnings.catch_warnings(action="ignore"):
@@ -114,13 +122,14 @@ def add(model: Any, blueprint: Blueprint, lora: Lora, new: set[str], seed: int) 
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if ".lora_A." in name or ".lora_embedding_B." in name:
-                # PEFT's own distributions, seeded by the weight's name.
+                # PEFT's own distributions, seeded by the weight's name, the same on any device.
                 generator = torch.Generator().manual_seed(seed_of(seed, name))
+                drawn = torch.empty_like(weight, device="cpu")
                 if ".lora_A." in name:
                     bound = 1 / math.sqrt(weight.shape[1])
-                    weight.uniform_(-bound, bound, generator=generator)
+                    weight.copy_(drawn.uniform_(-bound, bound, generator=generator))
                 else:
-                    weight.normal_(generator=generator)
+                    weight.copy_(drawn.normal_(generator=generator))
     return model
 
 

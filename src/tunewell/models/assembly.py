@@ -1,30 +1,37 @@
 """From a blueprint to a checked network on its device, in its precision."""
 
-import copy
 import gc
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from tunewell.data.examples import Example
-from tunewell.errors import first_line
+from tunewell.errors import first_line, is_out_of_memory
 from tunewell.hardware.choices import Choices, block_length
+from tunewell.hardware.memory import LARGE
 from tunewell.job.schema import Lora
-from tunewell.models import adapters, blocks, fast, hollow, quantized, sentences
+from tunewell.models import blocks, fast, precision, sentences
 from tunewell.models.batch import Batch
 from tunewell.models.blueprint import Blueprint
 from tunewell.models.fast import check
-from tunewell.models.loading import plain_attention
 from tunewell.models.network import Network, Objective
+from tunewell.models.twin import Twin
 from tunewell.progress import say, warn
 
 MOST_SLOTS = 64
-LARGE = 10**9  # weights, beyond which a second set of gradients or an fp32 copy is too dear
+
+
+@dataclass(frozen=True)
+class _Findings:
+    verdict: check.Verdict
+    pooling: str = "first"  # under XLA
+    precision_fault: str | None = None
 
 
 def assemble(
@@ -45,44 +52,36 @@ def assemble(
     XLA needs the `lengths` of all the job's examples.
     """
     large, sharded = blueprint.size.weights > LARGE, choices.engine != "native"
-    frozen = not training or lora is not None
-
-    def network_of(model: Any, device: str) -> Network:
-        typed = "token_type_ids" in blueprint.tokenizer.model_input_names
-        head = sentences.Head(blueprint.sentences) if blueprint.task == "embed" else None
-        network = Network(model, blueprint.task, choices.back_ends, typed, head).to(device)
-        network.on_cpu = choices.device == "cpu"
-        return network
-
-    model = load(choices.dtype if large and frozen else torch.float32)
-    network = network_of(
-        model if training else model.requires_grad_(False), "cpu" if sharded else choices.device
-    )
+    needs_twin, frozen = large or sharded, not training or lora is not None
+    with blueprint.refusing("loaded", only_out_of_memory=True):
+        model = load(choices.dtype if large and frozen else torch.float32)
+    network = _network(blueprint, model if training else model.requires_grad_(False), choices)
     network.rehearsal = objective, check.shortened(examples, blueprint.task)
+    if training and choices.device == "mps":  # whose fused attention may refuse dropout
+        network.core.set_attn_implementation("eager")
 
-    def examine() -> tuple[check.Verdict, str, str | None]:
-        device = "cpu" if choices.device == "xla" else choices.device
-        checked, batch, pooling = network, Batch(network.rehearsal[1], device), ""
-        if large or sharded:
-            checked = network_of(_twin(blueprint, network.core.config, lora), device)
-        with blueprint.refusing("run on the data"):
-            if choices.device == "xla":
-                verdict, pooling = check.select_layout(checked, objective, batch)
-                checked.unpatch()
-            else:
-                verdict = check.select(checked, objective, batch, gradients=training)
-        return verdict, pooling, _low_precision_fault(checked, objective, batch, choices)
+    def examine(work: Callable[..., Any], *arguments: Any) -> Any:
+        return once(blueprint.refusing("run on the data")(partial(work, *arguments)))
 
-    verdict, pooling, why = once(examine)
-    if large or sharded:
+    if needs_twin:  # before the model itself takes the device's memory
+        found = examine(_examine_twin, blueprint, network, lora, choices, training)
         gc.collect()  # the twin's patches refer to it
+    if not sharded:
+        with blueprint.refusing(f"moved to {choices.device}", only_out_of_memory=True):
+            network.to(choices.device)
+    if not needs_twin:
+        found = examine(_examine, network, choices, training)
     if choices.device == "xla":
         assert lengths is not None
-        blocks.install(network, packed=bool(verdict.paths))
-        network.layout = _layout(blueprint, lengths, bool(verdict.paths), pooling)
+        blocks.install(network, packed=bool(found.verdict.paths))
+        network.layout = _layout(blueprint, lengths, bool(found.verdict.paths), found.pooling)
     else:
-        fast.use(network, verdict.paths)
-    say(str(verdict))
+        fast.use(network, found.verdict.paths)
+    why = found.precision_fault
+    if needs_twin and choices.precision == "fp16" and not why:  # overflow needs the real weights
+        batch = Batch(network.rehearsal[1], choices.device)
+        why = examine(precision.find_fault, network, objective, batch, choices)
+    say(str(found.verdict))
     if why:
         warn(f"This model can't compute in {choices.precision} ({why}), so it runs in fp32.")
         choices = replace(choices, precision="fp32")
@@ -95,14 +94,8 @@ def assemble(
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
 
-    # Frozen matrices are stored in the compute precision, or autocast would convert them each pass
-    quantized.compute_in(network, choices.dtype)
-    for weight in (each for each in network.parameters() if each.is_floating_point()):
-        low = weight.ndim > 1 and not weight.requires_grad
-        # ZeRO wants one precision throughout.
-        hollow.cast(
-            weight, choices.dtype if low and choices.engine != "deepspeed" else torch.float32
-        )
+    with blueprint.refusing(f"held in {choices.precision}", only_out_of_memory=True):
+        precision.cast(network, choices.dtype)
     if training and choices.recompute and choices.device != "xla":
         network.recompute_activations()
     return network.train(training), choices
@@ -118,38 +111,41 @@ def _layout(blueprint: Blueprint, lengths: np.ndarray, packed: bool, pooling: st
     return blocks.Layout(1, length, slots, pooling)
 
 
-def _low_precision_fault(
-    network: Network, objective: Objective, batch: Batch, choices: Choices
-) -> str | None:
-    """DeBERTa v1, for one, masks its scores with fp32's lowest number."""
-    if choices.precision == "fp32":
-        return None
-    try:
-        with torch.no_grad(), torch.autocast(batch.device, choices.dtype):
-            finite = bool(network(objective, batch).isfinite())
-        # Whoever asks for fp16 is told by the first step that it overflows.
-        asked = choices.precision == "fp16" and choices.reasons["precision"] == "compute.precision"
-        return None if finite or asked else "its loss is not finite"
-    except RuntimeError as error:
-        return first_line(error)
+def _network(blueprint: Blueprint, model: Any, choices: Choices) -> Network:
+    typed = "token_type_ids" in blueprint.tokenizer.model_input_names
+    head = sentences.Head(blueprint.sentences) if blueprint.task == "embed" else None
+    network = Network(model, blueprint.task, choices.back_ends, typed, head)
+    network.device = choices.device
+    return network
 
 
-def _twin(blueprint: Blueprint, config: Any, lora: Lora | None) -> Any:
-    """The same architecture with random weights, and just enough layers for one of each kind."""
-    config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)
-    text = config.get_text_config()
-    kinds = getattr(text, "layer_types", None) or []
-    depth = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
-    text.num_hidden_layers = min(depth, text.num_hidden_layers)
-    if kinds:
-        text.layer_types = kinds[:depth]
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        twin = blueprint.auto_class.from_config(
-            config,
-            dtype=torch.float32,
-            attn_implementation=plain_attention(config),
-            trust_remote_code=blueprint.trust_remote_code,
-        )
-    return adapters.add(twin, blueprint, lora, set(), 0) if lora else twin
+def _examine(network: Network, choices: Choices, training: bool) -> _Findings:
+    """The self-check, in fp32, and then a pass in the chosen precision."""
+    objective, examples = network.rehearsal
+    batch = Batch(examples, "cpu" if choices.device == "xla" else choices.device)
+    if choices.device == "xla":
+        verdict, pooling = check.select_layout(network, objective, batch)
+        network.unpatch()
+    else:
+        verdict, pooling = check.select(network, objective, batch, gradients=training), ""
+    return _Findings(verdict, pooling, precision.find_fault(network, objective, batch, choices))
+
+
+def _examine_twin(
+    blueprint: Blueprint, network: Network, lora: Lora | None, choices: Choices, training: bool
+) -> _Findings:
+    objective, examples = network.rehearsal
+    twin = Twin(blueprint, network.model, lora, examples)
+    for build in twin.builders():
+        try:
+            small = _network(blueprint, build(), choices)
+            small.rehearsal = objective, twin.examples
+            if small.head is not None:  # whose dense layers have the real model's width
+                small.head.stages = torch.nn.Sequential()
+            small.to("cpu" if choices.device == "xla" else choices.device)
+            return _examine(small, choices, training)
+        except Exception as error:  # the model's code insists on sizes that the twin lacks
+            if is_out_of_memory(error):
+                raise
+            cause = first_line(error)
+    return _Findings(check.Verdict([], {"packing": f"no small twin could be checked ({cause})"}))

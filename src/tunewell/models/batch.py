@@ -101,7 +101,12 @@ class Batch:
         return padded.flatten(0, 1).index_select(0, self.places)
 
     def _tensor(self, values: np.ndarray, kind: type = np.int64) -> Tensor:
-        tensor = torch.from_numpy(values.astype(kind))
-        if self.device.startswith("cuda"):  # so that the host goes on while the GPU is still busy
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return to_device(values.astype(kind), self.device)
+
+
+def to_device(values: np.ndarray, device: str | torch.device) -> Tensor:
+    """Copies without making the host wait for a GPU that is still busy."""
+    tensor = torch.from_numpy(values)
+    if torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

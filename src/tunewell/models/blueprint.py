@@ -12,14 +12,13 @@ import transformers
 import xxhash
 
 from tunewell.data.tokenized import Vocabulary
-from tunewell.errors import Refused, first_line
+from tunewell.errors import Refused, first_line, is_out_of_memory
 from tunewell.hardware.memory import Size
 from tunewell.job.schema import WRITING
-from tunewell.models import sentences
+from tunewell.models import sentences, size
 from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
 
-_ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
 
 
@@ -56,13 +55,19 @@ class Blueprint:
             )
 
     @contextmanager
-    def refusing(self, verb: str, fix: str = _CHECK_FILES) -> Iterator[None]:
+    def refusing(
+        self, verb: str, fix: str = _CHECK_FILES, *, only_out_of_memory: bool = False
+    ) -> Iterator[None]:
         try:
             yield
         except Refused:
             raise
         except Exception as error:  # any library's complaint about the model's files
-            if "trust_remote_code" in str(error):
+            if is_out_of_memory(error):
+                fix = "Free some memory, or see what fits with `tunewell plan`"
+            elif only_out_of_memory:
+                raise
+            elif "trust_remote_code" in str(error):
                 fix = "If you trust its authors, set trust_remote_code=true"
             raise Refused(
                 f"model: {self.source.name} can't be {verb} ({first_line(error)}). {fix}."
@@ -96,26 +101,9 @@ class Blueprint:
             )
         return transformers.AutoModelForCausalLM
 
-    @property
+    @cached_property
     def size(self) -> Size:
-        text = self.config.get_text_config()
-        every = list(self.skeleton.parameters())
-        rows, hidden = self.skeleton.get_input_embeddings().weight.shape
-        tables = {m.weight for m in self.skeleton.modules() if isinstance(m, torch.nn.Embedding)}
-        matrices = [p for p in every if p.ndim in (2, 3) and len(p) != rows and p not in tables]
-        active = getattr(text, "num_experts_per_tok", None) or 1
-        return Size(
-            weights=sum(p.numel() for p in every),
-            layer_weights=sum(p.numel() for p in every if p.shape[:1] != (rows,)),
-            hidden=hidden,
-            layers=getattr(text, "num_hidden_layers", 1),
-            widths=sum(sum(p.shape[-2:]) * active ** (p.ndim - 2) for p in matrices),
-            heads=getattr(text, "num_attention_heads", 1),
-            vocabulary=rows,
-            holds_scores=bool(getattr(text, "attn_logit_softcapping", None))
-            or not self.skeleton._supports_sdpa,
-            drops_scores=any(getattr(text, key, 0) for key in _ATTENTION_DROPOUTS),
-        )
+        return size.measure(self.skeleton)
 
     @property
     def length_limit(self) -> int | None:

@@ -1,14 +1,18 @@
 """The batch that is passing through the model, for modules whose signature has no room for it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor
 
 from tunewell.models.batch import Batch
 
 
 class Flight:
     batch: Batch
+    # Turns a chunk of logits into its gradient in one kernel, and gives the losses.
+    cross_entropy: Callable[..., Tensor] | None = None
     fused = False  # whether attention goes through the compiled kernel
 
     def __init__(self) -> None:

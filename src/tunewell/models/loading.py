@@ -40,8 +40,7 @@ def for_training(
     if lazily:
         model, new = _hollow(blueprint, dtype, config, folded_in)
     elif lora and lora.quantize:
-        model, new = _whole(blueprint, dtype, config, **quantized.options(blueprint, dtype, device))
-        quantized.keep_layout(model)
+        model, new = _in_4_bits(blueprint, dtype, config, device)
     else:
         model, new = _whole(blueprint, dtype, config)
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
@@ -58,7 +57,7 @@ def for_training(
         _relabel(model, targets, trained_head, spread, seed)
         _set_problem(model.config, targets.kind)
     if lora and not blueprint.source.base:
-        model = adapters.add(model, blueprint, lora, new, seed)
+        model = adapters.add(model, blueprint, lora, new, seed, blueprint.added_ids)
     if blueprint.task == "embed" and (pooler := getattr(model, "pooler", None)) is not None:
         pooler.requires_grad_(False)  # no embedding passes through it
     return model
@@ -71,8 +70,14 @@ def _set_problem(config: Any, kind: str) -> None:
         config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
 
 
-def for_inference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
-    model, new = _whole(blueprint, dtype, _config(blueprint, None))
+def for_inference(
+    blueprint: Blueprint, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
+) -> Any:
+    """On the CPU, unless it is quantized, which happens on `device`."""
+    if quantize:
+        model, new = _in_4_bits(blueprint, dtype, _config(blueprint, None), device)
+    else:
+        model, new = _whole(blueprint, dtype, _config(blueprint, None))
     if blueprint.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
         return adapters.attach(model, blueprint).eval()
@@ -130,6 +135,14 @@ def _whole(
             **options,
         )
     return _named(model, blueprint, set(report["missing_keys"]))
+
+
+def _in_4_bits(
+    blueprint: Blueprint, dtype: torch.dtype, config: Any, device: str
+) -> tuple[Any, set[str]]:
+    model, new = _whole(blueprint, dtype, config, **quantized.options(blueprint, dtype, device))
+    quantized.keep_layout(model)
+    return model, new
 
 
 def _hollow(

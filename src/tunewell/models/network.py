@@ -33,7 +33,7 @@ class Network(nn.Module):
         """`typed`: the tokenizer gives token types, which the examples' marks then hold."""
         super().__init__()
         self.model, self.head, self.task, self.back_ends = model, head, task, back_ends
-        self.on_cpu = True  # where it will compute, which is not always where it lies now
+        self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
         self.in_step = False  # whether all workers must call the model equally often
         self.rehearsal: tuple[Objective, list[Example]]  # a small pass that reaches every weight
@@ -51,6 +51,10 @@ class Network(nn.Module):
     @property
     def core(self) -> Any:
         return core_of(self.model)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
 
     @property
     def packed(self) -> bool:

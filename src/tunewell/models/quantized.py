@@ -30,6 +30,25 @@ def options(blueprint: Blueprint, dtype: torch.dtype, device: str) -> dict[str, 
     return {"quantization_config": config, "device_map": {"": place}}
 
 
+def is_quantized(model: torch.nn.Module) -> bool:
+    return any(hasattr(weight, "quant_state") for weight in model.parameters())
+
+
+def convert(model: Any) -> None:
+    """Quantizes a model in memory, as `options` has one loaded."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for layer in hollow.layers_of(model).values():
+        for name, plain in list(layer.named_modules()):
+            if type(plain) is torch.nn.Linear:
+                packed = Linear4bit(plain.in_features, plain.out_features, quant_type="nf4")
+                weight = Params4bit(plain.weight.data, quant_type="nf4", module=packed)
+                packed.weight, packed.bias = weight.to("cpu"), plain.bias
+                layer.set_submodule(name, packed)
+    model.is_loaded_in_4bit = True  # by which PEFT knows
+    keep_layout(model)
+
+
 def keep_layout(model: torch.nn.Module) -> None:
     """On a CPU with bf16, an evaluation would repack the weights for a kernel that can't train."""
     for module in model.modules():
@@ -37,8 +56,9 @@ def keep_layout(model: torch.nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
-def compute_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def compute_in(model: Any, dtype: torch.dtype) -> None:
     """Once the self-check, which needs fp32, is over."""
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):
             vars(module).update(compute_dtype=dtype, compute_type_is_set=True)
+            module.weight.quant_state.dtype = dtype  # what it is unpacked to

@@ -9,7 +9,7 @@ import numpy as np
 
 from tunewell.data import cache, columns, labels, survey
 from tunewell.data.columns import Roles
-from tunewell.data.examples import Examples
+from tunewell.data.examples import Examples, segments_of
 from tunewell.data.holdout import families, held_out
 from tunewell.data.sources import Rows
 from tunewell.data.steps import StepPlan
@@ -17,7 +17,7 @@ from tunewell.data.targets import Targets, strata
 from tunewell.errors import Refused, listed, nearest
 from tunewell.hardware.choices import count_workers
 from tunewell.hardware.memory import Demand
-from tunewell.job import defaults
+from tunewell.job import defaults, zero
 from tunewell.job.loading import TEMPLATES
 from tunewell.job.schema import WRITING, Columns, Data, Job
 from tunewell.job.values import count_of
@@ -30,7 +30,7 @@ from tunewell.progress import warn
 from tunewell.tasks import TASKS
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.embed import Embed
-from tunewell.tasks.protocol import Task
+from tunewell.tasks.protocol import Coupled, Task
 
 Skipped = list[dict[str, Any]]
 
@@ -53,7 +53,7 @@ class Prepared:
     @cached_property
     def demand(self) -> Demand:
         job, size, lengths = self.job, self.blueprint.size, self.splits["train"].lengths
-        zero = job.compute.deepspeed
+        stage, offload = zero.stage_and_offload(job)
         rate = 0.0 if job.task == "dpo" else job.train.dropout
         step = job.train.batch_tokens or (job.train.batch_size or 1) * lengths.mean()
         longest = int(lengths.max())
@@ -66,10 +66,22 @@ class Prepared:
             job.train.optimizer,
             quantized=bool(job.lora and job.lora.quantize),
             writes=job.task in WRITING,
-            zero_stage=(zero and zero.stage) or 3,
-            offload=bool(zero and zero.offload),
+            zero_stage=stage,
+            offload=offload,
             step_tokens=max(longest, int(min(step, lengths.sum(dtype=np.int64)))),
+            step_examples=self._step_examples(),
+            whole_logits=self.blueprint.config.is_encoder_decoder
+            or adapters.adapts_output_layer(job.lora, self.blueprint),
+            lora_dropout=bool(job.lora and job.lora.dropout),
         )
+
+    def _step_examples(self) -> int:
+        """The most in any of the first steps. A task that couples them schedules each segment."""
+        steps = range(1, min(self.plan.steps, 100) + 1)
+        largest = max((self.plan.examples(step) for step in steps), key=len)
+        if isinstance(self.task, Coupled):
+            return len(segments_of(self.splits["train"].take(largest)))
+        return len(largest)
 
     def workers(self) -> int:
         """How many this machine would start."""

@@ -1,12 +1,13 @@
 """Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from safetensors import SafetensorError
@@ -14,11 +15,12 @@ from torch import Tensor
 
 from tunewell.errors import Refused
 from tunewell.models import shards
+from tunewell.models.pieces import Joined
 from tunewell.progress import warn
 from tunewell.runs.folder import saved_steps
-from tunewell.storage import read_json, remove_folder, whole_folder, write_json
+from tunewell.storage import read_json, remove_folder, sync, whole_folder, write_json
 
-FORMAT = 2  # 1 had one file for each part, and no checksums
+FORMAT = 3  # 2 had one writer and whole tensors; 1 also one file for each part, and no checksums
 PARTS = ("weights", "optimizer")
 OVERLAPPED_FROM = 2**25  # bytes
 Named = Iterable[tuple[str, Tensor]]
@@ -36,8 +38,17 @@ class State:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    """With several workers, each writes its share, and the first makes them a checkpoint."""
+
+    def __init__(
+        self,
+        folder: Path,
+        keep: int,
+        rank: int = 0,
+        gather: Callable[[Any], list[Any]] = lambda value: [value],
+    ) -> None:
+        """`gather` gives every worker's value, and must bear being called beside training."""
+        self._folder, self._keep, self._rank, self._gather = folder, keep, rank, gather
         self._unfinished: Future[None] | None = None
 
     def path(self, step: int) -> Path:
@@ -51,11 +62,15 @@ class Checkpoints:
         """
         self.finish()
         with ExitStack() as drafting:
-            draft = drafting.enter_context(whole_folder(self.path(state.step)))
+            own_draft = None
+            if self._rank == 0:
+                own_draft = drafting.enter_context(whole_folder(self.path(state.step)))
+            draft, *others = self._gather(own_draft)
+            suffix = f"-worker-{self._rank}" if others else ""
             files = [
                 file
                 for part, tensors in zip(PARTS, (weights, slots), strict=True)
-                for file in shards.write(draft, part, tensors)
+                for file in shards.write(self._folder / draft.name, part + suffix, tensors)
             ]
             large = sum(file.stat().st_size for file in files) >= OVERLAPPED_FROM
             rest = partial(self._complete, drafting.pop_all(), files, replace(state))
@@ -68,8 +83,21 @@ class Checkpoints:
 
     def _complete(self, drafting: ExitStack, files: list[Path], state: State) -> None:
         with drafting:
-            checksums = {"checksums": {file.name: _checksum(file) for file in files}}
-            record = {"format": FORMAT} | asdict(state) | checksums
+            own: dict[str, str] | OSError
+            try:
+                own = {file.name: _checksum(file) for file in files}
+                for file in files:
+                    sync(file)
+            except OSError as error:  # which every worker is to learn of
+                own = error
+            checksums: dict[str, str] = {}
+            for theirs in self._gather(own):
+                if isinstance(theirs, OSError):
+                    raise theirs
+                checksums |= theirs
+            if self._rank != 0:
+                return
+            record = {"format": FORMAT} | asdict(state) | {"checksums": checksums}
             write_json(files[0].with_name("state.json"), record)
         self.rotate(state)
 
@@ -87,8 +115,8 @@ class Checkpoints:
         for step in others[max(0, self._keep - len(needed)) :]:
             remove_folder(self.path(step))
 
-    def load(self, step: int, part: str) -> shards.Tensors:
-        return shards.Tensors(sorted(self.path(step).glob(f"{part}*.safetensors")))
+    def load(self, step: int, part: str) -> Joined:
+        return Joined(sorted(self.path(step).glob(f"{part}*.safetensors")))
 
     def newest(self) -> State:
         """The newest whole checkpoint's state, or a run's start. The caller owns the run."""
@@ -109,9 +137,9 @@ class Checkpoints:
             stored = read_json(folder / "state.json")
             if stored.pop("format") > FORMAT:
                 raise Refused(f"{folder} was written by a newer tunewell. Upgrade it.")
-            # Opening a file checks its header against its size.
-            shards.Tensors(folder / f"{part}.safetensors" for part in PARTS)
             checksums = stored.pop("checksums", {}).items()
+            if not checksums:  # opening a file checks its header against its size, at least
+                shards.Tensors(folder / f"{part}.safetensors" for part in PARTS)
             whole = all(_checksum(folder / name) == expected for name, expected in checksums)
             return State(**stored) if whole and stored["step"] == step else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):

@@ -4,7 +4,18 @@ only inside that call, and returns gradients through autograd. `check` decides w
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from tunewell.models.fast import elementwise, first_token, fused, gated, linear, logits, packing
+from tunewell.models.fast import (
+    added_tokens,
+    elementwise,
+    experts,
+    first_token,
+    fused,
+    gated,
+    liger,
+    linear,
+    logits,
+    packing,
+)
 from tunewell.models.network import Network
 
 # In the order of installation. Each says whether it applies to the model.
@@ -13,7 +24,13 @@ PATHS: dict[str, Callable[[Network], bool]] = {
     "fused-attention": fused.install,
     "first-token": first_token.install,
     "chunked-logits": logits.install,
+    "added-tokens": added_tokens.install,
     "linear": linear.install,
+    "experts": experts.install,
+    "liger-norm": liger.install_norm,
+    "liger-rope": liger.install_rope,
+    "liger-glu": liger.install_glu,
+    "liger-loss": liger.install_loss,
     "elementwise": elementwise.install,
     "gated": gated.install,
 }

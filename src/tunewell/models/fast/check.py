@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tunewell.data.examples import Example
-from tunewell.errors import first_line
+from tunewell.errors import first_line, is_out_of_memory
 from tunewell.job.schema import WRITING
 from tunewell.models import blocks, fast
 from tunewell.models.batch import Batch
@@ -96,8 +96,8 @@ def _select(network: Network, objective: Objective, batch: Batch, gradients: boo
             try:
                 fast.use(network, names)
                 outcome = _outcome(network, objective, batch, gradients)
-            except Exception as error:  # the model's code met a layout that it doesn't expect
-                return f"the model raised {type(error).__name__} ({first_line(error)})"
+            except Exception as error:
+                return _fault_of(error)
             if network.packed and packing.window_was_lost(network):
                 return "the model keeps its sliding window in the mask"
             return _difference(outcome, expected)
@@ -126,14 +126,21 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
                 if not blocks.install(network, packed=True):
                     break
                 fault = _difference(_outcome(network, objective, packed, True), expected)
-            except Exception as error:  # the model's code met a layout that it doesn't expect
-                fault = f"the model raised {type(error).__name__} ({first_line(error)})"
+            except Exception as error:
+                fault = _fault_of(error)
             if not fault and packing.window_was_lost(network):
                 fault = "the model keeps its sliding window in the mask"
             if not fault:
                 return Verdict(["packing"], {}), pooling
             why = fault
     return Verdict([], {"packing": why}), "first"
+
+
+def _fault_of(error: Exception) -> str:
+    """The model's code met a layout that it doesn't expect. A lack of memory is no path's fault."""
+    if is_out_of_memory(error):
+        raise error
+    return f"the model raised {type(error).__name__} ({first_line(error)})"
 
 
 @contextmanager

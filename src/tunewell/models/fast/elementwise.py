@@ -1,5 +1,6 @@
 """Norms and activations that transformers spells out, each step of which autograd would keep."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,23 +36,42 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def install(network: Network) -> bool:
-    found = [(module, _forward(module, network.on_cpu)) for module in network.core.modules()]
+    unpatched = (module for module in network.core.modules() if "forward" not in vars(module))
+    found = [(module, _forward(module)) for module in unpatched]
     for module, forward in found:
         if forward:
             network.patch(module, "forward", forward)
     return any(forward for _, forward in found)
 
 
-def _forward(module: Any, on_cpu: bool) -> Callable[[Tensor], Tensor] | None:
+def _forward(module: Any) -> Callable[[Tensor], Tensor] | None:
     kind = type(module).__name__
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if kind == "NewGELUActivation":
         return partial(F.gelu, approximate="tanh")
-    if kind == "DebertaLayerNorm" and eps:
+    if kind == "DebertaLayerNorm":
         return lambda x: F.layer_norm(
-            x.float(), x.shape[-1:], module.weight.float(), module.bias.float(), eps
+            x.float(), x.shape[-1:], module.weight.float(), module.bias.float(), _eps(module)
         )
-    if kind.endswith("RMSNorm") and eps and on_cpu and hasattr(module, "weight"):
-        offset = float(kind.startswith("Gemma"))  # the self-check catches any other convention
+    if settings := rms_norm_settings(module):
+        eps, offset = settings
         return lambda x: _RmsNorm.apply(x, module.weight.float() + offset, eps, compute_dtype(x))
     return None
+
+
+def _eps(module: Any) -> Any:
+    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+
+
+def rms_norm_settings(module: Any) -> tuple[float, float] | None:
+    """An RMSNorm's epsilon, and what it adds to its weight: 1 in Gemma 2 and Qwen3-Next, else 0."""
+    if not (type(module).__name__.endswith("RMSNorm") and _eps(module)):
+        return None
+    if module._parameters.get("weight") is None or isinstance(module, torch.nn.RMSNorm):
+        return None
+    # With a weight of zero, the offset is all that scales the output.
+    probe = copy.copy(module)
+    probe._parameters = {"weight": torch.zeros(2)}
+    try:
+        return _eps(module), float(type(module).forward(probe, torch.ones(1, 1, 2)).mean().round())
+    except (RuntimeError, TypeError):  # it has a gate, or groups
+        return None

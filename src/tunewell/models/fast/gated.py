@@ -4,6 +4,8 @@ The four are half of all that a Llama keeps for its backward pass. Remaking two 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,42 +18,51 @@ PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def install(network: Network) -> bool:
-    found = [module for module in network.core.modules() if network.on_cpu and _is_gated(module)]
+    found = [m for m in network.core.modules() if is_gated(m) and "forward" not in vars(m)]
     for module in found:
-        network.patch(module, "forward", _forward(module, network))
+        patch(network, module, partial(_mix, module.act_fn, network))
     return bool(found)
 
 
-def _is_gated(module: Any) -> bool:
+def is_gated(module: Any) -> bool:
     """It uses nothing else, such as a dropout or a clamp, which the self-check would not see."""
     code = getattr(type(module).forward, "__code__", None)
     return bool(code and set(code.co_names) == PARTS and not list(module.act_fn.parameters()))
 
 
-def _forward(module: Any, network: Network) -> Callable[[Tensor], Tensor]:
-    plain, activation = module.forward, module.act_fn
+def patch(network: Network, module: Any, mix: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """`mix` gives `activation(gate) * up`, and keeps only those two for its backward pass."""
 
     def forward(x: Tensor) -> Tensor:
-        # Recomputation has hooks of its own, and a sharded engine must be able to free weights.
-        if network.recomputes or network.in_step or not torch.is_grad_enabled():
-            return plain(x)
         gate, up = module.gate_proj(x), module.up_proj(x)
-        active = activation(gate)
-        with _remade(active, lambda: activation(gate)):
-            mixed = active * up
-        with _remade(mixed, lambda: activation(gate) * up):
+        mixed = mix(gate, up)
+        with _remade(network, mixed, lambda: mix(gate, up)):
             return module.down_proj(mixed)
 
-    return forward
+    network.patch(module, "forward", forward)
 
 
-def _remade(tensor: Tensor, recipe: Callable[[], Tensor]) -> saved_tensors_hooks:
+def _mix(
+    activation: Callable[[Tensor], Tensor], network: Network, gate: Tensor, up: Tensor
+) -> Tensor:
+    active = activation(gate)
+    with _remade(network, active, lambda: activation(gate)):
+        return active * up
+
+
+def _remade(
+    network: Network, tensor: Tensor, recipe: Callable[[], Tensor]
+) -> AbstractContextManager[None]:
     """Whatever would keep that tensor for its backward pass keeps the recipe."""
+    if network.recomputes or not torch.is_grad_enabled():  # recomputation has hooks of its own
+        return nullcontext()
     mark = tensor.data_ptr(), tensor.numel()
 
     def pack(kept: Tensor) -> Tensor | torch.Size:
-        same = (kept.data_ptr(), kept.numel()) == mark and kept.is_contiguous()
-        return kept.shape if same else kept.detach()
+        if (kept.data_ptr(), kept.numel()) == mark and kept.is_contiguous():
+            return kept.shape
+        # A parameter is kept as itself, since ZeRO frees its data and puts it back.
+        return kept if kept.is_leaf else kept.detach()
 
     def unpack(packed: Tensor | torch.Size) -> Tensor:
         return packed if isinstance(packed, Tensor) else recipe().view(packed)

@@ -14,19 +14,29 @@ from tunewell.models.network import Network, compute_dtype
 
 
 class _Linear(torch.autograd.Function):
-    """`x @ w.T + bias + x @ down.T @ up.T`, where the last term is optional."""
+    """`x @ w.T + bias + x @ down.T @ up.T`, where the last term is optional.
+
+    With a `quant_state`, `w` has 4 bits. It is unpacked for each product, and never kept so.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w: Tensor, bias: Any, down: Any, up: Any, back_ends: BackEnds
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Any,
+        down: Any,
+        up: Any,
+        back_ends: BackEnds,
+        quant_state: Any,
     ) -> Tensor:
-        y = product(back_ends.forward, x, w, bias)
+        y = product(back_ends.forward, x, _unpack(w, quant_state, x.dtype), bias)
         narrow = None if down is None else x @ down.t()
         if narrow is not None:
             y.addmm_(narrow, up.t())
         needs_input = ctx.needs_input_grad[1] or down is not None
         ctx.save_for_backward(x if needs_input else None, w, down, up, narrow)
-        ctx.back_ends = back_ends
+        ctx.back_ends, ctx.quant_state = back_ends, quant_state
         return y
 
     @staticmethod
@@ -34,7 +44,10 @@ class _Linear(torch.autograd.Function):
         x, w, down, up, narrow = ctx.saved_tensors
         wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]
         grad = grad.contiguous()
-        grad_x = product(ctx.back_ends.input_gradient, grad, w.t()) if wants_x else None
+        grad_x = None
+        if wants_x:
+            w = _unpack(w, ctx.quant_state, grad.dtype)
+            grad_x = product(ctx.back_ends.input_gradient, grad, w.t())
         grad_w = product(ctx.back_ends.weight_gradient, grad.t(), x.t()) if wants_w else None
         grad_down = grad_up = None
         if down is not None:
@@ -42,7 +55,15 @@ class _Linear(torch.autograd.Function):
             grad_down, grad_up = grad_narrow.t() @ x, (narrow.t() @ grad).t()
             if grad_x is not None:
                 grad_x.addmm_(grad_narrow, down)
-        return grad_x, grad_w, grad.sum(0) if wants_bias else None, grad_down, grad_up, None
+        return grad_x, grad_w, grad.sum(0) if wants_bias else None, grad_down, grad_up, None, None
+
+
+def _unpack(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
+    if quant_state is None:
+        return weight
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight, quant_state).to(dtype)
 
 
 def install(network: Network) -> bool:
@@ -67,7 +88,7 @@ def _is_linear(module: Any) -> bool:
 def _is_simple_lora(module: Any) -> bool:
     return (
         "default" in getattr(module, "lora_A", ())
-        and _is_linear(module.base_layer)
+        and (_is_linear(module.base_layer) or type(module.base_layer).__name__ == "Linear4bit")
         and isinstance(module.lora_dropout["default"], nn.Identity)
         and not module.lora_variant
         and module.lora_B["default"].bias is None
@@ -83,9 +104,14 @@ def _forward(layer: Any, lora: Any, back_ends: BackEnds) -> Callable[[Tensor], T
         if lora is not None:
             down = lora.lora_A["default"].weight.to(dtype)
             up = (lora.lora_B["default"].weight * lora.scaling["default"]).to(dtype)
-        weight = (layer.weight.t() if transposed else layer.weight).to(dtype)
+        weight, quant_state = layer.weight, getattr(layer.weight, "quant_state", None)
+        if quant_state is None:
+            weight = (weight.t() if transposed else weight).to(dtype)
+        else:
+            weight = weight.data
         bias = None if layer.bias is None else layer.bias.to(dtype)
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        return _Linear.apply(rows, weight, bias, down, up, back_ends).view(*x.shape[:-1], -1)
+        y = _Linear.apply(rows, weight, bias, down, up, back_ends, quant_state)
+        return y.view(*x.shape[:-1], -1)
 
     return forward

@@ -3,14 +3,17 @@
 The logits are the largest activation. Their gradient is made in the same pass, so none is kept.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunewell.hardware.products import BackEnds, product
 from tunewell.job.schema import WRITING
+from tunewell.models.fast.added_tokens import AddedRows
 from tunewell.models.network import Network, compute_dtype
 
 LOGITS_PER_CHUNK = 2**24
@@ -20,45 +23,43 @@ FEWEST_ROWS = 128  # fewer leave the matrix units waiting for the weights
 
 @dataclass(frozen=True)
 class _Head:
-    """What a model does to its logits after the projection."""
+    """What a model does to its logits after the projection, and how they are computed here."""
 
     scale: float
     softcap: float | None
     back_ends: BackEnds
+    kernel: Callable[..., Tensor] | None  # a fused cross-entropy
+    added_ids: Tensor | None  # of the tokens whose rows train beside a frozen weight
     learning: bool
     summed: bool
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Each token's loss, or their sum."""
+    """Each token's loss, or their sum. `inputs`: the hidden states, weight, bias and added rows."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, head: _Head
-    ) -> Tensor:
-        wanted = [head.learning and needed for needed in ctx.needs_input_grad[:3]]
+    def forward(ctx: Any, head: _Head, targets: Tensor, *inputs: Any) -> Tensor:
+        wanted = [head.learning and needed for needed in ctx.needs_input_grad[2:]]
         # A weight's gradient adds up all tokens, so with a loss for each it awaits their shares.
         ctx.later = not head.summed and any(wanted[1:])
-        ctx.head, ctx.wanted, ctx.dtype = head, wanted, compute_dtype(hidden)
-        now = [False] * 3 if ctx.later else wanted
-        losses, grads = _sweep(hidden, weight, bias, targets, head, ctx.dtype, now, None)
-        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.later else grads))
+        ctx.head, ctx.wanted, ctx.dtype = head, wanted, compute_dtype(inputs[0])
+        now = [False] * len(inputs) if ctx.later else wanted
+        losses, grads = _sweep(inputs, targets, head, ctx.dtype, now, None)
+        ctx.save_for_backward(*((targets, *inputs) if ctx.later else grads))
         return losses.sum() if head.summed else losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.later:
-            hidden, weight, bias, targets = ctx.saved_tensors
-            found = _sweep(hidden, weight, bias, targets, ctx.head, ctx.dtype, ctx.wanted, upstream)
-            return *found[1], None, None
+            targets, *inputs = ctx.saved_tensors
+            _, grads = _sweep(inputs, targets, ctx.head, ctx.dtype, ctx.wanted, upstream)
+            return None, None, *grads
         factor = upstream if ctx.head.summed else upstream[:, None]
-        return *(None if g is None else g * factor for g in ctx.saved_tensors), None, None
+        return None, None, *(None if g is None else g.mul_(factor) for g in ctx.saved_tensors)
 
 
 def _sweep(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Any,
+    inputs: Sequence[Any],
     targets: Tensor,
     head: _Head,
     dtype: torch.dtype,
@@ -66,33 +67,60 @@ def _sweep(
     shares: Tensor | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The tokens' losses, and the wanted gradients of their sum, weighted by `shares`."""
-    grad_hidden, grad_weight, grad_bias = grads = [
-        torch.zeros_like(tensor) if needed else None
-        for tensor, needed in zip((hidden, weight, bias), wanted, strict=True)
+    grad_hidden, grad_weight, grad_bias, grad_added = grads = [
+        _zeros_to_add_to(tensor) if needed else None
+        for tensor, needed in zip(inputs, wanted, strict=True)
     ]
-    head = replace(head, learning=any(wanted))
-    x, w, b = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    losses = hidden.new_empty(len(x), dtype=torch.float32)
+    head, ids = replace(head, learning=any(wanted)), head.added_ids
+    x, w, b, added = (None if tensor is None else tensor.to(dtype) for tensor in inputs)
+    assert x is not None and w is not None
+    losses = x.new_empty(len(x), dtype=torch.float32)
     chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK * (8 if x.is_cuda else 1) // len(w)))
     for chunk in range(chunks):
         span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
-        low = product(head.back_ends.vocabulary, x[span], w, b)
-        rows = max(1, CACHED_LOGITS // len(w)) if x.device.type == "cpu" else len(low)
-        for first in range(0, len(low), rows):
-            part = low[first : first + rows]
-            own = slice(span.start + first, span.start + first + len(part))
-            losses[own], grad = _loss_and_gradient(part.float(), targets[own, None], head)
-            if head.learning:
-                part.copy_(grad if shares is None else grad.mul_(shares[own, None]))
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
+        logits = product(head.back_ends.vocabulary, x[span], w, b)
+        if ids is not None and added is not None:
+            logits.index_copy_(1, ids, F.linear(x[span], added, None if b is None else b[ids]))
+        losses[span] = _into_gradient(logits, targets[span], head)
+        grad = logits if shares is None else logits.mul_(shares[span, None])
+        if grad_bias is not None:
+            grad_bias += grad.sum(0, dtype=torch.float32)
+        if ids is not None and added is not None and head.learning:
+            of_added = grad.index_select(1, ids)
+            grad.index_fill_(1, ids, 0)
+            _add_product(grad_added, of_added.t(), x[span])
+            _add_product(None if grad_hidden is None else grad_hidden[span], of_added, added)
         if grad_hidden is not None:
-            grad_hidden[span] = product(head.back_ends.input_gradient, low, w.t())
-        if grad_weight is not None and grad_weight.dtype == dtype:
-            grad_weight.addmm_(low.t(), x[span])
-        elif grad_weight is not None:
-            grad_weight += low.t() @ x[span]
+            grad_hidden[span].add_(product(head.back_ends.input_gradient, grad, w.t()))
+        _add_product(grad_weight, grad.t(), x[span])
+        del logits, grad  # before the next chunk is made
     return losses, grads
+
+
+def _zeros_to_add_to(like: Tensor) -> Tensor:
+    """Not in fp16, since a sum over all tokens would overflow it before the loss is divided."""
+    return torch.zeros_like(like, dtype=torch.float32 if like.dtype == torch.float16 else None)
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> None:
+    if total is not None and total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total is not None:
+        total += left @ right
+
+
+def _into_gradient(logits: Tensor, targets: Tensor, head: _Head) -> Tensor:
+    """Gives each row's loss. When the model is learning, `logits` become their gradient."""
+    if head.kernel:
+        return head.kernel(logits, targets, head.scale, head.softcap, head.learning)
+    rows = max(1, CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    losses = []
+    for part, own_targets in zip(logits.split(rows), targets.split(rows), strict=True):
+        loss, grad = _loss_and_gradient(part.float(), own_targets[:, None], head)
+        losses.append(loss)
+        if head.learning:
+            part.copy_(grad)
+    return torch.cat(losses)
 
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
@@ -119,18 +147,23 @@ def install(network: Network) -> bool:
     core = network.core
     if network.task not in WRITING or core.config.is_encoder_decoder:
         return False
-    if type(layer := core.get_output_embeddings()) is not nn.Linear:
+    layer = core.get_output_embeddings()
+    added = AddedRows.of(layer)
+    linear = added.base if added else layer
+    if type(linear) is not nn.Linear:
         return False
-    config = core.config.get_text_config()
+    config, plain = core.config.get_text_config(), layer.forward
     # Cohere multiplies and Granite divides. The self-check catches any other treatment.
     scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
     softcap = getattr(config, "final_logit_softcapping", None)
 
     def forward(hidden: Tensor, targets: Tensor | None = None, summed: bool = True) -> Tensor:
         if targets is None:
-            return nn.Linear.forward(layer, hidden)
-        head = _Head(scale, softcap, network.back_ends, torch.is_grad_enabled(), summed)
-        return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, head)
+            return plain(hidden)
+        ids, rows = (added.ids(hidden.device), added.rows) if added else (None, None)
+        kernel, learning = network.flight.cross_entropy, torch.is_grad_enabled()
+        head = _Head(scale, softcap, network.back_ends, kernel, ids, learning, summed)
+        return _ChunkedLoss.apply(head, targets, hidden, linear.weight, linear.bias, rows)
 
     # Through the layer's own call, in which a sharded engine gathers its weight.
     network.patch(layer, "forward", forward)

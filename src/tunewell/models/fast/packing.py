@@ -32,6 +32,8 @@ def install(network: Network) -> bool:
             network.patch(module, "packed_site", (network.flight, name))
     else:
         return False
+    # Which reads the tokens back from a GPU, to look for padding that a packed batch never has.
+    network.patch(core.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
     if network.task == "classify":
         _unpack_for_the_head(network)
     return True

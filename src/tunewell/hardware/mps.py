@@ -1,0 +1,25 @@
+"""Apple's GPU compiles a graph for each new shape and keeps them all (pytorch#181213).
+
+Packed batches have new shapes at almost every step, and a graph can take 40 MB.
+"""
+
+import itertools
+
+import torch
+
+CALLS_BETWEEN_CLEARINGS = 16
+_calls = itertools.count(1)
+
+
+def can_clear_graphs() -> bool:
+    return torch.__version__ >= "2.13"
+
+
+def bound_graph_cache() -> None:
+    """To be called after each use of the model."""
+    if next(_calls) % CALLS_BETWEEN_CLEARINGS == 0:
+        clear_graphs()
+
+
+def clear_graphs() -> None:
+    torch.mps.empty_cache()

@@ -1,0 +1,144 @@
+"""On an NVIDIA GPU, Liger's Triton kernels for RMSNorm, RoPE, gated activations and cross-entropy.
+
+Each reads its input once and writes its output once, where torch runs five to ten kernels.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewell.errors import Refused, first_line, require_extra
+from tunewell.models.fast import elementwise, gated
+from tunewell.models.libraries import import_peft
+from tunewell.models.network import Network, compute_dtype
+from tunewell.progress import warn
+
+ROPE = "apply_rotary_pos_emb"  # a function in each model's source file
+GLU_KERNELS = {
+    "SiLU": "LigerSiLUMulFunction",
+    "SiLUActivation": "LigerSiLUMulFunction",
+    "GELUTanh": "LigerGELUMulFunction",
+}
+
+
+@functools.cache
+def _library() -> Any:
+    """`liger_kernel.ops`, or None after a warning."""
+    try:
+        require_extra("cuda", "Fusing norms, activations and the loss on a GPU", "liger_kernel")
+        import_peft()  # before Liger imports it unguarded
+        return import_module("liger_kernel.ops")
+    except Refused as missing:
+        warn(f"{missing} The result is the same without, but slower.")
+    except Exception as error:  # as from a Triton that doesn't suit this torch
+        warn(f"liger-kernel can't be imported ({first_line(error)}), so training is slower.")
+    return None
+
+
+def _modules(network: Network, applies: Callable[[Any], object]) -> list[Any]:
+    if network.device != "cuda":
+        return []
+    found = [module for module in network.core.modules() if applies(module)]
+    return found if found and _library() else []
+
+
+def install_norm(network: Network) -> bool:
+    found = _modules(network, elementwise.rms_norm_settings)
+    for module in found:
+        settings = elementwise.rms_norm_settings(module)
+        network.patch(module, "forward", functools.partial(_rms_norm, module, settings))
+    return bool(found)
+
+
+def _rms_norm(module: Any, settings: Any, x: Tensor) -> Tensor:
+    eps, offset = settings
+    all_in_fp32, overwrite_gradient = "gemma", False
+    y = _library().LigerRMSNormFunction.apply(
+        x, module.weight, eps, offset, all_in_fp32, overwrite_gradient
+    )
+    return y.to(compute_dtype(x))  # once, for all the products that read it
+
+
+def install_glu(network: Network) -> bool:
+    found = _modules(
+        network, lambda m: gated.is_gated(m) and type(m.act_fn).__name__ in GLU_KERNELS
+    )
+    for module in found:
+        kernel = getattr(_library(), GLU_KERNELS[type(module.act_fn).__name__])
+        gated.patch(network, module, kernel.apply)
+    return bool(found)
+
+
+def install_rope(network: Network) -> bool:
+    found = _modules(network, lambda module: network.packed and _has_llamas_rope(module.__class__))
+    for module in found:
+        network.patch(module, "forward", _with_fused_rope(module))
+    return bool(found)
+
+
+@functools.cache
+def _has_llamas_rope(kind: Any) -> bool:
+    """Whether it is an attention layer that rotates the two halves of each head into each other."""
+    rotate = getattr(sys.modules.get(kind.__module__), ROPE, None)
+    if rotate is None or not kind.__name__.endswith("Attention"):
+        return False
+    x, cos, sin = torch.arange(4.0).view(1, 1, 1, 4), torch.zeros(1, 1, 4), torch.ones(1, 1, 4)
+    try:
+        q, _ = rotate(x, x, cos, sin)
+        return bool(q.flatten().tolist() == [-2, -3, 0, 1])
+    except (RuntimeError, TypeError, ValueError):  # it takes other arguments
+        return False
+
+
+def _with_fused_rope(module: Any) -> Callable[..., Any]:
+    """The source file's function is replaced only during the call, since other models share it."""
+    plain, source = module.forward, vars(sys.modules[type(module).__module__])
+
+    def forward(*arguments: Any, **options: Any) -> Any:
+        rotate, source[ROPE] = source[ROPE], _rope
+        try:
+            return plain(*arguments, **options)
+        finally:
+            source[ROPE] = rotate
+
+    return forward
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+    """q and k are [1, heads, tokens, width], and cos and sin [1, tokens, rotated width]."""
+    heads, tokens_axis = unsqueeze_dim, 1  # a few models put the heads after the tokens
+    q, k = _library().LigerStridedRopeFunction.apply(
+        q.movedim(heads, 2), k.movedim(heads, 2), cos[0], sin[0], cos.shape[2], tokens_axis
+    )
+    return q.movedim(2, heads), k.movedim(2, heads)
+
+
+def install_loss(network: Network) -> bool:
+    if network.device != "cuda" or network.chunked_loss is None or not _library():
+        return False
+    network.patch(network.flight, "cross_entropy", _cross_entropy)
+    return True
+
+
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, scale: float, softcap: float | None, learning: bool
+) -> Tensor:
+    """Each row's loss. When the model is learning, `logits` become their gradient."""
+    # The function under Liger's losses. They count the targets first, which waits for the GPU.
+    kernels = import_module("liger_kernel.ops.backends._triton.cross_entropy")
+    if scale != 1:
+        logits.mul_(scale)
+    losses: Tensor = kernels.cross_entropy_loss_and_grad_triton(
+        logits, targets, ce_weight=None, ignore_index=-100, lse_square_scale=0.0,
+        label_smoothing=0.0, reduction="sum", softcap=softcap, n_non_ignore=0,
+        sum_non_ignore_weight=0.0, weight_sum=0.0, return_z_loss=False, return_token_accuracy=False,
+        return_predicted_tokens=False, has_gradients=learning,
+    )[0]  # fmt: skip
+    if scale != 1 and learning:
+        logits.mul_(scale)
+    return losses

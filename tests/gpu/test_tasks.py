@@ -1,0 +1,97 @@
+"""Every task of `sameness.TASKS` on one GPU, against the CPU."""
+
+import pytest
+import torch
+
+import tiny
+import tunewell
+from gpu.cards import HAS_BF16, LOW, ON_GPU, QUANTIZABLE, job, needs
+from tunewell import loop
+from workers import sameness
+
+
+@pytest.mark.parametrize("task", sameness.TASKS)
+@pytest.mark.parametrize("lora", [False, True])
+def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
+    words = job(model, tmp_path, task, lora=lora, optimizer="adamw")
+    alone = tunewell.train(*words)
+    start = tunewell.train(*words, "train={steps: 1, learning_rate: 0}")
+    sameness.assert_same(tunewell.train(*words, ON_GPU).path, alone, start, "adamw")
+    run = tunewell.train(*words, ON_GPU, "compute.precision=auto", f"compute.recompute={lora}")
+    assert run.summary["compute/precision"] == LOW
+    assert tiny.steps(run) == pytest.approx(tiny.steps(alone), rel=0.05, abs=0.02)
+
+
+@pytest.mark.parametrize("task", ["classify", "embed"])
+def test_a_recomputed_or_replayed_pass_drops_what_the_first_dropped(model, tmp_path, task):
+    words = *job(model, tmp_path, task), ON_GPU, "compute.precision=auto", "train.steps=2"
+    kept, again = (
+        tunewell.train(*words, "train.dropout=0.3", f"compute.recompute={flag}")
+        for flag in (False, True)
+    )
+    assert tiny.steps(again, "grad_norm") == pytest.approx(tiny.steps(kept, "grad_norm"), rel=1e-2)
+    assert tiny.steps(kept) != pytest.approx(tiny.steps(tunewell.train(*words)), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "keys"),
+    [
+        ("bert", tiny.labelled, ["train.class_weights=balanced"]),
+        ("modernbert", tiny.labelled, []),
+        ("deberta", tiny.labelled, []),
+        ("gemma2", tiny.exchanges, []),
+        ("llama", tiny.exchanges, ["lora.rank=4", "data.added_tokens=[<new>]", "compute.recompute=true"]),
+        ("llama", tiny.preferences, []),
+        pytest.param("llama", tiny.exchanges, ["lora.quantize=4bit"], marks=needs("bitsandbytes")),
+    ],
+)  # fmt: skip
+def test_no_step_waits_for_the_gpu(model, monkeypatch, kind, rows, keys):
+    step = loop.Loop._step
+
+    def strictly(self, number):
+        torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
+        try:
+            return step(self, number)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop.Loop, "_step", strictly)
+    precision = "bf16" if HAS_BF16 else "fp32"  # fp16 waits, to see whether a step overflowed
+    folder = model(kind, config=QUANTIZABLE if kind == "llama" else {})
+    keys = ON_GPU, f"compute.precision={precision}", "train={steps: 3, batch_size: 4}", *keys
+    assert tiny.train(folder, rows(12), *keys).state == "succeeded"
+
+
+def test_the_check_for_waiting_sees_a_wait():
+    value = torch.ones(3, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for waits in (value.sum().item, value.cpu, value.nonzero, torch.ones(3).cuda):
+            with pytest.raises(RuntimeError, match="synchronizing CUDA operation"):
+                waits()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(model, tmp_path, monkeypatch):
+    step = loop.Loop._step
+
+    def stopping(self, number):
+        if number in (2, 4):
+            self.folder.request_stop("interrupt")
+        return step(self, number)
+
+    words = job(model, tmp_path, "sft", optimizer="adamw")
+    unbroken = tunewell.train(*words)
+    monkeypatch.setattr(loop.Loop, "_step", stopping)
+    with pytest.raises(tunewell.Interrupted):
+        tunewell.train(*words, ON_GPU, "name=moved")
+    with pytest.raises(tunewell.Interrupted):
+        tunewell.resume(tmp_path / "moved", "compute.device=cpu")
+    moved = tunewell.resume(tmp_path / "moved")
+    assert tiny.steps(moved) == pytest.approx(tiny.steps(unbroken), rel=1e-4)
+
+
+def test_plan_measures_on_the_gpu(model, tmp_path):
+    found = tunewell.plan(*job(model, tmp_path, "sft"), ON_GPU)
+    assert found["hardware"]["device"] == "cuda" and found["estimate"]["measured"], found

@@ -1,0 +1,49 @@
+"""Puts the parts of the simulated device in place, and tells the libraries that need to know."""
+
+import sys
+import types
+from importlib.util import find_spec
+
+from simcuda import device
+
+
+def load():
+    import torch
+
+    from simcuda import attention, runtime
+    from tunewell.hardware import products
+
+    device.library.register_kernels(b"aten::")
+    device.library.register_kernels(b"c10d::")
+    runtime.install()
+    attention.install()
+    if find_spec("triton"):
+        from simcuda import triton_kernels
+
+        triton_kernels.install()
+    _use_gloo_for_nccl(torch.distributed)
+    _use_cpu_kernels_in_bitsandbytes()
+    # Timing products of a GPU's size would take a CPU minutes.
+    products.full_speed_rows = lambda device, dtype, fewest, most: fewest
+
+
+def _use_gloo_for_nccl(distributed):
+    start = distributed.init_process_group
+
+    def init_process_group(backend=None, *arguments, **options):
+        return start(backend and backend.replace("nccl", "gloo"), *arguments, **options)
+
+    distributed.init_process_group = init_process_group
+
+
+def _use_cpu_kernels_in_bitsandbytes():
+    """It imports `ops` from its CUDA backend once its CPU kernels are registered."""
+
+    def attribute(name):
+        if name != "ops":
+            raise AttributeError(name)
+        device.library.register_kernels(b"bitsandbytes::")
+
+    backend = types.ModuleType("bitsandbytes.backends.cuda")
+    backend.__getattr__ = attribute
+    sys.modules[backend.__name__] = backend
