@@ -52,6 +52,8 @@ def set_up(extra: str) -> None:
         venv.create(VENV, with_pip=True, symlinks=True)
     if not succeeds("-m", "pip", "show", "torch", quiet=True):
         install_torch()
+    if has_gpu():
+        extra = "[cuda,dev]" if extra else "[cuda]"
     if not install("--editable", f".{extra}"):
         sys.exit("The installation failed; pip's message is above.")
     done.touch()

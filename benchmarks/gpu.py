@@ -1,9 +1,10 @@
-"""On one NVIDIA GPU: a Llama of a billion random weights, beside the fastest of Trainer's settings.
+"""On one NVIDIA GPU: Llamas with random weights, beside TRL with packing and Liger.
 
-Needs no network and no data. Usage: gpu.py
+Needs no network and no data, and stops within ten minutes. `--tiny` rehearses it on any device.
+
+Usage: gpu.py [--tiny]
 """
 
-import itertools
 import json
 import random
 import subprocess
@@ -12,110 +13,144 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
-
-import torch
+from unittest import mock
 
 from measure import header, row
 
-BATCH, STEPS, UNTIMED, VOCABULARY = 64, 12, 3, 32000
-# Trainer's pass size, and whether it sorts steps by length.
-SETTINGS = list(itertools.product((8, 16, 32), (False, True)))
+SECONDS = 570
+STEPS, UNTIMED, RANK = 11, 3, 16
+ROWS_PER_MICRO_BATCH, MICRO_BATCHES = 4, 2  # the peer's, each of `max_position_embeddings` tokens
+LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8,
+           "max_position_embeddings": 2048}  # fmt: skip
+ONE_B = LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True}
+EIGHT_B = LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336}
+# AdamW on all of 8B takes 120 GiB, so one GPU trains a quarter of its layers in full.
+MODELS = {
+    "1B": (ONE_B | {"num_hidden_layers": 16}, ("LoRA", "QLoRA", "full")),
+    "8B": (EIGHT_B | {"num_hidden_layers": 32}, ("LoRA", "QLoRA")),
+    "8B, 8 of 32 layers": (EIGHT_B | {"num_hidden_layers": 8}, ("full",)),
+}
+TINY = {"vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64,
+        "intermediate_size": 128, "num_hidden_layers": 1, "max_position_embeddings": 8}  # fmt: skip
 
 
-def prepare(folder: Path) -> None:
+def write_model_and_rows(folder: str, shape: dict[str, Any]) -> dict[str, Any]:
     import tokenizers
+    import torch
     import transformers
 
-    words = {f"w{number}": number for number in range(VOCABULARY)}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="w1", eos_token="w2"
-    ).save_pretrained(folder / "model")
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY, hidden_size=2048, intermediate_size=5632, num_hidden_layers=22,
-        num_attention_heads=32, num_key_value_heads=4, pad_token_id=1,
-    )  # fmt: skip
-    with torch.device("cuda"):
-        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder / "model")
-    rng = random.Random(0)
-    lengths = [min(1023, 16 + int(rng.lognormvariate(5, 0.9))) for _ in range(BATCH * STEPS)]
-    rows = ({"input_ids": [*rng.choices(range(3, VOCABULARY), k=n), 2]} for n in lengths)
-    (folder / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
-
-
-def ours(folder: Path) -> list[float]:
-    import tunewell
-
-    run = tunewell.train(
-        model=folder / "model",
-        output=folder,
-        task="sft",
-        data={"train": folder / "rows.jsonl", "holdout": 0},
-        train={"batch_size": BATCH, "epochs": 1},
-        compute={"device": "cuda", "workers": 1},
+    vocabulary, length = shape["vocab_size"], shape["max_position_embeddings"]
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(vocabulary)}, "w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w1", eos_token="w2"
     )
-    return [line["seconds"] for line in run.metrics]
+    tokenizer.save_pretrained(f"{folder}/model")
+    config = transformers.LlamaConfig(**shape, pad_token_id=1)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(f"{folder}/model")
+
+    # Lengths as in instruction data: a median of an eighth of the limit, and a long tail.
+    draw, tokens = random.Random(0), 0
+    with Path(folder, "rows.jsonl").open("w") as file:
+        while tokens < (STEPS + 2) * MICRO_BATCHES * ROWS_PER_MICRO_BATCH * length:
+            count = min(length, 2 + int(length / 8 * draw.lognormvariate(0, 0.9)))
+            ids = [*draw.choices(range(3, vocabulary), k=count - 1), 2]
+            print(json.dumps({"input_ids": ids}), file=file)
+            tokens += count
+    return {}
 
 
-def trainer(folder: Path, size: int, by_length: bool) -> list[float]:
-    import transformers
+def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]:
+    """On its defaults. Like the peer, it saves nothing."""
+    import tunewell
+    from tunewell import loop, results
 
-    ends = [time.perf_counter()]
-
-    class Ends(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-    newer = torch.cuda.get_device_capability()[0] >= 8
-    arguments = transformers.TrainingArguments(
-        str(folder / "peer"), num_train_epochs=1, per_device_train_batch_size=size,
-        gradient_accumulation_steps=BATCH // size, bf16=newer, fp16=not newer, report_to="none",
-        save_strategy="no", optim="adamw_torch_fused",
-        train_sampling_strategy="group_by_length" if by_length else "random",
-    )  # fmt: skip
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
-    transformers.Trainer(
-        transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32),
-        arguments,
-        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-        list(map(json.loads, (folder / "rows.jsonl").read_text().splitlines())),
-        callbacks=[Ends()],
-    ).train()
-    return [end - start for start, end in itertools.pairwise(ends)]
+    lora = {"rank": RANK, "quantize": "4bit" if method == "QLoRA" else None}
+    with mock.patch.object(loop.Loop, "_save"), mock.patch.object(results, "finish") as finish:
+        run = tunewell.train(
+            model=f"{folder}/model",
+            output=folder,
+            task="sft",
+            data={"train": f"{folder}/rows.jsonl", "holdout": 0},
+            lora=None if method == "full" else lora,
+            train={"batch_tokens": MICRO_BATCHES * ROWS_PER_MICRO_BATCH * length, "steps": STEPS},
+            compute={"workers": 1},
+        )
+    network, choices = finish.call_args.args[2:4]
+    notes = ["checkpointing"] * choices.recompute
+    if choices.device == "cuda" and sum("liger" in path for path in network.fast_paths) < 4:
+        notes.append(f"only {', '.join(network.fast_paths)}")
+    steps = [(line["tokens"], line["seconds"]) for line in run.metrics]
+    return _figures(steps) | {"notes": notes}
 
 
-def apart(*words: object) -> list[float] | None:
-    """In a process of its own, on the first GPU. None if it fails, as for lack of memory."""
-    command = ["env", "CUDA_VISIBLE_DEVICES=0", sys.executable, __file__, json.dumps(words)]
-    done = subprocess.run(command, capture_output=True, text=True)
+def train_with_trl(folder: str, length: int, method: str, checkpointing: bool) -> dict[str, Any]:
+    import gpu_peer
+
+    sizes = length, ROWS_PER_MICRO_BATCH, MICRO_BATCHES, STEPS
+    steps = gpu_peer.train(Path(folder), method, RANK, *sizes, checkpointing)
+    return _figures(steps) | {"notes": ["checkpointing"] * checkpointing}
+
+
+def _figures(steps: list[tuple[int, float]]) -> dict[str, Any]:
+    import torch
+
+    from tunewell.hardware import machine
+
+    tokens, seconds = map(sum, zip(*steps[UNTIMED:], strict=True))
+    peak = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else machine.peak_memory()
+    return {"speed": tokens / seconds, "gib": peak / 2**30}
+
+
+def apart(deadline: float, function: Any, *arguments: object) -> dict[str, Any]:
+    """In a process of its own. If that fails, the result is its `error`."""
+    command = [sys.executable, __file__, json.dumps([function.__name__, *arguments])]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=max(0, deadline - time.monotonic())
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": "out of time"}
     if done.returncode:
-        print(done.stderr.strip().splitlines()[-1], file=sys.stderr)
-        return None
+        print(done.stderr[-3000:], file=sys.stderr)
+        return {"error": (done.stderr.strip() or "killed").splitlines()[-1][:120]}
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        print("Skipped: torch sees no GPU.")
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        prepare(Path(scratch))
-        torch.cuda.empty_cache()
-        header(torch.cuda.get_device_name(), "examples/s", "GiB")
-        entries = {"tunewell": (scratch,)} | {
-            f"Trainer, passes of {size}{', by length' * by_length}": (scratch, size, by_length)
-            for size, by_length in SETTINGS
-        }
-        for title, words in entries.items():
-            found = apart(*words)
-            row(title, *(f"{value:.1f}" for value in found) if found else ("failed", ""))
+def _cell(result: dict[str, Any]) -> str:
+    if "error" in result:
+        return f"failed: {result['error']}"
+    return "; ".join([f"{result['speed']:,.0f} in {result['gib']:.1f}", *result["notes"]])
 
 
-def measure_one(folder: str, *setting: Any) -> None:
-    timed = (trainer(Path(folder), *setting) if setting else ours(Path(folder)))[UNTIMED:]
-    print(json.dumps([BATCH * len(timed) / sum(timed), torch.cuda.max_memory_reserved() / 2**30]))
+def main(tiny: bool) -> bool:
+    """Whether every run gave its figures."""
+    deadline, whole = time.monotonic() + SECONDS, True
+    header("Llama", "method", "tunewell: tokens/s in GiB", "TRL", "speed", "memory", "target")
+    models = {"tiny": (TINY, MODELS["1B"][1])} if tiny else MODELS
+    for name, (shape, methods) in models.items():
+        with tempfile.TemporaryDirectory() as folder:
+            apart(deadline, write_model_and_rows, folder, shape)
+            for method in methods:
+                case = folder, shape["max_position_embeddings"], method
+                ours = apart(deadline, train_with_tunewell, *case)
+                peer = apart(deadline, train_with_trl, *case, False)
+                if "out of memory" in peer.get("error", ""):
+                    peer = apart(deadline, train_with_trl, *case, True)
+                verdict = ["", "", ""]
+                if "error" in ours | peer:
+                    whole = False
+                else:
+                    speed, memory = ours["speed"] / peer["speed"], ours["gib"] / peer["gib"]
+                    met = "met" if speed >= 1 >= memory else "missed"
+                    verdict = [f"{speed:.2f} ×", f"{memory:.2f} ×", "" if tiny else met]
+                row(name, method, _cell(ours), _cell(peer), *verdict)
+    return whole
 
 
 if __name__ == "__main__":
-    measure_one(*json.loads(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:] in ([], ["--tiny"]):
+        sys.exit(0 if main(tiny=bool(sys.argv[1:])) else 1)
+    name, *arguments = json.loads(sys.argv[1])
+    print(json.dumps(globals()[name](*arguments)))

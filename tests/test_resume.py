@@ -1,9 +1,11 @@
 import errno
+import functools
 import json
 import os
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -275,3 +277,45 @@ def test_a_checkpoint_that_fails_in_the_background_fails_the_run(model, monkeypa
     with pytest.raises(tunewell.Failed, match=r"is full\. No step is saved yet"):
         tiny.train(model("bert"), tiny.labelled(9), "train.steps=2", "name=run")
     assert saved("run") == []
+
+
+@pytest.mark.parametrize("overlapped_from", [0, 2**30])
+@pytest.mark.parametrize("failing", [None, "write", "sync"])
+def test_several_workers_make_one_checkpoint_or_none(monkeypatch, overlapped_from, failing):
+    barrier, offered = threading.Barrier(2, timeout=60), [None, None]
+
+    def gather(rank, value):
+        offered[rank] = value
+        barrier.wait()
+        values = list(offered)
+        barrier.wait()
+        return values
+
+    def fail_on_the_second(work):
+        def guarded(*arguments):
+            if "worker-1" in str(arguments):
+                raise OSError("No space left on device")
+            return work(*arguments)
+
+        return guarded
+
+    def save(rank):
+        saver = checkpoints.Checkpoints(Path("saved"), 2, rank, functools.partial(gather, rank))
+        saver.save(checkpoints.State(3), [(f"w{rank}", torch.ones(2))], [])
+        saver.finish()
+
+    monkeypatch.setattr(checkpoints, "OVERLAPPED_FROM", overlapped_from)
+    if failing:
+        owner = checkpoints.shards if failing == "write" else checkpoints
+        monkeypatch.setattr(owner, failing, fail_on_the_second(getattr(owner, failing)))
+    with ThreadPoolExecutor(2) as workers:
+        errors = [future.exception() for future in [workers.submit(save, n) for n in (0, 1)]]
+    reader = checkpoints.Checkpoints(Path("saved"), 2)
+    if failing:
+        assert all("No space left" in str(error) for error in errors)
+        assert not list(Path("saved").iterdir())
+    else:
+        assert errors == [None, None] and set(reader.load(3, "weights")) == {"w0", "w1"}
+        assert reader.newest().step == 3
+        (reader.path(3) / "weights-worker-1.safetensors").unlink()
+        assert reader.newest().step == 0

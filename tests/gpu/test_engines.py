@@ -27,7 +27,7 @@ CASES = [
 LOW_CASES = [
     (engine, lora) for engine in ENGINES for lora in (False, True) if HAS_BF16 or "zero" not in engine
 ]  # fmt: skip
-ADDED = "data.added_tokens=[' the', <new>]"
+ADDED = "data.added_tokens=[' the', <new>]"  # the first occurs in the rows
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,11 @@ def trained(words, folder):
         else:
             entries.append(["train", [*keys, f"name={engine}-{task}"], None])
     for engine, lora in LOW_CASES:
-        keys = [*words("sft", lora, "llama"), "compute={device: cuda, precision: auto}"]
+        keys = [
+            *words("sft", lora, "llama"),
+            "compute={device: cuda, precision: auto}",
+            "compute.micro_batch_tokens=16",
+        ]
         entries.append(
             ["train", [*keys, *sameness.ENGINES[engine], f"name=low-{engine}-{lora}"], None]
         )

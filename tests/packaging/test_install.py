@@ -19,6 +19,7 @@ pytestmark = pytest.mark.packaging
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 # A line that only the extra makes work. xla has its own environment: see .ci/part.
 USES = {
+    "cuda": "from tunewell.models.fast import liger; assert liger._library().LigerStridedRopeFunction",
     "datasets": "import datasets; train(data={'train': datasets.Dataset.from_csv('tickets/train.csv')})",
     "deepspeed": "assert train('compute.engine=deepspeed').summary['compute/engine'] == 'deepspeed'",
     "kubernetes": "assert 'kubeconfig' in refusal(tunewell.cluster.create, 'a', image='b')",
@@ -112,6 +113,16 @@ def test_a_core_install_runs_the_main_job(origin, source, wheel, environment):
         summary["eval/accuracy"] >= 0.7 and "<polyline" in Path("runs/run/report.html").read_text()
     )
     assert len(call(command, "predict", "run", "tickets/new.csv").splitlines()) == 5
+
+
+def test_a_checkout_that_was_never_installed_trains_to_the_end(source, wheel, environment):
+    install(environment, wheel)
+    python = environment / "bin/python"
+    call(sys.executable, "-m", "uv", "pip", "uninstall", "--python", python, "tunewell")
+    program = f"import sys; sys.path.insert(0, {str(source / 'src')!r})" + PROGRAM
+    program += "print(train().summary['versions/tunewell'])"
+    version = call(python, "-c", program, tiny.save(Path("model").absolute(), "bert"))
+    assert version.strip() == wheel.name.split("-")[1]
 
 
 @pytest.mark.parametrize("extra", sorted(set(EXTRAS) - {"xla", "dev", "bench"}))

@@ -127,10 +127,37 @@ def _complete_the_interpreter():
     interpreter.InterpretedFunction.run = run_on_host
 
 
+def _teach_the_interpreter_bf16():
+    """It holds bf16 as integers, on which it would do arithmetic, and rounds towards zero."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+
+    def cast_through_torch(builder, source, to):
+        if source.dtype.scalar == tl.bfloat16:
+            values = torch.tensor(source.data).view(torch.bfloat16).float().numpy()
+            return cast(builder, TensorHandle(values, tl.float32), to)
+        if to.scalar == tl.bfloat16:
+            bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+            return TensorHandle(bits, tl.bfloat16)
+        return cast(builder, source, to)
+
+    def binary_op_in_fp32(builder, left, right, op):
+        if left.dtype.scalar != tl.bfloat16:
+            return binary_op(builder, left, right, op)
+        left, right = (builder.cast_impl(each, tl.float32) for each in (left, right))
+        return builder.cast_impl(binary_op(builder, left, right, op), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl = cast_through_torch
+    InterpreterBuilder.binary_op = binary_op_in_fp32
+
+
 def install():
     import triton
 
     if os.environ["TRITON_INTERPRET"] == "1":
         _complete_the_interpreter()
+        _teach_the_interpreter_bf16()
     else:
         triton.JITFunction.run = _stand_in

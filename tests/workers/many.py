@@ -10,6 +10,8 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
+
 import tunewell
 from tunewell import loop
 from tunewell.models import hollow
@@ -43,7 +45,14 @@ for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
         # Only the last worker is told, so the others must learn of it.
         if number == stop_at and team.rank == team.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(self, number)
+        # From the second step on, neither DDP nor FSDP2 may wait for the GPU in bf16.
+        if number > 1 and choices.device == "cuda" and choices.precision == "bf16":
+            torch.cuda.set_sync_debug_mode("default" if choices.engine == "deepspeed" else "error")
+        try:
+            return step(self, number)
+        finally:
+            if choices.device == "cuda":
+                torch.cuda.set_sync_debug_mode("default")
 
     loop.Loop._step = watched
     try:

@@ -9,6 +9,7 @@ import subprocess
 import time
 
 import pytest
+import torch
 
 import tiny
 import tunewell
@@ -178,6 +179,36 @@ def test_a_model_saved_from_shards_is_whole(trained, alone, engine):
         assert loss == pytest.approx(whole.summary["eval/loss"], rel=1e-4)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_worker_writes_a_share_of_a_checkpoint_and_nothing_twice(trained, alone, engine):
+    workers, _, task, lora, _, optimizer = next(c for c in CASES if c[0] > 1 and c[1] == engine)
+    whole = tiny.checkpoint(alone(task, lora=lora, optimizer=optimizer)[0], 20)
+    files = (trained / f"{workers}-{engine}-{task}").glob("checkpoints/step-20/weights*")
+    shares = [sum(map(torch.numel, tiny.load_file(file).values())) for file in files]
+    assert len(shares) == workers and sum(shares) == sum(map(torch.numel, whole.values()))
+    assert max(shares) < 0.75 * sum(shares)
+
+
+def test_nodes_that_each_shard_a_copy_equal_one_process(model, folder, alone):
+    jobs = {"sft": {"optimizer": "adamw"}, "embed": {"lora": True}}
+    entries = [
+        ["train", [*sameness.job(model, folder, task, **options), *ENGINES["fsdp2"], f"name=hybrid-{task}"], 13]
+        for task, options in jobs.items()
+    ]  # fmt: skip
+    entries.append(["resume", [f"{folder}/hybrid-embed"], None])
+    meeting = "--nnodes=2", "--master-addr=127.0.0.1", "--master-port=29511"
+    commands = [sameness.command(2, entries, folder, *meeting, f"--node-rank={n}") for n in (0, 1)]
+    nodes = [subprocess.Popen(words, env=sameness.ENV) for words in commands]
+    assert [node.wait(timeout=600) for node in nodes] == [0, 0]
+    assert Run(folder / "hybrid-embed").summary["compute/replicas"] == 2
+    assert len(list(folder.glob("hybrid-sft/checkpoints/step-13/weights-worker-*"))) == 4
+    tunewell.resume(folder / "hybrid-sft", "compute.engine=native")
+    for task, options in jobs.items():
+        assert_same(
+            folder / f"hybrid-{task}", *alone(task, **options), options.get("optimizer", "sgd")
+        )
+
+
 def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, alone):
     assert shutil.which("ip"), "needs iproute2"
     holders = [subprocess.Popen(["unshare", "--net", "sleep", "900"]) for _ in range(2)]
@@ -230,4 +261,5 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
     assert not list(private.iterdir())
     for engine in ENGINES:
         assert Run(folder / f"nodes-{engine}").summary["compute/workers"] == 3
+        assert Run(folder / f"nodes-{engine}").summary["compute/replicas"] == 1  # they are uneven
         assert_same(folder / f"nodes-{engine}", *alone("sft"), "sgd")

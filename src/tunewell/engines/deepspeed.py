@@ -66,12 +66,15 @@ class DeepSpeed(Engine):
         for buffer in network.buffers():  # which ZeRO-3 leaves where they are
             buffer.data = buffer.data.to(choices.device)
         if self._partitioned:
-            # These are gathered as one, since a fast path reads their parts' weights directly.
-            units = [*layers, *(m for m in network.modules() if "token_adapter" in m._modules)]
-            library.utils.set_z3_leaf_modules(network, list({type(unit) for unit in units}))
+            # A layer is gathered as one, since a fast path reads its parts' weights directly.
+            library.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers}))
             # Or it would take the first layer's backward pass for done before it has begun.
             network.core.enable_input_require_grads()
         self._engine = library.initialize(model=network, optimizer=optimizer, config=config)[0]
+        for module in network.modules():
+            if self._partitioned and "token_adapter" in module._modules:  # it reads its parts too
+                for weight in module.parameters():
+                    library.zero.register_external_parameter(module, weight)
         if choices.precision != "fp32":  # its masters were made from the rounded weights
             for name, read in initial.items():
                 self._set(name, None, lambda start, stop, read=read: read().flatten()[start:stop])  # type: ignore[misc]

@@ -1,9 +1,10 @@
 """Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tunewell.errors import Refused
+from tunewell.errors import Refused, first_line
 from tunewell.models import shards
 from tunewell.models.pieces import Joined
 from tunewell.progress import warn
@@ -62,16 +63,18 @@ class Checkpoints:
         """
         self.finish()
         with ExitStack() as drafting:
-            own_draft = None
-            if self._rank == 0:
-                own_draft = drafting.enter_context(whole_folder(self.path(state.step)))
-            draft, *others = self._gather(own_draft)
+            name = None
+            with self._all_or_none():
+                if self._rank == 0:
+                    name = drafting.enter_context(whole_folder(self.path(state.step))).name
+            name, *others = self._gather(name)
             suffix = f"-worker-{self._rank}" if others else ""
-            files = [
-                file
-                for part, tensors in zip(PARTS, (weights, slots), strict=True)
-                for file in shards.write(self._folder / draft.name, part + suffix, tensors)
-            ]
+            with self._all_or_none():
+                files = [
+                    file
+                    for part, tensors in zip(PARTS, (weights, slots), strict=True)
+                    for file in shards.write(self._folder / name, part + suffix, tensors)
+                ]
             large = sum(file.stat().st_size for file in files) >= OVERLAPPED_FROM
             rest = partial(self._complete, drafting.pop_all(), files, replace(state))
         if large:
@@ -83,23 +86,28 @@ class Checkpoints:
 
     def _complete(self, drafting: ExitStack, files: list[Path], state: State) -> None:
         with drafting:
-            own: dict[str, str] | OSError
-            try:
+            with self._all_or_none():
                 own = {file.name: _checksum(file) for file in files}
                 for file in files:
                     sync(file)
-            except OSError as error:  # which every worker is to learn of
-                own = error
-            checksums: dict[str, str] = {}
-            for theirs in self._gather(own):
-                if isinstance(theirs, OSError):
-                    raise theirs
-                checksums |= theirs
+            checksums = dict(ChainMap(*self._gather(own)))
             if self._rank != 0:
                 return
             record = {"format": FORMAT} | asdict(state) | {"checksums": checksums}
             write_json(files[0].with_name("state.json"), record)
         self.rotate(state)
+
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """If the block fails on one worker, as on a full disk, it fails on all."""
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            self._gather(first_line(error))
+            raise
+        failures = [failure for failure in self._gather(None) if failure]
+        if failures:
+            raise OSError(failures[0])
 
     def finish(self, *, wait: bool = True) -> None:
         """Waits until the last checkpoint is whole, and raises whatever kept it from that."""
