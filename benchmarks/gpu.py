@@ -6,6 +6,7 @@ Usage: gpu.py [--tiny]
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -31,7 +32,7 @@ MODELS = {
     "8B, 8 of 32 layers": (EIGHT_B | {"num_hidden_layers": 8}, ("full",)),
 }
 TINY = {"vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64,
-        "intermediate_size": 128, "num_hidden_layers": 1, "max_position_embeddings": 8}  # fmt: skip
+        "intermediate_size": 128, "num_hidden_layers": 1, "max_position_embeddings": 4}  # fmt: skip
 
 
 def write_model_and_rows(folder: str, shape: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +64,8 @@ def write_model_and_rows(folder: str, shape: dict[str, Any]) -> dict[str, Any]:
 
 def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]:
     """On its defaults. Like the peer, it saves nothing."""
+    import torch
+
     import tunewell
     from tunewell import loop, results
 
@@ -75,7 +78,7 @@ def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]
             data={"train": f"{folder}/rows.jsonl", "holdout": 0},
             lora=None if method == "full" else lora,
             train={"batch_tokens": MICRO_BATCHES * ROWS_PER_MICRO_BATCH * length, "steps": STEPS},
-            compute={"workers": 1},
+            compute={"device": "cuda" if torch.cuda.is_available() else "cpu"},
         )
     network, choices = finish.call_args.args[2:4]
     notes = ["checkpointing"] * choices.recompute
@@ -126,6 +129,7 @@ def _cell(result: dict[str, Any]) -> str:
 
 def main(tiny: bool) -> bool:
     """Whether every run gave its figures."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     deadline, whole = time.monotonic() + SECONDS, True
     header("Llama", "method", "tunewell: tokens/s in GiB", "TRL", "speed", "memory", "target")
     models = {"tiny": (TINY, MODELS["1B"][1])} if tiny else MODELS

@@ -17,25 +17,17 @@ ON_GPU = torch.cuda.is_available()
 HAS_FLASH = ON_GPU and torch.cuda.get_device_capability()[0] >= 8
 
 
-class TorchsFlash:
+def _torchs_flash(module: Any, q: Any, k: Any, v: Any, mask: None, **given: Any) -> Any:
     """Where flash-attn is not installed, the same kernel as torch ships it.
 
-    TRL would otherwise get a dense mask over the whole packed batch, which is no fair peer.
+    TRL would otherwise get a dense mask over each packed row, which is no fair peer.
     """
-
-    positions: torch.Tensor | None = None
-
-    def __call__(self, module: Any, *qkv_and_mask: Any, position_ids: Any, **options: Any) -> Any:
-        if position_ids is not self.positions:  # once for all layers
-            self.positions, starts = position_ids, (position_ids[0] == 0).nonzero()[:, 0]
-            self.bounds = torch.cat([starts, starts.new_full([1], position_ids.shape[1])]).int()
-            self.longest = int(self.bounds.diff().max())
-        q, k, v = (x.squeeze(0).transpose(0, 1).bfloat16() for x in qkv_and_mask[:3])
-        spans = self.bounds, self.bounds, self.longest, self.longest
-        mixed = torch.ops.aten._flash_attention_forward(
-            q, k, v, *spans, 0.0, True, False, scale=options["scaling"]
-        )[0]
-        return mixed[None], None
+    q, k, v = (x.squeeze(0).transpose(0, 1).bfloat16() for x in (q, k, v))
+    spans = (given[f"{name}_{side}"] for name in ("cu_seq_lens", "max_length") for side in "qk")
+    mixed = torch.ops.aten._flash_attention_forward(
+        q, k, v, *spans, 0.0, True, False, scale=given["scaling"]
+    )[0]
+    return mixed[None], None
 
 
 def _load(folder: Path, method: str) -> Any:
@@ -45,7 +37,7 @@ def _load(folder: Path, method: str) -> Any:
         attention = "flash_attention_2"
     elif HAS_FLASH:
         attention = "torchs_varlen"
-        transformers.AttentionInterface.register(attention, TorchsFlash())
+        transformers.AttentionInterface.register(attention, _torchs_flash)
     in_4_bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -56,6 +48,7 @@ def _load(folder: Path, method: str) -> Any:
         folder / "model",
         dtype=torch.float32 if method == "full" else low,  # what trains is in fp32 on both sides
         attn_implementation=attention,
+        use_kernels=False,  # which would come from the Hub
         device_map={"": 0 if ON_GPU else "cpu"},
         quantization_config=in_4_bits if method == "QLoRA" else None,
     )
@@ -74,12 +67,11 @@ def train(
     """Each step's tokens and seconds."""
     settings = trl.SFTConfig(
         str(folder / "peer"), max_steps=steps, max_length=length, packing=True,
-        per_device_train_batch_size=rows, gradient_accumulation_steps=micro_batches,
+        padding_free=HAS_FLASH, per_device_train_batch_size=rows, gradient_accumulation_steps=micro_batches,
         use_liger_kernel=ON_GPU, gradient_checkpointing=checkpointing, optim="adamw_torch_fused",
         bf16=HAS_FLASH, fp16=ON_GPU and not HAS_FLASH, use_cpu=not ON_GPU, report_to="none",
         save_strategy="no", logging_strategy="no", disable_tqdm=True,
     )  # fmt: skip
-    settings._n_gpu = min(1, settings.n_gpu)
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
     )
@@ -87,7 +79,7 @@ def train(
 
     class Counting(trl.SFTTrainer):
         def training_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
-            tokens[-1] += inputs["input_ids"].numel()  # which has no padding
+            tokens[-1] += (inputs["input_ids"] != self.processing_class.pad_token_id).sum()
             return super().training_step(model, inputs, *others, **options)
 
     class Timing(transformers.TrainerCallback):
@@ -107,4 +99,4 @@ def train(
         callbacks=[Timing()],
     ).train()
     seconds = [end - start for start, end in itertools.pairwise(ends)]
-    return list(zip(tokens[:-1], seconds, strict=True))
+    return list(zip(map(int, tokens[:-1]), seconds, strict=True))

@@ -17,6 +17,7 @@ def load():
     device.library.register_kernels(b"c10d::")
     runtime.install()
     attention.install()
+    _add_products_into_fp32(torch)
     if find_spec("triton"):
         from simcuda import triton_kernels
 
@@ -25,6 +26,18 @@ def load():
     _use_cpu_kernels_in_bitsandbytes()
     # Timing products of a GPU's size would take a CPU minutes.
     products.full_speed_rows = lambda device, dtype, fewest, most: fewest
+
+
+def _add_products_into_fp32(torch):
+    """CUDA can add a product of 16-bit matrices to an fp32 one, and the CPU can't."""
+
+    def addmm(total, left, right, out_dtype, *, out):
+        assert total.dtype == out_dtype == torch.float32 and left.dtype == right.dtype
+        total, left, right = (device.on_host(each).float() for each in (total, left, right))
+        torch.addmm(total, left, right, out=device.on_host(out))
+        return out
+
+    torch.library.impl("aten::addmm.dtype_out", "cuda", addmm)
 
 
 def _use_gloo_for_nccl(distributed):

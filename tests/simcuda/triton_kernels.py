@@ -111,8 +111,12 @@ def _complete_the_interpreter():
     def tensor(values):
         return interpreter.TensorHandle(values.astype(np.float32), tl.float32)
 
-    libdevice.rsqrt = lambda x: tl.tensor(tensor(1 / np.sqrt(x.handle.data)), x.type)
-    libdevice.tanh = lambda x: tl.tensor(tensor(np.tanh(x.handle.data)), x.type)
+    def apply(function, x):
+        return tl.tensor(tensor(function(x.handle.data)), x.type)
+
+    libdevice.rsqrt = partial(apply, lambda values: 1 / np.sqrt(values))
+    for name in ("tanh", "expm1", "log1p"):
+        setattr(libdevice, name, partial(apply, getattr(np, name)))
     convert, run = interpreter._implicit_cvt, interpreter.InterpretedFunction.run
 
     def convert_floats_too(value):

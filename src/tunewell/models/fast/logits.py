@@ -103,9 +103,13 @@ def _zeros_to_add_to(like: Tensor) -> Tensor:
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> None:
-    if total is not None and total.dtype == left.dtype:
+    if total is None:
+        return
+    if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif total is not None:
+    elif total.is_cuda and total.dtype == torch.float32:  # which adds as it multiplies
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
         total += left @ right
 
 
