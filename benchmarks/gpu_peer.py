@@ -67,10 +67,10 @@ def train(
     """Each step's tokens and seconds."""
     settings = trl.SFTConfig(
         str(folder / "peer"), max_steps=steps, max_length=length, packing=True,
-        padding_free=HAS_FLASH, per_device_train_batch_size=rows, gradient_accumulation_steps=micro_batches,
+        per_device_train_batch_size=rows, gradient_accumulation_steps=micro_batches,
         use_liger_kernel=ON_GPU, gradient_checkpointing=checkpointing, optim="adamw_torch_fused",
         bf16=HAS_FLASH, fp16=ON_GPU and not HAS_FLASH, use_cpu=not ON_GPU, report_to="none",
-        save_strategy="no", logging_strategy="no", disable_tqdm=True,
+        save_strategy="no", logging_strategy="no", disable_tqdm=True, padding_free=HAS_FLASH,
     )  # fmt: skip
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"

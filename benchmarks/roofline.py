@@ -8,6 +8,7 @@ Usage: PYTHONPATH=tests python -m simcuda -- benchmarks/roofline.py [CASE ...]
 """
 
 import gc
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -54,6 +55,8 @@ class Case:
     nodes: int = 1  # that each shard a copy of their own
     checkpointing: bool = False
     micro_batches: int = 1
+    zero3: bool = False
+    quantized: bool = False
 
 
 CASES = {
@@ -61,6 +64,9 @@ CASES = {
     "8B, full, FSDP2 on 32 GPUs": Case("8B", gpus=32),
     "70B, the same with checkpointing": Case("70B", gpus=32, checkpointing=True),
     "8B, LoRA, checkpointing": Case("8B", lora=True, checkpointing=True),
+    "8B, QLoRA": Case("8B", lora=True, quantized=True),
+    "8B, full, ZeRO-3 on 32 GPUs": Case("8B", gpus=32, zero3=True),
+    "8B, LoRA, ZeRO-3 on 8 GPUs": Case("8B", lora=True, gpus=8, zero3=True),
     "8B, full, FSDP2 within each of 4 nodes": Case("8B", gpus=32, nodes=4),
     "8B, full, FSDP2, two micro-batches": Case("8B", gpus=32, micro_batches=2),
     "70B, two micro-batches": Case("70B", gpus=32, checkpointing=True, micro_batches=2),
@@ -79,7 +85,12 @@ class Traffic(TorchDispatchMode):
         inputs, outputs = _on_gpu((args, kwargs)), _on_gpu(result)
         name, moved = op.overloadpacket.__name__, sum(map(_size, inputs + outputs))
         is_free = op.is_view or "empty" in name or name in ("_unsafe_view", "scatter_")
-        if not moved or is_free or "attention" in name or op.namespace != "aten":
+        if (
+            not moved
+            or is_free
+            or "attention" in name
+            or op.namespace not in ("aten", "bitsandbytes")
+        ):
             return result
         if name in ("mm", "addmm", "addmm_"):
             if min(*inputs[-2].shape, inputs[-1].shape[1]) < 8:
@@ -118,8 +129,14 @@ def _config(shape: str, divisor: int) -> dict[str, int]:
     }  # fmt: skip
 
 
+def _lora(case: Case, rank: int) -> list[str]:
+    if not case.lora:
+        return []
+    return [f"lora={{rank: {rank}, quantize: {'4bit' if case.quantized else 'null'}}}"]
+
+
 def _choices(case: Case, tokens: int) -> Choices:
-    engine = "fsdp2" if case.gpus > 1 else "native"
+    engine = "deepspeed" if case.zero3 else "fsdp2" if case.gpus > 1 else "native"
     return Choices(
         "cuda", 1, "bf16", tokens, case.checkpointing, BackEnds(),
         workers=case.gpus, engine=engine, replicas=case.nodes,
@@ -132,7 +149,7 @@ def calculate(case: Case) -> float:
     tiny.tokenizer().save_pretrained("whole")
     examples = case.gpus * case.micro_batches * TOKENS // LENGTH
     rows = [{"input_ids": [5 + n % 300, 5 + n // 300] * (LENGTH // 2)} for n in range(examples)]
-    lora = [f"lora.rank={SHAPES[case.shape][0]}"] * case.lora
+    lora = _lora(case, SHAPES[case.shape][0])
     job = tiny.prepared("whole", rows, "task=sft", f"train.batch_size={examples}", *lora)
     footprint = _choices(case, TOKENS).footprint(job.demand)
     return footprint.peak(TOKENS, case.checkpointing) - LIBRARIES["cuda"]
@@ -144,10 +161,11 @@ def count(case: Case) -> tuple[int, Counter[str], int]:
     model = tiny.save(
         "shrunk", "llama", config=_config(case.shape, k) | {"initializer_range": 0.02}
     )
-    job = tiny.prepared(model, tiny.exchanges(4), *["lora.rank=1"] * case.lora)
+    job = tiny.prepared(model, tiny.exchanges(4), *_lora(case, 1))
     team = Team(0, case.gpus)
     team.gather = lambda value: [value]
     if case.gpus > 1:
+        os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.gpus)}
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=case.gpus)
     ready = attempt.loaded(job, _choices(case, TOKENS // k), team)
     engine = engines.start(ready.network, ready.choices, job.job, team)

@@ -24,6 +24,7 @@ HEALTHY = """\
 node3:88:88 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/RoCE ; OOB ib0:10.1.0.3<0>
 WARNING: flash attention is off: No module named 'flash_attn'
 Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
+[WARNING] evoformer_attn compatibility check failed (CUDA_HOME does not exist, unable to compile CUDA op(s)), treating the op as not compatible
 The butler killed the gardener, says example 12
  10%|#         | 1/10 [00:01<00:09]\r 20%|##        | 2/10 [00:02<00:08]
 """

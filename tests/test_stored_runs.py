@@ -1,5 +1,6 @@
 """Run folders of each released format open, and go on."""
 
+import shutil
 from pathlib import Path
 
 import peft
@@ -99,3 +100,12 @@ def test_a_stored_job_repeats_its_run(unpack, task):
     finished, _ = unpack(task)
     again = tunewell.train(finished.path / "job.yaml", "name=again")
     assert tiny.steps(again) == pytest.approx(tiny.steps(finished), rel=1e-4)
+
+
+def test_a_checkpoint_that_two_workers_wrote_in_pieces_resumes():
+    runs = stored.unpack(stored.FORMATS[0], "classify")
+    shutil.rmtree(runs / "interrupted/checkpoints")
+    shutil.copytree(stored.CHECKPOINT_3, runs / "interrupted/checkpoints")
+    resumed = tunewell.resume(runs / "interrupted")
+    assert "Resuming from the checkpoint of step 4." in tunewell.logs(resumed)
+    assert tiny.relative_error(tiny.weights(resumed), tiny.weights(Run(runs / "finished"))) < 1e-3

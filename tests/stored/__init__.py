@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+# Step 4 of format 1's classifier, trained again with compute={workers: 2, engine: fsdp2}.
+CHECKPOINT_3 = Path(__file__).with_name("checkpoint-3")
 
 
 def unpack(source, task):

@@ -207,6 +207,7 @@ SIGNATURES = (
     Signature(
         "cuda-home-missing", r"cuda_home does not exist", "DeepSpeed finds no CUDA toolkit.",
         "Load one, and point CUDA_HOME at it.",
+        unless=r"treating the op as not compatible",  # of an operator that no one has asked for
     ),
     Signature(
         "terminal-closed", r"received 1 death signal|sighup death signal|got signal: 1\b",
