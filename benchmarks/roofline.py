@@ -4,11 +4,12 @@ The real engines run a Llama that is K times smaller in every width and in token
 matrix is K * K times smaller, and the counts are scaled up. Other ranks are torch's fake ones.
 Nothing here is measured on a GPU.
 
-Usage: PYTHONPATH=tests python -m simcuda -- benchmarks/roofline.py [CASE ...]
+Usage: PYTHONPATH=tests python -m simcuda -- benchmarks/roofline.py [CASE]
 """
 
 import gc
 import os
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -188,31 +189,29 @@ def count(case: Case) -> tuple[int, Counter[str], int]:
         device.bytes_exchanged.value = 0
         with traffic, mock.patch.object(triton_kernels, "observers", [traffic.launched]):
             step()
-    if case.gpus > 1:
-        dist.destroy_process_group()
     moved = Counter({name: size * k**2 for name, size in traffic.moved.items()})
     return torch.cuda.max_memory_allocated() * k**2, moved, device.bytes_exchanged.value * k**2
 
 
-def main(names: list[str]) -> None:
+def report(name: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        calculated = calculate(CASES[name])
+        peak, traffic, exchanged = count(CASES[name])
+    plan = f"{calculated / GIB:.1f} ({calculated / peak - 1:+.0%})"
+    sizes = (f"{size / 1e9:.0f}" for size in (traffic.total(), exchanged))
+    most = ", ".join(f"{op} {size / 1e9:.0f}" for op, size in traffic.most_common(4))
+    row(name, f"{peak / GIB:.1f}", plan, *sizes, most)
+
+
+def main() -> None:
+    """A process for each case, since DeepSpeed keeps its first process group."""
     header("counted", "peak, GiB", "`plan`, GiB", "traffic, GB", "exchanged, GB", "most traffic")
-    for name in names or CASES:
-        gc.collect()
-        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            calculated = calculate(CASES[name])
-            peak, traffic, exchanged = count(CASES[name])
-        most = ", ".join(f"{op} {size / 1e9:.0f}" for op, size in traffic.most_common(4))
-        plan = f"{calculated / GIB:.1f} ({calculated / peak - 1:+.0%})"
-        row(
-            name,
-            f"{peak / GIB:.1f}",
-            plan,
-            f"{traffic.total() / 1e9:.0f}",
-            f"{exchanged / 1e9:.0f}",
-            most,
-        )
+    for name in CASES:
+        command = [sys.executable, __file__, name]
+        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        print(printed.splitlines()[-1], flush=True)
 
 
 if __name__ == "__main__":
     with quiet_libraries(), progress.muted():
-        main(sys.argv[1:])
+        report(sys.argv[1]) if sys.argv[1:] else main()

@@ -67,7 +67,8 @@ def main() -> bool:
             install = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", site
             subprocess.run([sys.executable, *install, *options.bundle.glob("*.whl")], check=True)
         paths = [str(ROOT / "src"), site, *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
+        offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+        env = os.environ | offline | {"PYTHONPATH": os.pathsep.join(paths)}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         passed, about, _ = run(["-c", DESCRIBE], env, log)
         if not passed:
