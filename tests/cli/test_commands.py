@@ -3,7 +3,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -204,8 +204,7 @@ def test_plan_marks_the_supervised_tokens_and_keeps_the_terminal_safe(model):
 
 
 def test_the_version_is_the_projects():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert command("--version").stdout == f"tunewell {project['version']}\n"
+    assert command("--version").stdout == f"tunewell {metadata.version('tunewell')}\n"
 
 
 def test_bash_completes_commands_flags_runs_and_keys():

@@ -38,9 +38,7 @@ def peak():
         before = reset()
         return most
 
-    # The matrix library's workspace is made once, and belongs to no test.
-    (
-        torch.ones(8, 8, device="cuda", requires_grad=True) @ torch.ones(8, 8, device="cuda")
-    ).sum().backward()
+    # The matrix libraries' workspaces are made once, and belong to no test.
+    torch.nn.Linear(8, 8, device="cuda")(torch.ones(8, 8, device="cuda")).sum().backward()
     before = reset()
     return since

@@ -7,7 +7,7 @@ import tunewell
 from gpu.cards import ON_GPU, QUANTIZABLE, needs
 from networks import assert_same, build, ours, theirs
 from tunewell.inference import generation
-from tunewell.models import loading, quantized
+from tunewell.models import assembly, loading, quantized
 
 
 @needs("bitsandbytes")
@@ -16,6 +16,21 @@ def test_the_fused_lora_branch_on_4_bit_layers_is_pefts(model):
     network, plain, ready = build(folder, "sft", True, "lora.quantize=4bit", device="cuda")
     assert "linear" in network.fast_paths
     assert_same(ours(network, ready), theirs(plain, ready), 1e-4)
+
+
+@needs("bitsandbytes")
+def test_a_large_4_bit_model_is_checked_on_a_4_bit_twin(model, monkeypatch):
+    job = (
+        model("llama", config=QUANTIZABLE),
+        tiny.exchanges(8),
+        "lora.quantize=4bit",
+        "train.steps=2",
+    )
+    small = tiny.train(*job, ON_GPU, "compute.precision=auto")
+    monkeypatch.setattr(assembly, "LARGE", 0)
+    large = tiny.train(*job, ON_GPU, "compute.precision=auto")
+    assert large.summary["fast_paths"] == small.summary["fast_paths"]
+    assert tiny.steps(large) == pytest.approx(tiny.steps(small), rel=0.02)
 
 
 @needs("bitsandbytes")

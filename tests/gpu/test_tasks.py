@@ -1,5 +1,7 @@
 """Every task of `sameness.TASKS` on one GPU, against the CPU."""
 
+import json
+
 import pytest
 import torch
 
@@ -90,6 +92,21 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(model, tmp_path, monkeypat
         tunewell.resume(tmp_path / "moved", "compute.device=cpu")
     moved = tunewell.resume(tmp_path / "moved")
     assert tiny.steps(moved) == pytest.approx(tiny.steps(unbroken), rel=1e-4)
+
+
+def test_samples_are_answered_during_training_as_eval_answers_them(model, tmp_path):
+    run = tunewell.train(
+        *job(model, tmp_path, "sft", lora=True, kind="llama"), ON_GPU, "eval.samples=3"
+    )
+    during = json.loads((run.path / "evaluation.json").read_text())["samples"]
+    assert during == tunewell.eval(run, tmp_path / "sft-7.jsonl", ON_GPU, details=True)["samples"]
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adafactor"])
+def test_the_other_optimizers_follow_the_cpu(model, tmp_path, optimizer):
+    words = job(model, tmp_path, "sft", optimizer=optimizer, kind="llama")
+    on_gpu, on_cpu = tunewell.train(*words, ON_GPU), tunewell.train(*words)
+    assert tiny.steps(on_gpu) == pytest.approx(tiny.steps(on_cpu), rel=1e-4)
 
 
 def test_plan_measures_on_the_gpu(model, tmp_path):

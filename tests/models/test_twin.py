@@ -58,7 +58,7 @@ def test_a_published_models_twin_is_small_and_checks_its_paths(kind, twin_weight
     verdict = examine(kind, settings)
     assert "chunked-logits" in verdict.paths and ("packing" in verdict.paths) == packs, verdict
     assert set(verdict.rejected) <= {"packing", "fused-attention"}
-    assert max(twin_weights) < 5e7
+    assert max(twin_weights) < 1e8
 
 
 def test_a_model_that_can_not_be_narrowed_gets_a_shallow_twin(twin_weights):

@@ -53,7 +53,7 @@ class DeepSpeed(Engine):
         self._partitioned, self._tools = section["stage"] == 3, library.utils
         self._trained = network.trained()
         self._shapes = {name: weight.shape for name, weight in self._trained.items()}
-        initial = {name: _reader(weight) for name, weight in self._trained.items()}
+        initial = {name: _alias(weight) for name, weight in self._trained.items()}
         optimizer = optimizers.build(self._trained.values(), self.settings)
         layers = hollow.layers_of(network.model).values()
         for module in (*layers, network):
@@ -76,8 +76,8 @@ class DeepSpeed(Engine):
                 for weight in module.parameters():
                     library.zero.register_external_parameter(module, weight)
         if choices.precision != "fp32":  # its masters were made from the rounded weights
-            for name, read in initial.items():
-                self._set(name, None, lambda start, stop, read=read: read().flatten()[start:stop])  # type: ignore[misc]
+            for name, weight in initial.items():
+                self._set(name, None, partial(_stretch, weight))
         if not self._partitioned and job.train.optimizer == "adamw":
             # Stage 2 links every group's state after the first group's step, so all need one.
             for part in (p for group in optimizer.param_groups for p in group["params"]):
@@ -106,11 +106,10 @@ class DeepSpeed(Engine):
         if self._partitioned:
             values = self._tools.safe_get_local_optimizer_state(weight, slot)
             return self.team.rank * len(values), values
-        if weight._hp_mapping is None:
+        mapping = weight._hp_mapping
+        if mapping is None:  # the weight lies wholly in other workers' partitions
             return 0, torch.empty(0)
-        return weight._hp_mapping.lp_fragment_address.start, weight._hp_mapping.get_hp_fragment(
-            slot
-        )
+        return mapping.lp_fragment_address.start, mapping.get_hp_fragment(slot)
 
     def _pieces(self, name: str, slot: str | None) -> Named:
         start, values = self._fragment(name, slot)
@@ -155,9 +154,13 @@ class DeepSpeed(Engine):
             fragment.copy_(values)
 
 
-def _reader(weight: Tensor) -> Callable[[], Tensor]:
-    """Gives the weight's present values later, without keeping those that are on disk."""
+def _alias(weight: Tensor) -> Tensor:
+    """Keeps the weight's present values, or where they are on disk, whatever becomes of it."""
     alias = weight.detach()
     if hollow.is_hollow(weight):
         hollow.point(alias, vars(weight)["source"])
-    return partial(hollow.read, alias)
+    return alias
+
+
+def _stretch(weight: Tensor, start: int, stop: int) -> Tensor:
+    return hollow.read(weight).flatten()[start:stop]

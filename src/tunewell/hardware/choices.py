@@ -159,8 +159,7 @@ def idle_gpus(demand: Demand, gpus: int) -> str | None:
         return None
     return (
         f"A step has at most {examples} examples for {gpus} GPUs, so {gpus - examples} would idle. "
-        f"Set train.batch_size to {gpus} or more, "
-        "or ask for fewer GPUs."
+        f"Set train.batch_size to {gpus} or more, or ask for fewer GPUs."
     )
 
 
