@@ -76,8 +76,8 @@ class DeepSpeed(Engine):
                 for weight in module.parameters():
                     library.zero.register_external_parameter(module, weight)
         if choices.precision != "fp32":  # its masters were made from the rounded weights
-            for name, weight in initial.items():
-                self._set(name, None, partial(_stretch, weight))
+            for name, exact in initial.items():
+                self._set(name, None, partial(_stretch, exact))
         if not self._partitioned and job.train.optimizer == "adamw":
             # Stage 2 links every group's state after the first group's step, so all need one.
             for part in (p for group in optimizer.param_groups for p in group["params"]):
