@@ -93,7 +93,7 @@ class Fsdp2(Engine):
         """This worker's rows of a weight, among its flattened values."""
         rows, *others = self._sharded[name].shape
         start = self._shard * math.ceil(rows / self._shards) * math.prod(others)
-        return slice(start, start + self._own[name].numel())
+        return slice(start, start + self._sharded[name].to_local().numel())
 
     def _saved(self) -> dict[str, Tensor]:
         """The rows that this worker writes into a checkpoint. Replicas take turns."""
