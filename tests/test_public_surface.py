@@ -72,7 +72,7 @@ KEYS = {
     "anchor positive negative score chosen rejected",
     "lora.": "rank alpha dropout targets quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights beta",
+    "clip optimizer dropout seed class_weights beta callbacks",
     "eval.": "every metric patience threshold samples",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",

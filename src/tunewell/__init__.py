@@ -59,8 +59,8 @@ def __getattr__(name: str) -> Any:
     import importlib
 
     if name == "cluster":
-        return importlib.import_module("tunewell.cluster")
-    return getattr(importlib.import_module("tunewell.api"), name)
+        return importlib.import_module(f"{__name__}.cluster")
+    return getattr(importlib.import_module(f"{__name__}.api"), name)
 
 
 def __dir__() -> "tuple[str, ...]":

@@ -13,7 +13,7 @@ from tunewell import overview
 from tunewell.data import in_memory
 from tunewell.errors import Refused, quoted
 from tunewell.hardware.machine import environment
-from tunewell.job import loading
+from tunewell.job import code, loading
 from tunewell.job.schema import SOURCES, Job
 from tunewell.overview import Run, log_lines, status_of
 from tunewell.progress import transcribed
@@ -22,7 +22,6 @@ from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_f
 if TYPE_CHECKING:
     from tunewell.prepare.inputs import Inputs
 
-RESUMABLE = ("save", "compute", "env", "slurm", "ray", "track", "hub")
 StrPath = str | os.PathLike[str]
 
 
@@ -49,6 +48,8 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
                 return Run(run.start_with_team(opened, transcript).path)
         with _job(job, overrides, keys) as asked:
             require_free(Path(asked.output), asked.name)
+            if asked.submitted_to:
+                code.require_portable(asked)
             if asked.ray:
                 from tunewell import sending
 
@@ -115,7 +116,6 @@ def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath
     from tunewell import resuming
 
     folder = _find(run, output)
-    loading.require_only(overrides, RESUMABLE, "on resuming, since it fixes the result")
     resuming.resume(folder, overrides, _under_torchrun())
     if wait and (folder.read("slurm") or folder.read("ray")):
         overview.wait(folder)

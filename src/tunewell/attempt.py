@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tunewell import baseline, engines, loop, passes, results, shortage, tracking
+from tunewell.callbacks import MetricsLog
 from tunewell.engines.team import Team
 from tunewell.errors import Interrupted, Refused
 from tunewell.hardware import devices, fitting, heap
@@ -126,7 +127,8 @@ def _train(
         return stop.is_set() or (team.leads and folder.stop_request() is not None)
 
     engine = engines.start(ready.network, ready.choices, job, team)
-    if not baseline.establish(engine, prepared, plan, folder, stop_is_asked):
+    log = MetricsLog(folder, job, team.leads)
+    if not baseline.establish(engine, prepared, plan, folder, log, stop_is_asked):
         raise Interrupted(endings.stopped(folder))
     if state.step:
         engine.restore(*(checkpoints.load(state.step, part) for part in ("weights", "optimizer")))
@@ -135,7 +137,15 @@ def _train(
     if watch:
         watch.expects_progress = True
     training = loop.Loop(
-        job, prepared.task, engine, plan, splits["train"], splits.get("eval"), folder, checkpoints
+        job,
+        prepared.task,
+        engine,
+        plan,
+        splits["train"],
+        splits.get("eval"),
+        folder,
+        checkpoints,
+        log,
     )
     finished = training.run(state, stop_is_asked)
     if watch:

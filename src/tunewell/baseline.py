@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from tunewell import passes
+from tunewell.callbacks import MetricsLog
 from tunewell.data.examples import Examples
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
@@ -26,6 +27,7 @@ def establish(
     prepared: Prepared,
     plan: StepPlan,
     folder: RunFolder,
+    log: MetricsLog,
     stop_is_asked: Callable[[], bool],
 ) -> bool:
     """The engine holds the initial weights. What an earlier attempt measured is not repeated.
@@ -45,8 +47,8 @@ def establish(
             if split != "train"
             for name, value in passes.evaluate(engine, prepared.task, examples).scores.items()
         }
-        if scores and engine.team.leads:
-            folder.add_metrics({"step": 0} | scores)
+        if scores:
+            log.add({"step": 0} | scores)
             say(f"Before tuning: {figures(scores)}")
     elif prepared.job.eval.samples and "eval" in prepared.splits:
         _answer_untuned(engine, prepared, folder)

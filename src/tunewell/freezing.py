@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tunewell import tracking
 from tunewell.errors import Refused, require_extra
-from tunewell.job import zero
+from tunewell.job import code, zero
 from tunewell.job.loading import dump
 from tunewell.prepare.examples import Prepared
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, create
 from tunewell.storage import write_text
 
@@ -18,7 +19,9 @@ from tunewell.storage import write_text
 def frozen(prepared: Prepared) -> RunFolder:
     """A new run's folder, which holds all that a worker needs to know."""
     job = prepared.job
-    return create(Path(job.output), job.name, job.model, partial(fill, prepared))
+    folder = create(Path(job.output), job.name, job.model, partial(fill, prepared))
+    consent.remember_started(folder)
+    return folder
 
 
 def fill(prepared: Prepared, folder: RunFolder) -> None:
@@ -33,6 +36,7 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
     job.data.template = within(job.data.template)
     if (settings := job.compute.deepspeed) and settings.file:
         settings.file = shutil.copyfile(settings.file, folder.path / "deepspeed.json").name
+    code.copy_into(folder.path, job)
     write_text(folder.job, dump(job))
     folder.write("setup", {"fingerprints": prepared.fingerprints, "data": prepared.facts})
     if prepared.skipped:
@@ -41,10 +45,12 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
 
 
 def require_means(prepared: Prepared, workers: int, overrides: Sequence[str] | None = None) -> None:
-    """The engine, the trackers and the Hub. `overrides` are those of a run that is resumed."""
+    """The engine, trackers and callbacks. `overrides` are those of a run that is resumed."""
     if prepared.job.compute.engine_asked == "deepspeed":
         _require_deepspeed(prepared, workers, overrides)
     tracking.require(prepared.job)
+    for callback in prepared.job.train.callbacks or ():
+        code.load(callback, "train.callbacks")
 
 
 def _require_deepspeed(prepared: Prepared, workers: int, overrides: Sequence[str] | None) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tunewell import passes, shortage
+from tunewell.callbacks import MetricsLog
 from tunewell.data.examples import Examples, segments_of
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
@@ -40,6 +41,7 @@ class Loop:
     held_out: Examples | None
     folder: RunFolder
     checkpoints: Checkpoints
+    log: MetricsLog
     _read_at = 0.0
 
     def run(self, state: State, stop_is_asked: Callable[[], bool]) -> bool:
@@ -58,8 +60,7 @@ class Loop:
         def read(but: int) -> None:
             while len(unread) > but:
                 recent.append(line := unread.popleft()())
-                if team.leads:
-                    self.folder.add_metrics(line)
+                self.log.add(line)
                 bar.show(line["step"], self._pace(int(line["step"]), recent))
 
         with Bar("Training", self.plan.steps, first_line=True) as bar:
@@ -161,12 +162,9 @@ class Loop:
         is_best = gain > 0 or (gain == 0 and lower_loss)
         if is_best:
             state.best_step, state.best_scores = state.step, scores
-        if self.engine.team.leads:
-            self.folder.add_metrics(
-                {"step": state.step} | {f"eval/{k}": v for k, v in scores.items()}
-            )
-            if is_best and found.details:
-                self.folder.write("evaluation", {"step": state.step} | found.details)
+        self.log.add({"step": state.step} | {f"eval/{k}": v for k, v in scores.items()})
+        if self.engine.team.leads and is_best and found.details:
+            self.folder.write("evaluation", {"step": state.step} | found.details)
         say(f"Step {state.step}: {figures(scores)}{' (best so far)' if is_best else ''}")
         return is_best
 

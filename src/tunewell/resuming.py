@@ -5,14 +5,22 @@ from collections.abc import Sequence
 from tunewell import overview, sending
 from tunewell.errors import Refused
 from tunewell.hardware.machine import environment
+from tunewell.job import code, loading
+from tunewell.job.schema import Job
 from tunewell.merger.request import job_of
 from tunewell.prepare.inputs import open_inputs
 from tunewell.progress import shell_word, transcribed
+from tunewell.runs import consent
 from tunewell.runs.folder import GOING, RunFolder
 from tunewell.tracking import couriers
 
+CHANGEABLE = ("save", "compute", "env", "slurm", "ray", "track", "hub", "train.callbacks",
+              "trust_remote_code")  # fmt: skip
+
 
 def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = False) -> None:
+    stored = job_of(folder, ())
+    _require_changeable(stored, overrides)
     now, setup = overview.status_of(folder), folder.read("setup")
     for key, where in (("slurm_job", "Slurm"), ("ray_job", "Ray")):
         if key in now and now["state"] in GOING and not under_torchrun:
@@ -26,6 +34,9 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
         if not under_torchrun:
             couriers.catch_up(folder, job)
         return
+    consent.require_to_resume(folder, stored, job, overrides)
+    if job.submitted_to:
+        code.require_portable(job)
     if job.ray and not under_torchrun:
         sending.resume(folder, job, overrides)
         return
@@ -51,6 +62,13 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
                 submitting.resume(folder, inputs, overrides)
             else:
                 run.resume(folder, inputs, overrides, transcript)
+
+
+def _require_changeable(stored: Job, overrides: Sequence[str]) -> None:
+    # Code that was given from Python may be named again, as a file.
+    lost = [key for key, reference in code.references_in(stored) if code.names_object(reference)]
+    allowed = tuple(dict.fromkeys([*CHANGEABLE, *lost]))
+    loading.require_only(overrides, allowed, "on resuming, since it fixes the result")
 
 
 def push(folder: RunFolder, repo: str, private: bool) -> str:

@@ -12,6 +12,7 @@ from tunewell.errors import Cramped, Refused
 from tunewell.freezing import frozen, require_means
 from tunewell.hardware import devices, gpus, machine
 from tunewell.hardware.machine import environment
+from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.launch import local
 from tunewell.models.libraries import quiet_libraries
@@ -131,6 +132,17 @@ def _needs_new_process(job: Job) -> bool:
 
 def _workers(prepared: Prepared, apart: bool) -> int | None:
     """How many to launch. None: this process trains alone, which it may not if `apart`."""
+    count = _count_workers(prepared, apart)
+    if count is None or code.is_portable(prepared.job):
+        return count
+    compute = prepared.job.compute
+    may_train_alone = compute.workers == "auto" and compute.engine_asked in ("auto", "native")
+    if not (may_train_alone and not apart and devices.device_of(compute) == "cpu"):
+        code.require_portable(prepared.job)
+    return None  # on all the cores, and with the same result
+
+
+def _count_workers(prepared: Prepared, apart: bool) -> int | None:
     compute = prepared.job.compute
     if apart and isinstance(compute.workers, int):
         return compute.workers

@@ -6,10 +6,12 @@ from typing import Any
 
 from tunewell import tracking
 from tunewell.errors import Refused
+from tunewell.job import code
 from tunewell.job.loading import dump
 from tunewell.job.schema import Job
 from tunewell.launch.ray import luggage, submission
 from tunewell.progress import say, shell_word, short_path
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, create, removed_if_refused
 from tunewell.storage import write_text
 
@@ -20,12 +22,15 @@ def start(job: Job) -> RunFolder:
     def fill(draft: RunFolder, storage: str | None) -> None:
         own = job.model_copy(deep=True, update={"name": draft.path.name})
         originals.update(luggage.pack(own, draft.path, storage))
+        code.copy_into(draft.path, own)
         write_text(draft.job, dump(own))
 
     try:
-        return _new(job, fill, tracking.chosen(job))
+        folder = _new(job, fill, tracking.chosen(job))
     except Refused as refusal:  # it names the copy of a file, which is gone
         raise Refused(_with_originals(str(refusal), originals)) from None
+    consent.remember_started(folder)
+    return folder
 
 
 def merge(job: Job, source: str, overrides: Sequence[str]) -> RunFolder:

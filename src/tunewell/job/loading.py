@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tunewell.errors import Refused, nearest, quoted
-from tunewell.job import secrets, text
+from tunewell.job import code, secrets, text
 from tunewell.job.schema import SOURCES, Job, Source
 from tunewell.job.values import Bare
 
@@ -113,7 +113,9 @@ def _copied(value: Any) -> Any:
         return {key: _copied(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_copied(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return code.register(value) if callable(value) else value
 
 
 def _anchored(layer: Tree, base: Path) -> Tree:
@@ -126,6 +128,16 @@ def _anchored(layer: Tree, base: Path) -> Tree:
         is_id = isinstance(value, str) and HUB_ID.fullmatch(value)
         return value if value == "" or (is_id and not Path(path(value)).exists()) else path(value)
 
+    def reference(value: Any) -> Any:
+        if isinstance(value, list):
+            return [reference(item) for item in value]
+        return path(value) if code.names_file(value) else value
+
+    for dotted in code.KEYS:
+        section_name, _, key = dotted.rpartition(".")
+        section = layer.get(section_name) if section_name else layer
+        if isinstance(section, dict) and key in section:
+            section[key] = reference(section[key])
     if "output" in layer:
         layer["output"] = path(layer["output"])
     if "model" in layer:

@@ -19,6 +19,7 @@ from tunewell.job.values import (
     Memory,
     Names,
     Option,
+    References,
     Repository,
     SaveInterval,
     Scalar,
@@ -207,6 +208,8 @@ class Train(Section):
     """For dpo: how firmly the model is held to its reference. 0.1 unless set."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the order, the holdout, samples, new weights and dropout."""
+    callbacks: References | None = None
+    """Functions, each as FILE.py:NAME, to call with each line of `metrics.jsonl` as a dict."""
 
 
 class Eval(Section):

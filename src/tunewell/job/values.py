@@ -16,6 +16,8 @@ class Bare(str):
 
 PERCENT = r"(100|\d{1,2}(\.\d+)?)%"
 DURATION = r"\d+(\.\d+)?[smh]"
+FILE_REFERENCE = re.compile(r".+\.py:\w+")
+OBJECT_REFERENCE = re.compile(r"python-\d+:\w+")  # see job/code.py
 
 
 def _count_or(pattern: str, least: int, expected: str) -> PlainValidator:
@@ -103,6 +105,19 @@ Names = Annotated[
     PlainValidator(_names),
     WithJsonSchema({"anyOf": [_NAME, {"type": "array", "items": _NAME}]}),
     PlainSerializer(lambda names: names[0] if len(names) == 1 else names),
+]
+
+
+def _references(value: Any) -> list[str]:
+    references = value if isinstance(value, list) else [value]
+    for reference in map(str, references):
+        if not FILE_REFERENCE.fullmatch(reference) and not OBJECT_REFERENCE.fullmatch(reference):
+            raise ValueError("give a file and a function in it, as in [hooks.py:on_step]")
+    return [str(reference) for reference in references]
+
+
+References = Annotated[
+    list[str], PlainValidator(_references, json_schema_input_type=list[str] | str), _AS_IS
 ]
 
 

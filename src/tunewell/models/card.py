@@ -41,7 +41,8 @@ def write_card(
         parts += ["## Metrics", _table("metric", "value", figures)]
     if job:
         parts += ["## Data", *_data(job, facts or {})]
-        parts += ["## Settings", f"```yaml\n{dump(job, {'task', 'lora', 'train'})}```"]
+        public = job.model_copy(update={"train": job.train.model_copy(update={"callbacks": None})})
+        parts += ["## Settings", f"```yaml\n{dump(public, {'task', 'lora', 'train'})}```"]
     text = "\n\n".join(parts) + "\n"
     (folder / "README.md").write_text(text, encoding="utf-8", errors="backslashreplace")
 

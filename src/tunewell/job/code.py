@@ -1,0 +1,183 @@
+"""A user's own code: a task, a metric or a callback.
+
+A job refers to it as `FILE.py:NAME`. A function or class given from Python gets a reference such
+as `python-1:NAME`, which holds in this process only. A run keeps a copy of each file under
+`code/FINGERPRINT/`, so that workers elsewhere, and a resumed run, execute the same code.
+"""
+
+import hashlib
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tunewell.errors import Refused, first_line, nearest
+from tunewell.job.schema import Job
+from tunewell.job.values import FILE_REFERENCE, OBJECT_REFERENCE
+
+KEYS = ("task", "eval.metric", "train.callbacks")
+
+_objects: dict[str, Any] = {}  # given from Python, by reference
+
+
+def is_reference(value: object) -> bool:
+    return names_file(value) or names_object(value)
+
+
+def names_file(value: object) -> bool:
+    return isinstance(value, str) and bool(FILE_REFERENCE.fullmatch(value))
+
+
+def names_object(value: object) -> bool:
+    return isinstance(value, str) and bool(OBJECT_REFERENCE.fullmatch(value))
+
+
+def name_of(reference: str) -> str:
+    """The function's or class's own name. Any other text is returned as it is."""
+    return reference.rpartition(":")[2] if is_reference(reference) else reference
+
+
+def register(given: Callable[..., Any]) -> str:
+    """Returns a reference to a function or class given from Python."""
+    for reference, known in _objects.items():
+        if known is given:
+            return reference
+    name = re.sub(r"\W", "", getattr(given, "__name__", type(given).__name__))
+    # Numbered in order, so that each process of one torchrun script arrives at the same one.
+    reference = f"python-{len(_objects) + 1}:{name}"
+    _objects[reference] = given
+    return reference
+
+
+def references_in(job: Job) -> list[tuple[str, str]]:
+    """Each piece of the user's code in a job, as (job key, reference)."""
+    values = [("task", job.task), ("eval.metric", job.eval.metric)]
+    values += [("train.callbacks", callback) for callback in job.train.callbacks or ()]
+    return [(key, value) for key, value in values if value and is_reference(value)]
+
+
+def load(reference: str, key: str) -> Any:
+    """Returns the function or class, executing its file if this process has yet to."""
+    if names_object(reference):
+        if reference not in _objects:
+            raise Refused(
+                f"{key}: {name_of(reference)} was given from Python, in a process that has ended. "
+                f"Put it in a file, and add {key}=FILE.py:{name_of(reference)}."
+            )
+        return _objects[reference]
+    file, _, name = reference.rpartition(":")
+    module = _execute(Path(file), key)
+    if not callable(getattr(module, name, None)):
+        hint = nearest(name, vars(module))
+        raise Refused(f"{key}: {file} has no function or class {name}.{hint} Correct the key.")
+    return getattr(module, name)
+
+
+def fingerprint(reference: str, key: str) -> str | None:
+    """A hash of the code's file. None for what was given from Python, which may change unseen."""
+    if names_object(reference):
+        return None
+    return _hash(_read(Path(reference.rpartition(":")[0]), key))
+
+
+def is_portable(job: Job) -> bool:
+    """Whether another process could find all of the job's code."""
+    return all(_as_file(reference) for _, reference in references_in(job))
+
+
+def require_portable(job: Job) -> None:
+    for key, reference in references_in(job):
+        if not _as_file(reference):
+            name = name_of(reference)
+            raise Refused(
+                f"{key}: {name} exists only in this Python process, and the job runs in others. "
+                f"Put it in a file and give FILE.py:{name}, or train here with compute.workers=1."
+            )
+
+
+def copy_into(run: Path, job: Job) -> None:
+    """Copies the job's code into a run's folder, and points the job at the copies."""
+
+    def copy(reference: str, key: str) -> str:
+        portable = _as_file(reference)
+        if portable is None:
+            return reference
+        file, _, name = portable.rpartition(":")
+        source = _read(Path(file), key)
+        relative = Path("code", _hash(source), Path(file).name)
+        (run / relative).parent.mkdir(parents=True, exist_ok=True)
+        (run / relative).write_bytes(source)
+        return f"{relative}:{name}"
+
+    job.task = job.task and copy(job.task, "task")  # type: ignore[assignment]
+    job.eval.metric = job.eval.metric and copy(job.eval.metric, "eval.metric")
+    if job.train.callbacks:
+        job.train.callbacks = [copy(each, "train.callbacks") for each in job.train.callbacks]
+
+
+def describe_error(error: BaseException) -> str:
+    """What the user's code raised, and at which of its lines."""
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    files = {
+        module.__file__ for name, module in [*sys.modules.items()] if name.startswith("_job_code_")
+    }
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
+    if not frames:
+        return cause
+    return f"{cause}, at {Path(frames[-1].filename).name}, line {frames[-1].lineno}"
+
+
+def _as_file(reference: str) -> str | None:
+    """The same code as `FILE.py:NAME`, if a file has it under that name."""
+    if names_file(reference):
+        return reference
+    given, name = _objects.get(reference), name_of(reference)
+    module_name = getattr(given, "__module__", None)
+    # Executing the user's script once more would start the training once more.
+    if module_name in (None, "__main__"):
+        return None
+    module = sys.modules.get(str(module_name))
+    file = getattr(module, "__file__", None) or ""
+    if getattr(module, name, None) is given and file.endswith(".py"):
+        return f"{file}:{name}"
+    return None
+
+
+def _execute(file: Path, key: str) -> types.ModuleType:
+    source = _read(file, key)
+    name = f"_job_code_{_hash(bytes(file) + source)}"
+    if name in sys.modules:
+        return sys.modules[name]
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(file)
+    try:
+        # From the bytes that were checked: an import might take a compiled file in their place.
+        exec(compile(source, file, "exec"), vars(module))
+    except Exception as error:
+        cause = describe_error(error)
+        del sys.modules[name]
+        fix = "Correct the file"
+        if isinstance(error, ImportError):
+            fix = "The file is copied alone, so install what it imports, or move that into it"
+        raise Refused(f"{key}: {file} can't be executed ({cause}). {fix}.") from None
+    return module
+
+
+def _read(file: Path, key: str) -> bytes:
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise Refused(f"{key}: {file} can't be read: {error.strerror}. Check the path.") from None
+    is_copy = re.search(r"/code/[0-9a-f]{32}$", file.parent.as_posix())
+    if is_copy and _hash(source) != file.parent.name:
+        raise Refused(
+            f"{key}: {file} has changed since the run began. Restore it, or train a new run."
+        )
+    return source
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
