@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from measure import peak_gib
-from tunewell.hardware import products
+from tunewell.hardware import matmul
 from workloads import Workload
 
 
@@ -18,7 +18,7 @@ class Result(NamedTuple):
 
 def precisions() -> list[str]:
     """The faster first. Even a CPU with bf16 instructions may multiply faster in fp32."""
-    return ["bf16", "fp32"] if products.measured().bf16_speedup > 1 else ["fp32", "bf16"]
+    return ["bf16", "fp32"] if matmul.measured().bf16_speedup > 1 else ["fp32", "bf16"]
 
 
 def ours(work: Workload, data: Path, *overrides: str) -> Result:

@@ -67,10 +67,10 @@ def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]
     import torch
 
     import tunewell
-    from tunewell import loop, results
+    from tunewell.training import results, trainer
 
     lora = {"rank": RANK, "quantize": "4bit" if method == "QLoRA" else None}
-    with mock.patch.object(loop.Loop, "_save"), mock.patch.object(results, "finish") as finish:
+    with mock.patch.object(trainer.Loop, "_save"), mock.patch.object(results, "finish") as finish:
         run = tunewell.train(
             model=f"{folder}/model",
             output=folder,

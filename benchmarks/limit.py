@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tunewell.console import muted
 from tunewell.data.examples import segments_of
-from tunewell.hardware.products import product
+from tunewell.hardware.matmul import product
 from tunewell.job import loading
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
-from tunewell.progress import muted
 from workloads import Workload
 
 

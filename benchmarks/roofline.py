@@ -29,14 +29,15 @@ from torch.utils._pytree import tree_leaves
 import tiny
 from measure import header, row
 from simcuda import device, triton_kernels
-from tunewell import attempt, engines, passes, progress
+from tunewell import console, engines
 from tunewell.data.examples import Example
-from tunewell.engines.team import Team
-from tunewell.hardware.choices import Choices
+from tunewell.engines.world import Team
+from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.matmul import BackEnds
 from tunewell.hardware.memory import GIB, LIBRARIES
-from tunewell.hardware.products import BackEnds
 from tunewell.models.fast import logits
 from tunewell.models.libraries import quiet_libraries
+from tunewell.training import attempt, microbatches
 
 TOKENS, LENGTH, VOCABULARY = 8192, 2048, 128256
 # K, layers, and query heads for each key head. With K = 32, LoRA's rank 1 stands for 32.
@@ -177,7 +178,7 @@ def count(case: Case) -> tuple[int, Counter[str], int]:
     ]
 
     def step() -> None:
-        passes.gradients(engine, job.task, examples, 1.0, (0, 1))
+        microbatches.gradients(engine, job.task, examples, 1.0, (0, 1))
         engine.update(1e-5)
 
     traffic = Traffic()
@@ -213,5 +214,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with quiet_libraries(), progress.muted():
+    with quiet_libraries(), console.muted():
         report(sys.argv[1]) if sys.argv[1:] else main()

@@ -23,12 +23,13 @@ import torch
 
 import tiny
 import tunewell
-from tunewell import loop, results, run, storage  # noqa: F401 (imported once, for all forks)
+from tunewell import files  # noqa: F401 (imported once, for all forks)
 from tunewell.runs.checkpoints import Checkpoints
+from tunewell.training import results, trainer
 
 PHASES = {
-    "step": (loop.Loop, "_step"),
-    "evaluation": (loop.Loop, "_evaluate"),
+    "step": (trainer.Loop, "_step"),
+    "evaluation": (trainer.Loop, "_evaluate"),
     "save": (Checkpoints, "save"),
     "rotation": (Checkpoints, "rotate"),
     "export": (results, "finish"),

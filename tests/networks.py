@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tunewell.hardware.choices import Choices
-from tunewell.hardware.products import BackEnds, _onednn_works
+from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.matmul import BackEnds, _onednn_works
 from tunewell.models import assembly, loading
 from tunewell.models.batch import Batch
 from tunewell.models.libraries import quiet_libraries

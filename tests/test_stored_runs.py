@@ -11,7 +11,7 @@ import transformers
 import stored
 import tiny
 import tunewell
-from tunewell.overview import Run
+from tunewell.workflows.status import Run
 
 TASKS = ("classify", "sft", "dpo", "embed")
 PROMPT = "the day was"

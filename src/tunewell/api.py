@@ -9,15 +9,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunewell import overview
+from tunewell.console import transcribed
 from tunewell.data import in_memory
 from tunewell.errors import Refused, quoted
 from tunewell.hardware.machine import environment
 from tunewell.job import code, loading
 from tunewell.job.schema import SOURCES, Job
-from tunewell.overview import Run, log_lines, status_of
-from tunewell.progress import transcribed
 from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_free, runs_in
+from tunewell.workflows.status import Run, log_lines, status_of
+from tunewell.workflows.status import cancel as cancel_run
+from tunewell.workflows.status import wait as wait_for
 
 if TYPE_CHECKING:
     from tunewell.prepare.inputs import Inputs
@@ -43,31 +44,31 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
     with transcribed() as transcript:
         if _under_torchrun():
             with environment(_env_of(job, overrides, keys)):
-                from tunewell import run
+                from tunewell.workflows import train_local
 
-                return Run(run.start_with_team(opened, transcript).path)
+                return Run(train_local.start_with_team(opened, transcript).path)
         with _job(job, overrides, keys) as asked:
             require_free(Path(asked.output), asked.name)
             if asked.submitted_to:
                 code.require_portable(asked)
             if asked.ray:
-                from tunewell import sending
+                from tunewell.workflows import train_ray
 
-                folder = sending.start(asked)
+                folder = train_ray.start(asked)
             else:
                 inputs = open_inputs(asked)
-                from tunewell import run, submitting
+                from tunewell.workflows import train_local, train_slurm
 
-                folder = (submitting if asked.slurm else run).start(inputs, transcript)
+                folder = (train_slurm if asked.slurm else train_local).start(inputs, transcript)
     if wait and asked.submitted_to:
-        overview.wait(folder)
+        wait_for(folder)
     return Run(folder.path)
 
 
 def dry_run(job: StrPath | None = None, /, *overrides: str) -> dict[str, Any]:
     """What `train` would submit, for the command. Needs no cluster, model or data."""
-    from tunewell import sending
     from tunewell.launch.slurm.submission import rendered
+    from tunewell.workflows import train_ray
 
     with _job(job, overrides, {}) as asked:
         if not asked.submitted_to:
@@ -78,7 +79,9 @@ def dry_run(job: StrPath | None = None, /, *overrides: str) -> dict[str, Any]:
         output = Path(asked.output)
         require_free(output, asked.name)
         place = next(free_places(output, asked.name, asked.model))
-        return sending.described(asked, place) if asked.ray else {"script": rendered(asked, place)}
+        return (
+            train_ray.described(asked, place) if asked.ray else {"script": rendered(asked, place)}
+        )
 
 
 def plan(
@@ -98,10 +101,10 @@ def plan(
 
     with _job(job, overrides, keys) as asked, environment({} if asked.submitted_to else asked.env):
         inputs = open_inputs(asked)
-        from tunewell.forecast import forecast
         from tunewell.models.libraries import quiet_libraries
         from tunewell.prepare.examples import prepare
         from tunewell.prepare.preview import preview
+        from tunewell.workflows.plan import forecast
 
         with quiet_libraries():
             prepared = prepare(inputs)
@@ -113,19 +116,19 @@ def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath
 
     A run that has succeeded is sent to whichever of its trackers lack some of it.
     """
-    from tunewell import resuming
+    from tunewell.workflows.resume import resume as resume_run
 
     folder = _find(run, output)
-    resuming.resume(folder, overrides, _under_torchrun())
+    resume_run(folder, overrides, _under_torchrun())
     if wait and (folder.read("slurm") or folder.read("ray")):
-        overview.wait(folder)
+        wait_for(folder)
     return Run(folder.path)
 
 
 def cancel(run: StrPath, /, *, output: StrPath = "runs") -> Run:
     """Has a run save and stop, and waits for that. `resume` continues it."""
     folder = _find(run, output)
-    overview.cancel(folder)
+    cancel_run(folder)
     return Run(folder.path)
 
 
@@ -223,38 +226,38 @@ def merge(
     `run` may also be one of a run's checkpoints, or any PEFT adapter's folder or Hub id.
     With a Ray `cluster` the merge is submitted, and only with `wait` followed to its end.
     """
-    from tunewell.merger import request
+    from tunewell.workflows.merge import request
 
     loading.require_only(overrides, request.CHANGEABLE, "for merge")
     overrides += (f"ray.cluster={cluster}",) if cluster else ()
     asked = os.fspath(run), overrides, name, Path(output) if output else None
     if any(word.startswith(("ray.", "ray={")) for word in overrides):
-        from tunewell import sending
+        from tunewell.workflows import train_ray
 
-        folder = sending.merge(*request.for_cluster(*asked), overrides)
+        folder = train_ray.merge(*request.for_cluster(*asked), overrides)
         if wait:
-            overview.wait(folder)
+            wait_for(folder)
         return Run(folder.path)
     with transcribed() as transcript:
         opened = request.open_request(*asked)
-        from tunewell.merger import wiring
+        from tunewell.workflows.merge import attempt
 
-        return Run(wiring.start(opened, transcript).path)
+        return Run(attempt.start(opened, transcript).path)
 
 
 def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = "runs") -> str:
     """Uploads a run's model and its card to the Hub. Returns the repository's address."""
-    from tunewell import resuming
+    from tunewell.workflows.resume import push as push_run
 
     if not is_run(Path(output, run)) and not is_run(Path(run)) and is_run(Path(output, repo)):
         raise Refused(f"The run comes first, and then the repository: push {repo} {run}.")
-    return resuming.push(_find(run, output), repo, private)
+    return push_run(_find(run, output), repo, private)
 
 
 def report(*runs: StrPath, output: StrPath = "runs") -> Path:
     """Writes a run's report.html again; for several, a comparison beside them. Returns its path."""
-    from tunewell.reporting import page
-    from tunewell.storage import write_text
+    from tunewell.files import write_text
+    from tunewell.tracking.report import page
 
     if not (folders := [_find(run, output) for run in runs]):
         raise Refused("Name a run to report on, or several to compare. See `tunewell list`.")

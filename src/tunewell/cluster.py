@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tunewell._version import VERSION
+from tunewell.console import say, warn
 from tunewell.errors import Refused, nearest
 from tunewell.hardware import machine
 from tunewell.job.secrets import is_secret
 from tunewell.launch.ray import here, kuberay, lookup, manifest, state
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
 from tunewell.launch.ray.kubeapi import Api
-from tunewell.progress import say, warn
 from tunewell.runs.folder import RunFolder, is_run
 
 __all__ = ["create", "delete", "list"]

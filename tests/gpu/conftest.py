@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tunewell.models.fast import varlen
+from tunewell.models.fast.attention import varlen
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,8 +10,8 @@ import networks
 import tiny
 from gpu.cards import HAS_BF16, LOW_DTYPE
 from tunewell.models.batch import Batch
-from tunewell.models.fast import varlen
-from tunewell.models.fast.buckets import Settings
+from tunewell.models.fast.attention import varlen
+from tunewell.models.fast.attention.buckets import Settings
 
 
 @pytest.mark.parametrize("seed", range(12))

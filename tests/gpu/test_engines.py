@@ -13,7 +13,7 @@ import tunewell
 from gpu.cards import HAS_BF16, LOW, job
 from tunewell.hardware import devices, machine
 from tunewell.job.schema import Compute
-from tunewell.overview import Run
+from tunewell.workflows.status import Run
 from workers import sameness
 
 WORKERS = min(2, torch.cuda.device_count())

@@ -8,14 +8,15 @@ import torch
 
 import tiny
 from gpu.cards import LOW, ON_GPU
-from tunewell import attempt, engines, passes
+from tunewell import engines
 from tunewell.data.examples import Example
-from tunewell.engines.team import Team
-from tunewell.hardware.choices import Choices
+from tunewell.engines.world import Team
+from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.matmul import BackEnds
 from tunewell.hardware.memory import LIBRARIES
-from tunewell.hardware.products import BackEnds
 from tunewell.models import assembly
 from tunewell.models.libraries import quiet_libraries
+from tunewell.training import attempt, microbatches
 
 DEEP = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 8}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -46,7 +47,7 @@ def test_a_token_takes_no_more_memory_than_is_calculated(model, peak, kind, conf
         marks = np.arange(64) == 63  # one target, since the logits are counted apart
         examples = [Example(n, np.arange(64) + 5, marks, 0) for n in range(count)]
         peak()
-        passes.gradients(engine, job.task, examples, 1.0, (0, 1))
+        microbatches.gradients(engine, job.task, examples, 1.0, (0, 1))
         return peak()
 
     held(2)  # which leaves the gradients

@@ -16,7 +16,7 @@ import tunewell
 from tunewell.cli.commands import app
 from tunewell.job import loading
 from tunewell.job.schema import Compute, Ray
-from tunewell.launch.ray import luggage, manifest, mirror
+from tunewell.launch.ray import manifest, mirror, upload
 from tunewell.launch.ray.shapes import Shape, share
 from tunewell.runs.folder import RunFolder
 
@@ -101,12 +101,12 @@ def test_a_jobs_files_go_along_in_order_unless_the_cluster_has_them(tmp_path, mo
     for name in ("part-10.csv", "part-2.csv", "mine.jinja", "large.csv", "shared/eval.csv"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(name * (100 if "large" in name else 1))
-    monkeypatch.setattr(luggage, "MOST_BYTES", 500)
-    monkeypatch.setattr(luggage, "PARCEL_BYTES", 100)
+    monkeypatch.setattr(upload, "MOST_BYTES", 500)
+    monkeypatch.setattr(upload, "PARCEL_BYTES", 100)
     keys = "data={train: part-*.csv, eval: shared/eval.csv, test: large.csv, corpus: /far/a.csv, template: mine.jinja}"
     job, folder = loading.load(None, *JOB, keys), RunFolder(tmp_path / "run")
-    luggage.pack(job, folder.path, str(tmp_path / "shared"))
-    archive = zipfile.ZipFile(io.BytesIO(b"".join(luggage.parcels(folder))))
+    upload.pack(job, folder.path, str(tmp_path / "shared"))
+    archive = zipfile.ZipFile(io.BytesIO(b"".join(upload.parcels(folder))))
     sent = [archive.read(name).decode() for name in (*job.data.train.path, job.data.template)]
     assert sent == ["part-2.csv", "part-10.csv", "mine.jinja"] and len(archive.namelist()) == 3
     assert (

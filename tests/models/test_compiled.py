@@ -10,7 +10,7 @@ from networks import build, ours, plain_attention, theirs
 from tunewell.hardware import compiler
 from tunewell.models import fast
 from tunewell.models.batch import Batch
-from tunewell.models.fast import compiled, fused
+from tunewell.models.fast.attention import compiled, fused
 
 
 @pytest.fixture(params=["native", "haswell"])

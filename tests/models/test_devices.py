@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 import networks
 import tiny
 from tunewell.engines.native import Native
-from tunewell.engines.team import Team
+from tunewell.engines.world import Team
 from tunewell.hardware import devices, mps
-from tunewell.hardware.choices import Choices
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job.schema import Compute
 from tunewell.models import blocks
 from tunewell.models.batch import Batch
-from tunewell.models.fast import buckets, check
+from tunewell.models.fast import check
+from tunewell.models.fast.attention import buckets
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 5))

@@ -10,9 +10,11 @@ from transformers import AutoModelForSequenceClassification
 
 import tiny
 from networks import HAS_ONEDNN, assert_same, build, gradients, ours, plain_attention, theirs
-from tunewell.models import assembly, hollow
+from tunewell.models import assembly
 from tunewell.models.batch import Batch
-from tunewell.models.fast import attention, check, compiled, disentangled, logits, tiled, tiles
+from tunewell.models.fast import check, logits
+from tunewell.models.fast.attention import compiled, disentangled, dispatch, tiled, tiles
+from tunewell.models.weights import lazy
 
 
 @pytest.fixture
@@ -120,9 +122,9 @@ def test_a_leak_between_examples_fails_the_self_check(
 
 
 def test_a_window_that_never_reaches_the_attention_fails_the_self_check(model, monkeypatch):
-    attend = attention.attend
+    attend = dispatch.attend
     monkeypatch.setattr(
-        attention, "attend", lambda *a, **k: attend(*a, **k | {"sliding_window": None})
+        dispatch, "attend", lambda *a, **k: attend(*a, **k | {"sliding_window": None})
     )
     network, _, _ = build(model("mistral", config={"sliding_window": 200}), "sft")
     assert not network.packed
@@ -169,7 +171,7 @@ def test_a_model_that_is_slow_to_check_is_checked_on_a_layer_of_each_kind(
     outcome, depths = check._outcome, set()
 
     def counted(network, *rest):
-        depths.add(len(hollow.layers_of(network.core)))
+        depths.add(len(lazy.layers_of(network.core)))
         return outcome(network, *rest)
 
     monkeypatch.setattr(check, "SLOW_TO_CHECK", 0)
@@ -247,7 +249,7 @@ def test_attention_dropout_keeps_the_mean(model):
     examples, module = tiny.examples(ready), network.core.distilbert.transformer.layer[0].attention
     ones = torch.ones(1, 64, sum(map(len, examples)), 8)
     mixed, _ = network(
-        lambda *_: attention.attend(module, ones, ones, ones, None, dropout=0.3), Batch(examples)
+        lambda *_: dispatch.attend(module, ones, ones, ones, None, dropout=0.3), Batch(examples)
     )
     assert mixed.mean() == pytest.approx(1, abs=0.02)
     assert mixed.std() > 0.1
@@ -316,6 +318,6 @@ def test_the_gradient_under_attention_dropout_is_the_derivative(model):
     inputs = [torch.randn(1, 2, 21, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
 
     def mixed(*qkv):
-        return network(lambda *_: attention.attend(module, *qkv, None, dropout=0.3)[0], batch)
+        return network(lambda *_: dispatch.attend(module, *qkv, None, dropout=0.3)[0], batch)
 
     assert torch.autograd.gradcheck(mixed, inputs, fast_mode=True)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunewell.models import pieces, shards
+from tunewell.models.weights import pieces, shards
 
 
 def store(folder, whole, cuts):

@@ -9,8 +9,8 @@ import transformers
 import networks
 import tiny
 import tunewell
-from tunewell.hardware.choices import Choices
-from tunewell.hardware.products import BackEnds
+from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.matmul import BackEnds
 from tunewell.models import assembly, twin
 from tunewell.models.fast import check, packing
 

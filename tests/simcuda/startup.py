@@ -11,7 +11,7 @@ def load():
     import torch
 
     from simcuda import attention, runtime
-    from tunewell.hardware import products
+    from tunewell.hardware import matmul
 
     device.library.register_kernels(b"aten::")
     device.library.register_kernels(b"c10d::")
@@ -25,7 +25,7 @@ def load():
     _use_gloo_for_nccl(torch.distributed)
     _use_cpu_kernels_in_bitsandbytes()
     # Timing products of a GPU's size would take a CPU minutes.
-    products.full_speed_rows = lambda device, dtype, fewest, most: fewest
+    matmul.full_speed_rows = lambda device, dtype, fewest, most: fewest
 
 
 def _add_products_into_fp32(torch):

@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).absolute().parents[1]))
 
 import tiny
 import tunewell
-from tunewell import loop
 from tunewell.launch.slurm import cluster, submission
+from tunewell.training import trainer
 
 SIZES = {
     "hidden_size": 8,
@@ -35,14 +35,14 @@ JOBS = {
 
 
 def train_until_step_4(*job):
-    step = loop.Loop._step
+    step = trainer.Loop._step
 
     def interrupting(self, number):
         if number == 4:
             os.kill(os.getpid(), signal.SIGTERM)
         return step(self, number)
 
-    with mock.patch.object(loop.Loop, "_step", interrupting), suppress(tunewell.Interrupted):
+    with mock.patch.object(trainer.Loop, "_step", interrupting), suppress(tunewell.Interrupted):
         tiny.train(*job)
 
 

@@ -9,8 +9,9 @@ import trl
 
 import tiny
 import tunewell
-from tunewell import baseline, loop
 from tunewell.tasks.dpo import Dpo
+from tunewell.training import baseline
+from tunewell.training import trainer as training
 
 CALM = {"initializer_range": 0.05}
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
@@ -98,7 +99,7 @@ def test_the_reference_includes_an_sft_runs_adapter(model, lora):
 
 
 def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatch):
-    scored, score, step = [], baseline.reference, loop.Loop._step
+    scored, score, step = [], baseline.reference, training.Loop._step
     monkeypatch.setattr(baseline, "reference", lambda *a: scored.append(len(a[3])) or score(*a))
     settings = (
         model("llama"),
@@ -107,7 +108,7 @@ def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatc
         "save.every=1",
     )
     with monkeypatch.context() as patch, pytest.raises(tunewell.Failed):
-        patch.setattr(loop.Loop, "_step", lambda self, n: step(self, n) if n < 3 else 1 / 0)
+        patch.setattr(training.Loop, "_step", lambda self, n: step(self, n) if n < 3 else 1 / 0)
         tiny.train(*settings, name="run")
     resumed = tunewell.resume("run")
     assert scored == [12]

@@ -17,10 +17,10 @@ def exhaust(_):
 
 
 def install():
-    from tunewell import loop
+    from tunewell.training import trainer
 
     kind, rank, when = os.environ["FAULT"].split()
-    step = loop.Loop._step
+    step = trainer.Loop._step
 
     @functools.wraps(step)
     def watched(self, number):
@@ -41,8 +41,8 @@ def install():
             os.kill(os.getpid(), getattr(signal, kind))
         return step(self, number)
 
-    loop.Loop._step = watched
+    trainer.Loop._step = watched
 
 
-if "FAULT" in os.environ and "tunewell.worker" in sys.orig_argv and "RANK" in os.environ:
+if "FAULT" in os.environ and "tunewell.training.worker" in sys.orig_argv and "RANK" in os.environ:
     install()

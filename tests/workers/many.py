@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 
 import tunewell
-from tunewell import loop
-from tunewell.models import hollow
+from tunewell.models.weights import lazy
+from tunewell.training import trainer
 
-step = loop.Loop._step
+step = trainer.Loop._step
 
 
 def look_inside(engine, file):
@@ -31,7 +31,7 @@ def look_inside(engine, file):
             seen["gradient_storages"] = max(seen["gradient_storages"], len(storages))
         file.write_text(json.dumps(seen))
 
-    next(iter(hollow.layers_of(engine.network.model).values())).register_forward_pre_hook(look)
+    next(iter(lazy.layers_of(engine.network.model).values())).register_forward_pre_hook(look)
 
 
 for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
@@ -54,7 +54,7 @@ for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
             if choices.device == "cuda":
                 torch.cuda.set_sync_debug_mode("default")
 
-    loop.Loop._step = watched
+    trainer.Loop._step = watched
     try:
         getattr(tunewell, verb)(*words)
     except tunewell.Interrupted:

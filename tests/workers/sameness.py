@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from tunewell.overview import Run
+from tunewell.workflows.status import Run
 
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 CALM = {"initializer_range": 0.05}

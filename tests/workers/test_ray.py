@@ -14,7 +14,7 @@ import tiny
 import tunewell
 from tunewell.launch.ray import here
 from tunewell.launch.ray.jobs import direct
-from tunewell.overview import Run
+from tunewell.workflows.status import Run
 from workers import sameness
 from workers.servers import TOKEN, holders_of, until
 from workers.test_trackers import assert_mlflow_has, in_mlflow

@@ -13,7 +13,7 @@ import torch
 
 import tiny
 import tunewell
-from tunewell.overview import Run
+from tunewell.workflows.status import Run
 from workers import sameness
 from workers.sameness import ENGINES, TASKS, assert_same
 

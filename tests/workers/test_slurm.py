@@ -19,7 +19,7 @@ import stored
 import tiny
 import tunewell
 from tunewell.cli.commands import app
-from tunewell.overview import Run
+from tunewell.workflows.status import Run
 from workers import sameness
 from workers.servers import until
 from workers.test_trackers import in_wandb

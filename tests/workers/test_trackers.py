@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import tiny
 import tunewell
-from tunewell import loop
 from tunewell.cli.commands import app
+from tunewell.training import trainer
 from workers.servers import TOKEN, arrived, free_port, holders_of, until
 
 pytestmark = pytest.mark.workers
@@ -23,8 +23,8 @@ KEYS = ("train={steps: 20, batch_size: 4}", "data.holdout=6", "eval.every=10", "
 
 
 def before_each_step(monkeypatch, act):
-    step = loop.Loop._step
-    monkeypatch.setattr(loop.Loop, "_step", lambda self, n: (act(n), step(self, n))[1])
+    step = trainer.Loop._step
+    monkeypatch.setattr(trainer.Loop, "_step", lambda self, n: (act(n), step(self, n))[1])
 
 
 def curves(run):

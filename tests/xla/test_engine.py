@@ -11,7 +11,7 @@ import torch
 import manual
 import tiny
 import tunewell
-from tunewell import loop
+from tunewell.training import trainer
 from workers import sameness
 
 pytestmark = pytest.mark.xla
@@ -23,8 +23,8 @@ def watch(monkeypatch):
     """Has `act(loop, number)` called before each step."""
 
     def watching(act):
-        step = loop.Loop._step
-        monkeypatch.setattr(loop.Loop, "_step", lambda self, n: (act(self, n), step(self, n))[1])
+        step = trainer.Loop._step
+        monkeypatch.setattr(trainer.Loop, "_step", lambda self, n: (act(self, n), step(self, n))[1])
 
     return watching
 

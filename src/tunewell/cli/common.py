@@ -27,7 +27,7 @@ def group(about: str, *, completes: bool = False) -> typer.Typer:
 @contextmanager
 def reporting_errors() -> Iterator[None]:
     """Gives each way of ending its message and exit status."""
-    from tunewell.progress import printable
+    from tunewell.console import printable
 
     try:
         yield
@@ -44,6 +44,6 @@ def reporting_errors() -> Iterator[None]:
 
 def report(value: Any, as_json: bool, layout: str) -> None:
     from tunewell.cli import views
-    from tunewell.progress import printable
+    from tunewell.console import printable
 
     print(json.dumps(value, indent=2) if as_json else printable(getattr(views, layout)(value)))

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from tunewell.console import printable
 from tunewell.errors import Refused
-from tunewell.progress import printable
 
 
 def talk(answer: Callable[[str], Iterator[str]]) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import yaml
 
+from tunewell.console import clock, shell_word
 from tunewell.data.columns import spelled
 from tunewell.data.survey import where
-from tunewell.overview import SCORES
-from tunewell.progress import clock, shell_word
+from tunewell.workflows.status import SCORES
 
 MOST_EXAMPLE_CHARACTERS = 1500
 

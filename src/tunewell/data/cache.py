@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
+from tunewell.console import Bar
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
-from tunewell.progress import Bar
-from tunewell.storage import cache_folder, read_json, whole_folder, write_json
+from tunewell.files import cache_folder, read_json, whole_folder, write_json
 
 FORMAT = 2  # raise it when the same rows and settings would give other tokens
 PER_TOKEN = {"tokens": np.int32, "marks": np.uint8}

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from tunewell.console import short_path
 from tunewell.data import hub
 from tunewell.data.formats import Reader, Reading, text
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.splits import choose_split, usual_split
 from tunewell.errors import Refused, first_line, nearest, quoted
+from tunewell.files import read_json
 from tunewell.job.schema import Source
-from tunewell.progress import short_path
-from tunewell.storage import read_json
 
 # Ending: the module of `formats` that reads it, imported on first use.
 FORMATS = {

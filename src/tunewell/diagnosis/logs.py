@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tunewell.console import short_path
 from tunewell.diagnosis.signatures import SIGNATURES, SUCCESS, Signature
 from tunewell.errors import Refused, first_line
-from tunewell.progress import short_path
 
 BLOCK = 2**23
 EXCERPT = 200

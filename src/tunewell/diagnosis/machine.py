@@ -11,9 +11,9 @@ from typing import Any
 
 from tunewell.data import hub
 from tunewell.errors import first_line
+from tunewell.files import cache_folder
 from tunewell.hardware import machine
 from tunewell.hardware.memory import GIB
-from tunewell.storage import cache_folder
 
 EXTRAS = {
     "datasets": "Hub data sets",

@@ -4,9 +4,9 @@ import importlib
 from typing import Any
 
 from tunewell.engines.base import Engine
-from tunewell.engines.team import Team
+from tunewell.engines.world import Team
 from tunewell.errors import Refused, require_extra
-from tunewell.hardware.choices import Choices
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job.schema import Job
 from tunewell.models.network import Network
 

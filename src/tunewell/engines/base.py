@@ -12,13 +12,13 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.data.steps import schedule
-from tunewell.engines.team import Team
+from tunewell.engines.world import Team
 from tunewell.hardware import mps
-from tunewell.hardware.choices import Choices
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
-from tunewell.models.pieces import Joined
+from tunewell.models.weights.pieces import Joined
 
 Named = Iterator[tuple[str, Tensor]]
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
-from tunewell.engines.team import Team
-from tunewell.hardware.choices import Choices
+from tunewell.engines.world import Team
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job import zero
 from tunewell.job.schema import Job
-from tunewell.models import hollow, pieces
 from tunewell.models.network import Network, Objective
+from tunewell.models.weights import lazy, pieces
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -55,10 +55,10 @@ class DeepSpeed(Engine):
         self._shapes = {name: weight.shape for name, weight in self._trained.items()}
         initial = {name: _alias(weight) for name, weight in self._trained.items()}
         optimizer = optimizers.build(self._trained.values(), self.settings)
-        layers = hollow.layers_of(network.model).values()
+        layers = lazy.layers_of(network.model).values()
         for module in (*layers, network):
             weights = [weight for weight in module.parameters() if not hasattr(weight, "ds_id")]
-            hollow.fill(weights)
+            lazy.fill(weights)
             for weight in weights:  # ZeRO holds all in one precision, and masters of its own
                 weight.data = weight.data.to(choices.dtype)
             if self._partitioned and module is not network:
@@ -157,10 +157,10 @@ class DeepSpeed(Engine):
 def _alias(weight: Tensor) -> Tensor:
     """Keeps the weight's present values, or where they are on disk, whatever becomes of it."""
     alias = weight.detach()
-    if hollow.is_hollow(weight):
-        hollow.point(alias, vars(weight)["source"])
+    if lazy.is_hollow(weight):
+        lazy.point(alias, vars(weight)["source"])
     return alias
 
 
 def _stretch(weight: Tensor, start: int, stop: int) -> Tensor:
-    return hollow.read(weight).flatten()[start:stop]
+    return lazy.read(weight).flatten()[start:stop]

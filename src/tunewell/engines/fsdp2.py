@@ -14,11 +14,11 @@ from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
 from tunewell.engines.native import divide
-from tunewell.engines.team import Team
-from tunewell.hardware.choices import Choices
+from tunewell.engines.world import Team
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job.schema import Job
-from tunewell.models import hollow, pieces
 from tunewell.models.network import Network, Objective
+from tunewell.models.weights import lazy, pieces
 
 
 class Fsdp2(Engine):
@@ -37,8 +37,8 @@ class Fsdp2(Engine):
         else:
             mesh = init_device_mesh(choices.device, (team.size,), mesh_dim_names=("shard",))
         self._shard_group = mesh.get_group("shard")
-        for module in (*hollow.layers_of(network.model).values(), network):
-            hollow.fill(module.parameters())
+        for module in (*lazy.layers_of(network.model).values(), network):
+            lazy.fill(module.parameters())
             fully_shard(module, mesh=mesh, mp_policy=_policy(choices))
         network.in_step, self.root = True, network
         self._sharded: dict[str, DTensor] = network.trained()  # type: ignore[assignment]

@@ -15,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
-from tunewell.engines.team import Team
-from tunewell.hardware.choices import Choices
+from tunewell.engines.world import Team
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job.schema import Job
 from tunewell.models.fast import tables
 from tunewell.models.network import Network, Objective
-from tunewell.models.pieces import Joined
+from tunewell.models.weights.pieces import Joined
 
 
 class Native(Engine):

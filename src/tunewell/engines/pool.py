@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tunewell.engines.team import Team
+from tunewell.engines.world import Team
 
 
 def opened(team: Team, size: int) -> mmap.mmap | None:

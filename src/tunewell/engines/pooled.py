@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunewell.engines import optimizers, pool
 from tunewell.engines.native import Native, divide
-from tunewell.models.pieces import Joined
+from tunewell.models.weights.pieces import Joined
 
 ALIGNMENT = 64  # bytes, so that no two workers write to one line of the cache
 

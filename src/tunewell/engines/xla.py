@@ -20,14 +20,14 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
-from tunewell.engines.team import Team
+from tunewell.engines.world import Team
 from tunewell.hardware import spmd
-from tunewell.hardware.choices import Choices
+from tunewell.hardware.compute_plan import Choices
 from tunewell.job.schema import Job
-from tunewell.models import hollow
 from tunewell.models.blocks import Blocks
 from tunewell.models.network import Network, Objective
-from tunewell.models.pieces import Joined
+from tunewell.models.weights import lazy
+from tunewell.models.weights.pieces import Joined
 
 
 class Xla(Engine):
@@ -40,7 +40,7 @@ class Xla(Engine):
         rows = max(1, round(choices.micro_batch_tokens / network.layout.length))
         self._layout = replace(network.layout, rows=rows * choices.chips)
         moved: dict[Tensor, nn.Parameter] = {}
-        layers = hollow.layers_of(network.model)
+        layers = lazy.layers_of(network.model)
         for module in (*layers.values(), network):
             self._move(module, moved)
         self._trained = network.trained()  # before wrappers come into the names
@@ -62,7 +62,7 @@ class Xla(Engine):
             for name, weight in list(owner.named_parameters(recurse=False)):
                 if weight.device.type != "xla":
                     if weight not in moved:
-                        values = hollow.read(weight).to(weight.dtype).to(self._device)
+                        values = lazy.read(weight).to(weight.dtype).to(self._device)
                         moved[weight] = nn.Parameter(values, weight.requires_grad)
                         self._shard(moved[weight])
                     setattr(owner, name, moved[weight])

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import xxhash
 
+from tunewell.files import cache_folder, whole_file
 from tunewell.hardware import machine
-from tunewell.storage import cache_folder, whole_file
 
 # GCC alone, since its OpenMP is the one that torch has loaded, and the two then share threads.
 FLAGS = ("-O2", "-march=native", "-fopenmp", "-lm")

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 
 import torch
 
+from tunewell.console import warn
 from tunewell.errors import Refused, nearest, quoted, require_extra
-from tunewell.hardware import gpus, heap, machine, mps, products
+from tunewell.hardware import gpus, heap, machine, matmul, mps
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute, Slurm
-from tunewell.progress import warn
 
 BF16_WORTH = 1.5  # the speed-up that pays for converting weights and for the rounding
 # GiB on each. Where a card comes in several sizes, the largest.
@@ -37,7 +37,7 @@ class Hardware:
     reasons: dict[str, str]  # for the device, the precision and the pass
     chips: int = 1  # that the one process of XLA drives
     threads: int = 1
-    back_ends: products.BackEnds = field(default_factory=products.BackEnds)
+    back_ends: matmul.BackEnds = field(default_factory=matmul.BackEnds)
 
     @property
     def has_bf16(self) -> bool:
@@ -124,7 +124,7 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
             ("device", "precision", "micro_batch_tokens"), "XLA has no TPU here"
         )
         return Hardware("xla", "XLA", capacity // chips, free // chips, "fp32", 512, reasons, chips)
-    threads, found = torch.get_num_threads(), products.measured()
+    threads, found = torch.get_num_threads(), matmul.measured()
     if compute.precision == "bf16" and found.bf16_speedup < 1:
         warn(
             f"bf16 runs at {found.bf16_speedup:.0%} of fp32's speed on this CPU. "
@@ -150,7 +150,7 @@ def _cuda() -> Hardware:
     (free, capacity), name = torch.cuda.mem_get_info(), torch.cuda.get_device_name()
     generation = torch.cuda.get_device_capability()[0]
     precision = "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
-    tokens = products.full_speed_rows("cuda", products.DTYPES[precision], 8192, 32768)
+    tokens = matmul.full_speed_rows("cuda", matmul.DTYPES[precision], 8192, 32768)
     reasons = {
         "device": f"torch sees {name}",
         "precision": "the fastest that this card has",

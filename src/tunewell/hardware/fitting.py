@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tunewell.hardware.choices import Choices
+from tunewell.hardware.compute_plan import Choices
 from tunewell.hardware.devices import Hardware
 from tunewell.hardware.memory import GIB, Demand, Footprint
 

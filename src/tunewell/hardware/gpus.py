@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from tunewell.console import warn
 from tunewell.errors import Refused
 from tunewell.hardware import machine
-from tunewell.progress import warn
 
 READ_AT_START = ("CUDA_", "CUBLAS_", "NVIDIA_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_")
 # Slurm, Ray and users grant GPUs by the first, and Kubernetes by the second.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tunewell.errors import Refused, first_line
+from tunewell.files import cache_folder
 from tunewell.hardware import machine
-from tunewell.storage import cache_folder
 
 
 @functools.cache

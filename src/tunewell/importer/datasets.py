@@ -5,7 +5,7 @@ from typing import Any
 
 from tunewell.data.conversations import SPEAKERS
 from tunewell.errors import Refused, nearest
-from tunewell.storage import read_json
+from tunewell.files import read_json
 
 # Each format's columns: LLaMA-Factory's role, then ours and the column's usual name.
 ALPACA = {"prompt": ("prompt", "instruction"), "query": ("context", "input"),

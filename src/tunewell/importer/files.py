@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tunewell.console import printable, short_path
 from tunewell.errors import Refused
 from tunewell.importer import launch
 from tunewell.importer.options import Translation
 from tunewell.job import loading, secrets, text
-from tunewell.progress import printable, short_path
 
 
 def imported(file: Path, devices: int | None) -> dict[str, Any]:

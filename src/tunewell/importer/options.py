@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Refused
+from tunewell.files import read_json
 from tunewell.importer import datasets
 from tunewell.importer.launch import Launch
 from tunewell.job.loading import BLANK
-from tunewell.storage import read_json
 
 TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
 TEMPLATES = ("llama2", "alpaca", "chatml")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from tunewell.console import say
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused
 from tunewell.inference.generation import Writer
-from tunewell.inference.loaded import Loaded
+from tunewell.inference.predictor import Loaded
 from tunewell.inference.request import Request
 from tunewell.models.libraries import quiet_libraries
-from tunewell.progress import say
 from tunewell.tasks.sft import Sft
 
 

@@ -12,7 +12,7 @@ import transformers
 
 from tunewell.errors import is_out_of_memory
 from tunewell.hardware import mps
-from tunewell.inference.loaded import Loaded
+from tunewell.inference.predictor import Loaded
 from tunewell.models import loading
 from tunewell.models.generation import greedy
 from tunewell.models.libraries import quiet_libraries

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunewell import passes
+from tunewell.console import Bar, warn
 from tunewell.data import cache, columns
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.engines.native import Native
 from tunewell.errors import Refused
 from tunewell.inference.generation import Writer
-from tunewell.inference.loaded import Loaded
+from tunewell.inference.predictor import Loaded
 from tunewell.inference.request import Request
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.network import Network
-from tunewell.progress import Bar, warn
+from tunewell.tasks.base import parse_rows
 from tunewell.tasks.classify import Classify
-from tunewell.tasks.protocol import parse_rows
 from tunewell.tasks.sft import Sft
+from tunewell.training import microbatches
 
 Answers = Iterator[dict[str, Any] | BadRow]
 
@@ -86,7 +86,7 @@ class _Reading:
             with quiet_libraries():
                 self._engine = self._engine or self._loaded.engine(examples)
             work = Network.class_logits if isinstance(task, Classify) else Network.embeddings
-            outputs = iter(torch.from_numpy(passes.sweep(self._engine, work, examples, None)))
+            outputs = iter(torch.from_numpy(microbatches.sweep(self._engine, work, examples, None)))
         for position in range(len(chunk)):
             yield encoded.faults.get(position) or self._result(next(outputs))
 

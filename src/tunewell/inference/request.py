@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from tunewell.console import say
 from tunewell.data import columns, piped
 from tunewell.data.columns import Roles
 from tunewell.data.rows import Chunk, folded
@@ -16,7 +17,6 @@ from tunewell.job import loading
 from tunewell.job.schema import Columns, Job
 from tunewell.models.source import ModelSource, locate
 from tunewell.prepare.inputs import first_chunk, require_columns
-from tunewell.progress import say
 from tunewell.runs.folder import find, is_run
 
 # What a run's job still decides once it is trained. Its template and prefixes are in its model.

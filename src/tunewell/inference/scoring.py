@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from tunewell import baseline, passes
+from tunewell.console import warn
 from tunewell.data import labels, survey, targets
 from tunewell.data.cache import Cache
 from tunewell.data.examples import Examples
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
-from tunewell.inference.loaded import Loaded
+from tunewell.inference.predictor import Loaded
 from tunewell.inference.request import Request
 from tunewell.models import loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
-from tunewell.prepare.examples import Skipped, corpus, tokenized, usable, without_data
-from tunewell.progress import warn
+from tunewell.prepare.examples import Skipped, corpus, tokenized, usable
+from tunewell.tasks.building import without_data
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.dpo import Dpo
 from tunewell.tasks.embed import Embed
+from tunewell.training import baseline, microbatches
 
 
 def evaluate(request: Request, details: bool) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def evaluate(request: Request, details: bool) -> dict[str, Any]:
             examples.labels = _reference(request, loaded, loaded.task, examples)
             gc.collect()  # the reference leaves before the model comes
         engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))))
-        found = passes.evaluate(engine, loaded.task, examples)
+        found = microbatches.evaluate(engine, loaded.task, examples)
     return (
         found.scores
         | {"rows": len(examples), "skipped": len(skipped)}

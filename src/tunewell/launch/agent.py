@@ -39,7 +39,7 @@ def main(words: list[str]) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(machine.usable_cores(int(workers))))
     launcher = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
     os.environ["PYTHONSAFEPATH"] = "1"  # or a user's file could stand in for a module
-    os.execv(sys.executable, [*launcher, *options, "-m", "tunewell.worker", *arguments])
+    os.execv(sys.executable, [*launcher, *options, "-m", "tunewell.training.worker", *arguments])
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tunewell.console import Replay, log, warn
 from tunewell.errors import Failed, Interrupted, Refused
-from tunewell.progress import Replay, log, warn
 from tunewell.runs import endings, watch
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.stopping import stop_requests

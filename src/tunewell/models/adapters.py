@@ -8,10 +8,10 @@ import torch
 
 from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
+from tunewell.files import read_json
 from tunewell.job.schema import Lora
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.libraries import import_peft
-from tunewell.storage import read_json
+from tunewell.models.spec import Blueprint
 
 ALL_LINEAR = "all-linear"
 

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from tunewell.console import say, warn
 from tunewell.data.examples import Example
 from tunewell.errors import first_line, is_out_of_memory
-from tunewell.hardware.choices import Choices, block_length
+from tunewell.hardware.compute_plan import Choices, block_length
 from tunewell.hardware.memory import LARGE
 from tunewell.job.schema import Lora
 from tunewell.models import blocks, fast, precision, sentences
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.fast import check
 from tunewell.models.network import Network, Objective
+from tunewell.models.spec import Blueprint
 from tunewell.models.twin import Twin
-from tunewell.progress import say, warn
 
 MOST_SLOTS = 64
 

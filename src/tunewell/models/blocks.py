@@ -17,9 +17,9 @@ from torch import Tensor
 
 from tunewell.data.examples import Example
 from tunewell.data.steps import micro_batches
-from tunewell.models.blueprint import first_position
 from tunewell.models.fast import packing
 from tunewell.models.network import Network
+from tunewell.models.spec import first_position
 
 IMPLEMENTATION = "tunewell_blocks"
 POOLINGS = ("first", "last", "mean")  # by which a classifier's head may read an example

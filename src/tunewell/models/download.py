@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tunewell.console import warn
 from tunewell.data import hub
 from tunewell.errors import Refused, first_line
-from tunewell.progress import warn
 
 DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.tiktoken", "*.py"]
 WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from tunewell.models.flight import Flight
+from tunewell.models.context import Flight
 
 _LEVELS = 2**16
 PLACES = 4_194_301  # a prime, so that a mask which wraps around does not repeat in whole rows

@@ -7,15 +7,16 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from tunewell.console import say, warn
 from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
-from tunewell.models import adapters, hollow, quantized
-from tunewell.models.blueprint import Blueprint
-from tunewell.models.merging import Merged
-from tunewell.models.stored import Stored
-from tunewell.progress import say, warn
+from tunewell.models import adapters, quantized
+from tunewell.models.spec import Blueprint
+from tunewell.models.weights import lazy
+from tunewell.models.weights.merging import Merged
+from tunewell.models.weights.stored import Stored
 
 PROBLEMS = {
     "single": "single_label_classification",
@@ -154,7 +155,7 @@ def _hollow(
         merged = Merged(blueprint.source, blueprint.trust_remote_code) if folded_in else None
         if merged:
             config.get_text_config().vocab_size = merged.config.get_text_config().vocab_size
-        model = hollow.build(
+        model = lazy.build(
             lambda: blueprint.auto_class.from_config(
                 config,
                 dtype=dtype,
@@ -163,8 +164,8 @@ def _hollow(
             )
         )
         files = Stored(folder, model)
-        layers = tuple(f"{name}." for name in hollow.layers_of(model))
-        new = hollow.bind(model, merged or files, lambda name: not name.startswith(layers))
+        layers = tuple(f"{name}." for name in lazy.layers_of(model))
+        new = lazy.bind(model, merged or files, lambda name: not name.startswith(layers))
         if model.can_generate() and (folder / "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     return _named(model, blueprint, new)

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunewell.data.examples import Example
-from tunewell.hardware.products import BackEnds
+from tunewell.hardware.matmul import BackEnds
 from tunewell.models import dropout
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import first_position
-from tunewell.models.flight import Flight
+from tunewell.models.context import Flight
+from tunewell.models.spec import first_position
 
 HEAD = "sentence_head"
 Result = TypeVar("Result")

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from tunewell.errors import first_line, is_out_of_memory
-from tunewell.hardware.choices import Choices
-from tunewell.models import hollow, quantized
+from tunewell.hardware.compute_plan import Choices
+from tunewell.models import quantized
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
+from tunewell.models.weights import lazy
 
 
 def cast(network: Network, dtype: torch.dtype) -> None:
     quantized.compute_in(network, dtype)
     for weight in network.parameters():
-        hollow.cast(weight, _held_in(weight, dtype))
+        lazy.cast(weight, _held_in(weight, dtype))
 
 
 def _held_in(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -60,14 +61,14 @@ def _lend_by_layer(network: Network, device: str, choices: Choices, undo: ExitSt
             is_sharded = choices.engine in ("fsdp2", "deepspeed")  # which compute on low copies
             dtype = choices.dtype if is_sharded else _held_in(tensor, choices.dtype)
         until.callback(setattr, tensor, "data", tensor.data)
-        tensor.data = hollow.read(tensor).to(device, dtype)
+        tensor.data = lazy.read(tensor).to(device, dtype)
 
     def before_layer(layer: nn.Module, _: Any) -> None:
         current_layer.close()
         for weight in layer.parameters():
             lend(weight, current_layer)
 
-    layers = hollow.layers_of(network.model).values()
+    layers = lazy.layers_of(network.model).values()
     in_layers = {weight for layer in layers for weight in layer.parameters()}
     for tensor in (*network.parameters(), *network.buffers()):
         if tensor not in in_layers:

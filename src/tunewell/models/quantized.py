@@ -5,15 +5,15 @@ from typing import Any
 import torch
 import transformers
 
-from tunewell.models import hollow
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.libraries import import_peft
+from tunewell.models.spec import Blueprint
+from tunewell.models.weights import lazy
 
 
 def options(blueprint: Blueprint, dtype: torch.dtype, device: str) -> dict[str, Any]:
     """For `from_pretrained`. Only the repeated layers are quantized, since heads may train."""
     import_peft()  # before transformers imports bitsandbytes its own way
-    layers = tuple(f"{name}." for name in hollow.layers_of(blueprint.skeleton))
+    layers = tuple(f"{name}." for name in lazy.layers_of(blueprint.skeleton))
     others = [
         name
         for name, module in blueprint.skeleton.named_modules()
@@ -38,7 +38,7 @@ def convert(model: Any) -> None:
     """Quantizes a model in memory, as `options` has one loaded."""
     from bitsandbytes.nn import Linear4bit, Params4bit
 
-    for layer in hollow.layers_of(model).values():
+    for layer in lazy.layers_of(model).values():
         for name, plain in list(layer.named_modules()):
             if type(plain) is torch.nn.Linear:
                 packed = Linear4bit(plain.in_features, plain.out_features, quant_type="nf4")

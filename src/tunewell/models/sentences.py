@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from tunewell.errors import Refused
+from tunewell.files import read_json, write_json
 from tunewell.models.batch import Batch
 from tunewell.models.source import ModelSource
-from tunewell.storage import read_json, write_json
 
 # Each way of pooling, with its flag in the layout that every version of the library reads.
 POOLINGS = {

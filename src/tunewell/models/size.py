@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tunewell.hardware.memory import Size
-from tunewell.models import hollow
+from tunewell.models.weights import lazy
 
 _ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 _LLAMAS_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
@@ -19,7 +19,7 @@ def measure(model: Any) -> Size:
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     matrices = [p for p in every if p.ndim in (2, 3) and len(p) != rows and p not in tables]
     active = getattr(text, "num_experts_per_tok", None) or 1
-    layers: list[Any] = list(hollow.layers_of(model).values())
+    layers: list[Any] = list(lazy.layers_of(model).values())
     if not all(map(_is_llamas_kind, layers)):
         layers = []
     return Size(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunewell.errors import Refused
+from tunewell.files import read_json
 from tunewell.models.download import DESCRIPTIONS, WEIGHTS, download
-from tunewell.storage import read_json
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import torch
 from tunewell.data.examples import Example
 from tunewell.job.schema import Lora
 from tunewell.models import adapters, quantized
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.loading import plain_attention
+from tunewell.models.spec import Blueprint
 
 MAX_WEIGHTS = 10**9
 KEPT_IDS = 256  # the lowest token ids keep their numbers, since some models' code names them

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tunewell.console import warn
 from tunewell.data import cache, columns, labels, survey
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples, segments_of
@@ -15,22 +16,20 @@ from tunewell.data.sources import Rows
 from tunewell.data.steps import StepPlan
 from tunewell.data.targets import Targets, strata
 from tunewell.errors import Refused, listed, nearest
-from tunewell.hardware.choices import count_workers
+from tunewell.hardware.compute_plan import count_workers
 from tunewell.hardware.memory import Demand
 from tunewell.job import defaults, zero
 from tunewell.job.loading import TEMPLATES
 from tunewell.job.schema import WRITING, Columns, Data, Job
 from tunewell.job.values import count_of
 from tunewell.models import adapters
-from tunewell.models.blueprint import Blueprint
-from tunewell.models.source import locate
-from tunewell.prepare import classes
+from tunewell.models.spec import Blueprint
 from tunewell.prepare.inputs import Inputs, first_chunk, require_columns
-from tunewell.progress import warn
-from tunewell.tasks import TASKS
+from tunewell.tasks import classes
+from tunewell.tasks.base import Coupled, Task
+from tunewell.tasks.building import task_for
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.embed import Embed
-from tunewell.tasks.protocol import Coupled, Task
 
 Skipped = list[dict[str, Any]]
 
@@ -152,27 +151,6 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     for warning in facts["warnings"]:
         warn(warning)
     return Prepared(job, blueprint, task, targets, splits, skipped, fingerprints, facts)
-
-
-def without_data(job: Job) -> tuple[Blueprint, Task]:
-    """A saved job's model and task, with its template and its added tokens."""
-    blueprint = Blueprint(locate(job.model, job.revision), job.task, job.trust_remote_code)
-    return blueprint, task_for(blueprint, job, job.data.columns.roles())
-
-
-def task_for(blueprint: Blueprint, job: Job, roles: Roles) -> Task:
-    """Also fills in `data.max_length`."""
-    data, limit = job.data, blueprint.length_limit
-    if data.max_length and limit and data.max_length > limit:
-        raise Refused(
-            f"data.max_length is {data.max_length:,}, but {blueprint.source.name} takes at most "
-            f"{limit:,} tokens. Set it to {limit} or less."
-        )
-    if blueprint.task == "embed" and (own := blueprint.sentences.max_length):
-        data.max_length = data.max_length or min(own, limit or own)
-    data.max_length = data.max_length or defaults.max_length(blueprint.task, limit)
-    blueprint.add_tokens(data.added_tokens or [])
-    return TASKS[blueprint.task](blueprint, job, roles)
 
 
 def tokenized(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import cast
 
+from tunewell.console import say
 from tunewell.data import columns
 from tunewell.data.columns import Roles
 from tunewell.data.rows import Chunk
@@ -10,7 +11,6 @@ from tunewell.data.sources import Rows, other_splits
 from tunewell.job import defaults
 from tunewell.job.schema import Columns, Job, TaskName
 from tunewell.models.source import ModelSource, locate
-from tunewell.progress import say
 
 
 @dataclass

@@ -14,12 +14,12 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
+from tunewell.console import warn
 from tunewell.errors import Refused, first_line
-from tunewell.models import shards
-from tunewell.models.pieces import Joined
-from tunewell.progress import warn
+from tunewell.files import read_json, remove_folder, sync, whole_folder, write_json
+from tunewell.models.weights import shards
+from tunewell.models.weights.pieces import Joined
 from tunewell.runs.folder import saved_steps
-from tunewell.storage import read_json, remove_folder, sync, whole_folder, write_json
 
 FORMAT = 3  # 2 had one writer and whole tensors; 1 also one file for each part, and no checksums
 PARTS = ("weights", "optimizer")

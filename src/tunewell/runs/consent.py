@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewell.errors import Refused
+from tunewell.files import cache_folder
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
 from tunewell.runs.folder import RunFolder
-from tunewell.storage import cache_folder
 
 KEY = "trust_remote_code"
 

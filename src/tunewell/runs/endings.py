@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tunewell.console import log, say, shell_word, short_path
 from tunewell.errors import Cramped, Diverged, Failed, Interrupted, Refused, first_line
-from tunewell.progress import log, say, shell_word, short_path
 from tunewell.runs.folder import RunFolder, saved_steps
 
 

@@ -17,9 +17,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tunewell.console import shell_word
 from tunewell.errors import Refused, nearest
-from tunewell.progress import shell_word
-from tunewell.storage import read_json, remove_folder, write_json, write_text
+from tunewell.files import read_json, remove_folder, write_json, write_text
 
 FORMAT = 1
 GOING = ("queued", "running")

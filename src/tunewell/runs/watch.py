@@ -15,11 +15,11 @@ from typing import Any
 
 from filelock import FileLock
 
+from tunewell.console import clock
+from tunewell.files import read_json, write_json
 from tunewell.hardware import machine
-from tunewell.progress import clock
 from tunewell.runs.endings import failure
 from tunewell.runs.folder import RunFolder, is_locked
-from tunewell.storage import read_json, write_json
 
 BEAT_SECONDS = 0.5
 GRACE_SECONDS = 3  # for a worker to end by itself, before its watcher ends it

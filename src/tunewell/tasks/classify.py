@@ -16,10 +16,10 @@ from tunewell.data.rows import BadRow, Chunk, TooLong, joined
 from tunewell.data.targets import EMPTY, Targets, may_be_several, text_of
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.network import Network
+from tunewell.models.spec import Blueprint
 from tunewell.tasks import metrics
-from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
+from tunewell.tasks.base import Evaluation, Sweep, parse_rows
 from tunewell.tasks.texts import Cutter
 
 THRESHOLD = 0.5

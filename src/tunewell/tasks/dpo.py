@@ -15,9 +15,9 @@ from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.network import Network
-from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
+from tunewell.models.spec import Blueprint
+from tunewell.tasks.base import Evaluation, Sweep, parse_rows
 from tunewell.tasks.sft import Sft
 
 BETA = 0.1

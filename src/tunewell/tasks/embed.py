@@ -17,10 +17,10 @@ from tunewell.data.rows import BadRow, Chunk, TooLong, joined
 from tunewell.data.targets import text_of
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.network import Network
+from tunewell.models.spec import Blueprint
 from tunewell.tasks import metrics
-from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
+from tunewell.tasks.base import Evaluation, Sweep, parse_rows
 from tunewell.tasks.texts import Cutter
 
 SCALE = 20.0  # of cosines, as in sentence-transformers

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.tasks.protocol import Evaluation
+from tunewell.tasks.base import Evaluation
 
 CONFUSIONS = 10
 DEPTH = 10  # of a ranking

@@ -10,10 +10,10 @@ from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation
 from tunewell.models import fast
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.generation import greedy
 from tunewell.models.network import Network
-from tunewell.tasks.protocol import Evaluation, Sweep
+from tunewell.models.spec import Blueprint
+from tunewell.tasks.base import Evaluation, Sweep
 
 LEEWAY = 16  # tokens beyond the longest expected answer
 

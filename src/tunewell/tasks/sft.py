@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from tunewell.console import warn
 from tunewell.data import tokenized
 from tunewell.data.cache import Encoded, text_hash
 from tunewell.data.columns import Roles, names_in
@@ -20,10 +21,9 @@ from tunewell.data.templates.replies import Span, with_replies
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
-from tunewell.models.blueprint import Blueprint
 from tunewell.models.network import Network
-from tunewell.progress import warn
-from tunewell.tasks.protocol import Evaluation, Sweep, parse_rows
+from tunewell.models.spec import Blueprint
+from tunewell.tasks.base import Evaluation, Sweep, parse_rows
 from tunewell.tasks.samples import answered
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from tunewell.console import warn
 from tunewell.errors import Failed, Refused, first_line
+from tunewell.files import read_json
 from tunewell.job import schema, secrets
-from tunewell.progress import warn
 from tunewell.runs.folder import saved_steps
-from tunewell.storage import read_json
 from tunewell.tracking.base import Tracker
 
 TRIES = 4

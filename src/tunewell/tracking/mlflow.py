@@ -7,9 +7,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from tunewell.files import read_json
 from tunewell.job.text import flat
 from tunewell.runs.folder import RunFolder
-from tunewell.storage import read_json
 from tunewell.tracking.base import Line, Tracker, numbers
 
 for _name, _value in {

@@ -100,7 +100,7 @@ class Driver:
 
     def _admit(self, workers: int) -> None:
         """In a process of its own, which gives back the memory that torch takes."""
-        words = ["tunewell.admission", str(self._folder.path), str(workers)]
+        words = ["tunewell.workflows.ray_head", str(self._folder.path), str(workers)]
         command = [sys.executable, "-P", "-m", *words, *self._order["overrides"]]
         with self._folder.log.open("ab") as log, tempfile.TemporaryFile("w+") as said:
             env = dict(os.environ) | self._order["env"]
@@ -178,7 +178,7 @@ class Driver:
             env["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
         words = [str(folder.path), *self._order["overrides"]]
         if "merge" in folder.read("setup"):
-            words = ["tunewell.merger", *words]
+            words = ["tunewell.workflows.merge", *words]
         else:
             words = ["tunewell.launch.agent", str(workers), *words, "--", *meeting]
         return words, env, str(folder.log), bool(shape.gpus)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Failed, Refused, require_extra
+from tunewell.files import cache_folder, read_json, write_json
 from tunewell.job.secrets import is_secret
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered, direct
 from tunewell.launch.ray.manifest import Spec
-from tunewell.storage import cache_folder, read_json, write_json
 
 FORMAT = 1
 SECONDS_TO_START = 240

@@ -9,13 +9,13 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
+from tunewell.console import say
 from tunewell.errors import Refused
 from tunewell.launch.ray import manifest
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
 from tunewell.launch.ray.kubeapi import Api, Denied, Exists
 from tunewell.launch.ray.manifest import GPU, OURS, Spec
 from tunewell.launch.ray.shapes import Shape
-from tunewell.progress import say
 
 SECONDS_FOR_THE_OPERATOR = 30
 MOST_NODES = 1024

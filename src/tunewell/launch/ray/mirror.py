@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tunewell.files import whole_file
 from tunewell.runs.folder import RunFolder
-from tunewell.storage import whole_file
 
 # The status comes last, so that it never runs ahead of the others.
 FILES = ("job.yaml", "setup.json", "evaluation.json", "before.json", "summary.json",

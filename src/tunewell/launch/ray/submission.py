@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunewell.console import say, shell_word
 from tunewell.errors import Failed, Interrupted, Refused
 from tunewell.job.schema import Job
-from tunewell.launch.ray import lookup, luggage, mirror, state
+from tunewell.launch.ray import lookup, mirror, state, upload
 from tunewell.launch.ray.jobs import Cluster, Unanswered
 from tunewell.launch.ray.shapes import share
-from tunewell.progress import say, shell_word
 from tunewell.runs.folder import RunFolder
 
 PROTOCOL = 1  # of the order and the events
@@ -82,7 +82,7 @@ def submit(
         try:
             with asking(cluster.name):
                 if new and (there or not cluster.is_local):
-                    for order["parcels"], piece in enumerate(luggage.parcels(folder), 1):
+                    for order["parcels"], piece in enumerate(upload.parcels(folder), 1):
                         cluster.upload(f"{submission}-{order['parcels']}.zip", piece)
                 cluster.upload(f"{submission}-0.zip", json.dumps(order).encode())
                 cluster.submit(

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tunewell.console import say, shell_word
 from tunewell.errors import Refused
+from tunewell.files import cache_folder, write_text
 from tunewell.job.schema import Job
 from tunewell.launch.slurm import cluster, script
-from tunewell.progress import say, shell_word
 from tunewell.runs.folder import RunFolder
-from tunewell.storage import cache_folder, write_text
 
 
 def rendered(job: Job, folder: Path, overrides: Sequence[str] = ()) -> str:

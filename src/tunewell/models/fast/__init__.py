@@ -9,13 +9,13 @@ from tunewell.models.fast import (
     elementwise,
     experts,
     first_token,
-    fused,
     gated,
     liger,
     linear,
     logits,
     packing,
 )
+from tunewell.models.fast.attention import fused
 from tunewell.models.network import Network
 
 # In the order of installation. Each says whether it applies to the model.

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tunewell.models.fast import attention
+from tunewell.models.fast.attention import dispatch
 from tunewell.models.network import Network
 
 
@@ -44,4 +44,4 @@ def _distilbert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
 def _attend(own: Any, *projections: Tensor) -> Tensor:
     q, k, v = (t.unflatten(-1, (-1, own.attention_head_size)).transpose(1, 2) for t in projections)
     rate = own.dropout.p if own.training else 0.0
-    return attention.attend(own, q, k, v, None, dropout=rate, scaling=own.scaling)[0].flatten(2)
+    return dispatch.attend(own, q, k, v, None, dropout=rate, scaling=own.scaling)[0].flatten(2)

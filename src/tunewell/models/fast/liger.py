@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunewell.console import warn
 from tunewell.errors import Refused, first_line, require_extra
 from tunewell.models.fast import elementwise, gated
 from tunewell.models.libraries import import_peft
 from tunewell.models.network import Network, compute_dtype
-from tunewell.progress import warn
 
 ROPE = "apply_rotary_pos_emb"  # a function in each model's source file
 GLU_KERNELS = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunewell.hardware.products import BackEnds, product
+from tunewell.hardware.matmul import BackEnds, product
 from tunewell.models.network import Network, compute_dtype
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunewell.hardware.products import BackEnds, product
+from tunewell.hardware.matmul import BackEnds, product
 from tunewell.job.schema import WRITING
 from tunewell.models.fast.added_tokens import AddedRows
 from tunewell.models.network import Network, compute_dtype

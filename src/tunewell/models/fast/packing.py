@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from tunewell.models.fast import attention, disentangled
+from tunewell.models.fast.attention import disentangled, dispatch
 from tunewell.models.network import Network
 
 IMPLEMENTATION = "tunewell_packed"
@@ -26,7 +26,7 @@ def install(network: Network) -> bool:
     if disentangled.applies(network):
         disentangled.install(network)
     elif is_possible(network):
-        transformers.AttentionInterface.register(IMPLEMENTATION, attention.attend)
+        transformers.AttentionInterface.register(IMPLEMENTATION, dispatch.attend)
         network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
         for name, module in core.named_modules():
             network.patch(module, "packed_site", (network.flight, name))

@@ -1,0 +1,1 @@
+"""Weights become a folder that other libraries load."""

@@ -1,0 +1,56 @@
+"""A run's model from one of its checkpoints."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tunewell.data import targets
+from tunewell.exporters import trained_model
+from tunewell.exporters.card import write_card
+from tunewell.hardware.matmul import BackEnds
+from tunewell.job.schema import Job
+from tunewell.models import loading, sentences
+from tunewell.models.network import Network
+from tunewell.models.source import locate
+from tunewell.models.weights import lazy
+from tunewell.models.weights.pieces import Joined
+from tunewell.runs.checkpoints import Checkpoints
+from tunewell.runs.folder import RunFolder
+from tunewell.tasks.building import without_data
+
+
+def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor]) -> None:
+    """A run's model from a checkpoint, a layer at a time. Needs neither data nor an engine."""
+    job = job.model_copy(deep=True)
+    blueprint, task = without_data(job)
+    assert not isinstance(job.data.labels, str)
+    kind = job.data.label_type or "single"
+    found = targets.Targets(kind, job.data.labels or [])
+    model = loading.for_training(blueprint, torch.float32, job=job, targets=found, lazily=True)
+    head = sentences.Head(blueprint.sentences) if job.task == "embed" else None
+    network = Network(model, blueprint.task, BackEnds(), head=head)
+    for name, weight in network.trained().items():
+        if lazy.is_hollow(weight):
+            lazy.point(weight, partial(weights.__getitem__, name))
+        else:
+            weight.data = weights[name].clone()
+    trained_model.save(folder, network, blueprint, task.stop_ids)
+
+
+def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
+    """While the run goes on, and may rotate the checkpoint out."""
+    with tempfile.TemporaryDirectory(prefix=".held-", dir=run.path) as held:
+        for file in Checkpoints(run.checkpoints, 1).path(step).glob("weights*.safetensors"):
+            try:
+                Path(held, file.name).hardlink_to(file)
+            except OSError:
+                shutil.copyfile(file, Path(held, file.name))
+        export_checkpoint(into, job, Joined(Path(held).iterdir()))
+    lines = [line for line in run.metrics() if line["step"] == step]
+    scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
+    base = locate(job.model, job.revision).root.name
+    write_card(into, job, base, {"step": step} | scores, run.read("setup").get("data"))

@@ -1,0 +1,120 @@
+"""The matrix products of a linear layer, each by the back end that measures faster here.
+
+Which of torch's BLAS and oneDNN wins depends on the CPU and on the operands' layout, by up to
+a factor of two, and bf16 may be several times faster than fp32 or several times slower.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor
+
+from tunewell.files import cache_folder, read_json, write_json
+from tunewell.hardware import machine
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
+ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
+SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the product
+
+
+@dataclass(frozen=True)
+class BackEnds:
+    """For each fp32 product on a CPU: "blas" or "onednn"."""
+
+    forward: str = "blas"
+    input_gradient: str = "blas"
+    weight_gradient: str = "blas"
+    vocabulary: str = "blas"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    back_ends: BackEnds
+    bf16_speedup: float
+    rows: int = 1024  # the fewest that run at full speed
+
+
+def product(back_end: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ w.T + bias` for matrices."""
+    if back_end == "onednn" and x.dtype == torch.float32 and min(*x.shape, len(w)) >= SMALLEST_SIDE:
+        return torch.ops.mkldnn._linear_pointwise(x, w, bias, "none", [], "")
+    return F.linear(x, w, bias)
+
+
+def measured() -> Measurement:
+    """Takes about a second, once for each CPU, number of threads and version of torch."""
+    signature = json.dumps([machine.processor(), torch.get_num_threads(), torch.__version__])
+    file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature.encode())}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = read_json(file)
+        return Measurement(BackEnds(**stored["back_ends"]), stored["bf16_speedup"], stored["rows"])
+    measurement = _measure()
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, asdict(measurement))
+    return measurement
+
+
+def _measure() -> Measurement:
+    tokens, inputs, outputs = 512, 768, 1536
+    x, w, grad = (
+        torch.ones(tokens, inputs),
+        torch.ones(outputs, inputs),
+        torch.ones(tokens, outputs),
+    )
+    operands = {
+        "forward": (x, w),
+        "input_gradient": (grad, w.t()),
+        "weight_gradient": (grad.t(), x.t()),
+        "vocabulary": (x[:128], torch.ones(16384, inputs)),
+    }
+    chosen, seconds = {}, {}
+    for name, (left, right) in operands.items():
+        candidates = ["blas", "onednn"] if _onednn_works(left, right) else ["blas"]
+        times = _best_times([lambda b=b, a=(left, right): product(b, *a) for b in candidates])  # type: ignore[misc]
+        chosen[name] = "onednn" if times[-1] < ONEDNN_MARGIN * times[0] else "blas"
+        seconds[name] = min(times)
+    low_x, low_w = x.bfloat16(), w.bfloat16()
+    (low_seconds,) = _best_times([lambda: F.linear(low_x, low_w)])
+    rows = full_speed_rows("cpu", torch.float32, 1024, 8192)
+    return Measurement(BackEnds(**chosen), round(seconds["forward"] / low_seconds, 2), rows)
+
+
+def full_speed_rows(device: str, dtype: torch.dtype, fewest: int, most: int) -> int:
+    """Doubles a product's rows for as long as that makes each row clearly faster."""
+    side = 512 if device == "cpu" else 2048
+    w, rows = torch.ones(2 * side, side, dtype=dtype, device=device), fewest
+    while rows < most:
+        inputs = [w.new_ones(count, side) for count in (rows, 2 * rows)]
+        single, double = _best_times([lambda x=x: F.linear(x, w)[0, 0].item() for x in inputs])  # type: ignore[misc]
+        if 2 * single < WORTH_DOUBLING * double:
+            break
+        rows *= 2
+    return rows
+
+
+def _onednn_works(left: Tensor, right: Tensor) -> bool:
+    try:  # the operator is private, and some builds lack it
+        return bool(product("onednn", left, right)[-1, -1] == left.shape[1])
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _best_times(calls: list[Callable[[], object]]) -> list[float]:
+    """Interleaved, so that a busy moment hits every candidate."""
+    best, deadline = [float("inf")] * len(calls), time.perf_counter() + 0.25
+    for repeat in range(12):
+        for index, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            best[index] = min(best[index], time.perf_counter() - start)
+        if repeat and time.perf_counter() > deadline:
+            break
+    return best

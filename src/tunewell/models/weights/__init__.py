@@ -1,0 +1,1 @@
+"""Weights in files: read lazily, merged, and written in shards or pieces."""

@@ -1,0 +1,78 @@
+"""Keeps the page, and a notebook's curves, current while a run goes on."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from tunewell.console import log, notebook, short_path
+from tunewell.errors import first_line
+from tunewell.files import write_text
+from tunewell.runs.folder import RunFolder
+from tunewell.tracking.report import page
+
+SECONDS_BETWEEN = 20
+
+
+def write(folder: RunFolder, state: str | None = None) -> None:
+    """For the run's own writer, whom a report must never cost the run."""
+    try:
+        status = folder.read("status") | ({"state": state} if state else {})
+        write_text(folder.report, page.render([folder], [status]))
+    except Exception as error:
+        with suppress(OSError):  # the disk may be what failed
+            log(f"report.html was not written: {first_line(error)}.")
+
+
+@contextmanager
+def kept_current(folder: RunFolder) -> Iterator[None]:
+    state = "failed"
+    try:
+        with _repeated(lambda: write(folder), SECONDS_BETWEEN):
+            yield
+        state = "succeeded"
+    except KeyboardInterrupt:
+        state = "interrupted"
+        raise
+    finally:
+        write(folder, state)
+
+
+@contextmanager
+def shown_in_notebook(folder: RunFolder) -> Iterator[None]:
+    """Draws the run's curves under the cell while it trains. Elsewhere it does nothing."""
+    if not notebook.is_here():
+        yield
+        return
+    output = notebook.Output()
+
+    def draw() -> None:
+        with suppress(OSError):
+            output.show(page.curves(folder), f"The curves are in {short_path(folder.report)}")
+
+    try:
+        with _repeated(draw, 2):
+            yield
+    finally:
+        draw()
+
+
+@contextmanager
+def _repeated(work: Callable[[], None], seconds: float) -> Iterator[None]:
+    """In a thread, and so seldom that it takes no more than a five-hundredth of a core."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        pause = 2.0
+        while not ended.wait(pause):
+            started = time.thread_time()
+            work()
+            pause = max(seconds, 500 * (time.thread_time() - started))
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

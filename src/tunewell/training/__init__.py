@@ -1,0 +1,1 @@
+"""One attempt at a run: its set-up, its steps and its results."""

@@ -1,0 +1,145 @@
+"""One worker's part in an attempt by several: who owns the folder, and how a fault reaches all."""
+
+import os
+import shutil
+import traceback
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from threading import Event
+
+import torch
+import torch.distributed as dist
+
+from tunewell import console
+from tunewell.engines.world import Team
+from tunewell.errors import Cramped, Failed, Interrupted, Refused, first_line
+from tunewell.hardware import machine
+from tunewell.hardware.devices import claim, require_granted_gpu
+from tunewell.job import loading
+from tunewell.job.schema import Job
+from tunewell.job.values import seconds_of
+from tunewell.launch.slurm.script import gpus_of
+from tunewell.models.libraries import quiet_libraries
+from tunewell.prepare.examples import prepare
+from tunewell.prepare.inputs import open_inputs
+from tunewell.runs import endings
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.watch import GRACE_SECONDS, Fault, Watch
+from tunewell.training import attempt
+
+# How Gloo and NCCL tell of another worker's end, which is the cause to report.
+_CONTACT = ("gloo", "nccl", "connection closed", "connection reset", "broken pipe")
+
+
+def work(
+    folder: RunFolder,
+    overrides: Sequence[str],
+    team: Team,
+    transcript: console.Transcript,
+    stop: Event,
+) -> None:
+    """The run folder is the only input. All workers return, or all raise the same error."""
+    with ExitStack() as stack:
+        stack.enter_context(quiet_libraries())
+        stack.enter_context(nullcontext() if team.leads else console.muted())
+        _require_shared(folder, team, team.from_leader(lambda: _take_over(folder, stack)))
+        transcript.attach(folder.log)
+        job = loading.load(folder.job, *overrides)
+        watch = Watch(
+            folder,
+            team.rank,
+            team.size,
+            seconds_of(job.compute.timeout),
+            lambda: (team.meetings, team.activity),
+        )
+
+        def give_up(fault: Fault) -> None:
+            if team.leads:
+                with suppress(OSError):
+                    folder.set_status(state="failed", reason=fault.message)
+
+        stack.enter_context(watch.running(give_up))
+        with endings.recorded(folder) if team.leads else nullcontext(), _shared_fate(folder, watch):
+            watch.expects_progress = True
+            _check_devices(job, team)
+            watch.expects_progress = False
+            setup = folder.read("setup")
+            with console.muted():  # whoever launched the workers has said all this
+                prepared = prepare(open_inputs(job), setup["fingerprints"])
+            ready = attempt.get_ready(prepared, folder, team)
+            attempt.run(folder, ready, team, stop, watch)
+
+
+def _take_over(folder: RunFolder, stack: ExitStack) -> str:
+    """Returns the name of a file by which the others can tell that they see the same folder."""
+    stack.enter_context(folder.owned())
+    if folder.read("status")["state"] != "queued":  # else its launcher has done so
+        folder.forget_stop_requests()
+    shutil.rmtree(folder.workers, ignore_errors=True)
+    folder.workers.mkdir()
+    (folder.workers / (mark := uuid.uuid4().hex)).touch()
+    return mark
+
+
+def _require_shared(folder: RunFolder, team: Team, mark: str) -> None:
+    blind = [*filter(None, team.gather(None if folder.shows(mark) else machine.node_name()))]
+    if blind:
+        message = (
+            f"Node {blind[0]} can't see the run's folder, {folder.path}. "
+            "Set output to a folder that all nodes share."
+        )
+        if team.leads:
+            folder.set_status(state="failed", reason=message)
+        raise Refused(message)
+
+
+def _check_devices(job: Job, team: Team) -> None:
+    """Every node has its GPUs, and a sum over all workers comes out right on them."""
+    granted = gpus_of(job.slurm)[1] if job.slurm and "SLURM_JOB_ID" in os.environ else 0
+    gpus = torch.cuda.device_count()
+    on_gpus = job.compute.device == "cuda" or (job.compute.device == "auto" and (granted or gpus))
+    fault = None
+    if on_gpus and gpus < team.local_size:
+        fault = (
+            f"On {machine.node_name()}, torch {torch.__version__} sees {gpus} GPUs for "
+            f"{team.local_size} workers. Run `tunewell doctor` there, or set compute.device=cpu."
+        )
+    elif not on_gpus:
+        try:
+            require_granted_gpu(job.compute)
+        except Refused as refusal:
+            fault = str(refusal)
+    for found in filter(None, team.gather(fault)):
+        raise Refused(found)
+    claim(job.compute, team.local_rank, team.local_size)
+    total = torch.ones((), device="cuda" if on_gpus else "cpu")
+    team.meetings += 1
+    dist.all_reduce(total)
+    if total != team.size:
+        raise Refused(f"On {machine.node_name()}, a sum over the workers is wrong. Check its GPUs.")
+
+
+@contextmanager
+def _shared_fate(folder: RunFolder, watch: Watch) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        raise
+    except Exception as error:
+        lost = isinstance(error, RuntimeError) and any(w in str(error).lower() for w in _CONTACT)
+        if not watch.fault(GRACE_SECONDS if lost else 0):
+            with suppress(OSError), folder.log.open("a", encoding="utf-8") as log:
+                log.write(f"{watch.name}:\n{traceback.format_exc()}")
+            cut_off = f"{watch.name} lost contact with another ({first_line(error)})"
+            watch.report(
+                endings.failure(folder, cut_off)
+                if lost
+                else endings.explained(error, folder, watch.name),
+                refused=isinstance(error, Refused),
+                lost=lost,
+                cramped=isinstance(error, Cramped),
+            )
+        fault = watch.fault()
+        assert fault is not None
+        raise (Refused if fault.refused else Failed)(fault.message) from None

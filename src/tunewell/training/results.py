@@ -1,0 +1,88 @@
+"""What a finished run leaves: its model, its card and its summary."""
+
+import sys
+import time
+from contextlib import suppress
+from importlib import metadata
+
+import torch
+import transformers
+
+from tunewell._version import VERSION
+from tunewell.console import clock, figures, say, shell_word, short_path, warn
+from tunewell.exporters import trained_model
+from tunewell.exporters.card import write_card
+from tunewell.exporters.checkpoint import export_checkpoint
+from tunewell.files import whole_folder
+from tunewell.hardware.compute_plan import Choices
+from tunewell.models.network import Network
+from tunewell.prepare.examples import Prepared
+from tunewell.runs.checkpoints import Checkpoints, State
+from tunewell.runs.folder import RunFolder
+
+
+def versions() -> dict[str, str]:
+    """Of the code that ran, whether or not it was installed with its metadata."""
+    found = {
+        "tunewell": VERSION,
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
+    if "peft" in sys.modules:
+        found["peft"] = sys.modules["peft"].__version__
+    else:  # importing it would take seconds
+        with suppress(metadata.PackageNotFoundError):
+            found["peft"] = metadata.version("peft")
+    return {f"versions/{name}": version for name, version in found.items()}
+
+
+def finish(
+    folder: RunFolder,
+    prepared: Prepared,
+    network: Network,
+    choices: Choices,
+    state: State,
+    scores: dict[str, float],
+) -> None:
+    """The network holds the best weights, unless it is sharded."""
+    job, best = prepared.job, state.best_step or state.step
+    steps = [line for line in folder.metrics() if "loss" in line]
+    seconds = sum(line["seconds"] for line in steps)
+    summary = {
+        "task": job.task,
+        "steps": state.step,
+        "best_step": best,
+        **scores,
+        "train/loss": steps[-1]["loss"],
+        "train/seconds": seconds,
+        "train/examples_per_second": sum(line["examples"] for line in steps) / seconds,
+        **{f"rows/{split}": count for split, count in prepared.facts["rows"].items()},
+        "rows/skipped": prepared.facts["skipped"],
+        "rows/truncated": prepared.facts["truncated"],
+        "fast_path": network.packed,
+        "fast_paths": list(network.fast_paths),
+        **{f"compute/{key}": value for key, value in choices.recorded().items()},
+        **versions(),
+        "finished": time.time(),
+    }
+    with whole_folder(folder.model) as draft:
+        if choices.engine == "native":
+            trained_model.save(draft, network, prepared.blueprint, prepared.task.stop_ids)
+        else:
+            export_checkpoint(draft, job, Checkpoints(folder.checkpoints, 1).load(best, "weights"))
+        write_card(draft, job, prepared.blueprint.source.root.name, scores, prepared.facts)
+    folder.write("summary", summary)
+
+    after = {key: value for key, value in scores.items() if not key.startswith("before/")}
+    shown = figures(after or {"train/loss": steps[-1]["loss"]})
+    say(f"Done: {state.step:,} steps in {clock(seconds)}. {shown}")
+    if (key := f"eval/{job.eval.metric}") in after and f"before/{key}" in scores:
+        gain = after[key] - scores[f"before/{key}"]
+        change = f"Tuning took {key} from {scores[f'before/{key}']:.4f} to {after[key]:.4f}."
+        improved = gain > 0 if prepared.task.metrics[str(job.eval.metric)] else gain < 0
+        (say if improved else warn)(change + ("" if improved else " The base model is as good."))
+    source = job.data.test or job.data.eval or job.data.train
+    example = source.path[0] if not source.title else "DATA"
+    say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
+    say(f"Its curves and results are in {short_path(folder.report)}")
+    say(f"Try: tunewell predict {shell_word(folder.path)} {shell_word(example)}")
