@@ -70,7 +70,10 @@ def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]
     from tunewell.training import results, trainer
 
     lora = {"rank": RANK, "quantize": "4bit" if method == "QLoRA" else None}
-    with mock.patch.object(trainer.Loop, "_save"), mock.patch.object(results, "finish") as finish:
+    with (
+        mock.patch.object(trainer.Trainer, "_save"),
+        mock.patch.object(results, "finish") as finish,
+    ):
         run = tunewell.train(
             model=f"{folder}/model",
             output=folder,
@@ -80,9 +83,9 @@ def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]
             train={"batch_tokens": MICRO_BATCHES * ROWS_PER_MICRO_BATCH * length, "steps": STEPS},
             compute={"device": "cuda" if torch.cuda.is_available() else "cpu"},
         )
-    network, choices = finish.call_args.args[2:4]
-    notes = ["checkpointing"] * choices.recompute
-    if choices.device == "cuda" and sum("liger" in path for path in network.fast_paths) < 4:
+    network, compute_plan = finish.call_args.args[2:4]
+    notes = ["checkpointing"] * compute_plan.recompute
+    if compute_plan.device == "cuda" and sum("liger" in path for path in network.fast_paths) < 4:
         notes.append(f"only {', '.join(network.fast_paths)}")
     steps = [(line["tokens"], line["seconds"]) for line in run.metrics]
     return _figures(steps) | {"notes": notes}

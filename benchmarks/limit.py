@@ -9,7 +9,7 @@ import torch
 
 from tunewell.console import muted
 from tunewell.data.examples import segments_of
-from tunewell.hardware.matmul import product
+from tunewell.hardware.matmul import multiply
 from tunewell.job import loading
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
@@ -19,7 +19,7 @@ from workloads import Workload
 def matrix_rate() -> float:
     """Operations a second, in the best of many products of 1,024 x 768 x 3,072."""
     best = float("inf")
-    for dtype, back_end in (
+    for dtype, backend in (
         (torch.float32, "onednn"),
         (torch.float32, "blas"),
         (torch.bfloat16, ""),
@@ -27,7 +27,7 @@ def matrix_rate() -> float:
         x, w = torch.randn(1024, 768, dtype=dtype), torch.randn(3072, 768, dtype=dtype)
         for _ in range(20):
             started = time.perf_counter()
-            product(back_end, x, w)
+            multiply(backend, x, w)
             best = min(best, time.perf_counter() - started)
     return 2 * 1024 * 768 * 3072 / best
 
@@ -36,10 +36,10 @@ def operations(work: Workload, data: Path) -> float:
     """For an average example, forward and backward."""
     with tempfile.TemporaryDirectory() as scratch, muted():
         prepared = prepare(open_inputs(loading.load(None, *work.job(data, Path(scratch)))))
-    train, size = prepared.splits["train"], prepared.blueprint.size
+    train, size = prepared.splits["train"], prepared.spec.size
     texts = segments_of(train.take(range(len(train))))
     lengths = np.array([len(text) for text in texts], dtype=float)
-    layers = prepared.blueprint.skeleton.base_model.named_modules()
+    layers = prepared.spec.meta_model.base_model.named_modules()
     weights = sum(
         m.weight.numel() for n, m in layers if type(m) is torch.nn.Linear and "layer" in n
     )

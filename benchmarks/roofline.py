@@ -31,9 +31,9 @@ from measure import header, row
 from simcuda import device, triton_kernels
 from tunewell import console, engines
 from tunewell.data.examples import Example
-from tunewell.engines.world import Team
-from tunewell.hardware.compute_plan import Choices
-from tunewell.hardware.matmul import BackEnds
+from tunewell.engines.world import World
+from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.matmul import Backends
 from tunewell.hardware.memory import GIB, LIBRARIES
 from tunewell.models.fast import logits
 from tunewell.models.libraries import quiet_libraries
@@ -137,10 +137,10 @@ def _lora(case: Case, rank: int) -> list[str]:
     return [f"lora={{rank: {rank}, quantize: {'4bit' if case.quantized else 'null'}}}"]
 
 
-def _choices(case: Case, tokens: int) -> Choices:
+def _choices(case: Case, tokens: int) -> ComputePlan:
     engine = "deepspeed" if case.zero3 else "fsdp2" if case.gpus > 1 else "native"
-    return Choices(
-        "cuda", 1, "bf16", tokens, case.checkpointing, BackEnds(),
+    return ComputePlan(
+        "cuda", 1, "bf16", tokens, case.checkpointing, Backends(),
         workers=case.gpus, engine=engine, replicas=case.nodes,
     )  # fmt: skip
 
@@ -153,8 +153,8 @@ def calculate(case: Case) -> float:
     rows = [{"input_ids": [5 + n % 300, 5 + n // 300] * (LENGTH // 2)} for n in range(examples)]
     lora = _lora(case, SHAPES[case.shape][0])
     job = tiny.prepared("whole", rows, "task=sft", f"train.batch_size={examples}", *lora)
-    footprint = _choices(case, TOKENS).footprint(job.demand)
-    return footprint.peak(TOKENS, case.checkpointing) - LIBRARIES["cuda"]
+    memory_estimate = _choices(case, TOKENS).memory_estimate(job.workload)
+    return memory_estimate.peak(TOKENS, case.checkpointing) - LIBRARIES["cuda"]
 
 
 def count(case: Case) -> tuple[int, Counter[str], int]:
@@ -164,13 +164,13 @@ def count(case: Case) -> tuple[int, Counter[str], int]:
         "shrunk", "llama", config=_config(case.shape, k) | {"initializer_range": 0.02}
     )
     job = tiny.prepared(model, tiny.exchanges(4), *_lora(case, 1))
-    team = Team(0, case.gpus)
-    team.gather = lambda value: [value]
+    world = World(0, case.gpus)
+    world.gather = lambda value: [value]
     if case.gpus > 1:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.gpus)}
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=case.gpus)
-    ready = attempt.loaded(job, _choices(case, TOKENS // k), team)
-    engine = engines.start(ready.network, ready.choices, job.job, team)
+    ready = attempt.loaded(job, _choices(case, TOKENS // k), world)
+    engine = engines.start(ready.network, ready.compute_plan, job.job, world)
     length, draw = LENGTH // k, np.random.default_rng(0)
     examples = [
         Example(index, draw.integers(4, 400, length), np.arange(length) > 0)
@@ -182,7 +182,7 @@ def count(case: Case) -> tuple[int, Counter[str], int]:
         engine.update(1e-5)
 
     traffic = Traffic()
-    chunks = {"LOGITS_PER_CHUNK": logits.LOGITS_PER_CHUNK // k**2, "FEWEST_ROWS": 1}
+    chunks = {"LOGITS_PER_CHUNK": logits.LOGITS_PER_CHUNK // k**2, "MIN_ROWS": 1}
     with mock.patch.multiple(logits, **chunks):  # which shrink with the matrices
         step()
         gc.collect()

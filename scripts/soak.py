@@ -28,8 +28,8 @@ from tunewell.runs.checkpoints import Checkpoints
 from tunewell.training import results, trainer
 
 PHASES = {
-    "step": (trainer.Loop, "_step"),
-    "evaluation": (trainer.Loop, "_evaluate"),
+    "step": (trainer.Trainer, "_step"),
+    "evaluation": (trainer.Trainer, "_evaluate"),
     "save": (Checkpoints, "save"),
     "rotation": (Checkpoints, "rotate"),
     "export": (results, "finish"),

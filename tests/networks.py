@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tunewell.hardware.compute_plan import Choices
-from tunewell.hardware.matmul import BackEnds, _onednn_works
+from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.matmul import Backends, _onednn_works
 from tunewell.models import assembly, loading
 from tunewell.models.batch import Batch
 from tunewell.models.libraries import quiet_libraries
 
 HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
-BACK_ENDS = BackEnds(*["onednn"] * 4) if HAS_ONEDNN else BackEnds()
+BACK_ENDS = Backends(*["onednn"] * 4) if HAS_ONEDNN else Backends()
 
 
 def build(
@@ -29,7 +29,7 @@ def build(
 
     def load(dtype):
         made = loading.for_training(
-            ready.blueprint, dtype, job=ready.job, targets=ready.targets, device=device
+            ready.spec, dtype, job=ready.job, targets=ready.targets, device=device
         )
         torch.manual_seed(1)
         for name, weight in made.named_parameters():
@@ -38,11 +38,13 @@ def build(
         plain.append(copy.deepcopy(made))
         return made
 
-    back_ends = BACK_ENDS if device == "cpu" else BackEnds()
-    choices = Choices(device, 1, precision, 1024, recompute, back_ends, reasons={"precision": ""})
+    backends = BACK_ENDS if device == "cpu" else Backends()
+    compute_plan = ComputePlan(
+        device, 1, precision, 1024, recompute, backends, reasons={"precision": ""}
+    )
     with quiet_libraries():
         network, _ = assembly.assemble(
-            ready.blueprint, load, choices, ready.task.probe, tiny.examples(ready),
+            ready.spec, load, compute_plan, ready.task.probe, tiny.examples(ready),
             training=True, lora=ready.job.lora,
         )  # fmt: skip
     plain[0].set_attn_implementation("eager")

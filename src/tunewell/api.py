@@ -46,7 +46,7 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
             with environment(_env_of(job, overrides, keys)):
                 from tunewell.workflows import train_local
 
-                return Run(train_local.start_with_team(opened, transcript).path)
+                return Run(train_local.start_under_torchrun(opened, transcript).path)
         with _job(job, overrides, keys) as asked:
             require_free(Path(asked.output), asked.name)
             if asked.submitted_to:

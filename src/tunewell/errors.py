@@ -20,7 +20,7 @@ class Diverged(Exception):
     """The loss is no longer finite. The run that catches it says what was saved, and fails."""
 
 
-class Cramped(Exception):
+class OutOfMemory(Exception):
     """Memory ran out where a step can't be repeated. An attempt with smaller passes may follow."""
 
 

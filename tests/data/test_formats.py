@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunewell import Refused
-from tunewell.data.rows import MOST_ROW_CHARACTERS, as_text
+from tunewell.data.rows import MAX_ROW_CHARACTERS, as_text
 from tunewell.data.sources import Rows
 from tunewell.job import loading
 
@@ -244,8 +244,8 @@ def zip_bomb():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", lambda: "text,label\n" + "x" * (MOST_ROW_CHARACTERS + 1), "line 2: the row is over the limit"),
-        ("a.json", lambda: '[{"text": "' + "x" * 2 * MOST_ROW_CHARACTERS, "line 1: the row is over the limit"),
+        ("a.csv", lambda: "text,label\n" + "x" * (MAX_ROW_CHARACTERS + 1), "line 2: the row is over the limit"),
+        ("a.json", lambda: '[{"text": "' + "x" * 2 * MAX_ROW_CHARACTERS, "line 1: the row is over the limit"),
         ("a.json", lambda: "[" * 10**5, "nested over the limit"),
         ("a.json", lambda: '[{"text": "a"},\n{"text": "b"}', "line 2: this is not a valid JSON array"),
         ("a.json", lambda: '[{"text": "a"},\n{"text" "b"}]', "line 2: this is not a valid JSON array"),

@@ -86,7 +86,7 @@ def test_the_marked_tokens_decode_to_the_replies(model, name):
             for r, c in zip(("user", "assistant"), pair, strict=True)
         ]
         encoded = ready.task.encode(Chunk("a", "line", [1], {"messages": [turns]}))
-        learned = ready.blueprint.tokenizer.decode(encoded.tokens[encoded.marks].tolist())
+        learned = ready.spec.tokenizer.decode(encoded.tokens[encoded.marks].tolist())
         assert learned == "".join(reply + end for _, reply in exchanges)
 
     check()

@@ -164,12 +164,12 @@ def test_a_failed_run_prints_its_diagnosis_which_a_later_attempt_does_not_inheri
         f"model={model('bert')}",
         f"data.train={tiny.write('a.jsonl', tiny.labelled(9))}",
     ]
-    monkeypatch.setattr(trainer.Loop, "_step", lambda *_: REAL["token-out-of-range"]())
+    monkeypatch.setattr(trainer.Trainer, "_step", lambda *_: REAL["token-out-of-range"]())
     result = CliRunner().invoke(app, [*words, "name=run"])
     assert result.exit_code == 1 and "Root cause (token-out-of-range)" in result.stderr
     found = json.loads(CliRunner().invoke(app, ["doctor", "run", "--json"]).stdout)
     assert [cause["id"] for cause in found["causes"]] == ["token-out-of-range"]
-    monkeypatch.setattr(trainer.Loop, "_step", lambda *_: 1 / 0)
+    monkeypatch.setattr(trainer.Trainer, "_step", lambda *_: 1 / 0)
     assert CliRunner().invoke(app, ["resume", "run"]).exit_code == 1
     printed = CliRunner().invoke(app, ["doctor", "run"]).stdout
     assert "no known failure" in printed and "ZeroDivisionError" in printed

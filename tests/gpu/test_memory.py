@@ -10,9 +10,9 @@ import tiny
 from gpu.cards import LOW, ON_GPU
 from tunewell import engines
 from tunewell.data.examples import Example
-from tunewell.engines.world import Team
-from tunewell.hardware.compute_plan import Choices
-from tunewell.hardware.matmul import BackEnds
+from tunewell.engines.world import World
+from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.matmul import Backends
 from tunewell.hardware.memory import LIBRARIES
 from tunewell.models import assembly
 from tunewell.models.libraries import quiet_libraries
@@ -37,10 +37,10 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 def test_a_token_takes_no_more_memory_than_is_calculated(model, peak, kind, config, keys):
     rows = tiny.labelled(3) if "bert" in kind else tiny.exchanges(3)
     job = tiny.prepared(model(kind, config=DEEP | config), rows, *keys)
-    choices = Choices("cuda", 1, LOW, 4096, False, BackEnds(), reasons={"precision": ""})
+    compute_plan = ComputePlan("cuda", 1, LOW, 4096, False, Backends(), reasons={"precision": ""})
     with quiet_libraries():
         engine = engines.start(
-            attempt.loaded(job, choices, Team()).network, choices, job.job, Team()
+            attempt.loaded(job, compute_plan, World()).network, compute_plan, job.job, World()
         )
 
     def held(count):
@@ -52,8 +52,8 @@ def test_a_token_takes_no_more_memory_than_is_calculated(model, peak, kind, conf
 
     held(2)  # which leaves the gradients
     per_token = (held(12) - held(4)) / (8 * 64)
-    demand = type(job.demand)(**vars(job.demand) | {"longest": 64})
-    assert 1 <= choices.footprint(demand).per_token(False) / per_token < 2
+    workload = type(job.workload)(**vars(job.workload) | {"longest": 64})
+    assert 1 <= compute_plan.memory_estimate(workload).per_token(False) / per_token < 2
 
 
 def test_a_large_models_check_takes_little_beside_the_model(model, peak, monkeypatch):
@@ -64,11 +64,11 @@ def test_a_large_models_check_takes_little_beside_the_model(model, peak, monkeyp
         "vocab_size": 8000,
     }
     job = tiny.prepared(model("llama", config=config), tiny.exchanges(3), "lora.rank=2")
-    choices = Choices("cuda", 1, LOW, 64, False, BackEnds(), reasons={"precision": ""})
+    compute_plan = ComputePlan("cuda", 1, LOW, 64, False, Backends(), reasons={"precision": ""})
     monkeypatch.setattr(assembly, "LARGE", 0)
     with quiet_libraries():
-        assert attempt.loaded(job, choices, Team()).network.packed
-    assert peak() < 1.3 * (choices.footprint(job.demand).model() - LIBRARIES["cuda"])
+        assert attempt.loaded(job, compute_plan, World()).network.packed
+    assert peak() < 1.3 * (compute_plan.memory_estimate(job.workload).model() - LIBRARIES["cuda"])
 
 
 def test_running_out_of_memory_shrinks_the_micro_batch(model, peak):

@@ -48,7 +48,7 @@ def test_a_recomputed_or_replayed_pass_drops_what_the_first_dropped(model, tmp_p
     ],
 )  # fmt: skip
 def test_no_step_waits_for_the_gpu(model, monkeypatch, kind, rows, keys):
-    step = trainer.Loop._step
+    step = trainer.Trainer._step
 
     def strictly(self, number):
         torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
@@ -57,7 +57,7 @@ def test_no_step_waits_for_the_gpu(model, monkeypatch, kind, rows, keys):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(trainer.Loop, "_step", strictly)
+    monkeypatch.setattr(trainer.Trainer, "_step", strictly)
     precision = "bf16" if HAS_BF16 else "fp32"  # fp16 waits, to see whether a step overflowed
     folder = model(kind, config=QUANTIZABLE if kind == "llama" else {})
     keys = ON_GPU, f"compute.precision={precision}", "train={steps: 3, batch_size: 4}", *keys
@@ -76,7 +76,7 @@ def test_the_check_for_waiting_sees_a_wait():
 
 
 def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(model, tmp_path, monkeypatch):
-    step = trainer.Loop._step
+    step = trainer.Trainer._step
 
     def stopping(self, number):
         if number in (2, 4):
@@ -85,7 +85,7 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(model, tmp_path, monkeypat
 
     words = job(model, tmp_path, "sft", optimizer="adamw")
     unbroken = tunewell.train(*words)
-    monkeypatch.setattr(trainer.Loop, "_step", stopping)
+    monkeypatch.setattr(trainer.Trainer, "_step", stopping)
     with pytest.raises(tunewell.Interrupted):
         tunewell.train(*words, ON_GPU, "name=moved")
     with pytest.raises(tunewell.Interrupted):

@@ -7,7 +7,7 @@ import torch
 import tiny
 import tunewell
 from tunewell.hardware import compute_plan, devices, gpus, machine, matmul
-from tunewell.hardware.memory import Demand, Size
+from tunewell.hardware.memory import Size, Workload
 from tunewell.job.schema import Compute
 
 SIZE = Size(weights=10**8, layer_weights=10**8, hidden=768, layers=12, widths=12 * 18 * 768)
@@ -17,14 +17,14 @@ def chosen(longest, workers=1, on_this_node=1, **keys):
     compute = Compute(device="cpu", **keys)
     hardware = devices.here(compute, on_this_node)
     return compute_plan.choose(
-        compute, Demand(SIZE, longest, SIZE.weights), hardware, None, workers
+        compute, Workload(SIZE, longest, SIZE.weights), hardware, None, workers
     )
 
 
 @pytest.fixture
 def bf16_speedup(monkeypatch):
     return lambda factor: monkeypatch.setattr(
-        matmul, "measured", lambda: matmul.Measurement(matmul.BackEnds(), factor)
+        matmul, "measured", lambda: matmul.Measurement(matmul.Backends(), factor)
     )
 
 
@@ -93,7 +93,7 @@ def test_a_tpu_is_found_without_starting_xla(monkeypatch, tmp_path, pci_id, kind
     monkeypatch.setattr(machine, "PCI", tmp_path)
     monkeypatch.setattr(devices, "find_spec", lambda name: name == "torch_xla")
     assert machine.tpu() == kind and devices.device_of(Compute()) == "xla"
-    assert compute_plan.count_workers(Compute(), Demand(SIZE, 8, 1), 32, 10**12) == 1
+    assert compute_plan.count_workers(Compute(), Workload(SIZE, 8, 1), 32, 10**12) == 1
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,9 @@ def test_a_long_run_on_many_cores_gets_several_workers(
     ):
         monkeypatch.setattr(machine, name, lambda value=value: value)
     assert (
-        compute_plan.count_workers(Compute(device="cpu"), Demand(SIZE, 8, SIZE.weights), 32, tokens)
+        compute_plan.count_workers(
+            Compute(device="cpu"), Workload(SIZE, 8, SIZE.weights), 32, tokens
+        )
         == workers
     )
 

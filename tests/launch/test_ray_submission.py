@@ -80,7 +80,7 @@ def test_a_mirror_equals_its_run_whatever_the_log_holds(tmp_path_factory, capsys
     there, here = (RunFolder(tmp_path_factory.mktemp(name)) for name in ("there", "here"))
     there.set_status(state="running")
     there.rewind_metrics(0)
-    teller, logged = mirror.Teller(there, with_files=True), ""
+    teller, logged = mirror.MirrorWriter(there, with_files=True), ""
     for kind, text in [*actions, ("tell", "")]:
         if kind == "step":
             there.add_metrics({"step": len(there.metrics()) + 1, "note": text})
@@ -101,7 +101,7 @@ def test_a_jobs_files_go_along_in_order_unless_the_cluster_has_them(tmp_path, mo
     for name in ("part-10.csv", "part-2.csv", "mine.jinja", "large.csv", "shared/eval.csv"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(name * (100 if "large" in name else 1))
-    monkeypatch.setattr(upload, "MOST_BYTES", 500)
+    monkeypatch.setattr(upload, "MAX_BYTES", 500)
     monkeypatch.setattr(upload, "PARCEL_BYTES", 100)
     keys = "data={train: part-*.csv, eval: shared/eval.csv, test: large.csv, corpus: /far/a.csv, template: mine.jinja}"
     job, folder = loading.load(None, *JOB, keys), RunFolder(tmp_path / "run")

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import networks
 import tiny
 from tunewell.engines.native import Native
-from tunewell.engines.world import Team
+from tunewell.engines.world import World
 from tunewell.hardware import devices, mps
-from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Compute
 from tunewell.models import blocks
 from tunewell.models.batch import Batch
@@ -29,9 +29,9 @@ def test_blocks_hold_each_example_once_in_one_shape(lengths, rows, slots):
     assert sorted(np.concatenate(passes)) == list(range(len(lengths)))
     for part in passes:
         made = blocks.Blocks([examples[index] for index in part], layout)
-        assert made.owners.shape == (rows, 20) and made.labels.shape == (rows * slots,)
+        assert made.segment_ids.shape == (rows, 20) and made.labels.shape == (rows * slots,)
         for index, place in zip(part, made.order.tolist(), strict=False):
-            assert (made.owners[place // slots] == place % slots + 1).sum() == lengths[index]
+            assert (made.segment_ids[place // slots] == place % slots + 1).sum() == lengths[index]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_on_mps_the_graphs_of_earlier_shapes_are_cleared(model, monkeypatch):
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: cleared.append(True))
     monkeypatch.setattr(Native, "_batch", lambda _, examples, key: Batch(examples))
     engine = Native(
-        network, Choices("mps", 1, "fp32", 64, False, network.back_ends), ready.job, Team()
+        network, ComputePlan("mps", 1, "fp32", 64, False, network.backends), ready.job, World()
     )
     for _ in range(2 * mps.CALLS_BETWEEN_CLEARINGS):
         engine.infer(ready.task.probe, tiny.examples(ready)[:1])

@@ -31,7 +31,7 @@ CASES += [(kind, "sft") for kind in tiny.DECODERS]
 @pytest.mark.parametrize(("kind", "task"), CASES)
 def test_loss_and_gradients_equal_the_plain_models(model, kind, task, lora, monkeypatch):
     monkeypatch.setattr(logits, "LOGITS_PER_CHUNK", 1)
-    monkeypatch.setattr(logits, "FEWEST_ROWS", 20)
+    monkeypatch.setattr(logits, "MIN_ROWS", 20)
     network, plain, ready = build(model(kind), task, lora)
     expected = {"packing"} | ({"chunked-logits"} if task == "sft" else set())
     expected |= {"first-token"} if kind in ("bert", "distilbert", "roberta") else set()
@@ -77,7 +77,7 @@ def test_a_gated_layer_lets_go_of_two_wide_tensors(model, lora):
 def test_pairs_keep_their_token_types(model):
     rows = [row | {"text_pair": "the sun"} for row in tiny.labelled(6)]
     network, plain, ready = build(model("bert"), "classify", rows=rows)
-    expected = ready.blueprint.tokenizer(rows[0]["text"], "the sun")
+    expected = ready.spec.tokenizer(rows[0]["text"], "the sun")
     assert tiny.examples(ready)[0].marks.tolist() == expected["token_type_ids"]
     assert 1 in expected["token_type_ids"]
     assert_same(ours(network, ready), theirs(plain, ready))
@@ -289,7 +289,7 @@ def test_tiles_give_torchs_attention_and_its_gradients(seed, monkeypatch):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     monkeypatch.setattr(tiles, "CAUSAL_ROWS", 32)
-    monkeypatch.setattr(tiles, "MOST_SCORES", 3000)
+    monkeypatch.setattr(tiles, "MAX_SCORES", 3000)
     monkeypatch.setattr(tiled, "KEPT_UP_TO", 48)
     batch = Batch.of_lengths(draw.choices([1, 2, 15, 16, 17, 33, 64, 70, 101], k=7), "cpu")
     causal, window = draw.random() < 0.5, draw.choice([None, 5, 16, 40])

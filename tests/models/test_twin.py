@@ -9,10 +9,11 @@ import transformers
 import networks
 import tiny
 import tunewell
-from tunewell.hardware.compute_plan import Choices
-from tunewell.hardware.matmul import BackEnds
+from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.matmul import Backends
 from tunewell.models import assembly, twin
-from tunewell.models.fast import check, packing
+from tunewell.models.fast import check
+from tunewell.models.fast.attention import dispatch
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 # At their published widths, which are transformers' defaults where none is given. Then whether
@@ -35,9 +36,9 @@ def examine(kind, settings, *keys):
     tiny.tokenizer().save_pretrained("large")
     ready = tiny.prepared("large", tiny.exchanges(3), *keys)
     rehearsal = ready.task.probe, check.shortened(tiny.examples(ready), "sft")
-    network = SimpleNamespace(model=ready.blueprint.skeleton, rehearsal=rehearsal)
-    choices = Choices("cpu", 1, "fp32", 1024, False, BackEnds())
-    return assembly._examine_twin(ready.blueprint, network, ready.job.lora, choices, True).verdict
+    network = SimpleNamespace(model=ready.spec.meta_model, rehearsal=rehearsal)
+    compute_plan = ComputePlan("cpu", 1, "fp32", 1024, False, Backends())
+    return assembly._examine_twin(ready.spec, network, ready.job.lora, compute_plan, True).verdict
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_a_twin_has_the_models_4_bit_layers_and_added_tokens(model, monkeypatch,
 def test_memory_that_runs_out_in_a_check_is_blamed_on_nothing_else(
     model, monkeypatch, large, where
 ):
-    attend = packing.attention.attend
+    attend = dispatch.attend
 
     def exhausting(*arguments, **options):
         if where == "a fast path" or torch.is_autocast_enabled("cpu"):
@@ -102,6 +103,6 @@ def test_memory_that_runs_out_in_a_check_is_blamed_on_nothing_else(
         return attend(*arguments, **options)
 
     monkeypatch.setattr(assembly, "LARGE", 0 if large else 10**9)
-    monkeypatch.setattr(packing.attention, "attend", exhausting)
+    monkeypatch.setattr(dispatch, "attend", exhausting)
     with pytest.raises(tunewell.Refused, match=r"CUDA out of memory.*Free some memory"):
         tiny.train(model("llama"), tiny.exchanges(4), "compute.precision=bf16")

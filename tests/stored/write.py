@@ -35,14 +35,14 @@ JOBS = {
 
 
 def train_until_step_4(*job):
-    step = trainer.Loop._step
+    step = trainer.Trainer._step
 
     def interrupting(self, number):
         if number == 4:
             os.kill(os.getpid(), signal.SIGTERM)
         return step(self, number)
 
-    with mock.patch.object(trainer.Loop, "_step", interrupting), suppress(tunewell.Interrupted):
+    with mock.patch.object(trainer.Trainer, "_step", interrupting), suppress(tunewell.Interrupted):
         tiny.train(*job)
 
 

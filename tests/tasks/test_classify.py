@@ -27,7 +27,7 @@ def reloaded(run):
 
 
 @torch.no_grad()
-def chances(model, run, rows):
+def probs(model, run, rows):
     tokenizer = AutoTokenizer.from_pretrained(run.path / "model")
     texts = [row["text"] for row in rows]
     return model(**tokenizer(texts, padding=True, return_tensors="pt")).logits.softmax(-1)
@@ -53,7 +53,7 @@ def test_metrics_equal_scikit_learns_at_any_micro_batch(model):
     test = tiny.write("test.jsonl", rows)
     run = tiny.train(model("bert"), tiny.labelled(24), "train.steps=3", f"data.test={test}")
     plain = reloaded(run)
-    probabilities = chances(plain, run, rows).double().numpy()
+    probabilities = probs(plain, run, rows).double().numpy()
     true, given = [plain.config.label2id[row["label"]] for row in rows], probabilities.argmax(1)
     expected = {
         "accuracy": sklearn.metrics.accuracy_score(true, given),
@@ -81,8 +81,8 @@ def test_a_decoder_without_a_pad_token_never_reads_padding(model):
     assert (
         plain.config.pad_token_id == AutoTokenizer.from_pretrained(run.path / "model").pad_token_id
     )
-    alone = chances(plain, run, [short])[0]
-    torch.testing.assert_close(chances(plain, run, [short, long])[0], alone)
+    alone = probs(plain, run, [short])[0]
+    torch.testing.assert_close(probs(plain, run, [short, long])[0], alone)
     assert tunewell.predict(run, [short, long])[0]["confidence"] == pytest.approx(
         alone.max().item(), abs=1e-5
     )
@@ -106,7 +106,7 @@ def test_a_lora_classifier_reloads_in_plain_peft_with_its_head_and_names(model, 
     plain = reloaded(run)
     assert plain.config.id2label == {0: "high", 1: "low", 2: "mid"}
     assert all(weight.any() for name, weight in tiny.weights(run).items() if "lora_B" in name)
-    probabilities = chances(plain, run, rows)
+    probabilities = probs(plain, run, rows)
     true = torch.tensor([plain.config.label2id[row["label"]] for row in rows])
     loss = torch.nn.functional.nll_loss(probabilities.log(), true)
     assert run.summary["test/loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -156,7 +156,7 @@ def test_an_encoder_decoder_classifies(model):
     rows = tiny.labelled(4)
     confidences = [row["confidence"] for row in tunewell.predict(run, rows)]
     assert confidences == pytest.approx(
-        chances(reloaded(run), run, rows).max(1).values.tolist(), abs=1e-5
+        probs(reloaded(run), run, rows).max(1).values.tolist(), abs=1e-5
     )
 
 
@@ -198,9 +198,7 @@ def test_eval_takes_a_models_folder_and_refuses_one_without_a_head(model):
 def test_long_texts_are_cut_as_the_tokenizer_cuts_them_or_skipped_or_refused(model):
     rows = [{"text": " ".join(["hot"] * n), "label": str(n % 2)} for n in (3, 5, 6, 7, 30)]
     ready = tiny.prepared(model("bert"), rows, "data.max_length=8")
-    expected = ready.blueprint.tokenizer(
-        [row["text"] for row in rows], truncation=True, max_length=8
-    )
+    expected = ready.spec.tokenizer([row["text"] for row in rows], truncation=True, max_length=8)
     assert [e.tokens.tolist() for e in tiny.examples(ready)] == expected["input_ids"]
     assert ready.facts["truncated"] == 2
     ready = tiny.prepared(model("bert"), rows, "data.max_length=8", "data.on_too_long=skip")

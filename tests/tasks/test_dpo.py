@@ -99,7 +99,7 @@ def test_the_reference_includes_an_sft_runs_adapter(model, lora):
 
 
 def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatch):
-    scored, score, step = [], baseline.reference, training.Loop._step
+    scored, score, step = [], baseline.reference, training.Trainer._step
     monkeypatch.setattr(baseline, "reference", lambda *a: scored.append(len(a[3])) or score(*a))
     settings = (
         model("llama"),
@@ -108,7 +108,7 @@ def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatc
         "save.every=1",
     )
     with monkeypatch.context() as patch, pytest.raises(tunewell.Failed):
-        patch.setattr(training.Loop, "_step", lambda self, n: step(self, n) if n < 3 else 1 / 0)
+        patch.setattr(training.Trainer, "_step", lambda self, n: step(self, n) if n < 3 else 1 / 0)
         tiny.train(*settings, name="run")
     resumed = tunewell.resume("run")
     assert scored == [12]

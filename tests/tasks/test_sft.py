@@ -68,7 +68,7 @@ def test_an_adapter_answers_and_stops_in_plain_peft_and_transformers(model):
 
 def test_the_end_token_is_supervised_though_it_is_also_the_pad_token(model):
     ready = tiny.prepared(model("llama"), FACTS)
-    assert ready.blueprint.tokenizer.pad_token_id == ready.blueprint.tokenizer.eos_token_id == 3
+    assert ready.spec.tokenizer.pad_token_id == ready.spec.tokenizer.eos_token_id == 3
     batch = Batch(tiny.examples(ready))
     labels = batch.padded(batch.tokens.where(batch.marks.bool(), -100), -100)
     assert (labels == 3).sum(1).tolist() == [1, 1]
@@ -126,7 +126,7 @@ def test_loss_on_selects_the_replies_and_their_end_tokens(model, loss_on, expect
 
 def test_a_token_that_spans_the_boundary_is_supervised(model):
     ready = tiny.prepared(model("llama"), [{"prompt": "Colour: ", "completion": "teal"}])
-    assert len(ready.blueprint.tokenizer(" teal")["input_ids"]) == 1
+    assert len(ready.spec.tokenizer(" teal")["input_ids"]) == 1
     assert described(ready)[0]["supervised"] == " teal</s>"
     example = tiny.examples(ready)[0]
     assert (

@@ -70,9 +70,9 @@ def test_the_most_confident_errors_are_those_of_the_plain_model(model, kind):
             off = max(abs(each["score"] - (each["label"] in row["labels"])) for each in found)
             expected[line] = off * (off > 0.5)
     listed = json.loads((run.path / "evaluation.json").read_text())["confident_errors"]
-    sureness = [row.get("confidence", row.get("error")) for row in listed]
-    assert sureness == pytest.approx(sorted(filter(None, expected.values()))[::-1][:20], abs=1e-4)
-    for row, value in zip(listed, sureness, strict=True):
+    confidence = [row.get("confidence", row.get("error")) for row in listed]
+    assert confidence == pytest.approx(sorted(filter(None, expected.values()))[::-1][:20], abs=1e-4)
+    for row, value in zip(listed, confidence, strict=True):
         line = int(row["where"].split()[-1])
         assert row["text"] == rows[line - 1]["text"] and value == pytest.approx(
             expected[line], abs=1e-4
@@ -95,7 +95,7 @@ def test_answers_before_tuning_are_the_base_models(model):
 @given(st.lists(st.floats(-1e30, 1e30).map(lambda y: round(y, 12)), min_size=1, max_size=900))
 def test_any_curve_lies_within_its_picture(values):
     chart = charts.chart("loss", [list(enumerate(values, 1))])
-    assert len(chart.lines[0]) <= charts.MOST_POINTS and 2 <= len(chart.y_ticks) <= 8
+    assert len(chart.lines[0]) <= charts.MAX_POINTS and 2 <= len(chart.y_ticks) <= 8
     assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y in chart.lines[0])
 
 

@@ -31,12 +31,12 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_passes(
     )
     backward = Native._backward
 
-    def cramped(self, loss):
+    def out_of_memory(self, loss):
         backward(self, loss)  # so that gradients are left over
-        if self.network.flight.batch.key[1] >= 3 and not self.choices.recompute:
+        if self.network.context.batch.key[1] >= 3 and not self.compute_plan.recompute:
             torch.empty(2**50)
 
-    monkeypatch.setattr(Native, "_backward", cramped)
+    monkeypatch.setattr(Native, "_backward", out_of_memory)
     run = tunewell.train(*words)
     assert "the step is repeated with 512 tokens a pass" in capsys.readouterr().err
     assert run.summary["compute/recompute"] and tunewell.status(run)["attempt"] == 1

@@ -20,13 +20,13 @@ def install():
     from tunewell.training import trainer
 
     kind, rank, when = os.environ["FAULT"].split()
-    step = trainer.Loop._step
+    step = trainer.Trainer._step
 
     @functools.wraps(step)
     def watched(self, number):
         if kind == "slow":
             time.sleep(float(when))
-        elif (self.engine.team.rank, number) == (int(rank), int(when)):
+        elif (self.engine.world.rank, number) == (int(rank), int(when)):
             if once := os.environ.get("ONCE"):
                 if Path(once).exists():
                     return step(self, number)
@@ -41,7 +41,7 @@ def install():
             os.kill(os.getpid(), getattr(signal, kind))
         return step(self, number)
 
-    trainer.Loop._step = watched
+    trainer.Trainer._step = watched
 
 
 if "FAULT" in os.environ and "tunewell.training.worker" in sys.orig_argv and "RANK" in os.environ:

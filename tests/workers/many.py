@@ -16,7 +16,7 @@ import tunewell
 from tunewell.models.weights import lazy
 from tunewell.training import trainer
 
-step = trainer.Loop._step
+step = trainer.Trainer._step
 
 
 def look_inside(engine, file):
@@ -25,7 +25,7 @@ def look_inside(engine, file):
 
     def look(layer, _):
         seen["matrix_types"] = sorted({str(p.dtype) for p in layer.parameters() if p.ndim > 1})
-        if engine.choices.engine == "native":
+        if engine.compute_plan.engine == "native":
             grads = [p.grad for p in engine.network.parameters() if p.grad is not None]
             storages = {grad.untyped_storage().data_ptr() for grad in grads}
             seen["gradient_storages"] = max(seen["gradient_storages"], len(storages))
@@ -37,24 +37,26 @@ def look_inside(engine, file):
 for verb, words, stop_at in json.loads(Path(sys.argv[1]).read_text()):
 
     def watched(self, number, stop_at=stop_at):
-        choices, team = self.engine.choices, self.engine.team
-        if (choices.device, choices.engine) == ("cpu", "native") and team.size > 1:
-            assert self.engine._pooled == (team.local_size == team.size)
-        if number == 1 and choices.device == "cuda":
-            look_inside(self.engine, self.folder.path / f"seen-{team.rank}.json")
+        compute_plan, world = self.engine.compute_plan, self.engine.world
+        if (compute_plan.device, compute_plan.engine) == ("cpu", "native") and world.size > 1:
+            assert self.engine._pooled == (world.local_size == world.size)
+        if number == 1 and compute_plan.device == "cuda":
+            look_inside(self.engine, self.folder.path / f"seen-{world.rank}.json")
         # Only the last worker is told, so the others must learn of it.
-        if number == stop_at and team.rank == team.size - 1:
+        if number == stop_at and world.rank == world.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
         # From the second step on, neither DDP nor FSDP2 may wait for the GPU in bf16.
-        if number > 1 and choices.device == "cuda" and choices.precision == "bf16":
-            torch.cuda.set_sync_debug_mode("default" if choices.engine == "deepspeed" else "error")
+        if number > 1 and compute_plan.device == "cuda" and compute_plan.precision == "bf16":
+            torch.cuda.set_sync_debug_mode(
+                "default" if compute_plan.engine == "deepspeed" else "error"
+            )
         try:
             return step(self, number)
         finally:
-            if choices.device == "cuda":
+            if compute_plan.device == "cuda":
                 torch.cuda.set_sync_debug_mode("default")
 
-    trainer.Loop._step = watched
+    trainer.Trainer._step = watched
     try:
         getattr(tunewell, verb)(*words)
     except tunewell.Interrupted:

@@ -23,8 +23,8 @@ KEYS = ("train={steps: 20, batch_size: 4}", "data.holdout=6", "eval.every=10", "
 
 
 def before_each_step(monkeypatch, act):
-    step = trainer.Loop._step
-    monkeypatch.setattr(trainer.Loop, "_step", lambda self, n: (act(n), step(self, n))[1])
+    step = trainer.Trainer._step
+    monkeypatch.setattr(trainer.Trainer, "_step", lambda self, n: (act(n), step(self, n))[1])
 
 
 def curves(run):

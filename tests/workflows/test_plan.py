@@ -13,7 +13,7 @@ import tiny
 import tunewell
 from tunewell.cli.commands import app
 from tunewell.hardware import arena, devices, machine, spmd
-from tunewell.hardware.memory import Footprint
+from tunewell.hardware.memory import MemoryEstimate
 from tunewell.models import fast
 from tunewell.models.batch import Batch
 
@@ -132,9 +132,9 @@ def test_calculated_activations_are_near_those_that_torch_keeps(model, kind, tas
         map(len, examples)
     )
     assert loss.isfinite()
-    assert Footprint(ready.demand, "cpu", "fp32", "native", 1).per_token(False) == pytest.approx(
-        real, rel=0.35
-    )
+    assert MemoryEstimate(ready.workload, "cpu", "fp32", "native", 1).per_token(
+        False
+    ) == pytest.approx(real, rel=0.35)
 
 
 def test_a_job_for_a_device_that_this_machine_lacks_is_still_planned(large, monkeypatch):
@@ -157,7 +157,7 @@ def test_logits_that_can_not_be_chunked_are_counted(large):
     def peak(*keys):
         return tunewell.plan(*large, *keys, on="H100")["estimate"]["peak_gib"] * 2**30
 
-    tokens = tiny.prepared("7b", "rows.jsonl").demand.step_tokens
+    tokens = tiny.prepared("7b", "rows.jsonl").workload.step_tokens
     more = peak("lora.targets=[q_proj,lm_head]") - peak("lora.targets=[q_proj]")
     assert more > tokens * 32000 * 12
 

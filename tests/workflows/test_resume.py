@@ -27,14 +27,14 @@ def at_step(monkeypatch):
     """Does something once, in the middle of a step."""
 
     def arrange(when, action):
-        step, pending = trainer.Loop._step, [action]
+        step, pending = trainer.Trainer._step, [action]
 
         def watched(self, number):
             if number == when and pending:
                 pending.pop()()
             return step(self, number)
 
-        monkeypatch.setattr(trainer.Loop, "_step", watched)
+        monkeypatch.setattr(trainer.Trainer, "_step", watched)
 
     return arrange
 
@@ -50,7 +50,9 @@ def crash():
 def scripted_losses(monkeypatch, *losses):
     left = list(losses)
     monkeypatch.setattr(
-        trainer.passes, "evaluate", lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0})
+        trainer.microbatches,
+        "evaluate",
+        lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0}),
     )
 
 

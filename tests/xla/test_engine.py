@@ -23,8 +23,10 @@ def watch(monkeypatch):
     """Has `act(loop, number)` called before each step."""
 
     def watching(act):
-        step = trainer.Loop._step
-        monkeypatch.setattr(trainer.Loop, "_step", lambda self, n: (act(self, n), step(self, n))[1])
+        step = trainer.Trainer._step
+        monkeypatch.setattr(
+            trainer.Trainer, "_step", lambda self, n: (act(self, n), step(self, n))[1]
+        )
 
     return watching
 
@@ -66,7 +68,9 @@ def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engi
 
     with pytest.raises(tunewell.Interrupted):
         watch(
-            lambda training, step: training.engine.choices.device == "xla" and note(training, step)
+            lambda training, step: (
+                training.engine.compute_plan.device == "xla" and note(training, step)
+            )
         )
         job(name="run")
     assert len(seen["passes"]) > 1 and counts[5] == counts[13] == compilations(), counts

@@ -9,7 +9,7 @@ from tunewell.data.columns import spelled
 from tunewell.data.survey import where
 from tunewell.workflows.status import SCORES
 
-MOST_EXAMPLE_CHARACTERS = 1500
+MAX_EXAMPLE_CHARACTERS = 1500
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -163,5 +163,5 @@ def _forecast(hardware: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
 
 
 def _cut(piece: str) -> str:
-    half = MOST_EXAMPLE_CHARACTERS // 2
+    half = MAX_EXAMPLE_CHARACTERS // 2
     return piece if len(piece) <= 2 * half else f"{piece[:half]} [...] {piece[-half:]}"

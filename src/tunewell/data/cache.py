@@ -15,7 +15,7 @@ from tunewell.console import Bar
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
-from tunewell.files import cache_folder, read_json, whole_folder, write_json
+from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
 FORMAT = 2  # raise it when the same rows and settings would give other tokens
 PER_TOKEN = {"tokens": np.int32, "marks": np.uint8}
@@ -115,8 +115,8 @@ def filled(rows: Rows, fingerprint: str, recipe: Recipe) -> Cache:
             try:
                 return Cache(folder, rows)
             except (OSError, ValueError, KeyError):  # absent, or damaged by a crash or a clean-up
-                with whole_folder(folder) as draft:
-                    _fill(draft, rows, recipe)
+                with atomic_folder(folder) as temporary:
+                    _fill(temporary, rows, recipe)
                 return Cache(folder, rows)
     except OSError as error:
         raise Refused(

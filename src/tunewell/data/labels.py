@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from tunewell.data.formats import Reading, delimited
+from tunewell.data.formats import SourceFile, delimited
 from tunewell.data.formats.text import opened
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused, first_line, listed, quoted
@@ -64,17 +64,17 @@ def _unknown(text: str, names: list[str]) -> BadRow:
 
 def from_file(path: Path) -> Naming:
     """A JSON list or mapping, a table of numbers and names, or one name on each line."""
-    reading = Reading(path, str(path))
+    source_file = SourceFile(path, str(path))
     try:
-        with opened(reading) as stream:
+        with opened(source_file) as stream:
             content = stream.read(2**24)
         if path.suffix.lower() == ".json":
             pairs = _json_pairs(json.loads(content))
         elif path.suffix.lower() in (".csv", ".tsv"):
-            reading.wanted = frozenset({"1", "2"})
+            source_file.wanted = frozenset({"1", "2"})
             rows = [
                 row
-                for c in delimited.read(reading)
+                for c in delimited.read(source_file)
                 for row in zip(*c.columns.values(), strict=True)
             ]
             pairs = [(a, b) for a, b in rows if _INTEGER.fullmatch(a) or _INTEGER.fullmatch(b)]

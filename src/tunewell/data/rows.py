@@ -12,10 +12,10 @@ from tunewell.errors import quoted
 
 ROWS_PER_CHUNK = 2048
 CHARACTERS_PER_CHUNK = 4 * 2**20
-MOST_ROW_CHARACTERS = 16 * 2**20
-MOST_DEPTH = 64
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_DEPTH = 64
 TOO_LARGE = "the row is over the limit of 16 MiB"
-TOO_DEEP = f"the row is nested over the limit of {MOST_DEPTH} levels"
+TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
 
 
 class BadRow(Exception):
@@ -124,7 +124,7 @@ def as_text(cell: Any, role: str) -> str:
         except UnicodeError:
             raise BadRow(f"the {role} is bytes that are not UTF-8") from None
     if isinstance(cell, str):
-        if len(cell) > MOST_ROW_CHARACTERS:
+        if len(cell) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE, "Split it")
         if not cell.isascii() and re.search("[\ud800-\udfff]", cell):
             raise BadRow(f"the {role} holds half of a Unicode surrogate pair")

@@ -14,7 +14,7 @@ import xxhash
 
 from tunewell.console import short_path
 from tunewell.data import hub
-from tunewell.data.formats import Reader, Reading, text
+from tunewell.data.formats import Reader, SourceFile, text
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.splits import choose_split, usual_split
@@ -50,9 +50,9 @@ class Rows:
         """The start of each file that has any rows, with every column. Refuses if none has."""
         empty = True
         for path, title in self.files:
-            reading = self._reading(path, title, wanted)
-            reading.every_column = True
-            for chunk in self._read(reading):
+            source_file = self._source_file(path, title, wanted)
+            source_file.every_column = True
+            for chunk in self._read(source_file):
                 empty = False
                 yield chunk
                 break
@@ -64,7 +64,7 @@ class Rows:
         names = {name for chunk in self.first_chunks(wanted) for name in chunk.columns}
         for path, title in self.files:
             if _format(path) == "jsons":
-                for chunk in self._read(self._reading(path, title, wanted)):
+                for chunk in self._read(self._source_file(path, title, wanted)):
                     names |= set(chunk.columns)
         return names
 
@@ -94,30 +94,31 @@ class Rows:
 
     def _all(self, wanted: Iterable[str]) -> Iterator[Chunk]:
         for index, (path, title) in enumerate(self.files):
-            reading = self._reading(path, title, wanted)
-            for chunk in self._read(reading):
-                self.share_read = (index + reading.share_read) / len(self.files)
+            source_file = self._source_file(path, title, wanted)
+            for chunk in self._read(source_file):
+                self.share_read = (index + source_file.share_read) / len(self.files)
                 yield chunk
 
-    def _reading(self, path: Path, title: str, wanted: Iterable[str]) -> Reading:
+    def _source_file(self, path: Path, title: str, wanted: Iterable[str]) -> SourceFile:
         names = frozenset(map(folded, wanted))
         title, learned = self.source.title or title, self._learned.setdefault(path, {})
-        return Reading(path, title, names, self.source.sheet, self.notes, learned)
+        return SourceFile(path, title, names, self.source.sheet, self.notes, learned)
 
-    def _read(self, reading: Reading) -> Iterator[Chunk]:
-        kind = _format(reading.path)
+    def _read(self, source_file: SourceFile) -> Iterator[Chunk]:
+        kind = _format(source_file.path)
         try:
-            if kind == "text" and (reading.wanted - {"text"} or text.has_header(reading)):
+            if kind == "text" and (source_file.wanted - {"text"} or text.has_header(source_file)):
                 kind = "delimited"  # Excel saves tab-separated tables as .txt
             read: Reader = importlib.import_module(f"tunewell.data.formats.{kind}").read
-            for chunk in read(reading):
+            for chunk in read(source_file):
                 if self.source.title:
                     chunk.unit = "row"
                 yield chunk
         except (OSError, EOFError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
             raise Refused(
-                f"{reading.title} can't be read: {cause}. Check its permissions, or copy it again."
+                f"{source_file.title} can't be read: {cause}. "
+                "Check its permissions, or copy it again."
             ) from None
 
 

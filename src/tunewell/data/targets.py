@@ -16,7 +16,7 @@ from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.job.schema import LabelType
 
 SEPARATORS = ",;|"
-FEWEST_VALUES = 10  # fewer distinct fractions may well be the names of classes
+MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
 EMPTY = BadRow("the label is empty", "Fill it in")
 _LIST = "\x1e"  # opens the text of a cell that was a list
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -98,7 +98,7 @@ def guess_kind(texts: list[str], rows: int, given: Naming | None) -> LabelType:
     if cells and all(_as_list(text) is not None for text in cells):
         return "multiple"
     if not given and cells and all(_NUMBER.fullmatch(text) for text in cells):
-        varied = len(cells) > min(FEWEST_VALUES, rows / 2)
+        varied = len(cells) > min(MIN_VALUES, rows / 2)
         return "number" if varied and any(float(text) % 1 for text in cells) else "single"
     split = _items(cells, _separator(cells), list(given or ()))
     parts = {part for cell in split for part in cell}

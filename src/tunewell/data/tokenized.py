@@ -22,8 +22,8 @@ class Vocabulary:
     size: int
     pad: int | None  # None where the pad token also has another use, such as ending a text
     eos: int | None
-    opening: list[int]  # the special tokens that the tokenizer puts around a text
-    closing: list[int]
+    prefix_ids: list[int]  # the special tokens that the tokenizer puts around a text
+    suffix_ids: list[int]
 
 
 class TokenRows:
@@ -67,8 +67,8 @@ class TokenRows:
         vocabulary, starts = self._vocabulary, self.starts()
         ends = starts + self.lengths - 1
         for verb, places, tokens in (
-            ("start", starts, vocabulary.opening[:1]),
-            ("end", ends, vocabulary.closing[-1:]),
+            ("start", starts, vocabulary.prefix_ids[:1]),
+            ("end", ends, vocabulary.suffix_ids[-1:]),
         ):
             if tokens and len(self.tokens):
                 cause = f"the ids don't {verb} with {tokens[0]}, as this model's tokenizer's do"

@@ -4,9 +4,9 @@ import importlib
 from typing import Any
 
 from tunewell.engines.base import Engine
-from tunewell.engines.world import Team
+from tunewell.engines.world import World
 from tunewell.errors import Refused, require_extra
-from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
 from tunewell.models.network import Network
 
@@ -19,17 +19,17 @@ ENGINES = {
 }
 
 
-def start(network: Network, choices: Choices, job: Job, team: Team) -> Engine:
-    name = choices.engine
-    if (name, choices.device) == ("native", "cpu") and team.size > 1:
+def start(network: Network, compute_plan: ComputePlan, job: Job, world: World) -> Engine:
+    name = compute_plan.engine
+    if (name, compute_plan.device) == ("native", "cpu") and world.size > 1:
         name = "pooled"
     module = importlib.import_module(f"tunewell.engines.{name}")
-    engine: Engine = getattr(module, ENGINES[name])(network, choices, job, team)
+    engine: Engine = getattr(module, ENGINES[name])(network, compute_plan, job, world)
     return engine
 
 
-def require_support(job: Job, choices: Choices, config: Any) -> None:
-    engine, quantized = choices.engine, bool(job.lora and job.lora.quantize)
+def require_support(job: Job, compute_plan: ComputePlan, config: Any) -> None:
+    engine, quantized = compute_plan.engine, bool(job.lora and job.lora.quantize)
     if quantized:
         require_extra("qlora", "lora.quantize", "bitsandbytes")
     on_xla = engine == "xla"
@@ -41,7 +41,7 @@ def require_support(job: Job, choices: Choices, config: Any) -> None:
             "Set lora.quantize=null, or compute.engine=native",
         ),
         (
-            choices.precision == "fp16" and engine in ("deepspeed", "xla"),
+            compute_plan.precision == "fp16" and engine in ("deepspeed", "xla"),
             "fp16",
             "Set compute.precision=auto",
         ),
@@ -53,7 +53,7 @@ def require_support(job: Job, choices: Choices, config: Any) -> None:
             "Remove the key, and use `tunewell eval` later",
         ),
         (
-            on_xla and choices.workers > 1,
+            on_xla and compute_plan.workers > 1,
             "several workers",
             "One drives all chips: set compute.workers=1",
         ),

@@ -12,9 +12,9 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.data.steps import schedule
-from tunewell.engines.world import Team
+from tunewell.engines.world import World
 from tunewell.hardware import mps
-from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
@@ -33,19 +33,24 @@ class Engine(ABC):
     @property
     def reads_late(self) -> bool:
         """Whether a step's figures are read only after the next has been set off."""
-        return self.choices.device != "cpu" and self.choices.precision != "fp16"
+        return self.compute_plan.device != "cpu" and self.compute_plan.precision != "fp16"
 
-    def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
-        self.network, self.choices, self.settings, self.team = network, choices, job.train, team
+    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
+        self.network, self.compute_plan, self.settings, self.world = (
+            network,
+            compute_plan,
+            job.train,
+            world,
+        )
 
     def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
         """This worker's part of a set of examples: the positions that go through together.
 
         An empty pass keeps the worker in step with the others. It runs some example at no weight.
         """
-        budget, padded = self.choices.micro_batch_tokens, not self.network.packed
-        every = schedule(lengths, budget, self.team.size, padded=padded)
-        own = every[self.team.rank]
+        budget, padded = self.compute_plan.micro_batch_tokens, not self.network.packed
+        every = schedule(lengths, budget, self.world.size, padded=padded)
+        own = every[self.world.rank]
         needed = max(map(len, every)) if self.network.in_step else 1
         return own + [np.empty(0, np.int64)] * (needed - len(own))
 
@@ -68,7 +73,7 @@ class Engine(ABC):
         torch.manual_seed(seed)
 
     def _batch(self, examples: list[Example], key: tuple[int, int]) -> Batch:
-        return Batch(examples, self.choices.device, key)
+        return Batch(examples, self.compute_plan.device, key)
 
     def scalar(self, value: float) -> Tensor | float:
         """A number that varies from step to step, to compute with."""
@@ -76,7 +81,7 @@ class Engine(ABC):
 
     def later(self, *values: Tensor | float) -> Callable[[], list[float]]:
         """Sets off their way to the host. The call waits for them, and for no later work."""
-        if self.choices.device != "cuda":
+        if self.compute_plan.device != "cuda":
             return lambda: [float(value) for value in values]
         copies = [v.to("cpu", non_blocking=True) if isinstance(v, Tensor) else v for v in values]
         arrival = torch.cuda.Event()
@@ -88,14 +93,14 @@ class Engine(ABC):
 
         return read
 
-    def start_over(self, choices: Choices) -> bool:
+    def start_over(self, compute_plan: ComputePlan) -> bool:
         """Forgets a step that broke off, to repeat it under other choices. False if it can't."""
         return False
 
     def backward(self, loss: Tensor) -> None:
         """Adds this worker's part to the gradients, which torch's wrappers average."""
-        self.team.meetings += self.network.in_step or self._last
-        self._backward(loss * self.team.size)
+        self.world.meetings += self.network.in_step or self._last
+        self._backward(loss * self.world.size)
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -108,14 +113,14 @@ class Engine(ABC):
 
     def _call(self, work: Objective, batch: Batch) -> Tensor:
         def precisely(network: Network, batch: Batch) -> Tensor:
-            low, device = self.choices.precision != "fp32", self.choices.device
-            with torch.autocast(device, self.choices.dtype) if low else nullcontext():
+            low, device = self.compute_plan.precision != "fp32", self.compute_plan.device
+            with torch.autocast(device, self.compute_plan.dtype) if low else nullcontext():
                 return work(network, batch)
 
-        self.team.activity += 1
-        self.team.meetings += self.network.in_step
+        self.world.activity += 1
+        self.world.meetings += self.network.in_step
         result: Tensor = self.root(precisely, batch)
-        if self.choices.device == "mps":
+        if self.compute_plan.device == "mps":
             mps.bound_graph_cache()
         return result
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
-from tunewell.engines.world import Team
-from tunewell.hardware.compute_plan import Choices
+from tunewell.engines.world import World
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job import zero
 from tunewell.job.schema import Job
 from tunewell.models.network import Network, Objective
@@ -35,9 +35,9 @@ def _library(device: str) -> Any:
 
 
 class DeepSpeed(Engine):
-    def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
-        super().__init__(network, choices, job, team)
-        library = _library(choices.device)
+    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
+        super().__init__(network, compute_plan, job, world)
+        library = _library(compute_plan.device)
         section = zero.section(job, network.core.get_input_embeddings().weight.shape[1])
         config = {
             "zero_optimization": section,
@@ -46,7 +46,7 @@ class DeepSpeed(Engine):
             "gradient_clipping": job.train.clip,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
-            "bf16": {"enabled": choices.precision == "bf16"},
+            "bf16": {"enabled": compute_plan.precision == "bf16"},
             "data_types": {"grad_accum_dtype": "fp32"},
         }
         library.init_distributed(verbose=False)
@@ -58,13 +58,13 @@ class DeepSpeed(Engine):
         layers = lazy.layers_of(network.model).values()
         for module in (*layers, network):
             weights = [weight for weight in module.parameters() if not hasattr(weight, "ds_id")]
-            lazy.fill(weights)
+            lazy.materialize(weights)
             for weight in weights:  # ZeRO holds all in one precision, and masters of its own
-                weight.data = weight.data.to(choices.dtype)
+                weight.data = weight.data.to(compute_plan.dtype)
             if self._partitioned and module is not network:
-                library.zero.Init(module.to(choices.device), config_dict_or_path=config)
+                library.zero.Init(module.to(compute_plan.device), config_dict_or_path=config)
         for buffer in network.buffers():  # which ZeRO-3 leaves where they are
-            buffer.data = buffer.data.to(choices.device)
+            buffer.data = buffer.data.to(compute_plan.device)
         if self._partitioned:
             # A layer is gathered as one, since a fast path reads its parts' weights directly.
             library.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers}))
@@ -75,7 +75,7 @@ class DeepSpeed(Engine):
             if self._partitioned and "token_adapter" in module._modules:  # it reads its parts too
                 for weight in module.parameters():
                     library.zero.register_external_parameter(module, weight)
-        if choices.precision != "fp32":  # its masters were made from the rounded weights
+        if compute_plan.precision != "fp32":  # its masters were made from the rounded weights
             for name, exact in initial.items():
                 self._set(name, None, partial(_stretch, exact))
         if not self._partitioned and job.train.optimizer == "adamw":
@@ -105,7 +105,7 @@ class DeepSpeed(Engine):
         weight: Any = self._trained[name]
         if self._partitioned:
             values = self._tools.safe_get_local_optimizer_state(weight, slot)
-            return self.team.rank * len(values), values
+            return self.world.rank * len(values), values
         mapping = weight._hp_mapping
         if mapping is None:  # the weight lies wholly in other workers' partitions
             return 0, torch.empty(0)
@@ -122,7 +122,7 @@ class DeepSpeed(Engine):
     def slots(self) -> Named:
         for step in [state["step"] for state in self._optimizer.state.values() if state][:1]:
             for name in self._trained:
-                if self.team.leads:
+                if self.world.is_main:
                     yield f"{name}/step", step.clone()
                 for slot in MOMENTS:
                     yield from self._pieces(name, slot)
@@ -157,7 +157,7 @@ class DeepSpeed(Engine):
 def _alias(weight: Tensor) -> Tensor:
     """Keeps the weight's present values, or where they are on disk, whatever becomes of it."""
     alias = weight.detach()
-    if lazy.is_hollow(weight):
+    if lazy.is_lazy(weight):
         lazy.point(alias, vars(weight)["source"])
     return alias
 

@@ -14,8 +14,8 @@ from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
 from tunewell.engines.native import divide
-from tunewell.engines.world import Team
-from tunewell.hardware.compute_plan import Choices
+from tunewell.engines.world import World
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
 from tunewell.models.network import Network, Objective
 from tunewell.models.weights import lazy, pieces
@@ -27,19 +27,19 @@ class Fsdp2(Engine):
     With several `replicas`, each node shards a copy, and the nodes add gradients once a step.
     """
 
-    def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
-        super().__init__(network, choices, job, team)
-        self._shards = team.size // choices.replicas
-        self._replica, self._shard = divmod(team.rank, self._shards)
-        if choices.replicas > 1:
-            shape, names = (choices.replicas, self._shards), ("replica", "shard")
-            mesh = init_device_mesh(choices.device, shape, mesh_dim_names=names)
+    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
+        super().__init__(network, compute_plan, job, world)
+        self._shards = world.size // compute_plan.replicas
+        self._replica, self._shard = divmod(world.rank, self._shards)
+        if compute_plan.replicas > 1:
+            shape, names = (compute_plan.replicas, self._shards), ("replica", "shard")
+            mesh = init_device_mesh(compute_plan.device, shape, mesh_dim_names=names)
         else:
-            mesh = init_device_mesh(choices.device, (team.size,), mesh_dim_names=("shard",))
+            mesh = init_device_mesh(compute_plan.device, (world.size,), mesh_dim_names=("shard",))
         self._shard_group = mesh.get_group("shard")
         for module in (*lazy.layers_of(network.model).values(), network):
-            lazy.fill(module.parameters())
-            fully_shard(module, mesh=mesh, mp_policy=_policy(choices))
+            lazy.materialize(module.parameters())
+            fully_shard(module, mesh=mesh, mp_policy=_policy(compute_plan))
         network.in_step, self.root = True, network
         self._sharded: dict[str, DTensor] = network.trained()  # type: ignore[assignment]
         # Adafactor's statistics span a weight's rows, so it updates whole weights, one at a time.
@@ -97,7 +97,7 @@ class Fsdp2(Engine):
 
     def _saved(self) -> dict[str, Tensor]:
         """The rows that this worker writes into a checkpoint. Replicas take turns."""
-        owners = divide(self._sharded, self.choices.replicas)
+        owners = divide(self._sharded, self.compute_plan.replicas)
         return {name: own for name, own in self._own.items() if owners[name] == self._replica}
 
     def weights(self) -> Named:
@@ -134,12 +134,12 @@ class Fsdp2(Engine):
         optimizers.restore(self._optimizer, self._own, own_slots())
 
 
-def _policy(choices: Choices) -> MixedPrecisionPolicy:
+def _policy(compute_plan: ComputePlan) -> MixedPrecisionPolicy:
     """Weights travel and compute in the low precision. Shards and their gradients stay in fp32."""
-    if choices.precision == "fp32":
+    if compute_plan.precision == "fp32":
         return MixedPrecisionPolicy()
     # A sum in fp16 could overflow. And replicas add up a whole step in the type that travels,
     # which costs them little: between nodes it travels only once.
-    in_bf16 = choices.precision == "bf16" and choices.replicas == 1
+    in_bf16 = compute_plan.precision == "bf16" and compute_plan.replicas == 1
     reduce_dtype = torch.bfloat16 if in_bf16 else torch.float32
-    return MixedPrecisionPolicy(choices.dtype, reduce_dtype, cast_forward_inputs=False)
+    return MixedPrecisionPolicy(compute_plan.dtype, reduce_dtype, cast_forward_inputs=False)

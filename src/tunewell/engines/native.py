@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
-from tunewell.engines.world import Team
-from tunewell.hardware.compute_plan import Choices
+from tunewell.engines.world import World
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
 from tunewell.models.fast import tables
 from tunewell.models.network import Network, Objective
@@ -24,14 +24,14 @@ from tunewell.models.weights.pieces import Joined
 
 
 class Native(Engine):
-    def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
-        super().__init__(network, choices, job, team)
+    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
+        super().__init__(network, compute_plan, job, world)
         self._trained = self._own = network.trained()  # it updates those that it owns
         self.root = network
-        self._tables = tables.by_rows(network) if choices.device == "cpu" else []
+        self._tables = tables.by_rows(network) if compute_plan.device == "cpu" else []
         self._ddp: DistributedDataParallel | None = None
         self._entangled = False  # others have seen a part of this step, or the weights have
-        if team.size > 1:
+        if world.size > 1:
             self._join()
 
     def _join(self) -> None:
@@ -56,9 +56,9 @@ class Native(Engine):
 
     def kept(self, tokens: list[int]) -> list[bool]:
         """The last passes that fit. DDP starts adding up at the forward of a step's last pass."""
-        self._entangled = self.team.size > 1  # by the gathering of the outputs
+        self._entangled = self.world.size > 1  # by the gathering of the outputs
         held = list(itertools.accumulate(reversed(tokens)))[::-1]
-        fits = [total <= self.choices.kept_tokens for total in held]
+        fits = [total <= self.compute_plan.kept_tokens for total in held]
         return [*fits[:-1], self._ddp is None]
 
     def forward(
@@ -73,15 +73,15 @@ class Native(Engine):
         return super().infer(work, examples)
 
     def _backward(self, loss: Tensor) -> None:
-        self._entangled |= self._last and self.team.size > 1
+        self._entangled |= self._last and self.world.size > 1
         loss.backward()
 
-    def start_over(self, choices: Choices) -> bool:
+    def start_over(self, compute_plan: ComputePlan) -> bool:
         if self._entangled:
             return False
-        if choices.recompute and not self.choices.recompute:
+        if compute_plan.recompute and not self.compute_plan.recompute:
             self.network.recompute_activations()
-        self.choices = choices
+        self.compute_plan = compute_plan
         self.network.zero_grad()
         return True
 
@@ -103,8 +103,8 @@ class Native(Engine):
     @cached_property
     def _saved(self) -> dict[str, nn.Parameter]:
         """The weights that this worker writes into a checkpoint."""
-        owners = divide(self._trained, self.team.size)
-        return {name: w for name, w in self._trained.items() if owners[name] == self.team.rank}
+        owners = divide(self._trained, self.world.size)
+        return {name: w for name, w in self._trained.items() if owners[name] == self.world.rank}
 
     def weights(self) -> Named:
         return ((name, weight.detach()) for name, weight in self._saved.items())

@@ -22,12 +22,12 @@ class Pooled(Native):
     _pooled = False
 
     def _join(self) -> None:
-        team, weights = self.team, self._trained
+        world, weights = self.world, self._trained
         sizes = [-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights.values()]
-        if (memory := pool.opened(team, team.size * sum(sizes))) is None:
+        if (memory := pool.opened(world, world.size * sum(sizes))) is None:
             return super()._join()
-        self._pooled, self._owners = True, divide(weights, team.size)
-        self._own = {name: w for name, w in weights.items() if self._owners[name] == team.rank}
+        self._pooled, self._owners = True, divide(weights, world.size)
+        self._own = {name: w for name, w in weights.items() if self._owners[name] == world.rank}
         # A place for each worker: the owner's holds the weight, and another's its gradient.
         self._places: dict[str, list[Tensor]] = {}
         starts = itertools.accumulate(sizes, initial=0)
@@ -39,9 +39,9 @@ class Pooled(Native):
                 for offset in range(start, len(memory), sum(sizes))
             ]
             if name in self._own:
-                places[team.rank].copy_(weight.detach())
+                places[world.rank].copy_(weight.detach())
             weight.data = places[self._owners[name]]
-        team.gather(None)
+        world.gather(None)
 
     def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
         if not self._pooled:
@@ -49,22 +49,22 @@ class Pooled(Native):
         self._entangled, sent = True, set()
         for name, weight in self._trained.items():
             if weight.grad is not None and name not in self._own:
-                self._places[name][self.team.rank].copy_(weight.grad)
+                self._places[name][self.world.rank].copy_(weight.grad)
                 sent.add(name)
-        for rank, names in enumerate(self.team.gather(sent)):
+        for rank, names in enumerate(self.world.gather(sent)):
             for name in names & self._own.keys():
                 weight, part = self._own[name], self._places[name][rank]
                 weight.grad = part.clone() if weight.grad is None else weight.grad.add_(part)
-        norm = super().update(learning_rate, scale * self.team.size)
-        self.team.gather(None)  # no one reads a weight that is still being written
+        norm = super().update(learning_rate, scale * self.world.size)
+        self.world.gather(None)  # no one reads a weight that is still being written
         return norm
 
     def gradient_norm(self) -> Tensor | float:
         if not self._pooled:
             return super().gradient_norm()
-        return sum(self.team.gather(optimizers.squared_norm(self._own.values()).item())) ** 0.5
+        return sum(self.world.gather(optimizers.squared_norm(self._own.values()).item())) ** 0.5
 
     def restore(self, weights: Joined, slots: Joined) -> None:
-        self.team.gather(None)
+        self.world.gather(None)
         super().restore(weights, slots)
-        self.team.gather(None)
+        self.world.gather(None)

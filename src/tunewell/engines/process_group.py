@@ -8,14 +8,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tunewell.engines.world import Team
+from tunewell.engines.world import World
 
 # Nothing times out here, however long the data takes. `runs.watch` names a worker that is lost.
 PATIENCE = timedelta(days=30)
 
 
 @functools.cache
-def joined() -> Team:
+def joined() -> World:
     """Once for each process. A process group that the user's script has made is used as it is."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
@@ -30,4 +30,4 @@ def joined() -> Team:
         )
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     groups = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
-    return Team(rank, size, *local, *groups)
+    return World(rank, size, *local, *groups)

@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class Team:
+class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -23,7 +23,7 @@ class Team:
     activity: int = 0  # counts up as long as this worker gets anything done
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
@@ -46,11 +46,11 @@ class Team:
             self.activity += 1
             yield value
 
-    def from_leader(self, decide: Callable[[], Value]) -> Value:
+    def from_main(self, decide: Callable[[], Value]) -> Value:
         """The first worker decides for all. Its refusal is everyone's."""
         value = refusal = None
         try:
-            value = decide() if self.leads else None
+            value = decide() if self.is_main else None
         except Refused as error:
             refusal = str(error)
         decided: Any

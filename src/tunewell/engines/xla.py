@@ -20,9 +20,9 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
 from tunewell.engines.base import Engine, Named
-from tunewell.engines.world import Team
+from tunewell.engines.world import World
 from tunewell.hardware import spmd
-from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
 from tunewell.models.blocks import Blocks
 from tunewell.models.network import Network, Objective
@@ -33,24 +33,24 @@ from tunewell.models.weights.pieces import Joined
 class Xla(Engine):
     compiles = True
 
-    def __init__(self, network: Network, choices: Choices, job: Job, team: Team) -> None:
-        super().__init__(network, choices, job, team)
+    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
+        super().__init__(network, compute_plan, job, world)
         warnings.filterwarnings("ignore", "Full backward hook is firing")  # FSDPv2's own
         self._mesh, self._device = spmd.mesh(), torch_xla.device()
-        rows = max(1, round(choices.micro_batch_tokens / network.layout.length))
-        self._layout = replace(network.layout, rows=rows * choices.chips)
+        rows = max(1, round(compute_plan.micro_batch_tokens / network.layout.length))
+        self._layout = replace(network.layout, rows=rows * compute_plan.chips)
         moved: dict[Tensor, nn.Parameter] = {}
         layers = lazy.layers_of(network.model)
         for module in (*layers.values(), network):
             self._move(module, moved)
         self._trained = network.trained()  # before wrappers come into the names
-        if choices.recompute:  # transformers' own way crashes here
+        if compute_plan.recompute:  # transformers' own way crashes here
             network.core.enable_input_require_grads()
         for name, layer in layers.items():
             owner, _, index = name.rpartition(".")
             wrapped = self._wrapped(layer, self._by_row)
             network.model.get_submodule(owner)[int(index)] = (
-                checkpoint_module(wrapped) if choices.recompute else wrapped
+                checkpoint_module(wrapped) if compute_plan.recompute else wrapped
             )
         self.root = self._wrapped(network, lambda *_: None)
         self._optimizer = optimizers.build(self._trained.values(), self.settings, fused=False)

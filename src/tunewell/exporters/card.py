@@ -10,7 +10,7 @@ from tunewell.job.loading import dump
 from tunewell.job.schema import Job
 
 PIPELINES = {"classify": "text-classification", "embed": "sentence-similarity"}
-MOST_LABELS = 100
+MAX_LABELS = 100
 
 
 def write_card(
@@ -57,7 +57,7 @@ def _data(job: Job, facts: dict[str, Any]) -> list[str]:
         if names or rows.get(split):
             count = f"{rows[split]:,} rows of " if rows.get(split) else ""
             about[split] = count + (", ".join(names[:3]) or "the training data, held out")
-    counts = dict(list(facts.get("label_counts", {}).items())[:MOST_LABELS])
+    counts = dict(list(facts.get("label_counts", {}).items())[:MAX_LABELS])
     labels = [_table("label", "training rows", counts)] if counts else []
     return [_table("split", "source", about), *labels]
 

@@ -11,7 +11,7 @@ import torch
 from tunewell.data import targets
 from tunewell.exporters import trained_model
 from tunewell.exporters.card import write_card
-from tunewell.hardware.matmul import BackEnds
+from tunewell.hardware.matmul import Backends
 from tunewell.job.schema import Job
 from tunewell.models import loading, sentences
 from tunewell.models.network import Network
@@ -26,19 +26,19 @@ from tunewell.tasks.building import without_data
 def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor]) -> None:
     """A run's model from a checkpoint, a layer at a time. Needs neither data nor an engine."""
     job = job.model_copy(deep=True)
-    blueprint, task = without_data(job)
+    spec, task = without_data(job)
     assert not isinstance(job.data.labels, str)
     kind = job.data.label_type or "single"
     found = targets.Targets(kind, job.data.labels or [])
-    model = loading.for_training(blueprint, torch.float32, job=job, targets=found, lazily=True)
-    head = sentences.Head(blueprint.sentences) if job.task == "embed" else None
-    network = Network(model, blueprint.task, BackEnds(), head=head)
+    model = loading.for_training(spec, torch.float32, job=job, targets=found, lazily=True)
+    head = sentences.Head(spec.sentences) if job.task == "embed" else None
+    network = Network(model, spec.task, Backends(), head=head)
     for name, weight in network.trained().items():
-        if lazy.is_hollow(weight):
+        if lazy.is_lazy(weight):
             lazy.point(weight, partial(weights.__getitem__, name))
         else:
             weight.data = weights[name].clone()
-    trained_model.save(folder, network, blueprint, task.stop_ids)
+    trained_model.save(folder, network, spec, task.stop_ids)
 
 
 def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:

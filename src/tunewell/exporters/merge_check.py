@@ -105,16 +105,16 @@ def _adapted(merged: Merged) -> Any:
 def _adapted_by_layer(merged: Merged) -> Any:
     layers = lazy.layers_of(merged.model).values()
     inside = {weight for layer in layers for weight in layer.parameters()}
-    lazy.fill(weight for weight in merged.model.parameters() if weight not in inside)
+    lazy.materialize(weight for weight in merged.model.parameters() if weight not in inside)
     for layer in layers:
-        layer.register_forward_pre_hook(lambda module, _: lazy.fill(module.parameters()))
+        layer.register_forward_pre_hook(lambda module, _: lazy.materialize(module.parameters()))
         layer.register_forward_hook(lambda module, *_: lazy.release(module.parameters()))
     return merged.model
 
 
 def _on_disk(merged: Merged) -> dict[str, str]:
     """A device map under which transformers reads each repeated layer only as it runs."""
-    model = merged.skeleton()
+    model = merged.meta_model()
     layers, places = lazy.layers_of(model), {}
 
     def place(name: str, module: torch.nn.Module) -> None:

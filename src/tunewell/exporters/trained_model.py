@@ -7,19 +7,19 @@ from pathlib import Path
 from tunewell.models import sentences
 from tunewell.models.loading import with_own_stops
 from tunewell.models.network import Network
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, stored
 
 
-def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[int]) -> None:
+def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -> None:
     network.unpatch()
-    core, tokenizer = network.core, blueprint.tokenizer
+    core, tokenizer = network.core, spec.tokenizer
     generation = getattr(core, "generation_config", None)
     if generation is not None:
         # transformers refuses to save settings that it loads without complaint, such as a
         # temperature without sampling. They are written below, so that they can't cost the run.
         core.generation_config = type(generation)()
-    if network.model is core and any(map(lazy.is_hollow, core.parameters())):
+    if network.model is core and any(map(lazy.is_lazy, core.parameters())):
         weights = core.state_dict(keep_vars=True)
         names = [name for name in weights if name not in core.all_tied_weights_keys]
         stored.write(
@@ -34,11 +34,11 @@ def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[in
             network.model.save_pretrained(folder, save_embedding_layers=False)
         # PEFT saves no label names. Beside a config.json transformers no longer looks for the
         # base model, so only a classifier's adapter gets one.
-        if blueprint.task == "classify":
+        if spec.task == "classify":
             config = copy.deepcopy(core.config)
             vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]
-            config.get_text_config().vocab_size = blueprint.config.get_text_config().vocab_size
+            config.get_text_config().vocab_size = spec.config.get_text_config().vocab_size
             config.save_pretrained(folder)
     if generation is not None:
         generation.eos_token_id = with_own_stops(stop_ids, generation)
@@ -46,5 +46,5 @@ def save(folder: Path, network: Network, blueprint: Blueprint, stop_ids: list[in
         generation._from_model_config = False
         (folder / "generation_config.json").write_text(generation.to_json_string())
     if network.head is not None:
-        sentences.write(folder, blueprint.sentences, network.head.state_dict())
+        sentences.write(folder, spec.sentences, network.head.state_dict())
     tokenizer.save_pretrained(folder)

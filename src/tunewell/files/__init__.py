@@ -18,20 +18,20 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a draft file that becomes `path` once the block ends."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        yield draft
-        sync(draft)
-        draft.replace(path)
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    with whole_file(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -43,22 +43,22 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
-def whole_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yields a draft folder that becomes `path` once the block ends. The caller holds a lock."""
-    draft = path.with_name(f".{path.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    temporary = path.with_name(f".{path.name}.draft")
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir(parents=True)
     try:
-        yield draft
+        yield temporary
         if durable:
-            for file in [*draft.rglob("*"), draft]:
+            for file in [*temporary.rglob("*"), temporary]:
                 sync(file)
         remove_folder(path)
-        draft.rename(path)
+        temporary.rename(path)
         if durable:
             sync(path.parent)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from tunewell.files import cache_folder, whole_file
+from tunewell.files import atomic_write, cache_folder
 from tunewell.hardware import machine
 
 # GCC alone, since its OpenMP is the one that torch has loaded, and the two then share threads.
@@ -26,9 +26,9 @@ def library(folder: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
     try:
         if not file.exists() and (compiler := shutil.which("gcc")):
             file.parent.mkdir(parents=True, exist_ok=True)
-            with whole_file(file) as draft:
+            with atomic_write(file) as temporary:
                 sources = folder.glob("*.c*")
-                words = compiler, "-shared", "-fPIC", *sources, *flags, "-o", draft.absolute()
+                words = compiler, "-shared", "-fPIC", *sources, *flags, "-o", temporary.absolute()
                 subprocess.run([*map(str, words)], check=True, capture_output=True, timeout=60)
         return ctypes.CDLL(str(file.absolute()))
     except (OSError, subprocess.SubprocessError):

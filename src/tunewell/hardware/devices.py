@@ -37,7 +37,7 @@ class Hardware:
     reasons: dict[str, str]  # for the device, the precision and the pass
     chips: int = 1  # that the one process of XLA drives
     threads: int = 1
-    back_ends: matmul.BackEnds = field(default_factory=matmul.BackEnds)
+    backends: matmul.Backends = field(default_factory=matmul.Backends)
 
     @property
     def has_bf16(self) -> bool:
@@ -142,7 +142,7 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
     precision = "bf16" if found.bf16_speedup >= BF16_WORTH else "fp32"
     tokens = max(found.rows, 1024 * (threads // 8))
     return Hardware(
-        "cpu", "this CPU", capacity, free, precision, tokens, reasons, 1, threads, found.back_ends
+        "cpu", "this CPU", capacity, free, precision, tokens, reasons, 1, threads, found.backends
     )
 
 

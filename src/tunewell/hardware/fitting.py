@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.hardware.devices import Hardware
-from tunewell.hardware.memory import GIB, Demand, Footprint
+from tunewell.hardware.memory import GIB, MemoryEstimate, Workload
 
 RANK = 8
 
 
-def objection(demand: Demand, hardware: Hardware, choices: Choices) -> str | None:
+def objection(workload: Workload, hardware: Hardware, compute_plan: ComputePlan) -> str | None:
     """Only where even one example at a time, with recomputation, is too much."""
-    footprint = choices.footprint(demand)
-    if (least := footprint.peak(1, True)) <= hardware.capacity:
+    memory_estimate = compute_plan.memory_estimate(workload)
+    if (least := memory_estimate.peak(1, True)) <= hardware.capacity:
         return None
     changes: dict[str, str] = {}
-    for kind, change, other in _alternatives(footprint, hardware):
+    for kind, change, other in _alternatives(memory_estimate, hardware):
         if other.peak(1, True) <= 0.9 * hardware.capacity:
             changes.setdefault(kind, change)
     return (
@@ -26,28 +26,30 @@ def objection(demand: Demand, hardware: Hardware, choices: Choices) -> str | Non
     )
 
 
-def _alternatives(now: Footprint, hardware: Hardware) -> Iterator[tuple[str, str, Footprint]]:
+def _alternatives(
+    now: MemoryEstimate, hardware: Hardware
+) -> Iterator[tuple[str, str, MemoryEstimate]]:
     """Of each kind, the mildest first."""
-    demand = now.demand
+    workload = now.workload
 
-    def asking(**changes: object) -> Footprint:
-        return replace(now, demand=replace(demand, **changes))  # type: ignore[arg-type]
+    def asking(**changes: object) -> MemoryEstimate:
+        return replace(now, workload=replace(workload, **changes))  # type: ignore[arg-type]
 
-    adapter = RANK * demand.size.widths if demand.every_weight else demand.trained
-    lora = f"lora.rank={RANK} " * demand.every_weight
+    adapter = RANK * workload.size.widths if workload.every_weight else workload.trained
+    lora = f"lora.rank={RANK} " * workload.every_weight
     if lora:
         yield "lora", lora.strip(), asking(trained=adapter)
-    if now.device != "xla" and not demand.quantized:
+    if now.device != "xla" and not workload.quantized:
         quantized = replace(asking(trained=adapter, quantized=True), engine="native")
         yield "lora", f"{lora}lora.quantize=4bit", quantized
     if now.engine != "deepspeed":
         yield "optimizer", "train.optimizer=adafactor", asking(optimizer="adafactor")
     if now.precision == "fp32":
         yield "precision", "compute.precision=bf16", replace(now, precision="bf16")
-    length = 1 << (demand.longest - 1).bit_length()
+    length = 1 << (workload.longest - 1).bit_length()
     while (length := length // 2) >= 128:
         yield "length", f"data.max_length={length}", asking(longest=length)
-    if now.device in ("cuda", "xla") and not demand.quantized:
+    if now.device in ("cuda", "xla") and not workload.quantized:
         engine = "fsdp2" if now.engine == "native" else now.engine
         if now.shares > 1 and engine != now.engine:
             yield "sharding", "compute.engine=fsdp2", replace(now, engine=engine)

@@ -25,7 +25,7 @@ SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the product
 
 
 @dataclass(frozen=True)
-class BackEnds:
+class Backends:
     """For each fp32 product on a CPU: "blas" or "onednn"."""
 
     forward: str = "blas"
@@ -36,14 +36,14 @@ class BackEnds:
 
 @dataclass(frozen=True)
 class Measurement:
-    back_ends: BackEnds
+    backends: Backends
     bf16_speedup: float
     rows: int = 1024  # the fewest that run at full speed
 
 
-def product(back_end: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+def multiply(backend: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ w.T + bias` for matrices."""
-    if back_end == "onednn" and x.dtype == torch.float32 and min(*x.shape, len(w)) >= SMALLEST_SIDE:
+    if backend == "onednn" and x.dtype == torch.float32 and min(*x.shape, len(w)) >= SMALLEST_SIDE:
         return torch.ops.mkldnn._linear_pointwise(x, w, bias, "none", [], "")
     return F.linear(x, w, bias)
 
@@ -54,7 +54,7 @@ def measured() -> Measurement:
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature.encode())}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = read_json(file)
-        return Measurement(BackEnds(**stored["back_ends"]), stored["bf16_speedup"], stored["rows"])
+        return Measurement(Backends(**stored["backends"]), stored["bf16_speedup"], stored["rows"])
     measurement = _measure()
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -78,13 +78,13 @@ def _measure() -> Measurement:
     chosen, seconds = {}, {}
     for name, (left, right) in operands.items():
         candidates = ["blas", "onednn"] if _onednn_works(left, right) else ["blas"]
-        times = _best_times([lambda b=b, a=(left, right): product(b, *a) for b in candidates])  # type: ignore[misc]
+        times = _best_times([lambda b=b, a=(left, right): multiply(b, *a) for b in candidates])  # type: ignore[misc]
         chosen[name] = "onednn" if times[-1] < ONEDNN_MARGIN * times[0] else "blas"
         seconds[name] = min(times)
     low_x, low_w = x.bfloat16(), w.bfloat16()
     (low_seconds,) = _best_times([lambda: F.linear(low_x, low_w)])
     rows = full_speed_rows("cpu", torch.float32, 1024, 8192)
-    return Measurement(BackEnds(**chosen), round(seconds["forward"] / low_seconds, 2), rows)
+    return Measurement(Backends(**chosen), round(seconds["forward"] / low_seconds, 2), rows)
 
 
 def full_speed_rows(device: str, dtype: torch.dtype, fewest: int, most: int) -> int:
@@ -102,7 +102,7 @@ def full_speed_rows(device: str, dtype: torch.dtype, fewest: int, most: int) -> 
 
 def _onednn_works(left: Tensor, right: Tensor) -> bool:
     try:  # the operator is private, and some builds lack it
-        return bool(product("onednn", left, right)[-1, -1] == left.shape[1])
+        return bool(multiply("onednn", left, right)[-1, -1] == left.shape[1])
     except (AttributeError, RuntimeError):
         return False
 

@@ -38,7 +38,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Demand:
+class Workload:
     """What a job asks of the model."""
 
     size: Size
@@ -60,8 +60,8 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    demand: Demand
+class MemoryEstimate:
+    workload: Workload
     device: str
     precision: str
     engine: str
@@ -73,8 +73,8 @@ class Footprint:
         return 4 if self.precision == "fp32" else 2
 
     def peak(self, tokens: int, recompute: bool) -> float:
-        demand = self.demand
-        tokens = max(demand.longest, min(tokens, demand.step_tokens or tokens))
+        workload = self.workload
+        tokens = max(workload.longest, min(tokens, workload.step_tokens or tokens))
         passing = tokens * self.per_token(recompute) + self._logit_chunk()
         if self.device == "cpu" and not recompute:
             passing *= HEAP_GAPS
@@ -84,33 +84,36 @@ class Footprint:
 
     def model(self) -> float:
         """The libraries, the weights, their gradients and the optimizer's state."""
-        demand, size = self.demand, self.demand.size
-        weights, state = self._weights(), demand.trained * (4 + OPTIMIZER_BYTES[demand.optimizer])
+        workload, size = self.workload, self.workload.size
+        weights, state = (
+            self._weights(),
+            workload.trained * (4 + OPTIMIZER_BYTES[workload.optimizer]),
+        )
         # A table's gradient is made, and then added.
-        passing = 4 * size.table_weights if demand.every_weight else 0
+        passing = 4 * size.table_weights if workload.every_weight else 0
         if self.engine == "native":
             if self.device == "cpu":  # which adds it by rows
                 passing = 0
             if self.width == 2:
-                passing += 2 * demand.trained  # autocast's copies
-            if demand.quantized:  # a layer's matrices are unpacked in turn
+                passing += 2 * workload.trained  # autocast's copies
+            if workload.quantized:  # a layer's matrices are unpacked in turn
                 passing += self.width * size.layer_weights // size.layers
             return LIBRARIES[self.device] + weights + state + passing
 
         shares_of_weights, gathered = self.shares, size.table_weights + 2 * self._layer_weights()
-        gathered *= 2 * self.width if demand.every_weight else self.width
+        gathered *= 2 * self.width if workload.every_weight else self.width
         if self.engine == "deepspeed":  # all weights in the compute precision, beside fp32 masters
-            weights, state = self.width * size.weights, state + 4 * demand.trained
-            if demand.zero_stage == 2:
+            weights, state = self.width * size.weights, state + 4 * workload.trained
+            if workload.zero_stage == 2:
                 shares_of_weights, gathered = 1, 0
-            if demand.offload and self.device != "cpu":
-                weights, state = weights if demand.zero_stage == 2 else 0, 0
+            if workload.offload and self.device != "cpu":
+                weights, state = weights if workload.zero_stage == 2 else 0, 0
         own = weights / shares_of_weights + state / self.shares
         return LIBRARIES[self.device] + own + gathered + passing
 
     def per_token(self, recompute: bool) -> float:
-        demand, size = self.demand, self.demand.size
-        if not demand.trained:  # one layer at a time
+        workload, size = self.workload, self.workload.size
+        if not workload.trained:  # one layer at a time
             return 8 * size.widths / size.layers + 1
         if self.device == "cuda" and size.gated_widths:
             stream = self.width if self._stream_is_low() else 4
@@ -119,32 +122,32 @@ class Footprint:
             # Autocast leaves norms and the residual stream in fp32.
             stream, every = 4, (4 if self.width == 4 else 2.5) * KEPT_PER_WIDTH * size.widths
         every += self._kept_scores()
-        if demand.lora_dropout:  # each adapter keeps an input of its own, and a mask
+        if workload.lora_dropout:  # each adapter keeps an input of its own, and a mask
             every += (self.width + 1) * size.widths / 2
         layer = every / size.layers
         if recompute:
             kept = stream * size.hidden * size.layers + 2 * layer
         else:
             kept = every + (layer if self.device == "cuda" else 0)  # and one layer's gradients
-        if demand.writes and (demand.whole_logits or self.device == "xla"):
+        if workload.writes and (workload.whole_logits or self.device == "xla"):
             kept += LOGIT_BYTES * size.vocabulary
         return kept
 
     def _weights(self) -> float:
-        demand, size = self.demand, self.demand.size
-        frozen = 0 if demand.every_weight else size.weights
-        packed = size.layer_weights if demand.quantized else 0
-        return 4 * demand.trained + QUANTIZED_BYTES * packed + self.width * (frozen - packed)
+        workload, size = self.workload, self.workload.size
+        frozen = 0 if workload.every_weight else size.weights
+        packed = size.layer_weights if workload.quantized else 0
+        return 4 * workload.trained + QUANTIZED_BYTES * packed + self.width * (frozen - packed)
 
     def _layer_weights(self) -> float:
-        return self.demand.size.layer_weights / self.demand.size.layers
+        return self.workload.size.layer_weights / self.workload.size.layers
 
     def _stream_is_low(self) -> bool:
         """The residual stream has the precision of the embedding table as the model sees it."""
-        return self.engine != "native" or not self.demand.every_weight
+        return self.engine != "native" or not self.workload.every_weight
 
     def _kept_by_llamas_layers(self, stream: int) -> float:
-        size = self.demand.size
+        size = self.workload.size
         # Of what enters and leaves the matrices, the MLP's product is made again. Of the hidden
         # size, two results go straight into the stream, and three inputs are another matrix's too.
         values = size.widths - size.gated_widths - 5 * size.hidden * size.layers
@@ -153,7 +156,7 @@ class Footprint:
         return self.width * values + stream * size.norm_widths
 
     def _kept_scores(self) -> float:
-        size, length = self.demand.size, self.demand.longest
+        size, length = self.workload.size, self.workload.longest
         if size.holds_scores or self.device == "xla":
             copies = 2.0 + size.drops_scores
             if self.device == "cuda":  # where autocast keeps a softmax in fp32 too
@@ -165,22 +168,24 @@ class Footprint:
         return (4 if self.width == 4 else 2.5) * copies * size.heads * length * size.layers
 
     def _logit_chunk(self) -> float:
-        if not self.demand.writes or self.device == "xla":
+        if not self.workload.writes or self.device == "xla":
             return 0
         logits = 2**27 if self.device == "cuda" else 2**24
-        return LOGIT_BYTES * max(logits, 128 * self.demand.size.vocabulary)
+        return LOGIT_BYTES * max(logits, 128 * self.workload.size.vocabulary)
 
     def _fsdp2_peak(self, tokens: int, activations: float) -> float:
         """It comes where the backward pass begins, with all activations, or where it ends."""
-        demand, tables = self.demand, self.demand.size.table_weights
-        held = (self._weights() + demand.trained * OPTIMIZER_BYTES[demand.optimizer]) / self.shares
-        grads = 4 * demand.trained / self.shares
+        workload, tables = self.workload, self.workload.size.table_weights
+        held = (
+            self._weights() + workload.trained * OPTIMIZER_BYTES[workload.optimizer]
+        ) / self.shares
+        grads = 4 * workload.trained / self.shares
         # The tables, a layer, and the next one arriving.
         held += LIBRARIES["cuda"] + self.width * (tables + 2 * self._layer_weights())
-        examples = math.ceil(demand.step_examples / (self.shares * self.replicas))
-        is_one_micro_batch = 0 < examples * demand.longest <= tokens
+        examples = math.ceil(workload.step_examples / (self.shares * self.replicas))
+        is_one_micro_batch = 0 < examples * workload.longest <= tokens
         begin, end = activations + (0 if is_one_micro_batch else grads), grads
-        if demand.every_weight:
+        if workload.every_weight:
             sent = 2 if self.precision == "bf16" and self.replicas == 1 else 4
             begin += self.width * tables / 2 + (self.width + sent) * self._layer_weights()
             end += (self.width + sent) * (tables + self._layer_weights())
@@ -188,7 +193,7 @@ class Footprint:
 
     def _self_check(self) -> float:
         """On a GPU, a model that needs no twin lies there in fp32, with two sets of gradients."""
-        if self.device != "cuda" or self.engine != "native" or self.demand.size.weights > LARGE:
+        if self.device != "cuda" or self.engine != "native" or self.workload.size.weights > LARGE:
             return 0
         in_fp32 = replace(self, precision="fp32")._weights()
-        return LIBRARIES["cuda"] + in_fp32 + 8 * self.demand.trained
+        return LIBRARIES["cuda"] + in_fp32 + 8 * self.workload.trained

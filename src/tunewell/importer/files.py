@@ -61,12 +61,12 @@ def _one_line(remark: str) -> str:
 def _read(file: Path) -> str:
     try:
         with file.open("rb") as stream:
-            content = stream.read(text.MOST_BYTES + 1)
+            content = stream.read(text.MAX_BYTES + 1)
     except OSError as error:
         raise Refused(
             f"{short_path(file)} can't be read: {error.strerror}. Check the path."
         ) from None
-    if len(content) > text.MOST_BYTES or b"\0" in content:
+    if len(content) > text.MAX_BYTES or b"\0" in content:
         raise Refused(f"{short_path(file)} is no YAML file or script. Give LLaMA-Factory's.")
     return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tunewell.errors import Refused
 
-MOST_CHARACTERS = 2**20
-MOST_DEPTH = 8
+MAX_CHARACTERS = 2**20
+MAX_DEPTH = 8
 _SPLIT = "\0"  # stands for a space at which an unquoted variable's value falls into words
 _PIECE = re.compile(
     r"""(?P<blank><[A-Za-z][^<>\n$'"]{0,60}(?<!\s)>)
@@ -43,7 +43,7 @@ class Reader:
 
     def commands(self, script: str, depth: int = 0) -> Iterator[Command]:
         """In order. A command inside `bash -c` stands in place of the one that wraps it."""
-        if depth > MOST_DEPTH:
+        if depth > MAX_DEPTH:
             raise Refused(f"{self._origin} nests its commands too deeply. Simplify it.")
         for words, text in self._split(script):
             exported = words[0] == "export"
@@ -77,7 +77,7 @@ class Reader:
                 start, line = at, ""
             elif kind not in ("comment", "redirect", "joined"):
                 line += self._text(str(kind), piece[str(kind)], line.rpartition(_SPLIT)[2])
-            if len(line) > MOST_CHARACTERS:
+            if len(line) > MAX_CHARACTERS:
                 raise Refused(
                     f"{self._origin} has a command of over a million characters. Shorten it."
                 )

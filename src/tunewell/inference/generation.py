@@ -24,21 +24,21 @@ FILL = 0.5  # of a GPU's free memory
 
 class Writer:
     def __init__(self, loaded: Loaded, max_new_tokens: int) -> None:
-        blueprint, choices, stop_ids = loaded.blueprint, loaded.choices, loaded.task.stop_ids
-        self._tokenizer, self._max_new_tokens = blueprint.tokenizer, max_new_tokens
-        with blueprint.refusing(f"moved to {choices.device}", only_out_of_memory=True):
-            self._model = loaded.load(choices.dtype).to(choices.device)
-        self._device, self._max_prompts = choices.device, MAX_PROMPTS[choices.device]
+        spec, compute_plan, stop_ids = loaded.spec, loaded.compute_plan, loaded.task.stop_ids
+        self._tokenizer, self._max_new_tokens = spec.tokenizer, max_new_tokens
+        with spec.refusing(f"moved to {compute_plan.device}", only_out_of_memory=True):
+            self._model = loaded.load(compute_plan.dtype).to(compute_plan.device)
+        self._device, self._max_prompts = compute_plan.device, MAX_PROMPTS[compute_plan.device]
         self._max_tokens = sys.maxsize
-        if choices.device == "cuda":
+        if compute_plan.device == "cuda":
             # A token's keys and values in every layer, and its way through one of them.
-            size = blueprint.size
+            size = spec.size
             values = 2 * size.hidden * size.layers + size.widths // size.layers
             free = torch.cuda.mem_get_info()[0]
-            self._max_tokens = int(FILL * free / (values * choices.dtype.itemsize))
-        self._two_sided = bool(blueprint.config.is_encoder_decoder)
-        self.limit = blueprint.length_limit or sys.maxsize
-        saved = blueprint.source.folder_with("generation_config.json")
+            self._max_tokens = int(FILL * free / (values * compute_plan.dtype.itemsize))
+        self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
+        self.limit = spec.length_limit or sys.maxsize
+        saved = spec.source.folder_with("generation_config.json")
         own = self._model.generation_config
         if (saved / "generation_config.json").is_file():
             own = transformers.GenerationConfig.from_pretrained(saved)
@@ -71,7 +71,7 @@ class Writer:
         return prompts
 
     def _generate(self, prompts: list[list[int]], **options: Any) -> list[str]:
-        room = self.limit - (1 if self._two_sided else max(map(len, prompts)))
+        room = self.limit - (1 if self._is_encoder_decoder else max(map(len, prompts)))
         with quiet_libraries():
             answers = greedy(
                 self._model, prompts, self._stop_ids, min(self._max_new_tokens, room), **options

@@ -86,7 +86,9 @@ class _Reading:
             with quiet_libraries():
                 self._engine = self._engine or self._loaded.engine(examples)
             work = Network.class_logits if isinstance(task, Classify) else Network.embeddings
-            outputs = iter(torch.from_numpy(microbatches.sweep(self._engine, work, examples, None)))
+            outputs = iter(
+                torch.from_numpy(microbatches.predict_batches(self._engine, work, examples, None))
+            )
         for position in range(len(chunk)):
             yield encoded.faults.get(position) or self._result(next(outputs))
 
@@ -97,9 +99,9 @@ class _Reading:
         if task.targets.kind == "number":
             return {"value": float(f"{output[0]:.7g}")}
         single, names = task.targets.kind == "single", task.targets.names
-        chances = output.softmax(-1) if single else output.sigmoid()
-        given = 1 if single else int((chances >= task.threshold).sum())
-        best = chances.topk(min(max(self._top_k or 0, given), len(names)))
+        probs = output.softmax(-1) if single else output.sigmoid()
+        given = 1 if single else int((probs >= task.threshold).sum())
+        best = probs.topk(min(max(self._top_k or 0, given), len(names)))
         top = [
             {"label": names[index], "confidence": round(chance, 6)}
             for index, chance in zip(best.indices.tolist(), best.values.tolist(), strict=True)

@@ -28,12 +28,12 @@ from tunewell.training import baseline, microbatches
 def evaluate(request: Request, details: bool) -> dict[str, Any]:
     with quiet_libraries():
         loaded, data, rows = Loaded(request, "eval"), request.job.data, request.rows
-        filled = tokenized(rows, rows.fingerprint(), loaded.blueprint, loaded.task, data)
+        filled = tokenized(rows, rows.fingerprint(), loaded.spec, loaded.task, data)
         skipped: Skipped = []
         examples = usable(filled, rows.title, _targets(loaded, filled), data, skipped)
         if isinstance(loaded.task, Embed) and data.corpus:
             passages = Rows(data.corpus, "corpus")
-            loaded.task.corpus = corpus(passages, loaded.blueprint, loaded.job, skipped)
+            loaded.task.corpus = corpus(passages, loaded.spec, loaded.job, skipped)
         cut = int(examples.column("cut").sum())
         for warning in survey.losses(skipped, cut, data.max_length or 0):
             warn(warning)
@@ -64,14 +64,14 @@ def _reference(request: Request, loaded: Loaded, task: Dpo, examples: Examples) 
     if request.trained is None or request.trained.task != "dpo":
         raise Refused("Preferences are scored against a dpo run's own reference. Name such a run.")
     job = request.trained.model_copy(deep=True)
-    blueprint, _ = without_data(job)
+    spec, _ = without_data(job)
     if job.lora and not loaded.quantize:
         job.lora.quantize = None
-        job.lora = job.lora if blueprint.source.base else None  # a new adapter changes nothing yet
+        job.lora = job.lora if spec.source.base else None  # a new adapter changes nothing yet
 
     def load(dtype: Any) -> Any:
-        device, none = loaded.choices.device, targets.Targets()
-        return loading.for_training(blueprint, dtype, job=job, targets=none, device=device).eval()
+        device, none = loaded.compute_plan.device, targets.Targets()
+        return loading.for_training(spec, dtype, job=job, targets=none, device=device).eval()
 
     engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))), load)
     return baseline.reference(engine, task, examples, np.arange(len(examples)))

@@ -97,7 +97,7 @@ def _read(file: Path) -> Tree:
         raise not_a_job
     try:
         with file.open("rb") as stream:
-            tree = text.parse(stream.read(text.MOST_BYTES + 1), str(file))
+            tree = text.parse(stream.read(text.MAX_BYTES + 1), str(file))
     except OSError as error:
         hint = nearest(file.name, {path.name for path in file.parent.glob("*.y*ml")} - {file.name})
         raise Refused(

@@ -8,26 +8,26 @@ import yaml
 from tunewell.errors import Refused
 from tunewell.job.values import Bare
 
-MOST_BYTES = 4 * 2**20
-MOST_VALUES = 200_000
-MOST_DEPTH = 32
+MAX_BYTES = 4 * 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
 NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def parse(text: str | bytes, origin: str) -> Any:
     """Every scalar stays a string; a bare null becomes `None`."""
-    if len(text) > MOST_BYTES:
+    if len(text) > MAX_BYTES:
         raise Refused(f"{origin} is larger than a job file may be (4 MiB). Is it the data file?")
-    left = MOST_VALUES
+    left = MAX_VALUES
 
     def build(node: yaml.Node, depth: int) -> Any:
         nonlocal left
         left -= 1
         where = f"{origin}, line {node.start_mark.line + 1}"
-        if left < 0 or depth > MOST_DEPTH:
+        if left < 0 or depth > MAX_DEPTH:
             raise Refused(
-                f"{where}: with its aliases expanded, the job has over {MOST_VALUES:,} values or "
-                f"{MOST_DEPTH} levels. Write the values out."
+                f"{where}: with its aliases expanded, the job has over {MAX_VALUES:,} values or "
+                f"{MAX_DEPTH} levels. Write the values out."
             )
         if isinstance(node, yaml.ScalarNode):
             if node.style:
@@ -53,7 +53,7 @@ def parse(text: str | bytes, origin: str) -> Any:
     try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except RecursionError:
-        raise Refused(f"{origin} is nested over {MOST_DEPTH} levels deep. Flatten it.") from None
+        raise Refused(f"{origin} is nested over {MAX_DEPTH} levels deep. Flatten it.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refused(

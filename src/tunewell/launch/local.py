@@ -60,7 +60,7 @@ def _attempt(
                 os.killpg(agent.pid, signal.SIGKILL)
             agent.wait()
         fault = watch.first_fault(folder)
-        if fault and fault.cramped and not impatient and not folder.stop_request():
+        if fault and fault.out_of_memory and not impatient and not folder.stop_request():
             with folder.owned(wait=30):  # once the first worker has gone
                 warn(fault.headline)
             return False

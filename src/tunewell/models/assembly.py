@@ -1,4 +1,4 @@
-"""From a blueprint to a checked network on its device, in its precision."""
+"""From a model spec to a checked network on its device, in its precision."""
 
 import gc
 import math
@@ -14,17 +14,17 @@ import torch
 from tunewell.console import say, warn
 from tunewell.data.examples import Example
 from tunewell.errors import first_line, is_out_of_memory
-from tunewell.hardware.compute_plan import Choices, block_length
+from tunewell.hardware.compute_plan import ComputePlan, block_length
 from tunewell.hardware.memory import LARGE
 from tunewell.job.schema import Lora
 from tunewell.models import blocks, fast, precision, sentences
 from tunewell.models.batch import Batch
 from tunewell.models.fast import check
 from tunewell.models.network import Network, Objective
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.models.twin import Twin
 
-MOST_SLOTS = 64
+MAX_SLOTS = 64
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class _Findings:
 
 
 def assemble(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     load: Callable[[torch.dtype], Any],
-    choices: Choices,
+    compute_plan: ComputePlan,
     objective: Objective,
     examples: list[Example],
     *,
@@ -45,105 +45,109 @@ def assemble(
     lora: Lora | None = None,
     lengths: np.ndarray | None = None,
     once: Callable[[Callable[[], Any]], Any] = operator.call,
-) -> tuple[Network, Choices]:
+) -> tuple[Network, ComputePlan]:
     """Also returns the choices, less any that the model turns out not to support.
 
     `once` has one worker run the self-check for all. A sharded engine's network stays on the CPU.
     XLA needs the `lengths` of all the job's examples.
     """
-    large, sharded = blueprint.size.weights > LARGE, choices.engine != "native"
+    large, sharded = spec.size.weights > LARGE, compute_plan.engine != "native"
     needs_twin, frozen = large or sharded, not training or lora is not None
-    with blueprint.refusing("loaded", only_out_of_memory=True):
-        model = load(choices.dtype if large and frozen else torch.float32)
-    network = _network(blueprint, model if training else model.requires_grad_(False), choices)
-    network.rehearsal = objective, check.shortened(examples, blueprint.task)
-    if training and choices.device == "mps":  # whose fused attention may refuse dropout
+    with spec.refusing("loaded", only_out_of_memory=True):
+        model = load(compute_plan.dtype if large and frozen else torch.float32)
+    network = _network(spec, model if training else model.requires_grad_(False), compute_plan)
+    network.rehearsal = objective, check.shortened(examples, spec.task)
+    if training and compute_plan.device == "mps":  # whose fused attention may refuse dropout
         network.core.set_attn_implementation("eager")
 
     def examine(work: Callable[..., Any], *arguments: Any) -> Any:
-        return once(blueprint.refusing("run on the data")(partial(work, *arguments)))
+        return once(spec.refusing("run on the data")(partial(work, *arguments)))
 
     if needs_twin:  # before the model itself takes the device's memory
-        found = examine(_examine_twin, blueprint, network, lora, choices, training)
+        found = examine(_examine_twin, spec, network, lora, compute_plan, training)
         gc.collect()  # the twin's patches refer to it
     if not sharded:
-        with blueprint.refusing(f"moved to {choices.device}", only_out_of_memory=True):
-            network.to(choices.device)
+        with spec.refusing(f"moved to {compute_plan.device}", only_out_of_memory=True):
+            network.to(compute_plan.device)
     if not needs_twin:
-        found = examine(_examine, network, choices, training)
-    if choices.device == "xla":
+        found = examine(_examine, network, compute_plan, training)
+    if compute_plan.device == "xla":
         assert lengths is not None
         blocks.install(network, packed=bool(found.verdict.paths))
-        network.layout = _layout(blueprint, lengths, bool(found.verdict.paths), found.pooling)
+        network.layout = _layout(spec, lengths, bool(found.verdict.paths), found.pooling)
     else:
         fast.use(network, found.verdict.paths)
     why = found.precision_fault
-    if needs_twin and choices.precision == "fp16" and not why:  # overflow needs the real weights
-        batch = Batch(network.rehearsal[1], choices.device)
-        why = examine(precision.find_fault, network, objective, batch, choices)
+    if (
+        needs_twin and compute_plan.precision == "fp16" and not why
+    ):  # overflow needs the real weights
+        batch = Batch(network.rehearsal[1], compute_plan.device)
+        why = examine(precision.find_fault, network, objective, batch, compute_plan)
     say(str(found.verdict))
     if why:
-        warn(f"This model can't compute in {choices.precision} ({why}), so it runs in fp32.")
-        choices = replace(choices, precision="fp32")
-    if choices.recompute and not network.can_recompute:
+        warn(f"This model can't compute in {compute_plan.precision} ({why}), so it runs in fp32.")
+        compute_plan = replace(compute_plan, precision="fp32")
+    if compute_plan.recompute and not network.can_recompute:
         warn("This model can't recompute activations, so it keeps them.")
-        choices = replace(choices, recompute=False)
+        compute_plan = replace(compute_plan, recompute=False)
 
-    if blueprint.task == "dpo":  # dropout would set the model apart from its reference
+    if spec.task == "dpo":  # dropout would set the model apart from its reference
         for module in network.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
 
-    with blueprint.refusing(f"held in {choices.precision}", only_out_of_memory=True):
-        precision.cast(network, choices.dtype)
-    if training and choices.recompute and choices.device != "xla":
+    with spec.refusing(f"held in {compute_plan.precision}", only_out_of_memory=True):
+        precision.cast(network, compute_plan.dtype)
+    if training and compute_plan.recompute and compute_plan.device != "xla":
         network.recompute_activations()
-    return network.train(training), choices
+    return network.train(training), compute_plan
 
 
-def _layout(blueprint: Blueprint, lengths: np.ndarray, packed: bool, pooling: str) -> blocks.Layout:
+def _layout(spec: ModelSpec, lengths: np.ndarray, packed: bool, pooling: str) -> blocks.Layout:
     """The engine sets the rows."""
     longest = int(lengths.max())
     length = block_length(longest)
     # A model's own tables for its positions may be no longer than its limit.
-    length = max(longest, min(length, blueprint.length_limit or length))
-    slots = min(MOST_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
+    length = max(longest, min(length, spec.length_limit or length))
+    slots = min(MAX_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
     return blocks.Layout(1, length, slots, pooling)
 
 
-def _network(blueprint: Blueprint, model: Any, choices: Choices) -> Network:
-    typed = "token_type_ids" in blueprint.tokenizer.model_input_names
-    head = sentences.Head(blueprint.sentences) if blueprint.task == "embed" else None
-    network = Network(model, blueprint.task, choices.back_ends, typed, head)
-    network.device = choices.device
+def _network(spec: ModelSpec, model: Any, compute_plan: ComputePlan) -> Network:
+    typed = "token_type_ids" in spec.tokenizer.model_input_names
+    head = sentences.Head(spec.sentences) if spec.task == "embed" else None
+    network = Network(model, spec.task, compute_plan.back_ends, typed, head)
+    network.device = compute_plan.device
     return network
 
 
-def _examine(network: Network, choices: Choices, training: bool) -> _Findings:
+def _examine(network: Network, compute_plan: ComputePlan, training: bool) -> _Findings:
     """The self-check, in fp32, and then a pass in the chosen precision."""
     objective, examples = network.rehearsal
-    batch = Batch(examples, "cpu" if choices.device == "xla" else choices.device)
-    if choices.device == "xla":
+    batch = Batch(examples, "cpu" if compute_plan.device == "xla" else compute_plan.device)
+    if compute_plan.device == "xla":
         verdict, pooling = check.select_layout(network, objective, batch)
         network.unpatch()
     else:
         verdict, pooling = check.select(network, objective, batch, gradients=training), ""
-    return _Findings(verdict, pooling, precision.find_fault(network, objective, batch, choices))
+    return _Findings(
+        verdict, pooling, precision.find_fault(network, objective, batch, compute_plan)
+    )
 
 
 def _examine_twin(
-    blueprint: Blueprint, network: Network, lora: Lora | None, choices: Choices, training: bool
+    spec: ModelSpec, network: Network, lora: Lora | None, compute_plan: ComputePlan, training: bool
 ) -> _Findings:
     objective, examples = network.rehearsal
-    twin = Twin(blueprint, network.model, lora, examples)
+    twin = Twin(spec, network.model, lora, examples)
     for build in twin.builders():
         try:
-            small = _network(blueprint, build(), choices)
+            small = _network(spec, build(), compute_plan)
             small.rehearsal = objective, twin.examples
             if small.head is not None:  # whose dense layers have the real model's width
                 small.head.stages = torch.nn.Sequential()
-            small.to("cpu" if choices.device == "xla" else choices.device)
-            return _examine(small, choices, training)
+            small.to("cpu" if compute_plan.device == "xla" else compute_plan.device)
+            return _examine(small, compute_plan, training)
         except Exception as error:  # the model's code insists on sizes that the twin lacks
             if is_out_of_memory(error):
                 raise

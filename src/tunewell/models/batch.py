@@ -62,7 +62,7 @@ class Batch:
         return self._tensor(np.cumsum([0, *self.lengths[:-1]]))
 
     @cached_property
-    def bounds(self) -> Tensor:
+    def cu_seqlens(self) -> Tensor:
         return self._tensor(np.cumsum([0, *self.lengths]), np.int32)
 
     @cached_property
@@ -73,10 +73,10 @@ class Batch:
     @cached_property
     def places(self) -> Tensor:
         """[tokens]: where each lies in the padded layout, once that is flattened."""
-        return self.owners * max(self.lengths) + self.positions
+        return self.segment_ids * max(self.lengths) + self.positions
 
     @cached_property
-    def owners(self) -> Tensor:
+    def segment_ids(self) -> Tensor:
         """[tokens]: the segment that each belongs to."""
         return self._tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
 
@@ -86,7 +86,7 @@ class Batch:
         return self._tensor(values, np.int64 if values.dtype.kind == "i" else np.float32)
 
     @cached_property
-    def real(self) -> Tensor:
+    def attention_mask(self) -> Tensor:
         """[segments, longest]: true where the padded layout holds a token."""
         lengths = self._tensor(np.array(self.lengths))
         return torch.arange(max(self.lengths), device=self.device) < lengths[:, None]

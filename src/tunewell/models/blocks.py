@@ -53,27 +53,27 @@ class Blocks:
     ) -> None:
         self.examples, self.layout = examples, layout
         room = room or layout.rows * layout.slots
-        tokens, marks, positions, owners = np.zeros((4, layout.rows, layout.length), np.int64)
+        tokens, marks, positions, segment_ids = np.zeros((4, layout.rows, layout.length), np.int64)
         order, (row, used, slot) = np.zeros(room, np.int64), (0, 0, 0)
         pools = np.zeros((layout.rows, layout.slots, layout.length), np.float32)
         for index, example in enumerate(examples):
             if used + len(example) > layout.length or slot == layout.slots:
                 row, used, slot = row + 1, 0, 0
             span = row, slice(used, used + len(example))
-            tokens[span], marks[span], owners[span] = example.tokens, example.marks, slot + 1
+            tokens[span], marks[span], segment_ids[span] = example.tokens, example.marks, slot + 1
             positions[span], order[index] = np.arange(len(example)), row * layout.slots + slot
             chosen = {"first": used, "last": used + len(example) - 1}.get(layout.pooling)
             pools[row, slot, span[1] if chosen is None else chosen] = (
                 1 / len(example) if chosen is None else 1
             )
             used, slot = used + len(example), slot + 1
-        owners[row + 1 :, 0] = 1  # a row with no token at all could give NaN
+        segment_ids[row + 1 :, 0] = 1  # a row with no token at all could give NaN
         values = np.array([example.label for example in examples])
         labels = np.zeros((room, *values.shape[1:]), np.int64 if values.dtype.kind == "i" else "f4")
         labels[: len(values)] = values
         present = (np.arange(room) < len(examples)).astype(np.float32)
-        self.tokens, self.marks, self.positions, self.owners = map(
-            place, (tokens, marks, positions, owners)
+        self.tokens, self.marks, self.positions, self.segment_ids = map(
+            place, (tokens, marks, positions, segment_ids)
         )
         self.targets = place(np.roll(tokens, -1, 1))
         self.predicts = place(np.roll(marks, -1, 1).astype(np.float32))
@@ -90,7 +90,7 @@ def install(network: Network, packed: bool) -> bool:
         transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
         network.patch(network.core.config, "_attn_implementation", IMPLEMENTATION)
         for module in network.core.modules():
-            network.patch(module, "packed_site", network.flight)
+            network.patch(module, "packed_site", network.context)
         network.fast_paths.append("packing")
     network.patch(network, "token_loss", lambda blocks: _token_losses(network, blocks).sum())
     network.patch(network, "segment_losses", partial(_segment_losses, network))
@@ -105,9 +105,9 @@ def _inputs(network: Network, blocks: Blocks) -> dict[str, Any]:
     if network.packed:
         positions = blocks.positions + first_position(network.core)
         return inputs | {"input_ids": blocks.tokens, "position_ids": positions}
-    real = blocks.owners > 0
-    tokens = blocks.tokens.masked_fill(~real, network.pad_id)
-    return inputs | {"input_ids": tokens, "attention_mask": real.long()}
+    attention_mask = blocks.segment_ids > 0
+    tokens = blocks.tokens.masked_fill(~attention_mask, network.pad_id)
+    return inputs | {"input_ids": tokens, "attention_mask": attention_mask.long()}
 
 
 def _token_losses(network: Network, blocks: Blocks) -> Tensor:
@@ -117,8 +117,8 @@ def _token_losses(network: Network, blocks: Blocks) -> Tensor:
 
 
 def _segment_losses(network: Network, blocks: Blocks) -> Tensor:
-    slots = torch.arange(1, blocks.layout.slots + 1, device=blocks.owners.device)
-    member = blocks.owners[:, None] == slots[:, None]
+    slots = torch.arange(1, blocks.layout.slots + 1, device=blocks.segment_ids.device)
+    member = blocks.segment_ids[:, None] == slots[:, None]
     losses = (_token_losses(network, blocks)[:, None] * member).sum(2)
     return losses.flatten().index_select(0, blocks.order)
 
@@ -134,11 +134,11 @@ def _class_logits(network: Network, blocks: Blocks) -> Tensor:
 
 def _pool_for_the_head(network: Network) -> None:
     def pooled(hidden: Tensor) -> Tensor:
-        blocks: Any = network.flight.batch
+        blocks: Any = network.context.batch
         return torch.bmm(blocks.pools.to(hidden.dtype), hidden).flatten(0, 1)[:, None]
 
     def inputs() -> dict[str, Any]:
-        blocks: Any = network.flight.batch
+        blocks: Any = network.context.batch
         return _inputs(network, blocks)
 
     packing.between_body_and_head(network, inputs, pooled)
@@ -158,10 +158,13 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[rows, heads, length, width] to [rows, length, heads, width]."""
-    flight = module.packed_site
-    flight.saw_window |= sliding_window is not None
-    owners, places = flight.batch.owners, torch.arange(query.shape[2], device=query.device)
-    allowed, distance = owners[:, :, None] == owners[:, None], places[:, None] - places
+    context = module.packed_site
+    context.saw_window |= sliding_window is not None
+    segment_ids, places = (
+        context.batch.segment_ids,
+        torch.arange(query.shape[2], device=query.device),
+    )
+    allowed, distance = segment_ids[:, :, None] == segment_ids[:, None], places[:, None] - places
     if getattr(module, "is_causal", True) if is_causal is None else is_causal:
         allowed = allowed & (distance >= 0)
     if sliding_window:
@@ -171,6 +174,6 @@ def _attend(
     scores = scores * (query.shape[-1] ** -0.5 if scaling is None else scaling)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    chances = F.dropout(scores.masked_fill(~allowed[:, None, None], -1e30).softmax(-1), dropout)
-    mixed = torch.einsum("rhgqk,rhkw->rqhgw", chances.to(value.dtype), value)
+    probs = F.dropout(scores.masked_fill(~allowed[:, None, None], -1e30).softmax(-1), dropout)
+    mixed = torch.einsum("rhgqk,rhkw->rqhgw", probs.to(value.dtype), value)
     return mixed.flatten(2, 3), None

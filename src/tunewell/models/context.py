@@ -9,7 +9,7 @@ from torch import Tensor
 from tunewell.models.batch import Batch
 
 
-class Flight:
+class ForwardContext:
     batch: Batch
     # Turns a chunk of logits into its gradient in one kernel, and gives the losses.
     cross_entropy: Callable[..., Tensor] | None = None

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from tunewell.models.context import Flight
+from tunewell.models.context import ForwardContext
 
 _LEVELS = 2**16
 PLACES = 4_194_301  # a prime, so that a mask which wraps around does not repeat in whole rows
@@ -24,12 +24,12 @@ _WIDEST = 2**18
 class Masks:
     """The masks of one call. They hold 0 and 1, since bf16's rounding would bias the scale."""
 
-    def __init__(self, flight: Flight, module: str, rate: float) -> None:
-        site = xxhash.xxh3_64_intdigest(f"{flight.batch.key} {flight.site(module)}".encode())
+    def __init__(self, context: ForwardContext, module: str, rate: float) -> None:
+        site = xxhash.xxh3_64_intdigest(f"{context.batch.key} {context.site(module)}".encode())
         self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
         self.scale = _LEVELS / (_LEVELS - self._threshold)
         self.shared = site % PLACES
-        self.own = torch.from_numpy(_scattered(flight.batch.identities + np.uint64(site)))
+        self.own = torch.from_numpy(_scattered(context.batch.identities + np.uint64(site)))
 
     def strip(self, dtype: torch.dtype) -> Tensor:
         return _strip(self._threshold, dtype)
@@ -64,13 +64,13 @@ class _Dropped(torch.autograd.Function):
         return ctx.apply_to(grad), None, None
 
 
-def keyed(module: nn.Dropout, name: str, flight: Flight) -> Callable[[Tensor], Tensor]:
+def keyed(module: nn.Dropout, name: str, context: ForwardContext) -> Callable[[Tensor], Tensor]:
     def forward(x: Tensor) -> Tensor:
         if module.training and module.p and x.device.type == "cpu" and x.shape[-1] <= _WIDEST:
-            masks = Masks(flight, name, module.p)
+            masks = Masks(context, name, module.p)
             if name.endswith("pos_dropout"):  # DeBERTa's relative positions serve the whole batch
                 return _Dropped.apply(x, masks, masks.shared + _offsets(x.shape))
-            if (starts := _by_example(x.shape, masks.own, flight)) is not None:
+            if (starts := _by_example(x.shape, masks.own, context)) is not None:
                 return _Dropped.apply(x, masks, starts)
         return nn.Dropout.forward(module, x)
 
@@ -81,12 +81,12 @@ def _offsets(shape: Sequence[int]) -> Tensor:
     return torch.arange(0, math.prod(shape), shape[-1])
 
 
-def _by_example(shape: torch.Size, own: Tensor, flight: Flight) -> Tensor | None:
+def _by_example(shape: torch.Size, own: Tensor, context: ForwardContext) -> Tensor | None:
     """Where each row's mask starts, whose example is told by the shape. None for an unknown one."""
-    batch = flight.batch
+    batch = context.batch
     count, longest = len(batch.lengths), max(batch.lengths)
     if len(shape) == 3 and shape[:2] == (1, sum(batch.lengths)):  # packed
-        return own[batch.owners] + batch.positions * shape[2]
+        return own[batch.segment_ids] + batch.positions * shape[2]
     if len(shape) == 3 and shape[:2] == (count, longest):  # padded
         return own[:, None] + _offsets(shape[1:])
     if len(shape) == 4 and (shape[0], *shape[2:]) == (count, longest, longest):  # padded attention

@@ -9,11 +9,11 @@ def greedy(
     model: Any, prompts: list[list[int]], stop_ids: list[int], most: int, **options: Any
 ) -> list[list[int]]:
     """The tokens written after each prompt, up to `most`, without the one that ends them."""
-    two_sided, longest = model.config.is_encoder_decoder, max(map(len, prompts))
+    is_encoder_decoder, longest = model.config.is_encoder_decoder, max(map(len, prompts))
     ids = torch.full((len(prompts), longest), stop_ids[0])
     mask = torch.zeros_like(ids)
     for row, prompt in enumerate(prompts):
-        span = slice(len(prompt)) if two_sided else slice(longest - len(prompt), None)
+        span = slice(len(prompt)) if is_encoder_decoder else slice(longest - len(prompt), None)
         ids[row, span], mask[row, span] = torch.tensor(prompt), 1
     device = next(model.parameters()).device
     with torch.no_grad():
@@ -28,5 +28,5 @@ def greedy(
             pad_token_id=stop_ids[0],
             **options,
         )
-    answers = written[:, 1 if two_sided else longest :].tolist()
+    answers = written[:, 1 if is_encoder_decoder else longest :].tolist()
     return [a[: next((i for i, t in enumerate(a) if t in stop_ids), len(a))] for a in answers]

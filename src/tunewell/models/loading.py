@@ -13,7 +13,7 @@ from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
 from tunewell.models import adapters, quantized
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy
 from tunewell.models.weights.merging import Merged
 from tunewell.models.weights.stored import Stored
@@ -26,7 +26,7 @@ PROBLEMS = {
 
 
 def for_training(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     dtype: torch.dtype,
     *,
     job: Job,
@@ -36,30 +36,30 @@ def for_training(
 ) -> Any:
     """`lazily`: the matrices of the repeated layers stay hollow, for a sharded engine to fill."""
     lora, seed = job.lora, job.train.seed
-    config = _config(blueprint, 0.0 if job.task == "dpo" else job.train.dropout)
-    folded_in = lazily and blueprint.source.base is not None and lora is None
+    config = _config(spec, 0.0 if job.task == "dpo" else job.train.dropout)
+    folded_in = lazily and spec.source.base is not None and lora is None
     if lazily:
-        model, new = _hollow(blueprint, dtype, config, folded_in)
+        model, new = _lazy(spec, dtype, config, folded_in)
     elif lora and lora.quantize:
-        model, new = _in_4_bits(blueprint, dtype, config, device)
+        model, new = _in_4_bits(spec, dtype, config, device)
     else:
-        model, new = _whole(blueprint, dtype, config)
+        model, new = _whole(spec, dtype, config)
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
             _draw(weight, spread, seed, name)
-    if blueprint.source.base and not folded_in:
-        model = adapters.attach(model, blueprint)
+    if spec.source.base and not folded_in:
+        model = adapters.attach(model, spec)
         if lora is None:
             model = adapters.merged(model)
-    _grow_vocabulary(model, blueprint, seed)
-    if blueprint.task == "classify":
-        trained_head = bool(blueprint.source.base) or _head_names(model)[-1] + ".weight" not in new
+    _grow_vocabulary(model, spec, seed)
+    if spec.task == "classify":
+        trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
         _relabel(model, targets, trained_head, spread, seed)
         _set_problem(model.config, targets.kind)
-    if lora and not blueprint.source.base:
-        model = adapters.add(model, blueprint, lora, new, seed, blueprint.added_ids)
-    if blueprint.task == "embed" and (pooler := getattr(model, "pooler", None)) is not None:
+    if lora and not spec.source.base:
+        model = adapters.add(model, spec, lora, new, seed, spec.added_ids)
+    if spec.task == "embed" and (pooler := getattr(model, "pooler", None)) is not None:
         pooler.requires_grad_(False)  # no embedding passes through it
     return model
 
@@ -72,19 +72,19 @@ def _set_problem(config: Any, kind: str) -> None:
 
 
 def for_inference(
-    blueprint: Blueprint, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
+    spec: ModelSpec, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
 ) -> Any:
     """On the CPU, unless it is quantized, which happens on `device`."""
     if quantize:
-        model, new = _in_4_bits(blueprint, dtype, _config(blueprint, None), device)
+        model, new = _in_4_bits(spec, dtype, _config(spec, None), device)
     else:
-        model, new = _whole(blueprint, dtype, _config(blueprint, None))
-    if blueprint.source.base:
+        model, new = _whole(spec, dtype, _config(spec, None))
+    if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
-        return adapters.attach(model, blueprint).eval()
-    if new := {name for name in new if blueprint.task != "embed" or "pooler" not in name}:
+        return adapters.attach(model, spec).eval()
+    if new := {name for name in new if spec.task != "embed" or "pooler" not in name}:
         raise Refused(
-            f"{blueprint.source.name} has no trained weights for {listed(sorted(new), 3)}. "
+            f"{spec.source.name} has no trained weights for {listed(sorted(new), 3)}. "
             "Train it first, or name a finished run."
         )
     return model.eval()
@@ -102,8 +102,8 @@ def with_own_stops(stop_ids: list[int], generation: Any) -> list[int]:
     return list(dict.fromkeys([*stop_ids, *own]))
 
 
-def _config(blueprint: Blueprint, dropout: float | None) -> Any:
-    config = copy.deepcopy(blueprint.config)
+def _config(spec: ModelSpec, dropout: float | None) -> Any:
+    config = copy.deepcopy(spec.config)
     if dropout is not None:
         for section in {id(c): c for c in (config, config.get_text_config())}.values():
             for key, value in section.to_dict().items():
@@ -111,56 +111,56 @@ def _config(blueprint: Blueprint, dropout: float | None) -> Any:
                     type(value) in (int, float)
                 ):
                     setattr(section, key, dropout)
-    if blueprint.task == "classify":  # a decoder's head finds a text's end by the pad id
-        config.get_text_config().pad_token_id = blueprint.tokenizer.pad_token_id
+    if spec.task == "classify":  # a decoder's head finds a text's end by the pad id
+        config.get_text_config().pad_token_id = spec.tokenizer.pad_token_id
     return config
 
 
 def _whole(
-    blueprint: Blueprint, dtype: torch.dtype, config: Any, **options: Any
+    spec: ModelSpec, dtype: torch.dtype, config: Any, **options: Any
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its files lack."""
-    folder = blueprint.source.root.weights()
-    with blueprint.refusing("loaded"):
-        model, report = blueprint.auto_class.from_pretrained(
+    folder = spec.source.root.weights()
+    with spec.refusing("loaded"):
+        model, report = spec.auto_class.from_pretrained(
             folder,
             config=config,
             dtype=dtype,
             use_safetensors=True,
             use_kernels=False,  # which are code from the Hub, and would undo the fast paths
             attn_implementation=plain_attention(config),
-            trust_remote_code=blueprint.trust_remote_code,
+            trust_remote_code=spec.trust_remote_code,
             # An adapter brings its own head, which may have other labels than its base's.
-            ignore_mismatched_sizes=bool(blueprint.source.base),
+            ignore_mismatched_sizes=bool(spec.source.base),
             output_loading_info=True,
             **options,
         )
-    return _named(model, blueprint, set(report["missing_keys"]))
+    return _named(model, spec, set(report["missing_keys"]))
 
 
 def _in_4_bits(
-    blueprint: Blueprint, dtype: torch.dtype, config: Any, device: str
+    spec: ModelSpec, dtype: torch.dtype, config: Any, device: str
 ) -> tuple[Any, set[str]]:
-    model, new = _whole(blueprint, dtype, config, **quantized.options(blueprint, dtype, device))
+    model, new = _whole(spec, dtype, config, **quantized.options(spec, dtype, device))
     quantized.keep_layout(model)
     return model, new
 
 
-def _hollow(
-    blueprint: Blueprint, dtype: torch.dtype, config: Any, folded_in: bool
+def _lazy(
+    spec: ModelSpec, dtype: torch.dtype, config: Any, folded_in: bool
 ) -> tuple[Any, set[str]]:
     """`folded_in`: with the source's adapter merged into each weight as it is read."""
-    folder = blueprint.source.root.weights()
-    with blueprint.refusing("loaded"):
-        merged = Merged(blueprint.source, blueprint.trust_remote_code) if folded_in else None
+    folder = spec.source.root.weights()
+    with spec.refusing("loaded"):
+        merged = Merged(spec.source, spec.trust_remote_code) if folded_in else None
         if merged:
             config.get_text_config().vocab_size = merged.config.get_text_config().vocab_size
         model = lazy.build(
-            lambda: blueprint.auto_class.from_config(
+            lambda: spec.auto_class.from_config(
                 config,
                 dtype=dtype,
                 attn_implementation=plain_attention(config),
-                trust_remote_code=blueprint.trust_remote_code,
+                trust_remote_code=spec.trust_remote_code,
             )
         )
         files = Stored(folder, model)
@@ -168,15 +168,15 @@ def _hollow(
         new = lazy.bind(model, merged or files, lambda name: not name.startswith(layers))
         if model.can_generate() and (folder / "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
-    return _named(model, blueprint, new)
+    return _named(model, spec, new)
 
 
-def _named(model: Any, blueprint: Blueprint, new: set[str]) -> tuple[Any, set[str]]:
-    model.name_or_path = model.config.name_or_path = blueprint.source.root.name
+def _named(model: Any, spec: ModelSpec, new: set[str]) -> tuple[Any, set[str]]:
+    model.name_or_path = model.config.name_or_path = spec.source.root.name
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
     inside = [name for name in new if name.startswith(body) and "pooler" not in name]
     if inside:
-        warn(f"{blueprint.source.name} lacks weights, which start at random: {listed(inside, 3)}.")
+        warn(f"{spec.source.name} lacks weights, which start at random: {listed(inside, 3)}.")
     return model, new
 
 
@@ -188,17 +188,17 @@ def _draw(weight: torch.Tensor, spread: float, *key: object) -> None:
 
 
 @torch.no_grad()
-def _grow_vocabulary(model: Any, blueprint: Blueprint, seed: int) -> None:
+def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
     """An added token starts near the mean of the others, so that it disturbs nothing."""
-    if not blueprint.added_ids:
+    if not spec.added_ids:
         return
-    if blueprint.needed_rows > model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(blueprint.needed_rows, mean_resizing=False)
+    if spec.needed_rows > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(spec.needed_rows, mean_resizing=False)
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     for index, table in enumerate({id(m.weight): m.weight for m in layers if m}.values()):
-        known = table[: min(blueprint.added_ids)].float()
+        known = table[: min(spec.added_ids)].float()
         mean, spread = known.mean(0), known.std().item() / 10
-        for token in blueprint.added_ids:
+        for token in spec.added_ids:
             _draw(table[token], spread, seed, "token", index, token)
             table[token] += mean
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunewell.data.examples import Example
-from tunewell.hardware.matmul import BackEnds
+from tunewell.hardware.matmul import Backends
 from tunewell.models import dropout
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch
-from tunewell.models.context import Flight
+from tunewell.models.context import ForwardContext
 from tunewell.models.spec import first_position
 
 HEAD = "sentence_head"
@@ -26,19 +26,19 @@ class Network(nn.Module):
         self,
         model: Any,
         task: str,
-        back_ends: BackEnds,
+        backends: Backends,
         typed: bool = False,
         head: nn.Module | None = None,
     ) -> None:
         """`typed`: the tokenizer gives token types, which the examples' marks then hold."""
         super().__init__()
-        self.model, self.head, self.task, self.back_ends = model, head, task, back_ends
+        self.model, self.head, self.task, self.backends = model, head, task, backends
         self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
         self.in_step = False  # whether all workers must call the model equally often
         self.rehearsal: tuple[Objective, list[Example]]  # a small pass that reaches every weight
         self.layout: Any  # under XLA, that of its blocks
-        self.flight = Flight()
+        self.context = ForwardContext()
         self.fast_paths: list[str] = []
         self.chunked_loss: Callable[[Tensor, Tensor, bool], Tensor] | None = None
         self._accepts = set(inspect.signature(self.core.forward).parameters)
@@ -46,7 +46,7 @@ class Network(nn.Module):
         self._undo: list[Callable[[], None]] = []
         for name, module in self.core.named_modules():
             if type(module) is nn.Dropout:
-                module.forward = dropout.keyed(module, name, self.flight)  # type: ignore[method-assign,assignment]
+                module.forward = dropout.keyed(module, name, self.context)  # type: ignore[method-assign,assignment]
 
     @property
     def core(self) -> Any:
@@ -93,12 +93,12 @@ class Network(nn.Module):
     def recompute_activations(self) -> None:
         self.recomputes = True
         self.core.activation_checkpointing_enable(
-            {"use_reentrant": False, "context_fn": self.flight.recomputation}
+            {"use_reentrant": False, "context_fn": self.context.recomputation}
         )
 
     def forward(self, work: Callable[["Network", Batch], Result], batch: Batch) -> Result:
         """All use of the weights happens inside this call, where a sharding wrapper has them."""
-        self.flight.begin(batch)
+        self.context.begin(batch)
         return work(self, batch)
 
     def packed_inputs(self, batch: Batch) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Network(nn.Module):
     def padded_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs = {
             "input_ids": batch.padded(batch.tokens, self.pad_id),
-            "attention_mask": batch.real.long(),
+            "attention_mask": batch.attention_mask.long(),
         }
         return inputs | self.extras(batch.padded(batch.marks))
 
@@ -137,7 +137,10 @@ class Network(nn.Module):
 
     def segment_losses(self, batch: Batch) -> Tensor:
         """[segments]: each one's part of `token_loss`."""
-        losses, owners = self._token_losses(batch, summed=False), batch.owners[batch.supervised]
+        losses, owners = (
+            self._token_losses(batch, summed=False),
+            batch.segment_ids[batch.supervised],
+        )
         return losses.new_zeros(len(batch.lengths)).index_add(0, owners, losses)
 
     def _token_losses(self, batch: Batch, summed: bool) -> Tensor:

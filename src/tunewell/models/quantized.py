@@ -6,17 +6,17 @@ import torch
 import transformers
 
 from tunewell.models.libraries import import_peft
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy
 
 
-def options(blueprint: Blueprint, dtype: torch.dtype, device: str) -> dict[str, Any]:
+def options(spec: ModelSpec, dtype: torch.dtype, device: str) -> dict[str, Any]:
     """For `from_pretrained`. Only the repeated layers are quantized, since heads may train."""
     import_peft()  # before transformers imports bitsandbytes its own way
-    layers = tuple(f"{name}." for name in lazy.layers_of(blueprint.skeleton))
+    layers = tuple(f"{name}." for name in lazy.layers_of(spec.meta_model))
     others = [
         name
-        for name, module in blueprint.skeleton.named_modules()
+        for name, module in spec.meta_model.named_modules()
         if isinstance(module, torch.nn.Linear) and not name.startswith(layers)
     ]
     config = transformers.BitsAndBytesConfig(

@@ -187,10 +187,14 @@ def _pool(mode: str, hidden: Tensor, batch: Batch) -> Tensor:
     if mode == "lasttoken":
         return hidden[batch.starts.roll(-1) - 1]
     if mode == "cls":
-        return hidden[batch.starts + marks.new_zeros(count).index_add(0, batch.owners, 1 - marks)]
+        return hidden[
+            batch.starts + marks.new_zeros(count).index_add(0, batch.segment_ids, 1 - marks)
+        ]
     if mode == "max":
         return batch.padded(hidden).masked_fill(batch.padded(marks)[..., None] == 0, -1e30).amax(1)
     weights = (marks * (batch.positions + 1) if mode == "weightedmean" else marks).float()[:, None]
-    total = hidden.new_zeros(count, hidden.shape[1]).index_add(0, batch.owners, hidden * weights)
-    divisor = hidden.new_zeros(count, 1).index_add(0, batch.owners, weights).clamp(min=1e-9)
+    total = hidden.new_zeros(count, hidden.shape[1]).index_add(
+        0, batch.segment_ids, hidden * weights
+    )
+    divisor = hidden.new_zeros(count, 1).index_add(0, batch.segment_ids, weights).clamp(min=1e-9)
     return total / (divisor.sqrt() if mode == "mean_sqrt_len_tokens" else divisor)

@@ -22,7 +22,7 @@ from tunewell.models.source import ModelSource
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
 
 
-class Blueprint:
+class ModelSpec:
     def __init__(self, source: ModelSource, task: str | None, trust_remote_code: bool) -> None:
         """Without a task, the model's own head tells it."""
         self.source, self.trust_remote_code = source, trust_remote_code
@@ -38,10 +38,10 @@ class Blueprint:
         self.task = task or self._own_task()
         self.auto_class = self._auto_class()
         with self.refusing(f"used for {self.task}"), torch.device("meta"):
-            self.skeleton = self.auto_class.from_config(
+            self.meta_model = self.auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code
             )
-        self.rows = self.skeleton.get_input_embeddings().weight.shape[0]
+        self.rows = self.meta_model.get_input_embeddings().weight.shape[0]
         if source.base:  # an adapter's added tokens lie beyond its base's table
             self.rows = max(self.rows, len(self.tokenizer))
         self.added_ids: list[int] = []
@@ -103,13 +103,13 @@ class Blueprint:
 
     @cached_property
     def size(self) -> Size:
-        return size.measure(self.skeleton)
+        return size.measure(self.meta_model)
 
     @property
     def length_limit(self) -> int | None:
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if positions and positions > 0:
-            return int(positions) - first_position(self.skeleton)
+            return int(positions) - first_position(self.meta_model)
         stated = self.tokenizer.model_max_length
         return stated if stated < 10**9 else None
 
@@ -123,8 +123,8 @@ class Blueprint:
             size=min(len(tokenizer), self.needed_rows),
             pad=None if shared else tokenizer.pad_token_id,
             eos=tokenizer.eos_token_id,
-            opening=whole[:start],
-            closing=whole[start + len(bare) :],
+            prefix_ids=whole[:start],
+            suffix_ids=whole[start + len(bare) :],
         )
 
     @property

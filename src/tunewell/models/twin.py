@@ -13,7 +13,7 @@ from tunewell.data.examples import Example
 from tunewell.job.schema import Lora
 from tunewell.models import adapters, quantized
 from tunewell.models.loading import plain_attention
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 
 MAX_WEIGHTS = 10**9
 KEPT_IDS = 256  # the lowest token ids keep their numbers, since some models' code names them
@@ -33,9 +33,9 @@ class Twin:
     """Its vocabulary holds little more than the tokens of `examples`, which it renumbers."""
 
     def __init__(
-        self, blueprint: Blueprint, model: Any, lora: Lora | None, examples: list[Example]
+        self, spec: ModelSpec, model: Any, lora: Lora | None, examples: list[Example]
     ) -> None:
-        self._blueprint, self._lora = blueprint, lora
+        self._spec, self._lora = spec, lora
         self._config = copy.deepcopy(adapters.core_of(model).config)
         vars(self._config).pop("quantization_config", None)
         self._quantized = quantized.is_quantized(model)
@@ -77,14 +77,14 @@ class Twin:
         if not self._lora:
             return twin
         added_ids = [int(self.examples[0].tokens[-1])] if self._adds_tokens else []
-        return adapters.add(twin, self._blueprint, self._lora, set(), 0, added_ids)
+        return adapters.add(twin, self._spec, self._lora, set(), 0, added_ids)
 
     def _from_config(self, config: Any) -> Any:
-        return self._blueprint.auto_class.from_config(
+        return self._spec.auto_class.from_config(
             config,
             dtype=torch.float32,
             attn_implementation=plain_attention(config),
-            trust_remote_code=self._blueprint.trust_remote_code,
+            trust_remote_code=self._spec.trust_remote_code,
         )
 
 

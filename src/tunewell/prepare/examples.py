@@ -17,13 +17,13 @@ from tunewell.data.steps import StepPlan
 from tunewell.data.targets import Targets, strata
 from tunewell.errors import Refused, listed, nearest
 from tunewell.hardware.compute_plan import count_workers
-from tunewell.hardware.memory import Demand
+from tunewell.hardware.memory import Workload
 from tunewell.job import defaults, zero
 from tunewell.job.loading import TEMPLATES
 from tunewell.job.schema import WRITING, Columns, Data, Job
 from tunewell.job.values import count_of
 from tunewell.models import adapters
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.prepare.inputs import Inputs, first_chunk, require_columns
 from tunewell.tasks import classes
 from tunewell.tasks.base import Coupled, Task
@@ -37,7 +37,7 @@ Skipped = list[dict[str, Any]]
 @dataclass
 class Prepared:
     job: Job  # with every default filled in
-    blueprint: Blueprint
+    spec: ModelSpec
     task: Task
     targets: Targets
     splits: dict[str, Examples]
@@ -50,18 +50,18 @@ class Prepared:
         return StepPlan(self.splits["train"].lengths, self.job.train)
 
     @cached_property
-    def demand(self) -> Demand:
-        job, size, lengths = self.job, self.blueprint.size, self.splits["train"].lengths
+    def workload(self) -> Workload:
+        job, size, lengths = self.job, self.spec.size, self.splits["train"].lengths
         stage, offload = zero.stage_and_offload(job)
         rate = 0.0 if job.task == "dpo" else job.train.dropout
         step = job.train.batch_tokens or (job.train.batch_size or 1) * lengths.mean()
         longest = int(lengths.max())
         if job.task == "embed":  # whose segments go through apart
             longest = min(longest, job.data.max_length or longest)
-        return Demand(
+        return Workload(
             size if rate is None else replace(size, drops_scores=rate > 0),
             longest,
-            adapters.count(job.lora, self.blueprint) if job.lora else size.weights,
+            adapters.count(job.lora, self.spec) if job.lora else size.weights,
             job.train.optimizer,
             quantized=bool(job.lora and job.lora.quantize),
             writes=job.task in WRITING,
@@ -69,8 +69,8 @@ class Prepared:
             offload=offload,
             step_tokens=max(longest, int(min(step, lengths.sum(dtype=np.int64)))),
             step_examples=self._step_examples(),
-            whole_logits=self.blueprint.config.is_encoder_decoder
-            or adapters.adapts_output_layer(job.lora, self.blueprint),
+            whole_logits=self.spec.config.is_encoder_decoder
+            or adapters.adapts_output_layer(job.lora, self.spec),
             lora_dropout=bool(job.lora and job.lora.dropout),
         )
 
@@ -86,23 +86,21 @@ class Prepared:
         """How many this machine would start."""
         step, lengths = len(self.plan.examples(1)), self.splits["train"].lengths
         tokens = int(self.plan.steps * step * lengths.mean())
-        return count_workers(self.job.compute, self.demand, step, tokens)
+        return count_workers(self.job.compute, self.workload, step, tokens)
 
 
 def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     """`expected` holds the fingerprints of a run that is being resumed."""
     job, data = inputs.job, inputs.job.data
-    blueprint = Blueprint(inputs.model, job.task, job.trust_remote_code)
-    task = task_for(blueprint, job, inputs.roles)
-    job.lora = job.lora and adapters.settle(job.lora, blueprint)
+    spec = ModelSpec(inputs.model, job.task, job.trust_remote_code)
+    task = task_for(spec, job, inputs.roles)
+    job.lora = job.lora and adapters.settle(job.lora, spec)
     if isinstance(data.labels, str):
         data.labels = labels.from_file(Path(data.labels))
 
     fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in inputs.rows.items()}
     if data.template not in TEMPLATES:
-        fingerprints["data.template"] = (
-            f"{cache.text_hash(str(blueprint.tokenizer.chat_template)):x}"
-        )
+        fingerprints["data.template"] = f"{cache.text_hash(str(spec.tokenizer.chat_template)):x}"
     for key, fingerprint in (expected or {}).items():
         if fingerprints.get(key) != fingerprint:
             split = key.removeprefix("data.")
@@ -114,9 +112,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
 
     sources = {split: rows for split, rows in inputs.rows.items() if split != "corpus"}
     caches = {
-        split: tokenized(
-            rows, fingerprints[f"data.{split}"], blueprint, task, data, split == "train"
-        )
+        split: tokenized(rows, fingerprints[f"data.{split}"], spec, task, data, split == "train")
         for split, rows in sources.items()
     }
     targets = Targets("number" if "score" in inputs.roles else "none")
@@ -131,7 +127,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         for split, rows in sources.items()
     }
     if isinstance(task, Embed) and "corpus" in inputs.rows:
-        task.corpus = corpus(inputs.rows["corpus"], blueprint, job, skipped)
+        task.corpus = corpus(inputs.rows["corpus"], spec, job, skipped)
     if data.eval is None:
         splits |= _hold_out(splits["train"], job, targets)
     if isinstance(task, Classify):
@@ -139,8 +135,8 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         targets.priors = classes.priors(splits["train"], targets, task.class_weights)
     if job.eval.patience and "eval" not in splits:
         raise Refused("eval.patience needs rows to evaluate. Set data.eval or data.holdout.")
-    count, size = len(splits["train"]), blueprint.size
-    defaults.fill(job.train, blueprint.task, job.lora is not None, count, size.layer_weights)
+    count, size = len(splits["train"]), spec.size
+    defaults.fill(job.train, spec.task, job.lora is not None, count, size.layer_weights)
 
     if isinstance(task, Embed):
         _require_negatives(splits["train"], job, inputs.roles)
@@ -150,23 +146,23 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     facts["warnings"] = survey.warnings(facts, skipped, data.max_length or 0)
     for warning in facts["warnings"]:
         warn(warning)
-    return Prepared(job, blueprint, task, targets, splits, skipped, fingerprints, facts)
+    return Prepared(job, spec, task, targets, splits, skipped, fingerprints, facts)
 
 
 def tokenized(
     rows: Rows,
     fingerprint: str,
-    blueprint: Blueprint,
+    spec: ModelSpec,
     task: Task,
     data: Data,
     grouped: bool = False,
 ) -> cache.Cache:
     keys = {"columns", "loss_on", "max_length", "on_too_long", "query_prefix", "passage_prefix"}
-    layout = blueprint.sentences if blueprint.task == "embed" else None
+    layout = spec.sentences if spec.task == "embed" else None
     settings = data.model_dump(include=keys) | {
-        "task": [blueprint.task, layout and [layout.lower_case, layout.pooling]],
-        "tokenizer": blueprint.tokenizer_fingerprint(),
-        "model": [blueprint.config.model_type, blueprint.needed_rows],
+        "task": [spec.task, layout and [layout.lower_case, layout.pooling]],
+        "tokenizer": spec.tokenizer_fingerprint(),
+        "model": [spec.config.model_type, spec.needed_rows],
     }
     recipe = cache.Recipe(
         task.encode,
@@ -200,13 +196,13 @@ def usable(
     return Examples(source, np.flatnonzero(known), meanings)
 
 
-def corpus(rows: Rows, blueprint: Blueprint, job: Job, skipped: Skipped) -> Examples:
+def corpus(rows: Rows, spec: ModelSpec, job: Job, skipped: Skipped) -> Examples:
     """Passages alone, in the positives' column or in one of a usual name."""
     job, sample = job.model_copy(deep=True), first_chunk(rows, {})
     roles = {"positive": columns.texts_in(sample, job.data.columns.positive, "data.corpus")}
     require_columns(rows, roles)
     job.data.columns = Columns.model_validate(roles)
-    filled = tokenized(rows, rows.fingerprint(), blueprint, Embed(blueprint, job, roles), job.data)
+    filled = tokenized(rows, rows.fingerprint(), spec, Embed(spec, job, roles), job.data)
     return usable(filled, rows.title, Targets(), job.data, skipped)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tunewell.console import warn
 from tunewell.errors import Refused, first_line
-from tunewell.files import read_json, remove_folder, sync, whole_folder, write_json
+from tunewell.files import atomic_folder, read_json, remove_folder, sync, write_json
 from tunewell.models.weights import shards
 from tunewell.models.weights.pieces import Joined
 from tunewell.runs.folder import saved_steps
@@ -66,7 +66,7 @@ class Checkpoints:
             name = None
             with self._all_or_none():
                 if self._rank == 0:
-                    name = drafting.enter_context(whole_folder(self.path(state.step))).name
+                    name = drafting.enter_context(atomic_folder(self.path(state.step))).name
             name, *others = self._gather(name)
             suffix = f"-worker-{self._rank}" if others else ""
             with self._all_or_none():

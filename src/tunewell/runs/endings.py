@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tunewell.console import log, say, shell_word, short_path
-from tunewell.errors import Cramped, Diverged, Failed, Interrupted, Refused, first_line
+from tunewell.errors import Diverged, Failed, Interrupted, OutOfMemory, Refused, first_line
 from tunewell.runs.folder import RunFolder, saved_steps
 
 
@@ -36,7 +36,7 @@ def recorded(folder: RunFolder) -> Iterator[None]:
 def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
     if isinstance(error, Failed | Refused):
         return str(error)
-    if isinstance(error, Cramped):
+    if isinstance(error, OutOfMemory):
         return f"{error}. {_saved(folder)} If nothing starts it again: {_again(folder)}"
     if isinstance(error, Diverged):
         return (

@@ -290,12 +290,12 @@ def create(
         output.mkdir(parents=True, exist_ok=True)
         for path in free_places(output, name, model):
             with tempfile.TemporaryDirectory(prefix=".new-", dir=output) as hidden:
-                draft = RunFolder(Path(hidden, path.name))
-                draft.path.mkdir()
-                draft.set_status(state="queued", attempt=0, step=0, created=time.time())
-                fill(draft)
+                temporary = RunFolder(Path(hidden, path.name))
+                temporary.path.mkdir()
+                temporary.set_status(state="queued", attempt=0, step=0, created=time.time())
+                fill(temporary)
                 try:
-                    return RunFolder(draft.path.rename(path))
+                    return RunFolder(temporary.path.rename(path))
                 except OSError:
                     if not path.exists():  # else another job has just taken the name
                         raise

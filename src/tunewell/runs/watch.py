@@ -31,7 +31,7 @@ class Fault:
     refused: bool = False
     time: float = 0.0
     lost: bool = False  # a worker went missing, rather than failing by itself
-    cramped: bool = False  # memory ran out, and the next attempt will take less
+    out_of_memory: bool = False  # memory ran out, and the next attempt will take less
 
     @property
     def headline(self) -> str:

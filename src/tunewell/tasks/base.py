@@ -16,7 +16,7 @@ from tunewell.models.network import Network, Objective
 Parsed = TypeVar("Parsed")
 # Runs the model on examples without learning. The work gives a row for each example of a batch,
 # and the sweep gives each example's row once, in order.
-Sweep = Callable[[Objective, list[Example]], np.ndarray]
+PredictBatches = Callable[[Objective, list[Example]], np.ndarray]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Task(Protocol):
     def probe(self, network: Network, batch: Batch) -> Tensor:
         """A number that depends on all the model's outputs and on no label, for the self-check."""
 
-    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation: ...
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation: ...
 
     def describe(self, example: Example) -> dict[str, Any]:
         """`text`, what of it is `supervised`, and both as `pieces` of (text, is supervised)."""

@@ -17,9 +17,9 @@ from tunewell.data.targets import EMPTY, Targets, may_be_several, text_of
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.tasks import metrics
-from tunewell.tasks.base import Evaluation, Sweep, parse_rows
+from tunewell.tasks.base import Evaluation, PredictBatches, parse_rows
 from tunewell.tasks.texts import Cutter
 
 THRESHOLD = 0.5
@@ -32,14 +32,14 @@ METRICS = {
 
 
 class Classify:
-    def __init__(self, blueprint: Blueprint, job: Job, roles: Roles) -> None:
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         """Without a label among the roles, rows are encoded for prediction."""
         data = job.data
-        self._tokenizer, self._vocabulary = blueprint.tokenizer, blueprint.vocabulary
+        self._tokenizer, self._vocabulary = spec.tokenizer, spec.vocabulary
         self._roles = {"label" if role == "score" else role: n for role, n in roles.items()}
         self._max_length, self._truncate = data.max_length or 0, data.on_too_long == "truncate"
         self._cutter = Cutter(self._tokenizer, self._max_length, pairs="text_pair" in roles)
-        self._types = getattr(blueprint.config, "type_vocab_size", 0)
+        self._types = getattr(spec.config, "type_vocab_size", 0)
         self._strict = data.on_bad_row == "refuse" and data.label_type != "multiple"
         self.threshold = job.eval.threshold or THRESHOLD
         self.wanted = names_in(roles) + (tokenized.COMPANIONS[:2] if "input_ids" in roles else [])
@@ -104,7 +104,7 @@ class Classify:
             rows.reject(rows.count((types < 0) | (types >= self._types)) > 0, fault)
         labels, faults = self._labels(chunk)
         rows.faults = faults | self._empty_labels(labels) | rows.faults
-        rows.limit(self._max_length, self._truncate, len(self._vocabulary.closing))
+        rows.limit(self._max_length, self._truncate, len(self._vocabulary.suffix_ids))
         rows.drop_faults()
         return Encoded(
             tokens=rows.tokens,
@@ -145,9 +145,9 @@ class Classify:
         logits = network.class_logits(batch)
         return -(logits.log_softmax(-1) if logits.shape[1] > 1 else logits)[:, 0].sum()
 
-    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         """The loss is unweighted, so that it compares across runs."""
-        found = sweep(
+        found = predict_batches(
             lambda network, batch: network.class_logits(batch), examples.take(range(len(examples)))
         )
         logits, true, names = torch.from_numpy(found), examples.labels, self.targets.names
@@ -168,25 +168,25 @@ class Classify:
         """Often these are rows whose label is wrong. For a number: the largest errors."""
         true, kind = torch.from_numpy(examples.labels), self.targets.kind
         if kind == "single":
-            sureness, given = logits.softmax(1).max(1)
-            sureness *= given != true
+            confidence, given = logits.softmax(1).max(1)
+            confidence *= given != true
         elif kind == "multiple":
             given = logits.sigmoid() >= self.threshold
-            sureness = ((logits.sigmoid() - true.float()).abs() * (given != true)).amax(1)
+            confidence = ((logits.sigmoid() - true.float()).abs() * (given != true)).amax(1)
         else:
             given = logits[:, 0]
-            sureness = (given - true).abs()
+            confidence = (given - true).abs()
         worst = [
             n
-            for n in sureness.argsort(descending=True, stable=True)[:ERRORS].tolist()
-            if sureness[n] > 0
+            for n in confidence.argsort(descending=True, stable=True)[:ERRORS].tolist()
+            if confidence[n] > 0
         ]
         return [
             {
                 "text": self._tokenizer.decode(example.tokens.tolist(), skip_special_tokens=True),
                 "label": self._worded(example.label),
                 "predicted": self._worded(given[position].numpy()),
-                "error" if kind == "number" else "confidence": float(sureness[position]),
+                "error" if kind == "number" else "confidence": float(confidence[position]),
                 "where": survey.where(examples.cache.place(example.id)),
             }
             for position, example in zip(worst, examples.take(worst), strict=True)

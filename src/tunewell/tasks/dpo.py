@@ -16,8 +16,8 @@ from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network
-from tunewell.models.spec import Blueprint
-from tunewell.tasks.base import Evaluation, Sweep, parse_rows
+from tunewell.models.spec import ModelSpec
+from tunewell.tasks.base import Evaluation, PredictBatches, parse_rows
 from tunewell.tasks.sft import Sft
 
 BETA = 0.1
@@ -27,9 +27,9 @@ Marked = tuple[np.ndarray, np.ndarray]
 class Dpo:
     """An example's segments are the chosen and the rejected conversation."""
 
-    def __init__(self, blueprint: Blueprint, job: Job, roles: Roles) -> None:
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         for key, rate in (("train", job.train.dropout), ("lora", job.lora and job.lora.dropout)):
-            if rate and not (key == "lora" and blueprint.source.base):
+            if rate and not (key == "lora" and spec.source.base):
                 raise Refused(
                     f"{key}.dropout: dpo trains without dropout, which would set the model apart "
                     "from its reference. Remove the key."
@@ -39,7 +39,7 @@ class Dpo:
         if job.data.loss_on == "all":
             raise Refused("data.loss_on: dpo compares the last replies alone. Remove the key.")
         job.data.loss_on = "last"
-        self._sft = Sft(blueprint, job, roles if "prompt" in roles else {"messages": ["chosen"]})
+        self._sft = Sft(spec, job, roles if "prompt" in roles else {"messages": ["chosen"]})
         self.metrics = {"loss": False, "accuracy": True, "margin": True}
         self.wanted, self.stop_ids = names_in(roles), self._sft.stop_ids
 
@@ -95,8 +95,8 @@ class Dpo:
         losses = network.segment_losses(batch)
         return (losses * torch.arange(1, len(losses) + 1, device=losses.device)).sum()
 
-    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
-        found = sweep(self.log_probabilities, examples.take(range(len(examples))))
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        found = predict_batches(self.log_probabilities, examples.take(range(len(examples))))
         chosen, rejected = (self._beta * (found.astype(np.float64) - examples.labels)).T
         scores = {
             "loss": np.logaddexp(0, rejected - chosen),

@@ -18,9 +18,9 @@ from tunewell.data.targets import text_of
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network
-from tunewell.models.spec import Blueprint
+from tunewell.models.spec import ModelSpec
 from tunewell.tasks import metrics
-from tunewell.tasks.base import Evaluation, Sweep, parse_rows
+from tunewell.tasks.base import Evaluation, PredictBatches, parse_rows
 from tunewell.tasks.texts import Cutter
 
 SCALE = 20.0  # of cosines, as in sentence-transformers
@@ -28,10 +28,10 @@ EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation'
 
 
 class Embed:
-    def __init__(self, blueprint: Blueprint, job: Job, roles: Roles) -> None:
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         """Records the prefixes in the job and in the model's layout. One side alone will do."""
-        data, layout = job.data, blueprint.sentences
-        self._tokenizer, self._roles, self._lower = blueprint.tokenizer, roles, layout.lower_case
+        data, layout = job.data, spec.sentences
+        self._tokenizer, self._roles, self._lower = spec.tokenizer, roles, layout.lower_case
         self._cutter = Cutter(self._tokenizer, data.max_length or 0, pairs=False)
         self._truncate = data.on_too_long == "truncate"
         query, passage = layout.prefixes()
@@ -134,7 +134,7 @@ class Embed:
         vectors = F.normalize(self.outputs(network, batch), dim=-1).flatten()
         return (vectors * torch.arange(len(vectors), device=vectors.device).cos()).sum()
 
-    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         """Each distinct text of each side is embedded once."""
         rows = examples.take(range(len(examples)))
         further = self.corpus.take(range(len(self.corpus))) if self.corpus else []
@@ -144,7 +144,7 @@ class Embed:
             for row, first in [*((row, 1) for row in rows), *((row, 0) for row in further)]
             for text, segment in zip(row.hashes[first:], row.segments()[first:], strict=True)
         }
-        vectors = sweep(self.outputs, [*queries.values(), *passages.values()])
+        vectors = predict_batches(self.outputs, [*queries.values(), *passages.values()])
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         query_at = {text: index for index, text in enumerate(queries)}
         passage_at = {text: index for index, text in enumerate(passages)}

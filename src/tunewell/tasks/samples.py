@@ -12,25 +12,29 @@ from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.generation import greedy
 from tunewell.models.network import Network
-from tunewell.models.spec import Blueprint
-from tunewell.tasks.base import Evaluation, Sweep
+from tunewell.models.spec import ModelSpec
+from tunewell.tasks.base import Evaluation, PredictBatches
 
 LEEWAY = 16  # tokens beyond the longest expected answer
 
 
 def answered(
-    sweep: Sweep, examples: Examples, count: int, blueprint: Blueprint, stop_ids: list[int]
+    predict_batches: PredictBatches,
+    examples: Examples,
+    count: int,
+    spec: ModelSpec,
+    stop_ids: list[int],
 ) -> Evaluation:
     """Each row's last reply is written anew and compared, but for surrounding space."""
     rows = examples.take(np.sort(permutation(len(examples), "samples")[:count]))
     prompts, expected = zip(*map(_parted, rows), strict=True)
     most = max(map(len, expected)) + LEEWAY
-    limit = blueprint.length_limit or np.inf
-    two_sided = blueprint.config.is_encoder_decoder
+    limit = spec.length_limit or np.inf
+    is_encoder_decoder = spec.config.is_encoder_decoder
 
     def write(network: Network, batch: Batch) -> Tensor:
         ids = [example.tokens.tolist() for example in batch.examples]
-        room = int(min(most, limit - (1 if two_sided else max(map(len, ids)))))
+        room = int(min(most, limit - (1 if is_encoder_decoder else max(map(len, ids)))))
         with fast.set_aside(network):
             answers = greedy(network.core, ids, stop_ids, room, synced_gpus=network.in_step)
         return torch.tensor([answer + [-1] * (most - len(answer)) for answer in answers])
@@ -40,11 +44,13 @@ def answered(
     groups = [sorted(set(range(len(rows))) - set(tight)), *([index] for index in tight)]
     written: dict[int, np.ndarray] = {}
     for group in filter(None, groups):
-        written.update(zip(group, sweep(write, [prompts[index] for index in group]), strict=True))
+        written.update(
+            zip(group, predict_batches(write, [prompts[index] for index in group]), strict=True)
+        )
 
     def text(ids: Any, *, plain: bool = True) -> str:
         kept = [token for token in ids.tolist() if token >= 0 and not (plain and token in stop_ids)]
-        return str(blueprint.tokenizer.decode(kept, skip_special_tokens=plain)).strip()
+        return str(spec.tokenizer.decode(kept, skip_special_tokens=plain)).strip()
 
     samples = [
         {

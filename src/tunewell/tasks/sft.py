@@ -22,8 +22,8 @@ from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network
-from tunewell.models.spec import Blueprint
-from tunewell.tasks.base import Evaluation, Sweep, parse_rows
+from tunewell.models.spec import ModelSpec
+from tunewell.tasks.base import Evaluation, PredictBatches, parse_rows
 from tunewell.tasks.samples import answered
 
 
@@ -35,12 +35,12 @@ class Text:
 
 
 class Sft:
-    def __init__(self, blueprint: Blueprint, job: Job, roles: Roles) -> None:
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         """Installs the template on the tokenizer, and records the choice in the job."""
-        data, self._blueprint, self._samples = job.data, blueprint, job.eval.samples
-        self._tokenizer, self._roles, self._data = blueprint.tokenizer, roles, data
+        data, self._spec, self._samples = job.data, spec, job.eval.samples
+        self._tokenizer, self._roles, self._data = spec.tokenizer, roles, data
         self._max_length = data.max_length or 0
-        self._two_sided = bool(blueprint.config.is_encoder_decoder)
+        self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
         self.metrics = {"loss": False, "perplexity": False}
         if self._samples:
             self.metrics["exact_match"] = True
@@ -51,28 +51,30 @@ class Sft:
                 )
         self.wanted = names_in(roles) + (tokenized.COMPANIONS if "input_ids" in roles else [])
         self._template: Template | None = None
-        if self._two_sided and not {"prompt", "messages"} & set(roles):
+        if self._is_encoder_decoder and not {"prompt", "messages"} & set(roles):
             raise Refused(
-                f"{blueprint.source.name} is an encoder-decoder, which needs a prompt and a "
+                f"{spec.source.name} is an encoder-decoder, which needs a prompt and a "
                 "response. Name them in data.columns, or choose a decoder."
             )
         if {"prompt", "messages"} & set(roles):
-            self._template = self._install_template(blueprint)
-        self._vocabulary = blueprint.vocabulary
+            self._template = self._install_template(spec)
+        self._vocabulary = spec.vocabulary
         stops = self._template.stop_tokens if self._template else [self._tokenizer.eos_token]
         self.stop_ids: list[int] = self._tokenizer.convert_tokens_to_ids(stops)
 
-    def _install_template(self, blueprint: Blueprint) -> Template:
+    def _install_template(self, spec: ModelSpec) -> Template:
         data, roles = self._data, self._roles
         if data.template == "auto":
             # A column named as a question or an instruction asks for a frame; a prompt is literal.
             framed = {"messages", "context", "system"} & set(roles) or (
                 folded(roles["prompt"][0]) in ("instruction", "question")
             )
-            data.template = choice.default_for(self._tokenizer, self._two_sided or not framed)
+            data.template = choice.default_for(
+                self._tokenizer, self._is_encoder_decoder or not framed
+            )
         if data.template == "chatml":
-            blueprint.add_tokens(choice.CHATML_TOKENS)
-        opening = self._tokenizer.decode(blueprint.vocabulary.opening)
+            spec.add_tokens(choice.CHATML_TOKENS)
+        opening = self._tokenizer.decode(spec.vocabulary.prefix_ids)
         template = choice.install(self._tokenizer, data.template, data.template_args, opening)
         asked = Conversation([{"role": "user", "content": "?"}])
         if data.template != "auto" and not template.prompt(asked).startswith(opening):
@@ -122,21 +124,21 @@ class Sft:
         assert self._template is not None
         text, spans = with_replies(self._template, conversation)
         text = as_text(text, "conversation")
-        if self._data.loss_on == "all" and not self._two_sided:
+        if self._data.loss_on == "all" and not self._is_encoder_decoder:
             return Text(text, None, conversation.question())
-        last_only = self._data.loss_on == "last" or self._two_sided
+        last_only = self._data.loss_on == "last" or self._is_encoder_decoder
         return Text(text, spans[-1:] if last_only else spans, conversation.question())
 
     def tokenized(self, texts: list[Text]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's tokens, and which of them are learned."""
-        pairs = self._both_sides(texts) if self._two_sided else self._marked(texts)
+        pairs = self._both_sides(texts) if self._is_encoder_decoder else self._marked(texts)
         for _, marks in pairs:
             marks[:1] = False  # nothing comes before the first token to predict it
         return pairs
 
     def _opened(self, text: str) -> str:
         """The tokenizer adds its own opening to plain text, so a written one would be a second."""
-        return text.removeprefix(self._tokenizer.decode(self._vocabulary.opening))
+        return text.removeprefix(self._tokenizer.decode(self._vocabulary.prefix_ids))
 
     def _marked(self, texts: list[Text]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's tokens, marked where they overlap a span. Templates write their own BOS."""
@@ -150,7 +152,7 @@ class Sft:
             return_token_type_ids=False,
             return_offsets_mapping=offsets,
         )
-        opening, pairs = [] if self._template else self._vocabulary.opening, []
+        opening, pairs = [] if self._template else self._vocabulary.prefix_ids, []
         for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
             tokens = np.array(opening + ids, dtype=np.int32)
             marks = np.full(len(tokens), text.spans is None)
@@ -220,10 +222,10 @@ class Sft:
     def prompt_ids(self, row: dict[str, list[Any]]) -> list[int]:
         """The tokens after which the model is to write, as it saw them in training."""
         if self._template is None:
-            text, opening = self._opened(joined(row["text"], "text")), self._vocabulary.opening
+            text, opening = self._opened(joined(row["text"], "text")), self._vocabulary.prefix_ids
         else:
             text, opening = self._template.prompt(conversation_of(row, answered=False)), []
-        if self._two_sided:
+        if self._is_encoder_decoder:
             return self._source_ids(text)
         ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         if text.endswith(" "):  # in training, that space was part of the answer's first token
@@ -235,15 +237,15 @@ class Sft:
 
     probe = loss
 
-    def evaluate(self, sweep: Sweep, examples: Examples) -> Evaluation:
-        losses = sweep(
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        losses = predict_batches(
             lambda network, batch: network.segment_losses(batch),
             examples.take(range(len(examples))),
         )
         loss = float(losses.sum(dtype=np.float64) / examples.weights.sum())
         result = Evaluation({})
         if self._samples:
-            result = answered(sweep, examples, self._samples, self._blueprint, self.stop_ids)
+            result = answered(predict_batches, examples, self._samples, self._spec, self.stop_ids)
         result.scores = {"loss": loss, "perplexity": math.exp(min(loss, 700))} | result.scores
         return result
 

@@ -25,7 +25,7 @@ import mlflow  # noqa: E402
 from mlflow.entities import Metric, Param  # noqa: E402
 
 # The strictest limits that servers have had.
-MOST_CHARACTERS, MOST_PARAMETERS, MOST_METRICS = 250, 100, 1000
+MAX_CHARACTERS, MAX_PARAMETERS, MAX_METRICS = 250, 100, 1000
 STATES = {"succeeded": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 FILES = ("job.yaml", "summary.json", "evaluation.json", "report.html")
 
@@ -47,10 +47,10 @@ class Mlflow(Tracker):
         self._id = self.record["run_id"]
         self._client.update_run(self._id, status="RUNNING")
         known = self._client.get_run(self._id).data.params  # a parameter can't be changed
-        every = {_key(key): str(value)[:MOST_CHARACTERS] for key, value in flat(self.settings())}
+        every = {_key(key): str(value)[:MAX_CHARACTERS] for key, value in flat(self.settings())}
         new = [Param(key, value) for key, value in every.items() if key not in known]
-        for start in range(0, len(new), MOST_PARAMETERS):
-            self._client.log_batch(self._id, params=new[start : start + MOST_PARAMETERS])
+        for start in range(0, len(new), MAX_PARAMETERS):
+            self._client.log_batch(self._id, params=new[start : start + MAX_PARAMETERS])
 
     def _tags(self) -> dict[str, str]:
         tags = {"mlflow.source.name": "tunewell", "tunewell.task": str(self.job.task)}
@@ -70,8 +70,8 @@ class Mlflow(Tracker):
             for line in lines
             for key, value in numbers(line)
         ]
-        for start in range(0, len(metrics), MOST_METRICS):
-            self._client.log_batch(self._id, metrics=metrics[start : start + MOST_METRICS])
+        for start in range(0, len(metrics), MAX_METRICS):
+            self._client.log_batch(self._id, metrics=metrics[start : start + MAX_METRICS])
 
     def finish(self, state: str) -> None:
         if state == "succeeded":
@@ -123,5 +123,5 @@ def _pipeline_task(model: Path) -> str | None:
 
 def _key(name: str) -> str:
     """Servers take few signs, and nothing that could be read as a path to elsewhere."""
-    parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:MOST_CHARACTERS].split("/")
+    parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:MAX_CHARACTERS].split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-MOST_NEW_TOKENS = 256
+MAX_NEW_TOKENS = 256
 
 
 class Model:
@@ -54,9 +54,9 @@ class Model:
         stops = self._generation.eos_token_id
         start = 0 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         room = (
-            getattr(self._model.config, "max_position_embeddings", start + MOST_NEW_TOKENS) - start
+            getattr(self._model.config, "max_position_embeddings", start + MAX_NEW_TOKENS) - start
         )
-        most = max(1, min(MOST_NEW_TOKENS, room))
+        most = max(1, min(MAX_NEW_TOKENS, room))
         tokens = self._model.generate(**inputs, eos_token_id=stops, max_new_tokens=most)
         return str(self._tokenizer.decode(tokens[0, start:], skip_special_tokens=True))
 

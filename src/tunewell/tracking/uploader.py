@@ -33,7 +33,7 @@ SLOWEST_UPLOAD = 250_000  # bytes a second
 LINES_AT_ONCE = 100
 
 
-class Courier:
+class Uploader:
     def __init__(self, name: str, folder: RunFolder, job: Job, step: int) -> None:
         self._name, self._folder, self._job, self._step = name, folder, job, step
         self._voice = os.fdopen(os.dup(1), "w", buffering=1)
@@ -149,9 +149,9 @@ def main(name: str, run: str, step: str) -> None:
         os.environ.pop("HF_HUB_OFFLINE", None)  # which the batch script sets
     job = loading.undumped(json.loads(sys.stdin.readline()))
     os.environ.update(job.env)
-    courier = Courier(name, RunFolder(Path(run)), job, int(step))
-    threading.Thread(target=courier.watch, daemon=True).start()
-    courier.run()
+    uploader = Uploader(name, RunFolder(Path(run)), job, int(step))
+    threading.Thread(target=uploader.watch, daemon=True).start()
+    uploader.run()
 
 
 if __name__ == "__main__":

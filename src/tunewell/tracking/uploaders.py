@@ -72,10 +72,10 @@ def tracked(
 
     def end(state: str) -> None:
         ending, couriers[:] = list(couriers), []
-        for courier in ending:
-            courier.tell(state)
-        for courier in ending:
-            courier.wait()
+        for uploader in ending:
+            uploader.tell(state)
+        for uploader in ending:
+            uploader.wait()
 
     try:
         yield end

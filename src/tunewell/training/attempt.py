@@ -10,10 +10,10 @@ import torch
 
 from tunewell import engines, tracking
 from tunewell.console import say, short_path, warn
-from tunewell.engines.world import Team
+from tunewell.engines.world import World
 from tunewell.errors import Interrupted, Refused
 from tunewell.hardware import devices, fitting, heap
-from tunewell.hardware.compute_plan import Choices, choose, idle_gpus
+from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
 from tunewell.models.fast import check
@@ -33,89 +33,91 @@ from tunewell.training.callbacks import MetricsLog
 @dataclass
 class Ready:
     prepared: Prepared
-    choices: Choices
+    compute_plan: ComputePlan
     network: Network
 
 
-def get_ready(prepared: Prepared, folder: RunFolder | None, team: Team) -> Ready:
+def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Ready:
     """Each `auto` is resolved once, by the first worker. `folder`: of a run that exists."""
     compute = prepared.job.compute
-    devices.claim(compute, team.local_rank, team.local_size)
+    devices.claim(compute, world.local_rank, world.local_size)
 
-    is_even = set(team.gather(team.local_size)) == {team.local_size}
-    nodes = team.size // team.local_size if is_even else 1
+    is_even = set(world.gather(world.local_size)) == {world.local_size}
+    nodes = world.size // world.local_size if is_even else 1
 
-    def decide() -> Choices:
+    def decide() -> ComputePlan:
         earlier = folder.read("setup").get("hardware") if folder else None
-        hardware = devices.here(compute, team.local_size)
-        choices = choose(compute, prepared.demand, hardware, earlier, team.size, nodes)
-        if objection := fitting.objection(prepared.demand, hardware, choices):
+        hardware = devices.here(compute, world.local_size)
+        compute_plan = choose(compute, prepared.workload, hardware, earlier, world.size, nodes)
+        if objection := fitting.objection(prepared.workload, hardware, compute_plan):
             raise Refused(objection)
-        if choices.device == "cuda" and (idle := idle_gpus(prepared.demand, team.size)):
+        if compute_plan.device == "cuda" and (idle := idle_gpus(prepared.workload, world.size)):
             warn(idle)
-        return oom.remembered(folder, compute, choices)
+        return oom.remembered(folder, compute, compute_plan)
 
-    return loaded(prepared, team.from_leader(decide), team)
+    return loaded(prepared, world.from_main(decide), world)
 
 
-def loaded(prepared: Prepared, choices: Choices, team: Team) -> Ready:
-    job, blueprint, train = prepared.job, prepared.blueprint, prepared.splits["train"]
-    engines.require_support(job, choices, blueprint.config)
-    if choices.engine != "native" or choices.recompute:
+def loaded(prepared: Prepared, compute_plan: ComputePlan, world: World) -> Ready:
+    job, spec, train = prepared.job, prepared.spec, prepared.splits["train"]
+    engines.require_support(job, compute_plan, spec.config)
+    if compute_plan.engine != "native" or compute_plan.recompute:
         heap.keep_freed_memory(False)
 
     def load(dtype: torch.dtype) -> Any:
-        lazily = choices.engine != "native"
+        lazily = compute_plan.engine != "native"
         return loading.for_training(
-            blueprint,
+            spec,
             dtype,
             job=job,
             targets=prepared.targets,
             lazily=lazily,
-            device=choices.device,
+            device=compute_plan.device,
         )
 
     sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
-    network, choices = assemble(
-        blueprint, load, choices, prepared.task.probe, sample,
-        training=True, lora=job.lora, once=team.from_leader,
+    network, compute_plan = assemble(
+        spec, load, compute_plan, prepared.task.probe, sample,
+        training=True, lora=job.lora, once=world.from_main,
         lengths=np.concatenate([split.lengths for split in prepared.splits.values()]),
     )  # fmt: skip
-    return Ready(prepared, choices, network)
+    return Ready(prepared, compute_plan, network)
 
 
-def run(folder: RunFolder, ready: Ready, team: Team, stop: Event, watch: Watch | None) -> None:
+def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch | None) -> None:
     """The first worker owns the folder, and alone speaks to the trackers."""
     job, plan = ready.prepared.job, ready.prepared.plan
     checkpoints = Checkpoints(
-        folder.checkpoints, job.save.keep, team.rank, team.gather_while_saving
+        folder.checkpoints, job.save.keep, world.rank, world.gather_while_saving
     )
 
     def begin() -> State:
         state = checkpoints.newest()
-        folder.write("setup", folder.read("setup") | {"hardware": ready.choices.recorded()})
+        folder.write("setup", folder.read("setup") | {"hardware": ready.compute_plan.recorded()})
         folder.rewind_metrics(state.step)
         folder.start_attempt(plan.steps)
         return state
 
-    state = team.from_leader(begin)
+    state = world.from_main(begin)
     if state.step:
         say(f"Resuming from the checkpoint of step {state.step}.")
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in ready.prepared.splits.items())
-    say(f"Run {short_path(folder.path)}: {counts} rows, {plan.steps:,} steps; {ready.choices}.")
+    say(
+        f"Run {short_path(folder.path)}: {counts} rows, {plan.steps:,} steps; {ready.compute_plan}."
+    )
     with uploaders.tracked(
-        tracking.chosen(job) if team.leads else (), folder, job, state.step
+        tracking.chosen(job) if world.is_main else (), folder, job, state.step
     ) as end:
-        with live.kept_current(folder) if team.leads else nullcontext():
-            _train(folder, ready, team, stop, watch, checkpoints, state)
+        with live.kept_current(folder) if world.is_main else nullcontext():
+            _train(folder, ready, world, stop, watch, checkpoints, state)
         end("succeeded")
-    team.from_leader(lambda: folder.set_status(state="succeeded"))
+    world.from_main(lambda: folder.set_status(state="succeeded"))
 
 
 def _train(
     folder: RunFolder,
     ready: Ready,
-    team: Team,
+    world: World,
     stop: Event,
     watch: Watch | None,
     checkpoints: Checkpoints,
@@ -125,19 +127,19 @@ def _train(
     plan = prepared.plan
 
     def stop_is_asked() -> bool:
-        return stop.is_set() or (team.leads and folder.stop_request() is not None)
+        return stop.is_set() or (world.is_main and folder.stop_request() is not None)
 
-    engine = engines.start(ready.network, ready.choices, job, team)
-    log = MetricsLog(folder, job, team.leads)
+    engine = engines.start(ready.network, ready.compute_plan, job, world)
+    log = MetricsLog(folder, job, world.is_main)
     if not baseline.establish(engine, prepared, plan, folder, log, stop_is_asked):
         raise Interrupted(endings.stopped(folder))
     if state.step:
         engine.restore(*(checkpoints.load(state.step, part) for part in ("weights", "optimizer")))
 
-    team.gather(None)  # from here on no worker has a reason to lag
+    world.gather(None)  # from here on no worker has a reason to lag
     if watch:
         watch.expects_progress = True
-    training = trainer.Loop(
+    training = trainer.Trainer(
         job,
         prepared.task,
         engine,
@@ -151,7 +153,7 @@ def _train(
     finished = training.run(state, stop_is_asked)
     if watch:
         watch.expects_progress = False
-    team.gather(None)  # the last checkpoint is whole
+    world.gather(None)  # the last checkpoint is whole
     if not finished:
         raise Interrupted(endings.stopped(folder))
 
@@ -161,6 +163,6 @@ def _train(
     if "test" in splits:
         tested = microbatches.evaluate(engine, prepared.task, splits["test"])
         scores |= {f"test/{name}": value for name, value in tested.scores.items()}
-    if team.leads:
+    if world.is_main:
         before = {f"before/{key}": value for key, value in baseline.before(folder).items()}
-        results.finish(folder, prepared, ready.network, engine.choices, state, scores | before)
+        results.finish(folder, prepared, ready.network, engine.compute_plan, state, scores | before)

@@ -10,7 +10,7 @@ from tunewell.console import Bar, figures, say
 from tunewell.data.examples import Examples
 from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
-from tunewell.files import whole_file
+from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.dpo import Dpo
@@ -38,9 +38,9 @@ def establish(
         for split, examples in prepared.splits.items():
             used = plan.used() if split == "train" else np.arange(len(examples))
             for _ in _score_reference(engine, prepared.task, examples, used, folder, split):
-                if any(engine.team.gather(stop_is_asked())):
+                if any(engine.world.gather(stop_is_asked())):
                     return False
-    elif isinstance(prepared.task, Embed) and not engine.team.from_leader(lambda: before(folder)):
+    elif isinstance(prepared.task, Embed) and not engine.world.from_main(lambda: before(folder)):
         scores = {
             f"{split}/{name}": value
             for split, examples in prepared.splits.items()
@@ -56,9 +56,9 @@ def establish(
 
 
 def _answer_untuned(engine: Engine, prepared: Prepared, folder: RunFolder) -> None:
-    if not engine.team.from_leader(lambda: folder.read("before")):
+    if not engine.world.from_main(lambda: folder.read("before")):
         found = microbatches.evaluate(engine, prepared.task, prepared.splits["eval"])
-        if engine.team.leads:
+        if engine.world.is_main:
             scores = {f"eval/{name}": value for name, value in found.scores.items()}
             folder.write("before", scores | found.details)
             say(f"Before tuning: {figures(found.scores)}")
@@ -73,14 +73,16 @@ def before(folder: RunFolder) -> dict[str, float]:
 def reference(
     engine: Engine, task: Dpo, examples: Examples, chosen: np.ndarray, title: str | None = TITLE
 ) -> np.ndarray:
-    return microbatches.sweep(engine, task.log_probabilities, examples.take(chosen), title)
+    return microbatches.predict_batches(
+        engine, task.log_probabilities, examples.take(chosen), title
+    )
 
 
 def _score_reference(
     engine: Engine, task: Dpo, examples: Examples, used: np.ndarray, folder: RunFolder, split: str
 ) -> Iterator[None]:
     """Makes the scores the examples' labels. Yields after each part, once that is saved."""
-    file, precision = folder.path / f"reference-{split}.safetensors", engine.choices.precision
+    file, precision = folder.path / f"reference-{split}.safetensors", engine.compute_plan.precision
 
     def stored() -> np.ndarray:
         try:
@@ -88,17 +90,17 @@ def _score_reference(
         except (OSError, KeyError, ValueError, SafetensorError):
             return np.full((len(examples), 2), np.nan, np.float32)
 
-    examples.labels = scores = engine.team.from_leader(stored).copy()
+    examples.labels = scores = engine.world.from_main(stored).copy()
     missing = used[np.isnan(scores[used, 0])]
-    tokens = PASSES_BETWEEN_SAVES * engine.choices.micro_batch_tokens * engine.team.size
+    tokens = PASSES_BETWEEN_SAVES * engine.compute_plan.micro_batch_tokens * engine.world.size
     rows = max(1, int(tokens / examples.lengths.mean()))
     with Bar(TITLE, len(missing)) as bar:
         for start in range(0, len(missing), rows):
             chosen = missing[start : start + rows]
             scores[chosen] = reference(engine, task, examples, chosen, None)
-            if engine.team.leads:
-                with whole_file(file) as draft:
-                    save_file({precision: scores}, draft)
+            if engine.world.is_main:
+                with atomic_write(file) as temporary:
+                    save_file({precision: scores}, temporary)
             bar.show(
                 start + len(chosen), f"{start + len(chosen):,} of {len(missing):,} {split} rows"
             )

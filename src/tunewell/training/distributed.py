@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from tunewell import console
-from tunewell.engines.world import Team
-from tunewell.errors import Cramped, Failed, Interrupted, Refused, first_line
+from tunewell.engines.world import World
+from tunewell.errors import Failed, Interrupted, OutOfMemory, Refused, first_line
 from tunewell.hardware import machine
 from tunewell.hardware.devices import claim, require_granted_gpu
 from tunewell.job import loading
@@ -35,40 +35,43 @@ _CONTACT = ("gloo", "nccl", "connection closed", "connection reset", "broken pip
 def work(
     folder: RunFolder,
     overrides: Sequence[str],
-    team: Team,
+    world: World,
     transcript: console.Transcript,
     stop: Event,
 ) -> None:
     """The run folder is the only input. All workers return, or all raise the same error."""
     with ExitStack() as stack:
         stack.enter_context(quiet_libraries())
-        stack.enter_context(nullcontext() if team.leads else console.muted())
-        _require_shared(folder, team, team.from_leader(lambda: _take_over(folder, stack)))
+        stack.enter_context(nullcontext() if world.is_main else console.muted())
+        _require_shared(folder, world, world.from_main(lambda: _take_over(folder, stack)))
         transcript.attach(folder.log)
         job = loading.load(folder.job, *overrides)
         watch = Watch(
             folder,
-            team.rank,
-            team.size,
+            world.rank,
+            world.size,
             seconds_of(job.compute.timeout),
-            lambda: (team.meetings, team.activity),
+            lambda: (world.meetings, world.activity),
         )
 
         def give_up(fault: Fault) -> None:
-            if team.leads:
+            if world.is_main:
                 with suppress(OSError):
                     folder.set_status(state="failed", reason=fault.message)
 
         stack.enter_context(watch.running(give_up))
-        with endings.recorded(folder) if team.leads else nullcontext(), _shared_fate(folder, watch):
+        with (
+            endings.recorded(folder) if world.is_main else nullcontext(),
+            _shared_fate(folder, watch),
+        ):
             watch.expects_progress = True
-            _check_devices(job, team)
+            _check_devices(job, world)
             watch.expects_progress = False
             setup = folder.read("setup")
             with console.muted():  # whoever launched the workers has said all this
                 prepared = prepare(open_inputs(job), setup["fingerprints"])
-            ready = attempt.get_ready(prepared, folder, team)
-            attempt.run(folder, ready, team, stop, watch)
+            ready = attempt.get_ready(prepared, folder, world)
+            attempt.run(folder, ready, world, stop, watch)
 
 
 def _take_over(folder: RunFolder, stack: ExitStack) -> str:
@@ -82,41 +85,41 @@ def _take_over(folder: RunFolder, stack: ExitStack) -> str:
     return mark
 
 
-def _require_shared(folder: RunFolder, team: Team, mark: str) -> None:
-    blind = [*filter(None, team.gather(None if folder.shows(mark) else machine.node_name()))]
+def _require_shared(folder: RunFolder, world: World, mark: str) -> None:
+    blind = [*filter(None, world.gather(None if folder.shows(mark) else machine.node_name()))]
     if blind:
         message = (
             f"Node {blind[0]} can't see the run's folder, {folder.path}. "
             "Set output to a folder that all nodes share."
         )
-        if team.leads:
+        if world.is_main:
             folder.set_status(state="failed", reason=message)
         raise Refused(message)
 
 
-def _check_devices(job: Job, team: Team) -> None:
+def _check_devices(job: Job, world: World) -> None:
     """Every node has its GPUs, and a sum over all workers comes out right on them."""
     granted = gpus_of(job.slurm)[1] if job.slurm and "SLURM_JOB_ID" in os.environ else 0
     gpus = torch.cuda.device_count()
     on_gpus = job.compute.device == "cuda" or (job.compute.device == "auto" and (granted or gpus))
     fault = None
-    if on_gpus and gpus < team.local_size:
+    if on_gpus and gpus < world.local_size:
         fault = (
             f"On {machine.node_name()}, torch {torch.__version__} sees {gpus} GPUs for "
-            f"{team.local_size} workers. Run `tunewell doctor` there, or set compute.device=cpu."
+            f"{world.local_size} workers. Run `tunewell doctor` there, or set compute.device=cpu."
         )
     elif not on_gpus:
         try:
             require_granted_gpu(job.compute)
         except Refused as refusal:
             fault = str(refusal)
-    for found in filter(None, team.gather(fault)):
+    for found in filter(None, world.gather(fault)):
         raise Refused(found)
-    claim(job.compute, team.local_rank, team.local_size)
+    claim(job.compute, world.local_rank, world.local_size)
     total = torch.ones((), device="cuda" if on_gpus else "cpu")
-    team.meetings += 1
+    world.meetings += 1
     dist.all_reduce(total)
-    if total != team.size:
+    if total != world.size:
         raise Refused(f"On {machine.node_name()}, a sum over the workers is wrong. Check its GPUs.")
 
 
@@ -138,7 +141,7 @@ def _shared_fate(folder: RunFolder, watch: Watch) -> Iterator[None]:
                 else endings.explained(error, folder, watch.name),
                 refused=isinstance(error, Refused),
                 lost=lost,
-                cramped=isinstance(error, Cramped),
+                out_of_memory=isinstance(error, OutOfMemory),
             )
         fault = watch.fault()
         assert fault is not None

@@ -19,7 +19,7 @@ def gradients(
 ) -> Tensor | float:
     """Adds up those of `share` times the summed loss. Returns this worker's part of that loss."""
     if isinstance(task, Coupled):
-        return _coupled_gradients(engine, task, examples, share, key) * engine.team.leads
+        return _coupled_gradients(engine, task, examples, share, key) * engine.world.is_main
     passes, total = _passes(engine, examples), engine.scalar(0.0)
     for number, (part, batch) in enumerate(passes, 1):
         loss = engine.forward(task.loss, batch, key, number == len(passes))
@@ -49,25 +49,25 @@ def _coupled_gradients(
     rows = _in_order(engine, [part for part, _ in passes], [o.detach().cpu() for o in outputs])
     every = torch.from_numpy(rows).to(outputs[0].device).requires_grad_()
     loss = task.coupled_loss(every, examples) * share
-    (slopes,) = torch.autograd.grad(loss, every)
+    (grads,) = torch.autograd.grad(loss, every)
     # Kept graphs go first, so that their memory is free for the replays.
     order = sorted(range(len(passes)), key=lambda index: not kept[index])
     for index in order:
         part, batch = passes[index]
         last = index == order[-1]
         output = outputs[index] if kept[index] else engine.forward(task.outputs, batch, key, last)
-        engine.backward((output * (slopes[part] if len(part) else 0.0)).sum())
+        engine.backward((output * (grads[part] if len(part) else 0.0)).sum())
     return loss.detach()
 
 
 def _in_order(engine: Engine, parts: list[np.ndarray], results: list[Tensor]) -> np.ndarray:
     """All workers' rows, each once, without the fillers'."""
     own = [(part, rows.numpy()) for part, rows in zip(parts, results, strict=True) if len(part)]
-    places, rows = zip(*(p for worker in engine.team.gather(own) for p in worker), strict=True)
+    places, rows = zip(*(p for worker in engine.world.gather(own) for p in worker), strict=True)
     return np.concatenate(rows)[np.argsort(np.concatenate(places))]
 
 
-def sweep(
+def predict_batches(
     engine: Engine, work: Objective, examples: list[Example], title: str | None = "Evaluating"
 ) -> np.ndarray:
     """A row of `work` for each example, shared out among the workers."""
@@ -81,4 +81,4 @@ def sweep(
 
 
 def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
-    return task.evaluate(partial(sweep, engine), examples)
+    return task.evaluate(partial(predict_batches, engine), examples)

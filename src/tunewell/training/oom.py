@@ -8,9 +8,9 @@ import torch
 
 from tunewell.console import warn
 from tunewell.engines import Engine
-from tunewell.errors import Cramped, Failed, first_line
+from tunewell.errors import Failed, OutOfMemory, first_line
 from tunewell.hardware import heap
-from tunewell.hardware.compute_plan import Choices
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Compute
 from tunewell.runs.folder import RunFolder
 
@@ -18,8 +18,8 @@ from tunewell.runs.folder import RunFolder
 def make_room(
     engine: Engine, folder: RunFolder, compute: Compute, longest: int, cause: str
 ) -> None:
-    """Readies the engine to repeat its step. Raises `Cramped` if all workers must start again."""
-    smaller = engine.choices.shrunk(longest)
+    """Readies the engine to repeat its step. Raises `OutOfMemory` if all workers must restart."""
+    smaller = engine.compute_plan.shrunk(longest)
     if smaller is None or (smaller.recompute and not engine.network.can_recompute):
         raise Failed(
             f"Memory ran out even with one example in a pass ({cause}). Free some and resume, or "
@@ -32,30 +32,32 @@ def make_room(
     limits = {"micro_batch_tokens": smaller.micro_batch_tokens, "recompute": smaller.recompute}
     folder.write("shortage", {"under": _setting(compute, smaller), "limits": limits})
     if not engine.start_over(smaller):
-        raise Cramped(f"Memory ran out, so the run goes on from its last checkpoint with {how}")
+        raise OutOfMemory(f"Memory ran out, so the run goes on from its last checkpoint with {how}")
     heap.keep_freed_memory(False)
     gc.collect()
     torch.cuda.empty_cache()
     warn(f"Memory ran out, so the step is repeated with {how}.")
 
 
-def remembered(folder: RunFolder | None, compute: Compute, choices: Choices) -> Choices:
+def remembered(
+    folder: RunFolder | None, compute: Compute, compute_plan: ComputePlan
+) -> ComputePlan:
     """What an earlier attempt has learned holds until the hardware or the job's keys change."""
     record = folder.read("shortage") if folder else {}
-    if record.get("under") != _setting(compute, choices):
-        return choices
-    return replace(choices, kept_tokens=0, **record["limits"])
+    if record.get("under") != _setting(compute, compute_plan):
+        return compute_plan
+    return replace(compute_plan, kept_tokens=0, **record["limits"])
 
 
 def cause_of(error: BaseException) -> str:
     return first_line(error)[:160]
 
 
-def _setting(compute: Compute, choices: Choices) -> list[Any]:
+def _setting(compute: Compute, compute_plan: ComputePlan) -> list[Any]:
     return [
-        choices.device,
-        choices.workers,
-        choices.engine,
+        compute_plan.device,
+        compute_plan.workers,
+        compute_plan.engine,
         compute.micro_batch_tokens,
         compute.recompute,
     ]

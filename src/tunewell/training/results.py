@@ -13,8 +13,8 @@ from tunewell.console import clock, figures, say, shell_word, short_path, warn
 from tunewell.exporters import trained_model
 from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
-from tunewell.files import whole_folder
-from tunewell.hardware.compute_plan import Choices
+from tunewell.files import atomic_folder
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
@@ -40,7 +40,7 @@ def finish(
     folder: RunFolder,
     prepared: Prepared,
     network: Network,
-    choices: Choices,
+    compute_plan: ComputePlan,
     state: State,
     scores: dict[str, float],
 ) -> None:
@@ -61,16 +61,18 @@ def finish(
         "rows/truncated": prepared.facts["truncated"],
         "fast_path": network.packed,
         "fast_paths": list(network.fast_paths),
-        **{f"compute/{key}": value for key, value in choices.recorded().items()},
+        **{f"compute/{key}": value for key, value in compute_plan.recorded().items()},
         **versions(),
         "finished": time.time(),
     }
-    with whole_folder(folder.model) as draft:
-        if choices.engine == "native":
-            trained_model.save(draft, network, prepared.blueprint, prepared.task.stop_ids)
+    with atomic_folder(folder.model) as temporary:
+        if compute_plan.engine == "native":
+            trained_model.save(temporary, network, prepared.spec, prepared.task.stop_ids)
         else:
-            export_checkpoint(draft, job, Checkpoints(folder.checkpoints, 1).load(best, "weights"))
-        write_card(draft, job, prepared.blueprint.source.root.name, scores, prepared.facts)
+            export_checkpoint(
+                temporary, job, Checkpoints(folder.checkpoints, 1).load(best, "weights")
+            )
+        write_card(temporary, job, prepared.spec.source.root.name, scores, prepared.facts)
     folder.write("summary", summary)
 
     after = {key: value for key, value in scores.items() if not key.startswith("before/")}

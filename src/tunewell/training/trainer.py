@@ -25,12 +25,12 @@ from tunewell.training import microbatches, oom
 from tunewell.training.callbacks import MetricsLog
 
 STEPS_TO_DOUBLE_THE_SCALE = 1000
-MOST_LOSS_SCALE = 2.0**24
+MAX_LOSS_SCALE = 2.0**24
 Reading = Callable[[], dict[str, float]]
 
 
 @dataclass
-class Loop:
+class Trainer:
     """Runs on every worker. The first alone writes the metrics."""
 
     job: Job
@@ -52,7 +52,7 @@ class Loop:
             self.checkpoints.finish()
 
     def _run(self, state: State, stop_is_asked: Callable[[], bool]) -> bool:
-        saved_at, team, self._state = time.monotonic(), self.engine.team, state
+        saved_at, world, self._state = time.monotonic(), self.engine.world, state
         gaps = heap.Gaps()
         unread: deque[Reading] = deque()
         recent: deque[dict[str, float]] = deque(maxlen=20)
@@ -76,7 +76,7 @@ class Loop:
                     read(but=0)
                     is_best = self._evaluate(self.held_out, state)
                 due = self._is_due(self.job.save.every, state.step, time.monotonic() - saved_at)
-                due, stopping = map(any, zip(*team.gather((due, stop_is_asked())), strict=True))
+                due, stopping = map(any, zip(*world.gather((due, stop_is_asked())), strict=True))
                 if due or is_best or stopping or self._is_over(state):
                     read(but=0)  # which raises if these weights are not finite
                     gaps.give_back()
@@ -90,11 +90,11 @@ class Loop:
 
     def _step(self, step: int) -> Reading:
         """Sets a step off. Calling the result waits for it, and gives its line of metrics."""
-        started, team, state = time.perf_counter(), self.engine.team, self._state
+        started, world, state = time.perf_counter(), self.engine.world, self._state
         chosen, rate = self.plan.examples(step), self.plan.learning_rate(step)
-        scaled = self.engine.choices.precision == "fp16"
+        scaled = self.engine.compute_plan.precision == "fp16"
         if scaled and step % STEPS_TO_DOUBLE_THE_SCALE == 0:
-            state.loss_scale = min(2 * state.loss_scale, MOST_LOSS_SCALE)
+            state.loss_scale = min(2 * state.loss_scale, MAX_LOSS_SCALE)
         while True:
             scale = state.loss_scale if scaled else 1.0
             arrival = self._update(step, chosen, rate, scale)
@@ -102,7 +102,7 @@ class Loop:
             @functools.cache
             def outcome(arrival: Any = arrival, scale: float = scale) -> tuple[float, float]:
                 loss, norm = arrival()
-                return sum(team.gather(loss)) / scale, norm
+                return sum(world.gather(loss)) / scale, norm
 
             # Gradients that overflow only because they are scaled are made again, scaled less.
             if scale <= 1 or [*map(math.isfinite, outcome())] != [True, False]:
@@ -163,13 +163,13 @@ class Loop:
         if is_best:
             state.best_step, state.best_scores = state.step, scores
         self.log.add({"step": state.step} | {f"eval/{k}": v for k, v in scores.items()})
-        if self.engine.team.leads and is_best and found.details:
+        if self.engine.world.is_main and is_best and found.details:
             self.folder.write("evaluation", {"step": state.step} | found.details)
         say(f"Step {state.step}: {figures(scores)}{' (best so far)' if is_best else ''}")
         return is_best
 
     def _save(self, state: State) -> None:
-        parts = map(self.engine.team.counted, (self.engine.weights(), self.engine.slots()))
+        parts = map(self.engine.world.counted, (self.engine.weights(), self.engine.slots()))
         self.checkpoints.save(state, *parts)
 
     def _is_over(self, state: State) -> bool:

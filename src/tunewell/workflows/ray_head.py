@@ -37,7 +37,7 @@ def admit(folder: RunFolder, workers: int, overrides: tuple[str, ...]) -> None:
         new_run.require_means(prepared, workers, overrides if setup else None)
         if not setup:
             new_run.fill(prepared, folder)
-        paths = [prepared.blueprint.source.name, prepared.blueprint.source.root.name]
+        paths = [prepared.spec.source.name, prepared.spec.source.root.name]
         paths += [path for source in prepared.job.data.sources().values() for path in source.path]
         needs = {"paths": [path for path in paths if path[0] == "/" and Path(path).exists()]}
         folder.write("setup", folder.read("setup") | {"needs": needs})

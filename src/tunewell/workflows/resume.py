@@ -52,7 +52,7 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
             with environment(job.env):
                 from tunewell.workflows import train_local
 
-                train_local.resume_with_team(
+                train_local.resume_under_torchrun(
                     folder, lambda: open_inputs(job), overrides, transcript
                 )
         else:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tunewell.console import Transcript, warn
 from tunewell.engines.process_group import joined
-from tunewell.engines.world import Team
-from tunewell.errors import Cramped, Refused
+from tunewell.engines.world import World
+from tunewell.errors import OutOfMemory, Refused
 from tunewell.hardware import devices, gpus, machine
 from tunewell.hardware.machine import environment
 from tunewell.job import code
@@ -33,7 +33,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
         workers = _workers(prepared, apart)
         require_means(prepared, workers or 1)
         if workers is None:
-            ready = [attempt.get_ready(prepared, None, Team())]
+            ready = [attempt.get_ready(prepared, None, World())]
             folder = frozen(prepared)
             with folder.owned():
                 _alone(folder, ready, transcript)
@@ -58,70 +58,70 @@ def resume(
         if workers is None:
             with folder.owned():
                 folder.forget_stop_requests()
-                _alone(folder, [attempt.get_ready(prepared, folder, Team())], transcript)
+                _alone(folder, [attempt.get_ready(prepared, folder, World())], transcript)
             return
     transcript.attach(folder.log)
     with shown_in_notebook(folder):
         local.run(folder, workers, overrides, prepared.job.env)
 
 
-def start_with_team(
+def start_under_torchrun(
     opened: Callable[[], AbstractContextManager[Inputs]], transcript: Transcript
 ) -> RunFolder:
     """Under the user's own torchrun, the first worker makes the folder while the others wait."""
-    team = joined()
+    world = joined()
 
     def make() -> Path:
         with opened() as inputs, quiet_libraries():
             prepared = prepare(inputs)
-            _require_as_launched(prepared.job, team)
-            require_means(prepared, team.size)
+            _require_as_launched(prepared.job, world)
+            require_means(prepared, world.size)
             return frozen(prepared).path
 
-    folder = RunFolder(team.from_leader(make))
-    with removed_if_refused(folder) if team.leads else nullcontext():
-        _with_team(folder, (), team, transcript)
+    folder = RunFolder(world.from_main(make))
+    with removed_if_refused(folder) if world.is_main else nullcontext():
+        _work_under_torchrun(folder, (), world, transcript)
     return folder
 
 
-def resume_with_team(
+def resume_under_torchrun(
     folder: RunFolder,
     opened: Callable[[], Inputs],
     overrides: Sequence[str],
     transcript: Transcript,
 ) -> None:
-    team = joined()
+    world = joined()
 
     def check() -> None:
         folder.require_idle()
         folder.forget_cluster()
         with quiet_libraries():
             prepared = prepare(opened(), folder.read("setup")["fingerprints"])
-        require_means(prepared, team.size, overrides)
+        require_means(prepared, world.size, overrides)
 
-    team.from_leader(check)
-    _with_team(folder, overrides, team, transcript)
+    world.from_main(check)
+    _work_under_torchrun(folder, overrides, world, transcript)
 
 
-def _with_team(
-    folder: RunFolder, overrides: Sequence[str], team: Team, transcript: Transcript
+def _work_under_torchrun(
+    folder: RunFolder, overrides: Sequence[str], world: World, transcript: Transcript
 ) -> None:
     with (
-        stop_requests(quietly=not team.leads) as stop,
-        diagnosed(folder) if team.leads else nullcontext(),
+        stop_requests(quietly=not world.is_main) as stop,
+        diagnosed(folder) if world.is_main else nullcontext(),
     ):
-        distributed.work(folder, overrides, team, transcript, stop)
+        distributed.work(folder, overrides, world, transcript, stop)
 
 
-def _require_as_launched(job: Job, team: Team) -> None:
+def _require_as_launched(job: Job, world: World) -> None:
     if where := job.submitted_to:
         raise Refused(
             f"The job has a {where} section, but torchrun has started it. Set {where}=null."
         )
-    if job.compute.workers not in ("auto", team.local_size):
+    if job.compute.workers not in ("auto", world.local_size):
         raise Refused(
-            f"compute.workers is {job.compute.workers}, but torchrun has started {team.local_size} "
-            "on this node. Set compute.workers=auto."
+            f"compute.workers is {job.compute.workers}, but torchrun has started "
+            f"{world.local_size} on this node. Set compute.workers=auto."
         )
 
 
@@ -160,8 +160,8 @@ def _alone(folder: RunFolder, ready: list[attempt.Ready], transcript: Transcript
         transcript.attach(folder.log)
         while True:
             try:
-                return attempt.run(folder, ready.pop(), Team(), stop, None)
-            except Cramped as error:
+                return attempt.run(folder, ready.pop(), World(), stop, None)
+            except OutOfMemory as error:
                 warn(f"{error}.")
             gc.collect()
-            ready.append(attempt.get_ready(prepared, folder, Team()))
+            ready.append(attempt.get_ready(prepared, folder, World()))

@@ -19,11 +19,11 @@ from tunewell.runs.folder import RunFolder, create, removed_if_refused
 def start(job: Job) -> RunFolder:
     originals: dict[str, str] = {}
 
-    def fill(draft: RunFolder, storage: str | None) -> None:
-        own = job.model_copy(deep=True, update={"name": draft.path.name})
-        originals.update(upload.pack(own, draft.path, storage))
-        code.copy_into(draft.path, own)
-        write_text(draft.job, dump(own))
+    def fill(temporary: RunFolder, storage: str | None) -> None:
+        own = job.model_copy(deep=True, update={"name": temporary.path.name})
+        originals.update(upload.pack(own, temporary.path, storage))
+        code.copy_into(temporary.path, own)
+        write_text(temporary.job, dump(own))
 
     try:
         folder = _new(job, fill, tracking.chosen(job))
@@ -36,10 +36,10 @@ def start(job: Job) -> RunFolder:
 def merge(job: Job, source: str, overrides: Sequence[str]) -> RunFolder:
     """`source` is a path, a Hub id, or the name of a run that only the cluster has."""
 
-    def fill(draft: RunFolder, _: str | None) -> None:
-        write_text(draft.job, dump(job))
+    def fill(temporary: RunFolder, _: str | None) -> None:
+        write_text(temporary.job, dump(job))
         order = {"source": upload.on_cluster(source), "overrides": list(overrides)}
-        draft.write("setup", {"merge_order": order})
+        temporary.write("setup", {"merge_order": order})
 
     return _new(job, fill, tracking.chosen(job, curves=False))
 
@@ -66,7 +66,9 @@ def _new(job: Job, fill: Callable[[RunFolder, str | None], None], trackers: list
     assert job.ray
     connection = submission.connect(job)
     storage = job.ray.storage or connection[1].storage
-    folder = create(Path(job.output), job.name, job.model, lambda draft: fill(draft, storage))
+    folder = create(
+        Path(job.output), job.name, job.model, lambda temporary: fill(temporary, storage)
+    )
     with removed_if_refused(folder):
         submission.submit(folder, job, connection, trackers, new=True)
     _announce(folder)

@@ -46,11 +46,11 @@ def _require_fit(prepared: Prepared) -> None:
     job = prepared.job
     if job.slurm and (gpus := devices.granted(job.slurm, job.compute)):
         workers, nodes = _slurm_workers(job), job.slurm.nodes
-        choices = choose(job.compute, prepared.demand, gpus[0], None, workers, nodes)
-        if objection := fitting.objection(prepared.demand, gpus[0], choices):
+        compute_plan = choose(job.compute, prepared.workload, gpus[0], None, workers, nodes)
+        if objection := fitting.objection(prepared.workload, gpus[0], compute_plan):
             raise Refused(objection)
     on_gpus = job.slurm and script.gpus_of(job.slurm)[1] and job.compute.device != "cpu"
-    if on_gpus and (idle := idle_gpus(prepared.demand, _slurm_workers(job))):
+    if on_gpus and (idle := idle_gpus(prepared.workload, _slurm_workers(job))):
         warn(idle)
 
 
@@ -60,10 +60,10 @@ def _slurm_workers(job: Job) -> int:
 
 def _needs(prepared: Prepared, inputs: Inputs) -> dict[str, object]:
     """What each node is to check. The weights are fetched here, since nodes are often offline."""
-    job, source = prepared.job, prepared.blueprint.source
+    job, source = prepared.job, prepared.spec.source
     paths = [source.weights(), source.root.weights()]
     paths += [
         path for rows in inputs.rows.values() if not rows.source.title for path, _ in rows.files
     ]
-    size = prepared.demand.trained * (4 + OPTIMIZER_BYTES[job.train.optimizer])
+    size = prepared.workload.trained * (4 + OPTIMIZER_BYTES[job.train.optimizer])
     return {"paths": list(dict.fromkeys(map(str, paths))), "checkpoint_bytes": size}

@@ -9,7 +9,7 @@ from tunewell.data.rows import Chunk
 
 
 @dataclass
-class Reading:
+class SourceFile:
     """One file, and what a reader may need to know about it."""
 
     path: Path
@@ -26,4 +26,4 @@ class Reading:
 
 
 class Reader(Protocol):
-    def __call__(self, reading: Reading) -> Iterator[Chunk]: ...
+    def __call__(self, source_file: SourceFile) -> Iterator[Chunk]: ...

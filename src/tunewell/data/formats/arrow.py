@@ -6,21 +6,21 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.parquet
 
-from tunewell.data.formats import Reading
+from tunewell.data.formats import SourceFile
 from tunewell.data.rows import CHARACTERS_PER_CHUNK, ROWS_PER_CHUNK, Chunk, folded
 from tunewell.errors import Refused, first_line, quoted
 
 
-def read(reading: Reading) -> Iterator[Chunk]:
+def read(source_file: SourceFile) -> Iterator[Chunk]:
     try:
         # Not memory-mapped: mapped pages would count toward the process's memory.
-        with pa.OSFile(str(reading.path)) as file:
+        with pa.OSFile(str(source_file.path)) as file:
             magic = file.read(6)
             file.seek(0)
             if magic[:4] == b"PAR1":
                 parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 schema = parquet.schema_arrow
-                names = _used(schema, reading)
+                names = _used(schema, source_file)
                 batches = parquet.iter_batches(ROWS_PER_CHUNK, columns=names, use_threads=False)
             elif magic == b"ARROW1":
                 table = pa.ipc.open_file(file)
@@ -31,30 +31,32 @@ def read(reading: Reading) -> Iterator[Chunk]:
             else:
                 batches = pa.ipc.open_stream(file)
                 schema = batches.schema
-            for chunk in _chunks(batches, schema, reading):
-                reading.share_read = file.tell() / file.size()
+            for chunk in _chunks(batches, schema, source_file):
+                source_file.share_read = file.tell() / file.size()
                 yield chunk
     except pa.ArrowException as error:
         raise Refused(
-            f"{reading.title} can't be read as Parquet or Arrow ({first_line(error)}). "
+            f"{source_file.title} can't be read as Parquet or Arrow ({first_line(error)}). "
             "Write or copy it again."
         ) from None
 
 
-def _used(schema: pa.Schema, reading: Reading) -> list[str]:
+def _used(schema: pa.Schema, source_file: SourceFile) -> list[str]:
     names = [
-        name for name in schema.names if reading.every_column or folded(name) in reading.wanted
+        name
+        for name in schema.names
+        if source_file.every_column or folded(name) in source_file.wanted
     ]
-    for name in reading.wanted:
+    for name in source_file.wanted:
         if sum(folded(other) == name for other in names) > 1:
-            raise Refused(f"{reading.title}: two columns read as {quoted(name)}. Rename one.")
+            raise Refused(f"{source_file.title}: two columns read as {quoted(name)}. Rename one.")
     return names
 
 
 def _chunks(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, reading: Reading
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, source_file: SourceFile
 ) -> Iterator[Chunk]:
-    names, class_names, done = _used(schema, reading), _class_names(schema), 0
+    names, class_names, done = _used(schema, source_file), _class_names(schema), 0
     for batch in batches:
         fitting = CHARACTERS_PER_CHUNK * batch.num_rows // max(1, batch.nbytes)
         size = max(1, min(ROWS_PER_CHUNK, fitting))
@@ -63,7 +65,7 @@ def _chunks(
             columns = {folded(n): part.column(part.schema.names.index(n)) for n in names}
             numbers = list(range(done + 1, done + 1 + part.num_rows))
             done += part.num_rows
-            yield Chunk(reading.title, "row", numbers, columns, class_names=class_names)
+            yield Chunk(source_file.title, "row", numbers, columns, class_names=class_names)
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:

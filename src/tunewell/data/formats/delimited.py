@@ -8,22 +8,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tunewell.data.columns import KNOWN_NAMES
-from tunewell.data.formats import Reading, table
+from tunewell.data.formats import SourceFile, table
 from tunewell.data.formats.text import lines, opened
-from tunewell.data.rows import MOST_ROW_CHARACTERS, TOO_LARGE, BadRow, Chunk, chunked, folded
+from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Chunk, chunked, folded
 
 SEPARATORS = ",\t;|"
 _HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line
 
 
-def read(reading: Reading) -> Iterator[Chunk]:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-    dialect = _dialect(reading)
-    with opened(reading) as stream:
-        text = lines(stream, reading)
+def read(source_file: SourceFile) -> Iterator[Chunk]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    dialect = _dialect(source_file)
+    with opened(source_file) as stream:
+        text = lines(stream, source_file)
         first = ["\n" if _HINT.fullmatch(line) else line for line in itertools.islice(text, 1)]
         rows = _rows(itertools.chain(first, text), dialect)
-        yield from chunked(reading.title, "line", table.records(rows, reading))
+        yield from chunked(source_file.title, "line", table.records(rows, source_file))
 
 
 def _rows(
@@ -43,10 +43,10 @@ def _rows(
             yield start, BadRow(cause + reach, 'Close the quote, and write "" for one inside it')
 
 
-def _dialect(reading: Reading) -> dict[str, Any]:
-    with opened(reading) as stream:
+def _dialect(source_file: SourceFile) -> dict[str, Any]:
+    with opened(source_file) as stream:
         head, size = [], 0
-        for line in lines(stream, reading):
+        for line in lines(stream, source_file):
             head.append(line)
             size += len(line)
             if len(head) == 4 * table.HEAD_ROWS or size > 2**20:
@@ -54,16 +54,16 @@ def _dialect(reading: Reading) -> dict[str, Any]:
     if head and (hint := _HINT.fullmatch(head[0])):
         separator = hint[1]
     else:
-        order = "\t" + SEPARATORS if ".tsv" in reading.path.name.lower() else SEPARATORS
-        separator = max(order, key=lambda s: _fit(head, s, reading.wanted or KNOWN_NAMES))
+        order = "\t" + SEPARATORS if ".tsv" in source_file.path.name.lower() else SEPARATORS
+        separator = max(order, key=lambda s: _fit(head, s, source_file.wanted or KNOWN_NAMES))
     dialect: dict[str, Any] = {"delimiter": separator}
     rows = [cells for _, cells in _rows(head, dialect) if isinstance(cells, list) and cells[1:]]
     if rows and all(cell[:1] == " " for cell in rows[0][1:]) and rows[0][0][:1] != " ":
         dialect["skipinitialspace"] = True
-    if separator == "\t" and "quoted" not in reading.learned:
-        reading.learned["quoted"] = _quotes_are_csv(reading, dialect)
-    if separator == "\t" and not reading.learned["quoted"]:
-        reading.note("its quotes don't follow CSV's rules, so they are read as text.")
+    if separator == "\t" and "quoted" not in source_file.learned:
+        source_file.learned["quoted"] = _quotes_are_csv(source_file, dialect)
+    if separator == "\t" and not source_file.learned["quoted"]:
+        source_file.note("its quotes don't follow CSV's rules, so they are read as text.")
         dialect["quoting"] = csv.QUOTE_NONE
     return dialect
 
@@ -79,11 +79,11 @@ def _fit(head: list[str], separator: str, names: frozenset[str]) -> tuple[int, f
     return named if named > 1 else 0, count / len(rows) if width > 1 else 0.0
 
 
-def _quotes_are_csv(reading: Reading, dialect: dict[str, Any]) -> bool:
+def _quotes_are_csv(source_file: SourceFile, dialect: dict[str, Any]) -> bool:
     """Many TSV files know no quoting. There, a text that opens with a quote would swallow rows."""
-    with opened(reading) as stream:
+    with opened(source_file) as stream:
         width = 0
-        for _, cells in _rows(lines(stream, reading), dialect):
+        for _, cells in _rows(lines(stream, source_file), dialect):
             if isinstance(cells, BadRow):
                 return False
             width = width or len(cells)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from tunewell.data.formats import Reading
+from tunewell.data.formats import SourceFile
 from tunewell.data.formats.text import lines, opened
 from tunewell.data.rows import (
-    MOST_DEPTH,
-    MOST_ROW_CHARACTERS,
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
     BadRow,
@@ -29,14 +29,14 @@ _SPACE = re.compile(r"\s*")
 _folded = functools.lru_cache(maxsize=4096)(folded)
 
 
-def read(reading: Reading) -> Iterator[Chunk]:
+def read(source_file: SourceFile) -> Iterator[Chunk]:
     """The content decides, since either layout turns up under either ending."""
-    with opened(reading) as stream:
+    with opened(source_file) as stream:
         start = stream.read(4096).lstrip()
     one_per_line = start[:1] != "[" and not _WRAPPER.match(start)
     if one_per_line and not re.match(r"\{[ \t]*[\r\n]", start):
-        return chunked(reading.title, "line", _lines(reading))
-    return chunked(reading.title, "line", _values(reading))
+        return chunked(source_file.title, "line", _lines(source_file))
+    return chunked(source_file.title, "line", _values(source_file))
 
 
 def parse(text: str) -> Any:
@@ -54,10 +54,10 @@ def parse(text: str) -> Any:
 
 
 def _check_depth(value: Any, text: str) -> None:
-    if text.count("[") + text.count("{") <= MOST_DEPTH:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
     level = [value]
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         nested = [
             v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
         ]
@@ -78,32 +78,32 @@ def _row(value: Any, wanted: frozenset[str]) -> dict[str, Any]:
     return row
 
 
-def _lines(reading: Reading) -> Iterator[Record]:
-    with opened(reading) as stream:
-        for number, line in enumerate(lines(stream, reading), 1):
+def _lines(source_file: SourceFile) -> Iterator[Record]:
+    with opened(source_file) as stream:
+        for number, line in enumerate(lines(stream, source_file), 1):
             if line := line.lstrip("\ufeff").strip():
                 try:
-                    yield number, len(line), _row(parse(line), reading.wanted)
+                    yield number, len(line), _row(parse(line), source_file.wanted)
                 except BadRow as fault:
                     yield number, 0, fault
 
 
-def _values(reading: Reading) -> Iterator[Record]:
+def _values(source_file: SourceFile) -> Iterator[Record]:
     """The items of an array, or objects that follow each other over several lines."""
-    with opened(reading) as stream:
-        cursor = _Cursor(stream, reading.title)
+    with opened(source_file) as stream:
+        cursor = _Cursor(stream, source_file.title)
         cursor.peek()
         wrapper = _WRAPPER.match(cursor.text, cursor.at)
         if wrapper:
             cursor.move(wrapper.end())
-            reading.note(f"the rows are those under {wrapper[1]!r}.")
+            source_file.note(f"the rows are those under {wrapper[1]!r}.")
         in_array = bool(wrapper) or cursor.accept("[")
         while cursor.peek() not in ("]" if in_array else "", ""):
             line = cursor.line
             value, text = cursor.value()
             try:
                 _check_depth(value, text)
-                yield line, len(text), _row(value, reading.wanted)
+                yield line, len(text), _row(value, source_file.wanted)
             except BadRow as fault:
                 yield line, 0, fault
             if in_array and not cursor.accept(",") and cursor.peek() != "]":
@@ -154,7 +154,7 @@ class _Cursor:
                 ahead = getattr(error, "pos", self.at) - self.at
                 cause = getattr(error, "msg", "a number is too long")
                 cut_off = "Unterminated" in cause or self.at + ahead > len(self.text) - 16
-                if cut_off and len(self.text) - self.at > MOST_ROW_CHARACTERS:
+                if cut_off and len(self.text) - self.at > MAX_ROW_CHARACTERS:
                     raise Refused(
                         f"{self._title}, line {self.line}: {TOO_LARGE}. Split it."
                     ) from None

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tunewell.data.columns import KNOWN_NAMES
-from tunewell.data.formats import Reading
+from tunewell.data.formats import SourceFile
 from tunewell.data.rows import BadRow, Record, folded
 from tunewell.errors import Refused, quoted
 
@@ -17,7 +17,7 @@ def is_blank(cells: list[str]) -> bool:
     return not any(cell and not cell.isspace() for cell in cells)
 
 
-def records(rows: Iterable[Line], reading: Reading) -> Iterator[Record]:
+def records(rows: Iterable[Line], source_file: SourceFile) -> Iterator[Record]:
     filled = (row for row in rows if isinstance(row[1], BadRow) or not is_blank(row[1]))
     head = list(itertools.islice(filled, HEAD_ROWS))
     readable = [(number, cells) for number, cells in head if not isinstance(cells, BadRow)]
@@ -25,19 +25,19 @@ def records(rows: Iterable[Line], reading: Reading) -> Iterator[Record]:
         yield from ((number, 0, fault) for number, fault in head if isinstance(fault, BadRow))
         return
     header: list[str] | None = None
-    if _is_numbered(reading.wanted):
+    if _is_numbered(source_file.wanted):
         first, cells = readable[0]
         names = [str(number) for number in range(1, len(cells) + 1)]
-        if _reads_as_header(cells, reading.wanted):
+        if _reads_as_header(cells, source_file.wanted):
             header = [folded(cell) for cell in cells]
-            reading.note(f"row {first} holds column names, so it is no example.")
+            source_file.note(f"row {first} holds column names, so it is no example.")
         start = first + (header is not None)
     else:
-        first, cells = _header(readable, reading.wanted)
+        first, cells = _header(readable, source_file.wanted)
         names = header = [folded(cell) for cell in cells]
-        _refuse_twins(names, first, reading)
+        _refuse_twins(names, first, source_file)
         if first != head[0][0]:
-            reading.note(f"the header is row {first}; what stands above it is not read.")
+            source_file.note(f"the header is row {first}; what stands above it is not read.")
         start = first + 1
     for number, row in itertools.chain(head, filled):
         if number >= start:
@@ -72,11 +72,11 @@ def _header(head: list[tuple[int, list[str]]], wanted: frozenset[str]) -> tuple[
     return best if named(best[1]) >= convincing and named(best[1]) > named(wide[1]) else wide
 
 
-def _refuse_twins(names: list[str], number: int, reading: Reading) -> None:
+def _refuse_twins(names: list[str], number: int, source_file: SourceFile) -> None:
     for name, count in Counter(names).items():
-        if count > 1 and name in reading.wanted:
+        if count > 1 and name in source_file.wanted:
             raise Refused(
-                f"{reading.title}, row {number}: {count} columns are named {quoted(name)}. "
+                f"{source_file.title}, row {number}: {count} columns are named {quoted(name)}. "
                 "Rename all but one, or give data.columns by number."
             )
 

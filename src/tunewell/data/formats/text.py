@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import IO, TextIO, cast
 
 from tunewell.data.columns import KNOWN_NAMES
-from tunewell.data.formats import Reading
-from tunewell.data.rows import MOST_ROW_CHARACTERS, TOO_LARGE, Chunk, Record, chunked, folded
+from tunewell.data.formats import SourceFile
+from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Chunk, Record, chunked, folded
 from tunewell.errors import Refused
 
 _MARKS = (
@@ -22,21 +22,21 @@ _BLOCK = 2**20
 
 
 @contextmanager
-def opened(reading: Reading) -> Iterator[TextIO]:
+def opened(source_file: SourceFile) -> Iterator[TextIO]:
     """The file as text, unpacked if it is gzip, with its line endings untouched."""
-    size = max(1, reading.path.stat().st_size)
+    size = max(1, source_file.path.stat().st_size)
 
     class Watched(io.FileIO):
         def readinto(self, buffer: "io.WriteableBuffer") -> int | None:  # type: ignore[name-defined]
-            reading.share_read = self.tell() / size
+            source_file.share_read = self.tell() / size
             return super().readinto(buffer)
 
-    with io.BufferedReader(Watched(reading.path), _BLOCK) as file:
+    with io.BufferedReader(Watched(source_file.path), _BLOCK) as file:
         packed = file.peek(2)[:2] == b"\x1f\x8b"
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
-        if "encoding" not in reading.learned:
-            reading.learned["encoding"] = _encoding(stream, reading)
-        encoding = reading.learned["encoding"]
+        if "encoding" not in source_file.learned:
+            source_file.learned["encoding"] = _encoding(stream, source_file)
+        encoding = source_file.learned["encoding"]
         stream.seek(0)
         try:
             yield io.TextIOWrapper(stream, encoding=encoding, newline="")
@@ -44,15 +44,15 @@ def opened(reading: Reading) -> Iterator[TextIO]:
             stream.seek(0)
             lenient = io.TextIOWrapper(stream, encoding=encoding, errors="replace", newline="")
             line = next(
-                (n for n, text in enumerate(lines(lenient, reading), 1) if "\ufffd" in text), 1
+                (n for n, text in enumerate(lines(lenient, source_file), 1) if "\ufffd" in text), 1
             )
             raise Refused(
-                f"{reading.title}, line {line}: these bytes are not {encoding} text, "
+                f"{source_file.title}, line {line}: these bytes are not {encoding} text, "
                 "as the file's start is. Save the file as UTF-8."
             ) from None
 
 
-def _encoding(stream: IO[bytes], reading: Reading) -> str:
+def _encoding(stream: IO[bytes], source_file: SourceFile) -> str:
     """A byte-order mark decides, else the first bytes beyond ASCII: UTF-8 or Windows-1252."""
     block = stream.read(_BLOCK)
     for mark, encoding in _MARKS:
@@ -66,29 +66,29 @@ def _encoding(stream: IO[bytes], reading: Reading) -> str:
     beyond = [character for character in set(text) if not character.isascii()]
     stray = sum(text.count(c) for c in beyond if "\udc80" <= c <= "\udcff")
     if stray and stray > sum(text.count(c) for c in beyond) - stray:
-        reading.note("not UTF-8, so read as Windows-1252.")
+        source_file.note("not UTF-8, so read as Windows-1252.")
         return "cp1252"
     return "utf-8"
 
 
-def lines(stream: TextIO, reading: Reading) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MOST_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_ROW_CHARACTERS:
-            raise Refused(f"{reading.title}, line {number}: {TOO_LARGE}. Split it.")
+def lines(stream: TextIO, source_file: SourceFile) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise Refused(f"{source_file.title}, line {number}: {TOO_LARGE}. Split it.")
         yield line
 
 
-def has_header(reading: Reading) -> bool:
+def has_header(source_file: SourceFile) -> bool:
     """Whether the first line names two columns, with a tab between them."""
-    with opened(reading) as stream:
+    with opened(source_file) as stream:
         return len(KNOWN_NAMES & set(map(folded, stream.readline(1000).split("\t")))) > 1
 
 
-def read(reading: Reading) -> Iterator[Chunk]:
+def read(source_file: SourceFile) -> Iterator[Chunk]:
     def records() -> Iterator[Record]:
-        with opened(reading) as stream:
-            for number, line in enumerate(lines(stream, reading), 1):
+        with opened(source_file) as stream:
+            for number, line in enumerate(lines(stream, source_file), 1):
                 if line.strip():
                     yield number, len(line), {"text": line.rstrip("\r\n")}
 
-    return chunked(reading.title, "line", records())
+    return chunked(source_file.title, "line", records())

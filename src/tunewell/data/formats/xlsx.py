@@ -10,72 +10,72 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from tunewell.data.formats import Reading, table
+from tunewell.data.formats import SourceFile, table
 from tunewell.data.rows import Chunk, as_text, chunked, folded
 from tunewell.errors import Refused, first_line, listed, quoted
 
-MOST_UNPACKED_BYTES = 2 * 2**30
-MOST_PACKING_RATIO = 200  # sheets of real text pack about tenfold
-MOST_ROWS = 2**20  # Excel's own
+MAX_UNPACKED_BYTES = 2 * 2**30
+MAX_PACKING_RATIO = 200  # sheets of real text pack about tenfold
+MAX_ROWS = 2**20  # Excel's own
 
 
-def read(reading: Reading) -> Iterator[Chunk]:
-    return chunked(reading.title, "row", table.records(_rows(reading), reading))
+def read(source_file: SourceFile) -> Iterator[Chunk]:
+    return chunked(source_file.title, "row", table.records(_rows(source_file), source_file))
 
 
-def _rows(reading: Reading) -> Iterator[table.Line]:
+def _rows(source_file: SourceFile) -> Iterator[table.Line]:
     try:
-        _refuse_bombs(reading)
-        with reading.path.open("rb") as file:
+        _refuse_bombs(source_file)
+        with source_file.path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet = _sheet(book, reading)
-            stated = sheet.max_row or MOST_ROWS
+            sheet = _sheet(book, source_file)
+            stated = sheet.max_row or MAX_ROWS
             sheet.reset_dimensions()  # some writers state too small a range
             for number, cells in enumerate(sheet.iter_rows(), 1):
-                if number > MOST_ROWS:
-                    raise Refused(f"{reading.title} has more rows than Excel allows. Use CSV.")
-                reading.share_read = min(1.0, number / stated)
+                if number > MAX_ROWS:
+                    raise Refused(f"{source_file.title} has more rows than Excel allows. Use CSV.")
+                source_file.share_read = min(1.0, number / stated)
                 yield number, [_shown(cell) for cell in cells]
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError) as error:
         raise Refused(
-            f"{reading.title} can't be read as a workbook ({first_line(error)}). "
+            f"{source_file.title} can't be read as a workbook ({first_line(error)}). "
             "Save it again as xlsx, without a password, or as CSV."
         ) from None
 
 
-def _refuse_bombs(reading: Reading) -> None:
+def _refuse_bombs(source_file: SourceFile) -> None:
     # zipfile never yields more than a part's stated size, so the stated sizes can be trusted.
-    with zipfile.ZipFile(reading.path) as archive:
+    with zipfile.ZipFile(source_file.path) as archive:
         unpacked = sum(part.file_size for part in archive.infolist())
-    allowed = min(MOST_UNPACKED_BYTES, 2**24 + MOST_PACKING_RATIO * reading.path.stat().st_size)
+    allowed = min(MAX_UNPACKED_BYTES, 2**24 + MAX_PACKING_RATIO * source_file.path.stat().st_size)
     if unpacked > allowed:
         raise Refused(
-            f"{reading.title} would unpack to {unpacked / 2**20:,.0f} MiB, over the limit of 2 GiB "
-            f"or {MOST_PACKING_RATIO} times its size. If the data is real, save it as CSV."
+            f"{source_file.title} would unpack to {unpacked / 2**20:,.0f} MiB, over the limit of "
+            f"2 GiB or {MAX_PACKING_RATIO} times its size. If the data is real, save it as CSV."
         )
 
 
-def _sheet(book: Any, reading: Reading) -> Any:
+def _sheet(book: Any, source_file: SourceFile) -> Any:
     sheets = book.worksheets
-    if reading.sheet is not None:
+    if source_file.sheet is not None:
         by_number = {str(number): sheet for number, sheet in enumerate(sheets, 1)}
         known = by_number | {folded(sheet.title): sheet for sheet in sheets}
-        if folded(reading.sheet) not in known:
+        if folded(source_file.sheet) not in known:
             raise Refused(
-                f"{reading.title} has no sheet {quoted(reading.sheet)}. "
+                f"{source_file.title} has no sheet {quoted(source_file.sheet)}. "
                 f"Choose one of {listed(sheet.title for sheet in sheets)}."
             )
-        return known[folded(reading.sheet)]
+        return known[folded(source_file.sheet)]
     tables = [sheet for sheet in sheets if sheet.sheet_state == "visible" and _holds_table(sheet)]
     if len(tables) > 1:
         raise Refused(
-            f"{reading.title} has tables on the sheets {listed(s.title for s in tables)}. "
+            f"{source_file.title} has tables on the sheets {listed(s.title for s in tables)}. "
             f"Choose one with the source's sheet key, as in data.train.sheet={tables[0].title}."
         )
     sheet = (tables or sheets)[0]
     if len(sheets) > 1:
-        reading.note(f"read the sheet {quoted(sheet.title)}.")
+        source_file.note(f"read the sheet {quoted(sheet.title)}.")
     return sheet
 
 

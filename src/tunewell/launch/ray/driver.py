@@ -70,7 +70,11 @@ def arrive(submission: str, order: dict[str, Any]) -> tuple[RunFolder, bool]:
 
 class Driver:
     def __init__(self, folder: RunFolder, order: dict[str, Any], mounted: bool) -> None:
-        self._folder, self._order, self._teller = folder, order, mirror.Teller(folder, not mounted)
+        self._folder, self._order, self._teller = (
+            folder,
+            order,
+            mirror.MirrorWriter(folder, not mounted),
+        )
         self._settings, self._compute = Ray(**order["ray"]), Compute(**order["compute"])
         self._promised = [Shape(*shape) for shape in order["promised"]]
         self._stop, self._restarts, self.accepted = threading.Event(), 0, False
@@ -195,7 +199,7 @@ class Driver:
                 return False
             if status["state"] == "interrupted" and not fault:  # as when its pod is evicted
                 loss = loss or "The workers were told to stop"
-            if fault and fault.cramped:
+            if fault and fault.out_of_memory:
                 self._say(fault.headline)
                 folder.queue()
                 return True

@@ -18,7 +18,7 @@ from tunewell.launch.ray.manifest import GPU, OURS, Spec
 from tunewell.launch.ray.shapes import Shape
 
 SECONDS_FOR_THE_OPERATOR = 30
-MOST_NODES = 1024
+MAX_NODES = 1024
 
 
 def create(api: Api, spec: Spec, credentials: dict[str, str]) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def reach(api: Api, name: str) -> Cluster:
     promised = [
         _shape(group)
         for group in found["spec"].get("workerGroupSpecs", ())
-        for _ in range(min(MOST_NODES, group.get("maxReplicas" if grows else "replicas", 0)))
+        for _ in range(min(MAX_NODES, group.get("maxReplicas" if grows else "replicas", 0)))
     ]
     return Cluster(name, send, token, manifest.STORAGE if _is_ours(found) else None, promised)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tunewell.files import whole_file
+from tunewell.files import atomic_write
 from tunewell.runs.folder import RunFolder
 
 # The status comes last, so that it never runs ahead of the others.
@@ -21,7 +21,7 @@ def event(*parts: Any) -> None:
     print("@", json.dumps(parts), flush=True)
 
 
-class Teller:
+class MirrorWriter:
     """On the cluster."""
 
     def __init__(self, folder: RunFolder, with_files: bool) -> None:
@@ -83,5 +83,5 @@ def reflect(output: str, folder: RunFolder) -> None:
         for name in filter(files.__contains__, ("log.txt", "metrics.jsonl", *FILES)):
             file, content = folder.path / name, files[name].encode()
             if not file.exists() or file.read_bytes() != content:
-                with whole_file(file) as draft:
-                    draft.write_bytes(content)
+                with atomic_write(file) as temporary:
+                    temporary.write_bytes(content)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tunewell.launch.ray.shapes import Shape
 
-MOST_NODES = 1024
+MAX_NODES = 1024
 
 
 def shapes(promised: list[Shape]) -> list[Shape]:
@@ -24,7 +24,7 @@ def shapes(promised: list[Shape]) -> list[Shape]:
         if growing := [
             _shape(group.resources)
             for group in groups
-            for _ in range(MOST_NODES if group.max_count < 0 else min(MOST_NODES, group.max_count))
+            for _ in range(MAX_NODES if group.max_count < 0 else min(MAX_NODES, group.max_count))
         ]:
             return growing
     return promised or [_shape(node["Resources"]) for node in ray.nodes() if node["Alive"]]

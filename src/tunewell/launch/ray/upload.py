@@ -12,7 +12,7 @@ from tunewell.job.loading import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.runs.folder import RunFolder, is_run
 
-MOST_BYTES = 2**30  # the head holds them in memory for a moment
+MAX_BYTES = 2**30  # the head holds them in memory for a moment
 PARCEL_BYTES = 2**25
 
 
@@ -31,7 +31,7 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     A path that names nothing here is the cluster's. Returns each original by its copy's name.
     """
     copies: dict[str, str] = {}
-    room = MOST_BYTES
+    room = MAX_BYTES
 
     def packed(written: str) -> str:
         nonlocal room

@@ -100,7 +100,7 @@ def end(folder: RunFolder, code: str, stage: str, requeues: str) -> None:
             pass
         elif request == "cancel" or ending == "CANCELLED":
             folder.set_status(state="cancelled", reason=state.ENDINGS["CANCELLED"][1])
-        elif ending or (fault.cramped if fault else stopped):
+        elif ending or (fault.out_of_memory if fault else stopped):
             again = ending or fault or request == "requeue" or _is_preempted()
             if restarts < int(requeues) and again:
                 folder.queue()

@@ -27,11 +27,11 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, factor = ctx.saved_tensors
         normed = x.to(torch.float32, copy=True).mul_(factor)
-        slopes = grad.to(torch.float32, copy=True)
-        both = slopes * normed
+        grads = grad.to(torch.float32, copy=True)
+        both = grads * normed
         grad_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = both.mul_(weight).mean(-1, keepdim=True)
-        grad_x = slopes.mul_(weight).sub_(normed.mul_(along)).mul_(factor)
+        grad_x = grads.mul_(weight).sub_(normed.mul_(along)).mul_(factor)
         return grad_x.to(x.dtype), grad_weight, None, None
 
 

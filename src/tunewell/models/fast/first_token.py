@@ -22,7 +22,7 @@ def install(network: Network) -> bool:
         return False
 
     def forward(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return layer(last, hidden, hidden.index_select(1, network.flight.batch.starts))
+        return layer(last, hidden, hidden.index_select(1, network.context.batch.starts))
 
     network.patch(last, "forward", forward)
     return True

@@ -121,7 +121,7 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 def install_loss(network: Network) -> bool:
     if network.device != "cuda" or network.chunked_loss is None or not _library():
         return False
-    network.patch(network.flight, "cross_entropy", _cross_entropy)
+    network.patch(network.context, "cross_entropy", _cross_entropy)
     return True
 
 

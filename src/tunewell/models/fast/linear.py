@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunewell.hardware.matmul import BackEnds, product
+from tunewell.hardware.matmul import Backends, multiply
 from tunewell.models.network import Network, compute_dtype
 
 
@@ -27,16 +27,16 @@ class _Linear(torch.autograd.Function):
         bias: Any,
         down: Any,
         up: Any,
-        back_ends: BackEnds,
+        backends: Backends,
         quant_state: Any,
     ) -> Tensor:
-        y = product(back_ends.forward, x, _unpack(w, quant_state, x.dtype), bias)
+        y = multiply(backends.forward, x, _unpack(w, quant_state, x.dtype), bias)
         narrow = None if down is None else x @ down.t()
         if narrow is not None:
             y.addmm_(narrow, up.t())
         needs_input = ctx.needs_input_grad[1] or down is not None
         ctx.save_for_backward(x if needs_input else None, w, down, up, narrow)
-        ctx.back_ends, ctx.quant_state = back_ends, quant_state
+        ctx.backends, ctx.quant_state = backends, quant_state
         return y
 
     @staticmethod
@@ -47,8 +47,8 @@ class _Linear(torch.autograd.Function):
         grad_x = None
         if wants_x:
             w = _unpack(w, ctx.quant_state, grad.dtype)
-            grad_x = product(ctx.back_ends.input_gradient, grad, w.t())
-        grad_w = product(ctx.back_ends.weight_gradient, grad.t(), x.t()) if wants_w else None
+            grad_x = multiply(ctx.backends.input_gradient, grad, w.t())
+        grad_w = multiply(ctx.backends.weight_gradient, grad.t(), x.t()) if wants_w else None
         grad_down = grad_up = None
         if down is not None:
             grad_narrow = grad @ up
@@ -67,13 +67,13 @@ def _unpack(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
 
 
 def install(network: Network) -> bool:
-    ends = network.back_ends
-    other_back_end = "onednn" in (ends.forward, ends.input_gradient, ends.weight_gradient)
+    ends = network.backends
+    other_backend = "onednn" in (ends.forward, ends.input_gradient, ends.weight_gradient)
     patched = False
     for module in network.core.modules():
         if _is_simple_lora(module):
             network.patch(module, "forward", _forward(module.base_layer, module, ends))
-        elif other_back_end and _is_linear(module) and "forward" not in vars(module):
+        elif other_backend and _is_linear(module) and "forward" not in vars(module):
             network.patch(module, "forward", _forward(module, None, ends))
         else:
             continue
@@ -95,7 +95,7 @@ def _is_simple_lora(module: Any) -> bool:
     )
 
 
-def _forward(layer: Any, lora: Any, back_ends: BackEnds) -> Callable[[Tensor], Tensor]:
+def _forward(layer: Any, lora: Any, backends: Backends) -> Callable[[Tensor], Tensor]:
     transposed = not isinstance(layer, nn.Linear)  # GPT-2's Conv1D
 
     def forward(x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def _forward(layer: Any, lora: Any, back_ends: BackEnds) -> Callable[[Tensor], T
             weight = weight.data
         bias = None if layer.bias is None else layer.bias.to(dtype)
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        y = _Linear.apply(rows, weight, bias, down, up, back_ends, quant_state)
+        y = _Linear.apply(rows, weight, bias, down, up, backends, quant_state)
         return y.view(*x.shape[:-1], -1)
 
     return forward

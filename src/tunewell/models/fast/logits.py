@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunewell.hardware.matmul import BackEnds, product
+from tunewell.hardware.matmul import Backends, multiply
 from tunewell.job.schema import WRITING
 from tunewell.models.fast.added_tokens import AddedRows
 from tunewell.models.network import Network, compute_dtype
 
 LOGITS_PER_CHUNK = 2**24
 CACHED_LOGITS = 2**19  # that a CPU turns into their gradient at a time
-FEWEST_ROWS = 128  # fewer leave the matrix units waiting for the weights
+MIN_ROWS = 128  # fewer leave the matrix units waiting for the weights
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class _Head:
 
     scale: float
     softcap: float | None
-    back_ends: BackEnds
+    backends: Backends
     kernel: Callable[..., Tensor] | None  # a fused cross-entropy
     added_ids: Tensor | None  # of the tokens whose rows train beside a frozen weight
     learning: bool
@@ -75,10 +75,10 @@ def _sweep(
     x, w, b, added = (None if tensor is None else tensor.to(dtype) for tensor in inputs)
     assert x is not None and w is not None
     losses = x.new_empty(len(x), dtype=torch.float32)
-    chunks = -(-len(x) // max(FEWEST_ROWS, LOGITS_PER_CHUNK * (8 if x.is_cuda else 1) // len(w)))
+    chunks = -(-len(x) // max(MIN_ROWS, LOGITS_PER_CHUNK * (8 if x.is_cuda else 1) // len(w)))
     for chunk in range(chunks):
         span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
-        logits = product(head.back_ends.vocabulary, x[span], w, b)
+        logits = multiply(head.backends.vocabulary, x[span], w, b)
         if ids is not None and added is not None:
             logits.index_copy_(1, ids, F.linear(x[span], added, None if b is None else b[ids]))
         losses[span] = _into_gradient(logits, targets[span], head)
@@ -91,7 +91,7 @@ def _sweep(
             _add_product(grad_added, of_added.t(), x[span])
             _add_product(None if grad_hidden is None else grad_hidden[span], of_added, added)
         if grad_hidden is not None:
-            grad_hidden[span].add_(product(head.back_ends.input_gradient, grad, w.t()))
+            grad_hidden[span].add_(multiply(head.backends.input_gradient, grad, w.t()))
         _add_product(grad_weight, grad.t(), x[span])
         del logits, grad  # before the next chunk is made
     return losses, grads
@@ -165,8 +165,8 @@ def install(network: Network) -> bool:
         if targets is None:
             return plain(hidden)
         ids, rows = (added.ids(hidden.device), added.rows) if added else (None, None)
-        kernel, learning = network.flight.cross_entropy, torch.is_grad_enabled()
-        head = _Head(scale, softcap, network.back_ends, kernel, ids, learning, summed)
+        kernel, learning = network.context.cross_entropy, torch.is_grad_enabled()
+        head = _Head(scale, softcap, network.backends, kernel, ids, learning, summed)
         return _ChunkedLoss.apply(head, targets, hidden, linear.weight, linear.bias, rows)
 
     # Through the layer's own call, in which a sharded engine gathers its weight.

@@ -29,7 +29,7 @@ def install(network: Network) -> bool:
         transformers.AttentionInterface.register(IMPLEMENTATION, dispatch.attend)
         network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
         for name, module in core.named_modules():
-            network.patch(module, "packed_site", (network.flight, name))
+            network.patch(module, "packed_site", (network.context, name))
     else:
         return False
     # Which reads the tokens back from a GPU, to look for padding that a packed batch never has.
@@ -45,20 +45,20 @@ def window_was_lost(network: Network) -> bool:
     kinds = getattr(config, "layer_types", None)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "use_sliding_window", True)
     return (
-        bool(slides and getattr(config, "sliding_window", None)) and not network.flight.saw_window
+        bool(slides and getattr(config, "sliding_window", None)) and not network.context.saw_window
     )
 
 
 def _unpack_for_the_head(network: Network) -> None:
     """Heads pool once for each row of a padded batch, so the body hands them its result as one."""
-    flight = network.flight
+    context = network.context
 
     def unpacked(hidden: Tensor) -> Tensor:
-        if hidden.shape[1] == len(flight.batch.examples):  # first tokens alone
+        if hidden.shape[1] == len(context.batch.examples):  # first tokens alone
             return hidden.transpose(0, 1)
-        return flight.batch.padded(hidden.squeeze(0))
+        return context.batch.padded(hidden.squeeze(0))
 
-    between_body_and_head(network, lambda: network.packed_inputs(flight.batch), unpacked)
+    between_body_and_head(network, lambda: network.packed_inputs(context.batch), unpacked)
 
 
 def between_body_and_head(

@@ -48,7 +48,7 @@ def bind(model: Any, weights: Mapping[str, Tensor], now: Callable[[str], bool]) 
         if name not in missing:
             point(weight, partial(weights.__getitem__, name))
             if now(name) or weight.ndim < 2:
-                fill([weight])
+                materialize([weight])
                 del vars(weight)["source"]
     with torch.no_grad():
         for name, buffer in model.named_buffers():
@@ -62,13 +62,13 @@ def point(weight: Tensor, source: Callable[[], Tensor]) -> None:
     release([weight])
 
 
-def is_hollow(weight: Tensor) -> bool:
+def is_lazy(weight: Tensor) -> bool:
     return "source" in vars(weight)
 
 
 def read(weight: Tensor) -> Tensor:
     """The weight's values, in their stored precision. A table that has grown gains zeros."""
-    if not is_hollow(weight):
+    if not is_lazy(weight):
         return weight.detach()
     values: Tensor = vars(weight)["source"]()
     if values.shape == weight.shape:
@@ -78,18 +78,18 @@ def read(weight: Tensor) -> Tensor:
     return fitted
 
 
-def fill(weights: Iterable[Tensor]) -> None:
-    for weight in filter(is_hollow, weights):
+def materialize(weights: Iterable[Tensor]) -> None:
+    for weight in filter(is_lazy, weights):
         weight.data = read(weight).to(weight.dtype, copy=True)
 
 
 def release(weights: Iterable[Tensor]) -> None:
-    for weight in filter(is_hollow, weights):
+    for weight in filter(is_lazy, weights):
         weight.data = _nothing(weight, weight.dtype)
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> None:
-    weight.data = _nothing(weight, dtype) if is_hollow(weight) else weight.data.to(dtype)
+    weight.data = _nothing(weight, dtype) if is_lazy(weight) else weight.data.to(dtype)
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:

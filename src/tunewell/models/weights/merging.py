@@ -43,7 +43,7 @@ class Merged(Mapping[str, Tensor]):
         self.auto_class = _auto_class(self.settings, self.config)
         self.base_rows = self.config.get_text_config().vocab_size
         self._fit_config(shapes)
-        self.model = self.skeleton()
+        self.model = self.meta_model()
         self._stored = Stored(source.root.weights(), self.model)
         self.ties = dict(self.model.all_tied_weights_keys)
         every = list(self.model.state_dict())
@@ -63,13 +63,13 @@ class Merged(Mapping[str, Tensor]):
             ).eval()
         self._last: tuple[Any, dict[str, Tensor]] = (None, {})
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         return lazy.build(lambda: self.auto_class.from_config(self.config, **options))
 
     def _fit_config(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """The adapter may bring more tokens and other labels than its base has."""
-        model, rows = self.skeleton(), [self.base_rows]
+        model, rows = self.meta_model(), [self.base_rows]
         for name, module in model.named_modules():
             if module is model.get_input_embeddings():
                 rows += shapes.get(f"{name}.weight", ())[:1]

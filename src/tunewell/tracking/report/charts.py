@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 440, 220, 58, 24, 10
-MOST_POINTS = 300
+MAX_POINTS = 300
 Point = tuple[float, float]
 
 
@@ -40,7 +40,7 @@ def chart(title: str, series: list[list[Point]]) -> Chart | None:
 
 def _thinned(points: list[Point]) -> list[Point]:
     """Each point that is drawn is the mean of its neighbours."""
-    size = math.ceil(len(points) / MOST_POINTS) or 1
+    size = math.ceil(len(points) / MAX_POINTS) or 1
     groups = [points[start : start + size] for start in range(0, len(points), size)]
     return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
 

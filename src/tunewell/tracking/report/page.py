@@ -9,7 +9,7 @@ from tunewell.job import text
 from tunewell.runs.folder import RunFolder
 from tunewell.tracking.report import charts
 
-MOST_ROWS = 30
+MAX_ROWS = 30
 FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step")
 
 
@@ -28,7 +28,7 @@ def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
         data=_side_by_side([_data(folder.read("setup").get("data", {})) for folder in folders]),
         settings=_side_by_side(jobs),
         details=_details(folders[0], summaries[0]) if len(folders) == 1 else {},
-        most=MOST_ROWS,
+        most=MAX_ROWS,
     )
 
 
@@ -98,7 +98,7 @@ def _shown(value: Any) -> str:
 
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("tunewell", "reporting"),
+    loader=jinja2.PackageLoader("tunewell", "tracking/report"),
     autoescape=True,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -13,7 +13,7 @@ from tunewell.errors import Failed, Refused, first_line
 from tunewell.exporters import merge_check, merged_model
 from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
-from tunewell.files import whole_folder
+from tunewell.files import atomic_folder
 from tunewell.hardware import heap, machine
 from tunewell.hardware.matmul import DTYPES
 from tunewell.job.schema import Job
@@ -90,12 +90,12 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
                 "The adapter was trained beside 4-bit weights. It is merged into the original "
                 "ones, so check the result with `tunewell eval`."
             )
-        with whole_folder(folder.model) as draft:
-            lost = merged_model.write(draft, merged, DTYPES[precision], folder.stop_request)
+        with atomic_folder(folder.model) as temporary:
+            lost = merged_model.write(temporary, merged, DTYPES[precision], folder.stop_request)
             peak = machine.peak_memory()
             if not (whole := merge_check.fits(merged)):
                 say("The model doesn't fit in memory, so it is checked layer by layer.")
-            difference, largest = merge_check.difference(draft, merged, whole)
+            difference, largest = merge_check.difference(temporary, merged, whole)
             tolerance = merge_check.TOLERANCES[DTYPES[precision]] * max(1.0, largest)
             figures = {
                 "merge/max_logit_difference": difference,
@@ -127,7 +127,7 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
             # The source's scores are those of its best step, which a checkpoint need not be.
             scores = source.read("summary").items() if job and request.step is None else ()
             figures = {k: v for k, v in scores if k.startswith(("eval/", "test/"))} | figures
-            write_card(draft, job, merged.source.root.name, figures, facts, merged=True)
+            write_card(temporary, job, merged.source.root.name, figures, facts, merged=True)
         folder.set_status(step=1)
         if lost > NOTICEABLE_ROUNDING:
             warn(

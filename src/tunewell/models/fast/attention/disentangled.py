@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tunewell.models.batch import to_device
-from tunewell.models.context import Flight
+from tunewell.models.context import ForwardContext
 from tunewell.models.dropout import Masks
 from tunewell.models.fast.attention import buckets, tiled, tiles
 from tunewell.models.network import Network, compute_dtype
@@ -26,13 +26,13 @@ def applies(network: Network) -> bool:
 def install(network: Network) -> None:
     for name, module in network.core.named_modules():
         if type(module).__name__ == "DisentangledSelfAttention":
-            network.patch(module, "forward", _forward(module, name, network.flight))
+            network.patch(module, "forward", _forward(module, name, network.context))
     encoder = network.core.base_model.encoder
     for square in ("get_attention_mask", "get_rel_pos"):  # in the length of the whole pass
         network.patch(encoder, square, lambda *_: None)
 
 
-def _forward(own: Any, name: str, flight: Flight) -> Callable[..., tuple[Tensor, None]]:
+def _forward(own: Any, name: str, context: ForwardContext) -> Callable[..., tuple[Tensor, None]]:
     scale = (own.attention_head_size * (1 + len({"c2p", "p2c"} & set(own.pos_att_type)))) ** -0.5
     is_relative = own.relative_attention and own.pos_att_type
 
@@ -41,14 +41,14 @@ def _forward(own: Any, name: str, flight: Flight) -> Callable[..., tuple[Tensor,
         rate = own.dropout.p if own.training else 0.0
         bias = None
         if is_relative:
-            longest = -(-max(flight.batch.lengths) // tiles.ROUND_TO) * tiles.ROUND_TO
+            longest = -(-max(context.batch.lengths) // tiles.ROUND_TO) * tiles.ROUND_TO
             bias = _PositionBias(own, own.pos_dropout(rel_embeddings), longest, scale)
         if q.device.type == "cpu":
-            masks = Masks(flight, name, rate) if rate else None
-            mixed = _attend_in_tiles(q, k, v, flight.batch.runs, scale, masks, bias)
+            masks = Masks(context, name, rate) if rate else None
+            mixed = _attend_in_tiles(q, k, v, context.batch.runs, scale, masks, bias)
         else:
             settings = buckets.Settings(causal=False, scale=1.0, dropout=rate)
-            mixed = buckets.attend(q * scale, k, v, flight.batch, settings, bias)
+            mixed = buckets.attend(q * scale, k, v, context.batch, settings, bias)
         return mixed.flatten(1)[None], None
 
     return forward

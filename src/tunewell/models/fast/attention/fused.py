@@ -35,7 +35,7 @@ def install(network: Network) -> bool:
     wanted = network.on_cpu and network.packed and not disentangled.applies(network)
     if not (wanted and compiled.library()):
         return False
-    network.patch(network.flight, "fused", True)
+    network.patch(network.context, "fused", True)
     return True
 
 
@@ -48,7 +48,7 @@ class Work:
     window: int | None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, **others: Tensor) -> None:
-        lengths, bounds, masks = self.batch.lengths, self.batch.bounds, self.masks
+        lengths, bounds, masks = self.batch.lengths, self.batch.cu_seqlens, self.masks
         # Nothing in C would notice.
         if len(k) != sum(lengths) or len(q) not in (len(k), len(lengths)):
             raise ValueError("attention over other tokens than the batch's")

@@ -85,19 +85,19 @@ class _Attention(torch.autograd.Function):
         for tile, saved in zip(work.tiles, kept, strict=True):
             weights, capped = work.weights(tile, q, k, None) if saved is None else (saved, None)
             upstream, dropped = tile.of_queries(grad), weights
-            slopes = upstream @ tile.of_keys(v).mT
+            grads = upstream @ tile.of_keys(v).mT
             if work.masks:
                 mask = work.mask(tile, weights)
-                slopes.mul_(mask)
+                grads.mul_(mask)
                 dropped = mask.mul_(weights)
             tile.of_keys(grad_v).add_(dropped.mT @ upstream)
-            slopes = torch._softmax_backward_data(slopes, weights, -1, weights.dtype)
+            grads = torch._softmax_backward_data(grads, weights, -1, weights.dtype)
             if ctx.biased:
-                grad_biases.append(slopes.view(tile.shape))
+                grad_biases.append(grads.view(tile.shape))
             if capped is not None:
-                slopes = torch.ops.aten.tanh_backward(slopes, capped)
-            torch.bmm(slopes, tile.of_keys(k), out=tile.of_queries(grad_q))
-            tile.of_keys(grad_k).add_(slopes.mT @ tile.of_queries(q))
+                grads = torch.ops.aten.tanh_backward(grads, capped)
+            torch.bmm(grads, tile.of_keys(k), out=tile.of_queries(grad_q))
+            tile.of_keys(grad_k).add_(grads.mT @ tile.of_queries(q))
         return None, grad_q, grad_k, grad_v, *grad_biases
 
 

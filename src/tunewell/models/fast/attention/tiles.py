@@ -14,7 +14,7 @@ from torch import Tensor
 
 ROUND_TO = 16
 CAUSAL_ROWS = 128
-MOST_SCORES = 2**21  # for examples that share a tile, so that it stays in the cache
+MAX_SCORES = 2**21  # for examples that share a tile, so that it stays in the cache
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def tiling(runs: tuple[tuple[int, int], ...], form: Form, dtype: torch.dtype) ->
     query_rows = key_rows = 0
     for length in np.unique(rounded).tolist():
         alike, asking = np.flatnonzero(rounded == length), 1 if form.first_only else length
-        together = max(1, MOST_SCORES // (form.heads * min(asking, step) * length))
+        together = max(1, MAX_SCORES // (form.heads * min(asking, step) * length))
         for chosen in np.split(alike, range(together, len(alike), together)):
             keys.append(_rows(starts[chosen], lengths[chosen], form.key_heads, range(length)))
             group = slice(key_rows, key_rows := key_rows + keys[-1].size)

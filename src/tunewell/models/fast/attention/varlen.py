@@ -69,8 +69,13 @@ def _spans(q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor, int, int
     """The cumulative lengths of the queries and of the keys, then the longest of each."""
     longest = max(batch.lengths)
     if len(q) == len(k):
-        return batch.bounds, batch.bounds, longest, longest
-    return torch.arange(len(q) + 1, dtype=torch.int32, device=q.device), batch.bounds, 1, longest
+        return batch.cu_seqlens, batch.cu_seqlens, longest, longest
+    return (
+        torch.arange(len(q) + 1, dtype=torch.int32, device=q.device),
+        batch.cu_seqlens,
+        1,
+        longest,
+    )
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings) -> Tensor:
