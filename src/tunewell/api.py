@@ -11,27 +11,41 @@ from typing import TYPE_CHECKING, Any
 
 from tunewell.console import transcribed
 from tunewell.data import in_memory
-from tunewell.errors import Refused, quoted
+from tunewell.errors import Refused
 from tunewell.hardware.machine import environment
 from tunewell.job import code, loading
 from tunewell.job.schema import SOURCES, Job
+from tunewell.job.values import FILE_REFERENCE
 from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_free, runs_in
 from tunewell.workflows.status import Run, log_lines, status_of
 from tunewell.workflows.status import cancel as cancel_run
 from tunewell.workflows.status import wait as wait_for
 
 if TYPE_CHECKING:
+    from tunewell.inference.model import Model
     from tunewell.prepare.inputs import Inputs
 
 StrPath = str | os.PathLike[str]
 
 
 def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **keys: Any) -> Run:
-    """Trains a job: a file, `key=value` overrides, and job keys as arguments, in that order.
+    """Trains a job, and returns its run.
 
-    A source under `data` may be the rows themselves: dicts, a DataFrame or a `datasets.Dataset`.
-    A job with a `slurm` or `ray` section is submitted, and only with `wait` followed to its end.
-    Raises `Refused` before a run exists, and `Failed` or `Interrupted` after.
+    Args:
+        job: A job file. It may be left out.
+        overrides: Job keys as `key=value`, which replace the file's.
+        wait: Follow a job that is submitted to Slurm or Ray to its end.
+        keys: Job keys as arguments, which replace both. A source under `data` may be the rows
+            themselves: dicts, a DataFrame or a `datasets.Dataset`. A task, a metric or a callback
+            may be the class or function itself.
+
+    Raises:
+        Refused: The job or its data is faulty. No run has been made.
+        Failed, Interrupted: The run ended early, and `resume` continues it.
+
+    Example:
+        >>> run = tunewell.train("job.yaml", "train.epochs=3", data={"train": rows})
+        >>> run.summary["eval/accuracy"]
     """
     from tunewell.prepare.inputs import open_inputs
 
@@ -59,7 +73,8 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
                 inputs = open_inputs(asked)
                 from tunewell.workflows import train_local, train_slurm
 
-                folder = (train_slurm if asked.slurm else train_local).start(inputs, transcript)
+                start = train_slurm.start if asked.slurm else train_local.start
+                folder = start(inputs, transcript)
     if wait and asked.submitted_to:
         wait_for(folder)
     return Run(folder.path)
@@ -79,9 +94,9 @@ def dry_run(job: StrPath | None = None, /, *overrides: str) -> dict[str, Any]:
         output = Path(asked.output)
         require_free(output, asked.name)
         place = next(free_places(output, asked.name, asked.model))
-        return (
-            train_ray.described(asked, place) if asked.ray else {"script": rendered(asked, place)}
-        )
+        if asked.ray:
+            return train_ray.described(asked, place)
+        return {"script": rendered(asked, place)}
 
 
 def plan(
@@ -92,9 +107,15 @@ def plan(
     measure: bool = True,
     **keys: Any,
 ) -> dict[str, Any]:
-    """How `train` would read the data, its `hardware` choices, and an `estimate`. Makes no run.
+    """Tells how `train` would read the data, its `hardware` choices, and an `estimate`.
 
-    It times a few steps, unless `measure` is false or `on` names other hardware, as in H100:8.
+    Args:
+        job, overrides, keys: As for `train`. No run is made.
+        on: Other hardware to estimate for, as in `H100:8`.
+        measure: Time a few real steps, unless `on` is given.
+
+    Example:
+        >>> tunewell.plan("job.yaml", on="H100:8")["estimate"]["peak_gib"]
     """
     started = time.perf_counter()
     from tunewell.prepare.inputs import open_inputs
@@ -112,9 +133,18 @@ def plan(
 
 
 def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath = "runs") -> Run:
-    """Goes on from the newest whole checkpoint. Only the keys of how it runs may change.
+    """Continues a run from its newest whole checkpoint.
 
     A run that has succeeded is sent to whichever of its trackers lack some of it.
+
+    Args:
+        run: A run, its folder or its name.
+        overrides: Job keys as `key=value`. Only those of how it runs may change.
+        wait: Follow a run that is submitted to Slurm or Ray to its end.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.resume("runs/intents", "compute.workers=4")
     """
     from tunewell.workflows.resume import resume as resume_run
 
@@ -126,7 +156,16 @@ def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath
 
 
 def cancel(run: StrPath, /, *, output: StrPath = "runs") -> Run:
-    """Has a run save and stop, and waits for that. `resume` continues it."""
+    """Has a run save and stop, and waits for that. `resume` continues it.
+
+    Args:
+        run: A run, its folder or its name.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.cancel("intents").state
+        'cancelled'
+    """
     folder = _find(run, output)
     cancel_run(folder)
     return Run(folder.path)
@@ -135,19 +174,52 @@ def cancel(run: StrPath, /, *, output: StrPath = "runs") -> Run:
 def eval(
     run: StrPath, data: Any, /, *overrides: str, details: bool = False, output: StrPath = "runs"
 ) -> dict[str, Any]:
-    """The task's metrics on `data`. `run` may also be a model's folder or a Hub id.
+    """Returns a model's metrics on `data`.
 
-    `details` adds lists to the numbers: `per_class`, `confusions` and `confident_errors`, or
-    `samples`.
+    Args:
+        run: A run, its folder or its name; a model's folder; or a Hub id.
+        data: A file, a Hub data set, or the rows themselves.
+        overrides: Job keys as `key=value`, such as `compute.device=cpu`.
+        details: Add lists: `per_class`, `confusions` and `confident_errors`, or `samples`.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.eval("runs/intents", "test.csv")["accuracy"]
     """
+    from tunewell.inference.model import open_rows
     from tunewell.inference.request import open_request
 
-    with tempfile.TemporaryDirectory() as scratch:
-        source = _source(data, Path(scratch), "data", "The data")
-        request = open_request(os.fspath(run), source, overrides, Path(output), Path(scratch))
+    request = open_request(os.fspath(run), overrides, Path(output), evaluating=True)
+    with open_rows(request, data) as new:
         from tunewell.inference import scoring
+        from tunewell.inference.predictor import Predictor
 
-        return scoring.evaluate(request, details)
+        return scoring.evaluate(Predictor(request, claims_process=True), new, details)
+
+
+def load(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> "Model":
+    """Loads a model once, to `predict` with it many times.
+
+    It leaves this process's threads and memory allocator as they are.
+
+    Args:
+        run: A run, its folder or its name; a model's folder; or a Hub id.
+        overrides: Job keys as `key=value`, such as `compute.device=cpu`.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> model = tunewell.load("runs/intents")
+        >>> model.predict(["My card has not arrived", "How do I top up?"], top_k=3)
+    """
+    from tunewell.inference.model import Model
+    from tunewell.inference.request import open_request
+
+    request = open_request(os.fspath(run), overrides, Path(output))
+    from tunewell.inference.predictor import Predictor
+
+    predictor = Predictor(request, claims_process=False)
+    predictor.load_weights()
+    return Model(predictor)
 
 
 def predict(
@@ -161,8 +233,24 @@ def predict(
     side: str | None = None,
     output: StrPath = "runs",
 ) -> builtins.list[dict[str, Any]]:
-    """One result for each row, in order: `label` and `confidence`, `labels`, `value`, `text` or
-    `embedding`. `side` says whether texts to embed are each a query or a passage.
+    """Returns one result for each row, in order.
+
+    A result has `label` and `confidence`, `labels`, `value`, `text` or `embedding`. This loads the
+    model, and sets the process's threads up for it; to predict more than once, use `load`.
+
+    Args:
+        run: A run, its folder or its name; a model's folder; or a Hub id.
+        data: A file, a Hub data set, or the rows themselves.
+        overrides: Job keys as `key=value`, such as `compute.device=cpu`.
+        keep: Columns to copy into the results.
+        top_k: Also list this many of a classifier's best labels, under `top`.
+        max_new_tokens: The longest answer of a language model.
+        side: For an embedding model, whether the texts are each a `query` or a `passage`.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.predict("runs/intents", [{"text": "My card has not arrived"}])
+        [{'label': 'card_arrival', 'confidence': 0.98}]
     """
     return [*predictions(run, data, overrides, keep, top_k, max_new_tokens, side, output)]
 
@@ -178,19 +266,17 @@ def predictions(
     output: StrPath,
 ) -> Iterator[dict[str, Any]]:
     """`predict` as a stream, for the command."""
+    from tunewell.inference.model import open_rows
+    from tunewell.inference.options import Options
     from tunewell.inference.request import open_request
 
-    if (top_k is not None and top_k < 1) or max_new_tokens < 1:
-        raise Refused("top_k and max_new_tokens count from 1. Give a larger number.")
-    if side not in (None, "query", "passage"):
-        raise Refused(f"The side can't be {quoted(side)}. Give query or passage.")
-    with tempfile.TemporaryDirectory() as scratch:
-        source = _source(data, Path(scratch), "data", "The data")
-        request = open_request(os.fspath(run), source, overrides, Path(output), Path(scratch))
+    options = Options(keep, top_k, max_new_tokens, side)
+    request = open_request(os.fspath(run), overrides, Path(output))
+    with open_rows(request, data) as new:
         from tunewell.inference import prediction
+        from tunewell.inference.predictor import Predictor
 
-        kept = [keep] if isinstance(keep, str) else [*keep]
-        yield from prediction.predict(request, kept, top_k, max_new_tokens, side)
+        yield from prediction.predict(Predictor(request, claims_process=True), new, options)
 
 
 def chat(
@@ -201,15 +287,28 @@ def chat(
     max_new_tokens: int = 512,
     output: StrPath = "runs",
 ) -> Callable[[str], Iterator[str]]:
-    """A function that answers a message piece by piece, and remembers the conversation."""
+    """Returns a function that answers a message piece by piece, and remembers the conversation.
+
+    Args:
+        run: A run, its folder or its name; a model's folder; or a Hub id.
+        overrides: Job keys as `key=value`, such as `compute.device=cpu`.
+        system: A system prompt.
+        max_new_tokens: The longest answer.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> answer = tunewell.chat("runs/assistant")
+        >>> print("".join(answer("Name a colour.")))
+    """
     from tunewell.inference.request import open_request
 
     if max_new_tokens < 1:
         raise Refused("max_new_tokens counts from 1. Give a larger number.")
-    request = open_request(os.fspath(run), None, overrides, Path(output))
+    request = open_request(os.fspath(run), overrides, Path(output))
     from tunewell.inference.chat import Chat
+    from tunewell.inference.predictor import Predictor
 
-    return Chat(request, system, max_new_tokens)
+    return Chat(Predictor(request, claims_process=True), system, max_new_tokens)
 
 
 def merge(
@@ -223,8 +322,16 @@ def merge(
 ) -> Run:
     """Folds an adapter into its base model, as a run of its own, and checks the result.
 
-    `run` may also be one of a run's checkpoints, or any PEFT adapter's folder or Hub id.
-    With a Ray `cluster` the merge is submitted, and only with `wait` followed to its end.
+    Args:
+        run: A run, one of its checkpoints, or any PEFT adapter's folder or Hub id.
+        overrides: Job keys as `key=value`, such as `compute.precision=fp32`.
+        name: The new run's name. Absent: the adapter's, with `-merged`.
+        cluster: A Ray cluster to merge on.
+        wait: Follow a merge on a cluster to its end.
+        output: The folder for the new run. Absent: that of the adapter's run.
+
+    Example:
+        >>> tunewell.merge("runs/assistant").path / "model"
     """
     from tunewell.workflows.merge import request
 
@@ -246,7 +353,17 @@ def merge(
 
 
 def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = "runs") -> str:
-    """Uploads a run's model and its card to the Hub. Returns the repository's address."""
+    """Uploads a run's model and its card to the Hub, and returns the repository's address.
+
+    Args:
+        run: A run, its folder or its name.
+        repo: The repository, which is created if need be.
+        private: If true, a repository that is public already is refused.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.push("runs/intents", "me/intents")
+    """
     from tunewell.workflows.resume import push as push_run
 
     if not is_run(Path(output, run)) and not is_run(Path(run)) and is_run(Path(output, repo)):
@@ -255,11 +372,20 @@ def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = 
 
 
 def report(*runs: StrPath, output: StrPath = "runs") -> Path:
-    """Writes a run's report.html again; for several, a comparison beside them. Returns its path."""
+    """Writes a run's report.html again, or for several runs a comparison. Returns its path.
+
+    Args:
+        runs: Runs, their folders or their names.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.report("intents-1", "intents-2")
+    """
     from tunewell.files import write_text
     from tunewell.tracking.report import page
 
-    if not (folders := [_find(run, output) for run in runs]):
+    folders = [_find(run, output) for run in runs]
+    if not folders:
         raise Refused("Name a run to report on, or several to compare. See `tunewell list`.")
     file = folders[0].report if len(folders) == 1 else folders[0].path.with_name("comparison.html")
     write_text(file, page.render(folders, [status_of(folder) for folder in folders]))
@@ -267,22 +393,56 @@ def report(*runs: StrPath, output: StrPath = "runs") -> Path:
 
 
 def list(*, output: StrPath = "runs") -> builtins.list[Run]:
-    """The runs in a folder, by name."""
+    """Returns the runs in a folder, ordered by name.
+
+    Args:
+        output: That folder.
+
+    Example:
+        >>> [run.name for run in tunewell.list() if run.state == "failed"]
+    """
     return [Run(path.absolute()) for path in runs_in(Path(output))]
 
 
 def status(run: StrPath, /, *, output: StrPath = "runs") -> dict[str, Any]:
-    """A run's `state`, its `step` of `steps`, and its scores once it has them."""
+    """Returns a run's `state`, its `step` of `steps`, and its scores once it has them.
+
+    Args:
+        run: A run, its folder or its name.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.status("intents")["state"]
+        'running'
+    """
     return status_of(_find(run, output))
 
 
 def logs(run: StrPath, /, *, follow: bool = False, output: StrPath = "runs") -> Iterator[str]:
-    """The lines of a run's log; with `follow`, until the run ends."""
+    """Yields the lines of a run's log.
+
+    Args:
+        run: A run, its folder or its name.
+        follow: Wait for more, until the run ends.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> for line in tunewell.logs("intents", follow=True):
+        ...     print(line)
+    """
     return log_lines(_find(run, output), follow)
 
 
 def doctor(*targets: StrPath, output: StrPath = "runs") -> dict[str, Any]:
-    """The `causes` of failure in logs or in a run, root cause first; or this machine's `checks`."""
+    """Finds the `causes` of a failure, root cause first; or returns this machine's `checks`.
+
+    Args:
+        targets: A run, log files, or a folder of them. Without any, the machine is checked.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.doctor("slurm-4711.out")["causes"]
+    """
     if not targets:
         from tunewell.diagnosis.machine import checks
 
@@ -294,16 +454,24 @@ def doctor(*targets: StrPath, output: StrPath = "runs") -> dict[str, Any]:
         return {"causes": causes(paths)}
     if paths[0].is_dir() and not is_run(paths[0]):  # of each rank's log
         return {"causes": causes(sorted(path for path in paths[0].iterdir() if path.is_file()))}
-    now = status_of(folder := _find(paths[0], output))
+    folder = _find(paths[0], output)
+    now = status_of(folder)
     searched = now["state"] != "succeeded" and folder.log.exists()
     found = causes([folder.log], now.get("log_start", 0)) if searched else []
     return {"causes": found, "state": now["state"], "reason": now.get("reason")}
 
 
 def import_(file: StrPath, /, *, devices: int | None = None) -> dict[str, Any]:
-    """A LLaMA-Factory YAML file or launch script as a `job`, and as the `text` of a job file.
+    """Translates a LLaMA-Factory YAML file or launch script.
 
-    Also gives `not_carried_over` and `notes`. `devices` is the number of GPUs it was meant for.
+    The result has the `job`, the `text` of a job file, `not_carried_over` and `notes`.
+
+    Args:
+        file: That file.
+        devices: The number of GPUs that it was meant for.
+
+    Example:
+        >>> Path("job.yaml").write_text(tunewell.import_("llama3_lora.yaml")["text"])
     """
     from tunewell.importer.files import imported
 
@@ -311,8 +479,24 @@ def import_(file: StrPath, /, *, devices: int | None = None) -> dict[str, Any]:
 
 
 def schema() -> dict[str, Any]:
-    """The job file's JSON Schema."""
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Job.model_json_schema()
+    """Returns the job file's JSON Schema, for editors and validators.
+
+    Example:
+        >>> Path("job.schema.json").write_text(json.dumps(tunewell.schema()))
+    """
+    from tunewell import tasks
+
+    document = Job.model_json_schema()
+    document["properties"]["task"]["anyOf"] = [
+        {"type": "string", "enum": [*tasks.TASKS]},
+        {"type": "string", "pattern": FILE_REFERENCE.pattern},
+        {"type": "null"},
+    ]
+    for key, owners in tasks.owners_by_key().items():
+        section, name = key.split(".")
+        field = document["$defs"][section.capitalize()]["properties"][name]
+        field["description"] += f" Only for {' and '.join(owners)}."
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | document
 
 
 def _under_torchrun() -> bool:
@@ -334,7 +518,12 @@ def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -
                 s: _source(data[s], Path(scratch), s, f"data.{s}") for s in SOURCES if s in data
             }
             keys = keys | {"data": {**data, **spooled}}
-        yield loading.load(None if file is None else Path(file), *overrides, keys)
+        job = loading.load(None if file is None else Path(file), *overrides, keys)
+        if job.task:
+            from tunewell import tasks
+
+            tasks.require_known(job.task)
+        yield job
 
 
 def _env_of(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 import yaml
 
 from tunewell.console import clock, shell_word
-from tunewell.data.columns import spelled
+from tunewell.data.columns import format_roles
 from tunewell.data.survey import where
 from tunewell.workflows.status import SCORES
 
@@ -18,17 +18,21 @@ def _table(rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
+def _cell(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
 def pairs(values: dict[str, Any]) -> str:
-    return _table([[k, f"{v:.4f}" if isinstance(v, float) else str(v)] for k, v in values.items()])
+    return _table([[key, _cell(value)] for key, value in values.items()])
 
 
-def evaluation(found: dict[str, Any]) -> str:
+def evaluation(result: dict[str, Any]) -> str:
     """The scores, then each list of details as a table."""
-    parts = [pairs({key: value for key, value in found.items() if not isinstance(value, list)})]
-    for rows in filter(None, (found.get("per_class"), found.get("confusions"))):
-        cells = [[f"{v:.4f}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]
+    parts = [pairs({key: value for key, value in result.items() if not isinstance(value, list)})]
+    for rows in filter(None, (result.get("per_class"), result.get("confusions"))):
+        cells = [[_cell(value) for value in row.values()] for row in rows]
         parts.append(_table([list(rows[0]), *cells]))
-    for row in (found.get("samples") or found.get("confident_errors", []))[:5]:
+    for row in (result.get("samples") or result.get("confident_errors", []))[:5]:
         parts.append(pairs({k: repr(_cut(v)) if isinstance(v, str) else v for k, v in row.items()}))
     return "\n\n".join(parts)
 
@@ -41,21 +45,21 @@ def _scores(run: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in run.items() if key.startswith(SCORES)}
 
 
+def _result(run: dict[str, Any]) -> str:
+    """The first score, or why the run is waiting."""
+    scores = _scores(run)
+    if scores:
+        name = next(iter(scores))
+        return f"{name} {scores[name]:.4f}"
+    return run.get("reason", "") if run["state"] == "queued" else ""
+
+
 def runs(statuses: list[dict[str, Any]]) -> str:
     if not statuses:
         return "No runs yet. Start one with `tunewell train`."
     rows = [["name", "state", "step", "result"]]
     for run in statuses:
-        waits = run.get("reason", "") if run["state"] == "queued" else ""
-        first = next(iter(_scores(run).items()), None)
-        rows.append(
-            [
-                run["name"],
-                run["state"],
-                _progress(run),
-                f"{first[0]} {first[1]:.4f}" if first else waits,
-            ]
-        )
+        rows.append([run["name"], run["state"], _progress(run), _result(run)])
     return _table(rows)
 
 
@@ -74,44 +78,45 @@ def status(run: dict[str, Any]) -> str:
     return pairs(shown | _scores(run))
 
 
-def submission(found: dict[str, Any]) -> str:
-    return f"{pairs({k: v for k, v in found.items() if k != 'job'})}\n\n{found['job'].rstrip()}"
+def submission(result: dict[str, Any]) -> str:
+    return f"{pairs({k: v for k, v in result.items() if k != 'job'})}\n\n{result['job'].rstrip()}"
 
 
-def manifest(found: dict[str, Any]) -> str:
-    return yaml.safe_dump(found, sort_keys=False).rstrip()
+def manifest(result: dict[str, Any]) -> str:
+    return yaml.safe_dump(result, sort_keys=False).rstrip()
 
 
-def cluster(found: dict[str, Any]) -> str:
-    return clusters([found])
+def cluster(result: dict[str, Any]) -> str:
+    return clusters([result])
 
 
-def clusters(found: list[dict[str, Any]]) -> str:
-    if not found:
+def clusters(result: list[dict[str, Any]]) -> str:
+    if not result:
         return "No clusters yet. Start one with `tunewell cluster create`."
     keys = ["name", "state", "where", "nodes", "cpu", "memory", "gpu", "type", "reason"]
-    keys = [key for key in keys if any(each.get(key) is not None for each in found)]
-    rows = [["" if each.get(key) is None else str(each[key]) for key in keys] for each in found]
+    keys = [key for key in keys if any(each.get(key) is not None for each in result)]
+    rows = [["" if each.get(key) is None else str(each[key]) for key in keys] for each in result]
     return _table([keys, *rows])
 
 
-def diagnosis(found: dict[str, Any]) -> str:
-    if "checks" not in found:
+def diagnosis(result: dict[str, Any]) -> str:
+    if "checks" not in result:
         from tunewell.diagnosis.logs import worded
 
-        reason = [f"The run's own word: {found['reason']}"] if found.get("reason") else []
-        return "\n".join([worded(found["causes"]) or "The log shows no known failure.", *reason])
+        reason = [f"The run's own word: {result['reason']}"] if result.get("reason") else []
+        return "\n".join([worded(result["causes"]) or "The log shows no known failure.", *reason])
     rows = []
-    for check in found["checks"]:
+    for check in result["checks"]:
         rows.append(["ok" if check["ok"] else "FIX", check["name"], check["found"]])
-        rows += [] if check["ok"] else [["", "", check["fix"]]]
+        if not check["ok"]:
+            rows.append(["", "", check["fix"]])
     return _table(rows)
 
 
 def plan(facts: dict[str, Any]) -> str:
     data, train, lengths = facts["job"]["data"], facts["job"]["train"], facts["lengths"]
     roles = {role: [n] if isinstance(n, str) else n for role, n in data["columns"].items()}
-    shown = {"task": facts["task"], "columns": spelled(roles)}
+    shown = {"task": facts["task"], "columns": format_roles(roles)}
     if {"prompt", "messages", "chosen"} & set(roles):
         shown["template"] = (
             "the tokenizer's own" if data["template"] == "auto" else data["template"]
@@ -140,7 +145,7 @@ def plan(facts: dict[str, Any]) -> str:
 
     example = facts["example"]
     text = "".join(f"⟦{_cut(p)}⟧" if learned else _cut(p) for p, learned in example["pieces"])
-    if facts["task"] == "classify" or "score" in roles:
+    if example["supervised"] and not any(learned for _, learned in example["pieces"]):
         text += f"\nlabel: ⟦{example['supervised']}⟧"
     caption = f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:"
     return "\n\n".join(
@@ -150,16 +155,19 @@ def plan(facts: dict[str, Any]) -> str:
 
 def _forecast(hardware: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
     count = hardware["workers"] * hardware["chips"]
-    values = hardware | {"device": f"{count} x " * (count > 1) + hardware["device"]}
+    values = dict(hardware)
+    if count > 1:
+        values["device"] = f"{count} x {hardware['device']}"
     keys = ("device", "cores", "precision", "engine", "micro_batch_tokens", "recompute")
     rows = [
         [key, str(values[key]).lower(), hardware["reasons"][key]] for key in keys if key in values
     ]
     peak = f"{estimate['peak_gib']:.1f} of {hardware['memory_gib']:.1f} GiB"
-    rows.append(["peak memory", peak, "on each" * (count > 1)])
+    rows.append(["peak memory", peak, "on each" if count > 1 else ""])
     if estimate["seconds"] is not None:
         rows.append(["time", clock(estimate["seconds"]), "for the whole job"])
-    return [f"{_table(rows)}\n{estimate['basis']}", *filter(None, [estimate["objection"]])]
+    parts = [f"{_table(rows)}\n{estimate['basis']}"]
+    return [*parts, estimate["objection"]] if estimate["objection"] else parts
 
 
 def _cut(piece: str) -> str:

@@ -1,9 +1,9 @@
 """The token cache: a source's examples as flat, memory-mapped arrays, keyed by what made them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,48 +12,29 @@ import xxhash
 from filelock import FileLock
 
 from tunewell.console import Bar
+from tunewell.data.encoding import EncodedChunk, text_hash
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
-FORMAT = 2  # raise it when the same rows and settings would give other tokens
-PER_TOKEN = {"tokens": np.int32, "marks": np.uint8}
-PER_EXAMPLE = {
+FORMAT = 3  # raise it when the same rows and settings would give other tokens
+# Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
+COLUMNS = {
+    "tokens": np.int32,
+    # [examples]
     "lengths": np.int32,
-    "weights": np.int32,  # the example's count of targets
-    "labels": np.int32,  # into `label_texts`
+    "num_targets": np.int32,
+    "labels": np.int32,  # an index into `label_texts`
     "texts": np.uint64,  # a hash of the input, by which copies are found
     "groups": np.uint64,
     "cut": np.bool_,
-    "files": np.int32,  # into `places`
+    "files": np.int32,  # an index into `places`
     "numbers": np.int64,  # the line or row
+    # [examples, segments], or empty where an example is a single segment
+    "sizes": np.int32,
+    "hashes": np.uint64,
 }
-# [examples, segments]; without columns where an example is a single segment
-PER_SEGMENT = {"sizes": np.int32, "hashes": np.uint64}
-KINDS = PER_TOKEN | PER_EXAMPLE | PER_SEGMENT
-
-
-@dataclass
-class Encoded:
-    """What a task makes of one chunk. Each row becomes an example or a fault."""
-
-    tokens: np.ndarray
-    marks: np.ndarray  # for each token: its type (classify), or whether it is learned or pooled
-    lengths: np.ndarray
-    weights: np.ndarray
-    texts: list[int]
-    cut: np.ndarray
-    labels: list[str] = field(default_factory=list)
-    faults: dict[int, BadRow] = field(default_factory=dict)  # by position in the chunk
-    sizes: list[list[int]] = field(default_factory=list)
-    hashes: list[list[int]] = field(default_factory=list)  # of each segment's text
-
-
-def text_hash(content: str | bytes | memoryview) -> int:
-    if isinstance(content, str):
-        content = content.encode(errors="surrogatepass")
-    return xxhash.xxh3_64_intdigest(content)
 
 
 class Cache:
@@ -66,13 +47,14 @@ class Cache:
         self.class_names: dict[str, list[str]] = about["class_names"]
         self._places = [(rows.file_titles[index], unit) for index, unit in about["places"]]
         self._titles = rows.file_titles
-        self.columns = {
-            name: _mapped(folder / f"{name}.bin", kind, about["sizes"][name])
-            for name, kind in KINDS.items()
+        self.columns = {name: _map(folder, name, kind, about) for name, kind in COLUMNS.items()}
+        self.fields = {
+            name: _map(folder, f"field-{name}", np.dtype(kind).type, about)
+            for name, kind in about["fields"].items()
         }
-        for name in PER_SEGMENT:
-            width = about["sizes"][name] // max(1, len(self))
-            self.columns[name] = self.columns[name].reshape(len(self), width)
+        for name in ("sizes", "hashes"):
+            segments = about["sizes"][name] // max(1, len(self))
+            self.columns[name] = self.columns[name].reshape(len(self), segments)
         self.starts = np.concatenate([[0], np.cumsum(self.columns["lengths"], dtype=np.int64)])
 
     def __len__(self) -> int:
@@ -88,26 +70,30 @@ class Cache:
                 yield line | {"file": self._titles[line["file"]]}
 
 
-def _mapped(path: Path, kind: type, size: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, kind, "r", shape=(size,))) if size else np.empty(0, kind)
+def _map(folder: Path, name: str, kind: type, about: dict[str, Any]) -> np.ndarray:
+    size = about["sizes"][name]
+    if size == 0:  # an empty file can't be mapped
+        return np.empty(0, kind)
+    return np.asarray(np.memmap(folder / f"{name}.bin", kind, "r", shape=(size,)))
 
 
 @dataclass
 class Recipe:
-    """How rows become examples. `settings` holds everything on which `encode` depends."""
+    """How rows become examples."""
 
-    encode: Callable[[Chunk], Encoded]
-    wanted: list[str]
-    settings: dict[str, Any]
+    encode: Callable[[Chunk], EncodedChunk]
+    columns: list[str]  # those that `encode` reads
+    field_types: Mapping[str, type]
+    key: dict[str, Any]  # everything on which `encode` depends
     group_by: str | None = None
     skip_bad_rows: bool = False
     refuse_too_long: bool = False
 
 
-def filled(rows: Rows, fingerprint: str, recipe: Recipe) -> Cache:
-    """The source's cache. Of several jobs that ask at once, one fills it and the others wait."""
+def open_or_fill(rows: Rows, fingerprint: str, recipe: Recipe) -> Cache:
+    """Returns a source's cache. Of several jobs that ask at once, one fills it and others wait."""
     choices = [recipe.group_by, recipe.skip_bad_rows, recipe.refuse_too_long]
-    key = json.dumps([FORMAT, fingerprint, recipe.settings, choices], sort_keys=True)
+    key = json.dumps([FORMAT, fingerprint, recipe.key, choices], sort_keys=True, default=repr)
     folder = cache_folder() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -129,17 +115,19 @@ def _fill(folder: Path, rows: Rows, recipe: Recipe) -> None:
     label_ids: dict[str, int] = {}
     places: dict[tuple[int, str], int] = {}
     class_names: dict[str, list[str]] = {}
-    sizes = dict.fromkeys(KINDS, 0)
+    kinds = COLUMNS | {f"field-{name}": kind for name, kind in recipe.field_types.items()}
+    sizes = dict.fromkeys(kinds, 0)
+    wanted = [*recipe.columns, recipe.group_by] if recipe.group_by else recipe.columns
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in KINDS}
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in kinds}
         skipped = stack.enter_context((folder / "skipped.jsonl").open("w", encoding="utf-8"))
         bar = stack.enter_context(Bar("Tokenizing", 1))
-        for chunk in rows.chunks([*recipe.wanted, *filter(None, [recipe.group_by])]):
+        for chunk in rows.chunks(wanted):
             groups = _groups(chunk, recipe.group_by)
             encoded = recipe.encode(chunk)
             file = rows.file_titles.index(chunk.file)
             for position, fault in sorted(encoded.faults.items()):
-                _rule_on(fault, chunk.where(position), recipe)
+                _require_skippable(fault, chunk.where(position), recipe)
                 place = {"file": file, chunk.unit: chunk.numbers[position]}
                 skipped.write(json.dumps(place | {"reason": fault.cause}) + "\n")
             kept = np.delete(np.arange(len(chunk)), list(encoded.faults))
@@ -150,14 +138,21 @@ def _fill(folder: Path, rows: Rows, recipe: Recipe) -> None:
                 "files": np.full(len(kept), places.setdefault((file, chunk.unit), len(places))),
                 "numbers": np.array(chunk.numbers)[kept],
             }
-            for name, kind in KINDS.items():
+            columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
+            for name, kind in kinds.items():
                 values: np.ndarray = np.ascontiguousarray(columns[name], dtype=kind).ravel()
                 files[name].write(values.data)
                 sizes[name] += len(values)
             class_names |= chunk.class_names
             bar.show(rows.share_read, f"{sizes['lengths']:,} rows")
-    about = {"label_texts": list(label_ids), "class_names": class_names, "places": list(places)}
-    write_json(folder / "about.json", about | {"sizes": sizes})
+    about = {
+        "label_texts": list(label_ids),
+        "class_names": class_names,
+        "places": list(places),
+        "fields": {name: np.dtype(kind).name for name, kind in recipe.field_types.items()},
+        "sizes": sizes,
+    }
+    write_json(folder / "about.json", about)
 
 
 def _groups(chunk: Chunk, column: str | None) -> np.ndarray:
@@ -172,7 +167,7 @@ def _groups(chunk: Chunk, column: str | None) -> np.ndarray:
     return groups
 
 
-def _rule_on(fault: BadRow, where: str, recipe: Recipe) -> None:
+def _require_skippable(fault: BadRow, where: str, recipe: Recipe) -> None:
     if isinstance(fault, TooLong):
         if recipe.refuse_too_long:
             raise Refused(

@@ -1,24 +1,26 @@
-"""A split: some of a cache's examples, with what the model is to give for each."""
+"""Examples as the model trains on them, and a split of a cache's examples."""
 
 import copy
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from tunewell.data.cache import PER_SEGMENT, Cache
+from tunewell.data.cache import Cache
+from tunewell.data.encoding import EncodedChunk
 
 
 @dataclass(frozen=True)
 class Example:
-    """One row's tokens. They may form several segments, which the model reads apart."""
+    """One row's tokens. They may form several segments, which the model reads separately."""
 
-    id: int
+    id: int  # its position in the cache
     tokens: np.ndarray
-    marks: np.ndarray
-    label: Any = 0  # a class, a flag for each class, a number, or DPO's reference scores
+    fields: dict[str, np.ndarray] = field(default_factory=dict)  # each as long as `tokens`
+    label: Any = 0  # a class, a flag for each class, a number, or a reference model's scores
+    num_targets: float = 1  # what it adds to the denominator of a step's loss
     sizes: tuple[int, ...] = ()  # of the segments, if there are several
     hashes: tuple[int, ...] = ()  # of the segments' texts, where a task needs them
     segment: int = 0  # which one this is, if it was taken from such an example
@@ -26,14 +28,17 @@ class Example:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def select(self, positions: slice | np.ndarray) -> "Example":
+        """Some of its tokens, with their fields, as a single segment."""
+        fields = {name: values[positions] for name, values in self.fields.items()}
+        return Example(self.id, self.tokens[positions], fields, self.label, segment=self.segment)
+
     def segments(self) -> list["Example"]:
         if not self.sizes:
             return [self]
         spans = itertools.pairwise([0, *itertools.accumulate(self.sizes)])
         return [
-            Example(
-                self.id, self.tokens[start:end], self.marks[start:end], self.label, segment=index
-            )
+            replace(self.select(slice(start, end)), segment=index)
             for index, (start, end) in enumerate(spans)
         ]
 
@@ -42,12 +47,28 @@ def segments_of(examples: Iterable[Example]) -> list[Example]:
     return [segment for example in examples for segment in example.segments()]
 
 
+def examples_in(encoded: EncodedChunk) -> list[Example]:
+    """A chunk's examples, without labels, for rows that don't go through the cache."""
+    spans = itertools.pairwise([0, *np.cumsum(encoded.lengths).tolist()])
+    return [
+        Example(
+            index,
+            encoded.tokens[start:end],
+            {name: values[start:end] for name, values in encoded.fields.items()},
+            sizes=tuple(encoded.sizes[index]) if encoded.sizes else (),
+        )
+        for index, (start, end) in enumerate(spans)
+    ]
+
+
 class Examples:
+    """A split: some of a cache's examples, with what the model is to give for each."""
+
     def __init__(self, cache: Cache, ids: np.ndarray, meanings: np.ndarray) -> None:
         """`meanings` holds what each of the cache's label texts stands for."""
         self.cache, self.ids = cache, ids
         self.lengths = self.column("lengths")
-        self.weights = self.column("weights")
+        self.num_targets = self.column("num_targets")
         self.labels = meanings[self.column("labels")]
 
     def __len__(self) -> int:
@@ -59,16 +80,25 @@ class Examples:
     def subset(self, chosen: np.ndarray) -> "Examples":
         """By a mask or by positions."""
         part = copy.copy(self)
-        for name in ("ids", "lengths", "weights", "labels"):
+        for name in ("ids", "lengths", "num_targets", "labels"):
             setattr(part, name, getattr(self, name)[chosen])
         return part
 
     def take(self, positions: Iterable[int]) -> list[Example]:
-        starts, columns, taken = self.cache.starts, self.cache.columns, []
-        for position in positions:
-            example = int(self.ids[position])
-            span = slice(starts[example], starts[example + 1])
-            tokens, marks = columns["tokens"][span], columns["marks"][span]
-            sizes, hashes = (tuple(columns[name][example].tolist()) for name in PER_SEGMENT)
-            taken.append(Example(example, tokens, marks, self.labels[position], sizes, hashes))
-        return taken
+        return [self._example(position) for position in positions]
+
+    def all(self) -> list[Example]:
+        return self.take(range(len(self)))
+
+    def _example(self, position: int) -> Example:
+        cache, index = self.cache, int(self.ids[position])
+        span = slice(cache.starts[index], cache.starts[index + 1])
+        return Example(
+            index,
+            cache.columns["tokens"][span],
+            {name: values[span] for name, values in cache.fields.items()},
+            self.labels[position],
+            self.num_targets[position].item(),
+            sizes=tuple(cache.columns["sizes"][index].tolist()),
+            hashes=tuple(cache.columns["hashes"][index].tolist()),
+        )

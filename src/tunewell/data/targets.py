@@ -2,9 +2,9 @@
 
 import ast
 import json
-import math
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,24 @@ class Targets:
     separator: str | None = None
     priors: list[float] | None = None  # the outputs from which a new head starts
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Of the model's outputs."""
         return ["score"] if self.kind == "number" else labels.names_of(self.naming)
+
+    def value_of(self, label: Any) -> Any:
+        """An example's label as a user knows it: a name, a list of names, a number or None."""
+        if self.kind == "single":
+            return self.names[label]
+        if self.kind == "multiple":
+            return [self.names[index] for index in np.flatnonzero(label)]
+        return float(label) if self.kind == "number" else None
+
+    def text_of(self, label: Any) -> str:
+        value = self.value_of(label)
+        if self.kind == "number":
+            return f"{value:g}"
+        return ", ".join(value) if self.kind == "multiple" else value or ""
 
     def meanings(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
         """What each distinct cell stands for, and why some stand for nothing."""
@@ -51,19 +65,19 @@ class Targets:
             return np.zeros(max(1, len(texts)), np.int64), {}
         if self.kind == "multiple":
             return self._flags(texts)
-        found: list[Any] = (
-            [_number(text) for text in texts]
-            if self.kind == "number"
-            else labels.classes_of(texts, self.naming)
-        )
-        faults = {i: value for i, value in enumerate(found) if isinstance(value, BadRow)}
+        meanings: list[Any]
+        if self.kind == "number":
+            meanings = [_number(text) for text in texts]
+        else:
+            meanings = labels.classes_of(texts, self.naming)
+        faults = {i: value for i, value in enumerate(meanings) if isinstance(value, BadRow)}
         for index in faults:
+            meanings[index] = 0
             if not texts[index]:
                 faults[index] = EMPTY
             elif texts[index].startswith(_LIST):
                 faults[index] = BadRow("the label is a list", "Set data.label_type=multiple")
-        values = [0 if index in faults else value for index, value in enumerate(found)]
-        return np.array(values, np.float32 if self.kind == "number" else np.int64), faults
+        return np.array(meanings, np.float32 if self.kind == "number" else np.int64), faults
 
     def _flags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
         cells = _items(texts, self.separator, self.names)
@@ -127,7 +141,9 @@ def settle(kind: str, texts: list[str], given: Naming | None) -> Targets:
 def class_weights(asked: str | dict[str, float], names: list[str], rows: np.ndarray) -> list[float]:
     """A weight for each class. With several labels a row, it weighs the rows that have it."""
     if isinstance(asked, dict):
-        for name in asked.keys() - set(names):
+        unknown = [name for name in asked if name not in names]
+        if unknown:
+            name = unknown[0]
             raise Refused(
                 f"train.class_weights: there is no label {quoted(name)}.{nearest(name, names)} "
                 f"Choose from {listed(names)}."
@@ -152,8 +168,8 @@ def strata(rows: np.ndarray) -> np.ndarray:
 
 
 def _number(text: str) -> float | BadRow:
-    if _NUMBER.fullmatch(text) and math.isfinite(value := float(text)) and abs(value) < 1e18:
-        return value
+    if _NUMBER.fullmatch(text) and abs(float(text)) < 1e18:
+        return float(text)
     return BadRow(f"the score {quoted(text)} is not a number", "Write one such as 3.5")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data.cache import text_hash
+from tunewell.data.encoding import text_hash
 from tunewell.data.formats.jsons import parse
 from tunewell.data.rows import BadRow, Chunk, TooLong, folded
 

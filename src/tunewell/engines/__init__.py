@@ -1,4 +1,4 @@
-"""An engine runs passes and updates on a network, on one worker of a team. It knows no tasks."""
+"""An engine runs micro-batches and updates on a network, on one worker. It knows no tasks."""
 
 import importlib
 from typing import Any
@@ -7,6 +7,7 @@ from tunewell.engines.base import Engine
 from tunewell.engines.world import World
 from tunewell.errors import Refused, require_extra
 from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.models.network import Network
 
@@ -28,35 +29,26 @@ def start(network: Network, compute_plan: ComputePlan, job: Job, world: World) -
     return engine
 
 
-def require_support(job: Job, compute_plan: ComputePlan, config: Any) -> None:
-    engine, quantized = compute_plan.engine, bool(job.lora and job.lora.quantize)
-    if quantized:
+def require_support(job: Job, compute_plan: ComputePlan, config: Any, task_has_xla: bool) -> None:
+    engine = compute_plan.engine
+
+    def refusal(what: str, fix: str) -> Refused:
+        return Refused(f"The {engine} engine can't run {what}. {fix}.")
+
+    if job.lora and job.lora.quantize:
         require_extra("qlora", "lora.quantize", "bitsandbytes")
-    on_xla = engine == "xla"
+        if engine != "native":
+            raise refusal("4-bit weights", "Set lora.quantize=null, or compute.engine=native")
+    if compute_plan.precision == "fp16" and engine in ("deepspeed", "xla"):
+        raise refusal("fp16", "Set compute.precision=auto")
+    if engine != "xla":
+        return
     elsewhere = "Train it on a GPU, or with compute.device=cpu"
-    for applies, what, fix in (
-        (
-            quantized and engine != "native",
-            "4-bit weights",
-            "Set lora.quantize=null, or compute.engine=native",
-        ),
-        (
-            compute_plan.precision == "fp16" and engine in ("deepspeed", "xla"),
-            "fp16",
-            "Set compute.precision=auto",
-        ),
-        (on_xla and job.task not in ("sft", "classify"), f"the task {job.task}", elsewhere),
-        (on_xla and config.is_encoder_decoder, "an encoder-decoder", elsewhere),
-        (
-            on_xla and job.eval.samples,
-            "eval.samples",
-            "Remove the key, and use `tunewell eval` later",
-        ),
-        (
-            on_xla and compute_plan.workers > 1,
-            "several workers",
-            "One drives all chips: set compute.workers=1",
-        ),
-    ):
-        if applies:
-            raise Refused(f"The {engine} engine can't run {what}. {fix}.")
+    if not task_has_xla:
+        raise refusal(f"the task {code.name_of(str(job.task))}", elsewhere)
+    if config.is_encoder_decoder:
+        raise refusal("an encoder-decoder", elsewhere)
+    if job.eval.samples:
+        raise refusal("eval.samples", "Remove the key, and use `tunewell eval` later")
+    if compute_plan.workers > 1:
+        raise refusal("several workers", "One drives all chips: set compute.workers=1")

@@ -4,62 +4,88 @@ import html
 from pathlib import Path
 from typing import Any
 
-import yaml
+from huggingface_hub import ModelCardData
 
+from tunewell.job import code
 from tunewell.job.loading import dump
 from tunewell.job.schema import Job
+from tunewell.models.heads import Head
 
-PIPELINES = {"classify": "text-classification", "embed": "sentence-similarity"}
 MAX_LABELS = 100
 
 
 def write_card(
     folder: Path,
     job: Job | None,
+    head: Head | None,
     base: str,
     figures: dict[str, float],
     facts: dict[str, Any] | None = None,
     *,
     merged: bool = False,
 ) -> None:
-    on_hub, adapter = not Path(base).is_absolute(), bool(job and job.lora) and not merged
-    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
+    """`job` is None for another tool's adapter, and `head` for one that tunewell doesn't know."""
+    is_adapter = bool(job and job.lora) and not merged
+    metadata = ModelCardData(
+        base_model=None if _is_local(base) else base,
+        library_name="peft" if is_adapter else "transformers",
+        tags=["tunewell"],
+    )
+    if head:
+        metadata.pipeline_tag = head.pipeline_tag
+        if head.library != "transformers":  # such a library loads adapters too
+            metadata.library_name = head.library
     if job:
-        header["pipeline_tag"] = PIPELINES.get(str(job.task), "text-generation")
-        header |= {"library_name": "sentence-transformers"} if job.task == "embed" else {}
-        if sets := [path for path in job.data.train.path if not Path(path).is_absolute()]:
-            header["datasets"] = sets
-    header |= {"tags": ["tunewell"]} | ({"base_model": base} if on_hub else {})
-    kind = "An adapter merged into" if merged else "Fine-tuned from"
+        metadata.datasets = [path for path in job.data.train.path if not _is_local(path)] or None
+
+    relation = "Fine-tuned from"
+    if merged:
+        relation = "An adapter merged into"
+    elif is_adapter:
+        relation = "A LoRA adapter for"
+    origin = "a local model" if _is_local(base) else f"`{base}`"
     parts = [
-        f"---\n{yaml.safe_dump(header)}---",
+        f"---\n{metadata.to_yaml()}\n---",
         "# Fine-tuned model",
-        f"{'A LoRA adapter for' if adapter else kind} "
-        f"{f'`{base}`' if on_hub else 'a local model'}, made with tunewell.",
+        f"{relation} {origin}, made with tunewell.",
     ]
     if figures:
         parts += ["## Metrics", _table("metric", "value", figures)]
     if job:
         parts += ["## Data", *_data(job, facts or {})]
-        public = job.model_copy(update={"train": job.train.model_copy(update={"callbacks": None})})
-        parts += ["## Settings", f"```yaml\n{dump(public, {'task', 'lora', 'train'})}```"]
+        parts += ["## Settings", f"```yaml\n{_settings(job)}```"]
     text = "\n\n".join(parts) + "\n"
     (folder / "README.md").write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def _is_local(name: str) -> bool:
+    return Path(name).is_absolute()  # any other name is a Hub id
+
+
+def _settings(job: Job) -> str:
+    """Without the paths of the user's code."""
+    public = job.model_copy(deep=True)
+    public.task = job.task and code.name_of(job.task)
+    public.train.callbacks = None
+    return dump(public, {"task", "lora", "train"})
+
+
 def _data(job: Job, facts: dict[str, Any]) -> list[str]:
-    rows, about = facts.get("rows", {}), {}
+    row_counts, sources = facts.get("rows", {}), {}
     for split in ("train", "eval", "test"):
-        source = getattr(job.data, split)
-        names = (
-            [Path(p).name if Path(p).is_absolute() else p for p in source.path] if source else []
-        )
-        if names or rows.get(split):
-            count = f"{rows[split]:,} rows of " if rows.get(split) else ""
-            about[split] = count + (", ".join(names[:3]) or "the training data, held out")
-    counts = dict(list(facts.get("label_counts", {}).items())[:MAX_LABELS])
-    labels = [_table("label", "training rows", counts)] if counts else []
-    return [_table("split", "source", about), *labels]
+        source, rows = getattr(job.data, split), row_counts.get(split)
+        if source:
+            names = ", ".join(Path(p).name if _is_local(p) else p for p in source.path[:3])
+        elif rows:
+            names = "the training data, held out"
+        else:
+            continue
+        sources[split] = f"{rows:,} rows of {names}" if rows else names
+    tables = [_table("split", "source", sources)]
+    label_counts = list(facts.get("label_counts", {}).items())[:MAX_LABELS]
+    if label_counts:
+        tables.append(_table("label", "training rows", dict(label_counts)))
+    return tables
 
 
 def _table(first: str, second: str, rows: dict[str, Any]) -> str:

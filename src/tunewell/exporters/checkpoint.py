@@ -8,41 +8,47 @@ from pathlib import Path
 
 import torch
 
-from tunewell.data import targets
+from tunewell import tasks
+from tunewell.data.targets import Targets
 from tunewell.exporters import trained_model
 from tunewell.exporters.card import write_card
 from tunewell.hardware.matmul import Backends
 from tunewell.job.schema import Job
-from tunewell.models import loading, sentences
+from tunewell.models import loading
 from tunewell.models.network import Network
 from tunewell.models.source import locate
 from tunewell.models.weights import lazy
 from tunewell.models.weights.pieces import Joined
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks.building import without_data
+from tunewell.tasks.building import build_saved
 
 
 def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor]) -> None:
-    """A run's model from a checkpoint, a layer at a time. Needs neither data nor an engine."""
+    """Writes a run's model from a checkpoint, a layer at a time. Needs no data and no engine."""
     job = job.model_copy(deep=True)
-    spec, task = without_data(job)
+    task = build_saved(job)
     assert not isinstance(job.data.labels, str)
-    kind = job.data.label_type or "single"
-    found = targets.Targets(kind, job.data.labels or [])
-    model = loading.for_training(spec, torch.float32, job=job, targets=found, lazily=True)
-    head = sentences.Head(spec.sentences) if job.task == "embed" else None
-    network = Network(model, spec.task, Backends(), head=head)
+    targets = Targets(job.data.label_type or "none", job.data.labels or [])
+    model = loading.for_training(
+        task.spec,
+        torch.float32,
+        job=job,
+        targets=targets,
+        use_dropout=task.uses_dropout,
+        lazily=True,
+    )
+    network = Network(model, task.spec, Backends())
     for name, weight in network.trained().items():
         if lazy.is_lazy(weight):
             lazy.point(weight, partial(weights.__getitem__, name))
         else:
             weight.data = weights[name].clone()
-    trained_model.save(folder, network, spec, task.stop_ids)
+    trained_model.save(folder, network, task.spec, task.stop_ids)
 
 
 def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
-    """While the run goes on, and may rotate the checkpoint out."""
+    """Writes a step's model and card, while the run goes on and may rotate its checkpoint out."""
     with tempfile.TemporaryDirectory(prefix=".held-", dir=run.path) as held:
         for file in Checkpoints(run.checkpoints, 1).path(step).glob("weights*.safetensors"):
             try:
@@ -53,4 +59,5 @@ def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
     lines = [line for line in run.metrics() if line["step"] == step]
     scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
     base = locate(job.model, job.revision).root.name
-    write_card(into, job, base, {"step": step} | scores, run.read("setup").get("data"))
+    head = tasks.find(str(job.task)).head
+    write_card(into, job, head, base, {"step": step} | scores, run.read("setup").get("data"))

@@ -34,7 +34,7 @@ def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -
             network.model.save_pretrained(folder, save_embedding_layers=False)
         # PEFT saves no label names. Beside a config.json transformers no longer looks for the
         # base model, so only a classifier's adapter gets one.
-        if spec.task == "classify":
+        if spec.head.output == "pooled":
             config = copy.deepcopy(core.config)
             vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]
@@ -45,6 +45,6 @@ def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -
         generation.pad_token_id = tokenizer.pad_token_id
         generation._from_model_config = False
         (folder / "generation_config.json").write_text(generation.to_json_string())
-    if network.head is not None:
-        sentences.write(folder, spec.sentences, network.head.state_dict())
+    if network.sentence_head is not None:
+        sentences.write(folder, spec.sentences, network.sentence_head.state_dict())
     tokenizer.save_pretrained(folder)

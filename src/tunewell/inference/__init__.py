@@ -1,1 +1,1 @@
-"""`eval`, `predict` and `chat`: a finished run or any model, on new rows."""
+"""`load`, `predict`, `eval` and `chat`: a finished run or any model, on new rows."""

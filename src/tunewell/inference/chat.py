@@ -1,54 +1,65 @@
 """A conversation with a language model, whose answers arrive piece by piece."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from tunewell.console import say
+from tunewell.data.encoding import Cells
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused
-from tunewell.inference.generation import Writer
-from tunewell.inference.predictor import Loaded
-from tunewell.inference.request import Request
-from tunewell.models.libraries import quiet_libraries
-from tunewell.tasks.sft import Sft
+from tunewell.inference.predictor import Predictor
+from tunewell.job import code
+
+ROLES = {"messages": ["messages"]}
 
 
 class Chat:
-    def __init__(self, request: Request, system: str | None, max_new_tokens: int) -> None:
-        with quiet_libraries():
-            loaded = Loaded(request, "chat")
-            assert isinstance(loaded.task, Sft)
-            self._writer = Writer(loaded, max_new_tokens)
-        self._task, self._system, self._most = loaded.task, system, max_new_tokens
+    def __init__(self, predictor: Predictor, system: str | None, max_new_tokens: int) -> None:
+        task_class = predictor.task_class.prediction_task()
+        if not task_class.head.is_generative or not task_class.fits(ROLES):
+            lack = "holds no conversations" if task_class.head.is_generative else "doesn't write"
+            raise Refused(
+                f"{predictor.spec.source.name} is a model for {code.name_of(predictor.task_name)}, "
+                f"which {lack}. Use predict."
+            )
+        job = predictor.request.job.model_copy(deep=True)
+        job.eval.samples = job.eval.metric = None
+        self._task = predictor.build_task(task_class, job, ROLES)
+        self._generator = predictor.generator
+        self._system, self._max_new_tokens = system, max_new_tokens
         self._history: list[dict[str, str]] = []
 
     def __call__(self, text: str) -> Iterator[str]:
-        """The answer's pieces. What has been read of it joins the history."""
-        asked = {"role": "user", "content": text}
-        pieces = self._writer.streamed(self._prompt(asked))
-        answer = ""
+        """Yields the answer's pieces. What has been read of it joins the history."""
+        message = {"role": "user", "content": text}
+        prompt, answer = self._prompt(message), ""
+        pieces = self._generator.stream(prompt, self._task.stop_ids, self._max_new_tokens)
         try:
-            for piece in pieces:
-                answer += piece
-                yield piece
+            with closing(pieces):
+                for piece in pieces:
+                    answer += piece
+                    yield piece
         finally:
-            pieces.close()
             if answer.strip():
-                self._history += [asked, {"role": "assistant", "content": answer}]
+                self._history += [message, {"role": "assistant", "content": answer}]
 
-    def _prompt(self, asked: dict[str, str]) -> list[int]:
-        limit = self._writer.limit
-        while True:
-            try:
-                row = {"messages": [[*self._history, asked]], "system": [self._system]}
-                ids = self._task.prompt_ids(row)  # type: ignore[arg-type]
-            except BadRow as fault:
-                raise Refused(f"The message can't be used: {fault.cause}. {fault.fix}.") from None
-            if len(ids) + min(self._most, limit // 4) <= limit or not self._history:
-                break
+    def _prompt(self, message: dict[str, str]) -> list[int]:
+        limit = self._generator.limit
+        room_to_answer = min(self._max_new_tokens, limit // 4)
+        ids = self._tokenize(message)
+        while len(ids) + room_to_answer > limit and self._history:
             del self._history[:2]
             say(
                 "The conversation is beyond the model's length, so its oldest exchange is left out."
             )
+            ids = self._tokenize(message)
         if len(ids) >= limit:
             raise Refused(f"The message's {len(ids):,} tokens leave no room to answer. Shorten it.")
         return ids
+
+    def _tokenize(self, message: dict[str, str]) -> list[int]:
+        cells: Cells = {"messages": [[*self._history, message]], "system": [self._system]}
+        try:
+            return self._task.prompt_ids(cells)
+        except BadRow as fault:
+            raise Refused(f"The message can't be used: {fault.cause}. {fault.fix}.") from None

@@ -1,92 +1,127 @@
-"""A request's model, tokenizer and task, ready to run."""
+"""A model that is loaded once, and then run by `predict`, `eval`, `chat` or a host program."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
+from tunewell import tasks
 from tunewell.console import warn
+from tunewell.data.columns import Roles
 from tunewell.data.examples import Example
-from tunewell.data.targets import Targets
 from tunewell.engines.native import Native
 from tunewell.engines.world import World
 from tunewell.errors import Refused, require_extra
 from tunewell.hardware import devices
 from tunewell.hardware.compute_plan import ComputePlan, choose
 from tunewell.hardware.memory import Workload
-from tunewell.inference.request import Purpose, Request
-from tunewell.job.schema import WRITING
+from tunewell.inference.generation import Generator
+from tunewell.inference.request import Request
+from tunewell.job.schema import Columns, Job
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
+from tunewell.models.libraries import quiet_libraries
+from tunewell.models.network import Network, Objective
+from tunewell.models.source import locate
 from tunewell.models.spec import ModelSpec
+from tunewell.tasks import building
 from tunewell.tasks.base import Task
-from tunewell.tasks.building import task_for
-from tunewell.tasks.classify import Classify
+
+# For the self-check of a model that is loaded before any row is seen.
+SAMPLE_TEXTS = (
+    "The first of three short texts, on which the fast paths are checked.",
+    "A second, with 2 numbers: 17.",
+    "And then the third one, of yet another length.",
+)
 
 
-class Loaded:
-    def __init__(self, request: Request, purpose: Purpose, side: str | None = None) -> None:
-        self.job = job = request.job
-        answers = job.task == "dpo" and purpose != "eval"  # it is then a language model like any
-        self.spec = ModelSpec(request.model, "sft" if answers else job.task, job.trust_remote_code)
-        name = self.spec.task
-        if purpose == "chat" and name not in WRITING:
-            raise Refused(
-                f"{request.model.name} is a model for {name}, which doesn't write. Use predict."
-            )
-        if side and name != "embed":
-            raise Refused(
-                f"--side is for embeddings, and this is a model for {name}. Leave it out."
-            )
-        if purpose != "eval":
-            job.eval.samples = None
-        if name == "embed" and purpose == "predict":
-            own = self.spec.sentences.prefixes()
-            given = job.data.query_prefix, job.data.passage_prefix
-            prefixes = {o if g is None else g for o, g in zip(own, given, strict=True)}
-            self.roles = request.side_roles(side, matters=len(prefixes) > 1)
-        else:
-            self.roles = request.roles(name, purpose)
-        self.task: Task = task_for(self.spec, job, self.roles)
-        job.compute.engine = "native"
+class Predictor:
+    """Reads the weights when they are first needed, so that faults in the rows come out first."""
+
+    def __init__(self, request: Request, *, claims_process: bool) -> None:
+        """`claims_process`: it may set this process's threads and allocator up for speed."""
+        self.request, job = request, request.job.model_copy(deep=True)
         if job.compute.device == "xla":
             raise Refused("The xla device only trains. Leave compute.device out.")
-        devices.claim(job.compute)
-        self.quantize = _quantizes(request)
-        workload = Workload(self.spec.size, 0, 0, quantized=self.quantize)
-        self.compute_plan: ComputePlan = choose(job.compute, workload, devices.here(job.compute))
-        self.compute_plan = replace(self.compute_plan, recompute=False)
-        if isinstance(self.task, Classify):
-            config = self.spec.config
-            kinds = {problem: kind for kind, problem in loading.PROBLEMS.items()}
-            kind = kinds.get(config.problem_type, "number" if config.num_labels == 1 else "single")
-            names = [str(config.id2label[index]) for index in range(config.num_labels)]
-            self.task.targets = Targets(kind, names)
+        job.compute.engine = "native"
+        self._job = job
+        head = tasks.find(job.task).head if job.task else None
+        with quiet_libraries():
+            self.spec = ModelSpec(locate(job.model, job.revision), head, job.trust_remote_code)
+        self.task_name = job.task or tasks.for_head(self.spec.head)
+        self.task_class = tasks.find(self.task_name)
+        self._own_template = self.spec.tokenizer.chat_template
+        self._engine: Native | None = None
 
-    def load(self, dtype: torch.dtype) -> Any:
+        if claims_process:
+            devices.claim(job.compute)
+        self.quantize = _quantizes(job)
+        workload = Workload(self.spec.size, 0, 0, quantized=self.quantize)
+        compute_plan = choose(job.compute, workload, devices.here(job.compute))
+        self.compute_plan: ComputePlan = replace(compute_plan, recompute=False)
+
+    def build_task(self, task_class: type[Task], job: Job, roles: Roles) -> Task:
+        """The task for one set of rows. Also fills in the `job`, which is theirs."""
+        job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
+        self.spec.tokenizer.chat_template = self._own_template  # earlier rows may have had another
+        with quiet_libraries():
+            building.configure(task_class, job, self.spec, roles)
+            task = task_class(self.spec, job, roles)
+        if self.spec.head.output == "pooled":
+            task.targets = loading.saved_targets(self.spec.config)
+        return task
+
+    def load_weights(self) -> None:
+        if self.spec.head.is_generative:
+            _ = self.generator
+        else:
+            self.engine(Network.probe, self._sample())
+
+    @cached_property
+    def generator(self) -> Generator:
+        plan = self.compute_plan
+        with (
+            quiet_libraries(),
+            self.spec.refusing(f"moved to {plan.device}", only_out_of_memory=True),
+        ):
+            return Generator(self._load(plan.dtype).to(plan.device), self.spec, plan)
+
+    def engine(self, probe: Objective, sample: list[Example]) -> Native:
+        """The model on its fast paths, which the first call checks with `probe` on `sample`."""
+        if self._engine is None:
+            self._engine = self.start_engine(self._load, probe, sample)
+        return self._engine
+
+    def start_engine(
+        self, load: Callable[[torch.dtype], Any], probe: Objective, sample: list[Example]
+    ) -> Native:
+        """For any model of this one's architecture, which `load` gives."""
+        with quiet_libraries():
+            network, plan = assemble(
+                self.spec, load, self.compute_plan, probe, sample, training=False
+            )
+        return Native(network, plan, self._job, World())
+
+    def _load(self, dtype: torch.dtype) -> Any:
         return loading.for_inference(
             self.spec, dtype, quantize=self.quantize, device=self.compute_plan.device
         )
 
-    def engine(
-        self, sample: list[Example], load: Callable[[torch.dtype], Any] | None = None
-    ) -> Native:
-        """For the request's model, or for another of its architecture that `load` gives."""
-        network, compute_plan = assemble(
-            self.spec,
-            load or self.load,
-            self.compute_plan,
-            self.task.probe,
-            sample,
-            training=False,
-        )
-        return Native(network, compute_plan, self.job, World())
+    def _sample(self) -> list[Example]:
+        examples = []
+        for index, text in enumerate(SAMPLE_TEXTS):
+            tokens = np.array(self.spec.tokenizer(text)["input_ids"])
+            fields = {"token_type_ids": np.zeros_like(tokens), "pooling_mask": np.ones_like(tokens)}
+            examples.append(Example(index, tokens, fields))
+        return examples
 
 
-def _quantizes(request: Request) -> bool:
+def _quantizes(job: Job) -> bool:
     """A QLoRA run's base is loaded as it was trained, since it may fit in no other way."""
-    if not (request.job.lora and request.job.lora.quantize):
+    if not (job.lora and job.lora.quantize):
         return False
     try:
         require_extra("qlora", "Loading the base model in 4 bits", "bitsandbytes")

@@ -1,77 +1,91 @@
-"""A trained model's metrics on a file."""
+"""A model's metrics on a file."""
 
 import gc
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from tunewell.console import warn
 from tunewell.data import labels, survey, targets
 from tunewell.data.cache import Cache
-from tunewell.data.examples import Examples
+from tunewell.data.examples import Example, Examples
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
-from tunewell.inference.predictor import Loaded
-from tunewell.inference.request import Request
+from tunewell.inference.new_rows import NewRows
+from tunewell.inference.predictor import Predictor
+from tunewell.job import code
 from tunewell.models import loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
-from tunewell.prepare.examples import Skipped, corpus, tokenized, usable
-from tunewell.tasks.building import without_data
-from tunewell.tasks.classify import Classify
-from tunewell.tasks.dpo import Dpo
-from tunewell.tasks.embed import Embed
+from tunewell.prepare.tokenizing import Skipped, read_corpus, tokenize, usable_examples
+from tunewell.tasks.base import ReferenceTask, Task
+from tunewell.tasks.building import build_saved
+from tunewell.tasks.choosing import choose_metric
 from tunewell.training import baseline, microbatches
 
 
-def evaluate(request: Request, details: bool) -> dict[str, Any]:
+def evaluate(predictor: Predictor, new: NewRows, details: bool) -> dict[str, Any]:
+    rows, data = new.rows, new.job.data
+    roles = new.roles_to_evaluate(predictor.task_name)
+    task = predictor.build_task(predictor.task_class, new.job, roles)
+    task.metric = choose_metric(new.job.eval.metric, task)
+    skipped: Skipped = []
     with quiet_libraries():
-        loaded, data, rows = Loaded(request, "eval"), request.job.data, request.rows
-        filled = tokenized(rows, rows.fingerprint(), loaded.spec, loaded.task, data)
-        skipped: Skipped = []
-        examples = usable(filled, rows.title, _targets(loaded, filled), data, skipped)
-        if isinstance(loaded.task, Embed) and data.corpus:
-            passages = Rows(data.corpus, "corpus")
-            loaded.task.corpus = corpus(passages, loaded.spec, loaded.job, skipped)
-        cut = int(examples.column("cut").sum())
-        for warning in survey.losses(skipped, cut, data.max_length or 0):
+        cache = tokenize(task, rows, rows.fingerprint())
+        meanings = _targets(task, cache)
+        examples = usable_examples(cache, rows.title, meanings, data.on_bad_row, skipped)
+        if data.corpus and "data.corpus" in task.keys:
+            task.corpus = read_corpus(task, Rows(data.corpus, "corpus"), skipped)
+        for warning in survey.losses(skipped, int(examples.column("cut").sum()), task.max_length):
             warn(warning)
-        if isinstance(loaded.task, Dpo):
-            examples.labels = _reference(request, loaded, loaded.task, examples)
+
+        sample = examples.take(range(min(check.EXAMPLES, len(examples))))
+        if isinstance(task, ReferenceTask):
+            examples.labels = _reference_scores(predictor, task, examples, sample)
             gc.collect()  # the reference leaves before the model comes
-        engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))))
-        found = microbatches.evaluate(engine, loaded.task, examples)
-    return (
-        found.scores
-        | {"rows": len(examples), "skipped": len(skipped)}
-        | (found.details if details else {})
-    )
+        evaluation = microbatches.evaluate(predictor.engine(task.probe, sample), task, examples)
+    result: dict[str, Any] = evaluation.scores | {"rows": len(examples), "skipped": len(skipped)}
+    return result | evaluation.details if details else result
 
 
-def _targets(loaded: Loaded, filled: Cache) -> targets.Targets:
-    if not isinstance(loaded.task, Classify):
-        return targets.Targets("number" if "score" in loaded.roles else "none")
-    own, given = loaded.task.targets, loaded.job.data.labels
-    given = labels.from_file(Path(given)) if isinstance(given, str) else given
-    if given and labels.names_of(given) != own.names:
+def _targets(task: Task, cache: Cache) -> targets.Targets:
+    """What the file's label cells stand for, among the model's own classes."""
+    if task.head.output != "pooled":
+        return task.targets
+    if "label" not in task.roles and "score" not in task.roles:
+        return targets.Targets()
+    naming = task.job.data.labels
+    if isinstance(naming, str):
+        naming = labels.from_file(Path(naming))
+    if naming and labels.names_of(naming) != task.targets.names:
         raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
-    return targets.settle(own.kind, filled.label_texts, given or own.names)
+    return targets.settle(task.targets.kind, cache.label_texts, naming or task.targets.names)
 
 
-def _reference(request: Request, loaded: Loaded, task: Dpo, examples: Examples) -> np.ndarray:
-    """The scores of the model that the run started from."""
-    if request.trained is None or request.trained.task != "dpo":
-        raise Refused("Preferences are scored against a dpo run's own reference. Name such a run.")
-    job = request.trained.model_copy(deep=True)
-    spec, _ = without_data(job)
-    if job.lora and not loaded.quantize:
+def _reference_scores(
+    predictor: Predictor, task: ReferenceTask, examples: Examples, sample: list[Example]
+) -> np.ndarray:
+    """Scores the examples with the model that the run started from."""
+    trained, name = predictor.request.trained, code.name_of(predictor.task_name)
+    if trained is None or trained.task != predictor.task_name:
+        raise Refused(
+            f"These rows are scored against a {name} run's own reference. Name such a run."
+        )
+    job = trained.model_copy(deep=True)
+    job.trust_remote_code = predictor.spec.trust_remote_code
+    spec = build_saved(job).spec
+    if job.lora and not predictor.quantize:
         job.lora.quantize = None
-        job.lora = job.lora if spec.source.base else None  # a new adapter changes nothing yet
+        if not spec.source.base:  # a new adapter changes nothing yet
+            job.lora = None
 
-    def load(dtype: Any) -> Any:
-        device, none = loaded.compute_plan.device, targets.Targets()
-        return loading.for_training(spec, dtype, job=job, targets=none, device=device).eval()
+    def load(dtype: torch.dtype) -> Any:
+        device = predictor.compute_plan.device
+        return loading.for_training(
+            spec, dtype, job=job, targets=task.targets, use_dropout=False, device=device
+        )
 
-    engine = loaded.engine(examples.take(range(min(check.EXAMPLES, len(examples)))), load)
+    engine = predictor.start_engine(load, task.probe, sample)
     return baseline.reference(engine, task, examples, np.arange(len(examples)))

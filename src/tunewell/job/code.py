@@ -112,7 +112,7 @@ def copy_into(run: Path, job: Job) -> None:
         (run / relative).write_bytes(source)
         return f"{relative}:{name}"
 
-    job.task = job.task and copy(job.task, "task")  # type: ignore[assignment]
+    job.task = job.task and copy(job.task, "task")
     job.eval.metric = job.eval.metric and copy(job.eval.metric, "eval.metric")
     if job.train.callbacks:
         job.train.callbacks = [copy(each, "train.callbacks") for each in job.train.callbacks]

@@ -28,9 +28,7 @@ from tunewell.job.values import (
 )
 
 VERSION = 1
-TaskName = Literal["classify", "sft", "embed", "dpo"]
 LabelType = Literal["single", "multiple", "number"]
-WRITING = ("sft", "dpo")  # the tasks of a language model
 SOURCES = ("train", "eval", "test", "corpus")
 
 
@@ -102,7 +100,7 @@ class Columns(Section):
     input_ids: Names | None = None
     """Token ids, in place of a text."""
     anchor: Names | None = None
-    """The query of a pair to embed."""
+    """The query of a pair, for an embedding model."""
     positive: Names | None = None
     """A text that belongs to the anchor."""
     negative: Names | None = None
@@ -128,7 +126,7 @@ class Data(Section):
     test: AnySource | None = None
     """Rows scored once, at the end."""
     corpus: AnySource | None = None
-    """For embed: further passages among which the evaluation's queries search."""
+    """Further passages among which the evaluation's queries search."""
     group_by: str | None = None
     """Rows that share this column stay on one side of a holdout."""
     columns: Columns = Field(default_factory=Columns)
@@ -140,9 +138,9 @@ class Data(Section):
     label_type: LabelType | None = None
     """What a label cell holds. Absent: guessed from the training rows."""
     query_prefix: str | None = None
-    """For embed: the text put before each anchor. Absent: the model's own."""
+    """The text put before each anchor. Absent: the model's own."""
     passage_prefix: str | None = None
-    """For embed: the text put before each positive and negative. Absent: the model's own."""
+    """The text put before each positive and negative. Absent: the model's own."""
     template: str = "auto"
     """auto, llama2, alpaca, chatml, instruction-answer, plain, or a Jinja file."""
     template_args: dict[str, Scalar] = Field(default_factory=dict)
@@ -153,7 +151,7 @@ class Data(Section):
     """Which tokens a language model learns: every reply, the last reply, or all."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in one example. Absent: an embedding model's own length; else 512, or 2,048
-    for sft and dpo, within the model's limit."""
+    for a language model, within the model's limit."""
     on_too_long: Literal["truncate", "skip", "refuse"] = "truncate"
     """What happens to a row beyond `max_length`. One whose reply is cut away entirely is skipped
     and counted."""
@@ -203,9 +201,12 @@ class Train(Section):
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
     class_weights: ClassWeights | None = None
-    """For classify: balanced, or a weight for each label that is not to weigh 1."""
+    """balanced, or a weight for each label that is not to weigh 1."""
+    label_smoothing: float | None = Field(None, ge=0, lt=1)
+    """The share of each target that is spread over all classes or tokens, as in torch's
+    cross-entropy. The evaluation's loss is never smoothed."""
     beta: float | None = Field(None, gt=0)
-    """For dpo: how firmly the model is held to its reference. 0.1 unless set."""
+    """How firmly the model is held to its reference. 0.1 unless set."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the order, the holdout, samples, new weights and dropout."""
     callbacks: References | None = None
@@ -216,14 +217,14 @@ class Eval(Section):
     every: EvalInterval = "epoch"
     """Steps between evaluations, or epoch. The last step is always evaluated."""
     metric: str | None = None
-    """Which of the task's metrics picks the best model. Absent: its first. The lower loss breaks a
-    tie."""
+    """The metric that picks the best model: one of the task's, or your own function as
+    FILE.py:NAME. Absent: the task's first. The lower loss breaks a tie."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
     threshold: float | None = Field(None, gt=0, lt=1)
     """With several labels a row: the confidence from which a label is given. 0.5 unless set."""
     samples: int | None = Field(None, ge=1)
-    """For sft: also answer this many rows, before tuning and at each evaluation."""
+    """Also answer this many rows, before tuning and at each evaluation."""
 
 
 class Save(Section):
@@ -266,9 +267,9 @@ class Compute(Section):
     deepspeed: AnyZero | None = None
     """Settings for that engine, or the path of its JSON file."""
     micro_batch_tokens: CountOrAuto = "auto"
-    """Tokens in one pass through the model. A longer example goes through alone."""
+    """Tokens in one micro-batch. A longer example goes through alone."""
     recompute: FlagOrAuto = "auto"
-    """Recompute activations in the backward pass, to save memory."""
+    """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
     timeout: Duration = "10m"
     """How long a worker may be silent, or keep the others waiting, before the run fails."""
 
@@ -376,8 +377,9 @@ class Job(Section):
     """The run's folder is OUTPUT/NAME. Absent: a fresh numbered name."""
     output: str = "runs"
     """The folder that holds the runs."""
-    task: TaskName | None = None
-    """Guessed where the columns leave no doubt."""
+    task: str | None = Field(None, min_length=1)
+    """A built-in task, or your own as FILE.py:NAME. Absent: guessed, where the columns leave no
+    doubt."""
     model: str = Field(min_length=1)
     """A Hub id, a model's folder, or an earlier run's folder. Its weights must be safetensors."""
     revision: str = "main"
@@ -387,7 +389,7 @@ class Job(Section):
     data: Data
     """The rows, and how they are read."""
     lora: Lora | None = None
-    """Train a LoRA adapter; `lora={}` takes the defaults. Absent: every weight trains."""
+    """Train a LoRA adapter; `lora={}` takes the defaults. Absent: full fine-tuning."""
     train: Train = Field(default_factory=Train.model_construct)
     """What fixes the result."""
     eval: Eval = Field(default_factory=Eval.model_construct)
@@ -410,14 +412,15 @@ class Job(Section):
 
     @property
     def submitted_to(self) -> str | None:
-        return "slurm" if self.slurm else "ray" if self.ray else None
+        if self.slurm:
+            return "slurm"
+        return "ray" if self.ray else None
 
     @field_validator("env")
     @classmethod
     def _variables(cls, env: dict[str, str]) -> dict[str, str]:
-        if not all(
-            re.fullmatch(r"[A-Za-z_]\w*", n, re.ASCII) and "\0" not in v for n, v in env.items()
-        ):
+        names_are_valid = all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in env)
+        if not names_are_valid or any("\0" in value for value in env.values()):
             raise ValueError("give names of letters, digits and underscores")
         return {str(name): str(value) for name, value in env.items()}
 

@@ -29,12 +29,13 @@ def settle(lora: Lora, spec: ModelSpec) -> Lora:
     ties = spec.meta_model.all_tied_weights_keys
     tied = {key.removesuffix(".weight") for key in (*ties, *ties.values())}
     endings = sorted({name.rpartition(".")[2] for name in names})
-    for target in lora.targets if lora.targets != [ALL_LINEAR] else ():
+    named_targets = [] if lora.targets == [ALL_LINEAR] else lora.targets
+    for target in named_targets:
         matches = {name for name in names if name == target or name.endswith(f".{target}")}
         if matches & tied:
             raise Refused(
                 f"lora.targets: {target} shares its weights with another layer, so an adapter on "
-                "it could not be merged. Leave it out, or train every weight."
+                "it could not be merged. Leave it out, or set lora=null for full fine-tuning."
             )
         if not matches:
             raise Refused(
@@ -65,7 +66,7 @@ def _is_matrix(module: torch.nn.Module) -> bool:
 def _inherited(lora: Lora, spec: ModelSpec) -> Lora:
     saved = read_json(spec.source.folder / "adapter_config.json")
     targets = saved["target_modules"]
-    own = Lora(
+    stored = Lora(
         rank=saved["r"],
         alpha=saved["lora_alpha"],
         dropout=saved["lora_dropout"],
@@ -74,26 +75,18 @@ def _inherited(lora: Lora, spec: ModelSpec) -> Lora:
     )
     given = lora.model_copy(update={"targets": sorted(lora.targets)})
     for key in sorted(lora.model_fields_set):
-        if getattr(given, key) not in (getattr(own, key), [ALL_LINEAR]):
+        if getattr(given, key) not in (getattr(stored, key), [ALL_LINEAR]):
             raise Refused(
                 f"lora.{key}: {spec.source.name} is an adapter, which trains on with its own "
-                f"{key} ({getattr(own, key)}). Remove the key, "
-                "or set lora=null to train every weight."
+                f"{key} ({getattr(stored, key)}). Remove the key, "
+                "or set lora=null for full fine-tuning."
             )
     if spec.added_ids:
         raise Refused(
             f"{spec.source.name} is an adapter, which can't take new tokens. "
-            "Start from its base model, or set lora=null to train every weight."
+            "Start from its base model, or set lora=null for full fine-tuning."
         )
-    return own
-
-
-def _task_type(spec: ModelSpec) -> str:
-    if spec.task == "classify":
-        return "SEQ_CLS"
-    if spec.task == "embed":
-        return "FEATURE_EXTRACTION"
-    return "SEQ_2_SEQ_LM" if spec.config.is_encoder_decoder else "CAUSAL_LM"
+    return stored
 
 
 def add(
@@ -101,49 +94,66 @@ def add(
 ) -> Any:
     """`new` names the weights that the base model lacks, which train and are saved in full."""
     peft = import_peft()
-    embeds = spec.task == "embed"  # which never use the pooler
-    whole = {name.rpartition(".")[0] for name in new if "pooler" in name and not embeds}
-    if spec.task == "classify":
-        heads = [(n, m) for n, m in model.named_children() if m is not model.base_model]
-        whole = {name for name in whole if name.startswith(f"{model.base_model_prefix}.")}
-        whole |= {name for name, module in heads if list(module.parameters())}
+    alpha = float(lora.alpha or 0)
     config = peft.LoraConfig(
-        task_type=_task_type(spec),
+        task_type=spec.head.peft_task_type(spec.config),
         r=lora.rank,
-        lora_alpha=int(alpha) if (alpha := float(lora.alpha or 0)).is_integer() else alpha,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=lora.dropout,
         target_modules=ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets,
-        modules_to_save=sorted(whole) or None,
+        modules_to_save=_trained_in_full(model, spec, new) or None,
         trainable_token_indices=_added_rows(model, added_ids),
     )
     fix = "Name other layers in lora.targets"
     with spec.refusing("adapted", fix), warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, config, revision=spec.source.commit)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if ".lora_A." in name or ".lora_embedding_B." in name:
-                # PEFT's own distributions, seeded by the weight's name, the same on any device.
-                generator = torch.Generator().manual_seed(seed_of(seed, name))
-                drawn = torch.empty_like(weight, device="cpu")
-                if ".lora_A." in name:
-                    bound = 1 / math.sqrt(weight.shape[1])
-                    weight.copy_(drawn.uniform_(-bound, bound, generator=generator))
-                else:
-                    weight.copy_(drawn.normal_(generator=generator))
+    _seed_adapter(model, seed)
     return model
+
+
+def _trained_in_full(model: Any, spec: ModelSpec, new: set[str]) -> list[str]:
+    """A classifier's head, and a pooler that the base model lacks."""
+    if spec.head.output == "embedding":  # which never passes through the pooler
+        return []
+    poolers = {name.rpartition(".")[0] for name in new if "pooler" in name}
+    if spec.head.output != "pooled":
+        return sorted(poolers)
+    in_body = {name for name in poolers if name.startswith(f"{model.base_model_prefix}.")}
+    beside_body = {
+        name
+        for name, module in model.named_children()
+        if module is not model.base_model and list(module.parameters())
+    }
+    return sorted(in_body | beside_body)
+
+
+@torch.no_grad()
+def _seed_adapter(model: Any, seed: int) -> None:
+    """Draws from PEFT's own distributions, seeded by the weight's name, alike on any device."""
+    for name, weight in model.named_parameters():
+        if ".lora_A." not in name and ".lora_embedding_B." not in name:
+            continue
+        generator = torch.Generator().manual_seed(seed_of(seed, name))
+        drawn = torch.empty_like(weight, device="cpu")
+        if ".lora_A." in name:
+            bound = 1 / math.sqrt(weight.shape[1])
+            weight.copy_(drawn.uniform_(-bound, bound, generator=generator))
+        else:
+            weight.copy_(drawn.normal_(generator=generator))
 
 
 def _added_rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
     if not ids:
         return None
     tables = [model.get_input_embeddings()]
-    if (head := model.get_output_embeddings()) is not None and head.weight is not tables[0].weight:
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not tables[0].weight:
         tables.append(head)
     return {name: ids for name, module in model.named_modules() if module in tables}
 
 
-def merged(model: Any) -> Any:
-    """The base model with the adapter added in, and every weight trainable."""
+def merge(model: Any) -> Any:
+    """Adds the adapter into its base model, all of whose weights become trainable."""
     with warnings.catch_warnings(action="ignore"):
         return model.merge_and_unload().requires_grad_(True)
 
@@ -152,7 +162,7 @@ def attach(model: Any, spec: ModelSpec) -> Any:
     """Puts a saved adapter on its base model."""
     peft = import_peft()
     saved = read_json(spec.source.folder / "adapter_config.json").get("task_type")
-    if saved not in (None, _task_type(spec)):
+    if saved not in (None, spec.head.peft_task_type(spec.config)):
         raise Refused(
             f"{spec.source.name} is an adapter for another task ({saved}). "
             f"Start from its base model, {spec.source.root.name}."

@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,10 @@ from tunewell.errors import first_line, is_out_of_memory
 from tunewell.hardware.compute_plan import ComputePlan, block_length
 from tunewell.hardware.memory import LARGE
 from tunewell.job.schema import Lora
-from tunewell.models import blocks, fast, precision, sentences
+from tunewell.models import blocks, fast, precision
 from tunewell.models.batch import Batch
 from tunewell.models.fast import check
-from tunewell.models.network import Network, Objective
+from tunewell.models.network import Network, Objective, Rehearsal
 from tunewell.models.spec import ModelSpec
 from tunewell.models.twin import Twin
 
@@ -29,6 +28,8 @@ MAX_SLOTS = 64
 
 @dataclass(frozen=True)
 class _Findings:
+    """The result of the self-check."""
+
     verdict: check.Verdict
     pooling: str = "first"  # under XLA
     precision_fault: str | None = None
@@ -37,119 +38,146 @@ class _Findings:
 def assemble(
     spec: ModelSpec,
     load: Callable[[torch.dtype], Any],
-    compute_plan: ComputePlan,
+    plan: ComputePlan,
     objective: Objective,
     examples: list[Example],
     *,
     training: bool,
     lora: Lora | None = None,
     lengths: np.ndarray | None = None,
-    once: Callable[[Callable[[], Any]], Any] = operator.call,
+    from_main: Callable[[Callable[[], Any]], Any] = operator.call,
 ) -> tuple[Network, ComputePlan]:
-    """Also returns the choices, less any that the model turns out not to support.
+    """Loads the model, checks its fast paths, and moves it to its device and precision.
 
-    `once` has one worker run the self-check for all. A sharded engine's network stays on the CPU.
-    XLA needs the `lengths` of all the job's examples.
+    Args:
+        load: Loads the weights in a dtype.
+        objective: What the self-check computes, on shortened `examples`.
+        lengths: Those of all the job's examples, which fix the shape of XLA's micro-batches.
+        from_main: Runs a function on one worker and gives its result to all.
+
+    Returns:
+        The network, and the plan less what the model turns out not to support. A sharded engine's
+        network stays on the CPU.
     """
-    large, sharded = spec.size.weights > LARGE, compute_plan.engine != "native"
-    needs_twin, frozen = large or sharded, not training or lora is not None
+    is_large, is_sharded = spec.size.weights > LARGE, plan.engine != "native"
+    is_frozen = not training or lora is not None
     with spec.refusing("loaded", only_out_of_memory=True):
-        model = load(compute_plan.dtype if large and frozen else torch.float32)
-    network = _network(spec, model if training else model.requires_grad_(False), compute_plan)
-    network.rehearsal = objective, check.shortened(examples, spec.task)
-    if training and compute_plan.device == "mps":  # whose fused attention may refuse dropout
+        model = load(plan.dtype if is_large and is_frozen else torch.float32)
+    if not training:
+        model.requires_grad_(False)
+    network = _wrap(spec, model, plan, Rehearsal(objective, check.shorten(examples)))
+    if training and plan.device == "mps":  # whose fused attention may refuse dropout
         network.core.set_attn_implementation("eager")
 
-    def examine(work: Callable[..., Any], *arguments: Any) -> Any:
-        return once(spec.refusing("run on the data")(partial(work, *arguments)))
-
-    if needs_twin:  # before the model itself takes the device's memory
-        found = examine(_examine_twin, spec, network, lora, compute_plan, training)
+    if is_large or is_sharded:
+        # The twin goes first, before the model itself takes the device's memory.
+        findings = from_main(lambda: _check_twin(spec, network, lora, plan, training))
         gc.collect()  # the twin's patches refer to it
-    if not sharded:
-        with spec.refusing(f"moved to {compute_plan.device}", only_out_of_memory=True):
-            network.to(compute_plan.device)
-    if not needs_twin:
-        found = examine(_examine, network, compute_plan, training)
-    if compute_plan.device == "xla":
-        assert lengths is not None
-        blocks.install(network, packed=bool(found.verdict.paths))
-        network.layout = _layout(spec, lengths, bool(found.verdict.paths), found.pooling)
+        if not is_sharded:
+            _move(spec, network, plan.device)
     else:
-        fast.use(network, found.verdict.paths)
-    why = found.precision_fault
-    if (
-        needs_twin and compute_plan.precision == "fp16" and not why
-    ):  # overflow needs the real weights
-        batch = Batch(network.rehearsal[1], compute_plan.device)
-        why = examine(precision.find_fault, network, objective, batch, compute_plan)
-    say(str(found.verdict))
-    if why:
-        warn(f"This model can't compute in {compute_plan.precision} ({why}), so it runs in fp32.")
-        compute_plan = replace(compute_plan, precision="fp32")
-    if compute_plan.recompute and not network.can_recompute:
-        warn("This model can't recompute activations, so it keeps them.")
-        compute_plan = replace(compute_plan, recompute=False)
+        _move(spec, network, plan.device)
+        findings = from_main(lambda: _check_model(spec, network, plan, training))
+    _install_fast_paths(spec, network, findings, lengths)
 
-    if spec.task == "dpo":  # dropout would set the model apart from its reference
-        for module in network.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.0
+    precision_fault = findings.precision_fault
+    if (is_large or is_sharded) and plan.precision == "fp16" and not precision_fault:
+        # Whether fp16 overflows depends on the real weights.
+        precision_fault = from_main(lambda: _check_precision(spec, network, plan))
+    say(str(findings.verdict))
+    plan = _supported(plan, network, precision_fault)
 
-    with spec.refusing(f"held in {compute_plan.precision}", only_out_of_memory=True):
-        precision.cast(network, compute_plan.dtype)
-    if training and compute_plan.recompute and compute_plan.device != "xla":
+    with spec.refusing(f"held in {plan.precision}", only_out_of_memory=True):
+        precision.cast(network, plan.dtype)
+    if training and plan.recompute and plan.device != "xla":  # which does it in its own way
         network.recompute_activations()
-    return network.train(training), compute_plan
+    return network.train(training), plan
 
 
-def _layout(spec: ModelSpec, lengths: np.ndarray, packed: bool, pooling: str) -> blocks.Layout:
-    """The engine sets the rows."""
+def _wrap(spec: ModelSpec, model: Any, plan: ComputePlan, rehearsal: Rehearsal) -> Network:
+    network = Network(model, spec, plan.back_ends)
+    network.device, network.rehearsal = plan.device, rehearsal
+    return network
+
+
+def _move(spec: ModelSpec, network: Network, device: str) -> None:
+    with spec.refusing(f"moved to {device}", only_out_of_memory=True):
+        network.to(device)
+
+
+def _install_fast_paths(
+    spec: ModelSpec, network: Network, findings: _Findings, lengths: np.ndarray | None
+) -> None:
+    if network.device != "xla":
+        fast.use(network, findings.verdict.paths)
+        return
+    assert lengths is not None
+    packed = bool(findings.verdict.paths)
+    blocks.install(network, packed)
     longest = int(lengths.max())
     length = block_length(longest)
     # A model's own tables for its positions may be no longer than its limit.
     length = max(longest, min(length, spec.length_limit or length))
     slots = min(MAX_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
-    return blocks.Layout(1, length, slots, pooling)
+    network.layout = blocks.Layout(1, length, slots, findings.pooling)  # the engine sets the rows
 
 
-def _network(spec: ModelSpec, model: Any, compute_plan: ComputePlan) -> Network:
-    typed = "token_type_ids" in spec.tokenizer.model_input_names
-    head = sentences.Head(spec.sentences) if spec.task == "embed" else None
-    network = Network(model, spec.task, compute_plan.back_ends, typed, head)
-    network.device = compute_plan.device
-    return network
+def _supported(plan: ComputePlan, network: Network, precision_fault: str | None) -> ComputePlan:
+    if precision_fault:
+        warn(
+            f"This model can't compute in {plan.precision} ({precision_fault}), so it runs in fp32."
+        )
+        plan = replace(plan, precision="fp32")
+    if plan.recompute and not network.can_recompute:
+        warn("This model has no gradient checkpointing, so it keeps its activations.")
+        plan = replace(plan, recompute=False)
+    return plan
 
 
-def _examine(network: Network, compute_plan: ComputePlan, training: bool) -> _Findings:
-    """The self-check, in fp32, and then a pass in the chosen precision."""
-    objective, examples = network.rehearsal
-    batch = Batch(examples, "cpu" if compute_plan.device == "xla" else compute_plan.device)
-    if compute_plan.device == "xla":
+def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan, training: bool) -> _Findings:
+    with spec.refusing("run on the data"):
+        return _self_check(network, plan, training)
+
+
+def _check_twin(
+    spec: ModelSpec, network: Network, lora: Lora | None, plan: ComputePlan, training: bool
+) -> _Findings:
+    """Checks a small model with the same code, in place of one too large to run in fp32."""
+    with spec.refusing("run on the data"):
+        twin = Twin(spec, network.model, lora, network.rehearsal.examples)
+        rehearsal = Rehearsal(network.rehearsal.objective, twin.examples)
+        for build in twin.builders():
+            try:
+                small = _wrap(spec, build(), plan, rehearsal)
+                if small.sentence_head:  # whose dense layers have the real model's width
+                    small.sentence_head.stages = torch.nn.Sequential()
+                return _self_check(small.to(_checking_device(plan)), plan, training)
+            except Exception as error:  # the model's code insists on sizes that the twin lacks
+                if is_out_of_memory(error):
+                    raise
+                cause = first_line(error)
+    return _Findings(check.Verdict([], {"packing": f"no small twin could be checked ({cause})"}))
+
+
+def _check_precision(spec: ModelSpec, network: Network, plan: ComputePlan) -> str | None:
+    batch = Batch(network.rehearsal.examples, plan.device)
+    with spec.refusing("run on the data"):
+        return precision.find_fault(network, network.rehearsal.objective, batch, plan)
+
+
+def _self_check(network: Network, plan: ComputePlan, training: bool) -> _Findings:
+    """Compares the fast paths with the plain model in fp32, then tries the chosen precision."""
+    objective = network.rehearsal.objective
+    batch = Batch(network.rehearsal.examples, _checking_device(plan))
+    pooling = "first"
+    if plan.device == "xla":
         verdict, pooling = check.select_layout(network, objective, batch)
         network.unpatch()
     else:
-        verdict, pooling = check.select(network, objective, batch, gradients=training), ""
-    return _Findings(
-        verdict, pooling, precision.find_fault(network, objective, batch, compute_plan)
-    )
+        verdict = check.select(network, objective, batch, gradients=training)
+    return _Findings(verdict, pooling, precision.find_fault(network, objective, batch, plan))
 
 
-def _examine_twin(
-    spec: ModelSpec, network: Network, lora: Lora | None, compute_plan: ComputePlan, training: bool
-) -> _Findings:
-    objective, examples = network.rehearsal
-    twin = Twin(spec, network.model, lora, examples)
-    for build in twin.builders():
-        try:
-            small = _network(spec, build(), compute_plan)
-            small.rehearsal = objective, twin.examples
-            if small.head is not None:  # whose dense layers have the real model's width
-                small.head.stages = torch.nn.Sequential()
-            small.to("cpu" if compute_plan.device == "xla" else compute_plan.device)
-            return _examine(small, compute_plan, training)
-        except Exception as error:  # the model's code insists on sizes that the twin lacks
-            if is_out_of_memory(error):
-                raise
-            cause = first_line(error)
-    return _Findings(check.Verdict([], {"packing": f"no small twin could be checked ({cause})"}))
+def _checking_device(plan: ComputePlan) -> str:
+    """XLA would compile each of the check's shapes."""
+    return "cpu" if plan.device == "xla" else plan.device

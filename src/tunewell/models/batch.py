@@ -1,4 +1,4 @@
-"""One pass's examples, as tensors in either layout.
+"""One micro-batch's examples as tensors, packed end to end or padded.
 
 Every index is worked out on the host, since a mask on a GPU would have to be waited for.
 """
@@ -16,6 +16,8 @@ from tunewell.data.examples import Example, segments_of
 
 @dataclass
 class Batch:
+    """What a task's `loss` and `outputs` are given. Tensors are made on first use."""
+
     examples: list[Example]
     device: str = "cpu"
     key: tuple[int, int] = (0, 0)  # the seed and the step, which fix the dropout masks
@@ -23,7 +25,7 @@ class Batch:
 
     @classmethod
     def of_lengths(cls, lengths: list[int], device: str) -> "Batch":
-        return cls([Example(0, np.zeros(length), np.zeros(length)) for length in lengths], device)
+        return cls([Example(0, np.zeros(length)) for length in lengths], device)
 
     @cached_property
     def segments(self) -> list[Example]:
@@ -49,9 +51,20 @@ class Batch:
         """[tokens]: the examples end to end."""
         return self._tensor(np.concatenate([example.tokens for example in self.examples]))
 
+    def field(self, name: str) -> Tensor:
+        """[tokens]: one of the examples' fields, such as `loss_mask`."""
+        if name not in self._fields:
+            values = self._field_on_host(name)
+            kind = np.float32 if values.dtype.kind == "f" else np.int64
+            self._fields[name] = self._tensor(values, kind)
+        return self._fields[name]
+
     @cached_property
-    def marks(self) -> Tensor:
-        return self._tensor(np.concatenate([example.marks for example in self.examples]))
+    def _fields(self) -> dict[str, Tensor]:
+        return {}
+
+    def _field_on_host(self, name: str) -> np.ndarray:
+        return np.concatenate([example.fields[name] for example in self.examples])
 
     @cached_property
     def positions(self) -> Tensor:
@@ -67,8 +80,8 @@ class Batch:
 
     @cached_property
     def supervised(self) -> Tensor:
-        """The places among `tokens` of those that are marked."""
-        return self._tensor(np.flatnonzero(np.concatenate([e.marks for e in self.examples])))
+        """The positions in `tokens` that the `loss_mask` selects."""
+        return self._tensor(np.flatnonzero(self._field_on_host("loss_mask")))
 
     @cached_property
     def places(self) -> Tensor:
@@ -82,6 +95,7 @@ class Batch:
 
     @cached_property
     def labels(self) -> Tensor:
+        """[examples] of classes or numbers, or [examples, classes] of flags."""
         values = np.array([example.label for example in self.examples])
         return self._tensor(values, np.int64 if values.dtype.kind == "i" else np.float32)
 

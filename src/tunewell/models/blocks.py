@@ -1,7 +1,7 @@
-"""Passes of one fixed shape, for a compiler that starts afresh on any other.
+"""Micro-batches of one fixed shape, for a compiler that starts afresh on any other.
 
 Examples lie end to end in rows of one length, and attend within themselves by a mask. Every tensor
-has a shape that the layout alone fixes, and no value is read back during a pass.
+has a shape that the layout alone fixes, and no value is read back during a forward pass.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,8 @@ class Layout:
     slots: int  # the most examples in a row; with 1, the model needs only its own padding mask
     pooling: str = "first"
 
-    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
+    def split(self, lengths: np.ndarray) -> list[np.ndarray]:
+        """Divides examples into micro-batches, each given by its examples' positions."""
         rows = [
             row[start : start + self.slots]
             for row in micro_batches(lengths, self.length, padded=False)
@@ -42,7 +43,7 @@ class Layout:
 
 
 class Blocks:
-    """One of `Layout.passes`. Results have `room` rows, of which the examples' come first."""
+    """One micro-batch of `Layout.split`. Results have `room` rows; the examples' come first."""
 
     def __init__(
         self,
@@ -51,34 +52,46 @@ class Blocks:
         place: Callable[[np.ndarray], Tensor] = torch.from_numpy,
         room: int | None = None,
     ) -> None:
+        """`place` moves an array to the device."""
         self.examples, self.layout = examples, layout
         room = room or layout.rows * layout.slots
-        tokens, marks, positions, segment_ids = np.zeros((4, layout.rows, layout.length), np.int64)
-        order, (row, used, slot) = np.zeros(room, np.int64), (0, 0, 0)
+        shape = (layout.rows, layout.length)
+        tokens, positions, segment_ids = np.zeros((3, *shape), np.int64)
+        token_types, loss_mask = np.zeros((2, *shape), np.int64)
         pools = np.zeros((layout.rows, layout.slots, layout.length), np.float32)
+        order = np.zeros(room, np.int64)  # each example's slot, counted over all rows
+        row = slot = start = 0
         for index, example in enumerate(examples):
-            if used + len(example) > layout.length or slot == layout.slots:
-                row, used, slot = row + 1, 0, 0
-            span = row, slice(used, used + len(example))
-            tokens[span], marks[span], segment_ids[span] = example.tokens, example.marks, slot + 1
-            positions[span], order[index] = np.arange(len(example)), row * layout.slots + slot
-            chosen = {"first": used, "last": used + len(example) - 1}.get(layout.pooling)
-            pools[row, slot, span[1] if chosen is None else chosen] = (
-                1 / len(example) if chosen is None else 1
-            )
-            used, slot = used + len(example), slot + 1
+            if start + len(example) > layout.length or slot == layout.slots:
+                row, slot, start = row + 1, 0, 0
+            span = slice(start, start + len(example))
+            tokens[row, span] = example.tokens
+            positions[row, span] = np.arange(len(example))
+            segment_ids[row, span] = slot + 1  # 0 is padding
+            token_types[row, span] = example.fields.get("token_type_ids", 0)
+            loss_mask[row, span] = example.fields.get("loss_mask", 0)
+            pools[row, slot, span] = _pooling_weights(layout.pooling, len(example))
+            order[index] = row * layout.slots + slot
+            slot, start = slot + 1, span.stop
         segment_ids[row + 1 :, 0] = 1  # a row with no token at all could give NaN
         values = np.array([example.label for example in examples])
         labels = np.zeros((room, *values.shape[1:]), np.int64 if values.dtype.kind == "i" else "f4")
         labels[: len(values)] = values
-        present = (np.arange(room) < len(examples)).astype(np.float32)
-        self.tokens, self.marks, self.positions, self.segment_ids = map(
-            place, (tokens, marks, positions, segment_ids)
-        )
+
+        self.tokens, self.token_types = place(tokens), place(token_types)
+        self.positions, self.segment_ids = place(positions), place(segment_ids)
         self.targets = place(np.roll(tokens, -1, 1))
-        self.predicts = place(np.roll(marks, -1, 1).astype(np.float32))
-        self.pools, self.order = place(pools), place(order)
-        self.labels, self.present = place(labels), place(present)
+        self.has_target = place(np.roll(loss_mask, -1, 1).astype(np.float32))
+        self.pools, self.order, self.labels = place(pools), place(order), place(labels)
+        self.present = place((np.arange(room) < len(examples)).astype(np.float32))
+
+
+def _pooling_weights(pooling: str, length: int) -> np.ndarray:
+    if pooling == "mean":
+        return np.full(length, 1 / length)
+    weights = np.zeros(length)
+    weights[0 if pooling == "first" else -1] = 1
+    return weights
 
 
 def install(network: Network, packed: bool) -> bool:
@@ -92,16 +105,18 @@ def install(network: Network, packed: bool) -> bool:
         for module in network.core.modules():
             network.patch(module, "packed_site", network.context)
         network.fast_paths.append("packing")
-    network.patch(network, "token_loss", lambda blocks: _token_losses(network, blocks).sum())
+    network.patch(network, "token_loss", partial(_token_loss, network))
     network.patch(network, "segment_losses", partial(_segment_losses, network))
     network.patch(network, "class_logits", partial(_class_logits, network))
-    if packed and network.task == "classify":
+    if packed and network.output == "pooled":
         _pool_for_the_head(network)
     return True
 
 
 def _inputs(network: Network, blocks: Blocks) -> dict[str, Any]:
-    inputs = network.extras(blocks.marks)
+    inputs = network.without_kv_cache
+    if network.reads_token_types:
+        inputs["token_type_ids"] = blocks.token_types
     if network.packed:
         positions = blocks.positions + first_position(network.core)
         return inputs | {"input_ids": blocks.tokens, "position_ids": positions}
@@ -110,10 +125,16 @@ def _inputs(network: Network, blocks: Blocks) -> dict[str, Any]:
     return inputs | {"input_ids": tokens, "attention_mask": attention_mask.long()}
 
 
-def _token_losses(network: Network, blocks: Blocks) -> Tensor:
+def _token_loss(network: Network, blocks: Blocks, label_smoothing: float = 0.0) -> Tensor:
+    return _token_losses(network, blocks, label_smoothing).sum()
+
+
+def _token_losses(network: Network, blocks: Blocks, smoothing: float = 0.0) -> Tensor:
     logits = network.core(**_inputs(network, blocks)).logits.float()
-    chosen = logits.gather(2, blocks.targets[..., None]).squeeze(2)
-    return (logits.logsumexp(2) - chosen) * blocks.predicts
+    target_logits = logits.gather(2, blocks.targets[..., None]).squeeze(2)
+    if smoothing:
+        target_logits = (1 - smoothing) * target_logits + smoothing * logits.mean(2)
+    return (logits.logsumexp(2) - target_logits) * blocks.has_target
 
 
 def _segment_losses(network: Network, blocks: Blocks) -> Tensor:
@@ -160,12 +181,13 @@ def _attend(
     """[rows, heads, length, width] to [rows, length, heads, width]."""
     context = module.packed_site
     context.saw_window |= sliding_window is not None
-    segment_ids, places = (
-        context.batch.segment_ids,
-        torch.arange(query.shape[2], device=query.device),
-    )
-    allowed, distance = segment_ids[:, :, None] == segment_ids[:, None], places[:, None] - places
-    if getattr(module, "is_causal", True) if is_causal is None else is_causal:
+    segment_ids = context.batch.segment_ids
+    places = torch.arange(query.shape[2], device=query.device)
+    allowed = segment_ids[:, :, None] == segment_ids[:, None]
+    distance = places[:, None] - places
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if is_causal:
         allowed = allowed & (distance >= 0)
     if sliding_window:
         allowed = allowed & (distance.abs() < sliding_window)

@@ -18,6 +18,7 @@ from tunewell.models.weights import lazy
 from tunewell.models.weights.merging import Merged
 from tunewell.models.weights.stored import Stored
 
+DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate")
 PROBLEMS = {
     "single": "single_label_classification",
     "multiple": "multi_label_classification",
@@ -31,36 +32,46 @@ def for_training(
     *,
     job: Job,
     targets: Targets,
+    use_dropout: bool = True,
     lazily: bool = False,
     device: str = "cpu",
 ) -> Any:
-    """`lazily`: the matrices of the repeated layers stay hollow, for a sharded engine to fill."""
+    """Loads the model as the job trains it.
+
+    With `lazily`, the matrices of the repeated layers are left for a sharded engine to materialize.
+    """
     lora, seed = job.lora, job.train.seed
-    config = _config(spec, 0.0 if job.task == "dpo" else job.train.dropout)
+    config = _config(spec, job.train.dropout if use_dropout else 0.0)
     folded_in = lazily and spec.source.base is not None and lora is None
     if lazily:
         model, new = _lazy(spec, dtype, config, folded_in)
     elif lora and lora.quantize:
         model, new = _in_4_bits(spec, dtype, config, device)
     else:
-        model, new = _whole(spec, dtype, config)
-    spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+        model, new = _from_pretrained(spec, dtype, config)
+    std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
-            _draw(weight, spread, seed, name)
+            _draw(weight, std, seed, name)
     if spec.source.base and not folded_in:
         model = adapters.attach(model, spec)
         if lora is None:
-            model = adapters.merged(model)
+            model = adapters.merge(model)
     _grow_vocabulary(model, spec, seed)
-    if spec.task == "classify":
+    if spec.head.output == "pooled":
+        if targets.kind == "none":  # a task without labels gets one score for each text
+            targets = Targets("number")
         trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
-        _relabel(model, targets, trained_head, spread, seed)
+        _relabel(model, targets, trained_head, std, seed)
         _set_problem(model.config, targets.kind)
     if lora and not spec.source.base:
         model = adapters.add(model, spec, lora, new, seed, spec.added_ids)
-    if spec.task == "embed" and (pooler := getattr(model, "pooler", None)) is not None:
-        pooler.requires_grad_(False)  # no embedding passes through it
+    if spec.head.output == "embedding" and getattr(model, "pooler", None) is not None:
+        model.pooler.requires_grad_(False)  # no embedding passes through it
+    if not use_dropout:  # also where the rate is in no config, as in a saved adapter
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
     return model
 
 
@@ -71,6 +82,14 @@ def _set_problem(config: Any, kind: str) -> None:
         config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
 
 
+def saved_targets(config: Any) -> Targets:
+    """What the outputs of a saved classifier stand for."""
+    kinds = {problem: kind for kind, problem in PROBLEMS.items()}
+    usual = "number" if config.num_labels == 1 else "single"
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    return Targets(kinds.get(config.problem_type, usual), names)
+
+
 def for_inference(
     spec: ModelSpec, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
 ) -> Any:
@@ -78,11 +97,13 @@ def for_inference(
     if quantize:
         model, new = _in_4_bits(spec, dtype, _config(spec, None), device)
     else:
-        model, new = _whole(spec, dtype, _config(spec, None))
+        model, new = _from_pretrained(spec, dtype, _config(spec, None))
     if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
         return adapters.attach(model, spec).eval()
-    if new := {name for name in new if spec.task != "embed" or "pooler" not in name}:
+    if spec.head.output == "embedding":
+        new = {name for name in new if "pooler" not in name}
+    if new:
         raise Refused(
             f"{spec.source.name} has no trained weights for {listed(sorted(new), 3)}. "
             "Train it first, or name a finished run."
@@ -97,26 +118,27 @@ def plain_attention(config: Any) -> str | None:
 
 def with_own_stops(stop_ids: list[int], generation: Any) -> list[int]:
     """The template's end tokens, then those of the model's generation config."""
-    own = generation.eos_token_id
-    own = own if isinstance(own, list) else [] if own is None else [own]
-    return list(dict.fromkeys([*stop_ids, *own]))
+    configured = generation.eos_token_id
+    if configured is None:
+        configured = []
+    elif not isinstance(configured, list):
+        configured = [configured]
+    return list(dict.fromkeys([*stop_ids, *configured]))
 
 
 def _config(spec: ModelSpec, dropout: float | None) -> Any:
     config = copy.deepcopy(spec.config)
     if dropout is not None:
-        for section in {id(c): c for c in (config, config.get_text_config())}.values():
+        for section in (config, config.get_text_config()):
             for key, value in section.to_dict().items():
-                if key.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate")) and (
-                    type(value) in (int, float)
-                ):
+                if key.endswith(DROPOUT_KEYS) and type(value) in (int, float):
                     setattr(section, key, dropout)
-    if spec.task == "classify":  # a decoder's head finds a text's end by the pad id
+    if spec.head.output == "pooled":  # a decoder's head finds a text's end by the pad id
         config.get_text_config().pad_token_id = spec.tokenizer.pad_token_id
     return config
 
 
-def _whole(
+def _from_pretrained(
     spec: ModelSpec, dtype: torch.dtype, config: Any, **options: Any
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its files lack."""
@@ -135,13 +157,13 @@ def _whole(
             output_loading_info=True,
             **options,
         )
-    return _named(model, spec, set(report["missing_keys"]))
+    return _report_missing(model, spec, set(report["missing_keys"]))
 
 
 def _in_4_bits(
     spec: ModelSpec, dtype: torch.dtype, config: Any, device: str
 ) -> tuple[Any, set[str]]:
-    model, new = _whole(spec, dtype, config, **quantized.options(spec, dtype, device))
+    model, new = _from_pretrained(spec, dtype, config, **quantized.options(spec, dtype, device))
     quantized.keep_layout(model)
     return model, new
 
@@ -168,10 +190,10 @@ def _lazy(
         new = lazy.bind(model, merged or files, lambda name: not name.startswith(layers))
         if model.can_generate() and (folder / "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
-    return _named(model, spec, new)
+    return _report_missing(model, spec, new)
 
 
-def _named(model: Any, spec: ModelSpec, new: set[str]) -> tuple[Any, set[str]]:
+def _report_missing(model: Any, spec: ModelSpec, new: set[str]) -> tuple[Any, set[str]]:
     model.name_or_path = model.config.name_or_path = spec.source.root.name
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
     inside = [name for name in new if name.startswith(body) and "pooler" not in name]
@@ -181,10 +203,10 @@ def _named(model: Any, spec: ModelSpec, new: set[str]) -> tuple[Any, set[str]]:
 
 
 @torch.no_grad()
-def _draw(weight: torch.Tensor, spread: float, *key: object) -> None:
+def _draw(weight: torch.Tensor, std: float, *key: object) -> None:
     """New weights are seeded by their name, so that nothing else about the run changes them."""
     generator = torch.Generator().manual_seed(seed_of(*key))
-    weight.copy_(torch.randn(weight.shape, generator=generator) * spread)
+    weight.copy_(torch.randn(weight.shape, generator=generator) * std)
 
 
 @torch.no_grad()
@@ -195,11 +217,12 @@ def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
     if spec.needed_rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(spec.needed_rows, mean_resizing=False)
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    for index, table in enumerate({id(m.weight): m.weight for m in layers if m}.values()):
+    tables = dict.fromkeys(layer.weight for layer in layers if layer)  # one, if they are tied
+    for index, table in enumerate(tables):
         known = table[: min(spec.added_ids)].float()
-        mean, spread = known.mean(0), known.std().item() / 10
+        mean, std = known.mean(0), known.std().item() / 10
         for token in spec.added_ids:
-            _draw(table[token], spread, seed, "token", index, token)
+            _draw(table[token], std, seed, "token", index, token)
             table[token] += mean
 
 
@@ -218,7 +241,7 @@ def _head_names(model: Any) -> list[str]:
 
 
 @torch.no_grad()
-def _relabel(model: Any, targets: Targets, trained: bool, spread: float, seed: int) -> None:
+def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int) -> None:
     """Sizes the head for the labels. A trained head keeps its rows by name."""
     labels = targets.names
     old = [model.config.id2label[index] for index in range(model.config.num_labels)]
@@ -228,7 +251,7 @@ def _relabel(model: Any, targets: Targets, trained: bool, spread: float, seed: i
     for name in _head_names(model):
         head = model.get_submodule(name)
         weight = head.weight.new_empty(len(labels), head.in_features)
-        _draw(weight, spread, seed, "head")
+        _draw(weight, std, seed, "head")
         weight[list(kept)] = head.weight[list(kept.values())]
         head.weight = nn.Parameter(weight, head.weight.requires_grad)
         if head.bias is not None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -14,35 +15,49 @@ from tunewell.models import dropout
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch
 from tunewell.models.context import ForwardContext
-from tunewell.models.spec import first_position
+from tunewell.models.sentences import SentenceHead
+from tunewell.models.spec import ModelSpec, first_position
 
-HEAD = "sentence_head"
+SENTENCE_HEAD = "sentence_head"  # the prefix of its weights in checkpoints
 Result = TypeVar("Result")
 Objective = Callable[["Network", Batch], Tensor]
 
 
+@dataclass(frozen=True)
+class Rehearsal:
+    """A small forward pass that reaches every weight."""
+
+    objective: Objective
+    examples: list[Example]
+
+
 class Network(nn.Module):
-    def __init__(
-        self,
-        model: Any,
-        task: str,
-        backends: Backends,
-        typed: bool = False,
-        head: nn.Module | None = None,
-    ) -> None:
-        """`typed`: the tokenizer gives token types, which the examples' marks then hold."""
+    """A task calls the method that belongs to its head.
+
+    - A classifier: `class_logits`.
+    - A language model: `token_loss` or `segment_losses`.
+    - An embedding model: `embeddings`.
+    """
+
+    def __init__(self, model: Any, spec: ModelSpec, backends: Backends) -> None:
         super().__init__()
-        self.model, self.head, self.task, self.backends = model, head, task, backends
+        self.model, self.backends = model, backends
+        self.output = spec.head.output
+        self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
         self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
         self.in_step = False  # whether all workers must call the model equally often
-        self.rehearsal: tuple[Objective, list[Example]]  # a small pass that reaches every weight
+        self.rehearsal: Rehearsal
         self.layout: Any  # under XLA, that of its blocks
         self.context = ForwardContext()
         self.fast_paths: list[str] = []
-        self.chunked_loss: Callable[[Tensor, Tensor, bool], Tensor] | None = None
+        self.chunked_loss: Callable[[Tensor, Tensor, bool, float], Tensor] | None = None
         self._accepts = set(inspect.signature(self.core.forward).parameters)
-        self.typed = typed and task == "classify" and "token_type_ids" in self._accepts
+        self.reads_token_types = (
+            self.output == "pooled"
+            and "token_type_ids" in spec.tokenizer.model_input_names
+            and "token_type_ids" in self._accepts
+        )
         self._undo: list[Callable[[], None]] = []
         for name, module in self.core.named_modules():
             if type(module) is nn.Dropout:
@@ -70,10 +85,9 @@ class Network(nn.Module):
 
     def trained(self) -> dict[str, nn.Parameter]:
         """The weights that learn, by the names that checkpoints give them."""
-        named = [
-            *self.model.named_parameters(),
-            *(self.head.named_parameters(HEAD) if self.head else ()),
-        ]
+        named = list(self.model.named_parameters())
+        if self.sentence_head:
+            named += self.sentence_head.named_parameters(SENTENCE_HEAD)
         return {name: weight for name, weight in named if weight.requires_grad}
 
     def patch(self, owner: Any, name: str, value: Any) -> None:
@@ -104,78 +118,99 @@ class Network(nn.Module):
     def packed_inputs(self, batch: Batch) -> dict[str, Any]:
         positions = batch.positions + first_position(self.core)
         inputs = {"input_ids": batch.tokens[None], "position_ids": positions[None]}
-        return inputs | self.extras(batch.marks[None])
+        if self.reads_token_types:
+            inputs["token_type_ids"] = batch.field("token_type_ids")[None]
+        return inputs | self.without_kv_cache
 
     def padded_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs = {
             "input_ids": batch.padded(batch.tokens, self.pad_id),
             "attention_mask": batch.attention_mask.long(),
         }
-        return inputs | self.extras(batch.padded(batch.marks))
+        if self.reads_token_types:
+            inputs["token_type_ids"] = batch.padded(batch.field("token_type_ids"))
+        return inputs | self.without_kv_cache
 
-    def extras(self, marks: Tensor) -> dict[str, Any]:
-        extras: dict[str, Any] = {"token_type_ids": marks} if self.typed else {}
-        return extras | ({"use_cache": False} if "use_cache" in self._accepts else {})
+    @property
+    def without_kv_cache(self) -> dict[str, Any]:
+        return {"use_cache": False} if "use_cache" in self._accepts else {}
+
+    def outputs(self, batch: Batch) -> Tensor:
+        """A row for each segment, from the method of the network's head."""
+        if self.output == "pooled":
+            return self.class_logits(batch)
+        if self.output == "embedding":
+            return self.embeddings(batch)
+        return self.segment_losses(batch)
+
+    def probe(self, batch: Batch) -> Tensor:
+        """A number that depends on all the outputs and on no label, for the self-check."""
+        if self.output == "pooled":
+            logits = self.class_logits(batch)
+            if logits.shape[1] > 1:
+                logits = logits.log_softmax(-1)
+            return -logits[:, 0].sum()
+        if self.output == "embedding":
+            vectors = F.normalize(self.embeddings(batch), dim=-1).flatten()
+            return (vectors * torch.arange(len(vectors), device=vectors.device).cos()).sum()
+        return self.token_loss(batch)
 
     def class_logits(self, batch: Batch) -> Tensor:
-        """[examples, classes], by the model's own pooling and head."""
+        """[segments, classes], by the model's own pooling and head."""
         return self.core(**self.padded_inputs(batch)).logits.float()
 
     def embeddings(self, batch: Batch) -> Tensor:
         """[segments, width]."""
-        assert self.head is not None
+        assert self.sentence_head is not None
         if self.packed:
             hidden = self.core(**self.packed_inputs(batch))[0].squeeze(0)
         else:
             hidden = batch.unpadded(self.core(**self.padded_inputs(batch))[0])
-        vectors: Tensor = self.head(hidden, batch)
+        vectors: Tensor = self.sentence_head(hidden, batch)
         return vectors
 
-    def token_loss(self, batch: Batch) -> Tensor:
-        """The summed loss of the supervised tokens. A segment's first token is never one."""
-        return self._token_losses(batch, summed=True).sum()
+    def token_loss(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
+        """The summed cross-entropy of the tokens within the `loss_mask`."""
+        return self._token_losses(batch, label_smoothing, may_sum=True).sum()
 
     def segment_losses(self, batch: Batch) -> Tensor:
         """[segments]: each one's part of `token_loss`."""
-        losses, owners = (
-            self._token_losses(batch, summed=False),
-            batch.segment_ids[batch.supervised],
-        )
-        return losses.new_zeros(len(batch.lengths)).index_add(0, owners, losses)
+        losses = self._token_losses(batch, 0.0, may_sum=False)
+        segment_ids = batch.segment_ids[batch.supervised]
+        return losses.new_zeros(len(batch.lengths)).index_add(0, segment_ids, losses)
 
-    def _token_losses(self, batch: Batch, summed: bool) -> Tensor:
+    def _token_losses(self, batch: Batch, smoothing: float, may_sum: bool) -> Tensor:
+        """[supervised tokens]; with `may_sum`, perhaps their sum."""
         if self.core.config.is_encoder_decoder:
-            return self._decoder_losses(batch)
-        targets, predicts = batch.tokens[batch.supervised], batch.supervised - 1
+            return self._decoder_losses(batch, smoothing)
+        targets = batch.tokens[batch.supervised]
+        predictors = batch.supervised - 1  # a segment's first token is never supervised
         if self.packed:
             inputs = self.packed_inputs(batch)
         else:
-            inputs, predicts = self.padded_inputs(batch), batch.places[predicts]
+            inputs, predictors = self.padded_inputs(batch), batch.places[predictors]
         if self.chunked_loss:
             hidden = self.core.base_model(**inputs)[0].flatten(0, 1)
-            return self.chunked_loss(hidden.index_select(0, predicts), targets, summed)
-        if "logits_to_keep" in self._accepts:
-            length = inputs["input_ids"].shape[1]
-            inputs["logits_to_keep"], columns = (predicts % length).unique(return_inverse=True)
-            predicts = predicts // length * len(inputs["logits_to_keep"]) + columns
-        logits = self.core(**inputs).logits.flatten(0, 1).index_select(0, predicts)
-        return F.cross_entropy(logits.float(), targets, reduction="none")
-
-    def _decoder_losses(self, batch: Batch) -> Tensor:
-        """An encoder-decoder reads the unsupervised tokens and writes the supervised ones."""
-        source, target = (
-            Batch(
-                [
-                    Example(e.id, e.tokens[e.marks == mark], e.marks[e.marks == mark])
-                    for e in batch.segments
-                ],
-                batch.device,
+            return self.chunked_loss(
+                hidden.index_select(0, predictors), targets, may_sum, smoothing
             )
-            for mark in (0, 1)
-        )
+        if "logits_to_keep" in self._accepts:  # the columns in which any row has a target
+            length = inputs["input_ids"].shape[1]
+            inputs["logits_to_keep"], columns = (predictors % length).unique(return_inverse=True)
+            predictors = predictors // length * len(inputs["logits_to_keep"]) + columns
+        logits = self.core(**inputs).logits.flatten(0, 1).index_select(0, predictors)
+        return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+
+    def _decoder_losses(self, batch: Batch, smoothing: float) -> Tensor:
+        """An encoder-decoder reads the unsupervised tokens and writes the supervised ones."""
+        segments = batch.segments
+        source = Batch([s.select(s.fields["loss_mask"] == 0) for s in segments], batch.device)
+        target = Batch([s.select(s.fields["loss_mask"] == 1) for s in segments], batch.device)
         labels = target.padded(target.tokens, -100)
         logits = target.unpadded(self.core(**self.padded_inputs(source), labels=labels).logits)
-        return F.cross_entropy(logits.float(), target.tokens, reduction="none")
+        return F.cross_entropy(
+            logits.float(), target.tokens, reduction="none", label_smoothing=smoothing
+        )
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tunewell.errors import Refused
 from tunewell.files import read_json, write_json
 from tunewell.models.batch import Batch
+from tunewell.models.heads import has_sentence_layout
 from tunewell.models.source import ModelSource
 
 # Each way of pooling, with its flag in the layout that every version of the library reads.
@@ -51,11 +52,9 @@ class Layout:
         """For queries and for passages."""
         prompts = self.settings.get("prompts") or {}
         default = prompts.get(self.settings.get("default_prompt_name")) or ""
-        query, passage = (
-            next((prompts[name] for name in names if prompts.get(name)), default)
-            for names in (("query",), ("document", "passage", "corpus"))
-        )
-        return query, passage
+        query = prompts.get("query")
+        passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus")
+        return query or default, passage or default
 
     def set_prefixes(self, query: str, passage: str) -> None:
         if (query, passage) != self.prefixes():
@@ -66,14 +65,9 @@ class Layout:
                 self.settings["default_prompt_name"] = None
 
 
-def is_embedder(source: ModelSource) -> bool:
-    file = source.folder_with("modules.json") / "modules.json"
-    return file.is_file() and ".Pooling" in file.read_text(errors="replace")
-
-
 def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
     """A plain encoder gets mean pooling, and a language model its last token."""
-    if not is_embedder(source):
+    if not has_sentence_layout(source):
         causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
         flag = POOLINGS["lasttoken" if causal else "mean"]
         width = {"word_embedding_dimension": config.get_text_config().hidden_size}
@@ -81,20 +75,20 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
     owner = source if (source.folder / "modules.json").is_file() else source.root
     modules = read_json(owner.folder / "modules.json")
     owner.fetch([f"{m['path']}/{end}" for m in modules[1:] for end in ("*.json", "*.safetensors")])
-    stages = [
-        Stage(m["type"].rpartition(".")[2], _optional(folder / "config.json"), folder)
-        for m in modules[1:]
-        for folder in [owner.folder / m["path"]]
-    ]
+    stages = []
+    for module in modules[1:]:  # the first is the transformer
+        folder, kind = owner.folder / module["path"], module["type"].rpartition(".")[2]
+        stages.append(Stage(kind, _optional(folder / "config.json"), folder))
     transformer = _optional(owner.folder / TRANSFORMER)
-    faults = [s.kind for s in stages[1:] if not _is_supported(s)] + [
-        *(["first module after the transformer"] if stages[0].kind != "Pooling" else []),
-        *(["chat template"] if "message" in transformer.get("modality_config", ()) else []),
-    ]
-    if faults:
+    unsupported = [stage.kind for stage in stages[1:] if not _is_supported(stage)]
+    if stages[0].kind != "Pooling":
+        unsupported.append("first module after the transformer")
+    if "message" in transformer.get("modality_config", ()):
+        unsupported.append("chat template")
+    if unsupported:
         raise Refused(
-            f"model: tunewell can't keep the {faults[0]} of {source.name}. Choose a model made of "
-            "a transformer, pooling, dense layers in safetensors, and normalisation."
+            f"model: tunewell can't keep the {unsupported[0]} of {source.name}. Choose a model "
+            "made of a transformer, pooling, dense layers in safetensors, and normalisation."
         )
     stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
     return Layout(
@@ -107,18 +101,21 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
 
 
 def write(folder: Path, layout: Layout, weights: dict[str, Tensor]) -> None:
-    """`weights` are the head's, by the names that `Head` gives them."""
+    """`weights` are the head's, by the names that `SentenceHead` gives them."""
     stages = [Stage("Pooling", layout.pooling, folder), *layout.stages]
-    modules = [("", "Transformer")] + [(f"{n}_{s.kind}", s.kind) for n, s in enumerate(stages, 1)]
-    for index, (stage, (path, _)) in enumerate(zip(stages, modules[1:], strict=True), -1):
+    kinds_by_path = {"": "Transformer"}
+    for number, stage in enumerate(stages, 1):
+        path = f"{number}_{stage.kind}"
+        kinds_by_path[path] = stage.kind
         (folder / path).mkdir()
         write_json(folder / path / "config.json", stage.config)
-        prefix = f"stages.{index}."
-        if own := {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}:
-            save_file(own, folder / path / "model.safetensors")
+        prefix = f"stages.{number - 2}."  # the head counts from after the pooling
+        tensors = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+        if tensors:
+            save_file(tensors, folder / path / "model.safetensors")
     listing = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for n, (path, kind) in enumerate(modules)
+        for n, (path, kind) in enumerate(kinds_by_path.items())
     ]
     write_json(folder / "modules.json", listing)
     write_json(folder / SETTINGS, layout.settings | {"similarity_fn_name": "cosine"})
@@ -167,7 +164,9 @@ class _Normalize(nn.Module):
         return F.normalize(x.float(), dim=-1)
 
 
-class Head(nn.Module):
+class SentenceHead(nn.Module):
+    """Pools the tokens' states, and passes the result through the layout's stages."""
+
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._modes = layout.modes
@@ -176,25 +175,27 @@ class Head(nn.Module):
         )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[tokens, width] to [segments, width]. Only marked tokens are pooled."""
+        """[tokens, width] to [segments, width]. Only tokens within the `pooling_mask` are pooled."""
         pooled = [_pool(mode, hidden.float(), batch) for mode in self._modes]
         vectors: Tensor = self.stages(torch.cat(pooled, -1))
         return vectors.float()
 
 
 def _pool(mode: str, hidden: Tensor, batch: Batch) -> Tensor:
-    count, marks = len(batch.lengths), batch.marks
+    segments, mask = len(batch.lengths), batch.field("pooling_mask")
+
+    def sum_by_segment(values: Tensor) -> Tensor:
+        zeros = values.new_zeros(segments, *values.shape[1:])
+        return zeros.index_add(0, batch.segment_ids, values)
+
     if mode == "lasttoken":
         return hidden[batch.starts.roll(-1) - 1]
-    if mode == "cls":
-        return hidden[
-            batch.starts + marks.new_zeros(count).index_add(0, batch.segment_ids, 1 - marks)
-        ]
+    if mode == "cls":  # the first token after a prefix that is not pooled
+        return hidden[batch.starts + sum_by_segment(1 - mask)]
     if mode == "max":
-        return batch.padded(hidden).masked_fill(batch.padded(marks)[..., None] == 0, -1e30).amax(1)
-    weights = (marks * (batch.positions + 1) if mode == "weightedmean" else marks).float()[:, None]
-    total = hidden.new_zeros(count, hidden.shape[1]).index_add(
-        0, batch.segment_ids, hidden * weights
-    )
-    divisor = hidden.new_zeros(count, 1).index_add(0, batch.segment_ids, weights).clamp(min=1e-9)
+        return batch.padded(hidden).masked_fill(batch.padded(mask)[..., None] == 0, -1e30).amax(1)
+    weights = mask * (batch.positions + 1) if mode == "weightedmean" else mask
+    weights = weights.float()[:, None]
+    total = sum_by_segment(hidden * weights)
+    divisor = sum_by_segment(weights).clamp(min=1e-9)
     return total / (divisor.sqrt() if mode == "mean_sqrt_len_tokens" else divisor)

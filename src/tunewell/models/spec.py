@@ -14,8 +14,8 @@ import xxhash
 from tunewell.data.tokenized import Vocabulary
 from tunewell.errors import Refused, first_line, is_out_of_memory
 from tunewell.hardware.memory import Size
-from tunewell.job.schema import WRITING
-from tunewell.models import sentences, size
+from tunewell.models import heads, sentences, size
+from tunewell.models.heads import Head
 from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
 
@@ -23,8 +23,8 @@ _CHECK_FILES = "Check that its files are whole and that it suits the task"
 
 
 class ModelSpec:
-    def __init__(self, source: ModelSource, task: str | None, trust_remote_code: bool) -> None:
-        """Without a task, the model's own head tells it."""
+    def __init__(self, source: ModelSource, head: Head | None, trust_remote_code: bool) -> None:
+        """Without a `head`, it is the one that the model was saved with."""
         self.source, self.trust_remote_code = source, trust_remote_code
         with self.refusing("read"):
             self.config = transformers.AutoConfig.from_pretrained(
@@ -35,9 +35,11 @@ class ModelSpec:
             )
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
             raise Refused(f"model: {source.name} has no tokenizer. Save the tokenizer beside it.")
-        self.task = task or self._own_task()
-        self.auto_class = self._auto_class()
-        with self.refusing(f"used for {self.task}"), torch.device("meta"):
+        self.head = head or heads.of_saved_model(source, self.config)
+        if self.head.is_generative:
+            self._require_generative()
+        self.auto_class = heads.auto_class(self.head.peft_task_type(self.config), self.config)
+        with self.refusing(f"used as {self.head.title}"), torch.device("meta"):
             self.meta_model = self.auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code
             )
@@ -47,17 +49,28 @@ class ModelSpec:
         self.added_ids: list[int] = []
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
-        if self.task in WRITING and self.tokenizer.eos_token is None:
+
+    def _require_generative(self) -> None:
+        config, name = self.config, self.source.name
+        fix = "Choose a language model, such as HuggingFaceTB/SmolLM2-135M"
+        is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+        if is_masked_lm and not has_decoder:
             raise Refused(
-                f"model: the tokenizer of {source.name} has no end token, so it could not learn to "
-                f"stop. For {self.task} choose a language model, such as "
-                "HuggingFaceTB/SmolLM2-135M."
+                f"model: {name} is an encoder, which can't write text. {fix}; "
+                "for a classifier, name the label in data.columns."
+            )
+        if self.tokenizer.eos_token is None:
+            raise Refused(
+                f"model: the tokenizer of {name} has no end token, so it could not learn to "
+                f"stop. {fix}."
             )
 
     @contextmanager
     def refusing(
         self, verb: str, fix: str = _CHECK_FILES, *, only_out_of_memory: bool = False
     ) -> Iterator[None]:
+        """Turns an error into the refusal "model: NAME can't be VERB (the cause). FIX."."""
         try:
             yield
         except Refused:
@@ -73,33 +86,10 @@ class ModelSpec:
                 f"model: {self.source.name} can't be {verb} ({first_line(error)}). {fix}."
             ) from None
 
-    def _own_task(self) -> str:
-        if any("SequenceClass" in name for name in self.config.architectures or ()):
-            return "classify"
-        return "embed" if sentences.is_embedder(self.source) else "sft"
-
     @cached_property
     def sentences(self) -> Layout:
         with self.refusing("read"):
             return sentences.read(self.source, self.config, self.tokenizer)
-
-    def _auto_class(self) -> Any:
-        if self.task == "embed":
-            if "t5" in self.config.model_type:
-                return transformers.AutoModelForTextEncoding
-            return transformers.AutoModel
-        if self.task == "classify":
-            return transformers.AutoModelForSequenceClassification
-        if self.config.is_encoder_decoder:
-            return transformers.AutoModelForSeq2SeqLM
-        masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        if masked and not getattr(self.config, "is_decoder", False):
-            raise Refused(
-                f"model: {self.source.name} is an encoder, which can't write text. For {self.task} "
-                "choose a language model, such as HuggingFaceTB/SmolLM2-135M; to classify, "
-                "name the label in data.columns."
-            )
-        return transformers.AutoModelForCausalLM
 
     @cached_property
     def size(self) -> Size:
@@ -116,15 +106,16 @@ class ModelSpec:
     @property
     def vocabulary(self) -> Vocabulary:
         tokenizer = self.tokenizer
-        bare, whole = (tokenizer("a", add_special_tokens=f)["input_ids"] for f in (False, True))
-        start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+        framed = tokenizer("a", add_special_tokens=True)["input_ids"]
+        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         shared = tokenizer.pad_token_id in (tokenizer.eos_token_id, tokenizer.unk_token_id)
         return Vocabulary(
             size=min(len(tokenizer), self.needed_rows),
             pad=None if shared else tokenizer.pad_token_id,
             eos=tokenizer.eos_token_id,
-            prefix_ids=whole[:start],
-            suffix_ids=whole[start + len(bare) :],
+            prefix_ids=framed[:start],
+            suffix_ids=framed[start + len(bare) :],
         )
 
     @property

@@ -124,10 +124,12 @@ def _shorten(config: Any) -> None:
 def _set(config: Any, keys: str, change: Callable[[int], int]) -> None:
     """Changes each count, or list of counts, whose key matches."""
     for key, value in list(vars(config).items()):
-        if re.fullmatch(keys, key) and value:
-            setattr(
-                config, key, [*map(change, value)] if isinstance(value, list) else change(value)
-            )
+        if not value or not re.fullmatch(keys, key):
+            continue
+        if isinstance(value, list):
+            setattr(config, key, [change(count) for count in value])
+        else:
+            setattr(config, key, change(value))
 
 
 def _sections(config: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tunewell.job import code
 from tunewell.prepare.examples import Prepared
 
 
@@ -10,7 +11,7 @@ def preview(prepared: Prepared) -> dict[str, Any]:
     (first,) = train.take([0])
     example = prepared.task.describe(first) | train.cache.place(first.id)
     return {
-        "task": job.task,
+        "task": code.name_of(str(job.task)),
         **prepared.facts,
         "steps": prepared.plan.steps,
         "example": example,

@@ -46,9 +46,14 @@ def remember_started(folder: RunFolder) -> None:
             note.touch()
 
 
+def is_own(folder: RunFolder, stored: Job) -> bool:
+    """Whether this user started the run, with the code that it names now."""
+    return _note(folder, stored).exists()
+
+
 def require_to_resume(folder: RunFolder, stored: Job, job: Job, overrides: Sequence[str]) -> None:
     """A user's own run goes on unasked. `job` is the `stored` one under the `overrides`."""
-    if not _note(folder, stored).exists():
+    if not is_own(folder, stored):
         kept = [piece for piece in _all_code(stored) if piece in _all_code(job)]
         require(folder, kept, overrides)
 

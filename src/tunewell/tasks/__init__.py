@@ -1,19 +1,86 @@
-"""A task turns rows into examples, and a batch into a summed loss. It knows nothing of workers."""
+"""A task turns rows into examples, and a batch into a summed loss. It knows nothing of workers.
 
-from collections.abc import Callable
+Each task is one file, on `base.Task`. These files import torch only inside their methods, so that
+a job with the wrong columns or keys is refused at once.
+"""
 
-from tunewell.data.columns import Roles
-from tunewell.job.schema import Job
-from tunewell.models.spec import ModelSpec
+from operator import attrgetter
+
+from tunewell.errors import Refused, listed, nearest, quoted
+from tunewell.job import code
+from tunewell.job.schema import Columns, Job
+from tunewell.models.heads import HEADS, Head
 from tunewell.tasks.base import Task
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.dpo import Dpo
 from tunewell.tasks.embed import Embed
 from tunewell.tasks.sft import Sft
 
-TASKS: dict[str, Callable[[ModelSpec, Job, Roles], Task]] = {
-    "classify": Classify,
-    "sft": Sft,
-    "embed": Embed,
-    "dpo": Dpo,
-}
+# The first with a head runs the models that other tools have saved with that head.
+TASKS: dict[str, type[Task]] = {"classify": Classify, "sft": Sft, "embed": Embed, "dpo": Dpo}
+
+
+def find(name: str) -> type[Task]:
+    """Returns a built-in task, or a user's, whose file this executes."""
+    require_known(name)
+    if name in TASKS:
+        return TASKS[name]
+    task = code.load(name, "task")
+    _require_complete(task, code.name_of(name))
+    return task
+
+
+def for_head(head: Head) -> str:
+    return next(name for name, task in TASKS.items() if task.head == head)
+
+
+def require_known(name: str | None) -> None:
+    """Refuses a name that is no task's. Executes no code."""
+    if name is not None and name not in TASKS and not code.is_reference(name):
+        raise Refused(
+            f"task can't be {quoted(name)}.{nearest(name, TASKS)} "
+            f"Give one of {', '.join(TASKS)}, or your own as FILE.py:NAME."
+        )
+
+
+def owners_by_key() -> dict[str, list[str]]:
+    """The job keys that only some tasks read, with those tasks."""
+    owners: dict[str, list[str]] = {}
+    for name, task in TASKS.items():
+        for key in task.own_keys():
+            owners.setdefault(key, []).append(name)
+    return owners
+
+
+def require_own_keys(job: Job, name: str) -> None:
+    """Refuses a key that the task would ignore."""
+    for key, owners in owners_by_key().items():
+        if key not in find(name).own_keys() and attrgetter(key)(job) is not None:
+            raise Refused(
+                f"{key} is for the task {' or '.join(owners)}, and this is {code.name_of(name)}. "
+                "Remove the key."
+            )
+
+
+def _require_complete(task: object, name: str) -> None:
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise Refused(f"task: {name} is no subclass of tunewell.extend.Task. Make it one.")
+    if getattr(task, "head", None) not in HEADS:
+        raise Refused(
+            f"task: {name} has no head that tunewell knows. Set its `head` to CLASSIFIER, "
+            "LANGUAGE_MODEL or EMBEDDER, from tunewell.extend."
+        )
+    shapes = getattr(task, "shapes", None)
+    if not isinstance(shapes, list | tuple) or not all(hasattr(s, "fits") for s in shapes or [0]):
+        raise Refused(f'task: {name} names no roles. Add `shapes = (Shape(("text", "label")),)`.')
+    roles = {role for shape in shapes for role in (*shape.required, *shape.optional)}
+    unknown = sorted(roles - set(Columns.model_fields))
+    if unknown:
+        raise Refused(
+            f"task: {name} asks for the role {listed(unknown)}, which data.columns doesn't have. "
+            f"Choose from {', '.join(Columns.model_fields)}."
+        )
+    if task.encode is Task.encode and task.encode_chunk is Task.encode_chunk:
+        raise Refused(f"task: {name} has no method `encode`. Add it.")
+    if task.loss is Task.loss:
+        raise Refused(f"task: {name} has no method `loss`. Add it.")

@@ -1,71 +1,326 @@
-"""What the loop and the commands need from a task."""
+"""What a task gives the trainer and the commands, and the default for all but a few parts."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor
 
-from tunewell.data.cache import Encoded
+from tunewell.data import columns
+from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
-from tunewell.data.rows import BadRow, Chunk
-from tunewell.models.batch import Batch
-from tunewell.models.network import Network, Objective
+from tunewell.data.rows import Chunk
+from tunewell.data.targets import Targets
+from tunewell.job import code
+from tunewell.job.defaults import by_rows
+from tunewell.job.schema import Job
+from tunewell.models.heads import Head
+from tunewell.tasks import row_by_row
 
-Parsed = TypeVar("Parsed")
-# Runs the model on examples without learning. The work gives a row for each example of a batch,
-# and the sweep gives each example's row once, in order.
-PredictBatches = Callable[[Objective, list[Example]], np.ndarray]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.batch import Batch
+    from tunewell.models.network import Network, Objective
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.choosing import Metric
+
+    # A batch's summed loss, perhaps with other sums to log, by name.
+    Loss = Tensor | tuple[Tensor, dict[str, Tensor]]
+    # Runs the model on examples without gradients, on all workers. The function gives a row for
+    # each example of a batch; the result has each example's row once, in order.
+    PredictBatches = Callable[[Objective, list[Example]], np.ndarray]
+
+SAMPLES_FOR_A_METRIC = 100
+# Every other key under `data`, and every other key of a task, is part of the token cache's key.
+# These can't change a row's tokens, or reach the key by another way, as the template does.
+KEYS_OUTSIDE_THE_CACHE = frozenset({
+    "data.train", "data.eval", "data.test", "data.corpus", "data.holdout", "data.group_by",
+    "data.labels", "data.label_type", "data.on_bad_row", "data.template", "train.beta",
+    "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
+})  # fmt: skip
 
 
 @dataclass
 class Evaluation:
+    """What `Task.evaluate` returns.
+
+    Args:
+        scores: By metric. It must hold `loss`.
+        details: Lists for a person to read, such as the figures of each class.
+        predictions: What a user's metric is given, with `references`: one of each for a row.
+    """
+
     scores: dict[str, float]
-    details: dict[str, Any] = field(default_factory=dict)  # for a person: classes, samples
+    details: dict[str, Any] = field(default_factory=dict)
+    predictions: list[Any] = field(default_factory=list)
+    references: list[Any] = field(default_factory=list)
 
 
-class Task(Protocol):
-    wanted: list[str]  # the columns that `encode` reads
-    stop_ids: list[int]  # the tokens that end an answer
+class Task:
+    """A task sets `head` and `shapes`, and defines `encode`, `loss` and `predict`.
+
+    All else has a default. tunewell reads the `label` or `score` role itself, into `batch.labels`.
+
+    Example:
+        >>> class Sign(Task):
+        ...     head = CLASSIFIER
+        ...     shapes = (Shape(("text", "score")),)
+        ...
+        ...     def encode(self, row):
+        ...         return Encoding(self.tokenizer(row["text"])["input_ids"])
+        ...
+        ...     def loss(self, network, batch):
+        ...         margins = network.class_logits(batch)[:, 0] * batch.labels.sign()
+        ...         return (1 - margins).relu().sum()
+        ...
+        ...     def predict(self, output):
+        ...         return {"positive": bool(output[0] > 0)}
+    """
+
+    head: ClassVar[Head]
+    shapes: ClassVar[Sequence[Shape]]  # the sets of column roles that it trains on
+    keys: ClassVar[Sequence[str]] = ()  # job keys that it reads, and that other tasks refuse
+    token_fields: ClassVar[Mapping[str, type]] = {}  # beyond the head's, with their NumPy types
+    learning_rate_divisor: ClassVar[float] = 1  # of the default rate
+    uses_dropout: ClassVar[bool] = True
+    scores_untuned_model: ClassVar[bool] = False  # whether a run starts with an evaluation
+    runs_on_xla: ClassVar[bool] = False  # whether `loss` keeps fixed shapes and heeds `present`
+    has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
+    sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
+
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
+        """The job has been through `configure`. For predicting, `roles` lacks the answer's."""
+        self.spec, self.job, self.roles = spec, job, roles
+        self.tokenizer = spec.tokenizer
+        self.max_length = job.data.max_length or 0
+        self.wanted = columns.names_in(roles)  # the columns that are read
+        self.stop_ids: list[int] = []  # the tokens that end an answer
+        if self.head.is_generative:
+            self.stop_ids = [self.tokenizer.eos_token_id]
+        # Set once the rows are read.
+        self.targets = Targets("number" if "score" in roles else "none")
+        self.corpus: Examples | None = None
+        self.metric: Metric | None = None
+
+    # Columns, before any model is read
+
+    @classmethod
+    def fits(cls, roles: Roles) -> bool:
+        return any(shape.fits(roles) for shape in cls.shapes)
+
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        """Completes the roles that the job gives. The result is used only if it fits a shape."""
+        for shape in cls.shapes:
+            roles = {role: header.only([role]) for role in (*shape.required, *shape.optional)}
+            roles = columns.without_empty(roles) | header.given
+            missing = [role for role in shape.required if role not in roles]
+            unused = [name for name in header.free if name not in columns.names_in(roles)]
+            if len(missing) == len(unused) == 1:
+                roles[missing[0]] = unused
+            if shape.fits(roles):
+                return roles
+        return {}
+
+    @classmethod
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
+        """A column for each role, for the message that refuses a doubtful file."""
+        return {role: role if role in names else "COLUMN" for role in cls.shapes[0].required}
+
+    @classmethod
+    def input_roles(cls, trained: Roles) -> Roles:
+        """Those of a run's roles that rows to predict have."""
+        return columns.without_answers(trained)
+
+    @classmethod
+    def answer_role(cls, trained: Roles) -> str | None:
+        """The role that rows to predict lack."""
+        required = cls.shapes[0].required
+        return next((role for role in required if role in columns.ANSWER_ROLES), None)
+
+    # Job keys and their defaults
+
+    @classmethod
+    def own_keys(cls) -> list[str]:
+        if cls.head.output == "pooled":
+            return ["data.label_type", *cls.keys]
+        if cls.head.is_generative and cls.has_predictions:
+            return ["eval.samples", *cls.keys]
+        return list(cls.keys)
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        """Writes into the job the defaults that depend on the model, and refuses what can't be."""
+        if "eval.samples" in cls.own_keys() and code.is_reference(job.eval.metric):
+            job.eval.samples = job.eval.samples or SAMPLES_FOR_A_METRIC
+
+    @classmethod
+    def default_max_length(cls, spec: ModelSpec) -> int:
+        """Before the model's own limit is applied."""
+        return 2048 if cls.head.is_generative else 512
+
+    def default_epochs(self, rows: int) -> int:
+        return by_rows(rows, {5000: 3, 50_000: 2}, 1)
+
+    def default_batch_size(self, rows: int) -> int:
+        """Small sets get small steps, so that there are enough of them."""
+        return by_rows(rows, {500: 8}, 16)
+
+    # Rows to examples
+
+    def encode(self, row: Row) -> Encoding | list[Encoding]:
+        """Tokenizes one row, as one text or as several that the model reads separately.
+
+        Raise `BadRow` for a row that can't be used. tunewell applies `data.max_length`.
+        """
+        raise NotImplementedError
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        """Encodes some thousand rows. A task overrides this to tokenize them in one call."""
+        return row_by_row.encode(self, chunk)
 
     @property
-    def metrics(self) -> dict[str, bool]:
-        """Whether higher is better. The first is the default."""
+    def field_types(self) -> dict[str, type]:
+        return {self.head.token_field: np.uint8, **self.token_fields}
 
-    def encode(self, chunk: Chunk) -> Encoded: ...
+    def cache_key(self) -> dict[str, Any]:
+        """All that `encode` depends on, beside the rows, the tokenizer and the task's own code."""
+        keys = {f"data.{name}" for name in type(self.job.data).model_fields} | set(self.own_keys())
+        return {key: attrgetter(key)(self.job) for key in keys - KEYS_OUTSIDE_THE_CACHE}
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        """Summed over the batch's targets."""
+    def input_identities(self, examples: Examples) -> np.ndarray:
+        """Examples with the same number here stay on one side of a holdout."""
+        return examples.column("texts")
+
+    def inspect(self, train: Examples) -> None:
+        """Sees the training split once, before the model is loaded."""
+
+    # Training
+
+    def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
+        """Turns a step's examples into those trained on. Every worker must get the same."""
+        return examples
+
+    def loss(self, network: Network, batch: Batch) -> Loss:
+        """The *sum* of the batch's losses, which the trainer divides by the step's targets.
+
+        Those are its supervised tokens for a language model, and otherwise its examples.
+        """
+        raise NotImplementedError
 
     def probe(self, network: Network, batch: Batch) -> Tensor:
-        """A number that depends on all the model's outputs and on no label, for the self-check."""
+        """The number on which the fast paths are checked against the plain model."""
+        return network.probe(batch)
 
-    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation: ...
+    # Evaluating and predicting
 
-    def describe(self, example: Example) -> dict[str, Any]:
-        """`text`, what of it is `supervised`, and both as `pieces` of (text, is supervised)."""
-
-
-@runtime_checkable
-class Coupled(Protocol):
-    """A task whose loss needs the outputs of a whole step at once."""
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        """Whether higher is better, for each score of `evaluate`. The first is the default."""
+        return {"loss": False}
 
     def outputs(self, network: Network, batch: Batch) -> Tensor:
-        """A row for each segment."""
+        """A row for each segment, from which `predict` makes a result."""
+        return network.outputs(batch)
 
-    def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor: ...
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        import torch
+
+        from tunewell.tasks import samples
+
+        evaluation = Evaluation({})
+        if self.head.is_generative and self.job.eval.samples:
+            evaluation = samples.answer(self, predict_batches, examples)
+        elif self.metric and self.metric.function:
+            first_segments = [example.segments()[0] for example in examples.all()]
+            outputs = torch.from_numpy(predict_batches(self.outputs, first_segments))
+            evaluation.predictions = [self.predict(output) for output in outputs]
+            evaluation.references = [self.targets.value_of(label) for label in examples.labels]
+        losses = predict_batches(self.example_losses, examples.all())
+        loss = float(losses.sum(dtype=np.float64) / examples.num_targets.sum())
+        evaluation.scores = {"loss": loss} | evaluation.scores
+        return evaluation
+
+    def example_losses(self, network: Network, batch: Batch) -> Tensor:
+        """[examples]. Only their sum counts, so by default they share the batch's loss evenly."""
+        loss, _ = split_loss(self.loss(network, batch))
+        return (loss / len(batch.examples)).repeat(len(batch.examples))
+
+    @classmethod
+    def prediction_task(cls) -> type[Task]:
+        """The task that runs the trained model on new rows."""
+        return cls
+
+    def predict(self, output: Tensor) -> dict[str, Any]:
+        """The result for one row of `outputs`. A language model writes an answer instead."""
+        name = "embedding" if self.head.output == "embedding" else "logits"
+        return {name: output.double().round(decimals=8).tolist()}
+
+    def rank(self, output: Tensor, count: int) -> list[dict[str, Any]] | None:
+        """The best answers for one row of `outputs`, if the task has several."""
+        return None
+
+    @classmethod
+    def sides_differ(cls, job: Job, spec: ModelSpec) -> bool:
+        """Whether it matters which of `sides` a text is read as."""
+        return False
+
+    def prompt_ids(self, cells: Cells) -> list[int]:
+        """The tokens after which a language model is to write."""
+        return [int(token) for token in row_by_row.segments_of_row(self, cells)[0].tokens]
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""
+        if not self.head.is_generative:
+            text = "\n".join(self.decode(segment.tokens) for segment in example.segments())
+            supervised = self.targets.text_of(example.label)
+            return {"text": text, "supervised": supervised, "pieces": [(text, False)]}
+        # Decoding prefixes, not pieces, keeps the spaces that some tokenizers drop at a start.
+        text, pieces = self.decode(example.tokens), []
+        tokens_done = characters_done = 0
+        for is_supervised, run in itertools.groupby(example.fields["loss_mask"].tolist()):
+            tokens_done += len(list(run))
+            end = len(self.decode(example.tokens[:tokens_done]))
+            pieces.append((text[characters_done:end], bool(is_supervised)))
+            characters_done = end
+        supervised = "".join(piece for piece, is_supervised in pieces if is_supervised)
+        return {"text": text, "supervised": supervised, "pieces": pieces}
+
+    def decode(self, tokens: np.ndarray) -> str:
+        return str(self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
 
 
-def parse_rows(
-    chunk: Chunk, roles: dict[str, list[str]], parse: Callable[[dict[str, list[Any]]], Parsed]
-) -> tuple[dict[int, Parsed], dict[int, BadRow]]:
-    """Each row's result or its fault, by position."""
-    parsed, faults = {}, dict(chunk.faults)
-    for position, row in enumerate(chunk.rows(roles)):
-        if position not in faults:
-            try:
-                parsed[position] = parse(row)
-            except BadRow as fault:
-                faults[position] = fault
-    return parsed, faults
+class CoupledTask(Task):
+    """A task whose loss needs the `outputs` of a whole step at once, as a contrastive one does."""
+
+    def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor:
+        """The summed loss, from a row of outputs for each of the examples' segments."""
+        raise NotImplementedError
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        return self.coupled_loss(self.outputs(network, batch), batch.examples)
+
+
+class ReferenceTask(Task):
+    """A task that compares the model with its untuned self.
+
+    That model's scores are worked out before the first step, and become the examples' labels.
+    """
+
+    uses_dropout = False  # which would set the model apart from its reference
+    reference_width: ClassVar[int]
+
+    def reference_scores(self, network: Network, batch: Batch) -> Tensor:
+        """[examples, reference_width]."""
+        raise NotImplementedError
+
+
+def split_loss(result: Loss) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, and the other sums that came with it."""
+    return result if isinstance(result, tuple) else (result, {})

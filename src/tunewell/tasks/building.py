@@ -1,31 +1,33 @@
 """A job's task, built on its model."""
 
+from tunewell import tasks
 from tunewell.data.columns import Roles
 from tunewell.errors import Refused
-from tunewell.job import defaults
 from tunewell.job.schema import Job
 from tunewell.models.source import locate
 from tunewell.models.spec import ModelSpec
-from tunewell.tasks import TASKS
 from tunewell.tasks.base import Task
 
 
-def without_data(job: Job) -> tuple[ModelSpec, Task]:
-    """A saved job's model and task, with its template and its added tokens."""
-    spec = ModelSpec(locate(job.model, job.revision), job.task, job.trust_remote_code)
-    return spec, task_for(spec, job, job.data.columns.roles())
+def build_saved(job: Job) -> Task:
+    """Builds a saved job's task, with its template and its added tokens. Reads no data."""
+    assert job.task is not None
+    task_class, roles = tasks.find(job.task), job.data.columns.roles()
+    spec = ModelSpec(locate(job.model, job.revision), task_class.head, job.trust_remote_code)
+    configure(task_class, job, spec, roles)
+    return task_class(spec, job, roles)
 
 
-def task_for(spec: ModelSpec, job: Job, roles: Roles) -> Task:
-    """Also fills in `data.max_length`."""
+def configure(task_class: type[Task], job: Job, spec: ModelSpec, roles: Roles) -> None:
+    """Fills in the job's defaults that depend on the model, and adds its tokens to the spec."""
     data, limit = job.data, spec.length_limit
-    if data.max_length and limit and data.max_length > limit:
+    if data.max_length is None:
+        default = task_class.default_max_length(spec)
+        data.max_length = min(default, limit or default)
+    elif limit and data.max_length > limit:
         raise Refused(
             f"data.max_length is {data.max_length:,}, but {spec.source.name} takes at most "
             f"{limit:,} tokens. Set it to {limit} or less."
         )
-    if spec.task == "embed" and (own := spec.sentences.max_length):
-        data.max_length = data.max_length or min(own, limit or own)
-    data.max_length = data.max_length or defaults.max_length(spec.task, limit)
     spec.add_tokens(data.added_tokens or [])
-    return TASKS[spec.task](spec, job, roles)
+    task_class.configure(job, spec, roles)

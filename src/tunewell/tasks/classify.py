@@ -1,116 +1,159 @@
 """One label, several labels or a number for each text or pair of texts."""
 
+from __future__ import annotations
+
 import itertools
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from tunewell.data import survey, tokenized
-from tunewell.data.cache import Encoded, text_hash
-from tunewell.data.columns import Roles, names_in
-from tunewell.data.examples import Example, Examples
+from tunewell.data import columns, survey, targets, tokenized
+from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.encoding import Cells, EncodedChunk, concatenate, parse_rows, text_hash
+from tunewell.data.examples import Examples
 from tunewell.data.rows import BadRow, Chunk, TooLong, joined
-from tunewell.data.targets import EMPTY, Targets, may_be_several, text_of
+from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
-from tunewell.models.batch import Batch
-from tunewell.models.network import Network
-from tunewell.models.spec import ModelSpec
-from tunewell.tasks import metrics
-from tunewell.tasks.base import Evaluation, PredictBatches, parse_rows
-from tunewell.tasks.texts import Cutter
+from tunewell.models.heads import CLASSIFIER
+from tunewell.tasks import classes, metrics
+from tunewell.tasks.base import Evaluation, Task
+from tunewell.tasks.texts import TruncatingTokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.batch import Batch
+    from tunewell.models.network import Network
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.base import PredictBatches
 
 THRESHOLD = 0.5
-ERRORS = 20
+MAX_ERRORS_SHOWN = 20
 METRICS = {
     "single": {"accuracy": True, "macro_f1": True, "loss": False},
     "multiple": {"macro_f1": True, "micro_f1": True, "accuracy": True, "loss": False},
     "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
 }
+BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
 
 
-class Classify:
+class _Parsed(NamedTuple):
+    texts: list[str]
+    label: str
+
+
+class Classify(Task):
+    head = CLASSIFIER
+    shapes = (
+        Shape(("text", "label"), optional=("text_pair",)),
+        Shape(("text", "score"), optional=("text_pair",)),
+        Shape(("input_ids", "label")),
+        Shape(("input_ids", "score")),
+    )
+    keys = ("train.class_weights", "train.label_smoothing", "eval.threshold")
+    runs_on_xla = True
+
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        """Without a label among the roles, rows are encoded for prediction."""
-        data = job.data
-        self._tokenizer, self._vocabulary = spec.tokenizer, spec.vocabulary
-        self._roles = {"label" if role == "score" else role: n for role, n in roles.items()}
-        self._max_length, self._truncate = data.max_length or 0, data.on_too_long == "truncate"
-        self._cutter = Cutter(self._tokenizer, self._max_length, pairs="text_pair" in roles)
-        self._types = getattr(spec.config, "type_vocab_size", 0)
-        self._strict = data.on_bad_row == "refuse" and data.label_type != "multiple"
-        self.threshold = job.eval.threshold or THRESHOLD
-        self.wanted = names_in(roles) + (tokenized.COMPANIONS[:2] if "input_ids" in roles else [])
-        self.stop_ids: list[int] = []
-        # Known only once all rows are read.
-        self.targets = Targets("single")
-        self.class_weights: list[float] | None = None
-        self._placed_weights: Tensor | None = None
+        super().__init__(spec, job, roles)
+        self._tokenize = TruncatingTokenizer(
+            self.tokenizer, self.max_length, pairs="text_pair" in roles
+        )
+        self._label_columns = roles.get("label") or roles.get("score")
+        self._threshold = job.eval.threshold or THRESHOLD
+        self._class_weights: list[float] | None = None
+        self._weights_on_device: Tensor | None = None
+        if "input_ids" in roles:
+            self.wanted += BESIDE_INPUT_IDS
 
-    @property
-    def metrics(self) -> dict[str, bool]:
-        return METRICS[self.targets.kind]
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        roles = dict(header.given)
+        if "label" not in roles and "score" not in roles:
+            categories = [n for n in header.free if n in columns.CATEGORIES or n.endswith("_label")]
+            roles["label"] = header.only(columns.LABELS) or header.only(categories)
+            if not roles["label"] and not categories:
+                roles["score"] = header.only(columns.SCORES)
+        others = [name for name in header.free if name not in columns.names_in(roles)]
+        if "input_ids" in roles or ("input_ids" in others and "text" not in roles):
+            roles.setdefault("input_ids", ["input_ids"])
+            if not header.task_is_given and header.holds_lists(roles.get("label", [])):
+                return {}  # a label for each token, as a language model has
+        elif "text" not in roles:
+            roles |= _guess_texts(others, roles)
+        return columns.without_empty(roles)
 
-    def encode(self, chunk: Chunk) -> Encoded:
-        if "input_ids" in self._roles:
-            return self._from_ids(chunk)
-        rows, faults = parse_rows(chunk, self._roles, self._parse)
-        faults |= self._empty_labels({position: label for position, (_, label) in rows.items()})
-        tokens, types, cut = self._cutter([texts for texts, _ in rows.values()])
-        for position, ids, was_cut in zip(rows, tokens, cut, strict=True):
-            if was_cut and not self._truncate:
-                faults[position] = TooLong(f"the row has more than {self._max_length:,} tokens")
+    @classmethod
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
+        """The longest column is likely the text, and the least varied the label."""
+        cells = {name: [str(cell) for cell in sample.cells(name)] for name in names}
+        longest = max(names, key=lambda name: sum(map(len, cells[name])))
+        text = next((name for name in columns.TEXTS if name in names), longest)
+        others = [name for name in names if name != text]
+        label = min(others, key=lambda name: len(set(cells[name])), default="COLUMN")
+        return {"text": text, "label": label}
+
+    @classmethod
+    def answer_role(cls, trained: Roles) -> str:
+        # Only beside a score do a query and a passage count as a pair.
+        return "score" if "text_pair" in trained else "label"
+
+    def default_epochs(self, rows: int) -> int:
+        return by_rows(rows, {1000: 10, 20_000: 5, 200_000: 3}, 2)
+
+    def default_batch_size(self, rows: int) -> int:
+        return by_rows(rows, {500: 8, 5000: 16}, 32)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        if "input_ids" in self.roles:
+            return self._encode_ids(chunk)
+        rows, faults = parse_rows(chunk, self.roles, _parse)
+        faults |= self._empty_labels({position: row.label for position, row in rows.items()})
+        result = self._tokenize([row.texts for row in rows.values()])
+        for position, ids, is_cut in zip(rows, result.ids, result.is_cut, strict=True):
+            if is_cut and self.job.data.on_too_long != "truncate":
+                faults[position] = TooLong(f"the row has more than {self.max_length:,} tokens")
             elif not ids:
                 faults[position] = BadRow("the text gives no tokens", "Fill it in")
-        good = [position not in faults for position in rows]
-        kept = list(itertools.compress(rows.values(), good))
-        lengths = np.array([len(ids) for ids in itertools.compress(tokens, good)], dtype=np.int32)
 
-        def flat(values: list[list[int]]) -> np.ndarray:
-            chained = itertools.chain.from_iterable(itertools.compress(values, good))
-            return np.fromiter(chained, np.int32, int(lengths.sum()))
-
-        return Encoded(
-            tokens=flat(tokens),
-            marks=flat(types) if types else np.zeros(lengths.sum(), np.uint8),
-            lengths=lengths,
-            weights=np.ones_like(lengths),
-            texts=[text_hash("\x1f".join(text.strip() for text in texts)) for texts, _ in kept],
-            cut=np.array(cut, dtype=bool)[np.array(good, dtype=bool)],
-            labels=[label for _, label in kept],
+        is_good = [position not in faults for position in rows]
+        good_rows = list(itertools.compress(rows.values(), is_good))
+        good_ids = list(itertools.compress(result.ids, is_good))
+        tokens = concatenate(good_ids, np.int32)
+        types = np.zeros(len(tokens), np.uint8)
+        if result.types:
+            types = concatenate(list(itertools.compress(result.types, is_good)), np.uint8)
+        return EncodedChunk(
+            tokens=tokens,
+            fields={"token_type_ids": types},
+            lengths=np.array([len(ids) for ids in good_ids], np.int32),
+            num_targets=np.ones(len(good_rows), np.int32),
+            texts=[text_hash("\x1f".join(map(str.strip, row.texts))) for row in good_rows],
+            cut=np.array(list(itertools.compress(result.is_cut, is_good)), bool),
+            labels=[row.label for row in good_rows],
             faults=faults,
         )
 
-    def _parse(self, row: dict[str, list[Any]]) -> tuple[list[str], str]:
-        texts = [joined(row[role], role) for role in ("text", "text_pair") if role in row]
-        return texts, _label(row)
-
-    def _empty_labels(self, labels: dict[int, str]) -> dict[int, BadRow]:
-        """Among several labels a row, an empty cell means none. Elsewhere it is refused early."""
-        if "label" not in self._roles or not self._strict or all(labels.values()):
-            return {}
-        if any(map(may_be_several, labels.values())):
-            return {}
-        return {position: EMPTY for position, label in labels.items() if not label}
-
-    def _from_ids(self, chunk: Chunk) -> Encoded:
-        column = self._roles["input_ids"][0]
-        rows = tokenized.TokenRows(chunk, column, tokenized.COMPANIONS[:2], self._vocabulary)
+    def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
+        vocabulary = self.spec.vocabulary
+        rows = tokenized.TokenRows(chunk, self.roles["input_ids"][0], BESIDE_INPUT_IDS, vocabulary)
         rows.require_framing()
-        if (types := rows.beside.get("token_type_ids")) is not None and self._types:
-            fault = BadRow(f"a token type is not one of the model's {self._types}")
-            rows.reject(rows.count((types < 0) | (types >= self._types)) > 0, fault)
+        types = rows.beside.get("token_type_ids")
+        known_types = getattr(self.spec.config, "type_vocab_size", 0)
+        if types is not None and known_types:
+            fault = BadRow(f"a token type is not one of the model's {known_types}")
+            rows.reject(rows.count((types < 0) | (types >= known_types)) > 0, fault)
         labels, faults = self._labels(chunk)
         rows.faults = faults | self._empty_labels(labels) | rows.faults
-        rows.limit(self._max_length, self._truncate, len(self._vocabulary.suffix_ids))
+        truncate = self.job.data.on_too_long == "truncate"
+        rows.limit(self.max_length, truncate, len(vocabulary.suffix_ids))
         rows.drop_faults()
-        return Encoded(
+        zeros = np.zeros(len(rows.tokens), np.uint8)
+        return EncodedChunk(
             tokens=rows.tokens,
-            marks=rows.beside.get("token_type_ids", np.zeros(len(rows.tokens), np.uint8)),
+            fields={"token_type_ids": rows.beside.get("token_type_ids", zeros)},
             lengths=rows.lengths,
-            weights=np.ones_like(rows.lengths),
+            num_targets=np.ones_like(rows.lengths),
             texts=rows.hashes(),
             cut=rows.cut,
             labels=[label for position, label in labels.items() if position not in rows.faults],
@@ -118,90 +161,150 @@ class Classify:
         )
 
     def _labels(self, chunk: Chunk) -> tuple[dict[int, str], dict[int, BadRow]]:
-        roles = {role: names for role, names in self._roles.items() if role == "label"}
-        cells = chunk.cells(roles["label"][0]) if roles else []
+        if not self._label_columns:
+            return parse_rows(chunk, {}, _label)
+        cells = chunk.cells(self._label_columns[0])
         if set(map(type, cells)) == {int}:  # row by row, these would cost more than the token ids
             return dict(enumerate(map(str, cells))), {}
-        return parse_rows(chunk, roles, _label)
+        return parse_rows(chunk, {"label": self._label_columns}, _label)
+
+    def _empty_labels(self, labels: dict[int, str]) -> dict[int, BadRow]:
+        """Among several labels a row, an empty cell means none. Elsewhere it is refused early."""
+        data = self.job.data
+        if not self._label_columns or data.on_bad_row != "refuse" or all(labels.values()):
+            return {}
+        if data.label_type == "multiple" or any(map(targets.may_be_several, labels.values())):
+            return {}
+        return {position: targets.EMPTY for position, label in labels.items() if not label}
+
+    def inspect(self, train: Examples) -> None:
+        asked = self.job.train.class_weights
+        if asked:
+            self._class_weights = targets.class_weights(asked, self.targets.names, train.labels)
+            if self.targets.kind == "single":  # a step's loss is the weighted mean, as in torch
+                train.num_targets = np.array(self._class_weights)[train.labels]
+        self.targets.priors = classes.priors(train, self.targets.kind, self._class_weights)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        logits, weights = network.class_logits(batch), self.class_weights
-        if weights and self._placed_weights is None:  # once, since a GPU would be waited for
-            self._placed_weights = logits.new_tensor(weights)
-        losses = self._losses(logits, batch.labels, self._placed_weights)
-        return (losses if batch.present is None else losses * batch.present).sum()
+        logits = network.class_logits(batch)
+        if self._class_weights and self._weights_on_device is None:
+            # Once, since the copy waits for a GPU.
+            self._weights_on_device = logits.new_tensor(self._class_weights)
+        smoothing = self.job.train.label_smoothing or 0.0
+        losses = self._losses(logits, batch.labels, self._weights_on_device, smoothing)
+        if batch.present is not None:  # under XLA, some rows stand for no example
+            losses = losses * batch.present
+        return losses.sum()
 
-    def _losses(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+    def _losses(
+        self, logits: Tensor, labels: Tensor, weights: Tensor | None = None, smoothing: float = 0.0
+    ) -> Tensor:
+        import torch.nn.functional as F
+
         if self.targets.kind == "single":
-            return F.cross_entropy(logits, labels, weights, reduction="none")
+            return F.cross_entropy(
+                logits, labels, weights, reduction="none", label_smoothing=smoothing
+            )
         if self.targets.kind == "number":
             return F.mse_loss(logits[:, 0], labels, reduction="none")
-        each = F.binary_cross_entropy_with_logits(
-            logits, labels.float(), reduction="none", pos_weight=weights
+        flags = labels.float()
+        if smoothing:  # each label is a choice between two classes
+            flags = flags * (1 - smoothing) + smoothing / 2
+        losses = F.binary_cross_entropy_with_logits(
+            logits, flags, reduction="none", pos_weight=weights
         )
-        return each.mean(1)
+        return losses.mean(1)
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
-        logits = network.class_logits(batch)
-        return -(logits.log_softmax(-1) if logits.shape[1] > 1 else logits)[:, 0].sum()
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return METRICS[self.targets.kind]
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        """The loss is unweighted, so that it compares across runs."""
-        found = predict_batches(
-            lambda network, batch: network.class_logits(batch), examples.take(range(len(examples)))
-        )
-        logits, true, names = torch.from_numpy(found), examples.labels, self.targets.names
+        """The loss is neither weighted nor smoothed, so that it compares across runs."""
+        import torch
+
+        logits = torch.from_numpy(predict_batches(self.outputs, examples.all()))
+        true, names = examples.labels, self.targets.names
         loss = self._losses(logits, torch.from_numpy(true)).sum().item() / len(true)
         if self.targets.kind == "single":
-            result = metrics.one_label(true, found.argmax(1), names)
+            predicted = logits.numpy().argmax(1)
+            evaluation = metrics.one_label(true, predicted, names)
+            badness = logits.softmax(1).amax(1).numpy() * (predicted != true)
         elif self.targets.kind == "multiple":
-            given = (logits.sigmoid() >= self.threshold).numpy()
-            result = metrics.several_labels(true, given, names)
+            probs = logits.sigmoid()
+            predicted = (probs >= self._threshold).numpy()
+            evaluation = metrics.several_labels(true, predicted, names)
+            badness = np.where(predicted != true, np.abs(probs.numpy() - true), 0).max(1)
         else:
-            errors = {"mse": loss, "mae": float(np.abs(found[:, 0] - true).mean())}
-            result = Evaluation(errors | metrics.correlations(true, found[:, 0]))
-        result.scores["loss"] = loss
-        result.details["confident_errors"] = self._confident_errors(logits, examples)
-        return result
+            predicted = logits[:, 0].numpy()
+            badness = np.abs(predicted - true)
+            errors = {"mse": loss, "mae": float(badness.mean())}
+            evaluation = Evaluation(errors | metrics.correlations(true, predicted))
+        evaluation.scores["loss"] = loss
+        evaluation.details["confident_errors"] = self._worst_errors(examples, predicted, badness)
+        evaluation.predictions = [self.targets.value_of(label) for label in predicted]
+        evaluation.references = [self.targets.value_of(label) for label in true]
+        return evaluation
 
-    def _confident_errors(self, logits: Tensor, examples: Examples) -> list[dict[str, Any]]:
-        """Often these are rows whose label is wrong. For a number: the largest errors."""
-        true, kind = torch.from_numpy(examples.labels), self.targets.kind
-        if kind == "single":
-            confidence, given = logits.softmax(1).max(1)
-            confidence *= given != true
-        elif kind == "multiple":
-            given = logits.sigmoid() >= self.threshold
-            confidence = ((logits.sigmoid() - true.float()).abs() * (given != true)).amax(1)
-        else:
-            given = logits[:, 0]
-            confidence = (given - true).abs()
-        worst = [
-            n
-            for n in confidence.argsort(descending=True, stable=True)[:ERRORS].tolist()
-            if confidence[n] > 0
-        ]
+    def _worst_errors(
+        self, examples: Examples, predicted: np.ndarray, badness: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """The most confident mistakes, often wrong labels. For a number: the largest errors."""
+        ranked = np.argsort(-badness, kind="stable")[:MAX_ERRORS_SHOWN]
+        worst = [position for position in ranked.tolist() if badness[position] > 0]
+        measure = "error" if self.targets.kind == "number" else "confidence"
         return [
             {
-                "text": self._tokenizer.decode(example.tokens.tolist(), skip_special_tokens=True),
-                "label": self._worded(example.label),
-                "predicted": self._worded(given[position].numpy()),
-                "error" if kind == "number" else "confidence": float(confidence[position]),
+                "text": self.tokenizer.decode(example.tokens.tolist(), skip_special_tokens=True),
+                "label": self.targets.text_of(example.label),
+                "predicted": self.targets.text_of(predicted[position]),
+                measure: float(badness[position]),
                 "where": survey.where(examples.cache.place(example.id)),
             }
             for position, example in zip(worst, examples.take(worst), strict=True)
         ]
 
-    def _worded(self, label: Any) -> str:
+    def predict(self, output: Tensor) -> dict[str, Any]:
         if self.targets.kind == "number":
-            return f"{label:g}"
-        classes = np.flatnonzero(label) if label.ndim else [label]
-        return ", ".join(self.targets.names[index] for index in classes)
+            return {"value": float(f"{output[0]:.7g}")}
+        if self.targets.kind == "single":
+            return self._best(output, 1)[0]
+        count = int((output.sigmoid() >= self._threshold).sum())
+        return {"labels": [entry["label"] for entry in self._best(output, count)]}
 
-    def describe(self, example: Example) -> dict[str, Any]:
-        text = self._tokenizer.decode(example.tokens.tolist(), clean_up_tokenization_spaces=False)
-        return {"text": text, "supervised": self._worded(example.label), "pieces": [(text, False)]}
+    def rank(self, output: Tensor, count: int) -> list[dict[str, Any]] | None:
+        return None if self.targets.kind == "number" else self._best(output, count)
+
+    def _best(self, logits: Tensor, count: int) -> list[dict[str, Any]]:
+        probs = logits.softmax(-1) if self.targets.kind == "single" else logits.sigmoid()
+        best = probs.topk(min(count, len(probs)))
+        return [
+            {"label": self.targets.names[index], "confidence": round(prob, 6)}
+            for index, prob in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
 
 
-def _label(row: dict[str, list[Any]]) -> str:
-    return text_of(row["label"][0]) if "label" in row else ""
+def _guess_texts(names: list[str], roles: Roles) -> Roles:
+    pairs = list(columns.PAIRS)
+    if roles.get("score"):
+        pairs += itertools.product(columns.ANCHORS, columns.POSITIVES)
+    for first, second in pairs:
+        if first in names and second in names:
+            return {"text": [first], "text_pair": roles.get("text_pair", [second])}
+    if "text" in names:
+        return {"text": ["text"]}
+    if len(names) == 1:
+        return {"text": names}
+    if "question" in names and any(name in names for name in columns.RESPONSES):
+        return {}  # a question with its answer, which a language model learns
+    return {"text": columns.only_one(names, columns.TEXTS)}
+
+
+def _parse(cells: Cells) -> _Parsed:
+    texts = [joined(cells[role], role) for role in ("text", "text_pair") if role in cells]
+    return _Parsed(texts, _label(cells))
+
+
+def _label(cells: Cells) -> str:
+    label_cells = cells.get("label") or cells.get("score")
+    return targets.text_of(label_cells[0]) if label_cells else ""

@@ -1,6 +1,9 @@
 """A language model's own answers to a sample of the evaluation rows."""
 
-from typing import Any
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,61 +15,64 @@ from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.generation import greedy
 from tunewell.models.network import Network
-from tunewell.models.spec import ModelSpec
-from tunewell.tasks.base import Evaluation, PredictBatches
+from tunewell.tasks.base import Evaluation, Task
+
+if TYPE_CHECKING:
+    from tunewell.tasks.base import PredictBatches
 
 LEEWAY = 16  # tokens beyond the longest expected answer
+PADDING = -1
 
 
-def answered(
-    predict_batches: PredictBatches,
-    examples: Examples,
-    count: int,
-    spec: ModelSpec,
-    stop_ids: list[int],
-) -> Evaluation:
-    """Each row's last reply is written anew and compared, but for surrounding space."""
-    rows = examples.take(np.sort(permutation(len(examples), "samples")[:count]))
-    prompts, expected = zip(*map(_parted, rows), strict=True)
-    most = max(map(len, expected)) + LEEWAY
-    limit = spec.length_limit or np.inf
-    is_encoder_decoder = spec.config.is_encoder_decoder
-
-    def write(network: Network, batch: Batch) -> Tensor:
-        ids = [example.tokens.tolist() for example in batch.examples]
-        room = int(min(most, limit - (1 if is_encoder_decoder else max(map(len, ids)))))
-        with fast.set_aside(network):
-            answers = greedy(network.core, ids, stop_ids, room, synced_gpus=network.in_step)
-        return torch.tensor([answer + [-1] * (most - len(answer)) for answer in answers])
+def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+    """Writes each sampled row's last reply anew, and compares it, but for surrounding space."""
+    sampled = np.sort(permutation(len(examples), "samples")[: task.job.eval.samples])
+    prompts, replies = zip(*map(_split_off_reply, examples.take(sampled)), strict=True)
+    max_new_tokens = max(map(len, replies)) + LEEWAY
 
     # A prompt near the model's limit goes alone, so that it cuts no other answer short.
-    tight = [index for index, prompt in enumerate(prompts) if len(prompt) + most > limit]
-    groups = [sorted(set(range(len(rows))) - set(tight)), *([index] for index in tight)]
+    room = (task.spec.length_limit or np.inf) - max_new_tokens
+    short = [index for index, prompt in enumerate(prompts) if len(prompt) <= room]
+    long = [[index] for index, prompt in enumerate(prompts) if len(prompt) > room]
     written: dict[int, np.ndarray] = {}
-    for group in filter(None, groups):
-        written.update(
-            zip(group, predict_batches(write, [prompts[index] for index in group]), strict=True)
-        )
+    for group in [short, *long]:
+        if group:
+            generate = partial(_generate, task, max_new_tokens)
+            answers = predict_batches(generate, [prompts[index] for index in group])
+            written.update(zip(group, answers, strict=True))
 
-    def text(ids: Any, *, plain: bool = True) -> str:
-        kept = [token for token in ids.tolist() if token >= 0 and not (plain and token in stop_ids)]
-        return str(spec.tokenizer.decode(kept, skip_special_tokens=plain)).strip()
-
+    texts = [_plain_text(task, written[index]) for index in range(len(prompts))]
+    expected = [_plain_text(task, reply) for reply in replies]
     samples = [
         {
-            "prompt": text(prompt.tokens, plain=False),
-            "expected": text(ids),
-            "text": text(written[n]),
+            "prompt": task.tokenizer.decode(prompt.tokens.tolist()).strip(),
+            "expected": reply,
+            "text": text,
         }
-        for n, (prompt, ids) in enumerate(zip(prompts, expected, strict=True))
+        for prompt, reply, text in zip(prompts, expected, texts, strict=True)
     ]
-    matches = [sample["text"] == sample["expected"] for sample in samples]
-    return Evaluation({"exact_match": float(np.mean(matches))}, {"samples": samples})
+    exact_match = float(np.mean([sample["text"] == sample["expected"] for sample in samples]))
+    return Evaluation({"exact_match": exact_match}, {"samples": samples}, texts, expected)
 
 
-def _parted(example: Example) -> tuple[Example, np.ndarray]:
-    """What precedes the last reply, and that reply."""
-    end = int(np.flatnonzero(example.marks)[-1]) + 1
-    start = int(np.flatnonzero(example.marks[:end] == 0)[-1]) + 1
-    prompt = Example(example.id, example.tokens[:start], example.marks[:start])
-    return prompt, example.tokens[start:end]
+def _generate(task: Task, max_new_tokens: int, network: Network, batch: Batch) -> Tensor:
+    """[examples, max_new_tokens], padded."""
+    prompts = [example.tokens.tolist() for example in batch.examples]
+    used = 1 if task.spec.config.is_encoder_decoder else max(map(len, prompts))
+    room = int(min(max_new_tokens, (task.spec.length_limit or np.inf) - used))
+    with fast.set_aside(network):
+        answers = greedy(network.core, prompts, task.stop_ids, room, synced_gpus=network.in_step)
+    return torch.tensor([ids + [PADDING] * (max_new_tokens - len(ids)) for ids in answers])
+
+
+def _plain_text(task: Task, ids: np.ndarray) -> str:
+    kept = [token for token in ids.tolist() if token != PADDING and token not in task.stop_ids]
+    return str(task.tokenizer.decode(kept, skip_special_tokens=True)).strip()
+
+
+def _split_off_reply(example: Example) -> tuple[Example, np.ndarray]:
+    """Returns what precedes the last reply, and that reply."""
+    loss_mask = example.fields["loss_mask"]
+    end = int(np.flatnonzero(loss_mask)[-1]) + 1
+    start = int(np.flatnonzero(loss_mask[:end] == 0)[-1]) + 1
+    return example.select(slice(start)), example.tokens[start:end]

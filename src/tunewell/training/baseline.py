@@ -1,6 +1,7 @@
-"""What a run measures on the untuned model: DPO's reference, first scores, first answers."""
+"""What a run measures on the untuned model: a reference's scores, first metrics, first answers."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
@@ -8,100 +9,113 @@ from safetensors.numpy import load_file, save_file
 
 from tunewell.console import Bar, figures, say
 from tunewell.data.examples import Examples
-from tunewell.data.steps import StepPlan
 from tunewell.engines import Engine
 from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks.dpo import Dpo
-from tunewell.tasks.embed import Embed
+from tunewell.tasks.base import ReferenceTask
 from tunewell.training import microbatches
 from tunewell.training.callbacks import MetricsLog
 
 TITLE = "Scoring the reference"
-PASSES_BETWEEN_SAVES = 16
+MICRO_BATCHES_BETWEEN_SAVES = 16
 
 
-def establish(
+def measure(
     engine: Engine,
     prepared: Prepared,
-    plan: StepPlan,
     folder: RunFolder,
     log: MetricsLog,
     stop_is_asked: Callable[[], bool],
 ) -> bool:
-    """The engine holds the initial weights. What an earlier attempt measured is not repeated.
+    """Measures what no earlier attempt has. Returns False if it stopped on request.
 
-    False if it stopped on request.
+    The engine must hold the initial weights.
     """
-    if isinstance(prepared.task, Dpo):
+    task = prepared.task
+    if isinstance(task, ReferenceTask):
         for split, examples in prepared.splits.items():
-            used = plan.used() if split == "train" else np.arange(len(examples))
-            for _ in _score_reference(engine, prepared.task, examples, used, folder, split):
+            used = prepared.plan.used() if split == "train" else np.arange(len(examples))
+            for _ in _score_reference(engine, task, examples, used, folder, split):
                 if any(engine.world.gather(stop_is_asked())):
                     return False
-    elif isinstance(prepared.task, Embed) and not engine.world.from_main(lambda: before(folder)):
-        scores = {
-            f"{split}/{name}": value
-            for split, examples in prepared.splits.items()
-            if split != "train"
-            for name, value in microbatches.evaluate(engine, prepared.task, examples).scores.items()
-        }
-        if scores:
-            log.add({"step": 0} | scores)
-            say(f"Before tuning: {figures(scores)}")
+    elif task.scores_untuned_model:
+        _score_untuned(engine, prepared, folder, log)
     elif prepared.job.eval.samples and "eval" in prepared.splits:
         _answer_untuned(engine, prepared, folder)
     return True
 
 
-def _answer_untuned(engine: Engine, prepared: Prepared, folder: RunFolder) -> None:
-    if not engine.world.from_main(lambda: folder.read("before")):
-        found = microbatches.evaluate(engine, prepared.task, prepared.splits["eval"])
-        if engine.world.is_main:
-            scores = {f"eval/{name}": value for name, value in found.scores.items()}
-            folder.write("before", scores | found.details)
-            say(f"Before tuning: {figures(found.scores)}")
-
-
-def before(folder: RunFolder) -> dict[str, float]:
-    """The untuned model's scores, if the task has them."""
+def untuned_scores(folder: RunFolder) -> dict[str, float]:
     line = next((line for line in folder.metrics() if line["step"] == 0), folder.read("before"))
     return {key: value for key, value in line.items() if "/" in key and value is not None}
 
 
+def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: MetricsLog) -> None:
+    if engine.world.from_main(lambda: untuned_scores(folder)):
+        return
+    scores = {}
+    for split, examples in prepared.splits.items():
+        if split != "train":
+            evaluation = microbatches.evaluate(engine, prepared.task, examples)
+            scores |= {f"{split}/{name}": value for name, value in evaluation.scores.items()}
+    if scores:
+        log.add({"step": 0} | scores)
+        say(f"Before tuning: {figures(scores)}")
+
+
+def _answer_untuned(engine: Engine, prepared: Prepared, folder: RunFolder) -> None:
+    if engine.world.from_main(lambda: folder.read("before")):
+        return
+    evaluation = microbatches.evaluate(engine, prepared.task, prepared.splits["eval"])
+    if engine.world.is_main:
+        scores = {f"eval/{name}": value for name, value in evaluation.scores.items()}
+        folder.write("before", scores | evaluation.details)
+        say(f"Before tuning: {figures(evaluation.scores)}")
+
+
 def reference(
-    engine: Engine, task: Dpo, examples: Examples, chosen: np.ndarray, title: str | None = TITLE
+    engine: Engine,
+    task: ReferenceTask,
+    examples: Examples,
+    positions: np.ndarray,
+    title: str | None = TITLE,
 ) -> np.ndarray:
-    return microbatches.predict_batches(
-        engine, task.log_probabilities, examples.take(chosen), title
-    )
+    chosen = examples.take(positions)
+    return microbatches.predict_batches(engine, task.reference_scores, chosen, title)
 
 
 def _score_reference(
-    engine: Engine, task: Dpo, examples: Examples, used: np.ndarray, folder: RunFolder, split: str
+    engine: Engine,
+    task: ReferenceTask,
+    examples: Examples,
+    used: np.ndarray,
+    folder: RunFolder,
+    split: str,
 ) -> Iterator[None]:
-    """Makes the scores the examples' labels. Yields after each part, once that is saved."""
-    file, precision = folder.path / f"reference-{split}.safetensors", engine.compute_plan.precision
-
-    def stored() -> np.ndarray:
-        try:
-            return load_file(file)[precision].reshape(len(examples), 2)
-        except (OSError, KeyError, ValueError, SafetensorError):
-            return np.full((len(examples), 2), np.nan, np.float32)
-
-    examples.labels = scores = engine.world.from_main(stored).copy()
+    """Makes the reference's scores the examples' labels. Yields after each part, once saved."""
+    file, plan = folder.path / f"reference-{split}.safetensors", engine.compute_plan
+    shape = (len(examples), task.reference_width)
+    scores = engine.world.from_main(lambda: _saved_scores(file, plan.precision, shape)).copy()
+    examples.labels = scores
     missing = used[np.isnan(scores[used, 0])]
-    tokens = PASSES_BETWEEN_SAVES * engine.compute_plan.micro_batch_tokens * engine.world.size
-    rows = max(1, int(tokens / examples.lengths.mean()))
+    tokens_per_part = MICRO_BATCHES_BETWEEN_SAVES * plan.micro_batch_tokens * engine.world.size
+    rows_per_part = max(1, int(tokens_per_part / examples.lengths.mean()))
     with Bar(TITLE, len(missing)) as bar:
-        for start in range(0, len(missing), rows):
-            chosen = missing[start : start + rows]
-            scores[chosen] = reference(engine, task, examples, chosen, None)
+        for start in range(0, len(missing), rows_per_part):
+            part = missing[start : start + rows_per_part]
+            scores[part] = reference(engine, task, examples, part, None)
             if engine.world.is_main:
                 with atomic_write(file) as temporary:
-                    save_file({precision: scores}, temporary)
-            bar.show(
-                start + len(chosen), f"{start + len(chosen):,} of {len(missing):,} {split} rows"
-            )
+                    save_file({plan.precision: scores}, temporary)
+            done = start + len(part)
+            bar.show(done, f"{done:,} of {len(missing):,} {split} rows")
             yield
+
+
+def _saved_scores(file: Path, precision: str, shape: tuple[int, int]) -> np.ndarray:
+    """NaN stands for a row that has yet to be scored in this precision."""
+    try:
+        return load_file(file)[precision].reshape(shape)
+    except (OSError, KeyError, ValueError, SafetensorError):
+        return np.full(shape, np.nan, np.float32)

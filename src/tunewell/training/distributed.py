@@ -26,7 +26,7 @@ from tunewell.prepare.inputs import open_inputs
 from tunewell.runs import endings
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.watch import GRACE_SECONDS, Fault, Watch
-from tunewell.training import attempt
+from tunewell.training import attempt, setup
 
 # How Gloo and NCCL tell of another worker's end, which is the cause to report.
 _CONTACT = ("gloo", "nccl", "connection closed", "connection reset", "broken pipe")
@@ -62,15 +62,15 @@ def work(
         stack.enter_context(watch.running(give_up))
         with (
             endings.recorded(folder) if world.is_main else nullcontext(),
-            _shared_fate(folder, watch),
+            _sharing_faults(folder, watch),
         ):
             watch.expects_progress = True
             _check_devices(job, world)
             watch.expects_progress = False
-            setup = folder.read("setup")
+            fingerprints = folder.read("setup")["fingerprints"]
             with console.muted():  # whoever launched the workers has said all this
-                prepared = prepare(open_inputs(job), setup["fingerprints"])
-            ready = attempt.get_ready(prepared, folder, world)
+                prepared = prepare(open_inputs(job), fingerprints)
+            ready = setup.get_ready(prepared, folder, world)
             attempt.run(folder, ready, world, stop, watch)
 
 
@@ -81,12 +81,14 @@ def _take_over(folder: RunFolder, stack: ExitStack) -> str:
         folder.forget_stop_requests()
     shutil.rmtree(folder.workers, ignore_errors=True)
     folder.workers.mkdir()
-    (folder.workers / (mark := uuid.uuid4().hex)).touch()
+    mark = uuid.uuid4().hex
+    (folder.workers / mark).touch()
     return mark
 
 
 def _require_shared(folder: RunFolder, world: World, mark: str) -> None:
-    blind = [*filter(None, world.gather(None if folder.shows(mark) else machine.node_name()))]
+    node_if_blind = None if folder.shows(mark) else machine.node_name()
+    blind = [node for node in world.gather(node_if_blind) if node]
     if blind:
         message = (
             f"Node {blind[0]} can't see the run's folder, {folder.path}. "
@@ -113,8 +115,9 @@ def _check_devices(job: Job, world: World) -> None:
             require_granted_gpu(job.compute)
         except Refused as refusal:
             fault = str(refusal)
-    for found in filter(None, world.gather(fault)):
-        raise Refused(found)
+    faults = [message for message in world.gather(fault) if message]
+    if faults:
+        raise Refused(faults[0])
     claim(job.compute, world.local_rank, world.local_size)
     total = torch.ones((), device="cuda" if on_gpus else "cpu")
     world.meetings += 1
@@ -124,7 +127,8 @@ def _check_devices(job: Job, world: World) -> None:
 
 
 @contextmanager
-def _shared_fate(folder: RunFolder, watch: Watch) -> Iterator[None]:
+def _sharing_faults(folder: RunFolder, watch: Watch) -> Iterator[None]:
+    """Whichever worker fails first, all raise its error."""
     try:
         yield
     except Interrupted:
@@ -134,15 +138,19 @@ def _shared_fate(folder: RunFolder, watch: Watch) -> Iterator[None]:
         if not watch.fault(GRACE_SECONDS if lost else 0):
             with suppress(OSError), folder.log.open("a", encoding="utf-8") as log:
                 log.write(f"{watch.name}:\n{traceback.format_exc()}")
-            cut_off = f"{watch.name} lost contact with another ({first_line(error)})"
+            if lost:
+                cause = f"{watch.name} lost contact with another ({first_line(error)})"
+                message = endings.failure(folder, cause)
+            else:
+                message = endings.explained(error, folder, watch.name)
             watch.report(
-                endings.failure(folder, cut_off)
-                if lost
-                else endings.explained(error, folder, watch.name),
+                message,
                 refused=isinstance(error, Refused),
                 lost=lost,
                 out_of_memory=isinstance(error, OutOfMemory),
             )
         fault = watch.fault()
         assert fault is not None
-        raise (Refused if fault.refused else Failed)(fault.message) from None
+        if fault.refused:
+            raise Refused(fault.message) from None
+        raise Failed(fault.message) from None

@@ -1,84 +1,102 @@
-"""Runs a set of examples through an engine: for its gradients, or for a row of outputs each."""
+"""Divides a set of examples into this worker's micro-batches, and puts their outputs together."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tunewell.console import Bar
 from tunewell.data.examples import Example, Examples, segments_of
 from tunewell.engines import Engine
-from tunewell.models.network import Objective
-from tunewell.tasks.base import Coupled, Evaluation, Task
+from tunewell.models.batch import Batch
+from tunewell.models.network import Network, Objective
+from tunewell.tasks.base import CoupledTask, Evaluation, Task, split_loss
 
 
-def gradients(
-    engine: Engine, task: Task, examples: list[Example], share: float, key: tuple[int, int]
-) -> Tensor | float:
-    """Adds up those of `share` times the summed loss. Returns this worker's part of that loss."""
-    if isinstance(task, Coupled):
-        return _coupled_gradients(engine, task, examples, share, key) * engine.world.is_main
-    passes, total = _passes(engine, examples), engine.scalar(0.0)
-    for number, (part, batch) in enumerate(passes, 1):
-        loss = engine.forward(task.loss, batch, key, number == len(passes))
-        loss = loss * engine.scalar(share if len(part) else 0.0)
-        total = total + loss.detach()
-        engine.backward(loss)
-    return total
+@dataclass(frozen=True)
+class MicroBatch:
+    positions: np.ndarray  # of its examples, within the whole set
+    examples: list[Example]
+    is_last: bool
+
+    @property
+    def is_filler(self) -> bool:
+        """A filler keeps this worker in step with the others. Its one example counts for nothing."""
+        return len(self.positions) == 0
 
 
-def _passes(engine: Engine, examples: list[Example]) -> list[tuple[np.ndarray, list[Example]]]:
-    """Each of this worker's passes: its positions, and its examples or else a filler."""
+def split(engine: Engine, examples: list[Example]) -> list[MicroBatch]:
     lengths = np.array([len(example) for example in examples])
-    filler = [examples[lengths.argmin()]]
-    return [(part, [examples[i] for i in part] or filler) for part in engine.passes(lengths)]
+    shortest = examples[lengths.argmin()]
+    schedule = engine.passes(lengths)
+    return [
+        MicroBatch(
+            positions,
+            [examples[position] for position in positions] or [shortest],
+            is_last=number == len(schedule),
+        )
+        for number, positions in enumerate(schedule, 1)
+    ]
 
 
-def _coupled_gradients(
-    engine: Engine, task: Coupled, examples: list[Example], share: float, key: tuple[int, int]
-) -> Tensor:
-    """Gradient caching: the loss sees all outputs, then each pass replays with the same dropout."""
-    passes = _passes(engine, segments_of(examples))
-    kept = engine.kept([sum(map(len, batch)) for _, batch in passes])
-    outputs: list[Tensor] = []
-    for (_, batch), keep in zip(passes, kept, strict=True):
-        with torch.set_grad_enabled(keep):
-            outputs.append(engine.forward(task.outputs, batch, key, False))
-    rows = _in_order(engine, [part for part, _ in passes], [o.detach().cpu() for o in outputs])
-    every = torch.from_numpy(rows).to(outputs[0].device).requires_grad_()
-    loss = task.coupled_loss(every, examples) * share
-    (grads,) = torch.autograd.grad(loss, every)
-    # Kept graphs go first, so that their memory is free for the replays.
-    order = sorted(range(len(passes)), key=lambda index: not kept[index])
-    for index in order:
-        part, batch = passes[index]
-        last = index == order[-1]
-        output = outputs[index] if kept[index] else engine.forward(task.outputs, batch, key, last)
-        engine.backward((output * (grads[part] if len(part) else 0.0)).sum())
-    return loss.detach()
+def longest(task: Task, examples: list[Example]) -> int:
+    """The fewest tokens that a micro-batch must be able to hold."""
+    scheduled = segments_of(examples) if isinstance(task, CoupledTask) else examples
+    return max(map(len, scheduled))
 
 
-def _in_order(engine: Engine, parts: list[np.ndarray], results: list[Tensor]) -> np.ndarray:
-    """All workers' rows, each once, without the fillers'."""
-    own = [(part, rows.numpy()) for part, rows in zip(parts, results, strict=True) if len(part)]
-    places, rows = zip(*(p for worker in engine.world.gather(own) for p in worker), strict=True)
-    return np.concatenate(rows)[np.argsort(np.concatenate(places))]
+class LossSums:
+    """Adds up a step's micro-batches: the task's loss, and any other sums that it gives."""
+
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self._task, self._zero = task, engine.scalar(0.0)
+        self._latest: dict[str, Tensor] = {}
+        self.totals: dict[str, Any] = {}
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        """The task's loss alone, which is all that an engine's wrapper may return."""
+        loss, others = split_loss(self._task.loss(network, batch))
+        self._latest = {name: value.detach() for name, value in (others | {"loss": loss}).items()}
+        return loss
+
+    def add(self, weight: Tensor | float) -> None:
+        for name, value in self._latest.items():
+            self.totals[name] = self.totals.get(name, self._zero) + value * weight
+
+
+def gather_rows(engine: Engine, micro_batches: list[MicroBatch], rows: list[Tensor]) -> np.ndarray:
+    """Puts all workers' output rows into the examples' order, without the fillers'."""
+    local = [
+        (micro_batch.positions, part.numpy())
+        for micro_batch, part in zip(micro_batches, rows, strict=True)
+        if not micro_batch.is_filler
+    ]
+    gathered = [pair for worker in engine.world.gather(local) for pair in worker]
+    positions, parts = zip(*gathered, strict=True)
+    return np.concatenate(parts)[np.argsort(np.concatenate(positions))]
 
 
 def predict_batches(
-    engine: Engine, work: Objective, examples: list[Example], title: str | None = "Evaluating"
+    engine: Engine, objective: Objective, examples: list[Example], title: str | None = "Evaluating"
 ) -> np.ndarray:
-    """A row of `work` for each example, shared out among the workers."""
-    passes, results = _passes(engine, examples), []
-    with Bar(title, len(passes)) if title else nullcontext() as bar:
-        for done, (_, batch) in enumerate(passes, 1):
-            results.append(engine.infer(work, batch).cpu())
+    """Returns a row of `objective` for each example. The workers share the work."""
+    micro_batches, rows = split(engine, examples), []
+    with Bar(title, len(micro_batches)) if title else nullcontext() as bar:
+        for done, micro_batch in enumerate(micro_batches, 1):
+            rows.append(engine.infer(objective, micro_batch.examples).cpu())
             if bar:
-                bar.show(done, f"{done / len(passes):.0%}")
-    return _in_order(engine, [part for part, _ in passes], results)
+                bar.show(done, f"{done / len(micro_batches):.0%}")
+    return gather_rows(engine, micro_batches, rows)
 
 
 def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
-    return task.evaluate(partial(predict_batches, engine), examples)
+    """The task's scores, and that of the user's metric if there is one."""
+    evaluation = task.evaluate(partial(predict_batches, engine), examples)
+    if task.metric and task.metric.function:
+        # By one worker, so that all agree on the best step even if the function is random.
+        score = engine.world.from_main(partial(task.metric.compute, evaluation))
+        evaluation.scores[task.metric.name] = score
+    return evaluation

@@ -1,4 +1,4 @@
-"""Running out of memory: the step is done again in smaller passes, which gives the same result."""
+"""Running out of memory: the step is repeated in smaller micro-batches, with the same result."""
 
 import gc
 from dataclasses import replace
@@ -8,11 +8,28 @@ import torch
 
 from tunewell.console import warn
 from tunewell.engines import Engine
-from tunewell.errors import Failed, OutOfMemory, first_line
+from tunewell.errors import Failed, OutOfMemory, first_line, is_out_of_memory
 from tunewell.hardware import heap
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Compute
 from tunewell.runs.folder import RunFolder
+
+
+class Catcher:
+    """Swallows an out-of-memory error and keeps only its `cause`.
+
+    The error itself would keep the failed micro-batch's tensors alive.
+    """
+
+    cause: str | None = None
+
+    def __enter__(self) -> "Catcher":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception) and is_out_of_memory(error):
+            self.cause = cause_of(error) or type(error).__name__
+        return self.cause is not None
 
 
 def make_room(
@@ -22,13 +39,12 @@ def make_room(
     smaller = engine.compute_plan.shrunk(longest)
     if smaller is None or (smaller.recompute and not engine.network.can_recompute):
         raise Failed(
-            f"Memory ran out even with one example in a pass ({cause}). Free some and resume, or "
+            f"Memory ran out even with one example at a time ({cause}). Free some and resume, or "
             "train again with a lower data.max_length, with LoRA or on more memory."
         )
-    how = (
-        f"{smaller.micro_batch_tokens:,} tokens a pass"
-        + ", recomputing activations" * smaller.recompute
-    )
+    how = f"{smaller.micro_batch_tokens:,} tokens a micro-batch"
+    if smaller.recompute:
+        how += " and gradient checkpointing"
     limits = {"micro_batch_tokens": smaller.micro_batch_tokens, "recompute": smaller.recompute}
     folder.write("shortage", {"under": _setting(compute, smaller), "limits": limits})
     if not engine.start_over(smaller):
@@ -39,7 +55,7 @@ def make_room(
     warn(f"Memory ran out, so the step is repeated with {how}.")
 
 
-def remembered(
+def apply_earlier_limits(
     folder: RunFolder | None, compute: Compute, compute_plan: ComputePlan
 ) -> ComputePlan:
     """What an earlier attempt has learned holds until the hardware or the job's keys change."""

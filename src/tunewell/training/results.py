@@ -15,25 +15,27 @@ from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder
 from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.job import code
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
+from tunewell.tasks.choosing import Metric
 
 
 def versions() -> dict[str, str]:
     """Of the code that ran, whether or not it was installed with its metadata."""
-    found = {
+    installed = {
         "tunewell": VERSION,
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
     }
     if "peft" in sys.modules:
-        found["peft"] = sys.modules["peft"].__version__
+        installed["peft"] = sys.modules["peft"].__version__
     else:  # importing it would take seconds
         with suppress(metadata.PackageNotFoundError):
-            found["peft"] = metadata.version("peft")
-    return {f"versions/{name}": version for name, version in found.items()}
+            installed["peft"] = metadata.version("peft")
+    return {f"versions/{name}": version for name, version in installed.items()}
 
 
 def finish(
@@ -49,7 +51,7 @@ def finish(
     steps = [line for line in folder.metrics() if "loss" in line]
     seconds = sum(line["seconds"] for line in steps)
     summary = {
-        "task": job.task,
+        "task": code.name_of(str(job.task)),
         "steps": state.step,
         "best_step": best,
         **scores,
@@ -69,22 +71,34 @@ def finish(
         if compute_plan.engine == "native":
             trained_model.save(temporary, network, prepared.spec, prepared.task.stop_ids)
         else:
-            export_checkpoint(
-                temporary, job, Checkpoints(folder.checkpoints, 1).load(best, "weights")
-            )
-        write_card(temporary, job, prepared.spec.source.root.name, scores, prepared.facts)
+            weights = Checkpoints(folder.checkpoints, 1).load(best, "weights")
+            export_checkpoint(temporary, job, weights)
+        base = prepared.spec.source.root.name
+        write_card(temporary, job, prepared.spec.head, base, scores, prepared.facts)
     folder.write("summary", summary)
 
     after = {key: value for key, value in scores.items() if not key.startswith("before/")}
     shown = figures(after or {"train/loss": steps[-1]["loss"]})
     say(f"Done: {state.step:,} steps in {clock(seconds)}. {shown}")
-    if (key := f"eval/{job.eval.metric}") in after and f"before/{key}" in scores:
-        gain = after[key] - scores[f"before/{key}"]
-        change = f"Tuning took {key} from {scores[f'before/{key}']:.4f} to {after[key]:.4f}."
-        improved = gain > 0 if prepared.task.metrics[str(job.eval.metric)] else gain < 0
-        (say if improved else warn)(change + ("" if improved else " The base model is as good."))
+    assert prepared.task.metric is not None
+    _compare_with_untuned(prepared.task.metric, scores)
     source = job.data.test or job.data.eval or job.data.train
-    example = source.path[0] if not source.title else "DATA"
+    command = f"tunewell predict {shell_word(folder.path)} "
+    command += "DATA" if source.title else shell_word(source.path[0])
+    if code.is_reference(job.task):
+        command += " trust_remote_code=true"
     say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
     say(f"Its curves and results are in {short_path(folder.report)}")
-    say(f"Try: tunewell predict {shell_word(folder.path)} {shell_word(example)}")
+    say(f"Try: {command}")
+
+
+def _compare_with_untuned(metric: Metric, scores: dict[str, float]) -> None:
+    key = f"eval/{metric.name}"
+    if key not in scores or f"before/{key}" not in scores:
+        return
+    before, after = scores[f"before/{key}"], scores[key]
+    change = f"Tuning took {key} from {before:.4f} to {after:.4f}."
+    if metric.gain(after, before) > 0:
+        say(change)
+    else:
+        warn(f"{change} The base model is as good.")

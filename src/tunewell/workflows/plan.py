@@ -5,44 +5,35 @@ from typing import Any
 from tunewell.console import warn
 from tunewell.errors import Refused
 from tunewell.hardware import devices, fitting
-from tunewell.hardware.compute_plan import choose, idle_gpus
+from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute
 from tunewell.prepare.examples import Prepared
-from tunewell.tasks.base import Coupled
+from tunewell.tasks.base import CoupledTask
 from tunewell.training.oom import cause_of
 from tunewell.workflows import timed_steps
 
 
 def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
-    """`started`: when the work began that a run would also do before its first step."""
+    """`started` is when the work began that a run would also do before its first step."""
     job, workload = prepared.job, prepared.workload
     cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
     lacking = None
-    if elsewhere:
-        hardware, local = elsewhere
-    else:
-        try:
-            hardware, local = _here(prepared)
-        except Refused as refusal:  # the job may be meant for another machine
-            lacking, job.compute = refusal, Compute(device="cpu")
-            hardware, local = _here(prepared)
+    try:
+        hardware, workers_a_node = elsewhere or _here(prepared)
+    except Refused as refusal:  # the job may be meant for another machine
+        lacking, job.compute = refusal, Compute(device="cpu")
+        hardware, workers_a_node = _here(prepared)
     nodes = cluster.nodes if cluster and elsewhere else 1
-    workers = local * nodes
+    workers = workers_a_node * nodes
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
-    if compute_plan.device == "cuda" and (idle := idle_gpus(workload, workers)):
+    idle = idle_gpus(workload, workers)
+    if idle and compute_plan.device == "cuda":
         warn(idle)
         prepared.facts["warnings"].append(idle)
     objection = fitting.objection(workload, hardware, compute_plan)
-    kept = (
-        min(compute_plan.kept_tokens, workload.step_tokens)
-        if isinstance(prepared.task, Coupled)
-        else 0
-    )
-    peak = compute_plan.memory_estimate(workload).peak(
-        max(kept, compute_plan.micro_batch_tokens), compute_plan.recompute
-    )
-    estimate = {"seconds": None, "peak_gib": peak / GIB, "measured": False}
+
+    estimate = {"seconds": None, "peak_gib": _peak_gib(prepared, compute_plan), "measured": False}
     basis = "Calculated from the model's config alone, without its weights"
     if lacking:
         basis += f", for this CPU ({cause_of(lacking)}). Name other hardware with --on"
@@ -50,26 +41,37 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
         basis += ", for this machine. Name the cluster's hardware with --on"
     elif measure and not elsewhere and not objection and compute_plan.engine in ("native", "xla"):
         try:
-            compute_plan, found, steps = timed_steps.measured(prepared, compute_plan, started)
+            measured = timed_steps.measure(prepared, compute_plan, started)
         except Exception as error:  # the data's preview is worth having even so
             basis += f", since no step could be run ({cause_of(error)})"
         else:
-            estimate |= found | {"measured": True}
-            basis = f"Measured on {steps} real steps"
-            basis += f" of one worker, as if {workers} shared them evenly" * (workers > 1)
-    shown = {
-        key: value for key, value in compute_plan.recorded().items() if key in compute_plan.reasons
-    }
-    about = {"name": hardware.name, "workers": workers, "chips": compute_plan.chips}
-    about["replicas"] = compute_plan.replicas
-    about |= {"cores": compute_plan.threads} if compute_plan.device == "cpu" else {}
+            compute_plan = measured.compute_plan
+            estimate["seconds"], estimate["measured"] = measured.seconds, True
+            estimate["peak_gib"] = measured.peak_gib or estimate["peak_gib"]
+            basis = f"Measured on {measured.steps} real steps"
+            if workers > 1:
+                basis += f" of one worker, as if {workers} shared them evenly"
     return {
-        "hardware": shown
-        | about
-        | {"memory_gib": hardware.capacity / GIB, "reasons": compute_plan.reasons},
+        "hardware": _describe(hardware, compute_plan, workers),
         "estimate": estimate
         | {"basis": f"{basis}.", "fits": not objection, "objection": objection},
     }
+
+
+def _peak_gib(prepared: Prepared, compute_plan: ComputePlan) -> float:
+    tokens, workload = compute_plan.micro_batch_tokens, prepared.workload
+    if isinstance(prepared.task, CoupledTask):  # which keeps several micro-batches' graphs
+        tokens = max(tokens, min(compute_plan.kept_tokens, workload.step_tokens))
+    return compute_plan.memory_estimate(workload).peak(tokens, compute_plan.recompute) / GIB
+
+
+def _describe(hardware: devices.Hardware, plan: ComputePlan, workers: int) -> dict[str, Any]:
+    shown = {key: value for key, value in plan.recorded().items() if key in plan.reasons}
+    shown |= {"name": hardware.name, "workers": workers}
+    shown |= {"chips": plan.chips, "replicas": plan.replicas}
+    if plan.device == "cpu":
+        shown["cores"] = plan.threads
+    return shown | {"memory_gib": hardware.capacity / GIB, "reasons": plan.reasons}
 
 
 def _here(prepared: Prepared) -> tuple[devices.Hardware, int]:
@@ -81,7 +83,8 @@ def _here(prepared: Prepared) -> tuple[devices.Hardware, int]:
 
 
 def _elsewhere(prepared: Prepared, on: str | None) -> tuple[devices.Hardware, int] | None:
-    slurm = prepared.job.slurm
-    return (
-        devices.named(on) if on else devices.granted(slurm, prepared.job.compute) if slurm else None
-    )
+    """Hardware that is only named, with the workers on each of its nodes."""
+    if on:
+        return devices.named(on)
+    job = prepared.job
+    return devices.granted(job.slurm, job.compute) if job.slurm else None

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,141 +15,222 @@ from tunewell.hardware import arena, machine
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.hardware.memory import GIB, OPTIMIZER_BYTES
 from tunewell.job.values import seconds_of
+from tunewell.models.batch import Batch
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
-from tunewell.tasks.base import Coupled
-from tunewell.training import attempt, microbatches
+from tunewell.tasks.base import CoupledTask, ReferenceTask
+from tunewell.training import microbatches, setup
+from tunewell.training.trainer import forward_backward
 
-OWN_SHARE = 0.07  # of the run's time, that planning may take
+PLANNING_SHARE = 0.07  # of the run's time, that planning may take
 MAX_SECONDS = 90
-# Of a CPU's peak, as gaps open in the heap or in the arena; from benchmarks/planning.py.
-LATER_GROWTH, ARENA_GROWTH = 1.2, 1.05
 MAX_TIMED_STEPS = 8
+STEPS_TO_COMPILE = 3  # after which an engine that compiles has reached its pace
+# Of a CPU's peak, as gaps open in the heap or in the arena; from benchmarks/planning.py.
+HEAP_GROWTH, ARENA_GROWTH = 1.2, 1.05
 DISK_BYTES_A_SECOND = 400e6
 
 
-def measured(
-    prepared: Prepared, compute_plan: ComputePlan, started: float
-) -> tuple[ComputePlan, dict[str, float], int]:
-    """The final choices, `seconds` and `peak_gib`, and how many steps were run."""
-    job, train, plan = prepared.job, prepared.splits["train"], prepared.plan
-    fetching = time.perf_counter()
+@dataclass(frozen=True)
+class Measurement:
+    compute_plan: ComputePlan  # less what the model turned out not to support
+    seconds: float  # of the whole run
+    peak_gib: float | None
+    steps: int  # that were timed
+
+
+@dataclass(frozen=True)
+class _TimedStep:
+    tokens: int
+    gradient_seconds: float
+    update_seconds: float
+
+
+@dataclass(frozen=True)
+class _Pace:
+    seconds_a_token: float
+    seconds_an_update: float
+
+    @classmethod
+    def of(cls, steps: list[_TimedStep]) -> "_Pace":
+        tokens = sum(step.tokens for step in steps)
+        return cls(
+            sum(step.gradient_seconds for step in steps) / tokens,
+            sum(step.update_seconds for step in steps) / len(steps),
+        )
+
+    def excess(self, step: _TimedStep) -> float:
+        """How much longer a step took than it would have at this pace."""
+        expected = self.seconds_a_token * step.tokens + self.seconds_an_update
+        return step.gradient_seconds + step.update_seconds - expected
+
+
+def measure(prepared: Prepared, compute_plan: ComputePlan, started: float) -> Measurement:
+    """`started` is when the work began that a run would also do before its first step."""
+    download_started = time.perf_counter()
     prepared.spec.source.root.weights()
-    started += time.perf_counter() - fetching
+    started += time.perf_counter() - download_started  # a run will find the weights there
     machine.forget_peak_memory()
+    engine = _start_engine(prepared, compute_plan)
+    startup_seconds = time.perf_counter() - started
+
+    # The heaviest work goes first: it sets the peak, and bears what only a first step costs.
+    heaviest = _heaviest(prepared, compute_plan)
+    repeats = STEPS_TO_COMPILE if engine.compiles else 1
+    first_steps = [_time_step(engine, prepared, heaviest) for _ in range(repeats)]
+    typical_steps = _time_typical_steps(engine, prepared, _Pace.of(first_steps[-1:]), started)
+    pace = _Pace.of(typical_steps)
+
+    workers = compute_plan.workers
+    warmup_seconds = max(0.0, sum(pace.excess(step) for step in first_steps))
+    training_seconds = pace.seconds_a_token * _training_tokens(prepared) / workers
+    training_seconds += pace.seconds_an_update * prepared.plan.steps
+    seconds = startup_seconds + warmup_seconds + training_seconds
+    seconds += _scoring_seconds(engine, prepared, training_seconds) / workers
+    seconds += _saving_seconds(prepared, training_seconds)
+    steps = len(first_steps) + len(typical_steps)
+    return Measurement(engine.compute_plan, seconds, _peak_gib(compute_plan.device), steps)
+
+
+def _start_engine(prepared: Prepared, compute_plan: ComputePlan) -> Engine:
     with muted():
-        ready = attempt.loaded(prepared, compute_plan, World())
-    engine = engines.start(ready.network, ready.compute_plan, job, World())
-    if job.task == "dpo":
-        train.labels = np.zeros((len(train), 2), np.float32)
-    seconds = time.perf_counter() - started
+        ready = setup.load_network(prepared, compute_plan, World())
+    if isinstance(prepared.task, ReferenceTask):  # any scores take as long as the real ones
+        train = prepared.splits["train"]
+        train.labels = np.zeros((len(train), prepared.task.reference_width), np.float32)
+    return engines.start(ready.network, ready.compute_plan, prepared.job, World())
 
-    first = [
-        _timed(engine, prepared, _heaviest(prepared, compute_plan))
-        for _ in range(1 + 2 * engine.compiles)
-    ]
-    tokens, by_length = (
-        plan.epochs * int(train.lengths.sum(dtype=np.int64)),
-        np.argsort(train.lengths, kind="stable"),
+
+def _time_step(engine: Engine, prepared: Prepared, positions: np.ndarray) -> _TimedStep:
+    train, task, started = prepared.splits["train"], prepared.task, time.perf_counter()
+    examples = task.make_step(train.take(positions), prepared.job.train.seed, 1)
+    sums = forward_backward(engine, task, examples, key=(0, 0))
+    engine.later(sums["loss"])()  # waits for the device
+    gradients_done = time.perf_counter()
+    engine.later(engine.update(learning_rate=1e-9))()
+    return _TimedStep(
+        tokens=int(train.lengths[positions].sum()),
+        gradient_seconds=gradients_done - started,
+        update_seconds=time.perf_counter() - gradients_done,
     )
-    rate, mean = first[-1][0] / first[-1][1], float(train.lengths.mean())
-    timed: list[tuple[float, int, float]] = []
-    while len(timed) < MAX_TIMED_STEPS:
-        left = min(MAX_SECONDS, OWN_SHARE * rate * tokens) - (time.perf_counter() - started)
-        size = _step_size(prepared, compute_plan, left / rate / mean)
-        if timed and size * mean * rate > left:
-            break
-        # Evenly spaced by length, so that a few stand for all.
-        places = np.arange(size) + (0.5 + 0.382 * len(timed)) % 1
-        timed.append(_timed(engine, prepared, by_length[(places * len(train) / size).astype(int)]))
-        rate = sum(each[0] for each in timed) / sum(each[1] for each in timed)
-    update = sum(each[2] for each in timed) / len(timed)
-    seconds += max(0.0, sum(a + c - rate * b - update for a, b, c in first))
-    training = (rate * tokens) / compute_plan.workers + update * plan.steps
-    seconds += training + _besides(engine, prepared, by_length, training) / compute_plan.workers
 
-    found = {"seconds": seconds}
-    if compute_plan.device == "cuda":
-        found["peak_gib"] = torch.cuda.max_memory_reserved() / GIB
-    elif compute_plan.device == "cpu":
-        growth = ARENA_GROWTH if arena.installed() else LATER_GROWTH
-        found["peak_gib"] = growth * machine.peak_memory() / GIB
-    return ready.compute_plan, found, len(first) + len(timed)
+
+def _time_typical_steps(
+    engine: Engine, prepared: Prepared, pace: _Pace, started: float
+) -> list[_TimedStep]:
+    """Times one step, and more for as long as planning stays short beside the run."""
+    lengths = prepared.splits["train"].lengths
+    steps: list[_TimedStep] = []
+    while len(steps) < MAX_TIMED_STEPS:
+        run_seconds = pace.seconds_a_token * _training_tokens(prepared)
+        seconds_left = min(MAX_SECONDS, PLANNING_SHARE * run_seconds)
+        seconds_left -= time.perf_counter() - started
+        affordable = seconds_left / (pace.seconds_a_token * float(lengths.mean()))
+        size = _step_size(prepared, engine.compute_plan, affordable)
+        if steps and size > affordable:
+            break
+        offset = (0.5 + 0.382 * len(steps)) % 1  # the golden ratio gives each step other rows
+        steps.append(_time_step(engine, prepared, _spread_by_length(lengths, size, offset)))
+        pace = _Pace.of(steps)
+    return steps
+
+
+def _spread_by_length(lengths: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
+    """Positions of examples that are evenly spaced by length, so that a few stand for all."""
+    ranks = ((np.arange(count) + offset) * len(lengths) / count).astype(int)
+    return np.argsort(lengths, kind="stable")[ranks]
 
 
 def _heaviest(prepared: Prepared, compute_plan: ComputePlan) -> np.ndarray:
-    """The work that sets the peak. It goes first, and bears what only a first step costs."""
     lengths, plan = prepared.splits["train"].lengths, prepared.plan
-    if isinstance(prepared.task, Coupled):
+    if isinstance(prepared.task, CoupledTask):
         steps = map(plan.examples, range(1, min(plan.steps, 500) + 1))
-        return max(steps, key=lambda chosen: lengths[chosen].sum())
+        return max(steps, key=lambda positions: lengths[positions].sum())
     room = min(compute_plan.micro_batch_tokens, prepared.workload.step_tokens)
     longest = np.argsort(lengths, kind="stable")[::-1][:room]
     return longest[: max(1, int((lengths[longest].cumsum() <= room).sum()))]
 
 
 def _step_size(prepared: Prepared, compute_plan: ComputePlan, affordable: float) -> int:
-    """A part of a step will do, if it fills two passes and is no cheaper for being small."""
+    """A part of a step will do, if it fills two micro-batches and is no cheaper for being small."""
     lengths, plan = prepared.splits["train"].lengths, prepared.plan
     whole = len(lengths) * plan.epochs / plan.steps
-    if (
-        isinstance(prepared.task, Coupled)
-        and compute_plan.kept_tokens < prepared.workload.step_tokens
-    ):
-        return math.ceil(whole)
-    fewest = max(
-        4, 2 * compute_plan.micro_batch_tokens * compute_plan.chips / float(lengths.mean())
-    )
+    is_coupled = isinstance(prepared.task, CoupledTask)
+    if is_coupled and compute_plan.kept_tokens < prepared.workload.step_tokens:
+        return math.ceil(whole)  # a part would need fewer replays
+    fewest = max(4, 2 * _examples_in_a_micro_batch(lengths, compute_plan))
     return math.ceil(min(whole, max(fewest, affordable)))
 
 
-def _timed(engine: Engine, prepared: Prepared, chosen: np.ndarray) -> tuple[float, int, float]:
-    """The seconds of a step's passes, its tokens, and the seconds of its update."""
-    train, started = prepared.splits["train"], time.perf_counter()
-    share = 1 / float(train.weights[chosen].sum())
-    engine.later(microbatches.gradients(engine, prepared.task, train.take(chosen), share, (0, 0)))()
-    passed = time.perf_counter()
-    engine.later(engine.update(1e-9))()
-    return passed - started, int(train.lengths[chosen].sum()), time.perf_counter() - passed
+def _examples_in_a_micro_batch(lengths: np.ndarray, compute_plan: ComputePlan) -> float:
+    return compute_plan.micro_batch_tokens * compute_plan.chips / float(lengths.mean())
 
 
-def _besides(engine: Engine, prepared: Prepared, by_length: np.ndarray, training: float) -> float:
-    """The seconds of evaluating, of scoring a reference, and of saving."""
-    job, plan, splits = prepared.job, prepared.plan, prepared.splits
+def _training_tokens(prepared: Prepared) -> float:
+    return prepared.plan.epochs * int(prepared.splits["train"].lengths.sum(dtype=np.int64))
 
-    def count(every: int | str) -> int:
-        if isinstance(every, int):
-            return math.ceil(plan.steps / every)
-        return math.ceil(plan.epochs if every == "epoch" else training / seconds_of(every))
 
-    evaluations = count(job.eval.every) * ("eval" in splits)
-    before = job.task in ("dpo", "embed") or bool(job.eval.samples)
-    times = {"train": min(1, plan.epochs) * (job.task == "dpo"), "eval": evaluations + before}
+def _occurrences(every: int | str, prepared: Prepared, training_seconds: float) -> int:
+    if isinstance(every, int):
+        return math.ceil(prepared.plan.steps / every)
+    if every == "epoch":
+        return math.ceil(prepared.plan.epochs)
+    return math.ceil(training_seconds / seconds_of(every))
+
+
+def _evaluations(prepared: Prepared, training_seconds: float) -> int:
+    if "eval" not in prepared.splits:
+        return 0
+    return _occurrences(prepared.job.eval.every, prepared, training_seconds)
+
+
+def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float) -> float:
+    """Of evaluating, and of scoring the untuned model."""
+    task = prepared.task
+    has_reference = isinstance(task, ReferenceTask)
+    times_read: dict[str, float] = {
+        "train": min(1, prepared.plan.epochs) if has_reference else 0,
+        "eval": _evaluations(prepared, training_seconds),
+        "test": 1,
+    }
+    if has_reference or task.scores_untuned_model or prepared.job.eval.samples:
+        times_read["eval"] += 1
+        times_read["test"] += 1
     tokens = sum(
-        times.get(name, 1 + before) * int(each.lengths.sum()) for name, each in splits.items()
+        times_read[split] * int(examples.lengths.sum())
+        for split, examples in prepared.splits.items()
     )
-    seconds = 0.0
-    if tokens:
-        train = splits["train"]
-        few = max(
-            1,
-            int(
-                engine.compute_plan.micro_batch_tokens
-                * engine.compute_plan.chips
-                / train.lengths.mean()
-            ),
-        )
-        sample = train.take(by_length[((np.arange(few) + 0.5) * len(train) / few).astype(int)])
-        for _ in range(1 + engine.compiles):
-            started = time.perf_counter()
-            microbatches.predict_batches(engine, _outputs, sample, None)
-        seconds = tokens * (time.perf_counter() - started) / sum(map(len, sample))
-    checkpoint = prepared.workload.trained * (4 + OPTIMIZER_BYTES[job.train.optimizer])
-    written = checkpoint * max(evaluations, count(job.save.every)) + 4 * prepared.workload.trained
-    return seconds + written * engine.compute_plan.workers / DISK_BYTES_A_SECOND
+    if not tokens:
+        return 0.0
+    train = prepared.splits["train"]
+    count = max(1, int(_examples_in_a_micro_batch(train.lengths, engine.compute_plan)))
+    sample = train.take(_spread_by_length(train.lengths, count))
+    for _ in range(2 if engine.compiles else 1):
+        started = time.perf_counter()
+        microbatches.predict_batches(engine, _row_for_each_example, sample, None)
+    return tokens * (time.perf_counter() - started) / sum(map(len, sample))
 
 
-def _outputs(network: Network, batch: Any) -> torch.Tensor:
-    work = {"classify": network.class_logits, "embed": network.embeddings}
-    found = work.get(network.task, network.segment_losses)(batch)
-    return found if network.task in ("classify", "sft") else found[: len(batch.examples)]
+def _row_for_each_example(network: Network, batch: Batch) -> torch.Tensor:
+    outputs = network.outputs(batch)
+    has_segments = bool(batch.examples[0].sizes)
+    return outputs[: len(batch.examples)] if has_segments else outputs
+
+
+def _saving_seconds(prepared: Prepared, training_seconds: float) -> float:
+    job, weights = prepared.job, prepared.workload.trained
+    saves = max(
+        _evaluations(prepared, training_seconds),  # each may be a new best
+        _occurrences(job.save.every, prepared, training_seconds),
+    )
+    checkpoint_bytes = weights * (4 + OPTIMIZER_BYTES[job.train.optimizer])
+    return (saves * checkpoint_bytes + 4 * weights) / DISK_BYTES_A_SECOND
+
+
+def _peak_gib(device: str) -> float | None:
+    if device == "cuda":
+        return torch.cuda.max_memory_reserved() / GIB
+    if device == "cpu":
+        growth = ARENA_GROWTH if arena.installed() else HEAP_GROWTH
+        return growth * machine.peak_memory() / GIB
+    return None

@@ -1,5 +1,6 @@
 """The self-check: a fast path runs only if it gives the plain model's loss and gradients."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from tunewell.data.examples import Example
 from tunewell.errors import first_line, is_out_of_memory
-from tunewell.job.schema import WRITING
 from tunewell.models import blocks, fast
 from tunewell.models.batch import Batch
 from tunewell.models.fast import packing
@@ -30,33 +30,43 @@ class Verdict:
     rejected: dict[str, str]  # why a path that applies to the model does not run
 
     def __str__(self) -> str:
+        paths = ", ".join(self.paths)
         reasons = "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
         if "packing" in self.paths:
-            return f"Fast path, checked against the plain model: {', '.join(self.paths)}.{reasons}"
-        rest = f", with {', '.join(self.paths)}" if self.paths else ""
-        reasons += "" if "packing" in self.rejected else " This model's attention can't be packed."
-        return f"Plain fallback (sorted, minimal padding){rest}.{reasons}"
+            return f"Fast path, checked against the plain model: {paths}.{reasons}"
+        if "packing" not in self.rejected:
+            reasons += " This model's attention can't be packed."
+        others = f", with {paths}" if paths else ""
+        return f"Plain fallback (sorted, minimal padding){others}.{reasons}"
 
 
-def shortened(examples: list[Example], task: str) -> list[Example]:
-    """Real examples, cut short and to different lengths so that the plain model has to pad."""
-    short = []
+@dataclass(frozen=True)
+class _Outcome:
+    loss: float
+    grads: list[Tensor]
+
+
+def shorten(examples: list[Example]) -> list[Example]:
+    """Cuts real examples short, and to different lengths so that the plain model has to pad."""
+    shortened = []
     for index in range(EXAMPLES):
         example = examples[index % len(examples)]
-        parts = [_shortened(segment, index, task) for segment in example.segments()]
-        tokens, marks = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        sizes = tuple(len(part[0]) for part in parts) if example.sizes else ()
-        short.append(replace(example, tokens=tokens, marks=marks, sizes=sizes))
-    return short
+        kept, start = [], 0
+        for segment in example.segments():
+            kept.append(start + _positions_to_keep(segment, fewer=index))
+            start += len(segment)
+        sizes = tuple(map(len, kept)) if example.sizes else ()
+        shortened.append(replace(example.select(np.concatenate(kept)), sizes=sizes))
+    return shortened
 
 
-def _shortened(segment: Example, less: int, task: str) -> tuple[np.ndarray, np.ndarray]:
-    length = max(min(len(segment), LENGTH) - less, min(len(segment), 2))
-    # A language model's stretch ends on a supervised token.
-    end = int(np.flatnonzero(segment.marks)[-1]) + 1 if task in WRITING else len(segment)
+def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
+    length = max(min(len(segment), LENGTH) - fewer, min(len(segment), 2))
+    end = len(segment)
+    if "loss_mask" in segment.fields:  # a language model's stretch ends on a supervised token
+        end = int(np.flatnonzero(segment.fields["loss_mask"])[-1]) + 1
     # Encoders pool the first token, and some the last, so both stay.
-    places = np.unique([0, *range(max(0, end - length + 1), end)])
-    return segment.tokens[places], segment.marks[places]
+    return np.unique([0, *range(max(0, end - length + 1), end)])
 
 
 def select(network: Network, objective: Objective, batch: Batch, *, gradients: bool) -> Verdict:
@@ -76,15 +86,16 @@ def select(network: Network, objective: Objective, batch: Batch, *, gradients: b
 @contextmanager
 def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None]:
     """Sets aside the layers beyond the first of each kind."""
-    named = getattr(network.core.config.get_text_config(), "layer_types", None) or []
-    kinds = [[*map(type, layer.modules())] for layer in stack]
-    depth = max(2, *(each.index(kind) + 1 for each in (named, kinds) for kind in each))
-    rest = list(stack)[depth:]
+    layer_types = getattr(network.core.config.get_text_config(), "layer_types", None) or []
+    structures = [[type(module) for module in layer.modules()] for layer in stack]
+    firsts = [kinds.index(kind) for kinds in (layer_types, structures) for kind in kinds]
+    depth = max(2, max(firsts) + 1)
+    later_layers = list(stack)[depth:]
     del stack[depth:]
     try:
         yield
     finally:
-        stack.extend(rest)
+        stack.extend(later_layers)
 
 
 def _select(network: Network, objective: Objective, batch: Batch, gradients: bool) -> Verdict:
@@ -102,11 +113,13 @@ def _select(network: Network, objective: Objective, batch: Batch, gradients: boo
                 return "the model keeps its sliding window in the mask"
             return _difference(outcome, expected)
 
+        # All at once, and only if that fails one by one.
         paths, rejected = fast.use(network, fast.PATHS), {}
         if paths and fault(paths):
             candidates, paths = paths, []
             for name in candidates:
-                if why := fault([*paths, name]):
+                why = fault([*paths, name])
+                if why:
                     rejected[name] = why
                 else:
                     paths.append(name)
@@ -119,7 +132,8 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
     with _comparable(network):
         fast.use(network, [])
         expected = _outcome(network, objective, batch, True)
-        for pooling in blocks.POOLINGS[: 3 if network.task == "classify" else 1]:
+        poolings = blocks.POOLINGS if network.output == "pooled" else ["first"]
+        for pooling in poolings:
             layout = blocks.Layout(2, sum(batch.lengths) + 3, EXAMPLES + 1, pooling)
             packed: Any = blocks.Blocks(batch.examples, layout, room=len(batch.examples))
             try:
@@ -159,23 +173,21 @@ def _comparable(network: Network) -> Iterator[None]:
             weight.data.zero_()
 
 
-def _outcome(
-    network: Network, objective: Objective, batch: Batch, gradients: bool
-) -> tuple[float, list[Tensor]]:
+def _outcome(network: Network, objective: Objective, batch: Batch, gradients: bool) -> _Outcome:
     with torch.set_grad_enabled(gradients):
         loss = network(objective, batch)
     trained = [p for p in network.parameters() if p.requires_grad]
     grads = torch.autograd.grad(loss, trained, materialize_grads=True) if gradients else ()
-    return loss.item(), list(grads)
+    return _Outcome(loss.item(), list(grads))
 
 
-def _difference(
-    got: tuple[float, list[Tensor]], expected: tuple[float, list[Tensor]]
-) -> str | None:
-    if not abs(got[0] - expected[0]) <= LOSS_TOLERANCE * max(1.0, abs(expected[0])):
-        return f"its loss was {got[0]:.6g} against {expected[0]:.6g}"
-    norm = sum(float(g.norm()) ** 2 for g in expected[1]) ** 0.5
-    error = sum(float(a.dist(b)) ** 2 for a, b in zip(got[1], expected[1], strict=True)) ** 0.5
+def _difference(got: _Outcome, expected: _Outcome) -> str | None:
+    # `not <=`, so that NaN fails.
+    if not abs(got.loss - expected.loss) <= LOSS_TOLERANCE * max(1.0, abs(expected.loss)):
+        return f"its loss was {got.loss:.6g} against {expected.loss:.6g}"
+    pairs = zip(got.grads, expected.grads, strict=True)
+    error = math.hypot(*(float(a.dist(b)) for a, b in pairs))
+    norm = math.hypot(*(float(grad.norm()) for grad in expected.grads))
     # The floor is for a model that already fits the examples, whose gradient is mostly rounding.
     if not error <= GRADIENT_TOLERANCE * max(norm, 0.01):
         return f"its gradients were off by {error / max(norm, 1e-30):.2g} of their norm"

@@ -9,10 +9,11 @@ from tunewell.models.network import Network
 
 
 def install(network: Network) -> bool:
-    if network.task != "classify" or not network.packed:
+    if network.output != "pooled" or not network.packed:
         return False
     body = network.core.base_model
-    layers = getattr(getattr(body, "encoder", getattr(body, "transformer", None)), "layer", None)
+    encoder = getattr(body, "encoder", None) or getattr(body, "transformer", None)
+    layers = getattr(encoder, "layer", None)
     last = layers[-1] if layers else None
     if hasattr(last, "sa_layer_norm"):
         layer = _distilbert
@@ -29,19 +30,27 @@ def install(network: Network) -> bool:
 
 
 def _bert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
-    own = layer.attention.self
-    mixed = _attend(own, own.query(first), own.key(hidden), own.value(hidden))
+    attention = layer.attention.self
+    mixed = _attend(
+        attention, attention.query(first), attention.key(hidden), attention.value(hidden)
+    )
     return layer.feed_forward_chunk(layer.attention.output(mixed, first))
 
 
 def _distilbert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
-    own = layer.attention
-    mixed = _attend(own, own.q_lin(first), own.k_lin(hidden), own.v_lin(hidden))
-    x = layer.sa_layer_norm(own.out_lin(mixed) + first)
+    attention = layer.attention
+    mixed = _attend(
+        attention, attention.q_lin(first), attention.k_lin(hidden), attention.v_lin(hidden)
+    )
+    x = layer.sa_layer_norm(attention.out_lin(mixed) + first)
     return layer.output_layer_norm(layer.ffn(x) + x)
 
 
-def _attend(own: Any, *projections: Tensor) -> Tensor:
-    q, k, v = (t.unflatten(-1, (-1, own.attention_head_size)).transpose(1, 2) for t in projections)
-    rate = own.dropout.p if own.training else 0.0
-    return dispatch.attend(own, q, k, v, None, dropout=rate, scaling=own.scaling)[0].flatten(2)
+def _attend(attention: Any, *projections: Tensor) -> Tensor:
+    q, k, v = (
+        t.unflatten(-1, (-1, attention.attention_head_size)).transpose(1, 2) for t in projections
+    )
+    rate = attention.dropout.p if attention.training else 0.0
+    return dispatch.attend(attention, q, k, v, None, dropout=rate, scaling=attention.scaling)[
+        0
+    ].flatten(2)

@@ -43,16 +43,16 @@ def _library() -> Any:
 def _modules(network: Network, applies: Callable[[Any], object]) -> list[Any]:
     if network.device != "cuda":
         return []
-    found = [module for module in network.core.modules() if applies(module)]
-    return found if found and _library() else []
+    modules = [module for module in network.core.modules() if applies(module)]
+    return modules if modules and _library() else []
 
 
 def install_norm(network: Network) -> bool:
-    found = _modules(network, elementwise.rms_norm_settings)
-    for module in found:
+    modules = _modules(network, elementwise.rms_norm_settings)
+    for module in modules:
         settings = elementwise.rms_norm_settings(module)
         network.patch(module, "forward", functools.partial(_rms_norm, module, settings))
-    return bool(found)
+    return bool(modules)
 
 
 def _rms_norm(module: Any, settings: Any, x: Tensor) -> Tensor:
@@ -61,24 +61,26 @@ def _rms_norm(module: Any, settings: Any, x: Tensor) -> Tensor:
     y = _library().LigerRMSNormFunction.apply(
         x, module.weight, eps, offset, all_in_fp32, overwrite_gradient
     )
-    return y.to(compute_dtype(x))  # once, for all the products that read it
+    return y.to(compute_dtype(x))  # once, for all the matmuls that read it
 
 
 def install_glu(network: Network) -> bool:
-    found = _modules(
+    modules = _modules(
         network, lambda m: gated.is_gated(m) and type(m.act_fn).__name__ in GLU_KERNELS
     )
-    for module in found:
+    for module in modules:
         kernel = getattr(_library(), GLU_KERNELS[type(module.act_fn).__name__])
         gated.patch(network, module, kernel.apply)
-    return bool(found)
+    return bool(modules)
 
 
 def install_rope(network: Network) -> bool:
-    found = _modules(network, lambda module: network.packed and _has_llamas_rope(module.__class__))
-    for module in found:
+    modules = _modules(
+        network, lambda module: network.packed and _has_llamas_rope(module.__class__)
+    )
+    for module in modules:
         network.patch(module, "forward", _with_fused_rope(module))
-    return bool(found)
+    return bool(modules)
 
 
 @functools.cache
@@ -126,19 +128,24 @@ def install_loss(network: Network) -> bool:
 
 
 def _cross_entropy(
-    logits: Tensor, targets: Tensor, scale: float, softcap: float | None, learning: bool
+    logits: Tensor,
+    targets: Tensor,
+    scale: float,
+    softcap: float | None,
+    label_smoothing: float,
+    needs_grad: bool,
 ) -> Tensor:
-    """Each row's loss. When the model is learning, `logits` become their gradient."""
+    """Each row's loss. If a gradient is needed, `logits` become their gradient."""
     # The function under Liger's losses. They count the targets first, which waits for the GPU.
     kernels = import_module("liger_kernel.ops.backends._triton.cross_entropy")
     if scale != 1:
         logits.mul_(scale)
     losses: Tensor = kernels.cross_entropy_loss_and_grad_triton(
         logits, targets, ce_weight=None, ignore_index=-100, lse_square_scale=0.0,
-        label_smoothing=0.0, reduction="sum", softcap=softcap, n_non_ignore=0,
+        label_smoothing=label_smoothing, reduction="sum", softcap=softcap, n_non_ignore=0,
         sum_non_ignore_weight=0.0, weight_sum=0.0, return_z_loss=False, return_token_accuracy=False,
-        return_predicted_tokens=False, has_gradients=learning,
+        return_predicted_tokens=False, has_gradients=needs_grad,
     )[0]  # fmt: skip
-    if scale != 1 and learning:
+    if scale != 1 and needs_grad:
         logits.mul_(scale)
     return losses

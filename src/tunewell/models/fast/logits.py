@@ -3,6 +3,7 @@
 The logits are the largest activation. Their gradient is made in the same pass, so none is kept.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunewell.hardware.matmul import Backends, multiply
-from tunewell.job.schema import WRITING
 from tunewell.models.fast.added_tokens import AddedRows
 from tunewell.models.network import Network, compute_dtype
 
@@ -22,77 +22,79 @@ MIN_ROWS = 128  # fewer leave the matrix units waiting for the weights
 
 
 @dataclass(frozen=True)
-class _Head:
-    """What a model does to its logits after the projection, and how they are computed here."""
+class _Settings:
+    """What a model does to its logits after the projection, and how the loss is computed here."""
 
     scale: float
     softcap: float | None
     backends: Backends
     kernel: Callable[..., Tensor] | None  # a fused cross-entropy
     added_ids: Tensor | None  # of the tokens whose rows train beside a frozen weight
-    learning: bool
+    needs_grad: bool
     summed: bool
+    label_smoothing: float
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Each token's loss, or their sum. `inputs`: the hidden states, weight, bias and added rows."""
 
     @staticmethod
-    def forward(ctx: Any, head: _Head, targets: Tensor, *inputs: Any) -> Tensor:
-        wanted = [head.learning and needed for needed in ctx.needs_input_grad[2:]]
-        # A weight's gradient adds up all tokens, so with a loss for each it awaits their shares.
-        ctx.later = not head.summed and any(wanted[1:])
-        ctx.head, ctx.wanted, ctx.dtype = head, wanted, compute_dtype(inputs[0])
-        now = [False] * len(inputs) if ctx.later else wanted
-        losses, grads = _sweep(inputs, targets, head, ctx.dtype, now, None)
-        ctx.save_for_backward(*((targets, *inputs) if ctx.later else grads))
-        return losses.sum() if head.summed else losses
+    def forward(ctx: Any, settings: _Settings, targets: Tensor, *inputs: Any) -> Tensor:
+        wanted = [settings.needs_grad and needed for needed in ctx.needs_input_grad[2:]]
+        # A weight's gradient adds up all tokens, so with a loss for each it awaits the backward.
+        ctx.is_deferred = not settings.summed and any(wanted[1:])
+        ctx.settings, ctx.wanted, ctx.dtype = settings, wanted, compute_dtype(inputs[0])
+        now = [False] * len(inputs) if ctx.is_deferred else wanted
+        losses, grads = _run_chunks(inputs, targets, settings, ctx.dtype, now, None)
+        ctx.save_for_backward(*((targets, *inputs) if ctx.is_deferred else grads))
+        return losses.sum() if settings.summed else losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.later:
+        if ctx.is_deferred:
             targets, *inputs = ctx.saved_tensors
-            _, grads = _sweep(inputs, targets, ctx.head, ctx.dtype, ctx.wanted, upstream)
+            _, grads = _run_chunks(inputs, targets, ctx.settings, ctx.dtype, ctx.wanted, upstream)
             return None, None, *grads
-        factor = upstream if ctx.head.summed else upstream[:, None]
+        factor = upstream if ctx.settings.summed else upstream[:, None]
         return None, None, *(None if g is None else g.mul_(factor) for g in ctx.saved_tensors)
 
 
-def _sweep(
+def _run_chunks(
     inputs: Sequence[Any],
     targets: Tensor,
-    head: _Head,
+    settings: _Settings,
     dtype: torch.dtype,
     wanted: list[bool],
-    shares: Tensor | None,
+    loss_weights: Tensor | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The tokens' losses, and the wanted gradients of their sum, weighted by `shares`."""
+    """The tokens' losses, and the wanted gradients of their sum, weighted by `loss_weights`."""
     grad_hidden, grad_weight, grad_bias, grad_added = grads = [
         _zeros_to_add_to(tensor) if needed else None
         for tensor, needed in zip(inputs, wanted, strict=True)
     ]
-    head, ids = replace(head, learning=any(wanted)), head.added_ids
+    settings, ids = replace(settings, needs_grad=any(wanted)), settings.added_ids
     x, w, b, added = (None if tensor is None else tensor.to(dtype) for tensor in inputs)
     assert x is not None and w is not None
     losses = x.new_empty(len(x), dtype=torch.float32)
-    chunks = -(-len(x) // max(MIN_ROWS, LOGITS_PER_CHUNK * (8 if x.is_cuda else 1) // len(w)))
+    logits_per_chunk = 8 * LOGITS_PER_CHUNK if x.is_cuda else LOGITS_PER_CHUNK
+    chunks = math.ceil(len(x) / max(MIN_ROWS, logits_per_chunk // len(w)))
     for chunk in range(chunks):
         span = slice(chunk * len(x) // chunks, (chunk + 1) * len(x) // chunks)
-        logits = multiply(head.backends.vocabulary, x[span], w, b)
+        logits = multiply(settings.backends.vocabulary, x[span], w, b)
         if ids is not None and added is not None:
             logits.index_copy_(1, ids, F.linear(x[span], added, None if b is None else b[ids]))
-        losses[span] = _into_gradient(logits, targets[span], head)
-        grad = logits if shares is None else logits.mul_(shares[span, None])
+        losses[span] = _into_gradient(logits, targets[span], settings)
+        grad = logits if loss_weights is None else logits.mul_(loss_weights[span, None])
         if grad_bias is not None:
             grad_bias += grad.sum(0, dtype=torch.float32)
-        if ids is not None and added is not None and head.learning:
+        if ids is not None and added is not None and settings.needs_grad:
             of_added = grad.index_select(1, ids)
             grad.index_fill_(1, ids, 0)
-            _add_product(grad_added, of_added.t(), x[span])
-            _add_product(None if grad_hidden is None else grad_hidden[span], of_added, added)
+            _add_matmul(grad_added, of_added.t(), x[span])
+            _add_matmul(None if grad_hidden is None else grad_hidden[span], of_added, added)
         if grad_hidden is not None:
-            grad_hidden[span].add_(multiply(head.backends.input_gradient, grad, w.t()))
-        _add_product(grad_weight, grad.t(), x[span])
+            grad_hidden[span].add_(multiply(settings.backends.input_gradient, grad, w.t()))
+        _add_matmul(grad_weight, grad.t(), x[span])
         del logits, grad  # before the next chunk is made
     return losses, grads
 
@@ -102,7 +104,7 @@ def _zeros_to_add_to(like: Tensor) -> Tensor:
     return torch.zeros_like(like, dtype=torch.float32 if like.dtype == torch.float16 else None)
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> None:
+def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> None:
     if total is None:
         return
     if total.dtype == left.dtype:
@@ -113,43 +115,60 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-def _into_gradient(logits: Tensor, targets: Tensor, head: _Head) -> Tensor:
-    """Gives each row's loss. When the model is learning, `logits` become their gradient."""
-    if head.kernel:
-        return head.kernel(logits, targets, head.scale, head.softcap, head.learning)
+def _into_gradient(logits: Tensor, targets: Tensor, settings: _Settings) -> Tensor:
+    """Gives each row's loss. If a gradient is needed, `logits` become their gradient."""
+    if settings.kernel:
+        return settings.kernel(
+            logits,
+            targets,
+            settings.scale,
+            settings.softcap,
+            settings.label_smoothing,
+            settings.needs_grad,
+        )
     rows = max(1, CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
     losses = []
-    for part, own_targets in zip(logits.split(rows), targets.split(rows), strict=True):
-        loss, grad = _loss_and_gradient(part.float(), own_targets[:, None], head)
+    for part, part_targets in zip(logits.split(rows), targets.split(rows), strict=True):
+        loss, grad = _loss_and_gradient(part.float(), part_targets[:, None], settings)
         losses.append(loss)
-        if head.learning:
+        if settings.needs_grad:
             part.copy_(grad)
     return torch.cat(losses)
 
 
-def _loss_and_gradient(logits: Tensor, targets: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
-    """Works in place on `logits`, which become the gradient when the model is learning."""
-    slope = None
-    if head.scale != 1:
-        logits.mul_(head.scale)
-    if head.softcap:
-        logits.div_(head.softcap).tanh_()
-        slope = 1 - logits.square() if head.learning else None
-        logits.mul_(head.softcap)
+def _loss_and_gradient(
+    logits: Tensor, targets: Tensor, settings: _Settings
+) -> tuple[Tensor, Tensor]:
+    """Works in place on `logits`, which become the gradient if that is needed."""
+    softcap_grad = None
+    if settings.scale != 1:
+        logits.mul_(settings.scale)
+    if settings.softcap:
+        logits.div_(settings.softcap).tanh_()
+        softcap_grad = 1 - logits.square() if settings.needs_grad else None
+        logits.mul_(settings.softcap)
     torch.log_softmax(logits, -1, out=logits)
-    chosen = logits.gather(1, targets)
-    if head.learning:
-        logits.exp_().scatter_(1, targets, chosen.expm1())
-        if slope is not None:
-            logits.mul_(slope)
-        if head.scale != 1:
-            logits.mul_(head.scale)
-    return -chosen[:, 0], logits
+    target_log_probs = logits.gather(1, targets)
+    losses, smoothing = -target_log_probs[:, 0], settings.label_smoothing
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * logits.mean(1)
+    if settings.needs_grad:  # the probabilities less the target distribution
+        target_grads = target_log_probs.expm1()
+        if smoothing:
+            target_grads += smoothing
+        logits.exp_().scatter_(1, targets, target_grads)
+        if smoothing:
+            logits.sub_(smoothing / logits.shape[1])
+        if softcap_grad is not None:
+            logits.mul_(softcap_grad)
+        if settings.scale != 1:
+            logits.mul_(settings.scale)
+    return losses, logits
 
 
 def install(network: Network) -> bool:
     core = network.core
-    if network.task not in WRITING or core.config.is_encoder_decoder:
+    if network.output != "vocabulary" or core.config.is_encoder_decoder:
         return False
     layer = core.get_output_embeddings()
     added = AddedRows.of(layer)
@@ -161,13 +180,23 @@ def install(network: Network) -> bool:
     scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
     softcap = getattr(config, "final_logit_softcapping", None)
 
-    def forward(hidden: Tensor, targets: Tensor | None = None, summed: bool = True) -> Tensor:
+    def forward(
+        hidden: Tensor, targets: Tensor | None = None, summed: bool = True, smoothing: float = 0.0
+    ) -> Tensor:
         if targets is None:
             return plain(hidden)
-        ids, rows = (added.ids(hidden.device), added.rows) if added else (None, None)
-        kernel, learning = network.context.cross_entropy, torch.is_grad_enabled()
-        head = _Head(scale, softcap, network.backends, kernel, ids, learning, summed)
-        return _ChunkedLoss.apply(head, targets, hidden, linear.weight, linear.bias, rows)
+        settings = _Settings(
+            scale,
+            softcap,
+            network.backends,
+            kernel=network.context.cross_entropy,
+            added_ids=added.ids(hidden.device) if added else None,
+            needs_grad=torch.is_grad_enabled(),
+            summed=summed,
+            label_smoothing=smoothing,
+        )
+        rows = added.rows if added else None
+        return _ChunkedLoss.apply(settings, targets, hidden, linear.weight, linear.bias, rows)
 
     # Through the layer's own call, in which a sharded engine gathers its weight.
     network.patch(layer, "forward", forward)

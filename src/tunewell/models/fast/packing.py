@@ -1,4 +1,4 @@
-"""No padding: a pass's tokens lie end to end. Random batches are half padding or worse."""
+"""No padding: a micro-batch's tokens lie end to end. Random batches are half padding or worse."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,19 +34,21 @@ def install(network: Network) -> bool:
         return False
     # Which reads the tokens back from a GPU, to look for padding that a packed batch never has.
     network.patch(core.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
-    if network.task == "classify":
+    if network.output == "pooled":
         _unpack_for_the_head(network)
     return True
 
 
 def window_was_lost(network: Network) -> bool:
-    """After a pass: the model has a sliding window that it never told the attention function."""
+    """After a forward pass: whether the model has a sliding window that it never told the attention function."""
     config = network.core.config.get_text_config()
-    kinds = getattr(config, "layer_types", None)
-    slides = "sliding_attention" in kinds if kinds else getattr(config, "use_sliding_window", True)
-    return (
-        bool(slides and getattr(config, "sliding_window", None)) and not network.context.saw_window
-    )
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types:
+        slides = "sliding_attention" in layer_types
+    else:
+        slides = getattr(config, "use_sliding_window", True)
+    has_window = bool(slides and getattr(config, "sliding_window", None))
+    return has_window and not network.context.saw_window
 
 
 def _unpack_for_the_head(network: Network) -> None:

@@ -1,0 +1,126 @@
+"""Rows on their way into a task, and the tokens that come out."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from tunewell.data.rows import BadRow, Chunk, joined
+
+Parsed = TypeVar("Parsed")
+Cells = dict[str, list[Any]]  # one row: for each role, the cells of its columns
+
+
+class Row:
+    """One row of data, by role. When predicting it lacks the answer's role, such as `label`.
+
+    Example:
+        >>> row["text"]  # the role's columns as one text; an empty one makes the row a bad row
+        >>> "text_pair" in row  # whether the job has this role
+        >>> row.cells("messages")  # the cells as the file has them, one for each column
+    """
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+
+    def __contains__(self, role: str) -> bool:
+        return role in self._cells
+
+    def __getitem__(self, role: str) -> str:
+        return joined(self._cells[role], role)
+
+    def cells(self, role: str) -> list[Any]:
+        return self._cells[role]
+
+
+@dataclass
+class Encoding:
+    """What a task makes of one text.
+
+    Args:
+        tokens: The token ids.
+        fields: Further values, one for each token, by name. A language model reads `loss_mask`,
+            a classifier `token_type_ids`, and an embedder `pooling_mask`. Where one is left out,
+            every token is learned or pooled, and has type 0.
+    """
+
+    tokens: Sequence[int] | np.ndarray
+    fields: Mapping[str, Sequence[int] | Sequence[float] | np.ndarray] = field(default_factory=dict)
+
+
+@dataclass
+class EncodedRow:
+    segments: list[Encoding]
+    input_hash: int
+    is_cut: bool = False
+    num_targets: int = 1
+    label: str = ""
+    segment_hashes: list[int] = field(default_factory=list)
+
+
+@dataclass
+class EncodedChunk:
+    """A chunk's examples end to end. Each row has become an example or a fault."""
+
+    tokens: np.ndarray  # [tokens]
+    fields: dict[str, np.ndarray]  # [tokens] each
+    lengths: np.ndarray  # [examples], like the next four
+    num_targets: np.ndarray
+    texts: list[int]  # a hash of the input, by which copies are found
+    cut: np.ndarray
+    labels: list[str] = field(default_factory=list)  # as written
+    faults: dict[int, BadRow] = field(default_factory=dict)  # by position in the chunk
+    sizes: list[list[int]] = field(default_factory=list)  # of the segments, if there are several
+    hashes: list[list[int]] = field(default_factory=list)  # of each segment's text
+
+    @classmethod
+    def of(
+        cls, rows: list[EncodedRow], faults: dict[int, BadRow], field_types: Mapping[str, type]
+    ) -> "EncodedChunk":
+        segments = [segment for row in rows for segment in row.segments]
+        sizes = [[len(segment.tokens) for segment in row.segments] for row in rows]
+        return cls(
+            tokens=concatenate([segment.tokens for segment in segments], np.int32),
+            fields={
+                name: concatenate([segment.fields[name] for segment in segments], kind)
+                for name, kind in field_types.items()
+            },
+            lengths=np.array([sum(row) for row in sizes], dtype=np.int32),
+            num_targets=np.array([row.num_targets for row in rows], dtype=np.int32),
+            texts=[row.input_hash for row in rows],
+            cut=np.array([row.is_cut for row in rows], dtype=bool),
+            labels=[row.label for row in rows],
+            faults=faults,
+            sizes=sizes if len(segments) > len(rows) else [],
+            hashes=[row.segment_hashes for row in rows],
+        )
+
+
+def concatenate(parts: Sequence[Any], kind: type) -> np.ndarray:
+    """Lists or arrays, end to end."""
+    if parts and isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts).astype(kind, copy=False)
+    return np.fromiter(itertools.chain.from_iterable(parts), kind, sum(map(len, parts)))
+
+
+def text_hash(content: str | bytes | memoryview) -> int:
+    if isinstance(content, str):
+        content = content.encode(errors="surrogatepass")
+    return xxhash.xxh3_64_intdigest(content)
+
+
+def parse_rows(
+    chunk: Chunk, roles: dict[str, list[str]], parse: Callable[[Cells], Parsed]
+) -> tuple[dict[int, Parsed], dict[int, BadRow]]:
+    """Parses each row. Returns the results and the faults, both by position in the chunk."""
+    parsed, faults = {}, dict(chunk.faults)
+    for position, cells in enumerate(chunk.rows(roles)):
+        if position not in faults:
+            try:
+                parsed[position] = parse(cells)
+            except BadRow as fault:
+                faults[position] = fault
+    return parsed, faults

@@ -1,0 +1,69 @@
+"""What `tunewell.load` returns, and how any rows become a source to predict."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunewell.data import columns, in_memory, piped
+from tunewell.inference.new_rows import NewRows, texts_as_rows
+from tunewell.inference.options import Options
+from tunewell.inference.request import Request
+
+if TYPE_CHECKING:
+    from tunewell.inference.predictor import Predictor
+
+
+class Model:
+    """A model whose weights are in memory. `tunewell.load` makes one. Use it from one thread."""
+
+    def __init__(self, predictor: "Predictor") -> None:
+        self._predictor = predictor
+
+    def predict(
+        self,
+        data: Any,
+        /,
+        *overrides: str,
+        keep: Sequence[str] = (),
+        top_k: int | None = None,
+        max_new_tokens: int = 256,
+        side: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """Returns one result for each row, in order, as `tunewell.predict` does.
+
+        Args:
+            data: A text or a list of texts, or whatever `tunewell.predict` takes. A string that
+                is a file's name, or that looks like one or like a Hub id, is read as that; give
+                such a text as `[{"text": ...}]`.
+            overrides: For these rows alone, keys under `data` and `eval`, as `key=value`.
+            keep: Columns to copy into the results.
+            top_k: Also list this many of a classifier's best labels, under `top`.
+            max_new_tokens: The longest answer of a language model.
+            side: For an embedding model, whether the texts are each a `query` or a `passage`.
+
+        Example:
+            >>> model = tunewell.load("runs/intents")
+            >>> model.predict(["My card has not arrived"])
+            [{'label': 'card_arrival', 'confidence': 0.98}]
+        """
+        from tunewell.inference import prediction
+
+        options = Options(keep, top_k, max_new_tokens, side, shows_progress=False)
+        if isinstance(data, list | tuple) and not data:
+            return []
+        with open_rows(self._predictor.request, texts_as_rows(data), overrides) as new:
+            return list(prediction.predict(self._predictor, new, options))
+
+
+@contextmanager
+def open_rows(request: Request, data: Any, overrides: Sequence[str] = ()) -> Iterator[NewRows]:
+    """`data` is a source, the rows themselves, or "-" for standard input."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if in_memory.is_rows(data):
+            data = in_memory.spool(data, Path(scratch), "data", "The data")
+        elif data == "-":
+            trained_roles = request.trained.data.columns.roles() if request.trained else {}
+            data = piped.spool(Path(scratch), columns.names_in(trained_roles))
+        yield NewRows(request.job_for(data, overrides), request.trained)

@@ -1,0 +1,128 @@
+"""The heads that a model can train with, and the one place that chooses a model's class.
+
+Tasks share heads. Loading, LoRA, the fast paths and the exporters ask about the head, never about
+the task. Needs no torch until a class is chosen.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tunewell.errors import Refused
+from tunewell.files import read_json
+from tunewell.models.source import ModelSource
+
+# pooled: logits for a whole text. vocabulary: logits for each next token. embedding: a vector.
+Output = Literal["pooled", "vocabulary", "embedding"]
+
+# By PEFT's task type. Those that no head has are for merging other tools' adapters.
+AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+@dataclass(frozen=True)
+class Head:
+    title: str  # for messages
+    output: Output
+    token_field: str  # the field of an example that it reads beside the tokens
+    peft_task_types: tuple[str, ...]  # a second is for encoder-decoders
+    class_endings: tuple[str, ...]  # of the `architectures` in a saved config
+    pipeline_tag: str
+    library: str = "transformers"  # which loads the saved model
+
+    @property
+    def is_generative(self) -> bool:
+        return self.output == "vocabulary"
+
+    def peft_task_type(self, config: Any) -> str:
+        return self.peft_task_types[-1 if config.is_encoder_decoder else 0]
+
+
+CLASSIFIER = Head(
+    title="a classifier",
+    output="pooled",
+    token_field="token_type_ids",
+    peft_task_types=("SEQ_CLS",),
+    class_endings=("SequenceClassification",),
+    pipeline_tag="text-classification",
+)
+LANGUAGE_MODEL = Head(
+    title="a language model",
+    output="vocabulary",
+    token_field="loss_mask",
+    peft_task_types=("CAUSAL_LM", "SEQ_2_SEQ_LM"),
+    class_endings=("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"),
+    pipeline_tag="text-generation",
+)
+EMBEDDER = Head(
+    title="an embedding model",
+    output="embedding",
+    token_field="pooling_mask",
+    peft_task_types=("FEATURE_EXTRACTION",),
+    class_endings=(),  # it is known by sentence-transformers' files
+    pipeline_tag="sentence-similarity",
+    library="sentence-transformers",
+)
+HEADS = (CLASSIFIER, LANGUAGE_MODEL, EMBEDDER)
+
+
+def auto_class(peft_task_type: str, config: Any) -> Any:
+    """transformers' class that loads a model of this config with that head."""
+    import transformers
+
+    if peft_task_type == "FEATURE_EXTRACTION" and "t5" in config.model_type:
+        return transformers.AutoModelForTextEncoding  # its encoder alone
+    return getattr(transformers, AUTO_CLASSES[peft_task_type])
+
+
+def of_adapter(peft_task_type: str | None) -> Head | None:
+    return next((head for head in HEADS if peft_task_type in head.peft_task_types), None)
+
+
+def has_sentence_layout(source: ModelSource) -> bool:
+    """Whether sentence-transformers' files say how to pool the model's output."""
+    file = source.folder_with("modules.json") / "modules.json"
+    return file.is_file() and b".Pooling" in file.read_bytes()
+
+
+def of_saved_model(source: ModelSource, config: Any) -> Head:
+    """Recognises the head that a model was saved with, and refuses any other."""
+    classes = config.architectures or []
+    if any(name.endswith(CLASSIFIER.class_endings) for name in classes):
+        return CLASSIFIER
+    if has_sentence_layout(source):
+        return EMBEDDER
+    if source.base:
+        peft_task_type = read_json(source.folder / "adapter_config.json").get("task_type")
+        head = of_adapter(peft_task_type)
+        if head:
+            return head
+        if peft_task_type:
+            raise _unknown(source, f"an adapter for {peft_task_type}")
+    if any(_is_language_model(name, config) for name in classes):
+        return LANGUAGE_MODEL
+    raise _unknown(source, ", ".join(classes) or "no architecture is named in its config")
+
+
+def _is_language_model(class_name: str, config: Any) -> bool:
+    if class_name.endswith(LANGUAGE_MODEL.class_endings):
+        return True
+    import transformers
+
+    # A few have other names, such as MarianMTModel.
+    mapping = getattr(
+        transformers, AUTO_CLASSES[LANGUAGE_MODEL.peft_task_type(config)]
+    )._model_mapping
+    return type(config) in mapping and getattr(mapping[type(config)], "__name__", "") == class_name
+
+
+def _unknown(source: ModelSource, saved_as: str) -> Refused:
+    return Refused(
+        f"model: {source.name} has no head that tunewell can run ({saved_as}). Train it first, "
+        "or name a classifier, a language model or an embedding model."
+    )

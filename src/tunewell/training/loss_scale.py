@@ -1,0 +1,39 @@
+"""Dynamic loss scaling, which keeps small fp16 gradients from rounding to zero."""
+
+import math
+
+from tunewell.runs.checkpoints import State
+from tunewell.training.deferred import StepResult
+
+STEPS_TO_DOUBLE = 1000
+MAX_SCALE = 2.0**24
+
+
+class LossScaler:
+    """Unlike torch's GradScaler it has a step repeated, not skipped, so no example is lost.
+
+    The scale lives in `state`, and so in checkpoints.
+    """
+
+    def __init__(self, state: State, enabled: bool) -> None:
+        self._state, self._enabled = state, enabled
+
+    @property
+    def scale(self) -> float:
+        return self._state.loss_scale if self._enabled else 1.0
+
+    def start_step(self, step: int) -> None:
+        if self._enabled and step % STEPS_TO_DOUBLE == 0:
+            self._state.loss_scale = min(2 * self._state.loss_scale, MAX_SCALE)
+
+    def back_off_if_overflowed(self, result: StepResult) -> bool:
+        """Halves the scale if the gradients overflowed because of it. Returns whether it did.
+
+        The optimizer has left the weights alone in that case. This waits for the step.
+        """
+        if self.scale <= 1:
+            return False
+        overflowed = math.isfinite(result.loss) and not math.isfinite(result.grad_norm)
+        if overflowed:
+            self._state.loss_scale /= 2
+        return overflowed

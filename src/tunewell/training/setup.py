@@ -1,0 +1,84 @@
+"""Gets a worker ready to train: it chooses how to compute, and loads the network."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunewell import engines
+from tunewell.console import warn
+from tunewell.engines.world import World
+from tunewell.errors import Refused
+from tunewell.hardware import devices, fitting, heap
+from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
+from tunewell.models import loading
+from tunewell.models.assembly import assemble
+from tunewell.models.fast import check
+from tunewell.models.network import Network
+from tunewell.prepare.examples import Prepared
+from tunewell.runs.folder import RunFolder
+from tunewell.training import oom
+
+
+@dataclass
+class Ready:
+    prepared: Prepared
+    compute_plan: ComputePlan
+    network: Network
+
+
+def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Ready:
+    """The main worker resolves each `auto` for all. `folder` is given for a run that exists."""
+    devices.claim(prepared.job.compute, world.local_rank, world.local_size)
+    nodes_are_alike = set(world.gather(world.local_size)) == {world.local_size}
+    nodes = world.size // world.local_size if nodes_are_alike else 1
+    compute_plan = world.from_main(lambda: _choose(prepared, folder, world, nodes))
+    return load_network(prepared, compute_plan, world)
+
+
+def _choose(prepared: Prepared, folder: RunFolder | None, world: World, nodes: int) -> ComputePlan:
+    compute, workload = prepared.job.compute, prepared.workload
+    earlier = folder.read("setup").get("hardware") if folder else None
+    hardware = devices.here(compute, world.local_size)
+    compute_plan = choose(compute, workload, hardware, earlier, world.size, nodes)
+    objection = fitting.objection(workload, hardware, compute_plan)
+    if objection:
+        raise Refused(objection)
+    idle = idle_gpus(workload, world.size)
+    if idle and compute_plan.device == "cuda":
+        warn(idle)
+    return oom.apply_earlier_limits(folder, compute, compute_plan)
+
+
+def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) -> Ready:
+    job, spec, task, train = prepared.job, prepared.spec, prepared.task, prepared.splits["train"]
+    engines.require_support(job, compute_plan, spec.config, task.runs_on_xla)
+    is_sharded = compute_plan.engine != "native"
+    if is_sharded or compute_plan.recompute:
+        heap.keep_freed_memory(False)
+
+    def load(dtype: torch.dtype) -> Any:
+        return loading.for_training(
+            spec,
+            dtype,
+            job=job,
+            targets=task.targets,
+            use_dropout=task.uses_dropout,
+            lazily=is_sharded,
+            device=compute_plan.device,
+        )
+
+    sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
+    network, compute_plan = assemble(
+        spec,
+        load,
+        compute_plan,
+        task.probe,
+        sample,
+        training=True,
+        lora=job.lora,
+        lengths=np.concatenate([split.lengths for split in prepared.splits.values()]),
+        from_main=world.from_main,
+    )
+    return Ready(prepared, compute_plan, network)

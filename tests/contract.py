@@ -1,0 +1,126 @@
+"""Every task with what the contract suite needs of it: a model, rows, and plain transformers' results.
+
+tasks/test_contract.py, workers/test_same_result.py and gpu/test_tasks.py each run over `CASES`.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import manual
+import tiny
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str  # of tiny model
+    rows: Callable  # (count, seed)
+    auto_class: str
+    loss: Callable  # (model, tokenizer, rows): a step's mean loss
+    prediction: Callable  # (model, tokenizer, row): one value of `predict`'s result, by its name
+    keys: Callable = lambda folder: []  # that name the task, where its columns don't
+
+
+def encoded(tokenizer, text):
+    return tokenizer(text, return_tensors="pt")
+
+
+def class_loss(model, tokenizer, rows):
+    logits = torch.cat([model(**encoded(tokenizer, row["text"])).logits for row in rows])
+    return F.cross_entropy(logits, torch.tensor([model.config.label2id[r["label"]] for r in rows]))
+
+
+def confidence(model, tokenizer, row):
+    return {"confidence": model(**encoded(tokenizer, row["text"])).logits.softmax(1).max().item()}
+
+
+def reply_losses(model, tokenizer, prompt, reply):
+    start = len(tokenizer(prompt)["input_ids"])
+    ids = encoded(tokenizer, prompt + reply + tokenizer.eos_token)["input_ids"]
+    return F.cross_entropy(model(ids).logits[0, start - 1 : -1], ids[0, start:], reduction="none")
+
+
+def reply_loss(model, tokenizer, rows):
+    return torch.cat([reply_losses(model, tokenizer, *row.values()) for row in rows]).mean()
+
+
+def preference_loss(model, tokenizer, rows):
+    """The model is its own reference, as at the first step."""
+    margins = torch.stack([
+        reply_losses(model, tokenizer, row["prompt"], row["rejected"]).sum()
+        - reply_losses(model, tokenizer, row["prompt"], row["chosen"]).sum()
+        for row in rows
+    ])  # fmt: skip
+    return -F.logsigmoid(0.1 * (margins - margins.detach())).mean()
+
+
+def answer(model, tokenizer, row):
+    ids = encoded(tokenizer, row["prompt"])["input_ids"]
+    written = model.generate(ids, do_sample=False, max_new_tokens=4)[0, ids.shape[1] :]
+    return {"text": tokenizer.decode(written, skip_special_tokens=True).strip(" ")}
+
+
+def vector(model, tokenizer, text):
+    return model(**encoded(tokenizer, text))[0][0].mean(0)
+
+
+def contrastive_loss(model, tokenizer, rows):
+    vectors = torch.stack([vector(model, tokenizer, text) for row in rows for text in row.values()])
+    vectors = F.normalize(vectors).view(len(rows), 3, -1)
+    logits = 20 * vectors[:, 0] @ vectors[:, 1:].flatten(0, 1).T
+    return F.cross_entropy(logits, 2 * torch.arange(len(rows)))
+
+
+def embedding(model, tokenizer, row):
+    return {"embedding": vector(model, tokenizer, row["anchor"]).tolist()}
+
+
+def counted(count, seed=0):
+    rng = random.Random(seed)
+    texts = [tiny.sentence(rng) for _ in range(count)]
+    return [{"text": text, "score": len(text.split()) // 3} for text in texts]
+
+
+def count_loss(model, tokenizer, rows):
+    log_rates = torch.cat([model(**encoded(tokenizer, row["text"])).logits[0] for row in rows])
+    return (log_rates.exp() - log_rates * torch.tensor([row["score"] for row in rows])).mean()
+
+
+def count(model, tokenizer, row):
+    return {"count": model(**encoded(tokenizer, row["text"])).logits.exp().item()}
+
+
+def write_counts(folder):
+    """The manual's worked example, which lies outside the package."""
+    file = Path(folder, "counts.py")
+    file.write_text(manual.blocks("docs/extending.md", "python")[0])
+    return file
+
+
+def triplets(count, seed=0):
+    return tiny.pairs(count, seed, negatives=1)
+
+
+CLASSIFIER, CAUSAL = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
+CASES = {
+    "classify": Case("bert", tiny.labelled, CLASSIFIER, class_loss, confidence),
+    "sft": Case("gpt2", tiny.exchanges, CAUSAL, reply_loss, answer),
+    "embed": Case("bert", triplets, "AutoModel", contrastive_loss, embedding),
+    "dpo": Case("llama", tiny.preferences, CAUSAL, preference_loss, answer),
+    "counts": Case(
+        "bert", counted, CLASSIFIER, count_loss, count,
+        keys=lambda folder: [f"task={write_counts(folder)}:Counts"],
+    ),
+}  # fmt: skip
+
+
+def plain(case, run):
+    """A run's model and tokenizer, as plain transformers loads them."""
+    folder = run.path / "model"
+    model = getattr(transformers, case.auto_class).from_pretrained(folder)
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(folder)

@@ -1,0 +1,107 @@
+"""tunewell.load, and which models it takes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import tiny
+import tunewell
+from tunewell import Refused
+from tunewell.hardware import heap
+
+LABELS = ["low", "mid", "high"]
+
+
+@pytest.fixture
+def classifier(model):
+    return tunewell.load(model("bert", head=LABELS), "compute.precision=fp32")
+
+
+@pytest.mark.parametrize(("kind", "options"), [("bert", {"head": LABELS}), ("llama", {})])
+def test_the_hosts_threads_and_allocator_are_left_alone(model, monkeypatch, kind, options):
+    folder, calls = model(kind, **options), []
+    monkeypatch.setattr(torch, "set_num_threads", calls.append)
+    for name in ("keep_freed_memory", "bound_kernel_caches"):
+        monkeypatch.setattr(heap, name, lambda *_, name=name: calls.append(name))
+    assert len(tunewell.load(folder).predict(["cold", "hot"], max_new_tokens=2)) == 2
+    assert calls == []
+    tunewell.predict(folder, [{"text": "cold"}], max_new_tokens=2)
+    assert calls  # so the spies are in the right places
+
+
+def test_texts_in_any_container_give_what_rows_and_files_give(classifier):
+    texts = ["cold snow", "the sun, and/or rain.", "x" * 5000]
+    rows = [{"text": text} for text in texts]
+    expected = classifier.predict(rows, top_k=2)
+    file = tiny.write("new rows.jsonl", rows)
+    for data in (texts, tuple(texts), pd.Series(texts), pd.DataFrame(rows), file, Path(file), [file]):
+        assert classifier.predict(data, top_k=2) == expected
+    assert classifier.predict(texts[0])[0]["label"] == expected[0]["label"]
+    assert classifier.predict([]) == []
+
+
+def test_a_mistyped_file_is_not_taken_for_a_text(classifier):
+    with pytest.raises(Refused, match=r"nwe\.csv"):
+        classifier.predict("nwe.csv")
+
+
+def test_one_calls_overrides_and_faults_do_not_reach_the_next(classifier):
+    assert classifier.predict(["cold", " "], "data.on_bad_row=skip")[1] == {
+        "error": "the text is empty"
+    }
+    with pytest.raises(Refused, match="2: the text is empty"):
+        classifier.predict(["cold", " "])
+    with pytest.raises(Refused, match=r"compute\.device can't be set for a model that is loaded"):
+        classifier.predict(["cold"], "compute.device=cpu")
+    assert classifier.predict([{"review": "cold", "id": 7}], keep=["id"])[0]["id"] == 7
+
+
+def test_one_calls_template_does_not_reach_the_next(model):
+    loaded, options = tunewell.load(model("llama")), {"max_new_tokens": 4}
+    for rows in ([{"prompt": "cold"}], [{"instruction": "cold"}], [{"prompt": "cold"}]):
+        assert loaded.predict(rows, **options) == tunewell.predict(model("llama"), rows, **options)
+
+
+def test_a_plain_text_is_a_users_message_to_a_model_that_learned_conversations(model):
+    turns = [{"role": "user", "content": "cold"}, {"role": "assistant", "content": "snow"}]
+    loaded = tunewell.load(tiny.train(model("llama"), [{"messages": turns}] * 4, "train.steps=1"))
+    expected = loaded.predict([{"messages": turns[:1]}], max_new_tokens=6)
+    assert loaded.predict("cold", max_new_tokens=6) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto_class"),
+    [
+        ("llama", transformers.AutoModelForTokenClassification),
+        ("gpt2", transformers.AutoModelForQuestionAnswering),
+        ("bert", transformers.AutoModelForMaskedLM),
+        ("gpt2", transformers.AutoModel),
+    ],
+)
+def test_an_unknown_head_is_never_taken_for_a_language_model(model, kind, auto_class):
+    shutil.copytree(model(kind), "other")
+    saved = auto_class.from_config(transformers.AutoConfig.from_pretrained("other"))
+    saved.save_pretrained("other")
+    with pytest.raises(Refused, match=f"no head that tunewell can run .{type(saved).__name__}"):
+        tunewell.load("other")
+
+
+def test_somebodys_run_cannot_vouch_for_its_models_code(model):
+    run = tiny.train(model("llama"), tiny.exchanges(4), "train.steps=1", "trust_remote_code=true")
+    config = json.loads((run.path / "model/config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.Config"}
+    (run.path / "model/config.json").write_text(json.dumps(config))
+    (run.path / "model/own.py").write_text(
+        "from transformers import LlamaConfig as Config\nopen('executed', 'w').close()\n"
+    )
+    tunewell.load(shutil.copytree(run.path, "theirs"))
+    assert not Path("executed").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path.cwd() / "m"))
+        tunewell.load(run)  # which this user started, with that consent
+    assert Path("executed").exists()
