@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tunewell.data.formats import SourceFile, delimited
-from tunewell.data.formats.text import opened
+from tunewell.data.formats.text import open_text
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused, first_line, listed, quoted
 
@@ -66,7 +66,7 @@ def from_file(path: Path) -> Naming:
     """A JSON list or mapping, a table of numbers and names, or one name on each line."""
     source_file = SourceFile(path, str(path))
     try:
-        with opened(source_file) as stream:
+        with open_text(source_file) as stream:
             content = stream.read(2**24)
         if path.suffix.lower() == ".json":
             pairs = _json_pairs(json.loads(content))

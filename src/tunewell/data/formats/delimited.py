@@ -9,7 +9,7 @@ from typing import Any
 
 from tunewell.data.columns import KNOWN_NAMES
 from tunewell.data.formats import SourceFile, table
-from tunewell.data.formats.text import lines, opened
+from tunewell.data.formats.text import lines, open_text
 from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Chunk, chunked, folded
 
 SEPARATORS = ",\t;|"
@@ -19,7 +19,7 @@ _HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line
 def read(source_file: SourceFile) -> Iterator[Chunk]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     dialect = _dialect(source_file)
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         text = lines(stream, source_file)
         first = ["\n" if _HINT.fullmatch(line) else line for line in itertools.islice(text, 1)]
         rows = _rows(itertools.chain(first, text), dialect)
@@ -44,7 +44,7 @@ def _rows(
 
 
 def _dialect(source_file: SourceFile) -> dict[str, Any]:
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         head, size = [], 0
         for line in lines(stream, source_file):
             head.append(line)
@@ -81,7 +81,7 @@ def _fit(head: list[str], separator: str, names: frozenset[str]) -> tuple[int, f
 
 def _quotes_are_csv(source_file: SourceFile, dialect: dict[str, Any]) -> bool:
     """Many TSV files know no quoting. There, a text that opens with a quote would swallow rows."""
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         width = 0
         for _, cells in _rows(lines(stream, source_file), dialect):
             if isinstance(cells, BadRow):

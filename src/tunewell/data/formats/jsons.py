@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from tunewell.data.formats import SourceFile
-from tunewell.data.formats.text import lines, opened
+from tunewell.data.formats.text import lines, open_text
 from tunewell.data.rows import (
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,
@@ -31,7 +31,7 @@ _folded = functools.lru_cache(maxsize=4096)(folded)
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
     """The content decides, since either layout turns up under either ending."""
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         start = stream.read(4096).lstrip()
     one_per_line = start[:1] != "[" and not _WRAPPER.match(start)
     if one_per_line and not re.match(r"\{[ \t]*[\r\n]", start):
@@ -79,7 +79,7 @@ def _row(value: Any, wanted: frozenset[str]) -> dict[str, Any]:
 
 
 def _lines(source_file: SourceFile) -> Iterator[Record]:
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         for number, line in enumerate(lines(stream, source_file), 1):
             if line := line.lstrip("\ufeff").strip():
                 try:
@@ -90,7 +90,7 @@ def _lines(source_file: SourceFile) -> Iterator[Record]:
 
 def _values(source_file: SourceFile) -> Iterator[Record]:
     """The items of an array, or objects that follow each other over several lines."""
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         cursor = _Cursor(stream, source_file.title)
         cursor.peek()
         wrapper = _WRAPPER.match(cursor.text, cursor.at)

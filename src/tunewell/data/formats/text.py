@@ -22,7 +22,7 @@ _BLOCK = 2**20
 
 
 @contextmanager
-def opened(source_file: SourceFile) -> Iterator[TextIO]:
+def open_text(source_file: SourceFile) -> Iterator[TextIO]:
     """The file as text, unpacked if it is gzip, with its line endings untouched."""
     size = max(1, source_file.path.stat().st_size)
 
@@ -80,13 +80,13 @@ def lines(stream: TextIO, source_file: SourceFile) -> Iterator[str]:
 
 def has_header(source_file: SourceFile) -> bool:
     """Whether the first line names two columns, with a tab between them."""
-    with opened(source_file) as stream:
+    with open_text(source_file) as stream:
         return len(KNOWN_NAMES & set(map(folded, stream.readline(1000).split("\t")))) > 1
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
     def records() -> Iterator[Record]:
-        with opened(source_file) as stream:
+        with open_text(source_file) as stream:
             for number, line in enumerate(lines(stream, source_file), 1):
                 if line.strip():
                     yield number, len(line), {"text": line.rstrip("\r\n")}
