@@ -9,11 +9,16 @@ warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def is_here() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    """Whether this process is a notebook's kernel."""
+    if "IPython" not in sys.modules:
+        return False
+    shell = sys.modules["IPython"].get_ipython()
     return getattr(shell, "kernel", None) is not None
 
 
 class Output:
+    """One output of the running cell. Each `show` replaces it."""
+
     def __init__(self) -> None:
         from IPython.display import display
 
