@@ -22,8 +22,17 @@ UNICODE = {
     "utf-32-le with mark": ("utf-32-le", "\ufeff"),
 }
 WESTERN = ["café", "ß", "Ärger à", "£5", "5 €", "it’s", "“so”", "a\xa0b", "½", "œuf", "Š", "CAFÉ” é é",
-           '<meta charset="utf-8"> é', '<meta charset="windows-1252"> é']  # fmt: skip
-OTHERS = ["plain", "+AGE- ~{ab~}", "a\x1b[0m", "a\0b é", "Ã©", "Привет", "日本語のテキスト", "😀"]
+           '<meta charset="utf-8"> é.', '<meta charset="windows-1252"> é']  # fmt: skip
+OTHERS = [
+    "plain",
+    "+AGE- ~{ab~}",
+    "a\x1b[0m",
+    '<meta charset="windows-1252">',
+    "Ã©",
+    "Привет",
+    "日本語のテキスト",
+    "😀",
+]
 LAYOUTS = ["text,label\r\n{},a\r\n", '{{"text": "{}"}}', "some {}", "a line\n" * 500 + "{}\nlast\n"]
 
 
@@ -76,6 +85,13 @@ def test_a_large_file_may_have_a_wide_character_at_any_offset(saving, shift):
     assert is_same
 
 
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("control", "\0\x1a\x1b\x1f")
+def test_a_stray_control_character_does_not_matter(codec, control):
+    content = "a line\n" * 20 + f"a{control}b café\n"
+    assert read(content.encode(codec))[0] == content
+
+
 def test_gzip_is_unpacked_first():
     assert read(gzip.compress("un café\n".encode("cp1252")))[0] == "un café\n"
 
@@ -86,7 +102,7 @@ def test_gzip_is_unpacked_first():
         ("text\néé\n".encode() + b"\xe9\n", 3, "utf-8"),
         (b"text\n\xe9\n" + "é ü\n".encode() * 99, 2, "utf-8"),
         ("é\n".encode() + b"a line\n" * 200_000 + b"\xe9\n", 200_002, "utf-8"),
-        ("text\né\n".encode("utf-8-sig") + b"\xe9\n", 3, "utf-8-sig"),
+        ("text\né\n".encode("utf-8-sig") + b"\xe9\n", 3, "utf-8"),
         (b"text\ncaf\xe9\nno \x81 letter\n", 3, "cp1252"),
         ("text\nab".encode("utf-16")[:-1], 2, "utf-16"),
     ],
