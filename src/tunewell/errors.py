@@ -1,9 +1,25 @@
 """The ways in which a command ends without success, and the wording they share."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+# The requirement of each extra, as in pyproject.toml. A checkout that was never installed has no
+# metadata to read it from.
+EXTRAS = {
+    "cuda": "liger-kernel>=0.8.7",
+    "datasets": "datasets>=5.1",
+    "deepspeed": "deepspeed>=0.20.2",
+    "kubernetes": "kubernetes>=31",
+    "mlflow": "mlflow>=3.18.2",
+    "qlora": "bitsandbytes>=0.50",
+    "ray": "ray[default]>=2.61",
+    "tensorboard": "tensorboard>=2.20",
+    "wandb": "wandb>=0.32",
+    "xla": "torch-xla>=2.9",
+}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "resource_exhausted", "bad_alloc",
                   "alloc_failed", "could not create a primitive")  # fmt: skip
 
@@ -21,7 +37,7 @@ class Diverged(Exception):
 
 
 class OutOfMemory(Exception):
-    """Memory ran out where a step can't be repeated. An attempt with smaller passes may follow."""
+    """Memory ran out where a step can't be repeated. An attempt that needs less may follow."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -29,18 +45,40 @@ class Interrupted(KeyboardInterrupt):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On any device. Few libraries have an exception of their own for it."""
+    """Whether memory ran out, on any device. Few libraries have an exception for that."""
     if isinstance(error, MemoryError):
         return True
-    text = str(error).lower()
-    return isinstance(error, RuntimeError | ValueError) and any(w in text for w in _OUT_OF_MEMORY)
+    if not isinstance(error, RuntimeError | ValueError):
+        return False
+    message = str(error).lower()
+    return any(phrase in message for phrase in _OUT_OF_MEMORY)
 
 
 def require_extra(name: str, user: str, library: str | None = None) -> None:
-    """Most extras are named after the library that they bring."""
+    """Refuses the job unless an extra is installed, with the command that installs it.
+
+    Args:
+        name: The extra.
+        user: What needs it, as the subject of a sentence.
+        library: The module that it brings, if that has another name.
+
+    Example:
+        require_extra("qlora", "lora.quantize", "bitsandbytes")
+    """
     # A folder of that name, such as wandb/, counts as a package without an origin.
     if not getattr(find_spec(library or name), "origin", None):
-        raise Refused(f"{user} needs an extra: pip install 'tunewell[{name}]'.")
+        raise Refused(f"{user} needs the {name} extra: `{install_command(EXTRAS[name])}`.")
+
+
+def install_command(requirement: str) -> str:
+    """Returns a shell command that installs a requirement for the Python that is running.
+
+    It doesn't name tunewell, which is not on PyPI, and whose source may be gone.
+    """
+    if find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", requirement])
+    # uv makes its environments without pip.
+    return shlex.join(["uv", "pip", "install", requirement, "--python", sys.executable])
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -55,11 +93,13 @@ def quoted(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
 
 
-def listed(values: Iterable[object], most: int = 12) -> str:
+def listed(values: Iterable[object], limit: int = 12) -> str:
     """The first few of a user's values, for a message."""
-    shown = [quoted(value) for value in values]
-    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
+    texts = [quoted(value) for value in values]
+    shown = ", ".join(texts[:limit])
+    if len(texts) > limit:
+        return f"{shown} and {len(texts) - limit:,} more"
+    return shown
 
 
 def first_line(error: BaseException) -> str:

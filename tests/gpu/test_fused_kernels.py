@@ -52,5 +52,5 @@ def test_without_the_extra_torch_computes_and_the_run_names_it(model, monkeypatc
     assert {"elementwise", "gated"} <= set(network.fast_paths) and not FUSED & set(
         network.fast_paths
     )
-    assert "pip install 'tunewell[cuda]'" in capsys.readouterr().err
+    assert "needs the cuda extra" in capsys.readouterr().err
     assert_same(ours(network, ready), theirs(plain, ready), 1e-4)

@@ -1,6 +1,8 @@
 import os
+import resource
 from contextlib import nullcontext
 
+import psutil
 import pytest
 import torch
 
@@ -57,7 +59,7 @@ def test_a_machine_is_measured_once(monkeypatch):
 @pytest.mark.parametrize(
     ("gib", "tokens", "recompute"), [(16, 1024, False), (3.1, 512, False), (2.5, 1024, True)]
 )
-def test_short_of_memory_passes_shrink_first_and_are_recomputed_last(
+def test_short_of_memory_micro_batches_shrink_before_gradient_checkpointing(
     monkeypatch, bf16_speedup, gib, tokens, recompute
 ):
     bf16_speedup(0.1)
@@ -83,6 +85,15 @@ def test_memory_is_what_cgroups_of_either_version_and_slurm_allow(
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert machine.usable_memory() == gib * 2**30
+
+
+def test_a_limit_on_addresses_leaves_what_is_not_yet_mapped(monkeypatch):
+    usage = psutil.Process().memory_info()
+    limits = {resource.RLIMIT_AS: usage.vms + 2**27}
+    monkeypatch.setattr(
+        resource, "getrlimit", lambda kind: (limits.get(kind, resource.RLIM_INFINITY), 0)
+    )
+    assert 2**27 < machine.worker_memory() <= 2**27 + usage.rss
 
 
 @pytest.mark.parametrize(("pci_id", "kind"), [("0x0063", "v5e"), ("0x0076", "7x")])

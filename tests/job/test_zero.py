@@ -71,7 +71,7 @@ def test_deepspeed_is_refused_without_its_extra_or_with_adafactor(model, monkeyp
         "train.optimizer=adafactor",
     )
     for installed, message in (
-        (None, r"tunewell\[deepspeed\]"),
+        (None, "needs the deepspeed extra"),
         (pytest.__spec__, "Adafactor's factoring"),
     ):
         monkeypatch.setattr("tunewell.errors.find_spec", lambda _, found=installed: found)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -123,6 +124,14 @@ def test_a_checkout_that_was_never_installed_trains_to_the_end(source, wheel, en
     program += "print(train().summary['versions/tunewell'])"
     version = call(python, "-c", program, tiny.save(Path("model").absolute(), "bert"))
     assert version.strip() == wheel.name.split("-")[1]
+
+
+def test_the_command_in_a_refusal_installs_the_missing_extra(wheel, environment):
+    install(environment, wheel)
+    python, model = environment / "bin/python", tiny.save(Path("model").absolute(), "bert")
+    refusal = call(python, "-c", PROGRAM + "print(refusal(train, 'track.tensorboard=true'))", model)
+    call(sys.executable, "-m", *shlex.split(refusal.split("`")[1]))  # uv, as there is no pip
+    call(python, "-c", PROGRAM + USES["tensorboard"], model)
 
 
 @pytest.mark.parametrize("extra", sorted(set(EXTRAS) - {"xla", "dev", "bench"}))

@@ -102,6 +102,6 @@ def test_any_curve_lies_within_its_picture(values):
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "mlflow"])
 def test_a_trackers_missing_extra_is_named_before_training(model, monkeypatch, name):
     monkeypatch.setattr(errors, "find_spec", lambda _: None)
-    with pytest.raises(tunewell.Refused, match=re.escape(f"pip install 'tunewell[{name}]'")):
+    with pytest.raises(tunewell.Refused, match=re.escape(f"pip install '{name}>=")):
         tiny.train(model("bert"), tiny.labelled(6), f"track.{name}=true")
     assert not tunewell.list()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -9,13 +10,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tunewell.data import hub
-from tunewell.errors import first_line
+from tunewell.errors import EXTRAS, first_line, install_command
 from tunewell.files import cache_folder
 from tunewell.hardware import machine
 from tunewell.hardware.memory import GIB
 
-EXTRAS = {
+PURPOSES = {
     "datasets": "Hub data sets",
     "deepspeed": "the deepspeed engine",
     "ray": "a local Ray cluster",
@@ -32,6 +35,7 @@ Check = dict[str, Any]
 
 
 def checks() -> list[Check]:
+    """Runs every check. Each gives `name`, `ok`, what it `found`, and a `fix` unless it is ok."""
     return [
         _torch(),
         _cores(),
@@ -44,44 +48,53 @@ def checks() -> list[Check]:
     ]
 
 
-def _check(name: str, found: str, fix: str | None = None) -> Check:
-    return {"name": name, "ok": fix is None, "found": found, "fix": fix}
+def _check(name: str, finding: str, fix: str | None = None) -> Check:
+    return {"name": name, "ok": fix is None, "found": finding, "fix": fix}
 
 
 def _torch() -> Check:
     import torch
 
-    driver = None
-    if tool := shutil.which("nvidia-smi"):
-        try:
-            printed = subprocess.run([tool], capture_output=True, text=True, timeout=30).stdout
-        except (OSError, subprocess.TimeoutExpired):
-            printed = ""
-        driver = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.\d+", printed)
     build = torch.version.cuda
-    found = f"{torch.__version__}, built for {f'CUDA {build}' if build else 'the CPU'}"
+    target = f"CUDA {build}" if build else "the CPU"
+    finding = f"{torch.__version__}, built for {target}"
+    tool = shutil.which("nvidia-smi")
+    if tool is None:
+        return _check("torch", f"{finding}; no NVIDIA driver")
+    driver = re.search(r"CUDA (?:UMD )?Version: *(?P<major>\d+)\.\d+", _output_of(tool))
     if driver is None:
-        fix = "nvidia-smi reaches no driver. Reload it, or reboot." if tool else None
-        return _check("torch", f"{found}; no NVIDIA driver", fix)
-    found += f"; the driver has {driver[0]}"
+        fix = "nvidia-smi reaches no driver. Reload it, or reboot."
+        return _check("torch", f"{finding}; no NVIDIA driver", fix)
+
+    finding += f"; the driver has {driver[0]}"
     if build is None:
-        return _check("torch", found, "Install a CUDA build of torch, or the GPU stays idle.")
-    if int(build.partition(".")[0]) > int(driver[1]):
-        return _check(
-            "torch", found, f"Install a build for CUDA {driver[1]}, or update the driver."
-        )
+        return _check("torch", finding, "Install a CUDA build of torch, or the GPU stays idle.")
+    if int(build.partition(".")[0]) > int(driver["major"]):
+        fix = f"Install a build for CUDA {driver['major']}, or update the driver."
+        return _check("torch", finding, fix)
     gpus = torch.cuda.device_count()
-    return _check("torch", f"{found}; {gpus} GPUs", None if gpus else "Check CUDA_VISIBLE_DEVICES.")
+    if gpus == 0:
+        return _check("torch", f"{finding}; 0 GPUs", "Check CUDA_VISIBLE_DEVICES.")
+    return _check("torch", f"{finding}; {gpus} GPUs")
+
+
+def _output_of(tool: str) -> str:
+    try:
+        return subprocess.run([tool], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def _cores() -> Check:
-    usable, every = machine.usable_cores(), os.cpu_count() or 1
-    limited = "OMP_NUM_THREADS" in os.environ and usable < every
-    why = (
-        "" if usable >= every else ", by OMP_NUM_THREADS" if limited else ", by affinity or cgroup"
-    )
-    fix = "Unset OMP_NUM_THREADS to use the others." if limited else None
-    return _check("cores", f"{usable} of {every}{why}", fix)
+    usable = machine.usable_cores()
+    total = psutil.cpu_count() or 1
+    finding = f"{usable} of {total}"
+    if usable >= total:
+        return _check("cores", finding)
+    if "OMP_NUM_THREADS" in os.environ:
+        fix = "Unset OMP_NUM_THREADS to use the others."
+        return _check("cores", f"{finding}, by OMP_NUM_THREADS", fix)
+    return _check("cores", f"{finding}, by affinity or cgroup")
 
 
 def _memory() -> Check:
@@ -103,21 +116,25 @@ def _locked_memory() -> Check:
     return _check("locked memory", limit, fix if too_low else None)
 
 
-def _disks() -> Iterator[Check]:
+def _disks() -> list[Check]:
     from huggingface_hub import constants
 
-    places = {
-        "disk here": (Path.cwd(), "set output"),
-        "disk for tokens": (cache_folder(), "set TUNEWELL_CACHE"),
-        "disk for models": (Path(constants.HF_HUB_CACHE), "set HF_HOME"),
-    }
-    for name, (path, other) in places.items():
-        existing = next(p for p in (path, *path.absolute().parents) if p.exists())
-        free, writable = shutil.disk_usage(existing).free, os.access(existing, os.W_OK)
-        found = f"{free / GIB:.1f} GiB free in {path}" + ("" if writable else ", read-only")
-        yield _check(
-            name, found, None if writable and free > 5 * GIB else f"Make room, or {other}."
-        )
+    return [
+        _disk("disk here", Path.cwd(), "output"),
+        _disk("disk for tokens", cache_folder(), "TUNEWELL_CACHE"),
+        _disk("disk for models", Path(constants.HF_HUB_CACHE), "HF_HOME"),
+    ]
+
+
+def _disk(name: str, path: Path, setting: str) -> Check:
+    """Checks the disk of a folder, which need not exist yet and which `setting` moves."""
+    existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
+    finding = f"{free / GIB:.1f} GiB free in {path}"
+    fix = f"Make room, or set {setting}."
+    if not os.access(existing, os.W_OK):
+        return _check(name, f"{finding}, read-only", fix)
+    return _check(name, finding, None if free > 5 * GIB else fix)
 
 
 def _hub() -> Check:
@@ -138,6 +155,11 @@ def _hub() -> Check:
 
 
 def _extras() -> Check:
-    there = [name for name in EXTRAS if find_spec(LIBRARIES.get(name, name))]
-    missing = [f"{use}: pip install 'tunewell[{n}]'" for n, use in EXTRAS.items() if n not in there]
-    return _check("extras", "; ".join([f"{', '.join(there) or 'none'} installed", *missing]))
+    installed = [name for name in PURPOSES if find_spec(LIBRARIES.get(name, name))]
+    missing = [name for name in PURPOSES if name not in installed]
+    parts = [f"{', '.join(installed) or 'none'} installed"]
+    for name in missing:
+        parts.append(f"for {PURPOSES[name]}, the {name} extra: {shlex.quote(EXTRAS[name])}")
+    if missing:
+        parts.append(f"install one as in `{install_command(EXTRAS[missing[0]])}`")
+    return _check("extras", "; ".join(parts))

@@ -103,7 +103,7 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
     device = device_of(compute)
     if device == "cuda":
         return _cuda()
-    capacity, free = machine.usable_memory() // workers, machine.own_memory(workers)
+    capacity, free = machine.usable_memory() // workers, machine.worker_memory(workers)
     if device == "mps":
         if not mps.can_clear_graphs():
             warn("Before torch 2.13, MPS takes more memory with every new shape. Upgrade torch.")
