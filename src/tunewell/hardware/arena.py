@@ -18,7 +18,7 @@ _library: ctypes.CDLL | None = None
 
 
 def use(wanted: bool) -> None:
-    """For the tensors that are made from now on."""
+    """Turns the arena on or off, for the tensors that are made from now on."""
     global _library
     if wanted:
         _library = _install()
@@ -32,6 +32,7 @@ def installed() -> bool:
 
 
 def give_back() -> None:
+    """Returns the arena's free pages to the system."""
     if _library:
         _library.give_back()
 
@@ -40,12 +41,14 @@ def give_back() -> None:
 def _install() -> ctypes.CDLL | None:
     if sys.platform != "linux" or machine.counts_addresses():
         return None
-    home, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
+    home = Path(torch.__file__).parent
+    abi = int(torch.compiled_with_cxx11_abi())
     flags = (
         "-O1", "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{home / 'include'}",
         f"-L{home / 'lib'}", "-lc10", "-lstdc++",
     )  # fmt: skip
-    if not (library := compiler.library(SOURCES, flags)):
+    library = compiler.library(SOURCES, flags)
+    if library is None:
         return None
     library.install.restype = ctypes.c_bool
     return library if library.install(ctypes.c_size_t(machine.usable_memory())) else None

@@ -19,17 +19,24 @@ FLAGS = ("-O2", "-march=native", "-fopenmp", "-lm")
 
 @functools.cache
 def library(folder: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
-    """None if it can't be built or loaded here."""
+    """Loads a folder's sources as a library, built if need be. Returns None if that fails."""
     texts = [source.read_text() for source in sorted(folder.glob("*.[ch]*"))]
     signature = json.dumps([texts, flags, torch.__version__, machine.processor()]).encode()
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature)}.so"
     try:
-        if not file.exists() and (compiler := shutil.which("gcc")):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(file) as temporary:
-                sources = folder.glob("*.c*")
-                words = compiler, "-shared", "-fPIC", *sources, *flags, "-o", temporary.absolute()
-                subprocess.run([*map(str, words)], check=True, capture_output=True, timeout=60)
+        if not file.exists():
+            _build(folder, flags, file)
         return ctypes.CDLL(str(file.absolute()))
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+def _build(folder: Path, flags: tuple[str, ...], file: Path) -> None:
+    gcc = shutil.which("gcc")
+    if gcc is None:
+        raise FileNotFoundError("gcc")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    sources = [str(source) for source in folder.glob("*.c*")]
+    with atomic_write(file) as temporary:
+        command = [gcc, "-shared", "-fPIC", *sources, *flags, "-o", str(temporary.absolute())]
+        subprocess.run(command, check=True, capture_output=True, timeout=60)

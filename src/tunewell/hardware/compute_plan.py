@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -16,25 +17,34 @@ from tunewell.job import zero
 from tunewell.job.schema import Compute
 
 SHARD_BEYOND = 0.7  # of a worker's memory, for weights, gradients and optimizer state
-FILL = 0.9  # of the free memory, for all that is calculated
+MEMORY_SHARE = 0.9  # of the free memory, which the estimated peak may fill
 MAX_THREADS = 16  # beyond which one process gains little from more
-WORTH_WORKERS = 10**14  # tokens times weights; a shorter run would not repay their start
+MIN_WORK_FOR_WORKERS = 10**14  # tokens times weights; a shorter run would not repay their start
+MAX_HALVINGS = 8  # of the micro-batch
+# Gradient checkpointing costs a third more work. A quarter of the micro-batch costs less than that.
+HALVINGS_BEFORE_CHECKPOINTING = 2
 BLOCK = 128  # a TPU's tile, to which XLA's rows are rounded
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ComputePlan:
+    """How a run computes. Run folders store these fields by name."""
+
     device: str
     threads: int
     precision: str
     micro_batch_tokens: int
-    recompute: bool
+    recompute: bool  # gradient checkpointing
     back_ends: matmul.Backends
-    kept_tokens: int = 0  # whose activations a coupled task may hold, and so need not replay
+    # Under gradient caching, a step of up to this many tokens keeps its activations, and so
+    # needs no second forward pass.
+    kept_tokens: int = 0
     workers: int = 1  # on all nodes together
     engine: str = "native"
-    chips: int = 1
-    reasons: dict[str, str] = field(default_factory=dict, compare=False)
+    chips: int = 1  # that the one process of XLA drives
+    reasons: dict[str, str] = field(default_factory=dict, compare=False)  # for `plan`, by field
     replicas: int = 1  # under FSDP2: nodes that each shard a copy of their own
 
     @property
@@ -42,51 +52,55 @@ class ComputePlan:
         return matmul.DTYPES[self.precision]
 
     def recorded(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "reasons"}
+        """Returns the fields that a run stores, which `choose` takes back as `earlier`."""
+        fields = asdict(self)
+        del fields["reasons"]
+        return fields
 
     def memory_estimate(self, workload: Workload) -> MemoryEstimate:
-        shares = self.workers * self.chips // self.replicas
+        """Returns the estimate of one worker's memory under this plan."""
+        shards = self.workers * self.chips // self.replicas
         return MemoryEstimate(
-            workload, self.device, self.precision, self.engine, shares, self.replicas
+            workload, self.device, self.precision, self.engine, shards, self.replicas
         )
 
     def shrunk(self, longest: int) -> "ComputePlan | None":
-        """The next that needs less memory for a step with that longest example, if any."""
+        """Returns the next plan that needs less memory, or None if there is none.
+
+        Args:
+            longest: The tokens of the step's longest example, which can't be split.
+        """
         if self.micro_batch_tokens > longest:
             tokens = max(longest, self.micro_batch_tokens // 2)
             return replace(self, micro_batch_tokens=tokens, kept_tokens=0)
-        return None if self.recompute else replace(self, recompute=True, kept_tokens=0)
+        if not self.recompute:
+            return replace(self, recompute=True, kept_tokens=0)
+        return None
 
     def __str__(self) -> str:
-        threads = f" with {self.threads} thread{'s' * (self.threads > 1)}" * (self.device == "cpu")
-        where = self.device + threads
+        where = self.device
+        if self.device == "cpu":
+            where += f" with {self.threads} threads" if self.threads > 1 else " with 1 thread"
         if self.workers > 1 or self.engine != "native":
-            engine = f"{self.engine} within each node" if self.replicas > 1 else self.engine
+            engine = self.engine
+            if self.replicas > 1:
+                engine += " within each node"
             where = f"{self.workers * self.chips} x {where} ({engine})"
-        recomputing = ", recomputing activations" if self.recompute else ""
-        return f"{where}, {self.precision}, {self.micro_batch_tokens:,} tokens a pass{recomputing}"
+        parts = [where, self.precision, f"{self.micro_batch_tokens:,} tokens a micro-batch"]
+        if self.recompute:
+            parts.append("gradient checkpointing")
+        return ", ".join(parts)
 
 
-def count_workers(compute: Compute, workload: Workload, step: int, tokens: int) -> int:
-    """On this node. `step` counts one step's examples, and `tokens` those of the whole run."""
-    device = device_of(compute)
-    gpus = torch.cuda.device_count() if device == "cuda" else 0
-    if isinstance(compute.workers, int):
-        if 0 < gpus < compute.workers:
-            raise Refused(
-                f"compute.workers is {compute.workers}, but torch sees {gpus} GPUs, and each "
-                "worker needs its own. Lower it, or set compute.workers=auto."
-            )
-        return compute.workers
-    short = tokens * workload.size.layer_weights < WORTH_WORKERS
-    if device != "cpu" or "OMP_NUM_THREADS" in os.environ or short:
-        return gpus or 1
-    cores = machine.usable_cores()
-    wanted = max(cores // MAX_THREADS, min(machine.sockets(), cores // 4))
-    copies = (
-        machine.usable_memory() / 2 // MemoryEstimate(workload, "cpu", "fp32", "native", 1).model()
-    )
-    return max(1, min(wanted, int(copies), step // 2))
+@dataclass(frozen=True)
+class _Choice(Generic[T]):
+    value: T
+    reason: str
+
+
+class _MicroBatch(NamedTuple):
+    tokens: int
+    recompute: bool
 
 
 def choose(
@@ -97,72 +111,110 @@ def choose(
     workers: int = 1,
     nodes: int = 1,
 ) -> ComputePlan:
-    """`nodes`: among which the `workers` are divided evenly."""
-    reasons, back_ends = dict(hardware.reasons), hardware.backends
-    precision, tokens, recompute = hardware.precision, hardware.tokens, None
-    if precision == "fp16" and compute.engine_asked == "deepspeed":
-        precision, reasons["precision"] = "fp32", "the card has no bf16, and DeepSpeed no fp16"
-    if (in_file := zero.precision(compute)) and (in_file == "fp32" or hardware.has_bf16):
-        precision, reasons["precision"] = in_file, "the DeepSpeed file's bf16.enabled"
-    if reused := bool(earlier and earlier["device"] == hardware.device):
-        assert earlier
-        precision, tokens = earlier["precision"], earlier["micro_batch_tokens"]
-        recompute = earlier["recompute"]
-        if earlier["threads"] == hardware.threads:
-            back_ends = matmul.Backends(**earlier["back_ends"])
-    precision = precision if compute.precision == "auto" else compute.precision
-    recompute = recompute if compute.recompute == "auto" else bool(compute.recompute)
+    """Chooses the precision, the engine, and the fastest micro-batch that fits in memory.
 
-    engine, reasons["engine"] = _engine(compute, workload, hardware, precision, workers)
-    memory_estimate = MemoryEstimate(
-        workload, hardware.device, precision, engine, workers * hardware.chips
-    )
-    if engine == "xla" and not reused:  # a block is computed whole, however little it holds
-        tokens = min(tokens, math.ceil(1.1 * workload.step_tokens / hardware.chips))
-    automatic = compute.micro_batch_tokens == "auto"
-    fastest = tokens if automatic else int(compute.micro_batch_tokens)
-    room = FILL * hardware.free
-    # Recomputing costs a third more work, and a pass of a quarter of the size less than that.
-    candidates = [
-        (max(fastest >> halvings, min(fastest, workload.longest), 1), again)
-        for again in ((False, True) if recompute is None else (recompute,))
-        for halvings in range(1 if not automatic else 3 if recompute is None and not again else 9)
-    ]
-    tokens, recompute = next(
-        (c for c in candidates if memory_estimate.peak(*c) <= room), candidates[-1]
-    )
-    replicas = 1
-    if engine == "fsdp2" and 1 < nodes < workers:  # links within a node are far faster
-        by_node = replace(memory_estimate, shares=workers // nodes, replicas=nodes)
-        if by_node.peak(tokens, recompute) <= room:
-            memory_estimate, replicas = by_node, nodes
+    Args:
+        compute: The job's section. Whatever it sets is kept.
+        workload: What the job asks of the model.
+        hardware: One worker's device.
+        earlier: When resuming, the last attempt's plan, as `recorded` gave it.
+        workers: On all nodes together.
+        nodes: Among which the workers are divided evenly.
+
+    Example:
+        compute_plan = choose(job.compute, workload, devices.here(job.compute))
+    """
+    # Choices that were made for another kind of device say nothing about this one.
+    reusable = earlier if earlier and earlier["device"] == hardware.device else None
+    precision = _choose_precision(compute, hardware, reusable)
+    engine = _choose_engine(compute, workload, hardware, precision.value, workers)
+
+    budget = MEMORY_SHARE * hardware.free
+    shards = workers * hardware.chips
+    estimate = MemoryEstimate(workload, hardware.device, precision.value, engine.value, shards)
+    fastest = _fastest_tokens(compute, workload, hardware, engine.value, reusable)
+    for micro_batch in _candidates(compute, fastest, workload.longest, reusable):
+        if estimate.peak(micro_batch.tokens, micro_batch.recompute) <= budget:
+            break
+    # If none fits, the smallest stands, and `fitting.objection` decides whether to try it.
+    tokens, recompute = micro_batch
+
+    # Links within a node are far faster, so each node shards a copy of its own if that fits.
+    if engine.value == "fsdp2" and 1 < nodes < workers:
+        within_nodes = replace(estimate, shards=workers // nodes, replicas=nodes)
+        if within_nodes.peak(tokens, recompute) <= budget:
+            estimate = within_nodes
+
+    kept_tokens = 0
+    if compute.micro_batch_tokens == "auto":  # whoever sets it means to bound the memory
+        unused = budget - estimate.peak(tokens, recompute)
+        spare = min(unused, (hardware.capacity - estimate.model()) / 4)
+        kept_tokens = int(max(0, spare) // estimate.per_token(recompute=False))
+
+    reasons = hardware.reasons | {"precision": precision.reason, "engine": engine.reason}
     if tokens < fastest:
-        reasons["micro_batch_tokens"] = f"{fastest:,} would not fit in {room / GIB:.1f} GiB"
-    reasons["recompute"] = f"the activations {'do not ' * recompute}fit in {room / GIB:.1f} GiB"
-    for key in ("device", "precision", "engine", "micro_batch_tokens", "recompute"):
-        if getattr(compute, key) != "auto":
-            reasons[key] = f"compute.{key}"
-    if replicas > 1:
+        reasons["micro_batch_tokens"] = f"{fastest:,} would not fit in {budget / GIB:.1f} GiB"
+    verb = "do not fit" if recompute else "fit"
+    reasons["recompute"] = f"the activations {verb} in {budget / GIB:.1f} GiB"
+    reasons |= _set_by_job(compute)
+    if estimate.replicas > 1:
         reasons["engine"] += "; each node shards a copy of its own"
 
-    # Whoever sets the micro-batch means to bound the memory.
-    spare = min(
-        (hardware.capacity - memory_estimate.model()) / 4,
-        room - memory_estimate.peak(tokens, recompute),
-    )
-    kept = int(max(0, spare) // memory_estimate.per_token(False)) * automatic
     compute_plan = ComputePlan(
-        hardware.device, hardware.threads, precision, tokens, recompute, back_ends, kept,
-        workers, engine, hardware.chips, reasons, replicas,
-    )  # fmt: skip
-    for key, value in compute_plan.recorded().items():
-        if earlier and earlier.get(key, value) != value and key not in ("back_ends", "kept_tokens"):
-            say(f"The run's {key} changes from {earlier[key]} to {value}.")
+        device=hardware.device,
+        threads=hardware.threads,
+        precision=precision.value,
+        micro_batch_tokens=tokens,
+        recompute=recompute,
+        back_ends=_choose_backends(hardware, reusable),
+        kept_tokens=kept_tokens,
+        workers=workers,
+        engine=engine.value,
+        chips=hardware.chips,
+        reasons=reasons,
+        replicas=estimate.replicas,
+    )
+    if earlier:
+        _announce_changes(earlier, compute_plan)
     return compute_plan
 
 
+def count_workers(
+    compute: Compute, workload: Workload, step_examples: int, total_tokens: int
+) -> int:
+    """Returns how many workers to start on this node.
+
+    Args:
+        compute: The job's section.
+        workload: What the job asks of the model.
+        step_examples: The examples of one step, which the workers divide.
+        total_tokens: The tokens of the whole run.
+    """
+    device = device_of(compute)
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    if isinstance(compute.workers, int):
+        if 0 < gpus < compute.workers:
+            raise Refused(
+                f"compute.workers is {compute.workers}, but torch sees {gpus} GPUs, and each "
+                "worker needs its own. Lower it, or set compute.workers=auto."
+            )
+        return compute.workers
+    if device != "cpu":
+        return max(1, gpus)
+
+    is_short = total_tokens * workload.size.layer_weights < MIN_WORK_FOR_WORKERS
+    if is_short or "OMP_NUM_THREADS" in os.environ:
+        return 1
+    cores = machine.usable_cores()
+    one_per_socket = min(machine.sockets(), cores // 4)
+    useful = max(cores // MAX_THREADS, one_per_socket)
+    model_bytes = MemoryEstimate(workload, "cpu", "fp32", "native", shards=1).model()
+    copies_in_half_the_memory = int(machine.usable_memory() / 2 // model_bytes)
+    return max(1, min(useful, copies_in_half_the_memory, step_examples // 2))
+
+
 def idle_gpus(workload: Workload, gpus: int) -> str | None:
-    """A warning, if a step has too few examples to give each GPU one."""
+    """Returns a warning, if a step has too few examples to give each GPU one."""
     examples = workload.step_examples
     if not 0 < examples < gpus:
         return None
@@ -172,20 +224,100 @@ def idle_gpus(workload: Workload, gpus: int) -> str | None:
     )
 
 
-def _engine(
-    compute: Compute, workload: Workload, hardware: Hardware, precision: str, workers: int
-) -> tuple[str, str]:
-    if hardware.device == "xla":
-        return "xla", "it shards over all chips"
-    if compute.engine_asked != "auto":
-        return compute.engine_asked, "compute.deepspeed"
-    if workers == 1 or workload.quantized:
-        return "native", "4-bit weights are not sharded" if workers > 1 else "there is one worker"
-    whole = MemoryEstimate(workload, hardware.device, precision, "native", 1).model()
-    # Sharding saves nothing of the libraries.
-    beyond = whole - LIBRARIES[hardware.device] > SHARD_BEYOND * hardware.capacity
-    return "fsdp2" if beyond else "native", f"a whole copy takes {whole / GIB:.1f} GiB"
-
-
 def block_length(longest: int) -> int:
+    """Returns the length of XLA's rows: the longest example's, rounded up to a TPU's tile."""
     return BLOCK * math.ceil(longest / BLOCK)
+
+
+def _choose_precision(
+    compute: Compute, hardware: Hardware, reusable: dict[str, Any] | None
+) -> _Choice[str]:
+    choice = _Choice(hardware.precision, hardware.reasons["precision"])
+    if hardware.precision == "fp16" and compute.engine_asked == "deepspeed":
+        choice = _Choice("fp32", "the card has no bf16, and DeepSpeed no fp16")
+    in_file = zero.precision(compute)
+    if in_file == "fp32" or (in_file == "bf16" and hardware.has_bf16):
+        choice = _Choice(in_file, "the DeepSpeed file's bf16.enabled")
+    if compute.precision != "auto":
+        return _Choice(compute.precision, "compute.precision")
+    if reusable:
+        return replace(choice, value=reusable["precision"])
+    return choice
+
+
+def _choose_engine(
+    compute: Compute, workload: Workload, hardware: Hardware, precision: str, workers: int
+) -> _Choice[str]:
+    if hardware.device == "xla":
+        return _Choice("xla", "it shards over all chips")
+    if compute.engine_asked != "auto":  # a `deepspeed` section asks for its engine too
+        return _Choice(compute.engine_asked, "compute.deepspeed")
+    if workers == 1:
+        return _Choice("native", "there is one worker")
+    if workload.quantized:
+        return _Choice("native", "4-bit weights are not sharded")
+    unsharded = MemoryEstimate(workload, hardware.device, precision, "native", shards=1).model()
+    reason = f"a whole copy takes {unsharded / GIB:.1f} GiB"
+    # Sharding saves nothing of the libraries.
+    if unsharded - LIBRARIES[hardware.device] > SHARD_BEYOND * hardware.capacity:
+        return _Choice("fsdp2", reason)
+    return _Choice("native", reason)
+
+
+def _choose_backends(hardware: Hardware, reusable: dict[str, Any] | None) -> matmul.Backends:
+    """Keeps a resumed run's backends, since they round differently, unless its threads change."""
+    if reusable and reusable["threads"] == hardware.threads:
+        return matmul.Backends(**reusable["back_ends"])
+    return hardware.backends
+
+
+def _fastest_tokens(
+    compute: Compute,
+    workload: Workload,
+    hardware: Hardware,
+    engine: str,
+    reusable: dict[str, Any] | None,
+) -> int:
+    """Returns the tokens that a micro-batch would hold if memory were no limit."""
+    if compute.micro_batch_tokens != "auto":
+        return int(compute.micro_batch_tokens)
+    if reusable:
+        return reusable["micro_batch_tokens"]
+    if engine == "xla":  # a block is computed whole, however little it holds
+        return min(hardware.tokens, math.ceil(1.1 * workload.step_tokens / hardware.chips))
+    return hardware.tokens
+
+
+def _candidates(
+    compute: Compute, fastest: int, longest: int, reusable: dict[str, Any] | None
+) -> Iterator[_MicroBatch]:
+    """Yields the micro-batches that the job allows, from the fastest to the smallest."""
+    sizes = [max(fastest, 1)]
+    if compute.micro_batch_tokens == "auto":
+        smallest = max(min(fastest, longest), 1)  # an example can't be split
+        sizes += [max(fastest // 2**halvings, smallest) for halvings in range(1, MAX_HALVINGS + 1)]
+
+    if compute.recompute != "auto":
+        recompute = bool(compute.recompute)
+    elif reusable:
+        recompute = reusable["recompute"]
+    else:
+        for tokens in sizes[: 1 + HALVINGS_BEFORE_CHECKPOINTING]:
+            yield _MicroBatch(tokens, recompute=False)
+        recompute = True
+    for tokens in sizes:
+        yield _MicroBatch(tokens, recompute)
+
+
+def _set_by_job(compute: Compute) -> dict[str, str]:
+    """Returns the reasons for the settings that the job itself makes: their keys."""
+    keys = ("device", "precision", "engine", "micro_batch_tokens", "recompute")
+    return {key: f"compute.{key}" for key in keys if getattr(compute, key) != "auto"}
+
+
+def _announce_changes(earlier: dict[str, Any], compute_plan: ComputePlan) -> None:
+    for key, value in compute_plan.recorded().items():
+        if key in ("back_ends", "kept_tokens") or key not in earlier:
+            continue
+        if earlier[key] != value:
+            say(f"The run's {key} changes from {earlier[key]} to {value}.")

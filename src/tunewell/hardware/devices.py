@@ -2,9 +2,9 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from tunewell.hardware import gpus, heap, machine, matmul, mps
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute, Slurm
 
-BF16_WORTH = 1.5  # the speed-up that pays for converting weights and for the rounding
+MIN_BF16_SPEEDUP = 1.5  # the speed-up that pays for converting weights and for the rounding
 # GiB on each. Where a card comes in several sizes, the largest.
 GPUS = {
     "T4": 15, "V100": 32, "A10": 22, "A10G": 22, "L4": 22, "A30": 24, "A40": 45, "L40": 45,
@@ -24,17 +24,20 @@ GPUS = {
 WITHOUT_BF16 = ("T4", "V100")
 TPUS = {"v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "7x": 96}  # 7x: two to a chip
 TPUS_PER_HOST = {"v4": 4, "v5p": 4}  # where it is not 8
+_NAME = re.compile(r"(?P<kind>.+?)(?:[-_ ](?P<gib>\d+) ?GI?B?)?(?::(?P<count>[1-9]\d{0,3}))?")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """One worker's device, and the settings at which it is fastest."""
+
     device: str
     name: str
     capacity: int  # bytes, for this worker or for each of XLA's chips
     free: int
     precision: str  # the fastest
-    tokens: int  # the smallest pass that runs at full speed
-    reasons: dict[str, str]  # for the device, the precision and the pass
+    tokens: int  # the smallest micro-batch that runs at full speed
+    reasons: dict[str, str]  # for the device, the precision and the micro-batch
     chips: int = 1  # that the one process of XLA drives
     threads: int = 1
     backends: matmul.Backends = field(default_factory=matmul.Backends)
@@ -45,45 +48,64 @@ class Hardware:
 
     @property
     def max_chips(self) -> int:
-        """Of a TPU's kind, on one host."""
+        """The most chips that one host has of this kind of TPU."""
         return TPUS_PER_HOST.get(self.name.removeprefix("TPU "), 8)
 
 
+class Node(NamedTuple):
+    """A machine that is known only by the name of its devices."""
+
+    hardware: Hardware
+    workers: int
+
+
 def device_of(compute: Compute) -> str:
-    """Starts no device, so that a launcher takes none from its workers."""
-    asked = compute.device
-    if "xla" in (asked, compute.engine):
-        if {asked, compute.engine_asked} - {"auto", "xla"}:
+    """Returns the job's device: "cpu", "cuda", "mps" or "xla". Refuses one that isn't here.
+
+    It starts no device, so that a launcher takes none from its workers.
+    """
+    if "xla" in (compute.device, compute.engine):
+        if compute.device not in ("auto", "xla") or compute.engine_asked not in ("auto", "xla"):
             raise Refused("The xla device and the xla engine go together. Set the other to auto.")
         require_extra("xla", "The xla engine", "torch_xla")
         return "xla"
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if asked in present and not present[asked]:
-        build = "a CUDA build of torch" if asked == "cuda" else "torch for Apple silicon"
-        raise Refused(
-            f"compute.device is {asked}, but torch {torch.__version__} sees no GPU. "
-            f"Install {build}, or set compute.device=cpu."
-        )
-    alone = compute.workers in ("auto", 1) and compute.engine_asked in ("auto", "native")
-    if asked == "mps" and not alone:
+
+    has_cuda = torch.cuda.is_available()
+    has_mps = torch.backends.mps.is_available()
+    if compute.device == "cuda" and not has_cuda:
+        raise _no_gpu("cuda", "a CUDA build of torch")
+    if compute.device == "mps" and not has_mps:
+        raise _no_gpu("mps", "torch for Apple silicon")
+    one_worker = compute.workers in ("auto", 1) and compute.engine_asked in ("auto", "native")
+    if compute.device == "mps" and not one_worker:
         raise Refused("MPS has one worker and no sharding. Set compute.workers and engine to auto.")
-    if asked != "auto":
-        return asked
-    if alone and compute.engine == "auto" and machine.tpu() and find_spec("torch_xla"):
+    if compute.device != "auto":
+        return compute.device
+
+    if one_worker and compute.engine == "auto" and machine.tpu() and find_spec("torch_xla"):
         return "xla"
-    if present["cuda"]:
+    if has_cuda:
         return "cuda"
-    return "mps" if present["mps"] and alone and mps.can_clear_graphs() else "cpu"
+    if has_mps and one_worker and mps.can_clear_graphs():
+        return "mps"
+    return "cpu"
+
+
+def _no_gpu(device: str, build: str) -> Refused:
+    return Refused(
+        f"compute.device is {device}, but torch {torch.__version__} sees no GPU. "
+        f"Install {build}, or set compute.device=cpu."
+    )
 
 
 def require_granted_gpu(compute: Compute) -> None:
-    """A job that was given a GPU doesn't go on without it, unless it asks for the CPU."""
+    """Refuses to go on without a GPU that the job was given, unless it asks for the CPU."""
     if compute.device == "auto" and device_of(compute) == "cpu":
         gpus.require_none_unseen()
 
 
 def pin(compute: Compute, worker: int, workers: int) -> None:
-    """Only a worker that computes on the CPU. A GPU's has NCCL's threads to run beside its own."""
+    """Pins a CPU worker to cores of its own. A GPU's worker needs more, for NCCL's threads."""
     if compute.device == "cpu" or not torch.cuda.is_available():
         machine.pin(worker, workers)
 
@@ -91,7 +113,8 @@ def pin(compute: Compute, worker: int, workers: int) -> None:
 def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
     """Sets this process up as one of a node's workers: its threads, its GPU and its allocator."""
     torch.set_num_threads(machine.usable_cores(workers))
-    if (device := device_of(compute)) == "cpu":
+    device = device_of(compute)
+    if device == "cpu":
         heap.bound_kernel_caches()
         heap.keep_freed_memory()
     elif device == "cuda" and workers > 1:
@@ -99,73 +122,122 @@ def claim(compute: Compute, worker: int = 0, workers: int = 1) -> None:
 
 
 def here(compute: Compute, workers: int = 1) -> Hardware:
-    """For a process that has made its `claim`, as one of this node's `workers`."""
+    """Describes this process's device, and measures its speed. Call `claim` first.
+
+    Args:
+        compute: The job's section.
+        workers: How many share this node's memory.
+    """
     device = device_of(compute)
     if device == "cuda":
         return _cuda()
-    capacity, free = machine.usable_memory() // workers, machine.worker_memory(workers)
+    capacity = machine.usable_memory() // workers
     if device == "mps":
-        if not mps.can_clear_graphs():
-            warn("Before torch 2.13, MPS takes more memory with every new shape. Upgrade torch.")
-        most = min(capacity, torch.mps.recommended_max_memory())
-        reasons = {
-            "device": "Apple's GPU is there",
-            "precision": "MPS gains little from less, and lacks bf16 before macOS 14",
-            "micro_batch_tokens": "enough to keep Apple's GPU busy",
-        }
-        return Hardware("mps", "Apple's GPU", capacity, most, "fp32", 2048, reasons)
+        return _mps(capacity)
+    free = machine.worker_memory(workers)
     if device == "xla":
-        from tunewell.hardware import spmd
+        return _xla(capacity, free)
+    return _cpu(compute, capacity, free)
 
-        chips = int(spmd.mesh().size())
-        if kind := machine.tpu():
-            return _tpu(kind, chips)
-        reasons = dict.fromkeys(
-            ("device", "precision", "micro_batch_tokens"), "XLA has no TPU here"
-        )
-        return Hardware("xla", "XLA", capacity // chips, free // chips, "fp32", 512, reasons, chips)
-    threads, found = torch.get_num_threads(), matmul.measured()
-    if compute.precision == "bf16" and found.bf16_speedup < 1:
+
+def _cpu(compute: Compute, capacity: int, free: int) -> Hardware:
+    threads = torch.get_num_threads()
+    measurement = matmul.measured()
+    speedup = measurement.bf16_speedup
+    if compute.precision == "bf16" and speedup < 1:
         warn(
-            f"bf16 runs at {found.bf16_speedup:.0%} of fp32's speed on this CPU. "
+            f"bf16 runs at {speedup:.0%} of fp32's speed on this CPU. "
             "compute.precision=auto would be faster."
         )
-    idle = "a TPU is there, but not torch-xla" if machine.tpu() else "torch sees no GPU"
-    if torch.backends.mps.is_available() and not mps.can_clear_graphs():
-        idle = "Apple's GPU leaks memory before torch 2.13"
     reasons = {
-        "device": idle,
+        "device": _why_no_accelerator(),
         "cores": "OMP_NUM_THREADS" if os.environ.get("OMP_NUM_THREADS") else "all that it may use",
-        "precision": f"bf16 measures {found.bf16_speedup:.2g} times fp32's speed here",
-        "micro_batch_tokens": "larger products measure no faster here",
+        "precision": f"bf16 measures {speedup:.2g} times fp32's speed here",
+        "micro_batch_tokens": "larger ones measure no faster here",
     }
-    precision = "bf16" if found.bf16_speedup >= BF16_WORTH else "fp32"
-    tokens = max(found.rows, 1024 * (threads // 8))
     return Hardware(
-        "cpu", "this CPU", capacity, free, precision, tokens, reasons, 1, threads, found.backends
+        device="cpu",
+        name="this CPU",
+        capacity=capacity,
+        free=free,
+        precision="bf16" if speedup >= MIN_BF16_SPEEDUP else "fp32",
+        tokens=max(measurement.rows, 1024 * (threads // 8)),
+        reasons=reasons,
+        threads=threads,
+        backends=measurement.backends,
+    )
+
+
+def _why_no_accelerator() -> str:
+    if torch.backends.mps.is_available() and not mps.can_clear_graphs():
+        return "Apple's GPU leaks memory before torch 2.13"
+    if machine.tpu():
+        return "a TPU is there, but not torch-xla"
+    return "torch sees no GPU"
+
+
+def _mps(capacity: int) -> Hardware:
+    if not mps.can_clear_graphs():
+        warn("Before torch 2.13, MPS takes more memory with every new shape. Upgrade torch.")
+    free = min(capacity, torch.mps.recommended_max_memory())
+    reasons = {
+        "device": "Apple's GPU is there",
+        "precision": "MPS gains little from less, and lacks bf16 before macOS 14",
+        "micro_batch_tokens": "enough to keep Apple's GPU busy",
+    }
+    return Hardware("mps", "Apple's GPU", capacity, free, "fp32", tokens=2048, reasons=reasons)
+
+
+def _xla(capacity: int, free: int) -> Hardware:
+    from tunewell.hardware import spmd
+
+    chips = int(spmd.mesh().size())
+    kind = machine.tpu()
+    if kind:
+        return _tpu(kind, chips)
+    # XLA's CPU backend, whose devices share this machine's memory.
+    reasons = dict.fromkeys(("device", "precision", "micro_batch_tokens"), "XLA has no TPU here")
+    return Hardware(
+        "xla",
+        "XLA",
+        capacity // chips,
+        free // chips,
+        "fp32",
+        tokens=512,
+        reasons=reasons,
+        chips=chips,
     )
 
 
 def _cuda() -> Hardware:
-    (free, capacity), name = torch.cuda.mem_get_info(), torch.cuda.get_device_name()
+    free, capacity = torch.cuda.mem_get_info()
+    name = torch.cuda.get_device_name()
     generation = torch.cuda.get_device_capability()[0]
-    precision = "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+    if generation >= 8:  # Ampere and later
+        precision = "bf16"
+    elif generation == 7:  # Volta and Turing
+        precision = "fp16"
+    else:
+        precision = "fp32"
     tokens = matmul.full_speed_rows("cuda", matmul.DTYPES[precision], 8192, 32768)
     reasons = {
         "device": f"torch sees {name}",
         "precision": "the fastest that this card has",
-        "micro_batch_tokens": "larger products measure no faster here",
+        "micro_batch_tokens": "larger ones measure no faster here",
     }
     free += torch.cuda.memory_reserved()
     return Hardware("cuda", name, capacity, free, precision, tokens, reasons)
 
 
 def _tpu(kind: str, chips: int) -> Hardware:
-    memory, reasons = TPUS.get(kind, 16) * GIB, _assumed(f"a TPU {kind}")
-    return Hardware("xla", f"TPU {kind}", memory, memory, "bf16", 4096, reasons, chips)
+    memory = TPUS.get(kind, 16) * GIB
+    reasons = _assumed_reasons(f"a TPU {kind}")
+    return Hardware(
+        "xla", f"TPU {kind}", memory, memory, "bf16", tokens=4096, reasons=reasons, chips=chips
+    )
 
 
-def _assumed(name: str) -> dict[str, str]:
+def _assumed_reasons(name: str) -> dict[str, str]:
     return {
         "device": name,
         "precision": "the fastest that it has",
@@ -173,14 +245,17 @@ def _assumed(name: str) -> dict[str, str]:
     }
 
 
-def named(written: str) -> tuple[Hardware, int]:
-    """From H100:8, A100-40GB:4 or v5e:8. Also gives the workers on each node."""
-    found = re.fullmatch(
-        r"(.+?)(?:[-_ ](\d+) ?GI?B?)?(?::([1-9]\d{0,3}))?", written.strip().upper()
-    )
-    kind, size, count = found.groups() if found else ("", None, None)
-    kind = re.sub(r"^(GPU:)?(NVIDIA-|TESLA-|TPU-?)*", "", re.sub(r"[_ ]", "-", kind))
-    kind, count = re.sub(r"^(RTX)?-?(A[56]000|\d090)$", r"RTX-\2", kind), int(count or 1)
+def named(written: str) -> Node:
+    """Describes a node from a name such as H100:8, A100-40GB:4 or v5e:8.
+
+    Example:
+        hardware, workers = named("H100:8")
+    """
+    match = _NAME.fullmatch(written.strip().upper())
+    parts = match.groupdict() if match else {}
+    kind = _usual_spelling(parts.get("kind", ""))
+    gib = parts.get("gib")
+    count = int(parts.get("count") or 1)
     if kind.lower() in TPUS:
         tpu = _tpu(kind.lower(), count)
         if count > tpu.max_chips:
@@ -188,22 +263,35 @@ def named(written: str) -> tuple[Hardware, int]:
                 f"{quoted(written)} is a slice of several hosts, and tunewell drives one. "
                 f"Give at most {kind.lower()}:{tpu.max_chips}."
             )
-        return tpu, 1
-    if kind not in GPUS and not size:
+        return Node(tpu, workers=1)
+    if kind not in GPUS and not gib:
         raise Refused(
             f"{quoted(written)} is no known hardware.{nearest(kind, GPUS)} Give one of "
             f"{', '.join([*GPUS, *TPUS])} with a number, as in H100:8; "
             "or a size, as in MI300-192G:8."
         )
-    memory = int(size or GPUS[kind]) * GIB
+    memory = int(gib or GPUS[kind]) * GIB
     precision = "fp16" if kind in WITHOUT_BF16 else "bf16"
-    return Hardware("cuda", kind, memory, memory, precision, 8192, _assumed(kind)), count
+    reasons = _assumed_reasons(kind)
+    gpu = Hardware("cuda", kind, memory, memory, precision, tokens=8192, reasons=reasons)
+    return Node(gpu, workers=count)
 
 
-def granted(slurm: Slurm, compute: Compute) -> tuple[Hardware, int] | None:
-    """The GPUs that a job asks Slurm for, if it names a type that is known."""
-    with suppress(Refused):
-        if compute.device in ("auto", "cuda"):
-            hardware, count = named(slurm.gpus_per_node or "")
-            return hardware, compute.workers if isinstance(compute.workers, int) else count
-    return None
+def _usual_spelling(kind: str) -> str:
+    """Turns NVIDIA_A100 into A100, and A6000 into RTX-A6000."""
+    kind = re.sub(r"[_ ]", "-", kind)
+    kind = re.sub(r"^(GPU:)?(NVIDIA-|TESLA-|TPU-?)*", "", kind)
+    return re.sub(r"^(RTX)?-?(A[56]000|\d090)$", r"RTX-\2", kind)
+
+
+def granted(slurm: Slurm, compute: Compute) -> Node | None:
+    """Describes the GPUs that a job asks Slurm for, if it names a type that is known."""
+    if compute.device not in ("auto", "cuda"):
+        return None
+    try:
+        node = named(slurm.gpus_per_node or "")
+    except Refused:
+        return None
+    if isinstance(compute.workers, int):
+        return Node(node.hardware, compute.workers)
+    return node

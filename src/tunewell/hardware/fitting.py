@@ -2,59 +2,90 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.compute_plan import MEMORY_SHARE, ComputePlan
 from tunewell.hardware.devices import Hardware
 from tunewell.hardware.memory import GIB, MemoryEstimate, Workload
 
-RANK = 8
+LORA_RANK = 8  # of the adapter that is suggested
+MIN_LENGTH = 128  # no shorter data.max_length is suggested
+
+
+class _Alternative(NamedTuple):
+    kind: str  # a message names one of each kind
+    change: str
+    estimate: MemoryEstimate
 
 
 def objection(workload: Workload, hardware: Hardware, compute_plan: ComputePlan) -> str | None:
-    """Only where even one example at a time, with recomputation, is too much."""
-    memory_estimate = compute_plan.memory_estimate(workload)
-    if (least := memory_estimate.peak(1, True)) <= hardware.capacity:
+    """Returns why the job can't fit and which changes would help, or None if it can.
+
+    It can if one example at a time fits, with gradient checkpointing.
+    """
+    estimate = compute_plan.memory_estimate(workload)
+    needed = _lowest_peak(estimate)
+    if needed <= hardware.capacity:
         return None
     changes: dict[str, str] = {}
-    for kind, change, other in _alternatives(memory_estimate, hardware):
-        if other.peak(1, True) <= 0.9 * hardware.capacity:
-            changes.setdefault(kind, change)
+    for alternative in _alternatives(estimate, hardware):
+        if _lowest_peak(alternative.estimate) <= MEMORY_SHARE * hardware.capacity:
+            changes.setdefault(alternative.kind, alternative.change)
     return (
-        f"The job can't fit: it needs at least {least / GIB:.1f} GiB on {hardware.name}, which has "
-        f"{hardware.capacity / GIB:.1f}. Any of these would make it fit: "
+        f"The job can't fit: it needs at least {needed / GIB:.1f} GiB on {hardware.name}, which "
+        f"has {hardware.capacity / GIB:.1f}. Any of these would make it fit: "
         f"{'; '.join([*changes.values(), 'a smaller model'])}."
     )
 
 
-def _alternatives(
-    now: MemoryEstimate, hardware: Hardware
-) -> Iterator[tuple[str, str, MemoryEstimate]]:
-    """Of each kind, the mildest first."""
-    workload = now.workload
+def _lowest_peak(estimate: MemoryEstimate) -> float:
+    return estimate.peak(tokens=1, recompute=True)
 
-    def asking(**changes: object) -> MemoryEstimate:
-        return replace(now, workload=replace(workload, **changes))  # type: ignore[arg-type]
 
-    adapter = RANK * workload.size.widths if workload.every_weight else workload.trained
-    lora = f"lora.rank={RANK} " * workload.every_weight
-    if lora:
-        yield "lora", lora.strip(), asking(trained=adapter)
-    if now.device != "xla" and not workload.quantized:
-        quantized = replace(asking(trained=adapter, quantized=True), engine="native")
-        yield "lora", f"{lora}lora.quantize=4bit", quantized
-    if now.engine != "deepspeed":
-        yield "optimizer", "train.optimizer=adafactor", asking(optimizer="adafactor")
-    if now.precision == "fp32":
-        yield "precision", "compute.precision=bf16", replace(now, precision="bf16")
-    length = 1 << (workload.longest - 1).bit_length()
-    while (length := length // 2) >= 128:
-        yield "length", f"data.max_length={length}", asking(longest=length)
-    if now.device in ("cuda", "xla") and not workload.quantized:
-        engine = "fsdp2" if now.engine == "native" else now.engine
-        if now.shares > 1 and engine != now.engine:
-            yield "sharding", "compute.engine=fsdp2", replace(now, engine=engine)
-        for count in (now.shares << doublings for doublings in range(1, 8)):
-            if now.device == "xla" and count > hardware.max_chips:
-                break
-            more = f"{count} x {hardware.name} with compute.engine={engine}"
-            yield "sharding", more, replace(now, engine=engine, shares=count)
+def _alternatives(estimate: MemoryEstimate, hardware: Hardware) -> Iterator[_Alternative]:
+    """Yields the changes that save memory; of each kind, the mildest first."""
+    yield from _with_lora(estimate)
+    if estimate.engine != "deepspeed":
+        adafactor = _with_workload(estimate, optimizer="adafactor")
+        yield _Alternative("optimizer", "train.optimizer=adafactor", adafactor)
+    if estimate.precision == "fp32":
+        bf16 = replace(estimate, precision="bf16")
+        yield _Alternative("precision", "compute.precision=bf16", bf16)
+    next_power_of_two = 2 ** (estimate.workload.longest - 1).bit_length()
+    length = next_power_of_two // 2
+    while length >= MIN_LENGTH:
+        shorter = _with_workload(estimate, longest=length)
+        yield _Alternative("length", f"data.max_length={length}", shorter)
+        length //= 2
+    if estimate.device in ("cuda", "xla") and not estimate.workload.quantized:
+        yield from _with_sharding(estimate, hardware)
+
+
+def _with_lora(estimate: MemoryEstimate) -> Iterator[_Alternative]:
+    workload = estimate.workload
+    overrides = []
+    if workload.is_full_fine_tuning:
+        overrides.append(f"lora.rank={LORA_RANK}")
+        estimate = _with_workload(estimate, trained=LORA_RANK * workload.size.widths)
+        yield _Alternative("lora", " ".join(overrides), estimate)
+    if estimate.device != "xla" and not workload.quantized:
+        overrides.append("lora.quantize=4bit")
+        estimate = replace(_with_workload(estimate, quantized=True), engine="native")
+        yield _Alternative("lora", " ".join(overrides), estimate)
+
+
+def _with_sharding(estimate: MemoryEstimate, hardware: Hardware) -> Iterator[_Alternative]:
+    if estimate.engine == "native":
+        estimate = replace(estimate, engine="fsdp2")
+        if estimate.shards > 1:
+            yield _Alternative("sharding", "compute.engine=fsdp2", estimate)
+    for doublings in range(1, 8):
+        shards = estimate.shards * 2**doublings
+        if estimate.device == "xla" and shards > hardware.max_chips:
+            break
+        change = f"{shards} x {hardware.name} with compute.engine={estimate.engine}"
+        yield _Alternative("sharding", change, replace(estimate, shards=shards))
+
+
+def _with_workload(estimate: MemoryEstimate, **changes: Any) -> MemoryEstimate:
+    return replace(estimate, workload=replace(estimate.workload, **changes))

@@ -11,43 +11,52 @@ from tunewell.hardware import arena, machine
 
 GROWTH = 1.35  # beyond what one step needs, at which the gaps are given back
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
+# The parameters of mallopt, from malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
 
 
 def bound_kernel_caches() -> None:
-    """oneDNN keeps a kernel for each shape, and a thousand small ones pin the heap's gaps open.
+    """Limits oneDNN's caches, which read their size once, at their first use.
 
-    Both caches read their size once, at their first use.
+    oneDNN keeps a kernel for each shape, and a thousand small ones pin the heap's gaps open.
     """
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """Not for a sharded model, the gaps between whose parts would add up to the whole."""
+    """Has the allocators keep freed memory for reuse, or return it to the system.
+
+    Don't keep it for a sharded model: the gaps between its parts would add up to the whole.
+    """
     arena.use(keep)
     if IS_GLIBC:
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0 if keep else 2**16)
-        libc.mallopt(mmap_threshold, 2**19)
-        libc.mallopt(trim_threshold, -1 if keep else 2**24)
+        libc.mallopt(M_MMAP_MAX, 0 if keep else 2**16)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**19)
+        libc.mallopt(M_TRIM_THRESHOLD, -1 if keep else 2**24)
 
 
 class Gaps:
-    """Passes of varied sizes touch ever more of the heap. This keeps that within bounds."""
+    """Bounds the heap's gaps, which grow as micro-batches of varied sizes come and go."""
 
     def __init__(self) -> None:
-        self._needed, self._fresh = 0, True
+        self._needed = 0  # the most that one step has taken, starting without gaps
+        self._is_compact = True
 
     def after_step(self) -> None:
         held = machine.resident_memory()
-        if self._fresh:
-            self._needed, self._fresh = max(self._needed, held), False
+        if self._is_compact:
+            self._needed = max(self._needed, held)
+            self._is_compact = False
         elif held > GROWTH * self._needed:
             self.give_back()
 
     def give_back(self) -> None:
-        self._fresh = True
+        """Returns the freed memory to the system."""
+        self._is_compact = True
         if IS_GLIBC:
             ctypes.CDLL(None).malloc_trim(0)
         arena.give_back()

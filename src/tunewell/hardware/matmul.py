@@ -1,4 +1,4 @@
-"""The matrix products of a linear layer, each by the back end that measures faster here.
+"""The matmuls of a linear layer, each by the backend that measures faster here.
 
 Which of torch's BLAS and oneDNN wins depends on the CPU and on the operands' layout, by up to
 a factor of two, and bf16 may be several times faster than fp32 or several times slower.
@@ -9,6 +9,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -21,12 +22,12 @@ from tunewell.hardware import machine
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
 ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
-SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the product
+SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the matmul
 
 
 @dataclass(frozen=True)
 class Backends:
-    """For each fp32 product on a CPU: "blas" or "onednn"."""
+    """The library for each fp32 matmul on a CPU: "blas" or "onednn"."""
 
     forward: str = "blas"
     input_gradient: str = "blas"
@@ -36,20 +37,22 @@ class Backends:
 
 @dataclass(frozen=True)
 class Measurement:
+    """What is fastest on this CPU. The cache stores these fields by name."""
+
     backends: Backends
     bf16_speedup: float
     rows: int = 1024  # the fewest that run at full speed
 
 
 def multiply(backend: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ w.T + bias` for matrices."""
+    """Computes `x @ w.T + bias` for matrices."""
     if backend == "onednn" and x.dtype == torch.float32 and min(*x.shape, len(w)) >= SMALLEST_SIDE:
         return torch.ops.mkldnn._linear_pointwise(x, w, bias, "none", [], "")
     return F.linear(x, w, bias)
 
 
 def measured() -> Measurement:
-    """Takes about a second, once for each CPU, number of threads and version of torch."""
+    """Measures this CPU in about a second, once for each number of threads and torch version."""
     signature = json.dumps([machine.processor(), torch.get_num_threads(), torch.__version__])
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature.encode())}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -64,11 +67,9 @@ def measured() -> Measurement:
 
 def _measure() -> Measurement:
     tokens, inputs, outputs = 512, 768, 1536
-    x, w, grad = (
-        torch.ones(tokens, inputs),
-        torch.ones(outputs, inputs),
-        torch.ones(tokens, outputs),
-    )
+    x = torch.ones(tokens, inputs)
+    w = torch.ones(outputs, inputs)
+    grad = torch.ones(tokens, outputs)
     operands = {
         "forward": (x, w),
         "input_gradient": (grad, w.t()),
@@ -78,22 +79,26 @@ def _measure() -> Measurement:
     chosen, seconds = {}, {}
     for name, (left, right) in operands.items():
         candidates = ["blas", "onednn"] if _onednn_works(left, right) else ["blas"]
-        times = _best_times([lambda b=b, a=(left, right): multiply(b, *a) for b in candidates])  # type: ignore[misc]
+        times = _best_times([partial(multiply, backend, left, right) for backend in candidates])
         chosen[name] = "onednn" if times[-1] < ONEDNN_MARGIN * times[0] else "blas"
         seconds[name] = min(times)
-    low_x, low_w = x.bfloat16(), w.bfloat16()
-    (low_seconds,) = _best_times([lambda: F.linear(low_x, low_w)])
+    (bf16_seconds,) = _best_times([partial(F.linear, x.bfloat16(), w.bfloat16())])
     rows = full_speed_rows("cpu", torch.float32, 1024, 8192)
-    return Measurement(Backends(**chosen), round(seconds["forward"] / low_seconds, 2), rows)
+    return Measurement(Backends(**chosen), round(seconds["forward"] / bf16_seconds, 2), rows)
 
 
-def full_speed_rows(device: str, dtype: torch.dtype, fewest: int, most: int) -> int:
-    """Doubles a product's rows for as long as that makes each row clearly faster."""
+def full_speed_rows(device: str, dtype: torch.dtype, min_rows: int, max_rows: int) -> int:
+    """Doubles a matmul's rows for as long as that makes each row clearly faster."""
     side = 512 if device == "cpu" else 2048
-    w, rows = torch.ones(2 * side, side, dtype=dtype, device=device), fewest
-    while rows < most:
+    w = torch.ones(2 * side, side, dtype=dtype, device=device)
+
+    def multiply_and_wait(x: Tensor) -> None:
+        F.linear(x, w)[0, 0].item()
+
+    rows = min_rows
+    while rows < max_rows:
         inputs = [w.new_ones(count, side) for count in (rows, 2 * rows)]
-        single, double = _best_times([lambda x=x: F.linear(x, w)[0, 0].item() for x in inputs])  # type: ignore[misc]
+        single, double = _best_times([partial(multiply_and_wait, x) for x in inputs])
         if 2 * single < WORTH_DOUBLING * double:
             break
         rows *= 2
@@ -108,8 +113,9 @@ def _onednn_works(left: Tensor, right: Tensor) -> bool:
 
 
 def _best_times(calls: list[Callable[[], object]]) -> list[float]:
-    """Interleaved, so that a busy moment hits every candidate."""
-    best, deadline = [float("inf")] * len(calls), time.perf_counter() + 0.25
+    """Returns each call's fastest time. They take turns, so that a busy moment hits them all."""
+    best = [float("inf")] * len(calls)
+    deadline = time.perf_counter() + 0.25
     for repeat in range(12):
         for index, call in enumerate(calls):
             start = time.perf_counter()

@@ -11,7 +11,7 @@ GIB = 2**30
 LIBRARIES = {"cpu": 0.55 * GIB, "mps": 0.55 * GIB, "cuda": GIB, "xla": 0.1 * GIB}
 LARGE = 10**9  # weights, beyond which the self-check runs on a small twin of the model
 KEPT_PER_WIDTH = 1.1  # values kept for the backward pass, for each that enters or leaves a matrix
-HEAP_GAPS = 1.4  # from keeping freed memory, which a CPU does unless it recomputes
+HEAP_GAPS = 1.4  # from keeping freed memory, which a CPU does without gradient checkpointing
 OPTIMIZER_BYTES = {"adamw": 8, "adafactor": 0, "sgd": 0}
 QUANTIZED_BYTES = 0.52
 LOGIT_BYTES = 12  # the logits, a copy in fp32, and their gradient
@@ -19,6 +19,8 @@ LOGIT_BYTES = 12  # the logits, a copy in fp32, and their gradient
 
 @dataclass(frozen=True)
 class Size:
+    """The shapes of a model that its memory depends on."""
+
     weights: int
     layer_weights: int  # without the embedding tables and the head
     hidden: int
@@ -42,11 +44,11 @@ class Workload:
     """What a job asks of the model."""
 
     size: Size
-    longest: int  # example, which goes through in one piece
-    trained: int  # weights
+    longest: int  # tokens of the longest example, which can't be split
+    trained: int  # the number of trainable weights
     optimizer: str = "adamw"
     quantized: bool = False
-    writes: bool = False  # it makes logits over the vocabulary
+    writes: bool = False  # the kind of output is logits over the vocabulary
     zero_stage: int = 3
     offload: bool = False
     step_tokens: int = 0
@@ -55,141 +57,194 @@ class Workload:
     lora_dropout: bool = False
 
     @property
-    def every_weight(self) -> bool:
+    def is_full_fine_tuning(self) -> bool:
         return self.trained >= self.size.weights
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """One worker's memory for a workload, in bytes.
+
+    Example:
+        MemoryEstimate(workload, "cuda", "bf16", "fsdp2", shards=8).peak(8192, recompute=False)
+    """
+
     workload: Workload
     device: str
     precision: str
     engine: str
-    shares: int  # among which a sharded engine divides the model
-    replicas: int = 1  # of those shares
+    shards: int  # among which a sharded engine divides the model
+    replicas: int = 1  # copies of those shards
 
     @property
-    def width(self) -> int:
+    def value_bytes(self) -> int:
+        """The bytes of one value in the compute precision."""
         return 4 if self.precision == "fp32" else 2
 
     def peak(self, tokens: int, recompute: bool) -> float:
-        workload = self.workload
-        tokens = max(workload.longest, min(tokens, workload.step_tokens or tokens))
-        passing = tokens * self.per_token(recompute) + self._logit_chunk()
+        """Returns the peak for a micro-batch size. `recompute` is gradient checkpointing."""
+        if self.workload.step_tokens:
+            tokens = min(tokens, self.workload.step_tokens)
+        tokens = max(tokens, self.workload.longest)
+        activations = tokens * self.per_token(recompute) + self._logit_chunk()
         if self.device == "cpu" and not recompute:
-            passing *= HEAP_GAPS
+            activations *= HEAP_GAPS
         if self.device == "cuda" and self.engine == "fsdp2":
-            return self._fsdp2_peak(tokens, passing)
-        return max(self.model() + passing, self._self_check())
+            return self._fsdp2_peak(tokens, activations)
+        return max(self.model() + activations, self._self_check())
 
     def model(self) -> float:
-        """The libraries, the weights, their gradients and the optimizer's state."""
-        workload, size = self.workload, self.workload.size
-        weights, state = (
-            self._weights(),
-            workload.trained * (4 + OPTIMIZER_BYTES[workload.optimizer]),
-        )
-        # A table's gradient is made, and then added.
-        passing = 4 * size.table_weights if workload.every_weight else 0
+        """Returns the libraries, the weights, their gradients and the optimizer's state."""
         if self.engine == "native":
-            if self.device == "cpu":  # which adds it by rows
-                passing = 0
-            if self.width == 2:
-                passing += 2 * workload.trained  # autocast's copies
-            if workload.quantized:  # a layer's matrices are unpacked in turn
-                passing += self.width * size.layer_weights // size.layers
-            return LIBRARIES[self.device] + weights + state + passing
-
-        shares_of_weights, gathered = self.shares, size.table_weights + 2 * self._layer_weights()
-        gathered *= 2 * self.width if workload.every_weight else self.width
-        if self.engine == "deepspeed":  # all weights in the compute precision, beside fp32 masters
-            weights, state = self.width * size.weights, state + 4 * workload.trained
-            if workload.zero_stage == 2:
-                shares_of_weights, gathered = 1, 0
-            if workload.offload and self.device != "cpu":
-                weights, state = weights if workload.zero_stage == 2 else 0, 0
-        own = weights / shares_of_weights + state / self.shares
-        return LIBRARIES[self.device] + own + gathered + passing
+            return self._unsharded_model()
+        return self._sharded_model()
 
     def per_token(self, recompute: bool) -> float:
+        """Returns the activations that each token of a micro-batch adds."""
         workload, size = self.workload, self.workload.size
-        if not workload.trained:  # one layer at a time
+        if not workload.trained:  # inference holds one layer at a time
             return 8 * size.widths / size.layers + 1
+
         if self.device == "cuda" and size.gated_widths:
-            stream = self.width if self._stream_is_low() else 4
-            every = self._kept_by_llamas_layers(stream)
+            residual_bytes = self._residual_bytes()
+            all_layers = self._kept_by_llamas_layers(residual_bytes)
         else:
-            # Autocast leaves norms and the residual stream in fp32.
-            stream, every = 4, (4 if self.width == 4 else 2.5) * KEPT_PER_WIDTH * size.widths
-        every += self._kept_scores()
+            residual_bytes = 4
+            all_layers = self._autocast_bytes() * KEPT_PER_WIDTH * size.widths
+        all_layers += self._kept_scores()
         if workload.lora_dropout:  # each adapter keeps an input of its own, and a mask
-            every += (self.width + 1) * size.widths / 2
-        layer = every / size.layers
-        if recompute:
-            kept = stream * size.hidden * size.layers + 2 * layer
+            all_layers += (self.value_bytes + 1) * size.widths / 2
+        one_layer = all_layers / size.layers
+
+        if recompute:  # each layer's input, and one layer's activations with their gradients
+            kept = residual_bytes * size.hidden * size.layers + 2 * one_layer
+        elif self.device == "cuda":  # with one layer's gradients
+            kept = all_layers + one_layer
         else:
-            kept = every + (layer if self.device == "cuda" else 0)  # and one layer's gradients
+            kept = all_layers
         if workload.writes and (workload.whole_logits or self.device == "xla"):
             kept += LOGIT_BYTES * size.vocabulary
         return kept
 
-    def _weights(self) -> float:
+    def _unsharded_model(self) -> float:
         workload, size = self.workload, self.workload.size
-        frozen = 0 if workload.every_weight else size.weights
-        packed = size.layer_weights if workload.quantized else 0
-        return 4 * workload.trained + QUANTIZED_BYTES * packed + self.width * (frozen - packed)
+        temporary = 0
+        if self.device != "cpu":  # a CPU adds it by rows
+            temporary += self._table_gradient()
+        if self.precision != "fp32":  # autocast's copies
+            temporary += 2 * workload.trained
+        if workload.quantized:  # a layer's matrices are unpacked in turn
+            temporary += self.value_bytes * size.layer_weights // size.layers
+        return LIBRARIES[self.device] + self._weights() + self._training_state() + temporary
 
-    def _layer_weights(self) -> float:
+    def _sharded_model(self) -> float:
+        workload, size = self.workload, self.workload.size
+        weights = self._weights()
+        weight_shards = self.shards
+        state = self._training_state()
+        gathered = self.value_bytes * self._gathered_weights()
+        if workload.is_full_fine_tuning:  # their gradients too
+            gathered *= 2
+
+        if self.engine == "deepspeed":  # all weights in the compute precision, beside fp32 masters
+            weights = self.value_bytes * size.weights
+            state += 4 * workload.trained
+            if workload.zero_stage == 2:  # which shards no weights
+                weight_shards = 1
+                gathered = 0
+            if workload.offload and self.device != "cpu":
+                state = 0
+                if workload.zero_stage != 2:
+                    weights = 0
+        shard = weights / weight_shards + state / self.shards
+        return LIBRARIES[self.device] + shard + gathered + self._table_gradient()
+
+    def _training_state(self) -> int:
+        """The gradients, in fp32, and the optimizer's state."""
+        return self.workload.trained * (4 + OPTIMIZER_BYTES[self.workload.optimizer])
+
+    def _table_gradient(self) -> int:
+        """An embedding table's gradient is made whole, and then added."""
+        if not self.workload.is_full_fine_tuning:
+            return 0
+        return 4 * self.workload.size.table_weights
+
+    def _gathered_weights(self) -> float:
+        """How many weights a sharded engine holds whole: the tables, a layer and the next one."""
+        return self.workload.size.table_weights + 2 * self._weights_per_layer()
+
+    def _autocast_bytes(self) -> float:
+        """The bytes of an average activation. Autocast leaves norms and residuals in fp32."""
+        return 4 if self.precision == "fp32" else 2.5
+
+    def _weights(self) -> float:
+        """Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits."""
+        workload, size = self.workload, self.workload.size
+        frozen = 0 if workload.is_full_fine_tuning else size.weights
+        quantized = size.layer_weights if workload.quantized else 0
+        unquantized = frozen - quantized
+        return 4 * workload.trained + QUANTIZED_BYTES * quantized + self.value_bytes * unquantized
+
+    def _weights_per_layer(self) -> float:
         return self.workload.size.layer_weights / self.workload.size.layers
 
-    def _stream_is_low(self) -> bool:
+    def _residual_bytes(self) -> int:
         """The residual stream has the precision of the embedding table as the model sees it."""
-        return self.engine != "native" or not self.workload.every_weight
+        if self.engine == "native" and self.workload.is_full_fine_tuning:
+            return 4
+        return self.value_bytes
 
-    def _kept_by_llamas_layers(self, stream: int) -> float:
+    def _kept_by_llamas_layers(self, residual_bytes: int) -> float:
         size = self.workload.size
         # Of what enters and leaves the matrices, the MLP's product is made again. Of the hidden
         # size, two results go straight into the stream, and three inputs are another matrix's too.
         values = size.widths - size.gated_widths - 5 * size.hidden * size.layers
         if self.precision != "bf16":  # without flash, keys and values are repeated for each head
             values += 2 * size.hidden * size.layers
-        return self.width * values + stream * size.norm_widths
+        return self.value_bytes * values + residual_bytes * size.norm_widths
 
     def _kept_scores(self) -> float:
+        """The attention scores that a token keeps for the backward pass."""
         size, length = self.workload.size, self.workload.longest
         if size.holds_scores or self.device == "xla":
-            copies = 2.0 + size.drops_scores
+            copies = 3.0 if size.drops_scores else 2.0
             if self.device == "cuda":  # where autocast keeps a softmax in fp32 too
                 copies += 1.5
         elif self.device == "cpu":  # tiles keep one copy, of examples up to 512 tokens
             copies = min(1.0, 512 / max(1, length))
         else:
             return 0
-        return (4 if self.width == 4 else 2.5) * copies * size.heads * length * size.layers
+        return self._autocast_bytes() * copies * size.heads * length * size.layers
 
     def _logit_chunk(self) -> float:
+        """The logits that the chunked loss holds at once."""
         if not self.workload.writes or self.device == "xla":
             return 0
         logits = 2**27 if self.device == "cuda" else 2**24
         return LOGIT_BYTES * max(logits, 128 * self.workload.size.vocabulary)
 
     def _fsdp2_peak(self, tokens: int, activations: float) -> float:
-        """It comes where the backward pass begins, with all activations, or where it ends."""
-        workload, tables = self.workload, self.workload.size.table_weights
-        held = (
-            self._weights() + workload.trained * OPTIMIZER_BYTES[workload.optimizer]
-        ) / self.shares
-        grads = 4 * workload.trained / self.shares
-        # The tables, a layer, and the next one arriving.
-        held += LIBRARIES["cuda"] + self.width * (tables + 2 * self._layer_weights())
-        examples = math.ceil(workload.step_examples / (self.shares * self.replicas))
+        """The peak comes where the backward pass begins, with all activations, or where it ends."""
+        workload = self.workload
+        optimizer_state = workload.trained * OPTIMIZER_BYTES[workload.optimizer]
+        held = (self._weights() + optimizer_state) / self.shards
+        held += LIBRARIES["cuda"] + self.value_bytes * self._gathered_weights()
+
+        gradients = 4 * workload.trained / self.shards
+        examples = math.ceil(workload.step_examples / (self.shards * self.replicas))
         is_one_micro_batch = 0 < examples * workload.longest <= tokens
-        begin, end = activations + (0 if is_one_micro_batch else grads), grads
-        if workload.every_weight:
-            sent = 2 if self.precision == "bf16" and self.replicas == 1 else 4
-            begin += self.width * tables / 2 + (self.width + sent) * self._layer_weights()
-            end += (self.width + sent) * (tables + self._layer_weights())
-        return held + max(begin, end)
+        at_start = activations
+        if not is_one_micro_batch:  # the earlier ones have left their gradients
+            at_start += gradients
+        at_end = gradients
+
+        if workload.is_full_fine_tuning:  # whole gradients, and the copies that are sent
+            sent_bytes = 2 if self.precision == "bf16" and self.replicas == 1 else 4
+            gradient_bytes = self.value_bytes + sent_bytes
+            tables, layer = workload.size.table_weights, self._weights_per_layer()
+            at_start += self.value_bytes * tables / 2 + gradient_bytes * layer
+            at_end += gradient_bytes * (tables + layer)
+        return held + max(at_start, at_end)
 
     def _self_check(self) -> float:
         """On a GPU, a model that needs no twin lies there in fp32, with two sets of gradients."""

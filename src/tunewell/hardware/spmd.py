@@ -14,6 +14,7 @@ from tunewell.hardware import machine
 
 @functools.cache
 def mesh() -> Any:
+    """Starts XLA on the first call, and returns a mesh with the one axis "fsdp"."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation prints a warning
     if machine.tpu():
         _require_one_host()
@@ -40,7 +41,7 @@ def mesh() -> Any:
 
 
 def _require_one_host() -> None:
-    """Before XLA starts, which on a larger slice would wait for the other hosts for ever."""
+    """Refuses a slice of several hosts, on which XLA would wait for the others for ever."""
     if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # the user has set this host apart
         return
     hosts = len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))  # as on Kubernetes
