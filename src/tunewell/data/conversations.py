@@ -25,21 +25,28 @@ class Conversation:
     context: str = ""  # of the first user turn, for the template to place
 
     def question(self) -> str:
-        """All that the model is given. Copies of it stay on one side of a holdout."""
-        given = [m["content"] for m in self.messages if m["role"] != "assistant"]
-        return "\x1f".join([*given, self.context])
+        """Joins all that the model is given. Copies of it stay on one side of a holdout."""
+        inputs = [turn["content"] for turn in self.messages if turn["role"] != "assistant"]
+        return "\x1f".join([*inputs, self.context])
 
 
 def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversation:
-    """A row's cells by role. Unless `answered`, it ends where the model is to reply."""
+    """Builds a conversation from a row, or raises `BadRow`.
+
+    Args:
+        row: The cells of each role.
+        answered: Whether it must hold a reply. If not, it ends where the model is to reply.
+
+    Example:
+        conversation_of({"prompt": ["2+2?"], "response": ["4"]}, answered=True)
+    """
     system = joined(row.get("system", [None]), "system prompt", required=False)
     if "messages" in row:
         messages = _messages(row["messages"][0])
-    elif isinstance(row["prompt"][0], list):  # TRL's conversational prompt and completion
-        messages = _messages(row["prompt"][0]) + (_reply(row["response"]) if answered else [])
     else:
-        messages = [{"role": "user", "content": joined(row["prompt"], "prompt")}]
-        messages += _reply(row["response"]) if answered else []
+        messages = _prompt(row["prompt"])
+        if answered:
+            messages += _reply(row["response"])
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     if answered and not any(message["role"] == "assistant" for message in messages):
@@ -53,10 +60,12 @@ def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversatio
 
 
 def preference_of(row: dict[str, list[Any]]) -> list[Conversation]:
-    """The chosen and the rejected conversation. An answer may repeat the turns before it."""
+    """Builds the chosen and the rejected conversation. An answer may repeat earlier turns."""
     pair = []
     for role in ("chosen", "rejected"):
-        cell = [row[role][0]] if isinstance(row[role][0], dict) else row[role][0]
+        cell = row[role][0]
+        if isinstance(cell, dict):  # a single turn
+            cell = [cell]
         if isinstance(cell, list) and _messages(cell)[0]["role"] != "assistant":
             pair.append(conversation_of(row | {"messages": [cell]}, answered=True))
         elif "prompt" not in row:
@@ -69,19 +78,25 @@ def preference_of(row: dict[str, list[Any]]) -> list[Conversation]:
     return pair
 
 
+def _prompt(cells: list[Any]) -> list[Message]:
+    if isinstance(cells[0], list):  # TRL's conversational prompt and completion
+        return _messages(cells[0])
+    return [{"role": "user", "content": joined(cells, "prompt")}]
+
+
 def _reply(cells: list[Any]) -> list[Message]:
     if isinstance(cells[0], list):
         return _messages(cells[0])
     return [{"role": "assistant", "content": joined(cells, "response")}]
 
 
-def _decoded(cell: Any) -> Any:
-    """Structured values often come as JSON inside a string."""
+def _parse_if_json(cell: Any) -> Any:
+    """Parses a string, since structured values often come as JSON inside one."""
     return parse(cell) if isinstance(cell, str) and cell.strip() else cell
 
 
 def _messages(cell: Any) -> list[Message]:
-    turns = _decoded(cell)
+    turns = _parse_if_json(cell)
     if not turns or not isinstance(turns, list):
         raise BadRow(f"the messages are {quoted(cell)}, not a list of turns", "Give a list")
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]
@@ -104,11 +119,12 @@ def _message(turn: Any, number: int) -> Message:
     if SPEAKERS[speaker] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     message: Message = {"role": SPEAKERS[speaker], "content": _content(content, number)}
-    message |= {k: turn[k] for k in ("name", "tool_call_id", "reasoning_content") if k in turn}
-    if calls := _decoded(calls):
-        message["tool_calls"] = [
-            _call(c, number) for c in (calls if isinstance(calls, list) else [calls])
-        ]
+    for key in ("name", "tool_call_id", "reasoning_content"):
+        if key in turn:
+            message[key] = turn[key]
+    calls = _parse_if_json(calls)
+    if calls:
+        message["tool_calls"] = [_call(call, number) for call in _as_list(calls)]
     elif message["role"] in ("user", "assistant") and not message["content"].strip():
         raise BadRow(f"the {message['role']}'s turn {number} is empty", "Fill it in")
     if turn.get("weight") == 0:  # OpenAI's mark for a reply that is not to be learned
@@ -129,7 +145,10 @@ def _content(content: Any, number: int) -> str:
 
 
 def _function(value: Any, what: str) -> dict[str, Any]:
-    function = (value.get("function") or value) if isinstance(value, dict) else None
+    """Returns the function of a tool or a call, which may or may not be wrapped."""
+    function = value
+    if isinstance(value, dict) and value.get("function"):
+        function = value["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"{what} has no function name: {quoted(value)}")
     return function
@@ -138,14 +157,19 @@ def _function(value: Any, what: str) -> dict[str, Any]:
 def _call(call: Any, number: int) -> dict[str, Any]:
     function = _function(call, f"a tool call in turn {number}")
     # Templates expect the arguments as an object; OpenAI writes them as a string.
-    arguments = _decoded(function.get("arguments")) or {}
-    named = {"id": call["id"]} if call.get("id") else {}
+    arguments = _parse_if_json(function.get("arguments")) or {}
     body = {"name": function["name"], "arguments": arguments}
-    return named | {"type": "function", "function": body}
+    if call.get("id"):
+        return {"id": call["id"], "type": "function", "function": body}
+    return {"type": "function", "function": body}
 
 
 def _tools(cell: Any) -> list[dict[str, Any]] | None:
-    if not (tools := _decoded(cell)):
+    tools = _parse_if_json(cell)
+    if not tools:
         return None
-    tools = tools if isinstance(tools, list) else [tools]
-    return [{"type": "function", "function": _function(tool, "a tool")} for tool in tools]
+    return [{"type": "function", "function": _function(tool, "a tool")} for tool in _as_list(tools)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

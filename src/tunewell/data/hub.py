@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,35 +14,49 @@ from tunewell.job.schema import Source
 SECONDS_BESIDE_A_COPY = 2  # that the Hub has to answer when there is a cached copy to fall back on
 SECONDS_WITHOUT_A_COPY = 20
 SECONDS_REMEMBERED = 60
-_asked: dict[str, tuple[float, threading.Thread, threading.Event]] = {}
+
+
+class _Ping:
+    """One request to the Hub, made in the background."""
+
+    def __init__(self, endpoint: str) -> None:
+        from huggingface_hub import get_session  # a slow import, which must not count as waiting
+
+        self.started = time.monotonic()
+        self.answered = False
+        self.thread = threading.Thread(target=self._ask, args=[get_session, endpoint], daemon=True)
+        self.thread.start()
+
+    def _ask(self, get_session: Callable[[], Any], endpoint: str) -> None:
+        with suppress(Exception):  # the HTTP client's errors are of many kinds
+            get_session().head(endpoint, timeout=SECONDS_WITHOUT_A_COPY)
+            self.answered = True
+
+
+_pings: dict[str, _Ping] = {}  # by endpoint
 
 
 def answers(seconds: float = SECONDS_BESIDE_A_COPY) -> bool:
-    """Within that long of being first asked. The Hub's clients would wait, and try again."""
-    from huggingface_hub import constants, get_session
+    """Whether the Hub answers within `seconds` of being first asked.
 
-    def ask(answered: threading.Event) -> None:
-        with suppress(Exception):  # the HTTP client's errors are of many kinds
-            get_session().head(constants.ENDPOINT, timeout=SECONDS_WITHOUT_A_COPY)
-            answered.set()
+    Without a network, the Hub's own clients would wait for long, and try again.
+    """
+    from huggingface_hub import constants
 
-    now, earlier = time.monotonic(), _asked.get(constants.ENDPOINT)
-    if earlier is None or now - earlier[0] > SECONDS_REMEMBERED:
-        answered = threading.Event()
-        earlier = now, threading.Thread(target=ask, args=[answered], daemon=True), answered
-        _asked[constants.ENDPOINT] = earlier
-        earlier[1].start()
-    since, asking, answered = earlier
-    asking.join(since + seconds - now)
-    return answered.is_set()
+    ping = _pings.get(constants.ENDPOINT)
+    if ping is None or time.monotonic() - ping.started > SECONDS_REMEMBERED:
+        ping = _pings[constants.ENDPOINT] = _Ping(constants.ENDPOINT)
+    ping.thread.join(ping.started + seconds - time.monotonic())
+    return ping.answered
 
 
 def download(name: str, source: Source, split: str) -> list[Path]:
+    """Fetches a Hub data set, or finds it in the cache, and returns one split's Arrow files."""
     require_extra("datasets", f"There is no file {name}. Reading it as a data set on the Hub")
     import datasets
 
     try:
-        splits = None if answers() else _cached(datasets, name, source)
+        splits = None if answers() else _load_offline(datasets, name, source)
         if splits is None and not answers(SECONDS_WITHOUT_A_COPY):
             raise ConnectionError("it does not answer")
         splits = splits or datasets.load_dataset(name, source.config, revision=source.revision)
@@ -54,7 +69,8 @@ def download(name: str, source: Source, split: str) -> list[Path]:
     return [Path(file["filename"]) for file in splits[chosen].cache_files]
 
 
-def _cached(datasets: Any, name: str, source: Source) -> Any:
+def _load_offline(datasets: Any, name: str, source: Source) -> Any:
+    """Loads a data set from the cache alone, or returns None."""
     from huggingface_hub import constants
 
     before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE

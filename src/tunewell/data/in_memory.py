@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,33 @@ def is_rows(value: Any) -> bool:
 
 
 def spool(rows: Any, folder: Path, stem: str, title: str) -> Source:
+    """Writes rows to a file, and returns that as a source.
+
+    Args:
+        rows: Dicts, a DataFrame of pandas or polars, or a `datasets.Dataset`.
+        folder: Where the file goes.
+        stem: Its name, without an ending.
+        title: What messages call the rows.
+    """
     if hasattr(rows, "features") and hasattr(rows, "data"):  # a datasets.Dataset
         path = folder / f"{stem}.arrow"
         _write_arrow(rows, path)
     else:
         path = folder / f"{stem}.jsonl"
-        if hasattr(rows, "itertuples"):  # a pandas DataFrame, whose columns may mix types
-            names, cells = (
-                list(map(str, rows.columns)),
-                rows.astype(object).where(rows.notna(), None),
-            )
-            rows = (dict(zip(names, row, strict=True)) for row in cells.itertuples(index=False))
-        elif hasattr(rows, "iter_rows"):  # a polars DataFrame
+        if hasattr(rows, "itertuples"):
+            rows = _pandas_rows(rows)
+        elif hasattr(rows, "iter_rows"):  # polars
             rows = rows.iter_rows(named=True)
         _write_json_lines(rows, path, title)
     return Source.model_validate({"path": str(path)}).titled(title)
+
+
+def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    """Yields dicts, not an Arrow table, since a column may mix types."""
+    names = [str(name) for name in frame.columns]
+    cells = frame.astype(object).where(frame.notna(), None)
+    for row in cells.itertuples(index=False):
+        yield dict(zip(names, row, strict=True))
 
 
 def _write_arrow(dataset: Any, path: Path) -> None:
@@ -45,21 +57,28 @@ def _write_arrow(dataset: Any, path: Path) -> None:
 
 
 def _write_json_lines(rows: Iterable[Any], path: Path, title: str) -> None:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return dict(value)
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    def whole(cell: Any) -> Any:
-        # pandas turns a column of integers into floats as soon as one is missing.
-        return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
-
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
                 raise Refused(f"{title}, row {number}: this is no dict. Give a dict for each row.")
             try:
-                line = json.dumps({str(k): whole(v) for k, v in row.items()}, default=plain)
+                cells = {str(name): _restore_integer(cell) for name, cell in row.items()}
+                line = json.dumps(cells, default=_to_json)
             except (TypeError, ValueError, RecursionError) as error:
                 raise Refused(f"{title}, row {number}: {error}. Give text and numbers.") from None
             file.write(line + "\n")
+
+
+def _restore_integer(cell: Any) -> Any:
+    # pandas turns a column of integers into floats as soon as one is missing.
+    if isinstance(cell, float) and cell.is_integer():
+        return int(cell)
+    return cell
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # NumPy's and torch's
+        return value.tolist()
+    return str(value)

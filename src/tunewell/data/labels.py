@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from tunewell.data.formats import SourceFile, delimited
 from tunewell.data.formats.text import open_text
@@ -15,7 +16,7 @@ _INTEGER = re.compile(r"[+-]?\d{1,18}")
 
 
 def from_data(texts: list[str]) -> list[str]:
-    """The classes that the training rows use, in an order that doesn't depend on the rows'."""
+    """Returns the classes among the distinct label cells, in an order that isn't the rows'."""
     texts = [text for text in texts if text != "-1"]
     if all(_INTEGER.fullmatch(text) for text in texts):
         return sorted(texts, key=lambda text: (int(text), text))
@@ -23,19 +24,25 @@ def from_data(texts: list[str]) -> list[str]:
 
 
 def for_cells(naming: Naming, texts: list[str]) -> Naming:
-    """A list of names becomes a mapping where the cells hold positions in it, not the names."""
+    """Turns a list of names into a mapping, if the cells hold positions in it and not names."""
     if isinstance(naming, dict):
         return naming
-    strangers = set(texts) - {*naming, "-1"}
+    cells = set(texts) - {"-1"}
     positions = {str(index) for index in range(len(naming))}
-    ambiguous = any(_INTEGER.fullmatch(name) for name in naming) and set(texts) - {*positions, "-1"}
-    if strangers & positions and not ambiguous:
+    holds_positions = bool((cells - set(naming)) & positions)
+    # Where names are numbers too, a cell that is no position shows that the cells hold names.
+    has_numeric_names = any(_INTEGER.fullmatch(name) for name in naming)
+    holds_names = has_numeric_names and not cells <= positions
+    if holds_positions and not holds_names:
         return {name: index for index, name in enumerate(naming)}
     return naming
 
 
 def names_of(naming: Naming) -> list[str]:
-    return sorted(naming, key=naming.__getitem__) if isinstance(naming, dict) else naming
+    """Returns the classes' names, in the order of the model's outputs."""
+    if isinstance(naming, dict):
+        return sorted(naming, key=lambda name: naming[name])
+    return naming
 
 
 def classes_of(texts: list[str], naming: Naming) -> list[int | BadRow]:
@@ -53,42 +60,25 @@ def _unknown(text: str, names: list[str]) -> BadRow:
             "the label is -1, which often means unlabelled",
             "If it is a class, list it with the others in data.labels",
         )
-    numbered = _INTEGER.fullmatch(text) and not any(_INTEGER.fullmatch(name) for name in names)
-    return BadRow(
-        f"the label {quoted(text)} is not one of the classes ({listed(names, 6)})",
-        "A list in data.labels counts from 0; for other numbers give a name-to-number mapping"
-        if numbered
-        else "Correct it, add training rows for it",
-    )
+    fix = "Correct it, add training rows for it"
+    if _INTEGER.fullmatch(text) and not any(_INTEGER.fullmatch(name) for name in names):
+        fix = "A list in data.labels counts from 0; for other numbers give a name-to-number mapping"
+    return BadRow(f"the label {quoted(text)} is not one of the classes ({listed(names, 6)})", fix)
 
 
 def from_file(path: Path) -> Naming:
-    """A JSON list or mapping, a table of numbers and names, or one name on each line."""
+    """Reads classes from a JSON list or mapping, a table of numbers and names, or a name a line."""
     source_file = SourceFile(path, str(path))
     try:
         with open_text(source_file) as stream:
             content = stream.read(2**24)
         if path.suffix.lower() == ".json":
-            pairs = _json_pairs(json.loads(content))
-        elif path.suffix.lower() in (".csv", ".tsv"):
-            source_file.wanted = frozenset({"1", "2"})
-            rows = [
-                row
-                for c in delimited.read(source_file)
-                for row in zip(*c.columns.values(), strict=True)
-            ]
-            pairs = [(a, b) for a, b in rows if _INTEGER.fullmatch(a) or _INTEGER.fullmatch(b)]
-            if len(pairs) < len(rows) - 1:
-                raise ValueError("each row after the header needs a number")
-        else:
-            return _checked([name.strip() for name in content.strip().splitlines()], path)
-        if all(_INTEGER.fullmatch(second) for _, second in pairs):
-            naming = {name.strip(): int(number) for name, number in pairs}
-        else:
-            naming = {name.strip(): int(number) for number, name in pairs}
-        _checked([name for name, _ in pairs], path)
-        _checked([name for _, name in pairs], path)
-        return naming
+            return _mapping(_json_pairs(json.loads(content)), path)
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return _mapping(_table_pairs(source_file), path)
+        names = [name.strip() for name in content.strip().splitlines()]
+        _require_distinct(names, path)
+        return names
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise Refused(
             f"data.labels: {path} can't be read ({first_line(error)}). Give one name on each line, "
@@ -96,12 +86,37 @@ def from_file(path: Path) -> Naming:
         ) from None
 
 
-def _json_pairs(value: object) -> list[tuple[str, str]]:
-    items = value.items() if isinstance(value, dict) else ((n, i) for i, n in enumerate(value))  # type: ignore[arg-type,var-annotated]
-    return [(str(first), str(second)) for first, second in items]
+def _json_pairs(value: Any) -> list[tuple[str, str]]:
+    if isinstance(value, dict):
+        return [(str(first), str(second)) for first, second in value.items()]
+    return [(str(name), str(number)) for number, name in enumerate(value)]
 
 
-def _checked(names: list[str], path: Path) -> list[str]:
-    if not names or "" in names or len(set(names)) < len(names):
+def _table_pairs(source_file: SourceFile) -> list[tuple[str, str]]:
+    source_file.wanted = frozenset({"1", "2"})
+    rows: list[tuple[str, ...]] = []
+    for chunk in delimited.read(source_file):
+        rows += zip(*chunk.columns.values(), strict=True)
+    pairs = [
+        (first, second)
+        for first, second in rows
+        if _INTEGER.fullmatch(first) or _INTEGER.fullmatch(second)
+    ]
+    if len(pairs) < len(rows) - 1:
+        raise ValueError("each row after the header needs a number")
+    return pairs
+
+
+def _mapping(pairs: list[tuple[str, str]], path: Path) -> dict[str, int]:
+    """Maps names to numbers, whichever of the two comes first in the pairs."""
+    if not all(_INTEGER.fullmatch(second) for _, second in pairs):
+        pairs = [(name, number) for number, name in pairs]
+    naming = {name.strip(): int(number) for name, number in pairs}
+    _require_distinct([name for name, _ in pairs], path)
+    _require_distinct([number for _, number in pairs], path)
+    return naming
+
+
+def _require_distinct(entries: list[str], path: Path) -> None:
+    if not entries or "" in entries or len(set(entries)) < len(entries):
         raise Refused(f"data.labels: {path} has an empty or repeated entry. Give each class once.")
-    return names

@@ -20,4 +20,9 @@ def scrambled(values: np.ndarray, seed: int) -> np.ndarray:
 
 
 def permutation(count: int, *parts: object) -> np.ndarray:
+    """Shuffles the numbers below `count`, in an order that `parts` fix.
+
+    Example:
+        permutation(len(examples), "epoch", seed, epoch)
+    """
     return np.argsort(scrambled(np.arange(count), seed_of(*parts)))

@@ -11,11 +11,15 @@ from tunewell.data.rows import folded
 from tunewell.errors import Refused
 from tunewell.job.schema import Source
 
-_STARTS = {b"PAR1": ".parquet", b"PK\x03\x04": ".xlsx", b"ARROW1": ".arrow"}
+_MAGIC_BYTES = {b"PAR1": ".parquet", b"PK\x03\x04": ".xlsx", b"ARROW1": ".arrow"}
 
 
 def spool(folder: Path, columns: Iterable[str]) -> Source:
-    """JSON, a table whose header names a known column, or else a text on each line."""
+    """Copies standard input to a file in `folder`, and returns that as a source.
+
+    It may be JSON, a table whose header names one of `columns` or another known column, a binary
+    format, or else a text on each line.
+    """
     if sys.stdin is None or sys.stdin.isatty():
         raise Refused(
             "- stands for standard input, and nothing is piped in. Pipe rows in, or name a file."
@@ -25,15 +29,18 @@ def spool(folder: Path, columns: Iterable[str]) -> Source:
         shutil.copyfileobj(sys.stdin.buffer, file)
     with path.open("rb") as file:
         start = file.read(2**16)
+    path = path.rename(path.with_suffix(_ending(start, columns)))
+    return Source.model_validate({"path": str(path)}).titled("Standard input")
+
+
+def _ending(start: bytes, columns: Iterable[str]) -> str:
+    for magic, ending in _MAGIC_BYTES.items():
+        if start.startswith(magic):
+            return ending
     text = start.decode("utf-8-sig", errors="replace").lstrip()
-    header = {
-        folded(cell.strip('"')) for cell in re.split(r"[,\t;|]", text.partition("\n")[0].strip())
-    }
-    ending = next((end for mark, end in _STARTS.items() if start.startswith(mark)), ".txt")
     if re.match(r'(\[\s*)?\{\s*"', text):
-        ending = ".jsonl"
-    elif ending == ".txt" and header & {*KNOWN_NAMES, *map(folded, columns)}:
-        ending = ".csv"
-    return Source.model_validate({"path": str(path.rename(path.with_suffix(ending)))}).titled(
-        "Standard input"
-    )
+        return ".jsonl"
+    first_line = text.partition("\n")[0].strip()
+    header = {folded(cell.strip('"')) for cell in re.split(r"[,\t;|]", first_line)}
+    known_names = KNOWN_NAMES | {folded(name) for name in columns}
+    return ".csv" if header & known_names else ".txt"

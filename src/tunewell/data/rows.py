@@ -19,7 +19,11 @@ TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
 
 
 class BadRow(Exception):
-    """One row can't be used."""
+    """One row can't be used. The code that reads it adds the file and the line.
+
+    Example:
+        raise BadRow("the label is empty", "Fill it in")
+    """
 
     def __init__(self, cause: str, fix: str = "Correct it") -> None:
         super().__init__(cause)
@@ -52,6 +56,8 @@ def folded(name: object) -> str:
 
 @dataclass
 class Chunk:
+    """Up to a few thousand rows of one file, held by column."""
+
     file: str
     unit: str  # "line" or "row"
     numbers: list[int]
@@ -63,16 +69,18 @@ class Chunk:
         return len(self.numbers)
 
     def where(self, position: int) -> str:
+        """Names a row for a message, as in "train.csv, line 7"."""
         return f"{self.file}, {self.unit} {self.numbers[position]}"
 
     def cells(self, name: str) -> list[Any]:
+        """Returns a column's cells; all None if the chunk lacks the column."""
         column = self.columns.get(folded(name))
         if column is None:
             return [None] * len(self)
         return column if isinstance(column, list) else column.to_pylist()
 
     def rows(self, roles: dict[str, list[str]]) -> list[dict[str, list[Any]]]:
-        """For each row, the cells of each role."""
+        """Returns each row as the cells of each role. `roles` names the columns of each."""
         cells = {role: [self.cells(name) for name in names] for role, names in roles.items()}
         return [
             {role: [column[position] for column in columns] for role, columns in cells.items()}
@@ -80,27 +88,31 @@ class Chunk:
         ]
 
     def take(self, positions: Sequence[int]) -> "Chunk":
-        columns = {
-            name: [cells[p] for p in positions]
-            if isinstance(cells, list)
-            else cells.take(positions)
-            for name, cells in self.columns.items()
-        }
+        """Returns a chunk of only these rows."""
+        columns = {}
+        for name, cells in self.columns.items():
+            if isinstance(cells, list):
+                columns[name] = [cells[position] for position in positions]
+            else:
+                columns[name] = cells.take(positions)
         faults = {new: self.faults[old] for new, old in enumerate(positions) if old in self.faults}
         numbers = [self.numbers[position] for position in positions]
         return Chunk(self.file, self.unit, numbers, columns, faults, self.class_names)
 
 
 # A row's number, its size in characters, and its cells by folded name or its fault.
+# Readers make one for every row, and a plain tuple is several times cheaper than a named one.
 Record = tuple[int, int, dict[str, Any] | BadRow]
 
 
 def chunked(file: str, unit: str, records: Iterable[Record]) -> Iterator[Chunk]:
+    """Gathers rows into chunks, bounded in both rows and characters."""
     held: list[Record] = []
     size = 0
     for record in records:
         held.append(record)
-        size += record[1]
+        _, characters, _ = record
+        size += characters
         if len(held) == ROWS_PER_CHUNK or size > CHARACTERS_PER_CHUNK:
             yield _chunk(file, unit, held)
             held, size = [], 0
@@ -117,7 +129,10 @@ def _chunk(file: str, unit: str, records: list[Record]) -> Chunk:
 
 
 def as_text(cell: Any, role: str) -> str:
-    """A cell as the text that its file shows. A missing one is empty."""
+    """Returns a cell as the text that its file shows, or "" if it is missing.
+
+    `role` is what a `BadRow` calls the cell.
+    """
     if isinstance(cell, bytes):  # as some Parquet writers store text
         try:
             cell = cell.decode()
@@ -144,7 +159,13 @@ def as_text(cell: Any, role: str) -> str:
 
 
 def joined(cells: list[Any], role: str, *, required: bool = True) -> str:
-    """A role's columns as one text, with a blank line between those that are filled."""
+    """Joins a role's cells into one text, with a blank line between those that are filled.
+
+    Raises `BadRow` if the text is empty and `required`.
+
+    Example:
+        joined(row["text"], "text")
+    """
     texts = [as_text(cell, role) for cell in cells]
     text = texts[0] if len(texts) == 1 else "\n\n".join(part for part in texts if part.strip())
     if not text or text.isspace():

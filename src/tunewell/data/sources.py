@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,22 +32,38 @@ FORMATS = {
 }  # fmt: skip
 
 
+class DataFile(NamedTuple):
+    path: Path
+    title: str  # what messages call it
+
+
 class Rows:
-    """The rows of one source, read as often as needed and never held whole."""
+    """The rows of one source, read as often as needed and never held whole.
+
+    Args:
+        source: The job's `data.train` or the like.
+        split: "train", "eval" or "test": the split to take, if the source has several.
+        seed: Chooses the sample, if the source has a `limit`.
+
+    Example:
+        for chunk in Rows(job.data.train, "train").chunks(["text", "label"]):
+            texts = chunk.cells("text")
+    """
 
     def __init__(self, source: Source, split: str, seed: int = 0) -> None:
-        self.source, self._seed = source, seed
-        self.notes: dict[str, None] = {}
+        self.source = source
+        self._seed = seed
+        self.notes: dict[str, None] = {}  # what the readers decided: an ordered set
         self._learned: dict[Path, dict[str, Any]] = {}
         self.share_read = 0.0
         self.files = [file for path in source.path for file in _files(path, source, split)]
-        self.file_titles = [source.title or title for _, title in self.files]
+        self.file_titles = [source.title or file.title for file in self.files]
         self.title = source.title or ", ".join(map(short_path, source.path[:3]))
-        for path, _ in self.files:
-            _format(path)
+        for file in self.files:
+            _format(file.path)  # refuses an unknown ending now
 
     def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
-        """The start of each file that has any rows, with every column. Refuses if none has."""
+        """Yields each file's first chunk, with every column. Refuses if no file has a row."""
         empty = True
         for path, title in self.files:
             source_file = self._source_file(path, title, wanted)
@@ -60,7 +76,7 @@ class Rows:
             raise Refused(f"{self.title} has no rows. Check that it is the file you meant.")
 
     def column_names(self, wanted: Iterable[str]) -> set[str]:
-        """Of all files. In JSON any row may bring a new one, so those files are read whole."""
+        """Returns the columns of all files. JSON is read whole, as any row may bring a new one."""
         names = {name for chunk in self.first_chunks(wanted) for name in chunk.columns}
         for path, title in self.files:
             if _format(path) == "jsons":
@@ -69,6 +85,7 @@ class Rows:
         return names
 
     def chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
+        """Yields the rows in order, with at least the `wanted` columns."""
         if self.source.limit is None:
             yield from self._all(wanted)
             return
@@ -77,12 +94,13 @@ class Rows:
         chosen[permutation(count, "limit", self._seed)[: self.source.limit]] = True
         done = 0
         for chunk in self._all(wanted):
-            if positions := np.flatnonzero(chosen[done : done + len(chunk)]).tolist():
+            positions = np.flatnonzero(chosen[done : done + len(chunk)]).tolist()
+            if positions:
                 yield chunk.take(positions)
             done += len(chunk)
 
     def fingerprint(self) -> str:
-        """A hash of the content, and of what selects rows from it."""
+        """Hashes the files' content, and the keys that select rows from it."""
         sample = self.source.limit and (self.source.limit, self._seed)
         digest = xxhash.xxh3_128(repr((self.source.sheet, sample)).encode())
         for path, _ in self.files:
@@ -101,7 +119,8 @@ class Rows:
 
     def _source_file(self, path: Path, title: str, wanted: Iterable[str]) -> SourceFile:
         names = frozenset(map(folded, wanted))
-        title, learned = self.source.title or title, self._learned.setdefault(path, {})
+        title = self.source.title or title
+        learned = self._learned.setdefault(path, {})
         return SourceFile(path, title, names, self.source.sheet, self.notes, learned)
 
     def _read(self, source_file: SourceFile) -> Iterator[Chunk]:
@@ -127,13 +146,13 @@ def other_splits(source: Source) -> dict[str, Source]:
     folder = Path(source.path[0])
     if len(source.path) > 1 or source.split or not (folder / "dataset_dict.json").is_file():
         return {}
-    has = _listed_in(folder / "dataset_dict.json", "splits")
-    found = {split: usual_split(has, split) for split in ("eval", "test")}
-    return {
-        split: Source.model_validate({"path": source.path, "split": name})
-        for split, name in found.items()
-        if name
-    }
+    available = _listed_in(folder / "dataset_dict.json", "splits")
+    sources = {}
+    for split in ("eval", "test"):
+        name = usual_split(available, split)
+        if name:
+            sources[split] = Source.model_validate({"path": source.path, "split": name})
+    return sources
 
 
 def _format(path: Path) -> str:
@@ -146,12 +165,12 @@ def _format(path: Path) -> str:
     return FORMATS[ending]
 
 
-def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
-    """Each file with the title that messages give it."""
+def _files(written: str, source: Source, split: str) -> list[DataFile]:
+    """Lists the files behind one path, glob, folder or Hub id."""
     path = Path(written)
     if not path.is_absolute():
         files = hub.download(written, source, split)
-        return [(file, f"{written} ({file.name})") for file in files]
+        return [DataFile(file, f"{written} ({file.name})") for file in files]
     if not (path / "dataset_dict.json").is_file() and (source.split or source.config):
         raise Refused(
             f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
@@ -173,23 +192,25 @@ def _files(written: str, source: Source, split: str) -> list[tuple[Path, str]]:
             f"There is no file {short_path(path)}.{nearest(path.name, beside)} Check the path: "
             "in a job file it starts from that file's folder, elsewhere from the working folder."
         )
-    return [(file, short_path(file)) for file in files]
+    return [DataFile(file, short_path(file)) for file in files]
 
 
 def matching(pattern: str) -> list[Path]:
-    found = sorted(glob.glob(pattern, recursive=True), key=_natural)  # noqa: PTH207
-    return [Path(name) for name in found if Path(name).is_file()]
+    """Lists the files that a glob matches, in natural order."""
+    names = sorted(glob.glob(pattern, recursive=True), key=_natural)  # noqa: PTH207
+    return [Path(name) for name in names if Path(name).is_file()]
 
 
 def _natural(name: str) -> list[int | str]:
     """Sorts part-2 before part-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+    parts = re.split(r"([0-9]+)", name)  # every second one is a number
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _saved_dataset(folder: Path, chosen: str | None, split: str) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
-        has = _listed_in(folder / "dataset_dict.json", "splits")
-        folder = folder / choose_split(short_path(folder), has, chosen, split)
+        available = _listed_in(folder / "dataset_dict.json", "splits")
+        folder = folder / choose_split(short_path(folder), available, chosen, split)
     if not (folder / "state.json").is_file():
         raise Refused(
             f"{short_path(folder)} is a folder, but not one written by save_to_disk. "

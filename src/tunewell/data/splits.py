@@ -9,15 +9,17 @@ USUAL_NAMES = {
 }
 
 
-def usual_split(has: list[str], split: str) -> str | None:
-    return next((name for name in USUAL_NAMES[split] if name in has), None)
+def usual_split(available: list[str], split: str) -> str | None:
+    """Returns the name under which a data set has "train", "eval" or "test", if it does."""
+    return next((name for name in USUAL_NAMES[split] if name in available), None)
 
 
-def choose_split(title: str, has: list[str], chosen: str | None, split: str) -> str:
-    name = chosen or usual_split(has, split)
-    if name is None or name not in has:
+def choose_split(title: str, available: list[str], chosen: str | None, split: str) -> str:
+    """Returns the split that the job chose, or else the usual one. Refuses if it is missing."""
+    name = chosen or usual_split(available, split)
+    if name is None or name not in available:
         raise Refused(
             f"{title} has no split {quoted(name or USUAL_NAMES[split][0])}. "
-            f"Set the source's split key to one of {listed(has)}."
+            f"Set the source's split key to one of {listed(available)}."
         )
     return name

@@ -1,9 +1,10 @@
-"""Which examples make up each step, at what learning rate, and how a step splits into passes."""
+"""Which examples make up each step, at what learning rate, and its micro-batches."""
 
 import bisect
 import heapq
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +13,29 @@ from tunewell.job.schema import Train
 from tunewell.job.values import count_of
 
 
+class _Epoch(NamedTuple):
+    number: int
+    order: np.ndarray  # of the examples
+    cuts: list[int]  # the positions at which the order is cut into steps
+
+
 class StepPlan:
-    """A step is a set of examples, fixed by the seed and the step's number (from 1)."""
+    """A step is a set of examples, fixed by the seed and the step's number (from 1).
+
+    Args:
+        lengths: The tokens of each training example.
+        settings: The job's `train` section, with its defaults filled in.
+
+    Example:
+        plan = StepPlan(lengths, job.train)
+        for step in range(1, plan.steps + 1):
+            indices, rate = plan.examples(step), plan.learning_rate(step)
+    """
 
     def __init__(self, lengths: np.ndarray, settings: Train) -> None:
-        self._lengths, self._settings = lengths, settings
-        self._current: tuple[int, np.ndarray, list[int]] | None = None
+        self._lengths = lengths
+        self._settings = settings
+        self._current: _Epoch | None = None
         self._ends = [0]  # the last step of each epoch
         if settings.steps is not None:
             while self._ends[-1] < settings.steps:
@@ -33,15 +51,16 @@ class StepPlan:
         self._warmup = count_of(settings.warmup, self.steps)
 
     def examples(self, step: int) -> np.ndarray:
-        epoch = bisect.bisect_left(self._ends, step) - 1
-        order, cuts = self._epoch(epoch)
-        index = step - self._ends[epoch]
-        return order[cuts[index - 1] : cuts[index]]
+        """Returns the indices of a step's examples."""
+        epoch = self._epoch(bisect.bisect_left(self._ends, step) - 1)
+        index = step - self._ends[epoch.number]
+        return epoch.order[epoch.cuts[index - 1] : epoch.cuts[index]]
 
     def used(self) -> np.ndarray:
-        """The examples that any step takes."""
-        order, cuts = self._epoch(0)
-        return np.sort(order[: cuts[min(self.steps, len(cuts) - 1)]])
+        """Returns the indices of the examples that any step takes."""
+        epoch = self._epoch(0)
+        steps = min(self.steps, len(epoch.cuts) - 1)
+        return np.sort(epoch.order[: epoch.cuts[steps]])
 
     @property
     def epochs(self) -> float:
@@ -53,32 +72,35 @@ class StepPlan:
 
     def learning_rate(self, step: int) -> float:
         """transformers' schedules: a warm-up starts at 0, and a decay reaches 0 after the end."""
-        peak, done = self._settings.learning_rate or 0.0, step - 1
+        peak = self._settings.learning_rate or 0.0
+        done = step - 1
         if done < self._warmup:
             return peak * done / self._warmup
         progress = (done - self._warmup) / max(1, self.steps - self._warmup)
         if self._settings.schedule == "cosine":
             return peak * (1 + math.cos(math.pi * progress)) / 2
-        return peak * (1 - progress) if self._settings.schedule == "linear" else peak
+        if self._settings.schedule == "linear":
+            return peak * (1 - progress)
+        return peak
 
     def _add_epoch(self) -> None:
-        if size := self._settings.batch_size:
-            steps = math.ceil(len(self._lengths) / size)
+        if self._settings.batch_size:
+            steps = math.ceil(len(self._lengths) / self._settings.batch_size)
         else:
-            steps = len(self._epoch(len(self._ends) - 1)[1]) - 1
+            steps = len(self._epoch(len(self._ends) - 1).cuts) - 1
         self._ends.append(self._ends[-1] + steps)
 
-    def _epoch(self, epoch: int) -> tuple[np.ndarray, list[int]]:
-        """An epoch's order, and the positions at which it is cut into steps."""
-        if self._current is None or self._current[0] != epoch:
+    def _epoch(self, number: int) -> _Epoch:
+        """Shuffles an epoch and cuts it into steps. Only the latest is kept."""
+        if self._current is None or self._current.number != number:
             count = len(self._lengths)
-            order = permutation(count, "epoch", self._settings.seed, epoch)
-            if size := self._settings.batch_size:
-                cuts = [*range(0, count, size), count]
+            order = permutation(count, "epoch", self._settings.seed, number)
+            if self._settings.batch_size:
+                cuts = [*range(0, count, self._settings.batch_size), count]
             else:
                 cuts = _cuts(self._lengths[order], self._settings.batch_tokens or 1)
-            self._current = epoch, order, cuts
-        return self._current[1:]
+            self._current = _Epoch(number, order, cuts)
+        return self._current
 
 
 def _cuts(lengths: np.ndarray, budget: int) -> list[int]:
@@ -94,33 +116,56 @@ def _cuts(lengths: np.ndarray, budget: int) -> list[int]:
 def schedule(
     lengths: np.ndarray, budget: int, workers: int, *, padded: bool
 ) -> list[list[np.ndarray]]:
-    """Each worker's passes. The longest example left goes to the worker with the fewest tokens."""
+    """Divides a step among workers, and returns each worker's `micro_batches`.
+
+    The longest example left goes to the worker with the fewest tokens.
+    """
     if workers == 1:
         return [micro_batches(lengths, budget, padded=padded)]
-    owners, loads = np.empty(len(lengths), np.int64), [(0, worker) for worker in range(workers)]
-    for position in np.argsort(-lengths.astype(np.int64), kind="stable").tolist():
-        load, owners[position] = loads[0]
-        heapq.heapreplace(loads, (load + int(lengths[position]), loads[0][1]))
-    shares = (np.flatnonzero(owners == worker) for worker in range(workers))
-    return [[own[p] for p in micro_batches(lengths[own], budget, padded=padded)] for own in shares]
+    worker_of = np.empty(len(lengths), np.int64)
+    loads = [(0, worker) for worker in range(workers)]  # a heap, by tokens so far
+    for position in _longest_first(lengths).tolist():
+        load, worker = loads[0]
+        worker_of[position] = worker
+        heapq.heapreplace(loads, (load + int(lengths[position]), worker))
+
+    schedules = []
+    for worker in range(workers):
+        positions = np.flatnonzero(worker_of == worker)
+        batches = micro_batches(lengths[positions], budget, padded=padded)
+        schedules.append([positions[batch] for batch in batches])
+    return schedules
 
 
 def micro_batches(lengths: np.ndarray, budget: int, *, padded: bool) -> list[np.ndarray]:
-    """Positions into `lengths`, grouped into passes of at most `budget` tokens, longest first."""
-    order = np.argsort(-lengths.astype(np.int64), kind="stable")
+    """Groups examples into micro-batches, longest first, as positions into `lengths`.
+
+    Args:
+        lengths: The tokens of each example.
+        budget: The most tokens in a micro-batch. A longer example stands alone.
+        padded: Whether each example counts as long as the longest beside it.
+    """
+    order = _longest_first(lengths)
     if not padded:
-        return _packed(order, lengths, budget)
+        return _pack(order, lengths, budget)
     cuts = [0]
     while cuts[-1] < len(order):
-        cuts.append(cuts[-1] + max(1, budget // int(lengths[order[cuts[-1]]])))
+        longest = int(lengths[order[cuts[-1]]])
+        cuts.append(cuts[-1] + max(1, budget // longest))
     return [order[start:end] for start, end in itertools.pairwise(cuts)]
 
 
-def _packed(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
-    """Fills each pass with the longest examples left, then tops it up with the shortest."""
-    passes, front, back = [], 0, len(order)
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    return np.argsort(-lengths.astype(np.int64), kind="stable")
+
+
+def _pack(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Fills each micro-batch with the longest examples left, then tops it up with the shortest."""
+    batches = []
+    front, back = 0, len(order)  # order[front:back] is left
     while front < back:
-        first, last, room = front, back, budget - int(lengths[order[front]])
+        first, last = front, back
+        room = budget - int(lengths[order[front]])
         front += 1
         while front < back and lengths[order[front]] <= room:
             room -= int(lengths[order[front]])
@@ -128,5 +173,5 @@ def _packed(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndar
         while front < back and lengths[order[back - 1]] <= room:
             back -= 1
             room -= int(lengths[order[back]])
-        passes.append(np.concatenate([order[first:front], order[back:last]]))
-    return passes
+        batches.append(np.concatenate([order[first:front], order[back:last]]))
+    return batches

@@ -27,7 +27,16 @@ class Vocabulary:
 
 
 class TokenRows:
-    """A chunk's token ids end to end, with the per-token columns that run beside them."""
+    """A chunk's token ids end to end, with the per-token columns that run beside them.
+
+    Padding is removed. Rows that can't be used are listed in `faults` until `drop_faults`.
+
+    Args:
+        chunk: The rows.
+        ids: The column of token ids.
+        beside: Other columns with a value for each token. The chunk need not have them.
+        vocabulary: Of the model's tokenizer.
+    """
 
     def __init__(self, chunk: Chunk, ids: str, beside: list[str], vocabulary: Vocabulary) -> None:
         self.faults = dict(chunk.faults)
@@ -36,13 +45,7 @@ class TokenRows:
         self.beside: dict[str, np.ndarray] = {}
         for name in beside:
             if folded(name) in chunk.columns:
-                values, lengths = self._ragged(chunk, name)
-                if (uneven := lengths != self.lengths).any():
-                    self.reject(uneven, BadRow(f"{name} is not as long as {ids}"))
-                    even = np.zeros(len(self.tokens), dtype=values.dtype)
-                    even[np.repeat(~uneven, self.lengths)] = values[np.repeat(~uneven, lengths)]
-                    values = even
-                self.beside[name] = values
+                self.beside[name] = self._read_beside(chunk, name, ids)
         self._strip_padding()
         self.reject(self.lengths == 0, BadRow(f"{ids} is empty", "Fill it in"))
         foreign = self.count((self.tokens < 0) | (self.tokens >= vocabulary.size)) > 0
@@ -51,10 +54,12 @@ class TokenRows:
         self.cut = np.zeros(len(chunk), dtype=bool)
 
     def reject(self, rows: np.ndarray, fault: BadRow) -> None:
+        """Records a fault for the rows of a mask, unless they have one already."""
         for position in np.flatnonzero(rows).tolist():
             self.faults.setdefault(position, fault)
 
     def starts(self) -> np.ndarray:
+        """Returns where each row starts in `tokens`."""
         return np.cumsum(self.lengths) - self.lengths
 
     def count(self, flags: np.ndarray) -> np.ndarray:
@@ -63,39 +68,56 @@ class TokenRows:
         return np.diff(ends, prepend=0)
 
     def require_framing(self) -> None:
-        """Another tokenizer's ids may all be in range, but its special tokens differ."""
-        vocabulary, starts = self._vocabulary, self.starts()
-        ends = starts + self.lengths - 1
-        for verb, places, tokens in (
-            ("start", starts, vocabulary.prefix_ids[:1]),
-            ("end", ends, vocabulary.suffix_ids[-1:]),
-        ):
-            if tokens and len(self.tokens):
-                cause = f"the ids don't {verb} with {tokens[0]}, as this model's tokenizer's do"
-                found = self.tokens.take(places, mode="clip")
-                self.reject(found != tokens[0], BadRow(cause, _REMEDY))
+        """Rejects rows that lack this tokenizer's special tokens at their start or end.
 
-    def limit(self, max_length: int, truncate: bool, closing: int = 0) -> None:
-        """Cuts long rows, keeping their last `closing` tokens."""
+        Another tokenizer's ids may all be in range, but its special tokens differ.
+        """
+        if len(self.tokens) == 0:
+            return
+        starts = self.starts()
+        if self._vocabulary.prefix_ids:
+            self._require_token(self._vocabulary.prefix_ids[0], starts, "start")
+        if self._vocabulary.suffix_ids:
+            self._require_token(self._vocabulary.suffix_ids[-1], starts + self.lengths - 1, "end")
+
+    def _require_token(self, token: int, positions: np.ndarray, verb: str) -> None:
+        cause = f"the ids don't {verb} with {token}, as this model's tokenizer's do"
+        self.reject(self.tokens.take(positions, mode="clip") != token, BadRow(cause, _REMEDY))
+
+    def limit(self, max_length: int, truncate: bool, suffix_length: int = 0) -> None:
+        """Rejects long rows, or truncates them, keeping their last `suffix_length` tokens."""
         long = self.lengths > max_length
         if not truncate:
             self.reject(long, TooLong(f"the row has more than {max_length:,} tokens"))
         elif long.any():
-            place = np.arange(len(self.tokens)) - np.repeat(self.starts(), self.lengths)
-            last = place >= np.repeat(self.lengths, self.lengths) - closing
-            self._keep((place < max_length - closing) | last)
+            position = np.arange(len(self.tokens)) - np.repeat(self.starts(), self.lengths)
+            in_suffix = position >= np.repeat(self.lengths, self.lengths) - suffix_length
+            self._keep((position < max_length - suffix_length) | in_suffix)
             self.cut = long
 
     def drop_faults(self) -> None:
+        """Removes the rejected rows."""
         good = np.ones(len(self.lengths), dtype=bool)
         good[list(self.faults)] = False
         self._keep(np.repeat(good, self.lengths))
         self.lengths, self.cut = self.lengths[good], self.cut[good]
 
     def hashes(self) -> list[int]:
+        """Hashes each row's ids, to find duplicates."""
         content = self.tokens.astype(np.int32, copy=False).data.cast("B")
         ends = [0, *(4 * np.cumsum(self.lengths)).tolist()]
         return [text_hash(content[start:end]) for start, end in itertools.pairwise(ends)]
+
+    def _read_beside(self, chunk: Chunk, name: str, ids: str) -> np.ndarray:
+        """Reads a per-token column. A row of the wrong length is rejected, and gets zeros."""
+        values, lengths = self._ragged(chunk, name)
+        matches = lengths == self.lengths
+        if matches.all():
+            return values
+        self.reject(~matches, BadRow(f"{name} is not as long as {ids}"))
+        aligned = np.zeros(len(self.tokens), dtype=values.dtype)
+        aligned[np.repeat(matches, self.lengths)] = values[np.repeat(matches, lengths)]
+        return aligned
 
     def _keep(self, flags: np.ndarray) -> None:
         if not flags.all():
@@ -118,6 +140,7 @@ class TokenRows:
             self._keep(~(is_eos & follows_eos & (others == at_end)))
 
     def _ragged(self, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Reads a column of lists as its values end to end, and each row's length."""
         column: Any = chunk.columns.get(folded(name))
         if hasattr(column, "value_lengths") and column.null_count == 0:  # an Arrow list
             values = column.flatten().to_numpy(zero_copy_only=False)

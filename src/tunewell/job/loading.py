@@ -35,36 +35,50 @@ Tree = dict[str, Any]
 
 
 def load(file: Path | None, *changes: str | Tree) -> Job:
-    """The file, then each change in turn: a `key=value` override, or keys given from Python."""
-    layers = [] if file is None else [_anchored(_read(file), file.absolute().parent)]
-    later = [parse_override(c) if isinstance(c, str) else _copied(c) for c in changes]
-    # A saved job has a version, and whatever it holds has been trained with.
-    blanks = set(blanks_in(layers[0])) if layers and "version" not in layers[0] else set()
+    """Reads a job file, applies changes to it, and checks the result.
+
+    Args:
+        file: The job file, if there is one. Its paths start from its folder.
+        changes: Each a `key=value` override or a dict of keys, applied in turn. Their paths
+            start from the working folder.
+
+    Example:
+        load(Path("job.yaml"), "train.epochs=3", {"lora": {"rank": 16}})
+    """
+    layers = []
+    blanks: set[tuple[str, str]] = set()
+    if file is not None:
+        from_file = _make_paths_absolute(_read(file), file.absolute().parent)
+        layers.append(from_file)
+        # A saved job has a version, and whatever it holds has been trained with.
+        if "version" not in from_file:
+            blanks = set(blanks_in(from_file))
+    for change in changes:
+        layer = parse_override(change) if isinstance(change, str) else _plain_copy(change)
+        layers.append(_make_paths_absolute(layer, Path.cwd()))
+
     tree: Tree = {}
-    for layer in layers + [_anchored(layer, Path.cwd()) for layer in later]:
+    for layer in layers:
         _clear_partners(tree, layer)
-        tree = _merged(tree, layer)
+        tree = _merge(tree, layer)
     tree.setdefault("output", str(Path.cwd() / "runs"))
-    if left := [(key, value) for key, value in blanks_in(tree) if (key, value) in blanks]:
-        named = ", ".join(f"{key} ({' and '.join(BLANK.findall(value))})" for key, value in left)
-        raise Refused(f"{file} still has blanks: {named}. Fill them in, or override them.")
-    if isinstance(slurm := tree.get("slurm"), dict) and isinstance(slurm.get("file"), str):
-        site = _read(Path(slurm.pop("file")))
-        tree["slurm"] = _merged(
-            site["slurm"] if isinstance(site.get("slurm"), dict) else site, slurm
-        )
-    return _validated(tree, f"{file}: " if file else "")
+    _require_filled(tree, blanks, file)
+    _include_slurm_file(tree)
+    return _validate(tree, f"{file}: " if file else "")
 
 
 def undumped(dumped: str) -> Job:
-    return _validated(text.parse(dumped, "The job"), "")
+    """Reads back the job that `dump` wrote."""
+    return _validate(text.parse(dumped, "The job"), "")
 
 
 def dump(job: Job, only: set[str] | None = None) -> str:
+    """Writes a job as YAML, or `only` those of its top-level keys."""
     return text.dump(job.model_dump(include=only, exclude_none=True))
 
 
 def require_only(overrides: Iterable[str], allowed: tuple[str, ...], occasion: str) -> None:
+    """Refuses overrides outside the `allowed` keys and sections. `occasion` is for the message."""
     for override in overrides:
         parse_override(override)
         key = override.partition("=")[0]
@@ -73,6 +87,7 @@ def require_only(overrides: Iterable[str], allowed: tuple[str, ...], occasion: s
 
 
 def parse_override(override: str) -> Tree:
+    """Turns "train.epochs=3" into {"train": {"epochs": "3"}}."""
     key, equals, written = override.partition("=")
     if not equals or not all(key.split(".")):
         secrets.refuse_tokens(override)
@@ -80,12 +95,40 @@ def parse_override(override: str) -> Tree:
             f"{quoted(override)} is not an override. Write key=value, as in train.epochs=3; "
             "a job file comes first."
         )
-    value: Any = None if written in text.NULLS else Bare(written)
-    if written[:1] + written[-1:] in ("[]", "{}", '""', "''") and len(written) > 1:
+    value: Any
+    if written in text.NULLS:
+        value = None
+    elif len(written) > 1 and written[0] + written[-1] in ("[]", "{}", '""', "''"):
         value = text.parse(written, f"The value of {key}")
+    else:
+        value = Bare(written)
     for part in reversed(key.split(".")):
         value = {part: value}
     return dict(value)
+
+
+def _require_filled(tree: Tree, blanks: set[tuple[str, str]], file: Path | None) -> None:
+    """Refuses the job if any of its file's blanks has not been overridden."""
+    unfilled = [
+        f"{key} ({' and '.join(BLANK.findall(value))})"
+        for key, value in blanks_in(tree)
+        if (key, value) in blanks
+    ]
+    if unfilled:
+        raise Refused(
+            f"{file} still has blanks: {', '.join(unfilled)}. Fill them in, or override them."
+        )
+
+
+def _include_slurm_file(tree: Tree) -> None:
+    """Replaces `slurm.file` by the keys in that file. The job's own keys win."""
+    slurm = tree.get("slurm")
+    if not isinstance(slurm, dict) or not isinstance(slurm.get("file"), str):
+        return
+    site = _read(Path(slurm.pop("file")))
+    if isinstance(site.get("slurm"), dict):
+        site = site["slurm"]
+    tree["slurm"] = _merge(site, slurm)
 
 
 def _read(file: Path) -> Tree:
@@ -108,30 +151,24 @@ def _read(file: Path) -> Tree:
     return tree or {}
 
 
-def _copied(value: Any) -> Any:
+def _plain_copy(value: Any) -> Any:
+    """Copies keys given from Python into the types that a job file would have."""
     if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: _plain_copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_copied(item) for item in value]
+        return [_plain_copy(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return code.register(value) if callable(value) else value
 
 
-def _anchored(layer: Tree, base: Path) -> Tree:
+def _make_paths_absolute(layer: Tree, base: Path) -> Tree:
     """Makes one layer's paths absolute. A value that names nothing there may be a Hub id."""
-
-    def path(value: Any) -> Any:
-        return os.path.normpath(base / _expanded(value)) if isinstance(value, str) else value
-
-    def path_or_id(value: Any) -> Any:
-        is_id = isinstance(value, str) and HUB_ID.fullmatch(value)
-        return value if value == "" or (is_id and not Path(path(value)).exists()) else path(value)
 
     def reference(value: Any) -> Any:
         if isinstance(value, list):
             return [reference(item) for item in value]
-        return path(value) if code.names_file(value) else value
+        return _absolute(value, base) if code.names_file(value) else value
 
     for dotted in code.KEYS:
         section_name, _, key = dotted.rpartition(".")
@@ -139,37 +176,66 @@ def _anchored(layer: Tree, base: Path) -> Tree:
         if isinstance(section, dict) and key in section:
             section[key] = reference(section[key])
     if "output" in layer:
-        layer["output"] = path(layer["output"])
+        layer["output"] = _absolute(layer["output"], base)
     if "model" in layer:
-        layer["model"] = path_or_id(layer["model"])
-    for owner, key in ((layer.get("compute"), "deepspeed"), (layer, "slurm")):
-        section = owner.get(key) if isinstance(owner, dict) else None
-        section = {"file": section} if isinstance(section, str) else section
-        if isinstance(owner, dict) and isinstance(section, dict) and "file" in section:
-            owner[key] = section | {"file": path(section["file"])}
-    data = layer.get("data")
-    if not isinstance(data, dict):
-        return layer
-    for split in SOURCES:
-        if data.get(split) is not None and not isinstance(data[split], Source):
-            source = data[split] if isinstance(data[split], dict) else {"path": data[split]}
-            if source.get("path") is not None:
-                source["path"] = source_paths(source["path"], base)
-            data[split] = source
-    if isinstance(data.get("labels"), str):
-        data["labels"] = path(data["labels"])
-    if "template" in data and data["template"] not in TEMPLATES:
-        data["template"] = path(data["template"])
+        layer["model"] = _path_or_hub_id(layer["model"], base)
+    _make_file_absolute(layer.get("compute"), "deepspeed", base)
+    _make_file_absolute(layer, "slurm", base)
+    if isinstance(layer.get("data"), dict):
+        _make_data_absolute(layer["data"], base)
     return layer
 
 
+def _make_file_absolute(parent: Any, key: str, base: Path) -> None:
+    """Handles a section that has a `file`, or is only that file's name."""
+    if not isinstance(parent, dict):
+        return
+    section = parent.get(key)
+    if isinstance(section, str):
+        section = {"file": section}
+    if isinstance(section, dict) and "file" in section:
+        parent[key] = section | {"file": _absolute(section["file"], base)}
+
+
+def _make_data_absolute(data: Tree, base: Path) -> None:
+    for split in SOURCES:
+        source = data.get(split)
+        if source is None or isinstance(source, Source):
+            continue
+        if not isinstance(source, dict):
+            source = {"path": source}
+        if source.get("path") is not None:
+            source["path"] = source_paths(source["path"], base)
+        data[split] = source
+    if isinstance(data.get("labels"), str):
+        data["labels"] = _absolute(data["labels"], base)
+    if "template" in data and data["template"] not in TEMPLATES:
+        data["template"] = _absolute(data["template"], base)
+
+
+def _absolute(value: Any, base: Path) -> Any:
+    """Leaves a value that is no text as it is, for the schema to refuse."""
+    if not isinstance(value, str):
+        return value
+    return os.path.normpath(base / _expand_home(value))
+
+
+def _path_or_hub_id(value: Any, base: Path) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    path = _absolute(value, base)
+    if HUB_ID.fullmatch(value) and not Path(path).exists():
+        return value
+    return path
+
+
 def source_paths(written: Any, base: Path) -> Any:
-    """A source's paths made absolute. `owner/name`, where no such path exists, is a Hub id."""
+    """Makes a source's paths absolute. `owner/name`, where no such path exists, is a Hub id."""
     if isinstance(written, list):
         return [source_paths(item, base) for item in written]
     if not isinstance(written, str) or not written:
         return written
-    path = _expanded(written)
+    path = _expand_home(written)
     if not (base / path).exists():
         names_a_file = re.search(r"\.[A-Za-z]{2,7}$", written) or (base / path).parent.exists()
         if HUB_ID.fullmatch(written) and "/" in written and not names_a_file:
@@ -179,7 +245,7 @@ def source_paths(written: Any, base: Path) -> Any:
     return os.path.normpath(base / path)
 
 
-def _expanded(written: str) -> Path:
+def _expand_home(written: str) -> Path:
     try:
         return Path(written).expanduser()
     except RuntimeError:  # no such user, so the tilde is part of a name
@@ -187,22 +253,26 @@ def _expanded(written: str) -> Path:
 
 
 def _clear_partners(tree: Tree, layer: Tree) -> None:
-    for section, *pair in PAIRS:
+    """Removes from `tree` the other key of each pair that `layer` sets."""
+    for section, first, second in PAIRS:
         old, new = tree.get(section), layer.get(section)
-        if isinstance(old, dict) and isinstance(new, dict):
-            for key, partner in (pair, pair[::-1]):
-                if new.get(key) is not None:
-                    old.pop(partner, None)
+        if not isinstance(old, dict) or not isinstance(new, dict):
+            continue
+        if new.get(first) is not None:
+            old.pop(second, None)
+        if new.get(second) is not None:
+            old.pop(first, None)
 
 
-def _merged(old: Tree, new: Tree) -> Tree:
+def _merge(old: Tree, new: Tree) -> Tree:
+    """Merges mappings key by key. Any other value replaces the old one, and None removes it."""
     merged = dict(old)
     for key, value in new.items():
         if value is None:
             merged.pop(key, None)
         elif isinstance(value, dict):
             earlier = merged.get(key)
-            inner = _merged(earlier if isinstance(earlier, dict) else {}, value)
+            inner = _merge(earlier if isinstance(earlier, dict) else {}, value)
             if inner or not value or key in merged:  # removing lora.rank must not turn LoRA on
                 merged[key] = inner
         else:
@@ -211,7 +281,7 @@ def _merged(old: Tree, new: Tree) -> Tree:
 
 
 def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """The keys whose value still has a blank such as <lr>, with that value."""
+    """Yields the keys whose value still has a blank such as <lr>, with that value."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             if name not in TEXT_KEYS:
@@ -223,7 +293,7 @@ def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
         yield key, tree
 
 
-def _validated(tree: Tree, origin: str) -> Job:
+def _validate(tree: Tree, origin: str) -> Job:
     secrets.refuse_in(tree)
     tree.setdefault("data", {})
     try:
@@ -231,7 +301,7 @@ def _validated(tree: Tree, origin: str) -> Job:
     except ValidationError as error:
         # A mistyped key also makes the intended one missing; the typo is the cause.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] == "missing")
-        raise Refused(origin + _explained(faults[0])) from None
+        raise Refused(origin + _explain(faults[0])) from None
     for section, first, second in PAIRS:
         if all(getattr(getattr(job, section), key) is not None for key in (first, second)):
             raise Refused(
@@ -242,10 +312,11 @@ def _validated(tree: Tree, origin: str) -> Job:
     return job
 
 
-def _explained(fault: Mapping[str, Any]) -> str:
+def _explain(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        hint = f" Did you mean {meant}?" if (meant := key_meant(key)) else ""
+        meant = key_meant(key)
+        hint = f" Did you mean {meant}?" if meant else ""
         return f"{key} is not a job key.{hint} `tunewell schema` lists them all."
     if fault["type"] == "missing":
         example = EXAMPLES.get(key, "train.csv")
@@ -259,10 +330,13 @@ def _explained(fault: Mapping[str, Any]) -> str:
 
 
 def key_meant(written: str) -> str | None:
-    """The key of that name in another section, or else the closest."""
+    """Guesses the key behind a wrong one: that name in another section, or else the closest."""
     keys = list(known_keys())
-    moved = [key for key in keys if key.split(".")[-1] == written.split(".")[-1]]
-    return next(iter(moved or difflib.get_close_matches(written, keys, n=1)), None)
+    for key in keys:
+        if key.split(".")[-1] == written.split(".")[-1]:
+            return key
+    close = difflib.get_close_matches(written, keys, n=1)
+    return close[0] if close else None
 
 
 def known_keys() -> Iterator[str]:

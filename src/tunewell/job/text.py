@@ -15,41 +15,17 @@ NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def parse(text: str | bytes, origin: str) -> Any:
-    """Every scalar stays a string; a bare null becomes `None`."""
+    """Parses YAML, leaving every scalar a string. Only a bare null becomes `None`.
+
+    Args:
+        text: The YAML. PyYAML decodes bytes, as UTF-8 or UTF-16.
+        origin: What messages call it.
+
+    Example:
+        parse("labels: [no, 007]", "job.yaml") == {"labels": ["no", "007"]}
+    """
     if len(text) > MAX_BYTES:
         raise Refused(f"{origin} is larger than a job file may be (4 MiB). Is it the data file?")
-    left = MAX_VALUES
-
-    def build(node: yaml.Node, depth: int) -> Any:
-        nonlocal left
-        left -= 1
-        where = f"{origin}, line {node.start_mark.line + 1}"
-        if left < 0 or depth > MAX_DEPTH:
-            raise Refused(
-                f"{where}: with its aliases expanded, the job has over {MAX_VALUES:,} values or "
-                f"{MAX_DEPTH} levels. Write the values out."
-            )
-        if isinstance(node, yaml.ScalarNode):
-            if node.style:
-                return node.value
-            return None if node.value in NULLS else Bare(node.value)
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item, depth + 1) for item in node.value]
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, value in node.value:
-            where = f"{origin}, line {key.start_mark.line + 1}"
-            if not isinstance(key, yaml.ScalarNode):
-                raise Refused(f"{where}: a key must be a word.")
-            if key.value in own:
-                raise Refused(f"{where}: the key {key.value} is repeated. Keep one of the two.")
-            built = build(value, depth + 1)
-            if key.value == "<<" and isinstance(built, dict):
-                inherited = built
-            else:
-                own[key.value] = built
-        return inherited | own
-
     try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except RecursionError:
@@ -62,11 +38,56 @@ def parse(text: str | bytes, origin: str) -> Any:
         ) from None
     except yaml.YAMLError:
         raise Refused(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    return None if root is None else build(root, 0)
+    if root is None:
+        return None
+    return _Builder(origin).build(root, depth=0)
+
+
+class _Builder:
+    """Turns YAML's nodes into values, and counts them, since aliases can multiply without end."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+        self._count = 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+            raise Refused(
+                f"{self._where(node)}: with its aliases expanded, the job has over "
+                f"{MAX_VALUES:,} values or {MAX_DEPTH} levels. Write the values out."
+            )
+        if isinstance(node, yaml.ScalarNode):
+            if node.style:  # in quotes, or a block
+                return node.value
+            return None if node.value in NULLS else Bare(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        return self._mapping(node, depth)
+
+    def _mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        mapping: dict[str, Any] = {}
+        for key, value_node in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise Refused(f"{self._where(key)}: a key must be a word.")
+            if key.value in mapping:
+                raise Refused(
+                    f"{self._where(key)}: the key {key.value} is repeated. Keep one of the two."
+                )
+            value = self.build(value_node, depth + 1)
+            if key.value == "<<" and isinstance(value, dict):
+                inherited = value
+            else:
+                mapping[key.value] = value
+        return inherited | mapping
+
+    def _where(self, node: yaml.Node) -> str:
+        return f"{self._origin}, line {node.start_mark.line + 1}"
 
 
 def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value under its dotted key."""
+    """Yields each value with its dotted key."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from flat(value, f"{prefix}{key}.")
@@ -75,15 +96,21 @@ def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def dump(value: dict[str, Any]) -> str:
-    class Dumper(yaml.SafeDumper):
-        """Quotes whatever `parse` or a key with no fixed type would read as something else."""
+    """Writes YAML that `parse` reads back the same."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
 
-    def text(dumper: yaml.SafeDumper, value: str) -> yaml.Node:
-        ordinary = value[:1].isalpha() or value[:1] == "/"
-        word = value.lower() in ("true", "false", "null")
-        style = None if ordinary and value.isprintable() and not word else '"'
-        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=style)
 
-    Dumper.add_multi_representer(str, text)
-    Dumper.add_representer(str, text)
-    return yaml.dump(value, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever `parse` or a key with no fixed type would read as something else."""
+
+
+def _represent_text(dumper: yaml.SafeDumper, value: str) -> yaml.Node:
+    starts_plainly = value[:1].isalpha() or value.startswith("/")
+    is_keyword = value.lower() in ("true", "false", "null")
+    needs_quotes = is_keyword or not starts_plainly or not value.isprintable()
+    style = '"' if needs_quotes else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=style)
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_multi_representer(str, _represent_text)  # for subclasses, such as Bare

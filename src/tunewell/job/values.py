@@ -20,10 +20,12 @@ FILE_REFERENCE = re.compile(r".+\.py:\w+")
 OBJECT_REFERENCE = re.compile(r"python-\d+:\w+")  # see job/code.py
 
 
-def _count_or(pattern: str, least: int, expected: str) -> PlainValidator:
+def _count_or(pattern: str, minimum: int, expected: str) -> PlainValidator:
+    """Accepts a whole number from `minimum` on, or a text that matches `pattern`."""
+
     def parse(value: Any) -> int | str:
         text = str(value).strip()
-        if re.fullmatch(r"\d+", text) and int(text) >= least:
+        if re.fullmatch(r"\d+", text) and int(text) >= minimum:
             return int(text)
         if re.fullmatch(pattern, text.replace(" %", "%")):
             return text.replace(" %", "%")
@@ -32,8 +34,8 @@ def _count_or(pattern: str, least: int, expected: str) -> PlainValidator:
     return PlainValidator(parse)
 
 
-def _count_schema(pattern: str, least: int) -> WithJsonSchema:
-    count = {"type": "integer", "minimum": least}
+def _count_schema(pattern: str, minimum: int) -> WithJsonSchema:
+    count = {"type": "integer", "minimum": minimum}
     return WithJsonSchema({"anyOf": [count, {"type": "string", "pattern": f"^({pattern})$"}]})
 
 
@@ -78,10 +80,16 @@ CountOrAuto = Annotated[
 
 
 def _flag_or_auto(value: Any) -> bool | str:
-    words = {"auto": "auto", "true": True, "yes": True, "false": False, "no": False}
+    words: dict[str, bool | str] = {
+        "auto": "auto",
+        "true": True,
+        "yes": True,
+        "false": False,
+        "no": False,
+    }
     if str(value).lower() not in words:
         raise ValueError("give true, false or auto")
-    return words[str(value).lower()]  # type: ignore[return-value]
+    return words[str(value).lower()]
 
 
 FlagOrAuto = Annotated[
@@ -130,7 +138,8 @@ def _labels(value: Any) -> list[str] | dict[str, int] | str:
             raise ValueError("give each name once")
         return names
     numbers = [str(number) for number in value.values()]
-    if not all(re.fullmatch(r"-?\d+", n) for n in numbers) or len(set(numbers)) < len(numbers):
+    are_whole = all(re.fullmatch(r"-?\d+", number) for number in numbers)
+    if not are_whole or len(set(numbers)) < len(numbers):
         raise ValueError("give each name a whole number of its own, as in {art: 0, biology: 1}")
     return {str(name): int(number) for name, number in value.items()}
 
@@ -162,6 +171,7 @@ ClassWeights = Annotated[
 
 
 def _literal(value: Any) -> Any:
+    """Reads a scalar without quotes as a number or a flag, if it is one."""
     if not isinstance(value, Bare):
         return value
     try:
@@ -174,8 +184,11 @@ Scalar = Annotated[bool | int | float | str, BeforeValidator(_literal)]
 
 
 def _text_like(pattern: str, expected: str, tidy: Callable[[str], str] = str) -> PlainValidator:
+    """Accepts a text that matches `pattern` once `tidy` has put it in its usual form."""
+
     def parse(value: Any) -> str:
-        if not re.fullmatch(pattern, text := tidy(str(value).strip()), re.ASCII):
+        text = tidy(str(value).strip())
+        if not re.fullmatch(pattern, text, re.ASCII):
             raise ValueError(f"give {expected}")
         return text
 
@@ -185,10 +198,11 @@ def _text_like(pattern: str, expected: str, tidy: Callable[[str], str] = str) ->
 def _option(value: Any) -> str | bool:
     if not isinstance(value, str | int | float):
         raise ValueError("give a text, a number, or true for a bare flag")
-    flag = isinstance(value, bool) or (
-        isinstance(value, Bare) and value.lower() in ("true", "false")
-    )
-    return str(value).lower() == "true" if flag else str(value)
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, Bare) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return str(value)
 
 
 def _switch(value: Any) -> str | bool:
@@ -201,7 +215,7 @@ def _lines(value: Any) -> list[str]:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str) and "\0" not in line for line in lines):
         raise ValueError("give a list of shell lines, with quotes around one that holds ': '")
-    return [line for text in lines if (line := text.strip())]
+    return [line.strip() for line in lines if line.strip()]
 
 
 Gpus = Annotated[
@@ -209,7 +223,7 @@ Gpus = Annotated[
     _text_like(
         r"([\w.-]+:)?\d+",
         "a number, or a type and a number, as in H100:8",
-        lambda t: t.removeprefix("gpu:"),
+        lambda text: text.removeprefix("gpu:"),
     ),
     _AS_IS,
 ]
@@ -247,19 +261,22 @@ Lines = Annotated[list[str], PlainValidator(_lines, json_schema_input_type=list[
 
 
 def slurm_seconds(time: str) -> int:
-    """After a count of days the first number is hours; else minutes, unless there are three."""
+    """Converts one of Slurm's times, such as 30, 12:00:00 or 2-12, to seconds."""
     days, _, clock = time.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return 86400 * int(days or 0) + sum(p * u for p, u in zip(parts, units, strict=False))
+    starts_with_hours = bool(days) or len(parts) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return 86400 * int(days or 0) + seconds
 
 
 def count_of(amount: int | str, whole: int) -> int:
-    """An `Amount` as a count: a share of `whole` rounds up."""
+    """Converts an `Amount`, such as 50 or "10%" of `whole`, to a count. A share rounds up."""
     if isinstance(amount, int):
         return amount
     return math.ceil(round(float(amount.rstrip("%")) * whole / 100, 9))
 
 
 def seconds_of(duration: str) -> float:
+    """Converts a `Duration`, such as "10m", to seconds."""
     return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]

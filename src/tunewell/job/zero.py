@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunewell.errors import Refused, first_line, quoted
 from tunewell.job.schema import Compute, Job, Zero
@@ -18,14 +17,35 @@ OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "sgd": "s
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
+class Sharding(NamedTuple):
+    stage: int
+    offload: bool
+
+
+class _Setting(NamedTuple):
+    """Something that both the DeepSpeed file and the job may set."""
+
+    file_key: str
+    file_value: Any
+    job_key: str
+    job_value: Any
+
+
 def section(job: Job, hidden: int) -> dict[str, Any]:
-    """`zero_optimization`, with each "auto" worked out as transformers does."""
-    asked = job.compute.deepspeed or Zero.model_construct()
-    own = _without_auto(_file(asked).get("zero_optimization", {}))
-    stage = asked.stage or own.get("stage", 3)
-    if asked.offload is not None:
-        own = {key: value for key, value in own.items() if key not in OFFLOADS}
-        own |= {key: {"device": "cpu"} for key in OFFLOADS[: stage - 1] if asked.offload}
+    """Builds DeepSpeed's `zero_optimization`, with each "auto" worked out as transformers does.
+
+    Args:
+        job: Its `compute.deepspeed` overrides the file that it names.
+        hidden: The model's hidden size, which sizes the buckets.
+    """
+    zero = job.compute.deepspeed or Zero.model_construct()
+    options = _without_auto(_read_file(zero).get("zero_optimization", {}))
+    stage = zero.stage or options.get("stage", 3)
+    if zero.offload is not None:
+        options = {key: value for key, value in options.items() if key not in OFFLOADS}
+    if zero.offload:
+        for key in OFFLOADS[: stage - 1]:  # stage 2 can offload only the optimizer
+            options[key] = {"device": "cpu"}
     sizes = {"reduce_bucket_size": hidden**2, "allgather_bucket_size": 2**24}
     if stage == 3:
         sizes |= {
@@ -34,84 +54,105 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
             "stage3_max_reuse_distance": 0,  # by default, a billion weights stay gathered
             "sub_group_size": 2**24,
         }
-    return sizes | own | {"stage": stage}
+    return sizes | options | {"stage": stage}
 
 
 def precision(compute: Compute) -> str | None:
-    """What the job's DeepSpeed file says of bf16, if it says anything but "auto"."""
+    """Returns "bf16" or "fp32" if the job's DeepSpeed file turns bf16 on or off."""
     if compute.engine_asked != "deepspeed" or not compute.deepspeed:
         return None
-    bf16 = _file(compute.deepspeed).get("bf16")
-    enabled = bf16.get("enabled") if isinstance(bf16, dict) else None
-    return None if not isinstance(enabled, bool) else "bf16" if enabled else "fp32"
+    bf16 = _read_file(compute.deepspeed).get("bf16")
+    if not isinstance(bf16, dict) or not isinstance(bf16.get("enabled"), bool):
+        return None
+    return "bf16" if bf16["enabled"] else "fp32"
 
 
-def stage_and_offload(job: Job) -> tuple[int, bool]:
-    """For the calculated memory. A file that is not DeepSpeed's is refused later."""
-    with suppress(Refused, AttributeError, TypeError):
-        own = section(job, 1)
-        return own["stage"], own.get("offload_optimizer", {}).get("device") == "cpu"
-    return 3, False
+def stage_and_offload(job: Job) -> Sharding:
+    """Returns what the memory estimate needs. A file that is not DeepSpeed's is refused later."""
+    try:
+        options = section(job, hidden=1)
+        offload = options.get("offload_optimizer", {}).get("device") == "cpu"
+    except (Refused, AttributeError, TypeError):
+        return Sharding(stage=3, offload=False)
+    return Sharding(options["stage"], offload)
 
 
 def require_agreement(job: Job, steps: int, workers: int) -> None:
-    """The job's defaults are filled in."""
-    asked = job.compute.deepspeed or Zero.model_construct()
-    config = _without_auto(_file(asked))
+    """Refuses a DeepSpeed file that contradicts the job, or asks for what is not supported.
+
+    Args:
+        job: With its defaults filled in.
+        steps: Of the whole run.
+        workers: On all nodes together.
+    """
+    zero = job.compute.deepspeed or Zero.model_construct()
+    config = _without_auto(_read_file(zero))
     try:
-        _require_supported(config, asked)
-        for key, theirs, job_key, ours in _comparisons(config, job, steps, workers):
-            if theirs is not None and theirs != ours:
+        _require_supported(config, zero)
+        for setting in _shared_settings(config, job, steps, workers):
+            if setting.file_value is not None and setting.file_value != setting.job_value:
                 raise Refused(
-                    f"{asked.file}: {key} is {quoted(theirs)}, but {job_key} is {quoted(ours)}. "
+                    f"{zero.file}: {setting.file_key} is {quoted(setting.file_value)}, "
+                    f"but {setting.job_key} is {quoted(setting.job_value)}. "
                     'Write "auto" in the file, or make the two agree.'
                 )
     except (AttributeError, TypeError) as error:
         raise Refused(
-            f"{asked.file} is not laid out as DeepSpeed's ({error}). Correct it."
+            f"{zero.file} is not laid out as DeepSpeed's ({error}). Correct it."
         ) from None
 
 
-def _require_supported(config: dict[str, Any], asked: Zero) -> None:
-    own = config.get("zero_optimization", {})
-    if asked.file and (asked.stage or own.get("stage", 3 if own else 0)) not in (2, 3):
+def _require_supported(config: dict[str, Any], zero: Zero) -> None:
+    options = config.get("zero_optimization", {})
+    default_stage = 3 if options else 0
+    if zero.file and (zero.stage or options.get("stage", default_stage)) not in (2, 3):
         raise Refused(
-            f"{asked.file}: zero_optimization.stage must be 2 or 3. "
+            f"{zero.file}: zero_optimization.stage must be 2 or 3. "
             "To train without sharding, remove compute.deepspeed."
         )
-    for key in (*OFFLOADS, *LOSSY):
-        if own.get(key) and (key in LOSSY or own[key].get("device") == "nvme"):
-            cause = "would change the result" if key in LOSSY else "can go to the cpu, not to nvme"
-            raise Refused(f"{asked.file}: zero_optimization.{key} {cause}. Remove it.")
+    for key in OFFLOADS:
+        if options.get(key) and options[key].get("device") == "nvme":
+            raise Refused(
+                f"{zero.file}: zero_optimization.{key} can go to the cpu, not to nvme. Remove it."
+            )
+    for key in LOSSY:
+        if options.get(key):
+            raise Refused(
+                f"{zero.file}: zero_optimization.{key} would change the result. Remove it."
+            )
 
 
-def _comparisons(
+def _shared_settings(
     config: dict[str, Any], job: Job, steps: int, workers: int
-) -> Iterator[tuple[str, Any, str, Any]]:
-    """The file's key and value, and the job's."""
-    train, precision = job.train, job.compute.precision
-    yield "train_batch_size", config.get("train_batch_size"), "train.batch_size", train.batch_size
-    parts = [
-        config.get(k) for k in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    ]
-    if None not in parts:
-        product = "train_micro_batch_size_per_gpu x gradient_accumulation_steps x workers"
-        yield product, parts[0] * parts[1] * workers, "train.batch_size", train.batch_size  # type: ignore[operator]
-    yield "gradient_clipping", config.get("gradient_clipping"), "train.clip", train.clip
+) -> Iterator[_Setting]:
+    train = job.train
+    batch_size = config.get("train_batch_size")
+    yield _Setting("train_batch_size", batch_size, "train.batch_size", train.batch_size)
+    micro_batch = config.get("train_micro_batch_size_per_gpu")
+    accumulation = config.get("gradient_accumulation_steps")
+    if micro_batch is not None and accumulation is not None:
+        factors = "train_micro_batch_size_per_gpu x gradient_accumulation_steps x workers"
+        batch_size = micro_batch * accumulation * workers
+        yield _Setting(factors, batch_size, "train.batch_size", train.batch_size)
+    yield _Setting("gradient_clipping", config.get("gradient_clipping"), "train.clip", train.clip)
+
     for name in ("fp16", "bf16"):
-        if precision != "auto" or name == "fp16":
-            enabled = config.get(name, {}).get("enabled")
-            yield f"{name}.enabled", enabled, f"compute.precision={name}", precision == name
-    if kind := config.get("optimizer", {}).get("type"):
-        yield (
-            "optimizer.type",
-            OPTIMIZERS.get(kind.lower(), kind),
-            "train.optimizer",
-            train.optimizer,
-        )
-    if kind := config.get("scheduler", {}).get("type"):
-        yield "scheduler.type", SCHEDULES.get(kind, kind), "train.schedule", train.schedule
-    ours = {
+        if name == "bf16" and job.compute.precision == "auto":
+            continue  # the file decides: see `precision`
+        in_file = config.get(name, {}).get("enabled")
+        in_job = job.compute.precision == name
+        yield _Setting(f"{name}.enabled", in_file, f"compute.precision={name}", in_job)
+
+    optimizer = config.get("optimizer", {}).get("type")
+    if optimizer:
+        optimizer = OPTIMIZERS.get(optimizer.lower(), optimizer)
+        yield _Setting("optimizer.type", optimizer, "train.optimizer", train.optimizer)
+    scheduler = config.get("scheduler", {}).get("type")
+    if scheduler:
+        scheduler = SCHEDULES.get(scheduler, scheduler)
+        yield _Setting("scheduler.type", scheduler, "train.schedule", train.schedule)
+
+    counterparts = {
         "lr": ("train.learning_rate", train.learning_rate),
         "weight_decay": ("train.weight_decay", train.weight_decay),
         "betas": ("AdamW's", [0.9, 0.999]),
@@ -123,17 +164,20 @@ def _comparisons(
     }
     for part in ("optimizer", "scheduler"):
         for key, value in config.get(part, {}).get("params", {}).items():
-            if key in ours:
-                yield f"{part}.params.{key}", value, *ours[key]
+            if key in counterparts:
+                job_key, job_value = counterparts[key]
+                yield _Setting(f"{part}.params.{key}", value, job_key, job_value)
 
 
-def _file(asked: Zero) -> dict[str, Any]:
+def _read_file(zero: Zero) -> dict[str, Any]:
+    if not zero.file:
+        return {}
     try:
-        return dict(json.loads(Path(asked.file).read_bytes())) if asked.file else {}
+        return dict(json.loads(Path(zero.file).read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise Refused(
-            f"compute.deepspeed: {asked.file} can't be read ({cause}). "
+            f"compute.deepspeed: {zero.file} can't be read ({cause}). "
             "Give a DeepSpeed JSON file, or {stage: 3}."
         ) from None
 

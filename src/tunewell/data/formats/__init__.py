@@ -17,7 +17,7 @@ class SourceFile:
     wanted: frozenset[str] = frozenset()  # the folded columns in use; empty: not yet known
     sheet: str | None = None
     notes: dict[str, None] = field(default_factory=dict)  # what the reader decided, in order
-    learned: dict[str, Any] = field(default_factory=dict)  # what took a pass over the file
+    learned: dict[str, Any] = field(default_factory=dict)  # kept between readings, as it is slow
     every_column: bool = False
     share_read: float = 0.0
 

@@ -12,6 +12,7 @@ from tunewell.errors import Refused, first_line, quoted
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
+    """Reads Parquet, an Arrow file or an Arrow stream, whichever the first bytes show."""
     try:
         # Not memory-mapped: mapped pages would count toward the process's memory.
         with pa.OSFile(str(source_file.path)) as file:
@@ -20,14 +21,12 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
             if magic[:4] == b"PAR1":
                 parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 schema = parquet.schema_arrow
-                names = _used(schema, source_file)
+                names = _columns_to_read(schema, source_file)
                 batches = parquet.iter_batches(ROWS_PER_CHUNK, columns=names, use_threads=False)
             elif magic == b"ARROW1":
                 table = pa.ipc.open_file(file)
-                schema, batches = (
-                    table.schema,
-                    map(table.get_batch, range(table.num_record_batches)),
-                )
+                schema = table.schema
+                batches = (table.get_batch(index) for index in range(table.num_record_batches))
             else:
                 batches = pa.ipc.open_stream(file)
                 schema = batches.schema
@@ -41,7 +40,7 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
         ) from None
 
 
-def _used(schema: pa.Schema, source_file: SourceFile) -> list[str]:
+def _columns_to_read(schema: pa.Schema, source_file: SourceFile) -> list[str]:
     names = [
         name
         for name in schema.names
@@ -56,13 +55,15 @@ def _used(schema: pa.Schema, source_file: SourceFile) -> list[str]:
 def _chunks(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, source_file: SourceFile
 ) -> Iterator[Chunk]:
-    names, class_names, done = _used(schema, source_file), _class_names(schema), 0
+    names = _columns_to_read(schema, source_file)
+    class_names = _class_names(schema)
+    done = 0
     for batch in batches:
         fitting = CHARACTERS_PER_CHUNK * batch.num_rows // max(1, batch.nbytes)
         size = max(1, min(ROWS_PER_CHUNK, fitting))
         for start in range(0, batch.num_rows, size):
             part = batch.slice(start, size)
-            columns = {folded(n): part.column(part.schema.names.index(n)) for n in names}
+            columns = {folded(name): part.column(part.schema.names.index(name)) for name in names}
             numbers = list(range(done + 1, done + 1 + part.num_rows))
             done += part.num_rows
             yield Chunk(source_file.title, "row", numbers, columns, class_names=class_names)

@@ -30,17 +30,18 @@ _folded = functools.lru_cache(maxsize=4096)(folded)
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
-    """The content decides, since either layout turns up under either ending."""
+    """Reads JSON Lines or an array. The content decides, as both turn up under either ending."""
     with open_text(source_file) as stream:
         start = stream.read(4096).lstrip()
-    one_per_line = start[:1] != "[" and not _WRAPPER.match(start)
-    if one_per_line and not re.match(r"\{[ \t]*[\r\n]", start):
-        return chunked(source_file.title, "line", _lines(source_file))
-    return chunked(source_file.title, "line", _values(source_file))
+    is_array = start.startswith("[") or _WRAPPER.match(start)
+    is_indented = re.match(r"\{[ \t]*[\r\n]", start)
+    if is_array or is_indented:
+        return chunked(source_file.title, "line", _values(source_file))
+    return chunked(source_file.title, "line", _lines(source_file))
 
 
 def parse(text: str) -> Any:
-    """One JSON value, within the limit on nesting."""
+    """Parses one JSON value. Raises `BadRow` if it is invalid or nested too deeply."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -58,9 +59,8 @@ def _check_depth(value: Any, text: str) -> None:
         return
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        nested = [
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        ]
+        nested = [item for item in level if isinstance(item, list)]
+        nested += [list(item.values()) for item in level if isinstance(item, dict)]
         if not nested:
             return
         level = [item for items in nested for item in items]
@@ -73,15 +73,17 @@ def _row(value: Any, wanted: frozenset[str]) -> dict[str, Any]:
     row = {_folded(name): cell for name, cell in value.items()}
     if len(row) < len(value):
         names = [_folded(name) for name in value]
-        if twin := next((name for name in wanted if names.count(name) > 1), None):
-            raise BadRow(f"two keys read as {quoted(twin)}", "Rename one")
+        repeated = [name for name in wanted if names.count(name) > 1]
+        if repeated:
+            raise BadRow(f"two keys read as {quoted(repeated[0])}", "Rename one")
     return row
 
 
 def _lines(source_file: SourceFile) -> Iterator[Record]:
     with open_text(source_file) as stream:
         for number, line in enumerate(lines(stream, source_file), 1):
-            if line := line.lstrip("\ufeff").strip():
+            line = line.lstrip("\ufeff").strip()  # files joined end to end keep their marks
+            if line:
                 try:
                     yield number, len(line), _row(parse(line), source_file.wanted)
                 except BadRow as fault:
@@ -98,7 +100,8 @@ def _values(source_file: SourceFile) -> Iterator[Record]:
             cursor.move(wrapper.end())
             source_file.note(f"the rows are those under {wrapper[1]!r}.")
         in_array = bool(wrapper) or cursor.accept("[")
-        while cursor.peek() not in ("]" if in_array else "", ""):
+        closing = "]" if in_array else ""
+        while cursor.peek() not in (closing, ""):
             line = cursor.line
             value, text = cursor.value()
             try:
@@ -110,8 +113,9 @@ def _values(source_file: SourceFile) -> Iterator[Record]:
                 raise cursor.broken("a comma or the closing ] is missing")
         if in_array and not cursor.accept("]"):
             raise cursor.broken("the file ends before the closing ]")
-        if wrapper and (rest := _WRAPPER_END.match(cursor.text, cursor.at)):
-            cursor.move(rest.end())
+        wrapper_end = _WRAPPER_END.match(cursor.text, cursor.at)
+        if wrapper and wrapper_end:
+            cursor.move(wrapper_end.end())
         if cursor.peek():
             raise cursor.broken("more follows the array of rows")
 
@@ -120,10 +124,14 @@ class _Cursor:
     """A window that slides over the text, so that a file of any size fits in memory."""
 
     def __init__(self, stream: TextIO, title: str) -> None:
-        self._stream, self._title = stream, title
-        self.text, self.at, self.line = "", 0, 1
+        self._stream = stream
+        self._title = title
+        self.text = ""
+        self.at = 0  # in `text`
+        self.line = 1  # in the file
 
     def _extend(self) -> bool:
+        """Drops what was parsed and reads more. Returns False at the end of the file."""
         more = self._stream.read(max(2**20, len(self.text) - self.at))
         self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
@@ -133,6 +141,7 @@ class _Cursor:
         self.at = to
 
     def peek(self) -> str:
+        """Skips whitespace, and returns the next character, or "" at the end."""
         while True:
             space = _SPACE.match(self.text, self.at)
             self.move(space.end() if space else self.at)
@@ -140,11 +149,14 @@ class _Cursor:
                 return self.text[self.at : self.at + 1]
 
     def accept(self, sign: str) -> bool:
-        found = self.peek() == sign
-        self.at += found
-        return found
+        """Moves past the next character, if it is `sign`."""
+        if self.peek() != sign:
+            return False
+        self.at += 1
+        return True
 
     def value(self) -> tuple[Any, str]:
+        """Parses the next value, reading on as far as it takes. Returns it with its text."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.at)

@@ -3,6 +3,8 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tunewell.data.columns import KNOWN_NAMES
 from tunewell.data.formats import SourceFile
@@ -13,36 +15,69 @@ HEAD_ROWS = 50
 Line = tuple[int, list[str] | BadRow]  # a row's number, and its cells or its fault
 
 
+class _Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+@dataclass
+class _Layout:
+    names: list[str]  # of the columns
+    header: list[str] | None  # folded, if the table has one
+    start: int  # the number of the first row that may be an example
+
+
 def is_blank(cells: list[str]) -> bool:
     return not any(cell and not cell.isspace() for cell in cells)
 
 
+def count_names(cells: list[str], names: frozenset[str]) -> int:
+    """Counts the column names among a row's cells."""
+    return len({folded(cell) for cell in cells if len(cell) < 100} & names)
+
+
 def records(rows: Iterable[Line], source_file: SourceFile) -> Iterator[Record]:
-    filled = (row for row in rows if isinstance(row[1], BadRow) or not is_blank(row[1]))
+    """Finds the header among the first rows, and yields those below it with their cells named."""
+    filled = (
+        (number, cells)
+        for number, cells in rows
+        if isinstance(cells, BadRow) or not is_blank(cells)
+    )
     head = list(itertools.islice(filled, HEAD_ROWS))
-    readable = [(number, cells) for number, cells in head if not isinstance(cells, BadRow)]
+    readable = [_Row(number, cells) for number, cells in head if not isinstance(cells, BadRow)]
     if not readable:
         yield from ((number, 0, fault) for number, fault in head if isinstance(fault, BadRow))
         return
-    header: list[str] | None = None
+
     if _is_numbered(source_file.wanted):
-        first, cells = readable[0]
-        names = [str(number) for number in range(1, len(cells) + 1)]
-        if _reads_as_header(cells, source_file.wanted):
-            header = [folded(cell) for cell in cells]
-            source_file.note(f"row {first} holds column names, so it is no example.")
-        start = first + (header is not None)
+        layout = _layout_by_number(readable[0], source_file)
     else:
-        first, cells = _header(readable, source_file.wanted)
-        names = header = [folded(cell) for cell in cells]
-        _refuse_twins(names, first, source_file)
-        if first != head[0][0]:
-            source_file.note(f"the header is row {first}; what stands above it is not read.")
-        start = first + 1
-    for number, row in itertools.chain(head, filled):
-        if number >= start:
-            size = 0 if isinstance(row, BadRow) else sum(map(len, row))
-            yield number, size, row if isinstance(row, BadRow) else _named(row, names, header)
+        header = _find_header(readable, source_file.wanted)
+        names = [folded(cell) for cell in header.cells]
+        _refuse_repeated_names(names, header.number, source_file)
+        first_number, _ = head[0]
+        if header.number != first_number:
+            source_file.note(
+                f"the header is row {header.number}; what stands above it is not read."
+            )
+        layout = _Layout(names, header=names, start=header.number + 1)
+
+    for number, cells in itertools.chain(head, filled):
+        if number < layout.start:
+            continue
+        if isinstance(cells, BadRow):
+            yield number, 0, cells
+        else:
+            yield number, sum(map(len, cells)), _name_cells(cells, layout.names, layout.header)
+
+
+def _layout_by_number(first: _Row, source_file: SourceFile) -> _Layout:
+    """Names the columns 1, 2 and so on. The table may have a header all the same."""
+    names = [str(number) for number in range(1, len(first.cells) + 1)]
+    if not _reads_as_header(first.cells, source_file.wanted):
+        return _Layout(names, header=None, start=first.number)
+    source_file.note(f"row {first.number} holds column names, so it is no example.")
+    return _Layout(names, header=[folded(cell) for cell in first.cells], start=first.number + 1)
 
 
 def _is_numbered(wanted: frozenset[str]) -> bool:
@@ -50,29 +85,39 @@ def _is_numbered(wanted: frozenset[str]) -> bool:
 
 
 def _reads_as_header(cells: list[str], wanted: frozenset[str]) -> bool:
-    counted = [[str(n + start) for n in range(len(cells))] for start in (0, 1)]
-    used = [folded(cells[int(n) - 1]) for n in wanted if 0 < int(n) <= len(cells)]
-    return cells in counted or (bool(used) and all(name in KNOWN_NAMES for name in used))
+    """Whether a row counts up from 0 or 1, or has known names in all the columns in use."""
+    for start in (0, 1):
+        if cells == [str(start + index) for index in range(len(cells))]:
+            return True
+    numbers = [int(name) for name in wanted]
+    used = [folded(cells[number - 1]) for number in numbers if 0 < number <= len(cells)]
+    return bool(used) and all(name in KNOWN_NAMES for name in used)
 
 
-def _header(head: list[tuple[int, list[str]]], wanted: frozenset[str]) -> tuple[int, list[str]]:
-    """The first row that is as wide as the table, unless a later one names the columns better."""
+def _find_header(head: list[_Row], wanted: frozenset[str]) -> _Row:
+    """Picks the first row as wide as the table, unless another names the columns better."""
+    usual_width = Counter(_count_filled(row) for row in reversed(head)).most_common(1)[0][0]
+    min_width = min(usual_width, max(2, usual_width - 1))  # pandas' index has no name
+    first_wide = next(row for row in head if _count_filled(row) >= min_width)
 
-    def filled(cells: list[str]) -> int:
-        return sum(bool(cell.strip()) for cell in cells)
-
-    def named(cells: list[str]) -> int:
-        return len({folded(cell) for cell in cells if len(cell) < 100} & (wanted or KNOWN_NAMES))
-
-    usual = Counter(filled(cells) for _, cells in reversed(head)).most_common(1)[0][0]
-    wide = next(row for row in head if filled(row[1]) >= min(usual, max(2, usual - 1)))
-    best = max(head[:20], key=lambda row: named(row[1]))
+    names = wanted or KNOWN_NAMES
+    best_named = max(head[:20], key=lambda row: count_names(row.cells, names))
     # One known name convinces only as a lone first cell: the header of a single column.
-    convincing = 1 if best is head[0] and len(best[1]) == 1 else min(2, len(wanted) or 2, usual)
-    return best if named(best[1]) >= convincing and named(best[1]) > named(wide[1]) else wide
+    if best_named is head[0] and len(best_named.cells) == 1:
+        min_names = 1
+    else:
+        min_names = min(2, len(wanted) or 2, usual_width)
+    count = count_names(best_named.cells, names)
+    if count >= min_names and count > count_names(first_wide.cells, names):
+        return best_named
+    return first_wide
 
 
-def _refuse_twins(names: list[str], number: int, source_file: SourceFile) -> None:
+def _count_filled(row: _Row) -> int:
+    return sum(1 for cell in row.cells if cell.strip())
+
+
+def _refuse_repeated_names(names: list[str], number: int, source_file: SourceFile) -> None:
     for name, count in Counter(names).items():
         if count > 1 and name in source_file.wanted:
             raise Refused(
@@ -81,14 +126,17 @@ def _refuse_twins(names: list[str], number: int, source_file: SourceFile) -> Non
             )
 
 
-def _named(cells: list[str], names: list[str], header: list[str] | None) -> dict[str, str] | BadRow:
+def _name_cells(
+    cells: list[str], names: list[str], header: list[str] | None
+) -> dict[str, str] | BadRow:
     if len(cells) > len(names) and not is_blank(cells[len(names) :]):
         return BadRow(
             f"the row has {len(cells)} cells, but the table has {len(names)} columns",
             "Put quotes around a text that holds the separator",
         )
-    repeats = header and len(header) > 1 and len(cells[0]) < 100
-    if repeats and [folded(cell.lstrip("\ufeff")) for cell in cells[: len(names)]] == header:
+    # Files that were joined end to end repeat the header, each with its byte-order mark.
+    may_repeat = header and len(header) > 1 and len(cells[0]) < 100
+    if may_repeat and [folded(cell.lstrip("\ufeff")) for cell in cells[: len(names)]] == header:
         return BadRow("the row repeats the header", "Remove it")
     padded = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
     return {name: cell for name, cell in padded if name}  # pandas' index has no name

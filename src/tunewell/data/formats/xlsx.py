@@ -29,14 +29,14 @@ def _rows(source_file: SourceFile) -> Iterator[table.Line]:
         with source_file.path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet = _sheet(book, source_file)
+            sheet = _choose_sheet(book, source_file)
             stated = sheet.max_row or MAX_ROWS
             sheet.reset_dimensions()  # some writers state too small a range
             for number, cells in enumerate(sheet.iter_rows(), 1):
                 if number > MAX_ROWS:
                     raise Refused(f"{source_file.title} has more rows than Excel allows. Use CSV.")
                 source_file.share_read = min(1.0, number / stated)
-                yield number, [_shown(cell) for cell in cells]
+                yield number, [_cell_text(cell) for cell in cells]
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError) as error:
         raise Refused(
             f"{source_file.title} can't be read as a workbook ({first_line(error)}). "
@@ -56,7 +56,7 @@ def _refuse_bombs(source_file: SourceFile) -> None:
         )
 
 
-def _sheet(book: Any, source_file: SourceFile) -> Any:
+def _choose_sheet(book: Any, source_file: SourceFile) -> Any:
     sheets = book.worksheets
     if source_file.sheet is not None:
         by_number = {str(number): sheet for number, sheet in enumerate(sheets, 1)}
@@ -80,11 +80,13 @@ def _sheet(book: Any, source_file: SourceFile) -> Any:
 
 
 def _holds_table(sheet: Any) -> bool:
+    """Whether at least two of the first rows have two cells or more."""
     rows = sheet.iter_rows(max_row=table.HEAD_ROWS, values_only=True)
-    return sum(sum(cell is not None for cell in row) > 1 for row in rows) > 1
+    wide_rows = [row for row in rows if len(row) - row.count(None) > 1]
+    return len(wide_rows) > 1
 
 
-def _shown(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     value = cell.value
     if cell.data_type == "e":  # #N/A and its kind stand for a missing value
         return ""
@@ -94,9 +96,10 @@ def _shown(cell: Any) -> str:
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    if isinstance(value, int | float) and (
-        digits := re.fullmatch(r"(0+)(\.0+)?", cell.number_format)
-    ):
-        decimals = len(digits[2] or ".") - 1
-        return f"{value:0{len(digits[0])}.{decimals}f}"
-    return str(value) if isinstance(value, datetime.timedelta) else as_text(value, "cell")
+    if isinstance(value, datetime.timedelta):
+        return str(value)
+    if isinstance(value, int | float) and re.fullmatch(r"0+(\.0+)?", cell.number_format):
+        width = len(cell.number_format)  # a format such as 000 or 0.00
+        decimals = len(cell.number_format.partition(".")[2])
+        return f"{value:0{width}.{decimals}f}"
+    return as_text(value, "cell")

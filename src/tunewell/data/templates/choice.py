@@ -17,14 +17,21 @@ _FINAL_EOS = (
 
 
 def default_for(tokenizer: Any, literal_prompts: bool) -> str:
-    """`auto` is the tokenizer's own template, if it has one."""
+    """Names the template for a job that sets none. `auto` is the tokenizer's own."""
     if tokenizer.chat_template:
         return "auto"
     return "plain" if literal_prompts else "instruction-answer"
 
 
-def install(tokenizer: Any, choice: str, arguments: dict[str, Any], opening: str) -> Template:
-    """`opening` is what the tokenizer puts before a text by itself, usually BOS or nothing."""
+def install(tokenizer: Any, choice: str, arguments: dict[str, Any], prefix: str) -> Template:
+    """Makes a template the tokenizer's `chat_template`, and returns it ready to render.
+
+    Args:
+        tokenizer: It is changed.
+        choice: "auto", a built-in template's name, or a Jinja file.
+        arguments: Variables to set at the template's top.
+        prefix: What the tokenizer puts before a text by itself, usually BOS or nothing.
+    """
     if choice == "auto":
         source = tokenizer.get_chat_template()
     elif choice in TEMPLATES:
@@ -32,8 +39,8 @@ def install(tokenizer: Any, choice: str, arguments: dict[str, Any], opening: str
         source = (files / "tools.jinja").read_text() + (files / f"{choice}.jinja").read_text()
         if choice == "llama2":
             arguments = arguments | _spaces(tokenizer)
-        elif opening:
-            source = f"{{{{- {_literal(opening)} -}}}}{source}"
+        elif prefix:
+            source = f"{{{{- {_literal(prefix)} -}}}}{source}"
     else:
         source = _read(Path(choice))
     for name, value in arguments.items():
@@ -55,11 +62,13 @@ def _spaces(tokenizer: Any) -> dict[str, str]:
     def ids(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
-    joints = {
-        "before_turn": (tokenizer.bos_token or "", "[INST]"),
-        "before_reply": ("[/INST]", "a"),
+    def space_between(left: str, right: str) -> str:
+        return "" if ids(left + right) == ids(left) + ids(right) else " "
+
+    return {
+        "before_turn": space_between(tokenizer.bos_token or "", "[INST]"),
+        "before_reply": space_between("[/INST]", "a"),
     }
-    return {name: " " * (ids(a + b) != ids(a) + ids(b)) for name, (a, b) in joints.items()}
 
 
 def _literal(value: Any) -> str:

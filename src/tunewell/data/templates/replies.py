@@ -12,7 +12,7 @@ Span = tuple[int, int]
 
 
 def with_replies(template: Template, conversation: Conversation) -> tuple[str, list[Span]]:
-    """The text, and the span of each reply to be learned, with its end token."""
+    """Renders a conversation. Also returns the span of each reply to learn, with its end token."""
     rendering = _Rendering(template, conversation)
     rendering.require_tools()
     turns = [
@@ -20,36 +20,41 @@ def with_replies(template: Template, conversation: Conversation) -> tuple[str, l
         for turn, message in enumerate(rendering.messages)
         if message["role"] == "assistant" and message.get("weight") != 0
     ]
-    spans = rendering.verbatim(turns) or [
-        span for turn in turns for span in rendering.verbatim([turn]) or [rendering.reshaped(turn)]
-    ]
+    spans = rendering.verbatim(turns)
+    if not spans:  # the template rewrites some reply, so each is looked for by itself
+        spans = []
+        for turn in turns:
+            spans += rendering.verbatim([turn]) or [rendering.rewritten(turn)]
     return rendering.text, spans
 
 
 class _Rendering:
     def __init__(self, template: Template, conversation: Conversation) -> None:
-        self._template, self._tools = template, conversation.tools
+        self._template = template
+        self._tools = conversation.tools
         self.messages = template.messages(conversation)
         self.text = template.render(self.messages, self._tools)
 
     def require_tools(self) -> None:
-        """A template that knows no tools drops them without a word."""
+        """Raises `BadRow` if the template drops tools or calls, as some do without a word."""
         fix = f"{ANOTHER}, such as chatml"
-        if self._tools and self._template.attempt(self.messages) == self.text:
+        if self._tools and self._template.try_render(self.messages) == self.text:
             raise BadRow("the template leaves out the tools", fix)
         bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in self.messages]
-        if bare != self.messages and self._template.attempt(bare, self._tools) == self.text:
+        if bare != self.messages and self._template.try_render(bare, self._tools) == self.text:
             raise BadRow("the template leaves out tool calls", fix)
 
     def _around(self, turns: list[int]) -> list[str]:
         """The text between the given replies."""
         marked = [MARKED_REPLY if i in turns else m for i, m in enumerate(self.messages)]
-        return self._template.attempt(marked, self._tools).split(MARKER)
+        return self._template.try_render(marked, self._tools).split(MARKER)
 
     def verbatim(self, turns: list[int]) -> list[Span] | None:
-        """The usual case, in one rendering: each reply is printed as it is, or trimmed."""
+        """Finds replies in one rendering, if each is printed as it is or trimmed, as is usual."""
         frames = self._around(turns)
-        for trim in (str, str.strip, str.rstrip) if len(frames) == len(turns) + 1 else ():
+        if len(frames) != len(turns) + 1:
+            return None
+        for trim in (str, str.strip, str.rstrip):
             rebuilt, spans = frames[0], []
             for turn, frame in zip(turns, frames[1:], strict=True):
                 start = len(rebuilt)
@@ -57,31 +62,41 @@ class _Rendering:
                 spans.append((start, len(rebuilt)))
                 rebuilt += frame
             if rebuilt == self.text:
-                return [(start, self._template.closed(rebuilt, end)) for start, end in spans]
+                return [
+                    (start, self._template.past_end_token(rebuilt, end)) for start, end in spans
+                ]
         return None
 
-    def reshaped(self, turn: int) -> Span:
-        """A reply that the template rewrites, such as a tool call or a <think> block."""
-        template, text, before = self._template, self.text, self.messages[:turn]
-        asked = template.attempt(before, self._tools, prompt=True)
-        prompted = text.startswith(asked) and asked not in (
-            "",
-            template.attempt(before, self._tools),
-        )
-        starts, ends = [len(asked)] if prompted else [], []
-        if len(frames := self._around([turn])) == 2:
-            starts.append(template.agreement(text, frames[0]))
-            rest = frames[1][template.closed(frames[1], 0) :]
-            if text.endswith(rest):
-                ends.append(len(text) - len(rest))
+    def rewritten(self, turn: int) -> Span:
+        """Finds a reply that the template rewrites, such as a tool call or a <think> block."""
+        template, text = self._template, self.text
+        starts, ends = [], []
+
+        # It starts after the generation prompt, if the template has one.
+        before = self.messages[:turn]
+        prompt = template.try_render(before, self._tools, prompt=True)
+        if (
+            prompt
+            and text.startswith(prompt)
+            and prompt != template.try_render(before, self._tools)
+        ):
+            starts.append(len(prompt))
+
+        # It is what differs from a rendering with a marker in its place.
+        frames = self._around([turn])
+        if len(frames) == 2:
+            starts.append(template.common_length(text, frames[0]))
+            later_turns = frames[1][template.past_end_token(frames[1], 0) :]
+            if text.endswith(later_turns):
+                ends.append(len(text) - len(later_turns))
+
         # Some templates put a tool's result inside the turn that called it. Such a reply ends
         # where the conversation would without the result.
-        ends.append(
-            template.agreement(
-                text, template.attempt(self.messages[: turn + 1], self._tools).rstrip()
-            )
-        )
-        start, limit = min(starts, default=len(text)), self._next_content(turn)
+        through_turn = template.try_render(self.messages[: turn + 1], self._tools)
+        ends.append(template.common_length(text, through_turn.rstrip()))
+
+        start = min(starts, default=len(text))
+        limit = self._next_content(turn)
         for end in ends:
             if start < end <= limit:
                 return start, end
@@ -89,8 +104,8 @@ class _Rendering:
 
     def _next_content(self, turn: int) -> int:
         """Where the content of the message after `turn` begins."""
-        changed = [
-            m | {"content": MARKER} if i == turn + 1 else m for i, m in enumerate(self.messages)
-        ]
-        other = self._template.attempt(changed, self._tools)
-        return self._template.agreement(self.text, other) if other else len(self.text)
+        changed = list(self.messages)
+        if turn + 1 < len(changed):
+            changed[turn + 1] = changed[turn + 1] | {"content": MARKER}
+        other = self._template.try_render(changed, self._tools)
+        return self._template.common_length(self.text, other) if other else len(self.text)
