@@ -20,6 +20,7 @@ TORCH = "torch==2.13.0"
 
 
 def succeeds(*words: str, quiet: bool = False) -> bool:
+    """Runs the environment's Python with these arguments."""
     return subprocess.run([PYTHON, *words], cwd=ROOT, capture_output=quiet).returncode == 0
 
 
@@ -29,20 +30,26 @@ def install(*requirements: str, quiet: bool = False) -> bool:
 
 def has_gpu() -> bool:
     tool = shutil.which("nvidia-smi")
-    return tool is not None and b"GPU 0" in subprocess.run([tool, "-L"], capture_output=True).stdout
+    if tool is None:
+        return False
+    return b"GPU 0" in subprocess.run([tool, "-L"], capture_output=True).stdout
 
 
 def install_torch() -> None:
-    """On Linux the default build brings gigabytes of CUDA libraries, useless without a GPU."""
+    """Installs torch's CPU build on Linux without a GPU, which spares gigabytes of libraries."""
     if sys.platform != "linux" or has_gpu():
         return
     # First from wherever pip already looks, then from PyTorch's own index, which uv knows.
+    if install(f"{TORCH}+cpu", quiet=True):
+        return
     from_uv = ("-m", "uv", "pip", "install", "--python", PYTHON, "--torch-backend=cpu", TORCH)
-    if not install(f"{TORCH}+cpu", quiet=True) and not (install("uv") and succeeds(*from_uv)):
-        print("No CPU build of torch could be had, so the default one follows.", file=sys.stderr)
+    if install("uv") and succeeds(*from_uv):
+        return
+    print("No CPU build of torch could be had, so the default one follows.", file=sys.stderr)
 
 
 def set_up(extra: str) -> None:
+    """Installs the project into .venv, unless that was done for this pyproject.toml."""
     project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()[:16]
     done = VENV / f"installed-{project}{extra}"
     if done.exists() or (VENV / f"installed-{project}[dev]").exists():
@@ -59,7 +66,7 @@ def set_up(extra: str) -> None:
     done.touch()
 
 
-def example() -> bool:
+def run_example() -> bool:
     train = [PYTHON, "-m", "tunewell", "train", "examples/tickets/job.yaml", "--json"]
     trained = subprocess.run(train, cwd=ROOT, stdout=subprocess.PIPE)
     if trained.returncode:
@@ -79,8 +86,13 @@ def main() -> None:
     words = sys.argv[1:]
     if words and words[0] != "test":
         sys.exit(__doc__)
-    set_up("[dev]" if words else "")
-    sys.exit(0 if (succeeds("-m", "pytest", "-n", "2", *words[1:]) if words else example()) else 1)
+    if words:
+        set_up("[dev]")
+        succeeded = succeeds("-m", "pytest", "-n", "2", *words[1:])
+    else:
+        set_up("")
+        succeeded = run_example()
+    sys.exit(0 if succeeded else 1)
 
 
 if __name__ == "__main__":

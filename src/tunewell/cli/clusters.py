@@ -38,8 +38,8 @@ def create(
     with reporting_errors():
         from tunewell import cluster
 
-        made = cluster.create(name, **options)
-        report(made, as_json, "manifest" if dry_run else "cluster")
+        created = cluster.create(name, **options)
+        report(created, as_json, "manifest" if dry_run else "cluster")
 
 
 @app.command("list")

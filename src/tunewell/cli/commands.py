@@ -46,8 +46,8 @@ Output = Annotated[str, typer.Option("--output", help="The folder that holds the
 Wait = Annotated[bool, typer.Option("--wait", help="Follow a submitted run to its end.")]
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_set: bool) -> None:
+    if is_set:
         print(f"tunewell {tunewell.__version__}")
         raise typer.Exit
 
@@ -66,6 +66,7 @@ def _options(
 
 @contextmanager
 def _api() -> Iterator[ModuleType]:
+    """Imports the API, and reports its errors as messages and exit statuses."""
     from tunewell import api
 
     with reporting_errors():
@@ -78,14 +79,18 @@ def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
 
 
 def _job_words(context: typer.Context, words: list[str] | None) -> list[str]:
-    """Other trainers take a flag for each setting, so an unknown flag is probably a key."""
+    """Returns the job file and overrides, and refuses any unknown flag among them."""
     from tunewell.job.loading import key_meant
 
-    for flag in (word.partition("=")[0] for word in words or () if word.startswith("-")):
+    words = words or []
+    flags = [word.partition("=")[0] for word in words if word.startswith("-")]
+    if flags:
+        # Other trainers take a flag for each setting, so this is probably meant as a key.
+        flag = flags[0]
         key = key_meant(flag.lstrip("-").replace("-", "_")) or "train.epochs"
         hint = nearest(flag, [name for option in context.command.params for name in option.opts])
         raise Refused(f"There is no option {flag}.{hint} A job's key is set as in {key}=VALUE.")
-    return words or []
+    return words
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -104,12 +109,12 @@ def train(
         words = _job_words(context, words)
         if not dry_run:
             _report_run(api, api.train(*words, wait=wait), as_json)
+            return
+        submission = api.dry_run(*words)
+        if "script" in submission and not as_json:
+            print(submission["script"].rstrip())
         else:
-            found = api.dry_run(*words)
-            if "script" in found and not as_json:
-                print(found["script"].rstrip())
-            else:
-                report(found, as_json, "submission")
+            report(submission, as_json, "submission")
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -124,10 +129,10 @@ def plan(
 ) -> None:
     """Show how a job's data is read, whether it fits, and how long it takes."""
     with _api() as api:
-        found = api.plan(*_job_words(context, words), on=on, measure=not no_measure)
-        report(found, as_json, "plan")
-        if on and not found["estimate"]["fits"]:
-            raise Refused(found["estimate"]["objection"])
+        result = api.plan(*_job_words(context, words), on=on, measure=not no_measure)
+        report(result, as_json, "plan")
+        if on and not result["estimate"]["fits"]:
+            raise Refused(result["estimate"]["objection"])
 
 
 @app.command()
@@ -140,7 +145,7 @@ def resume(
 ) -> None:
     """Go on from a run's newest whole checkpoint."""
     with _api() as api:
-        _report_run(api, api.resume(run, *overrides or (), wait=wait, output=output), as_json)
+        _report_run(api, api.resume(run, *(overrides or ()), wait=wait, output=output), as_json)
 
 
 @app.command("eval")
@@ -153,11 +158,8 @@ def evaluate(
 ) -> None:
     """Score a model on a file."""
     with _api() as api:
-        report(
-            api.eval(run, data, *overrides or (), details=True, output=output),
-            as_json,
-            "evaluation",
-        )
+        scores = api.eval(run, data, *(overrides or ()), details=True, output=output)
+        report(scores, as_json, "evaluation")
 
 
 @app.command()
@@ -171,7 +173,8 @@ def predict(
     top_k: Annotated[int | None, typer.Option(min=1, help="Also list the N best labels.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     side: Annotated[
-        str | None, typer.Option(metavar="query|passage", help="What the texts to embed are.")
+        str | None,
+        typer.Option(metavar="query|passage", help="Whether the texts are queries or passages."),
     ] = None,
     output: Output = "runs",
     as_json: AsJson = False,
@@ -181,8 +184,11 @@ def predict(
         results = api.predictions(
             run, data, overrides or (), keep or (), top_k, max_new_tokens, side, output
         )
-        for value in [list(results)] if as_json else results:
-            print(json.dumps(value, default=str), flush=True)
+        if as_json:
+            print(json.dumps(list(results), default=str), flush=True)
+            return
+        for result in results:
+            print(json.dumps(result, default=str), flush=True)
 
 
 @app.command()
@@ -198,7 +204,7 @@ def chat(
 
     with _api() as api:
         options = {"system": system, "max_new_tokens": max_new_tokens, "output": output}
-        talk(api.chat(run, *overrides or (), **options))
+        talk(api.chat(run, *(overrides or ()), **options))
 
 
 @app.command()
@@ -221,7 +227,7 @@ def merge(
     """Fold an adapter into its base model, and check the result."""
     with _api() as api:
         options = {"name": name, "cluster": cluster, "wait": wait, "output": output}
-        _report_run(api, api.merge(run, *overrides or (), **options), as_json)
+        _report_run(api, api.merge(run, *(overrides or ()), **options), as_json)
 
 
 @app.command()
@@ -287,7 +293,10 @@ def logs(
     """Print a run's log."""
     with _api() as api:
         lines = api.logs(run, follow=follow, output=output)
-        for line in [json.dumps(list(lines), indent=2)] if as_json else lines:
+        if as_json:
+            print(json.dumps(list(lines), indent=2), flush=True)
+            return
+        for line in lines:
             print(line, flush=True)
 
 
@@ -299,7 +308,7 @@ def doctor(
 ) -> None:
     """Name the root cause of a failure, in a run or any tool's log. Alone: check this machine."""
     with _api() as api:
-        report(api.doctor(*targets or (), output=output), as_json, "diagnosis")
+        report(api.doctor(*(targets or ()), output=output), as_json, "diagnosis")
 
 
 @app.command("import")
@@ -310,10 +319,14 @@ def import_file(
 ) -> None:
     """Print the job file for a LLaMA-Factory run."""
     with _api() as api:
-        found = api.import_(file, devices=devices)
-        print(json.dumps(found, indent=2) if as_json else found["text"].rstrip())
-        if not as_json and not sys.stdout.isatty():  # which the user would otherwise not see
-            remarks = (line[2:] for line in found["text"].splitlines() if line.startswith("# "))
+        imported = api.import_(file, devices=devices)
+        if as_json:
+            print(json.dumps(imported, indent=2))
+            return
+        print(imported["text"].rstrip())
+        if not sys.stdout.isatty():  # the job goes to a file, where its comments would go unseen
+            lines = imported["text"].splitlines()
+            remarks = [line.removeprefix("# ") for line in lines if line.startswith("# ")]
             print(*remarks, sep="\n", file=sys.stderr)
 
 

@@ -10,10 +10,12 @@ import typer
 
 from tunewell.errors import Failed, Interrupted, Refused
 
+EXIT_STATUS = {Failed: 1, Refused: 2, Interrupted: 3}
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
 def group(about: str, *, completes: bool = False) -> typer.Typer:
+    """Makes a group of commands, with plain help and plain tracebacks."""
     return typer.Typer(
         help=about,
         no_args_is_help=True,
@@ -33,17 +35,22 @@ def reporting_errors() -> Iterator[None]:
         yield
     except (Failed, Refused, Interrupted) as error:
         print(printable(str(error)), file=sys.stderr)
-        raise typer.Exit({Failed: 1, Refused: 2, Interrupted: 3}[type(error)]) from None
+        raise typer.Exit(EXIT_STATUS[type(error)]) from None
     except OSError as error:  # a path that can't even be looked at; a run reports its own faults
         if error.filename is None:
             raise
-        said = f"{error.filename}: {error.strerror}. Check the path and its permissions."
-        print(printable(said), file=sys.stderr)
-        raise typer.Exit(2) from None
+        message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
+        print(printable(message), file=sys.stderr)
+        raise typer.Exit(EXIT_STATUS[Refused]) from None
 
 
 def report(value: Any, as_json: bool, layout: str) -> None:
+    """Prints a value as JSON, or as the function of `views` named `layout` writes it."""
     from tunewell.cli import views
     from tunewell.console import printable
 
-    print(json.dumps(value, indent=2) if as_json else printable(getattr(views, layout)(value)))
+    if as_json:
+        print(json.dumps(value, indent=2))
+    else:
+        view = getattr(views, layout)
+        print(printable(view(value)))

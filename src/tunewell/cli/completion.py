@@ -5,19 +5,23 @@ from pathlib import Path
 
 
 def runs(incomplete: str) -> list[str]:
+    """Offers the names of the runs under runs/."""
     from tunewell.runs.folder import runs_in
 
     names = [path.name for path in runs_in(Path("runs")) if path.name.startswith(incomplete)]
-    return names and names + _files(incomplete)
+    return _with_files(names, incomplete)
 
 
 def keys(incomplete: str) -> list[str]:
+    """Offers the job's keys, once a letter has been typed."""
     from tunewell.job.loading import known_keys
 
     names = [key for key in known_keys() if incomplete and key.startswith(incomplete)]
-    return names and names + _files(incomplete)
+    return _with_files(names, incomplete)
 
 
-def _files(incomplete: str) -> list[str]:
-    """The shell offers these by itself only if we offer nothing."""
-    return sorted(glob.glob(f"{glob.escape(incomplete)}*"))  # noqa: PTH207
+def _with_files(names: list[str], incomplete: str) -> list[str]:
+    """Adds the matching files, which the shell offers by itself only if we offer nothing."""
+    if not names:
+        return []
+    return names + sorted(glob.glob(f"{glob.escape(incomplete)}*"))  # noqa: PTH207

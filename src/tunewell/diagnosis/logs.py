@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,23 @@ from tunewell.diagnosis.signatures import SIGNATURES, SUCCESS, Signature
 from tunewell.errors import Refused, first_line
 
 BLOCK = 2**23
-EXCERPT = 200
+EXCERPT = 400  # characters
 _RANK = re.compile(
     r"\[(?:rank|default) ?(\d+)\]|\b(?:rank|worker|task)[ :=]+(\d+)|^\s*(\d+): |local_rank: (\d+)",
     re.IGNORECASE,
 )
 _SECRET = re.compile(r"\bhf_\w{20,}")
-Test = tuple[str, str]  # what a line must match, and what it must not
+
+
+class _Test(NamedTuple):
+    """What a line must match, and what it must not."""
+
+    pattern: str
+    unless: str = ""
+
+
+_TESTS = {_Test(signature.pattern, signature.unless) for signature in SIGNATURES}
+_TESTS |= {_Test(signature.also) for signature in SIGNATURES if signature.also}
 
 
 @dataclass
@@ -32,93 +42,135 @@ class _Line:
     text: str
 
 
+class _Failure(NamedTuple):
+    signature: Signature
+    line: _Line
+
+
 def causes(files: list[Path], start: int = 0) -> list[dict[str, Any]]:
-    """`start` is the byte from which a log counts."""
-    seen: dict[Test, _Line] = {}
+    """Finds the known failures in logs, the root cause first.
+
+    Args:
+        files: The logs, which may be gzipped.
+        start: The byte from which each log counts.
+
+    Example:
+        print(worded(causes([Path("slurm-4711.out")])))
+    """
+    first_lines: dict[_Test, _Line] = {}
     for file in files:
-        seen = _first_lines(file, start) | seen
-    found = [
-        (signature, seen[signature.pattern, signature.unless])
-        for signature in SIGNATURES
-        if (signature.pattern, signature.unless) in seen
-        and (not signature.also or (signature.also, "") in seen)
+        first_lines = _first_lines(file, start) | first_lines  # an earlier file's line wins
+
+    failures = []
+    for signature in SIGNATURES:
+        line = first_lines.get(_Test(signature.pattern, signature.unless))
+        if line and (not signature.also or _Test(signature.also) in first_lines):
+            failures.append(_Failure(signature, line))
+
+    hidden = {name for failure in failures for name in failure.signature.hides}
+    strong = [
+        failure
+        for failure in failures
+        if not failure.signature.weak and failure.signature.id not in hidden
     ]
-    hidden = {name for signature, _ in found for name in signature.hides}
-    strong = [(s, line) for s, line in found if not s.weak and s.id not in hidden]
-    strong.sort(key=lambda each: each[1].number)
-    return [_described(*each) for each in strong or found[:1]]
+    strong.sort(key=lambda failure: failure.line.number)
+    return [_describe(failure) for failure in strong or failures[:1]]
 
 
-def worded(found: list[dict[str, Any]]) -> str:
+def worded(causes: list[dict[str, Any]]) -> str:
+    """Writes out what `causes` returned, for the user."""
     parts = []
-    for index, cause in enumerate(found):
-        rank = "" if cause["rank"] is None else f", rank {cause['rank']}"
-        parts.append(
-            f"{'Also' if index else 'Root cause'} ({cause['id']}): {cause['cause']}\n"
-            f"  {cause['file']}, line {cause['line']}{rank}: {cause['text']}\n"
-            f"  Fix: {cause['fix']}"
-        )
+    for index, cause in enumerate(causes):
+        heading = "Root cause" if index == 0 else "Also"
+        place = f"{cause['file']}, line {cause['line']}"
+        if cause["rank"] is not None:
+            place += f", rank {cause['rank']}"
+        parts.append(f"{heading} ({cause['id']}): {cause['cause']}")
+        parts.append(f"  {place}: {cause['text']}")
+        parts.append(f"  Fix: {cause['fix']}")
     return "\n".join(parts)
 
 
-def _described(signature: Signature, line: _Line) -> dict[str, Any]:
-    # A progress bar may have written over the line many times.
+def _describe(failure: _Failure) -> dict[str, Any]:
+    signature, line = failure
     pattern = re.compile(signature.pattern, re.IGNORECASE)
-    text = next(filter(pattern.search, line.text.split("\r")), line.text)
+    # A progress bar may have written over the line many times.
+    text = next((part for part in line.text.split("\r") if pattern.search(part)), line.text)
     text = _SECRET.sub("hf_...", text)
-    start = max(0, found.start() - EXCERPT // 2) if (found := pattern.search(text)) else 0
-    rank = _RANK.search(text[:10_000])
     return {
         "id": signature.id,
         "cause": signature.cause,
         "fix": signature.fix,
         "file": short_path(line.file),
         "line": line.number,
-        "rank": int(next(filter(None, rank.groups()))) if rank else None,
-        "text": text[start if len(text) > 2 * EXCERPT else 0 :][: 2 * EXCERPT].strip(),
+        "rank": _rank(text),
+        "text": _excerpt(text, pattern),
     }
 
 
-def _first_lines(file: Path, start: int) -> dict[Test, _Line]:
-    """The first line that passes each test, since the last sign of success."""
-    tests = {(s.pattern, s.unless) for s in SIGNATURES} | {
-        (s.also, "") for s in SIGNATURES if s.also
-    }
-    found: dict[Test, _Line] = {}
+def _rank(text: str) -> int | None:
+    match = _RANK.search(text[:10_000])
+    if match is None:
+        return None
+    return int(next(group for group in match.groups() if group))
 
-    def matching(lines: Any, pattern: str) -> np.ndarray:
-        return np.asarray(pc.match_substring_regex(lines, f"(?m){pattern}", ignore_case=True))
 
-    for first, lines in _blocks(file, start):
+def _excerpt(text: str, pattern: re.Pattern[str]) -> str:
+    """Cuts a long line down to the part around the match."""
+    match = pattern.search(text)
+    start = 0
+    if match and len(text) > EXCERPT:
+        start = max(0, match.start() - EXCERPT // 4)
+    return text[start : start + EXCERPT].strip()
+
+
+def _first_lines(file: Path, start: int) -> dict[_Test, _Line]:
+    """Finds the first line that passes each test, since the last sign of success."""
+    first_lines: dict[_Test, _Line] = {}
+    for first_number, lines in _blocks(file, start):
         # One search for all that is still wanted, then one for each among the few lines left.
-        wanted = [SUCCESS, *(pattern for pattern, _ in sorted(tests - set(found)))]
-        places = np.flatnonzero(matching(lines, "|".join(wanted)))
-        if len(ends := places[matching(lines.take(places), SUCCESS)]):
-            found.clear()
-            places = np.arange(ends[-1] + 1, len(lines))
-            places = places[matching(lines.take(places), "|".join(p for p, _ in sorted(tests)))]
-        candidates = lines.take(places)
-        for pattern, unless in tests - set(found) if len(places) else ():
-            passes = matching(candidates, pattern)
-            if unless and passes.any():
-                passes = passes & ~matching(candidates, unless)
+        wanted = _patterns(_TESTS - set(first_lines))
+        positions = np.flatnonzero(_matches(lines, "|".join([SUCCESS, *wanted])))
+        successes = positions[_matches(lines.take(positions), SUCCESS)]
+        if len(successes):
+            first_lines.clear()
+            positions = np.arange(successes[-1] + 1, len(lines))
+            positions = positions[_matches(lines.take(positions), "|".join(_patterns(_TESTS)))]
+        if len(positions) == 0:
+            continue
+
+        candidates = lines.take(positions)
+        for test in _TESTS - set(first_lines):
+            passes = _matches(candidates, test.pattern)
+            if test.unless and passes.any():
+                passes = passes & ~_matches(candidates, test.unless)
             if passes.any():
-                place = int(places[passes.argmax()])
-                text = lines[place].as_py().decode(errors="replace")
-                found[pattern, unless] = _Line(file, first + place, text)
-    return found
+                position = int(positions[passes.argmax()])
+                text = lines[position].as_py().decode(errors="replace")
+                first_lines[test] = _Line(file, first_number + position, text)
+    return first_lines
+
+
+def _patterns(tests: set[_Test]) -> list[str]:
+    return sorted(test.pattern for test in tests)
+
+
+def _matches(lines: Any, pattern: str) -> np.ndarray:
+    """Returns a mask of the lines, an Arrow array, that hold the pattern."""
+    return np.asarray(pc.match_substring_regex(lines, f"(?m){pattern}", ignore_case=True))
 
 
 def _blocks(file: Path, start: int) -> Iterator[tuple[int, Any]]:
-    """The number of a block's first line, and its lines, without a copy of each."""
+    """Yields the number of each block's first line, and its lines as an Arrow array (no copy)."""
     try:
         with file.open("rb") as raw:
-            stream = cast(
-                IO[bytes], gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            )
+            stream: IO[bytes] = raw
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
             number = 1
             while start > 0 and (skipped := stream.read(min(start, BLOCK))):
-                number, start = number + skipped.count(b"\n"), start - len(skipped)
+                number += skipped.count(b"\n")
+                start -= len(skipped)
             while block := stream.read(BLOCK) + stream.readline(BLOCK):
                 ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1
                 offsets = np.concatenate([[0], ends, [len(block)]]).astype(np.int32)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Signature:
+    """A known failure: the line that shows it, its cause and its fix."""
+
     id: str
     pattern: str
     cause: str
@@ -69,7 +71,8 @@ SIGNATURES = (
         "cuda-out-of-memory",
         r"cuda out of memory|cuda error: out of memory|cuda failure.*out of memory",
         "The GPU's memory is full.",
-        "Lower the micro-batch or the length, recompute activations, use LoRA, or shard the model.",
+        "Lower the micro-batch or the length, use gradient checkpointing or LoRA, or shard the "
+        "model.",
     ),
     Signature(
         "host-out-of-memory", r"oom[-_]kill event|srun: error:.*out of memory",

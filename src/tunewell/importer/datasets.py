@@ -1,74 +1,109 @@
 """LLaMA-Factory's names for data sets, looked up in its dataset_info.json."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunewell.data.conversations import SPEAKERS
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json
 
-# Each format's columns: LLaMA-Factory's role, then ours and the column's usual name.
-ALPACA = {"prompt": ("prompt", "instruction"), "query": ("context", "input"),
-          "response": ("response", "output"), "system": ("system", None),
-          "chosen": ("chosen", None), "rejected": ("rejected", None)}  # fmt: skip
-SHAREGPT = {"messages": ("messages", "conversations"), "system": ("system", None),
-            "tools": ("tools", None), "chosen": ("chosen", None),
-            "rejected": ("rejected", None)}  # fmt: skip
+
+class Column(NamedTuple):
+    role: str  # in tunewell
+    usual_name: str | None = None
+
+
+class Dataset(NamedTuple):
+    source: dict[str, Any]
+    columns: dict[str, str]  # for `data.columns`
+
+
+# Each format's columns, by their role in LLaMA-Factory.
+ALPACA = {
+    "prompt": Column("prompt", "instruction"),
+    "query": Column("context", "input"),
+    "response": Column("response", "output"),
+    "system": Column("system"),
+    "chosen": Column("chosen"),
+    "rejected": Column("rejected"),
+}
+SHAREGPT = {
+    "messages": Column("messages", "conversations"),
+    "system": Column("system"),
+    "tools": Column("tools"),
+    "chosen": Column("chosen"),
+    "rejected": Column("rejected"),
+}
 TURN_KEYS = ("role", "from", "content", "value")
 
 
-def looked_up(
-    names: str, folder: Path, stage: str, left: dict[str, str]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """A source and its columns. Adds what can't be carried over to `left`."""
+def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> Dataset:
+    """Finds data sets in the folder's dataset_info.json, and joins them into one source.
+
+    Args:
+        names: The data sets, with commas between them.
+        folder: LLaMA-Factory's `dataset_dir`.
+        stage: LLaMA-Factory's `stage`, which decides the columns in use.
+        left_out: Gains what can't be carried over, with the reason.
+    """
     file = folder / "dataset_info.json"
+    datasets = []
     try:
-        known = dict(read_json(file))
-        wanted = [name.strip() for name in names.split(",")]
-        for name in set(wanted) - set(known):
-            raise Refused(f"{file} has no data set {name}.{nearest(name, known)} Correct the name.")
-        found = [(_source(known[n], folder), _columns(n, known[n], stage, left)) for n in wanted]
+        entries = dict(read_json(file))
+        for name in map(str.strip, names.split(",")):
+            if name not in entries:
+                hint = nearest(name, entries)
+                raise Refused(f"{file} has no data set {name}.{hint} Correct the name.")
+            source = _source(entries[name], folder)
+            datasets.append(Dataset(source, _columns(name, entries[name], stage, left_out)))
     except (OSError, ValueError, TypeError, AttributeError, KeyError):
         raise Refused(f"{file} is not laid out as LLaMA-Factory's. Check it.") from None
-    sources, columns = zip(*found, strict=True)
-    if any(each != columns[0] for each in columns) or (
-        sources[1:] and any(len(s) > 1 for s in sources)
-    ):
-        raise Refused(
-            f"The data sets {names} differ in their columns or splits, and a job reads one layout. "
-            "Convert them to one, or import the file with one of them."
-        )
-    paths = [source["path"] for source in sources]
-    return sources[0] | {"path": paths if paths[1:] else paths[0]}, columns[0]
+    if len(datasets) == 1:
+        return datasets[0]
+
+    columns = datasets[0].columns
+    for dataset in datasets:
+        if dataset.columns != columns or set(dataset.source) != {"path"}:
+            raise Refused(
+                f"The data sets {names} differ in their columns or splits, and a job reads one "
+                "layout. Convert them to one, or import the file with one of them."
+            )
+    return Dataset({"path": [dataset.source["path"] for dataset in datasets]}, columns)
 
 
 def _source(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
-    further = {
-        "config": entry.get("subset"),
-        "split": entry.get("split"),
-        "limit": entry.get("num_samples"),
-    }
     if "hf_hub_url" in entry:
-        return {"path": entry["hf_hub_url"]} | {
-            key: value for key, value in further.items() if value
-        }
-    path = folder / entry["file_name"]
-    limit = {"limit": further["limit"]} if further["limit"] else {}
-    return {"path": str(path / "*" if path.is_dir() else path)} | limit
+        source = {"path": entry["hf_hub_url"]}
+        if entry.get("subset"):
+            source["config"] = entry["subset"]
+        if entry.get("split"):
+            source["split"] = entry["split"]
+    else:
+        path = folder / entry["file_name"]
+        source = {"path": str(path / "*" if path.is_dir() else path)}
+    if entry.get("num_samples"):
+        source["limit"] = entry["num_samples"]
+    return source
 
 
-def _columns(name: str, entry: dict[str, Any], stage: str, left: dict[str, str]) -> dict[str, str]:
-    given, talks = entry.get("columns", {}), entry.get("formatting", "alpaca") != "alpaca"
-    roles = SHAREGPT if talks else ALPACA
-    for role in given.keys() - roles.keys():
-        left[f"{name}: columns.{role}"] = "tunewell has no such role, so that column is not read"
+def _columns(
+    name: str, entry: dict[str, Any], stage: str, left_out: dict[str, str]
+) -> dict[str, str]:
+    renamed = entry.get("columns", {})
+    layout = ALPACA if entry.get("formatting", "alpaca") == "alpaca" else SHAREGPT
+    for role in sorted(renamed.keys() - layout.keys()):
+        reason = "tunewell has no such role, so that column is not read"
+        left_out[f"{name}: columns.{role}"] = reason
     for tag, value in entry.get("tags", {}).items():
         if value not in (*SPEAKERS, *TURN_KEYS):
-            left[f"{name}: tags.{tag}"] = f"rename {value} to one of OpenAI's or ShareGPT's names"
-    columns = {ours: given.get(theirs, usual) for theirs, (ours, usual) in roles.items()}
+            reason = f"rename {value} to one of OpenAI's or ShareGPT's names"
+            left_out[f"{name}: tags.{tag}"] = reason
+
+    columns = {column.role: renamed.get(role, column.usual_name) for role, column in layout.items()}
     if stage == "pt":
         return {"text": columns["prompt"]}
+    unused = ["chosen", "rejected"]
     if stage == "dpo":
         columns["prompt"] = columns.pop("messages", None) or columns["prompt"]
-    unused = ("response",) if stage == "dpo" else ("chosen", "rejected")
+        unused = ["response"]
     return {role: column for role, column in columns.items() if column and role not in unused}

@@ -1,6 +1,7 @@
 """Reads the file to be imported, and writes the job file with a list of what it leaves out."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +13,64 @@ from tunewell.job import loading, secrets, text
 
 
 def imported(file: Path, devices: int | None) -> dict[str, Any]:
-    """`job`, `not_carried_over`, `notes`, and all three as the `text` of a job file."""
+    """Translates a LLaMA-Factory run into a job.
+
+    Args:
+        file: Its YAML file, or a launch script, which is read and never run.
+        devices: How many GPUs it was for, in place of what the file says.
+
+    Returns:
+        `job`, `not_carried_over`, `notes`, and all three as the `text` of a job file.
+    """
     content = _read(file)
-    is_yaml = file.suffix.lower() in (".yaml", ".yml", ".json")
-    found = (
-        launch.Launch(_options(content, file))
-        if is_yaml
-        else launch.read(content, short_path(file))
-    )
-    # LLaMA-Factory's paths start from where it is run, which is usually above its examples.
-    homes = [Path.cwd(), *file.absolute().parents]
-    homes = [home / folder for folder in found.folders for home in homes[:2]] + homes
-
-    def place(written: str) -> Path:
-        candidates = [home / Path(written).expanduser() for home in homes]
-        return next((path for path in candidates if path.exists()), candidates[0])
-
-    if found.file:
-        other = place(str(found.file))
-        found.options = _options(_read(other), other) | found.options
+    if file.suffix.lower() in (".yaml", ".yml", ".json"):
+        run = launch.Launch(_options(content, file))
+    else:
+        run = launch.read(content, short_path(file))
+    locate = partial(_locate, folders=_search_path(file, run.folders))
+    if run.file:
+        options_file = locate(str(run.file))
+        run.options = _options(_read(options_file), options_file) | run.options
     if devices:
-        found.nodes, found.devices = "1", str(devices)
-    elif workers := found.options.pop("ray_num_workers", None):
-        found.devices = str(workers)
-    translation = Translation(found, place)
-    job, left, notes = translation.job(), translation.left, list(dict.fromkeys(translation.notes))
-    secrets.refuse_tokens([job, left, notes])
-    if blanks := [key for key, _ in loading.blanks_in(job)]:
+        run.nodes = "1"
+        run.devices = str(devices)
+    elif workers := run.options.pop("ray_num_workers", None):
+        run.devices = str(workers)
+
+    translation = Translation(run, locate)
+    job = translation.job()
+    notes = list(dict.fromkeys(translation.notes))
+    secrets.refuse_tokens([job, run.left_out, notes])
+    blanks = [key for key, _ in loading.blanks_in(job)]
+    if blanks:
         notes.append(f"Fill in before training: {', '.join(blanks)}.")
-    remarks = [
-        *notes,
-        *["Not carried over:"] * bool(left),
-        *(f"  {k}: {v}" for k, v in left.items()),
-    ]
-    comments = "".join(f"# {_one_line(remark)}\n" for remark in remarks)
     return {
         "job": job,
-        "not_carried_over": left,
+        "not_carried_over": run.left_out,
         "notes": notes,
-        "text": f"{text.dump(job)}\n{comments}",
+        "text": f"{text.dump(job)}\n{_comments(notes, run.left_out)}",
     }
+
+
+def _search_path(file: Path, cd_targets: list[Path]) -> list[Path]:
+    """Lists the folders from which the file's paths may start, the likeliest first."""
+    # LLaMA-Factory's paths start from where it is run, which is usually above its examples.
+    bases = [Path.cwd(), *file.absolute().parents]
+    return [base / target for target in cd_targets for base in bases[:2]] + bases
+
+
+def _locate(written: str, folders: list[Path]) -> Path:
+    """Returns the path under the first folder that has it, or else under the first folder."""
+    candidates = [folder / Path(written).expanduser() for folder in folders]
+    return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def _comments(notes: list[str], left_out: dict[str, str]) -> str:
+    remarks = list(notes)
+    if left_out:
+        remarks.append("Not carried over:")
+        remarks += [f"  {name}: {reason}" for name, reason in left_out.items()]
+    return "".join(f"# {_one_line(remark)}\n" for remark in remarks)
 
 
 def _one_line(remark: str) -> str:
@@ -78,5 +97,9 @@ def _options(content: str, file: Path) -> dict[str, Any]:
             f"{short_path(file)} has neither model_name_or_path nor stage, so it is not "
             "LLaMA-Factory's. Give one of its YAML files, or a launch script."
         )
-    joined = {k: ",".join(map(str, v)) if isinstance(v, list) else v for k, v in options.items()}
-    return {key: str(value) if isinstance(value, str) else value for key, value in joined.items()}
+    for key, value in options.items():
+        if isinstance(value, list):
+            options[key] = ",".join(map(str, value))
+        elif isinstance(value, str):
+            options[key] = str(value)  # no longer `Bare`
+    return options

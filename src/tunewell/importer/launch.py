@@ -17,22 +17,32 @@ ENTRY = re.compile(
 )
 SETUP = ("module", "ml", "source", ".", "conda", "mamba", "micromamba", "eval", "spack")
 HARMLESS = ("echo", "printf", "set", "date", "hostname", "nvidia-smi", "mkdir", "ulimit", "pwd")
-SHORT = {"p": "partition", "N": "nodes", "t": "time", "A": "account", "q": "qos", "C": "constraint",
-         "c": "cpus-per-task", "J": "job-name", "o": "output", "e": "error", "n": "ntasks",
-         "G": "gpus", "w": "nodelist", "x": "exclude", "D": "chdir", "d": "dependency"}  # fmt: skip
-KEYS = {"partition": "partition", "account": "account", "qos": "qos", "constraint": "constraint",
-        "nodes": "nodes", "cpus-per-task": "cpus_per_node", "mem": "memory",
-        "time": "time"}  # fmt: skip
+SHORT_OPTIONS = {
+    "p": "partition", "N": "nodes", "t": "time", "A": "account", "q": "qos", "C": "constraint",
+    "c": "cpus-per-task", "J": "job-name", "o": "output", "e": "error", "n": "ntasks",
+    "G": "gpus", "w": "nodelist", "x": "exclude", "D": "chdir", "d": "dependency",
+}  # fmt: skip
+# sbatch's options that have a key in the job's `slurm` section.
+SLURM_KEYS = {
+    "partition": "partition", "account": "account", "qos": "qos", "constraint": "constraint",
+    "nodes": "nodes", "cpus-per-task": "cpus_per_node", "mem": "memory", "time": "time",
+}  # fmt: skip
 # Variables by which the script did what the launcher now does.
 LAUNCHING = re.compile(
     r"MASTER_\w+|NODE_RANK|NNODES|NPROC_PER_NODE|FORCE_TORCHRUN"
     r"|GPUS_PER_NODE|PATH|PYTHONPATH"
 )
 CONDA_HOOK = 'eval "$(conda shell.bash hook)"'
+_LOADS_CONDA = re.compile(r"conda\.sh|shell\.bash|bashrc|bin/activate")
+_SBATCH_OPTION = re.compile(
+    r"""(?:--([\w-]+)|-(\w))(?:(?:=|[ \t]*)(?!-)("[^"]*"|'[^']*'|<[^<>]*>|[^\s#]+))?"""
+)
 
 
 @dataclass
 class Launch:
+    """A LLaMA-Factory run, as its script or YAML file describes it."""
+
     options: dict[str, Any]
     file: Path | None = None  # of further options, which those above override
     folders: list[Path] = field(default_factory=list)  # from which its paths may start
@@ -40,35 +50,45 @@ class Launch:
     devices: str | None = None  # on each node
     slurm: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)  # what isn't carried over, and why
+    left_out: dict[str, str] = field(default_factory=dict)  # what isn't carried over, and why
 
 
 def read(script: str, origin: str) -> Launch:
+    """Reads a shell script's Slurm request, its setup lines and its first training command.
+
+    Args:
+        script: The text, which is never run.
+        origin: What messages call it.
+    """
     launch = Launch({})
-    _request(script, launch)
-    known = {"HOME": "~"}
+    _read_slurm_request(script, launch)
+    variables = {"HOME": "~"}
     if launch.slurm:
-        known |= dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), launch.nodes)
-        known |= {"SLURM_GPUS_ON_NODE": launch.devices} if launch.devices else {}
+        variables["SLURM_NNODES"] = variables["SLURM_JOB_NUM_NODES"] = launch.nodes
+        if launch.devices:
+            variables["SLURM_GPUS_ON_NODE"] = launch.devices
+
     setup: list[str] = []
-    found = False
-    for command in Reader(origin, known).commands(script):
+    has_training = False
+    for command in Reader(origin, variables).commands(script):
         name = command.words[0]
-        entry = next((i for i, word in enumerate(command.words) if ENTRY.fullmatch(word)), None)
-        if entry is not None and not found and name not in HARMLESS:
-            _training(command, entry, launch)
-            found = True
+        if name in HARMLESS:
+            continue
+        entries = [index for index, word in enumerate(command.words) if ENTRY.fullmatch(word)]
+        if entries and not has_training:
+            _read_training(command, entries[0], launch)
+            has_training = True
         elif name == "cd" and len(command.words) == 2:
             launch.folders.insert(0, Path(command.words[1]).expanduser())
-        elif name in SETUP and not found:
-            hooked = any(
-                re.search(r"conda\.sh|shell\.bash|bashrc|bin/activate", line) for line in setup
-            )
-            setup += [CONDA_HOOK] * (command.words[:2] == ["conda", "activate"] and not hooked)
-            setup.append(_line(command))
-        elif name not in HARMLESS:
-            launch.left[f"the command {name}"] = "only setup lines and the first training are read"
-    if not found:
+        elif name in SETUP and not has_training:
+            has_conda = any(_LOADS_CONDA.search(line) for line in setup)
+            if command.words[:2] == ["conda", "activate"] and not has_conda:
+                setup.append(CONDA_HOOK)
+            setup.append(_setup_line(command))
+        else:
+            reason = "only setup lines and the first training are read"
+            launch.left_out[f"the command {name}"] = reason
+    if not has_training:
         raise Refused(
             f"{origin} has no LLaMA-Factory command, such as `llamafactory-cli train` or "
             "src/train_bash.py. Give the script that holds it, or its YAML file."
@@ -76,99 +96,143 @@ def read(script: str, origin: str) -> Launch:
     if launch.slurm and setup:
         launch.slurm["setup"] = setup
     elif setup:
-        launch.left["the setup lines"] = "they are for Slurm jobs; here, run them in your shell"
+        launch.left_out["the setup lines"] = "they are for Slurm jobs; here, run them in your shell"
     return launch
 
 
-def _line(command: Command) -> str:
-    """With the script's own variables filled in, since the job file doesn't have them."""
+def _setup_line(command: Command) -> str:
+    """Fills in the script's own variables, since the job file doesn't have them."""
     if "$" not in command.text or any(BLANK.search(word) for word in command.words):
         return command.text
-    return " ".join(
-        "~" * w.startswith("~") + shlex.quote(w.removeprefix("~")) for w in command.words
-    )
+    return " ".join(_quote(word) for word in command.words)
 
 
-def _request(script: str, launch: Launch) -> None:
-    asked: dict[str, Any] = {}
-    for line in re.findall(r"^#SBATCH[ \t]+(.*)", script, re.MULTILINE):
-        flags = r"""(?:--([\w-]+)|-(\w))(?:(?:=|[ \t]*)(?!-)("[^"]*"|'[^']*'|<[^<>]*>|[^\s#]+))?"""
-        for long, short, value in re.findall(flags, re.sub(r"\s#.*", "", line)):
-            asked[long or SHORT.get(short, short)] = value.strip("\"'") or True
-    if not asked:
+def _quote(word: str) -> str:
+    if word.startswith("~"):  # which the shell expands only outside quotes
+        return "~" + shlex.quote(word[1:])
+    return shlex.quote(word)
+
+
+def _read_slurm_request(script: str, launch: Launch) -> None:
+    options = _sbatch_options(script)
+    if not options:
         return
-    tasks = str(asked.pop("ntasks-per-node", "1"))
-    gres = str(asked.pop("gres", "")).split(",")
-    gpus = asked.pop("gpus-per-node", None) or next(
-        (g[4:] or "1" for g in gres if g[:3] == "gpu"), None
-    )
-    launch.nodes = str(asked.setdefault("nodes", "1"))
-    if "gpus" in asked and launch.nodes == "1":
-        gpus = asked.pop("gpus")
+    launch.nodes = str(options.setdefault("nodes", "1"))
+    gpus = _take_gpus(options, launch.nodes)
     if gpus:
-        launch.slurm["gpus_per_node"], launch.devices = gpus, gpus.rpartition(":")[2]
-    if others := [each for each in gres if each and not each.startswith("gpu")]:
-        asked["gres"] = ",".join(others)
-    if tasks.isdecimal() and str(asked.get("cpus-per-task")).isdecimal():
-        asked["cpus-per-task"] = str(int(tasks) * int(asked["cpus-per-task"]))
-    for name, value in asked.items():
-        if name in KEYS:
-            launch.slurm[KEYS[name]] = value
+        launch.slurm["gpus_per_node"] = gpus
+        launch.devices = gpus.rpartition(":")[2]
+    # tunewell runs one task on each node, which needs the CPUs of all the script's tasks.
+    tasks = str(options.pop("ntasks-per-node", "1"))
+    cpus = str(options.get("cpus-per-task"))
+    if tasks.isdecimal() and cpus.isdecimal():
+        options["cpus-per-task"] = str(int(tasks) * int(cpus))
+
+    for name, value in options.items():
+        if name in SLURM_KEYS:
+            launch.slurm[SLURM_KEYS[name]] = value
         elif name in OWN_OPTIONS or len(name) == 1:
-            launch.left[f"#SBATCH {name}"] = "tunewell's own script decides this"
+            launch.left_out[f"#SBATCH {name}"] = "tunewell's own script decides this"
         else:
             launch.slurm.setdefault("options", {})[name] = value
 
 
-def _training(command: Command, entry: int, launch: Launch) -> None:
-    launcher, env = _options(command.words[:entry]), command.env
-    launcher = {name.replace("-", "_"): value for name, value in launcher.items()}
-    visible = env.get("CUDA_VISIBLE_DEVICES") or str(launcher.get("include", "")).partition(":")[2]
-    counts = [launcher.get("nproc_per_node"), launcher.get("num_gpus"), env.get("NPROC_PER_NODE")]
-    listed = str(visible.count(",") + 1) if visible and not BLANK.search(visible) else None
-    counts += [listed, launch.devices]
-    nodes = [launcher.get(key) for key in ("nnodes", "num_nodes", "num_machines")]
-    launch.nodes = (
-        _plainest([*nodes, env.get("NNODES"), *([launch.nodes] if launch.slurm else [])]) or "1"
-    )
-    if str(total := launcher.get("num_processes")).isdecimal() and launch.nodes.isdecimal():
-        counts.insert(0, str(int(str(total)) // max(1, int(launch.nodes))))
-    launch.devices = _plainest([count for count in counts if count not in ("gpu", "auto")])
-    if "hostfile" in launcher:
-        launch.left["hostfile"] = "Slurm or torchrun names the nodes; check the batch size"
-    for name, value in env.items():
+def _sbatch_options(script: str) -> dict[str, Any]:
+    """Reads the #SBATCH lines, by long name. A flag without a value is True."""
+    options: dict[str, Any] = {}
+    for line in re.findall(r"^#SBATCH[ \t]+(.*)", script, re.MULTILINE):
+        without_comment = re.sub(r"\s#.*", "", line)
+        for long, short, value in _SBATCH_OPTION.findall(without_comment):
+            name = long or SHORT_OPTIONS.get(short, short)
+            options[name] = value.strip("\"'") or True
+    return options
+
+
+def _take_gpus(options: dict[str, Any], nodes: str) -> str | None:
+    """Removes the GPUs of each node from sbatch's options, and returns them, as in H100:8."""
+    resources = str(options.pop("gres", "")).split(",")
+    gpu_resources = [resource for resource in resources if resource.startswith("gpu")]
+    others = [resource for resource in resources if resource and resource not in gpu_resources]
+    if others:
+        options["gres"] = ",".join(others)
+
+    gpus = options.pop("gpus-per-node", None)
+    if "gpus" in options and nodes == "1":
+        return options.pop("gpus")
+    if not gpus and gpu_resources:
+        return gpu_resources[0][len("gpu:") :] or "1"
+    return gpus
+
+
+def _read_training(command: Command, entry: int, launch: Launch) -> None:
+    """Reads the command whose word number `entry` starts LLaMA-Factory."""
+    _read_launcher(command.words[:entry], command.env, launch)
+    for name, value in command.env.items():
         if is_secret(name, value):
-            launch.left[name] = "a secret stays out of job files; export it in your shell"
+            launch.left_out[name] = "a secret stays out of job files; export it in your shell"
         elif LAUNCHING.fullmatch(name) or "<result of a command>" in value:
-            launch.left[name] = "tunewell launches the workers itself"
+            launch.left_out[name] = "tunewell launches the workers itself"
         else:
             launch.env[name] = value
+
     words = command.words[entry + 1 :]
-    words = words[1:] if words[:1] == ["train"] else words
+    if words[:1] == ["train"]:
+        words = words[1:]
     if words and re.search(r"\.(ya?ml|json)$", words[0]):
         launch.file = Path(words[0])
         launch.options = dict(word.split("=", 1) for word in words[1:] if "=" in word)
     else:
         launch.options = _options(words)
     if not launch.options and not launch.file:
-        raise Refused(
-            f"`{' '.join(command.words[entry:][:2])}` trains nothing. Give a training script."
-        )
+        start = " ".join(command.words[entry : entry + 2])
+        raise Refused(f"`{start}` trains nothing. Give a training script.")
 
 
-def _plainest(values: list[Any]) -> str | None:
-    """The first that is a number, or else a blank."""
-    given = [str(value) for value in values if value]
-    return next((value for value in given if value.isdecimal()), given[0] if given else None)
+def _read_launcher(words: list[str], env: dict[str, str], launch: Launch) -> None:
+    """Reads the nodes and devices from the options of torchrun, deepspeed or accelerate."""
+    options = {name.replace("-", "_"): value for name, value in _options(words).items()}
+    if "hostfile" in options:
+        launch.left_out["hostfile"] = "Slurm or torchrun names the nodes; check the batch size"
+
+    nodes = [options.get(name) for name in ("nnodes", "num_nodes", "num_machines")]
+    nodes.append(env.get("NNODES"))
+    if launch.slurm:
+        nodes.append(launch.nodes)
+    launch.nodes = _first_number(nodes) or "1"
+
+    counts: list[str | None] = []
+    total = options.get("num_processes", "")
+    if total.isdecimal() and launch.nodes.isdecimal():
+        counts.append(str(int(total) // max(1, int(launch.nodes))))
+    counts += [options.get("nproc_per_node"), options.get("num_gpus"), env.get("NPROC_PER_NODE")]
+    visible = env.get("CUDA_VISIBLE_DEVICES") or options.get("include", "").partition(":")[2]
+    if visible and not BLANK.search(visible):
+        counts.append(str(len(visible.split(","))))
+    counts.append(launch.devices)
+    launch.devices = _first_number([count for count in counts if count not in ("gpu", "auto")])
+
+
+def _first_number(values: list[str | None]) -> str | None:
+    """Returns the first value that is a number, or else the first blank, such as <NNODES>."""
+    filled = [value for value in values if value]
+    numbers = [value for value in filled if value.isdecimal()]
+    return next(iter(numbers + filled), None)
 
 
 def _options(words: list[str]) -> dict[str, str]:
+    """Reads `--name value`, `--name=value`, and a bare `--name` as "true"."""
     options: dict[str, str] = {}
-    open_name = None
+    awaiting_value = None
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            options[name], open_name = value if equals else "true", None if equals else name
-        elif open_name:
-            options[open_name], open_name = word, None
+            if equals:
+                options[name] = value
+                awaiting_value = None
+            else:
+                options[name] = "true"
+                awaiting_value = name
+        elif awaiting_value:
+            options[awaiting_value] = word
+            awaiting_value = None
     return options

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": 
               "adafactor": "adafactor", "sgd": "sgd"}  # fmt: skip
 # Options that have no counterpart because tunewell sees to it.
 UNNEEDED = {
-    "passes are sized in tokens": ("per_device_eval_batch_size", "packing", "neat_packing"),
+    "micro-batches are sized in tokens": ("per_device_eval_batch_size", "packing", "neat_packing"),
     "every step is in metrics.jsonl": ("logging_steps", "plot_loss", "logging_strategy"),
     "rows are tokenized once, into a cache": (
         "preprocessing_num_workers", "dataloader_num_workers", "overwrite_cache", "tokenized_path",
@@ -42,26 +43,36 @@ UNNEEDED = {
 }  # fmt: skip
 
 
-def typed(value: Any) -> Any:
-    """A number where the text is one, so that the job file reads plainly."""
-    for kind in (int, float):
-        try:
-            if isinstance(value, str) and math.isfinite(number := kind(value)):
-                return int(number) if number == int(number) else number
-        except ValueError:
-            pass
+def _as_number(value: Any) -> Any:
+    """Converts a text that is a number, so that the job file reads plainly."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        return int(value)
+    with suppress(ValueError):
+        number = float(value)
+        if math.isfinite(number):
+            return int(number) if number.is_integer() else number
     return value
 
 
 class Translation:
-    def __init__(self, launch: Launch, place: Callable[[str], Path]) -> None:
-        """`place` gives the path that the script means."""
-        self._launch, self._place, self.left = launch, place, launch.left
+    """Builds a job by taking options one by one. Those that remain go to `launch.left_out`.
+
+    Args:
+        launch: The run to translate.
+        locate: Gives the path that the run means by a relative one.
+    """
+
+    def __init__(self, launch: Launch, locate: Callable[[str], Path]) -> None:
+        self._launch = launch
+        self._locate = locate
+        self._left_out = launch.left_out
         self._options = {key: value for key, value in launch.options.items() if value is not None}
         self.notes: list[str] = []
 
     def _take(self, name: str, default: Any = None) -> Any:
-        return typed(self._options.pop(name, default))
+        return _as_number(self._options.pop(name, default))
 
     def _flag(self, name: str) -> bool:
         return str(self._options.pop(name, "")).lower() in ("true", "1", "yes")
@@ -69,29 +80,32 @@ class Translation:
     def _choice(self, name: str, known: dict[str, str], default: str) -> str:
         value = str(self._take(name, default))
         if value not in known and not BLANK.search(value):
-            self.left[name] = f"there is no {value}, so {known[default]} is used"
+            self._left_out[name] = f"there is no {value}, so {known[default]} is used"
             value = default
         return known.get(value, value)
 
     def _path(self, value: Any) -> str:
-        found = self._place(str(value))
-        return str(found) if found.exists() else str(value)
+        path = self._locate(str(value))
+        return str(path) if path.exists() else str(value)
 
     def job(self) -> dict[str, Any]:
+        """Returns the job's keys. Call it once."""
         stage = str(self._take("stage", "sft"))
-        self._take("do_train"), self._take("do_eval")
+        self._take("do_train")
+        self._take("do_eval")
         if stage not in TASKS or self._take("pref_loss", "sigmoid") != "sigmoid":
             raise Refused(
                 "Only the stages sft, pt and dpo, with the sigmoid loss, can be imported."
             )
         model = self._take("model_name_or_path", "<model_name_or_path>")
+        data = self._data(stage)
         job = {
             **self._folder(),
             "task": TASKS[stage],
             "model": self._path(self._take("adapter_name_or_path", model)),
             "revision": self._options.pop("model_revision", None),
             "trust_remote_code": self._flag("trust_remote_code") or None,
-            "data": (data := self._data(stage)),
+            "data": data,
             "lora": self._lora(),
             "train": self._train(stage),
             "eval": self._eval(data),
@@ -100,24 +114,28 @@ class Translation:
             "env": self._launch.env or None,
             "track": self._track(),
             "hub": self._hub(),
-            "slurm": {
-                k: typed(v) if k in ("nodes", "cpus_per_node") else v
-                for k, v in self._launch.slurm.items()
-            }
-            or None,
+            "slurm": self._slurm(),
         }
         reasons = {name: reason for reason, names in UNNEEDED.items() for name in names}
         for name in self._options:
-            self.left[name] = reasons.get(name, "tunewell has no such option")
-        return dict(_pruned(job))
+            self._left_out[name] = reasons.get(name, "tunewell has no such option")
+        return dict(_prune(job))
+
+    def _slurm(self) -> dict[str, Any]:
+        slurm = dict(self._launch.slurm)
+        for key in ("nodes", "cpus_per_node"):
+            if key in slurm:
+                slurm[key] = _as_number(slurm[key])
+        return slurm
 
     def _track(self) -> dict[str, bool] | None:
-        asked = set(re.findall(r"\w+", str(self._take("report_to", "")))) - {"none"}
-        if others := sorted(asked - set(TRACKERS)):
-            self.left["report_to"] = (
+        trackers = set(re.findall(r"\w+", str(self._take("report_to", "")))) - {"none"}
+        others = sorted(trackers - set(TRACKERS))
+        if others:
+            self._left_out["report_to"] = (
                 f"for {', '.join(others)} set track to one of {', '.join(TRACKERS)}"
             )
-        return {name: True for name in TRACKERS if name in asked} or None
+        return {name: True for name in TRACKERS if name in trackers} or None
 
     def _hub(self) -> dict[str, Any] | None:
         if "hub_model_id" not in self._options or not self._flag("push_to_hub"):
@@ -130,54 +148,63 @@ class Translation:
         written = str(self._take("output_dir", ""))
         if BLANK.search(written):
             return {"output": written}
+        if not written:
+            return {}
         path = Path(written).expanduser().absolute()
-        return {"name": path.name, "output": str(path.parent)} if written else {}
+        return {"name": path.name, "output": str(path.parent)}
 
     def _data(self, stage: str) -> dict[str, Any]:
-        folder = str(self._take("dataset_dir", "data"))
-        data: dict[str, Any] = {}
-        most = self._take("max_samples")
-        for split, option in (("train", "dataset"), ("eval", "eval_dataset")):
-            if not (names := str(self._take(option, "<dataset>" if split == "train" else ""))):
-                continue
-            if (
-                BLANK.search(names + folder)
-                or not (self._place(folder) / "dataset_info.json").is_file()
-            ):
-                data[split] = names if BLANK.search(names) else f"<file of {names}>"
-                self.notes.append(f"No dataset_info.json in {folder} names the file of {names}.")
-                continue
-            source, columns = datasets.looked_up(names, self._place(folder), stage, self.left)
-            if data.setdefault("columns", columns) != columns:
-                raise Refused(
-                    f"{option} has other columns than dataset. Convert them to one layout."
-                )
-            if most:
-                source["limit"] = _product(most, names.count(",") + 1)
-                self.notes.append(
-                    "max_samples has become a seeded sample, not each file's first rows."
-                )
-            data[split] = source
-        share = self._take("val_size", 0)
+        data = self._sources(stage)
+        holdout = self._take("val_size", 0)
         if "eval" not in data:
-            data["holdout"] = _share(share) if isinstance(share, float) else share
+            data["holdout"] = _percent(holdout) if isinstance(holdout, float) else holdout
+
         template = str(self._take("template", ""))
         if template in TEMPLATES or BLANK.search(template):
             data["template"] = template
         elif template and stage != "pt":
-            self.left["template"] = f"the tokenizer's own is used in place of {template}"
+            self._left_out["template"] = f"the tokenizer's own is used in place of {template}"
         if "context" in data.get("columns", ()) and template not in ("llama2", "alpaca"):
             self.notes.append(
                 "An input follows its instruction after a blank line, not a line break."
             )
-        learned = (
-            "all"
-            if self._flag("train_on_prompt")
-            else "last"
-            if self._flag("mask_history")
-            else None
-        )
-        return data | {"loss_on": learned, "max_length": self._take("cutoff_len", 2048)}
+
+        if self._flag("train_on_prompt"):
+            data["loss_on"] = "all"
+        elif self._flag("mask_history"):
+            data["loss_on"] = "last"
+        data["max_length"] = self._take("cutoff_len", 2048)
+        return data
+
+    def _sources(self, stage: str) -> dict[str, Any]:
+        """Returns the keys `train`, `eval` and `columns`, with a blank for an unknown file."""
+        folder = str(self._take("dataset_dir", "data"))
+        max_samples = self._take("max_samples")
+        names_by_split = {
+            "train": str(self._take("dataset", "<dataset>")),
+            "eval": str(self._take("eval_dataset", "")),
+        }
+        data: dict[str, Any] = {}
+        for split, names in names_by_split.items():
+            if not names:
+                continue
+            has_blank = BLANK.search(names + folder)
+            if has_blank or not (self._locate(folder) / "dataset_info.json").is_file():
+                data[split] = names if BLANK.search(names) else f"<file of {names}>"
+                self.notes.append(f"No dataset_info.json in {folder} names the file of {names}.")
+                continue
+            source, columns = datasets.look_up(names, self._locate(folder), stage, self._left_out)
+            if data.setdefault("columns", columns) != columns:
+                raise Refused(
+                    "eval_dataset has other columns than dataset. Convert them to one layout."
+                )
+            if max_samples:
+                source["limit"] = _product(max_samples, len(names.split(",")))
+                self.notes.append(
+                    "max_samples has become a seeded sample, not each file's first rows."
+                )
+            data[split] = source
+        return data
 
     def _lora(self) -> dict[str, Any] | None:
         kind = self._take("finetuning_type", "lora")
@@ -188,88 +215,111 @@ class Translation:
                 f"finetuning_type is {kind}, and tunewell trains full or lora. Choose one."
             )
         targets = [name.strip() for name in str(self._take("lora_target", "all")).split(",")]
-        four_bits = str(self._options.get("quantization_bit")) == "4"
+        quantize = None
+        if str(self._options.get("quantization_bit")) == "4":  # any other is left out
+            self._take("quantization_bit")
+            quantize = "4bit"
         return {
             "rank": self._take("lora_rank", 8),
             "alpha": self._take("lora_alpha"),
             "dropout": self._take("lora_dropout"),
             "targets": None if targets == ["all"] else targets,
-            "quantize": self._take("quantization_bit") and "4bit" if four_bits else None,
+            "quantize": quantize,
         }
 
     def _train(self, stage: str) -> dict[str, Any]:
-        launch = self._launch
-        factors = [
-            self._take("per_device_train_batch_size", 8),
-            self._take("gradient_accumulation_steps", 1),
-        ]
-        devices = _product(typed(launch.nodes), typed(launch.devices or 1))
-        guessed = (
-            "" if launch.devices else " The file names no devices; --devices gives their number."
-        )
-        self.notes.append(
-            f"train.batch_size is {factors[0]} on each device x {factors[1]} accumulated x "
-            f"{devices} in all.{guessed}"
-        )
-        steps, epochs = self._take("max_steps", -1), self._take("num_train_epochs", 3)
-        ratio, warmup = self._take("warmup_ratio", 0), self._take("warmup_steps", 0)
-        return {
-            "batch_size": _product(*factors, devices),
-            **({"epochs": epochs} if steps == -1 else {"steps": steps}),
+        train = {"batch_size": self._batch_size()}
+        steps = self._take("max_steps", -1)
+        epochs = self._take("num_train_epochs", 3)
+        if steps == -1:
+            train["epochs"] = epochs
+        else:
+            train["steps"] = steps
+        train |= {
             "learning_rate": self._take("learning_rate", "5e-5"),
             "schedule": self._choice("lr_scheduler_type", SCHEDULES, "linear"),
-            "warmup": _share(warmup) if isinstance(warmup, float) else warmup or _share(ratio),
+            "warmup": self._warmup(),
             "weight_decay": self._take("weight_decay", 0),
             "clip": self._take("max_grad_norm", 1),
             "optimizer": self._choice("optim", OPTIMIZERS, "adamw_torch"),
-            "beta": self._take("pref_beta", self._take("dpo_beta")) if stage == "dpo" else None,
-            "seed": self._take("seed", 42),
         }
+        if stage == "dpo":
+            train["beta"] = self._take("pref_beta", self._take("dpo_beta"))
+        train["seed"] = self._take("seed", 42)
+        return train
+
+    def _batch_size(self) -> Any:
+        """Multiplies out the global batch size, and notes how."""
+        per_device = self._take("per_device_train_batch_size", 8)
+        accumulation = self._take("gradient_accumulation_steps", 1)
+        devices = _product(_as_number(self._launch.nodes), _as_number(self._launch.devices or 1))
+        note = (
+            f"train.batch_size is {per_device} on each device x {accumulation} accumulated x "
+            f"{devices} in all."
+        )
+        if not self._launch.devices:
+            note += " The file names no devices; --devices gives their number."
+        self.notes.append(note)
+        return _product(per_device, accumulation, devices)
+
+    def _warmup(self) -> Any:
+        ratio = self._take("warmup_ratio", 0)
+        steps = self._take("warmup_steps", 0)
+        if isinstance(steps, float):  # a share, as newer versions allow
+            return _percent(steps)
+        return steps or _percent(ratio)
 
     def _eval(self, data: dict[str, Any]) -> dict[str, Any]:
         name = "eval_strategy" if "eval_strategy" in self._options else "evaluation_strategy"
-        strategy, steps = self._take(name, "no"), self._take("eval_steps")
+        strategy = self._take(name, "no")
+        steps = self._take("eval_steps") or _as_number(self._options.get("logging_steps", 500))
         if strategy != "no" and not (data.get("eval") or data.get("holdout")):
-            self.left[name] = "no validation set is named; set data.holdout or data.eval"
+            self._left_out[name] = "no validation set is named; set data.holdout or data.eval"
             return {}
-        every = self._interval(
-            "eval_steps", steps or typed(self._options.get("logging_steps", 500))
-        )
-        return {
-            "every": every
-            if strategy == "steps"
-            else strategy
-            if BLANK.search(str(strategy))
-            else None,
-            "patience": self._take("early_stopping_steps"),
-        }
+        interval = self._interval("eval_steps", steps)
+        every = None
+        if strategy == "steps":
+            every = interval
+        elif BLANK.search(str(strategy)):
+            every = strategy
+        return {"every": every, "patience": self._take("early_stopping_steps")}
 
     def _save(self) -> dict[str, Any]:
-        strategy, steps = self._take("save_strategy", "steps"), self._take("save_steps", 500)
+        strategy = self._take("save_strategy", "steps")
+        steps = self._take("save_steps", 500)
         if strategy == "no":
-            self.left["save_strategy"] = "a run always keeps a checkpoint to resume from"
-        every = self._interval("save_steps", steps) if strategy == "steps" else strategy
-        return {"every": None if every == "no" else every, "keep": self._take("save_total_limit")}
+            self._left_out["save_strategy"] = "a run always keeps a checkpoint to resume from"
+            every = None
+        elif strategy == "steps":
+            every = self._interval("save_steps", steps)
+        else:
+            every = strategy
+        return {"every": every, "keep": self._take("save_total_limit")}
 
     def _interval(self, name: str, steps: Any) -> Any:
         if isinstance(steps, float):
-            self.left[name] = "give a number of steps, not a share"
+            self._left_out[name] = "give a number of steps, not a share"
             return None
         return steps
 
     def _compute(self) -> dict[str, Any]:
-        file = self._take("deepspeed")
-        file = file and self._path(file)
-        if file and Path(file).is_file() and _stage_of(Path(file)) in (0, 1):
-            self.left["deepspeed"], file = "below stage 2 the native engine does the same", None
-        low = [self._flag("bf16"), self._flag("pure_bf16")]
+        deepspeed = self._take("deepspeed")
+        if deepspeed:
+            deepspeed = self._path(deepspeed)
+            if Path(deepspeed).is_file() and _stage_of(Path(deepspeed)) in (0, 1):
+                self._left_out["deepspeed"] = "below stage 2 the native engine does the same"
+                deepspeed = None
+
+        bf16 = self._flag("bf16")
+        pure_bf16 = self._flag("pure_bf16")
+        precision = None
+        if bf16 or pure_bf16:
+            precision = "bf16"
+        elif not deepspeed and self._flag("fp16"):
+            precision = "fp16"
         return {
-            "precision": "bf16"
-            if any(low)
-            else "fp16"
-            if not file and self._flag("fp16")
-            else None,
-            "deepspeed": file,
+            "precision": precision,
+            "deepspeed": deepspeed,
             "recompute": self._flag("gradient_checkpointing") or None,
         }
 
@@ -282,18 +332,26 @@ def _stage_of(file: Path) -> object:
 
 
 def _product(*factors: Any) -> Any:
-    """With a blank among the factors, it is left for the user to work out."""
+    """Multiplies factors. With a blank among them, it is written out for the user to finish."""
     known = math.prod(factor for factor in factors if isinstance(factor, int))
     blanks = [str(factor) for factor in factors if not isinstance(factor, int)]
-    return " x ".join([*blanks, *[str(known)] * (known != 1)]) if blanks else known
+    if not blanks:
+        return known
+    if known == 1:
+        return " x ".join(blanks)
+    return " x ".join([*blanks, str(known)])
 
 
-def _share(ratio: Any) -> Any:
-    return f"{100 * ratio:g}%" if ratio and not isinstance(ratio, str) else ratio
+def _percent(ratio: Any) -> Any:
+    """Writes 0.1 as 10%. Zero and blanks stay as they are."""
+    if not ratio or isinstance(ratio, str):
+        return ratio
+    return f"{100 * ratio:g}%"
 
 
-def _pruned(value: Any) -> Any:
+def _prune(value: Any) -> Any:
+    """Drops unset keys and empty sections."""
     if not isinstance(value, dict):
         return value
-    pruned = {key: _pruned(inner) for key, inner in value.items()}
+    pruned = {key: _prune(inner) for key, inner in value.items()}
     return {key: inner for key, inner in pruned.items() if inner is not None and inner != {}}

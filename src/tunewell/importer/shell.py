@@ -1,5 +1,6 @@
 """Reads a shell script's commands without running any. What only running would tell is a blank."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,10 @@ from tunewell.errors import Refused
 
 MAX_CHARACTERS = 2**20
 MAX_DEPTH = 8
-_SPLIT = "\0"  # stands for a space at which an unquoted variable's value falls into words
+# Markers in a command that is being read. No script holds these characters.
+_SPLIT = "\0"  # a space between words, unlike one inside quotes
+_WORD = "\1"  # makes a word of what may otherwise be empty, such as ""
+_ITEM = "\2"  # between the items of an array
 _PIECE = re.compile(
     r"""(?P<blank><[A-Za-z][^<>\n$'"]{0,60}(?<!\s)>)
       | (?P<redirect>(?:(?<![^\s])\d|&)?(?:>>?|<)&?[ \t]*(?:"[^"]*"|'[^']*'|[^\s;&|]+))
@@ -37,72 +41,113 @@ class Command:
 
 
 class Reader:
+    """Splits a script into commands and words as bash would, and follows its variables.
+
+    Example:
+        (command,) = Reader("run.sh", {}).commands("N=2; torchrun --nnodes $N")
+    """
+
     def __init__(self, origin: str, variables: dict[str, str]) -> None:
-        self._origin, self.variables = origin, dict(variables)
+        self._origin = origin
+        self.variables = dict(variables)
         self._exported: dict[str, str] = {}
 
     def commands(self, script: str, depth: int = 0) -> Iterator[Command]:
-        """In order. A command inside `bash -c` stands in place of the one that wraps it."""
+        """Yields the commands in order. Those inside `bash -c` replace the one that wraps them."""
         if depth > MAX_DEPTH:
             raise Refused(f"{self._origin} nests its commands too deeply. Simplify it.")
         for words, text in self._split(script):
-            exported = words[0] == "export"
-            words, own = words[exported:], {}
+            is_export = words[0] == "export"
+            if is_export:
+                words = words[1:]
+            assigned = {}
             while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
-                own[assignment[1]], words = assignment[2], words[1:]
-            if exported or not words:
-                self.variables |= own
-                named = [*own, *words] if exported else own.keys() & self._exported.keys()
-                self._exported |= {n: self.variables[n] for n in named if n in self.variables}
-                continue
-            shells = [i for i, word in enumerate(words) if re.fullmatch(r"(.*/)?(ba|z)?sh", word)]
-            flags = [i for i, word in enumerate(words[:-1]) if re.fullmatch(r"-\w*c", word)]
-            if inner := [flag for flag in flags if shells and flag > shells[0]]:
-                self._exported |= own
-                yield from self.commands(words[inner[0] + 1], depth + 1)
+                assigned[assignment[1]] = assignment[2]
+                words = words[1:]
+
+            if is_export:
+                self.variables |= assigned
+                self._export([*assigned, *words])
+            elif not words:  # a variable that was exported stays so
+                self.variables |= assigned
+                self._export([name for name in assigned if name in self._exported])
+            elif (inner_script := _inner_script(words)) is not None:
+                self._exported |= assigned
+                yield from self.commands(inner_script, depth + 1)
             else:
-                yield Command(words, text, self._exported | own)
+                yield Command(words, text, self._exported | assigned)
+
+    def _export(self, names: list[str]) -> None:
+        for name in names:
+            if name in self.variables:
+                self._exported[name] = self.variables[name]
 
     def _split(self, script: str) -> Iterator[tuple[list[str], str]]:
-        at, start, line = 0, 0, ""
+        """Yields each command's words, expanded, and its text as written."""
+        at = 0
+        start = 0  # of the command
+        line = ""  # the command so far, with markers
         while at <= len(script):
             piece = _PIECE.match(script + "\n" if at == len(script) else script, at)
             if piece is None:
                 number = script.count("\n", 0, at) + 1
                 raise Refused(f"{self._origin}, line {number}: a quote is not closed. Close it.")
-            kind, at = piece.lastgroup, piece.end()
+            kind = str(piece.lastgroup)
+            at = piece.end()
             if kind == "end":
-                if words := [word.replace("\1", "") for word in line.split(_SPLIT) if word]:
+                words = [word.replace(_WORD, "") for word in line.split(_SPLIT) if word]
+                if words:
                     yield words, script[start : piece.start()].strip()
-                start, line = at, ""
+                start = at
+                line = ""
             elif kind not in ("comment", "redirect", "joined"):
-                line += self._text(str(kind), piece[str(kind)], line.rpartition(_SPLIT)[2])
+                word_so_far = line.rpartition(_SPLIT)[2]
+                line += self._expand(kind, piece[kind], word_so_far)
             if len(line) > MAX_CHARACTERS:
                 raise Refused(
                     f"{self._origin} has a command of over a million characters. Shorten it."
                 )
 
-    def _text(self, kind: str, written: str, word: str) -> str:
+    def _expand(self, kind: str, written: str, word_so_far: str) -> str:
+        """Returns what one piece adds to the command."""
         if kind == "space":
             return _SPLIT
-        if kind == "array":  # \2 parts its items, and \1 keeps an empty word in being
-            return "\2".join(item for words, _ in self._split(written[1:-1]) for item in words)
+        if kind == "array":
+            return _ITEM.join(item for words, _ in self._split(written[1:-1]) for item in words)
         if kind == "double":
-            return "\1" + _IN_QUOTES.sub(self._in_quotes, written).replace("\2", _SPLIT)
+            return _WORD + _IN_QUOTES.sub(self._expand_in_quotes, written).replace(_ITEM, _SPLIT)
         if kind == "expansion":
             value = self._value(written)
-            whole = _ASSIGNMENT.fullmatch(word) or value.startswith("<")
-            return value if whole else re.sub(r"[\s\2]+", _SPLIT, value)
-        return "\1" + written
+            is_blank = value.startswith("<")
+            if is_blank or _ASSIGNMENT.fullmatch(word_so_far):
+                return value
+            return re.sub(rf"[\s{_ITEM}]+", _SPLIT, value)  # without quotes, it falls into words
+        return _WORD + written
 
-    def _in_quotes(self, found: re.Match[str]) -> str:
-        return self._value(found[0]) if found[0][0] != "\\" else found[1] or ""
+    def _expand_in_quotes(self, match: re.Match[str]) -> str:
+        if match[0].startswith("\\"):  # an escaped character, or a line that goes on
+            return match[1] or ""
+        return self._value(match[0])
 
     def _value(self, written: str) -> str:
-        found = re.fullmatch(r"\$\{?(\w+)(?:\[[@*]\])?(?::?[-=](.*?))?\}?", written, re.DOTALL)
-        if found is None:
+        """Returns the value of $NAME, ${NAME:-default} and the like, or else a blank."""
+        match = re.fullmatch(r"\$\{?(\w+)(?:\[[@*]\])?(?::?[-=](.*?))?\}?", written, re.DOTALL)
+        if match is None:
             return "" if written in ("$@", "$*", "${@}") else "<result of a command>"
-        name, default = found.groups()
-        if name in self.variables or default is None:
-            return self.variables.get(name, f"<{'argument ' * name.isdecimal()}{name}>")
-        return _IN_QUOTES.sub(self._in_quotes, default).strip("\"'")
+        name, default = match.groups()
+        if name in self.variables:
+            return self.variables[name]
+        if default is not None:
+            return _IN_QUOTES.sub(self._expand_in_quotes, default).strip("\"'")
+        return f"<argument {name}>" if name.isdecimal() else f"<{name}>"
+
+
+def _inner_script(words: list[str]) -> str | None:
+    """Returns SCRIPT from a command such as `srun bash -c SCRIPT`."""
+    after_shell = False
+    for word, next_word in itertools.pairwise(words):
+        if after_shell and re.fullmatch(r"-\w*c", word):
+            return next_word
+        if re.fullmatch(r"(.*/)?(ba|z)?sh", word):
+            after_shell = True
+    return None
