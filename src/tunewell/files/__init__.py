@@ -12,14 +12,15 @@ from typing import Any
 
 def cache_folder() -> Path:
     """Where token caches and this machine's measurements live."""
-    if chosen := os.environ.get("TUNEWELL_CACHE"):
-        return Path(chosen).expanduser()
+    configured = os.environ.get("TUNEWELL_CACHE")
+    if configured:
+        return Path(configured).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunewell"
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a draft file that becomes `path` once the block ends."""
+    """Yields a temporary file that becomes `path` once the block ends."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield temporary
@@ -30,11 +31,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces a file atomically, in UTF-8."""
     with atomic_write(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replaces a JSON file atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
@@ -44,7 +47,10 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a draft folder that becomes `path` once the block ends. The caller holds a lock."""
+    """Yields a temporary folder that becomes `path` once the block ends.
+
+    The caller holds a lock, since the temporary name is fixed. `durable` syncs it to the disk.
+    """
     temporary = path.with_name(f".{path.name}.draft")
     shutil.rmtree(temporary, ignore_errors=True)
     temporary.mkdir(parents=True)
@@ -62,7 +68,7 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a half-deleted folder never stands under its own name."""
+    """Deletes a folder. It is renamed first, so that half of it never stands under its name."""
     if path.exists():
         doomed = path.with_name(f".{path.name}.removed")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -70,6 +76,7 @@ def remove_folder(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of entries, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
