@@ -1,0 +1,66 @@
+"""The table of trackers: the places to which a run's curves or its model can be sent.
+
+It stands here, below the code that talks to them, so that launchers and `doctor` can read it too.
+A new tracker needs a row here, its key in the schema, and the module `tracking/NAME.py`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TrackerSpec:
+    """What the rest of tunewell knows of a tracker without importing its library."""
+
+    name: str  # of its module in `tracking`, and of its JSON file in a run
+    title: str  # in messages
+    class_name: str
+    keys: tuple[str, ...]  # the job's keys that say where a run goes; the first turns it on
+    extra: str | None  # that installs its library
+    takes_models: bool  # and therefore merges, which have no curves
+    variables: tuple[str, ...] = ()  # prefixes of the environment variables that it needs
+
+
+_SPECS = (
+    TrackerSpec(
+        name="tensorboard",
+        title="TensorBoard",
+        class_name="TensorBoard",
+        keys=("track.tensorboard",),
+        extra="tensorboard",
+        takes_models=False,
+    ),
+    TrackerSpec(
+        name="mlflow",
+        title="MLflow",
+        class_name="Mlflow",
+        keys=("track.mlflow", "track.experiment", "track.registered_name"),
+        extra="mlflow",
+        takes_models=True,
+        variables=(
+            "MLFLOW_TRACKING_URI",
+            "MLFLOW_TRACKING_USERNAME",
+            "MLFLOW_TRACKING_PASSWORD",
+            "MLFLOW_TRACKING_TOKEN",
+            "DATABRICKS_HOST",
+            "DATABRICKS_TOKEN",
+        ),
+    ),
+    TrackerSpec(
+        name="wandb",
+        title="W&B",
+        class_name="Wandb",
+        keys=("track.wandb",),
+        extra="wandb",
+        takes_models=False,
+        variables=("WANDB_",),
+    ),
+    TrackerSpec(
+        name="hub",
+        title="The Hub",
+        class_name="Hub",
+        keys=("hub.repo",),
+        extra=None,
+        takes_models=True,
+    ),
+)
+TRACKERS = {spec.name: spec for spec in _SPECS}
