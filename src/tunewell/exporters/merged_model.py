@@ -20,68 +20,107 @@ COMPANIONS = ("generation_config.json", "preprocessor_config.json", "processor_c
 
 
 def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], object]) -> float:
-    """Returns the rounding's error as a share of the adapter's update, by norm."""
+    """Writes the merged weights in `dtype`, with the config and the tokenizer.
+
+    `stop` is asked before each weight, and raises `Interrupted` by returning something true.
+    Returns the rounding error as a share of the adapter's update, by norm.
+    """
     config = copy.deepcopy(merged.config)
     names = [name for name in merged if name not in merged.ties]
-    if _comes_untied(merged):
+    if _adapter_breaks_a_tie(merged):
         say("The adapter sets the output layer apart from the embeddings, so they are untied.")
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
         names = list(merged)
-    error = update = 0.0
-    with Bar("Merging", len(names)) as bar:
-        places = {name: place for place, name in enumerate(names, 1)}
 
-        def rounded(name: str) -> Tensor:
-            nonlocal error, update
-            bar.show(places[name], f"{places[name]:,} of {len(names):,} weights")
+    rounding = _Rounding(merged, dtype)
+    numbers = {name: number for number, name in enumerate(names, 1)}
+    with Bar("Merging", len(names)) as bar:
+
+        def read_weight(name: str) -> Tensor:
+            bar.show(numbers[name], f"{numbers[name]:,} of {len(names):,} weights")
             if stop():
                 raise Interrupted
-            exact = merged[name]
-            result = exact.to(dtype) if exact.is_floating_point() else exact
-            if merged.is_changed(name):
-                if not result.isfinite().all():
-                    raise Failed(f"{name} is not finite once merged. Try compute.precision=fp32.")
-                if (base := merged.base(name)) is not None and base.shape == exact.shape:
-                    error += _squared_distance(exact, result)
-                    update += _squared_distance(exact, base)
-            return result
+            return rounding.round(name)
 
-        stored.write(folder, merged.model, names, rounded)
-    config.architectures, config.dtype = [type(merged.model).__name__], dtype
+        stored.write(folder, merged.model, names, read_weight)
+
+    config.architectures = [type(merged.model).__name__]
+    config.dtype = dtype
     config.save_pretrained(folder)
-    _companions(folder, merged)
-    return float((error / update) ** 0.5) if update else 0.0
+    _write_companions(folder, merged)
+    return rounding.relative_error()
 
 
-def _squared_distance(exact: Tensor, other: Tensor) -> float:
-    """In pieces, since a table may be a large part of the memory that is allowed."""
-    pieces = zip(*(t.reshape(-1).split(2**22) for t in (exact, other)), strict=True)
-    return sum(float((a - b).square().sum()) for a, b in pieces)
+class _Rounding:
+    """Rounds merged weights, and adds up how much of the adapter's update that loses."""
+
+    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
+        self._merged = merged
+        self._dtype = dtype
+        self._squared_error = 0.0
+        self._squared_update = 0.0
+
+    def round(self, name: str) -> Tensor:
+        exact = self._merged[name]
+        rounded = exact.to(self._dtype) if exact.is_floating_point() else exact
+        if not self._merged.is_changed(name):
+            return rounded
+        if not rounded.isfinite().all():
+            raise Failed(f"{name} is not finite once merged. Try compute.precision=fp32.")
+        base = self._merged.base(name)
+        if base is not None and base.shape == exact.shape:
+            self._squared_error += _squared_distance(exact, rounded)
+            self._squared_update += _squared_distance(exact, base)
+        return rounded
+
+    def relative_error(self) -> float:
+        if not self._squared_update:
+            return 0.0
+        return float((self._squared_error / self._squared_update) ** 0.5)
 
 
-def _comes_untied(merged: Merged) -> bool:
+def _squared_distance(first: Tensor, second: Tensor) -> float:
+    """Sums in chunks, since an embedding table may be a large part of the memory allowed."""
+    first_chunks = first.reshape(-1).split(2**22)
+    second_chunks = second.reshape(-1).split(2**22)
+    pairs = zip(first_chunks, second_chunks, strict=True)
+    return sum(float((a - b).square().sum()) for a, b in pairs)
+
+
+def _adapter_breaks_a_tie(merged: Merged) -> bool:
+    """Compares by digest, so that only one of two tied tables is in memory at a time."""
+
     def digest(name: str) -> str:
         return xxhash.xxh3_128_hexdigest(merged[name].float().contiguous().numpy().data)
 
-    return any(
-        any(map(merged.is_changed, pair)) and digest(pair[0]) != digest(pair[1])
-        for pair in merged.ties.items()
-    )
+    for name, tied_to in merged.ties.items():
+        is_changed = merged.is_changed(name) or merged.is_changed(tied_to)
+        if is_changed and digest(name) != digest(tied_to):
+            return True
+    return False
 
 
-def _companions(folder: Path, merged: Merged) -> None:
-    source, tokenizer = merged.source, None
+def _write_companions(folder: Path, merged: Merged) -> None:
+    """Writes what belongs beside the weights: the adapter's files, or else its base model's."""
+    source = merged.source
     for name in COMPANIONS:
-        if (file := source.folder_with(name) / name).is_file():
+        file = source.folder_with(name) / name
+        if file.is_file():
             shutil.copyfile(file, folder / name)
-    for file in source.root.folder.glob("*.py") if merged.trust_remote_code else ():
-        shutil.copyfile(file, folder / file.name)
-    home = source.folder_with("tokenizer_config.json")
-    if any(home.glob("tokenizer*")) or any(home.glob("vocab.*")):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            home, trust_remote_code=merged.trust_remote_code
-        )
-        tokenizer.save_pretrained(folder)
-    if tokenizer and sentences.is_embedder(source) and merged.model.base_model is merged.model:
+    if merged.trust_remote_code:
+        for file in source.root.folder.glob("*.py"):
+            shutil.copyfile(file, folder / file.name)
+
+    tokenizer_folder = source.folder_with("tokenizer_config.json")
+    if not any(tokenizer_folder.glob("tokenizer*")) and not any(tokenizer_folder.glob("vocab.*")):
+        return
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tokenizer_folder, trust_remote_code=merged.trust_remote_code
+    )
+    tokenizer.save_pretrained(folder)
+
+    has_no_head = merged.model.base_model is merged.model
+    if sentences.is_embedder(source) and has_no_head:
         layout = sentences.read(source, merged.config, tokenizer)
         sentences.write(folder, layout, sentences.Head(layout).state_dict())

@@ -25,10 +25,18 @@ AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+_HEAD_WEIGHT = re.compile(r"(classifier|score)\b.*weight")
 
 
 class Merged(Mapping[str, Tensor]):
-    """The merged weights by name. PEFT does each layer's sum, so its variants are covered."""
+    """The merged weights by name, each computed as it is read.
+
+    PEFT does each layer's sum, so its variants of LoRA are covered.
+
+    Args:
+        source: A PEFT adapter, with its base model.
+        trust_remote_code: Whether the base model's own code may be executed.
+    """
 
     def __init__(self, source: ModelSource, trust_remote_code: bool) -> None:
         peft = import_peft()
@@ -36,7 +44,7 @@ class Merged(Mapping[str, Tensor]):
         self.settings = read_json(source.folder / "adapter_config.json")
         _require_mergeable(source, self.settings)
         saved = shards.Tensors([source.weights() / "adapter_model.safetensors"])
-        shapes = {_plain(key): shape for key, shape in saved.shapes.items()}
+        shapes = {_base_model_name(key): shape for key, shape in saved.shapes.items()}
         self.config = transformers.AutoConfig.from_pretrained(
             source.folder_with("config.json"), trust_remote_code=trust_remote_code
         )
@@ -46,53 +54,70 @@ class Merged(Mapping[str, Tensor]):
         self.model = self.meta_model()
         self._stored = Stored(source.root.weights(), self.model)
         self.ties = dict(self.model.all_tied_weights_keys)
-        every = list(self.model.state_dict())
-        # PEFT loads what the adapter holds whole into weights that must be there.
-        whole = {name for name in every if name in shapes}
-        whole |= {self.ties[name] for name in whole if name in self.ties}
-        missing = lazy.bind(self.model, self._stored, whole.__contains__) - whole
-        self._names = [name for name in every if name not in missing]
-        if lacking := sorted(name for name in missing if not _is_unused(name, self.settings)):
-            raise Refused(
-                f"Neither {source.name} nor its base model has {listed(lacking, 3)}. "
-                "Save the adapter with those modules in modules_to_save."
-            )
+        self._names = self._bind_weights(shapes)
         with warnings.catch_warnings(action="ignore"):
             self.adapted = peft.PeftModel.from_pretrained(
                 self.model, str(source.folder), torch_device="cpu"
             ).eval()
-        self._last: tuple[Any, dict[str, Tensor]] = (None, {})
+        # The layer that was merged last, since its weight and its bias are read in turn.
+        self._cached_wrapper: Any = None
+        self._cached_weights: dict[str, Tensor] = {}
 
     def meta_model(self) -> Any:
+        """Builds the base model without any weights in memory."""
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         return lazy.build(lambda: self.auto_class.from_config(self.config, **options))
 
+    def _bind_weights(self, adapter_shapes: dict[str, tuple[int, ...]]) -> list[str]:
+        """Points the model's lazy weights at the base's files. Returns the names that exist."""
+        names = list(self.model.state_dict())
+        # Weights that the adapter holds in full must be in memory, for PEFT to load into them.
+        replaced = {name for name in names if name in adapter_shapes}
+        replaced |= {self.ties[name] for name in replaced if name in self.ties}
+        missing = lazy.bind(self.model, self._stored, lambda name: name in replaced) - replaced
+        needed = sorted(name for name in missing if not _is_unused(name, self.settings))
+        if needed:
+            raise Refused(
+                f"Neither {self.source.name} nor its base model has {listed(needed, 3)}. "
+                "Save the adapter with those modules in modules_to_save."
+            )
+        return [name for name in names if name not in missing]
+
     def _fit_config(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """The adapter may bring more tokens and other labels than its base has."""
-        model, rows = self.meta_model(), [self.base_rows]
+        """Resizes the config, since the adapter may bring more tokens and other labels."""
+        model = self.meta_model()
+        vocab_sizes = [self.base_rows]
         for name, module in model.named_modules():
             if module is model.get_input_embeddings():
-                rows += shapes.get(f"{name}.weight", ())[:1]
-                rows += shapes.get(f"{name}.lora_embedding_A", ())[1:]
-        trained = self.settings.get("trainable_token_indices") or []
-        for ids in trained.values() if isinstance(trained, dict) else [trained]:
-            rows += [index + 1 for index in ids]
-        self.config.get_text_config().vocab_size = max(rows)
-        heads = [s for n, s in shapes.items() if re.fullmatch(r"(classifier|score)\b.*weight", n)]
-        if heads and (labels := min(shape[0] for shape in heads)) != self.config.num_labels:
-            self.config.num_labels = labels
+                if f"{name}.weight" in shapes:  # [vocabulary, hidden]
+                    vocab_sizes.append(shapes[f"{name}.weight"][0])
+                if f"{name}.lora_embedding_A" in shapes:  # [rank, vocabulary]
+                    vocab_sizes.append(shapes[f"{name}.lora_embedding_A"][1])
+        token_ids = self.settings.get("trainable_token_indices") or []
+        if isinstance(token_ids, dict):  # a list for each module
+            token_ids = [index for indices in token_ids.values() for index in indices]
+        vocab_sizes += [index + 1 for index in token_ids]
+        self.config.get_text_config().vocab_size = max(vocab_sizes)
+
+        # Of a head's layers, the one with the fewest rows gives the labels.
+        head_rows = [shape[0] for name, shape in shapes.items() if _HEAD_WEIGHT.fullmatch(name)]
+        if head_rows and min(head_rows) != self.config.num_labels:
+            self.config.num_labels = min(head_rows)
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """That of the base model's largest tensor."""
+        """The dtype of the largest tensor in the base model's files."""
         files = self._stored.files
         largest = max(files, key=lambda name: math.prod(files.shapes[name]))
         return files.floats[largest] or torch.float32
 
     def is_changed(self, name: str) -> bool:
-        return self._wrapper(name)[0] is not None
+        """Whether the adapter changes this weight."""
+        wrapper, _ = self._wrapper(name)
+        return wrapper is not None
 
     def base(self, name: str) -> Tensor | None:
+        """Returns the weight as it is in the base model's files, if it is there."""
         return self._stored.get(name)
 
     def _wrapper(self, name: str) -> tuple[Any, str]:
@@ -100,7 +125,8 @@ class Merged(Mapping[str, Tensor]):
         from peft.tuners.tuners_utils import BaseTunerLayer
         from peft.utils.other import AuxiliaryTrainingWrapper
 
-        module, parts = self.model, name.split(".")
+        module = self.model
+        parts = name.split(".")
         while len(parts) > 1:
             module = module.get_submodule(parts.pop(0))
             if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
@@ -108,14 +134,16 @@ class Merged(Mapping[str, Tensor]):
         return None, name
 
     def __getitem__(self, name: str) -> Tensor:
-        wrapper, inner = self._wrapper(name)
+        wrapper, inner_name = self._wrapper(name)
         if wrapper is None:
             owner, _, leaf = name.rpartition(".")
             return lazy.read(getattr(self.model.get_submodule(owner), leaf))
-        if self._last[0] is not wrapper:
-            self._last = (None, {})  # frees the last layer before the next is read
-            self._last = (wrapper, _merged(wrapper))
-        return self._last[1][inner]
+        if self._cached_wrapper is not wrapper:
+            self._cached_wrapper = None
+            self._cached_weights = {}  # frees the last layer before the next is read
+            self._cached_weights = _merge_layer(wrapper)
+            self._cached_wrapper = wrapper
+        return self._cached_weights[inner_name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -128,28 +156,30 @@ class Merged(Mapping[str, Tensor]):
 
 
 @torch.no_grad()
-def _merged(wrapper: Any) -> dict[str, Tensor]:
-    """PEFT merges into fresh fp32 copies, so that a tied partner stays as it is."""
+def _merge_layer(wrapper: Any) -> dict[str, Tensor]:
+    """Returns one layer's merged weights. It merges into fp32 copies, to spare a tied weight."""
     if "modules_to_save" in dict(wrapper.named_children()):
         return dict(wrapper.modules_to_save["default"].state_dict())
     layer = dict(wrapper.named_children()).get("token_adapter", wrapper)
     base = layer.get_base_layer()
-    own = dict(base.named_parameters(recurse=False))
+    originals = dict(base.named_parameters(recurse=False))
     try:
-        for name, weight in own.items():
+        for name, weight in originals.items():
             values = lazy.read(weight).to(torch.float32, copy=True)
             setattr(base, name, nn.Parameter(values, requires_grad=False))
-        while layer is not base:
+        while layer is not base:  # adapters may be nested
             layer.merge()
             layer.merged_adapters.clear()
             layer = layer.base_layer
-        return {name: lazy.read(t) for name, t in base.state_dict(keep_vars=True).items()}
+        tensors = base.state_dict(keep_vars=True)
+        return {name: lazy.read(tensor) for name, tensor in tensors.items()}
     finally:
-        for name, weight in own.items():
+        for name, weight in originals.items():
             setattr(base, name, weight)
 
 
-def _plain(key: str) -> str:
+def _base_model_name(key: str) -> str:
+    """Strips what PEFT has added to a weight's name."""
     return re.sub(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.)", "", key)
 
 
@@ -174,12 +204,13 @@ def _auto_class(settings: dict[str, Any], config: Any) -> Any:
 
 
 def _require_mergeable(source: ModelSource, settings: dict[str, Any]) -> None:
-    start = str(settings.get("init_lora_weights"))
+    """Refuses an adapter that is not a plain update of its base model's stored weights."""
+    init = str(settings.get("init_lora_weights"))
     if "num_virtual_tokens" in settings or settings.get("alora_invocation_tokens"):
         cause = "acts on the input, not on the weights, so it can't be merged. Load it with PEFT"
-    elif start.startswith(("pissa", "olora", "corda", "loftq")):
+    elif init.startswith(("pissa", "olora", "corda", "loftq")):
         cause = (
-            f"belongs to base weights that {start} has changed. Convert it to plain LoRA with "
+            f"belongs to base weights that {init} has changed. Convert it to plain LoRA with "
             "PEFT's path_initial_model_for_weight_conversion"
         )
     elif "quantization_config" in read_json(source.root.folder / "config.json"):
