@@ -13,6 +13,7 @@ from tunewell.console import say, warn
 from tunewell.errors import Refused, nearest
 from tunewell.hardware import machine
 from tunewell.job.secrets import is_secret
+from tunewell.job.trackers import TRACKERS
 from tunewell.launch.ray import here, kuberay, lookup, manifest, state
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
 from tunewell.launch.ray.kubeapi import Api
@@ -42,12 +43,39 @@ def create(
     local: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Sizes are for each node. Returns the cluster as `list` does; with `dry_run`, its manifest."""
-    own_image = image or os.environ.get("TUNEWELL_IMAGE")
+    """Creates a Ray cluster, to which a job with `ray.cluster=NAME` is then submitted.
+
+    Args:
+        name: Up to 35 of a-z, 0-9 and -.
+        cpu: For each node. By default 4, or with `local` an equal share of this machine's.
+        memory: For each node, as in 64G or 64Gi.
+        gpu: For each node.
+        type: The value of the label by which Kubernetes selects the nodes.
+        type_label: That label's key.
+        workers: How many nodes train. On Kubernetes a head comes on top.
+        max_workers: If above `workers`, the cluster grows on demand.
+        shared_memory: The size of /dev/shm. By default a quarter of `memory`.
+        volume: The volume claim that holds the runs. It is made if it doesn't exist.
+        volume_size: For a new claim.
+        storage_class: For a new claim. It must offer ReadWriteMany.
+        image: Built from tunewell's Dockerfile.
+        namespace: By default the kubeconfig's.
+        local: Start it on this machine, not on Kubernetes.
+        dry_run: Create nothing, and return the RayCluster manifest.
+
+    Returns the cluster as `list` does.
+
+    Example:
+        tunewell.cluster.create("team", local=True, workers=2)
+        tunewell.train("job.yaml", "ray.cluster=team", wait=True)
+    """
+    if cpu is None:
+        cpu = machine.usable_cores(max(1, workers)) if local else 4
+    named_image = image or os.environ.get("TUNEWELL_IMAGE")
     label = type_label or os.environ.get("TUNEWELL_TYPE_LABEL") or "node.kubernetes.io/nodetype"
     spec = manifest.Spec(
         name=name,
-        cpu=(machine.usable_cores(max(1, workers)) if local else 4) if cpu is None else cpu,
+        cpu=cpu,
         memory=memory,
         gpu=gpu,
         workers=workers,
@@ -58,7 +86,7 @@ def create(
         volume=volume,
         volume_size=volume_size,
         storage_class=storage_class,
-        image=own_image or f"tunewell:{VERSION}",
+        image=named_image or f"tunewell:{VERSION}",
         namespace=namespace,
     )
     if local:
@@ -69,36 +97,52 @@ def create(
         return manifest.ray_cluster(spec)
     if name in here.names():
         raise Refused(f"There is a local cluster {name} already. Choose another name.")
-    with _kubernetes(" For a cluster on this machine, add --local."):
-        found = lookup.credentials(["mlflow", "wandb"]).items()
-        shared = {k: v for k, v in found if is_secret(k, v) or k.endswith(("_USERNAME", "_HOST"))}
-        made = kuberay.create(Api(namespace), spec, shared)
-    if not own_image:
+    with _refused_if_unanswered(" For a cluster on this machine, add --local."):
+        created = kuberay.create(Api(namespace), spec, _shared_credentials())
+    if not named_image:
         warn(f"Without --image, the nodes must already hold {spec.image}, from the Dockerfile.")
-    return made
+    return created
 
 
 def list(*, namespace: str | None = None) -> builtins.list[dict[str, Any]]:
-    """Each cluster's `name`, `state` and size, and the `reason` why one is pending."""
-    found = [here.described(name) for name in here.names()]
+    """Lists the clusters on this machine and on Kubernetes.
+
+    Args:
+        namespace: By default the kubeconfig's.
+
+    Returns each cluster's `name`, `state` and size, and the `reason` why one is pending.
+
+    Example:
+        running = [each["name"] for each in tunewell.cluster.list() if each["state"] == "running"]
+    """
+    clusters = [here.describe(name) for name in here.names()]
     if namespace or lookup.has_kubeconfig():
         try:
-            with _kubernetes():
-                found += kuberay.described(Api(namespace))
+            with _refused_if_unanswered():
+                clusters += kuberay.describe_all(Api(namespace))
         except Refused as refusal:
-            if namespace or not found:
+            if namespace or not clusters:
                 raise
             warn(str(refusal))
-    return found
+    return clusters
 
 
 def delete(name: str, /, *, namespace: str | None = None) -> None:
-    """Its runs save and stop first. Their folders stay, and so does the volume."""
-    with _kubernetes():
+    """Deletes a cluster, once its runs have saved and stopped. Their folders and the volume stay.
+
+    Args:
+        name: A cluster that `create` has made.
+        namespace: By default the kubeconfig's.
+
+    Example:
+        tunewell.cluster.delete("team")
+    """
+    with _refused_if_unanswered():
+        api = None
         try:
             place = lookup.place_of(name, namespace)
-            api = Api(place["namespace"]) if "context" in place else None
-            if api:
+            if place.is_on_kubernetes:
+                api = Api(place.namespace)
                 kuberay.require_ours(api, name)
             elif name not in here.names():
                 raise Gone
@@ -108,34 +152,52 @@ def delete(name: str, /, *, namespace: str | None = None) -> None:
                 f"There is no cluster {name}.{hint} See `tunewell cluster list`."
             ) from None
         with suppress(Unanswered):
-            _wind_up(lookup.reach(place))
-        kuberay.delete(api, name) if api else here.delete(name)
+            _stop_runs(lookup.reach(place))
+        if api:
+            kuberay.delete(api, name)
+        else:
+            here.delete(name)
 
 
-def _wind_up(cluster: Cluster) -> None:
-    def runs(*states: str) -> dict[str, Path]:
-        return {
-            job["submission_id"]: Path(path)
-            for job in cluster.jobs()
-            if (path := (job.get("metadata") or {}).get("tunewell_run"))
-            and (not states or job["status"] in states)
-        }
+def _shared_credentials() -> dict[str, str]:
+    """Returns the logins that all jobs on a cluster get. Other settings travel with each job."""
+    return {
+        name: value
+        for name, value in lookup.credentials(TRACKERS).items()
+        if is_secret(name, value) or name.endswith(("_USERNAME", "_HOST"))
+    }
 
-    for submission, path in runs(*state.ACTIVE).items():
+
+def _stop_runs(cluster: Cluster) -> None:
+    for submission, path in _runs_on(cluster, only_active=True).items():
         say(f"Waiting for the run {path.name} to save and stop.")
         cluster.stop(submission)
     deadline = time.monotonic() + SECONDS_TO_SAVE
-    while runs(*state.ACTIVE) and time.monotonic() < deadline:
+    while _runs_on(cluster, only_active=True) and time.monotonic() < deadline:
         time.sleep(1)
-    for submission, path in runs().items():  # the last chance to learn how each has ended
+
+    # This is the last chance to learn how each has ended.
+    for submission, path in _runs_on(cluster, only_active=False).items():
         with suppress(Refused):
-            if is_run(path) and RunFolder(path).read("ray").get("submission") == submission:
-                state.Follower(RunFolder(path)).status()
+            folder = RunFolder(path)
+            ray_job = folder.read_ray() if is_run(path) else None
+            if ray_job and ray_job.submission == submission:
+                state.Follower(folder).status()
+
+
+def _runs_on(cluster: Cluster, *, only_active: bool) -> dict[str, Path]:
+    """Returns each run's path on the machine that submitted it, by its Ray job."""
+    runs = {}
+    for job in cluster.jobs():
+        path = (job.get("metadata") or {}).get("tunewell_run")
+        if path and (job["status"] in state.ACTIVE or not only_active):
+            runs[job["submission_id"]] = Path(path)
+    return runs
 
 
 @contextmanager
-def _kubernetes(further: str = "") -> Iterator[None]:
+def _refused_if_unanswered(advice: str = "") -> Iterator[None]:
     try:
         yield
     except Unanswered as error:
-        raise Refused(f"Kubernetes can't do that: {error}.{further}") from None
+        raise Refused(f"Kubernetes can't do that: {error}.{advice}") from None

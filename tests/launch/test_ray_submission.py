@@ -16,7 +16,9 @@ import tunewell
 from tunewell.cli.commands import app
 from tunewell.job import loading
 from tunewell.job.schema import Compute, Ray
-from tunewell.launch.ray import manifest, mirror, upload
+from tunewell.launch.ray import lookup, manifest, mirror, upload
+from tunewell.launch.ray.jobs import Cluster
+from tunewell.launch.ray.order import Order
 from tunewell.launch.ray.shapes import Shape, share
 from tunewell.runs.folder import RunFolder
 
@@ -80,7 +82,7 @@ def test_a_mirror_equals_its_run_whatever_the_log_holds(tmp_path_factory, capsys
     there, here = (RunFolder(tmp_path_factory.mktemp(name)) for name in ("there", "here"))
     there.set_status(state="running")
     there.rewind_metrics(0)
-    teller, logged = mirror.MirrorWriter(there, with_files=True), ""
+    writer, logged = mirror.MirrorWriter(there, with_files=True), ""
     for kind, text in [*actions, ("tell", "")]:
         if kind == "step":
             there.add_metrics({"step": len(there.metrics()) + 1, "note": text})
@@ -90,7 +92,7 @@ def test_a_mirror_equals_its_run_whatever_the_log_holds(tmp_path_factory, capsys
             logged += f'{text}\r@ ["refused", 1]\n@ ["file", "job.yaml", ""]\n'
             there.log.write_bytes(logged.encode())
         else:
-            teller.tell()
+            writer.send_changes()
     mirror.reflect(output := capsys.readouterr().out, here)
     assert here.metrics() == there.metrics() and here.read("status") == there.read("status")
     assert here.log_since(0) == logged.replace("\r", " ") and not here.job.exists()
@@ -140,3 +142,31 @@ def test_a_dry_run_needs_no_cluster_and_a_missing_one_is_named():
     ):
         result = CliRunner().invoke(app, words)
         assert result.exit_code == 2 and message in result.stderr
+
+
+def test_a_submitted_run_is_followed_until_its_job_has_ended(monkeypatch):
+    uploads, job = {}, {"status": "RUNNING"}
+
+    def send(method, path, body, headers):
+        if method == "PUT":
+            uploads[path.rpartition("-")[2]] = body
+        logs = '@ ["arrived", false]\n@ ["accepted", 0]\n'
+        return 200, json.dumps({"logs": logs} if path.endswith("/logs") else job).encode()
+
+    cluster = Cluster("head", send, None, storage="/far", promised=MIXED)
+    monkeypatch.setattr(lookup, "reach", lambda place: cluster)
+    monkeypatch.setattr(lookup, "credentials", lambda trackers: {"HF_TOKEN": "marker"})
+    run = tunewell.train(*JOB, "ray.cluster=head:8265", "name=run")
+
+    order = Order.from_dict(json.loads(uploads["0.zip"]))
+    assert (order.folder, order.parcels, order.promised) == ("/far/run", 1, MIXED)
+    assert "job.yaml" in zipfile.ZipFile(io.BytesIO(uploads["1.zip"])).namelist()
+    stored = RunFolder(run.path).read("ray")
+    assert list(stored) == ["format", "cluster", "submission", "folder", "mounted"]
+    expected = {"state": "queued", "ray_job": stored["submission"], "folder_on_cluster": "/far/run"}
+    assert expected.items() <= tunewell.status(run).items()
+
+    job["status"] = "STOPPED"
+    assert run.state == "cancelled"
+    monkeypatch.setattr(lookup, "reach", None)  # its end is stored
+    assert tunewell.status(run)["reason"] == "Its Ray job was stopped."

@@ -108,7 +108,7 @@ def test_following_a_run_asks_the_controller_ever_more_rarely(monkeypatch):
     )
     follower = Follower(folder)
     for now[0] in range(3600):
-        assert follower.status()["reason"].endswith("Priority.")
+        assert follower.status().reason.endswith("Priority.")
     assert len(asked) < 130 and asked[-1] - asked[-2] == 30
     monkeypatch.setattr(cluster, "entry", lambda *_: None)
     assert tunewell.status("run")["state"] == "cancelled"

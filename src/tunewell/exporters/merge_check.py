@@ -8,7 +8,7 @@ import gc
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,67 +21,86 @@ from tunewell.models.weights.merging import Merged
 
 # Of the largest logit.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-ROWS, LENGTH = 2, 32
+ROWS = 2
+LENGTH = 32
+
+
+class Comparison(NamedTuple):
+    max_difference: float  # between the two models' logits
+    max_logit: float  # in magnitude, under the adapter
 
 
 def fits(merged: Merged) -> bool:
-    return (
-        sum(4 * weight.numel() for weight in merged.model.parameters()) < machine.free_memory() / 2
-    )
+    """Whether the whole model takes less than half the free memory, in fp32."""
+    size = sum(4 * weight.numel() for weight in merged.model.parameters())
+    return size < machine.free_memory() / 2
 
 
 @torch.no_grad()
-def difference(folder: Path, merged: Merged, whole: bool) -> tuple[float, float]:
-    """The largest difference between the two models' logits, and the largest logit."""
+def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
+    """Runs the merged model in `folder` and its source on the same tokens.
+
+    Unless `whole`, only one layer of either is in memory at a time.
+    """
     inputs = _inputs(merged)
-    expected = _outputs(_adapted(merged) if whole else _adapted_by_layer(merged), inputs)
+    load_reference = _load_reference if whole else _load_reference_by_layer
+    expected = _logits(load_reference(merged), inputs)
     lazy.release(merged.model.parameters())
     gc.collect()
-    with tempfile.TemporaryDirectory(dir=folder) as spill:
-        places = {} if whole else {"device_map": _on_disk(merged), "offload_folder": spill}
+
+    with tempfile.TemporaryDirectory(dir=folder) as offload_folder:
+        offloading: dict[str, Any] = {}
+        if not whole:
+            offloading = {"device_map": _device_map(merged), "offload_folder": offload_folder}
         model, report = merged.auto_class.from_pretrained(
             folder,
             dtype=torch.float32,
             trust_remote_code=merged.trust_remote_code,
             use_kernels=False,
             output_loading_info=True,
-            **places,
+            **offloading,
         )
-        if lost := [name for name in report["missing_keys"] if name in merged]:
-            raise Failed(f"transformers finds no {listed(lost, 3)} in the merged model.")
-        found = _outputs(model.eval(), inputs)
-    return float((found - expected).abs().max()), float(expected.abs().max())
+        missing = [name for name in report["missing_keys"] if name in merged]
+        if missing:
+            raise Failed(f"transformers finds no {listed(missing, 3)} in the merged model.")
+        actual = _logits(model.eval(), inputs)
+    return Comparison(float((actual - expected).abs().max()), float(expected.abs().max()))
 
 
 def _inputs(merged: Merged) -> dict[str, Tensor]:
-    """Seeded tokens, among them those that the adapter has added."""
+    """Returns seeded tokens, among them those that the adapter has added."""
     config = merged.config.get_text_config()
+    # A decoder with a classification head takes no batch unless it has a padding token.
     rows = ROWS if getattr(config, "pad_token_id", None) is not None else 1
-    length = min(LENGTH, max(4, getattr(config, "max_position_embeddings", 0) - 2 or LENGTH))
+    # Some models keep two positions for padding. One without a limit gets the shortest input.
+    positions = getattr(config, "max_position_embeddings", 0) - 2
+    length = min(LENGTH, max(4, positions or LENGTH))
+
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(
-        config.vocab_size // 10, config.vocab_size // 2, (rows, length), generator=generator
-    )
-    added = torch.arange(merged.base_rows, config.vocab_size)[: length // 2]
-    ids[:, 1 : 1 + len(added)] = added
-    if isinstance(end := getattr(config, "eos_token_id", None), int) and end < config.vocab_size:
-        ids[:, -1] = end
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return inputs | ({"decoder_input_ids": ids} if merged.model.config.is_encoder_decoder else {})
+    low, high = config.vocab_size // 10, config.vocab_size // 2  # clear of the special tokens
+    input_ids = torch.randint(low, high, (rows, length), generator=generator)
+    added_ids = torch.arange(merged.base_rows, config.vocab_size)[: length // 2]
+    input_ids[:, 1 : 1 + len(added_ids)] = added_ids
+    eos_id = getattr(config, "eos_token_id", None)
+    if isinstance(eos_id, int) and eos_id < config.vocab_size:
+        input_ids[:, -1] = eos_id
+
+    inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+    if merged.model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = input_ids
+    return inputs
 
 
-def _outputs(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     logits: Tensor = model(**inputs)[0]
     return logits.float()
 
 
-def _adapted(merged: Merged) -> Any:
-    """By plain transformers and PEFT."""
+def _load_reference(merged: Merged) -> Any:
+    """Loads the base model under its adapter, with plain transformers and PEFT."""
     config = copy.deepcopy(merged.config)
-    rows, config.get_text_config().vocab_size = (
-        config.get_text_config().vocab_size,
-        merged.base_rows,
-    )
+    vocab_size = config.get_text_config().vocab_size
+    config.get_text_config().vocab_size = merged.base_rows
     base = merged.auto_class.from_pretrained(
         merged.source.root.folder,
         config=config,
@@ -91,10 +110,11 @@ def _adapted(merged: Merged) -> Any:
         ignore_mismatched_sizes=True,
         trust_remote_code=merged.trust_remote_code,
     )
-    if rows > merged.base_rows:
-        base.resize_token_embeddings(rows, mean_resizing=False)
-        for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
-            layer.weight[merged.base_rows :] = 0
+    if vocab_size > merged.base_rows:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+            if layer is not None:
+                layer.weight[merged.base_rows :] = 0
     with warnings.catch_warnings(action="ignore"):
         adapted = import_peft().PeftModel.from_pretrained(
             base, str(merged.source.folder), torch_device="cpu"
@@ -102,30 +122,36 @@ def _adapted(merged: Merged) -> Any:
     return adapted.get_base_model().eval()
 
 
-def _adapted_by_layer(merged: Merged) -> Any:
+def _load_reference_by_layer(merged: Merged) -> Any:
+    """Returns the base model under its adapter, with each layer in memory only while it runs."""
     layers = lazy.layers_of(merged.model).values()
-    inside = {weight for layer in layers for weight in layer.parameters()}
-    lazy.materialize(weight for weight in merged.model.parameters() if weight not in inside)
+    in_layers = {weight for layer in layers for weight in layer.parameters()}
+    lazy.materialize(weight for weight in merged.model.parameters() if weight not in in_layers)
     for layer in layers:
         layer.register_forward_pre_hook(lambda module, _: lazy.materialize(module.parameters()))
         layer.register_forward_hook(lambda module, *_: lazy.release(module.parameters()))
     return merged.model
 
 
-def _on_disk(merged: Merged) -> dict[str, str]:
-    """A device map under which transformers reads each repeated layer only as it runs."""
+def _device_map(merged: Merged) -> dict[str, str]:
+    """Returns a device map under which transformers reads each repeated layer only as it runs."""
     model = merged.meta_model()
-    layers, places = lazy.layers_of(model), {}
+    layers = lazy.layers_of(model)
+    device_map = {}
 
     def place(name: str, module: torch.nn.Module) -> None:
         prefix = f"{name}." if name else ""
-        if name in layers or not any(layer.startswith(prefix) for layer in layers):
-            places[name] = "disk" if name in layers else "cpu"
-            return
-        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        places.update({prefix + leaf: "cpu" for leaf, _ in own})
-        for child, inner in module.named_children():
-            place(prefix + child, inner)
+        if name in layers:
+            device_map[name] = "disk"
+        elif not any(layer.startswith(prefix) for layer in layers):
+            device_map[name] = "cpu"
+        else:  # it contains layers, so its parts are placed one by one
+            parameters = module.named_parameters(recurse=False)
+            buffers = module.named_buffers(recurse=False)
+            for tensor_name, _ in (*parameters, *buffers):
+                device_map[prefix + tensor_name] = "cpu"
+            for child_name, child in module.named_children():
+                place(prefix + child_name, child)
 
     place("", model)
-    return places
+    return device_map

@@ -1,4 +1,4 @@
-"""Starts one node's workers on a run folder, through torch's launcher, which this becomes.
+"""Starts one node's workers on a run folder, by becoming torchrun.
 
 Usage: python -m tunewell.launch.agent WORKERS RUN [key=value ...] -- [torchrun's options]
 """
@@ -12,13 +12,15 @@ import time
 
 from tunewell.hardware import machine
 
+PR_SET_PDEATHSIG = 1
+
 
 def end_with_parent() -> None:
-    """So that no process is left behind, however its parent ends."""
+    """Has this process killed when its parent ends, however that happens."""
     parent = int(os.environ.get("TUNEWELL_PARENT") or os.getppid())
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG, which outlasts exec
-        if os.getppid() != parent:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # which outlasts exec
+        if os.getppid() != parent:  # it has ended already
             os._exit(1)
         return
 
@@ -31,15 +33,16 @@ def end_with_parent() -> None:
 
 
 def main(words: list[str]) -> None:
-    if "TUNEWELL_PARENT" in os.environ:  # under Slurm, that is Slurm's care
+    if "TUNEWELL_PARENT" in os.environ:  # under Slurm, Slurm ends the job's processes
         end_with_parent()
-    split = words.index("--")
-    (workers, *arguments), options = words[:split], words[split + 1 :]
+    separator = words.index("--")
+    workers, *arguments = words[:separator]
+    options = words[separator + 1 :]
     os.environ["TUNEWELL_PARENT"] = str(os.getpid())
     os.environ.setdefault("OMP_NUM_THREADS", str(machine.usable_cores(int(workers))))
-    launcher = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
     os.environ["PYTHONSAFEPATH"] = "1"  # or a user's file could stand in for a module
-    os.execv(sys.executable, [*launcher, *options, "-m", "tunewell.training.worker", *arguments])
+    os.execv(sys.executable, [*torchrun, *options, "-m", "tunewell.training.worker", *arguments])
 
 
 if __name__ == "__main__":

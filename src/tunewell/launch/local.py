@@ -1,5 +1,6 @@
 """Runs a run's workers on this machine, shows what they say, and ends as they do."""
 
+import math
 import os
 import signal
 import socket
@@ -10,106 +11,140 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tunewell.console import Replay, log, warn
 from tunewell.errors import Failed, Interrupted, Refused
+from tunewell.launch.conclusion import SECONDS_AFTER_A_FAULT, Outcome, conclude
 from tunewell.runs import endings, watch
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Status
 from tunewell.runs.stopping import stop_requests
 
-SECONDS_AFTER_A_FAULT = 2 * watch.GRACE_SECONDS
+
+class Rendezvous(NamedTuple):
+    """How torchrun's agents and workers find each other."""
+
+    options: list[str]
+    env: dict[str, str]
 
 
 def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]) -> None:
-    while not _attempt(folder, workers, overrides, env):
-        pass
+    """Trains a run with worker processes, and starts them again if they run out of memory.
+
+    Args:
+        folder: A run that nobody owns.
+        workers: How many processes to start.
+        overrides: `key=value` changes to the run's stored job.
+        env: Variables for the workers, on top of this process's.
+
+    Raises `Refused`, `Failed` or `Interrupted`, as training in this process would.
+    """
+    while True:
+        with folder.launching() as earlier_status, tempfile.TemporaryDirectory() as scratch:
+            relay = Path(scratch, "relay")
+            agent = _start_agent(folder, workers, overrides, env, scratch, relay)
+            aborted = _wait_for(agent, folder, relay)
+            # Owning the folder waits until the main worker has gone.
+            with endings.diagnosed(folder), folder.owned(wait=30):
+                if _conclude_attempt(folder, earlier_status, aborted, agent.returncode):
+                    return
 
 
-def _attempt(
-    folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str, str]
-) -> bool:
-    """False if memory ran out, and another attempt is to follow."""
-    with folder.launching() as earlier, tempfile.TemporaryDirectory() as scratch:
-        meeting, private = private_meeting(scratch)
-        own = {"TUNEWELL_PARENT": str(os.getpid()), "TUNEWELL_RELAY": f"{scratch}/relay"}
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "tunewell.launch.agent",
-            str(workers),
-            str(folder.path),
-        ]
-        with folder.log.open("ab") as output:
-            # In a session of its own, since torchrun answers Ctrl-C by killing, too soon to save.
-            agent = subprocess.Popen(
-                [*command, *overrides, "--", *meeting],
-                env=dict(os.environ) | private | env | own,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        impatient = False
-        try:
-            _follow(agent, folder, Path(own["TUNEWELL_RELAY"]))
-        except KeyboardInterrupt:
-            impatient = True
-        finally:
-            if agent.poll() is None:
-                os.killpg(agent.pid, signal.SIGKILL)
-            agent.wait()
-        fault = watch.first_fault(folder)
-        if fault and fault.out_of_memory and not impatient and not folder.stop_request():
-            with folder.owned(wait=30):  # once the first worker has gone
-                warn(fault.headline)
-            return False
-        with endings.diagnosed(folder):
-            _conclude(folder, earlier, impatient, agent.returncode)
-    return True
-
-
-def private_meeting(scratch: str) -> tuple[list[str], dict[str, str]]:
-    """torchrun's options and variables for meeting by files and loopback, with no open port."""
-    options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-    options += [f"--rdzv-endpoint={scratch}/agents", f"--log-dir={scratch}/logs"]
+def private_rendezvous(scratch: str) -> Rendezvous:
+    """Returns a rendezvous through files in `scratch` and loopback, which opens no port."""
+    options = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        "--local-addr=127.0.0.1",
+        f"--rdzv-endpoint={scratch}/agents",
+        f"--log-dir={scratch}/logs",
+    ]
     env = {"TUNEWELL_STORE": f"{scratch}/store", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    loopback = socket.if_indextoname(1)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        env[name] = os.environ.get(name, socket.if_indextoname(1))
-    return options, env
+        env[name] = os.environ.get(name, loopback)
+    return Rendezvous(options, env)
+
+
+def _start_agent(
+    folder: RunFolder,
+    workers: int,
+    overrides: Sequence[str],
+    env: dict[str, str],
+    scratch: str,
+    relay: Path,
+) -> subprocess.Popen[bytes]:
+    rendezvous = private_rendezvous(scratch)
+    command = [sys.executable, "-P", "-m", "tunewell.launch.agent", str(workers), str(folder.path)]
+    launcher_env = {"TUNEWELL_PARENT": str(os.getpid()), "TUNEWELL_RELAY": str(relay)}
+    with folder.log.open("ab") as output:
+        # In a session of its own, since torchrun answers Ctrl-C by killing, too soon to save.
+        return subprocess.Popen(
+            [*command, *overrides, "--", *rendezvous.options],
+            env=dict(os.environ) | rendezvous.env | env | launcher_env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def _wait_for(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> bool:
+    """Waits until the agent has ended. Returns whether a second Ctrl-C has aborted it."""
+    try:
+        _follow(agent, folder, relay)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        if agent.poll() is None:
+            os.killpg(agent.pid, signal.SIGKILL)
+        agent.wait()
+    return False
 
 
 def _follow(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> None:
-    deadline = None
+    """Shows what the workers say, and passes Ctrl-C on to them."""
+    deadline = math.inf
     with stop_requests() as stop, Replay(relay) as replay:
-        while agent.poll() is None and (deadline is None or time.monotonic() < deadline):
+        while agent.poll() is None and time.monotonic() < deadline:
             time.sleep(0.1)
             replay.catch_up()
             if stop.is_set():
                 with suppress(OSError):
                     folder.request_stop("interrupt")
-            if deadline is None and watch.first_fault(folder):
+            if deadline == math.inf and watch.first_fault(folder):
                 deadline = time.monotonic() + SECONDS_AFTER_A_FAULT
 
 
-def _conclude(folder: RunFolder, earlier: dict[str, object], impatient: bool, code: int) -> None:
-    """Records the end where the first worker could not."""
-    with folder.owned(wait=30):
-        status, fault = folder.read("status"), watch.first_fault(folder)
-        if status["state"] == "succeeded":
-            return
-        if fault and fault.refused:
-            folder.write("status", earlier)
-            raise Refused(fault.message)
-        if status["state"] in ("interrupted", "cancelled"):
-            raise Interrupted(endings.stopped(folder))
-        if impatient:
+def _conclude_attempt(
+    folder: RunFolder, earlier_status: Status, aborted: bool, exit_code: int
+) -> bool:
+    """Returns True on success, and False to ask for another attempt. Raises any other end."""
+    workers_stopped = folder.read_status().state in ("interrupted", "cancelled")
+    end = conclude(
+        folder,
+        interrupted=aborted or workers_stopped,
+        may_restart=not aborted and folder.stop_request() is None,
+    )
+    if end.outcome is Outcome.SUCCEEDED:
+        return True
+    if end.outcome is Outcome.OUT_OF_MEMORY:
+        assert end.fault
+        warn(end.fault.headline)
+        return False
+    if end.fault and end.fault.refused:
+        folder.save(earlier_status)
+        raise Refused(end.fault.message)
+    if end.outcome is Outcome.INTERRUPTED:
+        if not workers_stopped:
             folder.set_status(state="interrupted")
-            raise Interrupted(endings.stopped(folder))
-        silent = endings.failure(folder, f"The workers ended without a word (exit status {code})")
-        message = fault.message if fault else status.get("reason") or silent
-        with suppress(OSError):
-            folder.set_status(state="failed", reason=message)
-            if message != status.get("reason"):
-                log(message)
-        raise Failed(message)
+        raise Interrupted(endings.stopped(folder))
+
+    cause = f"The workers ended unexpectedly (exit status {exit_code})"
+    reason = end.reason or endings.failure(folder, cause)
+    with suppress(OSError):  # the disk may be what failed
+        end.record_failure(reason)
+        if reason != end.status.reason:  # else the main worker has logged it
+            log(reason)
+    raise Failed(reason)

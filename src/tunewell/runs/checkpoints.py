@@ -1,7 +1,6 @@
-"""Checkpoints: safetensors and JSON, keyed by parameter name, whole or absent. No engine's own."""
+"""Checkpoints, in one format for all engines: safetensors by parameter name, and JSON."""
 
 import hashlib
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from tunewell.runs.folder import saved_steps
 
 FORMAT = 3  # 2 had one writer and whole tensors; 1 also one file for each part, and no checksums
 PARTS = ("weights", "optimizer")
-OVERLAPPED_FROM = 2**25  # bytes
+OVERLAPPED_FROM = 2**25  # bytes, from which a checkpoint is completed in the background
 Named = Iterable[tuple[str, Tensor]]
 
 
@@ -38,62 +37,80 @@ class State:
     loss_scale: float = 2.0**14  # under fp16
 
 
+def _gather_alone(value: Any) -> list[Any]:
+    return [value]
+
+
 class Checkpoints:
-    """With several workers, each writes its share, and the first makes them a checkpoint."""
+    """Saves, rotates and loads a run's checkpoints. Each is either complete or absent.
+
+    With several workers, each writes its shard, and the main one makes them a checkpoint.
+
+    Args:
+        folder: The run's `checkpoints/`.
+        keep: How many to keep, the newest and the best among them.
+        rank: This worker's.
+        gather: Returns every worker's value. It may be called from a thread while training goes on.
+    """
 
     def __init__(
         self,
         folder: Path,
         keep: int,
         rank: int = 0,
-        gather: Callable[[Any], list[Any]] = lambda value: [value],
+        gather: Callable[[Any], list[Any]] = _gather_alone,
     ) -> None:
-        """`gather` gives every worker's value, and must bear being called beside training."""
-        self._folder, self._keep, self._rank, self._gather = folder, keep, rank, gather
-        self._unfinished: Future[None] | None = None
+        self._folder = folder
+        self._keep = keep
+        self._rank = rank
+        self._gather = gather
+        self._pending: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def save(self, state: State, weights: Named, slots: Named) -> None:
-        """Hands the tensors to the system's file cache, which spares a copy of our own.
+        """Writes a checkpoint of the trainable `weights` and the optimizer's `slots`.
 
-        A large checkpoint is then summed and synced while training goes on: see `finish`.
-        Nothing is rotated out until it is whole.
+        The tensors go straight to the system's file cache, which spares a copy of our own. A large
+        checkpoint is then checksummed and synced while training goes on: see `finish`.
+        No older one is removed until it is complete.
         """
         self.finish()
-        with ExitStack() as drafting:
-            name = None
+        # Closing this stack renames the temporary folder, or removes it after an error.
+        with ExitStack() as commit:
+            temporary_name = None
             with self._all_or_none():
                 if self._rank == 0:
-                    name = drafting.enter_context(atomic_folder(self.path(state.step))).name
-            name, *others = self._gather(name)
-            suffix = f"-worker-{self._rank}" if others else ""
+                    temporary_name = commit.enter_context(atomic_folder(self.path(state.step))).name
+            names = self._gather(temporary_name)
+            temporary = self._folder / names[0]
+            suffix = f"-worker-{self._rank}" if len(names) > 1 else ""
+            files: list[Path] = []
             with self._all_or_none():
-                files = [
-                    file
-                    for part, tensors in zip(PARTS, (weights, slots), strict=True)
-                    for file in shards.write(self._folder / name, part + suffix, tensors)
-                ]
-            large = sum(file.stat().st_size for file in files) >= OVERLAPPED_FROM
-            rest = partial(self._complete, drafting.pop_all(), files, replace(state))
-        if large:
-            helper = ThreadPoolExecutor(1)
-            self._unfinished = helper.submit(rest)
-            helper.shutdown(wait=False)
+                for part, tensors in zip(PARTS, (weights, slots), strict=True):
+                    files += shards.write(temporary, part + suffix, tensors)
+            size = sum(file.stat().st_size for file in files)
+            complete = partial(self._complete, commit.pop_all(), files, replace(state))
+        if size >= OVERLAPPED_FROM:
+            background = ThreadPoolExecutor(1)
+            self._pending = background.submit(complete)
+            background.shutdown(wait=False)
         else:
-            rest()
+            complete()
 
-    def _complete(self, drafting: ExitStack, files: list[Path], state: State) -> None:
-        with drafting:
+    def _complete(self, commit: ExitStack, files: list[Path], state: State) -> None:
+        with commit:
             with self._all_or_none():
-                own = {file.name: _checksum(file) for file in files}
+                local_checksums = {file.name: _checksum(file) for file in files}
                 for file in files:
                     sync(file)
-            checksums = dict(ChainMap(*self._gather(own)))
+            checksums: dict[str, str] = {}
+            for worker_checksums in self._gather(local_checksums):
+                checksums |= worker_checksums
             if self._rank != 0:
                 return
-            record = {"format": FORMAT} | asdict(state) | {"checksums": checksums}
+            record = {"format": FORMAT, **asdict(state), "checksums": checksums}
             write_json(files[0].with_name("state.json"), record)
         self.rotate(state)
 
@@ -110,36 +127,45 @@ class Checkpoints:
             raise OSError(failures[0])
 
     def finish(self, *, wait: bool = True) -> None:
-        """Waits until the last checkpoint is whole, and raises whatever kept it from that."""
-        if self._unfinished and (wait or self._unfinished.done()):
-            unfinished, self._unfinished = self._unfinished, None
-            unfinished.result()
+        """Waits until the last checkpoint is complete, and raises whatever kept it from that."""
+        pending = self._pending
+        if pending and (wait or pending.done()):
+            self._pending = None
+            pending.result()
 
     def rotate(self, state: State) -> None:
+        """Removes the oldest checkpoints beyond `keep`, but never the newest or the best."""
         needed = {state.step, state.best_step} - {None}
-        others = [
+        older = [
             step for step in saved_steps(self._folder) if step not in needed and step < state.step
         ]
-        for step in others[max(0, self._keep - len(needed)) :]:
+        room = max(0, self._keep - len(needed))
+        for step in older[room:]:
             remove_folder(self.path(step))
 
     def load(self, step: int, part: str) -> Joined:
+        """Opens one of `PARTS` lazily, whichever workers wrote its shards."""
         return Joined(sorted(self.path(step).glob(f"{part}*.safetensors")))
 
     def newest(self) -> State:
-        """The newest whole checkpoint's state, or a run's start. The caller owns the run."""
+        """Returns the state to resume from, or that of a run's start. The caller owns the run."""
         for leftover in self._folder.glob(".step-*"):
             remove_folder(leftover)
         for step in saved_steps(self._folder):
             state = self.state(step)
-            if state and (state.best_step in (None, step) or self.state(state.best_step or 0)):
+            if state and self._has_best(state):
                 self.rotate(state)  # which a crash may have cut short
                 return state
             warn(f"The checkpoint of step {step}, or the best one that it needs, is damaged.")
         return State()
 
+    def _has_best(self, state: State) -> bool:
+        if state.best_step is None or state.best_step == state.step:
+            return True
+        return self.state(state.best_step) is not None
+
     def state(self, step: int) -> State | None:
-        """None unless the checkpoint is whole."""
+        """Returns a checkpoint's state, or None if any of its files is missing or damaged."""
         folder = self.path(step)
         try:
             stored = read_json(folder / "state.json")
@@ -148,10 +174,12 @@ class Checkpoints:
             checksums = stored.pop("checksums", {}).items()
             if not checksums:  # opening a file checks its header against its size, at least
                 shards.Tensors(folder / f"{part}.safetensors" for part in PARTS)
-            whole = all(_checksum(folder / name) == expected for name, expected in checksums)
-            return State(**stored) if whole and stored["step"] == step else None
+            intact = all(_checksum(folder / name) == expected for name, expected in checksums)
+            if intact and stored["step"] == step:
+                return State(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
-            return None
+            pass
+        return None
 
 
 def _checksum(file: Path) -> str:

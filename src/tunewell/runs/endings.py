@@ -1,4 +1,4 @@
-"""Records how an attempt ends, and words it for the user."""
+"""Records how the process that trains has ended, and words that for the user."""
 
 import errno
 import traceback
@@ -12,7 +12,10 @@ from tunewell.runs.folder import RunFolder, saved_steps
 
 @contextmanager
 def recorded(folder: RunFolder) -> Iterator[None]:
-    """The caller owns the folder."""
+    """Writes how the block ended into the run's status. The caller owns the folder.
+
+    Any error leaves the block as `Interrupted`, `Refused` or `Failed`.
+    """
     try:
         yield
     except KeyboardInterrupt:
@@ -28,67 +31,83 @@ def recorded(folder: RunFolder) -> Iterator[None]:
         message = explained(error, folder)
         with suppress(OSError):  # the disk may be what failed
             folder.set_status(state="failed", reason=message)
-            log(message if isinstance(error, Failed) else f"{traceback.format_exc()}{message}")
+            if isinstance(error, Failed):
+                log(message)
+            else:
+                log(f"{traceback.format_exc()}{message}")
         raise Failed(message) from error
     folder.set_status(state="succeeded")
 
 
 def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
+    """Returns the message for an error that ended training: its cause, what is saved, the fix."""
     if isinstance(error, Failed | Refused):
         return str(error)
+    saved = _saved_steps_sentence(folder)
     if isinstance(error, OutOfMemory):
-        return f"{error}. {_saved(folder)} If nothing starts it again: {_again(folder)}"
+        return f"{error}. {saved} If nothing starts it again: {_resume_command(folder)}"
     if isinstance(error, Diverged):
         return (
-            f"{error}; no such weights were saved. {_saved(folder)} Train again with a lower "
+            f"{error}; no such weights were saved. {saved} Train again with a lower "
             "train.learning_rate, or resume with compute.precision=fp32 (after fp16: or bf16)."
         )
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
-        words in str(error) for words in ("No space left", "quota exceeded")
-    ):
+    if _is_disk_full(error):
         return (
-            f"The disk that holds {short_path(folder.path)} is full. {_saved(folder)} "
-            f"Free some space, then go on with: {_again(folder)}"
+            f"The disk that holds {short_path(folder.path)} is full. {saved} "
+            f"Free some space, then go on with: {_resume_command(folder)}"
         )
     return failure(folder, f"{who} failed: {type(error).__name__}: {first_line(error)}")
 
 
+def _is_disk_full(error: Exception) -> bool:
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    return "No space left" in str(error) or "quota exceeded" in str(error)
+
+
 def diagnosis(folder: RunFolder, start: int) -> str:
-    """What the log shows of a failure, as lines to stand before its message."""
+    """Returns what `doctor` finds in the log from byte `start` on, as whole lines, or nothing."""
     from tunewell.diagnosis import logs
 
     with suppress(Refused):
-        if found := logs.causes([folder.log], start):
-            return logs.worded(found) + "\n"
+        causes = logs.causes([folder.log], start)
+        if causes:
+            return logs.worded(causes) + "\n"
     return ""
 
 
 @contextmanager
 def diagnosed(folder: RunFolder) -> Iterator[None]:
+    """If the block raises `Failed`, first says what `doctor` finds in this attempt's log."""
     try:
         yield
     except Failed:
-        with suppress(OSError):  # the disk may be what failed
-            if found := diagnosis(folder, folder.read("status").get("log_start", 0)):
-                say(found.rstrip())
+        with suppress(OSError, Refused):  # the disk may be what failed
+            causes = diagnosis(folder, folder.read_status().log_start)
+            if causes:
+                say(causes.rstrip())
         raise
 
 
 def stopped(folder: RunFolder) -> str:
-    return f"Stopped. {_saved(folder)} Go on with: {_again(folder)}"
+    """Returns the message for a run that was told to stop."""
+    return f"Stopped. {_saved_steps_sentence(folder)} Go on with: {_resume_command(folder)}"
 
 
 def failure(folder: RunFolder, cause: str) -> str:
+    """Returns the message for a run that failed. `cause` is a sentence without its full stop."""
     return (
-        f"{cause}. The details are in {short_path(folder.log)}. {_saved(folder)} "
-        f"Once the cause is gone, go on with: {_again(folder)}"
+        f"{cause}. The details are in {short_path(folder.log)}. {_saved_steps_sentence(folder)} "
+        f"Once the cause is gone, go on with: {_resume_command(folder)}"
     )
 
 
-def _saved(folder: RunFolder) -> str:
+def _saved_steps_sentence(folder: RunFolder) -> str:
     step = max(saved_steps(folder.checkpoints), default=None)
-    return f"The steps up to {step:,} are saved." if step else "No step is saved yet."
+    if step:
+        return f"The steps up to {step:,} are saved."
+    return "No step is saved yet."
 
 
-def _again(folder: RunFolder) -> str:
+def _resume_command(folder: RunFolder) -> str:
     return f"tunewell resume {shell_word(folder.path)}"

@@ -1,4 +1,4 @@
-"""One run's folder: finding it, creating it, owning it, and its small files."""
+"""One run's folder: finding it, creating it, locking it, and reading and writing its records."""
 
 import itertools
 import json
@@ -10,34 +10,52 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
 from tunewell.console import shell_word
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json, remove_folder, write_json, write_text
+from tunewell.runs.records import (
+    Baseline,
+    EvaluationDetails,
+    MemoryLimits,
+    RayJob,
+    Record,
+    RunKind,
+    Setup,
+    SlurmJob,
+    Status,
+    Summary,
+    TrackerState,
+)
 
 FORMAT = 1
-GOING = ("queued", "running")
 STOPS = ("cancel", "requeue", "interrupt")
 SECONDS_TO_APPEAR = 15
 HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 120  # after which a run on another host counts as dead
+WRITER_LOCK = ".lock"  # held by the one process that may write the status
+LAUNCHER_LOCK = ".launcher"  # held by the process that starts the workers
+
+R = TypeVar("R", bound=Record)
 
 
 def finite(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
-    }
+    """Returns a copy with None in place of NaN and infinity, which JSON lacks."""
+    cleaned = dict(values)
+    for key, value in values.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            cleaned[key] = None
+    return cleaned
 
 
 def is_locked(file: Path) -> bool | None:
-    """None in a folder that we may only read."""
+    """Whether a process holds the lock. None in a folder that we may only read."""
     try:
         with FileLock(file, timeout=0):
             return False
@@ -48,6 +66,14 @@ def is_locked(file: Path) -> bool | None:
 
 
 class RunFolder:
+    """The files of one run. Anyone may read them; the status is written only inside `owned`.
+
+    Example:
+        folder = RunFolder(Path("runs/intents"))
+        if folder.kind == "training" and folder.status().state == "succeeded":
+            print(folder.read_summary().select("eval/"))
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.job = path / "job.yaml"
@@ -56,57 +82,181 @@ class RunFolder:
         self.log = path / "log.txt"
         self.report = path / "report.html"
         self.workers = path / ".workers"
-        self._metrics = path / "metrics.jsonl"
-        self._status: dict[str, Any] = {}
-        self._writing = threading.Lock()
+        self.metrics_file = path / "metrics.jsonl"
+        self._status = Status(state="queued")  # the owner's copy, which the heartbeat writes
+        self._writing_status = threading.Lock()
+
+    # Records
+
+    @property
+    def kind(self) -> RunKind:
+        """Whether the run trains a model or merges an adapter."""
+        return self.read_setup().kind
+
+    def read_status(self) -> Status:
+        """The status as it was last written. `status` also checks that the writer is alive."""
+        status = self._load(Status)
+        if status is None:
+            raise self._damaged(Status.file_stem)
+        return status
+
+    def read_setup(self) -> Setup:
+        """Empty until the job has been checked."""
+        return self._load(Setup) or Setup()
+
+    def read_summary(self) -> Summary:
+        """Empty until the run has finished."""
+        return self._load(Summary) or Summary()
+
+    def read_evaluation(self) -> EvaluationDetails:
+        """Empty until an evaluation has given details."""
+        return self._load(EvaluationDetails) or EvaluationDetails()
+
+    def read_baseline(self) -> Baseline | None:
+        """None unless the untuned model has answered samples."""
+        return self._load(Baseline)
+
+    def read_memory_limits(self) -> MemoryLimits | None:
+        """None unless the run has run out of memory."""
+        return self._load(MemoryLimits)
+
+    def read_slurm(self) -> SlurmJob | None:
+        """None unless the latest attempt was submitted to Slurm."""
+        return self._load(SlurmJob)
+
+    def read_ray(self) -> RayJob | None:
+        """None unless the latest attempt was submitted to Ray."""
+        return self._load(RayJob)
+
+    def read_tracker(self, name: str) -> TrackerState:
+        """Empty until the tracker of that name has been used."""
+        return self._load(TrackerState, name) or TrackerState()
+
+    def save(self, record: Record) -> None:
+        """Replaces the record's file."""
+        self.write(record.file_stem, record.to_dict())
+
+    def save_tracker(self, name: str, state: TrackerState) -> None:
+        self.write(name, state.to_dict())
+
+    def update_setup(self, **changes: Any) -> None:
+        """Changes some fields of `Setup`, and keeps the others."""
+        self.save(self.read_setup().replace(**changes))
+
+    def remove(self, record_type: type[Record]) -> None:
+        """Deletes that record's file, if there is one."""
+        self._file(record_type.file_stem).unlink(missing_ok=True)
 
     def read(self, name: str) -> dict[str, Any]:
-        """One of the JSON files, or nothing if it has not been written."""
-        file = self.path / f"{name}.json"
+        """Returns NAME.json untyped, or an empty dict if it has not been written."""
+        file = self._file(name)
         try:
             content = read_json(file)
-            newer = content["format"] > FORMAT
+            is_newer = content["format"] > FORMAT
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, KeyError, TypeError):
-            raise Refused(f"{file} is damaged or unreadable. Restore it from a copy.") from None
-        if newer:
+            raise self._damaged(name) from None
+        if is_newer:
             raise Refused(f"{file} was written by a newer tunewell. Upgrade to open it.")
         return dict(content)
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.path / f"{name}.json", {"format": FORMAT} | finite(content))
+        """Replaces NAME.json atomically."""
+        write_json(self._file(name), {"format": FORMAT} | finite(content))
 
-    def elsewhere(self) -> Path | None:
-        """The run's folder on its cluster, if this one only mirrors it."""
-        record = self.read("ray")
-        return None if record.get("mounted", True) else Path(record["folder"])
+    def _load(self, record_type: type[R], name: str | None = None) -> R | None:
+        name = name or record_type.file_stem
+        content = self.read(name)
+        if not content:
+            return None
+        try:
+            return record_type.from_dict(content)
+        except ValueError:
+            raise self._damaged(name) from None
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}.json"
+
+    def _damaged(self, name: str) -> Refused:
+        return Refused(f"{self._file(name)} is damaged or unreadable. Restore it from a copy.")
+
+    # Clusters
+
+    @property
+    def is_submitted(self) -> bool:
+        """Whether the latest attempt went to Slurm or Ray."""
+        return self.read_slurm() is not None or self.read_ray() is not None
+
+    def remote_path(self) -> Path | None:
+        """The run's folder on its Ray cluster, if this one only mirrors it."""
+        ray_job = self.read_ray()
+        if ray_job is None or ray_job.mounted:
+            return None
+        return Path(ray_job.folder)
 
     def forget_cluster(self) -> None:
-        for name in ("slurm.json", "ray.json"):
-            (self.path / name).unlink(missing_ok=True)
+        """Makes it a local run again."""
+        self.remove(SlurmJob)
+        self.remove(RayJob)
 
-    def is_being_launched(self) -> bool:
-        return bool(is_locked(self.path / ".launcher"))
+    def shows(self, mark: str) -> bool:
+        """Whether a file that another node has just made is here. Network file systems lag."""
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while not any(self.workers.glob(f"{mark}*")):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+        return True
 
-    def status(self) -> dict[str, Any]:
-        """Never says `running` for a run whose process is gone."""
-        status = self.read("status")
-        if status["state"] in GOING and not self._is_alive(status):
-            status = self.read("status")  # it may have just ended
-            if status["state"] in GOING:
-                status |= {"state": "interrupted", "reason": "Its process ended without a word."}
-        return status
-
-    def _is_alive(self, status: dict[str, Any]) -> bool:
-        if status.get("host") == socket.gethostname():
-            held = [is_locked(self.path / name) for name in (".lock", ".launcher")]
-            if None not in held:
-                return any(held)
-        return bool(time.time() - status["heartbeat"] < SILENCE_SECONDS)
+    # Locks
 
     @contextmanager
-    def _locked(self, name: str, wait: float = 2) -> Iterator[None]:
+    def owned(self, wait: float = 2) -> Iterator[None]:
+        """Makes this process the run's only writer, and keeps its heartbeat going.
+
+        Raises `Refused` if another process still owns the run after `wait` seconds.
+        """
+        ended = threading.Event()
+        heartbeat = threading.Thread(target=self._beat_until, args=(ended,), daemon=True)
+        with self._lock(WRITER_LOCK, wait):
+            self._status = self.read_status()
+            heartbeat.start()
+            try:
+                yield
+            finally:
+                ended.set()
+                heartbeat.join()
+
+    @contextmanager
+    def launching(self, *, queued: bool = True) -> Iterator[Status]:
+        """Queues the run for workers that this process starts.
+
+        Yields the status from before, which the caller restores if the launch is refused.
+        """
+        with self._lock(LAUNCHER_LOCK):
+            with self.owned():
+                earlier_status = self._status.model_copy()
+                self.forget_stop_requests()
+                self.forget_workers()
+                if queued:
+                    self.queue()
+            yield earlier_status
+
+    def is_being_launched(self) -> bool:
+        return bool(is_locked(self.path / LAUNCHER_LOCK))
+
+    def require_idle(self) -> None:
+        """Refuses a run that another process is training or launching."""
+        with self._lock(LAUNCHER_LOCK), self._lock(WRITER_LOCK):
+            pass
+
+    def forget_workers(self) -> None:
+        """Removes the heartbeats and faults of the last attempt's workers."""
+        shutil.rmtree(self.workers, ignore_errors=True)
+
+    @contextmanager
+    def _lock(self, name: str, wait: float = 2) -> Iterator[None]:
         lock = FileLock(self.path / name, timeout=wait)
         try:
             lock.acquire()
@@ -124,120 +274,114 @@ class RunFolder:
         finally:
             lock.release()
 
-    def require_idle(self) -> None:
-        """Refuses a run that another process is training or launching."""
-        with self._locked(".launcher"), self._locked(".lock"):
-            pass
+    # The status
 
-    @contextmanager
-    def launching(self, *, queued: bool = True) -> Iterator[dict[str, Any]]:
-        """Queues the run for workers that this process starts. Yields the status until then."""
-        with self._locked(".launcher"):
-            with self.owned():
-                earlier = dict(self._status)
-                self.forget_stop_requests()
-                shutil.rmtree(self.workers, ignore_errors=True)
-                if queued:
-                    self.queue()
-            yield earlier
+    def status(self) -> Status:
+        """The status, with `interrupted` in place of `running` if the run's process is gone."""
+        status = self.read_status()
+        if not status.is_active or self._is_alive(status):
+            return status
+        status = self.read_status()  # it may have just ended
+        if status.is_active:
+            return status.replace(state="interrupted", reason="Its process ended unexpectedly.")
+        return status
+
+    def set_status(self, **changes: Any) -> None:
+        """Changes some fields of `Status`, and writes it with a fresh heartbeat."""
+        with self._writing_status:
+            for name, value in changes.items():
+                setattr(self._status, name, value)
+            self._status.heartbeat = time.time()
+            self.save(self._status)
 
     def queue(self) -> None:
-        self._status.pop("reason", None)
-        self.set_status(state="queued", host=socket.gethostname(), log_start=self.log_size())
-
-    def log_size(self) -> int:
-        return self.log.stat().st_size if self.log.exists() else 0
-
-    def log_since(self, start: int) -> str:
-        """The last mebibyte at most."""
-        with suppress(FileNotFoundError), self.log.open("rb") as file:
-            file.seek(max(start, self.log_size() - 2**20))
-            return file.read().decode(errors="replace")
-        return ""
-
-    def shows(self, mark: str) -> bool:
-        """Whether a file that another node has just made is here. Network file systems lag."""
-        deadline = time.monotonic() + SECONDS_TO_APPEAR
-        while not any(self.workers.glob(f"{mark}*")):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.2)
-        return True
-
-    @contextmanager
-    def owned(self, wait: float = 2) -> Iterator[None]:
-        """Makes this process the run's only writer, and keeps its heartbeat going."""
-        ended = threading.Event()
-
-        def beat() -> None:
-            while not ended.wait(HEARTBEAT_SECONDS):
-                with suppress(OSError):  # a full disk is reported by the next save
-                    if self._status.get("state") in GOING:
-                        self.set_status()
-
-        heart = threading.Thread(target=beat, daemon=True)
-        with self._locked(".lock", wait):
-            self._status = self.read("status")
-            heart.start()
-            try:
-                yield
-            finally:
-                ended.set()
-                heart.join()
+        """Marks the run as waiting for an attempt, whose part of the log begins here."""
+        self.set_status(
+            state="queued", reason=None, host=socket.gethostname(), log_start=self.log_size()
+        )
 
     def start_attempt(self, steps: int) -> None:
-        self._status.pop("reason", None)
-        attempt = self._status["attempt"] + 1
-        if self._status["state"] != "queued":  # else the attempt's log began when it was queued
-            self._status["log_start"] = self.log_size()
+        """Marks the run as running in this process, towards `steps` steps in all."""
+        if self._status.state != "queued":  # else the attempt's log began when it was queued
+            self._status.log_start = self.log_size()
         self.set_status(
             state="running",
-            attempt=attempt,
+            reason=None,
+            attempt=self._status.attempt + 1,
             steps=steps,
             host=socket.gethostname(),
             pid=os.getpid(),
         )
 
-    def set_status(self, **changes: Any) -> None:
-        with self._writing:
-            self._status |= changes | {"heartbeat": time.time()}
-            self.write("status", self._status)
+    def _is_alive(self, status: Status) -> bool:
+        """On the run's own host its locks tell at once. Elsewhere only the heartbeat does."""
+        if status.host == socket.gethostname():
+            held = [is_locked(self.path / name) for name in (WRITER_LOCK, LAUNCHER_LOCK)]
+            if None not in held:
+                return any(held)
+        return time.time() - status.heartbeat < SILENCE_SECONDS
+
+    def _beat_until(self, ended: threading.Event) -> None:
+        while not ended.wait(HEARTBEAT_SECONDS):
+            if self._status.is_active:
+                with suppress(OSError):  # a full disk is reported by the next save
+                    self.set_status()
+
+    # Requests to stop
 
     def request_stop(self, kind: str) -> None:
-        """Reaches the run's workers wherever they are. `kind` is one of `STOPS`."""
+        """Asks the run's workers to stop, wherever they are. `kind` is one of `STOPS`."""
         (self.path / f".{kind}").touch()
 
     def stop_request(self) -> str | None:
-        return next((kind for kind in STOPS if (self.path / f".{kind}").exists()), None)
+        """The first of `STOPS` that has been requested, if any."""
+        for kind in STOPS:
+            if (self.path / f".{kind}").exists():
+                return kind
+        return None
 
     def forget_stop_requests(self) -> None:
         for kind in STOPS:
             (self.path / f".{kind}").unlink(missing_ok=True)
 
+    # The log and the metrics
+
+    def log_size(self) -> int:
+        return self.log.stat().st_size if self.log.exists() else 0
+
+    def log_since(self, start: int) -> str:
+        """Returns the log from byte `start` on, but no more than its last mebibyte."""
+        with suppress(FileNotFoundError), self.log.open("rb") as file:
+            file.seek(max(start, self.log_size() - 2**20))
+            return file.read().decode(errors="replace")
+        return ""
+
     def add_metrics(self, line: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
+        """Appends a line to metrics.jsonl. Its step reaches the status with the next heartbeat."""
+        with self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite(line)) + "\n")
-        self._status["step"] = line["step"]
+        self._status.step = line["step"]
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Returns one entry for each step and each evaluation."""
         lines = []
-        with suppress(FileNotFoundError), self._metrics.open(encoding="utf-8") as file:
+        with suppress(FileNotFoundError), self.metrics_file.open(encoding="utf-8") as file:
             for line in file:
                 with suppress(ValueError):  # a last line that is still being written, or was cut
                     lines.append(json.loads(line))
         return lines
 
     def rewind_metrics(self, step: int) -> None:
-        """Drops what a resumed run will do again."""
+        """Drops the lines after `step`, which a resumed run will write again."""
         kept = [json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= step]
-        write_text(self._metrics, "".join(kept))
-        self._status["step"] = step
+        write_text(self.metrics_file, "".join(kept))
+        self._status.step = step
 
 
 def saved_steps(checkpoints: Path) -> list[int]:
-    """Newest first."""
-    found = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
-    return sorted((int(name[1]) for name in found if name), reverse=True)
+    """Returns the steps that have a checkpoint in this folder, newest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def is_run(path: Path) -> bool:
@@ -245,10 +389,13 @@ def is_run(path: Path) -> bool:
 
 
 def runs_in(output: Path) -> list[Path]:
-    return sorted(p for p in output.glob("*") if is_run(p) and not p.name.startswith("."))
+    """Returns the run folders in `output`, by name."""
+    visible = (path for path in output.glob("*") if not path.name.startswith("."))
+    return sorted(path for path in visible if is_run(path))
 
 
 def find(run: str | Path, output: Path) -> RunFolder:
+    """Opens the run that has this path, or this name in `output`. Raises `Refused` if none has."""
     for path in (Path(run), output / run):
         if is_run(path):
             return RunFolder(path.absolute())
@@ -261,6 +408,7 @@ def find(run: str | Path, output: Path) -> RunFolder:
 
 
 def require_free(output: Path, name: str | None) -> None:
+    """Refuses a name that is in use, or an output folder that can't be written."""
     if name and (output / name).exists():
         raise _in_use(output / name)
     existing = next(path for path in (output, *output.parents) if path.exists())
@@ -269,23 +417,37 @@ def require_free(output: Path, name: str | None) -> None:
 
 
 def _in_use(path: Path) -> Refused:
-    again = (
-        f"Go on with `tunewell resume {shell_word(path)}`, or choose" if is_run(path) else "Choose"
-    )
-    return Refused(f"The name {path.name} is in use in {path.parent}. {again} another name=NAME.")
+    if is_run(path):
+        fix = f"Go on with `tunewell resume {shell_word(path)}`, or choose another name=NAME."
+    else:
+        fix = "Choose another name=NAME."
+    return Refused(f"The name {path.name} is in use in {path.parent}. {fix}")
 
 
 def free_places(output: Path, name: str | None, model: str) -> Iterator[Path]:
-    """Without a name, a run takes the model's and the first free number."""
-    stem = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-")[:60].lower() or "run"
-    names = [name] if name else (f"{stem}-{number}" for number in itertools.count(1))
-    return (output / each for each in names if not os.path.lexists(output / each))
+    """Yields the paths that a new run may take. Without a name: the model's, with a number."""
+    candidates: Iterable[str]
+    if name:
+        candidates = [name]
+    else:
+        stem = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-")[:60].lower() or "run"
+        candidates = (f"{stem}-{number}" for number in itertools.count(1))
+    for candidate in candidates:
+        if not os.path.lexists(output / candidate):
+            yield output / candidate
 
 
 def create(
     output: Path, name: str | None, model: str, fill: Callable[[RunFolder], None]
 ) -> RunFolder:
-    """Fills a hidden folder, which then takes the run's name at once or not at all."""
+    """Makes a new run, which appears under its name complete or not at all.
+
+    Args:
+        output: The folder that holds the runs.
+        name: The run's name, or None for a numbered one after `model`.
+        model: The job's model.
+        fill: Writes the run's first files into a hidden folder, which is then renamed.
+    """
     try:
         output.mkdir(parents=True, exist_ok=True)
         for path in free_places(output, name, model):
@@ -308,6 +470,7 @@ def create(
 
 @contextmanager
 def removed_if_refused(folder: RunFolder) -> Iterator[None]:
+    """Deletes a new run if the block raises `Refused`, so that a refusal leaves nothing behind."""
     try:
         yield
     except Refused:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests(*, quietly: bool = False) -> Iterator[threading.Event]:
+    """Yields an event that SIGINT or SIGTERM sets. A second Ctrl-C raises `KeyboardInterrupt`."""
     requested = threading.Event()
 
     def handle(number: int, _: object) -> None:
@@ -19,11 +20,12 @@ def stop_requests(*, quietly: bool = False) -> Iterator[threading.Event]:
         if not quietly:
             os.write(2, b"\nSaving after this step. Ctrl-C again stops without saving.\n")
 
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            earlier_handlers[number] = signal.signal(number, handle)
     try:
         yield requested
     finally:
-        for number, handler in earlier.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)

@@ -1,6 +1,6 @@
 """Workers watch each other through the run folder, so that a lost one is named and ends the run.
 
-A thread in each worker writes a beat, reads its neighbours', and looks for anyone's fault.
+A thread in each worker writes a heartbeat, reads its neighbours', and looks for anyone's fault.
 """
 
 import faulthandler
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -27,6 +27,8 @@ GRACE_SECONDS = 3  # for a worker to end by itself, before its watcher ends it
 
 @dataclass
 class Fault:
+    """Why a worker can't go on. It is written to a file, so that all end with the same message."""
+
     message: str
     refused: bool = False
     time: float = 0.0
@@ -35,10 +37,12 @@ class Fault:
 
     @property
     def headline(self) -> str:
+        """The message's first sentence."""
         return f"{self.message.partition('. ')[0]}."
 
 
 def first_fault(folder: RunFolder) -> Fault | None:
+    """Returns the earliest fault of this attempt's workers, which is the cause of any others."""
     faults = []
     for file in folder.workers.glob("*.fault"):
         with suppress(OSError, ValueError, TypeError):
@@ -46,7 +50,24 @@ def first_fault(folder: RunFolder) -> Fault | None:
     return min(faults, key=lambda fault: fault.time, default=None)
 
 
+class _Beat(NamedTuple):
+    node: str
+    time: float
+    collectives: int  # that the worker has entered
+    activity: int  # a count that rises while it computes
+
+
 class Watch:
+    """One worker's watchdog.
+
+    Args:
+        folder: The run, whose `.workers/` holds the heartbeats and the faults.
+        rank: This worker's.
+        size: The world size.
+        timeout: Seconds of silence, or without progress, after which the run fails.
+        progress: Returns how many collectives this worker has entered, and a count of its activity.
+    """
+
     def __init__(
         self,
         folder: RunFolder,
@@ -55,36 +76,45 @@ class Watch:
         timeout: float,
         progress: Callable[[], tuple[int, int]],
     ) -> None:
-        """`progress` gives the meetings that this worker has begun, and a count of its activity."""
-        self._folder, self._rank, self._size = folder, rank, size
-        self._timeout, self._progress = timeout, progress
-        self._seen: dict[object, tuple[object, float]] = {}
+        self._folder = folder
+        self._rank = rank
+        self._world_size = size
+        self._timeout = timeout
+        self._progress = progress
+        self._last_values: dict[object, object] = {}
+        self._changed_at: dict[object, float] = {}
         self._ended = threading.Event()
-        self._own: Fault | None = None
+        self._local_fault: Fault | None = None
         self.expects_progress = False  # loading and exporting may take any time
 
     @property
     def name(self) -> str:
         return f"Worker {self._rank} on {machine.node_name()}"
 
-    def report(self, message: str, **kind: bool) -> None:
-        self._own = self._own or Fault(message, time=time.time(), **kind)
+    def report(self, message: str, **flags: bool) -> None:
+        """Tells the others of this worker's first fault. `flags` are fields of `Fault`."""
+        if self._local_fault is None:
+            self._local_fault = Fault(message, time=time.time(), **flags)
         with suppress(OSError):  # the disk may be what failed
-            write_json(self._folder.workers / f"{self._rank}.fault", asdict(self._own))
+            write_json(self._folder.workers / f"{self._rank}.fault", asdict(self._local_fault))
 
     def fault(self, wait: float = 0.0) -> Fault | None:
+        """Returns the first fault of any worker, waiting up to `wait` seconds for one."""
         deadline = time.monotonic() + wait
-        while not (found := first_fault(self._folder) or self._own) and time.monotonic() < deadline:
+        while True:
+            fault = first_fault(self._folder) or self._local_fault
+            if fault or time.monotonic() >= deadline:
+                return fault
             time.sleep(0.1)
-        return found
 
     @contextmanager
     def running(self, give_up: Callable[[Fault], None]) -> Iterator[None]:
-        """`give_up` records a fault that the worker itself is too stuck to notice."""
+        """Watches during the block. `give_up` records a fault that the worker is too stuck to."""
         thread = threading.Thread(target=self._watch, args=(give_up,), daemon=True)
-        beat = self._folder.workers / f"{self._rank}.beat"
-        with FileLock(beat.with_suffix(".lock")), beat.open("wb", buffering=0) as self._file:
-            self._beat()
+        path = self._folder.workers / f"{self._rank}.beat"
+        with FileLock(path.with_suffix(".lock")), path.open("wb", buffering=0) as beat_file:
+            self._beat_file = beat_file
+            self._write_beat()
             thread.start()
             try:
                 yield
@@ -92,57 +122,77 @@ class Watch:
                 self._ended.set()
                 thread.join()
                 with suppress(OSError):
-                    beat.unlink()
+                    path.unlink()
 
     def _watch(self, give_up: Callable[[Fault], None]) -> None:
         while not self._ended.wait(BEAT_SECONDS):
-            self._beat()
-            if not self.fault() and (cause := self._lost() or self._stuck()):
-                self.report(failure(self._folder, cause), lost=True)
-            if (fault := self.fault()) and not self._ended.wait(GRACE_SECONDS):
+            self._write_beat()
+            if not self.fault():
+                cause = self._find_lost_neighbour() or self._find_hang()
+                if cause:
+                    self.report(failure(self._folder, cause), lost=True)
+            fault = self.fault()
+            if fault and not self._ended.wait(GRACE_SECONDS):
                 with suppress(OSError), self._folder.log.open("a") as log:
                     print(f"{self.name} was ended here:", file=log, flush=True)
                     faulthandler.dump_traceback(log)
                 give_up(fault)
                 os._exit(1)
 
-    def _beat(self) -> None:
-        """In place and at one length, so that it needs no room on a full disk."""
-        content = json.dumps([machine.node_name(), time.time(), *self._progress()])
+    def _write_beat(self) -> None:
+        """Writes in place and at one length, which needs no room on a full disk."""
+        content = json.dumps(_Beat(machine.node_name(), time.time(), *self._progress()))
         with suppress(OSError):
-            os.pwrite(self._file.fileno(), content.ljust(256).encode(), 0)
+            os.pwrite(self._beat_file.fileno(), content.ljust(256).encode(), 0)
 
-    def _read(self, rank: int) -> list[Any] | None:
+    def _read_beat(self, rank: int) -> _Beat | None:
         try:
-            return list(read_json(self._folder.workers / f"{rank}.beat"))
-        except (OSError, ValueError):
+            return _Beat(*read_json(self._folder.workers / f"{rank}.beat"))
+        except (OSError, ValueError, TypeError):
             return None
 
-    def _unchanged_for(self, key: object, value: object) -> float:
-        """By this worker's clock alone, since those of two nodes may differ."""
-        if key not in self._seen or self._seen[key][0] != value:
-            self._seen[key] = value, time.monotonic()
-        return time.monotonic() - self._seen[key][1]
+    def _seconds_unchanged(self, key: object, value: object) -> float:
+        """How long `key` has had this value, by this worker's clock: two nodes' may differ."""
+        if key not in self._last_values or self._last_values[key] != value:
+            self._last_values[key] = value
+            self._changed_at[key] = time.monotonic()
+        return time.monotonic() - self._changed_at[key]
 
-    def _lost(self) -> str | None:
-        for rank in {(self._rank + side) % self._size for side in (1, -1)} - {self._rank}:
-            if beat := self._read(rank):
-                lock, name = self._folder.workers / f"{rank}.lock", f"Worker {rank} on {beat[0]}"
-                # One that ends by itself removes its beat before it lets go of its lock.
-                if beat[0] == machine.node_name() and is_locked(lock) is False and self._read(rank):
-                    return f"{name} died without a word, as when it is killed for lack of memory"
-                if self._unchanged_for(rank, beat[1]) > self._timeout:
-                    return f"{name} has been silent for {clock(self._timeout)} (compute.timeout)"
+    def _find_lost_neighbour(self) -> str | None:
+        neighbours = {(self._rank + side) % self._world_size for side in (1, -1)} - {self._rank}
+        for rank in neighbours:
+            beat = self._read_beat(rank)
+            if beat is None:
+                continue
+            name = f"Worker {rank} on {beat.node}"
+            if beat.node == machine.node_name() and self._has_died(rank):
+                return f"{name} died without a word, as when it is killed for lack of memory"
+            if self._seconds_unchanged(rank, beat.time) > self._timeout:
+                return f"{name} has been silent for {clock(self._timeout)} (compute.timeout)"
         return None
 
-    def _stuck(self) -> str | None:
-        idle = self._unchanged_for("own", (self._progress(), self.expects_progress))
+    def _has_died(self, rank: int) -> bool:
+        """A worker that ends by itself removes its heartbeat before it releases its lock."""
+        is_released = is_locked(self._folder.workers / f"{rank}.lock") is False
+        return is_released and self._read_beat(rank) is not None
+
+    def _find_hang(self) -> str | None:
+        idle = self._seconds_unchanged("this worker", (self._progress(), self.expects_progress))
         if not self.expects_progress or idle < self._timeout / 10:
+            return None  # which spares reading every worker's file
+
+        beats = {}
+        for rank in range(self._world_size):
+            beat = self._read_beat(rank)
+            if beat:
+                beats[rank] = beat
+        progress = [(beat.collectives, beat.activity) for beat in beats.values()]
+        if self._seconds_unchanged("all workers", progress) <= self._timeout:
             return None
-        beats = {rank: beat for rank in range(self._size) if (beat := self._read(rank))}
-        if self._unchanged_for("all", [beat[2:] for beat in beats.values()]) <= self._timeout:
-            return None
-        furthest = max(beat[2] for beat in beats.values())
-        behind = [f"Worker {r} on {beat[0]}" for r, beat in beats.items() if beat[2] < furthest]
-        who = f"{behind[0]} has kept the others waiting" if behind else "No worker has got on"
-        return f"{who} for {clock(self._timeout)} (compute.timeout)"
+
+        duration = f"for {clock(self._timeout)} (compute.timeout)"
+        furthest = max(beat.collectives for beat in beats.values())
+        for rank, beat in beats.items():
+            if beat.collectives < furthest:
+                return f"Worker {rank} on {beat.node} has kept the others waiting {duration}"
+        return f"No worker has made progress {duration}"

@@ -1,53 +1,61 @@
-"""What a courier asks of a tracker. Any call may fail, and is then repeated."""
+"""The interface between an uploader and a tracker's library."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from tunewell.job.schema import Job
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import TrackerState
 
-Line = dict[str, Any]
+Line = dict[str, Any]  # of metrics.jsonl
+RESULT_PREFIXES = ("eval/", "test/", "before/", "rows/", "train/", "merge/", "best_")
 
 
 @dataclass
 class Tracker:
+    """Sends one run to one service. Any call may fail, and is then repeated."""
+
     job: Job
     folder: RunFolder
-    record: dict[str, Any]  # kept in the run folder from one attempt to the next
-    say: Callable[[str], None]
-    expect: Callable[[Path], None]  # grants the time that uploading a folder may take
-    export: Callable[[int, Path], None]  # writes a checkpoint's model into a folder
+    state: TrackerState  # kept in the run folder from one attempt to the next
+    say: Callable[[str], None]  # shows a message to the user
+    expect_upload: Callable[[Path], None]  # grants the time that uploading a folder may take
+    export_step: Callable[[int, Path], None]  # writes a checkpoint's model into a folder
 
     # Whether the steps that a resumed run does again are sent again.
-    repeats: ClassVar[bool] = True
-    last_tries: ClassVar[int] = 2
+    resends_steps: ClassVar[bool] = True
+    # How often it is tried once the run has ended.
+    final_tries: ClassVar[int] = 2
 
     def open(self, step: int) -> None:
-        """`step`: the last that this attempt starts from."""
+        """Connects, for an attempt that starts from the checkpoint of `step`."""
 
     def log(self, lines: list[Line]) -> None:
-        """New lines of metrics.jsonl."""
+        """Sends new lines of metrics.jsonl."""
 
-    def tend(self) -> None:
-        """Called every few seconds while the run goes on."""
+    def poll(self) -> None:
+        """Does any other work. It is called every few seconds while the run goes on."""
 
-    def finish(self, state: str) -> None:
-        """With `succeeded`, the model, the summary and the report are in the folder."""
+    def finish(self, run_state: str) -> None:
+        """Closes the run. If that has `succeeded`, its model, summary and report are written."""
 
     def settings(self) -> dict[str, Any]:
+        """Returns the job, to be logged as parameters."""
         return self.job.model_dump(exclude_none=True)
 
     def results(self) -> dict[str, float]:
-        """The summary's numbers, under names that no curve has."""
-        summary = self.folder.read("summary")
-        return {
-            f"best/{key}" if key.startswith("eval/") else key: value
-            for key, value in numbers(summary)
-            if key.startswith(("eval/", "test/", "before/", "rows/", "train/", "merge/", "best_"))
-        }
+        """Returns the summary's numbers, under names that no curve has."""
+        results = {}
+        for key, value in numbers(self.folder.read_summary().select(*RESULT_PREFIXES)).items():
+            name = f"best/{key}" if key.startswith("eval/") else key
+            results[name] = value
+        return results
 
 
-def numbers(line: Line) -> Iterator[tuple[str, float]]:
-    return ((k, v) for k, v in line.items() if k != "step" and type(v) in (int, float))
+def numbers(line: Line) -> dict[str, float]:
+    """Returns the entries that can be plotted: no step, text, boolean or None."""
+    return {
+        key: value for key, value in line.items() if key != "step" and type(value) in (int, float)
+    }

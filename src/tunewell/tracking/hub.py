@@ -21,38 +21,39 @@ LOADED_FIRST = (".safetensors", ".safetensors.index.json", "adapter_config.json"
 
 
 def require_access(settings: schema.Hub) -> None:
-    """Creates the repository, if need be."""
+    """Refuses unless the token may write to the repository, which is created if need be."""
     if not get_token():
         raise Refused(
             f"Uploading to {settings.repo} needs a token with write access. "
             "Set HF_TOKEN, or run `hf auth login`."
         )
-    api, denied = HfApi(), (401, 403)
+    api = HfApi()
     try:
         repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True).repo_id
     except Exception as error:  # the HTTP client's own errors come through as well
-        if _status(error) in denied:
+        if _is_denied(error):
             raise _no_access(settings.repo) from None
         raise Refused(
-            f"The Hub did not take {settings.repo} ({secrets.masked(first_line(error))}). "
+            f"The Hub did not take {settings.repo} ({secrets.redact(first_line(error))}). "
             "Check the name and the network, or go on without it: hub=null."
         ) from None
-    public = False
+    is_public = False
     try:  # a mirror may answer neither question
-        public = api.model_info(repo).private is False
+        is_public = api.model_info(repo).private is False
         api.auth_check(repo, write=True)
     except Exception as error:
-        if _status(error) in denied:
+        if _is_denied(error):
             raise _no_access(repo) from None
-    if public and settings.private:
+    if is_public and settings.private:
         raise Refused(
             f"{repo} exists and is public. To publish the model there, "
             "set hub.private=false (for push: --public). Or name another repository."
         )
 
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+def _is_denied(error: Exception) -> bool:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None) in (401, 403)
 
 
 def _no_access(repo: str) -> Refused:
@@ -63,55 +64,63 @@ def _no_access(repo: str) -> Refused:
 
 
 def upload(folder: Path, settings: schema.Hub, message: str) -> str:
-    """One commit, so that the repository always holds a whole model. Returns its address."""
+    """Uploads a model as one commit, so that no reader sees half of it. Returns its address."""
     api = HfApi()
     repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True)
-    files = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()}
-    stale: list[str] = []
-    with suppress(Exception):
-        there = [file.rfilename for file in api.model_info(repo.repo_id).siblings or ()]
-        stale = [name for name in there if name.endswith(LOADED_FIRST) and name not in files]
-    changes: list[CommitOperationAdd | CommitOperationDelete] = [
-        *(CommitOperationAdd(name, path) for name, path in files.items()),
-        *(CommitOperationDelete(name) for name in stale if "/" not in name),
-    ]
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+
+    changes: list[CommitOperationAdd | CommitOperationDelete] = []
+    for name, path in files.items():
+        changes.append(CommitOperationAdd(name, path))
+    for name in _files_on_hub(api, repo.repo_id):
+        if name.endswith(LOADED_FIRST) and name not in files and "/" not in name:
+            changes.append(CommitOperationDelete(name))
     with disable_progress_bars():
         api.create_commit(repo.repo_id, changes, commit_message=message)
     return str(repo)
 
 
+def _files_on_hub(api: HfApi, repo: str) -> list[str]:
+    with suppress(Exception):  # a mirror may not list them
+        return [file.rfilename for file in api.model_info(repo).siblings or ()]
+    return []
+
+
 def push(folder: Path, settings: schema.Hub, message: str) -> str:
+    """Checks access and uploads a model, trying a few times. Returns the repository's address."""
     require_access(settings)
-    if (adapter := folder / "adapter_config.json").is_file() and Path(
-        base := read_json(adapter)["base_model_name_or_path"]
-    ).is_absolute():
-        warn(f"The adapter's base is the folder {base}, which others lack. A merge needs none.")
+    adapter_config = folder / "adapter_config.json"
+    if adapter_config.is_file():
+        base = read_json(adapter_config)["base_model_name_or_path"]
+        if Path(base).is_absolute():
+            warn(f"The adapter's base is the folder {base}, which others lack. A merge needs none.")
     for attempt in range(TRIES):
         time.sleep(2**attempt - 1)
         try:
             return upload(folder, settings, message)
         except Exception as error:
-            cause = secrets.masked(first_line(error))
+            cause = secrets.redact(first_line(error))
     raise Failed(f"The upload failed {TRIES} times ({cause}). Nothing is lost: push again later.")
 
 
 class Hub(Tracker):
-    last_tries = TRIES
+    final_tries = TRIES
 
-    def tend(self) -> None:
-        """Saves that were made during an upload are passed over for the newest."""
+    def poll(self) -> None:
+        """Uploads the newest checkpoint. Older ones that were saved meanwhile are skipped."""
         assert self.job.hub
         step = max(saved_steps(self.folder.checkpoints), default=0)
-        if self.job.hub.every_save and step > self.record.get("step", 0):
+        if self.job.hub.every_save and step > self.state.step:
             with tempfile.TemporaryDirectory(prefix=".upload-", dir=self.folder.path) as scratch:
-                self.expect(self.folder.checkpoints)
-                self.export(step, Path(scratch))
+                self.expect_upload(self.folder.checkpoints)
+                self.export_step(step, Path(scratch))
                 upload(Path(scratch), self.job.hub, f"Step {step}, while training")
-            self.record["step"] = step
+            self.state.step = step
 
-    def finish(self, state: str) -> None:
+    def finish(self, run_state: str) -> None:
         assert self.job.hub
-        if state == "succeeded":
-            self.expect(self.folder.model)
+        if run_state == "succeeded":
+            self.expect_upload(self.folder.model)
             address = upload(self.folder.model, self.job.hub, f"Upload {self.folder.path.name}")
             self.say(f"Uploaded to {address}")

@@ -12,93 +12,122 @@ from tunewell.job.text import flat
 from tunewell.runs.folder import RunFolder
 from tunewell.tracking.base import Line, Tracker, numbers
 
-for _name, _value in {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the courier repeats
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "12",
-    "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
-    "MLFLOW_UV_AUTO_DETECT": "false",
-}.items():
-    os.environ.setdefault(_name, _value)
+# MLflow reads some of these as it is imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the uploader retries
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "12")
+os.environ.setdefault("MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING", "false")
+os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
 
-import mlflow  # noqa: E402
-from mlflow.entities import Metric, Param  # noqa: E402
+import mlflow
+from mlflow.entities import Metric, Param
 
 # The strictest limits that servers have had.
-MAX_CHARACTERS, MAX_PARAMETERS, MAX_METRICS = 250, 100, 1000
+MAX_CHARACTERS = 250
+MAX_PARAMETERS = 100
+MAX_METRICS = 1000
 STATES = {"succeeded": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 FILES = ("job.yaml", "summary.json", "evaluation.json", "report.html")
 
 
 class Mlflow(Tracker):
-    repeats = False  # it would keep both values of a step
+    resends_steps = False  # it would keep both values of a step
 
     def open(self, step: int) -> None:
-        if isinstance(uri := self.job.track.mlflow, str):
-            mlflow.set_tracking_uri(uri)
-        self._client, name = mlflow.MlflowClient(), self.folder.path.name
-        if "run_id" not in self.record:
-            title = self.job.track.experiment or name
-            found = self._client.get_experiment_by_name(title)
-            experiment = found.experiment_id if found else self._client.create_experiment(title)
-            made = self._client.create_run(experiment, run_name=name, tags=self._tags())
-            self.record |= {"run_id": made.info.run_id, "experiment_id": experiment}
-            self.say(f"MLflow: run {made.info.run_id} of the experiment {title}")
-        self._id = self.record["run_id"]
-        self._client.update_run(self._id, status="RUNNING")
-        known = self._client.get_run(self._id).data.params  # a parameter can't be changed
-        every = {_key(key): str(value)[:MAX_CHARACTERS] for key, value in flat(self.settings())}
-        new = [Param(key, value) for key, value in every.items() if key not in known]
-        for start in range(0, len(new), MAX_PARAMETERS):
-            self._client.log_batch(self._id, params=new[start : start + MAX_PARAMETERS])
+        if isinstance(self.job.track.mlflow, str):
+            mlflow.set_tracking_uri(self.job.track.mlflow)
+        self._client = mlflow.MlflowClient()
+        self._run_id = self.state.run_id or self._create_run()
+        self._client.update_run(self._run_id, status="RUNNING")
+        self._log_parameters()
+
+    def _create_run(self) -> str:
+        run_name = self.folder.path.name
+        title = self.job.track.experiment or run_name
+        experiment = self._client.get_experiment_by_name(title)
+        if experiment:
+            experiment_id = experiment.experiment_id
+        else:
+            experiment_id = self._client.create_experiment(title)
+        run = self._client.create_run(experiment_id, run_name=run_name, tags=self._tags())
+        run_id: str = run.info.run_id
+        self.state.run_id = run_id
+        self.state.experiment_id = experiment_id
+        self.say(f"MLflow: run {run_id} of the experiment {title}")
+        return run_id
 
     def _tags(self) -> dict[str, str]:
+        """A merge's tags name its adapter, and link to that one's run if it is on this server."""
         tags = {"mlflow.source.name": "tunewell", "tunewell.task": str(self.job.task)}
-        if merge := self.folder.read("setup").get("merge"):
-            tags["tunewell.source"] = Path(merge["adapter"]).name
-            source = RunFolder(Path(merge["adapter"])).read("mlflow") if merge["trained"] else {}
-            if "run_id" in source and source["place"][0] == self.job.track.mlflow:
-                page = f"#/experiments/{source['experiment_id']}/runs/{source['run_id']}"
-                tags["tunewell.source_run_id"] = source["run_id"]
+        merge = self.folder.read_setup().merge
+        if merge is None:
+            return tags
+        tags["tunewell.source"] = Path(merge.adapter).name
+        if merge.trained:
+            source = RunFolder(Path(merge.adapter)).read_tracker("mlflow")
+            if source.run_id and source.place and source.place[0] == self.job.track.mlflow:
+                page = f"#/experiments/{source.experiment_id}/runs/{source.run_id}"
+                tags["tunewell.source_run_id"] = source.run_id
                 tags["mlflow.note.content"] = f"Merged from [this run]({page})."
         return tags
 
-    def log(self, lines: list[Line]) -> None:
-        now = round(1000 * time.time())
-        metrics = [
-            Metric(_key(key), value, now, line["step"])
-            for line in lines
-            for key, value in numbers(line)
-        ]
-        for start in range(0, len(metrics), MAX_METRICS):
-            self._client.log_batch(self._id, metrics=metrics[start : start + MAX_METRICS])
+    def _log_parameters(self) -> None:
+        logged = self._client.get_run(self._run_id).data.params  # which can't be changed
+        values = {_key(key): str(value)[:MAX_CHARACTERS] for key, value in flat(self.settings())}
+        new = [Param(key, value) for key, value in values.items() if key not in logged]
+        for start in range(0, len(new), MAX_PARAMETERS):
+            self._client.log_batch(self._run_id, params=new[start : start + MAX_PARAMETERS])
 
-    def finish(self, state: str) -> None:
-        if state == "succeeded":
-            self.log([{"step": self.folder.read("summary").get("steps", 0)} | self.results()])
-        for file in filter(Path.exists, (self.folder.path / name for name in FILES)):
-            self._client.log_artifact(self._id, str(file))
-        if state == "succeeded":
-            self.expect(self.folder.model)
-            os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "600"  # the server has just answered
-            if "model_uri" not in self.record:
-                self.record["model_uri"] = self._log_model()
-            if name := self.job.track.registered_name:
-                version = mlflow.register_model(self.record["model_uri"], name).version
-                self.say(f"MLflow: registered as models:/{name}/{version}")
-            self.say(f"MLflow: the model is runs:/{self._id}/model")
-        self._client.set_terminated(self._id, STATES[state])
+    def log(self, lines: list[Line]) -> None:
+        milliseconds = round(1000 * time.time())
+        metrics = []
+        for line in lines:
+            for key, value in numbers(line).items():
+                metrics.append(Metric(_key(key), value, milliseconds, line["step"]))
+        for start in range(0, len(metrics), MAX_METRICS):
+            self._client.log_batch(self._run_id, metrics=metrics[start : start + MAX_METRICS])
+
+    def finish(self, run_state: str) -> None:
+        if run_state == "succeeded":
+            self.log([{"step": self.folder.read_summary().steps, **self.results()}])
+        for name in FILES:
+            file = self.folder.path / name
+            if file.exists():
+                self._client.log_artifact(self._run_id, str(file))
+        if run_state == "succeeded":
+            self._publish_model()
+        self._client.set_terminated(self._run_id, STATES[run_state])
+
+    def _publish_model(self) -> None:
+        self.expect_upload(self.folder.model)
+        os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "600"  # the server has just answered
+        if self.state.model_uri is None:
+            self.state.model_uri = self._log_model()
+        name = self.job.track.registered_name
+        if name:
+            version = mlflow.register_model(self.state.model_uri, name).version
+            self.say(f"MLflow: registered as models:/{name}/{version}")
+        self.say(f"MLflow: the model is runs:/{self._run_id}/model")
 
     def _log_model(self) -> str:
-        """From its files, so that no weights are loaded."""
+        """Logs the model from its files, without loading the weights. Returns its URI."""
         model = self.folder.model
-        adapter, embeds = ((model / n).exists() for n in ("adapter_config.json", "modules.json"))
-        needs = ["torch", "transformers", *["peft"] * adapter]
-        needs = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in needs]
-        with mlflow.start_run(run_id=self._id):
-            if not adapter and not embeds and (task := _pipeline_task(model)):
+        requirements = [_pin("torch"), _pin("transformers")]
+        is_adapter = (model / "adapter_config.json").exists()
+        is_sentence_model = (model / "modules.json").exists()
+        if is_adapter:
+            requirements.append(_pin("peft"))
+        if is_sentence_model:
+            requirements.append("sentence-transformers")
+        pipeline_task = None if is_adapter or is_sentence_model else _pipeline_task(model)
+
+        with mlflow.start_run(run_id=self._run_id):
+            if pipeline_task:
                 logged = mlflow.transformers.log_model(
-                    str(model), name="model", task=task, pip_requirements=[*needs, "accelerate"]
+                    str(model),
+                    name="model",
+                    task=pipeline_task,
+                    pip_requirements=[*requirements, "accelerate"],
                 )
             else:
                 logged = mlflow.pyfunc.log_model(
@@ -106,22 +135,28 @@ class Mlflow(Tracker):
                     loader_module="tunewell_model",
                     code_paths=[str(Path(__file__).with_name("tunewell_model.py"))],
                     data_path=str(model),
-                    pip_requirements=needs + ["sentence-transformers"] * embeds,
+                    pip_requirements=requirements,
                 )
         return str(logged.model_uri)
 
 
+def _pin(package: str) -> str:
+    """Returns a requirement for the installed version, without a local part such as +cpu."""
+    return f"{package}=={metadata.version(package).partition('+')[0]}"
+
+
 def _pipeline_task(model: Path) -> str | None:
-    """None where no pipeline gives the model's own answers."""
+    """Returns the transformers pipeline that gives the model's own answers, if there is one."""
     with suppress(OSError, KeyError):
         config = read_json(model / "config.json")
         if "SequenceClassification" in config["architectures"][0]:
             return "text-classification"
-        return None if config.get("is_encoder_decoder") else "text-generation"
+        if not config.get("is_encoder_decoder"):
+            return "text-generation"
     return None
 
 
 def _key(name: str) -> str:
-    """Servers take few signs, and nothing that could be read as a path to elsewhere."""
-    parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:MAX_CHARACTERS].split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)
+    """Cleans a name for servers, which take few signs and nothing like a path to elsewhere."""
+    cleaned = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:MAX_CHARACTERS]
+    return "/".join(part if part.strip(".") else "_" for part in cleaned.split("/"))

@@ -18,10 +18,12 @@ class TensorBoard(Tracker):
 
     def log(self, lines: list[Line]) -> None:
         for line in lines:
-            values = [Summary.Value(tag=key, simple_value=value) for key, value in numbers(line)]
+            values = [
+                Summary.Value(tag=key, simple_value=value) for key, value in numbers(line).items()
+            ]
             summary = Summary(value=values)
             self._writer.add_event(Event(wall_time=time.time(), step=line["step"], summary=summary))
         self._writer.flush()
 
-    def finish(self, state: str) -> None:
+    def finish(self, run_state: str) -> None:
         self._writer.close()

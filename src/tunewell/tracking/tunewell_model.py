@@ -10,56 +10,75 @@ class Model:
     """`predict` takes texts, and gives vectors, labels with their scores, or continuations."""
 
     def __init__(self, folder: Path) -> None:
-        self._sentences = self._classifier = None
+        self._sentence_model: Any = None
+        self._classifier: Any = None
         if (folder / "modules.json").exists():
             from sentence_transformers import SentenceTransformer
 
-            self._sentences = SentenceTransformer(str(folder))
+            self._sentence_model = SentenceTransformer(str(folder))
             return
+
         import transformers
 
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         if not (folder / "adapter_config.json").exists():
             self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
             self._generation = self._model.generation_config
-            return
-        import peft
-
-        if (folder / "config.json").exists():
-            config = transformers.AutoConfig.from_pretrained(folder)
-            keys = ("id2label", "label2id", "pad_token_id", "problem_type")
-            model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
-                folder, **{key: getattr(config, key) for key in keys}
-            )
-            self._classifier = transformers.pipeline(
-                "text-classification", model, tokenizer=self._tokenizer
-            )
+        elif (folder / "config.json").exists():  # which an adapter has only for its labels
+            self._load_classifier_adapter(folder)
         else:
-            writes = peft.PeftConfig.from_pretrained(folder).task_type == "CAUSAL_LM"
-            auto = peft.AutoPeftModelForCausalLM if writes else peft.AutoPeftModelForSeq2SeqLM
-            self._model = auto.from_pretrained(folder)
-            self._generation = transformers.GenerationConfig.from_pretrained(folder)
+            self._load_generative_adapter(folder)
+
+    def _load_classifier_adapter(self, folder: Path) -> None:
+        import peft
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(folder)
+        keys = ("id2label", "label2id", "pad_token_id", "problem_type")
+        model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+            folder, **{key: getattr(config, key) for key in keys}
+        )
+        self._classifier = transformers.pipeline(
+            "text-classification", model, tokenizer=self._tokenizer
+        )
+
+    def _load_generative_adapter(self, folder: Path) -> None:
+        import peft
+        import transformers
+
+        if peft.PeftConfig.from_pretrained(folder).task_type == "CAUSAL_LM":
+            self._model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+        else:
+            self._model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder)
+        self._generation = transformers.GenerationConfig.from_pretrained(folder)
 
     def predict(self, texts: Any, params: dict[str, Any] | None = None) -> Any:
-        texts = texts.iloc[:, 0] if hasattr(texts, "columns") else texts
-        texts = [texts] if isinstance(texts, str) else [str(text) for text in texts]
-        if self._sentences is not None:
-            return self._sentences.encode(texts)
+        """`texts` is a string, a list of them, or a DataFrame that has them in its first column."""
+        if hasattr(texts, "columns"):
+            texts = texts.iloc[:, 0]
+        if isinstance(texts, str):
+            texts = [texts]
+        texts = [str(text) for text in texts]
+        if self._sentence_model is not None:
+            return self._sentence_model.encode(texts)
         if self._classifier is not None:
             return self._classifier(texts, truncation=True)
-        return [self._continuation(text) for text in texts]
+        return [self._generate(text) for text in texts]
 
-    def _continuation(self, text: str) -> str:
+    def _generate(self, text: str) -> str:
+        config = self._model.config
         inputs = self._tokenizer(text, return_tensors="pt", return_token_type_ids=False)
-        stops = self._generation.eos_token_id
-        start = 0 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        room = (
-            getattr(self._model.config, "max_position_embeddings", start + MAX_NEW_TOKENS) - start
+        # A decoder's output begins with its prompt.
+        start = 0 if config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        max_length = getattr(config, "max_position_embeddings", start + MAX_NEW_TOKENS)
+        tokens = self._model.generate(
+            **inputs,
+            eos_token_id=self._generation.eos_token_id,
+            max_new_tokens=max(1, min(MAX_NEW_TOKENS, max_length - start)),
         )
-        most = max(1, min(MAX_NEW_TOKENS, room))
-        tokens = self._model.generate(**inputs, eos_token_id=stops, max_new_tokens=most)
         return str(self._tokenizer.decode(tokens[0, start:], skip_special_tokens=True))
 
 
 def _load_pyfunc(path: str) -> Model:
+    """MLflow calls this by its name."""
     return Model(Path(path))

@@ -1,8 +1,13 @@
-"""Follows a run's folder, and sends what is new to one tracker. See `uploaders`.
+"""The process that follows a run's folder and sends what is new to one tracker.
 
-Usage: python -m tunewell.tracking.uploader TRACKER RUN STEP.
-Standard input gives the job, and later how the run has ended.
-Standard output takes what the user is to see.
+Usage: python -m tunewell.tracking.uploader TRACKER RUN STEP
+
+`uploaders` starts it, and writes two lines to its standard input: the job as JSON, and later the
+state in which the run has ended. Each line of its standard output is a message for the user, as
+a JSON string.
+
+The main thread talks to the tracker's library, which may fail or hang. A watchdog thread waits for
+the run's end, and then ends the process if the library stays silent for too long.
 """
 
 import importlib
@@ -14,131 +19,183 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from tunewell.console import shell_word
 from tunewell.errors import first_line
+from tunewell.files.follow import Tail
 from tunewell.job import loading, secrets
 from tunewell.job.schema import Job
+from tunewell.job.trackers import TRACKERS
 from tunewell.runs.folder import RunFolder
-from tunewell.tracking import TITLES
+from tunewell.runs.records import TrackerState
+from tunewell.tracking import destination
 from tunewell.tracking.base import Line, Tracker
-from tunewell.tracking.uploaders import target
 
-CLASSES = {"tensorboard": "TensorBoard", "mlflow": "Mlflow", "wandb": "Wandb", "hub": "Hub"}
 SECONDS_TO_START = 120
 SECONDS_OF_SILENCE = 30  # for which a tracker may keep a run that has ended waiting
+MAX_PAUSE_SECONDS = 60
 SLOWEST_UPLOAD = 250_000  # bytes a second
 LINES_AT_ONCE = 100
 
 
 class Uploader:
-    def __init__(self, name: str, folder: RunFolder, job: Job, step: int) -> None:
-        self._name, self._folder, self._job, self._step = name, folder, job, step
-        self._voice = os.fdopen(os.dup(1), "w", buffering=1)
-        os.dup2(2, 1)  # what the libraries print may hold a token
-        self._ended, self._state = threading.Event(), "interrupted"
-        self._deadline = time.monotonic() + SECONDS_TO_START
-        self._warned, self._read, self._offset = False, 0, 0
-        self._unsent: list[Line] = []
+    """Keeps one tracker up to date with one attempt, which starts from `step`."""
 
-    def watch(self) -> None:
-        self._state = sys.stdin.readline().strip() or self._state
-        self._deadline = max(self._deadline, time.monotonic() + SECONDS_OF_SILENCE)
-        self._ended.set()
-        while time.monotonic() < self._deadline:
-            time.sleep(0.2)
-        self._warn("it gives no answer")
-        os._exit(0)
+    def __init__(self, name: str, folder: RunFolder, job: Job, step: int) -> None:
+        self._spec = TRACKERS[name]
+        self._folder = folder
+        self._job = job
+        self._first_step = step
+
+        # Only our own messages reach the user, since what a library prints may hold a token.
+        self._messages = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
+        self._has_warned = False
+
+        self._run_ended = threading.Event()
+        self._run_state = "interrupted"  # if the trainer dies before it tells us
+        self._deadline = time.monotonic() + SECONDS_TO_START
+
+        self._metrics = Tail(folder.metrics_file)
+        self._lines_read = 0
+        self._unsent: list[Line] = []
+        self._is_open = False
+        self._saved_state: dict[str, Any] | None = None
 
     def run(self) -> None:
-        with FileLock(self._folder.path / f".{self._name}.lock"):  # against the last attempt's
-            tracker, opened, failures, last_tries = self._tracker(), False, 0, 0
-            while last_tries < tracker.last_tries:
-                last = self._ended.is_set()
-                self._allow()
-                try:
-                    if not opened:
-                        tracker.open(self._step)
-                        opened = True
-                    self._send(tracker)
-                    if last:
-                        tracker.finish(self._state)
-                        if self._state == "succeeded":
-                            tracker.record["has_all"] = target(self._job, self._name)
-                        return
-                    tracker.tend()
-                    failures = 0
-                except Exception as error:  # whatever the library raises
-                    failures, last_tries = failures + 1, last_tries + last
-                    if failures > 1 or last_tries == tracker.last_tries:
-                        self._warn(first_line(error)[:200])
-                finally:
-                    self._keep(tracker)
-                if not last:
-                    self._ended.wait(min(60, 2 ** min(failures + 1, 6)))
-                elif last_tries < tracker.last_tries:
-                    time.sleep(2 ** (last_tries - 1))
+        """Follows the run until it ends, and then sends the rest."""
+        # The last attempt's uploader may still be at work.
+        with FileLock(self._folder.path / f".{self._spec.name}.lock"):
+            tracker = self._make_tracker()
+            failures = self._follow(tracker)
+            self._finish(tracker, failures)
 
-    def _tracker(self) -> Tracker:
-        module = importlib.import_module(f"tunewell.tracking.{self._name}")
-        kind, record = getattr(module, CLASSES[self._name]), self._folder.read(self._name)
-        place, precision = target(self._job, self._name)[:2], self._job.compute.precision
-        if record.get("place") != place:
-            record = {"place": place, "sent": 0}
-        # In another precision, steps that are done again come out differently.
-        if kind.repeats or record.get("precision") != precision:
-            kept = sum(line["step"] <= self._step for line in self._folder.metrics())
-            record["sent"] = min(record["sent"], kept)
-        record["precision"], self._kept = precision, ""
-        tracker: Tracker = kind(
-            self._job, self._folder, record, self._say, self._allow, self._export
+    def watchdog(self) -> None:
+        """Waits for the run to end, and from then on ends the process at its deadline."""
+        self._run_state = sys.stdin.readline().strip() or self._run_state
+        self._deadline = max(self._deadline, time.monotonic() + SECONDS_OF_SILENCE)
+        self._run_ended.set()
+        while time.monotonic() < self._deadline:
+            time.sleep(0.2)
+        self._warn_once("it gives no answer")
+        os._exit(0)
+
+    def _follow(self, tracker: Tracker) -> int:
+        """Sends new metrics every few seconds. Returns how many of the last tries have failed."""
+        failures = 0
+        while not self._run_ended.is_set():
+            try:
+                self._send_metrics(tracker)
+                tracker.poll()
+                failures = 0
+            except Exception as error:  # whatever the library raises
+                failures += 1
+                if failures > 1:
+                    self._warn_once(first_line(error)[:200])
+            finally:
+                self._save_state(tracker)
+            self._run_ended.wait(min(MAX_PAUSE_SECONDS, 2 ** (failures + 1)))
+        return failures
+
+    def _finish(self, tracker: Tracker, failures: int) -> None:
+        for attempt in range(tracker.final_tries):
+            if attempt:
+                time.sleep(2 ** (attempt - 1))
+            try:
+                self._send_metrics(tracker)
+                tracker.finish(self._run_state)
+                if self._run_state == "succeeded":
+                    tracker.state.has_all = destination(self._job, self._spec.name)
+                return
+            except Exception as error:  # whatever the library raises
+                failures += 1
+                if failures > 1 or attempt == tracker.final_tries - 1:
+                    self._warn_once(first_line(error)[:200])
+            finally:
+                self._save_state(tracker)
+
+    def _make_tracker(self) -> Tracker:
+        module = importlib.import_module(f"tunewell.tracking.{self._spec.name}")
+        tracker_class: type[Tracker] = getattr(module, self._spec.class_name)
+        return tracker_class(
+            job=self._job,
+            folder=self._folder,
+            state=self._load_state(tracker_class.resends_steps),
+            say=self._say,
+            expect_upload=self._expect_upload,
+            export_step=self._export_step,
         )
-        return tracker
 
-    def _send(self, tracker: Tracker) -> None:
-        with suppress(FileNotFoundError), (self._folder.path / "metrics.jsonl").open("rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._offset, self._read = self._offset + len(line), self._read + 1
-                    if self._read > tracker.record["sent"]:
-                        self._unsent.append(json.loads(line))
-        while lines := self._unsent[:LINES_AT_ONCE]:
+    def _load_state(self, resends_steps: bool) -> TrackerState:
+        """Returns what the tracker has been sent, less what this attempt will send again."""
+        state = self._folder.read_tracker(self._spec.name)
+        # The server and the experiment. A new registered name leaves the run where it is.
+        place = destination(self._job, self._spec.name)[:2]
+        if state.place != place:
+            state = TrackerState(place=place, sent=0)
+
+        # In another precision, steps that are done again come out differently.
+        precision = self._job.compute.precision
+        if resends_steps or state.precision != precision:
+            kept = [line for line in self._folder.metrics() if line["step"] <= self._first_step]
+            state.sent = min(state.sent, len(kept))
+        state.precision = precision
+        return state
+
+    def _save_state(self, tracker: Tracker) -> None:
+        state = tracker.state.to_dict()
+        if state != self._saved_state:
+            with suppress(OSError):
+                self._folder.save_tracker(self._spec.name, tracker.state)
+                self._saved_state = state
+
+    def _send_metrics(self, tracker: Tracker) -> None:
+        """Opens the tracker if need be, and sends it the lines that it lacks."""
+        self._extend_deadline(SECONDS_OF_SILENCE)
+        if not self._is_open:
+            tracker.open(self._first_step)
+            self._is_open = True
+
+        for line in self._metrics.new_lines():
+            self._lines_read += 1
+            if self._lines_read > tracker.state.sent:
+                self._unsent.append(json.loads(line))
+
+        while self._unsent:
+            lines = self._unsent[:LINES_AT_ONCE]
             tracker.log(lines)
             del self._unsent[: len(lines)]
-            tracker.record["sent"] += len(lines)
-            self._allow()
+            tracker.state.sent += len(lines)
+            self._extend_deadline(SECONDS_OF_SILENCE)
 
-    def _keep(self, tracker: Tracker) -> None:
-        if self._kept != (now := json.dumps(tracker.record)):
-            with suppress(OSError):
-                self._folder.write(self._name, tracker.record)
-                self._kept = now
+    def _extend_deadline(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
 
-    def _allow(self, upload: Path | None = None) -> None:
-        size = sum(file.stat().st_size for file in upload.rglob("*")) if upload else 0
-        more = SECONDS_TO_START + size / SLOWEST_UPLOAD if upload else SECONDS_OF_SILENCE
-        self._deadline = time.monotonic() + more
+    def _expect_upload(self, folder: Path) -> None:
+        size = sum(file.stat().st_size for file in folder.rglob("*"))
+        self._extend_deadline(SECONDS_TO_START + size / SLOWEST_UPLOAD)
 
-    def _export(self, step: int, into: Path) -> None:
-        from tunewell.exporters.checkpoint import export_step
+    def _export_step(self, step: int, into: Path) -> None:
+        from tunewell.exporters.checkpoint import export_step  # which imports torch
 
         export_step(into, self._folder, self._job, step)
 
     def _say(self, message: str) -> None:
         with suppress(OSError):
-            print(json.dumps(secrets.masked(message)), file=self._voice)
+            print(json.dumps(secrets.redact(message)), file=self._messages)
 
-    def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
-            self._say(
-                f"Warning: {TITLES[self._name]} did not take the run ({cause}). All is kept in the "
-                "run's folder. After the run, this sends whatever is still missing: "
-                f"tunewell resume {shell_word(self._folder.path)}"
-            )
+    def _warn_once(self, cause: str) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
+        self._say(
+            f"Warning: {self._spec.title} did not take the run ({cause}). All is kept in the "
+            "run's folder. After the run, this sends whatever is still missing: "
+            f"tunewell resume {shell_word(self._folder.path)}"
+        )
 
 
 def main(name: str, run: str, step: str) -> None:
@@ -150,7 +207,7 @@ def main(name: str, run: str, step: str) -> None:
     job = loading.undumped(json.loads(sys.stdin.readline()))
     os.environ.update(job.env)
     uploader = Uploader(name, RunFolder(Path(run)), job, int(step))
-    threading.Thread(target=uploader.watch, daemon=True).start()
+    threading.Thread(target=uploader.watchdog, daemon=True).start()
     uploader.run()
 
 

@@ -1,6 +1,6 @@
-"""Starts a courier for each of a job's trackers, and passes on what it says.
+"""Starts an uploader for each of a job's trackers, and passes on what it says.
 
-A courier is a process, so that no import, outage or hang of a tracker's library touches training.
+An uploader is a process, so that no import, outage or hang of a tracker's library touches training.
 It ends by itself within a bounded time of the run's end, however the run ends.
 """
 
@@ -17,63 +17,69 @@ from tunewell.console import say, warn
 from tunewell.errors import Failed
 from tunewell.job.loading import dump
 from tunewell.job.schema import Job
+from tunewell.job.trackers import TRACKERS
 from tunewell.runs.folder import RunFolder
-from tunewell.tracking import TITLES
 
 
-class _Courier:
+class _UploaderProcess:
+    """The trainer's end of the pipes to one `uploader`."""
+
     def __init__(self, name: str, folder: RunFolder, job: Job, step: int) -> None:
-        self._name = name
+        self._title = TRACKERS[name].title
+        command = [sys.executable, "-P", "-m", "tunewell.tracking.uploader"]
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "tunewell.tracking.uploader",
-                name,
-                str(folder.path),
-                str(step),
-            ],
+            [*command, name, str(folder.path), str(step)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,
         )
-        self.tell(json.dumps(dump(job)))
-        self._listener = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._listen,), daemon=True
-        )
+        self.send(json.dumps(dump(job)))
+        # In this context, so that its messages reach the run's log.
+        context = contextvars.copy_context()
+        self._listener = threading.Thread(target=context.run, args=(self._listen,), daemon=True)
         self._listener.start()
 
-    def tell(self, line: str) -> None:
+    def send(self, line: str) -> None:
         assert self._process.stdin
         with suppress(OSError):
             self._process.stdin.write(f"{line}\n".encode())
 
+    def wait(self) -> None:
+        self._listener.join()
+
     def _listen(self) -> None:
+        assert self._process.stdout
         with self._process:
-            for line in self._process.stdout or ():
+            for line in self._process.stdout:
                 with suppress(OSError):  # the log's disk may be full
                     say(json.loads(line))
         if self._process.returncode:
-            warn(f"{TITLES[self._name]}'s process ended with status {self._process.returncode}.")
-
-    def wait(self) -> None:
-        self._listener.join()
+            warn(f"{self._title}'s process ended with status {self._process.returncode}.")
 
 
 @contextmanager
 def tracked(
     names: Sequence[str], folder: RunFolder, job: Job, step: int
 ) -> Iterator[Callable[[str], None]]:
-    """Yields a function that tells the trackers how the run has ended, and waits for them."""
-    couriers = [_Courier(name, folder, job, step) for name in names]
+    """Has the trackers of these `names` follow an attempt that starts from `step`.
+
+    Yields a function that tells them the run's final state, and waits for them. If the block
+    doesn't call it, they are told that the run was interrupted or has failed.
+
+    Example:
+        with tracked(tracking.chosen(job), folder, job, step=0) as end:
+            train()
+            end("succeeded")
+    """
+    running = [_UploaderProcess(name, folder, job, step) for name in names]
 
     def end(state: str) -> None:
-        ending, couriers[:] = list(couriers), []
+        ending = list(running)
+        running.clear()  # only the first call counts
         for uploader in ending:
-            uploader.tell(state)
+            uploader.send(state)
         for uploader in ending:
             uploader.wait()
 
@@ -88,25 +94,22 @@ def tracked(
 
 def catch_up(folder: RunFolder, job: Job) -> None:
     """Sends a run that has succeeded to those of the job's trackers that lack some of it."""
-    curves = "merge" not in folder.read("setup")
-
-    def lacking() -> list[str]:
-        names = tracking.chosen(job, curves=curves)
-        return [name for name in names if folder.read(name).get("has_all") != target(job, name)]
-
-    if not lacking():
+    if not _trackers_behind(folder, job):
         say(f"The run {folder.path.name} has already succeeded; nothing is left to do.")
         return
-    tracking.require(job, curves=curves)
-    with folder.owned(), tracked(lacking(), folder, job, folder.read("status")["step"]) as end:
-        end("succeeded")
-    for name in lacking():
-        raise Failed(f"{TITLES[name]} still lacks some of the run. Try again later.")
+    tracking.require(job, folder.kind)
+    with folder.owned():
+        last_step = folder.read_status().step
+        with tracked(_trackers_behind(folder, job), folder, job, last_step) as end:
+            end("succeeded")
+    behind = _trackers_behind(folder, job)
+    if behind:
+        raise Failed(f"{TRACKERS[behind[0]].title} still lacks some of the run. Try again later.")
 
 
-def target(job: Job, name: str) -> list[object]:
-    """Where a tracker's copy lies. Another place has none of what this one was sent."""
-    if name == "hub":
-        return [job.hub and job.hub.repo]
-    more = [job.track.experiment, job.track.registered_name] if name == "mlflow" else []
-    return [getattr(job.track, name), *more]
+def _trackers_behind(folder: RunFolder, job: Job) -> list[str]:
+    return [
+        name
+        for name in tracking.chosen(job, folder.kind)
+        if folder.read_tracker(name).has_all != tracking.destination(job, name)
+    ]

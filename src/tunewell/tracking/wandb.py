@@ -12,23 +12,26 @@ DEFAULTS = {
     "WANDB_X_DISABLE_META": "true",
     "WANDB_CONSOLE": "off",
     "WANDB_INIT_TIMEOUT": "20",
+    "WANDB_PROJECT": "tunewell",
 }
 
 
 class Wandb(Tracker):
-    last_tries = 1  # its client retries by itself
+    final_tries = 1  # its client retries by itself
 
     def open(self, step: int) -> None:
         project = self.job.track.wandb
-        own = {"WANDB_NAME": self.folder.path.name, "WANDB_DIR": str(self.folder.path)}
-        for name, value in (DEFAULTS | own | {"WANDB_PROJECT": "tunewell"}).items():
+        for name, value in DEFAULTS.items():
             os.environ.setdefault(name, value)
+        os.environ.setdefault("WANDB_NAME", self.folder.path.name)
+        os.environ.setdefault("WANDB_DIR", str(self.folder.path))
         import wandb
 
-        self.record.setdefault("run_id", os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+        if self.state.run_id is None:
+            self.state.run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         self._run = wandb.init(
             project=project if isinstance(project, str) else None,
-            id=self.record["run_id"],
+            id=self.state.run_id,
             resume="allow",
         )
         self._run.config.update(self.settings(), allow_val_change=True)
@@ -39,8 +42,8 @@ class Wandb(Tracker):
 
     def log(self, lines: list[Line]) -> None:
         for line in lines:
-            self._run.log({"step": line["step"], **dict(numbers(line))})
+            self._run.log({"step": line["step"], **numbers(line)})
 
-    def finish(self, state: str) -> None:
+    def finish(self, run_state: str) -> None:
         self._run.summary.update(self.results())
-        self._run.finish(exit_code=int(state == "failed"))
+        self._run.finish(exit_code=1 if run_state == "failed" else 0)

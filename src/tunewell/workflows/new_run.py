@@ -14,10 +14,11 @@ from tunewell.job.loading import dump
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, create
+from tunewell.runs.records import Setup
 
 
-def frozen(prepared: Prepared) -> RunFolder:
-    """A new run's folder, which holds all that a worker needs to know."""
+def create_run(prepared: Prepared) -> RunFolder:
+    """Makes a new run's folder, which holds all that a worker needs to know."""
     job = prepared.job
     folder = create(Path(job.output), job.name, job.model, partial(fill, prepared))
     consent.remember_started(folder)
@@ -25,35 +26,44 @@ def frozen(prepared: Prepared) -> RunFolder:
 
 
 def fill(prepared: Prepared, folder: RunFolder) -> None:
-    def within(path: str) -> str:
-        return path.removeprefix(f"{folder.path}/")
-
+    """Writes the job, its setup and the files that it needs into a run's folder."""
     job = prepared.job.model_copy(deep=True, update={"name": folder.path.name})
+    # Paths inside the folder become relative, so that it can be renamed.
+    prefix = f"{folder.path}/"
     for source in job.data.sources().values():
         if source.title:  # rows from Python move in, so that the run can be resumed
             source.path = [shutil.copy(source.path[0], str(folder.path))]
-        source.path = [within(path) for path in source.path]
-    job.data.template = within(job.data.template)
-    if (settings := job.compute.deepspeed) and settings.file:
-        settings.file = shutil.copyfile(settings.file, folder.path / "deepspeed.json").name
+        source.path = [path.removeprefix(prefix) for path in source.path]
+    job.data.template = job.data.template.removeprefix(prefix)
+    deepspeed = job.compute.deepspeed
+    if deepspeed and deepspeed.file:
+        deepspeed.file = shutil.copyfile(deepspeed.file, folder.path / "deepspeed.json").name
     code.copy_into(folder.path, job)
+
     write_text(folder.job, dump(job))
-    folder.write("setup", {"fingerprints": prepared.fingerprints, "data": prepared.facts})
+    folder.save(Setup(fingerprints=prepared.fingerprints, data=prepared.facts))
     if prepared.skipped:
         lines = (json.dumps(row) + "\n" for row in prepared.skipped)
         write_text(folder.path / "skipped.jsonl", "".join(lines))
 
 
-def require_means(prepared: Prepared, workers: int, overrides: Sequence[str] | None = None) -> None:
-    """The engine, trackers and callbacks. `overrides` are those of a run that is resumed."""
+def require_runnable(
+    prepared: Prepared, world_size: int, overrides: Sequence[str] | None = None
+) -> None:
+    """Refuses a job whose engine, trackers or callbacks can't be used.
+
+    `overrides` are those of a run that is resumed, and None for a new run.
+    """
     if prepared.job.compute.engine_asked == "deepspeed":
-        _require_deepspeed(prepared, workers, overrides)
+        _require_deepspeed(prepared, world_size, overrides)
     tracking.require(prepared.job)
     for callback in prepared.job.train.callbacks or ():
         code.load(callback, "train.callbacks")
 
 
-def _require_deepspeed(prepared: Prepared, workers: int, overrides: Sequence[str] | None) -> None:
+def _require_deepspeed(
+    prepared: Prepared, world_size: int, overrides: Sequence[str] | None
+) -> None:
     job = prepared.job
     require_extra("deepspeed", "The deepspeed engine")
     if job.train.optimizer == "adafactor":
@@ -61,5 +71,6 @@ def _require_deepspeed(prepared: Prepared, workers: int, overrides: Sequence[str
             "DeepSpeed flattens the weights, and so loses Adafactor's factoring. "
             "Set compute.engine=fsdp2, or train.optimizer=adamw."
         )
+    # A resumed run's settings were checked when it began, unless they are changed now.
     if overrides is None or any("deepspeed" in word.partition("=")[0] for word in overrides):
-        zero.require_agreement(job, prepared.plan.steps, workers)
+        zero.require_agreement(job, prepared.plan.steps, world_size)

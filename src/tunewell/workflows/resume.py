@@ -2,78 +2,118 @@
 
 from collections.abc import Sequence
 
-from tunewell.console import shell_word, transcribed
+from tunewell.console import Transcript, shell_word, transcribed
 from tunewell.errors import Refused
 from tunewell.hardware.machine import environment
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
 from tunewell.prepare.inputs import open_inputs
 from tunewell.runs import consent
-from tunewell.runs.folder import GOING, RunFolder
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Status
 from tunewell.tracking import uploaders
 from tunewell.workflows import status, train_ray
 from tunewell.workflows.merge.request import job_of
 
-CHANGEABLE = ("save", "compute", "env", "slurm", "ray", "track", "hub", "train.callbacks",
-              "trust_remote_code")  # fmt: skip
+CHANGEABLE = (
+    "save",
+    "compute",
+    "env",
+    "slurm",
+    "ray",
+    "track",
+    "hub",
+    "train.callbacks",
+    "trust_remote_code",
+)
 
 
 def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = False) -> None:
-    stored = job_of(folder, ())
-    _require_changeable(stored, overrides)
-    now, setup = status.status_of(folder), folder.read("setup")
-    for key, where in (("slurm_job", "Slurm"), ("ray_job", "Ray")):
-        if key in now and now["state"] in GOING and not under_torchrun:
-            raise Refused(
-                f"The run is still {now['state']} as {where} job {now[key]}. Cancel it first."
-            )
+    """Goes on with a run: here, on Slurm or on Ray, as its job says under the `overrides`.
+
+    A run that has succeeded is only sent to those of its trackers that lack some of it.
+    """
+    stored_job = job_of(folder, ())
+    _require_changeable(stored_job, overrides)
+    current = status.current_status(folder)
+    if not under_torchrun:
+        _require_not_submitted(current)
     job = job_of(folder, overrides)
-    if folder.elsewhere() and not job.ray:
-        raise Refused(f"The run lies on its cluster, in {folder.elsewhere()}. Resume it there.")
-    if now["state"] == "succeeded" and not folder.elsewhere():
+    remote_path = folder.remote_path()
+    if remote_path and not job.ray:
+        raise Refused(f"The run lies on its cluster, in {remote_path}. Resume it there.")
+    if current.state == "succeeded" and remote_path is None:
         if not under_torchrun:
             uploaders.catch_up(folder, job)
         return
-    consent.require_to_resume(folder, stored, job, overrides)
+
+    consent.require_to_resume(folder, stored_job, job, overrides)
     if job.submitted_to:
         code.require_portable(job)
     if job.ray and not under_torchrun:
         train_ray.resume(folder, job, overrides)
         return
-    if not {"merge", "fingerprints"} & setup.keys():
+    if not folder.read_setup().is_checked:
         raise Refused("The run's cluster has yet to check it. Resume it there, or start anew.")
     with transcribed() as transcript:
-        if "merge" in setup:
-            from tunewell.workflows.merge import attempt
-
-            folder.forget_cluster()
-            attempt.resume(folder, overrides, transcript)
+        if folder.kind == "merge":
+            _resume_merge(folder, overrides, transcript)
         elif under_torchrun:
-            with environment(job.env):
-                from tunewell.workflows import train_local
-
-                train_local.resume_under_torchrun(
-                    folder, lambda: open_inputs(job), overrides, transcript
-                )
+            _resume_under_torchrun(folder, job, overrides, transcript)
         else:
-            folder.require_idle()
-            inputs = open_inputs(job)
-            from tunewell.workflows import train_local, train_slurm
+            _resume_training(folder, job, overrides, transcript)
 
-            if job.slurm:
-                train_slurm.resume(folder, inputs, overrides)
-            else:
-                train_local.resume(folder, inputs, overrides, transcript)
+
+def _resume_merge(folder: RunFolder, overrides: Sequence[str], transcript: Transcript) -> None:
+    from tunewell.workflows.merge import attempt
+
+    folder.forget_cluster()
+    attempt.resume(folder, overrides, transcript)
+
+
+def _resume_under_torchrun(
+    folder: RunFolder, job: Job, overrides: Sequence[str], transcript: Transcript
+) -> None:
+    with environment(job.env):  # before torch is imported, which reads some variables
+        from tunewell.workflows import train_local
+
+        train_local.resume_under_torchrun(folder, lambda: open_inputs(job), overrides, transcript)
+
+
+def _resume_training(
+    folder: RunFolder, job: Job, overrides: Sequence[str], transcript: Transcript
+) -> None:
+    folder.require_idle()
+    inputs = open_inputs(job)  # before torch is imported, so that a refusal comes at once
+    from tunewell.workflows import train_local, train_slurm
+
+    if job.slurm:
+        train_slurm.resume(folder, inputs, overrides)
+    else:
+        train_local.resume(folder, inputs, overrides, transcript)
+
+
+def _require_not_submitted(current: Status) -> None:
+    if current.slurm_job:
+        cluster_job = f"Slurm job {current.slurm_job}"
+    elif current.ray_job:
+        cluster_job = f"Ray job {current.ray_job}"
+    else:
+        return
+    if current.is_active:
+        raise Refused(f"The run is still {current.state} as {cluster_job}. Cancel it first.")
 
 
 def _require_changeable(stored: Job, overrides: Sequence[str]) -> None:
     # Code that was given from Python may be named again, as a file.
-    lost = [key for key, reference in code.references_in(stored) if code.names_object(reference)]
-    allowed = tuple(dict.fromkeys([*CHANGEABLE, *lost]))
+    references = code.references_in(stored)
+    from_python = [key for key, reference in references if code.names_object(reference)]
+    allowed = tuple(dict.fromkeys([*CHANGEABLE, *from_python]))
     loading.require_only(overrides, allowed, "on resuming, since it fixes the result")
 
 
 def push(folder: RunFolder, repo: str, private: bool) -> str:
+    """Uploads a finished run's model to the Hub. Returns the repository's address."""
     from huggingface_hub import constants
 
     from tunewell.tracking import hub
@@ -81,12 +121,13 @@ def push(folder: RunFolder, repo: str, private: bool) -> str:
     overrides = [f"hub.repo={repo}", f"hub.private={private}"]
     settings = job_of(folder, overrides).hub
     assert settings
-    if (state := status.status_of(folder)["state"]) != "succeeded":
+    state = status.current_status(folder).state
+    if state != "succeeded":
         raise Refused(
             f"The run {folder.path.name} has no model yet: it is {state}. "
             f"See `tunewell status {shell_word(folder.path)}`."
         )
-    if not folder.elsewhere():
+    if folder.remote_path() is None:
         return hub.push(folder.model, settings, f"Upload {folder.path.name}")
     resume(folder, overrides)  # its cluster uploads it
     return f"{constants.ENDPOINT}/{repo}"

@@ -1,4 +1,4 @@
-"""Looking at runs from outside. Needs no torch."""
+"""Looks at runs from outside: their status and log, cancelling and waiting. Needs no torch."""
 
 import math
 import time
@@ -9,18 +9,28 @@ from typing import Any
 
 from tunewell.console import say, shell_word
 from tunewell.errors import Failed, Interrupted
+from tunewell.files.follow import Tail
 from tunewell.launch.ray import jobs
 from tunewell.launch.ray import state as on_ray
 from tunewell.launch.slurm import cluster
 from tunewell.launch.slurm import state as on_slurm
-from tunewell.runs.folder import GOING, RunFolder
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Status
 
 SCORES = ("eval/", "test/", "merge/max_logit_difference")
+SECONDS_BETWEEN_CANCELS = 10
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's folder. Each property reads it afresh."""
+    """A handle on a run's folder, which every verb takes in place of a path.
+
+    Each property reads the folder afresh.
+
+    Example:
+        run = tunewell.train("job.yaml")
+        print(run.state, run.summary["eval/loss"], run.path / "model")
+    """
 
     path: Path
 
@@ -34,49 +44,65 @@ class Run:
     @property
     def state(self) -> str:
         """queued, running, succeeded, failed, cancelled or interrupted."""
-        return str(_follower(RunFolder(self.path)).status()["state"])
+        return current_status(RunFolder(self.path)).state
 
     @property
     def summary(self) -> dict[str, Any]:
         """The final figures; empty until the run has succeeded."""
-        return self._current().read("summary")
+        return self._up_to_date_folder().read_summary().to_dict()
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One entry for each step and each evaluation."""
-        return self._current().metrics()
+        return self._up_to_date_folder().metrics()
 
-    def _current(self) -> RunFolder:
-        if (folder := RunFolder(self.path)).elsewhere():
-            _follower(folder).status()
+    def _up_to_date_folder(self) -> RunFolder:
+        folder = RunFolder(self.path)
+        if folder.remote_path():
+            current_status(folder)  # which updates the mirror
         return folder
 
 
+def current_status(folder: RunFolder) -> Status:
+    """Returns a run's status, after asking its cluster if it has one."""
+    return _follower(folder).status()
+
+
 def _follower(folder: RunFolder) -> on_ray.Follower | on_slurm.Follower:
-    return on_ray.Follower(folder) if folder.read("ray") else on_slurm.Follower(folder)
+    if folder.read_ray():
+        return on_ray.Follower(folder)
+    return on_slurm.Follower(folder)  # which also serves a local run
 
 
 def status_of(folder: RunFolder) -> dict[str, Any]:
-    status = _follower(folder).status()  # first, since it may fetch the summary
-    summary = folder.read("summary")
-    scores = {key: value for key, value in summary.items() if key.startswith(SCORES)}
-    return {"name": folder.path.name, "path": str(folder.path)} | status | scores
+    """Returns what `tunewell status` shows: the run's name, path, status and scores."""
+    status = current_status(folder)  # first, since it may fetch the summary
+    scores = folder.read_summary().select(*SCORES)
+    return {"name": folder.path.name, "path": str(folder.path), **status.to_dict(), **scores}
 
 
 def cancel(folder: RunFolder) -> None:
     """Asks the run to save and stop, and waits until it has."""
-    follower, withdrawn_at = _follower(folder), -math.inf
-    if (status := follower.status())["state"] not in GOING:
-        say(f"The run {folder.path.name} has already ended: {status['state']}.")
+    follower = _follower(folder)
+    status = follower.status()
+    if not status.is_active:
+        say(f"The run {folder.path.name} has already ended: {status.state}.")
         return
+
     say("Waiting for the run to finish its step and save.")
-    while status["state"] in GOING:
+    last_cancel = -math.inf
+    while status.is_active:
         folder.request_stop("cancel")  # again, as an attempt that is just starting forgets them
-        waits_in_slurm = "slurm_job" in status and status["state"] == "queued"
-        if (waits_in_slurm or folder.elsewhere()) and time.monotonic() > withdrawn_at + 10:
-            withdrawn_at = time.monotonic()
+        # That request reaches neither a job in Slurm's queue nor a run that is only mirrored here.
+        waits_in_slurm = status.slurm_job is not None and status.state == "queued"
+        is_due = time.monotonic() > last_cancel + SECONDS_BETWEEN_CANCELS
+        if is_due and (waits_in_slurm or folder.remote_path()):
+            last_cancel = time.monotonic()
             try:
-                (on_slurm if waits_in_slurm else on_ray).cancel(folder)
+                if waits_in_slurm:
+                    on_slurm.cancel(folder)
+                else:
+                    on_ray.cancel(folder)
             except cluster.Unanswered as error:
                 say(f"Slurm can't be asked ({error}). The run will stop as soon as it starts.")
                 return
@@ -84,42 +110,48 @@ def cancel(folder: RunFolder) -> None:
                 raise Failed(f"The cluster can't be asked: {error}. Try again.") from None
         time.sleep(0.2)
         status = follower.status()
-    say(f"The run {folder.path.name} has ended: {status['state']}.")
+    say(f"The run {folder.path.name} has ended: {status.state}.")
 
 
-def log_lines(folder: RunFolder, follow: bool, done: int = 0) -> Iterator[str]:
-    """From byte `done` on. While following, it also says why a run waits."""
-    follower, reason = _follower(folder), None
-    while True:
-        status = follower.status() if follow or folder.elsewhere() else {}
-        alive = follow and status.get("state") in GOING
-        if folder.log.exists():
-            with folder.log.open("rb") as file:
-                file.seek(done)
-                for line in file:
-                    if line.endswith(b"\n") or not alive:
-                        done += len(line)
-                        yield line.decode(errors="replace").removesuffix("\n")
-        if not alive:
-            return
-        if status["state"] == "queued" and status.get("reason", reason) != reason:
-            say(reason := status["reason"])
-        time.sleep(0.5)
+def log_lines(folder: RunFolder, follow: bool, offset: int = 0) -> Iterator[str]:
+    """Yields the log's lines from byte `offset` on.
+
+    With `follow` it goes on until the run ends, and says why a queued run waits.
+    """
+    follower = _follower(folder)
+    log = Tail(folder.log, offset)
+    if follow:
+        last_reason = None
+        status = follower.status()
+        while status.is_active:
+            yield from map(_decode, log.new_lines())
+            if status.state == "queued" and status.reason and status.reason != last_reason:
+                last_reason = status.reason
+                say(status.reason)
+            time.sleep(0.5)
+            status = follower.status()
+    elif folder.remote_path():
+        follower.status()  # which updates the mirror
+    yield from map(_decode, log.new_lines(final=True))
+
+
+def _decode(line: bytes) -> str:
+    return line.decode(errors="replace").removesuffix("\n")
 
 
 def wait(folder: RunFolder) -> None:
     """Shows a submitted run's log, and ends as the run does. Ctrl-C leaves the run going."""
     from tunewell.tracking.report.live import shown_in_notebook
 
-    where = shell_word(folder.path)
+    run = shell_word(folder.path)
     try:
         with shown_in_notebook(folder):
-            for line in log_lines(folder, True, folder.read("status").get("log_start", 0)):
+            for line in log_lines(folder, follow=True, offset=folder.read_status().log_start):
                 say(line)
     except KeyboardInterrupt:
-        raise Interrupted(f"The run goes on. To stop it: tunewell cancel {where}") from None
-    status = _follower(folder).status()
-    if status["state"] == "failed":
-        raise Failed(status["reason"])
-    if status["state"] != "succeeded":
-        raise Interrupted(f"The run is {status['state']}. Go on with: tunewell resume {where}")
+        raise Interrupted(f"The run goes on. To stop it: tunewell cancel {run}") from None
+    status = current_status(folder)
+    if status.state == "failed":
+        raise Failed(status.reason)
+    if status.state != "succeeded":
+        raise Interrupted(f"The run is {status.state}. Go on with: tunewell resume {run}")

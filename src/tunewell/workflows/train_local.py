@@ -1,4 +1,11 @@
-"""Trains a job on this machine: in this process, by workers, or under the user's torchrun."""
+"""Trains a job on this machine, in one of three ways.
+
+- In this process, if one worker is enough.
+- In worker processes that `launch.local` starts.
+- As one of the workers that the user's own torchrun has started.
+
+Each way checks the job and its data first, so that a job that is refused leaves no run folder.
+"""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -22,23 +29,26 @@ from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
 from tunewell.tracking.report.live import shown_in_notebook
 from tunewell.training import attempt, distributed
-from tunewell.workflows.new_run import frozen, require_means
+from tunewell.workflows.new_run import create_run, require_runnable
 
 
 def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
-    """A job that is refused leaves no folder."""
-    apart = _needs_new_process(inputs.job)
-    with quiet_libraries(), environment({} if apart else inputs.job.env):
+    """Makes a new run, and trains it to its end."""
+    needs_new_process = _needs_new_process(inputs.job)
+    with quiet_libraries(), environment({} if needs_new_process else inputs.job.env):
         prepared = prepare(inputs)
-        workers = _workers(prepared, apart)
-        require_means(prepared, workers or 1)
+        workers = _workers_to_launch(prepared, needs_new_process)
+        require_runnable(prepared, workers or 1)
         if workers is None:
-            ready = [attempt.get_ready(prepared, None, World())]
-            folder = frozen(prepared)
+            # The model is loaded before the folder is made, since loading may refuse the job.
+            training = _InProcess(prepared)
+            training.load_model(None)
+            folder = create_run(prepared)
             with folder.owned():
-                _alone(folder, ready, transcript)
+                training.run(folder, transcript)
             return folder
-    folder = frozen(prepared)
+
+    folder = create_run(prepared)
     transcript.attach(folder.log)
     with removed_if_refused(folder), shown_in_notebook(folder):
         local.run(folder, workers, (), prepared.job.env)
@@ -48,37 +58,109 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
 def resume(
     folder: RunFolder, inputs: Inputs, overrides: Sequence[str], transcript: Transcript
 ) -> None:
-    setup = folder.read("setup")
-    apart = _needs_new_process(inputs.job)
-    with quiet_libraries(), environment({} if apart else inputs.job.env):
-        prepared = prepare(inputs, setup["fingerprints"])
+    """Trains a run from its newest checkpoint. `inputs` has its job, under the `overrides`."""
+    needs_new_process = _needs_new_process(inputs.job)
+    with quiet_libraries(), environment({} if needs_new_process else inputs.job.env):
+        prepared = prepare(inputs, folder.read_setup().fingerprints)
         folder.forget_cluster()
-        workers = _workers(prepared, apart)
-        require_means(prepared, workers or 1, overrides)
+        workers = _workers_to_launch(prepared, needs_new_process)
+        require_runnable(prepared, workers or 1, overrides)
         if workers is None:
             with folder.owned():
                 folder.forget_stop_requests()
-                _alone(folder, [attempt.get_ready(prepared, folder, World())], transcript)
+                training = _InProcess(prepared)
+                training.load_model(folder)
+                training.run(folder, transcript)
             return
+
     transcript.attach(folder.log)
     with shown_in_notebook(folder):
         local.run(folder, workers, overrides, prepared.job.env)
 
 
+class _InProcess:
+    """Trains with this process as the only worker.
+
+    It alone refers to the model, and gives that up as an attempt begins. So the model's memory is
+    free again before another is loaded, after running out of memory.
+    """
+
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self._ready: attempt.Ready | None = None
+
+    def load_model(self, folder: RunFolder | None) -> None:
+        """`folder` is that of a run that exists, whose earlier choices then hold."""
+        self._ready = attempt.get_ready(self._prepared, folder, World())
+
+    def run(self, folder: RunFolder, transcript: Transcript) -> None:
+        """Makes attempts until one ends without running out of memory. The caller owns the run."""
+        with (
+            stop_requests() as stop,
+            diagnosed(folder),
+            recorded(folder),
+            shown_in_notebook(folder),
+        ):
+            transcript.attach(folder.log)
+            while True:
+                try:
+                    attempt.run(folder, self._take_model(), World(), stop, None)
+                    return
+                except OutOfMemory as error:
+                    warn(f"{error}.")
+                gc.collect()  # here, since until now the error's traceback has held the model
+                self.load_model(folder)
+
+    def _take_model(self) -> attempt.Ready:
+        assert self._ready
+        ready, self._ready = self._ready, None
+        return ready
+
+
+def _needs_new_process(job: Job) -> bool:
+    """Whether the job's `env` can't take effect here, since CUDA has read its variables."""
+    may_use_cuda = job.compute.device in ("auto", "cuda") and job.compute.engine != "xla"
+    return may_use_cuda and not machine.tpu() and gpus.needs_new_process(job.env)
+
+
+def _workers_to_launch(prepared: Prepared, needs_new_process: bool) -> int | None:
+    """Returns how many worker processes to start, or None to train in this process."""
+    job, compute = prepared.job, prepared.job.compute
+    if needs_new_process:
+        code.require_portable(job)
+        if isinstance(compute.workers, int):
+            return compute.workers
+        return gpus.count_under(job.env) or 1
+
+    devices.require_granted_gpu(compute)
+    workers = prepared.workers()
+    if workers == 1 and compute.engine_asked in ("auto", "native", "xla"):
+        return None
+    if code.is_portable(job):
+        return workers
+
+    # Functions that were given from Python can't reach another process. On a CPU, one process
+    # gives the same result on all the cores, so it stands in unless the job asks for more.
+    is_left_to_us = compute.workers == "auto" and compute.engine_asked in ("auto", "native")
+    if not is_left_to_us or devices.device_of(compute) != "cpu":
+        code.require_portable(job)  # which refuses
+    return None
+
+
 def start_under_torchrun(
-    opened: Callable[[], AbstractContextManager[Inputs]], transcript: Transcript
+    open_inputs: Callable[[], AbstractContextManager[Inputs]], transcript: Transcript
 ) -> RunFolder:
-    """Under the user's own torchrun, the first worker makes the folder while the others wait."""
+    """Like `start`, for each of torchrun's workers. The main one makes the run for all."""
     world = joined()
 
-    def make() -> Path:
-        with opened() as inputs, quiet_libraries():
+    def check_and_create() -> Path:
+        with open_inputs() as inputs, quiet_libraries():
             prepared = prepare(inputs)
             _require_as_launched(prepared.job, world)
-            require_means(prepared, world.size)
-            return frozen(prepared).path
+            require_runnable(prepared, world.size)
+            return create_run(prepared).path
 
-    folder = RunFolder(world.from_main(make))
+    folder = RunFolder(world.from_main(check_and_create))
     with removed_if_refused(folder) if world.is_main else nullcontext():
         _work_under_torchrun(folder, (), world, transcript)
     return folder
@@ -86,18 +168,19 @@ def start_under_torchrun(
 
 def resume_under_torchrun(
     folder: RunFolder,
-    opened: Callable[[], Inputs],
+    open_inputs: Callable[[], Inputs],
     overrides: Sequence[str],
     transcript: Transcript,
 ) -> None:
+    """Like `resume`, for each of torchrun's workers. The main one checks the run for all."""
     world = joined()
 
     def check() -> None:
         folder.require_idle()
         folder.forget_cluster()
         with quiet_libraries():
-            prepared = prepare(opened(), folder.read("setup")["fingerprints"])
-        require_means(prepared, world.size, overrides)
+            prepared = prepare(open_inputs(), folder.read_setup().fingerprints)
+        require_runnable(prepared, world.size, overrides)
 
     world.from_main(check)
     _work_under_torchrun(folder, overrides, world, transcript)
@@ -114,54 +197,14 @@ def _work_under_torchrun(
 
 
 def _require_as_launched(job: Job, world: World) -> None:
-    if where := job.submitted_to:
+    """Refuses a job that asks for something else than torchrun has started."""
+    section = job.submitted_to
+    if section:
         raise Refused(
-            f"The job has a {where} section, but torchrun has started it. Set {where}=null."
+            f"The job has a {section} section, but torchrun has started it. Set {section}=null."
         )
     if job.compute.workers not in ("auto", world.local_size):
         raise Refused(
             f"compute.workers is {job.compute.workers}, but torchrun has started "
             f"{world.local_size} on this node. Set compute.workers=auto."
         )
-
-
-def _needs_new_process(job: Job) -> bool:
-    may_use_cuda = job.compute.device in ("auto", "cuda") and job.compute.engine != "xla"
-    return may_use_cuda and not machine.tpu() and gpus.needs_new_process(job.env)
-
-
-def _workers(prepared: Prepared, apart: bool) -> int | None:
-    """How many to launch. None: this process trains alone, which it may not if `apart`."""
-    count = _count_workers(prepared, apart)
-    if count is None or code.is_portable(prepared.job):
-        return count
-    compute = prepared.job.compute
-    may_train_alone = compute.workers == "auto" and compute.engine_asked in ("auto", "native")
-    if not (may_train_alone and not apart and devices.device_of(compute) == "cpu"):
-        code.require_portable(prepared.job)
-    return None  # on all the cores, and with the same result
-
-
-def _count_workers(prepared: Prepared, apart: bool) -> int | None:
-    compute = prepared.job.compute
-    if apart and isinstance(compute.workers, int):
-        return compute.workers
-    if apart:
-        return gpus.count_under(prepared.job.env) or 1
-    devices.require_granted_gpu(compute)
-    count, engine = prepared.workers(), compute.engine_asked
-    return None if count == 1 and engine in ("auto", "native", "xla") else count
-
-
-def _alone(folder: RunFolder, ready: list[attempt.Ready], transcript: Transcript) -> None:
-    """Takes its network out of the list, so that it can let go of it."""
-    prepared = ready[0].prepared
-    with stop_requests() as stop, diagnosed(folder), recorded(folder), shown_in_notebook(folder):
-        transcript.attach(folder.log)
-        while True:
-            try:
-                return attempt.run(folder, ready.pop(), World(), stop, None)
-            except OutOfMemory as error:
-                warn(f"{error}.")
-            gc.collect()
-            ready.append(attempt.get_ready(prepared, folder, World()))

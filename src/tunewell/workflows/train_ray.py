@@ -14,45 +14,50 @@ from tunewell.job.schema import Job
 from tunewell.launch.ray import submission, upload
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, create, removed_if_refused
+from tunewell.runs.records import MergeOrder, RayJob, Setup, SlurmJob
 
 
 def start(job: Job) -> RunFolder:
+    """Makes a new run with copies of the job's files, and submits it."""
+    connection = submission.connect(job)
     originals: dict[str, str] = {}
 
-    def fill(temporary: RunFolder, storage: str | None) -> None:
-        own = job.model_copy(deep=True, update={"name": temporary.path.name})
-        originals.update(upload.pack(own, temporary.path, storage))
-        code.copy_into(temporary.path, own)
-        write_text(temporary.job, dump(own))
+    def fill(folder: RunFolder) -> None:
+        sent_job = job.model_copy(deep=True, update={"name": folder.path.name})
+        originals.update(upload.pack(sent_job, folder.path, connection.storage))
+        code.copy_into(folder.path, sent_job)
+        write_text(folder.job, dump(sent_job))
 
     try:
-        folder = _new(job, fill, tracking.chosen(job))
-    except Refused as refusal:  # it names the copy of a file, which is gone
-        raise Refused(_with_originals(str(refusal), originals)) from None
+        folder = _create_and_submit(job, connection, fill, tracking.chosen(job))
+    except Refused as refusal:  # it may name the copy of a file, which is gone
+        raise Refused(_name_originals(str(refusal), originals)) from None
     consent.remember_started(folder)
     return folder
 
 
 def merge(job: Job, source: str, overrides: Sequence[str]) -> RunFolder:
-    """`source` is a path, a Hub id, or the name of a run that only the cluster has."""
+    """Submits a merge. `source` is a path, a Hub id, or a run that only the cluster has."""
 
-    def fill(temporary: RunFolder, _: str | None) -> None:
-        write_text(temporary.job, dump(job))
-        order = {"source": upload.on_cluster(source), "overrides": list(overrides)}
-        temporary.write("setup", {"merge_order": order})
+    def fill(folder: RunFolder) -> None:
+        write_text(folder.job, dump(job))
+        order = MergeOrder(source=upload.on_cluster(source), overrides=list(overrides))
+        folder.save(Setup(merge_order=order))
 
-    return _new(job, fill, tracking.chosen(job, curves=False))
+    return _create_and_submit(job, submission.connect(job), fill, tracking.chosen(job, "merge"))
 
 
 def resume(folder: RunFolder, job: Job, overrides: Sequence[str]) -> None:
-    submission.submit(folder, job, submission.connect(job), tracking.chosen(job), overrides)
-    (folder.path / "slurm.json").unlink(missing_ok=True)
-    if folder.read("status")["state"] != "succeeded":
-        _announce(folder)
+    """Submits a run again. `job` is its stored one under the `overrides`."""
+    connection = submission.connect(job)
+    ray_job = submission.submit(folder, job, connection, tracking.chosen(job), overrides)
+    folder.remove(SlurmJob)
+    if folder.read_status().state != "succeeded":
+        _announce(folder, ray_job)
 
 
 def described(job: Job, folder: Path) -> dict[str, Any]:
-    """What `start` would submit."""
+    """Returns what `start` would submit, for `--dry-run`."""
     assert job.ray
     return {
         "cluster": job.ray.cluster,
@@ -62,30 +67,31 @@ def described(job: Job, folder: Path) -> dict[str, Any]:
     }
 
 
-def _new(job: Job, fill: Callable[[RunFolder, str | None], None], trackers: list[str]) -> RunFolder:
-    assert job.ray
-    connection = submission.connect(job)
-    storage = job.ray.storage or connection[1].storage
-    folder = create(
-        Path(job.output), job.name, job.model, lambda temporary: fill(temporary, storage)
-    )
+def _create_and_submit(
+    job: Job,
+    connection: submission.Connection,
+    fill: Callable[[RunFolder], None],
+    trackers: list[str],
+) -> RunFolder:
+    folder = create(Path(job.output), job.name, job.model, fill)
     with removed_if_refused(folder):
-        submission.submit(folder, job, connection, trackers, new=True)
-    _announce(folder)
+        ray_job = submission.submit(folder, job, connection, trackers, new=True)
+    _announce(folder, ray_job)
     return folder
 
 
-def _announce(folder: RunFolder) -> None:
-    record = folder.read("ray")
+def _announce(folder: RunFolder, ray_job: RayJob) -> None:
     say(
-        f"Submitted to {record['cluster']} as the Ray job {record['submission']}. "
+        f"Submitted to {ray_job.cluster} as the Ray job {ray_job.submission}. "
         f"Follow it with: tunewell logs --follow {shell_word(folder.path)}"
     )
 
 
-def _with_originals(message: str, originals: dict[str, str]) -> str:
+def _name_originals(message: str, originals: dict[str, str]) -> str:
+    """Replaces each absolute path that ends in a copy's name with its original's path."""
     for copy, original in originals.items():
-        while (end := message.find(f"/{copy}")) >= 0:
-            start = message.rfind(" /", 0, end) + 1
-            message = message[:start] + short_path(original) + message[end + 1 + len(copy) :]
+        while f"/{copy}" in message:
+            before, _, after = message.partition(f"/{copy}")
+            path_start = before.rfind(" /") + 1
+            message = before[:path_start] + short_path(original) + after
     return message

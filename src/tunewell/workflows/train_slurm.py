@@ -13,57 +13,77 @@ from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.runs.folder import RunFolder, removed_if_refused
-from tunewell.workflows.new_run import frozen, require_means
+from tunewell.runs.records import NodeNeeds, RayJob
+from tunewell.workflows.new_run import create_run, require_runnable
 
 
 def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
+    """Makes a new run, and submits it. A job that is refused leaves no folder."""
     submission.fit(inputs.job)
     with quiet_libraries():
         prepared = prepare(inputs)
-    require_means(prepared, _slurm_workers(prepared.job))
-    _require_fit(prepared)
-    needs = _needs(prepared, inputs)
-    folder = frozen(prepared)
+    require_runnable(prepared, _world_size(prepared.job))
+    _require_enough_gpu_memory(prepared)
+    _warn_of_idle_gpus(prepared)
+    needs = _node_needs(prepared, inputs)
+    folder = create_run(prepared)
     with removed_if_refused(folder):
-        folder.write("setup", folder.read("setup") | {"needs": needs})
+        folder.update_setup(needs=needs)
         transcript.attach(folder.log)
         submission.submit(folder, prepared.job)
     return folder
 
 
 def resume(folder: RunFolder, inputs: Inputs, overrides: Sequence[str]) -> None:
+    """Submits a run again. `inputs` has its job, under the `overrides`."""
     submission.fit(inputs.job)
-    setup = folder.read("setup")
     with quiet_libraries():
-        prepared = prepare(inputs, setup["fingerprints"])
-    require_means(prepared, _slurm_workers(prepared.job), overrides)
-    folder.write("setup", setup | {"needs": _needs(prepared, inputs)})
-    (folder.path / "ray.json").unlink(missing_ok=True)
+        prepared = prepare(inputs, folder.read_setup().fingerprints)
+    require_runnable(prepared, _world_size(prepared.job), overrides)
+    folder.update_setup(needs=_node_needs(prepared, inputs))
+    folder.remove(RayJob)
     submission.submit(folder, prepared.job, overrides)
 
 
-def _require_fit(prepared: Prepared) -> None:
+def _require_enough_gpu_memory(prepared: Prepared) -> None:
+    """Refuses a model that is too large for the requested GPUs, if their type is known."""
     job = prepared.job
-    if job.slurm and (gpus := devices.granted(job.slurm, job.compute)):
-        workers, nodes = _slurm_workers(job), job.slurm.nodes
-        compute_plan = choose(job.compute, prepared.workload, gpus[0], None, workers, nodes)
-        if objection := fitting.objection(prepared.workload, gpus[0], compute_plan):
-            raise Refused(objection)
-    on_gpus = job.slurm and script.gpus_of(job.slurm)[1] and job.compute.device != "cpu"
-    if on_gpus and (idle := idle_gpus(prepared.workload, _slurm_workers(job))):
-        warn(idle)
+    assert job.slurm
+    granted = devices.granted(job.slurm, job.compute)
+    if not granted:
+        return
+    hardware = granted[0]
+    compute_plan = choose(
+        job.compute, prepared.workload, hardware, None, _world_size(job), job.slurm.nodes
+    )
+    objection = fitting.objection(prepared.workload, hardware, compute_plan)
+    if objection:
+        raise Refused(objection)
 
 
-def _slurm_workers(job: Job) -> int:
-    return script.workers_of(job) * (job.slurm.nodes if job.slurm else 1)
+def _warn_of_idle_gpus(prepared: Prepared) -> None:
+    job = prepared.job
+    assert job.slurm
+    if script.gpus_of(job.slurm).number and job.compute.device != "cpu":
+        warning = idle_gpus(prepared.workload, _world_size(job))
+        if warning:
+            warn(warning)
 
 
-def _needs(prepared: Prepared, inputs: Inputs) -> dict[str, object]:
-    """What each node is to check. The weights are fetched here, since nodes are often offline."""
-    job, source = prepared.job, prepared.spec.source
+def _world_size(job: Job) -> int:
+    assert job.slurm
+    return script.workers_of(job) * job.slurm.nodes
+
+
+def _node_needs(prepared: Prepared, inputs: Inputs) -> NodeNeeds:
+    """Lists what each node is to check. It fetches the weights, since nodes are often offline."""
+    source = prepared.spec.source
     paths = [source.weights(), source.root.weights()]
-    paths += [
-        path for rows in inputs.rows.values() if not rows.source.title for path, _ in rows.files
-    ]
-    size = prepared.workload.trained * (4 + OPTIMIZER_BYTES[job.train.optimizer])
-    return {"paths": list(dict.fromkeys(map(str, paths))), "checkpoint_bytes": size}
+    for rows in inputs.rows.values():
+        if not rows.source.title:  # rows from Python are in the run's folder
+            paths += [path for path, _ in rows.files]
+    bytes_per_weight = 4 + OPTIMIZER_BYTES[prepared.job.train.optimizer]
+    return NodeNeeds(
+        paths=list(dict.fromkeys(str(path) for path in paths)),
+        checkpoint_bytes=prepared.workload.trained * bytes_per_weight,
+    )

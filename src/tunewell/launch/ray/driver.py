@@ -1,10 +1,11 @@
-"""A run's Ray job: it takes the run in, has it checked, places its workers, and restarts them.
+"""A run's Ray job: it unpacks the run, has it checked, places its workers, and restarts them.
 
 Usage, by Ray's Jobs API: python -m tunewell.launch.ray.driver SUBMISSION
 """
 
 import json
 import logging
+import math
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ import time
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -26,236 +27,289 @@ from ray.experimental import internal_kv
 from tunewell.errors import Refused
 from tunewell.job.schema import Compute, Ray
 from tunewell.launch import local
+from tunewell.launch.conclusion import SECONDS_AFTER_A_FAULT, Outcome, conclude
 from tunewell.launch.ray import mirror, nodes
+from tunewell.launch.ray.order import PROTOCOL, Order, package_name
 from tunewell.launch.ray.shapes import Shape, share
-from tunewell.launch.ray.submission import PROTOCOL
 from tunewell.runs import endings, watch
-from tunewell.runs.folder import GOING, RunFolder, is_run
+from tunewell.runs.folder import RunFolder, is_run
 
 SECONDS_BEFORE_QUEUED = 4  # for which the user waits to hear that the nodes are fit
 SECONDS_FOR_A_NODE = 120
 
 
-def take(submission: str, number: int) -> bytes:
-    key = f"gcs://{submission}-{number}.zip"
+class Arrival(NamedTuple):
+    folder: RunFolder
+    mounted: bool  # whether the user's machine sees this very folder
+
+
+def take_package(submission: str, number: int) -> bytes:
+    """Returns one of the submission's uploads, and drops it from the head's memory."""
+    key = f"gcs://{package_name(submission, number)}"
     content: bytes = internal_kv._internal_kv_get(key)
     internal_kv._internal_kv_del(key)
     return content
 
 
-def arrive(submission: str, order: dict[str, Any]) -> tuple[RunFolder, bool]:
-    """Also says whether the user's machine sees this very folder."""
-    folder = RunFolder(Path(order["folder"]))
-    with tempfile.TemporaryFile() as archive:
-        for number in range(1, order["parcels"] + 1):
-            archive.write(take(submission, number))
-        if order["protocol"] != PROTOCOL:
-            raise Refused("The cluster has another release of tunewell. Install the same on both.")
-        if is_run(folder.path) and folder.read("status")["created"] == order["created"]:
-            return folder, folder.read("ray").get("submission") == submission
-        if not order["parcels"]:
-            raise Refused(f"The cluster has no run at {folder.path}. Resume it where it ran.")
-        try:
-            folder.path.mkdir(parents=True)
-            zipfile.ZipFile(archive).extractall(folder.path)
-        except FileExistsError:
-            raise Refused(f"{folder.path} is in use on the cluster. Choose another name.") from None
-        except OSError as error:
-            raise Refused(
-                f"{folder.path} can't be created on the cluster: {error.strerror}. "
-                "Set ray.storage to a folder that all its nodes share."
-            ) from None
-    return folder, False
+def receive(submission: str, archive: IO[bytes]) -> Order:
+    """Returns the order, and writes the zipped run folder, if one was sent, into `archive`."""
+    content = json.loads(take_package(submission, 0))
+    for number in range(1, content["parcels"] + 1):
+        archive.write(take_package(submission, number))
+    if content["protocol"] != PROTOCOL:
+        raise Refused("The cluster has another release of tunewell. Install the same on both.")
+    return Order.from_dict(content)
+
+
+def arrive(submission: str, order: Order, archive: IO[bytes]) -> Arrival:
+    """Finds the run on the cluster's storage, or else unpacks it there."""
+    folder = RunFolder(Path(order.folder))
+    if is_run(folder.path) and folder.read_status().created == order.created:
+        # The user's machine has just written this submission into its own ray.json.
+        ray_job = folder.read_ray()
+        return Arrival(folder, mounted=ray_job is not None and ray_job.submission == submission)
+    if not order.parcels:
+        raise Refused(f"The cluster has no run at {folder.path}. Resume it where it ran.")
+    try:
+        folder.path.mkdir(parents=True)
+        zipfile.ZipFile(archive).extractall(folder.path)
+    except FileExistsError:
+        raise Refused(f"{folder.path} is in use on the cluster. Choose another name.") from None
+    except OSError as error:
+        raise Refused(
+            f"{folder.path} can't be created on the cluster: {error.strerror}. "
+            "Set ray.storage to a folder that all its nodes share."
+        ) from None
+    return Arrival(folder, mounted=False)
 
 
 class Driver:
-    def __init__(self, folder: RunFolder, order: dict[str, Any], mounted: bool) -> None:
-        self._folder, self._order, self._teller = (
-            folder,
-            order,
-            mirror.MirrorWriter(folder, not mounted),
-        )
-        self._settings, self._compute = Ray(**order["ray"]), Compute(**order["compute"])
-        self._promised = [Shape(*shape) for shape in order["promised"]]
-        self._stop, self._restarts, self.accepted = threading.Event(), 0, False
+    """Makes attempts at a run until one succeeds, or the run fails or is cancelled."""
+
+    def __init__(self, folder: RunFolder, order: Order, mounted: bool) -> None:
+        self._folder = folder
+        self._order = order
+        self._settings = Ray(**order.ray)
+        self._mirror = mirror.MirrorWriter(folder, with_files=not mounted)
+        self._restarts = 0
+        self.accepted = False  # once it is, the user's command has returned
+        self._stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._stop.set())
 
     def run(self) -> None:
-        shape, workers = share(self._settings, self._compute, nodes.shapes(self._promised))
-        self._admit(workers * self._settings.nodes)
-        while self._folder.read("status")["state"] != "succeeded":
-            placement, loss = self._place(shape), None
+        compute = Compute(**self._order.compute)
+        shape, workers = share(self._settings, compute, nodes.shapes(self._order.promised))
+        self._check_job(workers * self._settings.nodes)
+        while self._folder.read_status().state != "succeeded":
+            placement = self._place(shape)
+            interruption = None
             try:
                 if not self._is_cancelled():
-                    loss = self._attempt(placement, workers)
+                    interruption = self._attempt(placement, workers)
             except RayError as error:
-                loss = f"A node was lost ({type(error).__name__})"
+                interruption = f"A node was lost ({type(error).__name__})"
             finally:
                 placement.release()
-            if not self._conclude(loss):
+            if not self._conclude(interruption):
                 break
         self._accept()
-        self._teller.tell()
+        self._mirror.send_changes()
 
     def fail(self, reason: str) -> None:
         with self._folder.owned(wait=60):
             self._folder.set_status(state="failed", reason=reason)
-        self._teller.tell()
+        self._mirror.send_changes()
 
-    def _admit(self, workers: int) -> None:
-        """In a process of its own, which gives back the memory that torch takes."""
-        words = ["tunewell.workflows.ray_head", str(self._folder.path), str(workers)]
-        command = [sys.executable, "-P", "-m", *words, *self._order["overrides"]]
-        with self._folder.log.open("ab") as log, tempfile.TemporaryFile("w+") as said:
-            env = dict(os.environ) | self._order["env"]
-            process = subprocess.Popen(command, env=env, stdout=said, stderr=log)
+    def _check_job(self, world_size: int) -> None:
+        """Checks the job and its data in another process, which gives torch's memory back."""
+        command = [sys.executable, "-P", "-m", "tunewell.workflows.ray_head"]
+        command += [str(self._folder.path), str(world_size), *self._order.overrides]
+        env = dict(os.environ) | self._order.env
+        with self._folder.log.open("ab") as log, tempfile.TemporaryFile("w+") as refusal:
+            process = subprocess.Popen(command, env=env, stdout=refusal, stderr=log)
             while process.poll() is None:
                 self._pause()
-            said.seek(0)
-            if process.returncode and not self._is_cancelled():
-                last = self._folder.log_since(0).strip().rpartition("\n")[2]
-                crashed = (
-                    f"Checking the job on the cluster's head failed ({last}). Give it more memory."
-                )
-                raise Refused(said.read().strip() if process.returncode == 2 else crashed)
+            if process.returncode == 0 or self._is_cancelled():
+                return
+            if process.returncode == 2:
+                refusal.seek(0)
+                raise Refused(refusal.read().strip())
+        last_line = self._folder.log_since(0).strip().rpartition("\n")[2]
+        raise Refused(
+            f"Checking the job on the cluster's head failed ({last_line}). Give it more memory."
+        )
 
     def _place(self, shape: Shape) -> nodes.Placement:
-        """The result doesn't depend on the workers, so fewer do if no node is to come back."""
-
-        def count() -> int:
-            left = sum(node.holds(shape) for node in nodes.shapes(self._promised))
-            return max(1, min(self._settings.nodes, left))
-
-        folder, started, placement = self._folder, time.monotonic(), nodes.Placement(shape, count())
+        """Reserves the run's nodes, and waits until it has them or is cancelled."""
+        folder = self._folder
+        started = time.monotonic()
+        placement = nodes.Placement(shape, self._node_count(shape))
         with folder.owned(wait=60):
-            shutil.rmtree(folder.workers, ignore_errors=True)
+            folder.forget_workers()
             folder.queue()
             while not placement.is_ready() and not self._is_cancelled():
-                if (now := count()) != placement.count:
+                count = self._node_count(shape)
+                if count != placement.count:
                     placement.release()
-                    placement = nodes.Placement(shape, now)
+                    placement = nodes.Placement(shape, count)
                 folder.set_status(reason=f"Waiting for {placement.count} x {shape}.")
-                self._teller.tell()
+                self._mirror.send_changes()
                 if time.monotonic() > started + SECONDS_BEFORE_QUEUED:
                     self._accept()
-            folder.queue()
+            folder.queue()  # which drops that reason
         return placement
 
+    def _node_count(self, shape: Shape) -> int:
+        """The result doesn't depend on the workers, so fewer do if no node is to come back."""
+        available = [node for node in nodes.shapes(self._order.promised) if node.holds(shape)]
+        return max(1, min(self._settings.nodes, len(available)))
+
     def _attempt(self, placement: nodes.Placement, workers: int) -> str | None:
-        """Returns what was lost, if anything."""
-        folder, count = self._folder, placement.count
+        """Runs `workers` on each node to their end. Returns what interrupted them, if anything."""
+        folder = self._folder
         placement.occupy()
-        paths = folder.read("setup").get("needs", {}).get("paths", [])
-        found = placement.ask("survey", [(str(folder.path), paths)] * count, SECONDS_FOR_A_NODE)
-        for node in (node for node in found if node["fault"]):
-            raise Refused(f"The node {node['address']} {node['fault']}.")
+        needs = folder.read_setup().needs
+        surveys = placement.survey(folder.path, needs.paths if needs else [], SECONDS_FOR_A_NODE)
+        unfit = [survey for survey in surveys if survey.problem]
+        if unfit:
+            raise Refused(f"The node {unfit[0].address} {unfit[0].problem}.")
         self._accept()
+
         with tempfile.TemporaryDirectory() as scratch:
-            starts = [
-                self._start(r, found, workers, placement.shape, scratch) for r in range(count)
+            commands = [
+                self._command(node_rank, surveys, workers, placement.shape, scratch)
+                for node_rank in range(placement.count)
             ]
-            placement.ask("start", starts, SECONDS_FOR_A_NODE)
-            deadline = None
-            while deadline is None or time.monotonic() < deadline:
-                codes = placement.ask("poll", [()] * count, SECONDS_FOR_A_NODE)
-                if None not in codes:
-                    break
-                if deadline is None and (any(codes) or watch.first_fault(folder)):
-                    deadline = time.monotonic() + local.SECONDS_AFTER_A_FAULT
-                self._pause()
-        if fault := watch.first_fault(folder):
-            return fault.message.partition(". The details")[0] if fault.lost else None
-        unfinished = folder.read("status")["state"] in GOING
-        return "The workers ended without a word" if unfinished else None
+            placement.start(commands, SECONDS_FOR_A_NODE)
+            self._wait_for(placement)
 
-    def _start(
-        self, rank: int, found: list[dict[str, Any]], workers: int, shape: Shape, scratch: str
-    ) -> tuple[Any, ...]:
-        folder, head = self._folder, found[0]
-        env = {"OMP_NUM_THREADS": str(max(1, shape.cpus // workers)), **self._order["env"]}
-        meeting = [f"--nnodes={len(found)}", f"--node-rank={rank}"]
-        meeting += [f"--master-addr={head['address']}", f"--master-port={head['port']}"]
-        if self._order["one_machine"]:
-            meeting, through_files = local.private_meeting(scratch)
-            meeting, env = [*meeting, f"--nnodes={len(found)}"], env | through_files
-        elif head["address"].startswith("127."):
-            env["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        words = [str(folder.path), *self._order["overrides"]]
-        if "merge" in folder.read("setup"):
-            words = ["tunewell.workflows.merge", *words]
+        fault = watch.first_fault(folder)
+        if fault and fault.lost:
+            return fault.message.partition(". The details")[0]
+        if fault is None and folder.read_status().is_active:
+            return "The workers ended unexpectedly"
+        return None
+
+    def _command(
+        self, node_rank: int, surveys: list[nodes.Survey], workers: int, shape: Shape, scratch: str
+    ) -> nodes.Command:
+        env = {"OMP_NUM_THREADS": str(max(1, shape.cpus // workers)), **self._order.env}
+        options = [f"--nnodes={len(surveys)}"]
+        if self._order.one_machine:
+            rendezvous = local.private_rendezvous(scratch)
+            options = [*rendezvous.options, *options]
+            env |= rendezvous.env
         else:
-            words = ["tunewell.launch.agent", str(workers), *words, "--", *meeting]
-        return words, env, str(folder.log), bool(shape.gpus)
+            main_node = surveys[0]
+            options += [
+                f"--node-rank={node_rank}",
+                f"--master-addr={main_node.address}",
+                f"--master-port={main_node.port}",
+            ]
+            if main_node.address.startswith("127."):
+                env["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+        if not shape.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ""
 
-    def _conclude(self, loss: str | None) -> bool:
-        """Records the attempt's end, and says whether another is to follow."""
-        folder, most = self._folder, self._settings.restarts
+        run = [str(self._folder.path), *self._order.overrides]
+        if self._folder.kind == "merge":
+            arguments = ["tunewell.workflows.merge", *run]
+        else:
+            arguments = ["tunewell.launch.agent", str(workers), *run, "--", *options]
+        return nodes.Command(arguments, env, str(self._folder.log))
+
+    def _wait_for(self, placement: nodes.Placement) -> None:
+        """Waits until every node's process has ended, or for a short while after a fault."""
+        deadline = math.inf
+        while time.monotonic() < deadline:
+            exit_codes = placement.poll(SECONDS_FOR_A_NODE)
+            if None not in exit_codes:
+                return
+            if deadline == math.inf and (any(exit_codes) or watch.first_fault(self._folder)):
+                deadline = time.monotonic() + SECONDS_AFTER_A_FAULT
+            self._pause()
+
+    def _conclude(self, interruption: str | None) -> bool:
+        """Records the attempt's end. Returns whether another is to follow."""
+        folder = self._folder
         with folder.owned(wait=SECONDS_FOR_A_NODE):
-            status, fault = folder.read("status"), watch.first_fault(folder)
-            if status["state"] == "succeeded":
+            end = conclude(folder, cancelled=self._is_cancelled(), interrupted=bool(interruption))
+            if end.outcome is Outcome.SUCCEEDED:
                 return False
-            if self._is_cancelled():
+            if end.outcome is Outcome.CANCELLED:
                 folder.set_status(state="cancelled", reason=endings.stopped(folder))
                 return False
-            if status["state"] == "interrupted" and not fault:  # as when its pod is evicted
-                loss = loss or "The workers were told to stop"
-            if fault and fault.out_of_memory:
-                self._say(fault.headline)
+            if end.outcome is Outcome.OUT_OF_MEMORY:
+                assert end.fault
+                self._log(end.fault.headline)
                 folder.queue()
                 return True
-            if loss and self._restarts < most:
-                self._restarts += 1
-                self._say(f"{loss}. Starting again: {self._restarts} of at most {most} times.")
-                folder.queue()
-                return True
-            reason = endings.failure(folder, loss) if loss else fault and fault.message
-            reason = reason or status.get("reason", "")
-            folder.set_status(state="failed", reason=reason)
-            self._say(endings.diagnosis(folder, status.get("log_start", 0)) + reason)
-        return False
+
+            reason = end.reason or ""
+            if end.outcome is Outcome.INTERRUPTED:
+                cause = interruption or "The workers were told to stop"  # as when a pod is evicted
+                allowed = self._settings.restarts
+                if self._restarts < allowed:
+                    self._restarts += 1
+                    self._log(
+                        f"{cause}. Starting again: {self._restarts} of at most {allowed} times."
+                    )
+                    folder.queue()
+                    return True
+                reason = endings.failure(folder, cause)
+            end.record_failure(reason)
+            self._log(end.with_diagnosis(reason))
+            return False
 
     def _is_cancelled(self) -> bool:
         return self._stop.is_set() or self._folder.stop_request() == "cancel"
 
     def _pause(self) -> None:
+        """Passes a stop on to the workers and news on to the user, and sleeps briefly."""
         if self._stop.is_set():
             self._folder.request_stop("cancel")
-        self._teller.tell()
+        self._mirror.send_changes()
         time.sleep(0.5)
 
     def _accept(self) -> None:
+        """Lets the user's command return."""
         if not self.accepted:
             self.accepted = True
-            self._teller.tell()
-            mirror.event("accepted", self._folder.log_size())
+            self._mirror.send_changes()
+            mirror.send_event("accepted", self._folder.log_size())
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         with suppress(OSError), self._folder.log.open("a", encoding="utf-8") as log:
             print(text, file=log)
 
 
 def main(submission: str) -> int:
+    """Returns the job's exit status: 1 if the run has failed, and 2 if it was refused."""
     ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)
-    order, driver, unpacked = json.loads(take(submission, 0)), None, False
+    driver = None
+    unpacked = False
     try:
-        folder, mounted = arrive(submission, order)
-        unpacked = bool(order["parcels"]) and not mounted
-        if not mounted:
+        with tempfile.TemporaryFile() as archive:
+            order = receive(submission, archive)
+            folder, mounted = arrive(submission, order, archive)
+        if not mounted:  # else the user's machine has queued it
+            unpacked = order.parcels > 0
             with folder.owned():
                 folder.forget_stop_requests()
-                if folder.read("status")["state"] != "succeeded":
+                if folder.read_status().state != "succeeded":
                     folder.queue()
-        mirror.event("arrived", mounted)
-        (driver := Driver(folder, order, mounted)).run()
+        mirror.send_event("arrived", mounted)
+        driver = Driver(folder, order, mounted)
+        driver.run()
     except Refused as refusal:
         if driver and driver.accepted:
             driver.fail(str(refusal))
             return 1
         if unpacked:
             shutil.rmtree(folder.path)
-        mirror.event("refused", str(refusal))
+        mirror.send_event("refused", str(refusal))
         return 2
-    return int(folder.read("status")["state"] == "failed")
+    return 1 if folder.read_status().state == "failed" else 0
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tunewell.errors import Failed, Refused, require_extra
 from tunewell.files import cache_folder, read_json, write_json
 from tunewell.job.secrets import is_secret
@@ -24,6 +26,7 @@ SECONDS_TO_END = 20
 
 
 def names() -> list[str]:
+    """Lists the local clusters, whether or not they still run."""
     return sorted(file.parent.name for file in _home("").glob("*/cluster.json"))
 
 
@@ -32,6 +35,7 @@ def _home(name: str) -> Path:
 
 
 def create(spec: Spec) -> dict[str, Any]:
+    """Starts a cluster of `spec.workers` nodes, and returns it as `describe` does."""
     require_extra("ray", "A local cluster")
     if spec.name in names():
         if _processes(spec.name):
@@ -42,44 +46,37 @@ def create(spec: Spec) -> dict[str, Any]:
     home.chmod(0o700)
     (home / "token").touch(0o600)
     (home / "token").write_text(secrets.token_hex(32))
-    head, dashboard, *agents = _free_ports(2 + spec.workers)
+    head_port, dashboard_port, *agent_ports = _free_ports(2 + spec.workers)
     record: dict[str, Any] = {
         "format": FORMAT,
-        "address": f"http://127.0.0.1:{dashboard}",
+        "address": f"http://127.0.0.1:{dashboard_port}",
         "size": {"nodes": spec.workers, "cpu": spec.cpu, "gpu": spec.gpu},
         "scratch": tempfile.mkdtemp(prefix="ray-", dir="/tmp"),  # a socket's path must be short
-        "processes": [],
+        "processes": [],  # each node's process id and start time
     }
-    first = ["--head", f"--port={head}", f"--temp-dir={record['scratch']}", "--disable-usage-stats"]
-    first += ["--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard}"]
+    head_options = [
+        "--head",
+        f"--port={head_port}",
+        f"--temp-dir={record['scratch']}",
+        "--disable-usage-stats",
+        "--dashboard-host=127.0.0.1",
+        f"--dashboard-port={dashboard_port}",
+    ]
     try:
-        for node, agent in enumerate(agents):
-            options = [f"--address=127.0.0.1:{head}"] if node else first
-            _start_node(spec, record, node, [*options, f"--dashboard-agent-listen-port={agent}"])
+        for node, agent_port in enumerate(agent_ports):
+            options = head_options if node == 0 else [f"--address=127.0.0.1:{head_port}"]
+            agent_option = f"--dashboard-agent-listen-port={agent_port}"
+            _start_node(spec, record, node, [*options, agent_option])
     except BaseException:
         write_json(home / "cluster.json", record)
         delete(spec.name)
         raise
-    return described(spec.name)
+    return describe(spec.name)
 
 
 def _start_node(spec: Spec, record: dict[str, Any], node: int, options: list[str]) -> None:
-    import psutil
-
+    """Starts one node, adds its process to `record`, and waits until Ray is up there."""
     home = _home(spec.name)
-    # Each run brings its own credentials.
-    env = {k: v for k, v in os.environ.items() if not is_secret(k, v) and k != "RAY_ADDRESS"} | {
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN_PATH": str(home / "token"),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-        "PYTHONUNBUFFERED": "1",
-    }
-    if spec.gpu:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        every = visible.split(",") if visible else [*map(str, range(spec.gpu * spec.workers))]
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(every[node * spec.gpu :][: spec.gpu])
     command = [
         sys.executable,
         "-P",
@@ -87,22 +84,53 @@ def _start_node(spec: Spec, record: dict[str, Any], node: int, options: list[str
         "tunewell.launch.ray.loopback",
         *options,
         "--log-color=false",
+        f"--num-cpus={spec.cpu}",
+        f"--num-gpus={spec.gpu}",
+        "--object-store-memory=100000000",
+        "--min-worker-port=0",
+        "--max-worker-port=0",
     ]
-    command += [f"--num-cpus={spec.cpu}", f"--num-gpus={spec.gpu}"]
-    command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
-    with (log := home / f"node-{node}.txt").open("wb") as output:
+    log = home / f"node-{node}.txt"
+    with log.open("wb") as output:
         process = subprocess.Popen(
-            command, env=env, cwd=home, stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+            command,
+            env=_node_env(spec, node),
+            cwd=home,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
             start_new_session=True,
-        )  # fmt: skip
+        )
     record["processes"].append([process.pid, psutil.Process(process.pid).create_time()])
     write_json(home / "cluster.json", record)
+
     deadline = time.monotonic() + SECONDS_TO_START
     while not (b"Ray runtime started" in log.read_bytes() and _answers(spec.name)):
         if process.poll() is not None or time.monotonic() > deadline:
-            last = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
-            raise Failed(f"Ray did not start. Its last words:\n{last}")
+            last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
+            raise Failed(f"Ray did not start. Its log ends with:\n{last_lines}")
         time.sleep(0.3)
+
+
+def _node_env(spec: Spec, node: int) -> dict[str, str]:
+    # Without secrets, since each run brings its own.
+    env = {name: value for name, value in os.environ.items() if not is_secret(name, value)}
+    env.pop("RAY_ADDRESS", None)
+    env |= {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(_home(spec.name) / "token"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "PYTHONUNBUFFERED": "1",
+    }
+    if spec.gpu:
+        devices = [str(index) for index in range(spec.gpu * spec.workers)]
+        if os.environ.get("CUDA_VISIBLE_DEVICES"):
+            devices = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        first = node * spec.gpu
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(devices[first : first + spec.gpu])
+    return env
 
 
 def _free_ports(count: int) -> list[int]:
@@ -118,17 +146,17 @@ def _record(name: str) -> dict[str, Any]:
         raise Gone(f"there is no cluster {name} on this machine") from None
 
 
-def _processes(name: str) -> list[Any]:
-    """Those that still run. A process's number alone could have passed to another."""
-    import psutil
-
-    found = []
-    for number, started in _record(name)["processes"]:
+def _processes(name: str) -> list[psutil.Process]:
+    """Returns the nodes' processes that still run, the head's first."""
+    running = []
+    for pid, start_time in _record(name)["processes"]:
         with suppress(psutil.Error):
-            process = psutil.Process(number)
-            if abs(process.create_time() - started) < 2 and process.status() != "zombie":
-                found.append(process)
-    return found
+            process = psutil.Process(pid)
+            # The id alone could have passed to another process.
+            is_ours = abs(process.create_time() - start_time) < 2
+            if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
 
 
 def _answers(name: str) -> bool:
@@ -139,23 +167,25 @@ def _answers(name: str) -> bool:
 
 
 def reach(name: str) -> Cluster:
+    """Returns a client of the cluster's Jobs API. Raises `Gone` if it has stopped."""
     if not _processes(name):
         raise Gone(f"the cluster {name} has stopped")
     token = (_home(name) / "token").read_text()
     return Cluster(name, direct(_record(name)["address"]), token, is_local=True)
 
 
-def described(name: str) -> dict[str, Any]:
+def describe(name: str) -> dict[str, Any]:
+    """Returns the cluster's row of `tunewell cluster list`."""
     record = _record(name)
     facts = {"name": name, "where": "local", **record["size"], "address": record["address"]}
-    if not (alive := len(_processes(name))):
+    alive = len(_processes(name))
+    if not alive:
         return facts | {"state": "stopped", "reason": "Its processes are gone. Create it again."}
     return facts | {"nodes": alive, "state": "running" if _answers(name) else "pending"}
 
 
 def delete(name: str) -> None:
-    import psutil
-
+    """Ends the cluster's processes, and removes its files."""
     for node in reversed(_processes(name)):  # the head goes last
         with suppress(psutil.Error):
             family = [node, *node.children(recursive=True)]

@@ -28,6 +28,8 @@ class Gone(Unanswered):
 
 @dataclass
 class Cluster:
+    """A client of one cluster's Jobs API. Every call may raise `Unanswered`."""
+
     name: str
     send: Transport
     token: str | None = field(repr=False)
@@ -36,29 +38,31 @@ class Cluster:
     is_local: bool = False
 
     def submit(self, submission: str, command: str, **fields: Any) -> None:
-        order = {"submission_id": submission, "entrypoint": command, **fields}
-        self._call("POST", "/api/jobs/", json.dumps(order).encode())
+        request = {"submission_id": submission, "entrypoint": command, **fields}
+        self._call("POST", "/api/jobs/", json.dumps(request).encode())
 
     def upload(self, name: str, content: bytes) -> None:
-        """Into the memory of the cluster's head. No record or log shows it."""
+        """Puts a package into the memory of the cluster's head, where no record or log shows it."""
         self._call("PUT", f"/api/packages/gcs/{name}", content)
 
     def jobs(self) -> list[dict[str, Any]]:
         return list(json.loads(self._call("GET", "/api/jobs/") or "[]"))
 
     def job(self, submission: str) -> dict[str, Any] | None:
-        found = self._call("GET", f"/api/jobs/{submission}")
-        return json.loads(found) if found else None
+        """Returns Ray's description of a job, or None if Ray doesn't know it."""
+        answer = self._call("GET", f"/api/jobs/{submission}")
+        return json.loads(answer) if answer else None
 
     def output(self, submission: str) -> str:
-        found = self._call("GET", f"/api/jobs/{submission}/logs")
-        return str(json.loads(found)["logs"]) if found else ""
+        """Returns all that a job's driver has printed."""
+        answer = self._call("GET", f"/api/jobs/{submission}/logs")
+        return str(json.loads(answer)["logs"]) if answer else ""
 
     def stop(self, submission: str) -> None:
         self._call("POST", f"/api/jobs/{submission}/stop")
 
     def _call(self, method: str, path: str, body: bytes | None = None) -> bytes | None:
-        """None for a job that Ray doesn't know."""
+        """Returns the answer's body, or None for a job that Ray doesn't know."""
         # Kubernetes' API server keeps the usual header for itself.
         headers = {"X-Ray-Authorization": f"Bearer {self.token}"} if self.token else {}
         status, answer = self.send(method, path, body, headers)
@@ -67,21 +71,22 @@ class Cluster:
         if status == 404 and b"does not exist" in answer:
             return None
         if status != 200 or (method == "GET" and answer[:1] not in (b"{", b"[")):
-            said = answer.decode(errors="replace").strip().splitlines() or [""]
-            raise Unanswered(f"it answers {status}: {said[-1][:200]}")
+            lines = answer.decode(errors="replace").strip().splitlines() or [""]
+            raise Unanswered(f"it answers {status}: {lines[-1][:200]}")
         return answer
 
 
 def direct(address: str) -> Transport:
-    """Follows no redirection and uses no proxy, so that tokens go to that address alone."""
+    """Returns a transport without redirection or proxy, so that tokens go to `address` alone."""
     parts = urlsplit(address)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    is_https = parts.scheme == "https"
+    connection_class = http.client.HTTPSConnection if is_https else http.client.HTTPConnection
 
     def send(method: str, path: str, body: bytes | None, headers: dict[str, str]) -> Any:
-        if token := headers.get("X-Ray-Authorization"):
-            headers = headers | {"Authorization": token}
+        if "X-Ray-Authorization" in headers:
+            headers = headers | {"Authorization": headers["X-Ray-Authorization"]}
         try:
-            connection = kind(parts.netloc, timeout=SECONDS_TO_ANSWER)
+            connection = connection_class(parts.netloc, timeout=SECONDS_TO_ANSWER)
             try:
                 connection.request(method, parts.path.rstrip("/") + path, body, headers)
                 answer = connection.getresponse()

@@ -22,22 +22,27 @@ def kubeconfig() -> str:
 
 
 class Api:
+    """One namespace of one context. Each defaults to the kubeconfig's current one."""
+
     def __init__(self, namespace: str | None, context: str | None = None) -> None:
         require_extra("kubernetes", "A cluster on Kubernetes")
         from kubernetes import client, config
 
         logging.getLogger("urllib3").setLevel(logging.ERROR)
-        self._settings, self.context = client.Configuration(), context
+        self._settings = client.Configuration()
         file = kubeconfig()
         try:
-            every, active = config.list_kube_config_contexts(file)
-            chosen = next(each for each in every if each["name"] == (context or active["name"]))
+            contexts, active = config.list_kube_config_contexts(file)
+            name = context or active["name"]
+            chosen = next(each for each in contexts if each["name"] == name)
             config.load_kube_config(file, chosen["name"], self._settings)
         except Exception as error:  # the loader passes on whatever YAML or a plug-in raises
-            plain = isinstance(error, config.ConfigException)  # another could quote the file
-            cause = (
-                first_line(error) if plain else f"no context {context}" if context else "damaged"
-            )
+            if isinstance(error, config.ConfigException):  # another error could quote the file
+                cause = first_line(error)
+            elif context:
+                cause = f"no context {context}"
+            else:
+                cause = "damaged"
             raise Unanswered(f"there is no usable kubeconfig ({cause}); set KUBECONFIG") from None
         self.context = chosen["name"]
         self.namespace = namespace or chosen["context"].get("namespace") or "default"
@@ -46,30 +51,35 @@ class Api:
     def send(
         self, method: str, path: str, body: bytes | None, headers: dict[str, str]
     ) -> tuple[int, bytes]:
+        """Makes a request with the user's credentials. Returns the answer's status and body."""
         import urllib3
 
-        given = {a["key"]: a["value"] for a in self._settings.auth_settings().values()}
+        auth = {each["key"]: each["value"] for each in self._settings.auth_settings().values()}
         try:
             answer = self._pool.request(
-                method, self._settings.host + path, body=body, headers=headers | given,
-                timeout=urllib3.Timeout(connect=10, read=SECONDS_TO_ANSWER), retries=False,
-            )  # fmt: skip
+                method,
+                self._settings.host + path,
+                body=body,
+                headers=headers | auth,
+                timeout=urllib3.Timeout(connect=10, read=SECONDS_TO_ANSWER),
+                retries=False,
+            )
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = first_line(error).rpartition(": ")[2]
             raise Unanswered(f"{self._settings.host} gives no answer: {cause}") from None
         if answer.status >= 400 and answer.data.startswith(b'{"kind":"Status"'):
-            raise self._explained(answer.status, json.loads(answer.data)["message"])
+            raise self._error_for(answer.status, json.loads(answer.data)["message"])
         return answer.status, answer.data
 
     def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """`path` is within the namespace, and starts with the kind, as in secrets/NAME."""
+        """Acts on a resource. `path` is within the namespace, as in secrets/NAME."""
         group = "apis/ray.io/v1" if path.startswith("rayclusters") else "api/v1"
-        status, answer = self.send(
-            method,
-            f"/{group}/namespaces/{self.namespace}/{path}" + "?fieldValidation=Strict" * bool(body),
-            json.dumps(body).encode() if body else None,
-            {"Content-Type": "application/json"},
-        )
+        url = f"/{group}/namespaces/{self.namespace}/{path}"
+        content = None
+        if body:
+            url += "?fieldValidation=Strict"
+            content = json.dumps(body).encode()
+        status, answer = self.send(method, url, content, {"Content-Type": "application/json"})
         if status == 404:
             raise Unanswered(
                 "it has no KubeRay operator; an administrator can install one with "
@@ -79,7 +89,7 @@ class Api:
             raise Unanswered(f"{self._settings.host} answers {status}")
         return dict(json.loads(answer))
 
-    def _explained(self, status: int, message: str) -> Unanswered:
+    def _error_for(self, status: int, message: str) -> Unanswered:
         if status == 401:
             return Unanswered("it doesn't accept the kubeconfig's credentials; log in again")
         if status == 403:
@@ -87,4 +97,8 @@ class Api:
                 f"a permission is missing ({message}); ask an administrator for it, "
                 "or choose a namespace where you have it"
             )
-        return {404: Gone, 409: Exists}.get(status, Unanswered)(message)
+        if status == 404:
+            return Gone(message)
+        if status == 409:
+            return Exists(message)
+        return Unanswered(message)

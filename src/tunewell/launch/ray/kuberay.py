@@ -1,7 +1,6 @@
 """Ray clusters on Kubernetes: KubeRay's RayCluster, its Secret, and the volume for runs."""
 
 import base64
-import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,17 +21,22 @@ MAX_NODES = 1024
 
 
 def create(api: Api, spec: Spec, credentials: dict[str, str]) -> dict[str, Any]:
+    """Creates a cluster, its Secret, and its volume if need be. Returns its description."""
     try:
-        made = api.call("POST", "rayclusters", manifest.ray_cluster(spec))
+        resource = api.call("POST", "rayclusters", manifest.ray_cluster(spec))
     except Exists:
         raise Refused(f"There is a cluster {spec.name} already. Choose another name.") from None
-    owner = {key: made["metadata"][key] for key in ("name", "uid")}
-    owner |= {key: made[key] for key in ("apiVersion", "kind")}
-    about = {"name": manifest.secret_name(spec.name), "labels": OURS, "ownerReferences": [owner]}
+    owner = {
+        "name": resource["metadata"]["name"],
+        "uid": resource["metadata"]["uid"],
+        "apiVersion": resource["apiVersion"],
+        "kind": resource["kind"],
+    }
+    metadata = {"name": manifest.secret_name(spec.name), "labels": OURS, "ownerReferences": [owner]}
     try:
         if credentials:
             _remove_secret(api, spec.name)
-            api.call("POST", "secrets", {"metadata": about, "stringData": credentials})
+            api.call("POST", "secrets", {"metadata": metadata, "stringData": credentials})
         try:
             api.call("GET", f"persistentvolumeclaims/{spec.volume}")
         except Gone:
@@ -42,19 +46,21 @@ def create(api: Api, spec: Spec, credentials: dict[str, str]) -> dict[str, Any]:
         with suppress(Unanswered):
             delete(api, spec.name)
         raise
-    return _described(api, made)
+    return _describe(api, resource)
 
 
 def require_ours(api: Api, name: str) -> None:
+    """Refuses a cluster that tunewell did not create."""
     if not _is_ours(api.call("GET", f"rayclusters/{quote(name, safe='')}")):
         raise Refused(f"tunewell did not create the cluster {name}. Delete it with kubectl.")
 
 
-def _is_ours(found: dict[str, Any]) -> bool:
-    return bool(OURS.items() <= found["metadata"].get("labels", {}).items())
+def _is_ours(resource: dict[str, Any]) -> bool:
+    return bool(OURS.items() <= resource["metadata"].get("labels", {}).items())
 
 
 def delete(api: Api, name: str) -> None:
+    """Deletes a cluster and its Secret. The volume stays."""
     api.call("DELETE", f"rayclusters/{name}")
     _remove_secret(api, name)
 
@@ -66,19 +72,16 @@ def _remove_secret(api: Api, cluster: str) -> None:
             api.call("DELETE", path)
 
 
-def described(api: Api) -> list[dict[str, Any]]:
-    return [_described(api, found) for found in api.call("GET", "rayclusters")["items"]]
+def describe_all(api: Api) -> list[dict[str, Any]]:
+    """Returns the namespace's rows of `tunewell cluster list`."""
+    return [_describe(api, resource) for resource in api.call("GET", "rayclusters")["items"]]
 
 
 def reach(api: Api, name: str) -> Cluster:
-    """Through the API server, so that no port need be forwarded or opened."""
-    found = api.call("GET", f"rayclusters/{name}")
-    service = found.get("status", {}).get("head", {}).get("serviceName") or f"{name}-head-svc"
-    token, options = None, found["spec"].get("authOptions")
-    with suppress(Gone):
-        if options is not None:
-            secret = api.call("GET", f"secrets/{options.get('secretName') or name}")
-            token = base64.b64decode(secret["data"]["auth_token"]).decode().strip()
+    """Returns a client that goes through the API server, so that no port need be opened."""
+    resource = api.call("GET", f"rayclusters/{name}")
+    service = resource.get("status", {}).get("head", {}).get("serviceName") or f"{name}-head-svc"
+    token = _ray_token(api, resource)
 
     def send(method: str, path: str, body: bytes | None, headers: dict[str, str]) -> Any:
         proxy = f"/api/v1/namespaces/{api.namespace}/services/{service}:dashboard/proxy"
@@ -87,16 +90,33 @@ def reach(api: Api, name: str) -> Cluster:
         except Denied:
             raise
         except Unanswered as error:
-            why = _described(api, found).get("reason") or error
-            raise Unanswered(f"its head is not up: {str(why).rstrip('.')}") from None
+            reason = _describe(api, resource).get("reason") or error
+            raise Unanswered(f"its head is not up: {str(reason).rstrip('.')}") from None
 
-    grows = found["spec"].get("enableInTreeAutoscaling")
-    promised = [
-        _shape(group)
-        for group in found["spec"].get("workerGroupSpecs", ())
-        for _ in range(min(MAX_NODES, group.get("maxReplicas" if grows else "replicas", 0)))
-    ]
-    return Cluster(name, send, token, manifest.STORAGE if _is_ours(found) else None, promised)
+    storage = manifest.STORAGE if _is_ours(resource) else None
+    return Cluster(name, send, token, storage, _promised_nodes(resource))
+
+
+def _ray_token(api: Api, resource: dict[str, Any]) -> str | None:
+    """Reads the token that the operator has made for the cluster, if it has."""
+    options = resource["spec"].get("authOptions")
+    if options is None:
+        return None
+    secret_name = options.get("secretName") or resource["metadata"]["name"]
+    try:
+        secret = api.call("GET", f"secrets/{secret_name}")
+    except Gone:
+        return None
+    return base64.b64decode(secret["data"]["auth_token"]).decode().strip()
+
+
+def _promised_nodes(resource: dict[str, Any]) -> list[Shape]:
+    count_key = "maxReplicas" if resource["spec"].get("enableInTreeAutoscaling") else "replicas"
+    promised = []
+    for group in resource["spec"].get("workerGroupSpecs", ()):
+        for _ in range(min(MAX_NODES, group.get(count_key, 0))):
+            promised.append(_shape(group))
+    return promised
 
 
 def _limits(group: dict[str, Any]) -> dict[str, Any]:
@@ -111,11 +131,12 @@ def _shape(group: dict[str, Any]) -> Shape:
     return Shape(int(cpus), int(limits.get(GPU, 0)))
 
 
-def _described(api: Api, found: dict[str, Any]) -> dict[str, Any]:
-    groups = found["spec"].get("workerGroupSpecs") or [found["spec"]["headGroupSpec"]]
-    shape, selector = _shape(groups[0]), groups[0]["template"]["spec"].get("nodeSelector", {})
+def _describe(api: Api, resource: dict[str, Any]) -> dict[str, Any]:
+    groups = resource["spec"].get("workerGroupSpecs") or [resource["spec"]["headGroupSpec"]]
+    shape = _shape(groups[0])
+    selector = groups[0]["template"]["spec"].get("nodeSelector", {})
     facts = {
-        "name": found["metadata"]["name"],
+        "name": resource["metadata"]["name"],
         "where": f"{api.context}/{api.namespace}",
         "nodes": sum(group.get("replicas", 1) for group in groups),
         "cpu": shape.cpus,
@@ -123,58 +144,59 @@ def _described(api: Api, found: dict[str, Any]) -> dict[str, Any]:
         "gpu": shape.gpus,
         "type": next(iter(selector.values()), None),
     }
-    if "deletionTimestamp" in found["metadata"]:
+    if "deletionTimestamp" in resource["metadata"]:
         return facts | {"state": "deleting"}
-    state = found.get("status", {}).get("state")
+    state = resource.get("status", {}).get("state")
     if state == "suspended":
         return facts | {"state": state}
-    reason = next(_obstacles(api, found), None)
+    reason = next(_obstacles(api, resource), None)
     if state == "ready" and reason is None:
         return facts | {"state": "running"}
     return facts | {"state": "pending", "reason": reason or "Its pods are starting."}
 
 
-def _obstacles(api: Api, found: dict[str, Any]) -> Iterator[str]:
-    """The most telling first."""
-    status, pods = found.get("status", {}), []
+def _obstacles(api: Api, resource: dict[str, Any]) -> Iterator[str]:
+    """Yields the reasons why a cluster is not up, the most telling first."""
+    status = resource.get("status", {})
+    pods = []
     with suppress(Denied):
-        selector = f"labelSelector=ray.io%2Fcluster%3D{found['metadata']['name']}"
+        selector = f"labelSelector=ray.io%2Fcluster%3D{resource['metadata']['name']}"
         pods = api.call("GET", f"pods?{selector}")["items"]
     for pod in pods:
-        yield from _about_pod(pod["metadata"]["name"], pod.get("status", {}))
+        yield from _pod_obstacles(pod["metadata"]["name"], pod.get("status", {}))
     for condition in status.get("conditions", ()):
         if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
             yield f"Its pods can't be created: {condition.get('message')}"
     if status.get("reason"):
         yield status["reason"]
     if not status and not pods:
-        age = (
-            time.time() - datetime.fromisoformat(found["metadata"]["creationTimestamp"]).timestamp()
-        )
-        yield (
-            "No KubeRay operator has taken it up. Check that one runs and watches this namespace."
-            if age > SECONDS_FOR_THE_OPERATOR
-            else "Waiting for the KubeRay operator."
-        )
+        created = datetime.fromisoformat(resource["metadata"]["creationTimestamp"])
+        if time.time() - created.timestamp() > SECONDS_FOR_THE_OPERATOR:
+            yield (
+                "No KubeRay operator has taken it up. "
+                "Check that one runs and watches this namespace."
+            )
+        else:
+            yield "Waiting for the KubeRay operator."
 
 
-def _about_pod(name: str, status: dict[str, Any]) -> Iterator[str]:
+def _pod_obstacles(name: str, status: dict[str, Any]) -> Iterator[str]:
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            said = condition.get("message", "").partition(" preemption:")[0].rstrip(".")
-            fix = (
-                "The volume needs a storage class with ReadWriteMany: see --storage-class."
-                if re.search("persistentvolumeclaim", said, re.IGNORECASE)
-                else "Unless a node group is scaling up, ask for less or for another --type."
-            )
-            yield f"No node takes {name}: {said}. {fix}"
-    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting = each.get("state", {}).get("waiting", {}).get("reason", "")
+            message = condition.get("message", "").partition(" preemption:")[0].rstrip(".")
+            if "persistentvolumeclaim" in message.lower():
+                fix = "The volume needs a storage class with ReadWriteMany: see --storage-class."
+            else:
+                fix = "Unless a node group is scaling up, ask for less or for another --type."
+            yield f"No node takes {name}: {message}. {fix}"
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    for container in containers:
+        waiting = container.get("state", {}).get("waiting", {}).get("reason", "")
         if "Image" in waiting:
             yield (
-                f"The image {each['image']} can't be pulled ({waiting}). "
+                f"The image {container['image']} can't be pulled ({waiting}). "
                 "Build tunewell's Dockerfile, push it, and give it as --image."
             )
         elif waiting not in ("", "ContainerCreating", "PodInitializing"):
-            last = each.get("lastState", {}).get("terminated", {}).get("reason", waiting)
-            yield f"{name} doesn't start: {last}. See `kubectl logs {name}`."
+            cause = container.get("lastState", {}).get("terminated", {}).get("reason", waiting)
+            yield f"{name} doesn't start: {cause}. See `kubectl logs {name}`."

@@ -2,58 +2,88 @@
 
 import netrc
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from tunewell.job.trackers import TRACKERS
 from tunewell.launch.ray import here, kuberay
 from tunewell.launch.ray.jobs import Cluster, Gone, direct
 from tunewell.launch.ray.kubeapi import Api, kubeconfig
+from tunewell.runs.records import RayJob
 
-VARIABLES = {
-    "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD",
-               "MLFLOW_TRACKING_TOKEN", "DATABRICKS_HOST", "DATABRICKS_TOKEN"),
-    "wandb": ("WANDB_",),
-}  # fmt: skip
+
+class Place(NamedTuple):
+    """Where a cluster is. A run keeps this, to find it whatever the kubeconfig says by then."""
+
+    cluster: str  # a name or an address
+    namespace: str | None = None
+    context: str | None = None
+
+    @property
+    def is_on_kubernetes(self) -> bool:
+        return self.context is not None
 
 
 def has_kubeconfig() -> bool:
     return any(Path(file).expanduser().is_file() for file in kubeconfig().split(os.pathsep))
 
 
-def place_of(cluster: str, namespace: str | None) -> dict[str, Any]:
-    """What a run keeps, so that it finds this same cluster whatever the kubeconfig says by then."""
+def place_of(cluster: str, namespace: str | None) -> Place:
+    """Resolves an address, a local cluster's name, or else the name of one on Kubernetes."""
     if "://" in cluster or (namespace is None and cluster in here.names()):
-        return {"cluster": cluster}
+        return Place(cluster)
+    # With local clusters and no Kubernetes client, the name is more likely a typing error.
     if not has_kubeconfig() or (find_spec("kubernetes") is None and here.names()):
         raise Gone("there is none of that name")
     api = Api(namespace)
-    return {"cluster": cluster, "namespace": api.namespace, "context": api.context}
+    return Place(cluster, api.namespace, api.context)
 
 
-def reach(place: dict[str, Any]) -> Cluster:
-    name = place["cluster"]
-    if "context" in place:
-        return kuberay.reach(Api(place["namespace"], place["context"]), name)
-    if "://" not in name:
-        return here.reach(name)
+def reach(place: Place) -> Cluster:
+    """Returns a client of the cluster's Jobs API. Raises `Unanswered`."""
+    if place.is_on_kubernetes:
+        return kuberay.reach(Api(place.namespace, place.context), place.cluster)
+    if "://" in place.cluster:
+        return Cluster(place.cluster, direct(place.cluster), _ray_token())
+    return here.reach(place.cluster)
+
+
+def reach_cluster_of(ray_job: RayJob) -> Cluster:
+    return reach(Place(ray_job.cluster, ray_job.namespace, ray_job.context))
+
+
+def _ray_token() -> str | None:
+    """Looks where Ray's own client looks."""
     token = os.environ.get("RAY_AUTH_TOKEN")
+    if token:
+        return token.strip()
+    file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
     with suppress(OSError):
-        file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
-        token = token or file.read_text()
-    return Cluster(name, direct(name), token and token.strip())
+        return file.read_text().strip()
+    return None
 
 
-def credentials(trackers: list[str]) -> dict[str, str]:
-    """The Hub's token, and the variables of these trackers."""
+def credentials(trackers: Iterable[str]) -> dict[str, str]:
+    """Returns the Hub's token and these trackers' variables, as an environment for the cluster."""
     from huggingface_hub import get_token
 
-    starts = tuple(start for name in trackers for start in VARIABLES.get(name, ()))
-    found = {k: v for k, v in os.environ.items() if k.startswith(starts) and not k.endswith("_DIR")}
-    if "wandb" in trackers and "WANDB_API_KEY" not in found:
+    names = list(trackers)
+    prefixes = tuple(prefix for name in names for prefix in TRACKERS[name].variables)
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(prefixes) and not name.endswith("_DIR")  # a path on this machine
+    }
+    if "wandb" in names and "WANDB_API_KEY" not in env:
         with suppress(OSError, netrc.NetrcParseError, KeyError):  # where `wandb login` keeps it
-            host = urlsplit(found.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-            found["WANDB_API_KEY"] = netrc.netrc().hosts[host][2]
-    return found | ({"HF_TOKEN": token} if (token := get_token()) else {})
+            host = urlsplit(env.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+            _, _, password = netrc.netrc().hosts[host]
+            env["WANDB_API_KEY"] = password
+    hub_token = get_token()
+    if hub_token:
+        env["HF_TOKEN"] = hub_token
+    return env

@@ -11,14 +11,15 @@ STORAGE = "/mnt/runs"
 GPU = "nvidia.com/gpu"
 OURS = {"app.kubernetes.io/managed-by": "tunewell"}
 HEAD = {"cpu": "2", "memory": "8Gi"}  # it checks and tokenizes a job's data, and trains nothing
-_WORD = r"[a-z0-9]([a-z0-9-]{0,%d}[a-z0-9])?"
+_NAME = r"[a-z]([a-z0-9-]{0,33}[a-z0-9])?"
+_NAMESPACE = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 
 @dataclass
 class Spec:
-    """The API server would take several of the values that are refused here, and start nothing."""
+    """The flags of `cluster create`, checked. Kubernetes would take bad ones, and start nothing."""
 
     name: str
     cpu: int
@@ -36,17 +37,18 @@ class Spec:
     namespace: str | None
 
     def __post_init__(self) -> None:
-        _require(self.name, "The name", r"(?=[a-z])" + _WORD % 33, "up to 35 of a-z, 0-9 and -")
-        _require(self.namespace, "--namespace", _WORD % 61, "up to 63 of a-z, 0-9 and -")
+        _require(self.name, "The name", _NAME, "up to 35 of a-z, 0-9 and -")
+        _require(self.namespace, "--namespace", _NAMESPACE, "up to 63 of a-z, 0-9 and -")
         _require(self.volume, "--volume", r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", "a claim's name")
         _require(self.type, "--type", _LABEL, "a label's value, such as a10 or g5.4xlarge")
         _require(self.type_label, "--type-label", rf"([a-z0-9.-]+/)?{_LABEL}", "a label's key")
         _require(self.image, "--image", r"\w[\w.:/@-]*", "an image, such as team/tunewell:1")
         self.memory = _size(self.memory, "--memory")
         self.volume_size = _size(self.volume_size, "--volume-size")
-        self.shared_memory = self.shared_memory and _size(self.shared_memory, "--shared-memory")
-        if self.shared_memory and bytes_of(self.shared_memory) >= bytes_of(self.memory):
-            raise Refused("--shared-memory is a part of --memory. Give less than that.")
+        if self.shared_memory:
+            self.shared_memory = _size(self.shared_memory, "--shared-memory")
+            if bytes_of(self.shared_memory) >= bytes_of(self.memory):
+                raise Refused("--shared-memory is a part of --memory. Give less than that.")
         if self.cpu < 1 or min(self.gpu, self.workers) < 0:
             raise Refused("--cpu counts from 1, and --gpu and --workers from 0. Give more.")
         if self.max_workers < max(1, self.workers):
@@ -59,10 +61,12 @@ def _require(value: str | None, what: str, pattern: str, expected: str) -> None:
 
 
 def _size(written: str, flag: str) -> str:
-    found = re.fullmatch(r"([1-9]\d*) ?([MGT])(I?)B?", str(written).strip().upper(), re.ASCII)
-    if not found:
+    """Returns a size in Kubernetes' spelling: 64GB becomes 64G, and 64GiB becomes 64Gi."""
+    match = re.fullmatch(r"([1-9]\d*) ?([MGT])(I?)B?", str(written).strip().upper(), re.ASCII)
+    if not match:
         raise Refused(f"{flag} can't be {quoted(written)}. Give a size such as 64G or 64Gi.")
-    return found[1] + found[2] + found[3].lower()
+    number, prefix, binary = match.groups()
+    return number + prefix + binary.lower()
 
 
 def bytes_of(size: str) -> int:
@@ -75,20 +79,24 @@ def secret_name(cluster: str) -> str:
 
 
 def ray_cluster(spec: Spec) -> dict[str, Any]:
+    """Returns the RayCluster resource."""
     size = {"cpu": str(spec.cpu), "memory": spec.memory}
-    size |= {GPU: str(spec.gpu)} if spec.gpu else {}
-    shared = spec.shared_memory or f"{bytes_of(spec.memory) // 4 >> 20}Mi"
-    worker = _pod(spec, "ray-worker", size, shared)
+    if spec.gpu:
+        size[GPU] = str(spec.gpu)
+    quarter_of_memory = f"{bytes_of(spec.memory) // 4 // 2**20}Mi"
+    worker = _pod(spec, "ray-worker", size, spec.shared_memory or quarter_of_memory)
     if spec.type:
         worker["spec"]["nodeSelector"] = {spec.type_label: spec.type}
     if spec.gpu:
         worker["spec"]["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
     store = {"object-store-memory": str(100 * 2**20)}  # no tensor passes through it
+    metadata = {"name": spec.name, "labels": dict(OURS)}
+    if spec.namespace:
+        metadata["namespace"] = spec.namespace
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",
-        "metadata": {"name": spec.name, "labels": dict(OURS)}
-        | ({"namespace": spec.namespace} if spec.namespace else {}),
+        "metadata": metadata,
         "spec": {
             "rayVersion": RAY_VERSION,
             "authOptions": {"mode": "token"},
@@ -111,7 +119,7 @@ def ray_cluster(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _pod(spec: Spec, name: str, size: dict[str, str], shared: str) -> dict[str, Any]:
+def _pod(spec: Spec, name: str, size: dict[str, str], shared_memory: str) -> dict[str, Any]:
     env = {
         "HF_HOME": f"{STORAGE}/.cache/huggingface",
         "TUNEWELL_CACHE": f"{STORAGE}/.cache/tunewell",
@@ -130,18 +138,18 @@ def _pod(spec: Spec, name: str, size: dict[str, str], shared: str) -> dict[str, 
     }
     volumes = [
         {"name": "runs", "persistentVolumeClaim": {"claimName": spec.volume}},
-        {"name": "shared-mem", "emptyDir": {"medium": "Memory", "sizeLimit": shared}},
+        {"name": "shared-mem", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}},
     ]
     owner = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
     return {"spec": {"containers": [container], "volumes": volumes, "securityContext": owner}}
 
 
 def volume_claim(spec: Spec) -> dict[str, Any]:
-    wanted = {
+    """Returns the PersistentVolumeClaim that holds the runs and the caches."""
+    claim: dict[str, Any] = {
         "accessModes": ["ReadWriteMany"],
         "resources": {"requests": {"storage": spec.volume_size}},
     }
-    return {
-        "metadata": {"name": spec.volume, "labels": dict(OURS)},
-        "spec": wanted | ({"storageClassName": spec.storage_class} if spec.storage_class else {}),
-    }
+    if spec.storage_class:
+        claim["storageClassName"] = spec.storage_class
+    return {"metadata": {"name": spec.volume, "labels": dict(OURS)}, "spec": claim}

@@ -1,87 +1,124 @@
 """A run's small files travel as its driver's output, to a machine that doesn't mount its folder.
 
-A line of the log is "| TEXT". An event is "@ " and a JSON list, which starts with its kind.
+A line of the log is "| TEXT". An event is "@ " and a JSON list, which starts with its kind:
+
+    ["arrived", MOUNTED]        the run is on the cluster's storage
+    ["accepted", LOG_SIZE]      its job has passed the checks
+    ["refused", MESSAGE]        it has not
+    ["metrics", OFFSET, TEXT]   metrics.jsonl holds TEXT from OFFSET on
+    ["file", NAME, TEXT]        one of `FILES` has changed
 """
 
 import json
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from tunewell.files import atomic_write
+from tunewell.files.follow import Tail
+from tunewell.job.trackers import TRACKERS
 from tunewell.runs.folder import RunFolder
 
-# The status comes last, so that it never runs ahead of the others.
-FILES = ("job.yaml", "setup.json", "evaluation.json", "before.json", "summary.json",
-         "mlflow.json", "wandb.json", "tensorboard.json", "hub.json", "status.json")  # fmt: skip
+FILES = (
+    "job.yaml",
+    "setup.json",
+    "evaluation.json",
+    "before.json",
+    "summary.json",
+    *(f"{name}.json" for name in TRACKERS),
+    "status.json",  # last, so that it never runs ahead of the others
+)
 
 
-def event(*parts: Any) -> None:
+def send_event(*parts: Any) -> None:
     print("@", json.dumps(parts), flush=True)
 
 
 class MirrorWriter:
-    """On the cluster."""
+    """Prints what changes in a run's folder. It runs on the cluster.
+
+    Without `with_files`, for a folder that the user's machine mounts, it prints only the new log.
+    """
 
     def __init__(self, folder: RunFolder, with_files: bool) -> None:
-        self._folder, self._with_files = folder, with_files
-        self._log_size = 0 if with_files else folder.log_size()
-        self._metrics: BinaryIO | None = None  # held open, so that no new file gets its inode
-        self._metrics_size = 0
-        self._told: dict[str, Any] = {}
+        self._folder = folder
+        self._with_files = with_files
+        self._log = Tail(folder.log, 0 if with_files else folder.log_size())
+        self._metrics = Tail(folder.metrics_file)
+        self._held_metrics: BinaryIO | None = None
+        self._sent_lines: dict[str, list[str]] = {}
 
-    def tell(self) -> None:
-        changed = {}
-        for name in FILES if self._with_files else ():
-            with suppress(OSError):
-                content = (self._folder.path / name).read_text(encoding="utf-8")
-                gist = [line for line in content.splitlines() if '"heartbeat"' not in line]
-                if self._told.get(name) != gist:
-                    self._told[name], changed[name] = gist, content
-        new = _whole_lines(self._folder.log, self._log_size)
-        self._log_size += len(new)
-        for line in new.decode(errors="replace").replace("\r", " ").split("\n")[:-1]:
-            print("|", line)
-        if self._with_files and (file := self._folder.path / "metrics.jsonl").exists():
-            held = self._metrics
-            if rewound := not held or os.fstat(held.fileno()).st_ino != file.stat().st_ino:
-                if held:
-                    held.close()
-                self._metrics, self._metrics_size = file.open("rb"), 0
-            if (new := _whole_lines(file, self._metrics_size)) or rewound:
-                event("metrics", self._metrics_size, new.decode())
-            self._metrics_size += len(new)
-        for name, content in changed.items():
-            event("file", name, content)
+    def send_changes(self) -> None:
+        # These are read first and sent last, so that the status isn't ahead of the log.
+        changed_files = self._changed_files() if self._with_files else {}
+        with suppress(OSError):
+            for line in self._log.new_lines():
+                print("|", line.decode(errors="replace").removesuffix("\n").replace("\r", " "))
+        if self._with_files and self._folder.metrics_file.exists():
+            self._send_metrics()
+        for name, content in changed_files.items():
+            send_event("file", name, content)
         print(end="", flush=True)
 
+    def _changed_files(self) -> dict[str, str]:
+        changed = {}
+        for name in FILES:
+            with suppress(OSError):
+                content = (self._folder.path / name).read_text(encoding="utf-8")
+                # A new heartbeat alone is not worth sending.
+                lines = [line for line in content.splitlines() if '"heartbeat"' not in line]
+                if self._sent_lines.get(name) != lines:
+                    self._sent_lines[name] = lines
+                    changed[name] = content
+        return changed
 
-def _whole_lines(file: Path, start: int) -> bytes:
-    with suppress(OSError), file.open("rb") as stream:
-        stream.seek(start)
-        content = stream.read()
-        return content[: content.rfind(b"\n") + 1]
-    return b""
+    def _send_metrics(self) -> None:
+        """A resumed run replaces the file with a shorter one, which is then sent from its start."""
+        path, held = self._folder.metrics_file, self._held_metrics
+        is_new_file = held is None or os.fstat(held.fileno()).st_ino != path.stat().st_ino
+        if is_new_file:
+            if held:
+                held.close()
+            self._held_metrics = path.open("rb")  # so that no later file gets its inode
+            self._metrics = Tail(path)
+        offset = self._metrics.offset
+        text = ""
+        with suppress(OSError):
+            for line in self._metrics.new_lines():
+                text += line.decode()
+        if text or is_new_file:
+            send_event("metrics", offset, text)
 
 
 def events(output: str) -> list[list[Any]]:
-    return [json.loads(line[2:]) for line in output.split("\n")[:-1] if line.startswith("@ [")]
+    """Returns the events in a driver's output, each as its kind followed by its values."""
+    return [json.loads(line[2:]) for line in _complete_lines(output) if line.startswith("@ [")]
 
 
 def reflect(output: str, folder: RunFolder) -> None:
-    """On the user's machine. The same output always gives the same files."""
-    files, metrics = {}, ""
-    for kind, *parts in events(output):
+    """Brings a mirror up to date with a driver's whole output. It runs on the user's machine."""
+    files = {}
+    metrics = ""
+    for kind, *values in events(output):
         if kind == "metrics":
-            metrics = metrics[: parts[0]] + parts[1]
-        elif kind == "file" and parts[0] in FILES:
-            files[parts[0]] = parts[1]
-    if "status.json" in files:
-        log = "".join(f"{line[2:]}\n" for line in output.split("\n")[:-1] if line.startswith("| "))
-        files |= {"log.txt": log, "metrics.jsonl": metrics}
-        for name in filter(files.__contains__, ("log.txt", "metrics.jsonl", *FILES)):
-            file, content = folder.path / name, files[name].encode()
-            if not file.exists() or file.read_bytes() != content:
-                with atomic_write(file) as temporary:
-                    temporary.write_bytes(content)
+            offset, text = values
+            metrics = metrics[:offset] + text
+        elif kind == "file":
+            name, text = values
+            files[name] = text
+    if "status.json" not in files:
+        return  # the first report is still on its way
+
+    log = "".join(f"{line[2:]}\n" for line in _complete_lines(output) if line.startswith("| "))
+    contents = {"log.txt": log, "metrics.jsonl": metrics}
+    # Only the names that we know, so that the cluster can't write anywhere else.
+    contents |= {name: files[name] for name in FILES if name in files}
+    for name, text in contents.items():
+        file, content = folder.path / name, text.encode()
+        if not file.exists() or file.read_bytes() != content:
+            with atomic_write(file) as temporary:
+                temporary.write_bytes(content)
+
+
+def _complete_lines(output: str) -> list[str]:
+    return output.split("\n")[:-1]

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -17,16 +17,32 @@ from tunewell.launch.ray.shapes import Shape
 MAX_NODES = 1024
 
 
+class Survey(NamedTuple):
+    """What a node has found out about itself."""
+
+    address: str
+    port: int  # a free one
+    problem: str | None  # why it can't train the run
+
+
+class Command(NamedTuple):
+    """The process that a node is to start."""
+
+    arguments: list[str]  # after `python -m`
+    env: dict[str, str]
+    log: str
+
+
 def shapes(promised: list[Shape]) -> list[Shape]:
-    """The nodes that the cluster has, or all that its autoscaler or Kubernetes may start."""
+    """Lists the nodes that the autoscaler may start, else those `promised`, else the live ones."""
+    autoscaled: list[Shape] = []
     with suppress(AttributeError):  # Ray has no public way to ask
-        groups = ray._private.state.state.get_cluster_config().node_group_configs
-        if growing := [
-            _shape(group.resources)
-            for group in groups
-            for _ in range(MAX_NODES if group.max_count < 0 else min(MAX_NODES, group.max_count))
-        ]:
-            return growing
+        for group in ray._private.state.state.get_cluster_config().node_group_configs:
+            is_unlimited = group.max_count < 0
+            count = MAX_NODES if is_unlimited else min(MAX_NODES, group.max_count)
+            autoscaled += [_shape(group.resources)] * count
+    if autoscaled:
+        return autoscaled
     return promised or [_shape(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
@@ -35,32 +51,20 @@ def _shape(resources: Any) -> Shape:
 
 
 class Node:
-    """The workers end with this actor, and it with the driver."""
+    """The actor on one node. The workers end with it, and it ends with the driver."""
 
-    def survey(self, folder: str, paths: list[str]) -> dict[str, Any]:
-        fault = None
-        try:
-            with tempfile.TemporaryFile(dir=folder):
-                Path(folder, "job.yaml").stat()
-        except OSError:
-            fault = (
-                f"can't write the run's folder, {folder}. "
-                "Set ray.storage to a folder that all the cluster's nodes share"
-            )
-        for path in (path for path in paths if not Path(path).exists()):
-            fault = fault or f"can't see {path}. Put it on storage that all nodes share"
+    def survey(self, folder: str, paths: list[str]) -> Survey:
         address = ray.util.get_node_ip_address()
-        with socket.create_server((address, 0), family=_family(address)) as probe:
-            return {"address": address, "port": probe.getsockname()[1], "fault": fault}
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with socket.create_server((address, 0), family=family) as probe:
+            port = probe.getsockname()[1]
+        return Survey(address, port, _find_problem(folder, paths))
 
-    def start(self, words: list[str], env: dict[str, str], log: str, on_gpus: bool) -> None:
-        own = {"TUNEWELL_PARENT": str(os.getpid())} | (
-            {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
-        )
-        with Path(log).open("ab") as output:
+    def start(self, command: Command) -> None:
+        with Path(command.log).open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *words],
-                env=dict(os.environ) | env | own,
+                [sys.executable, "-P", "-m", *command.arguments],
+                env=dict(os.environ) | command.env | {"TUNEWELL_PARENT": str(os.getpid())},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -70,38 +74,66 @@ class Node:
         return self._process.poll()
 
 
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+def _find_problem(folder: str, paths: list[str]) -> str | None:
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            Path(folder, "job.yaml").stat()
+    except OSError:
+        return (
+            f"can't write the run's folder, {folder}. "
+            "Set ray.storage to a folder that all the cluster's nodes share"
+        )
+    for path in paths:
+        if not Path(path).exists():
+            return f"can't see {path}. Put it on storage that all nodes share"
+    return None
 
 
 class Placement:
+    """A reservation of `shape` on each of `count` nodes.
+
+    `survey`, `start` and `poll` go to all of them. They raise `RayError` once one is lost, or
+    gives no answer within `timeout` seconds.
+    """
+
     def __init__(self, shape: Shape, count: int) -> None:
-        self.shape, self.count = shape, count
-        bundle = {"CPU": float(shape.cpus)} | ({"GPU": float(shape.gpus)} if shape.gpus else {})
+        self.shape = shape
+        self.count = count
+        bundle = {"CPU": float(shape.cpus)}
+        if shape.gpus:
+            bundle["GPU"] = float(shape.gpus)
         self._group = ray.util.placement_group([bundle] * count, "STRICT_SPREAD")
-        self._nodes: list[Any] = []
+        self._actors: list[Any] = []
 
     def is_ready(self) -> bool:
+        """Waits up to a second for the reservation to be granted."""
         return bool(self._group.wait(1))
 
     def occupy(self) -> None:
-        self._nodes = [
-            ray.remote(Node)
-            .options(
+        """Starts an actor on each node."""
+        for index in range(self.count):
+            actor_class = ray.remote(Node).options(
                 num_cpus=self.shape.cpus,
                 num_gpus=self.shape.gpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
             )
-            .remote()
-            for index in range(self.count)
-        ]
+            self._actors.append(actor_class.remote())
 
-    def ask(self, method: str, arguments: list[tuple[Any, ...]], seconds: float) -> list[Any]:
-        """Each node's answer. Raises `RayError` once one of them is lost."""
-        calls = zip(self._nodes, arguments, strict=True)
-        return list(ray.get([getattr(n, method).remote(*a) for n, a in calls], timeout=seconds))
+    def survey(self, folder: Path, paths: list[str], timeout: float) -> list[Survey]:
+        """Has each node check that it can write `folder` and see `paths`."""
+        calls = [actor.survey.remote(str(folder), paths) for actor in self._actors]
+        return list(ray.get(calls, timeout=timeout))
+
+    def start(self, commands: list[Command], timeout: float) -> None:
+        """Starts one command on each node."""
+        pairs = zip(self._actors, commands, strict=True)
+        ray.get([actor.start.remote(command) for actor, command in pairs], timeout=timeout)
+
+    def poll(self, timeout: float) -> list[int | None]:
+        """Returns each command's exit status, or None while it runs."""
+        return list(ray.get([actor.poll.remote() for actor in self._actors], timeout=timeout))
 
     def release(self) -> None:
-        for node in self._nodes:
-            ray.kill(node)
+        for actor in self._actors:
+            ray.kill(actor)
         ray.util.remove_placement_group(self._group)

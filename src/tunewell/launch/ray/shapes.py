@@ -10,46 +10,66 @@ CPUS_PER_GPU = 8
 
 
 class Shape(NamedTuple):
+    """The size of a node, or of a part of one."""
+
     cpus: int
     gpus: int
 
     def __str__(self) -> str:
-        return f"{self.cpus} CPUs" + (f" and {self.gpus} GPUs" if self.gpus else "")
+        if self.gpus:
+            return f"{self.cpus} CPUs and {self.gpus} GPUs"
+        return f"{self.cpus} CPUs"
 
     def holds(self, other: "Shape") -> bool:
         return self.cpus >= other.cpus and self.gpus >= other.gpus
 
 
-def share(ray: Ray, compute: Compute, nodes: list[Shape]) -> tuple[Shape, int]:
-    """What the run takes of each node, and its workers there. Refuses what `nodes` can't meet."""
-    left = [node for node in nodes if node.cpus]
-    kinds = ", ".join(f"{count} x {node}" for node, count in Counter(left).items())
+class Share(NamedTuple):
+    """What a run takes of each of its nodes, and how many workers it starts there."""
 
-    def most(sizes: list[int], key: str, asked: object) -> int:
-        """The largest size that enough nodes have."""
+    shape: Shape
+    workers: int
+
+
+def share(ray: Ray, compute: Compute, nodes: list[Shape]) -> Share:
+    """Sizes a run for a cluster. Refuses what `nodes` can't meet, by the key that asks for it."""
+    usable = [node for node in nodes if node.cpus]  # a head may have none
+
+    def largest_on_enough_nodes(sizes: list[int], setting: str) -> int:
         if len(sizes) < ray.nodes:
+            kinds = ", ".join(f"{count} x {node}" for node, count in Counter(usable).items())
             raise Refused(
-                f"{key}={asked} can't be met. The cluster has, or can grow to: "
+                f"{setting} can't be met. The cluster has, or can grow to: "
                 f"{kinds or 'no node'}. Ask for less, or create a larger cluster."
             )
         return sorted(sizes)[-ray.nodes]
 
-    gpus = most([node.gpus for node in left], "ray.nodes", ray.nodes)
-    fixed = compute.workers if isinstance(compute.workers, int) else None
-    key, asked = "ray.gpus_per_node", ray.gpus_per_node
-    if asked is not None:
-        gpus = asked
+    gpus = largest_on_enough_nodes([node.gpus for node in usable], f"ray.nodes={ray.nodes}")
+    gpu_setting = f"ray.gpus_per_node={ray.gpus_per_node}"
+    if ray.gpus_per_node is not None:
+        gpus = ray.gpus_per_node
     elif compute.device == "cpu":
         gpus = 0
-    elif gpus and fixed:
-        key, asked, gpus = "compute.workers", fixed, fixed
+    elif gpus and isinstance(compute.workers, int):
+        gpus = compute.workers
+        gpu_setting = f"compute.workers={compute.workers}"
     elif compute.device == "cuda" and not gpus:
-        key, asked, gpus = "compute.device", "cuda", 1  # type: ignore[assignment]
-    left = [node for node in left if node.gpus >= gpus]
-    cpus = most([node.cpus for node in left], key, asked)
+        gpus = 1
+        gpu_setting = "compute.device=cuda"
+
+    cpu_counts = [node.cpus for node in usable if node.gpus >= gpus]
+    cpus = largest_on_enough_nodes(cpu_counts, gpu_setting)
     if ray.cpus_per_node:
         cpus = ray.cpus_per_node
-        most([node.cpus for node in left if node.cpus >= cpus], "ray.cpus_per_node", cpus)
+        large_enough = [count for count in cpu_counts if count >= cpus]
+        largest_on_enough_nodes(large_enough, f"ray.cpus_per_node={cpus}")
     elif gpus:
         cpus = min(cpus, CPUS_PER_GPU * gpus)
-    return Shape(cpus, gpus), fixed or (gpus if compute.device != "cpu" else 0) or 1
+
+    if isinstance(compute.workers, int):
+        workers = compute.workers
+    elif compute.device == "cpu":
+        workers = 1
+    else:
+        workers = gpus or 1
+    return Share(Shape(cpus, gpus), workers)

@@ -7,73 +7,95 @@ from typing import Any
 from tunewell.errors import Refused
 from tunewell.launch.ray import lookup, mirror
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
-from tunewell.runs.folder import GOING, RunFolder
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import RayJob, Status
 
 ACTIVE = ("PENDING", "RUNNING")
 
 
 class Follower:
-    """Asks the cluster at most every few seconds. Where the run lies elsewhere, it mirrors it."""
+    """Gives a run's current status, corrected by what Ray knows of its job.
+
+    It asks the cluster at most once a second, and brings a mirrored folder up to date as it does.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._next = folder, 0.0
+        self._folder = folder
+        self._next_query = 0.0
         self._cluster: Cluster | None = None
-        self._job: dict[str, Any] | Exception | None = None
+        # Ray's description of the job, None if Ray doesn't know it, or why there is no answer.
+        self._answer: dict[str, Any] | Exception | None = None
 
-    def status(self) -> dict[str, Any]:
-        folder, record = self._folder, self._folder.read("ray")
-        about = {"ray_job": record["submission"], "cluster": record["cluster"]}
-        about |= {} if record.get("mounted") else {"folder_on_cluster": record["folder"]}
-        if "ending" not in record and time.monotonic() >= self._next:
-            self._ask(record)
-        status, job = folder.read("status"), self._job
-        if "ending" in record:
-            return status | (record["ending"] if status["state"] in GOING else {}) | about
-        if (
-            isinstance(job, Gone)
-            and record.get("mounted")
-            and folder.status()["state"] == "running"
-        ):
-            return status | about  # on a local cluster of another machine
-        if isinstance(job, Exception) and not isinstance(job, Gone):
-            unasked = {"reason": f"The cluster can't be asked: {job}."}
-            return status | about | (unasked if status["state"] in GOING else {})
-        if isinstance(job, dict) and job["status"] in ACTIVE:
-            # Its driver may be about to start it again.
-            settled = status["state"] in ("succeeded", *GOING)
-            return status | about | ({} if settled else {"state": "running"})
-        ending = _ending(job) if status["state"] in GOING else {}
-        with suppress(OSError):  # a folder that we may only read
-            if folder.read("ray").get("submission") == record["submission"]:
-                folder.write("ray", folder.read("ray") | {"ending": ending})
-        return status | ending | about
+    def status(self) -> Status:
+        ray_job = self._folder.read_ray()
+        if ray_job is None:  # it has been resumed elsewhere meanwhile
+            return self._folder.status()
+        if ray_job.ending is None and time.monotonic() >= self._next_query:
+            self._query(ray_job)
+        status = self._correct(self._folder.read_status(), ray_job)
+        status = status.replace(ray_job=ray_job.submission, cluster=ray_job.cluster)
+        if not ray_job.mounted:
+            status.folder_on_cluster = ray_job.folder
+        return status
 
-    def _ask(self, record: dict[str, Any]) -> None:
+    def _query(self, ray_job: RayJob) -> None:
         started = time.monotonic()
         try:
-            cluster = self._cluster = self._cluster or lookup.reach(record)
-            self._job = cluster.job(record["submission"])
-            if self._job is None and self._folder.is_being_launched():
-                self._job = {"status": "PENDING"}
-            elif self._job and not record.get("mounted"):
+            if self._cluster is None:
+                self._cluster = lookup.reach_cluster_of(ray_job)
+            self._answer = self._cluster.job(ray_job.submission)
+            if self._answer is None and self._folder.is_being_launched():
+                self._answer = {"status": "PENDING"}
+            elif self._answer and not ray_job.mounted:
                 with suppress(OSError):
-                    mirror.reflect(cluster.output(record["submission"]), self._folder)
+                    mirror.reflect(self._cluster.output(ray_job.submission), self._folder)
         except (Unanswered, Refused) as error:
-            self._job, self._cluster = error, None
-        self._next = time.monotonic() + max(1.0, 10 * (time.monotonic() - started))
+            self._answer = error
+            self._cluster = None
+        # A slow cluster is kept busy for at most a tenth of the time.
+        self._next_query = time.monotonic() + max(1.0, 10 * (time.monotonic() - started))
+
+    def _correct(self, status: Status, ray_job: RayJob) -> Status:
+        answer = self._answer
+        if ray_job.ending is not None:
+            return status.replace(**ray_job.ending) if status.is_active else status
+
+        if isinstance(answer, Gone):
+            if ray_job.mounted and self._folder.status().state == "running":
+                return status  # on a local cluster of another machine
+        elif isinstance(answer, Exception):
+            if status.is_active:
+                return status.replace(reason=f"The cluster can't be asked: {answer}.")
+            return status
+        elif answer is not None and answer["status"] in ACTIVE:
+            if status.is_active or status.state == "succeeded":
+                return status
+            return status.replace(state="running")  # its driver may be about to start it again
+
+        ending = _ending(answer) if status.is_active else {}
+        self._remember(ending, ray_job.submission)
+        return status.replace(**ending)
+
+    def _remember(self, ending: dict[str, str], submission: str) -> None:
+        """Stores how the job has ended, so that nobody need ask its cluster again."""
+        with suppress(OSError):  # a folder that we may only read
+            latest = self._folder.read_ray()
+            if latest and latest.submission == submission:
+                self._folder.save(latest.replace(ending=ending))
 
 
-def _ending(job: dict[str, Any] | Exception | None) -> dict[str, str]:
-    """For a run whose driver recorded none."""
-    if not isinstance(job, dict):
+def _ending(answer: dict[str, Any] | Exception | None) -> dict[str, str]:
+    """Returns the state and the reason for a run whose driver has recorded no end."""
+    if not isinstance(answer, dict):
         return {"state": "interrupted", "reason": "Its cluster is gone, or has started afresh."}
-    if job["status"] == "STOPPED":
+    if answer["status"] == "STOPPED":
         return {"state": "cancelled", "reason": "Its Ray job was stopped."}
-    said = (job.get("message") or "").strip().rpartition("\n")[2][-200:]
-    return {"state": "interrupted", "reason": f"Its Ray job ended without a word ({said})."}
+    last_line = (answer.get("message") or "").strip().rpartition("\n")[2][-200:]
+    return {"state": "interrupted", "reason": f"Its Ray job ended unexpectedly ({last_line})."}
 
 
 def cancel(folder: RunFolder) -> None:
-    """Ray signals the driver, which has the workers save and stop."""
-    record = folder.read("ray")
-    lookup.reach(record).stop(record["submission"])
+    """Stops the run's Ray job. Ray signals the driver, which has the workers save and stop."""
+    ray_job = folder.read_ray()
+    if ray_job:
+        lookup.reach_cluster_of(ray_job).stop(ray_job.submission)

@@ -1,6 +1,5 @@
 """Hands a run to a Ray cluster, and stays until the cluster has accepted or refused it."""
 
-import json
 import shlex
 import sys
 import time
@@ -8,43 +7,42 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunewell.console import say, shell_word
 from tunewell.errors import Failed, Interrupted, Refused
 from tunewell.job.schema import Job
 from tunewell.launch.ray import lookup, mirror, state, upload
 from tunewell.launch.ray.jobs import Cluster, Unanswered
+from tunewell.launch.ray.order import PROTOCOL, Order, package_name
 from tunewell.launch.ray.shapes import share
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import RayJob
 
-PROTOCOL = 1  # of the order and the events
 SECONDS_TO_SAVE = 3600  # that Ray gives a stopped job
+SECONDS_OF_SILENCE = 60  # for which a cluster that has the job may give no answer
 
 
-@contextmanager
-def asking(cluster: str) -> Iterator[None]:
-    try:
-        yield
-    except Unanswered as error:
-        raise Refused(
-            f"The cluster {cluster} can't be used: {error}. See `tunewell cluster list`."
-        ) from None
+class Connection(NamedTuple):
+    place: lookup.Place
+    cluster: Cluster
+    storage: str | None  # the folder for runs there; None if it shares this machine's
 
 
-def connect(job: Job) -> tuple[dict[str, Any], Cluster]:
+def connect(job: Job) -> Connection:
+    """Reaches the job's cluster. Refuses one that doesn't answer, or can't meet the request."""
     assert job.ray
-    with asking(job.ray.cluster):
+    with _refused_if_unanswered(job.ray.cluster):
         place = lookup.place_of(job.ray.cluster, job.ray.namespace)
         cluster = lookup.reach(place)
         if cluster.promised:
             share(job.ray, job.compute, cluster.promised)
-        cluster.job("none")
-    return place, cluster
+        cluster.job("none")  # to see that it answers, and takes our token
+    return Connection(place, cluster, job.ray.storage or cluster.storage)
 
 
 def command(submission: str) -> str:
-    """With this environment's Python where the cluster has it, as on a shared file system."""
+    """Returns the job's shell command. It uses this very Python if the cluster can see it."""
     python = shlex.quote(sys.executable)
     chosen = f'"$([ -x {python} ] && echo {python} || command -v python || echo python3)"'
     return f"exec {chosen} -P -m tunewell.launch.ray.driver {submission}"
@@ -53,84 +51,150 @@ def command(submission: str) -> str:
 def submit(
     folder: RunFolder,
     job: Job,
-    connection: tuple[dict[str, Any], Cluster],
+    connection: Connection,
     trackers: list[str],
     overrides: Sequence[str] = (),
     *,
     new: bool = False,
-) -> None:
+) -> RayJob:
+    """Submits a run, and waits until the cluster accepts it. A refusal leaves the run as it was.
+
+    Args:
+        folder: The run on this machine.
+        job: Its job, under the overrides.
+        connection: From `connect`.
+        trackers: The names of those whose credentials go along.
+        overrides: `key=value` changes to the stored job, for a run that is resumed.
+        new: The cluster has never seen the run.
+    """
     assert job.ray
-    (place, cluster), earlier = connection, folder.read("ray")
-    storage, submission = job.ray.storage or cluster.storage, f"tunewell-{uuid.uuid4().hex[:12]}"
-    there = Path(storage, folder.path.name) if storage and new else folder.elsewhere()
-    record = place | {"submission": submission, "folder": str(there or folder.path)}
-    order = {
-        "protocol": PROTOCOL,
-        "folder": record["folder"],
-        "created": folder.read("status")["created"],
-        "overrides": list(overrides),
-        "ray": job.ray.model_dump(),
-        "compute": job.compute.model_dump(),
-        "promised": cluster.promised,
-        "one_machine": cluster.is_local,
-        "env": lookup.credentials(trackers) | job.env,
-        "parcels": 0,
-    }
+    place, cluster, storage = connection
+    earlier_job = folder.read_ray()
+    remote_path = Path(storage, folder.path.name) if storage and new else folder.remote_path()
+    ray_job = RayJob(
+        cluster=place.cluster,
+        namespace=place.namespace,
+        context=place.context,
+        submission=f"tunewell-{uuid.uuid4().hex[:12]}",
+        folder=str(remote_path or folder.path),
+        # A guess, which the driver confirms or corrects.
+        mounted=earlier_job.mounted if earlier_job else remote_path is None,
+    )
+    status = folder.read_status()
+    order = Order(
+        protocol=PROTOCOL,
+        folder=ray_job.folder,
+        created=status.created,
+        overrides=list(overrides),
+        ray=job.ray.model_dump(),
+        compute=job.compute.model_dump(),
+        promised=cluster.promised,
+        one_machine=cluster.is_local,
+        env=lookup.credentials(trackers) | job.env,
+    )
+
     log_start = folder.log_size()
-    with folder.launching(queued=folder.read("status")["state"] != "succeeded") as status:
-        folder.write("ray", record | {"mounted": earlier.get("mounted", there is None)})
+    # A run that has succeeded goes there only to be sent to its trackers.
+    with folder.launching(queued=status.state != "succeeded") as earlier_status:
+        folder.save(ray_job)
         try:
-            with asking(cluster.name):
-                if new and (there or not cluster.is_local):
-                    for order["parcels"], piece in enumerate(upload.parcels(folder), 1):
-                        cluster.upload(f"{submission}-{order['parcels']}.zip", piece)
-                cluster.upload(f"{submission}-0.zip", json.dumps(order).encode())
-                cluster.submit(
-                    submission,
-                    command(submission),
-                    runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_SAVE)}},
-                    metadata={"tunewell_run": str(folder.path)},
-                )
-            _await_answer(folder, cluster, submission, log_start)
+            with _refused_if_unanswered(cluster.name):
+                if new and (remote_path or not cluster.is_local):
+                    order.parcels = _upload_folder(folder, cluster, ray_job.submission)
+                _start_job(folder, cluster, ray_job.submission, order)
+            _await_answer(folder, cluster, ray_job.submission, log_start)
         except Refused:
-            folder.write("status", status)
-            folder.write("ray", earlier) if earlier else (folder.path / "ray.json").unlink()
+            folder.save(earlier_status)
+            if earlier_job:
+                folder.save(earlier_job)
+            else:
+                folder.remove(RayJob)
             raise
+    return ray_job
 
 
-def _await_answer(folder: RunFolder, cluster: Cluster, submission: str, shown: int) -> None:
-    """Shows what the cluster says of the job and its data meanwhile."""
-    where, silent_since = shell_word(folder.path), time.monotonic()
+@contextmanager
+def _refused_if_unanswered(cluster: str) -> Iterator[None]:
+    try:
+        yield
+    except Unanswered as error:
+        raise Refused(
+            f"The cluster {cluster} can't be used: {error}. See `tunewell cluster list`."
+        ) from None
+
+
+def _upload_folder(folder: RunFolder, cluster: Cluster, submission: str) -> int:
+    """Returns the number of parcels."""
+    count = 0
+    for parcel in upload.parcels(folder):
+        count += 1
+        cluster.upload(package_name(submission, count), parcel)
+    return count
+
+
+def _start_job(folder: RunFolder, cluster: Cluster, submission: str, order: Order) -> None:
+    cluster.upload(package_name(submission, 0), order.to_json())
+    cluster.submit(
+        submission,
+        command(submission),
+        runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_SAVE)}},
+        metadata={"tunewell_run": str(folder.path)},
+    )
+
+
+def _await_answer(folder: RunFolder, cluster: Cluster, submission: str, log_offset: int) -> None:
+    """Returns once the run is accepted, and shows its log from `log_offset` on meanwhile."""
+    while True:
+        job, output = _poll(folder, cluster, submission)
+        events = {kind: values[0] for kind, *values in mirror.events(output)}
+        if "arrived" in events:
+            _note_arrival(folder, output, mounted=events["arrived"])
+        if "refused" in events:
+            raise Refused(events["refused"])
+
+        # What follows the acceptance is for `--wait` or `logs` to show.
+        log_end = events.get("accepted", folder.log_size())
+        new_text = folder.log_since(log_offset).encode()[: max(0, log_end - log_offset)]
+        if new_text:
+            say(new_text.decode(errors="replace").rstrip("\n"))
+            log_offset += len(new_text)
+        if "accepted" in events:
+            return
+
+        if job["status"] in state.ACTIVE:
+            continue
+        if "arrived" in events and folder.read_status().state == "cancelled":
+            raise Interrupted(
+                f"The run is cancelled. Go on with: tunewell resume {shell_word(folder.path)}"
+            )
+        last_line = (output or job.get("message") or "").strip().rpartition("\n")[2][-300:]
+        raise Refused(
+            f"The job did not start on the cluster ({last_line}). "
+            "Its nodes need tunewell with the ray extra, as tunewell's Dockerfile has it."
+        )
+
+
+def _poll(folder: RunFolder, cluster: Cluster, submission: str) -> tuple[dict[str, Any], str]:
+    """Returns Ray's description of the job and the driver's output, waiting out a short outage."""
+    run = shell_word(folder.path)
+    deadline = time.monotonic() + SECONDS_OF_SILENCE
     while True:
         try:
             time.sleep(0.5)
             job = cluster.job(submission) or {"status": "FAILED"}
-            output = cluster.output(submission) if job["status"] != "PENDING" else ""
+            if job["status"] == "PENDING":
+                return job, ""
+            return job, cluster.output(submission)
         except KeyboardInterrupt:
-            raise Interrupted(f"The run goes on. To stop it: tunewell cancel {where}") from None
+            raise Interrupted(f"The run goes on. To stop it: tunewell cancel {run}") from None
         except Unanswered as error:
-            if time.monotonic() < silent_since + 60:
-                continue
-            raise Failed(f"Submitted, but {error}. See: tunewell status {where}") from None
-        silent_since, told = time.monotonic(), {e[0]: e[1:] for e in mirror.events(output)}
-        if "arrived" in told:
-            if folder.read("ray")["mounted"] != (mounted := told["arrived"][0]):
-                folder.write("ray", folder.read("ray") | {"mounted": mounted})
-            if not mounted:
-                mirror.reflect(output, folder)
-        if "refused" in told:
-            raise Refused(told["refused"][0])
-        end = told["accepted"][0] if "accepted" in told else folder.log_size()
-        if text := folder.log_since(shown).encode()[: max(0, end - shown)]:
-            say(text.decode(errors="replace").rstrip("\n"))
-            shown += len(text)
-        if "accepted" in told:
-            return
-        if job["status"] not in state.ACTIVE:
-            if "arrived" in told and folder.read("status")["state"] == "cancelled":
-                raise Interrupted(f"The run is cancelled. Go on with: tunewell resume {where}")
-            last = (output or job.get("message") or "").strip().rpartition("\n")[2][-300:]
-            raise Refused(
-                f"The job did not start on the cluster ({last}). "
-                "Its nodes need tunewell with the ray extra, as tunewell's Dockerfile has it."
-            )
+            if time.monotonic() >= deadline:
+                raise Failed(f"Submitted, but {error}. See: tunewell status {run}") from None
+
+
+def _note_arrival(folder: RunFolder, output: str, mounted: bool) -> None:
+    ray_job = folder.read_ray()
+    if ray_job and ray_job.mounted != mounted:
+        folder.save(ray_job.replace(mounted=mounted))
+    if not mounted:
+        mirror.reflect(output, folder)

@@ -10,75 +10,98 @@ from tunewell.console import say, short_path
 from tunewell.data.sources import matching
 from tunewell.job.loading import TEMPLATES
 from tunewell.job.schema import Job
-from tunewell.runs.folder import RunFolder, is_run
+from tunewell.runs.folder import LAUNCHER_LOCK, WRITER_LOCK, RunFolder, is_run
 
 MAX_BYTES = 2**30  # the head holds them in memory for a moment
 PARCEL_BYTES = 2**25
+NOT_SENT = ("ray.json", WRITER_LOCK, LAUNCHER_LOCK)
 
 
 def on_cluster(path: str) -> str:
-    """A path within a run that is only mirrored here, as the cluster knows it."""
-    here = Path(path)
-    for folder in (here, *here.parents) if here.is_absolute() else ():
-        if is_run(folder) and (there := RunFolder(folder).elsewhere()):
-            return str(there / here.relative_to(folder))
+    """Translates a path within a mirrored run to the cluster's. Returns any other as it is."""
+    local = Path(path)
+    if not local.is_absolute():
+        return path
+    for folder in (local, *local.parents):
+        remote = RunFolder(folder).remote_path() if is_run(folder) else None
+        if remote:
+            return str(remote / local.relative_to(folder))
     return path
 
 
 def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
-    """Copies the job's own files into its folder, and points the job at the copies.
+    """Copies the job's own files into the run's `inputs/`, and points the job at the copies.
 
-    A path that names nothing here is the cluster's. Returns each original by its copy's name.
+    Args:
+        job: It is changed in place.
+        folder: The run's.
+        storage: The cluster's shared folder, whose files needn't be sent.
+
+    Returns each original's path by that of its copy.
     """
-    copies: dict[str, str] = {}
-    room = MAX_BYTES
+    inputs = _Inputs(folder, storage)
+    data = job.data
+    for source in data.sources().values():
+        source.path = [inputs.add(path) for pattern in source.path for path in _expand(pattern)]
+    if data.template not in TEMPLATES:
+        data.template = inputs.add(data.template)
+    if isinstance(data.labels, str):
+        data.labels = inputs.add(data.labels)
+    deepspeed = job.compute.deepspeed
+    if deepspeed and deepspeed.file:
+        deepspeed.file = inputs.add(deepspeed.file)
+    job.model = on_cluster(job.model)
+    return {copy: original for original, copy in inputs.copies.items()}
 
-    def packed(written: str) -> str:
-        nonlocal room
-        path = Path(written)
-        if written in copies or not path.is_absolute() or not path.exists():
-            return copies.get(written, written)
-        if storage and path.is_relative_to(storage):
-            return written
+
+class _Inputs:
+    """A run's `inputs/`, as it is being filled."""
+
+    def __init__(self, folder: Path, storage: str | None) -> None:
+        self._folder = folder
+        self._storage = storage
+        self._bytes_left = MAX_BYTES
+        self.copies: dict[str, str] = {}  # by the original's path
+
+    def add(self, original: str) -> str:
+        """Copies a file or a folder if it is to be sent. Returns the path for the job to use."""
+        if original in self.copies:
+            return self.copies[original]
+        path = Path(original)
+        if not path.is_absolute() or not path.exists():
+            return original  # a Hub id, or a path on the cluster
+        if self._storage and path.is_relative_to(self._storage):
+            return original
         size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-        if size > room:
+        if size > self._bytes_left:
             say(f"{short_path(path)} is too large to send, so the nodes must see it at that path.")
-            return written
-        room -= size
-        copy = folder / "inputs" / str(len(copies) + 1) / path.name
+            return original
+
+        self._bytes_left -= size
+        copy = self._folder / "inputs" / str(len(self.copies) + 1) / path.name
         copy.parent.mkdir(parents=True)
         if path.is_dir():
             shutil.copytree(path, copy, copy_function=shutil.copyfile)
         else:
             shutil.copyfile(path, copy)
-        copies[written] = str(copy.relative_to(folder))
-        return copies[written]
-
-    data = job.data
-    for source in data.sources().values():
-        source.path = [packed(path) for written in source.path for path in _expanded(written)]
-    if data.template not in TEMPLATES:
-        data.template = packed(data.template)
-    if isinstance(data.labels, str):
-        data.labels = packed(data.labels)
-    if (zero := job.compute.deepspeed) and zero.file:
-        zero.file = packed(zero.file)
-    job.model = on_cluster(job.model)
-    return {copy: original for original, copy in copies.items()}
+        self.copies[original] = str(copy.relative_to(self._folder))
+        return self.copies[original]
 
 
-def _expanded(written: str) -> list[str]:
-    is_pattern = Path(written).is_absolute() and not Path(written).exists()
-    return (is_pattern and [str(file) for file in matching(written)]) or [written]
+def _expand(pattern: str) -> list[str]:
+    """Returns the files here that match. If none does, the pattern may be the cluster's."""
+    if not Path(pattern).is_absolute() or Path(pattern).exists():
+        return [pattern]
+    return [str(file) for file in matching(pattern)] or [pattern]
 
 
 def parcels(folder: RunFolder) -> Iterator[bytes]:
-    """A new run's folder as a zip file, in pieces that Ray's server takes."""
+    """Yields a new run's folder as a zip file, in pieces that Ray's server takes."""
     with tempfile.TemporaryFile() as file:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for path in folder.path.rglob("*"):
                 name = path.relative_to(folder.path)
-                if path.is_file() and str(name) not in ("ray.json", ".lock", ".launcher"):
+                if path.is_file() and str(name) not in NOT_SENT:
                     archive.write(path, name)
         file.seek(0)
         while piece := file.read(PARCEL_BYTES):

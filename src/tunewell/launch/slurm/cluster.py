@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunewell.errors import Refused, listed, nearest
@@ -19,30 +20,38 @@ class Unanswered(Exception):
     """A command of Slurm's is missing, or failed. The message is its own."""
 
 
-def command(*words: str, given: str | None = None) -> str:
+def command(*words: str, stdin: str = "") -> str:
+    """Runs one of Slurm's commands, and returns what it prints. Raises `Unanswered`."""
     try:
-        done = subprocess.run(
-            words, input=given or "", capture_output=True, text=True, errors="replace",
+        result = subprocess.run(
+            words,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
             timeout=SECONDS_TO_ANSWER,
-        )  # fmt: skip
+        )
     except FileNotFoundError:
         raise Unanswered(f"this machine has no {words[0]}") from None
     except subprocess.TimeoutExpired:
         raise Unanswered(f"{words[0]} gave no answer") from None
-    if done.returncode:
-        raise Unanswered(" ".join(done.stderr.split()).rstrip(".") or f"{words[0]} failed")
-    return done.stdout
+    if result.returncode:
+        message = " ".join(result.stderr.split()).rstrip(".")
+        raise Unanswered(message or f"{words[0]} failed")
+    return result.stdout
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A job's line in `squeue`."""
+
     state: str
     reason: str
     seconds_left: float
 
 
 def entry(job_id: str, name: str | None = None) -> Entry | None:
-    """None once Slurm has forgotten the job, or has given its number to one of another name."""
+    """Looks a job up. None once Slurm has forgotten it, or its number has another `name`."""
     try:
         printed = command(
             "squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%L|%r|%j"
@@ -53,23 +62,35 @@ def entry(job_id: str, name: str | None = None) -> Entry | None:
         raise
     if not printed.strip():
         return None
-    state, left, reason, own = printed.splitlines()[0].split("|", 3)
-    seconds = slurm_seconds(left) if left[:1].isdecimal() else 0 if left == "INVALID" else math.inf
-    return Entry(state, reason, seconds) if name is None or own.strip() == name.strip() else None
+    state, time_left, reason, job_name = printed.splitlines()[0].split("|", 3)
+    if name is not None and job_name.strip() != name.strip():
+        return None
+    return Entry(state, reason, _seconds_left(time_left))
+
+
+def _seconds_left(printed: str) -> float:
+    if printed[:1].isdecimal():
+        return slurm_seconds(printed)
+    if printed == "INVALID":  # the limit has passed
+        return 0
+    return math.inf
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node's line in `sinfo`. A node in several partitions has one for each."""
+
     partition: str
-    is_default: bool
+    is_default: bool  # whether its partition is
     cpus: int
     memory: int  # MiB
     gres: str
     time: str
 
-    def gpus(self, kind: str | None) -> int:
-        found = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(?:no_consume:)?(\d+)(?=,|$)", self.gres)
-        return sum(int(count) for own, count in found if kind in (None, own))
+    def gpus(self, gpu_type: str | None) -> int:
+        """Counts its GPUs of this type, or of any."""
+        groups = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(?:no_consume:)?(\d+)(?=,|$)", self.gres)
+        return sum(int(count) for name, count in groups if gpu_type in (None, name))
 
     def __str__(self) -> str:
         gres = f", {self.gres}" if self.gres else ""
@@ -77,49 +98,82 @@ class Node:
 
 
 def nodes() -> list[Node]:
-    found = []
-    for line in command("sinfo", "--noheader", "--Node", "--format=%P|%c|%m|%G|%l").splitlines():
-        partition, cpus, memory, gres, time = line.strip().split("|")
-        sizes = (int(size.rstrip("+")) for size in (cpus, memory))
-        gres = re.sub(r"\([^)]*\)", "", gres)  # "(null)", and the sockets that GPUs are near
-        found.append(Node(partition.rstrip("*"), partition.endswith("*"), *sizes, gres, time))  # type: ignore[call-arg,arg-type]
-    return found
+    """Lists the cluster's nodes."""
+    printed = command("sinfo", "--noheader", "--Node", "--format=%P|%c|%m|%G|%l")
+    return [_parse_node(line) for line in printed.splitlines()]
 
 
-def offers(every: list[Node]) -> str:
-    kinds = Counter((node.partition, str(node)) for node in every)
+def _parse_node(line: str) -> Node:
+    partition, cpus, memory, gres, time = line.strip().split("|")
+    return Node(
+        partition=partition.rstrip("*"),
+        is_default=partition.endswith("*"),
+        cpus=int(cpus.rstrip("+")),
+        memory=int(memory.rstrip("+")),
+        gres=re.sub(r"\([^)]*\)", "", gres),  # "(null)", and the sockets that GPUs are near
+        time=time,
+    )
+
+
+def offers(all_nodes: list[Node]) -> str:
+    """Describes the cluster's kinds of node, for a refusal."""
+    kinds = Counter((node.partition, str(node)) for node in all_nodes)
     lines = [f"\n  {name}: {count} x {kind}" for (name, kind), count in kinds.items()]
     return "The cluster offers:" + "".join(lines[:30])
 
 
-def fitting(slurm: Slurm, every: list[Node]) -> list[Node]:
-    """The nodes that can meet the request. Refuses, by the first key that leaves too few."""
-    names = list(dict.fromkeys(node.partition for node in every))
-    asked = slurm.partition or str(slurm.options.get("partition", ""))
-    for name in set(asked.split(",")) - set(names) if asked else ():
-        raise Refused(
-            f"slurm.partition: there is no partition {name}.{nearest(name, names)} "
-            f"Choose from {listed(names)}. {offers(every)}"
-        )
-    # Without a partition, the site may choose one by rules of its own.
-    left = [node for node in every if not asked or node.partition in asked.split(",")]
-    kind, gpus = gpus_of(slurm)
-    size = re.fullmatch(r"(\d+)([KMGT]?)", slurm.memory or "0")
-    memory = int(size[1]) * _MEBIBYTES[size[2] or "M"] if size else 0
-    seconds = slurm_seconds(slurm.time) if slurm.time else 0
-    tests = {
+def suitable_nodes(slurm: Slurm, all_nodes: list[Node]) -> list[Node]:
+    """Returns the nodes that can meet the request. Refuses by the first key that leaves too few."""
+    partition = slurm.partition or str(slurm.options.get("partition", ""))
+    candidates = all_nodes  # without a partition, the site may choose one by rules of its own
+    if partition:
+        candidates = _in_partitions(partition.split(","), all_nodes)
+
+    gpu_type, gpus = gpus_of(slurm)
+    memory = _mebibytes(slurm.memory)
+    requirements: dict[str, Callable[[Node], bool]] = {
         "nodes": lambda node: True,
-        "gpus_per_node": lambda node: node.gpus(kind) >= gpus,
+        "gpus_per_node": lambda node: node.gpus(gpu_type) >= gpus,
         "cpus_per_node": lambda node: node.cpus >= (slurm.cpus_per_node or 0),
         "memory": lambda node: node.memory >= memory,
-        # A QOS may lift the partition's limit.
-        "time": lambda node: (
-            slurm.qos or not node.time[:1].isdecimal() or slurm_seconds(node.time) >= seconds
-        ),
+        "time": lambda node: _allows_time(node, slurm),
     }
-    for key, test in tests.items():
-        left = list(filter(test, left))
-        if max(Counter(node.partition for node in left).values(), default=0) < slurm.nodes:
+    for key, is_met_by in requirements.items():
+        candidates = [node for node in candidates if is_met_by(node)]
+        per_partition = Counter(node.partition for node in candidates)
+        if max(per_partition.values(), default=0) < slurm.nodes:
             fix = "Ask for the limit at most: the run requeues itself. " if key == "time" else ""
-            raise Refused(f"slurm.{key}={getattr(slurm, key)} can't be met. {fix}{offers(every)}")
-    return [node for node in left if node.is_default and not asked] or left
+            raise Refused(
+                f"slurm.{key}={getattr(slurm, key)} can't be met. {fix}{offers(all_nodes)}"
+            )
+
+    in_default = [node for node in candidates if node.is_default]
+    if in_default and not partition:
+        return in_default
+    return candidates
+
+
+def _in_partitions(partitions: list[str], all_nodes: list[Node]) -> list[Node]:
+    known = list(dict.fromkeys(node.partition for node in all_nodes))
+    unknown = [name for name in partitions if name not in known]
+    if unknown:
+        raise Refused(
+            f"slurm.partition: there is no partition {unknown[0]}.{nearest(unknown[0], known)} "
+            f"Choose from {listed(known)}. {offers(all_nodes)}"
+        )
+    return [node for node in all_nodes if node.partition in partitions]
+
+
+def _mebibytes(memory: str | None) -> float:
+    match = re.fullmatch(r"(\d+)([KMGT]?)", memory or "0")
+    if match is None:
+        return 0
+    number, unit = match.groups()
+    return int(number) * _MEBIBYTES[unit or "M"]
+
+
+def _allows_time(node: Node, slurm: Slurm) -> bool:
+    has_limit = node.time[:1].isdecimal()
+    if not slurm.time or not has_limit or slurm.qos:  # a QOS may lift the partition's limit
+        return True
+    return slurm_seconds(node.time) >= slurm_seconds(slurm.time)

@@ -11,150 +11,186 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from tunewell.errors import Refused
 from tunewell.hardware import machine
+from tunewell.launch.conclusion import Conclusion, Outcome, conclude
 from tunewell.launch.slurm import cluster, state
-from tunewell.runs import endings, watch
+from tunewell.runs import endings
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import SlurmJob
 
 UNFIT = "is not fit to train"
+PORTS = range(20_000, 30_000)
+MAX_EARLY_SECONDS = 90  # Slurm may send its signal up to a minute early
 
 
 def begin(folder: RunFolder, requeues: str) -> None:
-    """Prints a free port for the rendezvous. Each job starts its search at a port of its own."""
-    job_id, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    """Takes the run over for this Slurm job, and prints a free port for the rendezvous."""
+    job_id = os.environ["SLURM_JOB_ID"]
+    restarts = _restart_count()
     with folder.owned(wait=60):
-        if folder.read("status")["state"] == "succeeded":
+        if folder.read_status().state == "succeeded":
             raise Refused("The run has already succeeded.")
-        own = folder.read("slurm").get("job_id") in (None, job_id)  # else submitted by hand
-        cancelled = own and folder.stop_request() == "cancel"
-        folder.write("slurm", {"job_id": job_id, "log_start": folder.log_size()})
+        earlier_job = folder.read_slurm() or SlurmJob()
+        # A cancellation of the earlier job doesn't hold for a script that was submitted by hand.
+        is_same_job = earlier_job.job_id in (None, job_id)
+        cancelled = is_same_job and folder.stop_request() == "cancel"
+        folder.save(SlurmJob(job_id=job_id, log_start=folder.log_size()))
         if cancelled or restarts > int(requeues):
             folder.set_status(state="interrupted")
             sys.exit(1)
         folder.forget_stop_requests()
-        shutil.rmtree(folder.workers, ignore_errors=True)
+        folder.forget_workers()
         folder.queue()
     _say(f"Slurm job {job_id}, start {restarts + 1}, on {os.environ.get('SLURM_JOB_NODELIST')}.")
-    for offset in range(10_000):
+    _print_free_port(int(job_id))
+
+
+def _print_free_port(job_id: int) -> None:
+    """Each job starts its search at another port, so that two on one node don't take the same."""
+    for offset in range(len(PORTS)):
+        port = PORTS[(job_id + offset) % len(PORTS)]
         with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := 20_000 + (int(job_id) + offset) % 10_000))
+            probe.bind(("127.0.0.1", port))
             print(port)
             return
 
 
 def check(folder: RunFolder) -> None:
-    """On every node. The devices and a collective are checked by the workers, which have torch."""
-    try:
-        with tempfile.TemporaryFile(dir=folder.path):
-            needs = folder.read("setup")["needs"]
-    except (OSError, KeyError):
-        fault = f"it can't write the run's folder, {folder.path}. Set output to a shared folder"
-    else:
-        free = shutil.disk_usage(folder.path).free
-        needed = needs["checkpoint_bytes"] * (1 if folder.checkpoints.is_dir() else 2)
-        limit, too_low = machine.lockable_memory()
-        if missing := [path for path in needs["paths"] if not Path(path).exists()]:
-            fault = (
-                f"it can't see {missing[0]}. Put the data, the model and HF_HOME in shared folders"
-            )
-        elif free < needed:
-            fault = f"{free >> 20:,} MiB of disk are free, and {needed >> 20:,} needed. Make room"
-        elif too_low and int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1:
-            fault = f"InfiniBand may lock only {limit}. Ask an administrator to lift that limit"
-        else:
-            return
-    _say(f"Node {machine.node_name()} {UNFIT}: {fault}.")
-    sys.exit(1)
+    """Checks this node's storage and limits. The workers, which have torch, check its devices."""
+    problem = _find_problem(folder)
+    if problem:
+        _say(f"Node {machine.node_name()} {UNFIT}: {problem}.")
+        sys.exit(1)
 
 
-def warn(folder: RunFolder, ahead: str) -> None:
-    """Slurm may signal a minute early, and that minute is still trained. Preemption shortens it."""
+def _find_problem(folder: RunFolder) -> str | None:
+    needs = None
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder.path):
+        needs = folder.read_setup().needs
+    if needs is None:
+        return f"it can't write the run's folder, {folder.path}. Set output to a shared folder"
+
+    for path in needs.paths:
+        if not Path(path).exists():
+            return f"it can't see {path}. Put the data, the model and HF_HOME in shared folders"
+
+    free = shutil.disk_usage(folder.path).free
+    needed = needs.checkpoint_bytes
+    if not folder.checkpoints.is_dir():
+        needed *= 2  # a new checkpoint is complete before the old one goes
+    if free < needed:
+        return f"{free >> 20:,} MiB of disk are free, and {needed >> 20:,} needed. Make room"
+
+    limit, too_low = machine.lockable_memory()
+    if too_low and int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1:
+        return f"InfiniBand may lock only {limit}. Ask an administrator to lift that limit"
+    return None
+
+
+def warn(folder: RunFolder, save_ahead: str) -> None:
+    """Asks the workers to save and stop, `save_ahead` seconds before the time limit."""
     with suppress(cluster.Unanswered):
         entry = cluster.entry(os.environ["SLURM_JOB_ID"])
-        if entry and not _is_preempted() and 0 < (spare := entry.seconds_left - int(ahead)) <= 90:
-            time.sleep(spare)
-    if not folder.read("slurm").get("ended"):
+        if entry and not _is_preempted():
+            seconds_early = entry.seconds_left - int(save_ahead)
+            if 0 < seconds_early <= MAX_EARLY_SECONDS:
+                time.sleep(seconds_early)  # which are still trained
+    slurm_job = folder.read_slurm()
+    if slurm_job is None or not slurm_job.ended:
         folder.request_stop("requeue")
 
 
-def end(folder: RunFolder, code: str, stage: str, requeues: str) -> None:
+def end(folder: RunFolder, exit_code: str, stage: str, requeues: str) -> None:
+    """Records how the attempt has ended, and requeues the job if it can go on."""
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    record, job_id = folder.read("slurm"), os.environ["SLURM_JOB_ID"]
-    if record.get("job_id") != job_id:
+    slurm_job = folder.read_slurm()
+    if slurm_job is None or slurm_job.job_id != os.environ["SLURM_JOB_ID"]:
         return  # the run is another job's
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
     with folder.owned(wait=20):
-        status, ending = folder.read("status"), state.logged_ending(folder)
-        fault, request = watch.first_fault(folder), folder.stop_request()
-        # Workers that were told to stop may have been ended while a tracker kept them waiting.
-        stopped = status["state"] == "interrupted" or (status["state"], request) == (
-            "running",
-            "requeue",
+        slurm_ending = state.logged_ending(folder)
+        conclusion = conclude(
+            folder,
+            cancelled=folder.stop_request() == "cancel" or slurm_ending == "CANCELLED",
+            interrupted=slurm_ending is not None,
         )
-        if status["state"] == "succeeded":
-            pass
-        elif request == "cancel" or ending == "CANCELLED":
-            folder.set_status(state="cancelled", reason=state.ENDINGS["CANCELLED"][1])
-        elif ending or (fault.out_of_memory if fault else stopped):
-            again = ending or fault or request == "requeue" or _is_preempted()
-            if restarts < int(requeues) and again:
+        if conclusion.outcome is Outcome.CANCELLED:
+            folder.set_status(state="cancelled", reason=state.ENDINGS["CANCELLED"].reason)
+        elif conclusion.outcome is Outcome.FAILED:
+            reason = conclusion.reason or _failure(folder, slurm_job, exit_code, stage)
+            conclusion.record_failure(reason)
+            _say(conclusion.with_diagnosis(reason))
+        elif conclusion.outcome in (Outcome.INTERRUPTED, Outcome.OUT_OF_MEMORY):
+            reason = endings.stopped(folder)
+            if _restart_count() >= int(requeues):
+                reason = f"It has used its {requeues} requeues. {reason}"
+            elif slurm_ending or _wants_requeue(conclusion):
                 folder.queue()
-                _say(f"Requeueing: {restarts + 1} of at most {requeues} times.")
-                if _requeued(job_id):
+                _say(f"Requeueing: {_restart_count() + 1} of at most {requeues} times.")
+                if _requeue(os.environ["SLURM_JOB_ID"]):
                     return
-            used = f"It has used its {requeues} requeues. " if restarts >= int(requeues) else ""
-            folder.set_status(state="interrupted", reason=used + endings.stopped(folder))
-        else:
-            reason = (
-                fault.message if fault else status.get("reason") or _failure(folder, code, stage)
-            )
-            folder.set_status(state="failed", reason=reason)
-            _say(endings.diagnosis(folder, record["log_start"]) + reason)
-        folder.write("slurm", record | {"ended": True})
+            folder.set_status(state="interrupted", reason=reason)
+        folder.save(slurm_job.replace(ended=True))
+
+
+def _wants_requeue(conclusion: Conclusion) -> bool:
+    """False for workers that somebody has stopped with a signal."""
+    if conclusion.outcome is Outcome.OUT_OF_MEMORY:
+        return True
+    return conclusion.folder.stop_request() == "requeue" or _is_preempted()
+
+
+def _restart_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def _is_preempted() -> bool:
     with suppress(cluster.Unanswered):
-        about = cluster.command("scontrol", "show", "job", os.environ["SLURM_JOB_ID"])
-        return bool(re.search(r"\bPreemptTime=\d", about))
+        description = cluster.command("scontrol", "show", "job", os.environ["SLURM_JOB_ID"])
+        return bool(re.search(r"\bPreemptTime=\d", description))
     return False
 
 
-def _requeued(job_id: str) -> bool:
-    """Tries through a brief outage. After a preemption Slurm may have done it already."""
+def _requeue(job_id: str) -> bool:
+    """Requeues the job, trying through a brief outage. Returns whether it is requeued."""
     for _ in range(6):
         with suppress(cluster.Unanswered):
             cluster.command("scontrol", "requeue", job_id)
             return True
-        with suppress(cluster.Unanswered):
+        with suppress(cluster.Unanswered):  # after a preemption Slurm may have done it already
             entry = cluster.entry(job_id)
             return entry is not None and entry.state in (*state.WAITING, "COMPLETING")
         time.sleep(5)
     return False
 
 
-def _failure(folder: RunFolder, code: str, stage: str) -> str:
-    printed = folder.log_since(folder.read("slurm")["log_start"]).strip().splitlines()
-    if unfit := [line for line in printed if UNFIT in line]:
-        return unfit[0]
-    said = (
-        f" ({printed[-1][-200:]})" if stage.startswith("slurm.setup") and len(printed) > 1 else ""
-    )
-    return endings.failure(folder, f"The job failed at {stage}, with exit status {code}{said}")
+def _failure(folder: RunFolder, slurm_job: SlurmJob, exit_code: str, stage: str) -> str:
+    """Returns the message for a job that failed outside its workers."""
+    printed = folder.log_since(slurm_job.log_start).strip().splitlines()
+    for line in printed:
+        if UNFIT in line:
+            return line
+    cause = f"The job failed at {stage}, with exit status {exit_code}"
+    if stage.startswith("slurm.setup") and len(printed) > 1:  # the first line is our own
+        cause += f" ({printed[-1][-200:]})"
+    return endings.failure(folder, cause)
 
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+STEPS: dict[str, Callable[..., None]] = {"begin": begin, "check": check, "warn": warn, "end": end}
+
 if __name__ == "__main__":
+    step, run, *arguments = sys.argv[1:]
     try:
-        step = {each.__name__: each for each in (begin, check, warn, end)}[sys.argv[1]]
-        step(RunFolder(Path(sys.argv[2])), *sys.argv[3:])
+        STEPS[step](RunFolder(Path(run)), *arguments)
     except Refused as refusal:
         sys.exit(str(refusal))

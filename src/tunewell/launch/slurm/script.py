@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job, Slurm
@@ -12,11 +13,21 @@ from tunewell.job.values import seconds_of, slurm_seconds
 CPUS_PER_WORKER = 4
 # Options that the script relies on, with the key that sets each, if any.
 OWN_OPTIONS = {
-    "job-name": "name", "nodes": "slurm.nodes", "time": "slurm.time", "signal": "slurm.save_ahead",
-    "cpus-per-task": "slurm.cpus_per_node", "no-requeue": "slurm.requeues", "ntasks": "slurm.nodes",
-    "ntasks-per-node": "compute.workers", "output": None, "error": None, "open-mode": None,
-    "wrap": None, "array": None, "wait": None,
-}  # fmt: skip
+    "job-name": "name",
+    "nodes": "slurm.nodes",
+    "time": "slurm.time",
+    "signal": "slurm.save_ahead",
+    "cpus-per-task": "slurm.cpus_per_node",
+    "no-requeue": "slurm.requeues",
+    "ntasks": "slurm.nodes",
+    "ntasks-per-node": "compute.workers",
+    "output": None,
+    "error": None,
+    "open-mode": None,
+    "wrap": None,
+    "array": None,
+    "wait": None,
+}
 _BODY = """\
 inside=("$python" -P -m tunewell.launch.slurm.inside)
 
@@ -48,33 +59,45 @@ wait "$step"
 """
 
 
-def gpus_of(slurm: Slurm) -> tuple[str | None, int]:
-    """Their type, and how many on each node."""
-    kind, _, count = (slurm.gpus_per_node or "0").rpartition(":")
-    return kind or None, int(count)
+class Gpus(NamedTuple):
+    """What a job requests of each node."""
+
+    type: str | None
+    number: int
+
+
+def gpus_of(slurm: Slurm) -> Gpus:
+    """Parses `slurm.gpus_per_node`, as in H100:8."""
+    gpu_type, _, number = (slurm.gpus_per_node or "0").rpartition(":")
+    return Gpus(gpu_type or None, int(number))
 
 
 def workers_of(job: Job) -> int:
+    """Returns how many workers each node runs: by default, one for each GPU."""
     assert job.slurm
-    gpus = 0 if job.compute.device == "cpu" else gpus_of(job.slurm)[1]
-    return job.compute.workers if isinstance(job.compute.workers, int) else gpus or 1
+    if isinstance(job.compute.workers, int):
+        return job.compute.workers
+    if job.compute.device == "cpu":
+        return 1
+    return gpus_of(job.slurm).number or 1
 
 
 def save_ahead(slurm: Slurm) -> int:
-    """Seconds before the time limit at which the run stops."""
+    """Returns how many seconds before the time limit the run stops."""
     if slurm.save_ahead:
         return round(seconds_of(slurm.save_ahead))
-    return round(min(900, max(15, slurm_seconds(slurm.time) / 20))) if slurm.time else 120
+    if not slurm.time:
+        return 120
+    return round(min(900, max(15, slurm_seconds(slurm.time) / 20)))
 
 
 def options(job: Job, folder: Path) -> dict[str, str | bool]:
+    """Returns sbatch's options by their long names. True stands for one without a value."""
     slurm = job.slurm
     assert slurm
-    for name in slurm.options.keys() & OWN_OPTIONS.keys():
-        fix = f"Set {key} instead" if (key := OWN_OPTIONS[name]) else "Remove it"
-        raise Refused(f"slurm.options.{name} is the script's own to set. {fix}.")
-    cpus = slurm.cpus_per_node or CPUS_PER_WORKER * workers_of(job)
-    own = {
+    _refuse_reserved_options(slurm)
+    gres = f"gpu:{slurm.gpus_per_node}" if gpus_of(slurm).number else None
+    values = {
         "job-name": folder.name,
         "partition": slurm.partition,
         "account": slurm.account,
@@ -82,8 +105,8 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
         "constraint": slurm.constraint,
         "nodes": slurm.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": cpus,
-        "gres": f"gpu:{slurm.gpus_per_node}" if gpus_of(slurm)[1] else None,
+        "cpus-per-task": slurm.cpus_per_node or CPUS_PER_WORKER * workers_of(job),
+        "gres": gres,
         "mem": slurm.memory,
         "time": slurm.time,
         "output": str(folder / "log.txt").replace("%", "%%"),
@@ -91,53 +114,76 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
         "signal": f"B:USR2@{save_ahead(slurm)}",
         "requeue": True,
         "propagate": "NONE",  # or the job would inherit the login node's limit on locked memory
+        **slurm.options,
     }
-    further = dict(slurm.options)
-    if own["gres"] and "gres" in further:
-        further["gres"] = f"{own['gres']},{further['gres']}"
-    every = (own | further).items()
-    return {k: v if v is True else str(v) for k, v in every if v is not None and v is not False}
+    if gres and "gres" in slurm.options:
+        values["gres"] = f"{gres},{slurm.options['gres']}"
+
+    chosen: dict[str, str | bool] = {}
+    for name, value in values.items():
+        if value is True:
+            chosen[name] = True
+        elif value is not None and value is not False:
+            chosen[name] = str(value)
+    return chosen
+
+
+def _refuse_reserved_options(slurm: Slurm) -> None:
+    reserved = [name for name in slurm.options if name in OWN_OPTIONS]
+    if reserved:
+        job_key = OWN_OPTIONS[reserved[0]]
+        fix = f"Set {job_key} instead" if job_key else "Remove it"
+        raise Refused(f"slurm.options.{reserved[0]} is the script's own to set. {fix}.")
 
 
 def render(
     job: Job, folder: Path, python: str, exports: Mapping[str, str], overrides: Sequence[str] = ()
 ) -> str:
+    """Returns the text of slurm.sh.
+
+    Args:
+        job: A job with a `slurm` section.
+        folder: The run's path.
+        python: The interpreter's path on the nodes.
+        exports: Environment variables. The job's `env` overrides them.
+        overrides: `key=value` changes to the stored job, for a run that is resumed.
+    """
     assert job.slurm
-    chosen = options(job, folder)
-    setup = "".join(
-        f"\nstage={shlex.quote(f'slurm.setup line {number}')}\n{line}\nwent_well $?\n"
-        for number, line in enumerate(job.slurm.setup, 1)
-    )
-    values = {
+    sbatch_options = options(job, folder)
+    setup = ""
+    for number, line in enumerate(job.slurm.setup, 1):
+        stage = shlex.quote(f"slurm.setup line {number}")
+        setup += f"\nstage={stage}\n{line}\nwent_well $?\n"
+    env = dict(exports) | job.env
+    fields = {
         "setup": setup,
-        "exports": "\n".join(
-            f"export {k}={_word(v)}" for k, v in (dict(exports) | job.env).items()
-        ),
-        "cpus": chosen["cpus-per-task"],
+        "exports": "\n".join(f"export {name}={_quote(value)}" for name, value in env.items()),
+        "cpus": sbatch_options["cpus-per-task"],
         "workers": workers_of(job),
-        "overrides": "".join(f"{_word(word)} " for word in overrides),
+        "overrides": "".join(f"{_quote(word)} " for word in overrides),
     }
-    # In one pass, so that nothing of the user's is taken for a field.
-    body = re.sub(r"\{(\w+)\}", lambda field: str(values[field[1]]), _BODY)
+    # All at once, so that nothing of the user's is taken for a field.
+    body = re.sub(r"\{(\w+)\}", lambda match: str(fields[match[1]]), _BODY)
     head = [
         "#!/bin/bash -l",
-        *(_directive(name, value) for name, value in chosen.items()),
+        *(_directive(name, value) for name, value in sbatch_options.items()),
         "# shellcheck disable=SC1090,SC1091,SC2016,SC2317",
         "# Trains the run below, or goes on with it. An edited copy can be given to sbatch.",
         "set -e",
-        f"run={_word(str(folder))}",
-        f"python={_word(python)}",
+        f"run={_quote(str(folder))}",
+        f"python={_quote(python)}",
         f"requeues={job.slurm.requeues}",
         f"save_ahead={save_ahead(job.slurm)}",
     ]
     return "\n".join([*head, body])
 
 
-def _word(text: str) -> str:
-    """On one line, since sbatch looks at every line that starts like a directive."""
+def _quote(text: str) -> str:
+    """Quotes for bash, on one line, since sbatch reads every line that starts like a directive."""
     if text.isprintable():
         return shlex.quote(text)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="surrogateescape")) + "'"
+    escaped = "".join(f"\\x{byte:02x}" for byte in text.encode(errors="surrogateescape"))
+    return f"$'{escaped}'"
 
 
 def _directive(name: str, value: str | bool) -> str:
@@ -148,5 +194,6 @@ def _directive(name: str, value: str | bool) -> str:
             f"Slurm's --{name} can't be {quoted(value)}: sbatch would misread a line break, "
             "a double quote or a backslash. Choose a value without them."
         )
-    plain = re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII)
-    return f"#SBATCH --{name}={value}" if plain else f'#SBATCH --{name}="{value}"'
+    if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
+        return f"#SBATCH --{name}={value}"
+    return f'#SBATCH --{name}="{value}"'

@@ -2,101 +2,142 @@
 
 import re
 import time
-from typing import Any
+from typing import NamedTuple
 
 from tunewell.launch.slurm import cluster
 from tunewell.runs.folder import SILENCE_SECONDS, RunFolder
+from tunewell.runs.records import SlurmJob, Status
 
 WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED", "SPECIAL_EXIT")
 ACTIVE = ("RUNNING", "CONFIGURING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING", "STOPPED")
+MAX_PAUSE_SECONDS = 30
+
+
+class Ending(NamedTuple):
+    """What one of Slurm's final states means for a run."""
+
+    state: str
+    reason: str
+
+
 ENDINGS = {
-    "CANCELLED": ("cancelled", "The Slurm job was cancelled."),
-    "TIMEOUT": ("interrupted", "Slurm's time limit ended it before it could requeue itself."),
-    "PREEMPTED": ("interrupted", "Slurm gave its nodes to another job."),
-    "NODE_FAIL": ("interrupted", "One of its nodes went down."),
-    "OUT_OF_MEMORY": ("failed", "Slurm ended it for lack of memory. Raise slurm.memory."),
+    "CANCELLED": Ending("cancelled", "The Slurm job was cancelled."),
+    "TIMEOUT": Ending("interrupted", "Slurm's time limit ended it before it could requeue itself."),
+    "PREEMPTED": Ending("interrupted", "Slurm gave its nodes to another job."),
+    "NODE_FAIL": Ending("interrupted", "One of its nodes went down."),
+    "OUT_OF_MEMORY": Ending("failed", "Slurm ended it for lack of memory. Raise slurm.memory."),
 }
-_DUE_TO = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL",
-           "JOB REQUEUE": "REQUEUED"}  # fmt: skip
+# How Slurm words those states in a job's log.
+_LOGGED_ENDING = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]*[A-Z]))?")
+_DUE_TO = {
+    "TIME LIMIT": "TIMEOUT",
+    "PREEMPTION": "PREEMPTED",
+    "NODE FAILURE": "NODE_FAIL",
+    "JOB REQUEUE": "REQUEUED",
+}
 
 
 class Follower:
-    """Asks the controller at most every few seconds, and less often the longer it watches."""
+    """Gives a run's current status, corrected by what Slurm knows of its job, if it has one.
+
+    It asks the controller at most every few seconds, and less often the longer it is used.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._pause, self._next = folder, 2.0, 0.0
-        self._entry: cluster.Entry | cluster.Unanswered | None = None
-        self._asked_at: tuple[object, ...] = ()
+        self._folder = folder
+        self._pause = 2.0
+        self._next_query = 0.0
+        self._answer: cluster.Entry | cluster.Unanswered | None = None
+        self._queried_for: tuple[str, SlurmJob] | None = None
 
-    def status(self) -> dict[str, Any]:
-        folder = self._folder
-        status, record = folder.read("status"), folder.read("slurm")
-        if "job_id" not in record:
-            return folder.status()
-        status["slurm_job"] = record["job_id"]
-        if record.get("ended"):
+    def status(self) -> Status:
+        status = self._folder.read_status()
+        slurm_job = self._folder.read_slurm()
+        if slurm_job is None or slurm_job.job_id is None:
+            return self._folder.status()
+        if not slurm_job.ended:
+            has_changed = self._queried_for != (status.state, slurm_job)
+            if has_changed or time.monotonic() >= self._next_query:
+                self._queried_for = (status.state, slurm_job)
+                self._query(slurm_job.job_id)
+                status = self._folder.read_status()  # it may have moved on meanwhile
+            status = self._correct(status, slurm_job)
+        return status.replace(slurm_job=slurm_job.job_id)
+
+    def _query(self, job_id: str) -> None:
+        self._next_query = time.monotonic() + self._pause
+        self._pause = min(MAX_PAUSE_SECONDS, 1.5 * self._pause)
+        try:
+            self._answer = cluster.entry(job_id, self._folder.path.name)
+        except cluster.Unanswered as error:
+            self._answer = error
+
+    def _correct(self, status: Status, slurm_job: SlurmJob) -> Status:
+        answer = self._answer
+        if status.state == "succeeded":
             return status
-        if time.monotonic() >= self._next or self._asked_at != (status["state"], record):
-            self._next, self._pause = time.monotonic() + self._pause, min(30, 1.5 * self._pause)
-            self._asked_at = status["state"], record
-            try:
-                self._entry = cluster.entry(record["job_id"], folder.path.name)
-            except cluster.Unanswered as error:
-                self._entry = error
-            status |= folder.read("status")  # it may have moved on meanwhile
-        return status | self._changes(status)
 
-    def _changes(self, status: dict[str, Any]) -> dict[str, Any]:
-        entry, state = self._entry, status["state"]
-        if state == "succeeded":
-            return {}
-        if isinstance(entry, cluster.Unanswered):
-            alive = time.time() - status["heartbeat"] < SILENCE_SECONDS
-            if state != "running" or alive:
-                waiting = {"state": "queued"} if state == "interrupted" and alive else {}
-                return waiting | {
-                    "reason": status.get("reason") or f"Slurm can't be asked: {entry}."
-                }
-        elif entry and entry.state in WAITING:
-            why = "" if entry.reason == "None" else f": {entry.reason}"  # until it has been weighed
-            return {"state": "queued", "reason": f"Slurm has it {entry.state.lower()}{why}."}
-        elif entry and entry.state in ACTIVE:
+        if isinstance(answer, cluster.Unanswered):
+            is_alive = time.time() - status.heartbeat < SILENCE_SECONDS
+            if status.state == "running" and not is_alive:
+                return self._after_job(status, slurm_job, logged_ending(self._folder))
+            reason = status.reason or f"Slurm can't be asked: {answer}."
+            if status.state == "interrupted" and is_alive:  # it is about to be requeued
+                return status.replace(state="queued", reason=reason)
+            return status.replace(reason=reason)
+
+        if answer is None:
+            return self._after_job(status, slurm_job, logged_ending(self._folder))
+        if answer.state in WAITING:
+            reason = f"Slurm has it {answer.state.lower()}"
+            if answer.reason != "None":  # which it is until the scheduler has seen the job
+                reason += f": {answer.reason}"
+            return status.replace(state="queued", reason=f"{reason}.")
+        if answer.state in ACTIVE:
+            if status.state == "queued":
+                return status.replace(reason="Starting.")
             # A run that has stopped is still to be requeued, or to have its end recorded.
-            return (
-                {"state": "queued", "reason": "Starting."}
-                if state == "queued"
-                else {"state": "running"}
-            )
-        if state in ("failed", "cancelled"):
-            return {}
-        known = entry.state if isinstance(entry, cluster.Entry) else logged_ending(self._folder)
-        if known in ENDINGS:
-            return dict(zip(("state", "reason"), ENDINGS[known], strict=True))
-        if state == "queued" and self._folder.log_size() <= self._folder.read("slurm")["log_start"]:
-            if known is None:
-                return {"state": "cancelled", "reason": "It left the queue before it started."}
-            return {"state": "failed", "reason": "It wrote no log. Do the nodes share its folder?"}
-        gone = "Its Slurm job ended without a word. `tunewell doctor` may find the cause."
-        return (
-            {}
-            if state == "interrupted"
-            else {"state": "failed" if state == "queued" else "interrupted", "reason": gone}
-        )
+            return status.replace(state="running")
+        return self._after_job(status, slurm_job, answer.state)
+
+    def _after_job(self, status: Status, slurm_job: SlurmJob, final_state: str | None) -> Status:
+        """Returns the status of a run whose job is over, but has not recorded its own end."""
+        if status.state in ("failed", "cancelled"):
+            return status
+        if final_state in ENDINGS:
+            ending = ENDINGS[final_state]
+            return status.replace(state=ending.state, reason=ending.reason)
+        if status.state == "interrupted":
+            return status
+
+        unexplained = "Its Slurm job ended unexpectedly. `tunewell doctor` may find the cause."
+        if status.state != "queued":
+            return status.replace(state="interrupted", reason=unexplained)
+        if self._folder.log_size() > slurm_job.log_start:
+            return status.replace(state="failed", reason=unexplained)
+        if final_state is None:
+            return status.replace(state="cancelled", reason="It left the queue before it started.")
+        no_log = "It wrote no log. Do the nodes share its folder?"
+        return status.replace(state="failed", reason=no_log)
 
 
 def logged_ending(folder: RunFolder) -> str | None:
-    """Why Slurm ended this attempt. The log keeps that after Slurm has forgotten."""
-    tail = folder.log_since(folder.read("slurm").get("log_start", 0))
-    found = re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]*[A-Z]))?", tail)
-    return _DUE_TO.get(found[-1], "CANCELLED") if found else None
+    """Returns why Slurm ended this attempt, from the log, which outlasts Slurm's own memory."""
+    slurm_job = folder.read_slurm() or SlurmJob()
+    causes = _LOGGED_ENDING.findall(folder.log_since(slurm_job.log_start))
+    if not causes:
+        return None
+    return _DUE_TO.get(causes[-1], "CANCELLED")
 
 
 def cancel(folder: RunFolder) -> None:
-    """A job that runs sees the request in its folder, and saves. One that waits is withdrawn."""
-    record = folder.read("slurm")
-    entry = cluster.entry(record["job_id"], folder.path.name)
+    """Withdraws a job that waits. One that runs sees the request in its folder, and saves."""
+    slurm_job = folder.read_slurm()
+    if slurm_job is None or slurm_job.job_id is None:
+        return
+    entry = cluster.entry(slurm_job.job_id, folder.path.name)
     if entry and entry.state in WAITING:
-        cluster.command("scancel", record["job_id"])
+        cluster.command("scancel", slurm_job.job_id)
         with folder.owned():
-            folder.set_status(state="cancelled", reason=ENDINGS["CANCELLED"][1])
-        folder.write("slurm", record | {"ended": True})
+            folder.set_status(state="cancelled", reason=ENDINGS["CANCELLED"].reason)
+        folder.save(slurm_job.replace(ended=True))

@@ -3,7 +3,12 @@
 import math
 from dataclasses import dataclass
 
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 440, 220, 58, 24, 10
+# In the picture's units. LEFT and BOTTOM leave room for the ticks' labels.
+WIDTH = 440
+HEIGHT = 220
+LEFT = 58
+BOTTOM = 24
+MARGIN = 10
 MAX_POINTS = 300
 Point = tuple[float, float]
 
@@ -17,38 +22,47 @@ class Chart:
 
 
 def chart(title: str, series: list[list[Point]]) -> Chart | None:
-    series = [_thinned(points) for points in series]
-    if not (every := [point for points in series for point in points]):
+    """Lays out one line for each series of (step, value). Returns None if all are empty."""
+    series = [_downsample(points) for points in series]
+    steps = [x for points in series for x, _ in points]
+    values = [y for points in series for _, y in points]
+    if not steps:
         return None
-    xs = _ticks(0, max(x for x, _ in every), least=1)
-    ys = _ticks(min(y for _, y in every), max(y for _, y in every))
+    x_ticks = _ticks(0, max(steps), min_spacing=1)
+    y_ticks = _ticks(min(values), max(values))
 
-    def across(x: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * x / xs[-1], 1)
+    def scale_x(x: float) -> float:
+        return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * x / x_ticks[-1], 1)
 
-    def up(y: float) -> float:
-        share = (y - ys[0]) / (ys[-1] - ys[0])
-        return round(HEIGHT - BOTTOM - (HEIGHT - BOTTOM - MARGIN) * share, 1)
+    def scale_y(y: float) -> float:
+        fraction = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
+        return round(HEIGHT - BOTTOM - (HEIGHT - BOTTOM - MARGIN) * fraction, 1)
 
     return Chart(
-        title,
-        [[(across(x), up(y)) for x, y in points] for points in series],
-        [(across(x), f"{x:,.0f}") for x in xs],
-        [(up(y), f"{y:.5g}") for y in ys],
+        title=title,
+        lines=[[(scale_x(x), scale_y(y)) for x, y in points] for points in series],
+        x_ticks=[(scale_x(x), f"{x:,.0f}") for x in x_ticks],
+        y_ticks=[(scale_y(y), f"{y:.5g}") for y in y_ticks],
     )
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """Each point that is drawn is the mean of its neighbours."""
-    size = math.ceil(len(points) / MAX_POINTS) or 1
-    groups = [points[start : start + size] for start in range(0, len(points), size)]
-    return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
+def _downsample(points: list[Point]) -> list[Point]:
+    """Replaces each group of neighbours with their mean, to leave at most `MAX_POINTS`."""
+    group_size = max(1, math.ceil(len(points) / MAX_POINTS))
+    means = []
+    for start in range(0, len(points), group_size):
+        group = points[start : start + group_size]
+        last_x, _ = group[-1]
+        means.append((last_x, sum(y for _, y in group) / len(group)))
+    return means
 
 
-def _ticks(low: float, high: float, least: float = 0.0) -> list[float]:
-    """A few round values that enclose the range."""
+def _ticks(low: float, high: float, min_spacing: float = 0.0) -> list[float]:
+    """Returns about five round values that enclose the range."""
     span = max(high - low, abs(high) / 1000) or 1.0
     unit = 10.0 ** math.floor(math.log10(span / 5))
-    step = max(least, next(unit * n for n in (1, 2, 5, 10) if unit * n >= span / 5))
-    first = math.floor(low / step)
-    return [index * step for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+    spacing = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= span / 5)
+    spacing = max(min_spacing, spacing)
+    first = math.floor(low / spacing)
+    last = max(first + 1, math.ceil(high / spacing))
+    return [index * spacing for index in range(first, last + 1)]

@@ -15,10 +15,12 @@ SECONDS_BETWEEN = 20
 
 
 def write(folder: RunFolder, state: str | None = None) -> None:
-    """For the run's own writer, whom a report must never cost the run."""
+    """Writes report.html, showing `state` if one is given. An error is only logged."""
     try:
-        status = folder.read("status") | ({"state": state} if state else {})
-        write_text(folder.report, page.render([folder], [status]))
+        status = folder.read_status()
+        if state:
+            status.state = state
+        write_text(folder.report, page.render([folder], [status.to_dict()]))
     except Exception as error:
         with suppress(OSError):  # the disk may be what failed
             log(f"report.html was not written: {first_line(error)}.")
@@ -26,9 +28,10 @@ def write(folder: RunFolder, state: str | None = None) -> None:
 
 @contextmanager
 def kept_current(folder: RunFolder) -> Iterator[None]:
+    """Rewrites report.html now and then during the block, and once more when that ends."""
     state = "failed"
     try:
-        with _repeated(lambda: write(folder), SECONDS_BETWEEN):
+        with _repeating(lambda: write(folder), SECONDS_BETWEEN):
             yield
         state = "succeeded"
     except KeyboardInterrupt:
@@ -51,15 +54,15 @@ def shown_in_notebook(folder: RunFolder) -> Iterator[None]:
             output.show(page.curves(folder), f"The curves are in {short_path(folder.report)}")
 
     try:
-        with _repeated(draw, 2):
+        with _repeating(draw, 2):
             yield
     finally:
         draw()
 
 
 @contextmanager
-def _repeated(work: Callable[[], None], seconds: float) -> Iterator[None]:
-    """In a thread, and so seldom that it takes no more than a five-hundredth of a core."""
+def _repeating(work: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Repeats `work` in a thread, so seldom that it takes at most a five-hundredth of a core."""
     ended = threading.Event()
 
     def repeat() -> None:

@@ -7,94 +7,140 @@ import jinja2
 
 from tunewell.job import text
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Row
 from tunewell.tracking.report import charts
 
 MAX_ROWS = 30
+MAX_LABELS = 12
+MAX_CHARACTERS = 600
 FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step")
 
 
 def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
+    """Returns the page for one run, or for several side by side. Each has one of `statuses`."""
     metrics = [folder.metrics() for folder in folders]
-    summaries = [folder.read("summary") for folder in folders]
-    figures = [{k: v for k, v in each.items() if k.startswith(FIGURES)} for each in summaries]
-    jobs = [dict(text.flat(text.parse(f.job.read_bytes(), str(f.job)))) for f in folders]
+    runs = []
+    for folder, status, lines in zip(folders, statuses, metrics, strict=True):
+        run = {**status, "name": folder.path.name}
+        if lines:  # which are ahead of the status
+            run["step"] = lines[-1]["step"]
+        runs.append(run)
     return _TEMPLATES.get_template("page.html").render(
-        runs=[
-            status | {"name": folder.path.name} | ({"step": lines[-1]["step"]} if lines else {})
-            for folder, status, lines in zip(folders, statuses, metrics, strict=True)
-        ],
+        runs=runs,
         charts=_charts(metrics),
-        figures=_side_by_side(figures),
-        data=_side_by_side([_data(folder.read("setup").get("data", {})) for folder in folders]),
-        settings=_side_by_side(jobs),
-        details=_details(folders[0], summaries[0]) if len(folders) == 1 else {},
-        most=MAX_ROWS,
+        figures=_side_by_side([folder.read_summary().select(*FIGURES) for folder in folders]),
+        data=_side_by_side([_data_table(folder) for folder in folders]),
+        settings=_side_by_side([_settings_table(folder) for folder in folders]),
+        details=_detail_tables(folders[0]) if len(folders) == 1 else {},
+        max_rows=MAX_ROWS,
     )
 
 
 def curves(folder: RunFolder) -> str:
-    """Only the charts, to stand inside another page."""
+    """Returns only the charts, to stand inside another page."""
     return _TEMPLATES.get_template("curves.html").render(charts=_charts([folder.metrics()]))
 
 
 def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
-    for line in (line for lines in metrics for line in lines if line.get("seconds")):
-        line["tokens a second"] = line["tokens"] / line["seconds"]
-    scores = [key for lines in metrics for line in lines for key in line if key.startswith("eval/")]
-    found = []
-    for key in ("loss", *dict.fromkeys(scores), "learning_rate", "grad_norm", "tokens a second"):
-        series = [[(n["step"], n[key]) for n in ls if n.get(key) is not None] for ls in metrics]
-        found.append(charts.chart(key, series))
-    return [chart for chart in found if chart]
+    """`metrics` has each run's lines."""
+    all_lines = [line for lines in metrics for line in lines]
+    for line in all_lines:
+        if line.get("seconds"):
+            line["tokens a second"] = line["tokens"] / line["seconds"]
+    scores = dict.fromkeys(key for line in all_lines for key in line if key.startswith("eval/"))
+
+    drawn = []
+    for key in ("loss", *scores, "learning_rate", "grad_norm", "tokens a second"):
+        chart = charts.chart(key, [_points(lines, key) for lines in metrics])
+        if chart:
+            drawn.append(chart)
+    return drawn
 
 
-def _details(folder: RunFolder, summary: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """The tables that the task calls for."""
-    found = folder.read("evaluation")
-    untuned = {row["prompt"]: row["text"] for row in folder.read("before").get("samples", ())}
+def _points(lines: list[dict[str, Any]], key: str) -> list[charts.Point]:
+    return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
+
+
+def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
+    """Returns the tables that the run's task has filled, by their titles."""
+    summary = folder.read_summary().to_dict()
+    evaluation = folder.read_evaluation()
+    baseline = folder.read_baseline()
+    untuned_answers = {}
+    if baseline:
+        untuned_answers = {row["prompt"]: row["text"] for row in baseline.samples}
+
     tables = {
         "before and after": [
             {"metric": key, "before": summary[f"before/{key}"], "after": after}
             for key, after in summary.items()
             if f"before/{key}" in summary
         ],
-        "confusions": found.get("confusions"),
-        "classes, the weakest first": sorted(found.get("per_class", ()), key=lambda row: row["f1"]),
-        "most confident errors": found.get("confident_errors"),
+        "confusions": evaluation.confusions,
+        "classes, the weakest first": sorted(evaluation.per_class, key=lambda row: row["f1"]),
+        "most confident errors": evaluation.confident_errors,
         "sample answers": [
-            {"prompt": row["prompt"], "expected": row["expected"]}
-            | {"before": untuned.get(row["prompt"]), "after": row["text"]}
-            for row in found.get("samples", ())
+            {
+                "prompt": row["prompt"],
+                "expected": row["expected"],
+                "before": untuned_answers.get(row["prompt"]),
+                "after": row["text"],
+            }
+            for row in evaluation.samples
         ],
     }
     return {title: rows for title, rows in tables.items() if rows}
 
 
-def _data(facts: dict[str, Any]) -> dict[str, Any]:
-    """The rarest and the commonest labels stand for all."""
-    counts = sorted(facts.get("label_counts", {}).items(), key=lambda item: -item[1])
-    counts = counts if len(counts) <= 12 else counts[:6] + counts[-6:]
-    return {
-        **{f"rows to {split}": count for split, count in facts.get("rows", {}).items()},
-        **{f"length, {which}": tokens for which, tokens in facts.get("lengths", {}).items()},
-        **{key: facts[key] for key in ("skipped", "truncated", "duplicates") if key in facts},
-        **{f"label {name}": count for name, count in counts},
-        **{f"warning {n}": words for n, words in enumerate(facts.get("warnings", ()), 1)},
-    }
+def _settings_table(folder: RunFolder) -> dict[str, Any]:
+    return dict(text.flat(text.parse(folder.job.read_bytes(), str(folder.job))))
+
+
+def _data_table(folder: RunFolder) -> dict[str, Any]:
+    facts = folder.read_setup().data or {}
+    table = {}
+    for split, count in facts.get("rows", {}).items():
+        table[f"rows to {split}"] = count
+    for statistic, tokens in facts.get("lengths", {}).items():
+        table[f"length, {statistic}"] = tokens
+    for key in ("skipped", "truncated", "duplicates"):
+        if key in facts:
+            table[key] = facts[key]
+
+    counts = facts.get("label_counts", {})
+    labels = sorted(counts, key=counts.get, reverse=True)
+    if len(labels) > MAX_LABELS:  # the commonest and the rarest stand for all
+        half = MAX_LABELS // 2
+        labels = labels[:half] + labels[-half:]
+    for label in labels:
+        table[f"label {label}"] = counts[label]
+
+    for number, warning in enumerate(facts.get("warnings", ()), 1):
+        table[f"warning {number}"] = warning
+    return table
 
 
 def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    return {key: [table.get(key) for table in tables] for table in tables for key in table}
+    """Returns each run's value for every key that any of them has."""
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return {key: [table.get(key) for table in tables] for key in keys}
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        value = ", ".join(map(str, value))
+def _format_value(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, float) and abs(value) >= 1000:
-        value = f"{value:,.0f}"
-    words = f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
-    words = words.encode(errors="backslashreplace").decode()
-    return words if len(words) <= 600 else f"{words[:600]} [...]"
+        words = f"{value:,.0f}"
+    elif isinstance(value, float):
+        words = f"{value:.4g}"
+    elif isinstance(value, list):
+        words = ", ".join(str(item) for item in value)
+    else:
+        words = str(value)
+    words = words.encode(errors="backslashreplace").decode()  # a path may not be valid UTF-8
+    if len(words) > MAX_CHARACTERS:
+        return f"{words[:MAX_CHARACTERS]} [...]"
+    return words
 
 
 _TEMPLATES = jinja2.Environment(
@@ -103,5 +149,5 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["shown"] = _shown
+_TEMPLATES.filters["shown"] = _format_value
 _TEMPLATES.globals["size"] = charts

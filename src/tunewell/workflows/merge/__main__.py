@@ -8,16 +8,23 @@ from tunewell.errors import Failed, Interrupted, Refused
 from tunewell.launch.agent import end_with_parent
 from tunewell.runs.folder import RunFolder
 
-end_with_parent()
-from tunewell.workflows.merge import attempt  # noqa: E402
 
-folder = RunFolder(Path(sys.argv[1]))
-try:
-    with console.relayed(None), console.transcribed() as transcript:
-        attempt.resume(folder, sys.argv[2:], transcript)
-except Refused as refusal:
-    with folder.owned():
-        folder.set_status(state="failed", reason=str(refusal))
-    sys.exit(2)
-except (Failed, Interrupted):
-    sys.exit(1)
+def main(run: str, *overrides: str) -> int:
+    end_with_parent()  # before torch is imported, which takes seconds
+    from tunewell.workflows.merge import attempt
+
+    folder = RunFolder(Path(run))
+    try:
+        with console.relayed(None), console.transcribed() as transcript:
+            attempt.resume(folder, overrides, transcript)
+    except Refused as refusal:
+        with folder.owned():
+            folder.set_status(state="failed", reason=str(refusal))
+        return 2
+    except (Failed, Interrupted):
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tunewell.models.weights.merging import Merged
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.endings import recorded
 from tunewell.runs.folder import RunFolder, create
+from tunewell.runs.records import Summary
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
 from tunewell.training import results
@@ -31,10 +33,30 @@ from tunewell.workflows.merge.request import Request, job_of, store
 NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
 
 
+@dataclass(frozen=True)
+class _Result:
+    """What writing and checking the merged model have measured."""
+
+    precision: str
+    rounding_error: float  # as a share of the adapter's update
+    peak_bytes: int  # while writing
+    checked_whole: bool  # or else layer by layer
+    logit_difference: float
+    tolerance: float
+
+    def figures(self) -> dict[str, float]:
+        return {
+            "merge/max_logit_difference": self.logit_difference,
+            "merge/tolerance": self.tolerance,
+            "merge/rounding_error": self.rounding_error,
+        }
+
+
 def start(request: Request, transcript: Transcript) -> RunFolder:
+    """Makes a merge's run and carries it out. An adapter that is refused leaves no folder."""
     job = request.job
-    tracking.require(job, curves=False)
-    with quiet_libraries(), _opened(request) as merged:
+    tracking.require(job, "merge")
+    with quiet_libraries(), _open_adapter(request) as merged:
         folder = create(Path(job.output), job.name, job.model, partial(store, request))
         with folder.owned():
             _attempt(folder, request, merged, transcript)
@@ -42,99 +64,152 @@ def start(request: Request, transcript: Transcript) -> RunFolder:
 
 
 def resume(folder: RunFolder, overrides: Sequence[str], transcript: Transcript) -> None:
-    """A merge has no checkpoints, so it starts again."""
-    request = Request(job_of(folder, overrides), **folder.read("setup")["merge"])
-    with folder.owned(), quiet_libraries(), _opened(request) as merged:
+    """Starts a merge again, since it has no checkpoints."""
+    source = folder.read_setup().merge
+    assert source
+    request = Request(job_of(folder, overrides), source)
+    with folder.owned(), quiet_libraries(), _open_adapter(request) as merged:
         _attempt(folder, request, merged, transcript)
 
 
 @contextmanager
-def _opened(request: Request) -> Iterator[Merged]:
+def _open_adapter(request: Request) -> Iterator[Merged]:
+    source = request.source
     with tempfile.TemporaryDirectory() as scratch:
-        if request.step is not None:
-            _adapter_at(RunFolder(Path(request.adapter)), request.step, request.job, Path(scratch))
-        source = locate(request.adapter if request.step is None else scratch, request.revision)
+        adapter = source.adapter
+        if source.step is not None:
+            _export_adapter(RunFolder(Path(adapter)), source.step, request.job, Path(scratch))
+            adapter = scratch
+        model_source = locate(adapter, source.revision)
         try:
-            merged = Merged(source, request.job.trust_remote_code)
+            merged = Merged(model_source, request.job.trust_remote_code)
         except Refused:
             raise
         except Exception as error:  # any library's complaint about the files
-            remote = "trust_remote_code" in str(error)
+            fix = "Check its files."
+            if "trust_remote_code" in str(error):
+                fix = "Set trust_remote_code=true if you trust it."
             raise Refused(
-                f"The adapter {request.adapter} can't be put on {source.root.name} "
-                f"({first_line(error)}). "
-                + ("Set trust_remote_code=true if you trust it." if remote else "Check its files.")
+                f"The adapter {source.adapter} can't be put on {model_source.root.name} "
+                f"({first_line(error)}). {fix}"
             ) from None
         yield merged
 
 
-def _adapter_at(run: RunFolder, step: int, job: Job, folder: Path) -> None:
+def _export_adapter(run: RunFolder, step: int, job: Job, into: Path) -> None:
     checkpoints = Checkpoints(run.checkpoints, job.save.keep)
     if checkpoints.state(step) is None:
         raise Refused(f"{short_path(checkpoints.path(step))} is damaged. Merge another checkpoint.")
-    export_checkpoint(folder, job, checkpoints.load(step, "weights"))
+    export_checkpoint(into, job, checkpoints.load(step, "weights"))
 
 
 def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Transcript) -> None:
     heap.keep_freed_memory(False)
-    dtype = DTYPES.get(request.precision, merged.stored_dtype)
-    precision = next((name for name, known in DTYPES.items() if known == dtype), "fp32")
-    trackers = tracking.chosen(request.job, curves=False)
+    precision = _precision(request, merged)
+    trackers = tracking.chosen(request.job, "merge")
     with recorded(folder), uploaders.tracked(trackers, folder, request.job, 0) as end:
         transcript.attach(folder.log)
         folder.forget_stop_requests()
         folder.start_attempt(1)
         say(f"Run {short_path(folder.path)}: into {merged.source.root.name}, in {precision}.")
-        if quantized := bool(request.job.lora and request.job.lora.quantize):
+        if _was_quantized(request.job):
             say(
                 "The adapter was trained beside 4-bit weights. It is merged into the original "
                 "ones, so check the result with `tunewell eval`."
             )
         with atomic_folder(folder.model) as temporary:
-            lost = merged_model.write(temporary, merged, DTYPES[precision], folder.stop_request)
-            peak = machine.peak_memory()
-            if not (whole := merge_check.fits(merged)):
-                say("The model doesn't fit in memory, so it is checked layer by layer.")
-            difference, largest = merge_check.difference(temporary, merged, whole)
-            tolerance = merge_check.TOLERANCES[DTYPES[precision]] * max(1.0, largest)
-            figures = {
-                "merge/max_logit_difference": difference,
-                "merge/tolerance": tolerance,
-                "merge/rounding_error": lost,
-            }
-            about = {
-                "task": request.job.task,
-                "merge/source": request.adapter,
-                "merge/into": merged.source.root.name,
-                "merge/trained_quantized": quantized,
-                "merge/step": request.step,
-                "merge/precision": precision,
-                "merge/check": "whole" if whole else "layer by layer",
-                "merge/writing_peak_gib": peak / 2**30,
-            }
-            folder.write(
-                "summary", figures | about | results.versions() | {"finished": time.time()}
-            )
-            if not difference <= tolerance:
-                fix = "Merge with compute.precision=fp32" if lost else "Use the adapter unmerged"
-                raise Failed(
-                    f"The merged model's logits differ from the adapter's by {difference:.3g}, "
-                    f"beyond the {tolerance:.3g} that {precision} allows, so it is not kept. {fix}."
-                )
-            job = request.job if request.trained else None
-            source = RunFolder(Path(request.adapter))
-            facts = source.read("setup").get("data") if job else None
-            # The source's scores are those of its best step, which a checkpoint need not be.
-            scores = source.read("summary").items() if job and request.step is None else ()
-            figures = {k: v for k, v in scores if k.startswith(("eval/", "test/"))} | figures
-            write_card(temporary, job, merged.source.root.name, figures, facts, merged=True)
+            result = _write_and_check(temporary, folder, merged, precision)
+            folder.save(_summary(request, merged, result))  # also of a merge that fails the check
+            _require_agreement(result)
+            _write_card(temporary, request, merged, result)
         folder.set_status(step=1)
-        if lost > NOTICEABLE_ROUNDING:
-            warn(
-                f"Rounding to {precision} moves the weights by {lost:.0%} of the adapter's own "
-                "update. compute.precision=fp32 keeps all of it."
-            )
-        say(f"Done: logits within {difference:.3g} of the adapter's ({tolerance:.3g} allowed).")
-        say(f"The model is in {short_path(folder.model)}")
+        _report(folder, result)
         live.write(folder, "succeeded")
         end("succeeded")
+
+
+def _precision(request: Request, merged: Merged) -> str:
+    """Resolves `auto` to the precision of the base model's files."""
+    dtype = DTYPES.get(request.source.precision, merged.stored_dtype)
+    for name, known_dtype in DTYPES.items():
+        if known_dtype == dtype:
+            return name
+    return "fp32"
+
+
+def _was_quantized(job: Job) -> bool:
+    return bool(job.lora and job.lora.quantize)
+
+
+def _write_and_check(into: Path, folder: RunFolder, merged: Merged, precision: str) -> _Result:
+    dtype = DTYPES[precision]
+    rounding_error = merged_model.write(into, merged, dtype, folder.stop_request)
+    peak_bytes = machine.peak_memory()
+    whole = merge_check.fits(merged)
+    if not whole:
+        say("The model doesn't fit in memory, so it is checked layer by layer.")
+    comparison = merge_check.compare(into, merged, whole)
+    return _Result(
+        precision=precision,
+        rounding_error=rounding_error,
+        peak_bytes=peak_bytes,
+        checked_whole=whole,
+        logit_difference=comparison.max_difference,
+        tolerance=merge_check.TOLERANCES[dtype] * max(1.0, comparison.max_logit),
+    )
+
+
+def _summary(request: Request, merged: Merged, result: _Result) -> Summary:
+    return Summary.from_dict(
+        {
+            **result.figures(),
+            "task": request.job.task,
+            "merge/source": request.source.adapter,
+            "merge/into": merged.source.root.name,
+            "merge/trained_quantized": _was_quantized(request.job),
+            "merge/step": request.source.step,
+            "merge/precision": result.precision,
+            "merge/check": "whole" if result.checked_whole else "layer by layer",
+            "merge/writing_peak_gib": result.peak_bytes / 2**30,
+            **results.versions(),
+            "finished": time.time(),
+        }
+    )
+
+
+def _require_agreement(result: _Result) -> None:
+    if result.logit_difference <= result.tolerance:  # which NaN is not
+        return
+    fix = "Use the adapter unmerged"
+    if result.rounding_error:
+        fix = "Merge with compute.precision=fp32"
+    raise Failed(
+        f"The merged model's logits differ from the adapter's by {result.logit_difference:.3g}, "
+        f"beyond the {result.tolerance:.3g} that {result.precision} allows, so it is not kept. "
+        f"{fix}."
+    )
+
+
+def _write_card(into: Path, request: Request, merged: Merged, result: _Result) -> None:
+    base = merged.source.root.name
+    figures = result.figures()
+    if not request.source.trained:
+        write_card(into, None, base, figures, None, merged=True)
+        return
+    run = RunFolder(Path(request.source.adapter))
+    if request.source.step is None:  # its scores are of its best step, not of any checkpoint
+        figures = run.read_summary().select("eval/", "test/") | figures
+    write_card(into, request.job, base, figures, run.read_setup().data, merged=True)
+
+
+def _report(folder: RunFolder, result: _Result) -> None:
+    if result.rounding_error > NOTICEABLE_ROUNDING:
+        warn(
+            f"Rounding to {result.precision} moves the weights by {result.rounding_error:.0%} of "
+            "the adapter's own update. compute.precision=fp32 keeps all of it."
+        )
+    say(
+        f"Done: logits within {result.logit_difference:.3g} of the adapter's "
+        f"({result.tolerance:.3g} allowed)."
+    )
+    say(f"The model is in {short_path(folder.model)}")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunewell.errors import Refused
 from tunewell.files import write_text
@@ -12,23 +12,37 @@ from tunewell.job import loading
 from tunewell.job.schema import Job
 from tunewell.models.source import locate
 from tunewell.runs.folder import RunFolder, find, is_run, require_free
+from tunewell.runs.records import MergeSource, Setup
 
-OWN = ("revision=", "compute.precision=")  # the merge's, and not the trained job's
-CHANGEABLE = ("name", "output", "revision", "trust_remote_code", "compute.precision", "track",
-              "hub", "ray")  # fmt: skip
+MERGE_ONLY = ("revision=", "compute.precision=")  # overrides that leave the trained job as it is
+CHANGEABLE = (
+    "name",
+    "output",
+    "revision",
+    "trust_remote_code",
+    "compute.precision",
+    "track",
+    "hub",
+    "ray",
+)
 NO_DATA = {"data": {"train": "unused"}}
 # Not the source's: its repository holds the adapter.
 NOT_INHERITED = ("slurm=null", "ray=null", "hub=null")
+# All that is stored of the job if another tool has trained the adapter.
+FOREIGN_JOB_KEYS = {"version", "name", "model", "trust_remote_code", "ray", "track", "hub"}
 
 
 @dataclass
 class Request:
+    """A merge, with all its choices made."""
+
     job: Job  # the adapter's, if a run trained it, under the merge's name
-    adapter: str  # a folder or a Hub id; for a checkpoint, its run
-    revision: str
-    trained: bool
-    step: int | None  # of the checkpoint
-    precision: str  # or auto, for that of the base model's files
+    source: MergeSource
+
+
+class _Origin(NamedTuple):
+    run: RunFolder | None  # None for another tool's adapter
+    step: int | None = None  # if it is one of the run's checkpoints
 
 
 def open_request(
@@ -37,92 +51,141 @@ def open_request(
     name: str | None,
     output: Path | None,
     *,
-    placed: bool = False,
+    has_folder: bool = False,
 ) -> Request:
-    """`placed`: the merge has its folder already, on a cluster."""
-    folder, step = _run_of(source, output or Path("runs"))
-    keys = _place(source, folder, step, name, output)
-    overrides = [word for word in overrides if not word.startswith(("ray.", "ray="))]
-    asked = loading.load(None, {"model": source} | NO_DATA, keys, *overrides)
-    if not placed:
-        require_free(Path(asked.output), asked.name)
-    if folder is None:
-        if locate(asked.model, asked.revision).base is None:
-            raise Refused(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
-        return Request(asked, asked.model, asked.revision, False, None, asked.compute.precision)
+    """Resolves the arguments of `tunewell merge`. Refuses a source that has no adapter.
 
-    if folder.elsewhere():
-        raise Refused(f"The run {folder.path.name} lies on its cluster. Add --cluster NAME.")
-    setup = folder.read("setup")
-    if "merge" in setup or not loading.load(folder.job).lora:
+    Args:
+        source: A run, its model or one of its checkpoints, or any adapter's folder or Hub id.
+        overrides: `key=value` words, of the keys in `CHANGEABLE`.
+        name: The merge's. By default the source's, with `-merged`.
+        output: The folder of runs. By default the source's.
+        has_folder: The merge's folder exists already, as on a cluster.
+    """
+    origin = _origin_of(source, output or Path("runs"))
+    location = _name_and_output(source, origin, name, output)
+    overrides = [word for word in overrides if not word.startswith(("ray.", "ray="))]
+    bare_job = loading.load(None, {"model": source} | NO_DATA, location, *overrides)
+    if not has_folder:
+        require_free(Path(bare_job.output), bare_job.name)
+    if origin.run is None:
+        return _foreign_request(source, bare_job)
+
+    run = origin.run
+    if run.remote_path():
+        raise Refused(f"The run {run.path.name} lies on its cluster. Add --cluster NAME.")
+    if run.kind == "merge" or not loading.load(run.job).lora:
         raise Refused(
-            f"The run {folder.path.name} has no adapter to merge: its model/ is a whole model "
+            f"The run {run.path.name} has no adapter to merge: its model/ is a whole model "
             "already. Use it as it is."
         )
-    job = loading.load(
-        folder.job, keys, *NOT_INHERITED, *(o for o in overrides if not o.startswith(OWN))
-    )
-    precision = asked.compute.precision
-    if precision == "auto" and setup.get("hardware", {}).get("precision") == "fp32":
+    job_overrides = [word for word in overrides if not word.startswith(MERGE_ONLY)]
+    job = loading.load(run.job, location, *NOT_INHERITED, *job_overrides)
+    precision = bare_job.compute.precision
+    hardware = run.read_setup().hardware or {}
+    if precision == "auto" and hardware.get("precision") == "fp32":
         precision = "fp32"  # the adapter has never met rounded weights
-    if step is None:
-        locate(str(folder.path))  # which refuses a run that has no model yet
-    return Request(job, str(folder.path), "main", True, step, precision)
+    if origin.step is None:
+        locate(str(run.path))  # which refuses a run that has no model yet
+    merge_source = MergeSource(
+        adapter=str(run.path), revision="main", trained=True, step=origin.step, precision=precision
+    )
+    return Request(job, merge_source)
+
+
+def _foreign_request(source: str, job: Job) -> Request:
+    if locate(job.model, job.revision).base is None:
+        raise Refused(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
+    merge_source = MergeSource(
+        adapter=job.model,
+        revision=job.revision,
+        trained=False,
+        step=None,
+        precision=job.compute.precision,
+    )
+    return Request(job, merge_source)
 
 
 def for_cluster(
     source: str, overrides: Sequence[str], name: str | None, output: Path | None
 ) -> tuple[Job, str]:
-    """As much of the merge's job as this machine can know, and the source's path if it has one."""
-    home, given = output or Path("runs"), Path(source)
-    path = next((p.absolute() for p in (given, home / given) if p.exists() or _owner(p)), None)
-    folder = _owner(path) if path else None
-    found = re.fullmatch(r"step-(\d+)", given.name)
-    keys = _place(source, folder, int(found[1]) if folder and found else None, name, output)
-    layers: list[Any] = [{"model": source} | NO_DATA, keys]
-    if folder:
-        trained = job_of(folder, ())
-        kept = trained.ray.model_dump(include={"namespace", "storage"}) if trained.ray else {}
-        layers.append({"track": trained.track.model_dump(), "ray": kept})
+    """Like `open_request`, for a merge on Ray, whose source only the cluster may be able to see.
+
+    Returns as much of the merge's job as this machine can know, and `source`, as an absolute path
+    if it names something here.
+    """
+    origin = _Origin(None)
+    resolved_source = source
+    for path in (Path(source), (output or Path("runs")) / source):
+        if path.exists() or _run_containing(path):  # a mirror lacks its model and checkpoints
+            resolved_source = str(path.absolute())
+            run = _run_containing(path.absolute())
+            origin = _Origin(run, _step_of(path) if run else None)
+            break
+
+    layers: list[Any] = [{"model": source} | NO_DATA]
+    layers.append(_name_and_output(source, origin, name, output))
+    if origin.run:
+        trained_job = job_of(origin.run, ())
+        ray = {}
+        if trained_job.ray:
+            ray = trained_job.ray.model_dump(include={"namespace", "storage"})
+        layers.append({"track": trained_job.track.model_dump(), "ray": ray})
     job = loading.load(None, *layers, "ray={nodes: 1, gpus_per_node: 0}", *overrides)
     require_free(Path(job.output), job.name)
-    return job, str(path or source)
+    return job, resolved_source
 
 
 def store(request: Request, folder: RunFolder) -> None:
-    own = {"version", "name", "model", "trust_remote_code", "ray", "track", "hub"}
-    write_text(folder.job, loading.dump(request.job, None if request.trained else own))
-    folder.write("setup", {"merge": {k: v for k, v in vars(request).items() if k != "job"}})
+    """Writes a merge's job and setup into its folder."""
+    keys = None if request.source.trained else FOREIGN_JOB_KEYS
+    write_text(folder.job, loading.dump(request.job, keys))
+    folder.save(Setup(merge=request.source))
 
 
 def job_of(folder: RunFolder, overrides: Sequence[str]) -> Job:
-    """Any run's job. That of another tool's merged adapter has no data."""
-    trained = folder.read("setup").get("merge", {}).get("trained", True)
-    return loading.load(folder.job, {} if trained else NO_DATA, *overrides)
+    """Loads the job of a run of either kind. One that has no data gets a placeholder for it."""
+    if folder.read_setup().is_foreign_merge:
+        return loading.load(folder.job, NO_DATA, *overrides)
+    return loading.load(folder.job, *overrides)
 
 
-def _place(
-    source: str, folder: RunFolder | None, step: int | None, name: str | None, output: Path | None
+def _name_and_output(
+    source: str, origin: _Origin, name: str | None, output: Path | None
 ) -> dict[str, Any]:
-    stem = (folder.path if folder else Path(source).absolute()).name
-    stem += f"-step-{step}" if step else ""
-    home = output or (folder.path.parent if folder else Path("runs"))
-    return {"name": name or f"{stem.lstrip('.')[:93]}-merged", "output": home}
+    """Returns those two keys of the merge's job. By default it stands beside its source."""
+    if origin.run:
+        stem, default_output = origin.run.path.name, origin.run.path.parent
+    else:
+        stem, default_output = Path(source).absolute().name, Path("runs")
+    if origin.step:
+        stem += f"-step-{origin.step}"
+    return {"name": name or f"{stem.lstrip('.')[:93]}-merged", "output": output or default_output}
 
 
-def _owner(path: Path) -> RunFolder | None:
-    return next((RunFolder(p) for p in (path, *path.parents[:2]) if is_run(p)), None)
+def _run_containing(path: Path) -> RunFolder | None:
+    for candidate in (path, *path.parents[:2]):
+        if is_run(candidate):
+            return RunFolder(candidate)
+    return None
 
 
-def _run_of(source: str, output: Path) -> tuple[RunFolder | None, int | None]:
-    """The run that `source` is, or whose model or checkpoint it is."""
-    path = next((p for p in (Path(source), output / source) if p.is_dir()), None)
-    if path is None and "/" in source and "/checkpoints/" not in source:
-        return None, None  # a Hub id
-    if path is None or is_run(path):
-        return find(source, output), None
-    path = path.resolve()
-    number = path.name.removeprefix("step-")
-    if number.isdecimal() and is_run(path.parent.parent):
-        return RunFolder(path.parent.parent), int(number)
-    return (RunFolder(path.parent) if path.name == "model" and is_run(path.parent) else None), None
+def _step_of(checkpoint: Path) -> int | None:
+    match = re.fullmatch(r"step-(\d+)", checkpoint.name)
+    return int(match[1]) if match else None
+
+
+def _origin_of(source: str, output: Path) -> _Origin:
+    """Finds the run that `source` is, or whose model or checkpoint it is."""
+    folders = [path for path in (Path(source), output / source) if path.is_dir()]
+    if not folders and "/" in source and "/checkpoints/" not in source:
+        return _Origin(None)  # a Hub id
+    if not folders or is_run(folders[0]):
+        return _Origin(find(source, output))  # which refuses a name that no run has
+    path = folders[0].resolve()
+    step = _step_of(path)
+    if step is not None and is_run(path.parent.parent):
+        return _Origin(RunFolder(path.parent.parent), step)
+    if path.name == "model" and is_run(path.parent):
+        return _Origin(RunFolder(path.parent))
+    return _Origin(None)

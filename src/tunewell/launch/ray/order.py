@@ -1,0 +1,39 @@
+"""What the user's machine tells a run's driver. It travels as JSON, under these fields' names."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tunewell.launch.ray.shapes import Shape
+
+PROTOCOL = 1  # of the order, and of the events in `mirror`
+
+
+@dataclass
+class Order:
+    """It holds credentials, so it goes through the head's memory and is never stored."""
+
+    protocol: int
+    folder: str  # the run's path on the cluster
+    created: float | None  # from the run's status, which tells it from another of that name
+    overrides: list[str]
+    ray: dict[str, Any]  # the job's section
+    compute: dict[str, Any]  # the job's section
+    promised: list[Shape]  # all the nodes that the cluster may come to have
+    one_machine: bool  # whether all nodes are processes on one machine
+    env: dict[str, str]
+    parcels: int = 0  # how many pieces of the zipped run folder have been uploaded
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Order":
+        order = cls(**{name: content[name] for name in cls.__dataclass_fields__})
+        order.promised = [Shape(*shape) for shape in order.promised]
+        return order
+
+
+def package_name(submission: str, number: int) -> str:
+    """Names an upload: number 0 is the order, and the parcels count from 1. Ray wants `.zip`."""
+    return f"{submission}-{number}.zip"
