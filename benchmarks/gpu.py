@@ -63,15 +63,16 @@ def write_model_and_rows(folder: str, shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]:
-    """On its defaults. Like the peer, it saves nothing."""
+    """Trains on tunewell's defaults. Like the peer, it saves nothing."""
     import torch
 
     import tunewell
-    from tunewell.training import results, trainer
+    from tunewell.runs.checkpoints import Checkpoints
+    from tunewell.training import results
 
     lora = {"rank": RANK, "quantize": "4bit" if method == "QLoRA" else None}
     with (
-        mock.patch.object(trainer.Trainer, "_save"),
+        mock.patch.object(Checkpoints, "save"),
         mock.patch.object(results, "finish") as finish,
     ):
         run = tunewell.train(
@@ -84,7 +85,9 @@ def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]
             compute={"device": "cuda" if torch.cuda.is_available() else "cpu"},
         )
     network, compute_plan = finish.call_args.args[2:4]
-    notes = ["checkpointing"] * compute_plan.recompute
+    notes = []
+    if compute_plan.recompute:
+        notes.append("checkpointing")
     if compute_plan.device == "cuda" and sum("liger" in path for path in network.fast_paths) < 4:
         notes.append(f"only {', '.join(network.fast_paths)}")
     steps = [(line["tokens"], line["seconds"]) for line in run.metrics]
@@ -96,7 +99,8 @@ def train_with_trl(folder: str, length: int, method: str, checkpointing: bool) -
 
     sizes = length, ROWS_PER_MICRO_BATCH, MICRO_BATCHES, STEPS
     steps = gpu_peer.train(Path(folder), method, RANK, *sizes, checkpointing)
-    return _figures(steps) | {"notes": ["checkpointing"] * checkpointing}
+    notes = ["checkpointing"] if checkpointing else []
+    return _figures(steps) | {"notes": notes}
 
 
 def _figures(steps: list[tuple[int, float]]) -> dict[str, Any]:
@@ -109,8 +113,8 @@ def _figures(steps: list[tuple[int, float]]) -> dict[str, Any]:
     return {"speed": tokens / seconds, "gib": peak / 2**30}
 
 
-def apart(deadline: float, function: Any, *arguments: object) -> dict[str, Any]:
-    """In a process of its own. If that fails, the result is its `error`."""
+def run_apart(deadline: float, function: Any, *arguments: object) -> dict[str, Any]:
+    """Calls `function` in a new process. If that fails, the result holds only an `error`."""
     command = [sys.executable, __file__, json.dumps([function.__name__, *arguments])]
     try:
         done = subprocess.run(
@@ -131,29 +135,29 @@ def _cell(result: dict[str, Any]) -> str:
 
 
 def main(tiny: bool) -> bool:
-    """Whether every run gave its figures."""
+    """Prints the table, and returns whether every run gave its figures."""
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    deadline, whole = time.monotonic() + SECONDS, True
+    deadline, all_ran = time.monotonic() + SECONDS, True
     header("Llama", "method", "tunewell: tokens/s in GiB", "TRL", "speed", "memory", "target")
     models = {"tiny": (TINY, MODELS["1B"][1])} if tiny else MODELS
     for name, (shape, methods) in models.items():
         with tempfile.TemporaryDirectory() as folder:
-            apart(deadline, write_model_and_rows, folder, shape)
+            run_apart(deadline, write_model_and_rows, folder, shape)
             for method in methods:
                 case = folder, shape["max_position_embeddings"], method
-                ours = apart(deadline, train_with_tunewell, *case)
-                peer = apart(deadline, train_with_trl, *case, False)
+                ours = run_apart(deadline, train_with_tunewell, *case)
+                peer = run_apart(deadline, train_with_trl, *case, False)
                 if "out of memory" in peer.get("error", ""):
-                    peer = apart(deadline, train_with_trl, *case, True)
+                    peer = run_apart(deadline, train_with_trl, *case, True)
                 verdict = ["", "", ""]
                 if "error" in ours | peer:
-                    whole = False
+                    all_ran = False
                 else:
                     speed, memory = ours["speed"] / peer["speed"], ours["gib"] / peer["gib"]
                     met = "met" if speed >= 1 >= memory else "missed"
                     verdict = [f"{speed:.2f} ×", f"{memory:.2f} ×", "" if tiny else met]
                 row(name, method, _cell(ours), _cell(peer), *verdict)
-    return whole
+    return all_ran
 
 
 if __name__ == "__main__":

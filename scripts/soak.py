@@ -28,8 +28,8 @@ from tunewell.runs.checkpoints import Checkpoints
 from tunewell.training import results, trainer
 
 PHASES = {
-    "step": (trainer.Trainer, "_step"),
-    "evaluation": (trainer.Trainer, "_evaluate"),
+    "step": (trainer.Trainer, "train_step"),
+    "evaluation": (trainer.Trainer, "evaluate"),
     "save": (Checkpoints, "save"),
     "rotation": (Checkpoints, "rotate"),
     "export": (results, "finish"),

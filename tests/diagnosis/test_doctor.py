@@ -17,7 +17,6 @@ from tunewell.cli.commands import app
 from tunewell.diagnosis import logs
 from tunewell.diagnosis.signatures import SIGNATURES
 from tunewell.hardware import machine
-from tunewell.training import trainer
 
 HEALTHY = """\
 [W] Warning: Unable to resolve hostname to a (local) address. Using the loopback address as fallback.
@@ -156,21 +155,37 @@ def test_failures_that_really_happen_are_named(name):
     assert ids("".join(traceback.format_exception(error.value))) == [name]
 
 
-def test_a_failed_run_prints_its_diagnosis_which_a_later_attempt_does_not_inherit(
-    model, monkeypatch
-):
+FAULTS = """
+import torch
+
+def in_next_forward(fault):
+    def strike(*_):
+        hook.remove()
+        fault()
+    hook = torch.nn.modules.module.register_module_forward_hook(strike)
+
+def bad_token(line):
+    in_next_forward(lambda: torch.nn.Embedding(2, 2)(torch.tensor([5])))
+
+def divide(line):
+    in_next_forward(lambda: 1 / 0)
+"""
+
+
+def test_a_failed_run_prints_its_diagnosis_which_a_later_attempt_does_not_inherit(model):
+    Path("faults.py").write_text(FAULTS)
     words = [
         "train",
         f"model={model('bert')}",
         f"data.train={tiny.write('a.jsonl', tiny.labelled(9))}",
+        "train={steps: 4, callbacks: [faults.py:bad_token]}",
     ]
-    monkeypatch.setattr(trainer.Trainer, "_step", lambda *_: REAL["token-out-of-range"]())
     result = CliRunner().invoke(app, [*words, "name=run"])
     assert result.exit_code == 1 and "Root cause (token-out-of-range)" in result.stderr
     found = json.loads(CliRunner().invoke(app, ["doctor", "run", "--json"]).stdout)
     assert [cause["id"] for cause in found["causes"]] == ["token-out-of-range"]
-    monkeypatch.setattr(trainer.Trainer, "_step", lambda *_: 1 / 0)
-    assert CliRunner().invoke(app, ["resume", "run"]).exit_code == 1
+    result = CliRunner().invoke(app, ["resume", "run", "train.callbacks=faults.py:divide"])
+    assert result.exit_code == 1
     printed = CliRunner().invoke(app, ["doctor", "run"]).stdout
     assert "no known failure" in printed and "ZeroDivisionError" in printed
 

@@ -8,7 +8,7 @@ import torch
 import tiny
 import tunewell
 from gpu.cards import HAS_BF16, LOW, ON_GPU, QUANTIZABLE, job, needs
-from tunewell.training import trainer
+from interruptions import stop_after
 from workers import sameness
 
 
@@ -47,21 +47,23 @@ def test_a_recomputed_or_replayed_pass_drops_what_the_first_dropped(model, tmp_p
         pytest.param("llama", tiny.exchanges, ["lora.quantize=4bit"], marks=needs("bitsandbytes")),
     ],
 )  # fmt: skip
-def test_no_step_waits_for_the_gpu(model, monkeypatch, kind, rows, keys):
-    step = trainer.Trainer._step
+def test_no_step_waits_for_the_gpu(model, kind, rows, keys):
+    # A step's metrics come when the next step is queued. So steps 3 and 4 run under "error".
+    modes = {1: "error", 3: "default"}
 
-    def strictly(self, number):
-        torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
-        try:
-            return step(self, number)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def set_mode(line):
+        if line["step"] in modes:
+            torch.cuda.set_sync_debug_mode(modes.pop(line["step"]))
 
-    monkeypatch.setattr(trainer.Trainer, "_step", strictly)
     precision = "bf16" if HAS_BF16 else "fp32"  # fp16 waits, to see whether a step overflowed
     folder = model(kind, config=QUANTIZABLE if kind == "llama" else {})
-    keys = ON_GPU, f"compute.precision={precision}", "train={steps: 3, batch_size: 4}", *keys
-    assert tiny.train(folder, rows(12), *keys).state == "succeeded"
+    keys = ON_GPU, f"compute.precision={precision}", "save.every=100", *keys
+    settings = {"steps": 4, "batch_size": 4, "callbacks": [set_mode]}
+    try:
+        run = tiny.train(folder, rows(12), *keys, train=settings)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.state == "succeeded" and not modes
 
 
 def test_the_check_for_waiting_sees_a_wait():
@@ -75,19 +77,12 @@ def test_the_check_for_waiting_sees_a_wait():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(model, tmp_path, monkeypatch):
-    step = trainer.Trainer._step
-
-    def stopping(self, number):
-        if number in (2, 4):
-            self.folder.request_stop("interrupt")
-        return step(self, number)
-
+def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(model, tmp_path):
     words = job(model, tmp_path, "sft", optimizer="adamw")
     unbroken = tunewell.train(*words)
-    monkeypatch.setattr(trainer.Trainer, "_step", stopping)
+    stops = [stop_after(1), stop_after(4)]  # on the GPU, step 2 has begun by then
     with pytest.raises(tunewell.Interrupted):
-        tunewell.train(*words, ON_GPU, "name=moved")
+        tunewell.train(*words, ON_GPU, "name=moved", train={"callbacks": stops})
     with pytest.raises(tunewell.Interrupted):
         tunewell.resume(tmp_path / "moved", "compute.device=cpu")
     moved = tunewell.resume(tmp_path / "moved")

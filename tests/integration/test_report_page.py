@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -66,11 +67,10 @@ def test_markup_in_names_labels_and_texts_stays_text(model, browser):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_notebook_shows_progress_and_growing_curves(model, workers):
     rows, drawn = tiny.write("rows.jsonl", tiny.labelled(30)), []
-    slowed = "from tunewell.training import trainer as loop; step = loop.Trainer._step; loop.Trainer._step = lambda *a: time.sleep(1) or step(*a)"
-    keys = f"'model={model('bert')}', 'data.train={rows}', 'train.steps=6', 'compute.workers={workers}'"
-    cell = nbformat.v4.new_code_cell(
-        f"import time, tunewell\n{slowed}\nrun = tunewell.train({keys})"
-    )
+    Path("slow.py").write_text("import time\ndef wait(line): time.sleep(1)")
+    keys = [f"model={model('bert')}", f"data.train={rows}", "train.steps=6"]
+    keys += [f"compute.workers={workers}", "train.callbacks=slow.py:wait"]
+    cell = nbformat.v4.new_code_cell(f"import tunewell\nrun = tunewell.train(*{keys!r})")
 
     class Client(nbclient.NotebookClient):
         def process_message(self, message, *rest):

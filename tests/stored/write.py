@@ -5,20 +5,22 @@ itself, and the others in a folder of the task's name. sft also gets a merge, an
 submitted to Slurm.
 """
 
+import itertools
 import os
 import re
 import signal
 import sys
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).absolute().parents[1]))
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 import tiny
 import tunewell
 from tunewell.launch.slurm import cluster, submission
-from tunewell.training import trainer
 
 SIZES = {
     "hidden_size": 8,
@@ -35,15 +37,19 @@ JOBS = {
 
 
 def train_until_step_4(*job):
-    step = trainer.Trainer._step
+    """By a hook of torch's, since a callback would be stored in the run's job."""
+    steps = itertools.count(1)
 
-    def interrupting(self, number):
-        if number == 4:
+    def interrupt(*_):
+        if next(steps) == 4:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(self, number)
 
-    with mock.patch.object(trainer.Trainer, "_step", interrupting), suppress(tunewell.Interrupted):
-        tiny.train(*job)
+    try:
+        with register_optimizer_step_post_hook(interrupt):
+            tiny.train(*job)
+    except tunewell.Interrupted:
+        return
+    raise AssertionError("the run was not interrupted")
 
 
 def submit(run):

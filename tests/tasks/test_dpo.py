@@ -9,9 +9,9 @@ import trl
 
 import tiny
 import tunewell
+from interruptions import crash_in
 from tunewell.tasks.dpo import Dpo
 from tunewell.training import baseline
-from tunewell.training import trainer as training
 
 CALM = {"initializer_range": 0.05}
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
@@ -99,7 +99,7 @@ def test_the_reference_includes_an_sft_runs_adapter(model, lora):
 
 
 def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatch):
-    scored, score, step = [], baseline.reference, training.Trainer._step
+    scored, score = [], baseline.reference
     monkeypatch.setattr(baseline, "reference", lambda *a: scored.append(len(a[3])) or score(*a))
     settings = (
         model("llama"),
@@ -107,9 +107,8 @@ def test_the_reference_is_scored_once_and_only_for_rows_in_use(model, monkeypatc
         "train={steps: 3, batch_size: 4}",
         "save.every=1",
     )
-    with monkeypatch.context() as patch, pytest.raises(tunewell.Failed):
-        patch.setattr(training.Trainer, "_step", lambda self, n: step(self, n) if n < 3 else 1 / 0)
-        tiny.train(*settings, name="run")
+    with pytest.raises(tunewell.Failed, match="the power failed"):
+        tiny.train(*settings, name="run", train={"callbacks": [crash_in(3)]})
     resumed = tunewell.resume("run")
     assert scored == [12]
     assert tiny.steps(resumed) == tiny.steps(tiny.train(*settings))

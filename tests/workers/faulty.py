@@ -1,48 +1,57 @@
-"""Faults for workers to meet. As `sitecustomize`, it reaches the processes that tunewell starts.
+"""A callback that injects a fault into the workers. See `sameness.with_fault`.
 
-FAULT is "KIND RANK STEP", or "slow 0 SECONDS" for every step. ONCE names a file whose
-presence disarms it.
+Every worker executes this file, but only the main one calls the callback. So faults come through
+torch's global hooks, which each worker installs for itself.
 """
 
-import functools
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-def exhaust(_):
-    raise MemoryError
-
-
-def install():
-    from tunewell.training import trainer
-
-    kind, rank, when = os.environ["FAULT"].split()
-    step = trainer.Trainer._step
-
-    @functools.wraps(step)
-    def watched(self, number):
-        if kind == "slow":
-            time.sleep(float(when))
-        elif (self.engine.world.rank, number) == (int(rank), int(when)):
-            if once := os.environ.get("ONCE"):
-                if Path(once).exists():
-                    return step(self, number)
-                Path(once).touch()
-            if kind == "memory":
-                hook = self.engine.network.register_forward_hook(lambda *_: exhaust(hook.remove()))
-                return step(self, number)
-            if kind == "raise":
-                raise ValueError("the coffee ran out")
-            if kind == "hang":
-                time.sleep(600)
-            os.kill(os.getpid(), getattr(signal, kind))
-        return step(self, number)
-
-    trainer.Trainer._step = watched
+# `with_fault` fills these in, in its copy of this file.
+KIND, RANK, WHEN = "@FAULT@".split()  # noqa: SIM905
+INJECTED = Path("@INJECTED@")
 
 
-if "FAULT" in os.environ and "tunewell.training.worker" in sys.orig_argv and "RANK" in os.environ:
-    install()
+def on_line(line):
+    # A process without a rank is the test's own, which may finish the run.
+    if KIND == "slow" and "RANK" in os.environ and "loss" in line:
+        INJECTED.touch()
+        time.sleep(float(WHEN))
+
+
+def inject():
+    INJECTED.touch()
+    if KIND == "memory":
+        raise MemoryError
+    if KIND == "raise":
+        raise ValueError("the coffee ran out")
+    if KIND == "hang":
+        time.sleep(600)
+    os.kill(os.getpid(), getattr(signal, KIND))
+
+
+def inject_in_step(step):
+    """Waits for the updates of the steps before it, then strikes in the next forward pass."""
+    updates = 0
+
+    def after_forward(*_):
+        forward_hook.remove()
+        inject()
+
+    def after_update(*_):
+        nonlocal updates, forward_hook
+        updates += 1
+        if updates == step - 1:
+            forward_hook = register_module_forward_hook(after_forward)
+
+    forward_hook = None
+    register_optimizer_step_post_hook(after_update)
+
+
+if KIND != "slow" and os.environ.get("RANK") == RANK and not INJECTED.exists():
+    inject_in_step(int(WHEN))

@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -52,11 +52,21 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
 
 
 def with_fault(fault):
-    """The override by which workers meet a fault of faulty.py."""
-    site = Path("site").absolute()
-    site.mkdir(exist_ok=True)
-    shutil.copy(Path(__file__).with_name("faulty.py"), site / "sitecustomize.py")
-    return f"env={json.dumps({'FAULT': fault, 'PYTHONPATH': str(site)})}"
+    """The override by which the workers meet a fault, through a copy of faulty.py.
+
+    `fault` is "KIND RANK STEP", which strikes once, or "slow 0 SECONDS" for every step.
+    KIND is raise, hang, memory or a signal's name.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="fault-", dir=Path.cwd()))
+    source = Path(__file__).with_name("faulty.py").read_text()
+    source = source.replace("@FAULT@", fault).replace("@INJECTED@", str(folder / "injected"))
+    (folder / "faulty.py").write_text(source)
+    return f"train.callbacks={folder}/faulty.py:on_line"
+
+
+def was_injected(override):
+    """Whether a worker has met the fault that `with_fault` gave this override for."""
+    return Path(override.partition("=")[2]).with_name("injected").exists()
 
 
 def command(workers, entries, folder, *options):

@@ -118,7 +118,7 @@ def test_a_lost_worker_is_named_first_and_ends_the_run_in_seconds(job, fault, en
     assert "The steps up to 10 are saved" in status["reason"]
     if fault.startswith("raise"):
         log = Path("runs/run/log.txt").read_text()
-        assert "in watched" in log.split("Traceback")[1]
+        assert "in inject" in log.split("Traceback")[1]
 
 
 def test_a_refusal_in_the_workers_leaves_no_run(job, model):
@@ -173,8 +173,9 @@ def test_a_worker_that_runs_out_of_memory_repeats_its_step_or_all_start_again(
         "save.every=5",
         "compute.micro_batch_tokens=400",
     ]
-    faulty = (sameness.with_fault("memory 1 7"), f"env.ONCE={tmp_path}/once")
-    run = tunewell.train(*words, *faulty, "compute.workers=2", f"compute.engine={engine}")
+    fault = sameness.with_fault("memory 1 7")
+    run = tunewell.train(*words, fault, "compute.workers=2", f"compute.engine={engine}")
+    assert sameness.was_injected(fault)
     assert tunewell.status(run)["attempt"] == attempts
     assert (
         json.loads((run.path / "shortage.json").read_text())["limits"]["micro_batch_tokens"] == 200

@@ -263,17 +263,15 @@ def test_a_run_on_storage_that_the_user_lacks_is_cancelled_resumed_merged_and_pu
         tunewell.train(*words, "train={steps: 1, learning_rate: 0}"),
         tunewell.train(*words),
     )
-    slow = (
-        sameness.with_fault("slow 0 0.4"),
-        f"env={{HF_ENDPOINT: '{hub.address}', HF_HUB_DISABLE_XET: 1}}",
-    )
-    run = tunewell.train(*words, *slow, "ray.cluster=far", "name=run")
+    slow = sameness.with_fault("slow 0 0.4")
+    own_hub = f"env={{HF_ENDPOINT: '{hub.address}', HF_HUB_DISABLE_XET: 1}}"
+    run = tunewell.train(*words, slow, own_hub, "ray.cluster=far", "name=run")
     (tmp_path / "sft-16.jsonl").unlink()  # the job has taken its data along
     until(lambda: tunewell.status(run)["state"] == "running" and tiny.steps(run))
     assert "60 steps" in command(f"logs {run.path}") and "/mnt/runs/run" in command(
         f"status {run.path}"
     )
-    assert tunewell.cancel(run).state == "cancelled"
+    assert tunewell.cancel(run).state == "cancelled" and sameness.was_injected(slow)
     saved = len(tiny.steps(run))
     assert (volume / f"run/checkpoints/step-{saved}").is_dir() and not (
         run.path / "checkpoints"

@@ -129,8 +129,8 @@ def test_two_named_jobs_and_a_merge_by_name_arrive_in_mlflow(
 
 def test_a_run_outlasts_a_killed_worker(cluster, model, tmp_path):
     words = [*sameness.job(model, tmp_path, "classify", optimizer="adamw"), "save.every=5"]
-    fault = (sameness.with_fault("SIGKILL 1 8"), f"env.ONCE={tmp_path}/once")
-    run = tunewell.train(*words, *fault, "ray={cluster: team, nodes: 2}", wait=True)
+    fault = sameness.with_fault("SIGKILL 1 8")
+    run = tunewell.train(*words, fault, "ray={cluster: team, nodes: 2}", wait=True)
     log = "\n".join(tunewell.logs(run))
     assert "Starting again: 1 of at most 3" in log and "checkpoint of step 5" in log
     start = tunewell.train(*words, "train={steps: 1, learning_rate: 0}")
@@ -150,6 +150,7 @@ def test_deleting_the_cluster_saves_its_run_and_ends_its_own_processes(cluster, 
     command("cluster", "delete", "team")
     until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 20)
     assert run.state == "cancelled" and command("cluster", "list", "--json") == []
+    assert sameness.was_injected(slow)
     assert (run.path / f"checkpoints/step-{len(tiny.steps(run))}").is_dir()
     assert len(tiny.steps(tunewell.resume(run, "ray=null"))) == 200
 

@@ -244,6 +244,7 @@ def test_a_run_outlasts_a_killed_worker_scancel_cancel_and_preemption(job, unbro
     slow = sameness.with_fault("slow 0 0.4")
     tunewell.resume(run, slow)
     until(lambda: steps_done(run) > 10)
+    assert sameness.was_injected(slow)
     status = tunewell.status(run)
     assert status["state"] == "running"
     slurm("scancel", status["slurm_job"])

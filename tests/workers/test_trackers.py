@@ -14,17 +14,12 @@ from typer.testing import CliRunner
 
 import tiny
 import tunewell
+from interruptions import after_step, crash_in
 from tunewell.cli.commands import app
-from tunewell.training import trainer
 from workers.servers import TOKEN, arrived, free_port, holders_of, until
 
 pytestmark = pytest.mark.workers
 KEYS = ("train={steps: 20, batch_size: 4}", "data.holdout=6", "eval.every=10", "save.every=10")
-
-
-def before_each_step(monkeypatch, act):
-    step = trainer.Trainer._step
-    monkeypatch.setattr(trainer.Trainer, "_step", lambda self, n: (act(n), step(self, n))[1])
 
 
 def curves(run):
@@ -91,12 +86,11 @@ def test_a_run_logged_to_step_14_and_resumed_from_10_has_one_curve_everywhere(
     # MLflow takes 100 parameters at once, and no such long value or key.
     many = {f"V{n}": "1" for n in range(300)} | {"LONG": "x" * 10_000}
     odd = {"data": {"template_args": {"a?/../" + "b" * 300: 1}}}
-    with monkeypatch.context() as patch:
-        before_each_step(patch, lambda step: 1 / (step - 15))
-        with pytest.raises(tunewell.Failed):
-            tiny.train(
-                model("bert"), tiny.labelled(40), *KEYS, name="run", track=track, env=many, **odd
-            )
+    with pytest.raises(tunewell.Failed, match="the power failed"):
+        tiny.train(
+            model("bert"), tiny.labelled(40), *KEYS, name="run", track=track, env=many, **odd,
+            train={"callbacks": [crash_in(15)]},
+        )  # fmt: skip
     assert in_mlflow(mlflow_server, "run")[1].info.status == "FAILED"
     run = tunewell.resume("run", "save.every=5", "track.registered_name=topics")
 
@@ -139,17 +133,16 @@ def test_trackers_that_are_down_or_fall_silent_cost_a_warning_each_and_nothing_i
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
 
-    def silence(step):
-        if step == 3:
-            until(Path("runs/outage/mlflow.json").exists)
-            os.killpg(mlflow_server.pid, signal.SIGSTOP)
+    def silence():
+        until(Path("runs/outage/mlflow.json").exists)
+        os.killpg(mlflow_server.pid, signal.SIGSTOP)
 
-    before_each_step(monkeypatch, silence)
     track = {"mlflow": mlflow_server.uri, "wandb": True}
     try:
         run = tiny.train(
-            model("bert"), tiny.labelled(40), *KEYS, "lora.rank=2", name="outage", track=track
-        )
+            model("bert"), tiny.labelled(40), *KEYS, "lora.rank=2", name="outage", track=track,
+            train={"callbacks": [after_step(2, silence)]},
+        )  # fmt: skip
     finally:
         os.killpg(mlflow_server.pid, signal.SIGCONT)
     log = (run.path / "log.txt").read_text()
@@ -168,15 +161,14 @@ def test_trackers_that_are_down_or_fall_silent_cost_a_warning_each_and_nothing_i
     ]
 
 
-def test_every_save_arrives_on_the_hub_through_a_failed_upload_and_loads(model, hub, monkeypatch):
+def test_every_save_arrives_on_the_hub_through_a_failed_upload_and_loads(model, hub):
     hub.failures = 1
-    before_each_step(
-        monkeypatch, lambda n: n == 11 and until(lambda: hub.repos["me/topics"]["commits"])
-    )
+    wait_for_upload = after_step(11, lambda: until(lambda: hub.repos["me/topics"]["commits"]))
     rows = [row | {"label": f"<b>{row['label']}|"} for row in tiny.labelled(40)]
     run = tiny.train(
-        model("bert"), rows, *KEYS, hub={"repo": "me/topics", "every_save": True}, save={"keep": 3}
-    )
+        model("bert"), rows, *KEYS, hub={"repo": "me/topics", "every_save": True}, save={"keep": 3},
+        train={"callbacks": [wait_for_upload]},
+    )  # fmt: skip
     repo = hub.repos["me/topics"]
     assert repo["private"] and repo["commits"][0][0] == "Step 10, while training"
     saved = tiny.load_file(run.path / "checkpoints/step-10/weights.safetensors")

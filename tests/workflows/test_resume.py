@@ -3,7 +3,6 @@ import functools
 import json
 import os
 import shutil
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,34 +12,19 @@ import torch
 
 import tiny
 import tunewell
+from interruptions import after_step, crash_in, stop_after
 from tunewell.engines.native import Native
 from tunewell.runs import checkpoints
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import Evaluation
-from tunewell.training import trainer
+from tunewell.training import microbatches
 
 SETTINGS = ("train.batch_size=4", "train.epochs=3", "train.dropout=0.1", "train.learning_rate=1e-3")
 
 
-@pytest.fixture
-def at_step(monkeypatch):
-    """Does something once, in the middle of a step."""
-
-    def arrange(when, action):
-        step, pending = trainer.Trainer._step, [action]
-
-        def watched(self, number):
-            if number == when and pending:
-                pending.pop()()
-            return step(self, number)
-
-        monkeypatch.setattr(trainer.Trainer, "_step", watched)
-
-    return arrange
-
-
-def ctrl_c():
-    os.kill(os.getpid(), signal.SIGINT)
+def calling(callback):
+    """The `train` section that adds a callback to a job."""
+    return {"callbacks": [callback]}
 
 
 def crash():
@@ -50,7 +34,7 @@ def crash():
 def scripted_losses(monkeypatch, *losses):
     left = list(losses)
     monkeypatch.setattr(
-        trainer.microbatches,
+        microbatches,
         "evaluate",
         lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0}),
     )
@@ -80,16 +64,15 @@ def assert_same_run(run, unbroken):
         ("t5", ()),
     ],
 )
-def test_ctrl_c_in_the_second_epoch_then_resume_equals_an_unbroken_run(model, at_step, kind, extra):
+def test_ctrl_c_in_the_second_epoch_then_resume_equals_an_unbroken_run(model, kind, extra):
     rows = tiny.labelled(26) if "bert" in kind else tiny.exchanges(26)
     settings = (*SETTINGS, "data.holdout=4", *extra)
     unbroken = tiny.train(model(kind), rows, *settings)
     first, second = [line["step"] for line in unbroken.metrics if "eval/loss" in line][:2]
     middle = (first + second) // 2
 
-    at_step(middle, ctrl_c)
     with pytest.raises(tunewell.Interrupted, match="tunewell resume runs/broken"):
-        tiny.train(model(kind), rows, *settings, name="broken")
+        tiny.train(model(kind), rows, *settings, name="broken", train=calling(stop_after(middle)))
     assert tunewell.status("broken")["state"] == "interrupted"
     assert saved("broken")[-1] == middle
 
@@ -99,11 +82,17 @@ def test_ctrl_c_in_the_second_epoch_then_resume_equals_an_unbroken_run(model, at
     assert_same_run(run, unbroken)
 
 
-def test_a_crash_between_checkpoints_repeats_steps_but_records_each_once(model, at_step):
+def test_a_crash_between_checkpoints_repeats_steps_but_records_each_once(model):
     unbroken = tiny.train(model("bert"), tiny.labelled(24), *SETTINGS)
-    at_step(14, crash)
     with pytest.raises(tunewell.Failed, match="the power failed"):
-        tiny.train(model("bert"), tiny.labelled(24), *SETTINGS, "save.every=10", name="broken")
+        tiny.train(
+            model("bert"),
+            tiny.labelled(24),
+            *SETTINGS,
+            "save.every=10",
+            name="broken",
+            train=calling(crash_in(14)),
+        )
     assert tunewell.status("broken")["state"] == "failed"
     assert "Traceback" in Path("runs/broken/log.txt").read_text()
     assert_same_run(tunewell.resume("broken"), unbroken)
@@ -130,24 +119,29 @@ def test_a_half_written_checkpoint_is_ignored_and_rotates_nothing_out(model, mon
     assert_same_run(run, unbroken)
 
 
-def test_a_damaged_newest_checkpoint_costs_only_the_steps_since_the_one_before(
-    model, at_step, capsys
-):
+def test_a_damaged_newest_checkpoint_costs_only_the_steps_since_the_one_before(model, capsys):
     unbroken = tiny.train(model("bert"), tiny.labelled(24), *SETTINGS)
-    at_step(12, crash)
     with pytest.raises(tunewell.Failed):
-        tiny.train(model("bert"), tiny.labelled(24), *SETTINGS, "save.every=5", name="broken")
+        tiny.train(
+            model("bert"),
+            tiny.labelled(24),
+            *SETTINGS,
+            "save.every=5",
+            name="broken",
+            train=calling(crash_in(12)),
+        )
     os.truncate("runs/broken/checkpoints/step-10/optimizer.safetensors", 5000)
     assert_same_run(tunewell.resume("broken"), unbroken)
     assert "checkpoint of step 5." in capsys.readouterr().err
 
 
-def test_rotation_keeps_the_best_and_the_newest_also_after_a_resume(model, at_step, monkeypatch):
+def test_rotation_keeps_the_best_and_the_newest_also_after_a_resume(model, monkeypatch):
     scripted_losses(monkeypatch, 0.4, 0.7, 0.9)
-    at_step(5, ctrl_c)
     settings = ("data.holdout=4", "train.steps=6", "eval.every=2", "save={every: 2, keep: 1}")
     with pytest.raises(tunewell.Interrupted):
-        tiny.train(model("llama"), tiny.exchanges(20), *settings, name="run")
+        tiny.train(
+            model("llama"), tiny.exchanges(20), *settings, name="run", train=calling(stop_after(5))
+        )
     assert saved("run") == [2, 5]
 
     run = tunewell.resume("run")
@@ -157,12 +151,13 @@ def test_rotation_keeps_the_best_and_the_newest_also_after_a_resume(model, at_st
     assert all(torch.equal(best[name], weight) for name, weight in tiny.weights(run).items())
 
 
-def test_patience_stops_the_run_and_counts_across_a_resume(model, at_step, monkeypatch):
+def test_patience_stops_the_run_and_counts_across_a_resume(model, monkeypatch):
     scripted_losses(monkeypatch, 0.9, 0.5, 0.6, 0.5, 0.1)
-    at_step(3, ctrl_c)
     settings = ("data.holdout=4", "train.steps=9", "eval={every: 1, patience: 2}")
     with pytest.raises(tunewell.Interrupted):
-        tiny.train(model("llama"), tiny.exchanges(20), *settings, name="run")
+        tiny.train(
+            model("llama"), tiny.exchanges(20), *settings, name="run", train=calling(stop_after(3))
+        )
     summary = tunewell.resume("run").summary
     assert (summary["steps"], summary["best_step"]) == (4, 2)
 
@@ -185,10 +180,15 @@ def test_a_loss_that_is_not_finite_fails_the_run_and_is_never_saved(model, monke
 
 
 @pytest.fixture
-def stopped(model, at_step):
-    at_step(2, ctrl_c)
+def stopped(model):
     with pytest.raises(tunewell.Interrupted):
-        tiny.train(model("bert"), tiny.labelled(24), "train.steps=4", name="run")
+        tiny.train(
+            model("bert"),
+            tiny.labelled(24),
+            "train.steps=4",
+            name="run",
+            train=calling(stop_after(2)),
+        )
 
 
 def test_resume_refuses_a_key_that_fixes_the_result_and_changed_data(stopped):
@@ -209,10 +209,10 @@ def test_resume_reuses_what_was_chosen_and_says_what_changed(stopped, capsys):
     assert "recompute changes from False to True" in capsys.readouterr().err
 
 
-def test_a_run_on_rows_from_python_resumes_without_them_after_a_move(model, at_step):
+def test_a_run_on_rows_from_python_resumes_without_them_after_a_move(model):
     keys = {"model": model("bert"), "data": {"train": tiny.labelled(24)}, "train": {"steps": 4}}
     unbroken = tunewell.train(**keys)
-    at_step(2, ctrl_c)
+    keys["train"] |= calling(stop_after(2))
     with pytest.raises(tunewell.Interrupted):
         tunewell.train(**keys, name="run")
     assert_same_run(tunewell.resume(Path("runs/run").rename("moved")), unbroken)
@@ -224,11 +224,10 @@ def test_the_saved_job_repeats_the_run(model, rows):
     assert_same_run(tunewell.train(first.path / "job.yaml", "name=again"), first)
 
 
-def test_a_changed_byte_in_the_newest_checkpoint_is_noticed(model, at_step, capsys):
+def test_a_changed_byte_in_the_newest_checkpoint_is_noticed(model, capsys):
     settings = (model("bert"), tiny.labelled(24), *SETTINGS, "save.every=2")
-    at_step(6, crash)
     with pytest.raises(tunewell.Failed, match="The steps up to 4 are saved"):
-        tiny.train(*settings, name="run")
+        tiny.train(*settings, name="run", train=calling(crash_in(6)))
     file = Path("runs/run/checkpoints/step-4/optimizer.safetensors")
     content = bytearray(file.read_bytes())
     content[-9] ^= 1
@@ -238,14 +237,13 @@ def test_a_changed_byte_in_the_newest_checkpoint_is_noticed(model, at_step, caps
 
 
 @pytest.mark.parametrize("layout", ["format 1", "shards"])
-def test_checkpoints_of_either_layout_resume(model, at_step, monkeypatch, capsys, layout):
+def test_checkpoints_of_either_layout_resume(model, monkeypatch, capsys, layout):
     settings = (model("bert"), tiny.labelled(24), *SETTINGS)
     unbroken = tiny.train(*settings)
     if layout == "shards":
         monkeypatch.setattr(checkpoints.shards, "SMALLEST_SHARD", 20_000)
-    at_step(5, ctrl_c)
     with pytest.raises(tunewell.Interrupted):
-        tiny.train(*settings, name="run")
+        tiny.train(*settings, name="run", train=calling(stop_after(5)))
     file = Path("runs/run/checkpoints/step-5/state.json")
     state = json.loads(file.read_text())
     assert (len(state.pop("checksums")) > 2) is (layout == "shards")
@@ -255,15 +253,19 @@ def test_checkpoints_of_either_layout_resume(model, at_step, monkeypatch, capsys
     assert "checkpoint of step 5." in capsys.readouterr().err
 
 
-def test_a_large_checkpoint_is_finished_while_training_goes_on(model, at_step, monkeypatch):
+def test_a_large_checkpoint_is_finished_while_training_goes_on(model, monkeypatch):
     monkeypatch.setattr(checkpoints, "OVERLAPPED_FROM", 0)
     checksum, went_on = checkpoints._checksum, threading.Event()
     monkeypatch.setattr(checkpoints, "_checksum", lambda f: went_on.wait(60) and checksum(f))
     job = (model("bert"), tiny.labelled(9), "train.steps=8", "save={every: 2, keep: 9}")
     seen = []
-    at_step(4, lambda: (seen.extend(Path("runs/run/checkpoints").glob("step-*")), went_on.set()))
-    run = tiny.train(*job, "name=run")
-    assert not seen and saved("run") == [2, 4, 6, 8]
+
+    def look_and_go_on():
+        seen.extend(Path("runs/run/checkpoints").glob("step-*"))
+        went_on.set()
+
+    run = tiny.train(*job, "name=run", train=calling(after_step(3, look_and_go_on)))
+    assert went_on.is_set() and not seen and saved("run") == [2, 4, 6, 8]
     for later in (4, 6, 8):
         shutil.rmtree(run.path / f"checkpoints/step-{later}")
     RunFolder(run.path).write("status", RunFolder(run.path).read("status") | {"state": "failed"})

@@ -1,7 +1,9 @@
 """The xla engine, on eight of XLA's CPU devices."""
 
+import collections
 import functools
 import os
+import signal
 from pathlib import Path
 
 import peft
@@ -11,24 +13,11 @@ import torch
 import manual
 import tiny
 import tunewell
-from tunewell.training import trainer
+from interruptions import stop_after
 from workers import sameness
 
 pytestmark = pytest.mark.xla
 EXAMPLE = Path(__file__).parents[2] / "examples/tpu/job.yaml"
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    """Has `act(loop, number)` called before each step."""
-
-    def watching(act):
-        step = trainer.Trainer._step
-        monkeypatch.setattr(
-            trainer.Trainer, "_step", lambda self, n: (act(self, n), step(self, n))[1]
-        )
-
-    return watching
 
 
 def compilations():
@@ -47,9 +36,13 @@ def instructions(count):
     ]  # fmt: skip
 
 
-def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engine(model, watch):
+def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engine(
+    model, monkeypatch
+):
     import torch_xla
     from torch_xla.debug import metrics
+
+    from tunewell.engines.xla import Xla
 
     folder = model("gemma", config=sameness.CALM)
     job = functools.partial(
@@ -57,23 +50,23 @@ def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engi
         "data={holdout: 11, max_length: 256}", "train={batch_tokens: 2100, steps: 14, learning_rate: 1e-2}", "eval.every=4",
         "compute={precision: fp32, micro_batch_tokens: 128}", "save={every: 100, keep: 9}", "name=null",
     )  # fmt: skip
-    native, seen, counts = job("compute.device=cpu"), {}, {}
+    native, forward = job("compute.device=cpu"), Xla.forward
+    seen, counts, micro_batches = {}, {}, collections.Counter()
 
-    def note(training, step):
-        seen["engine"], counts[step] = training.engine, compilations()
-        chosen = training.train.lengths[training.plan.examples(step)]
-        seen.setdefault("passes", set()).add(len(training.engine.passes(chosen)))
+    def watched(engine, objective, examples, key, last):
+        step = key[1]
+        seen["engine"] = engine
+        counts.setdefault(step, compilations())
+        micro_batches[step] += 1
         if step == 13:
-            os.kill(os.getpid(), 15)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return forward(engine, objective, examples, key, last)
 
-    with pytest.raises(tunewell.Interrupted):
-        watch(
-            lambda training, step: (
-                training.engine.compute_plan.device == "xla" and note(training, step)
-            )
-        )
+    with monkeypatch.context() as patch, pytest.raises(tunewell.Interrupted):
+        patch.setattr(Xla, "forward", watched)
         job(name="run")
-    assert len(seen["passes"]) > 1 and counts[5] == counts[13] == compilations(), counts
+    assert len(set(micro_batches.values())) > 1
+    assert counts[5] == counts[13] == compilations(), counts
     assert not metrics.counter_value("aten::_local_scalar_dense")
     for weight in (p for p in seen["engine"].network.parameters() if p.ndim > 1):
         shards = torch_xla._XLAC._get_local_shards([weight])[0]
@@ -104,7 +97,7 @@ def test_gemma_with_lora_is_sharded_compiled_once_and_resumes_on_the_native_engi
     [("classify", "bert", "adamw"), ("classify", "deberta-v2", "sgd"), ("sft", "gpt2", "sgd")],
 )
 def test_every_weight_trains_as_on_the_native_engine_also_from_its_checkpoint(
-    model, tmp_path, watch, task, kind, optimizer
+    model, tmp_path, task, kind, optimizer
 ):
     words = [
         *sameness.job(model, tmp_path, task, kind=kind, optimizer=optimizer),
@@ -115,9 +108,8 @@ def test_every_weight_trains_as_on_the_native_engine_also_from_its_checkpoint(
         tunewell.train(*words),
         tunewell.train(*words, "train={steps: 1, learning_rate: 0}"),
     )
-    watch(lambda _, step: step == 2 and os.kill(os.getpid(), 15))
     with pytest.raises(tunewell.Interrupted):
-        tunewell.train(*words, "name=run")
+        tunewell.train(*words, "name=run", train={"callbacks": [stop_after(2)]})
     run = tunewell.resume(tmp_path / "run", "compute.device=xla")
     assert (run.summary["compute/engine"], run.summary["compute/chips"]) == ("xla", 8)
     assert run.summary["fast_path"] == (kind != "deberta-v2")  # which only a CPU packs
