@@ -1,8 +1,7 @@
-"""What the loop may ask of an engine, and what all engines do alike."""
+"""The interface of an engine, and the parts that all engines share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,121 +19,158 @@ from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
 from tunewell.models.weights.pieces import Joined
 
-Named = Iterator[tuple[str, Tensor]]
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 class Engine(ABC):
-    """Every worker calls every method, in the same order."""
+    """Runs a network's micro-batches and optimizer updates on one worker.
 
-    root: Callable[..., Any]  # the network, in whatever wraps it
-    _last = False
-    compiles = False  # its first steps take far longer than the others
+    Every worker must call the same methods in the same order. A step is `forward` and `backward`
+    for each micro-batch that `passes` gives, then one `update`.
+    """
+
+    root: Callable[..., Any]  # the network, inside the engine's wrapper if it has one
+    compiles = False  # if so, the first steps take far longer than the others
+    _is_last_micro_batch = False
+
+    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
+        self.network = network
+        self.compute_plan = compute_plan
+        self.settings = job.train
+        self.world = world
 
     @property
     def reads_late(self) -> bool:
-        """Whether a step's figures are read only after the next has been set off."""
+        """Whether a step's loss and gradient norm are read only once the next step is queued.
+
+        That keeps an accelerator busy. fp16 can't wait so long: it must see each overflow at once.
+        """
         return self.compute_plan.device != "cpu" and self.compute_plan.precision != "fp16"
 
-    def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
-        self.network, self.compute_plan, self.settings, self.world = (
-            network,
-            compute_plan,
-            job.train,
-            world,
-        )
-
     def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """This worker's part of a set of examples: the positions that go through together.
+        """Splits examples of these lengths into micro-batches, and returns this worker's.
 
-        An empty pass keeps the worker in step with the others. It runs some example at no weight.
+        Each is an array of indices into `lengths`. An empty one keeps this worker in step with the
+        others: the caller runs some example in its place, with a loss weight of zero.
         """
-        budget, padded = self.compute_plan.micro_batch_tokens, not self.network.packed
-        every = schedule(lengths, budget, self.world.size, padded=padded)
-        own = every[self.world.rank]
-        needed = max(map(len, every)) if self.network.in_step else 1
-        return own + [np.empty(0, np.int64)] * (needed - len(own))
+        by_rank = schedule(
+            lengths,
+            self.compute_plan.micro_batch_tokens,
+            self.world.size,
+            padded=not self.network.packed,
+        )
+        micro_batches = list(by_rank[self.world.rank])
+        needed = max(map(len, by_rank)) if self.network.in_step else 1
+        while len(micro_batches) < needed:
+            micro_batches.append(np.empty(0, np.int64))
+        return micro_batches
 
     def kept(self, tokens: list[int]) -> list[bool]:
-        """Which of a step's passes may keep their graphs while the others run."""
+        """For gradient caching: which micro-batches may keep their graphs, and need no replay.
+
+        `tokens` has the size of each of the step's micro-batches.
+        """
         return [False] * len(tokens)
 
     def forward(
-        self, work: Objective, examples: list[Example], key: tuple[int, int], last: bool
+        self, objective: Objective, examples: list[Example], key: tuple[int, int], last: bool
     ) -> Tensor:
-        """A training pass. `last`: its backward pass will be the step's last."""
+        """Runs one micro-batch in training mode, and returns what `objective` gives.
+
+        Args:
+            objective: Computes a tensor, usually a loss, from the network and the batch.
+            examples: The micro-batch.
+            key: The run's seed and the step's number, which fix the dropout masks.
+            last: Whether this micro-batch's backward pass will be the step's last.
+        """
         if not self.network.training:
             self.network.train()
-        self._last = last
+        self._is_last_micro_batch = last
         self._seed(seed_of(*key, examples[0].id))
-        return self._call(work, self._batch(examples, key))
+        return self._call(objective, self._make_batch(examples, key))
 
-    def _seed(self, seed: int) -> None:
-        """For the draws that are not keyed by example: those inside a fused kernel."""
-        torch.manual_seed(seed)
+    def backward(self, loss: Tensor) -> None:
+        """Adds this loss's gradients to the step's, which end up summed over all workers."""
+        if self.network.in_step or self._is_last_micro_batch:
+            self.world.meetings += 1
+        # torch's wrappers average the gradients over the workers, and we want their sum.
+        self._backward(loss * self.world.size)
 
-    def _batch(self, examples: list[Example], key: tuple[int, int]) -> Batch:
-        return Batch(examples, self.compute_plan.device, key)
+    def infer(self, objective: Objective, examples: list[Example]) -> Tensor:
+        """Runs one micro-batch in evaluation mode, without gradients."""
+        if self.network.training:
+            self.network.eval()
+        with torch.no_grad():
+            return self._call(objective, self._make_batch(examples, (0, 0)))
 
     def scalar(self, value: float) -> Tensor | float:
-        """A number that varies from step to step, to compute with."""
+        """Wraps a number that varies from step to step, so that it causes no recompilation."""
         return value
 
     def later(self, *values: Tensor | float) -> Callable[[], list[float]]:
-        """Sets off their way to the host. The call waits for them, and for no later work."""
+        """Starts copying scalars to the host, and returns a function that gives them.
+
+        That function waits for the copies, but not for any work that was queued after them.
+        """
         if self.compute_plan.device != "cuda":
             return lambda: [float(value) for value in values]
         copies = [v.to("cpu", non_blocking=True) if isinstance(v, Tensor) else v for v in values]
-        arrival = torch.cuda.Event()
-        arrival.record()
+        copied = torch.cuda.Event()
+        copied.record()
 
         def read() -> list[float]:
-            arrival.synchronize()
+            copied.synchronize()
             return [float(copy) for copy in copies]
 
         return read
 
     def start_over(self, compute_plan: ComputePlan) -> bool:
-        """Forgets a step that broke off, to repeat it under other choices. False if it can't."""
+        """Discards a step that broke off, to repeat it under a new plan. False if it can't."""
         return False
 
-    def backward(self, loss: Tensor) -> None:
-        """Adds this worker's part to the gradients, which torch's wrappers average."""
-        self.world.meetings += self.network.in_step or self._last
-        self._backward(loss * self.world.size)
+    @abstractmethod
+    def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
+        """Divides the gradients by `scale`, clips them, steps the optimizer and clears them.
+
+        Returns their norm before clipping.
+        """
+
+    @abstractmethod
+    def weights(self) -> NamedTensors:
+        """Yields the trainable weights that this worker saves, in fp32, whole or as `pieces`."""
+
+    @abstractmethod
+    def slots(self) -> NamedTensors:
+        """Yields the optimizer state that this worker saves, under `PARAMETER/SLOT`."""
+
+    @abstractmethod
+    def restore(self, weights: Joined, slots: Joined) -> None:
+        """Loads a checkpoint, whichever engine and number of workers wrote it."""
+
+    def _seed(self, seed: int) -> None:
+        """Seeds the draws that are not keyed by example, such as those inside a fused kernel."""
+        torch.manual_seed(seed)
+
+    def _make_batch(self, examples: list[Example], key: tuple[int, int]) -> Batch:
+        return Batch(examples, self.compute_plan.device, key)
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def infer(self, work: Objective, examples: list[Example]) -> Tensor:
-        if self.network.training:
-            self.network.eval()
-        with torch.no_grad():
-            return self._call(work, self._batch(examples, (0, 0)))
+    def _call(self, objective: Objective, batch: Batch) -> Tensor:
+        plan = self.compute_plan
 
-    def _call(self, work: Objective, batch: Batch) -> Tensor:
-        def precisely(network: Network, batch: Batch) -> Tensor:
-            low, device = self.compute_plan.precision != "fp32", self.compute_plan.device
-            with torch.autocast(device, self.compute_plan.dtype) if low else nullcontext():
-                return work(network, batch)
+        # Autocast begins inside the wrapper's forward, since DeepSpeed's would switch it off.
+        def with_autocast(network: Network, batch: Batch) -> Tensor:
+            if plan.precision == "fp32":
+                return objective(network, batch)
+            with torch.autocast(plan.device, plan.dtype):
+                return objective(network, batch)
 
         self.world.activity += 1
-        self.world.meetings += self.network.in_step
-        result: Tensor = self.root(precisely, batch)
-        if self.compute_plan.device == "mps":
+        if self.network.in_step:
+            self.world.meetings += 1
+        result: Tensor = self.root(with_autocast, batch)
+        if plan.device == "mps":
             mps.bound_graph_cache()
         return result
-
-    @abstractmethod
-    def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
-        """One clipped step on the gradients over `scale`, which clears them. Returns their norm."""
-
-    @abstractmethod
-    def weights(self) -> Named:
-        """This worker's share of the trainable weights, in fp32: whole ones, or `pieces`."""
-
-    @abstractmethod
-    def slots(self) -> Named:
-        """The optimizer's state by `parameter name/slot`, likewise."""
-
-    @abstractmethod
-    def restore(self, weights: Joined, slots: Joined) -> None: ...

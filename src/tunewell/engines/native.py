@@ -1,10 +1,9 @@
-"""The native engine: every worker holds the whole model, and DDP adds gradients once a step."""
+"""The native engine: every worker holds the whole model, and DDP sums gradients once a step."""
 
 import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
-from tunewell.engines.base import Engine, Named
+from tunewell.engines.base import Engine, NamedTensors
 from tunewell.engines.world import World
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
@@ -26,58 +25,67 @@ from tunewell.models.weights.pieces import Joined
 class Native(Engine):
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
         super().__init__(network, compute_plan, job, world)
-        self._trained = self._own = network.trained()  # it updates those that it owns
         self.root = network
-        self._tables = tables.by_rows(network) if compute_plan.device == "cpu" else []
+        self._trainable = network.trained()
+        self._owned = self._trainable  # those that this worker updates; `Pooled` has fewer
+        self._sparse_tables: list[nn.Parameter] = []
+        if compute_plan.device == "cpu":
+            self._sparse_tables = tables.use_sparse_gradients(network)
         self._ddp: DistributedDataParallel | None = None
-        self._entangled = False  # others have seen a part of this step, or the weights have
+        # Once another worker or the optimizer has seen a part of a step, it can't be repeated.
+        self._step_is_committed = False
         if world.size > 1:
-            self._join()
+            self._connect_workers()
 
-    def _join(self) -> None:
+    def _connect_workers(self) -> None:
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
-        for weight in self._trained.values():  # DDP moves a gradient that it finds into its bucket
+        # DDP moves each gradient that it finds into its bucket, which shows us the place there.
+        for weight in self._trainable.values():
             weight.grad = weight.new_zeros(()).expand_as(weight)
-        # Every worker has loaded the same weights, so none need be sent.
         self._ddp = DistributedDataParallel(
             self.network,
-            init_sync=False,
+            init_sync=False,  # every worker has loaded the same weights
             broadcast_buffers=False,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
-        for weight in self._trained.values():
+        for weight in self._trainable.values():
             weight.register_hook(partial(_accumulate_in_bucket, weakref.ref(weight), weight.grad))
             weight.grad = None
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
-        return optimizers.build(self._own.values(), self.settings)
+        return optimizers.build(self._owned.values(), self.settings)
 
     def kept(self, tokens: list[int]) -> list[bool]:
-        """The last passes that fit. DDP starts adding up at the forward of a step's last pass."""
-        self._entangled = self.world.size > 1  # by the gathering of the outputs
-        held = list(itertools.accumulate(reversed(tokens)))[::-1]
-        fits = [total <= self.compute_plan.kept_tokens for total in held]
-        return [*fits[:-1], self._ddp is None]
+        """Keeps the graphs of as many of the last micro-batches as fit."""
+        self._step_is_committed = self.world.size > 1  # the caller is about to gather the outputs
+        tokens_to_end = list(itertools.accumulate(reversed(tokens)))[::-1]
+        keep = [total <= self.compute_plan.kept_tokens for total in tokens_to_end]
+        # DDP arms its all-reduce in the step's last forward pass, so it needs one to be replayed.
+        keep[-1] = self._ddp is None
+        return keep
 
     def forward(
-        self, work: Objective, examples: list[Example], key: tuple[int, int], last: bool
+        self, objective: Objective, examples: list[Example], key: tuple[int, int], last: bool
     ) -> Tensor:
         self.root = self._ddp or self.network
-        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            return super().forward(work, examples, key, last)
+        if self._ddp and not last:
+            with self._ddp.no_sync():
+                return super().forward(objective, examples, key, last)
+        return super().forward(objective, examples, key, last)
 
-    def infer(self, work: Objective, examples: list[Example]) -> Tensor:
+    def infer(self, objective: Objective, examples: list[Example]) -> Tensor:
         self.root = self.network
-        return super().infer(work, examples)
+        return super().infer(objective, examples)
 
     def _backward(self, loss: Tensor) -> None:
-        self._entangled |= self._last and self.world.size > 1
+        if self._is_last_micro_batch and self.world.size > 1:
+            self._step_is_committed = True
         loss.backward()
 
     def start_over(self, compute_plan: ComputePlan) -> bool:
-        if self._entangled:
+        if self._step_is_committed:
             return False
         if compute_plan.recompute and not self.compute_plan.recompute:
             self.network.recompute_activations()
@@ -86,53 +94,61 @@ class Native(Engine):
         return True
 
     def gradient_norm(self) -> Tensor | float:
-        norm = optimizers.squared_norm(self._trained.values()).sqrt()
+        """Returns the norm of all gradients. It stays on the device if it is to be read late."""
+        norm = optimizers.squared_grad_norm(self._trainable.values()).sqrt()
         return norm if self.reads_late else norm.item()
 
     def update(self, learning_rate: float, scale: float = 1.0) -> Tensor | float:
-        self._entangled, norm = True, self.gradient_norm() / scale
-        kept = [(table, table.grad) for table in self._tables if table.grad is not None]
+        norm = self.gradient_norm() / scale
+        self._step_is_committed = True
+        table_grads = [
+            (table, table.grad) for table in self._sparse_tables if table.grad is not None
+        ]
         optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, scale)
-        for weight in self._trained.values():
+        for weight in self._trainable.values():
             weight.grad = None
-        for table, grad in kept:
+        # An embedding table keeps its dense gradient, for the next step to add rows to.
+        for table, grad in table_grads:
             table.grad = grad.zero_()
-        self._entangled = False
+        self._step_is_committed = False
         return norm
 
     @cached_property
-    def _saved(self) -> dict[str, nn.Parameter]:
+    def _weights_to_save(self) -> dict[str, nn.Parameter]:
         """The weights that this worker writes into a checkpoint."""
-        owners = divide(self._trained, self.world.size)
-        return {name: w for name, w in self._trained.items() if owners[name] == self.world.rank}
+        ranks = assign_ranks(self._trainable, self.world.size)
+        return {name: w for name, w in self._trainable.items() if ranks[name] == self.world.rank}
 
-    def weights(self) -> Named:
-        return ((name, weight.detach()) for name, weight in self._saved.items())
+    def weights(self) -> NamedTensors:
+        return ((name, weight.detach()) for name, weight in self._weights_to_save.items())
 
-    def slots(self) -> Named:
-        return optimizers.slots(self._optimizer, self._saved)
+    def slots(self) -> NamedTensors:
+        return optimizers.slots(self._optimizer, self._weights_to_save)
 
     @torch.no_grad()
     def restore(self, weights: Joined, slots: Joined) -> None:
-        for name, weight in self._own.items():
+        for name, weight in self._owned.items():
             weight.copy_(weights[name])
-        own = ((key, slots[key]) for key in slots if key.rpartition("/")[0] in self._own)
-        optimizers.restore(self._optimizer, self._own, own)
+        keys = [key for key in slots if optimizers.weight_name(key) in self._owned]
+        optimizers.restore(self._optimizer, self._owned, ((key, slots[key]) for key in keys))
 
 
-def _accumulate_in_bucket(weight: Callable[[], Any], place: Any, _: Tensor) -> None:
-    """Before a step's first gradient for a weight, which autograd would keep beside the bucket.
+def _accumulate_in_bucket(weight_ref: Callable[[], Any], bucket_view: Any, _: Tensor) -> None:
+    """A gradient hook that has autograd accumulate in DDP's bucket, and not in a second copy.
 
-    A weight that a step doesn't reach still has none, so the optimizer leaves it alone.
+    A weight that a step doesn't reach still gets no gradient, so the optimizer leaves it alone.
     """
-    if weight().grad is None:
-        weight().grad = place.zero_()
+    weight = weight_ref()
+    if weight.grad is None:
+        weight.grad = bucket_view.zero_()
 
 
-def divide(weights: Mapping[str, Tensor], workers: int) -> dict[str, int]:
-    """An owner for each weight: the largest first, each to the worker that has least."""
-    loads, owners = [0] * workers, {}
+def assign_ranks(weights: Mapping[str, Tensor], world_size: int) -> dict[str, int]:
+    """Spreads weights evenly over ranks: the largest first, each to the rank that has least."""
+    loads = [0] * world_size
+    ranks = {}
     for name in sorted(weights, key=lambda name: -weights[name].numel()):
-        owners[name] = rank = loads.index(min(loads))
+        rank = loads.index(min(loads))
+        ranks[name] = rank
         loads[rank] += weights[name].numel()
-    return owners
+    return ranks

@@ -1,8 +1,7 @@
-"""The optimizers, set up as transformers' Trainer sets them up."""
+"""Builds, steps, saves and restores the optimizers, with the settings of transformers' Trainer."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from tunewell.job.schema import Train
 
 
 def build(weights: Iterable[Tensor], settings: Train, fused: bool = True) -> torch.optim.Optimizer:
+    """Returns the job's optimizer. Biases and the weights of norms get no weight decay."""
     weights = list(weights)
     groups = [
         {"params": [p for p in weights if p.ndim > 1], "weight_decay": settings.weight_decay},
@@ -29,8 +29,8 @@ def build(weights: Iterable[Tensor], settings: Train, fused: bool = True) -> tor
     return optimizer
 
 
-def squared_norm(weights: Iterable[Tensor]) -> Tensor:
-    """Of the gradients."""
+def squared_grad_norm(weights: Iterable[Tensor]) -> Tensor:
+    """Returns the sum of the squares of all gradients, as a scalar on their device."""
     grads = [weight.grad for weight in weights if weight.grad is not None]
     if not grads:
         return torch.zeros(())
@@ -48,32 +48,65 @@ def step(
     clip: float,
     scale: float = 1.0,
     *,
-    forget: bool = True,
+    set_to_none: bool = True,
 ) -> None:
-    """Takes no step if `norm` is known not to be finite. One that is still on its device is not."""
+    """Unscales and clips the gradients, steps the optimizer, and clears the gradients.
+
+    Args:
+        optimizer: The optimizer, whose weights have their gradients.
+        learning_rate: For this step.
+        norm: That of the unscaled gradients. If it is a float and not finite, the weights stay as
+            they are. A tensor is not looked at, since that would wait for its device.
+        clip: The largest norm allowed, or 0 for any.
+        scale: The factor by which the loss was multiplied.
+        set_to_none: As for `zero_grad`.
+    """
     grads = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
-    factor: Any = clip / (norm + 1e-6) if clip else 1.0
-    factor = (factor.clamp(max=1) if isinstance(factor, Tensor) else min(1.0, factor)) / scale
-    plain = not isinstance(factor, Tensor) and factor == 1
+    factor = _clip_factor(norm, clip) / scale
     for group in optimizer.param_groups:
         group["lr"] = learning_rate
-    if grads and (isinstance(norm, Tensor) or math.isfinite(norm)):
-        # The fused kernel divides as it reads, except on Apple's GPU.
-        if optimizer.defaults.get("fused") and grads[0].device.type != "mps":
-            divisor = None if plain else torch.as_tensor(1 / factor, device=grads[0].device)
-            vars(optimizer)["grad_scale"] = divisor
-        elif not plain:
-            torch._foreach_mul_(grads, factor)
+    may_be_finite = isinstance(norm, Tensor) or math.isfinite(norm)
+    if grads and may_be_finite:
+        _scale_grads(optimizer, grads, factor)
         optimizer.step()
-    optimizer.zero_grad(set_to_none=forget)
+    optimizer.zero_grad(set_to_none=set_to_none)
+
+
+def _clip_factor(norm: Tensor | float, clip: float) -> Tensor | float:
+    if not clip:
+        return 1.0
+    factor = clip / (norm + 1e-6)
+    if isinstance(factor, Tensor):
+        return factor.clamp(max=1)
+    return min(1.0, factor)
+
+
+def _scale_grads(
+    optimizer: torch.optim.Optimizer, grads: list[Tensor], factor: Tensor | float
+) -> None:
+    """Has the optimizer's next step see `grads` times `factor`."""
+    is_one = not isinstance(factor, Tensor) and factor == 1
+    device = grads[0].device
+    # The fused kernel divides by `grad_scale` as it reads, except on Apple's GPU.
+    if optimizer.defaults.get("fused") and device.type != "mps":
+        grad_scale = None if is_one else torch.as_tensor(1 / factor, device=device)
+        vars(optimizer)["grad_scale"] = grad_scale
+    elif not is_one:
+        torch._foreach_mul_(grads, factor)
 
 
 def slots(
     optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
+    """Yields the optimizer's state for these weights, under keys such as `NAME/exp_avg`."""
     for name, weight in weights.items():
         for slot, value in optimizer.state.get(weight, {}).items():
             yield f"{name}/{slot}", torch.as_tensor(value)
+
+
+def weight_name(key: str) -> str:
+    """Returns the name of the weight that a key of `slots` belongs to."""
+    return key.rpartition("/")[0]
 
 
 def restore(
@@ -81,10 +114,15 @@ def restore(
     weights: Mapping[str, Tensor],
     stored: Iterable[tuple[str, Tensor]],
 ) -> None:
+    """Replaces the optimizer's state with what `slots` once gave."""
     optimizer.state.clear()
     for key, value in stored:
         name, _, slot = key.rpartition("/")
-        # Adafactor counts its steps in a plain integer.
-        floating, weight = value.is_floating_point(), weights[name]
-        device = "cpu" if slot == "step" and not optimizer.defaults.get("fused") else weight.device
-        optimizer.state[weight][slot] = value.to(device, copy=True) if floating else value.item()
+        weight = weights[name]
+        state = optimizer.state[weight]
+        if not value.is_floating_point():  # Adafactor counts its steps in a plain integer
+            state[slot] = value.item()
+        elif slot == "step" and not optimizer.defaults.get("fused"):
+            state[slot] = value.to("cpu", copy=True)
+        else:
+            state[slot] = value.to(weight.device, copy=True)

@@ -1,4 +1,4 @@
-"""Joins the workers that torch's launcher has started into a team."""
+"""Sets up torch.distributed for the workers that torch's launcher has started."""
 
 import atexit
 import functools
@@ -10,15 +10,18 @@ import torch.distributed as dist
 
 from tunewell.engines.world import World
 
-# Nothing times out here, however long the data takes. `runs.watch` names a worker that is lost.
-PATIENCE = timedelta(days=30)
+# No collective times out, however long the data takes. `runs.watch` names a worker that is lost.
+TIMEOUT = timedelta(days=30)
 
 
 @functools.cache
 def joined() -> World:
-    """Once for each process. A process group that the user's script has made is used as it is."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    local = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    """Joins the other workers, on the first call, and returns this process's `World`.
+
+    If the user's script has made a process group already, that one is used.
+    """
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     if not dist.is_initialized():
         store = os.environ.get("TUNEWELL_STORE")
         dist.init_process_group(
@@ -26,8 +29,19 @@ def joined() -> World:
             store=dist.FileStore(store, size) if store else None,
             rank=rank,
             world_size=size,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    groups = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
-    return World(rank, size, *local, *groups)
+        atexit.register(_destroy_process_group)
+    return World(
+        rank=rank,
+        size=size,
+        local_rank=int(os.environ.get("LOCAL_RANK", rank)),
+        local_size=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+        group=dist.new_group(backend="gloo", timeout=TIMEOUT),
+        saving_group=dist.new_group(backend="gloo", timeout=TIMEOUT),
+    )
+
+
+def _destroy_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The workers of a run, and how they agree on small things. A lone worker is a team of one."""
+"""The workers of a run, and the collectives by which they exchange small Python values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,21 +13,24 @@ Value = TypeVar("Value")
 
 @dataclass
 class World:
+    """This worker's place among all. `World()` is a single process, without torch.distributed."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
     group: Any = None  # over Gloo, whatever the device
-    saving_group: Any = None  # another, for the threads that complete checkpoints
-    meetings: int = 0  # begun so far, by which a worker that lags is told from those that wait
-    activity: int = 0  # counts up as long as this worker gets anything done
+    saving_group: Any = None  # a second one, for the threads that complete checkpoints
+    # The watchdog reads these two counters, to tell a worker that hangs from those that wait.
+    meetings: int = 0  # collectives that this worker has entered
+    activity: int = 0  # rises as long as this worker gets anything done
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
-        """Every worker's value, by rank."""
+        """Returns every worker's value, by rank. Each is pickled."""
         if self.size == 1:
             return [value]
         self.meetings += 1
@@ -36,25 +39,33 @@ class World:
         self.activity += 1
         return values
 
+    def barrier(self) -> None:
+        """Waits until every worker has come this far."""
+        self.gather(None)
+
     def gather_while_saving(self, value: Value) -> list[Value]:
-        """As `gather`, for a thread that runs beside training."""
+        """Like `gather`, for a thread that runs beside training."""
         return replace(self, group=self.saving_group).gather(value)
 
     def counted(self, values: Iterable[Value]) -> Iterator[Value]:
-        """Each counts as activity, so that a long save is not taken for a hang."""
+        """Yields the values and counts each as activity, so a long save isn't taken for a hang."""
         for value in values:
             self.activity += 1
             yield value
 
     def from_main(self, decide: Callable[[], Value]) -> Value:
-        """The first worker decides for all. Its refusal is everyone's."""
-        value = refusal = None
-        try:
-            value = decide() if self.is_main else None
-        except Refused as error:
-            refusal = str(error)
-        decided: Any
-        decided, refusal = self.gather((value, refusal))[0]
+        """Calls `decide` on the main worker alone, and returns its result on all.
+
+        If it raises `Refused`, so does every worker.
+        """
+        value: Any = None
+        refusal = None
+        if self.is_main:
+            try:
+                value = decide()
+            except Refused as error:
+                refusal = str(error)
+        value, refusal = self.gather((value, refusal))[0]
         if refusal is not None:
             raise Refused(refusal)
-        return decided
+        return value

@@ -1,6 +1,7 @@
-"""PyTorch/XLA's FSDPv2: one process drives all chips, and the compiler shards each graph.
+"""The XLA engine, on FSDPv2: one process drives all chips, and the compiler shards each graph.
 
-A pass is one graph and an update another, whatever the examples and however many passes a step has.
+Every new shape would be compiled anew. So all micro-batches have one shape and share one graph,
+and the update is a second graph, however many micro-batches a step has.
 """
 
 import warnings
@@ -19,7 +20,7 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 
 from tunewell.data.examples import Example
 from tunewell.engines import optimizers
-from tunewell.engines.base import Engine, Named
+from tunewell.engines.base import Engine, NamedTensors
 from tunewell.engines.world import World
 from tunewell.hardware import spmd
 from tunewell.hardware.compute_plan import ComputePlan
@@ -36,103 +37,117 @@ class Xla(Engine):
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
         super().__init__(network, compute_plan, job, world)
         warnings.filterwarnings("ignore", "Full backward hook is firing")  # FSDPv2's own
-        self._mesh, self._device = spmd.mesh(), torch_xla.device()
-        rows = max(1, round(compute_plan.micro_batch_tokens / network.layout.length))
-        self._layout = replace(network.layout, rows=rows * compute_plan.chips)
-        moved: dict[Tensor, nn.Parameter] = {}
+        self._mesh = spmd.mesh()
+        self._device = torch_xla.device()
+        rows_per_chip = max(1, round(compute_plan.micro_batch_tokens / network.layout.length))
+        self._layout = replace(network.layout, rows=rows_per_chip * compute_plan.chips)
+
         layers = lazy.layers_of(network.model)
+        moved: dict[Tensor, nn.Parameter] = {}
         for module in (*layers.values(), network):
-            self._move(module, moved)
-        self._trained = network.trained()  # before wrappers come into the names
-        if compute_plan.recompute:  # transformers' own way crashes here
-            network.core.enable_input_require_grads()
-        for name, layer in layers.items():
-            owner, _, index = name.rpartition(".")
-            wrapped = self._wrapped(layer, self._by_row)
-            network.model.get_submodule(owner)[int(index)] = (
-                checkpoint_module(wrapped) if compute_plan.recompute else wrapped
-            )
-        self.root = self._wrapped(network, lambda *_: None)
-        self._optimizer = optimizers.build(self._trained.values(), self.settings, fused=False)
+            self._move_to_device(module, moved)
+        self._trainable = network.trained()  # now, before the wrappers change the names
+        self._wrap_layers(layers)
+        self.root = self._wrap(network, shard_output=lambda *_: None)
+        self._optimizer = optimizers.build(self._trainable.values(), self.settings, fused=False)
         torch_xla.sync()
 
-    def _move(self, module: nn.Module, moved: dict[Tensor, nn.Parameter]) -> None:
-        """A layer at a time. torch's own move would untie the embeddings."""
-        for owner in module.modules():
-            for name, weight in list(owner.named_parameters(recurse=False)):
-                if weight.device.type != "xla":
-                    if weight not in moved:
-                        values = lazy.read(weight).to(weight.dtype).to(self._device)
-                        moved[weight] = nn.Parameter(values, weight.requires_grad)
-                        self._shard(moved[weight])
-                    setattr(owner, name, moved[weight])
-            for name, buffer in list(owner.named_buffers(recurse=False)):
-                setattr(owner, name, buffer.to(self._device))
+    def _move_to_device(self, module: nn.Module, moved: dict[Tensor, nn.Parameter]) -> None:
+        """Materializes a module's weights on the chips, sharded.
+
+        `module.to` would untie the embeddings. Here `moved` has each weight's replacement.
+        """
+        for child in module.modules():
+            for name, weight in list(child.named_parameters(recurse=False)):
+                if weight.device.type == "xla":
+                    continue
+                if weight not in moved:
+                    values = lazy.read(weight).to(weight.dtype).to(self._device)
+                    moved[weight] = nn.Parameter(values, weight.requires_grad)
+                    self._shard(moved[weight])
+                setattr(child, name, moved[weight])
+            for name, buffer in list(child.named_buffers(recurse=False)):
+                setattr(child, name, buffer.to(self._device))
+
+    def _wrap_layers(self, layers: dict[str, nn.Module]) -> None:
+        # transformers' own gradient checkpointing crashes under XLA, so we use torch-xla's.
+        checkpointing = self.compute_plan.recompute
+        if checkpointing:
+            self.network.core.enable_input_require_grads()
+        for name, layer in layers.items():
+            wrapper = self._wrap(layer, shard_output=self._shard_rows)
+            if checkpointing:
+                wrapper = checkpoint_module(wrapper)
+            list_name, _, index = name.rpartition(".")
+            self.network.model.get_submodule(list_name)[int(index)] = wrapper
+
+    def _wrap(self, module: nn.Module, shard_output: Callable[..., object]) -> Any:
+        return SpmdFullyShardedDataParallel(module, mesh=self._mesh, shard_output=shard_output)
 
     def _shard(self, tensor: Tensor) -> Tensor:
-        """Along its longest side, as FSDPv2 does."""
+        """Shards a weight or an optimizer slot along its longest dimension, as FSDPv2 does."""
         if tensor.ndim:
-            side = list(tensor.shape).index(max(tensor.shape))
-            spec = tuple("fsdp" if axis == side else None for axis in range(tensor.ndim))
+            longest = list(tensor.shape).index(max(tensor.shape))
+            spec = tuple("fsdp" if dim == longest else None for dim in range(tensor.ndim))
             sharding.mark_sharding(tensor, self._mesh, spec)
         return tensor
 
-    def _wrapped(self, module: nn.Module, shard_output: Callable[..., object]) -> Any:
-        return SpmdFullyShardedDataParallel(module, mesh=self._mesh, shard_output=shard_output)
-
-    def _by_row(self, output: Any, *_: object) -> Tensor:
+    def _shard_rows(self, output: Any, *_: object) -> Tensor:
+        """Shards an input or a layer's output, [rows, ...], along its batch dimension."""
         tensor: Tensor = output if isinstance(output, Tensor) else output[0]
-        sharding.mark_sharding(tensor, self._mesh, ("fsdp", *[None] * (tensor.ndim - 1)))
+        spec = ("fsdp",) + (None,) * (tensor.ndim - 1)
+        sharding.mark_sharding(tensor, self._mesh, spec)
         return tensor
 
     def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
         return self._layout.passes(lengths)
 
     def scalar(self, value: float) -> Tensor:
-        """As data, since a Python number may become a constant of the graph."""
+        """Returns a tensor, since a Python number might become a constant of the graph."""
         return torch.tensor([value]).to(self._device)
 
     def _seed(self, seed: int) -> None:
         torch_xla.manual_seed(seed % 2**31)
 
-    def _batch(self, examples: list[Example], key: tuple[int, int]) -> Any:
-        def place(values: np.ndarray) -> Tensor:
-            return self._by_row(torch.from_numpy(values).to(self._device))
+    def _make_batch(self, examples: list[Example], key: tuple[int, int]) -> Any:
+        def to_device(values: np.ndarray) -> Tensor:
+            return self._shard_rows(torch.from_numpy(values).to(self._device))
 
-        return Blocks(examples, self._layout, place)
+        return Blocks(examples, self._layout, to_device)
 
     def _backward(self, loss: Tensor) -> None:
-        # Autograd has no thread for a device that came after the process's first backward pass.
+        # Autograd has no thread for a device that appeared after the process's first backward pass.
         with torch.autograd.set_multithreading_enabled(False):
             loss.backward()
         torch_xla.sync()
 
-    def infer(self, work: Objective, examples: list[Example]) -> Tensor:
-        result = super().infer(work, examples)
+    def infer(self, objective: Objective, examples: list[Example]) -> Tensor:
+        result = super().infer(objective, examples)
         torch_xla.sync()
-        return _on_host(result)[: len(examples)]
+        return _to_host(result)[: len(examples)]
 
     def update(self, learning_rate: float, scale: float = 1.0) -> Tensor:
-        norm = optimizers.squared_norm(self._trained.values()).sqrt()
-        # Gradients stay, as zeros, so that a step's first pass is the same graph as the others.
-        optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, forget=False)
+        norm = optimizers.squared_grad_norm(self._trainable.values()).sqrt()
+        # Gradients stay, as zeros, so that a step's first micro-batch has the others' graph.
+        optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, set_to_none=False)
         torch_xla.sync()
         return norm
 
     def later(self, *values: Tensor | float) -> Callable[[], list[float]]:
         return lambda: [float(torch.as_tensor(value).cpu()) for value in values]
 
-    def weights(self) -> Named:
-        return ((name, _on_host(weight)) for name, weight in self._trained.items())
+    def weights(self) -> NamedTensors:
+        return ((name, _to_host(weight)) for name, weight in self._trainable.items())
 
-    def slots(self) -> Named:
-        return ((k, _on_host(v)) for k, v in optimizers.slots(self._optimizer, self._trained))
+    def slots(self) -> NamedTensors:
+        for key, value in optimizers.slots(self._optimizer, self._trainable):
+            yield key, _to_host(value)
 
     @torch.no_grad()
     def restore(self, weights: Joined, slots: Joined) -> None:
-        for name, weight in self._trained.items():
+        for name, weight in self._trainable.items():
             weight.copy_(self._shard(weights[name].to(self._device)))
-        optimizers.restore(self._optimizer, self._trained, slots.items())
+        optimizers.restore(self._optimizer, self._trainable, slots.items())
         for state in self._optimizer.state.values():
             for slot in state.values():
                 if isinstance(slot, Tensor) and slot.device.type == "xla":
@@ -140,12 +155,15 @@ class Xla(Engine):
         torch_xla.sync()
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    """Put together from its shards, since `.cpu()` compiles a gathering each time."""
+def _to_host(tensor: Tensor) -> Tensor:
+    """Copies a tensor to the CPU by shards, since `.cpu()` would compile a gather each time."""
     if tensor.device.type != "xla" or not torch_xla._XLAC._get_xla_sharding_spec(tensor):
         return tensor.detach().cpu()
     xla_model.wait_device_ops()
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
     for shard in sharding.XLAShardedTensor(tensor).local_shards:
-        whole[... if shard.indices is ... else tuple(shard.indices)] = shard.unpadded_data
+        if shard.indices is ...:  # the tensor is replicated
+            whole[...] = shard.unpadded_data
+        else:
+            whole[tuple(shard.indices)] = shard.unpadded_data
     return whole
