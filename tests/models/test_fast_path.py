@@ -294,7 +294,7 @@ def test_tiles_give_torchs_attention_and_its_gradients(seed, monkeypatch):
     batch = Batch.of_lengths(draw.choices([1, 2, 15, 16, 17, 33, 64, 70, 101], k=7), "cpu")
     causal, window = draw.random() < 0.5, draw.choice([None, 5, 16, 40])
     softcap, first_only = draw.choice([None, 2.0]), not causal and draw.random() < 0.4
-    form = tiles.Form(4, draw.choice([1, 2, 4]), causal, window, first_only, most_rows=48)
+    form = tiles.Form(4, draw.choice([1, 2, 4]), causal, window, first_only, max_rows=48)
     tokens = sum(batch.lengths)
     shapes = [(7 if first_only else tokens, 4), *[(tokens, form.key_heads)] * 2]
     q, k, v = inputs = [torch.randn(*shape, 8, requires_grad=True) for shape in shapes]

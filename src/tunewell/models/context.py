@@ -1,4 +1,4 @@
-"""The batch that is passing through the model, for modules whose signature has no room for it."""
+"""The state of the current forward pass, for modules whose signature has no room for it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,31 +11,37 @@ from tunewell.models.batch import Batch
 
 class ForwardContext:
     batch: Batch
-    # Turns a chunk of logits into its gradient in one kernel, and gives the losses.
+    # A fused kernel, if there is one: it overwrites logits with their gradient, and gives the loss.
     cross_entropy: Callable[..., Tensor] | None = None
-    fused = False  # whether attention goes through the compiled kernel
+    fused = False  # whether attention goes through the compiled CPU kernel
 
     def __init__(self) -> None:
-        self._calls: Counter[str] = Counter()
-        self.saw_window = False
+        self._calls: Counter[str] = Counter()  # of each module, in this forward pass
+        self.saw_window = False  # whether the model has told attention of a sliding window
 
     def begin(self, batch: Batch) -> None:
-        self.batch, self._calls = batch, Counter()
+        """Starts a forward pass."""
+        self.batch = batch
+        self._calls = Counter()
 
-    def site(self, module: str) -> str:
-        """Names one call of a module, since a pass may call it several times."""
-        self._calls[module] += 1
-        return f"{module}#{self._calls[module]}"
+    def call_site(self, module_name: str) -> str:
+        """Counts a call of a module, and returns a name for that one call."""
+        self._calls[module_name] += 1
+        return f"{module_name}#{self._calls[module_name]}"
 
     def recomputation(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """`context_fn` for torch's checkpointing: a layer replays with its first batch."""
-        return nullcontext(), self._rewound(self.batch, self._calls.copy())
+        """The `context_fn` for torch's gradient checkpointing.
+
+        A layer that is recomputed sees the batch and the call counts that it saw the first time,
+        and so draws the same dropout masks.
+        """
+        return nullcontext(), self._rewind(self.batch, self._calls.copy())
 
     @contextmanager
-    def _rewound(self, batch: Batch, calls: Counter[str]) -> Iterator[None]:
-        now = self.batch, self._calls
+    def _rewind(self, batch: Batch, calls: Counter[str]) -> Iterator[None]:
+        current_batch, current_calls = self.batch, self._calls
         self.batch, self._calls = batch, calls
         try:
             yield
         finally:
-            self.batch, self._calls = now
+            self.batch, self._calls = current_batch, current_calls

@@ -1,4 +1,4 @@
-"""A Hub model's files, from the cache where that will do. Needs no torch."""
+"""Downloads a Hub model's files, unless the cache has them. Imports no torch."""
 
 import sys
 from collections.abc import Callable
@@ -11,32 +11,39 @@ from tunewell.console import warn
 from tunewell.data import hub
 from tunewell.errors import Refused, first_line
 
-DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.tiktoken", "*.py"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.tiktoken", "*.py"]
 WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
 def download(name: str, revision: str, patterns: list[str]) -> Path:
+    """Returns the cache's folder for a revision, with the files that match `patterns` in it.
+
+    Every failure is raised as `Refused`, with its likely cause.
+    """
     import huggingface_hub
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    shown = patterns is WEIGHTS and sys.stderr.isatty()
+    wants_weights = patterns is WEIGHTS
+    shows_progress = wants_weights and sys.stderr.isatty()
+    wants_subfolders = "/" in patterns[0]
     fetch = partial(
         huggingface_hub.snapshot_download,
         name,
         revision=revision,
         allow_patterns=patterns,
-        ignore_patterns=None if "/" in patterns[0] else ["*/*"],
+        ignore_patterns=None if wants_subfolders else ["*/*"],
     )
     try:
-        if cached := _cached(fetch, name, revision, patterns is WEIGHTS):
+        cached = _find_cached(fetch, name, revision, wants_weights)
+        if cached:
             return cached
         if not hub.answers(hub.SECONDS_WITHOUT_A_COPY):
             raise Refused(
                 f"model: {name} is not a folder here, nor in the Hub's cache with its weights, and "
                 "the Hub does not answer. Check the spelling and the network, or give a folder."
             )
-        with nullcontext() if shown else disable_progress_bars():
+        with nullcontext() if shows_progress else disable_progress_bars():
             return Path(str(fetch()))
     except Refused:
         raise
@@ -53,22 +60,26 @@ def download(name: str, revision: str, patterns: list[str]) -> Path:
     raise Refused(f"model: {name} {cause}.")
 
 
-def _cached(fetch: Callable[..., Any], name: str, revision: str, weights: bool) -> Path | None:
-    """The cached copy, if it is a whole commit's, or if the Hub can't be asked for a better one."""
+def _find_cached(
+    fetch: Callable[..., Any], name: str, revision: str, wants_weights: bool
+) -> Path | None:
+    """Returns the cached copy if it is complete and of a fixed commit, or if the Hub is down."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
         folder = Path(fetch(local_files_only=True))
     except errors.IncompleteSnapshotError as error:  # transformers fetches only what it reads
-        if weights or hub.answers(hub.SECONDS_WITHOUT_A_COPY):
+        if wants_weights or hub.answers(hub.SECONDS_WITHOUT_A_COPY):
             return None
         warn(f"The Hub does not answer, and the cached copy of {name} lacks some small files.")
         return Path(error.snapshot_path)
     except errors.LocalEntryNotFoundError:
         return None
-    if weights and not any(folder.glob("*.safetensors")):
+    if wants_weights and not any(folder.glob("*.safetensors")):
         return None
     with suppress(errors.CachedRepoTreeNotFoundError):
         if folder.name == revision and get_cached_repo_tree(name, revision=revision):
             return folder
-    return None if hub.answers() else folder
+    if hub.answers():  # the branch may have moved on
+        return None
+    return folder

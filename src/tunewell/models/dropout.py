@@ -1,7 +1,8 @@
 """Dropout whose mask is keyed by (seed, step, example, segment, call site).
 
-An example then gets the same mask in whichever pass it is scheduled. The key picks a place in one
-long strip of random draws, so a mask costs a copy, and need not be kept for the backward pass.
+An example then gets the same mask in any micro-batch and on any worker. The key picks an offset
+into one long, fixed strip of random draws. So a mask costs only a copy, and the backward pass
+copies it again instead of keeping it.
 """
 
 import functools
@@ -14,83 +15,109 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from tunewell.models.batch import Batch
 from tunewell.models.context import ForwardContext
 
-_LEVELS = 2**16
-PLACES = 4_194_301  # a prime, so that a mask which wraps around does not repeat in whole rows
-_WIDEST = 2**18
+PERIOD = 4_194_301  # of the strip. A prime, so a mask that wraps around repeats no whole rows.
+_LEVELS = 2**16  # a draw has 16 bits
+_MAX_WIDTH = 2**18  # of a row; the strip is that much longer than its period
 
 
 class Masks:
-    """The masks of one call. They hold 0 and 1, since bf16's rounding would bias the scale."""
+    """The dropout masks for one call of one module.
 
-    def __init__(self, context: ForwardContext, module: str, rate: float) -> None:
-        site = xxhash.xxh3_64_intdigest(f"{context.batch.key} {context.site(module)}".encode())
+    They hold 0 and 1, with `scale` apart, since rounding it to bf16 would bias the result.
+    """
+
+    def __init__(self, context: ForwardContext, module_name: str, rate: float) -> None:
+        key = f"{context.batch.key} {context.call_site(module_name)}"
+        key_hash = xxhash.xxh3_64_intdigest(key.encode())
         self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
         self.scale = _LEVELS / (_LEVELS - self._threshold)
-        self.shared = site % PLACES
-        self.own = torch.from_numpy(_scattered(context.batch.identities + np.uint64(site)))
+        # Where masks begin in the strip: one for what the whole batch shares, and [segments].
+        self.shared_start = key_hash % PERIOD
+        segment_keys = context.batch.identities + np.uint64(key_hash)
+        self.segment_starts = torch.from_numpy(_hash_to_offsets(segment_keys))
 
     def strip(self, dtype: torch.dtype) -> Tensor:
-        return _strip(self._threshold, dtype)
+        """Returns the whole strip: 1 to keep a value, 0 to drop it."""
+        return _make_strip(self._threshold, dtype)
 
     def rows(self, starts: Tensor, like: Tensor) -> Tensor:
-        """For each row of `like`, the stretch from a start: `own` or `shared`, plus an offset."""
-        stretches = self.strip(like.dtype).unfold(0, like.shape[-1], 1)
-        return stretches.index_select(0, starts.flatten() % PLACES).view(like.shape)
+        """Returns a mask shaped like `like`. `starts` has an offset in the strip for each row."""
+        windows = self.strip(like.dtype).unfold(0, like.shape[-1], 1)  # [offsets, width], a view
+        return windows.index_select(0, starts.flatten() % PERIOD).view(like.shape)
 
 
-def _scattered(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(factor)
-    return ((keys ^ keys >> np.uint64(31)) % np.uint64(PLACES)).astype(np.int64)
+def _hash_to_offsets(keys: np.ndarray) -> np.ndarray:
+    """Scatters 64-bit keys over the strip, by SplitMix64's finaliser."""
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    keys = keys ^ (keys >> np.uint64(31))
+    return (keys % np.uint64(PERIOD)).astype(np.int64)
 
 
 @functools.lru_cache(maxsize=6)
-def _strip(threshold: int, dtype: torch.dtype) -> Tensor:
-    draws = np.random.PCG64(0).random_raw((PLACES + _WIDEST) // 4 + 1).view(np.uint16)
+def _make_strip(threshold: int, dtype: torch.dtype) -> Tensor:
+    words = (PERIOD + _MAX_WIDTH) // 4 + 1  # each of 64 bits holds four draws
+    draws = np.random.PCG64(0).random_raw(words).view(np.uint16)
     return torch.from_numpy(draws >= threshold).to(dtype)
 
 
-class _Dropped(torch.autograd.Function):
+class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, masks: Masks, starts: Tensor) -> Tensor:
-        ctx.apply_to = lambda values: masks.rows(starts, values).mul_(values).mul_(masks.scale)
-        return ctx.apply_to(x)
+        ctx.masks, ctx.starts = masks, starts
+        return _apply_mask(x, masks, starts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.apply_to(grad), None, None
+        return _apply_mask(grad, ctx.masks, ctx.starts), None, None
+
+
+def _apply_mask(x: Tensor, masks: Masks, starts: Tensor) -> Tensor:
+    return masks.rows(starts, x).mul_(x).mul_(masks.scale)
 
 
 def keyed(module: nn.Dropout, name: str, context: ForwardContext) -> Callable[[Tensor], Tensor]:
+    """Returns a `forward` for the module, which draws keyed masks on a CPU.
+
+    On other devices, and for an input of an unknown layout, it is torch's own dropout.
+    """
+
     def forward(x: Tensor) -> Tensor:
-        if module.training and module.p and x.device.type == "cpu" and x.shape[-1] <= _WIDEST:
+        if module.training and module.p and x.device.type == "cpu" and x.shape[-1] <= _MAX_WIDTH:
             masks = Masks(context, name, module.p)
             if name.endswith("pos_dropout"):  # DeBERTa's relative positions serve the whole batch
-                return _Dropped.apply(x, masks, masks.shared + _offsets(x.shape))
-            if (starts := _by_example(x.shape, masks.own, context)) is not None:
-                return _Dropped.apply(x, masks, starts)
+                return _Dropout.apply(x, masks, masks.shared_start + _row_offsets(x.shape))
+            starts = _row_starts(x.shape, masks.segment_starts, context.batch)
+            if starts is not None:
+                return _Dropout.apply(x, masks, starts)
         return nn.Dropout.forward(module, x)
 
     return forward
 
 
-def _offsets(shape: Sequence[int]) -> Tensor:
+def _row_offsets(shape: Sequence[int]) -> Tensor:
+    """Returns where each row of a contiguous tensor of this shape begins."""
     return torch.arange(0, math.prod(shape), shape[-1])
 
 
-def _by_example(shape: torch.Size, own: Tensor, context: ForwardContext) -> Tensor | None:
-    """Where each row's mask starts, whose example is told by the shape. None for an unknown one."""
-    batch = context.batch
-    count, longest = len(batch.lengths), max(batch.lengths)
-    if len(shape) == 3 and shape[:2] == (1, sum(batch.lengths)):  # packed
-        return own[batch.segment_ids] + batch.positions * shape[2]
-    if len(shape) == 3 and shape[:2] == (count, longest):  # padded
-        return own[:, None] + _offsets(shape[1:])
-    if len(shape) == 4 and (shape[0], *shape[2:]) == (count, longest, longest):  # padded attention
+def _row_starts(shape: torch.Size, segment_starts: Tensor, batch: Batch) -> Tensor | None:
+    """Returns where each row's mask begins, or None if the shape doesn't tell whose a row is."""
+    segments, longest = len(batch.lengths), max(batch.lengths)
+    # Packed: [1, tokens, width].
+    if len(shape) == 3 and shape[:2] == (1, sum(batch.lengths)):
+        return segment_starts[batch.segment_ids] + batch.positions * shape[2]
+    # Padded: [segments, longest, width].
+    if len(shape) == 3 and shape[:2] == (segments, longest):
+        return segment_starts[:, None] + _row_offsets(shape[1:])
+    # Padded attention probabilities: [segments, heads, longest, longest].
+    if len(shape) == 4 and (shape[0], *shape[2:]) == (segments, longest, longest):
         lengths = torch.tensor(batch.lengths)[:, None, None]
         rows = torch.arange(shape[1])[:, None] * lengths + torch.arange(longest)
-        return own[:, None, None] + rows * lengths
-    return own if shape[:-1] in ((count,), (1, count), (count, 1)) else None  # pooled
+        return segment_starts[:, None, None] + rows * lengths
+    # Pooled: one row for each segment.
+    if shape[:-1] in ((segments,), (1, segments), (segments, 1)):
+        return segment_starts
+    return None

@@ -1,4 +1,4 @@
-"""Keeps transformers, DeepSpeed and PEFT from talking, and from fetching code."""
+"""Keeps transformers, DeepSpeed and PEFT from printing, and from fetching code."""
 
 import sys
 from collections.abc import Iterator
@@ -12,45 +12,62 @@ from typing import Any
 import torch
 import transformers
 
-# Where DeepSpeed is installed, saving any model imports it, and it greets on standard output.
+# Where DeepSpeed is installed, saving any model imports it, and it prints to standard output.
 getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= ERROR)
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """transformers reports every new head as a problem, and draws bars of its own."""
+    """Silences transformers, which warns of every new head and draws progress bars of its own."""
     logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
-        if bars:
+        if had_progress_bars:
             logging.enable_progress_bar()
 
 
 def import_peft() -> Any:
-    """PEFT. It imports bitsandbytes, which on some CPUs would fetch and run code from the Hub,
-    and would take seconds to load torch's compiler for functions that few jobs call."""
+    """Imports and returns PEFT. Use this, since PEFT would import bitsandbytes unguarded."""
     if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
-        kernels = sys.modules.get("kernels")
-        getLogger("bitsandbytes.backends.cpu.ops").setLevel(ERROR)
-        sys.modules["kernels"] = None  # type: ignore[assignment]
-        eager, torch.compile = torch.compile, partial(_compiled_when_called, torch.compile)
-        try:
-            import_module("bitsandbytes")
-        finally:
-            torch.compile = eager
-            del sys.modules["kernels"]
-            if kernels:
-                sys.modules["kernels"] = kernels
+        _import_bitsandbytes()
     return import_module("peft")
 
 
-def _compiled_when_called(compiler: Any, function: Any = None, **options: Any) -> Any:
-    if function is None:
-        return partial(_compiled_when_called, compiler, **options)
-    compiled = cache(lambda: compiler(function, **options))
-    return wraps(function)(lambda *arguments, **named: compiled()(*arguments, **named))
+def _import_bitsandbytes() -> None:
+    """Imports it without two side effects.
+
+    On some CPUs it would fetch and run code from the Hub, through the `kernels` package. And it
+    would take seconds to load torch's compiler, for functions that few jobs call.
+    """
+    getLogger("bitsandbytes.backends.cpu.ops").setLevel(ERROR)
+    kernels, torch_compile = sys.modules.get("kernels"), torch.compile
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # so that importing it fails
+    torch.compile = partial(_compile_on_first_call, torch_compile)
+    try:
+        import_module("bitsandbytes")
+    finally:
+        torch.compile = torch_compile
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def _compile_on_first_call(torch_compile: Any, function: Any = None, **options: Any) -> Any:
+    if function is None:  # used as @torch.compile(...)
+        return partial(_compile_on_first_call, torch_compile, **options)
+
+    @cache
+    def get_compiled() -> Any:
+        return torch_compile(function, **options)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return get_compiled()(*args, **kwargs)
+
+    return call

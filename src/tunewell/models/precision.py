@@ -15,24 +15,28 @@ from tunewell.models.weights import lazy
 
 
 def cast(network: Network, dtype: torch.dtype) -> None:
+    """Casts each weight to the type that it is held in when the network computes in `dtype`."""
     quantized.compute_in(network, dtype)
     for weight in network.parameters():
-        lazy.cast(weight, _held_in(weight, dtype))
+        lazy.cast(weight, _storage_dtype(weight, dtype))
 
 
-def _held_in(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Frozen matrices are held in the compute precision, or each pass would convert them."""
+def _storage_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Frozen matrices are held in the compute precision, or each call would convert them."""
     if not weight.is_floating_point():
         return weight.dtype
-    return dtype if weight.ndim > 1 and not weight.requires_grad else torch.float32
+    if weight.ndim > 1 and not weight.requires_grad:
+        return dtype
+    return torch.float32
 
 
 def find_fault(
     network: Network, objective: Objective, batch: Batch, compute_plan: ComputePlan
 ) -> str | None:
-    """Why the network can't compute in the chosen precision. Gemma 3, for one, overflows fp16.
+    """Tries a batch in the plan's precision, and returns what went wrong, or None.
 
-    It may be hollow, or lie on another device: only one layer at a time is made ready.
+    Gemma 3, for one, overflows fp16. The network may be lazy, or lie on another device: only one
+    layer at a time is materialized and moved, and all is put back afterwards.
     """
     if compute_plan.precision == "fp32":
         return None
@@ -40,46 +44,46 @@ def find_fault(
     autocast = torch.autocast(batch.device, compute_plan.dtype, cache_enabled=False)
     try:
         with ExitStack() as undo, torch.no_grad(), autocast:
-            _lend_by_layer(network, batch.device, compute_plan, undo)
+            _stage_layer_by_layer(network, batch.device, compute_plan, undo)
             is_finite = bool(network(objective, batch).isfinite())
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
         return first_line(error)
-    # Whoever asks for fp16 is told by the first step that it overflows.
-    asked = (
-        compute_plan.precision == "fp16"
-        and compute_plan.reasons["precision"] == "compute.precision"
-    )
-    return None if is_finite or asked else "its loss is not finite"
+    # A user who has asked for fp16 gets it, and is told by the first step that it overflows.
+    is_users_choice = compute_plan.reasons.get("precision") == "compute.precision"
+    if is_finite or (compute_plan.precision == "fp16" and is_users_choice):
+        return None
+    return "its loss is not finite"
 
 
-def _lend_by_layer(
+def _stage_layer_by_layer(
     network: Network, device: str, compute_plan: ComputePlan, undo: ExitStack
 ) -> None:
-    """Until `undo` closes, each tensor is as it will be in training whenever it is used."""
+    """Until `undo` closes, gives each tensor its device and type for training while it is used."""
     current_layer = undo.enter_context(ExitStack())
+    # These engines compute on copies of all weights in the low precision.
+    is_sharded = compute_plan.engine in ("fsdp2", "deepspeed")
 
-    def lend(tensor: Tensor, until: ExitStack) -> None:
-        dtype = tensor.dtype
-        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-            is_sharded = compute_plan.engine in (
-                "fsdp2",
-                "deepspeed",
-            )  # which compute on low copies
-            dtype = compute_plan.dtype if is_sharded else _held_in(tensor, compute_plan.dtype)
+    def stage(tensor: Tensor, until: ExitStack) -> None:
+        if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
+            dtype = tensor.dtype
+        elif is_sharded:
+            dtype = compute_plan.dtype
+        else:
+            dtype = _storage_dtype(tensor, compute_plan.dtype)
         until.callback(setattr, tensor, "data", tensor.data)
         tensor.data = lazy.read(tensor).to(device, dtype)
 
     def before_layer(layer: nn.Module, _: Any) -> None:
-        current_layer.close()
+        current_layer.close()  # puts the previous layer back
         for weight in layer.parameters():
-            lend(weight, current_layer)
+            stage(weight, current_layer)
 
     layers = lazy.layers_of(network.model).values()
     in_layers = {weight for layer in layers for weight in layer.parameters()}
     for tensor in (*network.parameters(), *network.buffers()):
         if tensor not in in_layers:
-            lend(tensor, undo)
+            stage(tensor, undo)
     for layer in layers:
         undo.enter_context(layer.register_forward_pre_hook(before_layer))

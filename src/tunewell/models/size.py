@@ -8,44 +8,60 @@ from tunewell.hardware.memory import Size
 from tunewell.models.weights import lazy
 
 _ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
-_LLAMAS_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+_LLAMA_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
 def measure(model: Any) -> Size:
-    """The model may lie on the meta device."""
-    text = model.config.get_text_config()
-    every = list(model.parameters())
-    rows, hidden = model.get_input_embeddings().weight.shape
-    tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    matrices = [p for p in every if p.ndim in (2, 3) and len(p) != rows and p not in tables]
-    active = getattr(text, "num_experts_per_tok", None) or 1
+    """Returns the sizes that the memory estimate needs. The model may lie on the meta device."""
+    config = model.config.get_text_config()
+    weights = list(model.parameters())
+    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
+    has_softcap = bool(getattr(config, "attn_logit_softcapping", None))
+
+    gated_widths = norm_widths = 0
     layers: list[Any] = list(lazy.layers_of(model).values())
-    if not all(map(_is_llamas_kind, layers)):
-        layers = []
+    if all(_is_like_llama(layer) for layer in layers):
+        gated_widths = sum(layer.mlp.down_proj.in_features for layer in layers)
+        norm_widths = sum(_norm_widths(layer, hidden_size) for layer in layers)
     return Size(
-        weights=sum(p.numel() for p in every),
-        layer_weights=sum(p.numel() for p in every if p.shape[:1] != (rows,)),
-        hidden=hidden,
-        layers=getattr(text, "num_hidden_layers", 1),
-        widths=sum(sum(p.shape[-2:]) * active ** (p.ndim - 2) for p in matrices),
-        heads=getattr(text, "num_attention_heads", 1),
-        vocabulary=rows,
-        holds_scores=bool(getattr(text, "attn_logit_softcapping", None))
-        or not model._supports_sdpa,
-        drops_scores=any(getattr(text, key, 0) for key in _ATTENTION_DROPOUTS),
-        gated_widths=sum(layer.mlp.down_proj.in_features for layer in layers),
-        norm_widths=sum(_norm_widths(layer, hidden) for layer in layers),
+        weights=sum(p.numel() for p in weights),
+        layer_weights=sum(p.numel() for p in weights if p.shape[:1] != (vocab_size,)),
+        hidden=hidden_size,
+        layers=getattr(config, "num_hidden_layers", 1),
+        widths=_matrix_widths(model, vocab_size),
+        heads=getattr(config, "num_attention_heads", 1),
+        vocabulary=vocab_size,
+        holds_scores=has_softcap or not model._supports_sdpa,
+        drops_scores=any(getattr(config, key, 0) for key in _ATTENTION_DROPOUTS),
+        gated_widths=gated_widths,
+        norm_widths=norm_widths,
     )
 
 
-def _is_llamas_kind(layer: Any) -> bool:
-    """It has Llama's seven matrices and no others, and RMSNorm."""
+def _matrix_widths(model: Any, vocab_size: int) -> int:
+    """Sums the input and output widths of the matrices that one token goes through."""
+    embeddings = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    active_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    total = 0
+    for weight in model.parameters():
+        if weight.ndim not in (2, 3) or len(weight) == vocab_size or weight in embeddings:
+            continue
+        if weight.ndim == 3:  # [experts, rows, columns]
+            total += active_experts * sum(weight.shape[1:])
+        else:
+            total += sum(weight.shape)
+    return total
+
+
+def _is_like_llama(layer: Any) -> bool:
+    """Whether it has Llama's seven matrices and no others, and RMSNorm."""
     matrices = sorted(name.split(".")[-2] for name, p in layer.named_parameters() if p.ndim > 1)
     has_mlp = hasattr(getattr(layer, "mlp", None), "down_proj")
-    return has_mlp and matrices == sorted(_LLAMAS_MATRICES) and _norm_widths(layer, 1) > 0
+    return has_mlp and matrices == sorted(_LLAMA_MATRICES) and _norm_widths(layer, 1) > 0
 
 
-def _norm_widths(layer: Any, hidden: int) -> int:
+def _norm_widths(layer: Any, hidden_size: int) -> int:
+    """Sums the widths of the inputs of a layer's RMSNorms."""
     total = 0
     for name, module in layer.named_modules():
         if not type(module).__name__.endswith("RMSNorm"):
@@ -53,5 +69,5 @@ def _norm_widths(layer: Any, hidden: int) -> int:
         if name.endswith(("q_norm", "k_norm")):
             total += layer.get_submodule(name.replace("_norm", "_proj")).out_features
         else:
-            total += hidden
+            total += hidden_size
     return total

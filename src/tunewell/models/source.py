@@ -1,34 +1,38 @@
-"""Where a model's files are: a folder, an earlier run, or a commit on the Hub. Needs no torch."""
+"""Finds a model's files: in a folder, an earlier run, or a Hub commit. Imports no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunewell.errors import Refused
 from tunewell.files import read_json
-from tunewell.models.download import DESCRIPTIONS, WEIGHTS, download
+from tunewell.models.download import SMALL_FILES, WEIGHTS, download
 
 
 @dataclass(frozen=True)
 class ModelSource:
     name: str  # a Hub id, or an absolute path
-    commit: str | None
+    commit: str | None  # None unless it is from the Hub
     folder: Path  # holds the configuration and the tokenizer; the weights follow on demand
     base: "ModelSource | None" = None  # the model under an adapter
 
     @property
     def root(self) -> "ModelSource":
-        """The source that holds whole weights."""
+        """The source of the full weights: an adapter's base model, or else this one."""
         return self.base or self
 
     def folder_with(self, file: str) -> Path:
-        return self.folder if (self.folder / file).is_file() else self.root.folder
+        """Returns this folder if it has the file, and otherwise the base model's."""
+        if (self.folder / file).is_file():
+            return self.folder
+        return self.root.folder
 
     def fetch(self, patterns: list[str]) -> None:
+        """Downloads more of a Hub model's files into `folder`."""
         if self.commit:
             download(self.name, self.commit, patterns)
 
     def weights(self) -> Path:
-        """The folder, once its weights are there."""
+        """Downloads the weights if need be, and returns their folder."""
         self.fetch(WEIGHTS)
         if not any(self.folder.glob("*.safetensors")):
             raise Refused(
@@ -40,37 +44,53 @@ class ModelSource:
 
 
 def locate(name: str, revision: str = "main") -> ModelSource:
-    """Fetches a Hub model's small files only, so that a faulty job is refused without weights."""
+    """Finds a model, and for an adapter its base model too.
+
+    Of a Hub model only the small files are fetched, so a faulty job is refused without a long wait.
+
+    Args:
+        name: A Hub id, or the absolute path of a model's, an adapter's or a run's folder.
+        revision: A branch, tag or commit on the Hub.
+    """
     folder, commit = Path(name), None
     if not folder.is_absolute():
-        folder = download(name, revision, DESCRIPTIONS)
+        folder = download(name, revision, SMALL_FILES)
         commit = folder.name
     elif not folder.is_dir():
         raise Refused(f"model: there is no folder {name}. Give a model's folder or a Hub id.")
     elif (folder / "status.json").is_file():
-        if not (folder / "model").is_dir():
-            if (folder / "ray.json").is_file() and not read_json(folder / "ray.json")["mounted"]:
-                raise Refused(
-                    f"The run {name} lies on its cluster. "
-                    "Use its model from MLflow, or from the Hub after `tunewell push`."
-                )
-            raise Refused(f"The run {name} has no model yet. Finish it with `tunewell resume`.")
-        folder = folder / "model"
-    if (adapter := folder / "adapter_config.json").is_file():
-        try:
-            settings = read_json(adapter)
-            base_name = str(settings["base_model_name_or_path"])
-        except (ValueError, KeyError, TypeError):
-            raise Refused(f"{adapter} names no base model. Save the adapter again.") from None
-        if Path(base_name).exists():
-            base_name = str(Path(base_name).absolute())
-        if (Path(base_name) / adapter.name).is_file():
-            raise Refused(f"{adapter} names another adapter as its base. Name the whole model.")
-        base = locate(base_name, settings.get("revision") or "main")
-        return ModelSource(name if commit else str(folder), commit, folder, base)
-    if not (folder / "config.json").is_file():
+        folder = _model_of_run(folder, name)
+
+    base = None
+    if (folder / "adapter_config.json").is_file():
+        base = _locate_base(folder / "adapter_config.json")
+    elif not (folder / "config.json").is_file():
         raise Refused(
             f"model: {name} holds no config.json, so it is no transformers model. "
             "Give the folder that save_pretrained wrote, or a Hub id."
         )
-    return ModelSource(name if commit else str(folder), commit, folder)
+    return ModelSource(name if commit else str(folder), commit, folder, base)
+
+
+def _model_of_run(run: Path, name: str) -> Path:
+    if (run / "model").is_dir():
+        return run / "model"
+    if (run / "ray.json").is_file() and not read_json(run / "ray.json")["mounted"]:
+        raise Refused(
+            f"The run {name} lies on its cluster. "
+            "Use its model from MLflow, or from the Hub after `tunewell push`."
+        )
+    raise Refused(f"The run {name} has no model yet. Finish it with `tunewell resume`.")
+
+
+def _locate_base(adapter_config: Path) -> ModelSource:
+    try:
+        settings = read_json(adapter_config)
+        name = str(settings["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError):
+        raise Refused(f"{adapter_config} names no base model. Save the adapter again.") from None
+    if Path(name).exists():
+        name = str(Path(name).absolute())
+    if (Path(name) / adapter_config.name).is_file():
+        raise Refused(f"{adapter_config} names another adapter as its base. Name the whole model.")
+    return locate(name, settings.get("revision") or "main")

@@ -1,6 +1,7 @@
 """Under LoRA, the rows of added tokens train beside a frozen table.
 
-PEFT copies the whole table in each pass to put them in, and makes a gradient of its whole size.
+To put them in, PEFT copies the whole table in each forward pass, and makes a gradient of its whole
+size. Here both are looked up, and each token takes its row from the one or the other.
 """
 
 from collections.abc import Callable
@@ -19,43 +20,51 @@ class AddedRows:
     """PEFT's trainable tokens, on an embedding table or an output layer."""
 
     def __init__(self, adapter: Any) -> None:
-        self._adapter, self.base = adapter, adapter.base_layer
+        self._adapter = adapter
+        self.base = adapter.base_layer
         self._ids: dict[torch.device, Tensor] = {}
 
     @classmethod
     def of(cls, module: Any) -> "AddedRows | None":
+        """Returns a module's trainable tokens, or None if it has none."""
         adapter = module._modules.get("token_adapter") if module else None
-        return cls(adapter) if adapter and "default" in adapter.trainable_tokens_delta else None
+        if adapter and "default" in adapter.trainable_tokens_delta:
+            return cls(adapter)
+        return None
 
     @property
     def rows(self) -> Tensor:
-        """[added tokens, width]. They replace the table's, whatever PEFT's name for them says."""
+        """[added tokens, width]. They replace the table's rows, though PEFT calls them a delta."""
         rows: Tensor = self._adapter.trainable_tokens_delta["default"]
         return rows
 
     def ids(self, device: torch.device) -> Tensor:
+        """[added tokens]: the token id of each of `rows`."""
         if device not in self._ids:
             self._ids[device] = to_device(np.array(self._adapter.token_indices["default"]), device)
         return self._ids[device]
 
 
 def install(network: Network) -> bool:
+    """Patches the embeddings that have added tokens, and returns whether there were any."""
     patched = False
     for module in network.core.modules():
         added = AddedRows.of(module)
         if added and isinstance(added.base, nn.Embedding):
-            network.patch(module, "forward", _forward(added))
+            network.patch(module, "forward", _make_forward(added))
             patched = True
     return patched
 
 
-def _forward(added: AddedRows) -> Callable[[Tensor], Tensor]:
+def _make_forward(added: AddedRows) -> Callable[[Tensor], Tensor]:
     def forward(tokens: Tensor) -> Tensor:
-        frozen = added.base(tokens)
-        ids, order = added.ids(tokens.device).sort()
-        nearest = torch.searchsorted(ids, tokens.contiguous()).clamp(max=len(ids) - 1)
-        rows = F.embedding(order[nearest], added.rows)
+        frozen = added.base(tokens)  # [..., width]
+        sorted_ids, order = added.ids(tokens.device).sort()
+        # Every token gets some added row, since selecting by a mask would wait for the GPU.
+        nearest = torch.searchsorted(sorted_ids, tokens.contiguous()).clamp(max=len(sorted_ids) - 1)
+        rows = F.embedding(order[nearest], added.rows)  # [..., width]
         rows = rows * getattr(added.base, "embed_scale", 1.0)  # as in Gemma
-        return torch.where((ids[nearest] == tokens)[..., None], rows.to(frozen.dtype), frozen)
+        is_added = sorted_ids[nearest] == tokens
+        return torch.where(is_added[..., None], rows.to(frozen.dtype), frozen)
 
     return forward

@@ -1,6 +1,6 @@
-"""A mixture's experts in the compute precision.
+"""Runs a mixture's experts in the compute precision.
 
-Autocast passes over grouped matrix products, so experts that train in fp32 would compute in it.
+Autocast ignores grouped matmuls, so experts whose weights train in fp32 would also compute in fp32.
 """
 
 from collections.abc import Callable
@@ -12,28 +12,29 @@ from tunewell.models.network import Network, compute_dtype
 
 
 def install(network: Network) -> bool:
-    found = [module for module in network.core.modules() if _holds_experts(module)]
-    for module in found:
-        network.patch(module, "forward", _forward(module))
-    return bool(found)
+    """Patches the modules that hold experts, and returns whether there were any."""
+    modules = [module for module in network.core.modules() if _holds_experts(module)]
+    for module in modules:
+        network.patch(module, "forward", _make_forward(module))
+    return bool(modules)
 
 
 def _holds_experts(module: Any) -> bool:
     return hasattr(module, "num_experts") and "down_proj" in module._parameters
 
 
-def _forward(module: Any) -> Callable[..., Tensor]:
-    plain = module.forward
+def _make_forward(module: Any) -> Callable[..., Tensor]:
+    original_forward = module.forward
 
-    def forward(hidden: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    def forward(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         dtype = compute_dtype(hidden)
-        cast = {name: weight.to(dtype) for name, weight in module.named_parameters(recurse=False)}
-        # Python finds an instance's attributes before nn.Module looks among the parameters.
-        vars(module).update(cast)
+        copies = {name: weight.to(dtype) for name, weight in module.named_parameters(recurse=False)}
+        # These shadow the parameters: Python finds an instance's attributes first.
+        vars(module).update(copies)
         try:
-            return plain(hidden, *arguments, **options)
+            return original_forward(hidden, *args, **kwargs)
         finally:
-            for name in cast:
+            for name in copies:
                 del vars(module)[name]
 
     return forward

@@ -1,6 +1,7 @@
-"""A gated feed-forward layer that keeps two of its four wide tensors, and makes the others again.
+"""A gated MLP that saves two of its four wide tensors for the backward pass.
 
-The four are half of all that a Llama keeps for its backward pass. Remaking two takes no product.
+The four are `gate`, `up`, `activation(gate)` and `activation(gate) * up`: half of all that a Llama
+saves. Recomputing the last two takes no matmul.
 """
 
 from collections.abc import Callable
@@ -14,57 +15,67 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from tunewell.models.network import Network
 
-PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+SUBMODULES = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def install(network: Network) -> bool:
-    found = [m for m in network.core.modules() if is_gated(m) and "forward" not in vars(m)]
-    for module in found:
-        patch(network, module, partial(_mix, module.act_fn, network))
-    return bool(found)
+    """Patches the gated MLPs that no other fast path has, and returns whether there were any."""
+    mlps = [m for m in network.core.modules() if is_gated(m) and "forward" not in vars(m)]
+    for mlp in mlps:
+        patch(network, mlp, partial(_glu, mlp.act_fn, network))
+    return bool(mlps)
 
 
 def is_gated(module: Any) -> bool:
-    """It uses nothing else, such as a dropout or a clamp, which the self-check would not see."""
+    """Whether the module's `forward` uses the four `SUBMODULES` and nothing else.
+
+    The self-check would not notice a missing dropout or clamp, so we look at the code's names.
+    """
     code = getattr(type(module).forward, "__code__", None)
-    return bool(code and set(code.co_names) == PARTS and not list(module.act_fn.parameters()))
+    if code is None or set(code.co_names) != SUBMODULES:
+        return False
+    return not list(module.act_fn.parameters())
 
 
-def patch(network: Network, module: Any, mix: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """`mix` gives `activation(gate) * up`, and keeps only those two for its backward pass."""
+def patch(network: Network, mlp: Any, glu: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Has an MLP use `glu(gate, up)`, which is `activation(gate) * up` and saves only those two."""
 
     def forward(x: Tensor) -> Tensor:
-        gate, up = module.gate_proj(x), module.up_proj(x)
-        mixed = mix(gate, up)
-        with _remade(network, mixed, lambda: mix(gate, up)):
-            return module.down_proj(mixed)
+        gate, up = mlp.gate_proj(x), mlp.up_proj(x)  # each [..., intermediate size]
+        hidden = glu(gate, up)
+        with _recompute_in_backward(network, hidden, lambda: glu(gate, up)):
+            return mlp.down_proj(hidden)
 
-    network.patch(module, "forward", forward)
+    network.patch(mlp, "forward", forward)
 
 
-def _mix(
+def _glu(
     activation: Callable[[Tensor], Tensor], network: Network, gate: Tensor, up: Tensor
 ) -> Tensor:
-    active = activation(gate)
-    with _remade(network, active, lambda: activation(gate)):
-        return active * up
+    activated = activation(gate)
+    with _recompute_in_backward(network, activated, lambda: activation(gate)):
+        return activated * up
 
 
-def _remade(
-    network: Network, tensor: Tensor, recipe: Callable[[], Tensor]
+def _recompute_in_backward(
+    network: Network, tensor: Tensor, recompute: Callable[[], Tensor]
 ) -> AbstractContextManager[None]:
-    """Whatever would keep that tensor for its backward pass keeps the recipe."""
-    if network.recomputes or not torch.is_grad_enabled():  # recomputation has hooks of its own
+    """In this context autograd doesn't save `tensor`, and calls `recompute` when it needs it."""
+    # Gradient checkpointing has saved-tensor hooks of its own.
+    if network.recomputes or not torch.is_grad_enabled():
         return nullcontext()
-    mark = tensor.data_ptr(), tensor.numel()
+    # The hooks outlive this call, so they must not hold the tensor itself.
+    address, size = tensor.data_ptr(), tensor.numel()
 
-    def pack(kept: Tensor) -> Tensor | torch.Size:
-        if (kept.data_ptr(), kept.numel()) == mark and kept.is_contiguous():
-            return kept.shape
-        # A parameter is kept as itself, since ZeRO frees its data and puts it back.
-        return kept if kept.is_leaf else kept.detach()
+    def pack(saved: Tensor) -> Tensor | torch.Size:
+        if saved.data_ptr() == address and saved.numel() == size and saved.is_contiguous():
+            return saved.shape
+        # A parameter is saved as itself, since ZeRO frees its data and puts it back.
+        return saved if saved.is_leaf else saved.detach()
 
     def unpack(packed: Tensor | torch.Size) -> Tensor:
-        return packed if isinstance(packed, Tensor) else recipe().view(packed)
+        if isinstance(packed, Tensor):
+            return packed
+        return recompute().view(packed)
 
     return saved_tensors_hooks(pack, unpack)

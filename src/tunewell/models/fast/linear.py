@@ -1,6 +1,6 @@
-"""Linear layers by the measured back ends, and a LoRA branch in one pass with its frozen layer.
+"""Linear layers on the fastest matmul backend, with a LoRA branch fused into its frozen layer.
 
-PEFT's own branch makes three more tensors of the layer's full output size, each way.
+PEFT's own branch makes three more tensors of the layer's full output size, in each direction.
 """
 
 from collections.abc import Callable
@@ -14,51 +14,55 @@ from tunewell.models.network import Network, compute_dtype
 
 
 class _Linear(torch.autograd.Function):
-    """`x @ w.T + bias + x @ down.T @ up.T`, where the last term is optional.
+    """`x @ weight.T + bias + x @ lora_a.T @ lora_b.T`, where the bias and LoRA are optional.
 
-    With a `quant_state`, `w` has 4 bits. It is unpacked for each product, and never kept so.
+    With a `quant_state`, `weight` has 4 bits. It is dequantized for each matmul, and never kept so.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
-        w: Tensor,
-        bias: Any,
-        down: Any,
-        up: Any,
+        x: Tensor,  # [tokens, in]
+        weight: Tensor,  # [out, in]
+        bias: Any,  # [out]
+        lora_a: Any,  # [rank, in]
+        lora_b: Any,  # [out, rank], already scaled
         backends: Backends,
         quant_state: Any,
     ) -> Tensor:
-        y = multiply(backends.forward, x, _unpack(w, quant_state, x.dtype), bias)
-        narrow = None if down is None else x @ down.t()
-        if narrow is not None:
-            y.addmm_(narrow, up.t())
-        needs_input = ctx.needs_input_grad[1] or down is not None
-        ctx.save_for_backward(x if needs_input else None, w, down, up, narrow)
+        y = multiply(backends.forward, x, _dequantize(weight, quant_state, x.dtype), bias)
+        low_rank = None
+        if lora_a is not None:
+            low_rank = x @ lora_a.t()  # [tokens, rank]
+            y.addmm_(low_rank, lora_b.t())
+        needs_x = ctx.needs_input_grad[1] or lora_a is not None
+        ctx.save_for_backward(x if needs_x else None, weight, lora_a, lora_b, low_rank)
         ctx.backends, ctx.quant_state = backends, quant_state
-        return y
+        return y  # [tokens, out]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, w, down, up, narrow = ctx.saved_tensors
-        wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]
-        grad = grad.contiguous()
-        grad_x = None
+        x, weight, lora_a, lora_b, low_rank = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        grad = grad.contiguous()  # [tokens, out]
+        grad_x = grad_weight = grad_bias = grad_a = grad_b = None
         if wants_x:
-            w = _unpack(w, ctx.quant_state, grad.dtype)
-            grad_x = multiply(ctx.backends.input_gradient, grad, w.t())
-        grad_w = multiply(ctx.backends.weight_gradient, grad.t(), x.t()) if wants_w else None
-        grad_down = grad_up = None
-        if down is not None:
-            grad_narrow = grad @ up
-            grad_down, grad_up = grad_narrow.t() @ x, (narrow.t() @ grad).t()
+            weight = _dequantize(weight, ctx.quant_state, grad.dtype)
+            grad_x = multiply(ctx.backends.input_gradient, grad, weight.t())
+        if wants_weight:
+            grad_weight = multiply(ctx.backends.weight_gradient, grad.t(), x.t())
+        if lora_a is not None:
+            grad_low_rank = grad @ lora_b  # [tokens, rank]
+            grad_a = grad_low_rank.t() @ x
+            grad_b = (low_rank.t() @ grad).t()
             if grad_x is not None:
-                grad_x.addmm_(grad_narrow, down)
-        return grad_x, grad_w, grad.sum(0) if wants_bias else None, grad_down, grad_up, None, None
+                grad_x.addmm_(grad_low_rank, lora_a)
+        if wants_bias:
+            grad_bias = grad.sum(0)
+        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None
 
 
-def _unpack(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
+def _dequantize(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
     if quant_state is None:
         return weight
     from bitsandbytes.functional import dequantize_4bit
@@ -67,17 +71,17 @@ def _unpack(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
 
 
 def install(network: Network) -> bool:
-    ends = network.backends
-    other_backend = "onednn" in (ends.forward, ends.input_gradient, ends.weight_gradient)
+    """Patches LoRA layers, and plain ones too if oneDNN is faster. Returns whether any were."""
+    backends = network.backends
+    uses_onednn = "onednn" in (backends.forward, backends.input_gradient, backends.weight_gradient)
     patched = False
     for module in network.core.modules():
         if _is_simple_lora(module):
-            network.patch(module, "forward", _forward(module.base_layer, module, ends))
-        elif other_backend and _is_linear(module) and "forward" not in vars(module):
-            network.patch(module, "forward", _forward(module, None, ends))
-        else:
-            continue
-        patched = True
+            network.patch(module, "forward", _make_forward(module.base_layer, module, backends))
+            patched = True
+        elif uses_onednn and _is_linear(module) and "forward" not in vars(module):
+            network.patch(module, "forward", _make_forward(module, None, backends))
+            patched = True
     return patched
 
 
@@ -86,6 +90,7 @@ def _is_linear(module: Any) -> bool:
 
 
 def _is_simple_lora(module: Any) -> bool:
+    """Whether it is LoRA on a linear layer, with no dropout, bias or variant such as DoRA."""
     return (
         "default" in getattr(module, "lora_A", ())
         and (_is_linear(module.base_layer) or type(module.base_layer).__name__ == "Linear4bit")
@@ -95,23 +100,25 @@ def _is_simple_lora(module: Any) -> bool:
     )
 
 
-def _forward(layer: Any, lora: Any, backends: Backends) -> Callable[[Tensor], Tensor]:
-    transposed = not isinstance(layer, nn.Linear)  # GPT-2's Conv1D
+def _make_forward(layer: Any, lora: Any, backends: Backends) -> Callable[[Tensor], Tensor]:
+    is_transposed = not isinstance(layer, nn.Linear)  # GPT-2's Conv1D holds [in, out]
 
     def forward(x: Tensor) -> Tensor:
         dtype = compute_dtype(x)
-        down = up = None
+        lora_a = lora_b = None
         if lora is not None:
-            down = lora.lora_A["default"].weight.to(dtype)
-            up = (lora.lora_B["default"].weight * lora.scaling["default"]).to(dtype)
-        weight, quant_state = layer.weight, getattr(layer.weight, "quant_state", None)
-        if quant_state is None:
-            weight = (weight.t() if transposed else weight).to(dtype)
+            lora_a = lora.lora_A["default"].weight.to(dtype)
+            lora_b = (lora.lora_B["default"].weight * lora.scaling["default"]).to(dtype)
+        quant_state = getattr(layer.weight, "quant_state", None)
+        if quant_state is not None:
+            weight = layer.weight.data
+        elif is_transposed:
+            weight = layer.weight.t().to(dtype)
         else:
-            weight = weight.data
+            weight = layer.weight.to(dtype)
         bias = None if layer.bias is None else layer.bias.to(dtype)
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        y = _Linear.apply(rows, weight, bias, down, up, backends, quant_state)
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)  # [tokens, in]
+        y = _Linear.apply(rows, weight, bias, lora_a, lora_b, backends, quant_state)
         return y.view(*x.shape[:-1], -1)
 
     return forward

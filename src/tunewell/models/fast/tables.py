@@ -1,7 +1,7 @@
-"""An embedding table's gradient, added to the rows that a pass has used.
+"""Sparse gradients for embedding tables, which touch only the rows that a micro-batch has used.
 
-torch fills a whole table with zeros for each pass, and then adds it. This bypasses that only where
-the native engine keeps the table's dense gradient from step to step, to which autograd adds rows.
+torch would fill a table-sized gradient with zeros for each micro-batch, and then add it. Here
+autograd adds a few rows to one dense gradient, which the native engine keeps from step to step.
 """
 
 from collections.abc import Callable
@@ -11,19 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def by_rows(network: nn.Module) -> list[nn.Parameter]:
-    """Returns the tables, whose `grad` is worth keeping."""
-    tables = [m for m in network.modules() if type(m) is nn.Embedding and m.weight.requires_grad]
-    tables = [table for table in tables if table.max_norm is None and not table.scale_grad_by_freq]
-    for table in tables:
-        table.forward = _forward(table)  # type: ignore[method-assign,assignment]
-    return [table.weight for table in tables]  # type: ignore[misc]
+def use_sparse_gradients(network: nn.Module) -> list[nn.Parameter]:
+    """Patches the trainable tables, and returns their weights, whose `grad` is worth keeping."""
+    weights = []
+    for module in network.modules():
+        if type(module) is not nn.Embedding or not module.weight.requires_grad:
+            continue
+        if module.max_norm is None and not module.scale_grad_by_freq:
+            module.forward = _make_forward(module)  # type: ignore[method-assign,assignment]
+            weights.append(module.weight)
+    return weights  # type: ignore[return-value]
 
 
-def _forward(table: nn.Embedding) -> Callable[[Tensor], Tensor]:
+def _make_forward(table: nn.Embedding) -> Callable[[Tensor], Tensor]:
     def forward(ids: Tensor) -> Tensor:
         if table.weight.grad is None and torch.is_grad_enabled():
-            table.weight.grad = torch.zeros_like(table.weight)
+            table.weight.grad = torch.zeros_like(table.weight)  # or the sum would be sparse too
         return F.embedding(ids, table.weight, table.padding_idx, sparse=True)
 
     return forward

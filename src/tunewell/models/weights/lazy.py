@@ -1,7 +1,8 @@
-"""Models whose weights stay on disk until they are needed, and so may be larger than memory.
+"""Lazy weights, which stay on disk until they are needed, so a model may be larger than memory.
 
-A hollow weight is a single zero, stretched to the weight's shape. Unlike a tensor on the meta
-device it counts as the CPU's, so PEFT puts real adapters beside it.
+A lazy weight's data is a single zero, expanded to the weight's shape, and its `source` attribute
+reads the real values. Unlike a tensor on the meta device it counts as the CPU's, so PEFT puts real
+adapters beside it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -13,43 +14,52 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 
-def build(make: Callable[[], Any]) -> Any:
-    """The model that `make` gives, with hollow weights and real buffers."""
+def build(make_model: Callable[[], Any]) -> Any:
+    """Returns the model that `make_model` builds, with real buffers and no memory for weights.
 
-    def on_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
-        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+    `bind` then gives the weights their sources.
+    """
 
-    with register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
-        model = make()
-    replaced = {
-        weight: nn.Parameter(_nothing(weight, weight.dtype), weight.requires_grad)
+    def move_to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter:
+        if weight.is_meta:  # it is being tied to a second module
+            return weight
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with register_module_parameter_registration_hook(move_to_meta):  # type: ignore[arg-type]
+        model = make_model()
+    # One for each weight, so that tied weights stay tied.
+    placeholders = {
+        weight: nn.Parameter(_placeholder(weight, weight.dtype), weight.requires_grad)
         for weight in model.parameters()
     }
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, replaced[weight])
+            setattr(module, name, placeholders[weight])
     return model
 
 
-def bind(model: Any, weights: Mapping[str, Tensor], now: Callable[[str], bool]) -> set[str]:
-    """Tells each weight its source, and reads the vectors and those named by `now`.
+def bind(model: Any, weights: Mapping[str, Tensor], is_eager: Callable[[str], bool]) -> set[str]:
+    """Connects a model from `build` to its stored weights.
 
-    Returns the names that `weights` lacks, which are initialised as the model would.
+    Args:
+        model: Its matrices become lazy. Its vectors and buffers are read at once.
+        weights: The stored tensors, under the model's names for them.
+        is_eager: Says by a matrix's name whether to read that one at once too.
+
+    Returns:
+        The names of the parameters that `weights` lacks. They are freshly initialised.
     """
-    named = dict(model.named_parameters())
-    missing = {name for name in named if name not in weights}
-    for owner in {name.rpartition(".")[0] for name in missing}:
-        module = model.get_submodule(owner)
-        for weight in module.parameters(recurse=False):
-            weight.data = torch.zeros(weight.shape, dtype=weight.dtype)
-            vars(weight).pop("_is_hf_initialized", None)
-        model._init_weights(module)
-    for name, weight in named.items():
-        if name not in missing:
-            point(weight, partial(weights.__getitem__, name))
-            if now(name) or weight.ndim < 2:
-                materialize([weight])
-                del vars(weight)["source"]
+    parameters = dict(model.named_parameters())
+    missing = {name for name in parameters if name not in weights}
+    for module_name in {name.rpartition(".")[0] for name in missing}:
+        _initialise(model, model.get_submodule(module_name))
+    for name, weight in parameters.items():
+        if name in missing:
+            continue
+        point(weight, partial(weights.__getitem__, name))
+        if is_eager(name) or weight.ndim < 2:
+            materialize([weight])
+            del vars(weight)["source"]
     with torch.no_grad():
         for name, buffer in model.named_buffers():
             if name in weights:
@@ -57,50 +67,73 @@ def bind(model: Any, weights: Mapping[str, Tensor], now: Callable[[str], bool]) 
     return missing
 
 
+def _initialise(model: Any, module: nn.Module) -> None:
+    for weight in module.parameters(recurse=False):
+        weight.data = torch.zeros(weight.shape, dtype=weight.dtype)
+        vars(weight).pop("_is_hf_initialized", None)
+    model._init_weights(module)
+
+
 def point(weight: Tensor, source: Callable[[], Tensor]) -> None:
+    """Makes a weight lazy: frees its values, which `source` gives from now on."""
     vars(weight)["source"] = source
     release([weight])
 
 
 def is_lazy(weight: Tensor) -> bool:
+    """Whether the weight has a source. It keeps that when it is materialized."""
     return "source" in vars(weight)
 
 
 def read(weight: Tensor) -> Tensor:
-    """The weight's values, in their stored precision. A table that has grown gains zeros."""
+    """Returns any weight's values, a lazy one's in the precision that they are stored in."""
     if not is_lazy(weight):
         return weight.detach()
     values: Tensor = vars(weight)["source"]()
     if values.shape == weight.shape:
         return values
-    fitted = values.new_zeros(weight.shape)
-    fitted[: len(values)] = values[: len(fitted)]
-    return fitted
+    # An embedding table has been resized. Its new rows are zeros.
+    resized = values.new_zeros(weight.shape)
+    resized[: len(values)] = values[: len(resized)]
+    return resized
 
 
 def materialize(weights: Iterable[Tensor]) -> None:
+    """Reads the lazy ones among these weights into memory."""
     for weight in filter(is_lazy, weights):
         weight.data = read(weight).to(weight.dtype, copy=True)
 
 
 def release(weights: Iterable[Tensor]) -> None:
+    """Frees the memory of the lazy ones among these weights."""
     for weight in filter(is_lazy, weights):
-        weight.data = _nothing(weight, weight.dtype)
+        weight.data = _placeholder(weight, weight.dtype)
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> None:
-    weight.data = _nothing(weight, dtype) if is_lazy(weight) else weight.data.to(dtype)
+    """Changes a weight's type in place, without reading a lazy one."""
+    if is_lazy(weight):
+        weight.data = _placeholder(weight, dtype)
+    else:
+        weight.data = weight.data.to(dtype)
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated blocks, by name: the units in which a model is loaded and sharded."""
-    found: dict[str, nn.Module] = {}
+    """Returns the transformer blocks by name: the units in which a model is loaded and sharded.
+
+    They are those members of the outermost `ModuleList`s that have submodules.
+    """
+    layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not any(name.startswith(f"{n}.") for n in found):
-            blocks = ((f"{name}.{index}", block) for index, block in module.named_children())
-            found |= {n: block for n, block in blocks if any(True for _ in block.children())}
-    return found
+        if not isinstance(module, nn.ModuleList):
+            continue
+        if any(name.startswith(f"{layer_name}.") for layer_name in layers):
+            continue
+        for index, block in module.named_children():
+            if list(block.children()):
+                layers[f"{name}.{index}"] = block
+    return layers
 
 
-def _nothing(like: Tensor, dtype: torch.dtype) -> Tensor:
+def _placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype).expand(like.shape)

@@ -1,4 +1,4 @@
-"""Tensors that several workers store between them, each a stretch of the flattened values.
+"""Tensors that several workers store between them, each a range of the flattened values.
 
 A whole tensor is stored under its name, and a piece under NAME@SHAPE@START, as in w@64x8@128.
 """
@@ -7,58 +7,79 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tunewell.models.weights import shards
 
-_PIECE = re.compile(r"(.+)@([\dx]+)@(\d+)")
+_PIECE_KEY = re.compile(r"(?P<name>.+)@(?P<shape>[\dx]+)@(?P<start>\d+)")
+
+
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    key: str  # in its file
 
 
 def piece(
     name: str, values: Tensor, start: int, shape: Sequence[int]
 ) -> Iterator[tuple[str, Tensor]]:
-    """What to store for `values`, which begin at `start`. Padding beyond the end is left out."""
+    """Yields the key and the tensor to store for a part of a tensor, or nothing if that is empty.
+
+    Args:
+        name: The whole tensor's.
+        values: The part. Any padding beyond the whole tensor's end is left out.
+        start: Where the part begins among the flattened values.
+        shape: The whole tensor's.
+    """
     size = math.prod(shape)
     values = values.detach().flatten()[: max(0, size - start)]
     if len(values) == size:
         yield name, values.view(tuple(shape))
     elif len(values):
-        yield f"{name}@{'x'.join(map(str, shape))}@{start}", values
+        shape_text = "x".join(map(str, shape))
+        yield f"{name}@{shape_text}@{start}", values
 
 
 class Joined(Mapping[str, Tensor]):
-    """The tensors of some files by name, however they were divided."""
+    """Reads the tensors in some safetensors files by name, however they were divided."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
+        """Reads only the headers. Raises `ValueError` if a tensor's pieces don't add up to it."""
         self._stored = shards.Tensors(files)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[tuple[int, int, str]]] = {}  # start, stop and key
+        self._pieces: dict[str, list[_Piece]] = {}
         for key, stored_shape in self._stored.shapes.items():
             name, shape, start = key, stored_shape, 0
-            if match := _PIECE.fullmatch(key):
-                name, shape, start = match[1], tuple(map(int, match[2].split("x"))), int(match[3])
+            match = _PIECE_KEY.fullmatch(key)
+            if match:
+                name, start = match["name"], int(match["start"])
+                shape = tuple(int(size) for size in match["shape"].split("x"))
             self.shapes[name] = shape
-            self._pieces.setdefault(name, []).append((start, start + math.prod(stored_shape), key))
+            stop = start + math.prod(stored_shape)
+            self._pieces.setdefault(name, []).append(_Piece(start, stop, key))
         for name, pieces in self._pieces.items():
             pieces.sort()
-            starts, stops, _ = zip(*pieces, strict=True)
-            if (*starts, math.prod(self.shapes[name])) != (0, *stops):
+            if not _cover_exactly(pieces, math.prod(self.shapes[name])):
                 raise ValueError(f"a piece of {name} is missing")
 
     def stretch(self, name: str, start: int, stop: int) -> Tensor:
-        """Of the flattened values, as far as they go. Reads only the files that hold it."""
+        """Returns `tensor.flatten()[start:stop]`, and reads only the files that hold it."""
         pieces = self._pieces[name]
-        overlapping = [each for each in pieces if each[0] < stop and start < each[1]]
+        needed = [each for each in pieces if each.start < stop and start < each.stop]
+        if not needed:  # the result is empty, and takes its type from the last piece
+            needed = pieces[-1:]
         parts = [
-            self._stored[key].flatten()[max(0, start - first) : stop - first]
-            for first, _, key in overlapping or pieces[-1:]
+            self._stored[each.key].flatten()[max(0, start - each.start) : stop - each.start]
+            for each in needed
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.stretch(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
+        shape = self.shapes[name]
+        return self.stretch(name, 0, math.prod(shape)).view(shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
@@ -68,3 +89,12 @@ class Joined(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.shapes)
+
+
+def _cover_exactly(sorted_pieces: list[_Piece], size: int) -> bool:
+    position = 0
+    for each in sorted_pieces:
+        if each.start != position:
+            return False
+        position = each.stop
+    return position == size

@@ -14,22 +14,26 @@ FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F
 
 
 class Tensors(Mapping[str, Tensor]):
-    """A tensor is mapped from its file, and leaves memory when the caller lets go of it."""
+    """The tensors in some files, by name.
+
+    Each is memory-mapped when it is asked for, and leaves memory when the caller lets go of it.
+    """
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.floats: dict[str, torch.dtype | None] = {}
+        self.floats: dict[str, torch.dtype | None] = {}  # None for any other kind of type
         for file in files:
-            with safe_open(file, "pt") as opened:
-                for name in opened.keys():  # noqa: SIM118
-                    header = opened.get_slice(name)
-                    self._files[name], self.shapes[name] = file, tuple(header.get_shape())
+            with safe_open(file, "pt") as reader:
+                for name in reader.keys():  # noqa: SIM118
+                    header = reader.get_slice(name)
+                    self._files[name] = file
+                    self.shapes[name] = tuple(header.get_shape())
                     self.floats[name] = FLOATS.get(header.get_dtype())
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as opened:
-            tensor: Tensor = opened.get_tensor(name)
+        with safe_open(self._files[name], "pt") as reader:
+            tensor: Tensor = reader.get_tensor(name)
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -45,25 +49,28 @@ class Tensors(Mapping[str, Tensor]):
 def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[Path, list[str]]:
     """Writes STEM.safetensors, STEM-2.safetensors and so on, and returns the names in each.
 
-    Shards grow with what has been written, so that they are few and yet small beside the whole.
+    One shard is in memory at a time. The total size isn't known beforehand, so shards grow with
+    what has been written: that keeps them few, and each small beside the whole.
     """
     files: dict[Path, list[str]] = {}
-    held: dict[str, Tensor] = {}
-    size = written = 0
+    shard: dict[str, Tensor] = {}
+    shard_bytes = written_bytes = 0
 
     def flush() -> None:
-        file = folder / f"{stem}{f'-{len(files) + 1}' if files else ''}.safetensors"
-        save_file(held, file, {"format": "pt"})
-        files[file] = list(held)
-        held.clear()
+        suffix = f"-{len(files) + 1}" if files else ""
+        file = folder / f"{stem}{suffix}.safetensors"
+        save_file(shard, file, {"format": "pt"})
+        files[file] = list(shard)
+        shard.clear()
 
     for name, tensor in tensors:
-        held[name] = tensor.detach().cpu().contiguous()
-        size += tensor.nbytes
-        del tensor
-        if size >= min(LARGEST_SHARD, max(SMALLEST_SHARD, written // 16)):
+        shard[name] = tensor.detach().cpu().contiguous()
+        shard_bytes += tensor.nbytes
+        del tensor  # or it would stay in memory while the next one is made
+        if shard_bytes >= min(LARGEST_SHARD, max(SMALLEST_SHARD, written_bytes // 16)):
             flush()
-            size, written = 0, written + size
-    if held or not files:
+            written_bytes += shard_bytes
+            shard_bytes = 0
+    if shard or not files:
         flush()
     return files

@@ -1,6 +1,7 @@
 """A model's files, read and written a tensor at a time under the loaded model's names.
 
-Files may name or group weights otherwise than the model does. transformers' own rules translate.
+The files may name or group weights differently: a mixture's experts, for one, are stored apart and
+loaded as one tensor. transformers' own conversion rules translate, both ways.
 """
 
 import copy
@@ -8,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
@@ -19,47 +20,63 @@ from tunewell.models.weights import lazy, shards
 INDEX = "model.safetensors.index.json"
 
 
+class _Source(NamedTuple):
+    """A stored tensor that goes into a conversion."""
+
+    pattern: str  # the one among the rule's source patterns that it matched
+    key: str  # its name in the files
+
+
 class Stored(Mapping[str, Tensor]):
+    """The weights in a folder, under `model`'s names. Each is read and converted when asked for."""
+
     def __init__(self, folder: Path, model: Any) -> None:
-        """Leaves on `model` the rules by which `write` gives the same names again."""
-        self.files, self._model = tensors_in(folder), model
+        """Also leaves on `model` the rules by which `write` restores the files' names."""
+        self.files = open_tensors(folder)
+        self._model = model
         self._readers: dict[str, Callable[[], Tensor]] = {}
         rules = conversion_mapping.get_model_conversion_mapping(model)
-        renamings, converters = (
-            [rule for rule in rules if isinstance(rule, getattr(core_model_loading, kind))]
-            for kind in ("WeightRenaming", "WeightConverter")
-        )
-        expected, prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
-        groups: dict[str, list[tuple[str, str]]] = {}
-        for key in sorted(self.files, key=core_model_loading.dot_natural_key):
-            name, pattern = core_model_loading.rename_source_key(
-                key, renamings, converters, prefix, expected
-            )
-            if name not in expected and key in expected:
-                name, pattern = key, None
-            if name in expected and pattern is None:
-                self._readers[name] = partial(self.files.__getitem__, key)
-            elif name in expected:
-                groups.setdefault(name, []).append((pattern, key))
-        for first, sources in groups.items():
-            rule = next(rule for rule in converters if sources[0][0] in rule.source_patterns)
-            for target in rule.target_patterns:
-                name = first.replace(rule.target_patterns[0], target)
-                self._readers[name] = partial(self._converted, rule, first, sources, name)
-        for pair in model.all_tied_weights_keys.items():
-            for name, partner in (pair, pair[::-1]):
-                if name not in self._readers and partner in self._readers:
-                    self._readers[name] = self._readers[partner]
+        self._add_stored_weights(rules)
+        self._add_tied_weights()
         model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
-    def _converted(
-        self, rule: Any, first: str, sources: list[tuple[str, str]], name: str
-    ) -> Tensor:
-        rule = copy.deepcopy(rule)
-        for pattern, key in sources:
-            rule.add_tensor(first, key, pattern, self.files[key])
-        found = rule.convert(first, model=self._model, config=self._model.config)[name]
-        tensor: Tensor = found[0] if isinstance(found, list) else found
+    def _add_stored_weights(self, rules: list[Any]) -> None:
+        renamings = [r for r in rules if isinstance(r, core_model_loading.WeightRenaming)]
+        converters = [r for r in rules if isinstance(r, core_model_loading.WeightConverter)]
+        expected = dict.fromkeys(self._model.state_dict(), True)
+        conversions: dict[str, list[_Source]] = {}  # by the first weight that each one makes
+        for key in sorted(self.files, key=core_model_loading.dot_natural_key):
+            name, pattern = core_model_loading.rename_source_key(
+                key, renamings, converters, self._model.base_model_prefix, expected
+            )
+            if name not in expected and key in expected:  # it was stored under the model's name
+                name, pattern = key, None
+            if name not in expected:
+                continue
+            if pattern is None:
+                self._readers[name] = partial(self.files.__getitem__, key)
+            else:
+                conversions.setdefault(name, []).append(_Source(pattern, key))
+        for first_name, sources in conversions.items():
+            rule = next(r for r in converters if sources[0].pattern in r.source_patterns)
+            for target in rule.target_patterns:
+                name = first_name.replace(rule.target_patterns[0], target)
+                self._readers[name] = partial(self._convert, rule, first_name, sources, name)
+
+    def _add_tied_weights(self) -> None:
+        """The files hold only one of two tied weights, and it may be either."""
+        for first, second in self._model.all_tied_weights_keys.items():
+            if first not in self._readers and second in self._readers:
+                self._readers[first] = self._readers[second]
+            elif second not in self._readers and first in self._readers:
+                self._readers[second] = self._readers[first]
+
+    def _convert(self, rule: Any, first_name: str, sources: list[_Source], name: str) -> Tensor:
+        rule = copy.deepcopy(rule)  # it collects the tensors that it is given
+        for source in sources:
+            rule.add_tensor(first_name, source.key, source.pattern, self.files[source.key])
+        result = rule.convert(first_name, model=self._model, config=self._model.config)[name]
+        tensor: Tensor = result[0] if isinstance(result, list) else result
         return tensor
 
     def __getitem__(self, name: str) -> Tensor:
@@ -75,7 +92,8 @@ class Stored(Mapping[str, Tensor]):
         return len(self._readers)
 
 
-def tensors_in(folder: Path) -> shards.Tensors:
+def open_tensors(folder: Path) -> shards.Tensors:
+    """Opens a model's one file, or all the shards that its index names."""
     if (folder / "model.safetensors").is_file():
         return shards.Tensors([folder / "model.safetensors"])
     names = set(read_json(folder / INDEX)["weight_map"].values())
@@ -83,28 +101,48 @@ def tensors_in(folder: Path) -> shards.Tensors:
 
 
 def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tensor]) -> None:
-    """The named weights as `save_pretrained` writes them, with a shard and a layer in memory."""
-    layers = [f"{name}." for name in lazy.layers_of(model)]
-    total = 0
+    """Writes weights as `save_pretrained` does, with only a shard and a layer in memory.
+
+    Args:
+        folder: Where the files go.
+        model: Gives the layers and the conversion rules. Its own weights are not read.
+        names: The weights to write, in the model's order.
+        read: Returns a weight's values by its name.
+    """
+    total_bytes = 0
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        nonlocal total
-        grouped = itertools.groupby(names, lambda n: next(filter(n.startswith, layers), n))
-        for _, group in grouped:
+        nonlocal total_bytes
+        for group in _group_by_layer(model, names):
             layer = {name: read(name) for name in group}
             layer = core_model_loading.revert_weight_conversion(model, layer)
-            while layer:
-                name = next(iter(layer))
-                total += layer[name].nbytes
+            for name in list(layer):
                 tensor = layer.pop(name)
+                total_bytes += tensor.nbytes
                 # The parts of a split weight share their memory, which safetensors refuses.
                 yield name, tensor if tensor._base is None else tensor.clone()
                 del tensor
 
     files = shards.write(folder, "model", tensors())
     if len(files) > 1:
-        places: dict[str, str] = {}
-        for number, (file, inside) in enumerate(files.items(), 1):
-            final = file.rename(folder / f"model-{number:05}-of-{len(files):05}.safetensors")
-            places |= dict.fromkeys(inside, final.name)
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        _index_shards(folder, files, total_bytes)
+
+
+def _group_by_layer(model: Any, names: list[str]) -> list[list[str]]:
+    """A conversion may need several weights of a layer. One outside the layers stands alone."""
+    prefixes = [f"{name}." for name in lazy.layers_of(model)]
+
+    def layer_of(name: str) -> str:
+        return next((prefix for prefix in prefixes if name.startswith(prefix)), name)
+
+    return [list(group) for _, group in itertools.groupby(names, layer_of)]
+
+
+def _index_shards(folder: Path, files: dict[Path, list[str]], total_bytes: int) -> None:
+    """Gives the shards transformers' file names, and writes their index."""
+    weight_map: dict[str, str] = {}
+    for number, (file, names) in enumerate(files.items(), 1):
+        file_name = f"model-{number:05}-of-{len(files):05}.safetensors"
+        file.rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})

@@ -1,13 +1,15 @@
-"""Attention on a packed batch where no kernel takes it whole: on Apple's GPU, and on NVIDIA's with
-a soft cap, a bias or, without flash, an encoder's window.
+"""Attention on a packed batch, in padded buckets, for when no kernel takes the batch whole.
 
-Examples are padded to the next power of two, and each such bucket is one call. So a layer makes a
-few calls, however many lengths there are, and only attention sees any padding.
+That is so on Apple's GPU, and on NVIDIA's with a soft cap, a bias, or an encoder's sliding window
+without flash attention. Examples are padded to the next power of two, and those of one padded
+length are a bucket, which takes one call. So a layer makes a few calls, however many lengths there
+are, and only attention sees any padding.
 """
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +18,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tunewell.models.batch import Batch, to_device
-from tunewell.models.fast.attention.tiles import ROUND_TO
+from tunewell.models.fast.attention.tiles import round_up
 
 MIN_LENGTH = 32
+# From a bucket's queries and keys to what is added to its scores: [examples, heads, queries, keys].
 Bias = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -27,102 +30,122 @@ class Settings:
     causal: bool
     scale: float
     dropout: float = 0.0
-    window: int | None = None  # a token sees those that are fewer places away
+    window: int | None = None  # a token sees those that are fewer than this many positions away
     softcap: float | None = None
+
+
+class _Shape(NamedTuple):
+    """Of one bucket."""
+
+    examples: int
+    length: int  # with padding
 
 
 @dataclass(frozen=True)
 class _Layout:
-    shapes: list[tuple[int, int]]  # each bucket's examples and padded length
-    lengths: list[Tensor]  # for each bucket, [examples]
-    # Indices into the buckets and back out of them. Padding repeats an example's last token.
-    tokens_in: Tensor
-    tokens_out: Tensor
-    examples_in: Tensor
-    examples_out: Tensor
+    shapes: list[_Shape]
+    lengths: list[Tensor]  # for each bucket, [examples]: without padding
+    # Indices that gather the packed batch into the buckets, end to end, and gather it back.
+    tokens_in: Tensor  # [padded tokens]; padding repeats an example's last token
+    tokens_out: Tensor  # [tokens]
+    examples_in: Tensor  # [examples]
+    examples_out: Tensor  # [examples]
 
 
-@functools.lru_cache(maxsize=2)  # for all layers of a micro-batch
-def _layout(example_lengths: tuple[int, ...], device: torch.device) -> _Layout:
+@functools.lru_cache(maxsize=2)  # all layers of a micro-batch share one
+def _make_layout(example_lengths: tuple[int, ...], device: torch.device) -> _Layout:
     lengths = np.array(example_lengths)
-    powers = np.maximum(MIN_LENGTH, 2 ** np.ceil(np.log2(lengths)).astype(np.int64))
-    padded = np.minimum(powers, -(-lengths.max() // ROUND_TO) * ROUND_TO)
-    order, starts = np.argsort(padded, kind="stable"), np.cumsum(lengths) - lengths
-    places = [np.minimum(np.arange(padded[i]), lengths[i] - 1) + starts[i] for i in order]
-    tokens_in = np.concatenate(places)
-    tokens_out = np.unique(tokens_in, return_index=True)[1]
-    sizes, counts = (each.tolist() for each in np.unique(padded, return_counts=True))
+    starts = np.cumsum(lengths) - lengths
+    powers_of_two = np.maximum(MIN_LENGTH, 2 ** np.ceil(np.log2(lengths)).astype(np.int64))
+    padded_lengths = np.minimum(powers_of_two, round_up(lengths.max()))
+    order = np.argsort(padded_lengths, kind="stable")
+    tokens_in = np.concatenate(
+        [starts[i] + np.minimum(np.arange(padded_lengths[i]), lengths[i] - 1) for i in order]
+    )
+    _, tokens_out = np.unique(tokens_in, return_index=True)  # where each token first occurs
+    bucket_lengths, counts = np.unique(padded_lengths, return_counts=True)
     return _Layout(
-        list(zip(counts, sizes, strict=True)),
-        list(to_device(lengths[order], device).split(counts)),
-        *(to_device(index, device) for index in (tokens_in, tokens_out, order, np.argsort(order))),
+        shapes=[_Shape(int(n), int(size)) for n, size in zip(counts, bucket_lengths, strict=True)],
+        lengths=list(to_device(lengths[order], device).split(counts.tolist())),
+        tokens_in=to_device(tokens_in, device),
+        tokens_out=to_device(tokens_out, device),
+        examples_in=to_device(order, device),
+        examples_out=to_device(np.argsort(order), device),
     )
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings, bias: Bias | None = None
 ) -> Tensor:
-    """[tokens, heads, width]. `q` may hold each example's first token alone.
+    """Attends within each example. The inputs and the result are [tokens, heads, width].
 
-    `bias` gives what is added to a bucket's scores, from its queries and keys.
+    `q` may instead hold only each example's first token, and then so does the result.
     """
-    layout = _layout(tuple(batch.lengths), q.device)
+    layout = _make_layout(tuple(batch.lengths), q.device)
     if len(q) == len(k):
-        into, back, query_shapes = layout.tokens_in, layout.tokens_out, layout.shapes
+        queries = _into_buckets(q, layout.tokens_in, layout.shapes)
+        index_back = layout.tokens_out
     else:
-        into, back = layout.examples_in, layout.examples_out
-        query_shapes = [(count, 1) for count, _ in layout.shapes]
-    queries = _split(q, into, query_shapes)
-    keys, values = (_split(repeat_heads(x, q), layout.tokens_in, layout.shapes) for x in (k, v))
-    mixed = [
+        shapes = [_Shape(shape.examples, 1) for shape in layout.shapes]
+        queries = _into_buckets(q, layout.examples_in, shapes)
+        index_back = layout.examples_out
+    keys = _into_buckets(repeat_heads(k, q), layout.tokens_in, layout.shapes)
+    values = _into_buckets(repeat_heads(v, q), layout.tokens_in, layout.shapes)
+    outputs = [  # each [examples * length, heads, width]
         _attend_padded(*bucket, settings, bias).transpose(1, 2).flatten(0, 1)
         for bucket in zip(queries, keys, values, layout.lengths, strict=True)
     ]
-    return torch.cat(mixed).index_select(0, back)
+    return torch.cat(outputs).index_select(0, index_back)
 
 
 def repeat_heads(x: Tensor, q: Tensor) -> Tensor:
-    """A key or value head for each query head. `enable_gqa` would cost the fused kernel."""
-    groups = q.shape[1] // x.shape[1]
-    return x if groups == 1 else x.repeat_interleave(groups, dim=1)
+    """Repeats key or value heads to match `q`'s. `enable_gqa` would rule out the fused kernel."""
+    repeats = q.shape[1] // x.shape[1]
+    return x if repeats == 1 else x.repeat_interleave(repeats, dim=1)
 
 
-def _split(x: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-    """For each bucket, [examples, heads, length, width]."""
-    parts = x.index_select(0, index).split([count * length for count, length in shapes])
-    return [p.unflatten(0, shape).transpose(1, 2) for p, shape in zip(parts, shapes, strict=True)]
+def _into_buckets(x: Tensor, index: Tensor, shapes: list[_Shape]) -> list[Tensor]:
+    """Turns [tokens, heads, width] into [examples, heads, length, width] for each bucket."""
+    parts = x.index_select(0, index).split([shape.examples * shape.length for shape in shapes])
+    return [
+        part.unflatten(0, tuple(shape)).transpose(1, 2)
+        for part, shape in zip(parts, shapes, strict=True)
+    ]
 
 
 def _attend_padded(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, settings: Settings, bias: Bias | None
 ) -> Tensor:
-    allowed = _allowed(q.shape[2], k.shape[2], lengths, settings)
+    """Attends in one bucket. The inputs and the result are [examples, heads, length, width]."""
+    allowed = _attention_mask(q.shape[2], k.shape[2], lengths, settings)
     if settings.softcap or (settings.dropout and _refuses_dropout(q.device)):
-        scores = (q * settings.scale) @ k.mT
+        scores = (q * settings.scale) @ k.mT  # [examples, heads, queries, keys]
         if settings.softcap:
             scores = torch.tanh(scores / settings.softcap) * settings.softcap
         if bias:
             scores = scores + bias(q, k)
         probs = scores.masked_fill(~allowed, -torch.inf).softmax(-1)
         return F.dropout(probs, settings.dropout) @ v
-    mask = bias(q, k).masked_fill(~allowed, -torch.inf) if bias else allowed
-    # Not cuDNN's, which plans anew for each shape.
+    mask = allowed
+    if bias:
+        mask = bias(q, k).masked_fill(~allowed, -torch.inf)
+    # Not cuDNN's kernel, which plans anew for each shape.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(q, k, v, mask, settings.dropout, scale=settings.scale)
 
 
 def _refuses_dropout(device: torch.device) -> bool:
-    """MPS does wherever no gradient is needed, as in a pass that is replayed (pytorch#184126)."""
+    """MPS does where no gradient is needed, as in gradient caching (pytorch#184126)."""
     return device.type == "mps"
 
 
-def _allowed(queries: int, keys: int, lengths: Tensor, settings: Settings) -> Tensor:
-    """[examples, 1, queries or 1, keys]."""
-    places = torch.arange(keys, device=lengths.device)
-    allowed = places < lengths[:, None, None, None]
-    behind = places[:queries, None] - places
+def _attention_mask(queries: int, keys: int, lengths: Tensor, settings: Settings) -> Tensor:
+    """Returns [examples, 1, queries or 1, keys]: true where a query may see a key."""
+    positions = torch.arange(keys, device=lengths.device)
+    allowed = positions < lengths[:, None, None, None]
+    distance = positions[:queries, None] - positions
     if settings.causal:
-        allowed = allowed & (behind >= 0)
+        allowed = allowed & (distance >= 0)
     if settings.window:  # padding sees itself at least, or its softmax would be NaN
-        allowed = (allowed & (behind.abs() < settings.window)) | (behind == 0)
+        allowed = (allowed & (distance.abs() < settings.window)) | (distance == 0)
     return allowed

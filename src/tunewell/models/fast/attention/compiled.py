@@ -1,4 +1,4 @@
-"""The way to the kernels in the folder c, which a CPU with AVX2 runs if GCC is installed."""
+"""Loads the kernels in the folder `c`, which need GCC and a CPU with AVX2."""
 
 import ctypes
 from pathlib import Path
@@ -18,11 +18,12 @@ class Operand(ctypes.Structure):
 
 
 def library() -> ctypes.CDLL | None:
+    """Returns the compiled kernels, or None if this machine can't build or run them."""
     return compiler.library(SOURCES)
 
 
-def takes(*tensors: Tensor) -> bool:
-    """Plain tensors alone: a sharded or quantized one has no values at its address."""
+def accepts(*tensors: Tensor) -> bool:
+    """Whether the kernels can read these. A sharded or quantized tensor has no plain values."""
     return all(
         type(t) in (Tensor, torch.nn.Parameter)
         and t.is_cpu
@@ -32,6 +33,6 @@ def takes(*tensors: Tensor) -> bool:
 
 
 def operand(tensor: Tensor) -> Operand:
-    """It does not keep the tensor alive."""
+    """Returns a tensor's address and type for C. The caller must keep the tensor alive."""
     assert tensor.is_contiguous()
     return Operand(tensor.data_ptr(), tensor.dtype == torch.bfloat16)

@@ -1,8 +1,8 @@
-"""DeBERTa's attention on a packed batch. transformers offers no hook for it.
+"""DeBERTa's disentangled attention on a packed batch. transformers offers no hook for it.
 
 The plain model pads, and scores every token against all 512 or more relative positions. Here each
-tile or bucket is scored against the distances that occur in it, and a skewed view takes the
-gather's place.
+tile or bucket is scored against the distances that occur in it, and a strided view takes the
+place of the gather.
 """
 
 import sys
@@ -24,32 +24,39 @@ def applies(network: Network) -> bool:
 
 
 def install(network: Network) -> None:
+    """Patches every attention module of a DeBERTa."""
     for name, module in network.core.named_modules():
         if type(module).__name__ == "DisentangledSelfAttention":
-            network.patch(module, "forward", _forward(module, name, network.context))
+            network.patch(module, "forward", _make_forward(module, name, network.context))
+    # These two would each build a [tokens, tokens] matrix for the whole packed batch.
     encoder = network.core.base_model.encoder
-    for square in ("get_attention_mask", "get_rel_pos"):  # in the length of the whole pass
-        network.patch(encoder, square, lambda *_: None)
+    for method in ("get_attention_mask", "get_rel_pos"):
+        network.patch(encoder, method, lambda *_: None)
 
 
-def _forward(own: Any, name: str, context: ForwardContext) -> Callable[..., tuple[Tensor, None]]:
-    scale = (own.attention_head_size * (1 + len({"c2p", "p2c"} & set(own.pos_att_type)))) ** -0.5
-    is_relative = own.relative_attention and own.pos_att_type
+def _make_forward(
+    module: Any, name: str, context: ForwardContext
+) -> Callable[..., tuple[Tensor, None]]:
+    # A score sums content to content, and perhaps content to position and position to content.
+    num_terms = 1 + len({"c2p", "p2c"} & set(module.pos_att_type))
+    scale = (module.attention_head_size * num_terms) ** -0.5
+    is_relative = module.relative_attention and module.pos_att_type
 
     def forward(hidden: Tensor, *_: Any, rel_embeddings: Any, **__: Any) -> tuple[Tensor, None]:
-        q, k, v = _projected(own, hidden[0].to(compute_dtype(hidden)))
-        rate = own.dropout.p if own.training else 0.0
+        """`hidden` and the result are [1, tokens, hidden size]."""
+        q, k, v = _project_qkv(module, hidden[0].to(compute_dtype(hidden)))
+        rate = module.dropout.p if module.training else 0.0
         bias = None
         if is_relative:
-            longest = -(-max(context.batch.lengths) // tiles.ROUND_TO) * tiles.ROUND_TO
-            bias = _PositionBias(own, own.pos_dropout(rel_embeddings), longest, scale)
+            longest = tiles.round_up(max(context.batch.lengths))
+            bias = _PositionBias(module, module.pos_dropout(rel_embeddings), longest, scale)
         if q.device.type == "cpu":
             masks = Masks(context, name, rate) if rate else None
-            mixed = _attend_in_tiles(q, k, v, context.batch.runs, scale, masks, bias)
+            out = _attend_in_tiles(q, k, v, context.batch.runs, scale, masks, bias)
         else:
             settings = buckets.Settings(causal=False, scale=1.0, dropout=rate)
-            mixed = buckets.attend(q * scale, k, v, context.batch, settings, bias)
-        return mixed.flatten(1)[None], None
+            out = buckets.attend(q * scale, k, v, context.batch, settings, bias)
+        return out.flatten(1)[None], None
 
     return forward
 
@@ -57,19 +64,37 @@ def _forward(own: Any, name: str, context: ForwardContext) -> Callable[..., tupl
 class _PositionBias:
     """What relative positions add to the scores: content to position, and position to content."""
 
-    def __init__(self, own: Any, table: Tensor, longest: int, scale: float) -> None:
-        self._keys, self._queries = _by_distance(own, table, longest)
+    def __init__(self, module: Any, table: Tensor, longest: int, scale: float) -> None:
+        """`table` holds the relative positions' embeddings: [positions, hidden size]."""
         self._longest, self._scale = longest, scale
+        rows = _table_rows(module, len(table), longest)
+        # Only the part of the table that these distances reach is projected.
+        table = table[int(rows[0]) : int(rows[-1]) + 1]
+        rows = rows - rows[0]
+        key_layer, query_layer = _position_layers(module)
+
+        def project(layer: str, order: Tensor) -> Tensor:
+            index = to_device(order.numpy(), table.device)
+            projected: Tensor = getattr(module, layer)(table).index_select(0, index)
+            return projected.unflatten(1, (module.num_attention_heads, -1)).transpose(0, 1)
+
+        # Each [heads, 2 * longest, width]: keys by falling distance, and queries by rising.
+        self._keys = self._queries = None
+        if "c2p" in module.pos_att_type:
+            self._keys = project(key_layer, rows[1:].flip(0))
+        if "p2c" in module.pos_att_type:
+            self._queries = project(query_layer, rows[:-1])
 
     def __call__(self, scaled_q: Tensor, k: Tensor) -> Tensor:
-        """[examples, heads, length, width] to [examples, heads, length, length]."""
-        near = slice(self._longest - k.shape[2], self._longest + k.shape[2])
+        """Turns [examples, heads, length, width] into [examples, heads, length, length]."""
+        length = k.shape[2]
+        in_reach = slice(self._longest - length, self._longest + length)
         terms = []
         if self._keys is not None:
-            terms.append(_skewed(scaled_q, self._keys[:, near]))
+            terms.append(_relative_scores(scaled_q, self._keys[:, in_reach]))
         if self._queries is not None:
-            terms.append(_skewed(k, self._queries[:, near] * self._scale).mT)
-        return sum(terms[1:], terms[0])
+            terms.append(_relative_scores(k, self._queries[:, in_reach] * self._scale).mT)
+        return sum(terms[1:], start=terms[0])
 
 
 def _attend_in_tiles(
@@ -82,56 +107,66 @@ def _attend_in_tiles(
     bias: _PositionBias | None,
 ) -> Tensor:
     heads, width = q.shape[1:]
-    tiling = tiles.tiling(tuple(runs), tiles.Form(heads, heads, most_rows=sys.maxsize), q.dtype)
-    q, k, v = (tiled.into_tiles(each, tiling.keys) for each in (q, k, v))
-    q, biases = q.mul_(scale), []
+    # No example is cut, so a tile's bias is square, and queries and keys lie in the same order.
+    form = tiles.Form(heads, heads, max_rows=sys.maxsize)
+    tiling = tiles.tiling(tuple(runs), form, q.dtype)
+    q, k, v = (tiled.into_tiles(x, tiling.keys) for x in (q, k, v))
+    q = q.mul_(scale)
+    biases = []
     if bias:
-        sizes = [tile.queries.stop - tile.queries.start for tile in tiling.tiles]
-        for tile, own_q, own_k in zip(tiling.tiles, q.split(sizes), k.split(sizes), strict=True):
-            shape = *tile.shape[:3], width
-            biases.append(bias(own_q.view(shape), own_k.view(shape)))
+        sizes = [tile.query_rows.stop - tile.query_rows.start for tile in tiling.tiles]
+        for tile, tile_q, tile_k in zip(tiling.tiles, q.split(sizes), k.split(sizes), strict=True):
+            shape = (*tile.shape[:3], width)  # [examples, heads, length, width]
+            biases.append(bias(tile_q.view(shape), tile_k.view(shape)))
     return tiled.attend(tiling, q, k, v, masks, biases=biases)
 
 
-def _projected(own: Any, x: Tensor) -> list[Tensor]:
-    """Queries, keys and values, each [tokens, heads, width]."""
-    split = own.num_attention_heads, -1
-    if not hasattr(own, "in_proj"):
-        return [f(x).unflatten(1, split) for f in (own.query_proj, own.key_proj, own.value_proj)]
-    q, k, v = own.in_proj(x).unflatten(1, split).chunk(3, -1)
-    return [q + own.q_bias.view(split).to(q.dtype), k, v + own.v_bias.view(split).to(v.dtype)]
+def _is_version_1(module: Any) -> bool:
+    return hasattr(module, "in_proj")
 
 
-def _by_distance(own: Any, table: Tensor, longest: int) -> list[Tensor | None]:
-    """[heads, 2 * longest, width]: keys by falling distance, and queries by rising distance."""
+def _project_qkv(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns [tokens, hidden size] into queries, keys and values, each [tokens, heads, width]."""
+    by_head = (module.num_attention_heads, -1)
+    if _is_version_1(module):
+        q, k, v = module.in_proj(x).unflatten(1, by_head).chunk(3, -1)
+        q = q + module.q_bias.view(by_head).to(q.dtype)
+        v = v + module.v_bias.view(by_head).to(v.dtype)
+    else:
+        q = module.query_proj(x).unflatten(1, by_head)
+        k = module.key_proj(x).unflatten(1, by_head)
+        v = module.value_proj(x).unflatten(1, by_head)
+    return q, k, v
+
+
+def _position_layers(module: Any) -> tuple[str, str]:
+    """Returns the names of the layers that project positions to keys, and to queries."""
+    if _is_version_1(module):
+        return "pos_proj", "pos_q_proj"
+    if module.share_att_key:
+        return "key_proj", "query_proj"
+    return "pos_key_proj", "pos_query_proj"
+
+
+def _table_rows(module: Any, table_size: int, longest: int) -> Tensor:
+    """Returns [2 * longest + 1]: the table's row for each distance from -longest to longest."""
     distances = torch.arange(-longest, longest + 1)
-    if getattr(own, "position_buckets", 0) > 0:
+    if getattr(module, "position_buckets", 0) > 0:
         from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
-        buckets = own.position_buckets, own.max_relative_positions
-        distances = make_log_bucket_position(distances, *buckets).long()
-    rows = (distances + len(table) // 2).clamp(0, len(table) - 1)
-    used, rows = table[int(rows[0]) : int(rows[-1]) + 1], rows - rows[0]
-    if hasattr(own, "in_proj"):
-        keys, queries = "pos_proj", "pos_q_proj"
-    elif own.share_att_key:
-        keys, queries = "key_proj", "query_proj"
-    else:
-        keys, queries = "pos_key_proj", "pos_query_proj"
-
-    def projected(kind: str, layer: str, order: Tensor) -> Tensor | None:
-        if kind not in own.pos_att_type:
-            return None
-        places = to_device(order.numpy(), table.device)
-        ordered: Tensor = getattr(own, layer)(used).index_select(0, places)
-        return ordered.unflatten(1, (own.num_attention_heads, -1)).transpose(0, 1)
-
-    return [projected("c2p", keys, rows[1:].flip(0)), projected("p2c", queries, rows[:-1])]
+        distances = make_log_bucket_position(
+            distances, module.position_buckets, module.max_relative_positions
+        ).long()
+    return (distances + table_size // 2).clamp(0, table_size - 1)
 
 
-def _skewed(rows: Tensor, by_distance: Tensor) -> Tensor:
-    """Row i's scores against the distances from `length - i` on."""
-    count, heads, length, _ = rows.shape
-    scores = rows @ by_distance.mT
-    strides = *scores.stride()[:2], 2 * length - 1, 1
-    return scores.as_strided((count, heads, length, length), strides, length)
+def _relative_scores(x: Tensor, by_distance: Tensor) -> Tensor:
+    """Returns [examples, heads, length, length], with `x[i] . by_distance[length - i + j]` at i, j.
+
+    `x` is [examples, heads, length, width], and `by_distance` is [heads, 2 * length, width].
+    """
+    examples, heads, length, _ = x.shape
+    scores = x @ by_distance.mT  # [examples, heads, length, 2 * length]
+    # With a stride one short of a row, each row of the view begins one column further left.
+    strides = (*scores.stride()[:2], 2 * length - 1, 1)
+    return scores.as_strided((examples, heads, length, length), strides, length)

@@ -1,4 +1,4 @@
-"""Attention within each example of a packed batch, as a transformers attention function."""
+"""The attention function that we register with transformers. It picks a kernel for the device."""
 
 from typing import Any
 
@@ -23,27 +23,43 @@ def attend(
     is_causal: bool | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, width] to [1, tokens, heads, width].
+    """Attends within each example of the packed batch, by transformers' attention interface.
 
-    `query` may instead hold each example's first token alone.
+    The inputs are [1, heads, tokens, width], and the result is [1, tokens, heads, width]. `query`
+    may instead hold only each example's first token. `attention_mask` is not used: the examples'
+    lengths come from the `ForwardContext`.
     """
     context: ForwardContext
     context, name = module.packed_site
-    context.saw_window |= sliding_window is not None
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if sliding_window is not None:
+        context.saw_window = True
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if scaling is None:
+        scaling = query.shape[-1] ** -0.5
     dtype = compute_dtype(value)
-    q, k, v = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
+    # Each [tokens, heads, width].
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
+
     if q.device.type != "cpu":
-        settings = buckets.Settings(causal, scale, dropout, sliding_window, softcap)
-        attend_packed = varlen.kernel_for(q, k, v, settings) or buckets.attend
-        return attend_packed(q, k, v, context.batch, settings)[None], None
+        settings = buckets.Settings(is_causal, scaling, dropout, sliding_window, softcap)
+        kernel = varlen.kernel_for(q, k, v, settings) or buckets.attend
+        return kernel(q, k, v, context.batch, settings)[None], None
+
     masks = Masks(context, name, dropout) if dropout else None
     if context.fused and not softcap and fused.applies(q, k, v):
-        work = fused.Work(context.batch, masks, causal, scale, sliding_window)
+        work = fused.Work(context.batch, masks, is_causal, scaling, sliding_window)
         return fused.attend(work, q, k, v)[None], None
-    form = tiles.Form(q.shape[1], k.shape[1], causal, sliding_window, len(q) != len(k))
+
+    form = tiles.Form(
+        heads=q.shape[1],
+        key_heads=k.shape[1],
+        causal=is_causal,
+        window=sliding_window,
+        first_only=len(q) != len(k),
+    )
     tiling = tiles.tiling(tuple(context.batch.runs), form, dtype)
-    q = tiled.into_tiles(q, tiling.queries).mul_(scale)
-    k, v = (tiled.into_tiles(t, tiling.keys) for t in (k, v))
+    q = tiled.into_tiles(q, tiling.queries).mul_(scaling)
+    k = tiled.into_tiles(k, tiling.keys)
+    v = tiled.into_tiles(v, tiling.keys)
     return tiled.attend(tiling, q, k, v, masks, softcap)[None], None

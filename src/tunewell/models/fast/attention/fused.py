@@ -1,7 +1,7 @@
-"""A CPU's attention in one compiled call, which keeps no weights and moves no rows.
+"""Attention on a CPU in one call of a C kernel, which saves no probabilities and moves no rows.
 
-Tiles spend more time on gathering rows and on passes over the scores than on their products.
-They remain for a machine without GCC or AVX2, and give the same dropout masks.
+`tiled` spends more time on gathering rows and on sweeping over the scores than on its matmuls. It
+remains for a machine without GCC or AVX2, and draws the same dropout masks.
 """
 
 import ctypes
@@ -22,6 +22,8 @@ _COUNTS = "examples longest heads key_heads width causal window places round_to 
 
 
 class _Call(ctypes.Structure):
+    """`Call` in attention.c, field for field."""
+
     _fields_ = (
         *((name, compiled.Operand) for name in _OPERANDS.split()),
         *((name, ctypes.c_void_p) for name in _ADDRESSES.split()),
@@ -32,8 +34,10 @@ class _Call(ctypes.Structure):
 
 
 def install(network: Network) -> bool:
-    wanted = network.on_cpu and network.packed and not disentangled.applies(network)
-    if not (wanted and compiled.library()):
+    """Switches packed attention over to the C kernel, and returns whether it could."""
+    if not network.on_cpu or not network.packed or disentangled.applies(network):
+        return False
+    if not compiled.library():
         return False
     network.patch(network.context, "fused", True)
     return True
@@ -41,37 +45,52 @@ def install(network: Network) -> bool:
 
 @dataclass(frozen=True)
 class Work:
+    """All that the kernel needs besides its tensors. The backward pass uses it again."""
+
     batch: Batch
     masks: dropout.Masks | None
     causal: bool
     scale: float
     window: int | None
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, **others: Tensor) -> None:
-        lengths, bounds, masks = self.batch.lengths, self.batch.cu_seqlens, self.masks
+    def run(self, q: Tensor, k: Tensor, v: Tensor, **operands: Tensor) -> None:
+        """Calls the kernel, which writes to `out`. Given `upstream`, it runs the backward pass."""
+        lengths = self.batch.lengths
         # Nothing in C would notice.
         if len(k) != sum(lengths) or len(q) not in (len(k), len(lengths)):
             raise ValueError("attention over other tokens than the batch's")
         call = _Call(
-            examples=len(lengths), longest=max(lengths), heads=q.shape[1], key_heads=k.shape[1],
-            width=q.shape[2], causal=self.causal, window=self.window or 0, places=dropout.PLACES,
-            round_to=tiles.ROUND_TO, threads=torch.get_num_threads(), scale=self.scale,
-            keep_scale=masks.scale if masks else 1.0,
-        )  # fmt: skip
-        for name, tensor in (others | {"q": q, "k": k, "v": v}).items():
+            examples=len(lengths),
+            longest=max(lengths),
+            heads=q.shape[1],
+            key_heads=k.shape[1],
+            width=q.shape[2],
+            causal=self.causal,
+            window=self.window or 0,
+            places=dropout.PERIOD,
+            round_to=tiles.ROUND_TO,
+            threads=torch.get_num_threads(),
+            scale=self.scale,
+            keep_scale=self.masks.scale if self.masks else 1.0,
+        )
+        for name, tensor in (operands | {"q": q, "k": k, "v": v}).items():
             setattr(call, name, compiled.operand(tensor))
+
         kernel: Any = compiled.library()
-        firsts = torch.arange(len(lengths) + 1, dtype=torch.int32)
-        room = kernel.room(ctypes.byref(call))
-        tensors = {
-            "key_bounds": bounds,
-            "query_bounds": bounds if len(q) == len(k) else firsts,
-            "scratch": torch.zeros(call.threads, room, dtype=torch.float32),
+        cu_seqlens_q = cu_seqlens_k = self.batch.cu_seqlens
+        if len(q) != len(k):  # one query for each example
+            cu_seqlens_q = torch.arange(len(lengths) + 1, dtype=torch.int32)
+        scratch_size = kernel.room(ctypes.byref(call))
+        buffers = {  # held here until the kernel returns
+            "query_bounds": cu_seqlens_q,
+            "key_bounds": cu_seqlens_k,
+            "scratch": torch.zeros(call.threads, scratch_size, dtype=torch.float32),
         }
-        if masks:
-            tensors |= {"strip": masks.strip(torch.float32), "starts": masks.own}
-        for name, tensor in tensors.items():
-            setattr(call, name, tensor.data_ptr())
+        if self.masks:
+            buffers["strip"] = self.masks.strip(torch.float32)
+            buffers["starts"] = self.masks.segment_starts
+        for name, buffer in buffers.items():
+            setattr(call, name, buffer.data_ptr())
         kernel.attend(ctypes.byref(call))
 
 
@@ -80,26 +99,34 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, work: Work, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ctx.save_for_backward(q, k, v)
         ctx.work = work
-        work.run(q, k, v, out=(out := torch.empty_like(q)))
+        out = torch.empty_like(q)
+        work.run(q, k, v, out=out)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
-        grad_q, shared = torch.empty_like(q), [k.new_empty(len(k), *q.shape[1:]) for _ in "kv"]
-        ctx.work.run(
-            q, k, v, upstream=grad.contiguous(), out=grad_q, grad_k=shared[0], grad_v=shared[1]
-        )
-        if q.shape[1] > k.shape[1]:
-            shared = [each.unflatten(1, (k.shape[1], -1)).sum(2) for each in shared]
-        return None, grad_q, *shared
+        heads, key_heads = q.shape[1], k.shape[1]
+        grad_q = torch.empty_like(q)
+        # [tokens, heads, width]: each query head writes its own, so that no two threads collide.
+        grad_k = k.new_empty(len(k), *q.shape[1:])
+        grad_v = k.new_empty(len(k), *q.shape[1:])
+        ctx.work.run(q, k, v, upstream=grad.contiguous(), out=grad_q, grad_k=grad_k, grad_v=grad_v)
+        if heads > key_heads:
+            grad_k = grad_k.unflatten(1, (key_heads, -1)).sum(2)
+            grad_v = grad_v.unflatten(1, (key_heads, -1)).sum(2)
+        return None, grad_q, grad_k, grad_v
 
 
 def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    alike = k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
-    return alike and compiled.takes(q, k, v)
+    """Whether the kernel takes these, each [tokens, heads, width]."""
+    shapes_fit = k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
+    return shapes_fit and compiled.accepts(q, k, v)
 
 
 def attend(work: Work, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """[tokens, heads, width]. `q` may hold each example's first token alone."""
+    """Attends within each example. The inputs and the result are [tokens, heads, width].
+
+    `q` may instead hold only each example's first token, and then so does the result.
+    """
     return _Attention.apply(work, q.contiguous(), k.contiguous(), v.contiguous())

@@ -1,6 +1,6 @@
-"""A CPU's attention, a tile at a time, with keyed dropout and a backward pass of its own.
+"""Attention on a CPU, a tile at a time, with keyed dropout and a backward pass of its own.
 
-torch's fused CPU kernel has no dropout, and in bf16 it can be five times slower than its products.
+torch's fused CPU kernel has no dropout, and in bf16 it can be five times slower than its matmuls.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from torch import Tensor
 from tunewell.models.dropout import Masks
 from tunewell.models.fast.attention.tiles import Order, Tile, Tiling
 
-KEPT_UP_TO = 512  # tokens; a longer example's attention weights are made again, and not kept
+KEPT_UP_TO = 512  # tokens; a longer example's probabilities are recomputed, and not saved
 
 
-class _Moved(torch.autograd.Function):
-    """Into the tiles or out of them. Each way's gradient goes the other way."""
+class _Reorder(torch.autograd.Function):
+    """Gathers rows into the tiles or out of them. The gradient is the opposite gather."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Order, inwards: bool) -> Tensor:
@@ -29,75 +29,94 @@ class _Moved(torch.autograd.Function):
         order = ctx.order
         if ctx.inwards:
             return grad.index_select(0, order.from_tiles), None, None
-        moved = grad.contiguous().index_select(0, order.to_tiles)
-        return moved.index_fill_(0, order.fillers, 0), None, None
+        tiled_grad = grad.contiguous().index_select(0, order.to_tiles)
+        return tiled_grad.index_fill_(0, order.padding, 0), None, None
 
 
 def into_tiles(x: Tensor, order: Order) -> Tensor:
-    """From [tokens, heads, width]."""
-    return _Moved.apply(x.reshape(-1, x.shape[-1]), order, True)
+    """Turns [tokens, heads, width] into [tiled rows, width]."""
+    return _Reorder.apply(x.reshape(-1, x.shape[-1]), order, True)
 
 
 @dataclass(frozen=True)
 class _Work:
+    """What the forward and the backward pass share."""
+
     tiles: list[Tile]
     softcap: float | None
     masks: Masks | None
 
-    def weights(self, tile: Tile, q: Tensor, k: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
-        """Before dropout. Also gives the soft cap's tanh."""
-        scores, capped = tile.of_queries(q) @ tile.of_keys(k).mT, None
+    def softmax(self, tile: Tile, q: Tensor, k: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
+        """Returns a tile's probabilities before dropout, and the soft cap's tanh if it has one."""
+        scores = tile.queries_of(q) @ tile.keys_of(k).mT  # [examples * key heads, queries, keys]
+        tanh = None
         if self.softcap:
-            capped = scores.div_(self.softcap).tanh_()
-            scores = capped * self.softcap
+            tanh = scores.div_(self.softcap).tanh_()
+            scores = tanh * self.softcap
         if bias is not None:
             scores.view(tile.shape).add_(bias)
-        if tile.hidden is not None:
-            scores.view(tile.shape)[..., -tile.hidden.shape[-1] :].add_(tile.hidden)
-        return torch.softmax(scores, -1, out=scores), capped
+        if tile.score_mask is not None:
+            columns = tile.score_mask.shape[-1]
+            scores.view(tile.shape)[..., -columns:].add_(tile.score_mask)
+        return torch.softmax(scores, -1, out=scores), tanh
 
-    def mask(self, tile: Tile, like: Tensor) -> Tensor:
+    def dropout_mask(self, tile: Tile, probs: Tensor) -> Tensor:
         assert self.masks
-        return self.masks.rows(self.masks.own[tile.owners] + tile.offsets, like)
+        starts = self.masks.segment_starts[tile.segment_ids] + tile.dropout_offsets
+        return self.masks.rows(starts, probs)
 
 
 class _Attention(torch.autograd.Function):
+    """The inputs and the result are [tiled rows, width]."""
+
     @staticmethod
     def forward(ctx: Any, work: _Work, q: Tensor, k: Tensor, v: Tensor, *biases: Tensor) -> Tensor:
-        out, kept = v.new_empty(len(q), v.shape[1]), []
+        out = v.new_empty(len(q), v.shape[1])
+        needs_grad = any(ctx.needs_input_grad)
+        saved_probs = []
         for index, tile in enumerate(work.tiles):
-            weights, _ = work.weights(tile, q, k, biases[index] if biases else None)
-            keep = biases or (tile.length <= KEPT_UP_TO and not work.softcap)
-            kept.append(weights if keep and any(ctx.needs_input_grad) else None)
-            dropped = work.mask(tile, weights).mul_(weights) if work.masks else weights
-            torch.bmm(dropped, tile.of_keys(v), out=tile.of_queries(out))
-        ctx.save_for_backward(q, k, v, *kept)
-        ctx.work, ctx.biased = work, bool(biases)
-        return out.mul_(work.masks.scale) if work.masks else out
+            probs, _ = work.softmax(tile, q, k, biases[index] if biases else None)
+            # With a bias they can't be recomputed. With a soft cap they must be, for its tanh.
+            saves = biases or (tile.length <= KEPT_UP_TO and not work.softcap)
+            saved_probs.append(probs if saves and needs_grad else None)
+            dropped = probs
+            if work.masks:
+                dropped = work.dropout_mask(tile, probs).mul_(probs)
+            torch.bmm(dropped, tile.keys_of(v), out=tile.queries_of(out))
+        ctx.save_for_backward(q, k, v, *saved_probs)
+        ctx.work, ctx.has_biases = work, bool(biases)
+        if work.masks:
+            out.mul_(work.masks.scale)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, *kept = ctx.saved_tensors
+        q, k, v, *saved_probs = ctx.saved_tensors
         work: _Work = ctx.work
-        grad = grad * work.masks.scale if work.masks else grad
+        if work.masks:
+            grad = grad * work.masks.scale
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         grad_biases = []
-        for tile, saved in zip(work.tiles, kept, strict=True):
-            weights, capped = work.weights(tile, q, k, None) if saved is None else (saved, None)
-            upstream, dropped = tile.of_queries(grad), weights
-            grads = upstream @ tile.of_keys(v).mT
+        for tile, saved in zip(work.tiles, saved_probs, strict=True):
+            if saved is None:
+                probs, tanh = work.softmax(tile, q, k, None)
+            else:
+                probs, tanh = saved, None
+            grad_out, dropped = tile.queries_of(grad), probs
+            # `grads` is that of the probabilities first, and then that of the scores.
+            grads = grad_out @ tile.keys_of(v).mT
             if work.masks:
-                mask = work.mask(tile, weights)
+                mask = work.dropout_mask(tile, probs)
                 grads.mul_(mask)
-                dropped = mask.mul_(weights)
-            tile.of_keys(grad_v).add_(dropped.mT @ upstream)
-            grads = torch._softmax_backward_data(grads, weights, -1, weights.dtype)
-            if ctx.biased:
+                dropped = mask.mul_(probs)
+            tile.keys_of(grad_v).add_(dropped.mT @ grad_out)
+            grads = torch._softmax_backward_data(grads, probs, -1, probs.dtype)
+            if ctx.has_biases:
                 grad_biases.append(grads.view(tile.shape))
-            if capped is not None:
-                grads = torch.ops.aten.tanh_backward(grads, capped)
-            torch.bmm(grads, tile.of_keys(k), out=tile.of_queries(grad_q))
-            tile.of_keys(grad_k).add_(grads.mT @ tile.of_queries(q))
+            if tanh is not None:
+                grads = torch.ops.aten.tanh_backward(grads, tanh)
+            torch.bmm(grads, tile.keys_of(k), out=tile.queries_of(grad_q))
+            tile.keys_of(grad_k).add_(grads.mT @ tile.queries_of(q))
         return None, grad_q, grad_k, grad_v, *grad_biases
 
 
@@ -110,8 +129,12 @@ def attend(
     softcap: float | None = None,
     biases: Sequence[Tensor] = (),
 ) -> Tensor:
-    """From tiled rows, with `q` scaled, to [tokens, heads, width]. Each tile may have a bias."""
+    """Attends within each example, and returns [tokens, heads, width].
+
+    `q`, `k` and `v` come from `into_tiles`, and `q` is scaled already. `biases` is empty, or has a
+    tensor of each tile's `shape` to add to its scores.
+    """
     with torch.autocast("cpu", enabled=False):
         out = _Attention.apply(_Work(tiling.tiles, softcap, masks), q, k, v, *biases)
     heads = tiling.tiles[0].shape[1]
-    return _Moved.apply(out, tiling.queries, False).unflatten(0, (-1, heads))
+    return _Reorder.apply(out, tiling.queries, False).unflatten(0, (-1, heads))

@@ -1,69 +1,65 @@
-"""Cuts a packed batch's attention into tiles of scores, each of which is one batched product.
+"""Cuts a packed batch's attention into tiles of scores, each of which is one batched matmul.
 
-Lengths are rounded up, since the matrix library generates code for each new shape, and examples of
+Lengths are rounded up, since the matmul library generates code for each new shape, and examples of
 one rounded length share a tile. A long example is cut by its queries, which skips the keys that a
 causal model or a window hides. How an example is cut depends on its own length alone.
 """
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 ROUND_TO = 16
-CAUSAL_ROWS = 128
+CAUSAL_ROWS = 128  # queries in a tile, where a causal mask or a window lets it skip keys
 MAX_SCORES = 2**21  # for examples that share a tile, so that it stays in the cache
 
 
 @dataclass(frozen=True)
 class Form:
+    """What a layer's tiling depends on, besides the examples' lengths."""
+
     heads: int
     key_heads: int
     causal: bool = False
     window: int | None = None
     first_only: bool = False  # each example's first token is its only query
-    most_rows: int = 512
+    max_rows: int = 512  # queries in a tile, where all see all keys
 
 
 @dataclass(frozen=True)
 class Tile:
-    queries: slice  # of the tiled queries: [examples, heads, rows]
-    group: slice  # of the tiled keys: [examples, key heads, length]
-    keys: slice  # of that length
-    shape: tuple[int, int, int, int]  # examples, heads, rows, keys
-    length: int
+    """Some queries of some examples of one rounded length, and the keys that they may see."""
+
+    query_rows: slice  # of the tiled queries: [examples, heads, queries], flattened
+    key_rows: slice  # of the tiled keys: [examples, key heads, length], flattened
+    visible_keys: slice  # of that length
+    shape: tuple[int, int, int, int]  # of the scores: examples, heads, queries, visible keys
+    length: int  # rounded
     key_heads: int
-    hidden: Tensor | None  # -inf or 0, added to the last keys' scores
-    owners: Tensor  # [examples, 1]
-    offsets: Tensor  # [heads * rows]: of each row among its example's scores
+    score_mask: Tensor | None  # -inf or 0, added to the scores of the last keys
+    segment_ids: Tensor  # [examples, 1]
+    dropout_offsets: Tensor  # [heads * queries]: where each row lies in its example's mask
 
-    def of_queries(self, tiled: Tensor) -> Tensor:
-        """[examples * key heads, rows of all the heads that share one, width]."""
-        return tiled[self.queries].view(self.shape[0] * self.key_heads, -1, tiled.shape[1])
+    def queries_of(self, tiled: Tensor) -> Tensor:
+        """Returns a view: [examples * key heads, queries of all heads that share one, width]."""
+        return tiled[self.query_rows].view(self.shape[0] * self.key_heads, -1, tiled.shape[1])
 
-    def of_keys(self, tiled: Tensor) -> Tensor:
-        return tiled[self.group].view(-1, self.length, tiled.shape[1])[:, self.keys]
+    def keys_of(self, tiled: Tensor) -> Tensor:
+        """Returns a view: [examples * key heads, visible keys, width]."""
+        return tiled[self.key_rows].view(-1, self.length, tiled.shape[1])[:, self.visible_keys]
 
 
 @dataclass(frozen=True)
 class Order:
-    """Between rows of [tokens * heads] and the tiled rows, whose fillers copy a real one."""
+    """Indices between the packed rows, [tokens * heads], and the tiled rows, which have padding."""
 
-    to_tiles: Tensor
-    from_tiles: Tensor
-    fillers: Tensor
-
-    @classmethod
-    def of(cls, parts: list[np.ndarray]) -> "Order":
-        """A filler is given as the complement of the row that it copies."""
-        rows = np.concatenate([part.ravel() for part in parts])
-        real = np.flatnonzero(rows >= 0)
-        back = np.empty(len(real), np.int64)
-        back[rows[real]] = real
-        arrays = np.where(rows < 0, ~rows, rows), back, np.flatnonzero(rows < 0)
-        return cls(*map(torch.from_numpy, arrays))
+    to_tiles: Tensor  # [tiled rows]; padding copies its example's last token
+    from_tiles: Tensor  # [tokens * heads]
+    padding: Tensor  # the tiled rows that are padding
 
 
 @dataclass(frozen=True)
@@ -73,68 +69,113 @@ class Tiling:
     keys: Order
 
 
-@functools.lru_cache(maxsize=4)  # for a pass's kinds of layer
+class _TiledRows:
+    """Collects the packed rows that make up the tiled queries, or the tiled keys."""
+
+    def __init__(self, heads: int) -> None:
+        self._heads = heads
+        self._parts: list[np.ndarray] = []  # padding is noted as ~row, which is negative
+        self._size = 0
+
+    def append(self, starts: np.ndarray, lengths: np.ndarray, positions: range) -> slice:
+        """Adds these positions of some examples, and returns where they lie among all rows."""
+        last = lengths[:, None, None] - 1
+        wanted = np.array(positions)
+        tokens = starts[:, None, None] + np.minimum(wanted, last)  # [examples, 1, positions]
+        rows = tokens * self._heads + np.arange(self._heads)[:, None]  # [.., heads, positions]
+        self._parts.append(np.where(wanted > last, ~rows, rows).ravel())
+        self._size += rows.size
+        return slice(self._size - rows.size, self._size)
+
+    def to_order(self) -> Order:
+        rows = np.concatenate(self._parts)
+        is_padding = rows < 0
+        unpadded = np.flatnonzero(~is_padding)
+        from_tiles = np.empty(len(unpadded), np.int64)
+        from_tiles[rows[unpadded]] = unpadded
+        return Order(
+            to_tiles=torch.from_numpy(np.where(is_padding, ~rows, rows)),
+            from_tiles=torch.from_numpy(from_tiles),
+            padding=torch.from_numpy(np.flatnonzero(is_padding)),
+        )
+
+
+def round_up(length: Any) -> Any:
+    """Rounds a length, or an array of them, up to a multiple of `ROUND_TO`."""
+    return (length + ROUND_TO - 1) // ROUND_TO * ROUND_TO
+
+
+@functools.lru_cache(maxsize=4)  # a micro-batch's layers are of a few kinds
 def tiling(runs: tuple[tuple[int, int], ...], form: Form, dtype: torch.dtype) -> Tiling:
-    lengths = np.repeat(*np.array(runs).T)
-    starts, rounded = np.cumsum(lengths) - lengths, -(-lengths // ROUND_TO) * ROUND_TO
-    step = CAUSAL_ROWS if form.causal or form.window else form.most_rows
-    tiles, queries, keys = [], [], []
-    query_rows = key_rows = 0
-    for length in np.unique(rounded).tolist():
-        alike, asking = np.flatnonzero(rounded == length), 1 if form.first_only else length
-        together = max(1, MAX_SCORES // (form.heads * min(asking, step) * length))
-        for chosen in np.split(alike, range(together, len(alike), together)):
-            keys.append(_rows(starts[chosen], lengths[chosen], form.key_heads, range(length)))
-            group = slice(key_rows, key_rows := key_rows + keys[-1].size)
-            for first in range(0, asking, step):
-                places = range(first, min(first + step, asking))
-                firsts = chosen if form.first_only else starts[chosen]
-                queries.append(_rows(firsts, lengths[chosen], form.heads, places))
-                seen = _seen(places, length, form)
-                offsets = (np.arange(form.heads)[:, None] * length + np.array(places)) * length
-                tiles.append(
-                    Tile(
-                        queries=slice(query_rows, query_rows := query_rows + queries[-1].size),
-                        group=group,
-                        keys=slice(seen.start, seen.stop),
-                        shape=(len(chosen), form.heads, len(places), len(seen)),
-                        length=length,
-                        key_heads=form.key_heads,
-                        hidden=_hidden(places, seen, lengths[chosen], form, dtype),
-                        owners=torch.from_numpy(chosen[:, None]),
-                        offsets=torch.from_numpy(offsets.ravel()),
-                    )
+    """Returns the tiles for a batch. `runs` is `Batch.runs`: pairs of a length and a count."""
+    run_lengths, run_counts = np.array(runs).T
+    lengths = np.repeat(run_lengths, run_counts)
+    starts = np.cumsum(lengths) - lengths
+    query_starts = np.arange(len(lengths)) if form.first_only else starts
+    rounded_lengths = round_up(lengths)
+    queries_per_tile = CAUSAL_ROWS if form.causal or form.window else form.max_rows
+
+    tiles = []
+    queries, keys = _TiledRows(form.heads), _TiledRows(form.key_heads)
+    for length in np.unique(rounded_lengths).tolist():
+        num_queries = 1 if form.first_only else length
+        scores_per_example = form.heads * min(num_queries, queries_per_tile) * length
+        for ids in _split_by_scores(np.flatnonzero(rounded_lengths == length), scores_per_example):
+            key_rows = keys.append(starts[ids], lengths[ids], range(length))
+            for first in range(0, num_queries, queries_per_tile):
+                positions = range(first, min(first + queries_per_tile, num_queries))
+                visible = _visible_keys(positions, length, form)
+                score_rows = np.arange(form.heads)[:, None] * length + np.array(positions)
+                tile = Tile(
+                    query_rows=queries.append(query_starts[ids], lengths[ids], positions),
+                    key_rows=key_rows,
+                    visible_keys=slice(visible.start, visible.stop),
+                    shape=(len(ids), form.heads, len(positions), len(visible)),
+                    length=length,
+                    key_heads=form.key_heads,
+                    score_mask=_score_mask(positions, visible, lengths[ids], form, dtype),
+                    segment_ids=torch.from_numpy(ids[:, None]),
+                    dropout_offsets=torch.from_numpy(score_rows.ravel() * length),
                 )
-    return Tiling(tiles, Order.of(queries), Order.of(keys))
+                tiles.append(tile)
+    return Tiling(tiles, queries.to_order(), keys.to_order())
 
 
-def _rows(starts: np.ndarray, lengths: np.ndarray, heads: int, places: range) -> np.ndarray:
-    """[examples, heads, places]."""
-    last, wanted = lengths[:, None, None] - 1, np.array(places)
-    rows = (starts[:, None, None] + np.minimum(wanted, last)) * heads + np.arange(heads)[:, None]
-    return np.where(wanted > last, ~rows, rows)
+def _split_by_scores(segment_ids: np.ndarray, scores_per_example: int) -> list[np.ndarray]:
+    """Splits examples into groups whose tiles have at most `MAX_SCORES`, or a single example."""
+    size = max(1, MAX_SCORES // scores_per_example)
+    return [segment_ids[first : first + size] for first in range(0, len(segment_ids), size)]
 
 
-def _seen(places: range, length: int, form: Form) -> range:
-    reach = -(-(form.window or length) // ROUND_TO) * ROUND_TO
-    end = places.stop if form.causal else min(length, places.stop + reach)
-    return range(max(0, places.start - reach), end)
+def _visible_keys(positions: range, length: int, form: Form) -> range:
+    """Returns the keys that a query at any of these positions may see, rounded outwards."""
+    reach = round_up(form.window or length)
+    start = max(0, positions.start - reach)
+    if form.causal:
+        return range(start, positions.stop)
+    return range(start, min(length, positions.stop + reach))
 
 
-def _hidden(
-    places: range, seen: range, lengths: np.ndarray, form: Form, dtype: torch.dtype
+def _score_mask(
+    positions: range, visible: range, lengths: np.ndarray, form: Form, dtype: torch.dtype
 ) -> Tensor | None:
-    """As few of the last columns as will do. A filler sees what the token that it copies sees."""
+    """Returns [examples, 1, queries or 1, columns], for as few of the last columns as will do.
+
+    None if nothing is masked. A query that is padding sees what the token that it copies sees.
+    """
     if form.window and form.window < lengths.max():
-        columns = np.array(seen)
+        columns = np.array(visible)
+    elif form.causal:
+        columns = np.array(positions)  # the square on the diagonal
     else:
-        columns = np.array(places if form.causal else seen[-ROUND_TO:])
+        columns = np.array(visible[-ROUND_TO:])  # only these can be padding
     last = lengths[:, None, None, None] - 1
-    hidden = columns > last
+    is_masked = columns > last
     if form.causal or form.window:
-        distance = np.minimum(np.array(places)[:, None], last) - columns
-        hidden = hidden | (form.causal & (distance < 0))
-        hidden = hidden | (abs(distance) >= (form.window or seen.stop))
-    if not hidden.any():
+        distance = np.minimum(np.array(positions)[:, None], last) - columns
+        if form.causal:
+            is_masked = is_masked | (distance < 0)
+        is_masked = is_masked | (abs(distance) >= (form.window or visible.stop))
+    if not is_masked.any():
         return None
-    return torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0))).to(dtype)
+    return torch.from_numpy(np.where(is_masked, np.float32("-inf"), np.float32(0))).to(dtype)

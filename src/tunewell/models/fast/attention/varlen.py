@@ -1,14 +1,15 @@
 """On an NVIDIA GPU, all of a micro-batch's examples go through one call of an attention kernel.
 
-torch has two that take cumulative lengths: flash, for 16 bits from Ampere on, and the
-memory-efficient one. Both are private operators, and the self-check at the start runs in fp32
-alone, so each is compared with plain attention when it first meets a kind of input.
+torch has two kernels that take `cu_seqlens`: flash attention, for 16 bits from Ampere on, and the
+memory-efficient one. Both are private operators, and the self-check at the start runs only in fp32.
+So each is compared with `buckets` when it first meets a kind of input.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,27 +23,39 @@ from tunewell.models.fast.attention.buckets import Settings
 
 ALIGNMENT = 8  # of a head's width, and of every stride
 MAX_FLASH_WIDTH = 256
-# Of the norm, by bytes in a value. Rounding stays well below, and a leak far above.
+# The relative error allowed, by the bytes in a value. Rounding stays well below it, and attention
+# that leaks between examples lies far above.
 TOLERANCES = {2: 0.05, 4: 1e-3}
 Kernel = Callable[[Tensor, Tensor, Tensor, Batch, Settings], Tensor]
-_verdicts: dict[tuple[object, ...], bool] = {}
+_verdicts: dict[tuple[object, ...], bool] = {}  # whether a kernel passed, for each kind of input
+
+
+class _Sequences(NamedTuple):
+    """Where the examples lie, in the order of the kernels' arguments."""
+
+    cu_seqlens_q: Tensor  # [examples + 1]
+    cu_seqlens_k: Tensor  # [examples + 1]
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Kernel | None:
-    """The fastest that takes these, each [tokens, heads, width], and has passed its check.
+    """Returns the fastest kernel that takes these inputs and has passed its check, if any.
 
-    `q` may hold each example's first token alone.
+    Each is [tokens, heads, width]. `q` may instead hold only each example's first token.
     """
     if not v.is_cuda or settings.softcap:
         return None
-    ampere = torch.cuda.get_device_capability(v.device)[0] >= 8
+    is_ampere_or_later = torch.cuda.get_device_capability(v.device)[0] >= 8
+    width = max(k.shape[2], v.shape[2])
     candidates: dict[str, Kernel] = {}
-    if ampere and v.dtype != torch.float32 and max(k.shape[2], v.shape[2]) <= MAX_FLASH_WIDTH:
+    if is_ampere_or_later and v.dtype != torch.float32 and width <= MAX_FLASH_WIDTH:
         candidates["flash"] = partial(_with_aligned_heads, _flash)
-    if (ampere or v.dtype != torch.bfloat16) and (settings.causal or not settings.window):
+    has_two_sided_window = settings.window and not settings.causal
+    if (is_ampere_or_later or v.dtype != torch.bfloat16) and not has_two_sided_window:
         candidates["memory-efficient"] = partial(_with_aligned_heads, _efficient)
     for name, kernel in candidates.items():
-        if _is_sound(name, kernel, q, k, v, settings):
+        if _passes_check(name, kernel, q, k, v, settings):
             return kernel
     return None
 
@@ -50,8 +63,11 @@ def kernel_for(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Kernel | 
 def _with_aligned_heads(
     kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings
 ) -> Tensor:
-    """Zeros bring all heads to one width. DeepSeek's values are narrower than its keys."""
-    width = -(-max(k.shape[2], v.shape[2]) // ALIGNMENT) * ALIGNMENT
+    """Calls a kernel with all heads padded by zeros to one aligned width.
+
+    DeepSeek's values, for one, are narrower than its keys.
+    """
+    width = math.ceil(max(k.shape[2], v.shape[2]) / ALIGNMENT) * ALIGNMENT
 
     def align(x: Tensor) -> Tensor:
         if x.shape[2] < width:
@@ -61,21 +77,16 @@ def _with_aligned_heads(
             return x.clone(memory_format=torch.contiguous_format)
         return x
 
-    mixed = kernel(align(q), align(k), align(v), batch, settings)
-    return mixed if v.shape[2] == width else mixed[..., : v.shape[2]]
+    out = kernel(align(q), align(k), align(v), batch, settings)
+    return out if v.shape[2] == width else out[..., : v.shape[2]]
 
 
-def _spans(q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor, int, int]:
-    """The cumulative lengths of the queries and of the keys, then the longest of each."""
+def _sequences(q: Tensor, k: Tensor, batch: Batch) -> _Sequences:
     longest = max(batch.lengths)
     if len(q) == len(k):
-        return batch.cu_seqlens, batch.cu_seqlens, longest, longest
-    return (
-        torch.arange(len(q) + 1, dtype=torch.int32, device=q.device),
-        batch.cu_seqlens,
-        1,
-        longest,
-    )
+        return _Sequences(batch.cu_seqlens, batch.cu_seqlens, longest, longest)
+    one_query_each = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+    return _Sequences(one_query_each, batch.cu_seqlens, 1, longest)
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings) -> Tensor:
@@ -83,28 +94,30 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings) ->
     if settings.window and settings.window < max(batch.lengths):
         options["window_size_left"] = settings.window - 1
         options["window_size_right"] = 0 if settings.causal else settings.window - 1
-    mixed: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, *_spans(q, k, batch), settings.dropout, settings.causal, False, **options
+    out: Tensor = torch.ops.aten._flash_attention_forward(
+        q, k, v, *_sequences(q, k, batch), settings.dropout, settings.causal, False, **options
     )[0]
-    return mixed
+    return out
 
 
 def _efficient(q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings) -> Tensor:
     k, v = buckets.repeat_heads(k, q), buckets.repeat_heads(v, q)
-    return _Efficient.apply(q[None], k[None], v[None], _spans(q, k, batch), settings).squeeze(0)
+    # The operator takes [1, tokens, heads, width].
+    return _Efficient.apply(q[None], k[None], v[None], _sequences(q, k, batch), settings).squeeze(0)
 
 
 class _Efficient(torch.autograd.Function):
-    """The operator's own derivative forgets the sliding window."""
+    """The memory-efficient operator, whose own derivative would forget the sliding window."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: tuple[Any, ...], settings: Settings
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: _Sequences, settings: Settings
     ) -> Tensor:
-        ctx.spans, ctx.dropout, ctx.mask_type = spans, settings.dropout, int(settings.causal)
+        ctx.sequences, ctx.dropout = sequences, settings.dropout
+        ctx.mask_type = int(settings.causal)  # 0: no mask, 1: causal from the top left
         ctx.options = {"scale": settings.scale, "window_size": settings.window}
         out, logsumexp, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
-            q, k, v, None, *spans, ctx.dropout, ctx.mask_type, True, **ctx.options
+            q, k, v, None, *sequences, ctx.dropout, ctx.mask_type, True, **ctx.options
         )
         ctx.save_for_backward(q, k, v, out, logsumexp, seed, offset)
         return out
@@ -113,55 +126,65 @@ class _Efficient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, logsumexp, seed, offset = ctx.saved_tensors
         grads = torch.ops.aten._efficient_attention_backward(
-            grad, q, k, v, None, out, *ctx.spans, logsumexp, ctx.dropout, seed, offset,
+            grad, q, k, v, None, out, *ctx.sequences, logsumexp, ctx.dropout, seed, offset,
             ctx.mask_type, False, **ctx.options,
         )  # fmt: skip
         return *grads[:3], None, None
 
 
-def _is_sound(
+def _passes_check(
     name: str, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, settings: Settings
 ) -> bool:
+    """Whether the kernel is right on this kind of input. Checks once, and warns if it is not."""
     features = settings.causal, bool(settings.window), bool(settings.dropout), len(q) == len(k)
     kind = (name, q.shape[1:], k.shape[1:], v.shape[1:], v.dtype, *features)
-    if kind not in _verdicts:
-        # Gradient checkpointing must see neither the check's random draws nor its saved tensors.
-        unrecorded = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
-        try:
-            with torch.random.fork_rng([v.device]), unrecorded, torch.enable_grad():
-                fault = _compare(kernel, q, k, v, settings)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            fault = first_line(error)
-        if fault:
-            warn(f"torch's {name} attention is not used here ({fault}), so training is slower.")
-        _verdicts[kind] = not fault
-    return _verdicts[kind]
+    if kind in _verdicts:
+        return _verdicts[kind]
+    # Gradient checkpointing must see neither the check's random draws nor its saved tensors.
+    plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    try:
+        with torch.random.fork_rng([v.device]), plain_saving, torch.enable_grad():
+            fault = _find_fault(kernel, q, k, v, settings)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        fault = first_line(error)
+    if fault:
+        warn(f"torch's {name} attention is not used here ({fault}), so training is slower.")
+    _verdicts[kind] = not fault
+    return not fault
 
 
-def _compare(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> str | None:
-    """The kernel's fault, if any, on a few random examples with heads like these."""
+def _find_fault(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> str | None:
+    """Compares the kernel with `buckets`, on a few random examples with heads like these."""
     batch = Batch.of_lengths([70, 9, 2], str(v.device))
-    tokens, generator = sum(batch.lengths), torch.Generator().manual_seed(0)
-    counts = tokens if len(q) == len(k) else len(batch.lengths), tokens, tokens
-    inputs = [
-        torch.randn(count, *like.shape[1:], generator=generator).to(like).requires_grad_()
-        for count, like in zip(counts, (q, k, v), strict=True)
-    ]
-    settings = replace(settings, scale=q.shape[2] ** -0.5, window=settings.window and 3)
+    num_keys = sum(batch.lengths)
+    num_queries = num_keys if len(q) == len(k) else len(batch.lengths)
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(count: int, like: Tensor) -> Tensor:
+        return torch.randn(count, *like.shape[1:], generator=generator).to(like).requires_grad_()
+
+    q, k, v = draw(num_queries, q), draw(num_keys, k), draw(num_keys, v)
+    settings = replace(settings, scale=q.shape[2] ** -0.5)
+    if settings.window:
+        settings = replace(settings, window=3)  # short enough to matter in these examples
 
     def run(attend: Kernel, dropout: float) -> list[Tensor]:
-        """The output, and the gradients of half its squared norm."""
-        mixed = attend(*inputs, batch, replace(settings, dropout=dropout))  # type: ignore[call-arg,arg-type]
-        grads = torch.autograd.grad(mixed, inputs, mixed.detach())
-        return [each.detach().float().flatten() for each in (mixed, *grads)]
+        """Returns the output, and the gradients of half its squared norm, all flattened."""
+        out = attend(q, k, v, batch, replace(settings, dropout=dropout))
+        grads = torch.autograd.grad(out, [q, k, v], out.detach())
+        return [x.detach().float().flatten() for x in (out, *grads)]
 
-    got, expected = (torch.cat(run(attend, 0.0)) for attend in (kernel, buckets.attend))
-    error = got.dist(expected) / expected.norm()
+    actual = torch.cat(run(kernel, 0.0))
+    expected = torch.cat(run(buckets.attend, 0.0))
+    error = actual.dist(expected) / expected.norm()
     if settings.dropout:
-        # The output is linear in v. So these agree only if both passes draw the same mask.
-        mixed, _, _, grad_v = run(kernel, 0.5)
-        along_v = (grad_v * inputs[2].detach().flatten()).sum()
-        error = error.maximum((along_v / mixed.square().sum() - 1).abs())
-    return None if error <= TOLERANCES[v.element_size()] else f"it is off by {error:.2g}"
+        # The output is linear in v, so `grad_v . v` equals its squared norm, provided that the
+        # forward and backward passes draw the same mask.
+        out, _, _, grad_v = run(kernel, 0.5)
+        along_v = (grad_v * v.detach().flatten()).sum()
+        error = error.maximum((along_v / out.square().sum() - 1).abs())
+    if error <= TOLERANCES[v.element_size()]:
+        return None
+    return f"it is off by {error:.2g}"
