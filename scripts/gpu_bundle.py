@@ -30,12 +30,13 @@ def pip(*words: object) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, words)], check=True)
 
 
-def pinned(name: str) -> str:
+def pin(name: str) -> str:
+    """Returns a requirement for the version that is installed here."""
     return f"{name}=={metadata.version(name)}"
 
 
 def drop_other_libraries(wheel: Path) -> None:
-    """bitsandbytes brings one for each version of CUDA and ROCm."""
+    """Slims bitsandbytes' wheel, which has a library for each version of CUDA and ROCm."""
     slim = wheel.with_suffix(".slim")
     with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(slim, "w") as target:
         for entry in source.infolist():
@@ -49,8 +50,9 @@ def main(folder: Path) -> None:
     if any(folder.glob("*.whl")):
         sys.exit(f"{folder} holds wheels already, and two versions of one can't be installed.")
     target = "--only-binary=:all:", "--python-version=3.12", *PLATFORMS
-    pip("download", "--no-deps", *target, "--dest", folder, *map(pinned, " ".join(WHEELS).split()))
-    pip("wheel", "--no-deps", "--wheel-dir", folder, pinned("deepspeed"))  # it publishes none
+    requirements = [pin(name) for group in WHEELS for name in group.split()]
+    pip("download", "--no-deps", *target, "--dest", folder, *requirements)
+    pip("wheel", "--no-deps", "--wheel-dir", folder, pin("deepspeed"))  # it publishes no wheel
     drop_other_libraries(next(folder.glob("bitsandbytes-*.whl")))
     size = sum(wheel.stat().st_size for wheel in folder.glob("*.whl")) / 2**20
     print(f"{folder}: {size:.1f} MiB")
@@ -59,4 +61,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

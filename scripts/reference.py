@@ -19,34 +19,48 @@ SAME_AS_TRAIN = ("data.eval", "data.test", "data.corpus")
 SCHEMA = tunewell.schema()
 
 
-def section_of(field: dict[str, Any]) -> str | None:
-    names = [option["$ref"] for option in field.get("anyOf", [field]) if "$ref" in option]
-    return names[0].rpartition("/")[2] if names else None
+def alternatives(field: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the schemas that a field may match."""
+    return field.get("anyOf", [field])
+
+
+def section_name(field: dict[str, Any]) -> str | None:
+    """Returns the name of a field's definition, if the field is a section with keys of its own."""
+    for option in alternatives(field):
+        if "$ref" in option:
+            return option["$ref"].rpartition("/")[2]
+    return None
 
 
 def rows(key: str, field: dict[str, Any]) -> Iterator[str]:
+    """Yields the table's row for a key, then those of the keys under it."""
     meaning = " ".join(field["description"].split())
-    choices = [word for option in field.get("anyOf", [field]) for word in option.get("enum", ())]
+    choices = [f"`{word}`" for option in alternatives(field) for word in option.get("enum", ())]
     if choices:
-        meaning = f"One of {', '.join(f'`{word}`' for word in choices)}. {meaning}"
+        meaning = f"One of {', '.join(choices)}. {meaning}"
     default = json.dumps(field.get("default")).strip('"')
-    yield f"| `{key}` | {'' if default == 'null' else f'`{default}`'} | {meaning} |"
+    default_cell = "" if default == "null" else f"`{default}`"
+    yield f"| `{key}` | {default_cell} | {meaning} |"
     if key not in SAME_AS_TRAIN:
         yield from inner_rows(key, field)
 
 
 def inner_rows(key: str, field: dict[str, Any]) -> Iterator[str]:
-    if section := section_of(field):
+    section = section_name(field)
+    if section:
         for name, inner in SCHEMA["$defs"][section]["properties"].items():
             yield from rows(f"{key}.{name}", inner)
 
 
 def page() -> str:
+    """Returns the page: a table of the plain top-level keys, then one for each section."""
     fields = {key: SCHEMA["properties"][key] for key in Job.model_fields}
     lines = [HEAD, TABLE]
-    lines += [line for key, f in fields.items() if not section_of(f) for line in rows(key, f)]
     for key, field in fields.items():
-        if section_of(field):
+        if not section_name(field):
+            lines += rows(key, field)
+    for key, field in fields.items():
+        if section_name(field):
             lines += [f"\n## `{key}`\n\n{field['description']}\n", TABLE, *inner_rows(key, field)]
     return "\n".join(lines)
 
