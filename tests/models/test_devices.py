@@ -97,7 +97,7 @@ def test_on_mps_the_graphs_of_earlier_shapes_are_cleared(model, monkeypatch):
     network, _, ready = networks.build(model("bert"), "classify")
     cleared = []
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: cleared.append(True))
-    monkeypatch.setattr(Native, "_batch", lambda _, examples, key: Batch(examples))
+    monkeypatch.setattr(Native, "_make_batch", lambda _, examples, key: Batch(examples))
     engine = Native(
         network, ComputePlan("mps", 1, "fp32", 64, False, network.backends), ready.job, World()
     )
