@@ -20,7 +20,7 @@ WHEELS = (
     "liger-kernel",
     "bitsandbytes",
     "hjson",  # for DeepSpeed
-    "openpyxl et-xmlfile",
+    "chardet openpyxl et-xmlfile",
 )
 PLATFORMS = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_24", "_2_17", "2014")]
 BITSANDBYTES_LIBRARIES = ("libbitsandbytes_cpu.so", "libbitsandbytes_cuda130.so")

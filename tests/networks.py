@@ -29,7 +29,7 @@ def build(
 
     def load(dtype):
         made = loading.for_training(
-            ready.spec, dtype, job=ready.job, targets=ready.targets, device=device
+            ready.spec, dtype, job=ready.job, targets=ready.task.targets, device=device
         )
         torch.manual_seed(1)
         for name, weight in made.named_parameters():
@@ -73,23 +73,34 @@ def ours(network, ready, groups=None, upstream=1.0, dtype=torch.float32):
 
 def theirs(plain, ready, upstream=1.0, dtype=torch.float32):
     total, device = 0.0, plain.device
+    smoothing = ready.job.train.label_smoothing or 0.0
     for example in tiny.examples(ready):
-        ids, marks = (
-            torch.tensor(a.tolist(), device=device)[None] for a in (example.tokens, example.marks)
-        )
+        arrays = example.tokens, example.fields[ready.task.head.token_field]
+        ids, marks = (torch.tensor(a.tolist(), device=device)[None] for a in arrays)
         with autocast(device.type, dtype):
             if ready.job.task == "classify":
                 types = {"token_type_ids": marks} if plain.config.model_type == "bert" else {}
                 label = torch.tensor([example.label], device=device)
-                loss = F.cross_entropy(plain(input_ids=ids, **types).logits, label)
-            elif plain.config.is_encoder_decoder:
-                source, target = ids[marks == 0][None], ids[marks == 1][None]
-                loss = plain(input_ids=source, labels=target).loss * marks.sum()
+                logits = plain(input_ids=ids, **types).logits
+                loss = F.cross_entropy(logits, label, label_smoothing=smoothing)
             else:
-                loss = plain(input_ids=ids, labels=ids.where(marks.bool(), -100)).loss * marks.sum()
+                loss = token_loss(plain, ids, marks, smoothing)
         (loss * upstream).backward()
         total += loss.item()
     return total, gradients(plain)
+
+
+def token_loss(plain, ids, loss_mask, smoothing):
+    labels = ids.where(loss_mask.bool(), -100)
+    if plain.config.is_encoder_decoder:
+        ids, labels = ids[loss_mask == 0][None], ids[loss_mask == 1][None]
+    output = plain(input_ids=ids, labels=labels)
+    if not smoothing:
+        return output.loss * loss_mask.sum()
+    logits, labels = output.logits[0].float(), labels[0]
+    if not plain.config.is_encoder_decoder:
+        logits, labels = logits[:-1], labels[1:]
+    return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
 
 
 def assert_same(got, expected, tolerance=1e-5):

@@ -17,7 +17,7 @@ from tunewell.job import code, loading
 from tunewell.job.schema import SOURCES, Job
 from tunewell.job.values import FILE_REFERENCE
 from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_free, runs_in
-from tunewell.workflows.status import Run, log_lines, status_of
+from tunewell.workflows.status import Run, current_status, log_lines, status_of
 from tunewell.workflows.status import cancel as cancel_run
 from tunewell.workflows.status import wait as wait_for
 
@@ -150,7 +150,7 @@ def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath
 
     folder = _find(run, output)
     resume_run(folder, overrides, _under_torchrun())
-    if wait and (folder.read("slurm") or folder.read("ray")):
+    if wait and folder.is_submitted:
         wait_for(folder)
     return Run(folder.path)
 
@@ -455,10 +455,10 @@ def doctor(*targets: StrPath, output: StrPath = "runs") -> dict[str, Any]:
     if paths[0].is_dir() and not is_run(paths[0]):  # of each rank's log
         return {"causes": causes(sorted(path for path in paths[0].iterdir() if path.is_file()))}
     folder = _find(paths[0], output)
-    now = status_of(folder)
-    searched = now["state"] != "succeeded" and folder.log.exists()
-    found = causes([folder.log], now.get("log_start", 0)) if searched else []
-    return {"causes": found, "state": now["state"], "reason": now.get("reason")}
+    now, found = current_status(folder), []
+    if now.state != "succeeded" and folder.log.exists():
+        found = causes([folder.log], now.log_start)
+    return {"causes": found, "state": now.state, "reason": now.reason}
 
 
 def import_(file: StrPath, /, *, devices: int | None = None) -> dict[str, Any]:

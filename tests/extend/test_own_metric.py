@@ -67,7 +67,9 @@ def test_what_the_function_is_given(model, kind, rows, column, predicted):
         if predicted is list:
             assert sorted(reference) == sorted(row[column])
         else:
-            assert reference == pytest.approx(row[column].strip() if predicted is str else row[column])
+            assert reference == pytest.approx(
+                row[column].strip() if predicted is str else row[column]
+            )
     if predicted is str:
         samples = json.loads((run.path / "evaluation.json").read_text())["samples"]
         assert predictions == [sample["text"] for sample in samples]

@@ -130,10 +130,12 @@ def test_a_bad_row_is_named_or_skipped_but_a_bug_is_never_skipped(model):
 
     rows = [*tiny.labelled(2), {"text": "sun", "label": "low"}]
     rows[0]["text"] = rows[1]["text"] = "ice"
-    with pytest.raises(Refused, match="line 3: the text is too sunny. Wait for rain, or set"):
+    with pytest.raises(Refused, match=r"line 3: the text is too sunny\. Wait for rain, or set"):
         tiny.prepared(model("bert"), rows, task=variant(encode=picky))
     skipping = "data.on_bad_row=skip"
-    assert len(tiny.prepared(model("bert"), rows, skipping, task=variant(encode=picky)).skipped) == 1
+    assert (
+        len(tiny.prepared(model("bert"), rows, skipping, task=variant(encode=picky)).skipped) == 1
+    )
     with pytest.raises(Refused, match=r"line 1: Variant.encode failed \(KeyError: 'prompt'"):
         tiny.prepared(model("bert"), rows, skipping, task=variant(encode=lambda _, r: r["prompt"]))
 

@@ -39,7 +39,15 @@ def test_texts_in_any_container_give_what_rows_and_files_give(classifier):
     rows = [{"text": text} for text in texts]
     expected = classifier.predict(rows, top_k=2)
     file = tiny.write("new rows.jsonl", rows)
-    for data in (texts, tuple(texts), pd.Series(texts), pd.DataFrame(rows), file, Path(file), [file]):
+    for data in (
+        texts,
+        tuple(texts),
+        pd.Series(texts),
+        pd.DataFrame(rows),
+        file,
+        Path(file),
+        [file],
+    ):
         assert classifier.predict(data, top_k=2) == expected
     assert classifier.predict(texts[0])[0]["label"] == expected[0]["label"]
     assert classifier.predict([]) == []

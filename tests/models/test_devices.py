@@ -25,7 +25,7 @@ from tunewell.models.fast.attention import buckets
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 5))
 def test_blocks_hold_each_example_once_in_one_shape(lengths, rows, slots):
     layout, examples = blocks.Layout(rows, 20, slots), Batch.of_lengths(lengths, "cpu").examples
-    passes = layout.passes(np.array(lengths))
+    passes = layout.split(np.array(lengths))
     assert sorted(np.concatenate(passes)) == list(range(len(lengths)))
     for part in passes:
         made = blocks.Blocks([examples[index] for index in part], layout)
@@ -46,7 +46,7 @@ def test_blocks_give_the_plain_models_loss_and_gradients(model, kind, task, pack
     assert bool(verdict.paths) == packed, verdict
     blocks.install(network, packed)
     layout, total = blocks.Layout(3, 64, 4 if packed else 1, pooling), 0.0
-    for part in layout.passes(ready.splits["train"].lengths):
+    for part in layout.split(ready.splits["train"].lengths):
         loss = network(ready.task.loss, blocks.Blocks([examples[index] for index in part], layout))
         loss.backward()
         total += loss.item()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import contract
 import tiny
 from tunewell.workflows.status import Run
 
@@ -22,22 +23,18 @@ ENGINES = {
 }
 # The learning rate, the clip, and the limit on the weights' change.
 OPTIMIZERS = {"sgd": (1e-2, 0, 1e-4), "adamw": (1e-3, 1, 1e-3), "adafactor": (1e-3, 1, 1e-3)}
-TASKS = {
-    "classify": ("bert", tiny.labelled),
-    "sft": ("gpt2", tiny.exchanges),
-    "embed": ("bert", lambda count, seed: tiny.pairs(count, seed, negatives=1)),
-    "dpo": ("llama", tiny.preferences),
-}
+TASKS = contract.CASES
 
 
 def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
-    """Steps of 5, 5, 5 and 1 examples, in several passes, with dropout, and 7 rows to evaluate."""
-    default, rows = TASKS[task]
-    files = [tiny.write(folder / f"{task}-{n}.jsonl", rows(n, seed=n)) for n in (16, 7, 1)]
+    """Steps of 5, 5, 5 and 1 examples, in several micro-batches, with dropout, and 7 rows to evaluate."""
+    case = TASKS[task]
+    files = [tiny.write(folder / f"{task}-{n}.jsonl", case.rows(n, seed=n)) for n in (16, 7, 1)]
     rate, clip, _ = OPTIMIZERS[optimizer]
     return [
-        f"model={model(kind or default, config=CALM)}",
+        f"model={model(kind or case.kind, config=CALM)}",
         f"output={folder}",
+        *case.keys(folder),
         *(
             f"data.{split}={file}"
             for split, file in zip(("train", "eval", "test"), files, strict=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunewell.console import messages
 from tunewell.console.progress import Bar
+from tunewell.files.follow import Tail
 
 
 class Replay:
@@ -15,8 +16,7 @@ class Replay:
     def __init__(self, file: Path) -> None:
         file.touch()
         self._cleanup = ExitStack()
-        self._stream = self._cleanup.enter_context(file.open(encoding="utf-8"))
-        self._unfinished_line = ""
+        self._tail = Tail(file)
         self._bars: dict[str, Bar] = {}
 
     def __enter__(self) -> "Replay":
@@ -31,9 +31,7 @@ class Replay:
 
     def catch_up(self) -> None:
         """Shows what the worker has written since the last call."""
-        text = self._unfinished_line + self._stream.read()
-        *lines, self._unfinished_line = text.split("\n")
-        for line in lines:
+        for line in self._tail.new_lines():
             event = json.loads(line)
             if event["kind"] == "message":
                 messages.emit(event["level"], event["text"])

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from tunewell.console import short_path
 from tunewell.diagnosis.signatures import SIGNATURES, SUCCESS, Signature
 from tunewell.errors import Refused, first_line
+from tunewell.job.secrets import HUB_TOKEN
 
 BLOCK = 2**23
 EXCERPT = 400  # characters
@@ -21,7 +22,6 @@ _RANK = re.compile(
     r"\[(?:rank|default) ?(\d+)\]|\b(?:rank|worker|task)[ :=]+(\d+)|^\s*(\d+): |local_rank: (\d+)",
     re.IGNORECASE,
 )
-_SECRET = re.compile(r"\bhf_\w{20,}")
 
 
 class _Test(NamedTuple):
@@ -96,7 +96,7 @@ def _describe(failure: _Failure) -> dict[str, Any]:
     pattern = re.compile(signature.pattern, re.IGNORECASE)
     # A progress bar may have written over the line many times.
     text = next((part for part in line.text.split("\r") if pattern.search(part)), line.text)
-    text = _SECRET.sub("hf_...", text)
+    text = HUB_TOKEN.sub("hf_...", text)
     return {
         "id": signature.id,
         "cause": signature.cause,

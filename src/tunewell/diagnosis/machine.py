@@ -17,15 +17,14 @@ from tunewell.errors import EXTRAS, first_line, install_command
 from tunewell.files import cache_folder
 from tunewell.hardware import machine
 from tunewell.hardware.memory import GIB
+from tunewell.job.trackers import TRACKERS
 
 PURPOSES = {
     "datasets": "Hub data sets",
     "deepspeed": "the deepspeed engine",
     "ray": "a local Ray cluster",
     "kubernetes": "clusters on Kubernetes",
-    "mlflow": "MLflow",
-    "tensorboard": "TensorBoard",
-    "wandb": "W&B",
+    **{spec.extra: spec.title for spec in TRACKERS.values() if spec.extra},
     "cuda": "fused kernels on a GPU",
     "qlora": "lora.quantize",
     "xla": "TPUs",

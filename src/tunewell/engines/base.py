@@ -26,7 +26,7 @@ class Engine(ABC):
     """Runs a network's micro-batches and optimizer updates on one worker.
 
     Every worker must call the same methods in the same order. A step is `forward` and `backward`
-    for each micro-batch that `passes` gives, then one `update`.
+    for each micro-batch that `schedule` gives, then one `update`.
     """
 
     root: Callable[..., Any]  # the network, inside the engine's wrapper if it has one
@@ -47,7 +47,7 @@ class Engine(ABC):
         """
         return self.compute_plan.device != "cpu" and self.compute_plan.precision != "fp16"
 
-    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
+    def schedule(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Splits examples of these lengths into micro-batches, and returns this worker's.
 
         Each is an array of indices into `lengths`. An empty one keeps this worker in step with the
@@ -65,7 +65,7 @@ class Engine(ABC):
             micro_batches.append(np.empty(0, np.int64))
         return micro_batches
 
-    def kept(self, tokens: list[int]) -> list[bool]:
+    def choose_kept_graphs(self, tokens: list[int]) -> list[bool]:
         """For gradient caching: which micro-batches may keep their graphs, and need no replay.
 
         `tokens` has the size of each of the step's micro-batches.
@@ -107,7 +107,7 @@ class Engine(ABC):
         """Wraps a number that varies from step to step, so that it causes no recompilation."""
         return value
 
-    def later(self, *values: Tensor | float) -> Callable[[], list[float]]:
+    def read_later(self, *values: Tensor | float) -> Callable[[], list[float]]:
         """Starts copying scalars to the host, and returns a function that gives them.
 
         That function waits for the copies, but not for any work that was queued after them.

@@ -127,8 +127,8 @@ class DeepSpeed(Engine):
             self._set_fragment(name, None, partial(weights.stretch, name))
         # A step that changes nothing creates the optimizer's state, and copies the master
         # weights into the model.
-        objective, examples = self.network.rehearsal
-        self.backward(self.forward(objective, examples, (0, 0), True) * 0.0)
+        rehearsal = self.network.rehearsal
+        self.backward(self.forward(rehearsal.objective, rehearsal.examples, (0, 0), True) * 0.0)
         self.update(0.0)
 
         # Other engines count steps for each weight, and ZeRO for each flat partition.

@@ -57,7 +57,7 @@ class Native(Engine):
     def _optimizer(self) -> torch.optim.Optimizer:
         return optimizers.build(self._owned.values(), self.settings)
 
-    def kept(self, tokens: list[int]) -> list[bool]:
+    def choose_kept_graphs(self, tokens: list[int]) -> list[bool]:
         """Keeps the graphs of as many of the last micro-batches as fit."""
         self._step_is_committed = self.world.size > 1  # the caller is about to gather the outputs
         tokens_to_end = list(itertools.accumulate(reversed(tokens)))[::-1]

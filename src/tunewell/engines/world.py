@@ -47,7 +47,7 @@ class World:
         """Like `gather`, for a thread that runs beside training."""
         return replace(self, group=self.saving_group).gather(value)
 
-    def counted(self, values: Iterable[Value]) -> Iterator[Value]:
+    def as_activity(self, values: Iterable[Value]) -> Iterator[Value]:
         """Yields the values and counts each as activity, so a long save isn't taken for a hang."""
         for value in values:
             self.activity += 1

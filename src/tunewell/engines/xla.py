@@ -99,8 +99,8 @@ class Xla(Engine):
         sharding.mark_sharding(tensor, self._mesh, spec)
         return tensor
 
-    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
-        return self._layout.passes(lengths)
+    def schedule(self, lengths: np.ndarray) -> list[np.ndarray]:
+        return self._layout.split(lengths)
 
     def scalar(self, value: float) -> Tensor:
         """Returns a tensor, since a Python number might become a constant of the graph."""
@@ -133,7 +133,7 @@ class Xla(Engine):
         torch_xla.sync()
         return norm
 
-    def later(self, *values: Tensor | float) -> Callable[[], list[float]]:
+    def read_later(self, *values: Tensor | float) -> Callable[[], list[float]]:
         return lambda: [float(torch.as_tensor(value).cpu()) for value in values]
 
     def weights(self) -> NamedTensors:

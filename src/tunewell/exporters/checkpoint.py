@@ -60,4 +60,4 @@ def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
     scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
     base = locate(job.model, job.revision).root.name
     head = tasks.find(str(job.task)).head
-    write_card(into, job, head, base, {"step": step} | scores, run.read("setup").get("data"))
+    write_card(into, job, head, base, {"step": step} | scores, run.read_setup().data)

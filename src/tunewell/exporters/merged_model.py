@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tunewell.console import Bar, say
 from tunewell.errors import Failed, Interrupted
-from tunewell.models import sentences
+from tunewell.models import heads, sentences
 from tunewell.models.weights import stored
 from tunewell.models.weights.merging import Merged
 
@@ -121,6 +121,6 @@ def _write_companions(folder: Path, merged: Merged) -> None:
     tokenizer.save_pretrained(folder)
 
     has_no_head = merged.model.base_model is merged.model
-    if sentences.is_embedder(source) and has_no_head:
+    if heads.has_sentence_layout(source) and has_no_head:
         layout = sentences.read(source, merged.config, tokenizer)
-        sentences.write(folder, layout, sentences.Head(layout).state_dict())
+        sentences.write(folder, layout, sentences.SentenceHead(layout).state_dict())

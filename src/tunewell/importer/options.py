@@ -12,10 +12,11 @@ from tunewell.files import read_json
 from tunewell.importer import datasets
 from tunewell.importer.launch import Launch
 from tunewell.job.loading import BLANK
+from tunewell.job.trackers import TRACKERS
 
 TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
 TEMPLATES = ("llama2", "alpaca", "chatml")
-TRACKERS = ("tensorboard", "mlflow", "wandb")
+REPORT_TO = [name for name, spec in TRACKERS.items() if spec.keys[0] == f"track.{name}"]
 SCHEDULES = {
     "cosine": "cosine",
     "linear": "linear",
@@ -130,12 +131,12 @@ class Translation:
 
     def _track(self) -> dict[str, bool] | None:
         trackers = set(re.findall(r"\w+", str(self._take("report_to", "")))) - {"none"}
-        others = sorted(trackers - set(TRACKERS))
+        others = sorted(trackers - set(REPORT_TO))
         if others:
             self._left_out["report_to"] = (
-                f"for {', '.join(others)} set track to one of {', '.join(TRACKERS)}"
+                f"for {', '.join(others)} set track to one of {', '.join(REPORT_TO)}"
             )
-        return {name: True for name in TRACKERS if name in trackers} or None
+        return {name: True for name in REPORT_TO if name in trackers} or None
 
     def _hub(self) -> dict[str, Any] | None:
         if "hub_model_id" not in self._options or not self._flag("push_to_hub"):

@@ -22,7 +22,7 @@ STAND_IN = "?"  # the name of a column that the file doesn't have
 
 
 class NewRows:
-    """The roles are those that the job gives; else the run's, if the file has them; else a guess."""
+    """The roles are the job's; else the run's, if the file has those columns; else a guess."""
 
     def __init__(self, job: Job, trained: Job | None) -> None:
         """Refuses a file that can't be read. `job.data.train` is its source."""

@@ -57,7 +57,7 @@ def open_request(
     loading.require_only(overrides, CHANGEABLE, "for eval, predict or chat")
     keys: dict[str, Any] = {}
     trained = None
-    if folder and folder.read("setup").get("merge", {}).get("trained", True):
+    if folder and not folder.read_setup().is_foreign_merge:
         trained = loading.load(folder.job)
         keys = _inherited(folder, trained, overrides, evaluating)
     keys["model"] = str(folder.path) if folder else run
@@ -72,9 +72,9 @@ def _inherited(
     folder: RunFolder, trained: Job, overrides: Sequence[str], evaluating: bool
 ) -> dict[str, Any]:
     keys = trained.model_dump(include=INHERITED, exclude_none=True)
-    if "merge" in folder.read("setup"):  # its model is whole
+    if folder.kind == "merge":  # its model is whole
         keys.pop("lora", None)
-    keys["trust_remote_code"] = trained.trust_remote_code and consent.is_own(folder, trained)
+    keys["trust_remote_code"] = consent.trusts_model_code(folder, trained, overrides)
     metric = trained.eval.metric
     if evaluating and metric and code.names_file(metric):
         if consent.is_given(overrides):

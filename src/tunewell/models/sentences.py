@@ -175,7 +175,7 @@ class SentenceHead(nn.Module):
         )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[tokens, width] to [segments, width]. Only tokens within the `pooling_mask` are pooled."""
+        """[tokens, width] to [segments, width]. Only tokens in the `pooling_mask` count."""
         pooled = [_pool(mode, hidden.float(), batch) for mode in self._modes]
         vectors: Tensor = self.stages(torch.cat(pooled, -1))
         return vectors.float()

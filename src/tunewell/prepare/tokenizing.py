@@ -40,7 +40,7 @@ def tokenize(task: Task, rows: Rows, fingerprint: str, *, grouped: bool = False)
 
 
 def _identity(task: str) -> str:
-    """A user's task goes by its code. One without a file may change unseen, so it is never reused."""
+    """A user's task goes by its code. One without a file may change, so it is never reused."""
     if not code.is_reference(task):
         return task
     return f"{code.fingerprint(task, 'task') or uuid.uuid4()}:{code.name_of(task)}"

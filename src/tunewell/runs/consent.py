@@ -51,6 +51,13 @@ def is_own(folder: RunFolder, stored: Job) -> bool:
     return _note(folder, stored).exists()
 
 
+def trusts_model_code(folder: RunFolder, stored: Job, overrides: Sequence[str]) -> bool:
+    """A run's `trust_remote_code` is handed on only to the user who set it."""
+    if any(override.startswith(f"{KEY}=") for override in overrides):
+        return is_given(overrides)
+    return stored.trust_remote_code and is_own(folder, stored)
+
+
 def require_to_resume(folder: RunFolder, stored: Job, job: Job, overrides: Sequence[str]) -> None:
     """A user's own run goes on unasked. `job` is the `stored` one under the `overrides`."""
     if not is_own(folder, stored):

@@ -63,7 +63,7 @@ class Embed(CoupledTask):
         super().__init__(spec, job, roles)
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=False)
         self._is_scored = "score" in roles
-        self._segment_roles = [role for role in ("anchor", "positive") if role in roles]
+        self._segment_roles: list[str] = [role for role in ("anchor", "positive") if role in roles]
         self._segment_roles += ["negative" for _ in roles.get("negative", ())]
         query, passage = _prefixes(job, spec)
         self._prefixes = [query if role == "anchor" else passage for role in self._segment_roles]
@@ -212,7 +212,7 @@ class Embed(CoupledTask):
 
         rows = examples.all()
         queries = {row.hashes[0]: row.segments()[0] for row in rows}
-        passages = {}
+        passages: dict[int, Example] = {}
         for row in rows:
             passages.update(zip(row.hashes[1:], row.segments()[1:], strict=True))
         for row in self.corpus.all() if self.corpus else ():

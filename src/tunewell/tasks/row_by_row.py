@@ -66,7 +66,9 @@ def _complete(task: Task, segment: Encoding) -> Encoding:
     given = {task.head.token_field: np.full(len(tokens), usual), **segment.fields}
     if given.keys() != task.field_types.keys():
         raise ValueError(f"the fields must be {', '.join(task.field_types)}; see `token_fields`")
-    fields = {name: np.array(given[name], kind) for name, kind in task.field_types.items()}
+    fields: dict[str, np.ndarray] = {
+        name: np.array(given[name], kind) for name, kind in task.field_types.items()
+    }
     if any(values.shape != tokens.shape for values in fields.values()):
         raise ValueError("each field must have one value for each token")
     if task.head.is_generative:

@@ -135,13 +135,13 @@ class Sft(Task):
         rows = []
         for position, whole in zip(texts, self.tokenize(list(texts.values())), strict=True):
             is_cut, kept = len(whole.tokens) > self.max_length, whole.first(self.max_length)
-            num_targets = np.count_nonzero(kept.loss_mask)
+            num_targets = int(np.count_nonzero(kept.loss_mask))
             fault = self._fault(is_cut, num_targets > 0)
             if fault:
                 faults[position] = fault
             else:
                 input_hash = text_hash(texts[position].question)
-                rows.append(EncodedRow([kept.encoding()], input_hash, is_cut, int(num_targets)))
+                rows.append(EncodedRow([kept.encoding()], input_hash, is_cut, num_targets))
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _fault(self, is_cut: bool, has_targets: bool) -> BadRow | None:
@@ -248,7 +248,7 @@ class Sft(Task):
         rows.beside = {"loss_mask": loss_mask}
         rows.limit(self.max_length, self.job.data.on_too_long == "truncate")
         for position in np.flatnonzero(rows.count(rows.beside["loss_mask"]) == 0).tolist():
-            no_targets = self._fault(rows.cut[position], has_targets=False)
+            no_targets = self._fault(bool(rows.cut[position]), has_targets=False)
             assert no_targets is not None
             rows.faults.setdefault(position, no_targets)
         rows.drop_faults()

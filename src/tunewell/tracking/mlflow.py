@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tunewell.files import read_json
+from tunewell.job import code
 from tunewell.job.text import flat
 from tunewell.runs.folder import RunFolder
 from tunewell.tracking.base import Line, Tracker, numbers
@@ -58,7 +59,7 @@ class Mlflow(Tracker):
 
     def _tags(self) -> dict[str, str]:
         """A merge's tags name its adapter, and link to that one's run if it is on this server."""
-        tags = {"mlflow.source.name": "tunewell", "tunewell.task": str(self.job.task)}
+        tags = {"mlflow.source.name": "tunewell", "tunewell.task": code.name_of(str(self.job.task))}
         merge = self.folder.read_setup().merge
         if merge is None:
             return tags

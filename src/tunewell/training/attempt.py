@@ -57,7 +57,7 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
 
 def _begin(folder: RunFolder, ready: Ready, checkpoints: Checkpoints) -> State:
     state = checkpoints.newest()
-    folder.write("setup", folder.read("setup") | {"hardware": ready.compute_plan.recorded()})
+    folder.update_setup(hardware=ready.compute_plan.recorded())
     folder.rewind_metrics(state.step)
     folder.start_attempt(ready.prepared.plan.steps)
     return state

@@ -13,6 +13,7 @@ from tunewell.engines import Engine
 from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Baseline
 from tunewell.tasks.base import ReferenceTask
 from tunewell.training import microbatches
 from tunewell.training.callbacks import MetricsLog
@@ -47,14 +48,17 @@ def measure(
 
 
 def untuned_scores(folder: RunFolder) -> dict[str, float]:
-    line = next((line for line in folder.metrics() if line["step"] == 0), folder.read("before"))
-    return {key: value for key, value in line.items() if "/" in key and value is not None}
+    for line in folder.metrics():
+        if line["step"] == 0:
+            return Baseline.from_dict(line).scores
+    baseline = folder.read_baseline()
+    return baseline.scores if baseline else {}
 
 
 def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: MetricsLog) -> None:
     if engine.world.from_main(lambda: untuned_scores(folder)):
         return
-    scores = {}
+    scores: dict[str, float] = {}
     for split, examples in prepared.splits.items():
         if split != "train":
             evaluation = microbatches.evaluate(engine, prepared.task, examples)
@@ -65,12 +69,12 @@ def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: M
 
 
 def _answer_untuned(engine: Engine, prepared: Prepared, folder: RunFolder) -> None:
-    if engine.world.from_main(lambda: folder.read("before")):
+    if engine.world.from_main(lambda: folder.read_baseline() is not None):
         return
     evaluation = microbatches.evaluate(engine, prepared.task, prepared.splits["eval"])
     if engine.world.is_main:
         scores = {f"eval/{name}": value for name, value in evaluation.scores.items()}
-        folder.write("before", scores | evaluation.details)
+        folder.save(Baseline.from_dict(scores | evaluation.details))
         say(f"Before tuning: {figures(evaluation.scores)}")
 
 

@@ -28,7 +28,7 @@ class StepResult:
         self, engine: Engine, sums: dict[str, Tensor], grad_norm: Tensor | float, loss_scale: float
     ) -> None:
         self._world, self._names, self._loss_scale = engine.world, list(sums), loss_scale
-        self._wait = engine.later(grad_norm, *sums.values())
+        self._wait = engine.read_later(grad_norm, *sums.values())
 
     @cached_property
     def figures(self) -> dict[str, float]:

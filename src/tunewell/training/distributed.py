@@ -1,7 +1,6 @@
 """One worker's part in an attempt by several: who owns the folder, and how a fault reaches all."""
 
 import os
-import shutil
 import traceback
 import uuid
 from collections.abc import Iterator, Sequence
@@ -67,7 +66,7 @@ def work(
             watch.expects_progress = True
             _check_devices(job, world)
             watch.expects_progress = False
-            fingerprints = folder.read("setup")["fingerprints"]
+            fingerprints = folder.read_setup().fingerprints
             with console.muted():  # whoever launched the workers has said all this
                 prepared = prepare(open_inputs(job), fingerprints)
             ready = setup.get_ready(prepared, folder, world)
@@ -77,9 +76,9 @@ def work(
 def _take_over(folder: RunFolder, stack: ExitStack) -> str:
     """Returns the name of a file by which the others can tell that they see the same folder."""
     stack.enter_context(folder.owned())
-    if folder.read("status")["state"] != "queued":  # else its launcher has done so
+    if folder.read_status().state != "queued":  # else its launcher has done so
         folder.forget_stop_requests()
-    shutil.rmtree(folder.workers, ignore_errors=True)
+    folder.forget_workers()
     folder.workers.mkdir()
     mark = uuid.uuid4().hex
     (folder.workers / mark).touch()
@@ -101,7 +100,7 @@ def _require_shared(folder: RunFolder, world: World, mark: str) -> None:
 
 def _check_devices(job: Job, world: World) -> None:
     """Every node has its GPUs, and a sum over all workers comes out right on them."""
-    granted = gpus_of(job.slurm)[1] if job.slurm and "SLURM_JOB_ID" in os.environ else 0
+    granted = gpus_of(job.slurm).number if job.slurm and "SLURM_JOB_ID" in os.environ else 0
     gpus = torch.cuda.device_count()
     on_gpus = job.compute.device == "cuda" or (job.compute.device == "auto" and (granted or gpus))
     fault = None

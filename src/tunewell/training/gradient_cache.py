@@ -22,7 +22,9 @@ def forward_backward(
 ) -> Tensor:
     """Accumulates a step's gradients. Returns the loss on the main worker, and 0 on the others."""
     micro_batches = microbatches.split(engine, segments_of(examples))
-    keeps_graph = engine.kept([sum(map(len, each.examples)) for each in micro_batches])
+    keeps_graph = engine.choose_kept_graphs(
+        [sum(map(len, each.examples)) for each in micro_batches]
+    )
     outputs: list[Tensor] = []
     for micro_batch, keep in zip(micro_batches, keeps_graph, strict=True):
         with torch.set_grad_enabled(keep):

@@ -24,14 +24,14 @@ class MicroBatch:
 
     @property
     def is_filler(self) -> bool:
-        """A filler keeps this worker in step with the others. Its one example counts for nothing."""
+        """A filler keeps this worker in step with the others. Its example counts for nothing."""
         return len(self.positions) == 0
 
 
 def split(engine: Engine, examples: list[Example]) -> list[MicroBatch]:
     lengths = np.array([len(example) for example in examples])
     shortest = examples[lengths.argmin()]
-    schedule = engine.passes(lengths)
+    schedule = engine.schedule(lengths)
     return [
         MicroBatch(
             positions,

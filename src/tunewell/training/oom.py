@@ -13,6 +13,7 @@ from tunewell.hardware import heap
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Compute
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import MemoryLimits
 
 
 class Catcher:
@@ -46,7 +47,7 @@ def make_room(
     if smaller.recompute:
         how += " and gradient checkpointing"
     limits = {"micro_batch_tokens": smaller.micro_batch_tokens, "recompute": smaller.recompute}
-    folder.write("shortage", {"under": _setting(compute, smaller), "limits": limits})
+    folder.save(MemoryLimits(under=_setting(compute, smaller), limits=limits))
     if not engine.start_over(smaller):
         raise OutOfMemory(f"Memory ran out, so the run goes on from its last checkpoint with {how}")
     heap.keep_freed_memory(False)
@@ -59,10 +60,10 @@ def apply_earlier_limits(
     folder: RunFolder | None, compute: Compute, compute_plan: ComputePlan
 ) -> ComputePlan:
     """What an earlier attempt has learned holds until the hardware or the job's keys change."""
-    record = folder.read("shortage") if folder else {}
-    if record.get("under") != _setting(compute, compute_plan):
+    record = folder.read_memory_limits() if folder else None
+    if record is None or record.under != _setting(compute, compute_plan):
         return compute_plan
-    return replace(compute_plan, kept_tokens=0, **record["limits"])
+    return replace(compute_plan, kept_tokens=0, **record.limits)
 
 
 def cause_of(error: BaseException) -> str:

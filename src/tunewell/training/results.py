@@ -20,6 +20,7 @@ from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Summary
 from tunewell.tasks.choosing import Metric
 
 
@@ -75,7 +76,7 @@ def finish(
             export_checkpoint(temporary, job, weights)
         base = prepared.spec.source.root.name
         write_card(temporary, job, prepared.spec.head, base, scores, prepared.facts)
-    folder.write("summary", summary)
+    folder.save(Summary.from_dict(summary))
 
     after = {key: value for key, value in scores.items() if not key.startswith("before/")}
     shown = figures(after or {"train/loss": steps[-1]["loss"]})

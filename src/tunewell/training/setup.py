@@ -39,7 +39,7 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Rea
 
 def _choose(prepared: Prepared, folder: RunFolder | None, world: World, nodes: int) -> ComputePlan:
     compute, workload = prepared.job.compute, prepared.workload
-    earlier = folder.read("setup").get("hardware") if folder else None
+    earlier = folder.read_setup().hardware if folder else None
     hardware = devices.here(compute, world.local_size)
     compute_plan = choose(compute, workload, hardware, earlier, world.size, nodes)
     objection = fitting.objection(workload, hardware, compute_plan)

@@ -16,6 +16,7 @@ from tunewell.job.values import seconds_of
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import EvaluationDetails
 from tunewell.tasks.base import CoupledTask, Task
 from tunewell.training import gradient_cache, microbatches, oom
 from tunewell.training.callbacks import MetricsLog
@@ -96,7 +97,7 @@ class Trainer:
             state.best_step, state.best_scores = state.step, scores
         self.log.add({"step": state.step} | {f"eval/{k}": v for k, v in scores.items()})
         if self.engine.world.is_main and is_best and evaluation.details:
-            self.folder.write("evaluation", {"step": state.step} | evaluation.details)
+            self.folder.save(EvaluationDetails.from_dict({"step": state.step} | evaluation.details))
         remark = " (best so far)" if is_best else ""
         say(f"Step {state.step}: {figures(scores)}{remark}")
         return is_best
@@ -104,9 +105,8 @@ class Trainer:
     def save(self) -> None:
         self.step_log.flush()  # which raises if these weights are not finite
         engine, world = self.engine, self.engine.world
-        self.checkpoints.save(
-            self.state, world.counted(engine.weights()), world.counted(engine.slots())
-        )
+        weights, slots = world.as_activity(engine.weights()), world.as_activity(engine.slots())
+        self.checkpoints.save(self.state, weights, slots)
 
     def restore(self) -> None:
         """Loads the checkpoint that `state` came from, if there is one."""

@@ -105,9 +105,9 @@ def _time_step(engine: Engine, prepared: Prepared, positions: np.ndarray) -> _Ti
     train, task, started = prepared.splits["train"], prepared.task, time.perf_counter()
     examples = task.make_step(train.take(positions), prepared.job.train.seed, 1)
     sums = forward_backward(engine, task, examples, key=(0, 0))
-    engine.later(sums["loss"])()  # waits for the device
+    engine.read_later(sums["loss"])()  # waits for the device
     gradients_done = time.perf_counter()
-    engine.later(engine.update(learning_rate=1e-9))()
+    engine.read_later(engine.update(learning_rate=1e-9))()
     return _TimedStep(
         tokens=int(train.lengths[positions].sum()),
         gradient_seconds=gradients_done - started,

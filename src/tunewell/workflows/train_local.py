@@ -28,7 +28,7 @@ from tunewell.runs.endings import diagnosed, recorded
 from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
 from tunewell.tracking.report.live import shown_in_notebook
-from tunewell.training import attempt, distributed
+from tunewell.training import attempt, distributed, setup
 from tunewell.workflows.new_run import create_run, require_runnable
 
 
@@ -87,11 +87,11 @@ class _InProcess:
 
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
-        self._ready: attempt.Ready | None = None
+        self._ready: setup.Ready | None = None
 
     def load_model(self, folder: RunFolder | None) -> None:
         """`folder` is that of a run that exists, whose earlier choices then hold."""
-        self._ready = attempt.get_ready(self._prepared, folder, World())
+        self._ready = setup.get_ready(self._prepared, folder, World())
 
     def run(self, folder: RunFolder, transcript: Transcript) -> None:
         """Makes attempts until one ends without running out of memory. The caller owns the run."""
@@ -111,7 +111,7 @@ class _InProcess:
                 gc.collect()  # here, since until now the error's traceback has held the model
                 self.load_model(folder)
 
-    def _take_model(self) -> attempt.Ready:
+    def _take_model(self) -> setup.Ready:
         assert self._ready
         ready, self._ready = self._ready, None
         return ready

@@ -40,7 +40,7 @@ def install(network: Network) -> bool:
 
 
 def window_was_lost(network: Network) -> bool:
-    """After a forward pass: whether the model has a sliding window that it never told the attention function."""
+    """After a forward pass: whether the model has a sliding window that attention never saw."""
     config = network.core.config.get_text_config()
     layer_types = getattr(config, "layer_types", None)
     if layer_types:

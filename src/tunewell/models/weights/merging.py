@@ -12,19 +12,12 @@ from torch import Tensor, nn
 
 from tunewell.errors import Refused, listed
 from tunewell.files import read_json
+from tunewell.models.heads import AUTO_CLASSES, auto_class
 from tunewell.models.libraries import import_peft
 from tunewell.models.source import ModelSource
 from tunewell.models.weights import lazy, shards
 from tunewell.models.weights.stored import Stored
 
-AUTO_CLASSES = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-    "FEATURE_EXTRACTION": "AutoModel",
-}
 _HEAD_WEIGHT = re.compile(r"(classifier|score)\b.*weight")
 
 
@@ -189,10 +182,8 @@ def _is_unused(name: str, settings: dict[str, Any]) -> bool:
 
 def _auto_class(settings: dict[str, Any], config: Any) -> Any:
     kind = settings.get("task_type")
-    if kind == "FEATURE_EXTRACTION" and "t5" in config.model_type:
-        return transformers.AutoModelForTextEncoding
     if kind in AUTO_CLASSES:
-        return getattr(transformers, AUTO_CLASSES[kind])
+        return auto_class(kind, config)
     # Without a task, PEFT notes the model's class.
     name = (settings.get("auto_mapping") or {}).get("base_model_class")
     name = name or next(iter(config.architectures or ()), "")

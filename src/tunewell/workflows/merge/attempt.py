@@ -17,10 +17,13 @@ from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder
 from tunewell.hardware import heap, machine
 from tunewell.hardware.matmul import DTYPES
+from tunewell.job import code
 from tunewell.job.schema import Job
+from tunewell.models import heads
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.source import locate
 from tunewell.models.weights.merging import Merged
+from tunewell.runs import consent
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.endings import recorded
 from tunewell.runs.folder import RunFolder, create
@@ -58,6 +61,8 @@ def start(request: Request, transcript: Transcript) -> RunFolder:
     tracking.require(job, "merge")
     with quiet_libraries(), _open_adapter(request) as merged:
         folder = create(Path(job.output), job.name, job.model, partial(store, request))
+        if request.source.trained:
+            consent.remember_started(folder)
         with folder.owned():
             _attempt(folder, request, merged, transcript)
     return folder
@@ -163,7 +168,7 @@ def _summary(request: Request, merged: Merged, result: _Result) -> Summary:
     return Summary.from_dict(
         {
             **result.figures(),
-            "task": request.job.task,
+            "task": request.job.task and code.name_of(request.job.task),
             "merge/source": request.source.adapter,
             "merge/into": merged.source.root.name,
             "merge/trained_quantized": _was_quantized(request.job),
@@ -192,14 +197,15 @@ def _require_agreement(result: _Result) -> None:
 
 def _write_card(into: Path, request: Request, merged: Merged, result: _Result) -> None:
     base = merged.source.root.name
+    head = heads.of_adapter(merged.settings.get("task_type"))
     figures = result.figures()
     if not request.source.trained:
-        write_card(into, None, base, figures, None, merged=True)
+        write_card(into, None, head, base, figures, None, merged=True)
         return
     run = RunFolder(Path(request.source.adapter))
     if request.source.step is None:  # its scores are of its best step, not of any checkpoint
         figures = run.read_summary().select("eval/", "test/") | figures
-    write_card(into, request.job, base, figures, run.read_setup().data, merged=True)
+    write_card(into, request.job, head, base, figures, run.read_setup().data, merged=True)
 
 
 def _report(folder: RunFolder, result: _Result) -> None:

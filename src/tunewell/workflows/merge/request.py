@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from tunewell.errors import Refused
 from tunewell.files import write_text
-from tunewell.job import loading
+from tunewell.job import code, loading
 from tunewell.job.schema import Job
 from tunewell.models.source import locate
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, find, is_run, require_free
 from tunewell.runs.records import MergeSource, Setup
 
@@ -27,7 +28,7 @@ CHANGEABLE = (
 )
 NO_DATA = {"data": {"train": "unused"}}
 # Not the source's: its repository holds the adapter.
-NOT_INHERITED = ("slurm=null", "ray=null", "hub=null")
+NOT_INHERITED = ("slurm=null", "ray=null", "hub=null", "train.callbacks=null")
 # All that is stored of the job if another tool has trained the adapter.
 FOREIGN_JOB_KEYS = {"version", "name", "model", "trust_remote_code", "ray", "track", "hub"}
 
@@ -81,6 +82,9 @@ def open_request(
         )
     job_overrides = [word for word in overrides if not word.startswith(MERGE_ONLY)]
     job = loading.load(run.job, location, *NOT_INHERITED, *job_overrides)
+    job.trust_remote_code = consent.trusts_model_code(run, loading.load(run.job), overrides)
+    if origin.step is not None:  # a checkpoint is exported through its task
+        consent.require(run, consent.files_of(job, ["task"]), overrides)
     precision = bare_job.compute.precision
     hardware = run.read_setup().hardware or {}
     if precision == "auto" and hardware.get("precision") == "fp32":
@@ -139,7 +143,9 @@ def for_cluster(
 def store(request: Request, folder: RunFolder) -> None:
     """Writes a merge's job and setup into its folder."""
     keys = None if request.source.trained else FOREIGN_JOB_KEYS
-    write_text(folder.job, loading.dump(request.job, keys))
+    job = request.job.model_copy(deep=True)
+    code.copy_into(folder.path, job)
+    write_text(folder.job, loading.dump(job, keys))
     folder.save(Setup(merge=request.source))
 
 
