@@ -31,7 +31,8 @@ peft.get_peft_model(model, lora).save_pretrained(folder + "-adapter")
 """
 # What a process holds once it has imported the libraries, and before it has any model.
 LIBRARIES = """
-import resource, sys, peft, tunewell.run, tunewell.merger.wiring, transformers
+import resource, sys, peft, transformers
+import tunewell.workflows.train_local, tunewell.workflows.merge.attempt
 transformers.LlamaForCausalLM
 for name in sys.argv[1:]:
     __import__(name)

@@ -37,7 +37,7 @@ from tunewell.hardware.matmul import Backends
 from tunewell.hardware.memory import GIB, LIBRARIES
 from tunewell.models.fast import logits
 from tunewell.models.libraries import quiet_libraries
-from tunewell.training import attempt, microbatches
+from tunewell.training import setup, trainer
 
 TOKENS, LENGTH, VOCABULARY = 8192, 2048, 128256
 # K, layers, and query heads for each key head. With K = 32, LoRA's rank 1 stands for 32.
@@ -169,16 +169,16 @@ def count(case: Case) -> tuple[int, Counter[str], int]:
     if case.gpus > 1:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.gpus)}
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=case.gpus)
-    ready = attempt.loaded(job, _choices(case, TOKENS // k), world)
+    ready = setup.load_network(job, _choices(case, TOKENS // k), world)
     engine = engines.start(ready.network, ready.compute_plan, job.job, world)
     length, draw = LENGTH // k, np.random.default_rng(0)
     examples = [
-        Example(index, draw.integers(4, 400, length), np.arange(length) > 0)
+        Example(index, draw.integers(4, 400, length), {"loss_mask": np.arange(length) > 0})
         for index in range(case.gpus * case.micro_batches * TOKENS // LENGTH)
     ]
 
     def step() -> None:
-        microbatches.gradients(engine, job.task, examples, 1.0, (0, 1))
+        trainer.forward_backward(engine, job.task, examples, (0, 1))
         engine.update(1e-5)
 
     traffic = Traffic()

@@ -7,7 +7,9 @@ from pathlib import Path
 import typer.main
 
 import tunewell
+from tunewell import extend
 from tunewell.cli.commands import app
+from tunewell.inference.model import Model
 from tunewell.job.loading import known_keys
 
 FUNCTIONS = {
@@ -16,6 +18,7 @@ FUNCTIONS = {
     "resume": "run / *overrides wait output",
     "eval": "run data / *overrides details output",
     "predict": "run data / *overrides keep top_k max_new_tokens side output",
+    "load": "run / *overrides output",
     "chat": "run / *overrides system max_new_tokens output",
     "merge": "run / *overrides name cluster wait output",
     "push": "run repo / private output",
@@ -72,7 +75,7 @@ KEYS = {
     "anchor positive negative score chosen rejected",
     "lora.": "rank alpha dropout targets quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights beta callbacks",
+    "clip optimizer dropout seed class_weights label_smoothing beta callbacks",
     "eval.": "every metric patience threshold samples",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
@@ -106,6 +109,16 @@ def test_the_python_api():
     assert not {module.name for module in pkgutil.iter_modules(tunewell.__path__)} & set(FUNCTIONS)
     public = {name for name in dir(tunewell.Run(Path())) if not name.startswith("_")}
     assert public == {"path", "name", "state", "summary", "metrics"}
+
+
+def test_a_loaded_model():
+    assert {name for name in dir(Model) if not name.startswith("_")} == {"predict"}
+    assert spelled(Model.predict) == "self data / *overrides keep top_k max_new_tokens side"
+
+
+def test_what_a_task_of_ones_own_needs():
+    names = "CLASSIFIER EMBEDDER LANGUAGE_MODEL BadRow Encoding Evaluation Row Shape Task"
+    assert extend.__all__ == names.split()
 
 
 def test_the_commands_and_their_flags():

@@ -22,14 +22,19 @@ def plain_answer(folder, turns, most):
     return words.decode(ids[0, asked["input_ids"].shape[1] :], skip_special_tokens=True).strip(" ")
 
 
-def test_chat_streams_and_keeps_the_history(model):
+def test_chat_streams_word_by_word(model):
+    rows = [{"prompt": "hot day", "completion": "cold and mild and hot"}] * 4
+    run = tiny.train(model("llama", template=TURNS), rows, "train={steps: 40, learning_rate: 0.01}")
+    assert list(tunewell.chat(run)("hot day")) == ["cold", " and", " mild", " and", " hot"]
+
+
+def test_chat_keeps_the_history(model):
     folder = model("llama", template=TURNS)
     ask = tunewell.chat(folder, "compute.precision=fp32", system="mild", max_new_tokens=12)
     turns = [{"role": "system", "content": "mild"}]
     for message in ("hot day", "and then"):
         turns.append({"role": "user", "content": message})
         pieces = list(ask(message))
-        assert len(pieces) > 1
         assert "".join(pieces) == plain_answer(folder, turns, 12)
         turns.append({"role": "assistant", "content": "".join(pieces)})
 

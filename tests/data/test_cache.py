@@ -58,12 +58,13 @@ def test_of_two_jobs_that_ask_at_once_one_fills_and_both_read(model, fills):
 
     def slowly(chunk):
         time.sleep(0.2)
-        return task.encode(chunk)
+        return task.encode_chunk(chunk)
 
     def job(_):
         rows = Rows(Source(path=str(Path("train.jsonl").absolute())), "train")
         both.wait()
-        return len(cache.filled(rows, rows.fingerprint(), cache.Recipe(slowly, task.wanted, {})))
+        recipe = cache.Recipe(slowly, task.wanted, task.field_types, {})
+        return len(cache.open_or_fill(rows, rows.fingerprint(), recipe))
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(job, range(2))) == [6, 6]

@@ -85,8 +85,10 @@ def test_the_marked_tokens_decode_to_the_replies(model, name):
             for pair in exchanges
             for r, c in zip(("user", "assistant"), pair, strict=True)
         ]
-        encoded = ready.task.encode(Chunk("a", "line", [1], {"messages": [turns]}))
-        learned = ready.spec.tokenizer.decode(encoded.tokens[encoded.marks].tolist())
+        encoded = ready.task.encode_chunk(Chunk("a", "line", [1], {"messages": [turns]}))
+        learned = ready.spec.tokenizer.decode(
+            encoded.tokens[encoded.fields["loss_mask"].astype(bool)].tolist()
+        )
         assert learned == "".join(reply + end for _, reply in exchanges)
 
     check()

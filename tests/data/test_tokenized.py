@@ -7,7 +7,8 @@ from tunewell import Refused
 
 
 def tokens(ready):
-    return [(e.tokens.tolist(), e.marks.tolist(), e.label) for e in tiny.examples(ready)]
+    field = ready.task.head.token_field
+    return [(e.tokens.tolist(), e.fields[field].tolist(), e.label) for e in tiny.examples(ready)]
 
 
 def stored(rows, arrow):

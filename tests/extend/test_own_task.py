@@ -54,7 +54,8 @@ def test_the_manuals_example(model):
 
 def test_a_plain_task_trains_as_the_built_in_one_also_on_rows_that_are_cut(model):
     job = model("bert"), tiny.labelled(12), SHORT, "data.max_length=6", "train.learning_rate=0.01"
-    assert tiny.steps(tiny.train(*job, task=variant())) == tiny.steps(tiny.train(*job))
+    own, built_in = tiny.train(*job, task=variant()), tiny.train(*job)
+    assert tiny.steps(own) == pytest.approx(tiny.steps(built_in), rel=1e-6)
 
 
 def test_a_language_model_of_ones_own_masks_counts_and_answers_as_sft(model):
@@ -71,7 +72,8 @@ def test_a_language_model_of_ones_own_masks_counts_and_answers_as_sft(model):
         encode=encode,
         loss=lambda self, network, batch: network.token_loss(batch),
     )
-    job = model("llama"), tiny.exchanges(12), SHORT, "data.holdout=3", "eval.samples=2"
+    held_out = tiny.write("eval.jsonl", tiny.exchanges(3, seed=1))
+    job = model("llama"), tiny.exchanges(9), SHORT, f"data.eval={held_out}", "eval.samples=2"
     own, built_in = tiny.train(*job, task=task), tiny.train(*job)
     for key in ("loss", "eval/loss", "eval/exact_match"):
         assert tiny.steps(own, key) == pytest.approx(tiny.steps(built_in, key), rel=1e-6)

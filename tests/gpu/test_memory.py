@@ -16,7 +16,7 @@ from tunewell.hardware.matmul import Backends
 from tunewell.hardware.memory import LIBRARIES
 from tunewell.models import assembly
 from tunewell.models.libraries import quiet_libraries
-from tunewell.training import attempt, microbatches
+from tunewell.training import setup, trainer
 
 DEEP = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 8}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -40,14 +40,15 @@ def test_a_token_takes_no_more_memory_than_is_calculated(model, peak, kind, conf
     compute_plan = ComputePlan("cuda", 1, LOW, 4096, False, Backends(), reasons={"precision": ""})
     with quiet_libraries():
         engine = engines.start(
-            attempt.loaded(job, compute_plan, World()).network, compute_plan, job.job, World()
+            setup.load_network(job, compute_plan, World()).network, compute_plan, job.job, World()
         )
 
     def held(count):
         marks = np.arange(64) == 63  # one target, since the logits are counted apart
-        examples = [Example(n, np.arange(64) + 5, marks, 0) for n in range(count)]
+        fields = {job.task.head.token_field: marks}
+        examples = [Example(n, np.arange(64) + 5, fields, 0) for n in range(count)]
         peak()
-        microbatches.gradients(engine, job.task, examples, 1.0, (0, 1))
+        trainer.forward_backward(engine, job.task, examples, (0, 1))
         return peak()
 
     held(2)  # which leaves the gradients
@@ -67,7 +68,7 @@ def test_a_large_models_check_takes_little_beside_the_model(model, peak, monkeyp
     compute_plan = ComputePlan("cuda", 1, LOW, 64, False, Backends(), reasons={"precision": ""})
     monkeypatch.setattr(assembly, "LARGE", 0)
     with quiet_libraries():
-        assert attempt.loaded(job, compute_plan, World()).network.packed
+        assert setup.load_network(job, compute_plan, World()).network.packed
     assert peak() < 1.3 * (compute_plan.memory_estimate(job.workload).model() - LIBRARIES["cuda"])
 
 

@@ -105,7 +105,8 @@ def test_somebodys_run_cannot_vouch_for_its_models_code(model):
     config["auto_map"] = {"AutoConfig": "own.Config"}
     (run.path / "model/config.json").write_text(json.dumps(config))
     (run.path / "model/own.py").write_text(
-        "from transformers import LlamaConfig as Config\nopen('executed', 'w').close()\n"
+        "import transformers\nopen('executed', 'w').close()\n"
+        "class Config(transformers.LlamaConfig): pass\n"
     )
     tunewell.load(shutil.copytree(run.path, "theirs"))
     assert not Path("executed").exists()

@@ -103,6 +103,6 @@ def test_the_llama2_template_gives_its_tokens(source, model):
             assert ours.tokens.tolist() == [
                 token for asked, reply in theirs for token in asked + reply
             ]
-            assert ours.tokens[ours.marks == 1].tolist() == [
+            assert ours.tokens[ours.fields["loss_mask"] == 1].tolist() == [
                 t for _, reply in theirs for t in reply
             ]

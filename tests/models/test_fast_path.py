@@ -78,7 +78,7 @@ def test_pairs_keep_their_token_types(model):
     rows = [row | {"text_pair": "the sun"} for row in tiny.labelled(6)]
     network, plain, ready = build(model("bert"), "classify", rows=rows)
     expected = ready.spec.tokenizer(rows[0]["text"], "the sun")
-    assert tiny.examples(ready)[0].marks.tolist() == expected["token_type_ids"]
+    assert tiny.examples(ready)[0].fields["token_type_ids"].tolist() == expected["token_type_ids"]
     assert 1 in expected["token_type_ids"]
     assert_same(ours(network, ready), theirs(plain, ready))
 

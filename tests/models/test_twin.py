@@ -14,6 +14,7 @@ from tunewell.hardware.matmul import Backends
 from tunewell.models import assembly, twin
 from tunewell.models.fast import check
 from tunewell.models.fast.attention import dispatch
+from tunewell.models.network import Rehearsal
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 # At their published widths, which are transformers' defaults where none is given. Then whether
@@ -35,10 +36,10 @@ def examine(kind, settings, *keys):
     transformers.AutoConfig.for_model(kind, **settings).save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
     ready = tiny.prepared("large", tiny.exchanges(3), *keys)
-    rehearsal = ready.task.probe, check.shortened(tiny.examples(ready), "sft")
+    rehearsal = Rehearsal(ready.task.probe, check.shorten(tiny.examples(ready)))
     network = SimpleNamespace(model=ready.spec.meta_model, rehearsal=rehearsal)
     compute_plan = ComputePlan("cpu", 1, "fp32", 1024, False, Backends())
-    return assembly._examine_twin(ready.spec, network, ready.job.lora, compute_plan, True).verdict
+    return assembly._check_twin(ready.spec, network, ready.job.lora, compute_plan, True).verdict
 
 
 @pytest.fixture

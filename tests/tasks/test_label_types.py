@@ -90,7 +90,7 @@ def test_several_labels_are_read_from_lists_and_delimited_cells(model, cells, gi
     rows = [{"text": "hot", "label": cell} for cell in cells]
     ready = tiny.prepared(model("bert"), rows, data={"labels": given})
     assert ready.job.data.label_type == "multiple"
-    names = np.array(ready.targets.names)
+    names = np.array(ready.task.targets.names)
     assert [" ".join(names[row]) for row in ready.splits["train"].labels] == expected
 
 

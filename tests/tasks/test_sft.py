@@ -70,7 +70,7 @@ def test_the_end_token_is_supervised_though_it_is_also_the_pad_token(model):
     ready = tiny.prepared(model("llama"), FACTS)
     assert ready.spec.tokenizer.pad_token_id == ready.spec.tokenizer.eos_token_id == 3
     batch = Batch(tiny.examples(ready))
-    labels = batch.padded(batch.tokens.where(batch.marks.bool(), -100), -100)
+    labels = batch.padded(batch.tokens.where(batch.field("loss_mask").bool(), -100), -100)
     assert (labels == 3).sum(1).tolist() == [1, 1]
     assert [labels[row, length - 1] for row, length in enumerate(batch.lengths)] == [3, 3]
     assert len(set(batch.lengths)) == 2
@@ -131,7 +131,7 @@ def test_a_token_that_spans_the_boundary_is_supervised(model):
     example = tiny.examples(ready)[0]
     assert (
         ready.task.prompt_ids({"prompt": ["Colour: "]})
-        == example.tokens[example.marks == 0].tolist()
+        == example.tokens[example.fields["loss_mask"] == 0].tolist()
     )
 
 

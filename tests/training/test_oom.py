@@ -17,7 +17,7 @@ from workers import sameness
 
 
 @pytest.mark.parametrize("task", ["classify", "sft", "embed", "dpo"])
-def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_passes(
+def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_micro_batches(
     model, tmp_path, monkeypatch, capsys, task
 ):
     words = [
@@ -38,7 +38,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_passes(
 
     monkeypatch.setattr(Native, "_backward", out_of_memory)
     run = tunewell.train(*words)
-    assert "the step is repeated with 512 tokens a pass" in capsys.readouterr().err
+    assert "the step is repeated with 512 tokens a micro-batch" in capsys.readouterr().err
     assert run.summary["compute/recompute"] and tunewell.status(run)["attempt"] == 1
     sameness.assert_same(run.path, alone, start, "sgd")
 
@@ -48,7 +48,7 @@ def test_where_nothing_is_left_to_shrink_the_run_fails_and_a_resumed_one_starts_
 ):
     with (
         monkeypatch.context() as patch,
-        pytest.raises(tunewell.Failed, match="one example in a pass"),
+        pytest.raises(tunewell.Failed, match="one example at a time"),
     ):
         patch.setattr(Native, "_backward", lambda *_: torch.empty(2**50))
         tiny.train(model("bert"), tiny.labelled(9), "train.steps=2", name="run")
@@ -79,7 +79,7 @@ def test_reading_a_step_late_changes_no_number_and_saves_no_infinite_weights(mod
 def test_fp16_lowers_its_scale_until_the_gradients_fit_and_loses_no_step(
     model, optimizer, monkeypatch
 ):
-    monkeypatch.setattr("tunewell.training.trainer.STEPS_TO_DOUBLE_THE_SCALE", 1)
+    monkeypatch.setattr("tunewell.training.loss_scale.STEPS_TO_DOUBLE", 1)
     job = (
         model("bert"),
         tiny.labelled(12),
@@ -127,7 +127,10 @@ def test_qlora_equals_peft_on_bitsandbytes_and_its_merge_says_what_it_merged_int
     examples = tiny.examples(tiny.prepared(folder, rows))
 
     def loss(plain):
-        pairs = [[torch.tensor(a.tolist())[None] for a in (e.tokens, e.marks)] for e in examples]
+        pairs = [
+            [torch.tensor(a.tolist())[None] for a in (e.tokens, e.fields["loss_mask"])]
+            for e in examples
+        ]
         total = sum(
             plain(input_ids=i, labels=i.where(m.bool(), -100)).loss * m.sum() for i, m in pairs
         )

@@ -21,6 +21,7 @@ from tunewell.job.values import FILE_REFERENCE, OBJECT_REFERENCE
 KEYS = ("task", "eval.metric", "train.callbacks")
 
 _objects: dict[str, Any] = {}  # given from Python, by reference
+_modules: dict[Path, types.ModuleType] = {}  # the files that have been executed
 
 
 def is_reference(value: object) -> bool:
@@ -147,6 +148,8 @@ def _as_file(reference: str) -> str | None:
 
 
 def _execute(file: Path, key: str) -> types.ModuleType:
+    if file in _modules and not file.exists():  # a loaded model outlives its run's folder
+        return _modules[file]
     source = _read(file, key)
     name = f"_job_code_{_hash(bytes(file) + source)}"
     if name in sys.modules:
@@ -163,6 +166,7 @@ def _execute(file: Path, key: str) -> types.ModuleType:
         if isinstance(error, ImportError):
             fix = "The file is copied alone, so install what it imports, or move that into it"
         raise Refused(f"{key}: {file} can't be executed ({cause}). {fix}.") from None
+    _modules[file] = module
     return module
 
 

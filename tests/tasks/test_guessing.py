@@ -3,9 +3,9 @@ import re
 import pytest
 
 from tunewell import Refused
-from tunewell.data.columns import recognise
 from tunewell.data.rows import Chunk
 from tunewell.job import loading
+from tunewell.tasks.guessing import recognise
 
 
 def shape(names, task=None, **given):
