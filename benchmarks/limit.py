@@ -45,11 +45,8 @@ def operations(work: Workload, data: Path) -> float:
     )
     tokens, squares = lengths.sum(), (lengths**2).sum() * size.hidden
     if work.task in ("sft", "dpo"):  # frozen and causal, with logits only where they are learned
-        logits = (
-            sum(int(text.fields["loss_mask"].sum()) for text in texts)
-            * size.vocabulary
-            * size.hidden
-        )
+        targets = sum(int(text.fields["loss_mask"].sum()) for text in texts)
+        logits = targets * size.vocabulary * size.hidden
         return float(4 * (tokens * weights + logits) + 6 * squares * size.layers) / len(train)
     whole = size.layers - (work.task == "classify")  # whose last layer needs keys and values alone
     weights = weights * whole / size.layers + 2 * size.hidden**2 * (size.layers - whole)

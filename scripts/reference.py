@@ -15,7 +15,7 @@ Only `model` and `data.train` are required. [Jobs](jobs.md) has the rules for va
 defaults that depend on size. `data.eval`, `data.test` and `data.corpus` have `data.train`'s keys.
 """
 TABLE = "| key | default | meaning |\n|---|---|---|"
-SAME_AS_TRAIN = ("data.eval", "data.test", "data.corpus")
+SHOWN_ELSEWHERE = ("data.eval", "data.test", "data.corpus", "data.train.columns")
 SCHEMA = tunewell.schema()
 
 
@@ -41,7 +41,7 @@ def rows(key: str, field: dict[str, Any]) -> Iterator[str]:
     default = json.dumps(field.get("default")).strip('"')
     default_cell = "" if default == "null" else f"`{default}`"
     yield f"| `{key}` | {default_cell} | {meaning} |"
-    if key not in SAME_AS_TRAIN:
+    if key not in SHOWN_ELSEWHERE:
         yield from inner_rows(key, field)
 
 

@@ -17,7 +17,7 @@ FUNCTIONS = {
     "plan": "job / *overrides on measure **keys",
     "resume": "run / *overrides wait output",
     "eval": "run data / *overrides details output",
-    "predict": "run data / *overrides keep top_k max_new_tokens side output",
+    "predict": "run data / *overrides keep top_k max_new_tokens side to output",
     "load": "run / *overrides output",
     "chat": "run / *overrides system max_new_tokens output",
     "merge": "run / *overrides name cluster wait output",
@@ -42,7 +42,7 @@ FLAGS = {
     "plan": "--json --no-measure --on",
     "resume": "--json --output --wait",
     "eval": "--json --output",
-    "predict": "--json --keep --max-new-tokens --output --side --top-k",
+    "predict": "--json --keep --max-new-tokens --output --side --to --top-k",
     "chat": "--max-new-tokens --output --system",
     "merge": "--cluster --json --name --output --wait",
     "push": "--json --output --public",
@@ -59,20 +59,25 @@ FLAGS = {
     "import": "--devices --json",
     "schema": "--json",
 }
-SOURCE = "path config split revision sheet limit"
+SOURCE = "path config split revision sheet limit each weight columns"
+ROLES = (
+    "text text_pair label prompt context response system history messages tools input_ids "
+    "anchor positive negative score chosen rejected"
+)
 KEYS = {
     "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm ray track hub",
     "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts",
     "track.": "tensorboard mlflow experiment registered_name wandb",
     "hub.": "repo every_save private",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
-    "loss_on max_length on_too_long on_bad_row corpus label_type query_prefix passage_prefix",
+    "loss_on max_length on_too_long on_bad_row corpus label_type label_separator ignore_columns "
+    "query_prefix passage_prefix",
     "data.train.": SOURCE,
     "data.eval.": SOURCE,
     "data.test.": SOURCE,
     "data.corpus.": SOURCE,
-    "data.columns.": "text text_pair label prompt context response system messages tools input_ids "
-    "anchor positive negative score chosen rejected",
+    "data.columns.": ROLES,
+    **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
     "lora.": "rank alpha dropout targets quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights label_smoothing beta callbacks",

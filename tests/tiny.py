@@ -93,7 +93,7 @@ def _byte_pairs():
     return backend.to_str()
 
 
-def tokenizer(*, encoder=False, types=False, bos=False, template=None, specials=()):
+def tokenizer(*, encoder=False, types=False, bos=False, template=None, specials=(), added=()):
     """An encoder's frames its text and can pad; a decoder's has no pad token."""
     backend = Tokenizer.from_str(_byte_pairs())
     if encoder or bos:
@@ -111,6 +111,7 @@ def tokenizer(*, encoder=False, types=False, bos=False, template=None, specials=
         chat_template=template,
     )
     made.add_tokens(list(specials), special_tokens=True)
+    made.add_tokens(list(added))
     return made
 
 

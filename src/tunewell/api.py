@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from tunewell.console import transcribed
 from tunewell.data import in_memory
-from tunewell.errors import Refused
+from tunewell.errors import Failed, Refused
 from tunewell.hardware.machine import environment
-from tunewell.job import code, loading
-from tunewell.job.schema import SOURCES, Job
+from tunewell.job import code, loading, secrets
+from tunewell.job.schema import Job
+from tunewell.job.useless import refuse_useless_keys
 from tunewell.job.values import FILE_REFERENCE
-from tunewell.runs.folder import RunFolder, find, free_places, is_run, require_free, runs_in
+from tunewell.runs.folder import RunFolder, find, free_places, look_up, require_free, runs_in
 from tunewell.workflows.status import Run, current_status, log_lines, status_of
 from tunewell.workflows.status import cancel as cancel_run
 from tunewell.workflows.status import wait as wait_for
@@ -189,7 +190,7 @@ def eval(
     from tunewell.inference.model import open_rows
     from tunewell.inference.request import open_request
 
-    request = open_request(os.fspath(run), overrides, Path(output), evaluating=True)
+    request = open_request(os.fspath(run), overrides, Path(output), "eval")
     with open_rows(request, data) as new:
         from tunewell.inference import scoring
         from tunewell.inference.predictor import Predictor
@@ -214,7 +215,7 @@ def load(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> "Model":
     from tunewell.inference.model import Model
     from tunewell.inference.request import open_request
 
-    request = open_request(os.fspath(run), overrides, Path(output))
+    request = open_request(os.fspath(run), overrides, Path(output), "load")
     from tunewell.inference.predictor import Predictor
 
     predictor = Predictor(request, claims_process=False)
@@ -231,6 +232,7 @@ def predict(
     top_k: int | None = None,
     max_new_tokens: int = 256,
     side: str | None = None,
+    to: StrPath | None = None,
     output: StrPath = "runs",
 ) -> builtins.list[dict[str, Any]]:
     """Returns one result for each row, in order.
@@ -240,43 +242,27 @@ def predict(
 
     Args:
         run: A run, its folder or its name; a model's folder; or a Hub id.
-        data: A file, a Hub data set, or the rows themselves.
+        data: A file, a Hub data set, the rows themselves, or a list or a column of texts.
         overrides: Job keys as `key=value`, such as `compute.device=cpu`.
         keep: Columns to copy into the results.
         top_k: Also list this many of a classifier's best labels, under `top`.
         max_new_tokens: The longest answer of a language model.
         side: For an embedding model, whether the texts are each a `query` or a `passage`.
+        to: Also write the input's columns and the results to this CSV, xlsx, Parquet or JSON
+            lines file.
         output: The folder in which a run is looked for by name.
 
     Example:
         >>> tunewell.predict("runs/intents", [{"text": "My card has not arrived"}])
         [{'label': 'card_arrival', 'confidence': 0.98}]
     """
-    return [*predictions(run, data, overrides, keep, top_k, max_new_tokens, side, output)]
-
-
-def predictions(
-    run: StrPath,
-    data: Any,
-    overrides: Sequence[str],
-    keep: Sequence[str],
-    top_k: int | None,
-    max_new_tokens: int,
-    side: str | None,
-    output: StrPath,
-) -> Iterator[dict[str, Any]]:
-    """`predict` as a stream, for the command."""
-    from tunewell.inference.model import open_rows
     from tunewell.inference.options import Options
-    from tunewell.inference.request import open_request
+    from tunewell.workflows.predict import predict as predict_rows
 
+    results: builtins.list[dict[str, Any]] = []
     options = Options(keep, top_k, max_new_tokens, side)
-    request = open_request(os.fspath(run), overrides, Path(output))
-    with open_rows(request, data) as new:
-        from tunewell.inference import prediction
-        from tunewell.inference.predictor import Predictor
-
-        yield from prediction.predict(Predictor(request, claims_process=True), new, options)
+    predict_rows(os.fspath(run), data, overrides, options, to, Path(output), results.append)
+    return results
 
 
 def chat(
@@ -304,7 +290,7 @@ def chat(
 
     if max_new_tokens < 1:
         raise Refused("max_new_tokens counts from 1. Give a larger number.")
-    request = open_request(os.fspath(run), overrides, Path(output))
+    request = open_request(os.fspath(run), overrides, Path(output), "chat")
     from tunewell.inference.chat import Chat
     from tunewell.inference.predictor import Predictor
 
@@ -366,7 +352,7 @@ def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = 
     """
     from tunewell.workflows.resume import push as push_run
 
-    if not is_run(Path(output, run)) and not is_run(Path(run)) and is_run(Path(output, repo)):
+    if not look_up(os.fspath(run), Path(output)) and look_up(repo, Path(output)):
         raise Refused(f"The run comes first, and then the repository: push {repo} {run}.")
     return push_run(_find(run, output), repo, private)
 
@@ -388,7 +374,12 @@ def report(*runs: StrPath, output: StrPath = "runs") -> Path:
     if not folders:
         raise Refused("Name a run to report on, or several to compare. See `tunewell list`.")
     file = folders[0].report if len(folders) == 1 else folders[0].path.with_name("comparison.html")
-    write_text(file, page.render(folders, [status_of(folder) for folder in folders]))
+    text = page.render(folders, [status_of(folder) for folder in folders])
+    try:
+        write_text(file, text)
+    except OSError as error:
+        fix = "Free some space, or copy the run elsewhere"
+        raise Failed(f"{file} can't be written: {error.strerror}. {fix}.") from None
     return file
 
 
@@ -450,11 +441,12 @@ def doctor(*targets: StrPath, output: StrPath = "runs") -> dict[str, Any]:
     from tunewell.diagnosis.logs import causes
 
     paths = [Path(target) for target in targets]
-    if len(paths) > 1 or (paths[0].exists() and not paths[0].is_dir()):
+    names_run = len(paths) == 1 and look_up(os.fspath(targets[0]), Path(output))
+    if len(paths) > 1 or (not names_run and paths[0].exists() and not paths[0].is_dir()):
         return {"causes": causes(paths)}
-    if paths[0].is_dir() and not is_run(paths[0]):  # of each rank's log
+    if not names_run and paths[0].is_dir():  # of each rank's log
         return {"causes": causes(sorted(path for path in paths[0].iterdir() if path.is_file()))}
-    folder = _find(paths[0], output)
+    folder = _find(targets[0], output)
     now, found = current_status(folder), []
     if now.state != "succeeded" and folder.log.exists():
         found = causes([folder.log], now.log_start)
@@ -509,21 +501,35 @@ def _find(run: StrPath, output: StrPath) -> RunFolder:
 
 @contextmanager
 def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> Iterator[Job]:
-    if isinstance(file, str) and "=" in file and not Path(file).is_file():
-        overrides = [file, *overrides]
-        file = None
+    job_file, overrides = _find_job_file([*([] if file is None else [file]), *overrides])
     with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(data := keys.get("data"), Mapping):
-            spooled = {
-                s: _source(data[s], Path(scratch), s, f"data.{s}") for s in SOURCES if s in data
-            }
-            keys = keys | {"data": {**data, **spooled}}
-        job = loading.load(None if file is None else Path(file), *overrides, keys)
+        if isinstance(keys.get("data"), Mapping):
+            keys = keys | {"data": in_memory.spool_sources(keys["data"], Path(scratch))}
+        job = loading.load(job_file, *overrides, keys)
+        secrets.refuse_in(job.model_dump(exclude_none=True))  # also one from an earlier run's job
+        refuse_useless_keys(job)
         if job.task:
             from tunewell import tasks
 
             tasks.require_known(job.task)
         yield job
+
+
+def _find_job_file(words: builtins.list[StrPath]) -> tuple[Path | None, builtins.list[str]]:
+    """Returns the job file, which may stand anywhere among the overrides, and those."""
+    files = [word for word in words if "=" not in str(word) or _is_file(word)]
+    overrides = [str(word) for word in words if word not in files]
+    secrets.refuse_tokens(files)
+    likely = [word for word in files if _is_file(word) or str(word).endswith((".yaml", ".yml"))]
+    if len(likely) > 1:
+        raise Refused(f"{likely[0]} and {likely[1]} are both given as the job file. Keep one.")
+    file = next(iter(likely), None) or (words[0] if words[:1] == files[:1] and files else None)
+    stray = [str(word) for word in files if word != file]  # which are refused as overrides
+    return None if file is None else Path(file), overrides + stray
+
+
+def _is_file(word: StrPath) -> bool:
+    return not isinstance(word, str) or os.path.isfile(word)  # noqa: PTH113 (it may be too long)
 
 
 def _env_of(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> dict[str, str]:
@@ -532,7 +538,3 @@ def _env_of(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]
     with suppress(Refused), _job(file, overrides, without_rows) as asked:
         return asked.env
     return {}
-
-
-def _source(value: Any, scratch: Path, stem: str, title: str) -> Any:
-    return in_memory.spool(value, scratch, stem, title) if in_memory.is_rows(value) else value

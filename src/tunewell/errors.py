@@ -102,6 +102,11 @@ def listed(values: Iterable[object], limit: int = 12) -> str:
     return shown
 
 
+def plural(count: int, noun: str) -> str:
+    """Writes a count with its noun, as in "1 row" and "2,000 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error."""
     lines = str(error).strip().splitlines()

@@ -63,8 +63,8 @@ def test_of_two_jobs_that_ask_at_once_one_fills_and_both_read(model, fills):
     def job(_):
         rows = Rows(Source(path=str(Path("train.jsonl").absolute())), "train")
         both.wait()
-        recipe = cache.Recipe(slowly, task.wanted, task.field_types, {})
-        return len(cache.open_or_fill(rows, rows.fingerprint(), recipe))
+        recipe = cache.Recipe(rows, slowly, task.wanted, task.field_types, {})
+        return len(cache.open_or_fill([recipe]))
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(job, range(2))) == [6, 6]

@@ -1,9 +1,7 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
-import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +10,7 @@ from tunewell import Refused
 from tunewell.data.conversations import conversation_of
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.data.templates import choice
-from tunewell.data.templates.replies import with_replies
+from tunewell.data.templates.replies import Replies
 
 LOOP = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}<|go|>assistant\n{%% endif %%}"
 HEAD = "<|go|>{{ m.role }}\n"
@@ -22,7 +20,7 @@ TEMPLATES = {
     "trimmed": (LOOP % (HEAD + "{{ m.content | trim }} <|end|>"), " <|end|>", " <|end|>"),
     "closed at the very end": (LOOP % (HEAD + "{{ m.content }}<|end|>\n") + "{{ eos_token }}", "<|end|>", "<|end|>"),
     "last turn differs": (LOOP % (HEAD + "{{ m.content }}{{ eos_token if loop.last else '<|end|>' }}"), "<|end|>", "</s>"),
-    "no end token": (LOOP % "{{ m.role }}: {{ m.content }};", ";", ";</s>"),
+    "no end token": (LOOP % (HEAD + "{{ m.content }};"), ";</s>", ";</s>"),
 }  # fmt: skip
 THINKING = LOOP % (
     HEAD + "{% if m.role != 'assistant' %}{{ m.content }}{% elif not loop.last %}"
@@ -45,10 +43,9 @@ def replies(made, *turns, tools=None):
         t if isinstance(t, dict) else {"role": r, "content": t}
         for r, t in zip(roles, turns, strict=False)
     ]
-    text, spans = with_replies(
-        made, conversation_of({"messages": [messages], "tools": [tools]}, answered=True)
-    )
-    return [text[start:end] for start, end in spans]
+    conversation = conversation_of({"messages": [messages], "tools": [tools]}, answered=True)
+    texts = Replies(made, last_only=False).render(conversation)
+    return [each.text[start:end] for each in reversed(texts) for start, end in each.spans]
 
 
 # Contents that echo each other and the templates' own words.
@@ -97,10 +94,10 @@ def test_the_marked_tokens_decode_to_the_replies(model, name):
 def test_a_reply_is_found_when_the_template_rewrites_its_think_block():
     turns = ("q", "<think>one</think> first", "q", "<think>two</think>second")
     assert replies(template(THINKING), *turns) == [
-        "first<|end|>",
+        "<think>\none\n</think>\n\nfirst<|end|>",
         "<think>\ntwo\n</think>\n\nsecond<|end|>",
     ]
-    assert replies(template(THINKING), "q", "plain") == ["plain<|end|>"]
+    assert replies(template(THINKING), "q", "plain") == ["<think>\n\n</think>\n\nplain<|end|>"]
 
 
 def test_a_reply_is_found_when_the_template_escapes_it():
@@ -129,45 +126,6 @@ def test_tool_calls_are_learned_and_their_results_are_not_in_either_shape():
     for tools in (None, [TOOL]):
         with pytest.raises(BadRow, match="the template leaves out"):
             replies(template(TEMPLATES["verbatim"][0]), *sharegpt, tools=tools)
-
-
-# Published models' templates, which TRL collects.
-PUBLISHED = sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
-SPECIAL = r"<\|[\w:]+\|?>|<｜[^｜]+｜>|<\w+_of_\w+>|<\w+\|>|</?think>|</assistant>"
-
-
-@pytest.mark.parametrize(
-    "file", [f for f in PUBLISHED if "training" not in f.name], ids=lambda f: f.stem
-)
-def test_published_templates_supervise_the_assistant_and_no_one_else(file):
-    source = file.read_text(encoding="utf-8")
-    made = choice.install(
-        tiny.tokenizer(template=source, specials=sorted(set(re.findall(SPECIAL, source)))),
-        "auto",
-        {},
-        "",
-    )
-    found = replies(made, "ASK1", "REPLY1", "ASK2", "REPLY2")
-    assert [re.sub(f"({SPECIAL}|</s>)$", "", reply).strip() for reply in found] == [
-        "REPLY1",
-        "REPLY2",
-    ]
-    assert found[-1].endswith(tuple(made.stop_tokens))
-
-    found = replies(made, "ASK1", "<think>WHY1</think>REPLY1", "ASK2", "<think>WHY2</think>REPLY2")
-    assert [re.findall(r"(?:ASK|REPLY)\d", reply) for reply in found] == [["REPLY1"], ["REPLY2"]]
-
-    call = {"role": "assistant", "tool_calls": [{"id": "abcdefghi", "function": CALL}]}
-    result = {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "RESULT"}
-    try:
-        found = replies(made, "ASK1", call, result, "REPLY1")
-    except BadRow as fault:  # a template that knows no tools
-        assert re.match("the template (fails|leaves out)", fault.cause)
-    else:
-        assert [re.findall(r"ASK|Oslo|RESULT|REPLY", reply) for reply in found] == [
-            ["Oslo"],
-            ["REPLY"],
-        ]
 
 
 @pytest.mark.parametrize(

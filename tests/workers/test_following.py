@@ -52,7 +52,7 @@ def test_the_manuals_commands(model, hub):
     shutil.copytree(manual.ROOT / "examples", "examples")
     for name in ("train.csv", "new.csv"):
         shutil.copy(f"examples/tickets/{name}", name)
-    shutil.copy(manual.ROOT / "tests/launch/three_nodes.sh", "launch.sbatch")
+    shutil.copy(manual.ROOT / "tests/importer/three_nodes.sh", "launch.sbatch")
     Path("lora_sft.yaml").write_text("model_name_or_path: a/b\nstage: sft\ndataset: notes\n")
     Path("slurm-4711.out").write_text("torch.OutOfMemoryError: CUDA out of memory.\n")
     Path("job.yaml").write_text(f"model: {model('bert')}\ndata: {{train: train.csv}}\n")

@@ -177,7 +177,7 @@ def test_the_university_guide(model):
 
 def test_the_three_nodes_guide(model):
     page = manual.guide("three-nodes")
-    shutil.copy(manual.ROOT / "tests/launch/three_nodes.sh", "launch.sbatch")
+    shutil.copy(manual.ROOT / "tests/importer/three_nodes.sh", "launch.sbatch")
     tiny.write("conversations.jsonl", tiny.exchanges(40))
     small = (
         f"model={model('llama')}", "data.max_length=128", "train={steps: 3, batch_size: 8}", *manual.ON_A_CPU,

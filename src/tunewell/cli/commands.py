@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
 
@@ -176,19 +177,30 @@ def predict(
         str | None,
         typer.Option(metavar="query|passage", help="Whether the texts are queries or passages."),
     ] = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write .csv, .xlsx, .parquet or .jsonl, with the input."),
+    ] = None,
     output: Output = "runs",
     as_json: AsJson = False,
 ) -> None:
-    """Print one JSON line for each row of a file."""
-    with _api() as api:
-        results = api.predictions(
-            run, data, overrides or (), keep or (), top_k, max_new_tokens, side, output
-        )
+    """Print one JSON line for each row of a file, or write a table."""
+    with reporting_errors():
+        from tunewell.inference.options import Options
+        from tunewell.workflows.predict import predict as predict_rows
+
+        held: list[dict[str, Any]] = []
+
+        def show(result: dict[str, Any]) -> None:
+            if as_json:
+                held.append(result)
+            elif not to:
+                print(json.dumps(result, default=str), flush=True)
+
+        options = Options(keep or (), top_k, max_new_tokens, side)
+        predict_rows(run, data, overrides or (), options, to, Path(output), show)
         if as_json:
-            print(json.dumps(list(results), default=str), flush=True)
-            return
-        for result in results:
-            print(json.dumps(result, default=str), flush=True)
+            print(json.dumps(held, default=str), flush=True)
 
 
 @app.command()

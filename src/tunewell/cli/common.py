@@ -1,6 +1,8 @@
 """What all commands do alike: their help, their errors and their output."""
 
+import errno
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,15 +35,29 @@ def reporting_errors() -> Iterator[None]:
 
     try:
         yield
+        sys.stdout.flush()  # while a failure can still be reported
     except (Failed, Refused, Interrupted) as error:
         print(printable(str(error)), file=sys.stderr)
         raise typer.Exit(EXIT_STATUS[type(error)]) from None
-    except OSError as error:  # a path that can't even be looked at; a run reports its own faults
+    except OSError as error:  # a run reports its own faults
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _drop_unwritten_output()
+            where = error.filename or "The output"
+            print(f"{where} can't be written: {error.strerror}. Free some space.", file=sys.stderr)
+            raise typer.Exit(EXIT_STATUS[Failed]) from None
         if error.filename is None:
             raise
         message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
         print(printable(message), file=sys.stderr)
         raise typer.Exit(EXIT_STATUS[Refused]) from None
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again as it exits, and print a complaint of its own."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def report(value: Any, as_json: bool, layout: str) -> None:

@@ -6,7 +6,8 @@ import yaml
 
 from tunewell.console import clock, shell_word
 from tunewell.data.columns import format_roles
-from tunewell.data.survey import where
+from tunewell.data.survey import percent, where
+from tunewell.errors import plural
 from tunewell.workflows.status import SCORES
 
 MAX_EXAMPLE_CHARACTERS = 1500
@@ -115,9 +116,12 @@ def diagnosis(result: dict[str, Any]) -> str:
 
 def plan(facts: dict[str, Any]) -> str:
     data, train, lengths = facts["job"]["data"], facts["job"]["train"], facts["lengths"]
-    roles = {role: [n] if isinstance(n, str) else n for role, n in data["columns"].items()}
-    shown = {"task": facts["task"], "columns": format_roles(roles)}
-    if {"prompt", "messages", "chosen"} & set(roles):
+    shown = {"task": facts["task"], "columns": _roles(data["columns"])}
+    if "sources" in facts:
+        del shown["columns"]
+    if facts["unread_columns"]:
+        shown["not read"] = ", ".join(facts["unread_columns"])
+    if {"prompt", "messages", "chosen"} & set(data["columns"]):
         shown["template"] = (
             "the tokenizer's own" if data["template"] == "auto" else data["template"]
         )
@@ -127,30 +131,49 @@ def plan(facts: dict[str, Any]) -> str:
         f"median {lengths['median']:,} tokens, 95% within {lengths['p95']:,}, longest "
         f"{lengths['longest']:,}; {facts['truncated']:,} cut to {data['max_length']:,}"
     )
+    if facts["truncated"]:
+        shown["lengths"] += f", which loses {percent(facts['lost_share'])} of the tokens"
     if facts["labels"]:
         ranked = sorted(facts["label_counts"].items(), key=lambda item: -item[1])
         parts = [f"{name} ({count:,})" for name, count in ranked]
         parts = parts if len(parts) <= 8 else [*parts[:4], "...", *parts[-3:]]
         shown["labels"] = f"{len(ranked):,}: {', '.join(parts)}"
-    shown["duplicates"] = f"{facts['duplicates']:,} training rows repeat an earlier input"
+    shown["duplicates"] = f"{plural(facts['duplicates'], 'training row')} with an earlier input"
     if facts["overlap"]:
-        shared = ", ".join(f"{count:,} {split}" for split, count in facts["overlap"].items())
-        shown["overlap"] = f"{shared} rows are also in training"
-    size = (
-        f"{train['batch_size']} examples"
-        if "batch_size" in train
-        else f"{train['batch_tokens']} tokens"
-    )
+        shared = [plural(count, f"{split} row") for split, count in facts["overlap"].items()]
+        shown["overlap"] = f"{', '.join(shared)} also in training"
+    size = plural(train.get("batch_size", 0), "example")
+    if "batch_tokens" in train:
+        size = plural(train["batch_tokens"], "token")
     shown["steps"] = f"{facts['steps']:,} of {size}, learning rate {train['learning_rate']:g}"
 
-    example = facts["example"]
+    parts = [pairs(shown)]
+    if "sources" in facts:
+        parts.append(_sources(facts["sources"], data["train"]))
+    for source in facts.get("sources") or [facts]:
+        parts += _example(source["example"])
+    return "\n\n".join([*parts, *_forecast(facts["hardware"], facts["estimate"])])
+
+
+def _sources(sources: list[dict[str, Any]], settings: list[dict[str, Any]]) -> str:
+    rows = [["source", "rows", "share", "epochs", "columns"]]
+    for source, keys in zip(sources, settings, strict=True):
+        figures = [f"{source['rows']:,}", percent(source["share"]), f"{source['epochs']:.2g}"]
+        rows.append([source["path"], *figures, _roles(keys["columns"])])
+    return _table(rows)
+
+
+def _roles(columns: dict[str, Any]) -> str:
+    return format_roles(
+        {r: [names] if isinstance(names, str) else names for r, names in columns.items()}
+    )
+
+
+def _example(example: dict[str, Any]) -> list[str]:
     text = "".join(f"⟦{_cut(p)}⟧" if learned else _cut(p) for p, learned in example["pieces"])
     if example["supervised"] and not any(learned for _, learned in example["pieces"]):
         text += f"\nlabel: ⟦{example['supervised']}⟧"
-    caption = f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:"
-    return "\n\n".join(
-        [pairs(shown), caption, text, *_forecast(facts["hardware"], facts["estimate"])]
-    )
+    return [f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:", text]
 
 
 def _forecast(hardware: dict[str, Any], estimate: dict[str, Any]) -> list[str]:

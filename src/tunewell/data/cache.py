@@ -1,8 +1,9 @@
-"""The token cache: a source's examples as flat, memory-mapped arrays, keyed by what made them."""
+"""The token cache: a split's examples as flat, memory-mapped arrays, keyed by what made them."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,98 +13,139 @@ import xxhash
 from filelock import FileLock
 
 from tunewell.console import Bar
-from tunewell.data.encoding import EncodedChunk, text_hash
-from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text
+from tunewell.data.encoding import EncodedChunk, concatenate, text_hash
+from tunewell.data.label_cells import LabelCell
+from tunewell.data.remarks import Tally
+from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded
 from tunewell.data.sources import Rows
-from tunewell.errors import Refused
+from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
-FORMAT = 3  # raise it when the same rows and settings would give other tokens
+FORMAT = 4  # raise it when the same rows and settings would give other tokens
 # Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
 COLUMNS = {
-    "tokens": np.int32,
     # [examples]
     "lengths": np.int32,
     "num_targets": np.int32,
-    "labels": np.int32,  # an index into `label_texts`
+    "labels": np.int32,  # an index into `label_cells`
     "texts": np.uint64,  # a hash of the input, by which copies are found
     "groups": np.uint64,
-    "cut": np.bool_,
+    "lost_tokens": np.int32,
+    "sources": np.int32,  # which of a mixture's
     "files": np.int32,  # an index into `places`
     "numbers": np.int64,  # the line or row
-    # [examples, segments], or empty where an example is a single segment
-    "sizes": np.int32,
-    "hashes": np.uint64,
+    # The examples' values end to end. RAGGED names the columns that say how many each has.
+    "tokens": np.int32,
+    "sizes": np.int32,  # of the segments, if there are several
+    "hashes": np.uint64,  # of the segments' texts
+    "references": np.uint8,  # a text in UTF-8
+    "size_counts": np.int32,
+    "hash_counts": np.int32,
+    "reference_lengths": np.int32,
 }
-
-
-class Cache:
-    """An example's position here is its stable id."""
-
-    def __init__(self, folder: Path, rows: Rows) -> None:
-        self.folder = folder
-        about = read_json(folder / "about.json")
-        self.label_texts: list[str] = about["label_texts"]
-        self.class_names: dict[str, list[str]] = about["class_names"]
-        self._places = [(rows.file_titles[index], unit) for index, unit in about["places"]]
-        self._titles = rows.file_titles
-        self.columns = {name: _map(folder, name, kind, about) for name, kind in COLUMNS.items()}
-        self.fields = {
-            name: _map(folder, f"field-{name}", np.dtype(kind).type, about)
-            for name, kind in about["fields"].items()
-        }
-        for name in ("sizes", "hashes"):
-            segments = about["sizes"][name] // max(1, len(self))
-            self.columns[name] = self.columns[name].reshape(len(self), segments)
-        self.starts = np.concatenate([[0], np.cumsum(self.columns["lengths"], dtype=np.int64)])
-
-    def __len__(self) -> int:
-        return len(self.columns["lengths"])
-
-    def place(self, example: int) -> dict[str, Any]:
-        file, unit = self._places[self.columns["files"][example]]
-        return {"file": file, unit: int(self.columns["numbers"][example])}
-
-    def skipped(self) -> Iterator[dict[str, Any]]:
-        with (self.folder / "skipped.jsonl").open(encoding="utf-8") as file:
-            for line in map(json.loads, file):
-                yield line | {"file": self._titles[line["file"]]}
-
-
-def _map(folder: Path, name: str, kind: type, about: dict[str, Any]) -> np.ndarray:
-    size = about["sizes"][name]
-    if size == 0:  # an empty file can't be mapped
-        return np.empty(0, kind)
-    return np.asarray(np.memmap(folder / f"{name}.bin", kind, "r", shape=(size,)))
+RAGGED = {
+    "tokens": "lengths",
+    "sizes": "size_counts",
+    "hashes": "hash_counts",
+    "references": "reference_lengths",
+}
 
 
 @dataclass
 class Recipe:
-    """How rows become examples."""
+    """How one source's rows become examples."""
 
+    rows: Rows
     encode: Callable[[Chunk], EncodedChunk]
     columns: list[str]  # those that `encode` reads
     field_types: Mapping[str, type]
     key: dict[str, Any]  # everything on which `encode` depends
+    label_column: str | None = None
     group_by: str | None = None
     skip_bad_rows: bool = False
     refuse_too_long: bool = False
 
 
-def open_or_fill(rows: Rows, fingerprint: str, recipe: Recipe) -> Cache:
-    """Returns a source's cache. Of several jobs that ask at once, one fills it and others wait."""
-    choices = [recipe.group_by, recipe.skip_bad_rows, recipe.refuse_too_long]
-    key = json.dumps([FORMAT, fingerprint, recipe.key, choices], sort_keys=True, default=repr)
+class Cache:
+    """An example's position here is its stable id. Raises `ValueError` if a file is damaged."""
+
+    def __init__(self, folder: Path, sources: list[Rows]) -> None:
+        self.folder, self.sources = folder, sources
+        about = read_json(folder / "about.json")
+        if _checksums(folder) != about["checksums"]:
+            raise ValueError("the token cache is damaged")
+        namings = [tuple(names) for names in about["class_names"]]
+        self.label_cells = [LabelCell(text, namings[index]) for text, index in about["labels"]]
+        self.tallies = [Tally.from_dict(tally) for tally in about["tallies"]]  # for each source
+        self._places = about["places"]
+        self.columns = {name: _map(folder, name, kind) for name, kind in COLUMNS.items()}
+        self.fields = {
+            name: _map(folder, f"field-{name}", np.dtype(kind).type)
+            for name, kind in about["fields"].items()
+        }
+        self.starts = {
+            name: np.concatenate([[0], np.cumsum(self.columns[counts], dtype=np.int64)])
+            for name, counts in RAGGED.items()
+            if len(self.columns[name])
+        }
+
+    def __len__(self) -> int:
+        return len(self.columns["lengths"])
+
+    def span(self, name: str, example: int) -> slice:
+        """Where an example's values lie in one of the `RAGGED` columns."""
+        starts = self.starts.get(name)
+        return slice(0) if starts is None else slice(starts[example], starts[example + 1])
+
+    def values(self, name: str, example: int) -> np.ndarray:
+        return self.columns[name][self.span(name, example)]
+
+    def place(self, example: int) -> dict[str, Any]:
+        source, file, unit = self._places[self.columns["files"][example]]
+        title = self.sources[source].file_titles[file]
+        return {"file": title, unit: int(self.columns["numbers"][example])}
+
+    def skipped(self) -> Iterator[dict[str, Any]]:
+        with (self.folder / "skipped.jsonl").open(encoding="utf-8") as file:
+            for line in map(json.loads, file):
+                source, index = line["file"]
+                yield line | {"file": self.sources[source].file_titles[index]}
+
+
+def _map(folder: Path, name: str, kind: type) -> np.ndarray:
+    file = folder / f"{name}.bin"
+    if file.stat().st_size == 0:  # an empty file can't be mapped
+        return np.empty(0, kind)
+    return np.asarray(np.memmap(file, kind, "r"))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    checksums = {}
+    for path in [*folder.glob("*.bin"), folder / "skipped.jsonl"]:
+        with path.open("rb") as file:
+            checksums[path.name] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+    return checksums
+
+
+def open_or_fill(recipes: list[Recipe]) -> Cache:
+    """Returns a split's cache. Of several jobs that ask at once, one fills it and others wait."""
+    parts = [
+        [r.rows.fingerprint, r.key, r.group_by, r.skip_bad_rows, r.refuse_too_long] for r in recipes
+    ]
+    key = json.dumps([FORMAT, parts], sort_keys=True, default=repr)
     folder = cache_folder() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
+    sources = [recipe.rows for recipe in recipes]
+    unusable = (OSError, ValueError, KeyError, TypeError)  # absent, or damaged
+    with suppress(*unusable):  # without the lock, so that workers check it side by side
+        return Cache(folder, sources)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            try:
-                return Cache(folder, rows)
-            except (OSError, ValueError, KeyError):  # absent, or damaged by a crash or a clean-up
-                with atomic_folder(folder) as temporary:
-                    _fill(temporary, rows, recipe)
-                return Cache(folder, rows)
+            with suppress(*unusable):
+                return Cache(folder, sources)
+            with atomic_folder(folder) as temporary:
+                _fill(temporary, recipes)
+            return Cache(folder, sources)
     except OSError as error:
         raise Refused(
             f"The token cache in {folder.parent} can't be written: {error.strerror}. "
@@ -111,48 +153,80 @@ def open_or_fill(rows: Rows, fingerprint: str, recipe: Recipe) -> Cache:
         ) from None
 
 
-def _fill(folder: Path, rows: Rows, recipe: Recipe) -> None:
-    label_ids: dict[str, int] = {}
-    places: dict[tuple[int, str], int] = {}
-    class_names: dict[str, list[str]] = {}
-    kinds = COLUMNS | {f"field-{name}": kind for name, kind in recipe.field_types.items()}
-    sizes = dict.fromkeys(kinds, 0)
-    wanted = [*recipe.columns, recipe.group_by] if recipe.group_by else recipe.columns
+def _fill(folder: Path, recipes: list[Recipe]) -> None:
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in kinds}
-        skipped = stack.enter_context((folder / "skipped.jsonl").open("w", encoding="utf-8"))
-        bar = stack.enter_context(Bar("Tokenizing", 1))
-        for chunk in rows.chunks(wanted):
-            groups = _groups(chunk, recipe.group_by)
-            encoded = recipe.encode(chunk)
-            file = rows.file_titles.index(chunk.file)
-            for position, fault in sorted(encoded.faults.items()):
-                _require_skippable(fault, chunk.where(position), recipe)
-                place = {"file": file, chunk.unit: chunk.numbers[position]}
-                skipped.write(json.dumps(place | {"reason": fault.cause}) + "\n")
-            kept = np.delete(np.arange(len(chunk)), list(encoded.faults))
-            labels = [label_ids.setdefault(label, len(label_ids)) for label in encoded.labels]
-            columns = vars(encoded) | {
-                "labels": labels or np.zeros(len(kept)),
-                "groups": groups[kept],
-                "files": np.full(len(kept), places.setdefault((file, chunk.unit), len(places))),
-                "numbers": np.array(chunk.numbers)[kept],
-            }
-            columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
-            for name, kind in kinds.items():
-                values: np.ndarray = np.ascontiguousarray(columns[name], dtype=kind).ravel()
-                files[name].write(values.data)
-                sizes[name] += len(values)
-            class_names |= chunk.class_names
-            bar.show(rows.share_read, f"{sizes['lengths']:,} rows")
-    about = {
-        "label_texts": list(label_ids),
-        "class_names": class_names,
-        "places": list(places),
-        "fields": {name: np.dtype(kind).name for name, kind in recipe.field_types.items()},
-        "sizes": sizes,
-    }
-    write_json(folder / "about.json", about)
+        writer = _Writer(folder, recipes[0].field_types, stack)
+        bar, done = stack.enter_context(Bar("Tokenizing", len(recipes))), 0
+        for source, recipe in enumerate(recipes):
+            rows, tally = recipe.rows, Tally()
+            files = {title: index for index, title in enumerate(rows.file_titles)}
+            wanted = [*recipe.columns, recipe.group_by] if recipe.group_by else recipe.columns
+            for chunk in rows.chunks(wanted):
+                writer.add(chunk, recipe, source, files[chunk.file])
+                tally.add(chunk, files[chunk.file])
+                done += len(chunk)
+                bar.show(source + rows.share_read, plural(done, "row"))
+            writer.tallies.append(tally)
+    write_json(folder / "about.json", writer.about() | {"checksums": _checksums(folder)})
+
+
+class _Writer:
+    """Appends chunks to a cache's files, which `stack` closes."""
+
+    def __init__(self, folder: Path, field_types: Mapping[str, type], stack: ExitStack) -> None:
+        self._field_types = field_types
+        self._kinds = COLUMNS | {f"field-{name}": kind for name, kind in field_types.items()}
+        self._files = {
+            name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in self._kinds
+        }
+        self._skipped = stack.enter_context((folder / "skipped.jsonl").open("w", encoding="utf-8"))
+        # Each gives what it holds a number.
+        self._places: dict[tuple[int, int, str], int] = {}
+        self._class_names: dict[tuple[str, ...], int] = {}
+        self._labels: dict[tuple[str, int], int] = {}
+        self.tallies: list[Tally] = []
+
+    def add(self, chunk: Chunk, recipe: Recipe, source: int, file: int) -> None:
+        groups = _groups(chunk, recipe.group_by)
+        encoded = recipe.encode(chunk)
+        for position, fault in sorted(encoded.faults.items()):
+            _require_skippable(fault, chunk.where(position), recipe)
+            line = {"file": [source, file], chunk.unit: chunk.numbers[position]}
+            self._skipped.write(json.dumps(line | {"reason": fault.cause}) + "\n")
+
+        count, zeros = len(encoded.lengths), np.zeros(len(encoded.lengths))
+        names = tuple(chunk.class_names.get(folded(recipe.label_column), ()))
+        naming = _number(self._class_names, names)
+        references = [text.encode() for text in encoded.references]
+        columns = vars(encoded) | {
+            "labels": [_number(self._labels, (text, naming)) for text in encoded.labels] or zeros,
+            "groups": groups[encoded.positions],
+            "sources": np.full(count, source),
+            "files": np.full(count, _number(self._places, (source, file, chunk.unit))),
+            "numbers": np.array(chunk.numbers)[encoded.positions],
+            "sizes": concatenate(encoded.sizes, np.int32),
+            "size_counts": list(map(len, encoded.sizes)) or zeros,
+            "hashes": concatenate(encoded.hashes, np.uint64),
+            "hash_counts": list(map(len, encoded.hashes)) or zeros,
+            "references": np.frombuffer(b"".join(references), np.uint8),
+            "reference_lengths": list(map(len, references)) or zeros,
+        }
+        columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
+        for name, kind in self._kinds.items():
+            self._files[name].write(np.ascontiguousarray(columns[name], dtype=kind).data)
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "labels": list(self._labels),
+            "class_names": list(self._class_names),
+            "places": list(self._places),
+            "fields": {name: np.dtype(kind).name for name, kind in self._field_types.items()},
+            "tallies": [tally.to_dict() for tally in self.tallies],
+        }
+
+
+def _number(numbers: dict[Any, int], value: object) -> int:
+    return numbers.setdefault(value, len(numbers))
 
 
 def _groups(chunk: Chunk, column: str | None) -> np.ndarray:

@@ -5,6 +5,7 @@ Which roles a task needs, and how it guesses them, is in that task's file.
 
 import json
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,18 +29,20 @@ CONTEXTS = ("context", "input")
 SYSTEMS = ("system", "system_prompt")
 SCORES = ("score", "similarity", "similarity_score", "relevance", "rating")
 ANCHORS = ("anchor", "query", "question")
-POSITIVES = ("positive", "passage", "document")
+POSITIVES = ("positive", "passage", "document", "pos", "positives", "positive_passages",
+             "positive_ctxs")  # fmt: skip
+TOOLS = ("tools", "functions")
 KNOWN_NAMES = frozenset(
     {*TEXTS, *LABELS, *CATEGORIES, *PROMPTS, *RESPONSES, *MESSAGES}
     | {name for pair in PAIRS for name in pair}
-    | {"context", "system", "tools", "input_ids", "id"}
+    | {"context", "system", "history", "tools", "input_ids", "id"}
     | {"anchor", "positive", "negative", "passage", "score", "chosen", "rejected"}
 )
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+__")
 
-OPTIONAL_ROLES = ("context", "system", "tools")  # which some rows or files may lack
+OPTIONAL_ROLES = ("context", "system", "history", "tools")  # which some rows or files may lack
 ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected")  # which predicting ignores
-SINGLE_COLUMN_ROLES = ("label", "score", "messages", "tools", "input_ids")
+SINGLE_COLUMN_ROLES = ("score", "messages", "history", "tools", "input_ids")
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,10 @@ class Header:
     task_is_given: bool  # then a bolder guess is safe
 
     @classmethod
-    def of(cls, sample: Chunk, given: Roles, group_by: str | None, task_is_given: bool) -> "Header":
-        used = {folded(name) for name in [*names_in(given), group_by or ""]}
-        free = [name for name in _without_ids(sample) if name not in used]
+    def of(cls, sample: Chunk, given: Roles, taken: Iterable[str], task_is_given: bool) -> "Header":
+        """`taken` are the columns that the job puts to another use, or ignores."""
+        used = {folded(name) for name in [*names_in(given), *taken]}
+        free = [name for name in without_ids(sample) if name not in used]
         return cls(sample, given, free, task_is_given)
 
     def only(self, names: Iterable[str]) -> list[str]:
@@ -82,16 +86,37 @@ class Header:
             isinstance(cell, list) for cell in self.sample.cells(names[0])[:20]
         )
 
+    def holds_objects(self, names: list[str]) -> bool:
+        """Whether a column's cells are objects, or lists of them."""
+        cells = self.sample.cells(names[0])[:20] if names else []
+        items = [cell[0] if isinstance(cell, list) and cell else cell for cell in cells]
+        return any(isinstance(item, dict) for item in items)
+
     def prompt(self, names: Iterable[str]) -> list[str]:
         """Like `only`, but beside another such column `input` is the context, as in Alpaca."""
         present = [name for name in names if name in self.free]
         return self.only([name for name in present if name != "input"] or present)
 
     def beside_prompt(self, prompt: list[str]) -> Roles:
-        """The context and the system prompt that go with a prompt's column."""
+        """The context, the system prompt and the history that go with a prompt's column."""
         contexts = [name for name in CONTEXTS if [name] != prompt]
         systems = [name for name in SYSTEMS if [name] != prompt]
-        return {"context": self.only(contexts), "system": self.only(systems)}
+        roles = {"context": self.only(contexts), "system": self.only(systems)}
+        history = self.only(["history"])
+        if history and all(map(_may_be_list, self.sample.cells(history[0]))):
+            roles["history"] = history
+        return roles
+
+    def first(self, names: Iterable[str]) -> list[str]:
+        """The first of `names` that is a free column or a path within one, as a list."""
+        for name in names:
+            if name.partition(".")[0] in self.free and self.sample.has(name):
+                return [name]
+        return []
+
+
+def _may_be_list(cell: object) -> bool:
+    return not cell or isinstance(cell, list) or str(cell).startswith("[")
 
 
 def only_one(columns: list[str], names: Iterable[str]) -> list[str]:
@@ -121,19 +146,33 @@ def format_roles(roles: Roles) -> str:
     return "{" + ", ".join(entries) + "}"
 
 
+def columns_override(roles: Roles, key: str = "data.columns", replaced: Iterable[str] = ()) -> str:
+    """Writes the override that sets these roles and removes those `replaced`, for a shell."""
+    removed = "".join(f", {role}: null" for role in replaced if role not in roles)
+    return shlex.quote(f"{key}={format_roles(roles)[:-1]}{removed}}}")
+
+
+def list_override(key: str, names: Iterable[str]) -> str:
+    return shlex.quote(f"{key}=[{', '.join(map(_yaml_word, names))}]")
+
+
 def find_texts(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
-    """The columns of a file that holds bare texts: those trained on, or one of a usual name."""
-    if trained and all(folded(name) in sample.columns for name in trained):
+    """The columns of a file that holds bare texts: those trained on, or one of a usual name.
+
+    `key` is the job key by which the user can name them.
+    """
+    if trained and all(map(sample.has, trained)):
         return trained
-    columns = _without_ids(sample)
+    columns = without_ids(sample)
     usual = dict.fromkeys((*TEXTS, *ANCHORS, *POSITIVES, "context"))
     for candidates in (["text"], usual, columns):
         texts = only_one(columns, candidates)
         if texts:
             return texts
+    longest = max(columns or sample.columns, key=lambda name: len(str(sample.cells(name))))
     raise Refused(
-        f"{key}: {sample.file} has the columns {listed(sample.columns)}, and which holds the texts "
-        "is in doubt. Name that column text."
+        f"{sample.file} has the columns {listed(sample.columns)}, and which holds the texts is in "
+        f"doubt. Add a line such as {columns_override({'text': [longest]}, key)}."
     )
 
 
@@ -142,7 +181,7 @@ def missing_optional(sample: Chunk, given: Roles) -> set[str]:
     if {"response", "messages", "chosen"} & set(given):
         names = [name for role in OPTIONAL_ROLES for name in given.get(role, ())]
     elif set(sample.columns) & {*RESPONSES, *MESSAGES, "chosen"}:
-        names = [*CONTEXTS, *SYSTEMS, "tools", *names_in(given)]
+        names = [*CONTEXTS, *SYSTEMS, *TOOLS, "history", *names_in(given)]
     else:
         names = []
     return {folded(name) for name in names} - set(sample.columns)
@@ -156,13 +195,17 @@ def require(sample: Chunk, roles: Roles, *, optional: Iterable[str] = ()) -> Non
     if not sample.columns:
         raise Refused(f"{sample.file} has no columns. Check that it is the file you meant.")
     for role, names in roles.items():
-        missing = [name for name in names if folded(name) not in sample.columns]
+        missing = [name for name in names if not sample.has(name)]
         if missing and role not in optional:
             raise _no_such_column(sample, role, missing[0])
 
 
 def _no_such_column(sample: Chunk, role: str, name: str) -> Refused:
     hint = nearest(name, sample.columns)
+    column = folded(name).partition(".")[0]
+    inner = [cell for cell in sample.cells(column) if isinstance(cell, dict)]
+    if inner:
+        hint = f" Under {column} it has {listed(inner[0])}."
     if name.isdecimal():
         hint = " Numbers count from 1, in a table whose roles are all given by number."
     key = role if role.startswith(("data.", "--")) else f"data.columns.{role}"
@@ -172,10 +215,10 @@ def _no_such_column(sample: Chunk, role: str, name: str) -> Refused:
     )
 
 
-def _without_ids(sample: Chunk) -> list[str]:
+def without_ids(sample: Chunk) -> list[str]:
     return [name for name in sample.columns if not _IDENTIFIER.fullmatch(name)]
 
 
 def _yaml_word(name: str) -> str:
-    is_plain = re.fullmatch(r"\w+", name) and name != "null"
-    return name if is_plain else json.dumps(name)
+    is_plain = re.fullmatch(r"\w[\w.]*", name) and name.lower() != "null"
+    return name if is_plain else json.dumps(name, ensure_ascii=not name.isprintable())

@@ -53,28 +53,34 @@ class Encoding:
 
 @dataclass
 class EncodedRow:
+    """One example. A row may give several."""
+
+    position: int  # of its row in the chunk
     segments: list[Encoding]
     input_hash: int
-    is_cut: bool = False
+    lost_tokens: int = 0  # beyond the length limit
     num_targets: int = 1
     label: str = ""
     segment_hashes: list[int] = field(default_factory=list)
+    reference: str = ""  # the true answer, where the model's own is to be compared with it
 
 
 @dataclass
 class EncodedChunk:
-    """A chunk's examples end to end. Each row has become an example or a fault."""
+    """A chunk's examples end to end. Each row has become one or more examples, or a fault."""
 
     tokens: np.ndarray  # [tokens]
     fields: dict[str, np.ndarray]  # [tokens] each
     lengths: np.ndarray  # [examples], like the next four
+    positions: np.ndarray  # of their rows in the chunk
     num_targets: np.ndarray
     texts: list[int]  # a hash of the input, by which copies are found
-    cut: np.ndarray
+    lost_tokens: np.ndarray
     labels: list[str] = field(default_factory=list)  # as written
     faults: dict[int, BadRow] = field(default_factory=dict)  # by position in the chunk
     sizes: list[list[int]] = field(default_factory=list)  # of the segments, if there are several
     hashes: list[list[int]] = field(default_factory=list)  # of each segment's text
+    references: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -89,13 +95,15 @@ class EncodedChunk:
                 for name, kind in field_types.items()
             },
             lengths=np.array([sum(row) for row in sizes], dtype=np.int32),
+            positions=np.array([row.position for row in rows], dtype=np.int64),
             num_targets=np.array([row.num_targets for row in rows], dtype=np.int32),
             texts=[row.input_hash for row in rows],
-            cut=np.array([row.is_cut for row in rows], dtype=bool),
+            lost_tokens=np.array([row.lost_tokens for row in rows], dtype=np.int32),
             labels=[row.label for row in rows],
             faults=faults,
             sizes=sizes if len(segments) > len(rows) else [],
             hashes=[row.segment_hashes for row in rows],
+            references=[row.reference for row in rows],
         )
 
 

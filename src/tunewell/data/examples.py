@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -77,6 +78,23 @@ class Examples:
     def column(self, name: str) -> np.ndarray:
         return self.cache.columns[name][self.ids]
 
+    def hashes_of_segment(self, segment: int) -> np.ndarray:
+        return self.cache.columns["hashes"][self.cache.starts["hashes"][self.ids] + segment]
+
+    def reference(self, position: int) -> str:
+        """An example's true answer as its file has it, if the task has kept that."""
+        return self.cache.values("references", self.ids[position]).tobytes().decode()
+
+    def by_source(self) -> dict[str, "Examples"]:
+        """The examples of each of a mixture's sources that has any, under a short name."""
+        stems = [re.sub(r"\W+", "_", rows.stem) for rows in self.cache.sources]
+        sources, parts = self.column("sources"), {}
+        for index, stem in enumerate(stems):
+            name = stem if stems.count(stem) == 1 else f"{stem}_{index + 1}"
+            if index in sources:
+                parts[name] = self.subset(sources == index)
+        return parts
+
     def subset(self, chosen: np.ndarray) -> "Examples":
         """By a mask or by positions."""
         part = copy.copy(self)
@@ -92,13 +110,13 @@ class Examples:
 
     def _example(self, position: int) -> Example:
         cache, index = self.cache, int(self.ids[position])
-        span = slice(cache.starts[index], cache.starts[index + 1])
+        span = cache.span("tokens", index)
         return Example(
             index,
             cache.columns["tokens"][span],
             {name: values[span] for name, values in cache.fields.items()},
             self.labels[position],
             self.num_targets[position].item(),
-            sizes=tuple(cache.columns["sizes"][index].tolist()),
-            hashes=tuple(cache.columns["hashes"][index].tolist()),
+            sizes=tuple(cache.values("sizes", index).tolist()),
+            hashes=tuple(cache.values("hashes", index).tolist()),
         )

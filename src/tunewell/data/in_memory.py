@@ -7,14 +7,40 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Refused
-from tunewell.job.schema import Source
+from tunewell.job.schema import SOURCES, Source
 
 
 def is_rows(value: Any) -> bool:
     """Whether a source's value is the rows themselves, as opposed to where they are."""
     if isinstance(value, list | tuple):
-        return not value or not all(isinstance(item, str | os.PathLike) for item in value)
+        return not value or not all(map(_says_where, value))
     return isinstance(value, Iterable) and not isinstance(value, str | Mapping | Source)
+
+
+def _says_where(item: Any) -> bool:
+    """A path, or one source of a mixture. A row has some column that is no key of a source."""
+    if isinstance(item, Mapping):
+        return "path" in item and item.keys() <= Source.model_fields.keys()
+    return isinstance(item, str | os.PathLike | Source)
+
+
+def spool_sources(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns a job's `data` section with a file in place of any rows, also a mixture's."""
+
+    def spooled(value: Any, stem: str, title: str) -> Any:
+        if is_rows(value):
+            return spool(value, folder, stem, title)
+        if isinstance(value, list | tuple):
+            return [spooled(v, f"{stem}_{n}", f"{title}.{n}") for n, v in enumerate(value, 1)]
+        if isinstance(value, Mapping) and is_rows(value.get("path")):
+            source = spool(value["path"], folder, stem, title)
+            try:
+                return Source.model_validate({**value, "path": source.path}).titled(title)
+            except ValueError:  # which is explained when the job is checked
+                return {**value, "path": source.path}
+        return value
+
+    return {k: spooled(v, k, f"data.{k}") if k in SOURCES else v for k, v in data.items()}
 
 
 def spool(rows: Any, folder: Path, stem: str, title: str) -> Source:
@@ -33,6 +59,8 @@ def spool(rows: Any, folder: Path, stem: str, title: str) -> Source:
         path = folder / f"{stem}.jsonl"
         if hasattr(rows, "itertuples"):
             rows = _pandas_rows(rows)
+        elif hasattr(rows, "to_pylist"):  # an Arrow table
+            rows = rows.to_pylist()
         elif hasattr(rows, "iter_rows"):  # polars
             rows = rows.iter_rows(named=True)
         _write_json_lines(rows, path, title)

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,9 @@ _INTEGER = re.compile(r"[+-]?\d{1,18}")
 
 def from_data(texts: list[str]) -> list[str]:
     """Returns the classes among the distinct label cells, in an order that isn't the rows'."""
-    texts = [text for text in texts if text != "-1"]
+    # pandas writes 1 as 1.0 in a column that has a gap, so two files may differ in that.
+    known = set(texts)
+    texts = [t for t in texts if t != "-1" and not (_is_float(t) and _plain(t) in known)]
     if all(_INTEGER.fullmatch(text) for text in texts):
         return sorted(texts, key=lambda text: (int(text), text))
     return sorted(texts)
@@ -27,7 +31,7 @@ def for_cells(naming: Naming, texts: list[str]) -> Naming:
     """Turns a list of names into a mapping, if the cells hold positions in it and not names."""
     if isinstance(naming, dict):
         return naming
-    cells = set(texts) - {"-1"}
+    cells = {text if text in naming else _plain(text) for text in texts} - {"-1"}
     positions = {str(index) for index in range(len(naming))}
     holds_positions = bool((cells - set(naming)) & positions)
     # Where names are numbers too, a cell that is no position shows that the cells hold names.
@@ -51,7 +55,48 @@ def classes_of(texts: list[str], naming: Naming) -> list[int | BadRow]:
     lookup = {name: index for index, name in enumerate(names)}
     if isinstance(naming, dict):
         lookup |= {str(naming[name]): index for index, name in enumerate(names)}
-    return [lookup[text] if text in lookup else _unknown(text, names) for text in texts]
+    alike = _by_plain_spelling(lookup)
+    classes = [lookup.get(text, alike.get(_plain(text))) for text in texts]
+    return [_unknown(t, names) if c is None else c for t, c in zip(texts, classes, strict=True)]
+
+
+def rows_by_name(new: list[str], old: list[str]) -> dict[int, int]:
+    """Maps each of the `new` classes that is among the `old`, but for case, to its place there."""
+    places = enumerate(classes_of(new, old))
+    return {row: place for row, place in places if isinstance(place, int)}
+
+
+def translation(class_names: Sequence[str], naming: Naming) -> dict[str, str]:
+    """Maps the numbers of a file's ClassLabel to cells that mean the same under `naming`.
+
+    It is empty if the two have no name in common: then `naming` gives the numbers other names.
+    """
+    names = names_of(naming)
+    shared = rows_by_name(list(class_names), names)
+    if not shared:
+        return {}
+    cells = {str(number): name for number, name in enumerate(class_names)}
+    for number, place in shared.items():
+        name = names[place]
+        # Under a mapping, a cell that is a number is never taken for a name.
+        if isinstance(naming, dict) and _INTEGER.fullmatch(name):
+            name = str(naming[name])
+        cells[str(number)] = name
+    return cells
+
+
+def _is_float(text: str) -> bool:
+    return bool(re.fullmatch(r"[+-]?\d+\.0", text))
+
+
+def _plain(text: str) -> str:
+    return text.removesuffix(".0") if _is_float(text) else text.casefold()
+
+
+def _by_plain_spelling(classes: dict[str, int]) -> dict[str, int]:
+    """Leaves out the spellings that two classes share."""
+    counts = Counter(map(_plain, classes))
+    return {_plain(name): index for name, index in classes.items() if counts[_plain(name)] == 1}
 
 
 def _unknown(text: str, names: list[str]) -> BadRow:
@@ -93,7 +138,7 @@ def _json_pairs(value: Any) -> list[tuple[str, str]]:
 
 
 def _table_pairs(source_file: SourceFile) -> list[tuple[str, str]]:
-    source_file.wanted = frozenset({"1", "2"})
+    source_file.wanted, source_file.every_column = frozenset({"1", "2"}), True
     rows: list[tuple[str, ...]] = []
     for chunk in delimited.read(source_file):
         rows += zip(*chunk.columns.values(), strict=True)

@@ -1,5 +1,6 @@
 """Standard input is copied to a file, under the ending that its content calls for."""
 
+import csv
 import re
 import shutil
 import sys
@@ -7,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunewell.data.columns import KNOWN_NAMES
+from tunewell.data.formats.delimited import SEPARATORS
+from tunewell.data.formats.table import HEAD_ROWS, is_name
 from tunewell.data.rows import folded
 from tunewell.errors import Refused
 from tunewell.job.schema import Source
@@ -40,7 +43,19 @@ def _ending(start: bytes, columns: Iterable[str]) -> str:
     text = start.decode("utf-8-sig", errors="replace").lstrip()
     if re.match(r'(\[\s*)?\{\s*"', text):
         return ".jsonl"
-    first_line = text.partition("\n")[0].strip()
-    header = {folded(cell.strip('"')) for cell in re.split(r"[,\t;|]", first_line)}
     known_names = KNOWN_NAMES | {folded(name) for name in columns}
-    return ".csv" if header & known_names else ".txt"
+    is_table = any(_is_table(text, separator, known_names) for separator in SEPARATORS)
+    return ".csv" if is_table else ".txt"
+
+
+def _is_table(text: str, separator: str, known_names: frozenset[str]) -> bool:
+    """Whether the first line is a header, and no sentence such as "Question, why is it late?"."""
+    parsed = csv.reader(text.splitlines(keepends=True)[:HEAD_ROWS], delimiter=separator)
+    header, *rows = [row for row in parsed if row] or [[]]
+    names = {folded(cell) for cell in header}
+    if not names & known_names:
+        return False
+    if names <= known_names:
+        return True
+    is_even = all(len(row) == len(header) for row in rows[:-1] or rows)  # the last may be cut off
+    return is_even and all(is_name(cell) and not cell.startswith(" ") for cell in header)

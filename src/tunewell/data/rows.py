@@ -2,10 +2,12 @@
 
 import datetime
 import decimal
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunewell.errors import quoted
@@ -13,8 +15,11 @@ from tunewell.errors import quoted
 ROWS_PER_CHUNK = 2048
 CHARACTERS_PER_CHUNK = 4 * 2**20
 MAX_ROW_CHARACTERS = 16 * 2**20
+CELLS_PER_CHUNK = 2**20  # where every column is kept
+MAX_COLUMNS = 2**14  # as in Excel
 MAX_DEPTH = 64
 TOO_LARGE = "the row is over the limit of 16 MiB"
+TOO_WIDE = f"the row is over the limit of {MAX_COLUMNS:,} columns"
 TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
 
 
@@ -34,8 +39,21 @@ class TooLong(BadRow):
     """A row is beyond `data.max_length`, which `data.on_too_long` rules on."""
 
 
+class Empty(BadRow):
+    """A row lacks a text. In training that is a bad row; `predict` answers it with an error."""
+
+
 class Pointless(BadRow):
     """A well-formed row from which nothing can be learned. It is skipped and counted."""
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something doubtful in a row that is used all the same. Like ones give a single warning."""
+
+    cause: str  # which follows "In 3 rows, "
+    fix: str
+    instances: tuple[str, ...] = ()  # the characters or names in question
 
 
 class Number(float):
@@ -64,6 +82,9 @@ class Chunk:
     columns: dict[str, Any]  # by folded name: a list or an Arrow array, as long as `numbers`
     faults: dict[int, BadRow] = field(default_factory=dict)  # by position in the chunk
     class_names: dict[str, list[str]] = field(default_factory=dict)  # a ClassLabel's, by column
+    unread: list[str] = field(default_factory=list)  # columns with content that were not asked for
+    spellings: dict[str, str] = field(default_factory=dict)  # as the file has them, by folded name
+    remarks: list[tuple[int, Remark]] = field(default_factory=list)  # by the row's number
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -72,16 +93,37 @@ class Chunk:
         """Names a row for a message, as in "train.csv, line 7"."""
         return f"{self.file}, {self.unit} {self.numbers[position]}"
 
+    def remark(self, position: int, remark: Remark) -> None:
+        self.remarks.append((self.numbers[position], remark))
+
+    def has(self, name: str) -> bool:
+        """Whether it is a column, or a dotted path that leads to a value in some row."""
+        return folded(name) in self.columns or any(cell is not None for cell in self.cells(name))
+
     def cells(self, name: str) -> list[Any]:
-        """Returns a column's cells; all None if the chunk lacks the column."""
-        column = self.columns.get(folded(name))
-        if column is None:
-            return [None] * len(self)
-        return column if isinstance(column, list) else column.to_pylist()
+        """Returns the cells of a column or of a dotted path; all None if there is none."""
+        for column_name, path in readings_of(name):
+            if column_name in self.columns:
+                column = self.columns[column_name]
+                cells = column if isinstance(column, list) else column.to_pylist()
+                return [_follow(cell, path) for cell in cells] if path else cells
+        return [None] * len(self)
+
+    def named_cells(self, name: str) -> list[Any]:
+        """Like `cells`, with a ClassLabel's names in place of its numbers."""
+        names = dict(enumerate(self.class_names.get(folded(name), ())))
+        cells = self.cells(name)
+        if not names:
+            return cells
+        return [names.get(cell) if isinstance(cell, int) else cell for cell in cells]
 
     def rows(self, roles: dict[str, list[str]]) -> list[dict[str, list[Any]]]:
         """Returns each row as the cells of each role. `roles` names the columns of each."""
-        cells = {role: [self.cells(name) for name in names] for role, names in roles.items()}
+        cells = {}
+        for role, names in roles.items():
+            # A label's numbers are kept, since the job may have other names for them.
+            read = self.cells if role in ("label", "score") else self.named_cells
+            cells[role] = [read(name) for name in names]
         return [
             {role: [column[position] for column in columns] for role, columns in cells.items()}
             for position in range(len(self))
@@ -97,7 +139,43 @@ class Chunk:
                 columns[name] = cells.take(positions)
         faults = {new: self.faults[old] for new, old in enumerate(positions) if old in self.faults}
         numbers = [self.numbers[position] for position in positions]
-        return Chunk(self.file, self.unit, numbers, columns, faults, self.class_names)
+        kept = set(numbers)
+        remarks = [(number, remark) for number, remark in self.remarks if number in kept]
+        return replace(self, numbers=numbers, columns=columns, faults=faults, remarks=remarks)
+
+
+def readings_of(name: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields each way to read a dotted name as a column and a path, the longest column first."""
+    parts = folded(name).split(".")
+    for end in range(len(parts), 0, -1):
+        yield ".".join(parts[:end]), parts[end:]
+
+
+def _follow(cell: Any, path: list[str]) -> Any:
+    """A number picks a list's item, from 0. Any other step is taken in each of its items."""
+    if not path:
+        return cell
+    if isinstance(cell, str) and cell.startswith(("{", "[")):  # JSON, in a table's cell
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell, parse_float=Number)
+    step, rest = path[0], path[1:]
+    if isinstance(cell, dict):
+        key = next((key for key in cell if folded(key) == step), None)
+        return _follow(cell.get(key), rest)
+    if not isinstance(cell, list):
+        return None
+    if step.isdecimal():
+        return _follow(cell[int(step)], rest) if int(step) < len(cell) else None
+    values = []
+    for item in cell:
+        value = _follow(item, path)
+        if value is not None:
+            values += value if isinstance(value, list) else [value]
+    return values if values or not cell else None
+
+
+def is_filled(cell: Any) -> bool:
+    return cell not in (None, "", [], {})
 
 
 # A row's number, its size in characters, and its cells by folded name or its fault.
@@ -105,27 +183,42 @@ class Chunk:
 Record = tuple[int, int, dict[str, Any] | BadRow]
 
 
-def chunked(file: str, unit: str, records: Iterable[Record]) -> Iterator[Chunk]:
-    """Gathers rows into chunks, bounded in both rows and characters."""
+def chunked(
+    file: str, unit: str, records: Iterable[Record], columns: frozenset[str] = frozenset()
+) -> Iterator[Chunk]:
+    """Gathers rows into chunks, bounded in rows, characters and cells.
+
+    Only the folded `columns` are kept, if any is given.
+    """
     held: list[Record] = []
+    names: set[str] = set()
     size = 0
     for record in records:
         held.append(record)
-        _, characters, _ = record
+        _, characters, row = record
         size += characters
-        if len(held) == ROWS_PER_CHUNK or size > CHARACTERS_PER_CHUNK:
-            yield _chunk(file, unit, held)
-            held, size = [], 0
+        if not columns and not isinstance(row, BadRow):  # in JSON, each row may bring new ones
+            names.update(row)
+        is_large = size > CHARACTERS_PER_CHUNK or len(held) * len(names) > CELLS_PER_CHUNK
+        if is_large or len(held) == ROWS_PER_CHUNK:
+            yield _chunk(file, unit, held, columns)
+            held, names, size = [], set(), 0
     if held:
-        yield _chunk(file, unit, held)
+        yield _chunk(file, unit, held, columns)
 
 
-def _chunk(file: str, unit: str, records: list[Record]) -> Chunk:
+def _chunk(file: str, unit: str, records: list[Record], kept: frozenset[str]) -> Chunk:
     faults = {i: row for i, (_, _, row) in enumerate(records) if isinstance(row, BadRow)}
     rows = [{} if isinstance(row, BadRow) else row for _, _, row in records]
-    names = dict.fromkeys(name for row in rows for name in row)
+    has_content: dict[str, bool] = {}
+    for row in rows:
+        for name, cell in row.items():
+            if not has_content.get(name):
+                has_content[name] = is_filled(cell)
+    names = [name for name in has_content if name in kept or not kept]
     columns = {name: [row.get(name) for row in rows] for name in names}
-    return Chunk(file, unit, [number for number, _, _ in records], columns, faults)
+    unread = [name for name, filled in has_content.items() if filled and name not in columns]
+    return Chunk(file, unit, [number for number, _, _ in records], columns, faults, unread=unread)
 
 
 def as_text(cell: Any, role: str) -> str:
@@ -154,6 +247,11 @@ def as_text(cell: Any, role: str) -> str:
         return str(int(cell))  # spreadsheets and DataFrames hold whole numbers as floats
     if isinstance(cell, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(cell)
+    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        if len(set(cell)) > 1:
+            fix = "Name one in data.columns, as in COLUMN.0 for the first"
+            raise BadRow(f"the {role} is a list of several texts: {quoted(cell)}", fix)
+        return as_text(cell[0], role) if cell else ""  # as SQuAD has its answers
     kind = "a list" if isinstance(cell, list) else "an object"
     raise BadRow(f"the {role} is {kind}, not text: {quoted(cell)}", "Make it text")
 
@@ -170,6 +268,6 @@ def joined(cells: list[Any], role: str, *, required: bool = True) -> str:
     text = texts[0] if len(texts) == 1 else "\n\n".join(part for part in texts if part.strip())
     if not text or text.isspace():
         if required:
-            raise BadRow(f"the {role} is empty", "Fill it in")
+            raise Empty(f"the {role} is empty", "Fill it in")
         return ""
     return text

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tunewell.data.mixture import Mixture
 from tunewell.data.order import permutation
 from tunewell.job.schema import Train
 from tunewell.job.values import count_of
@@ -25,6 +26,7 @@ class StepPlan:
     Args:
         lengths: The tokens of each training example.
         settings: The job's `train` section, with its defaults filled in.
+        mixture: If the sources have weights. Otherwise an epoch takes each example once.
 
     Example:
         plan = StepPlan(lengths, job.train)
@@ -32,8 +34,11 @@ class StepPlan:
             indices, rate = plan.examples(step), plan.learning_rate(step)
     """
 
-    def __init__(self, lengths: np.ndarray, settings: Train) -> None:
+    def __init__(
+        self, lengths: np.ndarray, settings: Train, mixture: Mixture | None = None
+    ) -> None:
         self._lengths = lengths
+        self._mixture = mixture
         self._settings = settings
         self._current: _Epoch | None = None
         self._ends = [0]  # the last step of each epoch
@@ -56,11 +61,17 @@ class StepPlan:
         index = step - self._ends[epoch.number]
         return epoch.order[epoch.cuts[index - 1] : epoch.cuts[index]]
 
-    def used(self) -> np.ndarray:
-        """Returns the indices of the examples that any step takes."""
-        epoch = self._epoch(0)
-        steps = min(self.steps, len(epoch.cuts) - 1)
-        return np.sort(epoch.order[: epoch.cuts[steps]])
+    def uses(self) -> np.ndarray:
+        """Returns how often the whole run takes each example."""
+        counts = np.zeros(len(self._lengths), np.int64)
+        for number, (start, end) in enumerate(itertools.pairwise(self._ends)):
+            if self._mixture is None and end <= self.steps:
+                counts += 1
+            else:
+                epoch = self._epoch(number)
+                taken = epoch.order[: epoch.cuts[min(end, self.steps) - start]]
+                counts += np.bincount(taken, minlength=len(counts))
+        return counts
 
     @property
     def epochs(self) -> float:
@@ -85,7 +96,7 @@ class StepPlan:
 
     def _add_epoch(self) -> None:
         if self._settings.batch_size:
-            steps = math.ceil(len(self._lengths) / self._settings.batch_size)
+            steps = math.ceil(len(self._mixture or self._lengths) / self._settings.batch_size)
         else:
             steps = len(self._epoch(len(self._ends) - 1).cuts) - 1
         self._ends.append(self._ends[-1] + steps)
@@ -93,8 +104,11 @@ class StepPlan:
     def _epoch(self, number: int) -> _Epoch:
         """Shuffles an epoch and cuts it into steps. Only the latest is kept."""
         if self._current is None or self._current.number != number:
-            count = len(self._lengths)
-            order = permutation(count, "epoch", self._settings.seed, number)
+            if self._mixture:
+                order = self._mixture.order(self._settings.seed, number)
+            else:
+                order = permutation(len(self._lengths), "epoch", self._settings.seed, number)
+            count = len(order)
             if self._settings.batch_size:
                 cuts = [*range(0, count, self._settings.batch_size), count]
             else:

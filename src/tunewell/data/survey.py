@@ -1,21 +1,30 @@
 """What the prepared data looks like, and what about it deserves a warning."""
 
+import json
 import re
+import shlex
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tunewell.data.examples import Examples
+from tunewell.data.label_cells import RARE_SEPARATORS, SEPARATORS
 from tunewell.data.targets import Targets, label_counts
-from tunewell.errors import listed
+from tunewell.errors import listed, plural
+
+MIN_ROWS_FOR_OUTLIERS = 8
+MAX_REPEATS = 10
 
 
 def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
     train = splits["train"]
     texts = train.column("texts")
     distinct, text_ids = np.unique(texts, return_inverse=True)
+    cuts = Cuts.of(splits.values())
     labels = [] if targets.kind == "number" else targets.names
     counts = label_counts(train.labels, len(labels)).tolist() if labels else []
     conflicts = 0
@@ -27,7 +36,9 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
         "rows": {split: len(splits.get(split, ())) for split in ("train", "eval", "test")},
         "tokens": int(train.lengths.sum(dtype=np.int64)),
         "lengths": {"median": median, "p95": high, "longest": int(train.lengths.max())},
-        "truncated": sum(int(examples.column("cut").sum()) for examples in splits.values()),
+        "truncated": cuts.rows,
+        "lost_tokens": cuts.lost_tokens,
+        "lost_share": cuts.share,
         "labels": labels,
         "label_counts": dict(zip(labels, counts, strict=True)),
         "unlabelled": int((~train.labels.any(1)).sum()) if targets.kind == "multiple" else 0,
@@ -41,26 +52,100 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
     }
 
 
-def losses(skipped: list[dict[str, Any]], truncated: int, max_length: int) -> list[str]:
-    """Warnings about rows that were left out or cut."""
+@dataclass
+class Cuts:
+    """What the length limit has taken."""
+
+    rows: int = 0
+    lost_tokens: int = 0
+    kept_tokens: int = 0
+
+    @classmethod
+    def of(cls, splits: Iterable[Examples]) -> "Cuts":
+        cuts = cls()
+        for examples in splits:
+            cuts.add(examples.lengths, examples.column("lost_tokens"))
+        return cuts
+
+    def add(self, lengths: np.ndarray, lost_tokens: np.ndarray) -> None:
+        self.rows += int(np.count_nonzero(lost_tokens))
+        self.lost_tokens += int(lost_tokens.sum(dtype=np.int64))
+        self.kept_tokens += int(lengths.sum(dtype=np.int64))
+
+    @property
+    def share(self) -> float:
+        return self.lost_tokens / max(1, self.lost_tokens + self.kept_tokens)
+
+    def warnings(self, max_length: int) -> list[str]:
+        if not self.rows:
+            return []
+        return [
+            f"{_rows(self.rows)} cut to {max_length:,} tokens, which loses {percent(self.share)} "
+            "of all tokens. data.max_length and data.on_too_long change that."
+        ]
+
+
+def percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def about_skipped(skipped: list[dict[str, Any]]) -> list[str]:
+    if not skipped:
+        return []
+    reason, count = Counter(row["reason"] for row in skipped).most_common(1)[0]
+    first = next(row for row in skipped if row["reason"] == reason)
+    which = "" if count == len(skipped) else f"{count:,} of them "
+    return [
+        f"{_rows(len(skipped))} skipped, {which}because {reason} (first at {where(first)}). "
+        "A run lists them all in skipped.jsonl."
+    ]
+
+
+def about_outliers(train: Examples) -> list[str]:
+    """One score far beyond the range of all others is often a table's total."""
+    if len(train) < MIN_ROWS_FOR_OUTLIERS:
+        return []
+    order = np.argsort(np.abs(train.labels - np.median(train.labels)))
+    others, score = train.labels[order[:-1]], train.labels[order[-1]]
+    low, high = others.min(), others.max()
+    if low - 2 * (high - low) <= score <= high + 2 * (high - low):
+        return []
+    return [
+        f"{where(train.cache.place(train.ids[order[-1]]))}: the score {score:g} lies far from all "
+        f"others ({low:g} to {high:g}). If it is a total or a slip, remove the row."
+    ]
+
+
+def shares(train: Examples, uses: np.ndarray) -> list[dict[str, Any]]:
+    """Each source's part in a run, which takes each training example `uses` times."""
+    sources, entries = train.column("sources"), []
+    for index, name in enumerate(train.by_source()):
+        own = uses[sources == index]
+        entry = {"name": name, "path": train.cache.sources[index].title, "rows": len(own)}
+        entries.append(
+            entry | {"share": float(own.sum() / uses.sum()), "epochs": float(own.mean())}
+        )
+    return entries
+
+
+def about_shares(sources: list[dict[str, Any]]) -> list[str]:
     messages = []
-    if skipped:
-        reason, count = Counter(row["reason"] for row in skipped).most_common(1)[0]
-        first = next(row for row in skipped if row["reason"] == reason)
-        messages.append(
-            f"{_rows(len(skipped))} skipped, {count:,} of them because {reason} (first at "
-            f"{where(first)}). A run lists them all in skipped.jsonl."
-        )
-    if truncated:
-        messages.append(
-            f"{_rows(truncated)} cut to {max_length:,} tokens. "
-            "data.max_length and data.on_too_long change that."
-        )
+    for source in sources:
+        if source["epochs"] < 0.95:
+            messages.append(
+                f"At its weight, only {percent(source['epochs'])} of {source['path']} is trained "
+                "on. A higher weight, or more epochs or steps, would use more."
+            )
+        elif source["epochs"] > MAX_REPEATS:
+            messages.append(
+                f"At its weight, each row of {source['path']} is trained on about "
+                f"{source['epochs']:.0f} times, and may be learned by heart."
+            )
     return messages
 
 
-def warnings(facts: dict[str, Any], skipped: list[dict[str, Any]], max_length: int) -> list[str]:
-    messages = losses(skipped, facts["truncated"], max_length)
+def warnings(facts: dict[str, Any]) -> list[str]:
+    messages = []
     for split, count in facts["overlap"].items():
         if count:
             messages.append(
@@ -68,11 +153,13 @@ def warnings(facts: dict[str, Any], skipped: list[dict[str, Any]], max_length: i
                 "which flatters its score."
             )
     if facts["duplicates"] > facts["rows"]["train"] / 100:
-        messages.append(f"{_rows(facts['duplicates'])} in training repeat an earlier row's input.")
+        messages.append(
+            f"In training, an earlier input is repeated by {_rows(facts['duplicates'])}."
+        )
     if facts["conflicts"]:
         messages.append(f"Texts that stand under more than one label: {facts['conflicts']:,}.")
     if facts["unlabelled"]:
-        messages.append(f"{_rows(facts['unlabelled'])} in training learn that no label applies.")
+        messages.append(f"In training, no label applies to {_rows(facts['unlabelled'])}.")
     return messages + _about_labels(facts["label_counts"], facts["rows"]["train"])
 
 
@@ -102,14 +189,18 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
     twins = [name for name in counts if spellings[_meaning(name)] > 1]
     if twins:
         messages.append(f"These labels look alike but are separate classes: {listed(twins, 6)}.")
-    parts = {name: [part.strip() for part in re.split("[,;|]", name)] for name in counts}
-    several = [n for n, split in parts.items() if len(split) > 1 and set(split) <= set(counts)]
-    if several:
-        messages.append(
-            f"Labels such as {listed(several, 3)} look like several labels in one cell. "
-            "Each combination trains as a class of its own, unless data.label_type=multiple."
-        )
-    if all(re.fullmatch(r"-?\d+(\.\d+)?", n) for n in counts) and any(float(n) % 1 for n in counts):
+    for sign in SEPARATORS + RARE_SEPARATORS:
+        parts = {name: {part.strip() for part in name.split(sign)} for name in counts}
+        several = [name for name in counts if len(parts[name]) > 1 and parts[name] <= counts.keys()]
+        if several:
+            override = shlex.quote(f"data.label_separator={json.dumps(sign)}")
+            messages.append(
+                f"Labels such as {listed(several, 3)} look like several labels in one cell. Each "
+                f"combination is a class, unless you set data.label_type=multiple {override}."
+            )
+    if all(re.fullmatch(r"-?(0|[1-9]\d*)([.,]\d+)?", name) for name in counts) and any(
+        re.search(r"[.,]0*[1-9]", name) for name in counts
+    ):
         messages.append(
             "The labels train as classes. For a regression, set data.label_type=number."
         )
@@ -122,4 +213,4 @@ def _meaning(label: str) -> str:
 
 
 def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
+    return plural(count, "row")

@@ -1,36 +1,22 @@
 """What label cells stand for: one class, several classes, or a number."""
 
-import ast
-import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tunewell.data import labels
+from tunewell.data import label_cells, labels
+from tunewell.data.label_cells import RARE_SEPARATORS, SEPARATORS, LabelCell, as_list, was_list
 from tunewell.data.labels import Naming
-from tunewell.data.rows import BadRow, as_text
+from tunewell.data.rows import BadRow
 from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.job.schema import LabelType
 
-SEPARATORS = ",;|"
 MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
 EMPTY = BadRow("the label is empty", "Fill it in")
-_LIST = "\x1e"  # opens the text of a cell that was a list
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-
-
-def text_of(cell: Any) -> str:
-    """A label cell as the token cache keeps it."""
-    if isinstance(cell, list):
-        return _LIST + json.dumps([as_text(item, "label").strip() for item in cell])
-    return as_text(cell, "label").strip()
-
-
-def may_be_several(text: str) -> bool:
-    return text.startswith((_LIST, "[")) or any(sign in text for sign in SEPARATORS)
 
 
 @dataclass
@@ -59,23 +45,26 @@ class Targets:
             return f"{value:g}"
         return ", ".join(value) if self.kind == "multiple" else value or ""
 
-    def meanings(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
+    def meanings(self, cells: list[LabelCell]) -> tuple[np.ndarray, dict[int, BadRow]]:
         """What each distinct cell stands for, and why some stand for nothing."""
+        texts = spell(cells, self.naming)
         if self.kind == "none":
             return np.zeros(max(1, len(texts)), np.int64), {}
         if self.kind == "multiple":
             return self._flags(texts)
         meanings: list[Any]
         if self.kind == "number":
-            meanings = [_number(text) for text in texts]
+            meanings = label_cells.numbers_of(texts)
         else:
+            names = set(self.names)
+            texts = [text if text in names else _unwrap(text) for text in texts]
             meanings = labels.classes_of(texts, self.naming)
         faults = {i: value for i, value in enumerate(meanings) if isinstance(value, BadRow)}
         for index in faults:
             meanings[index] = 0
             if not texts[index]:
                 faults[index] = EMPTY
-            elif texts[index].startswith(_LIST):
+            elif was_list(texts[index]):
                 faults[index] = BadRow("the label is a list", "Set data.label_type=multiple")
         return np.array(meanings, np.float32 if self.kind == "number" else np.int64), faults
 
@@ -99,22 +88,39 @@ class Targets:
         return flags, faults
 
 
+def spell(cells: list[LabelCell], naming: Naming | None) -> list[str]:
+    """Returns the cells' texts. A file's numbers mean its own names, if `naming` knows any."""
+    translations = {
+        names: labels.translation(names, naming or []) for names in {c.class_names for c in cells}
+    }
+    texts = []
+    for text, class_names in cells:
+        known = translations[class_names]
+        if known and was_list(text):
+            text = label_cells.list_text([known.get(item, item) for item in as_list(text) or ()])
+        texts.append(known.get(text, text))
+    return texts
+
+
 def guess_kind(texts: list[str], rows: int, given: Naming | None) -> LabelType:
     """From the training rows' distinct cells."""
     cells = [text for text in texts if text]
-    if any(text.startswith(_LIST) for text in cells):
+    if any(map(was_list, cells)):
         return "multiple"
     known = {*given, *map(str, range(len(given)))} if given else set()
     if isinstance(given, dict):
         known |= set(map(str, given.values()))
     if cells and set(cells) <= known:
         return "single"
-    if cells and all(_as_list(text) is not None for text in cells):
+    lists = [as_list(text) for text in cells]
+    if cells and (None not in lists or any(items and len(items) > 1 for items in lists)):
         return "multiple"
-    if not given and cells and all(_NUMBER.fullmatch(text) for text in cells):
+    if not given and cells and _are_numbers(cells):
         varied = len(cells) > min(MIN_VALUES, rows / 2)
-        return "number" if varied and any(float(text) % 1 for text in cells) else "single"
-    split = _items(cells, _separator(cells), list(given or ()))
+        values = [value for value in label_cells.numbers_of(cells) if isinstance(value, float)]
+        is_continuous = varied and any(value % 1 for value in values)
+        return "number" if is_continuous and not _are_codes(cells) else "single"
+    split = _items(cells, _separator(cells, SEPARATORS) or _rare_separator(cells, "#"), given or [])
     parts = {part for cell in split for part in cell}
     known = known or set(cells)
     # Names such as "Food, drink" fall into parts that occur nowhere else.
@@ -122,18 +128,51 @@ def guess_kind(texts: list[str], rows: int, given: Naming | None) -> LabelType:
     return "multiple" if recur and any(len(cell) > 1 for cell in split) else "single"
 
 
-def settle(kind: str, texts: list[str], given: Naming | None) -> Targets:
+def have_one_each(texts: list[str]) -> bool:
+    """Whether every cell is a list of one, as annotation tools export a single choice."""
+    return all(len(as_list(text) or []) == 1 for text in texts)
+
+
+def may_be_decimals(texts: list[str]) -> bool:
+    """Whether cells such as 3,5 could be fractions as well as pairs of classes."""
+    return all(re.fullmatch(r"(\d+(,\d+)?)?", text) for text in texts)
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    if any(isinstance(number, BadRow) for number in label_cells.numbers_of(cells)):
+        return False
+    pairs = [cell.split(",") for cell in cells if "," in cell]
+    if not pairs or not may_be_decimals(cells):
+        return all(len(pair) == 2 for pair in pairs)
+    # Classes are not repeated within a cell, and those that stand second also stand first.
+    if any(first == second or re.match(r"0\d", second) for first, second in pairs):
+        return True
+    firsts, seconds = {cell.split(",")[0] for cell in cells}, {second for _, second in pairs}
+    return len(cells) > MIN_VALUES and len(seconds & firsts) < len(seconds) / 2
+
+
+def _are_codes(cells: list[str]) -> bool:
+    """Such as 001.1, or 10.1 beside 10.10, which no program that writes numbers gives."""
+    if any(re.match(r"0\d", cell) for cell in cells):
+        return True
+    fractions = [cell for cell in cells if re.fullmatch(r"\d+\.\d*[1-9]0*", cell)]
+    return len({cell.rstrip("0") for cell in fractions}) < len(fractions)
+
+
+def settle(kind: str, texts: list[str], given: Naming | None, separator: str | None) -> Targets:
     """The classes are those given, or those that the cells use."""
     if kind == "number":
         return Targets(kind)
-    separator = None
-    names = [text for text in texts if text and not text.startswith(_LIST)]
     if kind == "multiple":
-        separator = _separator(texts)
-        cells = _items(texts, separator, list(given or ()))
-        names = list(dict.fromkeys(part for cell in cells for part in cell))
+        separator = separator or _separator(texts, SEPARATORS)
+        separator = separator or _rare_separator(texts, RARE_SEPARATORS, given)
+        cells = _items(texts, separator, given or [])
+        names = [part for cell in cells for part in cell]
         if _are_flags(texts):
-            names = [str(place) for place in range(len(_as_list(texts[0]) or ()))]
+            names = [str(place) for place in range(len(as_list(texts[0]) or ()))]
+    else:
+        names = [name for name in map(_unwrap, texts) if name and not was_list(name)]
+    names = list(dict.fromkeys(names))
     naming = labels.for_cells(given, names) if given else labels.from_data(names)
     return Targets(kind, naming, separator)
 
@@ -167,35 +206,32 @@ def strata(rows: np.ndarray) -> np.ndarray:
     return np.where(rows.any(1), rows[:, rarest_first].argmax(1), rows.shape[1])
 
 
-def _number(text: str) -> float | BadRow:
-    if _NUMBER.fullmatch(text) and abs(float(text)) < 1e18:
-        return float(text)
-    return BadRow(f"the score {quoted(text)} is not a number", "Write one such as 3.5")
+def _unwrap(text: str) -> str:
+    """A list of one label stands for that label."""
+    items = as_list(text)
+    return items[0] if items and len(items) == 1 else text
 
 
-def _as_list(text: str) -> list[str] | None:
-    """A list, also as pandas writes one into a CSV file."""
-    if text.startswith(_LIST):
-        return list(json.loads(text[1:]))
-    if text[:1] + text[-1:] != "[]" or len(text) > 100_000:
-        return None
-    if re.fullmatch(r"\[[\d\s.]*\]", text):  # NumPy prints no commas
-        return [re.sub(r"\.0*$", "", word) for word in text[1:-1].split()]
-    try:
-        return [as_text(item, "label").strip() for item in ast.literal_eval(text)]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, BadRow):
-        return None
-
-
-def _separator(texts: list[str]) -> str | None:
-    plain = [text for text in texts if _as_list(text) is None]
-    counts = {sign: sum(sign in text for text in plain) for sign in reversed(SEPARATORS)}
+def _separator(texts: list[str], signs: str) -> str | None:
+    plain = [text for text in texts if as_list(text) is None]
+    counts = {sign: sum(sign in text for text in plain) for sign in reversed(signs)}
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+
+
+def _rare_separator(texts: list[str], signs: str, given: Naming | None = None) -> str | None:
+    """Returns the first sign whose parts recur, as the "C" of "C#" doesn't."""
+    for sign in signs:
+        cells = [[part.strip() for part in text.split(sign)] for text in set(texts) if text]
+        counts = Counter(part for cell in cells for part in set(cell))
+        counts.update(list(given or []))
+        if any(len(cell) > 1 and all(p and counts[p] > 1 for p in cell) for cell in cells):
+            return sign
+    return None
 
 
 def _are_flags(texts: list[str]) -> bool:
     """Lists such as [0, 1, 1], as transformers takes several labels."""
-    lists = [_as_list(text) or [] for text in texts]
+    lists = [as_list(text) or [] for text in texts]
     return (
         len({len(items) for items in lists}) == 1
         and all(re.fullmatch(r"[01](\.0*)?|true|false", item) for each in lists for item in each)
@@ -203,11 +239,13 @@ def _are_flags(texts: list[str]) -> bool:
     )
 
 
-def _items(texts: list[str], separator: str | None, names: list[str]) -> list[list[str]]:
+def _items(texts: list[str], separator: str | None, naming: Naming) -> list[list[str]]:
     """Each cell's labels. A known name is never split."""
-    whole, flags, cells = set(names), _are_flags(texts), []
+    whole, flags, cells = set(naming), _are_flags(texts), []
     for text in texts:
-        items = [text] if text in whole else _as_list(text)
+        items = [text] if text in whole else as_list(text)
+        if items is None and re.fullmatch(r"\[.+\]|\{.+\}", text):  # one name, without quotes
+            items = [text[1:-1]]
         if items is None:
             items = text.split(separator) if separator else [text]
         if flags:

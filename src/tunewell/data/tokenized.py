@@ -51,7 +51,8 @@ class TokenRows:
         foreign = self.count((self.tokens < 0) | (self.tokens >= vocabulary.size)) > 0
         cause = f"a token id is outside the model's vocabulary of {vocabulary.size:,}"
         self.reject(foreign, BadRow(cause, _REMEDY))
-        self.cut = np.zeros(len(chunk), dtype=bool)
+        self.positions = np.arange(len(chunk))
+        self.lost_tokens = np.zeros(len(chunk), dtype=np.int32)
 
     def reject(self, rows: np.ndarray, fault: BadRow) -> None:
         """Records a fault for the rows of a mask, unless they have one already."""
@@ -92,15 +93,16 @@ class TokenRows:
         elif long.any():
             position = np.arange(len(self.tokens)) - np.repeat(self.starts(), self.lengths)
             in_suffix = position >= np.repeat(self.lengths, self.lengths) - suffix_length
+            self.lost_tokens = np.maximum(self.lengths - max_length, 0)
             self._keep((position < max_length - suffix_length) | in_suffix)
-            self.cut = long
 
     def drop_faults(self) -> None:
         """Removes the rejected rows."""
         good = np.ones(len(self.lengths), dtype=bool)
         good[list(self.faults)] = False
         self._keep(np.repeat(good, self.lengths))
-        self.lengths, self.cut = self.lengths[good], self.cut[good]
+        self.lengths, self.positions = self.lengths[good], self.positions[good]
+        self.lost_tokens = self.lost_tokens[good]
 
     def hashes(self) -> list[int]:
         """Hashes each row's ids, to find duplicates."""

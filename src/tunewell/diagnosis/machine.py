@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from tunewell.data import hub
-from tunewell.errors import EXTRAS, first_line, install_command
+from tunewell.errors import EXTRAS, first_line, install_command, plural
 from tunewell.files import cache_folder
 from tunewell.hardware import machine
 from tunewell.hardware.memory import GIB
@@ -74,7 +74,7 @@ def _torch() -> Check:
     gpus = torch.cuda.device_count()
     if gpus == 0:
         return _check("torch", f"{finding}; 0 GPUs", "Check CUDA_VISIBLE_DEVICES.")
-    return _check("torch", f"{finding}; {gpus} GPUs")
+    return _check("torch", f"{finding}; {plural(gpus, 'GPU')}")
 
 
 def _output_of(tool: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from tunewell.errors import plural
 from tunewell.job import code
 from tunewell.job.loading import dump
 from tunewell.job.schema import Job
@@ -36,7 +37,7 @@ def write_card(
         if head.library != "transformers":  # such a library loads adapters too
             metadata.library_name = head.library
     if job:
-        metadata.datasets = [path for path in job.data.train.path if not _is_local(path)] or None
+        metadata.datasets = [path for path in _paths(job, "train") if not _is_local(path)] or None
 
     relation = "Fine-tuned from"
     if merged:
@@ -58,6 +59,10 @@ def write_card(
     (folder / "README.md").write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def _paths(job: Job, split: str) -> list[str]:
+    return [path for source in job.data.sources(split) for path in source.path]
+
+
 def _is_local(name: str) -> bool:
     return Path(name).is_absolute()  # any other name is a Hub id
 
@@ -73,14 +78,14 @@ def _settings(job: Job) -> str:
 def _data(job: Job, facts: dict[str, Any]) -> list[str]:
     row_counts, sources = facts.get("rows", {}), {}
     for split in ("train", "eval", "test"):
-        source, rows = getattr(job.data, split), row_counts.get(split)
-        if source:
-            names = ", ".join(Path(p).name if _is_local(p) else p for p in source.path[:3])
+        paths, rows = _paths(job, split), row_counts.get(split)
+        if paths:
+            names = ", ".join(Path(p).name if _is_local(p) else p for p in paths[:3])
         elif rows:
             names = "the training data, held out"
         else:
             continue
-        sources[split] = f"{rows:,} rows of {names}" if rows else names
+        sources[split] = f"{plural(rows, 'row')} of {names}" if rows else names
     tables = [_table("split", "source", sources)]
     label_counts = list(facts.get("label_counts", {}).items())[:MAX_LABELS]
     if label_counts:

@@ -32,6 +32,7 @@ def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -
     else:
         with warnings.catch_warnings(action="ignore"):
             network.model.save_pretrained(folder, save_embedding_layers=False)
+        spec.source.root.note_as_base(folder)
         # PEFT saves no label names. Beside a config.json transformers no longer looks for the
         # base model, so only a classifier's adapter gets one.
         if spec.head.output == "pooled":

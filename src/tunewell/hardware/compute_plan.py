@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from tunewell.console import say
-from tunewell.errors import Refused
+from tunewell.errors import Refused, plural
 from tunewell.hardware import machine, matmul
 from tunewell.hardware.devices import Hardware, device_of
 from tunewell.hardware.memory import GIB, LIBRARIES, MemoryEstimate, Workload
@@ -80,7 +80,7 @@ class ComputePlan:
     def __str__(self) -> str:
         where = self.device
         if self.device == "cpu":
-            where += f" with {self.threads} threads" if self.threads > 1 else " with 1 thread"
+            where += f" with {plural(self.threads, 'thread')}"
         if self.workers > 1 or self.engine != "native":
             engine = self.engine
             if self.replicas > 1:
@@ -195,7 +195,8 @@ def count_workers(
     if isinstance(compute.workers, int):
         if 0 < gpus < compute.workers:
             raise Refused(
-                f"compute.workers is {compute.workers}, but torch sees {gpus} GPUs, and each "
+                f"compute.workers is {compute.workers}, but torch sees {plural(gpus, 'GPU')}, "
+                "and each "
                 "worker needs its own. Lower it, or set compute.workers=auto."
             )
         return compute.workers
@@ -219,7 +220,8 @@ def idle_gpus(workload: Workload, gpus: int) -> str | None:
     if not 0 < examples < gpus:
         return None
     return (
-        f"A step has at most {examples} examples for {gpus} GPUs, so {gpus - examples} would idle. "
+        f"A step has at most {plural(examples, 'example')} for {gpus} GPUs, "
+        f"so {gpus - examples} would idle. "
         f"Set train.batch_size to {gpus} or more, or ask for fewer GPUs."
     )
 

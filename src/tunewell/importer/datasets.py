@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunewell.data.conversations import SPEAKERS
+from tunewell.data.messages import SPEAKERS
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json
 
@@ -24,6 +24,8 @@ ALPACA = {
     "query": Column("context", "input"),
     "response": Column("response", "output"),
     "system": Column("system"),
+    "history": Column("history"),
+    "kto_tag": Column("label"),
     "chosen": Column("chosen"),
     "rejected": Column("rejected"),
 }
@@ -31,14 +33,15 @@ SHAREGPT = {
     "messages": Column("messages", "conversations"),
     "system": Column("system"),
     "tools": Column("tools"),
+    "kto_tag": Column("label"),
     "chosen": Column("chosen"),
     "rejected": Column("rejected"),
 }
 TURN_KEYS = ("role", "from", "content", "value")
 
 
-def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> Dataset:
-    """Finds data sets in the folder's dataset_info.json, and joins them into one source.
+def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> list[Dataset]:
+    """Finds data sets in the folder's dataset_info.json.
 
     Args:
         names: The data sets, with commas between them.
@@ -58,17 +61,7 @@ def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> D
             datasets.append(Dataset(source, _columns(name, entries[name], stage, left_out)))
     except (OSError, ValueError, TypeError, AttributeError, KeyError):
         raise Refused(f"{file} is not laid out as LLaMA-Factory's. Check it.") from None
-    if len(datasets) == 1:
-        return datasets[0]
-
-    columns = datasets[0].columns
-    for dataset in datasets:
-        if dataset.columns != columns or set(dataset.source) != {"path"}:
-            raise Refused(
-                f"The data sets {names} differ in their columns or splits, and a job reads one "
-                "layout. Convert them to one, or import the file with one of them."
-            )
-    return Dataset({"path": [dataset.source["path"] for dataset in datasets]}, columns)
+    return datasets
 
 
 def _source(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -105,5 +98,5 @@ def _columns(
     unused = ["chosen", "rejected"]
     if stage == "dpo":
         columns["prompt"] = columns.pop("messages", None) or columns["prompt"]
-        unused = ["response"]
+        unused = ["response", "label"]
     return {role: column for role, column in columns.items() if column and role not in unused}

@@ -165,7 +165,8 @@ class Translation:
             data["template"] = template
         elif template and stage != "pt":
             self._left_out["template"] = f"the tokenizer's own is used in place of {template}"
-        if "context" in data.get("columns", ()) and template not in ("llama2", "alpaca"):
+        has_context = "context" in str([data.get("columns"), data["train"]])
+        if has_context and template not in ("llama2", "alpaca"):
             self.notes.append(
                 "An input follows its instruction after a blank line, not a line break."
             )
@@ -194,17 +195,25 @@ class Translation:
                 data[split] = names if BLANK.search(names) else f"<file of {names}>"
                 self.notes.append(f"No dataset_info.json in {folder} names the file of {names}.")
                 continue
-            source, columns = datasets.look_up(names, self._locate(folder), stage, self._left_out)
-            if data.setdefault("columns", columns) != columns:
-                raise Refused(
-                    "eval_dataset has other columns than dataset. Convert them to one layout."
-                )
+            entries = datasets.look_up(names, self._locate(folder), stage, self._left_out)
             if max_samples:
-                source["limit"] = _product(max_samples, len(names.split(",")))
                 self.notes.append(
                     "max_samples has become a seeded sample, not each file's first rows."
                 )
-            data[split] = source
+                entries = [e._replace(source=e.source | {"limit": max_samples}) for e in entries]
+            if (
+                len(entries) == 1
+                and data.setdefault("columns", entries[0].columns) == entries[0].columns
+            ):
+                data[split] = entries[0].source
+            else:
+                data[split] = [entry.source | {"columns": entry.columns} for entry in entries]
+        if isinstance(data.get("train"), list) and self._options.get("interleave_probs"):
+            self._take("mix_strategy")
+            weights = str(self._take("interleave_probs")).split(",")
+            for source, weight in zip(data["train"], weights, strict=False):
+                source["weight"] = _as_number(weight.strip())
+            self.notes.append("An epoch has as many examples as all the data sets together.")
         return data
 
     def _lora(self) -> dict[str, Any] | None:

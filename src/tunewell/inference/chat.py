@@ -30,16 +30,16 @@ class Chat:
         self._history: list[dict[str, str]] = []
 
     def __call__(self, text: str) -> Iterator[str]:
-        """Yields the answer's pieces. What has been read of it joins the history."""
+        """Yields the answer's pieces. What has been written of it joins the history."""
         message = {"role": "user", "content": text}
-        prompt, answer = self._prompt(message), ""
-        pieces = self._generator.stream(prompt, self._task.stop_ids, self._max_new_tokens)
+        prompt, task = self._prompt(message), self._task
+        written: list[int] = []
+        pieces = self._generator.stream(prompt, task.stop_ids, self._max_new_tokens, written)
         try:
             with closing(pieces):
-                for piece in pieces:
-                    answer += piece
-                    yield piece
+                yield from _without_opening(pieces, task.answer_opening)
         finally:
+            answer = task.read_answer(written)["text"]
             if answer.strip():
                 self._history += [message, {"role": "assistant", "content": answer}]
 
@@ -63,3 +63,15 @@ class Chat:
             return self._task.prompt_ids(cells)
         except BadRow as fault:
             raise Refused(f"The message can't be used: {fault.cause}. {fault.fix}.") from None
+
+
+def _without_opening(pieces: Iterator[str], opening: str) -> Iterator[str]:
+    """Leaves out what a template has every answer begin with, such as an empty think block."""
+    held = ""
+    for piece in pieces if opening else ():
+        held += piece
+        if len(held) >= len(opening) or not opening.startswith(held):
+            break
+    if held.removeprefix(opening):
+        yield held.removeprefix(opening)
+    yield from pieces

@@ -40,7 +40,7 @@ class Generator:
 
     def answer(
         self, prompts: list[list[int]], stop_ids: list[int], max_new_tokens: int
-    ) -> abc.Iterator[str]:
+    ) -> abc.Iterator[list[int]]:
         done = 0
         while done < len(prompts):
             group = self._group(prompts[done : done + self._max_prompts], max_new_tokens)
@@ -52,14 +52,17 @@ class Generator:
                 self._max_prompts = len(group) // 2
                 continue
             done += len(group)
-            for ids in answers:
-                yield self._tokenizer.decode(ids, skip_special_tokens=True).strip(" ")
+            yield from answers
 
     def stream(
-        self, prompt: list[int], stop_ids: list[int], max_new_tokens: int
+        self, prompt: list[int], stop_ids: list[int], max_new_tokens: int, written: list[int]
     ) -> abc.Generator[str, None, None]:
-        """Yields one answer as it is written. Closing the generator stops the model."""
-        streamer = _Streamer(self._tokenizer, loading.with_own_stops(stop_ids, self._config))
+        """Yields one answer as it is written, and adds its tokens to `written`.
+
+        Closing the generator stops the model.
+        """
+        all_stops = loading.with_own_stops(stop_ids, self._config)
+        streamer = _Streamer(self._tokenizer, all_stops, written)
         closed = threading.Event()
 
         def is_closed(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -103,17 +106,21 @@ class Generator:
 class _Streamer(transformers.TextIteratorStreamer):
     """Leaves out the token that ends the answer, even if it is no special one."""
 
-    def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
+    def __init__(self, tokenizer: Any, stop_ids: list[int], written: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._stop_ids = stop_ids
+        self._stop_ids, self._written = stop_ids, written
 
     def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or int(value.flatten()[-1]) not in self._stop_ids:
-            super().put(value)
+        if not self.next_tokens_are_prompt:
+            token = int(value.flatten()[-1])
+            if token in self._stop_ids:
+                return
+            self._written.append(token)
+        super().put(value)
 
 
 def _strip_spaces(pieces: abc.Iterable[str]) -> abc.Iterator[str]:
-    """Yields the text without spaces at its ends, as `Generator.answer` gives it."""
+    """Yields the text without spaces at its ends, as `predict` gives it."""
     held, has_begun = "", False
     for piece in pieces:
         held = held + piece if has_begun else piece.lstrip(" ")

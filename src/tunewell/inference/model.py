@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewell.data import columns, in_memory, piped
-from tunewell.inference.new_rows import NewRows, texts_as_rows
+from tunewell.errors import Refused
+from tunewell.inference.new_rows import NewRows
 from tunewell.inference.options import Options
+from tunewell.inference.plain_texts import names_data, texts_as_rows
 from tunewell.inference.request import Request
 
 if TYPE_CHECKING:
@@ -53,17 +55,25 @@ class Model:
         options = Options(keep, top_k, max_new_tokens, side, shows_progress=False)
         if isinstance(data, list | tuple) and not data:
             return []
-        with open_rows(self._predictor.request, texts_as_rows(data), overrides) as new:
+        if isinstance(data, str) and not names_data(data):
+            data = [{"text": data}]
+        with open_rows(self._predictor.request, data, overrides) as new:
             return list(prediction.predict(self._predictor, new, options))
 
 
 @contextmanager
 def open_rows(request: Request, data: Any, overrides: Sequence[str] = ()) -> Iterator[NewRows]:
     """`data` is a source, the rows themselves, or "-" for standard input."""
+    predicting = request.command != "eval"
+    if predicting:
+        data = texts_as_rows(data)
     with tempfile.TemporaryDirectory() as scratch:
         if in_memory.is_rows(data):
             data = in_memory.spool(data, Path(scratch), "data", "The data")
         elif data == "-":
             trained_roles = request.trained.data.columns.roles() if request.trained else {}
             data = piped.spool(Path(scratch), columns.names_in(trained_roles))
-        yield NewRows(request.job_for(data, overrides), request.trained)
+        job = request.job_for(data, overrides)
+        if len(job.data.sources("train")) > 1:
+            raise Refused("DATA is one source here, and no mixture. Give its files one at a time.")
+        yield NewRows(job, request.trained, predicting=predicting)

@@ -2,56 +2,66 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from tunewell import tasks
-from tunewell.console import say
+from tunewell.console import say, warn
 from tunewell.data import columns
 from tunewell.data.columns import Roles
-from tunewell.data.rows import folded
-from tunewell.data.sources import FORMATS, Rows
-from tunewell.errors import Refused
-from tunewell.job.loading import HUB_ID
+from tunewell.data.sources import Rows
+from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
-from tunewell.prepare.inputs import first_chunk, require_columns
+from tunewell.prepare.inputs import first_chunk, report_notes, require_columns
 from tunewell.tasks.guessing import recognise
 
-SAVED_DATA_SET_FILES = ("dataset_info.json", "dataset_dict.json")
 STAND_IN = "?"  # the name of a column that the file doesn't have
+MAX_SUGGESTIONS = 4
 
 
 class NewRows:
     """The roles are the job's; else the run's, if the file has those columns; else a guess."""
 
-    def __init__(self, job: Job, trained: Job | None) -> None:
+    def __init__(self, job: Job, trained: Job | None, *, predicting: bool) -> None:
         """Refuses a file that can't be read. `job.data.train` is its source."""
         self.job = job
-        self.rows = Rows(job.data.train, "test")
         self._given = job.data.columns.roles()
-        self.sample = first_chunk(self.rows, self._given)
         self._trained_task = trained.task if trained else None
-        self._trained = trained.data.columns.roles() if trained else {}
+        # The roles of each source that the run was trained on.
+        self._trained = [trained.data.columns.roles()] if trained else []
+        for source in trained.data.sources("train") if trained else ():
+            self._trained += [source.columns.roles()] if source.columns else []
+        names = [name for roles in self._trained for name in columns.names_in(roles)]
+        self._trained_names = names if predicting else None
+        self.rows = self._open()
+        self.sample = first_chunk(self.rows, self._given)
+
+    def _open(self) -> Rows:
+        return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
-        roles = self._trained if task == self._trained_task else {}
-        if self._given or not self._has(roles):
-            roles = recognise(self.sample, task, self._given).roles
+        trained = self._trained if task == self._trained_task else []
+        roles = None if self._given else next(filter(self._has, trained), None)
+        if roles is None:
+            roles = recognise(self.sample, task, self._given, self._ignored).roles
+            inputs = columns.without_answers(trained[0]) if trained else {}
+            self._require_like_trained(inputs, roles)
         return self._checked(roles)
 
     def roles_to_predict(self, task: str, predicting_task: str) -> Roles:
         """`predicting_task` is the one that runs a model of `task`, which is mostly that itself."""
-        roles = columns.without_answers(self._trained)
+        trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
-            roles = tasks.find(task).input_roles(self._trained)
-        if self._given or not self._has(roles):
+            trained = [tasks.find(task).input_roles(roles) for roles in self._trained]
+        roles = None if self._given else next(filter(self._has, trained), None)
+        if roles is None:
             roles = self._guess_inputs(predicting_task)
+            self._require_like_trained(trained[0] if trained else {}, roles)
         return self._checked(roles)
 
     def roles_of_side(self, task: str, side: str | None, sides_differ: bool) -> Roles:
         """For an embedding model: the one text of each row, in the role of its side."""
         sides = tasks.find(task).sides
-        candidates = self._given or ({role: [role] for role in sides.values()} | self._trained)
+        usual = {role: [role] for role in sides.values()}
+        candidates = self._given or (usual | next(iter(self._trained), {}))
         present = {
             name: candidates[role]
             for name, role in sides.items()
@@ -67,10 +77,20 @@ class NewRows:
             )
         side = side or next(iter(sides))
         names = present.get(side) or self._given.get("text")
-        return self._checked({sides[side]: names or columns.find_texts(self.sample, None, "DATA")})
+        if not names:
+            names = columns.find_texts(self.sample, None, "data.columns")
+            trained = candidates.get(sides[side], []) if not self._given else []
+            self._require_like_trained({"text": trained}, {"text": names})
+        return self._checked({sides[side]: names})
+
+    @property
+    def _ignored(self) -> list[str]:
+        return self.job.data.ignore_columns or []
 
     def _checked(self, roles: Roles) -> Roles:
+        self.rows = self._open()  # without the notes of readings that were only tried
         require_columns(self.rows, roles)
+        report_notes(self.rows)
         return roles
 
     def _has(self, roles: Roles) -> bool:
@@ -83,42 +103,73 @@ class NewRows:
             if list(sample.columns) == ["text"] and "\t" not in str(sample.cells("text")[0]):
                 return False  # bare lines, whose commas separate nothing
             sample = first_chunk(self.rows, roles)
-        return all(folded(name) in sample.columns for name in names)
+        return all(map(sample.has, names))
+
+    def _require_like_trained(self, trained: Roles, guessed: Roles) -> None:
+        """A guess must not read one column where the model has learned from several."""
+        if self._given:
+            return
+        required = {r: names for r, names in trained.items() if r not in columns.OPTIONAL_ROLES}
+        expected, read = (
+            columns.names_in(required),
+            columns.names_in(columns.without_answers(guessed)),
+        )
+        used = columns.names_in(guessed)
+        unread = [name for name in self._candidates() if name not in used]
+        if len(read) < len(expected) and unread and "messages" not in guessed:
+            texts = [name for name in self._candidates() if name in read or name in unread]
+            every = {next(iter(required)): texts}
+            if len(required) > 1:
+                every = {role: [name] for role, name in zip(required, texts, strict=False)}
+            raise Refused(
+                f"The model was trained on the columns {listed(expected)}, and {self.sample.file} "
+                f"has {listed(self.sample.columns)}. Say which to read, as with "
+                f"{columns.columns_override(guessed | every)}."
+            )
+        is_part = set(read) < {name.lower() for name in expected}
+        if is_part or (len(guessed) < len(required) and "messages" not in guessed):
+            warn(f"The model was trained on {listed(expected)}, and is given only {listed(read)}.")
+        elif unread:
+            say(f"Guessed data.columns={columns.format_roles(guessed)}")
+
+    def _candidates(self) -> list[str]:
+        """The columns that may hold an input."""
+        answers = {*columns.LABELS, *self._ignored, "file"}
+        for roles in self._trained:
+            inputs = columns.names_in(columns.without_answers(roles))
+            answers |= {name.lower() for name in columns.names_in(roles) if name not in inputs}
+        return [name for name in columns.without_ids(self.sample) if name not in answers]
 
     def _guess_inputs(self, task: str) -> Roles:
-        answer = tasks.find(task).answer_role(self._trained)
+        task_class, trained = tasks.find(task), next(iter(self._trained), {})
+        answer = task_class.answer_role(trained)
         if answer and columns.without_answers(self._given) == self._given:
             # Shapes are recognised with their answer, so an empty one is put in.
             with_answer = self.sample.columns | {STAND_IN: [""] * len(self.sample)}
             sample = replace(self.sample, columns=with_answer)
             with suppress(Refused):
-                roles = recognise(sample, task, self._given | {answer: [STAND_IN]}).roles
-                return columns.without_answers(roles)
-        roles = recognise(self.sample, task, self._given).roles
-        if "text" in roles and {"prompt", "messages", "chosen"} & set(self._trained):
+                given = self._given | {answer: [STAND_IN]}
+                return columns.without_answers(recognise(sample, task, given, self._ignored).roles)
+        was_asked = {"prompt", "messages", "chosen"} & set(trained)
+        role = "prompt" if was_asked else task_class.shapes[0].required[0]
+        try:
+            roles = recognise(self.sample, task, self._given, self._ignored).roles
+        except Refused:
+            if self._given:
+                raise
+            return {role: self._lone_text(role)}
+        if "text" in roles and was_asked:
             return {"prompt": roles["text"]}  # bare prompts, for a model that was taught to answer
         return columns.without_answers(roles)
 
-
-def texts_as_rows(data: Any) -> Any:
-    """Turns a plain string, or a list of them, into rows. Names of data stay as they are."""
-    values = [data] if isinstance(data, str) else data
-    if hasattr(values, "tolist") and getattr(values, "ndim", None) == 1:  # an array, or a Series
-        values = values.tolist()
-    if not isinstance(values, list | tuple) or not all(isinstance(v, str) for v in values):
-        return data
-    if all(map(_names_data, values)):
-        return data
-    return [{"text": value} for value in values]
-
-
-def _names_data(value: str) -> bool:
-    """Whether it is a file, a saved data set or a Hub id, or looks as if it was meant as one."""
-    path = Path(value)
-    with suppress(OSError, ValueError):  # a text may be too long for a path
-        if path.is_file() or any((path / name).is_file() for name in SAVED_DATA_SET_FILES):
-            return True
-    if any(character.isspace() for character in value):
-        return False
-    is_hub_id = "/" in value and HUB_ID.fullmatch(value) is not None
-    return is_hub_id or Path(value.removesuffix(".gz")).suffix.lower() in FORMATS
+    def _lone_text(self, role: str) -> list[str]:
+        columns.require(self.sample, {})
+        names = self._candidates() or list(self.sample.columns)
+        if len(names) == 1:
+            return names
+        choices = [[name] for name in names[:MAX_SUGGESTIONS]] + [names[:MAX_SUGGESTIONS]]
+        lines = "".join(f"\n  {columns.columns_override({role: choice})}" for choice in choices)
+        raise Refused(
+            f"{self.sample.file} has the columns {listed(self.sample.columns)}, and which to read "
+            f"is in doubt. Add a line such as:{lines}"
+        )

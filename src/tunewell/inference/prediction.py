@@ -11,35 +11,42 @@ from torch import Tensor
 
 from tunewell import tasks
 from tunewell.console import Bar, warn
-from tunewell.data import cache, columns
+from tunewell.data import cache, columns, unread
 from tunewell.data.encoding import Cells, parse_rows
 from tunewell.data.examples import examples_in
-from tunewell.data.rows import BadRow, Chunk
-from tunewell.errors import Failed, Refused
+from tunewell.data.remarks import Tally
+from tunewell.data.rows import BadRow, Chunk, Empty, Remark
+from tunewell.data.survey import Cuts
+from tunewell.errors import Failed, Refused, plural
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.options import Options
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
+from tunewell.prepare.changed_text import ChangedText, text_columns
 from tunewell.tasks.base import Task
 from tunewell.training import microbatches
 
 Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
+_NO_RESULT = Remark("there is no text, so the result is an error", "Fill it in to get one")
 
 
 def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[dict[str, Any]]:
-    """Yields one result for each row, in order. A skipped row's result is its `error`."""
+    """Yields one result for each row, in order. An empty or skipped row's is its `error`."""
     columns.require(new.sample, {"--keep": options.keep})
-    task = _build_task(predictor, new, options.side)
-    results_of = _write if task.head.is_generative else _read
+    task = _build_task(predictor, new, options)
+    reader, tally = _ChunkPredictor(predictor, task, options), Tally()
+    files = {title: index for index, title in enumerate(new.rows.file_titles)}
     # A bar would draw over results that go to the same terminal.
     with Bar("Predicting", 1, drawn=options.shows_progress and not sys.stdout.isatty()) as bar:
         done = 0
         for chunk in new.rows.chunks(task.wanted + options.keep):
             kept = {name: chunk.cells(name) for name in options.keep}
-            for position, result in enumerate(results_of(predictor, task, chunk, options)):
+            for position, result in enumerate(reader.results(chunk)):
+                if isinstance(result, Empty):
+                    chunk.remark(position, _NO_RESULT)
+                elif isinstance(result, BadRow) and new.job.data.on_bad_row == "refuse":
+                    raise cache.refusal(chunk.where(position), result)
                 if isinstance(result, BadRow):
-                    if new.job.data.on_bad_row == "refuse":
-                        raise cache.refusal(chunk.where(position), result)
                     result = {"error": result.cause}
                 # A kept column never hides the prediction, nor the prediction the column.
                 copied = {
@@ -48,39 +55,67 @@ def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[di
                 }
                 yield copied | result
                 done += 1
-                bar.show(new.rows.share_read, f"{done:,} rows")
+                bar.show(new.rows.share_read, plural(done, "row"))
+            tally.add(chunk, files[chunk.file])
+    for warning in reader.cuts.warnings(task.max_length) + tally.warnings(new.rows.file_titles):
+        warn(warning)
 
 
-def _build_task(predictor: Predictor, new: NewRows, side: str | None) -> Task:
+def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
     name, task_class = predictor.task_name, predictor.task_class.prediction_task()
     predicting_name = next((n for n, each in tasks.TASKS.items() if each is task_class), name)
     new.job.eval.samples = new.job.eval.metric = None
+    other_model = f"and this is a model for {code.name_of(name)}. Leave it out."
+    if options.top_k and task_class.head.output != "pooled":
+        raise Refused(f"--top-k is for classifiers, {other_model}")
     if task_class.sides:
-        roles = new.roles_of_side(name, side, task_class.sides_differ(new.job, predictor.spec))
-    elif side:
-        raise Refused(
-            f"--side is for embeddings, and this is a model for {code.name_of(name)}. Leave it out."
-        )
+        sides_differ = task_class.sides_differ(new.job, predictor.spec)
+        roles = new.roles_of_side(name, options.side, sides_differ)
+    elif options.side:
+        raise Refused(f"--side is for embeddings, {other_model}")
     else:
         roles = new.roles_to_predict(name, predicting_name)
     if task_class.head.is_generative and "input_ids" in roles:
         raise Refused("A language model answers text, not token ids. Give data.columns.prompt.")
+    unread.refuse_media(new.sample, roles, new.job.data.ignore_columns or [])
     return predictor.build_task(task_class, new.job, roles)
 
 
-def _read(predictor: Predictor, task: Task, chunk: Chunk, options: Options) -> Results:
-    """For a classifier or an embedding model."""
-    encoded = task.encode_chunk(chunk)
-    if encoded.cut.any():
-        warn(f"{chunk.file}: texts cut to {task.max_length} tokens: {encoded.cut.sum():,}.")
-    first_segments = [example.segments()[0] for example in examples_in(encoded)]
-    outputs: Iterator[Tensor] = iter(())
-    if first_segments:
-        engine = predictor.engine(task.probe, first_segments)
-        rows = microbatches.predict_batches(engine, task.outputs, first_segments, None)
-        outputs = iter(torch.from_numpy(rows))
-    for position in range(len(chunk)):
-        yield encoded.faults.get(position) or _result(task, next(outputs), options.top_k)
+class _ChunkPredictor:
+    """Gives each row's result, and notes what happens to the texts on their way."""
+
+    def __init__(self, predictor: Predictor, task: Task, options: Options) -> None:
+        self._predictor, self._task, self._options = predictor, task, options
+        self._changed_text = ChangedText(task.tokenizer, writes=False)
+        self.cuts = Cuts()
+
+    def results(self, chunk: Chunk) -> Results:
+        return self._write(chunk) if self._task.head.is_generative else self._read(chunk)
+
+    def _read(self, chunk: Chunk) -> Results:
+        """For a classifier or an embedding model."""
+        task = self._task
+        encoded = task.encode_chunk(chunk)
+        self.cuts.add(encoded.lengths, encoded.lost_tokens)
+        self._changed_text.check(chunk, text_columns(task.roles), encoded)
+        first_segments = [example.segments()[0] for example in examples_in(encoded)]
+        outputs: Iterator[Tensor] = iter(())
+        if first_segments:
+            engine = self._predictor.engine(task.probe, first_segments)
+            rows = microbatches.predict_batches(engine, task.outputs, first_segments, None)
+            outputs = iter(torch.from_numpy(rows))
+        for position in range(len(chunk)):
+            yield encoded.faults.get(position) or _result(task, next(outputs), self._options.top_k)
+
+    def _write(self, chunk: Chunk) -> Results:
+        """For a language model."""
+        task, generator = self._task, self._predictor.generator
+        prompts, faults = parse_rows(chunk, task.roles, partial(_prompt, task, generator.limit))
+        self._changed_text.check(chunk, text_columns(task.roles), None)
+        limit = self._options.max_new_tokens
+        answers = generator.answer(list(prompts.values()), task.stop_ids, limit)
+        for position in range(len(chunk)):
+            yield faults.get(position) or task.read_answer(next(answers))
 
 
 def _result(task: Task, output: Tensor, top_k: int | None) -> dict[str, Any]:
@@ -91,15 +126,6 @@ def _result(task: Task, output: Tensor, top_k: int | None) -> dict[str, Any]:
         raise Failed(f"{cause}. Correct it to return a dict.") from error
     ranked = task.rank(output, top_k) if top_k else None
     return result if ranked is None else result | {"top": ranked}
-
-
-def _write(predictor: Predictor, task: Task, chunk: Chunk, options: Options) -> Results:
-    """For a language model."""
-    generator = predictor.generator
-    prompts, faults = parse_rows(chunk, task.roles, partial(_prompt, task, generator.limit))
-    texts = generator.answer(list(prompts.values()), task.stop_ids, options.max_new_tokens)
-    for position in range(len(chunk)):
-        yield faults.get(position) or {"text": next(texts)}
 
 
 def _prompt(task: Task, limit: int, cells: Cells) -> list[int]:

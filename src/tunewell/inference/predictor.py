@@ -21,6 +21,7 @@ from tunewell.hardware.memory import Workload
 from tunewell.inference.generation import Generator
 from tunewell.inference.request import Request
 from tunewell.job.schema import Columns, Job
+from tunewell.job.useless import useless
 from tunewell.models import loading
 from tunewell.models.assembly import assemble
 from tunewell.models.libraries import quiet_libraries
@@ -65,13 +66,16 @@ class Predictor:
 
     def build_task(self, task_class: type[Task], job: Job, roles: Roles) -> Task:
         """The task for one set of rows. Also fills in the `job`, which is theirs."""
+        _refuse_other_tasks_keys(self.request, self.task_class)
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
         self.spec.tokenizer.chat_template = self._own_template  # earlier rows may have had another
         with quiet_libraries():
-            building.configure(task_class, job, self.spec, roles)
+            building.configure(task_class, job, self.spec, [roles])
             task = task_class(self.spec, job, roles)
         if self.spec.head.output == "pooled":
             task.targets = loading.saved_targets(self.spec.config)
+            if job.eval.threshold and task.targets.kind != "multiple":
+                raise useless("eval.threshold", "this model doesn't give several labels")
         return task
 
     def load_weights(self) -> None:
@@ -117,6 +121,18 @@ class Predictor:
             fields = {"token_type_ids": np.zeros_like(tokens), "pooling_mask": np.ones_like(tokens)}
             examples.append(Example(index, tokens, fields))
         return examples
+
+
+def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
+    of_others = set(tasks.owners_by_key()) - set(task_class.own_keys())
+    if not task_class.head.is_generative:
+        of_others |= {"data.template", "data.loss_on"}
+    if task_class.head.output != "pooled":
+        of_others.add("data.labels")
+    for override in request.overrides:
+        key = override.partition("=")[0]
+        if key in of_others:
+            raise useless(key, f"the model is {task_class.head.title}")
 
 
 def _quantizes(job: Job) -> bool:

@@ -10,26 +10,40 @@ from tunewell.console import say
 from tunewell.errors import Refused
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
+from tunewell.job.useless import useless
 from tunewell.runs import consent
-from tunewell.runs.folder import RunFolder, find, is_run
+from tunewell.runs.folder import RunFolder, find, look_up
 
 # What a run's job still decides once it is trained. Its template and prefixes are in its model.
 INHERITED: dict[str, Any] = {
     "task": True,
-    "data": {"labels", "label_type", "loss_on", "max_length"},
+    "data": {"labels", "label_type", "label_separator", "loss_on", "max_length", "ignore_columns"},
     "lora": {"quantize"},
     "train": {"beta"},
     "eval": {"threshold", "samples"},
     "compute": {"precision"},
 }
-CHANGEABLE_FOR_EACH_FILE = (
-    "data.columns", "data.labels", "data.template", "data.loss_on", "data.max_length",
-    "data.on_too_long", "data.on_bad_row", "data.corpus", "data.query_prefix",
-    "data.passage_prefix", "eval.metric", "eval.threshold", "eval.samples",
+# The keys that each command reads. It refuses any other.
+_MODEL_KEYS = (
+    "task", "revision", "trust_remote_code", "lora.quantize", "compute.device",
+    "compute.precision", "compute.micro_batch_tokens",
 )  # fmt: skip
-CHANGEABLE = (
-    "task", "revision", "trust_remote_code", "compute", "lora.quantize", *CHANGEABLE_FOR_EACH_FILE
+_ROW_KEYS = (
+    "data.columns", "data.ignore_columns", "data.template", "data.max_length", "data.on_too_long",
+    "data.on_bad_row", "data.query_prefix", "data.passage_prefix", "eval.threshold",
 )  # fmt: skip
+_SCORING_KEYS = (
+    "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
+    "eval.samples",
+)  # fmt: skip
+KEYS = {
+    "eval": (*_MODEL_KEYS, *_ROW_KEYS, *_SCORING_KEYS),
+    "predict": (*_MODEL_KEYS, *_ROW_KEYS),
+    "load": (*_MODEL_KEYS, *_ROW_KEYS),
+    "chat": (*_MODEL_KEYS, "data.template"),
+}
+# These say what happens anyway.
+_HARMLESS = ("compute.workers=1", "compute.workers=auto", "compute.engine=native")
 NO_DATA = {"data": {"train": "unused"}}
 
 
@@ -37,35 +51,42 @@ NO_DATA = {"data": {"train": "unused"}}
 class Request:
     job: Job  # without data
     trained: Job | None  # the job that made the model, if that is a run's
+    command: str  # one of `KEYS`
+    overrides: Sequence[str]
 
     def job_for(self, source: Any, overrides: Sequence[str] = ()) -> Job:
         """A copy of the job whose `data.train` is the new rows."""
-        loading.require_only(overrides, CHANGEABLE_FOR_EACH_FILE, "for a model that is loaded")
+        loading.require_only(overrides, _ROW_KEYS, "for a model that is loaded")
         keys = self.job.model_dump(exclude_none=True)
         keys["data"]["train"] = source
-        return loading.load(None, keys, *overrides)
+        job = loading.load(None, keys, *overrides)
+        if self.trained and self.command == "eval" and self.trained.data.sources("train")[0].each:
+            job.data.sources("train")[0].each = self.trained.data.sources("train")[0].each
+        return job
 
 
-def open_request(
-    run: str, overrides: Sequence[str], output: Path, *, evaluating: bool = False
-) -> Request:
+def open_request(run: str, overrides: Sequence[str], output: Path, command: str) -> Request:
     """`run` is a run's name or folder, a model's folder, or a Hub id."""
-    if Path(run).is_file():
+    folder = look_up(run, output)
+    if folder is None and Path(run).is_file():
         raise Refused(f"{run} is a file. The run comes first, and then the data.")
-    is_model = not is_run(Path(run)) and (Path(run).is_dir() or "/" in run)
-    folder = None if is_model and not is_run(output / run) else find(run, output)
-    loading.require_only(overrides, CHANGEABLE, "for eval, predict or chat")
+    if folder is None and not Path(run).is_dir() and "/" not in run:
+        folder = find(run, output)  # which refuses the name
+    checked = [override for override in overrides if override not in _HARMLESS]
+    loading.require_only(checked, KEYS[command], f"for {command}, which would ignore it")
     keys: dict[str, Any] = {}
     trained = None
     if folder and not folder.read_setup().is_foreign_merge:
         trained = loading.load(folder.job)
-        keys = _inherited(folder, trained, overrides, evaluating)
+        keys = _inherited(folder, trained, overrides, command == "eval")
     keys["model"] = str(folder.path) if folder else run
     job = loading.load(None, keys, NO_DATA, *overrides)
     tasks.require_known(job.task)
     if folder and trained and job.task == trained.task:
         consent.require(folder, consent.files_of(trained, ["task"]), overrides)
-    return Request(job, trained)
+    if job.revision != "main" and Path(job.model).is_absolute():
+        raise useless("revision", "the model is a folder, and not on the Hub")
+    return Request(job, trained, command, overrides)
 
 
 def _inherited(
@@ -75,6 +96,8 @@ def _inherited(
     if folder.kind == "merge":  # its model is whole
         keys.pop("lora", None)
     keys["trust_remote_code"] = consent.trusts_model_code(folder, trained, overrides)
+    if trained.data.on_too_long != "split":  # a document is scored as the run scored it
+        keys["data"]["on_too_long"] = "truncate"
     metric = trained.eval.metric
     if evaluating and metric and code.names_file(metric):
         if consent.is_given(overrides):

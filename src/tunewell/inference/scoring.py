@@ -19,7 +19,14 @@ from tunewell.job import code
 from tunewell.models import loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
-from tunewell.prepare.tokenizing import Skipped, read_corpus, tokenize, usable_examples
+from tunewell.prepare.inputs import OpenSource
+from tunewell.prepare.tokenizing import (
+    Skipped,
+    read_corpus,
+    reading_warnings,
+    tokenize,
+    usable_examples,
+)
 from tunewell.tasks.base import ReferenceTask, Task
 from tunewell.tasks.building import build_saved
 from tunewell.tasks.choosing import choose_metric
@@ -27,18 +34,21 @@ from tunewell.training import baseline, microbatches
 
 
 def evaluate(predictor: Predictor, new: NewRows, details: bool) -> dict[str, Any]:
-    rows, data = new.rows, new.job.data
     roles = new.roles_to_evaluate(predictor.task_name)
+    rows, data = new.rows, new.job.data
     task = predictor.build_task(predictor.task_class, new.job, roles)
     task.metric = choose_metric(new.job.eval.metric, task)
     skipped: Skipped = []
     with quiet_libraries():
-        cache = tokenize(task, rows, rows.fingerprint())
+        cache = tokenize([(task, rows)])
         meanings = _targets(task, cache)
-        examples = usable_examples(cache, rows.title, meanings, data.on_bad_row, skipped)
+        examples = usable_examples(cache, meanings, data.on_bad_row, skipped)
         if data.corpus and "data.corpus" in task.keys:
             task.corpus = read_corpus(task, Rows(data.corpus, "corpus"), skipped)
-        for warning in survey.losses(skipped, int(examples.column("cut").sum()), task.max_length):
+        warnings = survey.about_skipped(skipped)
+        warnings += survey.Cuts.of([examples]).warnings(task.max_length)
+        warnings += reading_warnings(task, OpenSource(rows, roles), cache.tallies[0])
+        for warning in warnings:
             warn(warning)
 
         sample = examples.take(range(min(check.EXAMPLES, len(examples))))
@@ -61,7 +71,9 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
         naming = labels.from_file(Path(naming))
     if naming and labels.names_of(naming) != task.targets.names:
         raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
-    return targets.settle(task.targets.kind, cache.label_texts, naming or task.targets.names)
+    naming = naming or task.targets.names
+    texts = targets.spell(cache.label_cells, naming)
+    return targets.settle(task.targets.kind, texts, naming, task.job.data.label_separator)
 
 
 def _reference_scores(

@@ -1,7 +1,6 @@
 """A job file and its overrides become one checked `Job`, with absolute paths."""
 
 import difflib
-import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,26 +11,23 @@ from pydantic import ValidationError
 
 from tunewell.errors import Refused, nearest, quoted
 from tunewell.job import code, secrets, text
-from tunewell.job.schema import SOURCES, Job, Source
+from tunewell.job.paths import Tree, make_absolute
+from tunewell.job.schema import MIXTURE, ONE_SOURCE, SOURCES, Job, Source, is_mixture
 from tunewell.job.values import Bare
 
-TEMPLATES = ("auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain")
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Setting one key of a pair clears the other.
 PAIRS = (("train", "epochs", "steps"), ("train", "batch_size", "batch_tokens"),
          ("data", "eval", "holdout"))  # fmt: skip
 BLANK = re.compile(r"<[A-Za-z][^<>\n]*(?<!\s)>")
 # Keys whose values may well hold angle brackets.
 TEXT_KEYS = ("name", "added_tokens", "labels", "template_args", "query_prefix", "passage_prefix",
-             "columns", "group_by", "sheet")  # fmt: skip
+             "columns", "ignore_columns", "label_separator", "group_by", "sheet")  # fmt: skip
 
 EXAMPLES = {
     "model": "distilbert/distilbert-base-uncased",
     "ray.cluster": "NAME",
     "hub.repo": "me/NAME",
 }
-
-Tree = dict[str, Any]
 
 
 def load(file: Path | None, *changes: str | Tree) -> Job:
@@ -47,15 +43,18 @@ def load(file: Path | None, *changes: str | Tree) -> Job:
     """
     layers = []
     blanks: set[tuple[str, str]] = set()
+    stored = None
     if file is not None:
-        from_file = _make_paths_absolute(_read(file), file.absolute().parent)
+        from_file = make_absolute(_nest(_read(file)), file.absolute().parent)
         layers.append(from_file)
+        if file.with_name("status.json").is_file():  # it is a run's
+            stored = from_file
         # A saved job has a version, and whatever it holds has been trained with.
         if "version" not in from_file:
             blanks = set(blanks_in(from_file))
     for change in changes:
-        layer = parse_override(change) if isinstance(change, str) else _plain_copy(change)
-        layers.append(_make_paths_absolute(layer, Path.cwd()))
+        layer = parse_override(change) if isinstance(change, str) else _nest(_plain_copy(change))
+        layers.append(make_absolute(layer, Path.cwd()))
 
     tree: Tree = {}
     for layer in layers:
@@ -64,6 +63,7 @@ def load(file: Path | None, *changes: str | Tree) -> Job:
     tree.setdefault("output", str(Path.cwd() / "runs"))
     _require_filled(tree, blanks, file)
     _include_slurm_file(tree)
+    secrets.refuse_in(tree, stored)
     return _validate(tree, f"{file}: " if file else "")
 
 
@@ -80,10 +80,11 @@ def dump(job: Job, only: set[str] | None = None) -> str:
 def require_only(overrides: Iterable[str], allowed: tuple[str, ...], occasion: str) -> None:
     """Refuses overrides outside the `allowed` keys and sections. `occasion` is for the message."""
     for override in overrides:
-        parse_override(override)
-        key = override.partition("=")[0]
-        if not any(key == name or key.startswith(f"{name}.") for name in allowed):
-            raise Refused(f"{key} can't be set {occasion}. These can: {', '.join(allowed)}.")
+        written = override.partition("=")[0]
+        # A section may be given whole, as in compute={device: cpu}.
+        for key in [key for key, _ in text.flat(parse_override(override))] or [written]:
+            if not any(key == name or key.startswith(f"{name}.") for name in allowed):
+                raise Refused(f"{key} can't be set {occasion}. These can: {', '.join(allowed)}.")
 
 
 def parse_override(override: str) -> Tree:
@@ -92,8 +93,7 @@ def parse_override(override: str) -> Tree:
     if not equals or not all(key.split(".")):
         secrets.refuse_tokens(override)
         raise Refused(
-            f"{quoted(override)} is not an override. Write key=value, as in train.epochs=3; "
-            "a job file comes first."
+            f"{quoted(override)} is not an override. Write key=value, as in train.epochs=3."
         )
     value: Any
     if written in text.NULLS:
@@ -125,7 +125,7 @@ def _include_slurm_file(tree: Tree) -> None:
     slurm = tree.get("slurm")
     if not isinstance(slurm, dict) or not isinstance(slurm.get("file"), str):
         return
-    site = _read(Path(slurm.pop("file")))
+    site = _nest(_read(Path(slurm.pop("file"))))
     if isinstance(site.get("slurm"), dict):
         site = site["slurm"]
     tree["slurm"] = _merge(site, slurm)
@@ -151,6 +151,40 @@ def _read(file: Path) -> Tree:
     return tree or {}
 
 
+def _nest(tree: Tree, prefix: str = "") -> Tree:
+    """Turns a dotted key, as in `data.train: x`, into the sections that it stands for."""
+    nested: Tree = {}
+    for key, value in tree.items():
+        first, dot, rest = str(key).partition(".")
+        inner = {rest: value} if dot else value
+        if isinstance(inner, dict) and _is_section(prefix + first):
+            inner = _nest(inner, f"{prefix}{first}.")
+        if first in nested:
+            inner = _join(nested[first], inner, prefix + first)
+        nested[first] = inner
+    return nested
+
+
+def _is_section(key: str) -> bool:
+    """In any other mapping, such as that of `data.labels`, a dot is part of a name."""
+    names = key.split(".")
+    if names[0] == "data":
+        return len(names) == 1 or names[1] in (*SOURCES, "columns")
+    return (len(names) == 1 and key != "env") or key == "compute.deepspeed"
+
+
+def _join(first: Any, second: Any, key: str) -> Any:
+    """Joins what two spellings of one section hold."""
+    if key.removeprefix("data.") in SOURCES:
+        first, second = (v if isinstance(v, dict) else {"path": v} for v in (first, second))
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        raise Refused(f"The key {key} is set twice. Keep one of the two.")
+    joined = first | second
+    for name in first.keys() & second.keys():
+        joined[name] = _join(first[name], second[name], f"{key}.{name}")
+    return joined
+
+
 def _plain_copy(value: Any) -> Any:
     """Copies keys given from Python into the types that a job file would have."""
     if isinstance(value, Mapping):
@@ -160,96 +194,6 @@ def _plain_copy(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return code.register(value) if callable(value) else value
-
-
-def _make_paths_absolute(layer: Tree, base: Path) -> Tree:
-    """Makes one layer's paths absolute. A value that names nothing there may be a Hub id."""
-
-    def reference(value: Any) -> Any:
-        if isinstance(value, list):
-            return [reference(item) for item in value]
-        return _absolute(value, base) if code.names_file(value) else value
-
-    for dotted in code.KEYS:
-        section_name, _, key = dotted.rpartition(".")
-        section = layer.get(section_name) if section_name else layer
-        if isinstance(section, dict) and key in section:
-            section[key] = reference(section[key])
-    if "output" in layer:
-        layer["output"] = _absolute(layer["output"], base)
-    if "model" in layer:
-        layer["model"] = _path_or_hub_id(layer["model"], base)
-    _make_file_absolute(layer.get("compute"), "deepspeed", base)
-    _make_file_absolute(layer, "slurm", base)
-    if isinstance(layer.get("data"), dict):
-        _make_data_absolute(layer["data"], base)
-    return layer
-
-
-def _make_file_absolute(parent: Any, key: str, base: Path) -> None:
-    """Handles a section that has a `file`, or is only that file's name."""
-    if not isinstance(parent, dict):
-        return
-    section = parent.get(key)
-    if isinstance(section, str):
-        section = {"file": section}
-    if isinstance(section, dict) and "file" in section:
-        parent[key] = section | {"file": _absolute(section["file"], base)}
-
-
-def _make_data_absolute(data: Tree, base: Path) -> None:
-    for split in SOURCES:
-        source = data.get(split)
-        if source is None or isinstance(source, Source):
-            continue
-        if not isinstance(source, dict):
-            source = {"path": source}
-        if source.get("path") is not None:
-            source["path"] = source_paths(source["path"], base)
-        data[split] = source
-    if isinstance(data.get("labels"), str):
-        data["labels"] = _absolute(data["labels"], base)
-    if "template" in data and data["template"] not in TEMPLATES:
-        data["template"] = _absolute(data["template"], base)
-
-
-def _absolute(value: Any, base: Path) -> Any:
-    """Leaves a value that is no text as it is, for the schema to refuse."""
-    if not isinstance(value, str):
-        return value
-    return os.path.normpath(base / _expand_home(value))
-
-
-def _path_or_hub_id(value: Any, base: Path) -> Any:
-    if not isinstance(value, str) or not value:
-        return value
-    path = _absolute(value, base)
-    if HUB_ID.fullmatch(value) and not Path(path).exists():
-        return value
-    return path
-
-
-def source_paths(written: Any, base: Path) -> Any:
-    """Makes a source's paths absolute. `owner/name`, where no such path exists, is a Hub id."""
-    if isinstance(written, list):
-        return [source_paths(item, base) for item in written]
-    if not isinstance(written, str) or not written:
-        return written
-    path = _expand_home(written)
-    if not (base / path).exists():
-        names_a_file = re.search(r"\.[A-Za-z]{2,7}$", written) or (base / path).parent.exists()
-        if HUB_ID.fullmatch(written) and "/" in written and not names_a_file:
-            return written
-        if glob.has_magic(written):
-            base = Path(glob.escape(str(base)))
-    return os.path.normpath(base / path)
-
-
-def _expand_home(written: str) -> Path:
-    try:
-        return Path(written).expanduser()
-    except RuntimeError:  # no such user, so the tilde is part of a name
-        return Path(written)
 
 
 def _clear_partners(tree: Tree, layer: Tree) -> None:
@@ -270,6 +214,8 @@ def _merge(old: Tree, new: Tree) -> Tree:
     for key, value in new.items():
         if value is None:
             merged.pop(key, None)
+        elif isinstance(value, dict) and _changes_a_list(merged.get(key), value):
+            merged[key] = _merge_into_mixture(merged[key], value, key)
         elif isinstance(value, dict):
             earlier = merged.get(key)
             inner = _merge(earlier if isinstance(earlier, dict) else {}, value)
@@ -278,6 +224,32 @@ def _merge(old: Tree, new: Tree) -> Tree:
         else:
             merged[key] = value
     return merged
+
+
+def _changes_a_list(earlier: Any, change: Tree) -> bool:
+    if "path" in change:  # which replaces it
+        return False
+    if isinstance(earlier, dict) and isinstance(earlier.get("path"), list):
+        return any(str(key).isdecimal() for key in change)
+    return is_mixture(earlier)
+
+
+def _merge_into_mixture(earlier: Any, change: Tree, split: str) -> list[Tree]:
+    """`data.train.2.limit=9` changes the second source, and `data.train.limit=9` each one."""
+    if isinstance(earlier, dict):  # a list of paths, which become a source each
+        earlier = [earlier | {"path": path} for path in earlier["path"]]
+    sources = [s.model_dump(exclude_none=True) if isinstance(s, Source) else s for s in earlier]
+    for key, value in change.items():
+        if not str(key).isdecimal():
+            sources = [_merge(source, {key: value}) for source in sources]
+        elif 1 <= int(key) <= len(sources) and isinstance(value, dict):
+            sources[int(key) - 1] = _merge(sources[int(key) - 1], value)
+        else:
+            raise Refused(
+                f"data.{split}.{key}: the sources count from 1 to {len(sources)}. "
+                f"Set a key of one, as in data.{split}.1.limit=1000."
+            )
+    return sources
 
 
 def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -294,7 +266,6 @@ def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _validate(tree: Tree, origin: str) -> Job:
-    secrets.refuse_in(tree)
     tree.setdefault("data", {})
     try:
         job = Job.model_validate(tree)
@@ -313,10 +284,11 @@ def _validate(tree: Tree, origin: str) -> Job:
 
 
 def _explain(fault: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, fault["loc"]))
+    parts = [part for part in fault["loc"] if part not in (ONE_SOURCE, MIXTURE)]
+    key = ".".join(str(part + 1) if isinstance(part, int) else part for part in parts)
     if fault["type"] == "extra_forbidden":
-        meant = key_meant(key)
-        hint = f" Did you mean {meant}?" if meant else ""
+        meant = key_meant(re.sub(r"\.\d+\.", ".", key))
+        hint = f" Did you mean {meant}?" if meant and meant != key else ""
         return f"{key} is not a job key.{hint} `tunewell schema` lists them all."
     if fault["type"] == "missing":
         example = EXAMPLES.get(key, "train.csv")
@@ -331,7 +303,7 @@ def _explain(fault: Mapping[str, Any]) -> str:
 
 def key_meant(written: str) -> str | None:
     """Guesses the key behind a wrong one: that name in another section, or else the closest."""
-    keys = list(known_keys())
+    keys = sorted(known_keys(), key=lambda key: key.count("."))
     for key in keys:
         if key.split(".")[-1] == written.split(".")[-1]:
             return key

@@ -3,7 +3,16 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    field_validator,
+)
 
 from tunewell.job.values import (
     Amount,
@@ -27,7 +36,7 @@ from tunewell.job.values import (
     Switch,
 )
 
-VERSION = 1
+VERSION = 2  # docs/jobs.md lists the defaults that a job of version 1 keeps
 LabelType = Literal["single", "multiple", "number"]
 SOURCES = ("train", "eval", "test", "corpus")
 
@@ -41,9 +50,53 @@ class Section(BaseModel):
     )
 
 
+class Columns(Section):
+    """The column that plays each role: a name, a dotted path, a number from 1, or several."""
+
+    text: Names | None = None
+    """What a classifier reads, or a document for a language model."""
+    text_pair: Names | None = None
+    """The second text of a pair."""
+    label: Names | None = None
+    """The class, or classes, of a row; or a column of 0 and 1 for each class. Beside an answer,
+    whether it is a good one."""
+    prompt: Names | None = None
+    """What a language model is asked."""
+    context: Names | None = None
+    """A passage that goes with the prompt."""
+    response: Names | None = None
+    """The answer to learn."""
+    system: Names | None = None
+    """A system prompt."""
+    history: Names | None = None
+    """The turns before the prompt: pairs of a prompt and a response, or messages."""
+    messages: Names | None = None
+    """A whole conversation."""
+    tools: Names | None = None
+    """The tools that a conversation may call."""
+    input_ids: Names | None = None
+    """Token ids, in place of a text."""
+    anchor: Names | None = None
+    """The query of a pair, for an embedding model."""
+    positive: Names | None = None
+    """A text that belongs to the anchor. A list gives an example for each."""
+    negative: Names | None = None
+    """A text that does not. A list, or several columns, give several negatives."""
+    score: Names | None = None
+    """A number to learn."""
+    chosen: Names | None = None
+    """The better answer of a pair."""
+    rejected: Names | None = None
+    """The worse one."""
+
+    def roles(self) -> dict[str, list[str]]:
+        return {role: names for role, names in self if names}
+
+
 class Source(Section):
     path: Names
-    """A file, a glob, a list of files, a `save_to_disk` folder or a Hub id."""
+    """A file, a glob, a list of files, a folder of documents or from `save_to_disk`, or a Hub
+    id."""
     config: str | None = None
     """A Hub data set's configuration."""
     split: str | None = None
@@ -54,6 +107,12 @@ class Source(Section):
     """An xlsx file's sheet, by name or by number from 1."""
     limit: int | None = Field(None, ge=1)
     """Use a seeded sample of this many rows."""
+    each: Literal["line", "file"] | None = None
+    """What is one row of a text file. Absent: a file for a folder or a glob, and else a line."""
+    columns: Columns | None = None
+    """This source's own, in place of `data.columns`."""
+    weight: float | None = Field(None, gt=0)
+    """In a mixture, its part of the examples trained on. Absent: the sources are concatenated."""
 
     _title: str | None = PrivateAttr(None)
 
@@ -74,69 +133,46 @@ def _as_source(value: Any) -> Any:
 AnySource = Annotated[
     Source, BeforeValidator(_as_source, json_schema_input_type=Source | str | list[str])
 ]
+ONE_SOURCE, MIXTURE = "<one source>", "<mixture>"  # which pydantic puts into an error's location
 
 
-class Columns(Section):
-    """The column that plays each role: a name, a number from 1, or several to join."""
+def is_mixture(value: Any) -> bool:
+    """A list of paths alone is one source."""
+    return isinstance(value, list) and any(isinstance(item, dict | Source) for item in value)
 
-    text: Names | None = None
-    """What a classifier reads, or a document for a language model."""
-    text_pair: Names | None = None
-    """The second text of a pair."""
-    label: Names | None = None
-    """The class, or classes, of a row."""
-    prompt: Names | None = None
-    """What a language model is asked."""
-    context: Names | None = None
-    """A passage that goes with the prompt."""
-    response: Names | None = None
-    """The answer to learn."""
-    system: Names | None = None
-    """A system prompt."""
-    messages: Names | None = None
-    """A whole conversation."""
-    tools: Names | None = None
-    """The tools that a conversation may call."""
-    input_ids: Names | None = None
-    """Token ids, in place of a text."""
-    anchor: Names | None = None
-    """The query of a pair, for an embedding model."""
-    positive: Names | None = None
-    """A text that belongs to the anchor."""
-    negative: Names | None = None
-    """A text that does not. Several columns are several negatives, and are not joined."""
-    score: Names | None = None
-    """A number to learn."""
-    chosen: Names | None = None
-    """The better answer of a pair."""
-    rejected: Names | None = None
-    """The worse one."""
 
-    def roles(self) -> dict[str, list[str]]:
-        return {role: names for role, names in self if names}
+Sources = Annotated[
+    Annotated[AnySource, Tag(ONE_SOURCE)] | Annotated[list[AnySource], Tag(MIXTURE)],
+    Discriminator(lambda value: MIXTURE if is_mixture(value) else ONE_SOURCE),
+    BeforeValidator(lambda value: value, json_schema_input_type=Source | str | list[str | Source]),
+]
 
 
 class Data(Section):
-    train: AnySource
-    """The rows to learn from."""
-    eval: AnySource | None = None
+    train: Sources
+    """The rows to learn from: one source, or a list of sources to mix."""
+    eval: Sources | None = None
     """The rows that choose the best model."""
     holdout: Amount | None = None
     """Training rows set aside when there is no `eval`: a share or a number. 0 evaluates nothing."""
-    test: AnySource | None = None
+    test: Sources | None = None
     """Rows scored once, at the end."""
     corpus: AnySource | None = None
     """Further passages among which the evaluation's queries search."""
     group_by: str | None = None
     """Rows that share this column stay on one side of a holdout."""
     columns: Columns = Field(default_factory=Columns)
-    """The column that plays each role: a name, a number from 1, or several to join. Absent:
-    guessed."""
+    """The column that plays each role: a name, a dotted path, a number from 1, or several to join.
+    Absent: guessed."""
+    ignore_columns: Names | None = None
+    """Columns, and fields of a message, that are left unread on purpose and without a warning."""
     labels: Labels | None = None
     """Names for integer labels: a list (from 0), a name-to-number mapping, or a file with one name
     on each line, a table of numbers and names, or JSON."""
     label_type: LabelType | None = None
     """What a label cell holds. Absent: guessed from the training rows."""
+    label_separator: str | None = Field(None, min_length=1)
+    """What stands between several labels in one cell. Absent: guessed."""
     query_prefix: str | None = None
     """The text put before each anchor. Absent: the model's own."""
     passage_prefix: str | None = None
@@ -152,15 +188,21 @@ class Data(Section):
     max_length: int | None = Field(None, ge=2)
     """The most tokens in one example. Absent: an embedding model's own length; else 512, or 2,048
     for a language model, within the model's limit."""
-    on_too_long: Literal["truncate", "skip", "refuse"] = "truncate"
-    """What happens to a row beyond `max_length`. One whose reply is cut away entirely is skipped
-    and counted."""
+    on_too_long: Literal["truncate", "split", "skip", "refuse"] | None = None
+    """What happens to a row beyond `max_length`. split makes several examples of a plain document,
+    and truncates any other row. One whose reply is cut away entirely is skipped and counted.
+    Absent: split for plain documents, and else truncate."""
     on_bad_row: Literal["refuse", "skip"] = "refuse"
     """What happens to a row that can't be used. A refusal names its file and line, before training;
     skipped rows are listed in the run's `skipped.jsonl`."""
 
-    def sources(self) -> dict[str, Source]:
-        return {split: source for split in SOURCES if (source := getattr(self, split))}
+    def sources(self, split: str) -> list[Source]:
+        """Those of one of `SOURCES`: none, one, or a mixture's."""
+        value = getattr(self, split) or []
+        return value if isinstance(value, list) else [value]
+
+    def all_sources(self) -> list[Source]:
+        return [source for split in SOURCES for source in self.sources(split)]
 
 
 class Lora(Section):
@@ -372,7 +414,7 @@ class Job(Section):
     """A tunewell job. Only `model` and `data.train` are required."""
 
     version: int = Field(VERSION, ge=1)
-    """The job file's format."""
+    """The job file's format. A job of version 1 keeps that version's defaults."""
     name: str | None = None
     """The run's folder is OUTPUT/NAME. Absent: a fresh numbered name."""
     output: str = "runs"
@@ -399,8 +441,8 @@ class Job(Section):
     compute: Compute = Field(default_factory=Compute)
     """What changes speed and memory."""
     env: dict[str, str] = Field(default_factory=dict)
-    """Environment variables for every worker. Names that end in TOKEN, KEY, SECRET or PASSWORD are
-    refused: export those."""
+    """Environment variables for every worker. A secret is refused, by its name or its value:
+    export it."""
     slurm: AnySlurm | None = None
     """Submit the run to Slurm. Absent: train here."""
     ray: Ray | None = None

@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from tunewell.errors import Refused
+from tunewell.job.text import flat
 
 # Names such as hf_hub_download start alike, but have no long run of letters and digits.
 HUB_TOKEN = re.compile(
@@ -15,8 +16,28 @@ HUB_TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_ID)?$", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]*:[^/\s]+(?=@)")
+_SECRET_NAME = re.compile(
+    r"""(?:
+        TOKEN | SECRET | PASSWORD | PASSWD | PASSPHRASE | (?:API|ACCESS|SECRET|PRIVATE|AUTH)KEY
+        | (?:^|_)(?:KEY|PASS|PAT) | _PWD
+    )(?:_ID|_BASE|_?\d+)?$
+    | (?:API_?KEY|SECRET|PASSWORD)_(?!(?:.*_)?(?:FILE|PATH|DIR|NAME)$)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+# Where a secret may stand within a longer text. A value that starts with $ or ` is the shell's to
+# fill in, and so is none.
+_VALUE = r"""["']?(?P<secret>[^\s"'$`<,;&|(][^\s"',;&|]*)"""
+_ASSIGNMENT = re.compile(rf"(?<![\w-])(?P<name>[\w-]+)={_VALUE}")
+_IN_TEXT = (
+    re.compile(r"://[^/\s:@]*:(?P<secret>[^/\s$`][^/\s]*)@"),  # a password in a URL
+    re.compile(r"://(?P<secret>[\w-]{20,})@"),  # a token in place of the user's name
+    re.compile(rf"[?&](?:sig|signature|x-amz-signature)={_VALUE}", re.IGNORECASE),
+    re.compile(rf"(?:--(?:token|password|api-key)|wandb login(?: +--\S+)*|Bearer) +(?!-){_VALUE}"),
+    # OpenAI's and Anthropic's keys, GitHub's, GitLab's, Slack's and AWS's
+    re.compile(r"(?<![\w/.-])(?P<secret>(?:sk-|gh[opsu]_|github_pat_|glpat-|xox[bp]-)[\w-]{20,})"),
+    re.compile(r"\b(?P<secret>AKIA[A-Z0-9]{16})\b"),
+)
+_SCANNED_SECTIONS = ("env", "slurm", "hub", "track", "ray")
 _OLD_WANDB_KEY = re.compile(r"(local-)?[0-9a-f]{40}")  # like a commit, so only under track.wandb
 
 _HUB_ADVICE = "set HF_TOKEN in the environment or run `hf auth login`"
@@ -41,9 +62,28 @@ _TOKEN_KINDS = (
 
 def is_secret(name: str, value: str) -> bool:
     """Whether an environment variable is a secret, by its name or by its value."""
-    if _SECRET_NAME.search(name):
-        return True
-    return any(kind.pattern.search(value) for kind in _TOKEN_KINDS)
+    return _names_secret(name) or _hide_secrets(value) != value
+
+
+def _names_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.replace("-", "_")))
+
+
+def _hide_secrets(text: str) -> str:
+    def hide(match: re.Match[str]) -> str:
+        start, end = (position - match.start() for position in match.span("secret"))
+        return f"{match[0][:start]}***{match[0][end:]}"
+
+    for kind in _TOKEN_KINDS:
+        text = kind.pattern.sub("***", text)
+    for pattern in _IN_TEXT:
+        text = pattern.sub(hide, text)
+    # One assignment may be another's value, as in export=KEY=..., so each = is looked at.
+    for start in reversed([name.start() for name in re.finditer(r"(?<![\w-])[\w-]+=", text)]):
+        match = _ASSIGNMENT.match(text, start)
+        if match and _names_secret(match["name"]):
+            text = text[:start] + hide(match) + text[match.end() :]
+    return text
 
 
 def refuse_tokens(value: object) -> None:
@@ -53,40 +93,51 @@ def refuse_tokens(value: object) -> None:
             raise _refusal(f"The job holds {kind.title}", kind.advice)
 
 
-def refuse_in(job: dict[str, Any]) -> None:
-    """Refuses a job that holds a secret. Call it before validation, whose errors quote values."""
+def refuse_in(job: dict[str, Any], stored: dict[str, Any] | None = None) -> None:
+    """Refuses a job that holds a secret. Call it before validation, whose errors quote values.
+
+    What is in `stored`, the job of a run that exists, passes, so that the run still opens.
+    """
     refuse_tokens(job)
-    for name in _entries(job.get("env")):
-        if _SECRET_NAME.search(name):
-            advice = "export it in your shell: the workers inherit it"
-            raise _refusal(f"env.{name} looks like a secret", advice)
-    for section in ("hub", "track", "ray"):
-        for name, value in _entries(job.get(section)).items():
-            if name == "wandb" and _OLD_WANDB_KEY.fullmatch(value):
-                raise _refusal("track.wandb holds a W&B key", _WANDB_ADVICE)
-            if _PASSWORD_IN_URL.search(value) or _SECRET_NAME.search(name):
-                problem = f"{section}.{name} holds a password or a token"
-                raise _refusal(problem, _advice_for(section, name))
+    known = dict(flat(stored or {}))
+    for key, value in flat(job):
+        if value == known.get(key) or hide_setting(key, value) == value:
+            continue
+        section, _, name = key.partition(".")
+        if key == "track.wandb":
+            raise _refusal("track.wandb holds a W&B key", _WANDB_ADVICE)
+        problem = f"{key} holds a password or a token"
+        if section == "env" and _names_secret(name):
+            problem = f"{key} looks like a secret"
+        raise _refusal(problem, _advice_for(section, name))
+
+
+def hide_setting(key: str, value: Any) -> Any:
+    """Returns the value of a dotted job key, with *** in place of any secret."""
+    if isinstance(value, list):
+        return [hide_setting(key, item) for item in value]
+    if value is None or key.partition(".")[0] not in _SCANNED_SECTIONS:
+        return value
+    text = str(value)
+    if _names_secret(key.rpartition(".")[2]):
+        return "***"
+    if key == "track.wandb" and _OLD_WANDB_KEY.fullmatch(text):
+        return "***"
+    hidden = _hide_secrets(text)
+    return value if hidden == text else hidden
 
 
 def redact(text: str) -> str:
     """Replaces secrets with ***, as in a library's message that quotes what it was given."""
     for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value.strip()) > 5:
+        if _names_secret(name) and len(value.strip()) > 5:
             text = text.replace(value.strip(), "***")
-    for kind in _TOKEN_KINDS:
-        text = kind.pattern.sub("***", text)
-    return _PASSWORD_IN_URL.sub("***", text)
-
-
-def _entries(section: Any) -> dict[str, str]:
-    """The section has not been validated, so it may be anything."""
-    if not isinstance(section, dict):
-        return {}
-    return {str(name): str(value) for name, value in section.items()}
+    return _hide_secrets(text)
 
 
 def _advice_for(section: str, name: str) -> str:
+    if section in ("env", "slurm"):
+        return "export it in your shell: the workers inherit it"
     if section == "hub":
         return _HUB_ADVICE
     if "wandb" in name:

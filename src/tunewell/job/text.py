@@ -27,7 +27,11 @@ def parse(text: str | bytes, origin: str) -> Any:
     if len(text) > MAX_BYTES:
         raise Refused(f"{origin} is larger than a job file may be (4 MiB). Is it the data file?")
     try:
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = yaml.compose(text, Loader=_CountingLoader)
+    except _TooManyValues:
+        raise Refused(
+            f"{origin} has over {MAX_VALUES:,} values, the limit of a job. Is it the data file?"
+        ) from None
     except RecursionError:
         raise Refused(f"{origin} is nested over {MAX_DEPTH} levels deep. Flatten it.") from None
     except yaml.MarkedYAMLError as error:
@@ -43,19 +47,37 @@ def parse(text: str | bytes, origin: str) -> Any:
     return _Builder(origin).build(root, depth=0)
 
 
+class _TooManyValues(Exception):
+    pass
+
+
+class _CountingLoader(yaml.BaseLoader):
+    """Stops early, since PyYAML would take a minute over millions of values."""
+
+    _count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise _TooManyValues
+        return super().compose_node(parent, index)
+
+
 class _Builder:
     """Turns YAML's nodes into values, and counts them, since aliases can multiply without end."""
 
     def __init__(self, origin: str) -> None:
         self._origin = origin
-        self._count = 0
+        self._count = self._characters = 0
 
     def build(self, node: yaml.Node, depth: int) -> Any:
         self._count += 1
-        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+        if isinstance(node, yaml.ScalarNode):
+            self._characters += len(node.value)
+        if self._count > MAX_VALUES or self._characters > MAX_BYTES or depth > MAX_DEPTH:
             raise Refused(
                 f"{self._where(node)}: with its aliases expanded, the job has over "
-                f"{MAX_VALUES:,} values or {MAX_DEPTH} levels. Write the values out."
+                f"{MAX_VALUES:,} values, 4 MiB or {MAX_DEPTH} levels. Write the values out."
             )
         if isinstance(node, yaml.ScalarNode):
             if node.style:  # in quotes, or a block
@@ -75,6 +97,7 @@ class _Builder:
                 raise Refused(
                     f"{self._where(key)}: the key {key.value} is repeated. Keep one of the two."
                 )
+            self._characters += len(key.value)
             value = self.build(value_node, depth + 1)
             if key.value == "<<" and isinstance(value, dict):
                 inherited = value
@@ -87,10 +110,13 @@ class _Builder:
 
 
 def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value with its dotted key."""
+    """Yields each value with its dotted key. A mixture's sources are numbered from 1."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from flat(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            numbered = {str(number): item for number, item in enumerate(value, 1)}
+            yield from flat(numbered, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

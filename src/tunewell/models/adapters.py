@@ -12,6 +12,7 @@ from tunewell.files import read_json
 from tunewell.job.schema import Lora
 from tunewell.models.libraries import import_peft
 from tunewell.models.spec import ModelSpec
+from tunewell.models.weights.merging import load_adapter
 
 ALL_LINEAR = "all-linear"
 
@@ -160,7 +161,6 @@ def merge(model: Any) -> Any:
 
 def attach(model: Any, spec: ModelSpec) -> Any:
     """Puts a saved adapter on its base model."""
-    peft = import_peft()
     saved = read_json(spec.source.folder / "adapter_config.json").get("task_type")
     if saved not in (None, spec.head.peft_task_type(spec.config)):
         raise Refused(
@@ -169,8 +169,5 @@ def attach(model: Any, spec: ModelSpec) -> Any:
         )
     if spec.rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(spec.rows, mean_resizing=False)
-    folder = spec.source.weights()
-    with spec.refusing("loaded"), warnings.catch_warnings(action="ignore"):
-        return peft.PeftModel.from_pretrained(
-            model, str(folder), is_trainable=True, torch_device="cpu"
-        )
+    with spec.refusing("loaded"):
+        return load_adapter(model, spec.source, is_trainable=True)

@@ -8,9 +8,10 @@ from torch import nn
 from transformers import GenerationConfig
 
 from tunewell.console import say, warn
+from tunewell.data.labels import rows_by_name
 from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
-from tunewell.errors import Refused, listed
+from tunewell.errors import Refused, listed, plural
 from tunewell.job.schema import Job
 from tunewell.models import adapters, quantized
 from tunewell.models.spec import ModelSpec
@@ -247,7 +248,7 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
     old = [model.config.id2label[index] for index in range(model.config.num_labels)]
     if old == [f"LABEL_{index}" for index in range(len(labels))]:
         old = labels  # a head saved without names
-    kept = {row: old.index(label) for row, label in enumerate(labels) if trained and label in old}
+    kept = rows_by_name(labels, list(map(str, old))) if trained else {}
     for name in _head_names(model):
         head = model.get_submodule(name)
         weight = head.weight.new_empty(len(labels), head.in_features)
@@ -260,7 +261,8 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
             head.bias = nn.Parameter(bias, head.bias.requires_grad)
         head.out_features = len(labels)
     if trained:
-        say(f"The model's head keeps its rows for {len(kept)} of the {len(labels)} labels.")
+        all_labels = plural(len(labels), "label")
+        say(f"The model's head keeps its rows for {len(kept)} of the {all_labels}.")
     core = adapters.core_of(model)
     core.num_labels = len(labels)
     core.config.id2label = dict(enumerate(labels))

@@ -1,11 +1,15 @@
 """Finds a model's files: in a folder, an earlier run, or a Hub commit. Imports no torch."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunewell.errors import Refused
-from tunewell.files import read_json
+from tunewell.files import read_json, write_json
 from tunewell.models.download import SMALL_FILES, WEIGHTS, download
+from tunewell.models.weights import fingerprint
+
+BASE_NOTE = "base_model.json"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,24 @@ class ModelSource:
             )
         return self.folder
 
+    def fingerprint(self) -> str | None:
+        """Of a local model's weights. None for one from the Hub, which its commit pins."""
+        files = sorted(self.folder.glob("*.safetensors"))
+        if self.commit or not files:
+            return None
+        try:
+            return fingerprint.of_files(files)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Refused(
+                f"model: the weights in {self.name} are damaged. Copy them again."
+            ) from None
+
+    def note_as_base(self, adapter: Path) -> None:
+        """Records in an adapter's folder which weights it belongs to."""
+        own = self.fingerprint()
+        if own:
+            write_json(adapter / BASE_NOTE, {"format": 1, "fingerprint": own})
+
 
 def locate(name: str, revision: str = "main") -> ModelSource:
     """Finds a model, and for an adapter its base model too.
@@ -64,12 +86,26 @@ def locate(name: str, revision: str = "main") -> ModelSource:
     base = None
     if (folder / "adapter_config.json").is_file():
         base = _locate_base(folder / "adapter_config.json")
+        _require_same_base(folder, base)
     elif not (folder / "config.json").is_file():
         raise Refused(
             f"model: {name} holds no config.json, so it is no transformers model. "
             "Give the folder that save_pretrained wrote, or a Hub id."
         )
     return ModelSource(name if commit else str(folder), commit, folder, base)
+
+
+def _require_same_base(adapter: Path, base: ModelSource) -> None:
+    note = adapter / BASE_NOTE
+    if not note.is_file() or base.commit:
+        return
+    with suppress(ValueError, KeyError, TypeError):
+        if read_json(note)["fingerprint"] == base.fingerprint():
+            return
+    raise Refused(
+        f"{base.name} no longer holds the weights on which the adapter {adapter} was trained. "
+        f"Restore them; or, to put the adapter on these, delete {note}."
+    )
 
 
 def _model_of_run(run: Path, name: str) -> Path:

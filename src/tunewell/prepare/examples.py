@@ -1,5 +1,6 @@
 """Tokenizes a job's sources and divides them into splits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,22 +10,31 @@ import numpy as np
 
 from tunewell.console import warn
 from tunewell.data import labels, survey
+from tunewell.data.cache import Cache
+from tunewell.data.columns import Roles
 from tunewell.data.encoding import text_hash
 from tunewell.data.examples import Examples, segments_of
 from tunewell.data.holdout import held_out
+from tunewell.data.mixture import Mixture
 from tunewell.data.steps import StepPlan
 from tunewell.data.targets import strata
-from tunewell.errors import Refused
+from tunewell.errors import Refused, plural
 from tunewell.hardware.compute_plan import count_workers
 from tunewell.hardware.memory import Workload
 from tunewell.job import defaults, zero
-from tunewell.job.loading import TEMPLATES
+from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.job.values import count_of
 from tunewell.models import adapters
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.inputs import Inputs
-from tunewell.prepare.tokenizing import Skipped, read_corpus, tokenize, usable_examples
+from tunewell.prepare.tokenizing import (
+    Skipped,
+    read_corpus,
+    reading_warnings,
+    tokenize,
+    usable_examples,
+)
 from tunewell.tasks import building, classes
 from tunewell.tasks.base import CoupledTask, Task
 from tunewell.tasks.choosing import choose_metric
@@ -42,7 +52,10 @@ class Prepared:
 
     @cached_property
     def plan(self) -> StepPlan:
-        return StepPlan(self.splits["train"].lengths, self.job.train)
+        train = self.splits["train"]
+        weights = [source.weight for source in self.job.data.sources("train") if source.weight]
+        mixture = Mixture(train.column("sources"), weights) if len(weights) > 1 else None
+        return StepPlan(train.lengths, self.job.train, mixture)
 
     @cached_property
     def workload(self) -> Workload:
@@ -90,10 +103,9 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
 
     `expected` holds the fingerprints of a run that is being resumed.
     """
-    job, data, roles = inputs.job, inputs.job.data, inputs.roles
+    job, data = inputs.job, inputs.job.data
     spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code)
-    building.configure(inputs.task_class, job, spec, roles)
-    task = inputs.task_class(spec, job, roles)
+    task, task_for = _build_tasks(inputs, spec)
     if job.lora:
         job.lora = adapters.settle(job.lora, spec)
     if isinstance(data.labels, str):
@@ -101,23 +113,22 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     fingerprints = _fingerprints(inputs, spec)
     _require_unchanged(inputs, fingerprints, expected or {})
 
-    sources = {split: rows for split, rows in inputs.rows.items() if split != "corpus"}
     caches = {
-        split: tokenize(task, rows, fingerprints[f"data.{split}"], grouped=split == "train")
-        for split, rows in sources.items()
+        split: tokenize([(task_for(s.roles), s.rows) for s in sources], grouped=split == "train")
+        for split, sources in inputs.sources.items()
     }
-    if task.head.output == "pooled" and ("label" in roles or "score" in roles):
-        task.targets = classes.settle(job, roles, caches["train"], sources["train"].title)
+    if task.head.output == "pooled" and ("label" in task.roles or "score" in task.roles):
+        task.targets = classes.settle(job, task.roles, caches["train"], _title(inputs, "train"))
     task.metric = choose_metric(job.eval.metric, task)
     if not task.metric.function:
         job.eval.metric = task.metric.name
     skipped: Skipped = []
     splits = {
-        split: usable_examples(caches[split], rows.title, task.targets, data.on_bad_row, skipped)
-        for split, rows in sources.items()
+        split: usable_examples(cache, task.targets, data.on_bad_row, skipped)
+        for split, cache in caches.items()
     }
-    if "corpus" in inputs.rows:
-        task.corpus = read_corpus(task, inputs.rows["corpus"], skipped)
+    if inputs.corpus:
+        task.corpus = read_corpus(task, inputs.corpus, skipped)
     if data.eval is None:
         splits |= _hold_out(splits["train"], job, task)
     if job.eval.patience and "eval" not in splits:
@@ -125,29 +136,84 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     _fill_in_defaults(job, task, len(splits["train"]))
     task.inspect(splits["train"])
 
-    facts = survey.survey(splits, task.targets)
-    facts["skipped"] = len(skipped)
-    facts["warnings"] = survey.warnings(facts, skipped, task.max_length)
-    for warning in facts["warnings"]:
+    prepared = Prepared(job, spec, task, splits, skipped, fingerprints, {})
+    prepared.facts = _survey(prepared, inputs, caches)
+    for warning in prepared.facts["warnings"]:
         warn(warning)
-    return Prepared(job, spec, task, splits, skipped, fingerprints, facts)
+    return prepared
+
+
+def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles], Task]]:
+    """Returns the job's task, and a function that gives the one which reads a source's columns."""
+    job, leading = inputs.job, inputs.job.data.columns.roles()
+    all_roles = [source.roles for sources in inputs.sources.values() for source in sources]
+    building.configure(inputs.task_class, job, spec, [*all_roles, leading])
+    own_template, built = spec.tokenizer.chat_template, {}
+    installed = own_template
+    for roles in [*all_roles, leading]:
+        if _key(roles) not in built:
+            spec.tokenizer.chat_template = own_template  # a task may wrap it, and does so once
+            built[_key(roles)] = inputs.task_class(spec, job, roles)
+            if spec.tokenizer.chat_template != own_template:
+                installed = spec.tokenizer.chat_template
+    spec.tokenizer.chat_template = installed
+    return built[_key(leading)], lambda roles: built[_key(roles)]
+
+
+def _key(roles: Roles) -> str:
+    return repr(sorted(roles.items()))
+
+
+def _title(inputs: Inputs, split: str) -> str:
+    return ", ".join(source.rows.title for source in inputs.sources[split])
+
+
+def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dict[str, Any]:
+    task, splits = prepared.task, prepared.splits
+    facts = survey.survey(splits, task.targets)
+    facts["skipped"] = len(prepared.skipped)
+    unread = [name for cache in caches.values() for tally in cache.tallies for name in tally.unread]
+    facts["unread_columns"] = list(dict.fromkeys(unread))
+
+    warnings = survey.about_skipped(prepared.skipped)
+    warnings += survey.Cuts.of(splits.values()).warnings(task.max_length)
+    for split, cache in caches.items():
+        for source, tally in zip(inputs.sources[split], cache.tallies, strict=True):
+            warnings += reading_warnings(task, source, tally)
+    if task.targets.kind == "number":
+        warnings += survey.about_outliers(splits["train"])
+    if len(inputs.sources["train"]) > 1:
+        facts["sources"] = survey.shares(splits["train"], prepared.plan.uses())
+        if inputs.sources["train"][0].rows.source.weight:
+            warnings += survey.about_shares(facts["sources"])
+    return facts | {"warnings": warnings + survey.warnings(facts)}
 
 
 def _fingerprints(inputs: Inputs, spec: ModelSpec) -> dict[str, str]:
-    fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in inputs.rows.items()}
+    fingerprints = {
+        f"data.{split}": " ".join(source.rows.fingerprint for source in sources)
+        for split, sources in inputs.sources.items()
+    }
+    if inputs.corpus:
+        fingerprints["data.corpus"] = inputs.corpus.fingerprint
     if inputs.job.data.template not in TEMPLATES:  # it is a file
         fingerprints["data.template"] = f"{text_hash(str(spec.tokenizer.chat_template)):x}"
+    base = spec.source.root.fingerprint() if inputs.job.lora else None
+    if base:  # whose frozen weights are in no checkpoint
+        fingerprints["model"] = base
     return fingerprints
 
 
 def _require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, str]) -> None:
+    titles = {f"data.{split}": _title(inputs, split) for split in inputs.sources}
+    titles |= {"data.template": inputs.job.data.template, "model": inputs.model.root.name}
+    if inputs.corpus:
+        titles["data.corpus"] = inputs.corpus.title
     changed = [key for key, fingerprint in expected.items() if now.get(key) != fingerprint]
     if changed:
-        rows = inputs.rows.get(changed[0].removeprefix("data."))
-        file = rows.title if rows else inputs.job.data.template
         raise Refused(
-            f"{changed[0]} ({file}) has changed since the run began. "
-            "Restore it to resume, or train a new run on the new data."
+            f"{changed[0]} ({titles.get(changed[0])}) has changed since the run began. "
+            "Restore it to resume, or train a new run."
         )
 
 
@@ -171,14 +237,27 @@ def _hold_out(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:
     wanted = count_of(data.holdout, len(examples))
     if wanted >= len(examples):
         raise Refused(
-            f"data.holdout={data.holdout} leaves none of the {len(examples):,} rows for training. "
-            "Lower it."
+            f"data.holdout={data.holdout} leaves none of the {plural(len(examples), 'row')} "
+            "for training. Lower it."
         )
     if not wanted:
         return {}
-    groups = examples.column("groups") if data.group_by else None
-    identities = task.input_identities(examples)
-    mask = held_out(identities, groups, strata(examples.labels), wanted, job.train.seed)
+    identities, seed = task.input_identities(examples), job.train.seed
+    # Each source gives its share, and within it each label.
+    kinds = strata(examples.labels) * len(examples.cache.sources) + examples.column("sources")
+    if len(examples.cache.sources) > 1:
+        kinds = np.unique(kinds, return_inverse=True)[1]
+    rows = examples.column("files").astype(np.uint64) << 40 | examples.column("numbers").view(
+        np.uint64
+    )
+    if data.group_by:
+        mask = held_out(identities, examples.column("groups"), kinds, wanted, seed)
+    elif (np.diff(rows) == 0).any():  # the examples of one row stay together, if rows are many
+        mask = held_out(identities, rows, kinds, wanted, seed)
+        if not wanted / 2 <= mask.sum() <= 2 * wanted and data.on_too_long == "split":
+            mask = held_out(identities, None, kinds, wanted, seed)
+    else:
+        mask = held_out(identities, None, kinds, wanted, seed)
     if mask.any():
         return {"train": examples.subset(~mask), "eval": examples.subset(mask)}
     cause = "No row can be held out without splitting copies or a group, or emptying a label."

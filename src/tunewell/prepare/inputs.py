@@ -1,25 +1,35 @@
 """Opens a job's sources, settles their columns and its task, and finds its model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tunewell import tasks
-from tunewell.console import say
-from tunewell.data import columns
+from tunewell.console import say, warn
+from tunewell.data import columns, unread
 from tunewell.data.columns import Roles
+from tunewell.data.listing import other_splits, settle_documents
 from tunewell.data.rows import Chunk
-from tunewell.data.sources import Rows, other_splits
+from tunewell.data.sources import Rows
+from tunewell.errors import Refused
 from tunewell.job import code
-from tunewell.job.schema import Columns, Data, Job
+from tunewell.job.schema import Columns, Data, Job, Source
 from tunewell.models.source import ModelSource, locate
 from tunewell.tasks.base import Task
-from tunewell.tasks.guessing import recognise
+from tunewell.tasks.guessing import Guess, recognise
+
+
+@dataclass
+class OpenSource:
+    rows: Rows
+    roles: Roles
+    key: str = "data.columns"  # the job key that sets its roles
 
 
 @dataclass
 class Inputs:
     job: Job
-    rows: dict[str, Rows]
-    roles: Roles
+    sources: dict[str, list[OpenSource]]  # by split: train, and any of eval and test
+    corpus: Rows | None
     model: ModelSource
     task_class: type[Task]
 
@@ -28,35 +38,134 @@ def open_inputs(job: Job) -> Inputs:
     """Returns a copy of the job with its task, its columns and its model's commit filled in."""
     job = job.model_copy(deep=True)
     data = job.data
-    given = data.columns.roles()
+    settle_documents(job)
     _adopt_splits(data)
-    rows = {split: Rows(source, split, job.train.seed) for split, source in data.sources().items()}
+    train = _open_training_sources(job)
+    task_class = tasks.find(str(job.task))
+    tasks.require_own_keys(job, str(job.task))
+    sources = {"train": train}
+    for split in ("eval", "test"):
+        if data.sources(split):
+            sources[split] = _open_other_sources(job, split, train)
 
-    sample = first_chunk(rows["train"], given)
-    missing = columns.missing_optional(sample, given)
-    if missing:
-        for name in sorted(missing & rows["train"].column_names(columns.names_in(given))):
-            sample.columns[name] = [None] * len(sample)
-    guess = recognise(sample, job.task, given, data.group_by)
-    tasks.require_own_keys(job, guess.task)
-    for split, split_rows in rows.items():
-        if split == "train" and data.group_by:
-            require_columns(split_rows, guess.roles | {"data.group_by": [data.group_by]})
-        elif split != "corpus":
-            require_columns(split_rows, guess.roles)
-    if job.task is None or guess.roles != given:
-        roles = columns.format_roles(guess.roles)
-        say(f"Guessed task={code.name_of(guess.task)} data.columns={roles}")
-    job.task = guess.task
-    data.columns = Columns.model_validate(guess.roles)
+    # A template, if any source needs one, decides how the trained model is asked.
+    leading = next((s for s in train if not {"text", "input_ids"} & set(s.roles)), train[0])
+    data.columns = Columns.model_validate(leading.roles)
+    for source in (source for split in sources.values() for source in split):
+        if not task_class.can_mix(leading.roles, source.roles):
+            raise Refused(
+                f"{source.rows.title} and {leading.rows.title} can't be learned together, as only "
+                f"one has a score. Leave one out, or correct {source.key}."
+            )
+        if source.key != "data.columns":
+            source.rows.source.columns = Columns.model_validate(source.roles)
 
+    corpus = Rows(data.corpus, "corpus", job.train.seed) if data.corpus else None
     model = locate(job.model, job.revision)
     job.revision = model.commit or job.revision
-    return Inputs(job, rows, guess.roles, model, tasks.find(guess.task))
+    return Inputs(job, sources, corpus, model, task_class)
+
+
+def _open_training_sources(job: Job) -> list[OpenSource]:
+    """Also settles `job.task`."""
+    train = job.data.train
+    try:
+        opened = _recognise_each(job)
+    except Refused:
+        # Files of different shapes in one list are a mixture.
+        if isinstance(train, list) or len(train.path) == 1:
+            raise
+        if train.limit or train.columns or job.data.columns.roles():
+            raise
+        job.data.train = [train.model_copy(update={"path": [path]}) for path in train.path]
+        opened = _recognise_each(job)
+
+    (first, first_guess), *others = opened
+    for source, guess in others:
+        if guess.task != first_guess.task:
+            raise Refused(
+                f"{first.rows.title} has the columns of {first_guess.task}, and "
+                f"{source.rows.title} those of {guess.task}. Leave one out, or set task."
+            )
+    for number, (source, guess) in enumerate(opened):
+        given = (source.rows.source.columns or job.data.columns).roles()
+        _say_guessed(guess.task if job.task is None and not number else None, source, given)
+        report_notes(source.rows)
+    job.task = first_guess.task
+    return [source for source, _ in opened]
+
+
+def _recognise_each(job: Job) -> list[tuple[OpenSource, Guess]]:
+    opened = []
+    for source, key in _with_keys(job.data, "train"):
+        rows = Rows(source, "train", job.train.seed)
+        guess = _recognise(job, rows, job.task, key)
+        group_by = {"data.group_by": [job.data.group_by]} if job.data.group_by else {}
+        require_columns(rows, guess.roles | group_by)
+        opened.append((OpenSource(rows, guess.roles, key), guess))
+    return opened
+
+
+def _with_keys(data: Data, split: str) -> list[tuple[Source, str]]:
+    """Returns a split's sources, each with the key that sets its columns."""
+    value = getattr(data, split)
+    if isinstance(value, list):
+        return [(source, f"data.{split}.{n}.columns") for n, source in enumerate(value, 1)]
+    is_apart = value.columns or (split != "train" and isinstance(data.train, list))
+    return [(value, f"data.{split}.columns" if is_apart else "data.columns")]
+
+
+def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
+    data = job.data
+    given = (rows.source.columns or data.columns).roles()
+    ignored = data.ignore_columns or []
+    sample = first_chunk(rows, given)
+    missing = columns.missing_optional(sample, given)
+    for name in sorted(rows.present_among(missing, columns.names_in(given)) if missing else ()):
+        sample.columns[name] = [None] * len(sample)
+    guess = recognise(sample, task, given, [*ignored, data.group_by or ""], key)
+    if job.version > 1:
+        unread.refuse_media(sample, guess.roles, ignored)
+    return guess
+
+
+def _open_other_sources(job: Job, split: str, train: list[OpenSource]) -> list[OpenSource]:
+    """They have the columns of a training source, unless the job says otherwise or mixes."""
+    opened = []
+    for source, key in _with_keys(job.data, split):
+        rows = Rows(source, split, job.train.seed)
+        roles = train[0].roles
+        if key != "data.columns":
+            like = None if source.columns else _first_that_fits(rows, train)
+            roles = like or _recognise(job, rows, job.task, key).roles
+        require_columns(rows, roles)
+        report_notes(rows)
+        opened.append(OpenSource(rows, roles, key))
+    return opened
+
+
+def _first_that_fits(rows: Rows, train: list[OpenSource]) -> Roles | None:
+    """Returns the roles of the first source whose columns these rows have too."""
+    for source in train:
+        with suppress(Refused):
+            columns.require(first_chunk(rows, source.roles), source.roles)
+            return source.roles
+    return None
+
+
+def _say_guessed(task: str | None, source: OpenSource, given: Roles) -> None:
+    words = [f"task={code.name_of(task)}"] if task else []
+    guessed = {role: names for role, names in source.roles.items() if role not in given}
+    if guessed:
+        words.append(f"{source.key}={columns.format_roles(guessed)}")
+    if words:
+        say(f"Guessed {' '.join(words)}")
 
 
 def _adopt_splits(data: Data) -> None:
     """Uses a data set's own validation and test splits, where the job names no others."""
+    if isinstance(data.train, list):
+        return
     label = data.columns.roles().get("label", ["label"])[0]
     for split, source in other_splits(data.train).items():
         if getattr(data, split) is None and (split == "test" or data.holdout is None):
@@ -76,5 +185,10 @@ def require_columns(rows: Rows, roles: Roles) -> None:
     """Checks the start of every file, so that a fault in the last doesn't wait for the others."""
     for chunk in rows.first_chunks(columns.names_in(roles)):
         columns.require(chunk, roles, optional=columns.OPTIONAL_ROLES)
-    for note in rows.notes:
-        say(note)
+
+
+def report_notes(rows: Rows) -> None:
+    """Says what the readers have decided."""
+    for note, is_doubtful in rows.notes.items():
+        report = warn if is_doubtful else say
+        report(note)

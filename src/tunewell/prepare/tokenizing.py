@@ -1,25 +1,37 @@
-"""One source's way through a task and the token cache, to its examples."""
+"""A split's way through a task and the token cache, to its examples."""
 
 import uuid
 from typing import Any
 
 import numpy as np
 
-from tunewell.data import cache, columns, survey
+from tunewell.data import cache, columns, survey, unread
+from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
+from tunewell.data.remarks import Tally
+from tunewell.data.rows import Chunk
 from tunewell.data.sources import Rows
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused
 from tunewell.job import code
-from tunewell.job.schema import Columns
-from tunewell.prepare.inputs import first_chunk, require_columns
+from tunewell.prepare.changed_text import ChangedText, text_columns
+from tunewell.prepare.inputs import OpenSource, first_chunk, report_notes, require_columns
 from tunewell.tasks.base import Task
 
 Skipped = list[dict[str, Any]]  # each row's file, line and reason
 
 
-def tokenize(task: Task, rows: Rows, fingerprint: str, *, grouped: bool = False) -> cache.Cache:
-    """Fills the source's cache, unless it is there. `grouped`: with `data.group_by`."""
+def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cache.Cache:
+    """Fills a split's cache, unless it is there.
+
+    Args:
+        sources: The rows of each source, with the task that reads its columns.
+        grouped: Whether `data.group_by` applies.
+    """
+    return cache.open_or_fill([_recipe(task, rows, grouped) for task, rows in sources])
+
+
+def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
     data, spec = task.job.data, task.spec
     key = {
         "task": _identity(str(task.job.task)),
@@ -27,16 +39,38 @@ def tokenize(task: Task, rows: Rows, fingerprint: str, *, grouped: bool = False)
         "tokenizer": spec.tokenizer_fingerprint(),
         "model": [spec.config.model_type, spec.needed_rows],
     }
-    recipe = cache.Recipe(
-        task.encode_chunk,
+    changed_text = ChangedText(task.tokenizer, writes=task.head.is_generative)
+
+    def encode(chunk: Chunk) -> EncodedChunk:
+        encoded = task.encode_chunk(chunk)
+        changed_text.check(chunk, text_columns(task.roles), encoded)
+        return encoded
+
+    return cache.Recipe(
+        rows,
+        encode,
         task.wanted,
         task.field_types,
         key,
+        label_column=task.roles["label"][0] if len(task.roles.get("label", ())) == 1 else None,
         group_by=data.group_by if grouped else None,
         skip_bad_rows=data.on_bad_row == "skip",
         refuse_too_long=data.on_too_long == "refuse",
     )
-    return cache.open_or_fill(rows, fingerprint, recipe)
+
+
+def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
+    """What was doubtful in a source's rows, and what of them may matter and is not read."""
+    about_columns = unread.warnings(
+        tally.unread,
+        source.roles,
+        task.head.output,
+        task.fits,
+        task.job.data.ignore_columns or [],
+        source.key,
+    )
+    messages = [f"{source.rows.title}: {message}" for message in about_columns]
+    return messages + tally.warnings(source.rows.file_titles)
 
 
 def _identity(task: str) -> str:
@@ -47,32 +81,37 @@ def _identity(task: str) -> str:
 
 
 def usable_examples(
-    source: cache.Cache, title: str, targets: Targets, on_bad_row: str, skipped: Skipped
+    source: cache.Cache, targets: Targets, on_bad_row: str, skipped: Skipped
 ) -> Examples:
     """The cache's examples whose label has a meaning. Adds all the rows left out to `skipped`."""
     left_out = list(source.skipped())
-    meanings, faults = targets.meanings(source.label_texts)
+    meanings, faults = targets.meanings(source.label_cells)
     is_usable = ~np.isin(source.columns["labels"], list(faults))
     for example in np.flatnonzero(~is_usable).tolist():
         fault, place = faults[source.columns["labels"][example]], source.place(example)
         if on_bad_row == "refuse":
             raise cache.refusal(survey.where(place), fault)
         left_out.append(place | {"reason": fault.cause})
-    if not is_usable.any():
-        why = f" At {survey.where(left_out[0])}, {left_out[0]['reason']}." if left_out else ""
-        raise Refused(
-            f"{title} has no usable row.{why} Correct the rows, or raise data.max_length."
-        )
+    usable_counts = np.bincount(source.columns["sources"][is_usable], minlength=len(source.sources))
+    for rows, count in zip(source.sources, usable_counts, strict=True):
+        if not count:
+            own = [row for row in left_out if row["file"] in rows.file_titles]
+            why = f" At {survey.where(own[0])}, {own[0]['reason']}." if own else ""
+            raise Refused(
+                f"{rows.title} has no usable row.{why} Correct the rows, or raise data.max_length."
+            )
     skipped += left_out
     return Examples(source, np.flatnonzero(is_usable), meanings)
 
 
 def read_corpus(task: Task, rows: Rows, skipped: Skipped) -> Examples:
     """Reads `data.corpus`: passages alone, in the column trained on or in one of a usual name."""
-    job, role = task.job.model_copy(deep=True), task.sides["passage"]
-    sample = first_chunk(rows, {})
-    roles = {role: columns.find_texts(sample, task.roles.get(role), "data.corpus")}
-    require_columns(rows, roles)
-    job.data.columns = Columns.model_validate(roles)
-    passages = tokenize(type(task)(task.spec, job, roles), rows, rows.fingerprint())
-    return usable_examples(passages, rows.title, Targets(), job.data.on_bad_row, skipped)
+    role = task.sides["passage"]
+    given = rows.source.columns.roles() if rows.source.columns else {}
+    names = columns.names_in(given) or columns.find_texts(
+        first_chunk(rows, {}), task.roles.get(role), "data.corpus.columns"
+    )
+    require_columns(rows, {role: names})
+    report_notes(rows)
+    passages = tokenize([(type(task)(task.spec, task.job, {role: names}), rows)])
+    return usable_examples(passages, Targets(), task.job.data.on_bad_row, skipped)

@@ -153,19 +153,26 @@ class Checkpoints:
             remove_folder(leftover)
         for step in saved_steps(self._folder):
             state = self.state(step)
-            if state and self._has_best(state):
-                self.rotate(state)  # which a crash may have cut short
-                return state
-            warn(f"The checkpoint of step {step}, or the best one that it needs, is damaged.")
+            if state is None:
+                warn(f"The checkpoint of step {step} is damaged.")
+                continue
+            if not self._has_best(state):
+                warn(
+                    f"The best checkpoint, of step {state.best_step}, is damaged. "
+                    f"The model will be the best from step {step} on."
+                )
+                state.best_step = state.best_scores = None
+            self.rotate(state)  # which a crash may have cut short
+            return state
         return State()
 
     def _has_best(self, state: State) -> bool:
         if state.best_step is None or state.best_step == state.step:
             return True
-        return self.state(state.best_step) is not None
+        return self.state(state.best_step, ("weights",)) is not None
 
-    def state(self, step: int) -> State | None:
-        """Returns a checkpoint's state, or None if any of its files is missing or damaged."""
+    def state(self, step: int, parts: tuple[str, ...] = PARTS) -> State | None:
+        """Returns a checkpoint's state, or None if a file of these parts is missing or damaged."""
         folder = self.path(step)
         try:
             stored = read_json(folder / "state.json")
@@ -173,8 +180,9 @@ class Checkpoints:
                 raise Refused(f"{folder} was written by a newer tunewell. Upgrade it.")
             checksums = stored.pop("checksums", {}).items()
             if not checksums:  # opening a file checks its header against its size, at least
-                shards.Tensors(folder / f"{part}.safetensors" for part in PARTS)
-            intact = all(_checksum(folder / name) == expected for name, expected in checksums)
+                shards.Tensors(folder / f"{part}.safetensors" for part in parts)
+            needed = [(name, expected) for name, expected in checksums if name.startswith(parts)]
+            intact = all(_checksum(folder / name) == expected for name, expected in needed)
             if intact and stored["step"] == step:
                 return State(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):

@@ -394,11 +394,24 @@ def runs_in(output: Path) -> list[Path]:
     return sorted(path for path in visible if is_run(path))
 
 
+def look_up(run: str | Path, output: Path) -> RunFolder | None:
+    """The rule of all commands: the run at this path, or else the one of this name in `output`.
+
+    A path that starts with a dot, as ./NAME does, means what lies there, even if that is no run.
+    """
+    if is_run(Path(run)):
+        return RunFolder(Path(run).absolute())
+    is_explicit = str(run).startswith(".") and Path(run).exists()
+    if is_run(output / run) and not is_explicit:
+        return RunFolder((output / run).absolute())
+    return None
+
+
 def find(run: str | Path, output: Path) -> RunFolder:
-    """Opens the run that has this path, or this name in `output`. Raises `Refused` if none has."""
-    for path in (Path(run), output / run):
-        if is_run(path):
-            return RunFolder(path.absolute())
+    """Like `look_up`, but raises `Refused` if there is no such run."""
+    folder = look_up(run, output)
+    if folder:
+        return folder
     if Path(run).exists():
         raise Refused(f"{run} is not a run's folder: it has no status.json. See `tunewell list`.")
     hint = nearest(str(run), (path.name for path in runs_in(output)))

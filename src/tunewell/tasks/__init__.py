@@ -8,7 +8,8 @@ from operator import attrgetter
 
 from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.job import code
-from tunewell.job.schema import Columns, Job
+from tunewell.job.schema import Columns, Data, Job
+from tunewell.job.useless import useless
 from tunewell.models.heads import HEADS, Head
 from tunewell.tasks.base import Task
 from tunewell.tasks.classify import Classify
@@ -60,6 +61,17 @@ def require_own_keys(job: Job, name: str) -> None:
                 f"{key} is for the task {' or '.join(owners)}, and this is {code.name_of(name)}. "
                 "Remove the key."
             )
+    if job.version == 1:  # which ignored the rest
+        return
+    output, data = find(name).head.output, job.data
+    for key in ("template", "template_args", "loss_on"):
+        is_default = getattr(data, key) == Data.model_fields[key].get_default(
+            call_default_factory=True
+        )
+        if output != "vocabulary" and not is_default:
+            raise useless(f"data.{key}", "it is for language models")
+    if output != "pooled" and data.labels:
+        raise useless("data.labels", "it is for classifiers")
 
 
 def _require_complete(task: object, name: str) -> None:

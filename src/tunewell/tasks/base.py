@@ -41,7 +41,8 @@ SAMPLES_FOR_A_METRIC = 100
 # These can't change a row's tokens, or reach the key by another way, as the template does.
 KEYS_OUTSIDE_THE_CACHE = frozenset({
     "data.train", "data.eval", "data.test", "data.corpus", "data.holdout", "data.group_by",
-    "data.labels", "data.label_type", "data.on_bad_row", "data.template", "train.beta",
+    "data.labels", "data.label_type", "data.label_separator", "data.ignore_columns",
+    "data.columns", "data.on_bad_row", "data.template", "train.beta",
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
 })  # fmt: skip
 
@@ -99,6 +100,7 @@ class Task:
         self.spec, self.job, self.roles = spec, job, roles
         self.tokenizer = spec.tokenizer
         self.max_length = job.data.max_length or 0
+        self.truncates = job.data.on_too_long in ("truncate", "split")  # or else rejects
         self.wanted = columns.names_in(roles)  # the columns that are read
         self.stop_ids: list[int] = []  # the tokens that end an answer
         if self.head.is_generative:
@@ -129,9 +131,17 @@ class Task:
         return {}
 
     @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
-        """A column for each role, for the message that refuses a doubtful file."""
-        return {role: role if role in names else "COLUMN" for role in cls.shapes[0].required}
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        """The likeliest columns for its roles, for the message that refuses a doubtful file."""
+        required = cls.shapes[0].required
+        others = iter([name for name in names if name not in required])
+        roles = {role: role if role in names else next(others, None) for role in required}
+        return [{role: [name] for role, name in roles.items() if name}]
+
+    @classmethod
+    def can_mix(cls, first: Roles, second: Roles) -> bool:
+        """Whether sources with these roles can train together."""
+        return ("score" in first) == ("score" in second)
 
     @classmethod
     def input_roles(cls, trained: Roles) -> Roles:
@@ -149,7 +159,7 @@ class Task:
     @classmethod
     def own_keys(cls) -> list[str]:
         if cls.head.output == "pooled":
-            return ["data.label_type", *cls.keys]
+            return ["data.label_type", "data.label_separator", *cls.keys]
         if cls.head.is_generative and cls.has_predictions:
             return ["eval.samples", *cls.keys]
         return list(cls.keys)
@@ -159,6 +169,11 @@ class Task:
         """Writes into the job the defaults that depend on the model, and refuses what can't be."""
         if "eval.samples" in cls.own_keys() and code.is_reference(job.eval.metric):
             job.eval.samples = job.eval.samples or SAMPLES_FOR_A_METRIC
+
+    @classmethod
+    def can_split(cls, roles: Roles) -> bool:
+        """Whether a long row with these roles can become several examples."""
+        return False
 
     @classmethod
     def default_max_length(cls, spec: ModelSpec) -> int:
@@ -192,7 +207,8 @@ class Task:
     def cache_key(self) -> dict[str, Any]:
         """All that `encode` depends on, beside the rows, the tokenizer and the task's own code."""
         keys = {f"data.{name}" for name in type(self.job.data).model_fields} | set(self.own_keys())
-        return {key: attrgetter(key)(self.job) for key in keys - KEYS_OUTSIDE_THE_CACHE}
+        settings = {key: attrgetter(key)(self.job) for key in keys - KEYS_OUTSIDE_THE_CACHE}
+        return settings | {"roles": self.roles}
 
     def input_identities(self, examples: Examples) -> np.ndarray:
         """Examples with the same number here stay on one side of a holdout."""
@@ -242,10 +258,18 @@ class Task:
             outputs = torch.from_numpy(predict_batches(self.outputs, first_segments))
             evaluation.predictions = [self.predict(output) for output in outputs]
             evaluation.references = [self.targets.value_of(label) for label in examples.labels]
-        losses = predict_batches(self.example_losses, examples.all())
-        loss = float(losses.sum(dtype=np.float64) / examples.num_targets.sum())
-        evaluation.scores = {"loss": loss} | evaluation.scores
+        evaluation.scores = {"loss": self._mean_loss(predict_batches, examples)} | evaluation.scores
         return evaluation
+
+    def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
+        """The `loss` of `evaluate`, without the answers that it may write."""
+        if self.job.eval.samples:
+            return self._mean_loss(predict_batches, examples)
+        return self.evaluate(predict_batches, examples).scores["loss"]
+
+    def _mean_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
+        losses = predict_batches(self.example_losses, examples.all())
+        return float(losses.sum(dtype=np.float64) / examples.num_targets.sum())
 
     def example_losses(self, network: Network, batch: Batch) -> Tensor:
         """[examples]. Only their sum counts, so by default they share the batch's loss evenly."""
@@ -274,6 +298,15 @@ class Task:
     def prompt_ids(self, cells: Cells) -> list[int]:
         """The tokens after which a language model is to write."""
         return [int(token) for token in row_by_row.segments_of_row(self, cells)[0].tokens]
+
+    @property
+    def answer_opening(self) -> str:
+        """What a language model writes before any answer, without special tokens."""
+        return ""
+
+    def read_answer(self, ids: list[int]) -> dict[str, Any]:
+        """The result for what a language model has written."""
+        return {"text": self.tokenizer.decode(ids, skip_special_tokens=True).strip(" ")}
 
     def describe(self, example: Example) -> dict[str, Any]:
         """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""

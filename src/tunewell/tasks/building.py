@@ -14,12 +14,16 @@ def build_saved(job: Job) -> Task:
     assert job.task is not None
     task_class, roles = tasks.find(job.task), job.data.columns.roles()
     spec = ModelSpec(locate(job.model, job.revision), task_class.head, job.trust_remote_code)
-    configure(task_class, job, spec, roles)
+    own_roles = [source.columns.roles() for source in job.data.all_sources() if source.columns]
+    configure(task_class, job, spec, [roles, *own_roles])
     return task_class(spec, job, roles)
 
 
-def configure(task_class: type[Task], job: Job, spec: ModelSpec, roles: Roles) -> None:
-    """Fills in the job's defaults that depend on the model, and adds its tokens to the spec."""
+def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[Roles]) -> None:
+    """Fills in the job's defaults that depend on the model, and adds its tokens to the spec.
+
+    `sources` has the roles of each source that is to be read.
+    """
     data, limit = job.data, spec.length_limit
     if data.max_length is None:
         default = task_class.default_max_length(spec)
@@ -29,5 +33,13 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, roles: Roles) -
             f"data.max_length is {data.max_length:,}, but {spec.source.name} takes at most "
             f"{limit:,} tokens. Set it to {limit} or less."
         )
+    can_split = any(map(task_class.can_split, sources))
+    if data.on_too_long is None:
+        data.on_too_long = "split" if can_split and job.version > 1 else "truncate"
+    elif data.on_too_long == "split" and not can_split:
+        raise Refused(
+            "data.on_too_long=split divides plain documents for a language model, and these rows "
+            "are none. Set it to truncate, skip or refuse."
+        )
     spec.add_tokens(data.added_tokens or [])
-    task_class.configure(job, spec, roles)
+    task_class.configure(job, spec, {role: names for r in sources for role, names in r.items()})

@@ -4,47 +4,70 @@ from operator import attrgetter
 
 import numpy as np
 
-from tunewell.console import say
+from tunewell.console import say, warn
 from tunewell.data import targets
 from tunewell.data.cache import Cache
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples
-from tunewell.data.rows import folded
+from tunewell.data.labels import Naming
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed
-from tunewell.job.schema import Job
+from tunewell.job.schema import Job, LabelType
 
 MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
 
 
 def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
     """Works out the kind of label and the classes, and records both in the job."""
-    data, (column,) = job.data, roles.get("label") or roles["score"]
+    data, label_columns = job.data, roles.get("label") or roles["score"]
     assert not isinstance(data.labels, str)
-    naming = data.labels
-    class_names = train.class_names.get(folded(column))
-    if naming is None and class_names:
-        naming = {name: number for number, name in enumerate(class_names)}
+    naming = data.labels or _names_in_files(train, label_columns)
+    texts = targets.spell(train.label_cells, naming)
     if data.label_type is None:
-        guess = targets.guess_kind(train.label_texts, len(train), naming)
-        data.label_type = "number" if "score" in roles else guess
-        if data.label_type != "single":
-            say(f"Guessed data.label_type={data.label_type}")
+        data.label_type = "number" if "score" in roles else _guess_kind(job, texts, train, naming)
     _require_useful_keys(job)
-    settled = targets.settle(data.label_type, train.label_texts, naming)
+    settled = targets.settle(data.label_type, texts, naming, data.label_separator)
     data.labels = settled.naming or None
     if len(train) and len(settled.naming) < MIN_CLASSES[settled.kind]:
         raise Refused(
-            f"{title}: the column {column} has only the label "
-            f"{listed(settled.naming or train.label_texts)}, and a classifier needs two. "
+            f"{title}: the column {label_columns[0]} has only the label "
+            f"{listed(settled.naming or texts)}, and a classifier needs two. "
             "Add rows of another, or check data.columns.label."
         )
     return settled
 
 
+def _names_in_files(train: Cache, label_columns: list[str]) -> Naming | None:
+    if len(label_columns) > 1:  # one for each class
+        return label_columns
+    namings = dict.fromkeys(cell.class_names for cell in train.label_cells)
+    names = dict.fromkeys(name for naming in namings for name in naming)
+    return {name: number for number, name in enumerate(names)} or None
+
+
+def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None) -> LabelType:
+    if job.data.label_separator:
+        return "multiple"
+    kind = targets.guess_kind(texts, len(train), naming)
+    is_old_or_set_up = job.version == 1 or job.eval.threshold
+    if kind == "multiple" and targets.have_one_each(texts) and not is_old_or_set_up:
+        say("Guessed data.label_type=single, since each row lists exactly one label.")
+        return "single"
+    if kind == "multiple" and not naming and targets.may_be_decimals(texts):
+        warn(
+            "Guessed data.label_type=multiple, so a cell such as 3,5 holds two labels. "
+            "If it is a fraction, set data.label_type=number."
+        )
+    elif kind == "number":
+        say("Guessed data.label_type=number. If these are codes, set data.label_type=single.")
+    elif kind == "multiple":
+        say("Guessed data.label_type=multiple")
+    return kind
+
+
 def _require_useful_keys(job: Job) -> None:
     kind = job.data.label_type
-    keys = [] if kind == "multiple" else ["eval.threshold"]
+    keys = [] if kind == "multiple" else ["eval.threshold", "data.label_separator"]
     if kind == "number":
         keys = ["data.labels", "train.class_weights", "train.label_smoothing", *keys]
     useless = [key for key in keys if attrgetter(key)(job)]

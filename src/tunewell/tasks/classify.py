@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tunewell.data import columns, survey, targets, tokenized
+from tunewell.data import columns, label_cells, survey, targets, tokenized
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, parse_rows, text_hash
 from tunewell.data.examples import Examples
-from tunewell.data.rows import BadRow, Chunk, TooLong, joined
+from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, folded, is_filled, joined
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.models.heads import CLASSIFIER
@@ -36,6 +37,10 @@ METRICS = {
     "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
 }
 BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
+MAX_SUGGESTIONS = 5
+_TOTAL = re.compile(
+    r"(grand |sub)?totals?|sum(me)?|average|mean|gesamt(summe)?|totale|totaal|moyenne|mittelwert"
+)
 
 
 class _Parsed(NamedTuple):
@@ -74,6 +79,8 @@ class Classify(Task):
             roles["label"] = header.only(columns.LABELS) or header.only(categories)
             if not roles["label"] and not categories:
                 roles["score"] = header.only(columns.SCORES)
+            if not categories and not any(roles.get(role) for role in ("label", "score")):
+                roles |= _guess_exported_labels(header)
         others = [name for name in header.free if name not in columns.names_in(roles)]
         if "input_ids" in roles or ("input_ids" in others and "text" not in roles):
             roles.setdefault("input_ids", ["input_ids"])
@@ -81,17 +88,28 @@ class Classify(Task):
                 return {}  # a label for each token, as a language model has
         elif "text" not in roles:
             roles |= _guess_texts(others, roles)
+            if header.holds_objects(roles.get("text", [])):
+                return {}  # a conversation
         return columns.without_empty(roles)
 
     @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
-        """The longest column is likely the text, and the least varied the label."""
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        """The longest column is likely the text, and one whose cells recur a label."""
         cells = {name: [str(cell) for cell in sample.cells(name)] for name in names}
         longest = max(names, key=lambda name: sum(map(len, cells[name])))
         text = next((name for name in columns.TEXTS if name in names), longest)
-        others = [name for name in names if name != text]
-        label = min(others, key=lambda name: len(set(cells[name])), default="COLUMN")
-        return {"text": text, "label": label}
+        flags = _flag_columns([name for name in names if name != text], sample)
+        suggestions = [{"text": [text], "label": flags}] if flags else []
+        variety = {name: len(set(cells[name])) for name in names if name != text}
+        for name in sorted(variety, key=variety.__getitem__):
+            recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
+            if variety[name] < min(2, len(sample)) or name in map(folded, flags):
+                continue
+            if recurs:
+                suggestions.append({"text": [text], "label": [name]})
+            elif all(isinstance(n, float) for n in label_cells.numbers_of(cells[name])):
+                suggestions.append({"text": [text], "score": [name]})
+        return suggestions[:MAX_SUGGESTIONS]
 
     @classmethod
     def answer_role(cls, trained: Roles) -> str:
@@ -107,11 +125,12 @@ class Classify(Task):
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         if "input_ids" in self.roles:
             return self._encode_ids(chunk)
-        rows, faults = parse_rows(chunk, self.roles, _parse)
+        rows, faults = parse_rows(chunk, self.roles, self._parse)
         faults |= self._empty_labels({position: row.label for position, row in rows.items()})
+        _remark_on_totals(chunk, rows)
         result = self._tokenize([row.texts for row in rows.values()])
-        for position, ids, is_cut in zip(rows, result.ids, result.is_cut, strict=True):
-            if is_cut and self.job.data.on_too_long != "truncate":
+        for position, ids, lost in zip(rows, result.ids, result.lost_tokens, strict=True):
+            if lost and not self.truncates:
                 faults[position] = TooLong(f"the row has more than {self.max_length:,} tokens")
             elif not ids:
                 faults[position] = BadRow("the text gives no tokens", "Fill it in")
@@ -127,12 +146,17 @@ class Classify(Task):
             tokens=tokens,
             fields={"token_type_ids": types},
             lengths=np.array([len(ids) for ids in good_ids], np.int32),
+            positions=np.array(list(itertools.compress(rows, is_good)), np.int64),
             num_targets=np.ones(len(good_rows), np.int32),
             texts=[text_hash("\x1f".join(map(str.strip, row.texts))) for row in good_rows],
-            cut=np.array(list(itertools.compress(result.is_cut, is_good)), bool),
+            lost_tokens=np.array(list(itertools.compress(result.lost_tokens, is_good)), np.int32),
             labels=[row.label for row in good_rows],
             faults=faults,
         )
+
+    def _parse(self, cells: Cells) -> _Parsed:
+        texts = [joined(cells[role], role) for role in ("text", "text_pair") if role in cells]
+        return _Parsed(texts, label_cells.of_row(cells, self.roles))
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
         vocabulary = self.spec.vocabulary
@@ -145,35 +169,37 @@ class Classify(Task):
             rows.reject(rows.count((types < 0) | (types >= known_types)) > 0, fault)
         labels, faults = self._labels(chunk)
         rows.faults = faults | self._empty_labels(labels) | rows.faults
-        truncate = self.job.data.on_too_long == "truncate"
-        rows.limit(self.max_length, truncate, len(vocabulary.suffix_ids))
+        rows.limit(self.max_length, self.truncates, len(vocabulary.suffix_ids))
         rows.drop_faults()
         zeros = np.zeros(len(rows.tokens), np.uint8)
         return EncodedChunk(
             tokens=rows.tokens,
             fields={"token_type_ids": rows.beside.get("token_type_ids", zeros)},
             lengths=rows.lengths,
+            positions=rows.positions,
             num_targets=np.ones_like(rows.lengths),
             texts=rows.hashes(),
-            cut=rows.cut,
+            lost_tokens=rows.lost_tokens,
             labels=[label for position, label in labels.items() if position not in rows.faults],
             faults=rows.faults,
         )
 
     def _labels(self, chunk: Chunk) -> tuple[dict[int, str], dict[int, BadRow]]:
-        if not self._label_columns:
-            return parse_rows(chunk, {}, _label)
-        cells = chunk.cells(self._label_columns[0])
-        if set(map(type, cells)) == {int}:  # row by row, these would cost more than the token ids
-            return dict(enumerate(map(str, cells))), {}
-        return parse_rows(chunk, {"label": self._label_columns}, _label)
+        roles = {"label": self._label_columns} if self._label_columns else {}
+        if len(roles.get("label", ())) == 1:
+            cells = chunk.cells(roles["label"][0])
+            if set(map(type, cells)) == {int}:  # row by row, these would cost more than the ids
+                return dict(enumerate(map(str, cells))), {}
+        return parse_rows(chunk, roles, lambda cells: label_cells.of_row(cells, roles))
 
     def _empty_labels(self, labels: dict[int, str]) -> dict[int, BadRow]:
         """Among several labels a row, an empty cell means none. Elsewhere it is refused early."""
         data = self.job.data
         if not self._label_columns or data.on_bad_row != "refuse" or all(labels.values()):
             return {}
-        if data.label_type == "multiple" or any(map(targets.may_be_several, labels.values())):
+        if data.label_type == "multiple" or data.label_separator:
+            return {}
+        if any(map(label_cells.may_be_several, labels.values())):
             return {}
         return {position: targets.EMPTY for position, label in labels.items() if not label}
 
@@ -300,11 +326,32 @@ def _guess_texts(names: list[str], roles: Roles) -> Roles:
     return {"text": columns.only_one(names, columns.TEXTS)}
 
 
-def _parse(cells: Cells) -> _Parsed:
-    texts = [joined(cells[role], role) for role in ("text", "text_pair") if role in cells]
-    return _Parsed(texts, _label(cells))
+def _guess_exported_labels(header: Header) -> Roles:
+    """Label Studio's nested export, spaCy's `cats`, or a column of flags for each label."""
+    label = header.first(["annotations.result.value.choices"])
+    if label and header.first(["data.text"]):
+        return {"label": label, "text": header.given.get("text", ["data.text"])}
+    if header.holds_objects(header.only(["cats"])):
+        return {"label": ["cats"]}
+    flags = _flag_columns(header.free, header.sample)
+    # Beside further columns, flags may be there for another reason.
+    others = len(header.free) - len(flags)
+    return {"label": flags} if others == (0 if "text" in header.given else 1) else {}
 
 
-def _label(cells: Cells) -> str:
-    label_cells = cells.get("label") or cells.get("score")
-    return targets.text_of(label_cells[0]) if label_cells else ""
+def _flag_columns(names: list[str], sample: Chunk) -> list[str]:
+    """Those that hold only yes and no, as the file spells them. There are none or several."""
+    flags = []
+    for name in names:
+        cells = sample.cells(name)
+        if any(map(is_filled, cells)) and all(label_cells.flag_of(c) is not None for c in cells):
+            flags.append(sample.spellings.get(name, name))
+    return flags if len(flags) > 1 else []
+
+
+def _remark_on_totals(chunk: Chunk, rows: dict[int, _Parsed]) -> None:
+    for position, (texts, label) in rows.items():
+        is_named_so = len(texts[0]) < 20 and _TOTAL.fullmatch(texts[0].strip(": ").lower())
+        if is_named_so and isinstance(label_cells.numbers_of([label])[0], float):
+            cause = "the text and its number look like a table's total"
+            chunk.remark(position, Remark(cause, "If it is one, remove it", (texts[0],)))

@@ -9,16 +9,18 @@ import numpy as np
 
 from tunewell.data import columns
 from tunewell.data.columns import Header, Roles, Shape
-from tunewell.data.conversations import preference_of
+from tunewell.data.conversations import preference_of, shared_prompt
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
+from tunewell.data.messages import Leftovers
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong
 from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.tasks.base import Evaluation, ReferenceTask, Task
-from tunewell.tasks.sft import Masked, Sft, Text, choose_template
+from tunewell.tasks.masking import Masked, Text
+from tunewell.tasks.sft import Sft, choose_template, pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +37,9 @@ class Dpo(ReferenceTask):
     """An example's segments are the chosen and the rejected conversation."""
 
     head = LANGUAGE_MODEL
-    shapes = (Shape(("chosen", "rejected"), optional=("prompt", "context", "system", "tools")),)
+    shapes = (
+        Shape(("chosen", "rejected"), optional=("prompt", "context", "system", "history", "tools")),
+    )
     keys = ("train.beta",)
     learning_rate_divisor = 10  # it refines what the model can already do
     has_predictions = False
@@ -53,22 +57,27 @@ class Dpo(ReferenceTask):
             return header.given
         roles = {
             "prompt": header.only(["prompt"]) or header.prompt(columns.PROMPTS + columns.MESSAGES),
-            "chosen": header.only(["chosen"]),
-            "rejected": header.only(["rejected"]),
-            "tools": header.only(["tools"]),
-        } | header.given
+            "chosen": header.first(["chosen", "chosen_messages", "preferred_output"]),
+            "rejected": header.first(["rejected", "rejected_messages", "non_preferred_output"]),
+            "tools": header.first([*columns.TOOLS, "input.tools"]),
+        }
+        is_openais = bool(header.first(["input.messages"]))
+        if is_openais:
+            roles["prompt"] = ["input.messages"]
+        roles |= header.given
         for role, names in header.beside_prompt(roles["prompt"]).items():
-            roles.setdefault(role, names)
+            roles.setdefault(role, [] if is_openais else names)
         if not roles["prompt"] and not header.holds_lists(roles["chosen"]):
-            return {}  # without a prompt, each answer must be a whole conversation
+            if not _begin_alike(header, roles):
+                return {}  # without a prompt, each answer must be a whole conversation
+            roles["prompt"] = roles["chosen"]
         return columns.without_empty(roles)
 
     @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
-        prompt = Sft.suggest_roles(names, sample)["prompt"]
-        if prompt in ("chosen", "rejected"):
-            prompt = "COLUMN"
-        return {"prompt": prompt} | super().suggest_roles(names, sample)
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        (answers,) = super().suggest_roles(names, sample)
+        others = [name for name in names if name not in columns.names_in(answers)]
+        return [{"prompt": [name]} | answers for name in others[:3]] or [answers]
 
     @classmethod
     def input_roles(cls, trained: Roles) -> Roles:
@@ -100,28 +109,34 @@ class Dpo(ReferenceTask):
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         pairs, faults = parse_rows(chunk, self.roles, self._render)
-        both = self._sft.tokenize([text for pair in pairs.values() for text in pair])
+        both = self._sft.tokenize([text for texts, _ in pairs.values() for text in texts])
         rows = []
         for position, chosen, rejected in zip(pairs, both[::2], both[1::2], strict=True):
-            is_cut = max(len(chosen.tokens), len(rejected.tokens)) > self.max_length
-            fault = self._fault(chosen, rejected, is_cut)
+            texts, leftovers = pairs[position]
+            for each in leftovers:
+                pass_on(each, chunk, position, self.roles)
+            lost_tokens = sum(side.lost_beyond(self.max_length) for side in (chosen, rejected))
+            fault = self._fault(chosen, rejected, lost_tokens > 0)
             if fault:
                 faults[position] = fault
             else:
                 segments = [side.first(self.max_length).encoding() for side in (chosen, rejected)]
-                rows.append(EncodedRow(segments, text_hash(pairs[position][0].question), is_cut))
+                rows.append(
+                    EncodedRow(position, segments, text_hash(texts[0].question), lost_tokens)
+                )
         return EncodedChunk.of(rows, faults, self.field_types)
 
-    def _render(self, cells: Cells) -> list[Text]:
-        return [self._sft.render(conversation) for conversation in preference_of(cells)]
+    def _render(self, cells: Cells) -> tuple[list[Text], list[Leftovers]]:
+        pair = preference_of(cells)
+        return [self._sft.render(each)[0] for each in pair], [each.leftovers for each in pair]
 
     def _fault(self, chosen: Masked, rejected: Masked, is_cut: bool) -> BadRow | None:
-        if np.array_equal(chosen.tokens, rejected.tokens):
+        if np.array_equal(chosen.tokens, rejected.tokens) and not chosen.unread_tokens:
             return Pointless("the chosen and the rejected answer are the same")
         if not (chosen.loss_mask.any() and rejected.loss_mask.any()):
             return BadRow("an answer has no token to learn", "Fill it in")
         limit = f"data.max_length ({self.max_length:,} tokens)"
-        if is_cut and self.job.data.on_too_long != "truncate":
+        if is_cut and not self.truncates:
             return TooLong(f"the row is beyond {limit}")
         chosen, rejected = chosen.first(self.max_length), rejected.first(self.max_length)
         if not (chosen.loss_mask.any() and rejected.loss_mask.any()):
@@ -166,6 +181,15 @@ class Dpo(ReferenceTask):
         pieces = [("chosen:\n", False), *chosen["pieces"]]
         pieces += [("\nrejected:\n", False), *rejected["pieces"]]
         return chosen | {"pieces": pieces, "rejected": rejected["supervised"]}
+
+
+def _begin_alike(header: Header, roles: Roles) -> bool:
+    """Whether the two answers hold their prompt, which TRL calls implicit."""
+    if not roles["chosen"] or not roles["rejected"] or len(header.free) > 2:
+        return False
+    chosen, rejected = (header.sample.cells(roles[role][0]) for role in ("chosen", "rejected"))
+    shared = list(map(shared_prompt, map(str, chosen), map(str, rejected)))
+    return sum(map(bool, shared)) > 0.9 * len(shared)
 
 
 def _conversation_roles(roles: Roles) -> Roles:

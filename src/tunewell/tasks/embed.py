@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tunewell.data import columns, targets
+from tunewell.data import columns, label_cells
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
@@ -25,7 +25,6 @@ from tunewell.job.schema import Job
 from tunewell.models.heads import EMBEDDER
 from tunewell.tasks import metrics
 from tunewell.tasks.base import CoupledTask, Evaluation
-from tunewell.tasks.sft import Sft
 from tunewell.tasks.texts import TruncatingTokenizer
 
 if TYPE_CHECKING:
@@ -35,10 +34,12 @@ if TYPE_CHECKING:
     from tunewell.tasks.base import PredictBatches
 
 SCALE = 20.0  # of cosines, as in sentence-transformers
+NEGATIVES = r"(hard_)?neg(ative)?(s|_?\d+|_passages|_ctxs|_texts?)?"  # their columns' names
 EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation's loss
 
 
 class _Parsed(NamedTuple):
+    position: int  # of its row, which gives an example for each of its positives
     texts: list[str]
     score: str
 
@@ -63,10 +64,8 @@ class Embed(CoupledTask):
         super().__init__(spec, job, roles)
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=False)
         self._is_scored = "score" in roles
-        self._segment_roles: list[str] = [role for role in ("anchor", "positive") if role in roles]
-        self._segment_roles += ["negative" for _ in roles.get("negative", ())]
         query, passage = _prefixes(job, spec)
-        self._prefixes = [query if role == "anchor" else passage for role in self._segment_roles]
+        self._prefixes = [query if "anchor" in roles else passage, passage]  # first, and later
         self._unpooled_lengths = [self._unpooled_length(prefix) for prefix in self._prefixes]
 
     def _unpooled_length(self, prefix: str) -> int:
@@ -88,7 +87,7 @@ class Embed(CoupledTask):
         score = header.only(columns.SCORES)
         if not score and header.task_is_given:
             score = header.only(columns.LABELS)
-        negatives = [n for n in header.free if re.fullmatch(r"(hard_)?negative(_?\d+)?", n)]
+        negatives = [n for n in header.free if re.fullmatch(NEGATIVES, n)]
         others = [name for name in header.free if name not in score + negatives]
 
         pairs = list(itertools.product(columns.ANCHORS, columns.POSITIVES))
@@ -110,9 +109,10 @@ class Embed(CoupledTask):
         return {}
 
     @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
-        exchange = Sft.suggest_roles(names, sample)
-        return {"anchor": exchange["prompt"], "positive": exchange["response"]}
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        usual = [name for name in (*columns.ANCHORS, *columns.PROMPTS) if name in names]
+        anchor = next(iter(usual), names[0])
+        return [{"anchor": [anchor], "positive": [name]} for name in names if name != anchor][:3]
 
     @classmethod
     def sides_differ(cls, job: Job, spec: ModelSpec) -> bool:
@@ -143,41 +143,52 @@ class Embed(CoupledTask):
         return super().cache_key() | {"lower_case": layout.lower_case, "pooling": layout.pooling}
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        parsed, faults = parse_rows(chunk, self.roles, _parse)
-        result = self._tokenize([
-            [self._cased(prefix + text)]
-            for row in parsed.values()
-            for prefix, text in zip(self._prefixes, row.texts, strict=True)
-        ])  # fmt: skip
-        width, rows = len(self._prefixes), []
-        for index, (position, row) in enumerate(parsed.items()):
-            span = slice(index * width, (index + 1) * width)
-            segments = [
-                Encoding(ids, {"pooling_mask": np.arange(len(ids)) >= unpooled})
-                for ids, unpooled in zip(result.ids[span], self._unpooled_lengths, strict=True)
-            ]
-            is_cut = any(result.is_cut[span])
-            if is_cut and self.job.data.on_too_long != "truncate":
-                faults[position] = TooLong(f"a text has more than {self.max_length:,} tokens")
+        by_row, faults = parse_rows(chunk, self.roles, self._parse)
+        parsed = [row._replace(position=at) for at, rows in by_row.items() for row in rows]
+        sides = [(min(i, 1), text) for row in parsed for i, text in enumerate(row.texts)]
+        distinct = list(dict.fromkeys(sides))  # a row's negatives recur with each positive
+        result = self._tokenize([[self._cased(self._prefixes[s] + text)] for s, text in distinct])
+        encodings, lost_tokens = {}, dict(zip(distinct, result.lost_tokens, strict=True))
+        for (side, text), ids in zip(distinct, result.ids, strict=True):
+            pooling_mask = np.arange(len(ids)) >= self._unpooled_lengths[side]
+            encodings[side, text] = Encoding(ids, {"pooling_mask": pooling_mask})
+
+        rows = []
+        for row in parsed:
+            keys = [(min(index, 1), text) for index, text in enumerate(row.texts)]
+            segments, lost = [encodings[key] for key in keys], sum(lost_tokens[key] for key in keys)
+            if lost and not self.truncates:
+                faults[row.position] = TooLong(f"a text has more than {self.max_length:,} tokens")
             elif not all(np.count_nonzero(segment.fields["pooling_mask"]) for segment in segments):
-                faults[position] = BadRow("a text gives no tokens", "Fill it in")
-            else:
-                hashes = [text_hash(text.strip()) for text in row.texts]
-                pair_hash = text_hash(repr(hashes[:2]))
-                rows.append(
-                    EncodedRow(segments, pair_hash, is_cut, label=row.score, segment_hashes=hashes)
-                )
+                faults[row.position] = BadRow("a text gives no tokens", "Fill it in")
+            hashes = [text_hash(text.strip()) for text in row.texts]
+            example = EncodedRow(row.position, segments, text_hash(repr(hashes[:2])), lost)
+            example.label, example.segment_hashes = row.score, hashes
+            rows.append(example)
+        rows = [row for row in rows if row.position not in faults]
         return EncodedChunk.of(rows, faults, self.field_types)
+
+    def _parse(self, cells: Cells) -> list[_Parsed]:
+        if len({"anchor", "positive"} & set(cells)) == 1:  # one side alone
+            role = "anchor" if "anchor" in cells else "positive"
+            return [_Parsed(0, [joined(cells[role], role)], "")]
+        anchor, score = joined(cells["anchor"], "anchor"), label_cells.of_row(cells, self.roles)
+        positives = _passages(cells["positive"][0], "positive")
+        if len(cells["positive"]) > 1 or not positives:
+            positives = [joined(cells["positive"], "positive")]
+        negatives = [text for c in cells.get("negative", ()) for text in _passages(c, "negative")]
+        return [_Parsed(0, [anchor, positive, *negatives], score) for positive in positives]
 
     def input_identities(self, examples: Examples) -> np.ndarray:
         if self._is_scored:
             return super().input_identities(examples)
-        hashes = examples.column("hashes")
-        return families(hashes[:, 0], hashes[:, 1])  # rows that share a query or a passage
+        # Rows that share a query or a passage.
+        return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
     def inspect(self, train: Examples) -> None:
         one_epoch = self.job.train.model_copy(update={"steps": None, "epochs": 1})
-        if "negative" not in self.roles and StepPlan(train.lengths, one_epoch).steps == len(train):
+        has_negatives = train.column("size_counts").max() > 2
+        if not has_negatives and StepPlan(train.lengths, one_epoch).steps == len(train):
             raise Refused(
                 "A step of one example has nothing to be compared with, so nothing would be "
                 "learned. Raise train.batch_size (the memory stays the same), or add "
@@ -189,15 +200,19 @@ class Embed(CoupledTask):
         import torch.nn.functional as F
 
         device = outputs.device
-        # [examples, segments, width]
-        vectors = F.normalize(outputs, dim=-1).unflatten(0, (len(examples), -1))
+        vectors = F.normalize(outputs, dim=-1)  # [segments, width]
+        is_anchor = np.concatenate([np.arange(len(e.sizes)) == 0 for e in examples])
+        starts = np.flatnonzero(is_anchor)
         with torch.autocast(device.type, enabled=False):
             if self._is_scored:
                 scores = torch.tensor([float(e.label) for e in examples], device=device)
-                return _cosent(vectors, scores) * len(examples)
-            logits = SCALE * vectors[:, 0] @ vectors[:, 1:].flatten(0, 1).T
-        positives = torch.arange(len(examples), device=device) * (vectors.shape[1] - 1)
-        ignored = torch.from_numpy(_false_negatives(examples)).to(device)
+                return _cosent(vectors.unflatten(0, (-1, 2)), scores) * len(examples)
+            anchors = vectors[torch.from_numpy(starts).to(device)]
+            candidates = vectors[torch.from_numpy(np.flatnonzero(~is_anchor)).to(device)]
+            logits = SCALE * anchors @ candidates.T
+        own = starts - np.arange(len(examples))  # each positive's place among the candidates
+        positives = torch.from_numpy(own).to(device)
+        ignored = torch.from_numpy(_false_negatives(examples, own)).to(device)
         return F.cross_entropy(logits.masked_fill(ignored, -torch.inf), positives, reduction="sum")
 
     @property
@@ -221,14 +236,14 @@ class Embed(CoupledTask):
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         query_index = {text: index for index, text in enumerate(queries)}
         passage_index = {text: index for index, text in enumerate(passages)}
-        # [rows, segments]: where each text's vector is
-        places = np.array([
+        # For each row, where its texts' vectors are.
+        places = [
             [query_index[row.hashes[0]], *(len(queries) + passage_index[t] for t in row.hashes[1:])]
             for row in rows
-        ])  # fmt: skip
+        ]
 
         if self._is_scored:
-            cosines = (vectors[places[:, 0]] * vectors[places[:, 1]]).sum(1)
+            cosines = vectors[np.array(places)].prod(1).sum(1)
             evaluation = Evaluation(metrics.correlations(examples.labels, cosines))
             evaluation.predictions = cosines.tolist()
             evaluation.references = examples.labels.tolist()
@@ -246,7 +261,7 @@ class Embed(CoupledTask):
 
         order, loss = permutation(len(rows), "evaluation"), 0.0
         for group in np.split(order, range(EVALUATION_GROUP, len(rows), EVALUATION_GROUP)):
-            outputs = torch.from_numpy(vectors[places[group].ravel()])
+            outputs = torch.from_numpy(vectors[np.concatenate([places[index] for index in group])])
             loss += self.coupled_loss(outputs, [rows[index] for index in group]).item()
         evaluation.scores["loss"] = loss / len(rows)
         return evaluation
@@ -254,7 +269,8 @@ class Embed(CoupledTask):
     def describe(self, example: Example) -> dict[str, Any]:
         texts = [self.decode(segment.tokens) for segment in example.segments()]
         pieces = []
-        for role, text in zip(self._segment_roles, texts, strict=True):
+        roles = ["anchor", "positive"] + ["negative"] * (len(texts) - 2)
+        for role, text in zip(roles, texts, strict=True):
             is_supervised = role == "positive" and not self._is_scored
             pieces += [(f"{role}: ", False), (text, is_supervised), ("\n", False)]
         supervised = f"{example.label:g}" if self._is_scored else texts[1]
@@ -271,23 +287,29 @@ def _prefixes(job: Job, spec: ModelSpec) -> tuple[str, str]:
     return query, passage
 
 
-def _parse(cells: Cells) -> _Parsed:
-    texts = [joined(cells[role], role) for role in ("anchor", "positive") if role in cells]
-    texts += [joined([cell], "negative") for cell in cells.get("negative", ())]
-    return _Parsed(texts, targets.text_of(cells["score"][0]) if "score" in cells else "")
+def _passages(cell: Any, role: str) -> list[str]:
+    """Reads a text or a list of them. DPR and Tevatron give each as a title and a text."""
+    if isinstance(cell, str) and cell.startswith(("['", '["')):  # a list, in a table's cell
+        cell = label_cells.as_list(cell) or cell
+    texts = []
+    for item in cell if isinstance(cell, list) else [cell]:
+        has_text = isinstance(item, dict) and "text" in item
+        parts = [item.get("title"), item["text"]] if has_text else [item]
+        texts.append(joined(parts, role, required=False))
+    return [text for text in texts if text]
 
 
-def _false_negatives(examples: list[Example]) -> np.ndarray:
+def _false_negatives(examples: list[Example], own: np.ndarray) -> np.ndarray:
     """[anchors, candidates]: the anchor's own text, and a positive of any copy of the anchor."""
-    texts = np.array([example.hashes for example in examples], np.uint64)
-    anchors, positives, candidates = texts[:, 0], texts[:, 1], texts[:, 1:].ravel()
+    anchors = np.array([example.hashes[0] for example in examples], np.uint64)
+    candidates = np.array([text for example in examples for text in example.hashes[1:]], np.uint64)
+    positives = candidates[own]
     is_false = anchors[:, None] == candidates
     is_positive = positives[:, None] == candidates
     for anchor in np.unique(anchors):
         copies = anchors == anchor
         is_false[copies] |= is_positive[copies].any(0)
-    rows = np.arange(len(texts))
-    is_false[rows, rows * (texts.shape[1] - 1)] = False  # a row's own positive is its target
+    is_false[np.arange(len(own)), own] = False  # a row's own positive is its target
     return is_false
 
 

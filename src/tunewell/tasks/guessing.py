@@ -1,14 +1,18 @@
 """Which task a file's columns are for. Each task guesses its own roles; this settles ties."""
 
-from dataclasses import dataclass
+import difflib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tunewell import tasks
 from tunewell.data import columns
 from tunewell.data.columns import Header, Roles
-from tunewell.data.rows import Chunk, folded
-from tunewell.errors import Refused, listed
+from tunewell.data.messages import Leftovers, messages_of
+from tunewell.data.rows import BadRow, Chunk, as_text, folded
+from tunewell.errors import Refused, listed, quoted
 from tunewell.job import code
 
+MAX_CANDIDATES = 100  # columns from which roles are suggested
 # Any other task is guessed only where none of these fits, so that no new task puts a file in doubt.
 PREFERRED = ("classify", "sft", "embed", "dpo")
 
@@ -19,26 +23,47 @@ class Guess:
     roles: Roles
 
 
-def recognise(sample: Chunk, task: str | None, given: Roles, group_by: str | None = None) -> Guess:
-    """Completes the task and the roles that the job gives. Refuses where two readings remain."""
+def recognise(
+    sample: Chunk,
+    task: str | None,
+    given: Roles,
+    taken: Iterable[str] = (),
+    key: str = "data.columns",
+) -> Guess:
+    """Completes the task and the roles that the job gives. Refuses where two readings remain.
+
+    Args:
+        sample: The first rows.
+        task: The job's, if it names one.
+        given: The roles that the job sets.
+        taken: Columns that are to play no role.
+        key: The job key that holds the roles, for messages.
+    """
     columns.require(sample, given)
     for role in columns.SINGLE_COLUMN_ROLES:
         if len(given.get(role, ())) > 1:
-            raise Refused(
-                f"data.columns.{role} takes one column. Keep one of {listed(given[role])}."
-            )
-    header = Header.of(sample, given, group_by, task_is_given=task is not None)
+            raise Refused(f"{key}.{role} takes one column. Keep one of {listed(given[role])}.")
+    header = Header.of(sample, given, taken, task_is_given=task is not None)
+    readings = _readings(header, task)
+    chosen = _choose(readings, given)
+    if chosen is None:
+        raise _doubt(header, task, readings, key)
+    return Guess(chosen, readings[chosen])
+
+
+def _readings(header: Header, task: str | None) -> dict[str, Roles]:
     readings = {}
     for name in [task] if task else tasks.TASKS:
         candidate = tasks.find(name)
         roles = candidate.guess_roles(header)
         if candidate.fits(roles):
             readings[name] = roles
+    return readings
+
+
+def _choose(readings: dict[str, Roles], given: Roles) -> str | None:
     preferred = {name: roles for name, roles in readings.items() if name in PREFERRED}
-    chosen = _likeliest(preferred or readings, given)
-    if chosen is None:
-        raise _doubt(header, task, readings)
-    return Guess(chosen, readings[chosen])
+    return _likeliest(preferred or readings, given)
 
 
 def _likeliest(readings: dict[str, Roles], given: Roles) -> str | None:
@@ -70,43 +95,103 @@ def _classifier_or_language_model(classify: Roles, sft: Roles, given: Roles) -> 
     return None
 
 
-def _doubt(header: Header, task: str | None, readings: dict[str, Roles]) -> Refused:
-    """Offers the likeliest `data.columns` line for each task that may be meant."""
+def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: str) -> Refused:
+    """Offers the overrides that would settle it. Each has been tried on the first rows."""
     sample, given = header.sample, header.given
-    names = header.free or list(sample.columns)
+    names = (header.free or list(sample.columns))[:MAX_CANDIDATES]
     is_headless = _seems_headless(sample, names)
     numbers = {name: str(number) for number, name in enumerate(sample.columns, 1)}
     lines = []
-    for name, suggestion in _suggestions(sample, names, task, readings).items():
-        roles = {}
-        for role, column in suggestion.items():
-            spelling = numbers.get(column, column) if is_headless else column
-            roles[role] = given.get(role, [spelling])
-        lines.append(f"  for {code.name_of(name)}: 'data.columns={columns.format_roles(roles)}'")
-    if task is None and "text" in names:
-        lines.append("  for a language model on the text alone: task=sft")
+    for name, roles in _suggestions(header, names, task, readings):
+        if not _accepts(header, name, roles):
+            continue
+        needs_task = task is None and _choose(_readings(_with(header, roles), None), roles) != name
+        if is_headless:
+            roles = {role: [numbers.get(n, n) for n in own] for role, own in roles.items()}
+        words = [f"task={name}"] if needs_task else []
+        words.append(columns.columns_override(roles, key, replaced=given))
+        purpose = "a language model on the text alone" if set(roles) == {"text"} else None
+        lines.append(f"  for {purpose or code.name_of(name)}: {' '.join(words)}")
+
     seen = "seems to have no header" if is_headless else f"has the columns {listed(sample.columns)}"
     cause = "their roles are in doubt"
     if given:
-        cause = f"data.columns={columns.format_roles(given)} fits no task"
-    return Refused(f"{sample.file} {seen}, and {cause}. Add a line such as:\n" + "\n".join(lines))
+        cause = f"{key}={columns.format_roles(given)} fits no task"
+    elif len(sample.columns) == 1 and not is_headless:
+        seen = f"has only the column {listed(sample.columns)}"
+        cause = "so no label or answer to learn. Add a column of those"
+    fix = "Add a line such as:\n" + "\n".join(dict.fromkeys(lines))
+    if not lines:
+        fix = f"Give each row an object of texts and labels, or name nested fields in {key}."
+    return Refused(f"{sample.file} {seen}, and {cause}.{_misspellings(names)} {fix}")
+
+
+def _with(header: Header, roles: Roles) -> Header:
+    return Header.of(header.sample, roles, (), header.task_is_given)
+
+
+def _misspellings(names: list[str]) -> str:
+    absent = sorted(columns.KNOWN_NAMES - set(names))
+    sentences = ""
+    for name in names:
+        close = difflib.get_close_matches(name, absent, n=1, cutoff=0.72)
+        if close and name not in columns.KNOWN_NAMES:
+            sentences += f" Is {quoted(name)} meant as {close[0]}?"
+    return sentences
 
 
 def _suggestions(
-    sample: Chunk, names: list[str], task: str | None, readings: dict[str, Roles]
-) -> dict[str, dict[str, str]]:
+    header: Header, names: list[str], task: str | None, readings: dict[str, Roles]
+) -> Iterator[tuple[str, Roles]]:
     if task:
         meant = [task]
-    elif "chosen" in names:
+    elif "chosen" in names or "rejected" in names:
         meant = ["dpo"]
     elif "embed" in readings:
-        return {
-            name: {role: role_columns[0] for role, role_columns in roles.items()}
-            for name, roles in readings.items()
-        }
+        yield from readings.items()
+        return
     else:
         meant = ["classify", "sft"]
-    return {name: tasks.find(name).suggest_roles(names, sample) for name in meant}
+    everything = list(dict.fromkeys([*names, *map(folded, columns.names_in(header.given))]))
+    for name in meant:
+        for roles in tasks.find(name).suggest_roles(everything, header.sample):
+            # What the job gives is kept, in the roles that this task has.
+            yield name, roles | {role: own for role, own in header.given.items() if role in roles}
+
+
+def _accepts(header: Header, task: str, roles: Roles) -> bool:
+    """Whether the task would take these roles, and their cells are of the right kind."""
+    names = columns.names_in(roles)
+    if len(set(names)) < len(names):
+        return False
+    if task not in _readings(replace(_with(header, roles), task_is_given=True), task):
+        return False
+    for role, own in roles.items():
+        may_nest = role not in ("text", "text_pair", "anchor", "context", "system", "score")
+        for name in own:
+            cells = header.sample.cells(name)
+            if any(isinstance(cell, dict) for cell in cells) and role not in ("chosen", "rejected"):
+                return False
+            if role == "messages" and not _hold_turns(cells):
+                return False
+            if not _are_texts(cells) and not (may_nest and (role == "label" or _hold_turns(cells))):
+                return False
+    return True
+
+
+def _are_texts(cells: list[object]) -> bool:
+    try:
+        texts = [as_text(cell, "cell") for cell in cells]
+    except BadRow:
+        return False
+    return any(map(str.strip, texts))
+
+
+def _hold_turns(cells: list[object]) -> bool:
+    try:
+        return bool(messages_of(next(filter(None, cells), None), Leftovers()))
+    except BadRow:
+        return False
 
 
 def _seems_headless(sample: Chunk, names: list[str]) -> bool:

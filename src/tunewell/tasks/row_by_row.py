@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tunewell.data import targets
+from tunewell.data import label_cells
 from tunewell.data.encoding import (
     Cells,
     EncodedChunk,
@@ -38,6 +38,8 @@ def encode(task: Task, chunk: Chunk) -> EncodedChunk:
     if len({len(row.segments) for row in rows.values()}) > 1:
         name = type(task).__name__
         raise Refused(f"task: {name}.encode must give every row equally many texts. Correct it.")
+    for position, row in rows.items():
+        row.position = position
     return EncodedChunk.of(list(rows.values()), faults, task.field_types)
 
 
@@ -79,21 +81,20 @@ def _complete(task: Task, segment: Encoding) -> Encoding:
 def _encode_row(task: Task, suffix: int, cells: Cells) -> EncodedRow:
     segments, limit = segments_of_row(task, cells), task.max_length
     input_hash = text_hash(b"".join(np.asarray(segment.tokens).tobytes() for segment in segments))
-    is_cut = any(len(segment.tokens) > limit for segment in segments)
-    if is_cut and task.job.data.on_too_long != "truncate":
+    lost_tokens = sum(max(0, len(segment.tokens) - limit) for segment in segments)
+    if lost_tokens and not task.truncates:
         raise TooLong(f"the row has more than {limit:,} tokens")
     segments = [_truncate(segment, limit, suffix) for segment in segments]
     num_targets = 1
     if task.head.is_generative:
         counts = [int(np.count_nonzero(segment.fields["loss_mask"])) for segment in segments]
-        if is_cut and not all(counts):
+        if lost_tokens and not all(counts):
             raise TooLong(f"the prompt alone fills data.max_length ({limit:,} tokens)")
         if not all(counts):
             raise BadRow("the row has no token to learn", "Add a reply")
         num_targets = sum(counts)
-    label_cells = cells.get("label") or cells.get("score")
-    label = targets.text_of(label_cells[0]) if label_cells else ""
-    return EncodedRow(segments, input_hash, is_cut, num_targets, label)
+    label = label_cells.of_row(cells, task.roles)
+    return EncodedRow(0, segments, input_hash, lost_tokens, num_targets, label)
 
 
 def _truncate(segment: Encoding, limit: int, suffix: int) -> Encoding:

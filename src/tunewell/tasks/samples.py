@@ -42,7 +42,11 @@ def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> E
             written.update(zip(group, answers, strict=True))
 
     texts = [_plain_text(task, written[index]) for index in range(len(prompts))]
-    expected = [_plain_text(task, reply) for reply in replies]
+    # The file's own text, where the task has kept it: the tokens may lack some of its characters.
+    expected = [
+        _without_tokens(task, examples.reference(position)) or _plain_text(task, reply)
+        for position, reply in zip(sampled, replies, strict=True)
+    ]
     samples = [
         {
             "prompt": task.tokenizer.decode(prompt.tokens.tolist()).strip(),
@@ -68,6 +72,14 @@ def _generate(task: Task, max_new_tokens: int, network: Network, batch: Batch) -
 def _plain_text(task: Task, ids: np.ndarray) -> str:
     kept = [token for token in ids.tolist() if token != PADDING and token not in task.stop_ids]
     return str(task.tokenizer.decode(kept, skip_special_tokens=True)).strip()
+
+
+def _without_tokens(task: Task, text: str) -> str:
+    added = task.tokenizer.added_tokens_decoder
+    for index, token in added.items():
+        if token.special or index in task.stop_ids:
+            text = text.replace(token.content, "")
+    return text.strip()
 
 
 def _split_off_reply(example: Example) -> tuple[Example, np.ndarray]:

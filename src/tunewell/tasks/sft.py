@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data import columns, tokenized
+from tunewell.data import columns, label_cells, tokenized
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.conversations import Conversation, conversation_of
-from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Examples
-from tunewell.data.rows import BadRow, Chunk, TooLong, as_text, folded, joined
+from tunewell.data.messages import Leftovers
+from tunewell.data.remarks import MAX_UNREAD
+from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
 from tunewell.data.templates import choice
+from tunewell.data.templates.answers import Answers
 from tunewell.data.templates.render import Template
-from tunewell.data.templates.replies import Span, with_replies
-from tunewell.errors import Refused
+from tunewell.data.templates.replies import Replies
+from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.tasks.base import Evaluation, Task
+from tunewell.tasks.masking import Masked, MaskingTokenizer, Text
+from tunewell.tasks.texts import readable_characters
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,29 +38,11 @@ if TYPE_CHECKING:
     from tunewell.tasks.base import PredictBatches
 
 
-@dataclass
-class Text:
-    text: str
-    spans: list[Span] | None  # of the characters to learn; None for all
-    question: str  # by which copies of a row are found
-
-
-class Masked(NamedTuple):
-    tokens: np.ndarray
-    loss_mask: np.ndarray
-
-    def first(self, count: int) -> Masked:
-        return Masked(self.tokens[:count], self.loss_mask[:count])
-
-    def encoding(self) -> Encoding:
-        return Encoding(self.tokens, {"loss_mask": self.loss_mask})
-
-
 class Sft(Task):
     head = LANGUAGE_MODEL
     shapes = (
-        Shape(("prompt", "response"), optional=("context", "system")),
-        Shape(("messages",), optional=("system", "tools")),
+        Shape(("prompt", "response"), optional=("context", "system", "history", "tools", "label")),
+        Shape(("messages",), optional=("system", "tools", "label")),
         Shape(("text",)),
         Shape(("input_ids",), optional=("label",)),
     )
@@ -66,22 +52,35 @@ class Sft(Task):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         """Installs the job's template on the tokenizer."""
         super().__init__(spec, job, roles)
-        self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
-        self._vocabulary = spec.vocabulary
-        self._prefix = self.tokenizer.decode(self._vocabulary.prefix_ids)  # usually BOS or nothing
-        self._template = self._install_template() if _has_turns(roles) else None
-        if self._template:
-            self.stop_ids = self.tokenizer.convert_tokens_to_ids(self._template.stop_tokens)
+        self.tokenize = MaskingTokenizer(spec, self.max_length, adds_prefix=not _has_turns(roles))
+        self.template = self._install_template() if _has_turns(roles) else None
+        if self.template:
+            self.stop_ids = self.tokenizer.convert_tokens_to_ids(self.template.stop_tokens)
         if "input_ids" in roles:
             self.wanted += tokenized.COMPANIONS
 
     def _install_template(self) -> Template:
-        data = self.job.data
-        template = choice.install(self.tokenizer, data.template, data.template_args, self._prefix)
+        data, prefix = self.job.data, self.tokenize.prefix
+        template = choice.install(self.tokenizer, data.template, data.template_args, prefix)
         prompt = template.prompt(Conversation([{"role": "user", "content": "?"}]))
-        if data.template != "auto" and not prompt.startswith(self._prefix):
-            warn(f"The template doesn't open with {self._prefix}, which this model expects.")
+        if data.template != "auto" and not prompt.startswith(prefix):
+            warn(f"The template doesn't open with {prefix}, which this model expects.")
         return template
+
+    @cached_property
+    def _replies(self) -> Replies:
+        assert self.template is not None
+        loss_on = self.job.data.loss_on
+        return Replies(
+            self.template,
+            last_only=loss_on == "last" or bool(self.spec.config.is_encoder_decoder),
+            # A job of version 1 keeps its steps, so that its run resumes.
+            may_divide=self.job.version > 1 and loss_on != "all",
+        )
+
+    @cached_property
+    def answers(self) -> Answers | None:
+        return Answers(self.template) if self.template else None
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -93,6 +92,8 @@ class Sft(Task):
             return given
         if any(name in free for name in columns.LABELS) and not task_is_given and not given:
             return {}  # beside a label, even a prompt and a response may be meant for a classifier
+        if "label" in given and not task_is_given:
+            return {}
 
         messages = header.only(columns.MESSAGES)
         prompt = given.get("prompt") or header.prompt(columns.PROMPTS)
@@ -100,23 +101,45 @@ class Sft(Task):
         roles = dict(given)
         if messages and "prompt" not in given and "response" not in given:
             roles["messages"] = messages
-            roles.setdefault("tools", header.only(["tools"]))
+            roles.setdefault("tools", header.first(columns.TOOLS))
             roles.setdefault("system", header.only(columns.SYSTEMS))
         elif prompt and response:
             roles |= {"prompt": prompt, "response": response}
             for role, names in header.beside_prompt(prompt).items():
                 roles.setdefault(role, names)
+            if header.holds_objects(prompt):
+                roles.setdefault("tools", header.first(columns.TOOLS))
         elif not given and "text" in free and (task_is_given or len(free) == 1):
             roles["text"] = ["text"]
         elif free and not task_is_given:
             return {}  # other columns stand beside the text, and one may be its label
+        if _has_turns(roles):
+            roles.setdefault("label", _guess_mark(header))
         return columns.without_empty(roles)
 
     @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> dict[str, str]:
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        header = Header(sample, {}, names, task_is_given=True)
+        guessed = cls.guess_roles(header)
+        if _has_turns(guessed):
+            return [guessed]
+        conversations = [name for name in names if header.holds_objects([name])]
+        if conversations:
+            return [{"messages": conversations[:1]}]
         prompt = next((name for name in columns.PROMPTS if name in names), names[0])
         others = [name for name in (*columns.RESPONSES, *names) if name in names and name != prompt]
-        return {"prompt": prompt, "response": others[0] if others else "COLUMN"}
+        suggestions = [{"prompt": [prompt], "response": others[:1]}] if others else []
+        if "text" in names or not others:
+            suggestions.append({"text": ["text" if "text" in names else prompt]})
+        return suggestions
+
+    @classmethod
+    def can_mix(cls, first: Roles, second: Roles) -> bool:
+        return True
+
+    @classmethod
+    def can_split(cls, roles: Roles) -> bool:
+        return "text" in roles
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -128,111 +151,97 @@ class Sft(Task):
             )
         choose_template(job, spec, roles)
 
+    def cache_key(self) -> dict[str, Any]:
+        keeps_references = bool(self.job.eval.samples)
+        return super().cache_key() | {"version": self.job.version, "references": keeps_references}
+
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         if "input_ids" in self.roles:
             return self._encode_ids(chunk)
-        texts, faults = parse_rows(chunk, self.roles, self._parse)
-        rows = []
-        for position, whole in zip(texts, self.tokenize(list(texts.values())), strict=True):
-            is_cut, kept = len(whole.tokens) > self.max_length, whole.first(self.max_length)
-            num_targets = int(np.count_nonzero(kept.loss_mask))
-            fault = self._fault(is_cut, num_targets > 0)
-            if fault:
+        if self.template is None:
+            documents, faults = parse_rows(chunk, self.roles, self._document)
+            if self.job.data.on_too_long == "split":
+                return EncodedChunk.of(self._split(documents), faults, self.field_types)
+            by_row = {position: [Text(text, None, text)] for position, text in documents.items()}
+        else:
+            parsed, faults = parse_rows(chunk, self.roles, self._render_row)
+            by_row = {position: texts for position, (texts, _) in parsed.items()}
+            for position, (_, leftovers) in parsed.items():
+                pass_on(leftovers, chunk, position, self.roles)
+
+        tokenized_texts = iter(self.tokenize([text for row in by_row.values() for text in row]))
+        examples = []
+        for position, texts in by_row.items():
+            wholes = [next(tokenized_texts) for _ in texts]
+            try:
+                examples += self._examples(position, texts, wholes)
+            except BadRow as fault:
                 faults[position] = fault
-            else:
-                input_hash = text_hash(texts[position].question)
-                rows.append(EncodedRow([kept.encoding()], input_hash, is_cut, num_targets))
-        return EncodedChunk.of(rows, faults, self.field_types)
+        return EncodedChunk.of(examples, faults, self.field_types)
+
+    def _examples(self, position: int, texts: list[Text], wholes: list[Masked]) -> list[EncodedRow]:
+        """One row's. A text whose replies are all cut away counts as lost."""
+        examples = []
+        lost_tokens = sum(whole.lost_beyond(self.max_length) for whole in wholes)
+        for text, whole in zip(texts, wholes, strict=True):
+            kept = whole.first(self.max_length)
+            example = EncodedRow(position, [kept.encoding()], text_hash(text.question))
+            example.num_targets = int(np.count_nonzero(kept.loss_mask))
+            if self.job.eval.samples and text.spans:
+                example.reference = text.text[slice(*text.spans[-1])]
+            if example.num_targets:
+                examples.append(example)
+        fault = self._fault(lost_tokens > 0, has_targets=bool(examples))
+        if fault:
+            raise fault
+        examples[0].lost_tokens = lost_tokens
+        return examples
+
+    def _split(self, documents: dict[int, str]) -> list[EncodedRow]:
+        examples = []
+        split = self.tokenize.split(list(documents.values()))
+        for position, windows in zip(documents, split, strict=True):
+            for window in windows:
+                example = EncodedRow(position, [window.encoding()], text_hash(window.tokens.data))
+                example.num_targets = len(window.tokens) - 1
+                examples.append(example)
+        return examples
 
     def _fault(self, is_cut: bool, has_targets: bool) -> BadRow | None:
-        if is_cut and self.job.data.on_too_long != "truncate":
+        if is_cut and not self.truncates:
             return TooLong(f"the row has more than {self.max_length:,} tokens")
         if is_cut and not has_targets:
             return TooLong(f"the prompt alone fills data.max_length ({self.max_length:,} tokens)")
         return None if has_targets else BadRow("the row has no token to learn", "Add a reply")
 
-    def _parse(self, cells: Cells) -> Text:
-        if self._template:
-            return self.render(conversation_of(cells, answered=True))
-        text, eos = joined(cells["text"], "text"), self.tokenizer.eos_token
-        return Text(self._without_prefix(text.removesuffix(eos)) + eos, None, text)
-
-    def render(self, conversation: Conversation) -> Text:
-        assert self._template is not None
-        text, replies = with_replies(self._template, conversation)
-        spans: list[Span] | None = replies
-        if self.job.data.loss_on == "last" or self._is_encoder_decoder:
-            spans = replies[-1:]
-        elif self.job.data.loss_on == "all":
-            spans = None
-        return Text(as_text(text, "conversation"), spans, conversation.question())
-
-    def tokenize(self, texts: list[Text]) -> list[Masked]:
-        if self._is_encoder_decoder:
-            results = [self._tokenize_source_and_target(text) for text in texts]
-        else:
-            results = self._tokenize_for_decoder(texts)
-        for result in results:
-            result.loss_mask[:1] = False  # nothing comes before the first token to predict it
-        return results
-
-    def _without_prefix(self, text: str) -> str:
+    def _document(self, cells: Cells) -> str:
         """The tokenizer adds its own prefix to plain text, so a written one would be a second."""
-        return text.removeprefix(self._prefix)
+        text, eos = joined(cells["text"], "text"), self.tokenizer.eos_token
+        return text.removesuffix(eos).removeprefix(self.tokenize.prefix) + eos
 
-    def _tokenize_for_decoder(self, texts: list[Text]) -> list[Masked]:
-        """A token is learned if it overlaps a span."""
-        if not texts:
-            return []
-        has_offsets = self.tokenizer.is_fast and any(text.spans is not None for text in texts)
-        encoded = self.tokenizer(
-            [text.text for text in texts],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-            return_offsets_mapping=has_offsets,
-        )
-        prefix_ids = [] if self._template else self._vocabulary.prefix_ids  # which it writes itself
-        results = []
-        for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
-            tokens = np.array(prefix_ids + ids, dtype=np.int32)
-            loss_mask = np.full(len(tokens), text.spans is None)
-            if has_offsets:
-                offsets = itertools.chain.from_iterable(encoded["offset_mapping"][index])
-                token_starts, token_ends = np.fromiter(offsets, np.int32).reshape(-1, 2).T
-            for start, end in text.spans or ():
-                if has_offsets:
-                    loss_mask |= (token_ends > start) & (token_starts < end)
-                else:
-                    first = self._tokens_within(text.text[:start], ids)
-                    loss_mask[first : self._tokens_within(text.text[:end], ids)] = True
-            results.append(Masked(tokens, loss_mask))
-        return results
+    def _render_row(self, cells: Cells) -> tuple[list[Text], Leftovers]:
+        if "label" in cells:
+            mark = cells["label"][0]
+            if label_cells.flag_of(mark) is None or mark in (None, ""):
+                cause = f"the label {quoted(mark)} doesn't say whether the answer is good"
+                raise BadRow(cause, "Give true or false")
+            if not label_cells.flag_of(mark):
+                raise Pointless("the answer is marked as bad")
+        conversation = conversation_of(cells, answered=True)
+        return self.render(conversation), conversation.leftovers
 
-    def _tokens_within(self, start_of_text: str, ids: list[int]) -> int:
-        """How many of a text's `ids` lie wholly within its start, without character offsets."""
-        count = 0
-        start_ids = self.tokenizer(start_of_text, add_special_tokens=False)["input_ids"]
-        while count < min(len(ids), len(start_ids)) and ids[count] == start_ids[count]:
-            count += 1
-        return count
-
-    def _tokenize_source_and_target(self, text: Text) -> Masked:
-        """For an encoder-decoder: what precedes the last reply, then the reply."""
-        start, end = text.spans[0] if text.spans else (len(text.text), len(text.text))
-        source = self._source_ids(text.text[:start])
-        reply = text.text[start:end].removesuffix(self.tokenizer.eos_token)
-        target = self.tokenizer(text_target=reply)["input_ids"] if reply else []
-        tokens = np.array(source + target, dtype=np.int32)
-        return Masked(tokens, np.arange(len(tokens)) >= len(source))
-
-    def _source_ids(self, text: str) -> list[int]:
-        return list(self.tokenizer(self._without_prefix(text))["input_ids"])
+    def render(self, conversation: Conversation) -> list[Text]:
+        texts, question = self._replies.render(conversation), conversation.question()
+        learns_all = self.job.data.loss_on == "all" and not self.spec.config.is_encoder_decoder
+        return [
+            Text(as_text(each.text, "conversation"), None if learns_all else each.spans, question)
+            for each in texts
+        ]
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
         label_columns = self.roles.get("label", [])
         beside = tokenized.COMPANIONS + label_columns
-        rows = tokenized.TokenRows(chunk, self.roles["input_ids"][0], beside, self._vocabulary)
+        rows = tokenized.TokenRows(chunk, self.roles["input_ids"][0], beside, self.spec.vocabulary)
         loss_mask = np.ones(len(rows.tokens), dtype=bool)
         for name in ("completion_mask", "assistant_masks"):
             if name in rows.beside:
@@ -246,9 +255,9 @@ class Sft(Task):
             loss_mask[:] = True
         loss_mask[rows.starts()[rows.lengths > 0]] = False
         rows.beside = {"loss_mask": loss_mask}
-        rows.limit(self.max_length, self.job.data.on_too_long == "truncate")
+        rows.limit(self.max_length, self.truncates)
         for position in np.flatnonzero(rows.count(rows.beside["loss_mask"]) == 0).tolist():
-            no_targets = self._fault(bool(rows.cut[position]), has_targets=False)
+            no_targets = self._fault(bool(rows.lost_tokens[position]), has_targets=False)
             assert no_targets is not None
             rows.faults.setdefault(position, no_targets)
         rows.drop_faults()
@@ -256,25 +265,32 @@ class Sft(Task):
             tokens=rows.tokens,
             fields=rows.beside,
             lengths=rows.lengths,
+            positions=rows.positions,
             num_targets=rows.count(rows.beside["loss_mask"]),
             texts=rows.hashes(),
-            cut=rows.cut,
+            lost_tokens=rows.lost_tokens,
             faults=rows.faults,
         )
 
     def prompt_ids(self, cells: Cells) -> list[int]:
         """As the model saw them in training."""
-        if self._template:
-            text, prefix_ids = self._template.prompt(conversation_of(cells, answered=False)), []
+        if self.template:
+            text = self.template.prompt(conversation_of(cells, answered=False))
         else:
-            text = self._without_prefix(joined(cells["text"], "text"))
-            prefix_ids = self._vocabulary.prefix_ids
-        if self._is_encoder_decoder:
-            return self._source_ids(text)
-        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        if text.endswith(" "):  # in training, that space was part of the answer's first token
-            ids = ids[: max(1, self._tokens_within(text + "a", ids))]
-        return list(prefix_ids + ids)
+            text = joined(cells["text"], "text").removeprefix(self.tokenize.prefix)
+        limit = self.spec.length_limit or len(text)  # a longer prompt is refused anyway
+        return self.tokenize.prompt_ids(text[: readable_characters(limit)])
+
+    @property
+    def answer_opening(self) -> str:
+        if self.template is None or self.answers is None:
+            return ""
+        return self.template.special.sub("", self.answers.opening).lstrip(" ")
+
+    def read_answer(self, ids: list[int]) -> dict[str, Any]:
+        if self.answers is None or self.spec.config.is_encoder_decoder:
+            return super().read_answer(ids)
+        return self.answers.read(self.tokenizer.decode(ids))
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         return network.token_loss(batch, self.job.train.label_smoothing or 0.0)
@@ -300,15 +316,27 @@ class Sft(Task):
         return evaluation
 
 
+def pass_on(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> None:
+    """Notes in a chunk what one of its conversations holds beyond the rendered text."""
+    column = folded(
+        next(roles[role][0] for role in ("messages", "chosen", "prompt") if role in roles)
+    )
+    for name in (f"{column}.{field}" for field in leftovers.fields):
+        if name not in chunk.unread and len(chunk.unread) < MAX_UNREAD:
+            chunk.unread.append(name)
+    for remark in leftovers.remarks:
+        chunk.remark(position, remark)
+
+
 def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
     """Settles `data.template`, and adds the tokens that it needs."""
     is_encoder_decoder = bool(spec.config.is_encoder_decoder)
+    if is_encoder_decoder and ("text" in roles or "input_ids" in roles):
+        raise Refused(
+            f"{spec.source.name} is an encoder-decoder, which needs a prompt and a "
+            "response. Name them in data.columns, or choose a decoder."
+        )
     if not _has_turns(roles):
-        if is_encoder_decoder:
-            raise Refused(
-                f"{spec.source.name} is an encoder-decoder, which needs a prompt and a "
-                "response. Name them in data.columns, or choose a decoder."
-            )
         return
     if job.data.template == "auto":
         is_literal = is_encoder_decoder or not _asks_for_a_frame(roles)
@@ -323,9 +351,16 @@ def _has_turns(roles: Roles) -> bool:
 
 def _asks_for_a_frame(roles: Roles) -> bool:
     """A column named as a question or an instruction does. A prompt is taken literally."""
-    if any(role in roles for role in ("messages", "context", "system")):
+    if any(role in roles for role in ("messages", "context", "system", "history", "tools")):
         return True
     return folded(roles["prompt"][0]) in ("instruction", "question")
+
+
+def _guess_mark(header: Header) -> list[str]:
+    """The column of a KTO data set that says whether an answer is a good one."""
+    column = header.first(["kto_tag", "label"])
+    cells = {str(cell).lower() for cell in header.sample.cells(column[0])} if column else set()
+    return column if column == ["kto_tag"] or cells <= {"true", "false"} else []
 
 
 def _guess_for_token_ids(header: Header) -> Roles:

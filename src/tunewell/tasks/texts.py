@@ -1,5 +1,6 @@
 """Tokenizes texts, or pairs of texts, for a model that reads and doesn't write."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,19 @@ class Tokenized:
 
     ids: list[list[int]]
     types: list[list[int]] | None  # None where all are 0
-    is_cut: list[bool]
+    lost_tokens: list[int]
+
+
+def readable_characters(max_length: int) -> int:
+    """How much of a text is tokenized. More could not be kept, and would only cost memory."""
+    return max(100_000, 64 * max_length)
+
+
+def tokens_beyond(characters: int, tokens: int, whole: int) -> int:
+    """Estimates the tokens of a text's unread part, from the `characters` that gave `tokens`."""
+    return (
+        math.ceil((whole - characters) * max(tokens, 1) / characters) if whole > characters else 0
+    )
 
 
 class TruncatingTokenizer:
@@ -26,22 +39,38 @@ class TruncatingTokenizer:
         """A row is one text or a pair."""
         if not rows:
             return Tokenized([], None, [])
+        size = readable_characters(self._limit)
+        kept = slice(-size, None) if self._tokenizer.truncation_side == "left" else slice(size)
+        clipped = [[text[kept] for text in row] for row in rows]
+        result = self._tokenize(clipped)
+        for index, (row, part) in enumerate(zip(rows, clipped, strict=True)):
+            if row != part:
+                tokens = len(result.ids[index]) + result.lost_tokens[index]
+                read, whole = sum(map(len, part)), sum(map(len, row))
+                result.lost_tokens[index] += tokens_beyond(read, tokens, whole)
+        return result
+
+    def _tokenize(self, rows: list[list[str]]) -> Tokenized:
         tokenizer, is_pair = self._tokenizer, len(rows[0]) > 1
-        options = {"truncation": True, "max_length": self._limit}
-        first = tokenizer(*rows[0], **options)  # which also sets the backend's truncation
+        first = tokenizer(*(text[:100] for text in rows[0]))
         has_types = "token_type_ids" in first and (is_pair or any(first["token_type_ids"]))
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend:  # called directly, it skips the character offsets
-            encodings = backend.encode_batch_fast([tuple(r) if is_pair else r[0] for r in rows])
+        if backend and not is_pair:  # called directly, it skips the character offsets
+            backend.enable_truncation(self._limit, direction=tokenizer.truncation_side)
+            encodings = backend.encode_batch_fast([text for (text,) in rows])
+            framing = tokenizer.num_special_tokens_to_add()
             return Tokenized(
                 [encoding.ids for encoding in encodings],
                 [encoding.type_ids for encoding in encodings] if has_types else None,
-                [bool(encoding.overflowing) for encoding in encodings],
+                [sum(len(part) - framing for part in each.overflowing) for each in encodings],
             )
-        sides = [list(side) for side in zip(*rows, strict=True)]
-        truncated, whole = tokenizer(*sides, **options), tokenizer(*sides)
-        return Tokenized(
-            truncated["input_ids"],
-            truncated["token_type_ids"] if has_types else None,
-            [len(ids) > self._limit for ids in whole["input_ids"]],
-        )
+        # A pair's overflow doesn't tell what was lost, so the few long ones are tokenized twice.
+        whole = tokenizer(*map(list, zip(*rows, strict=True)), return_attention_mask=False)
+        ids, types = whole["input_ids"], whole["token_type_ids"] if has_types else None
+        lost_tokens = [max(0, len(row) - self._limit) for row in ids]
+        for index in (index for index, lost in enumerate(lost_tokens) if lost):
+            cut = tokenizer(*rows[index], truncation=True, max_length=self._limit)
+            ids[index] = cut["input_ids"]
+            if types:
+                types[index] = cut["token_type_ids"]
+        return Tokenized(ids, types, lost_tokens)

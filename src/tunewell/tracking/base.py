@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tunewell.job.schema import Job
+from tunewell.job.secrets import hide_setting
+from tunewell.job.text import flat
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import TrackerState
 
@@ -43,7 +45,12 @@ class Tracker:
 
     def settings(self) -> dict[str, Any]:
         """Returns the job, to be logged as parameters."""
-        return self.job.model_dump(exclude_none=True)
+        settings = self.job.model_dump(exclude_none=True)
+        for section in ("env", "slurm"):  # where a run of an earlier release may hold a secret
+            for key, value in settings.get(section, {}).items():
+                if any(hide_setting(k, v) != v for k, v in flat({key: value}, f"{section}.")):
+                    settings[section][key] = "***"
+        return settings
 
     def results(self) -> dict[str, float]:
         """Returns the summary's numbers, under names that no curve has."""

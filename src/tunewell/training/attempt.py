@@ -7,11 +7,12 @@ from threading import Event
 from tunewell import engines, tracking
 from tunewell.console import say, short_path
 from tunewell.engines.world import World
-from tunewell.errors import Interrupted
+from tunewell.errors import Interrupted, plural
 from tunewell.models.weights.pieces import Joined
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
@@ -30,8 +31,8 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
     state = world.from_main(lambda: _begin(folder, ready, checkpoints))
     if state.step:
         say(f"Resuming from the checkpoint of step {state.step}.")
-    counts = ", ".join(f"{len(rows):,} {split}" for split, rows in prepared.splits.items())
-    size = f"{counts} rows, {prepared.plan.steps:,} steps"
+    counts = ", ".join(plural(len(rows), f"{split} row") for split, rows in prepared.splits.items())
+    size = f"{counts}, {plural(prepared.plan.steps, 'step')}"
     say(f"Run {short_path(folder.path)}: {size}; {ready.compute_plan}.")
 
     def stop_is_asked() -> bool:
@@ -59,8 +60,19 @@ def _begin(folder: RunFolder, ready: Ready, checkpoints: Checkpoints) -> State:
     state = checkpoints.newest()
     folder.update_setup(hardware=ready.compute_plan.recorded())
     folder.rewind_metrics(state.step)
+    if state.best_step is None:  # nothing was evaluated, or the best checkpoint is lost
+        _restart_best(folder, state)
     folder.start_attempt(ready.prepared.plan.steps)
     return state
+
+
+def _restart_best(folder: RunFolder, state: State) -> None:
+    """The checkpoint's own weights are the best that is left, if they were evaluated."""
+    folder.remove(EvaluationDetails)
+    lines = [line for line in folder.metrics() if line["step"] == state.step > 0]
+    scores = {k.removeprefix("eval/"): v for line in lines for k, v in line.items() if "/" in k}
+    if scores:
+        state.best_step, state.best_scores = state.step, scores
 
 
 @contextmanager

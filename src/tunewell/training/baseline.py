@@ -36,7 +36,9 @@ def measure(
     task = prepared.task
     if isinstance(task, ReferenceTask):
         for split, examples in prepared.splits.items():
-            used = prepared.plan.used() if split == "train" else np.arange(len(examples))
+            used = np.arange(len(examples))
+            if split == "train":
+                used = np.flatnonzero(prepared.plan.uses())
             for _ in _score_reference(engine, task, examples, used, folder, split):
                 if any(engine.world.gather(stop_is_asked())):
                     return False

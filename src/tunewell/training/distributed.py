@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from tunewell import console
 from tunewell.engines.world import World
-from tunewell.errors import Failed, Interrupted, OutOfMemory, Refused, first_line
+from tunewell.errors import Failed, Interrupted, OutOfMemory, Refused, first_line, plural
 from tunewell.hardware import machine
 from tunewell.hardware.devices import claim, require_granted_gpu
 from tunewell.job import loading
@@ -106,8 +106,9 @@ def _check_devices(job: Job, world: World) -> None:
     fault = None
     if on_gpus and gpus < world.local_size:
         fault = (
-            f"On {machine.node_name()}, torch {torch.__version__} sees {gpus} GPUs for "
-            f"{world.local_size} workers. Run `tunewell doctor` there, or set compute.device=cpu."
+            f"On {machine.node_name()}, torch {torch.__version__} sees {plural(gpus, 'GPU')} for "
+            f"{plural(world.local_size, 'worker')}. "
+            "Run `tunewell doctor` there, or set compute.device=cpu."
         )
     elif not on_gpus:
         try:

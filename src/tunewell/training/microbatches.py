@@ -95,6 +95,10 @@ def predict_batches(
 def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
     """The task's scores, and that of the user's metric if there is one."""
     evaluation = task.evaluate(partial(predict_batches, engine), examples)
+    if len(examples.cache.sources) > 1:
+        for name, part in examples.by_source().items():
+            loss = task.evaluate_loss(partial(predict_batches, engine), part)
+            evaluation.scores[f"loss/{name}"] = loss
     if task.metric and task.metric.function:
         # By one worker, so that all agree on the best step even if the function is random.
         score = engine.world.from_main(partial(task.metric.compute, evaluation))

@@ -10,6 +10,7 @@ import transformers
 
 from tunewell._version import VERSION
 from tunewell.console import clock, figures, say, shell_word, short_path, warn
+from tunewell.errors import plural
 from tunewell.exporters import trained_model
 from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
@@ -80,10 +81,10 @@ def finish(
 
     after = {key: value for key, value in scores.items() if not key.startswith("before/")}
     shown = figures(after or {"train/loss": steps[-1]["loss"]})
-    say(f"Done: {state.step:,} steps in {clock(seconds)}. {shown}")
+    say(f"Done: {plural(state.step, 'step')} in {clock(seconds)}. {shown}")
     assert prepared.task.metric is not None
     _compare_with_untuned(prepared.task.metric, scores)
-    source = job.data.test or job.data.eval or job.data.train
+    source = (job.data.sources("test") or job.data.sources("eval") or job.data.sources("train"))[0]
     command = f"tunewell predict {shell_word(folder.path)} "
     command += "DATA" if source.title else shell_word(source.path[0])
     if code.is_reference(job.task):

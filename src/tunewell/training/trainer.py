@@ -10,7 +10,7 @@ from torch import Tensor
 from tunewell.console import Bar, figures, say
 from tunewell.data.examples import Example
 from tunewell.engines import Engine
-from tunewell.errors import Diverged
+from tunewell.errors import Diverged, plural
 from tunewell.hardware import heap
 from tunewell.job.values import seconds_of
 from tunewell.prepare.examples import Prepared
@@ -51,7 +51,8 @@ class Trainer:
         finally:
             self.checkpoints.finish()
         if finished and self.state.step < self.plan.steps:
-            say(f"Stopped early: no gain in {self.state.evaluations_without_gain} evaluations.")
+            evaluations = plural(self.state.evaluations_without_gain, "evaluation")
+            say(f"Stopped early: no gain in {evaluations}.")
         return finished
 
     def _train_until(self, stop_is_asked: Callable[[], bool]) -> bool:

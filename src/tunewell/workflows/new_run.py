@@ -30,7 +30,7 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
     job = prepared.job.model_copy(deep=True, update={"name": folder.path.name})
     # Paths inside the folder become relative, so that it can be renamed.
     prefix = f"{folder.path}/"
-    for source in job.data.sources().values():
+    for source in job.data.all_sources():
         if source.title:  # rows from Python move in, so that the run can be resumed
             source.path = [shutil.copy(source.path[0], str(folder.path))]
         source.path = [path.removeprefix(prefix) for path in source.path]

@@ -57,7 +57,7 @@ def _admit_training(
         new_run.require_runnable(prepared, world_size, overrides)
 
     names = [prepared.spec.source.name, prepared.spec.source.root.name]
-    for source in prepared.job.data.sources().values():
+    for source in prepared.job.data.all_sources():
         names += source.path
     paths = [name for name in names if Path(name).is_absolute() and Path(name).exists()]
     folder.update_setup(needs=NodeNeeds(paths=paths))

@@ -79,8 +79,9 @@ def _node_needs(prepared: Prepared, inputs: Inputs) -> NodeNeeds:
     """Lists what each node is to check. It fetches the weights, since nodes are often offline."""
     source = prepared.spec.source
     paths = [source.weights(), source.root.weights()]
-    for rows in inputs.rows.values():
-        if not rows.source.title:  # rows from Python are in the run's folder
+    opened = [source.rows for split in inputs.sources.values() for source in split]
+    for rows in [*opened, inputs.corpus]:
+        if rows and not rows.source.title:  # rows from Python are in the run's folder
             paths += [path for path, _ in rows.files]
     bytes_per_weight = 4 + OPTIMIZER_BYTES[prepared.job.train.optimizer]
     return NodeNeeds(

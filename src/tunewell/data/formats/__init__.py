@@ -1,11 +1,12 @@
 """One reader for each file format. A reader streams chunks and keeps cells as they were."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from tunewell.data.rows import Chunk
+from tunewell.data.columns import KNOWN_NAMES
+from tunewell.data.rows import Chunk, Record, Remark, chunked, readings_of
 
 
 @dataclass
@@ -16,13 +17,43 @@ class SourceFile:
     title: str  # the file as messages name it
     wanted: frozenset[str] = frozenset()  # the folded columns in use; empty: not yet known
     sheet: str | None = None
-    notes: dict[str, None] = field(default_factory=dict)  # what the reader decided, in order
+    notes: dict[str, bool] = field(default_factory=dict)  # the reader's decisions; True: doubtful
     learned: dict[str, Any] = field(default_factory=dict)  # kept between readings, as it is slow
     every_column: bool = False
+    # For rows to predict: the folded columns that the model was trained on. Each row then counts,
+    # also an empty one, so that the results line up.
+    trained: frozenset[str] | None = None
     share_read: float = 0.0
+    spellings: dict[str, str] = field(default_factory=dict)  # of the columns, by folded name
+    remarks: list[tuple[int, Remark]] = field(default_factory=list)  # for the next chunk
 
-    def note(self, remark: str) -> None:
-        self.notes[f"{self.title}: {remark}"] = None
+    @property
+    def is_predicted(self) -> bool:
+        return self.trained is not None
+
+    @property
+    def likely_names(self) -> frozenset[str]:
+        """Those by which a header is recognised."""
+        return self.wanted or KNOWN_NAMES | (self.trained or frozenset())
+
+    @property
+    def kept_columns(self) -> frozenset[str]:
+        """Those that hold the wanted columns and dotted paths. Empty stands for all."""
+        if self.every_column:
+            return frozenset()
+        return frozenset(column for name in self.wanted for column, _ in readings_of(name))
+
+    def note(self, remark: str, *, doubtful: bool = False) -> None:
+        self.notes[f"{self.title}: {remark}"] = doubtful
+
+    def chunks(self, unit: str, records: Iterable[Record]) -> Iterator[Chunk]:
+        """Gathers this file's rows into chunks."""
+        for chunk in chunked(self.title, unit, records, self.kept_columns):
+            last = chunk.numbers[-1]
+            chunk.spellings = self.spellings
+            chunk.remarks = [(number, remark) for number, remark in self.remarks if number <= last]
+            del self.remarks[: len(chunk.remarks)]
+            yield chunk
 
 
 class Reader(Protocol):

@@ -1,13 +1,26 @@
-"""Parquet and Arrow files. Only the columns in use are read, and they stay Arrow arrays."""
+"""Parquet and Arrow files. Only the columns in use are read, and flat ones stay Arrow arrays."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from tunewell.data.formats import SourceFile
-from tunewell.data.rows import CHARACTERS_PER_CHUNK, ROWS_PER_CHUNK, Chunk, folded
+from tunewell.data.formats.jsons import parse
+from tunewell.data.rows import (
+    CHARACTERS_PER_CHUNK,
+    MAX_COLUMNS,
+    ROWS_PER_CHUNK,
+    TOO_WIDE,
+    BadRow,
+    Chunk,
+    folded,
+)
 from tunewell.errors import Refused, first_line, quoted
 
 
@@ -41,11 +54,10 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
 
 
 def _columns_to_read(schema: pa.Schema, source_file: SourceFile) -> list[str]:
-    names = [
-        name
-        for name in schema.names
-        if source_file.every_column or folded(name) in source_file.wanted
-    ]
+    if len(schema.names) > MAX_COLUMNS:
+        raise Refused(f"{source_file.title}: {TOO_WIDE}. Keep those in use.")
+    kept = source_file.kept_columns
+    names = [name for name in schema.names if not kept or folded(name) in kept]
     for name in source_file.wanted:
         if sum(folded(other) == name for other in names) > 1:
             raise Refused(f"{source_file.title}: two columns read as {quoted(name)}. Rename one.")
@@ -57,26 +69,78 @@ def _chunks(
 ) -> Iterator[Chunk]:
     names = _columns_to_read(schema, source_file)
     class_names = _class_names(schema)
+    spellings = {folded(name): name for name in schema.names}
+    unread = sorted(spellings.keys() - set(map(folded, names)))
     done = 0
     for batch in batches:
         fitting = CHARACTERS_PER_CHUNK * batch.num_rows // max(1, batch.nbytes)
         size = max(1, min(ROWS_PER_CHUNK, fitting))
         for start in range(0, batch.num_rows, size):
             part = batch.slice(start, size)
-            columns = {folded(name): part.column(part.schema.names.index(name)) for name in names}
+            arrays = dict(zip(part.schema.names, part.columns, strict=True))
+            columns = {folded(name): _as_json_would(arrays[name]) for name in names}
             numbers = list(range(done + 1, done + 1 + part.num_rows))
             done += part.num_rows
-            yield Chunk(source_file.title, "row", numbers, columns, class_names=class_names)
+            yield Chunk(
+                source_file.title, "row", numbers, columns, {}, class_names, unread, spellings
+            )
+
+
+def _as_json_would(array: pa.Array) -> Any:
+    """Returns a column whose cells are those that the same rows have in JSON lines."""
+    if not _differs_from_json(array.type):
+        return array
+    return [_convert(cell, array.type) for cell in array.to_pylist()]
+
+
+def _differs_from_json(kind: pa.DataType) -> bool:
+    if _is_list(kind):
+        return _differs_from_json(kind.value_type)
+    is_object = pa.types.is_struct(kind) or pa.types.is_map(kind)
+    return is_object or isinstance(kind, pa.JsonType) or kind == pa.float32()
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not (
+        pa.types.is_map(kind)
+    )
+
+
+def _convert(value: Any, kind: pa.DataType) -> Any:
+    if value is None:
+        return None
+    if _is_list(kind):
+        return [_convert(item, kind.value_type) for item in value]
+    if pa.types.is_struct(kind):  # it has the fields of all rows, and null in those of the others
+        filled = (field for field in kind if value[field.name] is not None)
+        return {field.name: _convert(value[field.name], field.type) for field in filled}
+    if pa.types.is_map(kind):
+        return {str(key): _convert(item, kind.item_type) for key, item in value}
+    if isinstance(kind, pa.JsonType):
+        with suppress(BadRow):  # then it stays a text
+            return parse(value)
+    if kind == pa.float32() and math.isfinite(value):
+        return float(str(np.float32(value)))  # 0.1, and not 0.10000000149
+    return value
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     """The `datasets` library keeps a ClassLabel's names in the schema's metadata."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {
-            folded(name): [str(label) for label in feature["names"]]
-            for name, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
+        return dict(_class_labels_in(features, ""))
     except (TypeError, KeyError, ValueError, AttributeError):
         return {}
+
+
+def _class_labels_in(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields each ClassLabel's dotted path and its names, also within lists and structs."""
+    if isinstance(feature, list):
+        yield from _class_labels_in(feature[0], path)
+    elif feature.get("_type") == "ClassLabel":
+        yield folded(path), [str(name) for name in feature["names"]]
+    elif feature.get("_type") in ("List", "LargeList", "Sequence"):
+        yield from _class_labels_in(feature["feature"], path)
+    elif "_type" not in feature:
+        for name, inner in feature.items():
+            yield from _class_labels_in(inner, f"{path}.{name}" if path else name)

@@ -4,40 +4,51 @@ import functools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TextIO
 
 from tunewell.data.formats import SourceFile
 from tunewell.data.formats.text import lines, open_text
 from tunewell.data.rows import (
+    MAX_COLUMNS,
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
+    TOO_WIDE,
     BadRow,
     Chunk,
     Number,
     Record,
-    chunked,
     folded,
 )
 from tunewell.errors import Refused, quoted
 
 _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
-_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[\s*(?=\{)')
-_WRAPPER_END = re.compile(r"[^\[{}]*\}")  # further keys, as long as they hold no rows
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "train", "dataset", "samples",
+             "instances", "results")  # fmt: skip
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 _SPACE = re.compile(r"\s*")
 _folded = functools.lru_cache(maxsize=4096)(folded)
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
     """Reads JSON Lines or an array. The content decides, as both turn up under either ending."""
+    if "is one value a line" not in source_file.learned:
+        source_file.learned["is one value a line"] = _is_json_lines(source_file)
+    records = _lines if source_file.learned["is one value a line"] else _values
+    return source_file.chunks("line", records(source_file))
+
+
+def _is_json_lines(source_file: SourceFile) -> bool:
     with open_text(source_file) as stream:
-        start = stream.read(4096).lstrip()
-    is_array = start.startswith("[") or _WRAPPER.match(start)
-    is_indented = re.match(r"\{[ \t]*[\r\n]", start)
-    if is_array or is_indented:
-        return chunked(source_file.title, "line", _values(source_file))
-    return chunked(source_file.title, "line", _lines(source_file))
+        start = stream.read(2**16).lstrip()
+        if start.startswith("[") or re.match(r"\{[ \t]*[\r\n]", start):
+            return False
+        if re.match(r".*\}[ \t]*[\r\n]\s*\{", start):  # a second object follows the first
+            return True
+        stream.seek(0)
+        return _Cursor(stream, source_file.title).enter_wrapper() is None
 
 
 def parse(text: str) -> Any:
@@ -67,13 +78,17 @@ def _check_depth(value: Any, text: str) -> None:
     raise BadRow(TOO_DEEP, "Flatten it")
 
 
-def _row(value: Any, wanted: frozenset[str]) -> dict[str, Any]:
+def _row(value: Any, source_file: SourceFile) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(f"the row is {quoted(value)}, not an object", 'Write {"column": value, ...}')
+    if len(value) > MAX_COLUMNS:
+        raise BadRow(TOO_WIDE, "Keep those in use")
     row = {_folded(name): cell for name, cell in value.items()}
+    if source_file.every_column and not row.keys() <= source_file.spellings.keys():
+        source_file.spellings |= {_folded(name): name for name in value}
     if len(row) < len(value):
         names = [_folded(name) for name in value]
-        repeated = [name for name in wanted if names.count(name) > 1]
+        repeated = [name for name in source_file.wanted if names.count(name) > 1]
         if repeated:
             raise BadRow(f"two keys read as {quoted(repeated[0])}", "Rename one")
     return row
@@ -85,7 +100,7 @@ def _lines(source_file: SourceFile) -> Iterator[Record]:
             line = line.lstrip("\ufeff").strip()  # files joined end to end keep their marks
             if line:
                 try:
-                    yield number, len(line), _row(parse(line), source_file.wanted)
+                    yield number, len(line), _row(parse(line), source_file)
                 except BadRow as fault:
                     yield number, 0, fault
 
@@ -94,11 +109,12 @@ def _values(source_file: SourceFile) -> Iterator[Record]:
     """The items of an array, or objects that follow each other over several lines."""
     with open_text(source_file) as stream:
         cursor = _Cursor(stream, source_file.title)
-        cursor.peek()
-        wrapper = _WRAPPER.match(cursor.text, cursor.at)
+        wrapper = cursor.enter_wrapper()
         if wrapper:
-            cursor.move(wrapper.end())
-            source_file.note(f"the rows are those under {wrapper[1]!r}.")
+            source_file.note(f"the rows are those under {wrapper!r}.")
+        else:
+            stream.seek(0)
+            cursor = _Cursor(stream, source_file.title)
         in_array = bool(wrapper) or cursor.accept("[")
         closing = "]" if in_array else ""
         while cursor.peek() not in (closing, ""):
@@ -106,16 +122,15 @@ def _values(source_file: SourceFile) -> Iterator[Record]:
             value, text = cursor.value()
             try:
                 _check_depth(value, text)
-                yield line, len(text), _row(value, source_file.wanted)
+                yield line, len(text), _row(value, source_file)
             except BadRow as fault:
                 yield line, 0, fault
             if in_array and not cursor.accept(",") and cursor.peek() != "]":
                 raise cursor.broken("a comma or the closing ] is missing")
         if in_array and not cursor.accept("]"):
             raise cursor.broken("the file ends before the closing ]")
-        wrapper_end = _WRAPPER_END.match(cursor.text, cursor.at)
-        if wrapper and wrapper_end:
-            cursor.move(wrapper_end.end())
+        if wrapper:
+            cursor.leave_wrapper()
         if cursor.peek():
             raise cursor.broken("more follows the array of rows")
 
@@ -177,6 +192,34 @@ class _Cursor:
                 text = self.text[self.at : end]
                 self.move(end)
                 return value, text
+
+    def enter_wrapper(self) -> str | None:
+        """Moves into an object's array of rows, as in {"version": 1, "data": [. Returns its key."""
+        with suppress(Refused):  # whatever is wrong is found again when the rows are read
+            is_open = self.accept("{")
+            while is_open and self.peek() == '"':
+                key, _ = self.value()
+                self.accept(":")
+                self.peek()
+                if len(self.text) - self.at < 1000:
+                    self._extend()
+                if key in _WRAPPERS and _ARRAY_OF_OBJECTS.match(self.text, self.at):
+                    self.accept("[")
+                    return str(key)
+                self.value()
+                is_open = self.accept(",")
+        return None
+
+    def leave_wrapper(self) -> None:
+        """Moves past the object's other keys, as long as they hold no rows."""
+        while self.accept(",") and self.peek():
+            key, _ = self.value()
+            self.accept(":")
+            self.peek()
+            if _ARRAY_OF_OBJECTS.match(self.text, self.at):
+                raise self.broken(f"more rows follow, under {quoted(key)}")
+            self.value()
+        self.accept("}")
 
     def broken(self, cause: str) -> Refused:
         return Refused(

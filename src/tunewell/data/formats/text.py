@@ -1,4 +1,4 @@
-"""Bytes to lines of text, and the plain text format: one example on each line."""
+"""Bytes to lines of text, and the plain text format: one example on each line, or a whole file."""
 
 import gzip
 import io
@@ -8,12 +8,15 @@ from typing import IO, Any, TextIO, cast
 
 from tunewell.data.columns import KNOWN_NAMES
 from tunewell.data.formats import SourceFile
-from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Chunk, Record, chunked, folded
-from tunewell.errors import Refused
+from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Chunk, Empty, Record, folded
+from tunewell.errors import Refused, quoted
 
 # Among all that chardet knows, it would take a short Western file for Turkish or Cyrillic.
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+MIN_LETTERS = 4  # distinct ones beyond ASCII, below which its guess is chance
+MIN_CONFIDENCE = 0.2  # which it reaches for other scripts, and not for other Latin alphabets
 _BLOCK = 2**20
+EMPTY_ROW = Empty("the row is empty", "Fill it in")
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -59,8 +62,31 @@ def _encoding(stream: IO[bytes], source_file: SourceFile) -> str:
     if encoding == "cp1252" and not sample.isascii():  # ASCII may quote an HTML page's charset
         if _is_damaged_utf8(sample):
             raise _not_text(stream, "utf-8", source_file)
-        source_file.note("not UTF-8, so read as Windows-1252.")
+        _check_is_western(sample, source_file)
     return encoding
+
+
+def _check_is_western(sample: bytes, source_file: SourceFile) -> None:
+    """Any bytes can be read as Windows-1252, so chardet is asked again, without the short list."""
+    import chardet
+
+    words = b" ".join(word for word in sample.split() if not word.isascii())
+    guess = chardet.detect(words, compat_names=False)
+    western = words.decode("cp1252", errors="replace")
+    is_telling = len({byte for byte in words if byte > 127}) >= MIN_LETTERS
+    if not is_telling or words.decode(guess["encoding"] or "cp1252", errors="replace") == western:
+        source_file.note("not UTF-8, so read as Windows-1252.")
+    elif guess["confidence"] >= MIN_CONFIDENCE:
+        raise Refused(
+            f"{source_file.title} is neither UTF-8 nor Windows-1252; it looks like "
+            f'{guess["encoding"]}. Save it as UTF-8: in Excel, as "CSV UTF-8" or as xlsx.'
+        )
+    else:
+        source_file.note(
+            f"not UTF-8, so read as Windows-1252, which gives {quoted(western)}. It may be "
+            f"{guess['encoding']}: if those letters are wrong, save it as UTF-8.",
+            doubtful=True,
+        )
 
 
 def _sample(stream: IO[bytes]) -> bytes:
@@ -109,11 +135,34 @@ def has_header(source_file: SourceFile) -> bool:
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
     """Reads each line that isn't blank as a row with the column `text`."""
-    return chunked(source_file.title, "line", _records(source_file))
+    return source_file.chunks("line", _records(source_file))
 
 
 def _records(source_file: SourceFile) -> Iterator[Record]:
+    last = 0
     with open_text(source_file) as stream:
         for number, line in enumerate(lines(stream, source_file), 1):
-            if line.strip():
-                yield number, len(line), {"text": line.rstrip("\r\n")}
+            if not line.strip():
+                continue
+            if source_file.is_predicted:
+                yield from ((blank, 0, EMPTY_ROW) for blank in range(last + 1, number))
+            yield number, len(line), {"text": line.rstrip("\r\n")}
+            last = number
+
+
+def read_whole(source_file: SourceFile) -> Iterator[Chunk]:
+    """Reads the file as one row with the column `text`. A row to predict also has `file`."""
+    with open_text(source_file) as stream:
+        text = stream.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise Refused(
+            f"{source_file.title}: as one document, {TOO_LARGE}. "
+            "Divide it, or set the source's key each to line."
+        )
+    row = {"text": text.replace("\r\n", "\n").strip("\n")}
+    if source_file.is_predicted:
+        row = {"file": source_file.title} | row
+    elif not text.strip():
+        source_file.note("it is empty.")
+        return iter(())
+    return source_file.chunks("line", [(1, len(text), row)])

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import shlex
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from tunewell.data.formats import SourceFile, table
-from tunewell.data.rows import Chunk, as_text, chunked, folded
+from tunewell.data.rows import Chunk, as_text, folded
 from tunewell.errors import Refused, first_line, listed, quoted
 
 MAX_UNPACKED_BYTES = 2 * 2**30
@@ -20,7 +21,7 @@ MAX_ROWS = 2**20  # Excel's own
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
-    return chunked(source_file.title, "row", table.records(_rows(source_file), source_file))
+    return source_file.chunks("row", table.records(_rows(source_file), source_file))
 
 
 def _rows(source_file: SourceFile) -> Iterator[table.Line]:
@@ -29,6 +30,8 @@ def _rows(source_file: SourceFile) -> Iterator[table.Line]:
         with source_file.path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            for sheet in book.worksheets:
+                _leave_out_empty_cells(sheet)
             sheet = _choose_sheet(book, source_file)
             stated = sheet.max_row or MAX_ROWS
             sheet.reset_dimensions()  # some writers state too small a range
@@ -42,6 +45,14 @@ def _rows(source_file: SourceFile) -> Iterator[table.Line]:
             f"{source_file.title} can't be read as a workbook ({first_line(error)}). "
             "Save it again as xlsx, without a password, or as CSV."
         ) from None
+
+
+def _leave_out_empty_cells(sheet: Any) -> None:
+    """openpyxl pads a row up to its last cell, which may be a formatted one in column XFD."""
+    pad = sheet._get_row
+    sheet._get_row = lambda cells, *arguments: pad(
+        [cell for cell in cells if cell["value"] is not None], *arguments
+    )
 
 
 def _refuse_bombs(source_file: SourceFile) -> None:
@@ -71,7 +82,8 @@ def _choose_sheet(book: Any, source_file: SourceFile) -> Any:
     if len(tables) > 1:
         raise Refused(
             f"{source_file.title} has tables on the sheets {listed(s.title for s in tables)}. "
-            f"Choose one with the source's sheet key, as in data.train.sheet={tables[0].title}."
+            "Choose one with the source's sheet key, as in "
+            f"{shlex.quote('data.train.sheet=' + tables[0].title)}."
         )
     sheet = (tables or sheets)[0]
     if len(sheets) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewell.data.templates.render import Template
 from tunewell.errors import Refused, first_line, nearest, quoted
-from tunewell.job.loading import TEMPLATES
+from tunewell.job.paths import TEMPLATES
 
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 _FINAL_EOS = (

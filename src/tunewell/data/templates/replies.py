@@ -1,31 +1,104 @@
-"""Finds the characters that the assistant wrote, with any template.
+"""Finds what the assistant must write, with any template.
 
-Few templates mark the assistant's turns, and many render a turn differently once another follows.
-So the conversation is rendered again with markers for the replies: what differs is a reply.
+The rule: a reply is learned after exactly the prompt that the model would be given for it, and
+through its stop token. Most templates print a whole conversation so. Others print a reply
+differently once another follows, and such a reply then becomes a text of its own.
 """
 
+import re
+from dataclasses import dataclass, field
+
 from tunewell.data.conversations import Conversation
-from tunewell.data.rows import BadRow
-from tunewell.data.templates.render import ANOTHER, MARKED_REPLY, MARKER, Template
+from tunewell.data.messages import Message
+from tunewell.data.rows import BadRow, Remark
+from tunewell.data.templates.render import (
+    ANOTHER,
+    MARKED_REPLY,
+    MARKER,
+    Template,
+    in_think_tags,
+    reasoning_of,
+    without_reasoning,
+)
 
 Span = tuple[int, int]
+_OPEN_THINKING = re.compile(r"<([\w:]*think\w*)>\s*\Z")
+_SEVERAL_TEXTS = Remark(
+    "the template prints an earlier reply otherwise than the model must write it, so that reply "
+    "is an example of its own",
+    "data.loss_on=last would learn only the last one",
+)
 
 
-def with_replies(template: Template, conversation: Conversation) -> tuple[str, list[Span]]:
-    """Renders a conversation. Also returns the span of each reply to learn, with its end token."""
-    rendering = _Rendering(template, conversation)
-    rendering.require_tools()
-    turns = [
-        turn
-        for turn, message in enumerate(rendering.messages)
-        if message["role"] == "assistant" and message.get("weight") != 0
-    ]
-    spans = rendering.verbatim(turns)
-    if not spans:  # the template rewrites some reply, so each is looked for by itself
-        spans = []
-        for turn in turns:
-            spans += rendering.verbatim([turn]) or [rendering.rewritten(turn)]
-    return rendering.text, spans
+@dataclass
+class Rendered:
+    text: str
+    spans: list[Span] = field(default_factory=list)  # of the replies to learn
+
+    def reply(self, index: int) -> str:
+        start, end = self.spans[index]
+        return self.text[start:end]
+
+
+class Replies:
+    """Renders conversations for training.
+
+    Args:
+        template: The job's.
+        last_only: Learn only each conversation's last reply.
+        may_divide: Whether a conversation may become several texts.
+    """
+
+    def __init__(self, template: Template, *, last_only: bool, may_divide: bool = True) -> None:
+        self._template, self._last_only, self._may_divide = template, last_only, may_divide
+        roles = ("system", "user", "assistant", "user", "assistant")
+        sample = [{"role": role, "content": f"Turn{n}"} for n, role in enumerate(roles)]
+        self._is_regular = {True: self._agrees(sample), False: self._agrees(sample[1:])}
+
+    def _agrees(self, messages: list[Message]) -> bool:
+        """Whether the quick way gives what the thorough one does."""
+        try:
+            rendering = _Rendering(self._template, Conversation(messages))
+            quick = rendering.verbatim(rendering.replies)
+            thorough = rendering.by_prompts(rendering.replies, may_divide=True)
+        except BadRow:
+            return False
+        return thorough == [Rendered(rendering.text, quick or [])] and not rendering.remarks
+
+    def render(self, conversation: Conversation) -> list[Rendered]:
+        """Returns the texts to train on, the longest first. Adds to the conversation's remarks."""
+        rendering = _Rendering(self._template, conversation)
+        messages = rendering.messages
+        turns = rendering.replies[-1:] if self._last_only else rendering.replies
+        has_system = messages[0]["role"] == "system"
+        if self._is_regular[has_system] and _is_plain(messages[1:] if has_system else messages):
+            spans = None if conversation.tools else rendering.verbatim(turns)
+            if spans:
+                return [Rendered(rendering.text, spans)]
+        rendering.require_tools()
+        texts = rendering.by_prompts(turns, self._may_divide)
+        conversation.leftovers.remarks += rendering.remarks
+        return texts
+
+
+def _is_plain(messages: list[Message]) -> bool:
+    """Whether the user and the assistant take turns, with nothing but text."""
+    return all(
+        message["role"] == ("assistant" if turn % 2 else "user")
+        and "tool_calls" not in message
+        and not reasoning_of(message)
+        and "think>" not in message["content"]
+        for turn, message in enumerate(messages)
+    )
+
+
+def written_as(template: Template, messages: list[Message]) -> str:
+    """Returns what the model must write for the last of these messages, or "" if it can't."""
+    try:
+        rendered = _Rendering(template, Conversation(messages)).alone(len(messages) - 1)
+    except BadRow:
+        return ""
+    return rendered.reply(0) if rendered else ""
 
 
 class _Rendering:
@@ -34,6 +107,15 @@ class _Rendering:
         self._tools = conversation.tools
         self.messages = template.messages(conversation)
         self.text = template.render(self.messages, self._tools)
+        self.replies = [
+            turn
+            for turn, message in enumerate(self.messages)
+            if message["role"] == "assistant" and message.get("weight") != 0
+        ]
+        self.remarks: list[Remark] = []
+
+    def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
+        return self._template.try_render(messages, self._tools, prompt=prompt)
 
     def require_tools(self) -> None:
         """Raises `BadRow` if the template drops tools or calls, as some do without a word."""
@@ -41,71 +123,140 @@ class _Rendering:
         if self._tools and self._template.try_render(self.messages) == self.text:
             raise BadRow("the template leaves out the tools", fix)
         bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in self.messages]
-        if bare != self.messages and self._template.try_render(bare, self._tools) == self.text:
+        if bare != self.messages and self._render(bare) == self.text:
             raise BadRow("the template leaves out tool calls", fix)
 
-    def _around(self, turns: list[int]) -> list[str]:
-        """The text between the given replies."""
-        marked = [MARKED_REPLY if i in turns else m for i, m in enumerate(self.messages)]
-        return self._template.try_render(marked, self._tools).split(MARKER)
-
     def verbatim(self, turns: list[int]) -> list[Span] | None:
-        """Finds replies in one rendering, if each is printed as it is or trimmed, as is usual."""
-        frames = self._around(turns)
+        """The quick way: renders markers in place of the replies, and sees what differs."""
+        marked = [MARKED_REPLY if i in turns else m for i, m in enumerate(self.messages)]
+        frames = self._render(marked).split(MARKER)
         if len(frames) != len(turns) + 1:
             return None
         for trim in (str, str.strip, str.rstrip):
             rebuilt, spans = frames[0], []
             for turn, frame in zip(turns, frames[1:], strict=True):
-                start = len(rebuilt)
-                rebuilt += trim(self.messages[turn]["content"])
-                spans.append((start, len(rebuilt)))
-                rebuilt += frame
+                content = trim(self.messages[turn]["content"])
+                stop = self._template.end_of_reply(frame, 0, {}) or 0
+                spans.append((len(rebuilt), len(rebuilt) + len(content) + stop))
+                rebuilt += content + frame
             if rebuilt == self.text:
-                return [
-                    (start, self._template.past_end_token(rebuilt, end)) for start, end in spans
-                ]
+                return spans
         return None
 
-    def rewritten(self, turn: int) -> Span:
-        """Finds a reply that the template rewrites, such as a tool call or a <think> block."""
-        template, text = self._template, self.text
-        starts, ends = [], []
+    def by_prompts(self, turns: list[int], may_divide: bool) -> list[Rendered]:
+        """The thorough way: looks for each reply after its own prompt, from the last one back."""
+        texts = [Rendered(self.text)]
+        for turn in reversed(turns):
+            rendered, span = texts[-1], self._span_after_prompt(turn, texts[-1].text)
+            if not span or not self._is_whole(turn, rendered.text[slice(*span)]):
+                own = self.alone(turn) if may_divide or len(turns) == 1 else None
+                if own and (not span or own.reply(0) != rendered.text[slice(*span)]):
+                    texts.append(own)
+                    rendered, span = own, own.spans.pop()
+                elif not span:
+                    rendered, span = texts[0], self._span_in_place(turn)
+            rendered.spans = sorted([span, *rendered.spans])
+            self._remark_on_losses(self.messages[turn], rendered.text[slice(*span)])
+        texts = [rendered for rendered in texts if rendered.spans] or texts
+        if len(texts) > 1:
+            self.remarks.append(_SEVERAL_TEXTS)
+        if turns:
+            self._remark_on_dropped_turns(turns[-1])
+        return texts
 
-        # It starts after the generation prompt, if the template has one.
-        before = self.messages[:turn]
-        prompt = template.try_render(before, self._tools, prompt=True)
-        if (
-            prompt
-            and text.startswith(prompt)
-            and prompt != template.try_render(before, self._tools)
-        ):
-            starts.append(len(prompt))
+    def _span_after_prompt(self, turn: int, text: str) -> Span | None:
+        prompt = self._render(self.messages[:turn], prompt=True) if turn else ""
+        if not prompt or not text.startswith(prompt):
+            return None
+        end = self._template.end_of_reply(text, len(prompt), self.messages[turn])
+        if end is None or self._runs_into_next_turn(turn, text[len(prompt) : end]):
+            return None
+        return len(prompt), end
 
-        # It is what differs from a rendering with a marker in its place.
-        frames = self._around([turn])
-        if len(frames) == 2:
-            starts.append(template.common_length(text, frames[0]))
-            later_turns = frames[1][template.past_end_token(frames[1], 0) :]
-            if text.endswith(later_turns):
-                ends.append(len(text) - len(later_turns))
+    def _runs_into_next_turn(self, turn: int, reply: str) -> bool:
+        """Whether a reply has no stop token of its own, so that the one found is a later turn's."""
+        if turn + 1 == len(self.messages):
+            return False
+        changed = [*self.messages[: turn + 1], self.messages[turn + 1] | {"content": MARKER}]
+        before, marker, _ = self._render([*changed, *self.messages[turn + 2 :]]).partition(MARKER)
+        return bool(marker) and reply not in before
 
-        # Some templates put a tool's result inside the turn that called it. Such a reply ends
-        # where the conversation would without the result.
-        through_turn = template.try_render(self.messages[: turn + 1], self._tools)
-        ends.append(template.common_length(text, through_turn.rstrip()))
+    def _is_whole(self, turn: int, learned: str) -> bool:
+        message = self.messages[turn]
+        parts = [reasoning_of(message), without_reasoning(message)["content"]]
+        return all(_holds(learned, part) for part in parts)
 
-        start = min(starts, default=len(text))
-        limit = self._next_content(turn)
-        for end in ends:
-            if start < end <= limit:
-                return start, end
-        raise BadRow(f"the assistant's turn {turn + 1} can't be found in the text", ANOTHER)
+    def alone(self, turn: int) -> Rendered | None:
+        """Joins a reply's prompt and the reply, as the template prints it when it is the last."""
+        history, reply = self.messages[:turn], self.messages[turn]
+        prompt = self._render(history, prompt=True) if history else ""
+        if not prompt:
+            return None
+        opening, written = self._after_history(history, reply)
+        open_thinking, reasoning = _OPEN_THINKING.search(prompt), reasoning_of(reply)
+        is_cut = self._template.reasoning_place == "tags" and not _holds(written, reasoning)
+        if opening and reasoning and not open_thinking:  # the prompt rules thinking out
+            _, written = self._after_history(history, without_reasoning(reply))
+        elif open_thinking and f"</{open_thinking[1]}>" not in written:
+            thought = f"{reasoning}\n" if reasoning else ""
+            written = f"{thought}</{open_thinking[1]}>\n\n{written.lstrip()}"
+        elif is_cut and not prompt.rstrip().endswith("</think>"):
+            written = in_think_tags(reasoning) + written.lstrip()
+        end = self._template.end_of_reply(written, 0, reply)
+        if end is None:
+            return None
+        return Rendered(prompt + written[:end], [(len(prompt), len(prompt) + end)])
 
-    def _next_content(self, turn: int) -> int:
-        """Where the content of the message after `turn` begins."""
-        changed = list(self.messages)
-        if turn + 1 < len(changed):
-            changed[turn + 1] = changed[turn + 1] | {"content": MARKER}
-        other = self._template.try_render(changed, self._tools)
-        return self._template.common_length(self.text, other) if other else len(self.text)
+    def _after_history(self, history: list[Message], reply: Message) -> tuple[str, str]:
+        """Returns how the prompt goes on, and how the reply does, from where the two part."""
+        # The turns before may be printed differently in the two, so a marker shows where they end.
+        marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + MARKER}]
+        prompt, text = self._render(marked, prompt=True), self._render([*marked, reply])
+        if MARKER in prompt and MARKER in text:
+            prompt, text = prompt.rpartition(MARKER)[2], text.rpartition(MARKER)[2]
+        common = self._template.common_length(text, prompt)
+        return prompt[common:], text[common:]
+
+    def _span_in_place(self, turn: int) -> Span:
+        """For a reply that has no prompt, or that may not stand alone: where it is printed."""
+        marked = [MARKED_REPLY if i == turn else m for i, m in enumerate(self.messages)]
+        before, marker, after = self._render(marked).partition(MARKER)
+        start = self._template.common_length(self.text, before)
+        end = self._template.end_of_reply(self.text, start, self.messages[turn])
+        if end is None or self._runs_into_next_turn(turn, self.text[start:end]):
+            end = len(self.text) - len(after) if self.text.endswith(after) else start
+        if not marker or end <= start:
+            raise BadRow(f"the assistant's turn {turn + 1} can't be found in the text", ANOTHER)
+        return start, end
+
+    def _remark_on_losses(self, message: Message, learned: str) -> None:
+        if not _holds(learned, reasoning_of(message)):
+            fix = "To learn it, turn thinking on, as with data.template_args.enable_thinking=true"
+            if self._template.reasoning_place is None:
+                fix = (
+                    "To learn it, put it at the start of the content, between <think> and </think>"
+                )
+            self.remarks.append(Remark("the template leaves out a reply's reasoning", fix))
+        if not _holds(learned, without_reasoning(message)["content"]):
+            cause = "the template leaves out some of a reply's text, such as that beside a call"
+            self.remarks.append(Remark(cause, f"{ANOTHER} to learn it"))
+
+    def _remark_on_dropped_turns(self, last: int) -> None:
+        marked = [
+            message if message["role"] == "assistant" else message | {"content": f"Turn{turn}x"}
+            for turn, message in enumerate(self.messages[:last])
+        ]
+        prompt = self._render(marked, prompt=True) if marked else ""
+        for turn, message in enumerate(self.messages[:last] if prompt else ()):
+            is_lost = f"Turn{turn}x" not in prompt and message["content"].strip()
+            if is_lost and message["role"] != "assistant":
+                cause = f"the template leaves out a turn of the role {message['role']}"
+                self.remarks.append(Remark(cause, f"{ANOTHER}, such as chatml, to keep it"))
+
+
+def _holds(learned: str, text: str) -> bool:
+    """Whether a text is in what is learned, where a template may have escaped or trimmed it."""
+    if text.strip() in learned:
+        return True
+    words = re.findall(r"[A-Za-z0-9]+", text)
+    return bool(words) and all(word in learned for word in words)

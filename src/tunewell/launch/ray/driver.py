@@ -251,9 +251,7 @@ class Driver:
                 allowed = self._settings.restarts
                 if self._restarts < allowed:
                     self._restarts += 1
-                    self._log(
-                        f"{cause}. Starting again: {self._restarts} of at most {allowed} times."
-                    )
+                    self._log(f"{cause}. Starting again: {self._restarts} of at most {allowed}.")
                     folder.queue()
                     return True
                 reason = endings.failure(folder, cause)

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tunewell.errors import Refused
+from tunewell.errors import Refused, plural
 from tunewell.job.schema import Compute, Ray
 
 CPUS_PER_GPU = 8
@@ -17,7 +17,7 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         if self.gpus:
-            return f"{self.cpus} CPUs and {self.gpus} GPUs"
+            return f"{plural(self.cpus, 'CPU')} and {plural(self.gpus, 'GPU')}"
         return f"{self.cpus} CPUs"
 
     def holds(self, other: "Shape") -> bool:

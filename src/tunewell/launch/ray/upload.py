@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunewell.console import say, short_path
-from tunewell.data.sources import matching
-from tunewell.job.loading import TEMPLATES
+from tunewell.data.listing import matching, settle_documents
+from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.runs.folder import LAUNCHER_LOCK, WRITER_LOCK, RunFolder, is_run
 
@@ -41,7 +41,8 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     """
     inputs = _Inputs(folder, storage)
     data = job.data
-    for source in data.sources().values():
+    settle_documents(job)  # while its globs are still globs
+    for source in data.all_sources():
         source.path = [inputs.add(path) for pattern in source.path for path in _expand(pattern)]
     if data.template not in TEMPLATES:
         data.template = inputs.add(data.template)

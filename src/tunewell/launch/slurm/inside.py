@@ -132,7 +132,7 @@ def end(folder: RunFolder, exit_code: str, stage: str, requeues: str) -> None:
                 reason = f"It has used its {requeues} requeues. {reason}"
             elif slurm_ending or _wants_requeue(conclusion):
                 folder.queue()
-                _say(f"Requeueing: {_restart_count() + 1} of at most {requeues} times.")
+                _say(f"Requeueing: {_restart_count() + 1} of at most {requeues}.")
                 if _requeue(os.environ["SLURM_JOB_ID"]):
                     return
             folder.set_status(state="interrupted", reason=reason)

@@ -21,6 +21,31 @@ from tunewell.models.weights.stored import Stored
 _HEAD_WEIGHT = re.compile(r"(classifier|score)\b.*weight")
 
 
+def load_adapter(model: Any, source: ModelSource, *, is_trainable: bool = False) -> Any:
+    """Returns the model under the source's adapter, all of whose weights must find their layers."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return import_peft().PeftModel.from_pretrained(
+                model,
+                str(source.weights()),
+                is_trainable=is_trainable,
+                torch_device="cpu",
+                strict_adapter_check="error",
+            )
+    except RuntimeError as error:
+        kinds = re.findall(r"(missing|unexpected) adapter keys: \['(.*?)'", str(error))
+        if not kinds:
+            raise
+        faults = [
+            f"{'it lacks' if kind == 'missing' else 'no layer takes'} {key}" for kind, key in kinds
+        ]
+        raise Refused(
+            f"The adapter {source.name} doesn't match the layers of {source.root.name}: "
+            f"{', and '.join(faults)}. Check its base model, or save it again with PEFT from the "
+            "unwrapped model."
+        ) from None
+
+
 class Merged(Mapping[str, Tensor]):
     """The merged weights by name, each computed as it is read.
 
@@ -32,7 +57,6 @@ class Merged(Mapping[str, Tensor]):
     """
 
     def __init__(self, source: ModelSource, trust_remote_code: bool) -> None:
-        peft = import_peft()
         self.source, self.trust_remote_code = source, trust_remote_code
         self.settings = read_json(source.folder / "adapter_config.json")
         _require_mergeable(source, self.settings)
@@ -48,10 +72,7 @@ class Merged(Mapping[str, Tensor]):
         self._stored = Stored(source.root.weights(), self.model)
         self.ties = dict(self.model.all_tied_weights_keys)
         self._names = self._bind_weights(shapes)
-        with warnings.catch_warnings(action="ignore"):
-            self.adapted = peft.PeftModel.from_pretrained(
-                self.model, str(source.folder), torch_device="cpu"
-            ).eval()
+        self.adapted = load_adapter(self.model, source).eval()
         # The layer that was merged last, since its weight and its bias are read in turn.
         self._cached_wrapper: Any = None
         self._cached_weights: dict[str, Tensor] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from tunewell.job import text
+from tunewell.job import secrets, text
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Row
 from tunewell.tracking.report import charts
@@ -93,7 +93,8 @@ def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
 
 
 def _settings_table(folder: RunFolder) -> dict[str, Any]:
-    return dict(text.flat(text.parse(folder.job.read_bytes(), str(folder.job))))
+    settings = text.flat(text.parse(folder.job.read_bytes(), str(folder.job)))
+    return {key: secrets.hide_setting(key, value) for key, value in settings}
 
 
 def _data_table(folder: RunFolder) -> dict[str, Any]:

@@ -105,6 +105,10 @@ def _export_adapter(run: RunFolder, step: int, job: Job, into: Path) -> None:
     checkpoints = Checkpoints(run.checkpoints, job.save.keep)
     if checkpoints.state(step) is None:
         raise Refused(f"{short_path(checkpoints.path(step))} is damaged. Merge another checkpoint.")
+    trained_on = (run.read_setup().fingerprints or {}).get("model")
+    base = locate(job.model, job.revision).root
+    if trained_on and trained_on != base.fingerprint():
+        raise Refused(f"model ({base.name}) has changed since the run began. Restore it to merge.")
     export_checkpoint(into, job, checkpoints.load(step, "weights"))
 
 

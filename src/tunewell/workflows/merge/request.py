@@ -12,7 +12,7 @@ from tunewell.job import code, loading
 from tunewell.job.schema import Job
 from tunewell.models.source import locate
 from tunewell.runs import consent
-from tunewell.runs.folder import RunFolder, find, is_run, require_free
+from tunewell.runs.folder import RunFolder, find, is_run, look_up, require_free
 from tunewell.runs.records import MergeSource, Setup
 
 MERGE_ONLY = ("revision=", "compute.precision=")  # overrides that leave the trained job as it is
@@ -120,7 +120,9 @@ def for_cluster(
     """
     origin = _Origin(None)
     resolved_source = source
-    for path in (Path(source), (output or Path("runs")) / source):
+    named_run = look_up(source, output or Path("runs"))
+    paths = [Path(source), (output or Path("runs")) / source]
+    for path in [named_run.path] if named_run else paths:
         if path.exists() or _run_containing(path):  # a mirror lacks its model and checkpoints
             resolved_source = str(path.absolute())
             run = _run_containing(path.absolute())
@@ -183,10 +185,13 @@ def _step_of(checkpoint: Path) -> int | None:
 
 def _origin_of(source: str, output: Path) -> _Origin:
     """Finds the run that `source` is, or whose model or checkpoint it is."""
+    run = look_up(source, output)
+    if run:
+        return _Origin(run)
     folders = [path for path in (Path(source), output / source) if path.is_dir()]
     if not folders and "/" in source and "/checkpoints/" not in source:
         return _Origin(None)  # a Hub id
-    if not folders or is_run(folders[0]):
+    if not folders:
         return _Origin(find(source, output))  # which refuses a name that no run has
     path = folders[0].resolve()
     step = _step_of(path)

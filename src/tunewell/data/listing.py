@@ -1,0 +1,169 @@
+"""Finds the files behind a source's paths, globs, folders and Hub ids."""
+
+import glob
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from tunewell.console import short_path, warn
+from tunewell.data import hub
+from tunewell.data.formats import SourceFile, text
+from tunewell.data.rows import MAX_ROW_CHARACTERS
+from tunewell.data.splits import choose_split, usual_split
+from tunewell.errors import Refused, listed, nearest, quoted
+from tunewell.files import read_json
+from tunewell.job.schema import Job, Source
+
+# Ending: the module of `formats` that reads it, imported on first use.
+FORMATS = {
+    ".csv": "delimited", ".tsv": "delimited", ".tab": "delimited", ".psv": "delimited",
+    ".jsonl": "jsons", ".ndjson": "jsons", ".json": "jsons",
+    ".parquet": "arrow", ".arrow": "arrow", ".feather": "arrow",
+    ".xlsx": "xlsx", ".xlsm": "xlsx",
+    ".txt": "text", ".text": "text", ".md": "text",
+}  # fmt: skip
+
+
+class DataFile(NamedTuple):
+    path: Path
+    title: str  # what messages call it
+
+
+def settle_documents(job: Job) -> None:
+    """Records in a new job that each file of a glob of plain text files is one document."""
+    for source in job.data.all_sources():
+        roles = (source.columns or job.data.columns).roles()
+        if job.version == 1 or source.each or roles not in ({}, {"text": ["text"]}):
+            continue
+        if source is not job.data.corpus and all(map(_is_glob_of_documents, source.path)):
+            source.each = "file"
+
+
+def _is_glob_of_documents(pattern: str) -> bool:
+    files = [] if Path(pattern).exists() else matching(pattern)
+    if not files or not all(map(_is_text, files)):
+        return False
+    is_small = all(file.stat().st_size <= MAX_ROW_CHARACTERS for file in files)
+    return is_small and not text.has_header(SourceFile(files[0], short_path(files[0])))
+
+
+def _is_text(path: Path) -> bool:
+    return FORMATS.get(_ending(path)) == "text"
+
+
+def is_folder_of_documents(written: str) -> bool:
+    path = Path(written)
+    is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+    return path.is_absolute() and path.is_dir() and not is_saved
+
+
+def _documents_in(folder: Path) -> list[Path]:
+    """Lists a folder's text files, with those of its subfolders. Hidden ones don't count."""
+    files = matching(f"{glob.escape(str(folder))}/**")
+    others = [file for file in files if not _is_text(file)]
+    tables = [file for file in others if _ending(file) in FORMATS]
+    if tables or len(others) == len(files):
+        ending = _ending(tables[0]) if tables else ".csv"
+        raise Refused(
+            f"{short_path(folder)} is a folder, but not one written by save_to_disk, nor one of "
+            "documents alone. Name a file in it, or a glob such as "
+            f"{shlex.quote(f'{short_path(folder)}/*{ending}')}."
+        )
+    if others:
+        names = listed([file.name for file in others], 3)
+        warn(f"{short_path(folder)}: only .txt and .md files are read, and not {names}.")
+    return [file for file in files if _is_text(file)]
+
+
+def other_splits(source: Source) -> dict[str, Source]:
+    """The evaluation and test splits that a saved `DatasetDict` brings along."""
+    folder = Path(source.path[0])
+    if len(source.path) > 1 or source.split or not (folder / "dataset_dict.json").is_file():
+        return {}
+    available = _listed_in(folder / "dataset_dict.json", "splits")
+    sources = {}
+    for split in ("eval", "test"):
+        name = usual_split(available, split)
+        if name:
+            sources[split] = Source.model_validate({"path": source.path, "split": name})
+    return sources
+
+
+def _ending(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def format_of(path: Path) -> str:
+    ending = _ending(path)
+    if ending not in FORMATS:
+        raise Refused(
+            f"{short_path(path)}: the ending {quoted(ending)} is not a known format. "
+            f"Use one of {', '.join(FORMATS)}; text formats may be gzipped."
+        )
+    return FORMATS[ending]
+
+
+def list_files(written: str, source: Source, split: str) -> list[DataFile]:
+    """Lists the files behind one path, glob, folder or Hub id."""
+    path = Path(written)
+    if not path.is_absolute():
+        files = hub.download(written, source, split)
+        return [DataFile(file, f"{written} ({file.name})") for file in files]
+    if not (path / "dataset_dict.json").is_file() and (source.split or source.config):
+        raise Refused(
+            f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
+            "DatasetDict do. Remove the key."
+        )
+    if is_folder_of_documents(written):
+        files = _documents_in(path)
+    elif path.is_dir():
+        files = _saved_dataset(path, source.split, split)
+    elif path.exists():
+        if not path.is_file() or not os.access(path, os.R_OK):
+            raise Refused(
+                f"{short_path(path)} is not a file that can be read. Check its permissions."
+            )
+        files = [path]
+    else:
+        files = matching(written)
+    if not files:
+        beside = [other.name for other in path.parent.glob("*")]
+        raise Refused(
+            f"There is no file {short_path(path)}.{nearest(path.name, beside)} Check the path: "
+            "in a job file it starts from that file's folder, elsewhere from the working folder."
+        )
+    return [DataFile(file, short_path(file)) for file in files]
+
+
+def matching(pattern: str) -> list[Path]:
+    """Lists the files that a glob matches, in natural order."""
+    names = sorted(glob.glob(pattern, recursive=True), key=_natural)  # noqa: PTH207
+    return [Path(name) for name in names if Path(name).is_file()]
+
+
+def _natural(name: str) -> list[int | str]:
+    """Sorts part-2 before part-10."""
+    parts = re.split(r"([0-9]+)", name)  # every second one is a number
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _saved_dataset(folder: Path, chosen: str | None, split: str) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        available = _listed_in(folder / "dataset_dict.json", "splits")
+        folder = folder / choose_split(short_path(folder), available, chosen, split)
+    files = [
+        folder / entry["filename"] for entry in _listed_in(folder / "state.json", "_data_files")
+    ]
+    for file in files:
+        if not file.is_file():
+            raise Refused(f"{short_path(file)} is missing from the saved data set. Copy it again.")
+    return files
+
+
+def _listed_in(file: Path, key: str) -> list:
+    try:
+        return list(read_json(file)[key])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise Refused(f"{short_path(file)} is damaged. Run save_to_disk again.") from None

@@ -1,0 +1,41 @@
+"""The order of an epoch in which each source has a set share of the examples."""
+
+import numpy as np
+
+from tunewell.data.order import scrambled, seed_of
+
+
+class Mixture:
+    """An epoch has about as many examples as all sources together.
+
+    Each source is an endless series of shuffles of its examples, so none is repeated before all
+    have been used. The sources alternate evenly, so that every step has about the set shares.
+
+    Args:
+        sources: The source of each training example, from 0.
+        weights: Of each source.
+    """
+
+    def __init__(self, sources: np.ndarray, weights: list[float]) -> None:
+        self._members = [np.flatnonzero(sources == index) for index in range(len(weights))]
+        self._counts = [max(1, round(len(sources) * weight / sum(weights))) for weight in weights]
+
+    def __len__(self) -> int:
+        return sum(self._counts)
+
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        """Returns an epoch's examples."""
+        examples, times = [], []
+        for source, (members, count) in enumerate(zip(self._members, self._counts, strict=True)):
+            key = seed_of("source", seed, source)
+            examples.append(members[_draw(len(members), epoch * count, count, key)])
+            times.append((np.arange(count) + 0.5) / count)
+        return np.concatenate(examples)[np.argsort(np.concatenate(times), kind="stable")]
+
+
+def _draw(size: int, start: int, count: int, seed: int) -> np.ndarray:
+    """Returns a stretch of the endless series of shuffles of the numbers below `size`."""
+    first, last = start // size, (start + count - 1) // size
+    keys = scrambled(np.arange(first * size, (last + 1) * size), seed)
+    shuffles = np.argsort(keys.reshape(-1, size), axis=1).ravel()
+    return shuffles[start - first * size :][:count]

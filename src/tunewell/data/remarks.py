@@ -1,0 +1,58 @@
+"""Adds up what is doubtful or unread in a stream of rows, for one warning of each kind."""
+
+import itertools
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tunewell.data.rows import Chunk
+from tunewell.errors import listed, plural
+
+MAX_INSTANCES = 40
+MAX_UNREAD = 1000
+
+
+@dataclass
+class Count:
+    """All the rows that have one remark."""
+
+    fix: str
+    file: int  # of the first row, as an index into the titles
+    place: str  # such as "line 7"
+    rows: int = 0
+    instances: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Tally:
+    counts: dict[str, Count] = field(default_factory=dict)  # by cause
+    unread: dict[str, None] = field(default_factory=dict)  # an ordered set of names
+
+    def add(self, chunk: Chunk, file: int) -> None:
+        seen = set()
+        for number, remark in sorted(chunk.remarks, key=lambda entry: entry[0]):
+            first = Count(remark.fix, file, f"{chunk.unit} {number}")
+            count = self.counts.setdefault(remark.cause, first)
+            if (number, remark.cause) not in seen:
+                count.rows += 1
+                seen.add((number, remark.cause))
+            instances = dict.fromkeys([*count.instances, *remark.instances])
+            count.instances = list(itertools.islice(instances, MAX_INSTANCES))
+        self.unread |= dict.fromkeys(chunk.unread[: MAX_UNREAD - len(self.unread)])
+
+    def warnings(self, titles: list[str]) -> list[str]:
+        messages = []
+        for cause, count in self.counts.items():
+            instances = f": {listed(count.instances)}" if count.instances else ""
+            messages.append(
+                f"In {plural(count.rows, 'row')}, {cause}{instances} "
+                f"(first at {titles[count.file]}, {count.place}). {count.fix}."
+            )
+        return messages
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Tally":
+        counts = {cause: Count(**count) for cause, count in content["counts"].items()}
+        return cls(counts, content["unread"])

@@ -1,0 +1,47 @@
+"""Texts that are given from Python as they are, in place of rows."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tunewell.data.listing import FORMATS
+from tunewell.job.paths import HUB_ID
+from tunewell.job.schema import Source
+
+SAVED_DATA_SET_FILES = ("dataset_info.json", "dataset_dict.json")
+
+
+def texts_as_rows(data: Any) -> Any:
+    """Turns a list or a column of strings into rows. Anything else stays as it is.
+
+    So does a list all of whose strings name data.
+    """
+    is_table = hasattr(data, "columns") or hasattr(data, "column_names")
+    if is_table or isinstance(data, str | Mapping | Source) or not isinstance(data, Iterable):
+        return data
+    values = list(data)
+    texts = [value for value in values if not _is_missing(value)]
+    if not values or not all(isinstance(text, str) for text in texts):
+        return values
+    if isinstance(data, list | tuple) and texts == values and all(map(names_data, texts)):
+        return values
+    return [{"text": None if _is_missing(value) else str(value)} for value in values]
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (not isinstance(value, str | Mapping) and str(value) in ("nan", "<NA>"))
+
+
+def names_data(value: str) -> bool:
+    """Whether it is a file, a saved data set or a Hub id, or looks as if it was meant as one."""
+    path = Path(value)
+    with suppress(OSError, ValueError):  # a text may be too long for a path
+        if path.is_file() or any((path / name).is_file() for name in SAVED_DATA_SET_FILES):
+            return True
+        if "/" in value and path.is_dir():
+            return True
+    if any(character.isspace() for character in value):
+        return False
+    is_hub_id = "/" in value and HUB_ID.fullmatch(value) is not None
+    return is_hub_id or Path(value.removesuffix(".gz")).suffix.lower() in FORMATS

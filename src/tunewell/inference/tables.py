@@ -1,0 +1,178 @@
+"""Writes the input's columns, and then the predictions, to a file of the user's choice."""
+
+import csv
+import json
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from tunewell.data.columns import names_in
+from tunewell.data.label_cells import numbers_of
+from tunewell.data.rows import Number, folded
+from tunewell.data.sources import Rows
+from tunewell.errors import Failed, Refused, quoted
+from tunewell.files import atomic_write
+from tunewell.inference.new_rows import NewRows
+
+Columns = dict[str, list[Any]]  # some rows, by the name of the column in the output
+EXCEL_ROWS, EXCEL_CHARACTERS = 2**20, 32_767
+_FORMULA = re.compile(r"\s*[=+\-@]")  # how a spreadsheet's formula may begin
+
+
+@dataclass
+class _Table:
+    names: list[str]
+    chunks: Callable[[], Iterator[Columns]]  # which may be read more than once
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        for chunk in self.chunks():
+            yield from zip(*chunk.values(), strict=True)
+
+
+def require_writable(file: Path, rows: Rows) -> None:
+    """Refuses a destination before any model is loaded."""
+    if file.suffix.lower() not in WRITERS:
+        raise Refused(
+            f"--to: the ending {quoted(file.suffix)} is no format that tunewell writes. "
+            f"Use one of {', '.join(WRITERS)}."
+        )
+    if not file.absolute().parent.is_dir() or file.is_dir():
+        raise Refused(f"--to: {file} is not a file in a folder that exists. Check the path.")
+    if file.exists() and any(file.samefile(path) for path, _ in rows.files):
+        raise Refused(f"--to: {file} is the input, which would be lost. Name another file.")
+
+
+def write(file: Path, results: Iterable[dict[str, Any]], new: NewRows) -> int:
+    """Writes the whole file or nothing, in the format of its ending. Returns the number of rows."""
+    try:
+        with tempfile.TemporaryFile("w+", encoding="utf-8", dir=file.absolute().parent) as held:
+            keys: dict[str, None] = {}
+            count = 0
+            for result in results:
+                held.write(json.dumps(result, default=str) + "\n")
+                keys |= dict.fromkeys(result)
+                count += 1
+            table = _join(new, held, sorted(keys, key=lambda key: key == "error"))
+            with atomic_write(file) as temporary:
+                WRITERS[file.suffix.lower()](temporary, table)
+    except OSError as error:
+        cause = error.strerror or str(error)
+        raise Failed(
+            f"{file} can't be written: {cause}. Free some space, or name another."
+        ) from None
+    return count
+
+
+def _join(new: NewRows, held: IO[str], keys: list[str]) -> _Table:
+    # With the same columns in use, the readers find the same header and rows as before.
+    rows, wanted = new.rows, names_in(new.job.data.columns.roles())
+    inputs = {
+        name: f"input_{spelling}" if folded(spelling) in keys else spelling
+        for name, spelling in rows.column_names(wanted).items()
+    }
+
+    def chunks() -> Iterator[Columns]:
+        held.seek(0)
+        for chunk in rows.chunks(wanted, every_column=True):
+            results = [json.loads(held.readline()) for _ in range(len(chunk))]
+            columns = {title: chunk.named_cells(name) for name, title in inputs.items()}
+            yield columns | {key: [result.get(key) for result in results] for key in keys}
+
+    return _Table([*inputs.values(), *keys], chunks)
+
+
+def _flat(cell: Any) -> Any:
+    """A cell for a table that holds no lists or objects. NaN is an empty one."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return None
+    if isinstance(cell, str):
+        return cell.encode(errors="backslashreplace").decode()
+    return cell if cell is None or isinstance(cell, int | float) else str(cell)
+
+
+def _write_delimited(file: Path, table: _Table, separator: str) -> None:
+    # Without the byte-order mark, Excel would take it for Windows-1252.
+    with file.open("w", encoding="utf-8-sig", newline="") as stream:
+        writer = csv.writer(stream, delimiter=separator)
+        writer.writerow(map(_csv_cell, table.names))
+        writer.writerows(map(_csv_cell, row) for row in table.rows())
+
+
+def _csv_cell(cell: Any) -> Any:
+    """CSV has no types, so a text that a spreadsheet would run gets an apostrophe in front."""
+    if isinstance(cell, Number):
+        return cell.spelling
+    cell = _flat(cell)
+    if isinstance(cell, str) and _FORMULA.match(cell):
+        return cell if isinstance(numbers_of([cell])[0], float) else f"'{cell}"
+    return cell
+
+
+def _write_workbook(file: Path, table: _Table) -> None:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("predictions")
+
+    def typed(value: Any, number: int) -> Any:
+        if not isinstance(value, str):
+            return float(value) if isinstance(value, Number) else value
+        if len(value) > EXCEL_CHARACTERS or number > EXCEL_ROWS:
+            raise Refused(f"--to: row {number:,} is more than Excel can hold. Write .csv instead.")
+        escaped = ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", value)
+        cell = openpyxl.cell.WriteOnlyCell(sheet, escaped)
+        cell.data_type = "s"  # and never a formula
+        return cell
+
+    try:
+        sheet.append([typed(name, 1) for name in table.names])
+        for number, row in enumerate(table.rows(), 2):
+            sheet.append([typed(_flat(cell), number) for cell in row])
+    finally:
+        book.save(file)  # which also removes openpyxl's own temporary file
+
+
+def _write_parquet(file: Path, table: _Table) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    fields = {name: pa.field(name, pa.null()) for name in table.names}
+    mixed = set()  # the columns that have no one type, and become text
+    for chunk in table.chunks():
+        for name, cells in chunk.items():
+            try:
+                both = [pa.schema([fields[name]]), pa.schema([(name, pa.array(cells).type)])]
+                fields[name] = pa.unify_schemas(both, promote_options="permissive")[0]
+                if "struct<>" in str(fields[name].type):  # which Parquet can't hold
+                    mixed.add(name)
+            except (pa.ArrowException, OverflowError, UnicodeError):
+                mixed.add(name)
+    schema = pa.schema([(n, pa.string()) if n in mixed else field for n, field in fields.items()])
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for chunk in table.chunks():
+            for name in mixed:
+                chunk[name] = [None if cell is None else str(_flat(cell)) for cell in chunk[name]]
+            writer.write_table(pa.table(chunk, schema))
+
+
+def _write_json_lines(file: Path, table: _Table) -> None:
+    with file.open("w", encoding="utf-8") as stream:
+        for row in table.rows():
+            cells = [_flat(cell) if isinstance(cell, float) else cell for cell in row]
+            stream.write(json.dumps(dict(zip(table.names, cells, strict=True)), default=str) + "\n")
+
+
+WRITERS: dict[str, Callable[[Path, _Table], None]] = {
+    ".csv": lambda file, table: _write_delimited(file, table, ","),
+    ".tsv": lambda file, table: _write_delimited(file, table, "\t"),
+    ".xlsx": _write_workbook,
+    ".parquet": _write_parquet,
+    ".jsonl": _write_json_lines,
+}

@@ -1,0 +1,114 @@
+"""Makes the paths in a job absolute, and tells them from Hub ids."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tunewell.job import code
+from tunewell.job.schema import SOURCES, Source, is_mixture
+
+TEMPLATES = ("auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+Tree = dict[str, Any]
+
+
+def make_absolute(layer: Tree, base: Path) -> Tree:
+    """Makes one layer's paths absolute. A value that names nothing there may be a Hub id."""
+
+    def reference(value: Any) -> Any:
+        if isinstance(value, list):
+            return [reference(item) for item in value]
+        return _absolute(value, base) if code.names_file(value) else value
+
+    for dotted in code.KEYS:
+        section_name, _, key = dotted.rpartition(".")
+        section = layer.get(section_name) if section_name else layer
+        if isinstance(section, dict) and key in section:
+            section[key] = reference(section[key])
+    if "output" in layer:
+        layer["output"] = _absolute(layer["output"], base)
+    if "model" in layer:
+        layer["model"] = _path_or_hub_id(layer["model"], base)
+    _make_file_absolute(layer.get("compute"), "deepspeed", base)
+    _make_file_absolute(layer, "slurm", base)
+    if isinstance(layer.get("data"), dict):
+        _make_data_absolute(layer["data"], base)
+    return layer
+
+
+def _make_file_absolute(parent: Any, key: str, base: Path) -> None:
+    """Handles a section that has a `file`, or is only that file's name."""
+    if not isinstance(parent, dict):
+        return
+    section = parent.get(key)
+    if isinstance(section, str):
+        section = {"file": section}
+    if isinstance(section, dict) and "file" in section:
+        parent[key] = section | {"file": _absolute(section["file"], base)}
+
+
+def _make_data_absolute(data: Tree, base: Path) -> None:
+    for split in SOURCES:
+        if is_mixture(data.get(split)):
+            data[split] = [_absolute_source(source, base) for source in data[split]]
+        elif data.get(split) is not None:
+            data[split] = _absolute_source(data[split], base)
+    if isinstance(data.get("labels"), str):
+        data["labels"] = _absolute(data["labels"], base)
+    if "template" in data and data["template"] not in TEMPLATES:
+        data["template"] = _absolute(data["template"], base)
+
+
+def _absolute_source(source: Any, base: Path) -> Any:
+    if isinstance(source, Source):
+        return source
+    if not isinstance(source, dict):
+        source = {"path": source}
+    for key, value in source.items():
+        if key == "path" and value is not None:
+            source[key] = source_paths(value, base)
+        elif str(key).isdecimal():  # keys for one source of a mixture
+            source[key] = _absolute_source(value, base)
+    return source
+
+
+def _absolute(value: Any, base: Path) -> Any:
+    """Leaves a value that is no text as it is, for the schema to refuse."""
+    if not isinstance(value, str):
+        return value
+    return os.path.normpath(base / _expand_home(value))
+
+
+def _path_or_hub_id(value: Any, base: Path) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    path = _absolute(value, base)
+    if HUB_ID.fullmatch(value) and not Path(path).exists():
+        return value
+    return path
+
+
+def source_paths(written: Any, base: Path) -> Any:
+    """Makes a source's paths absolute. `owner/name`, where no such path exists, is a Hub id."""
+    if isinstance(written, list):
+        return [source_paths(item, base) for item in written]
+    if not isinstance(written, str) or not written:
+        return written
+    path = _expand_home(written)
+    if not (base / path).exists():
+        names_a_file = re.search(r"\.[A-Za-z]{2,7}$", written) or (base / path).parent.exists()
+        if HUB_ID.fullmatch(written) and "/" in written and not names_a_file:
+            return written
+        if glob.has_magic(written):
+            base = Path(glob.escape(str(base)))
+    return os.path.normpath(base / path)
+
+
+def _expand_home(written: str) -> Path:
+    try:
+        return Path(written).expanduser()
+    except RuntimeError:  # no such user, so the tilde is part of a name
+        return Path(written)
