@@ -23,7 +23,8 @@ def test_the_reference_is_that_of_the_schema_and_names_every_key():
     )
     assert (manual.ROOT / "docs/keys.md").read_text() == written
     for key in loading.known_keys():
-        assert f"`{re.sub(r'^data[.](eval|test|corpus)[.]', 'data.train.', key)}`" in written
+        key = re.sub(r"^data[.](eval|test|corpus)[.]", "data.train.", key)
+        assert f"`{key.replace('.train.columns.', '.columns.')}`" in written
 
 
 @each_page

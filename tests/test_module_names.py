@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tunewell
 from tunewell import engines
-from tunewell.data.sources import FORMATS
+from tunewell.data.listing import FORMATS
 
 ROOT = Path(__file__).parents[1]
 # After -m, or a whole string that is no attribute of the package.

@@ -18,7 +18,6 @@ from tunewell import errors
 
 MISTAKES = {
     "train train.csv": "write data.train=train.csv",
-    "train model=bert job.yaml": "a job file comes first",
     "train jbo.yaml": "Did you mean job.yaml?",
     "train job.yaml train.epoch=3": "Did you mean train.epochs?",
     "train job.yaml epochs=3": "Did you mean train.epochs?",

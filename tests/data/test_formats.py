@@ -100,7 +100,7 @@ def test_a_space_after_each_separator_is_no_part_of_the_cell():
 
 def test_a_single_column_keeps_its_header_though_its_texts_hold_commas():
     rows = read(file("a.csv", "text\nhello, world\n"), ("text",))
-    assert rows == [(2, "the row has 2 cells, but the table has 1 columns")]
+    assert rows == [(2, "the row has 2 cells, but the table has 1 column")]
 
 
 def test_a_table_saved_as_text_is_a_table():
@@ -110,7 +110,7 @@ def test_a_table_saved_as_text_is_a_table():
 
 def test_rows_under_a_key_may_be_followed_by_remarks_but_not_by_more_rows():
     assert read(file("a.json", json.dumps({"data": RECORDS, "version": "1.1"}))) == ROWS
-    with pytest.raises(Refused, match="more follows"):
+    with pytest.raises(Refused, match="more rows follow"):
         read(file("a.json", json.dumps({"train": RECORDS, "test": RECORDS})))
 
 
@@ -127,6 +127,7 @@ def test_faulty_csv_rows_are_told_by_the_line_on_which_they_start():
         (5, "the row has 3 cells, but the table has 2 columns"),
         ["ok", "b"],
         (7, "a quoted cell is not closed properly (it runs on to line 8)"),
+        ["last", "b"],
     ]
 
 

@@ -19,7 +19,7 @@ TEMPLATES = {
     "verbatim": (LOOP % (HEAD + "{{ m.content }}<|end|>\n"), "<|end|>", "<|end|>"),
     "trimmed": (LOOP % (HEAD + "{{ m.content | trim }} <|end|>"), " <|end|>", " <|end|>"),
     "closed at the very end": (LOOP % (HEAD + "{{ m.content }}<|end|>\n") + "{{ eos_token }}", "<|end|>", "<|end|>"),
-    "last turn differs": (LOOP % (HEAD + "{{ m.content }}{{ eos_token if loop.last else '<|end|>' }}"), "<|end|>", "</s>"),
+    "last turn differs": (LOOP % (HEAD + "{{ m.content }}{{ eos_token if loop.last else '<|end|>' }}"), "</s>", "</s>"),
     "no end token": (LOOP % (HEAD + "{{ m.content }};"), ";</s>", ";</s>"),
 }  # fmt: skip
 THINKING = LOOP % (

@@ -156,7 +156,7 @@ def test_a_bad_row_is_named_or_skipped_but_a_bug_is_never_skipped(model):
         (variant(encode=lambda *_: Encoding([10**6])), "ids from the model's vocabulary"),
         (variant(encode=lambda *_: Encoding([5], {"x": [1]})), "see `token_fields`"),
         (variant(encode=lambda *_: Encoding([5], {"token_type_ids": []})), "one value for each"),
-        (variant(shapes=(Shape(("prompt", "response", "score")),)), "for Variant: 'data.columns="),
+        (variant(shapes=(Shape(("prompt", "response", "score")),)), "for each of prompt, response"),
     ],
 )
 def test_a_faulty_task_is_refused_before_a_run_exists(model, task, message):

@@ -21,7 +21,7 @@ ZERO3 = {"train_batch_size": "auto", "bf16": {"enabled": "auto"}, "zero_optimiza
 def files():
     Path("corpus").mkdir()
     rows = [
-        {"ask": row["prompt"], "input": "", "output": row["completion"]}
+        {"ask": row["prompt"], "input": "", "past": [], "output": row["completion"]}
         for row in tiny.exchanges(9)
     ]
     Path("corpus/notes.json").write_text(json.dumps(rows))
@@ -75,7 +75,7 @@ def test_a_three_node_script_becomes_a_job_whose_blanks_are_refused_by_name(mode
     assert job.compute.deepspeed.file == str(Path("zero3.json").absolute())
     assert (job.compute.precision, job.compute.recompute) == ("bf16", True)
     assert set(tunewell.import_("launch.sh")["not_carried_over"]) == {
-        "#SBATCH job-name", "GPUS_PER_NODE", "HF_TOKEN", "the command tee", "notes: columns.history",
+        "#SBATCH job-name", "GPUS_PER_NODE", "HF_TOKEN", "the command tee",
         "train_size", "per_device_eval_batch_size", "evaluation_strategy", "logging_steps",
         "preprocessing_num_workers", "plot_loss", "flash_attn",
     }  # fmt: skip
@@ -121,7 +121,6 @@ def test_the_global_batch_follows_from_devices_and_accumulation(script, size):
     [
         ("a.yaml", YAML + "stage: ppo", "Only the stages"),
         ("a.yaml", YAML.replace("talks", "talk"), "no data set talk. Did you mean talks"),
-        ("a.yaml", YAML.replace("talks", "talks,notes"), "differ in their columns"),
         ("a.yaml", "model: a", "not LLaMA-Factory's"),
         ("a.sh", "python other.py", "has no LLaMA-Factory command"),
         ("a.sh", "echo\necho 'open", "line 2: a quote is not closed"),
@@ -157,3 +156,10 @@ def test_words_are_split_and_expanded_as_by_bash(pieces):
     assert (
         command.words[2:] == subprocess.check_output(["bash", "-c", script], text=True).splitlines()
     )
+
+
+def test_several_data_sets_become_a_mixture():
+    text = YAML.replace("talks", "talks,notes") + "interleave_probs: 0.75,0.25\n"
+    talks, notes = imported(text, "a.yaml")["job"]["data"]["train"]
+    assert (float(talks["weight"]), float(notes["weight"])) == (0.75, 0.25)
+    assert "messages" in talks["columns"] and notes["columns"]["history"]

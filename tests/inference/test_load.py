@@ -59,11 +59,10 @@ def test_a_mistyped_file_is_not_taken_for_a_text(classifier):
 
 
 def test_one_calls_overrides_and_faults_do_not_reach_the_next(classifier):
-    assert classifier.predict(["cold", " "], "data.on_bad_row=skip")[1] == {
-        "error": "the text is empty"
-    }
+    rows = [{"text": "cold", "id": 1}, {"text": " ", "id": 2}]
+    assert classifier.predict(rows, "data.on_bad_row=skip")[1] == {"error": "the text is empty"}
     with pytest.raises(Refused, match="2: the text is empty"):
-        classifier.predict(["cold", " "])
+        classifier.predict(rows)
     with pytest.raises(Refused, match=r"compute\.device can't be set for a model that is loaded"):
         classifier.predict(["cold"], "compute.device=cpu")
     assert classifier.predict([{"review": "cold", "id": 7}], keep=["id"])[0]["id"] == 7
@@ -112,5 +111,6 @@ def test_somebodys_run_cannot_vouch_for_its_models_code(model):
     assert not Path("executed").exists()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path.cwd() / "m"))
-        tunewell.load(run)  # which this user started, with that consent
+        with pytest.raises(Refused, match=r"own\.Config"):  # for which there is no model
+            tunewell.load(run)  # which this user started, with that consent
     assert Path("executed").exists()

@@ -73,7 +73,7 @@ def test_paths_start_from_the_file_or_for_overrides_from_the_working_folder(tmp_
         (LEAST + "train: {schedule: cos}", "'cosine', 'linear' or 'constant'"),
         (LEAST + "lora: true", "lora is a section, not a value. Set a key inside it, such as lora.rank"),
         (LEAST + "name: ../up", "name can't be '../up'"),
-        (LEAST + "version: 2", "upgrade it"),
+        (LEAST + "version: 3", "upgrade it"),
         (LEAST + "train:\n\tepochs: 1", "line 4: this is not valid YAML"),
         ("text,label\na,b\n", "is not a job file"),
         ("a: &a [*a]", "with its aliases expanded"),

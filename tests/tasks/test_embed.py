@@ -177,7 +177,7 @@ def test_ndcg_equals_scikit_learns(seed, count):
 def test_the_holdout_keeps_rows_that_share_a_text_together(model):
     rows = [row | {"positive": f"passage {n // 4}"} for n, row in enumerate(tiny.pairs(40))]
     splits = tiny.prepared(model("bert"), rows, "data.holdout=8").splits
-    train, held_out = (set(splits[name].column("hashes")[:, 1]) for name in ("train", "eval"))
+    train, held_out = (set(splits[name].hashes_of_segment(1)) for name in ("train", "eval"))
     assert len(held_out) == 2 and not train & held_out
 
 

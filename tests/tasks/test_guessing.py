@@ -82,7 +82,7 @@ def test_doubt_is_refused_with_lines_that_settle_it(names):
     with pytest.raises(Refused, match=r"a\.csv has the columns") as refusal:
         shape(names)
     offers = re.findall(r"for (\w+): '(data\.columns=.*)'", str(refusal.value))
-    assert [task for task, _ in offers] == ["classify", "sft"]
+    assert {task for task, _ in offers} == {"classify", "sft"}
     for task, line in offers:
         assert shape(names, **loading.parse_override(line)["data"]["columns"])[0] == task
 

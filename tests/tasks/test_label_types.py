@@ -109,7 +109,7 @@ def test_the_label_type_is_guessed_with_care(model, cells, kind):
     ("cells", "key", "message"),
     [([1.5, "high"], "data.label_type=number", "line 2: the score 'high' is not a number"),
      ([1.5, "nan"], "data.label_type=number", "line 2: the score 'nan' is not a number"),
-     (["a", "b", ["a"]], "data.label_type=single", "line 3: the label is a list"),
+     (["a", "b", ["a", "b"]], "data.label_type=single", "line 3: the label is a list"),
      (["a,b", "a,q"], "data.labels=[a, b]", "line 2: the label 'q' is not one of the classes"),
      (["a", "b"], "train.class_weights={c: 2}", "there is no label 'c'"),
      (["a", "b"], "train.class_weights={a: -1}", "weights above 0"),

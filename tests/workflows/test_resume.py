@@ -233,7 +233,7 @@ def test_a_changed_byte_in_the_newest_checkpoint_is_noticed(model, capsys):
     content[-9] ^= 1
     file.write_bytes(content)
     assert_same_run(tunewell.resume("run"), tiny.train(*settings))
-    assert "step 4, or the best one that it needs, is damaged" in capsys.readouterr().err
+    assert "step 4 is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("layout", ["format 1", "shards"])

@@ -34,6 +34,7 @@ COLUMNS = {
     "sources": np.int32,  # which of a mixture's
     "files": np.int32,  # an index into `places`
     "numbers": np.int64,  # the line or row
+    "rows": np.int64,  # counted over the whole split, since a row may give several examples
     # The examples' values end to end. RAGGED names the columns that say how many each has.
     "tokens": np.int32,
     "sizes": np.int32,  # of the segments, if there are several
@@ -156,7 +157,7 @@ def open_or_fill(recipes: list[Recipe]) -> Cache:
 def _fill(folder: Path, recipes: list[Recipe]) -> None:
     with ExitStack() as stack:
         writer = _Writer(folder, recipes[0].field_types, stack)
-        bar, done = stack.enter_context(Bar("Tokenizing", len(recipes))), 0
+        bar = stack.enter_context(Bar("Tokenizing", len(recipes)))
         for source, recipe in enumerate(recipes):
             rows, tally = recipe.rows, Tally()
             files = {title: index for index, title in enumerate(rows.file_titles)}
@@ -164,8 +165,7 @@ def _fill(folder: Path, recipes: list[Recipe]) -> None:
             for chunk in rows.chunks(wanted):
                 writer.add(chunk, recipe, source, files[chunk.file])
                 tally.add(chunk, files[chunk.file])
-                done += len(chunk)
-                bar.show(source + rows.share_read, plural(done, "row"))
+                bar.show(source + rows.share_read, plural(writer.rows, "row"))
             writer.tallies.append(tally)
     write_json(folder / "about.json", writer.about() | {"checksums": _checksums(folder)})
 
@@ -185,6 +185,7 @@ class _Writer:
         self._class_names: dict[tuple[str, ...], int] = {}
         self._labels: dict[tuple[str, int], int] = {}
         self.tallies: list[Tally] = []
+        self.rows = 0
 
     def add(self, chunk: Chunk, recipe: Recipe, source: int, file: int) -> None:
         groups = _groups(chunk, recipe.group_by)
@@ -204,6 +205,7 @@ class _Writer:
             "sources": np.full(count, source),
             "files": np.full(count, _number(self._places, (source, file, chunk.unit))),
             "numbers": np.array(chunk.numbers)[encoded.positions],
+            "rows": self.rows + encoded.positions,
             "sizes": concatenate(encoded.sizes, np.int32),
             "size_counts": list(map(len, encoded.sizes)) or zeros,
             "hashes": concatenate(encoded.hashes, np.uint64),
@@ -212,6 +214,7 @@ class _Writer:
             "reference_lengths": list(map(len, references)) or zeros,
         }
         columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
+        self.rows += len(chunk)
         for name, kind in self._kinds.items():
             self._files[name].write(np.ascontiguousarray(columns[name], dtype=kind).data)
 

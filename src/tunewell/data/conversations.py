@@ -69,9 +69,12 @@ def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversatio
     return Conversation(messages, tools, context, context_turn, leftovers)
 
 
-def preference_of(row: dict[str, list[Any]]) -> list[Conversation]:
-    """Builds the chosen and the rejected conversation. An answer may repeat earlier turns."""
-    if row.get("prompt") == row["chosen"] and isinstance(row["chosen"][0], str):
+def preference_of(row: dict[str, list[Any]], *, hold_prompt: bool) -> list[Conversation]:
+    """Builds the chosen and the rejected conversation. An answer may repeat earlier turns.
+
+    `hold_prompt`: the two answers are texts that begin with their prompt.
+    """
+    if hold_prompt and isinstance(row["chosen"][0], str):
         row = row | _split_off_prompt(row)
     pair = []
     for role in ("chosen", "rejected"):

@@ -40,7 +40,7 @@ class TooLong(BadRow):
 
 
 class Empty(BadRow):
-    """A row lacks a text. In training that is a bad row; `predict` answers it with an error."""
+    """A row to predict holds nothing at all. It gets an error as its result, to keep its place."""
 
 
 class Pointless(BadRow):
@@ -268,6 +268,6 @@ def joined(cells: list[Any], role: str, *, required: bool = True) -> str:
     text = texts[0] if len(texts) == 1 else "\n\n".join(part for part in texts if part.strip())
     if not text or text.isspace():
         if required:
-            raise Empty(f"the {role} is empty", "Fill it in")
+            raise BadRow(f"the {role} is empty", "Fill it in")
         return ""
     return text

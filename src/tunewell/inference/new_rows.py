@@ -88,7 +88,10 @@ class NewRows:
         return self.job.data.ignore_columns or []
 
     def _checked(self, roles: Roles) -> Roles:
+        doubts = {note: True for note, is_doubtful in self.rows.notes.items() if is_doubtful}
         self.rows = self._open()  # without the notes of readings that were only tried
+        if all(map(self.sample.has, columns.names_in(roles))):  # so the sample was read rightly
+            self.rows.notes |= doubts
         require_columns(self.rows, roles)
         report_notes(self.rows)
         return roles

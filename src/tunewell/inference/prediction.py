@@ -27,7 +27,7 @@ from tunewell.tasks.base import Task
 from tunewell.training import microbatches
 
 Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
-_NO_RESULT = Remark("there is no text, so the result is an error", "Fill it in to get one")
+_NO_RESULT = Remark("there is nothing to predict from", "Such a row keeps its place, with an error")
 
 
 def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[dict[str, Any]]:

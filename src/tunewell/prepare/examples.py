@@ -247,9 +247,7 @@ def _hold_out(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:
     kinds = strata(examples.labels) * len(examples.cache.sources) + examples.column("sources")
     if len(examples.cache.sources) > 1:
         kinds = np.unique(kinds, return_inverse=True)[1]
-    rows = examples.column("files").astype(np.uint64) << 40 | examples.column("numbers").view(
-        np.uint64
-    )
+    rows = examples.column("rows")
     if data.group_by:
         mask = held_out(identities, examples.column("groups"), kinds, wanted, seed)
     elif (np.diff(rows) == 0).any():  # the examples of one row stay together, if rows are many

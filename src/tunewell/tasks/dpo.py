@@ -76,6 +76,8 @@ class Dpo(ReferenceTask):
     @classmethod
     def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
         (answers,) = super().suggest_roles(names, sample)
+        if len({str(sample.cells(name)) for name in columns.names_in(answers)}) < 2:
+            return []
         others = [name for name in names if name not in columns.names_in(answers)]
         return [{"prompt": [name]} | answers for name in others[:3]] or [answers]
 
@@ -127,7 +129,7 @@ class Dpo(ReferenceTask):
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _render(self, cells: Cells) -> tuple[list[Text], list[Leftovers]]:
-        pair = preference_of(cells)
+        pair = preference_of(cells, hold_prompt=self.roles.get("prompt") == self.roles["chosen"])
         return [self._sft.render(each)[0] for each in pair], [each.leftovers for each in pair]
 
     def _fault(self, chosen: Masked, rejected: Masked, is_cut: bool) -> BadRow | None:

@@ -121,7 +121,10 @@ def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: st
         seen = f"has only the column {listed(sample.columns)}"
         cause = "so no label or answer to learn. Add a column of those"
     fix = "Add a line such as:\n" + "\n".join(dict.fromkeys(lines))
-    if not lines:
+    if not lines and task:
+        needed = ", ".join(tasks.find(task).shapes[0].required)
+        fix = f"{code.name_of(task)} needs a column for each of {needed}: name them in {key}."
+    elif not lines:
         fix = f"Give each row an object of texts and labels, or name nested fields in {key}."
     return Refused(f"{sample.file} {seen}, and {cause}.{_misspellings(names)} {fix}")
 

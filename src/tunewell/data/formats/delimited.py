@@ -165,10 +165,11 @@ def _has_one_column(head: list[str], separator: str, source_file: SourceFile) ->
     fit = _fit(head, separator, names)
     if len(source_file.wanted) > 1 or fit.known_names:
         return False
+    if _has_space_after_separators(head, dialect) and not all(map(table.is_name, first)):
+        return True  # a sentence
     if table.count_names(first, names):
         return len(first) == 1
-    is_prose = _has_space_after_separators(head, dialect) and not all(map(table.is_name, first))
-    return is_prose or fit.even_share < 0.8
+    return fit.even_share < 0.8
 
 
 def _has_space_after_separators(head: list[str], dialect: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from tunewell.data.formats import SourceFile
-from tunewell.data.formats.text import lines, open_text
+from tunewell.data.formats.text import EMPTY_ROW, lines, open_text
 from tunewell.data.rows import (
     MAX_COLUMNS,
     MAX_DEPTH,
@@ -18,6 +18,7 @@ from tunewell.data.rows import (
     TOO_WIDE,
     BadRow,
     Chunk,
+    Empty,
     Number,
     Record,
     folded,
@@ -83,6 +84,8 @@ def _row(value: Any, source_file: SourceFile) -> dict[str, Any]:
         raise BadRow(f"the row is {quoted(value)}, not an object", 'Write {"column": value, ...}')
     if len(value) > MAX_COLUMNS:
         raise BadRow(TOO_WIDE, "Keep those in use")
+    if source_file.is_predicted and all(map(_is_blank, value.values())):
+        raise Empty(EMPTY_ROW.cause, EMPTY_ROW.fix)
     row = {_folded(name): cell for name, cell in value.items()}
     if source_file.every_column and not row.keys() <= source_file.spellings.keys():
         source_file.spellings |= {_folded(name): name for name in value}
@@ -92,6 +95,10 @@ def _row(value: Any, source_file: SourceFile) -> dict[str, Any]:
         if repeated:
             raise BadRow(f"two keys read as {quoted(repeated[0])}", "Rename one")
     return row
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
 def _lines(source_file: SourceFile) -> Iterator[Record]:

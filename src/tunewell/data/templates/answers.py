@@ -34,8 +34,10 @@ class Answers:
         if has_thought and after.strip():
             pattern = f"{_loosely(before)}(.*?){_loosely(after)}"
             self._thinking = re.compile(pattern, re.DOTALL)
-        call = self._written(call_of("FUNCTION", _ARGUMENTS)).removeprefix(self.opening)
-        self._calls = _CallFormat(call) if "FUNCTION" in call and "TEXT3" in call else None
+        call = call_of("FUNCTION", _ARGUMENTS)
+        once = self._written(call).removeprefix(self.opening)
+        twice = self._written(call | {"tool_calls": call["tool_calls"] * 2})
+        self._calls = _CallFormat(once, twice) if "FUNCTION" in once and "TEXT3" in once else None
 
     def _written(self, reply: dict[str, Any]) -> str:
         text = written_as(self._template, [QUESTION, reply])
@@ -68,50 +70,62 @@ def _loosely(text: str) -> str:
 class _CallFormat:
     """How a template prints a call. The arguments are JSON, or stand one by one."""
 
-    def __init__(self, sample: str) -> None:
-        before, _, after = sample.rpartition("FUNCTION")
-        self._before = before
-        self._start = re.compile(rf"{re.escape(before[-_LEAD:])}({_NAME})(?={re.escape(after[0])})")
-        self._is_json = re.search(r'\{\s*"KEY1":', after) is not None
+    def __init__(self, once: str, twice: str) -> None:
+        """Takes a reply that holds the made-up call once, and one that holds it twice."""
+        self._before, _, after = once.rpartition("FUNCTION")
+        after_call = twice.partition("TEXT3")[2]
+        # What stands before a function's name in the first call and in a later one.
+        later = after_call.rpartition("FUNCTION")[0] if "FUNCTION" in after_call else self._before
+        leads = "|".join(re.escape(text[-_LEAD:]) for text in (self._before, later[-2:]))
+        self._start = re.compile(rf"(?:{leads})({_NAME})(?={re.escape(after[0])})")
+        opening = _loosely(self._before).removeprefix(r"\s*")
+        self._opening = re.compile(opening.replace("FUNCTION", _NAME))  # some name it twice
+        self._first_key = self._pair = None
         signs = re.split(r"KEY\d|TEXT\d|24680", after)
-        self._pair = None
-        if not self._is_json and len(signs) == 7:
-            _, opens_text, after_text, opens_other, after_other, _, last = map(re.escape, signs)
-            # What follows the last argument, less the quote that closes a text.
-            quote = os.path.commonprefix([signs[2], signs[6]])
-            end = re.escape(signs[6].removeprefix(quote) if signs[2] != signs[4] else signs[6])
-            self._are_quoted = signs[1] != signs[3]
-            self._first = re.compile(re.escape(signs[0]))
-            self._pair = re.compile(
-                rf"({_NAME})(?:{opens_text}(?P<text>.*?)(?:{after_text}(?={_NAME}{opens_other})|{last})"
-                rf"|{opens_other}(?P<other>.*?)(?:{after_other}(?={_NAME}{opens_other})|{end}))",
-                re.DOTALL,
-            )
+        if not re.search(r'\{\s*"KEY1":', after) and len(signs) == 7:
+            last = os.path.commonprefix([signs[6], after_call]) if after_call else signs[6]
+            self._learn_pairs([*signs[:6], last.rstrip()])
+
+    def _learn_pairs(self, signs: list[str]) -> None:
+        """`signs` are the texts around three keys and their values: a text, a number, a text."""
+        first, opens_text, after_text, opens_other, after_other, _, last = signs
+        self._are_quoted = opens_text != opens_other
+        quote = after_text.removesuffix(after_other)
+        following = rf"(?={_NAME}(?:{re.escape(opens_text)}|{re.escape(opens_other)}))"
+
+        def value(name: str, opening: str, before_next: str, at_end: str) -> str:
+            closing = f"{re.escape(before_next)}{following}|(?={re.escape(at_end)})"
+            return f"{re.escape(opening)}(?P<{name}>.*?)(?:{closing})"
+
+        text = value("text", opens_text, after_text, last)
+        other = value("other", opens_other, after_other, last.removeprefix(quote))
+        self._last = (last, last.removeprefix(quote))
+        self._first_key = re.compile(re.escape(first))
+        self._pair = re.compile(rf"({_NAME})(?:{text}|{other})", re.DOTALL)
 
     def is_in(self, written: str) -> bool:
-        return bool(self._before.strip()) and self._before.strip() in written
+        return bool(self._before.strip() and self._opening.search(written))
 
     def split(self, written: str) -> tuple[str, list[dict[str, Any]]]:
         """Returns the text before the first call, and the calls. None counts if one is broken."""
-        first = self._start.search(written)
         # The whole opening must be there, since an answer may be JSON with a "name" of its own.
-        text = written[: first.start(1)] if first else ""
-        opening = re.search(_loosely(self._before) + r"\Z", text)
-        if not first or not opening:
+        opening = self._opening.search(written)
+        if not opening:
             return written, []
-        calls, position = [], first.start()
+        calls: list[dict[str, Any]] = []
+        position = max(0, opening.end() - _LEAD - 1)
         while start := self._start.search(written, position):
             try:
                 arguments, position = self._arguments(written, start.end())
             except ValueError:
                 return written, []
             calls.append({"name": start[1], "arguments": arguments})
-        return text[: opening.start()], calls
+        return written[: opening.start()] if calls else written, calls
 
     def _arguments(self, written: str, position: int) -> tuple[Any, int]:
-        if self._pair is None:
+        if self._pair is None or self._first_key is None:
             return json.JSONDecoder().raw_decode(written, written.index("{", position))
-        first = self._first.match(written, position)
+        first = self._first_key.match(written, position)
         arguments: dict[str, Any] = {}
         position = first.end() if first else position
         while first and (pair := self._pair.match(written, position)):
@@ -120,4 +134,6 @@ class _CallFormat:
                 with suppress(ValueError):
                     value = json.loads(value)
             arguments[pair[1]], position = value, pair.end()
+        if arguments and not written.startswith(self._last, position):
+            raise ValueError("the call doesn't end after its arguments")
         return arguments, position

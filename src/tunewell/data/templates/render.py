@@ -90,7 +90,7 @@ class Template:
             self.reasoning_place = place
             for turn in turns:
                 text = self.try_render([QUESTION, turn | {"reasoning": THOUGHT}])
-                if THOUGHT in text and "'type': 'thinking'" not in text:  # a list, as it prints
+                if THOUGHT in text and not re.search(r"type.{3,4}thinking", text):  # a raw list
                     return place
         knows_tags = "<think>" in self._tokenizer.get_added_vocab()
         return "tags" if knows_tags or "think>" in str(self._tokenizer.chat_template) else None
@@ -104,11 +104,18 @@ class Template:
         thinking = self.try_render([QUESTION, MARKED_REPLY | {"reasoning": THOUGHT}])
         within_reply = thinking.partition(THOUGHT)[2].partition(MARKER)[0]
 
+        # A token that also parts the reasoning from the answer must not stop the model.
+        after_last = self._without(self._added.findall(within_reply), after_last) or after_last
         stops = self._closing_token(after_last, closing[0] if closing else None)
         if self._added.match(after_first.lstrip()):
             earlier = self._closing_token(after_first, closing[0] if closing else None)
             stops += [token for token in earlier if token not in within_reply]
         return list(dict.fromkeys(stops + self._call_stop_token(stops)))
+
+    def _without(self, tokens: list[str], text: str) -> str:
+        """Removes these tokens from a text. Returns "" if that leaves it no token at all."""
+        rest = _any_of(tokens).sub("", text)
+        return rest if self._added.search(rest) else ""
 
     def _closing_token(self, after_reply: str, closes_question: str | None) -> list[str]:
         """A reply may be closed twice: as a reply, and at once as any turn is."""
@@ -221,7 +228,8 @@ def _with_text_arguments(messages: list[Message]) -> list[Message]:
     """Some templates want a call's arguments as a string."""
     messages = copy.deepcopy(messages)
     for call in (call["function"] for turn in messages for call in turn.get("tool_calls", ())):
-        call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
+        if not isinstance(call["arguments"], str):
+            call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
     return messages
 
 

@@ -22,6 +22,7 @@ from tunewell.data.templates.render import (
 )
 
 Span = tuple[int, int]
+_END_OF_HISTORY = "\ue005"
 _OPEN_THINKING = re.compile(r"<([\w:]*think\w*)>\s*\Z")
 _SEVERAL_TEXTS = Remark(
     "the template prints an earlier reply otherwise than the model must write it, so that reply "
@@ -195,12 +196,13 @@ class _Rendering:
         opening, written = self._after_history(history, reply)
         open_thinking, reasoning = _OPEN_THINKING.search(prompt), reasoning_of(reply)
         is_cut = self._template.reasoning_place == "tags" and not _holds(written, reasoning)
-        if opening and reasoning and not open_thinking:  # the prompt rules thinking out
+        is_ruled_out = not open_thinking and (opening or prompt.rstrip().endswith("</think>"))
+        if reasoning and is_ruled_out:
             _, written = self._after_history(history, without_reasoning(reply))
         elif open_thinking and f"</{open_thinking[1]}>" not in written:
             thought = f"{reasoning}\n" if reasoning else ""
             written = f"{thought}</{open_thinking[1]}>\n\n{written.lstrip()}"
-        elif is_cut and not prompt.rstrip().endswith("</think>"):
+        elif is_cut:
             written = in_think_tags(reasoning) + written.lstrip()
         end = self._template.end_of_reply(written, 0, reply)
         if end is None:
@@ -210,10 +212,15 @@ class _Rendering:
     def _after_history(self, history: list[Message], reply: Message) -> tuple[str, str]:
         """Returns how the prompt goes on, and how the reply does, from where the two part."""
         # The turns before may be printed differently in the two, so a marker shows where they end.
-        marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + MARKER}]
+        marked = [
+            *history[:-1],
+            history[-1] | {"content": history[-1]["content"] + _END_OF_HISTORY},
+        ]
         prompt, text = self._render(marked, prompt=True), self._render([*marked, reply])
-        if MARKER in prompt and MARKER in text:
-            prompt, text = prompt.rpartition(MARKER)[2], text.rpartition(MARKER)[2]
+        if _END_OF_HISTORY in prompt and _END_OF_HISTORY in text:
+            prompt, text = (each.rpartition(_END_OF_HISTORY)[2] for each in (prompt, text))
+            for token in self._template.stop_tokens:  # of which each may have another
+                prompt, text = prompt.removeprefix(token), text.removeprefix(token)
         common = self._template.common_length(text, prompt)
         return prompt[common:], text[common:]
 
