@@ -51,6 +51,8 @@ class NewRows:
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
             trained = [tasks.find(task).input_roles(roles) for roles in self._trained]
+        if trained and "text" not in trained[0]:  # of a mixture: a bare text is then a prompt
+            trained = [roles for roles in trained if "text" not in roles]
         roles = None if self._given else next(filter(self._has, trained), None)
         if roles is None:
             roles = self._guess_inputs(predicting_task)

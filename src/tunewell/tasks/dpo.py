@@ -67,7 +67,8 @@ class Dpo(ReferenceTask):
         roles |= header.given
         for role, names in header.beside_prompt(roles["prompt"]).items():
             roles.setdefault(role, [] if is_openais else names)
-        if not roles["prompt"] and not header.holds_lists(roles["chosen"]):
+        are_whole = all(header.holds_lists(roles[role]) for role in ("chosen", "rejected"))
+        if not roles["prompt"] and not are_whole:
             if not _begin_alike(header, roles):
                 return {}  # without a prompt, each answer must be a whole conversation
             roles["prompt"] = roles["chosen"]
