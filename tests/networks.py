@@ -13,6 +13,7 @@ from tunewell.hardware.matmul import Backends, _onednn_works
 from tunewell.models import assembly, loading
 from tunewell.models.batch import Batch
 from tunewell.models.libraries import quiet_libraries
+from tunewell.tasks.base import split_loss
 
 HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
 BACK_ENDS = Backends(*["onednn"] * 4) if HAS_ONEDNN else Backends()
@@ -65,7 +66,7 @@ def ours(network, ready, groups=None, upstream=1.0, dtype=torch.float32):
     total = 0.0
     for examples in groups or [tiny.examples(ready)]:
         with autocast(network.device, dtype):
-            loss = network(ready.task.loss, Batch(examples, network.device, key=(0, 1)))
+            loss, _ = split_loss(network(ready.task.loss, Batch(examples, network.device, (0, 1))))
         (loss * upstream).backward()
         total += loss.item()
     return total, gradients(network.model)
@@ -94,7 +95,9 @@ def token_loss(plain, ids, loss_mask, smoothing):
     labels = ids.where(loss_mask.bool(), -100)
     if plain.config.is_encoder_decoder:
         ids, labels = ids[loss_mask == 0][None], ids[loss_mask == 1][None]
-    output = plain(input_ids=ids, labels=labels)
+    has_router_loss = getattr(plain.config, "router_aux_loss_coef", 0)
+    router = {"output_router_logits": True} if has_router_loss else {}
+    output = plain(input_ids=ids, labels=labels, **router)
     if not smoothing:
         return output.loss * loss_mask.sum()
     logits, labels = output.logits[0].float(), labels[0]

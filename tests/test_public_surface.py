@@ -78,7 +78,7 @@ KEYS = {
     "data.corpus.": SOURCE,
     "data.columns.": ROLES,
     **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
-    "lora.": "rank alpha dropout targets quantize",
+    "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights label_smoothing beta callbacks",
     "eval.": "every metric patience threshold samples",

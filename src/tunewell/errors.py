@@ -50,7 +50,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if not isinstance(error, RuntimeError | ValueError):
         return False
-    message = str(error).lower()
+    message = str(error).lower().replace("a primitive descriptor", "")  # oneDNN's wrong shapes
     return any(phrase in message for phrase in _OUT_OF_MEMORY)
 
 

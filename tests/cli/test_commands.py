@@ -7,7 +7,6 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 import tiny
@@ -132,8 +131,7 @@ def test_pickled_and_damaged_weights_are_refused(job, model):
     Path("other/model.safetensors").write_bytes(b"cut short")
     assert "can't be loaded" in command("train", *job, "model=other", status=2).stderr
     Path("other/model.safetensors").unlink()
-    torch.save({}, "other/pytorch_model.bin")
-    assert "never unpickles" in command("train", *job, "model=other", status=2).stderr
+    assert "has no weights" in command("train", *job, "model=other", status=2).stderr
     assert not Path("runs").exists()
 
 

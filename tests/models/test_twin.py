@@ -39,7 +39,7 @@ def examine(kind, settings, *keys):
     rehearsal = Rehearsal(ready.task.probe, check.shorten(tiny.examples(ready)))
     network = SimpleNamespace(model=ready.spec.meta_model, rehearsal=rehearsal)
     compute_plan = ComputePlan("cpu", 1, "fp32", 1024, False, Backends())
-    return assembly._check_twin(ready.spec, network, ready.job.lora, compute_plan, True).verdict
+    return assembly._check_twin(ready.spec, network, ready.job.lora, compute_plan).verdict
 
 
 @pytest.fixture

@@ -145,6 +145,9 @@ def plan(facts: dict[str, Any]) -> str:
     size = plural(train.get("batch_size", 0), "example")
     if "batch_tokens" in train:
         size = plural(train["batch_tokens"], "token")
+    if "adapted" in facts:
+        adapted = facts["adapted"]
+        shown["adapted"] = f"{', '.join(adapted['layers'])}; about {adapted['weights']:,} weights"
     shown["steps"] = f"{facts['steps']:,} of {size}, learning rate {train['learning_rate']:g}"
 
     parts = [pairs(shown)]
@@ -170,7 +173,10 @@ def _roles(columns: dict[str, Any]) -> str:
 
 
 def _example(example: dict[str, Any]) -> list[str]:
-    text = "".join(f"⟦{_cut(p)}⟧" if learned else _cut(p) for p, learned in example["pieces"])
+    text = "\n\nAnd, as an example of its own:\n\n".join(
+        "".join(f"⟦{_cut(piece)}⟧" if learned else _cut(piece) for piece, learned in each["pieces"])
+        for each in [example, *example.get("more", ())]
+    )
     if example["supervised"] and not any(learned for _, learned in example["pieces"]):
         text += f"\nlabel: ⟦{example['supervised']}⟧"
     return [f"The model sees {where(example)} as follows, and learns what is in ⟦ ⟧:", text]

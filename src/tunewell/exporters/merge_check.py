@@ -92,7 +92,8 @@ def _inputs(merged: Merged) -> dict[str, Tensor]:
 
 
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    logits: Tensor = model(**inputs)[0]
+    output = model(**inputs)
+    logits: Tensor = output["logits"] if "logits" in output else output[0]
     return logits.float()
 
 
@@ -105,7 +106,7 @@ def _load_reference(merged: Merged) -> Any:
         merged.source.root.folder,
         config=config,
         dtype=torch.float32,
-        use_safetensors=True,
+        weights_only=True,
         use_kernels=False,
         ignore_mismatched_sizes=True,
         trust_remote_code=merged.trust_remote_code,

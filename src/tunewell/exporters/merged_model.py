@@ -12,11 +12,10 @@ from torch import Tensor
 
 from tunewell.console import Bar, say
 from tunewell.errors import Failed, Interrupted
+from tunewell.exporters.trained_model import copy_processor_files
 from tunewell.models import heads, sentences
 from tunewell.models.weights import stored
 from tunewell.models.weights.merging import Merged
-
-COMPANIONS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], object]) -> float:
@@ -104,10 +103,10 @@ def _adapter_breaks_a_tie(merged: Merged) -> bool:
 def _write_companions(folder: Path, merged: Merged) -> None:
     """Writes what belongs beside the weights: the adapter's files, or else its base model's."""
     source = merged.source
-    for name in COMPANIONS:
-        file = source.folder_with(name) / name
-        if file.is_file():
-            shutil.copyfile(file, folder / name)
+    copy_processor_files(source, folder)
+    generation = source.folder_with("generation_config.json") / "generation_config.json"
+    if generation.is_file():
+        shutil.copyfile(generation, folder / generation.name)
     if merged.trust_remote_code:
         for file in source.root.folder.glob("*.py"):
             shutil.copyfile(file, folder / file.name)

@@ -1,19 +1,29 @@
 """Writes a trained model as plain transformers or PEFT loads it."""
 
 import copy
+import shutil
 import warnings
 from pathlib import Path
 
 from tunewell.models import sentences
 from tunewell.models.loading import with_own_stops
 from tunewell.models.network import Network
+from tunewell.models.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, stored
+
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -> None:
     network.unpatch()
     core, tokenizer = network.core, spec.tokenizer
+    if getattr(spec.config.get_text_config(), "output_router_logits", False):
+        core.config.get_text_config().output_router_logits = True  # as it came
     generation = getattr(core, "generation_config", None)
     if generation is not None:
         # transformers refuses to save settings that it loads without complaint, such as a
@@ -49,3 +59,12 @@ def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -
     if network.sentence_head is not None:
         sentences.write(folder, spec.sentences, network.sentence_head.state_dict())
     tokenizer.save_pretrained(folder)
+    copy_processor_files(spec.source, folder)
+
+
+def copy_processor_files(source: ModelSource, folder: Path) -> None:
+    """A multimodal model needs them for its images and sound."""
+    for name in PROCESSOR_FILES:
+        file = source.folder_with(name) / name
+        if file.is_file():
+            shutil.copyfile(file, folder / name)

@@ -51,7 +51,8 @@ class Predictor:
         self._job = job
         head = tasks.find(job.task).head if job.task else None
         with quiet_libraries():
-            self.spec = ModelSpec(locate(job.model, job.revision), head, job.trust_remote_code)
+            source = locate(job.model, job.revision, request.base)
+            self.spec = ModelSpec(source, head, job.trust_remote_code)
         self.task_name = job.task or tasks.for_head(self.spec.head)
         self.task_class = tasks.find(self.task_name)
         self._own_template = self.spec.tokenizer.chat_template

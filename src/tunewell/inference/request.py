@@ -25,7 +25,7 @@ INHERITED: dict[str, Any] = {
 }
 # The keys that each command reads. It refuses any other.
 _MODEL_KEYS = (
-    "task", "revision", "trust_remote_code", "lora.quantize", "compute.device",
+    "task", "model", "revision", "trust_remote_code", "lora.quantize", "compute.device",
     "compute.precision", "compute.micro_batch_tokens",
 )  # fmt: skip
 _ROW_KEYS = (
@@ -53,6 +53,7 @@ class Request:
     trained: Job | None  # the job that made the model, if that is a run's
     command: str  # one of `KEYS`
     overrides: Sequence[str]
+    base: str | None  # where an adapter's base model now is
 
     def job_for(self, source: Any, overrides: Sequence[str] = ()) -> Job:
         """A copy of the job whose `data.train` is the new rows."""
@@ -81,12 +82,15 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
         keys = _inherited(folder, trained, overrides, command == "eval")
     keys["model"] = str(folder.path) if folder else run
     job = loading.load(None, keys, NO_DATA, *overrides)
+    own_model = loading.load(None, {"model": keys["model"]}, NO_DATA).model
+    base = job.model if any(word.startswith("model=") for word in overrides) else None
+    job.model = own_model
     tasks.require_known(job.task)
     if folder and trained and job.task == trained.task:
         consent.require(folder, consent.files_of(trained, ["task"]), overrides)
     if job.revision != "main" and Path(job.model).is_absolute():
         raise useless("revision", "the model is a folder, and not on the Hub")
-    return Request(job, trained, command, overrides)
+    return Request(job, trained, command, overrides, base)
 
 
 def _inherited(

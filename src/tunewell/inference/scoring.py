@@ -87,6 +87,8 @@ def _reference_scores(
         )
     job = trained.model_copy(deep=True)
     job.trust_remote_code = predictor.spec.trust_remote_code
+    if predictor.request.base and not Path(job.model).exists():
+        job.model, job.revision = predictor.request.base, "main"
     spec = build_saved(job).spec
     if job.lora and not predictor.quantize:
         job.lora.quantize = None

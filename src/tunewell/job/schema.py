@@ -213,8 +213,10 @@ class Lora(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     """On the adapter's input."""
     targets: Names = Field(default_factory=lambda: ["all-linear"])
-    """all-linear (the default), or the names of the layers to adapt, tied embeddings excepted.
-    A classifier's head always trains in full."""
+    """all-linear (the default), or the names of the layers to adapt, such as q_proj or experts.
+    Tied embeddings can't be. A classifier's head always trains in full."""
+    variant: Literal["plain", "dora", "rslora"] = "plain"
+    """DoRA also learns each row's length. rsLoRA divides alpha by the rank's square root."""
     quantize: Literal["4bit"] | None = None
     """Hold the frozen layers in NF4, through bitsandbytes (QLoRA)."""
 
@@ -423,7 +425,7 @@ class Job(Section):
     """A built-in task, or your own as FILE.py:NAME. Absent: guessed, where the columns leave no
     doubt."""
     model: str = Field(min_length=1)
-    """A Hub id, a model's folder, or an earlier run's folder. Its weights must be safetensors."""
+    """A Hub id, a model's folder, or an earlier run's folder."""
     revision: str = "main"
     """The model's branch, tag or commit. The saved job holds the commit."""
     trust_remote_code: bool = False

@@ -1,20 +1,22 @@
 """LoRA through PEFT, which is imported only for a job that uses it."""
 
 import math
+import re
 import warnings
 from typing import Any
 
 import torch
 
+from tunewell.console import warn
 from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.files import read_json
 from tunewell.job.schema import Lora
 from tunewell.models.libraries import import_peft
+from tunewell.models.parts import ALL_LINEAR, Adaptable, adaptable
 from tunewell.models.spec import ModelSpec
+from tunewell.models.weights import lazy
 from tunewell.models.weights.merging import load_adapter
-
-ALL_LINEAR = "all-linear"
 
 
 def core_of(model: Any) -> Any:
@@ -26,31 +28,50 @@ def settle(lora: Lora, spec: ModelSpec) -> Lora:
     """Fills in the defaults and checks the targets. An earlier adapter keeps its own settings."""
     if spec.source.base:
         return _inherited(lora, spec)
-    names = [name for name, m in spec.meta_model.named_modules() if _is_matrix(m)]
-    ties = spec.meta_model.all_tied_weights_keys
+    model = spec.meta_model
+    ties = model.all_tied_weights_keys
     tied = {key.removesuffix(".weight") for key in (*ties, *ties.values())}
-    endings = sorted({name.rpartition(".")[2] for name in names})
-    named_targets = [] if lora.targets == [ALL_LINEAR] else lora.targets
-    for target in named_targets:
-        matches = {name for name in names if name == target or name.endswith(f".{target}")}
-        if matches & tied:
+    for target in [] if lora.targets == [ALL_LINEAR] else lora.targets:
+        matches = adaptable(model, [target])
+        if tied.intersection(matches.modules):
             raise Refused(
                 f"lora.targets: {target} shares its weights with another layer, so an adapter on "
                 "it could not be merged. Leave it out, or set lora=null for full fine-tuning."
             )
-        if not matches:
+        if not matches.modules and not matches.experts:
+            known = sorted(adaptable(model, [".*"]).short_names())
             raise Refused(
-                f"lora.targets: the model has no layer {target}.{nearest(target, endings)} "
-                f"Give {ALL_LINEAR}, or a list from {listed(endings, 20)}."
+                f"lora.targets: the model has no layer {target}.{nearest(target, known)} "
+                f"Give {ALL_LINEAR}, or a list from {listed(known, 20)}."
             )
+    key = _key_against_experts(lora)
+    if key and adaptable(model, lora.targets).experts and spec.job_version > 1:
+        if not adaptable(model, lora.targets).modules:
+            raise Refused(f"{key}: PEFT can't adapt experts with it. Remove the key.")
+        warn(f"The experts stay frozen, since PEFT can't adapt them with {key}.")
     return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.rank})
+
+
+def _key_against_experts(lora: Lora) -> str | None:
+    if lora.dropout:
+        return "lora.dropout"
+    return "lora.variant=dora" if lora.variant == "dora" else None
+
+
+def adapted(lora: Lora, model: Any) -> Adaptable:
+    """What the job's adapter sits on."""
+    parts = adaptable(model, lora.targets)
+    return Adaptable(parts.modules, []) if _key_against_experts(lora) else parts
 
 
 def count(lora: Lora, spec: ModelSpec) -> int:
     """About how many weights the adapter has."""
-    endings = tuple(f".{target}" for target in lora.targets)
-    named = [m for n, m in spec.meta_model.named_modules() if f".{n}".endswith(endings)]
-    widths = sum(sum(module.weight.shape) for module in filter(_is_matrix, named))
+    model = spec.meta_model
+    parts = adapted(lora, model)
+    widths = sum(sum(model.get_submodule(name).weight.shape) for name in parts.modules)
+    for name in parts.experts:
+        experts, *matrix = model.get_parameter(name).shape
+        widths += experts * sum(matrix)
     return min(lora.rank * (widths or spec.size.widths), spec.size.weights - 1)
 
 
@@ -60,18 +81,17 @@ def adapts_output_layer(lora: Lora | None, spec: ModelSpec) -> bool:
     return bool(lora and names and f".{names[0]}".endswith(tuple(f".{t}" for t in lora.targets)))
 
 
-def _is_matrix(module: torch.nn.Module) -> bool:
-    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
-
-
 def _inherited(lora: Lora, spec: ModelSpec) -> Lora:
     saved = read_json(spec.source.folder / "adapter_config.json")
-    targets = saved["target_modules"]
+    targets = saved["target_modules"] or []
+    targets = [targets] if isinstance(targets, str) else sorted(targets)
+    variants = [name for name in ("dora", "rslora") if saved.get(f"use_{name}")]
     stored = Lora(
         rank=saved["r"],
         alpha=saved["lora_alpha"],
         dropout=saved["lora_dropout"],
-        targets=[targets] if isinstance(targets, str) else sorted(targets),
+        targets=targets + sorted(saved.get("target_parameters") or []),
+        variant=(variants or ["plain"])[0],  # type: ignore[arg-type]
         quantize=lora.quantize,
     )
     given = lora.model_copy(update={"targets": sorted(lora.targets)})
@@ -93,15 +113,23 @@ def _inherited(lora: Lora, spec: ModelSpec) -> Lora:
 def add(
     model: Any, spec: ModelSpec, lora: Lora, new: set[str], seed: int, added_ids: list[int]
 ) -> Any:
-    """`new` names the weights that the base model lacks, which train and are saved in full."""
+    """Puts a new adapter on the model.
+
+    `new` names the weights that the base model lacks, and `added_ids` the tokens whose rows it
+    lacks or has never trained. Both train, and are saved in full.
+    """
     peft = import_peft()
     alpha = float(lora.alpha or 0)
+    has_towers = spec.auto_class.__name__ == "AutoModelForImageTextToText"
     config = peft.LoraConfig(
-        task_type=spec.head.peft_task_type(spec.config),
+        # Without a task PEFT notes the model's class, and its auto classes then load that one.
+        task_type=None if has_towers else spec.head.peft_task_type(spec.config),
         r=lora.rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=lora.dropout,
-        target_modules=ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets,
+        use_dora=lora.variant == "dora",
+        use_rslora=lora.variant == "rslora",
+        **_peft_targets(model, spec, lora),
         modules_to_save=_trained_in_full(model, spec, new) or None,
         trainable_token_indices=_added_rows(model, added_ids),
     )
@@ -109,7 +137,46 @@ def add(
     with spec.refusing("adapted", fix), warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, config, revision=spec.source.commit)
     _seed_adapter(model, seed)
+    _start_magnitudes(model)
     return model
+
+
+def _peft_targets(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, Any]:
+    """Writes the targets as briefly as selects just those layers."""
+    if spec.job_version == 1 and not spec.source.base:
+        return {"target_modules": ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets}
+    parts = adapted(lora, model)
+    whole = set(_trained_in_full(model, spec, set()))
+    modules = [name for name in parts.modules if name.partition(".")[0] not in whole]
+    targets: list[str] | str = modules
+    if not adaptable(
+        model, [ALL_LINEAR]
+    ).experts:  # whose down_proj PEFT would take to be meant too
+        targets = _shorten(modules, {name for name, _ in model.named_modules()} - set(modules))
+    experts = sorted({".".join(name.split(".")[-2:]) for name in parts.experts})
+    if len(adaptable(model, experts).experts) > len(parts.experts):  # some layers' only
+        experts = parts.experts
+    return {"target_modules": targets, "target_parameters": experts or None}
+
+
+def _shorten(names: list[str], others: set[str]) -> list[str] | str:
+    """Returns the names' endings, or else a pattern, if that matches none of the `others`."""
+    endings = {name.rpartition(".")[2] for name in names}
+    if not any(name.rpartition(".")[2] in endings for name in others):
+        return sorted(endings)
+    patterns = [re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in names]
+    pattern = "|".join(dict.fromkeys(patterns))
+    return names if any(re.fullmatch(pattern, name) for name in others) else pattern
+
+
+@torch.no_grad()
+def _start_magnitudes(model: Any) -> None:
+    """DoRA starts from each row's length, for which PEFT has seen only a lazy weight's zeros."""
+    for layer in model.modules():
+        if "default" in getattr(layer, "lora_magnitude_vector", ()) and lazy.is_lazy(layer.weight):
+            weight = lazy.read(layer.weight).float()
+            lengths = weight.norm(dim=0 if layer.fan_in_fan_out else 1)
+            layer.lora_magnitude_vector["default"].weight.copy_(lengths)
 
 
 def _trained_in_full(model: Any, spec: ModelSpec, new: set[str]) -> list[str]:

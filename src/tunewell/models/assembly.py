@@ -63,21 +63,21 @@ def assemble(
     is_frozen = not training or lora is not None
     with spec.refusing("loaded", only_out_of_memory=True):
         model = load(plan.dtype if is_large and is_frozen else torch.float32)
-    if not training:
-        model.requires_grad_(False)
     network = _wrap(spec, model, plan, Rehearsal(objective, check.shorten(examples)))
+    if not training:
+        network.requires_grad_(False)
     if training and plan.device == "mps":  # whose fused attention may refuse dropout
         network.core.set_attn_implementation("eager")
 
     if is_large or is_sharded:
         # The twin goes first, before the model itself takes the device's memory.
-        findings = from_main(lambda: _check_twin(spec, network, lora, plan, training))
+        findings = from_main(lambda: _check_twin(spec, network, lora, plan))
         gc.collect()  # the twin's patches refer to it
         if not is_sharded:
             _move(spec, network, plan.device)
     else:
         _move(spec, network, plan.device)
-        findings = from_main(lambda: _check_model(spec, network, plan, training))
+        findings = from_main(lambda: _check_model(spec, network, plan))
     _install_fast_paths(spec, network, findings, lengths)
 
     precision_fault = findings.precision_fault
@@ -134,13 +134,13 @@ def _supported(plan: ComputePlan, network: Network, precision_fault: str | None)
     return plan
 
 
-def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan, training: bool) -> _Findings:
+def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan) -> _Findings:
     with spec.refusing("run on the data"):
-        return _self_check(network, plan, training)
+        return _self_check(network, plan)
 
 
 def _check_twin(
-    spec: ModelSpec, network: Network, lora: Lora | None, plan: ComputePlan, training: bool
+    spec: ModelSpec, network: Network, lora: Lora | None, plan: ComputePlan
 ) -> _Findings:
     """Checks a small model with the same code, in place of one too large to run in fp32."""
     with spec.refusing("run on the data"):
@@ -151,7 +151,7 @@ def _check_twin(
                 small = _wrap(spec, build(), plan, rehearsal)
                 if small.sentence_head:  # whose dense layers have the real model's width
                     small.sentence_head.stages = torch.nn.Sequential()
-                return _self_check(small.to(_checking_device(plan)), plan, training)
+                return _self_check(small.to(_checking_device(plan)), plan)
             except Exception as error:  # the model's code insists on sizes that the twin lacks
                 if is_out_of_memory(error):
                     raise
@@ -165,7 +165,7 @@ def _check_precision(spec: ModelSpec, network: Network, plan: ComputePlan) -> st
         return precision.find_fault(network, network.rehearsal.objective, batch, plan)
 
 
-def _self_check(network: Network, plan: ComputePlan, training: bool) -> _Findings:
+def _self_check(network: Network, plan: ComputePlan) -> _Findings:
     """Compares the fast paths with the plain model in fp32, then tries the chosen precision."""
     objective = network.rehearsal.objective
     batch = Batch(network.rehearsal.examples, _checking_device(plan))
@@ -174,7 +174,7 @@ def _self_check(network: Network, plan: ComputePlan, training: bool) -> _Finding
         verdict, pooling = check.select_layout(network, objective, batch)
         network.unpatch()
     else:
-        verdict = check.select(network, objective, batch, gradients=training)
+        verdict = check.select(network, objective, batch)
     return _Findings(verdict, pooling, precision.find_fault(network, objective, batch, plan))
 
 

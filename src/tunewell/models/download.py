@@ -1,5 +1,6 @@
 """Downloads a Hub model's files, unless the cache has them. Imports no torch."""
 
+import fnmatch
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -10,9 +11,11 @@ from typing import Any
 from tunewell.console import warn
 from tunewell.data import hub
 from tunewell.errors import Refused, first_line
+from tunewell.models.weights.files import weight_files
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.tiktoken", "*.py"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken", "*.py"]
 WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
+PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
 
 
 def download(name: str, revision: str, patterns: list[str]) -> Path:
@@ -24,7 +27,7 @@ def download(name: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    wants_weights = patterns is WEIGHTS
+    wants_weights = patterns in (WEIGHTS, PICKLED_WEIGHTS)
     shows_progress = wants_weights and sys.stderr.isatty()
     wants_subfolders = "/" in patterns[0]
     fetch = partial(
@@ -60,6 +63,17 @@ def download(name: str, revision: str, patterns: list[str]) -> Path:
     raise Refused(f"model: {name} {cause}.")
 
 
+def lists_weights(name: str, commit: str) -> bool:
+    """Whether the repository has weights, as far as its cached list of files tells."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        paths = [file.path for file in get_cached_repo_tree(name, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return True
+    return any(fnmatch.filter(paths, pattern) for pattern in WEIGHTS + PICKLED_WEIGHTS)
+
+
 def _find_cached(
     fetch: Callable[..., Any], name: str, revision: str, wants_weights: bool
 ) -> Path | None:
@@ -75,7 +89,7 @@ def _find_cached(
         return Path(error.snapshot_path)
     except errors.LocalEntryNotFoundError:
         return None
-    if wants_weights and not any(folder.glob("*.safetensors")):
+    if wants_weights and not weight_files(folder):
         return None
     with suppress(errors.CachedRepoTreeNotFoundError):
         if folder.name == revision and get_cached_repo_tree(name, revision=revision):

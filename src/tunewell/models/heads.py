@@ -71,13 +71,45 @@ EMBEDDER = Head(
 HEADS = (CLASSIFIER, LANGUAGE_MODEL, EMBEDDER)
 
 
-def auto_class(peft_task_type: str, config: Any) -> Any:
-    """transformers' class that loads a model of this config with that head."""
+def auto_class(peft_task_type: str, config: Any, *, whole: bool = True) -> Any:
+    """transformers' class that loads a model of this config with that head.
+
+    Unless `whole`, a language model comes without its parts for images and sound, if it can.
+    """
     import transformers
 
+    if peft_task_type == "CAUSAL_LM" and _is_saved_with_towers(config):
+        has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if whole or not has_text_class:
+            return transformers.AutoModelForImageTextToText
     if peft_task_type == "FEATURE_EXTRACTION" and "t5" in config.model_type:
         return transformers.AutoModelForTextEncoding  # its encoder alone
     return getattr(transformers, AUTO_CLASSES[peft_task_type])
+
+
+def _is_saved_with_towers(config: Any) -> bool:
+    """Whether the causal class would be another than the multimodal one that was saved."""
+    import transformers
+
+    if config.get_text_config() is config:
+        return False
+    names = [
+        getattr(mapping.get(type(config), None), "__name__", None)
+        for mapping in (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        )
+    ]
+    return names[0] in (config.architectures or names[:1]) and names[0] not in (None, names[1])
+
+
+def fits_whole_model(source: ModelSource, config: Any) -> bool:
+    """False for an adapter that was trained on a multimodal model's text part alone."""
+    if not source.base or not _is_saved_with_towers(config):
+        return True
+    from tunewell.models.weights import shards
+
+    return any("language_model" in key for key in shards.Tensors(source.weight_files()))
 
 
 def of_adapter(peft_task_type: str | None) -> Head | None:

@@ -13,8 +13,9 @@ from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed, plural
 from tunewell.job.schema import Job
-from tunewell.models import adapters, quantized
+from tunewell.models import adapters, parts, quantized
 from tunewell.models.spec import ModelSpec
+from tunewell.models.untrained import untrained_chat_tokens
 from tunewell.models.weights import lazy
 from tunewell.models.weights.merging import Merged
 from tunewell.models.weights.stored import Stored
@@ -66,7 +67,11 @@ def for_training(
         _relabel(model, targets, trained_head, std, seed)
         _set_problem(model.config, targets.kind)
     if lora and not spec.source.base:
-        model = adapters.add(model, spec, lora, new, seed, spec.added_ids)
+        rows = spec.added_ids + _untrained_rows(model, spec)
+        model = adapters.add(model, spec, lora, new, seed, rows)
+    elif not lora and spec.job_version > 1:
+        for name in parts.idle_weights(model):
+            model.get_parameter(name).requires_grad_(False)
     if spec.head.output == "embedding" and getattr(model, "pooler", None) is not None:
         model.pooler.requires_grad_(False)  # no embedding passes through it
     if not use_dropout:  # also where the rate is in no config, as in a saved adapter
@@ -74,6 +79,16 @@ def for_training(
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
     return model
+
+
+def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
+    if not spec.head.is_generative or spec.config.is_encoder_decoder or spec.job_version == 1:
+        return []
+    ids = [i for i in untrained_chat_tokens(model, spec.tokenizer) if i not in spec.added_ids]
+    if ids:
+        tokens = listed(spec.tokenizer.convert_ids_to_tokens(ids), 5)
+        say(f"The model's rows for {tokens} look untrained, so they train beside the adapter.")
+    return ids
 
 
 def _set_problem(config: Any, kind: str) -> None:
@@ -134,6 +149,8 @@ def _config(spec: ModelSpec, dropout: float | None) -> Any:
             for key, value in section.to_dict().items():
                 if key.endswith(DROPOUT_KEYS) and type(value) in (int, float):
                     setattr(section, key, dropout)
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        config.get_text_config().output_router_logits = False  # the network asks when it needs them
     if spec.head.output == "pooled":  # a decoder's head finds a text's end by the pad id
         config.get_text_config().pad_token_id = spec.tokenizer.pad_token_id
     return config
@@ -144,12 +161,14 @@ def _from_pretrained(
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its files lack."""
     folder = spec.source.root.weights()
+    is_pickled = spec.check_weights()
     with spec.refusing("loaded"):
         model, report = spec.auto_class.from_pretrained(
             folder,
             config=config,
             dtype=dtype,
-            use_safetensors=True,
+            use_safetensors=not is_pickled,
+            weights_only=True,
             use_kernels=False,  # which are code from the Hub, and would undo the fast paths
             attn_implementation=plain_attention(config),
             trust_remote_code=spec.trust_remote_code,

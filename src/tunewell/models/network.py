@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tunewell.data.examples import Example
 from tunewell.hardware.matmul import Backends
-from tunewell.models import dropout
+from tunewell.models import dropout, parts, router
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch
 from tunewell.models.context import ForwardContext
@@ -58,6 +58,9 @@ class Network(nn.Module):
             and "token_type_ids" in spec.tokenizer.model_input_names
             and "token_type_ids" in self._accepts
         )
+        self.router_coefficient = router.coefficient(self.core) if spec.job_version > 1 else 0.0
+        self._router_logits: list[Tensor] = []  # of the latest forward pass
+        self._decoder_name = parts.decoder_name(self.core) if self.output == "vocabulary" else ""
         self._undo: list[Callable[[], None]] = []
         for name, module in self.core.named_modules():
             if type(module) is nn.Dropout:
@@ -66,6 +69,11 @@ class Network(nn.Module):
     @property
     def core(self) -> Any:
         return core_of(self.model)
+
+    @property
+    def decoder(self) -> Any:
+        """A language model without its output layer, which some wrap twice."""
+        return self.core.get_submodule(self._decoder_name)
 
     @property
     def on_cpu(self) -> bool:
@@ -113,7 +121,10 @@ class Network(nn.Module):
     def forward(self, work: Callable[["Network", Batch], Result], batch: Batch) -> Result:
         """All use of the weights happens inside this call, where a sharding wrapper has them."""
         self.context.begin(batch)
-        return work(self, batch)
+        try:
+            return work(self, batch)
+        finally:
+            self._router_logits = []
 
     def packed_inputs(self, batch: Batch) -> dict[str, Any]:
         positions = batch.positions + first_position(self.core)
@@ -189,8 +200,10 @@ class Network(nn.Module):
             inputs = self.packed_inputs(batch)
         else:
             inputs, predictors = self.padded_inputs(batch), batch.places[predictors]
+        if self.training and self.router_coefficient:
+            inputs["output_router_logits"] = True
         if self.chunked_loss:
-            hidden = self.core.base_model(**inputs)[0].flatten(0, 1)
+            hidden = self._keep_router_logits(self.decoder(**inputs), batch)[0].flatten(0, 1)
             return self.chunked_loss(
                 hidden.index_select(0, predictors), targets, may_sum, smoothing
             )
@@ -198,8 +211,29 @@ class Network(nn.Module):
             length = inputs["input_ids"].shape[1]
             inputs["logits_to_keep"], columns = (predictors % length).unique(return_inverse=True)
             predictors = predictors // length * len(inputs["logits_to_keep"]) + columns
-        logits = self.core(**inputs).logits.flatten(0, 1).index_select(0, predictors)
+        output = self._keep_router_logits(self.core(**inputs), batch)
+        logits = output.logits.flatten(0, 1).index_select(0, predictors)
         return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+
+    def _keep_router_logits(self, output: Any, batch: Batch) -> Any:
+        layers = [
+            x.flatten(0, -2) for x in getattr(output, "router_logits", None) or () if x is not None
+        ]
+        self._router_logits = layers if self.packed else [x[batch.places] for x in layers]
+        return output
+
+    def router_losses(self, batch: Batch) -> Tensor | None:
+        """[segments]: a mixture's weighted auxiliary loss, after a language model's own.
+
+        None for a model that has none, and outside training.
+        """
+        if not self._router_logits:
+            return None
+        top_k = self.core.config.get_text_config().num_experts_per_tok
+        losses = router.balance_losses(
+            self._router_logits, top_k, batch.segment_ids, len(batch.lengths)
+        )
+        return self.router_coefficient * losses
 
     def _decoder_losses(self, batch: Batch, smoothing: float) -> Tensor:
         """An encoder-decoder reads the unsupervised tokens and writes the supervised ones."""

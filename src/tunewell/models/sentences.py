@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tunewell.errors import Refused
@@ -14,6 +14,8 @@ from tunewell.files import read_json, write_json
 from tunewell.models.batch import Batch
 from tunewell.models.heads import has_sentence_layout
 from tunewell.models.source import ModelSource
+from tunewell.models.weights import shards
+from tunewell.models.weights.files import weight_files
 
 # Each way of pooling, with its flag in the layout that every version of the library reads.
 POOLINGS = {
@@ -75,6 +77,9 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
     owner = source if (source.folder / "modules.json").is_file() else source.root
     modules = read_json(owner.folder / "modules.json")
     owner.fetch([f"{m['path']}/{end}" for m in modules[1:] for end in ("*.json", "*.safetensors")])
+    for module in modules[1:]:
+        if module["type"].endswith("Dense") and not weight_files(owner.folder / module["path"]):
+            owner.fetch([f"{module['path']}/pytorch_model.bin"])
     stages = []
     for module in modules[1:]:  # the first is the transformer
         folder, kind = owner.folder / module["path"], module["type"].rpartition(".")[2]
@@ -88,7 +93,7 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
     if unsupported:
         raise Refused(
             f"model: tunewell can't keep the {unsupported[0]} of {source.name}. Choose a model "
-            "made of a transformer, pooling, dense layers in safetensors, and normalisation."
+            "made of a transformer, pooling, dense layers and normalisation."
         )
     stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
     return Layout(
@@ -133,7 +138,7 @@ def _is_supported(stage: Stage) -> bool:
     if stage.config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
         return False
     dense = stage.kind == "Dense" and _activation(stage.config) is not None
-    return stage.kind == "Normalize" or (dense and (stage.folder / "model.safetensors").is_file())
+    return stage.kind == "Normalize" or (dense and bool(weight_files(stage.folder)))
 
 
 def _activation(config: dict[str, Any]) -> Any:
@@ -152,7 +157,7 @@ class _Dense(nn.Module):
         self.residual: nn.Module | None = None
         if stage.config.get("use_residual"):
             self.residual = nn.Identity() if len(set(sizes)) == 1 else nn.Linear(*sizes, bias=False)
-        self.load_state_dict(load_file(stage.folder / "model.safetensors"))
+        self.load_state_dict(dict(shards.Tensors(weight_files(stage.folder))))
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.activation_function(self.linear(x))

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from tunewell.errors import Refused
 from tunewell.files import read_json, write_json
-from tunewell.models.download import SMALL_FILES, WEIGHTS, download
+from tunewell.job.paths import HUB_ID
+from tunewell.models.download import PICKLED_WEIGHTS, SMALL_FILES, WEIGHTS, download, lists_weights
 from tunewell.models.weights import fingerprint
+from tunewell.models.weights.files import weight_files
 
 BASE_NOTE = "base_model.json"
 
@@ -37,23 +39,41 @@ class ModelSource:
 
     def weights(self) -> Path:
         """Downloads the weights if need be, and returns their folder."""
-        self.fetch(WEIGHTS)
-        if not any(self.folder.glob("*.safetensors")):
-            raise Refused(
-                f"model: {self.name} has no safetensors weights, and tunewell never unpickles a "
-                ".bin file, which could run code. Convert it with save_pretrained, or set revision "
-                "to a conversion on the Hub, such as refs/pr/1."
-            )
+        present = weight_files(self.folder)
+        if not present or present[0].suffix != ".bin":
+            self.fetch(WEIGHTS)
+        if not weight_files(self.folder) or weight_files(self.folder)[0].suffix == ".bin":
+            self.fetch(PICKLED_WEIGHTS)
+        files = weight_files(self.folder)
+        missing = [file.name for file in files if not file.is_file()]
+        if missing:
+            raise Refused(f"model: {self.name} lacks the file {missing[0]}. Copy it again.")
+        if not files:
+            raise self._no_weights()
         return self.folder
+
+    def weight_files(self, *, may_download: bool = True) -> list[Path]:
+        """Without `may_download`, it is empty for a Hub model that is not in the cache yet."""
+        if may_download or not self.commit:
+            return weight_files(self.weights())
+        if not lists_weights(self.name, self.commit):
+            raise self._no_weights()
+        return [file for file in weight_files(self.folder) if file.is_file()]
+
+    def _no_weights(self) -> Refused:
+        return Refused(
+            f"model: {self.name} has no weights in model.safetensors or pytorch_model.bin. "
+            "Name a model that transformers loads, or convert it with save_pretrained."
+        )
 
     def fingerprint(self) -> str | None:
         """Of a local model's weights. None for one from the Hub, which its commit pins."""
-        files = sorted(self.folder.glob("*.safetensors"))
-        if self.commit or not files:
+        files = [] if self.commit else weight_files(self.folder)
+        if not files:
             return None
         try:
             return fingerprint.of_files(files)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise Refused(
                 f"model: the weights in {self.name} are damaged. Copy them again."
             ) from None
@@ -65,7 +85,7 @@ class ModelSource:
             write_json(adapter / BASE_NOTE, {"format": 1, "fingerprint": own})
 
 
-def locate(name: str, revision: str = "main") -> ModelSource:
+def locate(name: str, revision: str = "main", base_name: str | None = None) -> ModelSource:
     """Finds a model, and for an adapter its base model too.
 
     Of a Hub model only the small files are fetched, so a faulty job is refused without a long wait.
@@ -73,20 +93,23 @@ def locate(name: str, revision: str = "main") -> ModelSource:
     Args:
         name: A Hub id, or the absolute path of a model's, an adapter's or a run's folder.
         revision: A branch, tag or commit on the Hub.
+        base_name: Where an adapter's base model is, if not where the adapter says.
     """
     folder, commit = Path(name), None
     if not folder.is_absolute():
         folder = download(name, revision, SMALL_FILES)
         commit = folder.name
     elif not folder.is_dir():
-        raise Refused(f"model: there is no folder {name}. Give a model's folder or a Hub id.")
+        raise Refused(f"model: there is no folder {name}. Name it, or a Hub id, with model=.")
     elif (folder / "status.json").is_file():
         folder = _model_of_run(folder, name)
 
     base = None
     if (folder / "adapter_config.json").is_file():
-        base = _locate_base(folder / "adapter_config.json")
+        base = _locate_base(folder / "adapter_config.json", base_name)
         _require_same_base(folder, base)
+    elif base_name:
+        raise Refused(f"model= names an adapter's base, and {name} is a whole model. Leave it out.")
     elif not (folder / "config.json").is_file():
         raise Refused(
             f"model: {name} holds no config.json, so it is no transformers model. "
@@ -119,14 +142,21 @@ def _model_of_run(run: Path, name: str) -> Path:
     raise Refused(f"The run {name} has no model yet. Finish it with `tunewell resume`.")
 
 
-def _locate_base(adapter_config: Path) -> ModelSource:
+def _locate_base(adapter_config: Path, base_name: str | None) -> ModelSource:
     try:
         settings = read_json(adapter_config)
-        name = str(settings["base_model_name_or_path"])
+        name = base_name or str(settings["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):
         raise Refused(f"{adapter_config} names no base model. Save the adapter again.") from None
     if Path(name).exists():
         name = str(Path(name).absolute())
+    elif not base_name and not HUB_ID.fullmatch(name):
+        raise Refused(
+            f"The base model of {adapter_config.parent} was in {name}, which is gone. Add "
+            "model=FOLDER to predict, eval, chat or merge, or correct base_model_name_or_path in "
+            f"{adapter_config.name}."
+        )
     if (Path(name) / adapter_config.name).is_file():
         raise Refused(f"{adapter_config} names another adapter as its base. Name the whole model.")
-    return locate(name, settings.get("revision") or "main")
+    is_same = name == settings.get("base_model_name_or_path")
+    return locate(name, (is_same and settings.get("revision")) or "main")

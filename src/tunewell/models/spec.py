@@ -14,18 +14,30 @@ import xxhash
 from tunewell.data.tokenized import Vocabulary
 from tunewell.errors import Refused, first_line, is_out_of_memory
 from tunewell.hardware.memory import Size
+from tunewell.job.schema import VERSION
 from tunewell.models import heads, sentences, size
 from tunewell.models.heads import Head
 from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
+from tunewell.models.weights import shards
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
 
 
 class ModelSpec:
-    def __init__(self, source: ModelSource, head: Head | None, trust_remote_code: bool) -> None:
-        """Without a `head`, it is the one that the model was saved with."""
+    def __init__(
+        self,
+        source: ModelSource,
+        head: Head | None,
+        trust_remote_code: bool,
+        job_version: int = VERSION,
+    ) -> None:
+        """Without a `head`, it is the one that the model was saved with.
+
+        A job of version 1 gets the model, and the adapter, that its checkpoints were made for.
+        """
         self.source, self.trust_remote_code = source, trust_remote_code
+        self.job_version = job_version
         with self.refusing("read"):
             self.config = transformers.AutoConfig.from_pretrained(
                 source.folder_with("config.json"), trust_remote_code=trust_remote_code
@@ -38,7 +50,12 @@ class ModelSpec:
         self.head = head or heads.of_saved_model(source, self.config)
         if self.head.is_generative:
             self._require_generative()
-        self.auto_class = heads.auto_class(self.head.peft_task_type(self.config), self.config)
+        whole = heads.fits_whole_model(source, self.config) and (
+            job_version > 1 or bool(source.base)
+        )
+        peft_task_type = self.head.peft_task_type(self.config)
+        self.auto_class = heads.auto_class(peft_task_type, self.config, whole=whole)
+        self._require_class()
         with self.refusing(f"used as {self.head.title}"), torch.device("meta"):
             self.meta_model = self.auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code
@@ -49,6 +66,27 @@ class ModelSpec:
         self.added_ids: list[int] = []
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
+
+    def _require_class(self) -> None:
+        has_own_code = getattr(self.config, "auto_map", None)
+        if type(self.config) not in self.auto_class._model_mapping and not has_own_code:
+            raise Refused(
+                f"model: transformers {transformers.__version__} can't run the architecture of "
+                f"{self.source.name} ({self.config.model_type}) as {self.head.title}. "
+                "Choose another model or task."
+            )
+
+    def check_weights(self, *, may_download: bool = True) -> bool:
+        """Refuses weights that are missing or can't be read. Returns whether they are pickled."""
+        with self.refusing("read"):
+            for source in (self.source, self.source.root):
+                files = source.weight_files(may_download=may_download)
+                for file in files:
+                    if file.suffix == ".bin":
+                        shards.unpickle(file, "meta")
+                    else:
+                        shards.Tensors([file])
+        return any(file.suffix == ".bin" for file in files)
 
     def _require_generative(self) -> None:
         config, name = self.config, self.source.name

@@ -104,7 +104,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     `expected` holds the fingerprints of a run that is being resumed.
     """
     job, data = inputs.job, inputs.job.data
-    spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code)
+    spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code, job.version)
     task, task_for = _build_tasks(inputs, spec)
     if job.lora:
         job.lora = adapters.settle(job.lora, spec)

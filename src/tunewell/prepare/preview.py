@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from tunewell.data.examples import Examples
 from tunewell.job import code
+from tunewell.models import adapters
 from tunewell.prepare.examples import Prepared
+
+MAX_EXAMPLES = 8
 
 
 def preview(prepared: Prepared) -> dict[str, Any]:
@@ -13,6 +18,9 @@ def preview(prepared: Prepared) -> dict[str, Any]:
     if "sources" in facts:
         parts = zip(facts["sources"], train.by_source().values(), strict=True)
         facts["sources"] = [entry | {"example": _first(prepared, part)} for entry, part in parts]
+    if job.lora:
+        layers = adapters.adapted(job.lora, prepared.spec.meta_model).short_names()
+        facts["adapted"] = {"layers": layers, "weights": prepared.workload.trained}
     return {
         "task": code.name_of(str(job.task)),
         **facts,
@@ -23,5 +31,11 @@ def preview(prepared: Prepared) -> dict[str, Any]:
 
 
 def _first(prepared: Prepared, examples: Examples) -> dict[str, Any]:
-    (first,) = examples.take([0])
-    return prepared.task.describe(first) | examples.cache.place(first.id)
+    """Describes the first example, and under `more` the next few that come from its row."""
+    rows = examples.column("rows")[:MAX_EXAMPLES]
+    first, *more = map(prepared.task.describe, examples.take(np.flatnonzero(rows == rows[0])))
+    if more and prepared.task.head.is_generative and prepared.job.data.on_too_long != "split":
+        # A conversation's earlier replies come later.
+        in_order = [*reversed(more), first]
+        first |= {"more": more, "supervised": "".join(each["supervised"] for each in in_order)}
+    return first | examples.cache.place(examples.ids[0])

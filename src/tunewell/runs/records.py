@@ -93,6 +93,7 @@ class MergeSource(_Part):
     trained: bool  # by a tunewell run, whose job the merge inherits
     step: int | None  # of the checkpoint
     precision: str  # or auto, for that of the base model's files
+    base: str | None = None  # the base model, if it is not where the adapter says
 
 
 class MergeOrder(_Part):

@@ -13,7 +13,9 @@ def build_saved(job: Job) -> Task:
     """Builds a saved job's task, with its template and its added tokens. Reads no data."""
     assert job.task is not None
     task_class, roles = tasks.find(job.task), job.data.columns.roles()
-    spec = ModelSpec(locate(job.model, job.revision), task_class.head, job.trust_remote_code)
+    spec = ModelSpec(
+        locate(job.model, job.revision), task_class.head, job.trust_remote_code, job.version
+    )
     own_roles = [source.columns.roles() for source in job.data.all_sources() if source.columns]
     configure(task_class, job, spec, [roles, *own_roles])
     return task_class(spec, job, roles)

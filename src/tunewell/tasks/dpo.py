@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.base import Loss, PredictBatches
 
 BETA = 0.1
 
@@ -152,11 +152,16 @@ class Dpo(ReferenceTask):
         """[examples, 2]: the log-probabilities of the chosen and the rejected answer."""
         return -network.segment_losses(batch).view(-1, 2)
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
+    def loss(self, network: Network, batch: Batch) -> Loss:
         import torch.nn.functional as F
 
         rewards = self._beta * (self.reference_scores(network, batch) - batch.labels)
-        return -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum()
+        loss = -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum()
+        router_losses = network.router_losses(batch)
+        if router_losses is None:
+            return loss
+        router_loss = router_losses.sum() / 2  # the mean of each pair's
+        return loss + router_loss, {"router_loss": router_loss}
 
     def probe(self, network: Network, batch: Batch) -> Tensor:
         """Each segment has its own weight, as in the loss."""

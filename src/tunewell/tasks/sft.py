@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.base import Loss, PredictBatches
 
 
 class Sft(Task):
@@ -185,7 +185,8 @@ class Sft(Task):
         lost_tokens = sum(whole.lost_beyond(self.max_length) for whole in wholes)
         for text, whole in zip(texts, wholes, strict=True):
             kept = whole.first(self.max_length)
-            example = EncodedRow(position, [kept.encoding()], text_hash(text.question))
+            identity = text.text if examples else text.question  # a row is no copy of itself
+            example = EncodedRow(position, [kept.encoding()], text_hash(identity))
             example.num_targets = int(np.count_nonzero(kept.loss_mask))
             if self.job.eval.samples and text.spans:
                 example.reference = text.text[slice(*text.spans[-1])]
@@ -292,11 +293,17 @@ class Sft(Task):
             return super().read_answer(ids)
         return self.answers.read(self.tokenizer.decode(ids))
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        return network.token_loss(batch, self.job.train.label_smoothing or 0.0)
+    def loss(self, network: Network, batch: Batch) -> Loss:
+        loss = self.probe(network, batch)
+        router_losses = network.router_losses(batch)
+        if router_losses is None:
+            return loss
+        # An example's counts once for each of its targets, as its own loss does.
+        router_loss = router_losses[batch.segment_ids[batch.supervised]].sum()
+        return loss + router_loss, {"router_loss": router_loss}
 
     def probe(self, network: Network, batch: Batch) -> Tensor:
-        return self.loss(network, batch)
+        return network.token_loss(batch, self.job.train.label_smoothing or 0.0)
 
     def example_losses(self, network: Network, batch: Batch) -> Tensor:
         return network.segment_losses(batch)

@@ -46,7 +46,7 @@ class Model:
         import peft
         import transformers
 
-        if peft.PeftConfig.from_pretrained(folder).task_type == "CAUSAL_LM":
+        if peft.PeftConfig.from_pretrained(folder).task_type != "SEQ_2_SEQ_LM":
             self._model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
         else:
             self._model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder)

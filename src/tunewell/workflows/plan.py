@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tunewell import engines
 from tunewell.console import warn
 from tunewell.errors import Refused
 from tunewell.hardware import devices, fitting
@@ -11,7 +12,7 @@ from tunewell.job.schema import Compute
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask
 from tunewell.training.oom import cause_of
-from tunewell.workflows import timed_steps
+from tunewell.workflows import new_run, timed_steps
 
 
 def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
@@ -27,6 +28,11 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     nodes = cluster.nodes if cluster and elsewhere else 1
     workers = workers_a_node * nodes
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
+    if not on and not lacking:  # what `train` would refuse here
+        prepared.spec.check_weights(may_download=False)
+        engines.require_support(job, compute_plan, prepared.spec.config, prepared.task.runs_on_xla)
+        if not job.ray:
+            new_run.require_runnable(prepared, workers)
     idle = idle_gpus(workload, workers)
     if idle and compute_plan.device == "cuda":
         warn(idle)
@@ -42,6 +48,8 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     elif measure and not elsewhere and not objection and compute_plan.engine in ("native", "xla"):
         try:
             measured = timed_steps.measure(prepared, compute_plan, started)
+        except Refused:
+            raise
         except Exception as error:  # the data's preview is worth having even so
             basis += f", since no step could be run ({cause_of(error)})"
         else:

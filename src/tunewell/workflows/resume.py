@@ -1,6 +1,7 @@
 """Takes up a run that exists, wherever it is to go on. Imports torch only where it trains."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tunewell.console import Transcript, shell_word, transcribed
 from tunewell.errors import Refused
@@ -108,7 +109,8 @@ def _require_changeable(stored: Job, overrides: Sequence[str]) -> None:
     # Code that was given from Python may be named again, as a file.
     references = code.references_in(stored)
     from_python = [key for key, reference in references if code.names_object(reference)]
-    allowed = tuple(dict.fromkeys([*CHANGEABLE, *from_python]))
+    has_moved = Path(stored.model).is_absolute() and not Path(stored.model).exists()
+    allowed = tuple(dict.fromkeys([*CHANGEABLE, *from_python, *(["model"] if has_moved else [])]))
     loading.require_only(overrides, allowed, "on resuming, since it fixes the result")
 
 

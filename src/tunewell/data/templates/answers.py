@@ -80,7 +80,8 @@ class _CallFormat:
         self._start = re.compile(rf"(?:{leads})({_NAME})(?={re.escape(after[0])})")
         opening = _loosely(self._before).removeprefix(r"\s*")
         self._opening = re.compile(opening.replace("FUNCTION", _NAME))  # some name it twice
-        self._first_key = self._pair = None
+        self._first_key: re.Pattern[str] | None = None
+        self._pair: re.Pattern[str] | None = None
         signs = re.split(r"KEY\d|TEXT\d|24680", after)
         if not re.search(r'\{\s*"KEY1":', after) and len(signs) == 7:
             last = os.path.commonprefix([signs[6], after_call]) if after_call else signs[6]

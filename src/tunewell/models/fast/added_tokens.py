@@ -33,6 +33,11 @@ class AddedRows:
         return None
 
     @property
+    def is_active(self) -> bool:
+        """False within PEFT's `disable_adapter()`."""
+        return not self._adapter.disable_adapters
+
+    @property
     def rows(self) -> Tensor:
         """[added tokens, width]. They replace the table's rows, though PEFT calls them a delta."""
         rows: Tensor = self._adapter.trainable_tokens_delta["default"]
@@ -58,7 +63,9 @@ def install(network: Network) -> bool:
 
 def _make_forward(added: AddedRows) -> Callable[[Tensor], Tensor]:
     def forward(tokens: Tensor) -> Tensor:
-        frozen = added.base(tokens)  # [..., width]
+        frozen: Tensor = added.base(tokens)  # [..., width]
+        if not added.is_active:
+            return frozen
         sorted_ids, order = added.ids(tokens.device).sort()
         # Every token gets some added row, since selecting by a mask would wait for the GPU.
         nearest = torch.searchsorted(sorted_ids, tokens.contiguous()).clamp(max=len(sorted_ids) - 1)

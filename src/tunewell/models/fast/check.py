@@ -69,7 +69,7 @@ def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
     return np.unique([0, *range(max(0, end - length + 1), end)])
 
 
-def select(network: Network, objective: Objective, batch: Batch, *, gradients: bool) -> Verdict:
+def select(network: Network, objective: Objective, batch: Batch) -> Verdict:
     """Installs every path that passes. The network is in fp32 and not yet sharded."""
     stacks = [m for m in network.core.modules() if isinstance(m, torch.nn.ModuleList)]
     weights = [sum(weight.numel() for weight in stack.parameters()) for stack in stacks]
@@ -77,10 +77,10 @@ def select(network: Network, objective: Objective, batch: Batch, *, gradients: b
         # If the first layers raise any doubt, or can't run alone, all are checked.
         with suppress(Exception):
             with _first_layers(network, stacks[weights.index(max(weights))]):
-                verdict = _select(network, objective, batch, gradients)
+                verdict = _select(network, objective, batch)
             if not verdict.rejected:
                 return Verdict(fast.use(network, verdict.paths), {})
-    return _select(network, objective, batch, gradients)
+    return _select(network, objective, batch)
 
 
 @contextmanager
@@ -98,15 +98,15 @@ def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None
         stack.extend(later_layers)
 
 
-def _select(network: Network, objective: Objective, batch: Batch, gradients: bool) -> Verdict:
+def _select(network: Network, objective: Objective, batch: Batch) -> Verdict:
     with _comparable(network):
         fast.use(network, [])
-        expected = _outcome(network, objective, batch, gradients)
+        expected = _outcome(network, objective, batch)
 
         def fault(names: list[str]) -> str | None:
             try:
                 fast.use(network, names)
-                outcome = _outcome(network, objective, batch, gradients)
+                outcome = _outcome(network, objective, batch)
             except Exception as error:
                 return _fault_of(error)
             if network.packed and packing.window_was_lost(network):
@@ -131,7 +131,7 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
     why = "the model's attention can't be packed"
     with _comparable(network):
         fast.use(network, [])
-        expected = _outcome(network, objective, batch, True)
+        expected = _outcome(network, objective, batch)
         poolings = blocks.POOLINGS if network.output == "pooled" else ["first"]
         for pooling in poolings:
             layout = blocks.Layout(2, sum(batch.lengths) + 3, EXAMPLES + 1, pooling)
@@ -139,7 +139,7 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
             try:
                 if not blocks.install(network, packed=True):
                     break
-                fault = _difference(_outcome(network, objective, packed, True), expected)
+                fault = _difference(_outcome(network, objective, packed), expected)
             except Exception as error:
                 fault = _fault_of(error)
             if not fault and packing.window_was_lost(network):
@@ -159,7 +159,17 @@ def _fault_of(error: Exception) -> str:
 
 @contextmanager
 def _comparable(network: Network) -> Iterator[None]:
-    """Dropout off, and no `lora_B` at zero, where it would hide the whole branch."""
+    """Dropout off, and no `lora_B` at zero, where it would hide the whole branch.
+
+    A model that only predicts is given gradients for its norms and biases, since a leak between
+    examples shows far more in gradients than in the loss.
+    """
+    weights = list(network.parameters())
+    probed = [p for p in weights if p.ndim == 1 and p.is_floating_point()]
+    if any(weight.requires_grad for weight in weights):
+        probed = []
+    for weight in probed:
+        weight.requires_grad_(True)
     zeros = [p for name, p in network.named_parameters() if ".lora_B." in name and not p.any()]
     generator, training = torch.Generator().manual_seed(0), network.training
     for weight in zeros:
@@ -169,15 +179,17 @@ def _comparable(network: Network) -> Iterator[None]:
         yield
     finally:
         network.train(training)
+        for weight in probed:
+            weight.requires_grad_(False)
         for weight in zeros:
             weight.data.zero_()
 
 
-def _outcome(network: Network, objective: Objective, batch: Batch, gradients: bool) -> _Outcome:
-    with torch.set_grad_enabled(gradients):
+def _outcome(network: Network, objective: Objective, batch: Batch) -> _Outcome:
+    with torch.enable_grad():
         loss = network(objective, batch)
     trained = [p for p in network.parameters() if p.requires_grad]
-    grads = torch.autograd.grad(loss, trained, materialize_grads=True) if gradients else ()
+    grads = torch.autograd.grad(loss, trained, materialize_grads=True) if trained else ()
     return _Outcome(loss.item(), list(grads))
 
 

@@ -106,7 +106,7 @@ def _make_forward(layer: Any, lora: Any, backends: Backends) -> Callable[[Tensor
     def forward(x: Tensor) -> Tensor:
         dtype = compute_dtype(x)
         lora_a = lora_b = None
-        if lora is not None:
+        if lora is not None and not lora.disable_adapters and not lora.merged:
             lora_a = lora.lora_A["default"].weight.to(dtype)
             lora_b = (lora.lora_B["default"].weight * lora.scaling["default"]).to(dtype)
         quant_state = getattr(layer.weight, "quant_state", None)

@@ -185,17 +185,18 @@ def install(network: Network) -> bool:
     ) -> Tensor:
         if targets is None:
             return plain(hidden)
+        active = added if added and added.is_active else None
         settings = _Settings(
             scale,
             softcap,
             network.backends,
             kernel=network.context.cross_entropy,
-            added_ids=added.ids(hidden.device) if added else None,
+            added_ids=active.ids(hidden.device) if active else None,
             needs_grad=torch.is_grad_enabled(),
             summed=summed,
             label_smoothing=smoothing,
         )
-        rows = added.rows if added else None
+        rows = active.rows if active else None
         return _ChunkedLoss.apply(settings, targets, hidden, linear.weight, linear.bias, rows)
 
     # Through the layer's own call, in which a sharded engine gathers its weight.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tunewell.errors import Refused, listed
 from tunewell.files import read_json
-from tunewell.models.heads import AUTO_CLASSES, auto_class
+from tunewell.models.heads import AUTO_CLASSES, auto_class, fits_whole_model
 from tunewell.models.libraries import import_peft
 from tunewell.models.source import ModelSource
 from tunewell.models.weights import lazy, shards
@@ -60,12 +60,12 @@ class Merged(Mapping[str, Tensor]):
         self.source, self.trust_remote_code = source, trust_remote_code
         self.settings = read_json(source.folder / "adapter_config.json")
         _require_mergeable(source, self.settings)
-        saved = shards.Tensors([source.weights() / "adapter_model.safetensors"])
+        saved = shards.Tensors(source.weight_files())
         shapes = {_base_model_name(key): shape for key, shape in saved.shapes.items()}
         self.config = transformers.AutoConfig.from_pretrained(
             source.folder_with("config.json"), trust_remote_code=trust_remote_code
         )
-        self.auto_class = _auto_class(self.settings, self.config)
+        self.auto_class = _auto_class(source, self.settings, self.config)
         self.base_rows = self.config.get_text_config().vocab_size
         self._fit_config(shapes)
         self.model = self.meta_model()
@@ -201,10 +201,10 @@ def _is_unused(name: str, settings: dict[str, Any]) -> bool:
     return "pooler" in name and settings.get("task_type") != "SEQ_CLS"
 
 
-def _auto_class(settings: dict[str, Any], config: Any) -> Any:
+def _auto_class(source: ModelSource, settings: dict[str, Any], config: Any) -> Any:
     kind = settings.get("task_type")
     if kind in AUTO_CLASSES:
-        return auto_class(kind, config)
+        return auto_class(kind, config, whole=fits_whole_model(source, config))
     # Without a task, PEFT notes the model's class.
     name = (settings.get("auto_mapping") or {}).get("base_model_class")
     name = name or next(iter(config.architectures or ()), "")

@@ -1,5 +1,8 @@
-"""Safetensors files, read a tensor at a time and written a shard at a time."""
+"""Weight files, read a tensor at a time, and written as safetensors a shard at a time."""
 
+import pickle
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -7,6 +10,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from tunewell.errors import Refused, first_line
 
 SMALLEST_SHARD = 2**28
 LARGEST_SHARD = 5 * 10**9
@@ -23,7 +28,11 @@ class Tensors(Mapping[str, Tensor]):
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.floats: dict[str, torch.dtype | None] = {}  # None for any other kind of type
+        self._unpickled: dict[str, Tensor] = {}
         for file in files:
+            if file.suffix == ".bin":
+                self._add_pickled(file)
+                continue
             with safe_open(file, "pt") as reader:
                 for name in reader.keys():  # noqa: SIM118
                     header = reader.get_slice(name)
@@ -31,7 +40,15 @@ class Tensors(Mapping[str, Tensor]):
                     self.shapes[name] = tuple(header.get_shape())
                     self.floats[name] = FLOATS.get(header.get_dtype())
 
+    def _add_pickled(self, file: Path) -> None:
+        for name, tensor in unpickle(file).items():
+            self._files[name], self._unpickled[name] = file, tensor
+            self.shapes[name] = tuple(tensor.shape)
+            self.floats[name] = tensor.dtype if tensor.is_floating_point() else None
+
     def __getitem__(self, name: str) -> Tensor:
+        if name in self._unpickled:
+            return self._unpickled[name].clone()  # tied ones share memory, which can't be saved
         with safe_open(self._files[name], "pt") as reader:
             tensor: Tensor = reader.get_tensor(name)
         return tensor
@@ -44,6 +61,26 @@ class Tensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+
+def unpickle(file: Path, device: str = "cpu") -> dict[str, Tensor]:
+    """Reads a PyTorch file of tensors, and refuses one that holds anything else."""
+    try:
+        is_zip = zipfile.is_zipfile(file)  # an older file can't be memory-mapped
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(file, map_location=device, weights_only=True, mmap=is_zip)
+    except pickle.UnpicklingError:
+        raise Refused(
+            f"model: {file} is damaged, or holds more than tensors, and reading that could run its "
+            "code. If you trust it, load it yourself and save the model with save_pretrained."
+        ) from None
+    except Exception as error:  # torch raises many kinds for a file that is cut short
+        raise Refused(
+            f"model: {file} can't be read ({first_line(error)}). Copy it again."
+        ) from None
+    if not isinstance(content, dict) or not all(isinstance(v, Tensor) for v in content.values()):
+        raise Refused(f"model: {file} is no mapping of names to tensors. Use save_pretrained.")
+    return content
 
 
 def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[Path, list[str]]:

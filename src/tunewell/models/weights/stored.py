@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
 
-from tunewell.files import read_json, write_json
+from tunewell.files import write_json
 from tunewell.models.weights import lazy, shards
+from tunewell.models.weights.files import weight_files
 
 INDEX = "model.safetensors.index.json"
 
@@ -32,7 +33,7 @@ class Stored(Mapping[str, Tensor]):
 
     def __init__(self, folder: Path, model: Any) -> None:
         """Also leaves on `model` the rules by which `write` restores the files' names."""
-        self.files = open_tensors(folder)
+        self.files = shards.Tensors(weight_files(folder))
         self._model = model
         self._readers: dict[str, Callable[[], Tensor]] = {}
         rules = conversion_mapping.get_model_conversion_mapping(model)
@@ -90,14 +91,6 @@ class Stored(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._readers)
-
-
-def open_tensors(folder: Path) -> shards.Tensors:
-    """Opens a model's one file, or all the shards that its index names."""
-    if (folder / "model.safetensors").is_file():
-        return shards.Tensors([folder / "model.safetensors"])
-    names = set(read_json(folder / INDEX)["weight_map"].values())
-    return shards.Tensors(folder / name for name in sorted(names))
 
 
 def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tensor]) -> None:

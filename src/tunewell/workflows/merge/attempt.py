@@ -85,7 +85,7 @@ def _open_adapter(request: Request) -> Iterator[Merged]:
         if source.step is not None:
             _export_adapter(RunFolder(Path(adapter)), source.step, request.job, Path(scratch))
             adapter = scratch
-        model_source = locate(adapter, source.revision)
+        model_source = locate(adapter, source.revision, source.base)
         try:
             merged = Merged(model_source, request.job.trust_remote_code)
         except Refused:
@@ -202,6 +202,8 @@ def _require_agreement(result: _Result) -> None:
 def _write_card(into: Path, request: Request, merged: Merged, result: _Result) -> None:
     base = merged.source.root.name
     head = heads.of_adapter(merged.settings.get("task_type"))
+    if merged.model.can_generate():  # a multimodal model's adapter names no task
+        head = heads.LANGUAGE_MODEL
     figures = result.figures()
     if not request.source.trained:
         write_card(into, None, head, base, figures, None, merged=True)

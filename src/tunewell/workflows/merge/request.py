@@ -15,10 +15,15 @@ from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, find, is_run, look_up, require_free
 from tunewell.runs.records import MergeSource, Setup
 
-MERGE_ONLY = ("revision=", "compute.precision=")  # overrides that leave the trained job as it is
+MERGE_ONLY = (
+    "revision=",
+    "compute.precision=",
+    "model=",
+)  # overrides that leave the trained job as it is
 CHANGEABLE = (
     "name",
     "output",
+    "model",
     "revision",
     "trust_remote_code",
     "compute.precision",
@@ -67,10 +72,13 @@ def open_request(
     location = _name_and_output(source, origin, name, output)
     overrides = [word for word in overrides if not word.startswith(("ray.", "ray="))]
     bare_job = loading.load(None, {"model": source} | NO_DATA, location, *overrides)
+    base = None
+    if any(word.startswith("model=") for word in overrides):
+        base, bare_job.model = bare_job.model, loading.load(None, {"model": source} | NO_DATA).model
     if not has_folder:
         require_free(Path(bare_job.output), bare_job.name)
     if origin.run is None:
-        return _foreign_request(source, bare_job)
+        return _foreign_request(source, bare_job, base)
 
     run = origin.run
     if run.remote_path():
@@ -90,15 +98,22 @@ def open_request(
     if precision == "auto" and hardware.get("precision") == "fp32":
         precision = "fp32"  # the adapter has never met rounded weights
     if origin.step is None:
-        locate(str(run.path))  # which refuses a run that has no model yet
+        locate(str(run.path), base_name=base)  # which refuses a run that has no model yet
+    elif base:
+        job.model, job.revision = base, "main"
     merge_source = MergeSource(
-        adapter=str(run.path), revision="main", trained=True, step=origin.step, precision=precision
+        adapter=str(run.path),
+        revision="main",
+        trained=True,
+        step=origin.step,
+        precision=precision,
+        base=base,
     )
     return Request(job, merge_source)
 
 
-def _foreign_request(source: str, job: Job) -> Request:
-    if locate(job.model, job.revision).base is None:
+def _foreign_request(source: str, job: Job, base: str | None) -> Request:
+    if locate(job.model, job.revision, base).base is None:
         raise Refused(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
     merge_source = MergeSource(
         adapter=job.model,
@@ -106,6 +121,7 @@ def _foreign_request(source: str, job: Job) -> Request:
         trained=False,
         step=None,
         precision=job.compute.precision,
+        base=base,
     )
     return Request(job, merge_source)
 

@@ -1,0 +1,105 @@
+"""A model's parts by what they do: which run on text, and which LoRA can adapt."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+ALL_LINEAR = "all-linear"
+MIN_WIDTH = 17
+_LINEAR_KINDS = (
+    "Linear",
+    "Conv1D",
+    "Linear4bit",
+)  # no subclass, which may return more, as routers do
+
+
+def idle_weights(model: Any) -> set[str]:
+    """The names of the weights that no text reaches: towers for images or sound, and projectors."""
+    text_config = model.config.get_text_config()
+    if text_config is model.config or model.config.is_encoder_decoder:
+        return set()
+    decoders = [m for m in model.modules() if type(getattr(m, "config", None)) is type(text_config)]
+    heads = [m for m in model.children() if isinstance(m, nn.Linear) or not list(m.children())]
+    running = [*decoders, *heads, *filter(None, [model.get_output_embeddings()])]
+    reached = {weight for module in running for weight in module.parameters()}
+    return {name for name, weight in model.named_parameters() if decoders and weight not in reached}
+
+
+def decoder_name(model: Any) -> str:
+    """Names the largest submodule that has the input embeddings and lacks the output layer."""
+    table, output_layer = model.get_input_embeddings(), model.get_output_embeddings()
+    for name, module in model.named_modules():
+        inside = list(module.modules())
+        if table in inside and output_layer not in inside:
+            return str(name)
+    return ""
+
+
+@dataclass
+class Adaptable:
+    """The full names of what an adapter sits on."""
+
+    modules: list[str]
+    experts: list[str]  # parameters, each [experts, rows, columns]
+
+    def short_names(self) -> list[str]:
+        modules = [name.rpartition(".")[2] for name in self.modules]
+        experts = [".".join(name.split(".")[-2:]) for name in self.experts]
+        return list(dict.fromkeys(modules + experts))
+
+
+def adaptable(model: Any, targets: list[str]) -> Adaptable:
+    """Returns what these `lora.targets` name among the layers that run."""
+    idle, modules, experts = idle_weights(model), [], []
+    for name, module in model.named_modules():
+        if name and _is_matrix(module) and f"{name}.weight" not in idle:
+            modules.append(name)
+        elif not isinstance(module, nn.modules.conv._ConvNd):
+            own = module.named_parameters(name, recurse=False)
+            experts += [n for n, p in own if p.ndim == 3 and "expert" in n and n not in idle]
+    if targets == [ALL_LINEAR]:
+        return Adaptable([name for name in modules if _is_plain_layer(model, name)], experts)
+    return Adaptable(
+        [name for name in modules if any(_names(target, name) for target in targets)],
+        [name for name in experts if any(_names_experts(target, name) for target in targets)],
+    )
+
+
+def _is_matrix(module: nn.Module) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
+
+
+def _is_plain_layer(model: Any, name: str) -> bool:
+    """Whether it is a linear layer of the body, whose own `forward` the model calls."""
+    module = model.get_submodule(name)
+    owner_name, _, own_name = name.rpartition(".")
+    owner = model.get_submodule(owner_name)
+    if type(module).__name__ not in _LINEAR_KINDS or module is model.get_output_embeddings():
+        return False
+    if owner is model and model.base_model is not model:  # a head
+        return False
+    if max(module.weight.shape) < min(MIN_WIDTH, model.get_input_embeddings().weight.shape[1]):
+        return False  # a few coefficients, which models tend to read directly
+    # A state-space mixer hands these weights to its fused kernel.
+    if hasattr(owner, "A_log") and hasattr(owner, "D") and own_name in ("out_proj", "dt_proj"):
+        return False
+    # Such a layer takes its keys and values from an earlier one.
+    return not (getattr(owner, "is_kv_shared_layer", False) and own_name in ("k_proj", "v_proj"))
+
+
+def _names(target: str, name: str) -> bool:
+    """PEFT's rule: a name's ending, or else a regular expression for all of it."""
+    if re.fullmatch(r"[\w.]+", target):
+        return f".{name}".endswith(f".{target}")
+    try:
+        return re.fullmatch(target, name) is not None
+    except re.error:
+        return False
+
+
+def _names_experts(target: str, name: str) -> bool:
+    """The experts' gate and up matrices are usually one parameter."""
+    fused = "gate_up_proj" if target in ("gate_proj", "up_proj") else target
+    return _names(fused, name) or _names(target, name) or _names(target, name.rpartition(".")[0])

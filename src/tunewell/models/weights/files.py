@@ -1,0 +1,27 @@
+"""Which of a folder's files hold its weights. Needs no torch."""
+
+from pathlib import Path
+
+from tunewell.errors import Refused
+from tunewell.files import read_json
+
+# In the order in which transformers and PEFT look for them.
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns the one file, or the shards that an index names. Empty if there are no weights."""
+    is_adapter = (folder / "adapter_config.json").is_file()
+    for name in ADAPTER_FILES if is_adapter else MODEL_FILES:
+        index = folder / f"{name}.index.json"
+        if (folder / name).is_file():
+            return [folder / name]
+        if index.is_file():
+            try:
+                shards = [folder / shard for shard in set(read_json(index)["weight_map"].values())]
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise Refused(f"model: {index} is damaged. Copy it again.") from None
+            if any(shard.is_file() for shard in shards):  # a download may bring the index alone
+                return sorted(shards)
+    return []
