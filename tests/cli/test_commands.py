@@ -126,10 +126,10 @@ def test_a_file_without_rows_is_refused(job, split):
     )
 
 
-def test_pickled_and_damaged_weights_are_refused(job, model):
+def test_damaged_weights_are_refused(job, model):
     shutil.copytree(model("bert"), "other")
     Path("other/model.safetensors").write_bytes(b"cut short")
-    assert "can't be loaded" in command("train", *job, "model=other", status=2).stderr
+    assert "can't be read" in command("train", *job, "model=other", status=2).stderr
     Path("other/model.safetensors").unlink()
     assert "has no weights" in command("train", *job, "model=other", status=2).stderr
     assert not Path("runs").exists()

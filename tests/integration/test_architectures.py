@@ -104,9 +104,8 @@ def test_full_fine_tuning(name, folder):
         expected.backward()
         trained = [weight for weight in model.parameters() if weight.grad is not None]
         assert loss == pytest.approx(expected.item(), rel=1e-4)
-        assert norm == pytest.approx(
-            torch.nn.utils.get_total_norm([w.grad for w in trained]), rel=2e-3
-        )
+        total_norm = torch.nn.utils.get_total_norm([weight.grad for weight in trained])
+        assert norm == pytest.approx(total_norm.item(), rel=2e-3)
         for weight in trained:
             weight.data -= RATE * weight.grad
     saved = load(name, run.path / "model")

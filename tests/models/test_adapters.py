@@ -55,7 +55,7 @@ def test_plan_says_what_is_adapted(model):
     run = tunewell.train(*job, "lora.rank=2", "train.steps=1")
     assert facts["adapted"]["weights"] == sum(w.numel() for w in tiny.weights(run).values())
     assert "o_proj, experts.gate_up_proj, experts.down_proj; about" in views.plan(facts)
-    with pytest.raises(Refused, match="no layer expert. Did you mean"):
+    with pytest.raises(Refused, match=r"no layer expert\. Did you mean"):
         tunewell.plan(*job, "lora.targets=expert", measure=False)
 
 
@@ -146,7 +146,11 @@ def test_an_adapter_of_a_multimodal_models_text_part_still_opens():
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
-def test_evaluating_does_not_pack_a_model_whose_convolution_leaks(model, capsys):
-    folder = model("lfm2", config={"initializer_range": 0.02})
-    tunewell.eval(folder, tiny.exchanges(6), "compute.precision=fp32")
-    assert "Plain fallback" in capsys.readouterr().err
+def test_evaluating_does_not_pack_a_model_whose_convolution_leaks(model, capsys, monkeypatch):
+    def verdict(folder):
+        tunewell.eval(folder, tiny.exchanges(6), "compute.precision=fp32")
+        return capsys.readouterr().err
+
+    assert "Plain fallback" in verdict(model("lfm2", config={"initializer_range": 0.02}))
+    monkeypatch.setattr("tunewell.models.fast.packing._convolves", lambda _: False)
+    assert "its gradients were off" in verdict(model("lfm2", config={"initializer_range": 0.05}))

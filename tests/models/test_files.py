@@ -98,7 +98,7 @@ def test_model_names_a_base_that_has_moved(model):
         tiny.train(*job, "name=cut", train={"callbacks": [interruptions.stop_after(1)]})
     expected = tunewell.predict(run, ["hot"], max_new_tokens=3)
     base.rename("moved")
-    with pytest.raises(Refused, match="which is gone. Add model=FOLDER"):
+    with pytest.raises(Refused, match=r"which is gone\. Add model=FOLDER"):
         tunewell.predict(run, ["hot"])
     assert tunewell.predict(run, ["hot"], "model=moved", max_new_tokens=3) == expected
     for number, source in enumerate([run.path, run.path / "checkpoints/step-3"]):
@@ -106,4 +106,4 @@ def test_model_names_a_base_that_has_moved(model):
         assert tunewell.predict(merged, ["hot"], max_new_tokens=3) == expected
     assert tiny.steps(tunewell.resume("cut", "model=moved")) == tiny.steps(run)
     with pytest.raises(Refused, match="no longer holds the weights"):
-        tunewell.predict(run, ["hot"], f"model={model('mistral')}")
+        tunewell.predict(run, ["hot"], f"model={model('qwen2')}")

@@ -43,6 +43,7 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
         f"train.learning_rate={rate}",
         *(["train.dropout=0.1"] if task != "dpo" else []),
         *(["lora.rank=4"] if lora else []),
+        *(["lora.variant=dora"] if lora == "dora" else []),
         "eval={every: 10, metric: loss}",
         "compute={device: cpu, precision: fp32, micro_batch_tokens: 48}",
     ]

@@ -55,6 +55,11 @@ SPECIAL = {
     "experts": ("dpo", {"kind": "mixtral"}, ENGINES["fsdp2"]),
     "pooled-adafactor": ("sft", {"optimizer": "adafactor", "kind": "llama"}, ENGINES["native"]),
     "pooled-experts": ("dpo", {"kind": "mixtral"}, ENGINES["native"]),
+    "adapted-experts": ("sft", {"kind": "mixtral", "lora": True}, ENGINES["fsdp2"]),
+    "adapted-experts-zero3": ("sft", {"kind": "mixtral", "lora": True}, ENGINES["zero3"]),
+    "dora": ("sft", {"lora": "dora"}, ENGINES["fsdp2"]),
+    "dora-zero3": ("sft", {"lora": "dora"}, ENGINES["zero3"]),
+    "towers": ("sft", {"kind": "gemma3"}, ENGINES["fsdp2"]),
     "kept-graphs": ("embed", {}, ["compute.micro_batch_tokens=auto"]),
     "file": ("sft", {"lora": True}, []),
 }

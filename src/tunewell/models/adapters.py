@@ -39,7 +39,8 @@ def settle(lora: Lora, spec: ModelSpec) -> Lora:
                 "it could not be merged. Leave it out, or set lora=null for full fine-tuning."
             )
         if not matches.modules and not matches.experts:
-            known = sorted(adaptable(model, [".*"]).short_names())
+            everything = adaptable(model, [".*"])
+            known = sorted(everything.short_names() + (["experts"] if everything.experts else []))
             raise Refused(
                 f"lora.targets: the model has no layer {target}.{nearest(target, known)} "
                 f"Give {ALL_LINEAR}, or a list from {listed(known, 20)}."

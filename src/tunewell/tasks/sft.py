@@ -181,7 +181,7 @@ class Sft(Task):
 
     def _examples(self, position: int, texts: list[Text], wholes: list[Masked]) -> list[EncodedRow]:
         """One row's. A text whose replies are all cut away counts as lost."""
-        examples = []
+        examples: list[EncodedRow] = []
         lost_tokens = sum(whole.lost_beyond(self.max_length) for whole in wholes)
         for text, whole in zip(texts, wholes, strict=True):
             kept = whole.first(self.max_length)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunewell.models.fast.attention import disentangled, dispatch
 from tunewell.models.network import Network
+from tunewell.models.parts import idle_weights
 
 IMPLEMENTATION = "tunewell_packed"
 
@@ -18,7 +19,17 @@ def is_possible(network: Network) -> bool:
     # Chunked attention lives in the mask alone, and a short self-check would not reach its edge.
     if core.config.is_encoder_decoder or getattr(config, "attention_chunk_size", None):
         return False
+    if _convolves(core):  # which reaches into the example before, however little the check sees it
+        return False
     return bool(core._supports_attention_backend or core._supports_flash_attn)
+
+
+def _convolves(model: Any) -> bool:
+    idle = idle_weights(model)
+    return any(
+        isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1 and f"{name}.weight" not in idle
+        for name, module in model.named_modules()
+    )
 
 
 def install(network: Network) -> bool:
