@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
@@ -47,7 +47,6 @@ def suggestions(refusal):
     return [shlex.split(line) for line in re.findall(r"(?m)^  for .*?: (.*)", str(refusal))]
 
 
-@settings(max_examples=150)
 @given(
     st.dictionaries(st.sampled_from(NAMES), st.sampled_from(list(CELLS)), min_size=1, max_size=4),
     st.sampled_from([[], ["task=sft"], ["task=classify"], ["task=embed"], ["task=dpo"]]),

@@ -200,9 +200,10 @@ def test_other_kinds_of_model_have_the_plain_models_loss(model, kind):
     ids = AutoTokenizer.from_pretrained(model(kind))("the hot day</s>", return_tensors="pt")[
         "input_ids"
     ]
-    lora = "lora.targets=in_proj" if kind == "mamba" else "lora={}"  # PEFT's limit
-    run = tiny.train(model(kind), [{"text": "the hot day"}], "train.steps=2", lora)
-    assert tiny.steps(run)[0] == pytest.approx(plain(ids, labels=ids).loss.item(), rel=1e-5)
+    with_router = {"output_router_logits": True} if kind == "mixtral" else {}
+    expected = plain(ids, labels=ids, **with_router).loss.item()
+    run = tiny.train(model(kind), [{"text": "the hot day"}], "train.steps=2", "lora={}")
+    assert tiny.steps(run)[0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_larger_table_never_shrinks(model):

@@ -16,6 +16,7 @@ from tunewell.hardware import arena, devices, machine, spmd
 from tunewell.hardware.memory import MemoryEstimate
 from tunewell.models import fast
 from tunewell.models.batch import Batch
+from tunewell.models.spec import ModelSpec
 
 LLAMA_7B = 6_738_415_616
 
@@ -60,7 +61,7 @@ def test_a_plan_measures_and_makes_the_choices_that_the_run_makes(model, kind, r
         )
 
 
-def test_other_hardware_is_calculated_from_the_config_with_the_jobs_nodes(large):
+def test_other_hardware_is_calculated_from_the_config_with_the_jobs_nodes(large, monkeypatch):
     one, three = (tunewell.plan(*large, *more, on="H100:8") for more in ((), ["slurm.nodes=3"]))
     assert [(p["hardware"]["engine"], p["hardware"]["workers"]) for p in (one, three)] == [
         ("fsdp2", 8),
@@ -74,10 +75,11 @@ def test_other_hardware_is_calculated_from_the_config_with_the_jobs_nodes(large)
     # Weights and AdamW's state, and as many of the gradients as the peak holds.
     assert 12 <= saved / (LLAMA_7B * (1 / 16 - 1 / 24)) <= 16
     assert one["estimate"]["seconds"] is None and "config alone" in one["estimate"]["basis"]
-    assert (
-        tunewell.plan(*large, "slurm={nodes: 3, gpus_per_node: 'H100:8'}")["estimate"]
-        == three["estimate"]
-    )
+    on_slurm = *large, "slurm={nodes: 3, gpus_per_node: 'H100:8'}"
+    with pytest.raises(tunewell.Refused, match="has no weights"):  # as `train` would
+        tunewell.plan(*on_slurm)
+    monkeypatch.setattr(ModelSpec, "check_weights", lambda *_, **__: None)
+    assert tunewell.plan(*on_slurm)["estimate"] == three["estimate"]
     assert tunewell.plan(*large, "lora={}", on="v5e:8")["hardware"]["engine"] == "xla"
     assert tunewell.plan(*large, "lora.quantize=4bit", on="T4")["hardware"]["precision"] == "fp16"
 

@@ -77,9 +77,12 @@ class Dpo(ReferenceTask):
     @classmethod
     def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
         (answers,) = super().suggest_roles(names, sample)
-        if len({str(sample.cells(name)) for name in columns.names_in(answers)}) < 2:
+        pair = columns.names_in(answers)
+        header = Header.of(sample, {}, taken=(), task_is_given=True)
+        differ = len({str(sample.cells(name)) for name in pair}) == 2
+        if not differ or header.holds_lists(pair[:1]) != header.holds_lists(pair[1:]):
             return []
-        others = [name for name in names if name not in columns.names_in(answers)]
+        others = [name for name in names if name not in pair]
         return [{"prompt": [name]} | answers for name in others[:3]] or [answers]
 
     @classmethod

@@ -15,6 +15,7 @@ from tunewell.job import code
 MAX_CANDIDATES = 100  # columns from which roles are suggested
 # Any other task is guessed only where none of these fits, so that no new task puts a file in doubt.
 PREFERRED = ("classify", "sft", "embed", "dpo")
+TURN_ROLES = ("messages", "prompt", "response", "chosen", "rejected")  # which may hold turns
 
 
 @dataclass
@@ -170,14 +171,16 @@ def _accepts(header: Header, task: str, roles: Roles) -> bool:
     if task not in _readings(replace(_with(header, roles), task_is_given=True), task):
         return False
     for role, own in roles.items():
-        may_nest = role not in ("text", "text_pair", "anchor", "context", "system", "score")
         for name in own:
             cells = header.sample.cells(name)
             if any(isinstance(cell, dict) for cell in cells) and role not in ("chosen", "rejected"):
                 return False
             if role == "messages" and not _hold_turns(cells):
                 return False
-            if not _are_texts(cells) and not (may_nest and (role == "label" or _hold_turns(cells))):
+            is_nested = role in ("label", "history", "tools") or (
+                role in TURN_ROLES and _hold_turns(cells)
+            )
+            if not is_nested and not _are_texts(cells):
                 return False
     return True
 

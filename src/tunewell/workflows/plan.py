@@ -28,8 +28,10 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     nodes = cluster.nodes if cluster and elsewhere else 1
     workers = workers_a_node * nodes
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
+    objection = fitting.objection(workload, hardware, compute_plan)
     if not on and not lacking:  # what `train` would refuse here
-        prepared.spec.check_weights(may_download=False)
+        if not objection:  # which comes first, and needs the config alone
+            prepared.spec.check_weights(may_download=False)
         engines.require_support(job, compute_plan, prepared.spec.config, prepared.task.runs_on_xla)
         if not job.ray:
             new_run.require_runnable(prepared, workers)
@@ -37,7 +39,6 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     if idle and compute_plan.device == "cuda":
         warn(idle)
         prepared.facts["warnings"].append(idle)
-    objection = fitting.objection(workload, hardware, compute_plan)
 
     estimate = {"seconds": None, "peak_gib": _peak_gib(prepared, compute_plan), "measured": False}
     basis = "Calculated from the model's config alone, without its weights"
