@@ -28,6 +28,24 @@ def test_distilbert_reaches_91_percent_on_banking77_with_the_defaults(data):
     assert [row["label"] for row in ours] == [row["label"] for row in pipeline(texts)]
 
 
+def test_modernbert_learns_a_sample_of_banking77(data):
+    train, test = (data / "banking77" / name for name in ("train.csv", "test.csv"))
+    run = tunewell.train(
+        model="answerdotai/ModernBERT-base",
+        data={"train": {"path": train, "limit": 2000}, "test": {"path": test, "limit": 1000}},
+        train={"epochs": 3},
+    )
+    print(run.summary)
+    assert run.summary["fast_path"]
+    assert run.summary["test/accuracy"] >= 0.7
+
+    with open(test, newline="", encoding="utf-8") as file:
+        texts = [row["text"] for row in csv.DictReader(file)][::30]
+    pipeline = transformers.pipeline("text-classification", str(run.path / "model"))
+    ours = tunewell.predict(run, texts, "compute.precision=fp32")
+    assert [row["label"] for row in ours] == [row["label"] for row in pipeline(texts)]
+
+
 def test_lora_on_dolly_ends_within_two_percent_of_trl_and_stops(data, request):
     train, held_out = oracle.split(data)
     kept = request.config.cache.mkdir("dolly-trl")  # TRL's half takes as long again
