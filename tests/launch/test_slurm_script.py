@@ -1,12 +1,15 @@
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+import tiny
 import tunewell
 from tunewell.cli.commands import app
 from tunewell.job import loading
@@ -35,6 +38,8 @@ slurm:
   setup: ['eval "$(conda shell.bash hook)"', conda activate tuning]
   options: {account: lab, mail_type: END, exclusive: true}
 """
+APPTAINER = f"{ONE_GPU}  container: {{image: /images/my tunewell.sif, mounts: /scratch}}\n"
+PYXIS = f"{ONE_GPU}  container: {{image: 'lab#tunewell:1', runtime: pyxis}}\n  srun_options: {{mpi: none, label: true}}\n"
 
 
 def dry_run(text, *words):
@@ -52,7 +57,7 @@ def test_a_dry_run_prints_the_request_and_makes_nothing():
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("text", [ONE_GPU, THREE_NODES])
+@pytest.mark.parametrize("text", [ONE_GPU, THREE_NODES, APPTAINER, PYXIS])
 def test_the_scripts_pass_shellcheck(text):
     assert shutil.which("shellcheck"), "needs shellcheck"
     done = subprocess.run(
@@ -112,3 +117,84 @@ def test_following_a_run_asks_the_controller_ever_more_rarely(monkeypatch):
     assert len(asked) < 130 and asked[-1] - asked[-2] == 30
     monkeypatch.setattr(cluster, "entry", lambda *_: None)
     assert tunewell.status("run")["state"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        ("gpus: 24", "gpus-per-node=8"), ("gpus: 'h100:24'", "gpus-per-node=h100:8"),
+        ("gpus-per-node: 8", "gpus-per-node=8"), ("gpus-per-task: 8", "gpus-per-node=8"),
+        ("gres: 'gpu:a10:8,disk:5'", "gres=gpu:a10:8,disk:5"), ("tres-per-task: gres/gpu=8", "gres=gpu:8"),
+        ("gpus-per-socket: 4, sockets-per-node: 2", "gpus-per-node=8"),
+        ("gpus: 24, cpus-per-gpu: 3", "cpus-per-task=24"),
+    ],
+)  # fmt: skip
+def test_each_way_of_asking_for_gpus_gives_a_worker_for_each(options, line):
+    printed = dry_run(f"slurm: {{nodes: 3, options: {{{options}}}}}").stdout
+    assert f"#SBATCH --{line}\n" in printed and "tunewell.launch.agent 8 " in printed
+    assert len(re.findall(r"#SBATCH .*gpu", printed)) == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [("options: {gpus: 7}", "multiple of 3"), ("gpus_per_node: 4, options: {gpus: 24}", "Keep one"),
+     ("options: {gres: 'gpu:a:1,gpu:b:1'}", "one type"), ("srun_options: {ntasks: 2}", "script's own")],
+)  # fmt: skip
+def test_a_doubtful_request_is_refused(keys, message):
+    result = dry_run(f"slurm: {{nodes: 3, {keys}}}")
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def stand_in(name, body):
+    Path("bin").mkdir(exist_ok=True)
+    Path("bin", name).write_text(
+        f'#!/bin/bash\necho "{name} $*" >> {Path("calls").absolute()}\n{body}\n'
+    )
+    Path("bin", name).chmod(0o755)
+
+
+def test_pyxis_gets_the_image_the_mounts_and_the_variables_in_both_steps():
+    stand_in("srun", "")
+    stand_in("python", '[ "$4" != mounts ] || echo /a:/a')
+    job = loading.load(None, *JOB, yaml.safe_load(PYXIS), "slurm.setup=[]")
+    Path("log.txt").touch()
+    Path("job.sh").write_text(script.render(job, Path.cwd(), "python", {"HF_HUB_OFFLINE": "1"}))
+    env = {"PATH": f"{Path('bin').absolute()}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    subprocess.run(["bash", "job.sh"], env=env, check=True)
+    check, train = [
+        line for line in Path("calls").read_text().splitlines() if line.startswith("srun")
+    ]
+    for words in ("--mpi=none --label --container-image=lab#tunewell:1 --container-mounts=/a:/a",
+                  "--container-name=tunewell-7", "--container-env=HF_HUB_OFFLINE", " python3 -P -m "):  # fmt: skip
+        assert words in check and words in train
+
+
+def test_a_job_on_another_cluster_is_followed_and_cancelled_there(model, monkeypatch):
+    stand_in("sinfo", "echo 'CLUSTER: far'; echo 'main*|8|16384|(null)|infinite'")
+    stand_in("sbatch", "echo '7;far'")
+    stand_in("squeue", "echo 'CLUSTER: far'; echo 'PENDING|1:00|Priority|run'")
+    stand_in("scancel", "")
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=":")
+    run = tiny.train(model("bert"), tiny.labelled(9), "name=run", "slurm.options.clusters=near,far")
+    assert run.state == "queued" and tunewell.cancel(run).state == "cancelled"
+    calls = [line.split() for line in Path("calls").read_text().splitlines()]
+    asked = {(words[0], word) for words in calls for word in words if "--clusters" in word}
+    assert asked == {
+        ("sinfo", "--clusters=near,far"), ("squeue", "--clusters=far"), ("scancel", "--clusters=far"),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("word", "state", "reason"),
+    [("RESV_DEL_HOLD", "queued", "resv_del_hold"), ("EXPEDITING", "queued", "expediting"),
+     ("A_NEW_ONE", "queued", "a_new_one"), ("BOOT_FAIL", "interrupted", "could not start"),
+     ("DEADLINE", "interrupted", "--deadline"), ("FAILED", "failed", "no log")],
+)  # fmt: skip
+def test_slurms_rarer_states_are_told_apart(word, state, reason, monkeypatch):
+    Path("run").mkdir()
+    folder = RunFolder(Path("run"))
+    folder.set_status(state="queued")
+    folder.write("slurm", {"job_id": "7", "log_start": 0})
+    monkeypatch.setattr(cluster, "entry", lambda *_: cluster.Entry(word, "None", 9))
+    status = Follower(folder).status()
+    assert status.state == state and reason in status.reason

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import chdir
 from pathlib import Path
@@ -203,6 +204,78 @@ def test_a_failed_setup_line_stops_the_job_and_is_diagnosed(job):
         status["state"] == "failed"
         and "slurm.setup line 2, with exit status 127" in status["reason"]
     )
+
+
+def test_the_shells_variables_neither_beat_the_keys_nor_hide_the_job(job, monkeypatch, capsys):
+    foreign = {
+        "SBATCH_PARTITION": "urgent", "SBATCH_EXPORT": "NONE", "SBATCH_JOB_NAME": "other",
+        "SBATCH_GPUS": "3", "SBATCH_MEM_PER_CPU": "5", "SBATCH_TIMELIMIT": "17", "SQUEUE_USERS": "nobody",
+        "SQUEUE_PARTITION": "urgent", "SINFO_PARTITION": "urgent", "SCANCEL_USER": "nobody",
+        # As within a job on a compute node.
+        "SLURM_JOB_ID": "99999", "SLURM_MEM_PER_CPU": "100", "SLURM_CPU_BIND": "mask_cpu:0xF000000",
+    }  # fmt: skip
+    for name, value in (foreign | {"CARRIED": "along"}).items():
+        monkeypatch.setenv(name, value)
+    keys = "slurm={partition: unlisted, memory: 4G, cpus_per_node: 1, options: {nodelist: n2, hold: true}}"
+    run = tunewell.train(*job, keys, "train.steps=2", "slurm.setup=printenv CARRIED > carried")
+    assert "take the place of SBATCH_EXPORT, SBATCH_GPUS" in capsys.readouterr().err
+    with pytest.raises(tunewell.Refused, match="still queued"):
+        tunewell.resume(run)
+    number = tunewell.status(run)["slurm_job"]
+    described = slurm("scontrol", "show", "job", number).stdout
+    assert "Partition=unlisted" in described and "TimeLimit=00:17:00" in described
+    assert "gpu" not in described.lower().replace(str(Path.cwd()).lower(), "")
+    slurm("scontrol", "release", number)
+    status, log = ended(run)
+    assert status["state"] == "succeeded", log
+    assert Path("carried").read_text() == "along\n"
+
+
+def test_a_total_of_gpus_is_spread_and_none_idles_without_a_word(job, capsys):
+    held = "slurm={nodes: 2, cpus_per_node: 1, options: {hold: true}}"
+    for keys, granted, warning in (
+        (["slurm.options.gpus=6"], "gpu:3", None),
+        (["slurm.options.gpus=6", "compute.workers=2"], "gpu:3", "3 GPUs on each node, and trains on 2"),
+        (["slurm.gpus_per_node=2", "slurm.options.exclusive=true"], "gpu:2", "8 GPUs on each node"),
+    ):  # fmt: skip
+        run = tunewell.train(*job, held, "compute.device=auto", "train.batch_size=32", *keys)
+        said = capsys.readouterr().err
+        assert warning in said if warning else "The job holds" not in said
+        number = tunewell.status(run)["slurm_job"]
+        assert f"TresPerNode=gres:{granted}" in slurm("scontrol", "show", "job", number).stdout
+        tunewell.cancel(run)
+
+
+def test_a_python_that_needs_its_module_starts_after_the_setup_lines(job, monkeypatch):
+    python = Path("python").absolute()
+    python.write_text(f'#!/bin/sh\n[ "$LOADED" ] || exit 127\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    keys = ("slurm={cpus_per_node: 1, options: {nodelist: n2}}", "train.steps=2")
+    with pytest.raises(tunewell.Failed, match=r"slurm\.setup line 1, with exit status 1"):
+        tunewell.train(*job, *keys, "name=run", "slurm.setup=['false']", wait=True)
+    assert tunewell.resume("run", "slurm.setup=export LOADED=1", wait=True).state == "succeeded"
+
+
+def test_workers_run_in_an_apptainer_container(job, unbroken, tmp_path_factory):
+    """The image is an empty tree, into which this machine's programs are mounted."""
+    assert shutil.which("apptainer"), "needs Apptainer: see docs/contributing.md"
+    image = tmp_path_factory.mktemp("image")
+    for name in ("bin", "lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    for name in ("usr", "etc", "dev", "proc", "sys", "tmp", "var/tmp", "root"):
+        (image / name).mkdir(parents=True)
+    (image / "in-the-image").touch()
+    (image / "python").write_text(f'#!/bin/sh\nls /in-the-image && exec {sys.executable} "$@"\n')
+    (image / "python").chmod(0o755)
+    mounts = ["/usr", sys.base_prefix, sys.prefix, str(Path(tunewell.__file__).parent)]
+    run = tunewell.train(
+        *job, "slurm={cpus_per_node: 1, options: {nodelist: n2}, srun_options: {label: true}}",
+        slurm={"container": {"image": str(image), "python": "/python", "mounts": mounts}},
+        env={"APPTAINER_CONTAIN": "1"}, wait=True,  # which hides /tmp and the home folder
+    )  # fmt: skip
+    assert (run.path / "log.txt").read_text().count("0: /in-the-image") == 2
+    assert_equal(run, unbroken)
 
 
 def test_a_node_that_lacks_a_file_or_its_gpus_is_named(job):

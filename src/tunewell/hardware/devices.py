@@ -13,6 +13,7 @@ from tunewell.errors import Refused, nearest, quoted, require_extra
 from tunewell.hardware import gpus, heap, machine, matmul, mps
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute, Slurm
+from tunewell.job.slurm_gpus import gpus_of
 
 MIN_BF16_SPEEDUP = 1.5  # the speed-up that pays for converting weights and for the rounding
 # GiB on each. Where a card comes in several sizes, the largest.
@@ -288,8 +289,9 @@ def granted(slurm: Slurm, compute: Compute) -> Node | None:
     """Describes the GPUs that a job asks Slurm for, if it names a type that is known."""
     if compute.device not in ("auto", "cuda"):
         return None
+    gpus = gpus_of(slurm)
     try:
-        node = named(slurm.gpus_per_node or "")
+        node = named(str(gpus))
     except Refused:
         return None
     if isinstance(compute.workers, int):

@@ -322,6 +322,19 @@ class Compute(Section):
         return "deepspeed" if self.engine == "auto" and self.deepspeed else self.engine
 
 
+class Container(Section):
+    image: str = Field(min_length=1)
+    """An image that has this version of tunewell, as the runtime names it. Give a file by its
+    whole path."""
+    runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
+    """What starts it."""
+    mounts: Names | None = None
+    """Further folders, each as PATH or HOST:INSIDE. The run, its data, its model and the caches
+    are mounted in any case."""
+    python: str = "python3"
+    """The interpreter in the image."""
+
+
 class Slurm(Section):
     file: str | None = None
     """A YAML file of these keys, with a site's settings. The job's own override them. `slurm:
@@ -349,20 +362,26 @@ class Slurm(Section):
     """Shell lines that run first, in a login shell. The job stops at one that fails."""
     options: dict[str, Option] = Field(default_factory=dict)
     """Further sbatch options, by their long names. true gives a bare flag."""
+    srun_options: dict[str, Option] | None = None
+    """Further options, written likewise, for the srun that starts each node's workers."""
+    container: Container | None = None
+    """Run the workers in a container. Absent: in the Python that submits the job."""
     requeues: int = Field(20, ge=0)
     """How often the run may go back into the queue."""
     save_ahead: Duration | None = None
     """How long before the limit the run saves. It must cover a step, an evaluation and a save.
     Absent: a twentieth of the limit, from 15s to 15m; without a limit, 2m."""
 
-    @field_validator("options")
+    @field_validator("options", "srun_options")
     @classmethod
-    def _long_names(cls, options: dict[str, str | bool]) -> dict[str, str | bool]:
+    def _long_names(cls, options: dict[str, str | bool] | None) -> dict[str, str | bool] | None:
+        if options is None:
+            return None
         named = {
             name.removeprefix("--").replace("_", "-"): value for name, value in options.items()
         }
         if not all(re.fullmatch(r"[a-z][a-z0-9-]+", name) for name in named):
-            raise ValueError("give sbatch's long names, as in {mail-type: END}")
+            raise ValueError("give Slurm's long names, as in {mail-type: END}")
         return named
 
 
@@ -388,6 +407,9 @@ class Ray(Section):
     `output`."""
     restarts: int = Field(3, ge=0)
     """How often the run starts again after losing a worker or a node."""
+    pass_env: Names | None = None
+    """Variables of your shell that go along with the job, by name or as in AWS_*. Their values are
+    never stored."""
 
 
 class Track(Section):

@@ -189,6 +189,7 @@ class SlurmJob(Record):
 
     log_start: int = 0  # the byte of log.txt at which the job's output begins
     job_id: str | None = None  # None until sbatch has answered
+    cluster: str | None = None  # if it was sent to one by name
     ended: bool = False  # the status is final, so Slurm needn't be asked
 
 
@@ -216,4 +217,5 @@ class TrackerState(Record):
     experiment_id: str | None = None  # in MLflow
     model_uri: str | None = None  # in MLflow
     step: int = 0  # of the last checkpoint that went to the Hub
+    offline: bool = False  # W&B has only written files, so far
     has_all: list[Any] | None = None  # the destination that holds the whole finished run

@@ -17,8 +17,8 @@ from tunewell.hardware import machine
 from tunewell.hardware.devices import claim, require_granted_gpu
 from tunewell.job import loading
 from tunewell.job.schema import Job
+from tunewell.job.slurm_gpus import gpus_of
 from tunewell.job.values import seconds_of
-from tunewell.launch.slurm.script import gpus_of
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs

@@ -1,6 +1,7 @@
 """Checks a job and its data on the login node, and submits its run to Slurm."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tunewell.console import Transcript, warn
 from tunewell.errors import Refused
@@ -8,6 +9,7 @@ from tunewell.hardware import devices, fitting
 from tunewell.hardware.compute_plan import choose, idle_gpus
 from tunewell.hardware.memory import OPTIMIZER_BYTES
 from tunewell.job.schema import Job
+from tunewell.job.slurm_gpus import gpus_of
 from tunewell.launch.slurm import script, submission
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
@@ -64,7 +66,7 @@ def _require_enough_gpu_memory(prepared: Prepared) -> None:
 def _warn_of_idle_gpus(prepared: Prepared) -> None:
     job = prepared.job
     assert job.slurm
-    if script.gpus_of(job.slurm).number and job.compute.device != "cpu":
+    if gpus_of(job.slurm).number and job.compute.device != "cpu":
         warning = idle_gpus(prepared.workload, _world_size(job))
         if warning:
             warn(warning)
@@ -83,6 +85,8 @@ def _node_needs(prepared: Prepared, inputs: Inputs) -> NodeNeeds:
     for rows in [*opened, inputs.corpus]:
         if rows and not rows.source.title:  # rows from Python are in the run's folder
             paths += [path for path, _ in rows.files]
+    if Path(prepared.job.data.template).is_absolute():
+        paths.append(Path(prepared.job.data.template))
     bytes_per_weight = 4 + OPTIMIZER_BYTES[prepared.job.train.optimizer]
     return NodeNeeds(
         paths=list(dict.fromkeys(str(path) for path in paths)),

@@ -4,13 +4,14 @@ import math
 import re
 import subprocess
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from tunewell.errors import Refused, listed, nearest
 from tunewell.job.schema import Slurm
+from tunewell.job.slurm_gpus import gpus_of
 from tunewell.job.values import slurm_seconds
-from tunewell.launch.slurm.script import gpus_of
+from tunewell.launch.slurm import environment, script
 
 SECONDS_TO_ANSWER = 60
 _MEBIBYTES = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
@@ -20,12 +21,16 @@ class Unanswered(Exception):
     """A command of Slurm's is missing, or failed. The message is its own."""
 
 
-def command(*words: str, stdin: str = "") -> str:
-    """Runs one of Slurm's commands, and returns what it prints. Raises `Unanswered`."""
+def command(*words: str, stdin: str = "", options: Collection[str] = ()) -> str:
+    """Runs one of Slurm's commands, and returns what it prints. Raises `Unanswered`.
+
+    `options` are those in the script that sbatch is given.
+    """
     try:
         result = subprocess.run(
             words,
             input=stdin,
+            env=environment.clean(options),
             capture_output=True,
             text=True,
             errors="replace",
@@ -41,6 +46,17 @@ def command(*words: str, stdin: str = "") -> str:
     return result.stdout
 
 
+def on(clusters: str | None) -> list[str]:
+    """Returns the option by which a command asks other clusters than this machine's."""
+    return [f"--clusters={clusters}"] if clusters else []
+
+
+def _table(program: str, clusters: str | None, *options: str) -> list[str]:
+    """Returns the rows of `squeue` or `sinfo`, also of hidden partitions, without any heading."""
+    printed = command(program, "--noheader", "--all", *on(clusters), *options)
+    return [line for line in printed.splitlines() if "|" in line]
+
+
 @dataclass(frozen=True)
 class Entry:
     """A job's line in `squeue`."""
@@ -50,19 +66,17 @@ class Entry:
     seconds_left: float
 
 
-def entry(job_id: str, name: str | None = None) -> Entry | None:
+def entry(job_id: str, name: str | None = None, cluster: str | None = None) -> Entry | None:
     """Looks a job up. None once Slurm has forgotten it, or its number has another `name`."""
     try:
-        printed = command(
-            "squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%L|%r|%j"
-        )
+        rows = _table("squeue", cluster, "--states=all", f"--jobs={job_id}", "--format=%T|%L|%r|%j")
     except Unanswered as error:
         if "Invalid job id" in str(error):
             return None
         raise
-    if not printed.strip():
+    if not rows:
         return None
-    state, time_left, reason, job_name = printed.splitlines()[0].split("|", 3)
+    state, time_left, reason, job_name = rows[0].split("|", 3)
     if name is not None and job_name.strip() != name.strip():
         return None
     return Entry(state, reason, _seconds_left(time_left))
@@ -97,10 +111,11 @@ class Node:
         return f"{self.cpus} CPUs, {self.memory / 1024:.4g}G{gres}, time limit {self.time}"
 
 
-def nodes() -> list[Node]:
-    """Lists the cluster's nodes."""
-    printed = command("sinfo", "--noheader", "--Node", "--format=%P|%c|%m|%G|%l")
-    return [_parse_node(line) for line in printed.splitlines()]
+def nodes(slurm: Slurm) -> list[Node]:
+    """Lists the nodes of the cluster, or clusters, to which a job goes."""
+    clusters = str(slurm.options.get("clusters", ""))
+    rows = _table("sinfo", clusters, "--Node", "--format=%P|%c|%m|%G|%l")
+    return [_parse_node(row) for row in rows]
 
 
 def _parse_node(line: str) -> Node:
@@ -129,12 +144,12 @@ def suitable_nodes(slurm: Slurm, all_nodes: list[Node]) -> list[Node]:
     if partition:
         candidates = _in_partitions(partition.split(","), all_nodes)
 
-    gpu_type, gpus = gpus_of(slurm)
+    gpus = gpus_of(slurm)
     memory = _mebibytes(slurm.memory)
     requirements: dict[str, Callable[[Node], bool]] = {
         "nodes": lambda node: True,
-        "gpus_per_node": lambda node: node.gpus(gpu_type) >= gpus,
-        "cpus_per_node": lambda node: node.cpus >= (slurm.cpus_per_node or 0),
+        "gpus_per_node": lambda node: node.gpus(gpus.type) >= gpus.number,
+        "cpus_per_node": lambda node: node.cpus >= (script.cpus_asked(slurm) or 0),
         "memory": lambda node: node.memory >= memory,
         "time": lambda node: _allows_time(node, slurm),
     }
@@ -143,9 +158,9 @@ def suitable_nodes(slurm: Slurm, all_nodes: list[Node]) -> list[Node]:
         per_partition = Counter(node.partition for node in candidates)
         if max(per_partition.values(), default=0) < slurm.nodes:
             fix = "Ask for the limit at most: the run requeues itself. " if key == "time" else ""
-            raise Refused(
-                f"slurm.{key}={getattr(slurm, key)} can't be met. {fix}{offers(all_nodes)}"
-            )
+            derived = {"gpus_per_node": gpus, "cpus_per_node": script.cpus_asked(slurm)}
+            asked = derived.get(key, getattr(slurm, key))
+            raise Refused(f"slurm.{key}={asked} can't be met. {fix}{offers(all_nodes)}")
 
     in_default = [node for node in candidates if node.is_default]
     if in_default and not partition:

@@ -1,6 +1,6 @@
 """The steps that the batch script takes around training.
 
-Usage: python -m tunewell.launch.slurm.inside begin|check|warn|end RUN ...
+Usage: python -m tunewell.launch.slurm.inside begin|mounts|check|warn|end RUN ...
 """
 
 import os
@@ -28,10 +28,18 @@ PORTS = range(20_000, 30_000)
 MAX_EARLY_SECONDS = 90  # Slurm may send its signal up to a minute early
 
 
-def begin(folder: RunFolder, requeues: str) -> None:
+def begin(folder: RunFolder, requeues: str, log_start: str | None = None) -> None:
     """Takes the run over for this Slurm job, and prints a free port for the rendezvous."""
+    if not _take_over(folder, requeues, log_start):
+        sys.exit(1)
+    job_id, nodes = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_JOB_NODELIST")
+    _say(f"Slurm job {job_id}, start {_restart_count() + 1}, on {nodes}.")
+    _print_free_port(int(job_id))
+
+
+def _take_over(folder: RunFolder, requeues: str, log_start: str | None) -> bool:
+    """Records that the run is this job's. Returns whether it is to train."""
     job_id = os.environ["SLURM_JOB_ID"]
-    restarts = _restart_count()
     with folder.owned(wait=60):
         if folder.read_status().state == "succeeded":
             raise Refused("The run has already succeeded.")
@@ -39,15 +47,15 @@ def begin(folder: RunFolder, requeues: str) -> None:
         # A cancellation of the earlier job doesn't hold for a script that was submitted by hand.
         is_same_job = earlier_job.job_id in (None, job_id)
         cancelled = is_same_job and folder.stop_request() == "cancel"
-        folder.save(SlurmJob(job_id=job_id, log_start=folder.log_size()))
-        if cancelled or restarts > int(requeues):
+        start = folder.log_size() if log_start is None else int(log_start)
+        folder.save(SlurmJob(job_id=job_id, log_start=start, cluster=earlier_job.cluster))
+        if cancelled or _restart_count() > int(requeues):
             folder.set_status(state="interrupted")
-            sys.exit(1)
+            return False
         folder.forget_stop_requests()
         folder.forget_workers()
         folder.queue()
-    _say(f"Slurm job {job_id}, start {restarts + 1}, on {os.environ.get('SLURM_JOB_NODELIST')}.")
-    _print_free_port(int(job_id))
+    return True
 
 
 def _print_free_port(job_id: int) -> None:
@@ -58,6 +66,20 @@ def _print_free_port(job_id: int) -> None:
             probe.bind(("127.0.0.1", port))
             print(port)
             return
+
+
+def mounts(folder: RunFolder, *further: str) -> None:
+    """Prints the folders that a container must see, as Apptainer and Pyxis take them."""
+    needs = folder.read_setup().needs
+    caches = [os.environ["HF_HUB_CACHE"], os.environ["TUNEWELL_CACHE"]]
+    paths = [folder.path, *map(Path, [*caches, *(needs.paths if needs else ())])]
+    paths += [path.resolve() for path in paths]
+    folders = {path if path.is_dir() else path.parent for path in paths if path.exists()}
+    outermost = sorted(str(path) for path in folders if not folders.intersection(path.parents))
+    for path in outermost:
+        if re.search("[,:]", path):
+            raise Refused(f"A container can't mount {path}, for its comma or colon. Rename it.")
+    print(",".join(path if ":" in path else f"{path}:{path}" for path in (*outermost, *further)))
 
 
 def check(folder: RunFolder) -> None:
@@ -105,10 +127,15 @@ def warn(folder: RunFolder, save_ahead: str) -> None:
         folder.request_stop("requeue")
 
 
-def end(folder: RunFolder, exit_code: str, stage: str, requeues: str) -> None:
+def end(
+    folder: RunFolder, exit_code: str, stage: str, requeues: str, log_start: str | None = None
+) -> None:
     """Records how the attempt has ended, and requeues the job if it can go on."""
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
+    if log_start is not None and stage.startswith("slurm.setup"):  # which come before `begin`
+        with suppress(Refused):
+            _take_over(folder, requeues, log_start)
     slurm_job = folder.read_slurm()
     if slurm_job is None or slurm_job.job_id != os.environ["SLURM_JOB_ID"]:
         return  # the run is another job's
@@ -165,7 +192,9 @@ def _requeue(job_id: str) -> bool:
             return True
         with suppress(cluster.Unanswered):  # after a preemption Slurm may have done it already
             entry = cluster.entry(job_id)
-            return entry is not None and entry.state in (*state.WAITING, "COMPLETING")
+            return entry is not None and (
+                state.is_waiting(entry.state) or entry.state == "COMPLETING"
+            )
         time.sleep(5)
     return False
 
@@ -177,7 +206,7 @@ def _failure(folder: RunFolder, slurm_job: SlurmJob, exit_code: str, stage: str)
         if UNFIT in line:
             return line
     cause = f"The job failed at {stage}, with exit status {exit_code}"
-    if stage.startswith("slurm.setup") and len(printed) > 1:  # the first line is our own
+    if stage.startswith("slurm.setup") and printed and not printed[-1].startswith("Slurm job "):
         cause += f" ({printed[-1][-200:]})"
     return endings.failure(folder, cause)
 
@@ -186,7 +215,9 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-STEPS: dict[str, Callable[..., None]] = {"begin": begin, "check": check, "warn": warn, "end": end}
+STEPS: dict[str, Callable[..., None]] = {
+    step.__name__: step for step in (begin, mounts, check, warn, end)
+}
 
 if __name__ == "__main__":
     step, run, *arguments = sys.argv[1:]

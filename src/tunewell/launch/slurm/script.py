@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job, Slurm
+from tunewell.job.slurm_gpus import GPU_OPTIONS, gpus_of, without_gpus
 from tunewell.job.values import seconds_of, slurm_seconds
 
 CPUS_PER_WORKER = 4
@@ -28,28 +28,39 @@ OWN_OPTIONS = {
     "array": None,
     "wait": None,
 }
+OWN_SRUN_OPTIONS = (
+    "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "kill-on-bad-exit", "wait", "output",
+    "error", "container-image", "container-mounts",
+)  # fmt: skip
 _BODY = """\
 inside=("$python" -P -m tunewell.launch.slurm.inside)
+log_start=$(wc -c < "$run/log.txt") || log_start=0
 
 # However this script ends, the run's state is recorded, and an unfinished run is requeued.
 stage='starting'
-trap '"${inside[@]}" end "$run" "$?" "$stage" "$requeues"' EXIT
+finish() {
+    "${inside[@]}" end "$run" "$1" "$stage" "$requeues" "$log_start" ||
+        echo "The job failed at $stage, with exit status $1, and its Python could not record that."
+}
+trap 'finish "$?"' EXIT
 # Slurm sends USR2 ahead of the time limit. The workers then save and stop.
 trap '"${inside[@]}" warn "$run" "$save_ahead" &' USR2
-trap 'touch "$run/.interrupt"' TERM
-port=$("${inside[@]}" begin "$run" "$requeues")
 went_well() { [ "$1" = 0 ] || exit "$1"; }
 {setup}
+stage='starting'
+trap 'touch "$run/.interrupt"' TERM
+port=$("${inside[@]}" begin "$run" "$requeues" "$log_start")
 ulimit -l "$(ulimit -H -l)"
 {exports}
 
 stage='the check of each node'
-on_each_node=(srun --ntasks-per-node=1 --cpus-per-task={cpus} --propagate=NONE --export=ALL)
-"${on_each_node[@]}" "${inside[@]}" check "$run"
+srun=(srun --ntasks-per-node=1 --cpus-per-task={cpus} --propagate=NONE --export=ALL{srun_options})
+{node_python}
+"${srun[@]}" "${node_python[@]}" -P -m tunewell.launch.slurm.inside check "$run"
 
 stage='training'
-"${on_each_node[@]}" --kill-on-bad-exit=0 --wait=30 \\
-    "$python" -P -m tunewell.launch.agent {workers} "$run" {overrides}-- \\
+"${srun[@]}" --kill-on-bad-exit=0 --wait=30 \\
+    "${node_python[@]}" -P -m tunewell.launch.agent {workers} "$run" {overrides}-- \\
     --nnodes="$SLURM_JOB_NUM_NODES" --rdzv-id="$SLURM_JOB_ID" \\
     --rdzv-backend=c10d --rdzv-endpoint="$(hostname):$port" &
 step=$!
@@ -57,19 +68,6 @@ step=$!
 while kill -0 "$step" 2> /dev/null; do wait "$step" || true; done
 wait "$step"
 """
-
-
-class Gpus(NamedTuple):
-    """What a job requests of each node."""
-
-    type: str | None
-    number: int
-
-
-def gpus_of(slurm: Slurm) -> Gpus:
-    """Parses `slurm.gpus_per_node`, as in H100:8."""
-    gpu_type, _, number = (slurm.gpus_per_node or "0").rpartition(":")
-    return Gpus(gpu_type or None, int(number))
 
 
 def workers_of(job: Job) -> int:
@@ -80,6 +78,14 @@ def workers_of(job: Job) -> int:
     if job.compute.device == "cpu":
         return 1
     return gpus_of(job.slurm).number or 1
+
+
+def cpus_asked(slurm: Slurm) -> int | None:
+    """Returns the CPUs on each node, if the job says."""
+    per_gpu = str(slurm.options.get("cpus-per-gpu", ""))
+    if not slurm.cpus_per_node and per_gpu.isdecimal():
+        return int(per_gpu) * gpus_of(slurm).number
+    return slurm.cpus_per_node
 
 
 def save_ahead(slurm: Slurm) -> int:
@@ -96,7 +102,12 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
     slurm = job.slurm
     assert slurm
     _refuse_reserved_options(slurm)
-    gres = f"gpu:{slurm.gpus_per_node}" if gpus_of(slurm).number else None
+    gpus = gpus_of(slurm)
+    further = without_gpus(slurm.options)
+    further.pop("cpus-per-gpu", None)  # which sbatch refuses beside --cpus-per-task
+    # However they were asked for, each node gets as many. Some sites take only one spelling.
+    is_gres = not set(GPU_OPTIONS) & set(slurm.options)
+    gres = f"gpu:{gpus}" if gpus.number and is_gres else None
     values = {
         "job-name": folder.name,
         "partition": slurm.partition,
@@ -105,8 +116,9 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
         "constraint": slurm.constraint,
         "nodes": slurm.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": slurm.cpus_per_node or CPUS_PER_WORKER * workers_of(job),
+        "cpus-per-task": cpus_asked(slurm) or CPUS_PER_WORKER * workers_of(job),
         "gres": gres,
+        "gpus-per-node": gpus if gpus.number and not is_gres else None,
         "mem": slurm.memory,
         "time": slurm.time,
         "output": str(folder / "log.txt").replace("%", "%%"),
@@ -114,10 +126,11 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
         "signal": f"B:USR2@{save_ahead(slurm)}",
         "requeue": True,
         "propagate": "NONE",  # or the job would inherit the login node's limit on locked memory
-        **slurm.options,
+        "export": "ALL",  # which carries the tokens
+        **further,
     }
-    if gres and "gres" in slurm.options:
-        values["gres"] = f"{gres},{slurm.options['gres']}"
+    if gres and "gres" in further:
+        values["gres"] = f"{gres},{further['gres']}"
 
     chosen: dict[str, str | bool] = {}
     for name, value in values.items():
@@ -134,6 +147,9 @@ def _refuse_reserved_options(slurm: Slurm) -> None:
         job_key = OWN_OPTIONS[reserved[0]]
         fix = f"Set {job_key} instead" if job_key else "Remove it"
         raise Refused(f"slurm.options.{reserved[0]} is the script's own to set. {fix}.")
+    reserved = [name for name in slurm.srun_options or () if name in OWN_SRUN_OPTIONS]
+    if reserved:
+        raise Refused(f"slurm.srun_options.{reserved[0]} is the script's own to set. Remove it.")
 
 
 def render(
@@ -159,6 +175,8 @@ def render(
         "setup": setup,
         "exports": "\n".join(f"export {name}={_quote(value)}" for name, value in env.items()),
         "cpus": sbatch_options["cpus-per-task"],
+        "srun_options": _srun_options(job.slurm),
+        "node_python": _node_python(job.slurm, list(env)),
         "workers": workers_of(job),
         "overrides": "".join(f"{_quote(word)} " for word in overrides),
     }
@@ -176,6 +194,37 @@ def render(
         f"save_ahead={save_ahead(job.slurm)}",
     ]
     return "\n".join([*head, body])
+
+
+def _srun_options(slurm: Slurm) -> str:
+    words = []
+    for name, value in (slurm.srun_options or {}).items():
+        if value is not False:
+            words.append(f"--{name}" if value is True else f"--{name}={value}")
+    return "".join(f" {_quote(word)}" for word in words)
+
+
+def _node_python(slurm: Slurm, exported: list[str]) -> str:
+    """Returns the lines that set `node_python`, the words after srun's that start Python."""
+    container = slurm.container
+    if container is None:
+        return 'node_python=("$python")'
+    image, python = _quote(container.image), _quote(container.python)
+    further = "".join(f" {_quote(mount)}" for mount in container.mounts or ())
+    lines = [f'mounts=$("${{inside[@]}}" mounts "$run"{further})']
+    if container.runtime == "pyxis":
+        lines += [
+            f'srun+=(--container-image={image} --container-mounts="$mounts")',
+            # Under a name, the image is unpacked once for both steps.
+            'srun+=(--container-name="tunewell-$SLURM_JOB_ID" --container-workdir="$run")',
+            f'srun+=("--container-env={",".join(exported)}")',  # or the image's values would win
+            f"node_python=({python})",
+        ]
+    else:
+        gpus = " --nv" if gpus_of(slurm).number else ""
+        start = f'{container.runtime} exec{gpus} --pwd "$run" --bind "$mounts"'
+        lines.append(f"node_python=({start} {image} {python})")
+    return "\n".join(lines)
 
 
 def _quote(text: str) -> str:

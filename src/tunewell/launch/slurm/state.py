@@ -8,7 +8,6 @@ from tunewell.launch.slurm import cluster
 from tunewell.runs.folder import SILENCE_SECONDS, RunFolder
 from tunewell.runs.records import SlurmJob, Status
 
-WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED", "SPECIAL_EXIT")
 ACTIVE = ("RUNNING", "CONFIGURING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING", "STOPPED")
 MAX_PAUSE_SECONDS = 30
 
@@ -26,7 +25,10 @@ ENDINGS = {
     "PREEMPTED": Ending("interrupted", "Slurm gave its nodes to another job."),
     "NODE_FAIL": Ending("interrupted", "One of its nodes went down."),
     "OUT_OF_MEMORY": Ending("failed", "Slurm ended it for lack of memory. Raise slurm.memory."),
+    "BOOT_FAIL": Ending("interrupted", "Slurm could not start one of its nodes."),
+    "DEADLINE": Ending("interrupted", "Slurm ended it, since it could not meet its --deadline."),
 }
+_UNRECORDED = re.compile(r"^(The job failed at .*, and its Python could not record that\.)$", re.M)
 # How Slurm words those states in a job's log.
 _LOGGED_ENDING = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]*[A-Z]))?")
 _DUE_TO = {
@@ -35,6 +37,11 @@ _DUE_TO = {
     "NODE FAILURE": "NODE_FAIL",
     "JOB REQUEUE": "REQUEUED",
 }
+
+
+def is_waiting(state: str) -> bool:
+    """Any state that is unknown counts as waiting, so that `resume` never submits a second job."""
+    return state not in (*ACTIVE, *ENDINGS, "COMPLETED", "FAILED")
 
 
 class Follower:
@@ -59,16 +66,16 @@ class Follower:
             has_changed = self._queried_for != (status.state, slurm_job)
             if has_changed or time.monotonic() >= self._next_query:
                 self._queried_for = (status.state, slurm_job)
-                self._query(slurm_job.job_id)
+                self._query(slurm_job.job_id, slurm_job.cluster)
                 status = self._folder.read_status()  # it may have moved on meanwhile
             status = self._correct(status, slurm_job)
         return status.replace(slurm_job=slurm_job.job_id)
 
-    def _query(self, job_id: str) -> None:
+    def _query(self, job_id: str, cluster_name: str | None) -> None:
         self._next_query = time.monotonic() + self._pause
         self._pause = min(MAX_PAUSE_SECONDS, 1.5 * self._pause)
         try:
-            self._answer = cluster.entry(job_id, self._folder.path.name)
+            self._answer = cluster.entry(job_id, self._folder.path.name, cluster_name)
         except cluster.Unanswered as error:
             self._answer = error
 
@@ -88,7 +95,7 @@ class Follower:
 
         if answer is None:
             return self._after_job(status, slurm_job, logged_ending(self._folder))
-        if answer.state in WAITING:
+        if is_waiting(answer.state):
             reason = f"Slurm has it {answer.state.lower()}"
             if answer.reason != "None":  # which it is until the scheduler has seen the job
                 reason += f": {answer.reason}"
@@ -114,7 +121,8 @@ class Follower:
         if status.state != "queued":
             return status.replace(state="interrupted", reason=unexplained)
         if self._folder.log_size() > slurm_job.log_start:
-            return status.replace(state="failed", reason=unexplained)
+            causes = _UNRECORDED.findall(self._folder.log_since(slurm_job.log_start))
+            return status.replace(state="failed", reason=causes[-1] if causes else unexplained)
         if final_state is None:
             return status.replace(state="cancelled", reason="It left the queue before it started.")
         no_log = "It wrote no log. Do the nodes share its folder?"
@@ -135,9 +143,9 @@ def cancel(folder: RunFolder) -> None:
     slurm_job = folder.read_slurm()
     if slurm_job is None or slurm_job.job_id is None:
         return
-    entry = cluster.entry(slurm_job.job_id, folder.path.name)
-    if entry and entry.state in WAITING:
-        cluster.command("scancel", slurm_job.job_id)
+    entry = cluster.entry(slurm_job.job_id, folder.path.name, slurm_job.cluster)
+    if entry and is_waiting(entry.state):
+        cluster.command("scancel", *cluster.on(slurm_job.cluster), slurm_job.job_id)
         with folder.owned():
             folder.set_status(state="cancelled", reason=ENDINGS["CANCELLED"].reason)
         folder.save(slurm_job.replace(ended=True))
