@@ -13,6 +13,7 @@ import tunewell
 from tunewell.cli.commands import app
 from tunewell.importer.shell import Reader
 from tunewell.job import loading
+from tunewell.job.text import flat
 
 ZERO3 = {"train_batch_size": "auto", "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}}
 
@@ -71,12 +72,13 @@ def test_a_three_node_script_becomes_a_job_whose_blanks_are_refused_by_name(mode
         7,
     )
     assert (job.name, job.lora, job.save.every, job.save.keep) == ("full run", None, 50, 2)
-    assert (job.data.template, job.data.max_length, job.data.holdout) == ("llama2", 128, 0)
+    assert (job.data.template, job.data.max_length, job.data.holdout) == ("llama2", 128, None)
+    assert (job.data.train.limit, job.eval.every) == (1000, 1)
     assert job.compute.deepspeed.file == str(Path("zero3.json").absolute())
     assert (job.compute.precision, job.compute.recompute) == ("bf16", True)
     assert set(tunewell.import_("launch.sh")["not_carried_over"]) == {
         "#SBATCH job-name", "GPUS_PER_NODE", "HF_TOKEN", "the command tee",
-        "train_size", "per_device_eval_batch_size", "evaluation_strategy", "logging_steps",
+        "per_device_eval_batch_size", "logging_steps",
         "preprocessing_num_workers", "plot_loss", "flash_attn",
     }  # fmt: skip
     assert "no validation set is named" in result.stderr
@@ -163,3 +165,65 @@ def test_several_data_sets_become_a_mixture():
     talks, notes = imported(text, "a.yaml")["job"]["data"]["train"]
     assert (float(talks["weight"]), float(notes["weight"])) == (0.75, 0.25)
     assert "messages" in talks["columns"] and notes["columns"]["history"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "command"),
+    [
+        ("adapter_name_or_path: lab/a\nexport_dir: out/it", "tunewell merge lab/a model=lab/m --name it --output out"),
+        ("template: qwen", "tunewell chat lab/m"),
+        ("stage: sft\ndo_predict: true\neval_dataset: talks", "tunewell predict lab/m FILE"),
+        ("do_train: false\ndataset: talks\nadapter_name_or_path: a b", "tunewell eval 'a b' FILE model=lab/m"),
+        ("dataset: talks\nadapter_name_or_path: a,b", "tunewell merge b model=runs/merged-1/model"),
+    ],
+)  # fmt: skip
+def test_other_work_gets_its_command_and_no_job(lines, command):
+    with pytest.raises(tunewell.Refused, match=command):
+        imported(f"model_name_or_path: lab/m\n{lines}", "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("stage: pt\ncutoff_len: 100", {"train.batch_tokens": 200, "train.batch_size": None}),
+        ("stage: pt\npacking: false", {"train.batch_size": 2, "data.on_too_long": "truncate"}),
+        ("neat_packing: true", {"train.batch_tokens": 4096}),
+        ("ray_num_workers: 16", {"ray.nodes": 2, "ray.gpus_per_node": 8, "train.batch_size": 32}),
+        ("push_to_hub: true\nhub_model_id: a/b\nhub_private_repo: false", {"hub.private": False}),
+        ("lr_scheduler_type: constant\nwarmup_steps: 9", {"train.warmup": 0}),
+        ("lr_scheduler_type: constant_with_warmup\nwarmup_steps: 9", {"train.warmup": 9}),
+        ("use_dora: true", {"lora.variant": "dora"}),
+        ("adapter_name_or_path: lab/a", {"model": "lab/a", "lora.rank": None, "lora.targets": "all-linear"}),
+    ],
+)  # fmt: skip
+def test_options_keep_their_meaning(lines, expected):
+    found = dict(flat(imported(YAML.replace("talks", "notes") + lines, "a.yaml")["job"]))
+    assert {key: found.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--gpus=24 -c 16", "--ntasks-per-node=8 --gpus-per-task=1 -c 2", "-n 24 --gpus-per-task=1 -c 2",
+     "--gres=gpu:8 -c 16", "-n 48 --ntasks-per-gpu=2 -c 1", "--ntasks-per-node=4 --tres-per-task=gres/gpu:2 -c 4"],
+)  # fmt: skip
+def test_each_way_of_asking_for_gpus(options):
+    Path("a.yaml").write_text(YAML)
+    job = imported(f"#SBATCH -N 3 {options}\nlmf train a.yaml")["job"]
+    assert job["slurm"] == {"nodes": 3, "gpus_per_node": "8", "cpus_per_node": 16}
+    assert job["train"]["batch_size"] == 48
+
+
+def test_a_v1_file_has_v1s_defaults():
+    Path("sets.yaml").write_text(
+        "a: {path: corpus/notes.json, source: local, size: 5}\nb: {path: lab/b, split: x}"
+    )
+    text = "model: lab/m\ntrain_dataset: sets.yaml\npeft_config: {name: lora, r: 4}\nglobal_batch_size: 6\ncp_size: 2"
+    result = imported(text, "a.yaml")
+    job = result["job"]
+    assert job["data"]["train"] == [
+        {"path": str(Path("corpus/notes.json").absolute()), "limit": 5}, {"path": "lab/b", "split": "x"},
+    ]  # fmt: skip
+    assert job["lora"] == {"rank": 4, "alpha": 16, "dropout": 0.05}
+    train = job["train"]
+    assert (train["batch_size"], train["learning_rate"], train["schedule"]) == (6, 1e-4, "constant")
+    assert list(result["not_carried_over"]) == ["cp_size"]

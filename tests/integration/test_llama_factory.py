@@ -1,6 +1,7 @@
 """Beside LLaMA-Factory's own files, which come from its source release on PyPI."""
 
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import transformers
+import yaml
 from tokenizers import SentencePieceBPETokenizer
 
 import tiny
 import tunewell
+from tunewell.job import loading
 
 pytestmark = pytest.mark.integration
 # Its template module alone. The packages that only its audio and its other modules need are absent.
@@ -51,7 +54,8 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     ("file", "task", "size", "engine"),
     [("train_lora/qwen3_lora_sft.yaml", "sft", 8, "native"), ("train_lora/qwen3_lora_sft.sh", "sft", 8, "native"),
-     ("train_full/qwen3_full_sft.yaml", "sft", 2, "deepspeed"), ("train_lora/qwen3_lora_dpo.yaml", "dpo", 8, "native")],
+     ("train_full/qwen3_full_sft.yaml", "sft", 2, "deepspeed"), ("train_lora/qwen3_lora_dpo.yaml", "dpo", 8, "native"),
+     ("v1/train_lora/train_lora_sft.yaml", "sft", 1, "native")],
 )  # fmt: skip
 def test_its_examples_import_and_train(source, model, file, task, size, engine):
     Path("job.yaml").write_text(tunewell.import_(source / "examples" / file)["text"])
@@ -62,6 +66,35 @@ def test_its_examples_import_and_train(source, model, file, task, size, engine):
     assert (run.summary["task"], run.summary["compute/engine"]) == (task, engine)
     assert tiny.steps(run, "examples") == [size, size]
     assert (run.path / "model/adapter_config.json").exists() is ("lora" in file)
+
+
+def test_each_of_its_examples_is_a_valid_job_or_is_refused_with_its_reason(source):
+    reasons = (
+        "trains nothing|Accelerate's launcher|Only the stages|finetuning_type is|neither a model"
+    )
+    jobs = 0
+    for file in sorted(source.glob("examples/**/*.yaml")):
+        options = yaml.safe_load(file.read_text())
+        try:
+            imported = tunewell.import_(file)
+        except tunewell.Refused as refusal:
+            assert re.search(reasons, str(refusal)), file
+            if options.get("do_train") or "train_dataset" in options:
+                assert re.search("Only the stages|finetuning_type is", str(refusal)), file
+            continue
+        assert options.get("do_train") or "train_dataset" in options, file
+        is_lora = "lora" in (
+            options.get("finetuning_type"),
+            (options.get("peft_config") or {}).get("name"),
+        )
+        Path("job.yaml").write_text(re.sub(r"(?m)^([^#\n]*)<[^>]*>", r"\1filled", imported["text"]))
+        job = loading.load(Path("job.yaml"))
+        assert bool(job.lora) == is_lora and bool(job.ray) == ("ray_num_workers" in options), file
+        assert bool(job.train.batch_tokens) >= bool(
+            options.get("packing") or options.get("stage") == "pt"
+        )
+        jobs += 1
+    assert jobs > 40
 
 
 def sentencepiece_model(name, legacy):

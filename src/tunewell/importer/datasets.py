@@ -1,11 +1,13 @@
 """LLaMA-Factory's names for data sets, looked up in its dataset_info.json."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunewell.data.messages import SPEAKERS
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json
+from tunewell.job import text
 
 
 class Column(NamedTuple):
@@ -64,6 +66,29 @@ def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> l
     return datasets
 
 
+def look_up_v1(
+    written: str, locate: Callable[[str], Path], left_out: dict[str, str]
+) -> list[Dataset]:
+    """Reads v1's YAML file of data sets, or takes a path as it is. Their columns are recognised."""
+    file = locate(written)
+    if not written.endswith(".yaml"):
+        return [Dataset({"path": str(file) if file.exists() else written}, {})]
+    datasets = []
+    try:
+        for name, entry in text.parse(file.read_text(encoding="utf-8-sig"), str(file)).items():
+            is_local = entry.get("source") == "local"
+            source = {"path": str(locate(entry["path"]) if is_local else entry["path"])}
+            if entry.get("split") and not is_local:
+                source["split"] = str(entry["split"])
+            limit = {"limit": int(entry["size"])} if entry.get("size") else {}
+            if entry.get("weight"):
+                left_out[f"{name}: weight"] = "it repeats rows; data.train's weights are shares"
+            datasets.append(Dataset(source | limit, {}))
+    except (OSError, ValueError, TypeError, AttributeError, KeyError):
+        raise Refused(f"{file} can't be read as LLaMA-Factory's data sets. Check it.") from None
+    return datasets
+
+
 def _source(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "hf_hub_url" in entry:
         source = {"path": entry["hf_hub_url"]}
@@ -93,6 +118,8 @@ def _columns(
             left_out[f"{name}: tags.{tag}"] = reason
 
     columns = {column.role: renamed.get(role, column.usual_name) for role, column in layout.items()}
+    if stage == "pt" and layout is SHAREGPT:
+        raise Refused(f"The stage pt takes plain texts, and {name} holds conversations. Use sft.")
     if stage == "pt":
         return {"text": columns["prompt"]}
     unused = ["chosen", "rejected"]

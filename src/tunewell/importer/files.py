@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewell.console import printable, short_path
 from tunewell.errors import Refused
-from tunewell.importer import launch
+from tunewell.importer import launch, other_work, v1
 from tunewell.importer.options import Translation
 from tunewell.job import loading, secrets, text
 
@@ -24,18 +24,18 @@ def imported(file: Path, devices: int | None) -> dict[str, Any]:
     """
     content = _read(file)
     if file.suffix.lower() in (".yaml", ".yml", ".json"):
-        run = launch.Launch(_options(content, file))
+        run = launch.Launch({}, file=file.absolute())
     else:
         run = launch.read(content, short_path(file))
     locate = partial(_locate, folders=_search_path(file, run.folders))
     if run.file:
-        options_file = locate(str(run.file))
-        run.options = _options(_read(options_file), options_file) | run.options
+        _add_options(run, locate(str(run.file)))
+    other_work.require_training(run.options, short_path(file), locate)
     if devices:
         run.nodes = "1"
         run.devices = str(devices)
-    elif workers := run.options.pop("ray_num_workers", None):
-        run.devices = str(workers)
+    elif run.options.get("ray_num_workers"):
+        run.devices = str(run.options["ray_num_workers"])
 
     translation = Translation(run, locate)
     job = translation.job()
@@ -90,16 +90,24 @@ def _read(file: Path) -> str:
     return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
-def _options(content: str, file: Path) -> dict[str, Any]:
-    options = text.parse(content, short_path(file))
+def _add_options(run: launch.Launch, file: Path) -> None:
+    """Adds a YAML file's options to those of the command line, which override them."""
+    options = text.parse(_read(file), short_path(file))
+    if isinstance(options, dict) and "distributed_type" in options:
+        raise Refused(
+            f"{short_path(file)} configures Accelerate's launcher, and describes no training. "
+            "Import the training's own file; compute.engine=fsdp2 then shards the model."
+        )
+    if isinstance(options, dict) and v1.is_v1(options):
+        options, run.is_v1 = v1.respelled(options), True
     if not isinstance(options, dict) or not {"model_name_or_path", "stage"} & set(options):
         raise Refused(
-            f"{short_path(file)} has neither model_name_or_path nor stage, so it is not "
-            "LLaMA-Factory's. Give one of its YAML files, or a launch script."
+            f"{short_path(file)} names neither a model nor a stage, so it is not LLaMA-Factory's "
+            "file for a training. Give one of those, or a launch script."
         )
     for key, value in options.items():
         if isinstance(value, list):
             options[key] = ",".join(map(str, value))
         elif isinstance(value, str):
             options[key] = str(value)  # no longer `Bare`
-    return options
+    run.options = options | run.options

@@ -2,12 +2,14 @@
 
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Refused
 from tunewell.importer.shell import Command, Reader
+from tunewell.job import slurm_gpus
 from tunewell.job.loading import BLANK
 from tunewell.job.secrets import is_secret
 from tunewell.launch.slurm.script import OWN_OPTIONS
@@ -15,6 +17,8 @@ from tunewell.launch.slurm.script import OWN_OPTIONS
 ENTRY = re.compile(
     r"(.*/)?(llamafactory-cli|lmf|(train_bash|train|launcher)\.py|llamafactory\.\w+)"
 )
+TRAINING_VERBS = ("train", "sft", "dpo", "rm")
+OTHER_VERBS = ("export", "merge", "chat", "webchat", "api")
 SETUP = ("module", "ml", "source", ".", "conda", "mamba", "micromamba", "eval", "spack")
 HARMLESS = ("echo", "printf", "set", "date", "hostname", "nvidia-smi", "mkdir", "ulimit", "pwd")
 SHORT_OPTIONS = {
@@ -51,6 +55,7 @@ class Launch:
     slurm: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # what isn't carried over, and why
+    is_v1: bool = False
 
 
 def read(script: str, origin: str) -> Launch:
@@ -118,15 +123,17 @@ def _read_slurm_request(script: str, launch: Launch) -> None:
     if not options:
         return
     launch.nodes = str(options.setdefault("nodes", "1"))
-    gpus = _take_gpus(options, launch.nodes)
+    gpus = _gpus_per_node(options)
     if gpus:
         launch.slurm["gpus_per_node"] = gpus
         launch.devices = gpus.rpartition(":")[2]
     # tunewell runs one task on each node, which needs the CPUs of all the script's tasks.
-    tasks = str(options.pop("ntasks-per-node", "1"))
-    cpus = str(options.get("cpus-per-task"))
-    if tasks.isdecimal() and cpus.isdecimal():
-        options["cpus-per-task"] = str(int(tasks) * int(cpus))
+    with suppress(Refused, ValueError, KeyError):  # for a blank, or where no CPUs are named
+        tasks = slurm_gpus.tasks_per_node(options)
+        options["cpus-per-task"] = str(tasks * int(options["cpus-per-task"]))
+    options = slurm_gpus.without_gpus(options)
+    options.pop("ntasks-per-node", None)
+    options.pop("ntasks", None)
 
     for name, value in options.items():
         if name in SLURM_KEYS:
@@ -148,20 +155,21 @@ def _sbatch_options(script: str) -> dict[str, Any]:
     return options
 
 
-def _take_gpus(options: dict[str, Any], nodes: str) -> str | None:
-    """Removes the GPUs of each node from sbatch's options, and returns them, as in H100:8."""
-    resources = str(options.pop("gres", "")).split(",")
-    gpu_resources = [resource for resource in resources if resource.startswith("gpu")]
-    others = [resource for resource in resources if resource and resource not in gpu_resources]
-    if others:
-        options["gres"] = ",".join(others)
-
-    gpus = options.pop("gpus-per-node", None)
-    if "gpus" in options and nodes == "1":
-        return options.pop("gpus")
-    if not gpus and gpu_resources:
-        return gpu_resources[0][len("gpu:") :] or "1"
-    return gpus
+def _gpus_per_node(options: dict[str, Any]) -> str | None:
+    """Returns them as in H100:8. A blank in the request leaves a blank."""
+    if slurm_gpus.without_gpus(options) == options:
+        return None
+    nodes = str(options["nodes"])
+    has_blank = BLANK.search(str(options))
+    if "gpus" not in options and "ntasks" not in options and not nodes.isdecimal():
+        options = options | {"nodes": 1}  # which the number doesn't depend on
+    try:
+        gpus = slurm_gpus.requested(options)
+    except Refused:
+        if not has_blank:
+            raise
+        return "<GPUs on each node>"
+    return str(gpus) if gpus else None
 
 
 def _read_training(command: Command, entry: int, launch: Launch) -> None:
@@ -176,8 +184,7 @@ def _read_training(command: Command, entry: int, launch: Launch) -> None:
             launch.env[name] = value
 
     words = command.words[entry + 1 :]
-    if words[:1] == ["train"]:
-        words = words[1:]
+    verb = words.pop(0) if words and words[0] in (*TRAINING_VERBS, *OTHER_VERBS) else None
     if words and re.search(r"\.(ya?ml|json)$", words[0]):
         launch.file = Path(words[0])
         launch.options = dict(word.split("=", 1) for word in words[1:] if "=" in word)
@@ -186,6 +193,10 @@ def _read_training(command: Command, entry: int, launch: Launch) -> None:
     if not launch.options and not launch.file:
         start = " ".join(command.words[entry : entry + 2])
         raise Refused(f"`{start}` trains nothing. Give a training script.")
+    if verb in OTHER_VERBS:
+        launch.options["do_train"] = "false"
+    elif verb not in (None, "train"):  # v1's commands
+        launch.options["stage"] = verb
 
 
 def _read_launcher(words: list[str], env: dict[str, str], launch: Launch) -> None:

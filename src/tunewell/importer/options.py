@@ -9,12 +9,13 @@ from typing import Any
 
 from tunewell.errors import Refused
 from tunewell.files import read_json
-from tunewell.importer import datasets
+from tunewell.importer import datasets, other_work
 from tunewell.importer.launch import Launch
 from tunewell.job.loading import BLANK
 from tunewell.job.trackers import TRACKERS
 
 TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
+GPUS_PER_NODE = 8  # on the usual large node
 TEMPLATES = ("llama2", "alpaca", "chatml")
 REPORT_TO = [name for name, spec in TRACKERS.items() if spec.keys[0] == f"track.{name}"]
 SCHEDULES = {
@@ -27,20 +28,20 @@ OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": 
               "adafactor": "adafactor", "sgd": "sgd"}  # fmt: skip
 # Options that have no counterpart because tunewell sees to it.
 UNNEEDED = {
-    "micro-batches are sized in tokens": ("per_device_eval_batch_size", "packing", "neat_packing"),
+    "micro-batches are sized in tokens": ("per_device_eval_batch_size", "batching_strategy"),
     "every step is in metrics.jsonl": ("logging_steps", "plot_loss", "logging_strategy"),
     "rows are tokenized once, into a cache": (
         "preprocessing_num_workers", "dataloader_num_workers", "overwrite_cache", "tokenized_path",
     ),
     "the attention kernel is chosen and checked for you": (
-        "flash_attn", "enable_liger_kernel", "use_unsloth",
+        "flash_attn", "enable_liger_kernel", "use_unsloth", "kernel_config.name",
     ),
     "a run is never overwritten, and `resume` continues it": (
         "overwrite_output_dir", "resume_from_checkpoint", "save_only_model",
     ),
     "see compute.timeout": ("ddp_timeout",),
     "the best model is always the one kept": ("load_best_model_at_end",),
-    "it sizes no split; see data.holdout and data.train.limit": ("train_size",),
+    "the engine is chosen by the model's size; see compute.engine": ("dist_config.name", "fsdp"),
 }  # fmt: skip
 
 
@@ -76,7 +77,7 @@ class Translation:
         return _as_number(self._options.pop(name, default))
 
     def _flag(self, name: str) -> bool:
-        return str(self._options.pop(name, "")).lower() in ("true", "1", "yes")
+        return other_work.is_true(self._options.pop(name, ""))
 
     def _choice(self, name: str, known: dict[str, str], default: str) -> str:
         value = str(self._take(name, default))
@@ -98,17 +99,23 @@ class Translation:
             raise Refused(
                 "Only the stages sft, pt and dpo, with the sigmoid loss, can be imported."
             )
-        model = self._take("model_name_or_path", "<model_name_or_path>")
+        model = self._path(self._take("model_name_or_path", "<model_name_or_path>"))
+        adapters = [self._path(name) for name in other_work.adapters_in(self._options)]
+        if len(adapters) > 1:
+            raise Refused(f"adapter_name_or_path: {other_work.merge_advice(model, adapters)}")
+        self._take("adapter_name_or_path")
+        if self._launch.is_v1:
+            self.notes.append(f"v1's files name no stage. If it isn't {stage}, change the task.")
         data = self._data(stage)
         job = {
             **self._folder(),
             "task": TASKS[stage],
-            "model": self._path(self._take("adapter_name_or_path", model)),
+            "model": adapters[0] if adapters else model,
             "revision": self._options.pop("model_revision", None),
             "trust_remote_code": self._flag("trust_remote_code") or None,
             "data": data,
-            "lora": self._lora(),
-            "train": self._train(stage),
+            "lora": self._lora(stage, continues=bool(adapters)),
+            "train": self._train(stage, data),
             "eval": self._eval(data),
             "save": self._save(),
             "compute": self._compute(),
@@ -116,6 +123,7 @@ class Translation:
             "track": self._track(),
             "hub": self._hub(),
             "slurm": self._slurm(),
+            "ray": self._ray(),
         }
         reasons = {name: reason for reason, names in UNNEEDED.items() for name in names}
         for name in self._options:
@@ -128,6 +136,17 @@ class Translation:
             if key in slurm:
                 slurm[key] = _as_number(slurm[key])
         return slurm
+
+    def _ray(self) -> dict[str, Any] | None:
+        workers = self._take("ray_num_workers")
+        if not workers:
+            return None
+        nodes, gpus = 1, workers
+        if isinstance(workers, int) and workers > GPUS_PER_NODE:
+            gpus = math.gcd(workers, GPUS_PER_NODE)
+            nodes = workers // gpus
+        self.notes.append("ray.nodes x ray.gpus_per_node is ray_num_workers; fit it to your nodes.")
+        return {"cluster": "<cluster>", "nodes": nodes, "gpus_per_node": gpus}
 
     def _track(self) -> dict[str, bool] | None:
         trackers = set(re.findall(r"\w+", str(self._take("report_to", "")))) - {"none"}
@@ -142,8 +161,10 @@ class Translation:
         if "hub_model_id" not in self._options or not self._flag("push_to_hub"):
             return None
         every_save = self._take("hub_strategy", "every_save") != "end"
-        self._take("hub_private_repo")
-        return {"repo": self._take("hub_model_id"), "every_save": every_save, "private": True}
+        if "hub_private_repo" not in self._options:
+            self.notes.append("The Hub repository is private. hub.private=false publishes it.")
+        private = other_work.is_true(self._take("hub_private_repo", True))
+        return {"repo": self._take("hub_model_id"), "every_save": every_save, "private": private}
 
     def _folder(self) -> dict[str, Any]:
         written = str(self._take("output_dir", ""))
@@ -164,7 +185,10 @@ class Translation:
         if template in TEMPLATES or BLANK.search(template):
             data["template"] = template
         elif template and stage != "pt":
-            self._left_out["template"] = f"the tokenizer's own is used in place of {template}"
+            self._left_out["template"] = (
+                f"in place of {template}, the tokenizer's own is used. A base model may have none, "
+                "and then gets instruction-answer or plain; see what `plan` shows"
+            )
         has_context = "context" in str([data.get("columns"), data["train"]])
         if has_context and template not in ("llama2", "alpaca"):
             self.notes.append(
@@ -181,33 +205,31 @@ class Translation:
     def _sources(self, stage: str) -> dict[str, Any]:
         """Returns the keys `train`, `eval` and `columns`, with a blank for an unknown file."""
         folder = str(self._take("dataset_dir", "data"))
-        max_samples = self._take("max_samples")
-        names_by_split = {
-            "train": str(self._take("dataset", "<dataset>")),
-            "eval": str(self._take("eval_dataset", "")),
-        }
+        limits = dict.fromkeys(("train", "eval"), self._take("max_samples"))
+        if limits["train"]:
+            self.notes.append("max_samples has become a seeded sample, not each file's first rows.")
+        if not isinstance(_as_number(self._options.get("train_size")), float):
+            limits["train"] = self._take("train_size", limits["train"])
         data: dict[str, Any] = {}
-        for split, names in names_by_split.items():
+        for split, option, default in (
+            ("train", "dataset", "<dataset>"),
+            ("eval", "eval_dataset", ""),
+        ):
+            names = str(self._take(option, default))
             if not names:
                 continue
-            has_blank = BLANK.search(names + folder)
-            if has_blank or not (self._locate(folder) / "dataset_info.json").is_file():
-                data[split] = names if BLANK.search(names) else f"<file of {names}>"
-                self.notes.append(f"No dataset_info.json in {folder} names the file of {names}.")
-                continue
-            entries = datasets.look_up(names, self._locate(folder), stage, self._left_out)
-            if max_samples:
-                self.notes.append(
-                    "max_samples has become a seeded sample, not each file's first rows."
-                )
-                entries = [e._replace(source=e.source | {"limit": max_samples}) for e in entries]
+            entries = self._datasets(names, folder, stage)
+            sources = [entry.source for entry in entries]
+            if limits[split]:
+                sources = [source | {"limit": limits[split]} for source in sources]
             if (
                 len(entries) == 1
                 and data.setdefault("columns", entries[0].columns) == entries[0].columns
             ):
-                data[split] = entries[0].source
+                data[split] = sources[0]
             else:
-                data[split] = [entry.source | {"columns": entry.columns} for entry in entries]
+                pairs = zip(sources, entries, strict=True)
+                data[split] = [_prune(source | {"columns": each.columns}) for source, each in pairs]
         if isinstance(data.get("train"), list) and self._options.get("interleave_probs"):
             self._take("mix_strategy")
             weights = str(self._take("interleave_probs")).split(",")
@@ -216,7 +238,17 @@ class Translation:
             self.notes.append("An epoch has as many examples as all the data sets together.")
         return data
 
-    def _lora(self) -> dict[str, Any] | None:
+    def _datasets(self, names: str, folder: str, stage: str) -> list[datasets.Dataset]:
+        if self._launch.is_v1:
+            return datasets.look_up_v1(names, self._locate, self._left_out)
+        has_blank = BLANK.search(names + folder)
+        if not has_blank and (self._locate(folder) / "dataset_info.json").is_file():
+            return datasets.look_up(names, self._locate(folder), stage, self._left_out)
+        self.notes.append(f"No dataset_info.json in {folder} names the file of {names}.")
+        blanks = [n if BLANK.search(n) else f"<file of {n.strip()}>" for n in names.split(",")]
+        return [datasets.Dataset({"path": blank}, {}) for blank in blanks]
+
+    def _lora(self, stage: str, continues: bool) -> dict[str, Any] | None:
         kind = self._take("finetuning_type", "lora")
         if kind == "full":
             return None
@@ -229,26 +261,51 @@ class Translation:
         if str(self._options.get("quantization_bit")) == "4":  # any other is left out
             self._take("quantization_bit")
             quantize = "4bit"
+        if continues:
+            for name in ("lora_rank", "lora_alpha", "lora_dropout", "use_dora", "use_rslora"):
+                self._take(name)
+            self.notes.append("The adapter trains on, with its own rank and targets.")
+            return {"targets": "all-linear", "quantize": quantize}
+        dropout = self._take("lora_dropout")
+        if dropout and stage == "dpo":
+            self._left_out["lora_dropout"], dropout = "dpo trains without dropout", None
+        variants = [name for name in ("dora", "rslora") if self._flag(f"use_{name}")]
+        if len(variants) > 1:
+            self._left_out["use_rslora"] = "lora.variant is DoRA or rsLoRA, not both"
         return {
             "rank": self._take("lora_rank", 8),
             "alpha": self._take("lora_alpha"),
-            "dropout": self._take("lora_dropout"),
+            "dropout": dropout,
             "targets": None if targets == ["all"] else targets,
+            "variant": variants[0] if variants else None,
             "quantize": quantize,
         }
 
-    def _train(self, stage: str) -> dict[str, Any]:
+    def _train(self, stage: str, data: dict[str, Any]) -> dict[str, Any]:
         train = {"batch_size": self._batch_size()}
+        is_neat = self._flag("neat_packing")
+        is_packed = other_work.is_true(self._take("packing", stage == "pt")) or is_neat
+        if is_packed and stage != "dpo":  # for which LLaMA-Factory ignores it
+            train = {"batch_tokens": _product(train["batch_size"], data["max_length"])}
+            self.notes.append(
+                "For packing, train.batch_tokens is that many rows of cutoff_len tokens. "
+                "Examples in one row don't attend to each other."
+            )
+        elif stage == "pt":
+            data["on_too_long"] = "truncate"
         steps = self._take("max_steps", -1)
         epochs = self._take("num_train_epochs", 3)
         if steps == -1:
             train["epochs"] = epochs
         else:
             train["steps"] = steps
+        warmup = self._warmup()
+        if warmup and self._options.get("lr_scheduler_type") == "constant":
+            self._left_out["the warm-up"], warmup = "the schedule constant has none", 0
         train |= {
             "learning_rate": self._take("learning_rate", "5e-5"),
             "schedule": self._choice("lr_scheduler_type", SCHEDULES, "linear"),
-            "warmup": self._warmup(),
+            "warmup": warmup,
             "weight_decay": self._take("weight_decay", 0),
             "clip": self._take("max_grad_norm", 1),
             "optimizer": self._choice("optim", OPTIMIZERS, "adamw_torch"),
@@ -261,10 +318,12 @@ class Translation:
     def _batch_size(self) -> Any:
         """Multiplies out the global batch size, and notes how."""
         per_device = self._take("per_device_train_batch_size", 8)
+        if "global_batch_size" in self._options:
+            return self._take("global_batch_size")
         accumulation = self._take("gradient_accumulation_steps", 1)
         devices = _product(_as_number(self._launch.nodes), _as_number(self._launch.devices or 1))
         note = (
-            f"train.batch_size is {per_device} on each device x {accumulation} accumulated x "
+            f"A step's batch is {per_device} on each device x {accumulation} accumulated x "
             f"{devices} in all."
         )
         if not self._launch.devices:
@@ -284,8 +343,8 @@ class Translation:
         strategy = self._take(name, "no")
         steps = self._take("eval_steps") or _as_number(self._options.get("logging_steps", 500))
         if strategy != "no" and not (data.get("eval") or data.get("holdout")):
-            self._left_out[name] = "no validation set is named; set data.holdout or data.eval"
-            return {}
+            del data["holdout"]
+            self.notes.append("It evaluates, and no validation set is named, so rows are held out.")
         interval = self._interval("eval_steps", steps)
         every = None
         if strategy == "steps":
