@@ -77,3 +77,38 @@ def test_deepspeed_is_refused_without_its_extra_or_with_adafactor(model, monkeyp
         monkeypatch.setattr("tunewell.errors.find_spec", lambda _, found=installed: found)
         with pytest.raises(tunewell.Refused, match=message):
             tiny.train(*settings)
+
+
+def test_an_option_has_one_spelling():
+    written = {"stage": 3, "max_reuse_distance": 5, "prefetch_bucket_size": 7, "cpu_offload": True}
+    job = job_with({"zero_optimization": written})
+    found = zero.section(job, 100)
+    assert (found["stage3_max_reuse_distance"], found["stage3_prefetch_bucket_size"]) == (5, 7)
+    assert not written.keys() - {"stage"} & found.keys() and zero.stage_and_offload(job).offload
+    job = job_with({"zero_optimization": written | {"stage3_max_reuse_distance": 6}})
+    with pytest.raises(tunewell.Refused, match="are one option"):
+        zero.require_agreement(job, 100, 2)
+
+
+@pytest.mark.integration
+def test_deepspeed_checks_a_file_before_launch_and_ignored_parts_are_named(model, capsys):
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    fields = DeepSpeedZeroConfig.model_fields
+    assert {name for name, field in fields.items() if field.alias} == set(zero.ALIASED)
+    job = (model("llama"), tiny.exchanges(8), "train.steps=2", "compute.deepspeed=ds.json")
+    job_with({"zero_optimization": {"stage": 3, "overlap_com": True}})
+    with pytest.raises(tunewell.Refused, match=r"refuses zero_optimization\.overlap_com"):
+        tiny.train(*job)
+    assert not tunewell.list()
+    short = {"stage": 3, "overlap_comm": True, "sub_group_size": 0, "prefetch_bucket_size": "auto",
+             "max_live_parameters": 0, "max_reuse_distance": 0, "gather_16bit_weights_on_model_save": True}  # fmt: skip
+    job_with(
+        {
+            "zero_optimization": short,
+            "flops_profiler": {"enabled": True},
+            "wall_clock_breakdown": False,
+        }
+    )
+    assert tiny.train(*job, "compute.device=cpu").state == "succeeded"
+    assert "does not use 'flops_profiler'." in capsys.readouterr().err

@@ -13,6 +13,19 @@ OFFLOADS = ("offload_optimizer", "offload_param")
 # Options that round what workers exchange, or update only some weights, and so move the result.
 LOSSY = ("zero_quantized_weights", "zero_quantized_gradients",
          "zero_quantized_nontrainable_weights", "zenflow")  # fmt: skip
+# Options that DeepSpeed takes with and without `stage3_` in front, but not as both at once.
+ALIASED = (
+    "prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold",
+    "max_live_parameters", "max_reuse_distance", "gather_16bit_weights_on_model_save",
+    "module_granularity_threshold", "use_all_reduce_for_fetch_params", "allgather_sequential",
+)  # fmt: skip
+OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
+# The parts of a file that are used, are checked against the job, or hold in any case.
+HEEDED = (
+    "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16",
+    "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler",
+    "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "steps_per_print",
+)  # fmt: skip
 OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "sgd": "sgd"}
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
@@ -39,7 +52,7 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
         hidden: The model's hidden size, which sizes the buckets.
     """
     zero = job.compute.deepspeed or Zero.model_construct()
-    options = _without_auto(_read_file(zero).get("zero_optimization", {}))
+    options = _one_spelling(_without_auto(_read_file(zero).get("zero_optimization", {})))
     stage = zero.stage or options.get("stage", 3)
     if zero.offload is not None:
         options = {key: value for key, value in options.items() if key not in OFFLOADS}
@@ -55,6 +68,24 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
             "sub_group_size": 2**24,
         }
     return sizes | options | {"stage": stage}
+
+
+def _one_spelling(options: dict[str, Any]) -> dict[str, Any]:
+    renamed = {}
+    for key, value in options.items():
+        if key in ALIASED:
+            renamed[f"stage3_{key}"] = value
+        elif key not in OLD_OFFLOADS:
+            renamed[key] = value
+        elif value:
+            renamed.setdefault(OLD_OFFLOADS[key], {"device": "cpu"})
+    return renamed
+
+
+def ignored_parts(job: Job) -> list[str]:
+    """Names what the job's DeepSpeed file sets, and tunewell doesn't use."""
+    config = _read_file(job.compute.deepspeed or Zero.model_construct())
+    return [key for key, value in config.items() if key not in HEEDED and value]
 
 
 def precision(compute: Compute) -> str | None:
@@ -115,6 +146,10 @@ def _require_supported(config: dict[str, Any], zero: Zero) -> None:
             raise Refused(
                 f"{zero.file}: zero_optimization.{key} can go to the cpu, not to nvme. Remove it."
             )
+    for key in ALIASED:
+        alias = f"stage3_{key}"
+        if key in options and alias in options and options[key] != options[alias]:
+            raise Refused(f"{zero.file}: {key} and {alias} are one option. Keep one of them.")
     for key in LOSSY:
         if options.get(key):
             raise Refused(

@@ -15,6 +15,7 @@ from tunewell.prepare.examples import Prepared
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, create
 from tunewell.runs.records import Setup
+from tunewell.workflows import zero_check
 
 
 def create_run(prepared: Prepared) -> RunFolder:
@@ -74,3 +75,4 @@ def _require_deepspeed(
     # A resumed run's settings were checked when it began, unless they are changed now.
     if overrides is None or any("deepspeed" in word.partition("=")[0] for word in overrides):
         zero.require_agreement(job, prepared.plan.steps, world_size)
+        zero_check.require_valid(job)
