@@ -7,7 +7,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ wget \
 COPY pyproject.toml README.md LICENSE /opt/tunewell/
 COPY src /opt/tunewell/src
 RUN pip install --no-cache-dir 'ray[default]==2.61.0' \
-    '/opt/tunewell[cuda,datasets,mlflow,ray,tensorboard,wandb]'
+    '/opt/tunewell[cuda,datasets,deepspeed,mlflow,qlora,ray,tensorboard,wandb]'
+# Where GKE mounts the GPU's driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

@@ -15,6 +15,7 @@ os.environ |= {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "KUBECONFIG": "/nonexistent",  # never the developer's own cluster
 }
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # nor the one that runs these tests
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core
     os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile(

@@ -33,7 +33,7 @@ FUNCTIONS = {
 }
 CLUSTER = {
     "create": "name / cpu memory gpu type type_label workers max_workers shared_memory volume "
-    "volume_size storage_class image namespace local dry_run",
+    "volume_size storage_class image namespace pull_secret service_account toleration local dry_run",
     "list": "namespace",
     "delete": "name / namespace",
 }
@@ -48,7 +48,7 @@ FLAGS = {
     "push": "--json --output --public",
     "report": "--json --output",
     "cluster create": "--cpu --dry-run --gpu --image --json --local --max-workers --memory --namespace "
-    "--shared-memory --storage-class --type --type-label --volume --volume-size --workers",
+    "--pull-secret --service-account --shared-memory --storage-class --toleration --type --type-label --volume --volume-size --workers",
     "cluster list": "--json --namespace",
     "cluster delete": "--json --namespace",
     "cancel": "--json --output",
@@ -66,7 +66,7 @@ ROLES = (
 )
 KEYS = {
     "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm ray track hub",
-    "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts",
+    "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts pass_env",
     "track.": "tensorboard mlflow experiment registered_name wandb",
     "hub.": "repo every_save private",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
@@ -85,7 +85,8 @@ KEYS = {
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "
-    "setup options requeues save_ahead",
+    "setup options srun_options container requeues save_ahead",
+    "slurm.container.": "image runtime mounts python",
     "compute.deepspeed.": "file stage offload",
 }
 

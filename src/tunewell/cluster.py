@@ -3,7 +3,7 @@
 import builtins
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from tunewell.job.secrets import is_secret
 from tunewell.job.trackers import TRACKERS
 from tunewell.launch.ray import here, kuberay, lookup, manifest, state
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
-from tunewell.launch.ray.kubeapi import Api
+from tunewell.launch.ray.kubeapi import Api, has_login
 from tunewell.runs.folder import RunFolder, is_run
 
 __all__ = ["create", "delete", "list"]
@@ -40,6 +40,9 @@ def create(
     storage_class: str | None = None,
     image: str | None = None,
     namespace: str | None = None,
+    pull_secret: str | Sequence[str] | None = None,
+    service_account: str | None = None,
+    toleration: str | Sequence[str] | None = None,
     local: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any]:
@@ -60,6 +63,9 @@ def create(
         storage_class: For a new claim. It must offer ReadWriteMany.
         image: Built from tunewell's Dockerfile.
         namespace: By default the kubeconfig's.
+        pull_secret: One or more Secrets that hold a registry's login.
+        service_account: That of all its pods.
+        toleration: One or more taints that its pods tolerate, as in team=ml:NoSchedule.
         local: Start it on this machine, not on Kubernetes.
         dry_run: Create nothing, and return the RayCluster manifest.
 
@@ -88,9 +94,13 @@ def create(
         storage_class=storage_class,
         image=named_image or f"tunewell:{VERSION}",
         namespace=namespace,
+        pull_secrets=[pull_secret] if isinstance(pull_secret, str) else pull_secret or (),
+        service_account=service_account,
+        tolerations=[toleration] if isinstance(toleration, str) else toleration or (),
     )
     if local:
-        if dry_run or type or image or namespace or spec.max_workers != workers:
+        for_kubernetes = (dry_run, type, image, namespace, pull_secret, service_account, toleration)
+        if any(for_kubernetes) or spec.max_workers != workers:
             raise Refused("With --local, only --cpu, --gpu and --workers apply. Remove the others.")
         return here.create(spec)
     if dry_run:
@@ -116,7 +126,7 @@ def list(*, namespace: str | None = None) -> builtins.list[dict[str, Any]]:
         running = [each["name"] for each in tunewell.cluster.list() if each["state"] == "running"]
     """
     clusters = [here.describe(name) for name in here.names()]
-    if namespace or lookup.has_kubeconfig():
+    if namespace or has_login():
         try:
             with _refused_if_unanswered():
                 clusters += kuberay.describe_all(Api(namespace))

@@ -47,7 +47,10 @@ class StandIn(http.server.BaseHTTPRequestHandler):
             }
             for file, content in FILES.items()
         ]
-        if "gated" in path:
+        if "busy" in path or ("slow" in path and not self.server.has_waited):
+            self.server.has_waited = True
+            status, body, headers = 429, b"{}", {"Retry-After": "9999" if "busy" in path else "1"}
+        elif "gated" in path or "slow" in path:
             status, body, headers = 403, b"{}", {"X-Error-Code": "GatedRepo"}
         elif "owner/set" not in path:
             status, body, headers = 404, b"{}", {"X-Error-Code": "RepoNotFound"}
@@ -78,6 +81,7 @@ class StandIn(http.server.BaseHTTPRequestHandler):
 def plan(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.has_waited = False
         env = {key: value for key, value in os.environ.items() if key != "HF_TOKEN"}
         env |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -118,6 +122,8 @@ def test_a_data_set_is_read_by_id_config_and_split_and_then_offline(plan, model)
         (["data.train.split=dev"], "has no split 'dev'"),
         (["model=owner/nothing"], "Check the spelling"),
         (["model=owner/gated"], "is gated"),
+        (["model=owner/slow"], "is gated"),  # which shows only at the second try
+        (["model=owner/busy"], "limits the rate"),
     ],
 )
 def test_what_the_hub_lacks_is_refused(plan, model, words, message):

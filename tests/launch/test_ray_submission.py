@@ -170,3 +170,34 @@ def test_a_submitted_run_is_followed_until_its_job_has_ended(monkeypatch):
     assert run.state == "cancelled"
     monkeypatch.setattr(lookup, "reach", None)  # its end is stored
     assert tunewell.status(run)["reason"] == "Its Ray job was stopped."
+
+
+def test_pods_get_pull_secrets_an_account_and_tolerations():
+    flags = (
+        "--pull-secret a --pull-secret b --service-account trainer --toleration team=ml:NoExecute"
+    )
+    spec = yaml.safe_load(dry_run(f"ft --gpu 1 {flags} --toleration spot").stdout)["spec"]
+    head, worker = (
+        g["template"]["spec"] for g in (spec["headGroupSpec"], *spec["workerGroupSpecs"])
+    )
+    for pod in (head, worker):
+        assert pod["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+        assert pod["serviceAccountName"] == "trainer"
+    assert head["tolerations"] == [
+        {"key": "team", "operator": "Equal", "value": "ml", "effect": "NoExecute"},
+        {"key": "spot", "operator": "Exists"},
+    ]
+    assert [each["key"] for each in worker["tolerations"]] == ["team", "spot", "nvidia.com/gpu"]
+    assert "a taint" in dry_run("ft --toleration a:Never").stderr
+
+
+def test_variables_go_along_only_if_known_or_named(monkeypatch):
+    known = dict.fromkeys(["HF_ENDPOINT", "MLFLOW_REGISTRY_URI", "MLFLOW_S3_ENDPOINT_URL"], "there")
+    named = {"STORE_KEY_ID": "a", "STORE_SECRET": "b"}
+    for name, value in (known | named).items():
+        monkeypatch.setenv(name, value)
+    sent = lookup.credentials(["mlflow"])
+    assert known.items() <= sent.items() and not named.keys() & sent.keys()
+    assert lookup.passed_on(["STORE_*"]) == named
+    with pytest.raises(tunewell.Refused, match="ABSENT is not set"):
+        lookup.passed_on(["ABSENT"])

@@ -50,11 +50,12 @@ def running(words, log, **options):
 
 
 @contextmanager
-def mlflow_server(folder):
+def mlflow_server(folder, python=sys.executable):
     port = free_port()
-    words = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
+    words = [python, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     words += ["--workers=1", f"--backend-store-uri=sqlite:///{folder}/mlflow.db"]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    env["PATH"] = f"{Path(python).parent}:{env['PATH']}"  # where it finds its web server
     with running(words, folder / "log", cwd=folder, env=env) as process:
         until(lambda: listens(port))
         process.uri = f"http://127.0.0.1:{port}"
@@ -81,6 +82,8 @@ class Hub(BaseHTTPRequestHandler):
     def answer(self, value, status=200):
         body = json.dumps(value).encode()
         self.send_response(status)
+        if status == 429:
+            self.send_header("Retry-After", self.server.waits.pop(0))
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -127,6 +130,8 @@ class Hub(BaseHTTPRequestHandler):
                  "uploadMode": "lfs" if f["path"].endswith(".safetensors") else "regular"}
                 for f in json.loads(body)["files"]
             ]})  # fmt: skip
+        if hub.waits:
+            return self.answer({"error": "Too many requests"}, 429)
         if hub.failures:
             hub.failures -= 1
             return self.answer({"error": "Out of order"}, 422)
@@ -149,7 +154,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.address = f"http://127.0.0.1:{hub.server_port}"
-        hub.repos, hub.blobs, hub.failures = {}, {}, 0
+        hub.repos, hub.blobs, hub.failures, hub.waits = {}, {}, 0, []
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

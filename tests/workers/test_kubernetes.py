@@ -23,7 +23,7 @@ import manual
 import tiny
 import tunewell
 from tunewell.cli.commands import app
-from tunewell.launch.ray import kuberay
+from tunewell.launch.ray import kubeapi, kuberay
 from workers import sameness
 from workers.servers import TOKEN, arrived, holders_of, listens, running, until
 
@@ -149,6 +149,34 @@ def test_kuberays_own_definition_takes_the_manifest_under_strict_validation(defi
         kubectl(*strictly, given=manifest)
 
 
+def test_a_pod_logs_in_as_its_service_account(api_server, definition, monkeypatch):
+    folder, _ = api_server
+    kubectl("create", "serviceaccount", "trainer")
+    kubectl(
+        "create",
+        "clusterrolebinding",
+        "trainer",
+        "--clusterrole=cluster-admin",
+        "--serviceaccount=default:trainer",
+    )
+    Path("token").write_text(kubectl("create", "token", "trainer").strip())
+    Path("namespace").write_text("default")
+    shutil.copy(folder / "apiserver.crt", "ca.crt")
+    monkeypatch.setattr(kubeapi, "SERVICE_ACCOUNT", Path.cwd())
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "6443")
+    with monkeypatch.context() as in_pod:
+        in_pod.setenv("KUBECONFIG", "/nonexistent")
+        command(
+            "cluster create own --pull-secret a --service-account trainer --toleration a=b:NoExecute"
+        )
+        assert [each["where"] for each in tunewell.cluster.list()] == ["in-cluster/default"]
+    template = kubectl("get", "raycluster/own", "-ojson")["spec"]["headGroupSpec"]["template"]
+    pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}}
+    kubectl("create", "--dry-run=server", "--validate=strict", "-f-", given=pod)
+    command("cluster delete own")
+
+
 def test_create_list_and_delete(definition, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     said = command(" ".join(manual.commands("examples/kubernetes/README.md")[0]))
@@ -264,7 +292,7 @@ def test_a_run_on_storage_that_the_user_lacks_is_cancelled_resumed_merged_and_pu
         tunewell.train(*words),
     )
     slow = sameness.with_fault("slow 0 0.4")
-    own_hub = f"env={{HF_ENDPOINT: '{hub.address}', HF_HUB_DISABLE_XET: 1}}"
+    own_hub = "ray.pass_env=HF_HUB_DISABLE_X*"  # its address goes along by itself
     run = tunewell.train(*words, slow, own_hub, "ray.cluster=far", "name=run")
     (tmp_path / "sft-16.jsonl").unlink()  # the job has taken its data along
     until(lambda: tunewell.status(run)["state"] == "running" and tiny.steps(run))

@@ -16,6 +16,7 @@ import tiny
 import tunewell
 from interruptions import after_step, crash_in
 from tunewell.cli.commands import app
+from workers import servers
 from workers.servers import TOKEN, arrived, free_port, holders_of, until
 
 pytestmark = pytest.mark.workers
@@ -215,3 +216,66 @@ def test_push_checks_access_keeps_things_private_and_replaces_an_earlier_model(
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", "none")
     result = CliRunner().invoke(app, ["push", run.name, "me/writer"])
     assert result.exit_code == 2 and "Set HF_TOKEN" in result.stderr
+
+
+def test_push_waits_as_the_hub_asks_and_leaves_nothing_of_another_kind_of_model(
+    model, hub, monkeypatch
+):
+    waited = []
+    earlier = ["modules.json", "1_Pooling/config.json", "chat_template.jinja", "generation_config.json",
+               "config_sentence_transformers.json", "vocab.txt", "pytorch_model.bin"]  # fmt: skip
+    own = ["LICENSE", "images/config.json"]
+    hub.repos["me/a"] = {"private": True, "commits": [("", dict.fromkeys(earlier + own, b"{}"))]}
+    run = tiny.train(model("bert"), tiny.labelled(8), "train.steps=1")
+    monkeypatch.setattr(time, "sleep", waited.append)
+    hub.waits += ["40", "7"]
+    tunewell.push(run, "me/a")
+    assert [seconds for seconds in waited if seconds >= 1] == [40, 7]
+    _, files = hub.repos["me/a"]["commits"][-1]
+    assert set(files) == {*own, *(path.name for path in (run.path / "model").iterdir())}
+    hub.waits += ["86400"]
+    with pytest.raises(tunewell.Failed, match="429"):
+        tunewell.push(run, "me/a")
+
+
+def test_an_offline_wandb_run_is_not_delivered_and_names_the_command(model, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = tiny.train(model("bert"), tiny.labelled(8), "train.steps=2", "track.wandb=true")
+    pattern = (run.path / "log.txt").read_text().partition("wandb sync ")[2].split()[0]
+    (folder,) = Path().glob(pattern)
+    assert list(folder.glob("*.wandb"))
+    with pytest.raises(tunewell.Failed, match="W&B still lacks"):
+        tunewell.resume(run)
+    assert capsys.readouterr().err.count("wandb sync") == 2
+
+
+def test_a_deleted_experiment_or_run_blocks_nothing(model, mlflow_server):
+    keys = (model("bert"), tiny.labelled(8), "train.steps=2", f"track.mlflow={mlflow_server.uri}")
+    with pytest.raises(tunewell.Failed):
+        tiny.train(*keys, "name=gone", "save.every=1", train={"callbacks": [crash_in(2)]})
+    client, found = in_mlflow(mlflow_server, "gone")
+    client.delete_experiment(found.info.experiment_id)
+    run = tunewell.resume("gone")
+    _, found = in_mlflow(mlflow_server, "gone-2")
+    assert found.info.status == "FINISHED"
+    history = client.get_metric_history(found.info.run_id, "loss")
+    assert [metric.value for metric in history] == tiny.steps(run)
+
+
+def test_a_server_of_mlflow_2_gets_and_registers_an_adapter_and_its_merge(model, tmp_path):
+    import mlflow
+
+    python = os.environ.get("MLFLOW_2_PYTHON")
+    assert python, "needs MLFLOW_2_PYTHON: see docs/contributing.md"
+    with servers.mlflow_server(tmp_path, python) as server:
+        track = {"mlflow": server.uri, "registered_name": "old"}
+        run = tiny.train(model("bert"), tiny.labelled(40), *KEYS, "lora.rank=2", track=track)
+        merged = tunewell.merge(run)
+        assert_mlflow_has(server, run)
+        assert "Warning" not in (run.path / "log.txt").read_text()
+        (expected,) = tunewell.predict(merged, ["hot sun"])
+        adapter, whole = (mlflow.pyfunc.load_model(f"models:/old/{number}") for number in (1, 2))
+        assert adapter.predict(["hot sun"])[0]["label"] == expected["label"]
+        assert whole.predict(["hot sun"])["label"][0] == expected["label"]
+        for served in (adapter, whole):  # Unity Catalog asks for both
+            assert served.metadata.signature.inputs and served.metadata.signature.outputs

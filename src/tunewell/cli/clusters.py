@@ -11,6 +11,7 @@ app = group("Ray clusters, on Kubernetes or on this machine.")
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Namespace = Annotated[str | None, typer.Option(help="Absent: the kubeconfig's.")]
 Text = str | None
+Texts = list[str] | None
 
 
 @app.command()
@@ -29,6 +30,9 @@ def create(
     storage_class: Annotated[Text, typer.Option(help="If the claim is new.")] = None,
     image: Annotated[Text, typer.Option(help="Built from tunewell's Dockerfile.")] = None,
     namespace: Namespace = None,
+    pull_secret: Annotated[Texts, typer.Option(help="A Secret with a registry's login.")] = None,
+    service_account: Annotated[Text, typer.Option(help="That of all its pods.")] = None,
+    toleration: Annotated[Texts, typer.Option(help="A taint, as in team=ml:NoSchedule.")] = None,
     local: Annotated[bool, typer.Option("--local", help="Start Ray on this machine.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the manifest.")] = False,
     as_json: AsJson = False,

@@ -4,9 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from tunewell.console import say
 from tunewell.data.splits import choose_split
 from tunewell.errors import Refused, first_line, require_extra
 from tunewell.job.schema import Source
@@ -14,6 +16,12 @@ from tunewell.job.schema import Source
 SECONDS_BESIDE_A_COPY = 2  # that the Hub has to answer when there is a cached copy to fall back on
 SECONDS_WITHOUT_A_COPY = 20
 SECONDS_REMEMBERED = 60
+WAITS = 3  # for one request, when the Hub limits their rate
+USUAL_WAIT_SECONDS, MAX_WAIT_SECONDS = 10, 600
+RATE_LIMIT_ADVICE = (
+    "The Hub limits the rate of requests. Try again later; HF_TOKEN raises the limit"
+)
+Result = TypeVar("Result")
 
 
 class _Ping:
@@ -50,6 +58,42 @@ def answers(seconds: float = SECONDS_BESIDE_A_COPY) -> bool:
     return ping.answered
 
 
+def patiently(
+    request: Callable[[], Result], before_wait: Callable[[float], None] | None = None
+) -> Result:
+    """Makes a request, and repeats it after as long as the Hub asks us to wait."""
+    for _ in range(WAITS):
+        try:
+            return request()
+        except Exception as error:  # the libraries wrap the HTTP client's errors in their own
+            seconds = wait_asked(error)
+            if seconds is None or seconds > MAX_WAIT_SECONDS:
+                raise
+        if before_wait:
+            before_wait(seconds)
+        say(f"The Hub asks us to wait {seconds:.0f} s.")
+        time.sleep(seconds)
+    return request()
+
+
+def wait_asked(error: BaseException) -> float | None:
+    """Returns the seconds for which the Hub has turned us away. None for any other error."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    response = getattr(error, "response", None)
+    if response is None:
+        return wait_asked(error.__cause__) if error.__cause__ else None
+    retry_after = response.headers.get("Retry-After", "").strip()
+    if retry_after.isdecimal():
+        return int(retry_after)
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    if response.status_code != 429:
+        return None
+    limit = parse_ratelimit_headers(response.headers)
+    return limit.reset_in_seconds if limit else USUAL_WAIT_SECONDS
+
+
 def download(name: str, source: Source, split: str) -> list[Path]:
     """Fetches a Hub data set, or finds it in the cache, and returns one split's Arrow files."""
     require_extra("datasets", f"There is no file {name}. Reading it as a data set on the Hub")
@@ -59,8 +103,12 @@ def download(name: str, source: Source, split: str) -> list[Path]:
         splits = None if answers() else _load_offline(datasets, name, source)
         if splits is None and not answers(SECONDS_WITHOUT_A_COPY):
             raise ConnectionError("it does not answer")
-        splits = splits or datasets.load_dataset(name, source.config, revision=source.revision)
+        splits = splits or patiently(
+            lambda: datasets.load_dataset(name, source.config, revision=source.revision)
+        )
     except Exception as error:  # the library raises many kinds, its HTTP client's among them
+        if wait_asked(error) is not None:
+            raise Refused(f"The data set {name} was not downloaded. {RATE_LIMIT_ADVICE}.") from None
         raise Refused(
             f"There is no file {name}, and the Hub gave no such data set ({first_line(error)}). "
             "Check the name, the source's config key and the network; a private set needs HF_TOKEN."

@@ -136,7 +136,9 @@ def redact(text: str) -> str:
 
 
 def _advice_for(section: str, name: str) -> str:
-    if section in ("env", "slurm"):
+    if section == "env":
+        return "export it in your shell: the workers inherit it, on Ray if ray.pass_env names it"
+    if section == "slurm":
         return "export it in your shell: the workers inherit it"
     if section == "hub":
         return _HUB_ADVICE

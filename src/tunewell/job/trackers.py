@@ -4,7 +4,10 @@ It stands here, below the code that talks to them, so that launchers and `doctor
 A new tracker needs a row here, its key in the schema, and the module `tracking/NAME.py`.
 """
 
+import netrc
+from collections.abc import Mapping
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ _SPECS = (
             "MLFLOW_TRACKING_USERNAME",
             "MLFLOW_TRACKING_PASSWORD",
             "MLFLOW_TRACKING_TOKEN",
+            "MLFLOW_TRACKING_INSECURE_TLS",
+            "MLFLOW_REGISTRY_URI",
+            "MLFLOW_S3_ENDPOINT_URL",
             "DATABRICKS_HOST",
             "DATABRICKS_TOKEN",
         ),
@@ -64,3 +70,15 @@ _SPECS = (
     ),
 )
 TRACKERS = {spec.name: spec for spec in _SPECS}
+
+
+def wandb_key(env: Mapping[str, str]) -> str | None:
+    """Returns the key from the environment, or from where `wandb login` keeps it."""
+    if env.get("WANDB_API_KEY"):
+        return env["WANDB_API_KEY"]
+    host = urlsplit(env.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        _, _, password = netrc.netrc(env.get("NETRC")).hosts[host]
+    except (OSError, netrc.NetrcParseError, KeyError):
+        return None
+    return password

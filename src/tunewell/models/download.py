@@ -47,7 +47,7 @@ def download(name: str, revision: str, patterns: list[str]) -> Path:
                 "the Hub does not answer. Check the spelling and the network, or give a folder."
             )
         with nullcontext() if shows_progress else disable_progress_bars():
-            return Path(str(fetch()))
+            return Path(str(hub.patiently(fetch)))
     except Refused:
         raise
     except errors.GatedRepoError:
@@ -60,6 +60,8 @@ def download(name: str, revision: str, patterns: list[str]) -> Path:
             f"is not a folder here, and the Hub did not give it ({answer}). "
             "Check the spelling and the network; a private model needs HF_TOKEN"
         )
+        if hub.wait_asked(error) is not None:
+            cause = f"was not downloaded. {hub.RATE_LIMIT_ADVICE}"
     raise Refused(f"model: {name} {cause}.")
 
 

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
+from tunewell.console import warn
 from tunewell.errors import Refused, require_extra
 from tunewell.job.schema import Job
-from tunewell.job.trackers import TRACKERS
+from tunewell.job.trackers import TRACKERS, wandb_key
 from tunewell.runs.records import RunKind
 
 
@@ -30,17 +31,52 @@ def require(job: Job, kind: RunKind = "training") -> None:
         spec = TRACKERS[name]
         if spec.extra:
             require_extra(spec.extra, spec.keys[0])
-    if job.track.mlflow is True and not (os.environ | job.env).get("MLFLOW_TRACKING_URI"):
-        raise Refused(
-            "track.mlflow is true, but MLFLOW_TRACKING_URI is not set. "
-            "Give the server, as in track.mlflow=http://localhost:5000."
-        )
-    if job.track.registered_name and not job.track.mlflow:
+    env = dict(os.environ) | job.env
+    if job.track.mlflow:
+        _require_mlflow(job, env)
+    elif job.track.registered_name:
         raise Refused("track.registered_name needs MLflow. Set track.mlflow to its server.")
+    if "wandb" in chosen(job, kind):
+        _require_wandb_login(job, env)
     if job.hub:
         from tunewell.tracking import hub
 
         hub.require_access(job.hub)
+
+
+def _require_mlflow(job: Job, env: dict[str, str]) -> None:
+    track = job.track
+    server = track.mlflow if isinstance(track.mlflow, str) else env.get("MLFLOW_TRACKING_URI")
+    if not server:
+        raise Refused(
+            "track.mlflow is true, but MLFLOW_TRACKING_URI is not set. "
+            "Give the server, as in track.mlflow=http://localhost:5000."
+        )
+    is_databricks = server.partition(":")[0] == "databricks"
+    if is_databricks and not (track.experiment or "").startswith("/"):
+        raise Refused(
+            "Databricks names an experiment by its path in the workspace. "
+            "Set one, as in track.experiment=/Users/YOUR_LOGIN/intents."
+        )
+    registry = env.get("MLFLOW_REGISTRY_URI") or ("databricks-uc" if is_databricks else "")
+    name = track.registered_name
+    if name and registry.startswith("databricks-uc") and name.count(".") != 2:
+        raise Refused(
+            "Unity Catalog names a model in three parts. "
+            "Set track.registered_name=CATALOG.SCHEMA.NAME."
+        )
+
+
+def _require_wandb_login(job: Job, env: dict[str, str]) -> None:
+    is_online = env.get("WANDB_MODE") not in ("offline", "dryrun", "disabled")
+    if not is_online or wandb_key(env) or env.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return
+    problem = "track.wandb: there is no login for W&B"
+    fix = "Run `wandb login`, export WANDB_API_KEY, or set env.WANDB_MODE=offline"
+    if job.slurm and job.slurm.setup:
+        warn(f"{problem}, unless a line of slurm.setup gives one. {fix}.")
+    else:
+        raise Refused(f"{problem}. {fix}.")
 
 
 def _value_of(job: Job, key: str) -> Any:

@@ -23,7 +23,7 @@ class Tracker:
     folder: RunFolder
     state: TrackerState  # kept in the run folder from one attempt to the next
     say: Callable[[str], None]  # shows a message to the user
-    expect_upload: Callable[[Path], None]  # grants the time that uploading a folder may take
+    expect_upload: Callable[..., None]  # grants the time to upload a folder, after any `wait`
     export_step: Callable[[int, Path], None]  # writes a checkpoint's model into a folder
 
     # Whether the steps that a resumed run does again are sent again.

@@ -1,14 +1,16 @@
 """Uploads a model's folder to the Hub: on request, at the end of a run, and after each save."""
 
+import re
 import tempfile
 import time
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tunewell.console import warn
+from tunewell.data.hub import RATE_LIMIT_ADVICE, patiently, wait_asked
 from tunewell.errors import Failed, Refused, first_line
 from tunewell.files import read_json
 from tunewell.job import schema, secrets
@@ -16,8 +18,15 @@ from tunewell.runs.folder import saved_steps
 from tunewell.tracking.base import Tracker
 
 TRIES = 4
-# Left in the repository by an earlier model, these would be loaded in place of the new one.
-LOADED_FIRST = (".safetensors", ".safetensors.index.json", "adapter_config.json")
+# Left in the repository by an earlier model, these would be loaded with the new one, or instead.
+MODEL_FILES = re.compile(
+    r"""[^/]*\.safetensors(\.index\.json)? | (pytorch|adapter)_model[^/]*\.bin(\.index\.json)?
+    | (\w+_)?config\.json | (modules|config_sentence_transformers|base_model)\.json
+    | \d+_[A-Z]\w+/.* | chat_template\.(jinja|json) | additional_chat_templates/.*
+    | (tokenizer|vocab|added_tokens|special_tokens_map)\.json | (vocab|merges)\.txt
+    | (tokenizer|spiece|spm|sentencepiece\.bpe)\.model""",
+    re.VERBOSE,
+)
 
 
 def require_access(settings: schema.Hub) -> None:
@@ -28,18 +37,21 @@ def require_access(settings: schema.Hub) -> None:
             "Set HF_TOKEN, or run `hf auth login`."
         )
     api = HfApi()
+    create = partial(api.create_repo, settings.repo, private=settings.private, exist_ok=True)
     try:
-        repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True).repo_id
+        repo = patiently(create).repo_id
     except Exception as error:  # the HTTP client's own errors come through as well
         if _is_denied(error):
             raise _no_access(settings.repo) from None
+        if wait_asked(error) is not None:
+            raise Refused(f"{settings.repo} could not be checked. {RATE_LIMIT_ADVICE}.") from None
         raise Refused(
             f"The Hub did not take {settings.repo} ({secrets.redact(first_line(error))}). "
             "Check the name and the network, or go on without it: hub=null."
         ) from None
     is_public = False
     try:  # a mirror may answer neither question
-        is_public = api.model_info(repo).private is False
+        is_public = patiently(partial(api.model_info, repo)).private is False
         api.auth_check(repo, write=True)
     except Exception as error:
         if _is_denied(error):
@@ -74,7 +86,7 @@ def upload(folder: Path, settings: schema.Hub, message: str) -> str:
     for name, path in files.items():
         changes.append(CommitOperationAdd(name, path))
     for name in _files_on_hub(api, repo.repo_id):
-        if name.endswith(LOADED_FIRST) and name not in files and "/" not in name:
+        if MODEL_FILES.fullmatch(name) and name not in files:
             changes.append(CommitOperationDelete(name))
     with disable_progress_bars():
         api.create_commit(repo.repo_id, changes, commit_message=message)
@@ -82,9 +94,12 @@ def upload(folder: Path, settings: schema.Hub, message: str) -> str:
 
 
 def _files_on_hub(api: HfApi, repo: str) -> list[str]:
-    with suppress(Exception):  # a mirror may not list them
+    try:
         return [file.rfilename for file in api.model_info(repo).siblings or ()]
-    return []
+    except Exception as error:
+        if wait_asked(error) is not None:
+            raise
+        return []  # a mirror may not list them
 
 
 def push(folder: Path, settings: schema.Hub, message: str) -> str:
@@ -98,10 +113,12 @@ def push(folder: Path, settings: schema.Hub, message: str) -> str:
     for attempt in range(TRIES):
         time.sleep(2**attempt - 1)
         try:
-            return upload(folder, settings, message)
+            return patiently(partial(upload, folder, settings, message))
         except Exception as error:
             cause = secrets.redact(first_line(error))
-    raise Failed(f"The upload failed {TRIES} times ({cause}). Nothing is lost: push again later.")
+            if wait_asked(error) is not None:  # for longer than we wait
+                break
+    raise Failed(f"The upload failed ({cause}). Nothing is lost: push again later.")
 
 
 class Hub(Tracker):
@@ -115,12 +132,16 @@ class Hub(Tracker):
             with tempfile.TemporaryDirectory(prefix=".upload-", dir=self.folder.path) as scratch:
                 self.expect_upload(self.folder.checkpoints)
                 self.export_step(step, Path(scratch))
-                upload(Path(scratch), self.job.hub, f"Step {step}, while training")
+                self._upload(Path(scratch), f"Step {step}, while training")
             self.state.step = step
 
     def finish(self, run_state: str) -> None:
-        assert self.job.hub
         if run_state == "succeeded":
             self.expect_upload(self.folder.model)
-            address = upload(self.folder.model, self.job.hub, f"Upload {self.folder.path.name}")
+            address = self._upload(self.folder.model, f"Upload {self.folder.path.name}")
             self.say(f"Uploaded to {address}")
+
+    def _upload(self, folder: Path, message: str) -> str:
+        assert self.job.hub
+        request = partial(upload, folder, self.job.hub, message)
+        return patiently(request, before_wait=partial(self.expect_upload, folder))

@@ -2,10 +2,14 @@
 
 import os
 import re
+import tempfile
 import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tunewell.files import read_json
 from tunewell.job import code
@@ -22,6 +26,9 @@ os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")
 
 import mlflow
 from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema, TensorSpec
 
 # The strictest limits that servers have had.
 MAX_CHARACTERS = 250
@@ -38,14 +45,24 @@ class Mlflow(Tracker):
         if isinstance(self.job.track.mlflow, str):
             mlflow.set_tracking_uri(self.job.track.mlflow)
         self._client = mlflow.MlflowClient()
-        self._run_id = self.state.run_id or self._create_run()
+        run_id = self.state.run_id
+        if run_id and self._client.get_run(run_id).info.lifecycle_stage == "deleted":
+            run_id, self.state.model_uri, self.state.sent = None, None, 0
+        self._run_id = run_id or self._create_run()
         self._client.update_run(self._run_id, status="RUNNING")
         self._log_parameters()
 
     def _create_run(self) -> str:
         run_name = self.folder.path.name
-        title = self.job.track.experiment or run_name
+        title = wanted = self.job.track.experiment or run_name
         experiment = self._client.get_experiment_by_name(title)
+        number = 1
+        while experiment and experiment.lifecycle_stage == "deleted":  # which keeps its name
+            number += 1
+            title = f"{wanted}-{number}"
+            experiment = self._client.get_experiment_by_name(title)
+        if title != wanted:
+            self.say(f"MLflow: the experiment {wanted} is deleted, and still holds that name.")
         if experiment:
             experiment_id = experiment.experiment_id
         else:
@@ -95,9 +112,11 @@ class Mlflow(Tracker):
             file = self.folder.path / name
             if file.exists():
                 self._client.log_artifact(self._run_id, str(file))
-        if run_state == "succeeded":
-            self._publish_model()
-        self._client.set_terminated(self._run_id, STATES[run_state])
+        try:
+            if run_state == "succeeded":
+                self._publish_model()
+        finally:  # a model that doesn't arrive is no failure of the training
+            self._client.set_terminated(self._run_id, STATES[run_state])
 
     def _publish_model(self) -> None:
         self.expect_upload(self.folder.model)
@@ -112,33 +131,56 @@ class Mlflow(Tracker):
 
     def _log_model(self) -> str:
         """Logs the model from its files, without loading the weights. Returns its URI."""
-        model = self.folder.model
-        requirements = [_pin("torch"), _pin("transformers")]
-        is_adapter = (model / "adapter_config.json").exists()
-        is_sentence_model = (model / "modules.json").exists()
-        if is_adapter:
-            requirements.append(_pin("peft"))
-        if is_sentence_model:
-            requirements.append("sentence-transformers")
-        pipeline_task = None if is_adapter or is_sentence_model else _pipeline_task(model)
+        flavor, options = _flavor(self.folder.model)
+        if self._has_logged_models():
+            with mlflow.start_run(run_id=self._run_id):
+                return str(flavor.log_model(name="model", **options).model_uri)
+        with tempfile.TemporaryDirectory(prefix=".upload-", dir=self.folder.path) as scratch:
+            flavor.save_model(path=f"{scratch}/model", **options)
+            self._client.log_artifacts(self._run_id, f"{scratch}/model", "model")
+        return f"runs:/{self._run_id}/model"
 
-        with mlflow.start_run(run_id=self._run_id):
-            if pipeline_task:
-                logged = mlflow.transformers.log_model(
-                    str(model),
-                    name="model",
-                    task=pipeline_task,
-                    pip_requirements=[*requirements, "accelerate"],
-                )
-            else:
-                logged = mlflow.pyfunc.log_model(
-                    name="model",
-                    loader_module="tunewell_model",
-                    code_paths=[str(Path(__file__).with_name("tunewell_model.py"))],
-                    data_path=str(model),
-                    pip_requirements=requirements,
-                )
-        return str(logged.model_uri)
+    def _has_logged_models(self) -> bool:
+        """False for a server of MLflow 2, where a model is one of its run's artifacts."""
+        experiment_id = self._client.get_run(self._run_id).info.experiment_id
+        try:
+            self._client.search_logged_models([experiment_id], max_results=1)
+        except MlflowException as error:
+            if error.get_http_status_code() not in (404, 405):
+                raise
+            return False
+        return True
+
+
+def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
+    """Returns the module of MLflow's that can store a model, and the arguments for that."""
+    requirements = [_pin("torch"), _pin("transformers")]
+    is_adapter = (model / "adapter_config.json").exists()
+    is_sentence_model = (model / "modules.json").exists()
+    if is_adapter:
+        requirements.append(_pin("peft"))
+    if is_sentence_model:
+        requirements.append("sentence-transformers")
+    pipeline_task = None if is_adapter or is_sentence_model else _pipeline_task(model)
+    if pipeline_task:  # for which MLflow knows the signature
+        return mlflow.transformers, {
+            "transformers_model": str(model),
+            "task": pipeline_task,
+            "pip_requirements": [*requirements, "accelerate"],
+        }
+
+    outputs = Schema([ColSpec("string")])
+    if is_sentence_model:
+        outputs = Schema([TensorSpec(np.dtype("float32"), (-1, -1))])
+    elif is_adapter and (model / "config.json").exists():  # which it has only for its labels
+        outputs = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
+    return mlflow.pyfunc, {
+        "loader_module": "tunewell_model",
+        "code_paths": [str(Path(__file__).with_name("tunewell_model.py"))],
+        "data_path": str(model),
+        "pip_requirements": requirements,
+        "signature": ModelSignature(Schema([ColSpec("string")]), outputs),  # for Unity Catalog
+    }
 
 
 def _pin(package: str) -> str:

@@ -107,7 +107,7 @@ class Uploader:
             try:
                 self._send_metrics(tracker)
                 tracker.finish(self._run_state)
-                if self._run_state == "succeeded":
+                if self._run_state == "succeeded" and not tracker.state.offline:
                     tracker.state.has_all = destination(self._job, self._spec.name)
                 return
             except Exception as error:  # whatever the library raises
@@ -174,9 +174,9 @@ class Uploader:
     def _extend_deadline(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
 
-    def _expect_upload(self, folder: Path) -> None:
+    def _expect_upload(self, folder: Path, wait: float = 0) -> None:
         size = sum(file.stat().st_size for file in folder.rglob("*"))
-        self._extend_deadline(SECONDS_TO_START + size / SLOWEST_UPLOAD)
+        self._extend_deadline(wait + SECONDS_TO_START + size / SLOWEST_UPLOAD)
 
     def _export_step(self, step: int, into: Path) -> None:
         from tunewell.exporters.checkpoint import export_step  # which imports torch

@@ -104,7 +104,8 @@ def catch_up(folder: RunFolder, job: Job) -> None:
             end("succeeded")
     behind = _trackers_behind(folder, job)
     if behind:
-        raise Failed(f"{TRACKERS[behind[0]].title} still lacks some of the run. Try again later.")
+        title = TRACKERS[behind[0]].title
+        raise Failed(f"{title} still lacks some of the run. Mend the cause above, and try again.")
 
 
 def _trackers_behind(folder: RunFolder, job: Job) -> list[str]:

@@ -1,8 +1,11 @@
 """Weights & Biases, through its own client, which reads the WANDB_* variables."""
 
 import os
+import shlex
 import uuid
+from pathlib import Path
 
+from tunewell.console import shell_word
 from tunewell.tracking.base import Line, Tracker, numbers
 
 # No crash reports, and no probes of the machine, which include a cloud's metadata address.
@@ -34,6 +37,9 @@ class Wandb(Tracker):
             id=self.state.run_id,
             resume="allow",
         )
+        if self.state.offline and not self._run.offline:
+            self.state.sent = 0  # the server has none of it
+        self.state.offline = self._run.offline
         self._run.config.update(self.settings(), allow_val_change=True)
         # Its own count of steps can't go back, and would drop those that a resumed run repeats.
         self._run.define_metric("*", step_metric="step")
@@ -46,4 +52,8 @@ class Wandb(Tracker):
 
     def finish(self, run_state: str) -> None:
         self._run.summary.update(self.results())
+        folder = Path(self._run.dir).parents[1]
         self._run.finish(exit_code=1 if run_state == "failed" else 0)
+        if self.state.offline:
+            attempts = f"{shell_word(folder)}/offline-run-*-{shlex.quote(str(self.state.run_id))}"
+            self.say(f"W&B is offline, so nothing is sent yet. To send it: wandb sync {attempts}")

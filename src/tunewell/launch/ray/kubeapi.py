@@ -3,10 +3,14 @@
 import json
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 from tunewell.errors import first_line, require_extra
 from tunewell.launch.ray.jobs import SECONDS_TO_ANSWER, Gone, Unanswered
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+IN_CLUSTER = "in-cluster"  # the context of a pod's own login
 
 
 class Denied(Unanswered):
@@ -21,15 +25,54 @@ def kubeconfig() -> str:
     return os.environ.get("KUBECONFIG") or "~/.kube/config"
 
 
+def _has_kubeconfig() -> bool:
+    return any(Path(file).expanduser().is_file() for file in kubeconfig().split(os.pathsep))
+
+
+def _is_in_a_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").is_file()
+
+
+def has_login() -> bool:
+    return _has_kubeconfig() or _is_in_a_pod()
+
+
 class Api:
-    """One namespace of one context. Each defaults to the kubeconfig's current one."""
+    """One namespace of one context. Each defaults to the kubeconfig's current one.
+
+    In a pod without a kubeconfig, it logs in as the pod's service account.
+    """
 
     def __init__(self, namespace: str | None, context: str | None = None) -> None:
         require_extra("kubernetes", "A cluster on Kubernetes")
-        from kubernetes import client, config
+        from kubernetes import client
 
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         self._settings = client.Configuration()
+        is_pods = context == IN_CLUSTER or not _has_kubeconfig()
+        if is_pods and _is_in_a_pod():
+            self.context, usual_namespace = IN_CLUSTER, self._log_in_as_pod()
+        else:
+            self.context, usual_namespace = self._log_in(None if is_pods else context)
+        self.namespace = namespace or usual_namespace or "default"
+        self._pool = client.ApiClient(self._settings).rest_client.pool_manager
+
+    def _log_in_as_pod(self) -> str:
+        """Returns the pod's namespace."""
+        from kubernetes.config import ConfigException, incluster_config
+
+        token, certificate = (str(SERVICE_ACCOUNT / name) for name in ("token", "ca.crt"))
+        try:
+            incluster_config.InClusterConfigLoader(token, certificate).load_and_set(self._settings)
+            return (SERVICE_ACCOUNT / "namespace").read_text().strip()
+        except (ConfigException, OSError) as error:
+            cause = first_line(error)
+            raise Unanswered(f"the pod's account is unusable ({cause}); set KUBECONFIG") from None
+
+    def _log_in(self, context: str | None) -> tuple[str, str]:
+        """Returns the name of the kubeconfig's context, and its namespace."""
+        from kubernetes import config
+
         file = kubeconfig()
         try:
             contexts, active = config.list_kube_config_contexts(file)
@@ -44,9 +87,7 @@ class Api:
             else:
                 cause = "damaged"
             raise Unanswered(f"there is no usable kubeconfig ({cause}); set KUBECONFIG") from None
-        self.context = chosen["name"]
-        self.namespace = namespace or chosen["context"].get("namespace") or "default"
-        self._pool = client.ApiClient(self._settings).rest_client.pool_manager
+        return chosen["name"], chosen["context"].get("namespace", "")
 
     def send(
         self, method: str, path: str, body: bytes | None, headers: dict[str, str]

@@ -1,18 +1,18 @@
 """From a cluster's name or address to a way of reaching it, and the credentials that go there."""
 
-import netrc
+import fnmatch
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
-from tunewell.job.trackers import TRACKERS
+from tunewell.errors import Refused
+from tunewell.job.trackers import TRACKERS, wandb_key
 from tunewell.launch.ray import here, kuberay
 from tunewell.launch.ray.jobs import Cluster, Gone, direct
-from tunewell.launch.ray.kubeapi import Api, kubeconfig
+from tunewell.launch.ray.kubeapi import Api, has_login
 from tunewell.runs.records import RayJob
 
 
@@ -28,16 +28,12 @@ class Place(NamedTuple):
         return self.context is not None
 
 
-def has_kubeconfig() -> bool:
-    return any(Path(file).expanduser().is_file() for file in kubeconfig().split(os.pathsep))
-
-
 def place_of(cluster: str, namespace: str | None) -> Place:
     """Resolves an address, a local cluster's name, or else the name of one on Kubernetes."""
     if "://" in cluster or (namespace is None and cluster in here.names()):
         return Place(cluster)
     # With local clusters and no Kubernetes client, the name is more likely a typing error.
-    if not has_kubeconfig() or (find_spec("kubernetes") is None and here.names()):
+    if not has_login() or (find_spec("kubernetes") is None and here.names()):
         raise Gone("there is none of that name")
     api = Api(namespace)
     return Place(cluster, api.namespace, api.context)
@@ -78,12 +74,23 @@ def credentials(trackers: Iterable[str]) -> dict[str, str]:
         for name, value in os.environ.items()
         if name.startswith(prefixes) and not name.endswith("_DIR")  # a path on this machine
     }
-    if "wandb" in names and "WANDB_API_KEY" not in env:
-        with suppress(OSError, netrc.NetrcParseError, KeyError):  # where `wandb login` keeps it
-            host = urlsplit(env.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-            _, _, password = netrc.netrc().hosts[host]
-            env["WANDB_API_KEY"] = password
+    key = wandb_key(os.environ) if "wandb" in names else None
+    if key:
+        env["WANDB_API_KEY"] = key
+    if os.environ.get("HF_ENDPOINT"):
+        env["HF_ENDPOINT"] = os.environ["HF_ENDPOINT"]
     hub_token = get_token()
     if hub_token:
         env["HF_TOKEN"] = hub_token
+    return env
+
+
+def passed_on(patterns: Iterable[str]) -> dict[str, str]:
+    """Returns the variables that `ray.pass_env` names."""
+    env: dict[str, str] = {}
+    for pattern in patterns:
+        names = fnmatch.filter(os.environ, pattern)
+        if not names:
+            raise Refused(f"ray.pass_env: {pattern} is not set here. Export it, or remove it.")
+        env |= {name: os.environ[name] for name in names}
     return env

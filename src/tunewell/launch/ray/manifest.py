@@ -1,6 +1,7 @@
 """What `cluster create` asks for, checked, and as a KubeRay RayCluster. Pure functions."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ HEAD = {"cpu": "2", "memory": "8Gi"}  # it checks and tokenizes a job's data, an
 _NAME = r"[a-z]([a-z0-9-]{0,33}[a-z0-9])?"
 _NAMESPACE = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_RESOURCE = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
+_TAINT = rf"([a-z0-9.-]+/)?{_LABEL}(={_LABEL})?(:(NoSchedule|PreferNoSchedule|NoExecute))?"
 _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 
@@ -35,11 +38,19 @@ class Spec:
     storage_class: str | None
     image: str
     namespace: str | None
+    pull_secrets: Sequence[str] = ()
+    service_account: str | None = None
+    tolerations: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         _require(self.name, "The name", _NAME, "up to 35 of a-z, 0-9 and -")
         _require(self.namespace, "--namespace", _NAMESPACE, "up to 63 of a-z, 0-9 and -")
-        _require(self.volume, "--volume", r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", "a claim's name")
+        _require(self.volume, "--volume", _RESOURCE, "a claim's name")
+        _require(self.service_account, "--service-account", _RESOURCE, "an account's name")
+        for secret in self.pull_secrets:
+            _require(secret, "--pull-secret", _RESOURCE, "a Secret's name")
+        for taint in self.tolerations:
+            _require(taint, "--toleration", _TAINT, "a taint, as in team=ml:NoSchedule, or its key")
         _require(self.type, "--type", _LABEL, "a label's value, such as a10 or g5.4xlarge")
         _require(self.type_label, "--type-label", rf"([a-z0-9.-]+/)?{_LABEL}", "a label's key")
         _require(self.image, "--image", r"\w[\w.:/@-]*", "an image, such as team/tunewell:1")
@@ -88,7 +99,7 @@ def ray_cluster(spec: Spec) -> dict[str, Any]:
     if spec.type:
         worker["spec"]["nodeSelector"] = {spec.type_label: spec.type}
     if spec.gpu:
-        worker["spec"]["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        worker["spec"].setdefault("tolerations", []).append(_toleration(f"{GPU}:NoSchedule"))
     store = {"object-store-memory": str(100 * 2**20)}  # no tensor passes through it
     metadata = {"name": spec.name, "labels": dict(OURS)}
     if spec.namespace:
@@ -141,7 +152,26 @@ def _pod(spec: Spec, name: str, size: dict[str, str], shared_memory: str) -> dic
         {"name": "shared-mem", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}},
     ]
     owner = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
-    return {"spec": {"containers": [container], "volumes": volumes, "securityContext": owner}}
+    pod: dict[str, Any] = {"containers": [container], "volumes": volumes, "securityContext": owner}
+    if spec.pull_secrets:
+        pod["imagePullSecrets"] = [{"name": secret} for secret in spec.pull_secrets]
+    if spec.service_account:
+        pod["serviceAccountName"] = spec.service_account
+    if spec.tolerations:
+        pod["tolerations"] = [_toleration(taint) for taint in spec.tolerations]
+    return {"spec": pod}
+
+
+def _toleration(taint: str) -> dict[str, str]:
+    """`taint` is written as for kubectl: KEY=VALUE:EFFECT. What it leaves out may be anything."""
+    key_and_value, _, effect = taint.partition(":")
+    key, _, value = key_and_value.partition("=")
+    toleration = {"key": key, "operator": "Equal" if value else "Exists"}
+    if value:
+        toleration["value"] = value
+    if effect:
+        toleration["effect"] = effect
+    return toleration
 
 
 def volume_claim(spec: Spec) -> dict[str, Any]:

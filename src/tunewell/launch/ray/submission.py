@@ -86,11 +86,11 @@ def submit(
         folder=ray_job.folder,
         created=status.created,
         overrides=list(overrides),
-        ray=job.ray.model_dump(),
+        ray=job.ray.model_dump(exclude={"pass_env"}),
         compute=job.compute.model_dump(),
         promised=cluster.promised,
         one_machine=cluster.is_local,
-        env=lookup.credentials(trackers) | job.env,
+        env=lookup.credentials(trackers) | lookup.passed_on(job.ray.pass_env or ()) | job.env,
     )
 
     log_start = folder.log_size()

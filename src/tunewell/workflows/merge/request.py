@@ -151,7 +151,7 @@ def for_cluster(
         trained_job = job_of(origin.run, ())
         ray = {}
         if trained_job.ray:
-            ray = trained_job.ray.model_dump(include={"namespace", "storage"})
+            ray = trained_job.ray.model_dump(include={"namespace", "storage", "pass_env"})
         layers.append({"track": trained_job.track.model_dump(), "ray": ray})
     job = loading.load(None, *layers, "ray={nodes: 1, gpus_per_node: 0}", *overrides)
     require_free(Path(job.output), job.name)
