@@ -195,6 +195,8 @@ def _read_training(command: Command, entry: int, launch: Launch) -> None:
         raise Refused(f"`{start}` trains nothing. Give a training script.")
     if verb in OTHER_VERBS:
         launch.options["do_train"] = "false"
+    elif verb == "train" and not launch.file:
+        launch.options.setdefault("stage", "sft")  # LLaMA-Factory's default
     elif verb not in (None, "train"):  # v1's commands
         launch.options["stage"] = verb
 
