@@ -66,6 +66,7 @@ def test_of_a_huge_text_only_the_start_is_tokenized_and_the_rest_estimated(model
     assert huge.facts["lost_tokens"] == pytest.approx(400_000, rel=0.01)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's full device")
 def test_a_full_disk_gives_a_line(model, monkeypatch):
     run = tiny.train(model("bert"), tiny.labelled(6), "train.steps=1")

@@ -207,6 +207,7 @@ def test_text_that_changes_on_its_way_is_counted(plan):
     )
 
 
+@pytest.mark.integration
 def test_unknown_characters_are_named_and_scores_compare_with_the_true_text(model):
     folder = Path(tiny.save("narrow", "t5"))
     state = json.loads((folder / "tokenizer.json").read_text())

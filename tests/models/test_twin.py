@@ -54,6 +54,7 @@ def twin_weights(monkeypatch):
     return sizes
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", PUBLISHED)
 def test_a_published_models_twin_is_small_and_checks_its_paths(kind, twin_weights):
     settings, packs = PUBLISHED[kind]

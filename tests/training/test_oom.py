@@ -16,7 +16,13 @@ from tunewell.models.network import Network
 from workers import sameness
 
 
-@pytest.mark.parametrize("task", ["classify", "sft", "embed", "dpo"])
+@pytest.mark.parametrize(
+    "task",
+    [
+        "classify",
+        *(pytest.param(task, marks=pytest.mark.integration) for task in ("sft", "embed", "dpo")),
+    ],
+)
 def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_micro_batches(
     model, tmp_path, monkeypatch, capsys, task
 ):
@@ -43,6 +49,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_micro_batches(
     sameness.assert_same(run.path, alone, start, "sgd")
 
 
+@pytest.mark.integration
 def test_where_nothing_is_left_to_shrink_the_run_fails_and_a_resumed_one_starts_small(
     model, monkeypatch
 ):

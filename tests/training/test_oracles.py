@@ -61,12 +61,12 @@ def their_trainer(task, folder, adapter, rows, optimizer, schedule):
     ("task", "lora", "optimizer", "schedule"),
     [
         ("classify", False, "adamw", "cosine"),
-        ("classify", False, "sgd", "linear"),
-        ("classify", True, "adamw", "constant"),
+        pytest.param("classify", False, "sgd", "linear", marks=pytest.mark.integration),
+        pytest.param("classify", True, "adamw", "constant", marks=pytest.mark.integration),
         ("sft", False, "adamw", "linear"),
-        ("sft", False, "sgd", "constant"),
+        pytest.param("sft", False, "sgd", "constant", marks=pytest.mark.integration),
         ("sft", True, "adamw", "cosine"),
-        ("sft", True, "sgd", "cosine"),
+        pytest.param("sft", True, "sgd", "cosine", marks=pytest.mark.integration),
         ("sft", True, "adafactor", "cosine"),
     ],
 )
