@@ -198,7 +198,7 @@ def test_create_list_and_delete(definition, monkeypatch):
     assert "3 Insufficient nvidia.com/gpu. Unless a node group" in command("cluster list")
     job = "train model=a/b data.train=rows.csv ray.cluster=ft"
     assert "its head is not up: No node takes ft-head" in command(job, 2)
-    assert "can grow to: 1 x 8 CPUs and 1 GPUs" in command(f"{job} ray.gpus_per_node=2", 2)
+    assert "can grow to: 1 x 8 CPUs and 1 GPU" in command(f"{job} ray.gpus_per_node=2", 2)
     pull = {"name": "ray-head", "image": "team/tunewell:1", "imageID": "", "ready": False,
             "restartCount": 0, "state": {"waiting": {"reason": "ImagePullBackOff"}}}  # fmt: skip
     set_status("pod/ft-head", {"conditions": [], "containerStatuses": [pull]})

@@ -66,7 +66,7 @@ def test_a_local_cluster_is_listed_and_keeps_to_loopback_and_its_token(cluster):
     ("keys", "message"),
     [
         ("ray.cluster=taem", "The cluster taem can't be used"),
-        ("ray.gpus_per_node=1", "ray.gpus_per_node=1 can't be met. .* 2 x 1 CPUs"),
+        ("ray.gpus_per_node=1", "ray.gpus_per_node=1 can't be met. .* 2 x 1 CPU"),
         ("data.columns.label=topic", r"^rows.jsonl.*topic"),
     ],
 )

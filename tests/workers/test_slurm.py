@@ -171,7 +171,7 @@ def test_the_university_guide(model):
     assert "gpu:nvidia-rtx-a6000:1" in manual.run(*manual.commands(page)[0]).stdout
     _, _, listed, log, status = manual.follow(page, manual.with_overrides(*small))
     assert "yelp" in listed and "None" not in listed
-    assert "900 train, 1,000 test, 100 eval rows" in log
+    assert "900 train rows, 1,000 test rows, 100 eval rows" in log
     assert "succeeded" in status and "test/accuracy" in status
     assert tiny.steps(tunewell.Run(Path("runs/yelp")), "examples") == [60] * 3
 
@@ -271,7 +271,7 @@ def test_workers_run_in_an_apptainer_container(job, unbroken, tmp_path_factory):
     mounts = ["/usr", sys.base_prefix, sys.prefix, str(Path(tunewell.__file__).parent)]
     run = tunewell.train(
         *job, "slurm={cpus_per_node: 1, options: {nodelist: n2}, srun_options: {label: true}}",
-        slurm={"container": {"image": str(image), "python": "/python", "mounts": mounts}},
+        slurm={"setup": f"PATH={Path(shutil.which('apptainer')).parent}:$PATH", "container": {"image": str(image), "python": "/python", "mounts": mounts}},
         env={"APPTAINER_CONTAIN": "1"}, wait=True,  # which hides /tmp and the home folder
     )  # fmt: skip
     assert (run.path / "log.txt").read_text().count("0: /in-the-image") == 2
@@ -283,7 +283,7 @@ def test_a_node_that_lacks_a_file_or_its_gpus_is_named(job):
     on_n2 = "slurm={cpus_per_node: 1, options: {nodelist: n2}}"
     with pytest.raises(tunewell.Failed, match=r"Node n2 is not fit to train: it can't see .*rows"):
         tunewell.train(*job, on_n2, "data.train=rows.jsonl", "slurm.setup=rm rows.jsonl", wait=True)
-    with pytest.raises(tunewell.Failed, match=r"On n2, torch .* sees 0 GPUs for 1 workers"):
+    with pytest.raises(tunewell.Failed, match=r"On n2, torch .* sees 0 GPUs for 1 worker"):
         tunewell.train(*job, on_n2, "compute.device=auto", "slurm.gpus_per_node=1", wait=True)
 
 

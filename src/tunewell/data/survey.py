@@ -149,7 +149,7 @@ def warnings(facts: dict[str, Any]) -> list[str]:
     for split, count in facts["overlap"].items():
         if count:
             messages.append(
-                f"{_rows(count)} of the {split} data also in the training data, "
+                f"The training data repeats {_rows(count)} of the {split} data, "
                 "which flatters its score."
             )
     if facts["duplicates"] > facts["rows"]["train"] / 100:

@@ -18,7 +18,7 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         if self.gpus:
             return f"{plural(self.cpus, 'CPU')} and {plural(self.gpus, 'GPU')}"
-        return f"{self.cpus} CPUs"
+        return plural(self.cpus, "CPU")
 
     def holds(self, other: "Shape") -> bool:
         return self.cpus >= other.cpus and self.gpus >= other.gpus

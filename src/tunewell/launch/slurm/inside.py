@@ -55,6 +55,7 @@ def _take_over(folder: RunFolder, requeues: str, log_start: str | None) -> bool:
         folder.forget_stop_requests()
         folder.forget_workers()
         folder.queue()
+        folder.set_status(log_start=start)  # so that a diagnosis reads what the setup printed
     return True
 
 
