@@ -69,9 +69,7 @@ def test_its_examples_import_and_train(source, model, file, task, size, engine):
 
 
 def test_each_of_its_examples_is_a_valid_job_or_is_refused_with_its_reason(source):
-    reasons = (
-        "trains nothing|Accelerate's launcher|Only the stages|finetuning_type is|neither a model"
-    )
+    reasons = "trains nothing|Accelerate's launcher|Only the stages|finetuning_type is|has no data set|neither a model"
     jobs = 0
     for file in sorted(source.glob("examples/**/*.yaml")):
         options = yaml.safe_load(file.read_text())
@@ -80,7 +78,9 @@ def test_each_of_its_examples_is_a_valid_job_or_is_refused_with_its_reason(sourc
         except tunewell.Refused as refusal:
             assert re.search(reasons, str(refusal)), file
             if options.get("do_train") or "train_dataset" in options:
-                assert re.search("Only the stages|finetuning_type is", str(refusal)), file
+                assert re.search(
+                    "Only the stages|finetuning_type is|has no data set", str(refusal)
+                ), file
             continue
         assert options.get("do_train") or "train_dataset" in options, file
         is_lora = "lora" in (

@@ -57,7 +57,8 @@ def mlflow_server(folder, python=sys.executable):
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     env["PATH"] = f"{Path(python).parent}:{env['PATH']}"  # where it finds its web server
     with running(words, folder / "log", cwd=folder, env=env) as process:
-        until(lambda: listens(port))
+        until(lambda: listens(port) or process.poll() is not None)
+        assert process.poll() is None, (folder / "log").read_text()
         process.uri = f"http://127.0.0.1:{port}"
         yield process
 

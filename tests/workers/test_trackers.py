@@ -86,7 +86,7 @@ def test_a_run_logged_to_step_14_and_resumed_from_10_has_one_curve_everywhere(
     track = {"mlflow": mlflow_server.uri, "wandb": "tests", "tensorboard": True}
     # MLflow takes 100 parameters at once, and no such long value or key.
     many = {f"V{n}": "1" for n in range(300)} | {"LONG": "x" * 10_000}
-    odd = {"data": {"template_args": {"a?/../" + "b" * 300: 1}}}
+    odd = {"version": 1, "data": {"template_args": {"a?/../" + "b" * 300: 1}}}
     with pytest.raises(tunewell.Failed, match="the power failed"):
         tiny.train(
             model("bert"), tiny.labelled(40), *KEYS, name="run", track=track, env=many, **odd,
