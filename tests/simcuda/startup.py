@@ -47,6 +47,17 @@ def _use_gloo_for_nccl(distributed):
         return start(backend and backend.replace("nccl", "gloo"), *arguments, **options)
 
     distributed.init_process_group = init_process_group
+    scatter = distributed.reduce_scatter_single
+
+    def reduce_scatter_single(*arguments, **options):
+        """Gloo copies the result from the host each time that it is waited for. NCCL doesn't."""
+        raises, device.syncs_raise.value = device.syncs_raise.value, False
+        try:
+            return scatter(*arguments, **options)
+        finally:
+            device.syncs_raise.value = raises
+
+    distributed.reduce_scatter_single = reduce_scatter_single
 
 
 def _use_cpu_kernels_in_bitsandbytes():

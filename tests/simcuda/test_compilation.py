@@ -43,7 +43,7 @@ def launches(dtype):
     sum(output.float().sum() for output in outputs).backward()
     targets = torch.tensor([5, 7], device="cuda")
     for softcap in (None, 30.0):
-        liger._cross_entropy(values(2, 128256).detach(), targets, 1.0, softcap, True)
+        liger._cross_entropy(values(2, 128256).detach(), targets, 1.0, softcap, 0.0, True)
     triton_kernels.observers.pop()
     assert {kernel.fn.__name__ for kernel, _, _ in seen} == set(triton_kernels.STAND_INS)
     return seen

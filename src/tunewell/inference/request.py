@@ -73,8 +73,8 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
         raise Refused(f"{run} is a file. The run comes first, and then the data.")
     if folder is None and not Path(run).is_dir() and "/" not in run:
         folder = find(run, output)  # which refuses the name
-    checked = [override for override in overrides if override not in _HARMLESS]
-    loading.require_only(checked, KEYS[command], f"for {command}, which would ignore it")
+    occasion = f"for {command}, which would ignore it"
+    loading.require_only(overrides, KEYS[command], occasion, harmless=_HARMLESS)
     keys: dict[str, Any] = {}
     trained = None
     if folder and not folder.read_setup().is_foreign_merge:

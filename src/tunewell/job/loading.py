@@ -77,13 +77,19 @@ def dump(job: Job, only: set[str] | None = None) -> str:
     return text.dump(job.model_dump(include=only, exclude_none=True))
 
 
-def require_only(overrides: Iterable[str], allowed: tuple[str, ...], occasion: str) -> None:
-    """Refuses overrides outside the `allowed` keys and sections. `occasion` is for the message."""
+def require_only(
+    overrides: Iterable[str], allowed: tuple[str, ...], occasion: str, harmless: Iterable[str] = ()
+) -> None:
+    """Refuses overrides outside the `allowed` keys and sections, unless they are `harmless`.
+
+    `occasion` is for the message.
+    """
     for override in overrides:
         written = override.partition("=")[0]
         # A section may be given whole, as in compute={device: cpu}.
-        for key in [key for key, _ in text.flat(parse_override(override))] or [written]:
-            if not any(key == name or key.startswith(f"{name}.") for name in allowed):
+        for key, value in list(text.flat(parse_override(override))) or [(written, None)]:
+            is_allowed = any(key == name or key.startswith(f"{name}.") for name in allowed)
+            if not is_allowed and f"{key}={value}" not in harmless:
                 raise Refused(f"{key} can't be set {occasion}. These can: {', '.join(allowed)}.")
 
 
