@@ -97,7 +97,10 @@ def folder(name):
 
 @pytest.mark.parametrize("name", zoo.ALL)
 def test_full_fine_tuning(name, folder):
-    run, model = tiny.train(folder, rows_for(name), SGD), load(name, folder)
+    # After a long step, a delta net's gradient moves by percents with the weights' last bits.
+    rate = RATE / 10 if name.startswith(("qwen3_5", "qwen3_next")) else RATE
+    run = tiny.train(folder, rows_for(name), SGD, f"train.learning_rate={rate}")
+    model = load(name, folder)
     for loss, norm in zip(tiny.steps(run), tiny.steps(run, "grad_norm"), strict=True):
         model.zero_grad()
         expected = plain_loss(name, model, with_router=True)
@@ -107,7 +110,7 @@ def test_full_fine_tuning(name, folder):
         total_norm = torch.nn.utils.get_total_norm([weight.grad for weight in trained])
         assert norm == pytest.approx(total_norm.item(), rel=2e-3)
         for weight in trained:
-            weight.data -= RATE * weight.grad
+            weight.data -= rate * weight.grad
     saved = load(name, run.path / "model")
     assert tiny.relative_error(saved.state_dict(), model.state_dict()) < 1e-4
     assert predictions(run, name) == plain_predictions(name, saved)
