@@ -123,7 +123,8 @@ def test_a_lost_worker_is_named_first_and_ends_the_run_in_seconds(job, fault, en
 
 def test_a_refusal_in_the_workers_leaves_no_run(job, model):
     shutil.copytree(model("bert"), "broken")
-    Path("broken/model.safetensors").write_bytes(b"cut short")
+    config = Path("broken/config.json")  # whose shapes only loading compares with the weights'
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 7}))
     with pytest.raises(tunewell.Refused, match="can't be loaded"):
         tunewell.train(*job, "model=broken", "compute.workers=2")
     assert not tunewell.list()

@@ -272,7 +272,8 @@ def test_workers_run_in_an_apptainer_container(job, unbroken, tmp_path_factory):
     run = tunewell.train(
         *job, "slurm={cpus_per_node: 1, options: {nodelist: n2}, srun_options: {label: true}}",
         slurm={"setup": f"PATH={Path(shutil.which('apptainer')).parent}:$PATH", "container": {"image": str(image), "python": "/python", "mounts": mounts}},
-        env={"APPTAINER_CONTAIN": "1"}, wait=True,  # which hides /tmp and the home folder
+        # Without /tmp and the home folder, and with a user's rights, not root's.
+        env={"APPTAINER_CONTAIN": "1", "APPTAINER_NO_PRIVS": "1"}, wait=True,
     )  # fmt: skip
     assert (run.path / "log.txt").read_text().count("0: /in-the-image") == 2
     assert_equal(run, unbroken)
