@@ -18,8 +18,8 @@ def test_messages_know_the_requirement_of_every_extra():
 @pytest.mark.parametrize(
     ("has_pip", "command"),
     [
-        (True, ["/my env/python", "-m", "pip", "install", "ray[default]>=2.61"]),
-        (False, ["uv", "pip", "install", "ray[default]>=2.61", "--python", "/my env/python"]),
+        (True, ["/my env/python", "-m", "pip", "install", "ray[default]>=2.61,<2.62"]),
+        (False, ["uv", "pip", "install", "ray[default]>=2.61,<2.62", "--python", "/my env/python"]),
     ],
 )
 def test_a_missing_extra_is_named_with_a_command_for_this_python(monkeypatch, has_pip, command):
