@@ -16,10 +16,13 @@ FUNCTIONS = {
     "train": "job / *overrides wait **keys",
     "plan": "job / *overrides on measure **keys",
     "resume": "run / *overrides wait output",
-    "eval": "run data / *overrides details output",
-    "predict": "run data / *overrides keep top_k max_new_tokens side to output",
+    "eval": "run data / *overrides details errors output",
+    "compare": "a b data / *overrides output",
+    "audit": "run / *overrides to output",
+    "sweep": "job / *overrides **keys",
+    "predict": "run data / *overrides keep top_k max_new_tokens side temperature top_p seed to output",
     "load": "run / *overrides output",
-    "chat": "run / *overrides system max_new_tokens output",
+    "chat": "run / *overrides system max_new_tokens temperature top_p seed output",
     "merge": "run / *overrides name cluster wait output",
     "push": "run repo / private output",
     "report": "*runs output",
@@ -41,9 +44,12 @@ FLAGS = {
     "train": "--dry-run --json --wait",
     "plan": "--json --no-measure --on",
     "resume": "--json --output --wait",
-    "eval": "--json --output",
-    "predict": "--json --keep --max-new-tokens --output --side --to --top-k",
-    "chat": "--max-new-tokens --output --system",
+    "eval": "--errors --json --output",
+    "compare": "--json --output",
+    "audit": "--json --output --to",
+    "sweep": "--json",
+    "predict": "--json --keep --max-new-tokens --output --seed --side --temperature --to --top-k --top-p",
+    "chat": "--max-new-tokens --output --seed --system --temperature --top-p",
     "merge": "--cluster --json --name --output --wait",
     "push": "--json --output --public",
     "report": "--json --output",
@@ -65,7 +71,9 @@ ROLES = (
     "anchor positive negative score chosen rejected"
 )
 KEYS = {
-    "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm ray track hub",
+    "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm ray track hub sweep trial",
+    "sweep.": "trials space parallel",
+    "trial.": "bar",
     "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts pass_env",
     "track.": "tensorboard mlflow experiment registered_name wandb",
     "hub.": "repo every_save private",
@@ -81,7 +89,7 @@ KEYS = {
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights label_smoothing beta callbacks",
-    "eval.": "every metric patience threshold samples",
+    "eval.": "every metric patience threshold calibrate samples turns",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "
@@ -119,7 +127,10 @@ def test_the_python_api():
 
 def test_a_loaded_model():
     assert {name for name in dir(Model) if not name.startswith("_")} == {"predict"}
-    assert spelled(Model.predict) == "self data / *overrides keep top_k max_new_tokens side"
+    assert (
+        spelled(Model.predict)
+        == "self data / *overrides keep top_k max_new_tokens side temperature top_p seed"
+    )
 
 
 def test_what_a_task_of_ones_own_needs():

@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from tunewell import cluster
     from tunewell.api import (
         Run,
+        audit,
         cancel,
         chat,
+        compare,
         doctor,
         eval,
         import_,
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
         resume,
         schema,
         status,
+        sweep,
         train,
     )
 
@@ -33,9 +36,11 @@ __all__ = [
     "Interrupted",
     "Refused",
     "Run",
+    "audit",
     "cancel",
     "chat",
     "cluster",
+    "compare",
     "doctor",
     "eval",
     "import_",
@@ -50,6 +55,7 @@ __all__ = [
     "resume",
     "schema",
     "status",
+    "sweep",
     "train",
 ]
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunewell.console import transcribed
+from tunewell.console import say, transcribed
 from tunewell.data import in_memory
 from tunewell.errors import Failed, Refused
 from tunewell.hardware.machine import environment
-from tunewell.job import code, loading, secrets
+from tunewell.job import loading, secrets
 from tunewell.job.schema import Job
 from tunewell.job.useless import refuse_useless_keys
 from tunewell.job.values import FILE_REFERENCE
@@ -49,6 +49,7 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
         >>> run.summary["eval/accuracy"]
     """
     from tunewell.prepare.inputs import open_inputs
+    from tunewell.workflows.start import start
 
     @contextmanager
     def opened() -> Iterator["Inputs"]:
@@ -63,19 +64,7 @@ def train(job: StrPath | None = None, /, *overrides: str, wait: bool = False, **
 
                 return Run(train_local.start_under_torchrun(opened, transcript).path)
         with _job(job, overrides, keys) as asked:
-            require_free(Path(asked.output), asked.name)
-            if asked.submitted_to:
-                code.require_portable(asked)
-            if asked.ray:
-                from tunewell.workflows import train_ray
-
-                folder = train_ray.start(asked)
-            else:
-                inputs = open_inputs(asked)
-                from tunewell.workflows import train_local, train_slurm
-
-                start = train_slurm.start if asked.slurm else train_local.start
-                folder = start(inputs, transcript)
+            folder = start(asked, transcript)
     if wait and asked.submitted_to:
         wait_for(folder)
     return Run(folder.path)
@@ -173,7 +162,13 @@ def cancel(run: StrPath, /, *, output: StrPath = "runs") -> Run:
 
 
 def eval(
-    run: StrPath, data: Any, /, *overrides: str, details: bool = False, output: StrPath = "runs"
+    run: StrPath,
+    data: Any,
+    /,
+    *overrides: str,
+    details: bool = False,
+    errors: StrPath | None = None,
+    output: StrPath = "runs",
 ) -> dict[str, Any]:
     """Returns a model's metrics on `data`.
 
@@ -181,21 +176,85 @@ def eval(
         run: A run, its folder or its name; a model's folder; or a Hub id.
         data: A file, a Hub data set, or the rows themselves.
         overrides: Job keys as `key=value`, such as `compute.device=cpu`.
-        details: Add lists: `per_class`, `confusions` and `confident_errors`, or `samples`.
+        details: Add the main `metric` with its `interval`, and lists such as `per_class`,
+            `confident_errors`, `failed_queries` or `samples`.
+        errors: Write every row that it gets wrong to this CSV, xlsx, Parquet or JSON lines file.
         output: The folder in which a run is looked for by name.
 
     Example:
         >>> tunewell.eval("runs/intents", "test.csv")["accuracy"]
     """
-    from tunewell.inference.model import open_rows
-    from tunewell.inference.request import open_request
+    from tunewell.workflows.evaluate import evaluate
 
-    request = open_request(os.fspath(run), overrides, Path(output), "eval")
-    with open_rows(request, data) as new:
-        from tunewell.inference import scoring
-        from tunewell.inference.predictor import Predictor
+    return evaluate(
+        os.fspath(run), data, overrides, Path(output), details, Path(errors) if errors else None
+    )
 
-        return scoring.evaluate(Predictor(request, claims_process=True), new, details)
+
+def compare(
+    a: StrPath, b: StrPath, data: Any = None, /, *overrides: str, output: StrPath = "runs"
+) -> dict[str, Any]:
+    """Tells whether `b` beats `a` on the same rows, and where they differ.
+
+    The result has the `metric`, its `difference` (b less a) with a 95% `interval`, and a `winner`
+    unless that is noise; and the `classes`, rows (`better`, `worse`) and `keys` that changed.
+
+    Args:
+        a, b: Runs, their folders or their names. With `data`, also models' folders or Hub ids.
+        data: As for `eval`. Absent: the runs' own test rows, or else their evaluation rows.
+        overrides: As for `eval`. `eval.metric` chooses the metric.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.compare("intents-1", "intents-2")["interval"]
+        [-0.004, 0.011]
+    """
+    from tunewell.workflows.evaluate import compare as compare_runs
+
+    if isinstance(data, str) and "=" in data and not _is_file(data):
+        data, overrides = None, (data, *overrides)
+    return compare_runs(os.fspath(a), os.fspath(b), data, overrides, Path(output))
+
+
+def audit(
+    run: StrPath, /, *overrides: str, to: StrPath | None = None, output: StrPath = "runs"
+) -> dict[str, Any]:
+    """Finds the training rows whose label is probably wrong. It trains three smaller runs for that.
+
+    The result has `suspects`, the likeliest first; `conflicts`; and `shared_with_test`.
+
+    Args:
+        run: A classifier's run, its folder or its name.
+        overrides: Job keys as `key=value`, such as `compute.device=cpu`.
+        to: Also write the suspects to this CSV, xlsx, Parquet or JSON lines file.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.audit("intents")["suspects"][0]["line"]
+    """
+    folder = _find(run, output)
+    from tunewell.workflows.audit import audit as audit_run
+
+    return audit_run(folder, overrides, Path(to) if to else None)
+
+
+def sweep(job: StrPath | None = None, /, *overrides: str, **keys: Any) -> dict[str, Any]:
+    """Searches the job's `sweep` section, or goes on with that search. Each trial is a run.
+
+    The result has the `best` run's folder, its `scores` and its `job`, and all `trials`.
+
+    Args:
+        job, overrides, keys: As for `train`.
+
+    Example:
+        >>> tunewell.sweep("job.yaml", sweep={"space": {"train.epochs": [2, 4]}})["best"]
+    """
+    from tunewell.workflows.sweep.trials import sweep as run_sweep
+
+    if _under_torchrun():
+        raise Refused("A sweep starts its own workers. Run it without torchrun.")
+    with _job(job, overrides, keys, sweeping=True) as asked:
+        return run_sweep(asked)
 
 
 def load(run: StrPath, /, *overrides: str, output: StrPath = "runs") -> "Model":
@@ -232,6 +291,9 @@ def predict(
     top_k: int | None = None,
     max_new_tokens: int = 256,
     side: str | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
     to: StrPath | None = None,
     output: StrPath = "runs",
 ) -> builtins.list[dict[str, Any]]:
@@ -248,6 +310,7 @@ def predict(
         top_k: Also list this many of a classifier's best labels, under `top`.
         max_new_tokens: The longest answer of a language model.
         side: For an embedding model, whether the texts are each a `query` or a `passage`.
+        temperature, top_p, seed: How a language model samples. At 0 it is greedy.
         to: Also write the input's columns and the results to this CSV, xlsx, Parquet or JSON
             lines file.
         output: The folder in which a run is looked for by name.
@@ -256,11 +319,11 @@ def predict(
         >>> tunewell.predict("runs/intents", [{"text": "My card has not arrived"}])
         [{'label': 'card_arrival', 'confidence': 0.98}]
     """
-    from tunewell.inference.options import Options
+    from tunewell.inference.options import Decoding, Options
     from tunewell.workflows.predict import predict as predict_rows
 
     results: builtins.list[dict[str, Any]] = []
-    options = Options(keep, top_k, max_new_tokens, side)
+    options = Options(keep, top_k, Decoding(max_new_tokens, temperature, top_p, seed), side)
     predict_rows(os.fspath(run), data, overrides, options, to, Path(output), results.append)
     return results
 
@@ -271,6 +334,9 @@ def chat(
     *overrides: str,
     system: str | None = None,
     max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
     output: StrPath = "runs",
 ) -> Callable[[str], Iterator[str]]:
     """Returns a function that answers a message piece by piece, and remembers the conversation.
@@ -280,21 +346,22 @@ def chat(
         overrides: Job keys as `key=value`, such as `compute.device=cpu`.
         system: A system prompt.
         max_new_tokens: The longest answer.
+        temperature, top_p, seed: How it samples. At 0 it is greedy.
         output: The folder in which a run is looked for by name.
 
     Example:
         >>> answer = tunewell.chat("runs/assistant")
         >>> print("".join(answer("Name a colour.")))
     """
+    from tunewell.inference.options import Decoding
     from tunewell.inference.request import open_request
 
-    if max_new_tokens < 1:
-        raise Refused("max_new_tokens counts from 1. Give a larger number.")
+    decoding = Decoding(max_new_tokens, temperature, top_p, seed)
     request = open_request(os.fspath(run), overrides, Path(output), "chat")
     from tunewell.inference.chat import Chat
     from tunewell.inference.predictor import Predictor
 
-    return Chat(Predictor(request, claims_process=True), system, max_new_tokens)
+    return Chat(Predictor(request, claims_process=True), system, decoding)
 
 
 def merge(
@@ -500,7 +567,9 @@ def _find(run: StrPath, output: StrPath) -> RunFolder:
 
 
 @contextmanager
-def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -> Iterator[Job]:
+def _job(
+    file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any], *, sweeping: bool = False
+) -> Iterator[Job]:
     job_file, overrides = _find_job_file([*([] if file is None else [file]), *overrides])
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(keys.get("data"), Mapping):
@@ -508,6 +577,9 @@ def _job(file: StrPath | None, overrides: Sequence[str], keys: dict[str, Any]) -
         job = loading.load(job_file, *overrides, keys)
         secrets.refuse_in(job.model_dump(exclude_none=True))  # also one from an earlier run's job
         refuse_useless_keys(job)
+        if job.sweep and not sweeping:
+            say("The job's sweep section is left aside. `tunewell sweep` searches it.")
+            job.sweep = None
         if job.task:
             from tunewell import tasks
 

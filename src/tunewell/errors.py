@@ -16,6 +16,7 @@ EXTRAS = {
     "mlflow": "mlflow>=3.18.2",
     "qlora": "bitsandbytes>=0.50",
     "ray": "ray[default]>=2.61,<2.62",
+    "sweep": "optuna>=4.5",
     "tensorboard": "tensorboard>=2.20",
     "wandb": "wandb>=0.32",
     "xla": "torch-xla>=2.9",

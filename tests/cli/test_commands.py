@@ -55,7 +55,11 @@ def test_a_run_from_start_to_the_command_that_it_suggests(job):
         line.startswith("Training: step 1/8") and "examples/s" in line and "left" in line
         for line in lines
     )
-    assert "eval/accuracy" in lines[-4] and lines[-2].endswith("my run/report.html")
+    assert (
+        "eval/accuracy" in "".join(lines[-9:])
+        and "95% interval" in "".join(lines[-8:])
+        and lines[-2].endswith("my run/report.html")
+    )
     assert lines[-3].endswith("runs/my run/model")
 
     predicted = command(*shlex.split(lines[-1].removeprefix("Try: tunewell"))).stdout.splitlines()

@@ -67,20 +67,20 @@ def test_added_tokens_keep_the_chunked_loss(model, kind):
 
 
 def test_predict_writes_many_answers_at_once_and_fewer_if_memory_runs_out(model, monkeypatch):
-    sizes, greedy, most = [], generation.greedy, 100
+    sizes, write, most = [], generation.write, 100
 
     def counting(model, prompts, *arguments, **options):
         sizes.append(len(prompts))
         if len(prompts) > most:
             raise RuntimeError("CUDA out of memory")
-        return greedy(model, prompts, *arguments, **options)
+        return write(model, prompts, *arguments, **options)
 
     def predict(device):
         sizes.clear()
         keys = f"compute={{device: {device}, precision: fp32}}"
         return tunewell.predict(model("llama"), tiny.exchanges(40), keys, max_new_tokens=3)
 
-    monkeypatch.setattr(generation, "greedy", counting)
+    monkeypatch.setattr(generation, "write", counting)
     on_cpu = predict("cpu")
     assert predict("cuda") == on_cpu and sizes == [40]
     most = 15

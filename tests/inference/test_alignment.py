@@ -172,7 +172,7 @@ def test_a_failure_leaves_the_earlier_file(run):
 @pytest.mark.parametrize(
     "key",
     ["eval.samples=3", "data.labels=[a]", "compute.workers=2", "data.template=chatml",
-     "eval.threshold=0.3", "data.query_prefix=q", "revision=v2"],
+     "data.query_prefix=q", "revision=v2"],
 )  # fmt: skip
 def test_a_key_that_predict_would_ignore_is_refused(run, key):
     with pytest.raises(

@@ -170,7 +170,9 @@ def test_ndcg_equals_scikit_learns(seed, count):
     wanted = rng.random((5, count)) < 0.3
     wanted[:, 0] = True
     relevant = [set(np.flatnonzero(row).tolist()) for row in wanted]
-    ours = metrics.retrieval(queries, passages, relevant, [None] * 5)["ndcg@10"]
+    ours = metrics.retrieval(
+        metrics.search(queries, passages, [set()] * 5), relevant, np.arange(5)
+    )["ndcg@10"].score()
     assert math.isclose(ours, ndcg_score(wanted, queries @ passages.T, k=10), abs_tol=1e-9)
 
 

@@ -113,7 +113,7 @@ def test_the_label_type_is_guessed_with_care(model, cells, kind):
      (["a,b", "a,q"], "data.labels=[a, b]", "line 2: the label 'q' is not one of the classes"),
      (["a", "b"], "train.class_weights={c: 2}", "there is no label 'c'"),
      (["a", "b"], "train.class_weights={a: -1}", "weights above 0"),
-     (["a", "b"], "eval.threshold=0.3", "eval.threshold has no use")],
+     ([n / 7 for n in range(12)], "eval.threshold=0.3", "eval.threshold has no use")],
 )  # fmt: skip
 def test_faults_are_named(model, cells, key, message):
     with pytest.raises(tunewell.Refused, match=message):

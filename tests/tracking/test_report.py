@@ -55,7 +55,13 @@ def test_the_most_confident_errors_are_those_of_the_plain_model(model, kind):
     rows = tiny.tagged(40) if kind == "multiple" else tiny.labelled(40)
     if kind == "number":
         rows = [{"text": row["text"], "score": index / 7} for index, row in enumerate(rows)]
-    run = tiny.train(model("bert"), rows, "train.steps=1", "data.eval=train.jsonl")
+    run = tiny.train(
+        model("bert"),
+        rows,
+        "train.steps=1",
+        "data.eval=train.jsonl",
+        *["eval.threshold=0.5"] * (kind == "multiple"),
+    )
     plain, expected = (
         transformers.pipeline("text-classification", run.path / "model", top_k=None),
         {},

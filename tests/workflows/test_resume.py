@@ -32,7 +32,7 @@ def crash():
 
 
 def scripted_losses(monkeypatch, *losses):
-    left = list(losses)
+    left = [1.0, *losses]  # the first is the untuned model's
     monkeypatch.setattr(
         microbatches,
         "evaluate",

@@ -45,6 +45,9 @@ DataFile = Annotated[
 ]
 Output = Annotated[str, typer.Option("--output", help="The folder that holds the runs.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow a submitted run to its end.")]
+Temperature = Annotated[float, typer.Option(help="Sample at this temperature. 0 is greedy.")]
+TopP = Annotated[float, typer.Option(help="Sample among the tokens that make up this share.")]
+Seed = Annotated[int, typer.Option(help="Fixes the samples.")]
 
 
 def _print_version(is_set: bool) -> None:
@@ -154,13 +157,49 @@ def evaluate(
     run: RunOrModel,
     data: DataFile,
     overrides: Overrides = None,
+    errors: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write every row that it gets wrong.")
+    ] = None,
     output: Output = "runs",
     as_json: AsJson = False,
 ) -> None:
     """Score a model on a file."""
     with _api() as api:
-        scores = api.eval(run, data, *(overrides or ()), details=True, output=output)
+        scores = api.eval(run, data, *(overrides or ()), details=True, errors=errors, output=output)
         report(scores, as_json, "evaluation")
+
+
+@app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", autocompletion=completion.runs)],
+    b: Annotated[str, typer.Argument(metavar="B", autocompletion=completion.runs)],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[DATA] [key=value ...]")] = None,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether run B beats run A on the same rows, and where they differ."""
+    with _api() as api:
+        report(api.compare(a, b, *(words or ()), output=output), as_json, "comparison")
+
+
+@app.command()
+def audit(
+    run: RunName,
+    overrides: Overrides = None,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Write all the suspects.")] = None,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Find the training rows whose label is probably wrong."""
+    with _api() as api:
+        report(api.audit(run, *(overrides or ()), to=to, output=output), as_json, "audit")
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def sweep(context: typer.Context, words: JobWords = None, as_json: AsJson = False) -> None:
+    """Search the keys of a job's sweep section. The same command goes on after a stop."""
+    with _api() as api:
+        report(api.sweep(*_job_words(context, words)), as_json, "sweep")
 
 
 @app.command()
@@ -177,6 +216,9 @@ def predict(
         str | None,
         typer.Option(metavar="query|passage", help="Whether the texts are queries or passages."),
     ] = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
     to: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Write .csv, .xlsx, .parquet or .jsonl, with the input."),
@@ -186,7 +228,7 @@ def predict(
 ) -> None:
     """Print one JSON line for each row of a file, or write a table."""
     with reporting_errors():
-        from tunewell.inference.options import Options
+        from tunewell.inference.options import Decoding, Options
         from tunewell.workflows.predict import predict as predict_rows
 
         held: list[dict[str, Any]] = []
@@ -197,7 +239,9 @@ def predict(
             elif not to:
                 print(json.dumps(result, default=str), flush=True)
 
-        options = Options(keep or (), top_k, max_new_tokens, side)
+        options = Options(
+            keep or (), top_k, Decoding(max_new_tokens, temperature, top_p, seed), side
+        )
         predict_rows(run, data, overrides or (), options, to, Path(output), show)
         if as_json:
             print(json.dumps(held, default=str), flush=True)
@@ -209,13 +253,21 @@ def chat(
     overrides: Overrides = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
     output: Output = "runs",
 ) -> None:
     """Talk to a language model, a line at a time. Ctrl-C cuts an answer short; Ctrl-D ends."""
     from tunewell.cli.talk import talk
 
     with _api() as api:
-        options = {"system": system, "max_new_tokens": max_new_tokens, "output": output}
+        options: dict[str, Any] = {
+            "system": system,
+            "max_new_tokens": max_new_tokens,
+            "output": output,
+        }
+        options |= {"temperature": temperature, "top_p": top_p, "seed": seed}
         talk(api.chat(run, *(overrides or ()), **options))
 
 

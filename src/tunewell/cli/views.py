@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from tunewell.console import clock, shell_word
+from tunewell.console import clock, figures, shell_word, short_path
 from tunewell.data.columns import format_roles
 from tunewell.data.survey import percent, where
 from tunewell.errors import plural
@@ -27,15 +27,102 @@ def pairs(values: dict[str, Any]) -> str:
     return _table([[key, _cell(value)] for key, value in values.items()])
 
 
+def _records(rows: list[dict[str, Any]]) -> str:
+    cells = [[_cell(value) for value in row.values()] for row in rows]
+    return _table([list(rows[0]), *cells])
+
+
+def _blocks(rows: list[dict[str, Any]], limit: int = 5) -> list[str]:
+    """For rows with texts, which would be too wide for a table."""
+    return [
+        pairs(
+            {
+                key: repr(_cut(value)) if isinstance(value, str) else value
+                for key, value in row.items()
+            }
+        )
+        for row in rows[:limit]
+    ]
+
+
 def evaluation(result: dict[str, Any]) -> str:
     """The scores, then each list of details as a table."""
-    parts = [pairs({key: value for key, value in result.items() if not isinstance(value, list)})]
-    for rows in filter(None, (result.get("per_class"), result.get("confusions"))):
-        cells = [[_cell(value) for value in row.values()] for row in rows]
-        parts.append(_table([list(rows[0]), *cells]))
-    for row in (result.get("samples") or result.get("confident_errors", []))[:5]:
-        parts.append(pairs({k: repr(_cut(v)) if isinstance(v, str) else v for k, v in row.items()}))
+    shown = {key: value for key, value in result.items() if not isinstance(value, list)}
+    if "interval" in result:
+        metric, (low, high) = shown.pop("metric"), result["interval"]
+        shown[metric] = f"{shown[metric]:.4f}  (95% interval {low:.4f} to {high:.4f})"
+    parts = [
+        pairs(shown),
+        *map(_records, filter(None, (result.get("per_class"), result.get("confusions")))),
+    ]
+    rows = result.get("samples") or result.get("confident_errors") or result.get("failed_queries")
+    return "\n\n".join(parts + _blocks(rows or []))
+
+
+def comparison(result: dict[str, Any]) -> str:
+    parts = ["\n".join(result["conclusion"])]
+    if result["keys"]:
+        parts.append(
+            _records([{"key": key, "a": a, "b": b} for key, (a, b) in result["keys"].items()])
+        )
+    if result["classes"]:
+        parts.append(f"The classes whose F1 changed most:\n{_records(result['classes'][:10])}")
+    for name in ("better", "worse"):
+        if result[name]:
+            parts += [
+                f"B is {name} on {plural(result[f'rows_{name}'], 'row')}, such as:",
+                *_blocks(result[name], 3),
+            ]
     return "\n\n".join(parts)
+
+
+def audit(result: dict[str, Any]) -> str:
+    def short(text: str) -> str:
+        return repr(text if len(text) <= 80 else f"{text[:77]}...")
+
+    suspects, conflicts, shared = (
+        result["suspects"],
+        result["conflicts"],
+        result["shared_with_test"],
+    )
+    parts = [
+        f"Of {plural(result['rows'], 'row')}, "
+        f"a model that has not seen them doubts {len(suspects):,}."
+    ]
+    if suspects:
+        rows = [
+            {"where": where(row)}
+            | {key: row[key] for key in ("confidence", "label", "suggested")}
+            | {"text": short(row["text"])}
+            for row in suspects[:20]
+        ]
+        parts.append(
+            _records(rows) + ("\n--to FILE writes them all." if len(suspects) > 20 else "")
+        )
+    lines = [f"Texts under more than one label: {len(conflicts):,}"]
+    for conflict in conflicts[:10]:
+        places = "; ".join(f"{row['label']} ({where(row)})" for row in conflict["rows"][:4])
+        lines.append(f"  {short(conflict['text'])}: {places}")
+    lines.append(f"Training rows that are also test rows: {len(shared):,}")
+    for row in shared[:10]:
+        lines.append(
+            f"  {short(row['text'])}: {where(row)}; {row['test_file']}, line {row['test_line']}"
+        )
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def sweep(result: dict[str, Any]) -> str:
+    rows = [
+        {"run": short_path(trial["run"])}
+        | {key: str(value) for key, value in trial["values"].items()}
+        | {
+            result["metric"]: "" if trial["score"] is None else trial["score"],
+            "state": trial["state"],
+        }
+        for trial in result["trials"]
+    ]
+    winner = f"The winner is {short_path(result['best'])}: {figures(result['scores'])}"
+    return "\n\n".join([_records(rows), winner, result["job"].rstrip()])
 
 
 def _progress(run: dict[str, Any]) -> str:

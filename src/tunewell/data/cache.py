@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import xxhash
 from filelock import FileLock
 
 from tunewell.console import Bar
-from tunewell.data.encoding import EncodedChunk, concatenate, text_hash
+from tunewell.data.encoding import Cells, EncodedChunk, concatenate, text_hash
 from tunewell.data.label_cells import LabelCell
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded
@@ -21,7 +21,7 @@ from tunewell.data.sources import Rows
 from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
-FORMAT = 4  # raise it when the same rows and settings would give other tokens
+FORMAT = 5  # raise it when the same rows and settings would give other tokens
 # Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
 COLUMNS = {
     # [examples]
@@ -65,13 +65,19 @@ class Recipe:
     group_by: str | None = None
     skip_bad_rows: bool = False
     refuse_too_long: bool = False
+    roles: dict[str, list[str]] = field(default_factory=dict)  # by which a row is shown
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self.rows.chunks([*self.columns, self.group_by] if self.group_by else self.columns)
 
 
 class Cache:
     """An example's position here is its stable id. Raises `ValueError` if a file is damaged."""
 
-    def __init__(self, folder: Path, sources: list[Rows]) -> None:
-        self.folder, self.sources = folder, sources
+    def __init__(self, folder: Path, recipes: list[Recipe]) -> None:
+        self.folder, self.recipes = folder, recipes
+        self.sources = [recipe.rows for recipe in recipes]
+        self.originals: dict[int, Cells | None] = {}  # the rows that `originals.py` has looked up
         about = read_json(folder / "about.json")
         if _checksums(folder) != about["checksums"]:
             raise ValueError("the token cache is damaged")
@@ -135,18 +141,17 @@ def open_or_fill(recipes: list[Recipe]) -> Cache:
     ]
     key = json.dumps([FORMAT, parts], sort_keys=True, default=repr)
     folder = cache_folder() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
-    sources = [recipe.rows for recipe in recipes]
     unusable = (OSError, ValueError, KeyError, TypeError)  # absent, or damaged
     with suppress(*unusable):  # without the lock, so that workers check it side by side
-        return Cache(folder, sources)
+        return Cache(folder, recipes)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             with suppress(*unusable):
-                return Cache(folder, sources)
+                return Cache(folder, recipes)
             with atomic_folder(folder) as temporary:
                 _fill(temporary, recipes)
-            return Cache(folder, sources)
+            return Cache(folder, recipes)
     except OSError as error:
         raise Refused(
             f"The token cache in {folder.parent} can't be written: {error.strerror}. "
@@ -161,8 +166,7 @@ def _fill(folder: Path, recipes: list[Recipe]) -> None:
         for source, recipe in enumerate(recipes):
             rows, tally = recipe.rows, Tally()
             files = {title: index for index, title in enumerate(rows.file_titles)}
-            wanted = [*recipe.columns, recipe.group_by] if recipe.group_by else recipe.columns
-            for chunk in rows.chunks(wanted):
+            for chunk in recipe.chunks():
                 writer.add(chunk, recipe, source, files[chunk.file])
                 tally.add(chunk, files[chunk.file])
                 bar.show(source + rows.share_read, plural(writer.rows, "row"))

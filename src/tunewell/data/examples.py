@@ -102,6 +102,13 @@ class Examples:
             setattr(part, name, getattr(self, name)[chosen])
         return part
 
+    def joined(self, other: "Examples") -> "Examples":
+        """With another part of the same cache, in the cache's order."""
+        both = copy.copy(self)
+        for name in ("ids", "lengths", "num_targets", "labels"):
+            setattr(both, name, np.concatenate([getattr(self, name), getattr(other, name)]))
+        return both.subset(np.argsort(both.ids))
+
     def take(self, positions: Iterable[int]) -> list[Example]:
         return [self._example(position) for position in positions]
 

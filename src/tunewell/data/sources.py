@@ -108,6 +108,13 @@ class Rows:
     @cached_property
     def fingerprint(self) -> str:
         """Hashes the files' content, and the keys that select rows from it."""
+        return self._hash()
+
+    def has_changed(self) -> bool:
+        """Since the fingerprint was taken."""
+        return self._hash() != self.fingerprint
+
+    def _hash(self) -> str:
         sample = self.source.limit and (self.source.limit, self._seed)
         digest = xxhash.xxh3_128(repr((self.source.sheet, sample)).encode())
         if self._reads_whole_files:

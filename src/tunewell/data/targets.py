@@ -25,6 +25,9 @@ class Targets:
     naming: Naming = field(default_factory=list)
     separator: str | None = None
     priors: list[float] | None = None  # the outputs from which a new head starts
+    # What `eval.calibrate` and `eval.threshold` have settled. Both are saved with the model.
+    temperature: float = 1.0
+    thresholds: list[float] | None = None  # one for each class
 
     @cached_property
     def names(self) -> list[str]:

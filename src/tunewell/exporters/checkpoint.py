@@ -24,12 +24,17 @@ from tunewell.runs.folder import RunFolder
 from tunewell.tasks.building import build_saved
 
 
-def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor]) -> None:
-    """Writes a run's model from a checkpoint, a layer at a time. Needs no data and no engine."""
+def export_checkpoint(
+    folder: Path, job: Job, weights: Mapping[str, torch.Tensor], targets: Targets | None = None
+) -> None:
+    """Writes a run's model from a checkpoint, a layer at a time. Needs no data and no engine.
+
+    `targets` are the finished run's, with its thresholds and its temperature.
+    """
     job = job.model_copy(deep=True)
     task = build_saved(job)
     assert not isinstance(job.data.labels, str)
-    targets = Targets(job.data.label_type or "none", job.data.labels or [])
+    targets = targets or Targets(job.data.label_type or "none", job.data.labels or [])
     model = loading.for_training(
         task.spec,
         torch.float32,
@@ -44,7 +49,7 @@ def export_checkpoint(folder: Path, job: Job, weights: Mapping[str, torch.Tensor
             lazy.point(weight, partial(weights.__getitem__, name))
         else:
             weight.data = weights[name].clone()
-    trained_model.save(folder, network, task.spec, task.stop_ids)
+    trained_model.save(folder, network, task.spec, task.stop_ids, targets)
 
 
 def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:

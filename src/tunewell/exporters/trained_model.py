@@ -5,8 +5,9 @@ import shutil
 import warnings
 from pathlib import Path
 
+from tunewell.data.targets import Targets
 from tunewell.models import sentences
-from tunewell.models.loading import with_own_stops
+from tunewell.models.loading import apply_decisions, with_own_stops
 from tunewell.models.network import Network
 from tunewell.models.source import ModelSource
 from tunewell.models.spec import ModelSpec
@@ -19,8 +20,11 @@ PROCESSOR_FILES = (
 )
 
 
-def save(folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int]) -> None:
+def save(
+    folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int], targets: Targets
+) -> None:
     network.unpatch()
+    apply_decisions(network.model, targets)
     core, tokenizer = network.core, spec.tokenizer
     if getattr(spec.config.get_text_config(), "output_router_logits", False):
         core.config.get_text_config().output_router_logits = True  # as it came

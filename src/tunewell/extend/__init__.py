@@ -4,7 +4,8 @@ from tunewell.data.columns import Shape
 from tunewell.data.encoding import Encoding, Row
 from tunewell.data.rows import BadRow
 from tunewell.models.heads import CLASSIFIER, EMBEDDER, LANGUAGE_MODEL
-from tunewell.tasks.base import Evaluation, Task
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation
 
 __all__ = [
     "CLASSIFIER",

@@ -7,6 +7,8 @@ from tunewell.console import say
 from tunewell.data.encoding import Cells
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused
+from tunewell.inference.generation import prompt_of
+from tunewell.inference.options import Decoding
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 
@@ -14,7 +16,7 @@ ROLES = {"messages": ["messages"]}
 
 
 class Chat:
-    def __init__(self, predictor: Predictor, system: str | None, max_new_tokens: int) -> None:
+    def __init__(self, predictor: Predictor, system: str | None, decoding: Decoding) -> None:
         task_class = predictor.task_class.prediction_task()
         if not task_class.head.is_generative or not task_class.fits(ROLES):
             lack = "holds no conversations" if task_class.head.is_generative else "doesn't write"
@@ -23,10 +25,10 @@ class Chat:
                 f"which {lack}. Use predict."
             )
         job = predictor.request.job.model_copy(deep=True)
-        job.eval.samples = job.eval.metric = None
+        job.eval.samples = job.eval.metric = job.eval.turns = None
         self._task = predictor.build_task(task_class, job, ROLES)
         self._generator = predictor.generator
-        self._system, self._max_new_tokens = system, max_new_tokens
+        self._system, self._decoding, self._turns = system, decoding, 0
         self._history: list[dict[str, str]] = []
 
     def __call__(self, text: str) -> Iterator[str]:
@@ -34,7 +36,10 @@ class Chat:
         message = {"role": "user", "content": text}
         prompt, task = self._prompt(message), self._task
         written: list[int] = []
-        pieces = self._generator.stream(prompt, task.stop_ids, self._max_new_tokens, written)
+        pieces = self._generator.stream(
+            prompt_of(prompt, self._decoding, self._turns), task.stop_ids, written
+        )
+        self._turns += 1
         try:
             with closing(pieces):
                 yield from _without_opening(pieces, task.answer_opening)
@@ -45,7 +50,7 @@ class Chat:
 
     def _prompt(self, message: dict[str, str]) -> list[int]:
         limit = self._generator.limit
-        room_to_answer = min(self._max_new_tokens, limit // 4)
+        room_to_answer = min(self._decoding.max_new_tokens, limit // 4)
         ids = self._tokenize(message)
         while len(ids) + room_to_answer > limit and self._history:
             del self._history[:2]

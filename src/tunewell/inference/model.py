@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunewell.data import columns, in_memory, piped
 from tunewell.errors import Refused
 from tunewell.inference.new_rows import NewRows
-from tunewell.inference.options import Options
+from tunewell.inference.options import Decoding, Options
 from tunewell.inference.plain_texts import names_data, texts_as_rows
 from tunewell.inference.request import Request
 
@@ -32,6 +32,9 @@ class Model:
         top_k: int | None = None,
         max_new_tokens: int = 256,
         side: str | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
     ) -> list[dict[str, Any]]:
         """Returns one result for each row, in order, as `tunewell.predict` does.
 
@@ -44,6 +47,7 @@ class Model:
             top_k: Also list this many of a classifier's best labels, under `top`.
             max_new_tokens: The longest answer of a language model.
             side: For an embedding model, whether the texts are each a `query` or a `passage`.
+            temperature, top_p, seed: How a language model samples. At 0 it is greedy.
 
         Example:
             >>> model = tunewell.load("runs/intents")
@@ -52,7 +56,8 @@ class Model:
         """
         from tunewell.inference import prediction
 
-        options = Options(keep, top_k, max_new_tokens, side, shows_progress=False)
+        decoding = Decoding(max_new_tokens, temperature, top_p, seed)
+        options = Options(keep, top_k, decoding, side, shows_progress=False)
         if isinstance(data, list | tuple) and not data:
             return []
         if isinstance(data, str) and not names_data(data):
@@ -64,7 +69,7 @@ class Model:
 @contextmanager
 def open_rows(request: Request, data: Any, overrides: Sequence[str] = ()) -> Iterator[NewRows]:
     """`data` is a source, the rows themselves, or "-" for standard input."""
-    predicting = request.command != "eval"
+    predicting = not request.is_scoring
     if predicting:
         data = texts_as_rows(data)
     with tempfile.TemporaryDirectory() as scratch:

@@ -18,6 +18,7 @@ from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark
 from tunewell.data.survey import Cuts
 from tunewell.errors import Failed, Refused, plural
+from tunewell.inference.generation import prompt_of
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.options import Options
 from tunewell.inference.predictor import Predictor
@@ -64,10 +65,12 @@ def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[di
 def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
     name, task_class = predictor.task_name, predictor.task_class.prediction_task()
     predicting_name = next((n for n, each in tasks.TASKS.items() if each is task_class), name)
-    new.job.eval.samples = new.job.eval.metric = None
+    new.job.eval.samples = new.job.eval.metric = new.job.eval.turns = None
     other_model = f"and this is a model for {code.name_of(name)}. Leave it out."
     if options.top_k and task_class.head.output != "pooled":
         raise Refused(f"--top-k is for classifiers, {other_model}")
+    if options.decoding.temperature and not task_class.head.is_generative:
+        raise Refused(f"--temperature is for language models, {other_model}")
     if task_class.sides:
         sides_differ = task_class.sides_differ(new.job, predictor.spec)
         roles = new.roles_of_side(name, options.side, sides_differ)
@@ -87,6 +90,7 @@ class _ChunkPredictor:
     def __init__(self, predictor: Predictor, task: Task, options: Options) -> None:
         self._predictor, self._task, self._options = predictor, task, options
         self._changed_text = ChangedText(task.tokenizer, writes=False)
+        self._rows_done = 0
         self.cuts = Cuts()
 
     def results(self, chunk: Chunk) -> Results:
@@ -112,8 +116,10 @@ class _ChunkPredictor:
         task, generator = self._task, self._predictor.generator
         prompts, faults = parse_rows(chunk, task.roles, partial(_prompt, task, generator.limit))
         self._changed_text.check(chunk, text_columns(task.roles), None)
-        limit = self._options.max_new_tokens
-        answers = generator.answer(list(prompts.values()), task.stop_ids, limit)
+        decoding, first = self._options.decoding, self._rows_done
+        self._rows_done += len(chunk)
+        asked = [prompt_of(ids, decoding, first + position) for position, ids in prompts.items()]
+        answers = generator.answer(asked, task.stop_ids)
         for position in range(len(chunk)):
             yield faults.get(position) or task.read_answer(next(answers))
 

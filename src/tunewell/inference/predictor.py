@@ -75,8 +75,10 @@ class Predictor:
             task = task_class(self.spec, job, roles)
         if self.spec.head.output == "pooled":
             task.targets = loading.saved_targets(self.spec.config)
-            if job.eval.threshold and task.targets.kind != "multiple":
-                raise useless("eval.threshold", "this model doesn't give several labels")
+            if job.eval.threshold and task.targets.kind == "number":
+                raise useless("eval.threshold", "this model gives a number, and no labels")
+            if job.eval.threshold == "auto":  # the saved ones, since nothing is fitted on new rows
+                job.eval.threshold = None
         return task
 
     def load_weights(self) -> None:

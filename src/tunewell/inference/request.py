@@ -20,7 +20,7 @@ INHERITED: dict[str, Any] = {
     "data": {"labels", "label_type", "label_separator", "loss_on", "max_length", "ignore_columns"},
     "lora": {"quantize"},
     "train": {"beta"},
-    "eval": {"threshold", "samples"},
+    "eval": {"threshold", "samples", "turns"},
     "compute": {"precision"},
 }
 # The keys that each command reads. It refuses any other.
@@ -34,7 +34,7 @@ _ROW_KEYS = (
 )  # fmt: skip
 _SCORING_KEYS = (
     "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
-    "eval.samples",
+    "eval.samples", "eval.turns",
 )  # fmt: skip
 KEYS = {
     "eval": (*_MODEL_KEYS, *_ROW_KEYS, *_SCORING_KEYS),
@@ -55,13 +55,17 @@ class Request:
     overrides: Sequence[str]
     base: str | None  # where an adapter's base model now is
 
+    @property
+    def is_scoring(self) -> bool:
+        return self.command == "eval"
+
     def job_for(self, source: Any, overrides: Sequence[str] = ()) -> Job:
         """A copy of the job whose `data.train` is the new rows."""
         loading.require_only(overrides, _ROW_KEYS, "for a model that is loaded")
         keys = self.job.model_dump(exclude_none=True)
         keys["data"]["train"] = source
         job = loading.load(None, keys, *overrides)
-        if self.trained and self.command == "eval" and self.trained.data.sources("train")[0].each:
+        if self.trained and self.is_scoring and self.trained.data.sources("train")[0].each:
             job.data.sources("train")[0].each = self.trained.data.sources("train")[0].each
         return job
 
@@ -103,6 +107,9 @@ def _inherited(
     if trained.data.on_too_long != "split":  # a document is scored as the run scored it
         keys["data"]["on_too_long"] = "truncate"
     metric = trained.eval.metric
+    keeps_task = not any(word.startswith(("task=", "eval.samples=")) for word in overrides)
+    if evaluating and metric and keeps_task and not code.is_reference(metric):
+        keys["eval"]["metric"] = metric
     if evaluating and metric and code.names_file(metric):
         if consent.is_given(overrides):
             keys["eval"]["metric"] = metric

@@ -1,6 +1,8 @@
 """A model's metrics on a file."""
 
 import gc
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from tunewell.errors import Refused
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
+from tunewell.judging import mistakes, verdict
 from tunewell.models import loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
@@ -27,13 +30,55 @@ from tunewell.prepare.tokenizing import (
     tokenize,
     usable_examples,
 )
-from tunewell.tasks.base import ReferenceTask, Task
+from tunewell.tasks.base import ANSWER_METRICS, ReferenceTask, Task
 from tunewell.tasks.building import build_saved
 from tunewell.tasks.choosing import choose_metric
+from tunewell.tasks.evaluation import Evaluation
 from tunewell.training import baseline, microbatches
 
 
-def evaluate(predictor: Predictor, new: NewRows, details: bool) -> dict[str, Any]:
+@dataclass
+class Scored:
+    task: Task
+    examples: Examples
+    evaluation: Evaluation
+    skipped: int
+
+    def result(self, details: bool) -> dict[str, Any]:
+        task, evaluation = self.task, self.evaluation
+        result: dict[str, Any] = evaluation.scores | {
+            "rows": len(self.examples),
+            "skipped": self.skipped,
+        }
+        if not details:
+            return result
+        assert task.metric is not None
+        interval = verdict.interval_of(task.metric, evaluation)
+        if interval:
+            result |= {"metric": task.metric.name, "interval": list(interval)}
+        return result | mistakes.details(task, self.examples, evaluation)
+
+    def mistakes(self) -> list[dict[str, Any]]:
+        if self.evaluation.cases is None:
+            fix = (
+                "Add eval.metric=exact_match"
+                if "eval.samples" in self.task.own_keys()
+                else "Leave it out"
+            )
+            raise Refused(f"--errors: no row is right or wrong by the loss alone. {fix}.")
+        return mistakes.listed(self.task, self.examples, self.evaluation)
+
+
+def evaluate(predictor: Predictor, new: NewRows) -> Scored:
+    metric = new.job.eval.metric or ""
+    is_asked_now = any(word.startswith("eval.metric=") for word in predictor.request.overrides)
+    needs_answers = is_asked_now and (metric in ANSWER_METRICS or code.is_reference(metric))
+    if (
+        needs_answers
+        and "eval.samples" in predictor.task_class.own_keys()
+        and not new.job.eval.samples
+    ):
+        new.job.eval.samples = sys.maxsize  # every row
     roles = new.roles_to_evaluate(predictor.task_name)
     rows, data = new.rows, new.job.data
     task = predictor.build_task(predictor.task_class, new.job, roles)
@@ -56,8 +101,7 @@ def evaluate(predictor: Predictor, new: NewRows, details: bool) -> dict[str, Any
             examples.labels = _reference_scores(predictor, task, examples, sample)
             gc.collect()  # the reference leaves before the model comes
         evaluation = microbatches.evaluate(predictor.engine(task.probe, sample), task, examples)
-    result: dict[str, Any] = evaluation.scores | {"rows": len(examples), "skipped": len(skipped)}
-    return result | evaluation.details if details else result
+    return Scored(task, examples, evaluation, len(skipped))
 
 
 def _targets(task: Task, cache: Cache) -> targets.Targets:

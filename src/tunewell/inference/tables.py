@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from tunewell.console import say, short_path
 from tunewell.data.columns import names_in
 from tunewell.data.label_cells import numbers_of
 from tunewell.data.rows import Number, folded
 from tunewell.data.sources import Rows
-from tunewell.errors import Failed, Refused, quoted
+from tunewell.errors import Failed, Refused, plural, quoted
 from tunewell.files import atomic_write
 from tunewell.inference.new_rows import NewRows
 
@@ -33,17 +34,30 @@ class _Table:
             yield from zip(*chunk.values(), strict=True)
 
 
-def require_writable(file: Path, rows: Rows) -> None:
+def require_writable(file: Path, inputs: Iterable[Rows], option: str = "--to") -> None:
     """Refuses a destination before any model is loaded."""
     if file.suffix.lower() not in WRITERS:
         raise Refused(
-            f"--to: the ending {quoted(file.suffix)} is no format that tunewell writes. "
+            f"{option}: the ending {quoted(file.suffix)} is no format that tunewell writes. "
             f"Use one of {', '.join(WRITERS)}."
         )
     if not file.absolute().parent.is_dir() or file.is_dir():
-        raise Refused(f"--to: {file} is not a file in a folder that exists. Check the path.")
-    if file.exists() and any(file.samefile(path) for path, _ in rows.files):
-        raise Refused(f"--to: {file} is the input, which would be lost. Name another file.")
+        raise Refused(f"{option}: {file} is not a file in a folder that exists. Check the path.")
+    if file.exists() and any(file.samefile(path) for rows in inputs for path, _ in rows.files):
+        raise Refused(f"{option}: {file} is the input, which would be lost. Name another file.")
+
+
+def write_records(file: Path, records: list[dict[str, Any]]) -> None:
+    """Writes rows that are all at hand, such as a model's mistakes."""
+    names = list(dict.fromkeys(name for record in records for name in record)) or [
+        "file",
+        "line",
+        "text",
+    ]
+    columns = {name: [record.get(name) for record in records] for name in names}
+    with atomic_write(file) as temporary:
+        WRITERS[file.suffix.lower()](temporary, _Table(names, lambda: iter([columns])))
+    say(f"Wrote {plural(len(records), 'row')} to {short_path(file)}")
 
 
 def write(file: Path, results: Iterable[dict[str, Any]], new: NewRows) -> int:

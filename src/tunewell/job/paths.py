@@ -3,11 +3,13 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tunewell.job import code
 from tunewell.job.schema import SOURCES, Source, is_mixture
+from tunewell.job.values import RANGES
 
 TEMPLATES = ("auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -36,7 +38,31 @@ def make_absolute(layer: Tree, base: Path) -> Tree:
     _make_file_absolute(layer, "slurm", base)
     if isinstance(layer.get("data"), dict):
         _make_data_absolute(layer["data"], base)
+    sweep = layer.get("sweep")
+    if isinstance(sweep, dict) and isinstance(sweep.get("space"), dict):
+        sweep["space"] = dict(_flat_space(sweep["space"], "", base))
     return layer
+
+
+def _flat_space(space: Tree, prefix: str, base: Path) -> Iterator[tuple[str, Any]]:
+    """Yields each searched key in its dotted form, with its candidates."""
+    for name, candidates in space.items():
+        key = f"{prefix}{name}"
+        if isinstance(candidates, dict) and candidates and not set(candidates) & set(RANGES):
+            yield from _flat_space(candidates, f"{key}.", base)
+        elif isinstance(candidates, list):
+            yield key, [_absolute_value(key, value, base) for value in candidates]
+        else:
+            yield key, candidates
+
+
+def _absolute_value(key: str, value: Any, base: Path) -> Any:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    value = make_absolute(value, base)
+    for part in key.split("."):
+        value = value[part]
+    return value
 
 
 def _make_file_absolute(parent: Any, key: str, base: Path) -> None:

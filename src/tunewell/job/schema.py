@@ -16,6 +16,7 @@ from pydantic import (
 
 from tunewell.job.values import (
     Amount,
+    Candidates,
     ClassWeights,
     ClusterName,
     CountOrAuto,
@@ -34,6 +35,7 @@ from tunewell.job.values import (
     Scalar,
     SlurmTime,
     Switch,
+    Threshold,
 )
 
 VERSION = 2  # docs/jobs.md lists the defaults that a job of version 1 keeps
@@ -265,10 +267,31 @@ class Eval(Section):
     FILE.py:NAME. Absent: the task's first. The lower loss breaks a tie."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
-    threshold: float | None = Field(None, gt=0, lt=1)
-    """With several labels a row: the confidence from which a label is given. 0.5 unless set."""
+    threshold: Threshold | None = None
+    """The confidence from which a label is given, or auto to choose it on the evaluation rows.
+    Absent: auto with several labels a row; with one, the model never abstains."""
+    calibrate: bool | None = None
+    """Fit a temperature on the evaluation rows, and fold it into the saved head."""
     samples: int | None = Field(None, ge=1)
-    """Also answer this many rows, before tuning and at each evaluation."""
+    """Also answer this many prompts, before tuning and at each evaluation. Absent: 100, if the
+    metric needs answers."""
+    turns: Literal["last", "all"] | None = None
+    """Which replies of a conversation are answered anew. Absent: the last."""
+
+
+class Sweep(Section):
+    trials: int = Field(8, ge=1)
+    """How many runs `tunewell sweep` trains, at most."""
+    space: dict[str, Candidates] = Field(min_length=1)
+    """For each job key to search: a list of values, or a range as in {log: [1e-5, 1e-3]},
+    {uniform: [0, 0.3]} or {int: [2, 6]}."""
+    parallel: int | None = Field(None, ge=1)
+    """How many trials a cluster runs side by side. Absent: half of them, and at most four."""
+
+
+class Trial(Section):
+    bar: list[tuple[float, float]] = Field(default_factory=list)
+    """Pairs of a share of the steps and a score. A trial that is behind by then stops."""
 
 
 class Save(Section):
@@ -475,6 +498,10 @@ class Job(Section):
     """Trackers, each of which needs the extra of its name."""
     hub: Hub | None = None
     """Upload the model to the Hub."""
+    sweep: Sweep | None = None
+    """What `tunewell sweep` searches."""
+    trial: Trial | None = None
+    """Set by a sweep in each of its runs. Such a run leaves the test rows unscored."""
 
     @property
     def submitted_to(self) -> str | None:

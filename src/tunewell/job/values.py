@@ -100,6 +100,24 @@ FlagOrAuto = Annotated[
 ]
 
 
+def _threshold(value: Any) -> float | str:
+    if value == "auto":
+        return "auto"
+    with suppress(TypeError, ValueError):
+        if 0 < float(value) < 1:
+            return float(value)
+    raise ValueError("give a number between 0 and 1, or auto")
+
+
+_SHARE = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
+Threshold = Annotated[
+    float | str,
+    PlainValidator(_threshold),
+    WithJsonSchema({"anyOf": [_SHARE, {"const": "auto"}]}),
+    _AS_IS,
+]
+
+
 def _names(value: Any) -> list[str]:
     values = value if isinstance(value, list | tuple) else [value]
     if not values or not all(isinstance(name, str | int) and name != "" for name in values):
@@ -181,6 +199,38 @@ def _literal(value: Any) -> Any:
 
 
 Scalar = Annotated[bool | int | float | str, BeforeValidator(_literal)]
+
+RANGES = ("log", "uniform", "int")
+
+
+def _literals(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _literals(item) for key, item in value.items()}
+    return [_literals(item) for item in value] if isinstance(value, list) else _literal(value)
+
+
+def _candidates(value: Any) -> list[Any] | dict[str, list[float]]:
+    value = _literals(value)
+    if isinstance(value, list) and value:
+        return [each for index, each in enumerate(value) if each not in value[:index]]
+    if not (isinstance(value, dict) and len(value) == 1 and set(value) <= set(RANGES)):
+        raise ValueError("give a list of values, or one of {log: [A, B]}, uniform and int")
+    ((kind, ends),) = value.items()
+    allowed = (int,) if kind == "int" else (int, float)
+    are_numbers = isinstance(ends, list) and all(type(end) in allowed for end in ends)
+    if not (are_numbers and len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf):
+        raise ValueError(f"give two {'whole ' * (kind == 'int')}numbers, the lower first")
+    if kind == "log" and ends[0] <= 0:
+        raise ValueError("a logarithmic range must begin above 0")
+    return value
+
+
+Candidates = Annotated[
+    list[Any] | dict[str, list[float]],
+    PlainValidator(_candidates),
+    WithJsonSchema({"type": ["array", "object"]}),
+    _AS_IS,
+]
 
 
 def _text_like(pattern: str, expected: str, tidy: Callable[[str], str] = str) -> PlainValidator:

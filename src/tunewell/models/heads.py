@@ -112,6 +112,18 @@ def fits_whole_model(source: ModelSource, config: Any) -> bool:
     return any("language_model" in key for key in shards.Tensors(source.weight_files()))
 
 
+def is_saved_with(head: Head, spec: Any, labels: list[str]) -> bool:
+    """Whether a `ModelSpec`'s files hold this head, trained for at least one of the `labels`."""
+    if not labels:
+        return head.is_generative
+    classes = spec.config.architectures or []
+    if not any(name.endswith(head.class_endings) for name in classes):
+        return False
+    known = {str(name).casefold() for name in spec.config.id2label.values()}
+    gives_one_score = len(labels) == len(known) == 1
+    return gives_one_score or any(label.casefold() in known for label in labels)
+
+
 def of_adapter(peft_task_type: str | None) -> Head | None:
     return next((head for head in HEADS if peft_task_type in head.peft_task_types), None)
 

@@ -103,7 +103,22 @@ def saved_targets(config: Any) -> Targets:
     kinds = {problem: kind for kind, problem in PROBLEMS.items()}
     usual = "number" if config.num_labels == 1 else "single"
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
-    return Targets(kinds.get(config.problem_type, usual), names)
+    targets = Targets(kinds.get(config.problem_type, usual), names)
+    thresholds = getattr(config, "thresholds", None)
+    if isinstance(thresholds, dict) and set(thresholds) == set(names):
+        targets.thresholds = [thresholds[name] for name in names]
+    return targets
+
+
+@torch.no_grad()
+def apply_decisions(model: Any, targets: Targets) -> None:
+    """Divides a classifier's head by its temperature, and notes its thresholds in its config."""
+    if targets.temperature != 1:
+        for weight in model.get_submodule(_head_names(model)[-1]).parameters():
+            weight.div_(targets.temperature)
+    if targets.thresholds:
+        thresholds = dict(zip(targets.names, targets.thresholds, strict=True))
+        adapters.core_of(model).config.thresholds = thresholds
 
 
 def for_inference(
@@ -283,6 +298,7 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
         all_labels = plural(len(labels), "label")
         say(f"The model's head keeps its rows for {len(kept)} of the {all_labels}.")
     core = adapters.core_of(model)
+    vars(core.config).pop("thresholds", None)  # which suited the earlier weights
     core.num_labels = len(labels)
     core.config.id2label = dict(enumerate(labels))
     core.config.label2id = {label: index for index, label in enumerate(labels)}

@@ -50,6 +50,12 @@ class Prepared:
     fingerprints: dict[str, str]  # by job key, of each file whose change would change the result
     facts: dict[str, Any]
 
+    @property
+    def scored_splits(self) -> list[str]:
+        """A sweep's trial leaves the test rows alone."""
+        wanted = ["eval"] if self.job.trial else ["eval", "test"]
+        return [split for split in wanted if split in self.splits]
+
     @cached_property
     def plan(self) -> StepPlan:
         train = self.splits["train"]
@@ -131,8 +137,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         task.corpus = read_corpus(task, inputs.corpus, skipped)
     if data.eval is None:
         splits |= _hold_out(splits["train"], job, task)
-    if job.eval.patience and "eval" not in splits:
-        raise Refused("eval.patience needs rows to evaluate. Set data.eval or data.holdout.")
+    _settle_evaluation(job, task, has_rows="eval" in splits)
     _fill_in_defaults(job, task, len(splits["train"]))
     task.inspect(splits["train"])
 
@@ -215,6 +220,21 @@ def _require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, 
             f"{changed[0]} ({titles.get(changed[0])}) has changed since the run began. "
             "Restore it to resume, or train a new run."
         )
+
+
+def _settle_evaluation(job: Job, task: Task, has_rows: bool) -> None:
+    needing_rows = {
+        "eval.patience": job.eval.patience,
+        "eval.threshold=auto": job.eval.threshold == "auto",
+        "eval.calibrate": job.eval.calibrate,
+        "A sweep": job.trial,
+    }
+    for key, is_set in needing_rows.items():
+        if is_set and not has_rows:
+            raise Refused(f"{key} needs rows to evaluate. Set data.eval or data.holdout.")
+    has_thresholds = task.targets.kind == "multiple" and "eval.threshold" in task.keys
+    if has_thresholds and has_rows and job.version > 1:
+        job.eval.threshold = job.eval.threshold or "auto"
 
 
 def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:

@@ -56,6 +56,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
         group_by=data.group_by if grouped else None,
         skip_bad_rows=data.on_bad_row == "skip",
         refuse_too_long=data.on_too_long == "refuse",
+        roles=task.roles,
     )
 
 

@@ -81,6 +81,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.log = path / "log.txt"
         self.report = path / "report.html"
+        self.errors = path / "errors.jsonl"
         self.workers = path / ".workers"
         self.metrics_file = path / "metrics.jsonl"
         self._status = Status(state="queued")  # the owner's copy, which the heartbeat writes
@@ -113,7 +114,7 @@ class RunFolder:
         return self._load(EvaluationDetails) or EvaluationDetails()
 
     def read_baseline(self) -> Baseline | None:
-        """None unless the untuned model has answered samples."""
+        """None unless the untuned model has been scored."""
         return self._load(Baseline)
 
     def read_memory_limits(self) -> MemoryLimits | None:

@@ -156,6 +156,8 @@ class EvaluationDetails(Record):
     per_class: list[Row] = []
     confusions: list[Row] = []
     confident_errors: list[Row] = []
+    failed_queries: list[Row] = []
+    coverage_curve: list[Row] = []
     samples: list[Row] = []
 
 
@@ -219,3 +221,27 @@ class TrackerState(Record):
     step: int = 0  # of the last checkpoint that went to the Hub
     offline: bool = False  # W&B has only written files, so far
     has_all: list[Any] | None = None  # the destination that holds the whole finished run
+
+
+class SweepTrial(_Part):
+    run: str  # its name; it stands beside the sweep's folder
+    values: dict[str, Any]
+    state: str  # running, succeeded, pruned or failed
+    score: float | None = None
+    reason: str | None = None  # why it failed
+    bar: list[tuple[float, float]] = []  # as in its job
+    curve: list[tuple[float, float]] = []  # each evaluation's share of the steps, and its score
+
+
+class SweepRecord(Record):
+    """A sweep's trials. It lies in the sweep's own folder, which is no run."""
+
+    file_stem = "sweep"
+
+    identity: str  # of the job, the space and the data
+    trials: list[SweepTrial]
+    space: dict[str, Any] = {}
+    metric: str | None = None
+    higher_is_better: bool = True
+    best: str | None = None  # the winner's run, once all trials have ended
+    job: str | None = None  # the winner's, as YAML

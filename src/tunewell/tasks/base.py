@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tunewell.data import columns
+from tunewell.data import columns, originals
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
-from tunewell.data.rows import Chunk
+from tunewell.data.rows import BadRow, Chunk, joined
 from tunewell.data.targets import Targets
 from tunewell.job import code
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
-from tunewell.models.heads import Head
+from tunewell.models.heads import Head, is_saved_with
 from tunewell.tasks import row_by_row
+from tunewell.tasks.evaluation import Evaluation, Trivial
+from tunewell.tasks.row_scores import RowScores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     PredictBatches = Callable[[Objective, list[Example]], np.ndarray]
 
 SAMPLES_FOR_A_METRIC = 100
+ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "tool_calls")
 # Every other key under `data`, and every other key of a task, is part of the token cache's key.
 # These can't change a row's tokens, or reach the key by another way, as the template does.
 KEYS_OUTSIDE_THE_CACHE = frozenset({
@@ -44,23 +47,8 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
     "data.labels", "data.label_type", "data.label_separator", "data.ignore_columns",
     "data.columns", "data.on_bad_row", "data.template", "train.beta",
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
+    "eval.calibrate", "eval.turns",
 })  # fmt: skip
-
-
-@dataclass
-class Evaluation:
-    """What `Task.evaluate` returns.
-
-    Args:
-        scores: By metric. It must hold `loss`.
-        details: Lists for a person to read, such as the figures of each class.
-        predictions: What a user's metric is given, with `references`: one of each for a row.
-    """
-
-    scores: dict[str, float]
-    details: dict[str, Any] = field(default_factory=dict)
-    predictions: list[Any] = field(default_factory=list)
-    references: list[Any] = field(default_factory=list)
 
 
 class Task:
@@ -90,7 +78,7 @@ class Task:
     token_fields: ClassVar[Mapping[str, type]] = {}  # beyond the head's, with their NumPy types
     learning_rate_divisor: ClassVar[float] = 1  # of the default rate
     uses_dropout: ClassVar[bool] = True
-    scores_untuned_model: ClassVar[bool] = False  # whether a run starts with an evaluation
+    plots_untuned_model: ClassVar[bool] = False  # whether its scores are step 0 of the metrics
     runs_on_xla: ClassVar[bool] = False  # whether `loss` keeps fixed shapes and heeds `present`
     has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
     sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
@@ -161,13 +149,15 @@ class Task:
         if cls.head.output == "pooled":
             return ["data.label_type", "data.label_separator", *cls.keys]
         if cls.head.is_generative and cls.has_predictions:
-            return ["eval.samples", *cls.keys]
+            return ["eval.samples", "eval.turns", *cls.keys]
         return list(cls.keys)
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
         """Writes into the job the defaults that depend on the model, and refuses what can't be."""
-        if "eval.samples" in cls.own_keys() and code.is_reference(job.eval.metric):
+        metric = (job.eval.metric or "").removeprefix("eval/")
+        needs_answers = metric in ANSWER_METRICS or code.is_reference(metric) or job.eval.turns
+        if "eval.samples" in cls.own_keys() and needs_answers:
             job.eval.samples = job.eval.samples or SAMPLES_FOR_A_METRIC
 
     @classmethod
@@ -258,18 +248,57 @@ class Task:
             outputs = torch.from_numpy(predict_batches(self.outputs, first_segments))
             evaluation.predictions = [self.predict(output) for output in outputs]
             evaluation.references = [self.targets.value_of(label) for label in examples.labels]
-        evaluation.scores = {"loss": self._mean_loss(predict_batches, examples)} | evaluation.scores
+        losses = self._losses_by_row(predict_batches, examples)
+        evaluation.scores = {"loss": losses.score()} | evaluation.scores
+        if type(self).example_losses is not Task.example_losses:  # or they are only averages
+            evaluation.row_scores["loss"] = losses
         return evaluation
 
     def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
         """The `loss` of `evaluate`, without the answers that it may write."""
         if self.job.eval.samples:
-            return self._mean_loss(predict_batches, examples)
+            return self._losses_by_row(predict_batches, examples).score()
         return self.evaluate(predict_batches, examples).scores["loss"]
 
-    def _mean_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
+    def _losses_by_row(self, predict_batches: PredictBatches, examples: Examples) -> RowScores:
         losses = predict_batches(self.example_losses, examples.all())
-        return float(losses.sum(dtype=np.float64) / examples.num_targets.sum())
+        return RowScores.of("mean", values=losses, weights=examples.num_targets)
+
+    @property
+    def scores_untuned_model(self) -> bool:
+        """Whether a run starts with an evaluation. A new head would only guess."""
+        return self.head.output == "embedding" or is_saved_with(
+            self.head, self.spec, self.targets.names
+        )
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+        """The best that can be done on the `examples` without reading them, by `self.metric`."""
+        return None
+
+    def settle(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
+        """Fits what is left to fit, such as thresholds, on the best model's evaluation.
+
+        Returns that evaluation as it is with them. The test rows come later.
+        """
+        return evaluation
+
+    def suspects(self, outputs: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+        """For `audit`, given the `outputs` of models that have not seen these examples."""
+        raise NotImplementedError
+
+    def own_text(self, examples: Examples, position: int) -> str:
+        """An example's input as its file has it; failing that, as its tokens decode."""
+        cells = columns.without_answers(originals.cells_of(examples, position) or {})
+        if not cells or "input_ids" in cells:
+            tokens = examples.take([position])[0].segments()[0].tokens
+            return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
+        texts = []
+        for role, values in cells.items():
+            try:
+                texts.append(joined(values, role, required=False))
+            except BadRow:  # such as a conversation
+                texts.append(json.dumps(values[0], ensure_ascii=False, default=str))
+        return "\n\n".join(filter(None, texts))
 
     def example_losses(self, network: Network, batch: Batch) -> Tensor:
         """[examples]. Only their sum counts, so by default they share the batch's loss evenly."""
@@ -307,6 +336,10 @@ class Task:
     def read_answer(self, ids: list[int]) -> dict[str, Any]:
         """The result for what a language model has written."""
         return {"text": self.tokenizer.decode(ids, skip_special_tokens=True).strip(" ")}
+
+    def read_reference(self, text: str) -> dict[str, Any]:
+        """Like `read_answer`, for a true reply as the template wrote it."""
+        return {"text": text}
 
     def describe(self, example: Example) -> dict[str, Any]:
         """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""
@@ -348,6 +381,10 @@ class ReferenceTask(Task):
 
     uses_dropout = False  # which would set the model apart from its reference
     reference_width: ClassVar[int]
+
+    @property
+    def scores_untuned_model(self) -> bool:
+        return False  # beside itself, it gains nothing
 
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
         """[examples, reference_width]."""

@@ -8,7 +8,8 @@ from typing import Any
 
 from tunewell.errors import Failed, Refused, listed, nearest, quoted
 from tunewell.job import code
-from tunewell.tasks.base import Evaluation, Task
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Metric:
 
     def gain(self, score: float, earlier: float) -> float:
         return score - earlier if self.higher_is_better else earlier - score
+
+    def score_of(self, evaluation: Evaluation) -> float:
+        return self.compute(evaluation) if self.function else evaluation.scores[self.name]
 
     def compute(self, evaluation: Evaluation) -> float:
         """Calls the user's function."""

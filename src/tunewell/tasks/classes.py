@@ -28,6 +28,8 @@ def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
     _require_useful_keys(job)
     settled = targets.settle(data.label_type, texts, naming, data.label_separator)
     data.labels = settled.naming or None
+    if isinstance(job.eval.threshold, float):
+        settled.thresholds = [job.eval.threshold] * len(settled.names)
     if len(train) and len(settled.naming) < MIN_CLASSES[settled.kind]:
         raise Refused(
             f"{title}: the column {label_columns[0]} has only the label "
@@ -49,8 +51,7 @@ def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None)
     if job.data.label_separator:
         return "multiple"
     kind = targets.guess_kind(texts, len(train), naming)
-    is_old_or_set_up = job.version == 1 or job.eval.threshold
-    if kind == "multiple" and targets.have_one_each(texts) and not is_old_or_set_up:
+    if kind == "multiple" and targets.have_one_each(texts) and job.version > 1:
         say("Guessed data.label_type=single, since each row lists exactly one label.")
         return "single"
     if kind == "multiple" and not naming and targets.may_be_decimals(texts):
@@ -67,9 +68,10 @@ def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None)
 
 def _require_useful_keys(job: Job) -> None:
     kind = job.data.label_type
-    keys = [] if kind == "multiple" else ["eval.threshold", "data.label_separator"]
+    keys = [] if kind == "multiple" else ["data.label_separator"]
     if kind == "number":
-        keys = ["data.labels", "train.class_weights", "train.label_smoothing", *keys]
+        keys += ["data.labels", "train.class_weights", "train.label_smoothing"]
+        keys += ["eval.threshold", "eval.calibrate"]
     useless = [key for key in keys if attrgetter(key)(job)]
     if useless:
         raise Refused(f"{useless[0]} has no use with data.label_type={kind}. Change either.")

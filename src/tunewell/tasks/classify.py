@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tunewell.data import columns, label_cells, survey, targets, tokenized
+from tunewell.data import columns, label_cells, targets, tokenized
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, parse_rows, text_hash
 from tunewell.data.examples import Examples
@@ -17,8 +17,9 @@ from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, folded, is_filled
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.models.heads import CLASSIFIER
-from tunewell.tasks import classes, metrics
-from tunewell.tasks.base import Evaluation, Task
+from tunewell.tasks import class_scores, classes, decisions
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation, Trivial
 from tunewell.tasks.texts import TruncatingTokenizer
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.base import PredictBatches
 
-THRESHOLD = 0.5
-MAX_ERRORS_SHOWN = 20
 METRICS = {
     "single": {"accuracy": True, "macro_f1": True, "loss": False},
     "multiple": {"macro_f1": True, "micro_f1": True, "accuracy": True, "loss": False},
@@ -56,7 +55,7 @@ class Classify(Task):
         Shape(("input_ids", "label")),
         Shape(("input_ids", "score")),
     )
-    keys = ("train.class_weights", "train.label_smoothing", "eval.threshold")
+    keys = ("train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate")
     runs_on_xla = True
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
@@ -65,7 +64,6 @@ class Classify(Task):
             self.tokenizer, self.max_length, pairs="text_pair" in roles
         )
         self._label_columns = roles.get("label") or roles.get("score")
-        self._threshold = job.eval.threshold or THRESHOLD
         self._class_weights: list[float] | None = None
         self._weights_on_device: Tensor | None = None
         if "input_ids" in roles:
@@ -223,7 +221,7 @@ class Classify(Task):
         return losses.sum()
 
     def _losses(
-        self, logits: Tensor, labels: Tensor, weights: Tensor | None = None, smoothing: float = 0.0
+        self, logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float
     ) -> Tensor:
         import torch.nn.functional as F
 
@@ -247,56 +245,63 @@ class Classify(Task):
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         """The loss is neither weighted nor smoothed, so that it compares across runs."""
-        import torch
+        return self._judge(predict_batches(self.outputs, examples.all()), examples)
 
-        logits = torch.from_numpy(predict_batches(self.outputs, examples.all()))
-        true, names = examples.labels, self.targets.names
-        loss = self._losses(logits, torch.from_numpy(true)).sum().item() / len(true)
-        if self.targets.kind == "single":
-            predicted = logits.numpy().argmax(1)
-            evaluation = metrics.one_label(true, predicted, names)
-            badness = logits.softmax(1).amax(1).numpy() * (predicted != true)
-        elif self.targets.kind == "multiple":
-            probs = logits.sigmoid()
-            predicted = (probs >= self._threshold).numpy()
-            evaluation = metrics.several_labels(true, predicted, names)
-            badness = np.where(predicted != true, np.abs(probs.numpy() - true), 0).max(1)
-        else:
-            predicted = logits[:, 0].numpy()
-            badness = np.abs(predicted - true)
-            errors = {"mse": loss, "mae": float(badness.mean())}
-            evaluation = Evaluation(errors | metrics.correlations(true, predicted))
-        evaluation.scores["loss"] = loss
-        evaluation.details["confident_errors"] = self._worst_errors(examples, predicted, badness)
-        evaluation.predictions = [self.targets.value_of(label) for label in predicted]
-        evaluation.references = [self.targets.value_of(label) for label in true]
-        return evaluation
+    def _judge(self, logits: np.ndarray, examples: Examples) -> Evaluation:
+        logits = logits / self.targets.temperature
+        thresholds = self._thresholds()
+        if thresholds is None and self.job.eval.threshold == "auto":  # until they are settled
+            thresholds = self._fit_thresholds(logits, examples.labels)
+        return class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
 
-    def _worst_errors(
-        self, examples: Examples, predicted: np.ndarray, badness: np.ndarray
-    ) -> list[dict[str, Any]]:
-        """The most confident mistakes, often wrong labels. For a number: the largest errors."""
-        ranked = np.argsort(-badness, kind="stable")[:MAX_ERRORS_SHOWN]
-        worst = [position for position in ranked.tolist() if badness[position] > 0]
-        measure = "error" if self.targets.kind == "number" else "confidence"
-        return [
-            {
-                "text": self.tokenizer.decode(example.tokens.tolist(), skip_special_tokens=True),
-                "label": self.targets.text_of(example.label),
-                "predicted": self.targets.text_of(predicted[position]),
-                measure: float(badness[position]),
-                "where": survey.where(examples.cache.place(example.id)),
-            }
-            for position, example in zip(worst, examples.take(worst), strict=True)
-        ]
+    def _thresholds(self) -> np.ndarray | None:
+        """The job's number, or else what was settled."""
+        if isinstance(self.job.eval.threshold, float):
+            return np.full(len(self.targets.names), self.job.eval.threshold)
+        return np.array(self.targets.thresholds) if self.targets.thresholds else None
+
+    def _fit_thresholds(self, logits: np.ndarray, true: np.ndarray) -> np.ndarray:
+        probs = decisions.probabilities(logits, self.targets.kind)
+        if self.targets.kind == "multiple":
+            return decisions.fit_thresholds(probs, true, self.metric.name if self.metric else "")
+        threshold = decisions.fit_abstention(probs.max(1), probs.argmax(1) == true)
+        return np.full(len(self.targets.names), threshold)
+
+    def settle(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
+        settings, logits, targets = self.job.eval, evaluation.outputs, self.targets
+        assert logits is not None
+        if settings.calibrate:
+            targets.temperature = decisions.fit_temperature(logits, examples.labels, targets.kind)
+        if settings.threshold == "auto":
+            fitted = self._fit_thresholds(logits / targets.temperature, examples.labels)
+            targets.thresholds = fitted.tolist()
+        return self._judge(logits, examples) if settings.calibrate else evaluation
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+        metric = self.metric
+        assert metric is not None
+        answers = class_scores.constant_answers(train.labels, examples.labels, self.targets)
+        scores = {method: metric.score_of(evaluation) for method, evaluation in answers.items()}
+        best = max(scores, key=lambda method: metric.gain(scores[method], 0))
+        if metric.name == "loss" and self.targets.kind != "number":
+            return Trivial("Guessing by the labels' frequencies", scores[best])
+        return Trivial(best, scores[best])
+
+    def suspects(self, outputs: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+        return class_scores.suspects(outputs, examples.labels, self.targets)
 
     def predict(self, output: Tensor) -> dict[str, Any]:
         if self.targets.kind == "number":
             return {"value": float(f"{output[0]:.7g}")}
+        probs = decisions.probabilities(output.numpy(), self.targets.kind)
+        thresholds = self._thresholds()
         if self.targets.kind == "single":
-            return self._best(output, 1)[0]
-        count = int((output.sigmoid() >= self._threshold).sum())
-        return {"labels": [entry["label"] for entry in self._best(output, count)]}
+            best = self._best(output, 1)[0]
+            abstains = thresholds is not None and probs.max() < thresholds[probs.argmax()]
+            return best | {"label": None} if abstains else best
+        is_given = probs >= (decisions.DEFAULT_THRESHOLD if thresholds is None else thresholds)
+        likeliest_first = np.argsort(-probs, kind="stable").tolist()
+        return {"labels": [self.targets.names[i] for i in likeliest_first if is_given[i]]}
 
     def rank(self, output: Tensor, count: int) -> list[dict[str, Any]] | None:
         return None if self.targets.kind == "number" else self._best(output, count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,10 @@ from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.tasks.base import Evaluation, ReferenceTask, Task
+from tunewell.tasks.base import ReferenceTask, Task
+from tunewell.tasks.evaluation import Cases, Evaluation, Trivial
 from tunewell.tasks.masking import Masked, Text
+from tunewell.tasks.row_scores import RowScores
 from tunewell.tasks.sft import Sft, choose_template, pass_on
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from tunewell.tasks.base import Loss, PredictBatches
 
 BETA = 0.1
+INDIFFERENT = {"loss": math.log(2), "accuracy": 0.5, "margin": 0.0}
 
 
 class Dpo(ReferenceTask):
@@ -180,18 +184,37 @@ class Dpo(ReferenceTask):
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         log_probs = predict_batches(self.reference_scores, examples.all())
         chosen, rejected = (self._beta * (log_probs.astype(np.float64) - examples.labels)).T
-        scores = {
-            "loss": np.logaddexp(0, rejected - chosen),
-            "accuracy": chosen > rejected,
-            "margin": chosen - rejected,
-        }
-        return Evaluation({name: float(values.mean()) for name, values in scores.items()})
+        return judge_pairs(chosen - rejected, np.logaddexp(0, rejected - chosen))
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+        assert self.metric is not None
+        return Trivial(
+            "Having no preference, like the untuned model,", INDIFFERENT[self.metric.name]
+        )
 
     def describe(self, example: Example) -> dict[str, Any]:
         chosen, rejected = map(self._sft.describe, example.segments())
         pieces = [("chosen:\n", False), *chosen["pieces"]]
         pieces += [("\nrejected:\n", False), *rejected["pieces"]]
         return chosen | {"pieces": pieces, "rejected": rejected["supervised"]}
+
+
+def judge_pairs(margins: np.ndarray, losses: np.ndarray) -> Evaluation:
+    """A margin is the chosen answer's reward less the rejected one's."""
+    scores = {
+        "loss": RowScores.of("mean", values=losses),
+        "accuracy": RowScores.of("share", values=margins > 0),
+        "margin": RowScores.of("mean", values=margins),
+    }
+    evaluation = Evaluation.of(scores)
+
+    def describe(row: int) -> dict[str, Any]:
+        preferred = "chosen" if margins[row] > 0 else "rejected"
+        return {"label": "chosen", "predicted": preferred, "margin": float(margins[row])}
+
+    badness = np.where(margins > 0, 0, 1 - margins)
+    evaluation.cases = Cases(np.arange(len(margins)), badness, describe, "confident_errors")
+    return evaluation
 
 
 def _begin_alike(header: Header, roles: Roles) -> bool:

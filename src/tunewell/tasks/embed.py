@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tunewell.data import columns, label_cells
+from tunewell.data import columns, label_cells, originals
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
@@ -24,7 +23,10 @@ from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.models.heads import EMBEDDER
 from tunewell.tasks import metrics
-from tunewell.tasks.base import CoupledTask, Evaluation
+from tunewell.tasks.base import CoupledTask
+from tunewell.tasks.evaluation import Cases, Evaluation, Trivial
+from tunewell.tasks.retrieval import Search
+from tunewell.tasks.row_scores import RowScores
 from tunewell.tasks.texts import TruncatingTokenizer
 
 if TYPE_CHECKING:
@@ -57,7 +59,7 @@ class Embed(CoupledTask):
     )
     keys = ("data.corpus", "data.query_prefix", "data.passage_prefix")
     learning_rate_divisor = 2  # it refines what the model can already do
-    scores_untuned_model = True
+    plots_untuned_model = True
     sides: ClassVar = {"query": "anchor", "passage": "positive"}
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
@@ -225,46 +227,49 @@ class Embed(CoupledTask):
         """Each distinct text of each side is embedded once."""
         import torch
 
-        rows = examples.all()
-        queries = {row.hashes[0]: row.segments()[0] for row in rows}
-        passages: dict[int, Example] = {}
-        for row in rows:
-            passages.update(zip(row.hashes[1:], row.segments()[1:], strict=True))
-        for row in self.corpus.all() if self.corpus else ():
-            passages[row.hashes[0]] = row
-        vectors = predict_batches(self.outputs, [*queries.values(), *passages.values()])
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        query_index = {text: index for index, text in enumerate(queries)}
-        passage_index = {text: index for index, text in enumerate(passages)}
-        # For each row, where its texts' vectors are.
-        places = [
-            [query_index[row.hashes[0]], *(len(queries) + passage_index[t] for t in row.hashes[1:])]
-            for row in rows
-        ]
-
+        search = Search(examples, self.corpus)
+        vectors = search.embed(lambda texts: predict_batches(self.outputs, texts))
         if self._is_scored:
-            cosines = vectors[np.array(places)].prod(1).sum(1)
-            evaluation = Evaluation(metrics.correlations(examples.labels, cosines))
-            evaluation.predictions = cosines.tolist()
-            evaluation.references = examples.labels.tolist()
-        else:
-            relevant = defaultdict(set)
-            for row in rows:
-                relevant[row.hashes[0]].add(passage_index[row.hashes[1]])
-            scores = metrics.retrieval(
-                queries=vectors[: len(queries)],
-                passages=vectors[len(queries) :],
-                relevant=[relevant[text] for text in queries],
-                selves=[passage_index.get(text) for text in queries],
+            evaluation = _judge_cosines(
+                vectors[np.array(search.places)].prod(1).sum(1), examples.labels
             )
-            evaluation = Evaluation(scores)
-
-        order, loss = permutation(len(rows), "evaluation"), 0.0
-        for group in np.split(order, range(EVALUATION_GROUP, len(rows), EVALUATION_GROUP)):
-            outputs = torch.from_numpy(vectors[np.concatenate([places[index] for index in group])])
-            loss += self.coupled_loss(outputs, [rows[index] for index in group]).item()
-        evaluation.scores["loss"] = loss / len(rows)
+        else:
+            evaluation = search.evaluate(vectors, self._own_texts)
+        order, losses = permutation(len(examples), "evaluation"), np.zeros(len(examples))
+        groups = np.split(order, range(EVALUATION_GROUP, len(order), EVALUATION_GROUP))
+        for group in groups:
+            outputs = torch.from_numpy(
+                vectors[np.concatenate([search.places[row] for row in group])]
+            )
+            losses[group[0]] = self.coupled_loss(outputs, examples.take(group)).item()
+        # A group's loss is one number, so its first row stands for it.
+        firsts, sizes = np.array([group[0] for group in groups]), np.array(list(map(len, groups)))
+        evaluation.row_scores["loss"] = RowScores.of(
+            "mean", firsts, values=losses[firsts], weights=sizes
+        )
+        evaluation.scores["loss"] = evaluation.row_scores["loss"].score()
         return evaluation
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+        assert self.metric is not None
+        if self.metric.name not in self.metrics or self.metric.name == "loss":
+            return None
+        if self._is_scored:
+            return Trivial("Guessing at random", 0.0)
+        scores = Search(examples, self.corpus).scores_by_chance()
+        return Trivial("Ranking at random", scores[self.metric.name])
+
+    def own_text(self, examples: Examples, position: int) -> str:
+        texts = self._own_texts(examples, position)
+        return "\n\n".join(texts) if self._is_scored else texts[0]
+
+    def _own_texts(self, examples: Examples, position: int) -> list[str]:
+        """The text of each of an example's segments."""
+        (example,), cells = examples.take([position]), originals.cells_of(examples, position)
+        texts = [text for row in self._parse(cells) for text in row.texts] if cells else []
+        by_hash = {text_hash(text.strip()): text for text in texts}
+        segments = zip(example.hashes, example.segments(), strict=True)
+        return [by_hash.get(key) or self.decode(segment.tokens) for key, segment in segments]
 
     def describe(self, example: Example) -> dict[str, Any]:
         texts = [self.decode(segment.tokens) for segment in example.segments()]
@@ -275,6 +280,20 @@ class Embed(CoupledTask):
             pieces += [(f"{role}: ", False), (text, is_supervised), ("\n", False)]
         supervised = f"{example.label:g}" if self._is_scored else texts[1]
         return {"text": "\n".join(texts), "supervised": supervised, "pieces": pieces[:-1]}
+
+
+def _judge_cosines(cosines: np.ndarray, scores: np.ndarray) -> Evaluation:
+    evaluation = Evaluation.of(metrics.correlations(scores, cosines))
+    evaluation.predictions, evaluation.references = cosines.tolist(), scores.tolist()
+    # The two have different scales, so a pair is as wrong as its two ranks are apart.
+    true_ranks, ranks = (values.argsort(kind="stable").argsort() for values in (scores, cosines))
+    evaluation.cases = Cases(
+        np.arange(len(scores)),
+        np.abs(true_ranks - ranks),
+        lambda row: {"label": float(scores[row]), "predicted": float(cosines[row])},
+        "confident_errors",
+    )
+    return evaluation
 
 
 def _prefixes(job: Job, spec: ModelSpec) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Examples
 from tunewell.data.messages import Leftovers
+from tunewell.data.order import permutation
 from tunewell.data.remarks import MAX_UNREAD
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
 from tunewell.data.templates import choice
@@ -25,8 +26,10 @@ from tunewell.data.templates.replies import Replies
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.tasks.base import Evaluation, Task
+from tunewell.tasks.base import ANSWER_METRICS, Task
+from tunewell.tasks.evaluation import Evaluation, Trivial
 from tunewell.tasks.masking import Masked, MaskingTokenizer, Text
+from tunewell.tasks.row_scores import RowScores, perplexity
 from tunewell.tasks.texts import readable_characters
 
 if TYPE_CHECKING:
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.base import Loss, PredictBatches
+
+ROWS_FOR_FREQUENCIES = 20_000
 
 
 class Sft(Task):
@@ -146,9 +151,13 @@ class Sft(Task):
         super().configure(job, spec, roles)
         if job.eval.samples and (job.data.loss_on == "all" or "text" in roles):
             raise Refused(
-                "eval.samples, and a metric of your own, need replies that stand apart from their "
+                "eval.samples, and any metric of answers, need replies that stand apart from their "
                 "prompts. Remove it, or train on prompts and responses without data.loss_on=all."
             )
+        if job.eval.metric == "tool_calls" and job.data.loss_on != "last":
+            job.eval.turns = job.eval.turns or "all"  # a call is seldom the last reply
+        if job.eval.turns == "all" and job.data.loss_on == "last":
+            raise Refused("eval.turns=all needs every reply marked. Remove data.loss_on=last.")
         choose_template(job, spec, roles)
 
     def cache_key(self) -> dict[str, Any]:
@@ -189,7 +198,7 @@ class Sft(Task):
             example = EncodedRow(position, [kept.encoding()], text_hash(identity))
             example.num_targets = int(np.count_nonzero(kept.loss_mask))
             if self.job.eval.samples and text.spans:
-                example.reference = text.text[slice(*text.spans[-1])]
+                example.reference = json.dumps([text.text[start:end] for start, end in text.spans])
             if example.num_targets:
                 examples.append(example)
         fault = self._fault(lost_tokens > 0, has_targets=bool(examples))
@@ -293,6 +302,13 @@ class Sft(Task):
             return super().read_answer(ids)
         return self.answers.read(self.tokenizer.decode(ids))
 
+    def read_reference(self, text: str) -> dict[str, Any]:
+        for token in self.template.stop_tokens if self.template else ():
+            text = text.rstrip().removesuffix(token) if token in text else text
+        if self.answers is None or self.spec.config.is_encoder_decoder:
+            return {"text": text.replace(self.tokenizer.eos_token, "")}
+        return self.answers.read(text)
+
     def loss(self, network: Network, batch: Batch) -> Loss:
         loss = self.probe(network, batch)
         router_losses = network.router_losses(batch)
@@ -312,15 +328,38 @@ class Sft(Task):
     def metrics(self) -> Mapping[str, bool]:
         metrics = {"loss": False, "perplexity": False}
         if self.job.eval.samples:
-            metrics["exact_match"] = True
+            metrics |= dict.fromkeys(ANSWER_METRICS, True)
         return metrics
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         evaluation = super().evaluate(predict_batches, examples)
-        loss = evaluation.scores["loss"]
-        perplexity = math.exp(min(loss, 700))  # beyond which it would overflow
-        evaluation.scores = {"loss": loss, "perplexity": perplexity} | evaluation.scores
+        loss, losses = evaluation.scores["loss"], evaluation.row_scores["loss"]
+        evaluation.scores = {"loss": loss, "perplexity": perplexity(loss)} | evaluation.scores
+        evaluation.row_scores["perplexity"] = RowScores.of("perplexity", **losses.columns)
         return evaluation
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+        from tunewell.tasks import samples
+
+        assert self.metric is not None
+        if self.metric.name not in ("loss", "perplexity"):
+            return samples.commonest_answer(self, train, examples)
+        return guessing_tokens(self, train, examples, "loss_mask")
+
+
+def guessing_tokens(task: Task, train: Examples, examples: Examples, field: str) -> Trivial:
+    """The loss or perplexity of the training tokens' frequencies, on those that `field` marks."""
+
+    def count(split: Examples) -> np.ndarray:
+        some = split.take(permutation(len(split), "frequencies")[:ROWS_FOR_FREQUENCIES])
+        tokens = np.concatenate([each.tokens[each.fields[field] > 0] for each in some])
+        return np.bincount(tokens, minlength=task.spec.needed_rows)
+
+    known, wanted = count(train), count(examples)
+    smoothed = known + np.count_nonzero(known) / len(known)  # as Witten and Bell do it
+    loss = float(-(wanted * np.log(smoothed / smoothed.sum())).sum() / wanted.sum())
+    is_loss = task.metric is None or task.metric.name == "loss"
+    return Trivial("Guessing each token by its frequency", loss if is_loss else perplexity(loss))
 
 
 def pass_on(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from threading import Event
 
 from tunewell import engines, tracking
@@ -14,6 +15,7 @@ from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
+from tunewell.tasks.evaluation import Evaluation
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
 from tunewell.training import baseline, microbatches, results
@@ -91,11 +93,26 @@ def _finish(trainer: Trainer) -> None:
     prepared, engine, state = trainer.prepared, trainer.engine, trainer.state
     if state.best_step is not None and state.best_step != state.step:
         engine.restore(trainer.checkpoints.load(state.best_step, "weights"), Joined())
-    scores = {f"eval/{name}": value for name, value in (state.best_scores or {}).items()}
-    if "test" in prepared.splits:
-        tested = microbatches.evaluate(engine, prepared.task, prepared.splits["test"])
-        scores |= {f"test/{name}": value for name, value in tested.scores.items()}
+    evaluations = {}
+    if "eval" in prepared.splits:
+        evaluations["eval"] = _settle(trainer)
+    if "test" in prepared.scored_splits:
+        evaluations["test"] = microbatches.evaluate(engine, prepared.task, prepared.splits["test"])
     if engine.world.is_main:
-        untuned = baseline.untuned_scores(trainer.folder)
-        scores |= {f"before/{key}": value for key, value in untuned.items()}
-        results.finish(trainer.folder, prepared, engine.network, engine.compute_plan, state, scores)
+        results.finish(
+            trainer.folder, prepared, engine, state, evaluations, pruned=trainer.is_hopeless()
+        )
+
+
+def _settle(trainer: Trainer) -> Evaluation:
+    """The best model's evaluation, once its thresholds and its temperature are fitted."""
+    engine, task, examples = trainer.engine, trainer.task, trainer.prepared.splits["eval"]
+    best = trainer.best_evaluation
+    if best is None:
+        best = task.evaluate(partial(microbatches.predict_batches, engine), examples)
+        best.scores |= trainer.state.best_scores or {}
+    settled = task.settle(best, examples)
+    if settled is not best:
+        settled.scores = best.scores | settled.scores
+        microbatches.add_users_score(engine, task, settled)
+    return settled

@@ -42,42 +42,36 @@ def measure(
             for _ in _score_reference(engine, task, examples, used, folder, split):
                 if any(engine.world.gather(stop_is_asked())):
                     return False
-    elif task.scores_untuned_model:
+    if task.scores_untuned_model:
         _score_untuned(engine, prepared, folder, log)
-    elif prepared.job.eval.samples and "eval" in prepared.splits:
-        _answer_untuned(engine, prepared, folder)
     return True
 
 
 def untuned_scores(folder: RunFolder) -> dict[str, float]:
-    for line in folder.metrics():
-        if line["step"] == 0:
-            return Baseline.from_dict(line).scores
-    baseline = folder.read_baseline()
-    return baseline.scores if baseline else {}
+    """By keys such as `eval/loss`."""
+    at_step_0 = [Baseline.from_dict(line) for line in folder.metrics() if line["step"] == 0]
+    records = filter(None, [*at_step_0, folder.read_baseline()])
+    return {key: value for record in records for key, value in record.scores.items()}
 
 
 def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: MetricsLog) -> None:
-    if engine.world.from_main(lambda: untuned_scores(folder)):
-        return
+    task, samples = prepared.task, {}
     scores: dict[str, float] = {}
-    for split, examples in prepared.splits.items():
-        if split != "train":
-            evaluation = microbatches.evaluate(engine, prepared.task, examples)
+    known = engine.world.from_main(lambda: untuned_scores(folder))
+    for split in prepared.scored_splits:
+        if not any(key.startswith(f"{split}/") for key in known):
+            evaluation = microbatches.evaluate(engine, task, prepared.splits[split])
             scores |= {f"{split}/{name}": value for name, value in evaluation.scores.items()}
-    if scores:
-        log.add({"step": 0} | scores)
-        say(f"Before tuning: {figures(scores)}")
-
-
-def _answer_untuned(engine: Engine, prepared: Prepared, folder: RunFolder) -> None:
-    if engine.world.from_main(lambda: folder.read_baseline() is not None):
+            if split == "eval" and "samples" in evaluation.details:
+                samples["samples"] = evaluation.details["samples"]
+    if not scores or not engine.world.is_main:
         return
-    evaluation = microbatches.evaluate(engine, prepared.task, prepared.splits["eval"])
-    if engine.world.is_main:
-        scores = {f"eval/{name}": value for name, value in evaluation.scores.items()}
-        folder.save(Baseline.from_dict(scores | evaluation.details))
-        say(f"Before tuning: {figures(evaluation.scores)}")
+    say(f"Before tuning: {figures(scores)}")
+    if task.plots_untuned_model and not folder.metrics():
+        log.add({"step": 0} | scores)
+    else:
+        earlier = (folder.read_baseline() or Baseline()).to_dict()
+        folder.save(Baseline.from_dict(earlier | scores | samples))
 
 
 def reference(

@@ -13,7 +13,8 @@ from tunewell.data.examples import Example, Examples, segments_of
 from tunewell.engines import Engine
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
-from tunewell.tasks.base import CoupledTask, Evaluation, Task, split_loss
+from tunewell.tasks.base import CoupledTask, Task, split_loss
+from tunewell.tasks.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,12 @@ def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
         for name, part in examples.by_source().items():
             loss = task.evaluate_loss(partial(predict_batches, engine), part)
             evaluation.scores[f"loss/{name}"] = loss
+    add_users_score(engine, task, evaluation)
+    return evaluation
+
+
+def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
     if task.metric and task.metric.function:
         # By one worker, so that all agree on the best step even if the function is random.
         score = engine.world.from_main(partial(task.metric.compute, evaluation))
         evaluation.scores[task.metric.name] = score
-    return evaluation

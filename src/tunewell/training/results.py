@@ -1,28 +1,35 @@
-"""What a finished run leaves: its model, its card and its summary."""
+"""What a finished run leaves: its model, its card, its summary and its verdict."""
 
+import json
 import sys
 import time
 from contextlib import suppress
 from importlib import metadata
+from typing import Any
 
 import torch
 import transformers
 
 from tunewell._version import VERSION
-from tunewell.console import clock, figures, say, shell_word, short_path, warn
+from tunewell.console import clock, figures, say, shell_word, short_path
+from tunewell.data.examples import Examples
+from tunewell.data.targets import Targets
+from tunewell.engines import Engine
 from tunewell.errors import plural
 from tunewell.exporters import trained_model
 from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
-from tunewell.files import atomic_folder
-from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.files import atomic_folder, write_text
 from tunewell.job import code
-from tunewell.models.network import Network
+from tunewell.judging import mistakes, outcomes
+from tunewell.judging.verdict import NOTHING_EVALUATED, judge
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
-from tunewell.runs.folder import RunFolder
-from tunewell.runs.records import Summary
-from tunewell.tasks.choosing import Metric
+from tunewell.runs.folder import FORMAT, RunFolder
+from tunewell.runs.records import EvaluationDetails, Summary
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation
+from tunewell.training import baseline
 
 
 def versions() -> dict[str, str]:
@@ -40,23 +47,51 @@ def versions() -> dict[str, str]:
     return {f"versions/{name}": version for name, version in installed.items()}
 
 
+def save_details(
+    folder: RunFolder, task: Task, examples: Examples, evaluation: Evaluation, step: int
+) -> None:
+    details = mistakes.details(task, examples, evaluation)
+    if details:
+        folder.save(EvaluationDetails.from_dict({"step": step} | details))
+
+
 def finish(
     folder: RunFolder,
     prepared: Prepared,
-    network: Network,
-    compute_plan: ComputePlan,
+    engine: Engine,
     state: State,
-    scores: dict[str, float],
+    evaluations: dict[str, Evaluation],
+    *,
+    pruned: bool,
 ) -> None:
-    """The network holds the best weights, unless it is sharded."""
+    """The engine holds the best weights, and `evaluations` has theirs by split."""
+    network, compute_plan, task = engine.network, engine.compute_plan, prepared.task
+    untuned = baseline.untuned_scores(folder)
+    scores = {
+        f"{split}/{name}": value
+        for split, evaluation in evaluations.items()
+        for name, value in evaluation.scores.items()
+    }
+    shown = figures(scores)
+    scores |= {f"before/{key}": value for key, value in untuned.items()}
     job, best = prepared.job, state.best_step or state.step
     steps = [line for line in folder.metrics() if "loss" in line]
     seconds = sum(line["seconds"] for line in steps)
+    verdict = None
+    if evaluations:
+        split = list(evaluations)[-1]
+        verdict = judge(
+            task, prepared.splits, split, evaluations[split], untuned, folder.metrics(), best
+        )
+        _keep_rows(folder, prepared, evaluations, best)
     summary = {
         "task": code.name_of(str(job.task)),
         "steps": state.step,
         "best_step": best,
+        **({"pruned": True} if pruned else {}),
         **scores,
+        **(verdict.to_summary() if verdict else {}),
+        **_decisions(task.targets),
         "train/loss": steps[-1]["loss"],
         "train/seconds": seconds,
         "train/examples_per_second": sum(line["examples"] for line in steps) / seconds,
@@ -71,36 +106,47 @@ def finish(
     }
     with atomic_folder(folder.model) as temporary:
         if compute_plan.engine == "native":
-            trained_model.save(temporary, network, prepared.spec, prepared.task.stop_ids)
+            trained_model.save(temporary, network, prepared.spec, task.stop_ids, task.targets)
         else:
             weights = Checkpoints(folder.checkpoints, 1).load(best, "weights")
-            export_checkpoint(temporary, job, weights)
+            export_checkpoint(temporary, job, weights, task.targets)
         base = prepared.spec.source.root.name
         write_card(temporary, job, prepared.spec.head, base, scores, prepared.facts)
     folder.save(Summary.from_dict(summary))
 
-    after = {key: value for key, value in scores.items() if not key.startswith("before/")}
-    shown = figures(after or {"train/loss": steps[-1]["loss"]})
+    shown = shown or figures({"train/loss": steps[-1]["loss"]})
     say(f"Done: {plural(state.step, 'step')} in {clock(seconds)}. {shown}")
-    assert prepared.task.metric is not None
-    _compare_with_untuned(prepared.task.metric, scores)
+    for line in [*verdict.lines(), *verdict.findings] if verdict else [NOTHING_EVALUATED]:
+        say(line)
     source = (job.data.sources("test") or job.data.sources("eval") or job.data.sources("train"))[0]
     command = f"tunewell predict {shell_word(folder.path)} "
     command += "DATA" if source.title else shell_word(source.path[0])
     if code.is_reference(job.task):
         command += " trust_remote_code=true"
     say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
-    say(f"Its curves and results are in {short_path(folder.report)}")
+    say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
     say(f"Try: {command}")
 
 
-def _compare_with_untuned(metric: Metric, scores: dict[str, float]) -> None:
-    key = f"eval/{metric.name}"
-    if key not in scores or f"before/{key}" not in scores:
-        return
-    before, after = scores[f"before/{key}"], scores[key]
-    change = f"Tuning took {key} from {before:.4f} to {after:.4f}."
-    if metric.gain(after, before) > 0:
-        say(change)
-    else:
-        warn(f"{change} The base model is as good.")
+def _decisions(targets: Targets) -> dict[str, Any]:
+    decisions: dict[str, Any] = {}
+    if targets.temperature != 1:
+        decisions["temperature"] = targets.temperature
+    if targets.thresholds:
+        decisions["thresholds"] = dict(zip(targets.names, targets.thresholds, strict=True))
+    return decisions
+
+
+def _keep_rows(
+    folder: RunFolder, prepared: Prepared, evaluations: dict[str, Evaluation], step: int
+) -> None:
+    """Writes how the model did on each row, for `compare`, and all its mistakes."""
+    task, kept, errors = prepared.task, {}, []
+    for split, evaluation in evaluations.items():
+        examples = prepared.splits[split]
+        kept[split] = outcomes.record(task, examples, evaluation)
+        errors += [{"split": split} | row for row in mistakes.listed(task, examples, evaluation)]
+    write_text(folder.path / "outcomes.json", json.dumps({"format": FORMAT} | kept))
+    write_text(folder.errors, "".join(json.dumps(row) + "\n" for row in errors))
+    if "eval" in evaluations:
+        save_details(folder, task, prepared.splits["eval"], evaluations["eval"], step)

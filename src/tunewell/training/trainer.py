@@ -16,9 +16,9 @@ from tunewell.job.values import seconds_of
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
-from tunewell.runs.records import EvaluationDetails
 from tunewell.tasks.base import CoupledTask, Task
-from tunewell.training import gradient_cache, microbatches, oom
+from tunewell.tasks.evaluation import Evaluation
+from tunewell.training import gradient_cache, microbatches, oom, results
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.deferred import StepLog, StepResult
 from tunewell.training.loss_scale import LossScaler
@@ -40,6 +40,7 @@ class Trainer:
         self.checkpoints, self.log, self.state = checkpoints, log, state
         self.job, self.task, self.plan = prepared.job, prepared.task, prepared.plan
         self.scaler = LossScaler(state, enabled=engine.compute_plan.precision == "fp16")
+        self.best_evaluation: Evaluation | None = None  # unless an earlier attempt made it
         self.bar = Bar("Training", self.plan.steps, first_line=True)
         self.step_log = StepLog(log, self.bar, self.plan.steps, reads_late=engine.reads_late)
 
@@ -50,7 +51,9 @@ class Trainer:
                 finished = self._train_until(stop_is_asked)
         finally:
             self.checkpoints.finish()
-        if finished and self.state.step < self.plan.steps:
+        if finished and self.is_hopeless():
+            say("Stopped early: it is behind the sweep's other trials.")
+        elif finished and self.state.step < self.plan.steps:
             evaluations = plural(self.state.evaluations_without_gain, "evaluation")
             say(f"Stopped early: no gain in {evaluations}.")
         return finished
@@ -83,7 +86,8 @@ class Trainer:
         self.step_log.flush()
         state, metric = self.state, self.task.metric
         assert metric is not None
-        evaluation = microbatches.evaluate(self.engine, self.task, self.prepared.splits["eval"])
+        examples = self.prepared.splits["eval"]
+        evaluation = microbatches.evaluate(self.engine, self.task, examples)
         scores = evaluation.scores
         if not math.isfinite(scores["loss"]):
             raise Diverged(f"The evaluation's loss is not finite at step {state.step}")
@@ -96,9 +100,10 @@ class Trainer:
         is_best = gain > 0 or (gain == 0 and has_lower_loss)
         if is_best:
             state.best_step, state.best_scores = state.step, scores
+            self.best_evaluation = evaluation
         self.log.add({"step": state.step} | {f"eval/{k}": v for k, v in scores.items()})
-        if self.engine.world.is_main and is_best and evaluation.details:
-            self.folder.save(EvaluationDetails.from_dict({"step": state.step} | evaluation.details))
+        if self.engine.world.is_main and is_best:
+            results.save_details(self.folder, self.task, examples, evaluation, state.step)
         remark = " (best so far)" if is_best else ""
         say(f"Step {state.step}: {figures(scores)}{remark}")
         return is_best
@@ -121,7 +126,16 @@ class Trainer:
         is_out_of_patience = self.state.evaluations_without_gain >= (
             self.job.eval.patience or math.inf
         )
-        return self.state.step >= self.plan.steps or is_out_of_patience
+        return self.state.step >= self.plan.steps or is_out_of_patience or self.is_hopeless()
+
+    def is_hopeless(self) -> bool:
+        """Whether this is a sweep's trial whose evaluation has just fallen short of the others'."""
+        state, trial, metric = self.state, self.job.trial, self.task.metric
+        if not (trial and metric and state.best_scores) or state.step == self.plan.steps:
+            return False
+        bars = [score for share, score in trial.bar if share <= state.step / self.plan.steps]
+        is_behind = bool(bars) and metric.gain(state.best_scores[metric.name], bars[-1]) < 0
+        return is_behind and self._is_due(self.job.eval.every)
 
     def _is_due(self, every: int | str, seconds_waited: float = 0.0) -> bool:
         step = self.state.step

@@ -28,7 +28,7 @@ def predict(
     request = open_request(run, overrides, output, "predict")
     with open_rows(request, data) as new:
         if to:
-            tables.require_writable(Path(to), new.rows)
+            tables.require_writable(Path(to), [new.rows])
         from tunewell.inference import prediction
         from tunewell.inference.predictor import Predictor
 

@@ -193,7 +193,7 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
         "eval": _evaluations(prepared, training_seconds),
         "test": 1,
     }
-    if has_reference or task.scores_untuned_model or prepared.job.eval.samples:
+    if has_reference or task.scores_untuned_model:
         times_read["eval"] += 1
         times_read["test"] += 1
     tokens = sum(

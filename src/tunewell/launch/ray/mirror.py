@@ -24,6 +24,8 @@ FILES = (
     "setup.json",
     "evaluation.json",
     "before.json",
+    "outcomes.json",
+    "errors.jsonl",
     "summary.json",
     *(f"{name}.json" for name in TRACKERS),
     "status.json",  # last, so that it never runs ahead of the others

@@ -1,7 +1,7 @@
-"""The geometry of a line chart, for the page to draw."""
+"""The geometry of a chart, for the page to draw."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # In the picture's units. LEFT and BOTTOM leave room for the ticks' labels.
 WIDTH = 440
@@ -19,20 +19,39 @@ class Chart:
     lines: list[list[Point]]  # one for each run, in the picture's coordinates
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    is_line: bool = True
 
 
 def chart(title: str, series: list[list[Point]]) -> Chart | None:
     """Lays out one line for each series of (step, value). Returns None if all are empty."""
     series = [_downsample(points) for points in series]
     steps = [x for points in series for x, _ in points]
-    values = [y for points in series for _, y in points]
     if not steps:
         return None
-    x_ticks = _ticks(0, max(steps), min_spacing=1)
+    x_ticks = [(x, f"{x:,.0f}") for x in _ticks(0, max(steps), min_spacing=1)]
+    return _lay_out(title, series, x_ticks, (0, x_ticks[-1][0]))
+
+
+def scatter(
+    title: str, series: list[list[Point]], x_ticks: list[tuple[float, str]]
+) -> Chart | None:
+    """Lays out points, all of which lie between the first tick and the last."""
+    if not any(series):
+        return None
+    low, high = x_ticks[0][0], x_ticks[-1][0]
+    margin = (high - low) / 10 or 1
+    return replace(_lay_out(title, series, x_ticks, (low - margin, high + margin)), is_line=False)
+
+
+def _lay_out(
+    title: str, series: list[list[Point]], x_ticks: list[tuple[float, str]], x_range: Point
+) -> Chart:
+    values = [y for points in series for _, y in points]
     y_ticks = _ticks(min(values), max(values))
 
     def scale_x(x: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * x / x_ticks[-1], 1)
+        fraction = (x - x_range[0]) / (x_range[1] - x_range[0])
+        return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * fraction, 1)
 
     def scale_y(y: float) -> float:
         fraction = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
@@ -41,7 +60,7 @@ def chart(title: str, series: list[list[Point]]) -> Chart | None:
     return Chart(
         title=title,
         lines=[[(scale_x(x), scale_y(y)) for x, y in points] for points in series],
-        x_ticks=[(scale_x(x), f"{x:,.0f}") for x in x_ticks],
+        x_ticks=[(scale_x(x), label) for x, label in x_ticks],
         y_ticks=[(scale_y(y), f"{y:.5g}") for y in y_ticks],
     )
 

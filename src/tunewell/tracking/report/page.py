@@ -5,7 +5,9 @@ from typing import Any
 
 import jinja2
 
-from tunewell.job import secrets, text
+from tunewell.errors import Refused, plural
+from tunewell.judging import comparison
+from tunewell.judging.verdict import Verdict
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Row
 from tunewell.tracking.report import charts
@@ -13,7 +15,7 @@ from tunewell.tracking.report import charts
 MAX_ROWS = 30
 MAX_LABELS = 12
 MAX_CHARACTERS = 600
-FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step")
+FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step", "temperature")
 
 
 def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
@@ -22,23 +24,28 @@ def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     runs = []
     for folder, status, lines in zip(folders, statuses, metrics, strict=True):
         run = {**status, "name": folder.path.name}
+        run["verdict"] = Verdict.from_summary(folder.read_summary().to_dict())
         if lines:  # which are ahead of the status
             run["step"] = lines[-1]["step"]
         runs.append(run)
-    return _TEMPLATES.get_template("page.html").render(
+    conclusions, details = (
+        _compared(folders) if len(folders) > 1 else ([], _detail_tables(folders[0]))
+    )
+    return TEMPLATES.get_template("page.html").render(
         runs=runs,
-        charts=_charts(metrics),
+        comparisons=conclusions,
+        charts=_charts(metrics) + _coverage_chart(folders),
         figures=_side_by_side([folder.read_summary().select(*FIGURES) for folder in folders]),
         data=_side_by_side([_data_table(folder) for folder in folders]),
-        settings=_side_by_side([_settings_table(folder) for folder in folders]),
-        details=_detail_tables(folders[0]) if len(folders) == 1 else {},
+        settings=_side_by_side([comparison.settings_of(folder) for folder in folders]),
+        details=details,
         max_rows=MAX_ROWS,
     )
 
 
 def curves(folder: RunFolder) -> str:
     """Returns only the charts, to stand inside another page."""
-    return _TEMPLATES.get_template("curves.html").render(charts=_charts([folder.metrics()]))
+    return TEMPLATES.get_template("curves.html").render(charts=_charts([folder.metrics()]))
 
 
 def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
@@ -57,6 +64,18 @@ def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
     return drawn
 
 
+def _coverage_chart(folders: Sequence[RunFolder]) -> list[charts.Chart]:
+    series = [
+        [
+            (100 * point["coverage"], point["accuracy"])
+            for point in reversed(folder.read_evaluation().coverage_curve)
+        ]
+        for folder in folders
+    ]
+    chart = charts.chart("accuracy by coverage (% of rows answered)", series)
+    return [chart] if chart else []
+
+
 def _points(lines: list[dict[str, Any]], key: str) -> list[charts.Point]:
     return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
 
@@ -71,20 +90,23 @@ def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
         untuned_answers = {row["prompt"]: row["text"] for row in baseline.samples}
 
     tables = {
-        "before and after": [
+        "Before and after": [
             {"metric": key, "before": summary[f"before/{key}"], "after": after}
             for key, after in summary.items()
             if f"before/{key}" in summary
         ],
-        "confusions": evaluation.confusions,
-        "classes, the weakest first": sorted(evaluation.per_class, key=lambda row: row["f1"]),
-        "most confident errors": evaluation.confident_errors,
-        "sample answers": [
+        "Confusions": evaluation.confusions,
+        "Classes, the weakest first": sorted(evaluation.per_class, key=lambda row: row["f1"]),
+        "Most confident errors": evaluation.confident_errors,
+        "Queries that failed": evaluation.failed_queries,
+        "Answering only above a threshold": evaluation.coverage_curve[::2],
+        "Sample answers": [
             {
                 "prompt": row["prompt"],
                 "expected": row["expected"],
                 "before": untuned_answers.get(row["prompt"]),
                 "after": row["text"],
+                "where": row.get("where"),
             }
             for row in evaluation.samples
         ],
@@ -92,9 +114,33 @@ def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
     return {title: rows for title, rows in tables.items() if rows}
 
 
-def _settings_table(folder: RunFolder) -> dict[str, Any]:
-    settings = text.flat(text.parse(folder.job.read_bytes(), str(folder.job)))
-    return {key: secrets.hide_setting(key, value) for key, value in settings}
+def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], dict[str, list[Row]]]:
+    """Sets each later run against the first. Returns the conclusions, and titled tables."""
+    conclusions, tables = [], {}
+    first, *others = folders
+    for other in others:
+        try:
+            result = comparison.of_runs(first, other)
+        except Refused as refusal:
+            conclusions.append(["These runs can't be compared row by row.", str(refusal)])
+            continue
+        *figures, conclusion = result["conclusion"][:3]
+        conclusions.append([conclusion, *figures, *result["conclusion"][3:]])
+        names = {"a": f"A: {first.path.name}", "b": f"B: {other.path.name}"}
+        name = other.path.name
+        for title, rows in {
+            f"Keys that differ in {name}": [
+                {"key": k, "a": a, "b": b} for k, (a, b) in result["keys"].items()
+            ],
+            f"Classes whose F1 changed in {name}": result["classes"],
+            f"Better in {name}: {plural(result['rows_better'], 'row')}": result["better"],
+            f"Worse in {name}: {plural(result['rows_worse'], 'row')}": result["worse"],
+        }.items():
+            if rows:
+                tables[title] = [
+                    {names.get(key, key): cell for key, cell in row.items()} for row in rows
+                ]
+    return conclusions, tables
 
 
 def _data_table(folder: RunFolder) -> dict[str, Any]:
@@ -144,11 +190,11 @@ def _format_value(value: Any) -> str:
     return words
 
 
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tunewell", "tracking/report"),
     autoescape=True,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["shown"] = _format_value
-_TEMPLATES.globals["size"] = charts
+TEMPLATES.filters["shown"] = _format_value
+TEMPLATES.globals["size"] = charts

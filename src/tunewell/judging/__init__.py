@@ -1,0 +1,1 @@
+"""Whether a model is any good: intervals, the verdict, its mistakes, and two runs compared."""

@@ -1,0 +1,135 @@
+"""Whether one model beats another on the same rows, and where the two differ."""
+
+from typing import Any
+
+import numpy as np
+
+from tunewell.errors import Refused, listed, plural
+from tunewell.job import secrets, text
+from tunewell.judging import intervals, outcomes
+from tunewell.judging.outcomes import Outcomes
+from tunewell.judging.verdict import figure
+from tunewell.runs.folder import RunFolder
+
+LISTED = 20
+_GIVE_DATA = "Name a file on which to score both, as in `tunewell compare A B test.csv`."
+
+
+def of_runs(first: RunFolder, second: RunFolder, metric: str | None = None) -> dict[str, Any]:
+    """By what the runs have kept of their test rows, or else of their evaluation rows."""
+    kept = [folder.read("outcomes") for folder in (first, second)]
+    names = first.path.name, second.path.name
+    for name, splits in zip(names, kept, strict=True):
+        if not splits:
+            raise Refused(f"The run {name} has kept no results for single rows. {_GIVE_DATA}")
+    for split in ("test", "eval"):
+        if all(split in splits for splits in kept) and set(kept[0][split]["keys"]) & set(
+            kept[1][split]["keys"]
+        ):
+            result = compare(kept[0][split], kept[1][split], names, metric, f"{split} row")
+            return result | {"keys": differing_keys(first, second)}
+    raise Refused(f"{names[0]} and {names[1]} were scored on different rows. {_GIVE_DATA}")
+
+
+def compare(
+    first: Outcomes, second: Outcomes, names: tuple[str, str], metric: str | None, noun: str = "row"
+) -> dict[str, Any]:
+    metric = _choose_metric(first, second, metric)
+    (rows_a, keys_a), (rows_b, keys_b) = (
+        outcomes.row_scores(each, metric) for each in (first, second)
+    )
+    _, in_a, in_b = np.intersect1d(keys_a, keys_b, return_indices=True)
+    rows_a, rows_b = rows_a.take(in_a), rows_b.take(in_b)
+    interval = intervals.of_difference(rows_a, rows_b) if len(in_a) else None
+    if interval is None:
+        raise Refused(f"{names[0]} and {names[1]} share too few rows to be compared. {_GIVE_DATA}")
+    scores = rows_a.score(), rows_b.score()
+    difference, winner = scores[1] - scores[0], None
+    if not interval[0] <= 0 <= interval[1]:
+        winner = names[(difference > 0) == second["scores"][metric]["higher_is_better"]]
+
+    rows = plural(len(in_a), noun)
+    if len(in_a) < max(len(keys_a), len(keys_b)):
+        rows = f"the {rows} that both were scored on"
+    lines = [
+        f"{metric} is {figure(scores[0])} for {names[0]} and {figure(scores[1])} for "
+        f"{names[1]}, on {rows}.",
+        f"The difference is {difference:+.4f} (95% interval {interval[0]:+.4f} to "
+        f"{interval[1]:+.4f}).",
+        f"{winner} is better."
+        if winner
+        else "That is within the noise: these rows show neither to be better.",
+    ]
+    weights = [each.columns.get("weights") for each in (rows_a, rows_b)]
+    if metric in ("loss", "perplexity") and not np.array_equal(*weights):  # type: ignore[arg-type]
+        lines.append(
+            f"But the two count different tokens, so {metric} doesn't compare them. "
+            "Try eval.metric=chrf."
+        )
+    return {
+        "metric": metric,
+        "scores": list(scores),
+        "difference": difference,
+        "interval": list(interval),
+        "winner": winner,
+        "rows": len(in_a),
+        "conclusion": lines,
+        "classes": _changed_classes(first, second)
+        if len(in_a) == len(keys_a) == len(keys_b)
+        else [],
+        **_changed_rows(first, second),
+    }
+
+
+def _choose_metric(first: Outcomes, second: Outcomes, asked: str | None) -> str:
+    shared = [name for name in second["scores"] if name in first["scores"]]
+    if not shared:
+        raise Refused(
+            "The two have no metric in common that is made of rows. Compare two of one task."
+        )
+    if asked and asked not in shared:
+        raise Refused(
+            f"eval.metric: the two can't be compared by {asked}. Choose one of {listed(shared)}."
+        )
+    preferred = [asked, second["metric"], first["metric"], *shared]
+    return str(next(name for name in preferred if name in shared))
+
+
+def _changed_classes(first: Outcomes, second: Outcomes) -> list[dict[str, Any]]:
+    """By their F1, the largest change first."""
+    earlier = {row["label"]: row["f1"] for row in first["per_class"]}
+    classes = [
+        {"label": row["label"], "a": earlier[row["label"]], "b": row["f1"], "rows": row["rows"]}
+        for row in second["per_class"]
+        if earlier.get(row["label"], row["f1"]) != row["f1"]
+    ]
+    return sorted(classes, key=lambda row: -abs(row["b"] - row["a"]))
+
+
+def _changed_rows(first: Outcomes, second: Outcomes) -> dict[str, Any]:
+    """Where no row is ever quite right, as with numbers, any change in the error counts."""
+    earlier, later = outcomes.cases_by_key(first), outcomes.cases_by_key(second)
+    pairs = [(earlier[key], case) for key, case in later.items() if key in earlier]
+    if any(not case["badness"] for pair in pairs for case in pair):
+        pairs = [(a, b) for a, b in pairs if bool(a["badness"]) != bool(b["badness"])]
+    pairs.sort(key=lambda pair: -abs(pair[1]["badness"] - pair[0]["badness"]))
+    changed: dict[str, list[dict[str, Any]]] = {"better": [], "worse": []}
+    for a, b in pairs:
+        if a["badness"] != b["badness"] and a["predicted"] != b["predicted"]:
+            row = {"text": b["text"], "label": b["label"], "a": a["predicted"], "b": b["predicted"]}
+            changed["better" if b["badness"] < a["badness"] else "worse"].append(
+                row | {"where": b["where"]}
+            )
+    counts = {f"rows_{name}": len(rows) for name, rows in changed.items()}
+    return counts | {name: rows[:LISTED] for name, rows in changed.items()}
+
+
+def settings_of(folder: RunFolder) -> dict[str, Any]:
+    settings = text.flat(text.parse(folder.job.read_bytes(), str(folder.job)))
+    return {key: secrets.hide_setting(key, value) for key, value in settings}
+
+
+def differing_keys(first: RunFolder, second: RunFolder) -> dict[str, list[Any]]:
+    a, b = settings_of(first), settings_of(second)
+    keys = [key for key in a | b if key not in ("name", "output") and not key.startswith("trial.")]
+    return {key: [a.get(key), b.get(key)] for key in keys if a.get(key) != b.get(key)}

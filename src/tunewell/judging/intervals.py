@@ -1,0 +1,68 @@
+"""95% intervals for a score, and for the difference between two scores on the same rows."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tunewell.tasks.row_scores import RowScores
+
+Interval = tuple[float, float]
+Z = 1.959964
+RESAMPLES = 1000
+MIN_RESAMPLES = 200
+VALUES_TO_RESAMPLE = 10**8  # in all, so that a large evaluation takes a second or two
+
+
+def of_score(rows: RowScores) -> Interval | None:
+    """None where one row is all there is."""
+    if rows.formula == "share":
+        return _wilson(rows.score(), len(rows))
+    return bootstrap(lambda chosen: rows.take(chosen).score(), len(rows), _resamples(rows))
+
+
+def of_difference(first: RowScores, second: RowScores) -> Interval | None:
+    """For the second's score less the first's. Both have the same rows, in one order."""
+    if first.formula == second.formula == "share":
+        return _paired_shares(first.columns["values"] > 0, second.columns["values"] > 0)
+
+    def difference(chosen: np.ndarray) -> float:
+        return second.take(chosen).score() - first.take(chosen).score()
+
+    return bootstrap(difference, len(first), _resamples(first))
+
+
+def bootstrap(score: Callable[[np.ndarray], float], rows: int, resamples: int) -> Interval | None:
+    """The percentile interval, moved to lie around the score of all rows.
+
+    A macro-F1 of resampled rows is lower on average, as rare classes lose their few hits.
+    """
+    if rows < 2:
+        return None
+    random = np.random.default_rng(0)
+    scores = [score(random.integers(rows, size=rows)) for _ in range(resamples)]
+    if np.isfinite(scores).mean() < 0.9:
+        return None
+    low, middle, high = np.nanpercentile(scores, [2.5, 50, 97.5])
+    whole = score(np.arange(rows))
+    widening = math.sqrt(rows / (rows - 1)) * (1 + 1.3 / (rows - 1))  # close to Student's t over z
+    return float(whole + widening * (low - middle)), float(whole + widening * (high - middle))
+
+
+def _resamples(rows: RowScores) -> int:
+    values = sum(column.size for column in rows.columns.values())
+    return int(np.clip(VALUES_TO_RESAMPLE // max(1, values), MIN_RESAMPLES, RESAMPLES))
+
+
+def _wilson(share: float, rows: int) -> Interval:
+    middle = (share + Z**2 / (2 * rows)) / (1 + Z**2 / rows)
+    half = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2)) / (1 + Z**2 / rows)
+    return max(0.0, min(share, middle - half)), min(1.0, max(share, middle + half))
+
+
+def _paired_shares(first: np.ndarray, second: np.ndarray) -> Interval:
+    """Bonett and Price's (2012), which holds also where only a few rows differ."""
+    rows = len(first) + 2
+    gained, lost = ((second & ~first).sum() + 1) / rows, ((first & ~second).sum() + 1) / rows
+    half = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / rows)
+    return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))

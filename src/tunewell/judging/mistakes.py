@@ -1,0 +1,48 @@
+"""The rows that a model got wrong, in the user's own words and with their file and line."""
+
+from typing import Any
+
+import numpy as np
+
+from tunewell.data import survey
+from tunewell.data.examples import Examples
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation
+
+LISTED = 20  # among an evaluation's details
+
+
+def listed(
+    task: Task, examples: Examples, evaluation: Evaluation, limit: int | None = None
+) -> list[dict[str, Any]]:
+    """The worst first. Each has `file`, `line`, `text`, `label` and `predicted`."""
+    cases = evaluation.cases
+    if cases is None:
+        return []
+    worst_first = np.argsort(-cases.badness, kind="stable")[: np.count_nonzero(cases.badness)]
+    return [
+        located(task, examples, cases.positions[row]) | cases.describe(row)
+        for row in worst_first[:limit].tolist()
+    ]
+
+
+def located(task: Task, examples: Examples, position: int) -> dict[str, Any]:
+    """In a file that has no lines, `line` is the row's number."""
+    file, number = examples.cache.place(examples.ids[position]).values()
+    return {"file": file, "line": number, "text": task.own_text(examples, position)}
+
+
+def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str, Any]:
+    """The evaluation's own tables, and its worst mistakes."""
+    cases = evaluation.cases
+    if cases is None or cases.title is None:
+        return evaluation.details
+    worst = []
+    for row in np.argsort(-cases.badness, kind="stable")[:LISTED].tolist():
+        if cases.badness[row]:
+            position = cases.positions[row]
+            where = survey.where(examples.cache.place(examples.ids[position]))
+            worst.append(
+                {"text": task.own_text(examples, position)} | cases.describe(row) | {"where": where}
+            )
+    return evaluation.details | {cases.title: worst}

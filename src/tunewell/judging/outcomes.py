@@ -1,0 +1,101 @@
+"""How a model did on each row, as plain JSON. A run keeps it, so that comparing needs no model."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tunewell.data import originals, survey
+from tunewell.data.encoding import text_hash
+from tunewell.data.examples import Examples
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation
+from tunewell.tasks.row_scores import RowScores
+
+Outcomes = dict[str, Any]
+MAX_CHARACTERS = 300  # of a text that is kept
+
+
+def record(task: Task, examples: Examples, evaluation: Evaluation) -> Outcomes:
+    assert task.metric is not None
+    keys = _numbered(_content_key(examples, position) for position in range(len(examples)))
+    scores = {
+        name: {
+            "formula": rows.formula,
+            "higher_is_better": task.metrics.get(name, True),
+            "positions": rows.positions.tolist(),
+            "columns": {key: _stored(values) for key, values in rows.columns.items()},
+        }
+        for name, rows in evaluation.row_scores.items()
+    }
+    cases = []
+    for row, position in enumerate(evaluation.cases.positions.tolist() if evaluation.cases else ()):
+        assert evaluation.cases is not None
+        described = evaluation.cases.describe(row)
+        cases.append({
+            "position": position,
+            "where": survey.where(examples.cache.place(examples.ids[position])),
+            "text": task.own_text(examples, position)[:MAX_CHARACTERS],
+            "label": str(described["label"])[:MAX_CHARACTERS],
+            "predicted": str(described["predicted"])[:MAX_CHARACTERS],
+            "badness": float(evaluation.cases.badness[row]),
+        })  # fmt: skip
+    per_class = evaluation.details.get("per_class", [])
+    return {
+        "metric": task.metric.name,
+        "keys": keys,
+        "scores": scores,
+        "cases": cases,
+        "per_class": per_class,
+    }
+
+
+def row_scores(outcomes: Outcomes, metric: str) -> tuple[RowScores, list[str]]:
+    """A metric's rows, and for each a key that any other run on the same data gives it too."""
+    stored = outcomes["scores"][metric]
+    columns = {name: _restored(values) for name, values in stored["columns"].items()}
+    rows = RowScores(stored["formula"], columns, np.array(stored["positions"]))
+    return rows, _numbered(outcomes["keys"][position] for position in stored["positions"])
+
+
+def cases_by_key(outcomes: Outcomes) -> dict[str, dict[str, Any]]:
+    keys = _numbered(outcomes["keys"][case["position"]] for case in outcomes["cases"])
+    return dict(zip(keys, outcomes["cases"], strict=True))
+
+
+def _content_key(examples: Examples, position: int) -> str:
+    """The same under any tokenizer and in any file."""
+    cells = originals.cells_of(examples, position)
+    if cells is None:
+        return f"{examples.cache.columns['texts'][examples.ids[position]]:x}"
+    texts = sorted(
+        json.dumps(cell, default=str).strip('"') for role in cells.values() for cell in role
+    )
+    return f"{text_hash(repr(texts)):x}"
+
+
+def _numbered(keys: Iterable[str]) -> list[str]:
+    """Tells copies apart."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for key in keys:
+        numbered.append(f"{key}.{seen[key]}")
+        seen[key] += 1
+    return numbered
+
+
+def _stored(values: np.ndarray) -> Any:
+    """Flags for many classes are mostly false, so only the places of the others are kept."""
+    if values.ndim == 2 and values.dtype == bool:
+        return {"shape": values.shape, "true": np.flatnonzero(values).tolist()}
+    return values.tolist()
+
+
+def _restored(stored: Any) -> np.ndarray:
+    if not isinstance(stored, dict):
+        return np.array(stored)
+    flags = np.zeros(stored["shape"], bool)
+    flags.flat[stored["true"]] = True
+    return flags

@@ -1,0 +1,218 @@
+"""What a finished run's score means, and what is plainly wrong with it."""
+
+import math
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tunewell.data.examples import Examples
+from tunewell.errors import Failed, plural
+from tunewell.judging import intervals
+from tunewell.tasks.base import Task
+from tunewell.tasks.choosing import Metric
+from tunewell.tasks.evaluation import Evaluation
+
+PREFIX = "verdict/"  # of its keys in the summary
+NOTHING_EVALUATED = (
+    "Nothing was evaluated, so its quality is unknown. Set data.holdout or data.eval."
+)
+FEWEST_ROWS = 30
+WIDEST_INTERVAL = 0.15  # of the metric's scale
+SECONDS_FOR_A_USERS_METRIC = 5
+
+
+@dataclass
+class Verdict:
+    metric: str
+    higher_is_better: bool
+    split: str
+    rows: int
+    source: str  # the rows' files; empty for a holdout
+    score: float
+    interval: list[float] | None = None
+    baseline: float | None = None
+    baseline_method: str | None = None
+    untuned: float | None = None
+    has_new_head: bool = False
+    findings: list[str] = field(default_factory=list)
+
+    def to_summary(self) -> dict[str, Any]:
+        return {PREFIX + key: value for key, value in asdict(self).items() if value is not None}
+
+    @classmethod
+    def from_summary(cls, summary: dict[str, Any]) -> "Verdict | None":
+        known = {
+            key: summary[PREFIX + key] for key in cls.__annotations__ if PREFIX + key in summary
+        }
+        return cls(**known) if known.get("score") is not None else None
+
+    def lines(self) -> list[str]:
+        """The score and what stands beside it, without the findings."""
+        score = f"{self.metric} {figure(self.score)}"
+        if self.interval:
+            score += f" (95% interval {' to '.join(map(figure, self.interval))})"
+        rows = f"{plural(self.rows, f'{self.split} row')} of {self.source}"
+        if not self.source:
+            rows = plural(self.rows, "held-out row")
+        lines = [f"{score} on {rows}{', which also chose the model' * (self.split == 'eval')}."]
+        others = []
+        if self.baseline is not None:
+            others.append(f"{self.baseline_method} gets {figure(self.baseline)}.")
+        if self.untuned is not None:
+            others.append(f"The untuned model gets {figure(self.untuned)}.")
+        elif self.has_new_head:
+            others.append("The untuned model has no head for this, and could only guess.")
+        return [*lines, " ".join(others)] if others else lines
+
+
+def figure(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}"
+
+
+def judge(
+    task: Task,
+    splits: dict[str, Examples],
+    split: str,
+    evaluation: Evaluation,
+    untuned: dict[str, float],
+    history: list[dict[str, Any]],
+    best_step: int,
+) -> Verdict:
+    """Judges the best model by its `evaluation` on one of the splits.
+
+    Args:
+        untuned: The scores before tuning, by keys such as `eval/loss`.
+        history: The lines of `metrics.jsonl`.
+    """
+    metric, examples = task.metric, splits[split]
+    assert metric is not None
+    rows = evaluation.row_scores.get(metric.name)
+    is_held_out = split == "eval" and task.job.data.eval is None
+    trivial = None
+    with suppress(Failed):  # a user's metric may not bear a constant answer
+        trivial = task.trivial(splits["train"], examples)
+    interval = interval_of(metric, evaluation)
+    verdict = Verdict(
+        metric.name,
+        metric.higher_is_better,
+        split,
+        rows=len(examples) if rows is None or metric.name == "loss" else len(rows),
+        source="" if is_held_out else ", ".join(each.title for each in examples.cache.sources),
+        score=evaluation.scores[metric.name],
+        interval=list(interval) if interval else None,
+        baseline=trivial.score if trivial else None,
+        baseline_method=trivial.method if trivial else None,
+        untuned=untuned.get(f"{split}/{metric.name}"),
+        has_new_head=not task.head.is_generative and not task.scores_untuned_model,
+    )
+    findings = [
+        *evaluation.findings,
+        _beside_others(verdict, metric),
+        _about_the_curve(verdict, metric, history, best_step),
+        _about_the_size(verdict, task),
+    ]
+    verdict.findings = [finding for finding in findings if finding]
+    return verdict
+
+
+def interval_of(metric: Metric, evaluation: Evaluation) -> intervals.Interval | None:
+    if metric.function:
+        return _interval_of_users_metric(metric, evaluation)
+    rows = evaluation.row_scores.get(metric.name)
+    return None if rows is None else intervals.of_score(rows)
+
+
+def _interval_of_users_metric(metric: Metric, evaluation: Evaluation) -> intervals.Interval | None:
+    """None if the function is slow, as one that asks another model is."""
+
+    def score(rows: np.ndarray) -> float:
+        predictions = [evaluation.predictions[row] for row in rows]
+        references = [evaluation.references[row] for row in rows]
+        try:
+            return metric.compute(Evaluation({}, {}, predictions, references))
+        except Failed:  # a resample may lack a class that it needs
+            return math.nan
+
+    rows, started = len(evaluation.predictions), time.perf_counter()
+    score(np.arange(rows))
+    if (time.perf_counter() - started) * intervals.MIN_RESAMPLES > SECONDS_FOR_A_USERS_METRIC:
+        return None
+    return intervals.bootstrap(score, rows, intervals.MIN_RESAMPLES)
+
+
+def _beside_others(verdict: Verdict, metric: Metric) -> str | None:
+    fix = "Try more train.epochs or another train.learning_rate"
+    if verdict.baseline is not None and metric.gain(verdict.score, verdict.baseline) <= 1e-9:
+        return (
+            f"It is no better than the baseline. {fix}, "
+            "and check data.columns with `tunewell plan`."
+        )
+    if verdict.untuned is not None and metric.gain(verdict.score, verdict.untuned) <= 0:
+        return "The base model is as good. Try a lower train.learning_rate, or more rows."
+    low, high = verdict.interval or (math.inf, math.inf)
+    if verdict.baseline is not None and low <= verdict.baseline <= high:
+        return f"It may be no better than the baseline, which lies within the interval. {fix}."
+    return None
+
+
+def _about_the_curve(
+    verdict: Verdict, metric: Metric, history: list[dict[str, Any]], best_step: int
+) -> str | None:
+    evaluations = [line for line in history if line.get("eval/loss") is not None and line["step"]]
+    if not evaluations:
+        return None
+    last, lowest = evaluations[-1], min(evaluations, key=lambda line: line["eval/loss"])
+    rise = last["eval/loss"] - lowest["eval/loss"]
+    if (
+        best_step < last["step"]
+        and rise > 0.1 * abs(lowest["eval/loss"])
+        and _training_loss_fell(history, lowest["step"])
+    ):
+        return (
+            f"It overfits: the evaluation's loss rose from {figure(lowest['eval/loss'])} at step "
+            f"{lowest['step']:,} to {figure(last['eval/loss'])}. The best step was kept. "
+            "Try fewer train.epochs, or eval.patience, and above all more rows."
+        )
+    if best_step < last["step"]:
+        return None
+    if len(evaluations) == 1:
+        is_improving = _training_loss_fell(history, last["step"] * 3 // 4)
+    else:
+        before, key = evaluations[-2], f"eval/{metric.name}"
+        noise = (verdict.interval[1] - verdict.interval[0]) / 2 if verdict.interval else math.inf
+        fall = before["eval/loss"] - last["eval/loss"]
+        is_improving = (
+            fall > 0.05 * abs(before["eval/loss"]) or metric.gain(last[key], before[key]) > noise
+        )
+    return "It was still improving when it ended. Try more train.epochs." if is_improving else None
+
+
+def _training_loss_fell(history: list[dict[str, Any]], step: int) -> bool:
+    """Whether the steps after this one have a tenth less loss than as many before it."""
+    later = [line["loss"] for line in history if "loss" in line and line["step"] > step]
+    earlier = [line["loss"] for line in history if "loss" in line and line["step"] <= step]
+    if not later or not earlier:
+        return False
+    before = statistics.fmean(earlier[-len(later) :])
+    return before - statistics.fmean(later) > 0.1 * abs(before)
+
+
+def _about_the_size(verdict: Verdict, task: Task) -> str | None:
+    scale = max(abs(verdict.score), abs(verdict.baseline or 0), float(verdict.higher_is_better))
+    if verdict.metric in ("chrf", "bleu"):
+        scale = 100
+    low, high = verdict.interval or (0, 0)
+    if verdict.rows >= FEWEST_ROWS and high - low <= WIDEST_INTERVAL * scale:
+        return None
+    fix = (
+        f"Give more rows in data.{verdict.split}"
+        if verdict.source
+        else "Raise data.holdout, or give data.eval"
+    )
+    if verdict.rows == task.job.eval.samples:
+        fix = "Raise eval.samples"
+    return f"With {plural(verdict.rows, 'row')}, the evaluation is too small to tell much. {fix}."

@@ -1,0 +1,188 @@
+"""Finds wrong labels: each row is judged by a model that was trained without it."""
+
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunewell import engines
+from tunewell.console import Bar, muted
+from tunewell.data.examples import Examples
+from tunewell.data.holdout import families
+from tunewell.data.order import scrambled, seed_of
+from tunewell.engines.world import World
+from tunewell.errors import Diverged, Failed, Refused
+from tunewell.inference import tables
+from tunewell.job import code, loading
+from tunewell.judging.mistakes import located
+from tunewell.models.libraries import quiet_libraries
+from tunewell.prepare.examples import Prepared, prepare
+from tunewell.prepare.inputs import open_inputs
+from tunewell.runs import consent
+from tunewell.runs.checkpoints import Checkpoints, State
+from tunewell.runs.folder import RunFolder
+from tunewell.tasks.base import Task
+from tunewell.training import microbatches, setup
+from tunewell.training.callbacks import MetricsLog
+from tunewell.training.trainer import Trainer
+
+CHANGEABLE = (
+    "compute.device",
+    "compute.precision",
+    "compute.micro_batch_tokens",
+    "trust_remote_code",
+)
+FOLDS = 3
+SHARE_OF_STEPS = (
+    0.5  # of the run's, for each fold. Stopping early also keeps wrong labels unlearned.
+)
+
+
+def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[str, Any]:
+    loading.require_only(overrides, CHANGEABLE, "for audit")
+    if folder.kind == "merge" or folder.remote_path():
+        raise Refused(
+            f"audit needs the run that trained {folder.path.name}, and its data, on this machine."
+        )
+    stored = loading.load(folder.job)
+    here = {
+        "compute": {"engine": "native", "workers": 1, "deepspeed": None},
+        "slurm": None,
+        "ray": None,
+    }
+    job = loading.load(
+        folder.job, here, {"train": {"callbacks": None}, "eval": {"metric": None}}, *overrides
+    )
+    consent.require_to_resume(folder, stored, job, overrides)
+    with muted():
+        inputs = open_inputs(job)
+    if inputs.task_class.suspects is Task.suspects:
+        raise Refused(
+            f"audit checks a classifier's labels, and this run is of {code.name_of(str(job.task))}."
+        )
+    if to:
+        tables.require_writable(to, [s.rows for split in inputs.sources.values() for s in split])
+
+    with quiet_libraries():
+        with muted():
+            prepared = prepare(inputs, folder.read_setup().fingerprints)
+        task, examples = prepared.task, _training_rows(prepared)
+        steps = math.ceil(SHARE_OF_STEPS * (folder.read_summary().steps or prepared.plan.steps))
+        outputs = _out_of_sample_outputs(prepared, examples, steps)
+    found = task.suspects(outputs, examples)
+    suspected = examples.subset(np.array([each.pop("position") for each in found], np.int64))
+    suspects = [located(task, suspected, index) | each for index, each in enumerate(found)]
+    if to:
+        tables.write_records(to, suspects)
+    return {
+        "rows": len(examples),
+        "suspects": suspects,
+        "conflicts": _conflicts(task, examples),
+        "shared_with_test": _shared(task, examples, prepared.splits.get("test")),
+    }
+
+
+def _training_rows(prepared: Prepared) -> Examples:
+    """With those that were held out, in the file's order."""
+    train, held_out = prepared.splits["train"], prepared.splits.get("eval")
+    if held_out is None or held_out.cache is not train.cache:
+        return train
+    return train.joined(held_out)
+
+
+def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -> np.ndarray:
+    identities = prepared.task.input_identities(examples)
+    if prepared.job.data.group_by:
+        identities = families(identities, examples.column("groups"))
+    # Copies stay together, or a wrong label would vouch for itself.
+    _, ranks = np.unique(scrambled(identities, seed_of("audit")), return_inverse=True)
+    if ranks.max() + 1 < FOLDS:
+        raise Refused(f"audit needs at least {FOLDS} different texts or groups. Add rows.")
+    folds = [np.flatnonzero(ranks % FOLDS == fold) for fold in range(FOLDS)]
+
+    job = prepared.job.model_copy(deep=True)
+    job.train.steps, job.train.epochs = steps, None
+    if isinstance(job.train.warmup, int):
+        job.train.warmup = math.ceil(SHARE_OF_STEPS * job.train.warmup)
+    for source in job.data.sources("train"):
+        source.weight = None
+    outputs = []
+    for number, fold in enumerate(folds, 1):
+        others = examples.subset(np.setdiff1d(np.arange(len(examples)), fold))
+        prepared.task.inspect(others)
+        engine = _train(
+            replace(prepared, job=job, splits={"train": others}), f"Fold {number} of {FOLDS}"
+        )
+        outputs.append(
+            microbatches.predict_batches(engine, prepared.task.outputs, examples.take(fold))
+        )
+        del engine
+    return np.concatenate(outputs)[np.argsort(np.concatenate(folds))]
+
+
+def _train(prepared: Prepared, title: str) -> engines.Engine:
+    """Keeps nothing on the disk."""
+    with muted():
+        ready = setup.get_ready(prepared, None, World())
+    engine, steps = (
+        engines.start(ready.network, ready.compute_plan, prepared.job, World()),
+        prepared.plan.steps,
+    )
+    with tempfile.TemporaryDirectory() as scratch, Bar(title, steps) as bar:
+        folder = RunFolder(Path(scratch))
+        log = MetricsLog(folder, prepared.job, is_main=False)
+        with muted():
+            trainer = Trainer(
+                prepared, engine, folder, Checkpoints(folder.checkpoints, 1), log, State()
+            )
+        for step in range(1, steps + 1):
+            try:
+                with muted():
+                    trainer.train_step(step)
+            except Diverged as error:
+                raise Failed(
+                    f"{error}. Add compute.precision=fp32, or audit a run with a lower rate."
+                ) from None
+            bar.show(step, f"step {step}/{steps}")
+    return engine
+
+
+def _conflicts(task: Task, examples: Examples) -> list[dict[str, Any]]:
+    """The texts that stand under more than one label."""
+    positions = defaultdict(list)
+    for position, text in enumerate(examples.column("texts").tolist()):
+        positions[text].append(position)
+    groups = [
+        group
+        for group in positions.values()
+        if (examples.labels[group] != examples.labels[group[0]]).any()
+    ]
+    involved = examples.subset(
+        np.array([position for group in groups for position in group], np.int64)
+    )
+    rows = (
+        located(task, involved, index) | {"label": task.targets.value_of(label)}
+        for index, label in enumerate(involved.labels)
+    )
+    conflicts = []
+    for group in groups:
+        copies = [next(rows) for _ in group]
+        texts = [copy.pop("text") for copy in copies]
+        conflicts.append({"text": texts[0], "rows": copies})
+    return conflicts
+
+
+def _shared(task: Task, examples: Examples, test: Examples | None) -> list[dict[str, Any]]:
+    if test is None:
+        return []
+    in_test = dict(zip(test.column("texts").tolist(), test.ids.tolist(), strict=True))
+    shared, rows = examples.subset(np.isin(examples.column("texts"), test.column("texts"))), []
+    for index, text in enumerate(shared.column("texts").tolist()):
+        file, line = test.cache.place(in_test[text]).values()
+        rows.append(located(task, shared, index) | {"test_file": file, "test_line": line})
+    return rows

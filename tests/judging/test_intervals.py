@@ -1,0 +1,74 @@
+"""Intervals against SciPy's, and by how often they cover the truth."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.metrics import f1_score
+
+from tunewell.judging import intervals
+from tunewell.tasks.row_scores import RowScores
+
+
+def shares(rng, rows, quality):
+    return RowScores.of("share", values=rng.random(rows) < quality)
+
+
+def losses(rng, rows, quality):
+    tokens = rng.integers(1, 40, rows)
+    return RowScores.of(
+        "mean", values=rng.gamma(tokens, 2 - quality) * rng.gamma(4, 0.25, rows), weights=tokens
+    )
+
+
+def classes(rng, rows, quality):
+    true = rng.choice(6, rows, p=[0.4, 0.2, 0.15, 0.1, 0.1, 0.05])
+    predicted = np.where(rng.random(rows) < quality, true, rng.integers(6, size=rows))
+    return RowScores.of("macro_f1", true=true, predicted=predicted)
+
+
+def numbers(rng, rows, quality):
+    true = rng.normal(size=rows)
+    return RowScores.of("pearson", true=true, predicted=quality * true + rng.normal(size=rows) / 2)
+
+
+CASES = [(shares, 20), (shares, 300), (losses, 150), (classes, 200), (numbers, 80)]
+
+
+@pytest.mark.parametrize(("draw", "rows"), CASES)
+def test_95_of_100_intervals_cover_the_truth(monkeypatch, draw, rows):
+    monkeypatch.setattr(intervals, "RESAMPLES", 200)
+    rng = np.random.default_rng(0)
+    worse, better = (draw(rng, 400_000, quality).score() for quality in (0.8, 0.85))
+    alone = paired = 0
+    for seed in range(150):
+        first, second = (
+            draw(np.random.default_rng(seed), rows, quality) for quality in (0.8, 0.85)
+        )
+        low, high = intervals.of_score(first)
+        alone += low <= worse <= high
+        low, high = intervals.of_difference(first, second)
+        paired += low <= better - worse <= high
+    assert 0.9 <= alone / 150 <= 0.99 and paired / 150 >= 0.88
+
+
+@pytest.mark.parametrize(("right", "rows"), [(0, 7), (45, 50), (3080, 3080)])
+def test_a_shares_interval_is_wilsons(right, rows):
+    expected = stats.binomtest(right, rows).proportion_ci(method="wilson")
+    assert intervals.of_score(
+        RowScores.of("share", values=np.arange(rows) < right)
+    ) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_paired_interval_is_scipys_and_far_narrower_than_either_scores():
+    first, second = (classes(np.random.default_rng(1), 1000, quality) for quality in (0.8, 0.82))
+    columns = first.columns["true"], first.columns["predicted"], second.columns["predicted"]
+
+    def difference(true, a, b):
+        return f1_score(true, b, average="macro") - f1_score(true, a, average="macro")
+
+    expected = stats.bootstrap(
+        columns, difference, paired=True, n_resamples=300, method="percentile", rng=0
+    )
+    low, high = intervals.of_difference(first, second)
+    assert (low, high) == pytest.approx(tuple(expected.confidence_interval), abs=0.004)
+    assert high - low < np.diff(intervals.of_score(first))[0] / 2
