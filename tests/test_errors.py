@@ -12,7 +12,7 @@ def test_messages_know_the_requirement_of_every_extra():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     del extras["bench"], extras["dev"]
-    assert {name: [requirement] for name, requirement in errors.EXTRAS.items()} == extras
+    assert {name: requirement.split() for name, requirement in errors.EXTRAS.items()} == extras
 
 
 @pytest.mark.parametrize(

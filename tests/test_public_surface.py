@@ -24,6 +24,8 @@ FUNCTIONS = {
     "load": "run / *overrides output",
     "chat": "run / *overrides system max_new_tokens temperature top_p seed output",
     "merge": "run / *overrides name cluster wait output",
+    "export": "run / *overrides format to quantize output",
+    "serve": "run / *overrides host port output",
     "push": "run repo / private output",
     "report": "*runs output",
     "cancel": "run / output",
@@ -51,6 +53,8 @@ FLAGS = {
     "predict": "--json --keep --max-new-tokens --output --seed --side --temperature --to --top-k --top-p",
     "chat": "--max-new-tokens --output --seed --system --temperature --top-p",
     "merge": "--cluster --json --name --output --wait",
+    "export": "--format --json --output --quantize --to",
+    "serve": "--host --output --port",
     "push": "--json --output --public",
     "report": "--json --output",
     "cluster create": "--cpu --dry-run --gpu --image --json --local --max-workers --memory --namespace "

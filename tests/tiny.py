@@ -66,6 +66,8 @@ OTHERS = {
     "gemma3": {"text_config": DECODERS["gemma3_text"] | {"vocab_size": 400}, "mm_tokens_per_image": 4,
                "vision_config": _COMMON | {"image_size": 8, "patch_size": 4}},
     "mixtral": _DECODER | {"num_local_experts": 4},
+    "qwen3_moe": _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+                             "norm_topk_prob": True},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4,

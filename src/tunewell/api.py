@@ -405,6 +405,63 @@ def merge(
         return Run(attempt.start(opened, transcript).path)
 
 
+def export(
+    run: StrPath,
+    /,
+    *overrides: str,
+    format: str,
+    to: StrPath,
+    quantize: str | None = None,
+    output: StrPath = "runs",
+) -> dict[str, Any]:
+    """Writes a model as ONNX or GGUF, and checks that against the trained one.
+
+    The result has the check's figures, and `verified`, which is false if it could not be made.
+
+    Args:
+        run: A run, its folder or its name; a model's folder; or a Hub id.
+        overrides: Job keys as `key=value`, such as `trust_remote_code=true`.
+        format: `onnx` or `gguf`.
+        to: A new or an empty folder, or that of an earlier export.
+        quantize: `int8` for ONNX; `q8_0`, or a K-quant such as `q4_k_m`, for GGUF.
+        output: The folder in which a run is looked for by name.
+
+    Raises:
+        Failed: The check has failed. Nothing is kept.
+
+    Example:
+        >>> tunewell.export("intents", format="onnx", to="intents-onnx")["verified"]
+        True
+    """
+    from tunewell.workflows.export.request import export as export_model
+
+    return export_model(os.fspath(run), overrides, format.lower(), Path(to), quantize, Path(output))
+
+
+def serve(
+    run: StrPath,
+    /,
+    *overrides: str,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    output: StrPath = "runs",
+) -> None:
+    """Serves a model over HTTP until Ctrl-C or SIGTERM. `TUNEWELL_API_KEY` sets a key.
+
+    Args:
+        run: A run, its folder or its name; a model's folder; or a Hub id.
+        overrides: Job keys as `key=value`, such as `compute.device=cpu`.
+        host, port: Where it listens. Port 0 takes a free one.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.serve("intents", port=8080)
+    """
+    from tunewell.workflows.serve import serve as serve_model
+
+    serve_model(os.fspath(run), overrides, host, port, Path(output))
+
+
 def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = "runs") -> str:
     """Uploads a run's model and its card to the Hub, and returns the repository's address.
 

@@ -6,17 +6,20 @@ import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-# The requirement of each extra, as in pyproject.toml. A checkout that was never installed has no
+# The requirements of each extra, as in pyproject.toml. A checkout that was never installed has no
 # metadata to read it from.
 EXTRAS = {
     "cuda": "liger-kernel>=0.8.7",
     "datasets": "datasets>=5.1",
     "deepspeed": "deepspeed>=0.20.2",
+    "gguf": "gguf>=0.19",
     "kubernetes": "kubernetes>=31",
     "mlflow": "mlflow>=3.18.2",
+    "onnx": "onnx>=1.24 onnxruntime>=1.32 onnxscript>=0.7.2",
     "qlora": "bitsandbytes>=0.50",
     "ray": "ray[default]>=2.61,<2.62",
-    "sweep": "optuna>=4.5",
+    "serve": "fastapi>=0.169 uvicorn>=0.58",
+    "sweep": "optuna>=5.1",
     "tensorboard": "tensorboard>=2.20",
     "wandb": "wandb>=0.32",
     "xla": "torch-xla>=2.9",
@@ -77,9 +80,9 @@ def install_command(requirement: str) -> str:
     It doesn't name tunewell, which is not on PyPI, and whose source may be gone.
     """
     if find_spec("pip"):
-        return shlex.join([sys.executable, "-m", "pip", "install", requirement])
+        return shlex.join([sys.executable, "-m", "pip", "install", *requirement.split()])
     # uv makes its environments without pip.
-    return shlex.join(["uv", "pip", "install", requirement, "--python", sys.executable])
+    return shlex.join(["uv", "pip", "install", *requirement.split(), "--python", sys.executable])
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -1,13 +1,10 @@
 """The report in a real browser, and a run in a real notebook."""
 
-import os
-import shutil
 from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
-from selenium import webdriver
 
 import tiny
 import tunewell
@@ -16,32 +13,21 @@ pytestmark = pytest.mark.integration
 MARKUP = '</td><img src=x onerror="document.title=1"><b>&amp;'
 
 
-@pytest.fixture(scope="module")
-def browser():
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-    for flag in flags.split() + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
-
-
-def opened(browser, file):
+def opened(browser, file, curves=5):
     """Its text. Nothing in it has become markup, been loaded or spilled over, at either width."""
     browser.get(file.as_uri())
     for width in (500, 1400):
         browser.set_window_size(width, 2200)
         assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
-    assert browser.save_screenshot(f"{file.parent.name}.png")
+        scheme = {"name": "prefers-color-scheme", "value": "dark" if width == 500 else "light"}
+        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [scheme]})
+        assert browser.save_screenshot(f"{file.parent.name}-{file.stem}-{width}.png")
     assert not browser.find_elements("css selector", "img, b, script") and not browser.get_log(
         "browser"
     )
     assert not browser.execute_script("return performance.getEntriesByType('resource').length")
     lines = browser.find_elements("css selector", "polyline")
-    assert len(lines) >= 5 and all(line.size["width"] > 50 for line in lines)
+    assert len(lines) >= curves and all(line.size["width"] > 50 for line in lines)
     return browser.find_element("tag name", "body").text
 
 
@@ -62,6 +48,18 @@ def test_markup_in_names_labels_and_texts_stays_text(model, browser):
     text = opened(browser, tunewell.report(classifier, writer))
     assert "<b>topics" in text and "writer" in text
     assert browser.find_elements("css selector", ".differs")
+
+    keys = f"model={model('bert')}", "data.holdout=30", "train.steps=20", "name=<b>search"
+    space = {"train.learning_rate": {"log": [1e-4, 1e-2]}, "data.ignore_columns": [MARKUP, "b"]}
+    found = tunewell.sweep(
+        *keys, data={"train": tiny.labelled(90)}, sweep={"trials": 3, "space": space}
+    )
+    text = opened(browser, Path("runs/<b>search/report.html").absolute(), curves=0)
+    assert "accuracy by train.learning_rate" in text and MARKUP in text
+    assert len(browser.find_elements("css selector", "circle")) == 6
+    worst = min(found["trials"], key=lambda trial: trial["score"])
+    text = opened(browser, tunewell.report(worst["run"], found["best"]))
+    assert "The difference is" in text and "Keys that differ" in text
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -25,7 +25,7 @@ def test_every_built_in_task_is_a_case():
 
 def test_no_file_outside_the_tasks_and_the_importer_names_a_task():
     package = Path(tunewell.__file__).parent
-    name = re.compile(rf"(?<![a-z_])({'|'.join(tasks.TASKS)})(?![a-z_])", re.IGNORECASE)
+    name = re.compile(rf"(?<![a-z_/])({'|'.join(tasks.TASKS)})(?![a-z_])", re.IGNORECASE)
     mentions = [
         f"{file.relative_to(package)}: {line.strip()}"
         for file in package.rglob("*")

@@ -64,6 +64,8 @@ def test_the_manuals_commands(model, hub):
     shutil.copytree("runs/support/model", "path/to/any-peft-adapter")
 
     def small(words):
+        if words[0] in ("serve", "export"):  # which tests/shipping runs
+            return [*words, "--help"]
         more = ["train.steps=2"] if words[0] in ("plan", "train") else []
         if "model=distilbert" in " ".join(words) or "examples/tickets/job.yaml" in words:
             more += [f"model={model('bert')}"]

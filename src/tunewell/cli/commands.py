@@ -295,6 +295,37 @@ def merge(
 
 
 @app.command()
+def export(
+    run: RunOrModel,
+    kind: Annotated[str, typer.Option("--format", metavar="onnx|gguf")],
+    to: Annotated[str, typer.Option(metavar="FOLDER", help="A new or an empty folder.")],
+    overrides: Overrides = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="NAME", help="ONNX: int8. GGUF: q8_0, q4_k_m and others.")
+    ] = None,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Write a model as ONNX or GGUF, and check it against the trained one."""
+    with _api() as api:
+        options = {"format": kind, "to": to, "quantize": quantize, "output": output}
+        report(api.export(run, *(overrides or ()), **options), as_json, "export")
+
+
+@app.command()
+def serve(
+    run: RunOrModel,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    output: Output = "runs",
+) -> None:
+    """Serve a model over HTTP, with a page to try it. TUNEWELL_API_KEY sets a key."""
+    with _api() as api:
+        api.serve(run, *(overrides or ()), host=host, port=port, output=output)
+
+
+@app.command()
 def push(
     run: RunName,
     repo: Annotated[str, typer.Argument(metavar="REPO", help="As in me/intents.")],

@@ -125,6 +125,15 @@ def sweep(result: dict[str, Any]) -> str:
     return "\n\n".join([_records(rows), winner, result["job"].rstrip()])
 
 
+def export(result: dict[str, Any]) -> str:
+    return pairs(
+        {
+            key: f"{value:.4g}" if isinstance(value, float) else value
+            for key, value in result.items()
+        }
+    )
+
+
 def _progress(run: dict[str, Any]) -> str:
     return f"{run['step']}/{run['steps']}" if "steps" in run else ""
 

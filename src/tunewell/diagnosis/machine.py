@@ -28,8 +28,13 @@ PURPOSES = {
     "cuda": "fused kernels on a GPU",
     "qlora": "lora.quantize",
     "xla": "TPUs",
+    "sweep": "sweeps",
+    "onnx": "export to ONNX",
+    "gguf": "export to GGUF",
+    "serve": "serving",
 }
 LIBRARIES = {"cuda": "liger_kernel", "qlora": "bitsandbytes", "xla": "torch_xla"}
+LIBRARIES |= {"sweep": "optuna", "onnx": "onnxscript", "serve": "fastapi"}
 Check = dict[str, Any]
 
 
@@ -158,7 +163,7 @@ def _extras() -> Check:
     missing = [name for name in PURPOSES if name not in installed]
     parts = [f"{', '.join(installed) or 'none'} installed"]
     for name in missing:
-        parts.append(f"for {PURPOSES[name]}, the {name} extra: {shlex.quote(EXTRAS[name])}")
+        parts.append(f"for {PURPOSES[name]}, the {name} extra: {shlex.join(EXTRAS[name].split())}")
     if missing:
         parts.append(f"install one as in `{install_command(EXTRAS[missing[0]])}`")
     return _check("extras", "; ".join(parts))

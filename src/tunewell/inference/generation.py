@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 
 from tunewell.data.order import seed_of
 from tunewell.errors import is_out_of_memory
@@ -46,10 +45,7 @@ class Generator:
             values = 2 * size.hidden * size.layers + size.widths // size.layers
             free = torch.cuda.mem_get_info()[0]
             self._max_tokens = int(FILL * free / (values * compute_plan.dtype.itemsize))
-        self._config = model.generation_config
-        folder = spec.source.folder_with("generation_config.json")
-        if (folder / "generation_config.json").is_file():  # an adapter's comes before its base's
-            self._config = transformers.GenerationConfig.from_pretrained(folder)
+        self._config = loading.generation_config(spec)
 
     def answer(self, prompts: list[Prompt], stop_ids: list[int]) -> abc.Iterator[list[int]]:
         """Yields the answers' tokens, in order."""

@@ -2,17 +2,17 @@
 
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tunewell import tasks
 from tunewell.console import Bar, warn
 from tunewell.data import cache, columns, unread
-from tunewell.data.encoding import Cells, parse_rows
+from tunewell.data.encoding import Cells, EncodedChunk, parse_rows
 from tunewell.data.examples import examples_in
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark
@@ -24,7 +24,7 @@ from tunewell.inference.options import Options
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 from tunewell.prepare.changed_text import ChangedText, text_columns
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import Reading, Task
 from tunewell.training import microbatches
 
 Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
@@ -102,14 +102,11 @@ class _ChunkPredictor:
         encoded = task.encode_chunk(chunk)
         self.cuts.add(encoded.lengths, encoded.lost_tokens)
         self._changed_text.check(chunk, text_columns(task.roles), encoded)
-        first_segments = [example.segments()[0] for example in examples_in(encoded)]
-        outputs: Iterator[Tensor] = iter(())
-        if first_segments:
-            engine = self._predictor.engine(task.probe, first_segments)
-            rows = microbatches.predict_batches(engine, task.outputs, first_segments, None)
-            outputs = iter(torch.from_numpy(rows))
-        for position in range(len(chunk)):
-            yield encoded.faults.get(position) or _result(task, next(outputs), self._options.top_k)
+        readings, rows = read(self._predictor, task, encoded), chunk.rows(task.roles)
+        for position, cells in enumerate(rows):
+            yield encoded.faults.get(position) or result_of(
+                task, cells, readings[position], self._options.top_k
+            )
 
     def _write(self, chunk: Chunk) -> Results:
         """For a language model."""
@@ -124,13 +121,29 @@ class _ChunkPredictor:
             yield faults.get(position) or task.read_answer(next(answers))
 
 
-def _result(task: Task, output: Tensor, top_k: int | None) -> dict[str, Any]:
+def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:
+    """Runs a model that doesn't write. Returns each good row's examples with their outputs."""
+    examples = [example.segments()[0] for example in examples_in(encoded)]
+    if not examples:
+        return {}
+    engine, readings = predictor.engine(task.probe, examples), defaultdict(list)
+    outputs = torch.from_numpy(microbatches.predict_batches(engine, task.outputs, examples, None))
+    for position, example, output in zip(
+        encoded.positions.tolist(), examples, outputs, strict=True
+    ):
+        readings[position].append((example, output))
+    return readings
+
+
+def result_of(
+    task: Task, cells: Cells, reading: Reading, top_k: int | None = None
+) -> dict[str, Any]:
     try:
-        result = dict(task.predict(output))
+        result = dict(task.predict_row(cells, reading))
     except Exception as error:  # in a user's task
         cause = f"{type(task).__name__}.predict failed ({code.describe_error(error)})"
         raise Failed(f"{cause}. Correct it to return a dict.") from error
-    ranked = task.rank(output, top_k) if top_k else None
+    ranked = task.rank(reading[0][1], top_k) if top_k else None
     return result if ranked is None else result | {"top": ranked}
 
 

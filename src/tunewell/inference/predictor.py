@@ -85,7 +85,7 @@ class Predictor:
         if self.spec.head.is_generative:
             _ = self.generator
         else:
-            self.engine(Network.probe, self._sample())
+            self.engine(Network.probe, self.sample())
 
     @cached_property
     def generator(self) -> Generator:
@@ -117,7 +117,7 @@ class Predictor:
             self.spec, dtype, quantize=self.quantize, device=self.compute_plan.device
         )
 
-    def _sample(self) -> list[Example]:
+    def sample(self) -> list[Example]:
         examples = []
         for index, text in enumerate(SAMPLE_TEXTS):
             tokens = np.array(self.spec.tokenizer(text)["input_ids"])

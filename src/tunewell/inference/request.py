@@ -1,4 +1,4 @@
-"""Settles which model `eval`, `predict`, `chat` or `load` is to run, and how. Needs no torch."""
+"""Settles which model a command such as `eval` or `predict` is to run, and how. Needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,10 +28,17 @@ _MODEL_KEYS = (
     "task", "model", "revision", "trust_remote_code", "lora.quantize", "compute.device",
     "compute.precision", "compute.micro_batch_tokens",
 )  # fmt: skip
-_ROW_KEYS = (
-    "data.columns", "data.ignore_columns", "data.template", "data.max_length", "data.on_too_long",
-    "data.on_bad_row", "data.query_prefix", "data.passage_prefix", "eval.threshold",
+_TEXT_KEYS = (
+    "data.template", "data.max_length", "data.query_prefix", "data.passage_prefix",
+    "eval.threshold",
 )  # fmt: skip
+_ROW_KEYS = (
+    "data.columns",
+    "data.ignore_columns",
+    "data.on_too_long",
+    "data.on_bad_row",
+    *_TEXT_KEYS,
+)
 _SCORING_KEYS = (
     "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
     "eval.samples", "eval.turns",
@@ -41,6 +48,8 @@ KEYS = {
     "predict": (*_MODEL_KEYS, *_ROW_KEYS),
     "load": (*_MODEL_KEYS, *_ROW_KEYS),
     "chat": (*_MODEL_KEYS, "data.template"),
+    "serve": (*_MODEL_KEYS, *_TEXT_KEYS),
+    "export": ("task", "model", "revision", "trust_remote_code"),
 }
 # These say what happens anyway.
 _HARMLESS = ("compute.workers=1", "compute.workers=auto", "compute.engine=native")
@@ -54,6 +63,7 @@ class Request:
     command: str  # one of `KEYS`
     overrides: Sequence[str]
     base: str | None  # where an adapter's base model now is
+    folder: RunFolder | None = None
 
     @property
     def is_scoring(self) -> bool:
@@ -94,7 +104,7 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
         consent.require(folder, consent.files_of(trained, ["task"]), overrides)
     if job.revision != "main" and Path(job.model).is_absolute():
         raise useless("revision", "the model is a folder, and not on the Hub")
-    return Request(job, trained, command, overrides, base)
+    return Request(job, trained, command, overrides, base, folder)
 
 
 def _inherited(

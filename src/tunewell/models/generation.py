@@ -34,6 +34,7 @@ class Prompt:
     max_new_tokens: int
     sampling: Sampling | None = None  # None is greedy
     on_token: Callable[[int], bool] | None = None  # given each new token; False ends the answer
+    on_end: Callable[[], None] | None = None  # called at once, while other answers may go on
 
 
 class _Answer:
@@ -55,10 +56,12 @@ class _Answer:
             return
         if token in self._stop_ids:
             self.is_done, self.end_token = True, token
-            return
-        self.ids.append(token)
-        goes_on = self.prompt.on_token is None or self.prompt.on_token(token)
-        self.is_done = not goes_on or len(self.ids) == self.room
+        else:
+            self.ids.append(token)
+            goes_on = self.prompt.on_token is None or self.prompt.on_token(token)
+            self.is_done = not goes_on or len(self.ids) == self.room
+        if self.is_done and self.prompt.on_end:
+            self.prompt.on_end()
 
 
 @torch.no_grad()

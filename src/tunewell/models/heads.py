@@ -12,7 +12,8 @@ from tunewell.files import read_json
 from tunewell.models.source import ModelSource
 
 # pooled: logits for a whole text. vocabulary: logits for each next token. embedding: a vector.
-Output = Literal["pooled", "vocabulary", "embedding"]
+# tokens: logits of some classes for each token. masked: logits for each token that is hidden.
+Output = Literal["pooled", "vocabulary", "embedding", "tokens", "masked"]
 
 # By PEFT's task type. Those that no head has are for merging other tools' adapters.
 AUTO_CLASSES = {

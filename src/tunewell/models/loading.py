@@ -147,6 +147,14 @@ def plain_attention(config: Any) -> str | None:
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
+def generation_config(spec: ModelSpec) -> Any:
+    """An adapter's comes before its base's."""
+    folder = spec.source.folder_with("generation_config.json")
+    if (folder / "generation_config.json").is_file():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_model_config(spec.config)
+
+
 def with_own_stops(stop_ids: list[int], generation: Any) -> list[int]:
     """The template's end tokens, then those of the model's generation config."""
     configured = generation.eos_token_id

@@ -185,6 +185,29 @@ class SentenceHead(nn.Module):
         vectors: Tensor = self.stages(torch.cat(pooled, -1))
         return vectors.float()
 
+    def pool_padded(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """The same from [rows, length, width], in operators that can be exported."""
+        pooled = [_pool_padded(mode, hidden, mask) for mode in self._modes]
+        vectors: Tensor = self.stages(torch.cat(pooled, -1))
+        return vectors
+
+
+def _pool_padded(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
+    if mode == "max":
+        return hidden.masked_fill(mask[..., None] == 0, -1e30).amax(1)
+    weights = mask
+    if mode == "cls":
+        weights = mask * (mask.cumsum(1) == 1)
+    elif mode == "lasttoken":
+        weights = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    elif mode == "weightedmean":
+        weights = mask * torch.ones_like(mask).cumsum(1)
+    weights = weights.float()[..., None]
+    divisor = weights.sum(1).clamp(min=1e-9)
+    return (hidden * weights).sum(1) / (
+        divisor.sqrt() if mode == "mean_sqrt_len_tokens" else divisor
+    )
+
 
 def _pool(mode: str, hidden: Tensor, batch: Batch) -> Tensor:
     segments, mask = len(batch.lengths), batch.field("pooling_mask")

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     # each example of a batch; the result has each example's row once, in order.
     PredictBatches = Callable[[Objective, list[Example]], np.ndarray]
 
+Reading = list[tuple[Example, "Tensor"]]  # one row's examples, each with its row of `outputs`
 SAMPLES_FOR_A_METRIC = 100
 ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "tool_calls")
 # Every other key under `data`, and every other key of a task, is part of the token cache's key.
@@ -315,6 +316,10 @@ class Task:
         name = "embedding" if self.head.output == "embedding" else "logits"
         return {name: output.double().round(decimals=8).tolist()}
 
+    def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
+        """For a task whose result needs the row's text, or whose rows give several examples."""
+        return self.predict(reading[0][1])
+
     def rank(self, output: Tensor, count: int) -> list[dict[str, Any]] | None:
         """The best answers for one row of `outputs`, if the task has several."""
         return None
@@ -336,6 +341,10 @@ class Task:
     def read_answer(self, ids: list[int]) -> dict[str, Any]:
         """The result for what a language model has written."""
         return {"text": self.tokenizer.decode(ids, skip_special_tokens=True).strip(" ")}
+
+    def read_unfinished(self, ids: list[int]) -> str:
+        """As much of `read_answer`'s text as further tokens can't change."""
+        return str(self.read_answer(ids)["text"])
 
     def read_reference(self, text: str) -> dict[str, Any]:
         """Like `read_answer`, for a true reply as the template wrote it."""

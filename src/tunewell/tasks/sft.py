@@ -302,6 +302,11 @@ class Sft(Task):
             return super().read_answer(ids)
         return self.answers.read(self.tokenizer.decode(ids))
 
+    def read_unfinished(self, ids: list[int]) -> str:
+        if self.answers is None or self.spec.config.is_encoder_decoder:
+            return super().read_unfinished(ids)
+        return self.answers.read_unfinished(self.tokenizer.decode(ids))
+
     def read_reference(self, text: str) -> dict[str, Any]:
         for token in self.template.stop_tokens if self.template else ():
             text = text.rstrip().removesuffix(token) if token in text else text

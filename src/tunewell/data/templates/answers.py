@@ -30,7 +30,7 @@ class Answers:
         self.opening, _, self._closing = self._written(MARKED_REPLY).partition(MARKER)
         thinking = self._written(MARKED_REPLY | {"reasoning": THOUGHT}).partition(MARKER)[0]
         before, has_thought, after = thinking.partition(THOUGHT)
-        self._thinking = None
+        self._thinking, self._opens_thinking = None, before
         if has_thought and after.strip():
             pattern = f"{_loosely(before)}(.*?){_loosely(after)}"
             self._thinking = re.compile(pattern, re.DOTALL)
@@ -61,6 +61,29 @@ class Answers:
             return {"text": written} | result  # a broken call is shown as it is
         return {"text": self._template.special.sub("", text).strip(" ")} | result
 
+    def read_unfinished(self, written: str) -> str:
+        """Returns the `text` so far, without what may yet turn out to be reasoning or a call."""
+        if (
+            self._thinking
+            and not self._thinking.match(written)
+            and _agree(written, self._opens_thinking)
+        ):
+            return ""
+        if self.opening.startswith(written):
+            return ""
+        lead = self._calls.lead if self._calls else ""
+        starts = (
+            [match.start() for match in re.finditer(re.escape(lead[0]), written)] if lead else []
+        )
+        end = next((start for start in starts if _agree(written[start:], lead)), len(written))
+        return str(self.read(written[:end])["text"])
+
+
+def _agree(first: str, second: str) -> bool:
+    """Whether either text begins with the other, apart from white space."""
+    shorter, longer = sorted(("".join(first.split()), "".join(second.split())), key=len)
+    return longer.startswith(shorter)
+
 
 def _loosely(text: str) -> str:
     """A pattern for a text in which white space may vary."""
@@ -73,6 +96,7 @@ class _CallFormat:
     def __init__(self, once: str, twice: str) -> None:
         """Takes a reply that holds the made-up call once, and one that holds it twice."""
         self._before, _, after = once.rpartition("FUNCTION")
+        self.lead = once.partition("FUNCTION")[0].strip()
         after_call = twice.partition("TEXT3")[2]
         # What stands before a function's name in the first call and in a later one.
         later = after_call.rpartition("FUNCTION")[0] if "FUNCTION" in after_call else self._before

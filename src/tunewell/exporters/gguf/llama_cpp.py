@@ -1,0 +1,123 @@
+"""llama.cpp's converter, quantizer and server, where the user has them."""
+
+import http.client
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tunewell.errors import Failed
+
+CONVERTER = "convert_hf_to_gguf.py"
+SECONDS_TO_ANSWER = 900
+
+
+def find(program: str) -> str | None:
+    """On the PATH, or in the checkout that `LLAMA_CPP` names."""
+    root = os.environ.get("LLAMA_CPP")
+    inside = [Path(root, part, program) for part in ("", "bin", "build/bin")] if root else []
+    return next((str(file) for file in inside if file.is_file()), shutil.which(program))
+
+
+def convert(model: Path, file: Path, quantize: str) -> None:
+    _run(
+        "llama.cpp's converter",
+        sys.executable,
+        str(find(CONVERTER)),
+        model,
+        "--outfile",
+        file,
+        "--outtype",
+        quantize,
+    )
+
+
+def quantize(source: Path, file: Path, kind: str) -> None:
+    _run("llama-quantize", str(find("llama-quantize")), source, file, kind.upper())
+
+
+def _run(title: str, *command: str | Path) -> None:
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise Failed(
+            f"{title} failed ({_last_lines(done.stdout)}). A newer llama.cpp may know this model."
+        )
+
+
+def _last_lines(log: str) -> str:
+    lines = log.strip().splitlines()
+    return " ".join(([line for line in lines if "error" in line.lower()] or lines)[-2:])[:400]
+
+
+class Server:
+    def __init__(self, port: int, key: str) -> None:
+        self._port, self._key = port, key
+
+    def ask(self, path: str, **body: Any) -> Any:
+        status, answer = self.request("POST", path, json.dumps(body))
+        if status != 200:
+            raise Failed(f"llama-server refuses {path}: {answer[:300]}")
+        return json.loads(answer)
+
+    def request(self, method: str, path: str, body: str | None = None) -> tuple[int, str]:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=SECONDS_TO_ANSWER)
+        with closing(connection):
+            connection.request(method, path, body, {"Authorization": f"Bearer {self._key}"})
+            response = connection.getresponse()
+            return response.status, response.read().decode(errors="replace")
+
+
+@contextmanager
+def serving(file: Path, length: int) -> Iterator[Server]:
+    """Runs llama-server on loopback, for this process alone."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, key = free.getsockname()[1], secrets.token_hex()
+    command = [
+        str(find("llama-server")),
+        "--model",
+        str(file),
+        "--jinja",
+        "--ctx-size",
+        str(length),
+    ]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=env | {"LLAMA_API_KEY": key},
+        ) as process,
+    ):
+        try:
+            server, deadline = Server(port, key), time.monotonic() + SECONDS_TO_ANSWER
+            while not _is_ready(server):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise ConnectionError
+                time.sleep(0.05)
+            yield server
+        except (ConnectionError, TimeoutError):
+            log.seek(0)
+            raise Failed(f"llama-server can't run the file ({_last_lines(log.read())}).") from None
+        finally:
+            process.kill()
+
+
+def _is_ready(server: Server) -> bool:
+    with suppress(OSError):
+        return server.request("GET", "/health")[0] == 200
+    return False

@@ -1,0 +1,162 @@
+"""Writes a model that reads as a folder that onnxruntime and tokenizers alone can run."""
+
+import logging
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, normalizers
+from torch import Tensor, nn
+
+from tunewell.data.examples import Example
+from tunewell.data.steps import micro_batches
+from tunewell.errors import Refused
+from tunewell.files import write_json
+from tunewell.models import adapters, loading, sentences
+from tunewell.models.spec import ModelSpec
+
+FILE = "model.onnx"
+TOKENS_AT_ONCE = 2048
+MAX_BYTES = 2**31 - 2**24  # of one protobuf file; beyond it the weights lie in a second
+
+
+class _Graph(nn.Module):
+    """The model on padded rows, with an embedder's pooling."""
+
+    def __init__(self, model: Any, spec: ModelSpec, names: list[str]) -> None:
+        super().__init__()
+        self.model, self._names = model, names
+        self.head = (
+            sentences.SentenceHead(spec.sentences) if spec.head.output == "embedding" else None
+        )
+
+    def forward(self, inputs: list[Tensor]) -> Tensor:
+        named = dict(zip(self._names, inputs, strict=True))
+        mask = named["attention_mask"] * named.pop("pooling_mask", 1)
+        output = self.model(**named)
+        result: Tensor = (
+            output.logits if self.head is None else self.head.pool_padded(output[0], mask)
+        )
+        return result
+
+
+def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
+    if not spec.tokenizer.is_fast:
+        raise Refused(
+            f"{spec.source.name} has a tokenizer that only transformers can run. "
+            "Use `tunewell serve`."
+        )
+    model = loading.for_inference(spec, torch.float32)
+    model = adapters.merge(model) if spec.source.base else model
+    model.set_attn_implementation("eager")  # which every opset has the operators for
+    model.config.use_cache = False
+    names = _input_names(spec)
+    example = [torch.ones(3, 7, dtype=torch.long) for _ in names]
+    example[0] += 4
+    example[1][0, -2:] = 0
+    if "token_type_ids" in names:
+        example[2].zero_()
+    sizes = {0: "batch_size", 1: "sequence_length"}
+    with spec.refusing("exported to ONNX", "Use `tunewell serve`, or transformers"), _quietly():
+        program = torch.onnx.export(
+            _Graph(model, spec, names).eval().requires_grad_(False),
+            (example,),
+            input_names=names,
+            output_names=["sentence_embedding" if spec.head.output == "embedding" else "logits"],
+            dynamic_shapes=([sizes] * len(names),),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(folder / FILE, external_data=4 * spec.size.weights > MAX_BYTES)
+    model.config.name_or_path = ""
+    model.config.save_pretrained(folder)
+    _write_tokenizer(folder, spec, max_length)
+
+
+def _input_names(spec: ModelSpec) -> list[str]:
+    names = ["input_ids", "attention_mask"]
+    has_types = getattr(spec.config, "type_vocab_size", 0)
+    if has_types and "token_type_ids" in spec.tokenizer.model_input_names:
+        names.append("token_type_ids")
+    if spec.head.output == "embedding":
+        layout = spec.sentences
+        if any(layout.prefixes()) and not layout.pooling.get("include_prompt", True):
+            names.append("pooling_mask")
+    return names
+
+
+def _write_tokenizer(folder: Path, spec: ModelSpec, max_length: int) -> None:
+    """`tokenizer.json` truncates and pads by itself."""
+    tokenizer = spec.tokenizer
+    tokenizer.save_pretrained(folder)
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
+    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    if spec.head.output == "embedding":
+        write_json(folder / sentences.SETTINGS, spec.sentences.settings)
+        if spec.sentences.lower_case:
+            steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            backend.normalizer = normalizers.Sequence(steps)
+    backend.save(str(folder / "tokenizer.json"))
+
+
+def quantize(folder: Path) -> None:
+    """To int8 weights, with activations that are scaled as they come."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    whole = folder / "fp32"
+    whole.mkdir()
+    for file in folder.glob(f"{FILE}*"):
+        file.rename(whole / file.name)
+    is_large = len(list(whole.iterdir())) > 1
+    model = onnx.load(whole / FILE)
+    del model.graph.value_info[:]  # the quantizer transposes some weights, and leaves these stale
+    with _quietly():
+        quantize_dynamic(model, folder / FILE, per_channel=True, use_external_data_format=is_large)
+    shutil.rmtree(whole)
+
+
+def run(folder: Path, examples: list[Example], pad_id: int) -> np.ndarray:
+    """A row of outputs for each example, from padded batches of many shapes."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(folder / FILE, providers=["CPUExecutionProvider"])
+    lengths, rows = np.array([len(example) for example in examples]), {}
+    *others, last = micro_batches(lengths, TOKENS_AT_ONCE, padded=True)
+    for positions in filter(len, [*others, last[:-1], last[-1:]]):
+        inputs = {}
+        for name in (each.name for each in session.get_inputs()):
+            inputs[name] = np.full(
+                (len(positions), lengths[positions].max()), pad_id * (name == "input_ids")
+            )
+            for row, example in enumerate(examples[position] for position in positions):
+                values = {"input_ids": example.tokens, "attention_mask": 1} | example.fields
+                inputs[name][row, : len(example)] = values.get(name, 0)
+        for position, output in zip(positions.tolist(), session.run(None, inputs)[0], strict=True):
+            if output.ndim == 2:  # a row for each token, and zeros beyond
+                output = np.pad(
+                    output[: lengths[position]], [(0, lengths.max() - lengths[position]), (0, 0)]
+                )
+            rows[position] = output
+    return np.stack([rows[position] for position in range(len(examples))])
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(earlier)

@@ -1,0 +1,77 @@
+"""The one thread that runs the model. Whatever arrives while it works forms its next batch."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+from tunewell.console import warn
+from tunewell.errors import first_line
+from tunewell.serving.protocol import Rejected
+
+
+class Work:
+    """One input on its way through the model. The thread sends its results to the event loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+        self.is_abandoned = False
+
+    def send(self, event: Any) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def receive(self) -> Any:
+        event = await self._events.get()
+        if isinstance(event, Rejected):
+            raise event
+        return event
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self._events.put_nowait(Rejected(499, "The client has left."))
+
+
+W = TypeVar("W", bound=Work)
+
+
+class Queue(Generic[W]):
+    def __init__(self, run: Callable[[list[W]], None], batch_size: int, capacity: int) -> None:
+        self._run, self._batch_size, self._capacity = run, batch_size, capacity
+        self._waiting: deque[W] = deque()
+        self._changed, self._is_closed = threading.Condition(), False
+
+    def put(self, works: Sequence[W]) -> None:
+        with self._changed:
+            self._waiting = deque(work for work in self._waiting if not work.is_abandoned)
+            if len(self._waiting) + len(works) > self._capacity:
+                raise Rejected(
+                    429, f"{len(self._waiting):,} inputs are waiting. Try again shortly."
+                )
+            self._waiting.extend(works)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def work(self) -> None:
+        """Runs batches until `close`."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._is_closed)
+                if self._is_closed:
+                    return
+                batch = [
+                    self._waiting.popleft()
+                    for _ in range(min(self._batch_size, len(self._waiting)))
+                ]
+            try:
+                self._run([work for work in batch if not work.is_abandoned])
+            except Exception as error:  # such as a lack of memory, after which smaller ones may do
+                message = f"The model failed ({type(error).__name__}: {first_line(error)})."
+                warn(message)
+                for work in batch:
+                    work.send(Rejected(500, message))

@@ -1,0 +1,154 @@
+"""Asks llama-server and the trained model the same, and compares their tokens."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunewell.console import say
+from tunewell.data import originals
+from tunewell.data.conversations import conversation_of
+from tunewell.data.rows import BadRow
+from tunewell.errors import Failed, plural, quoted
+from tunewell.exporters.gguf import llama_cpp
+from tunewell.hardware.memory import LARGE
+from tunewell.inference.asking import Asking
+from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
+from tunewell.models import loading
+from tunewell.workflows.export.rows import own_rows
+
+PROMPTS = 8
+NEW_TOKENS = 32
+MAX_PROMPT_TOKENS = 512
+ODD_TEXT = "It's 12345 km.\n\n  Grüße, 漢字 and 🙂!"
+# By how many standard deviations of the logits llama.cpp's token may trail the trained model's.
+# A coarser file is made from an f16 one that has passed, and must agree on half of its tokens.
+TOLERANCES = {"f16": 0.05, "q8_0": 0.3}
+LEAST_AGREEMENT = 0.5
+Prompt = str | list[dict[str, str]]  # a text, or a conversation
+
+
+class Reference:
+    """The trained model, with its way of reading a prompt and of ending an answer."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self.spec, self._asking = predictor, predictor.spec, Asking(predictor)
+        self.name = self._asking.name
+        self.template = self._asking.template if self._asking.is_taught_to_answer else None
+        config = loading.generation_config(self.spec)
+        self.stop_ids = loading.with_own_stops(self._asking.stop_ids, config)
+        self.repetition_penalty = config.repetition_penalty or 1.0
+
+    def ids_of(self, prompt: Prompt) -> list[int]:
+        return (
+            self._asking.of_text(prompt)
+            if isinstance(prompt, str)
+            else self._asking.of_messages(prompt)
+        )
+
+    def check(self, file: Path, quantize: str) -> dict[str, Any]:
+        prompts = {tuple(self.ids_of(prompt)): prompt for prompt in self._prompts}
+        with llama_cpp.serving(file, MAX_PROMPT_TOKENS + 2 * NEW_TOKENS) as server:
+            for ids, prompt in prompts.items():
+                self._check_tokens(server, prompt, list(ids))
+            greedy = {
+                "n_predict": NEW_TOKENS,
+                "temperature": 0,
+                "repeat_penalty": 1,
+                "cache_prompt": False,
+            }
+            answers = [
+                server.ask("/completion", prompt=ids, return_tokens=True, **greedy)["tokens"]
+                for ids in prompts
+            ]
+        for answer in answers:
+            if set(answer[:-1]) & set(self.stop_ids):
+                raise Failed(
+                    "llama.cpp writes on beyond a token that ends the trained model's answers."
+                )
+        gaps = [self._gaps(list(ids), answer) for ids, answer in zip(prompts, answers, strict=True)]
+        same, agreement = (
+            sum(not each.any() for each in gaps),
+            float((torch.cat(gaps) == 0).float().mean()),
+        )
+        worst = float(torch.cat(gaps).max())
+        tolerance = TOLERANCES.get(quantize, torch.inf) * (
+            2 if self.spec.size.weights > LARGE else 1
+        )
+        if not worst <= tolerance or agreement < LEAST_AGREEMENT:
+            fix = "Use `tunewell serve`" if quantize == "f16" else "Quantize it less"
+            raise Failed(
+                f"In {quantize}, only {agreement:.0%} of llama.cpp's tokens are the trained "
+                f"model's choice, and not through ties. {fix}."
+            )
+        say(
+            f"In {quantize}, llama.cpp tokenizes {plural(len(prompts), 'prompt')} alike and gives "
+            f"{same} "
+            f"the same greedy answer. {agreement:.1%} of its tokens are the trained model's choice."
+        )
+        return {
+            "prompts": len(prompts),
+            "same_answers": same,
+            "token_agreement": agreement,
+            "largest_gap": worst,
+        }
+
+    @cached_property
+    def _prompts(self) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        own = own_rows(self._predictor, PROMPTS)
+        for position in range(len(own[1]) if own else 0):
+            assert own is not None
+            cells = originals.cells_of(own[1], position) or {}
+            with suppress(BadRow, KeyError):
+                turns = conversation_of(cells, answered=False).messages
+                if self.template and all(
+                    turn["role"] != "tool" and "tool_calls" not in turn for turn in turns
+                ):
+                    prompts.append(
+                        [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+                    )
+            if "text" in cells:
+                prompts.append(own[0].own_text(own[1], position)[:200].strip())
+        room = min(MAX_PROMPT_TOKENS, (self.spec.length_limit or MAX_PROMPT_TOKENS) - NEW_TOKENS)
+        prompts = [prompt for prompt in prompts if len(self.ids_of(prompt)) < room]
+        return [*(prompts or SAMPLE_TEXTS), ODD_TEXT]
+
+    def _check_tokens(self, server: llama_cpp.Server, prompt: Prompt, expected: list[int]) -> None:
+        text = prompt
+        if self.template:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = server.ask("/apply-template", messages=turns)["prompt"]
+        ids = server.ask("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
+        if ids != expected:
+            start = next(
+                (
+                    i
+                    for i, pair in enumerate(zip(ids, expected, strict=False))
+                    if pair[0] != pair[1]
+                ),
+                min(len(ids), len(expected)),
+            )
+            theirs, ours = (
+                self.spec.tokenizer.convert_ids_to_tokens(each[start : start + 3])
+                for each in (ids, expected)
+            )
+            raise Failed(
+                f"llama.cpp reads a prompt with the tokens {quoted(theirs)} where the model was "
+                f"trained on {quoted(ours)}. Use `tunewell serve`."
+            )
+
+    @cached_property
+    def _model(self) -> Any:
+        is_large = self.spec.size.weights > LARGE
+        return loading.for_inference(self.spec, torch.bfloat16 if is_large else torch.float32)
+
+    @torch.no_grad()
+    def _gaps(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
+        """How far each of the answer's tokens trails the model's best, given those before."""
+        ids = torch.tensor([prompt + answer])
+        logits = self._model(input_ids=ids).logits[0, len(prompt) - 1 : -1].float()
+        chosen = logits.gather(1, ids[0, len(prompt) :, None])[:, 0]
+        return (logits.amax(1) - chosen) / logits.std(1)

@@ -1,0 +1,41 @@
+"""The rows on which an export is checked: the run's own, as far as they can still be read."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from tunewell.console import muted, say
+from tunewell.data.examples import Examples
+from tunewell.data.order import permutation
+from tunewell.errors import Refused
+from tunewell.inference.predictor import Predictor
+from tunewell.job import code
+from tunewell.prepare.examples import prepare
+from tunewell.prepare.inputs import open_inputs
+from tunewell.tasks.base import Task
+
+
+def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | None:
+    """The task that trained the model, up to `most` of its examples, and their split."""
+    request = predictor.request
+    if request.trained and request.folder and request.trained.task == predictor.task_name:
+        job = request.trained.model_copy(deep=True)
+        job.model, job.revision = (
+            request.base or job.model,
+            "main" if request.base else job.revision,
+        )
+        job.trust_remote_code, job.lora, job.trial = predictor.spec.trust_remote_code, None, None
+        job.eval.calibrate = None
+        if code.is_reference(job.eval.metric):
+            job.eval.metric = None
+        with suppress(Refused), muted():
+            prepared = prepare(open_inputs(job))
+            split = next(name for name in ("eval", "test", "train") if name in prepared.splits)
+            examples = prepared.splits[split]
+            return (
+                prepared.task,
+                examples.subset(np.sort(permutation(len(examples), "export")[:most])),
+                split,
+            )
+    say("No rows of the run are at hand, so a few made-up texts are checked.")
+    return None

@@ -1,0 +1,31 @@
+"""`serve`, from its arguments to the server. The port is taken before the model is read."""
+
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunewell.errors import Refused, first_line, require_extra
+from tunewell.inference.request import open_request
+
+
+def serve(run: str, overrides: Sequence[str], host: str, port: int, output: Path) -> None:
+    for library in ("fastapi", "uvicorn"):
+        require_extra("serve", "serve", library)
+    request = open_request(run, overrides, output, "serve")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        # Named as TCP, or asyncio would let small answers wait for an acknowledgement.
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen()
+    except (OSError, OverflowError) as error:
+        raise Refused(
+            f"Port {port} of {host} can't be opened ({first_line(error)}). "
+            "Give another --port or --host."
+        ) from None
+    with listener:
+        from tunewell.inference.predictor import Predictor
+        from tunewell.serving import server
+
+        server.serve(Predictor(request, claims_process=True), listener)

@@ -1,0 +1,254 @@
+"""The real server on loopback, with OpenAI's own client and a real browser."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import openai
+import psutil
+import pytest
+from selenium.webdriver.support.wait import WebDriverWait
+
+import manual
+import tiny
+import tunewell
+from workers.servers import running, until
+
+pytestmark = pytest.mark.shipping
+MARKUP = '<img src=x onerror="document.title=1">'
+LEARNS = "train={steps: 100, batch_size: 16, learning_rate: 0.01}"
+
+
+class Server:
+    def __init__(self, process, port, key):
+        self.process, self.port, self.key = process, port, key
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key=key or "none", max_retries=0
+        )
+
+    def send(self, path, body, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        content = body if isinstance(body, bytes) else json.dumps(body)
+        connection.request("POST", path, content, {"Authorization": f"Bearer {self.key}"} | headers)
+        return connection
+
+    def post(self, path, body, status=200, **headers):
+        response = self.send(path, body, **headers).getresponse()
+        answer = json.load(response)
+        assert response.status == status, answer
+        return answer
+
+    def type_into_page(self, browser, **fields):
+        browser.get(f"http://127.0.0.1:{self.port}/")
+        button = browser.find_element("tag name", "button")
+        WebDriverWait(browser, 20).until(lambda _: button.is_enabled())
+        for name, text in fields.items():
+            browser.find_element("id", name).send_keys(text)
+        button.click()
+        WebDriverWait(browser, 60).until(lambda _: button.is_enabled())
+        browser.save_screenshot("page.png")
+        assert not browser.find_elements("tag name", "img") and not browser.get_log("browser")
+        return browser.find_element("tag name", "body").text
+
+
+@contextmanager
+def served(run, *words, key=""):
+    log, env = Path(f"serve-{time.monotonic_ns()}.log"), os.environ | {"TUNEWELL_API_KEY": key}
+    with running(
+        [sys.executable, "-m", "tunewell", "serve", run, "--port", "0", *words], log, env=env
+    ) as process:
+        until(lambda: "Serving" in log.read_text() or process.poll() is not None)
+        yield Server(process, int(re.search(r"127.0.0.1:(\d+)", log.read_text())[1]), key)
+    assert "Traceback" not in log.read_text() and not (key and key in log.read_text())
+
+
+def test_a_classifier(model, browser):
+    rows = [row | {"label": MARKUP + row["label"]} for row in tiny.labelled(60)]
+    run, texts = (
+        tiny.train(
+            model("bert"), rows, "train.steps=12", "train.learning_rate=0.003", "name=intents"
+        ),
+        [row["text"] for row in rows],
+    )
+    threshold = (
+        f"eval.threshold={np.median([r['confidence'] for r in tunewell.predict(run, texts)])}"
+    )
+    expected = tunewell.predict(run, texts, threshold)
+    for words in manual.commands("docs/deploying.md"):
+        if "onnx" in words:
+            manual.run(*words)
+    exec(manual.blocks("docs/deploying.md", "python")[0], names := {})
+    assert names["logits"].shape == (1, 3)
+    with served(run.path, threshold, key="sesame") as server, ThreadPoolExecutor(16) as pool:
+        alone = list(pool.map(lambda text: server.post("/predict", {"inputs": text}), texts))
+        for answers in (alone, server.post("/predict", {"inputs": [[text] for text in texts]})):
+            assert [a[0]["score"] for a in answers] == pytest.approx(
+                [r["confidence"] for r in expected], abs=1e-5
+            )
+            assert [a[0]["label"] if a[0]["predicted"] else None for a in answers] == [
+                r["label"] for r in expected
+            ]
+        for body, status, kind in [
+            ({"inputs": []}, 400, "Empty"),
+            (b"{", 400, "Validation"),
+            ({"inputs": 3}, 422, "Validation"),
+            ({"inputs": " "}, 422, "Validation"),
+            ({"inputs": [["a"]] * 257}, 413, "Validation"),
+            ({"inputs": "a " * 300, "truncate": False}, 413, "Validation"),
+        ]:
+            assert server.post("/predict", body, status)["error_type"] == kind
+        server.post("/predict", b"", 413, **{"Content-Length": str(2**30)})
+        server.post("/predict", {"inputs": "a"}, 401, Authorization="Bearer wrong")
+        with pytest.raises(openai.BadRequestError, match="Use /predict"):
+            server.client.embeddings.create(model="any", input="a")
+        assert f"{MARKUP}high" in server.type_into_page(browser, key="sesame", text="hot sun")
+        with pytest.raises(tunewell.Refused, match="can't be opened"):
+            tunewell.serve(run, port=server.port)
+
+
+def test_an_embedder_and_a_reranker(model, browser):
+    run = tiny.train(
+        model("bert"),
+        tiny.pairs(8),
+        "train.steps=2",
+        "lora.rank=2",
+        "data={query_prefix: 'a ', passage_prefix: 'the '}",
+    )
+    texts = ["hot sun", "cold", "the rain and the wind"]
+    queries, passages = (
+        np.array([r["embedding"] for r in tunewell.predict(run, texts, side=side)])
+        for side in ("query", "passage")
+    )
+    units = passages / np.linalg.norm(passages, axis=1, keepdims=True)
+    with served(run.path) as server:
+        for options in ({}, {"encoding_format": "float"}):
+            answer = server.client.embeddings.create(model="any", input=texts, **options)
+            assert np.array([each.embedding for each in answer.data]) == pytest.approx(
+                queries, abs=1e-5
+            )
+        assert [each.id for each in server.client.models.list()] == [
+            run.name
+        ] and answer.usage.total_tokens > 12
+        assert np.array(
+            server.post("/embed", {"inputs": texts, "prompt_name": "passage"})
+        ) == pytest.approx(units, abs=1e-5)
+        ranks = server.post("/rerank", {"query": texts[0], "texts": texts})
+        assert [rank["index"] for rank in ranks] == np.argsort(-units @ queries[0]).tolist()
+        assert MARKUP in server.type_into_page(browser, text="hot", second=f"cold\n{MARKUP}")
+
+    pairs = [{"text": "hot", "text_pair": text, "score": n / 2} for n, text in enumerate(texts)]
+    run = tiny.train(model("bert"), pairs, "task=classify", "train.steps=2")
+    with served(run.path) as server:
+        ranks = server.post("/rerank", {"query": "hot", "texts": texts, "return_text": True})
+    expected = {
+        text: pytest.approx(r["value"], abs=1e-5)
+        for text, r in zip(texts, tunewell.predict(run, pairs), strict=True)
+    }
+    assert {rank["text"]: rank["score"] for rank in ranks} == expected and ranks[0][
+        "score"
+    ] > ranks[-1]["score"]
+
+
+def test_a_language_model_with_openais_client(model, browser):
+    call = {"type": "function", "function": {"name": "sun", "arguments": {"day": "a"}}}
+    tools = [{"type": "function", "function": {"name": "sun", "parameters": {}}}]
+    asked, reply = [{"role": "user", "content": "cold"}], f"snow é and ice then {MARKUP}"
+    rows = [
+        {"messages": [*asked, {"role": "assistant", "content": reply}]},
+        {
+            "messages": [
+                {"role": "user", "content": "hot"},
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+            ],
+            "tools": tools,
+        },
+    ]
+    run = tiny.train(model("llama"), rows, LEARNS, "data.template=chatml")
+    with served(run.path) as server:
+
+        def ask(messages=asked, **options):
+            """Whole and as a stream, which must agree."""
+            options |= {"model": "any", "messages": messages}
+            whole = server.client.chat.completions.create(**options)
+            with server.client.chat.completions.stream(
+                **options, stream_options={"include_usage": True}
+            ) as stream:
+                streamed = stream.until_done().current_completion_snapshot
+            for a, b in zip(whole.choices, streamed.choices, strict=True):
+                assert (a.message.content or "", a.finish_reason) == (
+                    b.message.content,
+                    b.finish_reason,
+                )
+                assert [c.function.arguments for c in a.message.tool_calls or []] == [
+                    c.function.arguments for c in b.message.tool_calls or []
+                ]
+            assert whole.usage == streamed.usage
+            return whole
+
+        assert (
+            ask().choices[0].message.content == reply == tunewell.predict(run, rows[:1])[0]["text"]
+        )
+        assert ask(stop=["and ice", "x"]).choices[0].message.content == "snow é "
+        short = ask(max_tokens=2)
+        assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 2)
+        assert (
+            len({c.message.content for c in ask(temperature=5, seed=1, n=3, max_tokens=9).choices})
+            == 3
+        )
+        called = ask(rows[1]["messages"][:1], tools=tools).choices[0]
+        (made,) = called.message.tool_calls
+        assert (called.finish_reason, made.function.name, json.loads(made.function.arguments)) == (
+            "tool_calls",
+            "sun",
+            {"day": "a"},
+        )
+        result = {"role": "tool", "tool_call_id": made.id, "content": "ice"}
+        assert ask(
+            [rows[1]["messages"][0], called.message.model_dump(exclude_none=True), result],
+            max_tokens=1,
+        ).choices
+        assert server.client.completions.create(model="any", prompt="cold").choices[0].text == reply
+        for options in (
+            {"logprobs": True},
+            {"temperature": -1},
+            {"messages": [{"role": "user", "content": "a " * 300}]},
+            {"messages": [{}], "stream": True},
+        ):
+            with pytest.raises(openai.BadRequestError):
+                server.client.chat.completions.create(
+                    **{"model": "any", "messages": asked} | options
+                )
+        assert reply in server.type_into_page(browser, text="cold")
+
+
+def test_a_full_queue_a_client_that_leaves_and_sigterm(model):
+    folder = model("llama", config={"max_position_embeddings": 10**6})
+    endless = {"prompt": "the day", "max_tokens": 10**5}
+    with served(folder) as server:
+        process = psutil.Process(server.process.pid)
+        for stream in (True, False):
+            connections = [server.send("/v1/completions", endless | {"stream": stream})]
+            until(lambda: process.cpu_percent(0.3) > 10)
+            connections += [server.send("/v1/completions", endless | {"n": 16}) for _ in range(4)]
+            time.sleep(0.5)
+            assert (
+                server.post("/v1/completions", endless, 429)["error"]["type"] == "rate_limit_error"
+            )
+            for connection in connections:
+                connection.close()
+            until(lambda: process.cpu_percent(0.5) < 5, seconds=20)
+
+        response = server.send(
+            "/v1/completions", endless | {"max_tokens": 1500, "stream": True}
+        ).getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        assert b'"finish_reason": "length"' in response.read()
+        assert server.process.wait(30) == 0
