@@ -23,15 +23,19 @@ USES = {
     "cuda": "from tunewell.models.fast import liger; assert liger._library().LigerStridedRopeFunction",
     "datasets": "import datasets; train(data={'train': datasets.Dataset.from_csv('tickets/train.csv')})",
     "deepspeed": "assert train('compute.engine=deepspeed').summary['compute/engine'] == 'deepspeed'",
+    "gguf": "assert tunewell.export(sys.argv[2], format='gguf', to='out')['bytes']",
     "kubernetes": "assert 'kubeconfig' in refusal(tunewell.cluster.create, 'a', image='b')",
     "mlflow": "assert 'Warning: MLflow' not in log(train('track.mlflow=sqlite:///mlflow.db'))",
+    "onnx": "assert tunewell.export(train(), format='onnx', to='out')['verified']",
     "qlora": "assert train('lora.quantize=4bit').state == 'succeeded'",
     "ray": "tunewell.cluster.create('a', local=True, cpu=1); train('ray.cluster=a', wait=True); tunewell.cluster.delete('a')",
+    "serve": "run = train(); threading.Thread(target=ask_and_stop).start(); tunewell.serve(run); assert answers[0][0]['label']",
+    "sweep": "assert tunewell.sweep(*train.args, 'sweep.space={train.learning_rate: [0.01]}')['best']",
     "tensorboard": "assert any(train('track.tensorboard=true').path.glob('tensorboard/events*'))",
     "wandb": "assert any(train('track.wandb=a').path.glob('wandb/offline-run-*/*.wandb'))",
 }
 PROGRAM = """
-import functools, sys, tunewell
+import contextlib, functools, json, os, sys, threading, time, urllib.request, tunewell
 train = functools.partial(tunewell.train, 'tickets/job.yaml', f'model={sys.argv[1]}', 'train.steps=2')
 log = lambda run: ' '.join(tunewell.logs(run))
 def refusal(verb, *words, **keys):
@@ -39,6 +43,14 @@ def refusal(verb, *words, **keys):
         verb(*words, **keys)
     except tunewell.Refused as error:
         return str(error)
+answers = []
+def ask_and_stop():
+    for _ in range(120):
+        time.sleep(0.5)
+        with contextlib.suppress(OSError):
+            answers.append(json.load(urllib.request.urlopen('http://127.0.0.1:8000/predict', b'{"inputs": "a"}')))
+            break
+    os.kill(os.getpid(), 15)
 """
 
 
@@ -106,7 +118,16 @@ def test_a_core_install_runs_the_main_job(origin, source, wheel, environment):
     environment = environment if origin == "wheel" else Path("venv").absolute()
     install(environment, wheel if origin == "wheel" else f"git+{source.as_uri()}")
     installed = {path.name for path in environment.glob("lib/*/site-packages/*")}
-    assert not installed & {*USES, "bitsandbytes", "pandas", "sklearn", "trl", "torch_xla"}
+    assert not installed & {
+        *USES,
+        "bitsandbytes",
+        "fastapi",
+        "optuna",
+        "pandas",
+        "sklearn",
+        "trl",
+        "torch_xla",
+    }
     command = environment / "bin/tunewell"
     assert wheel.name.split("-")[1] in call(command, "--version")
     summary = json.loads(call(command, "train", "tickets/job.yaml", "name=run", "--json"))
@@ -145,4 +166,5 @@ def test_an_extra_works_alone_at_its_lower_bounds(extra, wheel, environment):
         "-c",
         PROGRAM + USES[extra],
         tiny.save(Path("model").absolute(), "bert"),
+        tiny.save(Path("writer").absolute(), "llama"),
     )

@@ -1,10 +1,13 @@
 import csv
 import json
 import math
+import random
+import time
 
 import pytest
 import transformers
 
+import tiny
 import tunewell
 from slow import dolly_with_trl as oracle
 from slow import pairs_with_sentence_transformers as pairs
@@ -84,7 +87,7 @@ def test_lora_on_dolly_ends_within_two_percent_of_trl_and_stops(data, request):
         assert answer[-1] == tokenizer.eos_token_id
 
 
-def test_minilm_reaches_a_macro_f1_of_044_on_goemotions(data):
+def test_minilm_reaches_a_macro_f1_of_046_on_goemotions(data):
     folder = data / "goemotions"
     run = tunewell.train(
         model="sentence-transformers/all-MiniLM-L6-v2",
@@ -96,11 +99,26 @@ def test_minilm_reaches_a_macro_f1_of_044_on_goemotions(data):
             "columns": {"text": 1, "label": 2},
         },
         train={"learning_rate": 2e-4, "epochs": 2},
-        eval={"threshold": 0.3},  # the paper's
     )
     print(run.summary)
     assert run.summary["fast_path"]
-    assert run.summary["test/macro_f1"] >= 0.44
+    assert run.summary["test/macro_f1"] >= 0.46
+
+
+def test_audit_finds_banking77s_flipped_labels(data):
+    with open(data / "banking77/train.csv", newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    rng, names = random.Random(0), sorted({row["category"] for row in rows})
+    flipped = set(rng.sample(range(len(rows)), len(rows) // 20))
+    for index in flipped:
+        rows[index]["category"] = rng.choice([n for n in names if n != rows[index]["category"]])
+    started = time.monotonic()
+    run = tunewell.train(model=pairs.MODEL, data={"train": tiny.write("flipped.jsonl", rows)})
+    trained = time.monotonic()
+    suspects = tunewell.audit(run)["suspects"][: len(flipped)]
+    share = sum(row["line"] - 1 in flipped for row in suspects) / len(flipped)
+    print({"share": share, "train": trained - started, "audit": time.monotonic() - trained})
+    assert share >= 0.8
 
 
 def test_dpo_starts_at_ln_2_and_prefers_the_chosen_answers(data):

@@ -85,6 +85,21 @@ def test_the_manuals_commands(model, hub):
     assert {"bot", "support-merged", "NAME"} < {run.name for run in tunewell.list()}
 
 
+def test_the_page_on_judging(model):
+    page, bert = "docs/judging.md", model("bert")
+    shutil.copy(manual.ROOT / "examples/tickets/train.csv", "test.csv")
+    job = f"model: {bert}\ndata: {{train: test.csv}}\ntrain: {{steps: 4}}\n"
+    Path("search.yaml").write_text(job + manual.blocks(page, "yaml")[-1])
+    Path("job.yaml").write_text(job)
+    tunewell.train("job.yaml", "name=intents")
+    tunewell.train("job.yaml", "name=intents-lora", "lora={}")
+    printed = "".join(manual.follow(page, lambda words: words))
+    assert printed.count("The difference is") == 2 and "The winner is" in printed
+    assert all(
+        map(Path.exists, map(Path, ["mistakes.csv", "suspects.csv", "runs/search/best.yaml"]))
+    )
+
+
 def test_the_manuals_python(model, mlflow_server, capsys):
     import mlflow
 

@@ -15,7 +15,7 @@ import tunewell
 from tunewell.launch.ray import here
 from tunewell.launch.ray.jobs import direct
 from tunewell.workflows.status import Run
-from workers import sameness
+from workers import sameness, sweeping
 from workers.servers import TOKEN, holders_of, until
 from workers.test_trackers import assert_mlflow_has, in_mlflow
 
@@ -125,6 +125,10 @@ def test_two_named_jobs_and_a_merge_by_name_arrive_in_mlflow(
     for path in ("jobs/", "v0/actors?detail=1", "v0/tasks?detail=1", "v0/runtime_envs"):
         shown = reached._call("GET", f"/api/{path}")
         assert len(shown) > 100 and TOKEN.encode() not in shown
+
+
+def test_a_sweep_runs_its_trials_on_the_cluster(cluster, model):
+    sweeping.assert_sweeps_side_by_side(model, "ray.cluster=team", "ray.json")
 
 
 def test_a_run_outlasts_a_killed_worker(cluster, model, tmp_path):

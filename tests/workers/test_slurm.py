@@ -21,7 +21,7 @@ import tiny
 import tunewell
 from tunewell.cli.commands import app
 from tunewell.workflows.status import Run
-from workers import sameness
+from workers import sameness, sweeping
 from workers.servers import until
 from workers.test_trackers import in_wandb
 
@@ -192,6 +192,10 @@ def test_the_three_nodes_guide(model):
     ((sent, history),) = in_wandb(run)
     assert sent.project == "llama-tuning"
     assert [line["loss"] for line in history if "loss" in line] == tiny.steps(run)
+
+
+def test_a_sweep_submits_its_trials(model):
+    sweeping.assert_sweeps_side_by_side(model, "slurm.cpus_per_node=1", "slurm.json")
 
 
 def test_a_failed_setup_line_stops_the_job_and_is_diagnosed(job):

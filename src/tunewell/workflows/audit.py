@@ -38,9 +38,8 @@ CHANGEABLE = (
     "trust_remote_code",
 )
 FOLDS = 3
-SHARE_OF_STEPS = (
-    0.5  # of the run's, for each fold. Stopping early also keeps wrong labels unlearned.
-)
+# Of the run's steps, for each fold. Stopping early also keeps wrong labels unlearned.
+SHARE_OF_STEPS = 0.5
 
 
 def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[str, Any]:
@@ -129,10 +128,8 @@ def _train(prepared: Prepared, title: str) -> engines.Engine:
     """Keeps nothing on the disk."""
     with muted():
         ready = setup.get_ready(prepared, None, World())
-    engine, steps = (
-        engines.start(ready.network, ready.compute_plan, prepared.job, World()),
-        prepared.plan.steps,
-    )
+    engine = engines.start(ready.network, ready.compute_plan, prepared.job, World())
+    steps = prepared.plan.steps
     with tempfile.TemporaryDirectory() as scratch, Bar(title, steps) as bar:
         folder = RunFolder(Path(scratch))
         log = MetricsLog(folder, prepared.job, is_main=False)

@@ -29,16 +29,8 @@ def find(program: str) -> str | None:
 
 
 def convert(model: Path, file: Path, quantize: str) -> None:
-    _run(
-        "llama.cpp's converter",
-        sys.executable,
-        str(find(CONVERTER)),
-        model,
-        "--outfile",
-        file,
-        "--outtype",
-        quantize,
-    )
+    options: list[str | Path] = ["--outfile", file, "--outtype", quantize]
+    _run("llama.cpp's converter", sys.executable, str(find(CONVERTER)), model, *options)
 
 
 def quantize(source: Path, file: Path, kind: str) -> None:
@@ -70,6 +62,21 @@ class Server:
             raise Failed(f"llama-server refuses {path}: {answer[:300]}")
         return json.loads(answer)
 
+    def answer_greedily(self, prompt: list[int], new_tokens: int) -> list[int]:
+        """The server gives 500 for an answer with a broken character, so that one is cut short."""
+        body = {"prompt": prompt, "temperature": 0, "repeat_penalty": 1}
+        body |= {"cache_prompt": False, "return_tokens": True}
+        while new_tokens:
+            status, answer = self.request(
+                "POST", "/completion", json.dumps(body | {"n_predict": new_tokens})
+            )
+            if status == 200:
+                return list(json.loads(answer)["tokens"])
+            if status != 500:
+                raise Failed(f"llama-server refuses /completion: {answer[:300]}")
+            new_tokens //= 2
+        return []
+
     def request(self, method: str, path: str, body: str | None = None) -> tuple[int, str]:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=SECONDS_TO_ANSWER)
         with closing(connection):
@@ -79,18 +86,12 @@ class Server:
 
 
 @contextmanager
-def serving(file: Path, length: int) -> Iterator[Server]:
+def serving(file: Path, length: int, threads: int) -> Iterator[Server]:
     """Runs llama-server on loopback, for this process alone."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, key = free.getsockname()[1], secrets.token_hex()
-    command = [
-        str(find("llama-server")),
-        "--model",
-        str(file),
-        "--jinja",
-        "--ctx-size",
-        str(length),
-    ]
+    command = [str(find("llama-server")), "--model", str(file), "--jinja"]
+    command += ["--ctx-size", str(length), "--threads", str(threads), "--poll", "0"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     with (

@@ -50,33 +50,25 @@ class Reference:
 
     def check(self, file: Path, quantize: str) -> dict[str, Any]:
         prompts = {tuple(self.ids_of(prompt)): prompt for prompt in self._prompts}
-        with llama_cpp.serving(file, MAX_PROMPT_TOKENS + 2 * NEW_TOKENS) as server:
+        length = MAX_PROMPT_TOKENS + 2 * NEW_TOKENS
+        with llama_cpp.serving(file, length, torch.get_num_threads()) as server:
             for ids, prompt in prompts.items():
                 self._check_tokens(server, prompt, list(ids))
-            greedy = {
-                "n_predict": NEW_TOKENS,
-                "temperature": 0,
-                "repeat_penalty": 1,
-                "cache_prompt": False,
-            }
-            answers = [
-                server.ask("/completion", prompt=ids, return_tokens=True, **greedy)["tokens"]
-                for ids in prompts
-            ]
+            answers = [server.answer_greedily(list(ids), NEW_TOKENS) for ids in prompts]
+        if not any(answers):
+            raise Failed(f"In {quantize}, llama.cpp writes no valid text. Use `tunewell serve`.")
         for answer in answers:
             if set(answer[:-1]) & set(self.stop_ids):
                 raise Failed(
                     "llama.cpp writes on beyond a token that ends the trained model's answers."
                 )
         gaps = [self._gaps(list(ids), answer) for ids, answer in zip(prompts, answers, strict=True)]
-        same, agreement = (
-            sum(not each.any() for each in gaps),
-            float((torch.cat(gaps) == 0).float().mean()),
-        )
+        same = sum(len(each) > 0 and not each.any() for each in gaps)
+        agreement = float((torch.cat(gaps) == 0).float().mean())
         worst = float(torch.cat(gaps).max())
-        tolerance = TOLERANCES.get(quantize, torch.inf) * (
-            2 if self.spec.size.weights > LARGE else 1
-        )
+        tolerance = TOLERANCES.get(quantize, torch.inf)
+        if self.spec.size.weights > LARGE:  # whose reference computes in bf16
+            tolerance *= 2
         if not worst <= tolerance or agreement < LEAST_AGREEMENT:
             fix = "Use `tunewell serve`" if quantize == "f16" else "Quantize it less"
             raise Failed(
@@ -85,8 +77,8 @@ class Reference:
             )
         say(
             f"In {quantize}, llama.cpp tokenizes {plural(len(prompts), 'prompt')} alike and gives "
-            f"{same} "
-            f"the same greedy answer. {agreement:.1%} of its tokens are the trained model's choice."
+            f"{same} the same greedy answer. "
+            f"{agreement:.1%} of its tokens are the trained model's choice."
         )
         return {
             "prompts": len(prompts),
@@ -123,14 +115,9 @@ class Reference:
             text = server.ask("/apply-template", messages=turns)["prompt"]
         ids = server.ask("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
         if ids != expected:
-            start = next(
-                (
-                    i
-                    for i, pair in enumerate(zip(ids, expected, strict=False))
-                    if pair[0] != pair[1]
-                ),
-                min(len(ids), len(expected)),
-            )
+            start = 0
+            while ids[start : start + 1] == expected[start : start + 1]:
+                start += 1
             theirs, ours = (
                 self.spec.tokenizer.convert_ids_to_tokens(each[start : start + 3])
                 for each in (ids, expected)

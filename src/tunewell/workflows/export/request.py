@@ -12,17 +12,8 @@ from tunewell.files import atomic_folder, read_json, write_json
 from tunewell.inference.request import open_request
 
 K_QUANTS = (
-    "q6_k",
-    "q5_k_m",
-    "q5_k_s",
-    "q4_k_m",
-    "q4_k_s",
-    "q4_0",
-    "q3_k_l",
-    "q3_k_m",
-    "q3_k_s",
-    "q2_k",
-)
+    "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
+)  # fmt: skip
 QUANTIZATIONS = {"onnx": ("fp32", "int8"), "gguf": ("f16", "q8_0", *K_QUANTS)}
 LIBRARIES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "gguf": ("gguf",)}
 RECORD = "export.json"
@@ -50,11 +41,8 @@ def export(
             "The adapter was trained on a base in 4 bits. It is added to, and checked on, "
             "the whole base."
         )
-    request.job.lora, request.job.compute.device, request.job.compute.precision = (
-        None,
-        "cpu",
-        "fp32",
-    )
+    request.job.lora = None
+    request.job.compute.device, request.job.compute.precision = "cpu", "fp32"
 
     from tunewell.inference.predictor import Predictor
     from tunewell.models.libraries import quiet_libraries

@@ -20,10 +20,8 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
     request = predictor.request
     if request.trained and request.folder and request.trained.task == predictor.task_name:
         job = request.trained.model_copy(deep=True)
-        job.model, job.revision = (
-            request.base or job.model,
-            "main" if request.base else job.revision,
-        )
+        if request.base:
+            job.model, job.revision = request.base, "main"
         job.trust_remote_code, job.lora, job.trial = predictor.spec.trust_remote_code, None, None
         job.eval.calibrate = None
         if code.is_reference(job.eval.metric):

@@ -153,9 +153,8 @@ class _Sweep:
                 resume(run, ())
         except (Failed, Refused) as error:
             earlier = [each.reason for each in self._trials]
-            if isinstance(error, Refused) and earlier[:-1] == [
-                str(error)
-            ]:  # so the job is at fault
+            if isinstance(error, Refused) and earlier[:-1] == [str(error)]:
+                # The first two trials were refused alike, so the job is at fault.
                 raise
             self._end(trial, "failed", str(error))
 
@@ -168,10 +167,8 @@ class _Sweep:
         if now.state != "succeeded" or verdict is None:
             self._end(trial, "failed", now.reason or f"It is {now.state}.")
             return
-        self._record.metric, self._record.higher_is_better = (
-            verdict.metric,
-            verdict.higher_is_better,
-        )
+        self._record.metric = verdict.metric
+        self._record.higher_is_better = verdict.higher_is_better
         key, steps = f"eval/{verdict.metric}", now.steps or 1
         trial.score = run.read_summary().to_dict()[key]
         trial.curve = [
