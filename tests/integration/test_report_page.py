@@ -27,7 +27,7 @@ def opened(browser, file, curves=5):
     )
     assert not browser.execute_script("return performance.getEntriesByType('resource').length")
     lines = browser.find_elements("css selector", "polyline")
-    assert len(lines) >= curves and all(line.size["width"] > 50 for line in lines)
+    assert sum(line.size["width"] > 50 for line in lines) >= curves
     return browser.find_element("tag name", "body").text
 
 

@@ -72,7 +72,7 @@ def _coverage_chart(folders: Sequence[RunFolder]) -> list[charts.Chart]:
         ]
         for folder in folders
     ]
-    chart = charts.chart("accuracy by coverage (% of rows answered)", series)
+    chart = charts.chart("accuracy by coverage, in %", series)
     return [chart] if chart else []
 
 
