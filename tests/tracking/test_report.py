@@ -91,7 +91,7 @@ def test_answers_before_tuning_are_the_base_models(model):
         model("llama"), rows, "data.eval=train.jsonl", "eval.samples=4", "train.learning_rate=0.01"
     )
     base = tunewell.eval(
-        model("llama"), rows, "eval.samples=4", "compute.precision=fp32", details=True
+        model("llama"), "train.jsonl", "eval.samples=4", "compute.precision=fp32", details=True
     )
     assert run.summary["before/eval/loss"] == pytest.approx(base["loss"], rel=1e-5)
     assert json.loads((run.path / "before.json").read_text())["samples"] == base["samples"]

@@ -216,6 +216,8 @@ def _candidates(value: Any) -> list[Any] | dict[str, list[float]]:
     if not (isinstance(value, dict) and len(value) == 1 and set(value) <= set(RANGES)):
         raise ValueError("give a list of values, or one of {log: [A, B]}, uniform and int")
     ((kind, ends),) = value.items()
+    if isinstance(ends, list):  # PyYAML, for one, gives 1e-5 as a text
+        ends = value[kind] = [_literal(Bare(end)) if type(end) is str else end for end in ends]
     allowed = (int,) if kind == "int" else (int, float)
     are_numbers = isinstance(ends, list) and all(type(end) in allowed for end in ends)
     if not (are_numbers and len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf):
