@@ -113,10 +113,17 @@ def test_the_wheel_holds_every_file_of_the_package(source, wheel):
     assert "tunewell/py.typed" in files and set(files) < set(zipfile.ZipFile(wheel).namelist())
 
 
-@pytest.mark.parametrize("origin", ["git", "wheel"])
-def test_a_core_install_runs_the_main_job(origin, source, wheel, environment):
-    environment = environment if origin == "wheel" else Path("venv").absolute()
-    install(environment, wheel if origin == "wheel" else f"git+{source.as_uri()}")
+def test_an_install_from_git_has_the_wheels_files(source, wheel, environment):
+    install(environment, f"git+{source.as_uri()}")
+    (packages,) = environment.glob("lib/*/site-packages")
+    with zipfile.ZipFile(wheel) as files:
+        for name in files.namelist():
+            assert ".dist-info" in name or (packages / name).read_bytes() == files.read(name)
+    assert wheel.name.split("-")[1] in call(environment / "bin/tunewell", "--version")
+
+
+def test_a_core_install_runs_the_main_job(wheel, environment):
+    install(environment, wheel)
     installed = {path.name for path in environment.glob("lib/*/site-packages/*")}
     assert not installed & {
         *USES,
