@@ -68,6 +68,21 @@ def test_no_library_writes_among_the_json(job):
     assert json.loads(merged)["state"] == "succeeded"
 
 
+def test_a_locale_without_utf_8_loses_no_text(model):
+    rows = [row | {"label": f"{row['label']} größer"} for row in tiny.labelled(40)]
+    job = [f"model={model('distilbert')}", f"data.train={tiny.write('rows.jsonl', rows)}"]
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    def call(*words):
+        return subprocess.check_output([*COMMAND, *words], env=env, encoding="ascii")
+
+    assert r"gr\xf6\xdfer" in call("plan", "--no-measure", *job)
+    call("train", *job, "train.steps=1", "name=run")
+    assert json.loads(call("predict", "run", "rows.jsonl").splitlines()[0])["label"].endswith(
+        "größer"
+    )
+
+
 def test_a_terminal_gets_a_bar(job):
     screen, terminal = pty.openpty()
     env = os.environ | {

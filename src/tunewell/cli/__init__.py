@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import sys
 
 from tunewell.cli.commands import app
 
@@ -10,4 +12,6 @@ def main() -> None:
     # Importing torch and transformers makes a million objects, which would be searched many times.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
     app(prog_name="tunewell")
