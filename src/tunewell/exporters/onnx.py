@@ -121,7 +121,13 @@ def quantize(folder: Path) -> None:
     model = onnx.load(whole / FILE)
     del model.graph.value_info[:]  # the quantizer transposes some weights, and leaves these stale
     with _quietly():
-        quantize_dynamic(model, folder / FILE, per_channel=True, use_external_data_format=is_large)
+        quantize_dynamic(
+            model,
+            folder / FILE,
+            per_channel=True,
+            reduce_range=True,  # with all 8 bits, sums saturate on x86 CPUs that lack VNNI
+            use_external_data_format=is_large,
+        )
     shutil.rmtree(whole)
 
 
