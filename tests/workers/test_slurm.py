@@ -195,7 +195,10 @@ def test_the_three_nodes_guide(model):
 
 
 def test_a_sweep_submits_its_trials(model):
-    sweeping.assert_sweeps_side_by_side(model, "slurm.cpus_per_node=1", "slurm.json")
+    # Each job outlasts its run's success, as on a busy cluster.
+    lingers = """trap 'code=$?; sleep 8; finish "$code"' EXIT"""
+    section = "slurm=" + json.dumps({"cpus_per_node": 1, "setup": [lingers]})
+    sweeping.assert_sweeps_side_by_side(model, section, "slurm.json")
 
 
 def test_a_failed_setup_line_stops_the_job_and_is_diagnosed(job):

@@ -113,6 +113,13 @@ def cancel(folder: RunFolder) -> None:
     say(f"The run {folder.path.name} has ended: {status.state}.")
 
 
+def wait_for_job_to_exit(folder: RunFolder) -> None:
+    """Waits for a run's Slurm or Ray job, which outlasts the run's success by some seconds."""
+    follower = _follower(folder)
+    while follower.has_active_job():
+        time.sleep(0.5)
+
+
 def log_lines(folder: RunFolder, follow: bool, offset: int = 0) -> Iterator[str]:
     """Yields the log's lines from byte `offset` on.
 

@@ -38,6 +38,14 @@ class Follower:
             status.folder_on_cluster = ray_job.folder
         return status
 
+    def has_active_job(self) -> bool:
+        """Whether Ray still runs the job, whatever the run's own state."""
+        self.status()
+        ray_job = self._folder.read_ray()
+        if ray_job is None or ray_job.ending is not None:
+            return False
+        return isinstance(self._answer, dict) and self._answer["status"] in ACTIVE
+
     def _query(self, ray_job: RayJob) -> None:
         started = time.monotonic()
         try:

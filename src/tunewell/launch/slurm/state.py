@@ -71,6 +71,14 @@ class Follower:
             status = self._correct(status, slurm_job)
         return status.replace(slurm_job=slurm_job.job_id)
 
+    def has_active_job(self) -> bool:
+        """Whether Slurm still runs the job, whatever the run's own state."""
+        self.status()
+        slurm_job = self._folder.read_slurm()
+        if slurm_job is None or slurm_job.ended:
+            return False
+        return isinstance(self._answer, cluster.Entry) and self._answer.state in ACTIVE
+
     def _query(self, job_id: str, cluster_name: str | None) -> None:
         self._next_query = time.monotonic() + self._pause
         self._pause = min(MAX_PAUSE_SECONDS, 1.5 * self._pause)

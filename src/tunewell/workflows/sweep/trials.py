@@ -260,6 +260,7 @@ def _reopen(run: RunFolder, job: Job, again: bool) -> None:
     if stored.trial is None:
         return
     stored.trial, stored.hub, stored.track = None, job.hub, job.track
+    status.wait_for_job_to_exit(run)  # or it would pass for the job that takes the run up again
     with run.owned():
         if again:
             run.set_status(state="interrupted")
