@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -80,6 +81,58 @@ def embedding(model, tokenizer, row):
     return {"embedding": vector(model, tokenizer, row["anchor"]).tolist()}
 
 
+def word_logits(model, tokenizer, words):
+    """At each word's first token, as transformers' own example has it."""
+    inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
+    firsts = [inputs.word_ids().index(number) for number in range(len(words))]
+    return model(**inputs).logits[0, firsts]
+
+
+def tag_loss(model, tokenizer, rows):
+    rows = tiny.with_entities(len(rows))
+    logits = torch.cat([word_logits(model, tokenizer, row["tokens"]) for row in rows])
+    classes = [model.config.label2id[tag] for row in rows for tag in row["tags"]]
+    return F.cross_entropy(logits, torch.tensor(classes))
+
+
+def entities(model, tokenizer, row):
+    from seqeval.metrics.sequence_labeling import get_entities
+
+    words = row["text"].split()
+    confidences, classes = word_logits(model, tokenizer, words).softmax(1).max(1)
+    found = []
+    for label, first, last in get_entities([model.config.id2label[n] for n in classes.tolist()]):
+        text, end = " ".join(words[first : last + 1]), len(" ".join(words[: last + 1]))
+        confidence = confidences[first : last + 1].mean().item()
+        found.append({"label": label, "text": text, "start": end - len(text), "end": end, "confidence": confidence})  # fmt: skip
+    return {"entities": found}
+
+
+def with_a_gap(count, seed=0):
+    rng = random.Random(seed)
+    return [{"text": f"{tiny.sentence(rng)}<unk> {tiny.sentence(rng)}"} for _ in range(count)]
+
+
+def masked_loss(model, tokenizer, rows):
+    """transformers' own loss, on the masks of the first step."""
+    ready = tiny.prepared(tokenizer.name_or_path, rows, "task=mlm")
+    total = count = 0
+    for example in ready.task.make_step(tiny.examples(ready), 0, 1):
+        original = encoded(tokenizer, rows[example.id]["text"])["input_ids"]
+        labels = original.where(torch.tensor(example.fields["loss_mask"]), -100)
+        masked = (labels >= 0).sum()
+        total += model(torch.tensor(example.tokens)[None], labels=labels).loss * masked
+        count += masked
+    return total / count
+
+
+def filled_gap(model, tokenizer, row):
+    inputs = encoded(tokenizer, row["text"])
+    logits = model(**inputs).logits[inputs["input_ids"] == tokenizer.mask_token_id][0]
+    word = tokenizer.decode([logits.argmax()]).strip()
+    return {"masks": [{"text": word, "confidence": logits.softmax(0).max().item()}]}
+
+
 def counted(count, seed=0):
     rng = random.Random(seed)
     texts = [tiny.sentence(rng) for _ in range(count)]
@@ -112,11 +165,25 @@ CASES = {
     "sft": Case("gpt2", tiny.exchanges, CAUSAL, reply_loss, answer),
     "embed": Case("bert", triplets, "AutoModel", contrastive_loss, embedding),
     "dpo": Case("llama", tiny.preferences, CAUSAL, preference_loss, answer),
+    "tag": Case("bert", tiny.with_spans, "AutoModelForTokenClassification", tag_loss, entities),
+    "mlm": Case(
+        "distilbert", with_a_gap, "AutoModelForMaskedLM", masked_loss, filled_gap,
+        keys=lambda folder: ["task=mlm"],
+    ),
     "counts": Case(
         "bert", counted, CLASSIFIER, count_loss, count,
         keys=lambda folder: [f"task={write_counts(folder)}:Counts"],
     ),
 }  # fmt: skip
+
+
+def close_to(value, tolerance):
+    """`pytest.approx` for nested lists and dicts."""
+    if isinstance(value, dict):
+        return {key: close_to(item, tolerance) for key, item in value.items()}
+    if isinstance(value, list):
+        return [close_to(item, tolerance) for item in value]
+    return pytest.approx(value, abs=tolerance)
 
 
 def plain(case, run):

@@ -72,18 +72,19 @@ FLAGS = {
 SOURCE = "path config split revision sheet limit each weight columns"
 ROLES = (
     "text text_pair label prompt context response system history messages tools input_ids "
-    "anchor positive negative score chosen rejected"
+    "anchor positive negative score chosen rejected tokens tags spans"
 )
 KEYS = {
-    "": "version name output task model revision trust_remote_code data lora train eval save compute env slurm ray track hub sweep trial",
+    "": "version name output task model revision trust_remote_code data lora distill train eval save compute env slurm ray track hub sweep trial",
     "sweep.": "trials space parallel",
     "trial.": "bar",
+    "distill.": "teacher temperature weight",
     "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts pass_env",
     "track.": "tensorboard mlflow experiment registered_name wandb",
     "hub.": "repo every_save private",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type label_separator ignore_columns "
-    "query_prefix passage_prefix",
+    "query_prefix passage_prefix prompt_prefix max_target_length mine_negatives",
     "data.train.": SOURCE,
     "data.eval.": SOURCE,
     "data.test.": SOURCE,
@@ -92,8 +93,8 @@ KEYS = {
     **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights label_smoothing beta callbacks",
-    "eval.": "every metric patience threshold calibrate samples turns",
+    "clip optimizer dropout seed class_weights label_smoothing mask_rate beta callbacks",
+    "eval.": "every metric patience threshold calibrate samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "

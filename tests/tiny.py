@@ -109,6 +109,7 @@ def tokenizer(*, encoder=False, types=False, bos=False, template=None, specials=
         bos_token="<s>",
         eos_token="</s>",
         pad_token="<pad>" if encoder else None,
+        mask_token="<unk>" if encoder else None,
         model_input_names=["input_ids", *["token_type_ids"] * types, "attention_mask"],
         chat_template=template,
     )
@@ -190,6 +191,35 @@ def tagged(count, seed=0):
         {"text": " ".join(sentence(rng, TOPICS[n], 4) for n in names), "labels": names}
         for names in chosen
     ]
+
+
+def with_entities(count, seed=0):
+    """Rows of `tokens` and `tags`. A run of one topic's words is an entity."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        tokens, tags = [], []
+        for name in rng.choices(list(TOPICS), k=rng.randint(1, 3)):
+            fillers = rng.choices([word for word in FILLERS if word.isalpha()], k=rng.randint(1, 3))
+            entity = rng.choices([*TOPICS[name], f"{TOPICS[name][0]}est"], k=rng.randint(1, 2))
+            tokens += fillers + entity
+            tags += ["O"] * len(fillers) + [f"B-{name}"] + [f"I-{name}"] * (len(entity) - 1)
+        rows.append({"tokens": tokens, "tags": tags})
+    return rows
+
+
+def with_spans(count, seed=0):
+    """The same rows, as a text with the characters of its entities."""
+    rows = []
+    for row in with_entities(count, seed):
+        spans, start = [], 0
+        for word, tag in zip(row["tokens"], row["tags"], strict=True):
+            if tag[0] == "B":
+                spans.append([start, start + len(word), tag[2:]])
+            elif tag[0] == "I":
+                spans[-1][1] = start + len(word)
+            start += len(word) + 1
+        rows.append({"text": " ".join(row["tokens"]), "spans": spans})
+    return rows
 
 
 def write(name, rows):

@@ -289,7 +289,7 @@ def predict(
     *overrides: str,
     keep: Sequence[str] = (),
     top_k: int | None = None,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     side: str | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -308,7 +308,7 @@ def predict(
         overrides: Job keys as `key=value`, such as `compute.device=cpu`.
         keep: Columns to copy into the results.
         top_k: Also list this many of a classifier's best labels, under `top`.
-        max_new_tokens: The longest answer of a language model.
+        max_new_tokens: The longest answer: 256, or an encoder-decoder's target length.
         side: For an embedding model, whether the texts are each a `query` or a `passage`.
         temperature, top_p, seed: How a language model samples. At 0 it is greedy.
         to: Also write the input's columns and the results to this CSV, xlsx, Parquet or JSON
@@ -609,8 +609,9 @@ def schema() -> dict[str, Any]:
         {"type": "null"},
     ]
     for key, owners in tasks.owners_by_key().items():
-        section, name = key.split(".")
-        field = document["$defs"][section.capitalize()]["properties"][name]
+        section, _, name = key.rpartition(".")
+        parent = document["$defs"][section.capitalize()] if section else document
+        field = parent["properties"][name]
         field["description"] += f" Only for {' and '.join(owners)}."
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | document
 

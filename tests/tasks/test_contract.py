@@ -25,7 +25,9 @@ def test_every_built_in_task_is_a_case():
 
 def test_no_file_outside_the_tasks_and_the_importer_names_a_task():
     package = Path(tunewell.__file__).parent
-    name = re.compile(rf"(?<![a-z_/])({'|'.join(tasks.TASKS)})(?![a-z_])", re.IGNORECASE)
+    ordinary = {"tag", "reward"}  # words, which count only as a whole string
+    names = [f'"{name}"(?!:)' if name in ordinary else name for name in tasks.TASKS]
+    name = re.compile(rf"(?<![a-z_/=])({'|'.join(names)})(?![a-z_])", re.IGNORECASE)
     mentions = [
         f"{file.relative_to(package)}: {line.strip()}"
         for file in package.rglob("*")
@@ -87,7 +89,7 @@ def test_the_saved_model_predicts_alike_in_plain_transformers_and_once_loaded(
     for results in (predicted, *(loaded.predict(d, max_new_tokens=4) for d in (new, texts))):
         for result, values in zip(results, expected, strict=True):
             ((name, value),) = values.items()
-            assert result[name] == pytest.approx(value, abs=1e-5)
+            assert result[name] == contract.close_to(value, 1e-5)
 
 
 @each_task
@@ -100,4 +102,4 @@ def test_an_adapter_and_its_merge_predict_alike(model, tmp_path, case):
     for result, expected in zip(
         tunewell.predict(merged, new, CONSENT, max_new_tokens=4), predicted, strict=True
     ):
-        assert result == {name: pytest.approx(v, abs=1e-4) for name, v in expected.items()}
+        assert result == contract.close_to(expected, 1e-4)

@@ -211,7 +211,10 @@ def predict(
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column to the output.")
     ] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Also list the N best labels.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest answer: 256, or an encoder-decoder's target length."),
+    ] = None,
     side: Annotated[
         str | None,
         typer.Option(metavar="query|passage", help="Whether the texts are queries or passages."),

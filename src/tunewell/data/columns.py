@@ -41,8 +41,18 @@ KNOWN_NAMES = frozenset(
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+__")
 
 OPTIONAL_ROLES = ("context", "system", "history", "tools")  # which some rows or files may lack
-ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected")  # which predicting ignores
-SINGLE_COLUMN_ROLES = ("score", "messages", "history", "tools", "input_ids")
+ANSWER_ROLES = (
+    "label",
+    "score",
+    "response",
+    "chosen",
+    "rejected",
+    "tags",
+    "spans",
+)  # not predicted from
+SINGLE_COLUMN_ROLES = (
+    "score", "messages", "history", "tools", "input_ids", "tokens", "tags", "spans",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

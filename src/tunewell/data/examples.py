@@ -3,7 +3,7 @@
 import copy
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,9 @@ class Example:
     sizes: tuple[int, ...] = ()  # of the segments, if there are several
     hashes: tuple[int, ...] = ()  # of the segments' texts, where a task needs them
     segment: int = 0  # which one this is, if it was taken from such an example
+    has_label: bool = True  # one without learns from a teacher alone
+    soft_label: np.ndarray | None = None  # a probability for each class, if the file gives them
+    teacher: np.ndarray | None = None  # [targets, width]: a teacher's outputs
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -33,6 +36,15 @@ class Example:
         """Some of its tokens, with their fields, as a single segment."""
         fields = {name: values[positions] for name, values in self.fields.items()}
         return Example(self.id, self.tokens[positions], fields, self.label, segment=self.segment)
+
+    def with_segments(self, more: list["Example"]) -> "Example":
+        parts = [*self.segments(), *more]
+        return replace(
+            self,
+            tokens=np.concatenate([part.tokens for part in parts]),
+            fields={n: np.concatenate([part.fields[n] for part in parts]) for n in self.fields},
+            sizes=tuple(map(len, parts)),
+        )
 
     def segments(self) -> list["Example"]:
         if not self.sizes:
@@ -71,6 +83,11 @@ class Examples:
         self.lengths = self.column("lengths")
         self.num_targets = self.column("num_targets")
         self.labels = meanings[self.column("labels")]
+        self.soft_meanings: np.ndarray | None = None  # like `meanings`, as probabilities
+        self.unlabelled_ids: np.ndarray = np.zeros(
+            len(cache), bool
+        )  # a flag for each of the cache's
+        self.teacher_outputs: Callable[[int], np.ndarray | None] | None = None  # by an example's id
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -102,6 +119,13 @@ class Examples:
             setattr(part, name, getattr(self, name)[chosen])
         return part
 
+    @property
+    def has_label(self) -> np.ndarray:
+        return ~self.unlabelled_ids[self.ids]
+
+    def labelled(self) -> "Examples":
+        return self if self.has_label.all() else self.subset(self.has_label)
+
     def joined(self, other: "Examples") -> "Examples":
         """With another part of the same cache, in the cache's order."""
         both = copy.copy(self)
@@ -118,6 +142,9 @@ class Examples:
     def _example(self, position: int) -> Example:
         cache, index = self.cache, int(self.ids[position])
         span = cache.span("tokens", index)
+        soft_label = None
+        if self.soft_meanings is not None:
+            soft_label = self.soft_meanings[cache.columns["labels"][index]]
         return Example(
             index,
             cache.columns["tokens"][span],
@@ -126,4 +153,7 @@ class Examples:
             self.num_targets[position].item(),
             sizes=tuple(cache.values("sizes", index).tolist()),
             hashes=tuple(cache.values("hashes", index).tolist()),
+            has_label=not self.unlabelled_ids[index],
+            soft_label=soft_label,
+            teacher=self.teacher_outputs(index) if self.teacher_outputs else None,
         )

@@ -13,6 +13,8 @@ SEPARATORS = ",;|"
 RARE_SEPARATORS = "#\n/+& "  # which as often stand within a name
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _LIST = "\x1e"  # opens the text of a cell that was a list
+_SOFT = "\x1d"  # opens that of one which gave a probability for each name
+EMPTY = BadRow("the label is empty", "Fill it in")
 _FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vrai"), True)
 _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "", "falsch", "faux"), False)
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -35,6 +37,10 @@ def of_row(cells: dict[str, list[Any]], roles: dict[str, list[str]]) -> str:
     own = cells.get("label") or cells.get("score") or [None]
     if len(own) == 1:
         return text_of(own[0])
+    if None in map(flag_of, own):
+        shares = _soft_text(dict(zip(roles["label"], own, strict=True)))
+        if shares:
+            return shares
     names = []
     for name, cell in zip(roles["label"], own, strict=True):  # a column for each class
         flag = flag_of(cell)
@@ -50,9 +56,27 @@ def of_row(cells: dict[str, list[Any]], roles: dict[str, list[str]]) -> str:
 def text_of(cell: Any) -> str:
     if isinstance(cell, str) and re.match(r"""\s*\{\s*["'][^"']*["']\s*:""", cell):
         cell = _parse_object(cell)
+    shares = _soft_text(cell) if isinstance(cell, dict) else None
+    if shares:
+        return shares
     if isinstance(cell, dict | list):
         return list_text(_names_in(cell))
     return as_text(cell, "label").strip()
+
+
+def _soft_text(cells: dict[str, Any]) -> str | None:
+    """None unless all are probabilities, and one is neither 0 nor 1."""
+    if any(isinstance(cell, dict | list | bytes) for cell in cells.values()):
+        return None
+    numbers = numbers_of([as_text(cell, "label").strip() or "0" for cell in cells.values()])
+    shares = [number for number in numbers if isinstance(number, float) and 0 <= number <= 1]
+    if len(shares) < max(2, len(cells)) or set(shares) <= {0, 1}:
+        return None
+    return _SOFT + json.dumps(dict(zip(cells, shares, strict=True)))
+
+
+def was_soft(text: str) -> bool:
+    return text.startswith(_SOFT)
 
 
 def list_text(names: list[str]) -> str:
@@ -115,6 +139,21 @@ def as_list(text: str) -> list[str] | None:
         words = re.split(r"[,\s]+", inside.lower())
         return [re.sub(r"\.0*$", "", word) for word in words if word]
     return [item.strip().strip('"') for item in inside.split(",")] if "," in inside else None
+
+
+def as_words(text: str) -> list[Any]:
+    """Reads a cell that lists words or tags: as Python or NumPy print them, or between spaces."""
+    text = text.strip()
+    if text.startswith("[") and text.endswith("]"):
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(text))
+        strings = _STRING.findall(text)
+        if strings and not _STRING.sub("", text[1:-1]).strip(", \r\n"):
+            with suppress(ValueError, SyntaxError):
+                return list(map(ast.literal_eval, strings))
+        if re.fullmatch(r"\[[\d\s]*\]", text):
+            return text[1:-1].split()
+    return text.split()
 
 
 def may_be_several(text: str) -> bool:

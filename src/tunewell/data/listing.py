@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tunewell.console import short_path, warn
 from tunewell.data import hub
-from tunewell.data.formats import SourceFile, text
+from tunewell.data.formats import SourceFile, conll, text
 from tunewell.data.rows import MAX_ROW_CHARACTERS
 from tunewell.data.splits import choose_split, usual_split
 from tunewell.errors import Refused, listed, nearest, quoted
@@ -46,7 +46,8 @@ def _is_glob_of_documents(pattern: str) -> bool:
     if not files or not all(map(_is_text, files)):
         return False
     is_small = all(file.stat().st_size <= MAX_ROW_CHARACTERS for file in files)
-    return is_small and not text.has_header(SourceFile(files[0], short_path(files[0])))
+    first = SourceFile(files[0], short_path(files[0]))
+    return is_small and not text.has_header(first) and not conll.recognises(first)
 
 
 def _is_text(path: Path) -> bool:
@@ -96,13 +97,18 @@ def _ending(path: Path) -> str:
 
 
 def format_of(path: Path) -> str:
-    ending = _ending(path)
-    if ending not in FORMATS:
+    """CoNLL's columns come under any ending."""
+    return FORMATS.get(_ending(path), "conll")
+
+
+def require_format(source_file: SourceFile) -> None:
+    path = source_file.path
+    if format_of(path) == "conll" and not conll.recognises(source_file):
         raise Refused(
-            f"{short_path(path)}: the ending {quoted(ending)} is not a known format. "
+            f"{short_path(path)}: the ending {quoted(_ending(path))} is not a known format, and "
+            "the file doesn't hold a word and its tags on each line. "
             f"Use one of {', '.join(FORMATS)}; text formats may be gzipped."
         )
-    return FORMATS[ending]
 
 
 def list_files(written: str, source: Source, split: str) -> list[DataFile]:

@@ -122,7 +122,7 @@ class Chunk:
         cells = {}
         for role, names in roles.items():
             # A label's numbers are kept, since the job may have other names for them.
-            read = self.cells if role in ("label", "score") else self.named_cells
+            read = self.cells if role in ("label", "score", "tags") else self.named_cells
             cells[role] = [read(name) for name in names]
         return [
             {role: [column[position] for column in columns] for role, columns in cells.items()}

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 
 from tunewell.console import short_path
-from tunewell.data.formats import Reader, SourceFile, text
-from tunewell.data.listing import format_of, is_folder_of_documents, list_files
+from tunewell.data.formats import Reader, SourceFile, conll, text
+from tunewell.data.listing import format_of, is_folder_of_documents, list_files, require_format
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.errors import Refused, first_line
@@ -47,8 +47,8 @@ class Rows:
         self.file_titles = [source.title or file.title for file in self.files]
         self.title = source.title or ", ".join(map(short_path, source.path[:3]))
         self.stem = Path(source.path[0]).name.partition(".")[0].strip("*") or split
-        for file in self.files:
-            format_of(file.path)  # refuses an unknown ending now
+        for path, title in self.files:
+            require_format(self._source_file(path, title, ()))
         self._reads_whole_files = source.each == "file" or (
             source.each is None and any(map(is_folder_of_documents, source.path))
         )
@@ -157,6 +157,9 @@ class Rows:
 
     def _reader(self, source_file: SourceFile) -> Reader:
         kind = format_of(source_file.path)
+        may_be_conll = kind in ("text", "delimited") and conll.is_wanted(source_file)
+        if may_be_conll and self.source.each is None and conll.recognises(source_file):
+            return conll.read
         if kind == "text" and self._reads_whole_files:
             return text.read_whole
         if kind == "text" and (source_file.wanted - {"text"} or text.has_header(source_file)):

@@ -26,10 +26,11 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
     distinct, text_ids = np.unique(texts, return_inverse=True)
     cuts = Cuts.of(splits.values())
     labels = [] if targets.kind == "number" else targets.names
-    counts = label_counts(train.labels, len(labels)).tolist() if labels else []
+    known = train.labels[train.has_label]
+    counts = label_counts(known, len(labels)).tolist() if labels else []
     conflicts = 0
     if targets.kind == "single":
-        pairs = np.unique(text_ids * len(labels) + train.labels)
+        pairs = np.unique(text_ids[train.has_label] * len(labels) + known)
         conflicts = int((np.bincount(pairs // len(labels)) > 1).sum())
     median, high = np.percentile(train.lengths, [50, 95], method="lower").tolist()
     return {
@@ -41,7 +42,8 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
         "lost_share": cuts.share,
         "labels": labels,
         "label_counts": dict(zip(labels, counts, strict=True)),
-        "unlabelled": int((~train.labels.any(1)).sum()) if targets.kind == "multiple" else 0,
+        "unlabelled": int((~known.any(1)).sum()) if targets.kind == "multiple" else 0,
+        "left_to_the_teacher": len(train) - len(known),
         "duplicates": len(texts) - len(distinct),
         "conflicts": conflicts,
         "overlap": {
@@ -144,7 +146,8 @@ def about_shares(sources: list[dict[str, Any]]) -> list[str]:
     return messages
 
 
-def warnings(facts: dict[str, Any]) -> list[str]:
+def warnings(facts: dict[str, Any], kind: str) -> list[str]:
+    """`kind` is that of the labels."""
     messages = []
     for split, count in facts["overlap"].items():
         if count:
@@ -160,12 +163,32 @@ def warnings(facts: dict[str, Any]) -> list[str]:
         messages.append(f"Texts that stand under more than one label: {facts['conflicts']:,}.")
     if facts["unlabelled"]:
         messages.append(f"In training, no label applies to {_rows(facts['unlabelled'])}.")
-    return messages + _about_labels(facts["label_counts"], facts["rows"]["train"])
+    rows = facts["rows"]["train"] - facts["left_to_the_teacher"]
+    if kind == "tags":
+        return messages + _about_tags(facts["label_counts"])
+    return messages + _about_labels(facts["label_counts"], rows) if rows else messages
 
 
 def where(place: dict[str, Any]) -> str:
     unit = "line" if "line" in place else "row"
     return f"{place['file']}, {unit} {place[unit]}"
+
+
+def _about_tags(counts: dict[str, int]) -> list[str]:
+    if all(name.isdecimal() for name in counts):
+        return [
+            "The tags are numbers, so each word is scored alone. To score entities, name the tags "
+            "in data.labels, as in [O, B-PER, I-PER]."
+        ]
+    return _about_twins(counts)
+
+
+def _about_twins(counts: dict[str, int]) -> list[str]:
+    spellings = Counter(_meaning(name) for name in counts)
+    twins = [name for name in counts if spellings[_meaning(name)] > 1]
+    return (
+        [f"These labels look alike but are separate classes: {listed(twins, 6)}."] if twins else []
+    )
 
 
 def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
@@ -185,10 +208,7 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
         )
     if len(counts) > max(20, rows / 2):
         messages.append(f"{len(counts):,} labels for {rows:,} rows: check data.columns.label.")
-    spellings = Counter(_meaning(name) for name in counts)
-    twins = [name for name in counts if spellings[_meaning(name)] > 1]
-    if twins:
-        messages.append(f"These labels look alike but are separate classes: {listed(twins, 6)}.")
+    messages += _about_twins(counts)
     for sign in SEPARATORS + RARE_SEPARATORS:
         parts = {name: {part.strip() for part in name.split(sign)} for name in counts}
         several = [name for name in counts if len(parts[name]) > 1 and parts[name] <= counts.keys()]

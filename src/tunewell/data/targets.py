@@ -8,20 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data import label_cells, labels
-from tunewell.data.label_cells import RARE_SEPARATORS, SEPARATORS, LabelCell, as_list, was_list
+from tunewell.data import label_cells, labels, soft_labels
+from tunewell.data.label_cells import (
+    EMPTY,
+    RARE_SEPARATORS,
+    SEPARATORS,
+    LabelCell,
+    as_list,
+    was_list,
+)
 from tunewell.data.labels import Naming
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.job.schema import LabelType
 
 MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
-EMPTY = BadRow("the label is empty", "Fill it in")
 
 
 @dataclass
 class Targets:
-    kind: str = "none"  # single, multiple, number, or none for a task without labels
+    kind: str = "none"  # single, multiple, number, tags, or none for a task without labels
     naming: Naming = field(default_factory=list)
     separator: str | None = None
     priors: list[float] | None = None  # the outputs from which a new head starts
@@ -33,6 +39,14 @@ class Targets:
     def names(self) -> list[str]:
         """Of the model's outputs."""
         return ["score"] if self.kind == "number" else labels.names_of(self.naming)
+
+    @cached_property
+    def class_by_tag(self) -> dict[str, int]:
+        """A tagger's classes, by each way that a file may write them."""
+        classes = {name: index for index, name in enumerate(self.names)}
+        if isinstance(self.naming, dict):
+            classes |= {str(number): classes[name] for name, number in self.naming.items()}
+        return classes
 
     def value_of(self, label: Any) -> Any:
         """An example's label as a user knows it: a name, a list of names, a number or None."""
@@ -53,6 +67,11 @@ class Targets:
         texts = spell(cells, self.naming)
         if self.kind == "none":
             return np.zeros(max(1, len(texts)), np.int64), {}
+        if self.kind == "tags":
+            return self._tags(texts)
+        if self.kind != "number" and soft_labels.are_soft(texts, self.naming):
+            probs, soft_faults = soft_labels.meanings(texts, self.naming, self.kind)
+            return probs.argmax(1) if self.kind == "single" else probs >= 0.5, soft_faults
         if self.kind == "multiple":
             return self._flags(texts)
         meanings: list[Any]
@@ -70,6 +89,28 @@ class Targets:
             elif was_list(texts[index]):
                 faults[index] = BadRow("the label is a list", "Set data.label_type=multiple")
         return np.array(meanings, np.float32 if self.kind == "number" else np.int64), faults
+
+    def soft_meanings(self, cells: list[LabelCell]) -> np.ndarray | None:
+        """[cells, classes], if they hold probabilities. `meanings` has the likeliest of each."""
+        texts = spell(cells, self.naming)
+        if self.kind in ("single", "multiple") and soft_labels.are_soft(texts, self.naming):
+            return soft_labels.meanings(texts, self.naming, self.kind)[0]
+        return None
+
+    def _tags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
+        """Each cell lists the tags that occur in an example."""
+        flags, faults = np.zeros((len(texts), len(self.names)), bool), {}
+        for index, text in enumerate(texts):
+            tags = as_list(text) or []
+            unknown = [tag for tag in tags if tag not in self.class_by_tag]
+            if unknown:
+                cause = f"the tag {quoted(unknown[0])} is not one of {listed(self.names, 6)}"
+                faults[index] = BadRow(cause, "Correct it, list all tags in data.labels")
+            elif not tags:
+                faults[index] = EMPTY
+            else:
+                flags[index, [self.class_by_tag[tag] for tag in tags]] = True
+        return flags, faults
 
     def _flags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
         cells = _items(texts, self.separator, self.names)
@@ -108,6 +149,8 @@ def spell(cells: list[LabelCell], naming: Naming | None) -> list[str]:
 def guess_kind(texts: list[str], rows: int, given: Naming | None) -> LabelType:
     """From the training rows' distinct cells."""
     cells = [text for text in texts if text]
+    if soft_labels.are_soft(cells, given):
+        return "single" if soft_labels.kind_of(cells) == "single" else "multiple"
     if any(map(was_list, cells)):
         return "multiple"
     known = {*given, *map(str, range(len(given)))} if given else set()
@@ -166,7 +209,11 @@ def settle(kind: str, texts: list[str], given: Naming | None, separator: str | N
     """The classes are those given, or those that the cells use."""
     if kind == "number":
         return Targets(kind)
-    if kind == "multiple":
+    if kind == "tags":
+        names = [tag for text in texts for tag in as_list(text) or ()]
+    elif soft_labels.are_soft(texts, given):
+        return Targets(kind, given or soft_labels.names_in(texts))
+    elif kind == "multiple":
         separator = separator or _separator(texts, SEPARATORS)
         separator = separator or _rare_separator(texts, RARE_SEPARATORS, given)
         cells = _items(texts, separator, given or [])

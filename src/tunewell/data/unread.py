@@ -18,7 +18,7 @@ class _Kind(NamedTuple):
     outputs: tuple[str, ...] = ("vocabulary",)  # of the heads to which it matters
 
 
-_ANY = ("vocabulary", "pooled", "embedding")
+_ANY = ("vocabulary", "pooled", "embedding", "tokens", "masked")
 _MEDIA = r"(.*_)?(image|img|photo|picture|video|audio|pixel_value)s?(_.*|\d+)?"
 _KINDS = (
     _Kind(_MEDIA, "images or sound, which tunewell can't train on", outputs=_ANY),

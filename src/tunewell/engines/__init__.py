@@ -44,8 +44,10 @@ def require_support(job: Job, compute_plan: ComputePlan, config: Any, task_has_x
     if engine != "xla":
         return
     elsewhere = "Train it on a GPU, or with compute.device=cpu"
+    if job.distill:
+        raise refusal("distill", elsewhere)
     if not task_has_xla:
-        raise refusal(f"the task {code.name_of(str(job.task))}", elsewhere)
+        raise refusal(f"the task {code.name_of(str(job.task))} on these rows", elsewhere)
     if config.is_encoder_decoder:
         raise refusal("an encoder-decoder", elsewhere)
     if job.eval.samples:

@@ -34,7 +34,7 @@ class Native(Engine):
         self._ddp: DistributedDataParallel | None = None
         # Once another worker or the optimizer has seen a part of a step, it can't be repeated.
         self._step_is_committed = False
-        if world.size > 1:
+        if world.size > 1 and self._trainable:
             self._connect_workers()
 
     def _connect_workers(self) -> None:

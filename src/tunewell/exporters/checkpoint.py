@@ -34,7 +34,8 @@ def export_checkpoint(
     job = job.model_copy(deep=True)
     task = build_saved(job)
     assert not isinstance(job.data.labels, str)
-    targets = targets or Targets(job.data.label_type or "none", job.data.labels or [])
+    kind = "tags" if task.head.output == "tokens" else job.data.label_type or "none"
+    targets = targets or Targets(kind, job.data.labels or [])
     model = loading.for_training(
         task.spec,
         torch.float32,

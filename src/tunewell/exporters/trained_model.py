@@ -49,7 +49,7 @@ def save(
         spec.source.root.note_as_base(folder)
         # PEFT saves no label names. Beside a config.json transformers no longer looks for the
         # base model, so only a classifier's adapter gets one.
-        if spec.head.output == "pooled":
+        if spec.head.has_classes:
             config = copy.deepcopy(core.config)
             vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]

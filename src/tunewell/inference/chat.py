@@ -50,7 +50,7 @@ class Chat:
 
     def _prompt(self, message: dict[str, str]) -> list[int]:
         limit = self._generator.limit
-        room_to_answer = min(self._decoding.max_new_tokens, limit // 4)
+        room_to_answer = min(self._decoding.max_new_tokens or limit, limit // 4)
         ids = self._tokenize(message)
         while len(ids) + room_to_answer > limit and self._history:
             del self._history[:2]
@@ -58,7 +58,7 @@ class Chat:
                 "The conversation is beyond the model's length, so its oldest exchange is left out."
             )
             ids = self._tokenize(message)
-        if len(ids) >= limit:
+        if len(ids) > self._generator.max_prompt_tokens:
             raise Refused(f"The message's {len(ids):,} tokens leave no room to answer. Shorten it.")
         return ids
 

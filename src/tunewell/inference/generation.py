@@ -15,6 +15,7 @@ from tunewell.errors import is_out_of_memory
 from tunewell.hardware import mps
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding
+from tunewell.job.schema import Job
 from tunewell.models import loading
 from tunewell.models.generation import Prompt, Sampling, write
 from tunewell.models.libraries import quiet_libraries
@@ -23,6 +24,7 @@ from tunewell.models.spec import ModelSpec
 # A device writes a token for this many prompts in little more time than it takes for one.
 MAX_PROMPTS = {"cpu": 32, "mps": 32, "cuda": 256}
 MAX_TOKENS = 2**13  # of a batch's prompts and answers, where the free memory isn't asked
+MAX_NEW_TOKENS = 256
 FILL = 0.5  # of a GPU's free memory
 
 
@@ -31,11 +33,11 @@ def prompt_of(ids: list[int], decoding: Decoding, number: int) -> Prompt:
     sampling = None
     if decoding.temperature:
         sampling = Sampling(decoding.temperature, seed_of(decoding.seed, number), decoding.top_p)
-    return Prompt(ids, decoding.max_new_tokens, sampling)
+    return Prompt(ids, decoding.max_new_tokens or MAX_NEW_TOKENS, sampling)
 
 
 class Generator:
-    def __init__(self, model: Any, spec: ModelSpec, compute_plan: ComputePlan) -> None:
+    def __init__(self, model: Any, spec: ModelSpec, compute_plan: ComputePlan, job: Job) -> None:
         self._model, self._tokenizer, self._device = model, spec.tokenizer, compute_plan.device
         self.limit = spec.length_limit or sys.maxsize
         self.max_prompts, self._max_tokens = MAX_PROMPTS[self._device], MAX_TOKENS
@@ -46,6 +48,13 @@ class Generator:
             free = torch.cuda.mem_get_info()[0]
             self._max_tokens = int(FILL * free / (values * compute_plan.dtype.itemsize))
         self._config = loading.generation_config(spec)
+        self._config.num_beams = job.eval.beams or self._config.num_beams or 1
+        self.max_new_tokens = MAX_NEW_TOKENS  # unless another number is asked for
+        self.max_prompt_tokens = self.limit - 1
+        if spec.config.is_encoder_decoder:
+            self.max_prompt_tokens = self.limit
+            self.max_new_tokens = max(MAX_NEW_TOKENS, (self._config.max_length or 0) - 1)
+            self._max_tokens = max(1, self._max_tokens // self._config.num_beams)
 
     def answer(self, prompts: list[Prompt], stop_ids: list[int]) -> abc.Iterator[list[int]]:
         """Yields the answers' tokens, in order."""

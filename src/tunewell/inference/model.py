@@ -30,7 +30,7 @@ class Model:
         *overrides: str,
         keep: Sequence[str] = (),
         top_k: int | None = None,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         side: str | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
@@ -45,7 +45,7 @@ class Model:
             overrides: For these rows alone, keys under `data` and `eval`, as `key=value`.
             keep: Columns to copy into the results.
             top_k: Also list this many of a classifier's best labels, under `top`.
-            max_new_tokens: The longest answer of a language model.
+            max_new_tokens: The longest answer: 256, or an encoder-decoder's target length.
             side: For an embedding model, whether the texts are each a `query` or a `passage`.
             temperature, top_p, seed: How a language model samples. At 0 it is greedy.
 

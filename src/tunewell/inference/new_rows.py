@@ -6,7 +6,7 @@ from dataclasses import replace
 from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns
-from tunewell.data.columns import Roles
+from tunewell.data.columns import Header, Roles
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
@@ -148,6 +148,12 @@ class NewRows:
     def _guess_inputs(self, task: str) -> Roles:
         task_class, trained = tasks.find(task), next(iter(self._trained), {})
         answer = task_class.answer_role(trained)
+        if answer is None:
+            roles = task_class.guess_inputs(
+                Header.of(self.sample, self._given, self._ignored, True)
+            )
+            if roles:
+                return roles
         if answer and columns.without_answers(self._given) == self._given:
             # Shapes are recognised with their answer, so an empty one is put in.
             with_answer = self.sample.columns | {STAND_IN: [""] * len(self.sample)}

@@ -11,13 +11,13 @@ from tunewell.errors import Refused, quoted
 class Decoding:
     """How a language model writes. A temperature of 0 is greedy."""
 
-    max_new_tokens: int = 256
+    max_new_tokens: int | None = None  # None leaves it to the model
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
+        if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise Refused("max_new_tokens counts from 1. Give a larger number.")
         if not 0 <= self.temperature < math.inf:
             raise Refused(f"The temperature can't be {self.temperature}. Give 0 or more.")

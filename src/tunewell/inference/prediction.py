@@ -4,9 +4,11 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tunewell import tasks
@@ -15,7 +17,7 @@ from tunewell.data import cache, columns, unread
 from tunewell.data.encoding import Cells, EncodedChunk, parse_rows
 from tunewell.data.examples import examples_in
 from tunewell.data.remarks import Tally
-from tunewell.data.rows import BadRow, Chunk, Empty, Remark
+from tunewell.data.rows import BadRow, Chunk, Empty, Remark, TooLong
 from tunewell.data.survey import Cuts
 from tunewell.errors import Failed, Refused, plural
 from tunewell.inference.generation import prompt_of
@@ -89,7 +91,9 @@ class _ChunkPredictor:
 
     def __init__(self, predictor: Predictor, task: Task, options: Options) -> None:
         self._predictor, self._task, self._options = predictor, task, options
-        self._changed_text = ChangedText(task.tokenizer, writes=False)
+        self._changed_text = ChangedText(
+            task.tokenizer, writes=False, fills_masks=task.head.output == "masked"
+        )
         self._rows_done = 0
         self.cuts = Cuts()
 
@@ -111,14 +115,29 @@ class _ChunkPredictor:
     def _write(self, chunk: Chunk) -> Results:
         """For a language model."""
         task, generator = self._task, self._predictor.generator
-        prompts, faults = parse_rows(chunk, task.roles, partial(_prompt, task, generator.limit))
+        prompts, faults = parse_rows(
+            chunk, task.roles, partial(self._prompt, generator.max_prompt_tokens)
+        )
         self._changed_text.check(chunk, text_columns(task.roles), None)
         decoding, first = self._options.decoding, self._rows_done
         self._rows_done += len(chunk)
+        decoding = replace(
+            decoding, max_new_tokens=decoding.max_new_tokens or generator.max_new_tokens
+        )
         asked = [prompt_of(ids, decoding, first + position) for position, ids in prompts.items()]
         answers = generator.answer(asked, task.stop_ids)
         for position in range(len(chunk)):
             yield faults.get(position) or task.read_answer(next(answers))
+
+    def _prompt(self, limit: int, cells: Cells) -> list[int]:
+        ids, lost_tokens = self._task.prompt_ids(cells), self._task.lost_of_prompt(cells)
+        if len(ids) > limit:
+            cause = f"the prompt's {len(ids):,} tokens leave the model no room to answer"
+            raise BadRow(cause, "Shorten it")
+        if lost_tokens and not self._task.truncates:
+            raise TooLong(f"the source has more than {len(ids):,} tokens", "Shorten it")
+        self.cuts.add(np.array([len(ids)]), np.array([lost_tokens]))
+        return ids
 
 
 def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:
@@ -145,14 +164,6 @@ def result_of(
         raise Failed(f"{cause}. Correct it to return a dict.") from error
     ranked = task.rank(reading[0][1], top_k) if top_k else None
     return result if ranked is None else result | {"top": ranked}
-
-
-def _prompt(task: Task, limit: int, cells: Cells) -> list[int]:
-    ids = task.prompt_ids(cells)
-    if len(ids) >= limit:
-        cause = f"the prompt's {len(ids):,} tokens leave the model no room to answer"
-        raise BadRow(cause, "Shorten it")
-    return ids
 
 
 def _without_nan(cell: Any) -> Any:

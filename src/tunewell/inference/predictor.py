@@ -68,13 +68,14 @@ class Predictor:
     def build_task(self, task_class: type[Task], job: Job, roles: Roles) -> Task:
         """The task for one set of rows. Also fills in the `job`, which is theirs."""
         _refuse_other_tasks_keys(self.request, self.task_class)
+        task_class = task_class.for_roles(roles)
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
         self.spec.tokenizer.chat_template = self._own_template  # earlier rows may have had another
         with quiet_libraries():
             building.configure(task_class, job, self.spec, [roles])
             task = task_class(self.spec, job, roles)
-        if self.spec.head.output == "pooled":
-            task.targets = loading.saved_targets(self.spec.config)
+        if self.spec.head.has_classes:
+            task.targets = loading.saved_targets(self.spec)
             if job.eval.threshold and task.targets.kind == "number":
                 raise useless("eval.threshold", "this model gives a number, and no labels")
             if job.eval.threshold == "auto":  # the saved ones, since nothing is fitted on new rows
@@ -94,7 +95,7 @@ class Predictor:
             quiet_libraries(),
             self.spec.refusing(f"moved to {plan.device}", only_out_of_memory=True),
         ):
-            return Generator(self._load(plan.dtype).to(plan.device), self.spec, plan)
+            return Generator(self._load(plan.dtype).to(plan.device), self.spec, plan, self._job)
 
     def engine(self, probe: Objective, sample: list[Example]) -> Native:
         """The model on its fast paths, which the first call checks with `probe` on `sample`."""
@@ -122,6 +123,8 @@ class Predictor:
         for index, text in enumerate(SAMPLE_TEXTS):
             tokens = np.array(self.spec.tokenizer(text)["input_ids"])
             fields = {"token_type_ids": np.zeros_like(tokens), "pooling_mask": np.ones_like(tokens)}
+            if self.spec.head.output == "masked":
+                fields["loss_mask"] = np.ones_like(tokens)
             examples.append(Example(index, tokens, fields))
         return examples
 
@@ -130,7 +133,7 @@ def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
     of_others = set(tasks.owners_by_key()) - set(task_class.own_keys())
     if not task_class.head.is_generative:
         of_others |= {"data.template", "data.loss_on"}
-    if task_class.head.output != "pooled":
+    if not task_class.head.has_classes:
         of_others.add("data.labels")
     for override in request.overrides:
         key = override.partition("=")[0]

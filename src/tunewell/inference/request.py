@@ -17,20 +17,23 @@ from tunewell.runs.folder import RunFolder, find, look_up
 # What a run's job still decides once it is trained. Its template and prefixes are in its model.
 INHERITED: dict[str, Any] = {
     "task": True,
-    "data": {"labels", "label_type", "label_separator", "loss_on", "max_length", "ignore_columns"},
+    "data": {
+        "labels", "label_type", "label_separator", "loss_on", "max_length", "max_target_length",
+        "ignore_columns",
+    },
     "lora": {"quantize"},
-    "train": {"beta"},
-    "eval": {"threshold", "samples", "turns"},
+    "train": {"beta", "mask_rate"},
+    "eval": {"threshold", "samples", "turns", "beams"},
     "compute": {"precision"},
-}
+}  # fmt: skip
 # The keys that each command reads. It refuses any other.
 _MODEL_KEYS = (
     "task", "model", "revision", "trust_remote_code", "lora.quantize", "compute.device",
-    "compute.precision", "compute.micro_batch_tokens",
+    "compute.precision", "compute.micro_batch_tokens", "eval.beams",
 )  # fmt: skip
 _TEXT_KEYS = (
     "data.template", "data.max_length", "data.query_prefix", "data.passage_prefix",
-    "eval.threshold",
+    "data.prompt_prefix", "eval.threshold",
 )  # fmt: skip
 _ROW_KEYS = (
     "data.columns",
@@ -41,7 +44,7 @@ _ROW_KEYS = (
 )
 _SCORING_KEYS = (
     "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
-    "eval.samples", "eval.turns",
+    "eval.samples", "eval.turns", "data.max_target_length",
 )  # fmt: skip
 KEYS = {
     "eval": (*_MODEL_KEYS, *_ROW_KEYS, *_SCORING_KEYS),

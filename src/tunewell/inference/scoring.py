@@ -100,15 +100,18 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         if isinstance(task, ReferenceTask):
             examples.labels = _reference_scores(predictor, task, examples, sample)
             gc.collect()  # the reference leaves before the model comes
-        evaluation = microbatches.evaluate(predictor.engine(task.probe, sample), task, examples)
+        engine = predictor.engine(task.probe, sample)
+        if task.job.eval.beams:
+            engine.network.core.generation_config.num_beams = task.job.eval.beams
+        evaluation = microbatches.evaluate(engine, task, examples)
     return Scored(task, examples, evaluation, len(skipped))
 
 
 def _targets(task: Task, cache: Cache) -> targets.Targets:
     """What the file's label cells stand for, among the model's own classes."""
-    if task.head.output != "pooled":
+    if not task.head.has_classes:
         return task.targets
-    if "label" not in task.roles and "score" not in task.roles:
+    if not {"label", "score", "tags", "spans"} & set(task.roles):
         return targets.Targets()
     naming = task.job.data.labels
     if isinstance(naming, str):
@@ -117,7 +120,10 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
         raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
     naming = naming or task.targets.names
     texts = targets.spell(cache.label_cells, naming)
-    return targets.settle(task.targets.kind, texts, naming, task.job.data.label_separator)
+    settled = targets.settle(task.targets.kind, texts, naming, task.job.data.label_separator)
+    if settled.kind == "tags":  # which the task looks up itself
+        task.targets = settled
+    return settled
 
 
 def _reference_scores(

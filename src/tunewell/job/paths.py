@@ -34,6 +34,9 @@ def make_absolute(layer: Tree, base: Path) -> Tree:
         layer["output"] = _absolute(layer["output"], base)
     if "model" in layer:
         layer["model"] = _path_or_hub_id(layer["model"], base)
+    distill = layer.get("distill")
+    if isinstance(distill, dict) and "teacher" in distill:
+        distill["teacher"] = _path_or_hub_id(distill["teacher"], base)
     _make_file_absolute(layer.get("compute"), "deepspeed", base)
     _make_file_absolute(layer, "slurm", base)
     if isinstance(layer.get("data"), dict):

@@ -60,7 +60,7 @@ class Columns(Section):
     text_pair: Names | None = None
     """The second text of a pair."""
     label: Names | None = None
-    """The class, or classes, of a row; or a column of 0 and 1 for each class. Beside an answer,
+    """A row's class, classes or probabilities; or a column for each class. Beside an answer,
     whether it is a good one."""
     prompt: Names | None = None
     """What a language model is asked."""
@@ -79,7 +79,7 @@ class Columns(Section):
     input_ids: Names | None = None
     """Token ids, in place of a text."""
     anchor: Names | None = None
-    """The query of a pair, for an embedding model."""
+    """The query of a pair, for an embedding model or a reranker."""
     positive: Names | None = None
     """A text that belongs to the anchor. A list gives an example for each."""
     negative: Names | None = None
@@ -90,6 +90,12 @@ class Columns(Section):
     """The better answer of a pair."""
     rejected: Names | None = None
     """The worse one."""
+    tokens: Names | None = None
+    """The words of a sentence, as a list, for a tagger."""
+    tags: Names | None = None
+    """A tag for each of those words."""
+    spans: Names | None = None
+    """The entities of a text, each with its first character, its end and its label."""
 
     def roles(self) -> dict[str, list[str]]:
         return {role: names for role, names in self if names}
@@ -160,7 +166,9 @@ class Data(Section):
     test: Sources | None = None
     """Rows scored once, at the end."""
     corpus: AnySource | None = None
-    """Further passages among which the evaluation's queries search."""
+    """Further passages, among which the evaluation's queries search and negatives are mined."""
+    mine_negatives: int | None = Field(None, ge=1, le=100)
+    """How many hard negatives the starting model finds for each training row."""
     group_by: str | None = None
     """Rows that share this column stay on one side of a holdout."""
     columns: Columns = Field(default_factory=Columns)
@@ -179,6 +187,8 @@ class Data(Section):
     """The text put before each anchor. Absent: the model's own."""
     passage_prefix: str | None = None
     """The text put before each positive and negative. Absent: the model's own."""
+    prompt_prefix: str | None = None
+    """The text put before each prompt, such as "summarize: ". It is saved with the model."""
     template: str = "auto"
     """auto, llama2, alpaca, chatml, instruction-answer, plain, or a Jinja file."""
     template_args: dict[str, Scalar] = Field(default_factory=dict)
@@ -188,12 +198,15 @@ class Data(Section):
     loss_on: Literal["response", "last", "all"] = "response"
     """Which tokens a language model learns: every reply, the last reply, or all."""
     max_length: int | None = Field(None, ge=2)
-    """The most tokens in one example. Absent: an embedding model's own length; else 512, or 2,048
-    for a language model, within the model's limit."""
+    """The most tokens in one example, or in an encoder-decoder's source. Absent: an embedding
+    model's own length; else 512, or 2,048 for a language model, within the model's limit."""
+    max_target_length: int | None = Field(None, ge=2)
+    """The most tokens in an encoder-decoder's target. Absent: 512, within the model's limit."""
     on_too_long: Literal["truncate", "split", "skip", "refuse"] | None = None
     """What happens to a row beyond `max_length`. split makes several examples of a plain document,
     and truncates any other row. One whose reply is cut away entirely is skipped and counted.
-    Absent: split for plain documents, and else truncate."""
+    A tagger reads a long text in windows, and never truncates. Absent: split for plain documents,
+    and else truncate."""
     on_bad_row: Literal["refuse", "skip"] = "refuse"
     """What happens to a row that can't be used. A refusal names its file and line, before training;
     skipped rows are listed in the run's `skipped.jsonl`."""
@@ -251,6 +264,8 @@ class Train(Section):
     label_smoothing: float | None = Field(None, ge=0, lt=1)
     """The share of each target that is spread over all classes or tokens, as in torch's
     cross-entropy. The evaluation's loss is never smoothed."""
+    mask_rate: float | None = Field(None, gt=0, lt=1)
+    """The share of tokens that a masked language model has to guess. 0.15 unless set."""
     beta: float | None = Field(None, gt=0)
     """How firmly the model is held to its reference. 0.1 unless set."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -277,6 +292,17 @@ class Eval(Section):
     metric needs answers."""
     turns: Literal["last", "all"] | None = None
     """Which replies of a conversation are answered anew. Absent: the last."""
+    beams: int | None = Field(None, ge=1, le=64)
+    """The width of an encoder-decoder's beam search, which is saved with it. Absent: greedy."""
+
+
+class Distill(Section):
+    teacher: str = Field(min_length=1)
+    """A trained model: a Hub id, a model's folder, or an earlier run's folder."""
+    temperature: float = Field(2.0, gt=0)
+    """By which both models' logits are divided."""
+    weight: float = Field(0.5, gt=0, le=1)
+    """The teacher's share of the loss. The labels have the rest."""
 
 
 class Sweep(Section):
@@ -479,6 +505,8 @@ class Job(Section):
     """The rows, and how they are read."""
     lora: Lora | None = None
     """Train a LoRA adapter; `lora={}` takes the defaults. Absent: full fine-tuning."""
+    distill: Distill | None = None
+    """Also learn a teacher's outputs."""
     train: Train = Field(default_factory=Train.model_construct)
     """What fixes the result."""
     eval: Eval = Field(default_factory=Eval.model_construct)

@@ -37,6 +37,7 @@ class Verdict:
     baseline: float | None = None
     baseline_method: str | None = None
     untuned: float | None = None
+    teacher: float | None = None
     has_new_head: bool = False
     findings: list[str] = field(default_factory=list)
 
@@ -66,6 +67,8 @@ class Verdict:
             others.append(f"The untuned model gets {figure(self.untuned)}.")
         elif self.has_new_head:
             others.append("The untuned model has no head for this, and could only guess.")
+        if self.teacher is not None:
+            others.append(f"The teacher gets {figure(self.teacher)}.")
         return [*lines, " ".join(others)] if others else lines
 
 
@@ -93,8 +96,9 @@ def judge(
     rows = evaluation.row_scores.get(metric.name)
     is_held_out = split == "eval" and task.job.data.eval is None
     trivial = None
-    with suppress(Failed):  # a user's metric may not bear a constant answer
-        trivial = task.trivial(splits["train"], examples)
+    if splits["train"].has_label.any():
+        with suppress(Failed):  # a user's metric may not bear a constant answer
+            trivial = task.trivial(splits["train"].labelled(), examples)
     interval = interval_of(metric, evaluation)
     verdict = Verdict(
         metric.name,

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from tunewell.console import warn
+from tunewell.console import shell_word, warn
 from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.files import read_json
 from tunewell.job.schema import Lora
+from tunewell.models import heads
 from tunewell.models.libraries import import_peft
 from tunewell.models.parts import ALL_LINEAR, Adaptable, adaptable
 from tunewell.models.spec import ModelSpec
@@ -122,9 +123,10 @@ def add(
     peft = import_peft()
     alpha = float(lora.alpha or 0)
     has_towers = spec.auto_class.__name__ == "AutoModelForImageTextToText"
+    has_task_type = not has_towers and spec.head.output != "masked"
     config = peft.LoraConfig(
         # Without a task PEFT notes the model's class, and its auto classes then load that one.
-        task_type=None if has_towers else spec.head.peft_task_type(spec.config),
+        task_type=spec.head.peft_task_type(spec.config) if has_task_type else None,
         r=lora.rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=lora.dropout,
@@ -185,7 +187,9 @@ def _trained_in_full(model: Any, spec: ModelSpec, new: set[str]) -> list[str]:
     if spec.head.output == "embedding":  # which never passes through the pooler
         return []
     poolers = {name.rpartition(".")[0] for name in new if "pooler" in name}
-    if spec.head.output != "pooled":
+    if spec.head.output == "masked":  # whose head may be missing from the files
+        return sorted({name.rpartition(".")[0] for name in new if name.endswith(".weight")})
+    if not spec.head.has_classes:
         return sorted(poolers)
     in_body = {name for name in poolers if name.startswith(f"{model.base_model_prefix}.")}
     beside_body = {
@@ -227,14 +231,19 @@ def merge(model: Any) -> Any:
         return model.merge_and_unload().requires_grad_(True)
 
 
-def attach(model: Any, spec: ModelSpec) -> Any:
-    """Puts a saved adapter on its base model."""
-    saved = read_json(spec.source.folder / "adapter_config.json").get("task_type")
+def _require_same_head(spec: ModelSpec) -> None:
+    saved = heads.task_type_of(read_json(spec.source.folder / "adapter_config.json"))
     if saved not in (None, spec.head.peft_task_type(spec.config)):
         raise Refused(
-            f"{spec.source.name} is an adapter for another task ({saved}). "
-            f"Start from its base model, {spec.source.root.name}."
+            f"{spec.source.name} is an adapter for another task ({saved}). Run `tunewell merge "
+            f"{shell_word(spec.source.name)}` and start from the result, or start from its base "
+            f"model, {spec.source.root.name}."
         )
+
+
+def attach(model: Any, spec: ModelSpec) -> Any:
+    """Puts a saved adapter on its base model."""
+    _require_same_head(spec)
     if spec.rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(spec.rows, mean_resizing=False)
     with spec.refusing("loaded"):

@@ -21,6 +21,7 @@ class Batch:
     examples: list[Example]
     device: str = "cpu"
     key: tuple[int, int] = (0, 0)  # the seed and the step, which fix the dropout masks
+    source: "Batch | None" = None  # what an encoder has read, if these are a decoder's tokens
     present = None  # as in `Blocks`, where some results stand for no example
 
     @classmethod
@@ -31,6 +32,14 @@ class Batch:
     def segments(self) -> list[Example]:
         """What the model reads apart. Every tensor below but `labels` is laid out by these."""
         return segments_of(self.examples)
+
+    @cached_property
+    def sides(self) -> tuple["Batch", "Batch"]:
+        """For an encoder-decoder: the sources, and the targets, which the `loss_mask` selects."""
+        sources = [s.select(s.fields["loss_mask"] == 0) for s in self.segments]
+        targets = [s.select(s.fields["loss_mask"] != 0) for s in self.segments]
+        source = Batch(sources, self.device, self.key)
+        return source, Batch(targets, self.device, self.key, source)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -49,14 +58,14 @@ class Batch:
     @cached_property
     def tokens(self) -> Tensor:
         """[tokens]: the examples end to end."""
-        return self._tensor(np.concatenate([example.tokens for example in self.examples]))
+        return self.to_tensor(np.concatenate([example.tokens for example in self.examples]))
 
     def field(self, name: str) -> Tensor:
         """[tokens]: one of the examples' fields, such as `loss_mask`."""
         if name not in self._fields:
             values = self._field_on_host(name)
             kind = np.float32 if values.dtype.kind == "f" else np.int64
-            self._fields[name] = self._tensor(values, kind)
+            self._fields[name] = self.to_tensor(values, kind)
         return self._fields[name]
 
     @cached_property
@@ -68,20 +77,20 @@ class Batch:
 
     @cached_property
     def positions(self) -> Tensor:
-        return self._tensor(np.concatenate([np.arange(length) for length in self.lengths]))
+        return self.to_tensor(np.concatenate([np.arange(length) for length in self.lengths]))
 
     @cached_property
     def starts(self) -> Tensor:
-        return self._tensor(np.cumsum([0, *self.lengths[:-1]]))
+        return self.to_tensor(np.cumsum([0, *self.lengths[:-1]]))
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
-        return self._tensor(np.cumsum([0, *self.lengths]), np.int32)
+        return self.to_tensor(np.cumsum([0, *self.lengths]), np.int32)
 
     @cached_property
     def supervised(self) -> Tensor:
         """The positions in `tokens` that the `loss_mask` selects."""
-        return self._tensor(np.flatnonzero(self._field_on_host("loss_mask")))
+        return self.to_tensor(np.flatnonzero(self._field_on_host("loss_mask")))
 
     @cached_property
     def places(self) -> Tensor:
@@ -91,18 +100,18 @@ class Batch:
     @cached_property
     def segment_ids(self) -> Tensor:
         """[tokens]: the segment that each belongs to."""
-        return self._tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
+        return self.to_tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
 
     @cached_property
     def labels(self) -> Tensor:
         """[examples] of classes or numbers, or [examples, classes] of flags."""
         values = np.array([example.label for example in self.examples])
-        return self._tensor(values, np.int64 if values.dtype.kind == "i" else np.float32)
+        return self.to_tensor(values, np.int64 if values.dtype.kind == "i" else np.float32)
 
     @cached_property
     def attention_mask(self) -> Tensor:
         """[segments, longest]: true where the padded layout holds a token."""
-        lengths = self._tensor(np.array(self.lengths))
+        lengths = self.to_tensor(np.array(self.lengths))
         return torch.arange(max(self.lengths), device=self.device) < lengths[:, None]
 
     def padded(self, packed: Tensor, filler: int = 0) -> Tensor:
@@ -114,7 +123,8 @@ class Batch:
     def unpadded(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.places)
 
-    def _tensor(self, values: np.ndarray, kind: type = np.int64) -> Tensor:
+    def to_tensor(self, values: np.ndarray, kind: type = np.int64) -> Tensor:
+        """Puts an array on the batch's device."""
         return to_device(values.astype(kind), self.device)
 
 

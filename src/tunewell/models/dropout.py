@@ -43,6 +43,10 @@ class Masks:
         """Returns the whole strip: 1 to keep a value, 0 to drop it."""
         return _make_strip(self._threshold, dtype)
 
+    def drop(self, x: Tensor, starts: Tensor) -> Tensor:
+        """Applies the masks that begin at `starts`, one for each row of `x`."""
+        return _Dropout.apply(x, self, starts)
+
     def rows(self, starts: Tensor, like: Tensor) -> Tensor:
         """Returns a mask shaped like `like`. `starts` has an offset in the strip for each row."""
         windows = self.strip(like.dtype).unfold(0, like.shape[-1], 1)  # [offsets, width], a view
@@ -89,10 +93,10 @@ def keyed(module: nn.Dropout, name: str, context: ForwardContext) -> Callable[[T
         if module.training and module.p and x.device.type == "cpu" and x.shape[-1] <= _MAX_WIDTH:
             masks = Masks(context, name, module.p)
             if name.endswith("pos_dropout"):  # DeBERTa's relative positions serve the whole batch
-                return _Dropout.apply(x, masks, masks.shared_start + _row_offsets(x.shape))
+                return masks.drop(x, masks.shared_start + _row_offsets(x.shape))
             starts = _row_starts(x.shape, masks.segment_starts, context.batch)
             if starts is not None:
-                return _Dropout.apply(x, masks, starts)
+                return masks.drop(x, starts)
         return nn.Dropout.forward(module, x)
 
     return forward

@@ -1,4 +1,4 @@
-"""Has a language model write answers, greedily or by seeded sampling.
+"""Has a language model write answers, greedily, by seeded sampling or by beam search.
 
 Most decoders go through a loop of our own, which reads a repeated prompt once and drops each answer
 from the batch as it ends. Any other model goes through transformers' `generate`.
@@ -88,7 +88,10 @@ def write(
         used = 1 if model.config.is_encoder_decoder else len(prompt.ids)
         room = length_limit - used if length_limit else prompt.max_new_tokens
         answers.append(_Answer(prompt, room, stop_ids))
-    if _takes_our_loop(model, config) and not in_step:
+    is_greedy = not any(prompt.sampling for prompt in prompts)
+    if model.config.is_encoder_decoder and (config.num_beams or 1) > 1 and is_greedy:
+        _search_beams(model, answers, stop_ids, config, in_step)
+    elif _takes_our_loop(model, config) and not in_step:
         _decode(model, answers, config.repetition_penalty or 1.0)
     else:
         _generate(model, answers, stop_ids, length_limit, config, in_step)
@@ -188,6 +191,28 @@ def _sample(logits: Tensor, sampling: Sampling, uniform: float) -> Tensor:
     return token.clamp(max=len(probs) - 1)
 
 
+def _search_beams(
+    model: Any, answers: list[_Answer], stop_ids: list[int], config: Any, in_step: bool
+) -> None:
+    """transformers' beam search. An answer's tokens are known only at its end."""
+    device = next(model.parameters()).device
+    ids, mask = _pad([answer.prompt.ids for answer in answers], stop_ids[0], device, left=False)
+    written = model.generate(
+        input_ids=ids,
+        attention_mask=mask,
+        generation_config=config,
+        do_sample=False,
+        use_cache=True,
+        max_new_tokens=max(1, *(answer.room for answer in answers)),
+        eos_token_id=stop_ids,
+        pad_token_id=stop_ids[0],
+        synced_gpus=in_step,
+    )
+    for answer, tokens in zip(answers, written[:, 1:].tolist(), strict=True):
+        for token in tokens:
+            answer.add(token)
+
+
 def _generate(
     model: Any,
     answers: list[_Answer],
@@ -221,6 +246,7 @@ def _generate(
     model.generate(
         input_ids=ids,
         attention_mask=mask,
+        generation_config=config,
         do_sample=False,
         num_beams=1,
         use_cache=True,

@@ -21,6 +21,7 @@ AUTO_CLASSES = {
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
+    "MASKED_LM": "AutoModelForMaskedLM",  # which PEFT lacks: its adapters note their class instead
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
@@ -39,6 +40,11 @@ class Head:
     @property
     def is_generative(self) -> bool:
         return self.output == "vocabulary"
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether its last layer is sized for the job's labels."""
+        return self.output in ("pooled", "tokens")
 
     def peft_task_type(self, config: Any) -> str:
         return self.peft_task_types[-1 if config.is_encoder_decoder else 0]
@@ -69,7 +75,23 @@ EMBEDDER = Head(
     pipeline_tag="sentence-similarity",
     library="sentence-transformers",
 )
-HEADS = (CLASSIFIER, LANGUAGE_MODEL, EMBEDDER)
+TAGGER = Head(
+    title="a tagger",
+    output="tokens",
+    token_field="token_type_ids",
+    peft_task_types=("TOKEN_CLS",),
+    class_endings=("ForTokenClassification",),
+    pipeline_tag="token-classification",
+)
+MASKED_LM = Head(
+    title="a masked language model",
+    output="masked",
+    token_field="loss_mask",
+    peft_task_types=("MASKED_LM",),
+    class_endings=("ForMaskedLM",),
+    pipeline_tag="fill-mask",
+)
+HEADS = (CLASSIFIER, LANGUAGE_MODEL, EMBEDDER, TAGGER, MASKED_LM)
 
 
 def auto_class(peft_task_type: str, config: Any, *, whole: bool = True) -> Any:
@@ -116,13 +138,21 @@ def fits_whole_model(source: ModelSource, config: Any) -> bool:
 def is_saved_with(head: Head, spec: Any, labels: list[str]) -> bool:
     """Whether a `ModelSpec`'s files hold this head, trained for at least one of the `labels`."""
     if not labels:
-        return head.is_generative
+        return head.output in ("vocabulary", "masked")
     classes = spec.config.architectures or []
     if not any(name.endswith(head.class_endings) for name in classes):
         return False
     known = {str(name).casefold() for name in spec.config.id2label.values()}
     gives_one_score = len(labels) == len(known) == 1
     return gives_one_score or any(label.casefold() in known for label in labels)
+
+
+def task_type_of(adapter_settings: dict[str, Any]) -> str | None:
+    """An adapter's task type, which for a masked language model only its class tells."""
+    class_name = (adapter_settings.get("auto_mapping") or {}).get("base_model_class", "")
+    if not adapter_settings.get("task_type") and class_name.endswith(MASKED_LM.class_endings):
+        return "MASKED_LM"
+    return adapter_settings.get("task_type")
 
 
 def of_adapter(peft_task_type: str | None) -> Head | None:
@@ -138,12 +168,13 @@ def has_sentence_layout(source: ModelSource) -> bool:
 def of_saved_model(source: ModelSource, config: Any) -> Head:
     """Recognises the head that a model was saved with, and refuses any other."""
     classes = config.architectures or []
-    if any(name.endswith(CLASSIFIER.class_endings) for name in classes):
-        return CLASSIFIER
+    for classifier in (CLASSIFIER, TAGGER):
+        if any(name.endswith(classifier.class_endings) for name in classes):
+            return classifier
     if has_sentence_layout(source):
         return EMBEDDER
     if source.base:
-        peft_task_type = read_json(source.folder / "adapter_config.json").get("task_type")
+        peft_task_type = task_type_of(read_json(source.folder / "adapter_config.json"))
         head = of_adapter(peft_task_type)
         if head:
             return head
@@ -151,6 +182,8 @@ def of_saved_model(source: ModelSource, config: Any) -> Head:
             raise _unknown(source, f"an adapter for {peft_task_type}")
     if any(_is_language_model(name, config) for name in classes):
         return LANGUAGE_MODEL
+    if any(name.endswith(MASKED_LM.class_endings) for name in classes):
+        return MASKED_LM
     raise _unknown(source, ", ".join(classes) or "no architecture is named in its config")
 
 
@@ -169,5 +202,5 @@ def _is_language_model(class_name: str, config: Any) -> bool:
 def _unknown(source: ModelSource, saved_as: str) -> Refused:
     return Refused(
         f"model: {source.name} has no head that tunewell can run ({saved_as}). Train it first, "
-        "or name a classifier, a language model or an embedding model."
+        "or name a classifier, a tagger, a language model or an embedding model."
     )

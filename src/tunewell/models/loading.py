@@ -60,12 +60,15 @@ def for_training(
         if lora is None:
             model = adapters.merge(model)
     _grow_vocabulary(model, spec, seed)
-    if spec.head.output == "pooled":
+    if spec.head.has_classes:
         if targets.kind == "none":  # a task without labels gets one score for each text
             targets = Targets("number")
         trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
         _relabel(model, targets, trained_head, std, seed)
-        _set_problem(model.config, targets.kind)
+        if spec.head.output == "pooled":
+            _set_problem(model.config, targets.kind)
+    if spec.head.is_generative:
+        adapt_generation(adapters.core_of(model).generation_config, job)
     if lora and not spec.source.base:
         rows = spec.added_ids + _untrained_rows(model, spec)
         model = adapters.add(model, spec, lora, new, seed, rows)
@@ -98,11 +101,14 @@ def _set_problem(config: Any, kind: str) -> None:
         config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
 
 
-def saved_targets(config: Any) -> Targets:
-    """What the outputs of a saved classifier stand for."""
+def saved_targets(spec: ModelSpec) -> Targets:
+    """What the outputs of a saved classifier or tagger stand for."""
+    config = spec.config
     kinds = {problem: kind for kind, problem in PROBLEMS.items()}
     usual = "number" if config.num_labels == 1 else "single"
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if spec.head.output == "tokens":
+        return Targets("tags", names)
     targets = Targets(kinds.get(config.problem_type, usual), names)
     thresholds = getattr(config, "thresholds", None)
     if isinstance(thresholds, dict) and set(thresholds) == set(names):
@@ -131,6 +137,8 @@ def for_inference(
         model, new = _from_pretrained(spec, dtype, _config(spec, None))
     if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
+        if spec.head.is_generative:
+            model.generation_config = generation_config(spec)
         return adapters.attach(model, spec).eval()
     if spec.head.output == "embedding":
         new = {name for name in new if "pooler" not in name}
@@ -153,6 +161,18 @@ def generation_config(spec: ModelSpec) -> Any:
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
     return GenerationConfig.from_model_config(spec.config)
+
+
+def adapt_generation(generation: Any, job: Job) -> None:
+    """Notes in a generation config how the job's model is to be asked, and how it answers."""
+    if job.data.prompt_prefix or hasattr(generation, "prompt_prefix"):
+        generation.prompt_prefix = job.data.prompt_prefix or None
+    if job.data.max_target_length:  # a summariser's own lengths suit its own summaries
+        generation.max_length, generation.max_new_tokens = job.data.max_target_length + 1, None
+        generation.min_length = generation.min_new_tokens = None
+        generation.num_beams = job.eval.beams or 1
+        if generation.num_beams == 1:  # or transformers would warn of settings without effect
+            generation.early_stopping = generation.length_penalty = None
 
 
 def with_own_stops(stop_ids: list[int], generation: Any) -> list[int]:

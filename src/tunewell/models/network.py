@@ -21,6 +21,9 @@ from tunewell.models.spec import ModelSpec, first_position
 SENTENCE_HEAD = "sentence_head"  # the prefix of its weights in checkpoints
 Result = TypeVar("Result")
 Objective = Callable[["Network", Batch], Tensor]
+# Given the logits of some of a batch's supervised tokens, and which of them these are, it returns
+# a result for each.
+TokenScore = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class Network(nn.Module):
     """A task calls the method that belongs to its head.
 
     - A classifier: `class_logits`.
-    - A language model: `token_loss` or `segment_losses`.
+    - A tagger: `token_logits`.
+    - A language model: `token_loss`, `segment_losses` or `token_scores`.
+    - A masked language model: `masked_logits`.
     - An embedding model: `embeddings`.
     """
 
@@ -51,10 +56,10 @@ class Network(nn.Module):
         self.layout: Any  # under XLA, that of its blocks
         self.context = ForwardContext()
         self.fast_paths: list[str] = []
-        self.chunked_loss: Callable[[Tensor, Tensor, bool, float], Tensor] | None = None
+        self.chunked_loss: Callable[..., Tensor] | None = None
         self._accepts = set(inspect.signature(self.core.forward).parameters)
         self.reads_token_types = (
-            self.output == "pooled"
+            spec.head.has_classes
             and "token_type_ids" in spec.tokenizer.model_input_names
             and "token_type_ids" in self._accepts
         )
@@ -142,12 +147,20 @@ class Network(nn.Module):
             inputs["token_type_ids"] = batch.padded(batch.field("token_type_ids"))
         return inputs | self.without_kv_cache
 
+    def _inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """The model's inputs, and where some of the tokens lie in its flattened output."""
+        if self.packed:
+            return self.packed_inputs(batch), positions
+        return self.padded_inputs(batch), batch.places[positions]
+
     @property
     def without_kv_cache(self) -> dict[str, Any]:
         return {"use_cache": False} if "use_cache" in self._accepts else {}
 
     def outputs(self, batch: Batch) -> Tensor:
         """A row for each segment, from the method of the network's head."""
+        if self.output == "tokens":
+            return batch.padded(self.token_logits(batch))
         if self.output == "pooled":
             return self.class_logits(batch)
         if self.output == "embedding":
@@ -156,8 +169,8 @@ class Network(nn.Module):
 
     def probe(self, batch: Batch) -> Tensor:
         """A number that depends on all the outputs and on no label, for the self-check."""
-        if self.output == "pooled":
-            logits = self.class_logits(batch)
+        if self.output in ("pooled", "tokens"):
+            logits = (self.class_logits if self.output == "pooled" else self.token_logits)(batch)
             if logits.shape[1] > 1:
                 logits = logits.log_softmax(-1)
             return -logits[:, 0].sum()
@@ -169,6 +182,20 @@ class Network(nn.Module):
     def class_logits(self, batch: Batch) -> Tensor:
         """[segments, classes], by the model's own pooling and head."""
         return self.core(**self.padded_inputs(batch)).logits.float()
+
+    def token_logits(self, batch: Batch) -> Tensor:
+        """[tokens, classes]."""
+        if self.packed:
+            return self.core(**self.packed_inputs(batch)).logits.squeeze(0).float()
+        return batch.unpadded(self.core(**self.padded_inputs(batch)).logits).float()
+
+    def masked_logits(self, batch: Batch) -> Tensor:
+        """[supervised tokens, vocabulary]."""
+        inputs, places = self._inputs(batch, batch.supervised)
+        logits = self.core(**inputs).logits.flatten(0, 1)
+        if "masked-logits" not in self.fast_paths:
+            logits = logits.index_select(0, places)
+        return logits.float()
 
     def embeddings(self, batch: Batch) -> Tensor:
         """[segments, width]."""
@@ -190,30 +217,72 @@ class Network(nn.Module):
         segment_ids = batch.segment_ids[batch.supervised]
         return losses.new_zeros(len(batch.lengths)).index_add(0, segment_ids, losses)
 
+    def token_scores(self, batch: Batch, score: TokenScore, summed: bool = False) -> Tensor:
+        """[supervised tokens, ...]: any function of their logits, which it is given in parts.
+
+        Gradients flow through a result of one number for each token. Their sum is cheaper than
+        they are, if the output layer trains.
+        """
+        if self.chunked_loss:
+            return self.chunked_loss(self._hidden_states(batch), summed=summed, score=score)
+        scores = score(self._logits(batch).float(), slice(None))
+        return scores.sum() if summed else scores
+
     def _token_losses(self, batch: Batch, smoothing: float, may_sum: bool) -> Tensor:
         """[supervised tokens]; with `may_sum`, perhaps their sum."""
-        if self.core.config.is_encoder_decoder:
-            return self._decoder_losses(batch, smoothing)
         targets = batch.tokens[batch.supervised]
-        predictors = batch.supervised - 1  # a segment's first token is never supervised
-        if self.packed:
-            inputs = self.packed_inputs(batch)
-        else:
-            inputs, predictors = self.padded_inputs(batch), batch.places[predictors]
+        if self.chunked_loss:
+            return self.chunked_loss(self._hidden_states(batch), targets, may_sum, smoothing)
+        logits = self._logits(batch).float()
+        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+
+    def _decoder_inputs(self, batch: Batch) -> tuple[dict[str, Any], Tensor]:
+        """The inputs, and the places of the tokens that predict the supervised ones."""
+        inputs, predictors = self._inputs(batch, batch.supervised - 1)  # never a segment's first
         if self.training and self.router_coefficient:
             inputs["output_router_logits"] = True
-        if self.chunked_loss:
-            hidden = self._keep_router_logits(self.decoder(**inputs), batch)[0].flatten(0, 1)
-            return self.chunked_loss(
-                hidden.index_select(0, predictors), targets, may_sum, smoothing
-            )
+        return inputs, predictors
+
+    def _hidden_states(self, batch: Batch) -> Tensor:
+        """[supervised tokens, width]: what the output layer reads to predict them."""
+        if self.core.config.is_encoder_decoder:
+            return self._t5_hidden_states(batch)
+        inputs, predictors = self._decoder_inputs(batch)
+        hidden = self._keep_router_logits(self.decoder(**inputs), batch)[0].flatten(0, 1)
+        return hidden.index_select(0, predictors)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        """[supervised tokens, vocabulary], all at once."""
+        if self.output == "masked":
+            return self.masked_logits(batch)
+        if self.core.config.is_encoder_decoder and self.packed:
+            return self.core.get_output_embeddings()(self._t5_hidden_states(batch))
+        if self.core.config.is_encoder_decoder:
+            source, target = batch.sides
+            labels = target.padded(target.tokens, -100)
+            return target.unpadded(self.core(**self.padded_inputs(source), labels=labels).logits)
+        inputs, predictors = self._decoder_inputs(batch)
         if "logits_to_keep" in self._accepts:  # the columns in which any row has a target
             length = inputs["input_ids"].shape[1]
             inputs["logits_to_keep"], columns = (predictors % length).unique(return_inverse=True)
             predictors = predictors // length * len(inputs["logits_to_keep"]) + columns
         output = self._keep_router_logits(self.core(**inputs), batch)
-        logits = output.logits.flatten(0, 1).index_select(0, predictors)
-        return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+        return output.logits.flatten(0, 1).index_select(0, predictors)
+
+    def _t5_hidden_states(self, batch: Batch) -> Tensor:
+        """T5 is the one encoder-decoder that is packed. Each of its stacks has its own batch."""
+        core, (source, target) = self.core, batch.sides
+        self.context.begin(source)
+        encoded = core.encoder(input_ids=source.tokens[None])[0]
+        self.context.begin(target)
+        shifted = target.tokens.roll(1).index_fill(
+            0, target.starts, core.config.decoder_start_token_id
+        )
+        output = core.decoder(
+            input_ids=shifted[None], encoder_hidden_states=encoded, use_cache=False
+        )
+        is_scaled = getattr(core.config, "scale_decoder_outputs", False)
+        return output[0].squeeze(0) * (core.config.d_model**-0.5 if is_scaled else 1.0)
 
     def _keep_router_logits(self, output: Any, batch: Batch) -> Any:
         layers = [
@@ -234,17 +303,6 @@ class Network(nn.Module):
             self._router_logits, top_k, batch.segment_ids, len(batch.lengths)
         )
         return self.router_coefficient * losses
-
-    def _decoder_losses(self, batch: Batch, smoothing: float) -> Tensor:
-        """An encoder-decoder reads the unsupervised tokens and writes the supervised ones."""
-        segments = batch.segments
-        source = Batch([s.select(s.fields["loss_mask"] == 0) for s in segments], batch.device)
-        target = Batch([s.select(s.fields["loss_mask"] == 1) for s in segments], batch.device)
-        labels = target.padded(target.tokens, -100)
-        logits = target.unpadded(self.core(**self.padded_inputs(source), labels=labels).logits)
-        return F.cross_entropy(
-            logits.float(), target.tokens, reduction="none", label_smoothing=smoothing
-        )
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

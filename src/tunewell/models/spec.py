@@ -13,6 +13,7 @@ import xxhash
 
 from tunewell.data.tokenized import Vocabulary
 from tunewell.errors import Refused, first_line, is_out_of_memory
+from tunewell.files import read_json
 from tunewell.hardware.memory import Size
 from tunewell.job.schema import VERSION
 from tunewell.models import heads, sentences, size
@@ -50,6 +51,11 @@ class ModelSpec:
         self.head = head or heads.of_saved_model(source, self.config)
         if self.head.is_generative:
             self._require_generative()
+        if self.head.output == "masked" and self.tokenizer.mask_token is None:
+            raise Refused(
+                f"model: the tokenizer of {source.name} has no mask token. Choose an encoder, "
+                "such as distilbert/distilbert-base-uncased."
+            )
         whole = heads.fits_whole_model(source, self.config) and (
             job_version > 1 or bool(source.base)
         )
@@ -96,7 +102,8 @@ class ModelSpec:
         if is_masked_lm and not has_decoder:
             raise Refused(
                 f"model: {name} is an encoder, which can't write text. {fix}; "
-                "for a classifier, name the label in data.columns."
+                "for a classifier, name the label in data.columns; to adapt it to these texts, "
+                "set task=mlm."
             )
         if self.tokenizer.eos_token is None:
             raise Refused(
@@ -160,6 +167,12 @@ class ModelSpec:
     def needed_rows(self) -> int:
         """A table grows for added tokens, and never shrinks."""
         return max(self.rows, max(self.added_ids, default=0) + 1)
+
+    def saved_prompt_prefix(self) -> str | None:
+        """What an earlier run has put before each prompt."""
+        file = self.source.folder_with("generation_config.json") / "generation_config.json"
+        with self.refusing("read"):
+            return read_json(file).get("prompt_prefix") if file.is_file() else None
 
     def add_tokens(self, tokens: list[str]) -> None:
         known = self.tokenizer.get_vocab()

@@ -19,10 +19,12 @@ _MAX_CHARACTERS = 1000  # of one row, that are looked up in the vocabulary
 class ChangedText:
     """Adds remarks to the chunks that a task has encoded."""
 
-    def __init__(self, tokenizer: Any, *, writes: bool) -> None:
+    def __init__(self, tokenizer: Any, *, writes: bool, fills_masks: bool = False) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
         self._special = {token.content for token in added if token.special}
+        if fills_masks:
+            self._special.discard(tokenizer.mask_token)
         self._odd_special = [
             t for t in self._special if not _LIKE_A_TOKEN.fullmatch(t) and t.strip()
         ]
@@ -86,7 +88,8 @@ def text_columns(roles: Roles) -> list[str]:
     """The columns whose texts are tokenized."""
     if "input_ids" in roles:
         return []
-    return [name for role in roles if role not in ("label", "score") for name in roles[role]]
+    labels = ("label", "score", "tags", "spans")
+    return [name for role in roles if role not in labels for name in roles[role]]
 
 
 def _texts_in(cell: Any) -> Iterator[str]:

@@ -28,6 +28,7 @@ from tunewell.job.values import count_of
 from tunewell.models import adapters
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.inputs import Inputs
+from tunewell.prepare.teacher import Teacher
 from tunewell.prepare.tokenizing import (
     Skipped,
     read_corpus,
@@ -49,6 +50,7 @@ class Prepared:
     skipped: Skipped
     fingerprints: dict[str, str]  # by job key, of each file whose change would change the result
     facts: dict[str, Any]
+    teacher: Teacher | None = None
 
     @property
     def scored_splits(self) -> list[str]:
@@ -70,6 +72,7 @@ class Prepared:
         stage, offload = zero.stage_and_offload(job)
         dropout = job.train.dropout if task.uses_dropout else 0.0
         step = job.train.batch_tokens or (job.train.batch_size or 1) * lengths.mean()
+        step *= 1 + (job.data.mine_negatives or 0)
         longest = int(lengths.max())
         if isinstance(task, CoupledTask):  # whose segments are scheduled one by one
             longest = min(longest, task.max_length)
@@ -79,7 +82,7 @@ class Prepared:
             adapters.count(job.lora, self.spec) if job.lora else size.weights,
             job.train.optimizer,
             quantized=bool(job.lora and job.lora.quantize),
-            writes=task.head.is_generative,
+            writes=task.head.output in ("vocabulary", "masked"),
             zero_stage=stage,
             offload=offload,
             step_tokens=max(longest, int(min(step, lengths.sum(dtype=np.int64)))),
@@ -116,6 +119,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         job.lora = adapters.settle(job.lora, spec)
     if isinstance(data.labels, str):
         data.labels = labels.from_file(Path(data.labels))
+    teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
     fingerprints = _fingerprints(inputs, spec)
     _require_unchanged(inputs, fingerprints, expected or {})
 
@@ -123,25 +127,30 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         split: tokenize([(task_for(s.roles), s.rows) for s in sources], grouped=split == "train")
         for split, sources in inputs.sources.items()
     }
-    if task.head.output == "pooled" and ("label" in task.roles or "score" in task.roles):
-        task.targets = classes.settle(job, task.roles, caches["train"], _title(inputs, "train"))
+    _settle_classes(task, teacher, caches["train"], _title(inputs, "train"))
     task.metric = choose_metric(job.eval.metric, task)
     if not task.metric.function:
         job.eval.metric = task.metric.name
     skipped: Skipped = []
     splits = {
-        split: usable_examples(cache, task.targets, data.on_bad_row, skipped)
+        split: usable_examples(
+            cache,
+            task.targets,
+            data.on_bad_row,
+            skipped,
+            has_teacher=bool(teacher) and split == "train",
+        )
         for split, cache in caches.items()
     }
     if inputs.corpus:
         task.corpus = read_corpus(task, inputs.corpus, skipped)
     if data.eval is None:
-        splits |= _hold_out(splits["train"], job, task)
+        splits |= _hold_out_labelled(splits["train"], job, task)
     _settle_evaluation(job, task, has_rows="eval" in splits)
     _fill_in_defaults(job, task, len(splits["train"]))
     task.inspect(splits["train"])
 
-    prepared = Prepared(job, spec, task, splits, skipped, fingerprints, {})
+    prepared = Prepared(job, spec, task, splits, skipped, fingerprints, {}, teacher)
     prepared.facts = _survey(prepared, inputs, caches)
     for warning in prepared.facts["warnings"]:
         warn(warning)
@@ -165,6 +174,18 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
     return built[_key(leading)], lambda roles: built[_key(roles)]
 
 
+def _settle_classes(task: Task, teacher: Teacher | None, train: Cache, title: str) -> None:
+    job, roles = task.job, task.roles
+    if teacher and task.head.has_classes:
+        teacher.lend_labels(job, train)
+    if task.head.output == "tokens" and (teacher or "tags" in roles or "spans" in roles):
+        task.targets = classes.settle_tags(job, train, title)
+    elif task.head.output == "pooled" and (teacher or "label" in roles or "score" in roles):
+        task.targets = classes.settle(job, roles, train, title)
+    if teacher:
+        teacher.class_places()  # which refuses classes that it lacks
+
+
 def _key(roles: Roles) -> str:
     return repr(sorted(roles.items()))
 
@@ -186,12 +207,12 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
         for source, tally in zip(inputs.sources[split], cache.tallies, strict=True):
             warnings += reading_warnings(task, source, tally)
     if task.targets.kind == "number":
-        warnings += survey.about_outliers(splits["train"])
+        warnings += survey.about_outliers(splits["train"].labelled())
     if len(inputs.sources["train"]) > 1:
         facts["sources"] = survey.shares(splits["train"], prepared.plan.uses())
         if inputs.sources["train"][0].rows.source.weight:
             warnings += survey.about_shares(facts["sources"])
-    return facts | {"warnings": warnings + survey.warnings(facts)}
+    return facts | {"warnings": warnings + survey.warnings(facts, task.targets.kind)}
 
 
 def _fingerprints(inputs: Inputs, spec: ModelSpec) -> dict[str, str]:
@@ -203,6 +224,10 @@ def _fingerprints(inputs: Inputs, spec: ModelSpec) -> dict[str, str]:
         fingerprints["data.corpus"] = inputs.corpus.fingerprint
     if inputs.job.data.template not in TEMPLATES:  # it is a file
         fingerprints["data.template"] = f"{text_hash(str(spec.tokenizer.chat_template)):x}"
+    if inputs.teacher:
+        fingerprints["distill.teacher"] = (
+            inputs.teacher.commit or inputs.teacher.fingerprint() or ""
+        )
     base = spec.source.root.fingerprint() if inputs.job.lora else None
     if base:  # whose frozen weights are in no checkpoint
         fingerprints["model"] = base
@@ -214,6 +239,8 @@ def _require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, 
     titles |= {"data.template": inputs.job.data.template, "model": inputs.model.root.name}
     if inputs.corpus:
         titles["data.corpus"] = inputs.corpus.title
+    if inputs.teacher:
+        titles["distill.teacher"] = inputs.teacher.name
     changed = [key for key, fingerprint in expected.items() if now.get(key) != fingerprint]
     if changed:
         raise Refused(
@@ -246,6 +273,21 @@ def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:
     if train.learning_rate is None:
         rate = defaults.learning_rate(job.lora is not None, task.spec.size.layer_weights)
         train.learning_rate = rate / task.learning_rate_divisor
+
+
+def _hold_out_labelled(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:
+    """Only a row with a label can be evaluated. A copy of it without one is not trained on."""
+    if examples.has_label.all():
+        return _hold_out(examples, job, task)
+    if not examples.has_label.any():
+        job.data.holdout = 0
+        return {}
+    splits = _hold_out(examples.labelled(), job, task)
+    if splits:
+        unlabelled = examples.subset(~examples.has_label)
+        is_copy = np.isin(unlabelled.column("texts"), splits["eval"].column("texts"))
+        splits["train"] = splits["train"].joined(unlabelled.subset(~is_copy))
+    return splits
 
 
 def _hold_out(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns, unread
-from tunewell.data.columns import Roles
+from tunewell.data.columns import Header, Roles
 from tunewell.data.listing import other_splits, settle_documents
 from tunewell.data.rows import Chunk
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
+from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job, Source
+from tunewell.models.heads import CLASSIFIER, TAGGER
 from tunewell.models.source import ModelSource, locate
 from tunewell.tasks.base import Task
 from tunewell.tasks.guessing import Guess, recognise
@@ -32,6 +34,7 @@ class Inputs:
     corpus: Rows | None
     model: ModelSource
     task_class: type[Task]
+    teacher: ModelSource | None = None
 
 
 def open_inputs(job: Job) -> Inputs:
@@ -40,22 +43,28 @@ def open_inputs(job: Job) -> Inputs:
     data = job.data
     settle_documents(job)
     _adopt_splits(data)
+    teacher = _locate_teacher(job)
     train = _open_training_sources(job)
     task_class = tasks.find(str(job.task))
     tasks.require_own_keys(job, str(job.task))
+    labelled = [source for source in train if task_class.fits(source.roles)]
     sources = {"train": train}
     for split in ("eval", "test"):
         if data.sources(split):
-            sources[split] = _open_other_sources(job, split, train)
+            sources[split] = _open_other_sources(job, split, labelled)
 
     # A template, if any source needs one, decides how the trained model is asked.
-    leading = next((s for s in train if not {"text", "input_ids"} & set(s.roles)), train[0])
+    candidates = labelled or train
+    leading = next(
+        (s for s in candidates if not {"text", "input_ids"} & set(s.roles)), candidates[0]
+    )
     data.columns = Columns.model_validate(leading.roles)
     for source in (source for split in sources.values() for source in split):
-        if not task_class.can_mix(leading.roles, source.roles):
+        have_answers = labelled and task_class.fits(source.roles)
+        if have_answers and not task_class.can_mix(leading.roles, source.roles):
             raise Refused(
                 f"{source.rows.title} and {leading.rows.title} can't be learned together, as only "
-                f"one has a score. Leave one out, or correct {source.key}."
+                f"one has a score or a positive. Leave one out, or correct {source.key}."
             )
         if source.key != "data.columns":
             source.rows.source.columns = Columns.model_validate(source.roles)
@@ -63,7 +72,23 @@ def open_inputs(job: Job) -> Inputs:
     corpus = Rows(data.corpus, "corpus", job.train.seed) if data.corpus else None
     model = locate(job.model, job.revision)
     job.revision = model.commit or job.revision
-    return Inputs(job, sources, corpus, model, task_class)
+    return Inputs(job, sources, corpus, model, task_class.for_roles(leading.roles), teacher)
+
+
+def _locate_teacher(job: Job) -> ModelSource | None:
+    """Rows without labels don't tell the task, so a classifier's or a tagger's head does."""
+    if job.distill is None:
+        return None
+    try:
+        teacher = locate(job.distill.teacher)
+    except Refused as refusal:
+        raise Refused(f"distill.teacher: {str(refusal).removeprefix('model: ')}") from None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        saved_as = read_json(teacher.folder_with("config.json") / "config.json")["architectures"][0]
+        for head in (CLASSIFIER, TAGGER):
+            if saved_as.endswith(head.class_endings):
+                job.task = job.task or tasks.for_head(head)
+    return teacher
 
 
 def _open_training_sources(job: Job) -> list[OpenSource]:
@@ -99,11 +124,32 @@ def _recognise_each(job: Job) -> list[tuple[OpenSource, Guess]]:
     opened = []
     for source, key in _with_keys(job.data, "train"):
         rows = Rows(source, "train", job.train.seed)
-        guess = _recognise(job, rows, job.task, key)
+        try:
+            guess = _recognise(job, rows, job.task, key)
+        except Refused:
+            roles = _roles_without_labels(job, rows) if job.distill and job.task else None
+            if not roles:
+                raise
+            guess = Guess(str(job.task), roles)
         group_by = {"data.group_by": [job.data.group_by]} if job.data.group_by else {}
         require_columns(rows, guess.roles | group_by)
         opened.append((OpenSource(rows, guess.roles, key), guess))
     return opened
+
+
+def _roles_without_labels(job: Job, rows: Rows) -> Roles | None:
+    """None if another column may be the label, and the job doesn't say that it isn't."""
+    data = job.data
+    given = (rows.source.columns or data.columns).roles()
+    inputs = columns.without_answers(given)
+    sample = first_chunk(rows, inputs)
+    header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
+    roles = tasks.find(str(job.task)).guess_inputs(header)
+    has_others = bool(set(header.free) - set(columns.names_in(roles)))
+    if not roles or (has_others and (not given or inputs != given)):
+        return None
+    rows.notes[f"{rows.title} has no labels, so its rows learn from the teacher alone."] = False
+    return roles
 
 
 def _with_keys(data: Data, split: str) -> list[tuple[Source, str]]:
@@ -134,8 +180,11 @@ def _open_other_sources(job: Job, split: str, train: list[OpenSource]) -> list[O
     opened = []
     for source, key in _with_keys(job.data, split):
         rows = Rows(source, split, job.train.seed)
-        roles = train[0].roles
-        if key != "data.columns":
+        if not train and key == "data.columns":  # no training row has a label
+            key = f"data.{split}.columns"
+        if key == "data.columns":
+            roles = train[0].roles
+        else:
             like = None if source.columns else _first_that_fits(rows, train)
             roles = like or _recognise(job, rows, job.task, key).roles
         require_columns(rows, roles)

@@ -9,7 +9,7 @@ from tunewell.data import cache, columns, survey, unread
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
 from tunewell.data.remarks import Tally
-from tunewell.data.rows import Chunk
+from tunewell.data.rows import BadRow, Chunk
 from tunewell.data.sources import Rows
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused
@@ -82,12 +82,23 @@ def _identity(task: str) -> str:
 
 
 def usable_examples(
-    source: cache.Cache, targets: Targets, on_bad_row: str, skipped: Skipped
+    source: cache.Cache,
+    targets: Targets,
+    on_bad_row: str,
+    skipped: Skipped,
+    *,
+    has_teacher: bool = False,
 ) -> Examples:
-    """The cache's examples whose label has a meaning. Adds all the rows left out to `skipped`."""
+    """The cache's examples whose label has a meaning. Adds all the rows left out to `skipped`.
+
+    With a teacher, an example needs no label.
+    """
     left_out = list(source.skipped())
     meanings, faults = targets.meanings(source.label_cells)
-    is_usable = ~np.isin(source.columns["labels"], list(faults))
+    is_unlabelled = np.zeros(len(source), bool)
+    if has_teacher and targets.kind != "none":
+        is_unlabelled = _without_label(source, faults)
+    is_usable = is_unlabelled | ~np.isin(source.columns["labels"], list(faults))
     for example in np.flatnonzero(~is_usable).tolist():
         fault, place = faults[source.columns["labels"][example]], source.place(example)
         if on_bad_row == "refuse":
@@ -102,12 +113,24 @@ def usable_examples(
                 f"{rows.title} has no usable row.{why} Correct the rows, or raise data.max_length."
             )
     skipped += left_out
-    return Examples(source, np.flatnonzero(is_usable), meanings)
+    examples = Examples(source, np.flatnonzero(is_usable), meanings)
+    examples.soft_meanings = targets.soft_meanings(source.label_cells)
+    examples.unlabelled_ids = is_unlabelled
+    return examples
+
+
+def _without_label(source: cache.Cache, faults: dict[int, BadRow]) -> np.ndarray:
+    """Flags the examples whose label is empty or -1, or whose file has no such column."""
+    blanks = [index for index in faults if source.label_cells[index].text in ("", "-1")]
+    has_column = [columns.without_answers(r.roles) != r.roles for r in source.recipes]
+    return (
+        np.isin(source.columns["labels"], blanks) | ~np.array(has_column)[source.columns["sources"]]
+    )
 
 
 def read_corpus(task: Task, rows: Rows, skipped: Skipped) -> Examples:
     """Reads `data.corpus`: passages alone, in the column trained on or in one of a usual name."""
-    role = task.sides["passage"]
+    role = "positive"
     given = rows.source.columns.roles() if rows.source.columns else {}
     names = columns.names_in(given) or columns.find_texts(
         first_chunk(rows, {}), task.roles.get(role), "data.corpus.columns"

@@ -31,6 +31,7 @@ from tunewell.runs.records import (
     SlurmJob,
     Status,
     Summary,
+    TeacherState,
     TrackerState,
 )
 
@@ -116,6 +117,9 @@ class RunFolder:
     def read_baseline(self) -> Baseline | None:
         """None unless the untuned model has been scored."""
         return self._load(Baseline)
+
+    def read_teacher_state(self) -> TeacherState:
+        return self._load(TeacherState) or TeacherState()
 
     def read_memory_limits(self) -> MemoryLimits | None:
         """None unless the run has run out of memory."""

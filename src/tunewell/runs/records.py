@@ -175,6 +175,16 @@ class Baseline(Record):
         return {key: value for key, value in entries if "/" in key and value is not None}
 
 
+class TeacherState(Record):
+    """How much of `teacher.bin` is written, and then the teacher's scores, size and speed."""
+
+    file_stem = "teacher"
+
+    examples: int = 0
+    width: int = 0
+    figures: dict[str, float] = {}
+
+
 class MemoryLimits(Record):
     """The smaller settings that a run went on with after it ran out of memory."""
 

@@ -45,14 +45,12 @@ class Writing(Work):
 
     def begin(self, limit: int) -> Prompt:
         self._ids = self._tokenize()
-        if len(self._ids) >= limit:
+        used = 1 if self.task.spec.config.is_encoder_decoder else len(self._ids)
+        if used >= limit or len(self._ids) > limit:
             raise BadRow(
                 f"its {len(self._ids):,} tokens are beyond the model's {limit:,}", "Shorten it"
             )
-        self._room = min(
-            self._decoding.max_new_tokens,
-            limit - (1 if self.task.spec.config.is_encoder_decoder else len(self._ids)),
-        )
+        self._room = min(self._decoding.max_new_tokens or limit, limit - used)
         self.send("")
         return replace(
             prompt_of(self._ids, self._decoding, self._number), on_token=self._add, on_end=self.end

@@ -15,10 +15,19 @@ from tunewell.tasks.base import Task
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.dpo import Dpo
 from tunewell.tasks.embed import Embed
+from tunewell.tasks.mlm import Mlm
 from tunewell.tasks.sft import Sft
+from tunewell.tasks.tag import Tag
 
 # The first with a head runs the models that other tools have saved with that head.
-TASKS: dict[str, type[Task]] = {"classify": Classify, "sft": Sft, "embed": Embed, "dpo": Dpo}
+TASKS: dict[str, type[Task]] = {
+    "classify": Classify,
+    "sft": Sft,
+    "embed": Embed,
+    "dpo": Dpo,
+    "tag": Tag,
+    "mlm": Mlm,
+}
 
 
 def find(name: str) -> type[Task]:
@@ -70,8 +79,8 @@ def require_own_keys(job: Job, name: str) -> None:
         )
         if output != "vocabulary" and not is_default:
             raise useless(f"data.{key}", "it is for language models")
-    if output != "pooled" and data.labels:
-        raise useless("data.labels", "it is for classifiers")
+    if not find(name).head.has_classes and data.labels:
+        raise useless("data.labels", "it is for classifiers and taggers")
 
 
 def _require_complete(task: object, name: str) -> None:

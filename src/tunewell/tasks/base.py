@@ -48,7 +48,8 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
     "data.labels", "data.label_type", "data.label_separator", "data.ignore_columns",
     "data.columns", "data.on_bad_row", "data.template", "train.beta",
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
-    "eval.calibrate", "eval.turns",
+    "eval.calibrate", "eval.turns", "eval.beams", "data.mine_negatives", "train.mask_rate",
+    "distill",
 })  # fmt: skip
 
 
@@ -80,7 +81,7 @@ class Task:
     learning_rate_divisor: ClassVar[float] = 1  # of the default rate
     uses_dropout: ClassVar[bool] = True
     plots_untuned_model: ClassVar[bool] = False  # whether its scores are step 0 of the metrics
-    runs_on_xla: ClassVar[bool] = False  # whether `loss` keeps fixed shapes and heeds `present`
+    runs_on_xla = False  # whether `loss` keeps fixed shapes and heeds `present`
     has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
     sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
 
@@ -98,6 +99,7 @@ class Task:
         self.targets = Targets("number" if "score" in roles else "none")
         self.corpus: Examples | None = None
         self.metric: Metric | None = None
+        self.negatives: np.ndarray | None = None  # what `mine_negatives` has found
 
     # Columns, before any model is read
 
@@ -118,6 +120,16 @@ class Task:
             if shape.fits(roles):
                 return roles
         return {}
+
+    @classmethod
+    def guess_inputs(cls, header: Header) -> Roles:
+        """Like `guess_roles`, for rows that have no answer."""
+        return {}
+
+    @classmethod
+    def for_roles(cls, roles: Roles) -> type[Task]:
+        """The class that trains on these roles, if it is not this one."""
+        return cls
 
     @classmethod
     def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
@@ -150,7 +162,7 @@ class Task:
         if cls.head.output == "pooled":
             return ["data.label_type", "data.label_separator", *cls.keys]
         if cls.head.is_generative and cls.has_predictions:
-            return ["eval.samples", "eval.turns", *cls.keys]
+            return ["eval.samples", "eval.turns", "eval.beams", *cls.keys]
         return list(cls.keys)
 
     @classmethod
@@ -218,6 +230,19 @@ class Task:
         """The *sum* of the batch's losses, which the trainer divides by the step's targets.
 
         Those are its supervised tokens for a language model, and otherwise its examples.
+        """
+        raise NotImplementedError
+
+    def mine_negatives(self, predict_batches: PredictBatches) -> np.ndarray:
+        """For a task with the key `data.mine_negatives`, found by the untuned model."""
+        raise NotImplementedError
+
+    def teacher_outputs(
+        self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
+    ) -> list[np.ndarray]:
+        """For a task with the key `distill`: [targets, width] for each of its `own` examples.
+
+        `theirs` are the same rows as the `teacher` reads them, whose model `predict_batches` runs.
         """
         raise NotImplementedError
 
@@ -333,6 +358,10 @@ class Task:
         """The tokens after which a language model is to write."""
         return [int(token) for token in row_by_row.segments_of_row(self, cells)[0].tokens]
 
+    def lost_of_prompt(self, cells: Cells) -> int:
+        """How many tokens `prompt_ids` has cut away."""
+        return 0
+
     @property
     def answer_opening(self) -> str:
         """What a language model writes before any answer, without special tokens."""
@@ -352,7 +381,7 @@ class Task:
 
     def describe(self, example: Example) -> dict[str, Any]:
         """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""
-        if not self.head.is_generative:
+        if "loss_mask" not in example.fields:
             text = "\n".join(self.decode(segment.tokens) for segment in example.segments())
             supervised = self.targets.text_of(example.label)
             return {"text": text, "supervised": supervised, "pieces": [(text, False)]}

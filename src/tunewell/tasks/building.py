@@ -12,7 +12,8 @@ from tunewell.tasks.base import Task
 def build_saved(job: Job) -> Task:
     """Builds a saved job's task, with its template and its added tokens. Reads no data."""
     assert job.task is not None
-    task_class, roles = tasks.find(job.task), job.data.columns.roles()
+    roles = job.data.columns.roles()
+    task_class = tasks.find(job.task).for_roles(roles)
     spec = ModelSpec(
         locate(job.model, job.revision), task_class.head, job.trust_remote_code, job.version
     )

@@ -13,13 +13,14 @@ from tunewell.data.labels import Naming
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job, LabelType
+from tunewell.tasks.entities import complete_tags
 
 MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
 
 
 def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
     """Works out the kind of label and the classes, and records both in the job."""
-    data, label_columns = job.data, roles.get("label") or roles["score"]
+    data, label_columns = job.data, roles.get("label") or roles.get("score") or []
     assert not isinstance(data.labels, str)
     naming = data.labels or _names_in_files(train, label_columns)
     texts = targets.spell(train.label_cells, naming)
@@ -37,6 +38,29 @@ def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
             "Add rows of another, or check data.columns.label."
         )
     return settled
+
+
+def settle_tags(job: Job, train: Cache, title: str) -> Targets:
+    """Like `settle`, for a tagger."""
+    assert not isinstance(job.data.labels, str)
+    texts = [cell.text for cell in train.label_cells]
+    settled = targets.settle("tags", texts, job.data.labels, None)
+    if not job.data.labels:
+        settled = Targets("tags", complete_tags(settled.names))
+    if len(train) and len(settled.names) < 2:
+        raise Refused(
+            f"{title}: every word has the tag {listed(settled.names)}, so there is nothing to "
+            "learn. Add rows with entities, or check data.columns."
+        )
+    job.data.labels = settled.naming
+    return settled
+
+
+def names_in(job: Job, roles: Roles, train: Cache, kind: str) -> list[str]:
+    """The classes that the training rows use."""
+    naming = _names_in_files(train, roles.get("label", []))
+    texts = targets.spell(train.label_cells, naming)
+    return targets.settle(kind, texts, naming, job.data.label_separator).names
 
 
 def _names_in_files(train: Cache, label_columns: list[str]) -> Naming | None:
@@ -83,7 +107,7 @@ def priors(train: Examples, kind: str, class_weights: list[float] | None) -> lis
     One that starts from zero has the whole model learn that most labels are absent, and it is then
     slow to tell texts apart again.
     """
-    if kind == "single":
+    if kind == "single" or not len(train):
         return None
     if kind == "number":
         return [float(train.labels.mean(dtype=np.float64))]

@@ -16,10 +16,12 @@ from tunewell.data.examples import Examples
 from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, folded, is_filled, joined
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
+from tunewell.job.useless import useless
 from tunewell.models.heads import CLASSIFIER
-from tunewell.tasks import class_scores, classes, decisions
+from tunewell.tasks import class_scores, classes, decisions, distillation
 from tunewell.tasks.base import Task
 from tunewell.tasks.evaluation import Evaluation, Trivial
+from tunewell.tasks.reranker import Reranker
 from tunewell.tasks.texts import TruncatingTokenizer
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ METRICS = {
     "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
 }
 BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
+PROBABILITIES = ("soft_labels", "probs", "probabilities")
 MAX_SUGGESTIONS = 5
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum(me)?|average|mean|gesamt(summe)?|totale|totaal|moyenne|mittelwert"
@@ -54,8 +57,12 @@ class Classify(Task):
         Shape(("text", "score"), optional=("text_pair",)),
         Shape(("input_ids", "label")),
         Shape(("input_ids", "score")),
+        *Reranker.shapes,
     )
-    keys = ("train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate")
+    keys = (
+        "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
+        "distill", *Reranker.keys,
+    )  # fmt: skip
     runs_on_xla = True
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
@@ -71,6 +78,39 @@ class Classify(Task):
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
+        roles = cls._guess_labelled(header)
+        may_rank = header.task_is_given and not cls.fits(roles)
+        return (Reranker.guess_roles(header) if may_rank else {}) or roles
+
+    @classmethod
+    def guess_inputs(cls, header: Header) -> Roles:
+        given = columns.without_answers(header.given)
+        if not given and "input_ids" in header.free:
+            return {"input_ids": ["input_ids"]}
+        return given or columns.without_empty(_guess_texts(header.free, {}))
+
+    @classmethod
+    def for_roles(cls, roles: Roles) -> type[Task]:
+        return Reranker if "positive" in roles else cls
+
+    @classmethod
+    def can_mix(cls, first: Roles, second: Roles) -> bool:
+        return super().can_mix(first, second) and cls.for_roles(first) is cls.for_roles(second)
+
+    @classmethod
+    def input_roles(cls, trained: Roles) -> Roles:
+        if "positive" in trained:
+            return {"text": trained["anchor"], "text_pair": trained["positive"]}
+        return super().input_roles(trained)
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        if job.data.mine_negatives or job.data.corpus:
+            key = "data.mine_negatives" if job.data.mine_negatives else "data.corpus"
+            raise useless(key, "it is for rows of a query and its positive, and these have labels")
+
+    @classmethod
+    def _guess_labelled(cls, header: Header) -> Roles:
         roles = dict(header.given)
         if "label" not in roles and "score" not in roles:
             categories = [n for n in header.free if n in columns.CATEGORIES or n.endswith("_label")]
@@ -112,7 +152,7 @@ class Classify(Task):
     @classmethod
     def answer_role(cls, trained: Roles) -> str:
         # Only beside a score do a query and a passage count as a pair.
-        return "score" if "text_pair" in trained else "label"
+        return "score" if "text_pair" in trained or "positive" in trained else "label"
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {1000: 10, 20_000: 5, 200_000: 3}, 2)
@@ -195,19 +235,22 @@ class Classify(Task):
         data = self.job.data
         if not self._label_columns or data.on_bad_row != "refuse" or all(labels.values()):
             return {}
-        if data.label_type == "multiple" or data.label_separator:
+        if data.label_type == "multiple" or data.label_separator or self.job.distill:
             return {}
         if any(map(label_cells.may_be_several, labels.values())):
             return {}
-        return {position: targets.EMPTY for position, label in labels.items() if not label}
+        return {position: label_cells.EMPTY for position, label in labels.items() if not label}
 
     def inspect(self, train: Examples) -> None:
-        asked = self.job.train.class_weights
+        asked, labelled = self.job.train.class_weights, train.labelled()
+        if train.soft_meanings is not None:
+            self.runs_on_xla = False
         if asked:
-            self._class_weights = targets.class_weights(asked, self.targets.names, train.labels)
+            self._class_weights = targets.class_weights(asked, self.targets.names, labelled.labels)
             if self.targets.kind == "single":  # a step's loss is the weighted mean, as in torch
-                train.num_targets = np.array(self._class_weights)[train.labels]
-        self.targets.priors = classes.priors(train, self.targets.kind, self._class_weights)
+                weights = np.array(self._class_weights)[train.labels]
+                train.num_targets = np.where(train.has_label, weights, 1.0)
+        self.targets.priors = classes.priors(labelled, self.targets.kind, self._class_weights)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         logits = network.class_logits(batch)
@@ -215,10 +258,22 @@ class Classify(Task):
             # Once, since the copy waits for a GPU.
             self._weights_on_device = logits.new_tensor(self._class_weights)
         smoothing = self.job.train.label_smoothing or 0.0
-        losses = self._losses(logits, batch.labels, self._weights_on_device, smoothing)
+        labels = batch.labels
+        if batch.examples[0].soft_label is not None:
+            labels = batch.to_tensor(np.array([e.soft_label for e in batch.examples]), np.float32)
+        losses = self._losses(logits, labels, self._weights_on_device, smoothing)
         if batch.present is not None:  # under XLA, some rows stand for no example
             losses = losses * batch.present
-        return losses.sum()
+        if not distillation.has_teacher(batch):
+            return losses.sum()
+        has_label = batch.to_tensor(np.array([example.has_label for example in batch.examples]))
+        label_loss = (losses * has_label).sum()
+        return distillation.mix_classes(self.job, self.targets.kind, label_loss, logits, batch)
+
+    def teacher_outputs(
+        self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
+    ) -> list[np.ndarray]:
+        return list(predict_batches(teacher.outputs, theirs.all())[:, None])
 
     def _losses(
         self, logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float
@@ -332,13 +387,15 @@ def _guess_texts(names: list[str], roles: Roles) -> Roles:
 
 
 def _guess_exported_labels(header: Header) -> Roles:
-    """Label Studio's nested export, spaCy's `cats`, or a column of flags for each label."""
+    """Label Studio's nested export, spaCy's `cats`, probabilities, or a column for each label."""
     label = header.first(["annotations.result.value.choices"])
     if label and header.first(["data.text"]):
         return {"label": label, "text": header.given.get("text", ["data.text"])}
     if header.holds_objects(header.only(["cats"])):
         return {"label": ["cats"]}
-    flags = _flag_columns(header.free, header.sample)
+    if header.only(PROBABILITIES):
+        return {"label": header.only(PROBABILITIES)}
+    flags = _flag_columns(header.free, header.sample) or _probability_columns(header)
     # Beside further columns, flags may be there for another reason.
     others = len(header.free) - len(flags)
     return {"label": flags} if others == (0 if "text" in header.given else 1) else {}
@@ -352,6 +409,19 @@ def _flag_columns(names: list[str], sample: Chunk) -> list[str]:
         if any(map(is_filled, cells)) and all(label_cells.flag_of(c) is not None for c in cells):
             flags.append(sample.spellings.get(name, name))
     return flags if len(flags) > 1 else []
+
+
+def _probability_columns(header: Header) -> list[str]:
+    """Those that hold numbers, if these add up to 1 in each row."""
+    numbers = {
+        header.sample.spellings.get(name, name): label_cells.numbers_of(
+            [str(cell) for cell in header.sample.cells(name)]
+        )
+        for name in header.free
+    }
+    numbers = {n: own for n, own in numbers.items() if all(isinstance(x, float) for x in own)}
+    add_up = np.allclose(np.array(list(numbers.values()), float).sum(0), 1, atol=0.02)
+    return list(numbers) if add_up and len(numbers) > 1 else []
 
 
 def _remark_on_totals(chunk: Chunk, rows: dict[int, _Parsed]) -> None:

@@ -44,7 +44,7 @@ class Dpo(ReferenceTask):
     shapes = (
         Shape(("chosen", "rejected"), optional=("prompt", "context", "system", "history", "tools")),
     )
-    keys = ("train.beta",)
+    keys = ("train.beta", "data.prompt_prefix")
     learning_rate_divisor = 10  # it refines what the model can already do
     has_predictions = False
     reference_width = 2

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -21,8 +20,9 @@ from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
+from tunewell.job.useless import useless
 from tunewell.models.heads import EMBEDDER
-from tunewell.tasks import metrics
+from tunewell.tasks import metrics, mining, pairs
 from tunewell.tasks.base import CoupledTask
 from tunewell.tasks.evaluation import Cases, Evaluation, Trivial
 from tunewell.tasks.retrieval import Search
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from tunewell.tasks.base import PredictBatches
 
 SCALE = 20.0  # of cosines, as in sentence-transformers
-NEGATIVES = r"(hard_)?neg(ative)?(s|_?\d+|_passages|_ctxs|_texts?)?"  # their columns' names
 EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation's loss
 
 
@@ -57,7 +56,7 @@ class Embed(CoupledTask):
         Shape(("anchor", "positive"), optional=("negative",)),
         Shape(("anchor", "positive", "score")),
     )
-    keys = ("data.corpus", "data.query_prefix", "data.passage_prefix")
+    keys = ("data.corpus", "data.mine_negatives", "data.query_prefix", "data.passage_prefix")
     learning_rate_divisor = 2  # it refines what the model can already do
     plots_untuned_model = True
     sides: ClassVar = {"query": "anchor", "passage": "positive"}
@@ -83,32 +82,7 @@ class Embed(CoupledTask):
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
-        given = header.given
-        if cls.fits(given):
-            return given
-        score = header.only(columns.SCORES)
-        if not score and header.task_is_given:
-            score = header.only(columns.LABELS)
-        negatives = [n for n in header.free if re.fullmatch(NEGATIVES, n)]
-        others = [name for name in header.free if name not in score + negatives]
-
-        pairs = list(itertools.product(columns.ANCHORS, columns.POSITIVES))
-        if score or header.task_is_given:
-            pairs += columns.PAIRS
-        if header.task_is_given:  # then a question with its answer will do, or the only two columns
-            questions, answers = columns.ANCHORS + columns.PROMPTS, ("context", *columns.RESPONSES)
-            pairs += itertools.product(questions, answers)
-            if len(others) == 2 and not given:
-                pairs.append((others[0], others[1]))
-        for anchor, positive in pairs:
-            roles = {"anchor": [anchor], "positive": [positive]} | given
-            if set(columns.names_in(roles)) <= {*others, *columns.names_in(given)}:
-                if len(roles) == 2 and negatives:
-                    roles["negative"] = negatives
-                elif len(roles) == 2 and score:
-                    roles["score"] = score
-                return roles
-        return {}
+        return header.given if cls.fits(header.given) else pairs.guess_roles(header)
 
     @classmethod
     def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
@@ -129,6 +103,8 @@ class Embed(CoupledTask):
                 "eval.metric: a function of your own judges cosines against data.columns.score, "
                 "which these rows lack. Choose one of ndcg@10, mrr@10, recall@10 and loss."
             )
+        if job.data.mine_negatives and "score" in roles:
+            raise useless("data.mine_negatives", "scored pairs have no negatives")
         job.data.query_prefix, job.data.passage_prefix = _prefixes(job, spec)
         spec.sentences.set_prefixes(job.data.query_prefix, job.data.passage_prefix)
         spec.sentences.max_length = job.data.max_length
@@ -174,12 +150,8 @@ class Embed(CoupledTask):
         if len({"anchor", "positive"} & set(cells)) == 1:  # one side alone
             role = "anchor" if "anchor" in cells else "positive"
             return [_Parsed(0, [joined(cells[role], role)], "")]
-        anchor, score = joined(cells["anchor"], "anchor"), label_cells.of_row(cells, self.roles)
-        positives = _passages(cells["positive"][0], "positive")
-        if len(cells["positive"]) > 1 or not positives:
-            positives = [joined(cells["positive"], "positive")]
-        negatives = [text for c in cells.get("negative", ()) for text in _passages(c, "negative")]
-        return [_Parsed(0, [anchor, positive, *negatives], score) for positive in positives]
+        score = label_cells.of_row(cells, self.roles)
+        return [_Parsed(0, texts, score) for texts in pairs.texts_of(cells)]
 
     def input_identities(self, examples: Examples) -> np.ndarray:
         if self._is_scored:
@@ -189,13 +161,40 @@ class Embed(CoupledTask):
 
     def inspect(self, train: Examples) -> None:
         one_epoch = self.job.train.model_copy(update={"steps": None, "epochs": 1})
-        has_negatives = train.column("size_counts").max() > 2
+        has_negatives = train.column("size_counts").max() > 2 or self.job.data.mine_negatives
+        if self.job.data.mine_negatives:
+            self._pool = mining.Pool(train, self.corpus, self._text_at)
+            self.negatives = self._pool.stand_in(self.job.data.mine_negatives)
         if not has_negatives and StepPlan(train.lengths, one_epoch).steps == len(train):
             raise Refused(
                 "A step of one example has nothing to be compared with, so nothing would be "
                 "learned. Raise train.batch_size (the memory stays the same), or add "
                 "data.columns.negative."
             )
+
+    def _text_at(self, examples: Examples, position: int, segment: int) -> str:
+        tokens = examples.take([position])[0].segments()[segment].tokens.tolist()
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return str(text).strip().removeprefix(self._prefixes[1].strip())
+
+    def mine_negatives(self, predict_batches: PredictBatches) -> np.ndarray:
+        pool, count = self._pool, self.job.data.mine_negatives or 0
+        vectors = pool.search.embed(lambda texts: predict_batches(self.outputs, texts))
+        queries, passages = np.split(vectors, [len(pool.search.queries)])
+        rankings = metrics.search(queries, passages, pool.known(), count + mining.SPARE_CANDIDATES)
+        return pool.table(pool.without_near_copies(rankings), count)
+
+    def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
+        if self.negatives is None:
+            return examples
+        search, extended = self._pool.search, []
+        for example in examples:
+            passages = self._pool.negatives_of(example, self.negatives)
+            places = [search.passages[passage] for passage in passages]
+            segments = [rows.take([at])[0].segments()[segment] for rows, at, segment in places]
+            hashes = (*example.hashes, *(search.passage_hashes[each] for each in passages))
+            extended.append(replace(example.with_segments(segments), hashes=hashes))
+        return extended
 
     def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor:
         import torch
@@ -304,18 +303,6 @@ def _prefixes(job: Job, spec: ModelSpec) -> tuple[str, str]:
     if job.data.passage_prefix is not None:
         passage = job.data.passage_prefix
     return query, passage
-
-
-def _passages(cell: Any, role: str) -> list[str]:
-    """Reads a text or a list of them. DPR and Tevatron give each as a title and a text."""
-    if isinstance(cell, str) and cell.startswith(("['", '["')):  # a list, in a table's cell
-        cell = label_cells.as_list(cell) or cell
-    texts = []
-    for item in cell if isinstance(cell, list) else [cell]:
-        has_text = isinstance(item, dict) and "text" in item
-        parts = [item.get("title"), item["text"]] if has_text else [item]
-        texts.append(joined(parts, role, required=False))
-    return [text for text in texts if text]
 
 
 def _false_negatives(examples: list[Example], own: np.ndarray) -> np.ndarray:

@@ -63,6 +63,10 @@ def _readings(header: Header, task: str | None) -> dict[str, Roles]:
 
 
 def _choose(readings: dict[str, Roles], given: Roles) -> str | None:
+    tagged = readings.get("tag", {})
+    answers = tagged.get("tags") or tagged.get("spans")
+    if answers and answers == readings.get("classify", {}).get("label"):
+        return "tag"  # the label holds spans, or a tag for each word
     preferred = {name: roles for name, roles in readings.items() if name in PREFERRED}
     return _likeliest(preferred or readings, given)
 
@@ -151,6 +155,8 @@ def _suggestions(
         meant = [task]
     elif "chosen" in names or "rejected" in names:
         meant = ["dpo"]
+    elif "tokens" in names:
+        meant = ["tag", "classify", "sft"]
     elif "embed" in readings:
         yield from readings.items()
         return
@@ -177,7 +183,7 @@ def _accepts(header: Header, task: str, roles: Roles) -> bool:
                 return False
             if role == "messages" and not _hold_turns(cells):
                 return False
-            is_nested = role in ("label", "history", "tools") or (
+            is_nested = role in ("label", "history", "tools", "tokens", "tags", "spans") or (
                 role in TURN_ROLES and _hold_turns(cells)
             )
             if not is_nested and not _are_texts(cells):

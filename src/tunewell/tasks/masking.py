@@ -46,8 +46,12 @@ class Masked(NamedTuple):
 class MaskingTokenizer:
     """`adds_prefix`: whether a text gets the tokenizer's BOS, which a template writes itself."""
 
-    def __init__(self, spec: ModelSpec, max_length: int, *, adds_prefix: bool) -> None:
-        self._tokenizer, self._max_length = spec.tokenizer, max_length
+    def __init__(
+        self, spec: ModelSpec, max_length: int, *, adds_prefix: bool, max_target: int | None = None
+    ) -> None:
+        """With `max_target`, an encoder-decoder's source and target are each cut to their own."""
+        self._tokenizer, self._max_length, self._max_target = spec.tokenizer, max_length, max_target
+        self._suffix_length = len(spec.vocabulary.suffix_ids)
         self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
         prefix_ids = spec.vocabulary.prefix_ids
         self.prefix: str = self._tokenizer.decode(prefix_ids)
@@ -58,9 +62,8 @@ class MaskingTokenizer:
         size = readable_characters(self._max_length)
         clipped = [Text(text.text[:size], text.spans, text.question) for text in texts]
         if self._is_encoder_decoder:
-            results = [self._source_and_target(text) for text in clipped]
-        else:
-            results = self._for_decoder(clipped)
+            return [self._source_and_target(text) for text in texts]
+        results = self._for_decoder(clipped)
         for index, (text, result) in enumerate(zip(texts, results, strict=True)):
             result.loss_mask[:1] = False  # nothing comes before the first token to predict it
             unread = tokens_beyond(size, len(result.tokens), len(text.text))
@@ -72,10 +75,7 @@ class MaskingTokenizer:
 
         An example starts with the tokenizer's BOS, or else with the last token of the one before.
         """
-        pieces = [_pieces(document) for document in documents]
-        ids = self._piece_ids([piece for document in pieces for piece in document])
-        for document in pieces:
-            tokens = np.concatenate(list(itertools.islice(ids, len(document))))
+        for tokens in self.whole(documents):
             lead = np.array(self._prefix_ids, np.int32)
             if len(lead):
                 starts = range(0, len(tokens), self._max_length - len(lead))
@@ -84,6 +84,13 @@ class MaskingTokenizer:
                 starts = range(0, max(1, len(tokens) - 1), self._max_length - 1)
                 windows = [tokens[at : at + self._max_length] for at in starts]
             yield [Masked(window, np.arange(len(window)) > 0) for window in windows]
+
+    def whole(self, documents: list[str]) -> Iterator[np.ndarray]:
+        """Yields all of each document's tokens, without special ones."""
+        pieces = [_pieces(document) for document in documents]
+        ids = self._piece_ids([piece for document in pieces for piece in document])
+        for document in pieces:
+            yield np.concatenate(list(itertools.islice(ids, len(document))))
 
     def _piece_ids(self, pieces: list[str]) -> Iterator[np.ndarray]:
         batch: list[str] = []
@@ -101,7 +108,7 @@ class MaskingTokenizer:
     def prompt_ids(self, text: str) -> list[int]:
         """The tokens that stood before a reply in training."""
         if self._is_encoder_decoder:
-            return self._source_ids(text)
+            return self.source_ids(text)[0]
         ids = self._ids(text)
         if text.endswith(" "):  # in training, that space was part of the answer's first token
             ids = ids[: max(1, self._tokens_within(text + "a", ids))]
@@ -170,14 +177,29 @@ class MaskingTokenizer:
     def _source_and_target(self, text: Text) -> Masked:
         """For an encoder-decoder: what precedes the last reply, then the reply."""
         start, end = text.spans[0] if text.spans else (len(text.text), len(text.text))
-        source = self._source_ids(text.text[:start])
+        source, lost_tokens = self.source_ids(text.text[:start])
         reply = text.text[start:end].removesuffix(self._tokenizer.eos_token)
-        target = self._tokenizer(text_target=reply)["input_ids"] if reply else []
+        target: list[int] = []
+        if reply:
+            target, lost_of_target = self._cut("text_target", reply, self._max_target)
+            lost_tokens += lost_of_target
         tokens = np.array(source + target, dtype=np.int32)
-        return Masked(tokens, np.arange(len(tokens)) >= len(source))
+        return Masked(tokens, np.arange(len(tokens)) >= max(1, len(source)), lost_tokens)
 
-    def _source_ids(self, text: str) -> list[int]:
-        return list(self._tokenizer(text.removeprefix(self.prefix))["input_ids"])
+    def source_ids(self, text: str) -> tuple[list[int], int]:
+        """An encoder-decoder's source, and how many tokens were cut from it."""
+        limit = self._max_length if self._max_target else None
+        return self._cut("text", text.removeprefix(self.prefix), limit)
+
+    def _cut(self, argument: str, text: str, limit: int | None) -> tuple[list[int], int]:
+        """Keeps the tokens that close every text."""
+        size = readable_characters(limit or self._max_length)
+        ids = list(self._tokenizer(**{argument: text[:size]})["input_ids"])
+        lost_tokens = tokens_beyond(size, len(ids), len(text))
+        if limit is None or len(ids) <= limit:
+            return ids, lost_tokens
+        kept = ids[: limit - self._suffix_length] + ids[len(ids) - self._suffix_length :]
+        return kept, lost_tokens + len(ids) - limit
 
 
 def _pieces(document: str) -> list[str]:

@@ -48,7 +48,7 @@ class Search:
             {passage_index[text]} - relevant[text] if text in passage_index else set()
             for text in queries
         ]
-        self._positions = np.array([position for _, position, _ in self.queries])
+        self.positions = np.array([position for _, position, _ in self.queries])
 
     def segments(self) -> list[Example]:
         """The queries, and then the passages."""
@@ -65,10 +65,15 @@ class Search:
     def evaluate(
         self, vectors: np.ndarray, own_texts: Callable[[Examples, int], list[str]]
     ) -> Evaluation:
-        """A query has failed if its first passage is not one of its own."""
         count = len(self.queries)
-        rankings = metrics.search(vectors[:count], vectors[count:], self.selves)
-        scores = metrics.retrieval(rankings, self.relevant, self._positions)
+        return self.judge(metrics.search(vectors[:count], vectors[count:], self.selves), own_texts)
+
+    def judge(
+        self, rankings: list[list[int]], own_texts: Callable[[Examples, int], list[str]]
+    ) -> Evaluation:
+        """A query has failed if its first passage is not one of its own."""
+        rankings = [ranked[: metrics.DEPTH] for ranked in rankings]
+        scores = metrics.retrieval(rankings, self.relevant, self.positions)
         reciprocal_ranks = scores[f"mrr@{metrics.DEPTH}"].columns["values"]
 
         def text_of(passage: int) -> str:
@@ -84,7 +89,7 @@ class Search:
             }
 
         evaluation = Evaluation.of(scores)
-        evaluation.cases = Cases(self._positions, 1 - reciprocal_ranks, describe, "failed_queries")
+        evaluation.cases = Cases(self.positions, 1 - reciprocal_ranks, describe, "failed_queries")
         return evaluation
 
     def scores_by_chance(self) -> dict[str, float]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +26,9 @@ from tunewell.data.templates.render import Template
 from tunewell.data.templates.replies import Replies
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
+from tunewell.job.useless import useless
 from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.tasks import distillation
 from tunewell.tasks.base import ANSWER_METRICS, Task
 from tunewell.tasks.evaluation import Evaluation, Trivial
 from tunewell.tasks.masking import Masked, MaskingTokenizer, Text
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from tunewell.tasks.base import Loss, PredictBatches
 
 ROWS_FOR_FREQUENCIES = 20_000
+MAX_TARGET_LENGTH = 512
 
 
 class Sft(Task):
@@ -51,13 +55,17 @@ class Sft(Task):
         Shape(("text",)),
         Shape(("input_ids",), optional=("label",)),
     )
-    keys = ("train.label_smoothing",)
+    keys = ("train.label_smoothing", "data.prompt_prefix", "data.max_target_length", "distill")
     runs_on_xla = True
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         """Installs the job's template on the tokenizer."""
         super().__init__(spec, job, roles)
-        self.tokenize = MaskingTokenizer(spec, self.max_length, adds_prefix=not _has_turns(roles))
+        max_target = job.data.max_target_length
+        self.tokenize = MaskingTokenizer(
+            spec, self.max_length, adds_prefix=not _has_turns(roles), max_target=max_target
+        )
+        self._room = self.max_length + (max_target or 0)  # for a whole example
         self.template = self._install_template() if _has_turns(roles) else None
         if self.template:
             self.stop_ids = self.tokenizer.convert_tokens_to_ids(self.template.stop_tokens)
@@ -114,6 +122,8 @@ class Sft(Task):
                 roles.setdefault(role, names)
             if header.holds_objects(prompt):
                 roles.setdefault("tools", header.first(columns.TOOLS))
+        elif len(free) == 1 and len(given) == 1 and {"prompt", "response"} & set(given):
+            roles = {"prompt": free, "response": free} | given
         elif not given and "text" in free and (task_is_given or len(free) == 1):
             roles["text"] = ["text"]
         elif free and not task_is_given:
@@ -158,6 +168,7 @@ class Sft(Task):
             job.eval.turns = job.eval.turns or "all"  # a call is seldom the last reply
         if job.eval.turns == "all" and job.data.loss_on == "last":
             raise Refused("eval.turns=all needs every reply marked. Remove data.loss_on=last.")
+        _configure_lengths(job, spec)
         choose_template(job, spec, roles)
 
     def cache_key(self) -> dict[str, Any]:
@@ -191,9 +202,9 @@ class Sft(Task):
     def _examples(self, position: int, texts: list[Text], wholes: list[Masked]) -> list[EncodedRow]:
         """One row's. A text whose replies are all cut away counts as lost."""
         examples: list[EncodedRow] = []
-        lost_tokens = sum(whole.lost_beyond(self.max_length) for whole in wholes)
+        lost_tokens = sum(whole.lost_beyond(self._room) for whole in wholes)
         for text, whole in zip(texts, wholes, strict=True):
-            kept = whole.first(self.max_length)
+            kept = whole.first(self._room)
             identity = text.text if examples else text.question  # a row is no copy of itself
             example = EncodedRow(position, [kept.encoding()], text_hash(identity))
             example.num_targets = int(np.count_nonzero(kept.loss_mask))
@@ -218,6 +229,10 @@ class Sft(Task):
         return examples
 
     def _fault(self, is_cut: bool, has_targets: bool) -> BadRow | None:
+        max_target = self.job.data.max_target_length
+        if is_cut and not self.truncates and max_target:
+            limits = f"{self.max_length:,} tokens, or its target more than {max_target:,}"
+            return TooLong(f"the source has more than {limits} (data.max_target_length)")
         if is_cut and not self.truncates:
             return TooLong(f"the row has more than {self.max_length:,} tokens")
         if is_cut and not has_targets:
@@ -241,12 +256,24 @@ class Sft(Task):
         return self.render(conversation), conversation.leftovers
 
     def render(self, conversation: Conversation) -> list[Text]:
-        texts, question = self._replies.render(conversation), conversation.question()
+        texts, question = (
+            self._replies.render(self._prefixed(conversation)),
+            conversation.question(),
+        )
         learns_all = self.job.data.loss_on == "all" and not self.spec.config.is_encoder_decoder
         return [
             Text(as_text(each.text, "conversation"), None if learns_all else each.spans, question)
             for each in texts
         ]
+
+    def _prefixed(self, conversation: Conversation) -> Conversation:
+        """With `data.prompt_prefix` before the user's first turn."""
+        prefix, messages = self.job.data.prompt_prefix, list(conversation.messages)
+        first = next((n for n, turn in enumerate(messages) if turn["role"] == "user"), None)
+        if not prefix or first is None:
+            return conversation
+        messages[first] = messages[first] | {"content": prefix + messages[first]["content"]}
+        return replace(conversation, messages=messages)
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
         label_columns = self.roles.get("label", [])
@@ -284,12 +311,19 @@ class Sft(Task):
 
     def prompt_ids(self, cells: Cells) -> list[int]:
         """As the model saw them in training."""
-        if self.template:
-            text = self.template.prompt(conversation_of(cells, answered=False))
-        else:
-            text = joined(cells["text"], "text").removeprefix(self.tokenize.prefix)
-        limit = self.spec.length_limit or len(text)  # a longer prompt is refused anyway
+        text = self._prompt_text(cells)
+        limit = self.spec.length_limit or len(text)  # a longer prompt is refused or cut anyway
         return self.tokenize.prompt_ids(text[: readable_characters(limit)])
+
+    def lost_of_prompt(self, cells: Cells) -> int:
+        if not self.job.data.max_target_length:
+            return 0
+        return self.tokenize.source_ids(self._prompt_text(cells))[1]
+
+    def _prompt_text(self, cells: Cells) -> str:
+        if self.template:
+            return self.template.prompt(self._prefixed(conversation_of(cells, answered=False)))
+        return joined(cells["text"], "text").removeprefix(self.tokenize.prefix)
 
     @property
     def answer_opening(self) -> str:
@@ -315,7 +349,10 @@ class Sft(Task):
         return self.answers.read(text)
 
     def loss(self, network: Network, batch: Batch) -> Loss:
-        loss = self.probe(network, batch)
+        if distillation.has_teacher(batch):
+            loss = distillation.mix_tokens(self.job, network, batch)
+        else:
+            loss = self.probe(network, batch)
         router_losses = network.router_losses(batch)
         if router_losses is None:
             return loss
@@ -325,6 +362,18 @@ class Sft(Task):
 
     def probe(self, network: Network, batch: Batch) -> Tensor:
         return network.token_loss(batch, self.job.train.label_smoothing or 0.0)
+
+    def teacher_outputs(
+        self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
+    ) -> list[np.ndarray]:
+        assert self.job.distill is not None
+        objective = partial(
+            distillation.top_tokens,
+            temperature=self.job.distill.temperature,
+            vocabulary=self.spec.vocabulary.size,
+        )
+        padded = predict_batches(objective, own.all())
+        return [rows[:count] for rows, count in zip(padded, own.num_targets, strict=True)]
 
     def example_losses(self, network: Network, batch: Batch) -> Tensor:
         return network.segment_losses(batch)
@@ -379,8 +428,25 @@ def pass_on(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> 
         chunk.remark(position, remark)
 
 
+def _configure_lengths(job: Job, spec: ModelSpec) -> None:
+    """An encoder-decoder's own, unless a job of version 1 has them share `data.max_length`."""
+    data, limit = job.data, spec.length_limit
+    if not spec.config.is_encoder_decoder:
+        if data.max_target_length or job.eval.beams:
+            key = "data.max_target_length" if data.max_target_length else "eval.beams"
+            raise useless(key, f"it is for encoder-decoders, and {spec.source.name} is a decoder")
+    elif data.max_target_length and limit and data.max_target_length > limit:
+        raise Refused(
+            f"data.max_target_length is {data.max_target_length:,}, but {spec.source.name} takes "
+            f"at most {limit:,} tokens. Set it to {limit} or less."
+        )
+    elif job.version > 1:
+        usual = min(MAX_TARGET_LENGTH, limit or MAX_TARGET_LENGTH)
+        data.max_target_length = data.max_target_length or usual
+
+
 def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
-    """Settles `data.template`, and adds the tokens that it needs."""
+    """Settles `data.template` and `data.prompt_prefix`, and adds the template's tokens."""
     is_encoder_decoder = bool(spec.config.is_encoder_decoder)
     if is_encoder_decoder and ("text" in roles or "input_ids" in roles):
         raise Refused(
@@ -388,7 +454,11 @@ def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
             "response. Name them in data.columns, or choose a decoder."
         )
     if not _has_turns(roles):
+        if job.data.prompt_prefix:
+            raise useless("data.prompt_prefix", "these rows have no prompts")
         return
+    if job.data.prompt_prefix is None:
+        job.data.prompt_prefix = spec.saved_prompt_prefix()
     if job.data.template == "auto":
         is_literal = is_encoder_decoder or not _asks_for_a_frame(roles)
         job.data.template = choice.default_for(spec.tokenizer, is_literal)

@@ -14,6 +14,7 @@ import numpy as np
 from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.text import flat
+from tunewell.models.heads import CLASSIFIER, MASKED_LM, TAGGER
 from tunewell.runs.folder import RunFolder
 from tunewell.tracking.base import Line, Tracker, numbers
 
@@ -172,7 +173,7 @@ def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
     outputs = Schema([ColSpec("string")])
     if is_sentence_model:
         outputs = Schema([TensorSpec(np.dtype("float32"), (-1, -1))])
-    elif is_adapter and (model / "config.json").exists():  # which it has only for its labels
+    elif is_adapter and _pipeline_task(model) == CLASSIFIER.pipeline_tag:
         outputs = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
     return mlflow.pyfunc, {
         "loader_module": "tunewell_model",
@@ -192,8 +193,9 @@ def _pipeline_task(model: Path) -> str | None:
     """Returns the transformers pipeline that gives the model's own answers, if there is one."""
     with suppress(OSError, KeyError):
         config = read_json(model / "config.json")
-        if "SequenceClassification" in config["architectures"][0]:
-            return "text-classification"
+        for head in (CLASSIFIER, TAGGER, MASKED_LM):
+            if config["architectures"][0].endswith(head.class_endings):
+                return head.pipeline_tag
         if not config.get("is_encoder_decoder"):
             return "text-generation"
     return None

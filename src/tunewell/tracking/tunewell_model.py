@@ -1,5 +1,6 @@
 """Goes into MLflow beside a model that its transformers flavour can't load. Needs no tunewell."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,15 @@ MAX_NEW_TOKENS = 256
 
 
 class Model:
-    """`predict` takes texts, and gives vectors, labels with their scores, or continuations."""
+    """`predict` takes texts, and gives vectors, labels with their scores, or continuations.
+
+    A text's entities, or the words for its mask, come as JSON.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._sentence_model: Any = None
         self._classifier: Any = None
+        self._finder: Any = None
         if (folder / "modules.json").exists():
             from sentence_transformers import SentenceTransformer
 
@@ -26,6 +31,11 @@ class Model:
             self._generation = self._model.generation_config
         elif (folder / "config.json").exists():  # which an adapter has only for its labels
             self._load_classifier_adapter(folder)
+        elif "ForMaskedLM" in (folder / "adapter_config.json").read_text(encoding="utf-8"):
+            import peft
+
+            model = peft.AutoPeftModel.from_pretrained(folder).merge_and_unload()
+            self._finder = transformers.pipeline("fill-mask", model, tokenizer=self._tokenizer)
         else:
             self._load_generative_adapter(folder)
 
@@ -35,9 +45,17 @@ class Model:
 
         config = transformers.AutoConfig.from_pretrained(folder)
         keys = ("id2label", "label2id", "pad_token_id", "problem_type")
-        model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
-            folder, **{key: getattr(config, key) for key in keys}
-        )
+        settings = {key: getattr(config, key) for key in keys}
+        if config.architectures[0].endswith("ForTokenClassification"):
+            tagger = peft.AutoPeftModelForTokenClassification.from_pretrained(folder, **settings)
+            self._finder = transformers.pipeline(
+                "token-classification",
+                tagger.merge_and_unload(),
+                tokenizer=self._tokenizer,
+                aggregation_strategy="first",
+            )
+            return
+        model = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **settings)
         self._classifier = transformers.pipeline(
             "text-classification", model, tokenizer=self._tokenizer
         )
@@ -63,10 +81,13 @@ class Model:
             return self._sentence_model.encode(texts)
         if self._classifier is not None:
             return self._classifier(texts, truncation=True)
+        if self._finder is not None:
+            return [json.dumps(self._finder(text), default=float) for text in texts]
         return [self._generate(text) for text in texts]
 
     def _generate(self, text: str) -> str:
         config = self._model.config
+        text = (getattr(self._generation, "prompt_prefix", None) or "") + text
         inputs = self._tokenizer(text, return_tensors="pt", return_token_type_ids=False)
         # A decoder's output begins with its prompt.
         start = 0 if config.is_encoder_decoder else inputs["input_ids"].shape[1]

@@ -18,7 +18,7 @@ from tunewell.runs.watch import Watch
 from tunewell.tasks.evaluation import Evaluation
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
-from tunewell.training import baseline, microbatches, results
+from tunewell.training import baseline, distilling, microbatches, results
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.setup import Ready
 from tunewell.training.trainer import Trainer
@@ -43,6 +43,10 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
     trackers = tracking.chosen(job) if world.is_main else ()
     with uploaders.tracked(trackers, folder, job, state.step) as end:
         with live.kept_current(folder) if world.is_main else nullcontext():
+            if prepared.teacher and not distilling.attach_teachers_outputs(
+                prepared, ready.compute_plan, folder, world, stop_is_asked
+            ):
+                raise Interrupted(endings.stopped(folder))
             engine = engines.start(ready.network, ready.compute_plan, job, world)
             log = MetricsLog(folder, job, world.is_main)
             if not baseline.measure(engine, prepared, folder, log, stop_is_asked):
@@ -98,10 +102,11 @@ def _finish(trainer: Trainer) -> None:
         evaluations["eval"] = _settle(trainer)
     if "test" in prepared.scored_splits:
         evaluations["test"] = microbatches.evaluate(engine, prepared.task, prepared.splits["test"])
+    extras = {"pruned": True} if trainer.is_hopeless() else {}
+    if prepared.teacher:
+        extras |= distilling.compare_with_teacher(engine, prepared, trainer.folder)
     if engine.world.is_main:
-        results.finish(
-            trainer.folder, prepared, engine, state, evaluations, pruned=trainer.is_hopeless()
-        )
+        results.finish(trainer.folder, prepared, engine, state, evaluations, extras)
 
 
 def _settle(trainer: Trainer) -> Evaluation:

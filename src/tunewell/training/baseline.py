@@ -1,6 +1,7 @@
-"""What a run measures on the untuned model: a reference's scores, first metrics, first answers."""
+"""What a run measures on the untuned model: a reference's scores, negatives, first metrics."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Baseline
-from tunewell.tasks.base import ReferenceTask
+from tunewell.tasks.base import ReferenceTask, Task
 from tunewell.training import microbatches
 from tunewell.training.callbacks import MetricsLog
 
@@ -42,9 +43,32 @@ def measure(
             for _ in _score_reference(engine, task, examples, used, folder, split):
                 if any(engine.world.gather(stop_is_asked())):
                     return False
+    if prepared.job.data.mine_negatives:
+        task.negatives = _mine_negatives(engine, task, folder)
     if task.scores_untuned_model:
         _score_untuned(engine, prepared, folder, log)
     return True
+
+
+def _mine_negatives(engine: Engine, task: Task, folder: RunFolder) -> np.ndarray:
+    """They are kept, since other hardware might rank near-ties otherwise."""
+    file = folder.path / "negatives.safetensors"
+
+    def read() -> np.ndarray | None:
+        try:
+            return load_file(file)["negatives"]
+        except (OSError, KeyError, SafetensorError):
+            return None
+
+    negatives = engine.world.from_main(read)
+    if negatives is None:
+        negatives = task.mine_negatives(
+            partial(microbatches.predict_batches, engine, title="Mining")
+        )
+        if engine.world.is_main:
+            with atomic_write(file) as temporary:
+                save_file({"negatives": negatives}, temporary)
+    return negatives
 
 
 def untuned_scores(folder: RunFolder) -> dict[str, float]:

@@ -77,6 +77,9 @@ def gather_rows(engine: Engine, micro_batches: list[MicroBatch], rows: list[Tens
     ]
     gathered = [pair for worker in engine.world.gather(local) for pair in worker]
     positions, parts = zip(*gathered, strict=True)
+    if parts[0].ndim == 3:  # with a row for each token, so padded to the micro-batch's longest
+        longest = max(part.shape[1] for part in parts)
+        parts = tuple(np.pad(p, [(0, 0), (0, longest - p.shape[1]), (0, 0)]) for p in parts)
     return np.concatenate(parts)[np.argsort(np.concatenate(positions))]
 
 

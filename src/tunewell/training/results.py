@@ -61,10 +61,12 @@ def finish(
     engine: Engine,
     state: State,
     evaluations: dict[str, Evaluation],
-    *,
-    pruned: bool,
+    extras: dict[str, Any],
 ) -> None:
-    """The engine holds the best weights, and `evaluations` has theirs by split."""
+    """The engine holds the best weights, and `evaluations` has theirs by split.
+
+    `extras` are further keys for the summary.
+    """
     network, compute_plan, task = engine.network, engine.compute_plan, prepared.task
     untuned = baseline.untuned_scores(folder)
     scores = {
@@ -83,13 +85,14 @@ def finish(
         verdict = judge(
             task, prepared.splits, split, evaluations[split], untuned, folder.metrics(), best
         )
+        verdict.teacher = extras.get(f"teacher/{split}/{verdict.metric}")
         _keep_rows(folder, prepared, evaluations, best)
     summary = {
         "task": code.name_of(str(job.task)),
         "steps": state.step,
         "best_step": best,
-        **({"pruned": True} if pruned else {}),
         **scores,
+        **extras,
         **(verdict.to_summary() if verdict else {}),
         **_decisions(task.targets),
         "train/loss": steps[-1]["loss"],

@@ -88,7 +88,7 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
 
 def _training_rows(prepared: Prepared) -> Examples:
     """With those that were held out, in the file's order."""
-    train, held_out = prepared.splits["train"], prepared.splits.get("eval")
+    train, held_out = prepared.splits["train"].labelled(), prepared.splits.get("eval")
     if held_out is None or held_out.cache is not train.cache:
         return train
     return train.joined(held_out)

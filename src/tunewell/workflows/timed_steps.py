@@ -193,6 +193,13 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
         "eval": _evaluations(prepared, training_seconds),
         "test": 1,
     }
+    if prepared.job.data.mine_negatives:
+        times_read["train"] += 1
+    if prepared.teacher:  # which is as much slower as it is larger
+        ratio = prepared.teacher.spec.size.layer_weights / prepared.spec.size.layer_weights
+        times_read["train"] += ratio * min(1, prepared.plan.epochs)
+        times_read["eval"] += ratio
+        times_read["test"] += ratio
     if has_reference or task.scores_untuned_model:
         times_read["eval"] += 1
         times_read["test"] += 1
@@ -205,6 +212,8 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
     train = prepared.splits["train"]
     count = max(1, int(_examples_in_a_micro_batch(train.lengths, engine.compute_plan)))
     sample = train.take(_spread_by_length(train.lengths, count))
+    if task.head.output == "masked":  # which makes logits only where a step has masked a token
+        sample = task.make_step(sample, 0, 0)
     for _ in range(2 if engine.compiles else 1):
         started = time.perf_counter()
         microbatches.predict_batches(engine, _row_for_each_example, sample, None)

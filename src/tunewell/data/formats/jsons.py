@@ -44,6 +44,8 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
 def _is_json_lines(source_file: SourceFile) -> bool:
     with open_text(source_file) as stream:
         start = stream.read(2**16).lstrip()
+        if re.match(r'\[\s*".*\}\s*\][ \t]*([\r\n]|$)', start):  # a pair of spaCy's on each line
+            return True
         if start.startswith("[") or re.match(r"\{[ \t]*[\r\n]", start):
             return False
         if re.match(r".*\}[ \t]*[\r\n]\s*\{", start):  # a second object follows the first
@@ -80,6 +82,8 @@ def _check_depth(value: Any, text: str) -> None:
 
 
 def _row(value: Any, source_file: SourceFile) -> dict[str, Any]:
+    if isinstance(value, list) and list(map(type, value)) == [str, dict]:  # spaCy's training pairs
+        value = {"text": value[0]} | value[1]
     if not isinstance(value, dict):
         raise BadRow(f"the row is {quoted(value)}, not an object", 'Write {"column": value, ...}')
     if len(value) > MAX_COLUMNS:

@@ -13,6 +13,7 @@ from tunewell.models.fast import (
     liger,
     linear,
     logits,
+    masked_logits,
     packing,
 )
 from tunewell.models.fast.attention import fused
@@ -24,6 +25,7 @@ PATHS: dict[str, Callable[[Network], bool]] = {
     "fused-attention": fused.install,
     "first-token": first_token.install,
     "chunked-logits": logits.install,
+    "masked-logits": masked_logits.install,
     "added-tokens": added_tokens.install,
     "linear": linear.install,
     "experts": experts.install,

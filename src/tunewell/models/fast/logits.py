@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tunewell.hardware.matmul import Backends, multiply
 from tunewell.models.fast.added_tokens import AddedRows
-from tunewell.models.network import Network, compute_dtype
+from tunewell.models.network import Network, TokenScore, compute_dtype
 
 LOGITS_PER_CHUNK = 2**24
 CACHED_LOGITS = 2**19  # that a CPU turns into their gradient at a time
@@ -33,13 +33,14 @@ class _Settings:
     needs_grad: bool
     summed: bool
     label_smoothing: float
+    score: TokenScore | None  # in place of the cross-entropy
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Each token's loss, or their sum. `inputs`: the hidden states, weight, bias and added rows."""
 
     @staticmethod
-    def forward(ctx: Any, settings: _Settings, targets: Tensor, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, settings: _Settings, targets: Any, *inputs: Any) -> Tensor:
         wanted = [settings.needs_grad and needed for needed in ctx.needs_input_grad[2:]]
         # A weight's gradient adds up all tokens, so with a loss for each it awaits the backward.
         ctx.is_deferred = not settings.summed and any(wanted[1:])
@@ -61,7 +62,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def _run_chunks(
     inputs: Sequence[Any],
-    targets: Tensor,
+    targets: Any,
     settings: _Settings,
     dtype: torch.dtype,
     wanted: list[bool],
@@ -75,7 +76,7 @@ def _run_chunks(
     settings, ids = replace(settings, needs_grad=any(wanted)), settings.added_ids
     x, w, b, added = (None if tensor is None else tensor.to(dtype) for tensor in inputs)
     assert x is not None and w is not None
-    losses = x.new_empty(len(x), dtype=torch.float32)
+    losses = []
     logits_per_chunk = 8 * LOGITS_PER_CHUNK if x.is_cuda else LOGITS_PER_CHUNK
     chunks = math.ceil(len(x) / max(MIN_ROWS, logits_per_chunk // len(w)))
     for chunk in range(chunks):
@@ -83,7 +84,10 @@ def _run_chunks(
         logits = multiply(settings.backends.vocabulary, x[span], w, b)
         if ids is not None and added is not None:
             logits.index_copy_(1, ids, F.linear(x[span], added, None if b is None else b[ids]))
-        losses[span] = _into_gradient(logits, targets[span], settings)
+        if settings.score:
+            losses.append(_score_into_gradient(logits, span, settings))
+        else:
+            losses.append(_into_gradient(logits, targets[span], settings))
         grad = logits if loss_weights is None else logits.mul_(loss_weights[span, None])
         if grad_bias is not None:
             grad_bias += grad.sum(0, dtype=torch.float32)
@@ -96,7 +100,7 @@ def _run_chunks(
             grad_hidden[span].add_(multiply(settings.backends.input_gradient, grad, w.t()))
         _add_matmul(grad_weight, grad.t(), x[span])
         del logits, grad  # before the next chunk is made
-    return losses, grads
+    return torch.cat(losses) if losses else x.new_empty(0, dtype=torch.float32), grads
 
 
 def _zeros_to_add_to(like: Tensor) -> Tensor:
@@ -113,6 +117,26 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         total += left @ right
+
+
+def _score_into_gradient(logits: Tensor, span: slice, settings: _Settings) -> Tensor:
+    """Like `_into_gradient`, for a task's own function, whose gradient autograd finds."""
+    assert settings.score is not None
+    rows = max(1, 8 * CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    scores, start = [], span.start
+    for part in logits.split(rows):
+        with torch.set_grad_enabled(settings.needs_grad):
+            raw = part.detach().float().requires_grad_(settings.needs_grad)
+            final = raw if settings.scale == 1 else raw * settings.scale
+            if settings.softcap:
+                final = settings.softcap * (final / settings.softcap).tanh()
+            score = settings.score(final, slice(start, start + len(part)))
+            grads = torch.autograd.grad(score.sum(), raw) if settings.needs_grad else None
+        if grads:
+            part.copy_(grads[0])
+        scores.append(score.detach())
+        start += len(part)
+    return torch.cat(scores)
 
 
 def _into_gradient(logits: Tensor, targets: Tensor, settings: _Settings) -> Tensor:
@@ -168,7 +192,7 @@ def _loss_and_gradient(
 
 def install(network: Network) -> bool:
     core = network.core
-    if network.output != "vocabulary" or core.config.is_encoder_decoder:
+    if network.output != "vocabulary" or (core.config.is_encoder_decoder and not network.packed):
         return False
     layer = core.get_output_embeddings()
     added = AddedRows.of(layer)
@@ -181,9 +205,13 @@ def install(network: Network) -> bool:
     softcap = getattr(config, "final_logit_softcapping", None)
 
     def forward(
-        hidden: Tensor, targets: Tensor | None = None, summed: bool = True, smoothing: float = 0.0
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        summed: bool = True,
+        smoothing: float = 0.0,
+        score: TokenScore | None = None,
     ) -> Tensor:
-        if targets is None:
+        if targets is None and score is None:
             return plain(hidden)
         active = added if added and added.is_active else None
         settings = _Settings(
@@ -195,6 +223,7 @@ def install(network: Network) -> bool:
             needs_grad=torch.is_grad_enabled(),
             summed=summed,
             label_smoothing=smoothing,
+            score=score,
         )
         rows = active.rows if active else None
         return _ChunkedLoss.apply(settings, targets, hidden, linear.weight, linear.bias, rows)

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from tunewell.models.fast.attention import disentangled, dispatch
+from tunewell.models.fast.attention import disentangled, dispatch, relative
 from tunewell.models.network import Network
 from tunewell.models.parts import idle_weights
 
@@ -36,6 +36,8 @@ def install(network: Network) -> bool:
     core = network.core
     if disentangled.applies(network):
         disentangled.install(network)
+    elif relative.applies(network):
+        relative.install(network)
     elif is_possible(network):
         transformers.AttentionInterface.register(IMPLEMENTATION, dispatch.attend)
         network.patch(core.config, "_attn_implementation", IMPLEMENTATION)
@@ -67,7 +69,7 @@ def _unpack_for_the_head(network: Network) -> None:
     context = network.context
 
     def unpacked(hidden: Tensor) -> Tensor:
-        if hidden.shape[1] == len(context.batch.examples):  # first tokens alone
+        if hidden.shape[1] == len(context.batch.lengths):  # first tokens alone
             return hidden.transpose(0, 1)
         return context.batch.padded(hidden.squeeze(0))
 

@@ -208,7 +208,7 @@ def _auto_class(source: ModelSource, settings: dict[str, Any], config: Any) -> A
     # Without a task, PEFT notes the model's class.
     name = (settings.get("auto_mapping") or {}).get("base_model_class")
     name = name or next(iter(config.architectures or ()), "")
-    for auto in [*AUTO_CLASSES.values(), "AutoModelForMaskedLM", "AutoModelForImageTextToText"]:
+    for auto in [*AUTO_CLASSES.values(), "AutoModelForImageTextToText"]:
         mapping = getattr(transformers, auto)._model_mapping
         if type(config) in mapping and getattr(mapping[type(config)], "__name__", "") == name:
             return getattr(transformers, auto)

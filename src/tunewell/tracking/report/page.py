@@ -95,6 +95,14 @@ def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
             for key, after in summary.items()
             if f"before/{key}" in summary
         ],
+        "Student and teacher": [
+            {
+                "figure": key.replace("_", " "),
+                "student": summary.get(f"student/{key}", summary.get(key)),
+                "teacher": summary[f"teacher/{key}"],
+            }
+            for key in (k.removeprefix("teacher/") for k in summary if k.startswith("teacher/"))
+        ],
         "Confusions": evaluation.confusions,
         "Classes, the weakest first": sorted(evaluation.per_class, key=lambda row: row["f1"]),
         "Most confident errors": evaluation.confident_errors,
@@ -176,7 +184,7 @@ def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[Any]]:
 def _format_value(value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(value, float) and abs(value) >= 1000:
+    if (isinstance(value, float) and abs(value) >= 1000) or (type(value) is int and value >= 10**6):
         words = f"{value:,.0f}"
     elif isinstance(value, float):
         words = f"{value:.4g}"

@@ -93,7 +93,7 @@ def _evaluate(task: Task, examples: Examples, predictor: Predictor, run: Any) ->
     if type(task).evaluate is Task.evaluate or type(task).outputs is not Task.outputs:
         return None
     if task.head.output == "pooled":
-        task.targets.thresholds = loading.saved_targets(predictor.spec.config).thresholds
+        task.targets.thresholds = loading.saved_targets(predictor.spec).thresholds
     return task.evaluate(lambda _, chosen: run(chosen), examples)
 
 

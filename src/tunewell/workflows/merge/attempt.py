@@ -201,7 +201,7 @@ def _require_agreement(result: _Result) -> None:
 
 def _write_card(into: Path, request: Request, merged: Merged, result: _Result) -> None:
     base = merged.source.root.name
-    head = heads.of_adapter(merged.settings.get("task_type"))
+    head = heads.of_adapter(heads.task_type_of(merged.settings))
     if merged.model.can_generate():  # a multimodal model's adapter names no task
         head = heads.LANGUAGE_MODEL
     figures = result.figures()

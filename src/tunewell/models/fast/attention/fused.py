@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tunewell.models import dropout
 from tunewell.models.batch import Batch
-from tunewell.models.fast.attention import compiled, disentangled, tiles
+from tunewell.models.fast.attention import compiled, disentangled, relative, tiles
 from tunewell.models.network import Network
 
 _OPERANDS = "q k v upstream out grad_k grad_v"
@@ -35,7 +35,9 @@ class _Call(ctypes.Structure):
 
 def install(network: Network) -> bool:
     """Switches packed attention over to the C kernel, and returns whether it could."""
-    if not network.on_cpu or not network.packed or disentangled.applies(network):
+    if not network.on_cpu or not network.packed:
+        return False
+    if disentangled.applies(network) or relative.applies(network):
         return False
     if not compiled.library():
         return False

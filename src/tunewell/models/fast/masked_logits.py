@@ -1,0 +1,22 @@
+"""A masked language model's head reads the masked tokens alone, which are about a seventh."""
+
+from typing import Any
+
+from tunewell.models.network import Network
+
+
+def install(network: Network) -> bool:
+    if network.output != "masked":
+        return False
+    body = network.core.base_model
+    body_forward = body.forward
+
+    def forward(*arguments: Any, **inputs: Any) -> Any:
+        output, batch = body_forward(*arguments, **inputs), network.context.batch
+        places = batch.supervised if network.packed else batch.places[batch.supervised]
+        hidden = output.last_hidden_state.flatten(0, 1)
+        output.last_hidden_state = hidden.index_select(0, places)[None]
+        return output
+
+    network.patch(body, "forward", forward)
+    return True
