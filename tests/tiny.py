@@ -194,13 +194,14 @@ def tagged(count, seed=0):
 
 
 def with_entities(count, seed=0):
-    """Rows of `tokens` and `tags`. A run of one topic's words is an entity."""
+    """Rows of `tokens` and `tags`. An entity has one or two of a topic's words."""
     rng, rows = random.Random(seed), []
     for _ in range(count):
         tokens, tags = [], []
         for name in rng.choices(list(TOPICS), k=rng.randint(1, 3)):
             fillers = rng.choices([word for word in FILLERS if word.isalpha()], k=rng.randint(1, 3))
-            entity = rng.choices([*TOPICS[name], f"{TOPICS[name][0]}est"], k=rng.randint(1, 2))
+            opening, going_on = TOPICS[name][:2], [f"{word}est" for word in TOPICS[name][2:]]
+            entity = [rng.choice(opening), *rng.choices(going_on, k=rng.randint(0, 1))]
             tokens += fillers + entity
             tags += ["O"] * len(fillers) + [f"B-{name}"] + [f"I-{name}"] * (len(entity) - 1)
         rows.append({"tokens": tokens, "tags": tags})

@@ -54,7 +54,7 @@ def test_a_classifier_learns_by_label_names_also_from_rows_without_a_label(model
 
 def test_a_tagger_learns_word_by_word_from_a_teacher_with_other_tokens(model):
     rows = tiny.with_entities(6)
-    other = model("distilbert", added=("coldest", "hotest", "mildest"))
+    other = model("distilbert", added=("est",))
     teacher = tiny.train(other, rows, "train.steps=1")
     mixed = [*rows[:3], *({"tokens": row["tokens"]} for row in rows[3:])]
     run, gradient = tiny.gradient(model("bert"), mixed, *CALM, taught_by(teacher.path))
@@ -181,6 +181,6 @@ def test_soft_labels_by_name_in_cells_or_in_columns(model):
         assert [e.soft_label.tolist() for e in tiny.examples(ready)] == contract.close_to(
             PROBS, 1e-6
         )
-    rows = [{"text": "hot", "label": probs} for probs in [*PROBS, *PROBS, [0.5, 0.1, 0.1]]]
-    with pytest.raises(tunewell.Refused, match=r"line 7: the label's probabilities add up to 0\.7"):
-        tiny.prepared(model("bert"), rows)
+    rows = [{"text": "hot", "label": probs} for probs in [*PROBS, [0.5, 0.1, 0.1]]]
+    with pytest.raises(tunewell.Refused, match=r"line 4: the label's probabilities add up to 0\.7"):
+        tiny.prepared(model("bert"), rows, "data.label_type=single")

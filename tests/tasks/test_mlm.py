@@ -59,7 +59,7 @@ def test_other_tasks_start_from_its_run(model):
         kept = weights.get(name, weights.get(f"bert.{name}"))
         assert torch.equal(kept, tiny.weights(adapted)[f"bert.{name}"])
 
-    adapter = tiny.train(adapted.path, texts, "task=mlm", short, "lora.rank=2")
+    adapter = tiny.train(model("bert"), texts, "task=mlm", short, "lora.rank=2")
     with pytest.raises(tunewell.Refused, match="Run `tunewell merge"):
         tiny.train(adapter.path, tiny.labelled(6), short)
     assert tiny.train(tunewell.merge(adapter).path, tiny.labelled(6), short).state == "succeeded"

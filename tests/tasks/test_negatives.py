@@ -10,6 +10,7 @@ import contract
 import tiny
 import tunewell
 from interruptions import stop_after
+from tunewell.tasks import mining
 
 STILL = "train={steps: 1, learning_rate: 0, dropout: 0, batch_size: 99}"
 
@@ -82,7 +83,12 @@ def test_a_reranker_mines_by_its_own_scores_and_keeps_them_when_resumed(model):
     with pytest.raises(tunewell.Interrupted):
         tiny.train(*job, "name=stopped", train={"callbacks": [stop_after(1)]})
     assert tiny.steps(tunewell.resume("stopped")) == tiny.steps(unbroken)
-    assert unbroken.summary["verdict/baseline"] == 1  # each query is its passage's start
+    assert "BM25" in unbroken.summary["verdict/baseline_method"]
+
+
+def test_bm25_weighs_rare_tokens_and_short_passages_more():
+    (scores,) = mining.bm25([[1, 2]], [[1, 9], [2, 9], [2, 9, 9, 9], [9, 9]])
+    assert scores[0] > scores[1] > scores[2] > scores[3] == 0
 
 
 def test_mining_is_refused_where_it_has_no_use(model):

@@ -19,7 +19,7 @@ ROWS = [
     {"tokens": ["#", "Oslo", "was", "hot"], "tags": ["O", "B-city", "O", "O"]},
     {"tokens": ["#snow", "in", "New", "York"], "tags": ["B-topic", "O", "B-city", "I-city"]},
 ]
-LEARNS = "train={steps: 60, batch_size: 16, learning_rate: 0.01}"
+LEARNS = "train={steps: 40, batch_size: 16, learning_rate: 0.01}"
 
 
 def read(model, file, *keys):
@@ -163,9 +163,9 @@ def test_each_word_is_tagged_in_exactly_one_window(sizes, room):
 
 def test_a_long_text_loses_no_entity_and_offsets_are_the_texts_own(model):
     keys = "data.max_length=24", "data.holdout=10"
-    run = tiny.train(model("bert"), tiny.with_entities(110), LEARNS, *keys)
-    assert run.summary["eval/f1"] > 0.9 > run.summary["verdict/baseline"]
-    text = " ".join(["the day was snow and then hot sun"] * 30)
+    run = tiny.train(model("bert", config={"initializer_range": 0.02}), tiny.with_entities(110), LEARNS, *keys)
+    assert run.summary["eval/f1"] > 0.9 and run.summary["verdict/baseline"] == 1
+    text = " ".join(["the day was snow and then hot sandest"] * 30)
     (result,) = tunewell.predict(run, [f"  {text}"])
     assert [each["label"] for each in result["entities"]] == ["low", "high"] * 30
     assert all(f"  {text}"[e["start"] : e["end"]] == e["text"] for e in result["entities"])

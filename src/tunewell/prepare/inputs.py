@@ -8,7 +8,7 @@ from tunewell.console import say, warn
 from tunewell.data import columns, unread
 from tunewell.data.columns import Header, Roles
 from tunewell.data.listing import other_splits, settle_documents
-from tunewell.data.rows import Chunk
+from tunewell.data.rows import Chunk, folded
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused
 from tunewell.files import read_json
@@ -100,7 +100,7 @@ def _open_training_sources(job: Job) -> list[OpenSource]:
         # Files of different shapes in one list are a mixture.
         if isinstance(train, list) or len(train.path) == 1:
             raise
-        if train.limit or train.columns or job.data.columns.roles():
+        if train.limit or train.columns or (job.data.columns.roles() and not job.distill):
             raise
         job.data.train = [train.model_copy(update={"path": [path]}) for path in train.path]
         opened = _recognise_each(job)
@@ -145,8 +145,10 @@ def _roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     sample = first_chunk(rows, inputs)
     header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
     roles = tasks.find(str(job.task)).guess_inputs(header)
-    has_others = bool(set(header.free) - set(columns.names_in(roles)))
-    if not roles or (has_others and (not given or inputs != given)):
+    # A later file, or a later row of JSON, may have a column that the first rows lack.
+    later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)
+    others = {*header.free, *later} - set(map(folded, columns.names_in(roles)))
+    if not roles or (others and (not given or inputs != given)):
         return None
     rows.notes[f"{rows.title} has no labels, so its rows learn from the teacher alone."] = False
     return roles

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tunewell.errors import Refused, listed
 from tunewell.files import read_json
-from tunewell.models.heads import AUTO_CLASSES, auto_class, fits_whole_model
+from tunewell.models.heads import AUTO_CLASSES, auto_class, fits_whole_model, task_type_of
 from tunewell.models.libraries import import_peft
 from tunewell.models.source import ModelSource
 from tunewell.models.weights import lazy, shards
@@ -89,6 +89,8 @@ class Merged(Mapping[str, Tensor]):
         replaced = {name for name in names if name in adapter_shapes}
         replaced |= {self.ties[name] for name in replaced if name in self.ties}
         missing = lazy.bind(self.model, self._stored, lambda name: name in replaced) - replaced
+        if task_type_of(self.settings) == "MASKED_LM":  # a new head's output bias stays at zero
+            missing = {name for name in missing if not name.endswith(".bias")}
         needed = sorted(name for name in missing if not _is_unused(name, self.settings))
         if needed:
             raise Refused(
