@@ -32,8 +32,10 @@ def matrix_rate() -> float:
     return 2 * 1024 * 768 * 3072 / best
 
 
-def operations(work: Workload, data: Path) -> float:
-    """For an average example, forward and backward."""
+def operations(work: Workload, data: Path) -> float | None:
+    """For an average example, forward and backward. None for a task that isn't worked out here."""
+    if work.task not in ("classify", "tag", "embed", "sft", "dpo"):
+        return None
     with tempfile.TemporaryDirectory() as scratch, muted():
         prepared = prepare(open_inputs(loading.load(None, *work.job(data, Path(scratch)))))
     train, size = prepared.splits["train"], prepared.spec.size

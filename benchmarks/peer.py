@@ -38,6 +38,43 @@ def classify(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> An
     return transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
 
 
+def tag(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    names = sorted({name for tags in rows["tags"] for name in tags})
+
+    def encode(row: dict[str, Any]) -> Any:
+        inputs = tokenizer(row["tokens"], is_split_into_words=True)
+        inputs["labels"] = [
+            -100 if word in (None, before) else names.index(row["tags"][word])
+            for before, word in itertools.pairwise([None, *inputs.word_ids()])
+        ]
+        return inputs
+
+    model = transformers.AutoModelForTokenClassification.from_pretrained(
+        work.model, num_labels=len(names)
+    )
+    collator = transformers.DataCollatorForTokenClassification(tokenizer)
+    arguments = transformers.TrainingArguments(**settings)
+    return transformers.Trainer(model, arguments, collator, rows.map(encode))
+
+
+def mlm(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    rows = rows.map(lambda row: tokenizer(row["text"], max_length=work.length, truncation=True))
+    model = transformers.AutoModelForMaskedLM.from_pretrained(work.model)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer)
+    return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, rows)
+
+
+def seq2seq(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    rows = rows.map(lambda row: tokenizer(row["prompt"], text_target=row["completion"]))
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(work.model)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
+    arguments = transformers.Seq2SeqTrainingArguments(**settings)
+    return transformers.Seq2SeqTrainer(model, arguments, collator, rows)
+
+
 def sft(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     import peft
     import trl
@@ -127,7 +164,7 @@ def main(place: str, task: str, model: str, batch: str, length: str, *given: str
     else:
         with (folder / "rows.jsonl").open(encoding="utf-8") as lines:
             rows = datasets.Dataset.from_list(list(map(json.loads, lines)))
-        trainers = {"classify": classify, "sft": sft, "embed": embed, "dpo": dpo}
+        trainers = {each.__name__: each for each in (classify, tag, mlm, seq2seq, sft, embed, dpo)}
         trainer = trainers[task](work, rows, settings)
         trainer.add_callback(ends)
         trainer.train()

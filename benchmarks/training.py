@@ -40,14 +40,16 @@ def compare(name: str, data: Path, tuning: str, repeats: int, llama_factory: str
         if llama_factory and name == "dolly" and not repeat:
             words = f"llama-factory {usual}"
             peers[words] = [theirs(work, data, words, llama_factory)]
-    most = max(rates) / limit.operations(work, data)
+    operations, beside_limit = limit.operations(work, data), ["", ""]
+    if operations:
+        most = max(rates) / operations
+        beside_limit = [f"{most:.1f}", spread([100 * result.speed / most for result in own])]
     for words, results in peers.items():
         cells = []
         for mine, others in zip(zip(*own, strict=True), zip(*results, strict=True), strict=True):
             ratios = [a / b for a, b in zip(mine, others, strict=False)]
             cells += map(spread, (mine, others, ratios))
-        shares = spread([100 * result.speed / most for result in own])
-        row(f"`{name}`", words, *cells, f"{max(rates) / 1e9:.0f}", f"{most:.1f}", shares)
+        row(f"`{name}`", words, *cells, f"{max(rates) / 1e9:.0f}", *beside_limit)
 
 
 def main() -> None:

@@ -3,15 +3,18 @@
 import csv
 import json
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 UNTIMED_STEPS = 2
 DISTILBERT = "distilbert/distilbert-base-uncased"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-Row = dict[str, str]
+T5 = "google-t5/t5-small"
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Workload:
     steps: int
     length: int
     tunings: tuple[str, ...]  # of the peer, in peer.py's words, without the precision
+    keys: tuple[str, ...] = ()  # tunewell's further overrides
 
     def short(self) -> "Workload":
         """A quarter of the steps, for the settings that are only compared with each other."""
@@ -43,7 +47,7 @@ class Workload:
             f"model={self.model}", f"output={folder}", "name=ours", f"data.train={file}",
             "data.holdout=0", f"data.max_length={self.length}", f"train.batch_size={self.batch}",
             "train.epochs=1", "compute.device=cpu",
-            *(["lora.rank=8"] if self.task in ("sft", "dpo") else []),
+            *(["lora.rank=8"] if self.task in ("sft", "dpo") else []), *self.keys,
         ]  # fmt: skip
 
 
@@ -64,6 +68,24 @@ def intents(data: Path) -> list[Row]:
 def abstracts(data: Path) -> list[Row]:
     file = data / "medical_abstracts/medical_tc_test.csv"
     return _labelled(file, "medical_abstract", "condition_label")
+
+
+def documents(data: Path) -> list[Row]:
+    return [{"text": row["text"]} for row in abstracts(data)]
+
+
+def sentences(data: Path) -> list[Row]:
+    content = (data / "wnut17/wnut17train.conll").read_text(encoding="utf-8")
+    rows = []
+    for block in re.split(r"\n\t?\n", content.strip()):
+        tokens, tags = zip(*(line.split("\t") for line in block.split("\n")), strict=True)
+        rows.append({"tokens": list(tokens), "tags": list(tags)})
+    return rows
+
+
+def utterances(data: Path) -> list[Row]:
+    rows = _labelled(data / "viggo/train.csv", "mr", "ref")
+    return [{"prompt": row["text"], "completion": row["label"]} for row in rows]
 
 
 def instructions(data: Path) -> list[Row]:
@@ -110,4 +132,11 @@ WORKLOADS = {
     # Smaller passes would change its in-batch negatives, unless the gradients are cached.
     "pairs": Workload("embed", MINILM, passages, 32, 14, 256, ("", "cached=4", "compile")),
     "preferences": Workload("dpo", SMOLLM, preferences, 16, 6, 512, ("no-recompute micro=4",)),
+    "entities": Workload("tag", DISTILBERT, sentences, 16, 22, 128, (
+        "by-length", "by-length micro=8",
+    )),
+    "masks": Workload("mlm", DISTILBERT, documents, 16, 6, 512, (
+        "by-length micro=4", "by-length micro=2", "by-length micro=1",
+    ), keys=("task=mlm", "data.on_too_long=truncate")),
+    "viggo": Workload("seq2seq", T5, utterances, 16, 14, 256, ("by-length", "by-length micro=8")),
 }  # fmt: skip

@@ -163,7 +163,9 @@ def test_each_word_is_tagged_in_exactly_one_window(sizes, room):
 
 def test_a_long_text_loses_no_entity_and_offsets_are_the_texts_own(model):
     keys = "data.max_length=24", "data.holdout=10"
-    run = tiny.train(model("bert", config={"initializer_range": 0.02}), tiny.with_entities(110), LEARNS, *keys)
+    run = tiny.train(
+        model("bert", config={"initializer_range": 0.02}), tiny.with_entities(110), LEARNS, *keys
+    )
     assert run.summary["eval/f1"] > 0.9 and run.summary["verdict/baseline"] == 1
     text = " ".join(["the day was snow and then hot sandest"] * 30)
     (result,) = tunewell.predict(run, [f"  {text}"])
