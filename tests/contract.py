@@ -3,6 +3,7 @@
 tasks/test_contract.py, workers/test_same_result.py and gpu/test_tasks.py each run over `CASES`.
 """
 
+import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Case:
     loss: Callable  # (model, tokenizer, rows): a step's mean loss
     prediction: Callable  # (model, tokenizer, row): one value of `predict`'s result, by its name
     keys: Callable = lambda folder: []  # that name the task, where its columns don't
+    reads_one_text: bool = True  # whether a row's first cell is all that `prediction` needs
 
 
 def encoded(tokenizer, text):
@@ -58,6 +60,68 @@ def preference_loss(model, tokenizer, rows):
         for row in rows
     ])  # fmt: skip
     return -F.logsigmoid(0.1 * (margins - margins.detach())).mean()
+
+
+def rated(count, seed=0):
+    sides = [("chosen", True), ("rejected", False)] * count
+    return [
+        {"prompt": row["prompt"], "completion": row[side], "label": is_good}
+        for row, (side, is_good) in zip(tiny.preferences(count, seed), sides, strict=False)
+    ]
+
+
+def rating_loss(model, tokenizer, rows):
+    """The model is its own reference, so the baseline is 0."""
+    losses = torch.stack([reply_losses(model, tokenizer, r["prompt"], r["completion"]).sum() for r in rows])  # fmt: skip
+    signs = torch.tensor([1 if row["label"] else -1 for row in rows])
+    return (0.1 * signs * (losses - losses.detach())).sigmoid().mean()
+
+
+def score(model, tokenizer, row, side):
+    return model(**encoded(tokenizer, row["prompt"] + row[side] + tokenizer.eos_token)).logits[0, 0]
+
+
+def ranking_loss(model, tokenizer, rows):
+    margins = [score(model, tokenizer, r, "chosen") - score(model, tokenizer, r, "rejected") for r in rows]  # fmt: skip
+    return -F.logsigmoid(torch.stack(margins)).mean()
+
+
+def chosen_score(model, tokenizer, row):
+    return {"chosen_score": score(model, tokenizer, row, "chosen").item()}
+
+
+def prompts(count, seed=0):
+    return [{"prompt": row["prompt"]} for row in tiny.exchanges(count, seed)]
+
+
+RECORDED = """
+import json
+
+def low_ids(prompts, completion_ids, **_):
+    rewards = [-sum(ids) / 1000 for ids in completion_ids]
+    with open({file!r}, "w") as file:
+        json.dump(list(zip(prompts, completion_ids, rewards)), file)
+    return rewards
+"""
+
+
+def rewarded(folder):
+    """A reward that also writes down the answers it was last given."""
+    Path(folder, "rewards.py").write_text(RECORDED.format(file=f"{folder}/answers.json"))
+    return ["task=grpo", f"grpo={{rewards: '{folder}/rewards.py:low_ids', samples: 3, max_new_tokens: 4}}"]  # fmt: skip
+
+
+def policy_loss(model, tokenizer, rows):
+    texts, answers, rewards = zip(*json.loads(Path("answers.json").read_text()), strict=True)
+    assert sorted(texts) == sorted([row["prompt"] for row in rows] * 3)
+    rewards = torch.tensor(rewards).view(-1, 3)
+    advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    losses = []
+    for text, ids, advantage in zip(texts, answers, advantages.flatten(), strict=True):
+        logits = model(torch.tensor([tokenizer(text)["input_ids"] + ids[:-1]])).logits
+        log_probs = -F.cross_entropy(logits[0, -len(ids) :], torch.tensor(ids), reduction="none")
+        losses.append(-advantage * (log_probs - log_probs.detach()).exp())
+    return torch.cat(losses).mean()
 
 
 def answer(model, tokenizer, row):
@@ -169,6 +233,12 @@ CASES = {
     "mlm": Case(
         "distilbert", with_a_gap, "AutoModelForMaskedLM", masked_loss, filled_gap,
         keys=lambda folder: ["task=mlm"],
+    ),
+    "grpo": Case("llama", prompts, CAUSAL, policy_loss, answer, keys=rewarded),
+    "kto": Case("gpt2", rated, CAUSAL, rating_loss, answer),
+    "reward": Case(
+        "llama", tiny.preferences, CLASSIFIER, ranking_loss, chosen_score,
+        keys=lambda folder: ["task=reward"], reads_one_text=False,
     ),
     "counts": Case(
         "bert", counted, CLASSIFIER, count_loss, count,

@@ -75,9 +75,10 @@ ROLES = (
     "anchor positive negative score chosen rejected tokens tags spans"
 )
 KEYS = {
-    "": "version name output task model revision trust_remote_code data lora distill train eval save compute env slurm ray track hub sweep trial",
+    "": "version name output task model revision trust_remote_code data lora distill grpo train eval save compute env slurm ray track hub sweep trial",
     "sweep.": "trials space parallel",
     "trial.": "bar",
+    "grpo.": "rewards weights samples max_new_tokens temperature kl timeout",
     "distill.": "teacher temperature weight",
     "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts pass_env",
     "track.": "tensorboard mlflow experiment registered_name wandb",
@@ -93,7 +94,7 @@ KEYS = {
     **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights label_smoothing mask_rate beta callbacks",
+    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks",
     "eval.": "every metric patience threshold calibrate samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",

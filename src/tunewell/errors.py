@@ -36,6 +36,10 @@ class Failed(Exception):
     """The run started and then failed. Its folder holds the log and the checkpoints."""
 
 
+class BadReward(Failed):
+    """A reward has failed. The run that catches it adds what was saved, and how to go on."""
+
+
 class Diverged(Exception):
     """The loss is no longer finite. The run that catches it says what was saved, and fails."""
 

@@ -9,6 +9,7 @@ import trl
 
 import tiny
 import tunewell
+import with_trl
 from interruptions import crash_in
 from tunewell.tasks.dpo import Dpo
 from tunewell.training import baseline
@@ -164,8 +165,35 @@ def test_each_layout_of_preferences_learns_the_last_reply_alone(model, row):
 @pytest.mark.parametrize(
     ("rows", "key"),
     [(tiny.preferences(2), "train.dropout=0.1"), (tiny.exchanges(2), "train.beta=0.1"),
+     (tiny.preferences(2), "train.gamma=1"), (tiny.exchanges(2), "train.loss=orpo"),
      (tiny.preferences(2), "eval.samples=2"), (tiny.exchanges(2), "data.query_prefix=q")],
 )  # fmt: skip
 def test_a_key_that_the_task_would_ignore_is_refused(model, rows, key):
     with pytest.raises(tunewell.Refused, match=key.partition("=")[0]):
         tiny.prepared(model("llama"), rows, key)
+
+
+@pytest.mark.parametrize("loss", ["ipo", "simpo", "orpo"])
+@pytest.mark.parametrize("lora", [[], ["lora.rank=4"]], ids=["full", "lora"])
+def test_each_other_loss_and_its_gradient_equal_trls(model, monkeypatch, loss, lora):
+    from trl.experimental import cpo, orpo
+
+    if loss != "ipo":
+        monkeypatch.delattr(baseline, "reference")
+    job = model("llama", config=CALM, bos=True), tiny.preferences(6), f"train.loss={loss}", *lora
+    run = with_trl.train(*job, "compute.micro_batch_tokens=60")
+    settings = with_trl.settings(6) | {"remove_unused_columns": False}
+    trainer, config, own = {
+        "ipo": (trl.DPOTrainer, trl.DPOConfig, {"loss_type": ["ipo"]}),
+        "simpo": (cpo.CPOTrainer, cpo.CPOConfig, {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2}),
+        "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig, {}),
+    }[loss]
+    inputs = with_trl.inputs(with_trl.unmoved(*job), job[1])
+    with_trl.assert_same_steps(run, trainer(args=config(**settings | own), **inputs))
+
+
+@pytest.mark.parametrize("loss", ["simpo", "orpo"])
+def test_a_loss_without_a_reference_is_scored_before_and_after(model, loss):
+    keys = f"train={{loss: {loss}, steps: 8, learning_rate: 0.01}}", "data.holdout=10"
+    summary = tiny.train(model("llama"), tiny.preferences(40), *keys).summary
+    assert summary["eval/loss"] < summary["before/eval/loss"] and summary["eval/accuracy"] == 1

@@ -41,7 +41,7 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
         ),
         f"train={{steps: 20, batch_size: 5, warmup: 0, optimizer: {optimizer}, clip: {clip}}}",
         f"train.learning_rate={rate}",
-        *(["train.dropout=0.1"] if task != "dpo" else []),
+        *(["train.dropout=0.1"] if task not in ("dpo", "grpo", "kto", "reward") else []),
         *(["lora.rank=4"] if lora else []),
         *(["lora.variant=dora"] if lora == "dora" else []),
         "eval={every: 10, metric: loss}",

@@ -66,9 +66,11 @@ class Recipe:
     skip_bad_rows: bool = False
     refuse_too_long: bool = False
     roles: dict[str, list[str]] = field(default_factory=dict)  # by which a row is shown
+    every_column: bool = False
 
     def chunks(self) -> Iterator[Chunk]:
-        return self.rows.chunks([*self.columns, self.group_by] if self.group_by else self.columns)
+        wanted = [*self.columns, self.group_by] if self.group_by else self.columns
+        return self.rows.chunks(wanted, every_column=self.every_column)
 
 
 class Cache:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from tunewell.errors import Refused
+from tunewell.errors import BadReward, Refused
 
 Value = TypeVar("Value")
 
@@ -56,16 +56,17 @@ class World:
     def from_main(self, decide: Callable[[], Value]) -> Value:
         """Calls `decide` on the main worker alone, and returns its result on all.
 
-        If it raises `Refused`, so does every worker.
+        If it raises `Refused` or `BadReward`, so does every worker.
         """
         value: Any = None
         refusal = None
         if self.is_main:
             try:
                 value = decide()
-            except Refused as error:
-                refusal = str(error)
+            except (Refused, BadReward) as error:
+                refusal = BadReward if isinstance(error, BadReward) else Refused, str(error)
         value, refusal = self.gather((value, refusal))[0]
         if refusal is not None:
-            raise Refused(refusal)
+            kind, message = refusal
+            raise kind(message)
         return value

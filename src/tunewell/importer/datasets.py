@@ -123,7 +123,7 @@ def _columns(
     if stage == "pt":
         return {"text": columns["prompt"]}
     unused = ["chosen", "rejected"]
-    if stage == "dpo":
+    if stage in ("dpo", "rm"):
         columns["prompt"] = columns.pop("messages", None) or columns["prompt"]
         unused = ["response", "label"]
     return {role: column for role, column in columns.items() if column and role not in unused}

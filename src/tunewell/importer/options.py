@@ -14,7 +14,9 @@ from tunewell.importer.launch import Launch
 from tunewell.job.loading import BLANK
 from tunewell.job.trackers import TRACKERS
 
-TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
+TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
+PAIR_LOSSES = {"sigmoid": None, "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
+RATED_STAGES = ("dpo", "kto", "rm")  # which are never packed, and train without dropout
 GPUS_PER_NODE = 8  # on the usual large node
 TEMPLATES = ("llama2", "alpaca", "chatml")
 REPORT_TO = [name for name, spec in TRACKERS.items() if spec.keys[0] == f"track.{name}"]
@@ -95,9 +97,10 @@ class Translation:
         stage = str(self._take("stage", "sft"))
         self._take("do_train")
         self._take("do_eval")
-        if stage not in TASKS or self._take("pref_loss", "sigmoid") != "sigmoid":
+        if stage not in TASKS or self._options.get("pref_loss", "sigmoid") not in PAIR_LOSSES:
             raise Refused(
-                "Only the stages sft, pt and dpo, with the sigmoid loss, can be imported."
+                f"Only the stages {', '.join(TASKS)} can be imported, and for pref_loss only "
+                f"{', '.join(PAIR_LOSSES)}."
             )
         model = self._path(self._take("model_name_or_path", "<model_name_or_path>"))
         adapters = [self._path(name) for name in other_work.adapters_in(self._options)]
@@ -267,8 +270,8 @@ class Translation:
             self.notes.append("The adapter trains on, with its own rank and targets.")
             return {"targets": "all-linear", "quantize": quantize}
         dropout = self._take("lora_dropout")
-        if dropout and stage == "dpo":
-            self._left_out["lora_dropout"], dropout = "dpo trains without dropout", None
+        if dropout and stage in RATED_STAGES:
+            self._left_out["lora_dropout"], dropout = f"{TASKS[stage]} trains without dropout", None
         variants = [name for name in ("dora", "rslora") if self._flag(f"use_{name}")]
         if len(variants) > 1:
             self._left_out["use_rslora"] = "lora.variant is DoRA or rsLoRA, not both"
@@ -285,7 +288,7 @@ class Translation:
         train = {"batch_size": self._batch_size()}
         is_neat = self._flag("neat_packing")
         is_packed = other_work.is_true(self._take("packing", stage == "pt")) or is_neat
-        if is_packed and stage != "dpo":  # for which LLaMA-Factory ignores it
+        if is_packed and stage not in RATED_STAGES:  # for which LLaMA-Factory ignores it
             train = {"batch_tokens": _product(train["batch_size"], data["max_length"])}
             self.notes.append(
                 "For packing, train.batch_tokens is that many rows of cutoff_len tokens. "
@@ -310,10 +313,22 @@ class Translation:
             "clip": self._take("max_grad_norm", 1),
             "optimizer": self._choice("optim", OPTIMIZERS, "adamw_torch"),
         }
-        if stage == "dpo":
-            train["beta"] = self._take("pref_beta", self._take("dpo_beta"))
-        train["seed"] = self._take("seed", 42)
-        return train
+        return train | self._preferences(stage) | {"seed": self._take("seed", 42)}
+
+    def _preferences(self, stage: str) -> dict[str, Any]:
+        if stage not in ("dpo", "kto"):
+            return {}
+        keys = {"beta": self._take("pref_beta", self._take("dpo_beta"))}
+        if stage == "kto":
+            weights = {
+                "good": self._take("kto_chosen_weight"),
+                "bad": self._take("kto_rejected_weight"),
+            }
+            return keys | {"class_weights": weights}
+        keys["loss"] = PAIR_LOSSES[self._take("pref_loss", "sigmoid")]
+        if keys["loss"] == "simpo":
+            keys |= {"beta": keys["beta"] or 0.1, "gamma": self._take("simpo_gamma")}
+        return keys
 
     def _batch_size(self) -> Any:
         """Multiplies out the global batch size, and notes how."""

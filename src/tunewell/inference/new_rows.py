@@ -114,6 +114,7 @@ class NewRows:
         """A guess must not read one column where the model has learned from several."""
         if self._given:
             return
+        trained = columns.without_answers(trained)
         required = {r: names for r, names in trained.items() if r not in columns.OPTIONAL_ROLES}
         expected, read = (
             columns.names_in(required),

@@ -15,7 +15,7 @@ from tunewell import tasks
 from tunewell.console import Bar, warn
 from tunewell.data import cache, columns, unread
 from tunewell.data.encoding import Cells, EncodedChunk, parse_rows
-from tunewell.data.examples import examples_in
+from tunewell.data.examples import examples_in, segments_of
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark, TooLong
 from tunewell.data.survey import Cuts
@@ -142,14 +142,14 @@ class _ChunkPredictor:
 
 def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:
     """Runs a model that doesn't write. Returns each good row's examples with their outputs."""
-    examples = [example.segments()[0] for example in examples_in(encoded)]
+    whole = examples_in(encoded)
+    examples = segments_of(whole)
+    positions = np.repeat(encoded.positions, [len(example.segments()) for example in whole])
     if not examples:
         return {}
     engine, readings = predictor.engine(task.probe, examples), defaultdict(list)
     outputs = torch.from_numpy(microbatches.predict_batches(engine, task.outputs, examples, None))
-    for position, example, output in zip(
-        encoded.positions.tolist(), examples, outputs, strict=True
-    ):
+    for position, example, output in zip(positions.tolist(), examples, outputs, strict=True):
         readings[position].append((example, output))
     return readings
 

@@ -131,7 +131,7 @@ class Predictor:
 
 def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
     of_others = set(tasks.owners_by_key()) - set(task_class.own_keys())
-    if not task_class.head.is_generative:
+    if not (task_class.head.is_generative or task_class.reads_conversations):
         of_others |= {"data.template", "data.loss_on"}
     if not task_class.head.has_classes:
         of_others.add("data.labels")

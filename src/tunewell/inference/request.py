@@ -22,7 +22,8 @@ INHERITED: dict[str, Any] = {
         "ignore_columns",
     },
     "lora": {"quantize"},
-    "train": {"beta", "mask_rate"},
+    "grpo": True,
+    "train": {"beta", "gamma", "loss", "mask_rate"},
     "eval": {"threshold", "samples", "turns", "beams"},
     "compute": {"precision"},
 }  # fmt: skip
@@ -44,7 +45,7 @@ _ROW_KEYS = (
 )
 _SCORING_KEYS = (
     "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
-    "eval.samples", "eval.turns", "data.max_target_length",
+    "eval.samples", "eval.turns", "data.max_target_length", "grpo",
 )  # fmt: skip
 KEYS = {
     "eval": (*_MODEL_KEYS, *_ROW_KEYS, *_SCORING_KEYS),
@@ -104,7 +105,9 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
     job.model = own_model
     tasks.require_known(job.task)
     if folder and trained and job.task == trained.task:
-        consent.require(folder, consent.files_of(trained, ["task"]), overrides)
+        executed = consent.files_of(trained, ["task", "grpo.rewards"])
+        kept = [piece for piece in executed if piece in consent.files_of(job)]
+        consent.require(folder, kept, overrides)
     if job.revision != "main" and Path(job.model).is_absolute():
         raise useless("revision", "the model is a folder, and not on the Hub")
     return Request(job, trained, command, overrides, base, folder)
@@ -114,6 +117,8 @@ def _inherited(
     folder: RunFolder, trained: Job, overrides: Sequence[str], evaluating: bool
 ) -> dict[str, Any]:
     keys = trained.model_dump(include=INHERITED, exclude_none=True)
+    if not evaluating:  # which alone calls the rewards
+        keys.pop("grpo", None)
     if folder.kind == "merge":  # its model is whole
         keys.pop("lora", None)
     keys["trust_remote_code"] = consent.trusts_model_code(folder, trained, overrides)

@@ -30,11 +30,11 @@ from tunewell.prepare.tokenizing import (
     tokenize,
     usable_examples,
 )
-from tunewell.tasks.base import ANSWER_METRICS, ReferenceTask, Task
+from tunewell.tasks.base import ANSWER_METRICS, ReferenceTask, Task, has_reference
 from tunewell.tasks.building import build_saved
 from tunewell.tasks.choosing import choose_metric
 from tunewell.tasks.evaluation import Evaluation
-from tunewell.training import baseline, microbatches
+from tunewell.training import baseline, runner
 
 
 @dataclass
@@ -97,13 +97,13 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             warn(warning)
 
         sample = examples.take(range(min(check.EXAMPLES, len(examples))))
-        if isinstance(task, ReferenceTask):
+        if has_reference(task):
             examples.labels = _reference_scores(predictor, task, examples, sample)
             gc.collect()  # the reference leaves before the model comes
         engine = predictor.engine(task.probe, sample)
         if task.job.eval.beams:
             engine.network.core.generation_config.num_beams = task.job.eval.beams
-        evaluation = microbatches.evaluate(engine, task, examples)
+        evaluation = runner.evaluate(engine, task, examples)
     return Scored(task, examples, evaluation, len(skipped))
 
 

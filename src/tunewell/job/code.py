@@ -1,4 +1,4 @@
-"""A user's own code: a task, a metric or a callback.
+"""A user's own code: a task, a metric, a callback or a reward.
 
 A job refers to it as `FILE.py:NAME`. A function or class given from Python gets a reference such
 as `python-1:NAME`, which holds in this process only. A run keeps a copy of each file under
@@ -18,7 +18,7 @@ from tunewell.errors import Refused, first_line, nearest
 from tunewell.job.schema import Job
 from tunewell.job.values import FILE_REFERENCE, OBJECT_REFERENCE
 
-KEYS = ("task", "eval.metric", "train.callbacks")
+KEYS = ("task", "eval.metric", "train.callbacks", "grpo.rewards")
 
 _objects: dict[str, Any] = {}  # given from Python, by reference
 _modules: dict[Path, types.ModuleType] = {}  # the files that have been executed
@@ -57,6 +57,8 @@ def references_in(job: Job) -> list[tuple[str, str]]:
     """Each piece of the user's code in a job, as (job key, reference)."""
     values = [("task", job.task), ("eval.metric", job.eval.metric)]
     values += [("train.callbacks", callback) for callback in job.train.callbacks or ()]
+    if job.grpo:
+        values += [("grpo.rewards", reward) for reward in job.grpo.rewards]
     return [(key, value) for key, value in values if value and is_reference(value)]
 
 
@@ -117,6 +119,8 @@ def copy_into(run: Path, job: Job) -> None:
     job.eval.metric = job.eval.metric and copy(job.eval.metric, "eval.metric")
     if job.train.callbacks:
         job.train.callbacks = [copy(each, "train.callbacks") for each in job.train.callbacks]
+    if job.grpo:
+        job.grpo.rewards = [copy(each, "grpo.rewards") for each in job.grpo.rewards]
 
 
 def describe_error(error: BaseException) -> str:

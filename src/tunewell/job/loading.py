@@ -22,10 +22,11 @@ BLANK = re.compile(r"<[A-Za-z][^<>\n]*(?<!\s)>")
 # Keys whose values may well hold angle brackets.
 TEXT_KEYS = ("name", "added_tokens", "labels", "template_args", "query_prefix", "passage_prefix",
              "columns", "ignore_columns", "label_separator", "group_by", "sheet",
-             "prompt_prefix")  # fmt: skip
+             "prompt_prefix", "rewards")  # fmt: skip
 
 EXAMPLES = {
     "model": "distilbert/distilbert-base-uncased",
+    "grpo.rewards": "[rewards.py:correct]",
     "distill.teacher": "runs/NAME",
     "ray.cluster": "NAME",
     "hub.repo": "me/NAME",

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunewell.job import code
 from tunewell.job.schema import SOURCES, Source, is_mixture
-from tunewell.job.values import RANGES
+from tunewell.job.values import BUILT_IN_REWARD, RANGES
 
 TEMPLATES = ("auto", "llama2", "alpaca", "chatml", "instruction-answer", "plain")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -37,6 +37,11 @@ def make_absolute(layer: Tree, base: Path) -> Tree:
     distill = layer.get("distill")
     if isinstance(distill, dict) and "teacher" in distill:
         distill["teacher"] = _path_or_hub_id(distill["teacher"], base)
+    section = layer.get("grpo")
+    if isinstance(section, dict) and section.get("rewards"):
+        given = section["rewards"]
+        rewards = given if isinstance(given, list) else [given]
+        section["rewards"] = [_path_or_hub_id(r, base) if names_model(r) else r for r in rewards]
     _make_file_absolute(layer.get("compute"), "deepspeed", base)
     _make_file_absolute(layer, "slurm", base)
     if isinstance(layer.get("data"), dict):
@@ -45,6 +50,12 @@ def make_absolute(layer: Tree, base: Path) -> Tree:
     if isinstance(sweep, dict) and isinstance(sweep.get("space"), dict):
         sweep["space"] = dict(_flat_space(sweep["space"], "", base))
     return layer
+
+
+def names_model(reward: Any) -> bool:
+    """Whether an entry of `grpo.rewards` is neither built in nor a function."""
+    is_text = isinstance(reward, str)
+    return is_text and not BUILT_IN_REWARD.fullmatch(reward) and not code.is_reference(reward)
 
 
 def _flat_space(space: Tree, prefix: str, base: Path) -> Iterator[tuple[str, Any]]:

@@ -260,14 +260,20 @@ class Train(Section):
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
     class_weights: ClassWeights | None = None
-    """balanced, or a weight for each label that is not to weigh 1."""
+    """balanced, or a weight for each label that is not to weigh 1. Rated answers have the labels
+    good and bad."""
     label_smoothing: float | None = Field(None, ge=0, lt=1)
     """The share of each target that is spread over all classes or tokens, as in torch's
     cross-entropy. The evaluation's loss is never smoothed."""
     mask_rate: float | None = Field(None, gt=0, lt=1)
     """The share of tokens that a masked language model has to guess. 0.15 unless set."""
+    loss: Literal["dpo", "ipo", "simpo", "orpo"] | None = None
+    """The loss on a pair of answers. Absent: the first. The last two need no reference."""
     beta: float | None = Field(None, gt=0)
-    """How firmly the model is held to its reference. 0.1 unless set."""
+    """How firmly the model is held to its reference; in SimPO the rewards' scale, and in ORPO the
+    odds ratio's weight. Absent: 0.1, or 2 for SimPO."""
+    gamma: float | None = Field(None, ge=0)
+    """The margin by which SimPO wants the chosen answer to lead. 0.5 unless set."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the order, the holdout, samples, new weights and dropout."""
     callbacks: References | None = None
@@ -303,6 +309,24 @@ class Distill(Section):
     """By which both models' logits are divided."""
     weight: float = Field(0.5, gt=0, le=1)
     """The teacher's share of the loss. The labels have the rest."""
+
+
+class Grpo(Section):
+    rewards: Names
+    """Each is a function as FILE.py:NAME, a reward model's run, or one of answer:COLUMN,
+    regex:PATTERN, json, length and length:TOKENS."""
+    weights: list[float] | None = None
+    """One for each reward. Absent: they are added as they are."""
+    samples: int = Field(8, ge=2)
+    """Answers to each prompt, which are compared with each other."""
+    max_new_tokens: int = Field(256, ge=1)
+    """The longest answer."""
+    temperature: float = Field(1.0, gt=0)
+    """At which answers are sampled, and their log-probabilities computed."""
+    kl: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the model that the run starts with."""
+    timeout: Duration = "5m"
+    """How long one call of a reward may take. Keep it below `compute.timeout`."""
 
 
 class Sweep(Section):
@@ -507,6 +531,8 @@ class Job(Section):
     """Train a LoRA adapter; `lora={}` takes the defaults. Absent: full fine-tuning."""
     distill: Distill | None = None
     """Also learn a teacher's outputs."""
+    grpo: Grpo | None = None
+    """The rewards to learn from, and how answers are sampled."""
     train: Train = Field(default_factory=Train.model_construct)
     """What fixes the result."""
     eval: Eval = Field(default_factory=Eval.model_construct)

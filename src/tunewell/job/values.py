@@ -17,6 +17,7 @@ class Bare(str):
 PERCENT = r"(100|\d{1,2}(\.\d+)?)%"
 DURATION = r"\d+(\.\d+)?[smh]"
 FILE_REFERENCE = re.compile(r".+\.py:\w+")
+BUILT_IN_REWARD = re.compile(r"(answer|regex|json|length)(?::(.*))?", re.DOTALL)
 OBJECT_REFERENCE = re.compile(r"python-\d+:\w+")  # see job/code.py
 
 

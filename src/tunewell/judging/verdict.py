@@ -113,6 +113,8 @@ def judge(
         untuned=untuned.get(f"{split}/{metric.name}"),
         has_new_head=not task.head.is_generative and not task.scores_untuned_model,
     )
+    if not task.loss_shows_progress:
+        history = [line for line in history if "loss" not in line]
     findings = [
         *evaluation.findings,
         _beside_others(verdict, metric),

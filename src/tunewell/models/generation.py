@@ -4,6 +4,7 @@ Most decoders go through a loop of our own, which reads a repeated prompt once a
 from the batch as it ends. Any other model goes through transformers' `generate`.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,6 +101,15 @@ def write(
     return [answer.ids for answer in answers]
 
 
+def without_adjustments(config: Any) -> Any:
+    """A generation config under which answers follow the model's own probabilities."""
+    plain = copy.deepcopy(config)
+    for key in _LEFT_TO_GENERATE:
+        setattr(plain, key, None)
+    plain.repetition_penalty = 1.0
+    return plain
+
+
 def _takes_our_loop(model: Any, config: Any) -> bool:
     core = model.get_base_model() if hasattr(model, "get_base_model") else model
     if core.config.is_encoder_decoder or core.config.get_text_config() is not core.config:
@@ -108,7 +118,7 @@ def _takes_our_loop(model: Any, config: Any) -> bool:
     arguments = set(inspect.signature(type(core).forward).parameters)
     return (
         type(core).prepare_inputs_for_generation is usual
-        and {"position_ids", "past_key_values", "logits_to_keep"} <= arguments
+        and {"position_ids", "cache", "logits_to_keep"} <= arguments
         and not any(getattr(config, key, None) for key in _LEFT_TO_GENERATE)
     )
 
@@ -139,11 +149,11 @@ def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> No
             input_ids=ids,
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=cache,
+            cache=cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        cache, logits = output.past_key_values, output.logits[rows, -1].float()
+        cache, logits = output.cache, output.logits[rows, -1].float()
         if repetition_penalty != 1:
             _penalize(logits, answers, repetition_penalty)
         _add_tokens(logits, answers)

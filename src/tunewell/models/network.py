@@ -213,9 +213,13 @@ class Network(nn.Module):
 
     def segment_losses(self, batch: Batch) -> Tensor:
         """[segments]: each one's part of `token_loss`."""
-        losses = self._token_losses(batch, 0.0, may_sum=False)
+        losses = self.token_losses(batch)
         segment_ids = batch.segment_ids[batch.supervised]
         return losses.new_zeros(len(batch.lengths)).index_add(0, segment_ids, losses)
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        """[supervised tokens]: each one's part of `token_loss`."""
+        return self._token_losses(batch, 0.0, may_sum=False)
 
     def token_scores(self, batch: Batch, score: TokenScore, summed: bool = False) -> Tensor:
         """[supervised tokens, ...]: any function of their logits, which it is given in parts.

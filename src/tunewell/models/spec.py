@@ -94,12 +94,17 @@ class ModelSpec:
                         shards.Tensors([file])
         return any(file.suffix == ".bin" for file in files)
 
+    @property
+    def is_decoder(self) -> bool:
+        """Whether it is a decoder alone, whatever its head."""
+        is_masked_lm = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_encoder = is_masked_lm and not getattr(self.config, "is_decoder", False)
+        return not is_encoder and not self.config.is_encoder_decoder
+
     def _require_generative(self) -> None:
-        config, name = self.config, self.source.name
+        name = self.source.name
         fix = "Choose a language model, such as HuggingFaceTB/SmolLM2-135M"
-        is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-        if is_masked_lm and not has_decoder:
+        if not self.is_decoder and not self.config.is_encoder_decoder:
             raise Refused(
                 f"model: {name} is an encoder, which can't write text. {fix}; "
                 "for a classifier, name the label in data.columns; to adapt it to these texts, "

@@ -72,7 +72,8 @@ class Prepared:
         stage, offload = zero.stage_and_offload(job)
         dropout = job.train.dropout if task.uses_dropout else 0.0
         step = job.train.batch_tokens or (job.train.batch_size or 1) * lengths.mean()
-        step *= 1 + (job.data.mine_negatives or 0)
+        cached_tokens, lengths = lengths.sum(dtype=np.int64), task.trained_lengths(lengths)
+        step *= lengths.sum(dtype=np.int64) / cached_tokens
         longest = int(lengths.max())
         if isinstance(task, CoupledTask):  # whose segments are scheduled one by one
             longest = min(longest, task.max_length)

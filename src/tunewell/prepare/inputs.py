@@ -43,6 +43,7 @@ def open_inputs(job: Job) -> Inputs:
     data = job.data
     settle_documents(job)
     _adopt_splits(data)
+    job.task = job.task or tasks.implied_by(job)
     teacher = _locate_teacher(job)
     train = _open_training_sources(job)
     task_class = tasks.find(str(job.task))

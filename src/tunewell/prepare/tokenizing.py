@@ -57,6 +57,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
         skip_bad_rows=data.on_bad_row == "skip",
         refuse_too_long=data.on_too_long == "refuse",
         roles=task.roles,
+        every_column=task.reads_every_column,
     )
 
 

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tunewell.console import log, say, shell_word, short_path
-from tunewell.errors import Diverged, Failed, Interrupted, OutOfMemory, Refused, first_line
+from tunewell.errors import (
+    BadReward,
+    Diverged,
+    Failed,
+    Interrupted,
+    OutOfMemory,
+    Refused,
+    first_line,
+)
 from tunewell.runs.folder import RunFolder, saved_steps
 
 
@@ -41,9 +49,14 @@ def recorded(folder: RunFolder) -> Iterator[None]:
 
 def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
     """Returns the message for an error that ended training: its cause, what is saved, the fix."""
+    saved = _saved_steps_sentence(folder)
+    if isinstance(error, BadReward):
+        return (
+            f"{error}. {saved} Go on with: {_resume_command(folder)}, and for a corrected function "
+            "add 'grpo.rewards=[...]'."
+        )
     if isinstance(error, Failed | Refused):
         return str(error)
-    saved = _saved_steps_sentence(folder)
     if isinstance(error, OutOfMemory):
         return f"{error}. {saved} If nothing starts it again: {_resume_command(folder)}"
     if isinstance(error, Diverged):

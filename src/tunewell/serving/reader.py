@@ -41,11 +41,12 @@ class Reader:
         task_class, trained = predictor.task_class.prediction_task(), predictor.request.trained
         self.sides = task_class.sides
         inputs = columns.without_answers({role: [] for role in task_class.shapes[0].required})
-        self.role = next(iter(self.sides.values() or inputs))  # of a lone text
-        self.takes_pairs = any("text_pair" in shape.optional for shape in task_class.shapes)
+        self.role = next(iter(self.sides.values() or inputs), "text")  # of a lone text
+        has_pairs = any("text_pair" in shape.optional for shape in task_class.shapes)
+        self.takes_pairs = has_pairs or task_class.reads_conversations  # a prompt and an answer
         self.needs_pairs = bool(
             trained
-            and {"text_pair", "positive"} & set(trained.data.columns.roles())
+            and {"text_pair", "positive", "chosen"} & set(trained.data.columns.roles())
             and not self.sides
         )
         self._tasks: dict[tuple[str, ...], Task] = {}

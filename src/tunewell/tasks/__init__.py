@@ -15,7 +15,10 @@ from tunewell.tasks.base import Task
 from tunewell.tasks.classify import Classify
 from tunewell.tasks.dpo import Dpo
 from tunewell.tasks.embed import Embed
+from tunewell.tasks.grpo import Grpo
+from tunewell.tasks.kto import Kto
 from tunewell.tasks.mlm import Mlm
+from tunewell.tasks.reward import Reward
 from tunewell.tasks.sft import Sft
 from tunewell.tasks.tag import Tag
 
@@ -27,6 +30,9 @@ TASKS: dict[str, type[Task]] = {
     "dpo": Dpo,
     "tag": Tag,
     "mlm": Mlm,
+    "kto": Kto,
+    "reward": Reward,
+    "grpo": Grpo,
 }
 
 
@@ -42,6 +48,11 @@ def find(name: str) -> type[Task]:
 
 def for_head(head: Head) -> str:
     return next(name for name, task in TASKS.items() if task.head == head)
+
+
+def implied_by(job: Job) -> str | None:
+    """The task of a job that has a section which only that task reads."""
+    return "grpo" if job.grpo else None
 
 
 def require_known(name: str | None) -> None:
@@ -72,14 +83,14 @@ def require_own_keys(job: Job, name: str) -> None:
             )
     if job.version == 1:  # which ignored the rest
         return
-    output, data = find(name).head.output, job.data
+    task, data = find(name), job.data
     for key in ("template", "template_args", "loss_on"):
         is_default = getattr(data, key) == Data.model_fields[key].get_default(
             call_default_factory=True
         )
-        if output != "vocabulary" and not is_default:
+        if not (task.head.is_generative or task.reads_conversations or is_default):
             raise useless(f"data.{key}", "it is for language models")
-    if not find(name).head.has_classes and data.labels:
+    if not task.head.has_classes and data.labels:
         raise useless("data.labels", "it is for classifiers and taggers")
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
 from tunewell.data.rows import BadRow, Chunk, joined
 from tunewell.data.targets import Targets
+from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 
 Reading = list[tuple[Example, "Tensor"]]  # one row's examples, each with its row of `outputs`
 SAMPLES_FOR_A_METRIC = 100
+REWARD = "reward"  # in a step's line, if the task has one
 ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "tool_calls")
 # Every other key under `data`, and every other key of a task, is part of the token cache's key.
 # These can't change a row's tokens, or reach the key by another way, as the template does.
@@ -49,8 +52,31 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
     "data.columns", "data.on_bad_row", "data.template", "train.beta",
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
     "eval.calibrate", "eval.turns", "eval.beams", "data.mine_negatives", "train.mask_rate",
-    "distill",
+    "distill", "grpo", "train.loss", "train.gamma",
 })  # fmt: skip
+Value = TypeVar("Value")
+
+
+class Runner(Protocol):
+    """The model on all workers, without gradients. It is what `evaluate` gets to predict with."""
+
+    device: str
+    steps: int  # of the whole run
+    is_rehearsal: bool  # a step is only being timed, so no user's code should be called
+
+    def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray: ...
+
+    def untuned(self, objective: Objective, examples: list[Example]) -> np.ndarray:
+        """The same, by the model that the run started with."""
+
+    def from_main(self, decide: Callable[[], Value]) -> Value:
+        """Calls a function on one worker, and returns its result on all."""
+
+
+@dataclass
+class Step:
+    examples: list[Example]
+    figures: dict[str, float] = field(default_factory=dict)  # for the step's line of metrics
 
 
 class Task:
@@ -83,6 +109,9 @@ class Task:
     plots_untuned_model: ClassVar[bool] = False  # whether its scores are step 0 of the metrics
     runs_on_xla = False  # whether `loss` keeps fixed shapes and heeds `present`
     has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
+    loss_shows_progress: ClassVar[bool] = True  # whether it falls as the model learns
+    reads_every_column: ClassVar[bool] = False
+    reads_conversations: ClassVar[bool] = False  # through a template, although it doesn't write
     sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
@@ -220,11 +249,22 @@ class Task:
     def inspect(self, train: Examples) -> None:
         """Sees the training split once, before the model is loaded."""
 
+    def try_users_code(self, train: Examples) -> None:
+        """For `plan`: calls once whatever function of the user's a step would call."""
+
+    def trained_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """For the memory estimate: at most what steps make of examples of these lengths."""
+        return np.repeat(lengths, 1 + (self.job.data.mine_negatives or 0))
+
     # Training
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
         """Turns a step's examples into those trained on. Every worker must get the same."""
         return examples
+
+    def prepare_step(self, runner: Runner, examples: list[Example], seed: int, step: int) -> Step:
+        """Like `make_step`, for a task that needs the model for it. It is called once a step."""
+        return Step(self.make_step(examples, seed, step))
 
     def loss(self, network: Network, batch: Batch) -> Loss:
         """The *sum* of the batch's losses, which the trainer divides by the step's targets.
@@ -421,12 +461,28 @@ class ReferenceTask(Task):
     reference_width: ClassVar[int]
 
     @property
+    def needs_reference(self) -> bool:
+        return True
+
+    @property
     def scores_untuned_model(self) -> bool:
-        return False  # beside itself, it gains nothing
+        return not self.needs_reference  # beside itself, it gains nothing
 
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
         """[examples, reference_width]."""
         raise NotImplementedError
+
+
+def has_reference(task: Task) -> TypeGuard[ReferenceTask]:
+    return isinstance(task, ReferenceTask) and task.needs_reference
+
+
+def require_no_dropout(job: Job, spec: ModelSpec, why: str) -> None:
+    # An earlier adapter brings its own rate, which is set to 0 when it is loaded.
+    new_adapter_drops = job.lora and job.lora.dropout and not spec.source.base
+    if job.train.dropout or new_adapter_drops:
+        key = "train.dropout" if job.train.dropout else "lora.dropout"
+        raise Refused(f"{key}: {job.task} trains without dropout, {why}. Remove the key.")
 
 
 def split_loss(result: Loss) -> tuple[Tensor, dict[str, Tensor]]:

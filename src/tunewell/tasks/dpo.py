@@ -1,9 +1,10 @@
-"""Direct preference optimisation, with the reference's log-probabilities worked out beforehand."""
+"""Learning from pairs of answers: DPO and IPO against a reference, SimPO and ORPO without one."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong
 from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
+from tunewell.job.useless import useless
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.tasks.base import ReferenceTask, Task
+from tunewell.tasks.base import ReferenceTask, Task, require_no_dropout
 from tunewell.tasks.evaluation import Cases, Evaluation, Trivial
 from tunewell.tasks.masking import Masked, Text
 from tunewell.tasks.row_scores import RowScores
@@ -33,8 +35,9 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.base import Loss, PredictBatches
 
-BETA = 0.1
+BETA, SIMPO_BETA, SIMPO_GAMMA = 0.1, 2.0, 0.5
 INDIFFERENT = {"loss": math.log(2), "accuracy": 0.5, "margin": 0.0}
+APART = "which would set the model apart from its reference"
 
 
 class Dpo(ReferenceTask):
@@ -44,15 +47,15 @@ class Dpo(ReferenceTask):
     shapes = (
         Shape(("chosen", "rejected"), optional=("prompt", "context", "system", "history", "tools")),
     )
-    keys = ("train.beta", "data.prompt_prefix")
+    keys = ("train.loss", "train.beta", "train.gamma", "data.prompt_prefix")
     learning_rate_divisor = 10  # it refines what the model can already do
     has_predictions = False
     reference_width = 2
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         super().__init__(spec, job, roles)
-        self._beta = job.train.beta or BETA
-        self._sft = Sft(spec, job, _conversation_roles(roles))
+        self._beta, self._kind = job.train.beta or BETA, job.train.loss or "dpo"
+        self._sft = Sft(spec, job, conversation_roles(roles))
         self.stop_ids = self._sft.stop_ids
 
     @classmethod
@@ -100,19 +103,21 @@ class Dpo(ReferenceTask):
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
-        # An earlier adapter brings its own rate, which is set to 0 when it is loaded.
-        new_adapter_drops = job.lora and job.lora.dropout and not spec.source.base
-        if job.train.dropout or new_adapter_drops:
-            key = "train.dropout" if job.train.dropout else "lora.dropout"
-            raise Refused(
-                f"{key}: dpo trains without dropout, which would set the model apart "
-                "from its reference. Remove the key."
-            )
+        require_no_dropout(job, spec, APART)
         if job.data.loss_on == "all":
             raise Refused("data.loss_on: dpo compares the last replies alone. Remove the key.")
         job.data.loss_on = "last"
-        job.train.beta = job.train.beta or BETA
-        choose_template(job, spec, _conversation_roles(roles))
+        train, is_simpo = job.train, job.train.loss == "simpo"
+        train.beta = train.beta or (SIMPO_BETA if is_simpo else BETA)
+        if is_simpo and train.gamma is None:
+            train.gamma = SIMPO_GAMMA
+        elif not is_simpo and train.gamma is not None:
+            raise useless("train.gamma", "it is for train.loss=simpo")
+        choose_template(job, spec, conversation_roles(roles))
+
+    @property
+    def needs_reference(self) -> bool:
+        return self._kind in ("dpo", "ipo")
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {500: 3}, 1)  # a second epoch over preferences mostly overfits
@@ -159,11 +164,50 @@ class Dpo(ReferenceTask):
         """[examples, 2]: the log-probabilities of the chosen and the rejected answer."""
         return -network.segment_losses(batch).view(-1, 2)
 
-    def loss(self, network: Network, batch: Batch) -> Loss:
+    def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
+        """ORPO also learns each chosen conversation, prompt and all, as a mean over the tokens."""
+        if self._kind != "orpo":
+            return examples
+        widened = []
+        for example in examples:
+            replies, loss_mask = example.fields["loss_mask"], example.fields["loss_mask"].copy()
+            if not self.spec.config.is_encoder_decoder:
+                loss_mask[1 : example.sizes[0]] = 1
+            widened.append(replace(example, fields={"loss_mask": loss_mask, "reply_mask": replies}))
+        tokens = sum(np.count_nonzero(e.fields["loss_mask"][: e.sizes[0]]) for e in widened)
+        return [replace(example, label=len(examples) / tokens) for example in widened]
+
+    def _losses_and_margins(self, network: Network, batch: Batch) -> Tensor:
+        """[examples, 2]. A margin is the chosen answer's reward less the rejected one's."""
+        import torch
         import torch.nn.functional as F
 
-        rewards = self._beta * (self.reference_scores(network, batch) - batch.labels)
-        loss = -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum()
+        def by_answer(values: Tensor) -> Tensor:
+            totals = values.new_zeros(len(batch.lengths))
+            return totals.index_add(0, batch.segment_ids[batch.supervised], values).view(-1, 2)
+
+        token_losses, beta = network.token_losses(batch), self._beta
+        is_reply = batch.field("reply_mask" if self._kind == "orpo" else "loss_mask")
+        is_reply = is_reply[batch.supervised].float()
+        scores = -by_answer(token_losses * is_reply)  # [examples, 2] of log-probabilities
+        if self.needs_reference:
+            scores = scores - batch.labels
+        if self._kind != "dpo":
+            scores = scores / by_answer(is_reply)
+        lead = scores[:, 0] - scores[:, 1]
+
+        if self._kind == "ipo":
+            losses = (lead - 1 / (2 * beta)) ** 2
+        elif self._kind == "orpo":
+            log_odds = scores - (-scores.clamp(max=-1e-7).expm1()).log()
+            losses = by_answer(token_losses)[:, 0] * batch.labels
+            losses = losses - beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
+        else:
+            losses = -F.logsigmoid(beta * lead - (self.job.train.gamma or 0.0))
+        return torch.stack([losses, beta * lead], 1)
+
+    def loss(self, network: Network, batch: Batch) -> Loss:
+        loss = self._losses_and_margins(network, batch)[:, 0].sum()
         router_losses = network.router_losses(batch)
         if router_losses is None:
             return loss
@@ -182,15 +226,16 @@ class Dpo(ReferenceTask):
         return {"loss": False, "accuracy": True, "margin": True}
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        log_probs = predict_batches(self.reference_scores, examples.all())
-        chosen, rejected = (self._beta * (log_probs.astype(np.float64) - examples.labels)).T
-        return judge_pairs(chosen - rejected, np.logaddexp(0, rejected - chosen))
+        pairs = self.make_step(examples.all(), 0, 0)
+        losses, margins = predict_batches(self._losses_and_margins, pairs).astype(np.float64).T
+        return judge_pairs(margins, losses)
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
         assert self.metric is not None
-        return Trivial(
-            "Having no preference, like the untuned model,", INDIFFERENT[self.metric.name]
-        )
+        if self.metric.name == "loss" and self._kind != "dpo":
+            return None
+        like = ", like the untuned model," if self.needs_reference else ""
+        return Trivial(f"Having no preference{like}", INDIFFERENT[self.metric.name])
 
     def describe(self, example: Example) -> dict[str, Any]:
         chosen, rejected = map(self._sft.describe, example.segments())
@@ -226,6 +271,6 @@ def _begin_alike(header: Header, roles: Roles) -> bool:
     return sum(map(bool, shared)) > 0.9 * len(shared)
 
 
-def _conversation_roles(roles: Roles) -> Roles:
+def conversation_roles(roles: Roles) -> Roles:
     """The roles by which the template is chosen."""
     return roles if "prompt" in roles else {"messages": ["chosen"]}

@@ -67,6 +67,8 @@ def _choose(readings: dict[str, Roles], given: Roles) -> str | None:
     answers = tagged.get("tags") or tagged.get("spans")
     if answers and answers == readings.get("classify", {}).get("label"):
         return "tag"  # the label holds spans, or a tag for each word
+    if "kto" in readings and "classify" not in readings and "dpo" not in readings:
+        return "kto"  # sft would leave out the answers that are marked as bad
     preferred = {name: roles for name, roles in readings.items() if name in PREFERRED}
     return _likeliest(preferred or readings, given)
 

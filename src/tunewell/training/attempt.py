@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from threading import Event
 
 from tunewell import engines, tracking
@@ -18,7 +17,7 @@ from tunewell.runs.watch import Watch
 from tunewell.tasks.evaluation import Evaluation
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
-from tunewell.training import baseline, distilling, microbatches, results
+from tunewell.training import baseline, distilling, results, runner
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.setup import Ready
 from tunewell.training.trainer import Trainer
@@ -76,7 +75,12 @@ def _restart_best(folder: RunFolder, state: State) -> None:
     """The checkpoint's own weights are the best that is left, if they were evaluated."""
     folder.remove(EvaluationDetails)
     lines = [line for line in folder.metrics() if line["step"] == state.step > 0]
-    scores = {k.removeprefix("eval/"): v for line in lines for k, v in line.items() if "/" in k}
+    scores = {
+        k.removeprefix("eval/"): v
+        for line in lines
+        for k, v in line.items()
+        if k.startswith("eval/")
+    }
     if scores:
         state.best_step, state.best_scores = state.step, scores
 
@@ -101,7 +105,7 @@ def _finish(trainer: Trainer) -> None:
     if "eval" in prepared.splits:
         evaluations["eval"] = _settle(trainer)
     if "test" in prepared.scored_splits:
-        evaluations["test"] = microbatches.evaluate(engine, prepared.task, prepared.splits["test"])
+        evaluations["test"] = runner.evaluate(engine, prepared.task, prepared.splits["test"])
     extras = {"pruned": True} if trainer.is_hopeless() else {}
     if prepared.teacher:
         extras |= distilling.compare_with_teacher(engine, prepared, trainer.folder)
@@ -114,10 +118,10 @@ def _settle(trainer: Trainer) -> Evaluation:
     engine, task, examples = trainer.engine, trainer.task, trainer.prepared.splits["eval"]
     best = trainer.best_evaluation
     if best is None:
-        best = task.evaluate(partial(microbatches.predict_batches, engine), examples)
+        best = task.evaluate(runner.EngineRunner(engine, task, title="Evaluating"), examples)
         best.scores |= trainer.state.best_scores or {}
     settled = task.settle(best, examples)
     if settled is not best:
         settled.scores = best.scores | settled.scores
-        microbatches.add_users_score(engine, task, settled)
+        runner.add_users_score(engine, task, settled)
     return settled

@@ -15,8 +15,8 @@ from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Baseline
-from tunewell.tasks.base import ReferenceTask, Task
-from tunewell.training import microbatches
+from tunewell.tasks.base import ReferenceTask, Task, has_reference
+from tunewell.training import microbatches, runner
 from tunewell.training.callbacks import MetricsLog
 
 TITLE = "Scoring the reference"
@@ -35,7 +35,7 @@ def measure(
     The engine must hold the initial weights.
     """
     task = prepared.task
-    if isinstance(task, ReferenceTask):
+    if has_reference(task):
         for split, examples in prepared.splits.items():
             used = np.arange(len(examples))
             if split == "train":
@@ -84,7 +84,7 @@ def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: M
     known = engine.world.from_main(lambda: untuned_scores(folder))
     for split in prepared.scored_splits:
         if not any(key.startswith(f"{split}/") for key in known):
-            evaluation = microbatches.evaluate(engine, task, prepared.splits[split])
+            evaluation = runner.evaluate(engine, task, prepared.splits[split])
             scores |= {f"{split}/{name}": value for name, value in evaluation.scores.items()}
             if split == "eval" and "samples" in evaluation.details:
                 samples["samples"] = evaluation.details["samples"]

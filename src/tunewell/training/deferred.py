@@ -13,6 +13,7 @@ from tunewell.console import Bar, clock
 from tunewell.data.examples import Example
 from tunewell.engines import Engine
 from tunewell.errors import Diverged
+from tunewell.tasks.base import REWARD
 from tunewell.training.callbacks import MetricsLog
 
 STEPS_AVERAGED = 20  # for the progress bar
@@ -55,6 +56,7 @@ class _Pending:
     learning_rate: float
     result: StepResult
     started: float
+    figures: dict[str, float]  # the task's own, which may replace the counts above
 
 
 class StepLog:
@@ -74,9 +76,12 @@ class StepLog:
         learning_rate: float,
         result: StepResult,
         started: float,
+        figures: dict[str, float],
     ) -> None:
         tokens = sum(map(len, examples))
-        self._pending.append(_Pending(step, len(examples), tokens, learning_rate, result, started))
+        self._pending.append(
+            _Pending(step, len(examples), tokens, learning_rate, result, started, figures)
+        )
         while len(self._pending) > self._lag:
             self._write(self._pending.popleft())
 
@@ -99,6 +104,7 @@ class StepLog:
             "seconds": now - max(pending.started, self._last_read_at),  # steps may overlap
         }
         line |= {name: value for name, value in result.figures.items() if name not in line}
+        line |= pending.figures
         self._last_read_at = now
         self._recent.append(line)
         self._log.add(line)
@@ -109,7 +115,10 @@ class StepLog:
         seconds = statistics.fmean(line["seconds"] for line in self._recent)
         speed = statistics.fmean(line["examples"] for line in self._recent) / seconds
         decimals = 2 if speed < 10 else 0
+        score = f"loss {loss:.4f}"
+        if REWARD in self._recent[-1]:  # beside which the loss says little
+            score = f"{REWARD} {statistics.fmean(line[REWARD] for line in self._recent):.4f}"
         return (
-            f"step {step}/{self._steps}, loss {loss:.4f}, {speed:,.{decimals}f} examples/s, "
+            f"step {step}/{self._steps}, {score}, {speed:,.{decimals}f} examples/s, "
             f"{clock(seconds * (self._steps - step))} left"
         )

@@ -29,7 +29,7 @@ from tunewell.models.network import Network, Objective
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import TeacherState
-from tunewell.training import microbatches
+from tunewell.training import microbatches, runner
 
 FILE = "teacher.bin"
 EXAMPLES_BETWEEN_SAVES = 256  # for each worker
@@ -142,7 +142,7 @@ class _Teaching:
         for split in prepared.scored_splits:
             examples = self._same_rows(split, prepared.splits[split])
             evaluation = self._task.evaluate(self._predict_batches, examples)
-            microbatches.add_users_score(self._engine, self._task, evaluation)
+            runner.add_users_score(self._engine, self._task, evaluation)
             scores |= {f"{split}/{name}": value for name, value in evaluation.scores.items()}
         if scores:
             say(f"The teacher: {figures(scores)}")

@@ -2,19 +2,17 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from tunewell.console import Bar
-from tunewell.data.examples import Example, Examples, segments_of
+from tunewell.data.examples import Example, segments_of
 from tunewell.engines import Engine
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
 from tunewell.tasks.base import CoupledTask, Task, split_loss
-from tunewell.tasks.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
@@ -94,21 +92,3 @@ def predict_batches(
             if bar:
                 bar.show(done, f"{done / len(micro_batches):.0%}")
     return gather_rows(engine, micro_batches, rows)
-
-
-def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
-    """The task's scores, and that of the user's metric if there is one."""
-    evaluation = task.evaluate(partial(predict_batches, engine), examples)
-    if len(examples.cache.sources) > 1:
-        for name, part in examples.by_source().items():
-            loss = task.evaluate_loss(partial(predict_batches, engine), part)
-            evaluation.scores[f"loss/{name}"] = loss
-    add_users_score(engine, task, evaluation)
-    return evaluation
-
-
-def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
-    if task.metric and task.metric.function:
-        # By one worker, so that all agree on the best step even if the function is random.
-        score = engine.world.from_main(partial(task.metric.compute, evaluation))
-        evaluation.scores[task.metric.name] = score

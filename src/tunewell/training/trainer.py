@@ -10,7 +10,7 @@ from torch import Tensor
 from tunewell.console import Bar, figures, say
 from tunewell.data.examples import Example
 from tunewell.engines import Engine
-from tunewell.errors import Diverged, plural
+from tunewell.errors import BadReward, Diverged, plural
 from tunewell.hardware import heap
 from tunewell.job.values import seconds_of
 from tunewell.prepare.examples import Prepared
@@ -18,7 +18,7 @@ from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import CoupledTask, Task
 from tunewell.tasks.evaluation import Evaluation
-from tunewell.training import gradient_cache, microbatches, oom, results
+from tunewell.training import gradient_cache, microbatches, oom, results, runner
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.deferred import StepLog, StepResult
 from tunewell.training.loss_scale import LossScaler
@@ -40,6 +40,7 @@ class Trainer:
         self.checkpoints, self.log, self.state = checkpoints, log, state
         self.job, self.task, self.plan = prepared.job, prepared.task, prepared.plan
         self.scaler = LossScaler(state, enabled=engine.compute_plan.precision == "fp16")
+        self.runner = runner.EngineRunner(engine, self.task, steps=self.plan.steps)
         self.best_evaluation: Evaluation | None = None  # unless an earlier attempt made it
         self.bar = Bar("Training", self.plan.steps, first_line=True)
         self.step_log = StepLog(log, self.bar, self.plan.steps, reads_late=engine.reads_late)
@@ -60,8 +61,14 @@ class Trainer:
 
     def _train_until(self, stop_is_asked: Callable[[], bool]) -> bool:
         state, gaps, saved_at = self.state, heap.Gaps(), time.monotonic()
+        saved_step = state.step
         while not self._is_over():
-            self.train_step(state.step + 1)
+            try:
+                self.train_step(state.step + 1)
+            except BadReward:  # raised on every worker, before the step has changed anything
+                if state.step > saved_step:
+                    self.save()
+                raise
             state.step += 1
             gaps.after_step()
             self.checkpoints.finish(wait=False)
@@ -76,7 +83,7 @@ class Trainer:
             if any(vote["save"] for vote in votes) or is_best or stopping or self._is_over():
                 gaps.give_back()
                 self.save()
-                saved_at = time.monotonic()
+                saved_at, saved_step = time.monotonic(), state.step
             if stopping:
                 return False
         return True
@@ -87,7 +94,7 @@ class Trainer:
         state, metric = self.state, self.task.metric
         assert metric is not None
         examples = self.prepared.splits["eval"]
-        evaluation = microbatches.evaluate(self.engine, self.task, examples)
+        evaluation = runner.evaluate(self.engine, self.task, examples)
         scores = evaluation.scores
         if not math.isfinite(scores["loss"]):
             raise Diverged(f"The evaluation's loss is not finite at step {state.step}")
@@ -152,7 +159,8 @@ class Trainer:
         engine, task, started = self.engine, self.task, time.perf_counter()
         key = (self.job.train.seed, step)  # fixes every random draw of the step
         examples = self.prepared.splits["train"].take(self.plan.examples(step))
-        examples = task.make_step(examples, *key)
+        prepared = task.prepare_step(self.runner, examples, *key)
+        examples = prepared.examples
         learning_rate = self.plan.learning_rate(step)
         self.scaler.start_step(step)
         while True:  # repeated only if memory runs out, or if scaled fp16 gradients overflow
@@ -166,7 +174,7 @@ class Trainer:
                 oom.make_room(engine, self.folder, self.job.compute, longest, out_of_memory.cause)
             elif not self.scaler.back_off_if_overflowed(result):
                 break
-        self.step_log.add(step, examples, learning_rate, result, started)
+        self.step_log.add(step, examples, learning_rate, result, started, prepared.figures)
 
 
 def forward_backward(

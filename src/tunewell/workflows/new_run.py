@@ -51,15 +51,15 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
 def require_runnable(
     prepared: Prepared, world_size: int, overrides: Sequence[str] | None = None
 ) -> None:
-    """Refuses a job whose engine, trackers or callbacks can't be used.
+    """Refuses a job whose engine, trackers or code can't be used.
 
     `overrides` are those of a run that is resumed, and None for a new run.
     """
     if prepared.job.compute.engine_asked == "deepspeed":
         _require_deepspeed(prepared, world_size, overrides)
     tracking.require(prepared.job)
-    for callback in prepared.job.train.callbacks or ():
-        code.load(callback, "train.callbacks")
+    for key, reference in code.references_in(prepared.job):
+        code.load(reference, key)
 
 
 def _require_deepspeed(

@@ -18,6 +18,7 @@ from tunewell.workflows import new_run, timed_steps
 def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
     """`started` is when the work began that a run would also do before its first step."""
     job, workload = prepared.job, prepared.workload
+    prepared.task.try_users_code(prepared.splits["train"])
     cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
     lacking = None
     try:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunewell.console import Transcript, shell_word, transcribed
-from tunewell.errors import Refused
+from tunewell.errors import Refused, listed
 from tunewell.hardware.machine import environment
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
@@ -40,6 +40,7 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
     if not under_torchrun:
         _require_not_submitted(current)
     job = job_of(folder, overrides)
+    _require_same_rewards(stored_job, job)
     remote_path = folder.remote_path()
     if remote_path and not job.ray:
         raise Refused(f"The run lies on its cluster, in {remote_path}. Resume it there.")
@@ -110,8 +111,22 @@ def _require_changeable(stored: Job, overrides: Sequence[str]) -> None:
     references = code.references_in(stored)
     from_python = [key for key, reference in references if code.names_object(reference)]
     has_moved = Path(stored.model).is_absolute() and not Path(stored.model).exists()
-    allowed = tuple(dict.fromkeys([*CHANGEABLE, *from_python, *(["model"] if has_moved else [])]))
-    loading.require_only(overrides, allowed, "on resuming, since it fixes the result")
+    allowed = [*CHANGEABLE, *from_python, *(["model"] if has_moved else [])]
+    allowed += ["grpo.rewards", "grpo.timeout"] if stored.grpo else []
+    reason = "on resuming, since it fixes the result"
+    loading.require_only(overrides, tuple(dict.fromkeys(allowed)), reason)
+
+
+def _require_same_rewards(stored: Job, job: Job) -> None:
+    """A function may come from a corrected file. Other rewards would make another run."""
+    if not stored.grpo or not job.grpo:
+        return
+    names = list(map(code.name_of, stored.grpo.rewards))
+    if list(map(code.name_of, job.grpo.rewards)) != names:
+        raise Refused(
+            f"grpo.rewards: the run has {listed(names)}. On resuming, name the same rewards in the "
+            "same order; only a function's file can change."
+        )
 
 
 def push(folder: RunFolder, repo: str, private: bool) -> str:

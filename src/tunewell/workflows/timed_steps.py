@@ -18,8 +18,9 @@ from tunewell.job.values import seconds_of
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
-from tunewell.tasks.base import CoupledTask, ReferenceTask
+from tunewell.tasks.base import CoupledTask, has_reference
 from tunewell.training import microbatches, setup
+from tunewell.training.runner import EngineRunner
 from tunewell.training.trainer import forward_backward
 
 PLANNING_SHARE = 0.07  # of the run's time, that planning may take
@@ -95,7 +96,7 @@ def measure(prepared: Prepared, compute_plan: ComputePlan, started: float) -> Me
 def _start_engine(prepared: Prepared, compute_plan: ComputePlan) -> Engine:
     with muted():
         ready = setup.load_network(prepared, compute_plan, World())
-    if isinstance(prepared.task, ReferenceTask):  # any scores take as long as the real ones
+    if has_reference(prepared.task):  # any scores take as long as the real ones
         train = prepared.splits["train"]
         train.labels = np.zeros((len(train), prepared.task.reference_width), np.float32)
     return engines.start(ready.network, ready.compute_plan, prepared.job, World())
@@ -103,7 +104,8 @@ def _start_engine(prepared: Prepared, compute_plan: ComputePlan) -> Engine:
 
 def _time_step(engine: Engine, prepared: Prepared, positions: np.ndarray) -> _TimedStep:
     train, task, started = prepared.splits["train"], prepared.task, time.perf_counter()
-    examples = task.make_step(train.take(positions), prepared.job.train.seed, 1)
+    runner = EngineRunner(engine, task, is_rehearsal=True)
+    examples = task.prepare_step(runner, train.take(positions), prepared.job.train.seed, 1).examples
     sums = forward_backward(engine, task, examples, key=(0, 0))
     engine.read_later(sums["loss"])()  # waits for the device
     gradients_done = time.perf_counter()
@@ -187,9 +189,8 @@ def _evaluations(prepared: Prepared, training_seconds: float) -> int:
 def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float) -> float:
     """Of evaluating, and of scoring the untuned model."""
     task = prepared.task
-    has_reference = isinstance(task, ReferenceTask)
     times_read: dict[str, float] = {
-        "train": min(1, prepared.plan.epochs) if has_reference else 0,
+        "train": min(1, prepared.plan.epochs) if has_reference(task) else 0,
         "eval": _evaluations(prepared, training_seconds),
         "test": 1,
     }
@@ -200,7 +201,7 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
         times_read["train"] += ratio * min(1, prepared.plan.epochs)
         times_read["eval"] += ratio
         times_read["test"] += ratio
-    if has_reference or task.scores_untuned_model:
+    if has_reference(task) or task.scores_untuned_model:
         times_read["eval"] += 1
         times_read["test"] += 1
     tokens = sum(
@@ -209,6 +210,8 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
     )
     if not tokens:
         return 0.0
+    if prepared.job.grpo:  # whose evaluation samples, which is about half of a step's work
+        return tokens * training_seconds / _training_tokens(prepared) / 2
     train = prepared.splits["train"]
     count = max(1, int(_examples_in_a_micro_batch(train.lengths, engine.compute_plan)))
     sample = train.take(_spread_by_length(train.lengths, count))

@@ -52,6 +52,8 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     if deepspeed and deepspeed.file:
         deepspeed.file = inputs.add(deepspeed.file)
     job.model = on_cluster(job.model)
+    if job.grpo:
+        job.grpo.rewards = list(map(on_cluster, job.grpo.rewards))
     if job.distill:
         job.distill.teacher = on_cluster(job.distill.teacher)
     return {copy: original for original, copy in inputs.copies.items()}

@@ -15,6 +15,10 @@ from tunewell.tracking.report import charts
 MAX_ROWS = 30
 MAX_LABELS = 12
 MAX_CHARACTERS = 600
+STEP_KEYS = (
+    "step", "loss", "learning_rate", "grad_norm", "examples", "tokens", "seconds",
+    "tokens a second",
+)  # fmt: skip
 FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step", "temperature")
 
 
@@ -57,7 +61,9 @@ def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
     scores = dict.fromkeys(key for line in all_lines for key in line if key.startswith("eval/"))
 
     drawn = []
-    for key in ("loss", *scores, "learning_rate", "grad_norm", "tokens a second"):
+    steps = [line for line in all_lines if "loss" in line]
+    tasks_own = dict.fromkeys(key for line in steps for key in line if key not in STEP_KEYS)
+    for key in ("loss", *tasks_own, *scores, "learning_rate", "grad_norm", "tokens a second"):
         chart = charts.chart(key, [_points(lines, key) for lines in metrics])
         if chart:
             drawn.append(chart)
@@ -111,10 +117,10 @@ def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
         "Sample answers": [
             {
                 "prompt": row["prompt"],
-                "expected": row["expected"],
+                **({"expected": row["expected"]} if "expected" in row else {}),
                 "before": untuned_answers.get(row["prompt"]),
                 "after": row["text"],
-                "where": row.get("where"),
+                **{key: row[key] for key in row if key not in ("prompt", "expected", "text")},
             }
             for row in evaluation.samples
         ],

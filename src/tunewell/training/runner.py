@@ -1,0 +1,109 @@
+"""Lends a task the model on all workers, for what it must know before a step or to evaluate."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunewell.console import muted
+from tunewell.data.examples import Example, Examples
+from tunewell.engines import Engine
+from tunewell.engines.native import Native
+from tunewell.models import loading
+from tunewell.models.assembly import assemble
+from tunewell.models.network import Network, Objective
+from tunewell.tasks.base import Task
+from tunewell.tasks.evaluation import Evaluation
+from tunewell.training import microbatches
+
+
+class EngineRunner:
+    """See `tasks.base.Runner`. With a `title`, each call shows a progress bar."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        task: Task,
+        *,
+        title: str | None = None,
+        steps: int = 0,
+        is_rehearsal: bool = False,
+    ) -> None:
+        self._engine, self._task, self._title = engine, task, title
+        self.device, self.steps, self.is_rehearsal = engine.compute_plan.device, steps, is_rehearsal
+
+    def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray:
+        return microbatches.predict_batches(self._engine, objective, examples, self._title)
+
+    def from_main(self, decide: Callable[[], Any]) -> Any:
+        return self._engine.world.from_main(decide)
+
+    def untuned(self, objective: Objective, examples: list[Example]) -> np.ndarray:
+        """A new adapter is switched off. Any other run holds a second model, on each worker."""
+        if self._task.job.lora and not self._task.spec.source.base:
+            with _without_adapter(self._engine.network):
+                return self(objective, examples)
+        return microbatches.predict_batches(self._untuned_engine, objective, examples, self._title)
+
+    @cached_property
+    def _untuned_engine(self) -> Engine:
+        task, engine = self._task, self._engine
+        plan = replace(engine.compute_plan, engine="native", recompute=False, replicas=1)
+
+        def load(dtype: torch.dtype) -> Any:
+            return loading.for_training(
+                task.spec,
+                dtype,
+                job=task.job,
+                targets=task.targets,
+                use_dropout=False,
+                device=plan.device,
+            )
+
+        rehearsal = engine.network.rehearsal
+        with muted():
+            network, plan = assemble(
+                task.spec,
+                load,
+                plan,
+                rehearsal.objective,
+                rehearsal.examples,
+                training=False,
+                from_main=self.from_main,
+            )
+        return Native(network, plan, task.job, engine.world)
+
+
+@contextmanager
+def _without_adapter(network: Network) -> Iterator[None]:
+    """PEFT's own switch also changes `requires_grad`, which a sharded engine must not see."""
+    layers: list[Any] = [each for each in network.modules() if hasattr(each, "_disable_adapters")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
+    """The task's scores, and that of the user's metric if there is one."""
+    runner = EngineRunner(engine, task, title="Evaluating")
+    evaluation = task.evaluate(runner, examples)
+    if len(examples.cache.sources) > 1:
+        for name, part in examples.by_source().items():
+            evaluation.scores[f"loss/{name}"] = task.evaluate_loss(runner, part)
+    add_users_score(engine, task, evaluation)
+    return evaluation
+
+
+def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
+    metric = task.metric
+    if metric and metric.function:
+        # By one worker, so that all agree on the best step even if the function is random.
+        evaluation.scores[metric.name] = engine.world.from_main(lambda: metric.compute(evaluation))
