@@ -7,6 +7,7 @@ no-recompute, padding-free, cached=N (gradient caching), compile, llama-factory.
 
 import itertools
 import json
+import re
 import sys
 import time
 from dataclasses import dataclass
@@ -99,6 +100,23 @@ def dpo(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     return trl.DPOTrainer(work.model, args=arguments, train_dataset=rows, peft_config=adapter)
 
 
+def grpo(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+    import peft
+    import trl
+
+    def right(completions: list[Any], answer: list[int], **_: Any) -> list[bool]:
+        numbers = [re.findall(r"\d+", each[0]["content"])[-1:] for each in completions]
+        return [given == [str(true)] for given, true in zip(numbers, answer, strict=True)]
+
+    def short(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [1 - len(ids) / 16 for ids in completion_ids]
+
+    settings["per_device_train_batch_size"] *= 8  # which counts answers there
+    arguments = trl.GRPOConfig(**settings, num_generations=8, max_completion_length=16)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
+    return trl.GRPOTrainer(work.model, [right, short], arguments, rows, peft_config=adapter)
+
+
 def embed(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer import losses
@@ -164,8 +182,8 @@ def main(place: str, task: str, model: str, batch: str, length: str, *given: str
     else:
         with (folder / "rows.jsonl").open(encoding="utf-8") as lines:
             rows = datasets.Dataset.from_list(list(map(json.loads, lines)))
-        trainers = {each.__name__: each for each in (classify, tag, mlm, seq2seq, sft, embed, dpo)}
-        trainer = trainers[task](work, rows, settings)
+        builders = classify, tag, mlm, seq2seq, sft, embed, dpo, grpo
+        trainer = {each.__name__: each for each in builders}[task](work, rows, settings)
         trainer.add_callback(ends)
         trainer.train()
     seconds = [end - start for start, end in itertools.pairwise(ends.times)]

@@ -47,7 +47,7 @@ class Workload:
             f"model={self.model}", f"output={folder}", "name=ours", f"data.train={file}",
             "data.holdout=0", f"data.max_length={self.length}", f"train.batch_size={self.batch}",
             "train.epochs=1", "compute.device=cpu",
-            *(["lora.rank=8"] if self.task in ("sft", "dpo") else []), *self.keys,
+            *(["lora.rank=8"] if self.task in ("sft", "dpo", "grpo") else []), *self.keys,
         ]  # fmt: skip
 
 
@@ -118,6 +118,14 @@ def preferences(data: Path) -> list[Row]:
     ]
 
 
+def sums(data: Path) -> list[Row]:
+    return [
+        {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b}
+        for a in range(10)
+        for b in range(10)
+    ]
+
+
 WORKLOADS = {
     "intents": Workload("classify", DISTILBERT, intents, 32, 42, 128, (
         "by-length", "by-length micro=16", "by-length compile",
@@ -139,4 +147,8 @@ WORKLOADS = {
         "by-length micro=4", "by-length micro=2", "by-length micro=1",
     ), keys=("task=mlm", "data.on_too_long=truncate")),
     "viggo": Workload("seq2seq", T5, utterances, 16, 14, 256, ("by-length", "by-length micro=8")),
+    # At TRL's small default rate, so that both go on sampling answers of the same lengths.
+    "sums": Workload("grpo", f"{SMOLLM}-Instruct", sums, 2, 12, 128, (
+        "no-recompute", "no-recompute micro=1",
+    ), keys=("grpo={rewards: [answer, length], max_new_tokens: 16}", "train.learning_rate=1e-6")),
 }  # fmt: skip

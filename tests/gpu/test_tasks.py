@@ -24,6 +24,21 @@ def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
     assert tiny.steps(run) == pytest.approx(tiny.steps(alone), rel=0.05, abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [("sft", {"kind": "t5"}), ("embed", {"kind": "mpnet"}), ("sft", {"variant": "taught"}),
+     ("classify", {"variant": "reranker"}), ("dpo", {"variant": "orpo"}), ("grpo", {"variant": "kl"})],
+)  # fmt: skip
+def test_each_variant_of_a_task_follows_the_cpu(model, tmp_path, task, options):
+    words = *job(model, tmp_path, task, **options), "train.steps=3"
+    alone, run = tunewell.train(*words), tunewell.train(*words, ON_GPU)
+    assert "packing" in run.summary["fast_paths"]
+    for key in ("loss", "grad_norm", "eval/loss"):
+        assert tiny.steps(run, key) == pytest.approx(tiny.steps(alone, key), rel=1e-4, abs=1e-6)
+    low = tunewell.train(*words, ON_GPU, "compute.precision=auto")
+    assert tiny.steps(low) == pytest.approx(tiny.steps(alone), rel=0.05, abs=0.1)
+
+
 @pytest.mark.parametrize("task", ["classify", "embed"])
 def test_a_recomputed_or_replayed_pass_drops_what_the_first_dropped(model, tmp_path, task):
     words = *job(model, tmp_path, task), ON_GPU, "compute.precision=auto", "train.steps=2"

@@ -193,6 +193,9 @@ def test_other_work_gets_its_command_and_no_job(lines, command):
         ("lr_scheduler_type: constant\nwarmup_steps: 9", {"train.warmup": 0}),
         ("lr_scheduler_type: constant_with_warmup\nwarmup_steps: 9", {"train.warmup": 9}),
         ("use_dora: true", {"lora.variant": "dora"}),
+        ("stage: dpo\npref_loss: simpo\nsimpo_gamma: 1", {"train.loss": "simpo", "train.beta": 0.1, "train.gamma": 1}),
+        ("stage: kto\nkto_rejected_weight: 2", {"task": "kto", "train.class_weights.bad": 2}),
+        ("stage: rm\nlora_dropout: 0.1", {"task": "reward", "lora.dropout": None}),
         ("adapter_name_or_path: lab/a", {"model": "lab/a", "lora.rank": None, "lora.targets": "all-linear"}),
     ],
 )  # fmt: skip

@@ -55,6 +55,7 @@ def source(tmp_path_factory):
     ("file", "task", "size", "engine"),
     [("train_lora/qwen3_lora_sft.yaml", "sft", 8, "native"), ("train_lora/qwen3_lora_sft.sh", "sft", 8, "native"),
      ("train_full/qwen3_full_sft.yaml", "sft", 2, "deepspeed"), ("train_lora/qwen3_lora_dpo.yaml", "dpo", 8, "native"),
+     ("train_lora/qwen3_lora_kto.yaml", "kto", 8, "native"), ("train_lora/qwen3_lora_reward.yaml", "reward", 8, "native"),
      ("v1/train_lora/train_lora_sft.yaml", "sft", 1, "native")],
 )  # fmt: skip
 def test_its_examples_import_and_train(source, model, file, task, size, engine):
@@ -66,6 +67,14 @@ def test_its_examples_import_and_train(source, model, file, task, size, engine):
     assert (run.summary["task"], run.summary["compute/engine"]) == (task, engine)
     assert tiny.steps(run, "examples") == [size, size]
     assert (run.path / "model/adapter_config.json").exists() is ("lora" in file)
+
+
+def test_its_kto_demo_is_recognised_with_its_ratings(source, model):
+    file = source / "data/kto_en_demo.json"
+    ready = tiny.prepared(model("qwen3", config={"max_position_embeddings": 2**14}), str(file), "data.max_length=16000")  # fmt: skip
+    ratings = [ready.task.describe(example)["rating"] == "good" for example in tiny.examples(ready)]
+    assert ready.job.task == "kto"
+    assert ratings == [row["label"] for row in json.loads(file.read_text())]
 
 
 def test_each_of_its_examples_is_a_valid_job_or_is_refused_with_its_reason(source):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+import contract
 import manual
 import tiny
 import tunewell
@@ -54,6 +55,17 @@ def test_a_classifier_answers_alike_at_any_batch_size_and_length(model, kind, lo
                 expected["confidence"], abs=1e-4
             )
     assert b"site-packages" not in Path("out/model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("bert", False), ("roberta", True)])
+def test_a_tagger_gives_the_logits_of_each_token(model, kind, lora):
+    run = tiny.train(model(kind), tiny.with_spans(90), *LEARNS, *["lora.rank=2"] * lora)
+    result = tunewell.export(run, format="onnx", to="out")
+    assert result["verified"] and result["max_difference"] < 1e-4
+    plain, tokenizer = contract.plain(contract.CASES["tag"], tunewell.merge(run) if lora else run)
+    for logits, text in zip(outputs("out", TEXTS[:2]), TEXTS, strict=False):
+        expected = plain(**contract.encoded(tokenizer, text)).logits[0].detach().numpy()
+        assert logits[: len(expected)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_reranker_and_an_embedder(model):

@@ -17,6 +17,7 @@ import psutil
 import pytest
 from selenium.webdriver.support.wait import WebDriverWait
 
+import contract
 import manual
 import tiny
 import tunewell
@@ -155,6 +156,25 @@ def test_an_embedder_and_a_reranker(model, browser):
     assert {rank["text"]: rank["score"] for rank in ranks} == expected and ranks[0][
         "score"
     ] > ranks[-1]["score"]
+
+
+def test_a_tagger_and_a_reward_model(model, browser):
+    run = tiny.train(model("bert"), tiny.with_spans(60), LEARNS, "train.steps=40")
+    texts = [f"{MARKUP} the hot day", "a cold " * 200]
+    expected = [result["entities"] for result in tunewell.predict(run, texts)]
+    with served(run.path) as server:
+        answers = server.post("/predict", {"inputs": [[text] for text in texts]})
+        scored = [[entity | {"score": entity["confidence"]} for entity in own] for own in expected]
+        assert answers == contract.close_to(scored, 1e-5)
+        assert "high" in server.type_into_page(browser, text=texts[0])
+    assert expected[1][-1]["end"] > 1300
+
+    run = tiny.train(model("llama"), tiny.preferences(8), "task=reward", "train.steps=2")
+    (scores,) = tunewell.predict(run, [{"prompt": "hot", "chosen": " sun", "rejected": " ice"}])
+    with served(run.path) as server:
+        ranks = server.post("/rerank", {"query": "hot", "texts": [" sun", " ice"], "raw_scores": True})
+    served_scores = [rank["score"] for rank in sorted(ranks, key=lambda rank: rank["index"])]
+    assert served_scores == pytest.approx(list(scores.values()), abs=1e-5)
 
 
 def test_a_language_model_with_openais_client(model, browser):

@@ -116,3 +116,17 @@ def test_samples_follow_the_models_probabilities(model):
     )
     expected = (plain(torch.tensor([[5, 9]])).logits[0, -1] / 0.5).softmax(0).detach().numpy()
     assert np.abs(np.cumsum(counts / 4000 - expected)).max() < 0.03  # Kolmogorov's bound at 0.1%
+
+
+@pytest.mark.parametrize("kind", [*tiny.DECODERS, "mixtral", "deepseek_v3"])
+def test_our_loop_reads_a_repeated_prompt_once_and_writes_what_generate_writes(model, kind):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
+    asked = [([5, 9, 300, 7, 8, 310], 9), ([301], 3), ([5, 9, 300, 7, 8, 310], 6)]
+    expected = [
+        plain.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=count, eos_token_id=1)[0, len(ids) :].tolist()
+        for ids, count in asked
+    ]  # fmt: skip
+    shapes = []
+    plain.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+    assert generation.write(plain, [generation.Prompt(*each) for each in asked], [1]) == expected
+    assert shapes == [(2, 6), *[(3, 1)] * 2, *[(2, 1)] * 3, *[(1, 1)] * 3]

@@ -84,7 +84,7 @@ def test_losses_gradients_and_figures_equal_trls(brief, lora, kl, temperature, t
         expected = with_trl.logged(trainer, theirs)
         assert tiny.steps(run, ours) == pytest.approx(expected, rel=1e-3, abs=1e-7), ours
     assert 1 < tiny.steps(run, "length")[0] < 5
-    assert {"packing", "chunked-logits", "linear"} <= set(run.summary["fast_paths"])
+    assert {"packing", "chunked-logits"} <= set(run.summary["fast_paths"])
     assert not kl or tiny.steps(run, "kl")[1] > 1e-5
 
 

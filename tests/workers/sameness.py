@@ -26,10 +26,11 @@ OPTIMIZERS = {"sgd": (1e-2, 0, 1e-4), "adamw": (1e-3, 1, 1e-3), "adafactor": (1e
 TASKS = contract.CASES
 
 
-def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
+def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None, variant=None):
     """Steps of 5, 5, 5 and 1 examples, in several micro-batches, with dropout, and 7 rows to evaluate."""
     case = TASKS[task]
-    files = [tiny.write(folder / f"{task}-{n}.jsonl", case.rows(n, seed=n)) for n in (16, 7, 1)]
+    rows, keys = variants(model)[variant] if variant else (case.rows, [])
+    files = [tiny.write(folder / f"{variant or task}-{n}.jsonl", rows(n, n)) for n in (16, 7, 1)]
     rate, clip, _ = OPTIMIZERS[optimizer]
     return [
         f"model={model(kind or case.kind, config=CALM)}",
@@ -46,7 +47,18 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None):
         *(["lora.variant=dora"] if lora == "dora" else []),
         "eval={every: 10, metric: loss}",
         "compute={device: cpu, precision: fp32, micro_batch_tokens: 48}",
+        *keys,
     ]
+
+
+def variants(model):
+    """The rows and keys by which a task takes another path."""
+    return {
+        "taught": (tiny.exchanges, [f"distill.teacher={model('llama')}"]),
+        "reranker": (tiny.pairs, ["task=classify", "data.mine_negatives=2"]),
+        "orpo": (tiny.preferences, ["train.loss=orpo"]),
+        "kl": (contract.prompts, ["grpo.kl=0.5"]),
+    }
 
 
 def with_fault(fault):

@@ -61,6 +61,11 @@ SPECIAL = {
     "dora-zero3": ("sft", {"lora": "dora"}, ENGINES["zero3"]),
     "towers": ("sft", {"kind": "gemma3"}, ENGINES["fsdp2"]),
     "kept-graphs": ("embed", {}, ["compute.micro_batch_tokens=auto"]),
+    "encoder-decoder": ("sft", {"kind": "t5"}, ENGINES["fsdp2"]),
+    "taught": ("sft", {"variant": "taught"}, ENGINES["zero3"]),
+    "reranker": ("classify", {"variant": "reranker"}, ENGINES["fsdp2"]),
+    "kl": ("grpo", {"variant": "kl"}, ENGINES["zero3"]),
+    "kl-adapter": ("grpo", {"variant": "kl", "lora": True}, ENGINES["fsdp2"]),
     "file": ("sft", {"lora": True}, []),
 }
 
