@@ -74,7 +74,7 @@ def test_the_manuals_commands(model, hub):
     printed = {
         page: "".join(manual.follow(page, small))
         for page in ("README.md", "docs/data.md", "docs/deploying.md", "docs/doctor.md", "docs/hardware.md",
-                     "docs/slurm.md", "docs/tasks.md", "docs/tracking.md", "docs/workers.md")
+                     "docs/slurm.md", "docs/preferences.md", "docs/tracking.md", "docs/workers.md")
     }  # fmt: skip
     assert printed["README.md"].count('"confidence"') == 5
     assert "rows        100 train, 20 eval, 0 test; 0 skipped" in printed["docs/data.md"]
