@@ -57,7 +57,7 @@ DECODERS = {
     "granite": _DECODER | {"logits_scaling": 4.0},
     "cohere": _DECODER | {"logit_scale": 0.5},
 }  # fmt: skip
-UNPACKABLE = {
+WITH_OWN_ATTENTION = {
     "deberta": _COMMON | _RELATIVE,
     "deberta-v2": _COMMON | _RELATIVE,
     "mpnet": _COMMON,
@@ -120,9 +120,9 @@ def tokenizer(*, encoder=False, types=False, bos=False, template=None, specials=
 
 def save(folder, kind, *, head=None, config=None, dtype=torch.float32, **tokenizer_options):
     """`head`: the labels of a classifier's head to include."""
-    encoder = kind in ENCODERS or kind in UNPACKABLE or kind == "t5"
+    encoder = kind in ENCODERS or kind in WITH_OWN_ATTENTION or kind == "t5"
     words = tokenizer(encoder=encoder, types=kind == "bert", **tokenizer_options)
-    settings = (ENCODERS | DECODERS | UNPACKABLE | OTHERS)[kind] | {
+    settings = (ENCODERS | DECODERS | WITH_OWN_ATTENTION | OTHERS)[kind] | {
         "vocab_size": len(words),
         "pad_token_id": words.pad_token_id,
         "bos_token_id": 2,

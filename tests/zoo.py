@@ -102,7 +102,7 @@ DECODERS = {
 }  # fmt: skip
 ENCODERS = {
     "modernbert": tiny.ENCODERS["modernbert"] | {"local_attention": 96},
-    "deberta-v2": tiny.UNPACKABLE["deberta-v2"] | {"position_buckets": 64, "share_att_key": True,
+    "deberta-v2": tiny.WITH_OWN_ATTENTION["deberta-v2"] | {"position_buckets": 64, "share_att_key": True,
                                                    "norm_rel_ebd": "layer_norm", "position_biased_input": False},
     "xlm-roberta": BASE | {"type_vocab_size": 1},
     "electra": BASE | {"embedding_size": 16},

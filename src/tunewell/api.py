@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunewell.console import say, transcribed
 from tunewell.data import in_memory
-from tunewell.errors import Failed, Refused
+from tunewell.errors import Failed, Refused, in_words
 from tunewell.hardware.machine import environment
 from tunewell.job import loading, secrets
 from tunewell.job.schema import Job
@@ -612,7 +612,7 @@ def schema() -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         parent = document["$defs"][section.capitalize()] if section else document
         field = parent["properties"][name]
-        field["description"] += f" Only for {' and '.join(owners)}."
+        field["description"] += f" Only for {in_words(owners, 'and')}."
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | document
 
 

@@ -3,7 +3,7 @@
 import difflib
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 # The requirements of each extra, as in pyproject.toml. A checkout that was never installed has no
@@ -108,6 +108,12 @@ def listed(values: Iterable[object], limit: int = 12) -> str:
     if len(texts) > limit:
         return f"{shown} and {len(texts) - limit:,} more"
     return shown
+
+
+def in_words(names: Sequence[str], conjunction: str) -> str:
+    """Joins names as a sentence does: "a, b or c"."""
+    *others, last = names
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def plural(count: int, noun: str) -> str:

@@ -166,8 +166,8 @@ def test_a_faulty_task_is_refused_before_a_run_exists(model, task, message):
 
 
 def test_an_unknown_task_is_refused_before_it_is_sent_to_a_cluster():
-    with pytest.raises(Refused, match="task can't be 'tag'"):
-        tunewell.train("model=a/b", "data.train=a/b", "task=tag", "ray.cluster=none")
+    with pytest.raises(Refused, match="task can't be 'parse'"):
+        tunewell.train("model=a/b", "data.train=a/b", "task=parse", "ray.cluster=none")
 
 
 def test_opening_a_run_executes_its_task_only_with_consent(model):

@@ -13,7 +13,7 @@ from networks import assert_same, build, ours, theirs
 from tunewell.models import assembly
 from workers.sameness import CALM
 
-KINDS = [(kind, "classify") for kind in (*tiny.ENCODERS, *tiny.UNPACKABLE, "llama")]
+KINDS = [(kind, "classify") for kind in (*tiny.ENCODERS, *tiny.WITH_OWN_ATTENTION, "llama")]
 KINDS += [(kind, "sft") for kind in (*tiny.DECODERS, "mixtral", "deepseek_v3", "t5")]
 
 
@@ -21,7 +21,7 @@ KINDS += [(kind, "sft") for kind in (*tiny.DECODERS, "mixtral", "deepseek_v3", "
 def test_gradients_are_the_cpus_and_round_no_worse_than_transformers(model, capsys, kind, task):
     folder = model(kind, config=CALM)
     network, plain, ready = build(folder, task, device="cuda", precision=LOW)
-    assert network.packed == (kind not in ("mpnet", "t5"))
+    assert network.packed
     said = capsys.readouterr().err
     assert "Without" not in said and "can't compute" not in said
     exact = theirs(plain, ready)

@@ -84,9 +84,9 @@ def test_a_plain_text_is_a_users_message_to_a_model_that_learned_conversations(m
 @pytest.mark.parametrize(
     ("kind", "auto_class"),
     [
-        ("llama", transformers.AutoModelForTokenClassification),
+        ("llama", transformers.AutoModelForQuestionAnswering),
         ("gpt2", transformers.AutoModelForQuestionAnswering),
-        ("bert", transformers.AutoModelForMaskedLM),
+        ("bert", transformers.AutoModelForMultipleChoice),
         ("gpt2", transformers.AutoModel),
     ],
 )

@@ -13,13 +13,14 @@ from networks import HAS_ONEDNN, assert_same, build, gradients, ours, plain_atte
 from tunewell.models import assembly
 from tunewell.models.batch import Batch
 from tunewell.models.fast import check, logits
-from tunewell.models.fast.attention import compiled, disentangled, dispatch, tiled, tiles
+from tunewell.models.fast.attention import compiled, disentangled, dispatch, relative, tiled, tiles
 from tunewell.models.weights import lazy
 
 
 @pytest.fixture
-def deberta_unpacked(monkeypatch):
+def without_own_packing(monkeypatch):
     monkeypatch.setattr(disentangled, "applies", lambda _: False)
+    monkeypatch.setattr(relative, "applies", lambda _: False)
 
 
 HEADLESS = ("granite", "cohere")  # transformers has no classifier for them
@@ -85,9 +86,9 @@ def test_pairs_keep_their_token_types(model):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize(
-    ("kind", "task"), [*((kind, "classify") for kind in tiny.UNPACKABLE), ("lfm2", "sft")]
+    ("kind", "task"), [*((kind, "classify") for kind in tiny.WITH_OWN_ATTENTION), ("lfm2", "sft")]
 )
-@pytest.mark.usefixtures("deberta_unpacked")
+@pytest.mark.usefixtures("without_own_packing")
 def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, task, lora, capsys):
     network, plain, ready = build(model(kind), task, lora)
     assert not network.packed
@@ -95,8 +96,8 @@ def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, tas
     assert_same(ours(network, ready), theirs(plain, ready))
 
 
-@pytest.mark.parametrize("kind", tiny.UNPACKABLE)
-@pytest.mark.usefixtures("deberta_unpacked")
+@pytest.mark.parametrize("kind", tiny.WITH_OWN_ATTENTION)
+@pytest.mark.usefixtures("without_own_packing")
 def test_models_that_cannot_be_packed_learn(model, kind):
     test = tiny.write("test.jsonl", tiny.labelled(30, seed=1))
     run = tiny.train(
@@ -201,7 +202,7 @@ def test_bf16_differs_from_fp32_by_rounding_only(model, kind, task, lora):
     assert {grad.dtype for grad in got.values()} == {torch.float32}
 
 
-@pytest.mark.usefixtures("deberta_unpacked")
+@pytest.mark.usefixtures("without_own_packing")
 def test_a_model_that_cannot_compute_in_bf16_runs_in_fp32_and_says_so(model, capsys):
     run = tiny.train(model("deberta"), tiny.labelled(6), "train.steps=1", "compute.precision=bf16")
     assert run.summary["compute/precision"] == "fp32"

@@ -172,7 +172,9 @@ def test_a_tagger_and_a_reward_model(model, browser):
     run = tiny.train(model("llama"), tiny.preferences(8), "task=reward", "train.steps=2")
     (scores,) = tunewell.predict(run, [{"prompt": "hot", "chosen": " sun", "rejected": " ice"}])
     with served(run.path) as server:
-        ranks = server.post("/rerank", {"query": "hot", "texts": [" sun", " ice"], "raw_scores": True})
+        ranks = server.post(
+            "/rerank", {"query": "hot", "texts": [" sun", " ice"], "raw_scores": True}
+        )
     served_scores = [rank["score"] for rank in sorted(ranks, key=lambda rank: rank["index"])]
     assert served_scores == pytest.approx(list(scores.values()), abs=1e-5)
 

@@ -8,7 +8,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]
 
 
 def test_smollm2_learns_to_add_and_to_be_brief():
-    rows = [{"prompt": f"What is {a} + {b}?", "answer": a + b} for a in range(10) for b in range(10)]
+    rows = [
+        {"prompt": f"What is {a} + {b}?", "answer": a + b} for a in range(10) for b in range(10)
+    ]
     run = tunewell.train(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         data={"train": rows, "holdout": 20},

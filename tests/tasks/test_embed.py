@@ -55,7 +55,7 @@ def test_a_step_of_32_equals_multiple_negatives_ranking_loss(model, kind, dense,
     run, ours = tiny.gradient(folder, rows, f"compute.micro_batch_tokens={tokens}")
     source = run.path / "model" if kind == "llama" else folder  # whose base has no pad token
     loss, theirs = their_gradient(source, rows, losses.MultipleNegativesRankingLoss)
-    assert run.summary["fast_path"] is (kind != "mpnet")
+    assert run.summary["fast_path"] is True
     assert tiny.steps(run) == pytest.approx([loss], rel=1e-5)
     assert tiny.relative_error(ours, theirs) < 1e-5
 

@@ -38,7 +38,7 @@ def test_a_classifier(model, rows):
 def test_a_language_model_on_each_path(model, kind):
     network, plain, ready = networks.build(model(kind), "sft", False, SMOOTHED)
     expected = networks.theirs(plain, ready)
-    assert ("chunked-logits" in network.fast_paths) == (kind != "t5")
+    assert "chunked-logits" in network.fast_paths
     networks.assert_same(networks.ours(network, ready), expected)
     fast.use(network, [])
     networks.assert_same(networks.ours(network, ready), expected)
@@ -60,7 +60,7 @@ def test_the_evaluations_loss_is_not_smoothed(model, kind, rows):
 @pytest.mark.parametrize(
     ("kind", "rows", "message"),
     [
-        ("llama", tiny.preferences, "is for the task classify or sft, and this is dpo"),
+        ("llama", tiny.preferences, "is for the task classify, sft or tag, and this is dpo"),
         ("bert", contract.counted, "has no use with data.label_type=number"),
     ],
 )

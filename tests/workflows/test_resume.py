@@ -17,7 +17,7 @@ from tunewell.engines.native import Native
 from tunewell.runs import checkpoints
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import Evaluation
-from tunewell.training import microbatches
+from tunewell.training import runner
 
 SETTINGS = ("train.batch_size=4", "train.epochs=3", "train.dropout=0.1", "train.learning_rate=1e-3")
 
@@ -34,7 +34,7 @@ def crash():
 def scripted_losses(monkeypatch, *losses):
     left = [1.0, *losses]  # the first is the untuned model's
     monkeypatch.setattr(
-        microbatches,
+        runner,
         "evaluate",
         lambda *_: Evaluation({"loss": left.pop(0), "perplexity": 1.0}),
     )

@@ -6,7 +6,7 @@ a job with the wrong columns or keys is refused at once.
 
 from operator import attrgetter
 
-from tunewell.errors import Refused, listed, nearest, quoted
+from tunewell.errors import Refused, in_words, listed, nearest, quoted
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.job.useless import useless
@@ -78,8 +78,8 @@ def require_own_keys(job: Job, name: str) -> None:
     for key, owners in owners_by_key().items():
         if key not in find(name).own_keys() and attrgetter(key)(job) is not None:
             raise Refused(
-                f"{key} is for the task {' or '.join(owners)}, and this is {code.name_of(name)}. "
-                "Remove the key."
+                f"{key} is for the task {in_words(owners, 'or')}, and this is "
+                f"{code.name_of(name)}. Remove the key."
             )
     if job.version == 1:  # which ignored the rest
         return
