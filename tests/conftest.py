@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -61,6 +62,14 @@ def model(tmp_path_factory):
         return made[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def image_model(tmp_path_factory):
+    """Like `model`, for the kinds in pictures.py."""
+    import pictures
+
+    return functools.cache(lambda kind: pictures.save(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ EXTRAS = {
     "datasets": "datasets>=5.1",
     "deepspeed": "deepspeed>=0.20.2",
     "gguf": "gguf>=0.19",
+    "images": "pillow>=11.3",
     "kubernetes": "kubernetes>=31",
     "mlflow": "mlflow>=3.18.2",
     "onnx": "onnx>=1.24 onnxruntime>=1.32 onnxscript>=0.7.2",

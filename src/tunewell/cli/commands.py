@@ -261,7 +261,10 @@ def chat(
     seed: Seed = 0,
     output: Output = "runs",
 ) -> None:
-    """Talk to a language model, a line at a time. Ctrl-C cuts an answer short; Ctrl-D ends."""
+    """Talk to a language model, a line at a time. Ctrl-C cuts an answer short; Ctrl-D ends.
+
+    A line `/image FILE` shows a vision-language model that image with the next message.
+    """
     from tunewell.cli.talk import talk
 
     with _api() as api:

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from tunewell.console import printable
 from tunewell.errors import Refused
 
 
-def talk(answer: Callable[[str], Iterator[str]]) -> None:
+def talk(answer: Callable[..., Iterator[str]]) -> None:
+    """A line `/image FILE` adds that image to the next message."""
+    images: list[Path] = []
     at_terminal = sys.stdin.isatty()
     if at_terminal:
         with suppress(ImportError):
@@ -20,9 +23,13 @@ def talk(answer: Callable[[str], Iterator[str]]) -> None:
             return
         if not message.strip():
             continue
+        if message.startswith("/image "):
+            images.append(Path(message.removeprefix("/image ").strip(" '\"")).expanduser())
+            continue
+        shown, images = images, []
         try:
             with suppress(KeyboardInterrupt):
-                for piece in answer(message):
+                for piece in answer(message, shown):
                     print(printable(piece), end="", flush=True)
         except Refused as error:
             if not at_terminal:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +16,7 @@ from filelock import FileLock
 
 from tunewell.console import Bar
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, text_hash
+from tunewell.data.images.references import Picture, digest_of_file
 from tunewell.data.label_cells import LabelCell
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded
@@ -21,7 +24,7 @@ from tunewell.data.sources import Rows
 from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
-FORMAT = 5  # raise it when the same rows and settings would give other tokens
+FORMAT = 6  # raise it when the same rows and settings would give other tokens
 # Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
 COLUMNS = {
     # [examples]
@@ -40,15 +43,22 @@ COLUMNS = {
     "sizes": np.int32,  # of the segments, if there are several
     "hashes": np.uint64,  # of the segments' texts
     "references": np.uint8,  # a text in UTF-8
+    "images": np.uint8,  # their paths, or the bytes of those that have no file
+    "image_facts": np.int64,  # for each: its size there, whether it is a path, its digest, its end
     "size_counts": np.int32,
     "hash_counts": np.int32,
     "reference_lengths": np.int32,
+    "image_bytes": np.int64,
+    "image_fact_counts": np.int32,
 }
+IMAGE_FACTS = 4
 RAGGED = {
     "tokens": "lengths",
     "sizes": "size_counts",
     "hashes": "hash_counts",
     "references": "reference_lengths",
+    "images": "image_bytes",
+    "image_facts": "image_fact_counts",
 }
 
 
@@ -83,6 +93,8 @@ class Cache:
         about = read_json(folder / "about.json")
         if _checksums(folder) != about["checksums"]:
             raise ValueError("the token cache is damaged")
+        if _have_changed(about["image_files"]):
+            raise ValueError("an image has changed")
         namings = [tuple(names) for names in about["class_names"]]
         self.label_cells = [LabelCell(text, namings[index]) for text, index in about["labels"]]
         self.tallies = [Tally.from_dict(tally) for tally in about["tallies"]]  # for each source
@@ -109,6 +121,25 @@ class Cache:
     def values(self, name: str, example: int) -> np.ndarray:
         return self.columns[name][self.span(name, example)]
 
+    @property
+    def has_images(self) -> bool:
+        return "images" in self.starts
+
+    def images(self, example: int) -> tuple[Picture, ...]:
+        if not self.has_images:
+            return ()
+        stored, pictures = self.values("images", example).data, []
+        for size, is_path, digest, end in (
+            self.values("image_facts", example).reshape(-1, IMAGE_FACTS).tolist()
+        ):
+            own, stored = stored[:size], stored[size:]
+            pictures.append(Picture(os.fsdecode(bytes(own)) if is_path else own, digest, end))
+        return tuple(pictures)
+
+    def images_fingerprint(self) -> str:
+        """Of their content, wherever they lie."""
+        return xxhash.xxh3_128_hexdigest(self.columns["image_facts"][2::IMAGE_FACTS].tobytes())
+
     def place(self, example: int) -> dict[str, Any]:
         source, file, unit = self._places[self.columns["files"][example]]
         title = self.sources[source].file_titles[file]
@@ -119,6 +150,11 @@ class Cache:
             for line in map(json.loads, file):
                 source, index = line["file"]
                 yield line | {"file": self.sources[source].file_titles[index]}
+
+
+def _have_changed(digests: dict[str, int]) -> bool:
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(digest_of_file, digests)) != list(digests.values())
 
 
 def _map(folder: Path, name: str, kind: type) -> np.ndarray:
@@ -190,6 +226,7 @@ class _Writer:
         self._places: dict[tuple[int, int, str], int] = {}
         self._class_names: dict[tuple[str, ...], int] = {}
         self._labels: dict[tuple[str, int], int] = {}
+        self._image_files: dict[str, int] = {}
         self.tallies: list[Tally] = []
         self.rows = 0
 
@@ -220,6 +257,8 @@ class _Writer:
             "reference_lengths": list(map(len, references)) or zeros,
         }
         columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
+        columns |= _image_columns(encoded)
+        self._image_files |= chunk.image_files
         self.rows += len(chunk)
         for name, kind in self._kinds.items():
             self._files[name].write(np.ascontiguousarray(columns[name], dtype=kind).data)
@@ -229,9 +268,30 @@ class _Writer:
             "labels": list(self._labels),
             "class_names": list(self._class_names),
             "places": list(self._places),
+            "image_files": self._image_files,
             "fields": {name: np.dtype(kind).name for name, kind in self._field_types.items()},
             "tallies": [tally.to_dict() for tally in self.tallies],
         }
+
+
+def _image_columns(encoded: EncodedChunk) -> dict[str, Any]:
+    sizes, counts = np.zeros((2, len(encoded.lengths)), np.int64)
+    stored, facts = bytearray(), []
+    for index, pictures in enumerate(encoded.images):
+        for picture in pictures:
+            source = picture.source
+            content = os.fsencode(source) if isinstance(source, str) else source
+            stored += content
+            facts += [len(content), isinstance(source, str), picture.digest, picture.end]
+            sizes[index] += len(content)
+            counts[index] += IMAGE_FACTS
+    images = np.frombuffer(stored, np.uint8)
+    return {
+        "images": images,
+        "image_facts": facts,
+        "image_bytes": sizes,
+        "image_fact_counts": counts,
+    }
 
 
 def _number(numbers: dict[Any, int], value: object) -> int:

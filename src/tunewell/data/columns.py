@@ -7,7 +7,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunewell.data.rows import Chunk, folded
 from tunewell.errors import Refused, listed, nearest, quoted
@@ -79,6 +79,7 @@ class Header:
     given: Roles  # the roles that the job sets
     free: list[str]  # the other columns, without row numbers and ids
     task_is_given: bool  # then a bolder guess is safe
+    image: list[str] = field(default_factory=list)  # the columns of images, apart from `given`
 
     @classmethod
     def of(cls, sample: Chunk, given: Roles, taken: Iterable[str], task_is_given: bool) -> "Header":
@@ -147,6 +148,10 @@ def without_answers(roles: Roles) -> Roles:
     return {role: names for role, names in roles.items() if role not in ANSWER_ROLES}
 
 
+def without_image(roles: Roles) -> Roles:
+    return {role: names for role, names in roles.items() if role != "image"}
+
+
 def format_roles(roles: Roles) -> str:
     """Writes roles as the value of `data.columns`."""
     entries = []
@@ -184,6 +189,12 @@ def find_texts(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
         f"{sample.file} has the columns {listed(sample.columns)}, and which holds the texts is in "
         f"doubt. Add a line such as {columns_override({'text': [longest]}, key)}."
     )
+
+
+def optional_among(roles: Roles) -> tuple[str, ...]:
+    """Beside a prompt, an image is optional too."""
+    has_turns = "prompt" in roles or "messages" in roles
+    return (*OPTIONAL_ROLES, "image") if has_turns else OPTIONAL_ROLES
 
 
 def missing_optional(sample: Chunk, given: Roles) -> set[str]:

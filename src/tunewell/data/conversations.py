@@ -1,10 +1,13 @@
 """Every chat shape becomes OpenAI's: a list of messages, and perhaps tools."""
 
+import re
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
+from tunewell.data.images import references
 from tunewell.data.messages import (
+    IMAGE,
     Leftovers,
     Message,
     drop_other_tools_arguments,
@@ -12,8 +15,10 @@ from tunewell.data.messages import (
     parse_if_json,
     tools_of,
 )
-from tunewell.data.rows import BadRow, Remark, joined
-from tunewell.errors import quoted
+from tunewell.data.rows import BadRow, Remark, is_filled, joined
+from tunewell.errors import plural, quoted
+
+_IMAGE_OR_PLACEHOLDER = re.compile(f"{IMAGE}|<image>\n?")
 
 
 @dataclass
@@ -23,6 +28,7 @@ class Conversation:
     context: str = ""  # for the template to place
     context_turn: int = 0  # it belongs to the first user turn from this one on
     leftovers: Leftovers = field(default_factory=Leftovers)
+    images: list[Any] = field(default_factory=list)  # as written, one for each `IMAGE`
 
     def question(self) -> str:
         """Joins all that the model is given. Copies of it stay on one side of a holdout."""
@@ -30,12 +36,15 @@ class Conversation:
         return "\x1f".join([*inputs, self.context])
 
 
-def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversation:
+def conversation_of(
+    row: dict[str, list[Any]], *, answered: bool, takes_images: bool = False
+) -> Conversation:
     """Builds a conversation from a row, or raises `BadRow`.
 
     Args:
         row: The cells of each role.
         answered: Whether it must hold a reply. If not, it ends where the model is to reply.
+        takes_images: Whether it may hold any.
 
     Example:
         conversation_of({"prompt": ["2+2?"], "response": ["4"]}, answered=True)
@@ -45,7 +54,10 @@ def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversatio
     if "messages" in row:
         messages = history + messages_of(row["messages"][0], leftovers)
     else:
-        messages = history + _turns(row["prompt"], "user", "prompt", leftovers)
+        if any(map(is_filled, row.get("prompt", ()))) or "image" not in row:
+            messages = history + _turns(row["prompt"], "user", "prompt", leftovers)
+        else:  # the image alone is the prompt
+            messages = [*history, {"role": "user", "content": ""}]
         if answered:
             messages += _turns(row["response"], "assistant", "response", leftovers)
     system = joined(row.get("system", [None]), "system prompt", required=False)
@@ -66,7 +78,42 @@ def conversation_of(row: dict[str, list[Any]], *, answered: bool) -> Conversatio
     context = joined(row.get("context", [None]), "context", required=False)
     roles = [message["role"] for message in messages]
     context_turn = len(roles) - 1 - roles[::-1].index("user") if history and "user" in roles else 0
-    return Conversation(messages, tools, context, context_turn, leftovers)
+    images = []
+    if leftovers.images and not takes_images:
+        fix = "Remove it, or use the task sft with a vision-language model"
+        raise BadRow("a turn holds an image, and this job reads text only", fix)
+    if leftovers.images or "image" in row:
+        images = _place_images(messages, leftovers.images, row.get("image"))
+    return Conversation(messages, tools, context, context_turn, leftovers, images)
+
+
+def _place_images(messages: list[Message], parts: list[Any], cells: list[Any] | None) -> list[Any]:
+    """Returns the images in the order of their places, which it marks with `IMAGE`.
+
+    Those of the row's `cells` go to the parts that hold none themselves, and to each `<image>`.
+    Where there is no such place, they open the user's first turn.
+    """
+    unplaced, parts_left = references.listed_in(cells or []), iter(parts)
+    images = []
+    for message in messages:
+        places = _IMAGE_OR_PLACEHOLDER if cells else re.compile(IMAGE)
+        for place in places.findall(message["content"]):
+            if message["role"] == "assistant":
+                raise BadRow("the assistant's turn holds an image", "Move it to the user's")
+            part = next(parts_left, None) if place == IMAGE else None
+            images.append(part if references.content_of(part) else None)
+        message["content"] = places.sub(IMAGE, message["content"])
+
+    first = next((message for message in messages if message["role"] == "user"), messages[0])
+    if not images:
+        first["content"] = IMAGE * len(unplaced) + first["content"]
+        images = [None] * len(unplaced)
+    if not first["content"]:
+        raise BadRow("the row has neither a prompt nor an image", "Fill one in")
+    if images.count(None) != len(unplaced):
+        places_for = f"the text has places for {plural(images.count(None), 'image')}"
+        raise BadRow(f"{places_for}, and the row lists {len(unplaced)}", "Give one for each place")
+    return [unplaced.pop(0) if image is None else image for image in images]
 
 
 def preference_of(row: dict[str, list[Any]], *, hold_prompt: bool) -> list[Conversation]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tunewell.data.cache import Cache
 from tunewell.data.encoding import EncodedChunk
+from tunewell.data.images.references import Picture
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,25 @@ class Example:
     has_label: bool = True  # one without learns from a teacher alone
     soft_label: np.ndarray | None = None  # a probability for each class, if the file gives them
     teacher: np.ndarray | None = None  # [targets, width]: a teacher's outputs
+    images: tuple[Picture, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def is_an_image(self) -> bool:
+        """Without text. Its tokens only stand for its share of a micro-batch."""
+        return bool(self.images) and not self.images[0].end
+
     def select(self, positions: slice | np.ndarray) -> "Example":
-        """Some of its tokens, with their fields, as a single segment."""
+        """Some of its tokens, with their fields, as a single segment. It has no images."""
         fields = {name: values[positions] for name, values in self.fields.items()}
         return Example(self.id, self.tokens[positions], fields, self.label, segment=self.segment)
+
+    def first(self, count: int) -> "Example":
+        """Its first tokens, with the images that lie among them."""
+        images = tuple(image for image in self.images if image.end <= count)
+        return replace(self.select(slice(count)), images=images)
 
     def with_segments(self, more: list["Example"]) -> "Example":
         parts = [*self.segments(), *more]
@@ -69,6 +81,7 @@ def examples_in(encoded: EncodedChunk) -> list[Example]:
             encoded.tokens[start:end],
             {name: values[start:end] for name, values in encoded.fields.items()},
             sizes=tuple(encoded.sizes[index]) if encoded.sizes else (),
+            images=tuple(encoded.images[index]) if encoded.images else (),
         )
         for index, (start, end) in enumerate(spans)
     ]
@@ -156,4 +169,5 @@ class Examples:
             has_label=not self.unlabelled_ids[index],
             soft_label=soft_label,
             teacher=self.teacher_outputs(index) if self.teacher_outputs else None,
+            images=cache.images(index),
         )

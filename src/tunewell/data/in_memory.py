@@ -1,13 +1,18 @@
 """Rows given from Python are written to a file, so that the run can be resumed without them."""
 
+import base64
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tunewell.data.images import references
 from tunewell.errors import Refused
 from tunewell.job.schema import SOURCES, Source
+
+PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def is_rows(value: Any) -> bool:
@@ -29,11 +34,11 @@ def spool_sources(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     def spooled(value: Any, stem: str, title: str) -> Any:
         if is_rows(value):
-            return spool(value, folder, stem, title)
+            return spool(value, folder, stem, title, is_kept=True)
         if isinstance(value, list | tuple):
             return [spooled(v, f"{stem}_{n}", f"{title}.{n}") for n, v in enumerate(value, 1)]
         if isinstance(value, Mapping) and is_rows(value.get("path")):
-            source = spool(value["path"], folder, stem, title)
+            source = spool(value["path"], folder, stem, title, is_kept=True)
             try:
                 return Source.model_validate({**value, "path": source.path}).titled(title)
             except ValueError:  # which is explained when the job is checked
@@ -43,7 +48,7 @@ def spool_sources(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return {k: spooled(v, k, f"data.{k}") if k in SOURCES else v for k, v in data.items()}
 
 
-def spool(rows: Any, folder: Path, stem: str, title: str) -> Source:
+def spool(rows: Any, folder: Path, stem: str, title: str, *, is_kept: bool = False) -> Source:
     """Writes rows to a file, and returns that as a source.
 
     Args:
@@ -51,6 +56,7 @@ def spool(rows: Any, folder: Path, stem: str, title: str) -> Source:
         folder: Where the file goes.
         stem: Its name, without an ending.
         title: What messages call the rows.
+        is_kept: Whether the file goes into a run's folder.
     """
     if hasattr(rows, "features") and hasattr(rows, "data"):  # a datasets.Dataset
         path = folder / f"{stem}.arrow"
@@ -63,7 +69,7 @@ def spool(rows: Any, folder: Path, stem: str, title: str) -> Source:
             rows = rows.to_pylist()
         elif hasattr(rows, "iter_rows"):  # polars
             rows = rows.iter_rows(named=True)
-        _write_json_lines(rows, path, title)
+        _write_json_lines(rows, path, title, is_kept)
     return Source.model_validate({"path": str(path)}).titled(title)
 
 
@@ -84,13 +90,18 @@ def _write_arrow(dataset: Any, path: Path) -> None:
             writer.write_table(table.cast(schema))
 
 
-def _write_json_lines(rows: Iterable[Any], path: Path, title: str) -> None:
+def _write_json_lines(rows: Iterable[Any], path: Path, title: str, is_kept: bool) -> None:
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
                 raise Refused(f"{title}, row {number}: this is no dict. Give a dict for each row.")
             try:
                 cells = {str(name): _restore_integer(cell) for name, cell in row.items()}
+                if is_kept:
+                    cells = {
+                        name: _with_absolute_paths(cell, references.is_usual_name(name))
+                        for name, cell in cells.items()
+                    }
                 line = json.dumps(cells, default=_to_json)
             except (TypeError, ValueError, RecursionError) as error:
                 raise Refused(f"{title}, row {number}: {error}. Give text and numbers.") from None
@@ -104,7 +115,24 @@ def _restore_integer(cell: Any) -> Any:
     return cell
 
 
+def _with_absolute_paths(cell: Any, is_image: bool) -> Any:
+    """An image's path starts from the working folder, which a resumed run may not have."""
+    if isinstance(cell, list) and cell and not isinstance(cell[0], int):
+        return [_with_absolute_paths(item, is_image) for item in cell]
+    if isinstance(cell, dict):
+        is_image = is_image or references.is_part(cell)
+        return {key: _with_absolute_paths(value, is_image) for key, value in cell.items()}
+    is_path = is_image and isinstance(cell, str | Path) and references.looks_like_image(str(cell))
+    return os.path.abspath(cell) if is_path and os.path.isfile(cell) else cell  # noqa: PTH100, PTH113
+
+
 def _to_json(value: Any) -> Any:
+    if hasattr(value, "getbands"):  # Pillow's image
+        file = io.BytesIO()
+        value.save(file, "PNG" if value.mode in PNG_MODES else "TIFF", exif=value.getexif())
+        return {"bytes": base64.b64encode(file.getvalue()).decode()}
+    if isinstance(value, bytes) and references.looks_like_image(value):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tunewell.console import short_path, warn
 from tunewell.data import hub
-from tunewell.data.formats import SourceFile, conll, text
+from tunewell.data.formats import SourceFile, conll, images, text
 from tunewell.data.rows import MAX_ROW_CHARACTERS
 from tunewell.data.splits import choose_split, usual_split
 from tunewell.errors import Refused, listed, nearest, quoted
@@ -57,7 +57,31 @@ def _is_text(path: Path) -> bool:
 def is_folder_of_documents(written: str) -> bool:
     path = Path(written)
     is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-    return path.is_absolute() and path.is_dir() and not is_saved
+    return path.is_absolute() and path.is_dir() and not is_saved and not holds_images(path)
+
+
+def holds_images(folder: Path) -> bool:
+    """Whether it is a folder of images. Beside documents they are only illustrations."""
+    names = images.files_in(folder) if folder.is_dir() else []
+    others = [Path(name) for name in names if not images.is_image(name)]
+    tables = [file for file in others if _ending(file) in FORMATS and file.stem != "metadata"]
+    return len(others) < len(names) and not tables
+
+
+def _image_splits(folder: Path) -> list[str]:
+    """The subfolders of a folder of images, if they are its splits and not its classes."""
+    names = sorted(path.name for path in folder.glob("[!._]*") if path.is_dir())
+    has_splits = usual_split(names, "train") and holds_images(folder)
+    usual = {usual_split(names, split) for split in ("train", "eval", "test")}
+    return names if has_splits and set(names) <= usual else []
+
+
+def _image_folder(folder: Path, chosen: str | None, split: str) -> Path:
+    """The split's folder, or its table of metadata as the `datasets` library reads one."""
+    available = _image_splits(folder)
+    if available:
+        folder /= choose_split(short_path(folder), available, chosen, split)
+    return min(folder.glob("metadata.*"), default=folder)
 
 
 def _documents_in(folder: Path) -> list[Path]:
@@ -69,7 +93,7 @@ def _documents_in(folder: Path) -> list[Path]:
         ending = _ending(tables[0]) if tables else ".csv"
         raise Refused(
             f"{short_path(folder)} is a folder, but not one written by save_to_disk, nor one of "
-            "documents alone. Name a file in it, or a glob such as "
+            "documents or images alone. Name a file in it, or a glob such as "
             f"{shlex.quote(f'{short_path(folder)}/*{ending}')}."
         )
     if others:
@@ -79,11 +103,14 @@ def _documents_in(folder: Path) -> list[Path]:
 
 
 def other_splits(source: Source) -> dict[str, Source]:
-    """The evaluation and test splits that a saved `DatasetDict` brings along."""
+    """The evaluation and test splits that a saved `DatasetDict` or a folder of images has."""
     folder = Path(source.path[0])
-    if len(source.path) > 1 or source.split or not (folder / "dataset_dict.json").is_file():
+    if len(source.path) > 1 or source.split or not folder.is_dir():
         return {}
-    available = _listed_in(folder / "dataset_dict.json", "splits")
+    if (folder / "dataset_dict.json").is_file():
+        available = _listed_in(folder / "dataset_dict.json", "splits")
+    else:
+        available = _image_splits(folder)
     sources = {}
     for split in ("eval", "test"):
         name = usual_split(available, split)
@@ -98,6 +125,8 @@ def _ending(path: Path) -> str:
 
 def format_of(path: Path) -> str:
     """CoNLL's columns come under any ending."""
+    if images.is_image(path.name) or path.is_dir():
+        return "images"
     return FORMATS.get(_ending(path), "conll")
 
 
@@ -117,13 +146,16 @@ def list_files(written: str, source: Source, split: str) -> list[DataFile]:
     if not path.is_absolute():
         files = hub.download(written, source, split)
         return [DataFile(file, f"{written} ({file.name})") for file in files]
-    if not (path / "dataset_dict.json").is_file() and (source.split or source.config):
+    asks_for_a_part = source.split or source.config
+    if asks_for_a_part and not (path / "dataset_dict.json").is_file() and not _image_splits(path):
         raise Refused(
             f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
             "DatasetDict do. Remove the key."
         )
     if is_folder_of_documents(written):
         files = _documents_in(path)
+    elif holds_images(path):
+        files = [_image_folder(path, source.split, split)]
     elif path.is_dir():
         files = _saved_dataset(path, source.split, split)
     elif path.exists():

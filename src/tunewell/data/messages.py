@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunewell.data.formats.jsons import parse
+from tunewell.data.images import references
 from tunewell.data.label_cells import flag_of
 from tunewell.data.rows import BadRow, Remark, as_text, folded, is_filled
 from tunewell.errors import quoted
 
 # Beside OpenAI's fields it may have `reasoning`, and `weight: 0` if it is not to be learned.
 Message = dict[str, Any]
+IMAGE = "\ue006image\ue007"  # stands in a message's content where an image does
 SPEAKERS = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user",
@@ -34,6 +36,7 @@ class Leftovers:
 
     fields: list[str] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)  # the parts for which `IMAGE` stands
 
 
 @dataclass
@@ -124,6 +127,10 @@ def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
         return _Content(as_text(value, role))
     content = _Content()
     for item in value:
+        if references.is_part(item):
+            content.text += IMAGE
+            leftovers.images.append(item)
+            continue
         part = item if isinstance(item, dict) else {"text": item}
         part = {key: value for key, value in part.items() if value is not None}
         kind, inner = part.pop("type", "text"), _take(part, *_PART_CONTENT)
@@ -138,7 +145,7 @@ def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
         elif kind in _TEXT_PARTS:
             raise BadRow(f"turn {number} has a text part without a text", "Put it under `text`")
         else:
-            cause = f"turn {number} has a part of type {quoted(kind)}, and tunewell reads text only"
+            cause = f"turn {number} has a part of type {quoted(kind)}, which tunewell can't read"
             raise BadRow(cause, "Remove the part")
     return content
 

@@ -39,3 +39,13 @@ def _read(cache: Cache, wanted: np.ndarray) -> Iterator[tuple[int, Cells]]:
                 cells = chunk.take((inside - first).tolist()).rows(recipe.roles)
                 yield from zip(inside.tolist(), cells, strict=True)
             first += len(chunk)
+
+
+def thumbnail(examples: Examples, position: int) -> dict[str, str]:
+    """A row's first image, small, as a cell of a report's table. Nothing, for rows of text."""
+    if not examples.cache.has_images:
+        return {}
+    from tunewell.data.images import decoding
+
+    images = examples.cache.images(int(examples.ids[position]))
+    return {"image": decoding.thumbnail(images[0]) if images else ""}

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from tunewell.errors import quoted
@@ -85,6 +86,8 @@ class Chunk:
     unread: list[str] = field(default_factory=list)  # columns with content that were not asked for
     spellings: dict[str, str] = field(default_factory=dict)  # as the file has them, by folded name
     remarks: list[tuple[int, Remark]] = field(default_factory=list)  # by the row's number
+    folder: Path | None = None  # where images' paths start from. None: no file may be named
+    image_files: dict[str, int] = field(default_factory=dict)  # those looked for, with a digest
 
     def __len__(self) -> int:
         return len(self.numbers)

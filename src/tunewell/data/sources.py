@@ -11,7 +11,8 @@ import numpy as np
 import xxhash
 
 from tunewell.console import short_path
-from tunewell.data.formats import Reader, SourceFile, conll, text
+from tunewell.data.formats import Reader, SourceFile, conll, images, text
+from tunewell.data.images import references
 from tunewell.data.listing import format_of, is_folder_of_documents, list_files, require_format
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
@@ -52,6 +53,11 @@ class Rows:
         self._reads_whole_files = source.each == "file" or (
             source.each is None and any(map(is_folder_of_documents, source.path))
         )
+
+    @property
+    def holds_images(self) -> bool:
+        """Whether its files are images or folders of them, and no tables."""
+        return all(format_of(path) == "images" for path, _ in self.files)
 
     def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
         """Yields each file's first chunk, with every column. Refuses if no file has a row."""
@@ -120,6 +126,11 @@ class Rows:
         if self._reads_whole_files:
             digest.update(b"each file")
         for path, _ in self.files:
+            if path.is_dir():  # whose images the token cache fingerprints, as it does a table's
+                digest.update(ascii(images.files_in(path)).encode())
+                continue
+            if format_of(path) == "images":
+                digest.update(ascii(path.name).encode())
             digest.update(f"{format_of(path)} {path.stat().st_size}".encode())
             with path.open("rb") as file:
                 while block := file.read(2**20):
@@ -145,8 +156,9 @@ class Rows:
     def _read(self, source_file: SourceFile) -> Iterator[Chunk]:
         try:
             for chunk in self._reader(source_file)(source_file):
+                chunk.folder = references.folder_for(source_file.path)
                 if self.source.title:
-                    chunk.unit = "row"
+                    chunk.unit, chunk.folder = "row", Path.cwd()
                 yield chunk
         except (OSError, EOFError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or first_line(error)

@@ -21,7 +21,7 @@ class _Kind(NamedTuple):
 _ANY = ("vocabulary", "pooled", "embedding", "tokens", "masked")
 _MEDIA = r"(.*_)?(image|img|photo|picture|video|audio|pixel_value)s?(_.*|\d+)?"
 _KINDS = (
-    _Kind(_MEDIA, "images or sound, which tunewell can't train on", outputs=_ANY),
+    _Kind(_MEDIA, "images or sound", outputs=_ANY),
     _Kind(r"(.*_)?(history|turns|dialog(ue)?|messages|conversations?)", "earlier turns", "history"),
     _Kind(r"system(_.*)?", "a system prompt", "system"),
     _Kind(r"contexts?|inputs?|passages?|documents", "a context", "context"),
@@ -102,5 +102,6 @@ def refuse_media(sample: Chunk, roles: Roles, ignored: list[str]) -> None:
             silence = columns.list_override("data.ignore_columns", [*ignored, *media])
             raise Refused(
                 f"{sample.where(position)}: {placeholder[0]} stands for a file in {media[0]}, and "
-                f"tunewell trains on text only. To train on the bare text, set {silence}."
+                "this job reads text only. Images need the task sft, a vision-language model and "
+                f"data.columns.image. To train on the bare text, set {silence}."
             )

@@ -7,6 +7,7 @@ import copy
 import gc
 import tempfile
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from tunewell.errors import Failed, listed
 from tunewell.hardware import machine
+from tunewell.models.heads import IMAGE_CLASSIFIER, LANGUAGE_MODEL, has_towers
 from tunewell.models.libraries import import_peft
+from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy
 from tunewell.models.weights.merging import Merged
 
@@ -38,11 +41,11 @@ def fits(merged: Merged) -> bool:
 
 @torch.no_grad()
 def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
-    """Runs the merged model in `folder` and its source on the same tokens.
+    """Runs the merged model in `folder` and its source on the same tokens, or image.
 
     Unless `whole`, only one layer of either is in memory at a time.
     """
-    inputs = _inputs(merged)
+    inputs = _inputs_with_an_image(merged) if uses_an_image(merged) else _inputs(merged)
     load_reference = _load_reference if whole else _load_reference_by_layer
     expected = _logits(load_reference(merged), inputs)
     lazy.release(merged.model.parameters())
@@ -65,6 +68,26 @@ def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
             raise Failed(f"transformers finds no {listed(missing, 3)} in the merged model.")
         actual = _logits(model.eval(), inputs)
     return Comparison(float((actual - expected).abs().max()), float(expected.abs().max()))
+
+
+def uses_an_image(merged: Merged) -> bool:
+    """A multimodal model that was tuned on text merges without the images extra."""
+    can_see = has_towers(merged.model) and merged.source.processor_folder and find_spec("PIL")
+    return bool(can_see) or not merged.reads_text
+
+
+def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
+    """A made-up image, through the model's own processor. The seeded tokens follow it."""
+    head = LANGUAGE_MODEL if merged.reads_text else IMAGE_CLASSIFIER
+    images = ModelSpec(merged.source, head, merged.trust_remote_code).images
+    inputs = images.inputs([images.stand_in])
+    if not merged.reads_text:
+        return inputs
+    text = _inputs(merged)["input_ids"][0]
+    of_image = torch.from_numpy(images.stand_in.tokens)
+    input_ids = torch.cat([of_image, text[~torch.isin(text, of_image)]])[None]
+    inputs |= {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+    return inputs | images.token_types(input_ids)
 
 
 def _inputs(merged: Merged) -> dict[str, Tensor]:
@@ -100,8 +123,10 @@ def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 def _load_reference(merged: Merged) -> Any:
     """Loads the base model under its adapter, with plain transformers and PEFT."""
     config = copy.deepcopy(merged.config)
-    vocab_size = config.get_text_config().vocab_size
-    config.get_text_config().vocab_size = merged.base_rows
+    vocab_size = 0
+    if merged.reads_text:
+        vocab_size = config.get_text_config().vocab_size
+        config.get_text_config().vocab_size = merged.base_rows
     base = merged.auto_class.from_pretrained(
         merged.source.root.folder,
         config=config,

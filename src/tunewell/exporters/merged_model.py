@@ -111,13 +111,16 @@ def _write_companions(folder: Path, merged: Merged) -> None:
         for file in source.root.folder.glob("*.py"):
             shutil.copyfile(file, folder / file.name)
 
-    tokenizer_folder = source.folder_with("tokenizer_config.json")
-    if not any(tokenizer_folder.glob("tokenizer*")) and not any(tokenizer_folder.glob("vocab.*")):
+    if not source.has_tokenizer:
         return
+    tokenizer_folder = source.folder_with("tokenizer_config.json")
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         tokenizer_folder, trust_remote_code=merged.trust_remote_code
     )
     tokenizer.save_pretrained(folder)
+    template = tokenizer_folder / "chat_template.json"  # a processor's
+    if template.is_file() and not tokenizer.chat_template:
+        shutil.copyfile(template, folder / template.name)
 
     has_no_head = merged.model.base_model is merged.model
     if heads.has_sentence_layout(source) and has_no_head:

@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from tunewell.data.examples import Example
 from tunewell.data.steps import micro_batches
 from tunewell.errors import Refused
+from tunewell.exporters.trained_model import copy_processor_files
 from tunewell.files import write_json
 from tunewell.models import adapters, loading, sentences
 from tunewell.models.spec import ModelSpec
 
 FILE = "model.onnx"
 TOKENS_AT_ONCE = 2048
+IMAGES_AT_ONCE = 8
 MAX_BYTES = 2**31 - 2**24  # of one protobuf file; beyond it the weights lie in a second
 
 
@@ -37,16 +39,15 @@ class _Graph(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
         named = dict(zip(self._names, inputs, strict=True))
-        mask = named["attention_mask"] * named.pop("pooling_mask", 1)
+        pooling_mask = named.pop("pooling_mask", 1)
         output = self.model(**named)
-        result: Tensor = (
-            output.logits if self.head is None else self.head.pool_padded(output[0], mask)
-        )
-        return result
+        if self.head is None:
+            return output.logits
+        return self.head.pool_padded(output[0], named["attention_mask"] * pooling_mask)
 
 
 def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
-    if not spec.tokenizer.is_fast:
+    if spec.head.reads_text and not spec.tokenizer.is_fast:
         raise Refused(
             f"{spec.source.name} has a tokenizer that only transformers can run. "
             "Use `tunewell serve`."
@@ -55,13 +56,11 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
     model = adapters.merge(model) if spec.source.base else model
     model.set_attn_implementation("eager")  # which every opset has the operators for
     model.config.use_cache = False
-    names = _input_names(spec)
-    example = [torch.ones(3, 7, dtype=torch.long) for _ in names]
-    example[0] += 4
-    example[1][0, -2:] = 0
-    if "token_type_ids" in names:
-        example[2].zero_()
-    sizes = {0: "batch_size", 1: "sequence_length"}
+    if spec.head.reads_text:
+        inputs, sizes = _example_tokens(spec), {0: "batch_size", 1: "sequence_length"}
+    else:
+        inputs, sizes = spec.images.inputs([spec.images.stand_in] * 3), {0: "batch_size"}
+    names, example = list(inputs), list(inputs.values())
     with spec.refusing("exported to ONNX", "Use `tunewell serve`, or transformers"), _quietly():
         program = torch.onnx.export(
             _Graph(model, spec, names).eval().requires_grad_(False),
@@ -78,7 +77,19 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
     program.save(folder / FILE, external_data=4 * spec.size.weights > MAX_BYTES)
     model.config.name_or_path = ""
     model.config.save_pretrained(folder)
-    _write_tokenizer(folder, spec, max_length)
+    if spec.head.reads_text:
+        _write_tokenizer(folder, spec, max_length)
+    else:
+        copy_processor_files(spec.source, folder, spec.image_settings.arguments)
+
+
+def _example_tokens(spec: ModelSpec) -> dict[str, Tensor]:
+    inputs = {name: torch.ones(3, 7, dtype=torch.long) for name in _input_names(spec)}
+    inputs["input_ids"] += 4
+    inputs["attention_mask"][0, -2:] = 0
+    if "token_type_ids" in inputs:
+        inputs["token_type_ids"].zero_()
+    return inputs
 
 
 def _input_names(spec: ModelSpec) -> list[str]:
@@ -131,12 +142,19 @@ def quantize(folder: Path) -> None:
     shutil.rmtree(whole)
 
 
-def run(folder: Path, examples: list[Example], pad_id: int) -> np.ndarray:
+def run(folder: Path, examples: list[Example], spec: ModelSpec) -> np.ndarray:
     """A row of outputs for each example, from padded batches of many shapes."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(folder / FILE, providers=["CPUExecutionProvider"])
+    if not spec.head.reads_text:
+        outputs = []
+        for start in range(0, len(examples), IMAGES_AT_ONCE):
+            pixels = spec.images.inputs(examples[start : start + IMAGES_AT_ONCE])
+            outputs.append(session.run(None, {name: x.numpy() for name, x in pixels.items()})[0])
+        return np.concatenate(outputs)
+    pad_id = spec.tokenizer.pad_token_id
     lengths, rows = np.array([len(example) for example in examples]), {}
     *others, last = micro_batches(lengths, TOKENS_AT_ONCE, padded=True)
     for positions in filter(len, [*others, last[:-1], last[-1:]]):

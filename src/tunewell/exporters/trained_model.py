@@ -4,20 +4,16 @@ import copy
 import shutil
 import warnings
 from pathlib import Path
+from typing import Any
 
 from tunewell.data.targets import Targets
+from tunewell.files import read_json, write_json
 from tunewell.models import sentences
 from tunewell.models.loading import apply_decisions, with_own_stops
 from tunewell.models.network import Network
-from tunewell.models.source import ModelSource
+from tunewell.models.source import PROCESSOR_FILES, ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, stored
-
-PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 
 
 def save(
@@ -53,7 +49,8 @@ def save(
             config = copy.deepcopy(core.config)
             vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]
-            config.get_text_config().vocab_size = spec.config.get_text_config().vocab_size
+            if spec.head.reads_text:
+                config.get_text_config().vocab_size = spec.config.get_text_config().vocab_size
             config.save_pretrained(folder)
     if generation is not None:
         generation.eos_token_id = with_own_stops(stop_ids, generation)
@@ -62,13 +59,22 @@ def save(
         (folder / "generation_config.json").write_text(generation.to_json_string())
     if network.sentence_head is not None:
         sentences.write(folder, spec.sentences, network.sentence_head.state_dict())
-    tokenizer.save_pretrained(folder)
-    copy_processor_files(spec.source, folder)
+    if spec.head.reads_text:
+        tokenizer.save_pretrained(folder)
+    copy_processor_files(spec.source, folder, spec.image_settings.arguments)
 
 
-def copy_processor_files(source: ModelSource, folder: Path) -> None:
-    """A multimodal model needs them for its images and sound."""
-    for name in PROCESSOR_FILES:
+def copy_processor_files(
+    source: ModelSource, folder: Path, image_args: dict[str, Any] | None = None
+) -> None:
+    """A model needs them for its images and sound. `image_args` are written into them."""
+    for name in (*PROCESSOR_FILES, "video_preprocessor_config.json"):
         file = source.folder_with(name) / name
-        if file.is_file():
-            shutil.copyfile(file, folder / name)
+        if not file.is_file():
+            continue
+        shutil.copyfile(file, folder / name)
+        if image_args and name in PROCESSOR_FILES:
+            settings = read_json(file)
+            own = settings if name == PROCESSOR_FILES[0] else settings.get("image_processor", {})
+            own.update(image_args)
+            write_json(folder / name, settings)

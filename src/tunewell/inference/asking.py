@@ -3,13 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunewell.data import columns
 from tunewell.data.columns import Roles
-from tunewell.data.rows import BadRow
+from tunewell.data.examples import Example
+from tunewell.data.rows import BadRow, Chunk
 from tunewell.inference.predictor import Predictor
 from tunewell.tasks.base import Task
 
 CONVERSATIONS = {"messages": ["messages"], "tools": ["tools"]}
+_NO_FILES = Chunk("The request", "row", [], {})
 
 
 def name_of(predictor: Predictor) -> str:
@@ -43,19 +47,22 @@ class Asking:
         assert task is not None
         self.task, self.stop_ids = task, task.stop_ids  # for a text
 
-    def of_messages(self, messages: list[Any], tools: list[Any] | None = None) -> list[int]:
+    def of_messages(self, messages: list[Any], tools: list[Any] | None = None) -> Example:
+        """An image must be a data URL, since whoever asks may not read this machine's files."""
         if self.chat_task is None:
             raise BadRow("this model holds no conversations", "Give it a text")
-        return self.chat_task.prompt_ids({"messages": [messages], "tools": [tools]})
+        return self.chat_task.prompt({"messages": [messages], "tools": [tools]}, _NO_FILES)
 
-    def of_text(self, text: str) -> list[int]:
+    def of_text(self, text: str) -> Example:
         """A user's message, for a model that was taught to answer. Otherwise it is continued."""
         if self.text_task:
-            return self.text_task.prompt_ids({self._role: [text]})
+            return self.text_task.prompt({self._role: [text]}, _NO_FILES)
         return self.of_messages([{"role": "user", "content": text}])
 
-    def of_completion(self, text: str) -> list[int]:
+    def of_completion(self, text: str) -> Example:
         """Like `of_text`, unless the text has been through the template already."""
         if self.is_taught_to_answer and self.template and self.template.special.match(text):
-            return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+            return Example(
+                0, np.array(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+            )
         return self.of_text(text)

@@ -1,11 +1,14 @@
 """A conversation with a language model, whose answers arrive piece by piece."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
+from typing import Any
 
 from tunewell.console import say
 from tunewell.data.encoding import Cells
-from tunewell.data.rows import BadRow
+from tunewell.data.examples import Example
+from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused
 from tunewell.inference.generation import prompt_of
 from tunewell.inference.options import Decoding
@@ -29,11 +32,16 @@ class Chat:
         self._task = predictor.build_task(task_class, job, ROLES)
         self._generator = predictor.generator
         self._system, self._decoding, self._turns = system, decoding, 0
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
 
-    def __call__(self, text: str) -> Iterator[str]:
-        """Yields the answer's pieces. What has been written of it joins the history."""
-        message = {"role": "user", "content": text}
+    def __call__(self, text: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
+        """Yields the answer's pieces. What has been written of it joins the history.
+
+        `images` are files or data URLs, which the model is shown before the text.
+        """
+        parts = [{"type": "image", "path": str(image)} for image in images]
+        content = [*parts, {"type": "text", "text": text}] if images else text
+        message = {"role": "user", "content": content}
         prompt, task = self._prompt(message), self._task
         written: list[int] = []
         pieces = self._generator.stream(
@@ -48,24 +56,26 @@ class Chat:
             if answer.strip():
                 self._history += [message, {"role": "assistant", "content": answer}]
 
-    def _prompt(self, message: dict[str, str]) -> list[int]:
+    def _prompt(self, message: dict[str, Any]) -> Example:
         limit = self._generator.limit
         room_to_answer = min(self._decoding.max_new_tokens or limit, limit // 4)
-        ids = self._tokenize(message)
-        while len(ids) + room_to_answer > limit and self._history:
+        prompt = self._tokenize(message)
+        while len(prompt) + room_to_answer > limit and self._history:
             del self._history[:2]
             say(
                 "The conversation is beyond the model's length, so its oldest exchange is left out."
             )
-            ids = self._tokenize(message)
-        if len(ids) > self._generator.max_prompt_tokens:
-            raise Refused(f"The message's {len(ids):,} tokens leave no room to answer. Shorten it.")
-        return ids
+            prompt = self._tokenize(message)
+        if len(prompt) > self._generator.max_prompt_tokens:
+            raise Refused(
+                f"The message's {len(prompt):,} tokens leave no room to answer. Shorten it."
+            )
+        return prompt
 
-    def _tokenize(self, message: dict[str, str]) -> list[int]:
+    def _tokenize(self, message: dict[str, Any]) -> Example:
         cells: Cells = {"messages": [[*self._history, message]], "system": [self._system]}
         try:
-            return self._task.prompt_ids(cells)
+            return self._task.prompt(cells, Chunk("The chat", "row", [], {}, folder=Path.cwd()))
         except BadRow as fault:
             raise Refused(f"The message can't be used: {fault.cause}. {fault.fix}.") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.errors import is_out_of_memory
 from tunewell.hardware import mps
@@ -23,22 +24,25 @@ from tunewell.models.spec import ModelSpec
 
 # A device writes a token for this many prompts in little more time than it takes for one.
 MAX_PROMPTS = {"cpu": 32, "mps": 32, "cuda": 256}
+MAX_PROMPTS_WITH_IMAGES = {"cpu": 8, "mps": 8, "cuda": 32}  # a tower reads all of them at once
 MAX_TOKENS = 2**13  # of a batch's prompts and answers, where the free memory isn't asked
 MAX_NEW_TOKENS = 256
 FILL = 0.5  # of a GPU's free memory
 
 
-def prompt_of(ids: list[int], decoding: Decoding, number: int) -> Prompt:
+def prompt_of(example: Example, decoding: Decoding, number: int) -> Prompt:
     """`number` counts the rows or the turns, so that each has draws of its own."""
     sampling = None
     if decoding.temperature:
         sampling = Sampling(decoding.temperature, seed_of(decoding.seed, number), decoding.top_p)
-    return Prompt(ids, decoding.max_new_tokens or MAX_NEW_TOKENS, sampling)
+    max_new_tokens = decoding.max_new_tokens or MAX_NEW_TOKENS
+    return Prompt(example.tokens.tolist(), max_new_tokens, sampling, images=example.images)
 
 
 class Generator:
     def __init__(self, model: Any, spec: ModelSpec, compute_plan: ComputePlan, job: Job) -> None:
         self._model, self._tokenizer, self._device = model, spec.tokenizer, compute_plan.device
+        self._spec = spec
         self.limit = spec.length_limit or sys.maxsize
         self.max_prompts, self._max_tokens = MAX_PROMPTS[self._device], MAX_TOKENS
         if self._device == "cuda":
@@ -115,14 +119,18 @@ class Generator:
         length = 0
         for count, prompt in enumerate(prompts):
             length = max(length, min(self.limit, len(prompt.ids) + prompt.max_new_tokens))
-            if count and (count + 1) * length > self._max_tokens:
+            is_full = prompt.images and count >= MAX_PROMPTS_WITH_IMAGES[self._device]
+            if is_full or (count and (count + 1) * length > self._max_tokens):
                 return prompts[:count]
         return prompts
 
     def _write(self, prompts: list[Prompt], stop_ids: list[int]) -> list[list[int]]:
         stop_ids = loading.with_own_stops(stop_ids, self._config)
         with quiet_libraries():
-            answers = write(self._model, prompts, stop_ids, self.limit, config=self._config)
+            images = self._spec.images if any(prompt.images for prompt in prompts) else None
+            answers = write(
+                self._model, prompts, stop_ids, self.limit, config=self._config, images=images
+            )
         if self._device == "mps":  # each new token has made new shapes
             mps.clear_graphs()
         return answers

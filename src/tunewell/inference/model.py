@@ -61,7 +61,7 @@ class Model:
         if isinstance(data, list | tuple) and not data:
             return []
         if isinstance(data, str) and not names_data(data):
-            data = [{"text": data}]
+            data = [data] if data.startswith("data:image") else [{"text": data}]
         with open_rows(self._predictor.request, data, overrides) as new:
             return list(prediction.predict(self._predictor, new, options))
 

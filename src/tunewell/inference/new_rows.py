@@ -7,6 +7,8 @@ from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns
 from tunewell.data.columns import Header, Roles
+from tunewell.data.images import references
+from tunewell.data.rows import folded
 from tunewell.data.sources import Rows
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
@@ -33,6 +35,35 @@ class NewRows:
         self._trained_names = names if predicting else None
         self.rows = self._open()
         self.sample = first_chunk(self.rows, self._given)
+        self._image: list[str] = []  # the columns of images, which stand apart from all other roles
+        self._is_image_alone = False
+
+    def expect_images(self, takes_images: bool, *, alone: bool) -> None:
+        """Finds the images for a model that takes some. `alone`: it reads nothing else."""
+        if not takes_images:
+            if self.rows.holds_images:
+                raise Refused(f"{self.rows.title} holds images, and this model reads text only.")
+            return
+        trained = [roles["image"] for roles in self._trained if "image" in roles]
+        free = Header.of(self.sample, self._given, self._ignored, True).free
+        self._image = (
+            self._given.get("image")
+            or next((names for names in trained if set(map(folded, names)) <= set(free)), None)
+            or references.find_columns(self.sample, free)
+        )
+        if not self._image and not alone:  # the first rows may have none
+            usual = {*references.USUAL_COLUMNS, *(folded(names[0]) for names in trained)}
+            self._image = sorted(self.rows.present_among(usual - set(self.sample.columns), []))[:1]
+        if alone and not self._image:
+            raise Refused(
+                f"{self.sample.file} has the columns {listed(self.sample.columns)}, and none that "
+                "holds images' paths or bytes. Name it in data.columns.image."
+            )
+        self._given = columns.without_image(self._given)
+        self._trained = [columns.without_image(roles) for roles in self._trained]
+        was_unasked = bool(trained) and not any(map(columns.without_answers, self._trained))
+        has_prompt = self._given or (self._candidates() and not was_unasked)
+        self._is_image_alone = alone or bool(self._image and not has_prompt)
 
     def _open(self) -> Rows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
@@ -41,13 +72,17 @@ class NewRows:
         trained = self._trained if task == self._trained_task else []
         roles = None if self._given else next(filter(self._has, trained), None)
         if roles is None:
-            roles = recognise(self.sample, task, self._given, self._ignored).roles
+            roles = recognise(
+                self.sample, task, self._given, self._ignored, image=self._image
+            ).roles
             inputs = columns.without_answers(trained[0]) if trained else {}
             self._require_like_trained(inputs, roles)
         return self._checked(roles)
 
     def roles_to_predict(self, task: str, predicting_task: str) -> Roles:
         """`predicting_task` is the one that runs a model of `task`, which is mostly that itself."""
+        if self._is_image_alone:
+            return self._checked({})
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
             trained = [tasks.find(task).input_roles(roles) for roles in self._trained]
@@ -87,9 +122,12 @@ class NewRows:
 
     @property
     def _ignored(self) -> list[str]:
-        return self.job.data.ignore_columns or []
+        return [*(self.job.data.ignore_columns or []), *self._image]
 
     def _checked(self, roles: Roles) -> Roles:
+        if self._image:
+            roles = {("prompt" if r == "text" else r): names for r, names in roles.items()}
+            roles["image"] = self._image
         doubts = {note: True for note, is_doubtful in self.rows.notes.items() if is_doubtful}
         self.rows = self._open()  # without the notes of readings that were only tried
         if all(map(self.sample.has, columns.names_in(roles))):  # so the sample was read rightly

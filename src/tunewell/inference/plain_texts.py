@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tunewell.data.images.references import ENDINGS, looks_like_image
 from tunewell.data.listing import FORMATS
 from tunewell.job.paths import HUB_ID
 from tunewell.job.schema import Source
@@ -17,16 +18,29 @@ def texts_as_rows(data: Any) -> Any:
 
     So does a list all of whose strings name data.
     """
+    if not isinstance(data, str | Path) and _is_image(data):
+        data = [data]
     is_table = hasattr(data, "columns") or hasattr(data, "column_names")
     if is_table or isinstance(data, str | Mapping | Source) or not isinstance(data, Iterable):
         return data
     values = list(data)
+    if values and all(map(_is_image, values)):
+        return [{"image": value} for value in values]
     texts = [value for value in values if not _is_missing(value)]
     if not values or not all(isinstance(text, str) for text in texts):
         return values
     if isinstance(data, list | tuple) and texts == values and all(map(names_data, texts)):
         return values
     return [{"text": None if _is_missing(value) else str(value)} for value in values]
+
+
+def _is_image(value: object) -> bool:
+    """Pillow's, a file's bytes, a data URL or a file."""
+    if isinstance(value, str | Path):
+        return looks_like_image(str(value)) and (
+            str(value).startswith("data:") or names_data(str(value))
+        )
+    return hasattr(value, "getbands") or (isinstance(value, bytes) and looks_like_image(value))
 
 
 def _is_missing(value: object) -> bool:
@@ -44,4 +58,4 @@ def names_data(value: str) -> bool:
     if any(character.isspace() for character in value):
         return False
     is_hub_id = "/" in value and HUB_ID.fullmatch(value) is not None
-    return is_hub_id or Path(value.removesuffix(".gz")).suffix.lower() in FORMATS
+    return is_hub_id or Path(value.removesuffix(".gz")).suffix.lower() in (*FORMATS, *ENDINGS)

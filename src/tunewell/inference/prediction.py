@@ -15,7 +15,7 @@ from tunewell import tasks
 from tunewell.console import Bar, warn
 from tunewell.data import cache, columns, unread
 from tunewell.data.encoding import Cells, EncodedChunk, parse_rows
-from tunewell.data.examples import examples_in, segments_of
+from tunewell.data.examples import Example, examples_in, segments_of
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark, TooLong
 from tunewell.data.survey import Cuts
@@ -73,6 +73,7 @@ def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
         raise Refused(f"--top-k is for classifiers, {other_model}")
     if options.decoding.temperature and not task_class.head.is_generative:
         raise Refused(f"--temperature is for language models, {other_model}")
+    new.expect_images(predictor.spec.takes_images, alone=not task_class.head.reads_text)
     if task_class.sides:
         sides_differ = task_class.sides_differ(new.job, predictor.spec)
         roles = new.roles_of_side(name, options.side, sides_differ)
@@ -91,9 +92,10 @@ class _ChunkPredictor:
 
     def __init__(self, predictor: Predictor, task: Task, options: Options) -> None:
         self._predictor, self._task, self._options = predictor, task, options
-        self._changed_text = ChangedText(
-            task.tokenizer, writes=False, fills_masks=task.head.output == "masked"
-        )
+        if task.head.reads_text:
+            self._changed_text = ChangedText(
+                task.tokenizer, writes=False, fills_masks=task.head.output == "masked"
+            )
         self._rows_done = 0
         self.cuts = Cuts()
 
@@ -105,7 +107,8 @@ class _ChunkPredictor:
         task = self._task
         encoded = task.encode_chunk(chunk)
         self.cuts.add(encoded.lengths, encoded.lost_tokens)
-        self._changed_text.check(chunk, text_columns(task.roles), encoded)
+        if task.head.reads_text:
+            self._changed_text.check(chunk, text_columns(task.roles), encoded)
         readings, rows = read(self._predictor, task, encoded), chunk.rows(task.roles)
         for position, cells in enumerate(rows):
             yield encoded.faults.get(position) or result_of(
@@ -116,7 +119,7 @@ class _ChunkPredictor:
         """For a language model."""
         task, generator = self._task, self._predictor.generator
         prompts, faults = parse_rows(
-            chunk, task.roles, partial(self._prompt, generator.max_prompt_tokens)
+            chunk, task.roles, partial(self._prompt, generator.max_prompt_tokens, chunk)
         )
         self._changed_text.check(chunk, text_columns(task.roles), None)
         decoding, first = self._options.decoding, self._rows_done
@@ -124,20 +127,21 @@ class _ChunkPredictor:
         decoding = replace(
             decoding, max_new_tokens=decoding.max_new_tokens or generator.max_new_tokens
         )
-        asked = [prompt_of(ids, decoding, first + position) for position, ids in prompts.items()]
+        asked = [prompt_of(each, decoding, first + position) for position, each in prompts.items()]
         answers = generator.answer(asked, task.stop_ids)
         for position in range(len(chunk)):
             yield faults.get(position) or task.read_answer(next(answers))
 
-    def _prompt(self, limit: int, cells: Cells) -> list[int]:
-        ids, lost_tokens = self._task.prompt_ids(cells), self._task.lost_of_prompt(cells)
+    def _prompt(self, limit: int, chunk: Chunk, cells: Cells) -> Example:
+        prompt, lost_tokens = self._task.prompt(cells, chunk), self._task.lost_of_prompt(cells)
+        ids = prompt.tokens
         if len(ids) > limit:
             cause = f"the prompt's {len(ids):,} tokens leave the model no room to answer"
             raise BadRow(cause, "Shorten it")
         if lost_tokens and not self._task.truncates:
             raise TooLong(f"the source has more than {len(ids):,} tokens", "Shorten it")
         self.cuts.add(np.array([len(ids)]), np.array([lost_tokens]))
-        return ids
+        return prompt
 
 
 def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:

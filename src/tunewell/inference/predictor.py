@@ -55,9 +55,13 @@ class Predictor:
             self.spec = ModelSpec(source, head, job.trust_remote_code)
         self.task_name = job.task or tasks.for_head(self.spec.head)
         self.task_class = tasks.find(self.task_name)
-        self._own_template = self.spec.tokenizer.chat_template
+        if not self.spec.head.reads_text:
+            self.task_class = self.task_class.for_roles({"image": ["image"]})
+        self._own_template = getattr(self.spec.tokenizer, "chat_template", None)
         self._engine: Native | None = None
 
+        if self.spec.takes_images:
+            self.spec.use_image_settings(building.image_settings(job, self.spec))
         if claims_process:
             devices.claim(job.compute)
         self.quantize = _quantizes(job)
@@ -70,7 +74,8 @@ class Predictor:
         _refuse_other_tasks_keys(self.request, self.task_class)
         task_class = task_class.for_roles(roles)
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
-        self.spec.tokenizer.chat_template = self._own_template  # earlier rows may have had another
+        if self.spec.head.reads_text:  # earlier rows may have had another template
+            self.spec.tokenizer.chat_template = self._own_template
         with quiet_libraries():
             building.configure(task_class, job, self.spec, [roles])
             task = task_class(self.spec, job, roles)
@@ -119,6 +124,9 @@ class Predictor:
         )
 
     def sample(self) -> list[Example]:
+        if not self.spec.head.reads_text:
+            image = replace(self.spec.images.stand_in.images[0], end=0)
+            return [Example(0, np.zeros(1), images=(image,))]
         examples = []
         for index, text in enumerate(SAMPLE_TEXTS):
             tokens = np.array(self.spec.tokenizer(text)["input_ids"])

@@ -96,6 +96,8 @@ class Columns(Section):
     """A tag for each of those words."""
     spans: Names | None = None
     """The entities of a text, each with its first character, its end and its label."""
+    image: Names | None = None
+    """A path from the data file's folder, a data URL or bytes. Beside a prompt, also a list."""
 
     def roles(self) -> dict[str, list[str]]:
         return {role: names for role, names in self if names}
@@ -103,8 +105,8 @@ class Columns(Section):
 
 class Source(Section):
     path: Names
-    """A file, a glob, a list of files, a folder of documents or from `save_to_disk`, or a Hub
-    id."""
+    """A file, a glob, a list of files, a Hub id, or a folder: of documents, of images, or from
+    `save_to_disk`."""
     config: str | None = None
     """A Hub data set's configuration."""
     split: str | None = None
@@ -202,6 +204,15 @@ class Data(Section):
     model's own length; else 512, or 2,048 for a language model, within the model's limit."""
     max_target_length: int | None = Field(None, ge=2)
     """The most tokens in an encoder-decoder's target. Absent: 512, within the model's limit."""
+    max_image_size: int | None = Field(None, ge=16)
+    """A longer side is shrunk to this many pixels, before the model's own preprocessing. Absent:
+    1,024 for a language model, and no limit for a classifier."""
+    image_args: dict[str, Any] | None = None
+    """Settings of the model's image processor, such as `do_image_splitting: false`. They are saved
+    with it."""
+    augment: bool | None = None
+    """Whether a classifier's training images are cropped and lit a little differently in each
+    step. Absent: they are."""
     on_too_long: Literal["truncate", "split", "skip", "refuse"] | None = None
     """What happens to a row beyond `max_length`. split makes several examples of a plain document,
     and truncates any other row. One whose reply is cut away entirely is skipped and counted.
@@ -259,6 +270,9 @@ class Train(Section):
     """Each is set up as in Trainer."""
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
+    vision: bool | None = None
+    """Whether a vision-language model's tower and projector train too, in full or with the adapter.
+    Absent: they are frozen."""
     class_weights: ClassWeights | None = None
     """balanced, or a weight for each label that is not to weigh 1. Rated answers have the labels
     good and bad."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data import survey
+from tunewell.data import originals, survey
 from tunewell.data.examples import Examples
 from tunewell.tasks.base import Task
 from tunewell.tasks.evaluation import Evaluation
@@ -42,7 +42,7 @@ def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str,
         if cases.badness[row]:
             position = cases.positions[row]
             where = survey.where(examples.cache.place(examples.ids[position]))
-            worst.append(
-                {"text": task.own_text(examples, position)} | cases.describe(row) | {"where": where}
-            )
+            shown = originals.thumbnail(examples, position)
+            shown["text"] = task.own_text(examples, position)
+            worst.append(shown | cases.describe(row) | {"where": where})
     return evaluation.details | {cases.title: worst}

@@ -70,6 +70,8 @@ def _content_key(examples: Examples, position: int) -> str:
     cells = originals.cells_of(examples, position)
     if cells is None:
         return f"{examples.cache.columns['texts'][examples.ids[position]]:x}"
+    if examples.cache.has_images:  # by their content, and not by their names
+        cells = cells | {"image": [p.digest for p in examples.cache.images(examples.ids[position])]}
     texts = sorted(
         json.dumps(cell, default=str).strip('"') for role in cells.values() for cell in role
     )

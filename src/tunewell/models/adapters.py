@@ -46,6 +46,8 @@ def settle(lora: Lora, spec: ModelSpec) -> Lora:
                 f"lora.targets: the model has no layer {target}.{nearest(target, known)} "
                 f"Give {ALL_LINEAR}, or a list from {listed(known, 20)}."
             )
+    if not spec.head.reads_text and _peft_targets(model, spec, lora)["target_modules"] == []:
+        raise Refused(f"lora: {spec.source.name} has no linear layers to adapt. Set lora=null.")
     key = _key_against_experts(lora)
     if key and adaptable(model, lora.targets).experts and spec.job_version > 1:
         if not adaptable(model, lora.targets).modules:
@@ -123,7 +125,7 @@ def add(
     peft = import_peft()
     alpha = float(lora.alpha or 0)
     has_towers = spec.auto_class.__name__ == "AutoModelForImageTextToText"
-    has_task_type = not has_towers and spec.head.output != "masked"
+    has_task_type = not has_towers and spec.head not in heads.UNKNOWN_TO_PEFT
     config = peft.LoraConfig(
         # Without a task PEFT notes the model's class, and its auto classes then load that one.
         task_type=spec.head.peft_task_type(spec.config) if has_task_type else None,
@@ -244,7 +246,7 @@ def _require_same_head(spec: ModelSpec) -> None:
 def attach(model: Any, spec: ModelSpec) -> Any:
     """Puts a saved adapter on its base model."""
     _require_same_head(spec)
-    if spec.rows > model.get_input_embeddings().weight.shape[0]:
+    if spec.rows and spec.rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(spec.rows, mean_resizing=False)
     with spec.refusing("loaded"):
         return load_adapter(model, spec.source, is_trainable=True)

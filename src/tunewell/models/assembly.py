@@ -69,7 +69,11 @@ def assemble(
     if training and plan.device == "mps":  # whose fused attention may refuse dropout
         network.core.set_attn_implementation("eager")
 
-    if is_large or is_sharded:
+    if (is_large or is_sharded) and not network.reads_text:
+        findings = _Findings(check.Verdict([], {}))  # no twin is made of a model for images
+        if not is_sharded:
+            _move(spec, network, plan.device)
+    elif is_large or is_sharded:
         # The twin goes first, before the model itself takes the device's memory.
         findings = from_main(lambda: _check_twin(spec, network, lora, plan))
         gc.collect()  # the twin's patches refer to it
@@ -84,7 +88,7 @@ def assemble(
     if (is_large or is_sharded) and plan.precision == "fp16" and not precision_fault:
         # Whether fp16 overflows depends on the real weights.
         precision_fault = from_main(lambda: _check_precision(spec, network, plan))
-    say(str(findings.verdict))
+    say(findings.verdict.for_images() if network.images else str(findings.verdict))
     plan = _supported(plan, network, precision_fault)
 
     with spec.refusing(f"held in {plan.precision}", only_out_of_memory=True):

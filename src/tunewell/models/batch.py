@@ -128,9 +128,9 @@ class Batch:
         return to_device(values.astype(kind), self.device)
 
 
-def to_device(values: np.ndarray, device: str | torch.device) -> Tensor:
+def to_device(values: np.ndarray | Tensor, device: str | torch.device) -> Tensor:
     """Copies without making the host wait for a GPU that is still busy."""
-    tensor = torch.from_numpy(values)
+    tensor = torch.as_tensor(values)
     if torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -124,4 +124,7 @@ def _row_starts(shape: torch.Size, segment_starts: Tensor, batch: Batch) -> Tens
     # Pooled: one row for each segment.
     if shape[:-1] in ((segments,), (1, segments), (segments, 1)):
         return segment_starts
+    # One image for each segment, in any layout.
+    if shape[0] == segments and batch.examples[0].is_an_image:
+        return segment_starts[:, None] + _row_offsets(shape[1:])
     return None

@@ -8,12 +8,18 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
+
+from tunewell.data.examples import Example
+from tunewell.data.images.references import Picture
+
+if TYPE_CHECKING:
+    from tunewell.models.images import ImageProcessor
 
 # Settings of a generation config that only `generate` applies.
 _LEFT_TO_GENERATE = (
@@ -36,6 +42,7 @@ class Prompt:
     sampling: Sampling | None = None  # None is greedy
     on_token: Callable[[int], bool] | None = None  # given each new token; False ends the answer
     on_end: Callable[[], None] | None = None  # called at once, while other answers may go on
+    images: tuple[Picture, ...] = ()
 
 
 class _Answer:
@@ -75,6 +82,7 @@ def write(
     in_step: bool = False,
     keep_end_token: bool = False,
     config: Any = None,
+    images: "ImageProcessor | None" = None,
 ) -> list[list[int]]:
     """Returns the tokens written after each prompt.
 
@@ -82,6 +90,7 @@ def write(
         length_limit: The most tokens that the model takes.
         in_step: Whether all workers must call the model equally often.
         config: A generation config, in place of the model's own.
+        images: Needed if a prompt has any.
     """
     config = config or model.generation_config
     answers = []
@@ -95,7 +104,7 @@ def write(
     elif _takes_our_loop(model, config) and not in_step:
         _decode(model, answers, config.repetition_penalty or 1.0)
     else:
-        _generate(model, answers, stop_ids, length_limit, config, in_step)
+        _generate(model, answers, stop_ids, length_limit, config, in_step, images)
     if keep_end_token:
         return [a.ids if a.end_token is None else [*a.ids, a.end_token] for a in answers]
     return [answer.ids for answer in answers]
@@ -230,6 +239,7 @@ def _generate(
     length_limit: int | None,
     config: Any,
     in_step: bool,
+    images: "ImageProcessor | None",
 ) -> None:
     """`generate` keeps the loop, and is made to take the tokens that we choose."""
     is_decoder = not model.config.is_encoder_decoder
@@ -238,7 +248,7 @@ def _generate(
     if is_decoder and length_limit and longest + room > length_limit:
         if len(answers) > 1 and not in_step:  # a long prompt would cut the other answers short
             for answer in answers:
-                _generate(model, [answer], stop_ids, length_limit, config, in_step)
+                _generate(model, [answer], stop_ids, length_limit, config, in_step, images)
             return
         room = length_limit - longest
 
@@ -253,9 +263,15 @@ def _generate(
     ids, mask = _pad(
         [answer.prompt.ids for answer in answers], stop_ids[0], device, left=is_decoder
     )
+    shown = {}
+    if images:
+        prompts = [Example(0, np.empty(0), images=answer.prompt.images) for answer in answers]
+        for name, values in (images.inputs(prompts) | images.token_types(ids)).items():
+            shown[name] = values.to(device, model.dtype if values.is_floating_point() else None)
     model.generate(
         input_ids=ids,
         attention_mask=mask,
+        **shown,
         generation_config=config,
         do_sample=False,
         num_beams=1,

@@ -22,6 +22,7 @@ AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "MASKED_LM": "AutoModelForMaskedLM",  # which PEFT lacks: its adapters note their class instead
+    "IMAGE_CLS": "AutoModelForImageClassification",  # likewise
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
@@ -36,6 +37,7 @@ class Head:
     class_endings: tuple[str, ...]  # of the `architectures` in a saved config
     pipeline_tag: str
     library: str = "transformers"  # which loads the saved model
+    reads_text: bool = True
 
     @property
     def is_generative(self) -> bool:
@@ -57,6 +59,15 @@ CLASSIFIER = Head(
     peft_task_types=("SEQ_CLS",),
     class_endings=("SequenceClassification",),
     pipeline_tag="text-classification",
+)
+IMAGE_CLASSIFIER = Head(
+    title="an image classifier",
+    output="pooled",
+    token_field="token_type_ids",
+    peft_task_types=("IMAGE_CLS",),
+    class_endings=("ForImageClassification", "ForImageClassificationWithTeacher"),
+    pipeline_tag="image-classification",
+    reads_text=False,
 )
 LANGUAGE_MODEL = Head(
     title="a language model",
@@ -91,7 +102,8 @@ MASKED_LM = Head(
     class_endings=("ForMaskedLM",),
     pipeline_tag="fill-mask",
 )
-HEADS = (CLASSIFIER, LANGUAGE_MODEL, EMBEDDER, TAGGER, MASKED_LM)
+HEADS = (CLASSIFIER, LANGUAGE_MODEL, EMBEDDER, TAGGER, MASKED_LM, IMAGE_CLASSIFIER)
+UNKNOWN_TO_PEFT = (MASKED_LM, IMAGE_CLASSIFIER)
 
 
 def auto_class(peft_task_type: str, config: Any, *, whole: bool = True) -> Any:
@@ -108,6 +120,20 @@ def auto_class(peft_task_type: str, config: Any, *, whole: bool = True) -> Any:
     if peft_task_type == "FEATURE_EXTRACTION" and "t5" in config.model_type:
         return transformers.AutoModelForTextEncoding  # its encoder alone
     return getattr(transformers, AUTO_CLASSES[peft_task_type])
+
+
+def has_towers(model: Any) -> bool:
+    """Whether it is a language model with its parts for images."""
+    return getattr(model.config, "vision_config", None) is not None and model.can_generate()
+
+
+def is_for_images(config: Any) -> bool:
+    """Whether transformers classifies images with this kind of model, and no texts."""
+    from transformers.models.auto import modeling_auto as names
+
+    for_images = config.model_type in names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    for_texts = config.model_type in names.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return for_images and not for_texts
 
 
 def _is_saved_with_towers(config: Any) -> bool:
@@ -148,10 +174,11 @@ def is_saved_with(head: Head, spec: Any, labels: list[str]) -> bool:
 
 
 def task_type_of(adapter_settings: dict[str, Any]) -> str | None:
-    """An adapter's task type, which for a masked language model only its class tells."""
+    """An adapter's task type, which for some heads only its class tells."""
     class_name = (adapter_settings.get("auto_mapping") or {}).get("base_model_class", "")
-    if not adapter_settings.get("task_type") and class_name.endswith(MASKED_LM.class_endings):
-        return "MASKED_LM"
+    for head in UNKNOWN_TO_PEFT:
+        if not adapter_settings.get("task_type") and class_name.endswith(head.class_endings):
+            return head.peft_task_types[0]
     return adapter_settings.get("task_type")
 
 
@@ -168,7 +195,7 @@ def has_sentence_layout(source: ModelSource) -> bool:
 def of_saved_model(source: ModelSource, config: Any) -> Head:
     """Recognises the head that a model was saved with, and refuses any other."""
     classes = config.architectures or []
-    for classifier in (CLASSIFIER, TAGGER):
+    for classifier in (CLASSIFIER, TAGGER, IMAGE_CLASSIFIER):
         if any(name.endswith(classifier.class_endings) for name in classes):
             return classifier
     if has_sentence_layout(source):

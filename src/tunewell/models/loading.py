@@ -14,13 +14,15 @@ from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed, plural
 from tunewell.job.schema import Job
 from tunewell.models import adapters, parts, quantized
+from tunewell.models.heads import CLASSIFIER
 from tunewell.models.spec import ModelSpec
 from tunewell.models.untrained import untrained_chat_tokens
 from tunewell.models.weights import lazy
 from tunewell.models.weights.merging import Merged
 from tunewell.models.weights.stored import Stored
 
-DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate")
+DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
+IMAGE_HEAD_STD = 1e-3  # features of images are large, so a wider start gives loud, random logits
 PROBLEMS = {
     "single": "single_label_classification",
     "multiple": "multi_label_classification",
@@ -52,6 +54,7 @@ def for_training(
     else:
         model, new = _from_pretrained(spec, dtype, config)
     std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    parts.set_vision_training(model, spec.image_settings.trains_vision)
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
             _draw(weight, std, seed, name)
@@ -64,7 +67,9 @@ def for_training(
         if targets.kind == "none":  # a task without labels gets one score for each text
             targets = Targets("number")
         trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
-        _relabel(model, targets, trained_head, std, seed)
+        _relabel(
+            model, targets, trained_head, std if spec.head.reads_text else IMAGE_HEAD_STD, seed
+        )
         if spec.head.output == "pooled":
             _set_problem(model.config, targets.kind)
     if spec.head.is_generative:
@@ -194,7 +199,7 @@ def _config(spec: ModelSpec, dropout: float | None) -> Any:
                     setattr(section, key, dropout)
     if getattr(config.get_text_config(), "output_router_logits", False):
         config.get_text_config().output_router_logits = False  # the network asks when it needs them
-    if spec.head.output == "pooled":  # a decoder's head finds a text's end by the pad id
+    if spec.head == CLASSIFIER:  # a decoder's head finds a text's end by the pad id
         config.get_text_config().pad_token_id = spec.tokenizer.pad_token_id
     return config
 
@@ -238,7 +243,7 @@ def _lazy(
     folder = spec.source.root.weights()
     with spec.refusing("loaded"):
         merged = Merged(spec.source, spec.trust_remote_code) if folded_in else None
-        if merged:
+        if merged and merged.reads_text:
             config.get_text_config().vocab_size = merged.config.get_text_config().vocab_size
         model = lazy.build(
             lambda: spec.auto_class.from_config(

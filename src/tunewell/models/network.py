@@ -13,7 +13,7 @@ from tunewell.data.examples import Example
 from tunewell.hardware.matmul import Backends
 from tunewell.models import dropout, parts, router
 from tunewell.models.adapters import core_of
-from tunewell.models.batch import Batch
+from tunewell.models.batch import Batch, to_device
 from tunewell.models.context import ForwardContext
 from tunewell.models.sentences import SentenceHead
 from tunewell.models.spec import ModelSpec, first_position
@@ -47,7 +47,9 @@ class Network(nn.Module):
     def __init__(self, model: Any, spec: ModelSpec, backends: Backends) -> None:
         super().__init__()
         self.model, self.backends = model, backends
-        self.output = spec.head.output
+        self.output, self.reads_text = spec.head.output, spec.head.reads_text
+        self.images = spec.images if spec.is_shown_images or not self.reads_text else None
+        self._trains_vision = spec.image_settings.trains_vision
         self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
         self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
@@ -60,6 +62,7 @@ class Network(nn.Module):
         self._accepts = set(inspect.signature(self.core.forward).parameters)
         self.reads_token_types = (
             spec.head.has_classes
+            and spec.head.reads_text
             and "token_type_ids" in spec.tokenizer.model_input_names
             and "token_type_ids" in self._accepts
         )
@@ -102,6 +105,21 @@ class Network(nn.Module):
         if self.sentence_head:
             named += self.sentence_head.named_parameters(SENTENCE_HEAD)
         return {name: weight for name, weight in named if weight.requires_grad}
+
+    def train(self, mode: bool = True) -> "Network":
+        """Batch norms keep their statistics, which would otherwise depend on the micro-batches."""
+        super().train(mode)
+        for module in self.modules() if self.images else ():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        return self
+
+    def checked_modules(self) -> list[Any]:
+        """Those that the self-check reaches, which shows a language model no images."""
+        towers = parts.tower_weights(self.core) if self.images else ()
+        in_towers = {self.core.get_parameter(name) for name in towers}
+        modules = self.core.modules()
+        return [m for m in modules if not in_towers or not in_towers.issuperset(m.parameters())]
 
     def patch(self, owner: Any, name: str, value: Any) -> None:
         """Sets an attribute until `unpatch`."""
@@ -147,10 +165,31 @@ class Network(nn.Module):
             inputs["token_type_ids"] = batch.padded(batch.field("token_type_ids"))
         return inputs | self.without_kv_cache
 
+    def _image_inputs(self, batch: Batch) -> dict[str, Tensor]:
+        assert self.images is not None
+        inputs = self.images.inputs(batch.examples, batch.key)
+        return {name: to_device(values, batch.device) for name, values in inputs.items()}
+
+    def with_an_image(self, examples: list[Example]) -> list[Example]:
+        """Adds a made-up one if the tower must run: sharded, or to give its weights a gradient."""
+        must_run = self.in_step or (self._trains_vision and self.training)
+        if self.images and must_run and not any(example.images for example in examples):
+            return [*examples, self.images.stand_in]
+        return examples
+
+    def _multimodal_inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
+        assert self.images is not None
+        batch = Batch(self.with_an_image(batch.examples), batch.device, batch.key)
+        inputs = self.padded_inputs(batch)
+        inputs |= self._image_inputs(batch) | self.images.token_types(inputs["input_ids"])
+        return inputs, batch.places[positions]
+
     def _inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
         """The model's inputs, and where some of the tokens lie in its flattened output."""
         if self.packed:
             return self.packed_inputs(batch), positions
+        if self.images:
+            return self._multimodal_inputs(batch, positions)
         return self.padded_inputs(batch), batch.places[positions]
 
     @property
@@ -181,6 +220,8 @@ class Network(nn.Module):
 
     def class_logits(self, batch: Batch) -> Tensor:
         """[segments, classes], by the model's own pooling and head."""
+        if not self.reads_text:
+            return self.core(**self._image_inputs(batch)).logits.float()
         return self.core(**self.padded_inputs(batch)).logits.float()
 
     def token_logits(self, batch: Batch) -> Tensor:

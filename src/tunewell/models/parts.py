@@ -15,7 +15,21 @@ _LINEAR_KINDS = (
 )  # no subclass, which may return more, as routers do
 
 
+def set_vision_training(model: Any, trains: bool) -> None:
+    model.trains_vision = trains
+
+
+def trains_vision(model: Any) -> bool:
+    return getattr(model, "trains_vision", False)
+
+
 def idle_weights(model: Any) -> set[str]:
+    """The names of the weights beside the language model that stay frozen, and get no adapter."""
+    names = tower_weights(model)
+    return {name for name in names if "audio" in name} if trains_vision(model) else names
+
+
+def tower_weights(model: Any) -> set[str]:
     """The names of the weights that no text reaches: towers for images or sound, and projectors."""
     text_config = model.config.get_text_config()
     if text_config is model.config or model.config.is_encoder_decoder:
@@ -80,7 +94,8 @@ def _is_plain_layer(model: Any, name: str) -> bool:
         return False
     if owner is model and model.base_model is not model:  # a head
         return False
-    if max(module.weight.shape) < min(MIN_WIDTH, model.get_input_embeddings().weight.shape[1]):
+    widest = max(module.weight.shape)
+    if widest < MIN_WIDTH and widest < getattr(model.config.get_text_config(), "hidden_size", 0):
         return False  # a few coefficients, which models tend to read directly
     # A state-space mixer hands these weights to its fused kernel.
     if hasattr(owner, "A_log") and hasattr(owner, "D") and own_name in ("out_proj", "dt_proj"):

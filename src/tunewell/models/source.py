@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder, an earlier run, or a Hub commit. Imports no torch."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from tunewell.models.weights import fingerprint
 from tunewell.models.weights.files import weight_files
 
 BASE_NOTE = "base_model.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,24 @@ class ModelSource:
         if (self.folder / file).is_file():
             return self.folder
         return self.root.folder
+
+    @property
+    def processor_folder(self) -> Path | None:
+        """Where the settings for images are, if the model takes any."""
+        for folder in (self.folder, self.root.folder):
+            files = [folder / name for name in PROCESSOR_FILES if (folder / name).is_file()]
+            if any(re.search(b"image|size", file.read_bytes()) for file in files):
+                return folder
+        return None
+
+    def processor_settings(self) -> list[str]:
+        files = [(self.processor_folder or self.folder) / name for name in PROCESSOR_FILES]
+        return [file.read_text(encoding="utf-8") for file in files if file.is_file()]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        folder = self.folder_with("tokenizer_config.json")
+        return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
     def fetch(self, patterns: list[str]) -> None:
         """Downloads more of a Hub model's files into `folder`."""

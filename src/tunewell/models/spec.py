@@ -4,25 +4,37 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 import xxhash
 
 from tunewell.data.tokenized import Vocabulary
-from tunewell.errors import Refused, first_line, is_out_of_memory
+from tunewell.errors import Refused, first_line, is_out_of_memory, require_extra
 from tunewell.files import read_json
 from tunewell.hardware.memory import Size
 from tunewell.job.schema import VERSION
-from tunewell.models import heads, sentences, size
+from tunewell.models import heads, parts, sentences, size
 from tunewell.models.heads import Head
 from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
 from tunewell.models.weights import shards
 
+if TYPE_CHECKING:
+    from tunewell.models.images import ImageProcessor
+
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    longest: int | None = None  # side, in pixels
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the image processor
+    augments: bool = False
+    trains_vision: bool = False
 
 
 class ModelSpec:
@@ -43,12 +55,8 @@ class ModelSpec:
             self.config = transformers.AutoConfig.from_pretrained(
                 source.folder_with("config.json"), trust_remote_code=trust_remote_code
             )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source.folder_with("tokenizer_config.json"), trust_remote_code=trust_remote_code
-            )
-        if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
-            raise Refused(f"model: {source.name} has no tokenizer. Save the tokenizer beside it.")
-        self.head = head or heads.of_saved_model(source, self.config)
+        self.head = self._choose_head(head)
+        self.tokenizer = self._load_tokenizer()
         if self.head.is_generative:
             self._require_generative()
         if self.head.output == "masked" and self.tokenizer.mask_token is None:
@@ -66,16 +74,99 @@ class ModelSpec:
             self.meta_model = self.auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code
             )
+        self.rows = 0  # of the embedding table
+        self.added_ids: list[int] = []
+        self.image_settings = ImageSettings()
+        self.is_shown_images = False  # whether the job's rows hold any
+        if not self.head.reads_text:
+            return
         self.rows = self.meta_model.get_input_embeddings().weight.shape[0]
         if source.base:  # an adapter's added tokens lie beyond its base's table
             self.rows = max(self.rows, len(self.tokenizer))
-        self.added_ids: list[int] = []
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
+        if self.takes_images:
+            self._use_processors_template()
+
+    def _choose_head(self, asked: Head | None) -> Head:
+        if asked is None:
+            return heads.of_saved_model(self.source, self.config)
+        if not heads.is_for_images(self.config):
+            return asked
+        if asked.output != "pooled":
+            raise Refused(
+                f"model: {self.source.name} classifies images, and can't be {asked.title}. "
+                "Choose another model, or set task=classify."
+            )
+        return heads.IMAGE_CLASSIFIER
+
+    def _load_tokenizer(self) -> Any:
+        if not self.head.reads_text:
+            return None
+        with self.refusing("read"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.source.folder_with("tokenizer_config.json"),
+                trust_remote_code=self.trust_remote_code,
+            )
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            name = self.source.name
+            raise Refused(f"model: {name} has no tokenizer. Save the tokenizer beside it.")
+        return tokenizer
+
+    def _use_processors_template(self) -> None:
+        """The tokenizer's own may be missing, or know nothing of images."""
+        file = self.source.folder_with("tokenizer_config.json") / "chat_template.json"
+        if file.is_file() and not file.with_suffix(".jinja").is_file():
+            with self.refusing("read"):
+                self.tokenizer.chat_template = read_json(file)["chat_template"]
+
+    @property
+    def has_towers(self) -> bool:
+        """Whether it is loaded with parts for images or sound, beside a language model."""
+        return heads.has_towers(self.meta_model)
+
+    @cached_property
+    def takes_images(self) -> bool:
+        if not self.head.reads_text:
+            return True
+        return self.has_towers and self.job_version > 1 and bool(self.source.processor_folder)
+
+    @cached_property
+    def image_token(self) -> str | None:
+        """The token whose embedding an image's features replace."""
+        index = getattr(self.config, "image_token_id", None) if self.takes_images else None
+        is_known = index is not None and self.tokenizer and index < len(self.tokenizer)
+        return self.tokenizer.convert_ids_to_tokens(index) if is_known else None
+
+    def use_image_settings(self, settings: ImageSettings) -> None:
+        if settings != self.image_settings:
+            vars(self).pop("images", None)
+        self.image_settings = settings
+        parts.set_vision_training(self.meta_model, settings.trains_vision)
+
+    @cached_property
+    def images(self) -> "ImageProcessor":
+        require_extra("images", "A job with images", "PIL")
+        from tunewell.models.images import ImageProcessor, load_processor
+
+        fix = "Check data.image_args, and that its preprocessor_config.json is whole"
+        with self.refusing("given images", fix):
+            processor = load_processor(
+                self.source, self.trust_remote_code, with_text=self.head.reads_text
+            )
+            images = ImageProcessor(processor, self.image_settings)
+            images.inputs([images.stand_in])
+        return images
 
     def _require_class(self) -> None:
         has_own_code = getattr(self.config, "auto_map", None)
         if type(self.config) not in self.auto_class._model_mapping and not has_own_code:
+            if not self.head.reads_text:
+                raise Refused(
+                    f"model: {self.source.name} ({self.config.model_type}) can't classify images. "
+                    "Choose an image model, such as facebook/dinov2-small; or, to have a "
+                    "vision-language model write each label, set task=sft."
+                )
             raise Refused(
                 f"model: transformers {transformers.__version__} can't run the architecture of "
                 f"{self.source.name} ({self.config.model_type}) as {self.head.title}. "
@@ -143,10 +234,19 @@ class ModelSpec:
 
     @cached_property
     def size(self) -> Size:
+        if not self.head.reads_text:
+            return size.measure_image_model(self.meta_model, self.one_image)
         return size.measure(self.meta_model)
+
+    @cached_property
+    def one_image(self) -> dict[str, torch.Tensor]:
+        """The model's inputs for one image."""
+        return self.images.inputs([self.images.stand_in])
 
     @property
     def length_limit(self) -> int | None:
+        if not self.head.reads_text:
+            return None
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if positions and positions > 0:
             return int(positions) - first_position(self.meta_model)
@@ -180,6 +280,8 @@ class ModelSpec:
             return read_json(file).get("prompt_prefix") if file.is_file() else None
 
     def add_tokens(self, tokens: list[str]) -> None:
+        if not tokens:
+            return
         known = self.tokenizer.get_vocab()
         whole = [transformers.AddedToken(token, normalized=False) for token in tokens]
         self.tokenizer.add_tokens(whole)
@@ -188,6 +290,8 @@ class ModelSpec:
 
     def tokenizer_fingerprint(self) -> str:
         tokenizer = self.tokenizer
+        if tokenizer is None:
+            return ""
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             backend.no_truncation()  # left behind by the last call
             backend.no_padding()

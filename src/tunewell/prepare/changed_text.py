@@ -88,7 +88,7 @@ def text_columns(roles: Roles) -> list[str]:
     """The columns whose texts are tokenized."""
     if "input_ids" in roles:
         return []
-    labels = ("label", "score", "tags", "spans")
+    labels = ("label", "score", "tags", "spans", "image")
     return [name for role in roles if role not in labels for name in roles[role]]
 
 

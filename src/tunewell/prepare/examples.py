@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tunewell.console import warn
 from tunewell.data import labels, survey
-from tunewell.data.cache import Cache
+from tunewell.data.cache import IMAGE_FACTS, Cache
 from tunewell.data.columns import Roles
 from tunewell.data.encoding import text_hash
 from tunewell.data.examples import Examples, segments_of
@@ -26,6 +26,7 @@ from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.job.values import count_of
 from tunewell.models import adapters
+from tunewell.models import size as sizes
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.inputs import Inputs
 from tunewell.prepare.teacher import Teacher
@@ -39,6 +40,8 @@ from tunewell.prepare.tokenizing import (
 from tunewell.tasks import building, classes
 from tunewell.tasks.base import CoupledTask, Task
 from tunewell.tasks.choosing import choose_metric
+
+IMAGES = " images"  # ends the key of the fingerprint of a split's images
 
 
 @dataclass
@@ -68,6 +71,10 @@ class Prepared:
     @cached_property
     def workload(self) -> Workload:
         job, task, size = self.job, self.task, self.spec.size
+        if self.spec.is_shown_images and task.head.reads_text:
+            patches = sizes.patches_of(self.spec.config, self.spec.one_image["pixel_values"])
+            tokens = len(self.spec.images.stand_in)
+            size = sizes.with_tower(size, self.spec.meta_model, patches / tokens)
         lengths = self.splits["train"].lengths
         stage, offload = zero.stage_and_offload(job)
         dropout = job.train.dropout if task.uses_dropout else 0.0
@@ -122,12 +129,18 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         data.labels = labels.from_file(Path(data.labels))
     teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
     fingerprints = _fingerprints(inputs, spec)
-    _require_unchanged(inputs, fingerprints, expected or {})
+    expected = expected or {}
+    of_files = {key: value for key, value in expected.items() if not key.endswith(IMAGES)}
+    _require_unchanged(inputs, fingerprints, of_files)
 
     caches = {
         split: tokenize([(task_for(s.roles), s.rows) for s in sources], grouped=split == "train")
         for split, sources in inputs.sources.items()
     }
+    for split, cache in caches.items():
+        if cache.has_images:
+            fingerprints[f"data.{split}{IMAGES}"] = cache.images_fingerprint()
+    _require_unchanged(inputs, fingerprints, expected)
     _settle_classes(task, teacher, caches["train"], _title(inputs, "train"))
     task.metric = choose_metric(job.eval.metric, task)
     if not task.metric.function:
@@ -163,6 +176,8 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
     job, leading = inputs.job, inputs.job.data.columns.roles()
     all_roles = [source.roles for sources in inputs.sources.values() for source in sources]
     building.configure(inputs.task_class, job, spec, [*all_roles, leading])
+    if not spec.head.reads_text:
+        return inputs.task_class(spec, job, leading), partial(inputs.task_class, spec, job)
     own_template, built = spec.tokenizer.chat_template, {}
     installed = own_template
     for roles in [*all_roles, leading]:
@@ -199,6 +214,8 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     task, splits = prepared.task, prepared.splits
     facts = survey.survey(splits, task.targets)
     facts["skipped"] = len(prepared.skipped)
+    if caches["train"].has_images:
+        facts["images"] = int(splits["train"].column("image_fact_counts").sum()) // IMAGE_FACTS
     unread = [name for cache in caches.values() for tally in cache.tallies for name in tally.unread]
     facts["unread_columns"] = list(dict.fromkeys(unread))
 
@@ -243,6 +260,11 @@ def _require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, 
     if inputs.teacher:
         titles["distill.teacher"] = inputs.teacher.name
     changed = [key for key, fingerprint in expected.items() if now.get(key) != fingerprint]
+    if changed and changed[0].endswith(IMAGES):
+        raise Refused(
+            f"An image of {titles.get(changed[0].removesuffix(IMAGES))} has changed since the run "
+            "began. Restore it to resume, or train a new run."
+        )
     if changed:
         raise Refused(
             f"{changed[0]} ({titles.get(changed[0])}) has changed since the run began. "
@@ -272,8 +294,7 @@ def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:
     if train.epochs is None and train.steps is None:
         train.epochs = task.default_epochs(rows)
     if train.learning_rate is None:
-        rate = defaults.learning_rate(job.lora is not None, task.spec.size.layer_weights)
-        train.learning_rate = rate / task.learning_rate_divisor
+        train.learning_rate = task.default_learning_rate()
 
 
 def _hold_out_labelled(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:

@@ -7,6 +7,7 @@ from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns, unread
 from tunewell.data.columns import Header, Roles
+from tunewell.data.images import references
 from tunewell.data.listing import other_splits, settle_documents
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.sources import Rows
@@ -14,7 +15,7 @@ from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job, Source
-from tunewell.models.heads import CLASSIFIER, TAGGER
+from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, TAGGER
 from tunewell.models.source import ModelSource, locate
 from tunewell.tasks.base import Task
 from tunewell.tasks.guessing import Guess, recognise
@@ -86,7 +87,7 @@ def _locate_teacher(job: Job) -> ModelSource | None:
         raise Refused(f"distill.teacher: {str(refusal).removeprefix('model: ')}") from None
     with suppress(OSError, ValueError, LookupError, TypeError):
         saved_as = read_json(teacher.folder_with("config.json") / "config.json")["architectures"][0]
-        for head in (CLASSIFIER, TAGGER):
+        for head in (CLASSIFIER, TAGGER, IMAGE_CLASSIFIER):
             if saved_as.endswith(head.class_endings):
                 job.task = job.task or tasks.for_head(head)
     return teacher
@@ -145,7 +146,8 @@ def _roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     inputs = columns.without_answers(given)
     sample = first_chunk(rows, inputs)
     header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
-    roles = tasks.find(str(job.task)).guess_inputs(header)
+    image = inputs.get("image") or references.find_columns(sample, header.free)
+    roles = {"image": image} if image else tasks.find(str(job.task)).guess_inputs(header)
     # A later file, or a later row of JSON, may have a column that the first rows lack.
     later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)
     others = {*header.free, *later} - set(map(folded, columns.names_in(roles)))
@@ -172,10 +174,48 @@ def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     missing = columns.missing_optional(sample, given)
     for name in sorted(rows.present_among(missing, columns.names_in(given)) if missing else ()):
         sample.columns[name] = [None] * len(sample)
-    guess = recognise(sample, task, given, [*ignored, data.group_by or ""], key)
-    if job.version > 1:
-        unread.refuse_media(sample, guess.roles, ignored)
+    taken = [*ignored, data.group_by or ""]
+    if job.version == 1:
+        return recognise(sample, task, given, taken, key)
+    guess = _recognise_with_images(job, rows, sample, task, key) or recognise(
+        sample, task, given, taken, key
+    )
+    unread.refuse_media(sample, guess.roles, ignored)
     return guess
+
+
+def _recognise_with_images(
+    job: Job, rows: Rows, sample: Chunk, task: str | None, key: str
+) -> Guess | None:
+    """None if the rows are read as text: by a model for texts, or as a classifier's texts."""
+    given = (rows.source.columns or job.data.columns).roles()
+    taken = [*(job.data.ignore_columns or []), job.data.group_by or ""]
+    free = Header.of(sample, given, taken, False).free
+    image = references.find_columns(sample, free)
+    has_turns = {*free, *given} & {*columns.MESSAGES, *columns.RESPONSES}
+    if "image" in given or not (image or has_turns):
+        return None
+    try:
+        model = locate(job.model, job.revision)
+    except Refused:  # which is said after any fault in the columns
+        if image:
+            raise
+        return None
+    if not image and model.processor_folder:  # the first rows may have none
+        usual = set(references.USUAL_COLUMNS) - {*sample.columns, *map(folded, taken)}
+        image = sorted(rows.present_among(usual, columns.names_in(given)))[:1]
+    if not image:
+        return None
+    if not model.has_tokenizer:
+        return recognise(sample, task, given, taken, key, image)
+    as_text = None
+    with suppress(Refused):
+        as_text = recognise(sample, task, given, [*taken, *image], key)
+    if as_text and not (task and "text" in as_text.roles and as_text.task == "sft"):
+        wider = as_text.roles | {"image": image}
+        is_seen = model.processor_folder and tasks.find(as_text.task).fits(wider)
+        return Guess(as_text.task, wider) if is_seen else None
+    return recognise(sample, task, given, taken, key, image)
 
 
 def _open_other_sources(job: Job, split: str, train: list[OpenSource]) -> list[OpenSource]:
@@ -236,7 +276,7 @@ def first_chunk(rows: Rows, given: Roles) -> Chunk:
 def require_columns(rows: Rows, roles: Roles) -> None:
     """Checks the start of every file, so that a fault in the last doesn't wait for the others."""
     for chunk in rows.first_chunks(columns.names_in(roles)):
-        columns.require(chunk, roles, optional=columns.OPTIONAL_ROLES)
+        columns.require(chunk, roles, optional=columns.optional_among(roles))
 
 
 def report_notes(rows: Rows) -> None:

@@ -1,6 +1,7 @@
 """A split's way through a task and the token cache, to its examples."""
 
 import uuid
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tunewell.data import cache, columns, survey, unread
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
+from tunewell.data.images import references
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.data.sources import Rows
@@ -28,22 +30,34 @@ def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cach
         sources: The rows of each source, with the task that reads its columns.
         grouped: Whether `data.group_by` applies.
     """
-    return cache.open_or_fill([_recipe(task, rows, grouped) for task, rows in sources])
+    filled = cache.open_or_fill([_recipe(task, rows, grouped) for task, rows in sources])
+    sources[0][0].spec.is_shown_images |= filled.has_images
+    return filled
 
 
 def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
     data, spec = task.job.data, task.spec
-    key = {
+    key: dict[str, Any] = {
         "task": _identity(str(task.job.task)),
         "settings": task.cache_key(),
         "tokenizer": spec.tokenizer_fingerprint(),
         "model": [spec.config.model_type, spec.needed_rows],
     }
-    changed_text = ChangedText(task.tokenizer, writes=task.head.is_generative)
+    if spec.takes_images:  # whose paths start from the files' folders
+        key["folders"] = [str(references.folder_for(path)) for path, _ in rows.files]
+        key["processor"] = spec.source.processor_settings()
+        if rows.source.title:  # or from the working folder, for rows that came from Python
+            key["folders"] = str(Path.cwd())
+    changed_text = (
+        ChangedText(task.tokenizer, writes=task.head.is_generative)
+        if task.head.reads_text
+        else None
+    )
 
     def encode(chunk: Chunk) -> EncodedChunk:
         encoded = task.encode_chunk(chunk)
-        changed_text.check(chunk, text_columns(task.roles), encoded)
+        if changed_text:
+            changed_text.check(chunk, text_columns(task.roles), encoded)
         return encoded
 
     return cache.Recipe(

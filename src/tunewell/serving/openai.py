@@ -9,11 +9,13 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch.nn.functional as F
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
+from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow
 from tunewell.inference.options import Decoding
 from tunewell.serving import tei
@@ -124,12 +126,12 @@ async def chat(request: Request) -> Response:
 async def completions(request: Request) -> Response:
     body, asking = await read_body(request, _Completion), _writer(request).asking
 
-    def tokenize(prompt: str | list[int]) -> list[int]:
+    def tokenize(prompt: str | list[int]) -> Example:
         if isinstance(prompt, str):
             return asking.of_completion(prompt)
         if not all(0 <= token < asking.task.spec.needed_rows for token in prompt):
             raise BadRow("a token id is outside this model's vocabulary", "Send the text itself")
-        return prompt
+        return Example(0, np.array(prompt))
 
     prompts = [partial(tokenize, prompt) for prompt in tei.as_list(body.prompt)]
     return await _answer(request, body, prompts, asking.task, is_chat=False)
@@ -159,7 +161,7 @@ async def _answer(
         secrets.randbits(63) if body.seed is None else body.seed,
     )
     stops = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop or []))
-    asked: list[Callable[[], list[int]]] = [prompt for prompt in prompts for _ in range(count)]
+    asked: list[Callable[[], Example]] = [prompt for prompt in prompts for _ in range(count)]
     works = [
         Writing(each, task, decoding, number, stops, bool(body.stream))
         for number, each in enumerate(asked)

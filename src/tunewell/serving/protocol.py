@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 MAX_BODY_BYTES = 2 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 MAX_INPUTS = 256  # in one request
 MAX_ANSWERS = 16
 _TEI_TYPES = {429: "Overloaded", 500: "Backend"}
@@ -54,16 +55,17 @@ def require_key(request: Request) -> None:
 
 async def read_body(request: Request, shape: type[Body]) -> Body:
     require_key(request)
+    max_bytes = request.app.state.max_body_bytes
     too_large = Rejected(
-        413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less at once."
+        413, f"The body is over the limit of {max_bytes:,} bytes. Send less at once."
     )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     try:
         async for part in request.stream():
             body += part
-            if len(body) > MAX_BODY_BYTES:
+            if len(body) > max_bytes:
                 raise too_large
         return shape.model_validate_json(body)
     except ClientDisconnect:

@@ -44,6 +44,8 @@ class Reader:
         self.role = next(iter(self.sides.values() or inputs), "text")  # of a lone text
         has_pairs = any("text_pair" in shape.optional for shape in task_class.shapes)
         self.takes_pairs = has_pairs or task_class.reads_conversations  # a prompt and an answer
+        if not task_class.head.reads_text:
+            self.role, self.takes_pairs = "image", False
         self.needs_pairs = bool(
             trained
             and {"text_pair", "positive", "chosen"} & set(trained.data.columns.roles())

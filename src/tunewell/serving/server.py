@@ -20,7 +20,7 @@ from tunewell.errors import Refused
 from tunewell.inference.asking import name_of
 from tunewell.inference.predictor import Predictor
 from tunewell.serving import openai, tei
-from tunewell.serving.protocol import Rejected, as_json
+from tunewell.serving.protocol import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Rejected, as_json
 from tunewell.serving.reader import Reader
 from tunewell.serving.writer import Writer
 
@@ -73,6 +73,8 @@ def _build_app(predictor: Predictor, model: Reader | Writer) -> FastAPI:
     state = app.state
     state.model, state.head, state.name = model, predictor.spec.head, name_of(predictor)
     state.key, state.started = os.environ.get(KEY, "").strip(), int(time.time())
+    takes_images = predictor.spec.takes_images
+    state.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
     app.include_router(openai.routes)
     app.include_router(tei.routes)
     page = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
@@ -81,6 +83,8 @@ def _build_app(predictor: Predictor, model: Reader | Writer) -> FastAPI:
     )
     if isinstance(model, Reader) and model.needs_pairs:
         kind = "pairs"
+    elif not state.head.reads_text:
+        kind = "image"
     elif isinstance(model, Writer) and not model.asking.is_taught_to_answer:
         kind = "text"
 
@@ -92,6 +96,7 @@ def _build_app(predictor: Predictor, model: Reader | Writer) -> FastAPI:
     async def health() -> Response:
         return as_json(
             {"status": "ok", "model": state.name, "kind": kind, "needs_key": bool(state.key)}
+            | ({"takes_images": True} if takes_images else {})
         )
 
     @app.exception_handler(Rejected)

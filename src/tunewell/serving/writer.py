@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow
 from tunewell.inference.asking import Asking
 from tunewell.inference.generation import prompt_of
@@ -30,7 +31,7 @@ class Writing(Work):
 
     def __init__(
         self,
-        tokenize: Callable[[], list[int]],
+        tokenize: Callable[[], Example],
         task: Task,
         decoding: Decoding,
         number: int,
@@ -44,7 +45,8 @@ class Writing(Work):
         self._sent, self._has_ended = "", False
 
     def begin(self, limit: int) -> Prompt:
-        self._ids = self._tokenize()
+        prompt = self._tokenize()
+        self._ids = prompt.tokens
         used = 1 if self.task.spec.config.is_encoder_decoder else len(self._ids)
         if used >= limit or len(self._ids) > limit:
             raise BadRow(
@@ -53,7 +55,7 @@ class Writing(Work):
         self._room = min(self._decoding.max_new_tokens or limit, limit - used)
         self.send("")
         return replace(
-            prompt_of(self._ids, self._decoding, self._number), on_token=self._add, on_end=self.end
+            prompt_of(prompt, self._decoding, self._number), on_token=self._add, on_end=self.end
         )
 
     def _add(self, token: int) -> bool:

@@ -47,7 +47,7 @@ def find(name: str) -> type[Task]:
 
 
 def for_head(head: Head) -> str:
-    return next(name for name, task in TASKS.items() if task.head == head)
+    return next(name for name, task in TASKS.items() if task.head.output == head.output)
 
 
 def implied_by(job: Job) -> str | None:

@@ -15,11 +15,12 @@ from tunewell.data import columns, originals
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
+from tunewell.data.images import references
 from tunewell.data.rows import BadRow, Chunk, joined
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused
 from tunewell.job import code
-from tunewell.job.defaults import by_rows
+from tunewell.job.defaults import by_rows, learning_rate
 from tunewell.job.schema import Job
 from tunewell.models.heads import Head, is_saved_with
 from tunewell.tasks import row_by_row
@@ -52,7 +53,7 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
     "data.columns", "data.on_bad_row", "data.template", "train.beta",
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
     "eval.calibrate", "eval.turns", "eval.beams", "data.mine_negatives", "train.mask_rate",
-    "distill", "grpo", "train.loss", "train.gamma",
+    "distill", "grpo", "train.loss", "train.gamma", "train.vision", "data.augment",
 })  # fmt: skip
 Value = TypeVar("Value")
 
@@ -219,6 +220,10 @@ class Task:
         """Small sets get small steps, so that there are enough of them."""
         return by_rows(rows, {500: 8}, 16)
 
+    def default_learning_rate(self) -> float:
+        rate = learning_rate(self.job.lora is not None, self.spec.size.layer_weights)
+        return rate / self.learning_rate_divisor
+
     # Rows to examples
 
     def encode(self, row: Row) -> Encoding | list[Encoding]:
@@ -355,15 +360,21 @@ class Task:
     def own_text(self, examples: Examples, position: int) -> str:
         """An example's input as its file has it; failing that, as its tokens decode."""
         cells = columns.without_answers(originals.cells_of(examples, position) or {})
+        if not cells and not self.head.reads_text:
+            return str(self.describe(examples.take([position])[0])["text"])
         if not cells or "input_ids" in cells:
             tokens = examples.take([position])[0].segments()[0].tokens
             return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
-        texts = []
+        texts: list[str] = []
         for role, values in cells.items():
+            if role == "image":
+                texts += map(references.title_of, references.listed_in(values))
+                continue
             try:
                 texts.append(joined(values, role, required=False))
             except BadRow:  # such as a conversation
-                texts.append(json.dumps(values[0], ensure_ascii=False, default=str))
+                shown = references.without_content(values[0])
+                texts.append(json.dumps(shown, ensure_ascii=False, default=str))
         return "\n\n".join(filter(None, texts))
 
     def example_losses(self, network: Network, batch: Batch) -> Tensor:
@@ -397,6 +408,10 @@ class Task:
     def prompt_ids(self, cells: Cells) -> list[int]:
         """The tokens after which a language model is to write."""
         return [int(token) for token in row_by_row.segments_of_row(self, cells)[0].tokens]
+
+    def prompt(self, cells: Cells, chunk: Chunk) -> Example:
+        """Those tokens, with any images. The row is one of the `chunk`'s."""
+        return Example(0, np.array(self.prompt_ids(cells)))
 
     def lost_of_prompt(self, cells: Cells) -> int:
         """How many tokens `prompt_ids` has cut away."""

@@ -4,9 +4,12 @@ from tunewell import tasks
 from tunewell.data.columns import Roles
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
+from tunewell.job.useless import useless
 from tunewell.models.source import locate
-from tunewell.models.spec import ModelSpec
+from tunewell.models.spec import ImageSettings, ModelSpec
 from tunewell.tasks.base import Task
+
+MAX_IMAGE_SIZE = 1024  # for a language model, whose tokens may grow with it
 
 
 def build_saved(job: Job) -> Task:
@@ -28,6 +31,7 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
     `sources` has the roles of each source that is to be read.
     """
     data, limit = job.data, spec.length_limit
+    _configure_images(task_class, job, spec, sources)
     if data.max_length is None:
         default = task_class.default_max_length(spec)
         data.max_length = min(default, limit or default)
@@ -44,5 +48,43 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
             "data.on_too_long=split divides plain documents for a language model, and these rows "
             "are none. Set it to truncate, skip or refuse."
         )
-    spec.add_tokens(data.added_tokens or [])
+    if spec.head.reads_text:
+        spec.add_tokens(data.added_tokens or [])
     task_class.configure(job, spec, {role: names for r in sources for role, names in r.items()})
+
+
+def _configure_images(
+    task_class: type[Task], job: Job, spec: ModelSpec, sources: list[Roles]
+) -> None:
+    data, name = job.data, spec.source.name
+    if task_class.head.reads_text and not spec.head.reads_text:
+        raise Refused(
+            f"model: {name} reads images, and no column of them was found. Name it in "
+            "data.columns.image, or choose a model for texts."
+        )
+    if any("image" in roles for roles in sources) and not spec.takes_images:
+        raise Refused(
+            f"model: {name} can't see the images of these rows. Choose a vision-language model "
+            "that has its processor's files, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
+    keys = {
+        "data.max_image_size": data.max_image_size,
+        "data.image_args": data.image_args,
+        "data.augment": data.augment,
+        "train.vision": job.train.vision,
+    }
+    given = [key for key, value in keys.items() if value is not None]
+    if given and not spec.takes_images:
+        raise useless(given[0], f"{name} takes no images")
+    if spec.takes_images:
+        spec.use_image_settings(image_settings(job, spec))
+
+
+def image_settings(job: Job, spec: ModelSpec) -> ImageSettings:
+    is_classifier = not spec.head.reads_text
+    return ImageSettings(
+        longest=job.data.max_image_size or (None if is_classifier else MAX_IMAGE_SIZE),
+        arguments=job.data.image_args or {},
+        augments=is_classifier and job.data.augment is not False,
+        trains_vision=bool(job.train.vision),
+    )

@@ -39,6 +39,7 @@ METRICS = {
 }
 BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
 PROBABILITIES = ("soft_labels", "probs", "probabilities")
+NOT_LABELS = (*columns.MESSAGES, *columns.RESPONSES, *columns.TEXTS, "caption")
 MAX_SUGGESTIONS = 5
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum(me)?|average|mean|gesamt(summe)?|totale|totaal|moyenne|mittelwert"
@@ -57,19 +58,22 @@ class Classify(Task):
         Shape(("text", "score"), optional=("text_pair",)),
         Shape(("input_ids", "label")),
         Shape(("input_ids", "score")),
+        Shape(("image", "label")),
+        Shape(("image", "score")),
         *Reranker.shapes,
     )
     keys = (
         "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
-        "distill", *Reranker.keys,
+        "distill", "data.max_image_size", "data.image_args", "data.augment", *Reranker.keys,
     )  # fmt: skip
     runs_on_xla = True
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         super().__init__(spec, job, roles)
-        self._tokenize = TruncatingTokenizer(
-            self.tokenizer, self.max_length, pairs="text_pair" in roles
-        )
+        if self.head.reads_text:
+            self._tokenize = TruncatingTokenizer(
+                self.tokenizer, self.max_length, pairs="text_pair" in roles
+            )
         self._label_columns = roles.get("label") or roles.get("score")
         self._class_weights: list[float] | None = None
         self._weights_on_device: Tensor | None = None
@@ -91,6 +95,10 @@ class Classify(Task):
 
     @classmethod
     def for_roles(cls, roles: Roles) -> type[Task]:
+        if "image" in roles:
+            from tunewell.tasks.classify_images import ClassifyImages  # a subclass
+
+            return ClassifyImages
         return Reranker if "positive" in roles else cls
 
     @classmethod
@@ -120,7 +128,10 @@ class Classify(Task):
             if not categories and not any(roles.get(role) for role in ("label", "score")):
                 roles |= _guess_exported_labels(header)
         others = [name for name in header.free if name not in columns.names_in(roles)]
-        if "input_ids" in roles or ("input_ids" in others and "text" not in roles):
+        if header.image:
+            if len(others) == 1 and others[0] not in NOT_LABELS and not any(roles.values()):
+                roles["label"] = others
+        elif "input_ids" in roles or ("input_ids" in others and "text" not in roles):
             roles.setdefault("input_ids", ["input_ids"])
             if not header.task_is_given and header.holds_lists(roles.get("label", [])):
                 return {}  # a label for each token, as a language model has
@@ -398,7 +409,8 @@ def _guess_exported_labels(header: Header) -> Roles:
     flags = _flag_columns(header.free, header.sample) or _probability_columns(header)
     # Beside further columns, flags may be there for another reason.
     others = len(header.free) - len(flags)
-    return {"label": flags} if others == (0 if "text" in header.given else 1) else {}
+    has_input = "text" in header.given or header.image
+    return {"label": flags} if others == (0 if has_input else 1) else {}
 
 
 def _flag_columns(names: list[str], sample: Chunk) -> list[str]:

@@ -15,6 +15,7 @@ from tunewell.job import code
 MAX_CANDIDATES = 100  # columns from which roles are suggested
 # Any other task is guessed only where none of these fits, so that no new task puts a file in doubt.
 PREFERRED = ("classify", "sft", "embed", "dpo")
+MAX_SUGGESTED_LABELS = 5
 TURN_ROLES = ("messages", "prompt", "response", "chosen", "rejected")  # which may hold turns
 
 
@@ -30,6 +31,7 @@ def recognise(
     given: Roles,
     taken: Iterable[str] = (),
     key: str = "data.columns",
+    image: list[str] | None = None,
 ) -> Guess:
     """Completes the task and the roles that the job gives. Refuses where two readings remain.
 
@@ -39,12 +41,15 @@ def recognise(
         given: The roles that the job sets.
         taken: Columns that are to play no role.
         key: The job key that holds the roles, for messages.
+        image: The columns of images, if they are to be read and the job doesn't name them.
     """
     columns.require(sample, given)
     for role in columns.SINGLE_COLUMN_ROLES:
         if len(given.get(role, ())) > 1:
             raise Refused(f"{key}.{role} takes one column. Keep one of {listed(given[role])}.")
-    header = Header.of(sample, given, taken, task_is_given=task is not None)
+    image = given.get("image") or image or []
+    given = columns.without_image(given)
+    header = replace(Header.of(sample, given, [*taken, *image], task is not None), image=image)
     readings = _readings(header, task)
     chosen = _choose(readings, given)
     if chosen is None:
@@ -56,7 +61,7 @@ def _readings(header: Header, task: str | None) -> dict[str, Roles]:
     readings = {}
     for name in [task] if task else tasks.TASKS:
         candidate = tasks.find(name)
-        roles = candidate.guess_roles(header)
+        roles = candidate.guess_roles(header) | columns.without_empty({"image": header.image})
         if candidate.fits(roles):
             readings[name] = roles
     return readings
@@ -120,6 +125,9 @@ def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: st
         purpose = "a language model on the text alone" if set(roles) == {"text"} else None
         lines.append(f"  for {purpose or code.name_of(name)}: {' '.join(words)}")
 
+    if header.image and not header.free:
+        fix = "Put the images in a folder for each class, or list them in a table with their labels"
+        return Refused(f"{sample.file} holds images, and no label or answer to learn. {fix}.")
     seen = "seems to have no header" if is_headless else f"has the columns {listed(sample.columns)}"
     cause = "their roles are in doubt"
     if given:
@@ -137,7 +145,9 @@ def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: st
 
 
 def _with(header: Header, roles: Roles) -> Header:
-    return Header.of(header.sample, roles, (), header.task_is_given)
+    return replace(
+        Header.of(header.sample, roles, header.image, header.task_is_given), image=header.image
+    )
 
 
 def _misspellings(names: list[str]) -> str:
@@ -166,6 +176,9 @@ def _suggestions(
         meant = ["classify", "sft"]
     everything = list(dict.fromkeys([*names, *map(folded, columns.names_in(header.given))]))
     for name in meant:
+        if header.image and name == "classify":
+            yield from ((name, {"label": [column]}) for column in names[:MAX_SUGGESTED_LABELS])
+            continue
         for roles in tasks.find(name).suggest_roles(everything, header.sample):
             # What the job gives is kept, in the roles that this task has.
             yield name, roles | {role: own for role, own in header.given.items() if role in roles}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tunewell.data.encoding import Encoding
+from tunewell.data.images.references import Picture
 from tunewell.data.templates.replies import Span
 from tunewell.tasks.texts import readable_characters, tokens_beyond
 
@@ -26,6 +27,7 @@ class Text:
     text: str
     spans: list[Span] | None  # of the characters to learn; None for all
     question: str  # by which copies of a row are found
+    images: list[Picture] = field(default_factory=list)
 
 
 class Masked(NamedTuple):

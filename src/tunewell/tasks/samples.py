@@ -61,6 +61,7 @@ def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> E
             "expected": expected,
             "text": text,
             "where": survey.where(examples.cache.place(question.prompt.id)),
+            **originals.thumbnail(examples, question.position),
         }
         for question, text, expected in zip(
             questions, evaluation.predictions, evaluation.references, strict=True
@@ -132,7 +133,7 @@ def _sample(task: Task, examples: Examples) -> list[_Question]:
 
 def _questions(task: Task, examples: Examples) -> list[_Question]:
     """The distinct prompts. Rows that share one give it several true answers."""
-    questions: dict[bytes, _Question] = {}
+    questions: dict[object, _Question] = {}
     rows, every_turn = examples.column("rows"), task.job.eval.turns == "all"
     for position, example in enumerate(examples.all()):
         is_rows_last = position + 1 == len(rows) or rows[position + 1] != rows[position]
@@ -140,8 +141,9 @@ def _questions(task: Task, examples: Examples) -> list[_Question]:
             continue
         replies = _replies(task, example, examples.reference(position))
         for start, end, text in replies if every_turn else replies[-1:]:
-            prompt = example.select(slice(start))
-            question = questions.setdefault(prompt.tokens.tobytes(), _Question(position, prompt))
+            prompt = example.first(start)
+            key = (prompt.tokens.tobytes(), *(image.digest for image in prompt.images))
+            question = questions.setdefault(key, _Question(position, prompt))
             question.longest_reply = max(question.longest_reply, end - start)
             question.expected.append(task.read_reference(text))
     return list(questions.values())
@@ -166,16 +168,24 @@ def _own_prompt(task: Task, examples: Examples, question: _Question) -> str:
     """A conversation is shown as the model saw it, up to the reply in question."""
     cells = originals.cells_of(examples, question.position) or {}
     is_one_turn = isinstance(cells.get("prompt", [None])[0], str) and "history" not in cells
-    if is_one_turn:
+    if is_one_turn or question.prompt.images:
         return task.own_text(examples, question.position).strip()
     return str(task.tokenizer.decode(question.prompt.tokens.tolist())).strip()
 
 
 def _generate(task: Task, max_new_tokens: int, network: Network, batch: Batch) -> Tensor:
     """[examples, max_new_tokens], padded."""
-    prompts = [Prompt(example.tokens.tolist(), max_new_tokens) for example in batch.examples]
+    prompts = [
+        Prompt(example.tokens.tolist(), max_new_tokens, images=example.images)
+        for example in network.with_an_image(batch.examples)
+    ]
     with fast.set_aside(network):
         answers = write(
-            network.core, prompts, task.stop_ids, task.spec.length_limit, in_step=network.in_step
-        )
+            network.core,
+            prompts,
+            task.stop_ids,
+            task.spec.length_limit,
+            in_step=network.in_step,
+            images=network.images,
+        )[: len(batch.examples)]
     return torch.tensor([ids + [PADDING] * (max_new_tokens - len(ids)) for ids in answers])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,8 +16,8 @@ from tunewell.data import columns, label_cells, tokenized
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
-from tunewell.data.examples import Examples
-from tunewell.data.messages import Leftovers
+from tunewell.data.examples import Example, Examples
+from tunewell.data.messages import IMAGE, Leftovers
 from tunewell.data.order import permutation
 from tunewell.data.remarks import MAX_UNREAD
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
@@ -31,6 +32,7 @@ from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.tasks import distillation
 from tunewell.tasks.base import ANSWER_METRICS, Task
 from tunewell.tasks.evaluation import Evaluation, Trivial
+from tunewell.tasks.image_tokens import ImageTokens, up_to_last_target
 from tunewell.tasks.masking import Masked, MaskingTokenizer, Text
 from tunewell.tasks.row_scores import RowScores, perplexity
 from tunewell.tasks.texts import readable_characters
@@ -45,17 +47,22 @@ if TYPE_CHECKING:
 
 ROWS_FOR_FREQUENCIES = 20_000
 MAX_TARGET_LENGTH = 512
+_BESIDE_TURNS = ("system", "tools", "label", "image")
 
 
 class Sft(Task):
     head = LANGUAGE_MODEL
     shapes = (
-        Shape(("prompt", "response"), optional=("context", "system", "history", "tools", "label")),
-        Shape(("messages",), optional=("system", "tools", "label")),
+        Shape(("prompt", "response"), optional=("context", "history", *_BESIDE_TURNS)),
+        Shape(("messages",), optional=_BESIDE_TURNS),
         Shape(("text",)),
         Shape(("input_ids",), optional=("label",)),
+        Shape(("image", "response"), optional=("system",)),
     )
-    keys = ("train.label_smoothing", "data.prompt_prefix", "data.max_target_length", "distill")
+    keys = (
+        "train.label_smoothing", "data.prompt_prefix", "data.max_target_length", "distill",
+        "train.vision", "data.max_image_size", "data.image_args",
+    )  # fmt: skip
     runs_on_xla = True
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
@@ -92,6 +99,13 @@ class Sft(Task):
         )
 
     @cached_property
+    def _image_tokens(self) -> ImageTokens:
+        assert self.template is not None
+        image_tokens = ImageTokens(self.spec)
+        self.template.learn_images(image_tokens.token)
+        return image_tokens
+
+    @cached_property
     def answers(self) -> Answers | None:
         return Answers(self.template) if self.template else None
 
@@ -100,6 +114,8 @@ class Sft(Task):
         given, free, task_is_given = header.given, header.free, header.task_is_given
         if "input_ids" in given or ("input_ids" in free and not given):
             return _guess_for_token_ids(header)
+        if header.image and task_is_given and _guess_caption(header):
+            return given | {"response": _guess_caption(header)}
         # A text alone may have its label in another column.
         if cls.fits(given) and (task_is_given or "text" not in given):
             return given
@@ -171,6 +187,12 @@ class Sft(Task):
         _configure_lengths(job, spec)
         choose_template(job, spec, roles)
 
+    def inspect(self, train: Examples) -> None:
+        if self.spec.is_shown_images:
+            self.runs_on_xla = False
+        elif self.job.train.vision:
+            raise useless("train.vision", "no row has an image")
+
     def cache_key(self) -> dict[str, Any]:
         keeps_references = bool(self.job.eval.samples)
         return super().cache_key() | {"version": self.job.version, "references": keeps_references}
@@ -184,7 +206,7 @@ class Sft(Task):
                 return EncodedChunk.of(self._split(documents), faults, self.field_types)
             by_row = {position: [Text(text, None, text)] for position, text in documents.items()}
         else:
-            parsed, faults = parse_rows(chunk, self.roles, self._render_row)
+            parsed, faults = parse_rows(chunk, self.roles, partial(self._render_row, chunk))
             by_row = {position: texts for position, (texts, _) in parsed.items()}
             for position, (_, leftovers) in parsed.items():
                 pass_on(leftovers, chunk, position, self.roles)
@@ -205,8 +227,12 @@ class Sft(Task):
         lost_tokens = sum(whole.lost_beyond(self._room) for whole in wholes)
         for text, whole in zip(texts, wholes, strict=True):
             kept = whole.first(self._room)
+            if text.images:
+                kept = up_to_last_target(kept)
             identity = text.text if examples else text.question  # a row is no copy of itself
             example = EncodedRow(position, [kept.encoding()], text_hash(identity))
+            if text.images:
+                example.images = self._image_tokens.place(text.images, kept.tokens)
             example.num_targets = int(np.count_nonzero(kept.loss_mask))
             if self.job.eval.samples and text.spans:
                 example.reference = json.dumps([text.text[start:end] for start, end in text.spans])
@@ -244,7 +270,7 @@ class Sft(Task):
         text, eos = joined(cells["text"], "text"), self.tokenizer.eos_token
         return text.removesuffix(eos).removeprefix(self.tokenize.prefix) + eos
 
-    def _render_row(self, cells: Cells) -> tuple[list[Text], Leftovers]:
+    def _render_row(self, chunk: Chunk, cells: Cells) -> tuple[list[Text], Leftovers]:
         if "label" in cells:
             mark = cells["label"][0]
             if label_cells.flag_of(mark) is None or mark in (None, ""):
@@ -252,8 +278,20 @@ class Sft(Task):
                 raise BadRow(cause, "Give true or false")
             if not label_cells.flag_of(mark):
                 raise Pointless("the answer is marked as bad")
-        conversation = conversation_of(cells, answered=True)
-        return self.render(conversation), conversation.leftovers
+        conversation = conversation_of(cells, answered=True, takes_images=self.spec.takes_images)
+        if not conversation.images:
+            return self._without_images(self.render(conversation)), conversation.leftovers
+        image_tokens = self._image_tokens
+        texts = image_tokens.expand(self.render(conversation), conversation.images, chunk)
+        return texts, conversation.leftovers
+
+    def _without_images(self, texts: list[Text]) -> list[Text]:
+        """A token for an image would take the features of another row's."""
+        token = self.spec.image_token
+        if token and not self.job.data.ignore_columns and any(token in t.text for t in texts):
+            cause = f"the text holds {token}, and the row has no image"
+            raise BadRow(cause, "Add it, and name its column in data.columns.image")
+        return texts
 
     def render(self, conversation: Conversation) -> list[Text]:
         texts, question = (
@@ -272,7 +310,10 @@ class Sft(Task):
         first = next((n for n, turn in enumerate(messages) if turn["role"] == "user"), None)
         if not prefix or first is None:
             return conversation
-        messages[first] = messages[first] | {"content": prefix + messages[first]["content"]}
+        content = messages[first]["content"]
+        text = re.sub(f"^(?:{IMAGE})*", "", content)  # images stay in front
+        content = content.removesuffix(text) + prefix + text
+        messages[first] = messages[first] | {"content": content}
         return replace(conversation, messages=messages)
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
@@ -314,6 +355,19 @@ class Sft(Task):
         text = self._prompt_text(cells)
         limit = self.spec.length_limit or len(text)  # a longer prompt is refused or cut anyway
         return self.tokenize.prompt_ids(text[: readable_characters(limit)])
+
+    def prompt(self, cells: Cells, chunk: Chunk) -> Example:
+        if not (self.template and self.spec.takes_images):
+            return super().prompt(cells, chunk)
+        conversation = conversation_of(cells, answered=False, takes_images=True)
+        image_tokens = self._image_tokens if conversation.images else None
+        texts = [Text(self.template.prompt(self._prefixed(conversation)), [], "")]
+        if image_tokens is None:
+            self._without_images(texts)
+            return super().prompt(cells, chunk)
+        (text,) = image_tokens.expand(texts, conversation.images, chunk)
+        tokens = np.array(self.tokenize.prompt_ids(text.text))
+        return Example(0, tokens, images=image_tokens.place(text.images, tokens))
 
     def lost_of_prompt(self, cells: Cells) -> int:
         if not self.job.data.max_target_length:
@@ -419,7 +473,7 @@ def guessing_tokens(task: Task, train: Examples, examples: Examples, field: str)
 def pass_on(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> None:
     """Notes in a chunk what one of its conversations holds beyond the rendered text."""
     column = folded(
-        next(roles[role][0] for role in ("messages", "chosen", "prompt") if role in roles)
+        next(roles[role][0] for role in ("messages", "chosen", "prompt", "response") if role in roles)
     )
     for name in (f"{column}.{field}" for field in leftovers.fields):
         if name not in chunk.unread and len(chunk.unread) < MAX_UNREAD:
@@ -467,12 +521,23 @@ def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
 
 
 def _has_turns(roles: Roles) -> bool:
-    return "prompt" in roles or "messages" in roles
+    return "prompt" in roles or "messages" in roles or "image" in roles
+
+
+def _guess_caption(header: Header) -> list[str]:
+    """The one column beside the images, which is then what to say of each."""
+    names = header.given.get("response") or header.free
+    is_alone = len(names) == 1 and set(header.given) <= {"response", "system"}
+    is_asked = "response" in header.given and header.prompt(columns.PROMPTS)
+    is_conversation = header.only(columns.MESSAGES) or header.holds_objects(names)
+    return names if is_alone and not is_asked and not is_conversation else []
 
 
 def _asks_for_a_frame(roles: Roles) -> bool:
     """A column named as a question or an instruction does. A prompt is taken literally."""
-    if any(role in roles for role in ("messages", "context", "system", "history", "tools")):
+    if any(
+        role in roles for role in ("messages", "context", "system", "history", "tools", "image")
+    ):
         return True
     return folded(roles["prompt"][0]) in ("instruction", "question")
 

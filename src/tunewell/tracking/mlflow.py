@@ -14,7 +14,7 @@ import numpy as np
 from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.text import flat
-from tunewell.models.heads import CLASSIFIER, MASKED_LM, TAGGER
+from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, MASKED_LM, TAGGER
 from tunewell.runs.folder import RunFolder
 from tunewell.tracking.base import Line, Tracker, numbers
 
@@ -162,7 +162,11 @@ def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
         requirements.append(_pin("peft"))
     if is_sentence_model:
         requirements.append("sentence-transformers")
-    pipeline_task = None if is_adapter or is_sentence_model else _pipeline_task(model)
+    reads_images = _pipeline_task(model) == IMAGE_CLASSIFIER.pipeline_tag
+    if reads_images:  # MLflow's own flavour would open any path or URL that a request names
+        requirements.append("pillow")
+    is_ours = is_adapter or is_sentence_model or reads_images
+    pipeline_task = None if is_ours else _pipeline_task(model)
     if pipeline_task:  # for which MLflow knows the signature
         return mlflow.transformers, {
             "transformers_model": str(model),
@@ -173,7 +177,7 @@ def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
     outputs = Schema([ColSpec("string")])
     if is_sentence_model:
         outputs = Schema([TensorSpec(np.dtype("float32"), (-1, -1))])
-    elif is_adapter and _pipeline_task(model) == CLASSIFIER.pipeline_tag:
+    elif reads_images or _pipeline_task(model) == CLASSIFIER.pipeline_tag:
         outputs = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
     return mlflow.pyfunc, {
         "loader_module": "tunewell_model",
@@ -193,7 +197,7 @@ def _pipeline_task(model: Path) -> str | None:
     """Returns the transformers pipeline that gives the model's own answers, if there is one."""
     with suppress(OSError, KeyError):
         config = read_json(model / "config.json")
-        for head in (CLASSIFIER, TAGGER, MASKED_LM):
+        for head in (CLASSIFIER, TAGGER, MASKED_LM, IMAGE_CLASSIFIER):
             if config["architectures"][0].endswith(head.class_endings):
                 return head.pipeline_tag
         if not config.get("is_encoder_decoder"):

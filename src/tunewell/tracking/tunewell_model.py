@@ -1,5 +1,7 @@
 """Goes into MLflow beside a model that its transformers flavour can't load. Needs no tunewell."""
 
+import base64
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,14 @@ MAX_NEW_TOKENS = 256
 class Model:
     """`predict` takes texts, and gives vectors, labels with their scores, or continuations.
 
-    A text's entities, or the words for its mask, come as JSON.
+    A text's entities, or the words for its mask, come as JSON. An image goes in as base64.
     """
 
     def __init__(self, folder: Path) -> None:
         self._sentence_model: Any = None
         self._classifier: Any = None
         self._finder: Any = None
+        self._image_classifier: Any = None
         if (folder / "modules.json").exists():
             from sentence_transformers import SentenceTransformer
 
@@ -25,6 +28,9 @@ class Model:
 
         import transformers
 
+        if not (folder / "tokenizer_config.json").exists():
+            self._load_image_classifier(folder)
+            return
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         if not (folder / "adapter_config.json").exists():
             self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
@@ -38,6 +44,27 @@ class Model:
             self._finder = transformers.pipeline("fill-mask", model, tokenizer=self._tokenizer)
         else:
             self._load_generative_adapter(folder)
+
+    def _load_image_classifier(self, folder: Path) -> None:
+        import transformers
+
+        if (folder / "adapter_config.json").exists():
+            import peft
+
+            config = transformers.AutoConfig.from_pretrained(folder)
+            settings = {
+                key: getattr(config, key) for key in ("id2label", "label2id", "problem_type")
+            }
+            adapted = peft.AutoPeftModel.from_pretrained(
+                folder, ignore_mismatched_sizes=True, **settings
+            )
+            model = adapted.merge_and_unload()
+        else:
+            model = transformers.AutoModelForImageClassification.from_pretrained(folder)
+        processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        self._image_classifier = transformers.pipeline(
+            "image-classification", model, image_processor=processor
+        )
 
     def _load_classifier_adapter(self, folder: Path) -> None:
         import peft
@@ -79,6 +106,11 @@ class Model:
         texts = [str(text) for text in texts]
         if self._sentence_model is not None:
             return self._sentence_model.encode(texts)
+        if self._image_classifier is not None:
+            from PIL import Image
+
+            files = [io.BytesIO(base64.b64decode(text.rpartition(",")[2])) for text in texts]
+            return [self._image_classifier(Image.open(file))[0] for file in files]
         if self._classifier is not None:
             return self._classifier(texts, truncation=True)
         if self._finder is not None:

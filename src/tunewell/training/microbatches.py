@@ -1,5 +1,6 @@
 """Divides a set of examples into this worker's micro-batches, and puts their outputs together."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,18 @@ def split(engine: Engine, examples: list[Example]) -> list[MicroBatch]:
         )
         for number, positions in enumerate(schedule, 1)
     ]
+
+
+def reading_ahead(
+    engine: Engine, micro_batches: list[MicroBatch], key: tuple[int, int] = (0, 0)
+) -> Iterator[MicroBatch]:
+    """Yields each while the next one's images are being decoded."""
+    images = engine.network.images
+    for index, micro_batch in enumerate(micro_batches):
+        if images:
+            for wanted in micro_batches[index : index + 2]:
+                images.read_ahead(wanted.examples, key)
+        yield micro_batch
 
 
 def longest(task: Task, examples: list[Example]) -> int:
@@ -87,7 +100,7 @@ def predict_batches(
     """Returns a row of `objective` for each example. The workers share the work."""
     micro_batches, rows = split(engine, examples), []
     with Bar(title, len(micro_batches)) if title else nullcontext() as bar:
-        for done, micro_batch in enumerate(micro_batches, 1):
+        for done, micro_batch in enumerate(reading_ahead(engine, micro_batches), 1):
             rows.append(engine.infer(objective, micro_batch.examples).cpu())
             if bar:
                 bar.show(done, f"{done / len(micro_batches):.0%}")

@@ -162,6 +162,10 @@ class Trainer:
         prepared = task.prepare_step(self.runner, examples, *key)
         examples = prepared.examples
         learning_rate = self.plan.learning_rate(step)
+        if engine.network.images and step < self.plan.steps:
+            following = self.prepared.splits["train"].take(self.plan.examples(step + 1))
+            first = microbatches.split(engine, following)[0]
+            engine.network.images.read_ahead(first.examples, (self.job.train.seed, step + 1))
         self.scaler.start_step(step)
         while True:  # repeated only if memory runs out, or if scaled fp16 gradients overflow
             loss_scale = self.scaler.scale
@@ -186,7 +190,9 @@ def forward_backward(
     if isinstance(task, CoupledTask):
         return {"loss": gradient_cache.forward_backward(engine, task, examples, key, loss_weight)}
     sums = microbatches.LossSums(engine, task)
-    for micro_batch in microbatches.split(engine, examples):
+    for micro_batch in microbatches.reading_ahead(
+        engine, microbatches.split(engine, examples), key
+    ):
         loss = engine.forward(sums.loss, micro_batch.examples, key, micro_batch.is_last)
         weight = engine.scalar(0.0 if micro_batch.is_filler else loss_weight)
         sums.add(weight)

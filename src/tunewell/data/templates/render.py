@@ -10,7 +10,7 @@ from os.path import commonprefix
 from typing import Any
 
 from tunewell.data.conversations import Conversation
-from tunewell.data.messages import REASONING_FIELDS, Message
+from tunewell.data.messages import IMAGE, REASONING_FIELDS, Message
 from tunewell.data.rows import BadRow
 from tunewell.errors import Refused, first_line
 
@@ -59,6 +59,7 @@ class Template:
         )
         self._in_parts = False  # whether contents must be lists, as for models that see images
         self.reasoning_place: str | None = None  # a field, "parts" or "tags"
+        self._image_text: str | None = None  # if the template has no way to write an image
 
         after_last = self._after_last_reply(title)
         self.reasoning_place = self._find_reasoning_place()
@@ -137,6 +138,12 @@ class Template:
         tokens = self.special.finditer(between)
         return [token[0] for token in tokens if token.end() >= len(written)][:1]
 
+    def learn_images(self, token: str) -> None:
+        """`token` stands for an image, which most templates write for a part of that type."""
+        self._image_text = None
+        if self.try_render([{"role": "user", "content": IMAGE + ASKED}]).count(token) != 1:
+            self._image_text = token
+
     def prompt(self, conversation: Conversation) -> str:
         """Renders a conversation up to where the model's reply begins."""
         return self.render(self.messages(conversation), conversation.tools, prompt=True)
@@ -186,6 +193,10 @@ class Template:
             message = without_reasoning(message)
             if place == "tags":
                 message["content"] = in_think_tags(reasoning) + message["content"]
+        if IMAGE in message["content"]:
+            if not self._image_text:
+                return message | {"content": _with_image_parts(message["content"])}
+            message = message | {"content": message["content"].replace(IMAGE, self._image_text)}
         if self._in_parts or parts:
             return message | {"content": [*parts, {"type": "text", "text": message["content"]}]}
         return message
@@ -217,6 +228,11 @@ class Template:
             if token.start() < length < token.end():
                 return token.start()
         return length
+
+
+def _with_image_parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE})", content))
+    return [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -1,15 +1,22 @@
 """The files that go with a job to a cluster, and the names that paths have there."""
 
+import mmap
+import re
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tunewell.console import say, short_path
+from tunewell.data.images import references
 from tunewell.data.listing import matching, settle_documents
+from tunewell.data.rows import BadRow
+from tunewell.data.sources import Rows
+from tunewell.errors import Refused
 from tunewell.job.paths import TEMPLATES
-from tunewell.job.schema import Job
+from tunewell.job.schema import Job, Source
 from tunewell.runs.folder import LAUNCHER_LOCK, WRITER_LOCK, RunFolder, is_run
 
 MAX_BYTES = 2**30  # the head holds them in memory for a moment
@@ -43,7 +50,10 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     data = job.data
     settle_documents(job)  # while its globs are still globs
     for source in data.all_sources():
-        source.path = [inputs.add(path) for pattern in source.path for path in _expand(pattern)]
+        originals = [path for pattern in source.path for path in _expand(pattern)]
+        source.path = list(map(inputs.add, originals))
+        for original in originals if job.version > 1 else ():
+            inputs.add_images(original, source, (source.columns or data.columns).image or [])
     if data.template not in TEMPLATES:
         data.template = inputs.add(data.template)
     if isinstance(data.labels, str):
@@ -91,6 +101,62 @@ class _Inputs:
             shutil.copyfile(path, copy)
         self.copies[original] = str(copy.relative_to(self._folder))
         return self.copies[original]
+
+    def add_images(self, original: str, source: Source, named: list[str]) -> None:
+        """Copies the images that a sent table names, into a folder beside its copy.
+
+        `named` are the columns that the job gives for them.
+        """
+        if original not in self.copies or not Path(original).is_file():
+            return
+        copies = self._folder / f"{self.copies[original]}{references.COPIES}"
+        files = _images_of(source.model_copy(update={"path": [original], "limit": None}), named)
+        to_send = {
+            written: file
+            for written, file in files.items()
+            if not (self._storage and Path(written).is_relative_to(self._storage))
+        }
+        size = sum(file.stat().st_size for file in to_send.values())
+        if size > self._bytes_left:
+            raise Refused(
+                f"The images of {short_path(original)} are too large to send. Put them and the "
+                "table on the cluster's storage, and give its path there."
+            )
+        self._bytes_left -= size
+        for written, file in to_send.items():
+            copies.mkdir(exist_ok=True)
+            shutil.copyfile(file, copies / references.copy_name(written))
+
+
+def _images_of(source: Source, named: list[str]) -> dict[str, Path]:
+    """The files here that a table's columns and messages name, by their paths as written."""
+    files: dict[str, Path] = {}
+    with suppress(Refused):  # which the cluster will say
+        rows = Rows(source, "train")
+        first = next(rows.first_chunks([]))
+        has_some = named or references.find_columns(first, first.columns)
+        if not has_some and not _mentions_images(Path(source.path[0])):
+            return {}
+        for chunk in rows.chunks([], every_column=True):
+            images = [
+                part for name in chunk.columns for part in references.parts_in(chunk.cells(name))
+            ]
+            for name in {*named, *references.find_columns(chunk, chunk.columns)}:
+                images += references.listed_in(chunk.cells(name))
+            for image in images:
+                with suppress(BadRow, OSError):
+                    found = references.locate(image, chunk.folder)
+                    if isinstance(found, str) and Path(found).is_file():
+                        files[references.content_of(image)] = Path(found)
+    return files
+
+
+def _mentions_images(file: Path) -> bool:
+    """Far quicker than reading its rows. What is compressed may, for all that one can see."""
+    if file.suffix.lower() in (".gz", ".parquet"):
+        return True
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return re.search(rb'image(s|_url)?\\?"', content) is not None
 
 
 def _expand(pattern: str) -> list[str]:

@@ -39,6 +39,13 @@ class Verdict:
         others = f", with {paths}" if paths else ""
         return f"Plain fallback (sorted, minimal padding){others}.{reasons}"
 
+    def for_images(self) -> str:
+        """Rows with images are never packed."""
+        reasons = "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
+        if not self.paths:
+            return f"The plain model runs.{reasons}"
+        return f"Checked against the plain model: {', '.join(self.paths)}.{reasons}"
+
 
 @dataclass(frozen=True)
 class _Outcome:
@@ -47,10 +54,16 @@ class _Outcome:
 
 
 def shorten(examples: list[Example]) -> list[Example]:
-    """Cuts real examples short, and to different lengths so that the plain model has to pad."""
+    """Cuts real examples short, and to different lengths so that the plain model has to pad.
+
+    A conversation loses its images.
+    """
     shortened = []
     for index in range(EXAMPLES):
         example = examples[index % len(examples)]
+        if example.is_an_image:
+            shortened.append(example)
+            continue
         kept, start = [], 0
         for segment in example.segments():
             kept.append(start + _positions_to_keep(segment, fewer=index))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tunewell.models.fast.attention import disentangled, dispatch, relative
 from tunewell.models.network import Network
-from tunewell.models.parts import idle_weights
+from tunewell.models.parts import tower_weights
 
 IMPLEMENTATION = "tunewell_packed"
 
@@ -25,7 +25,7 @@ def is_possible(network: Network) -> bool:
 
 
 def _convolves(model: Any) -> bool:
-    idle = idle_weights(model)
+    idle = tower_weights(model)
     return any(
         isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1 and f"{name}.weight" not in idle
         for name, module in model.named_modules()
@@ -34,6 +34,8 @@ def _convolves(model: Any) -> bool:
 
 def install(network: Network) -> bool:
     core = network.core
+    if network.images:  # whose tokens may attend both ways, and have positions of their own
+        return False
     if disentangled.applies(network):
         disentangled.install(network)
     elif relative.applies(network):

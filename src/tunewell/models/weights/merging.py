@@ -66,7 +66,8 @@ class Merged(Mapping[str, Tensor]):
             source.folder_with("config.json"), trust_remote_code=trust_remote_code
         )
         self.auto_class = _auto_class(source, self.settings, self.config)
-        self.base_rows = self.config.get_text_config().vocab_size
+        self.reads_text = task_type_of(self.settings) != "IMAGE_CLS"
+        self.base_rows = self.config.get_text_config().vocab_size if self.reads_text else 0
         self._fit_config(shapes)
         self.model = self.meta_model()
         self._stored = Stored(source.root.weights(), self.model)
@@ -101,6 +102,12 @@ class Merged(Mapping[str, Tensor]):
 
     def _fit_config(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Resizes the config, since the adapter may bring more tokens and other labels."""
+        # Of a head's layers, the one with the fewest rows gives the labels.
+        head_rows = [shape[0] for name, shape in shapes.items() if _HEAD_WEIGHT.fullmatch(name)]
+        if head_rows and min(head_rows) != self.config.num_labels:
+            self.config.num_labels = min(head_rows)
+        if not self.reads_text:
+            return
         model = self.meta_model()
         vocab_sizes = [self.base_rows]
         for name, module in model.named_modules():
@@ -114,11 +121,6 @@ class Merged(Mapping[str, Tensor]):
             token_ids = [index for indices in token_ids.values() for index in indices]
         vocab_sizes += [index + 1 for index in token_ids]
         self.config.get_text_config().vocab_size = max(vocab_sizes)
-
-        # Of a head's layers, the one with the fewest rows gives the labels.
-        head_rows = [shape[0] for name, shape in shapes.items() if _HEAD_WEIGHT.fullmatch(name)]
-        if head_rows and min(head_rows) != self.config.num_labels:
-            self.config.num_labels = min(head_rows)
 
     @property
     def stored_dtype(self) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Fills the page from one run's folder, or from several to compare them."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ STEP_KEYS = (
     "step", "loss", "learning_rate", "grad_norm", "examples", "tokens", "seconds",
     "tokens a second",
 )  # fmt: skip
+THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step", "temperature")
 
 
@@ -211,4 +213,5 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters["shown"] = _format_value
+TEMPLATES.tests["thumbnail"] = lambda value: isinstance(value, str) and THUMBNAIL.fullmatch(value)
 TEMPLATES.globals["size"] = charts

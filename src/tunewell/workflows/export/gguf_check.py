@@ -42,11 +42,9 @@ class Reference:
         self.repetition_penalty = config.repetition_penalty or 1.0
 
     def ids_of(self, prompt: Prompt) -> list[int]:
-        return (
-            self._asking.of_text(prompt)
-            if isinstance(prompt, str)
-            else self._asking.of_messages(prompt)
-        )
+        asking = self._asking
+        asked = asking.of_text(prompt) if isinstance(prompt, str) else asking.of_messages(prompt)
+        return list(asked.tokens.tolist())
 
     def check(self, file: Path, quantize: str) -> dict[str, Any]:
         prompts = {tuple(self.ids_of(prompt)): prompt for prompt in self._prompts}

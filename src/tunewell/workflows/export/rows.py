@@ -35,5 +35,5 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
                 examples.subset(np.sort(permutation(len(examples), "export")[:most])),
                 split,
             )
-    say("No rows of the run are at hand, so a few made-up texts are checked.")
+    say("No rows of the run are at hand, so a few made-up inputs are checked.")
     return None

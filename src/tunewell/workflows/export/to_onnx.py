@@ -36,7 +36,8 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     usual = predictor.task_class.default_max_length(spec)
     max_length = predictor.request.job.data.max_length or min(usual, spec.length_limit or usual)
     onnx.write(folder, spec, max_length)
-    _check_tokenizer(folder, predictor, max_length)
+    if spec.head.reads_text:
+        _check_tokenizer(folder, predictor, max_length)
 
     examples = segments_of(own[1].all()) if own else predictor.sample()
     with muted():
@@ -44,7 +45,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     expected = microbatches.predict_batches(engine, Network.outputs, examples, "Checking")
 
     def run(examples: list[Example]) -> np.ndarray:
-        return onnx.run(folder, examples, spec.tokenizer.pad_token_id)
+        return onnx.run(folder, examples, spec)
 
     difference = float(np.abs(run(examples) - expected).max())
     tolerance = TOLERANCE * max(1.0, float(np.abs(expected).max()) / 10)
@@ -55,7 +56,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
         )
     rows = len(own[1]) if own else len(examples)
     say(
-        f"On {plural(rows, f'{own[2]} row' if own else 'text')}, "
+        f"On {plural(rows, f'{own[2]} row' if own else 'input')}, "
         f"its outputs are within {difference:.2g} of the trained model's."
     )
     figures = {"verified": True, "rows": rows, "max_difference": difference, "tolerance": tolerance}

@@ -179,6 +179,7 @@ def _summary(request: Request, merged: Merged, result: _Result) -> Summary:
             "merge/step": request.source.step,
             "merge/precision": result.precision,
             "merge/check": "whole" if result.checked_whole else "layer by layer",
+            **({"merge/checked_with_an_image": True} if merge_check.uses_an_image(merged) else {}),
             "merge/writing_peak_gib": result.peak_bytes / 2**30,
             **results.versions(),
             "finished": time.time(),

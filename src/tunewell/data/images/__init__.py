@@ -1,0 +1,1 @@
+"""Images in rows. Only `decoding` needs Pillow."""
