@@ -2,7 +2,7 @@
 
 Usage: peer.py FOLDER TASK MODEL BATCH LENGTH [WORD ...], with the rows in FOLDER/rows.jsonl.
 Without a word, a peer runs on its defaults. The words: fp32, bf16, micro=N, by-length,
-no-recompute, padding-free, cached=N (gradient caching), compile, llama-factory.
+no-recompute, padding-free, cached=N (gradient caching), compile, loaders=N, llama-factory.
 """
 
 import itertools
@@ -37,6 +37,24 @@ def classify(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> An
     )
     arguments = transformers.TrainingArguments(**settings)
     return transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+
+
+def images(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
+    """Without augmentation, which tunewell's time includes."""
+    processor = transformers.AutoImageProcessor.from_pretrained(work.model)
+    rows = rows.class_encode_column("label").cast_column("image", datasets.Image("RGB"))
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        work.model, num_labels=len(rows.features["label"].names)
+    )
+    rows.set_transform(
+        lambda batch: {**processor(batch["image"], return_tensors="pt"), "label": batch["label"]}
+    )
+    arguments = transformers.TrainingArguments(
+        **settings,
+        remove_unused_columns=False,
+        dataloader_num_workers=int(work.words.get("loaders", 0)),
+    )
+    return transformers.Trainer(model, arguments, train_dataset=rows)
 
 
 def tag(work: Work, rows: datasets.Dataset, settings: dict[str, Any]) -> Any:
@@ -182,7 +200,7 @@ def main(place: str, task: str, model: str, batch: str, length: str, *given: str
     else:
         with (folder / "rows.jsonl").open(encoding="utf-8") as lines:
             rows = datasets.Dataset.from_list(list(map(json.loads, lines)))
-        builders = classify, tag, mlm, seq2seq, sft, embed, dpo, grpo
+        builders = classify, images, tag, mlm, seq2seq, sft, embed, dpo, grpo
         trainer = {each.__name__: each for each in builders}[task](work, rows, settings)
         trainer.add_callback(ends)
         trainer.train()

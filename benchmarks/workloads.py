@@ -118,6 +118,11 @@ def preferences(data: Path) -> list[Row]:
     ]
 
 
+def photos(data: Path) -> list[Row]:
+    files = sorted(data.resolve().glob("clothing/train/*/*.jpg"))
+    return [{"image": str(file), "label": file.parent.name} for file in files]
+
+
 def sums(data: Path) -> list[Row]:
     return [
         {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b}
@@ -147,6 +152,9 @@ WORKLOADS = {
         "by-length micro=4", "by-length micro=2", "by-length micro=1",
     ), keys=("task=mlm", "data.on_too_long=truncate")),
     "viggo": Workload("seq2seq", T5, utterances, 16, 14, 256, ("by-length", "by-length micro=8")),
+    "clothes": Workload("images", "facebook/dinov2-small", photos, 16, 10, 512, (
+        "micro=4", "", "micro=2", "micro=4 loaders=1",
+    )),
     # At TRL's small default rate, so that both go on sampling answers of the same lengths.
     "sums": Workload("grpo", f"{SMOLLM}-Instruct", sums, 2, 12, 128, (
         "no-recompute", "no-recompute micro=1",

@@ -15,7 +15,6 @@ import tiny
 import zoo
 from tunewell.models.images import load_processor
 from tunewell.models.libraries import quiet_libraries
-from tunewell.models.source import locate
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 TOWER = zoo.TOWER | {"image_size": 32, "patch_size": 8, "num_hidden_layers": 2}
@@ -82,7 +81,7 @@ def conversations(count, seed=0, folder="photos"):
 
 
 def processor_of(folder):
-    return load_processor(locate(str(folder)), False, with_text=True)
+    return load_processor(folder, transformers.AutoConfig.from_pretrained(folder), with_text=True)
 
 
 def plain_inputs(processor, row, *, prompt=False):

@@ -338,8 +338,10 @@ def chat(
     top_p: float = 1.0,
     seed: int = 0,
     output: StrPath = "runs",
-) -> Callable[[str], Iterator[str]]:
+) -> Callable[..., Iterator[str]]:
     """Returns a function that answers a message piece by piece, and remembers the conversation.
+
+    For a vision-language model, its second argument is a list of images' files.
 
     Args:
         run: A run, its folder or its name; a model's folder; or a Hub id.

@@ -121,6 +121,7 @@ def png_of(width, height):
     ],
     ids=["missing", "empty", "no-image", "cut-off", "large", "bomb"],
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_image_names_its_row_before_training(image_model, content, cause):
     rows = [*pictures.labelled(6), {"image": "bad.jpg", "label": "red"}]
     if content is not None:

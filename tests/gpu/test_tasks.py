@@ -27,12 +27,15 @@ def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
 @pytest.mark.parametrize(
     ("task", "options"),
     [("sft", {"kind": "t5"}), ("embed", {"kind": "mpnet"}), ("sft", {"variant": "taught"}),
-     ("classify", {"variant": "reranker"}), ("dpo", {"variant": "orpo"}), ("grpo", {"variant": "kl"})],
+     ("classify", {"variant": "reranker"}), ("dpo", {"variant": "orpo"}), ("grpo", {"variant": "kl"}),
+     ("classify", {"kind": "images:resnet", "variant": "images"}),
+     ("sft", {"kind": "images:qwen2_5_vl", "variant": "sees", "lora": True}),
+     ("sft", {"kind": "images:gemma3", "variant": "learns-to-see"})],
 )  # fmt: skip
 def test_each_variant_of_a_task_follows_the_cpu(model, tmp_path, task, options):
     words = *job(model, tmp_path, task, **options), "train.steps=3"
     alone, run = tunewell.train(*words), tunewell.train(*words, ON_GPU)
-    assert "packing" in run.summary["fast_paths"]
+    assert run.summary["fast_path"] != options.get("kind", "").startswith("images:")
     for key in ("loss", "grad_norm", "eval/loss"):
         assert tiny.steps(run, key) == pytest.approx(tiny.steps(alone, key), rel=1e-4, abs=1e-6)
     low = tunewell.train(*words, ON_GPU, "compute.precision=auto")

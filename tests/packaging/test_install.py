@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import pictures
 import tiny
 from manual import ROOT
 
@@ -24,6 +25,7 @@ USES = {
     "datasets": "import datasets; train(data={'train': datasets.Dataset.from_csv('tickets/train.csv')})",
     "deepspeed": "assert train('compute.engine=deepspeed').summary['compute/engine'] == 'deepspeed'",
     "gguf": "assert tunewell.export(sys.argv[2], format='gguf', to='out')['bytes']",
+    "images": "assert train(f'model={sys.argv[3]}', 'data.train=photos', 'data.holdout=0').summary['steps'] == 2",
     "kubernetes": "assert 'kubeconfig' in refusal(tunewell.cluster.create, 'a', image='b')",
     "mlflow": "assert 'Warning: MLflow' not in log(train('track.mlflow=sqlite:///mlflow.db'))",
     "onnx": "assert tunewell.export(train(), format='onnx', to='out')['verified']",
@@ -167,6 +169,7 @@ def test_an_extra_works_alone_at_its_lower_bounds(extra, wheel, environment):
     floors = call(sys.executable, ROOT / "scripts/floors.py", extra).split()
     install(environment, f"{wheel}[{extra}]", *floors)
     python = environment / "bin/python"
+    pictures.labelled(6)
     call(
         ROOT / "scripts/isolated",
         python,
@@ -174,4 +177,5 @@ def test_an_extra_works_alone_at_its_lower_bounds(extra, wheel, environment):
         PROGRAM + USES[extra],
         tiny.save(Path("model").absolute(), "bert"),
         tiny.save(Path("writer").absolute(), "llama"),
+        pictures.save(Path("viewer").absolute(), "vit"),
     )

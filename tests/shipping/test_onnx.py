@@ -8,10 +8,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
+from PIL import Image
 from tokenizers import Tokenizer
 
 import contract
 import manual
+import pictures
 import tiny
 import tunewell
 from tunewell.data.examples import Example
@@ -131,3 +134,20 @@ def test_what_cannot_be_exported_is_refused(model):
         with pytest.raises(tunewell.Refused, match=message):
             tunewell.export(model(kind), **{"to": "out"} | options)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("kind", "keys"), [("dinov2", ["lora.rank=2"]), ("resnet", [])])
+def test_a_classifier_of_images_goes_with_its_preprocessing(image_model, kind, keys):
+    files = [row["image"] for row in pictures.labelled(24)][::5]
+    run = tiny.train(
+        image_model(kind), "photos", "train.learning_rate=3e-3", "data.holdout=9", *keys
+    )
+    result = tunewell.export(run, format="onnx", to="out")
+    assert result["verified"] and result["rows"] == 9
+    pixels = transformers.AutoImageProcessor.from_pretrained("out")(
+        [*map(Image.open, files)], return_tensors="np"
+    )
+    (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, dict(pixels))
+    expected = [row["confidence"] for row in tunewell.predict(run, files)]
+    assert torch.tensor(logits).softmax(1).amax(1).tolist() == pytest.approx(expected, abs=1e-4)
+    assert tunewell.export(run, format="onnx", to="out", quantize="int8")["verified"]

@@ -19,6 +19,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 import contract
 import manual
+import pictures
 import tiny
 import tunewell
 from workers.servers import running, until
@@ -47,7 +48,7 @@ class Server:
         assert response.status == status, answer
         return answer
 
-    def type_into_page(self, browser, **fields):
+    def type_into_page(self, browser, images=0, **fields):
         browser.get(f"http://127.0.0.1:{self.port}/")
         button = browser.find_element("tag name", "button")
         WebDriverWait(browser, 20).until(lambda _: button.is_enabled())
@@ -56,7 +57,8 @@ class Server:
         button.click()
         WebDriverWait(browser, 60).until(lambda _: button.is_enabled())
         browser.save_screenshot("page.png")
-        assert not browser.find_elements("tag name", "img") and not browser.get_log("browser")
+        assert len(browser.find_elements("tag name", "img")) == images
+        assert not browser.get_log("browser")
         return browser.find_element("tag name", "body").text
 
 
@@ -274,3 +276,50 @@ def test_a_full_queue_a_client_that_leaves_and_sigterm(model):
         server.process.send_signal(signal.SIGTERM)
         assert b'"finish_reason": "length"' in response.read()
         assert server.process.wait(30) == 0
+
+
+def test_a_classifier_of_images(image_model, browser):
+    file = pictures.labelled(12)[0]["image"]
+    run = tiny.train(image_model("dinov2"), "photos", "train.learning_rate=3e-3", "train.epochs=4")
+    (expected,) = tunewell.predict(run, file)
+    Path("large.bmp").write_bytes(
+        pictures.encoded(pictures.picture("red", size=(1000, 1000)), "BMP")
+    )
+    with served(run.path) as server:
+        best = server.post("/predict", {"inputs": pictures.data_url(file)})[0]
+        assert (best["label"], best["score"]) == (
+            "blue",
+            pytest.approx(expected["confidence"], abs=1e-5),
+        )
+        assert (
+            server.post("/predict", {"inputs": [[pictures.data_url("large.bmp")]]})[0][0]["label"]
+            == "red"
+        )
+        for wrong in (str(Path(file).absolute()), "data:image/png;base64,AAAA", "a text"):
+            assert "the image" in server.post("/predict", {"inputs": wrong}, 422)["error"]
+        assert "blue" in server.type_into_page(browser, images=1, image=str(Path(file).absolute()))
+
+
+def test_a_vision_language_model(image_model, browser):
+    files = [row["image"] for row in pictures.labelled(24)]
+    keys = ("task=sft", "data.prompt_prefix=Colour", "train.epochs=15", "train.learning_rate=1e-2")
+    run = tiny.train(image_model("qwen2_5_vl"), "photos", *keys)
+
+    def ask(url):
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        return (
+            server.client.chat.completions.create(model="m", messages=messages)
+            .choices[0]
+            .message.content
+        )
+
+    with served(run.path) as server, ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(ask, map(pictures.data_url, files[::8]))) == ["blue", "green", "red"]
+        with pytest.raises(openai.UnprocessableEntityError, match="no data URL"):
+            ask(Path(files[0]).absolute().as_uri())
+        server.type_into_page(browser, images=1, image=str(Path(files[0]).absolute()), text="a")
+        assert browser.find_elements("class name", "turn")[-1].text
+    typed = manual.CliRunner().invoke(
+        manual.app, ["chat", str(run.path)], f"/image {files[0]}\na\n"
+    )
+    assert typed.stdout.strip() == "".join(tunewell.chat(run)("a", [files[0]])).strip() != ""

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import interruptions
 import pictures
 import tiny
 import tunewell
 from tunewell.errors import Refused
+from tunewell.training import linear_probe
 
 QUICK = ("train.learning_rate=3e-3", "train.epochs=4")
 
@@ -28,6 +30,7 @@ def plain_logits(folder, rows):
 def test_the_loss_and_gradient_equal_plain_transformers(image_model, kind):
     rows = pictures.labelled(6)
     plainly = ("data.augment=false", "train.dropout=0", "compute.micro_batch_tokens=32")
+    rows[0]["label"] = "red"  # or the fitted head would leave little to learn
     run, ours = tiny.gradient(image_model(kind), rows, *plainly)
     model, logits = plain_logits(run.path / "model", rows)
     loss = F.cross_entropy(logits, torch.tensor([model.config.label2id[r["label"]] for r in rows]))
@@ -84,10 +87,32 @@ def test_mistakes_are_shown_audited_and_compared(image_model):
     assert (run.path / "report.html").read_text().count('<img src="data:image/jpeg;base64,') == 1
     suspect = tunewell.audit(run.path)["suspects"][0]
     assert (suspect["text"], suspect["suggested"]) == (rows[0]["image"], "blue")
-    untrained = tiny.train(
-        image_model("dinov2"), rows, *more, "train.learning_rate=0", "train.epochs=1"
+    labels = [row["label"] for row in rows[::-1]]
+    backwards = [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
+    misled = tiny.train(image_model("dinov2"), backwards, *more, "train.epochs=1")
+    assert tunewell.compare(misled.path, run.path)["difference"] > 0.3
+
+
+@pytest.mark.parametrize("kind", ["single", "multiple", "number"])
+def test_a_new_head_starts_as_scikit_learns_regression(kind):
+    features = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)) * 3 + 5
+    scaled = (features - features.mean(0)).double()
+    scaled = F.pad(scaled / scaled.square().sum(1).mean().sqrt(), (0, 1), value=1.0)
+    logistic = LogisticRegression(C=10, fit_intercept=False, tol=1e-10)
+    if kind == "single":
+        labels = features[:, :3].argmax(1)
+        expected = logistic.fit(scaled, labels).decision_function(scaled)
+    elif kind == "multiple":
+        labels = features[:, :1] > 5
+        expected = logistic.fit(scaled, labels[:, 0]).decision_function(scaled)[:, None]
+    else:
+        labels = features[:, 0] * features[:, 1]
+        ridge = Ridge(0.1, fit_intercept=False).fit(scaled, labels - labels.mean())
+        expected = ridge.predict(scaled)[:, None] + labels.mean().item()
+    head = linear_probe.fit(features, labels, kind, expected.shape[1])
+    assert F.linear(features, head[:, :-1], head[:, -1]).numpy() == pytest.approx(
+        expected, abs=1e-3
     )
-    assert tunewell.compare(untrained.path, run.path)["difference"] > 0.3
 
 
 def test_a_student_learns_from_images_without_labels(image_model):
@@ -118,7 +143,7 @@ def test_a_model_and_rows_that_do_not_go_together_are_refused(image_model, model
         tiny.prepared(image_model("vit"), "photos/red")
     with pytest.raises(Refused, match=r"data\.augment.*takes no images"):
         tiny.prepared(model("bert"), tiny.labelled(6), "data.augment=false")
-    with pytest.raises(Refused, match="no setting do_resise. Did you mean do_resize"):
+    with pytest.raises(Refused, match=r"no setting do_resise\. Did you mean do_resize"):
         tiny.prepared(image_model("vit"), "photos", "data.image_args.do_resise=false")
     with pytest.raises(Refused, match="holds images, and this model reads text only"):
         tunewell.load(model("bert", head=["a", "b"])).predict("photos/red")

@@ -29,11 +29,11 @@ TASKS = contract.CASES
 def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None, variant=None):
     """Steps of 5, 5, 5 and 1 examples, in several micro-batches, with dropout, and 7 rows to evaluate."""
     case = TASKS[task]
-    rows, keys = variants(model)[variant] if variant else (case.rows, [])
+    rows, keys = variants(model, folder)[variant] if variant else (case.rows, [])
     files = [tiny.write(folder / f"{variant or task}-{n}.jsonl", rows(n, n)) for n in (16, 7, 1)]
     rate, clip, _ = OPTIMIZERS[optimizer]
     return [
-        f"model={model(kind or case.kind, config=CALM)}",
+        f"model={_model(model, folder, kind or case.kind)}",
         f"output={folder}",
         *case.keys(folder),
         *(
@@ -51,9 +51,31 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None, variant=
     ]
 
 
-def variants(model):
+def _model(model, folder, kind):
+    """`kind` may be one of pictures.py's, after "images:"."""
+    if not kind.startswith("images:"):
+        return model(kind, config=CALM)
+    import pictures
+
+    saved = folder / kind.replace(":", "-")
+    return saved if saved.exists() else pictures.save(saved, kind.removeprefix("images:"))
+
+
+def variants(model, folder):
     """The rows and keys by which a task takes another path."""
+
+    def with_images(name):
+        def rows(count, seed):
+            import pictures
+
+            return getattr(pictures, name)(count, seed, folder / name)
+
+        return rows
+
     return {
+        "images": (with_images("labelled"), []),
+        "sees": (with_images("conversations"), ["eval.samples=3"]),
+        "learns-to-see": (with_images("conversations"), ["train.vision=true", "train.dropout=0"]),
         "taught": (tiny.exchanges, [f"distill.teacher={model('llama')}"]),
         "reranker": (tiny.pairs, ["task=classify", "data.mine_negatives=2"]),
         "orpo": (tiny.preferences, ["train.loss=orpo"]),
@@ -106,7 +128,9 @@ def assert_same(path, alone, start, optimizer, same_path=True):
     run = Run(path)
     assert tiny.steps(run, "examples") == tiny.steps(alone, "examples")
     for key in ("loss", "grad_norm", "eval/loss"):
-        assert tiny.steps(run, key) == pytest.approx(tiny.steps(alone, key), rel=1e-4), key
+        # GRPO's loss is 0 but for rounding, where its answers are equally long.
+        expected = pytest.approx(tiny.steps(alone, key), rel=1e-4, abs=1e-6)
+        assert tiny.steps(run, key) == expected, key
     assert tiny.steps(run, "grad_norm")[0] == pytest.approx(
         tiny.steps(alone, "grad_norm")[0], rel=1e-5
     )

@@ -66,6 +66,23 @@ SPECIAL = {
     "reranker": ("classify", {"variant": "reranker"}, ENGINES["fsdp2"]),
     "kl": ("grpo", {"variant": "kl"}, ENGINES["zero3"]),
     "kl-adapter": ("grpo", {"variant": "kl", "lora": True}, ENGINES["fsdp2"]),
+    "images": ("classify", {"kind": "images:vit", "variant": "images"}, ENGINES["zero3"]),
+    "batch-norms": ("classify", {"kind": "images:resnet", "variant": "images"}, ENGINES["fsdp2"]),
+    "frozen-tower": (
+        "sft",
+        {"kind": "images:qwen2_5_vl", "variant": "sees", "lora": True},
+        ENGINES["zero3"],
+    ),
+    "trained-tower": (
+        "sft",
+        {"kind": "images:gemma3", "variant": "learns-to-see"},
+        ENGINES["fsdp2"],
+    ),
+    "pooled-tower": (
+        "sft",
+        {"kind": "images:llava", "variant": "learns-to-see"},
+        ENGINES["native"],
+    ),
     "file": ("sft", {"lora": True}, []),
 }
 
@@ -185,7 +202,7 @@ def test_a_model_saved_from_shards_is_whole(trained, alone, engine):
         shapes = [{k: v.shape for k, v in tiny.weights(r).items()} for r in (run, whole)]
         files = [{p.relative_to(r.path) for p in r.path.glob("model/**/*")} for r in (run, whole)]
         assert shapes[0] == shapes[1] and files[0] == files[1]
-        loss = tunewell.eval(run, trained / f"{task}-7.jsonl")["loss"]
+        loss = tunewell.eval(run, trained / f"{task}-7.jsonl", "trust_remote_code=true")["loss"]
         assert loss == pytest.approx(whole.summary["eval/loss"], rel=1e-4)
 
 

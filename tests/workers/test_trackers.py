@@ -12,6 +12,7 @@ import transformers
 import yaml
 from typer.testing import CliRunner
 
+import pictures
 import tiny
 import tunewell
 from interruptions import after_step, crash_in
@@ -279,3 +280,26 @@ def test_a_server_of_mlflow_2_gets_and_registers_an_adapter_and_its_merge(model,
         assert whole.predict(["hot sun"])["label"][0] == expected["label"]
         for served in (adapter, whole):  # Unity Catalog asks for both
             assert served.metadata.signature.inputs and served.metadata.signature.outputs
+
+
+@pytest.mark.parametrize("keys", [[], ["lora.rank=2"]], ids=["full", "lora"])
+def test_mlflow_loads_a_classifier_of_images(image_model, mlflow_server, keys):
+    import mlflow
+
+    file = pictures.labelled(6)[0]["image"]
+    run = tiny.train(
+        image_model("vit"),
+        "photos",
+        "train.steps=2",
+        *keys,
+        track={"mlflow": mlflow_server.uri},
+        name=f"images-{len(keys)}",
+    )
+    _, found = assert_mlflow_has(mlflow_server, run)
+    served = mlflow.pyfunc.load_model(f"runs:/{found.info.run_id}/model").predict(
+        [pictures.data_url(file)]
+    )
+    (expected,) = tunewell.predict(run, file)
+    assert served == [
+        {"label": expected["label"], "score": pytest.approx(expected["confidence"], abs=1e-4)}
+    ]

@@ -229,6 +229,10 @@ def plan(facts: dict[str, Any]) -> str:
     )
     if facts["truncated"]:
         shown["lengths"] += f", which loses {percent(facts['lost_share'])} of the tokens"
+    if "images" in facts:
+        shown["images"] = (
+            f"{facts['images']:,} in the training rows; the lengths count their tokens"
+        )
     if facts["labels"]:
         ranked = sorted(facts["label_counts"].items(), key=lambda item: -item[1])
         parts = [f"{name} ({count:,})" for name, count in ranked]

@@ -31,6 +31,7 @@ class Targets:
     naming: Naming = field(default_factory=list)
     separator: str | None = None
     priors: list[float] | None = None  # the outputs from which a new head starts
+    fitted_head: np.ndarray | None = None  # or its whole start: the weight, then the bias
     # What `eval.calibrate` and `eval.threshold` have settled. Both are saved with the model.
     temperature: float = 1.0
     thresholds: list[float] | None = None  # one for each class

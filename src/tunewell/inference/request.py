@@ -19,7 +19,7 @@ INHERITED: dict[str, Any] = {
     "task": True,
     "data": {
         "labels", "label_type", "label_separator", "loss_on", "max_length", "max_target_length",
-        "ignore_columns",
+        "ignore_columns", "max_image_size",
     },
     "lora": {"quantize"},
     "grpo": True,
@@ -34,7 +34,7 @@ _MODEL_KEYS = (
 )  # fmt: skip
 _TEXT_KEYS = (
     "data.template", "data.max_length", "data.query_prefix", "data.passage_prefix",
-    "data.prompt_prefix", "eval.threshold",
+    "data.prompt_prefix", "eval.threshold", "data.max_image_size", "data.image_args",
 )  # fmt: skip
 _ROW_KEYS = (
     "data.columns",

@@ -207,7 +207,7 @@ class Data(Section):
     max_image_size: int | None = Field(None, ge=16)
     """A longer side is shrunk to this many pixels, before the model's own preprocessing. Absent:
     1,024 for a language model, and no limit for a classifier."""
-    image_args: dict[str, Any] | None = None
+    image_args: dict[str, Scalar | list[Scalar] | dict[str, Scalar]] | None = None
     """Settings of the model's image processor, such as `do_image_splitting: false`. They are saved
     with it."""
     augment: bool | None = None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from tunewell.data.images import decoding
 from tunewell.data.images.references import Picture
 from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
-from tunewell.models.source import ModelSource
 
 if TYPE_CHECKING:
     from tunewell.models.spec import ImageSettings
@@ -28,14 +28,23 @@ _TEXT_INPUTS = ("input_ids", "attention_mask", "text_replacement_offsets")
 _TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
 
-def load_processor(source: ModelSource, trust_remote_code: bool, *, with_text: bool) -> Any:
+def load_processor(folder: Path | None, config: Any, *, with_text: bool, **options: Any) -> Any:
     """A classifier's image processor, or a vision-language model's whole processor."""
-    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     if not with_text:
-        return transformers.AutoImageProcessor.from_pretrained(source.processor_folder, **options)
-    if not transformers.utils.is_torchvision_available():  # which only videos need
-        options["video_processor"] = object.__new__(transformers.BaseVideoProcessor)
-    return transformers.AutoProcessor.from_pretrained(source.processor_folder, **options)
+        return transformers.AutoImageProcessor.from_pretrained(folder, **options)
+    usual: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    takes_videos = usual and "video_processor" in usual.get_attributes()
+    if not takes_videos or transformers.utils.is_torchvision_available():
+        return transformers.AutoProcessor.from_pretrained(folder, **options)
+
+    # Only its part for videos needs torchvision, so that part gets an idle stand-in.
+    from transformers.video_processing_utils import BaseVideoProcessor
+
+    class WithoutVideos(usual):
+        def check_argument_for_proper_class(self, *_: Any) -> None:
+            pass
+
+    return WithoutVideos.from_pretrained(folder, video_processor=BaseVideoProcessor(), **options)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,6 @@ from tunewell.models.weights.merging import Merged
 from tunewell.models.weights.stored import Stored
 
 DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
-IMAGE_HEAD_STD = 1e-3  # features of images are large, so a wider start gives loud, random logits
 PROBLEMS = {
     "single": "single_label_classification",
     "multiple": "multi_label_classification",
@@ -67,9 +66,7 @@ def for_training(
         if targets.kind == "none":  # a task without labels gets one score for each text
             targets = Targets("number")
         trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
-        _relabel(
-            model, targets, trained_head, std if spec.head.reads_text else IMAGE_HEAD_STD, seed
-        )
+        _relabel(model, targets, trained_head, std, seed)
         if spec.head.output == "pooled":
             _set_problem(model.config, targets.kind)
     if spec.head.is_generative:
@@ -125,7 +122,7 @@ def saved_targets(spec: ModelSpec) -> Targets:
 def apply_decisions(model: Any, targets: Targets) -> None:
     """Divides a classifier's head by its temperature, and notes its thresholds in its config."""
     if targets.temperature != 1:
-        for weight in model.get_submodule(_head_names(model)[-1]).parameters():
+        for weight in head_of(model).parameters():
             weight.div_(targets.temperature)
     if targets.thresholds:
         thresholds = dict(zip(targets.names, targets.thresholds, strict=True))
@@ -294,6 +291,12 @@ def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
             table[token] += mean
 
 
+def head_of(model: Any) -> nn.Module:
+    """The layer that gives the classes' scores."""
+    head: nn.Module = model.get_submodule(_head_names(model)[-1])
+    return head
+
+
 def _head_names(model: Any) -> list[str]:
     """The layer that gives the classes' scores. Under an adapter, it and its frozen original."""
     count = model.config.num_labels
@@ -320,14 +323,18 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
         head = model.get_submodule(name)
         weight = head.weight.new_empty(len(labels), head.in_features)
         _draw(weight, std, seed, "head")
+        priors = targets.priors or [0.0] * len(labels)
+        if targets.fitted_head is not None:
+            weight.copy_(torch.from_numpy(targets.fitted_head[:, :-1]))
+            priors = targets.fitted_head[:, -1].tolist()
         weight[list(kept)] = head.weight[list(kept.values())]
         head.weight = nn.Parameter(weight, head.weight.requires_grad)
         if head.bias is not None:
-            bias = head.bias.new_tensor(targets.priors or [0.0] * len(labels))
+            bias = head.bias.new_tensor(priors)
             bias[list(kept)] = head.bias[list(kept.values())]
             head.bias = nn.Parameter(bias, head.bias.requires_grad)
         head.out_features = len(labels)
-    if trained:
+    if trained and (kept or targets.fitted_head is None):
         all_labels = plural(len(labels), "label")
         say(f"The model's head keeps its rows for {len(kept)} of the {all_labels}.")
     core = adapters.core_of(model)

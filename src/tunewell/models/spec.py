@@ -152,7 +152,10 @@ class ModelSpec:
         fix = "Check data.image_args, and that its preprocessor_config.json is whole"
         with self.refusing("given images", fix):
             processor = load_processor(
-                self.source, self.trust_remote_code, with_text=self.head.reads_text
+                self.source.processor_folder,
+                self.config,
+                with_text=self.head.reads_text,
+                trust_remote_code=self.trust_remote_code,
             )
             images = ImageProcessor(processor, self.image_settings)
             images.inputs([images.stand_in])

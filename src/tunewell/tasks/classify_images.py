@@ -24,8 +24,9 @@ from tunewell.tasks.classify import Classify
 if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
 
-TRANSFORMERS_RATE = 2e-5  # self-supervised ones, such as DINOv2, lose their features above it
-CONVOLUTIONS_RATE = 2e-4
+TRANSFORMERS_RATE = 1e-5  # self-supervised ones, such as DINOv2, lose their features above it
+CONVOLUTIONS_RATE = 1e-4
+LORA_RATE = 1e-4
 
 
 class ClassifyImages(Classify):
@@ -43,7 +44,7 @@ class ClassifyImages(Classify):
 
     def default_learning_rate(self) -> float:
         if self.job.lora:
-            return 25 * TRANSFORMERS_RATE
+            return LORA_RATE
         attends = any("Attention" in type(m).__name__ for m in self.spec.meta_model.modules())
         return TRANSFORMERS_RATE if attends else CONVOLUTIONS_RATE
 

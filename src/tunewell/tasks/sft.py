@@ -473,7 +473,9 @@ def guessing_tokens(task: Task, train: Examples, examples: Examples, field: str)
 def pass_on(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> None:
     """Notes in a chunk what one of its conversations holds beyond the rendered text."""
     column = folded(
-        next(roles[role][0] for role in ("messages", "chosen", "prompt", "response") if role in roles)
+        next(
+            roles[role][0] for role in ("messages", "chosen", "prompt", "response") if role in roles
+        )
     )
     for name in (f"{column}.{field}" for field in leftovers.fields):
         if name not in chunk.unread and len(chunk.unread) < MAX_UNREAD:

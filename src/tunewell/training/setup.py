@@ -1,6 +1,7 @@
 """Gets a worker ready to train: it chooses how to compute, and loads the network."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from tunewell.models.fast import check
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
-from tunewell.training import oom
+from tunewell.training import linear_probe, oom
 
 
 @dataclass
@@ -34,6 +35,10 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Rea
     nodes_are_alike = set(world.gather(world.local_size)) == {world.local_size}
     nodes = world.size // world.local_size if nodes_are_alike else 1
     compute_plan = world.from_main(lambda: _choose(prepared, folder, world, nodes))
+    if linear_probe.is_needed(prepared):
+        engines.require_support(prepared.job, compute_plan, prepared.spec.config, False)
+        fit_head = partial(linear_probe.fit_head, prepared, compute_plan.device)
+        prepared.task.targets.fitted_head = world.from_main(fit_head)
     return load_network(prepared, compute_plan, world)
 
 

@@ -57,7 +57,7 @@ def digest_of_file(path: str) -> int:
 
 def listed_in(cells: Iterable[Any]) -> list[Any]:
     """The images of a row's cells, each of which holds none, one or a list."""
-    images = []
+    images: list[Any] = []
     for cell in cells:
         if isinstance(cell, str) and cell.startswith("["):  # JSON, in a table's cell
             with suppress(ValueError, RecursionError):
