@@ -144,6 +144,9 @@ WORKLOADS = {
     )),
     # Smaller passes would change its in-batch negatives, unless the gradients are cached.
     "pairs": Workload("embed", MINILM, passages, 32, 14, 256, ("", "cached=4", "compile")),
+    "mpnet": Workload("embed", "sentence-transformers/all-mpnet-base-v2", passages, 16, 5, 256, (
+        "", "cached=4",
+    )),
     "preferences": Workload("dpo", SMOLLM, preferences, 16, 6, 512, ("no-recompute micro=4",)),
     "entities": Workload("tag", DISTILBERT, sentences, 16, 22, 128, (
         "by-length", "by-length micro=8",

@@ -1,6 +1,7 @@
 """The manual agrees with the product. The longer tiers run its commands."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import typer.main
 import yaml
 
 import manual
+import tunewell
 from tunewell.cli.commands import app
 from tunewell.job import loading
 
@@ -25,6 +27,34 @@ def test_the_reference_is_that_of_the_schema_and_names_every_key():
     for key in loading.known_keys():
         key = re.sub(r"^data[.](eval|test|corpus)[.]", "data.train.", key)
         assert f"`{key.replace('.train.columns.', '.columns.')}`" in written
+
+
+def test_the_python_reference_is_that_of_the_docstrings():
+    written = runpy.run_path(manual.ROOT / "scripts/python_reference.py")["page"]()
+    assert (manual.ROOT / "docs/python.md").read_text() == written + "\n"
+    assert all(f"`tunewell.{name}`" in written for name in tunewell.__all__)
+
+
+def test_the_table_from_trainer_names_real_arguments_and_keys():
+    import peft
+    import transformers
+    import trl
+
+    page = (manual.ROOT / "docs/from-trainer.md").read_text()
+    for name, text in re.findall(r"## `(\w+)`(.*?)(?=\n## |\Z)", page, re.S):
+        settings = next(
+            getattr(each, name) for each in (transformers, peft, trl) if hasattr(each, name)
+        )
+        for arguments, keys in re.findall(r"^\| (`.*?) \| (.*) \|$", text, re.M):
+            assert set(re.findall("`(.*?)`", arguments)) <= set(settings.__dataclass_fields__)
+            assert set(re.findall("`(.*?)`", keys)) <= set(loading.known_keys())
+
+
+def test_the_help_groups_every_command():
+    printed = manual.run("--help").stdout
+    listed = re.findall(r"^  ([a-z]+)  ", printed, re.M)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert printed.index("Judge and improve:") < printed.index("  audit ") < printed.index("Use a")
 
 
 @each_page

@@ -13,10 +13,20 @@ import typer
 
 import tunewell
 from tunewell.cli import clusters, completion
-from tunewell.cli.common import AsJson, group, report, reporting_errors
+from tunewell.cli.common import AsJson, by_purpose, group, report, reporting_errors
 from tunewell.errors import Refused, nearest
 
-app = group("Fine-tune a Hugging Face model from one job file.", completes=True)
+PURPOSES = {
+    "Train": "plan train resume cancel",
+    "Judge and improve": "eval audit compare sweep",
+    "Use a model": "predict chat serve",
+    "Ship a model": "merge export push",
+    "Look at runs": "list status logs report doctor",
+    "Set up": "import schema cluster",
+}
+app = group(
+    "Fine-tune a Hugging Face model from one job file.", completes=True, kind=by_purpose(PURPOSES)
+)
 app.add_typer(clusters.app, name="cluster")
 
 JobWords = Annotated[

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tunewell.errors import Failed, Interrupted, Refused
 
@@ -16,9 +17,29 @@ EXIT_STATUS = {Failed: 1, Refused: 2, Interrupted: 3}
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
-def group(about: str, *, completes: bool = False) -> typer.Typer:
+def by_purpose(purposes: dict[str, str]) -> type[TyperGroup]:
+    """A kind of group whose help lists its commands under titles. Each has their names."""
+
+    class Grouped(TyperGroup):
+        def format_commands(self, ctx: Any, formatter: Any) -> None:
+            width = max(map(len, self.commands))
+            for title, names in purposes.items():
+                rows = [
+                    (name.ljust(width), self.commands[name].get_short_help_str(limit=120))
+                    for name in names.split()
+                ]
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    return Grouped
+
+
+def group(
+    about: str, *, completes: bool = False, kind: type[TyperGroup] | None = None
+) -> typer.Typer:
     """Makes a group of commands, with plain help and plain tracebacks."""
     return typer.Typer(
+        cls=kind,
         help=about,
         no_args_is_help=True,
         add_completion=completes,

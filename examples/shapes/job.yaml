@@ -1,0 +1,3 @@
+model: facebook/dinov2-small
+data: {train: shapes}
+train: {epochs: 2}
