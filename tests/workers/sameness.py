@@ -73,8 +73,8 @@ def variants(model, folder):
         return rows
 
     return {
-        "images": (with_images("labelled"), []),
-        "sees": (with_images("conversations"), ["eval.samples=3"]),
+        "images": (with_images("labelled"), ["train.dropout=null"]),  # its own, outside attention
+        "sees": (with_images("conversations"), ["eval.samples=3", "train.dropout=0"]),
         "learns-to-see": (with_images("conversations"), ["train.vision=true", "train.dropout=0"]),
         "taught": (tiny.exchanges, [f"distill.teacher={model('llama')}"]),
         "reranker": (tiny.pairs, ["task=classify", "data.mine_negatives=2"]),

@@ -183,9 +183,8 @@ def _import_deepspeed(device: str) -> Any:
 
 
 def _make_config(network: Network, compute_plan: ComputePlan, job: Job) -> dict[str, Any]:
-    hidden_size = network.core.get_input_embeddings().weight.shape[1]
     return {
-        "zero_optimization": zero.section(job, hidden_size),
+        "zero_optimization": zero.section(job, network.hidden_size),
         "train_micro_batch_size_per_gpu": 1,  # required, and unused
         "managed_gradient_accumulation": False,  # a step has any number of micro-batches
         "gradient_clipping": job.train.clip,

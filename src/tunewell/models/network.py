@@ -49,6 +49,7 @@ class Network(nn.Module):
         self.model, self.backends = model, backends
         self.output, self.reads_text = spec.head.output, spec.head.reads_text
         self.images = spec.images if spec.is_shown_images or not self.reads_text else None
+        self.hidden_size = spec.size.hidden
         self._trains_vision = spec.image_settings.trains_vision
         self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
         self.device = "cpu"  # where it will compute, which is not always where it lies now
@@ -69,6 +70,8 @@ class Network(nn.Module):
         self.router_coefficient = router.coefficient(self.core) if spec.job_version > 1 else 0.0
         self._router_logits: list[Tensor] = []  # of the latest forward pass
         self._decoder_name = parts.decoder_name(self.core) if self.output == "vocabulary" else ""
+        # Those that fast paths may replace. The self-check shows a language model no images.
+        self.checked_modules = parts.outside_towers(self.core) if self.images else list(self.core.modules())
         self._undo: list[Callable[[], None]] = []
         for name, module in self.core.named_modules():
             if type(module) is nn.Dropout:
@@ -113,13 +116,6 @@ class Network(nn.Module):
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()
         return self
-
-    def checked_modules(self) -> list[Any]:
-        """Those that the self-check reaches, which shows a language model no images."""
-        towers = parts.tower_weights(self.core) if self.images else ()
-        in_towers = {self.core.get_parameter(name) for name in towers}
-        modules = self.core.modules()
-        return [m for m in modules if not in_towers or not in_towers.issuperset(m.parameters())]
 
     def patch(self, owner: Any, name: str, value: Any) -> None:
         """Sets an attribute until `unpatch`."""

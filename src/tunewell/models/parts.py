@@ -41,6 +41,12 @@ def tower_weights(model: Any) -> set[str]:
     return {name for name, weight in model.named_parameters() if decoders and weight not in reached}
 
 
+def outside_towers(model: Any) -> list[Any]:
+    """The modules with a weight that text reaches. Of a model without towers, all."""
+    in_towers = {model.get_parameter(name) for name in tower_weights(model)}
+    return [m for m in model.modules() if not in_towers or not in_towers.issuperset(m.parameters())]
+
+
 def decoder_name(model: Any) -> str:
     """Names the largest submodule that has the input embeddings and lacks the output layer."""
     table, output_layer = model.get_input_embeddings(), model.get_output_embeddings()

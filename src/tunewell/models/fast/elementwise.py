@@ -49,7 +49,7 @@ class _RmsNorm(torch.autograd.Function):
 def install(network: Network) -> bool:
     """Patches the norms and activations that no other fast path has, and returns whether any."""
     patched = False
-    for module in network.checked_modules():
+    for module in network.checked_modules:
         if "forward" in vars(module):
             continue
         forward = _make_forward(module)

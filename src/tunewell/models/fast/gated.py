@@ -20,7 +20,7 @@ SUBMODULES = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 def install(network: Network) -> bool:
     """Patches the gated MLPs that no other fast path has, and returns whether there were any."""
-    mlps = [m for m in network.checked_modules() if is_gated(m) and "forward" not in vars(m)]
+    mlps = [m for m in network.checked_modules if is_gated(m) and "forward" not in vars(m)]
     for mlp in mlps:
         patch(network, mlp, partial(_glu, mlp.act_fn, network))
     return bool(mlps)

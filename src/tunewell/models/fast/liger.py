@@ -43,7 +43,7 @@ def _library() -> Any:
 def _modules(network: Network, applies: Callable[[Any], object]) -> list[Any]:
     if network.device != "cuda":
         return []
-    modules = [module for module in network.checked_modules() if applies(module)]
+    modules = [module for module in network.checked_modules if applies(module)]
     return modules if modules and _library() else []
 
 
