@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -24,6 +25,12 @@ CASES = [
     for e, engine in enumerate(ENGINES)
     for t, task in enumerate(sameness.TASKS)
 ]
+if os.environ.get("FEW_CASES"):  # each engine meets sft, and each other task meets one engine
+    CASES = [
+        (engine, task, lora)
+        for engine, task, lora in CASES
+        if task == "sft" or ENGINES.index(engine) == list(sameness.TASKS).index(task) % len(ENGINES)
+    ]
 LOW_CASES = [
     (engine, lora) for engine in ENGINES for lora in (False, True) if HAS_BF16 or "zero" not in engine
 ]  # fmt: skip
@@ -60,10 +67,10 @@ def alone(words):
 def trained(words, folder):
     """The workers are launched once, for all jobs."""
     entries = []
-    for index, (engine, task, lora) in enumerate(CASES):
+    for engine, task, lora in CASES:
         keys = [*words(task, lora), "compute.device=cuda", *sameness.ENGINES[engine]]
         if task == "sft":  # it is stopped, and goes on under the next engine
-            following = sameness.ENGINES[ENGINES[(index // len(sameness.TASKS) + 1) % len(ENGINES)]]
+            following = sameness.ENGINES[ENGINES[(ENGINES.index(engine) + 1) % len(ENGINES)]]
             entries.append(["train", [*keys, f"name={engine}-{task}"], 2])
             entries.append(["resume", [f"{folder}/{engine}-{task}", *following], None])
         else:

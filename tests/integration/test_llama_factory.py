@@ -148,3 +148,14 @@ def test_the_llama2_template_gives_its_tokens(source, model):
             assert ours.tokens[ours.fields["loss_mask"] == 1].tolist() == [
                 t for _, reply in theirs for t in reply
             ]
+
+
+def test_its_example_with_images_imports_and_trains(source, image_model):
+    imported = tunewell.import_(source / "examples/train_lora/qwen3vl_lora_sft.yaml")["text"]
+    Path("job.yaml").write_text(imported)
+    assert yaml.safe_load(imported)["data"]["max_image_size"] == 512
+    small = (f"model={image_model('qwen2_5_vl')}", "data={max_image_size: 32, max_length: 256}")
+    facts = tunewell.plan("job.yaml", *small)
+    assert facts["images"] >= 6 and facts["estimate"]["measured"]
+    run = tunewell.train("job.yaml", *small, "train.steps=2", "compute.device=cpu")
+    assert run.state == "succeeded"

@@ -1,6 +1,7 @@
 """Named jobs on a real local Ray cluster with two nodes."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import manual
+import pictures
 import tiny
 import tunewell
 from tunewell.launch.ray import here
@@ -75,6 +77,14 @@ def test_a_refusal_on_the_cluster_reaches_the_user_and_leaves_no_run(cluster, mo
         rows = tiny.write("rows.jsonl", tiny.labelled(9))
         tiny.train(model("bert"), rows, "ray.cluster=team", keys)
     assert not tunewell.list()
+
+
+def test_a_tables_images_go_along(cluster, image_model):
+    job = (image_model("vit"), pictures.labelled(9), "train.steps=2")
+    alone, sent = tiny.train(*job), tiny.train(*job, "ray.cluster=team")
+    shutil.rmtree("photos")  # before the nodes have begun to train
+    until(lambda: sent.state not in ("queued", "running"), 200)
+    assert tiny.steps(sent) == pytest.approx(tiny.steps(alone), rel=1e-4)
 
 
 def test_two_named_jobs_and_a_merge_by_name_arrive_in_mlflow(

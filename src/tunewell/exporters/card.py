@@ -34,6 +34,8 @@ def write_card(
     )
     if head:
         metadata.pipeline_tag = head.pipeline_tag
+        if head.is_generative and "images" in (facts or {}):
+            metadata.pipeline_tag = "image-text-to-text"
         if head.library != "transformers":  # such a library loads adapters too
             metadata.library_name = head.library
     if job:

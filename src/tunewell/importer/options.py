@@ -203,6 +203,10 @@ class Translation:
         elif self._flag("mask_history"):
             data["loss_on"] = "last"
         data["max_length"] = self._take("cutoff_len", 2048)
+        pixels = self._take("image_max_pixels")
+        if isinstance(pixels, int):
+            data["max_image_size"] = math.isqrt(pixels)
+            self.notes.append("data.max_image_size caps an image's longer side, not its area.")
         return data
 
     def _sources(self, stage: str) -> dict[str, Any]:
@@ -313,6 +317,8 @@ class Translation:
             "clip": self._take("max_grad_norm", 1),
             "optimizer": self._choice("optim", OPTIMIZERS, "adamw_torch"),
         }
+        if not other_work.is_true(self._take("freeze_vision_tower", True)):
+            train["vision"] = True
         return train | self._preferences(stage) | {"seed": self._take("seed", 42)}
 
     def _preferences(self, stage: str) -> dict[str, Any]:

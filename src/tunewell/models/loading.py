@@ -89,7 +89,9 @@ def for_training(
 def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
     if not spec.head.is_generative or spec.config.is_encoder_decoder or spec.job_version == 1:
         return []
-    ids = [i for i in untrained_chat_tokens(model, spec.tokenizer) if i not in spec.added_ids]
+    never_read = getattr(spec.config, "image_token_id", None)  # an image's features replace it
+    untrained = untrained_chat_tokens(model, spec.tokenizer)
+    ids = [i for i in untrained if i not in spec.added_ids and i != never_read]
     if ids:
         tokens = listed(spec.tokenizer.convert_ids_to_tokens(ids), 5)
         say(f"The model's rows for {tokens} look untrained, so they train beside the adapter.")

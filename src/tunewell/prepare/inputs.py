@@ -201,6 +201,7 @@ def _recognise_with_images(
         if image:
             raise
         return None
+    job.revision = model.commit or job.revision  # so that the Hub is asked only once
     if not image and model.processor_folder:  # the first rows may have none
         usual = set(references.USUAL_COLUMNS) - {*sample.columns, *map(folded, taken)}
         image = sorted(rows.present_among(usual, columns.names_in(given)))[:1]
