@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import os
 from importlib.util import find_spec
 
 import pytest

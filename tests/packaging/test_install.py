@@ -122,7 +122,9 @@ def test_an_install_from_git_has_the_wheels_files(source, wheel, environment):
         for name in files.namelist():
             assert ".dist-info" in name or (packages / name).read_bytes() == files.read(name)
     assert wheel.name.split("-")[1] in call(environment / "bin/tunewell", "--version")
-    summary = call(environment / "bin/tunewell", "train", "tickets/job.yaml", "train.epochs=4", "--json")
+    summary = call(
+        environment / "bin/tunewell", "train", "tickets/job.yaml", "train.epochs=4", "--json"
+    )
     assert json.loads(summary)["eval/accuracy"] >= 0.7
 
 

@@ -71,7 +71,9 @@ class Network(nn.Module):
         self._router_logits: list[Tensor] = []  # of the latest forward pass
         self._decoder_name = parts.decoder_name(self.core) if self.output == "vocabulary" else ""
         # Those that fast paths may replace. The self-check shows a language model no images.
-        self.checked_modules = parts.outside_towers(self.core) if self.images else list(self.core.modules())
+        self.checked_modules = (
+            parts.outside_towers(self.core) if self.images else list(self.core.modules())
+        )
         self._undo: list[Callable[[], None]] = []
         for name, module in self.core.named_modules():
             if type(module) is nn.Dropout:

@@ -294,7 +294,7 @@ def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:
     if train.epochs is None and train.steps is None:
         train.epochs = task.default_epochs(rows)
     if train.learning_rate is None:
-        train.learning_rate = task.default_learning_rate()
+        train.learning_rate = task.default_learning_rate(rows)
 
 
 def _hold_out_labelled(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:

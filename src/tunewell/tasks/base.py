@@ -220,7 +220,7 @@ class Task:
         """Small sets get small steps, so that there are enough of them."""
         return by_rows(rows, {500: 8}, 16)
 
-    def default_learning_rate(self) -> float:
+    def default_learning_rate(self, rows: int) -> float:
         rate = learning_rate(self.job.lora is not None, self.spec.size.layer_weights)
         return rate / self.learning_rate_divisor
 

@@ -24,9 +24,7 @@ from tunewell.tasks.classify import Classify
 if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
 
-TRANSFORMERS_RATE = 1e-5  # self-supervised ones, such as DINOv2, lose their features above it
-CONVOLUTIONS_RATE = 1e-4
-LORA_RATE = 1e-4
+LORA_RATE = CONVOLUTIONS_RATE = 1e-4
 
 
 class ClassifyImages(Classify):
@@ -42,11 +40,12 @@ class ClassifyImages(Classify):
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {200: 10, 20_000: 3}, 2)
 
-    def default_learning_rate(self) -> float:
+    def default_learning_rate(self, rows: int) -> float:
         if self.job.lora:
             return LORA_RATE
         attends = any("Attention" in type(m).__name__ for m in self.spec.meta_model.modules())
-        return TRANSFORMERS_RATE if attends else CONVOLUTIONS_RATE
+        # On few images, a higher rate spoils the features of a model such as DINOv2.
+        return by_rows(rows, {5000: 2e-6}, 1e-5) if attends else CONVOLUTIONS_RATE
 
     def cache_key(self) -> dict[str, Any]:
         return super().cache_key() | {"tokens": self._length}
