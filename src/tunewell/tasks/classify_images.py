@@ -44,8 +44,10 @@ class ClassifyImages(Classify):
         if self.job.lora:
             return LORA_RATE
         attends = any("Attention" in type(m).__name__ for m in self.spec.meta_model.modules())
+        if not attends:
+            return CONVOLUTIONS_RATE
         # On few images, a higher rate spoils the features of a model such as DINOv2.
-        return by_rows(rows, {5000: 2e-6}, 1e-5) if attends else CONVOLUTIONS_RATE
+        return 2e-6 if rows < 5000 else 1e-5
 
     def cache_key(self) -> dict[str, Any]:
         return super().cache_key() | {"tokens": self._length}
