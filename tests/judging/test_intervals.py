@@ -72,3 +72,8 @@ def test_a_paired_interval_is_scipys_and_far_narrower_than_either_scores():
     low, high = intervals.of_difference(first, second)
     assert (low, high) == pytest.approx(tuple(expected.confidence_interval), abs=0.004)
     assert high - low < np.diff(intervals.of_score(first))[0] / 2
+
+
+def test_an_interval_ends_where_its_metric_does():
+    low, high = intervals.of_score(RowScores.of("mean", values=np.array([1.0] * 13 + [0.4, 0.3])))
+    assert 0.7 < low < 0.9 and high == 1

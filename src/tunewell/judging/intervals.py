@@ -18,7 +18,17 @@ def of_score(rows: RowScores) -> Interval | None:
     """None where one row is all there is."""
     if rows.formula == "share":
         return _wilson(rows.score(), len(rows))
-    return bootstrap(lambda chosen: rows.take(chosen).score(), len(rows), _resamples(rows))
+    interval = bootstrap(lambda chosen: rows.take(chosen).score(), len(rows), _resamples(rows))
+    if interval and _ends_at_one(rows):
+        return interval[0], min(1.0, interval[1])
+    return interval
+
+
+def _ends_at_one(rows: RowScores) -> bool:
+    """A mean does if its best rows score exactly 1, as under nDCG."""
+    if rows.formula == "mean":
+        return bool(rows.columns["values"].max() == 1)
+    return rows.formula.endswith(("f1", "pearson", "spearman"))
 
 
 def of_difference(first: RowScores, second: RowScores) -> Interval | None:
