@@ -77,6 +77,7 @@ def test_from_class_folders_to_predictions_that_transformers_gives_too(image_mod
         model.predict(["a text"])
 
 
+@pytest.mark.integration
 def test_mistakes_are_shown_audited_and_compared(image_model):
     rows, held_out = pictures.labelled(36), pictures.labelled(9, seed=1)
     rows[0]["label"] = held_out[0]["label"] = "red"  # both are blue
@@ -115,6 +116,7 @@ def test_a_new_head_starts_as_scikit_learns_regression(kind):
     )
 
 
+@pytest.mark.integration
 def test_a_student_learns_from_images_without_labels(image_model):
     teacher = tiny.train(image_model("dinov2"), pictures.labelled(24), *QUICK)
     unlabelled = [{"image": row["image"]} for row in pictures.labelled(24, seed=1)]

@@ -52,6 +52,7 @@ def test_the_loss_and_gradient_on_mixed_rows_equal_plain_transformers(image_mode
 @pytest.mark.parametrize(
     ("kind", "vision"), list(zip(pictures.VISION_LANGUAGE, [False, True] * 2, strict=True))
 )
+@pytest.mark.integration
 def test_an_adapter_merges_and_answers_as_plain_transformers_does(image_model, kind, vision):
     rows = pictures.conversations(4)
     run = tiny.train(
@@ -180,6 +181,7 @@ def test_plan_counts_the_tokens_of_images_up_to_their_cap(image_model):
     assert usual["tokens"] - small["tokens"] == (1024 * 32 - 512 * 16) / 16**2
 
 
+@pytest.mark.integration
 def test_class_folders_teach_a_model_to_name_images_and_its_settings_are_saved(image_model):
     pictures.labelled(24)
     test = pictures.labelled(6, seed=1, folder="new")
