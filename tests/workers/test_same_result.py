@@ -139,6 +139,9 @@ def trained(model, folder):
         words = [*job(task, optimizer="adamw"), *ENGINES[first], f"name=moved-{task}"]
         entries[3].append(["train", words, 7])
         entries[2].append(["resume", [f"{folder}/moved-{task}", *ENGINES[second]], 13])
+    words = [*job("sft", optimizer="adamw", kind="images:llava", variant="sees"), "name=moved-images"]
+    entries[3].append(["train", [*words, *ENGINES["fsdp2"]], 7])
+    entries[2].append(["resume", [f"{folder}/moved-images", *ENGINES["zero3"]], None])
     for workers, listed in entries.items():
         sameness.torchrun(workers, listed, folder)
     return folder
@@ -173,6 +176,11 @@ def test_a_run_moves_from_three_workers_to_two_to_one_and_between_engines(traine
     run = tunewell.resume(trained / f"moved-{task}", "compute.engine=native")
     assert tunewell.status(run)["attempt"] == 3
     assert_same(run.path, *alone(task, optimizer="adamw"), "adamw")
+
+
+def test_so_does_a_run_with_images(trained, alone):
+    expected = alone("sft", optimizer="adamw", kind="images:llava", variant="sees")
+    assert_same(trained / "moved-images", *expected, "adamw")
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", "zero3"])

@@ -56,7 +56,7 @@ class _Outcome:
 def shorten(examples: list[Example]) -> list[Example]:
     """Cuts real examples short, and to different lengths so that the plain model has to pad.
 
-    A conversation loses its images.
+    Of a conversation with images, only what follows them is kept.
     """
     shortened = []
     for index in range(EXAMPLES):
@@ -64,6 +64,8 @@ def shorten(examples: list[Example]) -> list[Example]:
         if example.is_an_image:
             shortened.append(example)
             continue
+        if example.images:
+            example = example.select(slice(example.images[-1].end, None))
         kept, start = [], 0
         for segment in example.segments():
             kept.append(start + _positions_to_keep(segment, fewer=index))
