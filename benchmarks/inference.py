@@ -16,7 +16,7 @@ from tunewell.console import muted
 from workloads import MINILM, SMOLLM, WORKLOADS, abstracts, intents
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-MAX_NEW_TOKENS = 128
+MAX_NEW_TOKENS = 256  # as in `predict`
 Call = Callable[[list[str]], Any]
 
 
@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     asked = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     header("case", "rows/s: tunewell", "peer", "ratio")
     for name, case in cases(asked.data).items():
         if name in (asked.only or [name]):

@@ -13,6 +13,8 @@ import tiny
 import tunewell
 from tunewell import Refused
 from tunewell.hardware import heap
+from tunewell.hardware.matmul import Backends
+from tunewell.models.fast.decoding import keep_laid_out
 
 LABELS = ["low", "mid", "high"]
 
@@ -114,3 +116,14 @@ def test_somebodys_run_cannot_vouch_for_its_models_code(model):
         with pytest.raises(Refused, match=r"own\.Config"):  # for which there is no model
             tunewell.load(run)  # which this user started, with that consent
     assert Path("executed").exists()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mixtral"])
+def test_weights_that_are_laid_out_for_writing_give_the_same_logits(model, kind):
+    plain, laid_out = (transformers.AutoModelForCausalLM.from_pretrained(model(kind)) for _ in "ab")
+    keep_laid_out(laid_out, Backends(vocabulary="onednn"))
+    assert "forward" in vars(laid_out.lm_head)
+    for shape in ((1, 1), (5, 3), (2, 100)):
+        ids = torch.randint(4, 300, shape)
+        with torch.no_grad():
+            torch.testing.assert_close(laid_out(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)

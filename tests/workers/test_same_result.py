@@ -139,7 +139,10 @@ def trained(model, folder):
         words = [*job(task, optimizer="adamw"), *ENGINES[first], f"name=moved-{task}"]
         entries[3].append(["train", words, 7])
         entries[2].append(["resume", [f"{folder}/moved-{task}", *ENGINES[second]], 13])
-    words = [*job("sft", optimizer="adamw", kind="images:llava", variant="sees"), "name=moved-images"]
+    words = [
+        *job("sft", optimizer="adamw", kind="images:llava", variant="sees"),
+        "name=moved-images",
+    ]
     entries[3].append(["train", [*words, *ENGINES["fsdp2"]], 7])
     entries[2].append(["resume", [f"{folder}/moved-images", *ENGINES["zero3"]], None])
     for workers, listed in entries.items():

@@ -18,6 +18,7 @@ from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding
 from tunewell.job.schema import Job
 from tunewell.models import loading
+from tunewell.models.fast.decoding import keep_laid_out
 from tunewell.models.generation import Prompt, Sampling, write
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.spec import ModelSpec
@@ -45,6 +46,8 @@ class Generator:
         self._spec = spec
         self.limit = spec.length_limit or sys.maxsize
         self.max_prompts, self._max_tokens = MAX_PROMPTS[self._device], MAX_TOKENS
+        if self._device == "cpu":
+            keep_laid_out(model, compute_plan.back_ends)
         if self._device == "cuda":
             # A token's keys and values in every layer, and its way through one of them.
             size = spec.size

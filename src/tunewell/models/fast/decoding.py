@@ -1,0 +1,40 @@
+"""Linear layers for writing on a CPU, where each product has only a row for each answer.
+
+BLAS then spends most of its time laying the weight out anew. oneDNN can keep a copy that is.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tunewell.hardware import machine
+from tunewell.hardware.matmul import SMALLEST_SIDE, Backends
+
+MAX_ROWS = 128  # beyond which the layout's cost no longer shows
+SHARE_OF_MEMORY = 0.25  # of what is free, that the copies may take
+
+
+def keep_laid_out(model: Any, backends: Backends) -> None:
+    """For a model whose weights never change again."""
+    layers = [
+        module
+        for module in model.modules()
+        if type(module) is nn.Linear
+        and module.weight.dtype == torch.float32
+        and min(module.weight.shape) >= SMALLEST_SIDE
+    ]
+    fits = sum(layer.weight.nbytes for layer in layers) < SHARE_OF_MEMORY * machine.free_memory()
+    if backends.vocabulary != "onednn" or not fits:  # that product, too, has few rows
+        return
+    for layer in layers:
+        laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+        layer.forward = partial(_multiply, layer.weight, laid_out, layer.bias)  # type: ignore[method-assign]
+
+
+def _multiply(weight: Tensor, laid_out: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if not 0 < x.numel() <= MAX_ROWS * x.shape[-1]:
+        return F.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, laid_out, bias, "none", [], "")
