@@ -72,7 +72,7 @@ FLAGS = {
 SOURCE = "path config split revision sheet limit each weight columns"
 ROLES = (
     "text text_pair label prompt context response system history messages tools input_ids "
-    "anchor positive negative score chosen rejected tokens tags spans"
+    "anchor positive negative score chosen rejected tokens tags spans image"
 )
 KEYS = {
     "": "version name output task model revision trust_remote_code data lora distill grpo train eval save compute env slurm ray track hub sweep trial",
@@ -85,7 +85,8 @@ KEYS = {
     "hub.": "repo every_save private",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type label_separator ignore_columns "
-    "query_prefix passage_prefix prompt_prefix max_target_length mine_negatives",
+    "query_prefix passage_prefix prompt_prefix max_target_length mine_negatives "
+    "max_image_size image_args augment",
     "data.train.": SOURCE,
     "data.eval.": SOURCE,
     "data.test.": SOURCE,
@@ -94,7 +95,7 @@ KEYS = {
     **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks",
+    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision",
     "eval.": "every metric patience threshold calibrate samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",

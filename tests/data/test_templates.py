@@ -178,7 +178,7 @@ def test_a_faulty_or_prying_template_is_refused(model, source, message):
         ([{"role": "user", "content": "q"}], "no assistant turn"),
         ([{"role": "narrator", "content": "q"}], "unknown role 'narrator'"),
         ([{"role": "assistant", "content": " "}], "turn 1 is empty"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "part of type 'image_url'"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "part of type 'input_audio'"),
         ([{"role": "user"}, {"role": "assistant", "content": "a"}], "user's turn 1 is empty"),
         ([{"role": "assistant", "tool_calls": [{"name": "\ud800"}]}], "surrogate"),
         (["q", "a"], "not an object"),

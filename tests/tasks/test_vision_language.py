@@ -154,6 +154,15 @@ def test_images_are_never_dropped_without_a_word(image_model, model):
     assert tiny.prepared(image_model("llava"), late).facts["images"] == 1
 
 
+def test_a_text_beside_an_image_is_a_caption_only_to_a_model_that_sees(image_model, model):
+    rows = [{"image": row["image"], "text": row["label"]} for row in pictures.labelled(3)]
+    assert set(tiny.prepared(image_model("llava"), rows, "task=sft").task.roles) == {
+        "image",
+        "response",
+    }
+    assert set(tiny.prepared(model("llama"), rows, "task=sft").task.roles) == {"text"}
+
+
 @pytest.mark.parametrize("loss_on", ["response", "all"])
 def test_no_cut_goes_through_an_image_and_none_is_learned(image_model, loss_on):
     row, folder = pictures.conversations(3)[2], image_model("llava")

@@ -80,7 +80,7 @@ def conversation_of(
     context_turn = len(roles) - 1 - roles[::-1].index("user") if history and "user" in roles else 0
     images = []
     if leftovers.images and not takes_images:
-        fix = "Remove it, or use the task sft with a vision-language model"
+        fix = "Remove it, or use task=sft with a vision-language model"
         raise BadRow("a turn holds an image, and this job reads text only", fix)
     if leftovers.images or "image" in row:
         images = _place_images(messages, leftovers.images, row.get("image"))

@@ -102,6 +102,6 @@ def refuse_media(sample: Chunk, roles: Roles, ignored: list[str]) -> None:
             silence = columns.list_override("data.ignore_columns", [*ignored, *media])
             raise Refused(
                 f"{sample.where(position)}: {placeholder[0]} stands for a file in {media[0]}, and "
-                "this job reads text only. Images need the task sft, a vision-language model and "
+                "this job reads text only. Images need task=sft, a vision-language model and "
                 f"data.columns.image. To train on the bare text, set {silence}."
             )

@@ -212,7 +212,8 @@ def _recognise_with_images(
     as_text = None
     with suppress(Refused):
         as_text = recognise(sample, task, given, [*taken, *image], key)
-    if as_text and not (task and "text" in as_text.roles and as_text.task == "sft"):
+    may_be_captions = task and model.processor_folder and not given
+    if as_text and not (may_be_captions and set(as_text.roles) == {"text"}):
         wider = as_text.roles | {"image": image}
         is_seen = model.processor_folder and tasks.find(as_text.task).fits(wider)
         return Guess(as_text.task, wider) if is_seen else None
