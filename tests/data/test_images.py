@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import manual
 import pictures
 import tiny
 import tunewell
@@ -60,6 +61,16 @@ def test_every_way_to_store_images_gives_the_same_examples(image_model):
     ]
     tiny.write("photos/metadata.jsonl", names[::-1])
     assert contents(tiny.prepared(model, "photos")) == expected[::-1]
+
+
+def test_embedded_images_survive_in_a_table_of_predictions(image_model):
+    rows = [
+        row | {"image": {"bytes": Path(row["image"]).read_bytes()}} for row in pictures.labelled(6)
+    ]
+    datasets.Dataset.from_list(rows).to_parquet("rows.parquet")
+    run = tiny.train(image_model("vit"), "rows.parquet", "train.steps=1")
+    manual.run("predict", run.path, "rows.parquet", "--to", "out.jsonl")
+    assert tunewell.predict(run, "out.jsonl") == tunewell.predict(run, "rows.parquet")
 
 
 def test_rows_from_python_may_hold_paths_or_images(image_model):

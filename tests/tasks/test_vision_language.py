@@ -150,6 +150,8 @@ def test_images_are_never_dropped_without_a_word(image_model, model):
         tiny.prepared(
             image_model("llava"), [{"prompt": row["messages"][:1], "chosen": "a", "rejected": "b"}]
         )
+    with pytest.raises(Refused, match="teacher is shown no images"):
+        tiny.prepared(image_model("llava"), [row], f"distill.teacher={image_model('llava')}")
     late = [asked(f"a {number}") for number in range(2100)] + [asked("a", images=["a.png"])]
     assert tiny.prepared(image_model("llava"), late).facts["images"] == 1
 

@@ -240,6 +240,8 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Print one JSON line for each row of a file, or write a table."""
+    from tunewell.data.images.references import as_text
+
     with reporting_errors():
         from tunewell.inference.options import Decoding, Options
         from tunewell.workflows.predict import predict as predict_rows
@@ -250,14 +252,14 @@ def predict(
             if as_json:
                 held.append(result)
             elif not to:
-                print(json.dumps(result, default=str), flush=True)
+                print(json.dumps(result, default=as_text), flush=True)
 
         options = Options(
             keep or (), top_k, Decoding(max_new_tokens, temperature, top_p, seed), side
         )
         predict_rows(run, data, overrides or (), options, to, Path(output), show)
         if as_json:
-            print(json.dumps(held, default=str), flush=True)
+            print(json.dumps(held, default=as_text), flush=True)
 
 
 @app.command()

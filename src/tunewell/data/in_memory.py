@@ -131,10 +131,8 @@ def _to_json(value: Any) -> Any:
         file = io.BytesIO()
         value.save(file, "PNG" if value.mode in PNG_MODES else "TIFF", exif=value.getexif())
         return {"bytes": base64.b64encode(file.getvalue()).decode()}
-    if isinstance(value, bytes) and references.looks_like_image(value):
-        return f"data:;base64,{base64.b64encode(value).decode()}"
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's
         return value.tolist()
-    return str(value)
+    return references.as_text(value)

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from tunewell.console import say, short_path
 from tunewell.data.columns import names_in
+from tunewell.data.images.references import as_text
 from tunewell.data.label_cells import numbers_of
 from tunewell.data.rows import Number, folded
 from tunewell.data.sources import Rows
@@ -67,7 +68,7 @@ def write(file: Path, results: Iterable[dict[str, Any]], new: NewRows) -> int:
             keys: dict[str, None] = {}
             count = 0
             for result in results:
-                held.write(json.dumps(result, default=str) + "\n")
+                held.write(json.dumps(result, default=as_text) + "\n")
                 keys |= dict.fromkeys(result)
                 count += 1
             table = _join(new, held, sorted(keys, key=lambda key: key == "error"))
@@ -102,12 +103,12 @@ def _join(new: NewRows, held: IO[str], keys: list[str]) -> _Table:
 def _flat(cell: Any) -> Any:
     """A cell for a table that holds no lists or objects. NaN is an empty one."""
     if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
+        return json.dumps(cell, ensure_ascii=False, default=as_text)
     if isinstance(cell, float) and not math.isfinite(cell):
         return None
     if isinstance(cell, str):
         return cell.encode(errors="backslashreplace").decode()
-    return cell if cell is None or isinstance(cell, int | float) else str(cell)
+    return cell if cell is None or isinstance(cell, int | float) else as_text(cell)
 
 
 def _write_delimited(file: Path, table: _Table, separator: str) -> None:
@@ -180,7 +181,9 @@ def _write_json_lines(file: Path, table: _Table) -> None:
     with file.open("w", encoding="utf-8") as stream:
         for row in table.rows():
             cells = [_flat(cell) if isinstance(cell, float) else cell for cell in row]
-            stream.write(json.dumps(dict(zip(table.names, cells, strict=True)), default=str) + "\n")
+            stream.write(
+                json.dumps(dict(zip(table.names, cells, strict=True)), default=as_text) + "\n"
+            )
 
 
 WRITERS: dict[str, Callable[[Path, _Table], None]] = {

@@ -188,6 +188,8 @@ class Sft(Task):
         choose_template(job, spec, roles)
 
     def inspect(self, train: Examples) -> None:
+        if self.spec.is_shown_images and self.job.distill:
+            raise Refused("distill: a language model's teacher is shown no images. Remove the key.")
         if self.spec.is_shown_images:
             self.runs_on_xla = False
         elif self.job.train.vision:

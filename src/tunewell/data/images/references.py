@@ -126,6 +126,13 @@ def title_of(image: Any) -> str:
     return str((isinstance(image, dict) and image.get("path")) or "(an embedded image)")
 
 
+def as_text(value: object) -> str:
+    """For a file that holds only text. An image's bytes become a data URL, which reads back."""
+    if isinstance(value, bytes) and value.startswith(_SIGNATURES):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    return str(value)
+
+
 def is_part(item: Any) -> bool:
     return isinstance(item, dict) and item.get("type") in PART_TYPES
 
