@@ -33,6 +33,8 @@ def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
      ("sft", {"kind": "images:gemma3", "variant": "learns-to-see"})],
 )  # fmt: skip
 def test_each_variant_of_a_task_follows_the_cpu(model, tmp_path, task, options):
+    if options.get("kind", "").startswith("images:"):
+        pytest.importorskip("PIL")
     words = *job(model, tmp_path, task, **options), "train.steps=3"
     alone, run = tunewell.train(*words), tunewell.train(*words, ON_GPU)
     assert run.summary["fast_path"] != options.get("kind", "").startswith("images:")

@@ -133,7 +133,7 @@ def test_a_student_learns_from_images_without_labels(image_model):
 
 def test_a_model_and_rows_that_do_not_go_together_are_refused(image_model, model):
     pictures.labelled(6)
-    with pytest.raises(Refused, match=r"\(bert\) can't be an image classifier"):
+    with pytest.raises(Refused, match="can't be an image classifier"):
         tiny.prepared(model("bert"), "photos")
     with pytest.raises(Refused, match=r"reads images, and no column.*data\.columns\.image"):
         tiny.prepared(image_model("vit"), tiny.labelled(6))

@@ -166,9 +166,9 @@ class ModelSpec:
         if type(self.config) not in self.auto_class._model_mapping and not has_own_code:
             if not self.head.reads_text:
                 raise Refused(
-                    f"model: {self.source.name} ({self.config.model_type}) can't be an image classifier. "
-                    "Choose a model such as facebook/dinov2-small; or, to have a "
-                    "vision-language model write each label, set task=sft."
+                    f"model: {self.source.name} can't be an image classifier. Choose a model such "
+                    "as facebook/dinov2-small; or, to have a vision-language model write each "
+                    "label, set task=sft."
                 )
             raise Refused(
                 f"model: transformers {transformers.__version__} can't run the architecture of "
