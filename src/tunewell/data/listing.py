@@ -71,9 +71,9 @@ def holds_images(folder: Path) -> bool:
 def _image_splits(folder: Path) -> list[str]:
     """The subfolders of a folder of images, if they are its splits and not its classes."""
     names = sorted(path.name for path in folder.glob("[!._]*") if path.is_dir())
-    has_splits = usual_split(names, "train") and holds_images(folder)
     usual = {usual_split(names, split) for split in ("train", "eval", "test")}
-    return names if has_splits and set(names) <= usual else []
+    are_splits = usual_split(names, "train") and set(names) <= usual
+    return names if are_splits and holds_images(folder) else []
 
 
 def _image_folder(folder: Path, chosen: str | None, split: str) -> Path:

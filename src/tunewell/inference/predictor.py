@@ -125,8 +125,7 @@ class Predictor:
 
     def sample(self) -> list[Example]:
         if not self.spec.head.reads_text:
-            image = replace(self.spec.images.stand_in.images[0], end=0)
-            return [Example(0, np.zeros(1), images=(image,))]
+            return [self.spec.images.stand_in]
         examples = []
         for index, text in enumerate(SAMPLE_TEXTS):
             tokens = np.array(self.spec.tokenizer(text)["input_ids"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from tunewell.data.examples import Example
 from tunewell.data.images import decoding
-from tunewell.data.images.references import Picture
 from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 
@@ -118,11 +117,12 @@ class ImageProcessor:
     @cached_property
     def stand_in(self) -> Example:
         """A made-up image, with its tokens if the model reads any."""
-        picture, size = decoding.made_up(), self.fitted((224, 224))
-        ids = self.expand((size,)).ids if self._reads_text else [0]
-        return Example(
-            -1, np.array(ids), images=(Picture(picture.source, picture.digest, len(ids)),)
-        )
+        size = (224, 224)
+        picture = decoding.made_up(size)
+        if not self._reads_text:
+            return Example(0, np.zeros(1), images=(picture,))
+        ids = self.expand((self.fitted(size),)).ids
+        return Example(-1, np.array(ids), images=(replace(picture, end=len(ids)),))
 
     def token_types(self, input_ids: Tensor) -> Inputs:
         """Tells the model which tokens are an image's, if its processor does."""

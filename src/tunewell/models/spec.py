@@ -120,16 +120,12 @@ class ModelSpec:
             with self.refusing("read"):
                 self.tokenizer.chat_template = read_json(file)["chat_template"]
 
-    @property
-    def has_towers(self) -> bool:
-        """Whether it is loaded with parts for images or sound, beside a language model."""
-        return heads.has_towers(self.meta_model)
-
     @cached_property
     def takes_images(self) -> bool:
         if not self.head.reads_text:
             return True
-        return self.has_towers and self.job_version > 1 and bool(self.source.processor_folder)
+        has_towers = heads.has_towers(self.meta_model)
+        return has_towers and self.job_version > 1 and bool(self.source.processor_folder)
 
     @cached_property
     def image_token(self) -> str | None:

@@ -177,19 +177,16 @@ def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     taken = [*ignored, data.group_by or ""]
     if job.version == 1:
         return recognise(sample, task, given, taken, key)
-    guess = _recognise_with_images(job, rows, sample, task, key) or recognise(
-        sample, task, given, taken, key
-    )
+    guess = _recognise_with_images(job, rows, sample, task, given, taken, key)
+    guess = guess or recognise(sample, task, given, taken, key)
     unread.refuse_media(sample, guess.roles, ignored)
     return guess
 
 
 def _recognise_with_images(
-    job: Job, rows: Rows, sample: Chunk, task: str | None, key: str
+    job: Job, rows: Rows, sample: Chunk, task: str | None, given: Roles, taken: list[str], key: str
 ) -> Guess | None:
     """None if the rows are read as text: by a model for texts, or as a classifier's texts."""
-    given = (rows.source.columns or job.data.columns).roles()
-    taken = [*(job.data.ignore_columns or []), job.data.group_by or ""]
     free = Header.of(sample, given, taken, False).free
     image = references.find_columns(sample, free)
     has_turns = {*free, *given} & {*columns.MESSAGES, *columns.RESPONSES}

@@ -22,8 +22,9 @@ PENALTY = 0.1  # on the head's squared weights, for features of unit length: sci
 
 def is_needed(prepared: Prepared) -> bool:
     task = prepared.task
-    has_labels = prepared.splits["train"].has_label.any()
-    return not task.head.reads_text and not task.scores_untuned_model and bool(has_labels)
+    if task.head.reads_text or task.scores_untuned_model:
+        return False
+    return bool(prepared.splits["train"].has_label.any())
 
 
 def fit_head(prepared: Prepared, device: str) -> np.ndarray:

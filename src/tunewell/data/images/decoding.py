@@ -4,7 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,13 +64,7 @@ def _opened(source: Source, title: str) -> Iterator[Image.Image]:
 
 def decode(picture: Picture) -> Image.Image:
     """The first frame, turned by its EXIF tag. What is transparent lies on white."""
-    source = picture.source
-    if isinstance(source, str):
-        with _must_be_unchanged(source):
-            source = Path(source).read_bytes()
-            if references.digest_of(source) != picture.digest:
-                raise OSError
-    with _opened(source, "") as opened:
+    with _opened(_content_of(picture), "") as opened:
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -80,12 +74,14 @@ def decode(picture: Picture) -> Image.Image:
     return image.convert("RGB")
 
 
-@contextmanager
-def _must_be_unchanged(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError:
-        raise Failed(f"The image {path} has changed or gone since it was checked.") from None
+def _content_of(picture: Picture) -> bytes | memoryview:
+    if not isinstance(picture.source, str):
+        return picture.source
+    with suppress(OSError):
+        content = Path(picture.source).read_bytes()
+        if references.digest_of(content) == picture.digest:
+            return content
+    raise Failed(f"The image {picture.source} has changed or gone since it was checked.")
 
 
 def fitted(size: Size, longest: int | None) -> Size:
@@ -120,7 +116,7 @@ def thumbnail(picture: Picture) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def made_up(size: Size = (224, 224)) -> Picture:
+def made_up(size: Size) -> Picture:
     """Seeded patches of colour, for checks that need no data."""
     patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     file = io.BytesIO()

@@ -1,7 +1,6 @@
 """What stands for an image in a cell: a path, a data URL, or the file's bytes."""
 
 import base64
-import binascii
 import functools
 import json
 import re
@@ -87,7 +86,7 @@ def locate(image: Any, folder: Path | None) -> Source:
     if written.startswith("data:"):
         try:
             return base64.b64decode(written.partition("base64,")[2])
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise BadRow("the image's data URL is not in base64", "Encode it again") from None
     if folder is None:
         raise BadRow("the image is no data URL", "Send it as data:image/jpeg;base64,...")

@@ -31,7 +31,7 @@ class Verdict:
 
     def __str__(self) -> str:
         paths = ", ".join(self.paths)
-        reasons = "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
+        reasons = self._reasons()
         if "packing" in self.paths:
             return f"Fast path, checked against the plain model: {paths}.{reasons}"
         if "packing" not in self.rejected:
@@ -39,9 +39,12 @@ class Verdict:
         others = f", with {paths}" if paths else ""
         return f"Plain fallback (sorted, minimal padding){others}.{reasons}"
 
+    def _reasons(self) -> str:
+        return "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
+
     def for_images(self) -> str:
         """Rows with images are never packed."""
-        reasons = "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
+        reasons = self._reasons()
         if not self.paths:
             return f"The plain model runs.{reasons}"
         return f"Checked against the plain model: {', '.join(self.paths)}.{reasons}"
