@@ -1,6 +1,7 @@
 import os
 import resource
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -54,6 +55,17 @@ def test_a_machine_is_measured_once(monkeypatch):
     first = matmul.measured()
     monkeypatch.setattr(matmul, "_measure", None)
     assert matmul.measured() == first
+
+
+@pytest.mark.parametrize(("preemptions", "measurements"), [(0, 1), (10**6, 2)])
+def test_only_a_busy_machine_is_measured_again(monkeypatch, tmp_path, preemptions, measurements):
+    measure = Mock(return_value=matmul.Measurement(matmul.Backends(), 1.0))
+    monkeypatch.setattr(matmul, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(matmul, "_measure", measure)
+    monkeypatch.setattr(matmul, "_preemptions", lambda: measure.call_count * preemptions)
+    monkeypatch.setattr(matmul, "SECONDS_KEPT_IF_BUSY", 0)
+    assert matmul.measured() == matmul.measured()
+    assert measure.call_count == measurements
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 import tiny
 import tunewell
-from tunewell.models import generation
+from tunewell.models import generation, kv_cache
 from tunewell.tasks import answer_metrics, samples
 
 
@@ -130,3 +131,38 @@ def test_our_loop_reads_a_repeated_prompt_once_and_writes_what_generate_writes(m
     plain.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
     assert generation.write(plain, [generation.Prompt(*each) for each in asked], [1]) == expected
     assert shapes == [(2, 6), *[(3, 1)] * 2, *[(2, 1)] * 3, *[(1, 1)] * 3]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [*tiny.DECODERS, "mixtral", "deepseek_v3"])
+def test_prompts_read_in_groups_after_their_shared_start_give_generates_logits(
+    model, monkeypatch, kind, seed
+):
+    plain, rng = transformers.AutoModelForCausalLM.from_pretrained(model(kind)), random.Random(seed)
+    monkeypatch.setattr(kv_cache, "TOKENS_A_PASS", {"cpu": 4})
+    monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
+    start = rng.choices(range(5, 300), k=rng.choice([0, 3, 9]))
+    prompts = [
+        generation.Prompt(start + rng.choices(range(5, 300), k=length), rng.randint(1, 9))
+        for length in rng.choices(range(1, 14), k=6)
+    ]
+    seen, add_tokens = defaultdict(list), generation._add_tokens
+
+    def record(logits, answers):
+        for row, answer in zip(logits, answers, strict=True):
+            seen[id(answer.prompt)].append(row)
+        return add_tokens(logits, answers)
+
+    monkeypatch.setattr(generation, "_add_tokens", record)
+    for prompt, answer in zip(prompts, generation.write(plain, prompts, [-1]), strict=True):
+        logits = plain(torch.tensor([prompt.ids + answer])).logits[0, len(prompt.ids) - 1 : -1]
+        torch.testing.assert_close(torch.stack(seen[id(prompt)]), logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_shared_system_prompt_is_read_once_and_a_long_prompt_pads_no_other(model):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+    prompts = [generation.Prompt([7] * 30 + [9 + size] * size, 1) for size in (40, 2, 3)]
+    shapes = []
+    plain.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+    generation.write(plain, prompts, [1])
+    assert shapes == [(1, 30), (2, 3), (1, 40)]

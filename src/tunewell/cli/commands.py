@@ -254,9 +254,8 @@ def predict(
             elif not to:
                 print(json.dumps(result, default=as_text), flush=True)
 
-        options = Options(
-            keep or (), top_k, Decoding(max_new_tokens, temperature, top_p, seed), side
-        )
+        decoding = Decoding(max_new_tokens, temperature, top_p, seed)
+        options = Options(keep or (), top_k, decoding, side, streams=not (to or as_json))
         predict_rows(run, data, overrides or (), options, to, Path(output), show)
         if as_json:
             print(json.dumps(held, default=as_text), flush=True)

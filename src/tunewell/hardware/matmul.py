@@ -6,6 +6,7 @@ a factor of two, and bf16 may be several times faster than fp32 or several times
 
 import contextlib
 import json
+import resource
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -23,6 +24,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
 ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
 SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the matmul
+BUSY_PREEMPTIONS = 50  # a second and thread. An idle CPU has about 20, and a shared one over 100
+SECONDS_KEPT_IF_BUSY = 600
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,31 @@ def multiply(backend: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> 
 
 
 def measured() -> Measurement:
-    """Measures this CPU in about a second, once for each number of threads and torch version."""
-    signature = json.dumps([machine.processor(), torch.get_num_threads(), torch.__version__])
+    """Measures this CPU in about a second, once for each number of threads and torch version.
+
+    On a busy CPU the slower library can win, so such a measurement is soon repeated.
+    """
+    threads = torch.get_num_threads()
+    signature = json.dumps([machine.processor(), threads, torch.__version__])
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature.encode())}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = read_json(file)
-        return Measurement(Backends(**stored["backends"]), stored["bf16_speedup"], stored["rows"])
+        if not stored["was_busy"] or time.time() - file.stat().st_mtime < SECONDS_KEPT_IF_BUSY:
+            backends = Backends(**stored["backends"])
+            return Measurement(backends, stored["bf16_speedup"], stored["rows"])
+
+    started, preemptions = time.perf_counter(), _preemptions()
     measurement = _measure()
+    rate = (_preemptions() - preemptions) / threads / (time.perf_counter() - started)
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(file, asdict(measurement))
+        write_json(file, asdict(measurement) | {"was_busy": rate > BUSY_PREEMPTIONS})
     return measurement
+
+
+def _preemptions() -> int:
+    """How often this process's threads have had to give their core to another."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _measure() -> Measurement:

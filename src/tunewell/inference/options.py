@@ -35,6 +35,7 @@ class Options:
         decoding: Decoding,
         side: str | None,
         shows_progress: bool = True,
+        streams: bool = False,
     ) -> None:
         if top_k is not None and top_k < 1:
             raise Refused("top_k counts from 1. Give a larger number.")
@@ -43,3 +44,4 @@ class Options:
         self.keep = [keep] if isinstance(keep, str) else list(keep)
         self.top_k, self.decoding, self.side = top_k, decoding, side
         self.shows_progress = shows_progress
+        self.streams = streams  # whether someone sees each result as it comes

@@ -30,6 +30,7 @@ from tunewell.tasks.base import Reading, Task
 from tunewell.training import microbatches
 
 Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
+FIRST_ROWS, GROWTH = 4, 8
 _NO_RESULT = Remark("there is nothing to predict from", "Such a row keeps its place, with an error")
 
 
@@ -109,11 +110,23 @@ class _ChunkPredictor:
         self.cuts.add(encoded.lengths, encoded.lost_tokens)
         if task.head.reads_text:
             self._changed_text.check(chunk, text_columns(task.roles), encoded)
-        readings, rows = read(self._predictor, task, encoded), chunk.rows(task.roles)
-        for position, cells in enumerate(rows):
-            yield encoded.faults.get(position) or result_of(
-                task, cells, readings[position], self._options.top_k
-            )
+        examples, rows = examples_in(encoded), list(chunk.rows(task.roles))
+        for group in self._groups(len(chunk)):
+            part = slice(*np.searchsorted(encoded.positions, [group.start, group.stop]))
+            readings = _read(self._predictor, task, examples[part], encoded.positions[part])
+            for position in group:
+                yield encoded.faults.get(position) or result_of(
+                    task, rows[position], readings[position], self._options.top_k
+                )
+
+    def _groups(self, count: int) -> Iterator[range]:
+        """Of a chunk's positions. The first are small if someone waits to see their results."""
+        start = 0
+        while start < count:
+            size = max(FIRST_ROWS, GROWTH * self._rows_done) if self._options.streams else count
+            group = range(start, min(count, start + size))
+            yield group
+            start, self._rows_done = group.stop, self._rows_done + len(group)
 
     def _write(self, chunk: Chunk) -> Results:
         """For a language model."""
@@ -146,9 +159,14 @@ class _ChunkPredictor:
 
 def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:
     """Runs a model that doesn't write. Returns each good row's examples with their outputs."""
-    whole = examples_in(encoded)
+    return _read(predictor, task, examples_in(encoded), encoded.positions)
+
+
+def _read(
+    predictor: Predictor, task: Task, whole: list[Example], positions: np.ndarray
+) -> dict[int, Reading]:
     examples = segments_of(whole)
-    positions = np.repeat(encoded.positions, [len(example.segments()) for example in whole])
+    positions = np.repeat(positions, [len(example.segments()) for example in whole])
     if not examples:
         return {}
     engine, readings = predictor.engine(task.probe, examples), defaultdict(list)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tunewell.data.examples import Example
 from tunewell.data.images.references import Picture
+from tunewell.models import kv_cache
 
 if TYPE_CHECKING:
     from tunewell.models.images import ImageProcessor
@@ -146,23 +147,12 @@ def _pad(
 
 def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> None:
     device = next(model.parameters()).device
-    distinct = {
-        ids: row for row, ids in enumerate(dict.fromkeys(tuple(a.prompt.ids) for a in answers))
-    }
-    ids, mask = _pad([list(each) for each in distinct], 0, device, left=True)
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    rows = [distinct[tuple(answer.prompt.ids)] for answer in answers]  # of the batch, by answer
-    cache = None
+    distinct = sorted({tuple(answer.prompt.ids) for answer in answers}, key=lambda x: (len(x), x))
+    ids, mask = _pad([list(prompt) for prompt in distinct], 0, device, left=True)
+    logits, cache = kv_cache.prefill(model, distinct, ids, mask)
+    rows = [distinct.index(tuple(a.prompt.ids)) for a in answers]  # of the batch, by answer
     while True:
-        output = model(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=positions,
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        cache, logits = output.cache, output.logits[rows, -1].float()
+        logits = logits[rows].float()
         if repetition_penalty != 1:
             _penalize(logits, answers, repetition_penalty)
         _add_tokens(logits, answers)
@@ -173,10 +163,10 @@ def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> No
         if rows != list(range(len(mask))):
             kept = torch.tensor(rows, device=device)
             cache.reorder_cache(kept)
-            mask, positions, rows = mask[kept], positions[kept], list(range(len(rows)))
+            mask, rows = mask[kept], list(range(len(rows)))
         ids = torch.tensor([answer.ids[-1:] for answer in answers], device=device)
         mask = torch.cat([mask, torch.ones_like(ids)], 1)
-        positions = positions[:, -1:] + 1
+        logits, cache = kv_cache.forward(model, ids, mask, cache)
 
 
 def _penalize(logits: Tensor, answers: list[_Answer], penalty: float) -> None:

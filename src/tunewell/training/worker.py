@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from tunewell import console
+from tunewell import console, late_imports
 from tunewell.errors import Failed, Interrupted, Refused
 from tunewell.job import loading
 from tunewell.launch.agent import end_with_parent
@@ -20,6 +20,7 @@ def main(run: str, *overrides: str) -> int:
     """Says things to the log and to the launcher, not to standard error, which is the log too."""
     end_with_parent()
     gc.set_threshold(20_000)  # as the command does
+    late_imports.install()
     folder = RunFolder(Path(run))
     job = loading.load(folder.job, *overrides)
     os.environ.update(job.env)

@@ -19,7 +19,7 @@ from tunewell.models.network import Network, Objective
 
 EXAMPLES = 3
 LENGTH = 40
-SLOW_TO_CHECK = 10**8  # weights in the layers, beyond which a CPU would take seconds
+SLOW_TO_CHECK = 2 * 10**7  # weights in the layers, beyond which a CPU keeps its user waiting
 LOSS_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 5e-4  # of the global norm; rounding stays well below, and a leak far above
 
