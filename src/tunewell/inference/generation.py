@@ -13,7 +13,7 @@ import torch
 from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.errors import is_out_of_memory
-from tunewell.hardware import mps
+from tunewell.hardware import machine, mps
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding
 from tunewell.job.schema import Job
@@ -24,11 +24,11 @@ from tunewell.models.libraries import quiet_libraries
 from tunewell.models.spec import ModelSpec
 
 # A device writes a token for this many prompts in little more time than it takes for one.
-MAX_PROMPTS = {"cpu": 32, "mps": 32, "cuda": 256}
+MAX_PROMPTS = {"cpu": 64, "mps": 32, "cuda": 256}
 MAX_PROMPTS_WITH_IMAGES = {"cpu": 8, "mps": 8, "cuda": 32}  # a tower reads all of them at once
 MAX_TOKENS = 2**13  # of a batch's prompts and answers, where the free memory isn't asked
 MAX_NEW_TOKENS = 256
-FILL = 0.5  # of a GPU's free memory
+GPU_FILL, CPU_FILL = 0.5, 0.25  # of the free memory. A CPU that runs out gets no second try
 
 
 def prompt_of(example: Example, decoding: Decoding, number: int) -> Prompt:
@@ -40,20 +40,28 @@ def prompt_of(example: Example, decoding: Decoding, number: int) -> Prompt:
     return Prompt(example.tokens.tolist(), max_new_tokens, sampling, images=example.images)
 
 
+def _tokens_that_fit(spec: ModelSpec, compute_plan: ComputePlan) -> int:
+    if compute_plan.device == "cuda":
+        room = GPU_FILL * torch.cuda.mem_get_info()[0]
+    elif compute_plan.device == "cpu":
+        room = CPU_FILL * machine.free_memory()
+    else:
+        return MAX_TOKENS
+    # A token's keys and values in every layer, and its way through one of them.
+    size = spec.size
+    values = 2 * size.hidden * size.layers + size.widths // size.layers
+    return int(room / (values * compute_plan.dtype.itemsize))
+
+
 class Generator:
     def __init__(self, model: Any, spec: ModelSpec, compute_plan: ComputePlan, job: Job) -> None:
         self._model, self._tokenizer, self._device = model, spec.tokenizer, compute_plan.device
         self._spec = spec
         self.limit = spec.length_limit or sys.maxsize
-        self.max_prompts, self._max_tokens = MAX_PROMPTS[self._device], MAX_TOKENS
+        self.max_prompts = MAX_PROMPTS[self._device]
         if self._device == "cpu":
             keep_laid_out(model, compute_plan.back_ends)
-        if self._device == "cuda":
-            # A token's keys and values in every layer, and its way through one of them.
-            size = spec.size
-            values = 2 * size.hidden * size.layers + size.widths // size.layers
-            free = torch.cuda.mem_get_info()[0]
-            self._max_tokens = int(FILL * free / (values * compute_plan.dtype.itemsize))
+        self._max_tokens = _tokens_that_fit(spec, compute_plan)
         self._config = loading.generation_config(spec)
         self._config.num_beams = job.eval.beams or self._config.num_beams or 1
         self.max_new_tokens = MAX_NEW_TOKENS  # unless another number is asked for
