@@ -78,8 +78,8 @@ def dry_run(job: StrPath | None = None, /, *overrides: str) -> dict[str, Any]:
     with _job(job, overrides, {}) as asked:
         if not asked.submitted_to:
             raise Refused(
-                "--dry-run prints what is submitted, and this job has no slurm section, nor one "
-                "for ray. See `tunewell plan`."
+                "--dry-run prints what would be submitted, but this job has no slurm section and "
+                "no ray section. To preview it, use `tunewell plan`."
             )
         output = Path(asked.output)
         require_free(output, asked.name)
@@ -638,7 +638,7 @@ def _job(
         secrets.refuse_in(job.model_dump(exclude_none=True))  # also one from an earlier run's job
         refuse_useless_keys(job)
         if job.sweep and not sweeping:
-            say("The job's sweep section is left aside. `tunewell sweep` searches it.")
+            say("The job's sweep section is ignored here. `tunewell sweep` searches it.")
             job.sweep = None
         if job.task:
             from tunewell import tasks

@@ -146,7 +146,7 @@ def test_a_bad_row_is_named_or_skipped_but_a_bug_is_never_skipped(model):
     ("task", "message"),
     [
         ("clasify", "task can't be 'clasify'. Did you mean classify"),
-        (dict, "dict is no subclass of tunewell.extend.Task"),
+        (dict, "dict is not a subclass of tunewell.extend.Task"),
         (variant(head="tagger"), "has no head that tunewell knows"),
         (variant(shapes=("text",)), "names no roles"),
         (variant(shapes=(Shape(("text", "votes")),)), "asks for the role 'votes'"),

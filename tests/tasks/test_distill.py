@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 import contract
+import pictures
 import tiny
 import tunewell
 from tunewell.tasks.classify import Classify
@@ -132,6 +133,13 @@ def test_texts_alone_take_the_teachers_labels_and_its_score_is_its_own(model):
         tunewell.eval(teacher, test)["loss"], rel=1e-5
     )
     assert tunewell.predict(run, ["hot"])[0]["label"] in tiny.TOPICS
+
+
+def test_a_named_text_is_read_also_beside_a_column_of_images(model):
+    teacher = model("bert", head=["low", "mid", "high"])
+    rows = [{"body": "hot", "image": row["image"]} for row in pictures.labelled(6)]
+    ready = tiny.prepared(model("bert"), rows, taught_by(teacher), "data.columns.text=body")
+    assert ready.task.roles == {"text": ["body"]}
 
 
 def test_a_teacher_that_does_not_fit_is_refused(model):

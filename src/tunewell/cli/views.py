@@ -86,8 +86,8 @@ def audit(result: dict[str, Any]) -> str:
         result["shared_with_test"],
     )
     parts = [
-        f"Of {plural(result['rows'], 'row')}, "
-        f"a model that has not seen them doubts {len(suspects):,}."
+        f"{len(suspects):,} of {plural(result['rows'], 'row')} may have a wrong label, "
+        "by a model that was not trained on them."
     ]
     if suspects:
         rows = [

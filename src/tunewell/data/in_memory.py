@@ -94,7 +94,9 @@ def _write_json_lines(rows: Iterable[Any], path: Path, title: str, is_kept: bool
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
-                raise Refused(f"{title}, row {number}: this is no dict. Give a dict for each row.")
+                raise Refused(
+                    f"{title}, row {number}: this is not a dict. Give a dict for each row."
+                )
             try:
                 cells = {str(name): _restore_integer(cell) for name, cell in row.items()}
                 if is_kept:

@@ -117,7 +117,7 @@ def _read_weight(weight: Any, message: Message, leftovers: Leftovers) -> None:
     elif not is_learned and message["role"] == "assistant":
         message["weight"] = 0
     elif is_learned and message["role"] != "assistant":
-        cause = "a turn is marked to be learned, and isn't, as it is not the assistant's"
+        cause = "a turn is marked for learning, but only the assistant's are learned"
         leftovers.remarks.append(Remark(cause, "data.loss_on=all learns every turn"))
 
 

@@ -67,7 +67,7 @@ def _items(cell: Any) -> list[Any]:
             dict(zip(cell, values, strict=True)) for values in zip(*cell.values(), strict=False)
         ]
     if not isinstance(cell, list | tuple):
-        raise BadRow(f"the spans are {quoted(cell)}, and no list", _FIX)
+        raise BadRow(f"the spans are {quoted(cell)}, not a list", _FIX)
     if cell and all(isinstance(item, dict) and "result" in item for item in cell):
         return _label_studios(list(cell))
     return list(cell)
@@ -97,7 +97,7 @@ def _fields(item: Any) -> tuple[int, int, str, str | None]:
     if isinstance(label, list) and len(label) == 1:
         (label,) = label
     if not (_is_offset(start) and _is_offset(end) and isinstance(label, str | int)) or label == "":
-        raise BadRow(f"{quoted(item)} is no span with one label", _FIX)
+        raise BadRow(f"{quoted(item)} is not a span with one label", _FIX)
     marked = marked if isinstance(marked, str) else None
     return int(str(start)), int(str(end)), as_text(label, "label").strip(), marked
 

@@ -157,7 +157,7 @@ def warnings(facts: dict[str, Any], kind: str) -> list[str]:
             )
     if facts["duplicates"] > facts["rows"]["train"] / 100:
         messages.append(
-            f"In training, an earlier input is repeated by {_rows(facts['duplicates'])}."
+            f"The training data has {_rows(facts['duplicates'])} whose input an earlier row has too."
         )
     if facts["conflicts"]:
         messages.append(f"Texts that stand under more than one label: {facts['conflicts']:,}.")

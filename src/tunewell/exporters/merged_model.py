@@ -27,7 +27,7 @@ def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], o
     config = copy.deepcopy(merged.config)
     names = [name for name in merged if name not in merged.ties]
     if _adapter_breaks_a_tie(merged):
-        say("The adapter sets the output layer apart from the embeddings, so they are untied.")
+        say("The adapter changes the output layer or the embeddings alone, so they are untied.")
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False
         names = list(merged)

@@ -183,7 +183,7 @@ def _mps(capacity: int) -> Hardware:
     free = min(capacity, torch.mps.recommended_max_memory())
     reasons = {
         "device": "Apple's GPU is there",
-        "precision": "MPS gains little from less, and lacks bf16 before macOS 14",
+        "precision": "MPS gains little from bf16, and lacks it before macOS 14",
         "micro_batch_tokens": "enough to keep Apple's GPU busy",
     }
     return Hardware("mps", "Apple's GPU", capacity, free, "fp32", tokens=2048, reasons=reasons)
@@ -267,7 +267,7 @@ def named(written: str) -> Node:
         return Node(tpu, workers=1)
     if kind not in GPUS and not gib:
         raise Refused(
-            f"{quoted(written)} is no known hardware.{nearest(kind, GPUS)} Give one of "
+            f"{quoted(written)} is not known hardware.{nearest(kind, GPUS)} Give one of "
             f"{', '.join([*GPUS, *TPUS])} with a number, as in H100:8; "
             "or a size, as in MI300-192G:8."
         )

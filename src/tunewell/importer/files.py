@@ -86,7 +86,7 @@ def _read(file: Path) -> str:
             f"{short_path(file)} can't be read: {error.strerror}. Check the path."
         ) from None
     if len(content) > text.MAX_BYTES or b"\0" in content:
-        raise Refused(f"{short_path(file)} is no YAML file or script. Give LLaMA-Factory's.")
+        raise Refused(f"{short_path(file)} is not a YAML file or a script. Give LLaMA-Factory's.")
     return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 

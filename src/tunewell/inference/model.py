@@ -80,5 +80,5 @@ def open_rows(request: Request, data: Any, overrides: Sequence[str] = ()) -> Ite
             data = piped.spool(Path(scratch), columns.names_in(trained_roles))
         job = request.job_for(data, overrides)
         if len(job.data.sources("train")) > 1:
-            raise Refused("DATA is one source here, and no mixture. Give its files one at a time.")
+            raise Refused("DATA can't be a mixture. Give its files one at a time.")
         yield NewRows(job, request.trained, predicting=predicting)

@@ -221,5 +221,5 @@ class NewRows:
         lines = "".join(f"\n  {columns.columns_override({role: choice})}" for choice in choices)
         raise Refused(
             f"{self.sample.file} has the columns {listed(self.sample.columns)}, and which to read "
-            f"is in doubt. Add a line such as:{lines}"
+            f"is unclear. Add a line such as:{lines}"
         )

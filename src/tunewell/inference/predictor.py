@@ -82,7 +82,7 @@ class Predictor:
         if self.spec.head.has_classes:
             task.targets = loading.saved_targets(self.spec)
             if job.eval.threshold and task.targets.kind == "number":
-                raise useless("eval.threshold", "this model gives a number, and no labels")
+                raise useless("eval.threshold", "this model gives a number, not labels")
             if job.eval.threshold == "auto":  # the saved ones, since nothing is fitted on new rows
                 job.eval.threshold = None
         return task

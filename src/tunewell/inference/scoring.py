@@ -65,7 +65,7 @@ class Scored:
                 if "eval.samples" in self.task.own_keys()
                 else "Leave it out"
             )
-            raise Refused(f"--errors: no row is right or wrong by the loss alone. {fix}.")
+            raise Refused(f"--errors: the loss alone can't tell which rows are wrong. {fix}.")
         return mistakes.listed(self.task, self.examples, self.evaluation)
 
 
@@ -134,7 +134,7 @@ def _reference_scores(
     trained, name = predictor.request.trained, code.name_of(predictor.task_name)
     if trained is None or trained.task != predictor.task_name:
         raise Refused(
-            f"These rows are scored against a {name} run's own reference. Name such a run."
+            f"Scoring these rows needs the reference model of a {name} run. Name such a run."
         )
     job = trained.model_copy(deep=True)
     job.trust_remote_code = predictor.spec.trust_remote_code

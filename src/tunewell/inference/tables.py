@@ -39,7 +39,7 @@ def require_writable(file: Path, inputs: Iterable[Rows], option: str = "--to") -
     """Refuses a destination before any model is loaded."""
     if file.suffix.lower() not in WRITERS:
         raise Refused(
-            f"{option}: the ending {quoted(file.suffix)} is no format that tunewell writes. "
+            f"{option}: the ending {quoted(file.suffix)} is not one that tunewell writes. "
             f"Use one of {', '.join(WRITERS)}."
         )
     if not file.absolute().parent.is_dir() or file.is_dir():

@@ -118,7 +118,7 @@ class Source(Section):
     limit: int | None = Field(None, ge=1)
     """Use a seeded sample of this many rows."""
     each: Literal["line", "file"] | None = None
-    """What is one row of a text file. Absent: a file for a folder or a glob, and else a line."""
+    """Whether a row is a line or a whole file. Absent: file for a folder or a glob, else line."""
     columns: Columns | None = None
     """This source's own, in place of `data.columns`."""
     weight: float | None = Field(None, gt=0)
@@ -282,7 +282,7 @@ class Train(Section):
     mask_rate: float | None = Field(None, gt=0, lt=1)
     """The share of tokens that a masked language model has to guess. 0.15 unless set."""
     loss: Literal["dpo", "ipo", "simpo", "orpo"] | None = None
-    """The loss on a pair of answers. Absent: the first. The last two need no reference."""
+    """The loss on a pair of answers. Absent: dpo. SimPO and ORPO need no reference."""
     beta: float | None = Field(None, gt=0)
     """How firmly the model is held to its reference; in SimPO the rewards' scale, and in ORPO the
     odds ratio's weight. Absent: 0.1, or 2 for SimPO."""
@@ -320,7 +320,7 @@ class Distill(Section):
     teacher: str = Field(min_length=1)
     """A trained model: a Hub id, a model's folder, or an earlier run's folder."""
     temperature: float = Field(2.0, gt=0)
-    """By which both models' logits are divided."""
+    """Both models' logits are divided by it."""
     weight: float = Field(0.5, gt=0, le=1)
     """The teacher's share of the loss. The labels have the rest."""
 
@@ -336,7 +336,7 @@ class Grpo(Section):
     max_new_tokens: int = Field(256, ge=1)
     """The longest answer."""
     temperature: float = Field(1.0, gt=0)
-    """At which answers are sampled, and their log-probabilities computed."""
+    """Used to sample answers, and to compute their log-probabilities."""
     kl: float = Field(0.0, ge=0)
     """The weight of the KL divergence from the model that the run starts with."""
     timeout: Duration = "5m"
@@ -427,11 +427,11 @@ class Slurm(Section):
     """A YAML file of these keys, with a site's settings. The job's own override them. `slurm:
     site.yaml` is short for it."""
     partition: str | None = None
-    """Absent: the site's."""
+    """Absent: the cluster's default."""
     account: str | None = None
-    """Absent: the site's."""
+    """Absent: the cluster's default."""
     qos: str | None = None
-    """Absent: the site's."""
+    """Absent: the cluster's default."""
     constraint: str | None = None
     """Features that the nodes must have."""
     nodes: int = Field(1, ge=1)
@@ -548,13 +548,13 @@ class Job(Section):
     grpo: Grpo | None = None
     """The rewards to learn from, and how answers are sampled."""
     train: Train = Field(default_factory=Train.model_construct)
-    """What fixes the result."""
+    """The keys that decide what is learned."""
     eval: Eval = Field(default_factory=Eval.model_construct)
     """How the best model is chosen."""
     save: Save = Field(default_factory=Save.model_construct)
     """Checkpoints."""
     compute: Compute = Field(default_factory=Compute)
-    """What changes speed and memory."""
+    """The keys that change speed and memory."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every worker. A secret is refused, by its name or its value:
     export it."""

@@ -85,7 +85,7 @@ def _choose_metric(first: Outcomes, second: Outcomes, asked: str | None) -> str:
     shared = [name for name in second["scores"] if name in first["scores"]]
     if not shared:
         raise Refused(
-            "The two have no metric in common that is made of rows. Compare two of one task."
+            "The two share no metric that is scored row by row. Compare runs of the same task."
         )
     if asked and asked not in shared:
         raise Refused(

@@ -32,7 +32,7 @@ def _ends_at_one(rows: RowScores) -> bool:
 
 
 def of_difference(first: RowScores, second: RowScores) -> Interval | None:
-    """For the second's score less the first's. Both have the same rows, in one order."""
+    """For the second's score minus the first's. Both have the same rows, in one order."""
     if first.formula == second.formula == "share":
         return _paired_shares(first.columns["values"] > 0, second.columns["values"] > 0)
 

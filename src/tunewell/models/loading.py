@@ -94,7 +94,7 @@ def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
     ids = [i for i in untrained if i not in spec.added_ids and i != never_read]
     if ids:
         tokens = listed(spec.tokenizer.convert_ids_to_tokens(ids), 5)
-        say(f"The model's rows for {tokens} look untrained, so they train beside the adapter.")
+        say(f"The embeddings of {tokens} look untrained, so they train beside the adapter.")
     return ids
 
 
@@ -338,7 +338,7 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
         head.out_features = len(labels)
     if trained and (kept or targets.fitted_head is None):
         all_labels = plural(len(labels), "label")
-        say(f"The model's head keeps its rows for {len(kept)} of the {all_labels}.")
+        say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
     core = adapters.core_of(model)
     vars(core.config).pop("thresholds", None)  # which suited the earlier weights
     core.num_labels = len(labels)

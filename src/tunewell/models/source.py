@@ -132,7 +132,7 @@ def locate(name: str, revision: str = "main", base_name: str | None = None) -> M
         raise Refused(f"model= names an adapter's base, and {name} is a whole model. Leave it out.")
     elif not (folder / "config.json").is_file():
         raise Refused(
-            f"model: {name} holds no config.json, so it is no transformers model. "
+            f"model: {name} holds no config.json, so it is not a transformers model. "
             "Give the folder that save_pretrained wrote, or a Hub id."
         )
     return ModelSource(name if commit else str(folder), commit, folder, base)

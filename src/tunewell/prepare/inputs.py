@@ -146,7 +146,7 @@ def _roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     inputs = columns.without_answers(given)
     sample = first_chunk(rows, inputs)
     header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
-    image = inputs.get("image") or references.find_columns(sample, header.free)
+    image = inputs.get("image") if inputs else references.find_columns(sample, header.free)
     roles = {"image": image} if image else tasks.find(str(job.task)).guess_inputs(header)
     # A later file, or a later row of JSON, may have a column that the first rows lack.
     later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)

@@ -96,7 +96,7 @@ def require_own_keys(job: Job, name: str) -> None:
 
 def _require_complete(task: object, name: str) -> None:
     if not (isinstance(task, type) and issubclass(task, Task)):
-        raise Refused(f"task: {name} is no subclass of tunewell.extend.Task. Make it one.")
+        raise Refused(f"task: {name} is not a subclass of tunewell.extend.Task. Make it one.")
     if getattr(task, "head", None) not in HEADS:
         raise Refused(
             f"task: {name} has no head that tunewell knows. Set its `head` to CLASSIFIER, "

@@ -472,7 +472,7 @@ class ReferenceTask(Task):
     That model's scores are worked out before the first step, and become the examples' labels.
     """
 
-    uses_dropout = False  # which would set the model apart from its reference
+    uses_dropout = False  # which would make the model differ from its reference
     reference_width: ClassVar[int]
 
     @property

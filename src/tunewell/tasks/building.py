@@ -46,7 +46,7 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
     elif data.on_too_long == "split" and not can_split:
         raise Refused(
             "data.on_too_long=split divides plain documents for a language model, and these rows "
-            "are none. Set it to truncate, skip or refuse."
+            "are of another kind. Set it to truncate, skip or refuse."
         )
     if spec.head.reads_text:
         spec.add_tokens(data.added_tokens or [])

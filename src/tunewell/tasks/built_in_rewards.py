@@ -36,7 +36,7 @@ def build(
         try:
             return partial(_matches, re.compile(argument or "(", re.DOTALL))
         except re.error as error:
-            cause = f"{quoted(argument)} is no regular expression ({error})"
+            cause = f"{quoted(argument)} is not a regular expression ({error})"
             raise Refused(f"grpo.rewards: {cause}. Write regex:PATTERN.") from None
     if name == "length" and (argument or "0").isdecimal():
         return partial(_length, int(argument or 0), max_new_tokens)

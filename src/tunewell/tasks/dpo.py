@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 BETA, SIMPO_BETA, SIMPO_GAMMA = 0.1, 2.0, 0.5
 INDIFFERENT = {"loss": math.log(2), "accuracy": 0.5, "margin": 0.0}
-APART = "which would set the model apart from its reference"
+APART = "which would make the model differ from its reference"
 
 
 class Dpo(ReferenceTask):

@@ -104,11 +104,11 @@ class Grpo(Task):
             raise Refused(f"grpo.weights has {sizes}. Give one for each.")
         if not spec.is_decoder:
             raise Refused(
-                f"model: grpo needs a decoder, and {spec.source.name} is none. Choose one."
+                f"model: grpo needs a decoder, and {spec.source.name} is not one. Choose one."
             )
         if job.data.loss_on != "response":
             raise useless("data.loss_on", "grpo learns from the answers that it samples")
-        require_no_dropout(job, spec, "which would set the model apart from the one that sampled")
+        require_no_dropout(job, spec, "which would make it differ from the model that sampled")
         choose_template(job, spec, roles)
 
     def default_epochs(self, rows: int) -> int:

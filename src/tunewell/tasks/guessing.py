@@ -129,7 +129,7 @@ def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: st
         fix = "Put the images in a folder for each class, or list them in a table with their labels"
         return Refused(f"{sample.file} holds images, and no label or answer to learn. {fix}.")
     seen = "seems to have no header" if is_headless else f"has the columns {listed(sample.columns)}"
-    cause = "their roles are in doubt"
+    cause = "their roles are unclear"
     if given:
         cause = f"{key}={columns.format_roles(given)} fits no task"
     elif len(sample.columns) == 1 and not is_headless:

@@ -355,7 +355,7 @@ def _as_list(cell: Any, role: str) -> list[str]:
     if isinstance(cell, str):
         cell = label_cells.as_words(cell)
     if cell is not None and not isinstance(cell, list):
-        raise BadRow(f"the {role} are {quoted(cell)}, and no list", "Give a list")
+        raise BadRow(f"the {role} are {quoted(cell)}, not a list", "Give a list")
     return [as_text(item, role.removesuffix("s")) for item in cell or ()]
 
 

@@ -105,7 +105,7 @@ def catch_up(folder: RunFolder, job: Job) -> None:
     behind = _trackers_behind(folder, job)
     if behind:
         title = TRACKERS[behind[0]].title
-        raise Failed(f"{title} still lacks some of the run. Mend the cause above, and try again.")
+        raise Failed(f"{title} still lacks some of the run. Fix the cause above, and try again.")
 
 
 def _trackers_behind(folder: RunFolder, job: Job) -> list[str]:

@@ -56,7 +56,7 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
         train_ray.resume(folder, job, overrides)
         return
     if not folder.read_setup().is_checked:
-        raise Refused("The run's cluster has yet to check it. Resume it there, or start anew.")
+        raise Refused("Its cluster has not checked the run yet. Resume it there, or start anew.")
     with transcribed() as transcript:
         if folder.kind == "merge":
             _resume_merge(folder, overrides, transcript)

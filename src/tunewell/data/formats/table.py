@@ -134,7 +134,7 @@ def _layout_by_number(first: _Row, source_file: SourceFile) -> _Layout:
     names = [str(number) for number in range(1, len(first.cells) + 1)]
     if not _reads_as_header(first.cells, source_file.wanted):
         return _Layout(names, header=None, start=1)
-    source_file.note(f"row {first.number} holds column names, so it is no example.")
+    source_file.note(f"row {first.number} holds column names, so it is not an example.")
     return _Layout(names, header=[folded(cell) for cell in first.cells], start=first.number + 1)
 
 

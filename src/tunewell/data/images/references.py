@@ -89,7 +89,7 @@ def locate(image: Any, folder: Path | None) -> Source:
         except ValueError:
             raise BadRow("the image's data URL is not in base64", "Encode it again") from None
     if folder is None:
-        raise BadRow("the image is no data URL", "Send it as data:image/jpeg;base64,...")
+        raise BadRow("the image is not a data URL", "Send it as data:image/jpeg;base64,...")
     if folder.name.endswith(COPIES) and (folder / copy_name(written)).is_file():
         return str(folder / copy_name(written))
     if written.startswith("file://"):

@@ -45,7 +45,9 @@ def install(tokenizer: Any, choice: str, arguments: dict[str, Any], prefix: str)
         source = _read(Path(choice))
     for name, value in arguments.items():
         if not name.isidentifier():
-            raise Refused(f"data.template_args: {quoted(name)} is no variable's name. Rename it.")
+            raise Refused(
+                f"data.template_args: {quoted(name)} is not a variable's name. Rename it."
+            )
         source = f"{{%- set {name} = {_literal(value)} -%}}{{{{- '' }}}}{source}"
     tokenizer.chat_template = source
     template = Template(tokenizer, choice)

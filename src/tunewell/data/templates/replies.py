@@ -25,8 +25,7 @@ Span = tuple[int, int]
 _END_OF_HISTORY = "\ue005"
 _OPEN_THINKING = re.compile(r"<([\w:]*think\w*)>\s*\Z")
 _SEVERAL_TEXTS = Remark(
-    "the template prints an earlier reply otherwise than the model must write it, so that reply "
-    "is an example of its own",
+    "the template changes a reply once another follows, so that reply is an example of its own",
     "data.loss_on=last would learn only the last one",
 )
 

@@ -53,8 +53,8 @@ def _in_go(template: Template, bos: str) -> str:
     ]
     if around("system", *("user", "assistant") * 2, "user") != expected:
         warn(
-            "The template treats a system prompt or earlier turns in a way that the Modelfile's "
-            "only comes close to. llama-server has the template itself."
+            "The Modelfile's template differs a little from the trained one, for a system prompt "
+            "or earlier turns. llama-server uses the trained template exactly."
         )
     return (
         f"{{{{ if .System }}}}{_text(before_system)}{{{{ .System }}}}{_text(after_system)}"

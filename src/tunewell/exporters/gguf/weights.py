@@ -68,7 +68,7 @@ def write(
         ):
             del shapes[tied]
         elif config.model_type.startswith("gemma"):
-            raise Unsupported("an output layer that is apart from Gemma's embeddings")
+            raise Unsupported("a Gemma whose output layer is not tied")
     extra = dict(_rope_factors(config))
     outline = [
         each

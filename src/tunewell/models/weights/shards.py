@@ -79,7 +79,7 @@ def unpickle(file: Path, device: str = "cpu") -> dict[str, Tensor]:
             f"model: {file} can't be read ({first_line(error)}). Copy it again."
         ) from None
     if not isinstance(content, dict) or not all(isinstance(v, Tensor) for v in content.values()):
-        raise Refused(f"model: {file} is no mapping of names to tensors. Use save_pretrained.")
+        raise Refused(f"model: {file} doesn't map names to tensors. Use save_pretrained.")
     return content
 
 

@@ -58,7 +58,7 @@ class Reference:
         for answer in answers:
             if set(answer[:-1]) & set(self.stop_ids):
                 raise Failed(
-                    "llama.cpp writes on beyond a token that ends the trained model's answers."
+                    "llama.cpp doesn't stop at a token that ends the trained model's answers."
                 )
         gaps = [self._gaps(list(ids), answer) for ids, answer in zip(prompts, answers, strict=True)]
         same = sum(len(each) > 0 and not each.any() for each in gaps)
@@ -71,7 +71,7 @@ class Reference:
             fix = "Use `tunewell serve`" if quantize == "f16" else "Quantize it less"
             raise Failed(
                 f"In {quantize}, only {agreement:.0%} of llama.cpp's tokens are the trained "
-                f"model's choice, and not through ties. {fix}."
+                f"model's choice, and ties don't explain the rest. {fix}."
             )
         say(
             f"In {quantize}, llama.cpp tokenizes {plural(len(prompts), 'prompt')} alike and gives "
