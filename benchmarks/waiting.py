@@ -23,7 +23,9 @@ print("Loaded", flush=True)
 
 def seconds_until(mark: str, words: list[str], source: str | None) -> float:
     """Until a line of the output holds the mark. `source` is a folder to import tunewell from."""
-    env = os.environ | ({"PYTHONPATH": source} if source else {})
+    env = dict(os.environ)
+    if source:  # with a cache of its own, or each version would discard what the other measured
+        env |= {"PYTHONPATH": source, "TUNEWELL_CACHE": str(Path(source, ".cache"))}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, *words], env=env, text=True, **output) as process:

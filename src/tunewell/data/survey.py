@@ -157,7 +157,7 @@ def warnings(facts: dict[str, Any], kind: str) -> list[str]:
             )
     if facts["duplicates"] > facts["rows"]["train"] / 100:
         messages.append(
-            f"The training data has {_rows(facts['duplicates'])} whose input an earlier row has too."
+            f"The training data has {_rows(facts['duplicates'])} with the input of an earlier row."
         )
     if facts["conflicts"]:
         messages.append(f"Texts that stand under more than one label: {facts['conflicts']:,}.")
