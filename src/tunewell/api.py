@@ -129,7 +129,7 @@ def resume(run: StrPath, /, *overrides: str, wait: bool = False, output: StrPath
 
     Args:
         run: A run, its folder or its name.
-        overrides: Job keys as `key=value`. Only those of how it runs may change.
+        overrides: Job keys as `key=value`. Keys that decide what is learned can't change.
         wait: Follow a run that is submitted to Slurm or Ray to its end.
         output: The folder in which a run is looked for by name.
 
@@ -196,7 +196,7 @@ def compare(
 ) -> dict[str, Any]:
     """Tells whether `b` beats `a` on the same rows, and where they differ.
 
-    The result has the `metric`, its `difference` (b less a) with a 95% `interval`, and a `winner`
+    The result has the `metric`, its `difference` (b minus a) with a 95% `interval`, and a `winner`
     unless that is noise; and the `classes`, rows (`better`, `worse`) and `keys` that changed.
 
     Args:
@@ -513,7 +513,7 @@ def list(*, output: StrPath = "runs") -> builtins.list[Run]:
     """Returns the runs in a folder, ordered by name.
 
     Args:
-        output: That folder.
+        output: The folder that holds the runs.
 
     Example:
         >>> [run.name for run in tunewell.list() if run.state == "failed"]
@@ -585,7 +585,7 @@ def import_(file: StrPath, /, *, devices: int | None = None) -> dict[str, Any]:
     The result has the `job`, the `text` of a job file, `not_carried_over` and `notes`.
 
     Args:
-        file: That file.
+        file: The file to translate.
         devices: The number of GPUs that it was meant for.
 
     Example:

@@ -64,7 +64,7 @@ def create(
         image: Built from tunewell's Dockerfile.
         namespace: By default the kubeconfig's.
         pull_secret: One or more Secrets that hold a registry's login.
-        service_account: That of all its pods.
+        service_account: The Kubernetes service account of its pods.
         toleration: One or more taints that its pods tolerate, as in team=ml:NoSchedule.
         local: Start it on this machine, not on Kubernetes.
         dry_run: Create nothing, and return the RayCluster manifest.

@@ -152,7 +152,7 @@ def test_json_rows_of_any_shape_go_into_parquet(run):
 @pytest.mark.parametrize(
     ("to", "message"),
     [
-        ("out.pdf", "no format"),
+        ("out.pdf", "not one that tunewell writes"),
         ("new.jsonl", "is the input"),
         ("no/out.csv", "a folder that exists"),
     ],

@@ -54,7 +54,7 @@ class Payload:
     ("damage", "message"),
     [
         (lambda file: torch.save({"weight": Payload()}, file), "holds more than tensors"),
-        (lambda file: torch.save({"state": {"a": torch.ones(1)}}, file), "no mapping of names"),
+        (lambda file: torch.save({"state": {"a": torch.ones(1)}}, file), "doesn't map names"),
         (lambda file: file.write_bytes(file.read_bytes()[:999]), "can't be read"),
         (lambda file: file.rename(file.with_name("tf_model.h5")), "has no weights"),
     ],

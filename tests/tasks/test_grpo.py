@@ -219,7 +219,7 @@ def test_plan_calls_each_reward_once(brief):
         (["task=grpo"], "grpo.rewards is missing"),
         (["grpo={rewards: [json], weights: [1, 2]}"], "2 weights for 1 reward"),
         (["grpo.rewards=answer"], "answer needs the column 'answer'"),
-        (["grpo.rewards='regex:('"], "no regular expression"),
+        (["grpo.rewards='regex:('"], "not a regular expression"),
         (["grpo.rewards=lenght"], "built-in rewards are"),
         (["grpo.rewards=json", "lora.dropout=0.1"], "without dropout"),
     ],

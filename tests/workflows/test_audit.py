@@ -53,6 +53,6 @@ def test_the_ranking_is_cleanlabs():
 
 def test_several_labels_are_audited_and_a_language_model_is_refused(model):
     run = tiny.train(model("bert"), tiny.tagged(12), "train.steps=2")
-    assert "Of 12 rows" in manual.run("audit", run.path).stdout
+    assert "of 12 rows may have a wrong label" in manual.run("audit", run.path).stdout
     with pytest.raises(tunewell.Refused, match="checks a classifier's labels"):
         tunewell.audit(tiny.train(model("llama"), tiny.exchanges(4), "train.steps=1"))
