@@ -315,7 +315,7 @@ def test_a_vision_language_model(image_model, browser):
 
     with served(run.path) as server, ThreadPoolExecutor(3) as pool:
         assert list(pool.map(ask, map(pictures.data_url, files[::8]))) == ["blue", "green", "red"]
-        with pytest.raises(openai.BadRequestError, match="no data URL"):
+        with pytest.raises(openai.BadRequestError, match="not a data URL"):
             ask(Path(files[0]).absolute().as_uri())
         server.type_into_page(browser, images=1, image=str(Path(files[0]).absolute()), text="a")
         assert browser.find_elements("class name", "turn")[-1].text
