@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 
@@ -29,6 +30,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # as the command does
 
 
 def pytest_addoption(parser):
@@ -41,6 +43,13 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEWELL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Or each full collection would search the million objects that the libraries have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

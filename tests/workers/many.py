@@ -4,6 +4,7 @@ Usage: many.py JOBS.json. Each entry is a verb, its arguments, and a step at whi
 A refusal is written beside that file, and what each worker saw of its engine into the run.
 """
 
+import gc
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ import tunewell
 from tunewell import engines
 from tunewell.models.weights import lazy
 
+gc.set_threshold(20_000)
 start_engine = engines.start
 
 
@@ -94,6 +96,8 @@ def forbid_waiting(engine):
 
 listing, rank = Path(sys.argv[1]), os.environ["RANK"]
 for verb, words, stop_at in json.loads(listing.read_text()):
+    gc.collect()
+    gc.freeze()  # as in conftest.py
     observer = Observer(stop_at)
     try:
         with mock.patch.object(engines, "start", observer.start_engine):
