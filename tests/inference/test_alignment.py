@@ -16,6 +16,7 @@ import tiny
 import tunewell
 from tunewell import Refused
 from tunewell.cli.commands import app
+from tunewell.training import microbatches
 
 TEXTS = ["Question, why is it so hot?", "", "cold ice", 'a "mild" day, and then rain']
 
@@ -179,3 +180,19 @@ def test_a_key_that_predict_would_ignore_is_refused(run, key):
         Refused, match=rf"{key.partition('=')[0]} (can't be set|would have no effect)"
     ):
         tunewell.predict(run, ["hot"], key)
+
+
+def test_printed_results_come_in_growing_groups_and_keep_their_places(run, monkeypatch):
+    rows = [{"text": row["text"] if n % 7 else ""} for n, row in enumerate(tiny.labelled(50))]
+    at_once = tunewell.predict(run, rows)
+    sizes, predict_batches = [], microbatches.predict_batches
+
+    def counting(engine, objective, examples, title):
+        sizes.append(len(examples))
+        return predict_batches(engine, objective, examples, title)
+
+    monkeypatch.setattr(microbatches, "predict_batches", counting)
+    words = ["predict", str(run.path), str(tiny.write("new.jsonl", rows))]
+    printed = CliRunner().invoke(app, words).stdout.splitlines()
+    assert sizes == [3, 27, 12]  # 4, 32 and 14 rows, less the empty ones
+    assert list(map(json.loads, printed)) == [pytest.approx(row, abs=1e-5) for row in at_once]

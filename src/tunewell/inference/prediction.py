@@ -30,6 +30,7 @@ from tunewell.tasks.base import Reading, Task
 from tunewell.training import microbatches
 
 Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
+# Results that are streamed come in groups: first this many, then GROWTH times those so far.
 FIRST_ROWS, GROWTH = 4, 8
 _NO_RESULT = Remark("there is nothing to predict from", "Such a row keeps its place, with an error")
 
