@@ -282,7 +282,7 @@ class Train(Section):
     mask_rate: float | None = Field(None, gt=0, lt=1)
     """The share of tokens that a masked language model has to guess. 0.15 unless set."""
     loss: Literal["dpo", "ipo", "simpo", "orpo"] | None = None
-    """The loss on a pair of answers. Absent: DPO's. SimPO and ORPO need no reference."""
+    """The loss on a pair of answers. Absent: the first. The last two need no reference."""
     beta: float | None = Field(None, gt=0)
     """How firmly the model is held to its reference; in SimPO the rewards' scale, and in ORPO the
     odds ratio's weight. Absent: 0.1, or 2 for SimPO."""
