@@ -114,7 +114,7 @@ class _ChunkPredictor:
         examples, rows = examples_in(encoded), list(chunk.rows(task.roles))
         for group in self._groups(len(chunk)):
             part = slice(*np.searchsorted(encoded.positions, [group.start, group.stop]))
-            readings = _read(self._predictor, task, examples[part], encoded.positions[part])
+            readings = _run_model(self._predictor, task, examples[part], encoded.positions[part])
             for position in group:
                 yield encoded.faults.get(position) or result_of(
                     task, rows[position], readings[position], self._options.top_k
@@ -160,10 +160,10 @@ class _ChunkPredictor:
 
 def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:
     """Runs a model that doesn't write. Returns each good row's examples with their outputs."""
-    return _read(predictor, task, examples_in(encoded), encoded.positions)
+    return _run_model(predictor, task, examples_in(encoded), encoded.positions)
 
 
-def _read(
+def _run_model(
     predictor: Predictor, task: Task, whole: list[Example], positions: np.ndarray
 ) -> dict[int, Reading]:
     examples = segments_of(whole)

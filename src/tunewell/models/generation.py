@@ -150,7 +150,8 @@ def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> No
     distinct = sorted({tuple(answer.prompt.ids) for answer in answers}, key=lambda x: (len(x), x))
     ids, mask = _pad([list(prompt) for prompt in distinct], 0, device, left=True)
     logits, cache = kv_cache.prefill(model, distinct, ids, mask)
-    rows = [distinct.index(tuple(a.prompt.ids)) for a in answers]  # of the batch, by answer
+    row_of = {prompt: row for row, prompt in enumerate(distinct)}
+    rows = [row_of[tuple(answer.prompt.ids)] for answer in answers]  # of the batch, by answer
     while True:
         logits = logits[rows].float()
         if repetition_penalty != 1:
