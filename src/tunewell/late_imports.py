@@ -2,8 +2,8 @@
 
 To load or save any model, transformers imports SciPy's solvers, DTensor, FSDP, torch's compiler
 and DeepSpeed. In a process of tunewell's own it gets placeholders for the names below, which import
-the real thing when they are used. Every other import goes its usual way, and a program that calls
-the API is left alone.
+the real thing when they are used, and its index of models comes from a cache. Every other import
+goes its usual way, and a program that calls the API is left alone.
 """
 
 import builtins
@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
+
+from tunewell import model_index
 
 # Only these modules are given placeholders.
 IMPORTERS = (
@@ -62,9 +64,13 @@ def _import_late(
     level: int = 0,
 ) -> Any:
     names = fromlist or ()
+    importer = (globals or {}).get("__name__", "")
+    if importer == "transformers" and "define_import_structure" in names:
+        utilities: Any = _import(name, globals, locals, names, level)
+        utilities.define_import_structure = model_index.cached(utilities.define_import_structure)
+        return utilities
     if name not in LATE_NAMES or name in sys.modules or level:
         return _import(name, globals, locals, names, level)
-    importer = (globals or {}).get("__name__", "")
     is_known = set(names) <= LATE_NAMES[name] if names else name in ATTRIBUTES
     if not (is_known and importer.startswith(IMPORTERS)):
         return _import(name, globals, locals, names, level)
