@@ -118,12 +118,18 @@ def test_somebodys_run_cannot_vouch_for_its_models_code(model):
     assert Path("executed").exists()
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "mixtral"])
-def test_weights_that_are_laid_out_for_writing_give_the_same_logits(model, kind):
-    plain, laid_out = (transformers.AutoModelForCausalLM.from_pretrained(model(kind)) for _ in "ab")
+def test_weights_that_are_laid_out_for_writing_give_the_same_logits(model, kind, dtype, tolerance):
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this CPU")
+    plain, laid_out = (
+        transformers.AutoModelForCausalLM.from_pretrained(model(kind), dtype=dtype) for _ in "ab"
+    )
     keep_laid_out(laid_out, Backends(vocabulary="onednn"))
     assert "forward" in vars(laid_out.lm_head)
-    for shape in ((1, 1), (5, 3), (2, 100)):
-        ids = torch.randint(4, 300, shape)
+    for shape in ((1, 1), (5, 3), (2, 100), (3, 100)):
+        ids = torch.randint(4, 300, shape, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
-            torch.testing.assert_close(laid_out(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)
+            ours, theirs = laid_out(ids).logits, plain(ids).logits
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

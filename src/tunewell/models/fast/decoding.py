@@ -1,6 +1,6 @@
 """Linear layers for writing on a CPU, where each product has only a row for each answer.
 
-BLAS then spends most of its time laying the weight out anew. oneDNN can keep a copy that is.
+torch then spends much of its time laying the weight out anew. oneDNN can keep a laid-out copy.
 """
 
 from functools import partial
@@ -19,19 +19,28 @@ SHARE_OF_MEMORY = 0.25  # of what is free, that the copies may take
 
 def keep_laid_out(model: Any, backends: Backends) -> None:
     """For a model whose weights never change again."""
+    dtypes = _dtypes_for_onednn(backends)
     layers = [
         module
         for module in model.modules()
         if type(module) is nn.Linear
-        and module.weight.dtype == torch.float32
+        and module.weight.dtype in dtypes
         and min(module.weight.shape) >= SMALLEST_SIDE
     ]
-    fits = sum(layer.weight.nbytes for layer in layers) < SHARE_OF_MEMORY * machine.free_memory()
-    if backends.vocabulary != "onednn" or not fits:  # that product, too, has few rows
+    if sum(layer.weight.nbytes for layer in layers) > SHARE_OF_MEMORY * machine.free_memory():
         return
     for layer in layers:
         laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
         layer.forward = partial(_multiply, layer.weight, laid_out, layer.bias)  # type: ignore[method-assign]
+
+
+def _dtypes_for_onednn(backends: Backends) -> set[torch.dtype]:
+    dtypes = set()
+    if backends.vocabulary == "onednn":  # that product, too, has few rows
+        dtypes.add(torch.float32)
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        dtypes.add(torch.bfloat16)
+    return dtypes
 
 
 def _multiply(weight: Tensor, laid_out: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
