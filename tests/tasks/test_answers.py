@@ -3,6 +3,7 @@
 import json
 import random
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -166,3 +167,13 @@ def test_a_shared_system_prompt_is_read_once_and_a_long_prompt_pads_no_other(mod
     plain.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
     generation.write(plain, prompts, [1])
     assert shapes == [(1, 30), (2, 3), (1, 40)]
+
+
+def test_a_lone_prompts_queries_that_share_a_key_head_are_stacked(model):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+    heads, key_heads = plain.config.num_attention_heads, plain.config.num_key_value_heads
+    assert heads > key_heads
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attend) as spy:
+        generation.write(plain, [generation.Prompt([7, 8, 9], 2)], [-1])
+    assert spy.call_args.args[0].shape[:3] == (1, key_heads, heads // key_heads)

@@ -149,7 +149,7 @@ def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> No
     device = next(model.parameters()).device
     distinct = sorted({tuple(answer.prompt.ids) for answer in answers}, key=lambda x: (len(x), x))
     ids, mask = _pad([list(prompt) for prompt in distinct], 0, device, left=True)
-    logits, cache = kv_cache.prefill(model, distinct, ids, mask)
+    logits, cache, mask = kv_cache.prefill(model, distinct, ids, mask)
     row_of = {prompt: row for row, prompt in enumerate(distinct)}
     rows = [row_of[tuple(answer.prompt.ids)] for answer in answers]  # of the batch, by answer
     while True:

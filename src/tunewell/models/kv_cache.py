@@ -61,10 +61,13 @@ def forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, 
 
 def prefill(
     model: Any, prompts: list[tuple[int, ...]], ids: Tensor, mask: Tensor
-) -> tuple[Tensor, Any]:
-    """Like `forward` on the padded `ids` of the `prompts`, which are sorted by length."""
+) -> tuple[Tensor, Any, Tensor]:
+    """Like `forward` on the padded `ids` of the `prompts`, which are sorted by length.
+
+    Returns the next token's logits, the cache, and the mask of the cached tokens.
+    """
     if not _has_plain_cache(model):
-        return forward(model, ids, mask, None)
+        return *forward(model, ids, mask, None), mask
     tokens_a_pass = TOKENS_A_PASS.get(ids.device.type, TOKENS_A_PASS_ELSEWHERE)
     lengths = [len(prompt) for prompt in prompts]
     shared = min(len(os.path.commonprefix(prompts)), lengths[0] - 1)
@@ -81,7 +84,11 @@ def prefill(
         group_logits, cache = forward(model, group_ids[:, shared:], group_mask, cache)
         logits.append(group_logits)
         caches.append(cache)
-    return torch.cat(logits), _join(caches, lengths[-1])
+    if ids.device.type == "cpu":
+        # Only where there is padding does transformers stack the queries that share a key head.
+        # In bf16, that makes a CPU's attention several times faster.
+        mask = F.pad(mask, (1, 0))
+    return torch.cat(logits), _join(caches, mask.shape[1]), mask
 
 
 def _positions(mask: Tensor) -> Tensor:
