@@ -15,6 +15,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
+import transformers
 from selenium.webdriver.support.wait import WebDriverWait
 
 import contract
@@ -253,8 +254,11 @@ def test_a_language_model_with_openais_client(model, browser):
         assert reply in server.type_into_page(browser, text="cold")
 
 
-def test_a_full_queue_a_client_that_leaves_and_sigterm(model):
-    folder = model("llama", config={"max_position_embeddings": 10**6})
+def test_a_full_queue_a_client_that_leaves_and_sigterm():
+    folder = tiny.save("endless", "llama", config={"max_position_embeddings": 10**6})
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    network.lm_head.weight.data[network.config.eos_token_id] = 0  # so it is never the likeliest
+    network.save_pretrained(folder)
     endless = {"prompt": "the day", "max_tokens": 10**5}
     with served(folder) as server:
         process = psutil.Process(server.process.pid)
