@@ -1,5 +1,6 @@
 """Run folders of each released format open, and go on."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,24 +9,33 @@ import pytest
 import torch
 import transformers
 
+import contract
 import stored
 import tiny
 import tunewell
 from tunewell.workflows.status import Run
 
 TASKS = ("classify", "sft", "dpo", "embed")
+LATER_JOBS = (*TASKS, "tag", "images", "kto", "grpo", "distill", "prefixed", "t5")
+each_job = pytest.mark.parametrize(
+    ("source", "task"),
+    [*((stored.JOB_1, task) for task in TASKS), *((stored.JOB_2, task) for task in LATER_JOBS)],
+    ids=lambda value: getattr(value, "name", value),
+)
 PROMPT = "the day was"
+
+
+def twins(source, task):
+    """A job's finished run and its interrupted twin."""
+    if task == "images":
+        pytest.importorskip("PIL")
+    folder = stored.unpack(source, task)
+    return Run(folder / "finished"), Run(folder / "interrupted")
 
 
 @pytest.fixture(params=stored.FORMATS, ids=lambda path: path.name)
 def unpack(request):
-    """Gives a task's finished run and its interrupted twin."""
-
-    def runs(task):
-        folder = stored.unpack(request.param, task)
-        return Run(folder / "finished"), Run(folder / "interrupted")
-
-    return runs
+    return lambda task: twins(request.param, task)
 
 
 def plain_answer(model):
@@ -40,14 +50,48 @@ def our_answer(run):
     return answer["text"]
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_finished_run_opens_whole(unpack, task):
-    finished, interrupted = unpack(task)
+@each_job
+def test_a_finished_run_opens_whole(source, task):
+    finished, interrupted = twins(source, task)
     assert (finished.state, interrupted.state) == ("succeeded", "interrupted")
     assert {"finished", "interrupted"} <= {run.path.name for run in tunewell.list()}
     assert tunewell.status(finished)["eval/loss"] == finished.summary["eval/loss"]
     assert any(line.startswith("Done: 8 steps") for line in tunewell.logs(finished))
-    assert ("Classes" in tunewell.report(finished).read_text()) == (task == "classify")
+    has_classes = task in ("classify", "tag", "images", "distill")
+    assert ("Classes" in tunewell.report(finished).read_text()) == has_classes
+
+
+@pytest.mark.parametrize("task", LATER_JOBS)
+def test_a_finished_run_predicts_and_scores_as_it_did_when_it_was_stored(task):
+    finished, _ = twins(stored.JOB_2, task)
+    then = json.loads(Path("runs/answers.json").read_text())
+    predictions = list(tunewell.predict(finished, "runs/new.jsonl", **then["options"]))
+    assert predictions == contract.close_to(then["predictions"], 1e-4)
+    scores = tunewell.eval(finished, "runs/train.jsonl")
+    assert {key: scores[key] for key in then["scores"]} == pytest.approx(then["scores"], rel=1e-4)
+
+
+def test_a_finished_sweep_opens_and_a_stopped_one_ends_as_it_did():
+    pytest.importorskip("optuna")
+    stored.unpack(stored.JOB_2, "sweep")
+    with stored.portable_sweeps():
+        results = [tunewell.sweep("runs/sweep.yaml", name=n) for n in ("finished", "interrupted")]
+    finished, resumed = ([trial["score"] for trial in each["trials"]] for each in results)
+    record = json.loads((stored.JOB_2 / "sweep/finished/sweep.json").read_text())
+    assert finished == [trial["score"] for trial in record["trials"]]
+    assert resumed == pytest.approx(finished, rel=1e-4)
+    assert "Resuming from the checkpoint of step 4." in tunewell.logs("interrupted-trial-2")
+    again = tunewell.train("runs/finished/best.yaml", "name=again")
+    assert again.summary["eval/loss"] == pytest.approx(min(finished), rel=1e-4)
+
+
+@pytest.mark.shipping
+@pytest.mark.parametrize(("task", "kind"), [("classify", "onnx"), ("sft", "gguf")])
+def test_a_stored_export_is_known_as_ours_and_is_replaced(task, kind):
+    finished, _ = twins(stored.JOB_2, task)
+    before = json.loads(Path("runs/exported/export.json").read_text())
+    assert tunewell.export(finished, format=kind, to="runs/exported")["verified"]
+    assert json.loads(Path("runs/exported/export.json").read_text())["files"] == before["files"]
 
 
 def test_a_stored_classifier_predicts_as_in_transformers(unpack):
@@ -64,8 +108,8 @@ def test_a_stored_language_model_answers_as_in_transformers(unpack, task):
     assert our_answer(finished) == plain_answer(auto.from_pretrained(finished.path / "model"))
 
 
-def test_a_stored_embedder_gives_the_mean_of_its_tokens(unpack):
-    finished, _ = unpack("embed")
+def test_a_stored_embedder_gives_the_mean_of_its_tokens():
+    finished, _ = twins(stored.JOB_1, "embed")
     (ours,) = tunewell.predict(finished, [{"anchor": "cold snow"}])
     (tokens,) = transformers.pipeline("feature-extraction", finished.path / "model")("cold snow")
     plain = torch.tensor(tokens).mean(0)
@@ -83,27 +127,29 @@ def test_a_stored_merge_opens_and_is_made_again(unpack):
         assert tiny.relative_error(tiny.weights(again), tiny.weights(merged)) < 1e-6
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_an_interrupted_run_ends_as_its_unbroken_twin_did(unpack, task):
-    finished, interrupted = unpack(task)
+@each_job
+def test_an_interrupted_run_ends_as_its_unbroken_twin_did(source, task):
+    finished, interrupted = twins(source, task)
     before = interrupted.metrics
+    stopped_at = before[-1]["step"]
+    assert 0 < stopped_at < 8
     tunewell.resume(interrupted)
-    assert "Resuming from the checkpoint of step 4." in tunewell.logs(interrupted)
+    assert f"Resuming from the checkpoint of step {stopped_at}." in tunewell.logs(interrupted)
     assert interrupted.metrics[: len(before)] == before
     for key in ("loss", "eval/loss"):
         assert tiny.steps(interrupted, key) == pytest.approx(tiny.steps(finished, key), rel=1e-4)
     assert tiny.relative_error(tiny.weights(interrupted), tiny.weights(finished)) < 1e-3
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_stored_job_repeats_its_run(unpack, task):
-    finished, _ = unpack(task)
+@each_job
+def test_a_stored_job_repeats_its_run(source, task):
+    finished, _ = twins(source, task)
     again = tunewell.train(finished.path / "job.yaml", "name=again")
     assert tiny.steps(again) == pytest.approx(tiny.steps(finished), rel=1e-4)
 
 
 def test_a_checkpoint_that_two_workers_wrote_in_pieces_resumes():
-    runs = stored.unpack(stored.FORMATS[0], "classify")
+    runs = stored.unpack(stored.JOB_1, "classify")
     shutil.rmtree(runs / "interrupted/checkpoints")
     shutil.copytree(stored.CHECKPOINT_3, runs / "interrupted/checkpoints")
     resumed = tunewell.resume(runs / "interrupted")
