@@ -9,7 +9,8 @@ from typing import Any
 from tunewell.data.targets import Targets
 from tunewell.files import read_json, write_json
 from tunewell.models import sentences
-from tunewell.models.loading import apply_decisions, with_own_stops
+from tunewell.models.generation_config import with_own_stops
+from tunewell.models.loading import apply_decisions
 from tunewell.models.network import Network
 from tunewell.models.source import PROCESSOR_FILES, ModelSource
 from tunewell.models.spec import ModelSpec

@@ -17,9 +17,9 @@ from tunewell.hardware import machine, mps
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding
 from tunewell.job.schema import Job
-from tunewell.models import loading
 from tunewell.models.fast.decoding import keep_laid_out
 from tunewell.models.generation import Prompt, Sampling, write
+from tunewell.models.generation_config import generation_config, with_own_stops
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.spec import ModelSpec
 
@@ -62,7 +62,7 @@ class Generator:
         if self._device == "cpu":
             keep_laid_out(model, compute_plan.back_ends)
         self._max_tokens = _tokens_that_fit(spec, compute_plan)
-        self._config = loading.generation_config(spec)
+        self._config = generation_config(spec)
         self._config.num_beams = job.eval.beams or self._config.num_beams or 1
         self.max_new_tokens = MAX_NEW_TOKENS  # unless another number is asked for
         self.max_prompt_tokens = self.limit - 1
@@ -136,7 +136,7 @@ class Generator:
         return prompts
 
     def _write(self, prompts: list[Prompt], stop_ids: list[int]) -> list[list[int]]:
-        stop_ids = loading.with_own_stops(stop_ids, self._config)
+        stop_ids = with_own_stops(stop_ids, self._config)
         with quiet_libraries():
             images = self._spec.images if any(prompt.images for prompt in prompts) else None
             answers = write(

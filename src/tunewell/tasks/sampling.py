@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tunewell.data.examples import Example
-from tunewell.models import fast, loading
+from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.generation import Prompt, Sampling, without_adjustments, write
+from tunewell.models.generation_config import with_own_stops
 from tunewell.models.network import Network
 from tunewell.tasks.base import Runner
 
@@ -60,7 +61,7 @@ class OwnSampler:
             for example in batch.examples
             for seed in example.label
         ]
-        stop_ids = loading.with_own_stops(self.stop_ids, network.core.generation_config)
+        stop_ids = with_own_stops(self.stop_ids, network.core.generation_config)
         with fast.set_aside(network):
             answers = write(
                 network.core,

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data import columns, label_cells, tokenized
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data import label_cells, tokenized
+from tunewell.data.columns import Header, Roles
 from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
@@ -29,12 +29,13 @@ from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.tasks import distillation
+from tunewell.tasks import distillation, sft_columns
 from tunewell.tasks.base import ANSWER_METRICS, Task
 from tunewell.tasks.evaluation import Evaluation, Trivial
 from tunewell.tasks.image_tokens import ImageTokens, up_to_last_target
 from tunewell.tasks.masking import Masked, MaskingTokenizer, Text
 from tunewell.tasks.row_scores import RowScores, perplexity
+from tunewell.tasks.sft_columns import has_turns
 from tunewell.tasks.texts import readable_characters
 
 if TYPE_CHECKING:
@@ -47,18 +48,11 @@ if TYPE_CHECKING:
 
 ROWS_FOR_FREQUENCIES = 20_000
 MAX_TARGET_LENGTH = 512
-_BESIDE_TURNS = ("system", "tools", "label", "image")
 
 
 class Sft(Task):
     head = LANGUAGE_MODEL
-    shapes = (
-        Shape(("prompt", "response"), optional=("context", "history", *_BESIDE_TURNS)),
-        Shape(("messages",), optional=_BESIDE_TURNS),
-        Shape(("text",)),
-        Shape(("input_ids",), optional=("label",)),
-        Shape(("image", "response"), optional=("system",)),
-    )
+    shapes = sft_columns.SHAPES
     keys = (
         "train.label_smoothing", "data.prompt_prefix", "data.max_target_length", "distill",
         "train.vision", "data.max_image_size", "data.image_args",
@@ -70,10 +64,10 @@ class Sft(Task):
         super().__init__(spec, job, roles)
         max_target = job.data.max_target_length
         self.tokenize = MaskingTokenizer(
-            spec, self.max_length, adds_prefix=not _has_turns(roles), max_target=max_target
+            spec, self.max_length, adds_prefix=not has_turns(roles), max_target=max_target
         )
         self._room = self.max_length + (max_target or 0)  # for a whole example
-        self.template = self._install_template() if _has_turns(roles) else None
+        self.template = self._install_template() if has_turns(roles) else None
         if self.template:
             self.stop_ids = self.tokenizer.convert_tokens_to_ids(self.template.stop_tokens)
         if "input_ids" in roles:
@@ -111,58 +105,11 @@ class Sft(Task):
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
-        given, free, task_is_given = header.given, header.free, header.task_is_given
-        if "input_ids" in given or ("input_ids" in free and not given):
-            return _guess_for_token_ids(header)
-        if header.image and task_is_given and _guess_caption(header):
-            return given | {"response": _guess_caption(header)}
-        # A text alone may have its label in another column.
-        if cls.fits(given) and (task_is_given or "text" not in given):
-            return given
-        if any(name in free for name in columns.LABELS) and not task_is_given and not given:
-            return {}  # beside a label, even a prompt and a response may be meant for a classifier
-        if "label" in given and not task_is_given:
-            return {}
-
-        messages = header.only(columns.MESSAGES)
-        prompt = given.get("prompt") or header.prompt(columns.PROMPTS)
-        response = given.get("response") or header.only(columns.RESPONSES)
-        roles = dict(given)
-        if messages and "prompt" not in given and "response" not in given:
-            roles["messages"] = messages
-            roles.setdefault("tools", header.first(columns.TOOLS))
-            roles.setdefault("system", header.only(columns.SYSTEMS))
-        elif prompt and response:
-            roles |= {"prompt": prompt, "response": response}
-            for role, names in header.beside_prompt(prompt).items():
-                roles.setdefault(role, names)
-            if header.holds_objects(prompt):
-                roles.setdefault("tools", header.first(columns.TOOLS))
-        elif len(free) == 1 and len(given) == 1 and {"prompt", "response"} & set(given):
-            roles = {"prompt": free, "response": free} | given
-        elif not given and "text" in free and (task_is_given or len(free) == 1):
-            roles["text"] = ["text"]
-        elif free and not task_is_given:
-            return {}  # other columns stand beside the text, and one may be its label
-        if _has_turns(roles):
-            roles.setdefault("label", _guess_mark(header))
-        return columns.without_empty(roles)
+        return sft_columns.guess_roles(header)
 
     @classmethod
     def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        header = Header(sample, {}, names, task_is_given=True)
-        guessed = cls.guess_roles(header)
-        if _has_turns(guessed):
-            return [guessed]
-        conversations = [name for name in names if header.holds_objects([name])]
-        if conversations:
-            return [{"messages": conversations[:1]}]
-        prompt = next((name for name in columns.PROMPTS if name in names), names[0])
-        others = [name for name in (*columns.RESPONSES, *names) if name in names and name != prompt]
-        suggestions = [{"prompt": [prompt], "response": others[:1]}] if others else []
-        if "text" in names or not others:
-            suggestions.append({"text": ["text" if "text" in names else prompt]})
-        return suggestions
+        return sft_columns.suggest_roles(names, sample)
 
     @classmethod
     def can_mix(cls, first: Roles, second: Roles) -> bool:
@@ -511,7 +458,7 @@ def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
             f"{spec.source.name} is an encoder-decoder, which needs a prompt and a "
             "response. Name them in data.columns, or choose a decoder."
         )
-    if not _has_turns(roles):
+    if not has_turns(roles):
         if job.data.prompt_prefix:
             raise useless("data.prompt_prefix", "these rows have no prompts")
         return
@@ -524,19 +471,6 @@ def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
         spec.add_tokens(choice.CHATML_TOKENS)
 
 
-def _has_turns(roles: Roles) -> bool:
-    return "prompt" in roles or "messages" in roles or "image" in roles
-
-
-def _guess_caption(header: Header) -> list[str]:
-    """The one column beside the images, which is then what to say of each."""
-    names = header.given.get("response") or header.free
-    is_alone = len(names) == 1 and set(header.given) <= {"response", "system"}
-    is_asked = "response" in header.given and header.prompt(columns.PROMPTS)
-    is_conversation = header.only(columns.MESSAGES) or header.holds_objects(names)
-    return names if is_alone and not is_asked and not is_conversation else []
-
-
 def _asks_for_a_frame(roles: Roles) -> bool:
     """A column named as a question or an instruction does. A prompt is taken literally."""
     if any(
@@ -544,21 +478,3 @@ def _asks_for_a_frame(roles: Roles) -> bool:
     ):
         return True
     return folded(roles["prompt"][0]) in ("instruction", "question")
-
-
-def _guess_mark(header: Header) -> list[str]:
-    """The column of a KTO data set that says whether an answer is a good one."""
-    column = header.first(["kto_tag", "label"])
-    cells = {str(cell).lower() for cell in header.sample.cells(column[0])} if column else set()
-    return column if column == ["kto_tag"] or cells <= {"true", "false"} else []
-
-
-def _guess_for_token_ids(header: Header) -> Roles:
-    roles = dict(header.given)
-    roles.setdefault("input_ids", ["input_ids"])
-    label = roles.get("label") or header.only(columns.LABELS)
-    if header.holds_lists(label):
-        roles["label"] = label
-    elif label and not header.task_is_given:
-        return {}  # one label for a whole row, as a classifier has
-    return roles

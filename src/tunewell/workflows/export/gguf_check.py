@@ -17,6 +17,7 @@ from tunewell.hardware.memory import LARGE
 from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
 from tunewell.models import loading
+from tunewell.models.generation_config import generation_config, with_own_stops
 from tunewell.workflows.export.rows import own_rows
 
 PROMPTS = 8
@@ -37,8 +38,8 @@ class Reference:
         self._predictor, self.spec, self._asking = predictor, predictor.spec, Asking(predictor)
         self.name = self._asking.name
         self.template = self._asking.template if self._asking.is_taught_to_answer else None
-        config = loading.generation_config(self.spec)
-        self.stop_ids = loading.with_own_stops(self._asking.stop_ids, config)
+        config = generation_config(self.spec)
+        self.stop_ids = with_own_stops(self._asking.stop_ids, config)
         self.repetition_penalty = config.repetition_penalty or 1.0
 
     def ids_of(self, prompt: Prompt) -> list[int]:
