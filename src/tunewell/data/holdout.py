@@ -1,5 +1,8 @@
 """Setting rows aside for evaluation: stratified by label, with related rows on one side."""
 
+from collections import deque
+from collections.abc import Callable
+
 import numpy as np
 
 from tunewell.data.order import scrambled, seed_of
@@ -62,6 +65,85 @@ def _take_families(candidates: np.ndarray, sizes: np.ndarray, wanted: int) -> np
     if wanted and not taken.any() and (sizes[candidates] <= sizes.sum() / 2).any():
         taken[candidates[np.argmin(sizes[candidates])]] = True
     return taken
+
+
+def with_every_label(
+    mask: np.ndarray, family_hashes: np.ndarray, labels: np.ndarray, wanted: int, seed: int
+) -> np.ndarray:
+    """Exchanges held-out rows so that each label that can spare a family is evaluated.
+
+    An even share of a rare label rounds down to no row at all. Each such label gives one family,
+    and rows of the labels that have several return to training, so the holdout keeps its size.
+    Where there is no room for all labels, the commoner ones come first.
+
+    Args:
+        mask: The rows that `held_out` chose. It is returned unchanged if it lacks no label.
+        family_hashes: Each row's family, which is never split.
+        labels: Each row's class, or a [rows, classes] array of flags.
+        wanted: About how many rows to hold out.
+        seed: The job's seed.
+    """
+    rows, classes = np.nonzero(labels) if labels.ndim == 2 else (np.arange(len(labels)), labels)
+    totals = np.bincount(classes)
+    held = np.bincount(classes[mask[rows]], minlength=len(totals))
+    missing = np.flatnonzero((held == 0) & (totals > 1))
+    if not len(missing):
+        return mask
+
+    names, family_of_row, sizes = np.unique(family_hashes, return_inverse=True, return_counts=True)
+    shuffle_keys = scrambled(names, seed_of("rare labels", seed))
+    classes_of = _lookup(family_of_row[rows], classes)
+    families_of = _lookup(classes, family_of_row[rows])
+    is_held = np.zeros(len(names), dtype=bool)
+    is_held[family_of_row[mask]] = True
+    target = max(wanted, int(mask.sum()))
+    excess = int(mask.sum()) - target
+    # Families can't be split, so with large ones the holdout may grow, at most to twice its size.
+    tolerance = target if sizes.mean() >= 2 else 0
+
+    def move(family: int, direction: int) -> int:
+        """Holds a family out (1) or returns it (-1), and gives the change in held-out rows."""
+        own, counts = classes_of(family)
+        held[own] += direction * counts
+        is_held[family] = direction > 0
+        return direction * int(sizes[family])
+
+    def can_be_held(family: int) -> bool:
+        own, counts = classes_of(family)
+        return bool(sizes[family] <= 2 * target and (held[own] + counts < totals[own]).all())
+
+    returnable = deque(sorted(np.flatnonzero(is_held), key=shuffle_keys.__getitem__))
+    for label in missing[np.argsort(-totals[missing], kind="stable")]:
+        if held[label]:  # It came along with another label's family.
+            continue
+        candidates, counts = families_of(label)
+        candidates = candidates[np.lexsort((shuffle_keys[candidates], sizes[candidates], counts))]
+        added = next(filter(can_be_held, candidates), None)
+        if added is None:
+            continue
+        excess += move(added, 1)
+        returned = []
+        while excess > 0 and returnable:
+            family = returnable.popleft()
+            own, counts = classes_of(family)
+            if sizes[family] < 2 * excess and (held[own] > counts).all():
+                excess += move(family, -1)
+                returned.append(family)
+        if excess > tolerance:  # There is no room, so the exchange is undone.
+            excess += move(added, -1) + sum(move(family, 1) for family in returned)
+    return is_held[family_of_row]
+
+
+def _lookup(keys: np.ndarray, values: np.ndarray) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+    """Returns a function that gives a key's distinct values, and how often each occurs."""
+    order = np.argsort(keys, kind="stable")
+    keys, values = keys[order], values[order]
+
+    def values_of(key: int) -> tuple[np.ndarray, np.ndarray]:
+        start, end = np.searchsorted(keys, [key, key + 1])
+        return np.unique(values[start:end], return_counts=True)
+
+    return values_of
 
 
 def families(texts: np.ndarray, groups: np.ndarray) -> np.ndarray:
