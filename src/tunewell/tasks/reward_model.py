@@ -13,7 +13,7 @@ from tunewell.models import loading
 from tunewell.models.batch import Batch
 from tunewell.models.heads import CLASSIFIER
 from tunewell.models.network import Network
-from tunewell.models.source import locate
+from tunewell.models.source import ModelSource, locate
 from tunewell.models.spec import ModelSpec
 from tunewell.tasks import building
 from tunewell.tasks.reward import Reward
@@ -22,15 +22,24 @@ TOKENS_AT_ONCE = 2048
 ROLES = {"messages": ["messages"]}
 
 
+def locate_reward_model(name: str) -> ModelSource:
+    """Finds the files of a reward that is neither a function nor built in."""
+    try:
+        return locate(name)
+    except Refused as refusal:
+        raise Refused(
+            f"grpo.rewards: {str(refusal).removeprefix('model: ')} A function is named as "
+            "FILE.py:NAME, and the built-in rewards are answer, regex, json and length."
+        ) from None
+
+
 class RewardModel:
     def __init__(self, name: str, trust_remote_code: bool) -> None:
+        source = locate_reward_model(name)
         try:
-            self._spec = ModelSpec(locate(name), None, trust_remote_code)
+            self._spec = ModelSpec(source, None, trust_remote_code)
         except Refused as refusal:
-            raise Refused(
-                f"grpo.rewards: {str(refusal).removeprefix('model: ')} A function is named as "
-                "FILE.py:NAME, and the built-in rewards are answer, regex, json and length."
-            ) from None
+            raise Refused(f"grpo.rewards: {str(refusal).removeprefix('model: ')}") from None
         if self._spec.head != CLASSIFIER or self._spec.config.num_labels != 1:
             raise Refused(
                 f"grpo.rewards: {name} doesn't give one score. Name a run of the task reward."
