@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from tunewell.console import short_path
+from tunewell.data.columns import Roles
 from tunewell.data.formats import Reader, SourceFile, conll, images, text
 from tunewell.data.images import references
 from tunewell.data.listing import format_of, is_folder_of_documents, list_files, require_format
@@ -44,6 +45,9 @@ class Rows:
         self.notes: dict[str, bool] = {}  # what the readers decided, and whether it is doubtful
         self._learned: dict[Path, dict[str, Any]] = {}
         self.share_read = 0.0
+        # The roles of the columns, as far as they are known. They tell whether a table with a word
+        # in each row is read as sentences.
+        self.roles: Roles = {}
         self.files = [file for path in source.path for file in list_files(path, source, split)]
         self.file_titles = [source.title or file.title for file in self.files]
         self.title = source.title or ", ".join(map(short_path, source.path[:3]))

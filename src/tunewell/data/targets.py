@@ -35,6 +35,9 @@ class Targets:
     # What `eval.calibrate` and `eval.threshold` have settled. Both are saved with the model.
     temperature: float = 1.0
     thresholds: list[float] | None = None  # one for each class
+    # Whether a tagger has learned a tag at every token, so that its entities may begin or end
+    # within a word. It is saved with the model.
+    splits_words: bool = False
 
     @cached_property
     def names(self) -> list[str]:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,17 +26,23 @@ from tunewell.tasks.building import build_saved
 
 
 def export_checkpoint(
-    folder: Path, job: Job, weights: Mapping[str, torch.Tensor], targets: Targets | None = None
+    folder: Path,
+    job: Job,
+    weights: Mapping[str, torch.Tensor],
+    targets: Targets | None = None,
+    facts: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a run's model from a checkpoint, a layer at a time. Needs no data and no engine.
 
-    `targets` are the finished run's, with its thresholds and its temperature.
+    `targets` are the finished run's, with its thresholds and its temperature. Without them,
+    they are made from the job and from the `facts` that the run has recorded about its data.
     """
     job = job.model_copy(deep=True)
     task = build_saved(job)
     assert not isinstance(job.data.labels, str)
     kind = "tags" if task.head.output == "tokens" else job.data.label_type or "none"
-    targets = targets or Targets(kind, job.data.labels or [])
+    splits_words = bool(facts and facts.get("splits_words"))
+    targets = targets or Targets(kind, job.data.labels or [], splits_words=splits_words)
     model = loading.for_training(
         task.spec,
         torch.float32,
@@ -55,15 +62,16 @@ def export_checkpoint(
 
 def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
     """Writes a step's model and card, while the run goes on and may rotate its checkpoint out."""
+    facts = run.read_setup().data
     with tempfile.TemporaryDirectory(prefix=".held-", dir=run.path) as held:
         for file in Checkpoints(run.checkpoints, 1).path(step).glob("weights*.safetensors"):
             try:
                 Path(held, file.name).hardlink_to(file)
             except OSError:
                 shutil.copyfile(file, Path(held, file.name))
-        export_checkpoint(into, job, Joined(Path(held).iterdir()))
+        export_checkpoint(into, job, Joined(Path(held).iterdir()), facts=facts)
     lines = [line for line in run.metrics() if line["step"] == step]
     scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
     base = locate(job.model, job.revision).root.name
     head = tasks.find(str(job.task)).for_roles(job.data.columns.roles()).head
-    write_card(into, job, head, base, {"step": step} | scores, run.read_setup().data)
+    write_card(into, job, head, base, {"step": step} | scores, facts)
