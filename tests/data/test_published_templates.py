@@ -103,6 +103,37 @@ def test_what_a_model_has_learned_to_write_is_read_back(name):
             assert [c["function"] for c in answer["tool_calls"]] == [c["function"] for c in some]
 
 
+@pytest.mark.parametrize("name", published.NAMES)
+def test_reasoning_is_never_taken_for_the_answer_wherever_it_is_cut_off(name):
+    template = install(name)
+    answers, tokenizer = Answers(template), published.tokenizer(name)
+    for reply in (REPLY1, CALL):
+        written = written_as(template, [ASK1, reply | {"reasoning": "WHY1 WHY2"}])
+        if "WHY1" not in written:
+            continue
+        ids = tokenizer(written, add_special_tokens=False)["input_ids"][:-1]
+        for count in range(len(ids) + 1):
+            so_far = tokenizer.decode(ids[:count])
+            answer = answers.read(so_far)
+            assert "WHY" not in answer["text"] + answers.read_unfinished(so_far)
+            assert "WHY1" in answer.get("reasoning", "") or "WHY1" not in so_far
+            assert reply is CALL or "REPLY1".startswith(answer["text"].strip())
+        assert answer["reasoning"] == "WHY1 WHY2"
+        assert ("tool_calls" in answer) == ("LEARN1" in written)
+
+
+@pytest.mark.parametrize("name", published.NAMES)
+def test_a_prompt_prefix_in_the_template_equals_one_that_is_typed(name):
+    typed = install(name)
+    tokenizer = published.tokenizer(name)
+    choice.install(tokenizer, "auto", {}, "", "an earlier prefix")
+    prefix = 'Say "{{ so }}" \\ #} in é:\n'
+    built_in = choice.install(tokenizer, "auto", {}, "", prefix)
+    for messages in map(CONVERSATIONS.get, ("several", "system")):
+        prefixed = [turn("user", prefix + "ASK1") if each is ASK1 else each for each in messages]
+        assert built_in.try_render(messages) == typed.try_render(prefixed)
+
+
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [

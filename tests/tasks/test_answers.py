@@ -113,9 +113,8 @@ def test_samples_are_fixed_by_their_seed(model, kind):
 def test_samples_follow_the_models_probabilities(model):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
     prompts = [generation.Prompt([5, 9], 1, generation.Sampling(0.5, seed)) for seed in range(4000)]
-    counts = np.bincount(
-        np.ravel(generation.write(plain, prompts, [-1])), minlength=plain.config.vocab_size
-    )
+    written = generation.write(plain, prompts, [], keep_end_token=True)
+    counts = np.bincount(np.ravel(written), minlength=plain.config.vocab_size)
     expected = (plain(torch.tensor([[5, 9]])).logits[0, -1] / 0.5).softmax(0).detach().numpy()
     assert np.abs(np.cumsum(counts / 4000 - expected)).max() < 0.03  # Kolmogorov's bound at 0.1%
 
@@ -149,12 +148,13 @@ def test_prompts_read_in_groups_after_their_shared_start_give_generates_logits(
     ]
     seen, add_tokens = defaultdict(list), generation._add_tokens
 
-    def record(logits, answers):
+    def record(logits, answers, is_decoder):
         for row, answer in zip(logits, answers, strict=True):
             seen[id(answer.prompt)].append(row)
-        return add_tokens(logits, answers)
+        return add_tokens(logits, answers, is_decoder)
 
     monkeypatch.setattr(generation, "_add_tokens", record)
+    plain.generation_config.eos_token_id = None
     for prompt, answer in zip(prompts, generation.write(plain, prompts, [-1]), strict=True):
         logits = plain(torch.tensor([prompt.ids + answer])).logits[0, len(prompt.ids) - 1 : -1]
         torch.testing.assert_close(torch.stack(seen[id(prompt)]), logits, atol=1e-4, rtol=1e-4)

@@ -24,7 +24,7 @@ from tunewell.data.sources import Rows
 from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
-FORMAT = 6  # raise it when the same rows and settings would give other tokens
+FORMAT = 7  # raise it when the same rows and settings would give other tokens
 # Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
 COLUMNS = {
     # [examples]

@@ -1,19 +1,20 @@
 """A conversation with a language model, whose answers arrive piece by piece."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tunewell.console import say
+from tunewell.console import say, warn
 from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused
-from tunewell.inference.generation import prompt_of
+from tunewell.inference.generation import RAISE_THE_LIMIT, prompt_of
 from tunewell.inference.options import Decoding
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
+from tunewell.models.generation import Prompt
 
 ROLES = {"messages": ["messages"]}
 
@@ -35,26 +36,52 @@ class Chat:
         self._history: list[dict[str, Any]] = []
 
     def __call__(self, text: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
-        """Yields the answer's pieces. What has been written of it joins the history.
+        """Yield the answer's text in pieces. What has been written of it joins the history.
 
+        Any reasoning is not part of that text, and is shown as a message before it.
         `images` are files or data URLs, which the model is shown before the text.
         """
         parts = [{"type": "image", "path": str(image)} for image in images]
         content = [*parts, {"type": "text", "text": text}] if images else text
         message = {"role": "user", "content": content}
-        prompt, task = self._prompt(message), self._task
-        written: list[int] = []
-        pieces = self._generator.stream(
-            prompt_of(prompt, self._decoding, self._turns), task.stop_ids, written
-        )
+        prompt = prompt_of(self._prompt(message), self._decoding, self._turns)
         self._turns += 1
+        written: list[int] = []
         try:
-            with closing(pieces):
-                yield from _without_opening(pieces, task.answer_opening)
+            yield from self._pieces(prompt, written)
         finally:
-            answer = task.read_answer(written)["text"]
+            answer = self._task.read_answer(written)["text"]
             if answer.strip():
                 self._history += [message, {"role": "assistant", "content": answer}]
+
+    def _pieces(self, prompt: Prompt, written: list[int]) -> Iterator[str]:
+        """Yield the answer's text as it grows, and add its tokens to `written`."""
+        shown = ""
+        with closing(self._texts_so_far(prompt, written)) as texts:
+            for text in texts:
+                if len(text) > len(shown):
+                    if not shown:
+                        self._show_reasoning(written)
+                    yield text[len(shown) :]
+                    shown = text
+        if not shown and self._show_reasoning(written) and len(written) >= prompt.max_new_tokens:
+            warn(f"The reasoning was cut off before the answer began. {RAISE_THE_LIMIT}.")
+
+    def _texts_so_far(self, prompt: Prompt, written: list[int]) -> Generator[str, None, None]:
+        task = self._task
+        with closing(self._generator.stream(prompt, task.stop_ids)) as tokens:
+            for token in tokens:
+                written.append(token)
+                # U+FFFD stands for a character whose other bytes are yet to come.
+                yield task.read_unfinished(written).rstrip("\ufffd")
+        yield task.read_answer(written)["text"]
+
+    def _show_reasoning(self, written: list[int]) -> bool:
+        """Show the model's reasoning, and return whether it has any."""
+        reasoning = self._task.read_answer(written).get("reasoning")
+        if reasoning:
+            say(f"Reasoning: {reasoning}")
+        return bool(reasoning)
 
     def _prompt(self, message: dict[str, Any]) -> Example:
         limit = self._generator.limit
@@ -78,15 +105,3 @@ class Chat:
             return self._task.prompt(cells, Chunk("The chat", "row", [], {}, folder=Path.cwd()))
         except BadRow as fault:
             raise Refused(f"The message can't be used: {fault.cause}. {fault.fix}.") from None
-
-
-def _without_opening(pieces: Iterator[str], opening: str) -> Iterator[str]:
-    """Leaves out what a template has every answer begin with, such as an empty think block."""
-    held = ""
-    for piece in pieces if opening else ():
-        held += piece
-        if len(held) >= len(opening) or not opening.startswith(held):
-            break
-    if held.removeprefix(opening):
-        yield held.removeprefix(opening)
-    yield from pieces

@@ -17,9 +17,9 @@ from tunewell.hardware import machine, mps
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding
 from tunewell.job.schema import Job
+from tunewell.models import generation_config
 from tunewell.models.fast.decoding import keep_laid_out
 from tunewell.models.generation import Prompt, Sampling, write
-from tunewell.models.generation_config import generation_config, with_own_stops
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.spec import ModelSpec
 
@@ -28,6 +28,7 @@ MAX_PROMPTS = {"cpu": 64, "mps": 32, "cuda": 256}
 MAX_PROMPTS_WITH_IMAGES = {"cpu": 8, "mps": 8, "cuda": 32}  # a tower reads all of them at once
 MAX_TOKENS = 2**13  # of a batch's prompts and answers, where the free memory isn't asked
 MAX_NEW_TOKENS = 256
+RAISE_THE_LIMIT = "Allow longer answers, as with --max-new-tokens 4096"
 GPU_FILL, CPU_FILL = 0.5, 0.25  # of the free memory. A CPU that runs out gets no second try
 
 
@@ -55,15 +56,14 @@ def _tokens_that_fit(spec: ModelSpec, compute_plan: ComputePlan) -> int:
 
 class Generator:
     def __init__(self, model: Any, spec: ModelSpec, compute_plan: ComputePlan, job: Job) -> None:
-        self._model, self._tokenizer, self._device = model, spec.tokenizer, compute_plan.device
+        self._model, self._device = model, compute_plan.device
         self._spec = spec
         self.limit = spec.length_limit or sys.maxsize
         self.max_prompts = MAX_PROMPTS[self._device]
         if self._device == "cpu":
             keep_laid_out(model, compute_plan.back_ends)
         self._max_tokens = _tokens_that_fit(spec, compute_plan)
-        self._config = generation_config(spec)
-        self._config.num_beams = job.eval.beams or self._config.num_beams or 1
+        self._config = generation_config.for_inference(spec, job)
         self.max_new_tokens = MAX_NEW_TOKENS  # unless another number is asked for
         self.max_prompt_tokens = self.limit - 1
         if spec.config.is_encoder_decoder:
@@ -87,13 +87,8 @@ class Generator:
             done += len(group)
             yield from answers
 
-    def stream(
-        self, prompt: Prompt, stop_ids: list[int], written: list[int]
-    ) -> abc.Generator[str, None, None]:
-        """Yields one answer as it is written, and adds its tokens to `written`.
-
-        Closing the generator stops the model.
-        """
+    def stream(self, prompt: Prompt, stop_ids: list[int]) -> abc.Generator[int, None, None]:
+        """Yield one answer's tokens as they come. Closing the generator stops the model."""
         tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         closed = threading.Event()
 
@@ -101,26 +96,11 @@ class Generator:
             tokens.put(token)
             return not closed.is_set()
 
-        def pieces() -> abc.Iterator[str]:
-            shown = ""
-            for token in iter(tokens.get, None):
-                written.append(token)
-                text = self._tokenizer.decode(written, skip_special_tokens=True).strip(" ")
-                text = text.rstrip("\ufffd")  # a character whose other bytes are yet to come
-                if len(text) > len(shown):
-                    yield text[len(shown) :]
-                    shown = text
-            rest = self._tokenizer.decode(written, skip_special_tokens=True).strip(" ")[
-                len(shown) :
-            ]
-            if rest:
-                yield rest
-
         with ThreadPoolExecutor(1) as thread:
             writing = thread.submit(self._write, [replace(prompt, on_token=on_token)], stop_ids)
             writing.add_done_callback(lambda _: tokens.put(None))  # also after an error
             try:
-                yield from pieces()
+                yield from iter(tokens.get, None)
                 writing.result()
             finally:
                 closed.set()
@@ -136,7 +116,6 @@ class Generator:
         return prompts
 
     def _write(self, prompts: list[Prompt], stop_ids: list[int]) -> list[list[int]]:
-        stop_ids = with_own_stops(stop_ids, self._config)
         with quiet_libraries():
             images = self._spec.images if any(prompt.images for prompt in prompts) else None
             answers = write(

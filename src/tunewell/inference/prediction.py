@@ -20,7 +20,7 @@ from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark, TooLong
 from tunewell.data.survey import Cuts
 from tunewell.errors import Failed, Refused, plural
-from tunewell.inference.generation import prompt_of
+from tunewell.inference.generation import RAISE_THE_LIMIT, prompt_of
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.options import Options
 from tunewell.inference.predictor import Predictor
@@ -33,6 +33,7 @@ Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
 # Results that are streamed come in groups: first this many, then GROWTH times those so far.
 FIRST_ROWS, GROWTH = 4, 8
 _NO_RESULT = Remark("there is nothing to predict from", "Such a row keeps its place, with an error")
+_ONLY_REASONING = Remark("the model was still reasoning when it stopped", RAISE_THE_LIMIT)
 
 
 def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[dict[str, Any]]:
@@ -144,7 +145,13 @@ class _ChunkPredictor:
         asked = [prompt_of(each, decoding, first + position) for position, each in prompts.items()]
         answers = generator.answer(asked, task.stop_ids)
         for position in range(len(chunk)):
-            yield faults.get(position) or task.read_answer(next(answers))
+            if position in faults:
+                yield faults[position]
+                continue
+            answer = task.read_answer(next(answers))
+            if answer.keys() == {"text", "reasoning"} and not answer["text"]:
+                chunk.remark(position, _ONLY_REASONING)
+            yield answer
 
     def _prompt(self, limit: int, chunk: Chunk, cells: Cells) -> Example:
         prompt, lost_tokens = self._task.prompt(cells, chunk), self._task.lost_of_prompt(cells)

@@ -30,7 +30,8 @@ INHERITED: dict[str, Any] = {
 # The keys that each command reads. It refuses any other.
 _MODEL_KEYS = (
     "task", "model", "revision", "trust_remote_code", "lora.quantize", "compute.device",
-    "compute.precision", "compute.micro_batch_tokens", "eval.beams",
+    "compute.precision", "compute.micro_batch_tokens", "eval.beams", "data.source_language",
+    "data.target_language",
 )  # fmt: skip
 _TEXT_KEYS = (
     "data.template", "data.max_length", "data.query_prefix", "data.passage_prefix",

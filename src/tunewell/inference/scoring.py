@@ -19,7 +19,7 @@ from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 from tunewell.judging import mistakes, verdict
-from tunewell.models import loading
+from tunewell.models import generation_config, loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.inputs import OpenSource
@@ -102,8 +102,9 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             examples.labels = _reference_scores(predictor, task, examples, sample)
             gc.collect()  # the reference leaves before the model comes
         engine = predictor.engine(task.probe, sample)
-        if task.job.eval.beams:
-            engine.network.core.generation_config.num_beams = task.job.eval.beams
+        if task.head.is_generative:
+            config = generation_config.for_inference(task.spec, task.job)
+            engine.network.core.generation_config = config
         evaluation = runner.evaluate(engine, task, examples)
     return Scored(task, examples, evaluation, len(skipped))
 

@@ -191,6 +191,11 @@ class Data(Section):
     """The text put before each positive and negative. Absent: the model's own."""
     prompt_prefix: str | None = None
     """The text put before each prompt, such as "summarize: ". It is saved with the model."""
+    source_language: str | None = Field(None, min_length=1)
+    """The language of the prompts, as a translation model spells it: eng_Latn for NLLB, en_XX for
+    mBART, en for M2M100. It is saved with the model."""
+    target_language: str | None = Field(None, min_length=1)
+    """The language of the responses, spelled likewise."""
     template: str = "auto"
     """auto, llama2, alpaca, chatml, instruction-answer, plain, or a Jinja file."""
     template_args: dict[str, Scalar] = Field(default_factory=dict)

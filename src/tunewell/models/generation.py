@@ -2,11 +2,14 @@
 
 Most decoders go through a loop of our own, which reads a repeated prompt once and drops each answer
 from the batch as it ends. Any other model goes through transformers' `generate`.
+
+Both choose tokens in the same way, from the model's own logits. Only beam search follows the
+penalties of a generation config, and a run saves none.
 """
 
-import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,15 +21,10 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.data.images.references import Picture
 from tunewell.models import kv_cache
+from tunewell.models.generation_config import with_own_stops, without_adjustments
 
 if TYPE_CHECKING:
     from tunewell.models.images import ImageProcessor
-
-# Settings of a generation config that only `generate` applies.
-_LEFT_TO_GENERATE = (
-    "no_repeat_ngram_size", "min_length", "min_new_tokens", "suppress_tokens", "bad_words_ids",
-    "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "sequence_bias",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,8 @@ class Sampling:
     temperature: float
     seed: int  # which alone fixes the draws, whatever else is in the batch
     top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0  # as a share of the likeliest token's probability
 
 
 @dataclass
@@ -44,13 +44,16 @@ class Prompt:
     on_token: Callable[[int], bool] | None = None  # given each new token; False ends the answer
     on_end: Callable[[], None] | None = None  # called at once, while other answers may go on
     images: tuple[Picture, ...] = ()
+    repetition_penalty: float = 1.0  # as in transformers, for the prompt's and the answer's tokens
 
 
 class _Answer:
     """One answer as it grows."""
 
-    def __init__(self, prompt: Prompt, room: int, stop_ids: list[int]) -> None:
+    def __init__(self, prompt: Prompt, room: int, stop_ids: list[int], first: int | None) -> None:
+        """`first` is a token, such as a language code, that is forced and is not part of `ids`."""
         self.prompt, self._stop_ids = prompt, stop_ids
+        self.forced = first  # None once it has been written
         self.room = min(prompt.max_new_tokens, room)
         self.ids: list[int] = []
         self.is_done = self.room < 1
@@ -63,7 +66,11 @@ class _Answer:
     def add(self, token: int) -> None:
         if self.is_done:
             return
-        if token in self._stop_ids:
+        if self.forced is not None:
+            self.forced = None
+            self.room -= 1
+            self.is_done = self.room == 0
+        elif token in self._stop_ids:
             self.is_done, self.end_token = True, token
         else:
             self.ids.append(token)
@@ -88,40 +95,64 @@ def write(
     """Returns the tokens written after each prompt.
 
     Args:
+        stop_ids: The template's end tokens. Those of the generation config end an answer too.
         length_limit: The most tokens that the model takes.
         in_step: Whether all workers must call the model equally often.
         config: A generation config, in place of the model's own.
         images: Needed if a prompt has any.
     """
     config = config or model.generation_config
+    stop_ids = with_own_stops(stop_ids, config)
+    is_encoder_decoder = model.config.is_encoder_decoder
+    first = config.forced_bos_token_id if is_encoder_decoder else None
     answers = []
     for prompt in prompts:
-        used = 1 if model.config.is_encoder_decoder else len(prompt.ids)
+        used = 1 if is_encoder_decoder else len(prompt.ids)
         room = length_limit - used if length_limit else prompt.max_new_tokens
-        answers.append(_Answer(prompt, room, stop_ids))
-    is_greedy = not any(prompt.sampling for prompt in prompts)
-    if model.config.is_encoder_decoder and (config.num_beams or 1) > 1 and is_greedy:
-        _search_beams(model, answers, stop_ids, config, in_step)
-    elif _takes_our_loop(model, config) and not in_step:
-        _decode(model, answers, config.repetition_penalty or 1.0)
-    else:
-        _generate(model, answers, stop_ids, length_limit, config, in_step, images)
+        answers.append(_Answer(prompt, room, stop_ids, first))
+
+    # A prompt's way of decoding never depends on the other prompts of its batch.
+    has_beams = is_encoder_decoder and (config.num_beams or 1) > 1
+    searched, others = [], []
+    for answer in answers:
+        is_plain = not answer.prompt.sampling and answer.prompt.repetition_penalty == 1
+        (searched if has_beams and is_plain else others).append(answer)
+    if searched:
+        with _only_config(model, config):
+            _search_beams(model, searched, stop_ids, in_step)
+    if others and _takes_our_loop(model) and not in_step:
+        _decode(model, others)
+    elif others:
+        with _only_config(model, without_adjustments(config)):
+            _generate(model, others, stop_ids, length_limit, in_step, images)
+
     if keep_end_token:
         return [a.ids if a.end_token is None else [*a.ids, a.end_token] for a in answers]
     return [answer.ids for answer in answers]
 
 
-def without_adjustments(config: Any) -> Any:
-    """A generation config under which answers follow the model's own probabilities."""
-    plain = copy.deepcopy(config)
-    for key in _LEFT_TO_GENERATE:
-        setattr(plain, key, None)
-    plain.repetition_penalty = 1.0
-    return plain
+def _core(model: Any) -> Any:
+    """Return the transformers model, which PEFT may have wrapped."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _takes_our_loop(model: Any, config: Any) -> bool:
-    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+@contextmanager
+def _only_config(model: Any, config: Any) -> Iterator[None]:
+    """Have `generate` follow this config and no other.
+
+    Passing a config is not enough: `generate` fills in what that leaves unset from the model's own.
+    """
+    core = _core(model)
+    own = core.generation_config
+    core.generation_config = config
+    try:
+        yield
+    finally:
+        core.generation_config = own
+
+
+def _takes_our_loop(model: Any) -> bool:
+    core = _core(model)
     if core.config.is_encoder_decoder or core.config.get_text_config() is not core.config:
         return False
     usual = transformers.GenerationMixin.prepare_inputs_for_generation
@@ -129,7 +160,6 @@ def _takes_our_loop(model: Any, config: Any) -> bool:
     return (
         type(core).prepare_inputs_for_generation is usual
         and {"position_ids", "cache", "logits_to_keep"} <= arguments
-        and not any(getattr(config, key, None) for key in _LEFT_TO_GENERATE)
     )
 
 
@@ -145,7 +175,7 @@ def _pad(
     return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device)
 
 
-def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> None:
+def _decode(model: Any, answers: list[_Answer]) -> None:
     device = next(model.parameters()).device
     distinct = sorted({tuple(answer.prompt.ids) for answer in answers}, key=lambda x: (len(x), x))
     ids, mask = _pad([list(prompt) for prompt in distinct], 0, device, left=True)
@@ -153,10 +183,7 @@ def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> No
     row_of = {prompt: row for row, prompt in enumerate(distinct)}
     rows = [row_of[tuple(answer.prompt.ids)] for answer in answers]  # of the batch, by answer
     while True:
-        logits = logits[rows].float()
-        if repetition_penalty != 1:
-            _penalize(logits, answers, repetition_penalty)
-        _add_tokens(logits, answers)
+        _add_tokens(logits[rows].float(), answers, is_decoder=True)
         rows = [row for row, answer in zip(rows, answers, strict=True) if not answer.is_done]
         answers = [answer for answer in answers if not answer.is_done]
         if not answers:
@@ -170,18 +197,23 @@ def _decode(model: Any, answers: list[_Answer], repetition_penalty: float) -> No
         logits, cache = kv_cache.forward(model, ids, mask, cache)
 
 
-def _penalize(logits: Tensor, answers: list[_Answer], penalty: float) -> None:
-    """transformers' repetition penalty, in place."""
-    for row, answer in zip(logits, answers, strict=True):
-        seen = list({*answer.prompt.ids, *answer.ids})
-        row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+def _penalize(logits: Tensor, seen: list[int], penalty: float) -> None:
+    """Apply transformers' repetition penalty to one row of logits, in place."""
+    values = logits[seen]
+    logits[seen] = torch.where(values < 0, values * penalty, values / penalty)
 
 
-def _add_tokens(logits: Tensor, answers: list[_Answer]) -> list[int]:
+def _add_tokens(logits: Tensor, answers: list[_Answer], is_decoder: bool) -> list[int]:
     """Chooses each answer's next token from its row of `logits`."""
+    for row, answer in enumerate(answers):
+        if answer.prompt.repetition_penalty != 1:
+            seen = {*answer.ids, *(answer.prompt.ids if is_decoder else ())}
+            _penalize(logits[row], list(seen), answer.prompt.repetition_penalty)
     tokens = logits.argmax(-1)
     for row, answer in enumerate(answers):
-        if answer.prompt.sampling and not answer.is_done:
+        if answer.forced is not None:
+            tokens[row] = answer.forced
+        elif answer.prompt.sampling and not answer.is_done:
             tokens[row] = _sample(logits[row], answer.prompt.sampling, answer.draw())
     chosen: list[int] = tokens.tolist()
     for answer, token in zip(answers, chosen, strict=True):
@@ -190,27 +222,33 @@ def _add_tokens(logits: Tensor, answers: list[_Answer]) -> list[int]:
 
 
 def _sample(logits: Tensor, sampling: Sampling, uniform: float) -> Tensor:
-    """The token at which the cumulative probability passes a uniform draw."""
-    probs = ((logits - logits.max()) / max(sampling.temperature, 1e-6)).softmax(-1)
+    """Return the token at which the cumulative probability passes a uniform draw.
+
+    The cuts come in transformers' order: top_k, top_p, min_p.
+    """
+    logits = (logits - logits.max()) / max(sampling.temperature, 1e-6)
+    if sampling.top_k and sampling.top_k < len(logits):
+        least = logits.topk(sampling.top_k).values[-1]
+        logits = logits.masked_fill(logits < least, -torch.inf)
+    probs = logits.softmax(-1)
     if sampling.top_p < 1:
         ranked, order = probs.sort(descending=True, stable=True)
         is_beyond = ranked.cumsum(0) - ranked > sampling.top_p
         probs = probs.scatter(0, order, ranked.masked_fill(is_beyond, 0))
+    if sampling.min_p:
+        probs = probs.masked_fill(probs < sampling.min_p * probs.max(), 0)
     cumulative = probs.cumsum(0)
     token = torch.searchsorted(cumulative, uniform * cumulative[-1:], right=True)[0]
     return token.clamp(max=len(probs) - 1)
 
 
-def _search_beams(
-    model: Any, answers: list[_Answer], stop_ids: list[int], config: Any, in_step: bool
-) -> None:
+def _search_beams(model: Any, answers: list[_Answer], stop_ids: list[int], in_step: bool) -> None:
     """transformers' beam search. An answer's tokens are known only at its end."""
     device = next(model.parameters()).device
     ids, mask = _pad([answer.prompt.ids for answer in answers], stop_ids[0], device, left=False)
     written = model.generate(
         input_ids=ids,
         attention_mask=mask,
-        generation_config=config,
         do_sample=False,
         use_cache=True,
         max_new_tokens=max(1, *(answer.room for answer in answers)),
@@ -228,7 +266,6 @@ def _generate(
     answers: list[_Answer],
     stop_ids: list[int],
     length_limit: int | None,
-    config: Any,
     in_step: bool,
     images: "ImageProcessor | None",
 ) -> None:
@@ -239,12 +276,12 @@ def _generate(
     if is_decoder and length_limit and longest + room > length_limit:
         if len(answers) > 1 and not in_step:  # a long prompt would cut the other answers short
             for answer in answers:
-                _generate(model, [answer], stop_ids, length_limit, config, in_step, images)
+                _generate(model, [answer], stop_ids, length_limit, in_step, images)
             return
         room = length_limit - longest
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        tokens = _add_tokens(logits, answers)
+        tokens = _add_tokens(logits, answers, is_decoder)
         forced = torch.full_like(logits, -torch.inf)
         for row, answer in enumerate(answers):
             forced[row, stop_ids[0] if answer.is_done else tokens[row]] = 0
@@ -263,12 +300,11 @@ def _generate(
         input_ids=ids,
         attention_mask=mask,
         **shown,
-        generation_config=config,
         do_sample=False,
         num_beams=1,
+        forced_bos_token_id=None,  # `choose` forces it
         use_cache=True,
         max_new_tokens=max(1, room),
-        repetition_penalty=config.repetition_penalty or 1.0,
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         logits_processor=transformers.LogitsProcessorList([choose]),

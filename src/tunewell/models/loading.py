@@ -13,8 +13,7 @@ from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
 from tunewell.errors import Refused, listed, plural
 from tunewell.job.schema import Job
-from tunewell.models import adapters, parts, quantized
-from tunewell.models.generation_config import adapt_generation, generation_config
+from tunewell.models import adapters, generation_config, parts, quantized
 from tunewell.models.heads import CLASSIFIER
 from tunewell.models.spec import ModelSpec
 from tunewell.models.untrained import untrained_chat_tokens
@@ -71,7 +70,7 @@ def for_training(
         if spec.head.output == "pooled":
             _set_problem(model.config, targets.kind)
     if spec.head.is_generative:
-        adapt_generation(adapters.core_of(model).generation_config, job)
+        adapters.core_of(model).generation_config = generation_config.for_training(spec, job)
     if lora and not spec.source.base:
         rows = spec.added_ids + _untrained_rows(model, spec)
         model = adapters.add(model, spec, lora, new, seed, rows)
@@ -142,8 +141,6 @@ def for_inference(
         model, new = _from_pretrained(spec, dtype, _config(spec, None))
     if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
-        if spec.head.is_generative:
-            model.generation_config = generation_config(spec)
         return adapters.attach(model, spec).eval()
     if spec.head.output == "embedding":
         new = {name for name in new if "pooler" not in name}

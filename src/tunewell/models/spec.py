@@ -1,7 +1,6 @@
 """All that is known of a model without its weights: configuration, tokenizer, size and limits."""
 
 import copy
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,6 +26,11 @@ if TYPE_CHECKING:
     from tunewell.models.images import ImageProcessor
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
+# What any tokenizer may read, beside the vocabulary files that its class names.
+_TOKENIZER_FILES = (
+    "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.model", "tekken.json",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,9 @@ class ModelSpec:
             )
         self.head = self._choose_head(head)
         self.tokenizer = self._load_tokenizer()
+        # The source's and the target's language code, if the tokenizer was saved with them.
+        settings = getattr(self.tokenizer, "init_kwargs", {})
+        self.saved_languages = (settings.get("src_lang"), settings.get("tgt_lang"))
         if self.head.is_generative:
             self._require_generative()
         if self.head.output == "masked" and self.tokenizer.mask_token is None:
@@ -288,20 +295,30 @@ class ModelSpec:
         self.added_ids += self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(new)))
 
     def tokenizer_fingerprint(self) -> str:
+        """Hash all that decides a text's tokens: the tokenizer's files, and what a job changes."""
         tokenizer = self.tokenizer
         if tokenizer is None:
             return ""
+        digest = xxhash.xxh3_128()
+        folder = self.source.folder_with("tokenizer_config.json")
+        for name in sorted({*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}):
+            if (folder / name).is_file():
+                digest.update(name.encode() + (folder / name).read_bytes())
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             backend.no_truncation()  # left behind by the last call
             backend.no_padding()
-            content = backend.to_str()
-        else:
-            content = json.dumps(
-                [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs], default=str
-            )
-        about = [tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.truncation_side,
-                 tokenizer.model_input_names, transformers.__version__]  # fmt: skip
-        return xxhash.xxh3_128_hexdigest((content + repr(about)).encode())
+            digest.update(backend.to_str().encode())
+        settings = [
+            type(tokenizer).__name__,
+            transformers.__version__,
+            tokenizer.added_tokens_decoder,
+            tokenizer.special_tokens_map,
+            tokenizer.chat_template,
+            tokenizer.truncation_side,
+            tokenizer.model_input_names,
+        ]
+        digest.update(repr(settings).encode())
+        return digest.hexdigest()
 
 
 def first_position(model: Any) -> int:

@@ -25,7 +25,7 @@ from tunewell.job import defaults, zero
 from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.job.values import count_of
-from tunewell.models import adapters
+from tunewell.models import adapters, languages
 from tunewell.models import size as sizes
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.inputs import Inputs
@@ -122,6 +122,8 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     """
     job, data = inputs.job, inputs.job.data
     spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code, job.version)
+    if spec.head.is_generative:
+        languages.resolve_for_training(spec, data, is_new=expected is None)
     task, task_for = _build_tasks(inputs, spec)
     if job.lora:
         job.lora = adapters.settle(job.lora, spec)

@@ -191,9 +191,12 @@ class Task:
     def own_keys(cls) -> list[str]:
         if cls.head.output == "pooled":
             return ["data.label_type", "data.label_separator", *cls.keys]
+        keys = list(cls.keys)
+        if cls.head.is_generative:
+            keys += ["data.source_language", "data.target_language"]
         if cls.head.is_generative and cls.has_predictions:
-            return ["eval.samples", "eval.turns", "eval.beams", *cls.keys]
-        return list(cls.keys)
+            keys += ["eval.samples", "eval.turns", "eval.beams"]
+        return keys
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -416,11 +419,6 @@ class Task:
     def lost_of_prompt(self, cells: Cells) -> int:
         """How many tokens `prompt_ids` has cut away."""
         return 0
-
-    @property
-    def answer_opening(self) -> str:
-        """What a language model writes before any answer, without special tokens."""
-        return ""
 
     def read_answer(self, ids: list[int]) -> dict[str, Any]:
         """The result for what a language model has written."""

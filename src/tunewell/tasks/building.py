@@ -5,6 +5,7 @@ from tunewell.data.columns import Roles
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
+from tunewell.models import languages
 from tunewell.models.source import locate
 from tunewell.models.spec import ImageSettings, ModelSpec
 from tunewell.tasks.base import Task
@@ -50,6 +51,8 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
         )
     if spec.head.reads_text:
         spec.add_tokens(data.added_tokens or [])
+    if spec.head.is_generative:
+        languages.set_languages(spec, data)
     task_class.configure(job, spec, {role: names for r in sources for role, names in r.items()})
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.models import fast
 from tunewell.models.batch import Batch
-from tunewell.models.generation import Prompt, Sampling, without_adjustments, write
+from tunewell.models.generation import Prompt, Sampling, write
 from tunewell.models.generation_config import with_own_stops
 from tunewell.models.network import Network
 from tunewell.tasks.base import Runner
@@ -70,7 +70,6 @@ class OwnSampler:
                 self.length_limit,
                 in_step=network.in_step,
                 keep_end_token=True,
-                config=without_adjustments(network.core.generation_config),
             )
         rows = [
             [ids[-1] not in stop_ids, *ids, *[PADDING] * (self.max_new_tokens - len(ids))]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +15,7 @@ from tunewell.data.columns import Header, Roles
 from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.messages import IMAGE, Leftovers
+from tunewell.data.messages import Leftovers
 from tunewell.data.order import permutation
 from tunewell.data.remarks import MAX_UNREAD
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
@@ -75,7 +73,9 @@ class Sft(Task):
 
     def _install_template(self) -> Template:
         data, prefix = self.job.data, self.tokenize.prefix
-        template = choice.install(self.tokenizer, data.template, data.template_args, prefix)
+        template = choice.install(
+            self.tokenizer, data.template, data.template_args, prefix, data.prompt_prefix
+        )
         prompt = template.prompt(Conversation([{"role": "user", "content": "?"}]))
         if data.template != "auto" and not prompt.startswith(prefix):
             warn(f"The template doesn't open with {prefix}, which this model expects.")
@@ -244,7 +244,7 @@ class Sft(Task):
 
     def render(self, conversation: Conversation) -> list[Text]:
         texts, question = (
-            self._replies.render(self._prefixed(conversation)),
+            self._replies.render(conversation),
             conversation.question(),
         )
         learns_all = self.job.data.loss_on == "all" and not self.spec.config.is_encoder_decoder
@@ -252,18 +252,6 @@ class Sft(Task):
             Text(as_text(each.text, "conversation"), None if learns_all else each.spans, question)
             for each in texts
         ]
-
-    def _prefixed(self, conversation: Conversation) -> Conversation:
-        """With `data.prompt_prefix` before the user's first turn."""
-        prefix, messages = self.job.data.prompt_prefix, list(conversation.messages)
-        first = next((n for n, turn in enumerate(messages) if turn["role"] == "user"), None)
-        if not prefix or first is None:
-            return conversation
-        content = messages[first]["content"]
-        text = re.sub(f"^(?:{IMAGE})*", "", content)  # images stay in front
-        content = content.removesuffix(text) + prefix + text
-        messages[first] = messages[first] | {"content": content}
-        return replace(conversation, messages=messages)
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
         label_columns = self.roles.get("label", [])
@@ -310,7 +298,7 @@ class Sft(Task):
             return super().prompt(cells, chunk)
         conversation = conversation_of(cells, answered=False, takes_images=True)
         image_tokens = self._image_tokens if conversation.images else None
-        texts = [Text(self.template.prompt(self._prefixed(conversation)), [], "")]
+        texts = [Text(self.template.prompt(conversation), [], "")]
         if image_tokens is None:
             self._without_images(texts)
             return super().prompt(cells, chunk)
@@ -325,14 +313,8 @@ class Sft(Task):
 
     def _prompt_text(self, cells: Cells) -> str:
         if self.template:
-            return self.template.prompt(self._prefixed(conversation_of(cells, answered=False)))
+            return self.template.prompt(conversation_of(cells, answered=False))
         return joined(cells["text"], "text").removeprefix(self.tokenize.prefix)
-
-    @property
-    def answer_opening(self) -> str:
-        if self.template is None or self.answers is None:
-            return ""
-        return self.template.special.sub("", self.answers.opening).lstrip(" ")
 
     def read_answer(self, ids: list[int]) -> dict[str, Any]:
         if self.answers is None or self.spec.config.is_encoder_decoder:

@@ -96,6 +96,7 @@ class Model:
         else:
             self._model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder)
         self._generation = transformers.GenerationConfig.from_pretrained(folder)
+        self._model.get_base_model().generation_config = self._generation  # PEFT loads the base's
 
     def predict(self, texts: Any, params: dict[str, Any] | None = None) -> Any:
         """`texts` is a string, a list of them, or a DataFrame that has them in its first column."""
@@ -126,7 +127,7 @@ class Model:
         max_length = getattr(config, "max_position_embeddings", start + MAX_NEW_TOKENS)
         tokens = self._model.generate(
             **inputs,
-            eos_token_id=self._generation.eos_token_id,
+            do_sample=False,
             max_new_tokens=max(1, min(MAX_NEW_TOKENS, max_length - start)),
         )
         return str(self._tokenizer.decode(tokens[0, start:], skip_special_tokens=True))

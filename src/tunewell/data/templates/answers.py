@@ -20,6 +20,7 @@ from tunewell.data.templates.render import (
 from tunewell.data.templates.replies import written_as
 
 _NAME = r"[\w.-]+"
+_SPACE = r"\s*"
 _ARGUMENTS = {"KEY1": "TEXT1", "KEY2": 24680, "KEY3": "TEXT3"}
 _LEAD = 8  # characters before a function's name, by which a call is recognised
 
@@ -28,16 +29,26 @@ class Answers:
     def __init__(self, template: Template) -> None:
         self._template = template
         self.opening, _, self._closing = self._written(MARKED_REPLY).partition(MARKER)
-        thinking = self._written(MARKED_REPLY | {"reasoning": THOUGHT}).partition(MARKER)[0]
-        before, has_thought, after = thinking.partition(THOUGHT)
-        self._thinking, self._opens_thinking = None, before
-        if has_thought and after.strip():
-            pattern = f"{_loosely(before)}(.*?){_loosely(after)}"
-            self._thinking = re.compile(pattern, re.DOTALL)
         call = call_of("FUNCTION", _ARGUMENTS)
         once = self._written(call).removeprefix(self.opening)
         twice = self._written(call | {"tool_calls": call["tool_calls"] * 2})
         self._calls = _CallFormat(once, twice) if "FUNCTION" in once and "TEXT3" in once else None
+
+        self._reasoning = self._learn_reasoning(call)
+
+    def _learn_reasoning(self, call: dict[str, Any]) -> "_ReasoningFormat | None":
+        """Some templates close the reasoning differently before a call, or print it only there."""
+        lead = self._calls.lead if self._calls else ""
+        opening, closings = "", {}
+        for reply, follower in ((MARKED_REPLY, MARKER), (call, lead)):
+            written = self._written(reply | {"reasoning": THOUGHT})
+            before, _, after = written.partition(THOUGHT)
+            closing = after.partition(follower)[0] if follower and follower in after else ""
+            if closing.strip() and not closings:
+                opening, closings = before, {closing: ""}
+            elif closing.strip():
+                closings.setdefault(closing, lead)
+        return _ReasoningFormat(opening, closings) if closings else None
 
     def _written(self, reply: dict[str, Any]) -> str:
         text = written_as(self._template, [QUESTION, reply])
@@ -45,30 +56,36 @@ class Answers:
         return text.removesuffix(stop)
 
     def read(self, written: str) -> dict[str, Any]:
-        """Returns `text`, and any `reasoning` and `tool_calls`. `written` keeps special tokens."""
+        """Return `text`, and any `reasoning` and `tool_calls`. `written` keeps special tokens.
+
+        If the model was stopped before its answer began, `text` is empty.
+        """
         result: dict[str, Any] = {}
-        thinking = self._thinking.match(written) if self._thinking else None
-        if thinking:
-            written = written[thinking.end() :]
-            if thinking[1].strip():
-                result["reasoning"] = thinking[1].strip()
+        if self._reasoning:
+            reasoning, written = self._reasoning.split(written)
+            reasoning = self._template.special.sub("", reasoning).strip()
+            if reasoning:
+                result["reasoning"] = reasoning
+        return self._read_after_reasoning(written) | result
+
+    def _read_after_reasoning(self, written: str) -> dict[str, Any]:
+        if self.opening.startswith(written):  # it was stopped within the opening
+            return {"text": ""}
         written = written.removeprefix(self.opening).removesuffix(self._closing)
         text, calls = self._calls.split(written) if self._calls else (written, [])
         if calls:
-            result["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-            text = text.strip()
-        elif self._calls and self._calls.is_in(written):
-            return {"text": written} | result  # a broken call is shown as it is
-        return {"text": self._template.special.sub("", text).strip(" ")} | result
+            return {
+                "text": self._template.special.sub("", text).strip(),
+                "tool_calls": [{"type": "function", "function": call} for call in calls],
+            }
+        if self._calls and self._calls.is_in(written):
+            return {"text": written}  # a broken call is shown as it is
+        return {"text": self._template.special.sub("", text).strip(" ")}
 
     def read_unfinished(self, written: str) -> str:
         """Returns the `text` so far, without what may yet turn out to be reasoning or a call."""
-        if (
-            self._thinking
-            and not self._thinking.match(written)
-            and _agree(written, self._opens_thinking)
-        ):
-            return ""
+        if self._reasoning:
+            written = self._reasoning.split(written)[1]
         if self.opening.startswith(written):
             return ""
         lead = self._calls.lead if self._calls else ""
@@ -76,18 +93,55 @@ class Answers:
             [match.start() for match in re.finditer(re.escape(lead[0]), written)] if lead else []
         )
         end = next((start for start in starts if _agree(written[start:], lead)), len(written))
-        return str(self.read(written[:end])["text"])
+        return str(self._read_after_reasoning(written[:end])["text"])
 
 
 def _agree(first: str, second: str) -> bool:
     """Whether either text begins with the other, apart from white space."""
-    shorter, longer = sorted(("".join(first.split()), "".join(second.split())), key=len)
+    shorter, longer = sorted((_without_space(first), _without_space(second)), key=len)
     return longer.startswith(shorter)
+
+
+def _without_space(text: str) -> str:
+    return "".join(text.split())
 
 
 def _loosely(text: str) -> str:
     """A pattern for a text in which white space may vary."""
     return r"\s*" + "".join(rf"{re.escape(word)}\s*" for word in text.split())
+
+
+class _ReasoningFormat:
+    """How a template marks the start and the end of the reasoning."""
+
+    def __init__(self, opening: str, closings: dict[str, str]) -> None:
+        """Take the marks as the template prints them.
+
+        Args:
+            opening: It is empty if the template's prompt has opened the reasoning already.
+            closings: Each with the text that must follow it, if any. The usual one comes first.
+        """
+        self._opening, self._closing = opening, next(iter(closings))
+        self._opens = re.compile(_loosely(opening))
+        patterns = [
+            f"{_loosely(closing).removeprefix(_SPACE)}(?={_loosely(follower)})"
+            for closing, follower in closings.items()
+        ]
+        self._closes = re.compile("|".join(patterns))
+
+    def split(self, written: str) -> tuple[str, str]:
+        """Return the reasoning and what follows it. Reasoning that is never closed is cut off."""
+        opening = self._opens.match(written)
+        if not opening:
+            is_within_opening = _without_space(self._opening).startswith(_without_space(written))
+            return "", "" if is_within_opening else written
+        rest = written[opening.end() :]
+        closing = self._closes.search(rest)
+        if closing:
+            return rest[: closing.start()], rest[closing.end() :]
+        mark = self._closing.strip()
+        begun = next((mark[:n] for n in range(len(mark), 0, -1) if rest.endswith(mark[:n])), "")
+        return rest.removesuffix(begun), ""
 
 
 class _CallFormat:
@@ -102,7 +156,7 @@ class _CallFormat:
         later = after_call.rpartition("FUNCTION")[0] if "FUNCTION" in after_call else self._before
         leads = "|".join(re.escape(text[-_LEAD:]) for text in (self._before, later[-2:]))
         self._start = re.compile(rf"(?:{leads})({_NAME})(?={re.escape(after[0])})")
-        opening = _loosely(self._before).removeprefix(r"\s*")
+        opening = _loosely(self._before).removeprefix(_SPACE)
         self._opening = re.compile(opening.replace("FUNCTION", _NAME))  # some name it twice
         self._first_key: re.Pattern[str] | None = None
         self._pair: re.Pattern[str] | None = None

@@ -5,6 +5,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from tunewell.data.templates.prompt_prefix import with_prompt_prefix
 from tunewell.data.templates.render import Template
 from tunewell.errors import Refused, first_line, nearest, quoted
 from tunewell.job.paths import TEMPLATES
@@ -23,7 +24,13 @@ def default_for(tokenizer: Any, literal_prompts: bool) -> str:
     return "plain" if literal_prompts else "instruction-answer"
 
 
-def install(tokenizer: Any, choice: str, arguments: dict[str, Any], prefix: str) -> Template:
+def install(
+    tokenizer: Any,
+    choice: str,
+    arguments: dict[str, Any],
+    prefix: str,
+    prompt_prefix: str | None = None,
+) -> Template:
     """Makes a template the tokenizer's `chat_template`, and returns it ready to render.
 
     Args:
@@ -31,6 +38,7 @@ def install(tokenizer: Any, choice: str, arguments: dict[str, Any], prefix: str)
         choice: "auto", a built-in template's name, or a Jinja file.
         arguments: Variables to set at the template's top.
         prefix: What the tokenizer puts before a text by itself, usually BOS or nothing.
+        prompt_prefix: What goes before the user's first turn. None keeps any that the template has.
     """
     if choice == "auto":
         source = tokenizer.get_chat_template()
@@ -49,6 +57,8 @@ def install(tokenizer: Any, choice: str, arguments: dict[str, Any], prefix: str)
                 f"data.template_args: {quoted(name)} is not a variable's name. Rename it."
             )
         source = f"{{%- set {name} = {_literal(value)} -%}}{{{{- '' }}}}{source}"
+    if prompt_prefix is not None:
+        source = with_prompt_prefix(source, prompt_prefix)
     tokenizer.chat_template = source
     template = Template(tokenizer, choice)
     if not template.ends_replies:
