@@ -1,7 +1,6 @@
 """Rows given from Python are written to a file, so that the run can be resumed without them."""
 
 import base64
-import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,8 +10,6 @@ from typing import Any
 from tunewell.data.images import references
 from tunewell.errors import Refused
 from tunewell.job.schema import SOURCES, Source
-
-PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def is_rows(value: Any) -> bool:
@@ -130,9 +127,9 @@ def _with_absolute_paths(cell: Any, is_image: bool) -> Any:
 
 def _to_json(value: Any) -> Any:
     if hasattr(value, "getbands"):  # Pillow's image
-        file = io.BytesIO()
-        value.save(file, "PNG" if value.mode in PNG_MODES else "TIFF", exif=value.getexif())
-        return {"bytes": base64.b64encode(file.getvalue()).decode()}
+        from tunewell.data.images import decoding
+
+        return {"bytes": base64.b64encode(decoding.encode(value)).decode()}
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's

@@ -7,9 +7,10 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from tunewell.console import short_path, warn
+from tunewell.console import say, short_path, warn
 from tunewell.data import hub
 from tunewell.data.formats import SourceFile, conll, images, text
+from tunewell.data.images import folders
 from tunewell.data.rows import MAX_ROW_CHARACTERS
 from tunewell.data.splits import choose_split, usual_split
 from tunewell.errors import Refused, listed, nearest, quoted
@@ -68,20 +69,25 @@ def holds_images(folder: Path) -> bool:
     return len(others) < len(names) and not tables
 
 
-def _image_splits(folder: Path) -> list[str]:
-    """The subfolders of a folder of images, if they are its splits and not its classes."""
-    names = sorted(path.name for path in folder.glob("[!._]*") if path.is_dir())
-    usual = {usual_split(names, split) for split in ("train", "eval", "test")}
-    are_splits = usual_split(names, "train") and set(names) <= usual
-    return names if are_splits and holds_images(folder) else []
+def _image_splits(folder: Path) -> dict[str, Path]:
+    """Returns the folders of "train", "eval" and "test", if a folder of images has splits."""
+    if not holds_images(folder):
+        return {}
+    root = folders.unwrap(folder)
+    return {split: root / name for split, name in folders.find_splits(root).items()}
 
 
 def _image_folder(folder: Path, chosen: str | None, split: str) -> Path:
-    """The split's folder, or its table of metadata as the `datasets` library reads one."""
-    available = _image_splits(folder)
-    if available:
-        folder /= choose_split(short_path(folder), available, chosen, split)
-    return min(folder.glob("metadata.*"), default=folder)
+    """Returns the folder that holds a split's classes, or its table of metadata."""
+    root = folders.unwrap(folder)
+    splits = folders.find_splits(root)
+    if splits:
+        available = folders.subfolders(root)
+        if chosen not in available:
+            chosen = splits.get(folders.split_named(chosen or split) or "", chosen)
+        root /= choose_split(short_path(folder), available, chosen, split)
+        root = folders.unwrap(root, is_split=True)
+    return folders.metadata_of(root) or root
 
 
 def _documents_in(folder: Path) -> list[Path]:
@@ -109,14 +115,31 @@ def other_splits(source: Source) -> dict[str, Source]:
         return {}
     if (folder / "dataset_dict.json").is_file():
         available = _listed_in(folder / "dataset_dict.json", "splits")
+        names = {split: usual_split(available, split) for split in ("eval", "test")}
     else:
-        available = _image_splits(folder)
-    sources = {}
-    for split in ("eval", "test"):
-        name = usual_split(available, split)
-        if name:
-            sources[split] = Source.model_validate({"path": source.path, "split": name})
-    return sources
+        names = dict(_labelled_image_splits(folder))
+    return {
+        split: Source.model_validate({"path": source.path, "split": name})
+        for split, name in names.items()
+        if name and split != "train"
+    }
+
+
+def _labelled_image_splits(folder: Path) -> dict[str, str]:
+    """Returns the names of the splits that have labels, and says which folders are left out."""
+    splits = _image_splits(folder)
+    names = {
+        split: path.name
+        for split, path in splits.items()
+        if split == "train" or folders.has_labels(folders.unwrap(path, is_split=True))
+    }
+    if "train" in splits:
+        unused = [n for n in folders.subfolders(splits["train"].parent) if n not in names.values()]
+        if unused:
+            say(
+                f"{short_path(folder)}: only labelled splits are read, and not {listed(unused, 3)}."
+            )
+    return names
 
 
 def _ending(path: Path) -> str:

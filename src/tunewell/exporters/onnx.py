@@ -17,7 +17,6 @@ from tunewell.data.examples import Example
 from tunewell.data.steps import micro_batches
 from tunewell.errors import Refused
 from tunewell.exporters.trained_model import copy_processor_files
-from tunewell.files import write_json
 from tunewell.models import adapters, loading, sentences
 from tunewell.models.spec import ModelSpec
 
@@ -112,7 +111,7 @@ def _write_tokenizer(folder: Path, spec: ModelSpec, max_length: int) -> None:
     backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     if spec.head.output == "embedding":
-        write_json(folder / sentences.SETTINGS, spec.sentences.settings)
+        spec.sentences.write_settings(folder)
         if spec.sentences.lower_case:
             steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
             backend.normalizer = normalizers.Sequence(steps)

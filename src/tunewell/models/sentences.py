@@ -51,7 +51,7 @@ class Layout:
         return [modes] if isinstance(modes, str) else list(modes)
 
     def prefixes(self) -> tuple[str, str]:
-        """For queries and for passages."""
+        """Returns the prefixes for queries and for passages."""
         prompts = self.settings.get("prompts") or {}
         default = prompts.get(self.settings.get("default_prompt_name")) or ""
         query = prompts.get("query")
@@ -59,12 +59,27 @@ class Layout:
         return query or default, passage or default
 
     def set_prefixes(self, query: str, passage: str) -> None:
-        if (query, passage) != self.prefixes():
-            prompts = self.settings.get("prompts") or {}
-            same = dict.fromkeys({"passage", "corpus"} & set(prompts), passage)
-            self.settings["prompts"] = prompts | same | {"query": query, "document": passage}
-            if not (query and passage):
-                self.settings["default_prompt_name"] = None
+        """Records the prefixes so that each of sentence-transformers' methods applies them.
+
+        `encode_query` and `encode_document` read the prompts "query" and "document" alone, and
+        take a missing one to be empty. `encode` reads the default prompt.
+        """
+        prompts = self.settings.get("prompts") or {}
+        if not (query or passage or any(prompts.values())):
+            return
+        synonyms = dict.fromkeys(sorted({"passage", "corpus"} & set(prompts)), passage)
+        prompts = prompts | synonyms | {"query": query, "document": passage}
+        default = self.settings.get("default_prompt_name")
+        if not (query and passage):
+            default = None
+        elif (default or query == passage) and prompts.get(default) not in (query, passage):
+            default = "query"
+        self.settings |= {"prompts": prompts, "default_prompt_name": default}
+
+    def write_settings(self, folder: Path) -> None:
+        """Writes the prompts and the similarity, which is the cosine that training has used."""
+        self.set_prefixes(*self.prefixes())
+        write_json(folder / SETTINGS, self.settings | {"similarity_fn_name": "cosine"})
 
 
 def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
@@ -123,7 +138,7 @@ def write(folder: Path, layout: Layout, weights: dict[str, Tensor]) -> None:
         for n, (path, kind) in enumerate(kinds_by_path.items())
     ]
     write_json(folder / "modules.json", listing)
-    write_json(folder / SETTINGS, layout.settings | {"similarity_fn_name": "cosine"})
+    layout.write_settings(folder)
     write_json(
         folder / TRANSFORMER,
         {"max_seq_length": layout.max_length, "do_lower_case": layout.lower_case},

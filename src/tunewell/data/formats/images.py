@@ -18,11 +18,16 @@ def files_in(folder: Path) -> list[str]:
     """Lists all but what systems and publishers leave in a folder, relative to it and sorted."""
     names = []
     for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not _LITTER.fullmatch(name)]
+        folders[:] = [name for name in folders if not is_litter(name)]
         inside = Path(parent).relative_to(folder)
-        kept = (name for name in files if not _LITTER.fullmatch(name))
+        kept = (name for name in files if not is_litter(name))
         names += [str(inside / n) for n in kept if is_image(n) or not _ABOUT.fullmatch(n)]
     return sorted(names)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or a folder is one that operating systems leave behind."""
+    return _LITTER.fullmatch(name) is not None
 
 
 def is_image(name: str) -> bool:
