@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tunewell.cli import results
 from tunewell.cli.common import AsJson, group, report, reporting_errors
 
 app = group("Ray clusters, on Kubernetes or on this machine.")
@@ -62,4 +63,6 @@ def delete(name: Name, namespace: Namespace = None, as_json: AsJson = False) -> 
         from tunewell import cluster
 
         cluster.delete(name, namespace=namespace)
-        print(json.dumps({"name": name, "state": "deleted"}) if as_json else f"Deleted {name}.")
+        results.show(
+            json.dumps({"name": name, "state": "deleted"}) if as_json else f"Deleted {name}."
+        )

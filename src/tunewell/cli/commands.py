@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import tunewell
-from tunewell.cli import clusters, completion
+from tunewell.cli import clusters, completion, results
 from tunewell.cli.common import AsJson, by_purpose, group, report, reporting_errors
 from tunewell.errors import Refused, nearest
 
@@ -89,7 +89,7 @@ def _api() -> Iterator[ModuleType]:
 
 def _report_run(api: ModuleType, run: Any, as_json: bool) -> None:
     if as_json and os.environ.get("RANK", "0") == "0":  # under torchrun, once
-        print(json.dumps(api.status(run) | run.summary, indent=2))
+        results.show(json.dumps(api.status(run) | run.summary, indent=2))
 
 
 def _job_words(context: typer.Context, words: list[str] | None) -> list[str]:
@@ -126,7 +126,7 @@ def train(
             return
         submission = api.dry_run(*words)
         if "script" in submission and not as_json:
-            print(submission["script"].rstrip())
+            results.show(submission["script"].rstrip())
         else:
             report(submission, as_json, "submission")
 
@@ -252,13 +252,15 @@ def predict(
             if as_json:
                 held.append(result)
             elif not to:
-                print(json.dumps(result, default=as_text), flush=True)
+                results.show(json.dumps(result, default=as_text))
 
         decoding = Decoding(max_new_tokens, temperature, top_p, seed)
         options = Options(keep or (), top_k, decoding, side, streams=not (to or as_json))
+        # A bar would draw over results that go to the same terminal.
+        options.shows_progress = not results.go_to_terminal()
         predict_rows(run, data, overrides or (), options, to, Path(output), show)
         if as_json:
-            print(json.dumps(held, default=as_text), flush=True)
+            results.show(json.dumps(held, default=as_text))
 
 
 @app.command()
@@ -353,7 +355,7 @@ def push(
     """Upload a run's model and its card to the Hub."""
     with _api() as api:
         address = api.push(run, repo, private=not public, output=output)
-        print(json.dumps({"url": address}) if as_json else address)
+        results.show(json.dumps({"url": address}) if as_json else address)
 
 
 @app.command("report")
@@ -365,7 +367,7 @@ def write_report(
     """Write a run's report page. Several runs are compared."""
     with _api() as api:
         file = api.report(*runs, output=output)
-        print(json.dumps({"path": str(file)}) if as_json else file)
+        results.show(json.dumps({"path": str(file)}) if as_json else file)
 
 
 @app.command("list")
@@ -406,10 +408,10 @@ def logs(
     with _api() as api:
         lines = api.logs(run, follow=follow, output=output)
         if as_json:
-            print(json.dumps(list(lines), indent=2), flush=True)
+            results.show(json.dumps(list(lines), indent=2))
             return
         for line in lines:
-            print(line, flush=True)
+            results.show(line)
 
 
 @app.command()
@@ -433,10 +435,12 @@ def import_file(
     with _api() as api:
         imported = api.import_(file, devices=devices)
         if as_json:
-            print(json.dumps(imported, indent=2))
+            results.show(json.dumps(imported, indent=2))
             return
-        print(imported["text"].rstrip())
-        if not sys.stdout.isatty():  # the job goes to a file, where its comments would go unseen
+        results.show(imported["text"].rstrip())
+        if (
+            not results.go_to_terminal()
+        ):  # the job goes to a file, where its comments would go unseen
             lines = imported["text"].splitlines()
             remarks = [line.removeprefix("# ") for line in lines if line.startswith("# ")]
             print(*remarks, sep="\n", file=sys.stderr)
@@ -446,4 +450,4 @@ def import_file(
 def schema(as_json: AsJson = True) -> None:
     """Print the job file's JSON Schema, for editors."""
     with _api() as api:
-        print(json.dumps(api.schema(), indent=2))
+        results.show(json.dumps(api.schema(), indent=2))

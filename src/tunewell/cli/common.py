@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from tunewell.cli import results
 from tunewell.errors import Failed, Interrupted, Refused
 
 EXIT_STATUS = {Failed: 1, Refused: 2, Interrupted: 3}
@@ -51,18 +51,17 @@ def group(
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Gives each way of ending its message and exit status."""
+    """Gives each way of ending its message and exit status, and keeps standard output clean."""
     from tunewell.console import printable
 
     try:
-        yield
-        sys.stdout.flush()  # while a failure can still be reported
+        with results.reserved():
+            yield
     except (Failed, Refused, Interrupted) as error:
         print(printable(str(error)), file=sys.stderr)
         raise typer.Exit(EXIT_STATUS[type(error)]) from None
     except OSError as error:  # a run reports its own faults
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            _drop_unwritten_output()
             where = error.filename or "The output"
             print(f"{where} can't be written: {error.strerror}. Free some space.", file=sys.stderr)
             raise typer.Exit(EXIT_STATUS[Failed]) from None
@@ -73,21 +72,13 @@ def reporting_errors() -> Iterator[None]:
         raise typer.Exit(EXIT_STATUS[Refused]) from None
 
 
-def _drop_unwritten_output() -> None:
-    """Or Python would try again as it exits, and print a complaint of its own."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def report(value: Any, as_json: bool, layout: str) -> None:
     """Prints a value as JSON, or as the function of `views` named `layout` writes it."""
     from tunewell.cli import views
     from tunewell.console import printable
 
     if as_json:
-        print(json.dumps(value, indent=2))
+        results.show(json.dumps(value, indent=2))
     else:
         view = getattr(views, layout)
-        print(printable(view(value)))
+        results.show(printable(view(value)))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from tunewell.cli import results
 from tunewell.console import printable
 from tunewell.errors import Refused
 
@@ -30,9 +31,9 @@ def talk(answer: Callable[..., Iterator[str]]) -> None:
         try:
             with suppress(KeyboardInterrupt):
                 for piece in answer(message, shown):
-                    print(printable(piece), end="", flush=True)
+                    results.show(printable(piece), end="")
         except Refused as error:
             if not at_terminal:
                 raise
             print(error, file=sys.stderr)
-        print(flush=True)
+        results.show()

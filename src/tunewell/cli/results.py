@@ -1,0 +1,64 @@
+"""Keeps standard output for a command's results, which another program may be parsing.
+
+Whatever else is printed goes to standard error: by a user's reward, metric, callback or task, by
+a library, by native code or by a subprocess.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
+
+STANDARD_OUTPUT = 1
+STANDARD_ERROR = 2
+_stream: TextIO | None = None  # the original standard output, once it is reserved
+
+
+def _reserve_descriptor() -> None:
+    """Moves the original standard output to a descriptor of its own, and points 1 at the errors.
+
+    This is never undone, since threads, exit handlers and C's buffers write after a command ends.
+    """
+    global _stream
+    sys.stdout.flush()
+    _stream = os.fdopen(
+        os.dup(STANDARD_OUTPUT), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors
+    )
+    os.dup2(STANDARD_ERROR, STANDARD_OUTPUT)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+@contextmanager
+def reserved() -> Iterator[None]:
+    """Within the block, only `show` reaches standard output."""
+    global _stream
+    if sys.stdout is sys.__stdout__ and sys.stdout is not None and sys.stderr is not None:
+        if _stream is None:
+            _reserve_descriptor()
+        yield
+        return
+    # The caller has replaced sys.stdout, and the process's descriptors are not ours to change.
+    earlier, _stream = _stream, sys.stdout
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _stream = earlier
+
+
+def show(text: object = "", end: str = "\n") -> None:
+    """Prints a result. It is flushed at once, while a failure can still be reported."""
+    stream = _stream or sys.stdout
+    try:
+        print(text, end=end, file=stream, flush=True)
+    except OSError:
+        # Drop what is unwritten, or Python would try again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
+
+
+def go_to_terminal() -> bool:
+    """Whether the results are shown to a person, rather than written to a file or a pipe."""
+    stream = _stream or sys.stdout
+    return stream is not None and stream.isatty()
