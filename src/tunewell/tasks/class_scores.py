@@ -20,8 +20,8 @@ def evaluate(
         predicted = logits[:, 0]
         evaluation, badness = metrics.numbers(true, predicted), np.abs(predicted - true)
     elif kind == "single":
-        predicted = logits.argmax(1)
-        confidence = decisions.probabilities(logits, kind).max(1)
+        predicted = decisions.in_blocks(lambda block: block.argmax(1), logits)
+        confidence = decisions.confidences(logits)
         evaluation, badness = (
             metrics.one_label(true, predicted, names),
             confidence * (predicted != true),
@@ -35,10 +35,10 @@ def evaluate(
             evaluation.scores["coverage"] = float(answered.mean())
             evaluation.scores["accuracy_when_answering"] = right / max(1, int(answered.sum()))
     else:
-        probs = decisions.probabilities(logits, kind)
-        predicted = probs >= (decisions.DEFAULT_THRESHOLD if thresholds is None else thresholds)
+        bar = decisions.DEFAULT_THRESHOLD if thresholds is None else thresholds
+        predicted = decisions.in_blocks(lambda z: decisions.probabilities(z, kind) >= bar, logits)
         evaluation = metrics.several_labels(true, predicted, names)
-        badness = np.where(predicted != true, np.abs(probs - true), 0).max(1)
+        badness = decisions.in_blocks(_worst_error, logits, true, predicted)
 
     def describe(row: int) -> dict[str, Any]:
         return {
@@ -57,6 +57,12 @@ def evaluate(
     evaluation.findings = _findings(true, predicted, targets)
     evaluation.outputs = logits
     return evaluation
+
+
+def _worst_error(logits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """[rows]: the confidence in a row's most confident wrong decision, among several labels."""
+    errors = np.abs(decisions.probabilities(logits, "multiple") - true)
+    return np.where(predicted != true, errors, 0).max(1)
 
 
 def _findings(true: np.ndarray, predicted: np.ndarray, targets: Targets) -> list[str]:
@@ -82,8 +88,9 @@ def constant_answers(
     shares = (counts + 0.5) / (len(train_labels) + 1)
     commonest = f"Always answering {quoted(targets.names[counts.argmax()])}"
     if kind == "single":
-        return {commonest: evaluate(np.tile(np.log(shares), (rows, 1)), true, targets, None)}
-    logits = np.tile(np.log(shares / (1 - shares)), (rows, 1))
+        logits = np.broadcast_to(np.log(shares), (rows, len(shares)))
+        return {commonest: evaluate(logits, true, targets, None)}
+    logits = np.broadcast_to(np.log(shares / (1 - shares)), (rows, len(shares)))
     given = {
         commonest: np.arange(len(counts)) == counts.argmax(),
         "Giving every label": counts >= 0,
@@ -116,7 +123,7 @@ def suspects(logits: np.ndarray, true: np.ndarray, targets: Targets) -> list[dic
             "position": row,
             "label": targets.value_of(true[row]),
             "suggested": targets.value_of(suggested[row]),
-            "confidence": round(float(doubt[row]), 6),
+            "confidence": float(doubt[row]),
         }
         for row in np.argsort(-doubt, kind="stable").tolist()
         if differs[row]

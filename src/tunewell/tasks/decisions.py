@@ -1,5 +1,7 @@
 """How a classifier's logits become an answer: a temperature, and thresholds of confidence."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tunewell.tasks import metrics
@@ -9,6 +11,22 @@ CANDIDATES = np.arange(2, 99) / 100
 MIN_ROWS_FOR_OWN_THRESHOLD = 30  # of one label; with fewer, its own would mostly fit noise
 TEMPERATURES = (0.02, 50.0)
 POINTS_OF_COVERAGE = 20
+LOGITS_AT_ONCE = 2**20
+
+
+def in_blocks(function: Callable[..., np.ndarray], *tables: np.ndarray) -> np.ndarray:
+    """Returns `function(*tables)`, for a function that treats each row by itself.
+
+    It is given a few rows at a time, so that its temporaries stay small with many classes.
+    """
+    rows, classes = tables[0].shape
+    size = max(1, LOGITS_AT_ONCE // classes)
+    first = function(*(table[:size] for table in tables))
+    result = np.empty((rows, *first.shape[1:]), first.dtype)
+    result[:size] = first
+    for start in range(size, rows, size):
+        result[start : start + size] = function(*(table[start : start + size] for table in tables))
+    return result
 
 
 def log_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
@@ -21,16 +39,29 @@ def log_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
 
 
 def probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
-    return np.exp(log_probabilities(logits, kind))
+    """Returns each class's probability, for one row's logits or for a table of them."""
+    if logits.ndim == 1:
+        return np.exp(log_probabilities(logits, kind))
+    return in_blocks(lambda block: np.exp(log_probabilities(block, kind)), logits)
 
 
-def losses(logits: np.ndarray, true: np.ndarray, kind: str) -> np.ndarray:
+def confidences(logits: np.ndarray) -> np.ndarray:
+    """[rows]: the probability of each row's likeliest class, for one label a row."""
+    return in_blocks(lambda block: probabilities(block, "single").max(1), logits)
+
+
+def losses(logits: np.ndarray, true: np.ndarray, kind: str, temperature: float = 1) -> np.ndarray:
     """[rows]: the loss, neither weighted nor smoothed."""
-    if kind == "number":
-        return (logits[:, 0].astype(np.float64) - true) ** 2
-    if kind == "multiple":
-        return -log_probabilities(np.where(true, logits, -logits), kind).mean(1)
-    return -log_probabilities(logits, kind)[np.arange(len(true)), true]
+
+    def of_block(logits: np.ndarray, true: np.ndarray) -> np.ndarray:
+        logits = logits / temperature
+        if kind == "number":
+            return (logits[:, 0].astype(np.float64) - true) ** 2
+        if kind == "multiple":
+            return -log_probabilities(np.where(true, logits, -logits), kind).mean(1)
+        return -log_probabilities(logits, kind)[np.arange(len(true)), true]
+
+    return in_blocks(of_block, logits, true)
 
 
 def fit_temperature(logits: np.ndarray, true: np.ndarray, kind: str) -> float:
@@ -38,14 +69,17 @@ def fit_temperature(logits: np.ndarray, true: np.ndarray, kind: str) -> float:
     if kind == "multiple":
         wrong, is_all_right = ~true, ((logits > 0) == true).all()
     else:
-        wrong, is_all_right = np.argsort(logits, 1)[:, -2], (logits.argmax(1) == true).all()
+        wrong = in_blocks(lambda block: np.argsort(block, 1)[:, -2], logits)
+        is_all_right = (logits.argmax(1) == true).all()
     # Without a mistake the loss would fall for ever, so the rule of succession supplies one.
     doubt = 1 / (true.size + 2) if is_all_right else 0.0
 
     def loss(log_temperature: float) -> float:
-        scaled = logits / np.exp(log_temperature)
-        total = losses(scaled, true, kind).mean()
-        return float(total + doubt * losses(scaled, wrong, kind).mean() if doubt else total)
+        temperature = np.exp(log_temperature)
+        total = losses(logits, true, kind, temperature).mean()
+        if doubt:
+            total += doubt * losses(logits, wrong, kind, temperature).mean()
+        return float(total)
 
     low, high = np.log(TEMPERATURES)
     while high - low > 1e-4:  # the loss has one minimum

@@ -30,14 +30,22 @@ def one_label(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Eval
 def several_labels(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Evaluation:
     """A confusion is a label that was missed, beside one that was given in its place."""
     classes = per_class(names, true.sum(0), predicted.sum(0), (true & predicted).sum(0))
-    mistakes = Counter(
-        (missed, extra)
-        for one, other in zip(true & ~predicted, predicted & ~true, strict=True)
-        for missed in np.flatnonzero(one).tolist()
-        for extra in np.flatnonzero(other).tolist()
-    )
+    mistakes = _confusions_of_flags(true, predicted)
     scores = flag_scores(true, predicted)
     return Evaluation.of(scores, per_class=classes, confusions=_commonest(mistakes, names))
+
+
+def _confusions_of_flags(true: np.ndarray, predicted: np.ndarray) -> Counter[tuple[int, int]]:
+    """Counts each missed label's commonest confusions. All would fill a square table."""
+    mistakes: Counter[tuple[int, int]] = Counter()
+    is_missed = true & ~predicted
+    for missed in np.flatnonzero(is_missed.any(0)).tolist():
+        rows = np.flatnonzero(is_missed[:, missed])
+        counts = (predicted[rows] & ~true[rows]).sum(0)
+        extras = np.flatnonzero(counts)
+        for extra in extras[np.argsort(-counts[extras], kind="stable")[:CONFUSIONS]].tolist():
+            mistakes[missed, extra] = int(counts[extra])
+    return mistakes
 
 
 def flag_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, RowScores]:

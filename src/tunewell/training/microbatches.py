@@ -88,10 +88,12 @@ def gather_rows(engine: Engine, micro_batches: list[MicroBatch], rows: list[Tens
     ]
     gathered = [pair for worker in engine.world.gather(local) for pair in worker]
     positions, parts = zip(*gathered, strict=True)
-    if parts[0].ndim == 3:  # with a row for each token, so padded to the micro-batch's longest
-        longest = max(part.shape[1] for part in parts)
-        parts = tuple(np.pad(p, [(0, 0), (0, longest - p.shape[1]), (0, 0)]) for p in parts)
-    return np.concatenate(parts)[np.argsort(np.concatenate(positions))]
+    # Outputs with a row for each token are padded with zeros to the longest micro-batch's.
+    row_shape = np.max([part.shape[1:] for part in parts], axis=0).astype(int)
+    ordered = np.zeros((sum(map(len, parts)), *row_shape), parts[0].dtype)
+    for own, part in zip(positions, parts, strict=True):
+        ordered[(own, *map(slice, part.shape[1:]))] = part
+    return ordered
 
 
 def predict_batches(

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,9 @@ CHANGEABLE = (
 FOLDS = 3
 # Of the run's steps, for each fold. Stopping early also keeps wrong labels unlearned.
 SHARE_OF_STEPS = 0.5
+LOGITS_AT_ONCE = 2**22
+ROWS_AT_ONCE = 4096
+Block = tuple[np.ndarray, np.ndarray]  # some rows' positions, and a model's outputs for them
 
 
 def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[str, Any]:
@@ -72,8 +75,7 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
             prepared = prepare(inputs, folder.read_setup().fingerprints)
         task, examples = prepared.task, _training_rows(prepared)
         steps = math.ceil(SHARE_OF_STEPS * (folder.read_summary().steps or prepared.plan.steps))
-        outputs = _out_of_sample_outputs(prepared, examples, steps)
-    found = task.suspects(outputs, examples)
+        found = _suspects(task, examples, _out_of_sample_outputs(prepared, examples, steps))
     suspected = examples.subset(np.array([each.pop("position") for each in found], np.int64))
     suspects = [located(task, suspected, index) | each for index, each in enumerate(found)]
     if to:
@@ -94,7 +96,21 @@ def _training_rows(prepared: Prepared) -> Examples:
     return train.joined(held_out)
 
 
-def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -> np.ndarray:
+def _suspects(task: Task, examples: Examples, blocks: Iterator[Block]) -> list[dict[str, Any]]:
+    """Returns the rows with a doubtful label, worst first, without keeping the logits."""
+    if task.targets.kind == "number":  # whose errors are measured against those of all rows
+        all_positions, all_outputs = zip(*blocks, strict=True)
+        blocks = iter([(np.concatenate(all_positions), np.concatenate(all_outputs))])
+    found = []
+    for positions, outputs in blocks:
+        for suspect in task.suspects(outputs, examples.subset(positions)):
+            found.append(suspect | {"position": int(positions[suspect["position"]])})
+    found.sort(key=lambda suspect: (-suspect["confidence"], suspect["position"]))
+    return [suspect | {"confidence": round(suspect["confidence"], 6)} for suspect in found]
+
+
+def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -> Iterator[Block]:
+    """Yields every row's outputs, each from a model that was trained on the other folds."""
     identities = prepared.task.input_identities(examples)
     if prepared.job.data.group_by:
         identities = families(identities, examples.column("groups"))
@@ -110,18 +126,25 @@ def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -
         job.train.warmup = math.ceil(SHARE_OF_STEPS * job.train.warmup)
     for source in job.data.sources("train"):
         source.weight = None
-    outputs = []
+    outputs_per_row = max(1, len(prepared.task.targets.names))
+    rows_at_once = min(ROWS_AT_ONCE, math.ceil(LOGITS_AT_ONCE / outputs_per_row))
     for number, fold in enumerate(folds, 1):
         others = examples.subset(np.setdiff1d(np.arange(len(examples)), fold))
         prepared.task.inspect(others)
         engine = _train(
             replace(prepared, job=job, splits={"train": others}), f"Fold {number} of {FOLDS}"
         )
-        outputs.append(
-            microbatches.predict_batches(engine, prepared.task.outputs, examples.take(fold))
-        )
+        with Bar("Evaluating", len(fold)) as bar:
+            for start in range(0, len(fold), rows_at_once):
+                positions = fold[start : start + rows_at_once]
+                rows = examples.take(positions)
+                yield (
+                    positions,
+                    microbatches.predict_batches(engine, prepared.task.outputs, rows, None),
+                )
+                done = start + len(positions)
+                bar.show(done, f"{done / len(fold):.0%}")
         del engine
-    return np.concatenate(outputs)[np.argsort(np.concatenate(folds))]
 
 
 def _train(prepared: Prepared, title: str) -> engines.Engine:
@@ -157,7 +180,7 @@ def _conflicts(task: Task, examples: Examples) -> list[dict[str, Any]]:
     groups = [
         group
         for group in positions.values()
-        if (examples.labels[group] != examples.labels[group[0]]).any()
+        if len(group) > 1 and (examples.labels[group] != examples.labels[group[0]]).any()
     ]
     involved = examples.subset(
         np.array([position for group in groups for position in group], np.int64)
