@@ -53,6 +53,10 @@ class Interrupted(KeyboardInterrupt):
     """The run was told to stop, and `resume` continues it."""
 
 
+class StepAbandoned(BaseException):
+    """A stop was asked for while a reward was at work, and the reward didn't finish in time."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether memory ran out, on any device. Few libraries have an exception for that."""
     if isinstance(error, MemoryError):

@@ -35,6 +35,7 @@ class State:
     best_scores: dict[str, float] | None = None
     evaluations_without_gain: int = 0
     loss_scale: float = 2.0**14  # under fp16
+    owes_evaluation: bool = False  # a reward cut short the evaluation after this step
 
 
 def _gather_alone(value: Any) -> list[Any]:

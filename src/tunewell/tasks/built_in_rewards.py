@@ -1,22 +1,24 @@
 """The rewards that a job can name without writing a function. Each has TRL's signature."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tunewell.data.rows import folded
 from tunewell.errors import Refused, listed, quoted
+from tunewell.tasks import final_answer
+from tunewell.tasks.reward_process import ProcessDied, RewardProcess
 
-_NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3})*(?:\.\d+)?")
-# How a final answer is set apart: as in MATH, in DeepSeek's format, and in GSM8K.
-_MARKED = re.compile(
-    r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>|####([^\n]*)", re.DOTALL
-)
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 ANSWER_COLUMNS = ("answer", "solution")
+# These get each completion without its reasoning. The others judge all that the model wrote.
+OF_THE_ANSWER = ("answer", "json")
+# math-verify gives up after 5 seconds, unless it is stuck in native code, as on 9^{9^{9^9}}.
+SECONDS_FOR_AN_ANSWER = 15
 
 
 def build(
@@ -34,7 +36,7 @@ def build(
         return partial(_answer_is_right, found[0])
     if name == "regex":
         try:
-            return partial(_matches, re.compile(argument or "(", re.DOTALL))
+            return partial(_matches, RewardProcess(), re.compile(argument or "(").pattern)
         except re.error as error:
             cause = f"{quoted(argument)} is not a regular expression ({error})"
             raise Refused(f"grpo.rewards: {cause}. Write regex:PATTERN.") from None
@@ -52,35 +54,55 @@ def text_of(completion: Any) -> str:
 
 
 def _after_reasoning(completion: Any) -> str:
-    return text_of(completion).rpartition("</think>")[2].strip()
-
-
-def _final_answer(text: str) -> str:
-    marked = _MARKED.findall(text)
-    return "".join(marked[-1]).strip() if marked else text
+    """Returns what follows `<think>` tags. Reasoning that was cut off leaves no answer."""
+    return text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def _answer_is_right(column: str, /, completions: list[Any], **columns: Any) -> list[float | None]:
-    rewards: list[float | None] = []
-    for completion, cell in zip(completions, columns[column], strict=True):
-        true = "" if cell is None else _final_answer(str(cell).strip())
-        rewards.append(
-            float(_agree(_final_answer(_after_reasoning(completion)), true)) if true else None
+    cases = [
+        (_after_reasoning(completion), _true_answer(cell))
+        for completion, cell in zip(completions, columns[column], strict=True)
+    ]
+    grades = {case: _grade(*case) for case in dict.fromkeys(cases)}
+    return [grades[case] for case in cases]
+
+
+def _true_answer(cell: Any) -> str:
+    """Returns a cell as a text, which is empty if the row has no true answer."""
+    if isinstance(cell, list) and len(cell) <= 1:
+        cell = cell[0] if cell else None
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, float):
+        return format(Decimal(repr(cell)), "f")  # since 1e-07 would be read with Euler's number
+    return _after_reasoning(str(cell))
+
+
+def _grade(answer: str, true_answer: str) -> float | None:
+    if not true_answer:
+        return None
+    grader = _grader()
+    grader.start()  # a failure to start is no fault of the answer's
+    try:
+        return float(
+            grader.call(final_answer.is_right, answer, true_answer, seconds=SECONDS_FOR_AN_ANSWER)
         )
-    return rewards
+    except (TimeoutError, ProcessDied):  # the answer takes too much time or memory to work out
+        return 0.0
 
 
-def _agree(given: str, true: str) -> bool:
-    """A number is compared with the last that was written, and a text without regard to case."""
-    if _NUMBER.fullmatch(true):
-        numbers = [Decimal(each.replace(",", "")) for each in [true, *_NUMBER.findall(given)[-1:]]]
-        return len(numbers) == 2 and numbers[0] == numbers[1]
-    given, true = (" ".join(text.casefold().split()).rstrip(".") for text in (given, true))
-    return given == true
+@cache
+def _grader() -> RewardProcess:
+    return RewardProcess(set_up=lambda process: process.call(final_answer.load_math_verify))
 
 
-def _matches(pattern: re.Pattern[str], /, completions: list[Any], **_: Any) -> list[float]:
-    return [float(pattern.search(text_of(each)) is not None) for each in completions]
+def _matches(process: RewardProcess, pattern: str, /, completions: list[Any], **_: Any) -> Any:
+    """A pattern may backtrack for hours with the GIL, so another process does the search."""
+    return process.call(_search, pattern, list(map(text_of, completions)))
+
+
+def _search(pattern: str, texts: list[str]) -> list[float]:
+    return [float(re.search(pattern, text, re.DOTALL) is not None) for text in texts]
 
 
 def _is_json(completions: list[Any], **_: Any) -> list[float]:

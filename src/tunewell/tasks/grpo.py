@@ -17,7 +17,7 @@ from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, pa
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation, seed_of
 from tunewell.data.rows import Chunk, TooLong, folded, joined
-from tunewell.errors import BadReward, Refused, plural
+from tunewell.errors import BadReward, Refused, StepAbandoned, plural
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
@@ -167,7 +167,7 @@ class Grpo(Task):
 
     def try_users_code(self, train: Examples) -> None:
         group, text = self._group(train, train.take([0])[0]), "The answer is 42."
-        group.texts = [text] * self._settings.samples
+        group.texts = group.answers = [text] * self._settings.samples
         group.token_ids = [self.tokenizer.encode(text, add_special_tokens=False)] * len(group.texts)
         scorer = self._scorer(train)
         try:
@@ -204,19 +204,34 @@ class Grpo(Task):
         for group, own in zip(groups, answers, strict=True):
             group.token_ids = [answer.tokens for answer in own]
             group.texts = self.tokenizer.batch_decode(group.token_ids, skip_special_tokens=True)
+            group.answers = self._without_reasoning(group)
 
         scorer = self._scorer(split)
         logged: dict[str, float] = {}
         if runner.is_rehearsal:
             by_reward = np.random.default_rng(0).random((len(groups), samples, len(scorer.names)))
         else:
-            by_reward, logged = runner.from_main(
-                lambda: scorer.score(groups, step, runner.steps, runner.device)
-            )
+            by_reward, logged = _score_on_main(runner, scorer, groups, step)
         rewards = np.nansum(by_reward * np.array(self._settings.weights or 1.0), -1)
         rewards[np.isnan(by_reward).all(-1)] = np.nan
         is_cut_off = np.array([[answer.is_cut_off for answer in own] for own in answers])
         return Rollout(groups, rewards, by_reward, scorer.names, is_cut_off, logged)
+
+    def _without_reasoning(self, group: Group) -> list[str]:
+        """Returns each sample's answer, as the chat template tells it from the reasoning."""
+        opens_reasoning = isinstance(group.prompt, str) and group.prompt.rstrip().endswith(
+            "<think>"
+        )
+        answers = []
+        for ids, text in zip(group.token_ids, group.texts, strict=True):
+            read = self._sft.read_answer(ids)
+            if opens_reasoning and "</think>" not in self.tokenizer.decode(ids):
+                answers.append("")
+            elif "tool_calls" in read and "reasoning" not in read:  # a call may be plain JSON
+                answers.append(text)
+            else:
+                answers.append(read["text"])
+        return answers
 
     def prepare_step(self, runner: Runner, examples: list[Example], seed: int, step: int) -> Step:
         keys = [f"{seed} {step} {example.id}" for example in examples]
@@ -328,6 +343,23 @@ class Grpo(Task):
         text = self.decode(_prompt_of(example))
         answers = f"{self._settings.samples} sampled answers"
         return {"text": text, "supervised": answers, "pieces": [(text, False), (answers, True)]}
+
+
+def _score_on_main(
+    runner: Runner, scorer: Scorer, groups: list[Group], step: int
+) -> tuple[np.ndarray, dict[str, float]]:
+    """Has the main worker call the rewards. If it abandons them, so does every worker."""
+
+    def score() -> tuple[np.ndarray, dict[str, float]] | None:
+        try:
+            return scorer.score(groups, step, runner.steps, runner.device)
+        except StepAbandoned:
+            return None
+
+    result: tuple[np.ndarray, dict[str, float]] | None = runner.from_main(score)
+    if result is None:
+        raise StepAbandoned
+    return result
 
 
 def _prompt_of(cached: Example) -> np.ndarray:

@@ -21,6 +21,7 @@ class Group:
     conversation: Conversation
     columns: dict[str, Any]
     texts: list[str] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)  # the texts without their reasoning
     token_ids: list[list[int]] = field(default_factory=list)
 
 

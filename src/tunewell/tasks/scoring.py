@@ -1,33 +1,29 @@
 """Calls a job's rewards on sampled answers, and names the function and the row if one fails."""
 
 import copy
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tunewell.data.conversations import Conversation
-from tunewell.errors import BadReward, plural, quoted
+from tunewell.errors import BadReward, Refused, plural
 from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.job.values import BUILT_IN_REWARD, seconds_of
-from tunewell.tasks import built_in_rewards, deadline
+from tunewell.tasks import built_in_rewards, deadline, reward_call
+from tunewell.tasks.reward_call import Fault, Outcome
 from tunewell.tasks.reward_model import RewardModel
+from tunewell.tasks.reward_process import ProcessDied, RewardProcess
 from tunewell.tasks.rollouts import Group
 
-
-class _Fault(Exception):
-    """What a reward did wrong, as the rest of a sentence. `answer` is its place, if it is known."""
-
-    def __init__(self, cause: str, fix: str = "Correct it", answer: int | None = None) -> None:
-        self.cause, self.fix, self.answer = cause, fix, answer
+# Calls one reward with TRL's arguments and the trainer's state, wherever that reward lives.
+Caller = Callable[[dict[str, Any], dict[str, int]], Outcome]
 
 
 def names_of(rewards: list[str]) -> list[str]:
@@ -41,28 +37,42 @@ def names_of(rewards: list[str]) -> list[str]:
 
 
 class Scorer:
+    """Holds a job's rewards.
+
+    Those from files run in a process of their own, which can be killed whatever they do. A
+    function stays in this process if it shares state with it: one that was given from Python, or
+    whose file also holds the job's task, metric or a callback.
+    """
+
     def __init__(self, job: Job, columns: list[str], earlier: "Scorer | None" = None) -> None:
         """Executes the user's files. `columns` are those that any row has beside its prompt.
 
-        The reward models of an `earlier` one, for other rows, are shared.
+        The reward models and the process of an `earlier` scorer, for other rows, are shared.
         """
         assert job.grpo is not None
         self._settings, self._columns = job.grpo, columns
         self.names = names_of(job.grpo.rewards)
         self._models: dict[str, RewardModel] = earlier._models if earlier else {}
-        self._functions = [self._build(reward, job) for reward in job.grpo.rewards]
+        self._isolated = _isolated_rewards(job)
+        self._process: RewardProcess = (
+            earlier._process if earlier else RewardProcess(partial(_load_files, self._isolated))
+        )
+        self._callers = [self._build(reward, job) for reward in job.grpo.rewards]
         self._logged: dict[str, list[float]] = defaultdict(list)
 
-    def _build(self, reward: str, job: Job) -> Callable[..., Any]:
+    def _build(self, reward: str, job: Job) -> Caller | RewardModel:
         built_in = BUILT_IN_REWARD.fullmatch(reward)
         if built_in:
             name, argument = built_in.groups()
-            return built_in_rewards.build(
+            function = built_in_rewards.build(
                 name, argument, self._columns, self._settings.max_new_tokens
             )
+            return partial(reward_call.call, function)
+        if reward in self._isolated:
+            self._process.start()
+            return partial(self._process.call, reward_call.call_from_file, reward)
         if code.is_reference(reward):
-            function: Callable[..., Any] = code.load(reward, "grpo.rewards")
-            return function
+            return partial(_call_here, code.load(reward, "grpo.rewards"))
         if reward not in self._models:
             self._models[reward] = RewardModel(reward, job.trust_remote_code)
         return self._models[reward]
@@ -75,17 +85,19 @@ class Scorer:
         Without a `device`, reward models are not loaded, and give NaN.
         """
         self._logged.clear()
-        state = SimpleNamespace(global_step=max(0, step - 1), max_steps=steps)
+        state = {"global_step": max(0, step - 1), "max_steps": steps}
         columns = []
-        for name, function in zip(self.names, self._functions, strict=True):
-            if isinstance(function, RewardModel):
+        for reward, name, caller in zip(
+            self._settings.rewards, self.names, self._callers, strict=True
+        ):
+            if isinstance(caller, RewardModel):
                 answers = _conversations(groups)
-                columns.append(function(answers, device) if device else [math.nan] * len(answers))
+                columns.append(caller(answers, device) if device else [math.nan] * len(answers))
                 continue
-            call = partial(self._call, function, state)
+            call = partial(self._call, reward, caller, state)
             try:
                 columns.append(call(groups))
-            except _Fault as fault:
+            except Fault as fault:
                 where = _locate(fault, call, groups)
                 raise BadReward(
                     f"grpo.rewards: {name} {fault.cause} on {where}. {fault.fix}"
@@ -93,27 +105,32 @@ class Scorer:
         values = np.array(columns, np.float64).T.reshape(len(groups), -1, len(self.names))
         return values, {name: float(np.mean(own)) for name, own in self._logged.items()}
 
-    def _call(self, function: Callable[..., Any], state: Any, groups: list[Group]) -> list[float]:
-        arguments: dict[str, Any] = self._arguments(groups) | {
-            "trainer_state": state,
-            "log_metric": lambda name, value: self._logged[name].append(float(value)),
-            "log_extra": lambda column, values: None,
-        }
-        seconds = seconds_of(self._settings.timeout)
+    def _call(
+        self, reward: str, caller: Caller, state: dict[str, int], groups: list[Group]
+    ) -> list[float]:
+        """Returns one reward's value for each answer, or raises `Fault`."""
+        arguments = self._arguments(groups, with_reasoning=not _reads_only_the_answer(reward))
         try:
-            result = deadline.call_within(
-                seconds, partial(function, **_accepted(function, arguments))
-            )
+            with deadline.within(seconds_of(self._settings.timeout)):
+                outcome = caller(arguments, state)
         except deadline.Overdue:
             cause = f"gave no result within {self._settings.timeout}"
-            raise _Fault(cause, "Correct it, or raise grpo.timeout") from None
-        except (Exception, SystemExit) as error:
-            raise _Fault(f"failed ({code.describe_error(error)})") from None
-        return _checked(result, len(arguments["completions"]))
+            raise Fault(cause, "Correct it, or raise grpo.timeout") from None
+        except ProcessDied as death:
+            raise Fault(str(death)) from None
+        if "fault" in outcome:
+            raise Fault(*outcome["fault"])
+        for name, value in outcome["logged"]:
+            self._logged[name].append(value)
+        return outcome["rewards"]
 
-    def _arguments(self, groups: list[Group]) -> dict[str, Any]:
-        """A list for each, with an entry for each answer. They are copies, which it may change."""
-        answers = [(group, text) for group in groups for text in group.texts]
+    def _arguments(self, groups: list[Group], *, with_reasoning: bool) -> dict[str, Any]:
+        """Returns TRL's arguments, each with an entry for each answer. A reward may change them."""
+        answers = [
+            (group, text)
+            for group in groups
+            for text in (group.texts if with_reasoning else group.answers)
+        ]
         arguments = {
             name: [group.columns.get(name) for group, _ in answers] for name in self._columns
         }
@@ -126,28 +143,40 @@ class Scorer:
         return copy.deepcopy(arguments)
 
 
-def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return arguments
-    return {name: value for name, value in arguments.items() if name in parameters}
+def _reads_only_the_answer(reward: str) -> bool:
+    built_in = BUILT_IN_REWARD.fullmatch(reward)
+    return built_in is not None and built_in[1] in built_in_rewards.OF_THE_ANSWER
 
 
-def _checked(result: Any, count: int) -> list[float]:
-    try:
-        values = [None if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
-        raise _Fault(f"returned {quoted(result)}", "Return a number for each completion") from None
-    if len(values) != count:
-        cause = f"returned {plural(len(values), 'reward')} for {plural(count, 'completion')}"
-        raise _Fault(cause, "Return one for each")
-    for answer, value in enumerate(values):
-        if value is not None and not math.isfinite(value):
-            raise _Fault(f"returned {value}", "Return None where it doesn't apply", answer)
-    return [math.nan if value is None else value for value in values]
+def _isolated_rewards(job: Job) -> list[str]:
+    """Returns the rewards in files that this process has no other reason to execute."""
+    files = [
+        (key, reference, reference.rpartition(":")[0])
+        for key, reference in code.references_in(job)
+        if code.names_file(reference)
+    ]
+    executed_here = {file for key, _, file in files if key != "grpo.rewards"}
+    return [reference for _, reference, file in files if file not in executed_here]
 
 
-def _locate(fault: _Fault, call: Callable[[list[Group]], Any], groups: list[Group]) -> str:
+def _load_files(rewards: list[str], process: RewardProcess) -> None:
+    for reward in rewards:
+        try:
+            refusal = process.call(reward_call.load_from_file, reward)
+        except ProcessDied as death:
+            refusal = f"grpo.rewards: executing the file of {reward} {death}. Correct the file."
+        if refusal:
+            raise Refused(refusal)
+
+
+def _call_here(
+    function: Callable[..., Any], arguments: dict[str, Any], state: dict[str, int]
+) -> Outcome:
+    outcome: Outcome = deadline.interruptible(partial(reward_call.call, function, arguments, state))
+    return outcome
+
+
+def _locate(fault: Fault, call: Callable[[list[Group]], Any], groups: list[Group]) -> str:
     """A reward is called for many rows at once, so it is tried again on each alone."""
     if fault.answer is not None:
         return groups[fault.answer // len(groups[0].texts)].where
@@ -156,7 +185,7 @@ def _locate(fault: _Fault, call: Callable[[list[Group]], Any], groups: list[Grou
     for group in groups:
         try:
             call([group])
-        except _Fault:
+        except Fault:
             return group.where
     return f"{plural(len(groups), 'row')} together, the first of them {groups[0].where}"
 

@@ -1,19 +1,20 @@
 """One attempt at a run: from its newest checkpoint to its saved model, unless it is stopped."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from threading import Event
 
 from tunewell import engines, tracking
 from tunewell.console import say, short_path
 from tunewell.engines.world import World
-from tunewell.errors import Interrupted, plural
+from tunewell.errors import Interrupted, StepAbandoned, plural
 from tunewell.models.weights.pieces import Joined
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
+from tunewell.tasks import deadline
 from tunewell.tasks.evaluation import Evaluation
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
@@ -41,7 +42,10 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
 
     trackers = tracking.chosen(job) if world.is_main else ()
     with uploaders.tracked(trackers, folder, job, state.step) as end:
-        with live.kept_current(folder) if world.is_main else nullcontext():
+        with (
+            live.kept_current(folder) if world.is_main else nullcontext(),
+            _abandoning_slow_rewards(folder, stop_is_asked),
+        ):
             if prepared.teacher and not distilling.attach_teachers_outputs(
                 prepared, ready.compute_plan, folder, world, stop_is_asked
             ):
@@ -83,6 +87,18 @@ def _restart_best(folder: RunFolder, state: State) -> None:
     }
     if scores:
         state.best_step, state.best_scores = state.step, scores
+
+
+@contextmanager
+def _abandoning_slow_rewards(
+    folder: RunFolder, stop_is_asked: Callable[[], bool]
+) -> Iterator[None]:
+    """A request to stop doesn't wait for a reward, which might take all of `grpo.timeout`."""
+    try:
+        with deadline.watching_for_stop(stop_is_asked):
+            yield
+    except StepAbandoned:
+        raise Interrupted(endings.stopped(folder)) from None
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 from tunewell.console import Bar, figures, say
 from tunewell.data.examples import Example
 from tunewell.engines import Engine
-from tunewell.errors import BadReward, Diverged, plural
+from tunewell.errors import BadReward, Diverged, StepAbandoned, plural
 from tunewell.hardware import heap
 from tunewell.job.values import seconds_of
 from tunewell.prepare.examples import Prepared
@@ -62,10 +62,13 @@ class Trainer:
     def _train_until(self, stop_is_asked: Callable[[], bool]) -> bool:
         state, gaps, saved_at = self.state, heap.Gaps(), time.monotonic()
         saved_step = state.step
+        if state.owes_evaluation:
+            self.evaluate()
+            self.save()
         while not self._is_over():
             try:
                 self.train_step(state.step + 1)
-            except BadReward:  # raised on every worker, before the step has changed anything
+            except (BadReward, StepAbandoned):  # on every worker, before the step changes anything
                 if state.step > saved_step:
                     self.save()
                 raise
@@ -75,7 +78,12 @@ class Trainer:
 
             is_best = False
             if "eval" in self.prepared.splits and self._is_due(self.job.eval.every):
-                is_best = self.evaluate()
+                try:
+                    is_best = self.evaluate()
+                except (BadReward, StepAbandoned):
+                    state.owes_evaluation = True
+                    self.save()
+                    raise
             # The workers' clocks and signals differ, so each follows any one of them.
             save_is_due = self._is_due(self.job.save.every, time.monotonic() - saved_at)
             votes = self.engine.world.gather({"save": save_is_due, "stop": stop_is_asked()})
@@ -95,6 +103,7 @@ class Trainer:
         assert metric is not None
         examples = self.prepared.splits["eval"]
         evaluation = runner.evaluate(self.engine, self.task, examples)
+        state.owes_evaluation = False
         scores = evaluation.scores
         if not math.isfinite(scores["loss"]):
             raise Diverged(f"The evaluation's loss is not finite at step {state.step}")
