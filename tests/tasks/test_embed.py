@@ -92,8 +92,12 @@ def test_the_replay_has_the_first_passes_dropout(model):
 )  # fmt: skip
 def test_a_repeated_text_is_no_negative(model, rows):
     rows = [{"anchor": anchor, "positive": positive} for anchor, positive in rows]
-    run = tiny.train(model("bert"), rows, "train.steps=1")
-    assert tiny.steps(run) == [0.0]  # each anchor is left with its own positive alone
+    with pytest.raises(tunewell.Refused, match="No query has a negative"):
+        tiny.train(model("bert"), rows)
+    ready = tiny.prepared(model("bert"), rows + tiny.pairs(2))
+    vectors = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    # Each anchor is left with its own positive alone.
+    assert ready.task.coupled_loss(vectors, tiny.examples(ready)[:2]) == 0
 
 
 def test_a_step_of_one_without_negatives_is_refused(model):

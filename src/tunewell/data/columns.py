@@ -24,6 +24,11 @@ LABELS = ("label", "labels")
 CATEGORIES = ("category", "class", "intent", "target", "topic", "sentiment")
 PROMPTS = ("prompt", "instruction", "question", "input")
 RESPONSES = ("completion", "response", "answer", "output")
+# The two sides of a translation, a summary or another sequence-to-sequence task.
+SOURCES = ("source", "src", "source_text", "src_text", "input_text", "source_sentence", "inputs",
+           "original")  # fmt: skip
+TARGETS = ("target", "tgt", "trg", "target_text", "tgt_text", "output_text", "target_sentence",
+           "targets", "translation", "translated_text")  # fmt: skip
 MESSAGES = ("messages", "conversations", "conversation")
 CONTEXTS = ("context", "input")
 SYSTEMS = ("system", "system_prompt")
@@ -107,6 +112,11 @@ class Header:
         """Like `only`, but beside another such column `input` is the context, as in Alpaca."""
         present = [name for name in names if name in self.free]
         return self.only([name for name in present if name != "input"] or present)
+
+    def question(self) -> list[str]:
+        """Returns the column that a response answers: a prompt of a usual name, or `query`."""
+        has_prompt = any(name in self.free for name in PROMPTS if name != "input")
+        return self.prompt(PROMPTS) or ([] if has_prompt else self.only(["query"]))
 
     def beside_prompt(self, prompt: list[str]) -> Roles:
         """The context, the system prompt and the history that go with a prompt's column."""

@@ -42,6 +42,12 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
         "lost_share": cuts.share,
         "labels": labels,
         "label_counts": dict(zip(labels, counts, strict=True)),
+        **({"splits_words": True} if targets.splits_words else {}),
+        "absent_labels": {
+            split: absent_labels(examples, targets)
+            for split, examples in splits.items()
+            if split != "train"
+        },
         "unlabelled": int((~known.any(1)).sum()) if targets.kind == "multiple" else 0,
         "left_to_the_teacher": len(train) - len(known),
         "duplicates": len(texts) - len(distinct),
@@ -52,6 +58,23 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
             if split != "train"
         },
     }
+
+
+def absent_labels(examples: Examples, targets: Targets) -> list[str]:
+    """Returns the classifier's labels that none of these rows has."""
+    if targets.kind not in ("single", "multiple"):
+        return []
+    counts = label_counts(examples.labels, len(targets.names))
+    return [targets.names[index] for index in np.flatnonzero(counts == 0)]
+
+
+def about_absent_labels(names: list[str], split: str) -> list[str]:
+    if not names:
+        return []
+    return [
+        f"No {split} row has the label {listed(names, 5)}, so macro_f1 and the other scores "
+        "don't show whether the model finds it. Evaluate on rows of every label."
+    ]
 
 
 @dataclass
@@ -155,6 +178,8 @@ def warnings(facts: dict[str, Any], kind: str) -> list[str]:
                 f"The training data repeats {_rows(count)} of the {split} data, "
                 "which flatters its score."
             )
+    for split, names in facts["absent_labels"].items():
+        messages += about_absent_labels([n for n in names if facts["label_counts"][n]], split)
     if facts["duplicates"] > facts["rows"]["train"] / 100:
         messages.append(
             f"The training data has {_rows(facts['duplicates'])} with the input of an earlier row."

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tunewell import tasks
 from tunewell.console import say, warn
-from tunewell.data import columns
+from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
 from tunewell.data.images import references
 from tunewell.data.rows import folded
@@ -35,8 +35,21 @@ class NewRows:
         self._trained_names = names if predicting else None
         self.rows = self._open()
         self.sample = first_chunk(self.rows, self._given)
+        self._direction = self._find_direction(trained)
         self._image: list[str] = []  # the columns of images, which stand apart from all other roles
         self._is_image_alone = False
+
+    def _find_direction(self, trained: Job | None) -> Roles:
+        """Returns the prompt and the response that the language keys choose among the columns."""
+        data = self.job.data
+        before = trained.data if trained else data
+        source = data.source_language or before.source_language
+        target = data.target_language or before.target_language
+        is_as_trained = (source, target) == (before.source_language, before.target_language)
+        inputs = map(columns.without_answers, self._trained)
+        if self._given or (is_as_trained and any(map(self._has, inputs))):
+            return {}
+        return languages.direction(self.sample, source, target)
 
     def expect_images(self, takes_images: bool, *, alone: bool) -> None:
         """Finds the images for a model that takes some. `alone`: it reads nothing else."""
@@ -69,6 +82,8 @@ class NewRows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
+        if task == "sft" and len(self._direction) == 2:
+            return self._checked(self._direction)
         trained = self._trained if task == self._trained_task else []
         roles = None if self._given else next(filter(self._has, trained), None)
         if roles is None:
@@ -83,6 +98,8 @@ class NewRows:
         """`predicting_task` is the one that runs a model of `task`, which is mostly that itself."""
         if self._is_image_alone:
             return self._checked({})
+        if predicting_task == "sft" and "prompt" in self._direction:
+            return self._checked({"prompt": self._direction["prompt"]})
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
             trained = [tasks.find(task).input_roles(roles) for roles in self._trained]
@@ -214,7 +231,8 @@ class NewRows:
 
     def _lone_text(self, role: str) -> list[str]:
         columns.require(self.sample, {})
-        names = self._candidates() or list(self.sample.columns)
+        names = languages.find_columns(self.sample) or self._candidates()
+        names = names or list(self.sample.columns)
         if len(names) == 1:
             return names
         choices = [[name] for name in names[:MAX_SUGGESTIONS]] + [names[:MAX_SUGGESTIONS]]

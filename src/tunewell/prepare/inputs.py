@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from tunewell import tasks
 from tunewell.console import say, warn
-from tunewell.data import columns, unread
+from tunewell.data import columns, label_cells, languages, unread
 from tunewell.data.columns import Header, Roles
 from tunewell.data.images import references
 from tunewell.data.listing import other_splits, settle_documents
@@ -15,10 +16,10 @@ from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job, Source
-from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, TAGGER
+from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, TAGGER
 from tunewell.models.source import ModelSource, locate
 from tunewell.tasks.base import Task
-from tunewell.tasks.guessing import Guess, recognise
+from tunewell.tasks.guessing import Guess, recognise, require_texts_read
 
 
 @dataclass
@@ -26,6 +27,7 @@ class OpenSource:
     rows: Rows
     roles: Roles
     key: str = "data.columns"  # the job key that sets its roles
+    needless: tuple[str, ...] = ()  # folded names of unread columns that deserve no warning
 
 
 @dataclass
@@ -54,6 +56,9 @@ def open_inputs(job: Job) -> Inputs:
     for split in ("eval", "test"):
         if data.sources(split):
             sources[split] = _open_other_sources(job, split, labelled)
+
+    if job.task == "embed":
+        _drop_scores_of_one([source for split in sources.values() for source in split])
 
     # A template, if any source needs one, decides how the trained model is asked.
     candidates = labelled or train
@@ -85,12 +90,46 @@ def _locate_teacher(job: Job) -> ModelSource | None:
         teacher = locate(job.distill.teacher)
     except Refused as refusal:
         raise Refused(f"distill.teacher: {str(refusal).removeprefix('model: ')}") from None
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        saved_as = read_json(teacher.folder_with("config.json") / "config.json")["architectures"][0]
-        for head in (CLASSIFIER, TAGGER, IMAGE_CLASSIFIER):
-            if saved_as.endswith(head.class_endings):
-                job.task = job.task or tasks.for_head(head)
+    for head in (CLASSIFIER, TAGGER, IMAGE_CLASSIFIER):
+        if _architecture(teacher).endswith(head.class_endings):
+            job.task = job.task or tasks.for_head(head)
     return teacher
+
+
+def _architecture(model: ModelSource) -> str:
+    """Returns the name of the class that a model was saved as, or "" if its config has none."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(read_json(model.folder_with("config.json") / "config.json")["architectures"][0])
+    return ""
+
+
+def _is_encoder(job: Job) -> bool:
+    """Whether the job's model was saved without a head that writes text."""
+    try:
+        architecture = _architecture(locate(job.model, job.revision))
+    except Refused:  # which is said after any fault in the columns
+        return False
+    writers = (*LANGUAGE_MODEL.class_endings, "MarianMTModel")
+    return bool(architecture) and not architecture.endswith(writers)
+
+
+def _drop_scores_of_one(sources: list[OpenSource]) -> None:
+    """Reads scored pairs as positive pairs if every score is 1, since no pair outranks another."""
+    scored = [source for source in sources if "score" in source.roles]
+    for source in scored:
+        (name,) = source.roles["score"]
+        for chunk in source.rows.chunks(columns.names_in(source.roles)):
+            cells = [c for row, c in enumerate(chunk.cells(name)) if row not in chunk.faults]
+            if not all(map(_is_one, cells)):
+                return
+    for source in scored:
+        say(f"Every pair of {source.rows.title} has the score 1, so they are positive pairs.")
+        source.needless = (folded(source.roles["score"][0]),)
+        source.roles = {role: own for role, own in source.roles.items() if role != "score"}
+
+
+def _is_one(cell: object) -> bool:
+    return label_cells.numbers_of([str(cell).strip()]) == [1] or bool(label_cells.flag_of(cell))
 
 
 def _open_training_sources(job: Job) -> list[OpenSource]:
@@ -177,9 +216,13 @@ def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     taken = [*ignored, data.group_by or ""]
     if job.version == 1:
         return recognise(sample, task, given, taken, key)
+    direction = languages.direction(sample, data.source_language, data.target_language)
+    if len(direction) == 2 and not given and task in (None, "sft"):
+        given = direction
     guess = _recognise_with_images(job, rows, sample, task, given, taken, key)
-    guess = guess or recognise(sample, task, given, taken, key)
+    guess = guess or recognise(sample, task, given, taken, key, None, partial(_is_encoder, job))
     unread.refuse_media(sample, guess.roles, ignored)
+    require_texts_read(sample, guess, given, taken, ignored, key)
     return guess
 
 
@@ -269,11 +312,13 @@ def _adopt_splits(data: Data) -> None:
 
 def first_chunk(rows: Rows, given: Roles) -> Chunk:
     """The first rows, with every column. Numbered columns tell the reader to expect no header."""
+    rows.roles = given
     return next(rows.first_chunks(columns.names_in(given)))
 
 
 def require_columns(rows: Rows, roles: Roles) -> None:
     """Checks the start of every file, so that a fault in the last doesn't wait for the others."""
+    rows.roles = roles
     for chunk in rows.first_chunks(columns.names_in(roles)):
         columns.require(chunk, roles, optional=columns.optional_among(roles))
 

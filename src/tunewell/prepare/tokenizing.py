@@ -78,7 +78,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
 def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
     """What was doubtful in a source's rows, and what of them may matter and is not read."""
     about_columns = unread.warnings(
-        tally.unread,
+        [name for name in tally.unread if name not in source.needless],
         source.roles,
         task.head.output,
         task.fits,

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tunewell.data import columns, label_cells, targets, tokenized
+from tunewell.data import columns, free_text, label_cells, survey, targets, tokenized
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, parse_rows, text_hash
 from tunewell.data.examples import Examples
 from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, folded, is_filled, joined
+from tunewell.errors import Refused, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
@@ -136,9 +138,14 @@ class Classify(Task):
             if not header.task_is_given and header.holds_lists(roles.get("label", [])):
                 return {}  # a label for each token, as a language model has
         elif "text" not in roles:
-            roles |= _guess_texts(others, roles)
-            if header.holds_objects(roles.get("text", [])):
+            roles |= _guess_texts(others, roles) or _guess_exchange(header, others)
+            text = roles.get("text", [])
+            if header.holds_objects(text) or header.holds_objects(roles.get("text_pair", [])):
                 return {}  # a conversation
+            is_target = roles.get("label") == ["target"] and "label" not in header.given
+            may_write = text and is_target and not header.task_is_given
+            if may_write and free_text.holds_answers(header.sample, "target", text[0]):
+                return {}  # a text to write, as in a translation
         return columns.without_empty(roles)
 
     @classmethod
@@ -149,15 +156,18 @@ class Classify(Task):
         text = next((name for name in columns.TEXTS if name in names), longest)
         flags = _flag_columns([name for name in names if name != text], sample)
         suggestions = [{"text": [text], "label": flags}] if flags else []
-        variety = {name: len(set(cells[name])) for name in names if name != text}
+        exchange = _guess_exchange(Header(sample, {}, names, task_is_given=True), names)
+        texts = exchange or {"text": [text]}
+        read = columns.names_in(texts)
+        variety = {name: len(set(cells[name])) for name in names if name not in read}
         for name in sorted(variety, key=variety.__getitem__):
             recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
             if variety[name] < min(2, len(sample)) or name in map(folded, flags):
                 continue
             if recurs:
-                suggestions.append({"text": [text], "label": [name]})
+                suggestions.append(texts | {"label": [name]})
             elif all(isinstance(n, float) for n in label_cells.numbers_of(cells[name])):
-                suggestions.append({"text": [text], "score": [name]})
+                suggestions.append(texts | {"score": [name]})
         return suggestions[:MAX_SUGGESTIONS]
 
     @classmethod
@@ -256,12 +266,32 @@ class Classify(Task):
         asked, labelled = self.job.train.class_weights, train.labelled()
         if train.soft_meanings is not None:
             self.runs_on_xla = False
+        if not self.job.distill:
+            self._require_variety(train)
         if asked:
             self._class_weights = targets.class_weights(asked, self.targets.names, labelled.labels)
             if self.targets.kind == "single":  # a step's loss is the weighted mean, as in torch
                 weights = np.array(self._class_weights)[train.labels]
                 train.num_targets = np.where(train.has_label, weights, 1.0)
         self.targets.priors = classes.priors(labelled, self.targets.kind, self._class_weights)
+
+    def _require_variety(self, train: Examples) -> None:
+        """Refuses rows that all have one answer, which a model learns without its input."""
+        answers = train.labels
+        if train.soft_meanings is not None:
+            answers = train.soft_meanings[train.column("labels")]
+        if len(train) < 2 or (answers != answers[0]).any():
+            return
+        role = "score" if "score" in self.roles else "label"
+        fix = f"Add rows with another {role}, or check data.columns.{role}."
+        if "text_pair" in self.roles:
+            pair = {"anchor": self.roles["text"], "positive": self.roles["text_pair"]}
+            override = columns.columns_override(pair, replaced=self.roles)
+            fix += f" If all pairs match, train a reranker: {override} data.mine_negatives=3"
+        raise Refused(
+            f"Every training row has the {role} {quoted(self.targets.text_of(train.labels[0]))}, "
+            f"so there is nothing to tell apart. {fix}"
+        )
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         logits = network.class_logits(batch)
@@ -318,7 +348,10 @@ class Classify(Task):
         thresholds = self._thresholds()
         if thresholds is None and self.job.eval.threshold == "auto":  # until they are settled
             thresholds = self._fit_thresholds(logits, examples.labels)
-        return class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
+        evaluation = class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
+        absent = survey.absent_labels(examples, self.targets)
+        evaluation.findings += survey.about_absent_labels(absent, "evaluated")
+        return evaluation
 
     def _thresholds(self) -> np.ndarray | None:
         """The job's number, or else what was settled."""
@@ -392,9 +425,17 @@ def _guess_texts(names: list[str], roles: Roles) -> Roles:
         return {"text": ["text"]}
     if len(names) == 1:
         return {"text": names}
-    if "question" in names and any(name in names for name in columns.RESPONSES):
-        return {}  # a question with its answer, which a language model learns
+    if {*columns.PROMPTS, "query"} & set(names) and set(columns.RESPONSES) & set(names):
+        return {}  # a prompt with its response, neither of which is the text alone
     return {"text": columns.only_one(names, columns.TEXTS)}
+
+
+def _guess_exchange(header: Header, names: list[str]) -> Roles:
+    """Reads a prompt and its response as a pair of texts."""
+    header = replace(header, free=names)
+    prompt = header.question()
+    response = header.given.get("text_pair") or header.only(columns.RESPONSES)
+    return {"text": prompt, "text_pair": response} if prompt and response else {}
 
 
 def _guess_exported_labels(header: Header) -> Roles:

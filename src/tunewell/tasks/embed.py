@@ -65,6 +65,7 @@ class Embed(CoupledTask):
         super().__init__(spec, job, roles)
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=False)
         self._is_scored = "score" in roles
+        self._train: Examples | None = None  # whose passages a small evaluation searches too
         query, passage = _prefixes(job, spec)
         self._prefixes = [query if "anchor" in roles else passage, passage]  # first, and later
         self._unpooled_lengths = [self._unpooled_length(prefix) for prefix in self._prefixes]
@@ -160,17 +161,40 @@ class Embed(CoupledTask):
         return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
     def inspect(self, train: Examples) -> None:
-        one_epoch = self.job.train.model_copy(update={"steps": None, "epochs": 1})
-        has_negatives = train.column("size_counts").max() > 2 or self.job.data.mine_negatives
+        if not self._is_scored:
+            self._train = train
         if self.job.data.mine_negatives:
             self._pool = mining.Pool(train, self.corpus, self._text_at)
             self.negatives = self._pool.stand_in(self.job.data.mine_negatives)
-        if not has_negatives and StepPlan(train.lengths, one_epoch).steps == len(train):
+        if not (self.job.data.mine_negatives and self._pool.search.has_wrong_passages):
+            self._require_contrast(train)
+
+    def _require_contrast(self, train: Examples) -> None:
+        """Refuses rows of which no step would have a gradient, since the loss compares them."""
+        if self._is_scored and (train.labels == train.labels[0]).all():
+            pair = {role: self.roles[role] for role in ("anchor", "positive")}
+            raise Refused(
+                f"Every training pair has the score {train.labels[0]:g}, so none can be ranked "
+                "above another. Add pairs with other scores. If all of these match, train on them "
+                f"as positive pairs: {columns.columns_override(pair, replaced=['score'])}"
+            )
+        one_epoch = self.job.train.model_copy(update={"steps": None, "epochs": 1})
+        plan = StepPlan(train.lengths, one_epoch)
+        if self._is_scored and plan.steps < len(train):
+            return
+        steps = (train.take(plan.examples(step)) for step in range(1, plan.steps + 1))
+        if not self._is_scored and any(map(_has_negative, steps)):
+            return
+        if plan.steps == len(train):
             raise Refused(
                 "A step of one example has nothing to be compared with, so nothing would be "
                 "learned. Raise train.batch_size (the memory stays the same), or add "
                 "data.columns.negative."
             )
+        raise Refused(
+            "No query has a negative to be compared with, as when all rows share one query or one "
+            "passage, so nothing would be learned. Add other pairs, or data.columns.negative."
+        )
 
     def _text_at(self, examples: Examples, position: int, segment: int) -> str:
         tokens = examples.take([position])[0].segments()[segment].tokens.tolist()
@@ -226,7 +250,7 @@ class Embed(CoupledTask):
         """Each distinct text of each side is embedded once."""
         import torch
 
-        search = Search(examples, self.corpus)
+        search = Search(examples, self.corpus, self._train)
         vectors = search.embed(lambda texts: predict_batches(self.outputs, texts))
         if self._is_scored:
             evaluation = _judge_cosines(
@@ -255,7 +279,7 @@ class Embed(CoupledTask):
             return None
         if self._is_scored:
             return Trivial("Guessing at random", 0.0)
-        scores = Search(examples, self.corpus).scores_by_chance()
+        scores = Search(examples, self.corpus, self._train).scores_by_chance()
         return Trivial("Ranking at random", scores[self.metric.name])
 
     def own_text(self, examples: Examples, position: int) -> str:
@@ -303,6 +327,13 @@ def _prefixes(job: Job, spec: ModelSpec) -> tuple[str, str]:
     if job.data.passage_prefix is not None:
         passage = job.data.passage_prefix
     return query, passage
+
+
+def _has_negative(examples: list[Example]) -> bool:
+    """Whether any anchor of a step has a candidate to be pushed away from."""
+    sizes = np.array([len(example.hashes) - 1 for example in examples])
+    own = np.cumsum(sizes) - sizes
+    return bool((~_false_negatives(examples, own)).sum() > len(examples))
 
 
 def _false_negatives(examples: list[Example], own: np.ndarray) -> np.ndarray:

@@ -1,11 +1,12 @@
 """Which task a file's columns are for. Each task guesses its own roles; this settles ties."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tunewell import tasks
-from tunewell.data import columns
+from tunewell.data import columns, free_text, languages
 from tunewell.data.columns import Header, Roles
 from tunewell.data.messages import Leftovers, messages_of
 from tunewell.data.rows import BadRow, Chunk, as_text, folded
@@ -16,7 +17,17 @@ MAX_CANDIDATES = 100  # columns from which roles are suggested
 # Any other task is guessed only where none of these fits, so that no new task puts a file in doubt.
 PREFERRED = ("classify", "sft", "embed", "dpo")
 MAX_SUGGESTED_LABELS = 5
+MAX_SUGGESTED_DIRECTIONS = 6
 TURN_ROLES = ("messages", "prompt", "response", "chosen", "rejected")  # which may hold turns
+INPUT_ROLES = ("text", "prompt", "positive", "anchor")  # which a further text may join
+CONTEXT_NAMES = (
+    *columns.CONTEXTS,
+    *columns.SYSTEMS,
+    "contexts",
+    "document",
+    "documents",
+    "passage",
+)
 
 
 @dataclass
@@ -32,6 +43,7 @@ def recognise(
     taken: Iterable[str] = (),
     key: str = "data.columns",
     image: list[str] | None = None,
+    is_encoder: Callable[[], bool] = lambda: False,
 ) -> Guess:
     """Completes the task and the roles that the job gives. Refuses where two readings remain.
 
@@ -42,6 +54,7 @@ def recognise(
         taken: Columns that are to play no role.
         key: The job key that holds the roles, for messages.
         image: The columns of images, if they are to be read and the job doesn't name them.
+        is_encoder: Tells whether the model can't write. It is called only where that decides.
     """
     columns.require(sample, given)
     for role in columns.SINGLE_COLUMN_ROLES:
@@ -51,10 +64,70 @@ def recognise(
     given = columns.without_image(given)
     header = replace(Header.of(sample, given, [*taken, *image], task is not None), image=image)
     readings = _readings(header, task)
+    if task is None and _is_exchange(readings.get("classify", {}), given):
+        # An encoder classifies a prompt beside its response. A language model learns to respond.
+        if is_encoder():
+            return Guess("classify", readings["classify"])
+        del readings["classify"]
     chosen = _choose(readings, given)
     if chosen is None:
         raise _doubt(header, task, readings, key)
     return Guess(chosen, readings[chosen])
+
+
+def _is_exchange(roles: Roles, given: Roles) -> bool:
+    """Whether a classifier's pair of texts was guessed from a prompt and its response."""
+    return "text" not in given and bool(set(roles.get("text_pair", ())) & set(columns.RESPONSES))
+
+
+def require_texts_read(
+    sample: Chunk, guess: Guess, given: Roles, taken: list[str], ignored: list[str], key: str
+) -> None:
+    """Refuses a guess that would leave a column of long texts unread, and offers the choices.
+
+    Args:
+        sample: The first rows.
+        guess: What `recognise` made of them.
+        given: The roles that the job sets. If it names a text, nothing is questioned.
+        taken: Columns that are to play no role, including those `ignored`.
+        ignored: The job's `data.ignore_columns`.
+        key: The job key that holds the roles, for messages.
+    """
+    task, roles = tasks.find(guess.task), guess.roles
+    has_no_text = "input_ids" in roles or set(roles) <= {"image", "label", "score"}
+    if set(given) - {"label", "score"} or task.reads_every_column or has_no_text:
+        return
+    # Preferences are another task's answers, which this one has no place for.
+    header = Header.of(sample, given, [*taken, "chosen", "rejected"], task_is_given=True)
+    if "messages" in roles:  # A conversation is complete. What stands beside it describes it.
+        header = replace(header, free=[name for name in header.free if name in CONTEXT_NAMES])
+    unread = free_text.unread_columns(header, roles)
+    if not unread:
+        return
+    lines = [
+        f"  {purpose}: task={guess.task} {columns.columns_override(choice, key)}"
+        for purpose, choice in _ways_to_read(roles, unread)
+        if task.fits(choice)
+    ]
+    silence = columns.list_override("data.ignore_columns", [*ignored, *unread])
+    lines.append(f"  to leave out {listed(unread)}: {silence}")
+    raise Refused(
+        f"{sample.file} has texts in {listed(unread)}, which the guess "
+        f"{key}={columns.format_roles(roles)} would not read. Add one of these lines:\n"
+        + "\n".join(lines)
+    )
+
+
+def _ways_to_read(roles: Roles, unread: list[str]) -> Iterator[tuple[str, Roles]]:
+    """Yields roles that read the `unread` columns, each with its purpose. Not all fit the task."""
+    for role, purpose in (("text_pair", "as the second text of a pair"), ("context", "as context")):
+        if role not in roles:
+            yield purpose, roles | {role: unread}
+    if "response" in roles:
+        yield "before the response", roles | {"response": [*unread, *roles["response"]]}
+    for role in [role for role in INPUT_ROLES if role in roles][:1]:
+        yield f"joined to the {role}", roles | {role: [*roles[role], *unread]}
+        yield f"in place of the {role}", roles | {role: unread}
 
 
 def _readings(header: Header, task: str | None) -> dict[str, Roles]:
@@ -132,6 +205,11 @@ def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: st
     cause = "their roles are unclear"
     if given:
         cause = f"{key}={columns.format_roles(given)} fits no task"
+    elif task in (None, "sft") and languages.find_columns(sample):
+        cause = (
+            "the direction of the translation is unclear. data.source_language and "
+            "data.target_language choose it, for a model that has language codes"
+        )
     elif len(sample.columns) == 1 and not is_headless:
         seen = f"has only the column {listed(sample.columns)}"
         cause = "so no label or answer to learn. Add a column of those"
@@ -163,6 +241,13 @@ def _misspellings(names: list[str]) -> str:
 def _suggestions(
     header: Header, names: list[str], task: str | None, readings: dict[str, Roles]
 ) -> Iterator[tuple[str, Roles]]:
+    translations = languages.find_columns(header.sample)
+    if task in (None, "sft") and not header.given and translations:
+        directions = itertools.permutations(translations, 2)
+        for source, target in itertools.islice(directions, MAX_SUGGESTED_DIRECTIONS):
+            yield "sft", {"prompt": [source], "response": [target]}
+        if not set(names) & {*columns.LABELS, *columns.CATEGORIES}:
+            return
     if task:
         meant = [task]
     elif "chosen" in names or "rejected" in names:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data import columns, label_cells, targets
+from tunewell.data import label_cells, targets
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.conversations import conversation_of
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
@@ -139,10 +139,20 @@ class Kto(ReferenceTask):
     def inspect(self, train: Examples) -> None:
         ratings, asked = _ratings(train), self.job.train.class_weights
         bad, good = np.bincount(ratings, minlength=2).tolist()
+        if not bad:
+            raise Refused(
+                "Every training answer is rated good, and kto needs bad ones to compare them "
+                "with. Add some, or set task=sft to learn these answers."
+            )
+        if not good:
+            raise Refused(
+                "Every training answer is rated bad, and kto needs good ones to compare them "
+                "with. Add some, or check data.columns.label."
+            )
         if asked:
             self._weights = np.array(targets.class_weights(asked, NAMES, ratings))
         elif max(bad, good) > LOPSIDED * min(bad, good):
-            fix = "Consider train.class_weights=balanced" if bad and good else "It needs both kinds"
+            fix = "Consider train.class_weights=balanced"
             warn(f"There are {plural(good, 'good answer')} and {bad:,} bad. {fix}.")
 
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
@@ -225,13 +235,14 @@ def _rating_of(cell: Any) -> bool | None:
 
 
 def _holds_ratings(header: Header, column: str) -> bool:
-    """Unless the task is given, a `label` of 0 and 1 may as well be a classifier's."""
+    """Whether a column says good or bad. Numbers that stand for named classes don't."""
     cells = list(filter(is_filled, header.sample.cells(column)))
     readable = sum(_rating_of(cell) is not None for cell in cells)
     if header.task_is_given:
         return readable > len(cells) / 2  # the others are refused row by row
-    is_plain = column not in columns.LABELS or not any(str(cell)[0].isdigit() for cell in cells)
-    return 0 < readable == len(cells) and is_plain and column != "rating"
+    names = header.sample.class_names.get(column, ())
+    agree = all(_rating_of(name) == bool(number) for number, name in enumerate(names))
+    return 0 < readable == len(cells) and agree and column != "rating"
 
 
 def _ratings(examples: Examples) -> np.ndarray:

@@ -57,6 +57,7 @@ class Reranker(CoupledTask):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         super().__init__(spec, job, roles)
         self.targets = Targets("number")
+        self._train: Examples | None = None  # whose passages a small evaluation ranks too
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=True)
 
     @classmethod
@@ -113,14 +114,21 @@ class Reranker(CoupledTask):
         return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
     def inspect(self, train: Examples) -> None:
+        self._train = train
         count = self.job.data.mine_negatives
         alone = int((train.column("hash_counts") == 2).sum())
+        passages = (set(train.take([row])[0].hashes[1:]) for row in range(len(train)))
         if count:
             self._pool = mining.Pool(train, self.corpus, _text_at)
             self.negatives = self._pool.stand_in(count)
-        elif alone == len(train):
+            if not self._pool.search.has_wrong_passages:
+                raise Refused(
+                    "Every passage is right for every query, so there is no negative to mine. "
+                    "Add other pairs, or set data.corpus."
+                )
+        elif not any(len(distinct) > 1 for distinct in passages):
             raise Refused(
-                "A reranker needs negatives, and these rows have none. "
+                "A reranker needs negatives, and these rows have none but their own positives. "
                 "Set data.mine_negatives=3, or name data.columns.negative."
             )
         elif alone:
@@ -197,7 +205,7 @@ class Reranker(CoupledTask):
         ]
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        search = Search(examples, self.corpus)
+        search = Search(examples, self.corpus, self._train)
         candidates = self._candidates(search)
         scores = self._score(predict_batches, search, candidates)
         rankings = list(map(_best_first, candidates, scores))
@@ -217,7 +225,7 @@ class Reranker(CoupledTask):
         assert self.metric is not None
         if self.metric.name == "loss":
             return None
-        search = Search(examples, self.corpus)
+        search = Search(examples, self.corpus, self._train)
         by_words = zip(self._candidates(search), self._word_scores(search), strict=True)
         rankings = [_best_first(own, scores[own])[: metrics.DEPTH] for own, scores in by_words]
         scores = metrics.retrieval(rankings, search.relevant, search.positions)

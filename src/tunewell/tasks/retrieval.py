@@ -8,16 +8,21 @@ import numpy as np
 
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation
+from tunewell.errors import Refused
 from tunewell.tasks import metrics
 from tunewell.tasks.evaluation import Cases, Evaluation
 
 TRIES_BY_CHANCE = 2000  # queries that are ranked at random, for the trivial baseline
+TRAINING_ROWS_AS_RIVALS = 200
 
 
 class Search:
     """A split's distinct queries and passages, and those of a corpus."""
 
-    def __init__(self, examples: Examples, corpus: Examples | None) -> None:
+    def __init__(
+        self, examples: Examples, corpus: Examples | None, train: Examples | None = None
+    ) -> None:
+        """If every passage is right for every query, some of `train` are added to be ranked."""
         # By a text's hash: its examples, its position there, and its segment.
         queries: dict[int, tuple[Examples, int, int]] = {}
         passages: dict[int, tuple[Examples, int, int]] = {}
@@ -29,6 +34,15 @@ class Search:
         if corpus:
             for position, text in enumerate(corpus.hashes_of_segment(0).tolist()):
                 passages.setdefault(text, (corpus, position, 0))
+        pairs = {row.hashes[:2] for row in rows}
+        pairs |= {(text, text) for text in queries if text in passages}
+        self.has_wrong_passages = len(pairs) < len(queries) * len(passages)
+        if train and not self.has_wrong_passages:
+            count = len(passages)
+            for position in permutation(len(train), "rivals")[:TRAINING_ROWS_AS_RIVALS].tolist():
+                for segment, text in enumerate(train.take([position])[0].hashes[1:], 1):
+                    passages.setdefault(text, (train, position, segment))
+            self.has_wrong_passages = len(passages) > count
         self.queries, self.passages = list(queries.values()), list(passages.values())
         self.passage_hashes = list(passages)
 
@@ -72,6 +86,11 @@ class Search:
         self, rankings: list[list[int]], own_texts: Callable[[Examples, int], list[str]]
     ) -> Evaluation:
         """A query has failed if its first passage is not one of its own."""
+        if not self.has_wrong_passages:
+            raise Refused(
+                "Every passage of the rows to evaluate is right for every query, so any model "
+                "would get a perfect score. Add rows with other passages, or set data.corpus."
+            )
         rankings = [ranked[: metrics.DEPTH] for ranked in rankings]
         scores = metrics.retrieval(rankings, self.relevant, self.positions)
         reciprocal_ranks = scores[f"mrr@{metrics.DEPTH}"].columns["values"]

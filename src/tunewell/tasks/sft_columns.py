@@ -1,6 +1,6 @@
 """The columns that supervised fine-tuning reads, and how they are guessed from a file."""
 
-from tunewell.data import columns
+from tunewell.data import columns, free_text
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.rows import Chunk
 
@@ -29,8 +29,10 @@ def guess_roles(header: Header) -> Roles:
         return {}
 
     messages = header.only(columns.MESSAGES)
-    prompt = given.get("prompt") or header.prompt(columns.PROMPTS)
+    prompt = given.get("prompt") or header.question()
     response = given.get("response") or header.only(columns.RESPONSES)
+    if not response:
+        prompt, response = _guess_source_and_target(header, prompt)
     roles = dict(given)
     if messages and "prompt" not in given and "response" not in given:
         roles["messages"] = messages
@@ -61,8 +63,10 @@ def suggest_roles(names: list[str], sample: Chunk) -> list[Roles]:
     conversations = [name for name in names if header.holds_objects([name])]
     if conversations:
         return [{"messages": conversations[:1]}]
-    prompt = next((name for name in columns.PROMPTS if name in names), names[0])
-    others = [name for name in (*columns.RESPONSES, *names) if name in names and name != prompt]
+    prompts = (*columns.PROMPTS, "query", *columns.SOURCES)
+    prompt = next((name for name in prompts if name in names), names[0])
+    responses = (*columns.RESPONSES, *columns.TARGETS, *names)
+    others = [name for name in responses if name in names and name != prompt]
     suggestions = [{"prompt": [prompt], "response": others[:1]}] if others else []
     if "text" in names or not others:
         suggestions.append({"text": ["text" if "text" in names else prompt]})
@@ -71,6 +75,25 @@ def suggest_roles(names: list[str], sample: Chunk) -> list[Roles]:
 
 def has_turns(roles: Roles) -> bool:
     return "prompt" in roles or "messages" in roles or "image" in roles
+
+
+def _guess_source_and_target(header: Header, prompt: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the prompt and the response among columns such as `source` and `target`."""
+    sample, target = header.sample, header.only(columns.TARGETS)
+    sources = [name for name in (*columns.SOURCES, *columns.TEXTS) if name in header.free]
+    if not target or header.holds_objects(target) or not (prompt or sources):
+        return prompt, []
+    # `source` may also say where a row came from, and then it has fewer values than the text.
+    source = prompt or [max(sources, key=lambda name: len(set(map(str, sample.cells(name)))))]
+    if header.task_is_given:
+        return source, target
+    is_named_source = bool(prompt) or source[0] in columns.SOURCES
+    if not is_named_source and (set(header.free) - set(target)) & set(columns.CATEGORIES):
+        return prompt, []  # a text with its class, as in sentiment towards a target
+    may_be_label = target[0] in ("target", "targets")
+    if may_be_label and not free_text.holds_answers(sample, target[0], source[0]):
+        return prompt, []
+    return source, target
 
 
 def _guess_caption(header: Header) -> list[str]:

@@ -137,9 +137,9 @@ class _ReasoningFormat:
             return "", "" if is_within_opening else written
         rest = written[opening.end() :]
         closing = self._closes.search(rest)
-        mark = self._closing.strip()
-        if closing and not mark.startswith(rest[closing.start() :]):
+        if closing:
             return rest[: closing.start()], rest[closing.end() :]
+        mark = self._closing.strip()
         begun = next((mark[:n] for n in range(len(mark), 0, -1) if rest.endswith(mark[:n])), "")
         return rest.removesuffix(begun), ""
 
