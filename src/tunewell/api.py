@@ -446,6 +446,7 @@ def serve(
     *overrides: str,
     host: str = "127.0.0.1",
     port: int = 8000,
+    allow: Sequence[str] = (),
     output: StrPath = "runs",
 ) -> None:
     """Serves a model over HTTP until Ctrl-C or SIGTERM. `TUNEWELL_API_KEY` sets a key.
@@ -454,6 +455,8 @@ def serve(
         run: A run, its folder or its name; a model's folder; or a Hub id.
         overrides: Job keys as `key=value`, such as `compute.device=cpu`.
         host, port: Where it listens. Port 0 takes a free one.
+        allow: Further host names to answer to, and origins whose web pages may use the server,
+            such as `https://app.example.com`. `*` allows all of both.
         output: The folder in which a run is looked for by name.
 
     Example:
@@ -461,7 +464,8 @@ def serve(
     """
     from tunewell.workflows.serve import serve as serve_model
 
-    serve_model(os.fspath(run), overrides, host, port, Path(output))
+    allowed = [allow] if isinstance(allow, str) else allow
+    serve_model(os.fspath(run), overrides, host, port, allowed, Path(output))
 
 
 def push(run: StrPath, repo: str, /, *, private: bool = True, output: StrPath = "runs") -> str:

@@ -1,14 +1,18 @@
 """The real server on loopback, with OpenAI's own client and a real browser."""
 
 import http.client
+import http.server
 import json
 import os
 import re
 import signal
+import socket
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +25,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 import contract
 import manual
 import pictures
+import published
 import tiny
 import tunewell
 from workers.servers import running, until
@@ -113,7 +118,10 @@ def test_a_classifier(model, browser):
         server.post("/predict", {"inputs": "a"}, 401, Authorization="Bearer wrong")
         with pytest.raises(openai.BadRequestError, match="Use /predict"):
             server.client.embeddings.create(model="any", input="a")
-        assert f"{MARKUP}high" in server.type_into_page(browser, key="sesame", text="hot sun")
+        page = server.type_into_page(browser, key="sesame", text="hot sun")
+        assert f"{MARKUP}high" in page and "cut to" not in page
+        page = server.type_into_page(browser, key="sesame", text="a " * 260 + "</s> \ufffd")
+        assert "cut to 256 tokens" in page and "garbled" in page
         with pytest.raises(tunewell.Refused, match="can't be opened"):
             tunewell.serve(run, port=server.port)
 
@@ -138,6 +146,10 @@ def test_an_embedder_and_a_reranker(model, browser):
             assert np.array([each.embedding for each in answer.data]) == pytest.approx(
                 queries, abs=1e-5
             )
+        for ids in ([5, 6], [[5, 6]]):
+            with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+                server.client.embeddings.create(model="any", input=ids)
+        server.post("/v1/embeddings", {"input": "a " * 300, "truncate": False}, 413)
         assert [each.id for each in server.client.models.list()] == [
             run.name
         ] and answer.usage.total_tokens > 12
@@ -242,7 +254,15 @@ def test_a_language_model_with_openais_client(model, browser):
         ).choices
         assert server.client.completions.create(model="any", prompt="cold").choices[0].text == reply
         for options in (
+            {"top_p": 0, "user": "me", "metadata": {"a": "b"}, "presence_penalty": 0},
+            {"extra_body": {"top_k": 1}},
+            {"extra_body": {"min_p": 1}},
+        ):
+            assert ask(temperature=50, **options).choices[0].message.content == reply
+        for options in (
             {"logprobs": True},
+            {"reasoning_effort": "low"},
+            {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}},
             {"temperature": -1},
             {"messages": [{"role": "user", "content": "a " * 300}]},
             {"messages": [{}], "stream": True},
@@ -277,9 +297,68 @@ def test_a_full_queue_a_client_that_leaves_and_sigterm():
         response = server.send(
             "/v1/completions", endless | {"max_tokens": 1500, "stream": True}
         ).getresponse()
-        server.process.send_signal(signal.SIGTERM)
-        assert b'"finish_reason": "length"' in response.read()
-        assert server.process.wait(30) == 0
+        with socket.create_connection(("127.0.0.1", server.port)) as stalled:
+            stalled.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n"
+                b"Expect: 100-continue\r\n\r\n"
+            )
+            assert b"100 Continue" in stalled.recv(100)  # so the route is waiting for the body
+            server.process.send_signal(signal.SIGTERM)
+            assert b'"finish_reason": "length"' in response.read()
+            assert server.process.wait(30) == 0
+
+
+def test_reasoning_that_is_cut_off_is_no_answer_and_can_be_sent_back(model, browser):
+    asked = [{"role": "user", "content": "cold"}]
+    thought = "the day was very cold and then more snow"
+    rows = [{"messages": [*asked, {"role": "assistant", "reasoning": thought, "content": "ice"}]}]
+    run = tiny.train(
+        model("llama", **published.options(published.source_of("qwen3"))), rows, LEARNS
+    )
+    with served(run.path) as server:
+        create = partial(server.client.chat.completions.create, model="any", messages=asked)
+        whole = create().choices[0].message
+        assert (whole.content, whole.reasoning_content) == ("ice", thought)
+
+        (cut,) = create(max_tokens=6).choices
+        assert (cut.message.content, cut.finish_reason) == ("", "length")
+        assert cut.message.reasoning_content and thought.startswith(cut.message.reasoning_content)
+        deltas = [chunk.choices[0].delta for chunk in create(max_tokens=6, stream=True)]
+        assert not any(delta.content for delta in deltas)
+        assert deltas[-1].reasoning_content == cut.message.reasoning_content
+
+        assert create(messages=[*asked, cut.message, *asked], max_tokens=1).choices
+        assert f"{thought}\nice" in server.type_into_page(browser, text="cold")
+
+
+def test_only_allowed_web_pages_can_use_the_server(model, browser):
+    Path("site").mkdir()
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory="site")
+    fetch = """
+        const [url, done] = arguments;
+        const headers = {"Content-Type": "application/json", Authorization: "Bearer sesame"};
+        fetch(url, {method: "POST", headers, body: '{"prompt": "a", "max_tokens": 1}'})
+            .then(response => done(response.status), () => done("blocked"));
+    """
+    with ExitStack() as stack:
+        origins = []
+        for _ in range(2):
+            site = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+            threading.Thread(target=site.serve_forever, daemon=True).start()
+            stack.callback(site.shutdown)
+            origins.append(f"http://127.0.0.1:{site.server_port}")
+        allow = ("--allow", origins[0], "--allow", "models.example.com")
+        server = stack.enter_context(served(model("llama"), *allow, key="sesame"))
+        for origin, expected in zip(origins, (200, "blocked"), strict=True):
+            browser.get(origin)
+            url = f"http://127.0.0.1:{server.port}/v1/completions"
+            assert browser.execute_async_script(fetch, url) == expected
+        browser.get_log("browser")  # which clears the complaints about CORS
+
+        body = {"prompt": "a", "max_tokens": 1}
+        server.post("/v1/completions", body, Host="models.example.com")
+        server.post("/v1/completions", body, 403, Host="other.example.com")
+        server.post("/v1/completions", body, 403, Origin=origins[1])
 
 
 def test_a_classifier_of_images(image_model, browser):

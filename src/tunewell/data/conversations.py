@@ -50,16 +50,16 @@ def conversation_of(
         conversation_of({"prompt": ["2+2?"], "response": ["4"]}, answered=True)
     """
     leftovers = Leftovers()
-    history = _history(row.get("history", [None])[0], leftovers)
+    history = _history(row.get("history", [None])[0], leftovers, answered)
     if "messages" in row:
-        messages = history + messages_of(row["messages"][0], leftovers)
+        messages = history + messages_of(row["messages"][0], leftovers, blank_replies=not answered)
     else:
         if any(map(is_filled, row.get("prompt", ()))) or "image" not in row:
-            messages = history + _turns(row["prompt"], "user", "prompt", leftovers)
+            messages = history + _turns(row["prompt"], "user", "prompt", leftovers, answered)
         else:  # the image alone is the prompt
             messages = [*history, {"role": "user", "content": ""}]
         if answered:
-            messages += _turns(row["response"], "assistant", "response", leftovers)
+            messages += _turns(row["response"], "assistant", "response", leftovers, answered)
     system = joined(row.get("system", [None]), "system prompt", required=False)
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
@@ -162,13 +162,15 @@ def _is_turns(cell: Any) -> bool:
     return any(not isinstance(item, str) or item.startswith('{"') for item in cell)
 
 
-def _turns(cells: list[Any], speaker: str, role: str, leftovers: Leftovers) -> list[Message]:
+def _turns(
+    cells: list[Any], speaker: str, role: str, leftovers: Leftovers, answered: bool
+) -> list[Message]:
     if _is_turns(cells[0]):  # TRL's conversational prompt and completion
-        return messages_of(cells[0], leftovers)
+        return messages_of(cells[0], leftovers, blank_replies=not answered)
     return [{"role": speaker, "content": joined(cells, role)}]
 
 
-def _history(cell: Any, leftovers: Leftovers) -> list[Message]:
+def _history(cell: Any, leftovers: Leftovers, answered: bool) -> list[Message]:
     """Reads Alpaca's pairs of a prompt and a response, or messages."""
     turns = []
     entries = parse_if_json(cell) or []
@@ -180,4 +182,4 @@ def _history(cell: Any, leftovers: Leftovers) -> list[Message]:
             turns.append({"role": "assistant", "content": entry[1]})
         else:
             raise BadRow(f"the history holds {quoted(entry)}", "Give [prompt, response] pairs")
-    return messages_of(turns, leftovers) if turns else []
+    return messages_of(turns, leftovers, blank_replies=not answered) if turns else []

@@ -52,7 +52,12 @@ def parse_if_json(cell: Any) -> Any:
     return parse(cell) if isinstance(cell, str) and cell.strip() else cell
 
 
-def messages_of(cell: Any, leftovers: Leftovers) -> list[Message]:
+def messages_of(cell: Any, leftovers: Leftovers, *, blank_replies: bool = False) -> list[Message]:
+    """Reads a list of turns, or raises `BadRow`.
+
+    `blank_replies` accepts an assistant's turn without an answer. That is a mistake in rows to
+    learn from, but a prompt's history may hold one, as when the model's reasoning was cut off.
+    """
     turns = parse_if_json(cell)
     if isinstance(turns, dict) and all(isinstance(values, list) for values in turns.values()):
         # A list for each field, as `datasets` stored a sequence of objects.
@@ -60,10 +65,12 @@ def messages_of(cell: Any, leftovers: Leftovers) -> list[Message]:
         turns = [dict(zip(turns, row, strict=True)) for row in rows]
     if not turns or not isinstance(turns, list):
         raise BadRow(f"the messages are {quoted(cell)}, not a list of turns", "Give a list")
-    return [_message(turn, number, leftovers) for number, turn in enumerate(turns, 1)]
+    return [
+        _message(turn, number, leftovers, blank_replies) for number, turn in enumerate(turns, 1)
+    ]
 
 
-def _message(turn: Any, number: int, leftovers: Leftovers) -> Message:
+def _message(turn: Any, number: int, leftovers: Leftovers, blank_replies: bool) -> Message:
     if isinstance(turn, str) and turn.startswith("{"):
         turn = parse(turn)
     if not isinstance(turn, dict):
@@ -89,9 +96,10 @@ def _message(turn: Any, number: int, leftovers: Leftovers) -> Message:
     if reasoning.strip():
         message["reasoning"] = reasoning
     calls = content.calls + _as_list(parse_if_json(calls) or [])
+    needs_text = message["role"] == "user" or (message["role"] == "assistant" and not blank_replies)
     if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
-    elif message["role"] in ("user", "assistant") and not content.text.strip():
+    elif needs_text and not content.text.strip():
         raise BadRow(f"the {role}'s turn {number} is empty", "Fill it in")
     _read_weight(_take(unread, *_LEARN_FIELDS), message, leftovers)
     leftovers.fields += unread
@@ -166,6 +174,7 @@ def _call(call: Any, number: int) -> dict[str, Any]:
     # Templates expect the arguments as an object; OpenAI writes them as a string.
     arguments = parse_if_json(_take(dict(function), "arguments", "parameters", "input", "args"))
     body = {"name": function["name"], "arguments": arguments or {}}
+    _require_text([body, call.get("id")], f"tool call in turn {number}")
     if call.get("id"):
         return {"id": call["id"], "type": "function", "function": body}
     return {"type": "function", "function": body}
@@ -174,7 +183,14 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 def tools_of(cell: Any) -> list[dict[str, Any]] | None:
     tools = [parse_if_json(tool) for tool in _as_list(parse_if_json(cell) or [])]
     functions = [_without_nulls(_function(tool, "a tool")) for tool in tools]
+    if functions:
+        _require_text(functions, "list of tools")
     return [{"type": "function", "function": function} for function in functions] or None
+
+
+def _require_text(value: Any, role: str) -> None:
+    """Raises `BadRow` for half of an emoji, which JSON can spell and no tokenizer takes."""
+    as_text(json.dumps(value, ensure_ascii=False, default=str), role)
 
 
 def _without_nulls(schema: Any) -> Any:

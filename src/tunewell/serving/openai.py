@@ -4,74 +4,33 @@ import base64
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import numpy as np
 import torch.nn.functional as F
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from tunewell.data.examples import Example
-from tunewell.data.rows import BadRow
-from tunewell.inference.options import Decoding
+from tunewell.data.messages import SPEAKERS
+from tunewell.data.rows import folded
 from tunewell.serving import tei
+from tunewell.serving.parameters import Chat, Completion, Embeddings, Generation
+from tunewell.serving.prompts import Tokenized
 from tunewell.serving.protocol import (
     MAX_ANSWERS,
-    Rejected,
     abandoning,
     as_json,
     read_body,
+    report_changes,
     require_count,
     require_key,
 )
+from tunewell.serving.rejection import Rejected
 from tunewell.serving.writer import Ending, Writer, Writing
-from tunewell.tasks.base import Task
 
 routes = APIRouter(prefix="/v1")
-MAX_NEW_TOKENS = 1024  # unless the request says otherwise
-# What would change the answer and is not done here, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "logprobs": (False,), "logit_bias": ({},), "frequency_penalty": (0,), "presence_penalty": (0,),
-    "response_format": ({"type": "text"},), "tool_choice": ("auto", "none"), "echo": (False,),
-    "suffix": ("",), "best_of": (1,), "functions": (),
-}  # fmt: skip
-_Stop = Annotated[str, Field(max_length=256)]
-_Ids = Annotated[list[StrictInt], Field(min_length=1)]
-
-
-class _Generation(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
-    seed: int | None = None
-    n: int | None = Field(None, ge=1)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
-    stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
-
-
-class _Chat(_Generation):
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Any = None
-
-
-class _Completion(_Generation):
-    prompt: str | _Ids | list[str] | list[_Ids]
-
-
-class _Embedding(BaseModel):
-    input: tei.Texts
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(None, ge=1)
-    input_type: str | None = None
 
 
 @routes.get("/models")
@@ -84,8 +43,16 @@ async def models(request: Request) -> Response:
 
 @routes.post("/embeddings")
 async def embeddings(request: Request) -> Response:
-    body = await read_body(request, _Embedding)
-    results = await tei.read_vectors(request, body.input, body.input_type, body.dimensions)
+    body = await read_body(request, Embeddings)
+    if not all(isinstance(text, str) for text in tei.as_list(body.input)):
+        raise Rejected(
+            422,
+            "The input is token ids. OpenAI's clients make those with tiktoken, and they mean "
+            "nothing to this model. Send texts: in LangChain's OpenAIEmbeddings, set "
+            "check_embedding_ctx_length=False.",
+            "input",
+        )
+    results, headers = await tei.read_vectors(request, body, body.input, body.input_type)
     data = []
     for index, result in enumerate(results):
         vector = (
@@ -101,40 +68,37 @@ async def embeddings(request: Request) -> Response:
                 "embedding": encoded if body.encoding_format == "base64" else vector.tolist(),
             }
         )
-    tokens = sum(result.tokens for result in results)
+    tokens = sum(result.changes.tokens for result in results)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return as_json(
-        {"object": "list", "data": data, "model": request.app.state.name, "usage": usage}
+        {"object": "list", "data": data, "model": request.app.state.name, "usage": usage},
+        headers=headers,
     )
 
 
 @routes.post("/chat/completions")
 async def chat(request: Request) -> Response:
-    body, asking = await read_body(request, _Chat), _writer(request).asking
-    if body.messages[-1].get("role") == "assistant":
+    body = await read_body(request, Chat)
+    if SPEAKERS.get(folded(body.messages[-1].get("role"))) == "assistant":
         raise Rejected(
             422,
             "The last message is the assistant's own. End with a user's or a tool's.",
             "messages",
         )
     tools = None if body.tool_choice == "none" else body.tools
-    prompts = [partial(asking.of_messages, body.messages, tools)]
-    return await _answer(request, body, prompts, asking.chat_task or asking.task, is_chat=True)
+    prompt = partial(
+        _writer(request).prompts.of_messages, body.messages, tools, body.chat_template_kwargs
+    )
+    return await _answer(request, body, [prompt])
 
 
 @routes.post("/completions")
 async def completions(request: Request) -> Response:
-    body, asking = await read_body(request, _Completion), _writer(request).asking
-
-    def tokenize(prompt: str | list[int]) -> Example:
-        if isinstance(prompt, str):
-            return asking.of_completion(prompt)
-        if not all(0 <= token < asking.task.spec.needed_rows for token in prompt):
-            raise BadRow("a token id is outside this model's vocabulary", "Send the text itself")
-        return Example(0, np.array(prompt))
-
-    prompts = [partial(tokenize, prompt) for prompt in tei.as_list(body.prompt)]
-    return await _answer(request, body, prompts, asking.task, is_chat=False)
+    body = await read_body(request, Completion)
+    tokenize = _writer(request).prompts.of_completion
+    return await _answer(
+        request, body, [partial(tokenize, prompt) for prompt in tei.as_list(body.prompt)]
+    )
 
 
 def _writer(request: Request) -> Writer:
@@ -145,38 +109,28 @@ def _writer(request: Request) -> Writer:
 
 
 async def _answer(
-    request: Request, body: _Generation, prompts: list[Any], task: Task, *, is_chat: bool
+    request: Request, body: Generation, prompts: Sequence[Callable[[], Tokenized]]
 ) -> Response:
-    for name, harmless in _UNSUPPORTED.items():
-        if getattr(body, name, None) not in (None, *harmless):
-            raise Rejected(
-                422, f"This server doesn't support that value of {name}. Leave it out.", name
-            )
+    """Generates the answers. Each of `prompts` is called on the model's thread."""
     count = min(body.n or 1, MAX_ANSWERS + 1)
-    require_count(prompts * count, MAX_ANSWERS)
-    decoding = Decoding(
-        body.max_completion_tokens or body.max_tokens or MAX_NEW_TOKENS,
-        body.temperature or 0.0,
-        (body.top_p or 1.0) if body.temperature else 1.0,
-        secrets.randbits(63) if body.seed is None else body.seed,
-    )
-    stops = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop or []))
-    asked: list[Callable[[], Example]] = [prompt for prompt in prompts for _ in range(count)]
-    works = [
-        Writing(each, task, decoding, number, stops, bool(body.stream))
-        for number, each in enumerate(asked)
-    ]
-    _writer(request).queue.put(works)
-    reply = _Reply(request.app.state.name, is_chat, count)
+    require_count(list(prompts) * count, MAX_ANSWERS)
+    asked = [prompt for prompt in prompts for _ in range(count)]
+    works = [Writing(prompt, body, number) for number, prompt in enumerate(asked)]
+    writer = _writer(request)
+    writer.queue.put(works)
+    reply = _Reply(request.app.state.name, isinstance(body, Chat), count)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(abandoning(request, works))
-        for work in works:
-            await work.receive()  # a prompt that can't be used is refused before any stream begins
+        # A prompt that can't be used is refused here, before any stream begins.
+        changes = [await work.receive() for work in works]
+        headers = report_changes(changes[::count], body, writer.asking.task.max_length)
         if not body.stream:
-            return as_json(reply.whole([await work.receive() for work in works]))
+            return as_json(reply.whole([await work.receive() for work in works]), headers=headers)
         with_usage = bool((body.stream_options or {}).get("include_usage"))
         return StreamingResponse(
-            _stream(stack.pop_all(), works, reply, with_usage), media_type="text/event-stream"
+            _stream(stack.pop_all(), works, reply, with_usage),
+            headers=headers,
+            media_type="text/event-stream",
         )
 
 

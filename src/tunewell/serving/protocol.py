@@ -5,40 +5,37 @@ import hmac
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
+
+from tunewell.serving.changes import Changes, refuse_truncated, warnings_about
+from tunewell.serving.parameters import Body, Parameters, parse
+from tunewell.serving.rejection import Rejected
 
 MAX_BODY_BYTES = 2 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 MAX_INPUTS = 256  # in one request
 MAX_ANSWERS = 16
-_TEI_TYPES = {429: "Overloaded", 500: "Backend"}
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
-Body = TypeVar("Body", bound=BaseModel)
+WARNINGS_HEADER = "Tunewell-Warnings"  # TEI's bodies are bare lists, with no place for warnings
 
 
-class Rejected(Exception):
-    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
-        """422 stands for any input that can't be used. OpenAI's routes give it as 400."""
-        super().__init__(message)
-        self.status, self.message, self.parameter = status, message, parameter
+def error_response(rejection: Rejected, path: str) -> Response:
+    """Answers in the shape of the protocol that the path belongs to."""
+    status = rejection.status
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    if path.startswith("/v1/"):
+        return as_json(rejection.for_openai(), 400 if status == 422 else status, headers)
+    return as_json(rejection.for_tei(), 424 if status == 500 else status, headers)
 
-    def for_openai(self) -> dict[str, Any]:
-        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.parameter, "code": None}
-        }
 
-    def response(self, path: str) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        if path.startswith("/v1/"):
-            return as_json(self.for_openai(), 400 if self.status == 422 else self.status, headers)
-        kind = "Empty" if self.parameter == "empty" else _TEI_TYPES.get(self.status, "Validation")
-        status = 424 if self.status == 500 else self.status
-        return as_json({"error": self.message, "error_type": kind}, status, headers)
+def report_changes(inputs: Sequence[Changes], body: Parameters, max_length: int) -> dict[str, str]:
+    """Returns the header with any warnings. Raises `Rejected` if truncation was forbidden."""
+    if body.truncate is False:
+        refuse_truncated(inputs)
+    warnings = warnings_about(inputs, max_length)
+    return {WARNINGS_HEADER: json.dumps(warnings)} if warnings else {}
 
 
 def as_json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -67,15 +64,9 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
             body += part
             if len(body) > max_bytes:
                 raise too_large
-        return shape.model_validate_json(body)
     except ClientDisconnect:
         raise Rejected(499, "The client has left.") from None
-    except ValidationError as error:
-        fault = error.errors()[0]
-        if not fault["loc"]:
-            raise Rejected(400, f"The body must be a JSON object: {fault['msg']}.") from None
-        name = str(fault["loc"][0])
-        raise Rejected(422, f"{name}: {fault['msg']}.", name) from None
+    return parse(body, shape)
 
 
 def require_count(inputs: Sequence[Any], most: int = MAX_INPUTS) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from tunewell.console import warn
 from tunewell.errors import first_line
-from tunewell.serving.protocol import Rejected
+from tunewell.serving.rejection import Rejected
 
 
 class Work:
@@ -17,10 +17,22 @@ class Work:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Any] = asyncio.Queue()
-        self.is_abandoned = False
+        self.is_over = False  # It has its last event, or its client has left.
 
     def send(self, event: Any) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    def finish(self, event: Any) -> None:
+        """Sends the last event: the result, or a `Rejected`."""
+        if not self.is_over:
+            self.is_over = True
+            self.send(event)
+
+    def fail(self, error: Exception) -> None:
+        """Ends the work with an error that nobody has foreseen."""
+        message = f"The model failed ({type(error).__name__}: {first_line(error)})."
+        warn(message)
+        self.finish(Rejected(500, message))
 
     async def receive(self) -> Any:
         event = await self._events.get()
@@ -29,7 +41,7 @@ class Work:
         return event
 
     def abandon(self) -> None:
-        self.is_abandoned = True
+        self.is_over = True
         self._events.put_nowait(Rejected(499, "The client has left."))
 
 
@@ -41,10 +53,16 @@ class Queue(Generic[W]):
         self._run, self._batch_size, self._capacity = run, batch_size, capacity
         self._waiting: deque[W] = deque()
         self._changed, self._is_closed = threading.Condition(), False
+        self._is_running = False
+
+    @property
+    def is_busy(self) -> bool:
+        with self._changed:
+            return self._is_running or bool(self._waiting)
 
     def put(self, works: Sequence[W]) -> None:
         with self._changed:
-            self._waiting = deque(work for work in self._waiting if not work.is_abandoned)
+            self._waiting = deque(work for work in self._waiting if not work.is_over)
             if len(self._waiting) + len(works) > self._capacity:
                 raise Rejected(
                     429, f"{len(self._waiting):,} inputs are waiting. Try again shortly."
@@ -68,10 +86,27 @@ class Queue(Generic[W]):
                     self._waiting.popleft()
                     for _ in range(min(self._batch_size, len(self._waiting)))
                 ]
-            try:
-                self._run([work for work in batch if not work.is_abandoned])
-            except Exception as error:  # such as a lack of memory, after which smaller ones may do
-                message = f"The model failed ({type(error).__name__}: {first_line(error)})."
-                warn(message)
-                for work in batch:
-                    work.send(Rejected(500, message))
+                self._is_running = True
+            self._run_or_split(batch)
+            self._is_running = False
+
+    def _run_or_split(self, batch: list[W]) -> None:
+        """Runs a batch. If it fails, each half is retried, so that only the input at fault fails.
+
+        That also helps when the batch as a whole was too much for the memory.
+        """
+        batch = [work for work in batch if not work.is_over]
+        if not batch:
+            return
+        try:
+            self._run(batch)
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].fail(error)
+        else:
+            return
+        # The retries stand outside the handler, whose traceback keeps the batch's tensors alive.
+        if len(batch) > 1:
+            middle = len(batch) // 2
+            self._run_or_split(batch[:middle])
+            self._run_or_split(batch[middle:])

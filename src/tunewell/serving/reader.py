@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from fastapi import Request
 from torch import Tensor
 
 from tunewell.data import columns
@@ -12,8 +11,10 @@ from tunewell.data.rows import Chunk
 from tunewell.inference import prediction
 from tunewell.inference.asking import task_for
 from tunewell.inference.predictor import Predictor
-from tunewell.serving.protocol import Rejected, abandoning
+from tunewell.prepare.changed_text import ChangedText, text_columns
+from tunewell.serving.changes import Changes
 from tunewell.serving.queue import Queue, Work
+from tunewell.serving.rejection import Rejected
 from tunewell.tasks.base import Task
 
 BATCH_SIZE = 64
@@ -25,11 +26,12 @@ Input = dict[str, str | list[int]]  # for each role a text, or its token ids
 class Result:
     prediction: dict[str, Any]  # as `predict` gives it
     output: Tensor
-    tokens: int
-    is_cut: bool
+    changes: Changes
 
 
-class _Reading(Work):
+class Reading(Work):
+    """One input to a model that reads. Its only event is a `Result`."""
+
     def __init__(self, cells: Input) -> None:
         super().__init__()
         self.cells = cells
@@ -53,26 +55,23 @@ class Reader:
         )
         self._tasks: dict[tuple[str, ...], Task] = {}
         self.task = self._task_for((self.role,))
+        self._changed_text = None
+        if task_class.head.reads_text:
+            self._changed_text = ChangedText(self.task.tokenizer, writes=False)
 
     def _task_for(self, roles: tuple[str, ...]) -> Task:
         if roles not in self._tasks:
             self._tasks[roles] = task_for(self.predictor, {role: [role] for role in roles})
         return self._tasks[roles]
 
-    async def read(self, request: Request, inputs: list[Input]) -> list[Result]:
-        works = [_Reading(cells) for cells in inputs]
-        self.queue.put(works)
-        async with abandoning(request, works):
-            return [await work.receive() for work in works]
-
-    def _run(self, works: list[_Reading]) -> None:
+    def _run(self, works: list[Reading]) -> None:
         by_roles = defaultdict(list)
         for work in works:
             try:
                 work.cells = {role: self._as_text(cell) for role, cell in work.cells.items()}
                 by_roles[tuple(work.cells)].append(work)
             except Rejected as rejection:
-                work.send(rejection)
+                work.finish(rejection)
         for roles, alike in by_roles.items():
             self._read_alike(self._task_for(roles), alike)
 
@@ -85,22 +84,21 @@ class Reader:
             )
         return str(self.task.tokenizer.decode(cell, skip_special_tokens=True))
 
-    def _read_alike(self, task: Task, works: list[_Reading]) -> None:
+    def _read_alike(self, task: Task, works: list[Reading]) -> None:
         cells = {role: [work.cells[role] for work in works] for role in task.roles}
         chunk = Chunk("The request", "row", list(range(len(works))), cells)
         encoded = task.encode_chunk(chunk)
-        readings, cut = (
-            prediction.read(self.predictor, task, encoded),
-            set(encoded.positions[encoded.lost_tokens > 0]),
-        )
+        if self._changed_text:
+            self._changed_text.check(chunk, text_columns(task.roles), encoded)
+        readings = prediction.read(self.predictor, task, encoded)
         for position, (work, row) in enumerate(zip(works, chunk.rows(task.roles), strict=True)):
             if fault := encoded.faults.get(position):
-                work.send(Rejected(422, f"An input can't be used: {fault.cause}. {fault.fix}."))
+                work.finish(Rejected(422, f"An input can't be used: {fault.cause}. {fault.fix}."))
                 continue
             reading = readings[position]
-            tokens = sum(len(example) for example, _ in reading)
-            work.send(
-                Result(
-                    prediction.result_of(task, row, reading), reading[0][1], tokens, position in cut
-                )
+            changes = Changes(
+                tokens=sum(len(example) for example, _ in reading),
+                lost_tokens=int(encoded.lost_tokens[encoded.positions == position].sum()),
+                remarks=[remark for number, remark in chunk.remarks if number == position],
             )
+            work.finish(Result(prediction.result_of(task, row, reading), reading[0][1], changes))

@@ -1,7 +1,6 @@
 """Puts the routes together, and serves them until it is told to stop."""
 
-import ipaddress
-import os
+import asyncio
 import signal
 import socket
 import threading
@@ -12,39 +11,74 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tunewell.console import say, warn
+from tunewell.console import say
 from tunewell.errors import Refused
 from tunewell.inference.asking import name_of
 from tunewell.inference.predictor import Predictor
 from tunewell.serving import openai, tei
-from tunewell.serving.protocol import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Rejected, as_json
+from tunewell.serving.access import Access
+from tunewell.serving.protocol import (
+    MAX_BODY_BYTES,
+    MAX_BODY_BYTES_WITH_IMAGES,
+    WARNINGS_HEADER,
+    as_json,
+    error_response,
+)
+from tunewell.serving.queue import Queue
 from tunewell.serving.reader import Reader
+from tunewell.serving.rejection import Rejected
 from tunewell.serving.writer import Writer
 
-KEY = "TUNEWELL_API_KEY"
+GRACE_SECONDS = 3  # for clients to finish sending or receiving, when the server stops
 _POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src "
     "'self'; img-src data:"
 )
 
 
-def serve(predictor: Predictor, listener: socket.socket) -> None:
+class _Server(uvicorn.Server):
+    """Stops when the model has finished its work, even if a client has stalled.
+
+    uvicorn's own timeout would also cut off long answers that are still being generated.
+    """
+
+    def __init__(self, app: ASGIApp, queue: Queue[Any]) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+        self._queue = queue
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_stalled_clients())
+        await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        last_busy = time.monotonic()
+        while time.monotonic() < last_busy + GRACE_SECONDS:
+            await asyncio.sleep(0.1)
+            if self._queue.is_busy:
+                last_busy = time.monotonic()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def serve(predictor: Predictor, listener: socket.socket, access: Access, key: str) -> None:
     """The model stays on this thread, which has torch's settings. The routes run on another."""
     head = predictor.spec.head
     if head.output == "masked":
         raise Refused(f"{head.title.capitalize()} has nothing to serve. Train a task on it first.")
     model = Writer(predictor) if head.is_generative else Reader(predictor)
     predictor.load_weights()
-    app = _build_app(predictor, model)
+    app = _build_app(predictor, model, key)
     host, port = listener.getsockname()[:2]
-    if not ipaddress.ip_address(host).is_loopback and not app.state.key:
-        warn(f"Anyone who reaches {host} can use the model. Export {KEY} to ask for a key.")
     if predictor.task_class.sides_differ(predictor.request.job, predictor.spec):
         say("Texts are read as queries, unless prompt_name or input_type says passage.")
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+    server = _Server(_guarded(app, access), model.queue)
 
     def run_routes() -> None:
         try:
@@ -68,11 +102,35 @@ def serve(predictor: Predictor, listener: socket.socket) -> None:
             signal.signal(number, handler)
 
 
-def _build_app(predictor: Predictor, model: Reader | Writer) -> FastAPI:
+def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    """Puts the check of `Host` and `Origin` before every route, and adds CORS headers."""
+    with_cors = CORSMiddleware(
+        app,
+        allow_origins=access.origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=(WARNINGS_HEADER, "Retry-After"),
+    )
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            access.check(headers.get("host"), headers.get("origin"))
+        except Rejected as rejection:
+            await error_response(rejection, scope["path"])(scope, receive, send)
+        else:
+            await with_cors(scope, receive, send)
+
+    return guard
+
+
+def _build_app(predictor: Predictor, model: Reader | Writer, key: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
     state = app.state
     state.model, state.head, state.name = model, predictor.spec.head, name_of(predictor)
-    state.key, state.started = os.environ.get(KEY, "").strip(), int(time.time())
+    state.key = key
+    state.started = int(time.time())
     takes_images = predictor.spec.takes_images
     state.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
     app.include_router(openai.routes)
@@ -101,10 +159,10 @@ def _build_app(predictor: Predictor, model: Reader | Writer) -> FastAPI:
 
     @app.exception_handler(Rejected)
     async def reject(request: Request, rejection: Rejected) -> Response:
-        return rejection.response(request.url.path)
+        return error_response(rejection, request.url.path)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        return Rejected(error.status_code, f"{error.detail}.").response(request.url.path)
+        return error_response(Rejected(error.status_code, f"{error.detail}."), request.url.path)
 
     return app

@@ -1,65 +1,42 @@
 """The routes of Text Embeddings Inference, for classifiers, taggers, rerankers and embedders."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch.nn.functional as F
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, StrictInt
 
 from tunewell.errors import quoted
-from tunewell.serving.protocol import Rejected, as_json, read_body, require_count
-from tunewell.serving.reader import Input, Reader, Result
+from tunewell.serving.parameters import Embed, Embeddings, Parameters, Predict, Rerank, Texts
+from tunewell.serving.protocol import abandoning, as_json, read_body, report_changes, require_count
+from tunewell.serving.reader import Input, Reader, Reading, Result
+from tunewell.serving.rejection import Rejected
 
 routes = APIRouter()
-Texts = str | Annotated[list[StrictInt], Field(min_length=1)] | list[str | list[StrictInt]]
-_OneOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
-
-
-class _Truncating(BaseModel):
-    truncate: bool | None = None  # absent: it is, as by `predict`
-    truncation_direction: Literal["Right", "right"] = "Right"
-
-
-class _Predict(_Truncating):
-    inputs: str | _OneOrPair | list[_OneOrPair]
-    raw_scores: bool = False
-
-
-class _Rerank(_Truncating):
-    query: str
-    texts: list[str]
-    raw_scores: bool = False
-    return_text: bool = False
-
-
-class _Vectors(_Truncating):
-    inputs: Texts
-    normalize: bool = True
-    prompt_name: str | None = None
-    dimensions: int | None = Field(None, ge=1)
+Headers = dict[str, str]
 
 
 @routes.post("/predict")
 async def predict(request: Request) -> Response:
-    body, reader = await read_body(request, _Predict), _reader(request, "pooled", "tokens")
+    body, reader = await read_body(request, Predict), _reader(request, "pooled", "tokens")
+    if body.raw_scores and reader.task.head.output == "tokens":
+        raise Rejected(422, "A tagger's entities have no raw scores. Leave raw_scores out.")
     given: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     is_batch = not given or isinstance(given[0], list)
     inputs = [_cells(reader, texts) for texts in (given if is_batch else [given])]
     require_count(inputs)
-    results = _checked(await reader.read(request, inputs), body)
+    results, headers = await _read(request, inputs, body)
     predictions = [_predictions(reader, result, body.raw_scores) for result in results]
-    return as_json(predictions if is_batch else predictions[0])
+    return as_json(predictions if is_batch else predictions[0], headers=headers)
 
 
 @routes.post("/rerank")
 async def rerank(request: Request) -> Response:
-    body, reader = await read_body(request, _Rerank), _reader(request, "pooled", "embedding")
+    body, reader = await read_body(request, Rerank), _reader(request, "pooled", "embedding")
     require_count(body.texts)
     if reader.sides:  # an embedder, by its cosines
         inputs: list[Input] = [{reader.sides["passage"]: text} for text in body.texts]
-        query, *others = _checked(
-            await reader.read(request, [{reader.role: body.query}, *inputs]), body
-        )
+        results, headers = await _read(request, [{reader.role: body.query}, *inputs], body)
+        query, *others = results
         scores = [float(F.cosine_similarity(query.output, other.output, dim=0)) for other in others]
     else:
         targets = reader.task.targets
@@ -70,32 +47,30 @@ async def rerank(request: Request) -> Response:
                 "Use /predict.",
             )
         inputs = [_cells(reader, [body.query, text]) for text in body.texts]
-        results = _checked(await reader.read(request, inputs), body)
+        results, headers = await _read(request, inputs, body)
         scores = [_scores(reader, result, body.raw_scores)[-1] for result in results]
     ranks = [
         {"index": index, "score": score} | ({"text": text} if body.return_text else {})
         for index, (text, score) in enumerate(zip(body.texts, scores, strict=True))
     ]
-    return as_json(
-        [ranks[index] for index in sorted(range(len(scores)), key=lambda index: -scores[index])]
-    )
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])
+    return as_json([ranks[index] for index in order], headers=headers)
 
 
 @routes.post("/embed")
 async def vectors(request: Request) -> Response:
-    body = await read_body(request, _Vectors)
-    results = _checked(
-        await read_vectors(request, body.inputs, body.prompt_name, body.dimensions), body
-    )
+    body = await read_body(request, Embed)
+    results, headers = await read_vectors(request, body, body.inputs, body.prompt_name)
     cut = [result.output[: body.dimensions] for result in results]
     return as_json(
-        [(F.normalize(vector, dim=0) if body.normalize else vector).tolist() for vector in cut]
+        [(F.normalize(vector, dim=0) if body.normalize else vector).tolist() for vector in cut],
+        headers=headers,
     )
 
 
 async def read_vectors(
-    request: Request, texts: Texts, side: str | None, dimensions: int | None
-) -> list[Result]:
+    request: Request, body: Embed | Embeddings, texts: Texts, side: str | None
+) -> tuple[list[Result], Headers]:
     reader = _reader(request, "embedding")
     roles: dict[str | None, str | None] = {
         None: reader.role,
@@ -106,14 +81,14 @@ async def read_vectors(
     if role is None:
         raise Rejected(422, f"There is no prompt {quoted(side)}. Give query or passage.")
     require_count(as_list(texts))
-    results = await reader.read(request, [{role: text} for text in as_list(texts)])
-    if (dimensions or 0) > len(results[0].output):
+    results, headers = await _read(request, [{role: text} for text in as_list(texts)], body)
+    if (body.dimensions or 0) > len(results[0].output):
         raise Rejected(
             422,
             f"The model has only {len(results[0].output)} dimensions. Ask for no more.",
             "dimensions",
         )
-    return results
+    return results, headers
 
 
 def as_list(texts: Any) -> list[Any]:
@@ -151,12 +126,17 @@ def _cells(reader: Reader, texts: list[str]) -> Input:
     return dict(zip((reader.role, "text_pair"), texts, strict=False))
 
 
-def _checked(results: list[Result], body: _Truncating) -> list[Result]:
-    if body.truncate is False and any(result.is_cut for result in results):
-        raise Rejected(
-            413, "An input is longer than the model reads. Shorten it, or set truncate to true."
-        )
-    return results
+async def _read(
+    request: Request, inputs: list[Input], body: Parameters
+) -> tuple[list[Result], Headers]:
+    """Runs the model on the inputs. Returns their results, and the header with any warnings."""
+    reader: Reader = request.app.state.model
+    works = [Reading(cells) for cells in inputs]
+    reader.queue.put(works)
+    async with abandoning(request, works):
+        results = [await work.receive() for work in works]
+    changes = [result.changes for result in results]
+    return results, report_changes(changes, body, reader.task.max_length)
 
 
 def _scores(reader: Reader, result: Result, raw: bool) -> list[float]:

@@ -1,14 +1,22 @@
 """`serve`, from its arguments to the server. The port is taken before the model is read."""
 
+import ipaddress
+import os
 import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from tunewell.console import warn
 from tunewell.errors import Refused, first_line, require_extra
 from tunewell.inference.request import open_request
+from tunewell.serving.access import Access
+
+KEY = "TUNEWELL_API_KEY"
 
 
-def serve(run: str, overrides: Sequence[str], host: str, port: int, output: Path) -> None:
+def serve(
+    run: str, overrides: Sequence[str], host: str, port: int, allow: Sequence[str], output: Path
+) -> None:
     for library in ("fastapi", "uvicorn"):
         require_extra("serve", "serve", library)
     request = open_request(run, overrides, output, "serve")
@@ -25,7 +33,13 @@ def serve(run: str, overrides: Sequence[str], host: str, port: int, output: Path
             "Give another --port or --host."
         ) from None
     with listener:
+        key = os.environ.get(KEY, "").strip()
+        is_open = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        access = Access(allow, host, is_open=is_open, has_key=bool(key))
+        if is_open and not key:
+            warn(f"Anyone who reaches {host} can use the model. Export {KEY} to ask for a key.")
+
         from tunewell.inference.predictor import Predictor
         from tunewell.serving import server
 
-        server.serve(Predictor(request, claims_process=True), listener)
+        server.serve(Predictor(request, claims_process=True), listener, access, key)

@@ -146,7 +146,21 @@ class Template:
 
     def prompt(self, conversation: Conversation) -> str:
         """Renders a conversation up to where the model's reply begins."""
-        return self.render(self.messages(conversation), conversation.tools, prompt=True)
+        messages = self.messages(conversation)
+        text = self.render(messages, conversation.tools, prompt=True)
+        self.require_tools(messages, conversation.tools, text, prompt=True)
+        return text
+
+    def require_tools(
+        self, messages: list[Message], tools: Any, text: str, *, prompt: bool = False
+    ) -> None:
+        """Raises `BadRow` if `text`, the rendered messages, lacks their tools or tool calls."""
+        fix = f"{ANOTHER}, such as chatml"
+        if tools and self.try_render(messages, prompt=prompt) == text:
+            raise BadRow("the template leaves out the tools", fix)
+        bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
+        if bare != messages and self.try_render(bare, tools, prompt=prompt) == text:
+            raise BadRow("the template leaves out tool calls", fix)
 
     def messages(self, conversation: Conversation) -> list[Message]:
         """Copies the messages, adding the context and dropping end tokens that would double."""

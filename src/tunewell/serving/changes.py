@@ -1,0 +1,40 @@
+"""What happened to an input on its way into the model, and `predict`'s warnings about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tunewell.data.remarks import Tally
+from tunewell.data.rows import Chunk, Remark
+from tunewell.data.survey import Cuts
+from tunewell.serving.rejection import Rejected
+
+
+@dataclass
+class Changes:
+    """How one input differs from what the model has read of it."""
+
+    tokens: int  # that the model has read
+    lost_tokens: int = 0  # to truncation
+    remarks: list[Remark] = field(default_factory=list)  # such as about unknown characters
+
+
+def warnings_about(inputs: Sequence[Changes], max_length: int) -> list[str]:
+    """Returns one warning of each kind for all the inputs of a request."""
+    cuts = Cuts()
+    chunk = Chunk("the request", "input", list(range(1, len(inputs) + 1)), {})
+    for position, changes in enumerate(inputs):
+        cuts.add(np.array([changes.tokens]), np.array([changes.lost_tokens]))
+        for remark in changes.remarks:
+            chunk.remark(position, remark)
+    tally = Tally()
+    tally.add(chunk, 0)
+    return cuts.warnings(max_length) + tally.warnings([chunk.file])
+
+
+def refuse_truncated(inputs: Sequence[Changes]) -> None:
+    if any(changes.lost_tokens for changes in inputs):
+        raise Rejected(
+            413, "An input is longer than the model reads. Shorten it, or set truncate to true."
+        )

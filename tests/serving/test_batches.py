@@ -1,0 +1,234 @@
+"""The server's model thread, without HTTP, and so without the `serve` extra."""
+
+import asyncio
+import functools
+import json
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pictures
+import published
+import tiny
+import tunewell
+from tunewell.inference.predictor import Predictor
+from tunewell.inference.request import open_request
+from tunewell.serving.changes import warnings_about
+from tunewell.serving.parameters import Chat, Completion
+from tunewell.serving.queue import Queue, Work
+from tunewell.serving.reader import Reader, Reading
+from tunewell.serving.rejection import Rejected
+from tunewell.serving.writer import Ending, Writer, Writing
+
+ASKED = [{"role": "user", "content": "the cold day"}]
+TOOL = {"type": "function", "function": {"name": "sun", "parameters": {}}}
+
+
+def predictor_of(folder, *overrides):
+    keys = ["compute.device=cpu", "compute.precision=fp32", *overrides]
+    return Predictor(open_request(str(folder), keys, Path("runs"), "serve"), claims_process=False)
+
+
+@pytest.fixture(scope="module")
+def qwen(model):
+    return model("llama", **published.options(published.source_of("qwen3")))
+
+
+@pytest.fixture
+def writer(qwen):
+    return Writer(predictor_of(qwen))
+
+
+def in_one_batch(queue, make_works):
+    """Returns the events of each work, of which the last is its result or its `Rejected`."""
+
+    async def events_of(work):
+        events = []
+        try:
+            while not events or (isinstance(work, Writing) and not isinstance(events[-1], Ending)):
+                events.append(await work.receive())
+        except Rejected as rejection:
+            events.append(rejection)
+        return events
+
+    async def run():
+        works = make_works()
+        queue.put(works)
+        thread = threading.Thread(target=queue.work, daemon=True)
+        thread.start()
+        events = [await events_of(work) for work in works]
+        queue.close()
+        thread.join()
+        return events
+
+    return asyncio.run(run())
+
+
+def generate(writer, *requests):
+    def writing(request):
+        request = {"max_tokens": 8} | request
+        if "prompt" in request:
+            body = Completion(**request)
+            return Writing(functools.partial(writer.prompts.of_completion, body.prompt), body, 0)
+        body = Chat(**{"messages": ASKED} | request)
+        given = (body.messages, body.tools, body.chat_template_kwargs)
+        return Writing(functools.partial(writer.prompts.of_messages, *given), body, 0)
+
+    return in_one_batch(writer.queue, lambda: [writing(request) for request in requests])
+
+
+def results(writer, *requests):
+    return [events[-1] for events in generate(writer, *requests)]
+
+
+def calling(arguments):
+    call = {"id": "a", "function": {"name": "sun", "arguments": arguments}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "hot"}]
+    return {"messages": ASKED + turns}
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=20), st.integers(1, 20))
+def test_a_batch_that_fails_takes_only_its_bad_inputs_with_it(are_bad, most_that_fit):
+    class Input(Work):
+        def __init__(self, is_bad):
+            super().__init__()
+            self.is_bad = is_bad
+
+    def run(works):
+        if len(works) > most_that_fit:
+            raise MemoryError
+        for work in works:
+            if work.is_bad:
+                raise ValueError("bad")
+            work.finish("done")
+
+    events = in_one_batch(Queue(run, 16, 64), lambda: [Input(is_bad) for is_bad in are_bad])
+    assert [getattr(last, "status", last) for (last,) in events] == [
+        500 if is_bad else "done" for is_bad in are_bad
+    ]
+
+
+def test_half_an_emoji_in_a_call_is_refused_alone(writer):
+    good, bad = results(writer, calling('{"a": "\\ud83d\\ude00"}'), calling('{"a": "\\ud83d"}'))
+    assert good.tokens == 8
+    assert bad.status == 422 and "surrogate" in bad.message
+
+
+def test_an_image_token_without_an_image_is_refused_alone(image_model):
+    writer = Writer(predictor_of(image_model("qwen2_5_vl")))
+    url = pictures.data_url(pictures.labelled(1)[0]["image"])
+    shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    spec = writer.asking.task.spec
+    good, *bad = results(
+        writer,
+        {"messages": [shown]},
+        {"prompt": [5, spec.config.image_token_id]},
+        {"prompt": f"{spec.image_token} a"},
+    )
+    assert isinstance(good, Ending)
+    assert [rejection.status for rejection in bad] == [422, 422]
+
+
+def test_streams_go_on_unharmed_after_their_batch_has_failed(qwen):
+    requests = [{"stream": True, "temperature": 1, "seed": seed} for seed in range(3)]
+    expected = results(Writer(predictor_of(qwen)), *requests)
+    calls = []
+
+    def fail_midway(module, *_):
+        if isinstance(module, transformers.LlamaModel):
+            calls.append(module)
+            if len(calls) == 6:
+                raise MemoryError
+
+    with torch.nn.modules.module.register_module_forward_hook(fail_midway):
+        streams = generate(Writer(predictor_of(qwen)), *requests)
+    assert len(calls) > 16
+    assert [events[-1] for events in streams] == expected
+    assert ["".join(events[1:-1]) for events in streams] == [e.answer["text"] for e in expected]
+
+
+def test_each_request_of_a_batch_has_its_own_sampling(writer, qwen):
+    ids = [5, 300, 301, 5, 300]
+    narrowed = [{"temperature": 50} | cut for cut in ({"top_k": 1}, {"min_p": 1}, {"top_p": 0})]
+    requests = [{"temperature": 50, "top_k": -1}, {"repetition_penalty": 0.3}, {}, *narrowed]
+    free, penalized, *greedy = (
+        ending.answer for ending in results(writer, *({"prompt": ids} | r for r in requests))
+    )
+    plain = transformers.AutoModelForCausalLM.from_pretrained(qwen)
+
+    def expected(**options):
+        written = plain.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False, **options)
+        return writer.asking.task.read_answer(written[0, len(ids) :].tolist())
+
+    assert greedy == [expected()] * 4 and free != expected()
+    assert penalized == expected(repetition_penalty=0.3) != expected()
+
+
+@pytest.mark.parametrize("saved", [None, True, False])
+def test_template_variables_hold_for_their_own_request(qwen, saved):
+    folder = qwen
+    if saved is not None:
+        keys = ("train.steps=1", f"data.template_args.enable_thinking={json.dumps(saved)}")
+        rows = [{"messages": [*ASKED, {"role": "assistant", "content": "ice"}]}]
+        folder = tiny.train(qwen, rows, *keys).path
+    prompts = Writer(predictor_of(folder)).prompts
+    tokenizer = transformers.AutoTokenizer.from_pretrained(qwen)
+    for asked in (False, True, None):
+        variables = None if asked is None else {"enable_thinking": asked}
+        expected = tokenizer.apply_chat_template(
+            ASKED, add_generation_prompt=True, enable_thinking=saved if asked is None else asked
+        )
+        tokens = prompts.of_messages(ASKED, None, variables).example.tokens
+        assert tokens.tolist() == expected["input_ids"]
+
+
+def test_what_the_template_has_no_place_for_is_refused(model):
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    refused = results(
+        Writer(predictor_of(model("llama", template=source))),
+        {"tools": [TOOL]},
+        calling("{}"),
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"chat_template_kwargs": {"messages": "a"}},
+    )
+    causes = ["the tools", "tool calls", "no variable 'enable_thinking'", "no variable 'messages'"]
+    for rejection, cause in zip(refused, causes, strict=True):
+        assert rejection.status == 422 and cause in rejection.message
+
+
+def test_a_reply_without_an_answer_is_taken_as_history(writer, qwen):
+    replies = [{"content": ""}, {"content": None}, {"content": "", "reasoning_content": "so"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(qwen)
+    blank = [*ASKED, {"role": "assistant", "content": ""}, *ASKED]
+    expected = tokenizer.apply_chat_template(blank, add_generation_prompt=True)["input_ids"]
+    for reply in replies:
+        messages = [*ASKED, {"role": "assistant"} | reply, *ASKED]
+        assert writer.prompts.of_messages(messages, None, None).example.tokens.tolist() == expected
+
+
+def test_the_warnings_are_those_of_predict_and_stay_with_their_input(model, capsys):
+    folder = model("bert", head=["a", "b"])
+    texts = ["cold", "the day " * 20, "caf\u00c3\u00a9"]
+    reader = Reader(predictor_of(folder, "data.max_length=16"))
+    events = in_one_batch(reader.queue, lambda: [Reading({"text": text}) for text in texts])
+    fine, cut, garbled = (warnings_about([result.changes], 16) for (result,) in events)
+    assert fine == [] and len(cut) == len(garbled) == 1
+    assert "garbled" in garbled[0]
+    tunewell.predict(folder, texts[1:2], "data.max_length=16")
+    assert cut[0] in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_truncated_source_is_warned_of(model):
+    prompts = Writer(predictor_of(model("t5"), "data.max_length=16")).prompts
+    text = "the day " * 20
+    for tokenized in (
+        prompts.of_completion(text),
+        prompts.of_messages([{"role": "user", "content": text}], None, None),
+    ):
+        (warning,) = warnings_about([tokenized.changes], 16)
+        assert "cut to 16 tokens" in warning
