@@ -86,7 +86,7 @@ KEYS = {
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type label_separator ignore_columns "
     "query_prefix passage_prefix prompt_prefix max_target_length mine_negatives "
-    "max_image_size image_args augment source_language target_language",
+    "max_image_size image_args pixel_ranges augment source_language target_language",
     "data.train.": SOURCE,
     "data.eval.": SOURCE,
     "data.test.": SOURCE,

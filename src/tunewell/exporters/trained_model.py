@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from tunewell.data.images import ranges
 from tunewell.data.targets import Targets
 from tunewell.files import read_json, write_json
 from tunewell.models import sentences
@@ -63,13 +64,15 @@ def save(
     if spec.head.reads_text:
         tokenizer.save_pretrained(folder)
     copy_processor_files(spec.source, folder, spec.image_settings.arguments)
+    if spec.image_settings.pixel_ranges:
+        write_json(folder / ranges.FILE, spec.image_settings.pixel_ranges)
 
 
 def copy_processor_files(
     source: ModelSource, folder: Path, image_args: dict[str, Any] | None = None
 ) -> None:
     """A model needs them for its images and sound. `image_args` are written into them."""
-    for name in (*PROCESSOR_FILES, "video_preprocessor_config.json"):
+    for name in (*PROCESSOR_FILES, "video_preprocessor_config.json", ranges.FILE):
         file = source.folder_with(name) / name
         if not file.is_file():
             continue

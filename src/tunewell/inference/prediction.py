@@ -1,7 +1,6 @@
 """A model's prediction for each row."""
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -42,8 +41,7 @@ def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[di
     task = _build_task(predictor, new, options)
     reader, tally = _ChunkPredictor(predictor, task, options), Tally()
     files = {title: index for index, title in enumerate(new.rows.file_titles)}
-    # A bar would draw over results that go to the same terminal.
-    with Bar("Predicting", 1, drawn=options.shows_progress and not sys.stdout.isatty()) as bar:
+    with Bar("Predicting", 1, drawn=options.shows_progress) as bar:
         done = 0
         for chunk in new.rows.chunks(task.wanted + options.keep):
             kept = {name: chunk.cells(name) for name in options.keep}

@@ -29,6 +29,7 @@ from tunewell.job.values import (
     Memory,
     Names,
     Option,
+    PixelRange,
     References,
     Repository,
     SaveInterval,
@@ -40,6 +41,7 @@ from tunewell.job.values import (
 
 VERSION = 2  # docs/jobs.md lists the defaults that a job of version 1 keeps
 LabelType = Literal["single", "multiple", "number"]
+SampleType = Literal["uint16", "int16", "uint32", "int32", "int8", "float"]
 SOURCES = ("train", "eval", "test", "corpus")
 
 
@@ -215,6 +217,9 @@ class Data(Section):
     image_args: dict[str, Scalar | list[Scalar] | dict[str, Scalar]] | None = None
     """Settings of the model's image processor, such as `do_image_splitting: false`. They are saved
     with it."""
+    pixel_ranges: dict[SampleType, PixelRange] | None = None
+    """The values that become black and white in images of more than 8 bits, by their type, such as
+    `uint16: [0, 4095]`. They are saved with the model. Absent: found from the training images."""
     augment: bool | None = None
     """Whether a classifier's training images are cropped and lit a little differently in each
     step. Absent: they are."""

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 
 class Bare(str):
@@ -333,3 +339,12 @@ def count_of(amount: int | str, whole: int) -> int:
 def seconds_of(duration: str) -> float:
     """Converts a `Duration`, such as "10m", to seconds."""
     return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]
+
+
+def _rising_pair(values: list[float]) -> list[float]:
+    if len(values) != 2 or not -math.inf < values[0] < values[1] < math.inf:
+        raise ValueError("give the value of black and a greater one of white, such as [0, 4095]")
+    return values
+
+
+PixelRange = Annotated[list[float], AfterValidator(_rising_pair)]

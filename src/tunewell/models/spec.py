@@ -16,7 +16,7 @@ from tunewell.errors import Refused, first_line, is_out_of_memory, require_extra
 from tunewell.files import read_json
 from tunewell.hardware.memory import Size
 from tunewell.job.schema import VERSION
-from tunewell.models import heads, parts, sentences, size
+from tunewell.models import heads, parts, sentences, size, timm_models
 from tunewell.models.heads import Head
 from tunewell.models.sentences import Layout
 from tunewell.models.source import ModelSource
@@ -39,6 +39,7 @@ class ImageSettings:
     arguments: dict[str, Any] = field(default_factory=dict)  # for the image processor
     augments: bool = False
     trains_vision: bool = False
+    pixel_ranges: dict[str, list[float]] = field(default_factory=dict)  # see data/images/ranges.py
 
 
 class ModelSpec:
@@ -55,10 +56,12 @@ class ModelSpec:
         """
         self.source, self.trust_remote_code = source, trust_remote_code
         self.job_version = job_version
+        timm_models.require_timm(source.root.folder, source.name)
         with self.refusing("read"):
             self.config = transformers.AutoConfig.from_pretrained(
                 source.folder_with("config.json"), trust_remote_code=trust_remote_code
             )
+        timm_models.complete_config(self.config)
         self.head = self._choose_head(head)
         self.tokenizer = self._load_tokenizer()
         # The source's and the target's language code, if the tokenizer was saved with them.
