@@ -81,7 +81,7 @@ KEYS = {
     "grpo.": "rewards weights samples max_new_tokens temperature kl timeout",
     "distill.": "teacher temperature weight",
     "ray.": "cluster namespace nodes gpus_per_node cpus_per_node storage restarts pass_env",
-    "track.": "tensorboard mlflow experiment registered_name wandb",
+    "track.": "tensorboard mlflow experiment registered_name wandb rows",
     "hub.": "repo every_save private",
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type label_separator ignore_columns "

@@ -520,6 +520,9 @@ class Track(Section):
     """Register the model in MLflow under this name."""
     wandb: Switch | None = None
     """A W&B project, or true for `WANDB_PROJECT`."""
+    rows: bool | None = None
+    """Also send MLflow the parts of the report and of `evaluation.json` that quote your rows.
+    Absent: it gets both without them."""
 
 
 class Hub(Section):
