@@ -82,7 +82,7 @@ class NewRows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
-        if task == "sft" and len(self._direction) == 2:
+        if len(self._direction) == 2 and tasks.find(task).fits(self._direction):
             return self._checked(self._direction)
         trained = self._trained if task == self._trained_task else []
         roles = None if self._given else next(filter(self._has, trained), None)
@@ -98,7 +98,7 @@ class NewRows:
         """`predicting_task` is the one that runs a model of `task`, which is mostly that itself."""
         if self._is_image_alone:
             return self._checked({})
-        if predicting_task == "sft" and "prompt" in self._direction:
+        if "prompt" in self._direction and tasks.find(predicting_task).head.is_generative:
             return self._checked({"prompt": self._direction["prompt"]})
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:

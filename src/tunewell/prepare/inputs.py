@@ -19,6 +19,7 @@ from tunewell.job.schema import Columns, Data, Job, Source
 from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, TAGGER
 from tunewell.models.source import ModelSource, locate
 from tunewell.tasks.base import Task
+from tunewell.tasks.embed import Embed
 from tunewell.tasks.guessing import Guess, recognise, require_texts_read
 
 
@@ -57,7 +58,7 @@ def open_inputs(job: Job) -> Inputs:
         if data.sources(split):
             sources[split] = _open_other_sources(job, split, labelled)
 
-    if job.task == "embed":
+    if task_class is Embed:
         _drop_scores_of_one([source for split in sources.values() for source in split])
 
     # A template, if any source needs one, decides how the trained model is asked.
@@ -217,7 +218,7 @@ def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     if job.version == 1:
         return recognise(sample, task, given, taken, key)
     direction = languages.direction(sample, data.source_language, data.target_language)
-    if len(direction) == 2 and not given and task in (None, "sft"):
+    if len(direction) == 2 and not given and (task is None or tasks.find(task).fits(direction)):
         given = direction
     guess = _recognise_with_images(job, rows, sample, task, given, taken, key)
     guess = guess or recognise(sample, task, given, taken, key, None, partial(_is_encoder, job))
