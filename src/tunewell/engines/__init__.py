@@ -1,7 +1,6 @@
 """An engine runs micro-batches and updates on a network, on one worker. It knows no tasks."""
 
 import importlib
-from typing import Any
 
 from tunewell.engines.base import Engine
 from tunewell.engines.world import World
@@ -9,7 +8,9 @@ from tunewell.errors import Refused, require_extra
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job import code
 from tunewell.job.schema import Job
+from tunewell.models import quantized
 from tunewell.models.network import Network
+from tunewell.models.spec import ModelSpec
 
 ENGINES = {
     "native": "Native",
@@ -29,7 +30,10 @@ def start(network: Network, compute_plan: ComputePlan, job: Job, world: World) -
     return engine
 
 
-def require_support(job: Job, compute_plan: ComputePlan, config: Any, task_has_xla: bool) -> None:
+def require_support(
+    job: Job, compute_plan: ComputePlan, spec: ModelSpec, task_has_xla: bool
+) -> None:
+    """Refuses a job that the plan's engine can't run."""
     engine = compute_plan.engine
 
     def refusal(what: str, fix: str) -> Refused:
@@ -37,6 +41,9 @@ def require_support(job: Job, compute_plan: ComputePlan, config: Any, task_has_x
 
     if job.lora and job.lora.quantize:
         require_extra("qlora", "lora.quantize", "bitsandbytes")
+        if engine != "native" and quantized.is_stored_in_4_bits(spec):
+            fix = "Name the unquantized model, or set compute.engine=native on a CPU or a GPU"
+            raise refusal(f"{spec.source.root.name}, which is stored in 4 bits", fix)
         if engine != "native":
             raise refusal("4-bit weights", "Set lora.quantize=null, or compute.engine=native")
     if compute_plan.precision == "fp16" and engine in ("deepspeed", "xla"):
@@ -48,7 +55,7 @@ def require_support(job: Job, compute_plan: ComputePlan, config: Any, task_has_x
         raise refusal("distill", elsewhere)
     if not task_has_xla:
         raise refusal(f"the task {code.name_of(str(job.task))} on these rows", elsewhere)
-    if config.is_encoder_decoder:
+    if spec.config.is_encoder_decoder:
         raise refusal("an encoder-decoder", elsewhere)
     if job.eval.samples:
         raise refusal("eval.samples", "Remove the key, and use `tunewell eval` later")

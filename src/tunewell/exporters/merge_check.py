@@ -19,7 +19,7 @@ from tunewell.hardware import machine
 from tunewell.models.heads import IMAGE_CLASSIFIER, LANGUAGE_MODEL, has_towers
 from tunewell.models.libraries import import_peft
 from tunewell.models.spec import ModelSpec
-from tunewell.models.weights import lazy
+from tunewell.models.weights import lazy, pretrained
 from tunewell.models.weights.merging import Merged
 
 # Of the largest logit.
@@ -121,19 +121,18 @@ def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def _load_reference(merged: Merged) -> Any:
-    """Loads the base model under its adapter, with plain transformers and PEFT."""
+    """Loads the base model under its adapter, with transformers and PEFT."""
     config = copy.deepcopy(merged.config)
     vocab_size = 0
     if merged.reads_text:
         vocab_size = config.get_text_config().vocab_size
         config.get_text_config().vocab_size = merged.base_rows
-    base = merged.auto_class.from_pretrained(
+    base, _ = pretrained.load(
+        merged.model,
         merged.source.root.folder,
-        config=config,
+        merged.base_files,
+        config,
         dtype=torch.float32,
-        weights_only=True,
-        use_kernels=False,
-        ignore_mismatched_sizes=True,
         trust_remote_code=merged.trust_remote_code,
     )
     if vocab_size > merged.base_rows:

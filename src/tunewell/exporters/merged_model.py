@@ -4,17 +4,19 @@ import copy
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-import xxhash
 from torch import Tensor
 
 from tunewell.console import Bar, say
 from tunewell.errors import Failed, Interrupted
 from tunewell.exporters.trained_model import copy_processor_files
 from tunewell.models import heads, sentences
-from tunewell.models.weights import stored
+from tunewell.models.source import ModelSource
+from tunewell.models.spec import ModelSpec
+from tunewell.models.weights import quantization, stored
 from tunewell.models.weights.merging import Merged
 
 
@@ -26,7 +28,7 @@ def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], o
     """
     config = copy.deepcopy(merged.config)
     names = [name for name in merged if name not in merged.ties]
-    if _adapter_breaks_a_tie(merged):
+    if merged.broken_ties():
         say("The adapter changes the output layer or the embeddings alone, so they are untied.")
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False
@@ -47,8 +49,26 @@ def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], o
     config.architectures = [type(merged.model).__name__]
     config.dtype = dtype
     config.save_pretrained(folder)
-    _write_companions(folder, merged)
+    _write_companions(folder, merged.source, merged.model, merged.trust_remote_code)
     return rounding.relative_error()
+
+
+def write_dequantized(folder: Path, spec: ModelSpec) -> None:
+    """Writes a whole model as an ordinary checkpoint, for a program that can't read its own files.
+
+    Quantized weights are written in fp32 or bf16, whichever holds them exactly, and the names that
+    a wrapper such as `torch.compile` has changed are restored.
+    """
+    model = spec.meta_model
+    weights = stored.Stored(spec.source.weights(), model, spec.source.name)
+    weights.require_complete()
+    tied = model.all_tied_weights_keys.keys() - weights.broken_ties()
+    names = [name for name in model.state_dict() if name in weights and name not in tied]
+    stored.write(folder, model, names, weights.__getitem__)
+    config = copy.deepcopy(spec.config)
+    quantization.remove_from(config)
+    config.save_pretrained(folder)
+    _write_companions(folder, spec.source, model, spec.trust_remote_code)
 
 
 class _Rounding:
@@ -87,27 +107,15 @@ def _squared_distance(first: Tensor, second: Tensor) -> float:
     return sum(float((a - b).square().sum()) for a, b in pairs)
 
 
-def _adapter_breaks_a_tie(merged: Merged) -> bool:
-    """Compares by digest, so that only one of two tied tables is in memory at a time."""
-
-    def digest(name: str) -> str:
-        return xxhash.xxh3_128_hexdigest(merged[name].float().contiguous().numpy().data)
-
-    for name, tied_to in merged.ties.items():
-        is_changed = merged.is_changed(name) or merged.is_changed(tied_to)
-        if is_changed and digest(name) != digest(tied_to):
-            return True
-    return False
-
-
-def _write_companions(folder: Path, merged: Merged) -> None:
+def _write_companions(
+    folder: Path, source: ModelSource, model: Any, trust_remote_code: bool
+) -> None:
     """Writes what belongs beside the weights: the adapter's files, or else its base model's."""
-    source = merged.source
     copy_processor_files(source, folder)
     generation = source.folder_with("generation_config.json") / "generation_config.json"
     if generation.is_file():
         shutil.copyfile(generation, folder / generation.name)
-    if merged.trust_remote_code:
+    if trust_remote_code:
         for file in source.root.folder.glob("*.py"):
             shutil.copyfile(file, folder / file.name)
 
@@ -115,14 +123,14 @@ def _write_companions(folder: Path, merged: Merged) -> None:
         return
     tokenizer_folder = source.folder_with("tokenizer_config.json")
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        tokenizer_folder, trust_remote_code=merged.trust_remote_code
+        tokenizer_folder, trust_remote_code=trust_remote_code
     )
     tokenizer.save_pretrained(folder)
     template = tokenizer_folder / "chat_template.json"  # a processor's
     if template.is_file() and not tokenizer.chat_template:
         shutil.copyfile(template, folder / template.name)
 
-    has_no_head = merged.model.base_model is merged.model
+    has_no_head = model.base_model is model
     if heads.has_sentence_layout(source) and has_no_head:
-        layout = sentences.read(source, merged.config, tokenizer)
+        layout = sentences.read(source, model.config, tokenizer)
         sentences.write(folder, layout, sentences.SentenceHead(layout).state_dict())

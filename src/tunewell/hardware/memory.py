@@ -33,6 +33,8 @@ class Size:
     # If every layer is of Llama's kind: the inner widths of its MLPs, and the inputs of its norms.
     gated_widths: int = 0
     norm_widths: int = 0
+    # The layers' weights that QLoRA leaves whole: experts, and layers that a checkpoint skips.
+    unquantized_weights: int = 0
 
     @property
     def table_weights(self) -> int:
@@ -181,7 +183,7 @@ class MemoryEstimate:
         """Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits."""
         workload, size = self.workload, self.workload.size
         frozen = 0 if workload.is_full_fine_tuning else size.weights
-        quantized = size.layer_weights if workload.quantized else 0
+        quantized = size.layer_weights - size.unquantized_weights if workload.quantized else 0
         unquantized = frozen - quantized
         return 4 * workload.trained + QUANTIZED_BYTES * quantized + self.value_bytes * unquantized
 

@@ -22,7 +22,7 @@ from tunewell.inference.generation import Generator
 from tunewell.inference.request import Request
 from tunewell.job.schema import Columns, Job
 from tunewell.job.useless import useless
-from tunewell.models import loading
+from tunewell.models import loading, quantized
 from tunewell.models.assembly import assemble
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.network import Network, Objective
@@ -64,7 +64,7 @@ class Predictor:
             self.spec.use_image_settings(building.image_settings(job, self.spec))
         if claims_process:
             devices.claim(job.compute)
-        self.quantize = _quantizes(job)
+        self.quantize = _quantizes(job, self.spec)
         workload = Workload(self.spec.size, 0, 0, quantized=self.quantize)
         compute_plan = choose(job.compute, workload, devices.here(job.compute))
         self.compute_plan: ComputePlan = replace(compute_plan, recompute=False)
@@ -148,8 +148,11 @@ def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
             raise useless(key, f"the model is {task_class.head.title}")
 
 
-def _quantizes(job: Job) -> bool:
-    """A QLoRA run's base is loaded as it was trained, since it may fit in no other way."""
+def _quantizes(job: Job, spec: ModelSpec) -> bool:
+    """Whether to hold the model in 4 bits, as it is stored or as a QLoRA run has trained it."""
+    if quantized.is_stored_in_4_bits(spec):
+        require_extra("qlora", "A model that is stored in 4 bits", "bitsandbytes")
+        return True
     if not (job.lora and job.lora.quantize):
         return False
     try:

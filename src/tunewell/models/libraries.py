@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import transformers
 
+from tunewell.errors import require_extra
+
 # Where DeepSpeed is installed, saving any model imports it, and it prints to standard output.
 getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= ERROR)
 
@@ -37,6 +39,14 @@ def import_peft() -> Any:
     if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
         _import_bitsandbytes()
     return import_module("peft")
+
+
+def import_bitsandbytes(user: str) -> Any:
+    """Imports and returns bitsandbytes. If it is missing, refuses with `user` as what needs it."""
+    require_extra("qlora", user, "bitsandbytes")
+    if "bitsandbytes" not in sys.modules:
+        _import_bitsandbytes()
+    return import_module("bitsandbytes")
 
 
 def _import_bitsandbytes() -> None:

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig
 
-from tunewell.console import say, warn
+from tunewell.console import say
 from tunewell.data.labels import rows_by_name
 from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
@@ -17,8 +16,9 @@ from tunewell.models import adapters, generation_config, parts, quantized
 from tunewell.models.heads import CLASSIFIER
 from tunewell.models.spec import ModelSpec
 from tunewell.models.untrained import untrained_chat_tokens
-from tunewell.models.weights import lazy
-from tunewell.models.weights.merging import Merged
+from tunewell.models.weights import completeness, lazy, pretrained, quantization
+from tunewell.models.weights.files import weight_files
+from tunewell.models.weights.merging import Merged, require_in_adapter
 from tunewell.models.weights.stored import Stored
 
 DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
@@ -46,12 +46,12 @@ def for_training(
     lora, seed = job.lora, job.train.seed
     config = _config(spec, job.train.dropout if use_dropout else 0.0)
     folded_in = lazily and spec.source.base is not None and lora is None
+    if quantized.is_stored_in_4_bits(spec):
+        quantized.require_trainable(spec, _stored(spec))
     if lazily:
         model, new = _lazy(spec, dtype, config, folded_in)
-    elif lora and lora.quantize:
-        model, new = _in_4_bits(spec, dtype, config, device)
     else:
-        model, new = _from_pretrained(spec, dtype, config)
+        model, new = _from_pretrained(spec, dtype, config, bool(lora and lora.quantize), device)
     std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     parts.set_vision_training(model, spec.image_settings.trains_vision)
     for name, weight in model.named_parameters():
@@ -75,7 +75,8 @@ def for_training(
         rows = spec.added_ids + _untrained_rows(model, spec)
         model = adapters.add(model, spec, lora, new, seed, rows)
     elif not lora and spec.job_version > 1:
-        for name in parts.idle_weights(model):
+        # transformers makes Marian's position tables trainable, although it never saves them.
+        for name in parts.idle_weights(model) | completeness.fixed_tables(model):
             model.get_parameter(name).requires_grad_(False)
     if spec.head.output == "embedding" and getattr(model, "pooler", None) is not None:
         model.pooler.requires_grad_(False)  # no embedding passes through it
@@ -134,11 +135,12 @@ def apply_decisions(model: Any, targets: Targets) -> None:
 def for_inference(
     spec: ModelSpec, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
 ) -> Any:
-    """On the CPU, unless it is quantized, which happens on `device`."""
-    if quantize:
-        model, new = _in_4_bits(spec, dtype, _config(spec, None), device)
-    else:
-        model, new = _from_pretrained(spec, dtype, _config(spec, None))
+    """Loads a trained model, under its adapter if it has one.
+
+    With `quantize` its layers are held in 4 bits, on `device`. Otherwise it is loaded on the CPU,
+    and a quantized checkpoint is dequantized.
+    """
+    model, new = _from_pretrained(spec, dtype, _config(spec, None), quantize, device)
     if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
         return adapters.attach(model, spec).eval()
@@ -159,6 +161,7 @@ def plain_attention(config: Any) -> str | None:
 
 def _config(spec: ModelSpec, dropout: float | None) -> Any:
     config = copy.deepcopy(spec.config)
+    quantization.remove_from(config)
     if dropout is not None:
         for section in (config, config.get_text_config()):
             for key, value in section.to_dict().items():
@@ -171,43 +174,67 @@ def _config(spec: ModelSpec, dropout: float | None) -> Any:
     return config
 
 
-def _from_pretrained(
-    spec: ModelSpec, dtype: torch.dtype, config: Any, **options: Any
-) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that its files lack."""
-    folder = spec.source.root.weights()
-    is_pickled = spec.check_weights()
+def check_weights(spec: ModelSpec) -> None:
+    """Refuses the files that training would refuse. It reads headers and downloads nothing."""
+    spec.check_weights(may_download=False)
+    root = spec.source.root
+    files = weight_files(root.folder)
+    if not files or not all(file.is_file() for file in files):
+        return
+    if spec.source.base and not weight_files(spec.source.folder):
+        return
+    stored = _stored(spec)
     with spec.refusing("loaded"):
-        model, report = spec.auto_class.from_pretrained(
-            folder,
-            config=config,
+        _new_weights(spec, stored)
+        if stored.files.quantization.is_4bit:
+            quantized.require_trainable(spec, stored)
+    if spec.source.base:  # whose keys must all find their layers
+        adapters.attach(copy.deepcopy(spec.meta_model), spec)
+
+
+def _stored(spec: ModelSpec) -> Stored:
+    """Opens the files of the model, or of an adapter's base, and downloads them if need be."""
+    spec.check_weights()
+    with spec.refusing("loaded"):
+        return Stored(spec.source.root.folder, spec.meta_model, spec.source.root.name)
+
+
+def _from_pretrained(
+    spec: ModelSpec, dtype: torch.dtype, config: Any, in_4_bits: bool, device: str
+) -> tuple[Any, set[str]]:
+    """Returns the model, and the names of its new weights. `device` matters only in 4 bits."""
+    root = spec.source.root
+    stored = _stored(spec)
+    with spec.refusing("loaded"):
+        new = _new_weights(spec, stored)
+        options = quantized.options(spec, stored, dtype, device) if in_4_bits else {}
+        model, report = pretrained.load(
+            spec.meta_model,
+            stored.folder,
+            stored.files,
+            config,
             dtype=dtype,
-            use_safetensors=not is_pickled,
-            weights_only=True,
-            use_kernels=False,  # which are code from the Hub, and would undo the fast paths
             attn_implementation=plain_attention(config),
             trust_remote_code=spec.trust_remote_code,
-            # An adapter brings its own head, which may have other labels than its base's.
-            ignore_mismatched_sizes=bool(spec.source.base),
-            output_loading_info=True,
             **options,
         )
-    return _report_missing(model, spec, set(report["missing_keys"]))
-
-
-def _in_4_bits(
-    spec: ModelSpec, dtype: torch.dtype, config: Any, device: str
-) -> tuple[Any, set[str]]:
-    model, new = _from_pretrained(spec, dtype, config, **quantized.options(spec, dtype, device))
-    quantized.keep_layout(model)
+        # Should transformers read the files differently, no weight may be left at random either.
+        unread = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        completeness.new_weights(spec.meta_model, root.name, stored.files, unread, [], new)
+    if in_4_bits:
+        quantized.prepare(model, dtype)
+    model.name_or_path = model.config.name_or_path = root.name
     return model, new
 
 
 def _lazy(
     spec: ModelSpec, dtype: torch.dtype, config: Any, folded_in: bool
 ) -> tuple[Any, set[str]]:
-    """`folded_in`: with the source's adapter merged into each weight as it is read."""
-    folder = spec.source.root.weights()
+    """Returns the model with its layers' matrices left on disk, and the names of its new weights.
+
+    With `folded_in`, the source's adapter is merged into each weight as it is read.
+    """
+    root = spec.source.root
     with spec.refusing("loaded"):
         merged = Merged(spec.source, spec.trust_remote_code) if folded_in else None
         if merged and merged.reads_text:
@@ -220,21 +247,40 @@ def _lazy(
                 trust_remote_code=spec.trust_remote_code,
             )
         )
-        files = Stored(folder, model)
+        stored = Stored(root.weights(), model, root.name)
+        if merged:  # which has checked the shapes
+            missing = model.state_dict().keys() - merged.keys()
+            new = completeness.new_weights(model, root.name, merged, missing, [], _head(spec))
+        else:
+            new = _new_weights(spec, stored)
+        lazy.untie(model, stored.broken_ties() + (merged.broken_ties() if merged else []))
         layers = tuple(f"{name}." for name in lazy.layers_of(model))
-        new = lazy.bind(model, merged or files, lambda name: not name.startswith(layers))
-        if model.can_generate() and (folder / "generation_config.json").is_file():
-            model.generation_config = GenerationConfig.from_pretrained(folder)
-    return _report_missing(model, spec, new)
-
-
-def _report_missing(model: Any, spec: ModelSpec, new: set[str]) -> tuple[Any, set[str]]:
-    model.name_or_path = model.config.name_or_path = spec.source.root.name
-    body = "" if model.base_model is model else f"{model.base_model_prefix}."
-    inside = [name for name in new if name.startswith(body) and "pooler" not in name]
-    if inside:
-        warn(f"{spec.source.name} lacks weights, which start at random: {listed(inside, 3)}.")
+        lazy.bind(model, merged or stored, lambda name: not name.startswith(layers))
+        pretrained.load_generation_config(model, stored.folder)
+    model.name_or_path = model.config.name_or_path = root.name
     return model, new
+
+
+def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
+    """Returns the weights that start fresh, and refuses files under which any other would."""
+    model = spec.meta_model
+    head = _head(spec)
+    missing = stored.missing()
+    mismatched = stored.mismatched()
+    if spec.source.base:  # an adapter brings its own head, which may have other labels
+        missing |= {name for name, *_ in mismatched if name in head}
+        mismatched = [mismatch for mismatch in mismatched if mismatch[0] not in head]
+    new = completeness.new_weights(model, stored.name, stored.files, missing, mismatched, head)
+    if spec.source.base:
+        require_in_adapter(spec.source, model, new)
+    return new
+
+
+def _head(spec: ModelSpec) -> set[str]:
+    """Returns the weights that may be new. A language model's output layer is never among them."""
+    if spec.head.is_generative or spec.head.output == "embedding":
+        return set()
+    return completeness.head_weights(spec.meta_model)
 
 
 @torch.no_grad()

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tunewell.hardware.memory import Size
 from tunewell.models import parts
-from tunewell.models.weights import lazy
+from tunewell.models.weights import lazy, quantization
 
 MIN_PATCH, USUAL_PATCH = 8, 16
 WIDTHS_IN_A_LAYER = 18  # of a usual transformer layer's matrices, as a multiple of its hidden size
@@ -40,7 +41,20 @@ def measure(model: Any) -> Size:
         drops_scores=any(getattr(config, key, 0) for key in _ATTENTION_DROPOUTS),
         gated_widths=gated_widths,
         norm_widths=norm_widths,
+        unquantized_weights=_unquantized_weights(model, vocab_size),
     )
+
+
+def _unquantized_weights(model: Any, vocab_size: int) -> int:
+    """Counts the fused experts, which bitsandbytes can't hold, and the layers that it skipped."""
+    settings = getattr(model.config, quantization.KEY, None) or {}
+    skipped = settings.get("llm_int8_skip_modules")
+    total = 0
+    for name, weight in model.named_parameters():
+        is_skipped = not should_convert_module(name.removesuffix(".weight"), skipped)
+        if (weight.ndim == 3 or is_skipped) and weight.shape[:1] != (vocab_size,):
+            total += weight.numel()
+    return total
 
 
 def patches_of(config: Any, pixel_values: torch.Tensor) -> int:

@@ -25,7 +25,7 @@ from tunewell.job import defaults, zero
 from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.job.values import count_of
-from tunewell.models import adapters, languages
+from tunewell.models import adapters, languages, quantized
 from tunewell.models import size as sizes
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.inputs import Inputs
@@ -125,6 +125,8 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     if spec.head.is_generative:
         languages.resolve_for_training(spec, data, is_new=expected is None)
     task, task_for = _build_tasks(inputs, spec)
+    if quantized.is_stored_in_4_bits(spec):
+        job.lora = quantized.as_qlora(job.lora, spec)
     if job.lora:
         job.lora = adapters.settle(job.lora, spec)
     if isinstance(data.labels, str):

@@ -22,7 +22,7 @@ from tunewell.engines import Engine
 from tunewell.engines.native import Native
 from tunewell.engines.world import World
 from tunewell.hardware.compute_plan import ComputePlan
-from tunewell.models import loading
+from tunewell.models import loading, quantized
 from tunewell.models.assembly import assemble
 from tunewell.models.fast import check
 from tunewell.models.network import Network, Objective
@@ -89,10 +89,13 @@ class _Teaching:
         self._class_places = self._teacher.class_places()
         self._theirs = {s: self._teacher.all_examples(own) for s, own in prepared.splits.items()}
         train, spec = self._theirs["train"], self._teacher.spec
+        in_4_bits = quantized.is_stored_in_4_bits(spec)
         with muted():
             network, plan = assemble(
                 spec,
-                partial(loading.for_inference, spec),
+                partial(
+                    loading.for_inference, spec, quantize=in_4_bits, device=compute_plan.device
+                ),
                 replace(compute_plan, engine="native", recompute=False, replicas=1),
                 self._task.probe,
                 train.take(range(min(check.EXAMPLES, len(train)))),

@@ -36,7 +36,7 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Rea
     nodes = world.size // world.local_size if nodes_are_alike else 1
     compute_plan = world.from_main(lambda: _choose(prepared, folder, world, nodes))
     if linear_probe.is_needed(prepared):
-        engines.require_support(prepared.job, compute_plan, prepared.spec.config, False)
+        engines.require_support(prepared.job, compute_plan, prepared.spec, False)
         fit_head = partial(linear_probe.fit_head, prepared, compute_plan.device)
         prepared.task.targets.fitted_head = world.from_main(fit_head)
     return load_network(prepared, compute_plan, world)
@@ -58,7 +58,7 @@ def _choose(prepared: Prepared, folder: RunFolder | None, world: World, nodes: i
 
 def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) -> Ready:
     job, spec, task, train = prepared.job, prepared.spec, prepared.task, prepared.splits["train"]
-    engines.require_support(job, compute_plan, spec.config, task.runs_on_xla)
+    engines.require_support(job, compute_plan, spec, task.runs_on_xla)
     is_sharded = compute_plan.engine != "native"
     if is_sharded or compute_plan.recompute:
         heap.keep_freed_memory(False)

@@ -9,6 +9,7 @@ from tunewell.hardware import devices, fitting
 from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute
+from tunewell.models import loading
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask
 from tunewell.training.oom import cause_of
@@ -32,8 +33,8 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     objection = fitting.objection(workload, hardware, compute_plan)
     if not on and not lacking:  # what `train` would refuse here
         if not objection:  # which comes first, and needs the config alone
-            prepared.spec.check_weights(may_download=False)
-        engines.require_support(job, compute_plan, prepared.spec.config, prepared.task.runs_on_xla)
+            loading.check_weights(prepared.spec)
+        engines.require_support(job, compute_plan, prepared.spec, prepared.task.runs_on_xla)
         if not job.ray:
             new_run.require_runnable(prepared, workers)
     idle = idle_gpus(workload, workers)

@@ -6,6 +6,7 @@ adapters beside it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,16 @@ def build(make_model: Callable[[], Any]) -> Any:
     return model
 
 
+def untie(model: Any, names: Iterable[str]) -> None:
+    """Gives each of these tied weights of a model from `build` a placeholder of its own."""
+    for name in names:
+        owner, _, leaf = name.rpartition(".")
+        tied = model.get_parameter(name)
+        own = nn.Parameter(_placeholder(tied, tied.dtype), tied.requires_grad)
+        setattr(model.get_submodule(owner), leaf, own)
+        model.all_tied_weights_keys.pop(name, None)
+
+
 def bind(model: Any, weights: Mapping[str, Tensor], is_eager: Callable[[str], bool]) -> set[str]:
     """Connects a model from `build` to its stored weights.
 
@@ -51,8 +62,8 @@ def bind(model: Any, weights: Mapping[str, Tensor], is_eager: Callable[[str], bo
     """
     parameters = dict(model.named_parameters())
     missing = {name for name in parameters if name not in weights}
-    for module_name in {name.rpartition(".")[0] for name in missing}:
-        _initialise(model, model.get_submodule(module_name))
+    if missing:
+        _initialise(model, missing)
     for name, weight in parameters.items():
         if name in missing:
             continue
@@ -67,11 +78,22 @@ def bind(model: Any, weights: Mapping[str, Tensor], is_eager: Callable[[str], bo
     return missing
 
 
-def _initialise(model: Any, module: nn.Module) -> None:
-    for weight in module.parameters(recurse=False):
-        weight.data = torch.zeros(weight.shape, dtype=weight.dtype)
-        vars(weight).pop("_is_hf_initialized", None)
-    model._init_weights(module)
+def _initialise(model: Any, names: set[str]) -> None:
+    """Runs the model's own initialisation, which has an effect on the named weights alone.
+
+    A table may be computed by a module above its own, as DistilBERT's sinusoidal positions are.
+    So all modules take part, while the other weights are swapped for ones on the meta device.
+    """
+    with ExitStack() as undo:
+        for module_name, module in model.named_modules():
+            vars(module).pop("_is_hf_initialized", None)
+            for leaf, weight in list(module.named_parameters(recurse=False)):
+                if f"{module_name}.{leaf}".lstrip(".") in names:
+                    weight.data = torch.zeros(weight.shape, dtype=weight.dtype)
+                else:
+                    undo.callback(setattr, module, leaf, weight)
+                    setattr(module, leaf, nn.Parameter(weight.to("meta"), weight.requires_grad))
+        model.initialize_weights()
 
 
 def point(weight: Tensor, source: Callable[[], Tensor]) -> None:

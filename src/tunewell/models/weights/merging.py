@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from torch import Tensor, nn
 
 from tunewell.errors import Refused, listed
@@ -15,7 +16,8 @@ from tunewell.files import read_json
 from tunewell.models.heads import AUTO_CLASSES, auto_class, fits_whole_model, task_type_of
 from tunewell.models.libraries import import_peft
 from tunewell.models.source import ModelSource
-from tunewell.models.weights import lazy, shards
+from tunewell.models.weights import completeness, lazy, quantization, shards
+from tunewell.models.weights.plain import PlainTensors
 from tunewell.models.weights.stored import Stored
 
 _HEAD_WEIGHT = re.compile(r"(classifier|score)\b.*weight")
@@ -46,6 +48,33 @@ def load_adapter(model: Any, source: ModelSource, *, is_trainable: bool = False)
         ) from None
 
 
+def adapter_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of an adapter's tensors, by the names that its base model would use."""
+    saved = shards.Tensors(source.weight_files())
+    return {_base_model_name(key): shape for key, shape in saved.shapes.items()}
+
+
+def require_in_adapter(source: ModelSource, model: Any, new: set[str]) -> None:
+    """Refuses an adapter that doesn't bring the `new` weights, which its base model lacks."""
+    task_type = task_type_of(read_json(source.folder / "adapter_config.json"))
+    needed = new - _with_tied(model, new.intersection(adapter_shapes(source)))
+    if task_type not in ("SEQ_CLS", "IMAGE_CLS"):  # nothing else passes through the pooler
+        needed = {name for name in needed if "pooler" not in name}
+    if task_type == "MASKED_LM":  # a new head's output bias stays at zero
+        needed = {name for name in needed if not name.endswith(".bias")}
+    if needed:
+        raise Refused(
+            f"Neither {source.name} nor its base model has {listed(sorted(needed), 3)}. "
+            "Save the adapter with those modules in modules_to_save."
+        )
+
+
+def _with_tied(model: Any, names: set[str]) -> set[str]:
+    """Returns these weights' names, and those of the weights that they are tied to."""
+    ties = model.all_tied_weights_keys
+    return names | {ties[name] for name in names if name in ties}
+
+
 class Merged(Mapping[str, Tensor]):
     """The merged weights by name, each computed as it is read.
 
@@ -60,17 +89,20 @@ class Merged(Mapping[str, Tensor]):
         self.source, self.trust_remote_code = source, trust_remote_code
         self.settings = read_json(source.folder / "adapter_config.json")
         _require_mergeable(source, self.settings)
-        saved = shards.Tensors(source.weight_files())
-        shapes = {_base_model_name(key): shape for key, shape in saved.shapes.items()}
+        self.quantization = quantization.of_folder(source.root.folder, source.root.name)
+        shapes = adapter_shapes(source)
         self.config = transformers.AutoConfig.from_pretrained(
             source.folder_with("config.json"), trust_remote_code=trust_remote_code
         )
+        quantization.remove_from(self.config)
         self.auto_class = _auto_class(source, self.settings, self.config)
         self.reads_text = task_type_of(self.settings) != "IMAGE_CLS"
         self.base_rows = self.config.get_text_config().vocab_size if self.reads_text else 0
         self._fit_config(shapes)
         self.model = self.meta_model()
-        self._stored = Stored(source.root.weights(), self.model)
+        self._stored = Stored(source.root.weights(), self.model, source.root.name)
+        self._require_complete(shapes)
+        lazy.untie(self.model, self._stored.broken_ties())
         self.ties = dict(self.model.all_tied_weights_keys)
         self._names = self._bind_weights(shapes)
         self.adapted = load_adapter(self.model, source).eval()
@@ -83,21 +115,31 @@ class Merged(Mapping[str, Tensor]):
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         return lazy.build(lambda: self.auto_class.from_config(self.config, **options))
 
-    def _bind_weights(self, adapter_shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    def _require_complete(self, in_adapter: dict[str, tuple[int, ...]]) -> None:
+        """Refuses a weight that neither the base model nor the adapter holds in the right shape."""
+        stored = self._stored
+        rows = self.config.get_text_config().vocab_size if self.reads_text else 0
+        mismatched = [
+            (name, stored_shape, shape)
+            for name, stored_shape, shape in stored.mismatched()
+            if name not in in_adapter
+            and (stored_shape, shape) != ((self.base_rows, *shape[1:]), (rows, *shape[1:]))
+        ]
+        may_be_new = set(in_adapter)
+        if self.auto_class is not transformers.AutoModel:
+            may_be_new |= completeness.head_weights(self.model)
+        new = completeness.new_weights(
+            self.model, stored.name, stored.files, stored.missing(), mismatched, may_be_new
+        )
+        require_in_adapter(self.source, self.model, new)
+
+    def _bind_weights(self, in_adapter: dict[str, tuple[int, ...]]) -> list[str]:
         """Points the model's lazy weights at the base's files. Returns the names that exist."""
         names = list(self.model.state_dict())
         # Weights that the adapter holds in full must be in memory, for PEFT to load into them.
-        replaced = {name for name in names if name in adapter_shapes}
-        replaced |= {self.ties[name] for name in replaced if name in self.ties}
-        missing = lazy.bind(self.model, self._stored, lambda name: name in replaced) - replaced
-        if task_type_of(self.settings) == "MASKED_LM":  # a new head's output bias stays at zero
-            missing = {name for name in missing if not name.endswith(".bias")}
-        needed = sorted(name for name in missing if not _is_unused(name, self.settings))
-        if needed:
-            raise Refused(
-                f"Neither {self.source.name} nor its base model has {listed(needed, 3)}. "
-                "Save the adapter with those modules in modules_to_save."
-            )
+        replaced = _with_tied(self.model, in_adapter.keys() & names)
+        missing = lazy.bind(self.model, self._stored, lambda name: name in replaced)
+        missing -= replaced | completeness.fixed_tables(self.model)
         return [name for name in names if name not in missing]
 
     def _fit_config(self, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -129,10 +171,28 @@ class Merged(Mapping[str, Tensor]):
         largest = max(files, key=lambda name: math.prod(files.shapes[name]))
         return files.floats[largest] or torch.float32
 
+    def broken_ties(self) -> list[str]:
+        """Returns the tied weights that differ from their partners once the adapter is added."""
+
+        def digest(name: str) -> str:  # so that only one of two tables is in memory at a time
+            return xxhash.xxh3_128_hexdigest(self[name].float().contiguous().numpy().data)
+
+        return [
+            name
+            for name, tied_to in self.ties.items()
+            if (self.is_changed(name) or self.is_changed(tied_to))
+            and digest(name) != digest(tied_to)
+        ]
+
     def is_changed(self, name: str) -> bool:
         """Whether the adapter changes this weight."""
         wrapper, _ = self._wrapper(name)
         return wrapper is not None
+
+    @property
+    def base_files(self) -> PlainTensors:
+        """The tensors in the base model's folder, under the names that they have there."""
+        return self._stored.files
 
     def base(self, name: str) -> Tensor | None:
         """Returns the weight as it is in the base model's files, if it is there."""
@@ -201,10 +261,6 @@ def _base_model_name(key: str) -> str:
     return re.sub(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.)", "", key)
 
 
-def _is_unused(name: str, settings: dict[str, Any]) -> bool:
-    return "pooler" in name and settings.get("task_type") != "SEQ_CLS"
-
-
 def _auto_class(source: ModelSource, settings: dict[str, Any], config: Any) -> Any:
     kind = settings.get("task_type")
     if kind in AUTO_CLASSES:
@@ -229,8 +285,6 @@ def _require_mergeable(source: ModelSource, settings: dict[str, Any]) -> None:
             f"belongs to base weights that {init} has changed. Convert it to plain LoRA with "
             "PEFT's path_initial_model_for_weight_conversion"
         )
-    elif "quantization_config" in read_json(source.root.folder / "config.json"):
-        cause = "has a quantized base model. Name the original in its adapter_config.json"
     else:
         return
     raise Refused(f"The adapter {source.name} {cause}.")

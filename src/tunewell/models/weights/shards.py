@@ -27,7 +27,8 @@ class Tensors(Mapping[str, Tensor]):
     def __init__(self, files: Iterable[Path]) -> None:
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.floats: dict[str, torch.dtype | None] = {}  # None for any other kind of type
+        self.floats: dict[str, torch.dtype | None] = {}  # None for any other type, such as FP8
+        self.dtypes: dict[str, str] = {}  # as the file's format names them
         self._unpickled: dict[str, Tensor] = {}
         for file in files:
             if file.suffix == ".bin":
@@ -39,12 +40,14 @@ class Tensors(Mapping[str, Tensor]):
                     self._files[name] = file
                     self.shapes[name] = tuple(header.get_shape())
                     self.floats[name] = FLOATS.get(header.get_dtype())
+                    self.dtypes[name] = header.get_dtype()
 
     def _add_pickled(self, file: Path) -> None:
         for name, tensor in unpickle(file).items():
             self._files[name], self._unpickled[name] = file, tensor
             self.shapes[name] = tuple(tensor.shape)
-            self.floats[name] = tensor.dtype if tensor.is_floating_point() else None
+            self.floats[name] = tensor.dtype if tensor.dtype in FLOATS.values() else None
+            self.dtypes[name] = str(tensor.dtype)
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self._unpickled:

@@ -11,12 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
+from transformers.pytorch_utils import Conv1D
 
+from tunewell.errors import Refused, first_line
 from tunewell.files import write_json
-from tunewell.models.weights import lazy, shards
-from tunewell.models.weights.files import weight_files
+from tunewell.models.weights import completeness, lazy, quantization, shards
+from tunewell.models.weights.plain import PlainTensors
 
 INDEX = "model.safetensors.index.json"
 
@@ -28,69 +31,174 @@ class _Source(NamedTuple):
     key: str  # its name in the files
 
 
-class Stored(Mapping[str, Tensor]):
-    """The weights in a folder, under `model`'s names. Each is read and converted when asked for."""
+class _Origin(NamedTuple):
+    """Where one of the model's weights comes from."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
-        """Also leaves on `model` the rules by which `write` restores the files' names."""
-        self.files = shards.Tensors(weight_files(folder))
+    keys: list[str]  # of the stored tensors that it is made of
+    make: Callable[[Callable[[str], Tensor]], Tensor]  # given a function that reads them by key
+
+
+def _take(key: str, read: Callable[[str], Tensor]) -> Tensor:
+    return read(key)
+
+
+class Stored(Mapping[str, Tensor]):
+    """The weights in a folder, under `model`'s names.
+
+    Each is read, dequantized and converted when it is asked for. Building this reads only the
+    files' headers. It also leaves on `model` the rules by which `write` restores the files' names.
+
+    Args:
+        folder: Holds the weights and config.json.
+        model: Gives the names and the shapes. It may lie on the meta device.
+        name: What a refusal calls the checkpoint. By default it is the folder.
+    """
+
+    def __init__(self, folder: Path, model: Any, name: str | None = None) -> None:
+        self.folder = folder
+        self.name = name or str(folder)
         self._model = model
-        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._expected: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        module_names = {part for weight in self._expected for part in weight.split(".")}
+        self.files = PlainTensors(folder, module_names)
+        self._origins: dict[str, _Origin] = {}
         rules = conversion_mapping.get_model_conversion_mapping(model)
         self._add_stored_weights(rules)
+        self._require_readable_types()
+        self._transpose_conv1d_weights()
         self._add_tied_weights()
         model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
     def _add_stored_weights(self, rules: list[Any]) -> None:
         renamings = [r for r in rules if isinstance(r, core_model_loading.WeightRenaming)]
         converters = [r for r in rules if isinstance(r, core_model_loading.WeightConverter)]
-        expected = dict.fromkeys(self._model.state_dict(), True)
+        expected = self._expected
+        prefix = self._model.base_model_prefix
         conversions: dict[str, list[_Source]] = {}  # by the first weight that each one makes
         for key in sorted(self.files, key=core_model_loading.dot_natural_key):
             name, pattern = core_model_loading.rename_source_key(
-                key, renamings, converters, self._model.base_model_prefix, expected
+                key, renamings, converters, prefix, expected
             )
             if name not in expected and key in expected:  # it was stored under the model's name
                 name, pattern = key, None
             if name not in expected:
                 continue
             if pattern is None:
-                self._readers[name] = partial(self.files.__getitem__, key)
+                self._origins[name] = _Origin([key], partial(_take, key))
             else:
                 conversions.setdefault(name, []).append(_Source(pattern, key))
         for first_name, sources in conversions.items():
             rule = next(r for r in converters if sources[0].pattern in r.source_patterns)
+            keys = [source.key for source in sources]
             for target in rule.target_patterns:
                 name = first_name.replace(rule.target_patterns[0], target)
-                self._readers[name] = partial(self._convert, rule, first_name, sources, name)
+                convert = partial(self._convert, rule, first_name, sources, name)
+                self._origins[name] = _Origin(keys, convert)
+
+    def _require_readable_types(self) -> None:
+        """Refuses integers or FP8 that have no scales, which would be taken for the weights."""
+        for name, weight in self._model.named_parameters():
+            if name not in self._origins or not weight.is_floating_point():
+                continue
+            for key in self._origins[name].keys:
+                if self.files.floats[key] is None:
+                    raise Refused(
+                        f"model: {self.name} holds {key} in a quantized type, but lacks its scales "
+                        "or a quantization_config in config.json that says how to read them. "
+                        f"{quantization.USE_THE_ORIGINAL}"
+                    )
 
     def _add_tied_weights(self) -> None:
-        """The files hold only one of two tied weights, and it may be either."""
-        for first, second in self._model.all_tied_weights_keys.items():
-            if first not in self._readers and second in self._readers:
-                self._readers[first] = self._readers[second]
-            elif second not in self._readers and first in self._readers:
-                self._readers[second] = self._readers[first]
+        """The files usually hold only one of several tied weights, and it may be any of them."""
+        stored: dict[Tensor, _Origin] = {}
+        for name, weight in self._expected.items():
+            if name in self._origins:
+                stored.setdefault(weight, self._origins[name])
+        for name, weight in self._expected.items():
+            if weight in stored:
+                self._origins.setdefault(name, stored[weight])
 
-    def _convert(self, rule: Any, first_name: str, sources: list[_Source], name: str) -> Tensor:
+    def _transpose_conv1d_weights(self) -> None:
+        """bitsandbytes stores GPT-2's Conv1D layers transposed, as linear ones."""
+        for name in self.in_4_bits:
+            if isinstance(self._model.get_submodule(name.rpartition(".")[0]), Conv1D):
+                self.files.transpose(self._origins[name].keys[0])
+
+    def _convert(
+        self,
+        rule: Any,
+        first_name: str,
+        sources: list[_Source],
+        name: str,
+        read: Callable[[str], Tensor],
+    ) -> Tensor:
         rule = copy.deepcopy(rule)  # it collects the tensors that it is given
         for source in sources:
-            rule.add_tensor(first_name, source.key, source.pattern, self.files[source.key])
+            rule.add_tensor(first_name, source.key, source.pattern, read(source.key))
         result = rule.convert(first_name, model=self._model, config=self._model.config)[name]
         tensor: Tensor = result[0] if isinstance(result, list) else result
         return tensor
 
+    @property
+    def in_4_bits(self) -> set[str]:
+        """The names of the model's weights that bitsandbytes has quantized."""
+        packed = self.files.in_4_bits
+        return {name for name, origin in self._origins.items() if packed.intersection(origin.keys)}
+
+    def missing(self) -> set[str]:
+        """Returns the names of the model's weights and buffers that the files lack."""
+        return self._expected.keys() - self._origins.keys()
+
+    def mismatched(self) -> list[completeness.Mismatch]:
+        """Returns the weights whose shapes in the files are not the model's. Reads no values."""
+
+        def read_shape(key: str) -> Tensor:
+            return torch.empty(self.files.shapes[key], device="meta")
+
+        mismatches: list[completeness.Mismatch] = []
+        for name, weight in self._expected.items():
+            if name not in self._origins:
+                continue
+            try:
+                shape = self._origins[name].make(read_shape).shape
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise Refused(
+                    f"model: {self.name} lacks a part of {name}, or its parts don't fit together "
+                    f"({first_line(error)}). Copy it again."
+                ) from None
+            if shape != weight.shape:
+                mismatches.append((name, tuple(shape), tuple(weight.shape)))
+        return mismatches
+
+    def require_complete(self) -> None:
+        """Refuses files that lack any weight of the model, or hold one in another shape."""
+        completeness.new_weights(
+            self._model, self.name, self.files, self.missing(), self.mismatched()
+        )
+
+    def broken_ties(self) -> list[str]:
+        """Returns the weights that the config ties to another, but the files hold apart.
+
+        transformers leaves such a weight untied. FLAN-T5's output layer is one.
+        """
+        broken = []
+        for name, tied_to in self._model.all_tied_weights_keys.items():
+            are_both_stored = self._origins.get(name) is not self._origins.get(tied_to)
+            if are_both_stored and not torch.equal(self[name], self[tied_to]):
+                broken.append(name)
+        return broken
+
     def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
+        return self._origins[name].make(self.files.__getitem__)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._readers
+        return name in self._origins
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
+        return iter(self._origins)
 
     def __len__(self) -> int:
-        return len(self._readers)
+        return len(self._origins)
 
 
 def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tensor]) -> None:

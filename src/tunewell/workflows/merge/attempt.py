@@ -121,7 +121,12 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
         folder.forget_stop_requests()
         folder.start_attempt(1)
         say(f"Run {short_path(folder.path)}: into {merged.source.root.name}, in {precision}.")
-        if _was_quantized(request.job):
+        if merged.quantization.method != "none":
+            say(
+                f"The base model is quantized ({merged.quantization.method}). "
+                "The merged model holds its dequantized weights, so it is larger."
+            )
+        if _was_quantized(request.job) and not merged.quantization.is_4bit:
             say(
                 "The adapter was trained beside 4-bit weights. It is merged into the original "
                 "ones, so check the result with `tunewell eval`."
