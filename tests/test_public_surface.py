@@ -25,7 +25,7 @@ FUNCTIONS = {
     "chat": "run / *overrides system max_new_tokens temperature top_p seed output",
     "merge": "run / *overrides name cluster wait output",
     "export": "run / *overrides format to quantize output",
-    "serve": "run / *overrides host port output",
+    "serve": "run / *overrides host port allow output",
     "push": "run repo / private output",
     "report": "*runs output",
     "cancel": "run / output",
@@ -54,7 +54,7 @@ FLAGS = {
     "chat": "--max-new-tokens --output --seed --system --temperature --top-p",
     "merge": "--cluster --json --name --output --wait",
     "export": "--format --json --output --quantize --to",
-    "serve": "--host --output --port",
+    "serve": "--allow --host --output --port",
     "push": "--json --output --public",
     "report": "--json --output",
     "cluster create": "--cpu --dry-run --gpu --image --json --local --max-workers --memory --namespace "

@@ -199,7 +199,7 @@ def test_text_that_changes_on_its_way_is_counted(plan):
     rows = [{"prompt": text, "completion": "a"} for text in ("a</s>b", "cafÃ©", "x</s>y", "ok</s>")]
     control, garbled = plan(rows)["warnings"]
     assert control.startswith(
-        "In 2 rows, some text becomes one of the model's control tokens: '</s>'"
+        "In 2 rows, some text spells one of the model's control tokens: '</s>'"
     )
     assert (
         "In 1 row, some text was garbled by a wrong encoding: 'Ã©' (first at data.train, row 2)"

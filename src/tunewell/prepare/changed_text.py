@@ -64,7 +64,13 @@ class ChangedText:
             # A text may well open with BOS and close with EOS.
             inner = text.strip().removeprefix(self._bos).removesuffix(self._eos)
             tokens += [token for token in _LIKE_A_TOKEN.findall(inner) if token in self._special]
-        if tokens:
+        if tokens and self._tokenizer.chat_template:
+            fix = (
+                "It stays text in a user's, a system's or a tool's message, and becomes that token "
+                "in a reply, in a document, and under data.template=plain"
+            )
+            yield Remark("some text spells one of the model's control tokens", fix, tuple(tokens))
+        elif tokens:
             fix = "If it is meant as text, spell it otherwise"
             yield Remark("some text becomes one of the model's control tokens", fix, tuple(tokens))
         garbled = [] if text.isascii() else _GARBLED.findall(text)

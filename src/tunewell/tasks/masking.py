@@ -12,6 +12,7 @@ import numpy as np
 
 from tunewell.data.encoding import Encoding
 from tunewell.data.images.references import Picture
+from tunewell.data.templates.literal import MARK, LiteralTokenizer
 from tunewell.data.templates.replies import Span
 from tunewell.tasks.texts import readable_characters, tokens_beyond
 
@@ -53,9 +54,11 @@ class MaskingTokenizer:
     ) -> None:
         """With `max_target`, an encoder-decoder's source and target are each cut to their own."""
         self._tokenizer, self._max_length, self._max_target = spec.tokenizer, max_length, max_target
+        self._literal = LiteralTokenizer(spec.tokenizer)
         self._suffix_length = len(spec.vocabulary.suffix_ids)
         self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
         prefix_ids = spec.vocabulary.prefix_ids
+        self._frame = (prefix_ids, spec.vocabulary.suffix_ids)  # around a source
         self.prefix: str = self._tokenizer.decode(prefix_ids)
         self._prefix_ids = prefix_ids if adds_prefix else []
 
@@ -117,7 +120,7 @@ class MaskingTokenizer:
         return self._prefix_ids + ids
 
     def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+        return self._literal.ids(text)
 
     def _for_decoder(self, texts: list[Text]) -> list[Masked]:
         """A token is learned if it overlaps a span."""
@@ -133,11 +136,14 @@ class MaskingTokenizer:
         )
         results = []
         for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
+            offsets = encoded["offset_mapping"][index] if has_offsets else []
+            if MARK in text.text:
+                ids, offsets = self._literal.with_offsets(text.text)
             if text.spans is None:
                 tokens = np.array(self._prefix_ids + ids, dtype=np.int32)
                 results.append(Masked(tokens, np.ones(len(tokens), bool)))
             elif has_offsets:
-                results.append(self._mask_by_offsets(text, ids, encoded["offset_mapping"][index]))
+                results.append(self._mask_by_offsets(text, ids, offsets))
             else:
                 loss_mask = np.zeros(len(ids), bool)
                 for start, end in text.spans:
@@ -197,6 +203,8 @@ class MaskingTokenizer:
         """Keeps the tokens that close every text."""
         size = readable_characters(limit or self._max_length)
         ids = list(self._tokenizer(**{argument: text[:size]})["input_ids"])
+        if MARK in text:
+            ids = self._frame[0] + self._ids(text[:size]) + self._frame[1]
         lost_tokens = tokens_beyond(size, len(ids), len(text))
         if limit is None or len(ids) <= limit:
             return ids, lost_tokens

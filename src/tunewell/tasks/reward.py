@@ -13,6 +13,7 @@ from tunewell.data.conversations import Conversation, conversation_of, preferenc
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples, segments_of
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, joined
+from tunewell.data.templates.literal import LiteralTokenizer
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
@@ -48,6 +49,7 @@ class Reward(Task):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         super().__init__(spec, job, roles)
         self._template = None
+        self._literal = LiteralTokenizer(spec.tokenizer)
         if spec.is_decoder:
             self._template = Sft(spec, job, conversation_roles(roles)).template
 
@@ -137,7 +139,7 @@ class Reward(Task):
             return self._encode_texts([prompt, answer])
         text = self._template.render(self._template.messages(conversation), conversation.tools)
         size = readable_characters(self.max_length)
-        ids = self.tokenizer(text[:size], add_special_tokens=False)["input_ids"]
+        ids = self._literal.ids(text[:size])
         kept = ids[: self.max_length]
         return Encoding(kept, {"token_type_ids": [0] * len(kept)}), len(ids) - len(kept)
 

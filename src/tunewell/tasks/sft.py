@@ -21,6 +21,7 @@ from tunewell.data.remarks import MAX_UNREAD
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
 from tunewell.data.templates import choice
 from tunewell.data.templates.answers import Answers
+from tunewell.data.templates.literal import without_marks
 from tunewell.data.templates.render import Template
 from tunewell.data.templates.replies import Replies
 from tunewell.errors import Refused, quoted
@@ -235,9 +236,10 @@ class Sft(Task):
         return texts, conversation.leftovers
 
     def _without_images(self, texts: list[Text]) -> list[Text]:
-        """A token for an image would take the features of another row's."""
+        """Refuse a row that has an image's token and no image, which must have been left out."""
         token = self.spec.image_token
-        if token and not self.job.data.ignore_columns and any(token in t.text for t in texts):
+        has_token = token and any(token in without_marks(each.text) for each in texts)
+        if has_token and not self.job.data.ignore_columns:
             cause = f"the text holds {token}, and the row has no image"
             raise BadRow(cause, "Add it, and name its column in data.columns.image")
         return texts

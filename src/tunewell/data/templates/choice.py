@@ -1,6 +1,7 @@
 """Puts the job's template on the tokenizer, so that the trained template is the saved one."""
 
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ def install(
             raise Refused(
                 f"data.template_args: {quoted(name)} is not a variable's name. Rename it."
             )
+        source = without_argument(source, name)
         source = f"{{%- set {name} = {_literal(value)} -%}}{{{{- '' }}}}{source}"
     if prompt_prefix is not None:
         source = with_prompt_prefix(source, prompt_prefix)
@@ -66,6 +68,11 @@ def install(
         tokenizer.chat_template = source.removesuffix("\n") + _FINAL_EOS
         template = Template(tokenizer, choice)
     return template
+
+
+def without_argument(source: str, name: str) -> str:
+    """Remove the line by which an earlier run has set a variable, since it would set it again."""
+    return re.sub(rf"{{%- set {re.escape(name)} = (?:(?!-%}}).)* -%}}{{{{- '' }}}}", "", source)
 
 
 def _spaces(tokenizer: Any) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 from tunewell.data.conversations import Conversation
 from tunewell.data.messages import IMAGE, REASONING_FIELDS, Message
 from tunewell.data.rows import BadRow
+from tunewell.data.templates.literal import protect
 from tunewell.errors import Refused, first_line
 
 # Made-up conversations hold private-use characters, which survive trimming and change of case.
@@ -54,13 +55,13 @@ class Template:
             token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()
         ]
         self._added = _any_of([*tokenizer.all_special_tokens, *(t.content for t in added)])
-        self.special = _any_of(
-            [*tokenizer.all_special_tokens, *(token.content for token in added if token.special)]
-        )
+        special = [*tokenizer.all_special_tokens, *(each.content for each in added if each.special)]
+        self.special = _any_of(special)
         self._in_parts = False  # whether contents must be lists, as for models that see images
         self.reasoning_place: str | None = None  # a field, "parts" or "tags"
         self._image_text: str | None = None  # if the template has no way to write an image
 
+        self._control_tokens = _any_of([])
         after_last = self._after_last_reply(title)
         self.reasoning_place = self._find_reasoning_place()
         with_context = self.try_render([QUESTION | {"context": _CONTEXT}, MARKED_REPLY])
@@ -68,6 +69,7 @@ class Template:
         self.ends_replies = self._added.search(after_last) is not None
         self.stop_tokens = self._find_stop_tokens(after_last)
         self._stop = _any_of(self.stop_tokens)
+        self._control_tokens = _any_of(self._find_control_tokens(special))
 
     def _after_last_reply(self, title: str) -> str:
         for in_parts in (False, True):
@@ -95,6 +97,23 @@ class Template:
                     return place
         knows_tags = "<think>" in self._tokenizer.get_added_vocab()
         return "tags" if knows_tags or "think>" in str(self._tokenizer.chat_template) else None
+
+    def _find_control_tokens(self, special: list[str]) -> list[str]:
+        """List the tokens that stay text where a user, a system prompt or a tool spells them.
+
+        Those are the special tokens, and any other added token that opens or closes a turn. A
+        template that puts nothing around a prompt has none: its prompts come formatted already.
+        """
+        if self.try_render([QUESTION], prompt=True).endswith(ASKED):
+            return []
+        system = {"role": "system", "content": ASKED}
+        turns = [QUESTION, MARKED_REPLY, QUESTION]
+        frames = self.try_render([system, *turns], prompt=True) or self.try_render(
+            turns, prompt=True
+        )
+        # Prompts often name the tags between which a model is to reason.
+        framing = [token for token in self._added.findall(frames) if "think" not in token.lower()]
+        return [*special, *framing, *self.stop_tokens]
 
     def _find_stop_tokens(self, after_last: str) -> list[str]:
         """Those that end the last reply, an earlier one, and a tool call."""
@@ -182,7 +201,8 @@ class Template:
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         """Renders messages, or raises `BadRow`. `prompt` adds the start of the assistant's turn."""
-        messages = [self._spell(message) for message in messages]
+        messages = [self._spell(self._protect(message)) for message in messages]
+        tools = protect(tools, self._control_tokens)
         try:
             return self._apply(messages, tools, prompt)
         except Exception as error:  # a template is a program, and may raise anything
@@ -192,6 +212,11 @@ class Template:
                 with suppress(Exception):
                     return self._apply(respell(messages), tools, prompt)
         raise BadRow(f"the template fails ({cause})", ANOTHER)
+
+    def _protect(self, message: Message) -> Message:
+        """A reply keeps its control tokens, since the model may have to write them."""
+        is_reply = message["role"] == "assistant"
+        return message if is_reply else protect(message, self._control_tokens)
 
     def _spell(self, message: Message) -> Message:
         """Puts a message's reasoning and content where this template looks for them."""

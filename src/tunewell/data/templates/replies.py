@@ -75,7 +75,7 @@ class Replies:
             spans = None if conversation.tools else rendering.verbatim(turns)
             if spans:
                 return [Rendered(rendering.text, spans)]
-        rendering.require_tools()
+        self._template.require_tools(messages, conversation.tools, rendering.text)
         texts = rendering.by_prompts(turns, self._may_divide)
         conversation.leftovers.remarks += rendering.remarks
         return texts
@@ -116,15 +116,6 @@ class _Rendering:
 
     def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
         return self._template.try_render(messages, self._tools, prompt=prompt)
-
-    def require_tools(self) -> None:
-        """Raises `BadRow` if the template drops tools or calls, as some do without a word."""
-        fix = f"{ANOTHER}, such as chatml"
-        if self._tools and self._template.try_render(self.messages) == self.text:
-            raise BadRow("the template leaves out the tools", fix)
-        bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in self.messages]
-        if bare != self.messages and self._render(bare) == self.text:
-            raise BadRow("the template leaves out tool calls", fix)
 
     def verbatim(self, turns: list[int]) -> list[Span] | None:
         """The quick way: renders markers in place of the replies, and sees what differs."""
