@@ -16,10 +16,9 @@ from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job, Source
-from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, TAGGER
+from tunewell.models.heads import CLASSIFIER, EMBEDDER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, TAGGER
 from tunewell.models.source import ModelSource, locate
 from tunewell.tasks.base import Task
-from tunewell.tasks.embed import Embed
 from tunewell.tasks.guessing import Guess, recognise, require_texts_read
 
 
@@ -58,7 +57,7 @@ def open_inputs(job: Job) -> Inputs:
         if data.sources(split):
             sources[split] = _open_other_sources(job, split, labelled)
 
-    if task_class is Embed:
+    if task_class.head is EMBEDDER and job.task in tasks.TASKS:  # A user's loss may need scores.
         _drop_scores_of_one([source for split in sources.values() for source in split])
 
     # A template, if any source needs one, decides how the trained model is asked.

@@ -344,7 +344,8 @@ class Classify(Task):
         return self._judge(predict_batches(self.outputs, examples.all()), examples)
 
     def _judge(self, logits: np.ndarray, examples: Examples) -> Evaluation:
-        logits = logits / self.targets.temperature
+        if self.targets.temperature != 1:
+            logits = logits / self.targets.temperature
         thresholds = self._thresholds()
         if thresholds is None and self.job.eval.threshold == "auto":  # until they are settled
             thresholds = self._fit_thresholds(logits, examples.labels)
@@ -360,10 +361,12 @@ class Classify(Task):
         return np.array(self.targets.thresholds) if self.targets.thresholds else None
 
     def _fit_thresholds(self, logits: np.ndarray, true: np.ndarray) -> np.ndarray:
-        probs = decisions.probabilities(logits, self.targets.kind)
         if self.targets.kind == "multiple":
+            probs = decisions.probabilities(logits, "multiple")
             return decisions.fit_thresholds(probs, true, self.metric.name if self.metric else "")
-        threshold = decisions.fit_abstention(probs.max(1), probs.argmax(1) == true)
+        threshold = decisions.fit_abstention(
+            decisions.confidences(logits), logits.argmax(1) == true
+        )
         return np.full(len(self.targets.names), threshold)
 
     def settle(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
