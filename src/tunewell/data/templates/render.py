@@ -108,9 +108,8 @@ class Template:
             return []
         system = {"role": "system", "content": ASKED}
         turns = [QUESTION, MARKED_REPLY, QUESTION]
-        frames = self.try_render([system, *turns], prompt=True) or self.try_render(
-            turns, prompt=True
-        )
+        with_system = self.try_render([system, *turns], prompt=True)
+        frames = with_system or self.try_render(turns, prompt=True)
         # Prompts often name the tags between which a model is to reason.
         framing = [token for token in self._added.findall(frames) if "think" not in token.lower()]
         return [*special, *framing, *self.stop_tokens]
