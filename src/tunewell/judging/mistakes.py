@@ -46,3 +46,11 @@ def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str,
             shown["text"] = task.own_text(examples, position)
             worst.append(shown | cases.describe(row) | {"where": where})
     return evaluation.details | {cases.title: worst}
+
+
+def totals(evaluation: Evaluation) -> dict[str, int]:
+    """Returns how long each list of `details` would be if it were not cut."""
+    cases = evaluation.cases
+    if cases is None or cases.title is None:
+        return evaluation.totals
+    return evaluation.totals | {cases.title: int(np.count_nonzero(cases.badness))}

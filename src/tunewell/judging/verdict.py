@@ -20,6 +20,11 @@ PREFIX = "verdict/"  # of its keys in the summary
 NOTHING_EVALUATED = (
     "Nothing was evaluated, so its quality is unknown. Set data.holdout or data.eval."
 )
+# It replaces all other findings, since they would judge a model that is only half trained.
+PRUNED = (
+    "The sweep pruned this trial: it was behind the other trials, and was stopped early. "
+    "Its scores are those of an unfinished model."
+)
 FEWEST_ROWS = 30
 WIDEST_INTERVAL = 0.15  # of the metric's scale
 SECONDS_FOR_A_USERS_METRIC = 5
@@ -49,6 +54,8 @@ class Verdict:
         known = {
             key: summary[PREFIX + key] for key in cls.__annotations__ if PREFIX + key in summary
         }
+        if summary.get("pruned"):
+            known["findings"] = [PRUNED]
         return cls(**known) if known.get("score") is not None else None
 
     def lines(self) -> list[str]:

@@ -36,6 +36,7 @@ class Evaluation:
     # Only the built-in tasks set these.
     row_scores: dict[str, RowScores] = field(default_factory=dict)  # for the scores' intervals
     cases: Cases | None = None
+    totals: dict[str, int] = field(default_factory=dict)  # the full length of a list that is cut
     findings: list[str] = field(default_factory=list)  # what is plainly wrong, for the verdict
     outputs: np.ndarray | None = None  # the model's, from which `Task.settle` may fit something
 

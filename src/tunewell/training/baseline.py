@@ -86,8 +86,9 @@ def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: M
         if not any(key.startswith(f"{split}/") for key in known):
             evaluation = runner.evaluate(engine, task, prepared.splits[split])
             scores |= {f"{split}/{name}": value for name, value in evaluation.scores.items()}
-            if split == "eval" and "samples" in evaluation.details:
-                samples["samples"] = evaluation.details["samples"]
+            if "samples" in evaluation.details:
+                key = "samples" if split == "eval" else "test_samples"
+                samples[key] = evaluation.details["samples"]
     if not scores or not engine.world.is_main:
         return
     say(f"Before tuning: {figures(scores)}")

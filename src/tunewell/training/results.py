@@ -22,7 +22,7 @@ from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder, write_text
 from tunewell.job import code
 from tunewell.judging import mistakes, outcomes
-from tunewell.judging.verdict import NOTHING_EVALUATED, judge
+from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, judge
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import FORMAT, RunFolder
@@ -50,9 +50,22 @@ def versions() -> dict[str, str]:
 def save_details(
     folder: RunFolder, task: Task, examples: Examples, evaluation: Evaluation, step: int
 ) -> None:
-    details = mistakes.details(task, examples, evaluation)
-    if details:
-        folder.save(EvaluationDetails.from_dict({"step": step} | details))
+    """Writes the tables of the evaluation rows, for the report of a run that is still training."""
+    _save_tables(folder, _tables(task, examples, evaluation), step)
+
+
+def _tables(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str, Any]:
+    """Returns one split's tables, and under `totals` the full lengths of those that are cut."""
+    tables = mistakes.details(task, examples, evaluation)
+    totals = mistakes.totals(evaluation)
+    if totals:
+        return tables | {"totals": totals}
+    return tables
+
+
+def _save_tables(folder: RunFolder, tables: dict[str, Any], step: int) -> None:
+    if tables:
+        folder.save(EvaluationDetails.from_dict({"step": step} | tables))
 
 
 def finish(
@@ -86,6 +99,8 @@ def finish(
             task, prepared.splits, split, evaluations[split], untuned, folder.metrics(), best
         )
         verdict.teacher = extras.get(f"teacher/{split}/{verdict.metric}")
+        if extras.get("pruned"):
+            verdict.findings = [PRUNED]
         _keep_rows(folder, prepared, evaluations, best)
     summary = {
         "task": code.name_of(str(job.task)),
@@ -151,5 +166,9 @@ def _keep_rows(
         errors += [{"split": split} | row for row in mistakes.listed(task, examples, evaluation)]
     write_text(folder.path / "outcomes.json", json.dumps({"format": FORMAT} | kept))
     write_text(folder.errors, "".join(json.dumps(row) + "\n" for row in errors))
-    if "eval" in evaluations:
-        save_details(folder, task, prepared.splits["eval"], evaluations["eval"], step)
+    tables = {
+        split: _tables(task, prepared.splits[split], evaluation)
+        for split, evaluation in evaluations.items()
+    }
+    # The evaluation rows' tables stand at the top of the file, and the test rows' under `test`.
+    _save_tables(folder, tables.pop("eval", {}) | tables, step)
