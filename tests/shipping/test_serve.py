@@ -203,7 +203,7 @@ def test_a_language_model_with_openais_client(model, browser):
         {
             "messages": [
                 {"role": "user", "content": "hot"},
-                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "assistant", "content": "", "tool_calls": [call, call]},
             ],
             "tools": tools,
         },
@@ -240,7 +240,8 @@ def test_a_language_model_with_openais_client(model, browser):
             len({c.message.content for c in ask(temperature=5, seed=1, n=3, max_tokens=9).choices})
             == 3
         )
-        called = ask(rows[1]["messages"][:1], tools=tools).choices[0]
+        assert len(ask(rows[1]["messages"][:1], tools=tools).choices[0].message.tool_calls) == 2
+        called = ask(rows[1]["messages"][:1], tools=tools, parallel_tool_calls=False).choices[0]
         (made,) = called.message.tool_calls
         assert (called.finish_reason, made.function.name, json.loads(made.function.arguments)) == (
             "tool_calls",

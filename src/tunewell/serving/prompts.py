@@ -11,7 +11,7 @@ import jinja2.meta
 import jinja2.sandbox
 import numpy as np
 
-from tunewell.data.encoding import EncodedChunk, EncodedRow, Encoding
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, quoted
@@ -52,7 +52,7 @@ class Prompts:
             raise BadRow("this model holds no conversations", "Use /v1/completions")
         if variables:
             task = self._task_with(json.dumps(variables, sort_keys=True))
-        cells = {"messages": [messages], "tools": [tools]}
+        cells: Cells = {"messages": [messages], "tools": [tools]}
         # The chunk has no folder, so that no image can name one of this machine's files.
         example = task.prompt(cells, Chunk("The request", "row", [], {}))
         return self._checked(example, task, messages, task.lost_of_prompt(cells))
