@@ -137,7 +137,8 @@ def _is_text(true: str) -> bool:
 
 def _as_text(text: str) -> str:
     """Returns a text without its case, its formatting and its full stop."""
-    text = " ".join(_LATEX_TEXT.sub(r"\1", text).casefold().split())
+    text = re.sub(r"\\[,;! ]", " ", _LATEX_TEXT.sub(r"\1", text))
+    text = " ".join(text.casefold().split())
     text = text.lstrip(" *$\"'`").rstrip(" *$\"'`.")
     choice = re.fullmatch(r"\(?([a-z])\)", text)
     return choice[1] if choice else text
