@@ -195,7 +195,7 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
         "low",
     )
     assert "label: ⟦low⟧" in shown.stdout
-    assert len(facts["warnings"]) == 7
+    assert len(facts["warnings"]) == 8
     assert command("train", *job, "train.steps=1").stderr.startswith(shown.stderr)
 
 

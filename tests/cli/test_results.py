@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import contract
 import manual
 import tiny
@@ -31,6 +33,7 @@ def callback(line):
 """
 
 
+@pytest.mark.integration
 def test_json_is_whole_however_rewards_and_callbacks_print(model):
     Path("rewards.py").write_text(NOISY)
     Path("callbacks.py").write_text(NOISY)

@@ -65,6 +65,7 @@ def test_it_does_not_apply_without_a_true_answer(true):
     assert reward("7", true) is None
 
 
+@pytest.mark.integration
 def test_boxed_answers_are_graded_as_trl_grades_them():
     rng = random.Random(0)
     forms = [r"\frac{A}{B}", r"\sqrt{A}", "A", "-A", "A.5", r"A\pi", "x^A + B", "(A, B)", "[A, B)"]
@@ -81,6 +82,7 @@ def test_boxed_answers_are_graded_as_trl_grades_them():
     assert list(map(reward, completions, trues)) == expected
 
 
+@pytest.mark.integration
 def test_an_answer_that_cannot_be_worked_out_gets_0_in_any_thread(monkeypatch):
     with ThreadPoolExecutor(1) as thread:
         with monkeypatch.context() as patch:

@@ -6,6 +6,7 @@ import io
 import sys
 
 from tunewell import late_imports
+from tunewell.cli import results
 from tunewell.cli.commands import app
 
 
@@ -16,4 +17,5 @@ def main() -> None:
     late_imports.install()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
+    results.claim_process()
     app(prog_name="tunewell")

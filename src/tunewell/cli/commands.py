@@ -57,7 +57,7 @@ Output = Annotated[str, typer.Option("--output", help="The folder that holds the
 Wait = Annotated[bool, typer.Option("--wait", help="Follow a submitted run to its end.")]
 Temperature = Annotated[float, typer.Option(help="Sample at this temperature. 0 is greedy.")]
 TopP = Annotated[float, typer.Option(help="Sample among the tokens that make up this share.")]
-Seed = Annotated[int, typer.Option(help="Fixes the samples.")]
+Seed = Annotated[int, typer.Option(help="Fixes the random draws when sampling.")]
 
 
 def _print_version(is_set: bool) -> None:
@@ -337,11 +337,18 @@ def serve(
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME|ORIGIN",
+            help="Also answer to this host name, or to web pages of this origin. Repeatable.",
+        ),
+    ] = None,
     output: Output = "runs",
 ) -> None:
     """Serve a model over HTTP, with a page to try it. TUNEWELL_API_KEY sets a key."""
     with _api() as api:
-        api.serve(run, *(overrides or ()), host=host, port=port, output=output)
+        api.serve(run, *(overrides or ()), host=host, port=port, allow=allow or (), output=output)
 
 
 @app.command()

@@ -13,6 +13,13 @@ from typing import TextIO
 STANDARD_OUTPUT = 1
 STANDARD_ERROR = 2
 _stream: TextIO | None = None  # the original standard output, once it is reserved
+_owns_process = False
+
+
+def claim_process() -> None:
+    """Declares that this process runs one command and exits, so its descriptors may be changed."""
+    global _owns_process
+    _owns_process = True
 
 
 def _reserve_descriptor() -> None:
@@ -33,12 +40,12 @@ def _reserve_descriptor() -> None:
 def reserved() -> Iterator[None]:
     """Within the block, only `show` reaches standard output."""
     global _stream
-    if sys.stdout is sys.__stdout__ and sys.stdout is not None and sys.stderr is not None:
+    if _owns_process and sys.stdout is sys.__stdout__ and sys.stdout and sys.stderr:
         if _stream is None:
             _reserve_descriptor()
         yield
         return
-    # The caller has replaced sys.stdout, and the process's descriptors are not ours to change.
+    # Another program has called the command, and will want its standard output back.
     earlier, _stream = _stream, sys.stdout
     try:
         with redirect_stdout(sys.stderr):
