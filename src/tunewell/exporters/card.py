@@ -7,6 +7,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from tunewell.errors import plural
+from tunewell.exporters import usage
 from tunewell.job import code
 from tunewell.job.loading import dump
 from tunewell.job.schema import Job
@@ -52,6 +53,8 @@ def write_card(
         "# Fine-tuned model",
         f"{relation} {origin}, made with tunewell.",
     ]
+    if job and head and not code.is_reference(job.task):  # a user's task may read rows otherwise
+        parts += ["## Use", *usage.describe(folder, job, head, facts or {})]
     if figures:
         parts += ["## Metrics", _table("metric", "value", figures)]
     if job:
