@@ -136,9 +136,8 @@ def _labelled_image_splits(folder: Path) -> dict[str, str]:
     if "train" in splits:
         unused = [n for n in folders.subfolders(splits["train"].parent) if n not in names.values()]
         if unused:
-            say(
-                f"{short_path(folder)}: only labelled splits are read, and not {listed(unused, 3)}."
-            )
+            left_out = listed(unused, 3)
+            say(f"{short_path(folder)}: only labelled splits are read, and not {left_out}.")
     return names
 
 

@@ -28,15 +28,21 @@ _TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
 
 def load_processor(folder: Path | None, config: Any, *, with_text: bool, **options: Any) -> Any:
-    """A classifier's image processor, or a vision-language model's whole processor."""
+    """Loads a classifier's image processor, or a vision-language model's whole processor.
+
+    Where torchvision is installed, transformers prefers to resize with it, which rounds otherwise.
+    Pillow is asked for, so that a model's answers don't depend on what is installed.
+    """
+    images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
     if not with_text:
-        return transformers.AutoImageProcessor.from_pretrained(folder, **options)
+        return images
+    options["image_processor"] = images
     usual: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
     takes_videos = usual and "video_processor" in usual.get_attributes()
-    if not takes_videos or transformers.utils.is_torchvision_available():
-        return transformers.AutoProcessor.from_pretrained(folder, **options)
+    if not takes_videos:  # an adapter's folder has no config to tell the processor's class
+        return transformers.AutoProcessor.from_pretrained(folder, config=config, **options)
 
-    # Only its part for videos needs torchvision, so that part gets an idle stand-in.
+    # Its part for videos needs torchvision and is never used, so it gets an idle stand-in.
     from transformers.video_processing_utils import BaseVideoProcessor
 
     class WithoutVideos(usual):
@@ -82,9 +88,8 @@ class ImageProcessor:
         return {name: _join([row[name] for row in rows]) for name in rows[0]} if rows else {}
 
     def _load(self, example: Example, key: Key) -> Inputs:
-        images = [
-            decoding.shrink(decoding.decode(p), self._settings.longest) for p in example.images
-        ]
+        images = [decoding.decode(each, self._settings.pixel_ranges) for each in example.images]
+        images = [decoding.shrink(image, self._settings.longest) for image in images]
         if self._settings.augments and key[1]:
             images = [decoding.augment(image, seed_of(*key, example.id)) for image in images]
         processed = self._process(images)
@@ -143,6 +148,13 @@ def _name(example: Example, key: Key) -> tuple[Any, ...]:
 
 
 def _set_arguments(image_processor: Any, arguments: dict[str, Any]) -> None:
+    if not arguments:
+        return
+    if hasattr(image_processor, "data_config"):
+        raise Refused(
+            "data.image_args: timm's models take their preprocessing from pretrained_cfg in their "
+            "config.json. Remove the key."
+        )
     known = sorted(image_processor.valid_kwargs.__annotations__)
     unknown = sorted(arguments.keys() - set(known))
     if unknown:

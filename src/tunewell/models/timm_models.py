@@ -29,5 +29,7 @@ def complete_config(config: Any) -> None:
     # These copies of the labels would be saved in place of `id2label`.
     for stale in ("label_names", "label_descriptions", "num_classes"):
         vars(config).pop(stale, None)
+    if config.model_args:  # transformers passes this one itself
+        config.model_args.pop("num_classes", None)
     if not config.num_labels:  # a backbone that was published without a head
         config.num_labels = 2

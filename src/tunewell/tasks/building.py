@@ -1,8 +1,11 @@
 """A job's task, built on its model."""
 
 from tunewell import tasks
+from tunewell.data.cache import Cache
 from tunewell.data.columns import Roles
+from tunewell.data.images import ranges
 from tunewell.errors import Refused
+from tunewell.files import read_json
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
 from tunewell.models import languages
@@ -73,6 +76,7 @@ def _configure_images(
     keys = {
         "data.max_image_size": data.max_image_size,
         "data.image_args": data.image_args,
+        "data.pixel_ranges": data.pixel_ranges,
         "data.augment": data.augment,
         "train.vision": job.train.vision,
     }
@@ -90,4 +94,22 @@ def image_settings(job: Job, spec: ModelSpec) -> ImageSettings:
         arguments=job.data.image_args or {},
         augments=is_classifier and job.data.augment is not False,
         trains_vision=bool(job.train.vision),
+        pixel_ranges=_saved_pixel_ranges(spec) | (job.data.pixel_ranges or {}),
     )
+
+
+def settle_pixel_ranges(job: Job, spec: ModelSpec, train: Cache) -> None:
+    """Records in the job how its images of more than 8 bits are scaled, if it has any."""
+    if not train.has_images:
+        return
+    from tunewell.data.images import training_ranges  # which needs Pillow
+
+    found = training_ranges.find(train, job.data.pixel_ranges or {}, _saved_pixel_ranges(spec))
+    job.data.pixel_ranges = found or None
+    spec.use_image_settings(image_settings(job, spec))
+
+
+def _saved_pixel_ranges(spec: ModelSpec) -> dict[str, list[float]]:
+    file = spec.source.folder_with(ranges.FILE) / ranges.FILE
+    with spec.refusing("read"):
+        return dict(read_json(file)) if file.is_file() else {}

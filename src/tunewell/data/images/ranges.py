@@ -75,9 +75,8 @@ def range_for(values: np.ndarray, known: Ranges) -> Sequence[float]:
 
 def suits(bounds: Sequence[float], kind: str, extent: Extent) -> bool:
     """Whether a range that other images gave holds these values, without leaving them black."""
-    return (
-        extent.fits(bounds) and Extent(*usual_range(kind, extent)).levels(bounds) > FEW_LEVELS - 1
-    )
+    own = Extent(*usual_range(kind, extent))
+    return extent.fits(bounds) and round(own.levels(bounds)) >= FEW_LEVELS
 
 
 def to_8_bits(values: np.ndarray, bounds: Sequence[float]) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import TiffImagePlugin as tiff
 
-# Pillow can unpack 64-bit floats, which NumPy's users write, but its table of TIFF layouts lacks them.
+# Pillow can unpack NumPy's usual 64-bit floats, but its table of TIFF layouts lacks them.
 tiff.OPEN_INFO.setdefault((tiff.II, 1, (3,), 1, (64,), ()), ("F", "F;64F"))
 tiff.OPEN_INFO.setdefault((tiff.MM, 1, (3,), 1, (64,), ()), ("F", "F;64BF"))
 
@@ -62,9 +62,7 @@ def _type_of_grey(image: Any) -> str:
 
 
 def _read_colour(image: Any, reopen: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray | None]:
-    if (
-        _raw_mode(image.tile[0]) == "LA;16B"
-    ):  # grey and alpha, whose four bytes are read as they are
+    if _raw_mode(image.tile[0]) == "LA;16B":  # grey and alpha, read as four plain bytes
         _change_raw_modes(image, lambda _: "RGBA")
         parts = np.asarray(image)
         return parts[..., 0].astype(np.uint16) << 8 | parts[..., 1], parts[..., 2]
