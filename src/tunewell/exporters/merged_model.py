@@ -11,8 +11,10 @@ import transformers
 from torch import Tensor
 
 from tunewell.console import Bar, say
+from tunewell.data.templates.prompt_prefix import with_prompt_prefix
 from tunewell.errors import Failed, Interrupted
 from tunewell.exporters.trained_model import copy_processor_files
+from tunewell.files import read_json
 from tunewell.models import heads, sentences
 from tunewell.models.source import ModelSource
 from tunewell.models.spec import ModelSpec
@@ -125,6 +127,9 @@ def _write_companions(
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         tokenizer_folder, trust_remote_code=trust_remote_code
     )
+    prefix = read_json(generation).get("prompt_prefix") if generation.is_file() else None
+    if prefix and isinstance(tokenizer.chat_template, str):  # an adapter's template may lack it
+        tokenizer.chat_template = with_prompt_prefix(tokenizer.chat_template, prefix)
     tokenizer.save_pretrained(folder)
     template = tokenizer_folder / "chat_template.json"  # a processor's
     if template.is_file() and not tokenizer.chat_template:

@@ -93,6 +93,9 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             task.corpus = read_corpus(task, Rows(data.corpus, "corpus"), skipped)
         warnings = survey.about_skipped(skipped)
         warnings += survey.Cuts.of([examples]).warnings(task.max_length)
+        warnings += survey.about_absent_labels(
+            survey.absent_labels(examples, meanings), "evaluated"
+        )
         warnings += reading_warnings(task, OpenSource(rows, roles), cache.tallies[0])
         for warning in warnings:
             warn(warning)

@@ -113,7 +113,7 @@ def saved_targets(spec: ModelSpec) -> Targets:
     usual = "number" if config.num_labels == 1 else "single"
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
     if spec.head.output == "tokens":
-        return Targets("tags", names)
+        return Targets("tags", names, splits_words=getattr(config, "splits_words", False) is True)
     targets = Targets(kinds.get(config.problem_type, usual), names)
     thresholds = getattr(config, "thresholds", None)
     if isinstance(thresholds, dict) and set(thresholds) == set(names):
@@ -123,13 +123,15 @@ def saved_targets(spec: ModelSpec) -> Targets:
 
 @torch.no_grad()
 def apply_decisions(model: Any, targets: Targets) -> None:
-    """Divides a classifier's head by its temperature, and notes its thresholds in its config."""
+    """Divides a classifier's head by its temperature, and notes in the config how to read it."""
     if targets.temperature != 1:
         for weight in head_of(model).parameters():
             weight.div_(targets.temperature)
     if targets.thresholds:
         thresholds = dict(zip(targets.names, targets.thresholds, strict=True))
         adapters.core_of(model).config.thresholds = thresholds
+    if targets.splits_words:
+        adapters.core_of(model).config.splits_words = True
 
 
 def for_inference(
@@ -355,6 +357,7 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
         say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
     core = adapters.core_of(model)
     vars(core.config).pop("thresholds", None)  # which suited the earlier weights
+    vars(core.config).pop("splits_words", None)
     core.num_labels = len(labels)
     core.config.id2label = dict(enumerate(labels))
     core.config.label2id = {label: index for index, label in enumerate(labels)}

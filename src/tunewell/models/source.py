@@ -9,6 +9,7 @@ from tunewell.errors import Refused
 from tunewell.files import read_json, write_json
 from tunewell.job.paths import HUB_ID
 from tunewell.models.download import PICKLED_WEIGHTS, SMALL_FILES, WEIGHTS, download, lists_weights
+from tunewell.models.timm_models import is_timm_folder
 from tunewell.models.weights import fingerprint
 from tunewell.models.weights.files import weight_files
 
@@ -40,6 +41,8 @@ class ModelSource:
         for folder in (self.folder, self.root.folder):
             files = [folder / name for name in PROCESSOR_FILES if (folder / name).is_file()]
             if any(re.search(b"image|size", file.read_bytes()) for file in files):
+                return folder
+            if is_timm_folder(folder):
                 return folder
         return None
 

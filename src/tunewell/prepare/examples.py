@@ -12,22 +12,19 @@ from tunewell.console import warn
 from tunewell.data import labels, survey
 from tunewell.data.cache import IMAGE_FACTS, Cache
 from tunewell.data.columns import Roles
-from tunewell.data.encoding import text_hash
 from tunewell.data.examples import Examples, segments_of
-from tunewell.data.holdout import held_out
 from tunewell.data.mixture import Mixture
 from tunewell.data.steps import StepPlan
-from tunewell.data.targets import strata
-from tunewell.errors import Refused, plural
+from tunewell.errors import Refused
 from tunewell.hardware.compute_plan import count_workers
 from tunewell.hardware.memory import Workload
-from tunewell.job import defaults, zero
-from tunewell.job.paths import TEMPLATES
+from tunewell.job import zero
 from tunewell.job.schema import Job
-from tunewell.job.values import count_of
 from tunewell.models import adapters, languages, quantized
 from tunewell.models import size as sizes
 from tunewell.models.spec import ModelSpec
+from tunewell.prepare.fingerprints import IMAGES, of_inputs, require_unchanged
+from tunewell.prepare.holding_out import RARE_LABELS, hold_out
 from tunewell.prepare.inputs import Inputs
 from tunewell.prepare.teacher import Teacher
 from tunewell.prepare.tokenizing import (
@@ -40,8 +37,6 @@ from tunewell.prepare.tokenizing import (
 from tunewell.tasks import building, classes
 from tunewell.tasks.base import CoupledTask, Task
 from tunewell.tasks.choosing import choose_metric
-
-IMAGES = " images"  # ends the key of the fingerprint of a split's images
 
 
 @dataclass
@@ -132,10 +127,11 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     if isinstance(data.labels, str):
         data.labels = labels.from_file(Path(data.labels))
     teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
-    fingerprints = _fingerprints(inputs, spec)
+    fingerprints = of_inputs(inputs, task)
     expected = expected or {}
-    of_files = {key: value for key, value in expected.items() if not key.endswith(IMAGES)}
-    _require_unchanged(inputs, fingerprints, of_files)
+    of_data = {key: value for key, value in expected.items() if key != RARE_LABELS}
+    of_files = {key: value for key, value in of_data.items() if not key.endswith(IMAGES)}
+    require_unchanged(inputs, fingerprints, of_files)
 
     caches = {
         split: tokenize([(task_for(s.roles), s.rows) for s in sources], grouped=split == "train")
@@ -144,7 +140,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     for split, cache in caches.items():
         if cache.has_images:
             fingerprints[f"data.{split}{IMAGES}"] = cache.images_fingerprint()
-    _require_unchanged(inputs, fingerprints, expected)
+    require_unchanged(inputs, fingerprints, of_data)
     _settle_classes(task, teacher, caches["train"], _title(inputs, "train"))
     task.metric = choose_metric(job.eval.metric, task)
     if not task.metric.function:
@@ -163,7 +159,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     if inputs.corpus:
         task.corpus = read_corpus(task, inputs.corpus, skipped)
     if data.eval is None:
-        splits |= _hold_out_labelled(splits["train"], job, task)
+        splits |= hold_out(splits["train"], task, fingerprints, expected)
     _settle_evaluation(job, task, has_rows="eval" in splits)
     _fill_in_defaults(job, task, len(splits["train"]))
     task.inspect(splits["train"])
@@ -237,45 +233,6 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     return facts | {"warnings": warnings + survey.warnings(facts, task.targets.kind)}
 
 
-def _fingerprints(inputs: Inputs, spec: ModelSpec) -> dict[str, str]:
-    fingerprints = {
-        f"data.{split}": " ".join(source.rows.fingerprint for source in sources)
-        for split, sources in inputs.sources.items()
-    }
-    if inputs.corpus:
-        fingerprints["data.corpus"] = inputs.corpus.fingerprint
-    if inputs.job.data.template not in TEMPLATES:  # it is a file
-        fingerprints["data.template"] = f"{text_hash(str(spec.tokenizer.chat_template)):x}"
-    if inputs.teacher:
-        fingerprints["distill.teacher"] = (
-            inputs.teacher.commit or inputs.teacher.fingerprint() or ""
-        )
-    base = spec.source.root.fingerprint() if inputs.job.lora else None
-    if base:  # whose frozen weights are in no checkpoint
-        fingerprints["model"] = base
-    return fingerprints
-
-
-def _require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, str]) -> None:
-    titles = {f"data.{split}": _title(inputs, split) for split in inputs.sources}
-    titles |= {"data.template": inputs.job.data.template, "model": inputs.model.root.name}
-    if inputs.corpus:
-        titles["data.corpus"] = inputs.corpus.title
-    if inputs.teacher:
-        titles["distill.teacher"] = inputs.teacher.name
-    changed = [key for key, fingerprint in expected.items() if now.get(key) != fingerprint]
-    if changed and changed[0].endswith(IMAGES):
-        raise Refused(
-            f"An image of {titles.get(changed[0].removesuffix(IMAGES))} has changed since the run "
-            "began. Restore it to resume, or train a new run."
-        )
-    if changed:
-        raise Refused(
-            f"{changed[0]} ({titles.get(changed[0])}) has changed since the run began. "
-            "Restore it to resume, or train a new run."
-        )
-
-
 def _settle_evaluation(job: Job, task: Task, has_rows: bool) -> None:
     needing_rows = {
         "eval.patience": job.eval.patience,
@@ -299,56 +256,3 @@ def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:
         train.epochs = task.default_epochs(rows)
     if train.learning_rate is None:
         train.learning_rate = task.default_learning_rate(rows)
-
-
-def _hold_out_labelled(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:
-    """Only a row with a label can be evaluated. A copy of it without one is not trained on."""
-    if examples.has_label.all():
-        return _hold_out(examples, job, task)
-    if not examples.has_label.any():
-        job.data.holdout = 0
-        return {}
-    splits = _hold_out(examples.labelled(), job, task)
-    if splits:
-        unlabelled = examples.subset(~examples.has_label)
-        is_copy = np.isin(unlabelled.column("texts"), splits["eval"].column("texts"))
-        splits["train"] = splits["train"].joined(unlabelled.subset(~is_copy))
-    return splits
-
-
-def _hold_out(examples: Examples, job: Job, task: Task) -> dict[str, Examples]:
-    """Returns the train and eval splits, or nothing if no row is held out."""
-    data = job.data
-    was_asked = data.holdout is not None
-    if data.holdout is None:
-        data.holdout = defaults.holdout(len(examples))
-    wanted = count_of(data.holdout, len(examples))
-    if wanted >= len(examples):
-        raise Refused(
-            f"data.holdout={data.holdout} leaves none of the {plural(len(examples), 'row')} "
-            "for training. Lower it."
-        )
-    if not wanted:
-        return {}
-    identities, seed = task.input_identities(examples), job.train.seed
-    # Each source gives its share, and within it each label.
-    kinds = strata(examples.labels) * len(examples.cache.sources) + examples.column("sources")
-    if len(examples.cache.sources) > 1:
-        kinds = np.unique(kinds, return_inverse=True)[1]
-    rows = examples.column("rows")
-    if data.group_by:
-        mask = held_out(identities, examples.column("groups"), kinds, wanted, seed)
-    elif (np.diff(rows) == 0).any():  # the examples of one row stay together, if rows are many
-        mask = held_out(identities, rows, kinds, wanted, seed)
-        if not wanted / 2 <= mask.sum() <= 2 * wanted and data.on_too_long == "split":
-            mask = held_out(identities, None, kinds, wanted, seed)
-    else:
-        mask = held_out(identities, None, kinds, wanted, seed)
-    if mask.any():
-        return {"train": examples.subset(~mask), "eval": examples.subset(mask)}
-    cause = "No row can be held out without splitting copies or a group, or emptying a label."
-    if was_asked:
-        raise Refused(f"data.holdout: {cause} Give data.eval, or set data.holdout=0.")
-    warn(f"{cause} Nothing is evaluated.")
-    data.holdout = 0
-    return {}

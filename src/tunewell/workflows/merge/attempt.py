@@ -109,7 +109,7 @@ def _export_adapter(run: RunFolder, step: int, job: Job, into: Path) -> None:
     base = locate(job.model, job.revision).root
     if trained_on and trained_on != base.fingerprint():
         raise Refused(f"model ({base.name}) has changed since the run began. Restore it to merge.")
-    export_checkpoint(into, job, checkpoints.load(step, "weights"))
+    export_checkpoint(into, job, checkpoints.load(step, "weights"), facts=run.read_setup().data)
 
 
 def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Transcript) -> None:
