@@ -14,6 +14,7 @@ import numpy as np
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
+from tunewell.data.templates.choice import without_argument
 from tunewell.errors import Refused, quoted
 from tunewell.inference.asking import Asking
 from tunewell.prepare.changed_text import ChangedText
@@ -94,9 +95,7 @@ class Prompts:
         variables = json.loads(variables_as_json)
         source = task.tokenizer.chat_template
         for name in variables:
-            # A run saves its `data.template_args` in the template, where they would win over these.
-            saved = rf"{{%- set {re.escape(name)} = (?:(?!-%}}).)* -%}}{{{{- '' }}}}"
-            source = re.sub(saved, "", source)
+            source = without_argument(source, name)  # A run may have saved a value for it.
         known = _variables_of(source)
         for name in variables:
             if name not in known or _SET_BY_THE_SERVER.fullmatch(name):
@@ -106,7 +105,6 @@ class Prompts:
         # A task installs its template on the tokenizer, so this one needs a tokenizer of its own.
         spec = copy.copy(task.spec)
         spec.tokenizer = copy.copy(task.tokenizer)
-        spec.tokenizer.chat_template = source
         job = task.job.model_copy(deep=True)
         job.data.template = "auto"
         job.data.template_args = variables
