@@ -112,7 +112,7 @@ def with_every_label(
         own, counts = classes_of(family)
         return bool(sizes[family] <= 2 * target and (held[own] + counts < totals[own]).all())
 
-    returnable = deque(sorted(np.flatnonzero(is_held), key=shuffle_keys.__getitem__))
+    returnable = deque(sorted(np.flatnonzero(is_held).tolist(), key=shuffle_keys.__getitem__))
     for label in missing[np.argsort(-totals[missing], kind="stable")]:
         if held[label]:  # It came along with another label's family.
             continue
