@@ -1,5 +1,6 @@
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ QUICK = ("train.learning_rate=3e-3", "train.epochs=4")
 
 def plain_logits(folder, rows):
     model = transformers.AutoModelForImageClassification.from_pretrained(folder).eval()
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     inputs = processor([Image.open(row["image"]) for row in rows], return_tensors="pt")
     return model, model(**inputs).logits
 
@@ -149,6 +150,16 @@ def test_a_model_and_rows_that_do_not_go_together_are_refused(image_model, model
         tiny.prepared(image_model("vit"), "photos", "data.image_args.do_resise=false")
     with pytest.raises(Refused, match="holds images, and this model reads text only"):
         tunewell.load(model("bert", head=["a", "b"])).predict("photos/red")
+
+
+@pytest.mark.skipif(bool(find_spec("timm")), reason="timm is installed")
+def test_without_timm_its_models_are_refused_with_what_to_install():
+    pictures.labelled(6)
+    Path("base").mkdir()
+    config = {"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {}}
+    Path("base/config.json").write_text(json.dumps(config))
+    with pytest.raises(Refused, match=r"one of timm's models.*pip install timm"):
+        tiny.prepared("./base", "photos")
 
 
 def test_beside_a_text_an_image_is_read_only_by_a_model_for_images(image_model, model):

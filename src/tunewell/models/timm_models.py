@@ -33,3 +33,12 @@ def complete_config(config: Any) -> None:
         config.model_args.pop("num_classes", None)
     if not config.num_labels:  # a backbone that was published without a head
         config.num_labels = 2
+
+
+def head_names(model: Any) -> list[str]:
+    """Names the last layers of a timm model, which lie inside its body. Other models give none."""
+    if not hasattr(model, "timm_model"):
+        return []
+    heads = model.timm_model.get_classifier()
+    heads = heads if isinstance(heads, tuple) else (heads,)  # a distilled model has two
+    return [name for name, module in model.named_modules() if module in heads]

@@ -15,9 +15,11 @@ from tunewell.data.examples import Example
 from tunewell.data.images import references
 from tunewell.data.images.references import Picture
 from tunewell.data.rows import BadRow, Chunk
+from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
+from tunewell.models import timm_models
 from tunewell.models.heads import IMAGE_CLASSIFIER
 from tunewell.tasks.classify import Classify
 
@@ -36,6 +38,11 @@ class ClassifyImages(Classify):
         super().configure(job, spec, roles)
         if job.data.added_tokens:
             raise useless("data.added_tokens", "the model reads images")
+        if len(timm_models.head_names(spec.meta_model)) > 1:
+            raise Refused(
+                f"model: {spec.source.name} was distilled and has two heads, which tunewell can't "
+                "give new labels. Choose its variant without distillation."
+            )
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {200: 10, 20_000: 3}, 2)
