@@ -7,14 +7,14 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from tunewell.serving import parameters
-from tunewell.serving.parameters import Chat, Completion, Embed, Embeddings, Predict, Rerank
+from tunewell.serving.parameters import Chat, Completion, Embeddings, Predict, Rerank, Vectors
 from tunewell.serving.rejection import Rejected
 
 REQUIRED = {
     Chat: {"messages": [{"role": "user", "content": "a"}]},
     Completion: {"prompt": "a"},
     Embeddings: {"input": "a"},
-    Embed: {"inputs": "a"},
+    Vectors: {"inputs": "a"},
     Predict: {"inputs": "a"},
     Rerank: {"query": "a", "texts": ["b"]},
 }

@@ -86,7 +86,7 @@ class Rerank(Parameters):
     return_text: bool = False
 
 
-class Embed(Parameters):
+class Vectors(Parameters):
     inputs: Texts
     normalize: bool = True
     prompt_name: str | None = None

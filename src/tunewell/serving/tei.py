@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from fastapi import APIRouter, Request, Response
 
 from tunewell.errors import quoted
-from tunewell.serving.parameters import Embed, Embeddings, Parameters, Predict, Rerank, Texts
+from tunewell.serving.parameters import Embeddings, Parameters, Predict, Rerank, Texts, Vectors
 from tunewell.serving.protocol import abandoning, as_json, read_body, report_changes, require_count
 from tunewell.serving.reader import Input, Reader, Reading, Result
 from tunewell.serving.rejection import Rejected
@@ -59,7 +59,7 @@ async def rerank(request: Request) -> Response:
 
 @routes.post("/embed")
 async def vectors(request: Request) -> Response:
-    body = await read_body(request, Embed)
+    body = await read_body(request, Vectors)
     results, headers = await read_vectors(request, body, body.inputs, body.prompt_name)
     cut = [result.output[: body.dimensions] for result in results]
     return as_json(
@@ -69,7 +69,7 @@ async def vectors(request: Request) -> Response:
 
 
 async def read_vectors(
-    request: Request, body: Embed | Embeddings, texts: Texts, side: str | None
+    request: Request, body: Vectors | Embeddings, texts: Texts, side: str | None
 ) -> tuple[list[Result], Headers]:
     reader = _reader(request, "embedding")
     roles: dict[str | None, str | None] = {
