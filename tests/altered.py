@@ -9,9 +9,24 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import tiny
 from tunewell.models.libraries import import_bitsandbytes
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+SEQ2SEQ = {
+    "vocab_size": 400, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16,
+    "decoder_ffn_dim": 16, "encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.3,
+    "max_position_embeddings": 128, "pad_token_id": 1, "decoder_start_token_id": 1, "eos_token_id": 3,
+}  # fmt: skip
+
+
+def seq2seq(folder, kind):
+    """Saves an encoder-decoder of BART's family. Marian's files lack its position tables."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SEQ2SEQ)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    tiny.tokenizer(encoder=True).save_pretrained(folder)
+    return str(folder)
 
 
 def rewritten(source, folder, change=lambda weights: weights, **settings):

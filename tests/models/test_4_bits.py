@@ -10,8 +10,9 @@ import transformers
 import altered
 import tiny
 import tunewell
+from interruptions import stop_after
 from networks import assert_same, build, ours, theirs
-from tunewell.models import quantized
+from tunewell.models import assembly, quantized
 from tunewell.models.batch import Batch
 from tunewell.models.libraries import import_bitsandbytes
 
@@ -108,6 +109,34 @@ def test_such_a_run_is_evaluated_merged_and_trained_on_from(model, llama, kind):
     assert tiny.steps(tiny.train(run.path, rows, "lora={}", *keys))[0] == loss
     with pytest.raises(tunewell.Refused, match=r"stored in 4 bits.*tunewell merge"):
         tiny.train(run.path, rows, "lora=null")
+
+
+@pytest.mark.integration
+def test_such_a_run_resumes_and_is_the_same_when_checked_on_a_twin(llama, monkeypatch):
+    folder = altered.in_4_bits(llama, "base", **AS_UNSLOTHS)
+    job = (folder, tiny.exchanges(6), "lora={}", "train={steps: 4, learning_rate: 1e-2}")
+    unbroken = tiny.train(*job)
+    monkeypatch.setattr(assembly, "LARGE", 0)
+    with pytest.raises(tunewell.Interrupted):
+        tiny.train(*job, "name=stopped", train={"callbacks": [stop_after(2)]})
+    resumed = tunewell.resume("stopped")
+    assert resumed.summary["fast_paths"] == unbroken.summary["fast_paths"]
+    torch.testing.assert_close(tiny.weights(resumed), tiny.weights(unbroken))
+
+
+@pytest.mark.integration
+def test_a_quantized_teacher_teaches_as_its_dequantized_copy(llama):
+    in_4_bits = altered.in_4_bits(llama, "4-bits")
+    altered.plain_4_bits(in_4_bits).dequantize().save_pretrained("4-bits-exact")
+    transformers.AutoTokenizer.from_pretrained(llama).save_pretrained("4-bits-exact")
+    for teachers in ((in_4_bits, "./4-bits-exact"), altered.fp8(llama, "fp8")):
+        got, expected = (
+            tiny.steps(
+                tiny.train(llama, tiny.exchanges(4), "train.steps=1", f"distill.teacher={t}")
+            )
+            for t in teachers
+        )
+        assert got == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.integration

@@ -23,11 +23,6 @@ from tunewell.models.weights import lazy
 from tunewell.models.weights.stored import Stored
 
 QUICK = ("mixtral", "albert")
-SEQ2SEQ = {
-    "vocab_size": 400, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16,
-    "decoder_ffn_dim": 16, "encoder_attention_heads": 2, "decoder_attention_heads": 2,
-    "max_position_embeddings": 64, "pad_token_id": 1, "decoder_start_token_id": 1, "eos_token_id": 3,
-}  # fmt: skip
 
 
 def spec_of(folder, head=heads.LANGUAGE_MODEL):
@@ -69,13 +64,6 @@ def plain(folder, **options):
     return auto.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **options)
 
 
-def seq2seq(folder, kind):
-    config = transformers.AutoConfig.for_model(kind, **SEQ2SEQ)
-    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
-    tiny.tokenizer(encoder=True).save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.mark.parametrize(
     "name",
     [n if n in QUICK else pytest.param(n, marks=pytest.mark.integration) for n in zoo.ALL],
@@ -93,7 +81,7 @@ def test_every_architecture_loads_as_from_pretrained_does(name, tmp_path):
 
 @pytest.mark.parametrize("kind", ["marian", "pegasus", "m2m_100"])
 def test_position_tables_that_the_files_lack_are_computed_and_stay_frozen(kind, tmp_path):
-    whole = seq2seq(tmp_path / "whole", kind)
+    whole = altered.seq2seq(tmp_path / "whole", kind)
     folder = altered.rewritten(whole, "lacking", altered.without("embed_positions"))
     assert_loads_as(folder, transformers.AutoModelForSeq2SeqLM.from_pretrained(whole))
     for lazily in (False, True):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tunewell.console import say
+from tunewell.console import say, warn
 from tunewell.data.labels import rows_by_name
 from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
@@ -46,12 +46,14 @@ def for_training(
     lora, seed = job.lora, job.train.seed
     config = _config(spec, job.train.dropout if use_dropout else 0.0)
     folded_in = lazily and spec.source.base is not None and lora is None
-    if quantized.is_stored_in_4_bits(spec):
-        quantized.require_trainable(spec, _stored(spec))
+    stored = _stored(spec)
+    if stored.files.quantization.is_4bit:
+        quantized.require_trainable(spec, stored)
     if lazily:
         model, new = _lazy(spec, dtype, config, folded_in)
     else:
-        model, new = _from_pretrained(spec, dtype, config, bool(lora and lora.quantize), device)
+        in_4_bits = bool(lora and lora.quantize)
+        model, new = _from_pretrained(spec, stored, dtype, config, in_4_bits, device)
     std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     parts.set_vision_training(model, spec.image_settings.trains_vision)
     for name, weight in model.named_parameters():
@@ -72,6 +74,11 @@ def for_training(
     if spec.head.is_generative:
         adapters.core_of(model).generation_config = generation_config.for_training(spec, job)
     if lora and not spec.source.base:
+        if stored.files.has_wrappers:
+            warn(
+                f"{spec.source.name} was saved from inside a wrapper such as torch.compile, so "
+                "plain PEFT can't load it. Run `tunewell merge` before using the adapter elsewhere."
+            )
         rows = spec.added_ids + _untrained_rows(model, spec)
         model = adapters.add(model, spec, lora, new, seed, rows)
     elif not lora and spec.job_version > 1:
@@ -142,7 +149,7 @@ def for_inference(
     With `quantize` its layers are held in 4 bits, on `device`. Otherwise it is loaded on the CPU,
     and a quantized checkpoint is dequantized.
     """
-    model, new = _from_pretrained(spec, dtype, _config(spec, None), quantize, device)
+    model, new = _from_pretrained(spec, _stored(spec), dtype, _config(spec, None), quantize, device)
     if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
         return adapters.attach(model, spec).eval()
@@ -202,11 +209,10 @@ def _stored(spec: ModelSpec) -> Stored:
 
 
 def _from_pretrained(
-    spec: ModelSpec, dtype: torch.dtype, config: Any, in_4_bits: bool, device: str
+    spec: ModelSpec, stored: Stored, dtype: torch.dtype, config: Any, in_4_bits: bool, device: str
 ) -> tuple[Any, set[str]]:
     """Returns the model, and the names of its new weights. `device` matters only in 4 bits."""
     root = spec.source.root
-    stored = _stored(spec)
     with spec.refusing("loaded"):
         new = _new_weights(spec, stored)
         options = quantized.options(spec, stored, dtype, device) if in_4_bits else {}

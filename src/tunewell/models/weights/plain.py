@@ -60,10 +60,14 @@ class PlainTensors(Mapping[str, Tensor]):
             self.floats |= dict.fromkeys(self._dequantizers, _model_dtype(folder))
 
     @property
+    def has_wrappers(self) -> bool:
+        """Whether the files have names of wrappers, under which transformers finds no weights."""
+        return any(name != key for name, key in self._keys.items())
+
+    @property
     def is_as_stored(self) -> bool:
         """Whether another program can read the folder as an ordinary, unquantized checkpoint."""
-        has_wrappers = any(name != key for name, key in self._keys.items())
-        return self.quantization.method == "none" and not has_wrappers
+        return self.quantization.method == "none" and not self.has_wrappers
 
     def packed(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Returns the stored tensors of a checkpoint in 4 bits, with the scales as tensors apart.
