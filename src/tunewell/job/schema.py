@@ -254,7 +254,8 @@ class Lora(Section):
     variant: Literal["plain", "dora", "rslora"] = "plain"
     """DoRA also learns each row's length. rsLoRA divides alpha by the rank's square root."""
     quantize: Literal["4bit"] | None = None
-    """Hold the frozen layers in NF4, through bitsandbytes (QLoRA)."""
+    """Hold the frozen layers in NF4, through bitsandbytes (QLoRA). It is set for a model that is
+    stored in 4 bits."""
 
 
 class Train(Section):

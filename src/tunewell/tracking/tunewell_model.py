@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ class Model:
         self._classifier: Any = None
         self._finder: Any = None
         self._image_classifier: Any = None
+        os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers may fetch code to run
         if (folder / "modules.json").exists():
             from sentence_transformers import SentenceTransformer
 
