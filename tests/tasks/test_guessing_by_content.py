@@ -111,8 +111,9 @@ def test_columns_that_the_job_names_are_not_questioned(guess):
         [LONG[0]] * 12,
         [f"This is the class of all the days that were {name}." for name in CLASSES],
         [text.upper() for text in OTHER],
+        [text.split() for text in LONG],
     ],
-    ids=["url", "id", "date", "path", "json", "constant", "description", "copy"],
+    ids=["url", "id", "date", "path", "json", "constant", "description", "copy", "keywords"],
 )  # fmt: skip
 def test_what_is_no_long_text_is_not_asked_about(guess, cells):
     assert guess(table(text=OTHER, label=CLASSES, extra=cells))[1]["text"] == "text"

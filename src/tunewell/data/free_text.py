@@ -56,7 +56,7 @@ def unread_columns(header: Header, roles: Roles) -> list[str]:
     sample = header.sample
     used = {folded(name).partition(".")[0] for name in columns.names_in(roles)}
     names = [name for name in header.free if name not in used]
-    if not names:
+    if not names or "tokens" in roles:  # Beside a list of words, other columns annotate those.
         return []
     sample = sample.take(range(0, len(sample), 1 + len(sample) // ROWS_TO_MEASURE))
     read = [_texts(sample, name) for name in columns.names_in(roles)]
@@ -89,8 +89,10 @@ def _texts(sample: Chunk, name: str) -> list[str]:
 
 
 def _text_in(cell: object) -> str:
-    """Returns a cell's text: a string, a list of strings, or the contents of messages."""
+    """Returns a cell's text: a string, a list of sentences, or the contents of messages."""
     if isinstance(cell, list):
+        if all(isinstance(item, str) and count_words(item) < SENTENCE_WORDS for item in cell):
+            return ""  # tags, keywords or tokens
         return " ".join(map(_text_in, cell))
     if isinstance(cell, dict):
         return _text_in(cell.get("content") or cell.get("value"))

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 SCALE = 20.0  # of cosines, as in sentence-transformers
 EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation's loss
+MIN_DISTINCT_TEXTS = 5  # in a column that is suggested as the anchor or the positive
 
 
 class _Parsed(NamedTuple):
@@ -87,6 +88,11 @@ class Embed(CoupledTask):
 
     @classmethod
     def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        # A column of a few recurring values would leave the rows without negatives.
+        fewest = min(MIN_DISTINCT_TEXTS, len(sample))
+        names = [name for name in names if len(set(map(str, sample.cells(name)))) >= fewest]
+        if not names:
+            return []
         usual = [name for name in (*columns.ANCHORS, *columns.PROMPTS) if name in names]
         anchor = next(iter(usual), names[0])
         return [{"anchor": [anchor], "positive": [name]} for name in names if name != anchor][:3]
