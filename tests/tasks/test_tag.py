@@ -129,7 +129,7 @@ def test_a_span_that_is_off_is_refused_or_warned_of(model):
         with pytest.raises(tunewell.Refused, match=f"line 2: .*{cause}"):
             read(model, [good, good | {"spans": spans}])
     ready = tiny.prepared(model("bert"), [good | {"spans": [[6, 13, "city"]]}])
-    assert "within a word" in ready.facts["warnings"][0]
+    assert any("within a word" in warning for warning in ready.facts["warnings"])
 
 
 tag_lists = st.lists(

@@ -5,7 +5,7 @@ import decimal
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -88,6 +88,8 @@ class Chunk:
     remarks: list[tuple[int, Remark]] = field(default_factory=list)  # by the row's number
     folder: Path | None = None  # where images' paths start from. None: no file may be named
     image_files: dict[str, int] = field(default_factory=dict)  # those looked for, with a digest
+    # Reads the file again from its start, with every column, for what only all its rows can tell.
+    read_again: Callable[[], Iterator["Chunk"]] | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -95,6 +97,10 @@ class Chunk:
     def where(self, position: int) -> str:
         """Names a row for a message, as in "train.csv, line 7"."""
         return f"{self.file}, {self.unit} {self.numbers[position]}"
+
+    def whole_file(self) -> Iterator["Chunk"]:
+        """Yields all chunks of this one's file, or only itself if it comes from none."""
+        return self.read_again() if self.read_again else iter([self])
 
     def remark(self, position: int, remark: Remark) -> None:
         self.remarks.append((self.numbers[position], remark))

@@ -3,7 +3,8 @@
 import importlib
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import xxhash
 
 from tunewell.console import short_path
 from tunewell.data.columns import Roles
-from tunewell.data.formats import Reader, SourceFile, conll, images, text
+from tunewell.data.formats import Reader, SourceFile, annotated, conll, images, text
 from tunewell.data.images import references
 from tunewell.data.listing import format_of, is_folder_of_documents, list_files, require_format
 from tunewell.data.order import permutation
@@ -154,12 +155,23 @@ class Rows:
         title = self.source.title or title
         learned = self._learned.setdefault(path, {})
         return SourceFile(
-            path, title, names, self.source.sheet, self.notes, learned, trained=self._trained
+            path,
+            title,
+            names,
+            self.source.sheet,
+            self.notes,
+            learned,
+            trained=self._trained,
+            roles=self.roles,
         )
 
     def _read(self, source_file: SourceFile) -> Iterator[Chunk]:
+        def read_again() -> Iterator[Chunk]:
+            return self._read(replace(source_file, every_column=True, remarks=[]))
+
         try:
             for chunk in self._reader(source_file)(source_file):
+                chunk.read_again = read_again
                 chunk.folder = references.folder_for(source_file.path)
                 if self.source.title:
                     chunk.unit, chunk.folder = "row", Path.cwd()
@@ -181,4 +193,6 @@ class Rows:
         if kind == "text" and (source_file.wanted - {"text"} or text.has_header(source_file)):
             kind = "delimited"  # Excel saves tab-separated tables as .txt
         read: Reader = importlib.import_module(f"tunewell.data.formats.{kind}").read
-        return read
+        if kind in ("text", "images", "conll"):
+            return read
+        return partial(annotated.read, read, has_lines=kind in ("delimited", "xlsx"))

@@ -58,11 +58,25 @@ class Scheme:
             is_open = prefix in "BI"
         return entities
 
+    def halves(self, tag: str) -> tuple[str, str]:
+        """Returns the tags of a word's two parts that together mean what its own tag does."""
+        prefix, label = self.parts(tag)
+        if prefix in (OUTSIDE, "I"):
+            return tag, tag
+        if prefix == "B":
+            return tag, f"I-{label}"
+        return f"{'B' if prefix == 'S' else 'I'}-{label}", f"E-{label}"
+
     def fill_gaps(self, tags: list[str | None]) -> list[str]:
         """A word that gave no token is part of an entity that goes on around it."""
         filled = [tag or OUTSIDE for tag in tags]
-        for index in (index for index, tag in enumerate(tags) if tag is None and index):
-            after = next(filter(None, tags[index:]), OUTSIDE)
+        gaps = [index for index, tag in enumerate(tags) if tag is None and index]
+        next_tags: dict[int, str] = {}  # for each gap, the tag of the next word that has one
+        for index in reversed(gaps):
+            following = tags[index + 1] if index + 1 < len(tags) else OUTSIDE
+            next_tags[index] = following or next_tags[index + 1]
+        for index in gaps:
+            after = next_tags[index]
             (left, left_label), (right, right_label) = map(self.parts, (filled[index - 1], after))
             if left in "BI" and right in "IE" and left_label == right_label:
                 filled[index] = after if right == "I" else f"I-{right_label}"

@@ -15,16 +15,28 @@ from tunewell.data import columns, label_cells, originals, spans
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, as_text, folded, is_filled, joined
+from tunewell.data.offsets import Decision
+from tunewell.data.rows import (
+    BadRow,
+    Chunk,
+    Pointless,
+    Remark,
+    TooLong,
+    as_text,
+    folded,
+    is_filled,
+    joined,
+)
 from tunewell.errors import Refused, plural, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.models.heads import TAGGER
-from tunewell.tasks import decisions, distillation, entities, words
+from tunewell.tasks import decisions, distillation, entities, word_parts, words
 from tunewell.tasks.base import Reading, Task
 from tunewell.tasks.entities import OUTSIDE, Scheme, Sentence
 from tunewell.tasks.evaluation import Evaluation, Trivial
 from tunewell.tasks.row_scores import RowScores
+from tunewell.tasks.word_parts import Cuts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +48,7 @@ if TYPE_CHECKING:
 
 TOKENS = ("tokens", "words")
 TAGS = ("ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos", "pos")
-SPANS = ("spans", "entities", "ents", "label", "labels", "annotations", "ner")
+SPANS = ("spans", "entities", "ents", "label", "labels", "annotations", "completions", "ner")
 WORDS_FOR_BASELINE = 20_000  # examples
 
 
@@ -44,24 +56,30 @@ WORDS_FOR_BASELINE = 20_000  # examples
 class _Parsed:
     text: str
     words: list[str] | None = None  # if the row is a list of them
-    tags: list[str] | None = None
+    tags: list[str] | None = None  # of the words, or of a text's pieces
     spans: list[spans.Span] | None = None
     remarks: list[Remark] = field(default_factory=list)
 
 
 class Tag(Task):
-    """A word's tag is learned at its first token. A long text gives several examples."""
+    """A word's tag is learned at its first token. A long text gives several examples.
+
+    If any entity in the training rows begins or ends within a word, every token learns a tag.
+    """
 
     head = TAGGER
     shapes = (Shape(("text", "spans")), Shape(("tokens", "tags")))
     keys = ("train.label_smoothing", "distill")
     # At a word's first token: its number within the example (else -1), its characters, and a hash
-    # of its tag, since the classes are known only once all rows are read.
+    # of its tag, since the classes are known only once all rows are read. A text's further tokens
+    # have their own `start` and `tag`, the word's `end`, and `is_cut` if an entity begins or ends
+    # just before them.
     token_fields: ClassVar = {
         "word": np.int32,
         "start": np.int32,
         "end": np.int32,
         "tag": np.uint64,
+        "is_cut": np.uint8,
     }
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
@@ -71,6 +89,7 @@ class Tag(Task):
         self._room = self.max_length - len(self._prefix_ids) - len(self._suffix_ids)
         if self._room < 1:
             raise Refused("data.max_length leaves no room for text. Raise it.")
+        self._countings: dict[str, Decision] = {}  # what the offsets count, by file
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -127,8 +146,7 @@ class Tag(Task):
         return super().cache_key() | {"distill": self.job.distill is not None}
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        tag_names = chunk.class_names.get(folded(self.roles.get("tags", [""])[0]), [])
-        rows, faults = parse_rows(chunk, self.roles, lambda cells: self._parse(cells, tag_names))
+        rows, faults = parse_rows(chunk, self.roles, lambda cells: self._parse(cells, chunk))
         examples = []
         for (position, row), found in zip(rows.items(), self._find_words(rows), strict=True):
             if not (found.first_tokens >= 0).any():
@@ -137,33 +155,35 @@ class Tag(Task):
                 faults[position] = TooLong(f"the row has more than {self.max_length:,} tokens")
             else:
                 if row.spans is not None:
-                    row.tags = _tags_of_spans(row, found)
+                    row.tags, remarks = word_parts.tags_of_spans(row.text, row.spans, found)
+                    row.remarks += remarks
                 examples += self._examples(position, row, found)
                 for remark in row.remarks:
                     chunk.remark(position, remark)
         return EncodedChunk.of(examples, faults, self.field_types)
 
-    def _parse(self, cells: Cells, tag_names: list[str]) -> _Parsed:
+    def _parse(self, cells: Cells, chunk: Chunk) -> _Parsed:
+        """Reads one of the chunk's rows, with its tags or spans if it has any."""
+        row = _parse_input(cells)
         may_lack_tags = self.job.distill is not None
-        if "text" in cells:
-            row = _Parsed(joined(cells["text"], "text"))
-            if "spans" in cells and not (may_lack_tags and cells["spans"][0] is None):
-                lists_annotators = self.roles["spans"] == ["annotations"]
-                row.spans = spans.spans_of(
-                    cells["spans"][0], row.text, lists_annotators=lists_annotators
-                )
-            return row
-        own_words = _as_list(cells["tokens"][0], "tokens")
-        if not own_words:
-            raise BadRow("the list of tokens is empty", "Fill it in")
-        row = _Parsed(" ".join(own_words), own_words)
-        if "tags" in cells and not (may_lack_tags and not is_filled(cells["tags"][0])):
+        if "spans" in cells and not (may_lack_tags and cells["spans"][0] is None):
+            cell = cells["spans"][0]
+            if self.roles["spans"] == ["annotations"] and not spans.parse_cell(cell):
+                raise Pointless(spans.NOT_ANNOTATED)
+            row.spans, row.remarks = spans.spans_of(cell, row.text, lambda: self._counting(chunk))
+        elif row.words and "tags" in cells and (is_filled(cells["tags"][0]) or not may_lack_tags):
+            tag_names = chunk.class_names.get(folded(self.roles["tags"][0]), [])
             names = {str(number): name for number, name in enumerate(tag_names)}
             row.tags = [names.get(tag, tag.strip()) for tag in _as_list(cells["tags"][0], "tags")]
-            if len(row.tags) != len(own_words) or not all(row.tags):
-                counts = plural(len(own_words), "token"), plural(sum(map(bool, row.tags)), "tag")
+            if len(row.tags) != len(row.words) or not all(row.tags):
+                counts = plural(len(row.words), "token"), plural(sum(map(bool, row.tags)), "tag")
                 raise BadRow(f"the row has {' and '.join(counts)}", "Give each token one tag")
         return row
+
+    def _counting(self, chunk: Chunk) -> Decision:
+        if chunk.file not in self._countings:
+            self._countings[chunk.file] = spans.decide_counting(chunk, self.roles)
+        return self._countings[chunk.file]
 
     def _find_words(self, rows: dict[int, _Parsed]) -> list[words.Words]:
         if not rows:
@@ -178,6 +198,8 @@ class Tag(Task):
 
     def _examples(self, position: int, row: _Parsed, found: words.Words) -> list[EncodedRow]:
         examples = []
+        further = word_parts.FurtherTokens.of(found, row.tags)
+        word_tags = word_parts.tags_of_words(found, row.tags) if row.tags else []
         for token_span, word_span in words.windows(found, self._room):
             tokens = [*self._prefix_ids, *found.tokens[token_span], *self._suffix_ids]
             fields: dict[str, np.ndarray] = {
@@ -194,13 +216,22 @@ class Tag(Task):
             own_words = [row.text[start:end] for start, end in zip(starts, ends, strict=True)]
             example = EncodedRow(position, [Encoding(tokens, fields)], text_hash(repr(own_words)))
             example.num_targets = len(numbers)
-            tags = row.tags[word_span] if row.tags else []
+            tags = word_tags[word_span]
+            within = further.within(int(starts[0]), int(ends[-1]), token_span.stop)
+            inner_places = within.tokens - token_span.start + len(self._prefix_ids)
+            fields["start"][inner_places], fields["end"][inner_places] = within.starts, within.ends
             if tags:
                 fields["tag"][places] = [text_hash(tags[number]) for number in numbers]
-                example.label = label_cells.list_text(sorted(set(tags)))
+                fields["tag"][inner_places] = list(map(text_hash, within.tags))
+                fields["is_cut"][inner_places] = within.are_cuts
+                used = {*tags, *within.tags[within.are_cuts]}
+                example.label = label_cells.list_text(sorted(used))
             example.reference = json.dumps([own_words, tags])
             examples.append(example)
         return examples
+
+    def inspect(self, train: Examples) -> None:
+        self.targets.splits_words = bool(train.cache.fields["is_cut"].any())
 
     @cached_property
     def _scheme(self) -> Scheme:
@@ -213,7 +244,26 @@ class Tag(Task):
     def _classes(self, example: Example) -> np.ndarray:
         """[tokens]: the class to learn at each, or -100."""
         hashes = example.fields["tag"].tolist()
-        return np.array([self._class_by_hash.get(each, -100) for each in hashes])
+        classes = np.array([self._class_by_hash.get(each, -100) for each in hashes])
+        if not self.targets.splits_words:
+            classes[example.fields["word"] < 0] = -100
+        return classes
+
+    def _true_cuts(self, example: Example) -> Cuts:
+        places = np.flatnonzero(example.fields["is_cut"]).tolist()
+        classes = [self._class_by_hash[int(example.fields["tag"][place])] for place in places]
+        tags = [self.targets.names[index] for index in classes]
+        return word_parts.cuts_at(example, dict(zip(places, tags, strict=True)))
+
+    def _predicted_tags(self, example: Example, logits: np.ndarray) -> dict[int, str]:
+        """Returns the tag at each token that begins a word, or a part of one, in their order."""
+        names = self.targets.names
+        places = np.flatnonzero(example.fields["word"] >= 0)
+        classes = logits[places].argmax(1)
+        tags = {place: names[index] for place, index in zip(places.tolist(), classes, strict=True)}
+        if self.targets.splits_words:
+            return word_parts.with_predicted_cuts(tags, example, logits, names, self._scheme)
+        return tags
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         import torch.nn.functional as F
@@ -234,32 +284,49 @@ class Tag(Task):
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         windows = examples.all()
-        predicted, losses = [], []
+        predicted, predicted_cuts, losses = [], [], []
         for example, logits in zip(windows, predict_batches(self.outputs, windows), strict=True):
-            places = np.flatnonzero(example.fields["word"] >= 0)
-            classes = self._classes(example)[places]
-            losses.append(decisions.losses(logits[places], classes, "single").sum())
-            tags = [self.targets.names[index] for index in logits[places].argmax(1)]
-            predicted.append(dict(zip(example.fields["word"][places].tolist(), tags, strict=True)))
-        evaluation = self._judge(examples, predicted)
+            classes = self._classes(example)
+            places = np.flatnonzero(classes >= 0)
+            losses.append(decisions.losses(logits[places], classes[places], "single").sum())
+            tags, numbers = self._predicted_tags(example, logits), example.fields["word"].tolist()
+            predicted.append({numbers[at]: tag for at, tag in tags.items() if numbers[at] >= 0})
+            cuts = {at: tag for at, tag in tags.items() if numbers[at] < 0}
+            predicted_cuts.append(word_parts.cuts_at(example, cuts))
+        evaluation = self._judge(examples, predicted, predicted_cuts)
         loss = RowScores.of("mean", values=np.array(losses), weights=examples.num_targets)
         evaluation.scores["loss"], evaluation.row_scores["loss"] = loss.score(), loss
         return evaluation
 
-    def _judge(self, examples: Examples, predicted: list[dict[int, str]]) -> Evaluation:
-        """`predicted` has each example's tags, by the word's number. A row's windows are joined."""
-        sentences, rows = [], examples.column("rows")
+    def _judge(
+        self, examples: Examples, predicted: list[dict[int, str]], predicted_cuts: list[Cuts]
+    ) -> Evaluation:
+        """Scores each example's predicted tags and cuts, which go by the word's number.
+
+        A row's windows are joined. A word is divided wherever the truth or the model cuts it.
+        """
+        sentences, rows, windows = [], examples.column("rows"), examples.all()
         for _, group in itertools.groupby(range(len(examples)), rows.__getitem__):
             positions = list(group)
-            all_words, true = [], []
+            all_words: list[str] = []
+            true: list[str] = []
             guessed: list[str | None] = []
+            true_cuts: Cuts = {}
+            guessed_cuts: Cuts = {}
             for position in positions:
                 own_words, own_tags = self._words_and_tags(examples, position)
+                for number, cuts in self._true_cuts(windows[position]).items():
+                    true_cuts[len(all_words) + number] = cuts
+                for number, cuts in predicted_cuts[position].items():
+                    guessed_cuts[len(all_words) + number] = cuts
                 all_words += own_words
                 true += own_tags
                 guessed += map(predicted[position].get, range(len(own_words)))
             filled = self._scheme.fill_gaps(guessed)
-            sentences.append(Sentence(positions[0], all_words, true, filled))
+            parts, (true, filled) = word_parts.divide(
+                all_words, [(true, true_cuts), (filled, guessed_cuts)], self._scheme
+            )
+            sentences.append(Sentence(positions[0], parts, true, filled))
         return entities.evaluate(sentences, self._scheme)
 
     def _words_and_tags(self, examples: Examples, position: int) -> tuple[list[str], list[str]]:
@@ -279,25 +346,27 @@ class Tag(Task):
             {number: usual.get(word, OUTSIDE) for number, word in enumerate(own_words)}
             for own_words, _ in (json.loads(examples.reference(p)) for p in range(len(examples)))
         ]
-        score = self.metric.score_of(self._judge(examples, predicted))
+        score = self.metric.score_of(self._judge(examples, predicted, [{}] * len(examples)))
         return Trivial("Looking each word up in the training rows", score)
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
-        row = self._parse(columns.without_answers(cells), [])
-        found: dict[tuple[int, int], tuple[str, float]] = {}  # by a word's characters
+        row = _parse_input(cells)
+        found: dict[tuple[int, int], tuple[str, float]] = {}  # by the characters of a word or part
         for example, logits in reading:
-            places = np.flatnonzero(example.fields["word"] >= 0)
-            confidences, classes = logits[places].softmax(-1).max(-1)
-            for place, index, confidence in zip(
-                places, classes.tolist(), confidences.tolist(), strict=True
-            ):
-                characters = int(example.fields["start"][place]), int(example.fields["end"][place])
-                found[characters] = self.targets.names[index], confidence
+            own_tags = self._predicted_tags(example, logits.float().numpy())
+            places = list(own_tags)
+            starts, ends = example.fields["start"][places], example.fields["end"][places].copy()
+            ends[:-1] = np.minimum(ends[:-1], starts[1:])  # a part ends where the next begins
+            confidences = logits[places].softmax(-1).amax(-1).tolist()
+            characters = zip(starts.tolist(), ends.tolist(), strict=True)
+            found.update(
+                zip(characters, zip(own_tags.values(), confidences, strict=True), strict=True)
+            )
         extents = list(found)
         if row.words:  # some of which may have given no token
-            ends = itertools.accumulate(len(word) + 1 for word in row.words)
+            limits = itertools.accumulate(len(word) + 1 for word in row.words)
             extents = [
-                (end - 1 - len(word), end - 1) for word, end in zip(row.words, ends, strict=True)
+                (end - 1 - len(word), end - 1) for word, end in zip(row.words, limits, strict=True)
             ]
         tags = self._scheme.fill_gaps([found[at][0] if at in found else None for at in extents])
         result = []
@@ -313,19 +382,17 @@ class Tag(Task):
     def own_text(self, examples: Examples, position: int) -> str:
         cells = originals.cells_of(examples, position)
         if cells:
-            return self._parse(columns.without_answers(cells), []).text
+            return _parse_input(cells).text
         return " ".join(json.loads(examples.reference(position))[0])
 
     def describe(self, example: Example) -> dict[str, Any]:
         text, classes = self.decode(example.tokens), self._classes(example)
-        word_starts = [
-            *np.flatnonzero(example.fields["word"] >= 0),
-            len(example) - len(self._suffix_ids),
-        ]
-        own_words = [
-            self.decode(example.tokens[a:b]).strip() for a, b in itertools.pairwise(word_starts)
-        ]
-        tags = [self.targets.names[index] for index in classes[classes >= 0]]
+        places = np.flatnonzero((example.fields["word"] >= 0) | (example.fields["is_cut"] > 0))
+        edges = [*places, len(example) - len(self._suffix_ids)]
+        # A token that goes on with a word decodes rightly only after the tokens before it.
+        lengths = [len(self.decode(example.tokens[:edge])) for edge in edges]
+        own_words = [text[start:end].strip() for start, end in itertools.pairwise(lengths)]
+        tags = [self.targets.names[index] for index in classes[places] if index >= 0]
         supervised = entities.show(set(self._scheme.entities(tags)), own_words)
         return {"text": text, "supervised": supervised or "no entity", "pieces": [(text, False)]}
 
@@ -350,6 +417,16 @@ class Tag(Task):
         return results
 
 
+def _parse_input(cells: Cells) -> _Parsed:
+    """Reads a row's text or its list of words."""
+    if "text" in cells:
+        return _Parsed(joined(cells["text"], "text"))
+    own_words = _as_list(cells["tokens"][0], "tokens")
+    if not own_words:
+        raise BadRow("the list of tokens is empty", "Fill it in")
+    return _Parsed(" ".join(own_words), own_words)
+
+
 def _as_list(cell: Any, role: str) -> list[str]:
     """In a table's cell, a list is printed as such, or has spaces between its items."""
     if isinstance(cell, str):
@@ -368,24 +445,3 @@ def _has_tags(header: Header, tokens: str, column: str) -> bool:
         return False
     fitting = [words == tags for words, tags in lengths if tags]
     return 2 * sum(fitting) >= len(fitting) and any(tags > 1 for _, tags in lengths)
-
-
-def _tags_of_spans(row: _Parsed, found: words.Words) -> list[str]:
-    """BIO tags. A word has one, so of two spans that overlap the longer is kept."""
-    tags = [OUTSIDE] * len(found.starts)
-    for start, end, label in sorted(row.spans or (), key=lambda span: span.start - span.end):
-        first = int(np.searchsorted(found.ends, start, side="right"))
-        last = int(np.searchsorted(found.starts, end))
-        marked = (row.text[start:end],)
-        if first >= last:
-            cause = "an entity is left out, as it gives no token"
-            row.remarks.append(Remark(cause, "If it matters, choose another model", marked))
-        elif set(tags[first:last]) != {OUTSIDE}:
-            cause = "an entity is left out, as it overlaps a longer one"
-            row.remarks.append(Remark(cause, "A word can have only one tag", marked))
-        else:
-            tags[first:last] = [f"B-{label}"] + [f"I-{label}"] * (last - first - 1)
-            if found.starts[first] < start or found.ends[last - 1] > end:
-                cause = "an entity begins or ends within a word, and is widened to all of it"
-                row.remarks.append(Remark(cause, "Check that its offsets count from 0", marked))
-    return tags

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import regex
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+from tunewell.data.offsets import UNSPACED
+
 # In a script without spaces, an entity may begin at any character.
-_WORD = regex.compile(rf"https?://\S*[\w/]|[\w--[{_UNSPACED}]]+|\S\p{{M}}*", regex.VERSION1)
+_WORD = regex.compile(rf"https?://\S*[\w/]|[\w--[{UNSPACED}]]+|\S\p{{M}}*", regex.VERSION1)
 CONTEXT = 8  # a window has an eighth of its tokens on either side only for the others to see
 
 
@@ -20,6 +21,9 @@ class Words:
     starts: np.ndarray  # [words], in characters
     ends: np.ndarray
     first_tokens: np.ndarray  # [words]; -1 for a word that gives no token
+    # The smallest parts of these words that can have a tag of their own: a token, or the several
+    # tokens of one character. Words that were given as a list are not divided.
+    pieces: "Words | None" = None
 
 
 def add_leading_space(tokenizer: Any) -> None:
@@ -50,6 +54,22 @@ def in_list(words: list[str], ids: list[int], offsets: list[tuple[int, int]]) ->
 def in_text(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
     """A word is a run of letters and digits, or any other sign. One token may join several."""
     boundaries = {match.start() for match in _WORD.finditer(text)}
+    pieces = _pieces(text, ids, offsets)
+    opens_word = np.isin(pieces.starts, list(boundaries))
+    opens_word[1:] |= pieces.starts[1:] > pieces.ends[:-1]
+    opens_word[:1] = True
+    closes_word = np.roll(opens_word, -1)
+    return Words(
+        pieces.tokens,
+        pieces.starts[opens_word],
+        pieces.ends[closes_word],
+        pieces.first_tokens[opens_word],
+        pieces,
+    )
+
+
+def _pieces(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
+    """Finds the characters of each token, without white space."""
     starts: list[int] = []
     ends: list[int] = []
     first_tokens = []
@@ -59,15 +79,14 @@ def in_text(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
             continue
         start += len(piece) - len(piece.lstrip())
         end = start + len(piece.strip())
-        if not ends or start > ends[-1] or (start == ends[-1] and start in boundaries):
+        if not ends or start >= ends[-1]:
             starts.append(start)
             ends.append(end)
             first_tokens.append(token)
-        else:  # the word goes on, or the character has more than one token
+        else:  # the character has more than one token
             ends[-1] = max(ends[-1], end)
-    return Words(
-        np.array(ids, np.int32), *(np.array(x, np.int64) for x in (starts, ends, first_tokens))
-    )
+    columns = np.array([starts, ends, first_tokens], np.int64)
+    return Words(np.array(ids, np.int32), columns[0], columns[1], columns[2])
 
 
 def windows(words: Words, room: int) -> list[tuple[slice, slice]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from tunewell.data.columns import KNOWN_NAMES
+from tunewell.data.columns import KNOWN_NAMES, Roles
 from tunewell.data.rows import Chunk, Record, Remark, chunked, readings_of
 
 
@@ -23,6 +23,7 @@ class SourceFile:
     # For rows to predict: the folded columns that the model was trained on. Each row then counts,
     # also an empty one, so that the results line up.
     trained: frozenset[str] | None = None
+    roles: Roles = field(default_factory=dict)  # as far as they are known
     share_read: float = 0.0
     spellings: dict[str, str] = field(default_factory=dict)  # of the columns, by folded name
     remarks: list[tuple[int, Remark]] = field(default_factory=list)  # for the next chunk

@@ -10,19 +10,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tunewell.data.formats import SourceFile
+from tunewell.data.columns import KNOWN_NAMES
+from tunewell.data.formats import SourceFile, word_rows
 from tunewell.data.formats.text import lines, open_text
+from tunewell.data.formats.word_rows import (
+    ENTITY_TAG,
+    MOST,
+    SENTENCE_ENDS,
+    TAG_COLUMN,
+    WORD_COLUMNS,
+)
 from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Chunk, Record, folded
 from tunewell.errors import Refused, plural
 
 HEAD_CHARACTERS = 2**18  # from which the layout is found
-MOST = 0.9  # of the lines, so that a few faulty ones are named, and don't hide the format
 OWN_ENDING = re.compile(r"\.(conll\w*|iob\d?|bio|bioes)(\.gz)?$", re.IGNORECASE)
-_ENTITY_TAG = re.compile(r"O|[BIESLUM][-_]\S+")
+_TABLE_ENDING = re.compile(r"\.(csv|tsv|tab|psv)(\.gz)?$", re.IGNORECASE)
 _WORD_CLASS = re.compile(r"[^a-z\s]{1,12}|[A-Z][A-Za-z]{1,7}")  # such as NN, PRP$ or Ncmsn
 _PHRASE_TAG = re.compile(r"[BIES]-(NP|VP|PP)")
 _INDEX = re.compile(r"\d+([-.]\d+)?")
-_HEADER_WORDS = ("word", "words", "token", "tokens", "form")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class _Layout:
             return False
         if self.is_indexed or len(fields) != self.width or re.match(r"# \S+ = ", line):
             return True
-        pattern = _ENTITY_TAG if self.has_entities else _WORD_CLASS
+        pattern = ENTITY_TAG if self.has_entities else _WORD_CLASS
         return self.tags is not None and not pattern.fullmatch(fields[self.tags])
 
 
@@ -106,7 +112,41 @@ def _find_layout(source_file: SourceFile) -> _Layout | None:
         blanks = len(head_lines) - len(filled)
         if not has_prefixes and not 0 < blanks < len(rows) / 2:
             return None
-    return _Layout(separator, width, words, tags, has_entities, is_indexed)
+    layout = _Layout(separator, width, words, tags, has_entities, is_indexed)
+    return None if _is_table(source_file.path.name, head_lines, columns, layout) else layout
+
+
+def _is_table(name: str, head_lines: list[str], columns: list[list[str]], layout: _Layout) -> bool:
+    """Whether lines that could be CoNLL's are the rows of a table, some of them perhaps blank."""
+    has_table_ending = bool(_TABLE_ENDING.search(name))
+    if not has_table_ending and not re.search(r"\.(te?xt|md)(\.gz)?$", name, re.IGNORECASE):
+        return False  # no other reader would take it
+    header = {folded(cell) for cell in head_lines[0].split("\t")}
+    if word_rows.is_header(header):
+        return True
+    assert layout.tags is not None
+    tags = columns[layout.tags]
+    has_entities = word_rows.are_entity_tags(tags)
+    if len(header & KNOWN_NAMES) > 1 and not has_entities:
+        return True
+    if not has_table_ending:
+        return False
+    filled = [line for line in head_lines if line.strip()]
+    if layout.separator == " " and any(_mostly(filled, re.compile(f".*[{s}].*")) for s in ",;|"):
+        return True
+    if has_entities:
+        return False
+    if len(header) == layout.width and _is_header(head_lines[0].split("\t"), layout):
+        return True  # whose reader finds the sentences, if there are any
+    # Other tags look like any table's labels, so the blocks must look like sentences.
+    last_words = [
+        _split(line, layout.separator)[layout.words :][:1]
+        for line, following in itertools.pairwise([*head_lines, ""])
+        if line.strip() and not following.strip()
+    ]
+    ends = sum(not SENTENCE_ENDS.isdisjoint(word) for word in last_words)
+    has_usual_tags = bool({"NOUN", "NN"} & set(tags)) or 2 * tags.count("O") > len(tags)
+    return 2 * ends < len(last_words) and not (has_usual_tags and len(last_words) > 2)
 
 
 def _mostly(cells: list[str], pattern: re.Pattern[str]) -> bool:
@@ -121,7 +161,7 @@ def _entity_column(columns: list[list[str]], candidates: list[int]) -> int | Non
         cells = columns[number]
         return not any(map(_PHRASE_TAG.fullmatch, cells)), len(cells) - cells.count("O")
 
-    tagged = [number for number in candidates if _mostly(columns[number], _ENTITY_TAG)]
+    tagged = [number for number in candidates if _mostly(columns[number], ENTITY_TAG)]
     return max(tagged, key=rank, default=None)
 
 
@@ -175,11 +215,9 @@ def _sentence(
 
 
 def _is_header(fields: list[str], layout: _Layout) -> bool:
-    if layout.tags is None or folded(fields[layout.words]) not in _HEADER_WORDS:
+    if layout.tags is None or folded(fields[layout.words]) not in WORD_COLUMNS:
         return False
-    return bool(
-        re.fullmatch(r"(\w+_)?(tags?|labels?|ner|u?pos|entity)", folded(fields[layout.tags]))
-    )
+    return bool(TAG_COLUMN.fullmatch(folded(fields[layout.tags])))
 
 
 def _cells(rows: list[list[str]], layout: _Layout, wanted: frozenset[str]) -> dict[str, Any]:

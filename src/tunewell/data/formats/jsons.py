@@ -20,15 +20,19 @@ from tunewell.data.rows import (
     Chunk,
     Empty,
     Number,
+    Pointless,
     Record,
     folded,
 )
+from tunewell.data.spans import NOT_ANNOTATED
 from tunewell.errors import Refused, quoted
 
 _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "train", "dataset", "samples",
              "instances", "results")  # fmt: skip
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
+# spaCy's pairs of a text and its entities. NER Annotator writes null for a text that was skipped.
+_ARRAY_OF_PAIRS = re.compile(r'\[\s*(null\s*,\s*)*+\[\s*"([^"\\]|\\.)*+"\s*,\s*\{')
 _SPACE = re.compile(r"\s*")
 _folded = functools.lru_cache(maxsize=4096)(folded)
 
@@ -83,7 +87,11 @@ def _check_depth(value: Any, text: str) -> None:
 
 def _row(value: Any, source_file: SourceFile) -> dict[str, Any]:
     if isinstance(value, list) and list(map(type, value)) == [str, dict]:  # spaCy's training pairs
+        if not value[0].strip() and not source_file.is_predicted:
+            raise Pointless("the text is empty")  # NER Annotator makes one of each blank line
         value = {"text": value[0]} | value[1]
+    if value is None and source_file.learned.get("wrapper") == "annotations":
+        raise Empty(NOT_ANNOTATED) if source_file.is_predicted else Pointless(NOT_ANNOTATED)
     if not isinstance(value, dict):
         raise BadRow(f"the row is {quoted(value)}, not an object", 'Write {"column": value, ...}')
     if len(value) > MAX_COLUMNS:
@@ -120,7 +128,7 @@ def _values(source_file: SourceFile) -> Iterator[Record]:
     """The items of an array, or objects that follow each other over several lines."""
     with open_text(source_file) as stream:
         cursor = _Cursor(stream, source_file.title)
-        wrapper = cursor.enter_wrapper()
+        wrapper = source_file.learned["wrapper"] = cursor.enter_wrapper()
         if wrapper:
             source_file.note(f"the rows are those under {wrapper!r}.")
         else:
@@ -214,7 +222,9 @@ class _Cursor:
                 self.peek()
                 if len(self.text) - self.at < 1000:
                     self._extend()
-                if key in _WRAPPERS and _ARRAY_OF_OBJECTS.match(self.text, self.at):
+                has_rows = key in _WRAPPERS and _ARRAY_OF_OBJECTS.match(self.text, self.at)
+                may_have_pairs = key in (*_WRAPPERS, "annotations")
+                if has_rows or (may_have_pairs and _ARRAY_OF_PAIRS.match(self.text, self.at)):
                     self.accept("[")
                     return str(key)
                 self.value()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import IO, Any, TextIO, cast
 
 from tunewell.data.columns import KNOWN_NAMES
-from tunewell.data.formats import SourceFile
+from tunewell.data.formats import SourceFile, word_rows
 from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Chunk, Empty, Record, folded
 from tunewell.errors import Refused, quoted
 
@@ -130,7 +130,7 @@ def has_header(source_file: SourceFile) -> bool:
     """Whether the first line names two columns, with a tab between them."""
     with open_text(source_file) as stream:
         names = {folded(cell) for cell in stream.readline(1000).split("\t")}
-    return len(names & KNOWN_NAMES) > 1
+    return len(names & KNOWN_NAMES) > 1 or word_rows.is_header(names)
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
