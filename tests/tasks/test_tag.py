@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 import tiny
 import tunewell
+from tunewell.judging import outcomes
 from tunewell.tasks import entities, words
 
 ROWS = [
@@ -210,3 +211,13 @@ def test_a_users_metric_is_given_lists_of_tags(model):
         model("bert"), rows, "data.holdout=5", "train.steps=2", eval={"metric": strict}
     )
     assert run.summary["eval/strict"] == pytest.approx(run.summary["eval/f1"])
+
+
+def test_a_long_document_is_hashed_once_for_all_its_windows(model, monkeypatch):
+    rows = tiny.with_entities(40)
+    long = {key: [item for row in rows for item in row[key]] for key in ("tokens", "tags")}
+    examples = tiny.prepared(model("bert"), [long], "data.max_length=24").splits["train"]
+    hashed = []
+    monkeypatch.setattr(outcomes, "text_hash", lambda text: hashed.append(text) or 7)
+    assert list(outcomes._content_keys(examples)) == ["7"] * len(examples)
+    assert len(examples) > 10 and len(hashed) == 1

@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tunewell.data import originals, survey
-from tunewell.data.encoding import text_hash
+from tunewell.data.encoding import Cells, text_hash
 from tunewell.data.examples import Examples
 from tunewell.tasks.base import Task
 from tunewell.tasks.evaluation import Evaluation
@@ -20,7 +20,7 @@ MAX_CHARACTERS = 300  # of a text that is kept
 
 def record(task: Task, examples: Examples, evaluation: Evaluation) -> Outcomes:
     assert task.metric is not None
-    keys = _numbered(_content_key(examples, position) for position in range(len(examples)))
+    keys = _numbered(_content_keys(examples))
     scores = {
         name: {
             "formula": rows.formula,
@@ -65,11 +65,20 @@ def cases_by_key(outcomes: Outcomes) -> dict[str, dict[str, Any]]:
     return dict(zip(keys, outcomes["cases"], strict=True))
 
 
-def _content_key(examples: Examples, position: int) -> str:
-    """The same under any tokenizer and in any file."""
-    cells = originals.cells_of(examples, position)
-    if cells is None:
-        return f"{examples.cache.columns['texts'][examples.ids[position]]:x}"
+def _content_keys(examples: Examples) -> Iterator[str]:
+    """Yields a key for each example that is the same under any tokenizer and in any file."""
+    by_row: dict[int, str] = {}  # A long document gives many examples, and is hashed only once.
+    for position, row in enumerate(examples.column("rows").tolist()):
+        cells = originals.cells_of(examples, position)
+        if cells is None:
+            yield f"{examples.cache.columns['texts'][examples.ids[position]]:x}"
+            continue
+        if row not in by_row or examples.cache.has_images:
+            by_row[row] = _hash_row(cells, examples, position)
+        yield by_row[row]
+
+
+def _hash_row(cells: Cells, examples: Examples, position: int) -> str:
     if examples.cache.has_images:  # by their content, and not by their names
         cells = cells | {"image": [p.digest for p in examples.cache.images(examples.ids[position])]}
     texts = sorted(
