@@ -113,7 +113,8 @@ def write(
 
     # A prompt's way of decoding never depends on the other prompts of its batch.
     has_beams = is_encoder_decoder and (config.num_beams or 1) > 1
-    searched, others = [], []
+    searched: list[_Answer] = []
+    others: list[_Answer] = []
     for answer in answers:
         is_plain = not answer.prompt.sampling and answer.prompt.repetition_penalty == 1
         (searched if has_beams and is_plain else others).append(answer)

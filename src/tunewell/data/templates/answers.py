@@ -39,7 +39,8 @@ class Answers:
     def _learn_reasoning(self, call: dict[str, Any]) -> "_ReasoningFormat | None":
         """Some templates close the reasoning differently before a call, or print it only there."""
         lead = self._calls.lead if self._calls else ""
-        opening, closings = "", {}
+        opening = ""
+        closings: dict[str, str] = {}
         for reply, follower in ((MARKED_REPLY, MARKER), (call, lead)):
             written = self._written(reply | {"reasoning": THOUGHT})
             before, _, after = written.partition(THOUGHT)
