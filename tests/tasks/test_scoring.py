@@ -127,8 +127,15 @@ def test_sigterm_ends_a_hanging_reward_and_the_run_resumes(model, monkeypatch, h
         assert tiny.steps(resumed, key) == tiny.steps(unbroken, key)
 
 
-def test_reasoning_that_the_prompt_opened_is_no_answer_until_it_is_closed(model, monkeypatch):
-    folder = model("llama")
+OPENS_REASONING = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{{ 'assistant: <think>' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize(("template", "prompt"), [(None, "hot<think>"), (OPENS_REASONING, "hot")])
+def test_opened_reasoning_is_no_answer_until_it_is_closed(model, monkeypatch, template, prompt):
+    folder = model("llama", template=template)
     tokenizer, sample = tiny.tokenizer(), OwnSampler.sample
     texts = ["[7]", "hm</think>[7]"]
 
@@ -139,7 +146,5 @@ def test_reasoning_that_the_prompt_opened_is_no_answer_until_it_is_closed(model,
         return [answers]
 
     monkeypatch.setattr(OwnSampler, "sample", written)
-    run = tiny.train(
-        folder, [{"prompt": "hot<think>"}], *SMALL, "grpo.rewards=json", "train.steps=1"
-    )
+    run = tiny.train(folder, [{"prompt": prompt}], *SMALL, "grpo.rewards=json", "train.steps=1")
     assert tiny.steps(run, "reward") == [0.5]
