@@ -127,6 +127,7 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
     texts = targets.spell(cache.label_cells, naming)
     settled = targets.settle(task.targets.kind, texts, naming, task.job.data.label_separator)
     if settled.kind == "tags":  # which the task looks up itself
+        settled.splits_words = task.targets.splits_words
         task.targets = settled
     return settled
 

@@ -12,7 +12,7 @@ from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.files import read_json
 from tunewell.job.schema import Lora
-from tunewell.models import heads
+from tunewell.models import heads, timm_models
 from tunewell.models.libraries import import_peft
 from tunewell.models.parts import ALL_LINEAR, Adaptable, adaptable
 from tunewell.models.spec import ModelSpec
@@ -151,8 +151,8 @@ def _peft_targets(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, Any]:
     if spec.job_version == 1 and not spec.source.base:
         return {"target_modules": ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets}
     parts = adapted(lora, model)
-    whole = set(_trained_in_full(model, spec, set()))
-    modules = [name for name in parts.modules if name.partition(".")[0] not in whole]
+    whole = tuple(f"{name}." for name in _trained_in_full(model, spec, set()))
+    modules = [name for name in parts.modules if not f"{name}.".startswith(whole)]
     targets: list[str] | str = modules
     if not adaptable(
         model, [ALL_LINEAR]
@@ -199,7 +199,7 @@ def _trained_in_full(model: Any, spec: ModelSpec, new: set[str]) -> list[str]:
         for name, module in model.named_children()
         if module is not model.base_model and list(module.parameters())
     }
-    return sorted(in_body | beside_body)
+    return sorted(in_body | beside_body | set(timm_models.head_names(model)))
 
 
 @torch.no_grad()

@@ -141,6 +141,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
         if cache.has_images:
             fingerprints[f"data.{split}{IMAGES}"] = cache.images_fingerprint()
     require_unchanged(inputs, fingerprints, of_data)
+    building.settle_pixel_ranges(job, spec, caches["train"])
     _settle_classes(task, teacher, caches["train"], _title(inputs, "train"))
     task.metric = choose_metric(job.eval.metric, task)
     if not task.metric.function:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from tunewell.errors import Refused, listed, plural
+from tunewell.models import timm_models
 
 # A weight's name, its shape in the files, and its shape in the model.
 Mismatch = tuple[str, tuple[int, ...], tuple[int, ...]]
@@ -14,9 +15,9 @@ Mismatch = tuple[str, tuple[int, ...], tuple[int, ...]]
 
 def head_weights(model: Any) -> set[str]:
     """Returns the names of the weights that a task's head adds to the model's body."""
-    if hasattr(model, "timm_model"):  # whose head lies inside its body
-        in_head = set(model.timm_model.get_classifier().parameters())
-        return {name for name, weight in model.named_parameters() if weight in in_head}
+    timm_head = tuple(f"{name}." for name in timm_models.head_names(model))
+    if timm_head:  # which lies inside the body
+        return {name for name in model.state_dict() if name.startswith(timm_head)}
     body = model.base_model
     if body is model:  # CLIP's classifier, for one, doesn't say which part is its body
         body = max(model.children(), key=lambda child: sum(p.numel() for p in child.parameters()))
