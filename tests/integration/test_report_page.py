@@ -57,6 +57,7 @@ def test_markup_in_names_labels_and_texts_stays_text(model, browser):
     text = opened(browser, Path("runs/<b>search/report.html").absolute(), curves=0)
     assert "accuracy by train.learning_rate" in text and MARKUP in text
     assert len(browser.find_elements("css selector", "circle")) == 6
+    assert "succeeded, 3 trials" in text and "Trials, scored on the held-out rows" in text
     worst = min(found["trials"], key=lambda trial: trial["score"])
     text = opened(browser, tunewell.report(worst["run"], found["best"]))
     assert "The difference is" in text and "Keys that differ" in text

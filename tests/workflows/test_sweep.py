@@ -46,7 +46,10 @@ def test_a_sweep_tries_each_value_once_and_tests_only_its_winner(job, monkeypatc
         tunewell.train("runs/search/best.yaml").summary["test/loss"]
         == result["scores"]["test/loss"]
     )
-    assert Path("runs/search/report.html").read_text().count("<circle") == 4
+    page = Path("runs/search/report.html").read_text()
+    assert page.count("<circle") == 4
+    assert f"with loss {result['scores']['eval/loss']:.4f} on the held-out rows" in page
+    assert "Trials, scored on the held-out rows" in page and "Only the winner was then" in page
     assert "The winner is" in manual.run("sweep", job, "name=search").stdout
 
 
@@ -56,6 +59,9 @@ def test_a_hopeless_trial_is_stopped_early(job, monkeypatch):
     trials = tunewell.sweep(job)["trials"]
     assert [trial["state"] for trial in trials] == ["succeeded", "succeeded", "pruned"]
     assert tunewell.Run(Path(trials[-1]["run"])).summary["steps"] == 8
+    page = Path(trials[-1]["run"], "report.html").read_text()
+    assert "pruned, step 8 of 12" in page and "behind the other trials" in page
+    assert "succeeded" not in page and "more train.epochs" not in page
 
 
 def test_the_same_command_goes_on_after_a_stop(job):
@@ -73,6 +79,9 @@ def test_the_same_command_goes_on_after_a_stop(job):
     )
     with pytest.raises(tunewell.Interrupted, match="same command"):
         tunewell.sweep(*words)
+    (page,) = (path.with_name("report.html") for path in Path("runs").glob("*/sweep.json"))
+    assert "running" not in page.read_text() and "refresh" not in page.read_text()
+    assert "interrupted, 2 trials" in page.read_text()
     resumed, unbroken = tunewell.sweep(*words), tunewell.sweep(*words, "name=unbroken")
     assert [t | {"run": ""} for t in resumed["trials"]] == [
         t | {"run": ""} for t in unbroken["trials"]

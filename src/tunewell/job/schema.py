@@ -522,8 +522,8 @@ class Track(Section):
     wandb: Switch | None = None
     """A W&B project, or true for `WANDB_PROJECT`."""
     rows: bool | None = None
-    """Also send MLflow the parts of the report and of `evaluation.json` that quote your rows.
-    Absent: it gets both without them."""
+    """Also send MLflow what quotes your rows: `evaluation.json`, and the report's mistakes and
+    sample answers. Absent: it gets a report without them."""
 
 
 class Hub(Section):

@@ -25,6 +25,13 @@ def destination(job: Job, name: str) -> list[Any]:
     return [_value_of(job, key) for key in TRACKERS[name].keys]
 
 
+def delivery(job: Job, name: str) -> list[Any]:
+    """Returns the tracker's destination, followed by "rows" if it is to get the user's rows."""
+    if name == "mlflow" and job.track.rows:
+        return [*destination(job, name), "rows"]
+    return destination(job, name)
+
+
 def require(job: Job, kind: RunKind = "training") -> None:
     """Refuses trackers that can't work, before the run begins. One that is down is let pass."""
     for name in chosen(job, kind):

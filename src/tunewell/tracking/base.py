@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tunewell.job.schema import Job
-from tunewell.job.secrets import hide_setting
-from tunewell.job.text import flat
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import TrackerState
+from tunewell.tracking import public
 
 Line = dict[str, Any]  # of metrics.jsonl
 RESULT_PREFIXES = ("eval/", "test/", "before/", "rows/", "train/", "merge/", "best_")
@@ -44,13 +43,8 @@ class Tracker:
         """Closes the run. If that has `succeeded`, its model, summary and report are written."""
 
     def settings(self) -> dict[str, Any]:
-        """Returns the job, to be logged as parameters."""
-        settings = self.job.model_dump(exclude_none=True)
-        for section in ("env", "slurm"):  # where a run of an earlier release may hold a secret
-            for key, value in settings.get(section, {}).items():
-                if any(hide_setting(k, v) != v for k, v in flat({key: value}, f"{section}.")):
-                    settings[section][key] = "***"
-        return settings
+        """Returns the job without secrets and local paths, to be logged as parameters."""
+        return public.settings(self.job)
 
     def results(self) -> dict[str, float]:
         """Returns the summary's numbers, under names that no curve has."""

@@ -12,12 +12,16 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tunewell.console import warn
 from tunewell.data.hub import RATE_LIMIT_ADVICE, patiently, wait_asked
 from tunewell.errors import Failed, Refused, first_line
-from tunewell.files import read_json
 from tunewell.job import schema, secrets
 from tunewell.runs.folder import saved_steps
+from tunewell.tracking import public_model
 from tunewell.tracking.base import Tracker
 
 TRIES = 4
+ABOUT_A_LOCAL_BASE = (
+    "The adapter's base is a local folder, which is not uploaded. Whoever loads the adapter needs "
+    f"that model at {public_model.BASE_FOLDER}. A model from `tunewell merge` needs no base."
+)
 # Left in the repository by an earlier model, these would be loaded with the new one, or instead.
 MODEL_FILES = re.compile(
     r"""[^/]*\.safetensors(\.index\.json)? | (pytorch|adapter)_model[^/]*\.bin(\.index\.json)?
@@ -77,6 +81,11 @@ def _no_access(repo: str) -> Refused:
 
 def upload(folder: Path, settings: schema.Hub, message: str) -> str:
     """Uploads a model as one commit, so that no reader sees half of it. Returns its address."""
+    with public_model.staged(folder) as staged:
+        return _commit(staged, settings, message)
+
+
+def _commit(folder: Path, settings: schema.Hub, message: str) -> str:
     api = HfApi()
     repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True)
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
@@ -105,11 +114,8 @@ def _files_on_hub(api: HfApi, repo: str) -> list[str]:
 def push(folder: Path, settings: schema.Hub, message: str) -> str:
     """Checks access and uploads a model, trying a few times. Returns the repository's address."""
     require_access(settings)
-    adapter_config = folder / "adapter_config.json"
-    if adapter_config.is_file():
-        base = read_json(adapter_config)["base_model_name_or_path"]
-        if Path(base).is_absolute():
-            warn(f"The adapter's base is the folder {base}, which others lack. A merge needs none.")
+    if public_model.local_base(folder):
+        warn(ABOUT_A_LOCAL_BASE)
     for attempt in range(TRIES):
         time.sleep(2**attempt - 1)
         try:
@@ -140,6 +146,8 @@ class Hub(Tracker):
             self.expect_upload(self.folder.model)
             address = self._upload(self.folder.model, f"Upload {self.folder.path.name}")
             self.say(f"Uploaded to {address}")
+            if public_model.local_base(self.folder.model):
+                self.say(f"Warning: {ABOUT_A_LOCAL_BASE}")
 
     def _upload(self, folder: Path, message: str) -> str:
         assert self.job.hub

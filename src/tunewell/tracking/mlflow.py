@@ -4,19 +4,20 @@ import os
 import re
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunewell.files import read_json
-from tunewell.job import code
-from tunewell.job.text import flat
+from tunewell.files import read_json, write_json
+from tunewell.job import code, text
 from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, MASKED_LM, TAGGER
 from tunewell.runs.folder import RunFolder
+from tunewell.tracking import destination, public, public_model, tunewell_adapter
 from tunewell.tracking.base import Line, Tracker, numbers
+from tunewell.tracking.report import page
 
 # MLflow reads some of these as it is imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -36,7 +37,8 @@ MAX_CHARACTERS = 250
 MAX_PARAMETERS = 100
 MAX_METRICS = 1000
 STATES = {"succeeded": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-FILES = ("job.yaml", "summary.json", "evaluation.json", "report.html")
+# Without this tag, MLflow records the path of the program that it runs in.
+SOURCE = {"mlflow.source.name": "tunewell"}
 
 
 class Mlflow(Tracker):
@@ -77,7 +79,7 @@ class Mlflow(Tracker):
 
     def _tags(self) -> dict[str, str]:
         """A merge's tags name its adapter, and link to that one's run if it is on this server."""
-        tags = {"mlflow.source.name": "tunewell", "tunewell.task": code.name_of(str(self.job.task))}
+        tags = SOURCE | {"tunewell.task": code.name_of(str(self.job.task))}
         merge = self.folder.read_setup().merge
         if merge is None:
             return tags
@@ -85,14 +87,16 @@ class Mlflow(Tracker):
         if merge.trained:
             source = RunFolder(Path(merge.adapter)).read_tracker("mlflow")
             if source.run_id and source.place and source.place[0] == self.job.track.mlflow:
-                page = f"#/experiments/{source.experiment_id}/runs/{source.run_id}"
+                link = f"#/experiments/{source.experiment_id}/runs/{source.run_id}"
                 tags["tunewell.source_run_id"] = source.run_id
-                tags["mlflow.note.content"] = f"Merged from [this run]({page})."
+                tags["mlflow.note.content"] = f"Merged from [this run]({link})."
         return tags
 
     def _log_parameters(self) -> None:
         logged = self._client.get_run(self._run_id).data.params  # which can't be changed
-        values = {_key(key): str(value)[:MAX_CHARACTERS] for key, value in flat(self.settings())}
+        values = {
+            _key(key): str(value)[:MAX_CHARACTERS] for key, value in text.flat(self.settings())
+        }
         new = [Param(key, value) for key, value in values.items() if key not in logged]
         for start in range(0, len(new), MAX_PARAMETERS):
             self._client.log_batch(self._run_id, params=new[start : start + MAX_PARAMETERS])
@@ -109,33 +113,59 @@ class Mlflow(Tracker):
     def finish(self, run_state: str) -> None:
         if run_state == "succeeded":
             self.log([{"step": self.folder.read_summary().steps, **self.results()}])
-        for name in FILES:
-            file = self.folder.path / name
-            if file.exists():
-                self._client.log_artifact(self._run_id, str(file))
+        self._log_files(run_state)
         try:
             if run_state == "succeeded":
                 self._publish_model()
         finally:  # a model that doesn't arrive is no failure of the training
             self._client.set_terminated(self._run_id, STATES[run_state])
 
+    def _log_files(self, run_state: str) -> None:
+        """Sends copies of the run's files without local paths, and its rows only if asked."""
+        with_rows = bool(self.job.track.rows)
+        summary = self.folder.read_summary().to_dict()
+        evaluation = self.folder.read_evaluation().to_dict()
+        report = page.render_to_share(self.folder, run_state, with_rows=with_rows)
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "job.yaml").write_text(text.dump(self.settings()), encoding="utf-8")
+            Path(scratch, "report.html").write_text(report, encoding="utf-8")
+            if summary:
+                write_json(Path(scratch, "summary.json"), public.summary(summary))
+            if evaluation and with_rows:
+                write_json(Path(scratch, "evaluation.json"), public.tables(evaluation))
+            self._client.log_artifacts(self._run_id, scratch)
+
     def _publish_model(self) -> None:
         self.expect_upload(self.folder.model)
         os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "600"  # the server has just answered
         if self.state.model_uri is None:
             self.state.model_uri = self._log_model()
+            self.state.has_all = None  # which was about an earlier model
         name = self.job.track.registered_name
-        if name:
+        wanted = destination(self.job, "mlflow")
+        is_registered = (self.state.has_all or [])[: len(wanted)] == wanted
+        if name and not is_registered:
             version = mlflow.register_model(self.state.model_uri, name).version
             self.say(f"MLflow: registered as models:/{name}/{version}")
         self.say(f"MLflow: the model is runs:/{self._run_id}/model")
 
     def _log_model(self) -> str:
         """Logs the model from its files, without loading the weights. Returns its URI."""
-        flavor, options = _flavor(self.folder.model)
+        base = public_model.local_base(self.folder.model)
+        if base:
+            _remember_base(self.folder.model, base)
+            self.say(
+                "MLflow: the adapter's base is a local folder, which is not uploaded. On another "
+                f"machine, put that model at {public_model.BASE_FOLDER}."
+            )
+        # MLflow records the folder's path as it is given, so it is given a relative one.
+        with public_model.staged(self.folder.model) as staged, chdir(staged.parent):
+            return self._log_flavor(*_flavor(Path(staged.name), has_local_base=bool(base)))
+
+    def _log_flavor(self, flavor: Any, options: dict[str, Any]) -> str:
         if self._has_logged_models():
             with mlflow.start_run(run_id=self._run_id):
-                return str(flavor.log_model(name="model", **options).model_uri)
+                return str(flavor.log_model(name="model", tags=SOURCE, **options).model_uri)
         with tempfile.TemporaryDirectory(prefix=".upload-", dir=self.folder.path) as scratch:
             flavor.save_model(path=f"{scratch}/model", **options)
             self._client.log_artifacts(self._run_id, f"{scratch}/model", "model")
@@ -153,8 +183,21 @@ class Mlflow(Tracker):
         return True
 
 
-def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
-    """Returns the module of MLflow's that can store a model, and the arguments for that."""
+def _remember_base(adapter: Path, base: Path) -> None:
+    """Leaves a link to the base model in the cache, so that MLflow's copy loads on this machine."""
+    link = tunewell_adapter.link_to_base(adapter)
+    if link:
+        with suppress(OSError):  # a cache that can't be written must not cost the upload
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(base)
+
+
+def _flavor(model: Path, *, has_local_base: bool) -> tuple[Any, dict[str, Any]]:
+    """Returns the module of MLflow's that can store a model, and the arguments for that.
+
+    `model` is relative to the working folder.
+    """
     requirements = [_pin("torch"), _pin("transformers")]
     is_adapter = (model / "adapter_config.json").exists()
     is_sentence_model = (model / "modules.json").exists()
@@ -169,7 +212,7 @@ def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
     pipeline_task = None if is_ours else _pipeline_task(model)
     if pipeline_task:  # for which MLflow knows the signature
         return mlflow.transformers, {
-            "transformers_model": str(model),
+            "transformers_model": f"./{model}",  # MLflow would look a bare name up on the Hub
             "task": pipeline_task,
             "pip_requirements": [*requirements, "accelerate"],
         }
@@ -179,9 +222,10 @@ def _flavor(model: Path) -> tuple[Any, dict[str, Any]]:
         outputs = Schema([TensorSpec(np.dtype("float32"), (-1, -1))])
     elif reads_images or _pipeline_task(model) == CLASSIFIER.pipeline_tag:
         outputs = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
+    modules = ["tunewell_adapter", "tunewell_model"] if has_local_base else ["tunewell_model"]
     return mlflow.pyfunc, {
-        "loader_module": "tunewell_model",
-        "code_paths": [str(Path(__file__).with_name("tunewell_model.py"))],
+        "loader_module": modules[0],
+        "code_paths": [str(Path(__file__).with_name(f"{module}.py")) for module in modules],
         "data_path": str(model),
         "pip_requirements": requirements,
         "signature": ModelSignature(Schema([ColSpec("string")]), outputs),  # for Unity Catalog

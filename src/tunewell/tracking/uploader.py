@@ -31,7 +31,7 @@ from tunewell.job.schema import Job
 from tunewell.job.trackers import TRACKERS
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import TrackerState
-from tunewell.tracking import destination
+from tunewell.tracking import delivery, destination
 from tunewell.tracking.base import Line, Tracker
 
 SECONDS_TO_START = 120
@@ -108,7 +108,7 @@ class Uploader:
                 self._send_metrics(tracker)
                 tracker.finish(self._run_state)
                 if self._run_state == "succeeded" and not tracker.state.offline:
-                    tracker.state.has_all = destination(self._job, self._spec.name)
+                    tracker.state.has_all = delivery(self._job, self._spec.name)
                 return
             except Exception as error:  # whatever the library raises
                 failures += 1

@@ -109,8 +109,10 @@ def catch_up(folder: RunFolder, job: Job) -> None:
 
 
 def _trackers_behind(folder: RunFolder, job: Job) -> list[str]:
-    return [
-        name
-        for name in tracking.chosen(job, folder.kind)
-        if folder.read_tracker(name).has_all != tracking.destination(job, name)
-    ]
+    behind = []
+    for name in tracking.chosen(job, folder.kind):
+        wanted = tracking.delivery(job, name)
+        delivered = folder.read_tracker(name).has_all or []
+        if delivered[: len(wanted)] != wanted:  # One that also has the rows lacks nothing.
+            behind.append(name)
+    return behind

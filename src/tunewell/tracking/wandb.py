@@ -9,10 +9,13 @@ from tunewell.console import shell_word
 from tunewell.tracking.base import Line, Tracker, numbers
 
 # No crash reports, and no probes of the machine, which include a cloud's metadata address.
+# Nothing from the git repository either, whose uncommitted changes may hold the user's rows.
 DEFAULTS = {
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_X_DISABLE_META": "true",
+    "WANDB_DISABLE_CODE": "true",
+    "WANDB_DISABLE_GIT": "true",
     "WANDB_CONSOLE": "off",
     "WANDB_INIT_TIMEOUT": "20",
     "WANDB_PROJECT": "tunewell",

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,23 @@ class Run:
 
 def current_status(folder: RunFolder) -> Status:
     """Returns a run's status, after asking its cluster if it has one."""
-    return _follower(folder).status()
+    status = _follower(folder).status()
+    if not status.is_active and _page_is_out_of_date(folder):
+        from tunewell.tracking.report import live
+
+        live.write(folder, status.state, status.reason)
+    return status
+
+
+def _page_is_out_of_date(folder: RunFolder) -> bool:
+    """Whether the page of a run that has ended was written while it still ran.
+
+    That is so after a kill, and after the loss of the run's machine.
+    """
+    with suppress(OSError), folder.report.open("rb") as page:
+        head = page.read(2**13)
+        return b'<meta http-equiv="refresh"' in head or b'<meta name="spare-page">' in head
+    return False
 
 
 def _follower(folder: RunFolder) -> on_ray.Follower | on_slurm.Follower:
@@ -77,7 +94,11 @@ def _follower(folder: RunFolder) -> on_ray.Follower | on_slurm.Follower:
 def status_of(folder: RunFolder) -> dict[str, Any]:
     """Returns what `tunewell status` shows: the run's name, path, status and scores."""
     status = current_status(folder)  # first, since it may fetch the summary
-    scores = folder.read_summary().select(*SCORES)
+    summary = folder.read_summary()
+    scores = summary.select(*SCORES, "pruned")
+    metric = summary.to_dict().get("verdict/metric")
+    if metric:
+        scores["metric"] = metric
     return {"name": folder.path.name, "path": str(folder.path), **status.to_dict(), **scores}
 
 

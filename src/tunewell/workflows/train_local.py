@@ -27,7 +27,7 @@ from tunewell.prepare.inputs import Inputs
 from tunewell.runs.endings import diagnosed, recorded
 from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
-from tunewell.tracking.report.live import shown_in_notebook
+from tunewell.tracking.report.live import shown_in_notebook, written_on_failure
 from tunewell.training import attempt, distributed, setup
 from tunewell.workflows.new_run import create_run, require_runnable
 
@@ -50,7 +50,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
 
     folder = create_run(prepared)
     transcript.attach(folder.log)
-    with removed_if_refused(folder), shown_in_notebook(folder):
+    with removed_if_refused(folder), written_on_failure(folder), shown_in_notebook(folder):
         local.run(folder, workers, (), prepared.job.env)
     return folder
 
@@ -74,7 +74,7 @@ def resume(
             return
 
     transcript.attach(folder.log)
-    with shown_in_notebook(folder):
+    with written_on_failure(folder), shown_in_notebook(folder):
         local.run(folder, workers, overrides, prepared.job.env)
 
 
@@ -97,6 +97,7 @@ class _InProcess:
         """Makes attempts until one ends without running out of memory. The caller owns the run."""
         with (
             stop_requests() as stop,
+            written_on_failure(folder),
             diagnosed(folder),
             recorded(folder),
             shown_in_notebook(folder),

@@ -1,6 +1,7 @@
 """Fills the page from one run's folder, or from several to compare them."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,10 @@ from tunewell.errors import Refused, plural
 from tunewell.judging import comparison
 from tunewell.judging.verdict import Verdict
 from tunewell.runs.folder import RunFolder
-from tunewell.runs.records import Row
-from tunewell.tracking.report import charts
+from tunewell.tracking import public
+from tunewell.tracking.report import charts, tables
+from tunewell.tracking.report.tables import Section, Table
 
-MAX_ROWS = 30
 MAX_LABELS = 12
 MAX_CHARACTERS = 600
 STEP_KEYS = (
@@ -26,27 +27,74 @@ FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step", "temper
 
 def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
     """Returns the page for one run, or for several side by side. Each has one of `statuses`."""
+    return TEMPLATES.get_template("page.html").render(_contents(folders, statuses))
+
+
+def render_to_share(folder: RunFolder, state: str, *, with_rows: bool) -> str:
+    """Returns a run's page for a tracker: without local paths, and with its rows only if asked.
+
+    A failure's reason and the warnings about the data are free text, which may quote both. They
+    are always left out.
+    """
+    status = folder.read_status().replace(state=state, reason=None)
+    contents = _contents([folder], [status.to_dict()])
+    summary = public.summary(folder.read_summary().to_dict())
+    contents["runs"][0]["verdict"] = Verdict.from_summary(summary)
+    contents["figures"] = {key: [summary[key]] for key in contents["figures"]}
+    contents["settings"] = {
+        key: public.setting(key, values) for key, values in contents["settings"].items()
+    }
+    contents["data"] = {
+        key: values for key, values in contents["data"].items() if not key.startswith("warning ")
+    }
+    for section in contents["sections"]:
+        section.tables = [table for table in section.tables if with_rows or not table.quotes_rows]
+        for table in section.tables:
+            table.rows = public.tables(table.rows)
+    contents["omissions"] = "local paths, warnings about the data, and any failure's reason"
+    if not with_rows:
+        contents["omissions"] += ". Only with track.rows=true does it quote rows, such as mistakes"
+    return TEMPLATES.get_template("page.html").render(contents)
+
+
+def _contents(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the variables of page.html."""
     metrics = [folder.metrics() for folder in folders]
-    runs = []
-    for folder, status, lines in zip(folders, statuses, metrics, strict=True):
-        run = {**status, "name": folder.path.name}
-        run["verdict"] = Verdict.from_summary(folder.read_summary().to_dict())
-        if lines:  # which are ahead of the status
-            run["step"] = lines[-1]["step"]
-        runs.append(run)
-    conclusions, details = (
-        _compared(folders) if len(folders) > 1 else ([], _detail_tables(folders[0]))
-    )
-    return TEMPLATES.get_template("page.html").render(
-        runs=runs,
-        comparisons=conclusions,
-        charts=_charts(metrics) + _coverage_chart(folders),
-        figures=_side_by_side([folder.read_summary().select(*FIGURES) for folder in folders]),
-        data=_side_by_side([_data_table(folder) for folder in folders]),
-        settings=_side_by_side([comparison.settings_of(folder) for folder in folders]),
-        details=details,
-        max_rows=MAX_ROWS,
-    )
+    settings = [comparison.settings_of(folder) for folder in folders]
+    runs = [_header(*each) for each in zip(folders, statuses, metrics, settings, strict=True)]
+    if len(folders) > 1:
+        conclusions, sections = _compared(folders)
+    else:
+        conclusions = []
+        sections = tables.sections(folders[0], settings[0])
+    return {
+        "runs": runs,
+        "comparisons": conclusions,
+        "charts": _charts(metrics) + _coverage_chart(folders, settings),
+        "figures": _side_by_side([folder.read_summary().select(*FIGURES) for folder in folders]),
+        "data": _side_by_side([_data_table(folder) for folder in folders]),
+        "settings": _side_by_side(settings),
+        "sections": sections,
+    }
+
+
+def _header(
+    folder: RunFolder, status: dict[str, Any], lines: list[dict[str, Any]], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns what the top of the page says of one run. `lines` are those of metrics.jsonl."""
+    summary = folder.read_summary().to_dict()
+    run = {**status, "name": folder.path.name, "verdict": Verdict.from_summary(summary)}
+    if lines:  # which are ahead of the status
+        run["step"] = lines[-1]["step"]
+    if summary.get("pruned") and run["state"] == "succeeded":
+        run["state"] = "pruned"
+    keys = {key for entries in (summary, *lines) for key in entries}
+    run["origins"] = {
+        split: tables.origin_of_rows(split, settings)
+        for split in ("eval", "test")
+        if f"{split}/loss" in keys
+    }
+    return run
 
 
 def curves(folder: RunFolder) -> str:
@@ -72,15 +120,18 @@ def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
     return drawn
 
 
-def _coverage_chart(folders: Sequence[RunFolder]) -> list[charts.Chart]:
-    series = [
-        [
-            (100 * point["coverage"], point["accuracy"])
-            for point in reversed(folder.read_evaluation().coverage_curve)
-        ]
-        for folder in folders
-    ]
-    chart = charts.chart("accuracy by coverage, in %", series)
+def _coverage_chart(
+    folders: Sequence[RunFolder], settings: list[dict[str, Any]]
+) -> list[charts.Chart]:
+    """Draws all runs' curves on one kind of rows: the test rows, if all have a curve there."""
+    details = [tables.details_of(folder) for folder in folders]
+    split = "test" if all("test" in each for each in details) else "eval"
+    series = []
+    for each in details:
+        points = reversed(each[split].coverage_curve)
+        series.append([(100 * point["coverage"], point["accuracy"]) for point in points])
+    rows = " and ".join(dict.fromkeys(tables.name_of_rows(split, each) for each in settings))
+    chart = charts.chart(f"accuracy by coverage, in %, on the {rows}", series)
     return [chart] if chart else []
 
 
@@ -88,51 +139,10 @@ def _points(lines: list[dict[str, Any]], key: str) -> list[charts.Point]:
     return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
 
 
-def _detail_tables(folder: RunFolder) -> dict[str, list[Row]]:
-    """Returns the tables that the run's task has filled, by their titles."""
-    summary = folder.read_summary().to_dict()
-    evaluation = folder.read_evaluation()
-    baseline = folder.read_baseline()
-    untuned_answers = {}
-    if baseline:
-        untuned_answers = {row["prompt"]: row["text"] for row in baseline.samples}
-
-    tables = {
-        "Before and after": [
-            {"metric": key, "before": summary[f"before/{key}"], "after": after}
-            for key, after in summary.items()
-            if f"before/{key}" in summary
-        ],
-        "Student and teacher": [
-            {
-                "figure": key.replace("_", " "),
-                "student": summary.get(f"student/{key}", summary.get(key)),
-                "teacher": summary[f"teacher/{key}"],
-            }
-            for key in (k.removeprefix("teacher/") for k in summary if k.startswith("teacher/"))
-        ],
-        "Confusions": evaluation.confusions,
-        "Classes, the weakest first": sorted(evaluation.per_class, key=lambda row: row["f1"]),
-        "Most confident errors": evaluation.confident_errors,
-        "Queries that failed": evaluation.failed_queries,
-        "Answering only above a threshold": evaluation.coverage_curve[::2],
-        "Sample answers": [
-            {
-                "prompt": row["prompt"],
-                **({"expected": row["expected"]} if "expected" in row else {}),
-                "before": untuned_answers.get(row["prompt"]),
-                "after": row["text"],
-                **{key: row[key] for key in row if key not in ("prompt", "expected", "text")},
-            }
-            for row in evaluation.samples
-        ],
-    }
-    return {title: rows for title, rows in tables.items() if rows}
-
-
-def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], dict[str, list[Row]]]:
-    """Sets each later run against the first. Returns the conclusions, and titled tables."""
-    conclusions, tables = [], {}
+def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], list[Section]]:
+    """Sets each later run against the first. Returns the conclusions, and each pair's tables."""
+    conclusions = []
+    sections = []
     first, *others = folders
     for other in others:
         try:
@@ -142,21 +152,28 @@ def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], dict[str, 
             continue
         *figures, conclusion = result["conclusion"][:3]
         conclusions.append([conclusion, *figures, *result["conclusion"][3:]])
-        names = {"a": f"A: {first.path.name}", "b": f"B: {other.path.name}"}
         name = other.path.name
-        for title, rows in {
-            f"Keys that differ in {name}": [
-                {"key": k, "a": a, "b": b} for k, (a, b) in result["keys"].items()
-            ],
-            f"Classes whose F1 changed in {name}": result["classes"],
-            f"Better in {name}: {plural(result['rows_better'], 'row')}": result["better"],
-            f"Worse in {name}: {plural(result['rows_worse'], 'row')}": result["worse"],
-        }.items():
-            if rows:
-                tables[title] = [
-                    {names.get(key, key): cell for key, cell in row.items()} for row in rows
-                ]
-    return conclusions, tables
+        keys = [{"key": key, "a": a, "b": b} for key, (a, b) in result["keys"].items()]
+        found = [
+            Table(f"Keys that differ in {name}", keys, rest="are marked under Settings"),
+            Table(
+                f"Classes whose F1 changed in {name}",
+                result["classes"],
+                rest="are in the output of `tunewell compare --json`",
+            ),
+        ]
+        for change in ("better", "worse"):
+            total = result[f"rows_{change}"]
+            title = f"{change.capitalize()} in {name}: {plural(total, 'row')}"
+            found.append(Table(title, result[change], total, "are in the runs' errors.jsonl"))
+        names = {"a": f"A: {first.path.name}", "b": f"B: {name}"}
+        for table in found:
+            table.rows = [
+                {names.get(key, key): cell for key, cell in row.items()} for row in table.rows
+            ]
+        # The first line of the conclusion names the rows on which the two were compared.
+        sections.append(Section(figures[0], [table for table in found if table.rows]))
+    return conclusions, sections
 
 
 def _data_table(folder: RunFolder) -> dict[str, Any]:
@@ -177,6 +194,8 @@ def _data_table(folder: RunFolder) -> dict[str, Any]:
         labels = labels[:half] + labels[-half:]
     for label in labels:
         table[f"label {label}"] = counts[label]
+    if len(labels) < len(counts):
+        table["other labels"] = f"{len(counts) - len(labels):,} more are counted in setup.json"
 
     for number, warning in enumerate(facts.get("warnings", ()), 1):
         table[f"warning {number}"] = warning
@@ -189,7 +208,7 @@ def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: [table.get(key) for table in tables] for key in keys}
 
 
-def _format_value(value: Any) -> str:
+def _format_value(value: Any, limit: int = MAX_CHARACTERS) -> str:
     if value is None:
         return ""
     if (isinstance(value, float) and abs(value) >= 1000) or (type(value) is int and value >= 10**6):
@@ -201,8 +220,8 @@ def _format_value(value: Any) -> str:
     else:
         words = str(value)
     words = words.encode(errors="backslashreplace").decode()  # a path may not be valid UTF-8
-    if len(words) > MAX_CHARACTERS:
-        return f"{words[:MAX_CHARACTERS]} [...]"
+    if len(words) > limit:
+        return f"{words[:limit]} [...]"
     return words
 
 
@@ -215,3 +234,4 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.filters["shown"] = _format_value
 TEMPLATES.tests["thumbnail"] = lambda value: isinstance(value, str) and THUMBNAIL.fullmatch(value)
 TEMPLATES.globals["size"] = charts
+TEMPLATES.globals["now"] = lambda: time.strftime("%Y-%m-%d %H:%M:%S %Z")

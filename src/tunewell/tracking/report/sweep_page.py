@@ -4,23 +4,73 @@ import math
 from pathlib import Path
 from typing import Any
 
-from tunewell.judging.verdict import Verdict
+from tunewell.files import write_text
+from tunewell.judging.comparison import settings_of
+from tunewell.judging.verdict import Verdict, figure
 from tunewell.runs.folder import RunFolder
-from tunewell.runs.records import SweepRecord
-from tunewell.tracking.report import charts
+from tunewell.runs.records import SweepRecord, SweepTrial
+from tunewell.tracking.report import charts, spare, tables
 from tunewell.tracking.report.page import TEMPLATES
 
 MAX_LABEL = 14  # characters under a tick
 
 
-def render(path: Path, record: SweepRecord) -> str:
-    summary = RunFolder(path.with_name(record.best)).read_summary().to_dict() if record.best else {}
+def write(path: Path, record: SweepRecord, state: str, reason: str | None = None) -> None:
+    """Writes the page into the sweep's folder.
+
+    Args:
+        path: The sweep's folder.
+        record: Its trials.
+        state: running, succeeded, failed or interrupted.
+        reason: Why it has failed.
+    """
+    if state == "running":
+        spare.write(path, _render(path, record, "interrupted", None))
+    write_text(path / "report.html", _render(path, record, state, reason))
+
+
+def _render(path: Path, record: SweepRecord, state: str, reason: str | None) -> str:
+    winner = None
+    if state == "succeeded":
+        winner = _winner(path, record)
     return TEMPLATES.get_template("sweep.html").render(
         name=path.name,
         record=record,
-        verdict=Verdict.from_summary(summary),
+        state=state,
+        reason=reason,
+        states=[_state_of(path, trial, state) for trial in record.trials],
+        rows=_scored_rows(path, record),
+        winner=winner,
         charts=list(filter(None, (_scatter(record, key) for key in record.space))),
     )
+
+
+def _winner(path: Path, record: SweepRecord) -> dict[str, Any]:
+    """Returns the winner's score among the trials, and its verdict, which may be on other rows."""
+    summary = RunFolder(path.with_name(str(record.best))).read_summary().to_dict()
+    score = summary.get(f"eval/{record.metric}")
+    return {
+        "score": None if score is None else figure(score),
+        "verdict": Verdict.from_summary(summary),
+    }
+
+
+def _scored_rows(path: Path, record: SweepRecord) -> str:
+    """Returns what the rows are called by which the trials are ranked."""
+    for trial in record.trials:
+        run = RunFolder(path.with_name(trial.run))
+        if trial.score is not None and run.job.exists():
+            return tables.origin_of_rows("eval", settings_of(run))
+    return "the evaluation rows"
+
+
+def _state_of(path: Path, trial: SweepTrial, sweep_state: str) -> str:
+    """The record still says "running" of a trial that was under way when the sweep stopped."""
+    if trial.state != "running" or sweep_state == "running":
+        return trial.state
+    if RunFolder(path.with_name(trial.run)).is_submitted:
+        return "left to its cluster: see its own page"
+    return "interrupted"
 
 
 def _scatter(record: SweepRecord, key: str) -> charts.Chart | None:
@@ -45,4 +95,4 @@ def _scatter(record: SweepRecord, key: str) -> charts.Chart | None:
         ]
         for state in ("succeeded", "pruned")
     ]
-    return charts.scatter(f"{record.metric} by {key}", series, ticks)
+    return charts.scatter(f"eval/{record.metric} by {key}", series, ticks)

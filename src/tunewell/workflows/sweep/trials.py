@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 from tunewell.console import say, shell_word, short_path, transcribed, warn
@@ -13,14 +14,15 @@ from tunewell.job.useless import useless
 from tunewell.judging.verdict import Verdict, figure
 from tunewell.runs.folder import RunFolder, is_run
 from tunewell.runs.records import SweepTrial
-from tunewell.tracking.report import sweep_page
+from tunewell.tracking.report import spare, sweep_page
 from tunewell.workflows import status
 from tunewell.workflows.resume import resume
 from tunewell.workflows.start import start
+from tunewell.workflows.sweep.comparable import ranked_fairly
 from tunewell.workflows.sweep.folder import SweepFolder
+from tunewell.workflows.sweep.jobs import trial_job
 
 UNSEARCHABLE = ("name", "output", "sweep", "trial", "eval.metric", "slurm", "ray")
-CHANGE_THE_ROWS = ("data.eval", "data.holdout", "data.group_by", "data.train", "train.seed")
 MAX_CRASHES = 3  # of one trial, which takes this process with it
 SECONDS_BETWEEN_LOOKS = 2
 
@@ -28,12 +30,18 @@ SECONDS_BETWEEN_LOOKS = 2
 def sweep(job: Job) -> dict[str, Any]:
     _require_searchable(job)
     require_extra("sweep", "A sweep", "optuna")
+    job = ranked_fairly(job)
     folder = SweepFolder(job)
-    with folder.owned():
+    with folder.owned(), spare.used_if_killed(folder.path):
         folder.keep_rows_from_python(job)
         try:
             return _Sweep(job, folder).run()
+        except Exception as error:
+            with suppress(OSError, Refused):  # the folder may be what failed
+                sweep_page.write(folder.path, folder.record, "failed", str(error))
+            raise
         except KeyboardInterrupt:
+            sweep_page.write(folder.path, folder.record, "interrupted")
             going = " Its submitted trials go on." if job.submitted_to else ""
             raise Interrupted(
                 f"The sweep has stopped.{going} The same command takes it up again."
@@ -61,23 +69,9 @@ def _require_searchable(job: Job) -> None:
             values = [low, high] if kind == "int" else [low, high, low + (high - low) / math.pi]
         try:
             for value in values:
-                _trial_job(job, {key: value})
+                trial_job(job, {key: value})
         except Refused as error:
             raise Refused(f"sweep.space: {error}") from None
-        if key in CHANGE_THE_ROWS and (key == "data.eval" or not job.data.eval):
-            warn(
-                f"{key} changes the rows on which the trials are scored. "
-                "One data.eval keeps them alike."
-            )
-
-
-def _trial_job(job: Job, values: dict[str, Any], **keys: Any) -> Job:
-    base = job.model_dump(exclude_unset=True, exclude_none=True, exclude={"sweep", "name"})
-    # A section among the values replaces the job's own, which it would otherwise be merged into.
-    cleared = [{key: None} for key, value in values.items() if isinstance(value, dict)]
-    return loading.load(
-        None, base, *cleared, *({key: value} for key, value in values.items()), keys
-    )
 
 
 class _Sweep:
@@ -92,6 +86,7 @@ class _Sweep:
             at_once = self._settings.parallel or min(4, math.ceil(budget / 2))
         if self._trials:
             say(f"Going on with the sweep {short_path(self._folder.path)}.")
+            self._save()
         for trial in self._active():
             self._launch(trial)
         is_exhausted = False
@@ -140,7 +135,7 @@ class _Sweep:
         run = self._folder.run(trial.run)
         try:
             if not is_run(run.path):
-                job = _trial_job(
+                job = trial_job(
                     self._job, trial.values, name=trial.run, trial={"bar": trial.bar}, hub=None
                 )
                 job.track.registered_name = None  # which is the winner's
@@ -185,14 +180,12 @@ class _Sweep:
             warn(f"{trial.run} has failed, and the sweep goes on. {reason}")
         else:
             ending = "was stopped early" if state == "pruned" else "has ended"
-            say(f"{trial.run} {ending}: {self._record.metric} {figure(trial.score)}")
+            say(f"{trial.run} {ending}: eval/{self._record.metric} {figure(trial.score)}")
 
-    def _save(self) -> None:
+    def _save(self, state: str = "running") -> None:
         self._record.space = self._settings.space
         self._folder.save()
-        write_text(
-            self._folder.path / "report.html", sweep_page.render(self._folder.path, self._record)
-        )
+        sweep_page.write(self._folder.path, self._record, state)
 
     def _conclude(self) -> dict[str, Any]:
         finished = [trial for trial in self._trials if trial.state == "succeeded"]
@@ -203,12 +196,12 @@ class _Sweep:
             )
         sign = 1 if self._record.higher_is_better else -1
         winner = max(finished, key=lambda trial: sign * (trial.score or 0.0))
-        job = _trial_job(self._job, winner.values)
+        job = trial_job(self._job, winner.values)
         best = self._finish_winner(winner, job)
         self._record.best = best.path.name
         self._record.job = text.dump(job.model_dump(exclude_unset=True, exclude_none=True))
         write_text(self._folder.path / "best.yaml", self._record.job)
-        self._save()
+        self._save("succeeded")
         say(f"The sweep's page is {short_path(self._folder.path / 'report.html')}")
         say(
             "To train the winner again: "

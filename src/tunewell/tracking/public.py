@@ -1,0 +1,79 @@
+"""A job and a summary as they may leave this machine: with names in place of local paths."""
+
+import os
+import re
+from pathlib import PurePath
+from typing import Any
+
+from tunewell.job import code
+from tunewell.job.schema import Job
+from tunewell.job.secrets import hide_setting
+
+HIDDEN_PATH = "[local path]"
+# Keys whose value is a path, unless it is a Hub id or a built-in name.
+_PATH_KEY = re.compile(r"model|distill\.teacher|data\.template|.*\.(path|file)")
+# Keys with free text, such as a shell line, in which a path may stand anywhere.
+_FREE_TEXT_KEY = re.compile(r"(env|slurm|ray)\..*|track\.mlflow")
+_PATH_IN_TEXT = re.compile(r"""(^|[\s=:,;"'(<>]|\s-\w)(~\w*|\.\.?|\$\{?\w+\}?)?/(?!/)|:///""")
+
+
+def setting(key: str, value: Any) -> Any:
+    """Returns the value of a dotted job key without secrets, and with only a path's last part.
+
+    Example:
+        setting("data.train.path", "/home/ann/tickets.csv") == "tickets.csv"
+    """
+    if isinstance(value, list):
+        return [setting(key, item) for item in value]
+    value = hide_setting(key, value)
+    if not isinstance(value, str):
+        return value
+    if key == "output":
+        return HIDDEN_PATH
+    if _FREE_TEXT_KEY.fullmatch(key):
+        # A path may hold spaces, so there is no telling where it ends.
+        return HIDDEN_PATH if _PATH_IN_TEXT.search(value) else value
+    path = PurePath(value)
+    if _PATH_KEY.fullmatch(key) or key in code.KEYS:
+        is_local = value.startswith(("/", "../"))
+    else:  # Any other text may begin with a slash too, as the prefix /no_think does.
+        is_local = path.is_absolute() and len(path.parts) > 2 and os.access(value, os.F_OK)
+    return path.name if is_local else value
+
+
+def settings(job: Job) -> dict[str, Any]:
+    """Returns the job as nested dicts, with `setting` applied to every value."""
+
+    def clean(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: clean(f"{key}.{name}", inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [clean(key, item) for item in value]
+        return setting(key, value)
+
+    sections = job.model_dump(exclude_none=True, exclude={"output"})
+    return {name: clean(name, section) for name, section in sections.items()}
+
+
+def summary(figures: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's summary with only the names of the files and folders that it mentions."""
+    cleaned = dict(figures)
+    for key in ("merge/source", "merge/into"):
+        if str(cleaned.get(key)).startswith("/"):
+            cleaned[key] = PurePath(cleaned[key]).name
+    if cleaned.get("verdict/source"):
+        files = cleaned["verdict/source"].split(", ")
+        cleaned["verdict/source"] = ", ".join(PurePath(file).name for file in files)
+    return cleaned
+
+
+def tables(details: Any) -> Any:
+    """Returns evaluation.json's tables with only the file's name in the place of each row."""
+    if isinstance(details, list):
+        return [tables(item) for item in details]
+    if not isinstance(details, dict):
+        return details
+    cleaned = {key: tables(value) for key, value in details.items()}
+    if isinstance(cleaned.get("where"), str):
+        cleaned["where"] = PurePath(cleaned["where"]).name
+    return cleaned
