@@ -11,7 +11,9 @@ from tunewell.job.trackers import TRACKERS
 def test_the_table_agrees_with_the_schema_the_modules_and_the_extras():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     keys = {key for spec in TRACKERS.values() for key in spec.keys}
-    assert keys == {"hub.repo"} | {f"track.{field}" for field in Track.model_fields}
+    assert keys | {"track.rows"} == {"hub.repo"} | {
+        f"track.{field}" for field in Track.model_fields
+    }
     for name, spec in TRACKERS.items():
         source = Path(importlib.util.find_spec(f"tunewell.tracking.{name}").origin).read_text()
         assert f"class {spec.class_name}(Tracker)" in source

@@ -54,22 +54,22 @@ def test_the_tables_come_from_the_rows_of_the_headline(tested_run):
     def check(html):
         heading = f"On the test rows of &#39;test.jsonl&#39;: accuracy {1 - wrong / 45:.4f}"
         own = html.partition(heading)[2].partition('<h2 class="rows">')[0]
-        classes = cells(own, "Classes, the weakest first <small>test rows")
+        classes = cells(own, "Classes, the weakest first<small> test rows")
         assert len(classes) == 3
         for label, precision, *_ in classes:
             (expected,) = precision_score(
                 true, predicted, labels=[label], average=None, zero_division=0
             )
             assert float(precision) == pytest.approx(expected, abs=1e-3)
-        mistakes = cells(own, "Most confident errors <small>test rows")
+        mistakes = cells(own, "Most confident errors<small> test rows")
         assert len(mistakes) == 20 and all("test.jsonl, line" in row[-1] for row in mistakes)
         assert f"20 of {wrong} are shown. The other {wrong - 20} are in errors.jsonl." in own
         return own
 
     html = (run.path / "report.html").read_text()
-    confusions = cells(check(html), "Confusions <small>test rows")
+    confusions = cells(check(html), "Confusions<small> test rows")
     assert sum(int(row[-1]) for row in confusions) == wrong
-    assert "<small>held-out rows" not in html and "in %, on the test rows" in html
+    assert "<small> held-out rows" not in html and "in %, on the test rows" in html
 
     # Earlier releases kept only the held-out rows' tables in evaluation.json.
     file = run.path / "evaluation.json"
