@@ -116,7 +116,7 @@ def sweep(result: dict[str, Any]) -> str:
         {"run": short_path(trial["run"])}
         | {key: str(value) for key, value in trial["values"].items()}
         | {
-            result["metric"]: "" if trial["score"] is None else trial["score"],
+            f"eval/{result['metric']}": "" if trial["score"] is None else trial["score"],
             "state": trial["state"],
         }
         for trial in result["trials"]
@@ -142,21 +142,32 @@ def _scores(run: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in run.items() if key.startswith(SCORES)}
 
 
-def _result(run: dict[str, Any]) -> str:
-    """The first score, or why the run is waiting."""
-    scores = _scores(run)
-    if scores:
-        name = next(iter(scores))
-        return f"{name} {scores[name]:.4f}"
-    return run.get("reason", "") if run["state"] == "queued" else ""
+def _score(run: dict[str, Any], split: str) -> str:
+    """Returns the run's own metric on one split, or nothing if it has no such rows."""
+    scores = {key: value for key, value in run.items() if key.startswith(f"{split}/")}
+    key = f"{split}/{run['metric']}" if "metric" in run else next(iter(scores), "")
+    if scores.get(key) is None:
+        return ""
+    return f"{key} {scores[key]:.4f}"
+
+
+def _remark(run: dict[str, Any]) -> str:
+    """Returns a merge's figure, or says why a run waits or has stopped early."""
+    if run.get("pruned"):
+        return "pruned by its sweep"
+    if run["state"] == "queued":
+        return str(run.get("reason", ""))
+    return _score(run, "merge")
 
 
 def runs(statuses: list[dict[str, Any]]) -> str:
+    """Scores on evaluation rows and on test rows don't compare, so each kind has a column."""
     if not statuses:
         return "No runs yet. Start one with `tunewell train`."
-    rows = [["name", "state", "step", "result"]]
+    rows = [["name", "state", "step", "evaluation rows", "test rows", ""]]
     for run in statuses:
-        rows.append([run["name"], run["state"], _progress(run), _result(run)])
+        scores = [_score(run, "eval"), _score(run, "test")]
+        rows.append([run["name"], run["state"], _progress(run), *scores, _remark(run)])
     return _table(rows)
 
 

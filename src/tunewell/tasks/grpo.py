@@ -328,6 +328,7 @@ class Grpo(Task):
             )
         ]
         evaluation = Evaluation.of(scores, samples=shown)
+        evaluation.totals["samples"] = len(positions)
         if not rollout.advantages().any() and np.unique(rollout.rewards).size == 1:
             evaluation.findings = [NOTHING_TO_LEARN.format(when="")]
         return evaluation

@@ -24,28 +24,39 @@ def one_label(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Eval
         "accuracy": RowScores.of("share", values=~wrong),
         "macro_f1": RowScores.of("macro_f1", true=true, predicted=predicted),
     }
-    return Evaluation.of(scores, per_class=classes, confusions=_commonest(mistakes, names))
+    evaluation = Evaluation.of(scores, per_class=classes, confusions=_commonest(mistakes, names))
+    evaluation.totals["confusions"] = len(mistakes)
+    return evaluation
 
 
 def several_labels(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Evaluation:
     """A confusion is a label that was missed, beside one that was given in its place."""
     classes = per_class(names, true.sum(0), predicted.sum(0), (true & predicted).sum(0))
-    mistakes = _confusions_of_flags(true, predicted)
+    mistakes, total = _confusions_of_flags(true, predicted)
     scores = flag_scores(true, predicted)
-    return Evaluation.of(scores, per_class=classes, confusions=_commonest(mistakes, names))
+    evaluation = Evaluation.of(scores, per_class=classes, confusions=_commonest(mistakes, names))
+    evaluation.totals["confusions"] = total
+    return evaluation
 
 
-def _confusions_of_flags(true: np.ndarray, predicted: np.ndarray) -> Counter[tuple[int, int]]:
-    """Counts each missed label's commonest confusions. All would fill a square table."""
+def _confusions_of_flags(
+    true: np.ndarray, predicted: np.ndarray
+) -> tuple[Counter[tuple[int, int]], int]:
+    """Returns each missed label's commonest confusions, and how many different ones there are.
+
+    Keeping all of them would take memory in proportion to the square of the number of classes.
+    """
+    total = 0
     mistakes: Counter[tuple[int, int]] = Counter()
     is_missed = true & ~predicted
     for missed in np.flatnonzero(is_missed.any(0)).tolist():
         rows = np.flatnonzero(is_missed[:, missed])
         counts = (predicted[rows] & ~true[rows]).sum(0)
         extras = np.flatnonzero(counts)
+        total += len(extras)
         for extra in extras[np.argsort(-counts[extras], kind="stable")[:CONFUSIONS]].tolist():
             mistakes[missed, extra] = int(counts[extra])
-    return mistakes
+    return mistakes, total
 
 
 def flag_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, RowScores]:
