@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tunewell.errors import Failed
+from tunewell.errors import Failed, Refused
 
 CONVERTER = "convert_hf_to_gguf.py"
 SECONDS_TO_ANSWER = 900
@@ -29,8 +29,12 @@ def find(program: str) -> str | None:
 
 
 def convert(model: Path, file: Path, quantize: str) -> None:
+    """Run the converter, which fails on an architecture or a tokenizer that it doesn't know."""
     options: list[str | Path] = ["--outfile", file, "--outtype", quantize]
-    _run("llama.cpp's converter", sys.executable, str(find(CONVERTER)), model, *options)
+    try:
+        _run("llama.cpp's converter", sys.executable, str(find(CONVERTER)), model, *options)
+    except Failed as error:
+        raise Refused(str(error)) from None
 
 
 def quantize(source: Path, file: Path, kind: str) -> None:

@@ -1,75 +1,189 @@
-"""Ollama's Modelfile. Its template is in Go's language, and is learned from the Jinja one."""
+"""Writes Ollama's Modelfile, whose template is in Go's template language."""
 
 import json
 import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from tunewell.console import warn
-from tunewell.data.conversations import Conversation
-from tunewell.data.rows import BadRow
 from tunewell.data.templates.render import Template
+from tunewell.exporters.gguf.turns import Table, Turns
 
-_CONTENT = "\ue000"
-_IS_LAST = "eq (len (slice $.Messages $i)) 1"
+# Go's templates have no functions for texts, so these two walk through a text byte by byte.
+# "json" prints a value as Jinja's tojson does: with spaces, and without Go's escapes for HTML.
+_JSON = r"""{{ define "json" }}{{ $rest := json . }}{{ $quoted := false }}
+{{- range len $rest }}{{ if $rest }}
+  {{- $next := slice $rest 0 1 }}{{ $six := printf "%.6s" $rest }}
+  {{- if eq $six `\u003c` }}<{{ $next = $six }}
+  {{- else if eq $six `\u003e` }}>{{ $next = $six }}
+  {{- else if eq $six `\u0026` }}&{{ $next = $six }}
+  {{- else if eq $next `\` }}{{ $next = slice $rest 0 2 }}{{ $next }}
+  {{- else }}{{ $next }}{{ end }}
+  {{- if eq $next "\x22" }}{{ $quoted = not $quoted }}{{ end }}
+  {{- if and (not $quoted) (eq $next "," ":") }} {{ end }}
+  {{- $rest = slice $rest (len $next) }}
+{{- end }}{{ end }}{{ end }}"""
+_TRIM = r"""{{ define "trim" }}{{ $text := . }}
+{{- range len $text }}{{ if $text }}
+  {{- $last := len (slice $text 1) }}
+  {{- if eq (slice $text 0 1) " " "\n" "\r" "\t" }}{{ $text = slice $text 1 }}
+  {{- else if eq (slice $text $last) " " "\n" "\r" "\t" }}{{ $text = slice $text 0 $last }}{{ end }}
+{{- end }}{{ end }}{{ $text }}{{ end }}"""
+# Ollama's own JSON has "required" before "properties", where tools are usually written otherwise.
+_FUNCTION = """{{ define "function" }}{"name": {{ template "json" .Name }}
+{{- with .Description }}, "description": {{ template "json" . }}{{ end }}
+{{- with .Parameters }}{{ if .Type }}, "parameters": {"type": {{ template "json" .Type -}}
+  , "properties": {{ if .Properties }}{{ template "json" .Properties }}{{ else }}{}{{ end }}
+  {{- with .Required }}, "required": {{ template "json" . }}{{ end }}}
+{{- end }}{{ end }}}{{ end }}"""
+_PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
-def render(template: Template | None, stops: list[str], bos: str, repetition_penalty: float) -> str:
-    """`bos` is what Ollama puts before every prompt by itself."""
-    source = _in_go(template, bos) if template else "{{ .Prompt }}"
+def write(
+    file: Path,
+    template: Template | None,
+    stops: list[str],
+    *,
+    bos: str = "",
+    opening: str = "",
+    tools: Sequence[Any] = (),
+) -> list[str]:
+    """Write the Modelfile. Warn of each way in which its prompts differ, and return the warnings.
+
+    Args:
+        file: Where it goes. Nothing is written if the template can't be expressed at all.
+        template: The trained chat template, if the model has one.
+        stops: The tokens that end an answer.
+        bos: What Ollama puts before every prompt by itself.
+        opening: What the template must print first.
+        tools: Some of the tools that the model was trained with.
+    """
+    source = "{{ .Prompt }}"
+    warnings = []
+    if template:
+        turns = Turns(template)
+        warnings = [
+            f"{text} llama-server has the trained template." for text in _gaps(turns, tools)
+        ]
+        source = _in_go(turns, bos, opening) if turns.between else ""
+    for warning in warnings:
+        warn(warning)
+    if not source:
+        return warnings
+
     lines = ["FROM ./model.gguf", f'TEMPLATE """{source}"""']
     # Such a line can't hold quotes or line breaks. The GGUF file lists every stop token too.
     lines += [
         f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop
     ]
-    lines += ["PARAMETER temperature 0", f"PARAMETER repeat_penalty {repetition_penalty:g}"]
-    return "\n".join(lines) + "\n"
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+    file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return warnings
 
 
-def _in_go(template: Template, bos: str) -> str:
-    def around(*roles: str) -> list[str]:
-        """The texts before, between and after the contents of such turns. Empty if it refuses."""
-        turns = [{"role": role, "content": _CONTENT} for role in roles]
-        try:
-            pieces = template.prompt(Conversation(turns)).removeprefix(bos).split(_CONTENT)
-        except BadRow:
-            return []
-        return pieces if len(pieces) == len(roles) + 1 else []
-
-    opening, asking = around("user") or ("", "")
-    _, before_reply, after_reply, _ = around("user", "assistant", "user") or (
-        "",
-        asking,
-        opening,
-        "",
-    )
-    before_system, after_system, _ = around("system", "user") or (opening, "\n\n", "")
-    expected = [
-        before_system,
-        after_system,
-        before_reply,
-        after_reply,
-        before_reply,
-        after_reply,
-        asking,
-    ]
-    if around("system", *("user", "assistant") * 2, "user") != expected:
-        warn(
-            "The Modelfile's template differs a little from the trained one, for a system prompt "
-            "or earlier turns. llama-server uses the trained template exactly."
+def _gaps(turns: Turns, tools: Sequence[Any]) -> list[str]:
+    """Describe where Ollama's prompts won't be the trained ones."""
+    if not turns.between:
+        return ["There is no Modelfile, since Ollama's language can't express this chat template."]
+    gaps = []
+    if turns.differences:
+        cases = ", and for ".join(turns.differences)
+        gaps.append(f"The Modelfile's template differs from the trained one for {cases}.")
+    if turns.knows_tools and not turns.has_tools:
+        gaps.append(
+            'Ollama will say that this model "does not support tools", since the Modelfile '
+            "can't express this template's format for them."
         )
+    if turns.has_tools and not all(map(_is_kept_by_ollama, tools)):
+        gaps.append(
+            "Ollama sorts a tool's parameters by name and keeps only their common keys, so it "
+            "shows this model's tools a little otherwise than in training."
+        )
+    return gaps
+
+
+def _is_kept_by_ollama(tool: dict[str, Any]) -> bool:
+    """Whether the Modelfile prints a tool's definition with the same keys in the same order."""
+
+    def follows(mapping: dict[str, Any], order: Sequence[str]) -> bool:
+        return list(mapping) == [key for key in order if key in mapping]
+
+    function = tool.get("function", tool)
+    parameters = function.get("parameters") or {}
+    properties = parameters.get("properties") or {}
     return (
-        f"{{{{ if .System }}}}{_text(before_system)}{{{{ .System }}}}{_text(after_system)}"
-        f"{{{{ else }}}}{_text(opening)}{{{{ end }}}}"
-        f"{{{{ range $i, $turn := .Messages }}}}{{{{ $last := {_IS_LAST} }}}}"
-        '{{ if eq .Role "assistant" }}{{ .Content }}'
-        f"{{{{ if not $last }}}}{_text(after_reply)}{{{{ end }}}}"
-        '{{ else if ne .Role "system" }}{{ .Content }}'
-        f"{{{{ if $last }}}}{_text(asking)}{{{{ else }}}}{_text(before_reply)}{{{{ end }}}}"
-        "{{ end }}{{ end }}"
+        follows(function, ("name", "description", "parameters"))
+        and follows(parameters, ("type", "properties", "required"))
+        and parameters.get("required") != []
+        and follows(properties, sorted(properties))
+        and all(follows(each, _PROPERTY_KEYS) for each in properties.values())
     )
+
+
+def _in_go(turns: Turns, bos: str, opening: str) -> str:
+    """Write the table as a Go template, in which `$last` names the part that was printed last."""
+    table = {
+        (last, part): opening + text.removeprefix(bos) if last == "start" else text
+        for (last, part), text in turns.between.items()
+    }
+
+    def content(role: str, value: str = ".Content") -> str:
+        action = f'template "trim" {value}' if role in turns.trimmed else value
+        return f"{_before(role, table)}{{{{ {action} }}}}"
+
+    lines = [_TRIM] if turns.trimmed else []
+    lines += [
+        '{{ $last := "start" }}',
+        "{{ if .System }}" + content("system", ".System") + "{{ end }}",
+    ]
+    calls = ""
+    if turns.has_tools:
+        definition = '{{ template "function" .Function }}'
+        if turns.wraps_functions:
+            definition = '{"type": "function", "function": ' + definition + "}"
+        lines += [_JSON, _FUNCTION]
+        lines.append("{{ range .Tools }}" + _before("function", table) + definition + "{{ end }}")
+        # This is never printed. Ollama reads from it how a call begins in the model's answer.
+        lines.append("{{ if .ToolCalls }}" + _call_tag(table) + "{{ end }}")
+        calls = (
+            "{{ range .ToolCalls }}" + _before("call", table) + "{{ .Function.Name }}"
+            + _before("arguments", table) + '{{ template "json" .Function.Arguments }}{{ end }}'
+        )  # fmt: skip
+    lines += [
+        "{{ range .Messages }}",
+        '{{ if eq .Role "assistant" }}',
+        "{{ if or .Content (not .ToolCalls) }}" + content("assistant") + "{{ end }}" + calls,
+    ]
+    if turns.has_tools:
+        lines.append('{{ else if eq .Role "tool" }}' + content("tool"))
+    lines += [
+        '{{ else if ne .Role "system" }}' + content("user"),
+        "{{ end }}{{ end }}",
+        # After a last turn of the assistant, the model continues that turn.
+        '{{ if ne $last "assistant" }}' + _before("end", table) + "{{ end }}",
+    ]
+    return "\n".join("{{- " + line.removeprefix("{{ ") for line in lines)
+
+
+def _before(part: str, table: Table) -> str:
+    """Print the text that leads to a part. The first in the table serves for unforeseen orders."""
+    (_, usual), *others = [(last, text) for (last, to), text in table.items() if to == part]
+    branches = [f'if eq $last "{last}" }}}}{_text(text)}' for last, text in others if text != usual]
+    source = _text(usual)
+    if branches:
+        source = "{{ " + "{{ else ".join(branches) + "{{ else }}" + source + "{{ end }}"
+    return f'{source}{{{{ $last = "{part}" }}}}'
+
+
+def _call_tag(table: Table) -> str:
+    """Return the text with which the model begins a call, such as <tool_call>."""
+    opening = table["user", "call"].removeprefix(table["user", "assistant"])
+    return re.split('[{"]', opening)[0].strip()
 
 
 def _text(text: str) -> str:
-    """As a Go string, so that no brace or quote in it means anything."""
+    """Print a text as a Go string, so that no brace or quote in it means anything."""
     escaped = re.sub(
         r"\\(.)", lambda m: r"\x22" if m[1] == '"' else m[0], json.dumps(text, ensure_ascii=False)
     )

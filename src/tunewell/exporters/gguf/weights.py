@@ -1,6 +1,5 @@
-"""Writes a GGUF file's settings and tensors, one weight at a time."""
+"""Writes a GGUF file of one of the architectures in `settings`, one weight at a time."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,32 +11,29 @@ import torch
 from torch import Tensor
 
 from tunewell.console import Bar, say
-from tunewell.errors import Failed
-from tunewell.exporters.gguf import Unsupported
+from tunewell.errors import Failed, Refused, listed
+from tunewell.exporters.gguf import Unsupported, cannot_run, settings
 from tunewell.exporters.gguf.vocabulary import Vocabulary
+from tunewell.models import parts
 
-# llama.cpp's architecture, by transformers' type of the text model.
-ARCHITECTURES = {
-    "llama": "llama", "mistral": "llama", "mixtral": "llama",
-    "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
-    "gemma": "gemma", "gemma2": "gemma2", "gemma3_text": "gemma3",
-}  # fmt: skip
 _TYPES = gguf.GGMLQuantizationType
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
-_OUTSIDE_LAYERS = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-_IN_A_LAYER = {
-    "input_layernorm": "attn_norm", "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v", "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm", "pre_feedforward_layernorm": "ffn_norm",
+# llama.cpp's names, by transformers' names within a layer.
+_QKV = {"self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v"}
+_ATTENTION = _QKV | {"self_attn.o_proj": "attn_output"}
+_MLP = {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down"}
+_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+_HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+_GEMMA_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
-    "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp", "mlp.experts.down_proj": "ffn_down_exps",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-}  # fmt: skip
-_TEXT_WEIGHT = re.compile(
-    r"(?:model\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?"
-)
+}
+_EXPERTS = {
+    "mlp.gate.weight": "ffn_gate_inp.weight",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
 
 
 def write(
@@ -48,34 +44,29 @@ def write(
     quantize: str,
     name: str,
 ) -> None:
-    """`model` gives the config and the shapes, and needs no weights of its own."""
+    """Write the text part of a model that has passed `settings.require_support`.
+
+    `model` gives the config and the shapes, and needs no weights of its own.
+    """
     config = model.config.get_text_config()
-    writer = gguf.GGUFWriter(file, ARCHITECTURES[config.model_type])
-    writer.add_name(name)
+    names = _names_to_write(model, weights)
+    if config is not model.config:
+        say("Only the text model is written. Its parts for images and sound are left out.")
+    writer = gguf.GGUFWriter(file, settings.ARCHITECTURES[config.model_type])
+    # llama.cpp changes the tokenization of any model whose name holds "phi3" or "phi-3".
+    writer.add_name(re.sub(r"(?i)(phi)-?3", r"\1 3", name))
     writer.add_file_type(_FILE_TYPES[quantize])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_settings(writer, config)
-    vocabulary.add_to(writer, config.vocab_size)
+    settings.add_to(writer, config)
+    vocabulary.add_tokens_to(writer, config.vocab_size)
+    vocabulary.add_prompting_to(writer)
 
-    shapes = {
-        key: weight.shape for key, weight in model.state_dict().items() if _new_name(key, config)
-    }
-    if len(shapes) < len(model.state_dict()):
-        say("Only the text model is written. Its parts for images and sound are left out.")
-    for tied, original in model.all_tied_weights_keys.items():
-        if tied in shapes and (
-            tied not in weights or torch.equal(weights[tied], weights[original])
-        ):
-            del shapes[tied]
-        elif config.model_type.startswith("gemma"):
-            raise Unsupported("a Gemma whose output layer is not tied")
-    extra = dict(_rope_factors(config))
-    outline = [
-        each
-        for key in shapes
-        for each in _converted(key, torch.empty(shapes[key], device="meta"), config)
-    ]
-    for new_name, tensor in [*extra.items(), *outline]:
+    extra = settings.rope_tensors(config)
+    outline = list(extra.items())
+    state = model.state_dict()
+    for key, new_name in names.items():
+        outline += _converted(new_name, torch.empty(state[key].shape, device="meta"), config)
+    for new_name, tensor in outline:
         kind = _type_of(new_name, tensor.shape, quantize)
         block, size = gguf.GGML_QUANT_SIZES[kind]
         writer.add_tensor_info(
@@ -87,110 +78,89 @@ def write(
         writer.write_ti_data_to_file()
         for tensor in extra.values():
             writer.write_tensor_data(tensor.numpy())
-        with Bar("Writing", len(shapes)) as bar:
-            for done, key in enumerate(shapes, 1):
-                for new_name, tensor in _converted(key, weights[key].detach().float(), config):
+        with Bar("Writing", len(names)) as bar:
+            for done, key in enumerate(names, 1):
+                weight = weights[key].detach().float()
+                if weight.shape != state[key].shape:
+                    raise Refused(
+                        f"{key} has the shape {list(weight.shape)}, and config.json implies "
+                        f"{list(state[key].shape)}. Check that the model's files belong together."
+                    )
+                for new_name, tensor in _converted(names[key], weight, config):
                     writer.write_tensor_data(_rounded(new_name, tensor, quantize))
-                bar.show(done, f"{done:,} of {len(shapes):,} weights")
+                bar.show(done, f"{done:,} of {len(names):,} weights")
     finally:
         writer.close()
 
 
-def require_support(config: Any) -> None:
-    config = config.get_text_config()
-    if config.model_type not in ARCHITECTURES:
-        raise Unsupported(f"the architecture {config.model_type}")
-    if _rope(config)["rope_type"] not in ("default", "linear", "yarn", "llama3"):
-        raise Unsupported(f"rotary positions of the type {_rope(config)['rope_type']}")
+def tensor_names(model: Any) -> dict[str, str]:
+    """Return llama.cpp's name for each weight of the text model, by transformers' name.
+
+    Raises:
+        Unsupported: The text model's weights are not exactly those that llama.cpp expects.
+    """
+    config = model.config.get_text_config()
+    decoder = parts.decoder_name(model)
+    head = next(name for name, m in model.named_modules() if m is model.get_output_embeddings())
+    names = {f"{decoder}.embed_tokens.weight": "token_embd.weight"}
+    for layer in range(config.num_hidden_layers):
+        for key, name in _names_in_a_layer(config).items():
+            names[f"{decoder}.layers.{layer}.{key}"] = f"blk.{layer}.{name}"
+    names[f"{decoder}.norm.weight"] = "output_norm.weight"
+    names[f"{head}.weight"] = "output.weight"
+
+    own = {key for key in model.state_dict() if key.startswith((f"{decoder}.", f"{head}."))}
+    if left_over := sorted(own - set(names)):
+        raise Unsupported(f"the weight {left_over[0]}")
+    if absent := sorted(set(names) - own):
+        raise Unsupported(f"a {config.model_type} without the weight {absent[0]}")
+    return names
 
 
-def _head_size(config: Any) -> int:
-    return int(
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
+def _names_in_a_layer(config: Any) -> dict[str, str]:
+    kind = config.model_type
+    has_experts = kind in settings.WITH_EXPERTS
+    modules = _NORMS | _ATTENTION
+    if not has_experts:
+        modules |= _MLP
+    if kind in ("qwen3", "qwen3_moe", "gemma3_text"):
+        modules |= _HEAD_NORMS
+    if kind in settings.LATER_GEMMAS:
+        modules |= _GEMMA_NORMS
+    biased = dict(_QKV) if kind == "qwen2" else {}
+    if kind == "llama" and config.attention_bias:
+        biased |= _ATTENTION
+    if kind == "llama" and config.mlp_bias:
+        biased |= _MLP
+    names = {f"{module}.weight": f"{name}.weight" for module, name in modules.items()}
+    names |= {f"{module}.bias": f"{name}.bias" for module, name in biased.items()}
+    return names | _EXPERTS if has_experts else names
 
 
-def _rope(config: Any) -> dict[str, Any]:
-    return dict(config.rope_parameters.get("full_attention", config.rope_parameters))
+def _names_to_write(model: Any, weights: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return `tensor_names` without an output layer that only repeats the embeddings."""
+    names = tensor_names(model)
+    embeddings, *_, head = names
+    is_tied = head in model.all_tied_weights_keys
+    if is_tied and (head not in weights or torch.equal(weights[head], weights[embeddings])):
+        del names[head]
+    if missing := [key for key in names if key not in weights]:
+        raise Refused(f"The model's files lack {listed(missing, 3)}. Check that they are whole.")
+    if head in names and model.config.get_text_config().model_type in ("gemma", "gemma2"):
+        raise cannot_run("Gemma's layers and an output layer that is not tied to the embeddings")
+    return names
 
 
-def _add_settings(writer: Any, config: Any) -> None:
-    head_size, rope, window = (
-        _head_size(config),
-        _rope(config),
-        getattr(config, "sliding_window", None),
-    )
-    length = config.max_position_embeddings
-    if config.model_type in ("gemma2", "gemma3_text"):
-        writer.add_sliding_window(window)
-        if "full_attention" in config.layer_types:
-            writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
-    elif window:  # which llama.cpp ignores for these, so it agrees only that far
-        length = min(length, window)
-    writer.add_context_length(length)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if "sliding_attention" in config.rope_parameters:
-        writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if getattr(config, "attn_logit_softcapping", None):
-        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
-    if getattr(config, "final_logit_softcapping", None):
-        writer.add_final_logit_softcapping(config.final_logit_softcapping)
-    if config.model_type in ("mixtral", "qwen3_moe"):
-        writer.add_expert_count(config.num_local_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-    if config.model_type == "qwen3_moe":
-        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
-
-
-def _rope_factors(config: Any) -> Iterator[tuple[str, Tensor]]:
-    """Llama 3 slows its low frequencies down. llama.cpp takes that as a divisor for each."""
-    rope, size = _rope(config), _head_size(config)
-    if rope["rope_type"] == "llama3":
-        frequencies = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        yield "rope_freqs.weight", 1 / (kept + (1 - kept) / rope["factor"])
-
-
-def _new_name(key: str, config: Any) -> str | None:
-    """None for a weight outside the text model."""
-    match = _TEXT_WEIGHT.fullmatch(key)
-    assert match is not None
-    layer, module, ending = match[1], match[2], match[3] or ".weight"
-    if layer is None:
-        return _OUTSIDE_LAYERS[module] + ending if module in _OUTSIDE_LAYERS else None
-    if module not in _IN_A_LAYER:
-        raise Unsupported(f"the weight {key}")
-    if module == "post_attention_layernorm" and config.model_type in ("gemma2", "gemma3_text"):
-        return f"blk.{layer}.post_attention_norm{ending}"
-    return f"blk.{layer}.{_IN_A_LAYER[module]}{ending}"
-
-
-def _converted(key: str, weight: Tensor, config: Any) -> Iterator[tuple[str, Tensor]]:
-    name = str(_new_name(key, config))
+def _converted(name: str, weight: Tensor, config: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors that llama.cpp stores for the weight that it calls `name`."""
     if "ffn_gate_up_exps" in name:
         for part, half in zip(("gate", "up"), weight.chunk(2, dim=1), strict=True):
             yield name.replace("gate_up", part), half
         return
-    if ARCHITECTURES[config.model_type] == "llama" and re.search(r"\.attn_[qk]\.", name):
+    if settings.ARCHITECTURES[config.model_type] == "llama" and re.search(r"\.attn_[qk]\.", name):
         # transformers rotates a head's two halves together, and llama.cpp its neighbouring rows.
-        weight = weight.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
+        halves = weight.unflatten(0, (-1, 2, settings.head_size(config) // 2))
+        weight = halves.transpose(1, 2).flatten(0, 2)
     if config.model_type.startswith("gemma") and name.endswith("norm.weight"):
         weight = weight + 1  # Gemma stores the scale's distance from 1
     yield name, weight

@@ -9,7 +9,8 @@ import torch
 
 from tunewell.console import say
 from tunewell.data import originals
-from tunewell.data.conversations import conversation_of
+from tunewell.data.conversations import Conversation, conversation_of
+from tunewell.data.examples import Examples
 from tunewell.data.rows import BadRow
 from tunewell.errors import Failed, plural, quoted
 from tunewell.exporters.gguf import llama_cpp
@@ -18,7 +19,8 @@ from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
 from tunewell.models import loading
 from tunewell.models.generation_config import generation_config, with_own_stops
-from tunewell.workflows.export.rows import own_rows
+from tunewell.tasks.base import Task
+from tunewell.workflows.export.rows import NO_ROWS, own_rows
 
 PROMPTS = 8
 NEW_TOKENS = 32
@@ -40,12 +42,24 @@ class Reference:
         self.template = self._asking.template if self._asking.is_taught_to_answer else None
         config = generation_config(self.spec)
         self.stop_ids = with_own_stops(self._asking.stop_ids, config)
-        self.repetition_penalty = config.repetition_penalty or 1.0
 
     def ids_of(self, prompt: Prompt) -> list[int]:
         asking = self._asking
         asked = asking.of_text(prompt) if isinstance(prompt, str) else asking.of_messages(prompt)
         return list(asked.tokens.tolist())
+
+    def sample_prompts(self) -> list[str]:
+        """Render a short prompt and, if the template takes it, one with earlier turns."""
+        if not self.template:
+            return ["a"]
+        question = {"role": "user", "content": "a"}
+        history = [question, {"role": "assistant", "content": "b"}, question]
+        prompts = [self.template.try_render(turns, prompt=True) for turns in ([question], history)]
+        return [prompt for prompt in prompts if prompt]
+
+    def tools(self) -> list[Any]:
+        """Return the tools of the rows that are checked."""
+        return [tool for each in self._conversations for tool in each.tools or ()]
 
     def check(self, file: Path, quantize: str) -> dict[str, Any]:
         prompts = {tuple(self.ids_of(prompt)): prompt for prompt in self._prompts}
@@ -87,22 +101,35 @@ class Reference:
         }
 
     @cached_property
-    def _prompts(self) -> list[Prompt]:
-        prompts: list[Prompt] = []
-        own = own_rows(self._predictor, PROMPTS)
-        for position in range(len(own[1]) if own else 0):
-            assert own is not None
-            cells = originals.cells_of(own[1], position) or {}
+    def _rows(self) -> tuple[Task, Examples, str] | None:
+        return own_rows(self._predictor, PROMPTS)
+
+    @cached_property
+    def _conversations(self) -> list[Conversation]:
+        if not (self.template and self._rows):
+            return []
+        _, examples, _ = self._rows
+        conversations = []
+        for position in range(len(examples)):
+            cells = originals.cells_of(examples, position) or {}
             with suppress(BadRow, KeyError):
-                turns = conversation_of(cells, answered=False).messages
-                if self.template and all(
-                    turn["role"] != "tool" and "tool_calls" not in turn for turn in turns
-                ):
-                    prompts.append(
-                        [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-                    )
-            if "text" in cells:
-                prompts.append(own[0].own_text(own[1], position)[:200].strip())
+                conversations.append(conversation_of(cells, answered=False))
+        return conversations
+
+    @cached_property
+    def _prompts(self) -> list[Prompt]:
+        prompts: list[Prompt] = [
+            [{"role": turn["role"], "content": turn["content"]} for turn in each.messages]
+            for each in self._conversations
+            if all(turn["role"] != "tool" and "tool_calls" not in turn for turn in each.messages)
+        ]
+        if self._rows:
+            task, examples, _ = self._rows
+            for position in range(len(examples)):
+                if "text" in (originals.cells_of(examples, position) or {}):
+                    prompts.append(task.own_text(examples, position)[:200].strip())
+        else:
+            say(NO_ROWS)
         room = min(MAX_PROMPT_TOKENS, (self.spec.length_limit or MAX_PROMPT_TOKENS) - NEW_TOKENS)
         prompts = [prompt for prompt in prompts if len(self.ids_of(prompt)) < room]
         return [*(prompts or SAMPLE_TEXTS), ODD_TEXT]
@@ -134,6 +161,8 @@ class Reference:
     @torch.no_grad()
     def _gaps(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
         """How far each of the answer's tokens trails the model's best, given those before."""
+        if not answer:
+            return torch.zeros(0)
         ids = torch.tensor([prompt + answer])
         logits = self._model(input_ids=ids).logits[0, len(prompt) - 1 : -1].float()
         chosen = logits.gather(1, ids[0, len(prompt) :, None])[:, 0]

@@ -1,22 +1,21 @@
 """Checks the arguments of `export`, and keeps its folder only if the check has not failed."""
 
-import os
+import importlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tunewell.console import say, short_path, warn
 from tunewell.errors import Failed, Refused, nearest, quoted, require_extra
-from tunewell.files import atomic_folder, read_json, write_json
+from tunewell.files import write_json
 from tunewell.inference.request import open_request
+from tunewell.workflows.export import destination
 
 K_QUANTS = (
     "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
 )  # fmt: skip
 QUANTIZATIONS = {"onnx": ("fp32", "int8"), "gguf": ("f16", "q8_0", *K_QUANTS)}
 LIBRARIES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "gguf": ("gguf",)}
-RECORD = "export.json"
 
 
 def export(
@@ -34,7 +33,7 @@ def export(
     for library in LIBRARIES[kind]:
         require_extra(kind, f"--format {kind}", library)
     to = to.resolve()
-    _require_free(to)
+    destination.require_free(to)
     request = open_request(run, overrides, output, "export")
     if request.job.lora and request.job.lora.quantize:
         warn(
@@ -46,28 +45,18 @@ def export(
 
     from tunewell.inference.predictor import Predictor
     from tunewell.models.libraries import quiet_libraries
-    from tunewell.workflows.export import to_gguf, to_onnx
+
+    # Each of the two imports the libraries of its own extra.
+    exporter = importlib.import_module(f"tunewell.workflows.export.to_{kind}")
 
     predictor = Predictor(request, claims_process=True)
-    with quiet_libraries(), atomic_folder(to) as folder:
+    with quiet_libraries(), destination.draft_of(to) as folder:
         try:
-            figures = (to_onnx if kind == "onnx" else to_gguf).export(folder, predictor, quantize)
+            figures = exporter.export(folder, predictor, quantize)
         except Failed as error:
             raise Failed(f"{error} Nothing was kept.") from None
         sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
         result = {"format": kind, "quantize": quantize, **figures, "bytes": sum(sizes.values())}
-        write_json(folder / RECORD, {"version": 1, **result, "files": list(sizes)})
+        write_json(folder / destination.RECORD, {"version": 1, **result, "files": list(sizes)})
     say(f"Wrote {short_path(to)}")
     return result | {"path": str(to)}
-
-
-def _require_free(to: Path) -> None:
-    """An earlier export is replaced, and nothing else."""
-    existing = next(path for path in to.parents if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise Refused(f"--to: {existing} is not a folder that can be written. Name another.")
-    ours = set()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        ours = {RECORD, *read_json(to / RECORD)["files"]}
-    if to.is_file() or to == Path.cwd() or {path.name for path in to.glob("*")} - ours:
-        raise Refused(f"--to: {short_path(to)} is in use. Name a new or an empty folder.")

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tunewell.console import muted, say
+from tunewell.console import muted
 from tunewell.data.examples import Examples
 from tunewell.data.order import permutation
 from tunewell.errors import Refused
@@ -13,6 +13,8 @@ from tunewell.job import code
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
 from tunewell.tasks.base import Task
+
+NO_ROWS = "No rows of the run are at hand, so a few made-up inputs are checked."
 
 
 def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | None:
@@ -26,6 +28,12 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
         job.eval.calibrate = None
         if code.is_reference(job.eval.metric):
             job.eval.metric = None
+        # Only the rows are needed, and the run's rewards and callbacks may be code of its own.
+        job.train.callbacks = None
+        if job.grpo:
+            job.grpo.rewards = ["length"]
+            job.grpo.weights = None
+            job.eval.metric = None
         with suppress(Refused), muted():
             prepared = prepare(open_inputs(job))
             split = next(name for name in ("eval", "test", "train") if name in prepared.splits)
@@ -35,5 +43,4 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
                 examples.subset(np.sort(permutation(len(examples), "export")[:most])),
                 split,
             )
-    say("No rows of the run are at hand, so a few made-up inputs are checked.")
     return None

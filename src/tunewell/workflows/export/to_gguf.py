@@ -1,6 +1,6 @@
 """Exports to GGUF, by our own writer or else by llama.cpp's converter."""
 
-import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from tunewell.console import say
 from tunewell.errors import Refused
 from tunewell.exporters import merged_model
-from tunewell.exporters.gguf import Unsupported, llama_cpp, modelfile
+from tunewell.exporters.gguf import Unsupported, converted, llama_cpp, modelfile, settings, weights
+from tunewell.exporters.gguf.vocabulary import Vocabulary
 from tunewell.inference.predictor import Predictor
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights.merging import Merged
@@ -19,6 +20,7 @@ from tunewell.workflows.export.gguf_check import Reference
 
 
 def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
+    """Write model.gguf and a Modelfile into `folder`, and return the figures of their check."""
     spec = predictor.spec
     if not spec.head.is_generative or spec.config.is_encoder_decoder:
         what = "an encoder-decoder" if spec.head.is_generative else spec.head.title
@@ -30,74 +32,107 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
             f"--quantize {quantize} needs llama-quantize. Install llama.cpp, or give q8_0."
         )
 
-    reference, file = Reference(predictor), folder / "model.gguf"
+    reference = Reference(predictor)
+    vocabulary = Vocabulary(
+        spec.tokenizer,
+        reference.stop_ids,
+        reference.ids_of("a"),
+        has_template=bool(reference.template),
+        prompts=reference.sample_prompts(),
+    )
+    file = folder / "model.gguf"
     try:
-        adds_bos = _write(file, reference, first)
+        _write(file, reference, vocabulary, first)
     except Unsupported as part:
-        _convert(file, spec, first, str(part))
-        adds_bos = _adds_bos(file)
-    stops = spec.tokenizer.convert_ids_to_tokens(reference.stop_ids)
-    bos = spec.tokenizer.bos_token if adds_bos else ""
-    text = modelfile.render(reference.template, stops, bos, reference.repetition_penalty)
-    (folder / "Modelfile").write_text(text, encoding="utf-8")
+        _convert(file, reference, vocabulary, first, str(part))
 
-    can_check = llama_cpp.find("llama-server") is not None
-    figures = reference.check(file, first) if can_check else {}
+    figures = _check(file, reference, first)
     if quantize != first:
         whole = file.rename(folder / "f16.gguf")
         llama_cpp.quantize(whole, file, quantize)
         whole.unlink()
-        figures = reference.check(file, quantize) if can_check else {}
-    if can_check:
-        return {"verified": True} | figures
+        figures = _check(file, reference, quantize)
+    if not figures["verified"]:
+        say(f"Not checked: {figures['not_checked']}.")
+    warnings = modelfile.write(
+        folder / "Modelfile",
+        reference.template,
+        spec.tokenizer.convert_ids_to_tokens(reference.stop_ids),
+        bos=spec.tokenizer.bos_token if vocabulary.adds_bos else "",
+        opening=vocabulary.opening,
+        tools=reference.tools(),
+    )
+    return figures | {"ollama_warnings": warnings}
+
+
+def _check(file: Path, reference: Reference, quantize: str) -> dict[str, Any]:
+    if llama_cpp.find("llama-server"):
+        return {"verified": True} | reference.check(file, quantize)
     unchecked = (
         "its tokenization, its template and its answers, since llama-server is not installed"
     )
-    say(f"Not checked: {unchecked}.")
     return {"verified": False, "not_checked": unchecked}
 
 
-def _write(file: Path, reference: Reference, quantize: str) -> bool:
-    """Returns whether the file has llama.cpp put BOS before a prompt."""
-    from tunewell.exporters.gguf import weights
-    from tunewell.exporters.gguf.vocabulary import Vocabulary
-
+def _write(file: Path, reference: Reference, vocabulary: Vocabulary, quantize: str) -> None:
+    """Write the file with our own writer, which raises `Unsupported` before it writes anything."""
     spec = reference.spec
-    weights.require_support(spec.config)
-    vocabulary = Vocabulary(
-        spec.tokenizer, reference.stop_ids, reference.ids_of("a"), bool(reference.template)
-    )
+    settings.require_support(spec.meta_model)
+    if vocabulary.unknown:
+        raise Unsupported(vocabulary.unknown)
     tensors: Mapping[str, torch.Tensor]
     if spec.source.base:
         tensors = merged = Merged(spec.source, spec.trust_remote_code)
         model = merged.meta_model()
     else:
-        model, tensors = spec.meta_model, Stored(spec.source.weights(), spec.meta_model)
+        model = spec.meta_model
+        tensors = Stored(spec.source.weights(), model)
     weights.write(file, model, tensors, vocabulary, quantize, reference.name)
-    return vocabulary.adds_bos
 
 
-def _convert(file: Path, spec: ModelSpec, quantize: str, unsupported: str) -> None:
+def _convert(
+    file: Path, reference: Reference, vocabulary: Vocabulary, quantize: str, unsupported: str
+) -> None:
+    """Write the file with llama.cpp's converter. `unsupported` is why our writer could not."""
+    spec = reference.spec
     if not llama_cpp.find(llama_cpp.CONVERTER):
         raise Refused(
             f"tunewell can't write {unsupported} as GGUF by itself. Set LLAMA_CPP to a checkout of "
             f"llama.cpp, whose {llama_cpp.CONVERTER} it then uses."
         )
+    doubt = _what_the_converter_may_drop(spec, vocabulary)
+    if doubt and not llama_cpp.find("llama-server"):
+        raise Refused(
+            f"llama.cpp's converter may leave out {doubt} without saying so. Install llama-server, "
+            "so that the file can be checked, or use `tunewell serve`."
+        )
     say(f"llama.cpp's converter writes it, because of {unsupported}.")
-    if not spec.source.base:
-        llama_cpp.convert(spec.source.weights(), file, quantize)
-        return
-    whole = file.with_name("merged")
-    whole.mkdir()
-    merged_model.write(
-        whole, Merged(spec.source, spec.trust_remote_code), torch.float32, lambda: False
-    )
-    llama_cpp.convert(whole, file, quantize)
-    shutil.rmtree(whole)
+    with tempfile.TemporaryDirectory(dir=file.parent) as name:
+        folder = Path(name)
+        _write_plain_checkpoint(folder, spec)
+        if not spec.trust_remote_code:
+            converted.forbid_own_code(folder)
+        converted.write(file, folder, spec.meta_model, vocabulary, quantize, reference.name)
 
 
-def _adds_bos(file: Path) -> bool:
-    import gguf
+def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: Vocabulary) -> str | None:
+    """Name a part of the model that only llama-server's answers can show to be in the file."""
+    if spec.config.get_text_config().model_type in settings.ARCHITECTURES:
+        try:
+            settings.require_support(spec.meta_model)
+            weights.tensor_names(spec.meta_model)
+        except Unsupported as part:
+            return str(part)
+    elif switch := settings.unusual_switch(spec.config):
+        return switch
+    return None if vocabulary.is_safe_to_convert() else vocabulary.unknown
 
-    field = gguf.GGUFReader(file).get_field(gguf.Keys.Tokenizer.ADD_BOS)
-    return bool(field and field.contents())
+
+def _write_plain_checkpoint(folder: Path, spec: ModelSpec) -> None:
+    """Give the converter the model with any adapter merged and any quantized weights restored."""
+    if spec.source.base:
+        merged = Merged(spec.source, spec.trust_remote_code)
+        merged_model.write(folder, merged, torch.float32, lambda: False)
+    else:
+        for file in spec.source.weights().iterdir():
+            (folder / file.name).symlink_to(file.resolve())

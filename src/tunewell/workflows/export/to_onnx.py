@@ -18,7 +18,7 @@ from tunewell.models.network import Network
 from tunewell.tasks.base import Task
 from tunewell.tasks.evaluation import Evaluation
 from tunewell.training import microbatches
-from tunewell.workflows.export.rows import own_rows
+from tunewell.workflows.export.rows import NO_ROWS, own_rows
 
 MAX_ROWS = 2000
 TOLERANCE = 1e-4  # for outputs up to 10; beyond, it grows with the largest
@@ -33,6 +33,8 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
             f"ONNX is for classifiers, taggers and embedders, and this is {spec.head.title}. {fix}."
         )
     own = own_rows(predictor, MAX_ROWS)
+    if own is None:
+        say(NO_ROWS)
     usual = predictor.task_class.default_max_length(spec)
     max_length = predictor.request.job.data.max_length or min(usual, spec.length_limit or usual)
     onnx.write(folder, spec, max_length)
