@@ -10,6 +10,7 @@ import re
 _START, _END = "{#- data.prompt_prefix -#}", "{#- end of data.prompt_prefix -#}{{- '' }}"
 # A content is a string, or a list of parts in which images stay in front of the prefix. The parts
 # are walked by index, because vLLM sends lists to any template that loops over a content.
+# llama.cpp has no `dict`, with which the turn keeps its other fields.
 _LINES = """
 {%- set prefixing = namespace(messages=[], parts=[], is_done=false) -%}
 {%- for turn in messages -%}
@@ -31,7 +32,12 @@ _LINES = """
             {%- set alone = {"type": "text", "text": prompt_prefix} -%}
             {%- set prefixed = prefixing.parts + ([] if prefixing.is_done else [alone]) -%}
         {%- endif -%}
-        {%- set prefixing.messages = prefixing.messages + [dict(turn, content=prefixed)] -%}
+        {%- if dict is defined -%}
+            {%- set changed = dict(turn, content=prefixed) -%}
+        {%- else -%}
+            {%- set changed = {"role": "user", "content": prefixed} -%}
+        {%- endif -%}
+        {%- set prefixing.messages = prefixing.messages + [changed] -%}
         {%- set prefixing.is_done = true -%}
     {%- endif -%}
 {%- endfor -%}

@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 
 from tunewell.errors import listed
-from tunewell.exporters.gguf import Unsupported, cannot_run, tokenizer_kinds
+from tunewell.exporters.gguf import Unsupported, cannot_run, chat_template, tokenizer_kinds
 from tunewell.exporters.gguf.tokenizer_kinds import SENTENCEPIECE
 
 NEVER_MERGED = -1e9
@@ -161,7 +161,7 @@ class Vocabulary:
         )
         self._add_stops_to(writer)
         if self._has_template:
-            writer.add_chat_template(self._chat_template())
+            writer.add_chat_template(chat_template.for_llama_cpp(tokenizer, self.opening))
         # Greedy and without a penalty, as tunewell answers unless it is asked to sample.
         writer.add_sampling_temp(0.0)
         writer.add_sampling_penalty_repeat(1.0)
@@ -184,35 +184,3 @@ class Vocabulary:
         for add, index in zip(setters, stop_ids, strict=False):
             add(index)
         writer.add_array("tokenizer.ggml.eos_token_ids", stop_ids)  # for Ollama
-
-    def _chat_template(self) -> str:
-        """Return the trained template, with the variables set that llama.cpp sets otherwise."""
-        source = self._tokenizer.get_chat_template()
-        # llama.cpp defines only BOS and EOS, and every file must have a BOS.
-        variables = {"bos_token": ""} | self._tokenizer.special_tokens_map
-        del variables["eos_token"]
-        if variables["bos_token"]:
-            del variables["bos_token"]
-        if self._thinks_only_on_request():  # llama-server requests it by default
-            variables["enable_thinking"] = False
-        lines = [
-            f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} -%}}"
-            for name, value in variables.items()
-            if name in source
-        ]
-        if lines or self.opening:
-            lines.append(f'{{{{- "{self.opening}" }}}}')
-        return "".join([*lines, source])
-
-    def _thinks_only_on_request(self) -> bool:
-        def prompt(**variables: bool) -> str:
-            return self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": "a"}],
-                add_generation_prompt=True,
-                tokenize=False,
-                **variables,
-            )
-
-        with suppress(Exception):  # a template is a program, and may raise anything
-            return prompt(enable_thinking=False) == prompt() != prompt(enable_thinking=True)
-        return False
