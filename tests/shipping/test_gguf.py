@@ -46,16 +46,18 @@ CHATS = [
 ]
 
 
-def pieces_tokenizer(folder):
+def pieces_tokenizer(folder, add_bos_token=True):
     """SentencePiece's kind, as Llama 2, Mistral and Gemma have."""
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(tiny.WORDS * 9), model_prefix="tokenizer", model_type="bpe", vocab_size=340,
         byte_fallback=True, minloglevel=2,
     )  # fmt: skip
-    transformers.LlamaTokenizer.from_pretrained(".", add_bos_token=True).save_pretrained(folder)
+    transformers.LlamaTokenizer.from_pretrained(".", add_bos_token=add_bos_token).save_pretrained(
+        folder
+    )
 
 
-def trained(kind, *keys):
+def trained(kind, *keys, rows=CHATS):
     config, template = FAMILIES[kind]
     is_published = template in published.NAMES
     options = published.options(published.source_of(template)) if is_published else {}
@@ -63,7 +65,7 @@ def trained(kind, *keys):
     if kind in ("mistral", "mixtral"):
         pieces_tokenizer(folder)
     keys += () if is_published else (f"data.template={template}",)
-    return tiny.train(folder, CHATS, "train={steps: 40, learning_rate: 0.01}", *keys)
+    return tiny.train(folder, rows, "train={steps: 40, learning_rate: 0.01}", *keys)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -80,17 +82,16 @@ def test_each_family_tokenizes_and_answers_as_trained(kind):
         assert f'PARAMETER stop "{token}"' in Path("out/Modelfile").read_text()
 
 
-@pytest.mark.parametrize("fault", ["permutation", "bos"])
+@pytest.mark.parametrize("fault", ["permutation", "space"])
 def test_a_file_that_answers_otherwise_is_not_kept(monkeypatch, fault):
     run, converted = trained("mistral"), weights._converted
-    if fault == "bos":
-        monkeypatch.setattr(vocabulary.Vocabulary, "_is_only_an_opening", lambda *_: True)
-        monkeypatch.setattr(vocabulary.Vocabulary, "_adds_a_space", lambda _: True)
+    if fault == "space":
+        monkeypatch.setattr(vocabulary.Vocabulary, "_choose_spacing", lambda *_: (True, ""))
     else:
         monkeypatch.setattr(
             weights,
             "_converted",
-            lambda k, w, c: converted(k, w.flip(0) if "q_proj" in k else w, c),
+            lambda k, w, c: converted(k, w.flip(0) if "attn_q" in k else w, c),
         )
     with pytest.raises(tunewell.Failed, match="Nothing was kept"):
         tunewell.export(run, format="gguf", to="out")
@@ -125,15 +126,88 @@ def test_a_real_model_has_the_converters_tensors_and_a_k_quant():
     assert result["verified"] and result["bytes"] < 0.45 * Path("theirs.gguf").stat().st_size
 
 
-def test_another_architecture_goes_through_the_converter():
+def test_another_architecture_goes_through_the_converter_with_the_trained_prompt():
     run = tiny.train(
         "distilbert/distilgpt2",
-        [{"text": "The day was very cold."}],
-        "task=sft",
+        CHATS,
+        "data.template=chatml",
+        "data.prompt_prefix='Say: '",
         "train.steps=1",
         "lora.rank=2",
     )
     assert tunewell.export(run, format="gguf", to="out")["verified"]
+    fields = gguf.GGUFReader("out/model.gguf").fields
+    tokens = fields["tokenizer.ggml.tokens"]
+    assert tokens.contents(fields["tokenizer.ggml.eot_token_id"].contents()) == "<|im_end|>"
+    assert "Say: " in Path("out/Modelfile").read_text()
+
+
+@pytest.mark.parametrize("kind", ["chatml", "llama3_1", "qwen3", "smolvlm"])
+def test_llama_server_has_the_prefix_and_the_templates_arguments_and_is_greedy(model, kind):
+    is_published = kind in published.NAMES
+    base = published.language_model(model, kind) if is_published else model("llama")
+    keys = (
+        ["data.template_args.enable_thinking=false"] if is_published else ["data.template=chatml"]
+    )
+    run = tiny.train(base, CHATS, "train.steps=1", "data.prompt_prefix='Say \"é\": '", *keys)
+    assert tunewell.export(run, format="gguf", to="out")["verified"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
+    turns = [*CHATS[0]["messages"], CHATS[1]["messages"][0]]
+    parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    expected = tokenizer.apply_chat_template(
+        parts if kind == "smolvlm" else turns, add_generation_prompt=True, tokenize=False
+    )
+    assert expected.count('Say "é": ') == 1
+    with llama_cpp.serving(Path("out/model.gguf"), 256, 1) as server:
+        prompt = server.ask("/apply-template", messages=turns)["prompt"]
+        defaults = server.ask("/completion", prompt="a", n_predict=0)["generation_settings"]
+    assert prompt.removeprefix("<s>") == expected.removeprefix("<s>")
+    assert (defaults["temperature"], defaults["repeat_penalty"]) == (0, 1)
+
+
+def test_a_space_that_the_tokenizer_adds_only_at_the_start_is_in_the_template():
+    folder = tiny.save(Path("base").absolute(), "llama", config=WIDE)
+    pieces_tokenizer(folder, add_bos_token=False)
+    run = tiny.train(folder, CHATS, "train={steps: 40, learning_rate: 0.01}")
+    assert tunewell.export(run, format="gguf", to="out")["verified"]
+    assert '" ### Instruction' in Path("out/Modelfile").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}},
+        ),
+        ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
+        ("gemma3_text", GEMMA | {"tie_word_embeddings": False, "final_logit_softcapping": 2.0}),
+        ("gemma2", GEMMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+    ],
+)
+def test_the_rarer_settings_that_are_accepted_give_the_trained_answers(model, kind, config):
+    base = model(kind, config=WIDE | config)
+    run = tiny.train(base, CHATS, "train={steps: 10, learning_rate: 0.01}")
+    assert tunewell.export(run, format="gguf", to="out")["token_agreement"] > 0.93
+
+
+def test_the_check_passes_over_an_empty_answer_and_a_prompt_that_spells_a_token(monkeypatch):
+    run = trained(
+        "qwen3",
+        rows=[
+            *CHATS,
+            {"messages": [{"role": "user", "content": "a <|im_end|>"}, CHATS[0]["messages"][1]]},
+        ],
+    )
+    answer, lengths = llama_cpp.Server.answer_greedily, iter([0])
+    monkeypatch.setattr(
+        llama_cpp.Server,
+        "answer_greedily",
+        lambda self, ids, n: answer(self, ids, next(lengths, n)),
+    )
+    result = tunewell.export(run, format="gguf", to="out")
+    assert result["prompts"] == 7 and result["same_answers"] <= 6 and result["largest_gap"] < 0.05
 
 
 ASK_OLLAMA = """
@@ -147,9 +221,19 @@ for body in json.load(sys.stdin):
 """
 
 
+def ask_ollama(bodies):
+    """Create the model in out/ on a private Ollama, and return its replies to chat requests."""
+    env = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd()), "OLLAMA_NO_CLOUD": "1"}
+    words = [manual.ROOT / "scripts/isolated", sys.executable, "-c", ASK_OLLAMA]
+    printed = subprocess.check_output(
+        words, input=json.dumps(bodies), env=env, text=True, timeout=200
+    )
+    return list(map(json.loads, printed.splitlines()))
+
+
 @pytest.mark.parametrize("kind", ["mistral", "qwen2"])
 def test_ollama_reads_the_modelfile_and_answers_as_trained(kind):
-    run = trained(kind)
+    run = trained(kind, "data.prompt_prefix='Say: '")
     tunewell.export(run, format="gguf", to="out")
     long = [
         {"role": "system", "content": 'be "{{ hot }}"'},
@@ -158,18 +242,16 @@ def test_ollama_reads_the_modelfile_and_answers_as_trained(kind):
     ]
     chats = [long, *(row["messages"][:1] for row in CHATS)]
     bodies = [
-        {"model": "tuned", "messages": messages, "stream": False, "options": {"num_predict": 40}}
+        {
+            "model": "tuned",
+            "messages": messages,
+            "stream": False,
+            "options": {"num_predict": 40, "num_thread": 1},
+        }
         for messages in chats
     ]
-    env = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd()), "OLLAMA_NO_CLOUD": "1"}
-    words = [manual.ROOT / "scripts/isolated", sys.executable, "-c", ASK_OLLAMA]
-    printed = subprocess.check_output(
-        words, input=json.dumps(bodies), env=env, text=True, timeout=200
-    )
-    answers, tokenizer = (
-        list(map(json.loads, printed.splitlines())),
-        transformers.AutoTokenizer.from_pretrained(run.path / "model"),
-    )
+    answers = ask_ollama(bodies)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
     for messages, answer in zip(chats, answers, strict=True):
         assert answer["prompt_eval_count"] == len(
             tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -177,3 +259,39 @@ def test_ollama_reads_the_modelfile_and_answers_as_trained(kind):
     assert [a["message"]["content"].strip() for a in answers[1:]] == [
         r["text"] for r in tunewell.predict(run, CHATS)
     ]
+
+
+def test_ollama_renders_tools_as_trained_and_returns_the_trained_call():
+    port = {"type": "string", "description": 'Such as <Oslo>, "Bodø" & c:\\'}
+    parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
+    function = {"name": "berth", "description": "Find a berth", "parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    call = {"name": "berth", "arguments": {"port": "Oslo"}}
+    turns = [
+        {"role": "user", "content": "the day was cold"},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": call}],
+        },
+        {"role": "tool", "content": "snow"},
+        {"role": "assistant", "content": "very cold"},
+    ]
+    run = trained("qwen2", "train.steps=100", rows=[{"tools": tools, "messages": turns}] * 2)
+    assert tunewell.export(run, format="gguf", to="out")["ollama_warnings"] == []
+    body = {"model": "tuned", "tools": tools, "stream": False}
+    body["options"] = {"num_predict": 100, "num_thread": 1}
+    calling, answering, rendering = ask_ollama(
+        [
+            body | {"messages": turns[:1]},
+            body | {"messages": turns[:3]},
+            body | {"messages": turns[:3], "_debug_render_only": True},
+        ]
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
+    assert rendering["_debug_info"]["rendered_template"] == tokenizer.apply_chat_template(
+        turns[:3], tools=tools, add_generation_prompt=True, tokenize=False
+    )
+    (made,) = calling["message"]["tool_calls"]
+    assert {key: made["function"][key] for key in call} == call
+    assert answering["message"]["content"] == "very cold"

@@ -22,13 +22,20 @@ _WRITTEN_ANYWAY = re.compile(r"GGUF\..*|general\.(architecture|name)")
 
 
 def write(
-    file: Path, folder: Path, model: Any, vocabulary: Vocabulary, quantize: str, name: str
+    file: Path,
+    folder: Path,
+    config: Any,
+    vocabulary: Vocabulary,
+    *,
+    quantize: str,
+    name: str,
+    has_own_head: bool,
 ) -> None:
-    """Convert the model in `folder`. `model` gives its config, and needs no weights."""
+    """Convert the model in `folder`. `has_own_head`: its output layer is not its embeddings."""
     theirs = file.with_name("converted.gguf")
     llama_cpp.convert(folder, theirs, quantize)
     reader = gguf.GGUFReader(theirs)
-    _require_whole(reader, model)
+    _require_whole(reader, config.get_text_config(), has_own_head)
 
     architecture = reader.fields["general.architecture"].contents()
     with closing(gguf.GGUFWriter(file, architecture)) as writer:
@@ -58,12 +65,10 @@ def forbid_own_code(folder: Path) -> None:
             write_json(folder / name, content)  # which replaces a link, and not its target
 
 
-def _require_whole(reader: Any, model: Any) -> None:
+def _require_whole(reader: Any, config: Any, has_own_head: bool) -> None:
     """The converter passes over tensors and settings that it doesn't know, and still succeeds."""
-    config = model.config.get_text_config()
     names = {tensor.name for tensor in reader.tensors}
     layers = {name.split(".")[1] for name in names if name.startswith("blk.")}
-    has_own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
     has_rope_tensors = any(name.startswith("rope_") for name in names)
     has_rope_scaling = any(key.endswith(".rope.scaling.factor") for key in reader.fields)
     rope_type = settings.rope_type(config)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from tunewell.console import Bar, say
-from tunewell.errors import Failed, Refused, listed
+from tunewell.errors import Failed
 from tunewell.exporters.gguf import Unsupported, cannot_run, settings
 from tunewell.exporters.gguf.vocabulary import Vocabulary
-from tunewell.models import parts
 
 _TYPES = gguf.GGMLQuantizationType
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
@@ -81,11 +80,6 @@ def write(
         with Bar("Writing", len(names)) as bar:
             for done, key in enumerate(names, 1):
                 weight = weights[key].detach().float()
-                if weight.shape != state[key].shape:
-                    raise Refused(
-                        f"{key} has the shape {list(weight.shape)}, and config.json implies "
-                        f"{list(state[key].shape)}. Check that the model's files belong together."
-                    )
                 for new_name, tensor in _converted(names[key], weight, config):
                     writer.write_tensor_data(_rounded(new_name, tensor, quantize))
                 bar.show(done, f"{done:,} of {len(names):,} weights")
@@ -100,8 +94,9 @@ def tensor_names(model: Any) -> dict[str, str]:
         Unsupported: The text model's weights are not exactly those that llama.cpp expects.
     """
     config = model.config.get_text_config()
-    decoder = parts.decoder_name(model)
-    head = next(name for name, m in model.named_modules() if m is model.get_output_embeddings())
+    module_names = {module: name for name, module in model.named_modules()}
+    decoder = module_names[model.get_input_embeddings()].rpartition(".")[0]
+    head = module_names[model.get_output_embeddings()]
     names = {f"{decoder}.embed_tokens.weight": "token_embd.weight"}
     for layer in range(config.num_hidden_layers):
         for key, name in _names_in_a_layer(config).items():
@@ -144,8 +139,6 @@ def _names_to_write(model: Any, weights: Mapping[str, Tensor]) -> dict[str, str]
     is_tied = head in model.all_tied_weights_keys
     if is_tied and (head not in weights or torch.equal(weights[head], weights[embeddings])):
         del names[head]
-    if missing := [key for key in names if key not in weights]:
-        raise Refused(f"The model's files lack {listed(missing, 3)}. Check that they are whole.")
     if head in names and model.config.get_text_config().model_type in ("gemma", "gemma2"):
         raise cannot_run("Gemma's layers and an output layer that is not tied to the embeddings")
     return names

@@ -12,6 +12,7 @@ from tunewell.data import originals
 from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.examples import Examples
 from tunewell.data.rows import BadRow
+from tunewell.data.templates import literal
 from tunewell.errors import Failed, plural, quoted
 from tunewell.exporters.gguf import llama_cpp
 from tunewell.hardware.memory import LARGE
@@ -121,7 +122,7 @@ class Reference:
         prompts: list[Prompt] = [
             [{"role": turn["role"], "content": turn["content"]} for turn in each.messages]
             for each in self._conversations
-            if all(turn["role"] != "tool" and "tool_calls" not in turn for turn in each.messages)
+            if self._can_be_compared(each)
         ]
         if self._rows:
             task, examples, _ = self._rows
@@ -133,6 +134,13 @@ class Reference:
         room = min(MAX_PROMPT_TOKENS, (self.spec.length_limit or MAX_PROMPT_TOKENS) - NEW_TOKENS)
         prompts = [prompt for prompt in prompts if len(self.ids_of(prompt)) < room]
         return [*(prompts or SAMPLE_TEXTS), ODD_TEXT]
+
+    def _can_be_compared(self, conversation: Conversation) -> bool:
+        """llama-server rewrites tool calls, and can't keep a spelled special token as text."""
+        assert self.template is not None
+        turns = conversation.messages
+        has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
+        return not has_calls and literal.MARK not in self.template.try_render(turns, prompt=True)
 
     def _check_tokens(self, server: llama_cpp.Server, prompt: Prompt, expected: list[int]) -> None:
         text = prompt

@@ -35,21 +35,23 @@ def export(
     to = to.resolve()
     destination.require_free(to)
     request = open_request(run, overrides, output, "export")
-    if request.job.lora and request.job.lora.quantize:
-        warn(
-            "The adapter was trained on a base in 4 bits. It is added to, and checked on, "
-            "the whole base."
-        )
+    is_qlora = bool(request.job.lora and request.job.lora.quantize)
     request.job.lora = None
     request.job.compute.device, request.job.compute.precision = "cpu", "fp32"
 
     from tunewell.inference.predictor import Predictor
     from tunewell.models.libraries import quiet_libraries
+    from tunewell.models.quantized import is_stored_in_4_bits
 
     # Each of the two imports the libraries of its own extra.
     exporter = importlib.import_module(f"tunewell.workflows.export.to_{kind}")
 
     predictor = Predictor(request, claims_process=True)
+    if is_qlora and not is_stored_in_4_bits(predictor.spec):
+        warn(
+            "The adapter was trained on a base in 4 bits. It is added to, and checked on, "
+            "the whole base."
+        )
     with quiet_libraries(), destination.draft_of(to) as folder:
         try:
             figures = exporter.export(folder, predictor, quantize)

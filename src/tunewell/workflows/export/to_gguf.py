@@ -86,7 +86,8 @@ def _write(file: Path, reference: Reference, vocabulary: Vocabulary, quantize: s
         model = merged.meta_model()
     else:
         model = spec.meta_model
-        tensors = Stored(spec.source.weights(), model)
+        tensors = stored = Stored(spec.source.weights(), model, spec.source.name)
+        stored.require_complete()
     weights.write(file, model, tensors, vocabulary, quantize, reference.name)
 
 
@@ -109,10 +110,19 @@ def _convert(
     say(f"llama.cpp's converter writes it, because of {unsupported}.")
     with tempfile.TemporaryDirectory(dir=file.parent) as name:
         folder = Path(name)
-        _write_plain_checkpoint(folder, spec)
+        breaks_a_tie = _write_plain_checkpoint(folder, spec)
+        is_tied = bool(spec.meta_model.all_tied_weights_keys)
         if not spec.trust_remote_code:
             converted.forbid_own_code(folder)
-        converted.write(file, folder, spec.meta_model, vocabulary, quantize, reference.name)
+        converted.write(
+            file,
+            folder,
+            spec.config,
+            vocabulary,
+            quantize=quantize,
+            name=reference.name,
+            has_own_head=breaks_a_tie or not is_tied,
+        )
 
 
 def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: Vocabulary) -> str | None:
@@ -128,11 +138,23 @@ def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: Vocabulary) -> str
     return None if vocabulary.is_safe_to_convert() else vocabulary.unknown
 
 
-def _write_plain_checkpoint(folder: Path, spec: ModelSpec) -> None:
-    """Give the converter the model with any adapter merged and any quantized weights restored."""
+def _write_plain_checkpoint(folder: Path, spec: ModelSpec) -> bool:
+    """Give the converter the model with any adapter merged and any quantized weights restored.
+
+    Returns whether weights differ that the base model's config ties.
+    """
     if spec.source.base:
         merged = Merged(spec.source, spec.trust_remote_code)
         merged_model.write(folder, merged, torch.float32, lambda: False)
-    else:
+        return bool(merged.broken_ties()) or len(merged.ties) < len(
+            spec.meta_model.all_tied_weights_keys
+        )
+    stored = Stored(spec.source.weights(), spec.meta_model, spec.source.name)
+    stored.require_complete()
+    breaks_a_tie = bool(stored.broken_ties())
+    if stored.files.is_as_stored and not breaks_a_tie:
         for file in spec.source.weights().iterdir():
             (folder / file.name).symlink_to(file.resolve())
+    else:
+        merged_model.write_dequantized(folder, spec)
+    return breaks_a_tie
