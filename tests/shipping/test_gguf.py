@@ -129,7 +129,7 @@ def test_a_real_model_has_the_converters_tensors_and_a_k_quant():
 def test_another_architecture_goes_through_the_converter_with_the_trained_prompt():
     run = tiny.train(
         "distilbert/distilgpt2",
-        CHATS,
+        CHATS[:1],
         "data.template=chatml",
         "data.prompt_prefix='Say: '",
         "train.steps=1",
@@ -160,7 +160,9 @@ def test_llama_server_has_the_prefix_and_the_templates_arguments_and_is_greedy(m
     assert expected.count('Say "é": ') == 1
     with llama_cpp.serving(Path("out/model.gguf"), 256, 1) as server:
         prompt = server.ask("/apply-template", messages=turns)["prompt"]
-        defaults = server.ask("/completion", prompt="a", n_predict=0)["generation_settings"]
+        defaults = json.loads(server.request("GET", "/props")[1])["default_generation_settings"][
+            "params"
+        ]
     assert prompt.removeprefix("<s>") == expected.removeprefix("<s>")
     assert (defaults["temperature"], defaults["repeat_penalty"]) == (0, 1)
 
@@ -182,6 +184,8 @@ def test_a_space_that_the_tokenizer_adds_only_at_the_start_is_in_the_template():
             {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}},
         ),
         ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
+        ("gemma2", {"query_pre_attn_scalar": 2}),
+        ("gemma3_text", {"query_pre_attn_scalar": 2}),
         ("gemma3_text", GEMMA | {"tie_word_embeddings": False, "final_logit_softcapping": 2.0}),
         ("gemma2", GEMMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
     ],

@@ -35,16 +35,20 @@ def write(
     theirs = file.with_name("converted.gguf")
     llama_cpp.convert(folder, theirs, quantize)
     reader = gguf.GGUFReader(theirs)
-    _require_whole(reader, config.get_text_config(), has_own_head)
+    config = config.get_text_config()
+    _require_whole(reader, config, has_own_head)
 
     architecture = reader.fields["general.architecture"].contents()
+    values = {key: field.contents() for key, field in reader.fields.items()}
+    if config.model_type in settings.ARCHITECTURES:
+        values[f"{architecture}.context_length"] = settings.context_length(config)
     with closing(gguf.GGUFWriter(file, architecture)) as writer:
         writer.add_name(name)
         for key, field in reader.fields.items():
             is_replaced = key.startswith("tokenizer.") and not vocabulary.unknown
             if not (is_replaced or _PROMPTING.fullmatch(key) or _WRITTEN_ANYWAY.fullmatch(key)):
                 item_type = field.types[-1] if len(field.types) > 1 else None
-                writer.add_key_value(key, field.contents(), field.types[0], item_type)
+                writer.add_key_value(key, values[key], field.types[0], item_type)
         if not vocabulary.unknown:
             vocabulary.add_tokens_to(writer, len(reader.fields["tokenizer.ggml.tokens"].data))
         vocabulary.add_prompting_to(writer)

@@ -36,7 +36,8 @@ _WRITTEN = {
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "rope_parameters",
     "sliding_window", "layer_types", "tie_word_embeddings", "num_local_experts",
-    "num_experts_per_tok", "moe_intermediate_size",
+    "num_experts_per_tok", "moe_intermediate_size", "attention_bias", "mlp_bias",
+    "query_pre_attn_scalar",
 }  # fmt: skip
 # Keys that matter only in training or loading, or that transformers has turned into those above.
 _WITHOUT_EFFECT = {
@@ -47,7 +48,7 @@ _WITHOUT_EFFECT = {
     "rope_theta", "rope_scaling", "num_experts",
     # Published configs have these, and transformers' models of the types above never read them.
     "is_llama_config", "rope_interleaved", "use_mrope", "sliding_window_size", "use_qk_norm",
-    "query_pre_attn_scalar", "qkv_bias", "shared_expert_intermediate_size", "max_sequence_length",
+    "qkv_bias", "shared_expert_intermediate_size", "max_sequence_length",
     "transformers.js_config", "task_specific_params", "perceiver_config", "pixel_shuffle_factor",
     "qk_layer_norms", "use_resampler",
     # Earlier versions of transformers wrote these into every nested config.
@@ -111,7 +112,12 @@ def unusual_switch(config: Any) -> str | None:
     for key, value in config.to_dict().items():
         default = getattr(type(config), key, value)
         is_switch = isinstance(value, bool | str) and default is not None
-        if is_switch and value != default and key not in _WRITTEN and not _has_no_effect(key):
+        if (
+            is_switch
+            and value != default
+            and key != "tie_word_embeddings"
+            and not _has_no_effect(key)
+        ):
             return f"{key}={value}"
     return None
 
@@ -127,6 +133,27 @@ def head_size(config: Any) -> int:
     )
 
 
+def query_scale(config: Any) -> float:
+    """Return the factor on a Gemma's queries under which llama.cpp scales attention as trained.
+
+    llama.cpp doesn't read `query_pre_attn_scalar`. It assumes the size of a head, except in the 27B
+    models, which it recognises by their depth.
+    """
+    if config.model_type not in LATER_GEMMAS:
+        return 1.0
+    is_27b = config.num_hidden_layers == (46 if config.model_type == "gemma2" else 62)
+    assumed = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
+    return math.sqrt(assumed / config.query_pre_attn_scalar)
+
+
+def context_length(config: Any) -> int:
+    """llama.cpp ignores a sliding window except in Gemma, so it agrees only that far."""
+    window = getattr(config, "sliding_window", None)
+    if window and config.model_type not in LATER_GEMMAS:
+        return int(min(window, config.max_position_embeddings))
+    return int(config.max_position_embeddings)
+
+
 def _has_no_effect(key: str) -> bool:
     is_common = key in PreTrainedConfig().to_dict() or key in GenerationConfig().to_dict()
     return is_common or key in _WITHOUT_EFFECT or bool(_BOOKKEEPING.fullmatch(key))
@@ -135,27 +162,20 @@ def _has_no_effect(key: str) -> bool:
 def _assumed_values(config: Any, *, is_multimodal: bool) -> dict[str, tuple[Any, ...]]:
     """Return the keys that the file doesn't store, each with the values that llama.cpp computes."""
     kind = config.model_type
-    may_have_biases = (True, *_OFF) if kind == "llama" else _OFF
     assumed: dict[str, tuple[Any, ...]] = {
         "hidden_act": _GELU if kind.startswith("gemma") else _SILU,
-        "attention_bias": may_have_biases,
-        "mlp_bias": may_have_biases,
         "partial_rotary_factor": (1.0, None),
         "is_causal": (True,),
         "use_bidirectional_attention": _OFF,
     }
-    size_by_width = config.hidden_size // config.num_attention_heads
     if kind == "qwen2":
-        assumed["head_dim"] = (size_by_width,)
+        assumed["head_dim"] = (config.hidden_size // config.num_attention_heads,)
     if kind == "qwen3_moe":
         assumed |= {"norm_topk_prob": (True,), "decoder_sparse_step": (1,)}
         assumed["mlp_only_layers"] = ([], None)
     if kind.startswith("gemma"):
         assumed["hidden_activation"] = (*_GELU, None)
     if kind in LATER_GEMMAS:
-        # llama.cpp recognises the 27B models, which scale attention otherwise, by their depth.
-        is_27b = config.num_hidden_layers == (46 if kind == "gemma2" else 62)
-        assumed["query_pre_attn_scalar"] = (size_by_width if is_27b else head_size(config),)
         for key in ("attn_logit_softcapping", "final_logit_softcapping"):
             cap = getattr(config, key)
             if kind == "gemma2":  # whose logits llama.cpp always caps
@@ -222,10 +242,8 @@ def add_to(writer: Any, config: Any) -> None:
     """Write the settings of a text model that has passed `require_support`."""
     size = head_size(config)
     rope = _rope(config)
-    window = getattr(config, "sliding_window", None)
-    length = config.max_position_embeddings
     if config.model_type in LATER_GEMMAS:
-        writer.add_sliding_window(window)
+        writer.add_sliding_window(config.sliding_window)
         writer.add_sliding_window_pattern(_window_period(config))
         sliding_rope = config.rope_parameters.get("sliding_attention", rope)
         writer.add_rope_freq_base_swa(sliding_rope["rope_theta"])
@@ -233,9 +251,7 @@ def add_to(writer: Any, config: Any) -> None:
             writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
         if config.final_logit_softcapping:
             writer.add_final_logit_softcapping(config.final_logit_softcapping)
-    elif window:  # llama.cpp ignores it for these architectures, so it agrees only that far
-        length = min(length, window)
-    writer.add_context_length(length)
+    writer.add_context_length(context_length(config))
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)

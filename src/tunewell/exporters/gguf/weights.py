@@ -156,6 +156,9 @@ def _converted(name: str, weight: Tensor, config: Any) -> Iterator[tuple[str, Te
         weight = halves.transpose(1, 2).flatten(0, 2)
     if config.model_type.startswith("gemma") and name.endswith("norm.weight"):
         weight = weight + 1  # Gemma stores the scale's distance from 1
+    last_on_queries = ".attn_q_norm." if config.model_type == "gemma3_text" else ".attn_q."
+    if last_on_queries in name:
+        weight = weight * settings.query_scale(config)
     yield name, weight
 
 

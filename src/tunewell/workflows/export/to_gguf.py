@@ -127,7 +127,10 @@ def _convert(
 
 def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: Vocabulary) -> str | None:
     """Name a part of the model that only llama-server's answers can show to be in the file."""
-    if spec.config.get_text_config().model_type in settings.ARCHITECTURES:
+    config = spec.config.get_text_config()
+    if config.model_type in settings.ARCHITECTURES:
+        if settings.query_scale(config) != 1:
+            return "query_pre_attn_scalar"
         try:
             settings.require_support(spec.meta_model)
             weights.tensor_names(spec.meta_model)
