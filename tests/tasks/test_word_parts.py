@@ -87,6 +87,16 @@ def test_parts_of_words_are_learned_scored_and_predicted(wordpiece):
     assert [spans_in(each["entities"]) for each in results] == [spans_in(expected)]
 
 
+def test_a_rare_cut_is_widened_to_its_word(wordpiece, capsys):
+    whole = {"text": "swim freestyle", "spans": [[5, 14, "stroke"]]}
+    ready = tiny.prepared(wordpiece, [whole | {"spans": [[9, 14, "stroke"]]}, *[whole] * 30])
+    assert not ready.task.targets.splits_words
+    assert "within a word in only 1 place" in capsys.readouterr().err
+    slip, other, *_ = tiny.examples(ready)
+    assert ready.task._classes(slip).tolist() == ready.task._classes(other).tolist()
+    assert ready.task._classes(slip).tolist() == [-100, 0, 1, -100, -100]
+
+
 def test_a_token_across_a_boundary_goes_to_the_longer_entity(wordpiece):
     ready = tiny.prepared(wordpiece, [workout("5x", "100m")])
     shown = ready.task.describe(tiny.examples(ready)[0])["supervised"]

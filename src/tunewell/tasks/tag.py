@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from tunewell.console import warn
 from tunewell.data import columns, label_cells, originals, spans
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
@@ -64,7 +65,7 @@ class _Parsed:
 class Tag(Task):
     """A word's tag is learned at its first token. A long text gives several examples.
 
-    If any entity in the training rows begins or ends within a word, every token learns a tag.
+    If entities in the training rows often begin or end within a word, every token learns a tag.
     """
 
     head = TAGGER
@@ -231,7 +232,17 @@ class Tag(Task):
         return examples
 
     def inspect(self, train: Examples) -> None:
-        self.targets.splits_words = bool(train.cache.fields["is_cut"].any())
+        fields = train.cache.fields
+        cuts = int(np.count_nonzero(fields["is_cut"]))
+        if cuts and word_parts.are_common(fields, self.targets.names, self._scheme):
+            self.targets.splits_words = True
+        elif cuts:
+            warn(
+                f"Entities begin or end within a word in only {plural(cuts, 'place')}, so the "
+                "model learns whole words, each with the tag of its first entity. To learn parts "
+                f"of words, it needs them in {word_parts.MIN_SHARE_OF_CUTS:.0%} of a label's "
+                "entities."
+            )
 
     @cached_property
     def _scheme(self) -> Scheme:
@@ -245,9 +256,9 @@ class Tag(Task):
         """[tokens]: the class to learn at each, or -100."""
         hashes = example.fields["tag"].tolist()
         classes = np.array([self._class_by_hash.get(each, -100) for each in hashes])
-        if not self.targets.splits_words:
-            classes[example.fields["word"] < 0] = -100
-        return classes
+        if self.targets.splits_words:
+            return classes
+        return word_parts.widened(classes, example, self.targets.class_by_tag.get(OUTSIDE))
 
     def _true_cuts(self, example: Example) -> Cuts:
         places = np.flatnonzero(example.fields["is_cut"]).tolist()
@@ -387,7 +398,8 @@ class Tag(Task):
 
     def describe(self, example: Example) -> dict[str, Any]:
         text, classes = self.decode(example.tokens), self._classes(example)
-        places = np.flatnonzero((example.fields["word"] >= 0) | (example.fields["is_cut"] > 0))
+        is_cut = (example.fields["is_cut"] > 0) & self.targets.splits_words
+        places = np.flatnonzero((example.fields["word"] >= 0) | is_cut)
         edges = [*places, len(example) - len(self._suffix_ids)]
         # A token that goes on with a word decodes rightly only after the tokens before it.
         lengths = [len(self.decode(example.tokens[:edge])) for edge in edges]

@@ -5,11 +5,12 @@ ends, and the cuts divide a word into its *parts*.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tunewell.data.encoding import text_hash
 from tunewell.data.examples import Example
 from tunewell.data.rows import Remark
 from tunewell.data.spans import Span
@@ -20,7 +21,10 @@ from tunewell.tasks.words import Words
 Cuts = dict[int, dict[int, str]]
 # A word is cut only where that is so many times as likely as not. A model that is unsure of a name
 # would otherwise give half of it.
-MIN_ODDS_OF_A_CUT = 4
+MIN_ODDS_OF_A_CUT = 10
+# Of some label's entities, for parts of words to be learned. Fewer cuts are mostly slips of the
+# mouse, and a model that may cut words loses some whole ones.
+MIN_SHARE_OF_CUTS = 0.05
 
 _NO_TOKEN = Remark(
     "an entity is left out, as it gives no token", "If it matters, choose another model"
@@ -38,7 +42,7 @@ _WITHIN_TOKEN = Remark(
     "Check that its offsets count from 0, or choose a model with smaller tokens",
 )
 _WITHIN_WORD = Remark(
-    "an entity begins or ends within a word, so the model learns to tag parts of words",
+    "an entity begins or ends within a word",
     "If that is a slip, correct its offsets, which count from 0 and end after the last character",
 )
 
@@ -119,6 +123,37 @@ class FurtherTokens(NamedTuple):
         first, last = np.searchsorted(self.starts, [start, end])
         last = min(last, np.searchsorted(self.tokens, token_limit))
         return FurtherTokens(*(values[first:last] for values in self))
+
+
+def are_common(fields: Mapping[str, np.ndarray], names: list[str], scheme: Scheme) -> bool:
+    """Whether enough of some label's entities begin or end within a word to learn that.
+
+    `fields` are those of all training tokens, and `names` those of the classes.
+    """
+    # The tag before a cut is on the nearest token that has one, as a character may have several.
+    tags = fields["tag"][fields["tag"] != 0]
+    cuts = np.flatnonzero(fields["is_cut"][fields["tag"] != 0])
+    beside_cuts = np.concatenate([tags[cuts - 1], tags[cuts]])
+    for label in {scheme.parts(name)[1] for name in names} - {""}:
+        opening, going_on = (np.uint64(text_hash(f"{prefix}-{label}")) for prefix in "BI")
+        count = np.isin(beside_cuts, [opening, going_on]).sum()
+        if count and count >= MIN_SHARE_OF_CUTS * (tags == opening).sum():
+            return True
+    return False
+
+
+def widened(classes: np.ndarray, example: Example, outside: int | None) -> np.ndarray:
+    """Keeps the classes of the words' first tokens, and widens entities to whole words.
+
+    `classes` has one for each token, and `outside` is that of words in no entity.
+    """
+    is_first = example.fields["word"] >= 0
+    result = np.where(is_first, classes, -100)
+    for place in np.flatnonzero(example.fields["is_cut"]):
+        first = np.flatnonzero(is_first[:place])[-1]
+        if result[first] == outside:
+            result[first] = classes[place]
+    return result
 
 
 def with_predicted_cuts(
