@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tunewell.errors import first_line
 from tunewell.files import read_json, write_json
 from tunewell.job import code, text
 from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, MASKED_LM, TAGGER
@@ -125,10 +126,13 @@ class Mlflow(Tracker):
         with_rows = bool(self.job.track.rows)
         summary = self.folder.read_summary().to_dict()
         evaluation = self.folder.read_evaluation().to_dict()
-        report = page.render_to_share(self.folder, run_state, with_rows=with_rows)
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "job.yaml").write_text(text.dump(self.settings()), encoding="utf-8")
-            Path(scratch, "report.html").write_text(report, encoding="utf-8")
+            try:
+                report = page.render_to_share(self.folder, run_state, with_rows=with_rows)
+                Path(scratch, "report.html").write_text(report, encoding="utf-8")
+            except Exception as error:  # which must not keep the model from being sent
+                self.say(f"Warning: the report for MLflow was not written: {first_line(error)}.")
             if summary:
                 write_json(Path(scratch, "summary.json"), public.summary(summary))
             if evaluation and with_rows:

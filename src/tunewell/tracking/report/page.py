@@ -211,7 +211,9 @@ def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[Any]]:
 def _format_value(value: Any, limit: int = MAX_CHARACTERS) -> str:
     if value is None:
         return ""
-    if (isinstance(value, float) and abs(value) >= 1000) or (type(value) is int and value >= 10**6):
+    if (isinstance(value, float) and 1000 <= abs(value) < 1e15) or (
+        type(value) is int and value >= 10**6
+    ):
         words = f"{value:,.0f}"
     elif isinstance(value, float):
         words = f"{value:.4g}"
