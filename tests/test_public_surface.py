@@ -96,7 +96,7 @@ KEYS = {
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision",
-    "eval.": "every metric patience threshold calibrate samples turns beams",
+    "eval.": "every metric patience repeats threshold calibrate samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "

@@ -229,17 +229,19 @@ def write(name, rows):
 
 
 def train(model, rows, *overrides, **keys):
-    """In fp32 on the CPU, with no holdout unless an override sets one or names `data.eval`."""
+    """In fp32 on the CPU, with no holdout unless an override sets one or names `data.eval`.
+
+    Rows to evaluate are scored even if they repeat training rows, as made-up ones often do.
+    """
     source = rows if isinstance(rows, str) else write("train.jsonl", rows)
-    fixed = ("compute.device=cpu", "compute.precision=fp32", "data.holdout=0")
+    fixed = ("compute.device=cpu", "compute.precision=fp32", "data.holdout=0", "eval.repeats=keep")
     return tunewell.train(f"model={model}", f"data.train={source}", *fixed, *overrides, **keys)
 
 
 def prepared(model, rows, *overrides, **keys):
     source = rows if isinstance(rows, str) else write("train.jsonl", rows)
-    job = loading.load(
-        None, {"model": model, "data": {"train": source, "holdout": 0}}, *overrides, keys
-    )
+    fixed = {"model": model, "data": {"train": source, "holdout": 0}, "eval": {"repeats": "keep"}}
+    job = loading.load(None, fixed, *overrides, keys)
     with quiet_libraries():
         return prepare(open_inputs(job))
 

@@ -99,7 +99,9 @@ def with_rare_label(count):
 
 def test_the_default_holdout_grows_to_have_every_label(model):
     data = [{"text": f"day {n}", "label": f"kind {n % 8}"} for n in range(48)]
-    assert sorted(tiny.prepared(model("bert"), data, "data.holdout=null").splits["eval"].labels) == list(range(8))
+    assert sorted(
+        tiny.prepared(model("bert"), data, "data.holdout=null").splits["eval"].labels
+    ) == list(range(8))
 
 
 def test_a_resumed_run_keeps_its_holdout_whether_or_not_rows_were_exchanged(model):

@@ -313,6 +313,9 @@ class Eval(Section):
     FILE.py:NAME. Absent: the task's first. The lower loss breaks a tie."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
+    repeats: Literal["leave_out", "keep"] | None = None
+    """Whether rows to evaluate are scored although the model, or a run that it comes from, trained
+    on their input. The verdict says how many there are. Absent: leave_out."""
     threshold: Threshold | None = None
     """The confidence from which a label is given, or auto to choose it on the evaluation rows.
     Absent: auto with several labels a row; with one, the model never abstains."""
