@@ -86,15 +86,19 @@ def _data(job: Job, facts: dict[str, Any]) -> list[str]:
         paths, rows = _paths(job, split), row_counts.get(split)
         if paths:
             names = ", ".join(Path(p).name if _is_local(p) else p for p in paths[:3])
+            if len(paths) > 3:
+                names += f" and {len(paths) - 3:,} more"
         elif rows:
             names = "the training data, held out"
         else:
             continue
         sources[split] = f"{plural(rows, 'row')} of {names}" if rows else names
     tables = [_table("split", "source", sources)]
-    label_counts = list(facts.get("label_counts", {}).items())[:MAX_LABELS]
+    label_counts = list(facts.get("label_counts", {}).items())
     if label_counts:
-        tables.append(_table("label", "training rows", dict(label_counts)))
+        tables.append(_table("label", "training rows", dict(label_counts[:MAX_LABELS])))
+    if len(label_counts) > MAX_LABELS:
+        tables.append(f"`config.json` has {plural(len(label_counts) - MAX_LABELS, 'more label')}.")
     return tables
 
 

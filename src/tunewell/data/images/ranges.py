@@ -6,14 +6,16 @@ label. So each sample type gets one range, from all training images, which is sa
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 FILE = "pixel_ranges.json"  # in a model's folder
-Ranges = Mapping[str, Sequence[float]]  # the values of black and white, by sample type
+Ranges = Mapping[Any, Sequence[float]]  # the values of black and white, by sample type
 BIT_DEPTHS = (8, 10, 12, 14, 16)
-NO_DATA = 1e30  # floats beyond it mark missing pixels, as in maps
+# Maps mark missing pixels with one of these values, or with a float beyond the limit.
+NO_DATA = (-9999, -32768, -99999)
+NO_DATA_LIMIT = 1e30
 FEW_LEVELS = 16  # of the 256
 
 
@@ -38,8 +40,8 @@ def sample_type(values: np.ndarray) -> str:
 
 def extent_of(values: np.ndarray) -> Extent | None:
     """Ignores NaN, infinities and markers of missing pixels. Returns None if nothing is left."""
-    if values.dtype.kind == "f":
-        values = values[np.abs(values) < NO_DATA]
+    if values.dtype.kind != "u":
+        values = values[(np.abs(values) < NO_DATA_LIMIT) & ~np.isin(values, NO_DATA)]
     return Extent(float(values.min()), float(values.max())) if values.size else None
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import TiffImagePlugin as tiff
 
-# Pillow can unpack NumPy's usual 64-bit floats, but its table of TIFF layouts lacks them.
+# Pillow can unpack these, such as NumPy's 64-bit floats, but its table of TIFF layouts lacks them.
+tiff.OPEN_INFO.setdefault((tiff.MM, 1, (1,), 1, (32,), ()), ("I", "I;32BS"))
 tiff.OPEN_INFO.setdefault((tiff.II, 1, (3,), 1, (64,), ()), ("F", "F;64F"))
 tiff.OPEN_INFO.setdefault((tiff.MM, 1, (3,), 1, (64,), ()), ("F", "F;64BF"))
 

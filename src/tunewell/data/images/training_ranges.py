@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tunewell.data.images.ranges import Extent, Ranges
 ROWS_AT_ONCE = 1024
 
 
-def find(train: Cache, given: Ranges, inherited: Ranges) -> dict[str, list[float]]:
+def find(train: Cache, given: Ranges, inherited: Ranges) -> dict[Any, list[float]]:
     """Returns the `given` ranges, with one more for each other sample type among the images.
 
     A range that is `inherited` from the model's earlier training is kept if it suits them.
