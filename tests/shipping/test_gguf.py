@@ -265,7 +265,8 @@ def test_ollama_reads_the_modelfile_and_answers_as_trained(kind):
     ]
 
 
-def test_ollama_renders_tools_as_trained_and_returns_the_trained_call():
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_ollama_renders_tools_as_trained_and_returns_the_trained_call(kind):
     port = {"type": "string", "description": 'Such as <Oslo>, "Bodø" & c:\\'}
     parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
     function = {"name": "berth", "description": "Find a berth", "parameters": parameters}
@@ -281,8 +282,10 @@ def test_ollama_renders_tools_as_trained_and_returns_the_trained_call():
         {"role": "tool", "content": "snow"},
         {"role": "assistant", "content": "very cold"},
     ]
-    run = trained("qwen2", "train.steps=100", rows=[{"tools": tools, "messages": turns}] * 2)
-    assert tunewell.export(run, format="gguf", to="out")["ollama_warnings"] == []
+    run = trained(kind, "train.steps=100", rows=[{"tools": tools, "messages": turns}] * 2)
+    warnings = tunewell.export(run, format="gguf", to="out")["ollama_warnings"]
+    # The tiny tokenizer has GPT-2's rules, which Ollama ignores in a Qwen 3.
+    assert ["Qwen's rules" in warning for warning in warnings] == [True] * (kind == "qwen3")
     body = {"model": "tuned", "tools": tools, "stream": False}
     body["options"] = {"num_predict": 100, "num_thread": 1}
     calling, answering, rendering = ask_ollama(

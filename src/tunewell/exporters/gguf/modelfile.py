@@ -37,6 +37,8 @@ _FUNCTION = """{{ define "function" }}{"name": {{ template "json" .Name }}
   , "properties": {{ if .Properties }}{{ template "json" .Properties }}{{ else }}{}{{ end }}
   {{- with .Required }}, "required": {{ template "json" . }}{{ end }}}
 {{- end }}{{ end }}}{{ end }}"""
+# This is never printed. Ollama reads the tags from it, and then parts reasoning from the answer.
+_THINKING = "{{ range .Messages }}{{ if false }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
 _PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
@@ -48,6 +50,7 @@ def write(
     bos: str = "",
     opening: str = "",
     tools: Sequence[Any] = (),
+    splits_as_trained: bool = True,
 ) -> list[str]:
     """Write the Modelfile. Warn of each way in which its prompts differ, and return the warnings.
 
@@ -58,6 +61,7 @@ def write(
         bos: What Ollama puts before every prompt by itself.
         opening: What the template must print first.
         tools: Some of the tools that the model was trained with.
+        splits_as_trained: Whether Ollama follows the tokenizer's rules for splitting words.
     """
     source = "{{ .Prompt }}"
     warnings = []
@@ -67,6 +71,11 @@ def write(
             f"{text} llama-server has the trained template." for text in _gaps(turns, tools)
         ]
         source = _in_go(turns, bos, opening) if turns.between else ""
+    if not splits_as_trained:
+        warnings.append(
+            "Ollama splits words by Qwen's rules in every Qwen 3, and this tokenizer has others, "
+            "so some prompts get other tokens there. llama-server has the trained rules."
+        )
     for warning in warnings:
         warn(warning)
     if not source:
@@ -133,6 +142,8 @@ def _in_go(turns: Turns, bos: str, opening: str) -> str:
         return f"{_before(role, table)}{{{{ {action} }}}}"
 
     lines = [_TRIM] if turns.trimmed else []
+    if turns.thinks:
+        lines.append(_THINKING)
     lines += [
         '{{ $last := "start" }}',
         "{{ if .System }}" + content("system", ".System") + "{{ end }}",

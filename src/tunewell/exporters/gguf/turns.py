@@ -15,7 +15,7 @@ from typing import Any
 from tunewell.data.conversations import Conversation
 from tunewell.data.messages import Message
 from tunewell.data.rows import BadRow
-from tunewell.data.templates.render import Template, call_of
+from tunewell.data.templates.render import MARKED_REPLY, QUESTION, THOUGHT, Template, call_of
 
 Table = dict[tuple[str, str], str]  # the text between two parts, by their names
 
@@ -53,6 +53,7 @@ class Turns:
         between: The table. It is empty if not even a single question fits into one.
         trimmed: The roles whose content loses the white space around it.
         wraps_functions: Whether a tool is defined as {"type": "function", "function": ...}.
+        thinks: Whether a reply may begin with reasoning between <think> and </think>.
         differences: The kinds of prompts for which the table is not exact.
     """
 
@@ -64,6 +65,8 @@ class Turns:
         with_tool = self._prompt("function user")
         self.wraps_functions = json.dumps(_TOOL) in with_tool
         self.knows_tools = with_tool not in ("", self._prompt("user"))
+        reasoned = template.try_render([QUESTION, MARKED_REPLY | {"reasoning": THOUGHT}])
+        self.thinks = "</think>" in reasoned
         if not self._learn(["user"]):
             return
         self._learn_or_note(_SYSTEM, "a system prompt")

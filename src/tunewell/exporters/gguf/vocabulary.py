@@ -51,7 +51,7 @@ class Vocabulary:
         # ChatML's BOS may be the token that opens every turn, and is then the template's.
         opens_turns = has_template and prompt_ids.count(prompt_ids[0]) > 1
         self.adds_bos = prompt_ids[0] == tokenizer.bos_token_id and not opens_turns
-        if not has_template and prompt_ids[self.adds_bos :] != self._ids_of("a"):
+        if not has_template and len(prompt_ids) - self.adds_bos != len(self._ids_of("a")):
             raise cannot_run("a tokenizer that puts other tokens than BOS before a text")
 
         self._pre_tokenizer: str | None = None
@@ -72,6 +72,10 @@ class Vocabulary:
 
     def _ids_of(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def is_followed_by_ollama(self, model_type: str) -> bool:
+        """Ollama runs Qwen 3 in an engine of its own, which ignores the file's splitting rules."""
+        return model_type not in ("qwen3", "qwen3_moe") or self._pre_tokenizer == "qwen2"
 
     def is_safe_to_convert(self) -> bool:
         """Whether the converter writes all of this tokenizer, if it accepts it at all.

@@ -61,6 +61,9 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
         bos=spec.tokenizer.bos_token if vocabulary.adds_bos else "",
         opening=vocabulary.opening,
         tools=reference.tools(),
+        splits_as_trained=vocabulary.is_followed_by_ollama(
+            spec.config.get_text_config().model_type
+        ),
     )
     return figures | {"ollama_warnings": warnings}
 
