@@ -139,12 +139,19 @@ class Tag(Task):
                 "stands for. Choose a model that has a tokenizer.json."
             )
         words.add_leading_space(spec.tokenizer)
+        # Where a word's first token is a lone space, word lists are tagged at that token, and texts
+        # at the next. The config keeps what a model has learned, so that it reads both alike.
+        if _spaces_open_words(spec) is None and {"tags", "spans"} & set(roles):
+            spec.config.spaces_open_words = "tags" in roles
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {500: 20, 2000: 8, 50_000: 3}, 2)
 
     def cache_key(self) -> dict[str, Any]:
-        return super().cache_key() | {"distill": self.job.distill is not None}
+        return super().cache_key() | {
+            "distill": self.job.distill is not None,
+            "spaces_open_words": _spaces_open_words(self.spec),
+        }
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         rows, faults = parse_rows(chunk, self.roles, lambda cells: self._parse(cells, chunk))
@@ -192,9 +199,12 @@ class Tag(Task):
         texts = [row.text for row in rows.values()]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
         tokenized = zip(rows.values(), encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        learned = _spaces_open_words(self.spec)
         return [
-            words.in_list(row.words, ids, at) if row.words else words.in_text(row.text, ids, at)
-            for row, ids, at in tokenized
+            words.in_list(row.words, ids, offsets, learned is not False)
+            if row.words
+            else words.in_text(row.text, ids, offsets, learned is True)
+            for row, ids, offsets in tokenized
         ]
 
     def _examples(self, position: int, row: _Parsed, found: words.Words) -> list[EncodedRow]:
@@ -427,6 +437,11 @@ class Tag(Task):
             nearest = (np.searchsorted(starts, own_starts, side="right") - 1).clip(min=0)
             results.append(logits[nearest])
         return results
+
+
+def _spaces_open_words(spec: ModelSpec) -> bool | None:
+    """Whether the model tags a word at a lone space before it. None if its config doesn't say."""
+    return getattr(spec.config, "spaces_open_words", None)
 
 
 def _parse_input(cells: Cells) -> _Parsed:

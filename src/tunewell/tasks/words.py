@@ -37,24 +37,32 @@ def add_leading_space(tokenizer: Any) -> None:
         tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
 
 
-def in_list(words: list[str], ids: list[int], offsets: list[tuple[int, int]]) -> Words:
-    """The tokens are those of the words with a space between each two."""
+def in_list(
+    words: list[str], ids: list[int], offsets: list[tuple[int, int]], spaces_open_words: bool = True
+) -> Words:
+    """The tokens are those of the words with a space between each two.
+
+    With `spaces_open_words`, a token of a lone space is the first token of the word after it, as
+    with transformers' `is_split_into_words`.
+    """
     lengths = np.array(list(map(len, words)))
     ends = np.cumsum(lengths + 1) - 1
     starts = ends - lengths
     token_ends = np.array([end for _, end in offsets], np.int64)
-    # A token of a lone space opens the word after it, as with `is_split_into_words`.
     owners = np.searchsorted(ends, token_ends).clip(max=len(words) - 1)
-    owned, firsts = np.unique(owners, return_index=True)
+    candidates = np.flatnonzero((token_ends > starts[owners]) | spaces_open_words)
+    owned, firsts = np.unique(owners[candidates], return_index=True)
     first_tokens = np.full(len(words), -1)
-    first_tokens[owned] = firsts
+    first_tokens[owned] = candidates[firsts]
     return Words(np.array(ids, np.int32), starts, ends, first_tokens)
 
 
-def in_text(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
+def in_text(
+    text: str, ids: list[int], offsets: list[tuple[int, int]], spaces_open_words: bool = False
+) -> Words:
     """A word is a run of letters and digits, or any other sign. One token may join several."""
     boundaries = {match.start() for match in _WORD.finditer(text)}
-    pieces = _pieces(text, ids, offsets)
+    pieces = _pieces(text, ids, offsets, spaces_open_words)
     opens_word = np.isin(pieces.starts, list(boundaries))
     opens_word[1:] |= pieces.starts[1:] > pieces.ends[:-1]
     opens_word[:1] = True
@@ -68,7 +76,9 @@ def in_text(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
     )
 
 
-def _pieces(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
+def _pieces(
+    text: str, ids: list[int], offsets: list[tuple[int, int]], spaces_open_words: bool
+) -> Words:
     """Finds the characters of each token, without white space."""
     starts: list[int] = []
     ends: list[int] = []
@@ -82,7 +92,8 @@ def _pieces(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Words:
         if not ends or start >= ends[-1]:
             starts.append(start)
             ends.append(end)
-            first_tokens.append(token)
+            follows_space = token > 0 and text[slice(*offsets[token - 1])] in ("", " ")
+            first_tokens.append(token - 1 if follows_space and spaces_open_words else token)
         else:  # the character has more than one token
             ends[-1] = max(ends[-1], end)
     columns = np.array([starts, ends, first_tokens], np.int64)
