@@ -120,7 +120,10 @@ def test_the_sum_is_in_fp32_and_rounded_once(model, capsys):
     exact = tunewell.merge("adapter", "compute.precision=fp32", name="exact")
     assert (tiny.weights(exact)[name] == torch.tensor(1.001)).all()
     assert "Rounding" not in capsys.readouterr().err
-    rounded = tunewell.merge("adapter")
+    by_default = tunewell.merge("adapter", name="default")
+    assert by_default.summary["merge/precision"] == "fp32"
+    assert tiny.relative_error(tiny.weights(by_default), tiny.weights(exact)) == 0
+    rounded = tunewell.merge("adapter", "compute.precision=bf16")
     assert tiny.weights(rounded)[name].dtype == reloaded(rounded).dtype == torch.bfloat16
     assert (tiny.weights(rounded)[name] == 1).all()
     assert "Rounding to bf16 moves the weights by 100%" in capsys.readouterr().err

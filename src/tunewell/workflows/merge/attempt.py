@@ -14,7 +14,7 @@ from tunewell.errors import Failed, Refused, first_line
 from tunewell.exporters import merge_check, merged_model
 from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
-from tunewell.files import atomic_folder
+from tunewell.files import atomic_folder, remove_folder
 from tunewell.hardware import heap, machine
 from tunewell.hardware.matmul import DTYPES
 from tunewell.job import code
@@ -132,7 +132,8 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
                 "ones, so check the result with `tunewell eval`."
             )
         with atomic_folder(folder.model) as temporary:
-            result = _write_and_check(temporary, folder, merged, precision)
+            may_widen = request.source.precision == "auto"
+            result = _write_and_check(temporary, folder, merged, precision, may_widen)
             folder.save(_summary(request, merged, result))  # also of a merge that fails the check
             _require_agreement(result)
             _write_card(temporary, request, merged, result)
@@ -155,9 +156,21 @@ def _was_quantized(job: Job) -> bool:
     return bool(job.lora and job.lora.quantize)
 
 
-def _write_and_check(into: Path, folder: RunFolder, merged: Merged, precision: str) -> _Result:
+def _write_and_check(
+    into: Path, folder: RunFolder, merged: Merged, precision: str, may_widen: bool
+) -> _Result:
+    """With `may_widen`, a model whose update is lost in rounding is written again in fp32."""
     dtype = DTYPES[precision]
     rounding_error = merged_model.write(into, merged, dtype, folder.stop_request)
+    if may_widen and rounding_error > NOTICEABLE_ROUNDING:
+        say(
+            f"Rounding to {precision} would move the weights by {rounding_error:.0%} of the "
+            f"adapter's own update, so the model is written in fp32. compute.precision={precision} "
+            "gives the smaller one."
+        )
+        remove_folder(into)
+        into.mkdir()
+        return _write_and_check(into, folder, merged, "fp32", may_widen=False)
     peak_bytes = machine.peak_memory()
     whole = merge_check.fits(merged)
     if not whole:
