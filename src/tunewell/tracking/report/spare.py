@@ -25,7 +25,8 @@ def used_if_killed(folder: Path) -> Iterator[None]:
     spare = folder / SPARE
     spare.unlink(missing_ok=True)
     # `read` returns when the pipe closes, which the system does for a process that has died.
-    command = ["/bin/sh", "-c", 'read _; mv -f -- "$0" "$1"', spare, folder / "report.html"]
+    script = 'read _; mv -f -- "$0" "$1"'
+    command = ["/bin/sh", "-c", script, str(spare), str(folder / "report.html")]
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

@@ -145,7 +145,7 @@ def _answers(folder: RunFolder, split: str, samples: list[Row]) -> list[Row]:
     untuned_answers = {row["prompt"]: row["text"] for row in earlier}
     answers = []
     for sample in samples:
-        answer = {key: sample[key] for key in ("prompt", "expected") if key in sample}
+        answer: Row = {key: sample[key] for key in ("prompt", "expected") if key in sample}
         answer["before"] = untuned_answers.get(sample["prompt"])
         answer["after"] = sample["text"]
         answers.append(answer | {key: cell for key, cell in sample.items() if key != "text"})
