@@ -74,7 +74,11 @@ def test_the_memory_plan_counts_the_layers_that_were_left_whole(llama):
     ("keys", "message"),
     [
         ([], "stored in 4 bits.*lora={}"),
-        (["lora={}", "compute.engine=fsdp2"], "fsdp2 engine can't run .* stored in 4 bits"),
+        pytest.param(
+            ["lora={}", "compute.engine=fsdp2"],
+            "fsdp2 engine can't run .* stored in 4 bits",
+            marks=pytest.mark.integration,
+        ),
     ],
 )
 def test_a_job_that_is_not_qlora_is_refused_before_it_starts(llama, keys, message):

@@ -134,6 +134,17 @@ def test_a_missing_or_misshapen_weight_is_refused(model, kind, change, message):
     assert_refused(altered.rewritten(model(kind), "broken", change), message)
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("kind", "rows", "keys"),
+    [("distilbert", tiny.labelled, []), ("llama", tiny.exchanges, ["data.added_tokens=[<new>]"])],
+)
+def test_plan_accepts_an_adapter_with_its_own_labels_or_tokens(model, kind, rows, keys):
+    run = tiny.train(model(kind), rows(9), "lora={}", "train.steps=1", *keys)
+    plan = tunewell.plan(f"model={run.path}", "data.train=train.jsonl", "lora={}", measure=False)
+    assert plan["estimate"]["fits"]
+
+
 def test_a_head_and_a_whole_pooler_may_be_new_but_not_half_a_pooler(model):
     folder = altered.rewritten(model("bert"), "no-pooler", altered.without("pooler"))
     eager, lazily = (load(folder, each, heads.CLASSIFIER) for each in (False, True))

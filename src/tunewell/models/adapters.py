@@ -233,7 +233,8 @@ def merge(model: Any) -> Any:
         return model.merge_and_unload().requires_grad_(True)
 
 
-def _require_same_head(spec: ModelSpec) -> None:
+def require_same_head(spec: ModelSpec) -> None:
+    """Refuses an adapter that was trained for another kind of task than the job's."""
     saved = heads.task_type_of(read_json(spec.source.folder / "adapter_config.json"))
     if saved not in (None, spec.head.peft_task_type(spec.config)):
         raise Refused(
@@ -245,7 +246,7 @@ def _require_same_head(spec: ModelSpec) -> None:
 
 def attach(model: Any, spec: ModelSpec) -> Any:
     """Puts a saved adapter on its base model."""
-    _require_same_head(spec)
+    require_same_head(spec)
     if spec.rows and spec.rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(spec.rows, mean_resizing=False)
     with spec.refusing("loaded"):

@@ -276,6 +276,7 @@ def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
     missing = stored.missing()
     mismatched = stored.mismatched()
     if spec.source.base:  # an adapter brings its own head, which may have other labels
+        adapters.require_same_head(spec)
         missing |= {name for name, *_ in mismatched if name in head}
         mismatched = [mismatch for mismatch in mismatched if mismatch[0] not in head]
     new = completeness.new_weights(model, stored.name, stored.files, missing, mismatched, head)

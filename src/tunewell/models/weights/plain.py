@@ -126,7 +126,7 @@ class PlainTensors(Mapping[str, Tensor]):
         if scales.shape[-2:] == grid and weight.is_floating_point():
             weight = F.pad(weight.float(), (0, -columns % width, 0, -rows % height))
         parts = {"weight": weight, "weight_scale_inv": scales}
-        values: Tensor = Fp8Dequantize(None).convert(parts)["weight"]  # type: ignore
+        values: Tensor = Fp8Dequantize(None).convert(parts)["weight"]
         return values[..., :rows, :columns].contiguous()
 
     def _find_mxfp4_weights(self) -> None:
