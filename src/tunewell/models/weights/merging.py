@@ -139,8 +139,9 @@ class Merged(Mapping[str, Tensor]):
         # Weights that the adapter holds in full must be in memory, for PEFT to load into them.
         replaced = _with_tied(self.model, in_adapter.keys() & names)
         missing = lazy.bind(self.model, self._stored, lambda name: name in replaced)
-        missing -= replaced | completeness.fixed_tables(self.model)
-        return [name for name in names if name not in missing]
+        # Whatever else is missing has a fixed value, such as a position table or a bias of zero.
+        unused = {name for name in missing - replaced if "pooler" in name}
+        return [name for name in names if name not in unused]
 
     def _fit_config(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Resizes the config, since the adapter may bring more tokens and other labels."""
