@@ -186,7 +186,7 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
         patch.setattr(loading, "_from_pretrained", None)
         facts, shown = as_json("plan", *job, "--no-measure"), command("plan", *job, "--no-measure")
     assert not Path("runs").exists()
-    assert (facts["task"], facts["rows"]) == ("classify", {"train": 15, "eval": 3, "test": 0})
+    assert (facts["task"], facts["rows"]) == ("classify", {"train": 15, "eval": 0, "test": 0})
     assert facts["label_counts"] == {"Low": 1, "high": 5, "low": 5, "mid": 4}
     counted = ("skipped", "truncated", "duplicates", "conflicts", "overlap")
     assert [facts[key] for key in counted] == [1, 1, 2, 1, {"eval": 3}]
@@ -195,7 +195,7 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
         "low",
     )
     assert "label: ⟦low⟧" in shown.stdout
-    assert len(facts["warnings"]) == 8
+    assert len(facts["warnings"]) == 7
     assert command("train", *job, "train.steps=1").stderr.startswith(shown.stderr)
 
 

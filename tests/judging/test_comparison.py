@@ -57,4 +57,5 @@ def test_runs_without_common_rows_need_data(model):
     with pytest.raises(tunewell.Refused, match=r"different rows\. Name a file"):
         tunewell.compare(first, second)
     assert "compared row by row" in tunewell.report(first, second).read_text()
-    assert tunewell.compare(first, second, "train.jsonl")["rows"] == 30
+    result = tunewell.compare(first, second, "train.jsonl")
+    assert (result["rows"], result["trained_on"]) == (6, 24)

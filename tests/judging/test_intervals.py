@@ -77,3 +77,29 @@ def test_a_paired_interval_is_scipys_and_far_narrower_than_either_scores():
 def test_an_interval_ends_where_its_metric_does():
     low, high = intervals.of_score(RowScores.of("mean", values=np.array([1.0] * 13 + [0.4, 0.3])))
     assert 0.7 < low < 0.9 and high == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_interval_leaves_its_metrics_range(seed):
+    random = np.random.default_rng(seed)
+    skewed, ones = random.random(4) ** 6, np.ones(4)
+    classes = random.integers(3, size=(2, 4))
+    cases = [
+        ("loss", RowScores.of("mean", values=5 * skewed), 0, np.inf),
+        ("mse", RowScores.of("mean", values=skewed), 0, np.inf),
+        ("perplexity", RowScores.of("perplexity", values=5 * skewed, weights=ones), 1, np.inf),
+        ("rouge_l", RowScores.of("mean", values=1 - skewed), 0, 1),
+        ("micro_f1", RowScores.of("mean", values=3 * skewed, weights=3 * ones), 0, 1),
+        ("loss", RowScores.of("mean", values=skewed - 1), -1, 0),  # GRPO's
+        ("macro_f1", RowScores.of("macro_f1", true=classes[0], predicted=classes[1]), 0, 1),
+        ("pearson", RowScores.of("pearson", true=skewed, predicted=random.random(4)), -1, 1),
+    ]
+    for metric, rows, lowest, highest in cases:
+        low, high = intervals.of_score(rows, metric)
+        assert lowest <= low <= rows.score() <= high <= highest, metric
+
+
+def test_a_metric_without_a_bound_is_not_given_one():
+    values = np.array([0.01, 0.02, 0.03, 0.99])
+    assert intervals.of_score(RowScores.of("mean", values=values), "margin")[0] < 0
+    assert intervals.of_score(RowScores.of("mean", values=1 - values), "loss")[1] > 1

@@ -52,11 +52,6 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
         "left_to_the_teacher": len(train) - len(known),
         "duplicates": len(texts) - len(distinct),
         "conflicts": conflicts,
-        "overlap": {
-            split: int(np.isin(examples.column("texts"), distinct).sum())
-            for split, examples in splits.items()
-            if split != "train"
-        },
     }
 
 
@@ -172,12 +167,6 @@ def about_shares(sources: list[dict[str, Any]]) -> list[str]:
 def warnings(facts: dict[str, Any], kind: str) -> list[str]:
     """`kind` is that of the labels."""
     messages = []
-    for split, count in facts["overlap"].items():
-        if count:
-            messages.append(
-                f"The training data repeats {_rows(count)} of the {split} data, "
-                "which flatters its score."
-            )
     for split, names in facts["absent_labels"].items():
         messages += about_absent_labels([n for n in names if facts["label_counts"][n]], split)
     if facts["duplicates"] > facts["rows"]["train"] / 100:

@@ -13,16 +13,19 @@ from tunewell.console import warn
 from tunewell.data import labels, survey, targets
 from tunewell.data.cache import Cache
 from tunewell.data.examples import Example, Examples
+from tunewell.data.identities import Identities, among
 from tunewell.data.sources import Rows
-from tunewell.errors import Refused
+from tunewell.errors import Refused, plural
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
-from tunewell.judging import mistakes, verdict
+from tunewell.judging import mistakes, outcomes, verdict
 from tunewell.models import generation_config, loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
+from tunewell.prepare.examples import lineage_of
 from tunewell.prepare.inputs import OpenSource
+from tunewell.prepare.repeats import about_unknown
 from tunewell.prepare.tokenizing import (
     Skipped,
     read_corpus,
@@ -43,13 +46,22 @@ class Scored:
     examples: Examples
     evaluation: Evaluation
     skipped: int
+    was_trained_on: np.ndarray  # a flag for each example
+    knows_training_rows: bool  # False for a model that no run made, or if a run's are unknown
 
     def result(self, details: bool) -> dict[str, Any]:
         task, evaluation = self.task, self.evaluation
-        result: dict[str, Any] = evaluation.scores | {
-            "rows": len(self.examples),
-            "skipped": self.skipped,
-        }
+        result: dict[str, Any] = evaluation.scores | {"rows": len(self.examples)}
+        answered = task.answered(evaluation)
+        if answered is not None:
+            result["rows"] = verdict.scored_rows(task, self.examples, evaluation)
+            result["answered"] = answered
+            losses = evaluation.row_scores.get("loss") or self.examples
+            if len(losses) != result["rows"]:
+                result["loss_rows"] = len(losses)
+        result["skipped"] = self.skipped
+        if self.knows_training_rows or self.was_trained_on.any():
+            result["trained_on"] = int(self.was_trained_on.sum())
         if not details:
             return result
         assert task.metric is not None
@@ -57,6 +69,9 @@ class Scored:
         if interval:
             result |= {"metric": task.metric.name, "interval": list(interval)}
         return result | mistakes.details(task, self.examples, evaluation)
+
+    def outcomes(self) -> outcomes.Outcomes:
+        return outcomes.record(self.task, self.examples, self.evaluation, self.was_trained_on)
 
     def mistakes(self) -> list[dict[str, Any]]:
         if self.evaluation.cases is None:
@@ -97,6 +112,17 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             survey.absent_labels(examples, meanings), "evaluated"
         )
         warnings += reading_warnings(task, OpenSource(rows, roles), cache.tallies[0])
+        lineage = lineage_of([predictor.spec.source])
+        was_trained_on = np.zeros(len(examples), bool)
+        if len(lineage.trained):
+            was_trained_on = among(Identities(cache).of(examples), lineage.trained)
+        if was_trained_on.any():
+            warnings.append(
+                f"The model has trained on the input of {was_trained_on.sum():,} of these "
+                f"{plural(len(examples), 'row')}, so these are not held-out scores."
+            )
+        if lineage.unknown:
+            warnings.append(about_unknown(lineage.unknown))
         for warning in warnings:
             warn(warning)
 
@@ -109,7 +135,8 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             config = generation_config.for_inference(task.spec, task.job)
             engine.network.core.generation_config = config
         evaluation = runner.evaluate(engine, task, examples)
-    return Scored(task, examples, evaluation, len(skipped))
+    knows_training_rows = bool(len(lineage.trained)) and not lineage.unknown
+    return Scored(task, examples, evaluation, len(skipped), was_trained_on, knows_training_rows)
 
 
 def _targets(task: Task, cache: Cache) -> targets.Targets:

@@ -1,5 +1,6 @@
 """Whether one model beats another on the same rows, and where the two differ."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tunewell.judging.verdict import figure
 from tunewell.runs.folder import RunFolder
 
 LISTED = 20
+FEWEST_ROWS = 2  # that neither model has seen, for a comparison on those alone
 _GIVE_DATA = "Name a file on which to score both, as in `tunewell compare A B test.csv`."
 
 
@@ -27,6 +29,14 @@ def of_runs(first: RunFolder, second: RunFolder, metric: str | None = None) -> d
             kept[1][split]["keys"]
         ):
             result = compare(kept[0][split], kept[1][split], names, metric, f"{split} row")
+            for folder, splits in zip((first, second), kept, strict=True):
+                repeats = (folder.read_setup().data or {}).get("overlap", {}).get(split)
+                if repeats and "trained_on" not in splits[split]:
+                    result["winner"] = None
+                    result["conclusion"][2] = (
+                        f"No winner is named, since {folder.path.name} trained on "
+                        f"{plural(repeats, f'{split} row')} and did not record which. {_GIVE_DATA}"
+                    )
             return result | {"keys": differing_keys(first, second)}
     raise Refused(f"{names[0]} and {names[1]} were scored on different rows. {_GIVE_DATA}")
 
@@ -39,17 +49,25 @@ def compare(
         outcomes.row_scores(each, metric) for each in (first, second)
     )
     _, in_a, in_b = np.intersect1d(keys_a, keys_b, return_indices=True)
+    is_repeat = outcomes.trained_on(first, rows_a.positions[in_a])
+    is_repeat |= outcomes.trained_on(second, rows_b.positions[in_b])
+    repeats = int(is_repeat.sum())
+    is_held_out = not repeats or len(in_a) - repeats >= FEWEST_ROWS
+    if is_held_out:
+        in_a, in_b = in_a[~is_repeat], in_b[~is_repeat]
     rows_a, rows_b = rows_a.take(in_a), rows_b.take(in_b)
-    interval = intervals.of_difference(rows_a, rows_b) if len(in_a) else None
+    interval = intervals.of_difference(rows_a, rows_b, metric) if len(in_a) else None
     if interval is None:
         raise Refused(f"{names[0]} and {names[1]} share too few rows to be compared. {_GIVE_DATA}")
     scores = rows_a.score(), rows_b.score()
     difference, winner = scores[1] - scores[0], None
-    if not interval[0] <= 0 <= interval[1]:
+    if is_held_out and not interval[0] <= 0 <= interval[1]:
         winner = names[(difference > 0) == second["scores"][metric]["higher_is_better"]]
 
     rows = plural(len(in_a), noun)
-    if len(in_a) < max(len(keys_a), len(keys_b)):
+    if repeats and is_held_out:
+        rows += f", without the {repeats:,} that one of the two has trained on"
+    elif len(in_a) < max(len(keys_a), len(keys_b)):
         rows = f"the {rows} that both were scored on"
     lines = [
         f"{metric} is {figure(scores[0])} for {names[0]} and {figure(scores[1])} for "
@@ -60,6 +78,11 @@ def compare(
         if winner
         else "That is within the noise: these rows show neither to be better.",
     ]
+    if not is_held_out:
+        lines[-1] = (
+            f"No winner is named, since one of the two has trained on {repeats:,} of these rows. "
+            "Name a file of rows that neither has seen."
+        )
     weights = [each.columns.get("weights") for each in (rows_a, rows_b)]
     if metric in ("loss", "perplexity") and not np.array_equal(*weights):  # type: ignore[arg-type]
         lines.append(
@@ -73,11 +96,12 @@ def compare(
         "interval": list(interval),
         "winner": winner,
         "rows": len(in_a),
+        "trained_on": repeats,
         "conclusion": lines,
         "classes": _changed_classes(first, second)
         if len(in_a) == len(keys_a) == len(keys_b)
         else [],
-        **_changed_rows(first, second),
+        **_changed_rows(first, second, without_repeats=is_held_out),
     }
 
 
@@ -106,10 +130,14 @@ def _changed_classes(first: Outcomes, second: Outcomes) -> list[dict[str, Any]]:
     return sorted(classes, key=lambda row: -abs(row["b"] - row["a"]))
 
 
-def _changed_rows(first: Outcomes, second: Outcomes) -> dict[str, Any]:
+def _changed_rows(first: Outcomes, second: Outcomes, *, without_repeats: bool) -> dict[str, Any]:
     """Where no row is ever quite right, as with numbers, any change in the error counts."""
     earlier, later = outcomes.cases_by_key(first), outcomes.cases_by_key(second)
     pairs = [(earlier[key], case) for key, case in later.items() if key in earlier]
+    if without_repeats:
+        is_repeat = outcomes.trained_on(first, np.array([a["position"] for a, _ in pairs]))
+        is_repeat |= outcomes.trained_on(second, np.array([b["position"] for _, b in pairs]))
+        pairs = list(compress(pairs, ~is_repeat))
     if any(not case["badness"] for pair in pairs for case in pair):
         pairs = [(a, b) for a, b in pairs if bool(a["badness"]) != bool(b["badness"])]
     pairs.sort(key=lambda pair: -abs(pair[1]["badness"] - pair[0]["badness"]))

@@ -12,26 +12,57 @@ Z = 1.959964
 RESAMPLES = 1000
 MIN_RESAMPLES = 200
 VALUES_TO_RESAMPLE = 10**8  # in all, so that a large evaluation takes a second or two
+RANGES: dict[str, Interval] = {  # by formula
+    "share": (0, 1),
+    "macro_f1": (0, 1),
+    "pearson": (-1, 1),
+    "spearman": (-1, 1),
+    "chrf": (0, 100),
+    "bleu": (0, 100),
+    "perplexity": (1, math.inf),
+}
+ERRORS = ("loss", "mse", "mae")  # means that have no upper bound, however small they are
 
 
-def of_score(rows: RowScores) -> Interval | None:
-    """None where one row is all there is."""
+def of_score(rows: RowScores, metric: str = "") -> Interval | None:
+    """Returns an interval within the range of the `metric`, or None if there is only one row."""
     if rows.formula == "share":
         return _wilson(rows.score(), len(rows))
     interval = bootstrap(lambda chosen: rows.take(chosen).score(), len(rows), _resamples(rows))
-    if interval and _ends_at_one(rows):
-        return interval[0], min(1.0, interval[1])
-    return interval
+    return within(interval, _range(rows, metric))
 
 
-def _ends_at_one(rows: RowScores) -> bool:
-    """A mean does if its best rows score exactly 1, as under nDCG."""
-    if rows.formula == "mean":
-        return bool(rows.columns["values"].max() == 1)
-    return rows.formula.endswith(("f1", "pearson", "spearman"))
+def within(interval: Interval | None, bounds: Interval) -> Interval | None:
+    """Cuts an interval off at the bounds."""
+    if interval is None:
+        return None
+    low, high = np.clip(interval, *bounds).tolist()
+    return low, high
 
 
-def of_difference(first: RowScores, second: RowScores) -> Interval | None:
+def _range(rows: RowScores, metric: str) -> Interval:
+    """Returns the values that a score can take.
+
+    A mean's are told from its rows, since a reward or a task's own loss can have any sign or scale.
+    It gets the narrowest of the usual ranges that holds every row.
+    """
+    if rows.formula in RANGES:
+        return RANGES[rows.formula]
+    if metric == "margin":
+        return -math.inf, math.inf
+    values = rows.columns["values"]
+    weights = rows.columns.get("weights", np.ones(len(rows)))
+    means = values[weights > 0] / weights[weights > 0]
+    lowest = means.min(initial=0)
+    highest = means.max(initial=0)
+    if lowest < 0 < highest:
+        return (-1, 1) if max(-lowest, highest) <= 1 else (-math.inf, math.inf)
+    if lowest < 0:  # such as a loss that is minus a reward
+        return (-1 if lowest >= -1 else -math.inf), 0
+    return 0, (1 if highest <= 1 and metric not in ERRORS else math.inf)
+
+
+def of_difference(first: RowScores, second: RowScores, metric: str = "") -> Interval | None:
     """For the second's score minus the first's. Both have the same rows, in one order."""
     if first.formula == second.formula == "share":
         return _paired_shares(first.columns["values"] > 0, second.columns["values"] > 0)
@@ -39,7 +70,10 @@ def of_difference(first: RowScores, second: RowScores) -> Interval | None:
     def difference(chosen: np.ndarray) -> float:
         return second.take(chosen).score() - first.take(chosen).score()
 
-    return bootstrap(difference, len(first), _resamples(first))
+    first_low, first_high = _range(first, metric)
+    second_low, second_high = _range(second, metric)
+    widest = max(first_high, second_high) - min(first_low, second_low)
+    return within(bootstrap(difference, len(first), _resamples(first)), (-widest, widest))
 
 
 def bootstrap(score: Callable[[np.ndarray], float], rows: int, resamples: int) -> Interval | None:

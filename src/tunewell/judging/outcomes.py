@@ -18,7 +18,10 @@ Outcomes = dict[str, Any]
 MAX_CHARACTERS = 300  # of a text that is kept
 
 
-def record(task: Task, examples: Examples, evaluation: Evaluation) -> Outcomes:
+def record(
+    task: Task, examples: Examples, evaluation: Evaluation, was_trained_on: np.ndarray
+) -> Outcomes:
+    """Returns the results by row. `was_trained_on` has a flag for each of the examples."""
     assert task.metric is not None
     keys = _numbered(_content_keys(examples))
     scores = {
@@ -46,10 +49,16 @@ def record(task: Task, examples: Examples, evaluation: Evaluation) -> Outcomes:
     return {
         "metric": task.metric.name,
         "keys": keys,
+        "trained_on": np.flatnonzero(was_trained_on).tolist(),  # by position
         "scores": scores,
         "cases": cases,
         "per_class": per_class,
     }
+
+
+def trained_on(outcomes: Outcomes, positions: np.ndarray) -> np.ndarray:
+    """Flags the positions whose rows the model has trained on."""
+    return np.isin(positions, outcomes.get("trained_on", []))
 
 
 def row_scores(outcomes: Outcomes, metric: str) -> tuple[RowScores, list[str]]:

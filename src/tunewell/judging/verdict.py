@@ -12,7 +12,7 @@ import numpy as np
 from tunewell.data.examples import Examples
 from tunewell.errors import Failed, plural
 from tunewell.judging import intervals
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import CoupledTask, Task
 from tunewell.tasks.choosing import Metric
 from tunewell.tasks.evaluation import Evaluation
 
@@ -44,6 +44,10 @@ class Verdict:
     untuned: float | None = None
     teacher: float | None = None
     has_new_head: bool = False
+    # A repeat is a row whose input was trained on, by this run or by one of its ancestors.
+    repeats_left_out: int | None = None
+    score_with_repeats: float | None = None
+    repeats_scored: int | None = None
     findings: list[str] = field(default_factory=list)
 
     def to_summary(self) -> dict[str, Any]:
@@ -67,6 +71,15 @@ class Verdict:
         if not self.source:
             rows = plural(self.rows, "held-out row")
         lines = [f"{score} on {rows}{', which also chose the model' * (self.split == 'eval')}."]
+        if self.repeats_left_out:
+            lines[0] += f" That leaves out {_repeats(self.repeats_left_out)}."
+        if self.repeats_left_out and self.score_with_repeats is not None:
+            lines[0] += f" On all rows it gets {figure(self.score_with_repeats)}."
+        if self.repeats_scored:
+            lines[0] += (
+                f" That is no held-out score: the {self.split} data has "
+                f"{_repeats(self.repeats_scored)}."
+            )
         others = []
         if self.baseline is not None:
             others.append(f"{self.baseline_method} gets {figure(self.baseline)}.")
@@ -77,6 +90,10 @@ class Verdict:
         if self.teacher is not None:
             others.append(f"The teacher gets {figure(self.teacher)}.")
         return [*lines, " ".join(others)] if others else lines
+
+
+def _repeats(count: int) -> str:
+    return f"{plural(count, 'row')} whose input was also trained on"
 
 
 def figure(value: float) -> str:
@@ -100,7 +117,6 @@ def judge(
     """
     metric, examples = task.metric, splits[split]
     assert metric is not None
-    rows = evaluation.row_scores.get(metric.name)
     is_held_out = split == "eval" and task.job.data.eval is None
     trivial = None
     if splits["train"].has_label.any():
@@ -111,7 +127,7 @@ def judge(
         metric.name,
         metric.higher_is_better,
         split,
-        rows=len(examples) if rows is None or metric.name == "loss" else len(rows),
+        rows=scored_rows(task, examples, evaluation),
         source="" if is_held_out else ", ".join(each.title for each in examples.cache.sources),
         score=evaluation.scores[metric.name],
         interval=list(interval) if interval else None,
@@ -132,29 +148,47 @@ def judge(
     return verdict
 
 
+def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
+    """Returns how many rows, queries or answers the score by the task's metric comes from."""
+    metric = task.metric
+    assert metric is not None
+    rows = evaluation.row_scores.get(metric.name)
+    if metric.function:
+        return task.answered(evaluation) or len(examples)
+    if rows is None or (metric.name == "loss" and isinstance(task, CoupledTask)):
+        return len(examples)  # A contrastive loss has one value for a whole group of rows.
+    return len(rows)
+
+
 def interval_of(metric: Metric, evaluation: Evaluation) -> intervals.Interval | None:
     if metric.function:
         return _interval_of_users_metric(metric, evaluation)
     rows = evaluation.row_scores.get(metric.name)
-    return None if rows is None else intervals.of_score(rows)
+    return None if rows is None else intervals.of_score(rows, metric.name)
 
 
 def _interval_of_users_metric(metric: Metric, evaluation: Evaluation) -> intervals.Interval | None:
-    """None if the function is slow, as one that asks another model is."""
+    """Returns None if the function is slow, as one that asks another model is.
+
+    Its range is unknown, so the interval stays within the values that it was seen to take.
+    """
+    values = []
 
     def score(rows: np.ndarray) -> float:
         predictions = [evaluation.predictions[row] for row in rows]
         references = [evaluation.references[row] for row in rows]
         try:
-            return metric.compute(Evaluation({}, {}, predictions, references))
+            values.append(metric.compute(Evaluation({}, {}, predictions, references)))
         except Failed:  # a resample may lack a class that it needs
             return math.nan
+        return values[-1]
 
     rows, started = len(evaluation.predictions), time.perf_counter()
     score(np.arange(rows))
     if (time.perf_counter() - started) * intervals.MIN_RESAMPLES > SECONDS_FOR_A_USERS_METRIC:
         return None
-    return intervals.bootstrap(score, rows, intervals.MIN_RESAMPLES)
+    interval = intervals.bootstrap(score, rows, intervals.MIN_RESAMPLES)
+    return interval and intervals.within(interval, (np.nanmin(values), np.nanmax(values)))
 
 
 def _beside_others(verdict: Verdict, metric: Metric) -> str | None:

@@ -1,6 +1,7 @@
 """Tokenizes a job's sources and divides them into splits."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,24 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.console import warn
+from tunewell.console import muted, warn
 from tunewell.data import labels, survey
 from tunewell.data.cache import IMAGE_FACTS, Cache
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples, segments_of
+from tunewell.data.identities import Identities, distinct
 from tunewell.data.mixture import Mixture
 from tunewell.data.steps import StepPlan
 from tunewell.errors import Refused
 from tunewell.hardware.compute_plan import count_workers
 from tunewell.hardware.memory import Workload
-from tunewell.job import zero
+from tunewell.job import code, loading, zero
 from tunewell.job.schema import Job
 from tunewell.models import adapters, languages, quantized
 from tunewell.models import size as sizes
+from tunewell.models.source import ModelSource
 from tunewell.models.spec import ModelSpec
+from tunewell.prepare import lineage
 from tunewell.prepare.fingerprints import IMAGES, of_inputs, require_unchanged
-from tunewell.prepare.holding_out import RARE_LABELS, hold_out
-from tunewell.prepare.inputs import Inputs
+from tunewell.prepare.holding_out import RARE_LABELS
+from tunewell.prepare.inputs import Inputs, open_inputs
+from tunewell.prepare.lineage import Lineage
+from tunewell.prepare.repeats import DIVISION, Division, divide
 from tunewell.prepare.teacher import Teacher
 from tunewell.prepare.tokenizing import (
     Skipped,
@@ -34,6 +40,7 @@ from tunewell.prepare.tokenizing import (
     tokenize,
     usable_examples,
 )
+from tunewell.runs.folder import RunFolder
 from tunewell.tasks import building, classes
 from tunewell.tasks.base import CoupledTask, Task
 from tunewell.tasks.choosing import choose_metric
@@ -44,17 +51,35 @@ class Prepared:
     job: Job  # with every default filled in
     spec: ModelSpec
     task: Task
-    splits: dict[str, Examples]
+    division: Division
     skipped: Skipped
     fingerprints: dict[str, str]  # by job key, of each file whose change would change the result
     facts: dict[str, Any]
     teacher: Teacher | None = None
 
     @property
+    def splits(self) -> dict[str, Examples]:
+        """The examples to train on, and any to evaluate and to test, without the repeats."""
+        return self.division.splits
+
+    @property
     def scored_splits(self) -> list[str]:
+        return [split for split in self._splits_to_score if split in self.splits]
+
+    @property
+    def scored_with_repeats(self) -> dict[str, Examples]:
+        """All rows of each split that has lost some. The trained model is scored on them once."""
+        whole = self.division.with_repeats
+        return {split: whole[split] for split in self._splits_to_score if split in whole}
+
+    @property
+    def _splits_to_score(self) -> list[str]:
         """A sweep's trial leaves the test rows alone."""
-        wanted = ["eval"] if self.job.trial else ["eval", "test"]
-        return [split for split in wanted if split in self.splits]
+        return ["eval"] if self.job.trial else ["eval", "test"]
+
+    def all_rows(self, split: str) -> Examples | None:
+        """Returns a split with its repeats, or None if the job has no such split."""
+        return self.division.with_repeats.get(split) or self.splits.get(split)
 
     @cached_property
     def plan(self) -> StepPlan:
@@ -115,6 +140,23 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
 
     `expected` holds the fingerprints of a run that is being resumed.
     """
+    prepared, caches = _read_and_divide(inputs, expected)
+    job, task, train = prepared.job, prepared.task, prepared.splits["train"]
+    _settle_evaluation(job, task, prepared.division)
+    _fill_in_defaults(job, task, len(train))
+    task.inspect(train)
+    if expected is None:
+        task.require_learnable(train)
+    prepared.facts = _survey(prepared, inputs, caches)
+    for warning in prepared.facts["warnings"]:
+        warn(warning)
+    return prepared
+
+
+def _read_and_divide(
+    inputs: Inputs, expected: dict[str, str] | None, began: float = math.inf
+) -> tuple[Prepared, dict[str, Cache]]:
+    """Tokenizes the rows and makes the splits. `began` is when an earlier run was created."""
     job, data = inputs.job, inputs.job.data
     spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code, job.version)
     if spec.head.is_generative:
@@ -129,7 +171,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
     fingerprints = of_inputs(inputs, task)
     expected = expected or {}
-    of_data = {key: value for key, value in expected.items() if key != RARE_LABELS}
+    of_data = {key: value for key, value in expected.items() if key not in (RARE_LABELS, DIVISION)}
     of_files = {key: value for key, value in of_data.items() if not key.endswith(IMAGES)}
     require_unchanged(inputs, fingerprints, of_files)
 
@@ -159,17 +201,45 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     }
     if inputs.corpus:
         task.corpus = read_corpus(task, inputs.corpus, skipped)
-    if data.eval is None:
-        splits |= hold_out(splits["train"], task, fingerprints, expected)
-    _settle_evaluation(job, task, has_rows="eval" in splits)
-    _fill_in_defaults(job, task, len(splits["train"]))
-    task.inspect(splits["train"])
+    find_ancestors = partial(lineage_of, [inputs.model, inputs.teacher], began)
+    division = divide(splits, task, fingerprints, expected, find_ancestors)
+    return Prepared(job, spec, task, division, skipped, fingerprints, {}, teacher), caches
 
-    prepared = Prepared(job, spec, task, splits, skipped, fingerprints, {}, teacher)
-    prepared.facts = _survey(prepared, inputs, caches)
-    for warning in prepared.facts["warnings"]:
-        warn(warning)
-    return prepared
+
+def lineage_of(models: Iterable[ModelSource | None], before: float = math.inf) -> Lineage:
+    """Returns what the runs that made these models, and their ancestors, trained on."""
+    return lineage.of_models(models, _rebuild_lineage, before)
+
+
+def _rebuild_lineage(run: RunFolder) -> Lineage:
+    """Divides a run's data again, to find what it trained on. None of its code is executed."""
+    job = loading.load(run.job)
+    setup = run.read_setup()
+    if code.is_reference(job.task) or not setup.fingerprints:
+        raise Refused(f"The rows of {run.path.name} can't be read again.")
+    job.trust_remote_code = False
+    job.eval.metric = None
+    job.lora = None
+    lost_base: tuple[str, ...] = ()
+    if Path(job.model).is_absolute() and not Path(job.model).exists():
+        lost_base = (Path(job.model.removesuffix("/model")).name,)
+        job.model = str(run.model)  # which has the same tokenizer
+    of_data = {key: value for key, value in setup.fingerprints.items() if key.startswith("data.")}
+    began = run.read_status().created or 0.0
+    with muted():
+        inputs = open_inputs(job)
+        prepared, _ = _read_and_divide(inputs, of_data, began)
+    train = prepared.splits["train"]
+    if len(train) != (setup.data or {}).get("rows", {}).get("train"):
+        raise Refused(f"The rows of {run.path.name} are no longer divided as they were.")
+    identities = Identities(train.cache)
+    own = Lineage(identities.taught_by(train))
+    held_out = prepared.all_rows("eval")
+    if held_out and job.data.eval is None:
+        own = replace(own, held_out=distinct(identities.of(held_out)))
+    if lost_base:
+        return own | Lineage(unknown=lost_base) | lineage_of([inputs.teacher], began)
+    return own | lineage_of([inputs.model, inputs.teacher], began)
 
 
 def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles], Task]]:
@@ -214,6 +284,7 @@ def _title(inputs: Inputs, split: str) -> str:
 def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dict[str, Any]:
     task, splits = prepared.task, prepared.splits
     facts = survey.survey(splits, task.targets)
+    facts["overlap"] = prepared.division.repeats
     facts["skipped"] = len(prepared.skipped)
     if caches["train"].has_images:
         facts["images"] = int(splits["train"].column("image_fact_counts").sum()) // IMAGE_FACTS
@@ -231,10 +302,12 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
         facts["sources"] = survey.shares(splits["train"], prepared.plan.uses())
         if inputs.sources["train"][0].rows.source.weight:
             warnings += survey.about_shares(facts["sources"])
+    warnings += prepared.division.warnings()
     return facts | {"warnings": warnings + survey.warnings(facts, task.targets.kind)}
 
 
-def _settle_evaluation(job: Job, task: Task, has_rows: bool) -> None:
+def _settle_evaluation(job: Job, task: Task, division: Division) -> None:
+    has_rows = "eval" in division.splits
     needing_rows = {
         "eval.patience": job.eval.patience,
         "eval.threshold=auto": job.eval.threshold == "auto",
@@ -242,8 +315,15 @@ def _settle_evaluation(job: Job, task: Task, has_rows: bool) -> None:
         "A sweep": job.trial,
     }
     for key, is_set in needing_rows.items():
-        if is_set and not has_rows:
+        if not is_set or has_rows:
+            continue
+        if "eval" not in division.with_repeats:
             raise Refused(f"{key} needs rows to evaluate. Set data.eval or data.holdout.")
+        cause = f"{key} needs rows to evaluate, and every eval row is also trained on"
+        if job.trial:
+            raise Refused(f"{cause}. Give other rows in data.eval.")
+        warn(f"{cause}, so it is left out.")
+        setattr(job.eval, key.removeprefix("eval.").removesuffix("=auto"), None)
     has_thresholds = task.targets.kind == "multiple" and "eval.threshold" in task.keys
     if has_thresholds and has_rows and job.version > 1:
         job.eval.threshold = job.eval.threshold or "auto"

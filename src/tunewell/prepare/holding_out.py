@@ -1,5 +1,8 @@
 """Divides a job's training examples into those to train on and those to evaluate."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
 from tunewell.console import warn
@@ -16,8 +19,21 @@ RARE_LABELS = "data.holdout rare labels"
 MAX_DEFAULT_SHARE = 0.2  # of the rows, up to which the default grows to have room for every label
 
 
+@dataclass
+class History:
+    """What a run's ancestors did with each of its labelled examples."""
+
+    was_trained_on: np.ndarray
+    was_held_out: np.ndarray
+
+
 def hold_out(
-    examples: Examples, task: Task, fingerprints: dict[str, str], expected: dict[str, str]
+    examples: Examples,
+    task: Task,
+    fingerprints: dict[str, str],
+    expected: dict[str, str],
+    history: History | None = None,
+    chosen: np.ndarray | None = None,
 ) -> dict[str, Examples]:
     """Returns the train and eval splits, or nothing if no row is held out.
 
@@ -29,6 +45,8 @@ def hold_out(
         fingerprints: This attempt's, to which `RARE_LABELS` may be added.
         expected: The fingerprints of the run that is resumed, or nothing for a new run. A resumed
             run exchanges rows only if it did so when it began, and so keeps its holdout.
+        history: Of a run that has ancestors. No row that they trained on is held out.
+        chosen: A mask over the labelled examples, if the run has stored its holdout.
     """
     data = task.job.data
     labelled = examples.labelled()
@@ -39,20 +57,34 @@ def hold_out(
     wanted = _count(labelled, task)
     if not wanted:
         return {}
-    mask, family_hashes = _stratified(labelled, task, wanted)
-    if not mask.any():
-        cause = "No row can be held out without splitting copies or a group, or emptying a label."
-        if was_asked:
+
+    def choose(candidates: Examples, count: int) -> np.ndarray:
+        even, family_hashes = _stratified(candidates, task, count)
+        exchanges = _has_classes(task) and (not expected or RARE_LABELS in expected)
+        if not (exchanges and even.any()):
+            return even
+        mask = with_every_label(even, family_hashes, candidates.labels, count, task.job.train.seed)
+        if (mask != even).any():
+            fingerprints[RARE_LABELS] = plural(int((mask & ~even).sum()), "row")
+        return mask
+
+    cause = "No row can be held out without splitting copies or a group, or emptying a label."
+    if chosen is not None:
+        mask = chosen
+    elif history and history.was_trained_on.any():
+        mask = _among_unseen(labelled, task, wanted, history, choose)
+        cause = (
+            "No row can be held out, since the runs that made the model or the teacher have "
+            "trained on all or nearly all of them. Give new rows in data.eval."
+        )
+    else:
+        mask = choose(labelled, wanted)
+        if was_asked and not mask.any():
             raise Refused(f"data.holdout: {cause} Give data.eval, or set data.holdout=0.")
+    if not mask.any():
         warn(f"{cause} Nothing is evaluated.")
         data.holdout = 0
         return {}
-
-    if _has_classes(task) and (not expected or RARE_LABELS in expected):
-        even = mask
-        mask = with_every_label(even, family_hashes, labelled.labels, wanted, task.job.train.seed)
-        if (mask != even).any():
-            fingerprints[RARE_LABELS] = plural(int((mask & ~even).sum()), "row")
 
     train, held = labelled.subset(~mask), labelled.subset(mask)
     if len(labelled) < len(examples):
@@ -60,6 +92,36 @@ def hold_out(
         is_copy = np.isin(unlabelled.column("texts"), held.column("texts"))
         train = train.joined(unlabelled.subset(~is_copy))
     return {"train": train, "eval": held}
+
+
+def _among_unseen(
+    examples: Examples,
+    task: Task,
+    wanted: int,
+    history: History,
+    choose: Callable[[Examples, int], np.ndarray],
+) -> np.ndarray:
+    """Holds out the ancestors' holdout again, and a share of the rows that are new.
+
+    Most new rows stay for training even if the holdout is then smaller than `wanted`, since they
+    are why the model is trained further.
+    """
+    family_hashes = examples.column("texts")
+    if task.job.data.group_by:
+        family_hashes = families(family_hashes, examples.column("groups"))
+    is_unseen = ~np.isin(family_hashes, family_hashes[history.was_trained_on])
+    mask = is_unseen & np.isin(family_hashes, family_hashes[history.was_held_out])
+    candidates = is_unseen & ~mask
+    if mask.sum() > wanted:
+        candidates = is_unseen
+        count = wanted
+    else:
+        new_rows = int(candidates.sum())
+        missing = min(wanted - int(mask.sum()), int(MAX_DEFAULT_SHARE * new_rows))
+        count = max(missing, round(wanted * new_rows / len(examples)))
+    if count:
+        mask[candidates] = choose(examples.subset(candidates), count)
+    return mask
 
 
 def _has_classes(task: Task) -> bool:

@@ -58,7 +58,7 @@ def open_inputs(job: Job) -> Inputs:
             sources[split] = _open_other_sources(job, split, labelled)
 
     if task_class.head is EMBEDDER and job.task in tasks.TASKS:  # A user's loss may need scores.
-        _drop_scores_of_one([source for split in sources.values() for source in split])
+        _drop_scores_of_one([source for split in sources.values() for source in split], data)
 
     # A template, if any source needs one, decides how the trained model is asked.
     candidates = labelled or train
@@ -113,9 +113,14 @@ def _is_encoder(job: Job) -> bool:
     return bool(architecture) and not architecture.endswith(writers)
 
 
-def _drop_scores_of_one(sources: list[OpenSource]) -> None:
-    """Reads scored pairs as positive pairs if every score is 1, since no pair outranks another."""
+def _drop_scores_of_one(sources: list[OpenSource], data: Data) -> None:
+    """Reads scored pairs as positive pairs if every score is 1, since no pair outranks another.
+
+    A score column that the job names is kept, so a run resumes with the roles that it began with.
+    """
     scored = [source for source in sources if "score" in source.roles]
+    if any((source.rows.source.columns or data.columns).score for source in scored):
+        return
     for source in scored:
         (name,) = source.roles["score"]
         for chunk in source.rows.chunks(columns.names_in(source.roles)):

@@ -257,6 +257,9 @@ class Task:
     def inspect(self, train: Examples) -> None:
         """Sees the training split once, before the model is loaded."""
 
+    def require_learnable(self, train: Examples) -> None:
+        """Refuses rows from which nothing can be learned. Called after `inspect`, for new runs."""
+
     def try_users_code(self, train: Examples) -> None:
         """For `plan`: calls once whatever function of the user's a step would call."""
 
@@ -327,6 +330,16 @@ class Task:
         if type(self).example_losses is not Task.example_losses:  # or they are only averages
             evaluation.row_scores["loss"] = losses
         return evaluation
+
+    def answered(self, evaluation: Evaluation) -> int | None:
+        """Returns how many prompts the model answered in an evaluation, or None if it wrote none.
+
+        The generation metrics come from those alone, and not from the whole split.
+        """
+        for name in ("exact_match", REWARD):
+            if self.head.is_generative and name in evaluation.row_scores:
+                return len(evaluation.row_scores[name])
+        return None
 
     def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
         """The `loss` of `evaluate`, without the answers that it may write."""

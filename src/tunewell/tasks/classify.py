@@ -266,8 +266,6 @@ class Classify(Task):
         asked, labelled = self.job.train.class_weights, train.labelled()
         if train.soft_meanings is not None:
             self.runs_on_xla = False
-        if not self.job.distill:
-            self._require_variety(train)
         if asked:
             self._class_weights = targets.class_weights(asked, self.targets.names, labelled.labels)
             if self.targets.kind == "single":  # a step's loss is the weighted mean, as in torch
@@ -275,8 +273,10 @@ class Classify(Task):
                 train.num_targets = np.where(train.has_label, weights, 1.0)
         self.targets.priors = classes.priors(labelled, self.targets.kind, self._class_weights)
 
-    def _require_variety(self, train: Examples) -> None:
+    def require_learnable(self, train: Examples) -> None:
         """Refuses rows that all have one answer, which a model learns without its input."""
+        if self.job.distill:
+            return
         answers = train.labels
         if train.soft_meanings is not None:
             answers = train.soft_meanings[train.column("labels")]

@@ -172,11 +172,11 @@ class Embed(CoupledTask):
         if self.job.data.mine_negatives:
             self._pool = mining.Pool(train, self.corpus, self._text_at)
             self.negatives = self._pool.stand_in(self.job.data.mine_negatives)
-        if not (self.job.data.mine_negatives and self._pool.search.has_wrong_passages):
-            self._require_contrast(train)
 
-    def _require_contrast(self, train: Examples) -> None:
+    def require_learnable(self, train: Examples) -> None:
         """Refuses rows of which no step would have a gradient, since the loss compares them."""
+        if self.job.data.mine_negatives and self._pool.search.has_wrong_passages:
+            return
         if self._is_scored and (train.labels == train.labels[0]).all():
             pair = {role: self.roles[role] for role in ("anchor", "positive")}
             raise Refused(

@@ -136,9 +136,8 @@ class Kto(ReferenceTask):
             TooLong(f"the prompt alone fills {limit}") if is_cut else BadRow("the answer is empty")
         )
 
-    def inspect(self, train: Examples) -> None:
-        ratings, asked = _ratings(train), self.job.train.class_weights
-        bad, good = np.bincount(ratings, minlength=2).tolist()
+    def require_learnable(self, train: Examples) -> None:
+        bad, good = np.bincount(_ratings(train), minlength=2).tolist()
         if not bad:
             raise Refused(
                 "Every training answer is rated good, and kto needs bad ones to compare them "
@@ -149,9 +148,13 @@ class Kto(ReferenceTask):
                 "Every training answer is rated bad, and kto needs good ones to compare them "
                 "with. Add some, or check data.columns.label."
             )
+
+    def inspect(self, train: Examples) -> None:
+        ratings, asked = _ratings(train), self.job.train.class_weights
+        bad, good = np.bincount(ratings, minlength=2).tolist()
         if asked:
             self._weights = np.array(targets.class_weights(asked, NAMES, ratings))
-        elif max(bad, good) > LOPSIDED * min(bad, good):
+        elif max(bad, good) > LOPSIDED * min(bad, good) > 0:
             fix = "Consider train.class_weights=balanced"
             warn(f"There are {plural(good, 'good answer')} and {bad:,} bad. {fix}.")
 

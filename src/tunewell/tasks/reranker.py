@@ -116,11 +116,14 @@ class Reranker(CoupledTask):
     def inspect(self, train: Examples) -> None:
         self._train = train
         count = self.job.data.mine_negatives
-        alone = int((train.column("hash_counts") == 2).sum())
-        passages = (set(train.take([row])[0].hashes[1:]) for row in range(len(train)))
         if count:
             self._pool = mining.Pool(train, self.corpus, _text_at)
             self.negatives = self._pool.stand_in(count)
+
+    def require_learnable(self, train: Examples) -> None:
+        alone = int((train.column("hash_counts") == 2).sum())
+        passages = (set(train.take([row])[0].hashes[1:]) for row in range(len(train)))
+        if self.job.data.mine_negatives:
             if not self._pool.search.has_wrong_passages:
                 raise Refused(
                     "Every passage is right for every query, so there is no negative to mine. "

@@ -11,7 +11,16 @@ from tunewell.runs.records import TrackerState
 from tunewell.tracking import public
 
 Line = dict[str, Any]  # of metrics.jsonl
-RESULT_PREFIXES = ("eval/", "test/", "before/", "rows/", "train/", "merge/", "best_")
+RESULT_PREFIXES = (
+    "eval/",
+    "test/",
+    "before/",
+    "with_repeats/",
+    "rows/",
+    "train/",
+    "merge/",
+    "best_",
+)
 
 
 @dataclass

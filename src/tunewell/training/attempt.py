@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from threading import Event
+from typing import Any
 
 from tunewell import engines, tracking
 from tunewell.console import say, short_path
@@ -122,7 +123,10 @@ def _finish(trainer: Trainer) -> None:
         evaluations["eval"] = _settle(trainer)
     if "test" in prepared.scored_splits:
         evaluations["test"] = runner.evaluate(engine, prepared.task, prepared.splits["test"])
-    extras = {"pruned": True} if trainer.is_hopeless() else {}
+    extras: dict[str, Any] = {"pruned": True} if trainer.is_hopeless() else {}
+    for split, examples in prepared.scored_with_repeats.items():
+        scores = runner.evaluate(engine, prepared.task, examples).scores
+        extras |= {f"with_repeats/{split}/{name}": value for name, value in scores.items()}
     if prepared.teacher:
         extras |= distilling.compare_with_teacher(engine, prepared, trainer.folder)
     if engine.world.is_main:

@@ -36,7 +36,8 @@ def measure(
     """
     task = prepared.task
     if has_reference(task):
-        for split, examples in prepared.splits.items():
+        whole = {f"all-{split}": rows for split, rows in prepared.scored_with_repeats.items()}
+        for split, examples in (prepared.splits | whole).items():
             used = np.arange(len(examples))
             if split == "train":
                 used = np.flatnonzero(prepared.plan.uses())

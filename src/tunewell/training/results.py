@@ -99,9 +99,15 @@ def finish(
             task, prepared.splits, split, evaluations[split], untuned, folder.metrics(), best
         )
         verdict.teacher = extras.get(f"teacher/{split}/{verdict.metric}")
+        verdict.repeats_scored = int(prepared.division.scored_repeats(split).sum()) or None
+        if split in prepared.scored_with_repeats:
+            verdict.repeats_left_out = prepared.division.repeats[split]
+            verdict.score_with_repeats = extras[f"with_repeats/{split}/{verdict.metric}"]
+        verdict.findings = prepared.division.caveats() + verdict.findings
         if extras.get("pruned"):
             verdict.findings = [PRUNED]
         _keep_rows(folder, prepared, evaluations, best)
+    scores |= _row_counts(prepared, evaluations)
     summary = {
         "task": code.name_of(str(job.task)),
         "steps": state.step,
@@ -134,7 +140,13 @@ def finish(
 
     shown = shown or figures({"train/loss": steps[-1]["loss"]})
     say(f"Done: {plural(state.step, 'step')} in {clock(seconds)}. {shown}")
-    for line in [*verdict.lines(), *verdict.findings] if verdict else [NOTHING_EVALUATED]:
+    if verdict:
+        lines = [*verdict.lines(), *verdict.findings]
+    elif prepared.scored_with_repeats:
+        lines = prepared.division.caveats()
+    else:
+        lines = [NOTHING_EVALUATED]
+    for line in lines:
         say(line)
     source = (job.data.sources("test") or job.data.sources("eval") or job.data.sources("train"))[0]
     command = f"tunewell predict {shell_word(folder.path)} "
@@ -144,6 +156,16 @@ def finish(
     say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
     say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
     say(f"Try: {command}")
+
+
+def _row_counts(prepared: Prepared, evaluations: dict[str, Evaluation]) -> dict[str, int]:
+    """Counts each split's repeats, and the prompts that its generation metrics come from."""
+    counts = {f"rows/{split}_repeated": n for split, n in prepared.division.repeats.items() if n}
+    for split, evaluation in evaluations.items():
+        answered = prepared.task.answered(evaluation)
+        if answered is not None:
+            counts[f"rows/{split}_answered"] = answered
+    return counts
 
 
 def _decisions(targets: Targets) -> dict[str, Any]:
@@ -162,7 +184,8 @@ def _keep_rows(
     task, kept, errors = prepared.task, {}, []
     for split, evaluation in evaluations.items():
         examples = prepared.splits[split]
-        kept[split] = outcomes.record(task, examples, evaluation)
+        was_trained_on = prepared.division.scored_repeats(split)
+        kept[split] = outcomes.record(task, examples, evaluation, was_trained_on)
         errors += [{"split": split} | row for row in mistakes.listed(task, examples, evaluation)]
     write_text(folder.path / "outcomes.json", json.dumps({"format": FORMAT} | kept))
     write_text(folder.errors, "".join(json.dumps(row) + "\n" for row in errors))

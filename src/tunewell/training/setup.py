@@ -75,6 +75,7 @@ def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) ->
         )
 
     sample = train.take(index * len(train) // check.EXAMPLES for index in range(check.EXAMPLES))
+    all_splits = prepared.splits | prepared.division.with_repeats
     network, compute_plan = assemble(
         spec,
         load,
@@ -83,7 +84,7 @@ def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) ->
         sample,
         training=True,
         lora=job.lora,
-        lengths=np.concatenate([split.lengths for split in prepared.splits.values()]),
+        lengths=np.concatenate([split.lengths for split in all_splits.values()]),
         from_main=world.from_main,
     )
     return Ready(prepared, compute_plan, network)

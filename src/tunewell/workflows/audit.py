@@ -23,6 +23,7 @@ from tunewell.judging.mistakes import located
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import open_inputs
+from tunewell.prepare.repeats import Division
 from tunewell.runs import consent
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
@@ -84,13 +85,13 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
         "rows": len(examples),
         "suspects": suspects,
         "conflicts": _conflicts(task, examples),
-        "shared_with_test": _shared(task, examples, prepared.splits.get("test")),
+        "shared_with_test": _shared(task, examples, prepared.all_rows("test")),
     }
 
 
 def _training_rows(prepared: Prepared) -> Examples:
     """With those that were held out, in the file's order."""
-    train, held_out = prepared.splits["train"].labelled(), prepared.splits.get("eval")
+    train, held_out = prepared.splits["train"].labelled(), prepared.all_rows("eval")
     if held_out is None or held_out.cache is not train.cache:
         return train
     return train.joined(held_out)
@@ -132,7 +133,8 @@ def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -
         others = examples.subset(np.setdiff1d(np.arange(len(examples)), fold))
         prepared.task.inspect(others)
         engine = _train(
-            replace(prepared, job=job, splits={"train": others}), f"Fold {number} of {FOLDS}"
+            replace(prepared, job=job, division=Division({"train": others})),
+            f"Fold {number} of {FOLDS}",
         )
         with Bar("Evaluating", len(fold)) as bar:
             for start in range(0, len(fold), rows_at_once):

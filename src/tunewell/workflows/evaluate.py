@@ -10,7 +10,7 @@ from tunewell.inference import tables
 from tunewell.inference.model import open_rows
 from tunewell.inference.request import open_request
 from tunewell.job import loading
-from tunewell.judging import comparison, outcomes
+from tunewell.judging import comparison
 from tunewell.runs.folder import find, look_up
 from tunewell.workflows.status import current_status
 
@@ -50,7 +50,7 @@ def compare(
     recorded = []
     for run in (first, second):
         with _scored(run, data, overrides, output) as scored:
-            recorded.append(outcomes.record(scored.task, scored.examples, scored.evaluation))
+            recorded.append(scored.outcomes())
     a, b = (look_up(run, output) for run in (first, second))
     names = a.path.name if a else first, b.path.name if b else second
     result = comparison.compare(recorded[0], recorded[1], names, metric)

@@ -43,6 +43,8 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
 
     write_text(folder.job, dump(job))
     folder.save(Setup(fingerprints=prepared.fingerprints, data=prepared.facts))
+    if prepared.division.lineage:
+        prepared.division.lineage.save(folder)
     if prepared.skipped:
         lines = (json.dumps(row) + "\n" for row in prepared.skipped)
         write_text(folder.path / "skipped.jsonl", "".join(lines))

@@ -11,6 +11,7 @@ from tunewell.files import write_text
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
 from tunewell.models.source import locate
+from tunewell.prepare.lineage import Lineage
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, find, is_run, look_up, require_free
 from tunewell.runs.records import MergeSource, Setup
@@ -165,6 +166,9 @@ def store(request: Request, folder: RunFolder) -> None:
     code.copy_into(folder.path, job)
     write_text(folder.job, loading.dump(job, keys))
     folder.save(Setup(merge=request.source))
+    lineage = Lineage.read(RunFolder(Path(request.source.adapter)))
+    if lineage:  # so that the merge still has it once its source is deleted
+        lineage.save(folder)
 
 
 def job_of(folder: RunFolder, overrides: Sequence[str]) -> Job:

@@ -1,0 +1,106 @@
+"""The record of the rows that a run and its ancestors trained on.
+
+A run's ancestors are the runs that made its base model or its teacher, and theirs in turn. The
+record lies in the run's folder and not in `model/`, so it is never published.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from tunewell.data.identities import among, distinct
+from tunewell.errors import Refused
+from tunewell.files import atomic_write
+from tunewell.models.source import ModelSource, locate
+from tunewell.runs.folder import RunFolder, is_run
+
+FILE = "trained-rows.safetensors"
+
+
+def _no_hashes() -> np.ndarray:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a model has been trained on, as sorted hashes from `data.identities`."""
+
+    trained: np.ndarray = field(default_factory=_no_hashes)
+    held_out: np.ndarray = field(default_factory=_no_hashes)  # by some run, and trained on by none
+    unknown: tuple[str, ...] = ()  # the runs whose training rows can't be found out
+
+    def __or__(self, other: "Lineage") -> "Lineage":
+        trained = distinct(self.trained, other.trained)
+        held_out = distinct(self.held_out, other.held_out)
+        unknown = tuple(dict.fromkeys(self.unknown + other.unknown))
+        return Lineage(trained, held_out[~among(held_out, trained)], unknown)
+
+    def save(self, folder: RunFolder) -> None:
+        hashes = {"trained": self.trained, "held_out": self.held_out}
+        with atomic_write(folder.path / FILE) as temporary:
+            temporary.write_bytes(save(hashes, {"unknown": json.dumps(self.unknown)}))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Lineage | None":
+        """Returns None if the run has no record, or a damaged one."""
+        try:
+            with safe_open(folder.path / FILE, "numpy") as file:
+                unknown = tuple(map(str, json.loads(file.metadata()["unknown"])))
+                return cls(file.get_tensor("trained"), file.get_tensor("held_out"), unknown)
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+            return None
+
+
+# Works out the lineage of a training run that has no record, or raises `Refused`.
+Rebuild = Callable[[RunFolder], Lineage]
+
+
+def of_models(
+    models: Iterable[ModelSource | None], rebuild: Rebuild, before: float = math.inf
+) -> Lineage:
+    """Returns what some models and their bases were trained on, as far as runs made them.
+
+    Args:
+        models: Any None among them is passed over.
+        rebuild: Is called for each run that has no record.
+        before: When the models were used. A newer run has only taken an ancestor's place.
+    """
+    folders = [part.folder for model in models if model for part in (model, model.root)]
+    lineage = Lineage()
+    for path in dict.fromkeys(filter(None, map(run_of, folders))):
+        lineage |= _of_run(RunFolder(path), rebuild, before)
+    return lineage
+
+
+def run_of(model: Path) -> Path | None:
+    """Returns the run whose `model/` this folder is, if any."""
+    for path in (model, model.resolve()):
+        if path.name == "model" and is_run(path.parent):
+            return path.parent
+    return None
+
+
+def _of_run(run: RunFolder, rebuild: Rebuild, before: float) -> Lineage:
+    with suppress(Refused, OSError):
+        created = run.read_status().created or 0.0
+        if created < before:
+            return Lineage.read(run) or _work_out(run, rebuild, created)
+    return Lineage(unknown=(run.path.name,))
+
+
+def _work_out(run: RunFolder, rebuild: Rebuild, created: float) -> Lineage:
+    merge = run.read_setup().merge
+    if merge is None:
+        return rebuild(run)
+    if merge.trained:
+        return _of_run(RunFolder(Path(merge.adapter)), rebuild, created)
+    if Path(merge.adapter).is_absolute() or merge.base:  # Its base may be a run's model.
+        return of_models([locate(merge.adapter, merge.revision, merge.base)], rebuild, created)
+    return Lineage()

@@ -1,0 +1,184 @@
+"""Divides a job's examples so that no score comes from a row that the model has trained on."""
+
+import base64
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from tunewell.data.examples import Examples
+from tunewell.data.identities import Identities, among, distinct
+from tunewell.errors import listed, plural
+from tunewell.prepare.holding_out import History, hold_out
+from tunewell.prepare.lineage import Lineage
+from tunewell.tasks.base import Task
+
+# A run stores its `Division` among its fingerprints, under this key. So it resumes with the same
+# rows even if an ancestor has gone, and its workers need not hash any row.
+DIVISION = "data.division"
+HELD_OUT = "held_out"
+
+
+@dataclass
+class Division:
+    """A job's splits, and which of the rows to evaluate repeat an input that was trained on."""
+
+    splits: dict[str, Examples]  # A split whose rows were all left out is missing.
+    keeps_repeats: bool = False  # whether they are scored like any other row
+    # For eval and test: a flag for each example of the split's cache.
+    is_repeat: dict[str, np.ndarray] = field(default_factory=dict)
+    with_repeats: dict[str, Examples] = field(default_factory=dict)  # each split that lost rows
+    unknown: tuple[str, ...] = ()  # the ancestors whose training rows can't be found out
+    lineage: Lineage | None = None  # None if the division was read from the run
+
+    @property
+    def repeats(self) -> dict[str, int]:
+        """How many of each split's examples are repeats, whether or not they were left out."""
+        return {split: int(flags.sum()) for split, flags in self.is_repeat.items()}
+
+    def scored_repeats(self, split: str) -> np.ndarray:
+        """Returns a flag for each of the split's examples that is scored although it repeats."""
+        return self.is_repeat[split][self.splits[split].ids]
+
+    def warnings(self) -> list[str]:
+        messages = []
+        for split, count in self.repeats.items():
+            if count and split in self.splits:
+                effect = "flatters its scores" if self.keeps_repeats else "its scores leave out"
+                messages.append(
+                    f"The {split} data has {plural(count, 'row')} whose input is also trained on, "
+                    f"which {effect}."
+                )
+        return messages + self.caveats()
+
+    def caveats(self) -> list[str]:
+        """Says what the run's scores can't tell, for its verdict."""
+        messages = [
+            f"The input of every {split} row is also trained on, so there is no {split} score, "
+            f"and with_repeats/{split}/... shows only what was learned by heart. "
+            f"Give other rows in data.{split}."
+            for split in self.with_repeats
+            if split not in self.splits
+        ]
+        if self.unknown and self.is_repeat:
+            messages.append(about_unknown(self.unknown))
+        return messages
+
+
+def about_unknown(runs: tuple[str, ...]) -> str:
+    return (
+        f"It is unknown which rows the run {listed(list(runs))} trained on: it has no record of "
+        "them, and they can't be read again. If the scored rows are among them, the scores are "
+        "too good."
+    )
+
+
+def divide(
+    given: dict[str, Examples],
+    task: Task,
+    fingerprints: dict[str, str],
+    expected: dict[str, str],
+    find_ancestors: Callable[[], Lineage],
+) -> Division:
+    """Holds rows out if the job has no `data.eval`, and leaves repeats out of eval and test.
+
+    Args:
+        given: The examples of each of the job's files.
+        task: The job's task.
+        fingerprints: This attempt's, to which `DIVISION` is added.
+        expected: The fingerprints of the run that is resumed, or nothing for a new run.
+        find_ancestors: Returns what the base model and the teacher were trained on.
+    """
+    keeps_repeats = task.job.eval.repeats == "keep"
+    if expected and DIVISION not in expected:
+        # The run began by scoring all rows, and its later evaluations must compare with those.
+        keeps_repeats = True
+    division = Division(dict(given), keeps_repeats)
+    if DIVISION in expected:
+        _restore(division, task, fingerprints, expected)
+    else:
+        _decide(division, task, fingerprints, expected, find_ancestors())
+    for split, count in division.repeats.items():
+        if count and not keeps_repeats:
+            examples = division.with_repeats[split] = division.splits[split]
+            division.splits[split] = examples.subset(~division.scored_repeats(split))
+            if count == len(examples):
+                del division.splits[split]
+    return division
+
+
+def _decide(
+    division: Division,
+    task: Task,
+    fingerprints: dict[str, str],
+    expected: dict[str, str],
+    ancestors: Lineage,
+) -> None:
+    splits = division.splits
+    identities = cache(Identities)
+    own = identities(splits["train"].cache)
+    masks = {}
+    held_out = np.empty(0, np.uint64)
+    if task.job.data.eval is None:
+        history = None
+        if len(ancestors.trained) and not division.keeps_repeats:
+            hashes = own.of(splits["train"].labelled())
+            history = History(among(hashes, ancestors.trained), among(hashes, ancestors.held_out))
+        splits |= hold_out(splits["train"], task, fingerprints, expected, history)
+        if history:
+            masks[HELD_OUT] = np.zeros(len(splits["train"].cache), bool)
+        if "eval" in splits:
+            held_out = distinct(own.of(splits["eval"]))
+            if history:
+                masks[HELD_OUT][splits["eval"].ids] = True
+
+    train = splits["train"]
+    division.lineage = ancestors | Lineage(own.taught_by(train), held_out)
+    division.unknown = ancestors.unknown
+    for split in ("eval", "test"):
+        if split not in splits:
+            continue
+        examples = splits[split]
+        trained = division.lineage.trained
+        if split == "eval" and task.job.data.eval is None:
+            # A long document may have parts on both sides, and those are different text.
+            is_apart = ~np.isin(train.column("rows"), examples.column("rows"))
+            if not is_apart.all():
+                trained = distinct(ancestors.trained, own.taught_by(train.subset(is_apart)))
+        flags = np.zeros(len(examples.cache), bool)
+        flags[examples.ids] = among(identities(examples.cache).of(examples), trained)
+        division.is_repeat[split] = masks[split] = flags
+    packed = {name: _pack(mask) for name, mask in masks.items()}
+    fingerprints[DIVISION] = json.dumps(packed | {"unknown": division.unknown})
+
+
+def _restore(
+    division: Division, task: Task, fingerprints: dict[str, str], expected: dict[str, str]
+) -> None:
+    fingerprints[DIVISION] = expected[DIVISION]
+    stored = json.loads(expected[DIVISION])
+    splits = division.splits
+    if task.job.data.eval is None:
+        chosen = None
+        if HELD_OUT in stored:
+            is_held = _unpack(stored[HELD_OUT], len(splits["train"].cache))
+            chosen = is_held[splits["train"].labelled().ids]
+        splits |= hold_out(splits["train"], task, fingerprints, expected, chosen=chosen)
+    division.unknown = tuple(stored["unknown"])
+    for split in ("eval", "test"):
+        if split in splits:
+            division.is_repeat[split] = _unpack(stored.get(split), len(splits[split].cache))
+
+
+def _pack(mask: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(np.packbits(mask).tobytes())).decode()
+
+
+def _unpack(packed: str | None, length: int) -> np.ndarray:
+    if packed is None:
+        return np.zeros(length, bool)
+    bits = np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.uint8)
+    return np.unpackbits(bits, count=length).astype(bool)
