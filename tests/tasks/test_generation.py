@@ -74,6 +74,20 @@ def test_evaluation_stops_at_the_models_own_end_tokens(model):
     assert tunewell.predict(base, ROWS)[0]["text"].strip() == expected
 
 
+def test_evaluation_scores_the_whole_answer_of_a_model_that_runs_on(model, caplog):
+    base = model("llama", config={"max_position_embeddings": 512, "eos_token_id": None})
+    (sample,) = tunewell.eval(base, ROWS, "eval.metric=chrf", details=True)["samples"]
+    assert sample["text"] == tunewell.predict(base, ROWS)[0]["text"].strip()
+    assert "cut off at the default length" in caplog.text
+
+
+def test_a_translator_answers_each_line_of_a_chat_alone(model):
+    answer = tunewell.chat(model("t5"), max_new_tokens=6)
+    lines = ["the day was hot", "cold snow"]
+    alone = tunewell.predict(model("t5"), [{"prompt": line} for line in lines], max_new_tokens=6)
+    assert ["".join(answer(line)) for line in lines] == [result["text"] for result in alone]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_cuts_of_sampling_are_those_of_transformers(seed):
     rng = np.random.default_rng(seed)

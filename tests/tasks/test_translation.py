@@ -115,6 +115,13 @@ def test_a_model_with_language_codes_is_refused_without_them(kind):
         tiny.prepared(base, ROWS, *keys_of(kind), "data.target_language=a")
 
 
+def test_codes_that_contradict_the_columns_are_refused():
+    base, rows = save("nllb", src_lang="eng_Latn", tgt_lang="deu_Latn"), [{"en": "a", "de": "b"}]
+    assert tiny.prepared(base, rows, "data.columns={prompt: en, response: de}")
+    with pytest.raises(tunewell.Refused, match="go from de to en, but the language codes go from"):
+        tiny.prepared(base, rows, "data.columns={prompt: de, response: en}")
+
+
 def test_the_token_cache_tells_tokenizers_apart_by_their_settings():
     for target in ("fra_Latn", "deu_Latn"):
         ready = tiny.prepared(save("nllb", src_lang="eng_Latn", tgt_lang=target), ROWS)

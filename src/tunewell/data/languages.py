@@ -60,6 +60,11 @@ def direction(sample: Chunk, source: str | None, target: str | None) -> Roles:
     return {} if roles.get("prompt") == roles.get("response") else roles
 
 
+def named_by(column: str) -> str | None:
+    """Returns the language that a column's name or a model's code stands for, if any."""
+    return _language_of(_code_in(column))
+
+
 def _fields(sample: Chunk) -> list[str]:
     """Returns the dotted paths of the texts within a `translation` column."""
     fields: dict[str, None] = {}

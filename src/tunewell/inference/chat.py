@@ -15,6 +15,7 @@ from tunewell.inference.options import Decoding
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 from tunewell.models.generation import Prompt
+from tunewell.tasks.base import Task
 
 ROLES = {"messages": ["messages"]}
 
@@ -34,6 +35,7 @@ class Chat:
         self._generator = predictor.generator
         self._system, self._decoding, self._turns = system, decoding, 0
         self._history: list[dict[str, Any]] = []
+        self._keeps_history = _knows_conversations(predictor, self._task)
 
     def __call__(self, text: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
         """Yield the answer's text in pieces. What has been written of it joins the history.
@@ -51,7 +53,7 @@ class Chat:
             yield from self._pieces(prompt, written)
         finally:
             answer = self._task.read_answer(written)["text"]
-            if answer.strip():
+            if answer.strip() and self._keeps_history:
                 self._history += [message, {"role": "assistant", "content": answer}]
 
     def _pieces(self, prompt: Prompt, written: list[int]) -> Iterator[str]:
@@ -105,3 +107,12 @@ class Chat:
             return self._task.prompt(cells, Chunk("The chat", "row", [], {}, folder=Path.cwd()))
         except BadRow as fault:
             raise Refused(f"The message can't be used: {fault.cause}. {fault.fix}.") from None
+
+
+def _knows_conversations(predictor: Predictor, task: Task) -> bool:
+    """A translator or a summariser doesn't: it would take the earlier turns for its source."""
+    template = getattr(task, "template", None)
+    if not predictor.spec.config.is_encoder_decoder or (template and template.frames_prompts):
+        return True
+    trained = predictor.request.trained
+    return bool(trained and {"messages", "history"} & set(trained.data.columns.roles()))

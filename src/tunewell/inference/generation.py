@@ -27,7 +27,6 @@ from tunewell.models.spec import ModelSpec
 MAX_PROMPTS = {"cpu": 64, "mps": 32, "cuda": 256}
 MAX_PROMPTS_WITH_IMAGES = {"cpu": 8, "mps": 8, "cuda": 32}  # a tower reads all of them at once
 MAX_TOKENS = 2**13  # of a batch's prompts and answers, where the free memory isn't asked
-MAX_NEW_TOKENS = 256
 RAISE_THE_LIMIT = "Allow longer answers, as with --max-new-tokens 4096"
 GPU_FILL, CPU_FILL = 0.5, 0.25  # of the free memory. A CPU that runs out gets no second try
 
@@ -37,7 +36,7 @@ def prompt_of(example: Example, decoding: Decoding, number: int) -> Prompt:
     sampling = None
     if decoding.temperature:
         sampling = Sampling(decoding.temperature, seed_of(decoding.seed, number), decoding.top_p)
-    max_new_tokens = decoding.max_new_tokens or MAX_NEW_TOKENS
+    max_new_tokens = decoding.max_new_tokens or generation_config.MAX_NEW_TOKENS
     return Prompt(example.tokens.tolist(), max_new_tokens, sampling, images=example.images)
 
 
@@ -64,11 +63,10 @@ class Generator:
             keep_laid_out(model, compute_plan.back_ends)
         self._max_tokens = _tokens_that_fit(spec, compute_plan)
         self._config = generation_config.for_inference(spec, job)
-        self.max_new_tokens = MAX_NEW_TOKENS  # unless another number is asked for
+        self.max_new_tokens = generation_config.default_max_new_tokens(spec, self._config)
         self.max_prompt_tokens = self.limit - 1
         if spec.config.is_encoder_decoder:
             self.max_prompt_tokens = self.limit
-            self.max_new_tokens = max(MAX_NEW_TOKENS, (self._config.max_length or 0) - 1)
             self._max_tokens = max(1, self._max_tokens // self._config.num_beams)
 
     def answer(self, prompts: list[Prompt], stop_ids: list[int]) -> abc.Iterator[list[int]]:

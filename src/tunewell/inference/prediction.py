@@ -33,6 +33,7 @@ Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
 FIRST_ROWS, GROWTH = 4, 8
 _NO_RESULT = Remark("there is nothing to predict from", "Such a row keeps its place, with an error")
 _ONLY_REASONING = Remark("the model was still reasoning when it stopped", RAISE_THE_LIMIT)
+_CUT_OFF = Remark("the answer was cut off at the default length", RAISE_THE_LIMIT)
 
 
 def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[dict[str, Any]]:
@@ -137,6 +138,7 @@ class _ChunkPredictor:
         self._changed_text.check(chunk, text_columns(task.roles), None)
         decoding, first = self._options.decoding, self._rows_done
         self._rows_done += len(chunk)
+        is_default_length = decoding.max_new_tokens is None
         decoding = replace(
             decoding, max_new_tokens=decoding.max_new_tokens or generator.max_new_tokens
         )
@@ -146,9 +148,12 @@ class _ChunkPredictor:
             if position in faults:
                 yield faults[position]
                 continue
-            answer = task.read_answer(next(answers))
+            tokens = next(answers)
+            answer = task.read_answer(tokens)
             if answer.keys() == {"text", "reasoning"} and not answer["text"]:
                 chunk.remark(position, _ONLY_REASONING)
+            elif len(tokens) >= generator.max_new_tokens and is_default_length:
+                chunk.remark(position, _CUT_OFF)
             yield answer
 
     def _prompt(self, limit: int, chunk: Chunk, cells: Cells) -> Example:

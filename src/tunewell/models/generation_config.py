@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from tunewell.console import warn
 from tunewell.job.schema import Job
 from tunewell.models import languages
 from tunewell.models.spec import ModelSpec
 
+MAX_NEW_TOKENS = 256
 # The tokens with which an answer starts and ends.
 _FRAMING = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # Defaults for other programs, none of which changes a greedy answer.
@@ -39,6 +41,8 @@ def for_inference(spec: ModelSpec, job: Job) -> Any:
         languages.set_languages(spec, job.data)
         languages.require_for_inference(spec, job.data)
         _start_as_targets_do(config, spec)
+    elif job.data.target_language:
+        warn(f"{spec.source.name} has no language codes, so the languages only choose the columns.")
     return config
 
 
@@ -57,6 +61,13 @@ def for_training(spec: ModelSpec, job: Job) -> Any:
         config.max_length = job.data.max_target_length + 1
         config.max_new_tokens = None
     return config
+
+
+def default_max_new_tokens(spec: ModelSpec, config: Any) -> int:
+    """Return the length at which `predict` and evaluation cut an answer off by default."""
+    if spec.config.is_encoder_decoder:
+        return max(MAX_NEW_TOKENS, (config.max_length or 0) - 1)
+    return MAX_NEW_TOKENS
 
 
 def without_adjustments(config: Any) -> Any:

@@ -7,6 +7,7 @@ Their tokenizers assume English for both unless told otherwise.
 from typing import Any
 
 from tunewell.console import warn
+from tunewell.data.languages import named_by
 from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.job.schema import Data
 from tunewell.models.spec import ModelSpec
@@ -43,6 +44,8 @@ def resolve_for_training(spec: ModelSpec, data: Data, *, is_new: bool) -> None:
         data.source_language = data.source_language or source
         data.target_language = data.target_language or target
     if data.source_language and data.target_language:
+        if is_new:
+            _require_matching_columns(data)
         return
     if is_new:
         raise _languages_missing(spec, data)
@@ -60,6 +63,19 @@ def require_for_inference(spec: ModelSpec, data: Data) -> None:
     source, target = spec.saved_languages
     if not (data.source_language or source) or not (data.target_language or target):
         raise _languages_missing(spec, data)
+
+
+def _require_matching_columns(data: Data) -> None:
+    """Refuse codes that contradict columns which are named after languages."""
+    columns = [*(data.columns.prompt or ()), *(data.columns.response or ())]
+    of_columns = list(map(named_by, columns))
+    of_codes = [named_by(code or "") for code in (data.source_language, data.target_language)]
+    if len(columns) == 2 and all(of_columns + of_codes) and of_columns != of_codes:
+        raise Refused(
+            f"The columns go from {columns[0]} to {columns[1]}, but the language codes go from "
+            f"{data.source_language} to {data.target_language}. Set data.source_language and "
+            "data.target_language to the columns' languages, or correct data.columns."
+        )
 
 
 def _codes(tokenizer: Any) -> list[str]:

@@ -19,6 +19,7 @@ from tunewell.errors import Refused
 from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.generation import Prompt, write
+from tunewell.models.generation_config import default_max_new_tokens
 from tunewell.models.network import Network
 from tunewell.tasks.answer_metrics import score_answers
 from tunewell.tasks.base import Task
@@ -49,8 +50,8 @@ class _Question:
 def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
     """Writes the sampled replies anew, and compares them with the true ones."""
     questions = _sample(task, examples)
-    max_new_tokens = max(question.longest_reply for question in questions) + LEEWAY
-    generate = partial(_generate, task, max_new_tokens)
+    longest_reply = max(question.longest_reply for question in questions)
+    generate = partial(_generate, task, longest_reply)
     written = predict_batches(generate, [question.prompt for question in questions])
     evaluation = _judge(
         questions, [task.read_answer(ids[ids != PADDING].tolist()) for ids in written]
@@ -173,8 +174,14 @@ def _own_prompt(task: Task, examples: Examples, question: _Question) -> str:
     return str(task.tokenizer.decode(question.prompt.tokens.tolist())).strip()
 
 
-def _generate(task: Task, max_new_tokens: int, network: Network, batch: Batch) -> Tensor:
-    """[examples, max_new_tokens], padded."""
+def _generate(task: Task, longest_reply: int, network: Network, batch: Batch) -> Tensor:
+    """Return the answers' tokens as [examples, max_new_tokens], padded.
+
+    A model that runs on gets as far as it would in `predict`, so that its score is that of
+    `predict`'s answers. It gets further only if a true reply is longer.
+    """
+    usual = default_max_new_tokens(task.spec, network.core.generation_config)
+    max_new_tokens = max(usual, longest_reply + LEEWAY)
     prompts = [
         Prompt(example.tokens.tolist(), max_new_tokens, images=example.images)
         for example in network.with_an_image(batch.examples)

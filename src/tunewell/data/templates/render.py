@@ -69,6 +69,8 @@ class Template:
         self.ends_replies = self._added.search(after_last) is not None
         self.stop_tokens = self._find_stop_tokens(after_last)
         self._stop = _any_of(self.stop_tokens)
+        # Whether it marks where a prompt ends, as `plain` doesn't.
+        self.frames_prompts = not self.try_render([QUESTION], prompt=True).endswith(ASKED)
         self._control_tokens = _any_of(self._find_control_tokens(special))
 
     def _after_last_reply(self, title: str) -> str:
@@ -104,7 +106,7 @@ class Template:
         Those are the special tokens, and any other added token that opens or closes a turn. A
         template that puts nothing around a prompt has none: its prompts come formatted already.
         """
-        if self.try_render([QUESTION], prompt=True).endswith(ASKED):
+        if not self.frames_prompts:
             return []
         system = {"role": "system", "content": ASKED}
         turns = [QUESTION, MARKED_REPLY, QUESTION]
