@@ -128,6 +128,20 @@ def test_a_repeat_has_the_same_input_whatever_its_answer(trained, scored, is_rep
     assert (own[0] in taught) == is_repeat
 
 
+def test_the_start_of_a_trained_conversation_is_not_held_out(model):
+    rows = [
+        {"messages": turns(f"day {n}", "cold", "and then", "snow")[:length]}
+        for n in range(30)
+        for length in (2, 4)
+    ]
+    ready = tiny.prepared(model("llama"), rows, HONEST, "data.holdout=20", "data.template=chatml")
+    held, train = (set(ready.splits[split].column("rows").tolist()) for split in ("eval", "train"))
+    assert held and held | train == set(range(60)) and ready.facts["overlap"] == {"eval": 0}
+    assert all(row + 1 in held for row in held if row % 2 == 0)
+    resumed = prepare(open_inputs(ready.job), ready.fingerprints)
+    assert resumed.splits["eval"].ids.tolist() == ready.splits["eval"].ids.tolist()
+
+
 def test_token_ids_are_told_apart(model):
     rows = [{"input_ids": [5, 6 + n, 7]} for n in range(9)]
     keys = HONEST, f"data.eval={tiny.write('eval.jsonl', rows[4:])}"
@@ -208,10 +222,11 @@ def test_the_verdict_says_when_an_ancestors_rows_are_unknown():
 def test_a_run_that_began_by_scoring_repeats_goes_on_with_the_same_rows(model):
     rows = numbered(12)
     keys = f"data.eval={tiny.write('eval.jsonl', rows[:5] + numbered(6, 50))}", HONEST
-    ready = tiny.prepared(model("bert"), rows, *keys)
+    ready = tiny.prepared(model("bert"), rows, *keys, "data.test=eval.jsonl")
     without_division = {key: ready.fingerprints[key] for key in ("data.train", "data.eval")}
     resumed = prepare(open_inputs(ready.job), without_division)
     assert (len(ready.splits["eval"]), len(resumed.splits["eval"])) == (6, 11)
+    assert len(resumed.splits["test"]) == 6  # which nothing has scored yet
     assert np.flatnonzero(resumed.division.scored_repeats("eval")).tolist() == [0, 1, 2, 3, 4]
 
 

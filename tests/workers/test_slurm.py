@@ -161,10 +161,10 @@ def test_two_nodes_with_zero_3_equal_one_process_under_awkward_names(model, tmp_
 
 
 def test_the_university_guide(model):
-    reviews = [row | {"label": number % 5} for number, row in enumerate(tiny.labelled(1100))]
-    file = tiny.write("reviews.jsonl", reviews)
+    reviews = [{"text": f"day {number}", "label": number % 5} for number in range(2200)]
+    file, test = tiny.write("reviews.jsonl", reviews[:1100]), tiny.write("t.jsonl", reviews[1100:])
     small = (
-        f"model={model('bert')}", f"data.train={file}", f"data.test={file}", "train.steps=3", *manual.ON_A_CPU,
+        f"model={model('bert')}", f"data.train={file}", f"data.test={test}", "train.steps=3", *manual.ON_A_CPU,
         "slurm={gpus_per_node: 'H100:1', cpus_per_node: 1, memory: 1G, setup: [echo loaded], options: {nodelist: n2}}",
     )  # fmt: skip
     page = manual.guide("university")

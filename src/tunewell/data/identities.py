@@ -70,9 +70,12 @@ def distinct(*hashes: np.ndarray) -> np.ndarray:
 
 def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     """Flags the `hashes` that are in a sorted array."""
-    if not len(ordered):
-        return np.zeros(len(hashes), bool)
-    return ordered.take(ordered.searchsorted(hashes), mode="clip") == hashes
+    found = np.zeros(len(hashes), bool)
+    if len(ordered):
+        order = np.argsort(hashes)  # Searching in order is several times faster on large arrays.
+        wanted = hashes[order]
+        found[order] = ordered.take(ordered.searchsorted(wanted), mode="clip") == wanted
+    return found
 
 
 def _hash_rows(cache: Cache) -> dict[str, np.ndarray]:

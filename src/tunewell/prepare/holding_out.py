@@ -46,7 +46,7 @@ def hold_out(
         expected: The fingerprints of the run that is resumed, or nothing for a new run. A resumed
             run exchanges rows only if it did so when it began, and so keeps its holdout.
         history: Of a run that has ancestors. No row that they trained on is held out.
-        chosen: A mask over the labelled examples, if the run has stored its holdout.
+        chosen: A mask over the labelled examples, if the holdout is already decided.
     """
     data = task.job.data
     labelled = examples.labelled()

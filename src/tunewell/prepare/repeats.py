@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Division:
     """A job's splits, and which of the rows to evaluate repeat an input that was trained on."""
 
     splits: dict[str, Examples]  # A split whose rows were all left out is missing.
-    keeps_repeats: bool = False  # whether they are scored like any other row
+    keeping: tuple[str, ...] = ()  # the splits whose repeats are scored like any other row
     # For eval and test: a flag for each example of the split's cache.
     is_repeat: dict[str, np.ndarray] = field(default_factory=dict)
     with_repeats: dict[str, Examples] = field(default_factory=dict)  # each split that lost rows
@@ -47,7 +47,7 @@ class Division:
         messages = []
         for split, count in self.repeats.items():
             if count and split in self.splits:
-                effect = "flatters its scores" if self.keeps_repeats else "its scores leave out"
+                effect = "flatters its scores" if split in self.keeping else "its scores leave out"
                 messages.append(
                     f"The {split} data has {plural(count, 'row')} whose input is also trained on, "
                     f"which {effect}."
@@ -92,22 +92,30 @@ def divide(
         expected: The fingerprints of the run that is resumed, or nothing for a new run.
         find_ancestors: Returns what the base model and the teacher were trained on.
     """
-    keeps_repeats = task.job.eval.repeats == "keep"
-    if expected and DIVISION not in expected:
-        # The run began by scoring all rows, and its later evaluations must compare with those.
-        keeps_repeats = True
-    division = Division(dict(given), keeps_repeats)
+    division = Division(dict(given), _splits_that_keep_repeats(task, expected))
     if DIVISION in expected:
         _restore(division, task, fingerprints, expected)
     else:
         _decide(division, task, fingerprints, expected, find_ancestors())
     for split, count in division.repeats.items():
-        if count and not keeps_repeats:
+        if count and split not in division.keeping:
             examples = division.with_repeats[split] = division.splits[split]
             division.splits[split] = examples.subset(~division.scored_repeats(split))
             if count == len(examples):
                 del division.splits[split]
     return division
+
+
+def _splits_that_keep_repeats(task: Task, expected: dict[str, str]) -> tuple[str, ...]:
+    if task.job.eval.repeats == "keep":
+        return ("eval", "test")
+    if not expected or DIVISION in expected:
+        return ()
+    # The run began by scoring all rows, and its later scores must compare with the earlier ones.
+    # Those include the test rows only if the untuned model or a teacher was scored.
+    if task.scores_untuned_model or task.job.distill:
+        return ("eval", "test")
+    return ("eval",)
 
 
 def _decide(
@@ -117,42 +125,58 @@ def _decide(
     expected: dict[str, str],
     ancestors: Lineage,
 ) -> None:
+    """Makes the holdout, flags the repeats, and stores both among the `fingerprints`."""
     splits = division.splits
+    given = splits["train"]
     identities = cache(Identities)
-    own = identities(splits["train"].cache)
-    masks = {}
-    held_out = np.empty(0, np.uint64)
-    if task.job.data.eval is None:
-        history = None
-        if len(ancestors.trained) and not division.keeps_repeats:
-            hashes = own.of(splits["train"].labelled())
-            history = History(among(hashes, ancestors.trained), among(hashes, ancestors.held_out))
-        splits |= hold_out(splits["train"], task, fingerprints, expected, history)
-        if history:
-            masks[HELD_OUT] = np.zeros(len(splits["train"].cache), bool)
-        if "eval" in splits:
-            held_out = distinct(own.of(splits["eval"]))
-            if history:
-                masks[HELD_OUT][splits["eval"].ids] = True
+    own = identities(given.cache)
+    has_holdout = task.job.data.eval is None
 
-    train = splits["train"]
-    division.lineage = ancestors | Lineage(own.taught_by(train), held_out)
+    def find_repeats(split: str) -> np.ndarray:
+        examples = splits[split]
+        train = splits["train"]
+        if split == "eval" and has_holdout:
+            # A long document may have parts on both sides, and those are different text.
+            train = train.subset(~np.isin(train.column("rows"), examples.column("rows")))
+        hashes = identities(examples.cache).of(examples)
+        return among(hashes, own.taught_by(train)) | among(hashes, ancestors.trained)
+
+    masks = {}
+    hold = partial(hold_out, given, task, fingerprints, expected)
+    if has_holdout and "eval" in division.keeping:
+        splits |= hold()
+    elif has_holdout:
+        labelled = given.labelled()
+        history = None
+        if len(ancestors.trained):
+            hashes = own.of(labelled)
+            history = History(among(hashes, ancestors.trained), among(hashes, ancestors.held_out))
+        splits |= hold(history)
+        # A held-out row can still be a repeat, such as the start of a conversation that is trained
+        # on. It returns to training, where it may make a repeat of another.
+        while "eval" in splits and (is_repeat := find_repeats("eval")).any():
+            chosen = np.isin(labelled.ids, splits.pop("eval").ids[~is_repeat])
+            splits |= {"train": given} | hold(chosen=chosen)
+        if "eval" in splits:
+            masks[HELD_OUT] = _flags(splits["eval"], True)
+
+    held_out = np.empty(0, np.uint64)
+    if has_holdout and "eval" in splits:
+        held_out = distinct(own.of(splits["eval"]))
+    division.lineage = ancestors | Lineage(own.taught_by(splits["train"]), held_out)
     division.unknown = ancestors.unknown
     for split in ("eval", "test"):
-        if split not in splits:
-            continue
-        examples = splits[split]
-        trained = division.lineage.trained
-        if split == "eval" and task.job.data.eval is None:
-            # A long document may have parts on both sides, and those are different text.
-            is_apart = ~np.isin(train.column("rows"), examples.column("rows"))
-            if not is_apart.all():
-                trained = distinct(ancestors.trained, own.taught_by(train.subset(is_apart)))
-        flags = np.zeros(len(examples.cache), bool)
-        flags[examples.ids] = among(identities(examples.cache).of(examples), trained)
-        division.is_repeat[split] = masks[split] = flags
+        if split in splits:
+            division.is_repeat[split] = masks[split] = _flags(splits[split], find_repeats(split))
     packed = {name: _pack(mask) for name, mask in masks.items()}
     fingerprints[DIVISION] = json.dumps(packed | {"unknown": division.unknown})
+
+
+def _flags(examples: Examples, values: np.ndarray | bool) -> np.ndarray:
+    """Spreads a value for each of the examples over all examples of their cache."""
+    flags = np.zeros(len(examples.cache), bool)
+    flags[examples.ids] = values
+    return flags
 
 
 def _restore(
