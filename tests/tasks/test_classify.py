@@ -68,7 +68,8 @@ def test_metrics_equal_scikit_learns_at_any_micro_batch(model):
     )
     for tokens in (1, 50):
         scores = tunewell.eval(run, test, f"compute.micro_batch_tokens={tokens}")
-        assert scores == pytest.approx(expected | {"rows": len(rows), "skipped": 0}, rel=1e-5)
+        counts = {"rows": len(rows), "skipped": 0, "trained_on": 0}
+        assert scores == pytest.approx(expected | counts, rel=1e-5)
 
 
 def test_a_decoder_without_a_pad_token_never_reads_padding(model):

@@ -45,7 +45,7 @@ def job(model, folder, task, *, lora=False, optimizer="sgd", kind=None, variant=
         *(["train.dropout=0.1"] if task not in ("dpo", "grpo", "kto", "reward") else []),
         *(["lora.rank=4"] if lora else []),
         *(["lora.variant=dora"] if lora == "dora" else []),
-        "eval={every: 10, metric: loss}",
+        "eval={every: 10, metric: loss, repeats: keep}",
         "compute={device: cpu, precision: fp32, micro_batch_tokens: 48}",
         *keys,
     ]

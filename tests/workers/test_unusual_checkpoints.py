@@ -26,6 +26,7 @@ def test_sharded_runs_equal_a_lone_one_and_save_plain_weights(model, tmp_path):
     rows = tiny.write(tmp_path / "rows.jsonl", tiny.exchanges(4))
     keys = [
         f"data={{train: {rows}, eval: {rows}}}",
+        "eval.repeats=keep",
         "train={steps: 2, warmup: 0, dropout: 0, optimizer: sgd, learning_rate: 0.1}",
         "compute={device: cpu, precision: fp32}",
     ]
