@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         status,
         sweep,
         train,
+        trust,
     )
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "status",
     "sweep",
     "train",
+    "trust",
 ]
 
 

@@ -1,6 +1,7 @@
 """The verbs, which the `tunewell` command calls too. Heavy libraries load only when needed."""
 
 import builtins
+import itertools
 import os
 import tempfile
 import time
@@ -17,6 +18,7 @@ from tunewell.job import loading, secrets
 from tunewell.job.schema import Job
 from tunewell.job.useless import refuse_useless_keys
 from tunewell.job.values import FILE_REFERENCE
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, find, free_places, look_up, require_free, runs_in
 from tunewell.workflows.status import Run, current_status, log_lines, status_of
 from tunewell.workflows.status import cancel as cancel_run
@@ -503,8 +505,8 @@ def report(*runs: StrPath, output: StrPath = "runs") -> Path:
     folders = [_find(run, output) for run in runs]
     if not folders:
         raise Refused("Name a run to report on, or several to compare. See `tunewell list`.")
-    file = folders[0].report if len(folders) == 1 else folders[0].path.with_name("comparison.html")
     text = page.render(folders, [status_of(folder) for folder in folders])
+    file = folders[0].report if len(folders) == 1 else _comparison_file(folders[0].path.parent)
     try:
         write_text(file, text)
     except OSError as error:
@@ -552,6 +554,25 @@ def logs(run: StrPath, /, *, follow: bool = False, output: StrPath = "runs") -> 
         ...     print(line)
     """
     return log_lines(_find(run, output), follow)
+
+
+def trust(run: StrPath, /, *, yes: bool = False, output: StrPath = "runs") -> dict[str, Any]:
+    """Tells what a run `asks` for beyond being data, such as executing its code or an upload.
+
+    No command does any of that for a run that you did not start, until it is `trusted`.
+
+    Args:
+        run: A run or a sweep, by its folder or its name.
+        yes: Agree to all of it, for as long as the run asks for the same.
+        output: The folder in which a run is looked for by name.
+
+    Example:
+        >>> tunewell.trust("theirs")["asks"]
+        ["set this environment variable (env.PYTHONPATH: 'lib')"]
+    """
+    from tunewell.workflows.trust import trust as trust_run
+
+    return trust_run(os.fspath(run), Path(output), yes)
 
 
 def doctor(*targets: StrPath, output: StrPath = "runs") -> dict[str, Any]:
@@ -622,6 +643,15 @@ def schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | document
 
 
+def _comparison_file(output: Path) -> Path:
+    """Returns comparison.html, or a numbered name if a file that is not our page has that one."""
+    from tunewell.tracking.report import page
+
+    numbered = (f"comparison-{number}.html" for number in itertools.count(2))
+    files = (output / name for name in itertools.chain(["comparison.html"], numbered))
+    return next(file for file in files if not os.path.lexists(file) or page.is_ours(file))
+
+
 def _under_torchrun() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ)
 
@@ -638,7 +668,7 @@ def _job(
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(keys.get("data"), Mapping):
             keys = keys | {"data": in_memory.spool_sources(keys["data"], Path(scratch))}
-        job = loading.load(job_file, *overrides, keys)
+        job = consent.load(job_file, *overrides, keys)
         secrets.refuse_in(job.model_dump(exclude_none=True))  # also one from an earlier run's job
         refuse_useless_keys(job)
         if job.sweep and not sweeping:

@@ -164,10 +164,11 @@ def test_a_faulty_destination_is_refused(run, to, message):
 
 
 def test_a_failure_leaves_the_earlier_file(run):
-    Path("out.csv").write_text("earlier")
+    tunewell.predict(run, [{"text": "cold"}], to="out.csv")
+    earlier = Path("out.csv").read_text()
     with pytest.raises(Refused, match="row 2: the text is empty"):
         tunewell.predict(run, [{"text": "hot"}, {"text": "", "id": 2}], to="out.csv")
-    assert Path("out.csv").read_text() == "earlier"
+    assert Path("out.csv").read_text() == earlier
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tunewell.errors import Refused
-from tunewell.workflows.export.destination import RECORD, draft_of
+from tunewell.workflows.export.destination import RECORD, draft_of, require_free
 
 
 def fill(draft, **files):
@@ -40,6 +40,16 @@ def test_a_file_that_is_added_under_an_exported_name_is_not_overwritten(to):
         fill(draft, model="new", extra="new")
         (to / "extra").write_text("mine")
     assert contents(to) == {"model": "old", "stale": "old", "extra": "mine"}
+
+
+def test_an_exported_file_that_the_user_has_edited_is_not_replaced(to):
+    require_free(to)
+    with pytest.raises(Refused, match="'model'"), draft_of(to) as draft:
+        fill(draft, model="new")
+        (to / "model").write_text("mine")
+    with pytest.raises(Refused, match="has changed since it was exported"):
+        require_free(to)
+    assert contents(to) == {"model": "mine", "stale": "old"}
 
 
 def test_a_second_export_to_the_same_folder_is_refused_and_the_first_succeeds(to):

@@ -21,7 +21,7 @@ PURPOSES = {
     "Judge and improve": "eval audit compare sweep",
     "Use a model": "predict chat serve",
     "Ship a model": "merge export push",
-    "Look at runs": "list status logs report doctor",
+    "Look at runs": "list status logs report doctor trust",
     "Set up": "import schema cluster",
 }
 app = group(
@@ -430,6 +430,18 @@ def doctor(
     """Name the root cause of a failure, in a run or any tool's log. Alone: check this machine."""
     with _api() as api:
         report(api.doctor(*(targets or ()), output=output), as_json, "diagnosis")
+
+
+@app.command()
+def trust(
+    run: RunName,
+    yes: Annotated[bool, typer.Option("--yes", help="Agree to all of it.")] = False,
+    output: Output = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Show what somebody else's run asks for, such as executing its code, and agree to it."""
+    with _api() as api:
+        report(api.trust(run, yes=yes, output=output), as_json, "trust")
 
 
 @app.command("import")

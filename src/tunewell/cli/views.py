@@ -313,3 +313,14 @@ def _forecast(hardware: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
 def _cut(piece: str) -> str:
     half = MAX_EXAMPLE_CHARACTERS // 2
     return piece if len(piece) <= 2 * half else f"{piece[:half]} [...] {piece[-half:]}"
+
+
+def trust(result: dict[str, Any]) -> str:
+    run = short_path(result["path"])
+    if not result["asks"]:
+        return f"{run} asks for nothing that you have not agreed to."
+    asks = [f"  - {ask}" for ask in result["asks"]]
+    if result["trusted"]:
+        return "\n".join([f"For {run}, commands may now:", *asks])
+    agreeing = f"To agree: tunewell trust {shell_word(result['path'])} --yes"
+    return "\n".join([f"{run} asks commands to:", *asks, agreeing])

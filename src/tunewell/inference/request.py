@@ -12,6 +12,7 @@ from tunewell.job import code, loading
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
 from tunewell.runs import consent
+from tunewell.runs.consent import NO_DATA
 from tunewell.runs.folder import RunFolder, find, look_up
 
 # What a run's job still decides once it is trained. Its template and prefixes are in its model.
@@ -59,7 +60,6 @@ KEYS = {
 }
 # These say what happens anyway.
 _HARMLESS = ("compute.workers=1", "compute.workers=auto", "compute.engine=native")
-NO_DATA = {"data": {"train": "unused"}}
 
 
 @dataclass
@@ -98,7 +98,8 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
     keys: dict[str, Any] = {}
     trained = None
     if folder and not folder.read_setup().is_foreign_merge:
-        trained = loading.load(folder.job)
+        # Which of its code is needed shows only once the overrides are applied.
+        trained = consent.job_of(folder, *consent.answers_in(overrides), needs=["data.labels"])
         keys = _inherited(folder, trained, overrides, command == "eval")
     keys["model"] = str(folder.path) if folder else run
     job = loading.load(None, keys, NO_DATA, *overrides)
@@ -107,9 +108,9 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
     job.model = own_model
     tasks.require_known(job.task)
     if folder and trained and job.task == trained.task:
-        executed = consent.files_of(trained, ["task", "grpo.rewards"])
-        kept = [piece for piece in executed if piece in consent.files_of(job)]
-        consent.require(folder, kept, overrides)
+        untrusted = [key for key, each in code.references_in(job) if code.is_withheld(each)]
+        if untrusted:
+            consent.job_of(folder, needs=untrusted)  # which refuses them
     if job.revision != "main" and Path(job.model).is_absolute():
         raise useless("revision", "the model is a folder, and not on the Hub")
     return Request(job, trained, command, overrides, base, folder)
@@ -123,7 +124,7 @@ def _inherited(
         keys.pop("grpo", None)
     if folder.kind == "merge":  # its model is whole
         keys.pop("lora", None)
-    keys["trust_remote_code"] = consent.trusts_model_code(folder, trained, overrides)
+    keys["trust_remote_code"] = trained.trust_remote_code
     if trained.data.on_too_long != "split":  # a document is scored as the run scored it
         keys["data"]["on_too_long"] = "truncate"
     metric = trained.eval.metric
@@ -136,6 +137,7 @@ def _inherited(
         elif not any(override.startswith("eval.metric=") for override in overrides):
             say(
                 f"The run's own metric, {code.name_of(metric)}, is left out, since it is code: "
-                f"{metric}. Read it, and if you trust it, add {consent.KEY}=true."
+                f"{metric.replace(code.WITHHELD, '')}. Read it, and if you trust it, add "
+                f"{consent.KEY}=true."
             )
     return keys

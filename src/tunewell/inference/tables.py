@@ -17,8 +17,8 @@ from tunewell.data.label_cells import numbers_of
 from tunewell.data.rows import Number, folded
 from tunewell.data.sources import Rows
 from tunewell.errors import Failed, Refused, plural, quoted
-from tunewell.files import atomic_write
 from tunewell.inference.new_rows import NewRows
+from tunewell.runs import outputs
 
 Columns = dict[str, list[Any]]  # some rows, by the name of the column in the output
 EXCEL_ROWS, EXCEL_CHARACTERS = 2**20, 32_767
@@ -46,6 +46,7 @@ def require_writable(file: Path, inputs: Iterable[Rows], option: str = "--to") -
         raise Refused(f"{option}: {file} is not a file in a folder that exists. Check the path.")
     if file.exists() and any(file.samefile(path) for rows in inputs for path, _ in rows.files):
         raise Refused(f"{option}: {file} is the input, which would be lost. Name another file.")
+    outputs.require_replaceable(file, option)
 
 
 def write_records(file: Path, records: list[dict[str, Any]]) -> None:
@@ -56,7 +57,7 @@ def write_records(file: Path, records: list[dict[str, Any]]) -> None:
         "text",
     ]
     columns = {name: [record.get(name) for record in records] for name in names}
-    with atomic_write(file) as temporary:
+    with outputs.written(file) as temporary:
         WRITERS[file.suffix.lower()](temporary, _Table(names, lambda: iter([columns])))
     say(f"Wrote {plural(len(records), 'row')} to {short_path(file)}")
 
@@ -72,7 +73,7 @@ def write(file: Path, results: Iterable[dict[str, Any]], new: NewRows) -> int:
                 keys |= dict.fromkeys(result)
                 count += 1
             table = _join(new, held, sorted(keys, key=lambda key: key == "error"))
-            with atomic_write(file) as temporary:
+            with outputs.written(file) as temporary:
                 WRITERS[file.suffix.lower()](temporary, table)
     except OSError as error:
         cause = error.strerror or str(error)

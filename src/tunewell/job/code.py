@@ -6,6 +6,7 @@ as `python-1:NAME`, which holds in this process only. A run keeps a copy of each
 """
 
 import hashlib
+import os
 import re
 import sys
 import traceback
@@ -19,6 +20,7 @@ from tunewell.job.schema import Job
 from tunewell.job.values import FILE_REFERENCE, OBJECT_REFERENCE
 
 KEYS = ("task", "eval.metric", "train.callbacks", "grpo.rewards")
+WITHHELD = ".withheld.py"  # follows the name of a file that must not be executed
 
 _objects: dict[str, Any] = {}  # given from Python, by reference
 _modules: dict[Path, types.ModuleType] = {}  # the files that have been executed
@@ -72,6 +74,11 @@ def load(reference: str, key: str) -> Any:
             )
         return _objects[reference]
     file, _, name = reference.rpartition(":")
+    if is_withheld(reference):
+        raise Refused(
+            f"{key}: {file.removesuffix(WITHHELD)} is a run's code. "
+            "Read it, and if you trust it, add trust_remote_code=true."
+        )
     module = _execute(Path(file), key)
     if not callable(getattr(module, name, None)):
         hint = nearest(name, vars(module))
@@ -109,18 +116,45 @@ def copy_into(run: Path, job: Job) -> None:
         if portable is None:
             return reference
         file, _, name = portable.rpartition(":")
+        file = file.removesuffix(WITHHELD)
         source = _read(Path(file), key)
         relative = Path("code", _hash(source), Path(file).name)
         (run / relative).parent.mkdir(parents=True, exist_ok=True)
         (run / relative).write_bytes(source)
         return f"{relative}:{name}"
 
-    job.task = job.task and copy(job.task, "task")
-    job.eval.metric = job.eval.metric and copy(job.eval.metric, "eval.metric")
+    replace_references(job, copy)
+
+
+def replace_references(job: Job, replace: Callable[[str, str], str]) -> None:
+    """Changes a job in place. `replace` takes a reference and its key, and returns another."""
+
+    def replaced(value: str, key: str) -> str:
+        return replace(value, key) if is_reference(value) else value
+
+    job.task = job.task and replaced(job.task, "task")
+    job.eval.metric = job.eval.metric and replaced(job.eval.metric, "eval.metric")
     if job.train.callbacks:
-        job.train.callbacks = [copy(each, "train.callbacks") for each in job.train.callbacks]
+        job.train.callbacks = [replaced(each, "train.callbacks") for each in job.train.callbacks]
     if job.grpo:
-        job.grpo.rewards = [copy(each, "grpo.rewards") for each in job.grpo.rewards]
+        job.grpo.rewards = [replaced(each, "grpo.rewards") for each in job.grpo.rewards]
+
+
+def withheld(reference: str, run: Path) -> str:
+    """Returns a reference to a run's untrusted code, which can be copied but never loaded."""
+    file, _, name = reference.rpartition(":")
+    if not Path(file).is_relative_to(os.path.normpath(run.absolute())):
+        file = str(run.absolute() / "code" / Path(file).name)  # so that no other file is copied
+    return f"{file}{WITHHELD}:{name}"
+
+
+def is_withheld(value: object) -> bool:
+    return isinstance(value, str) and value.rpartition(":")[0].endswith(WITHHELD)
+
+
+def fingerprint_of_copy(file: Path) -> str | None:
+    """Returns the fingerprint that a run's copy of a file must have. None for any other file."""
+    return file.parent.name if re.search(r"/code/[0-9a-f]{32}$", file.parent.as_posix()) else None
 
 
 def describe_error(error: BaseException) -> str:
@@ -179,8 +213,7 @@ def _read(file: Path, key: str) -> bytes:
         source = file.read_bytes()
     except OSError as error:
         raise Refused(f"{key}: {file} can't be read: {error.strerror}. Check the path.") from None
-    is_copy = re.search(r"/code/[0-9a-f]{32}$", file.parent.as_posix())
-    if is_copy and _hash(source) != file.parent.name:
+    if fingerprint_of_copy(file) not in (None, _hash(source)):
         raise Refused(
             f"{key}: {file} has changed since the run began. Restore it, or train a new run."
         )

@@ -15,7 +15,7 @@ from tunewell.models.batch import Batch
 from tunewell.models.heads import has_sentence_layout
 from tunewell.models.source import ModelSource
 from tunewell.models.weights import shards
-from tunewell.models.weights.files import weight_files
+from tunewell.models.weights.files import leaves_folder, weight_files
 
 # Each way of pooling, with its flag in the layout that every version of the library reads.
 POOLINGS = {
@@ -91,6 +91,10 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
         return Layout(width | {POOLINGS["mean"]: False} | {flag: True})
     owner = source if (source.folder / "modules.json").is_file() else source.root
     modules = read_json(owner.folder / "modules.json")
+    if any(leaves_folder(Path(module["path"])) for module in modules[1:]):
+        raise Refused(
+            f"model: modules.json of {owner.name} names a folder outside it. Save it again."
+        )
     owner.fetch([f"{m['path']}/{end}" for m in modules[1:] for end in ("*.json", "*.safetensors")])
     for module in modules[1:]:
         if module["type"].endswith("Dense") and not weight_files(owner.folder / module["path"]):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tunewell.errors import Refused
 from tunewell.files import read_json, write_json
+from tunewell.job import stored
 from tunewell.job.paths import HUB_ID
 from tunewell.models.download import PICKLED_WEIGHTS, SMALL_FILES, WEIGHTS, download, lists_weights
 from tunewell.models.timm_models import is_timm_folder
@@ -124,8 +125,12 @@ def locate(name: str, revision: str = "main", base_name: str | None = None) -> M
         commit = folder.name
     elif not folder.is_dir():
         raise Refused(f"model: there is no folder {name}. Name it, or a Hub id, with model=.")
-    elif (folder / "status.json").is_file():
-        folder = _model_of_run(folder, name)
+    else:
+        run = stored.folder_around(folder)
+        if run:
+            stored.require_no_links(run)
+        if (folder / "status.json").is_file():
+            folder = _model_of_run(folder, name)
 
     base = None
     if (folder / "adapter_config.json").is_file():
@@ -165,12 +170,34 @@ def _model_of_run(run: Path, name: str) -> Path:
     raise Refused(f"The run {name} has no model yet. Finish it with `tunewell resume`.")
 
 
+def _where_base_is(name: str, adapter: Path) -> str:
+    """Follows the base model of a run's adapter, if that has moved along with the run."""
+    run = stored.folder_around(adapter)
+    if run is None or not Path(name).is_absolute():
+        return name
+    places = [name, stored.moved(name, stored.original_output(run), run.parent)]
+    if places[1] == name and Path(name).exists():
+        return name
+    if (adapter / BASE_NOTE).is_file():
+        # The project may have moved both before and after the adapter was saved. So look for the
+        # end of the path in each folder around the run, and let the fingerprint decide.
+        for old in Path(name).parents:
+            places += [stored.moved(name, str(old), new) for new in run.parents]
+    for place in filter(stored.exists, dict.fromkeys(places)):
+        with suppress(Refused):
+            _require_same_base(adapter, ModelSource(place, None, Path(place)))
+            return place
+    return places[1]
+
+
 def _locate_base(adapter_config: Path, base_name: str | None) -> ModelSource:
     try:
         settings = read_json(adapter_config)
         name = base_name or str(settings["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):
         raise Refused(f"{adapter_config} names no base model. Save the adapter again.") from None
+    if not base_name:
+        name = _where_base_is(name, adapter_config.parent)
     if Path(name).exists():
         name = str(Path(name).absolute())
     elif not base_name and not HUB_ID.fullmatch(name):

@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from tunewell.console import shell_word
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json, remove_folder, write_json, write_text
+from tunewell.job import stored
 from tunewell.runs.records import (
     Baseline,
     EvaluationDetails,
@@ -399,16 +400,22 @@ def runs_in(output: Path) -> list[Path]:
     return sorted(path for path in visible if is_run(path))
 
 
+def opened(path: Path) -> RunFolder:
+    """Opens a run that anybody may have made. Refuses one with links, which are never followed."""
+    stored.require_no_links(path)
+    return RunFolder(path)
+
+
 def look_up(run: str | Path, output: Path) -> RunFolder | None:
     """The rule of all commands: the run at this path, or else the one of this name in `output`.
 
     A path that starts with a dot, as ./NAME does, means what lies there, even if that is no run.
     """
     if is_run(Path(run)):
-        return RunFolder(Path(run).absolute())
+        return opened(Path(run).absolute())
     is_explicit = str(run).startswith(".") and Path(run).exists()
     if is_run(output / run) and not is_explicit:
-        return RunFolder((output / run).absolute())
+        return opened((output / run).absolute())
     return None
 
 

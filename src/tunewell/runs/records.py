@@ -6,7 +6,7 @@ keys that it was read with or has been given, and keeps those that it doesn't kn
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 RunKind = Literal["training", "merge"]
 Row = dict[str, Any]  # one row of a table in the report
@@ -200,7 +200,7 @@ class SlurmJob(Record):
     file_stem = "slurm"
 
     log_start: int = 0  # the byte of log.txt at which the job's output begins
-    job_id: str | None = None  # None until sbatch has answered
+    job_id: str | None = Field(None, pattern=r"^[0-9]+$")  # None until sbatch has answered
     cluster: str | None = None  # if it was sent to one by name
     ended: bool = False  # the status is final, so Slurm needn't be asked
 
@@ -210,10 +210,10 @@ class RayJob(Record):
 
     file_stem = "ray"
 
-    cluster: str  # a name or an address
-    namespace: str | None = None  # on Kubernetes
+    cluster: str = Field(pattern=r"^(\w[\w.-]*|\w+://.*)$")  # a name or an address
+    namespace: str | None = Field(None, pattern=r"^\w[\w.-]*$")  # on Kubernetes
     context: str | None = None  # of the kubeconfig
-    submission: str
+    submission: str = Field(pattern=r"^\w[\w.-]*$")  # which becomes part of a URL
     folder: str  # the run's path on the cluster
     mounted: bool = True  # if not, the folder on this machine is a mirror
     ending: dict[str, str] | None = None  # once the job is over: corrections to an active status

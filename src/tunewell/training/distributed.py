@@ -15,14 +15,13 @@ from tunewell.engines.world import World
 from tunewell.errors import Failed, Interrupted, OutOfMemory, Refused, first_line, plural
 from tunewell.hardware import machine
 from tunewell.hardware.devices import claim, require_granted_gpu
-from tunewell.job import loading
 from tunewell.job.schema import Job
 from tunewell.job.slurm_gpus import gpus_of
 from tunewell.job.values import seconds_of
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
-from tunewell.runs import endings
+from tunewell.runs import consent, endings
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.watch import GRACE_SECONDS, Fault, Watch
 from tunewell.training import attempt, setup
@@ -44,7 +43,7 @@ def work(
         stack.enter_context(nullcontext() if world.is_main else console.muted())
         _require_shared(folder, world, world.from_main(lambda: _take_over(folder, stack)))
         transcript.attach(folder.log)
-        job = loading.load(folder.job, *overrides)
+        job = consent.unchecked_job_of(folder, *overrides)
         watch = Watch(
             folder,
             world.rank,

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tunewell import console, late_imports
 from tunewell.errors import Failed, Interrupted, Refused
-from tunewell.job import loading
 from tunewell.launch.agent import end_with_parent
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.stopping import stop_requests
 
@@ -22,7 +22,7 @@ def main(run: str, *overrides: str) -> int:
     gc.set_threshold(20_000)  # as the command does
     late_imports.install()
     folder = RunFolder(Path(run))
-    job = loading.load(folder.job, *overrides)
+    job = consent.unchecked_job_of(folder, *overrides)
     os.environ.update(job.env)
     relay = os.environ.get("TUNEWELL_RELAY")
     with stop_requests(quietly=True) as stop, console.relayed(Path(relay) if relay else None):

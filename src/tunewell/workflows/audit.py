@@ -52,16 +52,13 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
         raise Refused(
             f"audit needs the run that trained {folder.path.name}, and its data, on this machine."
         )
-    stored = loading.load(folder.job)
     here = {
         "compute": {"engine": "native", "workers": 1, "deepspeed": None},
         "slurm": None,
         "ray": None,
     }
-    job = loading.load(
-        folder.job, here, {"train": {"callbacks": None}, "eval": {"metric": None}}, *overrides
-    )
-    consent.require_to_resume(folder, stored, job, overrides)
+    unused = {"train": {"callbacks": None}, "eval": {"metric": None}}
+    job = consent.job_of(folder, here, unused, *overrides, needs=["task", "data", consent.KEY])
     with muted():
         inputs = open_inputs(job)
     if inputs.task_class.suspects is Task.suspects:

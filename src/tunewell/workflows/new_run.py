@@ -12,7 +12,7 @@ from tunewell.files import write_text
 from tunewell.job import code, zero
 from tunewell.job.loading import dump
 from tunewell.prepare.examples import Prepared
-from tunewell.runs import consent
+from tunewell.runs import consent, outputs
 from tunewell.runs.folder import RunFolder, create
 from tunewell.runs.records import Setup
 from tunewell.workflows import zero_check
@@ -22,7 +22,8 @@ def create_run(prepared: Prepared) -> RunFolder:
     """Makes a new run's folder, which holds all that a worker needs to know."""
     job = prepared.job
     folder = create(Path(job.output), job.name, job.model, partial(fill, prepared))
-    consent.remember_started(folder)
+    consent.remember(folder)
+    outputs.protect(job)
     return folder
 
 

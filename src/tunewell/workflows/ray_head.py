@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tunewell import tracking
 from tunewell.errors import Failed, Refused
-from tunewell.job import loading
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import MergeOrder, NodeNeeds
 from tunewell.tracking import uploaders
@@ -25,7 +25,7 @@ def admit(folder: RunFolder, world_size: int, overrides: Sequence[str]) -> None:
     """Does what the user's machine could not, since it need have neither torch nor the data."""
     setup = folder.read_setup()
     if folder.read_status().state == "succeeded":
-        uploaders.catch_up(folder, request.job_of(folder, overrides))
+        uploaders.catch_up(folder, consent.unchecked_job_of(folder, *overrides))
     elif setup.merge_order:
         _admit_merge(folder, setup.merge_order)
     elif setup.kind == "training":
@@ -36,7 +36,9 @@ def _admit_merge(folder: RunFolder, order: MergeOrder) -> None:
     merge = request.open_request(
         order.source, order.overrides, folder.path.name, folder.path.parent, has_folder=True
     )
-    merge.job.ray = request.job_of(folder, ()).ray
+    # The user's machine has settled these, since it knows whether they trust the source.
+    sent = consent.unchecked_job_of(folder)
+    merge.job.ray, merge.job.track = sent.ray, sent.track
     tracking.require(merge.job, "merge")
     request.store(merge, folder)
 
@@ -47,7 +49,7 @@ def _admit_training(
     world_size: int,
     overrides: Sequence[str],
 ) -> None:
-    inputs = open_inputs(loading.load(folder.job, *overrides))
+    inputs = open_inputs(consent.unchecked_job_of(folder, *overrides))
     with quiet_libraries():
         prepared = prepare(inputs, fingerprints)
     if fingerprints is None:  # a new run

@@ -6,15 +6,14 @@ from pathlib import Path
 from tunewell.console import Transcript, shell_word, transcribed
 from tunewell.errors import Refused, listed
 from tunewell.hardware.machine import environment
-from tunewell.job import code, loading
+from tunewell.job import code, loading, stored
 from tunewell.job.schema import Job
 from tunewell.prepare.inputs import open_inputs
-from tunewell.runs import consent
+from tunewell.runs import consent, effects
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Status
 from tunewell.tracking import uploaders
 from tunewell.workflows import status, train_ray
-from tunewell.workflows.merge.request import job_of
 
 CHANGEABLE = (
     "save",
@@ -34,22 +33,24 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
 
     A run that has succeeded is only sent to those of its trackers that lack some of it.
     """
-    stored_job = job_of(folder, ())
+    stored_job = consent.job_of(folder, needs=())
     _require_changeable(stored_job, overrides)
     current = status.current_status(folder)
     if not under_torchrun:
         _require_not_submitted(current)
-    job = job_of(folder, overrides)
-    _require_same_rewards(stored_job, job)
     remote_path = folder.remote_path()
+    is_finished = current.state == "succeeded" and remote_path is None
+    job = consent.job_of(folder, *overrides, needs=_needs(folder, overrides, is_finished))
+    _require_same_rewards(stored_job, job)
     if remote_path and not job.ray:
         raise Refused(f"The run lies on its cluster, in {remote_path}. Resume it there.")
-    if current.state == "succeeded" and remote_path is None:
+    if not current.is_active and not under_torchrun and not is_finished:
+        stored.separate_hard_links(folder.path)
+    if is_finished:
         if not under_torchrun:
             uploaders.catch_up(folder, job)
         return
 
-    consent.require_to_resume(folder, stored_job, job, overrides)
     if job.submitted_to:
         code.require_portable(job)
     if job.ray and not under_torchrun:
@@ -59,18 +60,27 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
         raise Refused("Its cluster has not checked the run yet. Resume it there, or start anew.")
     with transcribed() as transcript:
         if folder.kind == "merge":
-            _resume_merge(folder, overrides, transcript)
+            _resume_merge(folder, job, transcript)
         elif under_torchrun:
             _resume_under_torchrun(folder, job, overrides, transcript)
         else:
             _resume_training(folder, job, overrides, transcript)
 
 
-def _resume_merge(folder: RunFolder, overrides: Sequence[str], transcript: Transcript) -> None:
+def _needs(folder: RunFolder, overrides: Sequence[str], is_finished: bool) -> Sequence[str] | None:
+    """Returns the sections of its job that a run goes on with, or None for all."""
+    if not is_finished:
+        return effects.ALL_BUT_DATA if folder.kind == "merge" else None
+    # A finished run's env serves only its trackers.
+    sends = any(effect.is_under("track", "hub") for effect in consent.untrusted(folder, *overrides))
+    return ["track", "hub", "env"] if sends else []
+
+
+def _resume_merge(folder: RunFolder, job: Job, transcript: Transcript) -> None:
     from tunewell.workflows.merge import attempt
 
     folder.forget_cluster()
-    attempt.resume(folder, overrides, transcript)
+    attempt.resume(folder, job, transcript)
 
 
 def _resume_under_torchrun(
@@ -106,22 +116,22 @@ def _require_not_submitted(current: Status) -> None:
         raise Refused(f"The run is still {current.state} as {cluster_job}. Cancel it first.")
 
 
-def _require_changeable(stored: Job, overrides: Sequence[str]) -> None:
+def _require_changeable(stored_job: Job, overrides: Sequence[str]) -> None:
     # Code that was given from Python may be named again, as a file.
-    references = code.references_in(stored)
+    references = code.references_in(stored_job)
     from_python = [key for key, reference in references if code.names_object(reference)]
-    has_moved = Path(stored.model).is_absolute() and not Path(stored.model).exists()
+    has_moved = Path(stored_job.model).is_absolute() and not Path(stored_job.model).exists()
     allowed = [*CHANGEABLE, *from_python, *(["model"] if has_moved else [])]
-    allowed += ["grpo.rewards", "grpo.timeout"] if stored.grpo else []
+    allowed += ["grpo.rewards", "grpo.timeout"] if stored_job.grpo else []
     reason = "on resuming, since it fixes the result"
     loading.require_only(overrides, tuple(dict.fromkeys(allowed)), reason)
 
 
-def _require_same_rewards(stored: Job, job: Job) -> None:
+def _require_same_rewards(stored_job: Job, job: Job) -> None:
     """A function may come from a corrected file. Other rewards would make another run."""
-    if not stored.grpo or not job.grpo:
+    if not stored_job.grpo or not job.grpo:
         return
-    names = list(map(code.name_of, stored.grpo.rewards))
+    names = list(map(code.name_of, stored_job.grpo.rewards))
     if list(map(code.name_of, job.grpo.rewards)) != names:
         raise Refused(
             f"grpo.rewards: the run has {listed(names)}. On resuming, name the same rewards in the "
@@ -136,7 +146,7 @@ def push(folder: RunFolder, repo: str, private: bool) -> str:
     from tunewell.tracking import hub
 
     overrides = [f"hub.repo={repo}", f"hub.private={private}"]
-    settings = job_of(folder, overrides).hub
+    settings = consent.job_of(folder, "hub=null", *overrides, needs=()).hub
     assert settings
     state = status.current_status(folder).state
     if state != "succeeded":

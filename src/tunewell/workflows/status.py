@@ -15,7 +15,7 @@ from tunewell.launch.ray import jobs
 from tunewell.launch.ray import state as on_ray
 from tunewell.launch.slurm import cluster
 from tunewell.launch.slurm import state as on_slurm
-from tunewell.runs.folder import RunFolder
+from tunewell.runs.folder import RunFolder, opened
 from tunewell.runs.records import Status
 
 SCORES = ("eval/", "test/", "merge/max_logit_difference")
@@ -45,7 +45,7 @@ class Run:
     @property
     def state(self) -> str:
         """queued, running, succeeded, failed, cancelled or interrupted."""
-        return current_status(RunFolder(self.path)).state
+        return current_status(opened(self.path)).state
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class Run:
         return self._up_to_date_folder().metrics()
 
     def _up_to_date_folder(self) -> RunFolder:
-        folder = RunFolder(self.path)
+        folder = opened(self.path)
         if folder.remote_path():
             current_status(folder)  # which updates the mirror
         return folder
@@ -110,6 +110,7 @@ def cancel(folder: RunFolder) -> None:
         say(f"The run {folder.path.name} has already ended: {status.state}.")
         return
 
+    on_ray.require_trusted(folder)
     say("Waiting for the run to finish its step and save.")
     last_cancel = -math.inf
     while status.is_active:
@@ -152,6 +153,7 @@ def log_lines(folder: RunFolder, follow: bool, offset: int = 0) -> Iterator[str]
         last_reason = None
         status = follower.status()
         while status.is_active:
+            on_ray.require_trusted(folder)
             yield from map(_decode, log.new_lines())
             if status.state == "queued" and status.reason and status.reason != last_reason:
                 last_reason = status.reason

@@ -24,6 +24,7 @@ from tunewell.launch import local
 from tunewell.models.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
+from tunewell.runs import consent
 from tunewell.runs.endings import diagnosed, recorded
 from tunewell.runs.folder import RunFolder, removed_if_refused
 from tunewell.runs.stopping import stop_requests
@@ -162,6 +163,8 @@ def start_under_torchrun(
             return create_run(prepared).path
 
     folder = RunFolder(world.from_main(check_and_create))
+    if not world.is_main:  # whose node may have a cache of its own
+        consent.remember(folder)
     with removed_if_refused(folder) if world.is_main else nullcontext():
         _work_under_torchrun(folder, (), world, transcript)
     return folder

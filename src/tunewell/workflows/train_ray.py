@@ -12,7 +12,7 @@ from tunewell.job import code
 from tunewell.job.loading import dump
 from tunewell.job.schema import Job
 from tunewell.launch.ray import submission, upload
-from tunewell.runs import consent
+from tunewell.runs import consent, outputs
 from tunewell.runs.folder import RunFolder, create, removed_if_refused
 from tunewell.runs.records import MergeOrder, RayJob, Setup, SlurmJob
 
@@ -32,7 +32,7 @@ def start(job: Job) -> RunFolder:
         folder = _create_and_submit(job, connection, fill, tracking.chosen(job))
     except Refused as refusal:  # it may name the copy of a file, which is gone
         raise Refused(_name_originals(str(refusal), originals)) from None
-    consent.remember_started(folder)
+    outputs.protect(job)
     return folder
 
 
@@ -74,6 +74,7 @@ def _create_and_submit(
     trackers: list[str],
 ) -> RunFolder:
     folder = create(Path(job.output), job.name, job.model, fill)
+    consent.remember(folder)
     with removed_if_refused(folder):
         ray_job = submission.submit(folder, job, connection, trackers, new=True)
     _announce(folder, ray_job)

@@ -26,6 +26,10 @@ class Gone(Unanswered):
     """There is no such cluster."""
 
 
+class Untrusted(Unanswered):
+    """Only a run's own files name this address, so nothing is sent to it."""
+
+
 @dataclass
 class Cluster:
     """A client of one cluster's Jobs API. Every call may raise `Unanswered`."""

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tunewell.errors import Refused
 from tunewell.job.trackers import TRACKERS, wandb_key
 from tunewell.launch.ray import here, kuberay
-from tunewell.launch.ray.jobs import Cluster, Gone, direct
+from tunewell.launch.ray.jobs import Cluster, Gone, Untrusted, direct
 from tunewell.launch.ray.kubeapi import Api, has_login
+from tunewell.runs import consent
 from tunewell.runs.records import RayJob
 
 
@@ -49,6 +50,9 @@ def reach(place: Place) -> Cluster:
 
 
 def reach_cluster_of(ray_job: RayJob) -> Cluster:
+    """Like `reach`, for the cluster that a run's record names. That must be one of the user's."""
+    if not consent.knows_cluster(ray_job.cluster):
+        raise Untrusted(f"there is no record that you use {ray_job.cluster}")
     return reach(Place(ray_job.cluster, ray_job.namespace, ray_job.context))
 
 

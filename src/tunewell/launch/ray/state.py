@@ -6,7 +6,8 @@ from typing import Any
 
 from tunewell.errors import Refused
 from tunewell.launch.ray import lookup, mirror
-from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
+from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered, Untrusted
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import RayJob, Status
 
@@ -71,6 +72,10 @@ class Follower:
         if isinstance(answer, Gone):
             if ray_job.mounted and self._folder.status().state == "running":
                 return status  # on a local cluster of another machine
+        elif isinstance(answer, Untrusted):
+            if status.is_active:
+                return status.replace(reason=_how_to_ask(self._folder, ray_job))
+            return status
         elif isinstance(answer, Exception):
             if status.is_active:
                 return status.replace(reason=f"The cluster can't be asked: {answer}.")
@@ -100,6 +105,21 @@ def _ending(answer: dict[str, Any] | Exception | None) -> dict[str, str]:
         return {"state": "cancelled", "reason": "Its Ray job was stopped."}
     last_line = (answer.get("message") or "").strip().rpartition("\n")[2][-200:]
     return {"state": "interrupted", "reason": f"Its Ray job ended unexpectedly ({last_line})."}
+
+
+def require_trusted(folder: RunFolder) -> None:
+    """Refuses to wait for a run whose cluster may not be asked."""
+    ray_job = folder.read_ray()
+    if ray_job and not consent.knows_cluster(ray_job.cluster):
+        raise Refused(_how_to_ask(folder, ray_job))
+
+
+def _how_to_ask(folder: RunFolder, ray_job: RayJob) -> str:
+    return (
+        f"Its cluster is not asked, since that would send your Ray token to {ray_job.cluster}, and "
+        "there is no record that you use that address. If you do, set RAY_ADDRESS to it, or see "
+        f"{consent.trust_command(folder)}. If not, delete the run's ray.json."
+    )
 
 
 def cancel(folder: RunFolder) -> None:

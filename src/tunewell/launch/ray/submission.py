@@ -16,6 +16,7 @@ from tunewell.launch.ray import lookup, mirror, state, upload
 from tunewell.launch.ray.jobs import Cluster, Unanswered
 from tunewell.launch.ray.order import PROTOCOL, Order, package_name
 from tunewell.launch.ray.shapes import share
+from tunewell.runs import consent, effects
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import RayJob
 
@@ -38,6 +39,7 @@ def connect(job: Job) -> Connection:
         if cluster.promised:
             share(job.ray, job.compute, cluster.promised)
         cluster.job("none")  # to see that it answers, and takes our token
+    consent.remember_cluster(job.ray.cluster)
     return Connection(place, cluster, job.ray.storage or cluster.storage)
 
 
@@ -97,6 +99,7 @@ def submit(
     # A run that has succeeded goes there only to be sent to its trackers.
     with folder.launching(queued=status.state != "succeeded") as earlier_status:
         folder.save(ray_job)
+        consent.agree(effects.of_remote_folder(ray_job.folder), folder)
         try:
             with _refused_if_unanswered(cluster.name):
                 if new and (remote_path or not cluster.is_local):

@@ -82,6 +82,12 @@ def entry(job_id: str, name: str | None = None, cluster: str | None = None) -> E
     return Entry(state, reason, _seconds_left(time_left))
 
 
+def script_of(job_id: str, cluster: str | None) -> str | None:
+    """Returns the path of the script with which a job was submitted."""
+    rows = _table("squeue", cluster, "--states=all", f"--jobs={job_id}", "--format=|%o")
+    return rows[0].partition("|")[2].strip() if rows else None
+
+
 def _seconds_left(printed: str) -> float:
     if printed[:1].isdecimal():
         return slurm_seconds(printed)

@@ -2,9 +2,12 @@
 
 import re
 import time
+from pathlib import Path
 from typing import NamedTuple
 
+from tunewell.errors import Refused
 from tunewell.launch.slurm import cluster
+from tunewell.runs import consent, effects
 from tunewell.runs.folder import SILENCE_SECONDS, RunFolder
 from tunewell.runs.records import SlurmJob, Status
 
@@ -153,7 +156,21 @@ def cancel(folder: RunFolder) -> None:
         return
     entry = cluster.entry(slurm_job.job_id, folder.path.name, slurm_job.cluster)
     if entry and is_waiting(entry.state):
+        _require_own_job(folder, slurm_job)
         cluster.command("scancel", *cluster.on(slurm_job.cluster), slurm_job.job_id)
         with folder.owned():
             folder.set_status(state="cancelled", reason=ENDINGS["CANCELLED"].reason)
         folder.save(slurm_job.replace(ended=True))
+
+
+def _require_own_job(folder: RunFolder, slurm_job: SlurmJob) -> None:
+    """Refuses a number in slurm.json that may be that of another of the user's jobs."""
+    assert slurm_job.job_id
+    if consent.is_agreed(effects.of_slurm_job(slurm_job), folder):
+        return
+    script = cluster.script_of(slurm_job.job_id, slurm_job.cluster)
+    if script is None or Path(script).resolve() != (folder.path / "slurm.sh").resolve():
+        raise Refused(
+            f"The run {folder.path.name} names the Slurm job {slurm_job.job_id}, but that was not "
+            f"submitted from its folder. If you mean that job, run `scancel {slurm_job.job_id}`."
+        )

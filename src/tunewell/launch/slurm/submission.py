@@ -10,6 +10,7 @@ from tunewell.files import cache_folder, write_text
 from tunewell.job.schema import Job
 from tunewell.job.slurm_gpus import gpus_of
 from tunewell.launch.slurm import cluster, environment, script
+from tunewell.runs import consent, effects
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import SlurmJob
 
@@ -87,7 +88,9 @@ def submit(folder: RunFolder, job: Job, overrides: Sequence[str] = ()) -> None:
             ) from None
         job_id, _, cluster_name = printed.strip().splitlines()[-1].partition(";")
         slurm_job = folder.read_slurm() or SlurmJob()  # afresh, since the job may have begun
-        folder.save(slurm_job.replace(job_id=job_id, cluster=cluster_name or None))
+        slurm_job = slurm_job.replace(job_id=job_id, cluster=cluster_name or None)
+        folder.save(slurm_job)
+        consent.agree(effects.of_slurm_job(slurm_job), folder)
     say(
         f"Submitted as Slurm job {job_id}. "
         f"Follow it with: tunewell logs --follow {shell_word(folder.path)}"

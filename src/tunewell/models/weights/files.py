@@ -10,6 +10,11 @@ MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
+def leaves_folder(name: Path) -> bool:
+    """Whether a path that a model's file gives could lead out of the model's folder."""
+    return name.is_absolute() or ".." in name.parts
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Returns the one file, or the shards that an index names. Empty if there are no weights."""
     is_adapter = (folder / "adapter_config.json").is_file()
@@ -19,9 +24,12 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if index.is_file():
             try:
-                shards = [folder / shard for shard in set(read_json(index)["weight_map"].values())]
+                names = {Path(shard) for shard in read_json(index)["weight_map"].values()}
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise Refused(f"model: {index} is damaged. Copy it again.") from None
+            if any(map(leaves_folder, names)):
+                raise Refused(f"model: {index} names a file outside its folder. Save it again.")
+            shards = [folder / shard for shard in names]
             if any(shard.is_file() for shard in shards):  # a download may bring the index alone
                 return sorted(shards)
     return []

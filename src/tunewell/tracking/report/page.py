@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -15,6 +16,8 @@ from tunewell.tracking import public
 from tunewell.tracking.report import charts, tables
 from tunewell.tracking.report.tables import Section, Table
 
+# The end of the content security policy in head.html.
+SIGNATURE = b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">\n<style>"""
 MAX_LABELS = 12
 MAX_CHARACTERS = 600
 STEP_KEYS = (
@@ -28,6 +31,14 @@ FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step", "temper
 def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
     """Returns the page for one run, or for several side by side. Each has one of `statuses`."""
     return TEMPLATES.get_template("page.html").render(_contents(folders, statuses))
+
+
+def is_ours(file: Path) -> bool:
+    """Whether a file is a page that tunewell has written, judging by how it begins."""
+    if file.is_symlink() or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return SIGNATURE in stream.read(2**11)
 
 
 def render_to_share(folder: RunFolder, state: str, *, with_rows: bool) -> str:

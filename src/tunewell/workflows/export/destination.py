@@ -10,16 +10,24 @@ from filelock import FileLock, Timeout
 
 from tunewell.console import short_path
 from tunewell.errors import Refused, listed
-from tunewell.files import read_json, sync
+from tunewell.files import read_json, sync, write_json
+from tunewell.runs import outputs
 
 RECORD = "export.json"
+EDITABLE_BYTES = 2**20  # Smaller files, such as a Modelfile, are checked for the user's edits.
 
 
 def require_free(to: Path) -> None:
     """Refuse a destination that can't be written, or that holds more than an earlier export."""
+    outputs.require_outside_runs(to, "--to")
     existing = next(path for path in to.parents if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise Refused(f"--to: {existing} is not a folder that can be written. Name another.")
+    if edited := _edited_names(to):
+        raise Refused(
+            f"--to: {listed(sorted(edited))} in {short_path(to)} has changed since it was "
+            "exported, and would be lost. Move it, or name another folder."
+        )
     if to.is_file() or to == Path.cwd() or _names_in(to) - _exported_names(to):
         raise Refused(f"--to: {short_path(to)} is in use. Name a new or an empty folder.")
 
@@ -58,10 +66,13 @@ def _locked(to: Path) -> Iterator[None]:
 def _publish(draft: Path, to: Path) -> None:
     """Move the files one by one, since an export takes long enough for others to be added."""
     new = _names_in(draft)
+    small = [name for name in new - {RECORD} if (draft / name).stat().st_size < EDITABLE_BYTES]
+    checksums = {name: outputs.checksum_of(draft / name) for name in sorted(small)}
+    write_json(draft / RECORD, read_json(draft / RECORD) | {"checksums": checksums})
     for name in new:
         sync(draft / name)
     present = _names_in(to)
-    earlier = present & _exported_names(to)
+    earlier = (present & _exported_names(to)) - _edited_names(to)
     if taken := sorted(new & (present - earlier)):
         raise Refused(
             f"--to: {listed(taken)} appeared in {short_path(to)} during the export, and would be "
@@ -80,6 +91,15 @@ def _publish(draft: Path, to: Path) -> None:
 
 def _names_in(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*")}
+
+
+def _edited_names(folder: Path) -> set[str]:
+    """Return the files of an earlier export that the user has changed."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        checksums = read_json(folder / RECORD)["checksums"]
+        present = [name for name in _names_in(folder) if name in checksums]
+        return {name for name in present if outputs.checksum_of(folder / name) != checksums[name]}
+    return set()
 
 
 def _exported_names(folder: Path) -> set[str]:

@@ -10,8 +10,11 @@ from tunewell.data.order import permutation
 from tunewell.errors import Refused
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
+from tunewell.job.schema import Job
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
+from tunewell.runs import consent
+from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import Task
 
 NO_ROWS = "No rows of the run are at hand, so a few made-up inputs are checked."
@@ -21,20 +24,8 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
     """The task that trained the model, up to `most` of its examples, and their split."""
     request = predictor.request
     if request.trained and request.folder and request.trained.task == predictor.task_name:
-        job = request.trained.model_copy(deep=True)
-        if request.base:
-            job.model, job.revision = request.base, "main"
-        job.trust_remote_code, job.lora, job.trial = predictor.spec.trust_remote_code, None, None
-        job.eval.calibrate = None
-        if code.is_reference(job.eval.metric):
-            job.eval.metric = None
-        # Only the rows are needed, and the run's rewards and callbacks may be code of its own.
-        job.train.callbacks = None
-        if job.grpo:
-            job.grpo.rewards = ["length"]
-            job.grpo.weights = None
-            job.eval.metric = None
         with suppress(Refused), muted():
+            job = _job_for_rows(request.folder, predictor)
             prepared = prepare(open_inputs(job))
             split = next(name for name in ("eval", "test", "train") if name in prepared.splits)
             examples = prepared.splits[split]
@@ -44,3 +35,21 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
                 split,
             )
     return None
+
+
+def _job_for_rows(folder: RunFolder, predictor: Predictor) -> Job:
+    """Return the run's job without the metric, rewards and callbacks, which its rows don't need."""
+    request = predictor.request
+    job = consent.job_of(folder, *consent.answers_in(request.overrides), needs=["task", "data"])
+    if request.base:
+        job.model, job.revision = request.base, "main"
+    job.lora = None
+    job.trial = None
+    job.eval.calibrate = None
+    job.train.callbacks = None
+    if job.grpo or code.is_reference(job.eval.metric):
+        job.eval.metric = None
+    if job.grpo:
+        job.grpo.rewards = ["length"]
+        job.grpo.weights = None
+    return job

@@ -6,6 +6,7 @@ from pathlib import Path
 from tunewell import console
 from tunewell.errors import Failed, Interrupted, Refused
 from tunewell.launch.agent import end_with_parent
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 
 
@@ -16,7 +17,7 @@ def main(run: str, *overrides: str) -> int:
     folder = RunFolder(Path(run))
     try:
         with console.relayed(None), console.transcribed() as transcript:
-            attempt.resume(folder, overrides, transcript)
+            attempt.resume(folder, consent.unchecked_job_of(folder, *overrides), transcript)
     except Refused as refusal:
         with folder.owned():
             folder.set_status(state="failed", reason=str(refusal))

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,21 +17,21 @@ from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder, remove_folder
 from tunewell.hardware import heap, machine
 from tunewell.hardware.matmul import DTYPES
-from tunewell.job import code
+from tunewell.job import code, stored
 from tunewell.job.schema import Job
 from tunewell.models import heads
 from tunewell.models.libraries import quiet_libraries
 from tunewell.models.source import locate
 from tunewell.models.weights.merging import Merged
-from tunewell.runs import consent
+from tunewell.runs import consent, effects
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.endings import recorded
-from tunewell.runs.folder import RunFolder, create
+from tunewell.runs.folder import RunFolder, create, opened
 from tunewell.runs.records import Summary
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
 from tunewell.training import results
-from tunewell.workflows.merge.request import Request, job_of, store
+from tunewell.workflows.merge.request import Request, store
 
 NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
 
@@ -61,18 +61,19 @@ def start(request: Request, transcript: Transcript) -> RunFolder:
     tracking.require(job, "merge")
     with quiet_libraries(), _open_adapter(request) as merged:
         folder = create(Path(job.output), job.name, job.model, partial(store, request))
-        if request.source.trained:
-            consent.remember_started(folder)
+        consent.remember(folder, job, only=effects.ALL_BUT_DATA)  # which a merge has not checked
         with folder.owned():
             _attempt(folder, request, merged, transcript)
     return folder
 
 
-def resume(folder: RunFolder, overrides: Sequence[str], transcript: Transcript) -> None:
+def resume(folder: RunFolder, job: Job, transcript: Transcript) -> None:
     """Starts a merge again, since it has no checkpoints."""
     source = folder.read_setup().merge
     assert source
-    request = Request(job_of(folder, overrides), source)
+    paths = source.model_dump(include={"adapter", "base"}, exclude_none=True)
+    moved = {key: stored.current_place(path, folder.path) for key, path in paths.items()}
+    request = Request(job, source.model_copy(update=moved))
     with folder.owned(), quiet_libraries(), _open_adapter(request) as merged:
         _attempt(folder, request, merged, transcript)
 
@@ -83,7 +84,7 @@ def _open_adapter(request: Request) -> Iterator[Merged]:
     with tempfile.TemporaryDirectory() as scratch:
         adapter = source.adapter
         if source.step is not None:
-            _export_adapter(RunFolder(Path(adapter)), source.step, request.job, Path(scratch))
+            _export_adapter(opened(Path(adapter)), source.step, request.job, Path(scratch))
             adapter = scratch
         model_source = locate(adapter, source.revision, source.base)
         try:

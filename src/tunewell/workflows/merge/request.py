@@ -13,7 +13,8 @@ from tunewell.job.schema import Job
 from tunewell.models.source import locate
 from tunewell.prepare.lineage import Lineage
 from tunewell.runs import consent
-from tunewell.runs.folder import RunFolder, find, is_run, look_up, require_free
+from tunewell.runs.consent import NO_DATA
+from tunewell.runs.folder import RunFolder, find, is_run, look_up, opened, require_free
 from tunewell.runs.records import MergeSource, Setup
 
 MERGE_ONLY = (
@@ -32,7 +33,6 @@ CHANGEABLE = (
     "hub",
     "ray",
 )
-NO_DATA = {"data": {"train": "unused"}}
 # Not the source's: its repository holds the adapter.
 NOT_INHERITED = ("slurm=null", "ray=null", "hub=null", "train.callbacks=null")
 # All that is stored of the job if another tool has trained the adapter.
@@ -84,16 +84,16 @@ def open_request(
     run = origin.run
     if run.remote_path():
         raise Refused(f"The run {run.path.name} lies on its cluster. Add --cluster NAME.")
-    if run.kind == "merge" or not loading.load(run.job).lora:
+    if run.kind == "merge" or not consent.job_of(run, needs=()).lora:
         raise Refused(
             f"The run {run.path.name} has no adapter to merge: its model/ is a whole model "
             "already. Use it as it is."
         )
     job_overrides = [word for word in overrides if not word.startswith(MERGE_ONLY)]
-    job = loading.load(run.job, location, *NOT_INHERITED, *job_overrides)
-    job.trust_remote_code = consent.trusts_model_code(run, loading.load(run.job), overrides)
-    if origin.step is not None:  # a checkpoint is exported through its task
-        consent.require(run, consent.files_of(job, ["task"]), overrides)
+    # A checkpoint is exported through its task. On a cluster, the trackers are settled already.
+    needs = [] if origin.step is None else ["task", "data.template", "data.labels"]
+    wants = [] if has_folder else ["track"]
+    job = consent.job_of(run, location, *NOT_INHERITED, *job_overrides, needs=needs, wants=wants)
     precision = bare_job.compute.precision
     hardware = run.read_setup().hardware or {}
     if precision == "auto" and hardware.get("precision") == "fp32":
@@ -149,7 +149,9 @@ def for_cluster(
     layers: list[Any] = [{"model": source} | NO_DATA]
     layers.append(_name_and_output(source, origin, name, output))
     if origin.run:
-        trained_job = job_of(origin.run, ())
+        trained_job = consent.job_of(
+            origin.run, *consent.answers_in(overrides), needs=(), wants=["track", "ray"]
+        )
         ray = {}
         if trained_job.ray:
             ray = trained_job.ray.model_dump(include={"namespace", "storage", "pass_env"})
@@ -165,17 +167,14 @@ def store(request: Request, folder: RunFolder) -> None:
     job = request.job.model_copy(deep=True)
     code.copy_into(folder.path, job)
     write_text(folder.job, loading.dump(job, keys))
-    folder.save(Setup(merge=request.source))
-    lineage = Lineage.read(RunFolder(Path(request.source.adapter)))
+    adapter = RunFolder(Path(request.source.adapter))
+    setup = Setup(merge=request.source)
+    if request.source.trained:  # Its fingerprints vouch for the data that the job names.
+        setup.fingerprints = adapter.read_setup().fingerprints
+    folder.save(setup)
+    lineage = Lineage.read(adapter)
     if lineage:  # so that the merge still has it once its source is deleted
         lineage.save(folder)
-
-
-def job_of(folder: RunFolder, overrides: Sequence[str]) -> Job:
-    """Loads the job of a run of either kind. One that has no data gets a placeholder for it."""
-    if folder.read_setup().is_foreign_merge:
-        return loading.load(folder.job, NO_DATA, *overrides)
-    return loading.load(folder.job, *overrides)
 
 
 def _name_and_output(
@@ -194,7 +193,7 @@ def _name_and_output(
 def _run_containing(path: Path) -> RunFolder | None:
     for candidate in (path, *path.parents[:2]):
         if is_run(candidate):
-            return RunFolder(candidate)
+            return opened(candidate)
     return None
 
 
@@ -216,7 +215,7 @@ def _origin_of(source: str, output: Path) -> _Origin:
     path = folders[0].resolve()
     step = _step_of(path)
     if step is not None and is_run(path.parent.parent):
-        return _Origin(RunFolder(path.parent.parent), step)
+        return _Origin(opened(path.parent.parent), step)
     if path.name == "model" and is_run(path.parent):
-        return _Origin(RunFolder(path.parent))
+        return _Origin(opened(path.parent))
     return _Origin(None)

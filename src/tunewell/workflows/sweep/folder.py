@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from filelock import FileLock, Timeout
 
 from tunewell.errors import Refused
 from tunewell.files import remove_folder
+from tunewell.job import stored
 from tunewell.job.schema import Job
-from tunewell.runs.folder import RunFolder, require_free
+from tunewell.runs.folder import RunFolder, opened, require_free
 from tunewell.runs.records import SweepRecord
 
 # These may change when a sweep is taken up again.
@@ -25,17 +27,22 @@ class SweepFolder:
 
     def __init__(self, job: Job) -> None:
         identity = _identity(job)
-        self.path = Path(job.output, job.name or f"sweep-{identity[:6]}")
-        self._files = RunFolder(self.path)
-        stored = self._files.read(SweepRecord.file_stem) if self.path.is_dir() else {}
-        if not stored and not (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
+        self.path = _folder_of(job, identity)
+        self._files = opened(self.path)
+        record = self._files.read(SweepRecord.file_stem) if self.path.is_dir() else {}
+        if not record and not (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
             require_free(self.path.parent, self.path.name)
-        elif stored and stored.get("identity") != identity:
+        elif record and record.get("identity") != identity and not _has_moved(self.path, job):
             raise Refused(
                 f"The sweep {self.path.name} began with another job, space or data. "
                 "Restore that to go on with it, or choose another name=NAME."
             )
-        self.record = SweepRecord.from_dict(stored or {"identity": identity, "trials": []})
+        try:
+            self.record = _checked(record or {"identity": identity, "trials": []})
+        except ValueError:
+            raise Refused(
+                f"{self.path / 'sweep.json'} is damaged. Restore it from a copy."
+            ) from None
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -58,7 +65,7 @@ class SweepFolder:
         self._files.save(self.record)
 
     def run(self, name: str) -> RunFolder:
-        return RunFolder(self.path.with_name(name))
+        return opened(self.path.with_name(name))
 
     def keep_rows_from_python(self, job: Job) -> None:
         for source in job.data.all_sources():
@@ -66,13 +73,64 @@ class SweepFolder:
                 source.path = [shutil.copy(source.path[0], str(self.path))]
 
 
+def _checked(content: dict[str, Any]) -> SweepRecord:
+    """Raises `ValueError` for a record that is damaged, or names another run than a trial."""
+    record = SweepRecord.from_dict(content)
+    for trial in record.trials:
+        if not re.fullmatch(r"[^/]+-trial-[0-9]+", trial.run):
+            raise ValueError(f"{trial.run} is not the name of a trial")
+    return record
+
+
+def _folder_of(job: Job, identity: str) -> Path:
+    """Returns the folder of a job's sweep, also of one that began before the project was moved."""
+    path = Path(job.output, job.name or f"sweep-{identity[:6]}")
+    if job.name or path.exists():
+        return path
+    unnamed = sorted(path.parent.glob("sweep-??????"))
+    return next((each for each in unnamed if _has_moved(each, job)), path)
+
+
+def _has_moved(sweep: Path, job: Job) -> bool:
+    """Whether this job began the sweep, when a folder that holds both had another path."""
+    with suppress(Refused, ValueError):
+        record = _checked(opened(sweep).read(SweepRecord.file_stem))
+        description = _description(job)
+        for trial in record.trials:
+            old_output = stored.original_output(opened(sweep.with_name(trial.run)).path)
+            for old, new in _possible_moves(Path(old_output or sweep.parent), sweep.parent):
+                # Each is spelled as at the start of a path in JSON.
+                before, now = (json.dumps(f"{path}/")[:-1] for path in (old, new))
+                if _hash(description.replace(now, before)) == record.identity:
+                    return True
+    return False
+
+
+def _possible_moves(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields the pairs of folders whose renaming would have taken `old` to `new`."""
+    while old != new:
+        yield old, new
+        if old.name != new.name:
+            return
+        old, new = old.parent, new.parent
+
+
 def _identity(job: Job) -> str:
+    return _hash(_description(job))
+
+
+def _hash(description: str) -> str:
+    return hashlib.sha256(description.encode()).hexdigest()
+
+
+def _description(job: Job) -> str:
+    """Returns all that decides a sweep's results as JSON, with data files by their content."""
     assert job.sweep
     copy = job.model_copy(deep=True)
     for source in copy.data.all_sources():
         source.path = [_content(Path(path)) or path for path in source.path]
     keys: dict[str, Any] = copy.model_dump(exclude=_HOW_IT_RUNS, exclude_none=True)
-    return hashlib.sha256(json.dumps([keys, job.sweep.space], sort_keys=True).encode()).hexdigest()
+    return json.dumps([keys, job.sweep.space], sort_keys=True)
 
 
 def _content(path: Path) -> str | None:

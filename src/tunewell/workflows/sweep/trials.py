@@ -12,6 +12,7 @@ from tunewell.job import loading, text
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
 from tunewell.judging.verdict import Verdict, figure
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, is_run
 from tunewell.runs.records import SweepTrial
 from tunewell.tracking.report import spare, sweep_page
@@ -31,6 +32,8 @@ def sweep(job: Job) -> dict[str, Any]:
     _require_searchable(job)
     require_extra("sweep", "A sweep", "optuna")
     job = ranked_fairly(job)
+    if job.ray:  # Its trials may have been submitted from another machine.
+        consent.remember_cluster(job.ray.cluster)
     folder = SweepFolder(job)
     with folder.owned(), spare.used_if_killed(folder.path):
         folder.keep_rows_from_python(job)
@@ -133,6 +136,10 @@ class _Sweep:
     def _launch(self, trial: SweepTrial) -> None:
         """Starts a trial, or takes up one that was cut off."""
         run = self._folder.run(trial.run)
+        if is_run(run.path):
+            # It may do all that the user's job does. If it asks for more, the sweep is refused.
+            consent.remember(run, trial_job(self._job, trial.values))
+            consent.job_of(run)
         try:
             if not is_run(run.path):
                 job = trial_job(
@@ -201,6 +208,7 @@ class _Sweep:
         self._record.best = best.path.name
         self._record.job = text.dump(job.model_dump(exclude_unset=True, exclude_none=True))
         write_text(self._folder.path / "best.yaml", self._record.job)
+        consent.remember(RunFolder(self._folder.path), job)
         self._save("succeeded")
         say(f"The sweep's page is {short_path(self._folder.path / 'report.html')}")
         say(
@@ -238,6 +246,7 @@ class _Sweep:
                     start(job.model_copy(update={"name": run.path.name}), transcript)
         elif not run.remote_path():
             _reopen(run, job, again=bool(has_more_to_do))
+        consent.remember(run, job)
         now = status.current_status(run)
         if not now.is_active and now.state != "succeeded":
             say(f"The winner is {winner.run}. It now goes on as a plain run.")

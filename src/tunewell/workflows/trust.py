@@ -1,0 +1,35 @@
+"""`trust`: shows what a run asks for beyond being data, and notes that the user agrees to it."""
+
+from pathlib import Path
+from typing import Any
+
+from tunewell.errors import Failed
+from tunewell.files import cache_folder
+from tunewell.job import stored
+from tunewell.runs import consent
+from tunewell.runs.folder import RunFolder, find
+
+
+def trust(run: str, output: Path, agrees: bool) -> dict[str, Any]:
+    """Returns what the run `asks` for beyond the user's consent, and whether it is `trusted`."""
+    folder = _find_run_or_sweep(run, output)
+    asked = consent.untrusted(folder)
+    asks = list(map(str, asked))
+    clusters = {effect.value for effect in asked if effect.key == "ray.cluster"}
+    ray_job = folder.read_ray()
+    if ray_job and not consent.knows_cluster(ray_job.cluster):
+        asks.append(f"send your Ray token to this cluster (ray.json: {ray_job.cluster!r})")
+        clusters.add(ray_job.cluster)
+    if agrees and not (consent.remember(folder) and all(map(consent.remember_cluster, clusters))):
+        raise Failed(f"{cache_folder()} can't be written. Set TUNEWELL_CACHE to a folder that can.")
+    return {"path": str(folder.path), "asks": asks, "trusted": agrees or not asks}
+
+
+def _find_run_or_sweep(name: str, output: Path) -> RunFolder:
+    for path in (Path(name), output / name):
+        if stored.holds_records(path) and (path / "best.yaml").is_file():
+            folder = RunFolder(path.absolute())
+            if not folder.job.exists():
+                folder.job = folder.path / "best.yaml"
+                return folder
+    return find(name, output)
