@@ -20,7 +20,7 @@ from tunewell.data.steps import StepPlan
 from tunewell.errors import Refused
 from tunewell.hardware.compute_plan import count_workers
 from tunewell.hardware.memory import Workload
-from tunewell.job import code, loading, zero
+from tunewell.job import code, zero
 from tunewell.job.schema import Job
 from tunewell.models import adapters, languages, quantized
 from tunewell.models import size as sizes
@@ -40,6 +40,7 @@ from tunewell.prepare.tokenizing import (
     tokenize,
     usable_examples,
 )
+from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks import building, classes
 from tunewell.tasks.base import CoupledTask, Task
@@ -213,7 +214,7 @@ def lineage_of(models: Iterable[ModelSource | None], before: float = math.inf) -
 
 def _rebuild_lineage(run: RunFolder) -> Lineage:
     """Divides a run's data again, to find what it trained on. None of its code is executed."""
-    job = loading.load(run.job)
+    job = consent.job_of(run, needs=["data"])
     setup = run.read_setup()
     if code.is_reference(job.task) or not setup.fingerprints:
         raise Refused(f"The rows of {run.path.name} can't be read again.")

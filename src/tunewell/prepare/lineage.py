@@ -18,6 +18,7 @@ from safetensors.numpy import save
 from tunewell.data.identities import among, distinct
 from tunewell.errors import Refused
 from tunewell.files import atomic_write
+from tunewell.job import stored
 from tunewell.models.source import ModelSource, locate
 from tunewell.runs.folder import RunFolder, is_run
 
@@ -100,7 +101,8 @@ def _work_out(run: RunFolder, rebuild: Rebuild, created: float) -> Lineage:
     if merge is None:
         return rebuild(run)
     if merge.trained:
-        return _of_run(RunFolder(Path(merge.adapter)), rebuild, created)
+        source = Path(stored.current_place(merge.adapter, run.path))
+        return _of_run(RunFolder(source), rebuild, created)
     if Path(merge.adapter).is_absolute() or merge.base:  # Its base may be a run's model.
         return of_models([locate(merge.adapter, merge.revision, merge.base)], rebuild, created)
     return Lineage()

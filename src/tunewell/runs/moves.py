@@ -32,7 +32,8 @@ def corrections(job: Job, folder: RunFolder) -> Tree:
 def _followed(job: Job, folder: RunFolder) -> Job:
     output = Path(os.path.normpath(folder.path.absolute())).parent
     job, old_output = job.model_copy(update={"output": str(output)}), job.output
-    old_folder, new_folder = old_output, output
+    old_folder: str | None = old_output
+    new_folder = output
     if Path(old_output).resolve() == output.resolve():
         # The runs have stayed, but they may be kept apart from a project that has moved.
         old_folder, new_folder = _old_working_folder(job), Path.cwd()

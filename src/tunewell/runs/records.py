@@ -200,7 +200,7 @@ class SlurmJob(Record):
     file_stem = "slurm"
 
     log_start: int = 0  # the byte of log.txt at which the job's output begins
-    job_id: str | None = Field(None, pattern=r"^[0-9]+$")  # None until sbatch has answered
+    job_id: str | None = Field(default=None, pattern=r"^[0-9]+$")  # None until sbatch has answered
     cluster: str | None = None  # if it was sent to one by name
     ended: bool = False  # the status is final, so Slurm needn't be asked
 
@@ -211,7 +211,7 @@ class RayJob(Record):
     file_stem = "ray"
 
     cluster: str = Field(pattern=r"^(\w[\w.-]*|\w+://.*)$")  # a name or an address
-    namespace: str | None = Field(None, pattern=r"^\w[\w.-]*$")  # on Kubernetes
+    namespace: str | None = Field(default=None, pattern=r"^\w[\w.-]*$")  # on Kubernetes
     context: str | None = None  # of the kubeconfig
     submission: str = Field(pattern=r"^\w[\w.-]*$")  # which becomes part of a URL
     folder: str  # the run's path on the cluster
