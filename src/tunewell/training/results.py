@@ -151,8 +151,6 @@ def finish(
     source = (job.data.sources("test") or job.data.sources("eval") or job.data.sources("train"))[0]
     command = f"tunewell predict {shell_word(folder.path)} "
     command += "DATA" if source.title else shell_word(source.path[0])
-    if code.is_reference(job.task):
-        command += " trust_remote_code=true"
     say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
     say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
     say(f"Try: {command}")
