@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import tiny
 
@@ -7,7 +8,7 @@ COMMAND = """
 import atexit, sys
 from tunewell.cli import main
 heavy = ("deepspeed", "scipy", "torch._dynamo", "torch.distributed.tensor")
-atexit.register(lambda: print("Imported:", [name for name in heavy if name in sys.modules]))
+atexit.register(lambda: open("imported", "w").write(" ".join(set(heavy) & set(sys.modules))))
 main()
 """
 LATER_USE = """
@@ -44,8 +45,8 @@ def run(*words):
 
 def test_a_whole_run_imports_no_compiler_solver_or_sharding(model):
     rows = tiny.write("rows.jsonl", [{"text": f"a {n}", "label": "ab"[n % 2]} for n in range(30)])
-    printed = run(COMMAND, "train", f"model={model('bert')}", f"data.train={rows}", "train.steps=1")
-    assert printed.splitlines()[-1] == "Imported: []"
+    run(COMMAND, "train", f"model={model('bert')}", f"data.train={rows}", "train.steps=1")
+    assert Path("imported").read_text() == ""
 
 
 def test_a_placeholder_becomes_the_real_thing_when_it_is_used():

@@ -144,7 +144,8 @@ def test_an_interrupted_run_ends_as_its_unbroken_twin_did(source, task):
 @each_job
 def test_a_stored_job_repeats_its_run(source, task):
     finished, _ = twins(source, task)
-    again = tunewell.train(finished.path / "job.yaml", "name=again")
+    keys = ["eval.repeats=keep"] if task == "distill" else []  # Its teacher saw its holdout.
+    again = tunewell.train(finished.path / "job.yaml", "name=again", *keys)
     assert tiny.steps(again) == pytest.approx(tiny.steps(finished), rel=1e-4)
 
 

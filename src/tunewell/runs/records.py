@@ -182,7 +182,7 @@ class TeacherState(Record):
 
     examples: int = 0
     width: int = 0
-    figures: dict[str, float] = {}
+    figures: dict[str, int | float] = {}
 
 
 class MemoryLimits(Record):

@@ -95,6 +95,8 @@ def require_texts_read(
     """
     task, roles = tasks.find(guess.task), guess.roles
     has_no_text = "input_ids" in roles or set(roles) <= {"image", "label", "score"}
+    if guess.task not in tasks.TASKS:  # A user's own task has said which columns it reads.
+        return
     if set(given) - {"label", "score"} or task.reads_every_column or has_no_text:
         return
     # Preferences are another task's answers, which this one has no place for.

@@ -138,9 +138,9 @@ class _ReasoningFormat:
             return "", "" if is_within_opening else written
         rest = written[opening.end() :]
         closing = self._closes.search(rest)
-        if closing:
-            return rest[: closing.start()], rest[closing.end() :]
         mark = self._closing.strip()
+        if closing and not mark.startswith(rest[closing.start() :]):
+            return rest[: closing.start()], rest[closing.end() :]
         begun = next((mark[:n] for n in range(len(mark), 0, -1) if rest.endswith(mark[:n])), "")
         return rest.removesuffix(begun), ""
 

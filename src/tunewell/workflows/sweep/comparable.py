@@ -15,6 +15,7 @@ from tunewell.console import muted, say
 from tunewell.errors import Refused
 from tunewell.job import text
 from tunewell.job.schema import Job
+from tunewell.tasks.base import REWARD
 from tunewell.workflows.sweep.jobs import trial_job
 
 _ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected", "tags", "spans", "positive")
@@ -41,8 +42,10 @@ LOSSES = ("loss", "perplexity")
 class _Scoring:
     """What the trials with one value of a key would be scored on."""
 
-    task: str
     metric: str
+    learns_preferences: bool  # Then its accuracy compares whole answers, and counts no tokens.
+    scores_answers: bool  # Whether the task has metrics of generated answers.
+    fills_masks: bool
     is_held_out: bool
     rows: frozenset[tuple[Any, ...]]  # each by its file and line
     tokens: str  # a hash of the tokens that count in the loss
@@ -66,7 +69,7 @@ def ranked_fairly(job: Job) -> Job:
             _require_same_rows_by_name(job, changed, metric)
         _require_same_rows(key, scorings)
         if len({scoring.tokens for scoring in scorings}) > 1:
-            if scorings[0].task in ("dpo", "kto"):
+            if scorings[0].learns_preferences:
                 needs_accuracy = needs_accuracy or key
             else:
                 _require_metric_without_tokens(key, scorings[0])
@@ -113,7 +116,7 @@ def _first_of(changed: list[str], names: tuple[str, ...]) -> str | None:
 def _require_same_question(changed: list[str], metric: str | None) -> None:
     if key := _first_of(changed, (*CHANGE_THE_QUESTION, "eval.metric")):
         raise _refusal(key, "what the score measures", "Run one sweep for each of its values")
-    if (key := _first_of(changed, SCALE_THE_REWARD)) and metric in (None, "reward", "loss"):
+    if (key := _first_of(changed, SCALE_THE_REWARD)) and metric in (None, REWARD, "loss"):
         fix = "Rank by one reward that all trials have, with eval.metric=reward/NAME"
         raise _refusal(key, "the scale of the reward", fix)
     if key := _first_of(changed, CHOOSE_THE_PROMPTS):
@@ -138,8 +141,10 @@ def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
                 if "loss_mask" in example.fields:
                     digest.update(example.tokens[example.fields["loss_mask"] > 0].tobytes())
             yield _Scoring(
-                task=str(prepared.job.task),
                 metric=prepared.task.metric.name,
+                learns_preferences="train.beta" in prepared.task.own_keys(),
+                scores_answers="eval.turns" in prepared.task.own_keys(),
+                fills_masks=prepared.task.head.output == "masked",
                 is_held_out=prepared.job.data.eval is None,
                 rows=frozenset(tuple(examples.cache.place(each).values()) for each in examples.ids),
                 tokens=digest.hexdigest(),
@@ -171,11 +176,11 @@ def _require_same_rows_by_name(job: Job, changed: list[str], metric: str | None)
 def _require_metric_without_tokens(key: str, scoring: _Scoring) -> None:
     """A mean over tokens is lower for some tokenizers, templates and lengths than for others."""
     cause = f"the tokens over which the {scoring.metric} is averaged"
-    if scoring.task == "mlm":  # all of whose metrics are such means
+    if scoring.fills_masks:  # all of whose metrics are such means
         raise _refusal(key, cause, "Run one sweep for each of its values")
     if scoring.metric in LOSSES:
         fix = "Set eval.metric to another of the task's metrics"
-        if scoring.task == "sft":
+        if scoring.scores_answers:
             fix = "If the rows have replies, rank by the model's own with eval.metric=chrf"
         raise _refusal(key, cause, fix)
 
