@@ -29,6 +29,21 @@ RIGHT = [
     ("Yes", "yes"), ("true", True), ("new  york", "New York"), ("北京", "北京"), ("no", "No"),
     ("b", "B"), (r"\boxed{(B)}", "B"), ("Answer: B", "(B)"), (r"\boxed{E}", r"\text{(E)}"),
     ("apollo 11", "Apollo 11"), ("2024-01-05", "2024-01-05"), ("h2o", "H2O"), ("C++", "c++"),
+    (r"\boxed{4.5 \times 10^{33}}", "4.5e33"), (r"\boxed{4.5e33}", r"$4.5 \cdot 10^{33}$"),
+    (r"\boxed{45 \times 10^{-25}}", r"So \boxed{4.5e-24}."), ("It is 3E+8.", 300000000),
+    (r"\boxed{10^{-5}}", "1e-5"), (r"\boxed{3 \times 10^8 \text{ m/s}}", "3e8"),
+    (r"\boxed{2e-1}", "$-1 + 2 e$"), (r"\boxed{2e-1}", 0.2), (r"\boxed{-1+2e}", "$2e-1$"),
+    (r"\boxed{9}", "9 (apples)"), ("He has 9 apples.", "9 (apples)"), ("2", "2 (cut-outs of trees)"),
+    (r"\boxed{0.5}", "1/2 (cup)"), ("5", "5 (m)"), ("5", "5 m"), (r"\boxed{9 (apples)}", 9),
+    (r"\boxed{1\,000}", "1,000"), (r"\boxed{1,\!000}", 1000), ("It is 1\u202f000.", r"1\,000"),
+    (r"\boxed{5 million}", 5000000), (r"\boxed{\$1.5\text{ billion}}", "1,500,000,000"),
+    ("5000000", "5 million"), ("5", "5 (million)"), ("5 million", "5 (million)"),
+    ("The answer is 18, not 17.", 18), ("The answer is not 17. It is 18.", 18),
+    (r"\boxed{18}, not \boxed{17}", 18), (r"She needs at least \boxed{5}.", 5),
+    ("She needs at least 5 buses.", 5), ("It is negative 5.", -5), (r"\boxed{t \cdot 4}", "4t"),
+    ("The answer is 4t.", "$4 t$"), (r"\boxed{4\text{ m}}", 4), (r"\boxed{4cm}", 4), ("2", "['2']"),
+    (r"\boxed{6, -6}", "$x=-6$ or $x=6$"), ("57", "57 ( science books)"),
+    (r"\boxed{m_{\max}=n^{2}-1}", r"$m_{\max }=n^{2}-1$"), ("13", r"The answer is $\mathbf{1 3}$."),
 ]  # fmt: skip
 WRONG = [
     (r"\boxed{\frac{1}{2}}", 2), (r"\boxed{\sqrt{2}}", "2"), (r"It is \sqrt{2}", 2), ("1/2", 2),
@@ -44,6 +59,16 @@ WRONG = [
     (r"\boxed{42", 42), ("silent", "listen"), (r"\boxed{on}", "no"), ("not Oslo", "Oslo"),
     (r"\boxed{silent}", r"\boxed{listen}"), ("11", "Apollo 11"), ("2024-05-01", "2024-01-05"),
     ("1:10", "3:30"), ("2", "H2O"), ("HO2", "H2O"), (r"\boxed{\Delta}", r"\gamma"),
+    (r"\boxed{4.5}", "4.5e33"), (r"\boxed{4.6 \times 10^{33}}", "4.5e33"), ("0", "4.5e-24"),
+    (r"\boxed{1.4 \times 10^{-7}}", "1e-7"), ("1e-9", 0), ("8", "9 (apples)"), (r"\boxed{1\,000}", 1),
+    ("The answer is not 18.", 18), ("It isn't $18$.", 18), ("It cannot be **18**", 18),
+    ("18 is not the answer.", 18), (r"It is not $\boxed{18}$.", 18), (r"\boxed{\text{not } 18}", 18),
+    (r"\boxed{18} is wrong.", 18), ("The answer is 18, not 17.", 17), ("It is more than 18.", 18),
+    (r"\boxed{x \neq 18}", 18), (r"\boxed{5 million}", 5), (r"\boxed{5\text{ million}}", 5),
+    ("The answer is $5 billion.", 5), ("5", "5 million"), ("5 (million)", 5), ("negative 5", 5),
+    (r"\boxed{4t}", 4), (r"\boxed{4 t}", 4), ("The answer is 4t.", 4), ("It is $4t$.", 4),
+    (r"\boxed{4}", "$4 t$"), (r"\boxed{4t}", "4s"), (r"\boxed{4ab}", 4), (r"\boxed{4t\text{ cm}}", 4),
+    (r"\boxed{\frac{1}{2} h}", 0.5), (r"\boxed{9 (x)}", 9),
 ]  # fmt: skip
 
 

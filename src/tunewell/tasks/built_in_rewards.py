@@ -1,20 +1,16 @@
 """The rewards that a job can name without writing a function. Each has TRL's signature."""
 
 import json
-import math
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from functools import cache, partial
 from typing import Any
 
-from tunewell.data.rows import folded
-from tunewell.errors import Refused, listed, quoted
-from tunewell.tasks import final_answer
+from tunewell.errors import Refused, quoted
+from tunewell.tasks import final_answer, true_answers
 from tunewell.tasks.reward_process import ProcessDied, RewardProcess
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
-ANSWER_COLUMNS = ("answer", "solution")
 # These get each completion without its reasoning. The others judge all that the model wrote.
 OF_THE_ANSWER = ("answer", "json")
 # math-verify gives up after 5 seconds, unless it is stuck in native code, as on 9^{9^{9^9}}.
@@ -26,14 +22,7 @@ def build(
 ) -> Callable[..., Any]:
     """`argument` is what follows the name's colon."""
     if name == "answer":
-        wanted = [folded(argument)] if argument else ANSWER_COLUMNS
-        found = [column for each in wanted for column in columns if folded(column) == each]
-        if not found:
-            raise Refused(
-                f"grpo.rewards: answer needs the column {quoted(wanted[0])}, and beside the prompt "
-                f"the rows have {listed(columns) or 'none'}. Name one, as in answer:COLUMN."
-            )
-        return partial(_answer_is_right, found[0])
+        return partial(_answer_is_right, true_answers.choose_column(argument, columns))
     if name == "regex":
         try:
             return partial(_matches, RewardProcess(), re.compile(argument or "(").pattern)
@@ -54,28 +43,16 @@ def text_of(completion: Any) -> str:
 
 
 def _after_reasoning(completion: Any) -> str:
-    """Returns what follows `<think>` tags. Reasoning that was cut off leaves no answer."""
-    return text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
+    return final_answer.after_reasoning(text_of(completion))
 
 
 def _answer_is_right(column: str, /, completions: list[Any], **columns: Any) -> list[float | None]:
     cases = [
-        (_after_reasoning(completion), _true_answer(cell))
+        (_after_reasoning(completion), true_answers.read(cell)[0])
         for completion, cell in zip(completions, columns[column], strict=True)
     ]
     grades = {case: _grade(*case) for case in dict.fromkeys(cases)}
     return [grades[case] for case in cases]
-
-
-def _true_answer(cell: Any) -> str:
-    """Returns a cell as a text, which is empty if the row has no true answer."""
-    if isinstance(cell, list) and len(cell) <= 1:
-        cell = cell[0] if cell else None
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return ""
-    if isinstance(cell, float):
-        return format(Decimal(repr(cell)), "f")  # since 1e-07 would be read with Euler's number
-    return _after_reasoning(str(cell))
 
 
 def _grade(answer: str, true_answer: str) -> float | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +22,7 @@ from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.useless import useless
 from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.tasks import true_answers
 from tunewell.tasks.base import REWARD, Runner, Step, Task, require_no_dropout
 from tunewell.tasks.evaluation import Evaluation
 from tunewell.tasks.rollouts import Group, Rollout
@@ -47,6 +48,11 @@ NOTHING_TO_LEARN = (
     "already, make the reward finer, or raise grpo.samples, grpo.temperature or "
     "grpo.max_new_tokens."
 )
+NEVER_APPLIED = (
+    "The reward {name} never applied: it returned None for every answer{when}. Check the "
+    "function, and that the columns that it reads are filled in."
+)
+NO_SCORE = "{metric} is shown as 0 but has no value, since every answer got None."
 
 
 class Grpo(Task):
@@ -73,7 +79,10 @@ class Grpo(Task):
         self._sft = Sft(spec, job, roles)
         self.stop_ids = self._sft.stop_ids
         self._scorers: dict[object, Scorer] = {}  # by the cache whose columns they are given
+        self._checked: set[object] = set()  # the caches whose true answers have been checked
+        self._is_training = False
         self._flat_steps = 0
+        self._unapplied_steps: dict[str, int] = {}  # in a row, for each reward
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -142,7 +151,28 @@ class Grpo(Task):
 
     def inspect(self, train: Examples) -> None:
         self._train = train
+        self._is_training = True
         self._scorer(train)  # which refuses a reward that can't be
+
+    def require_learnable(self, train: Examples) -> None:
+        super().require_learnable(train)
+        self._check_true_answers(train, may_refuse=True)
+
+    def _check_true_answers(self, examples: Examples, *, may_refuse: bool) -> None:
+        """Checks all rows of a split's files once, including those that are held out."""
+        cache = examples.cache
+        if cache in self._checked:
+            return
+        self._checked.add(cache)
+
+        def cells(column: str) -> Iterator[tuple[str, Any]]:
+            for row in range(len(cache)):
+                _, extras = json.loads(cache.values("references", row).tobytes())
+                yield survey.where(cache.place(row)), extras.get(column)
+
+        refuse = may_refuse and self.job.data.on_bad_row != "skip"
+        for column in self._scorer(examples).answer_columns():
+            true_answers.check(column, cells(column), refuse=refuse)
 
     def _scorer(self, examples: Examples) -> Scorer:
         from tunewell.tasks.scoring import Scorer
@@ -195,6 +225,8 @@ class Grpo(Task):
         self, runner: Runner, split: Examples, prompts: list[Example], keys: list[str], step: int
     ) -> Rollout:
         """Samples and scores. An answer's seed is its prompt's key with its own number."""
+        # A run that is under way or resumed is not stopped over its true answers.
+        self._check_true_answers(split, may_refuse=not self._is_training)
         samples = self._settings.samples
         seeds = [[seed_of("sample", key, number) for number in range(samples)] for key in keys]
         at_once = len(prompts) if step else self.job.train.batch_size or 1
@@ -245,14 +277,27 @@ class Grpo(Task):
         figures = rollout.logged | {name: each.score() for name, each in rollout.scores().items()}
         figures |= {"examples": len(examples), "tokens": sum(map(len, sampled))}
 
-        self._flat_steps = 0 if advantages.any() else self._flat_steps + 1
-        if self._flat_steps == min(FLAT_STEPS, runner.steps) > 0:
-            warn(NOTHING_TO_LEARN.format(when=f" in the last {plural(self._flat_steps, 'step')}"))
+        self._warn_about_idle_steps(rollout, min(FLAT_STEPS, runner.steps))
         if self._settings.kl:
             return Step(self._with_reference(runner, sampled), figures)
         if getattr(self.spec.config.get_text_config(), "router_aux_loss_coef", 0):
             return Step(sampled, figures)
         return Step(_without_idle(sampled), figures)
+
+    def _warn_about_idle_steps(self, rollout: Rollout, patience: int) -> None:
+        """Warns once a reward hasn't applied, or no rewards have differed, for `patience` steps."""
+        when = f" in the last {plural(patience, 'step')}"
+        self._unapplied_steps = {
+            name: self._unapplied_steps.get(name, 0) + 1 for name in rollout.unapplied()
+        }
+        for name, steps in self._unapplied_steps.items():
+            if steps == patience:
+                warn(NEVER_APPLIED.format(name=name, when=when))
+        if np.isnan(rollout.rewards).all():
+            return
+        self._flat_steps = 0 if rollout.advantages().any() else self._flat_steps + 1
+        if self._flat_steps == patience > 0:
+            warn(NOTHING_TO_LEARN.format(when=when))
 
     def _log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
         import torch.nn.functional as F
@@ -313,7 +358,7 @@ class Grpo(Task):
         prompts = examples.take(positions)
         keys = [str(text_hash(prompt.tokens.data)) for prompt in prompts]
         rollout = self._roll_out(cast(Runner, predict_batches), examples, prompts, keys, 0)
-        scores = rollout.scores(positions)
+        scores = rollout.scores(positions, required=(REWARD, self.job.eval.metric))
         rewards = scores[REWARD].columns
         scores["loss"] = RowScores.of("mean", positions, **rewards | {"values": -rewards["values"]})
         shown = [
@@ -329,8 +374,15 @@ class Grpo(Task):
         ]
         evaluation = Evaluation.of(scores, samples=shown)
         evaluation.totals["samples"] = len(positions)
-        if not rollout.advantages().any() and np.unique(rollout.rewards).size == 1:
-            evaluation.findings = [NOTHING_TO_LEARN.format(when="")]
+        unapplied = rollout.unapplied()
+        evaluation.findings = [
+            NEVER_APPLIED.format(name=name, when=" in the evaluation") for name in unapplied
+        ]
+        for metric, each in scores.items():
+            if metric != "loss" and not each.columns["weights"].any():
+                warn(NO_SCORE.format(metric=f"eval/{metric}"))
+        if np.unique(rollout.rewards).size == 1 and not np.isnan(rollout.rewards).all():
+            evaluation.findings.append(NOTHING_TO_LEARN.format(when=""))
         return evaluation
 
     def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:

@@ -1,5 +1,6 @@
 """Prompts with their sampled answers and rewards, and what follows from those."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,8 +46,18 @@ class Rollout:
                 own[~np.isnan(rewards)] = (known - known.mean()) / (known.std(ddof=1) + EPSILON)
         return advantages
 
-    def scores(self, positions: np.ndarray | None = None) -> dict[str, RowScores]:
-        """Each is a mean over the answers, with a row for each group."""
+    def unapplied(self) -> list[str]:
+        """Returns the names of the rewards that gave None for every answer."""
+        is_unapplied = np.isnan(self.by_reward).all((0, 1))
+        return [name for name, flag in zip(self.names, is_unapplied, strict=True) if flag]
+
+    def scores(
+        self, positions: np.ndarray | None = None, required: Container[str | None] = ()
+    ) -> dict[str, RowScores]:
+        """Each is a mean over the answers, with a row for each group.
+
+        A reward that applied to no answer has no mean, and is left out unless it is `required`.
+        """
         by_answer = {
             REWARD: self.rewards,
             **{f"{REWARD}/{name}": self.by_reward[..., n] for n, name in enumerate(self.names)},
@@ -59,4 +70,5 @@ class Rollout:
                 "mean", positions, values=np.nansum(values, 1), weights=(~np.isnan(values)).sum(1)
             )
             for name, values in by_answer.items()
+            if name in required or not np.isnan(values).all()
         }

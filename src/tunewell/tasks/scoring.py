@@ -16,7 +16,7 @@ from tunewell.errors import BadReward, Refused, plural
 from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.job.values import BUILT_IN_REWARD, seconds_of
-from tunewell.tasks import built_in_rewards, deadline, reward_call
+from tunewell.tasks import built_in_rewards, deadline, reward_call, true_answers
 from tunewell.tasks.reward_call import Fault, Outcome
 from tunewell.tasks.reward_model import RewardModel
 from tunewell.tasks.reward_process import ProcessDied, RewardProcess
@@ -76,6 +76,12 @@ class Scorer:
         if reward not in self._models:
             self._models[reward] = RewardModel(reward, job.trust_remote_code)
         return self._models[reward]
+
+    def answer_columns(self) -> list[str]:
+        """Returns the columns from which the built-in `answer` rewards read true answers."""
+        built_in = filter(None, map(BUILT_IN_REWARD.fullmatch, self._settings.rewards))
+        named = [match[2] for match in built_in if match[1] == "answer"]
+        return [true_answers.choose_column(name, self._columns) for name in named]
 
     def score(
         self, groups: list[Group], step: int, steps: int, device: str | None

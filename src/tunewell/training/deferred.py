@@ -116,8 +116,9 @@ class StepLog:
         speed = statistics.fmean(line["examples"] for line in self._recent) / seconds
         decimals = 2 if speed < 10 else 0
         score = f"loss {loss:.4f}"
-        if REWARD in self._recent[-1]:  # beside which the loss says little
-            score = f"{REWARD} {statistics.fmean(line[REWARD] for line in self._recent):.4f}"
+        rewards = [line[REWARD] for line in self._recent if REWARD in line]
+        if rewards:  # beside which the loss says little
+            score = f"{REWARD} {statistics.fmean(rewards):.4f}"
         return (
             f"step {step}/{self._steps}, {score}, {speed:,.{decimals}f} examples/s, "
             f"{clock(seconds * (self._steps - step))} left"
