@@ -18,9 +18,12 @@ import tiny
 import tunewell
 from tunewell import Refused
 from tunewell.cli.commands import app
+from tunewell.inference.predictor import Predictor
+from tunewell.inference.request import open_request
 from tunewell.job import loading
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
+from tunewell.workflows.export.rows import own_rows
 
 SOURCE = Path(tunewell.__file__).parent
 CONSENT = "trust_remote_code=true"
@@ -301,3 +304,17 @@ def test_an_index_of_weights_cannot_name_a_file_outside_the_model(theirs):
     (theirs / "model/adapter_model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(Refused, match="names a file outside its folder"):
         tunewell.load(theirs)
+
+
+def test_a_received_runs_reward_is_not_executed_for_an_export_or_for_its_lineage(model):
+    Path("own.py").write_text(MARKS + "def own(completions, **_): return [1.0] * len(completions)")
+    prompts = [{"prompt": row["prompt"]} for row in tiny.exchanges(4)]
+    grpo = "grpo={rewards: [own.py:own], samples: 2, max_new_tokens: 2}"
+    run = tiny.train(model("llama"), prompts, grpo, "train.steps=1")
+    theirs = Path(shutil.copytree(run.path, "runs/theirs"))
+    (theirs / "trained-rows.safetensors").unlink()
+    Path("executed").unlink()
+    tunewell.plan(f"model={theirs}", data={"train": tiny.exchanges(20)}, measure=False)
+    predictor = Predictor(open_request("theirs", (), Path("runs"), "export"), claims_process=False)
+    assert own_rows(predictor, 2)[2] == "train"
+    assert not Path("executed").exists()
