@@ -74,6 +74,9 @@ def test_parts_of_words_are_learned_scored_and_predicted(wordpiece):
     text, marked = WORKOUTS[0].values()
     assert spans_in(pipeline(text, aggregation_strategy="simple")) == marked
     assert marked[2] in spans_in(pipeline(text, aggregation_strategy="first"))
+    card = (run.path / "model/README.md").read_text()
+    assert 'aggregation_strategy="simple"' in card
+    assert 'aggregation_strategy="first"' not in card
 
     # Training on whole words makes it a tagger of whole words again.
     whole_words = [row | {"spans": row["spans"][2:3]} for row in WORKOUTS]

@@ -22,7 +22,8 @@ def describe(folder: Path, job: Job, head: Head, facts: dict[str, Any]) -> list[
     if head.is_generative:
         code = _generation(model, job)
     elif head.output == "tokens":
-        code = model.pipeline("tagger", 'aggregation_strategy="first"')
+        strategy = "simple" if facts.get("splits_words") else "first"
+        code = model.pipeline("tagger", f'aggregation_strategy="{strategy}"')
         code.append('result = tagger("Your text")')
         notes += _about_tags(model, facts)
     elif head.output == "masked":
@@ -181,17 +182,20 @@ def _generation(model: _SavedModel, job: Job) -> list[str]:
 
 
 def _about_tags(model: _SavedModel, facts: dict[str, Any]) -> list[str]:
-    first = 'Each word\'s tag is that of its first token, so use `aggregation_strategy="first"`.'
     if facts.get("splits_words"):
-        first = (
+        notes = [
             "This model was trained on entities that begin or end within a word, and tags every "
-            'token. `aggregation_strategy="first"` gives whole words only; use '
-            '`aggregation_strategy="simple"` to get the parts of words too.'
-        )
-    notes = [
-        f"{first} With a tokenizer that is not WordPiece, the pipeline splits words only at "
-        "spaces, so it joins punctuation to the word before it."
-    ]
+            'token, so use `aggregation_strategy="simple"`. It follows each token\'s likeliest '
+            "tag, whereas `tunewell predict` cuts a word only where that is far likelier than "
+            "keeping it whole. So the pipeline may return a piece of a word where the model is "
+            "unsure."
+        ]
+    else:
+        notes = [
+            'Each word\'s tag is that of its first token, so use `aggregation_strategy="first"`. '
+            "With a tokenizer that is not WordPiece, the pipeline splits words only at spaces, so "
+            "it joins punctuation to the word before it."
+        ]
     tags = model.config.get("id2label", {}).values()
     if not all(tag == "O" or tag.startswith(("B-", "I-")) for tag in tags):
         notes.append(
