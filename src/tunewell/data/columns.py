@@ -19,9 +19,11 @@ TEXTS = ("text", "sentence", "paragraph", "content", "review", "comment", "utter
          "message", "document", "abstract", "body", "query", "question")  # fmt: skip
 PAIRS = (("text", "text_pair"), ("sentence1", "sentence2"), ("sentence_1", "sentence_2"),
          ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2"),
-         ("text_a", "text_b"), ("question", "sentence"))  # fmt: skip
+         ("text_a", "text_b"), ("sentence_a", "sentence_b"),
+         ("question", "sentence"))  # fmt: skip
 LABELS = ("label", "labels")
-CATEGORIES = ("category", "class", "intent", "target", "topic", "sentiment")
+CATEGORIES = ("category", "class", "intent", "target", "topic", "sentiment", "stance", "polarity")
+ASPECTS = ("aspect", "aspect_term", "aspect_category")  # what a text's label is about
 PROMPTS = ("prompt", "instruction", "question", "input")
 RESPONSES = ("completion", "response", "answer", "output")
 # The two sides of a translation, a summary or another sequence-to-sequence task.

@@ -32,6 +32,13 @@ def count_words(text: str) -> float:
     return characters / 2 + sum(not _NOT_A_WORD.search(word[:100]) for word in words)
 
 
+def holds_sentences(sample: Chunk, name: str) -> bool:
+    """Whether a column's cells are sentences, and too varied to be the names of classes."""
+    texts = _texts(sample, name)[:ROWS_TO_MEASURE]
+    is_varied = len(set(texts)) > min(MANY_VALUES, len(texts) / 4)
+    return is_varied and fmean(map(count_words, texts)) >= SENTENCE_WORDS
+
+
 def holds_answers(sample: Chunk, name: str, source: str) -> bool:
     """Whether a column holds a text for each text of the column `source`, rather than classes."""
     cells = [cell.strip() for cell in sample.cells(name) if isinstance(cell, str)]

@@ -43,20 +43,28 @@ def find_columns(sample: Chunk) -> list[str]:
 def direction(sample: Chunk, source: str | None, target: str | None) -> Roles:
     """Returns the prompt and the response for these languages, of those that the rows have.
 
+    If only one language is given and the rows have two, the other column takes the other role.
     A language with several possible columns, such as `zh_CN` and `zh_TW`, gets none of them.
 
     Example:
         `eng_Latn` and `fra_Latn` give `{"prompt": ["en"], "response": ["fr"]}`.
     """
-    if not source or not target:
+    if not source and not target:
         return {}
     names = _fields(sample) or list(sample.columns)
     roles = {}
     for role, code in (("prompt", source), ("response", target)):
+        if not code:
+            continue
         exact = [name for name in names if _code_in(name) == folded(code)]
         matches = exact or [name for name in names if _are_alike(_code_in(name), folded(code))]
         if len(matches) == 1 and _holds_text(sample, matches[0]):
             roles[role] = matches
+    if not source or not target:
+        others = [name for name in find_columns(sample) if [name] not in roles.values()]
+        if not roles or len(others) != 1:
+            return {}
+        roles = {"prompt": others, "response": others} | roles
     return {} if roles.get("prompt") == roles.get("response") else roles
 
 

@@ -16,6 +16,7 @@ class _Kind(NamedTuple):
     content: str
     role: str | None = None  # that may read it
     outputs: tuple[str, ...] = ("vocabulary",)  # of the heads to which it matters
+    advice: str = ""  # where no role can read it
 
 
 _ANY = ("vocabulary", "pooled", "embedding", "tokens", "masked")
@@ -31,15 +32,29 @@ _KINDS = (
         r"(.*_)?(reason(ing)?|think(ing)?|thoughts?|cot|rationale)(_.*)?", "reasoning", "response"
     ),
     _Kind(
-        r"labels?|(.*_)?kto(_.*)?|(is_)?(good|bad|correct|accepted|desirable|preferred)|thumbs?(_.*)?"
-        r"|rating|reward|score|rejected(_.*)?",
+        r"labels?|(.*_)?kto(_.*)?|thumbs?(_.*)?"
+        r"|(is_)?(good|correct|accepted|desirable|preferred|safe|helpful|valid|liked)",
         "a mark of how good an answer is",
         "label",
+    ),
+    # Grades, and marks for which true means bad, can't be the label.
+    _Kind(
+        r"(.*_)?(ratings?|rewards?|scores?|grade|stars|(up|down)?votes?|feedback|quality|verdict"
+        r"|helpfulness|correctness|coherence|honesty|truthfulness|safety|toxicity)"
+        r"|(is_)?(bad|wrong|incorrect|unsafe|toxic|harmful|flagged|hallucinat.*)|rejected(_.*)?",
+        "a mark of how good an answer is",
+        advice="Bad answers are learned like good ones, so remove their rows first.",
     ),
     _Kind(r"(.*_)?(masks?|weights?)|train(able|_on.*)?", "a mask or a weight", outputs=_ANY),
     _Kind(r"(.*_)?neg(ative)?s?(_.*|\d+)?", "negatives", "negative", ("embedding",)),
     _Kind(r"labels?|(.*_)?scores?", "how well the texts match", "score", ("embedding",)),
     _Kind(r"text_?(pair|b|2)|sentence_?2|hypothesis", "a second text", "text_pair", ("pooled",)),
+    _Kind(
+        r"aspect(_.*)?|target(_(entity|term|word))?|entity|term|claim",
+        "what the label is about",
+        "text_pair",
+        ("pooled",),
+    ),
     _Kind(r"unnamed_(?!1$)\d+", "the rest of a text that lacks its quotes", outputs=_ANY),
 )
 _OPTIONAL_NAMES = ("context", "input", "system", "history", "tools", "negative")
@@ -71,6 +86,8 @@ def warnings(
     messages = []
     for name, kind in doubtful.items():
         fix = f"If that is meant, set {silence}."
+        if kind.advice:
+            fix = f"{kind.advice} If all are good, set {silence}."
         if kind.role and "." not in name:
             # Reasoning goes before the response, and negatives beside the others.
             wider = roles | {kind.role: [name, *roles.get(kind.role, ())]}

@@ -43,6 +43,8 @@ BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
 PROBABILITIES = ("soft_labels", "probs", "probabilities")
 NOT_LABELS = (*columns.MESSAGES, *columns.RESPONSES, *columns.TEXTS, "caption")
 MAX_SUGGESTIONS = 5
+MAX_RIVAL_CLASSES = 10
+NOT_RIVALS = (*NOT_LABELS, "source", "split", "fold", "lang", "language", "annotator", "year")
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum(me)?|average|mean|gesamt(summe)?|totale|totaal|moyenne|mittelwert"
 )
@@ -125,6 +127,8 @@ class Classify(Task):
         if "label" not in roles and "score" not in roles:
             categories = [n for n in header.free if n in columns.CATEGORIES or n.endswith("_label")]
             roles["label"] = header.only(columns.LABELS) or header.only(categories)
+            if roles["label"] == ["target"] and _target_has_rival(header):
+                return {}
             if not roles["label"] and not categories:
                 roles["score"] = header.only(columns.SCORES)
             if not categories and not any(roles.get(role) for role in ("label", "score")):
@@ -140,6 +144,9 @@ class Classify(Task):
         elif "text" not in roles:
             roles |= _guess_texts(others, roles) or _guess_exchange(header, others)
             text = roles.get("text", [])
+            aspect = columns.only_one(others, columns.ASPECTS)
+            if text and aspect != text and not roles.get("text_pair"):
+                roles["text_pair"] = aspect
             if header.holds_objects(text) or header.holds_objects(roles.get("text_pair", [])):
                 return {}  # a conversation
             is_target = roles.get("label") == ["target"] and "label" not in header.given
@@ -157,16 +164,23 @@ class Classify(Task):
         flags = _flag_columns([name for name in names if name != text], sample)
         suggestions = [{"text": [text], "label": flags}] if flags else []
         exchange = _guess_exchange(Header(sample, {}, names, task_is_given=True), names)
-        texts = exchange or {"text": [text]}
+        sentences = [name for name in names if free_text.holds_sentences(sample, name)]
+        pair = {"text": sentences[:1], "text_pair": sentences[1:]} if len(sentences) == 2 else {}
+        texts = exchange or pair or {"text": [text]}
         read = columns.names_in(texts)
         variety = {name: len(set(cells[name])) for name in names if name not in read}
         for name in sorted(variety, key=variety.__getitem__):
             recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
             if variety[name] < min(2, len(sample)) or name in map(folded, flags):
                 continue
-            if recurs:
+            is_number = all(isinstance(n, float) for n in label_cells.numbers_of(cells[name]))
+            has_fractions = is_number and any(re.search(r"\.\d*[1-9]", c) for c in cells[name])
+            if recurs and not has_fractions:
+                subjects = [n for n in (*columns.ASPECTS, "target") if n in variety and n != name]
+                if subjects and "text_pair" not in texts and _holds_words(sample, subjects[0]):
+                    suggestions.append(texts | {"text_pair": subjects[:1], "label": [name]})
                 suggestions.append(texts | {"label": [name]})
-            elif all(isinstance(n, float) for n in label_cells.numbers_of(cells[name])):
+            elif is_number:
                 suggestions.append(texts | {"score": [name]})
         return suggestions[:MAX_SUGGESTIONS]
 
@@ -433,6 +447,26 @@ def _guess_texts(names: list[str], roles: Roles) -> Roles:
     return {"text": columns.only_one(names, columns.TEXTS)}
 
 
+def _holds_words(sample: Chunk, name: str) -> bool:
+    return any(free_text.count_words(str(cell)) for cell in sample.cells(name))
+
+
+def _target_has_rival(header: Header) -> bool:
+    """Whether `target` may be what a text is about, and another column its label."""
+    sample = header.sample
+    if not _holds_words(sample, "target"):
+        return False
+    for name in header.free:
+        cells = list(map(str, sample.cells(name)))
+        values = set(cells)
+        pairs = set(zip(cells, map(str, sample.cells("target")), strict=True))
+        has_few_values = 1 < len(values) <= min(MAX_RIVAL_CLASSES, len(sample) / 4)
+        # A column that only numbers or renames the targets is the same label.
+        if has_few_values and len(pairs) > len(values) and name not in NOT_RIVALS:
+            return True
+    return False
+
+
 def _guess_exchange(header: Header, names: list[str]) -> Roles:
     """Reads a prompt and its response as a pair of texts."""
     header = replace(header, free=names)
@@ -444,7 +478,8 @@ def _guess_exchange(header: Header, names: list[str]) -> Roles:
 def _guess_exported_labels(header: Header) -> Roles:
     """Label Studio's nested export, spaCy's `cats`, probabilities, or a column for each label."""
     label = header.first(["annotations.result.value.choices"])
-    if label and header.first(["data.text"]):
+    has_choices = label and any(map(is_filled, header.sample.cells(label[0])))
+    if has_choices and header.first(["data.text"]):
         return {"label": label, "text": header.given.get("text", ["data.text"])}
     if header.holds_objects(header.only(["cats"])):
         return {"label": ["cats"]}

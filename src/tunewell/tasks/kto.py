@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 
 NAMES = ["bad", "good"]
 RATINGS = ("kto_tag", "label", "thumbs", "feedback", "rating", "good", "desirable")
-_WORDS = dict.fromkeys(("good", "up", "thumbs_up", "desirable", "👍"), True)
-_WORDS |= dict.fromkeys(("bad", "down", "thumbs_down", "undesirable", "👎"), False)
+_WORDS = dict.fromkeys(("good", "up", "thumbs_up", "desirable", "👍", "+1"), True)
+_WORDS |= dict.fromkeys(("bad", "down", "thumbs_down", "undesirable", "👎", "-1", "-1.0"), False)
 LOPSIDED = 2  # times as many of one kind, beyond which weights are advised
 
 
@@ -241,6 +241,8 @@ def _holds_ratings(header: Header, column: str) -> bool:
     """Whether a column says good or bad. Numbers that stand for named classes don't."""
     cells = list(filter(is_filled, header.sample.cells(column)))
     readable = sum(_rating_of(cell) is not None for cell in cells)
+    if {0, -1} <= set(label_cells.numbers_of([str(cell).strip() for cell in cells])):
+        return False  # Beside 0, a -1 is a third grade or marks a row that nobody has rated.
     if header.task_is_given:
         return readable > len(cells) / 2  # the others are refused row by row
     names = header.sample.class_names.get(column, ())
