@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tunewell.console import say, short_path, warn
 from tunewell.data import hub
 from tunewell.data.formats import SourceFile, conll, images, text
-from tunewell.data.images import folders
+from tunewell.data.images import folders, nesting
 from tunewell.data.rows import MAX_ROW_CHARACTERS
 from tunewell.data.splits import choose_split, usual_split
 from tunewell.errors import Refused, listed, nearest, quoted
@@ -25,6 +25,7 @@ FORMATS = {
     ".xlsx": "xlsx", ".xlsm": "xlsx",
     ".txt": "text", ".text": "text", ".md": "text",
 }  # fmt: skip
+IMAGES_PER_NOTE = 100
 
 
 class DataFile(NamedTuple):
@@ -65,11 +66,14 @@ def holds_images(folder: Path) -> bool:
     """Whether it is a folder of images. Beside documents they are only illustrations."""
     names = images.files_in(folder) if folder.is_dir() else []
     others = [Path(name) for name in names if not images.is_image(name)]
-    tables = [file for file in others if _ending(file) in FORMATS and file.stem != "metadata"]
+    tables = [file for file in others if _ending(file) in FORMATS and not folders.is_metadata(file)]
+    # A few text files among very many images are notes on them, as in Tiny ImageNet.
+    if len(names) > IMAGES_PER_NOTE * len(others):
+        tables = [file for file in tables if _ending(file) != ".txt"]
     return len(others) < len(names) and not tables
 
 
-def _image_splits(folder: Path) -> dict[str, Path]:
+def image_splits(folder: Path) -> dict[str, Path]:
     """Returns the folders of "train", "eval" and "test", if a folder of images has splits."""
     if not holds_images(folder):
         return {}
@@ -82,12 +86,51 @@ def _image_folder(folder: Path, chosen: str | None, split: str) -> Path:
     root = folders.unwrap(folder)
     splits = folders.find_splits(root)
     if splits:
+        chosen = chosen and chosen.partition("/")[0]
         available = folders.subfolders(root)
         if chosen not in available:
             chosen = splits.get(folders.split_named(chosen or split) or "", chosen)
         root /= choose_split(short_path(folder), available, chosen, split)
         root = folders.unwrap(root, is_split=True)
+    elif chosen and folders.metadata_of(root):
+        raise Refused(f"{short_path(folder)} has no splits. Remove the source's split key.")
     return folders.metadata_of(root) or root
+
+
+def chosen_images(written: str, source: Source, split: str) -> list[str] | None:
+    """Lists the images in the subfolders that a source's `split` names, as in `train/images`.
+
+    Returns None if the key names no more than one of the splits at the top of the folder.
+    """
+    path = Path(written)
+    if not source.split or not path.is_absolute() or not holds_images(path):
+        return None
+    subfolders = source.split.split("/")[1 if image_splits(path) else 0 :]
+    if not subfolders:
+        return None
+    names = _images_in(_image_folder(path, source.split, split))
+    for subfolder in subfolders:
+        names = nesting.within(names, subfolder)
+        if not names:
+            raise Refused(
+                f"{short_path(path)} has no split {quoted(subfolder)}, nor images in folders of "
+                "that name. Correct the source's split key, or remove it."
+            )
+    return names
+
+
+def images_of(source: Source, split: str) -> list[str]:
+    """Lists the images that a source reads from folders, each relative to its folder."""
+    names = []
+    for path in map(Path, source.path):
+        if path.is_absolute() and holds_images(path):
+            chosen = chosen_images(str(path), source, split)
+            names += chosen or _images_in(_image_folder(path, source.split, split))
+    return names
+
+
+def _images_in(folder: Path) -> list[str]:
+    return list(filter(images.is_image, images.files_in(folder)))
 
 
 def _documents_in(folder: Path) -> list[Path]:
@@ -96,11 +139,14 @@ def _documents_in(folder: Path) -> list[Path]:
     others = [file for file in files if not _is_text(file)]
     tables = [file for file in others if _ending(file) in FORMATS]
     if tables or len(others) == len(files):
-        ending = _ending(tables[0]) if tables else ".csv"
+        fix = "Name a file of rows, or a folder that holds documents or images."
+        if tables:
+            subfolders = "*/" * (len(tables[0].relative_to(folder).parts) - 1)
+            pattern = f"{short_path(folder)}/{subfolders}*{''.join(_suffixes(tables[0]))}"
+            fix = f"Name a file in it, or a glob such as {shlex.quote(pattern)}."
         raise Refused(
             f"{short_path(folder)} is a folder, but not one written by save_to_disk, nor one of "
-            "documents or images alone. Name a file in it, or a glob such as "
-            f"{shlex.quote(f'{short_path(folder)}/*{ending}')}."
+            f"documents or images alone. {fix}"
         )
     if others:
         names = listed([file.name for file in others], 3)
@@ -127,11 +173,11 @@ def other_splits(source: Source) -> dict[str, Source]:
 
 def _labelled_image_splits(folder: Path) -> dict[str, str]:
     """Returns the names of the splits that have labels, and says which folders are left out."""
-    splits = _image_splits(folder)
+    splits = image_splits(folder)
     names = {
         split: path.name
         for split, path in splits.items()
-        if split == "train" or folders.has_labels(folders.unwrap(path, is_split=True))
+        if split == "train" or folders.has_classes(folders.unwrap(path, is_split=True))
     }
     if "train" in splits:
         unused = [n for n in folders.subfolders(splits["train"].parent) if n not in names.values()]
@@ -139,6 +185,11 @@ def _labelled_image_splits(folder: Path) -> dict[str, str]:
             left_out = listed(unused, 3)
             say(f"{short_path(folder)}: only labelled splits are read, and not {left_out}.")
     return names
+
+
+def _suffixes(path: Path) -> list[str]:
+    """Returns a file's ending as it is spelled, with any `.gz` after it."""
+    return path.suffixes[-2:] if path.suffix.lower() == ".gz" else [path.suffix]
 
 
 def _ending(path: Path) -> str:
@@ -168,8 +219,8 @@ def list_files(written: str, source: Source, split: str) -> list[DataFile]:
     if not path.is_absolute():
         files = hub.download(written, source, split)
         return [DataFile(file, f"{written} ({file.name})") for file in files]
-    asks_for_a_part = source.split or source.config
-    if asks_for_a_part and not (path / "dataset_dict.json").is_file() and not _image_splits(path):
+    asks_for_a_part = source.config or (source.split and not holds_images(path))
+    if asks_for_a_part and not (path / "dataset_dict.json").is_file() and not image_splits(path):
         raise Refused(
             f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
             "DatasetDict do. Remove the key."

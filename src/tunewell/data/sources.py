@@ -15,7 +15,14 @@ from tunewell.console import short_path
 from tunewell.data.columns import Roles
 from tunewell.data.formats import Reader, SourceFile, annotated, conll, images, text
 from tunewell.data.images import references
-from tunewell.data.listing import format_of, is_folder_of_documents, list_files, require_format
+from tunewell.data.listing import (
+    DataFile,
+    chosen_images,
+    format_of,
+    is_folder_of_documents,
+    list_files,
+    require_format,
+)
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.errors import Refused, first_line
@@ -49,7 +56,13 @@ class Rows:
         # The roles of the columns, as far as they are known. They tell whether a table with a word
         # in each row is read as sentences.
         self.roles: Roles = {}
-        self.files = [file for path in source.path for file in list_files(path, source, split)]
+        self.files: list[DataFile] = []
+        self._chooses_images = False
+        for written in source.path:
+            self.files += list_files(written, source, split)
+            if chosen := chosen_images(written, source, split):
+                self._learned[self.files[-1].path] = {"files": chosen}
+                self._chooses_images = True
         self.file_titles = [source.title or file.title for file in self.files]
         self.title = source.title or ", ".join(map(short_path, source.path[:3]))
         self.stem = Path(source.path[0]).name.partition(".")[0].strip("*") or split
@@ -130,6 +143,8 @@ class Rows:
         digest = xxhash.xxh3_128(repr((self.source.sheet, sample)).encode())
         if self._reads_whole_files:
             digest.update(b"each file")
+        if self._chooses_images:
+            digest.update(ascii(self.source.split).encode())
         for path, _ in self.files:
             if path.is_dir():  # whose images the token cache fingerprints, as it does a table's
                 digest.update(ascii(images.files_in(path)).encode())

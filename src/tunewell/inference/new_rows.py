@@ -7,6 +7,7 @@ from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
+from tunewell.data.image_sources import settle_images_to_score
 from tunewell.data.images import references
 from tunewell.data.rows import folded
 from tunewell.data.sources import Rows
@@ -25,6 +26,8 @@ class NewRows:
     def __init__(self, job: Job, trained: Job | None, *, predicting: bool) -> None:
         """Refuses a file that can't be read. `job.data.train` is its source."""
         self.job = job
+        if not predicting:
+            settle_images_to_score(job.data, trained.data if trained else None)
         self._given = job.data.columns.roles()
         self._trained_task = trained.task if trained else None
         # The roles of each source that the run was trained on.
@@ -34,7 +37,9 @@ class NewRows:
         names = [name for roles in self._trained for name in columns.names_in(roles)]
         self._trained_names = names if predicting else None
         self.rows = self._open()
-        self.sample = first_chunk(self.rows, self._given)
+        # A folder of images has a column for each level, but gives only those that are asked for.
+        asked = self._trained[0] if self._trained and self.rows.holds_images else {}
+        self.sample = first_chunk(self.rows, self._given or asked)
         self._direction = self._find_direction(trained)
         self._image: list[str] = []  # the columns of images, which stand apart from all other roles
         self._is_image_alone = False

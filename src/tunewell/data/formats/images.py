@@ -11,6 +11,7 @@ from tunewell.data.rows import Chunk, Record
 from tunewell.errors import listed
 
 _LITTER = re.compile(r"\..*|__MACOSX|@eaDir|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_LEVEL_COLUMN = re.compile(r"folder_([1-9]\d*)")
 _ABOUT = re.compile(r"(readme|licen[cs]e|labels|classes)(\..*)?", re.IGNORECASE)
 
 
@@ -19,9 +20,9 @@ def files_in(folder: Path) -> list[str]:
     names = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not is_litter(name)]
-        inside = Path(parent).relative_to(folder)
+        inside = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
         kept = (name for name in files if not is_litter(name))
-        names += [str(inside / n) for n in kept if is_image(n) or not _ABOUT.fullmatch(n)]
+        names += [inside + n for n in kept if is_image(n) or not _ABOUT.fullmatch(n)]
     return sorted(names)
 
 
@@ -34,6 +35,11 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(ENDINGS)
 
 
+def level_column(level: int) -> str:
+    """Returns the column that holds each image's folder at a level, counted from 1."""
+    return f"folder_{level}"
+
+
 def read(source_file: SourceFile) -> Iterator[Chunk]:
     path = source_file.path
     if "files" not in source_file.learned:
@@ -42,12 +48,21 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
     others = [name for name in source_file.learned["files"] if not is_image(name)]
     if others:
         source_file.note(f"only images are read, and not {listed(others, 3)}.", doubtful=True)
-    has_labels = any("/" in name for name in names)
+    depth = max((name.count("/") for name in names), default=0)
+    # The columns of the levels exist only on request, so that no guess has to choose among them.
+    asked = sorted(source_file.wanted | (source_file.trained or frozenset()))
+    levels = {match[0]: int(match[1]) for match in map(_LEVEL_COLUMN.fullmatch, asked) if match}
+    if "label" in asked or not levels:
+        levels["label"] = 1
 
     def records() -> Iterator[Record]:
         for number, name in enumerate(names, 1):
-            label, is_inside, _ = name.partition("/")
-            row = {"label": label if is_inside else ""} if has_labels else {}
+            parents = dict(enumerate(name.split("/")[:-1], 1))
+            row = {
+                column: parents.get(min(level, depth), "")
+                for column, level in levels.items()
+                if depth
+            }
             source_file.share_read = number / len(names)
             yield number, len(name), {"image": name} | row
 

@@ -16,6 +16,7 @@ _SPLIT_WORDS = {
     "unlabelled": "pred|predict|predictions?|inference|unlabell?ed",
 }
 _FILLER = "(?:sets?|data|datasets?|split|images?|imgs?|photos|files|folder|dir|samples)"
+_METADATA = ("metadata.*", "_classes.csv")  # as the `datasets` library and Roboflow name it
 
 
 class _Name(NamedTuple):
@@ -39,12 +40,27 @@ def subfolders(folder: Path) -> list[str]:
 
 
 def metadata_of(folder: Path) -> Path | None:
-    """Returns the table that describes a folder's images, as the `datasets` library reads one."""
-    return min(folder.glob("metadata.*"), default=None)
+    """Returns the table that describes a folder's images, if it has one."""
+    tables = (file for pattern in _METADATA for file in folder.glob(pattern))
+    return min(tables, default=None)
+
+
+def is_metadata(file: Path) -> bool:
+    return any(map(file.match, _METADATA))
 
 
 def has_labels(folder: Path) -> bool:
     return bool(subfolders(folder) or metadata_of(folder))
+
+
+def names_photos(name: str) -> bool:
+    """Whether a folder's name says only that it holds images."""
+    return re.fullmatch("images?|imgs?|photos?|pictures?", name.lower()) is not None
+
+
+def has_classes(folder: Path) -> bool:
+    """Whether a split has labels. A lone folder such as Tiny ImageNet's val/images is no class."""
+    return bool(metadata_of(folder)) or not all(map(names_photos, subfolders(folder)))
 
 
 def unwrap(folder: Path, *, is_split: bool = False) -> Path:
@@ -86,6 +102,12 @@ def find_splits(folder: Path) -> dict[str, str]:
         are_splits = named_plainly and "train" in splits and not metadata_of(folder)
     splits.pop("unlabelled", None)
     return splits if are_splits else {}
+
+
+def plain_split(name: str) -> str | None:
+    """Returns the split that a name stands for, unless it has further words, as toy_train does."""
+    parsed = _parse(name)
+    return None if parsed.rest else parsed.split
 
 
 def split_named(name: str) -> str | None:
