@@ -8,6 +8,7 @@ from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns, label_cells, languages, unread
 from tunewell.data.columns import Header, Roles
+from tunewell.data.image_sources import settle_image_folders
 from tunewell.data.images import references
 from tunewell.data.listing import other_splits, settle_documents
 from tunewell.data.rows import Chunk, folded
@@ -46,6 +47,7 @@ def open_inputs(job: Job) -> Inputs:
     data = job.data
     settle_documents(job)
     _adopt_splits(data)
+    settle_image_folders(job)
     job.task = job.task or tasks.implied_by(job)
     teacher = _locate_teacher(job)
     train = _open_training_sources(job)
