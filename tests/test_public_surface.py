@@ -33,6 +33,7 @@ FUNCTIONS = {
     "status": "run / output",
     "logs": "run / follow output",
     "doctor": "*targets output",
+    "trust": "run / yes output",
     "import_": "file / devices",
     "schema": "",
 }
@@ -66,6 +67,7 @@ FLAGS = {
     "status": "--json --output",
     "logs": "--follow --json --output -f",
     "doctor": "--json --output",
+    "trust": "--json --output --yes",
     "import": "--devices --json",
     "schema": "--json",
 }

@@ -75,6 +75,12 @@ def test_an_output_is_still_ours_in_a_renamed_folder_and_through_a_link():
     assert Path("link.csv").is_symlink() and Path("new/out.csv").read_text() == "again"
 
 
+def test_an_empty_file_as_mktemp_makes_is_accepted():
+    Path("out.csv").touch()
+    write("out.csv")
+    assert Path("out.csv").read_text() == "ours"
+
+
 def test_a_file_that_appears_while_the_command_runs_is_kept():
     with pytest.raises(Refused, match="would be lost"), outputs.written(Path("out.csv")) as file:
         file.write_text("ours")
