@@ -17,8 +17,8 @@ from tunewell.job.schema import Columns, Data, Job, Source
 def settle_image_folders(job: Job) -> None:
     """Chooses the subfolders and the level of the classes for each source of a new job."""
     data = job.data
-    if data.columns.image and data.on_too_long:
-        return  # A run fills in both keys. Its stored job is complete, and is read as it stands.
+    if _is_resolved(job):
+        return
     role = "response" if job.task == "sft" else "label"
     classes: set[str] = set()
     for split in ("train", "eval", "test"):
@@ -30,6 +30,13 @@ def settle_image_folders(job: Job) -> None:
                 classes.update(nesting.folders_at(images, _set_level(data, source, images, role)))
             else:
                 _set_level(data, source, images, role, classes)
+
+
+def _is_resolved(job: Job) -> bool:
+    """Whether a job has all that a run fills in, so that its folders are read as it says."""
+    data = job.data
+    filled_in = (job.name, job.task, data.columns.image, data.on_too_long, job.eval.metric)
+    return all(filled_in) and job.train.learning_rate is not None
 
 
 def settle_images_to_score(data: Data, trained: Data | None) -> None:
