@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -121,12 +120,22 @@ def test_a_lost_worker_is_named_first_and_ends_the_run_in_seconds(job, fault, en
         assert "in inject" in log.split("Traceback")[1]
 
 
-def test_a_refusal_in_the_workers_leaves_no_run(job, model):
-    shutil.copytree(model("bert"), "broken")
-    config = Path("broken/config.json")  # whose shapes only loading compares with the weights'
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 7}))
-    with pytest.raises(tunewell.Refused, match="can't be loaded"):
-        tunewell.train(*job, "model=broken", "compute.workers=2")
+CHOOSY_TASK = """
+import os
+from tunewell import Refused
+from tunewell.tasks.classify import Classify
+
+class Choosy(Classify):
+    def inspect(self, train):
+        if "RANK" in os.environ:
+            raise Refused("Only a worker finds this fault.")
+"""
+
+
+def test_a_refusal_in_the_workers_leaves_no_run(job):
+    Path("choosy.py").write_text(CHOOSY_TASK)
+    with pytest.raises(tunewell.Refused, match="Only a worker finds"):
+        tunewell.train(*job, "task=choosy.py:Choosy", "compute.workers=2")
     assert not tunewell.list()
 
 
