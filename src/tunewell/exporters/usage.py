@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.data.images import ranges
+from tunewell.exporters import base_model
 from tunewell.files import read_json
 from tunewell.job.schema import Job
 from tunewell.models import heads
@@ -11,15 +12,27 @@ from tunewell.models.heads import Head
 
 PATH = 'path = "path/to/this/model"  # its folder, or its name on the Hub'
 _MULTIMODAL = "AutoModelForImageTextToText"
+_MERGE_FIRST = (
+    "The base model was saved from inside a wrapper such as `torch.compile`. transformers finds "
+    "none of its weights, and would put this adapter on a random model. Run `tunewell merge` on "
+    "this folder first. The merged model loads as usual, and its card has the code."
+)
+_ABOUT_PRECISION = "`dtype=torch.bfloat16` needs half the memory, and rounds small changes away."
+_ABOUT_MERGING = (
+    "Don't call `merge_and_unload()` on 16-bit or quantized weights, where much of the adapter "
+    "would be lost. For a single model, use `tunewell merge`, which checks its result."
+)
 
 
 def describe(folder: Path, job: Job, head: Head, facts: dict[str, Any]) -> list[str]:
     """Returns the paragraphs for the model that has been saved in `folder`."""
-    if head.output == "embedding":
-        return [_block(["from sentence_transformers import SentenceTransformer"], _EMBEDDING)]
     model = _SavedModel(folder, job, head, "images" in facts)
-    notes = []
-    if head.is_generative:
+    if model.base.has_wrappers:
+        return [_MERGE_FIRST]
+    notes = [_ABOUT_PRECISION, _ABOUT_MERGING] if model.is_adapter else [_ABOUT_PRECISION]
+    if head.output == "embedding":
+        code = _embedding(model)
+    elif head.is_generative:
         code = _generation(model, job)
     elif head.output == "tokens":
         strategy = "simple" if facts.get("splits_words") else "first"
@@ -39,14 +52,6 @@ def describe(folder: Path, job: Job, head: Head, facts: dict[str, Any]) -> list[
     return [_block(model.imports(), code), *notes]
 
 
-_EMBEDDING = [
-    "model = SentenceTransformer(path)",
-    'query = model.encode_query("Your question")',
-    'passage = model.encode_document("Your text")',
-    "result = model.similarity(query, passage)",
-]
-
-
 def _block(imports: list[str], code: list[str]) -> str:
     return "\n".join(["```python", *imports, "", PATH, *code, "print(result)", "```"])
 
@@ -59,7 +64,9 @@ class _SavedModel:
         self.config = _optional(folder / "config.json")
         self.has_template = (folder / "chat_template.jinja").is_file()
         self._adapter = _optional(folder / "adapter_config.json")
-        self._arguments = ", trust_remote_code=True" if job.trust_remote_code else ""
+        self.is_adapter = bool(self._adapter)
+        self.base = base_model.of_job(job, head) if self._adapter else base_model.BaseModel()
+        self.trust = ", trust_remote_code=True" if job.trust_remote_code else ""
         self._names: set[str] = set()  # from transformers
 
     @property
@@ -72,30 +79,52 @@ class _SavedModel:
         return heads.AUTO_CLASSES[self.head.peft_task_types[-1 if is_encoder_decoder else 0]]
 
     def imports(self) -> list[str]:
-        lines = ["from peft import PeftConfig, PeftModel"] if self._adapter else []
-        return [*lines, f"from transformers import {', '.join(sorted(self._names))}"]
+        lines = ["import torch"]
+        if self.head.output == "embedding":
+            lines.append("from sentence_transformers import SentenceTransformer")
+        elif self._adapter:
+            lines.append("from peft import PeftConfig, PeftModel")
+        if self._names:
+            lines.append(f"from transformers import {', '.join(sorted(self._names))}")
+        return lines
+
+    def options(self) -> list[str]:
+        """Returns lines that define `options`, the arguments that set the weights' precision."""
+        lines = ['options = {"dtype": torch.float32}']
+        if self.base.quantization:
+            name, arguments = self.base.quantization
+            self._names.add(name)
+            lines.append(f'options["quantization_config"] = {name}({", ".join(arguments)})')
+        return lines
 
     def loads(self, name: str, arguments: str = "path") -> str:
         """Returns the call by which one of transformers' classes reads the model's files."""
         self._names.add(name)
-        return f"{name}.from_pretrained({arguments}{self._arguments})"
+        return f"{name}.from_pretrained({arguments}{self.trust})"
 
     def load(self) -> list[str]:
         """Returns lines that define `model`."""
         if not self._adapter:
-            return [f"model = {self.loads(self.auto_class)}"]
-        lines = ["adapter = PeftConfig.from_pretrained(path)"]
-        arguments = "adapter.base_model_name_or_path, revision=adapter.revision"
+            return [f"model = {self.loads(self.auto_class, 'path, dtype=torch.float32')}"]
+        lines = ["adapter = PeftConfig.from_pretrained(path)", *self.options()]
+        base = "adapter.base_model_name_or_path, revision=adapter.revision"
+        arguments = base
         if self.head.has_classes:
             lines.append(f"config = {self.loads('AutoConfig')}  # with the labels")
+            if self.base.method != "none":
+                stored = self.loads("AutoConfig", base)
+                lines.append(f"config.quantization_config = {stored}.quantization_config")
             arguments += ", config=config, ignore_mismatched_sizes=True"
-        lines.append(f"model = {self.loads(self.auto_class, arguments)}")
+        lines.append(f"model = {self.loads(self.auto_class, f'{arguments}, **options')}")
+        lines += self.base.casts()
         if self._adapter.get("trainable_token_indices"):
             lines += [
                 f"tokens = len({self.loads('AutoTokenizer')})  # some of which may be new",
                 "model.resize_token_embeddings(max(tokens, model.get_input_embeddings().num_embeddings))",  # noqa: E501
             ]
-        lines.append("model = PeftModel.from_pretrained(model, path).merge_and_unload()")
+        lines.append(
+            "model = PeftModel.from_pretrained(model, path).get_base_model()  # with the adapter"
+        )
         if self.head.is_generative:
             self._names.add("GenerationConfig")
             lines.append("model.generation_config = GenerationConfig.from_pretrained(path)")
@@ -112,8 +141,21 @@ class _SavedModel:
             processor = self.loads("AutoImageProcessor", 'path, backend="pil"')
             lines.append(f"images = {processor}")
             arguments[1:] = ["image_processor=images"]
+        if not self._adapter:
+            arguments.append("dtype=torch.float32")
         listed = ", ".join([f'"{self.head.pipeline_tag}"', *arguments, *options])
-        return [*lines, f"{variable} = pipeline({listed}{self._arguments})"]
+        return [*lines, f"{variable} = pipeline({listed}{self.trust})"]
+
+
+def _embedding(model: _SavedModel) -> list[str]:
+    return [
+        *model.options(),
+        f"model = SentenceTransformer(path, model_kwargs=options{model.trust})",
+        *model.base.casts(),
+        'query = model.encode_query("Your question")',
+        'passage = model.encode_document("Your text")',
+        "result = model.similarity(query, passage)",
+    ]
 
 
 def _classification(model: _SavedModel, job: Job) -> list[str]:

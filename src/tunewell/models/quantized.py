@@ -58,8 +58,7 @@ def options(spec: ModelSpec, stored: Stored, dtype: torch.dtype, device: str) ->
         whole = [name for name in linear_layers if f"{name}.weight" not in in_4_bits]
     else:
         settings = NF4
-        blocks = tuple(f"{name}." for name in lazy.layers_of(spec.meta_model))
-        whole = [name for name in linear_layers if not name.startswith(blocks)]
+        whole = outside_blocks(spec.meta_model)
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         llm_int8_skip_modules=[f"{re.escape(name)}$" for name in whole],
@@ -67,6 +66,12 @@ def options(spec: ModelSpec, stored: Stored, dtype: torch.dtype, device: str) ->
     )
     target = torch.cuda.current_device() if device == "cuda" else device
     return {"quantization_config": config, "device_map": {"": target}}
+
+
+def outside_blocks(model: Any) -> list[str]:
+    """Returns the names of the linear layers that QLoRA leaves unquantized."""
+    blocks = tuple(f"{name}." for name in lazy.layers_of(model))
+    return [name for name in _linear_layers(model) if not name.startswith(blocks)]
 
 
 def _linear_layers(model: Any) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_NEW_TOKENS = 256
+FLOAT32 = {"dtype": "float32"}  # Half precision would round away much of what an adapter adds.
 
 
 class Model:
@@ -25,7 +26,8 @@ class Model:
         if (folder / "modules.json").exists():
             from sentence_transformers import SentenceTransformer
 
-            self._sentence_model = SentenceTransformer(str(folder))
+            self._sentence_model = SentenceTransformer(str(folder), model_kwargs={**FLOAT32})
+            _compute_in_float32(self._sentence_model)
             return
 
         import transformers
@@ -35,14 +37,12 @@ class Model:
             return
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         if not (folder / "adapter_config.json").exists():
-            self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+            self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, **FLOAT32)
             self._generation = self._model.generation_config
         elif (folder / "config.json").exists():  # which an adapter has only for its labels
             self._load_classifier_adapter(folder)
         elif "ForMaskedLM" in (folder / "adapter_config.json").read_text(encoding="utf-8"):
-            import peft
-
-            model = peft.AutoPeftModel.from_pretrained(folder).merge_and_unload()
+            model = _load_adapter(folder, transformers.AutoModelForMaskedLM, len(self._tokenizer))
             self._finder = transformers.pipeline("fill-mask", model, tokenizer=self._tokenizer)
         else:
             self._load_generative_adapter(folder)
@@ -50,41 +50,30 @@ class Model:
     def _load_image_classifier(self, folder: Path) -> None:
         import transformers
 
+        auto_class = transformers.AutoModelForImageClassification
         if (folder / "adapter_config.json").exists():
-            import peft
-
-            config = transformers.AutoConfig.from_pretrained(folder)
-            settings = {
-                key: getattr(config, key) for key in ("id2label", "label2id", "problem_type")
-            }
-            adapted = peft.AutoPeftModel.from_pretrained(
-                folder, ignore_mismatched_sizes=True, **settings
-            )
-            model = adapted.merge_and_unload()
+            model = _load_adapter(folder, auto_class)
         else:
-            model = transformers.AutoModelForImageClassification.from_pretrained(folder)
+            model = auto_class.from_pretrained(folder, **FLOAT32)
         processor = transformers.AutoImageProcessor.from_pretrained(folder)
         self._image_classifier = transformers.pipeline(
             "image-classification", model, image_processor=processor
         )
 
     def _load_classifier_adapter(self, folder: Path) -> None:
-        import peft
         import transformers
 
         config = transformers.AutoConfig.from_pretrained(folder)
-        keys = ("id2label", "label2id", "pad_token_id", "problem_type")
-        settings = {key: getattr(config, key) for key in keys}
+        tokens = len(self._tokenizer)
         if config.architectures[0].endswith("ForTokenClassification"):
-            tagger = peft.AutoPeftModelForTokenClassification.from_pretrained(folder, **settings)
             self._finder = transformers.pipeline(
                 "token-classification",
-                tagger.merge_and_unload(),
+                _load_adapter(folder, transformers.AutoModelForTokenClassification, tokens),
                 tokenizer=self._tokenizer,
-                aggregation_strategy="first",
+                aggregation_strategy="simple" if getattr(config, "splits_words", 0) else "first",
             )
             return
-        model = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **settings)
+        model = _load_adapter(folder, transformers.AutoModelForSequenceClassification, tokens)
         self._classifier = transformers.pipeline(
             "text-classification", model, tokenizer=self._tokenizer
         )
@@ -93,12 +82,12 @@ class Model:
         import peft
         import transformers
 
-        if peft.PeftConfig.from_pretrained(folder).task_type != "SEQ_2_SEQ_LM":
-            self._model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
-        else:
-            self._model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder)
+        auto_class: Any = transformers.AutoModelForCausalLM
+        if peft.PeftConfig.from_pretrained(str(folder)).task_type == "SEQ_2_SEQ_LM":
+            auto_class = transformers.AutoModelForSeq2SeqLM
+        self._model = _load_adapter(folder, auto_class, len(self._tokenizer))
         self._generation = transformers.GenerationConfig.from_pretrained(folder)
-        self._model.get_base_model().generation_config = self._generation  # PEFT loads the base's
+        self._model.generation_config = self._generation
 
     def predict(self, texts: Any, params: dict[str, Any] | None = None) -> Any:
         """`texts` is a string, a list of them, or a DataFrame that has them in its first column."""
@@ -133,6 +122,43 @@ class Model:
             max_new_tokens=max(1, min(MAX_NEW_TOKENS, max_length - start)),
         )
         return str(self._tokenizer.decode(tokens[0, start:], skip_special_tokens=True))
+
+
+def _load_adapter(folder: Path, auto_class: Any, tokens: int = 0) -> Any:
+    """Returns the base model with the adapter's layers in it, unmerged, computing in float32."""
+    import peft
+    import transformers
+
+    adapter = peft.PeftConfig.from_pretrained(str(folder))
+    base = adapter.base_model_name_or_path
+    options: dict[str, Any] = {"revision": adapter.revision, **FLOAT32}
+    if (folder / "config.json").exists():  # with the labels
+        config = transformers.AutoConfig.from_pretrained(folder)
+        keys = ("id2label", "label2id", "pad_token_id", "problem_type")
+        options |= {key: getattr(config, key) for key in keys if hasattr(config, key)}
+        options["ignore_mismatched_sizes"] = True
+    model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
+    if 2 * len(report["missing_keys"]) > len(list(model.parameters())):
+        raise ValueError(
+            f"transformers finds too few of the weights of {base}, as when a model was saved from "
+            "inside torch.compile. Run `tunewell merge`, and log the merged model."
+        )
+    _compute_in_float32(model)
+    if tokens and tokens > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(tokens)
+    return peft.PeftModel.from_pretrained(model, str(folder)).get_base_model()
+
+
+def _compute_in_float32(model: Any) -> None:
+    """A quantized checkpoint loads in 16 bits, whatever `dtype` says."""
+    import torch
+
+    for weight in model.parameters():
+        if weight.element_size() == 2 and not hasattr(weight, "quant_state"):
+            weight.data = weight.data.float()
+    for layer in model.modules():
+        if hasattr(layer, "compute_type_is_set"):  # one of bitsandbytes' 4-bit layers
+            layer.compute_dtype = layer.weight.quant_state.dtype = torch.float32
 
 
 def _load_pyfunc(path: str) -> Model:
