@@ -50,6 +50,17 @@ def test_each_method_gets_its_prefix_whichever_were_trained(model, base):
             assert np.allclose(theirs.encode("day"), as_query, atol=1e-5)
 
 
+def test_a_shared_prefix_is_no_longer_the_default_once_the_sides_differ():
+    layout = sentences.Layout({})
+    layout.set_prefixes("a ", "a ")
+    assert layout.settings["default_prompt_name"] == "query"
+    layout.set_prefixes("a ", "b ")
+    fresh = sentences.Layout({})
+    fresh.set_prefixes("a ", "b ")
+    assert layout.settings == fresh.settings
+    assert layout.settings["default_prompt_name"] is None
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("base", ["passage", "default"])
 def test_an_adapter_and_its_merge_keep_the_base_models_prompts(model, base):

@@ -70,7 +70,9 @@ class Layout:
         synonyms = dict.fromkeys(sorted({"passage", "corpus"} & set(prompts)), passage)
         prompts = prompts | synonyms | {"query": query, "document": passage}
         default = self.settings.get("default_prompt_name")
-        if not (query and passage):
+        # Where both sides had one prefix, it was the default only for that reason.
+        has_parted = default == "query" and len(set(self.prefixes())) == 1 and query != passage
+        if has_parted or not (query and passage):
             default = None
         elif (default or query == passage) and prompts.get(default) not in (query, passage):
             default = "query"
