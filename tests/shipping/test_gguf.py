@@ -244,6 +244,7 @@ def test_ollama_reads_the_modelfile_and_answers_as_trained(kind):
         *CHATS[0]["messages"],
         CHATS[1]["messages"][0],
     ]
+    as_developer = [long[0] | {"role": "developer"}, *long[1:]]
     chats = [long, *(row["messages"][:1] for row in CHATS)]
     bodies = [
         {
@@ -252,10 +253,13 @@ def test_ollama_reads_the_modelfile_and_answers_as_trained(kind):
             "stream": False,
             "options": {"num_predict": 40, "num_thread": 1},
         }
-        for messages in chats
+        for messages in [as_developer, *chats]
     ]
-    answers = ask_ollama(bodies)
+    rendering, *answers = ask_ollama([bodies[0] | {"_debug_render_only": True}, *bodies[1:]])
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
+    expected = tokenizer.apply_chat_template(long, add_generation_prompt=True, tokenize=False)
+    rendered = rendering["_debug_info"]["rendered_template"]
+    assert rendered == expected.removeprefix(tokenizer.bos_token or "")
     for messages, answer in zip(chats, answers, strict=True):
         assert answer["prompt_eval_count"] == len(
             tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

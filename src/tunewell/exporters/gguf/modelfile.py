@@ -39,6 +39,12 @@ _FUNCTION = """{{ define "function" }}{"name": {{ template "json" .Name }}
 {{- end }}{{ end }}}{{ end }}"""
 # This is never printed. Ollama reads the tags from it, and then parts reasoning from the answer.
 _THINKING = "{{ range .Messages }}{{ if false }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
+# Ollama's own `.System` leaves out a `developer` message, which is a system prompt in training.
+_SYSTEM = r"""{{ $system := "" }}
+{{- range .Messages }}{{ if eq .Role "system" "developer" }}
+  {{- if $system }}{{ $system = print $system "\n\n" }}{{ end }}
+  {{- $system = print $system .Content }}
+{{- end }}{{ end }}"""
 _PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
@@ -146,7 +152,8 @@ def _in_go(turns: Turns, bos: str, opening: str) -> str:
         lines.append(_THINKING)
     lines += [
         '{{ $last := "start" }}',
-        "{{ if .System }}" + content("system", ".System") + "{{ end }}",
+        _SYSTEM,
+        "{{ if $system }}" + content("system", "$system") + "{{ end }}",
     ]
     calls = ""
     if turns.has_tools:
@@ -169,7 +176,7 @@ def _in_go(turns: Turns, bos: str, opening: str) -> str:
     if turns.has_tools:
         lines.append('{{ else if eq .Role "tool" }}' + content("tool"))
     lines += [
-        '{{ else if ne .Role "system" }}' + content("user"),
+        '{{ else if not (eq .Role "system" "developer") }}' + content("user"),
         "{{ end }}{{ end }}",
         # After a last turn of the assistant, the model continues that turn.
         '{{ if ne $last "assistant" }}' + _before("end", table) + "{{ end }}",
