@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pictures
 import published
 import tiny
 import tunewell
+from tunewell.data.messages import Leftovers, messages_of
 from tunewell.inference.predictor import Predictor
 from tunewell.inference.request import open_request
 from tunewell.serving.changes import warnings_about
@@ -193,7 +195,7 @@ def test_what_the_template_has_no_place_for_is_refused(model):
         Writer(predictor_of(model("llama", template=source))),
         {"tools": [TOOL]},
         calling("{}"),
-        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"chat_template_kwargs": {"enable_thinking": True}},
         {"chat_template_kwargs": {"messages": "a"}},
     )
     causes = ["the tools", "tool calls", "no variable 'enable_thinking'", "no variable 'messages'"]
@@ -219,8 +221,10 @@ def test_the_warnings_are_those_of_predict_and_stay_with_their_input(model, caps
     fine, cut, garbled = (warnings_about([result.changes], 16) for (result,) in events)
     assert fine == [] and len(cut) == len(garbled) == 1
     assert "garbled" in garbled[0]
+    assert "on_too_long" not in cut[0]  # which `serve` doesn't take
     tunewell.predict(folder, texts[1:2], "data.max_length=16")
-    assert cut[0] in " ".join(capsys.readouterr().err.split())
+    loss = re.search(r"cut to 16 tokens, which loses \d+% of all tokens", cut[0])[0]
+    assert loss in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_truncated_source_is_warned_of(model):
@@ -232,3 +236,67 @@ def test_a_truncated_source_is_warned_of(model):
     ):
         (warning,) = warnings_about([tokenized.changes], 16)
         assert "cut to 16 tokens" in warning
+
+
+def test_text_parts_get_a_line_break_unless_the_template_reads_parts(model, writer, qwen):
+    parts = [{"type": "text", "text": text} for text in ("the cold", "day")]
+    asked = [{"role": "user", "content": parts}]
+
+    def prompt_of(folder, content):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        messages = [{"role": "user", "content": content}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    served = writer.prompts.of_messages(asked, None, None).example.tokens
+    assert served.tolist() == prompt_of(qwen, "the cold\nday")
+    assert messages_of(asked, Leftovers())[0]["content"] == "the coldday"  # as rows are read
+
+    source = (
+        "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}</s>{% endfor %}"
+    )
+    folder = model("llama", template=source)
+    served = Writer(predictor_of(folder)).prompts.of_messages(asked, None, None).example.tokens
+    assert served.tolist() == prompt_of(folder, parts)
+
+
+@pytest.mark.parametrize("reasons", [False, True])
+def test_only_a_model_that_never_reasons_takes_a_switch_that_its_template_lacks(model, reasons):
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    source += "{% if add_generation_prompt %}<think>{% endif %}" * reasons
+    writer = Writer(predictor_of(model("llama", template=source)))
+    plain, switched = results(writer, {}, {"chat_template_kwargs": {"enable_thinking": False}})
+    if reasons:
+        assert "no variable 'enable_thinking'" in switched.message
+    else:
+        assert switched == plain
+
+
+def test_bad_json_in_an_earlier_call_is_refused_with_its_place(writer):
+    (rejection,) = results(writer, calling("{oops"))
+    assert "`arguments` of the call of 'sun' in turn 2" in rejection.message
+
+
+def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model, monkeypatch):
+    source = "{% if tools %}sun{% endif %}{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    writer = Writer(predictor_of(model("llama", template=source)))
+    call = {"type": "function", "function": {"name": "sun", "arguments": {"hours": "many"}}}
+    answer = {"text": "", "tool_calls": [call]}
+    monkeypatch.setattr(writer.asking.chat_task, "read_answer", lambda _: dict(answer))
+
+    def tool(hours, strict=True):
+        parameters = {"type": "object", "properties": {"hours": hours}}
+        function = {"name": "sun", "parameters": parameters, "strict": strict}
+        return {"tools": [{"type": "function", "function": function}], "max_tokens": 1}
+
+    kept, loose, broken, invalid, dangling = results(
+        writer,
+        tool({"type": "string"}),
+        tool({"type": "integer"}, strict=False),
+        tool({"type": "integer"}),
+        tool({"type": "whole"}),
+        tool({"$ref": "#/$defs/none"}),
+    )
+    assert kept.answer == loose.answer == answer
+    assert broken.status == 422 and "$.hours" in broken.message
+    assert "no JSON Schema" in invalid.message
+    assert "can't be followed" in dangling.message

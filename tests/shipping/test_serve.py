@@ -263,7 +263,7 @@ def test_a_language_model_with_openais_client(model, browser):
         for options in (
             {"logprobs": True},
             {"reasoning_effort": "low"},
-            {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}},
+            {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}},
             {"temperature": -1},
             {"messages": [{"role": "user", "content": "a " * 300}]},
             {"messages": [{}], "stream": True},

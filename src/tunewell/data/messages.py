@@ -52,6 +52,14 @@ def parse_if_json(cell: Any) -> Any:
     return parse(cell) if isinstance(cell, str) and cell.strip() else cell
 
 
+def _parse_field(value: Any, what: str) -> Any:
+    """Like `parse_if_json`, with an error that says which part of the row is at fault."""
+    try:
+        return parse_if_json(value)
+    except BadRow as fault:
+        raise BadRow(f"in {what}, {fault.cause}", fault.fix) from None
+
+
 def messages_of(cell: Any, leftovers: Leftovers, *, blank_replies: bool = False) -> list[Message]:
     """Reads a list of turns, or raises `BadRow`.
 
@@ -72,7 +80,7 @@ def messages_of(cell: Any, leftovers: Leftovers, *, blank_replies: bool = False)
 
 def _message(turn: Any, number: int, leftovers: Leftovers, blank_replies: bool) -> Message:
     if isinstance(turn, str) and turn.startswith("{"):
-        turn = parse(turn)
+        turn = _parse_field(turn, f"turn {number}")
     if not isinstance(turn, dict):
         raise BadRow(f"turn {number} is {quoted(turn)}, not an object with a role and content")
     unread = {folded(key): value for key, value in turn.items() if is_filled(value)}
@@ -95,7 +103,9 @@ def _message(turn: Any, number: int, leftovers: Leftovers, blank_replies: bool) 
     reasoning = as_text(_take(unread, *REASONING_FIELDS), "reasoning") or content.reasoning
     if reasoning.strip():
         message["reasoning"] = reasoning
-    calls = content.calls + _as_list(parse_if_json(calls) or [])
+    calls = content.calls + _as_list(
+        _parse_field(calls, f"the `tool_calls` of turn {number}") or []
+    )
     needs_text = message["role"] == "user" or (message["role"] == "assistant" and not blank_replies)
     if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
@@ -143,7 +153,8 @@ def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
         part = {key: value for key, value in part.items() if value is not None}
         kind, inner = part.pop("type", "text"), _take(part, *_PART_CONTENT)
         if kind in _CALL_PARTS:
-            content.calls += _as_list(parse_if_json(inner) or part.get(kind) or part)
+            calls = _parse_field(inner, f"a tool call in turn {number}")
+            content.calls += _as_list(calls or part.get(kind) or part)
         elif kind in REASONING_FIELDS:
             content.reasoning += as_text(inner, role)
         elif kind in _TEXT_PARTS and inner is not None:
@@ -169,10 +180,13 @@ def _function(value: Any, what: str) -> dict[str, Any]:
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
-    call = parse_if_json(call)
+    call = _parse_field(call, f"a tool call in turn {number}")
     function = _function(call, f"a tool call in turn {number}")
     # Templates expect the arguments as an object; OpenAI writes them as a string.
-    arguments = parse_if_json(_take(dict(function), "arguments", "parameters", "input", "args"))
+    arguments = _parse_field(
+        _take(dict(function), "arguments", "parameters", "input", "args"),
+        f"the `arguments` of the call of {quoted(function['name'])} in turn {number}",
+    )
     body = {"name": function["name"], "arguments": arguments or {}}
     _require_text([body, call.get("id")], f"tool call in turn {number}")
     if call.get("id"):
@@ -181,7 +195,8 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 
 
 def tools_of(cell: Any) -> list[dict[str, Any]] | None:
-    tools = [parse_if_json(tool) for tool in _as_list(parse_if_json(cell) or [])]
+    listed = _as_list(_parse_field(cell, "the tools") or [])
+    tools = [_parse_field(tool, f"tool {number}") for number, tool in enumerate(listed, 1)]
     functions = [_without_nulls(_function(tool, "a tool")) for tool in tools]
     if functions:
         _require_text(functions, "list of tools")

@@ -7,7 +7,8 @@ import numpy as np
 
 from tunewell.data.remarks import Tally
 from tunewell.data.rows import Chunk, Remark
-from tunewell.data.survey import Cuts
+from tunewell.data.survey import Cuts, percent
+from tunewell.errors import plural
 from tunewell.serving.rejection import Rejected
 
 
@@ -30,7 +31,14 @@ def warnings_about(inputs: Sequence[Changes], max_length: int) -> list[str]:
             chunk.remark(position, remark)
     tally = Tally()
     tally.add(chunk, 0)
-    return cuts.warnings(max_length) + tally.warnings([chunk.file])
+    warnings = []
+    if cuts.rows:
+        warnings.append(
+            f"{plural(cuts.rows, 'input')} had to be cut to {max_length:,} tokens, which loses "
+            f"{percent(cuts.share)} of all tokens. Start the server with a larger "
+            'data.max_length, or send "truncate": false to have long inputs refused.'
+        )
+    return warnings + tally.warnings([chunk.file])
 
 
 def refuse_truncated(inputs: Sequence[Changes]) -> None:

@@ -1,10 +1,11 @@
 """Turns what a request gives a language model into tokens, or finds out why that can't be done."""
 
 import copy
+import itertools
 import json
 import re
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2.meta
@@ -24,6 +25,7 @@ from tunewell.serving.rejection import Rejected
 from tunewell.tasks.base import Task
 
 KEPT_TEMPLATES = 8  # for different values of `chat_template_kwargs`
+_REASONING_SWITCHES = {"enable_thinking", "thinking"}
 _SET_BY_THE_SERVER = re.compile(
     r"messages|tools|add_generation_prompt|raise_exception|strftime_now|\w+_token"
 )
@@ -34,6 +36,7 @@ class Tokenized:
     example: Example
     task: Task  # whose template has made the prompt, and so must read the answer
     changes: Changes
+    tools: list[Any] | None = None  # as the request gave them
 
 
 class Prompts:
@@ -53,10 +56,30 @@ class Prompts:
             raise BadRow("this model holds no conversations", "Use /v1/completions")
         if variables:
             task = self._task_with(json.dumps(variables, sort_keys=True))
+        if not self._reads_parts:
+            messages = [_with_line_breaks(message) for message in messages]
         cells: Cells = {"messages": [messages], "tools": [tools]}
         # The chunk has no folder, so that no image can name one of this machine's files.
         example = task.prompt(cells, Chunk("The request", "row", [], {}))
-        return self._checked(example, task, messages, task.lost_of_prompt(cells))
+        tokenized = self._checked(example, task, messages, task.lost_of_prompt(cells))
+        return replace(tokenized, tools=tools)
+
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """Whether the chat template prints a content that is a list of parts by itself.
+
+        Such parts are joined as in training. For any other template, vLLM and llama-server put a
+        line break between them, and clients rely on that.
+        """
+        assert self._asking.chat_task is not None
+        parts = [{"type": "text", "text": text} for text in ("\ue000", "\ue001")]
+        try:
+            text = self._asking.chat_task.tokenizer.apply_chat_template(
+                [{"role": "user", "content": parts}], tokenize=False
+            )
+        except Exception:  # A template is a program, and may raise anything.
+            return False
+        return re.search("\ue000[^{]*\ue001", text) is not None  # and not as a raw list
 
     def of_completion(self, prompt: str | list[int]) -> Tokenized:
         """Reads a text as `predict` does. Token ids go in as they are."""
@@ -97,6 +120,13 @@ class Prompts:
         for name in variables:
             source = without_argument(source, name)  # A run may have saved a value for it.
         known = _variables_of(source)
+        template = getattr(task, "template", None)
+        if template and template.reasoning_place is None:  # The model doesn't reason anyway.
+            for name in _REASONING_SWITCHES - known:
+                if variables.get(name) is False:
+                    del variables[name]
+            if not variables:
+                return task
         for name in variables:
             if name not in known or _SET_BY_THE_SERVER.fullmatch(name):
                 raise _bad_variables(
@@ -112,6 +142,23 @@ class Prompts:
             return type(task)(spec, job, task.roles)
         except (Refused, BadRow) as error:
             raise _bad_variables(f"The template fails with these values: {error}") from None
+
+
+def _with_line_breaks(message: dict[str, Any]) -> dict[str, Any]:
+    """Puts a line break between each two text parts that follow one another."""
+
+    def is_text(part: Any) -> bool:
+        if isinstance(part, dict):
+            return part.get("type") in ("text", "input_text", "output_text")
+        return isinstance(part, str)
+
+    content = message.get("content")
+    if not isinstance(content, list):
+        return message
+    parts = content[:1]
+    for before, part in itertools.pairwise(content):
+        parts += ["\n", part] if is_text(before) and is_text(part) else [part]
+    return message | {"content": parts}
 
 
 def _variables_of(source: str) -> set[str]:

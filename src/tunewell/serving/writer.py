@@ -14,6 +14,7 @@ from tunewell.serving.parameters import Generation
 from tunewell.serving.prompts import Prompts, Tokenized
 from tunewell.serving.queue import Queue, Work
 from tunewell.serving.rejection import Rejected
+from tunewell.serving.strict import StrictTools
 from tunewell.tasks.base import Task
 
 MAX_NEW_TOKENS = 1024  # unless the request says otherwise
@@ -53,6 +54,7 @@ class Writing(Work):
             return self._prompt
         tokenized = self._tokenize()
         self.task = tokenized.task
+        self._strict_tools = StrictTools(tokenized.tools)
         self._ids = tokenized.example.tokens.tolist()
         used = 1 if self.task.spec.config.is_encoder_decoder else len(self._ids)
         if used >= limit or len(self._ids) > limit:
@@ -86,6 +88,8 @@ class Writing(Work):
             return
         try:
             self.finish(self._ending())
+        except Rejected as rejection:
+            self.finish(rejection)
         except Exception as error:
             self.fail(error)
 
@@ -126,6 +130,7 @@ class Writing(Work):
             reason = "tool_calls"
             if getattr(self._body, "parallel_tool_calls", None) is False:
                 del answer["tool_calls"][1:]
+            self._strict_tools.check(answer["tool_calls"])
         return Ending(answer, reason, len(self._ids), len(self._written))
 
 
