@@ -202,7 +202,7 @@ def audit(
 ) -> None:
     """Find the training rows whose label is probably wrong."""
     with _api() as api:
-        report(api.audit(run, *(overrides or ()), to=to, output=output), as_json, "audit")
+        report(api.audit(run, *(overrides or ()), to=to, output=output), as_json, "audit", to=to)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -72,8 +72,8 @@ def reporting_errors() -> Iterator[None]:
         raise typer.Exit(EXIT_STATUS[Refused]) from None
 
 
-def report(value: Any, as_json: bool, layout: str) -> None:
-    """Prints a value as JSON, or as the function of `views` named `layout` writes it."""
+def report(value: Any, as_json: bool, layout: str, **options: Any) -> None:
+    """Prints a value as JSON, or as the function of `views` named `layout` does with `options`."""
     from tunewell.cli import views
     from tunewell.console import printable
 
@@ -81,4 +81,4 @@ def report(value: Any, as_json: bool, layout: str) -> None:
         results.show(json.dumps(value, indent=2))
     else:
         view = getattr(views, layout)
-        results.show(printable(view(value)))
+        results.show(printable(view(value, **options)))

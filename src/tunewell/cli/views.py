@@ -8,6 +8,7 @@ from tunewell.console import clock, figures, shell_word, short_path
 from tunewell.data.columns import format_roles
 from tunewell.data.survey import percent, where
 from tunewell.errors import plural
+from tunewell.runs.repeats import SPLITS
 from tunewell.workflows.status import SCORES
 
 MAX_EXAMPLE_CHARACTERS = 1500
@@ -76,7 +77,9 @@ def comparison(result: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def audit(result: dict[str, Any]) -> str:
+def audit(result: dict[str, Any], to: str | None = None) -> str:
+    """Shows the first suspects. `to` is the file to which all were written, if any."""
+
     def short(text: str) -> str:
         return repr(text if len(text) <= 80 else f"{text[:77]}...")
 
@@ -96,9 +99,10 @@ def audit(result: dict[str, Any]) -> str:
             | {"text": short(row["text"])}
             for row in suspects[:20]
         ]
-        parts.append(
-            _records(rows) + ("\n--to FILE writes them all." if len(suspects) > 20 else "")
-        )
+        table = _records(rows)
+        if len(suspects) > len(rows):
+            table += f"\nThey are all in {to}." if to else "\n--to FILE writes them all."
+        parts.append(table)
     lines = [f"Texts under more than one label: {len(conflicts):,}"]
     for conflict in conflicts[:10]:
         places = "; ".join(f"{row['label']} ({where(row)})" for row in conflict["rows"][:4])
@@ -146,9 +150,22 @@ def _score(run: dict[str, Any], split: str) -> str:
     """Returns the run's own metric on one split, or nothing if it has no such rows."""
     scores = {key: value for key, value in run.items() if key.startswith(f"{split}/")}
     key = f"{split}/{run['metric']}" if "metric" in run else next(iter(scores), "")
+    if _scores_of_repeats(run, split):
+        return "none: all rows were trained on"
     if scores.get(key) is None:
         return ""
-    return f"{key} {scores[key]:.4f}"
+    return f"{key} {scores[key]:.4f}{_mark(run, split)}"
+
+
+def _scores_of_repeats(run: dict[str, Any], split: str) -> dict[str, float]:
+    """Returns the scores of a split whose every row was trained on."""
+    return {key: value for key, value in run.items() if key.startswith(f"with_repeats/{split}/")}
+
+
+def _mark(run: dict[str, Any], split: str) -> str:
+    """Returns what follows a score that is not held out, and nothing for one that is."""
+    count = run.get(f"trained_on/{split}")
+    return f" (includes {plural(count, 'trained row')})" if count else ""
 
 
 def _remark(run: dict[str, Any]) -> str:
@@ -183,7 +200,12 @@ def status(run: dict[str, Any]) -> str:
     shown |= {title: run[key] for key, title in titles.items() if key in run}
     if run["state"] in ("interrupted", "cancelled"):
         shown["next"] = f"tunewell resume {shell_word(run['path'])}"
-    return pairs(shown | _scores(run))
+    for key, score in _scores(run).items():
+        shown[key] = _cell(score) + _mark(run, key.partition("/")[0])
+    for split in SPLITS:
+        for key, score in _scores_of_repeats(run, split).items():
+            shown[key] = f"{_cell(score)} (not held out: all rows were trained on)"
+    return pairs(shown)
 
 
 def submission(result: dict[str, Any]) -> str:

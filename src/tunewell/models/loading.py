@@ -1,12 +1,13 @@
 """Loads a model's weights and fits it to the job: dropout, vocabulary, labels and adapter."""
 
 import copy
+import json
 from typing import Any
 
 import torch
 from torch import nn
 
-from tunewell.console import say, warn
+from tunewell.console import say, shell_word, warn
 from tunewell.data.labels import rows_by_name
 from tunewell.data.order import seed_of
 from tunewell.data.targets import Targets
@@ -21,6 +22,7 @@ from tunewell.models.weights.files import weight_files
 from tunewell.models.weights.merging import Merged, require_in_adapter
 from tunewell.models.weights.stored import Stored
 
+MAX_LABELS_NAMED = 30  # in a message
 DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
 PROBLEMS = {
     "single": "single_label_classification",
@@ -336,6 +338,24 @@ def _head_names(model: Any) -> list[str]:
     return list(dict.fromkeys([original, names[-1]]))
 
 
+def _warn_of_dropped_labels(old: list[str], kept: dict[int, int], targets: Targets) -> None:
+    """Names the labels of a trained head that the new one lacks. `kept` maps new rows to old."""
+    kept_rows = set(kept.values())
+    dropped = [name for row, name in enumerate(old) if row not in kept_rows]
+    had_classes = old not in (["score"], [f"LABEL_{row}" for row in range(len(old))])
+    if not dropped or not had_classes or targets.kind == "number":
+        return
+    fix = "list them in data.labels, after the job's own"
+    all_labels = [*targets.names, *dropped]
+    if isinstance(targets.naming, list) and len(all_labels) <= MAX_LABELS_NAMED:
+        fix = "add " + shell_word(f"data.labels={json.dumps(all_labels, ensure_ascii=False)}")
+    warn(
+        f"The new model drops {len(dropped):,} of the base model's {plural(len(old), 'label')}, "
+        f"which this job lacks: {listed(dropped, MAX_LABELS_NAMED)}. To keep them, add training "
+        f"rows for them. Without rows they fade in training, but stay in the head if you {fix}"
+    )
+
+
 @torch.no_grad()
 def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int) -> None:
     """Sizes the head for the labels. A trained head keeps its rows by name."""
@@ -362,6 +382,7 @@ def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int)
     if trained and (kept or targets.fitted_head is None):
         all_labels = plural(len(labels), "label")
         say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
+        _warn_of_dropped_labels(list(map(str, old)), kept, targets)
     core = adapters.core_of(model)
     vars(core.config).pop("thresholds", None)  # which suited the earlier weights
     vars(core.config).pop("splits_words", None)

@@ -60,16 +60,24 @@ def explained(error: Exception, folder: RunFolder, who: str = "The run") -> str:
     if isinstance(error, OutOfMemory):
         return f"{error}. {saved} If nothing starts it again: {_resume_command(folder)}"
     if isinstance(error, Diverged):
-        return (
-            f"{error}; no such weights were saved. {saved} Train again with a lower "
-            "train.learning_rate, or resume with compute.precision=fp32 (after fp16: or bf16)."
-        )
+        return f"{error}; no such weights were saved. {saved} {_after_divergence(folder)}"
     if _is_disk_full(error):
         return (
             f"The disk that holds {short_path(folder.path)} is full. {saved} "
             f"Free some space, then go on with: {_resume_command(folder)}"
         )
     return failure(folder, f"{who} failed: {type(error).__name__}: {first_line(error)}")
+
+
+def _after_divergence(folder: RunFolder) -> str:
+    """Returns the advice for a run that diverged. It names only precisions that could help."""
+    advice = "Train again with a lower train.learning_rate"
+    precision = (folder.read_setup().hardware or {}).get("precision")
+    if precision == "fp16":
+        return f"{advice}, or resume with compute.precision=fp32 or bf16."
+    if precision == "bf16":
+        return f"{advice}, or resume with compute.precision=fp32."
+    return f"{advice}."
 
 
 def _is_disk_full(error: Exception) -> bool:

@@ -377,6 +377,15 @@ class RunFolder:
                     lines.append(json.loads(line))
         return lines
 
+    def last_logged_step(self) -> int:
+        """Returns the step of the last whole line of metrics.jsonl, or 0. It reads only the end."""
+        with suppress(OSError), self.metrics_file.open("rb") as file:
+            file.seek(max(0, self.metrics_file.stat().st_size - 2**16))
+            for line in reversed(file.readlines()):
+                with suppress(ValueError, KeyError, TypeError):  # a line that was cut
+                    return int(json.loads(line)["step"])
+        return 0
+
     def rewind_metrics(self, step: int) -> None:
         """Drops the lines after `step`, which a resumed run will write again."""
         kept = [json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= step]

@@ -120,6 +120,8 @@ def _best_candidate(scores: np.ndarray) -> float:
 
 def coverage_curve(confidence: np.ndarray, is_right: np.ndarray) -> list[dict[str, float]]:
     """For some thresholds: the share of rows that are answered, and the accuracy on those."""
+    if np.isnan(confidence).any():  # The model has diverged, which the trainer reports.
+        return []
     shares = np.arange(POINTS_OF_COVERAGE) / POINTS_OF_COVERAGE
     points = []
     for threshold in np.unique(np.quantile(confidence, shares, method="lower")).tolist():

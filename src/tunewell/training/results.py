@@ -24,6 +24,7 @@ from tunewell.job import code
 from tunewell.judging import mistakes, outcomes
 from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, judge
 from tunewell.prepare.examples import Prepared
+from tunewell.runs import repeats
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import FORMAT, RunFolder
 from tunewell.runs.records import EvaluationDetails, Summary
@@ -146,7 +147,7 @@ def finish(
         lines = prepared.division.caveats()
     else:
         lines = [NOTHING_EVALUATED]
-    for line in lines:
+    for line in [*lines, *repeats.about_only_scores(summary)]:
         say(line)
     source = (job.data.sources("test") or job.data.sources("eval") or job.data.sources("train"))[0]
     command = f"tunewell predict {shell_word(folder.path)} "

@@ -102,7 +102,8 @@ class Trainer:
         state, metric = self.state, self.task.metric
         assert metric is not None
         examples = self.prepared.splits["eval"]
-        evaluation = runner.evaluate(self.engine, self.task, examples)
+        with np.errstate(invalid="ignore"):  # A model that gives NaN is reported below.
+            evaluation = runner.evaluate(self.engine, self.task, examples)
         state.owes_evaluation = False
         scores = evaluation.scores
         if not math.isfinite(scores["loss"]):

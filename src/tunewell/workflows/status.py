@@ -15,6 +15,7 @@ from tunewell.launch.ray import jobs
 from tunewell.launch.ray import state as on_ray
 from tunewell.launch.slurm import cluster
 from tunewell.launch.slurm import state as on_slurm
+from tunewell.runs import repeats
 from tunewell.runs.folder import RunFolder, opened
 from tunewell.runs.records import Status
 
@@ -67,18 +68,22 @@ class Run:
 def current_status(folder: RunFolder) -> Status:
     """Returns a run's status, after asking its cluster if it has one."""
     status = _follower(folder).status()
-    if not status.is_active and _page_is_out_of_date(folder):
+    if status.state != "succeeded":  # The stored step is that of the last heartbeat.
+        status = status.replace(step=max(status.step, folder.last_logged_step()))
+    if not status.is_active and _page_is_out_of_date(folder, status):
         from tunewell.tracking.report import live
 
         live.write(folder, status.state, status.reason)
     return status
 
 
-def _page_is_out_of_date(folder: RunFolder) -> bool:
-    """Whether the page of a run that has ended was written while it still ran.
+def _page_is_out_of_date(folder: RunFolder, status: Status) -> bool:
+    """Whether the page of a run that has ended was written while it still ran, or never.
 
     That is so after a kill, and after the loss of the run's machine.
     """
+    if not folder.report.exists():
+        return status.step > 0 and folder.read_status().is_active
     with suppress(OSError), folder.report.open("rb") as page:
         head = page.read(2**13)
         return b'<meta http-equiv="refresh"' in head or b'<meta name="spare-page">' in head
@@ -99,6 +104,10 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     metric = summary.to_dict().get("verdict/metric")
     if metric:
         scores["metric"] = metric
+    for split in repeats.SPLITS:
+        scores |= repeats.only_scores(summary.to_dict(), split)
+    for split, count in repeats.in_scores(folder).items():
+        scores[f"trained_on/{split}"] = count
     return {"name": folder.path.name, "path": str(folder.path), **status.to_dict(), **scores}
 
 

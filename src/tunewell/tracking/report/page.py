@@ -11,6 +11,7 @@ import jinja2
 from tunewell.errors import Refused, plural
 from tunewell.judging import comparison
 from tunewell.judging.verdict import Verdict
+from tunewell.runs import repeats
 from tunewell.runs.folder import RunFolder
 from tunewell.tracking import public
 from tunewell.tracking.report import charts, tables
@@ -25,7 +26,9 @@ STEP_KEYS = (
     "tokens a second",
 )  # fmt: skip
 THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
-FIGURES = ("before/", "eval/", "test/", "merge/", "train/", "best_step", "temperature")
+FIGURES = (
+    "before/", "eval/", "test/", "with_repeats/", "merge/", "train/", "best_step", "temperature",
+)  # fmt: skip
 
 
 def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
@@ -49,7 +52,7 @@ def render_to_share(folder: RunFolder, state: str, *, with_rows: bool) -> str:
     """
     status = folder.read_status().replace(state=state, reason=None)
     contents = _contents([folder], [status.to_dict()])
-    summary = public.summary(folder.read_summary().to_dict())
+    summary = public.summary(repeats.marked_summary(folder))
     contents["runs"][0]["verdict"] = Verdict.from_summary(summary)
     contents["figures"] = {key: [summary[key]] for key in contents["figures"]}
     contents["settings"] = {
@@ -93,7 +96,7 @@ def _header(
     folder: RunFolder, status: dict[str, Any], lines: list[dict[str, Any]], settings: dict[str, Any]
 ) -> dict[str, Any]:
     """Returns what the top of the page says of one run. `lines` are those of metrics.jsonl."""
-    summary = folder.read_summary().to_dict()
+    summary = repeats.marked_summary(folder)
     run = {**status, "name": folder.path.name, "verdict": Verdict.from_summary(summary)}
     if lines:  # which are ahead of the status
         run["step"] = lines[-1]["step"]
@@ -105,7 +108,27 @@ def _header(
         for split in ("eval", "test")
         if f"{split}/loss" in keys
     }
+    run["cautions"] = _cautions(folder, summary, run["verdict"])
     return run
+
+
+def _cautions(folder: RunFolder, summary: dict[str, Any], verdict: Verdict | None) -> list[str]:
+    """Says which scores are not held out, unless the verdict says so."""
+    lines = []
+    for split, count in repeats.in_scores(folder).items():
+        if verdict is None or verdict.split != split:
+            lines.append(
+                f"The {split}/… scores are not held out: they include {plural(count, 'row')} "
+                "whose input was also trained on."
+            )
+    facts = folder.read_setup().data or {}
+    for split, count in facts.get("overlap", {}).items():
+        if verdict is None and count and not facts["rows"][split]:
+            lines.append(
+                f"There is no held-out {split} score, since the input of every {split} row is "
+                f"also trained on. Give other rows in data.{split}."
+            )
+    return lines + repeats.about_only_scores(summary)
 
 
 def curves(folder: RunFolder) -> str:
@@ -189,9 +212,13 @@ def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], list[Secti
 
 def _data_table(folder: RunFolder) -> dict[str, Any]:
     facts = folder.read_setup().data or {}
+    summary = folder.read_summary()
     table = {}
     for split, count in facts.get("rows", {}).items():
         table[f"rows to {split}"] = count
+        repeated = facts.get("overlap", {}).get(split)
+        if repeated and (not count or summary.select(f"with_repeats/{split}/")):
+            table[f"rows to {split}"] = f"{count:,}, without {repeated:,} that are also trained on"
     for statistic, tokens in facts.get("lengths", {}).items():
         table[f"length, {statistic}"] = tokens
     for key in ("skipped", "truncated", "duplicates"):

@@ -7,6 +7,7 @@ from typing import Any
 from tunewell.files import write_text
 from tunewell.judging.comparison import settings_of
 from tunewell.judging.verdict import Verdict, figure
+from tunewell.runs import repeats
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import SweepRecord, SweepTrial
 from tunewell.tracking.report import charts, spare, tables
@@ -47,7 +48,7 @@ def _render(path: Path, record: SweepRecord, state: str, reason: str | None) -> 
 
 def _winner(path: Path, record: SweepRecord) -> dict[str, Any]:
     """Returns the winner's score among the trials, and its verdict, which may be on other rows."""
-    summary = RunFolder(path.with_name(str(record.best))).read_summary().to_dict()
+    summary = repeats.marked_summary(RunFolder(path.with_name(str(record.best))))
     score = summary.get(f"eval/{record.metric}")
     return {
         "score": None if score is None else figure(score),
@@ -75,6 +76,8 @@ def _state_of(path: Path, trial: SweepTrial, sweep_state: str) -> str:
 
 def _scatter(record: SweepRecord, key: str) -> charts.Chart | None:
     candidates = record.space[key]
+    if isinstance(candidates, list) and all(isinstance(each, int | float) for each in candidates):
+        candidates = sorted(candidates)
 
     def place(value: Any) -> float:
         if isinstance(candidates, list):

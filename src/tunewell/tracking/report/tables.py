@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from tunewell.errors import listed
+from tunewell.errors import listed, plural
 from tunewell.judging.verdict import Verdict, figure
+from tunewell.runs import repeats
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import EvaluationDetails, Row
 
@@ -89,6 +90,7 @@ def sections(folder: RunFolder, settings: dict[str, Any]) -> list[Section]:
         details["test"] = _from_outcomes(folder, "test")
         splits.append("eval")
 
+    trained_on = repeats.in_scores(folder)
     found = []
     for split in splits:
         heading = f"On {origin_of_rows(split, settings)}"
@@ -96,6 +98,8 @@ def sections(folder: RunFolder, settings: dict[str, Any]) -> list[Section]:
             heading += f": {verdict.metric} {figure(summary[f'{split}/{verdict.metric}'])}"
         elif details[split].step:
             heading += f", at step {details[split].step:,}"
+        if split in trained_on:
+            heading += f" (includes {plural(trained_on[split], 'trained row')})"
         tables = [table for table in _tables(folder, split, details[split]) if table.rows]
         found.append(Section(heading, tables, name_of_rows(split, settings)))
     found.append(Section("Beside other models", _beside_other_models(summary)))
