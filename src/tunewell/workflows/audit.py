@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from tunewell import engines
-from tunewell.console import Bar, muted
+from tunewell.console import Bar, muted, say, short_path
 from tunewell.data.examples import Examples
 from tunewell.data.holdout import families
+from tunewell.data.identities import Identities
 from tunewell.data.order import scrambled, seed_of
 from tunewell.engines.world import World
 from tunewell.errors import Diverged, Failed, Refused
@@ -21,8 +22,9 @@ from tunewell.inference import tables
 from tunewell.job import code, loading
 from tunewell.judging.mistakes import located
 from tunewell.models.libraries import quiet_libraries
+from tunewell.prepare.ancestors import from_unseen_model
 from tunewell.prepare.examples import Prepared, prepare
-from tunewell.prepare.inputs import open_inputs
+from tunewell.prepare.inputs import Inputs, open_inputs
 from tunewell.prepare.repeats import Division
 from tunewell.runs import consent
 from tunewell.runs.checkpoints import Checkpoints, State
@@ -69,10 +71,8 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
         tables.require_writable(to, [s.rows for split in inputs.sources.values() for s in split])
 
     with quiet_libraries():
-        with muted():
-            prepared = prepare(inputs, folder.read_setup().fingerprints)
+        prepared, steps = _prepare_folds(folder, inputs, overrides)
         task, examples = prepared.task, _training_rows(prepared)
-        steps = math.ceil(SHARE_OF_STEPS * (folder.read_summary().steps or prepared.plan.steps))
         found = _suspects(task, examples, _out_of_sample_outputs(prepared, examples, steps))
     suspected = examples.subset(np.array([each.pop("position") for each in found], np.int64))
     suspects = [located(task, suspected, index) | each for index, each in enumerate(found)]
@@ -84,6 +84,33 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
         "conflicts": _conflicts(task, examples),
         "shared_with_test": _shared(task, examples, prepared.all_rows("test")),
     }
+
+
+def _prepare_folds(
+    folder: RunFolder, inputs: Inputs, overrides: Sequence[str]
+) -> tuple[Prepared, int]:
+    """Prepares the run's job with a model that has not seen its rows, and counts a fold's steps."""
+    fingerprints = folder.read_setup().fingerprints or {}
+    job = inputs.job.model_copy(deep=True)
+    with muted():
+        prepared = prepare(inputs, fingerprints)
+    steps = folder.read_summary().steps or prepared.plan.steps
+    examples = _training_rows(prepared)
+    hashes = Identities(examples.cache).of(examples)
+    earlier = from_unseen_model(job, inputs.model, hashes, overrides)
+    if earlier:
+        of_data = {key: value for key, value in fingerprints.items() if key.startswith("data.")}
+        with muted():
+            prepared = prepare(open_inputs(earlier), of_data)
+        steps = max(steps, prepared.plan.steps)
+        name = (
+            short_path(Path(earlier.model)) if Path(earlier.model).is_absolute() else earlier.model
+        )
+        say(
+            f"The model that {folder.path.name} started from may have seen these rows, "
+            f"so the audit starts from {name}."
+        )
+    return prepared, math.ceil(SHARE_OF_STEPS * steps)
 
 
 def _training_rows(prepared: Prepared) -> Examples:
@@ -147,7 +174,7 @@ def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -
 
 
 def _train(prepared: Prepared, title: str) -> engines.Engine:
-    """Keeps nothing on the disk."""
+    """Trains on the labels alone, since a teacher may have seen the rows. Keeps no files."""
     with muted():
         ready = setup.get_ready(prepared, None, World())
     engine = engines.start(ready.network, ready.compute_plan, prepared.job, World())
