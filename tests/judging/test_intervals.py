@@ -48,7 +48,9 @@ def test_95_of_100_intervals_cover_the_truth(monkeypatch, draw, rows):
         alone += low <= worse <= high
         low, high = intervals.of_difference(first, second)
         paired += low <= better - worse <= high
-    assert 0.9 <= alone / 150 <= 0.99 and paired / 150 >= 0.88
+    # A correlation's interval also allows for a few unseen rows that run against the trend.
+    most = 0.995 if draw is numbers else 0.99
+    assert 0.9 <= alone / 150 <= most and paired / 150 >= 0.88
 
 
 @pytest.mark.parametrize(("right", "rows"), [(0, 7), (45, 50), (3080, 3080)])

@@ -128,8 +128,10 @@ def _inherited(
     if trained.data.on_too_long != "split":  # a document is scored as the run scored it
         keys["data"]["on_too_long"] = "truncate"
     metric = trained.eval.metric
-    keeps_task = not any(word.startswith(("task=", "eval.samples=")) for word in overrides)
-    if evaluating and metric and keeps_task and not code.is_reference(metric):
+    asked = loading.load(None, {"model": "unused"}, NO_DATA, keys, *overrides)
+    # Another task has other metrics, and without samples there are no answers to score.
+    keeps_metric = asked.task == trained.task and (asked.eval.samples or not trained.eval.samples)
+    if evaluating and metric and keeps_metric and not code.is_reference(metric):
         keys["eval"]["metric"] = metric
     if evaluating and metric and code.names_file(metric):
         if consent.is_given(overrides):

@@ -19,7 +19,7 @@ from tunewell.errors import Refused, plural
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
-from tunewell.judging import mistakes, outcomes, verdict
+from tunewell.judging import copies, mistakes, outcomes, verdict
 from tunewell.models import generation_config, loading
 from tunewell.models.fast import check
 from tunewell.models.libraries import quiet_libraries
@@ -48,6 +48,7 @@ class Scored:
     skipped: int
     was_trained_on: np.ndarray  # a flag for each example
     knows_training_rows: bool  # False for a model that no run made, or if a run's are unknown
+    observed: np.ndarray  # a number for each of the metric's rows, which copies share
 
     def result(self, details: bool) -> dict[str, Any]:
         task, evaluation = self.task, self.evaluation
@@ -65,7 +66,7 @@ class Scored:
         if not details:
             return result
         assert task.metric is not None
-        interval = verdict.interval_of(task.metric, evaluation)
+        interval = verdict.interval_of(task.metric, evaluation, self.observed)
         if interval:
             result |= {"metric": task.metric.name, "interval": list(interval)}
         return result | mistakes.details(task, self.examples, evaluation)
@@ -136,7 +137,12 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             engine.network.core.generation_config = config
         evaluation = runner.evaluate(engine, task, examples)
     knows_training_rows = bool(len(lineage.trained)) and not lineage.unknown
-    return Scored(task, examples, evaluation, len(skipped), was_trained_on, knows_training_rows)
+    observed = verdict.observations_of(task.metric, examples, evaluation)
+    if note := copies.note(observed):
+        warn(note)
+    return Scored(
+        task, examples, evaluation, len(skipped), was_trained_on, knows_training_rows, observed
+    )
 
 
 def _targets(task: Task, cache: Cache) -> targets.Targets:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tunewell.errors import Refused, listed, plural
 from tunewell.job import secrets, text
-from tunewell.judging import intervals, outcomes
+from tunewell.judging import copies, intervals, outcomes
 from tunewell.judging.outcomes import Outcomes
 from tunewell.judging.verdict import figure
 from tunewell.runs.folder import RunFolder
@@ -56,7 +56,8 @@ def compare(
     if is_held_out:
         in_a, in_b = in_a[~is_repeat], in_b[~is_repeat]
     rows_a, rows_b = rows_a.take(in_a), rows_b.take(in_b)
-    interval = intervals.of_difference(rows_a, rows_b, metric) if len(in_a) else None
+    observed = copies.observations(outcomes.originals_in(first), rows_a.positions)
+    interval = intervals.of_difference(rows_a, rows_b, metric, observed) if len(in_a) else None
     if interval is None:
         raise Refused(f"{names[0]} and {names[1]} share too few rows to be compared. {_GIVE_DATA}")
     scores = rows_a.score(), rows_b.score()
@@ -83,6 +84,8 @@ def compare(
             f"No winner is named, since one of the two has trained on {repeats:,} of these rows. "
             "Name a file of rows that neither has seen."
         )
+    if note := copies.note(observed):
+        lines.append(note)
     weights = [each.columns.get("weights") for each in (rows_a, rows_b)]
     if metric in ("loss", "perplexity") and not np.array_equal(*weights):  # type: ignore[arg-type]
         lines.append(

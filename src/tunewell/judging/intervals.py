@@ -1,11 +1,15 @@
-"""95% intervals for a score, and for the difference between two scores on the same rows."""
+"""95% intervals for a score, and for the difference between two scores on the same rows.
+
+`observed` gives each row the number of its observation, from 0 up. A row and its copies share one.
+Without it, every row is an observation of its own.
+"""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from tunewell.tasks.row_scores import RowScores
+from tunewell.tasks.row_scores import RowScores, f1_by_class
 
 Interval = tuple[float, float]
 Z = 1.959964
@@ -24,23 +28,101 @@ RANGES: dict[str, Interval] = {  # by formula
 ERRORS = ("loss", "mse", "mae")  # means that have no upper bound, however small they are
 
 
-def of_score(rows: RowScores, metric: str = "") -> Interval | None:
-    """Returns an interval within the range of the `metric`, or None if there is only one row."""
+def of_score(
+    rows: RowScores, metric: str = "", observed: np.ndarray | None = None
+) -> Interval | None:
+    """Returns an interval within the range of the `metric`, or None if the rows give none."""
+    observed = np.arange(len(rows)) if observed is None else observed
+    count = _effective_count(observed, rows)
+    score = rows.score()
     if rows.formula == "share":
-        return _wilson(rows.score(), len(rows))
-    interval = bootstrap(lambda chosen: rows.take(chosen).score(), len(rows), _resamples(rows))
-    return within(interval, _range(rows, metric))
-
-
-def within(interval: Interval | None, bounds: Interval) -> Interval | None:
-    """Cuts an interval off at the bounds."""
+        return _wilson(score, count)
+    interval = bootstrap(lambda chosen: rows.take(chosen).score(), observed, _resamples(rows))
     if interval is None:
         return None
+    bounds = range_of(rows, metric)
+    if rows.formula in ("pearson", "spearman") and count <= 3:  # too few to bound a correlation
+        return bounds
+    if rows.formula == "macro_f1":
+        below, above = _unseen_by_class(rows, count)
+        interval = min(interval[0], score - below), max(interval[1], score + above)
+    low, high = _allowing_for_unseen_rows(interval, score, bounds, count)
+    return (low, high) if low < high else None
+
+
+def of_function(score: Callable[[np.ndarray], float], observed: np.ndarray) -> Interval | None:
+    """Returns an interval for any function of some rows' numbers, such as a user's metric.
+
+    Its range is unknown, so it gets the narrowest usual one that holds every value it has given.
+    """
+    values = []
+
+    def recorded(chosen: np.ndarray) -> float:
+        values.append(score(chosen))
+        return values[-1]
+
+    whole = recorded(np.arange(len(observed)))
+    interval = bootstrap(recorded, observed, MIN_RESAMPLES)
+    if interval is None:
+        return None
+    seen = float(np.nanmin(values)), float(np.nanmax(values))
+    bounds = _usual_range(*seen)
+    if seen[0] >= 0 and seen[1] == 100:  # a score in percent
+        bounds = 0, 100
+    count = _effective_count(observed)
+    return _allowing_for_unseen_rows(within(interval, seen), whole, bounds, count)
+
+
+def _effective_count(observed: np.ndarray, rows: RowScores | None = None) -> float:
+    """Returns Kish's effective sample size, which is lower if a few rows have most copies."""
+    if rows is not None and "weights" in rows.columns:
+        observed = observed[rows.columns["weights"] > 0]
+    sizes = np.bincount(observed).astype(np.float64)
+    return float(sizes.sum() ** 2 / (sizes @ sizes)) if len(observed) else 1.0
+
+
+def _unseen_share(count: float | np.ndarray) -> np.ndarray:
+    """Returns how common a kind of row can be that `count` rows all miss (Clopper and Pearson)."""
+    return 1 - np.power(0.025, 1 / count)
+
+
+def _allowing_for_unseen_rows(
+    interval: Interval, score: float, bounds: Interval, count: float
+) -> Interval:
+    """Widens an interval by what a kind of row that the sample has missed could do to the score.
+
+    A bootstrap knows only the rows that it has, so six right answers would give it 1 to 1. The
+    missed rows may lie at either bound. An open side gets the room of the other. With no bound at
+    all, they may have the score's opposite, so that a sign takes six rows, as in a sign test.
+    """
+    below = score - bounds[0]
+    above = bounds[1] - score
+    if math.isinf(below) and math.isinf(above):
+        below = above = 2 * abs(score)
+    elif math.isinf(below) or math.isinf(above):
+        below = above = min(below, above)
+    share = float(_unseen_share(count))
+    widened = min(interval[0], score - share * below), max(interval[1], score + share * above)
+    return within(widened, bounds)
+
+
+def _unseen_by_class(rows: RowScores, count: float) -> Interval:
+    """Returns how far missed rows could lower and raise a macro-F1, whose rare classes have few."""
+    scores, sizes = f1_by_class(**rows.columns)
+    occurs = sizes > 0
+    shares = _unseen_share(sizes[occurs] * count / len(rows))
+    below = np.linalg.norm(shares * scores[occurs]) / len(scores)
+    above = np.linalg.norm(shares * (1 - scores[occurs])) / len(scores)
+    return float(below), float(above)
+
+
+def within(interval: Interval, bounds: Interval) -> Interval:
+    """Cuts an interval off at the bounds."""
     low, high = np.clip(interval, *bounds).tolist()
     return low, high
 
 
-def _range(rows: RowScores, metric: str) -> Interval:
+def range_of(rows: RowScores, metric: str) -> Interval:
     """Returns the values that a score can take.
 
     A mean's are told from its rows, since a reward or a task's own loss can have any sign or scale.
@@ -53,8 +135,10 @@ def _range(rows: RowScores, metric: str) -> Interval:
     values = rows.columns["values"]
     weights = rows.columns.get("weights", np.ones(len(rows)))
     means = values[weights > 0] / weights[weights > 0]
-    lowest = means.min(initial=0)
-    highest = means.max(initial=0)
+    return _usual_range(means.min(initial=0), means.max(initial=0), metric)
+
+
+def _usual_range(lowest: float, highest: float, metric: str = "") -> Interval:
     if lowest < 0 < highest:
         return (-1, 1) if max(-lowest, highest) <= 1 else (-math.inf, math.inf)
     if lowest < 0:  # such as a loss that is minus a reward
@@ -62,34 +146,52 @@ def _range(rows: RowScores, metric: str) -> Interval:
     return 0, (1 if highest <= 1 and metric not in ERRORS else math.inf)
 
 
-def of_difference(first: RowScores, second: RowScores, metric: str = "") -> Interval | None:
+def of_difference(
+    first: RowScores, second: RowScores, metric: str = "", observed: np.ndarray | None = None
+) -> Interval | None:
     """For the second's score minus the first's. Both have the same rows, in one order."""
-    if first.formula == second.formula == "share":
-        return _paired_shares(first.columns["values"] > 0, second.columns["values"] > 0)
+    observed = np.arange(len(first)) if observed is None else observed
+    count = max(_effective_count(observed, first), _effective_count(observed, second))
 
     def difference(chosen: np.ndarray) -> float:
         return second.take(chosen).score() - first.take(chosen).score()
 
-    first_low, first_high = _range(first, metric)
-    second_low, second_high = _range(second, metric)
+    interval: Interval | None
+    if first.formula == second.formula == "share":
+        interval = _paired_shares(first.columns["values"] > 0, second.columns["values"] > 0, count)
+    else:
+        interval = bootstrap(difference, observed, _resamples(first))
+    if interval is None:
+        return None
+    first_low, first_high = range_of(first, metric)
+    second_low, second_high = range_of(second, metric)
     widest = max(first_high, second_high) - min(first_low, second_low)
-    return within(bootstrap(difference, len(first), _resamples(first)), (-widest, widest))
+    whole = second.score() - first.score()
+    return _allowing_for_unseen_rows(interval, whole, (-widest, widest), count)
 
 
-def bootstrap(score: Callable[[np.ndarray], float], rows: int, resamples: int) -> Interval | None:
-    """The percentile interval, moved to lie around the score of all rows.
+def bootstrap(
+    score: Callable[[np.ndarray], float], observed: np.ndarray, resamples: int
+) -> Interval | None:
+    """The percentile interval over observations, moved to lie around the score of all rows.
 
     A macro-F1 of resampled rows is lower on average, as rare classes lose their few hits.
     """
-    if rows < 2:
+    count = int(observed.max(initial=-1)) + 1
+    if count < 2:
         return None
     random = np.random.default_rng(0)
-    scores = [score(random.integers(rows, size=rows)) for _ in range(resamples)]
+    rows = np.arange(len(observed))
+    scores = []
+    for _ in range(resamples):
+        draws = np.bincount(random.integers(count, size=count), minlength=count)
+        scores.append(score(np.repeat(rows, draws[observed])))
     if np.isfinite(scores).mean() < 0.9:
         return None
     low, middle, high = np.nanpercentile(scores, [2.5, 50, 97.5])
-    whole = score(np.arange(rows))
-    widening = math.sqrt(rows / (rows - 1)) * (1 + 1.3 / (rows - 1))  # close to Student's t over z
+    whole = score(rows)
+    # This is close to Student's t over z.
+    widening = math.sqrt(count / (count - 1)) * (1 + 1.3 / (count - 1))
     return float(whole + widening * (low - middle)), float(whole + widening * (high - middle))
 
 
@@ -98,15 +200,16 @@ def _resamples(rows: RowScores) -> int:
     return int(np.clip(VALUES_TO_RESAMPLE // max(1, values), MIN_RESAMPLES, RESAMPLES))
 
 
-def _wilson(share: float, rows: int) -> Interval:
+def _wilson(share: float, rows: float) -> Interval:
     middle = (share + Z**2 / (2 * rows)) / (1 + Z**2 / rows)
     half = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2)) / (1 + Z**2 / rows)
     return max(0.0, min(share, middle - half)), min(1.0, max(share, middle + half))
 
 
-def _paired_shares(first: np.ndarray, second: np.ndarray) -> Interval:
+def _paired_shares(first: np.ndarray, second: np.ndarray, count: float) -> Interval:
     """Bonett and Price's (2012), which holds also where only a few rows differ."""
-    rows = len(first) + 2
-    gained, lost = ((second & ~first).sum() + 1) / rows, ((first & ~second).sum() + 1) / rows
+    rows = count + 2
+    gained = (count * (second & ~first).mean() + 1) / rows
+    lost = (count * (first & ~second).mean() + 1) / rows
     half = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / rows)
     return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))

@@ -10,6 +10,7 @@ import numpy as np
 from tunewell.data import originals, survey
 from tunewell.data.encoding import Cells, text_hash
 from tunewell.data.examples import Examples
+from tunewell.judging import copies
 from tunewell.tasks.base import Task
 from tunewell.tasks.evaluation import Evaluation
 from tunewell.tasks.row_scores import RowScores
@@ -50,6 +51,7 @@ def record(
         "metric": task.metric.name,
         "keys": keys,
         "trained_on": np.flatnonzero(was_trained_on).tolist(),  # by position
+        "originals": copies.originals_of(examples).tolist(),
         "scores": scores,
         "cases": cases,
         "per_class": per_class,
@@ -59,6 +61,16 @@ def record(
 def trained_on(outcomes: Outcomes, positions: np.ndarray) -> np.ndarray:
     """Flags the positions whose rows the model has trained on."""
     return np.isin(positions, outcomes.get("trained_on", []))
+
+
+def originals_in(outcomes: Outcomes) -> np.ndarray:
+    """Returns a number for each example that its copies share."""
+    if "originals" in outcomes:
+        return np.array(outcomes["originals"])
+    keys = outcomes["keys"]
+    if outcomes["cases"]:  # Otherwise equal keys may be the parts of one long document.
+        keys = [key.partition(".")[0] for key in keys]
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def row_scores(outcomes: Outcomes, metric: str) -> tuple[RowScores, list[str]]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from tunewell.data.examples import Examples
 from tunewell.errors import Failed, plural
-from tunewell.judging import intervals
-from tunewell.tasks.base import CoupledTask, Task
+from tunewell.judging import copies, intervals
+from tunewell.tasks.base import REWARD, CoupledTask, Task
 from tunewell.tasks.choosing import Metric
 from tunewell.tasks.evaluation import Evaluation
 
@@ -25,6 +25,7 @@ PRUNED = (
     "The sweep pruned this trial: it was behind the other trials, and was stopped early. "
     "Its scores are those of an unfinished model."
 )
+STILL_IMPROVING = "It was still improving when it ended. Try more train.epochs."
 FEWEST_ROWS = 30
 WIDEST_INTERVAL = 0.15  # of the metric's scale
 SECONDS_FOR_A_USERS_METRIC = 5
@@ -122,7 +123,8 @@ def judge(
     if splits["train"].has_label.any():
         with suppress(Failed):  # a user's metric may not bear a constant answer
             trivial = task.trivial(splits["train"].labelled(), examples)
-    interval = interval_of(metric, evaluation)
+    observed = observations_of(metric, examples, evaluation)
+    interval = interval_of(metric, evaluation, observed)
     verdict = Verdict(
         metric.name,
         metric.higher_is_better,
@@ -138,11 +140,20 @@ def judge(
     )
     if not task.loss_shows_progress:
         history = [line for line in history if "loss" not in line]
+    overfitting = _about_overfitting(history, best_step)
+    # No two findings may advise opposite changes.
+    wants_more_epochs = (
+        not _is_no_better(verdict, metric, verdict.untuned)
+        and not _is_perfect(verdict, evaluation)
+        and _is_still_improving(verdict, metric, history, best_step)
+    )
     findings = [
         *evaluation.findings,
-        _beside_others(verdict, metric),
-        _about_the_curve(verdict, metric, history, best_step),
-        _about_the_size(verdict, task),
+        _beside_others(verdict, metric, evaluation, overfits=bool(overfitting)),
+        overfitting,
+        STILL_IMPROVING if wants_more_epochs else None,
+        copies.note(observed),
+        _about_the_size(verdict, task, copies.count(observed)),
     ]
     verdict.findings = [finding for finding in findings if finding]
     return verdict
@@ -160,45 +171,80 @@ def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
     return len(rows)
 
 
-def interval_of(metric: Metric, evaluation: Evaluation) -> intervals.Interval | None:
+def observations_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> np.ndarray:
+    """Numbers the rows that the metric is computed from, so that copies share a number."""
+    if not metric.function:
+        rows = evaluation.row_scores.get(metric.name)
+        positions = np.arange(len(examples)) if rows is None else rows.positions
+    elif evaluation.cases and len(evaluation.cases.positions) == len(evaluation.predictions):
+        positions = evaluation.cases.positions
+    elif len(examples) == len(evaluation.predictions):
+        positions = np.arange(len(examples))
+    else:  # It is unknown which examples the predictions belong to.
+        return np.arange(len(evaluation.predictions))
+    return copies.observations(copies.originals_of(examples), positions)
+
+
+def interval_of(
+    metric: Metric, evaluation: Evaluation, observed: np.ndarray
+) -> intervals.Interval | None:
+    """Returns the score's interval. `observed` is from `observations_of`."""
     if metric.function:
-        return _interval_of_users_metric(metric, evaluation)
+        return _interval_of_users_metric(metric, evaluation, observed)
     rows = evaluation.row_scores.get(metric.name)
-    return None if rows is None else intervals.of_score(rows, metric.name)
+    return None if rows is None else intervals.of_score(rows, metric.name, observed)
 
 
-def _interval_of_users_metric(metric: Metric, evaluation: Evaluation) -> intervals.Interval | None:
-    """Returns None if the function is slow, as one that asks another model is.
-
-    Its range is unknown, so the interval stays within the values that it was seen to take.
-    """
-    values = []
+def _interval_of_users_metric(
+    metric: Metric, evaluation: Evaluation, observed: np.ndarray
+) -> intervals.Interval | None:
+    """Returns None if the function is slow, as one that asks another model is."""
 
     def score(rows: np.ndarray) -> float:
         predictions = [evaluation.predictions[row] for row in rows]
         references = [evaluation.references[row] for row in rows]
         try:
-            values.append(metric.compute(Evaluation({}, {}, predictions, references)))
+            return metric.compute(Evaluation({}, {}, predictions, references))
         except Failed:  # a resample may lack a class that it needs
             return math.nan
-        return values[-1]
 
     rows, started = len(evaluation.predictions), time.perf_counter()
     score(np.arange(rows))
     if (time.perf_counter() - started) * intervals.MIN_RESAMPLES > SECONDS_FOR_A_USERS_METRIC:
         return None
-    interval = intervals.bootstrap(score, rows, intervals.MIN_RESAMPLES)
-    return interval and intervals.within(interval, (np.nanmin(values), np.nanmax(values)))
+    return intervals.of_function(score, observed)
 
 
-def _beside_others(verdict: Verdict, metric: Metric) -> str | None:
+def _is_no_better(verdict: Verdict, metric: Metric, other: float | None) -> bool:
+    return other is not None and metric.gain(verdict.score, other) <= 1e-9
+
+
+def _is_perfect(verdict: Verdict, evaluation: Evaluation) -> bool:
+    """Whether no model could score higher on these rows. A reward has no known best value."""
+    rows = evaluation.row_scores.get(verdict.metric)
+    if rows is None or not verdict.higher_is_better or verdict.metric.startswith(REWARD):
+        return False
+    return verdict.score >= intervals.range_of(rows, verdict.metric)[1] - 1e-9
+
+
+def _beside_others(
+    verdict: Verdict, metric: Metric, evaluation: Evaluation, *, overfits: bool
+) -> str | None:
+    is_base_as_good = _is_no_better(verdict, metric, verdict.untuned)
+    if is_base_as_good and _is_perfect(verdict, evaluation):
+        return (
+            "The base model is as good: it already has the best possible score, so these rows "
+            f"can't show a gain. Give harder rows in data.{verdict.split}."
+        )
     fix = "Try more train.epochs or another train.learning_rate"
-    if verdict.baseline is not None and metric.gain(verdict.score, verdict.baseline) <= 1e-9:
+    if overfits:
+        fix = "Try another train.learning_rate"
+    if _is_no_better(verdict, metric, verdict.baseline):
         return (
             f"It is no better than the baseline. {fix}, "
             "and check data.columns with `tunewell plan`."
         )
-    if verdict.untuned is not None and metric.gain(verdict.score, verdict.untuned) <= 0:
+    if is_base_as_good:
         return "The base model is as good. Try a lower train.learning_rate, or more rows."
     low, high = verdict.interval or (math.inf, math.inf)
     if verdict.baseline is not None and low <= verdict.baseline <= high:
@@ -206,10 +252,12 @@ def _beside_others(verdict: Verdict, metric: Metric) -> str | None:
     return None
 
 
-def _about_the_curve(
-    verdict: Verdict, metric: Metric, history: list[dict[str, Any]], best_step: int
-) -> str | None:
-    evaluations = [line for line in history if line.get("eval/loss") is not None and line["step"]]
+def _evaluations(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [line for line in history if line.get("eval/loss") is not None and line["step"]]
+
+
+def _about_overfitting(history: list[dict[str, Any]], best_step: int) -> str | None:
+    evaluations = _evaluations(history)
     if not evaluations:
         return None
     last, lowest = evaluations[-1], min(evaluations, key=lambda line: line["eval/loss"])
@@ -224,18 +272,22 @@ def _about_the_curve(
             f"{lowest['step']:,} to {figure(last['eval/loss'])}. The best step was kept. "
             "Try fewer train.epochs, or eval.patience, and above all more rows."
         )
-    if best_step < last["step"]:
-        return None
+    return None
+
+
+def _is_still_improving(
+    verdict: Verdict, metric: Metric, history: list[dict[str, Any]], best_step: int
+) -> bool:
+    evaluations = _evaluations(history)
+    if not evaluations or best_step < evaluations[-1]["step"]:
+        return False
+    last = evaluations[-1]
     if len(evaluations) == 1:
-        is_improving = _training_loss_fell(history, last["step"] * 3 // 4)
-    else:
-        before, key = evaluations[-2], f"eval/{metric.name}"
-        noise = (verdict.interval[1] - verdict.interval[0]) / 2 if verdict.interval else math.inf
-        fall = before["eval/loss"] - last["eval/loss"]
-        is_improving = (
-            fall > 0.05 * abs(before["eval/loss"]) or metric.gain(last[key], before[key]) > noise
-        )
-    return "It was still improving when it ended. Try more train.epochs." if is_improving else None
+        return _training_loss_fell(history, last["step"] * 3 // 4)
+    before, key = evaluations[-2], f"eval/{metric.name}"
+    noise = (verdict.interval[1] - verdict.interval[0]) / 2 if verdict.interval else math.inf
+    fall = before["eval/loss"] - last["eval/loss"]
+    return fall > 0.05 * abs(before["eval/loss"]) or metric.gain(last[key], before[key]) > noise
 
 
 def _training_loss_fell(history: list[dict[str, Any]], step: int) -> bool:
@@ -248,12 +300,12 @@ def _training_loss_fell(history: list[dict[str, Any]], step: int) -> bool:
     return before - statistics.fmean(later) > 0.1 * abs(before)
 
 
-def _about_the_size(verdict: Verdict, task: Task) -> str | None:
+def _about_the_size(verdict: Verdict, task: Task, copied: int) -> str | None:
     scale = max(abs(verdict.score), abs(verdict.baseline or 0), float(verdict.higher_is_better))
     if verdict.metric in ("chrf", "bleu"):
         scale = 100
     low, high = verdict.interval or (0, 0)
-    if verdict.rows >= FEWEST_ROWS and high - low <= WIDEST_INTERVAL * scale:
+    if verdict.rows - copied >= FEWEST_ROWS and high - low <= WIDEST_INTERVAL * scale:
         return None
     fix = (
         f"Give more rows in data.{verdict.split}"
@@ -262,4 +314,5 @@ def _about_the_size(verdict: Verdict, task: Task) -> str | None:
     )
     if verdict.rows == task.job.eval.samples:
         fix = "Raise eval.samples"
-    return f"With {plural(verdict.rows, 'row')}, the evaluation is too small to tell much. {fix}."
+    rows = plural(verdict.rows - copied, "different row" if copied else "row")
+    return f"With {rows}, the evaluation is too small to tell much. {fix}."

@@ -45,14 +45,21 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # beyond which it would overflow
 
 
-def _macro_f1(true: np.ndarray, predicted: np.ndarray) -> float:
-    """From a class for each row, over the classes that occur; or from flags, over all classes."""
+def f1_by_class(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each class's F1, and the mean of how often it is true and is predicted.
+
+    From a class for each row, it gives the classes that occur. From flags, it gives all classes.
+    """
     if true.ndim == 2:
         hits, both = (true & predicted).sum(0), true.sum(0) + predicted.sum(0)
-        return float(np.mean(2 * hits / np.maximum(both, 1)))
+        return 2 * hits / np.maximum(both, 1), both / 2
     both = np.bincount(np.concatenate([true, predicted]))
     hits = np.bincount(true[true == predicted], minlength=len(both))
-    return float(np.mean(2 * hits[both > 0] / both[both > 0]))
+    return 2 * hits[both > 0] / both[both > 0], both[both > 0] / 2
+
+
+def _macro_f1(true: np.ndarray, predicted: np.ndarray) -> float:
+    return float(np.mean(f1_by_class(true, predicted)[0]))
 
 
 def _pearson(true: np.ndarray, predicted: np.ndarray) -> float:
