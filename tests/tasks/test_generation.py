@@ -81,6 +81,20 @@ def test_evaluation_scores_the_whole_answer_of_a_model_that_runs_on(model, caplo
     assert "cut off at the default length" in caplog.text
 
 
+def test_generate_lets_each_answer_reach_the_models_limit_whatever_the_other_prompts(
+    model, monkeypatch
+):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        model("gpt2", config={"n_positions": 16})
+    )
+    plain.generation_config.eos_token_id = None
+    prompts = [generation.Prompt(list(range(5, 5 + length)), 30) for length in (2, 12)]
+    expected = generation.write(plain, prompts, [0], 16)
+    monkeypatch.setattr(generation, "_takes_our_loop", lambda _: False)
+    assert generation.write(plain, prompts, [0], 16) == expected
+    assert list(map(len, expected)) == [14, 4]
+
+
 def test_a_translator_answers_each_line_of_a_chat_alone(model):
     answer = tunewell.chat(model("t5"), max_new_tokens=6)
     lines = ["the day was hot", "cold snow"]

@@ -124,7 +124,10 @@ def write(
     if others and _takes_our_loop(model) and not in_step:
         _decode(model, others)
     elif others:
-        with _only_config(model, without_adjustments(config)):
+        with (
+            _only_config(model, without_adjustments(config)),
+            _positions_within(model, length_limit),
+        ):
             _generate(model, others, stop_ids, length_limit, in_step, images)
 
     if keep_end_token:
@@ -150,6 +153,25 @@ def _only_config(model: Any, config: Any) -> Iterator[None]:
         yield
     finally:
         core.generation_config = own
+
+
+@contextmanager
+def _positions_within(model: Any, length_limit: int | None) -> Iterator[None]:
+    """Keep positions within the model's limit, where `generate` goes on after an answer's end.
+
+    It does so until the batch's last answer ends, and on a sharded model until every worker's has.
+    """
+
+    def clamp(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if length_limit and kwargs.get("position_ids") is not None:
+            kwargs["position_ids"] = kwargs["position_ids"].clamp(max=length_limit - 1)
+
+    with _core(model).register_forward_pre_hook(clamp, with_kwargs=True):
+        yield
+
+
+def _takes_positions(model: Any) -> bool:
+    return "position_ids" in inspect.signature(type(_core(model)).forward).parameters
 
 
 def _takes_our_loop(model: Any) -> bool:
@@ -274,8 +296,11 @@ def _generate(
     is_decoder = not model.config.is_encoder_decoder
     longest = max(len(answer.prompt.ids) for answer in answers)
     room = max(answer.room for answer in answers)
-    if is_decoder and length_limit and longest + room > length_limit:
-        if len(answers) > 1 and not in_step:  # a long prompt would cut the other answers short
+    # A model that is given no positions counts the padding too, so that a long prompt would cut
+    # the other answers short.
+    counts_padding = is_decoder and not _takes_positions(model)
+    if counts_padding and length_limit and longest + room > length_limit:
+        if len(answers) > 1 and not in_step:
             for answer in answers:
                 _generate(model, [answer], stop_ids, length_limit, in_step, images)
             return
