@@ -163,7 +163,8 @@ def start_under_torchrun(
             return create_run(prepared).path
 
     folder = RunFolder(world.from_main(check_and_create))
-    if not world.is_main:  # whose node may have a cache of its own
+    # Another node may have a cache of its own. One that can't see the folder is refused below.
+    if not world.is_main and folder.job.exists():
         consent.remember(folder)
     with removed_if_refused(folder) if world.is_main else nullcontext():
         _work_under_torchrun(folder, (), world, transcript)
