@@ -19,7 +19,7 @@ EXTRAS = {
     "onnx": "onnx>=1.24 onnxruntime>=1.32 onnxscript>=0.7.2",
     "qlora": "bitsandbytes>=0.50",
     "ray": "ray[default]>=2.61,<2.62",
-    "serve": "fastapi>=0.169.1 uvicorn>=0.58",
+    "serve": "fastapi>=0.169.1 jsonschema>=4.26 uvicorn>=0.58",
     "sweep": "optuna>=5.1",
     "tensorboard": "tensorboard>=2.20",
     "wandb": "wandb>=0.32",

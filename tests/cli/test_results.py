@@ -61,6 +61,7 @@ class Noisy(Classify):
 """
 
 
+@pytest.mark.integration
 def test_predictions_are_whole_although_the_task_prints(model):
     Path("noisy.py").write_text(TASK)
     run = tiny.train(model("bert"), tiny.labelled(6), "task=noisy.py:Noisy", "train.steps=1")

@@ -114,7 +114,9 @@ def test_held_out_images_may_be_nested_otherwise(opened, train, other):
 @pytest.mark.parametrize("pattern", ["a,b/0,1", "a,b/train,test", "a,b/images,masks"])
 def test_a_stored_job_without_a_choice_keeps_every_image_under_its_top_folder(opened, pattern):
     write(pattern)
-    inputs = opened("data.columns={image: image, label: label}", "data.on_too_long=truncate")
+    filled_in = ["name=stored", "task=classify", "eval.metric=accuracy", "train.learning_rate=0.1"]
+    filled_in += ["data.columns={image: image, label: label}", "data.on_too_long=truncate"]
+    inputs = opened(*filled_in)
     inner = pattern.partition("/")[2].split(",")
     assert labels_by_folder(inputs) == {"train": each(*(f"{{}}/{name}" for name in inner))}
 

@@ -62,4 +62,4 @@ def test_an_earlier_run_with_a_secret_opens_and_its_report_hides_it(model):
     assert tunewell.predict(run, ["hot"])
     assert "HUNTER22" not in tunewell.report(run).read_text()
     with pytest.raises(Refused, match=r"env\.OPENAI_APIKEY looks like a secret"):
-        tunewell.train(job, "name=again")
+        tunewell.train(job, "name=again", "trust_remote_code=true")

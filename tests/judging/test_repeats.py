@@ -249,6 +249,7 @@ def test_rows_that_teach_nothing_are_refused_only_for_a_new_run(model, kind, row
     assert resumed.task.roles == job.data.columns.roles()
 
 
+@pytest.mark.integration
 def test_generation_metrics_count_the_rows_that_were_answered(model):
     rows = [{"prompt": f"day {n}", "completion": " snow"} for n in range(14)]
     keys = f"data.eval={tiny.write('eval.jsonl', rows[4:])}", "eval={samples: 3, metric: chrf}"

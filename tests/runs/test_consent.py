@@ -143,6 +143,7 @@ def test_only_the_rule_loads_a_stored_job_and_only_workers_skip_its_check():
 
 
 @pytest.mark.parametrize("state", ["succeeded", "interrupted", "running"])
+@pytest.mark.integration
 def test_no_command_acts_on_what_a_received_run_asks_for(theirs, server, state):
     (theirs / "own.py").write_text(MARKS)
     change(

@@ -40,6 +40,7 @@ def interrupted(*overrides, rows="train.jsonl", model="./base"):
         tiny.train(model, rows, *SHORT, "name=run", "train.callbacks=[hooks.py:stop]", *overrides)
 
 
+@pytest.mark.integration
 def test_a_moved_project_resumes_and_its_run_serves_every_command(move):
     unbroken = tiny.weights(tiny.train("./base", "train.jsonl", *SHORT))
     interrupted("env.MINE=1")

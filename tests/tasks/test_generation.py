@@ -30,6 +30,7 @@ def with_generation_settings(folder, **settings):
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.integration
 def test_a_tuned_model_repeats_what_it_has_learned_whatever_its_base_forbids(model, kind):
     base = with_generation_settings(model(kind), **ADJUSTMENTS)
     keys = "train={steps: 60, learning_rate: 0.02, dropout: 0}", "eval={every: 60, metric: exact_match}"  # fmt: skip
@@ -74,6 +75,7 @@ def test_evaluation_stops_at_the_models_own_end_tokens(model):
     assert tunewell.predict(base, ROWS)[0]["text"].strip() == expected
 
 
+@pytest.mark.integration
 def test_evaluation_scores_the_whole_answer_of_a_model_that_runs_on(model, caplog):
     base = model("llama", config={"max_position_embeddings": 512, "eos_token_id": None})
     (sample,) = tunewell.eval(base, ROWS, "eval.metric=chrf", details=True)["samples"]

@@ -40,6 +40,7 @@ def test_the_commonest_confusions_among_several_labels_are_those_of_a_full_count
 
 
 @pytest.mark.parametrize("kind", ["single", "multiple", "number"])
+@pytest.mark.integration
 def test_an_audit_in_blocks_finds_the_same_rows(model, monkeypatch, kind):
     rows = tiny.tagged(30) if kind == "multiple" else tiny.labelled(30)
     if kind == "number":

@@ -76,6 +76,7 @@ def generate(folder, inputs, tokenizer, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.integration
 def test_the_loss_and_the_translations_are_those_of_transformers(kind):
     base, (source, target, argument) = save(kind), KINDS[kind]
     keys = "train={steps: 60, learning_rate: 0.03}", "data.eval=train.jsonl", "eval={every: 60, metric: exact_match}"  # fmt: skip

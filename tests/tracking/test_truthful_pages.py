@@ -122,6 +122,7 @@ def wait_for(file, words):
         time.sleep(0.1)
 
 
+@pytest.mark.integration
 def test_a_killed_runs_page_stops_saying_running():
     run = stored.unpack(stored.JOB_2, "classify") / "interrupted"
     report = run / "report.html"

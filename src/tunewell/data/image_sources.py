@@ -14,12 +14,14 @@ from tunewell.errors import Refused, listed, quoted
 from tunewell.job.schema import Columns, Data, Job, Source
 
 
-def settle_image_folders(job: Job) -> None:
-    """Chooses the subfolders and the level of the classes for each source of a new job."""
+def settle_image_folders(job: Job, role: str) -> None:
+    """Chooses the subfolders and the level of the classes for each source of a new job.
+
+    `role` is the one that the folders' names play: the label, or a language model's response.
+    """
     data = job.data
     if _is_resolved(job):
         return
-    role = "response" if job.task == "sft" else "label"
     classes: set[str] = set()
     for split in ("train", "eval", "test"):
         for source in data.sources(split):

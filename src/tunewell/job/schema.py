@@ -230,8 +230,8 @@ class Data(Section):
     and else truncate."""
     on_bad_row: Literal["refuse", "skip"] = "refuse"
     """What happens to a row that can't be used. A refusal names its file and line, before training;
-    skipped rows are listed in the run's `skipped.jsonl`. With skip, a GRPO row whose true answer
-    can't be read is kept, and gets no reward from `answer`."""
+    skipped rows are listed in the run's `skipped.jsonl`. With skip, a row whose true answer can't
+    be read is kept, and gets no reward from the built-in `answer`."""
 
     def sources(self, split: str) -> list[Source]:
         """Those of one of `SOURCES`: none, one, or a mixture's."""

@@ -47,7 +47,7 @@ def open_inputs(job: Job) -> Inputs:
     data = job.data
     settle_documents(job)
     _adopt_splits(data)
-    settle_image_folders(job)
+    settle_image_folders(job, "response" if _task_generates(job) else "label")
     job.task = job.task or tasks.implied_by(job)
     teacher = _locate_teacher(job)
     train = _open_training_sources(job)
@@ -82,6 +82,12 @@ def open_inputs(job: Job) -> Inputs:
     model = locate(job.model, job.revision)
     job.revision = model.commit or job.revision
     return Inputs(job, sources, corpus, model, task_class.for_roles(leading.roles), teacher)
+
+
+def _task_generates(job: Job) -> bool:
+    """Whether the job names a built-in task of language models."""
+    task = tasks.TASKS.get(job.task or "")
+    return task is not None and task.head.is_generative
 
 
 def _locate_teacher(job: Job) -> ModelSource | None:
