@@ -21,6 +21,7 @@ from torch import Tensor
 from tunewell.data.examples import Example
 from tunewell.data.images.references import Picture
 from tunewell.models import kv_cache
+from tunewell.models.adapters import core_of
 from tunewell.models.generation_config import with_own_stops, without_adjustments
 
 if TYPE_CHECKING:
@@ -135,18 +136,13 @@ def write(
     return [answer.ids for answer in answers]
 
 
-def _core(model: Any) -> Any:
-    """Return the transformers model, which PEFT may have wrapped."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 @contextmanager
 def _only_config(model: Any, config: Any) -> Iterator[None]:
     """Have `generate` follow this config and no other.
 
     Passing a config is not enough: `generate` fills in what that leaves unset from the model's own.
     """
-    core = _core(model)
+    core = core_of(model)
     own = core.generation_config
     core.generation_config = config
     try:
@@ -166,16 +162,16 @@ def _positions_within(model: Any, length_limit: int | None) -> Iterator[None]:
         if length_limit and kwargs.get("position_ids") is not None:
             kwargs["position_ids"] = kwargs["position_ids"].clamp(max=length_limit - 1)
 
-    with _core(model).register_forward_pre_hook(clamp, with_kwargs=True):
+    with core_of(model).register_forward_pre_hook(clamp, with_kwargs=True):
         yield
 
 
 def _takes_positions(model: Any) -> bool:
-    return "position_ids" in inspect.signature(type(_core(model)).forward).parameters
+    return "position_ids" in inspect.signature(type(core_of(model)).forward).parameters
 
 
 def _takes_our_loop(model: Any) -> bool:
-    core = _core(model)
+    core = core_of(model)
     if core.config.is_encoder_decoder or core.config.get_text_config() is not core.config:
         return False
     usual = transformers.GenerationMixin.prepare_inputs_for_generation

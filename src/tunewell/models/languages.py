@@ -57,9 +57,7 @@ def resolve_for_training(spec: ModelSpec, data: Data, *, is_new: bool) -> None:
 
 
 def require_for_inference(spec: ModelSpec, data: Data) -> None:
-    """Refuse to run a model if neither its files nor the job say which languages it works in."""
-    if not has_language_codes(spec):
-        return
+    """Refuse a model with language codes if neither its files nor the job name its languages."""
     source, target = spec.saved_languages
     if not (data.source_language or source) or not (data.target_language or target):
         raise _languages_missing(spec, data)
