@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from measure import peak_gib
-from tunewell.hardware import matmul
+from tunewell.hardware.cpu import matmul
 from workloads import Workload
 
 

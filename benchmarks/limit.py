@@ -9,7 +9,7 @@ import torch
 
 from tunewell.console import muted
 from tunewell.data.examples import segments_of
-from tunewell.hardware.matmul import multiply
+from tunewell.hardware.cpu.matmul import multiply
 from tunewell.job import loading
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs

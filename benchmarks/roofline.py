@@ -33,10 +33,10 @@ from tunewell import console, engines
 from tunewell.data.examples import Example
 from tunewell.engines.world import World
 from tunewell.hardware.compute_plan import ComputePlan
-from tunewell.hardware.matmul import Backends
+from tunewell.hardware.cpu.matmul import Backends
 from tunewell.hardware.memory import GIB, LIBRARIES
 from tunewell.models.fast import logits
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.training import setup, trainer
 
 TOKENS, LENGTH, VOCABULARY = 8192, 2048, 128256

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
-from tunewell.models.libraries import import_bitsandbytes
+from tunewell.models.loading.libraries import import_bitsandbytes
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 SEQ2SEQ = {

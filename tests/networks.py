@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 import tiny
 from tunewell.hardware.compute_plan import ComputePlan
-from tunewell.hardware.matmul import Backends, _onednn_works
-from tunewell.models import assembly, loading
+from tunewell.hardware.cpu.matmul import Backends, _onednn_works
 from tunewell.models.batch import Batch
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading import assembly, model_loading
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.tasks.base import split_loss
 
 HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
@@ -29,7 +29,7 @@ def build(
     plain = []
 
     def load(dtype):
-        made = loading.for_training(
+        made = model_loading.for_training(
             ready.spec, dtype, job=ready.job, targets=ready.task.targets, device=device
         )
         torch.manual_seed(1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tunewell
 from tunewell import engines
-from tunewell.data.listing import FORMATS
+from tunewell.data.sources.listing import FORMATS
 
 ROOT = Path(__file__).parents[1]
 # After -m, or a whole string that is no attribute of the package.
@@ -36,5 +36,5 @@ def test_every_module_that_is_started_by_name_exists():
 
 def test_every_module_that_a_table_names_exists():
     names = [f"tunewell.engines.{name}" for name in engines.ENGINES]
-    names += [f"tunewell.data.formats.{name}" for name in FORMATS.values()]
+    names += [f"tunewell.data.sources.formats.{name}" for name in FORMATS.values()]
     assert [name for name in names if not importlib.util.find_spec(name)] == []

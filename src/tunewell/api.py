@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewell.console import say, transcribed
-from tunewell.data import in_memory
+from tunewell.data.sources import in_memory
 from tunewell.errors import Failed, Refused, in_words
 from tunewell.hardware.machine import environment
 from tunewell.job import loading, secrets
 from tunewell.job.schema import Job
-from tunewell.job.useless import refuse_useless_keys
+from tunewell.job.unused_keys import refuse_useless_keys
 from tunewell.job.values import FILE_REFERENCE
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, find, free_places, look_up, require_free, runs_in
@@ -114,7 +114,7 @@ def plan(
 
     with _job(job, overrides, keys) as asked, environment({} if asked.submitted_to else asked.env):
         inputs = open_inputs(asked)
-        from tunewell.models.libraries import quiet_libraries
+        from tunewell.models.loading.libraries import quiet_libraries
         from tunewell.prepare.examples import prepare
         from tunewell.prepare.preview import preview
         from tunewell.workflows.plan import forecast
@@ -627,15 +627,15 @@ def schema() -> dict[str, Any]:
     Example:
         >>> Path("job.schema.json").write_text(json.dumps(tunewell.schema()))
     """
-    from tunewell import tasks
+    from tunewell.tasks import registry
 
     document = Job.model_json_schema()
     document["properties"]["task"]["anyOf"] = [
-        {"type": "string", "enum": [*tasks.TASKS]},
+        {"type": "string", "enum": [*registry.TASKS]},
         {"type": "string", "pattern": FILE_REFERENCE.pattern},
         {"type": "null"},
     ]
-    for key, owners in tasks.owners_by_key().items():
+    for key, owners in registry.owners_by_key().items():
         section, _, name = key.rpartition(".")
         parent = document["$defs"][section.capitalize()] if section else document
         field = parent["properties"][name]
@@ -675,9 +675,9 @@ def _job(
             say("The job's sweep section is ignored here. `tunewell sweep` searches it.")
             job.sweep = None
         if job.task:
-            from tunewell import tasks
+            from tunewell.tasks import registry
 
-            tasks.require_known(job.task)
+            registry.require_known(job.task)
         yield job
 
 

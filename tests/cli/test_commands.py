@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import tiny
 from tunewell.cli.commands import app
-from tunewell.models import loading
+from tunewell.models.loading import model_loading
 from tunewell.runs.folder import RunFolder
 
 
@@ -183,7 +183,7 @@ def test_plan_reports_the_data_without_weights_and_train_warns_alike(model, monk
     job = [f"model={model('bert')}", f"data.train={tiny.write('a.jsonl', rows)}", "data.max_length=30",
            f"data.eval={tiny.write('b.jsonl', rows[2:5])}", "data.on_bad_row=skip"]  # fmt: skip
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "_from_pretrained", None)
+        patch.setattr(model_loading, "_from_pretrained", None)
         facts, shown = as_json("plan", *job, "--no-measure"), command("plan", *job, "--no-measure")
     assert not Path("runs").exists()
     assert (facts["task"], facts["rows"]) == ("classify", {"train": 15, "eval": 0, "test": 0})

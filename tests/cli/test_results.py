@@ -50,7 +50,7 @@ def test_json_is_whole_however_rewards_and_callbacks_print(model):
 
 
 TASK = """
-from tunewell.tasks.classify import Classify
+from tunewell.tasks.classify.task import Classify
 
 print("imported")
 

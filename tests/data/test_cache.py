@@ -12,7 +12,7 @@ import pytest
 import tiny
 import tunewell
 from tunewell.data import cache
-from tunewell.data.sources import Rows
+from tunewell.data.sources.stream import Rows
 from tunewell.job.schema import Source
 
 

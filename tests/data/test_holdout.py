@@ -7,7 +7,7 @@ import tiny
 import tunewell
 from tunewell import Refused
 from tunewell.data.holdout import families, held_out, with_every_label
-from tunewell.data.targets import strata
+from tunewell.data.labels.targets import strata
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.holding_out import RARE_LABELS
 from tunewell.prepare.inputs import open_inputs

@@ -17,7 +17,7 @@ from tunewell import Refused
 from tunewell.cli import views
 from tunewell.data.mixture import Mixture
 from tunewell.job import loading
-from tunewell.tasks import masking
+from tunewell.rendering import loss_masks
 
 ON_A_CPU = ("compute.device=cpu", "compute.precision=fp32")
 
@@ -132,9 +132,9 @@ DOCUMENT = " ".join(row["text"] for row in tiny.labelled(40))
 
 
 @pytest.mark.parametrize("bos", [False, True])
-@pytest.mark.parametrize("piece", [masking.PIECE, 50])
+@pytest.mark.parametrize("piece", [loss_masks.PIECE, 50])
 def test_a_split_document_learns_each_token_once(model, monkeypatch, bos, piece):
-    monkeypatch.setattr(masking, "PIECE", piece)
+    monkeypatch.setattr(loss_masks, "PIECE", piece)
     text = f"{DOCUMENT} {piece}"
     ready = tiny.prepared(model("llama", bos=bos), [{"text": text}], "data.max_length=32")
     examples, ids = tiny.examples(ready), ready.spec.tokenizer(f"{text}</s>")["input_ids"]

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tunewell.hardware.matmul import DTYPES
+from tunewell.hardware.cpu.matmul import DTYPES
 from workers import sameness
 
 ON_GPU = "compute={device: cuda, workers: 1}"

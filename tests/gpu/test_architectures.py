@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from gpu.cards import HAS_BF16, LOW, LOW_DTYPE, ON_GPU
 from networks import assert_same, build, ours, theirs
-from tunewell.models import assembly
+from tunewell.models.loading import assembly
 from workers.sameness import CALM
 
 KINDS = [(kind, "classify") for kind in (*tiny.ENCODERS, *tiny.WITH_OWN_ATTENTION, "llama")]

@@ -7,7 +7,8 @@ import tunewell
 from gpu.cards import ON_GPU, QUANTIZABLE, needs
 from networks import assert_same, build, ours, theirs
 from tunewell.inference import generation
-from tunewell.models import assembly, loading, quantized
+from tunewell.models import quantized
+from tunewell.models.loading import assembly, model_loading
 
 
 @needs("bitsandbytes")
@@ -45,9 +46,9 @@ def test_qlora_follows_the_cpu_and_is_used_in_4_bits(model, monkeypatch, rows):
     low = tiny.train(*job, ON_GPU, "compute.precision=auto")
     assert tiny.steps(low) == pytest.approx(tiny.steps(run), rel=0.05)
 
-    loaded, load = [], loading.for_inference
+    loaded, load = [], model_loading.for_inference
     monkeypatch.setattr(
-        loading, "for_inference", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1]
+        model_loading, "for_inference", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1]
     )
     loss = tunewell.eval(run, held_out, ON_GPU)["loss"]
     assert loss == pytest.approx(run.summary["eval/loss"], rel=1e-4)

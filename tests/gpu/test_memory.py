@@ -12,10 +12,10 @@ from tunewell import engines
 from tunewell.data.examples import Example
 from tunewell.engines.world import World
 from tunewell.hardware.compute_plan import ComputePlan
-from tunewell.hardware.matmul import Backends
+from tunewell.hardware.cpu.matmul import Backends
 from tunewell.hardware.memory import LIBRARIES
-from tunewell.models import assembly
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading import assembly
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.training import setup, trainer
 
 DEEP = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 8}

@@ -9,7 +9,8 @@ import torch
 
 import tiny
 import tunewell
-from tunewell.hardware import compute_plan, devices, gpus, machine, matmul
+from tunewell.hardware import compute_plan, devices, gpus, machine
+from tunewell.hardware.cpu import matmul
 from tunewell.hardware.memory import Size, Workload
 from tunewell.job.schema import Compute
 

@@ -12,8 +12,8 @@ import transformers
 import tiny
 import tunewell
 from tunewell import Refused
-from tunewell.hardware import heap
-from tunewell.hardware.matmul import Backends
+from tunewell.hardware.cpu import heap
+from tunewell.hardware.cpu.matmul import Backends
 from tunewell.models.fast.decoding import keep_laid_out
 
 LABELS = ["low", "mid", "high"]

@@ -16,7 +16,7 @@ import yaml
 
 import tiny
 import tunewell
-from tunewell.models.source import locate
+from tunewell.models.loading.source import locate
 
 pytestmark = pytest.mark.integration
 ROOT = Path(__file__).parents[2]

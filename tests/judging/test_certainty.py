@@ -10,7 +10,7 @@ import manual
 import tiny
 import tunewell
 from tunewell.judging import intervals
-from tunewell.tasks.row_scores import RowScores
+from tunewell.metrics.row_scores import RowScores
 
 
 def scored(metric, right):

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.metrics import f1_score
 
 from tunewell.judging import intervals
-from tunewell.tasks.row_scores import RowScores
+from tunewell.metrics.row_scores import RowScores
 
 
 def shares(rng, rows, quality):

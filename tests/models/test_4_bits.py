@@ -12,9 +12,10 @@ import tiny
 import tunewell
 from interruptions import stop_after
 from networks import assert_same, build, ours, theirs
-from tunewell.models import assembly, quantized
+from tunewell.models import quantized
 from tunewell.models.batch import Batch
-from tunewell.models.libraries import import_bitsandbytes
+from tunewell.models.loading import assembly
+from tunewell.models.loading.libraries import import_bitsandbytes
 
 SKIPPING = {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}
 VARIANTS = {

@@ -15,8 +15,8 @@ import tunewell
 import zoo
 from tunewell import Refused
 from tunewell.cli import views
-from tunewell.models import loading
 from tunewell.models.batch import Batch
+from tunewell.models.loading import model_loading
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -76,7 +76,7 @@ def test_a_variant_has_pefts_gradients_merges_and_trains_on(model, variant):
 def test_dora_starts_alike_on_a_model_that_is_loaded_lazily(model, kind):
     ready = tiny.prepared(model(kind), tiny.exchanges(4), "lora.variant=dora")
     eager, lazy = (
-        loading.for_training(
+        model_loading.for_training(
             ready.spec, torch.float32, job=ready.job, targets=ready.task.targets, lazily=flag
         )
         for flag in (False, True)

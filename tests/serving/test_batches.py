@@ -17,7 +17,7 @@ import pictures
 import published
 import tiny
 import tunewell
-from tunewell.data.messages import Leftovers, messages_of
+from tunewell.data.chat.messages import Leftovers, messages_of
 from tunewell.inference.predictor import Predictor
 from tunewell.inference.request import open_request
 from tunewell.serving.changes import warnings_about

@@ -11,7 +11,7 @@ def load():
     import torch
 
     from simcuda import attention, runtime
-    from tunewell.hardware import matmul
+    from tunewell.hardware.cpu import matmul
 
     device.library.register_kernels(b"aten::")
     device.library.register_kernels(b"c10d::")

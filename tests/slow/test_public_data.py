@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import tunewell
-from tunewell.data.sources import Rows
+from tunewell.data.sources.stream import Rows
 from tunewell.job.schema import Source
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]

@@ -13,20 +13,20 @@ import torch
 import contract
 import tiny
 import tunewell
-from tunewell import tasks
+from tunewell.tasks import registry
 
 CONSENT = "trust_remote_code=true"
 each_task = pytest.mark.parametrize("case", contract.CASES.values(), ids=contract.CASES)
 
 
 def test_every_built_in_task_is_a_case():
-    assert set(contract.CASES) == {*tasks.TASKS, "counts"}
+    assert set(contract.CASES) == {*registry.TASKS, "counts"}
 
 
 def test_no_file_outside_the_tasks_and_the_importer_names_a_task():
     package = Path(tunewell.__file__).parent
     ordinary = {"tag", "reward"}  # words, which count only as a whole string
-    names = [f'"{name}"(?!:)' if name in ordinary else name for name in tasks.TASKS]
+    names = [f'"{name}"(?!:)' if name in ordinary else name for name in registry.TASKS]
     # The keys that one task reads are declared, resolved and copied like all others.
     its_keys = re.compile(
         r'\w+\.grpo|grpo\.\w+|"grpo"|class Grpo|grpo: Grpo|loss: Literal.*|\)\?kto'

@@ -12,7 +12,7 @@ import contract
 import pictures
 import tiny
 import tunewell
-from tunewell.tasks.classify import Classify
+from tunewell.tasks.classify.task import Classify
 from tunewell.training import distilling
 
 CALM = "train.dropout=0", "compute.micro_batch_tokens=48"

@@ -123,7 +123,7 @@ def test_a_lost_worker_is_named_first_and_ends_the_run_in_seconds(job, fault, en
 CHOOSY_TASK = """
 import os
 from tunewell import Refused
-from tunewell.tasks.classify import Classify
+from tunewell.tasks.classify.task import Classify
 
 class Choosy(Classify):
     def inspect(self, train):

@@ -8,8 +8,8 @@ from cleanlab.rank import get_label_quality_scores
 import manual
 import tiny
 import tunewell
-from tunewell.data.targets import Targets
-from tunewell.tasks import class_scores, decisions
+from tunewell.data.labels.targets import Targets
+from tunewell.tasks.classify import calibration, class_scores
 
 
 def test_flipped_labels_conflicts_and_shared_rows_are_found(model):
@@ -45,7 +45,7 @@ def test_the_ranking_is_cleanlabs():
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(200, 5)), rng.integers(5, size=200)
     found = class_scores.suspects(logits, labels, Targets("single", list("abcde")))
-    quality = get_label_quality_scores(labels, decisions.probabilities(logits, "single"))
+    quality = get_label_quality_scores(labels, calibration.probabilities(logits, "single"))
     assert [row["position"] for row in found] == [
         n for n in quality.argsort() if logits[n].argmax() != labels[n]
     ]

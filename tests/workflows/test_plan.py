@@ -12,7 +12,8 @@ import networks
 import tiny
 import tunewell
 from tunewell.cli.commands import app
-from tunewell.hardware import arena, devices, machine, spmd
+from tunewell.hardware import devices, machine, spmd
+from tunewell.hardware.cpu import arena
 from tunewell.hardware.memory import MemoryEstimate
 from tunewell.models import fast
 from tunewell.models.batch import Batch

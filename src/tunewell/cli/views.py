@@ -5,8 +5,8 @@ from typing import Any
 import yaml
 
 from tunewell.console import clock, figures, shell_word, short_path
+from tunewell.data.checks.survey import percent, where
 from tunewell.data.columns import format_roles
-from tunewell.data.survey import percent, where
 from tunewell.errors import plural
 from tunewell.runs.repeats import SPLITS
 from tunewell.workflows.status import SCORES

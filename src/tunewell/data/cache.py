@@ -15,12 +15,12 @@ import xxhash
 from filelock import FileLock
 
 from tunewell.console import Bar
+from tunewell.data.checks.remarks import Tally
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, text_hash
-from tunewell.data.images.references import Picture, digest_of_file
-from tunewell.data.label_cells import LabelCell
-from tunewell.data.remarks import Tally
+from tunewell.data.labels.label_cells import LabelCell
+from tunewell.data.media.images.references import Picture, digest_of_file
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded
-from tunewell.data.sources import Rows
+from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 

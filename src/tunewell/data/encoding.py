@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from tunewell.data.images.references import Picture
+from tunewell.data.media.images.references import Picture
 from tunewell.data.rows import BadRow, Chunk, joined
 
 Parsed = TypeVar("Parsed")

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunewell.data.cache import Cache
 from tunewell.data.encoding import EncodedChunk
-from tunewell.data.images.references import Picture
+from tunewell.data.media.images.references import Picture
 
 
 @dataclass(frozen=True)

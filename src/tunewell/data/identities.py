@@ -17,11 +17,11 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from tunewell.data import label_cells
 from tunewell.data.cache import IMAGE_FACTS, Cache
-from tunewell.data.conversations import Conversation, conversation_of, preference_of
+from tunewell.data.chat.conversations import Conversation, conversation_of, preference_of
 from tunewell.data.encoding import Cells, text_hash
 from tunewell.data.examples import Examples
+from tunewell.data.labels import label_cells
 from tunewell.data.rows import BadRow, joined
 from tunewell.files import atomic_write
 

@@ -45,7 +45,7 @@ def thumbnail(examples: Examples, position: int) -> dict[str, str]:
     """A row's first image, small, as a cell of a report's table. Nothing, for rows of text."""
     if not examples.cache.has_images:
         return {}
-    from tunewell.data.images import decoding
+    from tunewell.data.media.images import decoding
 
     images = examples.cache.images(int(examples.ids[position]))
     return {"image": decoding.thumbnail(images[0]) if images else ""}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tunewell.data.encoding import text_hash
-from tunewell.data.formats.jsons import parse
 from tunewell.data.rows import BadRow, Chunk, TooLong, folded
+from tunewell.data.sources.formats.jsons import parse
 
 COMPANIONS = ["attention_mask", "token_type_ids", "completion_mask", "assistant_masks"]
 IGNORED = -100

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from tunewell.data import hub
+from tunewell.data.sources import hub
 from tunewell.errors import EXTRAS, first_line, install_command, plural
 from tunewell.files import cache_folder
 from tunewell.hardware import machine

@@ -6,8 +6,8 @@ from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.models import quantized
 from tunewell.models.heads import Head
-from tunewell.models.libraries import quiet_libraries
-from tunewell.models.source import locate
+from tunewell.models.loading.libraries import quiet_libraries
+from tunewell.models.loading.source import locate
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights.stored import Stored
 

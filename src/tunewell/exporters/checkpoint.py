@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from tunewell import tasks
-from tunewell.data.targets import Targets
+from tunewell.data.labels.targets import Targets
 from tunewell.exporters import trained_model
 from tunewell.exporters.card import write_card
-from tunewell.hardware.matmul import Backends
+from tunewell.hardware.cpu.matmul import Backends
 from tunewell.job.schema import Job
-from tunewell.models import loading
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.source import locate
 from tunewell.models.network import Network
-from tunewell.models.source import locate
 from tunewell.models.weights import lazy
 from tunewell.models.weights.pieces import Joined
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.folder import RunFolder
+from tunewell.tasks import registry
 from tunewell.tasks.building import build_saved
 
 
@@ -43,7 +43,7 @@ def export_checkpoint(
     kind = "tags" if task.head.output == "tokens" else job.data.label_type or "none"
     splits_words = bool(facts and facts.get("splits_words"))
     targets = targets or Targets(kind, job.data.labels or [], splits_words=splits_words)
-    model = loading.for_training(
+    model = model_loading.for_training(
         task.spec,
         torch.float32,
         job=job,
@@ -73,5 +73,5 @@ def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
     lines = [line for line in run.metrics() if line["step"] == step]
     scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
     base = locate(job.model, job.revision).root.name
-    head = tasks.find(str(job.task)).for_roles(job.data.columns.roles()).head
+    head = registry.find(str(job.task)).for_roles(job.data.columns.roles()).head
     write_card(into, job, head, base, {"step": step} | scores, facts)

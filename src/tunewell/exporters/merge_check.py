@@ -17,7 +17,7 @@ from torch import Tensor
 from tunewell.errors import Failed, listed
 from tunewell.hardware import machine
 from tunewell.models.heads import IMAGE_CLASSIFIER, LANGUAGE_MODEL, has_towers
-from tunewell.models.libraries import import_peft
+from tunewell.models.loading.libraries import import_peft
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, pretrained
 from tunewell.models.weights.merging import Merged

@@ -11,15 +11,15 @@ import transformers
 from torch import Tensor
 
 from tunewell.console import Bar, say
-from tunewell.data.templates.prompt_prefix import with_prompt_prefix
 from tunewell.errors import Failed, Interrupted
 from tunewell.exporters.trained_model import copy_processor_files
 from tunewell.files import read_json
 from tunewell.models import heads, sentences
-from tunewell.models.source import ModelSource
+from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import quantization, stored
 from tunewell.models.weights.merging import Merged
+from tunewell.rendering.templates.prompt_prefix import with_prompt_prefix
 
 
 def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], object]) -> float:

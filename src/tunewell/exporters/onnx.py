@@ -17,7 +17,8 @@ from tunewell.data.examples import Example
 from tunewell.data.steps import micro_batches
 from tunewell.errors import Refused
 from tunewell.exporters.trained_model import copy_processor_files
-from tunewell.models import adapters, loading, sentences
+from tunewell.models import adapters, sentences
+from tunewell.models.loading import model_loading
 from tunewell.models.spec import ModelSpec
 
 FILE = "model.onnx"
@@ -51,7 +52,7 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
             f"{spec.source.name} has a tokenizer that only transformers can run. "
             "Use `tunewell serve`."
         )
-    model = loading.for_inference(spec, torch.float32)
+    model = model_loading.for_inference(spec, torch.float32)
     model = adapters.merge(model) if spec.source.base else model
     model.set_attn_implementation("eager")  # which every opset has the operators for
     model.config.use_cache = False

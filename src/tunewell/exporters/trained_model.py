@@ -6,14 +6,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from tunewell.data.images import ranges
-from tunewell.data.targets import Targets
+from tunewell.data.labels.targets import Targets
+from tunewell.data.media.images import ranges
 from tunewell.files import read_json, write_json
 from tunewell.models import sentences
 from tunewell.models.generation_config import with_own_stops
-from tunewell.models.loading import apply_decisions
+from tunewell.models.loading.model_loading import apply_decisions
+from tunewell.models.loading.source import PROCESSOR_FILES, ModelSource
 from tunewell.models.network import Network
-from tunewell.models.source import PROCESSOR_FILES, ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, stored
 

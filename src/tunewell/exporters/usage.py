@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tunewell.data.images import ranges
+from tunewell.data.media.images import ranges
 from tunewell.exporters import base_model
 from tunewell.files import read_json
 from tunewell.job.schema import Job

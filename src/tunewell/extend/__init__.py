@@ -3,9 +3,9 @@
 from tunewell.data.columns import Shape
 from tunewell.data.encoding import Encoding, Row
 from tunewell.data.rows import BadRow
+from tunewell.metrics.evaluation import Evaluation
 from tunewell.models.heads import CLASSIFIER, EMBEDDER, LANGUAGE_MODEL
 from tunewell.tasks.base import Task
-from tunewell.tasks.evaluation import Evaluation
 
 __all__ = [
     "CLASSIFIER",

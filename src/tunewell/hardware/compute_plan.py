@@ -10,7 +10,8 @@ import torch
 
 from tunewell.console import say
 from tunewell.errors import Refused, plural
-from tunewell.hardware import machine, matmul
+from tunewell.hardware import machine
+from tunewell.hardware.cpu import matmul
 from tunewell.hardware.devices import Hardware, device_of
 from tunewell.hardware.memory import GIB, LIBRARIES, MemoryEstimate, Workload
 from tunewell.job import zero

@@ -10,7 +10,8 @@ import torch
 
 from tunewell.console import warn
 from tunewell.errors import Refused, nearest, quoted, require_extra
-from tunewell.hardware import gpus, heap, machine, matmul, mps
+from tunewell.hardware import gpus, machine, mps
+from tunewell.hardware.cpu import heap, matmul
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute, Slurm
 from tunewell.job.slurm_gpus import gpus_of

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunewell.data.messages import SPEAKERS
+from tunewell.data.chat.messages import SPEAKERS
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json
 from tunewell.job import text

@@ -10,11 +10,11 @@ from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused
+from tunewell.generation.generator import Prompt
 from tunewell.inference.generation import RAISE_THE_LIMIT, prompt_of
 from tunewell.inference.options import Decoding
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
-from tunewell.models.generation import Prompt
 from tunewell.tasks.base import Task
 
 ROLES = {"messages": ["messages"]}

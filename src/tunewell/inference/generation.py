@@ -13,14 +13,14 @@ import torch
 from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.errors import is_out_of_memory
+from tunewell.generation.generator import Prompt, Sampling, write
 from tunewell.hardware import machine, mps
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding
 from tunewell.job.schema import Job
 from tunewell.models import generation_config
 from tunewell.models.fast.decoding import keep_laid_out
-from tunewell.models.generation import Prompt, Sampling, write
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.models.spec import ModelSpec
 
 # A device writes a token for this many prompts in little more time than it takes for one.

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunewell.data import columns, in_memory, piped
+from tunewell.data import columns
+from tunewell.data.sources import in_memory, stdin
 from tunewell.errors import Refused
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.options import Decoding, Options
@@ -77,7 +78,7 @@ def open_rows(request: Request, data: Any, overrides: Sequence[str] = ()) -> Ite
             data = in_memory.spool(data, Path(scratch), "data", "The data")
         elif data == "-":
             trained_roles = request.trained.data.columns.roles() if request.trained else {}
-            data = piped.spool(Path(scratch), columns.names_in(trained_roles))
+            data = stdin.spool(Path(scratch), columns.names_in(trained_roles))
         job = request.job_for(data, overrides)
         if len(job.data.sources("train")) > 1:
             raise Refused("DATA can't be a mixture. Give its files one at a time.")

@@ -3,18 +3,18 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tunewell import tasks
 from tunewell.console import say, warn
 from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
-from tunewell.data.image_sources import settle_images_to_score
-from tunewell.data.images import references
+from tunewell.data.media.image_sources import settle_images_to_score
+from tunewell.data.media.images import references
 from tunewell.data.rows import folded
-from tunewell.data.sources import Rows
+from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
 from tunewell.prepare.inputs import first_chunk, report_notes, require_columns
-from tunewell.tasks.guessing import recognise
+from tunewell.tasks import registry
+from tunewell.tasks.detect.guessing import recognise
 
 STAND_IN = "?"  # the name of a column that the file doesn't have
 MAX_SUGGESTIONS = 4
@@ -87,7 +87,7 @@ class NewRows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
-        if len(self._direction) == 2 and tasks.find(task).fits(self._direction):
+        if len(self._direction) == 2 and registry.find(task).fits(self._direction):
             return self._checked(self._direction)
         trained = self._trained if task == self._trained_task else []
         roles = None if self._given else next(filter(self._has, trained), None)
@@ -103,11 +103,11 @@ class NewRows:
         """`predicting_task` is the one that runs a model of `task`, which is mostly that itself."""
         if self._is_image_alone:
             return self._checked({})
-        if "prompt" in self._direction and tasks.find(predicting_task).head.is_generative:
+        if "prompt" in self._direction and registry.find(predicting_task).head.is_generative:
             return self._checked({"prompt": self._direction["prompt"]})
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
-            trained = [tasks.find(task).input_roles(roles) for roles in self._trained]
+            trained = [registry.find(task).input_roles(roles) for roles in self._trained]
         if trained and "text" not in trained[0]:  # of a mixture: a bare text is then a prompt
             trained = [roles for roles in trained if "text" not in roles]
         roles = None if self._given else next(filter(self._has, trained), None)
@@ -118,7 +118,7 @@ class NewRows:
 
     def roles_of_side(self, task: str, side: str | None, sides_differ: bool) -> Roles:
         """For an embedding model: the one text of each row, in the role of its side."""
-        sides = tasks.find(task).sides
+        sides = registry.find(task).sides
         usual = {role: [role] for role in sides.values()}
         candidates = self._given or (usual | next(iter(self._trained), {}))
         present = {
@@ -207,7 +207,7 @@ class NewRows:
         return [name for name in columns.without_ids(self.sample) if name not in answers]
 
     def _guess_inputs(self, task: str) -> Roles:
-        task_class, trained = tasks.find(task), next(iter(self._trained), {})
+        task_class, trained = registry.find(task), next(iter(self._trained), {})
         answer = task_class.answer_role(trained)
         if answer is None:
             roles = task_class.guess_inputs(

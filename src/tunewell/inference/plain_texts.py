@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunewell.data.images.references import ENDINGS, looks_like_image
-from tunewell.data.listing import FORMATS
+from tunewell.data.media.images.references import ENDINGS, looks_like_image
+from tunewell.data.sources.listing import FORMATS
 from tunewell.job.paths import HUB_ID
 from tunewell.job.schema import Source
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunewell import tasks
 from tunewell.console import Bar, warn
-from tunewell.data import cache, columns, unread
+from tunewell.data import cache, columns
+from tunewell.data.checks import unread
+from tunewell.data.checks.remarks import Tally
+from tunewell.data.checks.survey import Cuts
 from tunewell.data.encoding import Cells, EncodedChunk, parse_rows
 from tunewell.data.examples import Example, examples_in, segments_of
-from tunewell.data.remarks import Tally
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark, TooLong
-from tunewell.data.survey import Cuts
 from tunewell.errors import Failed, Refused, plural
 from tunewell.inference.generation import RAISE_THE_LIMIT, prompt_of
 from tunewell.inference.new_rows import NewRows
@@ -25,6 +25,7 @@ from tunewell.inference.options import Options
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 from tunewell.prepare.changed_text import ChangedText, text_columns
+from tunewell.tasks import registry
 from tunewell.tasks.base import Reading, Task
 from tunewell.training import microbatches
 
@@ -68,7 +69,7 @@ def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[di
 
 def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
     name, task_class = predictor.task_name, predictor.task_class.prediction_task()
-    predicting_name = next((n for n, each in tasks.TASKS.items() if each is task_class), name)
+    predicting_name = next((n for n, each in registry.TASKS.items() if each is task_class), name)
     new.job.eval.samples = new.job.eval.metric = new.job.eval.turns = None
     other_model = f"and this is a model for {code.name_of(name)}. Leave it out."
     if options.top_k and task_class.head.output != "pooled":

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunewell import tasks
 from tunewell.console import warn
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Example
@@ -21,14 +20,15 @@ from tunewell.hardware.memory import Workload
 from tunewell.inference.generation import Generator
 from tunewell.inference.request import Request
 from tunewell.job.schema import Columns, Job
-from tunewell.job.useless import useless
-from tunewell.models import loading, quantized
-from tunewell.models.assembly import assemble
-from tunewell.models.libraries import quiet_libraries
+from tunewell.job.unused_keys import useless
+from tunewell.models import quantized
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.assembly import assemble
+from tunewell.models.loading.libraries import quiet_libraries
+from tunewell.models.loading.source import locate
 from tunewell.models.network import Network, Objective
-from tunewell.models.source import locate
 from tunewell.models.spec import ModelSpec
-from tunewell.tasks import building
+from tunewell.tasks import building, registry
 from tunewell.tasks.base import Task
 
 # For the self-check of a model that is loaded before any row is seen.
@@ -49,12 +49,12 @@ class Predictor:
             raise Refused("The xla device only trains. Leave compute.device out.")
         job.compute.engine = "native"
         self._job = job
-        head = tasks.find(job.task).head if job.task else None
+        head = registry.find(job.task).head if job.task else None
         with quiet_libraries():
             source = locate(job.model, job.revision, request.base)
             self.spec = ModelSpec(source, head, job.trust_remote_code)
-        self.task_name = job.task or tasks.for_head(self.spec.head)
-        self.task_class = tasks.find(self.task_name)
+        self.task_name = job.task or registry.for_head(self.spec.head)
+        self.task_class = registry.find(self.task_name)
         if not self.spec.head.reads_text:
             self.task_class = self.task_class.for_roles({"image": ["image"]})
         self._own_template = getattr(self.spec.tokenizer, "chat_template", None)
@@ -80,7 +80,7 @@ class Predictor:
             building.configure(task_class, job, self.spec, [roles])
             task = task_class(self.spec, job, roles)
         if self.spec.head.has_classes:
-            task.targets = loading.saved_targets(self.spec)
+            task.targets = model_loading.saved_targets(self.spec)
             if job.eval.threshold and task.targets.kind == "number":
                 raise useless("eval.threshold", "this model gives a number, not labels")
             if job.eval.threshold == "auto":  # the saved ones, since nothing is fitted on new rows
@@ -119,7 +119,7 @@ class Predictor:
         return Native(network, plan, self._job, World())
 
     def _load(self, dtype: torch.dtype) -> Any:
-        return loading.for_inference(
+        return model_loading.for_inference(
             self.spec, dtype, quantize=self.quantize, device=self.compute_plan.device
         )
 
@@ -137,7 +137,7 @@ class Predictor:
 
 
 def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
-    of_others = set(tasks.owners_by_key()) - set(task_class.own_keys())
+    of_others = set(registry.owners_by_key()) - set(task_class.own_keys())
     if not (task_class.head.is_generative or task_class.reads_conversations):
         of_others |= {"data.template", "data.loss_on"}
     if not task_class.head.has_classes:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunewell import tasks
 from tunewell.console import say
 from tunewell.errors import Refused
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
-from tunewell.job.useless import useless
+from tunewell.job.unused_keys import useless
 from tunewell.runs import consent
 from tunewell.runs.consent import NO_DATA
 from tunewell.runs.folder import RunFolder, find, look_up
+from tunewell.tasks import registry
 
 # What a run's job still decides once it is trained. Its template and prefixes are in its model.
 INHERITED: dict[str, Any] = {
@@ -106,7 +106,7 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
     own_model = loading.load(None, {"model": keys["model"]}, NO_DATA).model
     base = job.model if any(word.startswith("model=") for word in overrides) else None
     job.model = own_model
-    tasks.require_known(job.task)
+    registry.require_known(job.task)
     if folder and trained and job.task == trained.task:
         untrusted = [key for key, each in code.references_in(job) if code.is_withheld(each)]
         if untrusted:

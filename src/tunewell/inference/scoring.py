@@ -10,19 +10,22 @@ import numpy as np
 import torch
 
 from tunewell.console import warn
-from tunewell.data import labels, survey, targets
 from tunewell.data.cache import Cache
+from tunewell.data.checks import survey
 from tunewell.data.examples import Example, Examples
 from tunewell.data.identities import Identities, among
-from tunewell.data.sources import Rows
+from tunewell.data.labels import label_names, targets
+from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, plural
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 from tunewell.judging import copies, mistakes, outcomes, verdict
-from tunewell.models import generation_config, loading
+from tunewell.metrics.evaluation import Evaluation
+from tunewell.models import generation_config
 from tunewell.models.fast import check
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.examples import lineage_of
 from tunewell.prepare.inputs import OpenSource
 from tunewell.prepare.repeats import about_unknown
@@ -35,9 +38,8 @@ from tunewell.prepare.tokenizing import (
 )
 from tunewell.tasks.base import ANSWER_METRICS, ReferenceTask, Task, has_reference
 from tunewell.tasks.building import build_saved
-from tunewell.tasks.choosing import choose_metric
-from tunewell.tasks.evaluation import Evaluation
-from tunewell.training import baseline, runner
+from tunewell.tasks.metric_choice import choose_metric
+from tunewell.training import precompute, runner
 
 
 @dataclass
@@ -153,8 +155,8 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
         return targets.Targets()
     naming = task.job.data.labels
     if isinstance(naming, str):
-        naming = labels.from_file(Path(naming))
-    if naming and labels.names_of(naming) != task.targets.names:
+        naming = label_names.from_file(Path(naming))
+    if naming and label_names.names_of(naming) != task.targets.names:
         raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
     naming = naming or task.targets.names
     texts = targets.spell(cache.label_cells, naming)
@@ -186,9 +188,9 @@ def _reference_scores(
 
     def load(dtype: torch.dtype) -> Any:
         device = predictor.compute_plan.device
-        return loading.for_training(
+        return model_loading.for_training(
             spec, dtype, job=job, targets=task.targets, use_dropout=False, device=device
         )
 
     engine = predictor.start_engine(load, task.probe, sample)
-    return baseline.reference(engine, task, examples, np.arange(len(examples)))
+    return precompute.reference(engine, task, examples, np.arange(len(examples)))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tunewell.tasks.row_scores import RowScores, f1_by_class
+from tunewell.metrics.row_scores import RowScores, f1_by_class
 
 Interval = tuple[float, float]
 Z = 1.959964

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data import originals, survey
+from tunewell.data import originals
+from tunewell.data.checks import survey
 from tunewell.data.examples import Examples
+from tunewell.metrics.evaluation import Evaluation
 from tunewell.tasks.base import Task
-from tunewell.tasks.evaluation import Evaluation
 
 LISTED = 20  # among an evaluation's details
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data import originals, survey
+from tunewell.data import originals
+from tunewell.data.checks import survey
 from tunewell.data.encoding import Cells, text_hash
 from tunewell.data.examples import Examples
 from tunewell.judging import copies
+from tunewell.metrics.evaluation import Evaluation
+from tunewell.metrics.row_scores import RowScores
 from tunewell.tasks.base import Task
-from tunewell.tasks.evaluation import Evaluation
-from tunewell.tasks.row_scores import RowScores
 
 Outcomes = dict[str, Any]
 MAX_CHARACTERS = 300  # of a text that is kept

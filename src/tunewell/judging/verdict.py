@@ -12,9 +12,9 @@ import numpy as np
 from tunewell.data.examples import Examples
 from tunewell.errors import Failed, plural
 from tunewell.judging import copies, intervals
+from tunewell.metrics.evaluation import Evaluation
 from tunewell.tasks.base import REWARD, CoupledTask, Task
-from tunewell.tasks.choosing import Metric
-from tunewell.tasks.evaluation import Evaluation
+from tunewell.tasks.metric_choice import Metric
 
 PREFIX = "verdict/"  # of its keys in the summary
 NOTHING_EVALUATED = (

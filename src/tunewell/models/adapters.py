@@ -12,8 +12,9 @@ from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.files import read_json
 from tunewell.job.schema import Lora
-from tunewell.models import heads, timm_models
-from tunewell.models.libraries import import_peft
+from tunewell.models import heads
+from tunewell.models.loading import timm_models
+from tunewell.models.loading.libraries import import_peft
 from tunewell.models.parts import ALL_LINEAR, Adaptable, adaptable
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy

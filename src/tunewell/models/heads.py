@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tunewell.errors import Refused
 from tunewell.files import read_json
-from tunewell.models.source import ModelSource
+from tunewell.models.loading.source import ModelSource
 
 # pooled: logits for a whole text. vocabulary: logits for each next token. embedding: a vector.
 # tokens: logits of some classes for each token. masked: logits for each token that is hidden.

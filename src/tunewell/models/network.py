@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunewell.data.examples import Example
-from tunewell.hardware.matmul import Backends
+from tunewell.hardware.cpu.matmul import Backends
 from tunewell.models import dropout, parts, router
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch, to_device

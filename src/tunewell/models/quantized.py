@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from tunewell.console import shell_word
 from tunewell.errors import Refused, listed, require_extra
 from tunewell.job.schema import Lora
-from tunewell.models.libraries import import_bitsandbytes
+from tunewell.models.loading.libraries import import_bitsandbytes
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import completeness, lazy, quantization
 from tunewell.models.weights.stored import Stored

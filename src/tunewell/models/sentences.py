@@ -13,7 +13,7 @@ from tunewell.errors import Refused
 from tunewell.files import read_json, write_json
 from tunewell.models.batch import Batch
 from tunewell.models.heads import has_sentence_layout
-from tunewell.models.source import ModelSource
+from tunewell.models.loading.source import ModelSource
 from tunewell.models.weights import shards
 from tunewell.models.weights.files import leaves_folder, weight_files
 

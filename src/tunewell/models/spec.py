@@ -16,14 +16,15 @@ from tunewell.errors import Refused, first_line, is_out_of_memory, require_extra
 from tunewell.files import read_json
 from tunewell.hardware.memory import Size
 from tunewell.job.schema import VERSION
-from tunewell.models import heads, parts, sentences, size, timm_models
+from tunewell.models import heads, parts, sentences, size
 from tunewell.models.heads import Head
+from tunewell.models.loading import timm_models
+from tunewell.models.loading.source import ModelSource
 from tunewell.models.sentences import Layout
-from tunewell.models.source import ModelSource
 from tunewell.models.weights import shards
 
 if TYPE_CHECKING:
-    from tunewell.models.images import ImageProcessor
+    from tunewell.models.media.images import ImageProcessor
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
 # What any tokenizer may read, beside the vocabulary files that its class names.
@@ -39,7 +40,9 @@ class ImageSettings:
     arguments: dict[str, Any] = field(default_factory=dict)  # for the image processor
     augments: bool = False
     trains_vision: bool = False
-    pixel_ranges: dict[str, list[float]] = field(default_factory=dict)  # see data/images/ranges.py
+    pixel_ranges: dict[str, list[float]] = field(
+        default_factory=dict
+    )  # see data/media/images/ranges.py
 
 
 class ModelSpec:
@@ -153,7 +156,7 @@ class ModelSpec:
     @cached_property
     def images(self) -> "ImageProcessor":
         require_extra("images", "A job with images", "PIL")
-        from tunewell.models.images import ImageProcessor, load_processor
+        from tunewell.models.media.images import ImageProcessor, load_processor
 
         fix = "Check data.image_args, and that its preprocessor_config.json is whole"
         with self.refusing("given images", fix):

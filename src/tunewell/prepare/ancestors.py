@@ -7,7 +7,7 @@ import numpy as np
 from tunewell.data.identities import among
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
-from tunewell.models.source import ModelSource, locate
+from tunewell.models.loading.source import ModelSource, locate
 from tunewell.prepare import lineage
 from tunewell.prepare.examples import lineage_of
 from tunewell.runs import consent

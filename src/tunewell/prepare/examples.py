@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from tunewell.console import muted, warn
-from tunewell.data import labels, survey
 from tunewell.data.cache import IMAGE_FACTS, Cache
+from tunewell.data.checks import survey
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples, segments_of
 from tunewell.data.identities import Identities, distinct
+from tunewell.data.labels import label_names
 from tunewell.data.mixture import Mixture
 from tunewell.data.steps import StepPlan
 from tunewell.errors import Refused
@@ -24,7 +25,7 @@ from tunewell.job import code, zero
 from tunewell.job.schema import Job
 from tunewell.models import adapters, languages, quantized
 from tunewell.models import size as sizes
-from tunewell.models.source import ModelSource
+from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare import lineage
 from tunewell.prepare.fingerprints import IMAGES, of_inputs, require_unchanged
@@ -42,9 +43,10 @@ from tunewell.prepare.tokenizing import (
 )
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks import building, classes
+from tunewell.tasks import building
 from tunewell.tasks.base import CoupledTask, Task
-from tunewell.tasks.choosing import choose_metric
+from tunewell.tasks.classify import label_setup
+from tunewell.tasks.metric_choice import choose_metric
 
 
 @dataclass
@@ -168,7 +170,7 @@ def _read_and_divide(
     if job.lora:
         job.lora = adapters.settle(job.lora, spec)
     if isinstance(data.labels, str):
-        data.labels = labels.from_file(Path(data.labels))
+        data.labels = label_names.from_file(Path(data.labels))
     teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
     fingerprints = of_inputs(inputs, task)
     expected = expected or {}
@@ -267,9 +269,9 @@ def _settle_classes(task: Task, teacher: Teacher | None, train: Cache, title: st
     if teacher and task.head.has_classes:
         teacher.lend_labels(job, train)
     if task.head.output == "tokens" and (teacher or "tags" in roles or "spans" in roles):
-        task.targets = classes.settle_tags(job, train, title)
+        task.targets = label_setup.settle_tags(job, train, title)
     elif task.head.output == "pooled" and (teacher or "label" in roles or "score" in roles):
-        task.targets = classes.settle(job, roles, train, title)
+        task.targets = label_setup.settle(job, roles, train, title)
     if teacher:
         teacher.class_places()  # which refuses classes that it lacks
 

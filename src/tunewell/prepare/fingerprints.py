@@ -16,7 +16,7 @@ from tunewell.job import code
 from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job
 from tunewell.job.values import BUILT_IN_REWARD
-from tunewell.models.source import ModelSource
+from tunewell.models.loading.source import ModelSource
 from tunewell.prepare.inputs import Inputs
 from tunewell.tasks.base import Task, has_reference
 
@@ -62,7 +62,7 @@ def of_inputs(inputs: Inputs, task: Task) -> dict[str, str]:
         if teacher.base:
             fingerprints["distill.teacher's base"] = _of_weights(teacher.base)
     for key, name in _reward_models(job).items():
-        from tunewell.tasks.reward_model import locate_reward_model  # which imports torch
+        from tunewell.tasks.grpo.learned_reward import locate_reward_model  # which imports torch
 
         source = locate_reward_model(name)
         fingerprints[key] = _of_weights(source)

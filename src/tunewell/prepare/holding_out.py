@@ -8,7 +8,7 @@ import numpy as np
 from tunewell.console import warn
 from tunewell.data.examples import Examples
 from tunewell.data.holdout import families, held_out, with_every_label
-from tunewell.data.targets import label_counts, strata
+from tunewell.data.labels.targets import label_counts, strata
 from tunewell.errors import Refused, plural
 from tunewell.job import defaults
 from tunewell.job.values import count_of

@@ -4,23 +4,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from tunewell import tasks
 from tunewell.console import say, warn
-from tunewell.data import columns, label_cells, languages, unread
+from tunewell.data import columns, languages
+from tunewell.data.checks import unread
 from tunewell.data.columns import Header, Roles
-from tunewell.data.image_sources import settle_image_folders
-from tunewell.data.images import references
-from tunewell.data.listing import other_splits, settle_documents
+from tunewell.data.labels import label_cells
+from tunewell.data.media.image_sources import settle_image_folders
+from tunewell.data.media.images import references
 from tunewell.data.rows import Chunk, folded
-from tunewell.data.sources import Rows
+from tunewell.data.sources.listing import other_splits, settle_documents
+from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job, Source
 from tunewell.models.heads import CLASSIFIER, EMBEDDER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, TAGGER
-from tunewell.models.source import ModelSource, locate
+from tunewell.models.loading.source import ModelSource, locate
+from tunewell.tasks import registry
 from tunewell.tasks.base import Task
-from tunewell.tasks.guessing import Guess, recognise, require_texts_read
+from tunewell.tasks.detect.guessing import Guess, recognise, require_texts_read
 
 
 @dataclass
@@ -48,18 +50,18 @@ def open_inputs(job: Job) -> Inputs:
     settle_documents(job)
     _adopt_splits(data)
     settle_image_folders(job, "response" if _task_generates(job) else "label")
-    job.task = job.task or tasks.implied_by(job)
+    job.task = job.task or registry.implied_by(job)
     teacher = _locate_teacher(job)
     train = _open_training_sources(job)
-    task_class = tasks.find(str(job.task))
-    tasks.require_own_keys(job, str(job.task))
+    task_class = registry.find(str(job.task))
+    registry.require_own_keys(job, str(job.task))
     labelled = [source for source in train if task_class.fits(source.roles)]
     sources = {"train": train}
     for split in ("eval", "test"):
         if data.sources(split):
             sources[split] = _open_other_sources(job, split, labelled)
 
-    if task_class.head is EMBEDDER and job.task in tasks.TASKS:  # A user's loss may need scores.
+    if task_class.head is EMBEDDER and job.task in registry.TASKS:  # A user's loss may need scores.
         _drop_scores_of_one([source for split in sources.values() for source in split], data)
 
     # A template, if any source needs one, decides how the trained model is asked.
@@ -86,7 +88,7 @@ def open_inputs(job: Job) -> Inputs:
 
 def _task_generates(job: Job) -> bool:
     """Whether the job names a built-in task of language models."""
-    task = tasks.TASKS.get(job.task or "")
+    task = registry.TASKS.get(job.task or "")
     return task is not None and task.head.is_generative
 
 
@@ -100,7 +102,7 @@ def _locate_teacher(job: Job) -> ModelSource | None:
         raise Refused(f"distill.teacher: {str(refusal).removeprefix('model: ')}") from None
     for head in (CLASSIFIER, TAGGER, IMAGE_CLASSIFIER):
         if _architecture(teacher).endswith(head.class_endings):
-            job.task = job.task or tasks.for_head(head)
+            job.task = job.task or registry.for_head(head)
     return teacher
 
 
@@ -199,7 +201,7 @@ def _roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     sample = first_chunk(rows, inputs)
     header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
     image = inputs.get("image") if inputs else references.find_columns(sample, header.free)
-    roles = {"image": image} if image else tasks.find(str(job.task)).guess_inputs(header)
+    roles = {"image": image} if image else registry.find(str(job.task)).guess_inputs(header)
     # A later file, or a later row of JSON, may have a column that the first rows lack.
     later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)
     others = {*header.free, *later} - set(map(folded, columns.names_in(roles)))
@@ -230,7 +232,7 @@ def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     if job.version == 1:
         return recognise(sample, task, given, taken, key)
     direction = languages.direction(sample, data.source_language, data.target_language)
-    if len(direction) == 2 and not given and (task is None or tasks.find(task).fits(direction)):
+    if len(direction) == 2 and not given and (task is None or registry.find(task).fits(direction)):
         given = direction
     guess = _recognise_with_images(job, rows, sample, task, given, taken, key)
     guess = guess or recognise(sample, task, given, taken, key, None, partial(_is_encoder, job))
@@ -268,7 +270,7 @@ def _recognise_with_images(
     may_be_captions = task and model.processor_folder and not given
     if as_text and not (may_be_captions and set(as_text.roles) == {"text"}):
         wider = as_text.roles | {"image": image}
-        is_seen = model.processor_folder and tasks.find(as_text.task).fits(wider)
+        is_seen = model.processor_folder and registry.find(as_text.task).fits(wider)
         return Guess(as_text.task, wider) if is_seen else None
     return recognise(sample, task, given, taken, key, image)
 

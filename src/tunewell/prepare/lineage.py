@@ -19,7 +19,7 @@ from tunewell.data.identities import among, distinct
 from tunewell.errors import Refused
 from tunewell.files import atomic_write
 from tunewell.job import stored
-from tunewell.models.source import ModelSource, locate
+from tunewell.models.loading.source import ModelSource, locate
 from tunewell.runs.folder import RunFolder, is_run
 
 FILE = "trained-rows.safetensors"

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunewell.data import labels
 from tunewell.data.cache import Cache
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples
+from tunewell.data.labels import label_names
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job.schema import Job
-from tunewell.models import loading
-from tunewell.models.source import ModelSource
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.tokenizing import tokenize, usable_examples
-from tunewell.tasks import building, classes
+from tunewell.tasks import building
 from tunewell.tasks.base import Task
+from tunewell.tasks.classify import label_setup
 
 
 @dataclass
@@ -55,25 +56,25 @@ class Teacher:
 
     def _names(self) -> list[str]:
         """Of its classes. A head that was saved without names has numbers."""
-        saved = loading.saved_targets(self.spec)
+        saved = model_loading.saved_targets(self.spec)
         if saved.names == [f"LABEL_{index}" for index in range(len(saved.names))]:
             return [str(index) for index in range(len(saved.names))]
         return saved.names
 
     def lend_labels(self, job: Job, train: Cache) -> None:
         """The student gets all of the teacher's classes, unless the job names its own."""
-        kind = loading.saved_targets(self.spec).kind
+        kind = model_loading.saved_targets(self.spec).kind
         if kind != "tags":
             if job.data.label_type not in (None, kind):
                 raise self._refusal(f"has the label type {kind}", "Remove data.label_type")
             job.data.label_type = kind  # type: ignore[assignment]
         if kind != "number" and not job.data.labels:
-            self._places_of(classes.names_in(job, self.student.roles, train, kind))
+            self._places_of(label_setup.names_in(job, self.student.roles, train, kind))
             job.data.labels = self._names()
 
     def _places_of(self, names: list[str]) -> list[int]:
         theirs = self._names()
-        places = labels.rows_by_name(names, theirs)
+        places = label_names.rows_by_name(names, theirs)
         if not places and theirs == [str(index) for index in range(len(names))]:
             return list(range(len(names)))
         missing = [name for index, name in enumerate(names) if index not in places]
@@ -100,7 +101,7 @@ class Teacher:
         building.configure(type(student), job, self.spec, [roles])
         task = type(student)(self.spec, job, roles)
         task.targets, task.metric = copy.copy(student.targets), student.metric
-        saved = loading.saved_targets(self.spec).thresholds
+        saved = model_loading.saved_targets(self.spec).thresholds
         if saved:
             task.targets.thresholds = [saved[place] for place in self.class_places() or ()]
         return task

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.data import cache, columns, survey, unread
+from tunewell.data import cache, columns
+from tunewell.data.checks import survey, unread
+from tunewell.data.checks.remarks import Tally
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
-from tunewell.data.images import references
-from tunewell.data.remarks import Tally
+from tunewell.data.labels.targets import Targets
+from tunewell.data.media.images import references
 from tunewell.data.rows import BadRow, Chunk
-from tunewell.data.sources import Rows
-from tunewell.data.targets import Targets
+from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.prepare.changed_text import ChangedText, text_columns

@@ -51,7 +51,7 @@ def _followed(job: Job, folder: RunFolder) -> Job:
 
 def is_vouched_for(job: Job, split: str, folder: RunFolder) -> bool:
     """Whether a split's files hold the very rows that the run began with."""
-    from tunewell.data.sources import Rows
+    from tunewell.data.sources.stream import Rows
 
     expected = fingerprints_of(folder).get(f"data.{split}", "").split()
     sources = job.data.sources(split)

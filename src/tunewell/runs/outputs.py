@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from tunewell.console import short_path
-from tunewell.data.listing import matching
+from tunewell.data.sources.listing import matching
 from tunewell.errors import Refused
 from tunewell.files import atomic_write, notes
 from tunewell.job import stored

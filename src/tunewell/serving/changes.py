@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tunewell.data.remarks import Tally
+from tunewell.data.checks.remarks import Tally
+from tunewell.data.checks.survey import Cuts, percent
 from tunewell.data.rows import Chunk, Remark
-from tunewell.data.survey import Cuts, percent
 from tunewell.errors import plural
 from tunewell.serving.rejection import Rejected
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from tunewell.data.messages import SPEAKERS
+from tunewell.data.chat.messages import SPEAKERS
 from tunewell.data.rows import folded
 from tunewell.serving import tei
 from tunewell.serving.parameters import Chat, Completion, Embeddings, Generation

@@ -15,10 +15,10 @@ import numpy as np
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
-from tunewell.data.templates.choice import without_argument
 from tunewell.errors import Refused, quoted
 from tunewell.inference.asking import Asking
 from tunewell.prepare.changed_text import ChangedText
+from tunewell.rendering.templates.choice import without_argument
 from tunewell.serving.changes import Changes
 from tunewell.serving.parameters import TemplateVariables
 from tunewell.serving.rejection import Rejected

@@ -7,9 +7,9 @@ from typing import Any
 
 from tunewell.data.order import seed_of
 from tunewell.data.rows import BadRow
+from tunewell.generation.generator import Prompt, Sampling
 from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import Predictor
-from tunewell.models.generation import Prompt, Sampling
 from tunewell.serving.parameters import Generation
 from tunewell.serving.prompts import Prompts, Tokenized
 from tunewell.serving.queue import Queue, Work

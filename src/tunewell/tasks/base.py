@@ -15,17 +15,17 @@ from tunewell.data import columns, originals
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
-from tunewell.data.images import references
+from tunewell.data.labels.targets import Targets
+from tunewell.data.media.images import references
 from tunewell.data.rows import BadRow, Chunk, joined
-from tunewell.data.targets import Targets
 from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.defaults import by_rows, learning_rate
 from tunewell.job.schema import Job
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import Head, is_saved_with
-from tunewell.tasks import row_by_row
-from tunewell.tasks.evaluation import Evaluation, Trivial
-from tunewell.tasks.row_scores import RowScores
+from tunewell.tasks import row_encoding
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network, Objective
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.choosing import Metric
+    from tunewell.tasks.metric_choice import Metric
 
     # A batch's summed loss, perhaps with other sums to log, by name.
     Loss = Tensor | tuple[Tensor, dict[str, Tensor]]
@@ -238,7 +238,7 @@ class Task:
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         """Encodes some thousand rows. A task overrides this to tokenize them in one call."""
-        return row_by_row.encode(self, chunk)
+        return row_encoding.encode(self, chunk)
 
     @property
     def field_types(self) -> dict[str, type]:
@@ -315,11 +315,11 @@ class Task:
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         import torch
 
-        from tunewell.tasks import samples
+        from tunewell.tasks import generation_eval
 
         evaluation = Evaluation({})
         if self.head.is_generative and self.job.eval.samples:
-            evaluation = samples.answer(self, predict_batches, examples)
+            evaluation = generation_eval.answer(self, predict_batches, examples)
         elif self.metric and self.metric.function:
             first_segments = [example.segments()[0] for example in examples.all()]
             outputs = torch.from_numpy(predict_batches(self.outputs, first_segments))
@@ -423,7 +423,7 @@ class Task:
 
     def prompt_ids(self, cells: Cells) -> list[int]:
         """The tokens after which a language model is to write."""
-        return [int(token) for token in row_by_row.segments_of_row(self, cells)[0].tokens]
+        return [int(token) for token in row_encoding.segments_of_row(self, cells)[0].tokens]
 
     def prompt(self, cells: Cells, chunk: Chunk) -> Example:
         """Those tokens, with any images. The row is one of the `chunk`'s."""

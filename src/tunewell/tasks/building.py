@@ -1,16 +1,16 @@
 """A job's task, built on its model."""
 
-from tunewell import tasks
 from tunewell.data.cache import Cache
 from tunewell.data.columns import Roles
-from tunewell.data.images import ranges
+from tunewell.data.media.images import ranges
 from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.job.schema import Job
-from tunewell.job.useless import useless
+from tunewell.job.unused_keys import useless
 from tunewell.models import languages
-from tunewell.models.source import locate
+from tunewell.models.loading.source import locate
 from tunewell.models.spec import ImageSettings, ModelSpec
+from tunewell.tasks import registry
 from tunewell.tasks.base import Task
 
 MAX_IMAGE_SIZE = 1024  # for a language model, whose tokens may grow with it
@@ -20,7 +20,7 @@ def build_saved(job: Job) -> Task:
     """Builds a saved job's task, with its template and its added tokens. Reads no data."""
     assert job.task is not None
     roles = job.data.columns.roles()
-    task_class = tasks.find(job.task).for_roles(roles)
+    task_class = registry.find(job.task).for_roles(roles)
     spec = ModelSpec(
         locate(job.model, job.revision), task_class.head, job.trust_remote_code, job.version
     )
@@ -102,7 +102,7 @@ def settle_pixel_ranges(job: Job, spec: ModelSpec, train: Cache) -> None:
     """Records in the job how its images of more than 8 bits are scaled, if it has any."""
     if not train.has_images:
         return
-    from tunewell.data.images import training_ranges  # which needs Pillow
+    from tunewell.data.media.images import training_ranges  # which needs Pillow
 
     found = training_ranges.find(train, job.data.pixel_ranges or {}, _saved_pixel_ranges(spec))
     job.data.pixel_ranges = found or None

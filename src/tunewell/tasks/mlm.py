@@ -16,11 +16,11 @@ from tunewell.data.order import scrambled, seed_of
 from tunewell.data.rows import BadRow, Chunk, TooLong, joined
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import MASKED_LM
+from tunewell.rendering.loss_masks import MaskingTokenizer
 from tunewell.tasks.base import Reading, Task
-from tunewell.tasks.evaluation import Evaluation, Trivial
-from tunewell.tasks.masking import MaskingTokenizer
-from tunewell.tasks.row_scores import RowScores
 from tunewell.tasks.sft import guessing_tokens
 
 if TYPE_CHECKING:

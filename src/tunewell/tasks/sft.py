@@ -10,32 +10,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data import label_cells, tokenized
+from tunewell.data import tokenized
+from tunewell.data.chat.conversations import Conversation, conversation_of
+from tunewell.data.chat.messages import Leftovers
+from tunewell.data.checks.remarks import MAX_UNREAD
 from tunewell.data.columns import Header, Roles
-from tunewell.data.conversations import Conversation, conversation_of
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.messages import Leftovers
+from tunewell.data.labels import label_cells
 from tunewell.data.order import permutation
-from tunewell.data.remarks import MAX_UNREAD
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
-from tunewell.data.templates import choice
-from tunewell.data.templates.answers import Answers
-from tunewell.data.templates.literal import without_marks
-from tunewell.data.templates.render import Template
-from tunewell.data.templates.replies import Replies
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
-from tunewell.job.useless import useless
+from tunewell.job.unused_keys import useless
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.row_scores import RowScores, perplexity
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.tasks import distillation, sft_columns
+from tunewell.rendering.image_tokens import ImageTokens, up_to_last_target
+from tunewell.rendering.loss_masks import Masked, MaskingTokenizer, Text
+from tunewell.rendering.templates import choice
+from tunewell.rendering.templates.answers import Answers
+from tunewell.rendering.templates.literal import without_marks
+from tunewell.rendering.templates.render import Template
+from tunewell.rendering.templates.replies import Replies
+from tunewell.rendering.texts import readable_characters
+from tunewell.tasks import distillation
 from tunewell.tasks.base import ANSWER_METRICS, Task
-from tunewell.tasks.evaluation import Evaluation, Trivial
-from tunewell.tasks.image_tokens import ImageTokens, up_to_last_target
-from tunewell.tasks.masking import Masked, MaskingTokenizer, Text
-from tunewell.tasks.row_scores import RowScores, perplexity
-from tunewell.tasks.sft_columns import has_turns
-from tunewell.tasks.texts import readable_characters
+from tunewell.tasks.detect import sft_columns
+from tunewell.tasks.detect.sft_columns import has_turns
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -380,11 +382,11 @@ class Sft(Task):
         return evaluation
 
     def trivial(self, train: Examples, examples: Examples) -> Trivial:
-        from tunewell.tasks import samples
+        from tunewell.tasks import generation_eval
 
         assert self.metric is not None
         if self.metric.name not in ("loss", "perplexity"):
-            return samples.commonest_answer(self, train, examples)
+            return generation_eval.commonest_answer(self, train, examples)
         return guessing_tokens(self, train, examples, "loss_mask")
 
 

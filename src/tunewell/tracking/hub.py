@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tunewell.console import warn
-from tunewell.data.hub import RATE_LIMIT_ADVICE, patiently, wait_asked
+from tunewell.data.sources.hub import RATE_LIMIT_ADVICE, patiently, wait_asked
 from tunewell.errors import Failed, Refused, first_line
 from tunewell.job import schema, secrets
 from tunewell.runs.folder import saved_steps

@@ -9,17 +9,17 @@ from tunewell import engines, tracking
 from tunewell.console import say, short_path
 from tunewell.engines.world import World
 from tunewell.errors import Interrupted, StepAbandoned, plural
+from tunewell.metrics.evaluation import Evaluation
 from tunewell.models.weights.pieces import Joined
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
-from tunewell.tasks import deadline
-from tunewell.tasks.evaluation import Evaluation
+from tunewell.tasks.grpo import timeout
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
-from tunewell.training import baseline, distilling, results, runner
+from tunewell.training import distilling, precompute, results, runner
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.setup import Ready
 from tunewell.training.trainer import Trainer
@@ -53,7 +53,7 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
                 raise Interrupted(endings.stopped(folder))
             engine = engines.start(ready.network, ready.compute_plan, job, world)
             log = MetricsLog(folder, job, world.is_main)
-            if not baseline.measure(engine, prepared, folder, log, stop_is_asked):
+            if not precompute.measure(engine, prepared, folder, log, stop_is_asked):
                 raise Interrupted(endings.stopped(folder))
             trainer = Trainer(prepared, engine, folder, checkpoints, log, state)
             trainer.restore()
@@ -96,7 +96,7 @@ def _abandoning_slow_rewards(
 ) -> Iterator[None]:
     """A request to stop doesn't wait for a reward, which might take all of `grpo.timeout`."""
     try:
-        with deadline.watching_for_stop(stop_is_asked):
+        with timeout.watching_for_stop(stop_is_asked):
             yield
     except StepAbandoned:
         raise Interrupted(endings.stopped(folder)) from None

@@ -22,9 +22,10 @@ from tunewell.engines import Engine
 from tunewell.engines.native import Native
 from tunewell.engines.world import World
 from tunewell.hardware.compute_plan import ComputePlan
-from tunewell.models import loading, quantized
-from tunewell.models.assembly import assemble
+from tunewell.models import quantized
 from tunewell.models.fast import check
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.assembly import assemble
 from tunewell.models.network import Network, Objective
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
@@ -94,7 +95,10 @@ class _Teaching:
             network, plan = assemble(
                 spec,
                 partial(
-                    loading.for_inference, spec, quantize=in_4_bits, device=compute_plan.device
+                    model_loading.for_inference,
+                    spec,
+                    quantize=in_4_bits,
+                    device=compute_plan.device,
                 ),
                 replace(compute_plan, engine="native", recompute=False, replicas=1),
                 self._task.probe,

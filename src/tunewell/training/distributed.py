@@ -18,7 +18,7 @@ from tunewell.hardware.devices import claim, require_granted_gpu
 from tunewell.job.schema import Job
 from tunewell.job.slurm_gpus import gpus_of
 from tunewell.job.values import seconds_of
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
 from tunewell.runs import consent, endings

@@ -12,7 +12,7 @@ from torch import Tensor
 from tunewell.console import Bar, muted
 from tunewell.data.examples import Example
 from tunewell.data.order import permutation
-from tunewell.models import loading
+from tunewell.models.loading import model_loading
 from tunewell.prepare.examples import Prepared
 
 MAX_IMAGES = 1024
@@ -41,11 +41,13 @@ def _features(prepared: Prepared, examples: list[Example], device: str) -> Tenso
     """[examples, features]: what the head reads."""
     spec, rows = prepared.spec, []
     with muted():
-        model = loading.for_training(
+        model = model_loading.for_training(
             spec, torch.float32, job=prepared.job, targets=prepared.task.targets, device=device
         )
     model.to(device).eval()
-    loading.head_of(model).register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].cpu()))
+    model_loading.head_of(model).register_forward_pre_hook(
+        lambda _, inputs: rows.append(inputs[0].cpu())
+    )
     with Bar("Fitting the head", len(examples)) as bar:
         for start in range(0, len(examples), IMAGES_AT_ONCE):
             spec.images.read_ahead(examples[start : start + 2 * IMAGES_AT_ONCE])

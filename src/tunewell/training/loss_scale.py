@@ -3,7 +3,7 @@
 import math
 
 from tunewell.runs.checkpoints import State
-from tunewell.training.deferred import StepResult
+from tunewell.training.step_log import StepResult
 
 STEPS_TO_DOUBLE = 1000
 MAX_SCALE = 2.0**24

@@ -9,8 +9,8 @@ import torch
 from tunewell.console import warn
 from tunewell.engines import Engine
 from tunewell.errors import Failed, OutOfMemory, first_line, is_out_of_memory
-from tunewell.hardware import heap
 from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.cpu import heap
 from tunewell.job.schema import Compute
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import MemoryLimits

@@ -13,7 +13,7 @@ import transformers
 from tunewell._version import VERSION
 from tunewell.console import clock, figures, say, shell_word, short_path
 from tunewell.data.examples import Examples
-from tunewell.data.targets import Targets
+from tunewell.data.labels.targets import Targets
 from tunewell.engines import Engine
 from tunewell.errors import plural
 from tunewell.exporters import trained_model
@@ -23,14 +23,14 @@ from tunewell.files import atomic_folder, write_text
 from tunewell.job import code
 from tunewell.judging import mistakes, outcomes
 from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, judge
+from tunewell.metrics.evaluation import Evaluation
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import repeats
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import FORMAT, RunFolder
 from tunewell.runs.records import EvaluationDetails, Summary
 from tunewell.tasks.base import Task
-from tunewell.tasks.evaluation import Evaluation
-from tunewell.training import baseline
+from tunewell.training import precompute
 
 
 def versions() -> dict[str, str]:
@@ -82,7 +82,7 @@ def finish(
     `extras` are further keys for the summary.
     """
     network, compute_plan, task = engine.network, engine.compute_plan, prepared.task
-    untuned = baseline.untuned_scores(folder)
+    untuned = precompute.untuned_scores(folder)
     scores = {
         f"{split}/{name}": value
         for split, evaluation in evaluations.items()

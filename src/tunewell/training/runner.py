@@ -13,11 +13,11 @@ from tunewell.console import muted
 from tunewell.data.examples import Example, Examples
 from tunewell.engines import Engine
 from tunewell.engines.native import Native
-from tunewell.models import loading
-from tunewell.models.assembly import assemble
+from tunewell.metrics.evaluation import Evaluation
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.assembly import assemble
 from tunewell.models.network import Network, Objective
 from tunewell.tasks.base import Task
-from tunewell.tasks.evaluation import Evaluation
 from tunewell.training import microbatches
 
 
@@ -55,7 +55,7 @@ class EngineRunner:
         plan = replace(engine.compute_plan, engine="native", recompute=False, replicas=1)
 
         def load(dtype: torch.dtype) -> Any:
-            return loading.for_training(
+            return model_loading.for_training(
                 task.spec,
                 dtype,
                 job=task.job,

@@ -11,11 +11,12 @@ from tunewell import engines
 from tunewell.console import warn
 from tunewell.engines.world import World
 from tunewell.errors import Refused
-from tunewell.hardware import devices, fitting, heap
+from tunewell.hardware import devices, memory_check
 from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
-from tunewell.models import loading
-from tunewell.models.assembly import assemble
+from tunewell.hardware.cpu import heap
 from tunewell.models.fast import check
+from tunewell.models.loading import model_loading
+from tunewell.models.loading.assembly import assemble
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
@@ -47,7 +48,7 @@ def _choose(prepared: Prepared, folder: RunFolder | None, world: World, nodes: i
     earlier = folder.read_setup().hardware if folder else None
     hardware = devices.here(compute, world.local_size)
     compute_plan = choose(compute, workload, hardware, earlier, world.size, nodes)
-    objection = fitting.objection(workload, hardware, compute_plan)
+    objection = memory_check.objection(workload, hardware, compute_plan)
     if objection:
         raise Refused(objection)
     idle = idle_gpus(workload, world.size)
@@ -64,7 +65,7 @@ def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) ->
         heap.keep_freed_memory(False)
 
     def load(dtype: torch.dtype) -> Any:
-        return loading.for_training(
+        return model_loading.for_training(
             spec,
             dtype,
             job=job,

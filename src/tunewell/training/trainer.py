@@ -11,17 +11,17 @@ from tunewell.console import Bar, figures, say
 from tunewell.data.examples import Example
 from tunewell.engines import Engine
 from tunewell.errors import BadReward, Diverged, StepAbandoned, plural
-from tunewell.hardware import heap
+from tunewell.hardware.cpu import heap
 from tunewell.job.values import seconds_of
+from tunewell.metrics.evaluation import Evaluation
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import CoupledTask, Task
-from tunewell.tasks.evaluation import Evaluation
 from tunewell.training import gradient_cache, microbatches, oom, results, runner
 from tunewell.training.callbacks import MetricsLog
-from tunewell.training.deferred import StepLog, StepResult
 from tunewell.training.loss_scale import LossScaler
+from tunewell.training.step_log import StepLog, StepResult
 
 
 class Trainer:

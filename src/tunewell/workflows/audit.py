@@ -21,7 +21,7 @@ from tunewell.errors import Diverged, Failed, Refused
 from tunewell.inference import tables
 from tunewell.job import code, loading
 from tunewell.judging.mistakes import located
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.ancestors import from_unseen_model
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs, open_inputs

@@ -5,11 +5,11 @@ from typing import Any
 from tunewell import engines
 from tunewell.console import warn
 from tunewell.errors import Refused
-from tunewell.hardware import devices, fitting
+from tunewell.hardware import devices, memory_check
 from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute
-from tunewell.models import loading
+from tunewell.models.loading import model_loading
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask
 from tunewell.training.oom import cause_of
@@ -30,10 +30,10 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     nodes = cluster.nodes if cluster and elsewhere else 1
     workers = workers_a_node * nodes
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
-    objection = fitting.objection(workload, hardware, compute_plan)
+    objection = memory_check.objection(workload, hardware, compute_plan)
     if not on and not lacking:  # what `train` would refuse here
         if not objection:  # which comes first, and needs the config alone
-            loading.check_weights(prepared.spec)
+            model_loading.check_weights(prepared.spec)
         engines.require_support(job, compute_plan, prepared.spec, prepared.task.runs_on_xla)
         if not job.ray:
             new_run.require_runnable(prepared, workers)

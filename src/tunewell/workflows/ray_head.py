@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tunewell import tracking
 from tunewell.errors import Failed, Refused
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.examples import prepare
 from tunewell.prepare.inputs import open_inputs
 from tunewell.runs import consent

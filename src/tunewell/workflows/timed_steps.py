@@ -11,8 +11,9 @@ from tunewell import engines
 from tunewell.console import muted
 from tunewell.engines import Engine
 from tunewell.engines.world import World
-from tunewell.hardware import arena, machine
+from tunewell.hardware import machine
 from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.cpu import arena
 from tunewell.hardware.memory import GIB, OPTIMIZER_BYTES
 from tunewell.job.values import seconds_of
 from tunewell.models.batch import Batch

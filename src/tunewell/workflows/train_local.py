@@ -21,7 +21,7 @@ from tunewell.hardware.machine import environment
 from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.launch import local
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.runs import consent

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tunewell.console import Transcript, warn
 from tunewell.errors import Refused
-from tunewell.hardware import devices, fitting
+from tunewell.hardware import devices, memory_check
 from tunewell.hardware.compute_plan import choose, idle_gpus
 from tunewell.hardware.memory import OPTIMIZER_BYTES
 from tunewell.job.schema import Job
 from tunewell.job.slurm_gpus import gpus_of
 from tunewell.launch.slurm import script, submission
-from tunewell.models.libraries import quiet_libraries
+from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.examples import Prepared, prepare
 from tunewell.prepare.inputs import Inputs
 from tunewell.runs.folder import RunFolder, removed_if_refused
@@ -58,7 +58,7 @@ def _require_enough_gpu_memory(prepared: Prepared) -> None:
     compute_plan = choose(
         job.compute, prepared.workload, hardware, None, _world_size(job), job.slurm.nodes
     )
-    objection = fitting.objection(prepared.workload, hardware, compute_plan)
+    objection = memory_check.objection(prepared.workload, hardware, compute_plan)
     if objection:
         raise Refused(objection)
 

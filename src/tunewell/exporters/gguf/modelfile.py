@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.console import warn
-from tunewell.data.templates.render import Template
 from tunewell.exporters.gguf.turns import Table, Turns
+from tunewell.rendering.templates.render import Template
 
 # Go's templates have no functions for texts, so these two walk through a text byte by byte.
 # "json" prints a value as Jinja's tojson does: with spaces, and without Go's escapes for HTML.

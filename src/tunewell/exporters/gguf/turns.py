@@ -12,10 +12,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tunewell.data.conversations import Conversation
-from tunewell.data.messages import Message
+from tunewell.data.chat.conversations import Conversation
+from tunewell.data.chat.messages import Message
 from tunewell.data.rows import BadRow
-from tunewell.data.templates.render import MARKED_REPLY, QUESTION, THOUGHT, Template, call_of
+from tunewell.rendering.templates.render import MARKED_REPLY, QUESTION, THOUGHT, Template, call_of
 
 Table = dict[tuple[str, str], str]  # the text between two parts, by their names
 

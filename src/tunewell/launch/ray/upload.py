@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewell.console import say, short_path
-from tunewell.data.images import references
-from tunewell.data.listing import matching, settle_documents
+from tunewell.data.media.images import references
 from tunewell.data.rows import BadRow
-from tunewell.data.sources import Rows
+from tunewell.data.sources.listing import matching, settle_documents
+from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.job.paths import TEMPLATES
 from tunewell.job.schema import Job, Source

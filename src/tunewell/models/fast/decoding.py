@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunewell.hardware import machine
-from tunewell.hardware.matmul import SMALLEST_SIDE, Backends
+from tunewell.hardware.cpu.matmul import SMALLEST_SIDE, Backends
 
 MAX_ROWS = 256  # beyond which the layout's cost no longer shows
 SHARE_OF_MEMORY = 0.25  # of what is free, that the copies may take

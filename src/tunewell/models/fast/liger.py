@@ -15,7 +15,7 @@ from torch import Tensor
 from tunewell.console import warn
 from tunewell.errors import Refused, first_line, require_extra
 from tunewell.models.fast import elementwise, gated
-from tunewell.models.libraries import import_peft
+from tunewell.models.loading.libraries import import_peft
 from tunewell.models.network import Network, compute_dtype
 
 ROPE = "apply_rotary_pos_emb"  # a function in each model's source file

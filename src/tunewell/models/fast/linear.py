@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunewell.hardware.matmul import Backends, multiply
+from tunewell.hardware.cpu.matmul import Backends, multiply
 from tunewell.models.network import Network, compute_dtype
 
 

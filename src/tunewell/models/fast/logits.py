@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunewell.hardware.matmul import Backends, multiply
+from tunewell.hardware.cpu.matmul import Backends, multiply
 from tunewell.models.fast.added_tokens import AddedRows
 from tunewell.models.network import Network, TokenScore, compute_dtype
 

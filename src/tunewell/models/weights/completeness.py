@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from tunewell.errors import Refused, listed, plural
-from tunewell.models import timm_models
+from tunewell.models.loading import timm_models
 
 # A weight's name, its shape in the files, and its shape in the model.
 Mismatch = tuple[str, tuple[int, ...], tuple[int, ...]]

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from tunewell.errors import Refused, listed
 from tunewell.files import read_json
 from tunewell.models.heads import AUTO_CLASSES, auto_class, fits_whole_model, task_type_of
-from tunewell.models.libraries import import_peft
-from tunewell.models.source import ModelSource
+from tunewell.models.loading.libraries import import_peft
+from tunewell.models.loading.source import ModelSource
 from tunewell.models.weights import completeness, lazy, quantization, shards
 from tunewell.models.weights.plain import PlainTensors
 from tunewell.models.weights.stored import Stored

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tunewell.errors import Refused
 from tunewell.files import read_json
-from tunewell.models.libraries import import_bitsandbytes
+from tunewell.models.loading.libraries import import_bitsandbytes
 from tunewell.models.weights import quantization, shards
 from tunewell.models.weights.files import weight_files
 

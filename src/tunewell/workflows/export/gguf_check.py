@@ -9,17 +9,17 @@ import torch
 
 from tunewell.console import say
 from tunewell.data import originals
-from tunewell.data.conversations import Conversation, conversation_of
+from tunewell.data.chat.conversations import Conversation, conversation_of
 from tunewell.data.examples import Examples
 from tunewell.data.rows import BadRow
-from tunewell.data.templates import literal
 from tunewell.errors import Failed, plural, quoted
 from tunewell.exporters.gguf import llama_cpp
 from tunewell.hardware.memory import LARGE
 from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
-from tunewell.models import loading
 from tunewell.models.generation_config import generation_config, with_own_stops
+from tunewell.models.loading import model_loading
+from tunewell.rendering.templates import literal
 from tunewell.tasks.base import Task
 from tunewell.workflows.export.rows import NO_ROWS, own_rows
 
@@ -164,7 +164,7 @@ class Reference:
     @cached_property
     def _model(self) -> Any:
         is_large = self.spec.size.weights > LARGE
-        return loading.for_inference(self.spec, torch.bfloat16 if is_large else torch.float32)
+        return model_loading.for_inference(self.spec, torch.bfloat16 if is_large else torch.float32)
 
     @torch.no_grad()
     def _gaps(self, prompt: list[int], answer: list[int]) -> torch.Tensor:

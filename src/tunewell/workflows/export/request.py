@@ -40,7 +40,7 @@ def export(
     request.job.compute.device, request.job.compute.precision = "cpu", "fp32"
 
     from tunewell.inference.predictor import Predictor
-    from tunewell.models.libraries import quiet_libraries
+    from tunewell.models.loading.libraries import quiet_libraries
     from tunewell.models.quantized import is_stored_in_4_bits
 
     # Each of the two imports the libraries of its own extra.

@@ -13,10 +13,10 @@ from tunewell.exporters import onnx
 from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
 from tunewell.judging import intervals
 from tunewell.judging.verdict import figure
-from tunewell.models import loading
+from tunewell.metrics.evaluation import Evaluation
+from tunewell.models.loading import model_loading
 from tunewell.models.network import Network
 from tunewell.tasks.base import Task
-from tunewell.tasks.evaluation import Evaluation
 from tunewell.training import microbatches
 from tunewell.workflows.export.rows import NO_ROWS, own_rows
 
@@ -96,7 +96,7 @@ def _evaluate(task: Task, examples: Examples, predictor: Predictor, run: Any) ->
     if type(task).evaluate is Task.evaluate or type(task).outputs is not Task.outputs:
         return None
     if task.head.output == "pooled":
-        task.targets.thresholds = loading.saved_targets(predictor.spec).thresholds
+        task.targets.thresholds = model_loading.saved_targets(predictor.spec).thresholds
     return task.evaluate(lambda _, chosen: run(chosen), examples)
 
 

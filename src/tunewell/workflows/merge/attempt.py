@@ -15,13 +15,14 @@ from tunewell.exporters import merge_check, merged_model
 from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder, remove_folder
-from tunewell.hardware import heap, machine
-from tunewell.hardware.matmul import DTYPES
+from tunewell.hardware import machine
+from tunewell.hardware.cpu import heap
+from tunewell.hardware.cpu.matmul import DTYPES
 from tunewell.job import code, stored
 from tunewell.job.schema import Job
 from tunewell.models import heads
-from tunewell.models.libraries import quiet_libraries
-from tunewell.models.source import locate
+from tunewell.models.loading.libraries import quiet_libraries
+from tunewell.models.loading.source import locate
 from tunewell.models.weights.merging import Merged
 from tunewell.runs import consent, effects
 from tunewell.runs.checkpoints import Checkpoints

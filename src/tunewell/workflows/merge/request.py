@@ -10,7 +10,7 @@ from tunewell.errors import Refused
 from tunewell.files import write_text
 from tunewell.job import code, loading
 from tunewell.job.schema import Job
-from tunewell.models.source import locate
+from tunewell.models.loading.source import locate
 from tunewell.prepare.lineage import Lineage
 from tunewell.runs import consent
 from tunewell.runs.consent import NO_DATA

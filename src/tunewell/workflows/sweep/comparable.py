@@ -125,7 +125,7 @@ def _require_same_question(changed: list[str], metric: str | None) -> None:
 
 def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
     """Prepares each job's data, which its trial then finds in the token cache."""
-    from tunewell.models.libraries import quiet_libraries
+    from tunewell.models.loading.libraries import quiet_libraries
     from tunewell.prepare.examples import prepare
     from tunewell.prepare.inputs import open_inputs
 

@@ -10,7 +10,7 @@ from tunewell.errors import Failed, Interrupted, Refused, plural, require_extra
 from tunewell.files import write_text
 from tunewell.job import loading, text
 from tunewell.job.schema import Job
-from tunewell.job.useless import useless
+from tunewell.job.unused_keys import useless
 from tunewell.judging.verdict import Verdict, figure
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, is_run

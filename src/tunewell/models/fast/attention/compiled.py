@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tunewell.hardware import compiler
+from tunewell.hardware.cpu import compiler
 
 SOURCES = Path(__file__).with_name("c")
 

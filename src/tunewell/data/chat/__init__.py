@@ -1,0 +1,1 @@
+"""Normalises every chat format to OpenAI's list of messages."""

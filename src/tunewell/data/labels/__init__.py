@@ -1,0 +1,1 @@
+"""Reads label cells as classes, numbers, probabilities or spans."""

@@ -1,0 +1,1 @@
+"""Inputs that are not text, as the data refers to them. Needs no torch."""

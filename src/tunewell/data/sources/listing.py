@@ -1,0 +1,280 @@
+"""Finds the files behind a source's paths, globs, folders and Hub ids."""
+
+import glob
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from tunewell.console import say, short_path, warn
+from tunewell.data.media.images import folders, nesting
+from tunewell.data.rows import MAX_ROW_CHARACTERS
+from tunewell.data.sources import hub
+from tunewell.data.sources.formats import SourceFile, conll, images, text
+from tunewell.data.sources.splits import choose_split, usual_split
+from tunewell.errors import Refused, listed, nearest, quoted
+from tunewell.files import read_json
+from tunewell.job.schema import Job, Source
+
+# Ending: the module of `formats` that reads it, imported on first use.
+FORMATS = {
+    ".csv": "delimited", ".tsv": "delimited", ".tab": "delimited", ".psv": "delimited",
+    ".jsonl": "jsons", ".ndjson": "jsons", ".json": "jsons",
+    ".parquet": "arrow", ".arrow": "arrow", ".feather": "arrow",
+    ".xlsx": "xlsx", ".xlsm": "xlsx",
+    ".txt": "text", ".text": "text", ".md": "text",
+}  # fmt: skip
+IMAGES_PER_NOTE = 100
+
+
+class DataFile(NamedTuple):
+    path: Path
+    title: str  # what messages call it
+
+
+def settle_documents(job: Job) -> None:
+    """Records in a new job that each file of a glob of plain text files is one document."""
+    for source in job.data.all_sources():
+        roles = (source.columns or job.data.columns).roles()
+        if job.version == 1 or source.each or roles not in ({}, {"text": ["text"]}):
+            continue
+        if source is not job.data.corpus and all(map(_is_glob_of_documents, source.path)):
+            source.each = "file"
+
+
+def _is_glob_of_documents(pattern: str) -> bool:
+    files = [] if Path(pattern).exists() else matching(pattern)
+    if not files or not all(map(_is_text, files)):
+        return False
+    is_small = all(file.stat().st_size <= MAX_ROW_CHARACTERS for file in files)
+    first = SourceFile(files[0], short_path(files[0]))
+    return is_small and not text.has_header(first) and not conll.recognises(first)
+
+
+def _is_text(path: Path) -> bool:
+    return FORMATS.get(_ending(path)) == "text"
+
+
+def is_folder_of_documents(written: str) -> bool:
+    path = Path(written)
+    is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+    return path.is_absolute() and path.is_dir() and not is_saved and not holds_images(path)
+
+
+def holds_images(folder: Path) -> bool:
+    """Whether it is a folder of images. Beside documents they are only illustrations."""
+    names = images.files_in(folder) if folder.is_dir() else []
+    others = [Path(name) for name in names if not images.is_image(name)]
+    tables = [file for file in others if _ending(file) in FORMATS and not folders.is_metadata(file)]
+    # A few text files among very many images are notes on them, as in Tiny ImageNet.
+    if len(names) > IMAGES_PER_NOTE * len(others):
+        tables = [file for file in tables if _ending(file) != ".txt"]
+    return len(others) < len(names) and not tables
+
+
+def image_splits(folder: Path) -> dict[str, Path]:
+    """Returns the folders of "train", "eval" and "test", if a folder of images has splits."""
+    if not holds_images(folder):
+        return {}
+    root = folders.unwrap(folder)
+    return {split: root / name for split, name in folders.find_splits(root).items()}
+
+
+def _image_folder(folder: Path, chosen: str | None, split: str) -> Path:
+    """Returns the folder that holds a split's classes, or its table of metadata."""
+    root = folders.unwrap(folder)
+    splits = folders.find_splits(root)
+    if splits:
+        chosen = chosen and chosen.partition("/")[0]
+        available = folders.subfolders(root)
+        if chosen not in available:
+            chosen = splits.get(folders.split_named(chosen or split) or "", chosen)
+        root /= choose_split(short_path(folder), available, chosen, split)
+        root = folders.unwrap(root, is_split=True)
+    elif chosen and folders.metadata_of(root):
+        raise Refused(f"{short_path(folder)} has no splits. Remove the source's split key.")
+    return folders.metadata_of(root) or root
+
+
+def chosen_images(written: str, source: Source, split: str) -> list[str] | None:
+    """Lists the images in the subfolders that a source's `split` names, as in `train/images`.
+
+    Returns None if the key names no more than one of the splits at the top of the folder.
+    """
+    path = Path(written)
+    if not source.split or not path.is_absolute() or not holds_images(path):
+        return None
+    subfolders = source.split.split("/")[1 if image_splits(path) else 0 :]
+    if not subfolders:
+        return None
+    names = _images_in(_image_folder(path, source.split, split))
+    for subfolder in subfolders:
+        names = nesting.within(names, subfolder)
+        if not names:
+            raise Refused(
+                f"{short_path(path)} has no split {quoted(subfolder)}, nor images in folders of "
+                "that name. Correct the source's split key, or remove it."
+            )
+    return names
+
+
+def images_of(source: Source, split: str) -> list[str]:
+    """Lists the images that a source reads from folders, each relative to its folder."""
+    names = []
+    for path in map(Path, source.path):
+        if path.is_absolute() and holds_images(path):
+            chosen = chosen_images(str(path), source, split)
+            names += chosen or _images_in(_image_folder(path, source.split, split))
+    return names
+
+
+def _images_in(folder: Path) -> list[str]:
+    return list(filter(images.is_image, images.files_in(folder)))
+
+
+def _documents_in(folder: Path) -> list[Path]:
+    """Lists a folder's text files, with those of its subfolders. Hidden ones don't count."""
+    files = matching(f"{glob.escape(str(folder))}/**")
+    others = [file for file in files if not _is_text(file)]
+    tables = [file for file in others if _ending(file) in FORMATS]
+    if tables or len(others) == len(files):
+        fix = "Name a file of rows, or a folder that holds documents or images."
+        if tables:
+            subfolders = "*/" * (len(tables[0].relative_to(folder).parts) - 1)
+            pattern = f"{short_path(folder)}/{subfolders}*{''.join(_suffixes(tables[0]))}"
+            fix = f"Name a file in it, or a glob such as {shlex.quote(pattern)}."
+        raise Refused(
+            f"{short_path(folder)} is a folder, but not one written by save_to_disk, nor one of "
+            f"documents or images alone. {fix}"
+        )
+    if others:
+        names = listed([file.name for file in others], 3)
+        warn(f"{short_path(folder)}: only .txt and .md files are read, and not {names}.")
+    return [file for file in files if _is_text(file)]
+
+
+def other_splits(source: Source) -> dict[str, Source]:
+    """The evaluation and test splits that a saved `DatasetDict` or a folder of images has."""
+    folder = Path(source.path[0])
+    if len(source.path) > 1 or source.split or not folder.is_dir():
+        return {}
+    if (folder / "dataset_dict.json").is_file():
+        available = _listed_in(folder / "dataset_dict.json", "splits")
+        names = {split: usual_split(available, split) for split in ("eval", "test")}
+    else:
+        names = dict(_labelled_image_splits(folder))
+    return {
+        split: Source.model_validate({"path": source.path, "split": name})
+        for split, name in names.items()
+        if name and split != "train"
+    }
+
+
+def _labelled_image_splits(folder: Path) -> dict[str, str]:
+    """Returns the names of the splits that have labels, and says which folders are left out."""
+    splits = image_splits(folder)
+    names = {
+        split: path.name
+        for split, path in splits.items()
+        if split == "train" or folders.has_classes(folders.unwrap(path, is_split=True))
+    }
+    if "train" in splits:
+        unused = [n for n in folders.subfolders(splits["train"].parent) if n not in names.values()]
+        if unused:
+            left_out = listed(unused, 3)
+            say(f"{short_path(folder)}: only labelled splits are read, and not {left_out}.")
+    return names
+
+
+def _suffixes(path: Path) -> list[str]:
+    """Returns a file's ending as it is spelled, with any `.gz` after it."""
+    return path.suffixes[-2:] if path.suffix.lower() == ".gz" else [path.suffix]
+
+
+def _ending(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def format_of(path: Path) -> str:
+    """CoNLL's columns come under any ending."""
+    if images.is_image(path.name) or path.is_dir():
+        return "images"
+    return FORMATS.get(_ending(path), "conll")
+
+
+def require_format(source_file: SourceFile) -> None:
+    path = source_file.path
+    if format_of(path) == "conll" and not conll.recognises(source_file):
+        raise Refused(
+            f"{short_path(path)}: the ending {quoted(_ending(path))} is not a known format, and "
+            "the file doesn't hold a word and its tags on each line. "
+            f"Use one of {', '.join(FORMATS)}; text formats may be gzipped."
+        )
+
+
+def list_files(written: str, source: Source, split: str) -> list[DataFile]:
+    """Lists the files behind one path, glob, folder or Hub id."""
+    path = Path(written)
+    if not path.is_absolute():
+        files = hub.download(written, source, split)
+        return [DataFile(file, f"{written} ({file.name})") for file in files]
+    asks_for_a_part = source.config or (source.split and not holds_images(path))
+    if asks_for_a_part and not (path / "dataset_dict.json").is_file() and not image_splits(path):
+        raise Refused(
+            f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
+            "DatasetDict do. Remove the key."
+        )
+    if is_folder_of_documents(written):
+        files = _documents_in(path)
+    elif holds_images(path):
+        files = [_image_folder(path, source.split, split)]
+    elif path.is_dir():
+        files = _saved_dataset(path, source.split, split)
+    elif path.exists():
+        if not path.is_file() or not os.access(path, os.R_OK):
+            raise Refused(
+                f"{short_path(path)} is not a file that can be read. Check its permissions."
+            )
+        files = [path]
+    else:
+        files = matching(written)
+    if not files:
+        beside = [other.name for other in path.parent.glob("*")]
+        raise Refused(
+            f"There is no file {short_path(path)}.{nearest(path.name, beside)} Check the path: "
+            "in a job file it starts from that file's folder, elsewhere from the working folder."
+        )
+    return [DataFile(file, short_path(file)) for file in files]
+
+
+def matching(pattern: str) -> list[Path]:
+    """Lists the files that a glob matches, in natural order."""
+    names = sorted(glob.glob(pattern, recursive=True), key=_natural)  # noqa: PTH207
+    return [Path(name) for name in names if Path(name).is_file()]
+
+
+def _natural(name: str) -> list[int | str]:
+    """Sorts part-2 before part-10."""
+    parts = re.split(r"([0-9]+)", name)  # every second one is a number
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _saved_dataset(folder: Path, chosen: str | None, split: str) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        available = _listed_in(folder / "dataset_dict.json", "splits")
+        folder = folder / choose_split(short_path(folder), available, chosen, split)
+    files = [
+        folder / entry["filename"] for entry in _listed_in(folder / "state.json", "_data_files")
+    ]
+    for file in files:
+        if not file.is_file():
+            raise Refused(f"{short_path(file)} is missing from the saved data set. Copy it again.")
+    return files
+
+
+def _listed_in(file: Path, key: str) -> list:
+    try:
+        return list(read_json(file)[key])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise Refused(f"{short_path(file)} is damaged. Run save_to_disk again.") from None

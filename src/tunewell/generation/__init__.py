@@ -1,0 +1,1 @@
+"""Text generation, for evaluation, GRPO, `predict`, `chat` and `serve`."""

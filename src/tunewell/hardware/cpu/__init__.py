@@ -1,0 +1,1 @@
+"""Speeds up training on a CPU: memory allocation, matrix products and compiled kernels."""

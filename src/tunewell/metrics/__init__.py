@@ -1,0 +1,1 @@
+"""Metrics computed from a model's outputs, and the records that hold them."""

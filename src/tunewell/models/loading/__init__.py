@@ -1,0 +1,1 @@
+"""Finds a model's files, loads its weights, and assembles the network."""

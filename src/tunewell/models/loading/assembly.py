@@ -1,0 +1,187 @@
+"""From a model spec to a checked network on its device, in its precision."""
+
+import gc
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunewell.console import say, warn
+from tunewell.data.examples import Example
+from tunewell.errors import first_line, is_out_of_memory
+from tunewell.hardware.compute_plan import ComputePlan, block_length
+from tunewell.hardware.memory import LARGE
+from tunewell.job.schema import Lora
+from tunewell.models import blocks, fast, precision
+from tunewell.models.batch import Batch
+from tunewell.models.fast import check
+from tunewell.models.loading.proxy import Twin
+from tunewell.models.network import Network, Objective, Rehearsal
+from tunewell.models.spec import ModelSpec
+
+MAX_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class _Findings:
+    """The result of the self-check."""
+
+    verdict: check.Verdict
+    pooling: str = "first"  # under XLA
+    precision_fault: str | None = None
+
+
+def assemble(
+    spec: ModelSpec,
+    load: Callable[[torch.dtype], Any],
+    plan: ComputePlan,
+    objective: Objective,
+    examples: list[Example],
+    *,
+    training: bool,
+    lora: Lora | None = None,
+    lengths: np.ndarray | None = None,
+    from_main: Callable[[Callable[[], Any]], Any] = operator.call,
+) -> tuple[Network, ComputePlan]:
+    """Loads the model, checks its fast paths, and moves it to its device and precision.
+
+    Args:
+        load: Loads the weights in a dtype.
+        objective: What the self-check computes, on shortened `examples`.
+        lengths: Those of all the job's examples, which fix the shape of XLA's micro-batches.
+        from_main: Runs a function on one worker and gives its result to all.
+
+    Returns:
+        The network, and the plan less what the model turns out not to support. A sharded engine's
+        network stays on the CPU.
+    """
+    is_large, is_sharded = spec.size.weights > LARGE, plan.engine != "native"
+    is_frozen = not training or lora is not None
+    with spec.refusing("loaded", only_out_of_memory=True):
+        model = load(plan.dtype if is_large and is_frozen else torch.float32)
+    network = _wrap(spec, model, plan, Rehearsal(objective, check.shorten(examples)))
+    if not training:
+        network.requires_grad_(False)
+    if training and plan.device == "mps":  # whose fused attention may refuse dropout
+        network.core.set_attn_implementation("eager")
+
+    if (is_large or is_sharded) and not network.reads_text:
+        findings = _Findings(check.Verdict([], {}))  # no twin is made of a model for images
+        if not is_sharded:
+            _move(spec, network, plan.device)
+    elif is_large or is_sharded:
+        # The twin goes first, before the model itself takes the device's memory.
+        findings = from_main(lambda: _check_twin(spec, network, lora, plan))
+        gc.collect()  # the twin's patches refer to it
+        if not is_sharded:
+            _move(spec, network, plan.device)
+    else:
+        _move(spec, network, plan.device)
+        findings = from_main(lambda: _check_model(spec, network, plan))
+    _install_fast_paths(spec, network, findings, lengths)
+
+    precision_fault = findings.precision_fault
+    if (is_large or is_sharded) and plan.precision == "fp16" and not precision_fault:
+        # Whether fp16 overflows depends on the real weights.
+        precision_fault = from_main(lambda: _check_precision(spec, network, plan))
+    say(findings.verdict.for_images() if network.images else str(findings.verdict))
+    plan = _supported(plan, network, precision_fault)
+
+    with spec.refusing(f"held in {plan.precision}", only_out_of_memory=True):
+        precision.cast(network, plan.dtype)
+    if training and plan.recompute and plan.device != "xla":  # which does it in its own way
+        network.recompute_activations()
+    return network.train(training), plan
+
+
+def _wrap(spec: ModelSpec, model: Any, plan: ComputePlan, rehearsal: Rehearsal) -> Network:
+    network = Network(model, spec, plan.back_ends)
+    network.device, network.rehearsal = plan.device, rehearsal
+    return network
+
+
+def _move(spec: ModelSpec, network: Network, device: str) -> None:
+    with spec.refusing(f"moved to {device}", only_out_of_memory=True):
+        network.to(device)
+
+
+def _install_fast_paths(
+    spec: ModelSpec, network: Network, findings: _Findings, lengths: np.ndarray | None
+) -> None:
+    if network.device != "xla":
+        fast.use(network, findings.verdict.paths)
+        return
+    assert lengths is not None
+    packed = bool(findings.verdict.paths)
+    blocks.install(network, packed)
+    longest = int(lengths.max())
+    length = block_length(longest)
+    # A model's own tables for its positions may be no longer than its limit.
+    length = max(longest, min(length, spec.length_limit or length))
+    slots = min(MAX_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
+    network.layout = blocks.Layout(1, length, slots, findings.pooling)  # the engine sets the rows
+
+
+def _supported(plan: ComputePlan, network: Network, precision_fault: str | None) -> ComputePlan:
+    if precision_fault:
+        warn(
+            f"This model can't compute in {plan.precision} ({precision_fault}), so it runs in fp32."
+        )
+        plan = replace(plan, precision="fp32")
+    if plan.recompute and not network.can_recompute:
+        warn("This model has no gradient checkpointing, so it keeps its activations.")
+        plan = replace(plan, recompute=False)
+    return plan
+
+
+def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan) -> _Findings:
+    with spec.refusing("run on the data"):
+        return _self_check(network, plan)
+
+
+def _check_twin(
+    spec: ModelSpec, network: Network, lora: Lora | None, plan: ComputePlan
+) -> _Findings:
+    """Checks a small model with the same code, in place of one too large to run in fp32."""
+    with spec.refusing("run on the data"):
+        twin = Twin(spec, network.model, lora, network.rehearsal.examples)
+        rehearsal = Rehearsal(network.rehearsal.objective, twin.examples)
+        for build in twin.builders():
+            try:
+                small = _wrap(spec, build(), plan, rehearsal)
+                if small.sentence_head:  # whose dense layers have the real model's width
+                    small.sentence_head.stages = torch.nn.Sequential()
+                return _self_check(small.to(_checking_device(plan)), plan)
+            except Exception as error:  # the model's code insists on sizes that the twin lacks
+                if is_out_of_memory(error):
+                    raise
+                cause = first_line(error)
+    return _Findings(check.Verdict([], {"packing": f"no small twin could be checked ({cause})"}))
+
+
+def _check_precision(spec: ModelSpec, network: Network, plan: ComputePlan) -> str | None:
+    batch = Batch(network.rehearsal.examples, plan.device)
+    with spec.refusing("run on the data"):
+        return precision.find_fault(network, network.rehearsal.objective, batch, plan)
+
+
+def _self_check(network: Network, plan: ComputePlan) -> _Findings:
+    """Compares the fast paths with the plain model in fp32, then tries the chosen precision."""
+    objective = network.rehearsal.objective
+    batch = Batch(network.rehearsal.examples, _checking_device(plan))
+    pooling = "first"
+    if plan.device == "xla":
+        verdict, pooling = check.select_layout(network, objective, batch)
+        network.unpatch()
+    else:
+        verdict = check.select(network, objective, batch)
+    return _Findings(verdict, pooling, precision.find_fault(network, objective, batch, plan))
+
+
+def _checking_device(plan: ComputePlan) -> str:
+    """XLA would compile each of the check's shapes."""
+    return "cpu" if plan.device == "xla" else plan.device

@@ -1,0 +1,391 @@
+"""Loads a model's weights and fits it to the job: dropout, vocabulary, labels and adapter."""
+
+import copy
+import json
+from typing import Any
+
+import torch
+from torch import nn
+
+from tunewell.console import say, shell_word, warn
+from tunewell.data.labels.label_names import rows_by_name
+from tunewell.data.labels.targets import Targets
+from tunewell.data.order import seed_of
+from tunewell.errors import Refused, listed, plural
+from tunewell.job.schema import Job
+from tunewell.models import adapters, generation_config, parts, quantized
+from tunewell.models.heads import CLASSIFIER
+from tunewell.models.loading.untrained import untrained_chat_tokens
+from tunewell.models.spec import ModelSpec
+from tunewell.models.weights import completeness, lazy, pretrained, quantization
+from tunewell.models.weights.files import weight_files
+from tunewell.models.weights.merging import Merged, require_in_adapter
+from tunewell.models.weights.stored import Stored
+
+MAX_LABELS_NAMED = 30  # in a message
+DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
+PROBLEMS = {
+    "single": "single_label_classification",
+    "multiple": "multi_label_classification",
+    "number": "regression",
+}
+
+
+def for_training(
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    *,
+    job: Job,
+    targets: Targets,
+    use_dropout: bool = True,
+    lazily: bool = False,
+    device: str = "cpu",
+) -> Any:
+    """Loads the model as the job trains it.
+
+    With `lazily`, the matrices of the repeated layers are left for a sharded engine to materialize.
+    """
+    lora, seed = job.lora, job.train.seed
+    config = _config(spec, job.train.dropout if use_dropout else 0.0)
+    folded_in = lazily and spec.source.base is not None and lora is None
+    stored = _stored(spec)
+    if stored.files.quantization.is_4bit:
+        quantized.require_trainable(spec, stored)
+    if lazily:
+        model, new = _lazy(spec, dtype, config, folded_in)
+    else:
+        in_4_bits = bool(lora and lora.quantize)
+        model, new = _from_pretrained(spec, stored, dtype, config, in_4_bits, device)
+    std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    parts.set_vision_training(model, spec.image_settings.trains_vision)
+    for name, weight in model.named_parameters():
+        if name in new and weight.ndim > 1:
+            _draw(weight, std, seed, name)
+    if spec.source.base and not folded_in:
+        model = adapters.attach(model, spec)
+        if lora is None:
+            model = adapters.merge(model)
+    _grow_vocabulary(model, spec, seed)
+    if spec.head.has_classes:
+        if targets.kind == "none":  # a task without labels gets one score for each text
+            targets = Targets("number")
+        trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
+        _relabel(model, targets, trained_head, std, seed)
+        if spec.head.output == "pooled":
+            _set_problem(model.config, targets.kind)
+    if spec.head.is_generative:
+        adapters.core_of(model).generation_config = generation_config.for_training(spec, job)
+    if lora and not spec.source.base:
+        if stored.files.has_wrappers:
+            warn(
+                f"{spec.source.name} was saved from inside a wrapper such as torch.compile, so "
+                "plain PEFT can't load it. Run `tunewell merge` before using the adapter elsewhere."
+            )
+        rows = spec.added_ids + _untrained_rows(model, spec)
+        model = adapters.add(model, spec, lora, new, seed, rows)
+    elif not lora and spec.job_version > 1:
+        # transformers makes Marian's position tables trainable, although it never saves them.
+        for name in parts.idle_weights(model) | completeness.fixed_tables(model):
+            model.get_parameter(name).requires_grad_(False)
+    if spec.head.output == "embedding" and getattr(model, "pooler", None) is not None:
+        model.pooler.requires_grad_(False)  # no embedding passes through it
+    if not use_dropout:  # also where the rate is in no config, as in a saved adapter
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+    return model
+
+
+def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
+    if not spec.head.is_generative or spec.config.is_encoder_decoder or spec.job_version == 1:
+        return []
+    never_read = getattr(spec.config, "image_token_id", None)  # an image's features replace it
+    untrained = untrained_chat_tokens(model, spec.tokenizer)
+    ids = [i for i in untrained if i not in spec.added_ids and i != never_read]
+    if ids:
+        tokens = listed(spec.tokenizer.convert_ids_to_tokens(ids), 5)
+        say(f"The embeddings of {tokens} look untrained, so they train beside the adapter.")
+    return ids
+
+
+def _set_problem(config: Any, kind: str) -> None:
+    config.problem_type = PROBLEMS[kind]
+    if kind == "number":  # or CrossEncoder would put a sigmoid on the score
+        vars(config).pop("sbert_ce_default_activation_function", None)
+        config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
+
+
+def saved_targets(spec: ModelSpec) -> Targets:
+    """What the outputs of a saved classifier or tagger stand for."""
+    config = spec.config
+    kinds = {problem: kind for kind, problem in PROBLEMS.items()}
+    usual = "number" if config.num_labels == 1 else "single"
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if spec.head.output == "tokens":
+        return Targets("tags", names, splits_words=getattr(config, "splits_words", False) is True)
+    targets = Targets(kinds.get(config.problem_type, usual), names)
+    thresholds = getattr(config, "thresholds", None)
+    if isinstance(thresholds, dict) and set(thresholds) == set(names):
+        targets.thresholds = [thresholds[name] for name in names]
+    return targets
+
+
+@torch.no_grad()
+def apply_decisions(model: Any, targets: Targets) -> None:
+    """Divides a classifier's head by its temperature, and notes in the config how to read it."""
+    if targets.temperature != 1:
+        for weight in head_of(model).parameters():
+            weight.div_(targets.temperature)
+    if targets.thresholds:
+        thresholds = dict(zip(targets.names, targets.thresholds, strict=True))
+        adapters.core_of(model).config.thresholds = thresholds
+    if targets.splits_words:
+        adapters.core_of(model).config.splits_words = True
+
+
+def for_inference(
+    spec: ModelSpec, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
+) -> Any:
+    """Loads a trained model, under its adapter if it has one.
+
+    With `quantize` its layers are held in 4 bits, on `device`. Otherwise it is loaded on the CPU,
+    and a quantized checkpoint is dequantized.
+    """
+    model, new = _from_pretrained(spec, _stored(spec), dtype, _config(spec, None), quantize, device)
+    if spec.source.base:
+        # Not merged: added to bf16 weights, much of an adapter would be rounded away.
+        return adapters.attach(model, spec).eval()
+    if spec.head.output == "embedding":
+        new = {name for name in new if "pooler" not in name}
+    if new:
+        raise Refused(
+            f"{spec.source.name} has no trained weights for {listed(sorted(new), 3)}. "
+            "Train it first, or name a finished run."
+        )
+    return model.eval()
+
+
+def plain_attention(config: Any) -> str | None:
+    """transformers' default kernel ignores a soft cap on the attention scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def _config(spec: ModelSpec, dropout: float | None) -> Any:
+    config = copy.deepcopy(spec.config)
+    quantization.remove_from(config)
+    if dropout is not None:
+        for section in (config, config.get_text_config()):
+            for key, value in section.to_dict().items():
+                if key.endswith(DROPOUT_KEYS) and type(value) in (int, float):
+                    setattr(section, key, dropout)
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        config.get_text_config().output_router_logits = False  # the network asks when it needs them
+    if spec.head == CLASSIFIER:  # a decoder's head finds a text's end by the pad id
+        config.get_text_config().pad_token_id = spec.tokenizer.pad_token_id
+    return config
+
+
+def check_weights(spec: ModelSpec) -> None:
+    """Refuses the files that training would refuse. It reads headers and downloads nothing."""
+    spec.check_weights(may_download=False)
+    root = spec.source.root
+    files = weight_files(root.folder)
+    if not files or not all(file.is_file() for file in files):
+        return
+    if spec.source.base and not weight_files(spec.source.folder):
+        return
+    stored = _stored(spec)
+    with spec.refusing("loaded"):
+        _new_weights(spec, stored)
+        if stored.files.quantization.is_4bit:
+            quantized.require_trainable(spec, stored)
+    if spec.source.base:  # whose keys must all find their layers
+        adapters.attach(copy.deepcopy(spec.meta_model), spec)
+
+
+def _stored(spec: ModelSpec) -> Stored:
+    """Opens the files of the model, or of an adapter's base, and downloads them if need be."""
+    spec.check_weights()
+    with spec.refusing("loaded"):
+        return Stored(spec.source.root.folder, spec.meta_model, spec.source.root.name)
+
+
+def _from_pretrained(
+    spec: ModelSpec, stored: Stored, dtype: torch.dtype, config: Any, in_4_bits: bool, device: str
+) -> tuple[Any, set[str]]:
+    """Returns the model, and the names of its new weights. `device` matters only in 4 bits."""
+    root = spec.source.root
+    with spec.refusing("loaded"):
+        new = _new_weights(spec, stored)
+        options = quantized.options(spec, stored, dtype, device) if in_4_bits else {}
+        model, report = pretrained.load(
+            spec.meta_model,
+            stored.folder,
+            stored.files,
+            config,
+            dtype=dtype,
+            attn_implementation=plain_attention(config),
+            trust_remote_code=spec.trust_remote_code,
+            **options,
+        )
+        # Should transformers read the files differently, no weight may be left at random either.
+        unread = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        completeness.new_weights(spec.meta_model, root.name, stored.files, unread, [], new)
+    if in_4_bits:
+        quantized.prepare(model, dtype)
+    model.name_or_path = model.config.name_or_path = root.name
+    return model, new
+
+
+def _lazy(
+    spec: ModelSpec, dtype: torch.dtype, config: Any, folded_in: bool
+) -> tuple[Any, set[str]]:
+    """Returns the model with its layers' matrices left on disk, and the names of its new weights.
+
+    With `folded_in`, the source's adapter is merged into each weight as it is read.
+    """
+    root = spec.source.root
+    with spec.refusing("loaded"):
+        merged = Merged(spec.source, spec.trust_remote_code) if folded_in else None
+        if merged and merged.reads_text:
+            config.get_text_config().vocab_size = merged.config.get_text_config().vocab_size
+        model = lazy.build(
+            lambda: spec.auto_class.from_config(
+                config,
+                dtype=dtype,
+                attn_implementation=plain_attention(config),
+                trust_remote_code=spec.trust_remote_code,
+            )
+        )
+        stored = Stored(root.weights(), model, root.name)
+        if merged:  # which has checked the shapes
+            missing = model.state_dict().keys() - merged.keys()
+            new = completeness.new_weights(model, root.name, merged, missing, [], _head(spec))
+        else:
+            new = _new_weights(spec, stored)
+        lazy.untie(model, stored.broken_ties() + (merged.broken_ties() if merged else []))
+        layers = tuple(f"{name}." for name in lazy.layers_of(model))
+        lazy.bind(model, merged or stored, lambda name: not name.startswith(layers))
+        pretrained.load_generation_config(model, stored.folder)
+    model.name_or_path = model.config.name_or_path = root.name
+    return model, new
+
+
+def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
+    """Returns the weights that start fresh, and refuses files under which any other would."""
+    model = spec.meta_model
+    head = _head(spec)
+    missing = stored.missing()
+    mismatched = stored.mismatched()
+    if spec.source.base:  # an adapter brings its own head, which may have other labels
+        adapters.require_same_head(spec)
+        missing |= {name for name, *_ in mismatched if name in head}
+        mismatched = [mismatch for mismatch in mismatched if mismatch[0] not in head]
+    new = completeness.new_weights(model, stored.name, stored.files, missing, mismatched, head)
+    if spec.source.base:
+        require_in_adapter(spec.source, model, new)
+    return new
+
+
+def _head(spec: ModelSpec) -> set[str]:
+    """Returns the weights that may be new. A language model's output layer is never among them."""
+    if spec.head.is_generative or spec.head.output == "embedding":
+        return set()
+    return completeness.head_weights(spec.meta_model)
+
+
+@torch.no_grad()
+def _draw(weight: torch.Tensor, std: float, *key: object) -> None:
+    """New weights are seeded by their name, so that nothing else about the run changes them."""
+    generator = torch.Generator().manual_seed(seed_of(*key))
+    weight.copy_(torch.randn(weight.shape, generator=generator) * std)
+
+
+@torch.no_grad()
+def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
+    """An added token starts near the mean of the others, so that it disturbs nothing."""
+    if not spec.added_ids:
+        return
+    if spec.needed_rows > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(spec.needed_rows, mean_resizing=False)
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    tables = dict.fromkeys(layer.weight for layer in layers if layer)  # one, if they are tied
+    for index, table in enumerate(tables):
+        known = table[: min(spec.added_ids)].float()
+        mean, std = known.mean(0), known.std().item() / 10
+        for token in spec.added_ids:
+            _draw(table[token], std, seed, "token", index, token)
+            table[token] += mean
+
+
+def head_of(model: Any) -> nn.Module:
+    """The layer that gives the classes' scores."""
+    head: nn.Module = model.get_submodule(_head_names(model)[-1])
+    return head
+
+
+def _head_names(model: Any) -> list[str]:
+    """The layer that gives the classes' scores. Under an adapter, it and its frozen original."""
+    count = model.config.num_labels
+    names = [
+        n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m.out_features == count
+    ]
+    if not names:
+        raise Refused(
+            f"model: {model.name_or_path} has no linear layer for its labels. Choose another."
+        )
+    original = names[-1].replace("modules_to_save.default", "original_module")
+    return list(dict.fromkeys([original, names[-1]]))
+
+
+def _warn_of_dropped_labels(old: list[str], kept: dict[int, int], targets: Targets) -> None:
+    """Names the labels of a trained head that the new one lacks. `kept` maps new rows to old."""
+    kept_rows = set(kept.values())
+    dropped = [name for row, name in enumerate(old) if row not in kept_rows]
+    had_classes = old not in (["score"], [f"LABEL_{row}" for row in range(len(old))])
+    if not dropped or not had_classes or targets.kind == "number":
+        return
+    fix = "list them in data.labels, after the job's own"
+    all_labels = [*targets.names, *dropped]
+    if isinstance(targets.naming, list) and len(all_labels) <= MAX_LABELS_NAMED:
+        fix = "add " + shell_word(f"data.labels={json.dumps(all_labels, ensure_ascii=False)}")
+    warn(
+        f"The new model drops {len(dropped):,} of the base model's {plural(len(old), 'label')}, "
+        f"which this job lacks: {listed(dropped, MAX_LABELS_NAMED)}. To keep them, add training "
+        f"rows for them. Without rows they fade in training, but stay in the head if you {fix}"
+    )
+
+
+@torch.no_grad()
+def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int) -> None:
+    """Sizes the head for the labels. A trained head keeps its rows by name."""
+    labels = targets.names
+    old = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    if old == [f"LABEL_{index}" for index in range(len(labels))]:
+        old = labels  # a head saved without names
+    kept = rows_by_name(labels, list(map(str, old))) if trained else {}
+    for name in _head_names(model):
+        head = model.get_submodule(name)
+        weight = head.weight.new_empty(len(labels), head.in_features)
+        _draw(weight, std, seed, "head")
+        priors = targets.priors or [0.0] * len(labels)
+        if targets.fitted_head is not None:
+            weight.copy_(torch.from_numpy(targets.fitted_head[:, :-1]))
+            priors = targets.fitted_head[:, -1].tolist()
+        weight[list(kept)] = head.weight[list(kept.values())]
+        head.weight = nn.Parameter(weight, head.weight.requires_grad)
+        if head.bias is not None:
+            bias = head.bias.new_tensor(priors)
+            bias[list(kept)] = head.bias[list(kept.values())]
+            head.bias = nn.Parameter(bias, head.bias.requires_grad)
+        head.out_features = len(labels)
+    if trained and (kept or targets.fitted_head is None):
+        all_labels = plural(len(labels), "label")
+        say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
+        _warn_of_dropped_labels(list(map(str, old)), kept, targets)
+    core = adapters.core_of(model)
+    vars(core.config).pop("thresholds", None)  # which suited the earlier weights
+    vars(core.config).pop("splits_words", None)
+    core.num_labels = len(labels)
+    core.config.id2label = dict(enumerate(labels))
+    core.config.label2id = {label: index for index, label in enumerate(labels)}

@@ -1,0 +1,1 @@
+"""Turns texts and conversations into tokens, and generated tokens back into responses."""

@@ -1,0 +1,223 @@
+"""Tokenizes texts for a language model, and marks the tokens that it is to learn."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tunewell.data.encoding import Encoding
+from tunewell.data.media.images.references import Picture
+from tunewell.rendering.templates.literal import MARK, LiteralTokenizer
+from tunewell.rendering.templates.replies import Span
+from tunewell.rendering.texts import readable_characters, tokens_beyond
+
+if TYPE_CHECKING:
+    from tunewell.models.spec import ModelSpec
+
+PIECE = 2**17  # characters of a long document that are tokenized at once
+PIECES_AT_ONCE = 8
+
+
+@dataclass
+class Text:
+    text: str
+    spans: list[Span] | None  # of the characters to learn; None for all
+    question: str  # by which copies of a row are found
+    images: list[Picture] = field(default_factory=list)
+
+
+class Masked(NamedTuple):
+    tokens: np.ndarray
+    loss_mask: np.ndarray
+    unread_tokens: int = 0  # about how many more the text has, which were not worth tokenizing
+
+    def first(self, count: int) -> Masked:
+        return Masked(self.tokens[:count], self.loss_mask[:count])
+
+    def lost_beyond(self, count: int) -> int:
+        return max(0, len(self.tokens) - count) + self.unread_tokens
+
+    def encoding(self) -> Encoding:
+        return Encoding(self.tokens, {"loss_mask": self.loss_mask})
+
+
+class MaskingTokenizer:
+    """`adds_prefix`: whether a text gets the tokenizer's BOS, which a template writes itself."""
+
+    def __init__(
+        self, spec: ModelSpec, max_length: int, *, adds_prefix: bool, max_target: int | None = None
+    ) -> None:
+        """With `max_target`, an encoder-decoder's source and target are each cut to their own."""
+        self._tokenizer, self._max_length, self._max_target = spec.tokenizer, max_length, max_target
+        self._literal = LiteralTokenizer(spec.tokenizer)
+        self._suffix_length = len(spec.vocabulary.suffix_ids)
+        self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
+        prefix_ids = spec.vocabulary.prefix_ids
+        self._frame = (prefix_ids, spec.vocabulary.suffix_ids)  # around a source
+        self.prefix: str = self._tokenizer.decode(prefix_ids)
+        self._prefix_ids = prefix_ids if adds_prefix else []
+
+    def __call__(self, texts: list[Text]) -> list[Masked]:
+        """Tokenizes as much of each text as could be kept."""
+        size = readable_characters(self._max_length)
+        clipped = [Text(text.text[:size], text.spans, text.question) for text in texts]
+        if self._is_encoder_decoder:
+            return [self._source_and_target(text) for text in texts]
+        results = self._for_decoder(clipped)
+        for index, (text, result) in enumerate(zip(texts, results, strict=True)):
+            result.loss_mask[:1] = False  # nothing comes before the first token to predict it
+            unread = tokens_beyond(size, len(result.tokens), len(text.text))
+            results[index] = result._replace(unread_tokens=unread)
+        return results
+
+    def split(self, documents: list[str]) -> Iterator[list[Masked]]:
+        """Yields each document as examples, which together learn each of its tokens once.
+
+        An example starts with the tokenizer's BOS, or else with the last token of the one before.
+        """
+        for tokens in self.whole(documents):
+            lead = np.array(self._prefix_ids, np.int32)
+            if len(lead):
+                starts = range(0, len(tokens), self._max_length - len(lead))
+                windows = [np.concatenate([lead, tokens[at : at + starts.step]]) for at in starts]
+            else:
+                starts = range(0, max(1, len(tokens) - 1), self._max_length - 1)
+                windows = [tokens[at : at + self._max_length] for at in starts]
+            yield [Masked(window, np.arange(len(window)) > 0) for window in windows]
+
+    def whole(self, documents: list[str]) -> Iterator[np.ndarray]:
+        """Yields all of each document's tokens, without special ones."""
+        pieces = [_pieces(document) for document in documents]
+        ids = self._piece_ids([piece for document in pieces for piece in document])
+        for document in pieces:
+            yield np.concatenate(list(itertools.islice(ids, len(document))))
+
+    def _piece_ids(self, pieces: list[str]) -> Iterator[np.ndarray]:
+        batch: list[str] = []
+        size = 0
+        for number, piece in enumerate(pieces, 1):
+            batch.append(piece)
+            size += len(piece)
+            if size >= PIECES_AT_ONCE * PIECE or number == len(pieces):
+                encoded = self._tokenizer(
+                    batch, add_special_tokens=False, return_attention_mask=False
+                )
+                yield from (np.array(ids, np.int32) for ids in encoded["input_ids"])
+                batch, size = [], 0
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """The tokens that stood before a reply in training."""
+        if self._is_encoder_decoder:
+            return self.source_ids(text)[0]
+        ids = self._ids(text)
+        if text.endswith(" "):  # in training, that space was part of the answer's first token
+            ids = ids[: max(1, self._tokens_within(text + "a", ids))]
+        return self._prefix_ids + ids
+
+    def _ids(self, text: str) -> list[int]:
+        return self._literal.ids(text)
+
+    def _for_decoder(self, texts: list[Text]) -> list[Masked]:
+        """A token is learned if it overlaps a span."""
+        if not texts:
+            return []
+        has_offsets = self._tokenizer.is_fast and any(text.spans is not None for text in texts)
+        encoded = self._tokenizer(
+            [text.text for text in texts],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            return_offsets_mapping=has_offsets,
+        )
+        results = []
+        for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
+            offsets = encoded["offset_mapping"][index] if has_offsets else []
+            if MARK in text.text:
+                ids, offsets = self._literal.with_offsets(text.text)
+            if text.spans is None:
+                tokens = np.array(self._prefix_ids + ids, dtype=np.int32)
+                results.append(Masked(tokens, np.ones(len(tokens), bool)))
+            elif has_offsets:
+                results.append(self._mask_by_offsets(text, ids, offsets))
+            else:
+                loss_mask = np.zeros(len(ids), bool)
+                for start, end in text.spans:
+                    first = self._tokens_within(text.text[:start], ids)
+                    loss_mask[first : self._tokens_within(text.text[:end], ids)] = True
+                results.append(Masked(np.array(ids, np.int32), loss_mask))
+        return results
+
+    def _mask_by_offsets(self, text: Text, ids: list[int], offsets: list[Span]) -> Masked:
+        for start, _ in text.spans or ():
+            if text.text[start - 1 : start + 1] == "\n\n":
+                self._part_line_breaks(text.text, start, ids, offsets)
+        flat = np.fromiter(itertools.chain.from_iterable(offsets), np.int32)
+        token_starts, token_ends = flat.reshape(-1, 2).T
+        loss_mask = np.zeros(len(ids), bool)
+        for start, end in text.spans or ():
+            loss_mask |= (token_ends > start) & (token_starts < end)
+        return Masked(np.array(ids, np.int32), loss_mask)
+
+    def _part_line_breaks(self, text: str, at: int, ids: list[int], offsets: list[Span]) -> None:
+        """A prompt's last line break and a reply's first may be one token, which no prompt has."""
+        for index, (start, end) in enumerate(offsets):
+            if start < at < end:
+                left, right = self._ids(text[start:at]), self._ids(text[at:end])
+                if self._tokenizer.decode(left + right) == self._tokenizer.decode(ids[index]):
+                    ids[index : index + 1] = left + right
+                    offsets[index : index + 1] = [(start, at)] * len(left) + [(at, end)] * len(
+                        right
+                    )
+                return
+
+    def _tokens_within(self, start_of_text: str, ids: list[int]) -> int:
+        """How many of a text's `ids` lie wholly within its start, without character offsets."""
+        count, start_ids = 0, self._ids(start_of_text)
+        while count < min(len(ids), len(start_ids)) and ids[count] == start_ids[count]:
+            count += 1
+        return count
+
+    def _source_and_target(self, text: Text) -> Masked:
+        """For an encoder-decoder: what precedes the last reply, then the reply."""
+        start, end = text.spans[0] if text.spans else (len(text.text), len(text.text))
+        source, lost_tokens = self.source_ids(text.text[:start])
+        reply = text.text[start:end].removesuffix(self._tokenizer.eos_token)
+        target: list[int] = []
+        if reply:
+            target, lost_of_target = self._cut("text_target", reply, self._max_target)
+            lost_tokens += lost_of_target
+        tokens = np.array(source + target, dtype=np.int32)
+        return Masked(tokens, np.arange(len(tokens)) >= max(1, len(source)), lost_tokens)
+
+    def source_ids(self, text: str) -> tuple[list[int], int]:
+        """An encoder-decoder's source, and how many tokens were cut from it."""
+        limit = self._max_length if self._max_target else None
+        return self._cut("text", text.removeprefix(self.prefix), limit)
+
+    def _cut(self, argument: str, text: str, limit: int | None) -> tuple[list[int], int]:
+        """Keeps the tokens that close every text."""
+        size = readable_characters(limit or self._max_length)
+        ids = list(self._tokenizer(**{argument: text[:size]})["input_ids"])
+        if MARK in text:
+            ids = self._frame[0] + self._ids(text[:size]) + self._frame[1]
+        lost_tokens = tokens_beyond(size, len(ids), len(text))
+        if limit is None or len(ids) <= limit:
+            return ids, lost_tokens
+        kept = ids[: limit - self._suffix_length] + ids[len(ids) - self._suffix_length :]
+        return kept, lost_tokens + len(ids) - limit
+
+
+def _pieces(document: str) -> list[str]:
+    """Cuts a long text before a word, where most tokenizers begin a new token anyway."""
+    pieces, start = [], 0
+    while len(document) - start > 2 * PIECE:
+        space = re.compile(r"(?<=\S) (?=\S)").search(document, start + PIECE, start + 2 * PIECE)
+        end = space.start() if space else start + PIECE
+        pieces.append(document[start:end])
+        start = end
+    return [*pieces, document[start:]]

@@ -1,0 +1,105 @@
+"""Puts the job's template on the tokenizer, so that the trained template is the saved one."""
+
+import json
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from tunewell.errors import Refused, first_line, nearest, quoted
+from tunewell.job.paths import TEMPLATES
+from tunewell.rendering.templates.prompt_prefix import with_prompt_prefix
+from tunewell.rendering.templates.render import Template
+
+CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+_FINAL_EOS = (
+    '{% if messages[-1].role == "assistant" and not add_generation_prompt %}'
+    "{{ eos_token }}{% endif %}"
+)
+
+
+def default_for(tokenizer: Any, literal_prompts: bool) -> str:
+    """Names the template for a job that sets none. `auto` is the tokenizer's own."""
+    if tokenizer.chat_template:
+        return "auto"
+    return "plain" if literal_prompts else "instruction-answer"
+
+
+def install(
+    tokenizer: Any,
+    choice: str,
+    arguments: dict[str, Any],
+    prefix: str,
+    prompt_prefix: str | None = None,
+) -> Template:
+    """Makes a template the tokenizer's `chat_template`, and returns it ready to render.
+
+    Args:
+        tokenizer: It is changed.
+        choice: "auto", a built-in template's name, or a Jinja file.
+        arguments: Variables to set at the template's top.
+        prefix: What the tokenizer puts before a text by itself, usually BOS or nothing.
+        prompt_prefix: What goes before the user's first turn. None keeps any that the template has.
+    """
+    if choice == "auto":
+        source = tokenizer.get_chat_template()
+    elif choice in TEMPLATES:
+        files = resources.files(__package__)
+        source = (files / "tools.jinja").read_text() + (files / f"{choice}.jinja").read_text()
+        if choice == "llama2":
+            arguments = arguments | _spaces(tokenizer)
+        elif prefix:
+            source = f"{{{{- {_literal(prefix)} -}}}}{source}"
+    else:
+        source = _read(Path(choice))
+    for name, value in arguments.items():
+        if not name.isidentifier():
+            raise Refused(
+                f"data.template_args: {quoted(name)} is not a variable's name. Rename it."
+            )
+        source = without_argument(source, name)
+        source = f"{{%- set {name} = {_literal(value)} -%}}{{{{- '' }}}}{source}"
+    if prompt_prefix is not None:
+        source = with_prompt_prefix(source, prompt_prefix)
+    tokenizer.chat_template = source
+    template = Template(tokenizer, choice)
+    if not template.ends_replies:
+        # Jinja drops one final newline, which must not come back in front of the end token.
+        tokenizer.chat_template = source.removesuffix("\n") + _FINAL_EOS
+        template = Template(tokenizer, choice)
+    return template
+
+
+def without_argument(source: str, name: str) -> str:
+    """Remove the line by which an earlier run has set a variable, since it would set it again."""
+    return re.sub(rf"{{%- set {re.escape(name)} = (?:(?!-%}}).)* -%}}{{{{- '' }}}}", "", source)
+
+
+def _spaces(tokenizer: Any) -> dict[str, str]:
+    """Llama 2's format tokenizes each turn alone, whereby SentencePiece puts a space before it."""
+
+    def ids(text: str) -> list[int]:
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def space_between(left: str, right: str) -> str:
+        return "" if ids(left + right) == ids(left) + ids(right) else " "
+
+    return {
+        "before_turn": space_between(tokenizer.bos_token or "", "[INST]"),
+        "before_reply": space_between("[/INST]", "a"),
+    }
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise Refused(
+            f"data.template: {path} can't be read: {cause}.{nearest(path.name, TEMPLATES)} "
+            f"Give a UTF-8 Jinja file, or one of {', '.join(TEMPLATES)}."
+        ) from None

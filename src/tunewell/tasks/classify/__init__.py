@@ -1,0 +1,1 @@
+"""Sequence and image classification: single-label, multi-label and regression."""

@@ -1,0 +1,116 @@
+"""Settles what a classifier gives for a row, and what each class weighs."""
+
+from operator import attrgetter
+
+import numpy as np
+
+from tunewell.console import say, warn
+from tunewell.data.cache import Cache
+from tunewell.data.columns import Roles
+from tunewell.data.examples import Examples
+from tunewell.data.labels import targets
+from tunewell.data.labels.label_names import Naming
+from tunewell.data.labels.targets import Targets
+from tunewell.errors import Refused, listed
+from tunewell.job.schema import Job, LabelType
+from tunewell.metrics.entities import complete_tags
+
+MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
+
+
+def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
+    """Works out the kind of label and the classes, and records both in the job."""
+    data, label_columns = job.data, roles.get("label") or roles.get("score") or []
+    assert not isinstance(data.labels, str)
+    naming = data.labels or _names_in_files(train, label_columns)
+    texts = targets.spell(train.label_cells, naming)
+    if data.label_type is None:
+        data.label_type = "number" if "score" in roles else _guess_kind(job, texts, train, naming)
+    _require_useful_keys(job)
+    settled = targets.settle(data.label_type, texts, naming, data.label_separator)
+    data.labels = settled.naming or None
+    if isinstance(job.eval.threshold, float):
+        settled.thresholds = [job.eval.threshold] * len(settled.names)
+    if len(train) and len(settled.naming) < MIN_CLASSES[settled.kind]:
+        raise Refused(
+            f"{title}: the column {label_columns[0]} has only the label "
+            f"{listed(settled.naming or texts)}, and a classifier needs two. "
+            "Add rows of another, or check data.columns.label."
+        )
+    return settled
+
+
+def settle_tags(job: Job, train: Cache, title: str) -> Targets:
+    """Like `settle`, for a tagger."""
+    assert not isinstance(job.data.labels, str)
+    texts = [cell.text for cell in train.label_cells]
+    settled = targets.settle("tags", texts, job.data.labels, None)
+    if not job.data.labels:
+        settled = Targets("tags", complete_tags(settled.names))
+    if len(train) and len(settled.names) < 2:
+        raise Refused(
+            f"{title}: every word has the tag {listed(settled.names)}, so there is nothing to "
+            "learn. Add rows with entities, or check data.columns."
+        )
+    job.data.labels = settled.naming
+    return settled
+
+
+def names_in(job: Job, roles: Roles, train: Cache, kind: str) -> list[str]:
+    """The classes that the training rows use."""
+    naming = _names_in_files(train, roles.get("label", []))
+    texts = targets.spell(train.label_cells, naming)
+    return targets.settle(kind, texts, naming, job.data.label_separator).names
+
+
+def _names_in_files(train: Cache, label_columns: list[str]) -> Naming | None:
+    if len(label_columns) > 1:  # one for each class
+        return label_columns
+    namings = dict.fromkeys(cell.class_names for cell in train.label_cells)
+    names = dict.fromkeys(name for naming in namings for name in naming)
+    return {name: number for number, name in enumerate(names)} or None
+
+
+def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None) -> LabelType:
+    if job.data.label_separator:
+        return "multiple"
+    kind = targets.guess_kind(texts, len(train), naming)
+    if kind == "multiple" and targets.have_one_each(texts) and job.version > 1:
+        say("Guessed data.label_type=single, since each row lists exactly one label.")
+        return "single"
+    if kind == "multiple" and not naming and targets.may_be_decimals(texts):
+        warn(
+            "Guessed data.label_type=multiple, so a cell such as 3,5 holds two labels. "
+            "If it is a fraction, set data.label_type=number."
+        )
+    elif kind == "number":
+        say("Guessed data.label_type=number. If these are codes, set data.label_type=single.")
+    elif kind == "multiple":
+        say("Guessed data.label_type=multiple")
+    return kind
+
+
+def _require_useful_keys(job: Job) -> None:
+    kind = job.data.label_type
+    keys = [] if kind == "multiple" else ["data.label_separator"]
+    if kind == "number":
+        keys += ["data.labels", "train.class_weights", "train.label_smoothing"]
+        keys += ["eval.threshold", "eval.calibrate"]
+    useless = [key for key in keys if attrgetter(key)(job)]
+    if useless:
+        raise Refused(f"{useless[0]} has no use with data.label_type={kind}. Change either.")
+
+
+def priors(train: Examples, kind: str, class_weights: list[float] | None) -> list[float] | None:
+    """The best constant outputs, from which a new head starts.
+
+    One that starts from zero has the whole model learn that most labels are absent, and it is then
+    slow to tell texts apart again.
+    """
+    if kind == "single" or not len(train):
+        return None
+    if kind == "number":
+        return [float(train.labels.mean(dtype=np.float64))]
+    counts = train.labels.sum(0)
+    odds = (counts + 0.5) / (len(train) - counts + 0.5)
+    return list(np.log(odds * (class_weights or 1)).tolist())

@@ -1,0 +1,526 @@
+"""One label, several labels or a number for each text or pair of texts."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tunewell.data import columns, tokenized
+from tunewell.data.checks import free_text, survey
+from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.encoding import Cells, EncodedChunk, concatenate, parse_rows, text_hash
+from tunewell.data.examples import Examples
+from tunewell.data.labels import label_cells, targets
+from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, folded, is_filled, joined
+from tunewell.errors import Refused, quoted
+from tunewell.job.defaults import by_rows
+from tunewell.job.schema import Job
+from tunewell.job.unused_keys import useless
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.models.heads import CLASSIFIER
+from tunewell.rendering.texts import TruncatingTokenizer
+from tunewell.tasks import distillation
+from tunewell.tasks.base import Task
+from tunewell.tasks.classify import calibration, class_scores, label_setup
+from tunewell.tasks.retrieval.reranker import Reranker
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.batch import Batch
+    from tunewell.models.network import Network
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.base import PredictBatches
+
+METRICS = {
+    "single": {"accuracy": True, "macro_f1": True, "loss": False},
+    "multiple": {"macro_f1": True, "micro_f1": True, "accuracy": True, "loss": False},
+    "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
+}
+BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
+PROBABILITIES = ("soft_labels", "probs", "probabilities")
+NOT_LABELS = (*columns.MESSAGES, *columns.RESPONSES, *columns.TEXTS, "caption")
+MAX_SUGGESTIONS = 5
+MAX_RIVAL_CLASSES = 10
+NOT_RIVALS = (*NOT_LABELS, "source", "split", "fold", "lang", "language", "annotator", "year")
+_TOTAL = re.compile(
+    r"(grand |sub)?totals?|sum(me)?|average|mean|gesamt(summe)?|totale|totaal|moyenne|mittelwert"
+)
+
+
+class _Parsed(NamedTuple):
+    texts: list[str]
+    label: str
+
+
+class Classify(Task):
+    head = CLASSIFIER
+    shapes = (
+        Shape(("text", "label"), optional=("text_pair",)),
+        Shape(("text", "score"), optional=("text_pair",)),
+        Shape(("input_ids", "label")),
+        Shape(("input_ids", "score")),
+        Shape(("image", "label")),
+        Shape(("image", "score")),
+        *Reranker.shapes,
+    )
+    keys = (
+        "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
+        "distill", "data.max_image_size", "data.image_args", "data.augment", *Reranker.keys,
+    )  # fmt: skip
+    runs_on_xla = True
+
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
+        super().__init__(spec, job, roles)
+        if self.head.reads_text:
+            self._tokenize = TruncatingTokenizer(
+                self.tokenizer, self.max_length, pairs="text_pair" in roles
+            )
+        self._label_columns = roles.get("label") or roles.get("score")
+        self._class_weights: list[float] | None = None
+        self._weights_on_device: Tensor | None = None
+        if "input_ids" in roles:
+            self.wanted += BESIDE_INPUT_IDS
+
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        roles = cls._guess_labelled(header)
+        may_rank = header.task_is_given and not cls.fits(roles)
+        return (Reranker.guess_roles(header) if may_rank else {}) or roles
+
+    @classmethod
+    def guess_inputs(cls, header: Header) -> Roles:
+        given = columns.without_answers(header.given)
+        if not given and "input_ids" in header.free:
+            return {"input_ids": ["input_ids"]}
+        return given or columns.without_empty(_guess_texts(header.free, {}))
+
+    @classmethod
+    def for_roles(cls, roles: Roles) -> type[Task]:
+        if "image" in roles:
+            from tunewell.tasks.classify.images import ClassifyImages  # a subclass
+
+            return ClassifyImages
+        return Reranker if "positive" in roles else cls
+
+    @classmethod
+    def can_mix(cls, first: Roles, second: Roles) -> bool:
+        return super().can_mix(first, second) and cls.for_roles(first) is cls.for_roles(second)
+
+    @classmethod
+    def input_roles(cls, trained: Roles) -> Roles:
+        if "positive" in trained:
+            return {"text": trained["anchor"], "text_pair": trained["positive"]}
+        return super().input_roles(trained)
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        if job.data.mine_negatives or job.data.corpus:
+            key = "data.mine_negatives" if job.data.mine_negatives else "data.corpus"
+            raise useless(key, "it is for rows of a query and its positive, and these have labels")
+
+    @classmethod
+    def _guess_labelled(cls, header: Header) -> Roles:
+        roles = dict(header.given)
+        if "label" not in roles and "score" not in roles:
+            categories = [n for n in header.free if n in columns.CATEGORIES or n.endswith("_label")]
+            roles["label"] = header.only(columns.LABELS) or header.only(categories)
+            if roles["label"] == ["target"] and _target_has_rival(header):
+                return {}
+            if not roles["label"] and not categories:
+                roles["score"] = header.only(columns.SCORES)
+            if not categories and not any(roles.get(role) for role in ("label", "score")):
+                roles |= _guess_exported_labels(header)
+        others = [name for name in header.free if name not in columns.names_in(roles)]
+        if header.image:
+            if len(others) == 1 and others[0] not in NOT_LABELS and not any(roles.values()):
+                roles["label"] = others
+        elif "input_ids" in roles or ("input_ids" in others and "text" not in roles):
+            roles.setdefault("input_ids", ["input_ids"])
+            if not header.task_is_given and header.holds_lists(roles.get("label", [])):
+                return {}  # a label for each token, as a language model has
+        elif "text" not in roles:
+            roles |= _guess_texts(others, roles) or _guess_exchange(header, others)
+            text = roles.get("text", [])
+            aspect = columns.only_one(others, columns.ASPECTS)
+            if text and aspect != text and not roles.get("text_pair"):
+                roles["text_pair"] = aspect
+            if header.holds_objects(text) or header.holds_objects(roles.get("text_pair", [])):
+                return {}  # a conversation
+            is_target = roles.get("label") == ["target"] and "label" not in header.given
+            may_write = text and is_target and not header.task_is_given
+            if may_write and free_text.holds_answers(header.sample, "target", text[0]):
+                return {}  # a text to write, as in a translation
+        return columns.without_empty(roles)
+
+    @classmethod
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        """The longest column is likely the text, and one whose cells recur a label."""
+        cells = {name: [str(cell) for cell in sample.cells(name)] for name in names}
+        longest = max(names, key=lambda name: sum(map(len, cells[name])))
+        text = next((name for name in columns.TEXTS if name in names), longest)
+        flags = _flag_columns([name for name in names if name != text], sample)
+        suggestions = [{"text": [text], "label": flags}] if flags else []
+        exchange = _guess_exchange(Header(sample, {}, names, task_is_given=True), names)
+        sentences = [name for name in names if free_text.holds_sentences(sample, name)]
+        pair = {"text": sentences[:1], "text_pair": sentences[1:]} if len(sentences) == 2 else {}
+        texts = exchange or pair or {"text": [text]}
+        read = columns.names_in(texts)
+        variety = {name: len(set(cells[name])) for name in names if name not in read}
+        for name in sorted(variety, key=variety.__getitem__):
+            recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
+            if variety[name] < min(2, len(sample)) or name in map(folded, flags):
+                continue
+            is_number = all(isinstance(n, float) for n in label_cells.numbers_of(cells[name]))
+            has_fractions = is_number and any(re.search(r"\.\d*[1-9]", c) for c in cells[name])
+            if recurs and not has_fractions:
+                subjects = [n for n in (*columns.ASPECTS, "target") if n in variety and n != name]
+                if subjects and "text_pair" not in texts and _holds_words(sample, subjects[0]):
+                    suggestions.append(texts | {"text_pair": subjects[:1], "label": [name]})
+                suggestions.append(texts | {"label": [name]})
+            elif is_number:
+                suggestions.append(texts | {"score": [name]})
+        return suggestions[:MAX_SUGGESTIONS]
+
+    @classmethod
+    def answer_role(cls, trained: Roles) -> str:
+        # Only beside a score do a query and a passage count as a pair.
+        return "score" if "text_pair" in trained or "positive" in trained else "label"
+
+    def default_epochs(self, rows: int) -> int:
+        return by_rows(rows, {1000: 10, 20_000: 5, 200_000: 3}, 2)
+
+    def default_batch_size(self, rows: int) -> int:
+        return by_rows(rows, {500: 8, 5000: 16}, 32)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        if "input_ids" in self.roles:
+            return self._encode_ids(chunk)
+        rows, faults = parse_rows(chunk, self.roles, self._parse)
+        faults |= self._empty_labels({position: row.label for position, row in rows.items()})
+        _remark_on_totals(chunk, rows)
+        result = self._tokenize([row.texts for row in rows.values()])
+        for position, ids, lost in zip(rows, result.ids, result.lost_tokens, strict=True):
+            if lost and not self.truncates:
+                faults[position] = TooLong(f"the row has more than {self.max_length:,} tokens")
+            elif not ids:
+                faults[position] = BadRow("the text gives no tokens", "Fill it in")
+
+        is_good = [position not in faults for position in rows]
+        good_rows = list(itertools.compress(rows.values(), is_good))
+        good_ids = list(itertools.compress(result.ids, is_good))
+        tokens = concatenate(good_ids, np.int32)
+        types = np.zeros(len(tokens), np.uint8)
+        if result.types:
+            types = concatenate(list(itertools.compress(result.types, is_good)), np.uint8)
+        return EncodedChunk(
+            tokens=tokens,
+            fields={"token_type_ids": types},
+            lengths=np.array([len(ids) for ids in good_ids], np.int32),
+            positions=np.array(list(itertools.compress(rows, is_good)), np.int64),
+            num_targets=np.ones(len(good_rows), np.int32),
+            texts=[text_hash("\x1f".join(map(str.strip, row.texts))) for row in good_rows],
+            lost_tokens=np.array(list(itertools.compress(result.lost_tokens, is_good)), np.int32),
+            labels=[row.label for row in good_rows],
+            faults=faults,
+        )
+
+    def _parse(self, cells: Cells) -> _Parsed:
+        texts = [joined(cells[role], role) for role in ("text", "text_pair") if role in cells]
+        return _Parsed(texts, label_cells.of_row(cells, self.roles))
+
+    def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
+        vocabulary = self.spec.vocabulary
+        rows = tokenized.TokenRows(chunk, self.roles["input_ids"][0], BESIDE_INPUT_IDS, vocabulary)
+        rows.require_framing()
+        types = rows.beside.get("token_type_ids")
+        known_types = getattr(self.spec.config, "type_vocab_size", 0)
+        if types is not None and known_types:
+            fault = BadRow(f"a token type is not one of the model's {known_types}")
+            rows.reject(rows.count((types < 0) | (types >= known_types)) > 0, fault)
+        labels, faults = self._labels(chunk)
+        rows.faults = faults | self._empty_labels(labels) | rows.faults
+        rows.limit(self.max_length, self.truncates, len(vocabulary.suffix_ids))
+        rows.drop_faults()
+        zeros = np.zeros(len(rows.tokens), np.uint8)
+        return EncodedChunk(
+            tokens=rows.tokens,
+            fields={"token_type_ids": rows.beside.get("token_type_ids", zeros)},
+            lengths=rows.lengths,
+            positions=rows.positions,
+            num_targets=np.ones_like(rows.lengths),
+            texts=rows.hashes(),
+            lost_tokens=rows.lost_tokens,
+            labels=[label for position, label in labels.items() if position not in rows.faults],
+            faults=rows.faults,
+        )
+
+    def _labels(self, chunk: Chunk) -> tuple[dict[int, str], dict[int, BadRow]]:
+        roles = {"label": self._label_columns} if self._label_columns else {}
+        if len(roles.get("label", ())) == 1:
+            cells = chunk.cells(roles["label"][0])
+            if set(map(type, cells)) == {int}:  # row by row, these would cost more than the ids
+                return dict(enumerate(map(str, cells))), {}
+        return parse_rows(chunk, roles, lambda cells: label_cells.of_row(cells, roles))
+
+    def _empty_labels(self, labels: dict[int, str]) -> dict[int, BadRow]:
+        """Among several labels a row, an empty cell means none. Elsewhere it is refused early."""
+        data = self.job.data
+        if not self._label_columns or data.on_bad_row != "refuse" or all(labels.values()):
+            return {}
+        if data.label_type == "multiple" or data.label_separator or self.job.distill:
+            return {}
+        if any(map(label_cells.may_be_several, labels.values())):
+            return {}
+        return {position: label_cells.EMPTY for position, label in labels.items() if not label}
+
+    def inspect(self, train: Examples) -> None:
+        asked, labelled = self.job.train.class_weights, train.labelled()
+        if train.soft_meanings is not None:
+            self.runs_on_xla = False
+        if asked:
+            self._class_weights = targets.class_weights(asked, self.targets.names, labelled.labels)
+            if self.targets.kind == "single":  # a step's loss is the weighted mean, as in torch
+                weights = np.array(self._class_weights)[train.labels]
+                train.num_targets = np.where(train.has_label, weights, 1.0)
+        self.targets.priors = label_setup.priors(labelled, self.targets.kind, self._class_weights)
+
+    def require_learnable(self, train: Examples) -> None:
+        """Refuses rows that all have one answer, which a model learns without its input."""
+        if self.job.distill:
+            return
+        answers = train.labels
+        if train.soft_meanings is not None:
+            answers = train.soft_meanings[train.column("labels")]
+        if len(train) < 2 or (answers != answers[0]).any():
+            return
+        role = "score" if "score" in self.roles else "label"
+        fix = f"Add rows with another {role}, or check data.columns.{role}."
+        if "text_pair" in self.roles:
+            pair = {"anchor": self.roles["text"], "positive": self.roles["text_pair"]}
+            override = columns.columns_override(pair, replaced=self.roles)
+            fix += f" If all pairs match, train a reranker: {override} data.mine_negatives=3"
+        raise Refused(
+            f"Every training row has the {role} {quoted(self.targets.text_of(train.labels[0]))}, "
+            f"so there is nothing to tell apart. {fix}"
+        )
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        logits = network.class_logits(batch)
+        if self._class_weights and self._weights_on_device is None:
+            # Once, since the copy waits for a GPU.
+            self._weights_on_device = logits.new_tensor(self._class_weights)
+        smoothing = self.job.train.label_smoothing or 0.0
+        labels = batch.labels
+        if batch.examples[0].soft_label is not None:
+            labels = batch.to_tensor(np.array([e.soft_label for e in batch.examples]), np.float32)
+        losses = self._losses(logits, labels, self._weights_on_device, smoothing)
+        if batch.present is not None:  # under XLA, some rows stand for no example
+            losses = losses * batch.present
+        if not distillation.has_teacher(batch):
+            return losses.sum()
+        has_label = batch.to_tensor(np.array([example.has_label for example in batch.examples]))
+        label_loss = (losses * has_label).sum()
+        return distillation.mix_classes(self.job, self.targets.kind, label_loss, logits, batch)
+
+    def teacher_outputs(
+        self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
+    ) -> list[np.ndarray]:
+        return list(predict_batches(teacher.outputs, theirs.all())[:, None])
+
+    def _losses(
+        self, logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float
+    ) -> Tensor:
+        import torch.nn.functional as F
+
+        if self.targets.kind == "single":
+            return F.cross_entropy(
+                logits, labels, weights, reduction="none", label_smoothing=smoothing
+            )
+        if self.targets.kind == "number":
+            return F.mse_loss(logits[:, 0], labels, reduction="none")
+        flags = labels.float()
+        if smoothing:  # each label is a choice between two classes
+            flags = flags * (1 - smoothing) + smoothing / 2
+        losses = F.binary_cross_entropy_with_logits(
+            logits, flags, reduction="none", pos_weight=weights
+        )
+        return losses.mean(1)
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return METRICS[self.targets.kind]
+
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        """The loss is neither weighted nor smoothed, so that it compares across runs."""
+        return self._judge(predict_batches(self.outputs, examples.all()), examples)
+
+    def _judge(self, logits: np.ndarray, examples: Examples) -> Evaluation:
+        if self.targets.temperature != 1:
+            logits = logits / self.targets.temperature
+        thresholds = self._thresholds()
+        if thresholds is None and self.job.eval.threshold == "auto":  # until they are settled
+            thresholds = self._fit_thresholds(logits, examples.labels)
+        evaluation = class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
+        absent = survey.absent_labels(examples, self.targets)
+        evaluation.findings += survey.about_absent_labels(absent, "evaluated")
+        return evaluation
+
+    def _thresholds(self) -> np.ndarray | None:
+        """The job's number, or else what was settled."""
+        if isinstance(self.job.eval.threshold, float):
+            return np.full(len(self.targets.names), self.job.eval.threshold)
+        return np.array(self.targets.thresholds) if self.targets.thresholds else None
+
+    def _fit_thresholds(self, logits: np.ndarray, true: np.ndarray) -> np.ndarray:
+        if self.targets.kind == "multiple":
+            probs = calibration.probabilities(logits, "multiple")
+            return calibration.fit_thresholds(probs, true, self.metric.name if self.metric else "")
+        threshold = calibration.fit_abstention(
+            calibration.confidences(logits), logits.argmax(1) == true
+        )
+        return np.full(len(self.targets.names), threshold)
+
+    def settle(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
+        settings, logits, targets = self.job.eval, evaluation.outputs, self.targets
+        assert logits is not None
+        if settings.calibrate:
+            targets.temperature = calibration.fit_temperature(logits, examples.labels, targets.kind)
+        if settings.threshold == "auto":
+            fitted = self._fit_thresholds(logits / targets.temperature, examples.labels)
+            targets.thresholds = fitted.tolist()
+        return self._judge(logits, examples) if settings.calibrate else evaluation
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+        metric = self.metric
+        assert metric is not None
+        answers = class_scores.constant_answers(train.labels, examples.labels, self.targets)
+        scores = {method: metric.score_of(evaluation) for method, evaluation in answers.items()}
+        best = max(scores, key=lambda method: metric.gain(scores[method], 0))
+        if metric.name == "loss" and self.targets.kind != "number":
+            return Trivial("Guessing by the labels' frequencies", scores[best])
+        return Trivial(best, scores[best])
+
+    def suspects(self, outputs: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+        return class_scores.suspects(outputs, examples.labels, self.targets)
+
+    def predict(self, output: Tensor) -> dict[str, Any]:
+        if self.targets.kind == "number":
+            return {"value": float(f"{output[0]:.7g}")}
+        probs = calibration.probabilities(output.numpy(), self.targets.kind)
+        thresholds = self._thresholds()
+        if self.targets.kind == "single":
+            best = self._best(output, 1)[0]
+            abstains = thresholds is not None and probs.max() < thresholds[probs.argmax()]
+            return best | {"label": None} if abstains else best
+        is_given = probs >= (calibration.DEFAULT_THRESHOLD if thresholds is None else thresholds)
+        likeliest_first = np.argsort(-probs, kind="stable").tolist()
+        return {"labels": [self.targets.names[i] for i in likeliest_first if is_given[i]]}
+
+    def rank(self, output: Tensor, count: int) -> list[dict[str, Any]] | None:
+        return None if self.targets.kind == "number" else self._best(output, count)
+
+    def _best(self, logits: Tensor, count: int) -> list[dict[str, Any]]:
+        probs = logits.softmax(-1) if self.targets.kind == "single" else logits.sigmoid()
+        best = probs.topk(min(count, len(probs)))
+        return [
+            {"label": self.targets.names[index], "confidence": round(prob, 6)}
+            for index, prob in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+
+
+def _guess_texts(names: list[str], roles: Roles) -> Roles:
+    pairs = list(columns.PAIRS)
+    if roles.get("score"):
+        pairs += itertools.product(columns.ANCHORS, columns.POSITIVES)
+    for first, second in pairs:
+        if first in names and second in names:
+            return {"text": [first], "text_pair": roles.get("text_pair", [second])}
+    if "text" in names:
+        return {"text": ["text"]}
+    if len(names) == 1:
+        return {"text": names}
+    if {*columns.PROMPTS, "query"} & set(names) and set(columns.RESPONSES) & set(names):
+        return {}  # a prompt with its response, neither of which is the text alone
+    return {"text": columns.only_one(names, columns.TEXTS)}
+
+
+def _holds_words(sample: Chunk, name: str) -> bool:
+    return any(free_text.count_words(str(cell)) for cell in sample.cells(name))
+
+
+def _target_has_rival(header: Header) -> bool:
+    """Whether `target` may be what a text is about, and another column its label."""
+    sample = header.sample
+    if not _holds_words(sample, "target"):
+        return False
+    for name in header.free:
+        cells = list(map(str, sample.cells(name)))
+        values = set(cells)
+        pairs = set(zip(cells, map(str, sample.cells("target")), strict=True))
+        has_few_values = 1 < len(values) <= min(MAX_RIVAL_CLASSES, len(sample) / 4)
+        # A column that only numbers or renames the targets is the same label.
+        if has_few_values and len(pairs) > len(values) and name not in NOT_RIVALS:
+            return True
+    return False
+
+
+def _guess_exchange(header: Header, names: list[str]) -> Roles:
+    """Reads a prompt and its response as a pair of texts."""
+    header = replace(header, free=names)
+    prompt = header.question()
+    response = header.given.get("text_pair") or header.only(columns.RESPONSES)
+    return {"text": prompt, "text_pair": response} if prompt and response else {}
+
+
+def _guess_exported_labels(header: Header) -> Roles:
+    """Label Studio's nested export, spaCy's `cats`, probabilities, or a column for each label."""
+    label = header.first(["annotations.result.value.choices"])
+    has_choices = label and any(map(is_filled, header.sample.cells(label[0])))
+    if has_choices and header.first(["data.text"]):
+        return {"label": label, "text": header.given.get("text", ["data.text"])}
+    if header.holds_objects(header.only(["cats"])):
+        return {"label": ["cats"]}
+    if header.only(PROBABILITIES):
+        return {"label": header.only(PROBABILITIES)}
+    flags = _flag_columns(header.free, header.sample) or _probability_columns(header)
+    # Beside further columns, flags may be there for another reason.
+    others = len(header.free) - len(flags)
+    has_input = "text" in header.given or header.image
+    return {"label": flags} if others == (0 if has_input else 1) else {}
+
+
+def _flag_columns(names: list[str], sample: Chunk) -> list[str]:
+    """Those that hold only yes and no, as the file spells them. There are none or several."""
+    flags = []
+    for name in names:
+        cells = sample.cells(name)
+        if any(map(is_filled, cells)) and all(label_cells.flag_of(c) is not None for c in cells):
+            flags.append(sample.spellings.get(name, name))
+    return flags if len(flags) > 1 else []
+
+
+def _probability_columns(header: Header) -> list[str]:
+    """Those that hold numbers, if these add up to 1 in each row."""
+    numbers = {
+        header.sample.spellings.get(name, name): label_cells.numbers_of(
+            [str(cell) for cell in header.sample.cells(name)]
+        )
+        for name in header.free
+    }
+    numbers = {n: own for n, own in numbers.items() if all(isinstance(x, float) for x in own)}
+    add_up = np.allclose(np.array(list(numbers.values()), float).sum(0), 1, atol=0.02)
+    return list(numbers) if add_up and len(numbers) > 1 else []
+
+
+def _remark_on_totals(chunk: Chunk, rows: dict[int, _Parsed]) -> None:
+    for position, (texts, label) in rows.items():
+        is_named_so = len(texts[0]) < 20 and _TOTAL.fullmatch(texts[0].strip(": ").lower())
+        if is_named_so and isinstance(label_cells.numbers_of([label])[0], float):
+            cause = "the text and its number look like a table's total"
+            chunk.remark(position, Remark(cause, "If it is one, remove it", (texts[0],)))

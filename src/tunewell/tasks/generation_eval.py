@@ -1,0 +1,199 @@
+"""A language model's own answers to a sample of the evaluation's prompts."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunewell.data import originals
+from tunewell.data.checks import survey
+from tunewell.data.examples import Example, Examples
+from tunewell.data.order import permutation
+from tunewell.errors import Refused
+from tunewell.generation.generator import Prompt, write
+from tunewell.metrics.evaluation import Cases, Evaluation, Trivial
+from tunewell.metrics.generation import score_answers
+from tunewell.metrics.row_scores import RowScores
+from tunewell.models import fast
+from tunewell.models.batch import Batch
+from tunewell.models.generation_config import default_max_new_tokens
+from tunewell.models.network import Network
+from tunewell.tasks.base import Task
+
+if TYPE_CHECKING:
+    from tunewell.tasks.base import PredictBatches
+
+LEEWAY = 16  # tokens beyond the longest expected answer
+PADDING = -1
+ROWS_FOR_COMMONEST = 5000
+Answer = dict[str, Any]  # as `predict` gives it
+
+
+@dataclass
+class _Question:
+    position: int  # of the first example that asks it
+    prompt: Example
+    longest_reply: int = 0  # in tokens
+    expected: list[Answer] = field(default_factory=list)
+
+    @property
+    def calls_a_tool(self) -> bool:
+        return any("tool_calls" in answer for answer in self.expected)
+
+
+def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+    """Writes the sampled replies anew, and compares them with the true ones."""
+    questions = _sample(task, examples)
+    longest_reply = max(question.longest_reply for question in questions)
+    generate = partial(_generate, task, longest_reply)
+    written = predict_batches(generate, [question.prompt for question in questions])
+    evaluation = _judge(
+        questions, [task.read_answer(ids[ids != PADDING].tolist()) for ids in written]
+    )
+    evaluation.details["samples"] = [
+        {
+            "prompt": _own_prompt(task, examples, question),
+            "expected": expected,
+            "text": text,
+            "where": survey.where(examples.cache.place(question.prompt.id)),
+            **originals.thumbnail(examples, question.position),
+        }
+        for question, text, expected in zip(
+            questions, evaluation.predictions, evaluation.references, strict=True
+        )
+    ]
+    return evaluation
+
+
+def commonest_answer(task: Task, train: Examples, examples: Examples) -> Trivial:
+    assert task.metric is not None
+    some = train.subset(np.sort(permutation(len(train), "samples")[:ROWS_FOR_COMMONEST]))
+    replies = [reply for question in _questions(task, some) for reply in question.expected]
+    commonest, _ = Counter(map(_as_text, replies)).most_common(1)[0]
+    reply = next(reply for reply in replies if _as_text(reply) == commonest)
+    questions = _sample(task, examples)
+    score = task.metric.score_of(_judge(questions, [reply] * len(questions)))
+    return Trivial("Always giving the commonest training answer", score)
+
+
+def _judge(questions: list[_Question], answers: list[Answer]) -> Evaluation:
+    positions = np.array([question.position for question in questions])
+    texts = list(map(_as_text, answers))
+    references = [list(map(_as_text, question.expected)) for question in questions]
+    scores = score_answers(texts, references, positions)
+    calling = [index for index, question in enumerate(questions) if question.calls_a_tool]
+    if calling:
+        are_right = [
+            _calls(answers[index]) in map(_calls, questions[index].expected)
+            and "tool_calls" in answers[index]
+            for index in calling
+        ]
+        scores["tool_calls"] = RowScores.of("share", positions[calling], values=np.array(are_right))
+    evaluation = Evaluation.of(scores)
+    evaluation.predictions = texts
+    evaluation.references = [
+        text if text in true else true[0] for text, true in zip(texts, references, strict=True)
+    ]
+    is_right, overlap = (scores[name].columns["values"] for name in ("exact_match", "rouge_l"))
+    evaluation.cases = Cases(
+        positions,
+        np.where(is_right, 0, 2 - overlap),
+        lambda row: {"label": references[row][0], "predicted": texts[row]},
+    )
+    return evaluation
+
+
+def _calls(answer: Answer) -> list[str]:
+    """Their order doesn't count, nor that of their arguments."""
+    functions = [call["function"] for call in answer.get("tool_calls", ())]
+    return sorted(json.dumps(each, sort_keys=True, ensure_ascii=False) for each in functions)
+
+
+def _as_text(answer: Answer) -> str:
+    """Without the reasoning."""
+    return "\n".join([answer["text"].strip(), *_calls(answer)]).strip()
+
+
+def _sample(task: Task, examples: Examples) -> list[_Question]:
+    questions = _questions(task, examples)
+    if task.job.eval.metric == "tool_calls":
+        questions = [question for question in questions if question.calls_a_tool]
+        if not questions:
+            raise Refused(
+                "eval.metric: no reply of the rows to evaluate calls a tool. Choose another metric."
+            )
+    sampled = np.sort(permutation(len(questions), "samples")[: task.job.eval.samples])
+    return [questions[index] for index in sampled]
+
+
+def _questions(task: Task, examples: Examples) -> list[_Question]:
+    """The distinct prompts. Rows that share one give it several true answers."""
+    questions: dict[object, _Question] = {}
+    rows, every_turn = examples.column("rows"), task.job.eval.turns == "all"
+    for position, example in enumerate(examples.all()):
+        is_rows_last = position + 1 == len(rows) or rows[position + 1] != rows[position]
+        if not (every_turn or is_rows_last):
+            continue
+        replies = _replies(task, example, examples.reference(position))
+        for start, end, text in replies if every_turn else replies[-1:]:
+            prompt = example.first(start)
+            key = (prompt.tokens.tobytes(), *(image.digest for image in prompt.images))
+            question = questions.setdefault(key, _Question(position, prompt))
+            question.longest_reply = max(question.longest_reply, end - start)
+            question.expected.append(task.read_reference(text))
+    return list(questions.values())
+
+
+def _replies(task: Task, example: Example, kept: str) -> list[tuple[int, int, str]]:
+    """Where each reply's tokens start and end, and its text.
+
+    That is the file's own, where the task has `kept` it: the tokens may lack some characters.
+    """
+    edges = np.flatnonzero(np.diff(example.fields["loss_mask"].astype(int), prepend=0, append=0))
+    spans = edges.reshape(-1, 2).tolist()
+    texts = json.loads(kept) if kept else []
+    if len(texts) < len(spans):
+        is_plain = type(task).read_reference is Task.read_reference
+        decode = partial(task.tokenizer.decode, skip_special_tokens=is_plain)
+        texts = [decode(example.tokens[start:end].tolist()) for start, end in spans]
+    return [(start, end, text) for (start, end), text in zip(spans, texts, strict=False)]
+
+
+def _own_prompt(task: Task, examples: Examples, question: _Question) -> str:
+    """A conversation is shown as the model saw it, up to the reply in question."""
+    cells = originals.cells_of(examples, question.position) or {}
+    is_one_turn = isinstance(cells.get("prompt", [None])[0], str) and "history" not in cells
+    if is_one_turn or question.prompt.images:
+        return task.own_text(examples, question.position).strip()
+    return str(task.tokenizer.decode(question.prompt.tokens.tolist())).strip()
+
+
+def _generate(task: Task, longest_reply: int, network: Network, batch: Batch) -> Tensor:
+    """Return the answers' tokens as [examples, max_new_tokens], padded.
+
+    A model that runs on gets as far as it would in `predict`, so that its score is that of
+    `predict`'s answers. It gets further only if a true reply is longer.
+    """
+    usual = default_max_new_tokens(task.spec, network.core.generation_config)
+    max_new_tokens = max(usual, longest_reply + LEEWAY)
+    prompts = [
+        Prompt(example.tokens.tolist(), max_new_tokens, images=example.images)
+        for example in network.with_an_image(batch.examples)
+    ]
+    with fast.set_aside(network):
+        answers = write(
+            network.core,
+            prompts,
+            task.stop_ids,
+            task.spec.length_limit,
+            in_step=network.in_step,
+            images=network.images,
+        )[: len(batch.examples)]
+    return torch.tensor([ids + [PADDING] * (max_new_tokens - len(ids)) for ids in answers])

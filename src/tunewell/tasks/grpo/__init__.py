@@ -1,0 +1,1 @@
+"""Reinforcement learning by GRPO: the task, its rollouts and its rewards."""

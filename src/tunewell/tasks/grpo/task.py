@@ -1,0 +1,433 @@
+"""GRPO: the model answers each prompt several times, and learns from the better answers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tunewell.console import say, warn
+from tunewell.data import columns
+from tunewell.data.chat.conversations import conversation_of
+from tunewell.data.checks import survey
+from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
+from tunewell.data.examples import Example, Examples
+from tunewell.data.order import permutation, seed_of
+from tunewell.data.rows import Chunk, TooLong, folded, joined
+from tunewell.errors import BadReward, Refused, StepAbandoned, plural
+from tunewell.job.defaults import by_rows
+from tunewell.job.schema import Job
+from tunewell.job.unused_keys import useless
+from tunewell.metrics.evaluation import Evaluation
+from tunewell.metrics.row_scores import RowScores
+from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.tasks.base import REWARD, Runner, Step, Task, require_no_dropout
+from tunewell.tasks.grpo import true_answers
+from tunewell.tasks.grpo.rollouts import Group, Rollout
+from tunewell.tasks.sft import Sft, choose_template
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.batch import Batch
+    from tunewell.models.network import Network
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.base import Loss, PredictBatches
+    from tunewell.tasks.grpo.rewards import Scorer
+    from tunewell.tasks.grpo.sampler import Sampler
+
+PROBLEMS = (*columns.PROMPTS, "problem", "query")
+FLAT_STEPS = 5  # in a row without any spread, after which that is said
+SHOWN = 20  # prompts, whose first answer is in the report
+ANSWERS_AT_ONCE = 32  # in an evaluation, unless a step has more
+NOTHING_TO_LEARN = (
+    "Nothing can be learned: every group's rewards are equal{when}. Unless every answer is right "
+    "already, make the reward finer, or raise grpo.samples, grpo.temperature or "
+    "grpo.max_new_tokens."
+)
+NEVER_APPLIED = (
+    "The reward {name} never applied: it returned None for every answer{when}. Check the "
+    "function, and that the columns that it reads are filled in."
+)
+NO_SCORE = "{metric} is shown as 0 but has no value, since every answer got None."
+
+
+class Grpo(Task):
+    """In the cache an example is a prompt, with its row as the reference. In a step it is one
+    sampled answer after its prompt, with its advantage as the label."""
+
+    head = LANGUAGE_MODEL
+    shapes = (
+        Shape(("prompt",), optional=("context", "system", "history", "tools")),
+        Shape(("messages",), optional=("system", "tools")),
+    )
+    keys = ("grpo", "data.prompt_prefix", "eval.samples")
+    learning_rate_divisor = 2
+    uses_dropout = False
+    has_predictions = False
+    plots_untuned_model = True
+    loss_shows_progress = False
+    reads_every_column = True
+
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
+        super().__init__(spec, job, roles)
+        assert job.grpo is not None
+        self._settings = job.grpo
+        self._sft = Sft(spec, job, roles)
+        self.stop_ids = self._sft.stop_ids
+        self._scorers: dict[object, Scorer] = {}  # by the cache whose columns they are given
+        self._checked: set[object] = set()  # the caches whose true answers have been checked
+        self._is_training = False
+        self._flat_steps = 0
+        self._unapplied_steps: dict[str, int] = {}  # in a row, for each reward
+
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        if not header.task_is_given or cls.fits(header.given):
+            return header.given if header.task_is_given else {}
+        prompt = header.first(["prompt"]) or header.prompt(PROBLEMS)
+        messages = header.only(columns.MESSAGES)
+        if messages and prompt != ["prompt"]:
+            roles = {"messages": messages, "system": header.only(columns.SYSTEMS)}
+        else:
+            prompt = prompt or header.only(header.free)
+            roles = {"prompt": prompt} | header.beside_prompt(prompt)
+        return columns.without_empty(roles | {"tools": header.first(columns.TOOLS)} | header.given)
+
+    @classmethod
+    def prediction_task(cls) -> type[Task]:
+        return Sft
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        if job.grpo is None:
+            raise Refused(
+                "grpo.rewards is missing. Add it, as in 'grpo.rewards=[answer, rewards.py:polite]'."
+            )
+        weights, count = job.grpo.weights, len(job.grpo.rewards)
+        if weights and len(weights) != count:
+            sizes = f"{plural(len(weights), 'weight')} for {plural(count, 'reward')}"
+            raise Refused(f"grpo.weights has {sizes}. Give one for each.")
+        if not spec.is_decoder:
+            raise Refused(
+                f"model: grpo needs a decoder, and {spec.source.name} is not one. Choose one."
+            )
+        if job.data.loss_on != "response":
+            raise useless("data.loss_on", "grpo learns from the answers that it samples")
+        require_no_dropout(job, spec, "which would make it differ from the model that sampled")
+        choose_template(job, spec, roles)
+
+    def default_epochs(self, rows: int) -> int:
+        return by_rows(rows, {500: 3}, 1)
+
+    def default_batch_size(self, rows: int) -> int:
+        return by_rows(rows, {500: 2, 5000: 4}, 8)
+
+    def trained_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        return np.repeat(lengths - 1 + self._settings.max_new_tokens, self._settings.samples)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        prompts, faults = parse_rows(chunk, self.roles, self._encode_prompt)
+        own = {folded(name) for name in self.roles.get("prompt") or self.roles["messages"]}
+        others = {chunk.spellings.get(n, n): chunk.cells(n) for n in chunk.columns if n not in own}
+        cells, rows = chunk.rows(self.roles), []
+        for position, ids in prompts.items():
+            tokens = [*ids, self.stop_ids[0]]  # an empty answer, so that the self-check has a loss
+            encoding = Encoding(tokens, {"loss_mask": np.arange(len(tokens)) > 0})
+            row = EncodedRow(position, [encoding], text_hash(repr(ids)))
+            extras = {name: column[position] for name, column in others.items()}
+            row.reference = json.dumps([cells[position], extras], default=str)
+            rows.append(row)
+        return EncodedChunk.of(rows, faults, self.field_types)
+
+    def _encode_prompt(self, cells: Cells) -> list[int]:
+        ids = self._sft.prompt_ids(cells)
+        if len(ids) >= self.max_length:
+            raise TooLong(f"the prompt alone fills data.max_length ({self.max_length:,} tokens)")
+        return ids
+
+    def inspect(self, train: Examples) -> None:
+        self._train = train
+        self._is_training = True
+        self._scorer(train)  # which refuses a reward that can't be
+
+    def require_learnable(self, train: Examples) -> None:
+        super().require_learnable(train)
+        self._check_true_answers(train, may_refuse=True)
+
+    def _check_true_answers(self, examples: Examples, *, may_refuse: bool) -> None:
+        """Checks all rows of a split's files once, including those that are held out."""
+        cache = examples.cache
+        if cache in self._checked:
+            return
+        self._checked.add(cache)
+
+        def cells(column: str) -> Iterator[tuple[str, Any]]:
+            for row in range(len(cache)):
+                _, extras = json.loads(cache.values("references", row).tobytes())
+                yield survey.where(cache.place(row)), extras.get(column)
+
+        refuse = may_refuse and self.job.data.on_bad_row != "skip"
+        for column in self._scorer(examples).answer_columns():
+            true_answers.check(column, cells(column), refuse=refuse)
+
+    def _scorer(self, examples: Examples) -> Scorer:
+        from tunewell.tasks.grpo.rewards import Scorer
+
+        cache = examples.cache
+        if cache not in self._scorers:
+            names: dict[str, str] = {}
+            for recipe in cache.recipes:
+                own = map(folded, recipe.roles.get("prompt") or recipe.roles["messages"])
+                spellings = recipe.rows.column_names(recipe.columns)
+                names |= {key: spellings[key] for key in sorted(spellings.keys() - set(own))}
+            earlier = next(iter(self._scorers.values()), None)
+            self._scorers[cache] = Scorer(self.job, list(names.values()), earlier)
+        return self._scorers[cache]
+
+    def _group(self, examples: Examples, example: Example) -> Group:
+        cells, extras = json.loads(examples.cache.values("references", example.id).tobytes())
+        conversation = conversation_of(cells, answered=False)
+        is_text = "prompt" in cells and not isinstance(cells["prompt"][0], list)
+        prompt = joined(cells["prompt"], "prompt") if is_text else conversation.messages
+        return Group(survey.where(examples.cache.place(example.id)), prompt, conversation, extras)
+
+    def try_users_code(self, train: Examples) -> None:
+        group, text = self._group(train, train.take([0])[0]), "The answer is 42."
+        group.texts = group.answers = [text] * self._settings.samples
+        group.token_ids = [self.tokenizer.encode(text, add_special_tokens=False)] * len(group.texts)
+        scorer = self._scorer(train)
+        try:
+            values, _ = scorer.score([group], 0, 0, device=None)
+        except BadReward as fault:
+            raise Refused(f"{fault}.") from None
+        pairs = zip(scorer.names, values[0, 0], strict=True)
+        shown = ", ".join(f"{name} {'none' if np.isnan(v) else f'{v:g}'}" for name, v in pairs)
+        say(f"For the made-up answer {text!r}, the rewards give: {shown}.")
+
+    def _sampler(self, runner: Runner, prompts_at_once: int) -> Sampler:
+        from tunewell.tasks.grpo.sampler import OwnSampler
+
+        settings = self._settings
+        return OwnSampler(
+            runner,
+            self.stop_ids,
+            self.spec.length_limit,
+            settings.max_new_tokens,
+            settings.temperature,
+            prompts_at_once,
+        )
+
+    def _roll_out(
+        self, runner: Runner, split: Examples, prompts: list[Example], keys: list[str], step: int
+    ) -> Rollout:
+        """Samples and scores. An answer's seed is its prompt's key with its own number."""
+        # A run that is under way or resumed is not stopped over its true answers.
+        self._check_true_answers(split, may_refuse=not self._is_training)
+        samples = self._settings.samples
+        seeds = [[seed_of("sample", key, number) for number in range(samples)] for key in keys]
+        at_once = len(prompts) if step else self.job.train.batch_size or 1
+        sampler = self._sampler(runner, max(at_once, ANSWERS_AT_ONCE // samples))
+        answers = sampler.sample(list(map(_prompt_of, prompts)), seeds)
+        groups = [self._group(split, prompt) for prompt in prompts]
+        for group, own in zip(groups, answers, strict=True):
+            group.token_ids = [answer.tokens for answer in own]
+            group.texts = self.tokenizer.batch_decode(group.token_ids, skip_special_tokens=True)
+            group.answers = self._without_reasoning(group)
+
+        scorer = self._scorer(split)
+        logged: dict[str, float] = {}
+        if runner.is_rehearsal:
+            by_reward = np.random.default_rng(0).random((len(groups), samples, len(scorer.names)))
+        else:
+            by_reward, logged = _score_on_main(runner, scorer, groups, step)
+        rewards = np.nansum(by_reward * np.array(self._settings.weights or 1.0), -1)
+        rewards[np.isnan(by_reward).all(-1)] = np.nan
+        is_cut_off = np.array([[answer.is_cut_off for answer in own] for own in answers])
+        return Rollout(groups, rewards, by_reward, scorer.names, is_cut_off, logged)
+
+    def _without_reasoning(self, group: Group) -> list[str]:
+        """Returns each sample's answer, as the chat template tells it from the reasoning."""
+        opens_reasoning = isinstance(group.prompt, str) and group.prompt.rstrip().endswith(
+            "<think>"
+        )
+        answers = []
+        for ids, text in zip(group.token_ids, group.texts, strict=True):
+            read = self._sft.read_answer(ids)
+            if opens_reasoning and "</think>" not in self.tokenizer.decode(ids):
+                answers.append("")
+            elif "tool_calls" in read and "reasoning" not in read:  # a call may be plain JSON
+                answers.append(text)
+            else:
+                answers.append(read["text"])
+        return answers
+
+    def prepare_step(self, runner: Runner, examples: list[Example], seed: int, step: int) -> Step:
+        keys = [f"{seed} {step} {example.id}" for example in examples]
+        rollout = self._roll_out(runner, self._train, examples, keys, step)
+        advantages = rollout.advantages()
+        sampled = [
+            _after_prompt(prompt, ids, advantage)
+            for prompt, group, own in zip(examples, rollout.groups, advantages, strict=True)
+            for ids, advantage in zip(group.token_ids, own.tolist(), strict=True)
+        ]
+        figures = rollout.logged | {name: each.score() for name, each in rollout.scores().items()}
+        figures |= {"examples": len(examples), "tokens": sum(map(len, sampled))}
+
+        self._warn_about_idle_steps(rollout, min(FLAT_STEPS, runner.steps))
+        if self._settings.kl:
+            return Step(self._with_reference(runner, sampled), figures)
+        if getattr(self.spec.config.get_text_config(), "router_aux_loss_coef", 0):
+            return Step(sampled, figures)
+        return Step(_without_idle(sampled), figures)
+
+    def _warn_about_idle_steps(self, rollout: Rollout, patience: int) -> None:
+        """Warns once a reward hasn't applied, or no rewards have differed, for `patience` steps."""
+        when = f" in the last {plural(patience, 'step')}"
+        self._unapplied_steps = {
+            name: self._unapplied_steps.get(name, 0) + 1 for name in rollout.unapplied()
+        }
+        for name, steps in self._unapplied_steps.items():
+            if steps == patience:
+                warn(NEVER_APPLIED.format(name=name, when=when))
+        if np.isnan(rollout.rewards).all():
+            return
+        self._flat_steps = 0 if rollout.advantages().any() else self._flat_steps + 1
+        if self._flat_steps == patience > 0:
+            warn(NOTHING_TO_LEARN.format(when=when))
+
+    def _log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        import torch.nn.functional as F
+
+        temperature = self._settings.temperature
+        scaled = logits if temperature == 1 else logits / temperature
+        return -F.cross_entropy(scaled, tokens, reduction="none")
+
+    def _with_reference(self, runner: Runner, sampled: list[Example]) -> list[Example]:
+        def log_probs(network: Network, batch: Batch) -> Tensor:
+            """[examples, longest, 1]."""
+            tokens = batch.tokens[batch.supervised]
+            own = network.token_scores(batch, lambda x, rows: self._log_probs(x, tokens[rows]))
+            spread = own.new_zeros(len(batch.tokens)).index_copy(0, batch.supervised, own)
+            return batch.padded(spread[:, None])
+
+        return [
+            replace(example, fields=example.fields | {"reference": row[: len(example), 0]})
+            for example, row in zip(sampled, runner.untuned(log_probs, sampled), strict=True)
+        ]
+
+    def loss(self, network: Network, batch: Batch) -> Loss:
+        """The current model wrote the answers, so the ratios are 1, and none is clipped."""
+        tokens, segments = batch.tokens[batch.supervised], batch.segment_ids[batch.supervised]
+        advantages, divergences = batch.labels[segments], []
+
+        def token_losses(logits: Tensor, rows: slice) -> Tensor:
+            log_probs = self._log_probs(logits, tokens[rows])
+            ratios = (log_probs - log_probs.detach()).exp()
+            if not self._settings.kl:
+                return -advantages[rows] * ratios
+            gaps = batch.field("reference")[batch.supervised[rows]] - log_probs
+            kl = gaps.expm1() - gaps
+            divergences.append(kl.detach().sum())
+            return (self._settings.kl * kl - advantages[rows]) * ratios
+
+        loss = network.token_scores(batch, token_losses, summed=True)
+        sums = {"kl": sum(divergences[1:], divergences[0])} if divergences else {}
+        router_losses = network.router_losses(batch)
+        if router_losses is not None:
+            sums["router_loss"] = router_losses[segments].sum()
+            loss = loss + sums["router_loss"]
+        return loss, sums
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        from tunewell.tasks.grpo.rewards import names_of
+
+        each = {f"{REWARD}/{name}": True for name in names_of(self._settings.rewards)}
+        return {REWARD: True, **each, "loss": False}
+
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        """Samples as a step does, with seeds that depend on the prompt alone.
+
+        The loss is minus the reward.
+        """
+        positions = np.sort(permutation(len(examples), "samples")[: self.job.eval.samples])
+        prompts = examples.take(positions)
+        keys = [str(text_hash(prompt.tokens.data)) for prompt in prompts]
+        rollout = self._roll_out(cast(Runner, predict_batches), examples, prompts, keys, 0)
+        scores = rollout.scores(positions, required=(REWARD, self.job.eval.metric))
+        rewards = scores[REWARD].columns
+        scores["loss"] = RowScores.of("mean", positions, **rewards | {"values": -rewards["values"]})
+        shown = [
+            {
+                "prompt": self.own_text(examples, position),
+                "text": group.texts[0],
+                REWARD: None if np.isnan(own[0]) else float(own[0]),
+                "where": group.where,
+            }
+            for position, group, own in zip(
+                positions[:SHOWN], rollout.groups, rollout.rewards, strict=False
+            )
+        ]
+        evaluation = Evaluation.of(scores, samples=shown)
+        evaluation.totals["samples"] = len(positions)
+        unapplied = rollout.unapplied()
+        evaluation.findings = [
+            NEVER_APPLIED.format(name=name, when=" in the evaluation") for name in unapplied
+        ]
+        for metric, each in scores.items():
+            if metric != "loss" and not each.columns["weights"].any():
+                warn(NO_SCORE.format(metric=f"eval/{metric}"))
+        if np.unique(rollout.rewards).size == 1 and not np.isnan(rollout.rewards).all():
+            evaluation.findings.append(NOTHING_TO_LEARN.format(when=""))
+        return evaluation
+
+    def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
+        return self.evaluate(predict_batches, examples).scores["loss"]
+
+    def own_text(self, examples: Examples, position: int) -> str:
+        prompt = self._group(examples, examples.take([position])[0]).prompt
+        return str(prompt if isinstance(prompt, str) else prompt[-1]["content"])
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        text = self.decode(_prompt_of(example))
+        answers = f"{self._settings.samples} sampled answers"
+        return {"text": text, "supervised": answers, "pieces": [(text, False), (answers, True)]}
+
+
+def _score_on_main(
+    runner: Runner, scorer: Scorer, groups: list[Group], step: int
+) -> tuple[np.ndarray, dict[str, float]]:
+    """Has the main worker call the rewards. If it abandons them, so does every worker."""
+
+    def score() -> tuple[np.ndarray, dict[str, float]] | None:
+        try:
+            return scorer.score(groups, step, runner.steps, runner.device)
+        except StepAbandoned:
+            return None
+
+    result: tuple[np.ndarray, dict[str, float]] | None = runner.from_main(score)
+    if result is None:
+        raise StepAbandoned
+    return result
+
+
+def _prompt_of(cached: Example) -> np.ndarray:
+    return cached.tokens[:-1]
+
+
+def _after_prompt(prompt: Example, answer: list[int], advantage: float) -> Example:
+    tokens = np.concatenate([_prompt_of(prompt), np.array(answer, np.int32)])
+    loss_mask = np.arange(len(tokens)) >= len(tokens) - len(answer)
+    return Example(prompt.id, tokens, {"loss_mask": loss_mask}, advantage, len(answer))
+
+
+def _without_idle(sampled: list[Example]) -> list[Example]:
+    """An answer without an advantage has no gradient, and only counts in the step's tokens."""
+    first, *others = [example for example in sampled if example.label] or sampled[:1]
+    uncounted = sum(e.num_targets for e in sampled) - sum(e.num_targets for e in others)
+    return [replace(first, num_targets=uncounted), *others]

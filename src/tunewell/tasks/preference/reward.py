@@ -1,0 +1,198 @@
+"""A reward model: one score for a conversation, learned from chosen and rejected answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunewell.data import columns
+from tunewell.data.chat.conversations import Conversation, conversation_of, preference_of
+from tunewell.data.columns import Header, Roles
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
+from tunewell.data.examples import Example, Examples, segments_of
+from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, joined
+from tunewell.job.defaults import by_rows
+from tunewell.job.schema import Job
+from tunewell.job.unused_keys import useless
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.models.heads import CLASSIFIER
+from tunewell.rendering.templates.literal import LiteralTokenizer
+from tunewell.rendering.texts import TruncatingTokenizer, readable_characters
+from tunewell.tasks.base import Reading, Task, require_no_dropout
+from tunewell.tasks.preference.dpo import INDIFFERENT, Dpo, conversation_roles, judge_pairs
+from tunewell.tasks.sft import Sft, choose_template, pass_on
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.batch import Batch
+    from tunewell.models.network import Network
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.base import PredictBatches
+
+
+class Reward(Task):
+    """An example's segments are the chosen and the rejected conversation.
+
+    A decoder reads each through its chat template, and an encoder as a pair of texts: all that
+    comes before the last answer, and that answer.
+    """
+
+    head = CLASSIFIER
+    shapes = Dpo.shapes
+    uses_dropout = False
+    has_predictions = False
+    reads_conversations = True
+
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
+        super().__init__(spec, job, roles)
+        self._template = None
+        self._literal = LiteralTokenizer(spec.tokenizer)
+        if spec.is_decoder:
+            self._template = Sft(spec, job, conversation_roles(roles)).template
+
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        return Dpo.guess_roles(header)
+
+    @classmethod
+    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
+        return Dpo.suggest_roles(names, sample)
+
+    @classmethod
+    def input_roles(cls, trained: Roles) -> Roles:
+        return trained
+
+    @classmethod
+    def answer_role(cls, trained: Roles) -> None:
+        return None
+
+    @classmethod
+    def guess_inputs(cls, header: Header) -> Roles:
+        """Pairs, single answers, or texts that are scored as they are."""
+        pairs = Dpo.guess_roles(header)
+        roles = pairs if cls.fits(pairs) else Sft.guess_roles(header)
+        roles = {role: names for role, names in roles.items() if role != "label"}
+        if cls.fits(roles) or (Sft.fits(roles) and "input_ids" not in roles):
+            return roles
+        return columns.without_empty({"text": header.only(header.free)})
+
+    @classmethod
+    def own_keys(cls) -> list[str]:
+        return []
+
+    @classmethod
+    def default_max_length(cls, spec: ModelSpec) -> int:
+        return 2048
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        require_no_dropout(job, spec, "which would blur the difference between two answers")
+        if job.data.labels or job.data.loss_on != "response":
+            key = "data.labels" if job.data.labels else "data.loss_on"
+            raise useless(key, "a reward model gives one score for a whole conversation")
+        if spec.is_decoder:
+            choose_template(job, spec, conversation_roles(roles))
+        elif job.data.template != "auto":
+            raise useless("data.template", "an encoder reads a prompt and its answer as a pair")
+
+    def default_epochs(self, rows: int) -> int:
+        return by_rows(rows, {2000: 3}, 1)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        rows, faults = parse_rows(chunk, self.roles, self._encode_row)
+        for position, (row, conversations) in rows.items():
+            row.position = position
+            for conversation in conversations if "chosen" in self.roles else ():
+                pass_on(conversation.leftovers, chunk, position, self.roles)
+        return EncodedChunk.of([row for row, _ in rows.values()], faults, self.field_types)
+
+    def _encode_row(self, cells: Cells) -> tuple[EncodedRow, list[Conversation]]:
+        if "text_pair" in cells:  # as `serve` gives a prompt and an answer
+            cells = {"prompt": cells["text"], "response": cells["text_pair"]}
+        if "text" in cells:
+            segment, lost_tokens = self._encode_texts([joined(cells["text"], "text")])
+            return EncodedRow(0, [segment], 0, lost_tokens), []
+        if "chosen" in cells:
+            holds_prompt = self.roles.get("prompt") == self.roles["chosen"]
+            conversations = preference_of(cells, hold_prompt=holds_prompt)
+        else:
+            conversations = [conversation_of(cells, answered=True)]
+        segments, losses = zip(*map(self.encode_conversation, conversations), strict=True)
+        if sum(losses) and not self.truncates:
+            raise TooLong(f"the row has more than {self.max_length:,} tokens")
+        if len(segments) == 2 and np.array_equal(segments[0].tokens, segments[1].tokens):
+            if sum(losses):
+                limit = f"data.max_length ({self.max_length:,} tokens)"
+                raise TooLong(f"the answers differ only beyond {limit}")
+            raise Pointless("the chosen and the rejected answer are the same")
+        question = text_hash(conversations[0].question())
+        return EncodedRow(0, list(segments), question, sum(losses)), conversations
+
+    def encode_conversation(self, conversation: Conversation) -> tuple[Encoding, int]:
+        """Also returns how many tokens were cut away."""
+        if self._template is None:
+            *earlier, answer = (turn["content"] for turn in conversation.messages)
+            prompt = "\n\n".join(filter(None, [*earlier, conversation.context]))
+            return self._encode_texts([prompt, answer])
+        text = self._template.render(self._template.messages(conversation), conversation.tools)
+        size = readable_characters(self.max_length)
+        ids = self._literal.ids(text[:size])
+        kept = ids[: self.max_length]
+        return Encoding(kept, {"token_type_ids": [0] * len(kept)}), len(ids) - len(kept)
+
+    def _encode_texts(self, texts: list[str]) -> tuple[Encoding, int]:
+        result = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=len(texts) > 1)([texts])
+        (ids,) = result.ids
+        if not ids:
+            raise BadRow("the text gives no tokens", "Fill it in")
+        types = result.types[0] if result.types else [0] * len(ids)
+        return Encoding(ids, {"token_type_ids": types}), result.lost_tokens[0]
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        """Bradley and Terry's."""
+        import torch.nn.functional as F
+
+        chosen, rejected = network.class_logits(batch).view(-1, 2).T
+        return -F.logsigmoid(chosen - rejected).sum()
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return {"accuracy": True, "loss": False, "margin": True}
+
+    @property
+    def scores_untuned_model(self) -> bool:
+        classes = self.spec.config.architectures or []
+        has_head = any(name.endswith(self.head.class_endings) for name in classes)
+        return has_head and self.spec.config.num_labels == 1
+
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        scores = predict_batches(self.outputs, segments_of(examples.all()))
+        chosen, rejected = scores.astype(np.float64).reshape(-1, 2).T
+        return judge_pairs(chosen - rejected, np.logaddexp(0, rejected - chosen))
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+        assert self.metric is not None
+        if self.metric.name != "accuracy":
+            return Trivial("Having no preference", INDIFFERENT[self.metric.name])
+
+        def leads(split: Examples) -> np.ndarray:
+            starts, sizes = split.cache.starts["sizes"][split.ids], split.cache.columns["sizes"]
+            return np.sign(sizes[starts] - sizes[starts + 1])
+
+        # Length is what a reward model learns most easily.
+        side = 1 if leads(train).mean() >= 0 else -1
+        method = f"Preferring the {'longer' if side > 0 else 'shorter'} answer"
+        return Trivial(method, float((1 + side * leads(examples).mean()) / 2))
+
+    def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
+        scores = [float(f"{output[0]:.7g}") for _, output in reading]
+        names = ["score"] if len(scores) == 1 else ["chosen_score", "rejected_score"]
+        return dict(zip(names, scores, strict=True))
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        chosen, rejected = (self.decode(segment.tokens) for segment in example.segments())
+        pieces = [("chosen:\n", False), (chosen, True), (f"\nrejected:\n{rejected}", False)]
+        return {"text": chosen, "supervised": chosen, "rejected": rejected, "pieces": pieces}

@@ -1,0 +1,114 @@
+"""The built-in tasks by name, and the checks on a user's own task."""
+
+from operator import attrgetter
+
+from tunewell.errors import Refused, in_words, listed, nearest, quoted
+from tunewell.job import code
+from tunewell.job.schema import Columns, Data, Job
+from tunewell.job.unused_keys import useless
+from tunewell.models.heads import HEADS, Head
+from tunewell.tasks.base import Task
+from tunewell.tasks.classify.task import Classify
+from tunewell.tasks.grpo.task import Grpo
+from tunewell.tasks.mlm import Mlm
+from tunewell.tasks.preference.dpo import Dpo
+from tunewell.tasks.preference.kto import Kto
+from tunewell.tasks.preference.reward import Reward
+from tunewell.tasks.retrieval.embed import Embed
+from tunewell.tasks.sft import Sft
+from tunewell.tasks.tag.task import Tag
+
+# The first with a head runs the models that other tools have saved with that head.
+TASKS: dict[str, type[Task]] = {
+    "classify": Classify,
+    "sft": Sft,
+    "embed": Embed,
+    "dpo": Dpo,
+    "tag": Tag,
+    "mlm": Mlm,
+    "kto": Kto,
+    "reward": Reward,
+    "grpo": Grpo,
+}
+
+
+def find(name: str) -> type[Task]:
+    """Returns a built-in task, or a user's, whose file this executes."""
+    require_known(name)
+    if name in TASKS:
+        return TASKS[name]
+    task = code.load(name, "task")
+    _require_complete(task, code.name_of(name))
+    return task
+
+
+def for_head(head: Head) -> str:
+    return next(name for name, task in TASKS.items() if task.head.output == head.output)
+
+
+def implied_by(job: Job) -> str | None:
+    """The task of a job that has a section which only that task reads."""
+    return "grpo" if job.grpo else None
+
+
+def require_known(name: str | None) -> None:
+    """Refuses a name that is no task's. Executes no code."""
+    if name is not None and name not in TASKS and not code.is_reference(name):
+        raise Refused(
+            f"task can't be {quoted(name)}.{nearest(name, TASKS)} "
+            f"Give one of {', '.join(TASKS)}, or your own as FILE.py:NAME."
+        )
+
+
+def owners_by_key() -> dict[str, list[str]]:
+    """The job keys that only some tasks read, with those tasks."""
+    owners: dict[str, list[str]] = {}
+    for name, task in TASKS.items():
+        for key in task.own_keys():
+            owners.setdefault(key, []).append(name)
+    return owners
+
+
+def require_own_keys(job: Job, name: str) -> None:
+    """Refuses a key that the task would ignore."""
+    for key, owners in owners_by_key().items():
+        if key not in find(name).own_keys() and attrgetter(key)(job) is not None:
+            raise Refused(
+                f"{key} is for the task {in_words(owners, 'or')}, and this is "
+                f"{code.name_of(name)}. Remove the key."
+            )
+    if job.version == 1:  # which ignored the rest
+        return
+    task, data = find(name), job.data
+    for key in ("template", "template_args", "loss_on"):
+        is_default = getattr(data, key) == Data.model_fields[key].get_default(
+            call_default_factory=True
+        )
+        if not (task.head.is_generative or task.reads_conversations or is_default):
+            raise useless(f"data.{key}", "it is for language models")
+    if not task.head.has_classes and data.labels:
+        raise useless("data.labels", "it is for classifiers and taggers")
+
+
+def _require_complete(task: object, name: str) -> None:
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise Refused(f"task: {name} is not a subclass of tunewell.extend.Task. Make it one.")
+    if getattr(task, "head", None) not in HEADS:
+        raise Refused(
+            f"task: {name} has no head that tunewell knows. Set its `head` to CLASSIFIER, "
+            "LANGUAGE_MODEL or EMBEDDER, from tunewell.extend."
+        )
+    shapes = getattr(task, "shapes", None)
+    if not isinstance(shapes, list | tuple) or not all(hasattr(s, "fits") for s in shapes or [0]):
+        raise Refused(f'task: {name} names no roles. Add `shapes = (Shape(("text", "label")),)`.')
+    roles = {role for shape in shapes for role in (*shape.required, *shape.optional)}
+    unknown = sorted(roles - set(Columns.model_fields))
+    if unknown:
+        raise Refused(
+            f"task: {name} asks for the role {listed(unknown)}, which data.columns doesn't have. "
+            f"Choose from {', '.join(Columns.model_fields)}."
+        )
+    if task.encode is Task.encode and task.encode_chunk is Task.encode_chunk:
+        raise Refused(f"task: {name} has no method `encode`. Add it.")
+    if task.loss is Task.loss:
+        raise Refused(f"task: {name} has no method `loss`. Add it.")

@@ -1,0 +1,1 @@
+"""Embedding models and rerankers, which both learn from queries and passages."""

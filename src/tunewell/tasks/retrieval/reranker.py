@@ -1,0 +1,253 @@
+"""A classifier that scores a query beside a passage, trained on its positives and negatives."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunewell.console import warn
+from tunewell.data import columns
+from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
+from tunewell.data.examples import Example, Examples
+from tunewell.data.holdout import families
+from tunewell.data.labels.targets import Targets
+from tunewell.data.rows import Chunk, TooLong, joined
+from tunewell.errors import Refused, plural
+from tunewell.job.schema import Job
+from tunewell.job.unused_keys import useless
+from tunewell.metrics import standard
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.row_scores import RowScores
+from tunewell.models.heads import CLASSIFIER
+from tunewell.rendering.texts import TruncatingTokenizer
+from tunewell.tasks.base import CoupledTask
+from tunewell.tasks.retrieval import mining, pairs
+from tunewell.tasks.retrieval.search import Search
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.base import PredictBatches
+
+RIVALS = 9  # that a query to evaluate gets, if its rows name no negative
+SHORTLIST = 3  # times the negatives to mine, which the model then ranks
+KEYS_FOR_LABELS = (
+    "data.labels", "data.label_separator", "train.class_weights", "train.label_smoothing",
+    "eval.threshold", "eval.calibrate", "distill",
+)  # fmt: skip
+
+
+class Reranker(CoupledTask):
+    """An example's segments are its query beside its positive, and beside each negative.
+
+    Its `hashes` and its reference have the query first, and then those passages.
+    """
+
+    head = CLASSIFIER
+    shapes = (Shape(("anchor", "positive"), optional=("negative",)),)
+    keys = ("data.corpus", "data.mine_negatives")
+    learning_rate_divisor = 2
+    has_predictions = False
+
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
+        super().__init__(spec, job, roles)
+        self.targets = Targets("number")
+        self._train: Examples | None = None  # whose passages a small evaluation ranks too
+        self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=True)
+
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        roles = header.given if cls.fits(header.given) else pairs.guess_roles(header)
+        is_named = bool(header.given or "negative" in roles or header.only(columns.POSITIVES))
+        return roles if cls.fits(roles) and is_named else {}
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        for key in KEYS_FOR_LABELS:
+            if attrgetter(key)(job) and job.data.columns.positive:
+                raise useless(key, "a reranker learns from positives and negatives")
+        job.data.label_type = "number"
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        by_row, faults = parse_rows(chunk, self.roles, self._parse)
+        rows = []
+        for position, groups in by_row.items():
+            for texts in groups:
+                segments, lost_tokens = self._encode_pairs(texts[0], texts[1:] or texts)
+                if lost_tokens and not self.truncates:
+                    faults[position] = TooLong(f"a pair has more than {self.max_length:,} tokens")
+                hashes = [text_hash(text.strip()) for text in texts]
+                row = EncodedRow(position, segments, text_hash(repr(hashes[:2])), lost_tokens)
+                row.label, row.segment_hashes, row.reference = "1", hashes, json.dumps(texts)
+                rows.append(row)
+        rows = [row for row in rows if row.position not in faults]
+        return EncodedChunk.of(rows, faults, self.field_types)
+
+    def _parse(self, cells: Cells) -> list[list[str]]:
+        if "anchor" not in cells:  # a corpus
+            return [[joined(cells["positive"], "passage")]]
+        return pairs.texts_of(cells)
+
+    def _encode_pairs(self, query: str, passages: list[str]) -> tuple[list[Encoding], int]:
+        """Also returns how many tokens were cut away."""
+        result = self._tokenize([[query, passage] for passage in passages])
+        types = result.types or [[0] * len(ids) for ids in result.ids]
+        segments = [
+            Encoding(np.array(ids, np.int32), {"token_type_ids": np.array(own, np.uint8)})
+            for ids, own in zip(result.ids, types, strict=True)
+        ]
+        return segments, sum(result.lost_tokens)
+
+    def _pairs(self, query: str, passages: list[str]) -> list[Example]:
+        segments, _ = self._encode_pairs(query, passages)
+        return [
+            Example(0, np.asarray(each.tokens), {k: np.asarray(v) for k, v in each.fields.items()})
+            for each in segments
+        ]
+
+    def input_identities(self, examples: Examples) -> np.ndarray:
+        return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
+
+    def inspect(self, train: Examples) -> None:
+        self._train = train
+        count = self.job.data.mine_negatives
+        if count:
+            self._pool = mining.Pool(train, self.corpus, _text_at)
+            self.negatives = self._pool.stand_in(count)
+
+    def require_learnable(self, train: Examples) -> None:
+        alone = int((train.column("hash_counts") == 2).sum())
+        passages = (set(train.take([row])[0].hashes[1:]) for row in range(len(train)))
+        if self.job.data.mine_negatives:
+            if not self._pool.search.has_wrong_passages:
+                raise Refused(
+                    "Every passage is right for every query, so there is no negative to mine. "
+                    "Add other pairs, or set data.corpus."
+                )
+        elif not any(len(distinct) > 1 for distinct in passages):
+            raise Refused(
+                "A reranker needs negatives, and these rows have none but their own positives. "
+                "Set data.mine_negatives=3, or name data.columns.negative."
+            )
+        elif alone:
+            rows = plural(alone, "row")
+            warn(f"{rows} without a negative will teach nothing. Set data.mine_negatives.")
+
+    def _word_scores(self, search: Search) -> Iterator[np.ndarray]:
+        queries, passages = (
+            self.tokenizer([_text_at(*at).lower() for at in places], add_special_tokens=False)
+            for places in (search.queries, search.passages)
+        )
+        return mining.bm25(queries["input_ids"], passages["input_ids"])
+
+    def _shortlists(self, search: Search, excluded: list[set[int]], depth: int) -> list[list[int]]:
+        shortlists = []
+        for scores, unwanted in zip(self._word_scores(search), excluded, strict=True):
+            best = np.argsort(-scores, kind="stable")[: depth + len(unwanted)].tolist()
+            shortlists.append([passage for passage in best if passage not in unwanted][:depth])
+        return shortlists
+
+    def _score(
+        self, predict_batches: PredictBatches, search: Search, candidates: list[list[int]]
+    ) -> list[np.ndarray]:
+        """The model's scores for each query's candidates."""
+        examples = []
+        for query, passages in zip(search.queries, candidates, strict=True):
+            texts = [_text_at(*search.passages[passage]) for passage in passages]
+            examples += self._pairs(_text_at(*query), texts)
+        scores = predict_batches(self.outputs, examples)[:, 0] if examples else np.zeros(0)
+        return np.split(scores, np.cumsum(list(map(len, candidates)))[:-1])
+
+    def mine_negatives(self, predict_batches: PredictBatches) -> np.ndarray:
+        """Scoring every pair would take too long, so BM25 makes a shortlist."""
+        pool, count = self._pool, self.job.data.mine_negatives or 0
+        depth = SHORTLIST * count
+        rankings = self._shortlists(pool.search, pool.known(), depth + mining.SPARE_CANDIDATES)
+        rankings = [ranked[:depth] for ranked in pool.without_near_copies(rankings)]
+        if self.scores_untuned_model:  # a new head would only shuffle them
+            scores = self._score(predict_batches, pool.search, rankings)
+            rankings = list(map(_best_first, rankings, scores))
+        return pool.table(rankings, count)
+
+    def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
+        if self.negatives is None:
+            return examples
+        pool, extended = self._pool, []
+        for example in examples:
+            query = _text_at(pool.train, int(np.searchsorted(pool.train.ids, example.id)), 0)
+            texts = list(map(pool.passage_text, pool.negatives_of(example, self.negatives)))
+            extended.append(example.with_segments(self._pairs(query, texts)))
+        return extended
+
+    def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor:
+        """The cross-entropy of the positive among its row's passages."""
+        import torch
+
+        scores = outputs[:, 0].split([len(example.sizes) or 1 for example in examples])
+        return torch.stack([own.logsumexp(0) - own[0] for own in scores]).sum()
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return {"ndcg@10": True, "mrr@10": True, "recall@10": True, "loss": False}
+
+    def _candidates(self, search: Search) -> list[list[int]]:
+        """Each query's negatives, or else BM25's best, and then its positives, which lose a tie."""
+        negatives: list[set[int]] = [set() for _ in search.queries]
+        for query, _, *others in search.places:
+            negatives[query].update(place - len(search.queries) for place in others)
+        excluded = list(map(set.union, search.relevant, search.selves))
+        rivals = self._shortlists(search, excluded, RIVALS)
+        return [
+            (sorted(own - positives) or best) + sorted(positives)
+            for own, best, positives in zip(negatives, rivals, search.relevant, strict=True)
+        ]
+
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        search = Search(examples, self.corpus, self._train)
+        candidates = self._candidates(search)
+        scores = self._score(predict_batches, search, candidates)
+        rankings = list(map(_best_first, candidates, scores))
+        evaluation = search.judge(rankings, lambda rows, at: json.loads(rows.reference(at)))
+        losses = [
+            np.mean(
+                np.logaddexp(own[-len(positives) :], np.logaddexp.reduce(own[: -len(positives)]))
+                - own[-len(positives) :]
+            )
+            for own, positives in zip(scores, search.relevant, strict=True)
+        ]
+        loss = RowScores.of("mean", search.positions, values=np.array(losses))
+        evaluation.scores["loss"], evaluation.row_scores["loss"] = loss.score(), loss
+        return evaluation
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+        assert self.metric is not None
+        if self.metric.name == "loss":
+            return None
+        search = Search(examples, self.corpus, self._train)
+        by_words = zip(self._candidates(search), self._word_scores(search), strict=True)
+        rankings = [_best_first(own, scores[own])[: standard.DEPTH] for own, scores in by_words]
+        scores = standard.retrieval(rankings, search.relevant, search.positions)
+        return Trivial("Ranking by shared words (BM25)", scores[self.metric.name].score())
+
+    def own_text(self, examples: Examples, position: int) -> str:
+        return _text_at(examples, position, 0)
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        positive, *negatives = (self.decode(segment.tokens) for segment in example.segments())
+        pieces = [("positive: ", False), (positive, True)]
+        pieces += [(f"\nnegative: {text}", False) for text in negatives]
+        return {"text": "\n".join([positive, *negatives]), "supervised": positive, "pieces": pieces}
+
+
+def _text_at(examples: Examples, position: int, index: int) -> str:
+    return str(json.loads(examples.reference(position))[index])
+
+
+def _best_first(passages: list[int], scores: np.ndarray) -> list[int]:
+    return [passages[index] for index in np.argsort(-scores, kind="stable")]

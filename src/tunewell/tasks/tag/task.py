@@ -1,0 +1,478 @@
+"""A tag for each word: named entities, or parts of speech."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from tunewell.console import warn
+from tunewell.data import columns, originals
+from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
+from tunewell.data.examples import Example, Examples
+from tunewell.data.labels import label_cells, spans
+from tunewell.data.labels.offsets import Decision
+from tunewell.data.rows import (
+    BadRow,
+    Chunk,
+    Pointless,
+    Remark,
+    TooLong,
+    as_text,
+    folded,
+    is_filled,
+    joined,
+)
+from tunewell.errors import Refused, plural, quoted
+from tunewell.job.defaults import by_rows
+from tunewell.job.schema import Job
+from tunewell.metrics import entities
+from tunewell.metrics.entities import OUTSIDE, Scheme, Sentence
+from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.row_scores import RowScores
+from tunewell.models.heads import TAGGER
+from tunewell.tasks import distillation
+from tunewell.tasks.base import Reading, Task
+from tunewell.tasks.classify import calibration
+from tunewell.tasks.tag import word_parts, words
+from tunewell.tasks.tag.word_parts import Cuts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunewell.models.batch import Batch
+    from tunewell.models.network import Network
+    from tunewell.models.spec import ModelSpec
+    from tunewell.tasks.base import PredictBatches
+
+TOKENS = ("tokens", "words")
+TAGS = ("ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos", "pos")
+SPANS = ("spans", "entities", "ents", "label", "labels", "annotations", "completions", "ner")
+WORDS_FOR_BASELINE = 20_000  # examples
+
+
+@dataclass
+class _Parsed:
+    text: str
+    words: list[str] | None = None  # if the row is a list of them
+    tags: list[str] | None = None  # of the words, or of a text's pieces
+    spans: list[spans.Span] | None = None
+    remarks: list[Remark] = field(default_factory=list)
+
+
+class Tag(Task):
+    """A word's tag is learned at its first token. A long text gives several examples.
+
+    If entities in the training rows often begin or end within a word, every token learns a tag.
+    """
+
+    head = TAGGER
+    shapes = (Shape(("text", "spans")), Shape(("tokens", "tags")))
+    keys = ("train.label_smoothing", "distill")
+    # At a word's first token: its number within the example (else -1), its characters, and a hash
+    # of its tag, since the classes are known only once all rows are read. A text's further tokens
+    # have their own `start` and `tag`, the word's `end`, and `is_cut` if an entity begins or ends
+    # just before them.
+    token_fields: ClassVar = {
+        "word": np.int32,
+        "start": np.int32,
+        "end": np.int32,
+        "tag": np.uint64,
+        "is_cut": np.uint8,
+    }
+
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
+        super().__init__(spec, job, roles)
+        vocabulary = spec.vocabulary
+        self._prefix_ids, self._suffix_ids = vocabulary.prefix_ids, vocabulary.suffix_ids
+        self._room = self.max_length - len(self._prefix_ids) - len(self._suffix_ids)
+        if self._room < 1:
+            raise Refused("data.max_length leaves no room for text. Raise it.")
+        self._countings: dict[str, Decision] = {}  # what the offsets count, by file
+
+    @classmethod
+    def guess_roles(cls, header: Header) -> Roles:
+        given = header.given
+        if cls.fits(given):
+            return given
+        tokens = given.get("tokens") or header.first(TOKENS)
+        if tokens and "spans" not in given and "text" not in given:
+            candidates = [name for name in (*TAGS, *header.free) if name in header.free]
+            candidates = [n for n in candidates if n in TAGS or header.task_is_given]
+            fitting = (n for n in candidates if n != tokens[0] and _has_tags(header, tokens[0], n))
+            tags = given.get("tags") or list(itertools.islice(fitting, 1))
+            if tags:
+                return given | {"tokens": tokens, "tags": tags}
+        marked = given.get("spans") or [
+            name
+            for name in SPANS
+            if name in header.free and any(map(spans.holds_spans, header.sample.cells(name)))
+        ]
+        others = [name for name in header.free if name not in marked]
+        text = given.get("text") or header.first(["text", "data.text", "data"])
+        text = text or header.only(columns.TEXTS) or (others if len(others) == 1 else [])
+        return columns.without_empty(given | {"text": text, "spans": marked[:1]})
+
+    @classmethod
+    def answer_role(cls, trained: Roles) -> None:
+        return None
+
+    @classmethod
+    def guess_inputs(cls, header: Header) -> Roles:
+        given = columns.without_answers(header.given)
+        tokens = header.first(TOKENS)
+        if not given and tokens and not header.holds_objects(tokens):
+            return {"tokens": tokens}
+        return given or columns.without_empty({"text": header.first(["text", "data.text"])})
+
+    @classmethod
+    def can_split(cls, roles: Roles) -> bool:
+        return True
+
+    @classmethod
+    def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
+        if not spec.tokenizer.is_fast:
+            raise Refused(
+                f"model: the tokenizer of {spec.source.name} can't tell which characters a token "
+                "stands for. Choose a model that has a tokenizer.json."
+            )
+        words.add_leading_space(spec.tokenizer)
+        # Where a word's first token is a lone space, word lists are tagged at that token, and texts
+        # at the next. The config keeps what a model has learned, so that it reads both alike.
+        if _spaces_open_words(spec) is None and {"tags", "spans"} & set(roles):
+            spec.config.spaces_open_words = "tags" in roles
+
+    def default_epochs(self, rows: int) -> int:
+        return by_rows(rows, {500: 20, 2000: 8, 50_000: 3}, 2)
+
+    def cache_key(self) -> dict[str, Any]:
+        return super().cache_key() | {
+            "distill": self.job.distill is not None,
+            "spaces_open_words": _spaces_open_words(self.spec),
+        }
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        rows, faults = parse_rows(chunk, self.roles, lambda cells: self._parse(cells, chunk))
+        examples = []
+        for (position, row), found in zip(rows.items(), self._find_words(rows), strict=True):
+            if not (found.first_tokens >= 0).any():
+                faults[position] = BadRow("the text gives no tokens", "Fill it in")
+            elif len(found.tokens) > self._room and not self.truncates:
+                faults[position] = TooLong(f"the row has more than {self.max_length:,} tokens")
+            else:
+                if row.spans is not None:
+                    row.tags, remarks = word_parts.tags_of_spans(row.text, row.spans, found)
+                    row.remarks += remarks
+                examples += self._examples(position, row, found)
+                for remark in row.remarks:
+                    chunk.remark(position, remark)
+        return EncodedChunk.of(examples, faults, self.field_types)
+
+    def _parse(self, cells: Cells, chunk: Chunk) -> _Parsed:
+        """Reads one of the chunk's rows, with its tags or spans if it has any."""
+        row = _parse_input(cells)
+        may_lack_tags = self.job.distill is not None
+        if "spans" in cells and not (may_lack_tags and cells["spans"][0] is None):
+            cell = cells["spans"][0]
+            if self.roles["spans"] == ["annotations"] and not spans.parse_cell(cell):
+                raise Pointless(spans.NOT_ANNOTATED)
+            row.spans, row.remarks = spans.spans_of(cell, row.text, lambda: self._counting(chunk))
+        elif row.words and "tags" in cells and (is_filled(cells["tags"][0]) or not may_lack_tags):
+            tag_names = chunk.class_names.get(folded(self.roles["tags"][0]), [])
+            names = {str(number): name for number, name in enumerate(tag_names)}
+            row.tags = [names.get(tag, tag.strip()) for tag in _as_list(cells["tags"][0], "tags")]
+            if len(row.tags) != len(row.words) or not all(row.tags):
+                counts = plural(len(row.words), "token"), plural(sum(map(bool, row.tags)), "tag")
+                raise BadRow(f"the row has {' and '.join(counts)}", "Give each token one tag")
+        return row
+
+    def _counting(self, chunk: Chunk) -> Decision:
+        if chunk.file not in self._countings:
+            self._countings[chunk.file] = spans.decide_counting(chunk, self.roles)
+        return self._countings[chunk.file]
+
+    def _find_words(self, rows: dict[int, _Parsed]) -> list[words.Words]:
+        if not rows:
+            return []
+        texts = [row.text for row in rows.values()]
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
+        tokenized = zip(rows.values(), encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        learned = _spaces_open_words(self.spec)
+        return [
+            words.in_list(row.words, ids, offsets, learned is not False)
+            if row.words
+            else words.in_text(row.text, ids, offsets, learned is True)
+            for row, ids, offsets in tokenized
+        ]
+
+    def _examples(self, position: int, row: _Parsed, found: words.Words) -> list[EncodedRow]:
+        examples = []
+        further = word_parts.FurtherTokens.of(found, row.tags)
+        word_tags = word_parts.tags_of_words(found, row.tags) if row.tags else []
+        for token_span, word_span in words.windows(found, self._room):
+            tokens = [*self._prefix_ids, *found.tokens[token_span], *self._suffix_ids]
+            fields: dict[str, np.ndarray] = {
+                name: np.zeros(len(tokens), kind) for name, kind in self.field_types.items()
+            }
+            starts, ends = found.starts[word_span], found.ends[word_span]
+            first_tokens = found.first_tokens[word_span]
+            numbers = np.flatnonzero(first_tokens >= 0)
+            places = first_tokens[numbers] - token_span.start + len(self._prefix_ids)
+            fields["word"][:] = -1
+            fields["word"][places] = numbers
+            fields["start"][places], fields["end"][places] = starts[numbers], ends[numbers]
+
+            own_words = [row.text[start:end] for start, end in zip(starts, ends, strict=True)]
+            example = EncodedRow(position, [Encoding(tokens, fields)], text_hash(repr(own_words)))
+            example.num_targets = len(numbers)
+            tags = word_tags[word_span]
+            within = further.within(int(starts[0]), int(ends[-1]), token_span.stop)
+            inner_places = within.tokens - token_span.start + len(self._prefix_ids)
+            fields["start"][inner_places], fields["end"][inner_places] = within.starts, within.ends
+            if tags:
+                fields["tag"][places] = [text_hash(tags[number]) for number in numbers]
+                fields["tag"][inner_places] = list(map(text_hash, within.tags))
+                fields["is_cut"][inner_places] = within.are_cuts
+                used = {*tags, *within.tags[within.are_cuts]}
+                example.label = label_cells.list_text(sorted(used))
+            example.reference = json.dumps([own_words, tags])
+            examples.append(example)
+        return examples
+
+    def inspect(self, train: Examples) -> None:
+        fields = train.cache.fields
+        cuts = int(np.count_nonzero(fields["is_cut"]))
+        if cuts and word_parts.are_common(fields, self.targets.names, self._scheme):
+            self.targets.splits_words = True
+        elif cuts:
+            warn(
+                f"Entities begin or end within a word in only {plural(cuts, 'place')}, so the "
+                "model learns whole words, each with the tag of its first entity. To learn parts "
+                f"of words, it needs them in {word_parts.MIN_SHARE_OF_CUTS:.0%} of a label's "
+                "entities."
+            )
+
+    @cached_property
+    def _scheme(self) -> Scheme:
+        return Scheme(self.targets.names)
+
+    @cached_property
+    def _class_by_hash(self) -> dict[int, int]:
+        return {text_hash(tag): number for tag, number in self.targets.class_by_tag.items()}
+
+    def _classes(self, example: Example) -> np.ndarray:
+        """[tokens]: the class to learn at each, or -100."""
+        hashes = example.fields["tag"].tolist()
+        classes = np.array([self._class_by_hash.get(each, -100) for each in hashes])
+        if self.targets.splits_words:
+            return classes
+        return word_parts.widened(classes, example, self.targets.class_by_tag.get(OUTSIDE))
+
+    def _true_cuts(self, example: Example) -> Cuts:
+        places = np.flatnonzero(example.fields["is_cut"]).tolist()
+        classes = [self._class_by_hash[int(example.fields["tag"][place])] for place in places]
+        tags = [self.targets.names[index] for index in classes]
+        return word_parts.cuts_at(example, dict(zip(places, tags, strict=True)))
+
+    def _predicted_tags(self, example: Example, logits: np.ndarray) -> dict[int, str]:
+        """Returns the tag at each token that begins a word, or a part of one, in their order."""
+        names = self.targets.names
+        places = np.flatnonzero(example.fields["word"] >= 0)
+        classes = logits[places].argmax(1)
+        tags = {place: names[index] for place, index in zip(places.tolist(), classes, strict=True)}
+        if self.targets.splits_words:
+            return word_parts.with_predicted_cuts(tags, example, logits, names, self._scheme)
+        return tags
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        import torch.nn.functional as F
+
+        logits = network.token_logits(batch)
+        classes = batch.to_tensor(np.concatenate(list(map(self._classes, batch.examples))))
+        smoothing = self.job.train.label_smoothing or 0.0
+        loss = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
+        if not distillation.has_teacher(batch):
+            return loss
+        is_first = np.concatenate([example.fields["word"] >= 0 for example in batch.examples])
+        word_logits = logits.index_select(0, batch.to_tensor(np.flatnonzero(is_first)))
+        return distillation.mix_classes(self.job, "single", loss, word_logits, batch)
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return {"f1": True, "precision": True, "recall": True, "accuracy": True, "loss": False}
+
+    def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        windows = examples.all()
+        predicted, predicted_cuts, losses = [], [], []
+        for example, logits in zip(windows, predict_batches(self.outputs, windows), strict=True):
+            classes = self._classes(example)
+            places = np.flatnonzero(classes >= 0)
+            losses.append(calibration.losses(logits[places], classes[places], "single").sum())
+            tags, numbers = self._predicted_tags(example, logits), example.fields["word"].tolist()
+            predicted.append({numbers[at]: tag for at, tag in tags.items() if numbers[at] >= 0})
+            cuts = {at: tag for at, tag in tags.items() if numbers[at] < 0}
+            predicted_cuts.append(word_parts.cuts_at(example, cuts))
+        evaluation = self._judge(examples, predicted, predicted_cuts)
+        loss = RowScores.of("mean", values=np.array(losses), weights=examples.num_targets)
+        evaluation.scores["loss"], evaluation.row_scores["loss"] = loss.score(), loss
+        return evaluation
+
+    def _judge(
+        self, examples: Examples, predicted: list[dict[int, str]], predicted_cuts: list[Cuts]
+    ) -> Evaluation:
+        """Scores each example's predicted tags and cuts, which go by the word's number.
+
+        A row's windows are joined. A word is divided wherever the truth or the model cuts it.
+        """
+        sentences, rows, windows = [], examples.column("rows"), examples.all()
+        for _, group in itertools.groupby(range(len(examples)), rows.__getitem__):
+            positions = list(group)
+            all_words: list[str] = []
+            true: list[str] = []
+            guessed: list[str | None] = []
+            true_cuts: Cuts = {}
+            guessed_cuts: Cuts = {}
+            for position in positions:
+                own_words, own_tags = self._words_and_tags(examples, position)
+                for number, cuts in self._true_cuts(windows[position]).items():
+                    true_cuts[len(all_words) + number] = cuts
+                for number, cuts in predicted_cuts[position].items():
+                    guessed_cuts[len(all_words) + number] = cuts
+                all_words += own_words
+                true += own_tags
+                guessed += map(predicted[position].get, range(len(own_words)))
+            filled = self._scheme.fill_gaps(guessed)
+            parts, (true, filled) = word_parts.divide(
+                all_words, [(true, true_cuts), (filled, guessed_cuts)], self._scheme
+            )
+            sentences.append(Sentence(positions[0], parts, true, filled))
+        return entities.evaluate(sentences, self._scheme)
+
+    def _words_and_tags(self, examples: Examples, position: int) -> tuple[list[str], list[str]]:
+        own_words, tags = json.loads(examples.reference(position))
+        return own_words, [self.targets.names[self.targets.class_by_tag[tag]] for tag in tags]
+
+    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+        assert self.metric is not None
+        if self.metric.name == "loss":
+            return None
+        seen: dict[str, list[str]] = {}
+        for position in range(min(len(train), WORDS_FOR_BASELINE)):
+            for word, tag in zip(*self._words_and_tags(train, position), strict=True):
+                seen.setdefault(word, []).append(tag)
+        usual = {word: max(sorted(set(tags)), key=tags.count) for word, tags in seen.items()}
+        predicted = [
+            {number: usual.get(word, OUTSIDE) for number, word in enumerate(own_words)}
+            for own_words, _ in (json.loads(examples.reference(p)) for p in range(len(examples)))
+        ]
+        score = self.metric.score_of(self._judge(examples, predicted, [{}] * len(examples)))
+        return Trivial("Looking each word up in the training rows", score)
+
+    def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
+        row = _parse_input(cells)
+        found: dict[tuple[int, int], tuple[str, float]] = {}  # by the characters of a word or part
+        for example, logits in reading:
+            own_tags = self._predicted_tags(example, logits.float().numpy())
+            places = list(own_tags)
+            starts, ends = example.fields["start"][places], example.fields["end"][places].copy()
+            ends[:-1] = np.minimum(ends[:-1], starts[1:])  # a part ends where the next begins
+            confidences = logits[places].softmax(-1).amax(-1).tolist()
+            characters = zip(starts.tolist(), ends.tolist(), strict=True)
+            found.update(
+                zip(characters, zip(own_tags.values(), confidences, strict=True), strict=True)
+            )
+        extents = list(found)
+        if row.words:  # some of which may have given no token
+            limits = itertools.accumulate(len(word) + 1 for word in row.words)
+            extents = [
+                (end - 1 - len(word), end - 1) for word, end in zip(row.words, limits, strict=True)
+            ]
+        tags = self._scheme.fill_gaps([found[at][0] if at in found else None for at in extents])
+        result = []
+        for first, last, label in self._scheme.entities(tags):
+            start, end = extents[first][0], extents[last - 1][1]
+            confidence = np.mean([found[at][1] for at in extents[first:last] if at in found])
+            result.append({
+                "label": label, "text": row.text[start:end], "start": start, "end": end,
+                "confidence": round(float(confidence), 6),
+            })  # fmt: skip
+        return {"entities": result, "tags": tags} if row.words else {"entities": result}
+
+    def own_text(self, examples: Examples, position: int) -> str:
+        cells = originals.cells_of(examples, position)
+        if cells:
+            return _parse_input(cells).text
+        return " ".join(json.loads(examples.reference(position))[0])
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        text, classes = self.decode(example.tokens), self._classes(example)
+        is_cut = (example.fields["is_cut"] > 0) & self.targets.splits_words
+        places = np.flatnonzero((example.fields["word"] >= 0) | is_cut)
+        edges = [*places, len(example) - len(self._suffix_ids)]
+        # A token that goes on with a word decodes rightly only after the tokens before it.
+        lengths = [len(self.decode(example.tokens[:edge])) for edge in edges]
+        own_words = [text[start:end].strip() for start, end in itertools.pairwise(lengths)]
+        tags = [self.targets.names[index] for index in classes[places] if index >= 0]
+        supervised = entities.show(set(self._scheme.entities(tags)), own_words)
+        return {"text": text, "supervised": supervised or "no entity", "pieces": [(text, False)]}
+
+    def teacher_outputs(
+        self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
+    ) -> list[np.ndarray]:
+        """The teacher may split a text otherwise, so words are matched by their characters."""
+        windows = theirs.all()
+        by_row: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
+        outputs = predict_batches(teacher.outputs, windows)
+        for row, window, logits in zip(
+            theirs.column("rows").tolist(), windows, outputs, strict=True
+        ):
+            places = np.flatnonzero(window.fields["word"] >= 0)
+            by_row.setdefault(row, []).append((window.fields["start"][places], logits[places]))
+        results = []
+        for row, example in zip(own.column("rows").tolist(), own.all(), strict=True):
+            starts, logits = map(np.concatenate, zip(*by_row[row], strict=True))
+            own_starts = example.fields["start"][example.fields["word"] >= 0]
+            nearest = (np.searchsorted(starts, own_starts, side="right") - 1).clip(min=0)
+            results.append(logits[nearest])
+        return results
+
+
+def _spaces_open_words(spec: ModelSpec) -> bool | None:
+    """Whether the model tags a word at a lone space before it. None if its config doesn't say."""
+    return getattr(spec.config, "spaces_open_words", None)
+
+
+def _parse_input(cells: Cells) -> _Parsed:
+    """Reads a row's text or its list of words."""
+    if "text" in cells:
+        return _Parsed(joined(cells["text"], "text"))
+    own_words = _as_list(cells["tokens"][0], "tokens")
+    if not own_words:
+        raise BadRow("the list of tokens is empty", "Fill it in")
+    return _Parsed(" ".join(own_words), own_words)
+
+
+def _as_list(cell: Any, role: str) -> list[str]:
+    """In a table's cell, a list is printed as such, or has spaces between its items."""
+    if isinstance(cell, str):
+        cell = label_cells.as_words(cell)
+    if cell is not None and not isinstance(cell, list):
+        raise BadRow(f"the {role} are {quoted(cell)}, not a list", "Give a list")
+    return [as_text(item, role.removesuffix("s")) for item in cell or ()]
+
+
+def _has_tags(header: Header, tokens: str, column: str) -> bool:
+    """Whether most rows have as many items in that column as they have tokens."""
+    pairs = list(zip(header.sample.cells(tokens), header.sample.cells(column), strict=True))[:100]
+    try:
+        lengths = [(len(_as_list(a, "tokens")), len(_as_list(b, "tags"))) for a, b in pairs]
+    except BadRow:
+        return False
+    fitting = [words == tags for words, tags in lengths if tags]
+    return 2 * sum(fitting) >= len(fitting) and any(tags > 1 for _, tags in lengths)
