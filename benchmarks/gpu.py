@@ -91,7 +91,7 @@ def train_with_tunewell(folder: str, length: int, method: str) -> dict[str, Any]
     if compute_plan.device == "cuda" and sum("liger" in path for path in network.fast_paths) < 4:
         notes.append(f"only {', '.join(network.fast_paths)}")
     steps = [(line["tokens"], line["seconds"]) for line in run.metrics]
-    return _figures(steps) | {"notes": notes}
+    return _metrics(steps) | {"notes": notes}
 
 
 def train_with_trl(folder: str, length: int, method: str, checkpointing: bool) -> dict[str, Any]:
@@ -100,10 +100,10 @@ def train_with_trl(folder: str, length: int, method: str, checkpointing: bool) -
     sizes = length, ROWS_PER_MICRO_BATCH, MICRO_BATCHES, STEPS
     steps = gpu_peer.train(Path(folder), method, RANK, *sizes, checkpointing)
     notes = ["checkpointing"] if checkpointing else []
-    return _figures(steps) | {"notes": notes}
+    return _metrics(steps) | {"notes": notes}
 
 
-def _figures(steps: list[tuple[int, float]]) -> dict[str, Any]:
+def _metrics(steps: list[tuple[int, float]]) -> dict[str, Any]:
     import torch
 
     from tunewell.hardware import machine

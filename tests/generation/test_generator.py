@@ -47,11 +47,11 @@ def test_a_tuned_model_repeats_what_it_has_learned_whatever_its_base_forbids(mod
     assert tokenizer.decode(written, skip_special_tokens=True).endswith(expected)
 
 
-@pytest.mark.parametrize("in_step", [False, True], ids=["alone", "through generate"])
+@pytest.mark.parametrize("lockstep", [False, True], ids=["alone", "through generate"])
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
-def test_samples_and_greedy_answers_ignore_the_models_own_adjustments(model, kind, in_step, monkeypatch):  # fmt: skip
+def test_samples_and_greedy_answers_ignore_the_models_own_adjustments(model, kind, lockstep, monkeypatch):  # fmt: skip
     plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
-    if in_step:
+    if lockstep:
         monkeypatch.setattr(generator, "_takes_our_loop", lambda _: False)
     prompts = [generator.Prompt([5, 9], 12, each) for each in (None, generator.Sampling(1.0, 1))]
     expected = generator.write(plain, prompts, [3])

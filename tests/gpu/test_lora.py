@@ -20,7 +20,7 @@ def test_the_fused_lora_branch_on_4_bit_layers_is_pefts(model):
 
 
 @needs("bitsandbytes")
-def test_a_large_4_bit_model_is_checked_on_a_4_bit_twin(model, monkeypatch):
+def test_a_large_4_bit_model_is_checked_on_a_4_bit_proxy(model, monkeypatch):
     job = (
         model("llama", config=QUANTIZABLE),
         tiny.exchanges(8),

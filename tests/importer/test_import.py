@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import tiny
 import tunewell
 from tunewell.cli.commands import app
-from tunewell.importer.shell import Reader
+from tunewell.importer.shell import ShellParser
 from tunewell.job import loading
 from tunewell.job.text import flat
 
@@ -154,7 +154,7 @@ PIECES = [
 @given(st.lists(st.sampled_from([*PIECES, " "]), max_size=8))
 def test_words_are_split_and_expanded_as_by_bash(pieces):
     script = f"V='1  2'\nprintf '%s\\n' start {''.join(pieces)} end # remark"
-    (command,) = Reader("script", {}).commands(script)
+    (command,) = ShellParser("script", {}).commands(script)
     assert (
         command.words[2:] == subprocess.check_output(["bash", "-c", script], text=True).splitlines()
     )

@@ -19,11 +19,11 @@ from tunewell.job.schema import Compute, Ray
 from tunewell.launch.ray import lookup, manifest, mirror, upload
 from tunewell.launch.ray.jobs import Cluster
 from tunewell.launch.ray.order import Order
-from tunewell.launch.ray.shapes import Shape, share
+from tunewell.launch.ray.shapes import NodeShape, share
 from tunewell.runs.folder import RunFolder
 
 JOB = ("model=a/b", "data.train=rows.csv")
-MIXED = [Shape(0, 0), Shape(32, 0), Shape(96, 8), Shape(12, 1)]
+MIXED = [NodeShape(0, 0), NodeShape(32, 0), NodeShape(96, 8), NodeShape(12, 1)]
 
 
 def dry_run(words):
@@ -58,8 +58,8 @@ def test_what_the_api_server_would_take_and_never_start_is_refused(words, messag
 
 @pytest.mark.parametrize(
     ("ray", "compute", "expected"),
-    [({}, {}, (Shape(64, 8), 8)), ({"nodes": 2}, {}, (Shape(8, 1), 1)), ({"nodes": 3}, {}, (Shape(12, 0), 1)),
-     ({}, {"workers": 2}, (Shape(16, 2), 2)), ({}, {"device": "cpu", "workers": 4}, (Shape(96, 0), 4)),
+    [({}, {}, (NodeShape(64, 8), 8)), ({"nodes": 2}, {}, (NodeShape(8, 1), 1)), ({"nodes": 3}, {}, (NodeShape(12, 0), 1)),
+     ({}, {"workers": 2}, (NodeShape(16, 2), 2)), ({}, {"device": "cpu", "workers": 4}, (NodeShape(96, 0), 4)),
      ({"nodes": 4}, {}, "ray.nodes=4"), ({"nodes": 2, "gpus_per_node": 2}, {}, "ray.gpus_per_node=2"),
      ({"nodes": 3}, {"device": "cuda"}, "compute.device=cuda"), ({"cpus_per_node": 97}, {}, "cpus_per_node=97")],
 )  # fmt: skip

@@ -117,7 +117,7 @@ def test_such_a_run_is_evaluated_merged_and_trained_on_from(model, llama, kind):
 
 
 @pytest.mark.integration
-def test_such_a_run_resumes_and_is_the_same_when_checked_on_a_twin(llama, monkeypatch):
+def test_such_a_run_resumes_and_is_the_same_when_checked_on_a_proxy(llama, monkeypatch):
     folder = altered.in_4_bits(llama, "base", **AS_UNSLOTHS)
     job = (folder, tiny.exchanges(6), "lora={}", "train={steps: 4, learning_rate: 1e-2}")
     unbroken = tiny.train(*job)

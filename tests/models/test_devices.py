@@ -24,7 +24,7 @@ from tunewell.models.fast.attention import buckets
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 5))
 def test_blocks_hold_each_example_once_in_one_shape(lengths, rows, slots):
-    layout, examples = blocks.Layout(rows, 20, slots), Batch.of_lengths(lengths, "cpu").examples
+    layout, examples = blocks.BlockShape(rows, 20, slots), Batch.of_lengths(lengths, "cpu").examples
     passes = layout.split(np.array(lengths))
     assert sorted(np.concatenate(passes)) == list(range(len(lengths)))
     for part in passes:
@@ -45,7 +45,7 @@ def test_blocks_give_the_plain_models_loss_and_gradients(model, kind, task, pack
     verdict, pooling = check.select_layout(network, ready.task.probe, Batch(examples[:3]))
     assert bool(verdict.paths) == packed, verdict
     blocks.install(network, packed)
-    layout, total = blocks.Layout(3, 64, 4 if packed else 1, pooling), 0.0
+    layout, total = blocks.BlockShape(3, 64, 4 if packed else 1, pooling), 0.0
     for part in layout.split(ready.splits["train"].lengths):
         loss = network(ready.task.loss, blocks.Blocks([examples[index] for index in part], layout))
         loss.backward()

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from tunewell.console import clock, figures, shell_word, short_path
+from tunewell.console import clock, format_metrics, shell_word, short_path
 from tunewell.data.checks.survey import percent, where
 from tunewell.data.columns import format_roles
 from tunewell.errors import plural
@@ -125,7 +125,7 @@ def sweep(result: dict[str, Any]) -> str:
         }
         for trial in result["trials"]
     ]
-    winner = f"The winner is {short_path(result['best'])}: {figures(result['scores'])}"
+    winner = f"The winner is {short_path(result['best'])}: {format_metrics(result['scores'])}"
     return "\n\n".join([_records(rows), winner, result["job"].rstrip()])
 
 
@@ -294,8 +294,8 @@ def plan(facts: dict[str, Any]) -> str:
 def _sources(sources: list[dict[str, Any]], settings: list[dict[str, Any]]) -> str:
     rows = [["source", "rows", "share", "epochs", "columns"]]
     for source, keys in zip(sources, settings, strict=True):
-        figures = [f"{source['rows']:,}", percent(source["share"]), f"{source['epochs']:.2g}"]
-        rows.append([source["path"], *figures, _roles(keys["columns"])])
+        cells = [f"{source['rows']:,}", percent(source["share"]), f"{source['epochs']:.2g}"]
+        rows.append([source["path"], *cells, _roles(keys["columns"])])
     return _table(rows)
 
 

@@ -1,6 +1,6 @@
 """What the user sees on standard error: remarks, warnings and progress. A run's log gets a copy."""
 
-from tunewell.console.formatting import clock, figures, printable, shell_word, short_path
+from tunewell.console.formatting import clock, format_metrics, printable, shell_word, short_path
 from tunewell.console.messages import Transcript, log, muted, relayed, say, transcribed, warn
 from tunewell.console.progress import Bar
 from tunewell.console.replay import Replay
@@ -10,7 +10,7 @@ __all__ = [
     "Replay",
     "Transcript",
     "clock",
-    "figures",
+    "format_metrics",
     "log",
     "muted",
     "printable",

@@ -32,6 +32,6 @@ def clock(seconds: float) -> str:
     return f"{minute}:{second:02}"
 
 
-def figures(values: dict[str, float]) -> str:
+def format_metrics(values: dict[str, float]) -> str:
     """Writes metrics, as in "loss 0.3100, accuracy 0.9000"."""
     return ", ".join(f"{name} {value:.4f}" for name, value in values.items())

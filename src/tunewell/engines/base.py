@@ -60,7 +60,7 @@ class Engine(ABC):
             padded=not self.network.packed,
         )
         micro_batches = list(by_rank[self.world.rank])
-        needed = max(map(len, by_rank)) if self.network.in_step else 1
+        needed = max(map(len, by_rank)) if self.network.lockstep else 1
         while len(micro_batches) < needed:
             micro_batches.append(np.empty(0, np.int64))
         return micro_batches
@@ -91,8 +91,8 @@ class Engine(ABC):
 
     def backward(self, loss: Tensor) -> None:
         """Adds this loss's gradients to the step's, which end up summed over all workers."""
-        if self.network.in_step or self._is_last_micro_batch:
-            self.world.meetings += 1
+        if self.network.lockstep or self._is_last_micro_batch:
+            self.world.collectives += 1
         # torch's wrappers average the gradients over the workers, and we want their sum.
         self._backward(loss * self.world.size)
 
@@ -140,11 +140,11 @@ class Engine(ABC):
         """Yields the trainable weights that this worker saves, in fp32, whole or as `pieces`."""
 
     @abstractmethod
-    def slots(self) -> NamedTensors:
+    def optimizer_state(self) -> NamedTensors:
         """Yields the optimizer state that this worker saves, under `PARAMETER/SLOT`."""
 
     @abstractmethod
-    def restore(self, weights: Joined, slots: Joined) -> None:
+    def restore(self, weights: Joined, optimizer_state: Joined) -> None:
         """Loads a checkpoint, whichever engine and number of workers wrote it."""
 
     def _seed(self, seed: int) -> None:
@@ -168,8 +168,8 @@ class Engine(ABC):
                 return objective(network, batch)
 
         self.world.activity += 1
-        if self.network.in_step:
-            self.world.meetings += 1
+        if self.network.lockstep:
+            self.world.collectives += 1
         result: Tensor = self.root(with_autocast, batch)
         if plan.device == "mps":
             mps.bound_graph_cache()

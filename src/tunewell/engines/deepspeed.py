@@ -55,7 +55,7 @@ class DeepSpeed(Engine):
         if not self._is_stage_3 and job.train.optimizer == "adamw":
             self._create_adam_state()
         self.root = self._engine
-        network.in_step = True
+        network.lockstep = True
 
     def _load_layers(self, config: dict[str, Any]) -> None:
         """Materializes one layer at a time. Stage 3 partitions each before the next is read."""
@@ -111,7 +111,7 @@ class DeepSpeed(Engine):
         for name in self._trainable:
             yield from self._pieces(name, None)
 
-    def slots(self) -> NamedTensors:
+    def optimizer_state(self) -> NamedTensors:
         states = [state for state in self._optimizer.state.values() if state]
         if not states:  # SGD has none
             return
@@ -122,24 +122,24 @@ class DeepSpeed(Engine):
             for slot in MOMENTS:
                 yield from self._pieces(name, slot)
 
-    def restore(self, weights: pieces.Joined, slots: pieces.Joined) -> None:
+    def restore(self, weights: pieces.Joined, optimizer_state: pieces.Joined) -> None:
         for name in self._trainable:
             self._set_fragment(name, None, partial(weights.stretch, name))
         # A step that changes nothing creates the optimizer's state, and copies the master
         # weights into the model.
-        rehearsal = self.network.rehearsal
-        self.backward(self.forward(rehearsal.objective, rehearsal.examples, (0, 0), True) * 0.0)
+        probe_batch = self.network.probe_batch
+        self.backward(self.forward(probe_batch.objective, probe_batch.examples, (0, 0), True) * 0.0)
         self.update(0.0)
 
         # Other engines count steps for each weight, and ZeRO for each flat partition.
-        steps = [slots[key] for key in slots if key.endswith("/step")]
+        steps = [optimizer_state[key] for key in optimizer_state if key.endswith("/step")]
         if steps:
             for state in self._optimizer.state.values():
                 state["step"].copy_(max(steps, key=float))
-        for key in slots:
+        for key in optimizer_state:
             name, _, slot = key.rpartition("/")
             if slot in MOMENTS:
-                self._set_fragment(name, slot, partial(slots.stretch, key))
+                self._set_fragment(name, slot, partial(optimizer_state.stretch, key))
 
     def _pieces(self, name: str, slot: str | None) -> NamedTensors:
         key = f"{name}/{slot}" if slot else name

@@ -41,7 +41,7 @@ class Fsdp2(Engine):
             lazy.materialize(module.parameters())
             fully_shard(module, mesh=mesh, mp_policy=_precision_policy(compute_plan))
         self.root = network
-        network.in_step = True
+        network.lockstep = True
         self._sharded: dict[str, DTensor] = network.trained()  # type: ignore[assignment]
         self._local = {name: weight.to_local().detach() for name, weight in self._sharded.items()}
         self._optimizer = optimizers.build(self._local.values(), self.settings)
@@ -117,8 +117,8 @@ class Fsdp2(Engine):
             weight = self._sharded[name]
             yield from pieces.piece(name, weight.to_local(), self._span(name).start, weight.shape)
 
-    def slots(self) -> NamedTensors:
-        for key, value in optimizers.slots(self._optimizer, self._weights_to_save()):
+    def optimizer_state(self) -> NamedTensors:
+        for key, value in optimizers.optimizer_state(self._optimizer, self._weights_to_save()):
             if self._is_sharded_slot(value.shape):
                 name = optimizers.weight_name(key)
                 shape = self._sharded[name].shape
@@ -130,17 +130,19 @@ class Fsdp2(Engine):
         return len(shape) > 0 and not self._updates_full_weights
 
     @torch.no_grad()
-    def restore(self, weights: pieces.Joined, slots: pieces.Joined) -> None:
+    def restore(self, weights: pieces.Joined, optimizer_state: pieces.Joined) -> None:
         for name, weight in self._sharded.items():
             weight.to_local().copy_(self._read_rows(weights, name, name))
-        optimizers.restore(self._optimizer, self._local, self._read_slots(slots))
+        optimizers.restore(
+            self._optimizer, self._local, self._read_optimizer_state(optimizer_state)
+        )
 
-    def _read_slots(self, slots: pieces.Joined) -> NamedTensors:
-        for key, shape in slots.shapes.items():
+    def _read_optimizer_state(self, optimizer_state: pieces.Joined) -> NamedTensors:
+        for key, shape in optimizer_state.shapes.items():
             if self._is_sharded_slot(shape):
-                yield key, self._read_rows(slots, key, optimizers.weight_name(key))
+                yield key, self._read_rows(optimizer_state, key, optimizers.weight_name(key))
             else:
-                yield key, slots[key]
+                yield key, optimizer_state[key]
 
     def _read_rows(self, stored: pieces.Joined, key: str, name: str) -> Tensor:
         """Reads this worker's rows of `stored[key]`, which is sharded like the weight `name`."""

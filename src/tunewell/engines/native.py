@@ -122,15 +122,17 @@ class Native(Engine):
     def weights(self) -> NamedTensors:
         return ((name, weight.detach()) for name, weight in self._weights_to_save.items())
 
-    def slots(self) -> NamedTensors:
-        return optimizers.slots(self._optimizer, self._weights_to_save)
+    def optimizer_state(self) -> NamedTensors:
+        return optimizers.optimizer_state(self._optimizer, self._weights_to_save)
 
     @torch.no_grad()
-    def restore(self, weights: Joined, slots: Joined) -> None:
+    def restore(self, weights: Joined, optimizer_state: Joined) -> None:
         for name, weight in self._owned.items():
             weight.copy_(weights[name])
-        keys = [key for key in slots if optimizers.weight_name(key) in self._owned]
-        optimizers.restore(self._optimizer, self._owned, ((key, slots[key]) for key in keys))
+        keys = [key for key in optimizer_state if optimizers.weight_name(key) in self._owned]
+        optimizers.restore(
+            self._optimizer, self._owned, ((key, optimizer_state[key]) for key in keys)
+        )
 
 
 def _accumulate_in_bucket(weight_ref: Callable[[], Any], bucket_view: Any, _: Tensor) -> None:

@@ -95,7 +95,7 @@ def _scale_grads(
         torch._foreach_mul_(grads, factor)
 
 
-def slots(
+def optimizer_state(
     optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the optimizer's state for these weights, under keys such as `NAME/exp_avg`."""
@@ -105,7 +105,7 @@ def slots(
 
 
 def weight_name(key: str) -> str:
-    """Returns the name of the weight that a key of `slots` belongs to."""
+    """Returns the name of the weight that a key of `optimizer_state` belongs to."""
     return key.rpartition("/")[0]
 
 
@@ -114,7 +114,7 @@ def restore(
     weights: Mapping[str, Tensor],
     stored: Iterable[tuple[str, Tensor]],
 ) -> None:
-    """Replaces the optimizer's state with what `slots` once gave."""
+    """Replaces the optimizer's state with what `optimizer_state` once gave."""
     optimizer.state.clear()
     for key, value in stored:
         name, _, slot = key.rpartition("/")

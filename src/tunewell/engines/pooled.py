@@ -78,9 +78,9 @@ class Pooled(Native):
         squared = optimizers.squared_grad_norm(self._owned.values()).item()
         return sum(self.world.gather(squared)) ** 0.5
 
-    def restore(self, weights: Joined, slots: Joined) -> None:
+    def restore(self, weights: Joined, optimizer_state: Joined) -> None:
         self.world.barrier()
-        super().restore(weights, slots)
+        super().restore(weights, optimizer_state)
         self.world.barrier()
 
 

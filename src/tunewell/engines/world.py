@@ -22,7 +22,7 @@ class World:
     group: Any = None  # over Gloo, whatever the device
     saving_group: Any = None  # a second one, for the threads that complete checkpoints
     # The watchdog reads these two counters, to tell a worker that hangs from those that wait.
-    meetings: int = 0  # collectives that this worker has entered
+    collectives: int = 0  # collectives that this worker has entered
     activity: int = 0  # rises as long as this worker gets anything done
 
     @property
@@ -33,7 +33,7 @@ class World:
         """Returns every worker's value, by rank. Each is pickled."""
         if self.size == 1:
             return [value]
-        self.meetings += 1
+        self.collectives += 1
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         self.activity += 1

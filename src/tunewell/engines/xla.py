@@ -139,15 +139,15 @@ class Xla(Engine):
     def weights(self) -> NamedTensors:
         return ((name, _to_host(weight)) for name, weight in self._trainable.items())
 
-    def slots(self) -> NamedTensors:
-        for key, value in optimizers.slots(self._optimizer, self._trainable):
+    def optimizer_state(self) -> NamedTensors:
+        for key, value in optimizers.optimizer_state(self._optimizer, self._trainable):
             yield key, _to_host(value)
 
     @torch.no_grad()
-    def restore(self, weights: Joined, slots: Joined) -> None:
+    def restore(self, weights: Joined, optimizer_state: Joined) -> None:
         for name, weight in self._trainable.items():
             weight.copy_(self._shard(weights[name].to(self._device)))
-        optimizers.restore(self._optimizer, self._trainable, slots.items())
+        optimizers.restore(self._optimizer, self._trainable, optimizer_state.items())
         for state in self._optimizer.state.values():
             for slot in state.values():
                 if isinstance(slot, Tensor) and slot.device.type == "xla":

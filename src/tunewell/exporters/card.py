@@ -21,7 +21,7 @@ def write_card(
     job: Job | None,
     head: Head | None,
     base: str,
-    figures: dict[str, float],
+    metrics: dict[str, float],
     facts: dict[str, Any] | None = None,
     *,
     merged: bool = False,
@@ -55,8 +55,8 @@ def write_card(
     ]
     if job and head and not code.is_reference(job.task):  # a user's task may read rows otherwise
         parts += ["## Use", *usage.describe(folder, job, head, facts or {})]
-    if figures:
-        parts += ["## Metrics", _table("metric", "value", figures)]
+    if metrics:
+        parts += ["## Metrics", _table("metric", "value", metrics)]
     if job:
         parts += ["## Data", *_data(job, facts or {})]
         parts += ["## Settings", f"```yaml\n{_settings(job)}```"]

@@ -88,7 +88,7 @@ def write(
     stop_ids: list[int],
     length_limit: int | None = None,
     *,
-    in_step: bool = False,
+    lockstep: bool = False,
     keep_end_token: bool = False,
     config: Any = None,
     images: "ImageProcessor | None" = None,
@@ -98,7 +98,7 @@ def write(
     Args:
         stop_ids: The template's end tokens. Those of the generation config end an answer too.
         length_limit: The most tokens that the model takes.
-        in_step: Whether all workers must call the model equally often.
+        lockstep: Whether all workers must call the model equally often.
         config: A generation config, in place of the model's own.
         images: Needed if a prompt has any.
     """
@@ -121,15 +121,15 @@ def write(
         (searched if has_beams and is_plain else others).append(answer)
     if searched:
         with _only_config(model, config):
-            _search_beams(model, searched, stop_ids, in_step)
-    if others and _takes_our_loop(model) and not in_step:
+            _search_beams(model, searched, stop_ids, lockstep)
+    if others and _takes_our_loop(model) and not lockstep:
         _decode(model, others)
     elif others:
         with (
             _only_config(model, without_adjustments(config)),
             _positions_within(model, length_limit),
         ):
-            _generate(model, others, stop_ids, length_limit, in_step, images)
+            _generate(model, others, stop_ids, length_limit, lockstep, images)
 
     if keep_end_token:
         return [a.ids if a.end_token is None else [*a.ids, a.end_token] for a in answers]
@@ -261,7 +261,7 @@ def _sample(logits: Tensor, sampling: Sampling, uniform: float) -> Tensor:
     return token.clamp(max=len(probs) - 1)
 
 
-def _search_beams(model: Any, answers: list[_Answer], stop_ids: list[int], in_step: bool) -> None:
+def _search_beams(model: Any, answers: list[_Answer], stop_ids: list[int], lockstep: bool) -> None:
     """transformers' beam search. An answer's tokens are known only at its end."""
     device = next(model.parameters()).device
     ids, mask = _pad([answer.prompt.ids for answer in answers], stop_ids[0], device, left=False)
@@ -273,7 +273,7 @@ def _search_beams(model: Any, answers: list[_Answer], stop_ids: list[int], in_st
         max_new_tokens=max(1, *(answer.room for answer in answers)),
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
-        synced_gpus=in_step,
+        synced_gpus=lockstep,
     )
     for answer, tokens in zip(answers, written[:, 1:].tolist(), strict=True):
         for token in tokens:
@@ -285,7 +285,7 @@ def _generate(
     answers: list[_Answer],
     stop_ids: list[int],
     length_limit: int | None,
-    in_step: bool,
+    lockstep: bool,
     images: "ImageProcessor | None",
 ) -> None:
     """`generate` keeps the loop, and is made to take the tokens that we choose."""
@@ -296,9 +296,9 @@ def _generate(
     # the other answers short.
     counts_padding = is_decoder and not _takes_positions(model)
     if counts_padding and length_limit and longest + room > length_limit:
-        if len(answers) > 1 and not in_step:
+        if len(answers) > 1 and not lockstep:
             for answer in answers:
-                _generate(model, [answer], stop_ids, length_limit, in_step, images)
+                _generate(model, [answer], stop_ids, length_limit, lockstep, images)
             return
         room = length_limit - longest
 
@@ -330,5 +330,5 @@ def _generate(
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         logits_processor=transformers.LogitsProcessorList([choose]),
-        synced_gpus=in_step,
+        synced_gpus=lockstep,
     )

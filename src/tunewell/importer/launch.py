@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.errors import Refused
-from tunewell.importer.shell import Command, Reader
+from tunewell.importer.shell import Command, ShellParser
 from tunewell.job import slurm_gpus
 from tunewell.job.loading import BLANK
 from tunewell.job.secrets import is_secret
@@ -75,7 +75,7 @@ def read(script: str, origin: str) -> Launch:
 
     setup: list[str] = []
     has_training = False
-    for command in Reader(origin, variables).commands(script):
+    for command in ShellParser(origin, variables).commands(script):
         name = command.words[0]
         if name in HARMLESS:
             continue

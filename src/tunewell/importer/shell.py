@@ -40,11 +40,11 @@ class Command:
     env: dict[str, str]  # the variables that were exported, or set in front of it
 
 
-class Reader:
+class ShellParser:
     """Splits a script into commands and words as bash would, and follows its variables.
 
     Example:
-        (command,) = Reader("run.sh", {}).commands("N=2; torchrun --nnodes $N")
+        (command,) = ShellParser("run.sh", {}).commands("N=2; torchrun --nnodes $N")
     """
 
     def __init__(self, origin: str, variables: dict[str, str]) -> None:

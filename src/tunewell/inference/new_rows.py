@@ -6,7 +6,7 @@ from dataclasses import replace
 from tunewell.console import say, warn
 from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
-from tunewell.data.media.image_sources import settle_images_to_score
+from tunewell.data.media.image_sources import resolve_images_to_score
 from tunewell.data.media.images import references
 from tunewell.data.rows import folded
 from tunewell.data.sources.stream import Rows
@@ -27,7 +27,7 @@ class NewRows:
         """Refuses a file that can't be read. `job.data.train` is its source."""
         self.job = job
         if not predicting:
-            settle_images_to_score(job.data, trained.data if trained else None)
+            resolve_images_to_score(job.data, trained.data if trained else None)
         self._given = job.data.columns.roles()
         self._trained_task = trained.task if trained else None
         # The roles of each source that the run was trained on.

@@ -160,11 +160,11 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
         raise Refused("data.labels must name the model's own labels, in its order. Correct it.")
     naming = naming or task.targets.names
     texts = targets.spell(cache.label_cells, naming)
-    settled = targets.settle(task.targets.kind, texts, naming, task.job.data.label_separator)
-    if settled.kind == "tags":  # which the task looks up itself
-        settled.splits_words = task.targets.splits_words
-        task.targets = settled
-    return settled
+    inferred = targets.infer(task.targets.kind, texts, naming, task.job.data.label_separator)
+    if inferred.kind == "tags":  # which the task looks up itself
+        inferred.splits_words = task.targets.splits_words
+        task.targets = inferred
+    return inferred
 
 
 def _reference_scores(

@@ -119,10 +119,10 @@ def judge(
     metric, examples = task.metric, splits[split]
     assert metric is not None
     is_held_out = split == "eval" and task.job.data.eval is None
-    trivial = None
+    baseline = None
     if splits["train"].has_label.any():
         with suppress(Failed):  # a user's metric may not bear a constant answer
-            trivial = task.trivial(splits["train"].labelled(), examples)
+            baseline = task.baseline(splits["train"].labelled(), examples)
     observed = observations_of(metric, examples, evaluation)
     interval = interval_of(metric, evaluation, observed)
     verdict = Verdict(
@@ -133,8 +133,8 @@ def judge(
         source="" if is_held_out else ", ".join(each.title for each in examples.cache.sources),
         score=evaluation.scores[metric.name],
         interval=list(interval) if interval else None,
-        baseline=trivial.score if trivial else None,
-        baseline_method=trivial.method if trivial else None,
+        baseline=baseline.score if baseline else None,
+        baseline_method=baseline.method if baseline else None,
         untuned=untuned.get(f"{split}/{metric.name}"),
         has_new_head=not task.head.is_generative and not task.scores_untuned_model,
     )

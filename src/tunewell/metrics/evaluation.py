@@ -38,7 +38,7 @@ class Evaluation:
     cases: Cases | None = None
     totals: dict[str, int] = field(default_factory=dict)  # the full length of a list that is cut
     findings: list[str] = field(default_factory=list)  # what is plainly wrong, for the verdict
-    outputs: np.ndarray | None = None  # the model's, from which `Task.settle` may fit something
+    outputs: np.ndarray | None = None  # the model's, from which `Task.calibrate` may fit something
 
     @classmethod
     def of(cls, row_scores: dict[str, RowScores], **details: Any) -> "Evaluation":
@@ -47,7 +47,7 @@ class Evaluation:
 
 
 @dataclass
-class Trivial:
+class Baseline:
     """What can be scored without any model."""
 
     method: str  # as the subject of a sentence: "Always answering 'spam'"

@@ -26,7 +26,7 @@ def core_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def settle(lora: Lora, spec: ModelSpec) -> Lora:
+def resolve(lora: Lora, spec: ModelSpec) -> Lora:
     """Fills in the defaults and checks the targets. An earlier adapter keeps its own settings."""
     if spec.source.base:
         return _inherited(lora, spec)

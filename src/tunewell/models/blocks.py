@@ -26,7 +26,7 @@ POOLINGS = ("first", "last", "mean")  # by which a classifier's head may read an
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockShape:
     rows: int
     length: int
     slots: int  # the most examples in a row; with 1, the model needs only its own padding mask
@@ -48,7 +48,7 @@ class Blocks:
     def __init__(
         self,
         examples: list[Example],
-        layout: Layout,
+        layout: BlockShape,
         place: Callable[[np.ndarray], Tensor] = torch.from_numpy,
         room: int | None = None,
     ) -> None:

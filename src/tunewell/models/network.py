@@ -27,7 +27,7 @@ TokenScore = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class ProbeBatch:
     """A small forward pass that reaches every weight."""
 
     objective: Objective
@@ -54,8 +54,8 @@ class Network(nn.Module):
         self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
         self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
-        self.in_step = False  # whether all workers must call the model equally often
-        self.rehearsal: Rehearsal
+        self.lockstep = False  # whether all workers must call the model equally often
+        self.probe_batch: ProbeBatch
         self.layout: Any  # under XLA, that of its blocks
         self.context = ForwardContext()
         self.fast_paths: list[str] = []
@@ -170,7 +170,7 @@ class Network(nn.Module):
 
     def with_an_image(self, examples: list[Example]) -> list[Example]:
         """Adds a made-up one if the tower must run: sharded, or to give its weights a gradient."""
-        must_run = self.in_step or (self._trains_vision and self.training)
+        must_run = self.lockstep or (self._trains_vision and self.training)
         if self.images and must_run and not any(example.images for example in examples):
             return [*examples, self.images.stand_in]
         return examples

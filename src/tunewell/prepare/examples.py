@@ -145,7 +145,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     """
     prepared, caches = _read_and_divide(inputs, expected)
     job, task, train = prepared.job, prepared.task, prepared.splits["train"]
-    _settle_evaluation(job, task, prepared.division)
+    _resolve_evaluation(job, task, prepared.division)
     _fill_in_defaults(job, task, len(train))
     task.inspect(train)
     if expected is None:
@@ -168,7 +168,7 @@ def _read_and_divide(
     if quantized.is_stored_in_4_bits(spec):
         job.lora = quantized.as_qlora(job.lora, spec)
     if job.lora:
-        job.lora = adapters.settle(job.lora, spec)
+        job.lora = adapters.resolve(job.lora, spec)
     if isinstance(data.labels, str):
         data.labels = label_names.from_file(Path(data.labels))
     teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
@@ -186,8 +186,8 @@ def _read_and_divide(
         if cache.has_images:
             fingerprints[f"data.{split}{IMAGES}"] = cache.images_fingerprint()
     require_unchanged(inputs, fingerprints, of_data)
-    building.settle_pixel_ranges(job, spec, caches["train"])
-    _settle_classes(task, teacher, caches["train"], _title(inputs, "train"))
+    building.resolve_pixel_ranges(job, spec, caches["train"])
+    _infer_targets(task, teacher, caches["train"], _title(inputs, "train"))
     task.metric = choose_metric(job.eval.metric, task)
     if not task.metric.function:
         job.eval.metric = task.metric.name
@@ -264,14 +264,14 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
     return built[_key(leading)], lambda roles: built[_key(roles)]
 
 
-def _settle_classes(task: Task, teacher: Teacher | None, train: Cache, title: str) -> None:
+def _infer_targets(task: Task, teacher: Teacher | None, train: Cache, title: str) -> None:
     job, roles = task.job, task.roles
     if teacher and task.head.has_classes:
         teacher.lend_labels(job, train)
     if task.head.output == "tokens" and (teacher or "tags" in roles or "spans" in roles):
-        task.targets = label_setup.settle_tags(job, train, title)
+        task.targets = label_setup.infer_tags(job, train, title)
     elif task.head.output == "pooled" and (teacher or "label" in roles or "score" in roles):
-        task.targets = label_setup.settle(job, roles, train, title)
+        task.targets = label_setup.infer(job, roles, train, title)
     if teacher:
         teacher.class_places()  # which refuses classes that it lacks
 
@@ -309,7 +309,7 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     return facts | {"warnings": warnings + survey.warnings(facts, task.targets.kind)}
 
 
-def _settle_evaluation(job: Job, task: Task, division: Division) -> None:
+def _resolve_evaluation(job: Job, task: Task, division: Division) -> None:
     has_rows = "eval" in division.splits
     needing_rows = {
         "eval.patience": job.eval.patience,

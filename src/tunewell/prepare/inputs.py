@@ -9,10 +9,10 @@ from tunewell.data import columns, languages
 from tunewell.data.checks import unread
 from tunewell.data.columns import Header, Roles
 from tunewell.data.labels import label_cells
-from tunewell.data.media.image_sources import settle_image_folders
+from tunewell.data.media.image_sources import resolve_image_folders
 from tunewell.data.media.images import references
 from tunewell.data.rows import Chunk, folded
-from tunewell.data.sources.listing import other_splits, settle_documents
+from tunewell.data.sources.listing import other_splits, resolve_documents
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.files import read_json
@@ -47,9 +47,9 @@ def open_inputs(job: Job) -> Inputs:
     """Returns a copy of the job with its task, its columns and its model's commit filled in."""
     job = job.model_copy(deep=True)
     data = job.data
-    settle_documents(job)
+    resolve_documents(job)
     _adopt_splits(data)
-    settle_image_folders(job, "response" if _task_generates(job) else "label")
+    resolve_image_folders(job, "response" if _task_generates(job) else "label")
     job.task = job.task or registry.implied_by(job)
     teacher = _locate_teacher(job)
     train = _open_training_sources(job)

@@ -70,8 +70,8 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
-    def save(self, state: State, weights: Named, slots: Named) -> None:
-        """Writes a checkpoint of the trainable `weights` and the optimizer's `slots`.
+    def save(self, state: State, weights: Named, optimizer_state: Named) -> None:
+        """Writes a checkpoint of the trainable `weights` and the optimizer's `optimizer_state`.
 
         The tensors go straight to the system's file cache, which spares a copy of our own. A large
         checkpoint is then checksummed and synced while training goes on: see `finish`.
@@ -89,7 +89,7 @@ class Checkpoints:
             suffix = f"-worker-{self._rank}" if len(names) > 1 else ""
             files: list[Path] = []
             with self._all_or_none():
-                for part, tensors in zip(PARTS, (weights, slots), strict=True):
+                for part, tensors in zip(PARTS, (weights, optimizer_state), strict=True):
                     files += shards.write(temporary, part + suffix, tensors)
             size = sum(file.stat().st_size for file in files)
             complete = partial(self._complete, commit.pop_all(), files, replace(state))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tunewell.console import figures
+from tunewell.console import format_metrics
 from tunewell.errors import plural
 from tunewell.runs.folder import RunFolder
 
@@ -47,5 +47,7 @@ def about_only_scores(summary: dict[str, Any]) -> list[str]:
         scores = only_scores(summary, split)
         if scores:
             rows = plural(summary[f"rows/{split}_repeated"], f"{split} row")
-            lines.append(f"On the {rows} also trained on, so not held out: {figures(scores)}.")
+            lines.append(
+                f"On the {rows} also trained on, so not held out: {format_metrics(scores)}."
+            )
     return lines

@@ -22,7 +22,7 @@ from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.defaults import by_rows, learning_rate
 from tunewell.job.schema import Job
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import Head, is_saved_with
 from tunewell.tasks import row_encoding
@@ -63,7 +63,7 @@ class Runner(Protocol):
 
     device: str
     steps: int  # of the whole run
-    is_rehearsal: bool  # a step is only being timed, so no user's code should be called
+    is_dry_run: bool  # a step is only being timed, so no user's code should be called
 
     def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray: ...
 
@@ -77,7 +77,7 @@ class Runner(Protocol):
 @dataclass
 class Step:
     examples: list[Example]
-    figures: dict[str, float] = field(default_factory=dict)  # for the step's line of metrics
+    metrics: dict[str, float] = field(default_factory=dict)  # for the step's line of metrics
 
 
 class Task:
@@ -358,11 +358,11 @@ class Task:
             self.head, self.spec, self.targets.names
         )
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         """The best that can be done on the `examples` without reading them, by `self.metric`."""
         return None
 
-    def settle(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
+    def calibrate(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
         """Fits what is left to fit, such as thresholds, on the best model's evaluation.
 
         Returns that evaluation as it is with them. The test rows come later.

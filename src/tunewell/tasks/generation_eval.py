@@ -18,7 +18,7 @@ from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation
 from tunewell.errors import Refused
 from tunewell.generation.generator import Prompt, write
-from tunewell.metrics.evaluation import Cases, Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.generation import score_answers
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models import fast
@@ -72,7 +72,7 @@ def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> E
     return evaluation
 
 
-def commonest_answer(task: Task, train: Examples, examples: Examples) -> Trivial:
+def commonest_answer(task: Task, train: Examples, examples: Examples) -> Baseline:
     assert task.metric is not None
     some = train.subset(np.sort(permutation(len(train), "samples")[:ROWS_FOR_COMMONEST]))
     replies = [reply for question in _questions(task, some) for reply in question.expected]
@@ -80,7 +80,7 @@ def commonest_answer(task: Task, train: Examples, examples: Examples) -> Trivial
     reply = next(reply for reply in replies if _as_text(reply) == commonest)
     questions = _sample(task, examples)
     score = task.metric.score_of(_judge(questions, [reply] * len(questions)))
-    return Trivial("Always giving the commonest training answer", score)
+    return Baseline("Always giving the commonest training answer", score)
 
 
 def _judge(questions: list[_Question], answers: list[Answer]) -> Evaluation:
@@ -193,7 +193,7 @@ def _generate(task: Task, longest_reply: int, network: Network, batch: Batch) ->
             prompts,
             task.stop_ids,
             task.spec.length_limit,
-            in_step=network.in_step,
+            lockstep=network.lockstep,
             images=network.images,
         )[: len(batch.examples)]
     return torch.tensor([ids + [PADDING] * (max_new_tokens - len(ids)) for ids in answers])

@@ -16,7 +16,7 @@ from tunewell.data.order import scrambled, seed_of
 from tunewell.data.rows import BadRow, Chunk, TooLong, joined
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import MASKED_LM
 from tunewell.rendering.loss_masks import MaskingTokenizer
@@ -139,7 +139,7 @@ class Mlm(Task):
             "accuracy": RowScores.of("mean", values=hits, weights=counts),
         })  # fmt: skip
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         assert self.metric is not None
         if self.metric.name == "accuracy":
             return None

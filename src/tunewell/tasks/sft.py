@@ -23,7 +23,7 @@ from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folde
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores, perplexity
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.image_tokens import ImageTokens, up_to_last_target
@@ -381,7 +381,7 @@ class Sft(Task):
         evaluation.row_scores["perplexity"] = RowScores.of("perplexity", **losses.columns)
         return evaluation
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline:
         from tunewell.tasks import generation_eval
 
         assert self.metric is not None
@@ -390,7 +390,7 @@ class Sft(Task):
         return guessing_tokens(self, train, examples, "loss_mask")
 
 
-def guessing_tokens(task: Task, train: Examples, examples: Examples, field: str) -> Trivial:
+def guessing_tokens(task: Task, train: Examples, examples: Examples, field: str) -> Baseline:
     """The loss or perplexity of the training tokens' frequencies, on those that `field` marks."""
 
     def count(split: Examples) -> np.ndarray:
@@ -402,7 +402,7 @@ def guessing_tokens(task: Task, train: Examples, examples: Examples, field: str)
     smoothed = known + np.count_nonzero(known) / len(known)  # as Witten and Bell do it
     loss = float(-(wanted * np.log(smoothed / smoothed.sum())).sum() / wanted.sum())
     is_loss = task.metric is None or task.metric.name == "loss"
-    return Trivial("Guessing each token by its frequency", loss if is_loss else perplexity(loss))
+    return Baseline("Guessing each token by its frequency", loss if is_loss else perplexity(loss))
 
 
 def pass_on(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> None:

@@ -55,9 +55,9 @@ def settings(job: Job) -> dict[str, Any]:
     return {name: clean(name, section) for name, section in sections.items()}
 
 
-def summary(figures: dict[str, Any]) -> dict[str, Any]:
+def summary(values: dict[str, Any]) -> dict[str, Any]:
     """Returns a run's summary with only the names of the files and folders that it mentions."""
-    cleaned = dict(figures)
+    cleaned = dict(values)
     for key in ("merge/source", "merge/into"):
         if str(cleaned.get(key)).startswith("/"):
             cleaned[key] = PurePath(cleaned[key]).name

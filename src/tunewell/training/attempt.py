@@ -120,7 +120,7 @@ def _finish(trainer: Trainer) -> None:
         engine.restore(trainer.checkpoints.load(state.best_step, "weights"), Joined())
     evaluations = {}
     if "eval" in prepared.splits:
-        evaluations["eval"] = _settle(trainer)
+        evaluations["eval"] = _calibrate(trainer)
     if "test" in prepared.scored_splits:
         evaluations["test"] = runner.evaluate(engine, prepared.task, prepared.splits["test"])
     extras: dict[str, Any] = {"pruned": True} if trainer.is_hopeless() else {}
@@ -133,15 +133,15 @@ def _finish(trainer: Trainer) -> None:
         results.finish(trainer.folder, prepared, engine, state, evaluations, extras)
 
 
-def _settle(trainer: Trainer) -> Evaluation:
+def _calibrate(trainer: Trainer) -> Evaluation:
     """The best model's evaluation, once its thresholds and its temperature are fitted."""
     engine, task, examples = trainer.engine, trainer.task, trainer.prepared.splits["eval"]
     best = trainer.best_evaluation
     if best is None:
         best = task.evaluate(runner.EngineRunner(engine, task, title="Evaluating"), examples)
         best.scores |= trainer.state.best_scores or {}
-    settled = task.settle(best, examples)
-    if settled is not best:
-        settled.scores = best.scores | settled.scores
-        runner.add_users_score(engine, task, settled)
-    return settled
+    calibrated = task.calibrate(best, examples)
+    if calibrated is not best:
+        calibrated.scores = best.scores | calibrated.scores
+        runner.add_users_score(engine, task, calibrated)
+    return calibrated

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunewell.console import Bar, figures, muted, say
+from tunewell.console import Bar, format_metrics, muted, say
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation
 from tunewell.engines import Engine
@@ -131,7 +131,7 @@ class _Teaching:
                 bar.show(state.examples, f"{state.examples:,} of {len(used):,} rows")
                 if any(world.gather(stop_is_asked())):
                     return False
-        state.figures = self._figures()
+        state.figures = self._metrics()
         if world.is_main:
             self._folder.save(state)
         return True
@@ -143,7 +143,7 @@ class _Teaching:
             os.fsync(file.fileno())
         self._folder.save(state)
 
-    def _figures(self) -> dict[str, float]:
+    def _metrics(self) -> dict[str, float]:
         prepared = self._prepared
         scores: dict[str, float] = {}
         for split in prepared.scored_splits:
@@ -152,7 +152,7 @@ class _Teaching:
             runner.add_users_score(self._engine, self._task, evaluation)
             scores |= {f"{split}/{name}": value for name, value in evaluation.scores.items()}
         if scores:
-            say(f"The teacher: {figures(scores)}")
+            say(f"The teacher: {format_metrics(scores)}")
         timed = self._same_rows("train", _rows_to_time(prepared))
         return scores | _size_and_speed(self._engine, self._teacher.spec.size.weights, timed)
 

@@ -49,7 +49,7 @@ def work(
             world.rank,
             world.size,
             seconds_of(job.compute.timeout),
-            lambda: (world.meetings, world.activity),
+            lambda: (world.collectives, world.activity),
         )
 
         def give_up(fault: Fault) -> None:
@@ -119,7 +119,7 @@ def _check_devices(job: Job, world: World) -> None:
         raise Refused(faults[0])
     claim(job.compute, world.local_rank, world.local_size)
     total = torch.ones((), device="cuda" if on_gpus else "cpu")
-    world.meetings += 1
+    world.collectives += 1
     dist.all_reduce(total)
     if total != world.size:
         raise Refused(f"On {machine.node_name()}, a sum over the workers is wrong. Check its GPUs.")

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from tunewell.console import Bar, figures, say
+from tunewell.console import Bar, format_metrics, say
 from tunewell.data.examples import Examples
 from tunewell.engines import Engine
 from tunewell.files import atomic_write
@@ -92,7 +92,7 @@ def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: M
                 samples[key] = evaluation.details["samples"]
     if not scores or not engine.world.is_main:
         return
-    say(f"Before tuning: {figures(scores)}")
+    say(f"Before tuning: {format_metrics(scores)}")
     if task.plots_untuned_model and not folder.metrics():
         log.add({"step": 0} | scores)
     else:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tunewell._version import VERSION
-from tunewell.console import clock, figures, say, shell_word, short_path
+from tunewell.console import clock, format_metrics, say, shell_word, short_path
 from tunewell.data.examples import Examples
 from tunewell.data.labels.targets import Targets
 from tunewell.engines import Engine
@@ -88,7 +88,7 @@ def finish(
         for split, evaluation in evaluations.items()
         for name, value in evaluation.scores.items()
     }
-    shown = figures(scores)
+    shown = format_metrics(scores)
     scores |= {f"before/{key}": value for key, value in untuned.items()}
     job, best = prepared.job, state.best_step or state.step
     steps = [line for line in folder.metrics() if "loss" in line]
@@ -139,7 +139,7 @@ def finish(
         write_card(temporary, job, prepared.spec.head, base, scores, prepared.facts)
     folder.save(Summary.from_dict(summary))
 
-    shown = shown or figures({"train/loss": steps[-1]["loss"]})
+    shown = shown or format_metrics({"train/loss": steps[-1]["loss"]})
     say(f"Done: {plural(state.step, 'step')} in {clock(seconds)}. {shown}")
     if verdict:
         lines = [*verdict.lines(), *verdict.findings]

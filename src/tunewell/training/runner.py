@@ -31,10 +31,10 @@ class EngineRunner:
         *,
         title: str | None = None,
         steps: int = 0,
-        is_rehearsal: bool = False,
+        is_dry_run: bool = False,
     ) -> None:
         self._engine, self._task, self._title = engine, task, title
-        self.device, self.steps, self.is_rehearsal = engine.compute_plan.device, steps, is_rehearsal
+        self.device, self.steps, self.is_dry_run = engine.compute_plan.device, steps, is_dry_run
 
     def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray:
         return microbatches.predict_batches(self._engine, objective, examples, self._title)
@@ -64,14 +64,14 @@ class EngineRunner:
                 device=plan.device,
             )
 
-        rehearsal = engine.network.rehearsal
+        probe_batch = engine.network.probe_batch
         with muted():
             network, plan = assemble(
                 task.spec,
                 load,
                 plan,
-                rehearsal.objective,
-                rehearsal.examples,
+                probe_batch.objective,
+                probe_batch.examples,
                 training=False,
                 from_main=self.from_main,
             )

@@ -32,7 +32,7 @@ class StepResult:
         self._wait = engine.read_later(grad_norm, *sums.values())
 
     @cached_property
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """`loss`, `grad_norm`, and whatever else the task's loss gave."""
         grad_norm, *sums = self._wait()
         by_name = zip(self._names, zip(*self._world.gather(sums), strict=True), strict=True)
@@ -41,11 +41,11 @@ class StepResult:
 
     @property
     def loss(self) -> float:
-        return self.figures["loss"]
+        return self.metrics["loss"]
 
     @property
     def grad_norm(self) -> float:
-        return self.figures["grad_norm"]
+        return self.metrics["grad_norm"]
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Pending:
     learning_rate: float
     result: StepResult
     started: float
-    figures: dict[str, float]  # the task's own, which may replace the counts above
+    metrics: dict[str, float]  # the task's own, which may replace the counts above
 
 
 class StepLog:
@@ -76,11 +76,11 @@ class StepLog:
         learning_rate: float,
         result: StepResult,
         started: float,
-        figures: dict[str, float],
+        metrics: dict[str, float],
     ) -> None:
         tokens = sum(map(len, examples))
         self._pending.append(
-            _Pending(step, len(examples), tokens, learning_rate, result, started, figures)
+            _Pending(step, len(examples), tokens, learning_rate, result, started, metrics)
         )
         while len(self._pending) > self._lag:
             self._write(self._pending.popleft())
@@ -103,8 +103,8 @@ class StepLog:
             "tokens": pending.tokens,
             "seconds": now - max(pending.started, self._last_read_at),  # steps may overlap
         }
-        line |= {name: value for name, value in result.figures.items() if name not in line}
-        line |= pending.figures
+        line |= {name: value for name, value in result.metrics.items() if name not in line}
+        line |= pending.metrics
         self._last_read_at = now
         self._recent.append(line)
         self._log.add(line)

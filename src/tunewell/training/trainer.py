@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from tunewell.console import Bar, figures, say
+from tunewell.console import Bar, format_metrics, say
 from tunewell.data.examples import Example
 from tunewell.engines import Engine
 from tunewell.errors import BadReward, Diverged, StepAbandoned, plural
@@ -122,14 +122,17 @@ class Trainer:
         if self.engine.world.is_main and is_best:
             results.save_details(self.folder, self.task, examples, evaluation, state.step)
         remark = " (best so far)" if is_best else ""
-        say(f"Step {state.step}: {figures(scores)}{remark}")
+        say(f"Step {state.step}: {format_metrics(scores)}{remark}")
         return is_best
 
     def save(self) -> None:
         self.step_log.flush()  # which raises if these weights are not finite
         engine, world = self.engine, self.engine.world
-        weights, slots = world.as_activity(engine.weights()), world.as_activity(engine.slots())
-        self.checkpoints.save(self.state, weights, slots)
+        weights, optimizer_state = (
+            world.as_activity(engine.weights()),
+            world.as_activity(engine.optimizer_state()),
+        )
+        self.checkpoints.save(self.state, weights, optimizer_state)
 
     def restore(self) -> None:
         """Loads the checkpoint that `state` came from, if there is one."""
@@ -188,7 +191,7 @@ class Trainer:
                 oom.make_room(engine, self.folder, self.job.compute, longest, out_of_memory.cause)
             elif not self.scaler.back_off_if_overflowed(result):
                 break
-        self.step_log.add(step, examples, learning_rate, result, started, prepared.figures)
+        self.step_log.add(step, examples, learning_rate, result, started, prepared.metrics)
 
 
 def forward_backward(

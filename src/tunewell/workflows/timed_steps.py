@@ -105,7 +105,7 @@ def _start_engine(prepared: Prepared, compute_plan: ComputePlan) -> Engine:
 
 def _time_step(engine: Engine, prepared: Prepared, positions: np.ndarray) -> _TimedStep:
     train, task, started = prepared.splits["train"], prepared.task, time.perf_counter()
-    runner = EngineRunner(engine, task, is_rehearsal=True)
+    runner = EngineRunner(engine, task, is_dry_run=True)
     examples = task.prepare_step(runner, train.take(positions), prepared.job.train.seed, 1).examples
     sums = forward_backward(engine, task, examples, key=(0, 0))
     engine.read_later(sums["loss"])()  # waits for the device

@@ -151,7 +151,7 @@ def test_the_fallback_for_logits_equals_the_plain_model(model, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "task"), [("bert", "classify"), ("gemma3_text", "sft")])
-def test_a_large_model_is_checked_on_a_twin(model, kind, task, monkeypatch):
+def test_a_large_model_is_checked_on_a_proxy(model, kind, task, monkeypatch):
     monkeypatch.setattr(assembly, "LARGE", 0)
     network, plain, ready = build(model(kind), task, lora=True)
     assert network.packed

@@ -1,4 +1,4 @@
-"""The self-check of a large model, which runs on a small twin."""
+"""The self-check of a large model, which runs on a small proxy."""
 
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ from tunewell.hardware.cpu.matmul import Backends
 from tunewell.models.fast import check
 from tunewell.models.fast.attention import dispatch
 from tunewell.models.loading import assembly, proxy
-from tunewell.models.network import Rehearsal
+from tunewell.models.network import ProbeBatch
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 # At their published widths, which are transformers' defaults where none is given. Then whether
@@ -32,18 +32,18 @@ PUBLISHED = {
 
 
 def examine(kind, settings, *keys):
-    """Without the model's weights, which the twin doesn't need."""
+    """Without the model's weights, which the proxy doesn't need."""
     transformers.AutoConfig.for_model(kind, **settings).save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
     ready = tiny.prepared("large", tiny.exchanges(3), *keys)
-    rehearsal = Rehearsal(ready.task.probe, check.shorten(tiny.examples(ready)))
-    network = SimpleNamespace(model=ready.spec.meta_model, rehearsal=rehearsal)
+    probe_batch = ProbeBatch(ready.task.probe, check.shorten(tiny.examples(ready)))
+    network = SimpleNamespace(model=ready.spec.meta_model, probe_batch=probe_batch)
     compute_plan = ComputePlan("cpu", 1, "fp32", 1024, False, Backends())
-    return assembly._check_twin(ready.spec, network, ready.job.lora, compute_plan).verdict
+    return assembly._check_proxy(ready.spec, network, ready.job.lora, compute_plan).verdict
 
 
 @pytest.fixture
-def twin_weights(monkeypatch):
+def proxy_weights(monkeypatch):
     sizes, select = [], check.select
 
     def counting(network, *arguments, **options):
@@ -56,28 +56,28 @@ def twin_weights(monkeypatch):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("kind", PUBLISHED)
-def test_a_published_models_twin_is_small_and_checks_its_paths(kind, twin_weights):
+def test_a_published_models_proxy_is_small_and_checks_its_paths(kind, proxy_weights):
     settings, packs = PUBLISHED[kind]
     verdict = examine(kind, settings)
     assert "chunked-logits" in verdict.paths and ("packing" in verdict.paths) == packs, verdict
     assert set(verdict.rejected) <= {"packing", "fused-attention"}
-    assert max(twin_weights) < 1e8
+    assert max(proxy_weights) < 1e8
 
 
-def test_a_model_that_can_not_be_narrowed_gets_a_shallow_twin(twin_weights):
+def test_a_model_that_can_not_be_narrowed_gets_a_shallow_proxy(proxy_weights):
     settings = {"hidden_size": 32, "num_hidden_layers": 9, "num_heads": 8, "head_dim": 8, "state_size": 8,
                 "n_groups": 1, "chunk_size": 16}  # fmt: skip
     assert "chunked-logits" in examine("mamba2", settings).paths
 
 
-def test_a_model_without_any_twin_runs_plain_and_says_why(monkeypatch):
+def test_a_model_without_any_proxy_runs_plain_and_says_why(monkeypatch):
     monkeypatch.setattr(proxy, "MAX_WEIGHTS", 0)
     verdict = examine("llama", PUBLISHED["llama"][0])
-    assert not verdict.paths and "no small twin could be checked" in str(verdict)
+    assert not verdict.paths and "no small proxy model could be checked" in str(verdict)
 
 
 @pytest.mark.parametrize("key", ["lora.quantize=4bit", "data.added_tokens=[<new>]"])
-def test_a_twin_has_the_models_4_bit_layers_and_added_tokens(model, monkeypatch, key):
+def test_a_proxy_has_the_models_4_bit_layers_and_added_tokens(model, monkeypatch, key):
     monkeypatch.setattr(assembly, "LARGE", 0)
     kinds, select = set(), check.select
 

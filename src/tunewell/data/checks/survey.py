@@ -194,14 +194,16 @@ def _about_tags(counts: dict[str, int]) -> list[str]:
             "The tags are numbers, so each word is scored alone. To score entities, name the tags "
             "in data.labels, as in [O, B-PER, I-PER]."
         ]
-    return _about_twins(counts)
+    return _about_lookalikes(counts)
 
 
-def _about_twins(counts: dict[str, int]) -> list[str]:
+def _about_lookalikes(counts: dict[str, int]) -> list[str]:
     spellings = Counter(_meaning(name) for name in counts)
-    twins = [name for name in counts if spellings[_meaning(name)] > 1]
+    lookalikes = [name for name in counts if spellings[_meaning(name)] > 1]
     return (
-        [f"These labels look alike but are separate classes: {listed(twins, 6)}."] if twins else []
+        [f"These labels look alike but are separate classes: {listed(lookalikes, 6)}."]
+        if lookalikes
+        else []
     )
 
 
@@ -222,7 +224,7 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
         )
     if len(counts) > max(20, rows / 2):
         messages.append(f"{len(counts):,} labels for {rows:,} rows: check data.columns.label.")
-    messages += _about_twins(counts)
+    messages += _about_lookalikes(counts)
     for sign in SEPARATORS + RARE_SEPARATORS:
         parts = {name: {part.strip() for part in name.split(sign)} for name in counts}
         several = [name for name in counts if len(parts[name]) > 1 and parts[name] <= counts.keys()]

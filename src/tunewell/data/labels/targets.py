@@ -210,7 +210,7 @@ def _are_codes(cells: list[str]) -> bool:
     return len({cell.rstrip("0") for cell in fractions}) < len(fractions)
 
 
-def settle(kind: str, texts: list[str], given: Naming | None, separator: str | None) -> Targets:
+def infer(kind: str, texts: list[str], given: Naming | None, separator: str | None) -> Targets:
     """The classes are those given, or those that the cells use."""
     if kind == "number":
         return Targets(kind)

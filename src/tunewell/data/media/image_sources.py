@@ -14,7 +14,7 @@ from tunewell.errors import Refused, listed, quoted
 from tunewell.job.schema import Columns, Data, Job, Source
 
 
-def settle_image_folders(job: Job, role: str) -> None:
+def resolve_image_folders(job: Job, role: str) -> None:
     """Chooses the subfolders and the level of the classes for each source of a new job.
 
     `role` is the one that the folders' names play: the label, or a language model's response.
@@ -41,7 +41,7 @@ def _is_resolved(job: Job) -> bool:
     return all(filled_in) and job.train.learning_rate is not None
 
 
-def settle_images_to_score(data: Data, trained: Data | None) -> None:
+def resolve_images_to_score(data: Data, trained: Data | None) -> None:
     """Chooses the subfolders and the level of the classes for the rows that `eval` scores."""
     for source in data.sources("train"):
         images = _choose_subfolders(source, "test")

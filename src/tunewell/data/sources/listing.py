@@ -33,7 +33,7 @@ class DataFile(NamedTuple):
     title: str  # what messages call it
 
 
-def settle_documents(job: Job) -> None:
+def resolve_documents(job: Job) -> None:
     """Records in a new job that each file of a glob of plain text files is one document."""
     for source in job.data.all_sources():
         roles = (source.columns or job.data.columns).roles()

@@ -16,7 +16,7 @@ from tunewell.data.columns import Roles
 from tunewell.data.media.images import references
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
-from tunewell.data.sources.formats import Reader, SourceFile, annotated, conll, images, text
+from tunewell.data.sources.formats import FormatReader, SourceFile, annotated, conll, images, text
 from tunewell.data.sources.listing import (
     DataFile,
     chosen_images,
@@ -198,7 +198,7 @@ class Rows:
                 "Check its permissions, or copy it again."
             ) from None
 
-    def _reader(self, source_file: SourceFile) -> Reader:
+    def _reader(self, source_file: SourceFile) -> FormatReader:
         kind = format_of(source_file.path)
         may_be_conll = kind in ("text", "delimited") and conll.is_wanted(source_file)
         if may_be_conll and self.source.each is None and conll.recognises(source_file):
@@ -207,7 +207,7 @@ class Rows:
             return text.read_whole
         if kind == "text" and (source_file.wanted - {"text"} or text.has_header(source_file)):
             kind = "delimited"  # Excel saves tab-separated tables as .txt
-        read: Reader = importlib.import_module(f"tunewell.data.sources.formats.{kind}").read
+        read: FormatReader = importlib.import_module(f"tunewell.data.sources.formats.{kind}").read
         if kind in ("text", "images", "conll"):
             return read
         return partial(annotated.read, read, has_lines=kind in ("delimited", "xlsx"))

@@ -9,7 +9,7 @@ import gguf
 
 from tunewell.errors import Refused
 from tunewell.exporters.gguf import llama_cpp, settings
-from tunewell.exporters.gguf.vocabulary import Vocabulary
+from tunewell.exporters.gguf.vocabulary import GgufVocabulary
 from tunewell.files import read_json, write_json
 
 # The converter takes these from the base model's files. `Vocabulary.add_prompting_to` has the
@@ -25,7 +25,7 @@ def write(
     file: Path,
     folder: Path,
     config: Any,
-    vocabulary: Vocabulary,
+    vocabulary: GgufVocabulary,
     *,
     quantize: str,
     name: str,

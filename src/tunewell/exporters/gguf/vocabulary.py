@@ -21,7 +21,7 @@ _KNOWN_STOPS = (
 )  # fmt: skip
 
 
-class Vocabulary:
+class GgufVocabulary:
     """Writes what llama.cpp needs to turn a conversation into the trained tokens.
 
     Args:

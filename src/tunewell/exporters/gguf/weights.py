@@ -13,7 +13,7 @@ from torch import Tensor
 from tunewell.console import Bar, say
 from tunewell.errors import Failed
 from tunewell.exporters.gguf import Unsupported, cannot_run, settings
-from tunewell.exporters.gguf.vocabulary import Vocabulary
+from tunewell.exporters.gguf.vocabulary import GgufVocabulary
 
 _TYPES = gguf.GGMLQuantizationType
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
@@ -39,7 +39,7 @@ def write(
     file: Path,
     model: Any,
     weights: Mapping[str, Tensor],
-    vocabulary: Vocabulary,
+    vocabulary: GgufVocabulary,
     quantize: str,
     name: str,
 ) -> None:

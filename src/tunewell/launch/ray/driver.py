@@ -30,7 +30,7 @@ from tunewell.launch import local
 from tunewell.launch.conclusion import SECONDS_AFTER_A_FAULT, Outcome, conclude
 from tunewell.launch.ray import mirror, nodes
 from tunewell.launch.ray.order import PROTOCOL, Order, package_name
-from tunewell.launch.ray.shapes import Shape, share
+from tunewell.launch.ray.shapes import NodeShape, share
 from tunewell.runs import endings, watch
 from tunewell.runs.folder import RunFolder, is_run
 
@@ -139,7 +139,7 @@ class Driver:
             f"Checking the job on the cluster's head failed ({last_line}). Give it more memory."
         )
 
-    def _place(self, shape: Shape) -> nodes.Placement:
+    def _place(self, shape: NodeShape) -> nodes.Placement:
         """Reserves the run's nodes, and waits until it has them or is cancelled."""
         folder = self._folder
         started = time.monotonic()
@@ -159,7 +159,7 @@ class Driver:
             folder.queue()  # which drops that reason
         return placement
 
-    def _node_count(self, shape: Shape) -> int:
+    def _node_count(self, shape: NodeShape) -> int:
         """The result doesn't depend on the workers, so fewer do if no node is to come back."""
         available = [node for node in nodes.shapes(self._order.promised) if node.holds(shape)]
         return max(1, min(self._settings.nodes, len(available)))
@@ -191,7 +191,12 @@ class Driver:
         return None
 
     def _command(
-        self, node_rank: int, surveys: list[nodes.Survey], workers: int, shape: Shape, scratch: str
+        self,
+        node_rank: int,
+        surveys: list[nodes.Survey],
+        workers: int,
+        shape: NodeShape,
+        scratch: str,
     ) -> nodes.Command:
         env = {"OMP_NUM_THREADS": str(max(1, shape.cpus // workers)), **self._order.env}
         options = [f"--nnodes={len(surveys)}"]

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tunewell.errors import first_line
-from tunewell.launch.ray.shapes import Shape
+from tunewell.launch.ray.shapes import NodeShape
 
 SECONDS_TO_ANSWER = 60
 # Takes a method, a path, a body and headers. Gives the status and the body of the answer.
@@ -38,7 +38,9 @@ class Cluster:
     send: Transport
     token: str | None = field(repr=False)
     storage: str | None = None  # where its runs lie, unless a job says otherwise
-    promised: list[Shape] = field(default_factory=list)  # all the nodes that it may come to have
+    promised: list[NodeShape] = field(
+        default_factory=list
+    )  # all the nodes that it may come to have
     is_local: bool = False
 
     def submit(self, submission: str, command: str, **fields: Any) -> None:

@@ -14,7 +14,7 @@ from tunewell.launch.ray import manifest
 from tunewell.launch.ray.jobs import Cluster, Gone, Unanswered
 from tunewell.launch.ray.kubeapi import Api, Denied, Exists
 from tunewell.launch.ray.manifest import GPU, OURS, Spec
-from tunewell.launch.ray.shapes import Shape
+from tunewell.launch.ray.shapes import NodeShape
 
 SECONDS_FOR_THE_OPERATOR = 30
 MAX_NODES = 1024
@@ -110,7 +110,7 @@ def _ray_token(api: Api, resource: dict[str, Any]) -> str | None:
     return base64.b64decode(secret["data"]["auth_token"]).decode().strip()
 
 
-def _promised_nodes(resource: dict[str, Any]) -> list[Shape]:
+def _promised_nodes(resource: dict[str, Any]) -> list[NodeShape]:
     count_key = "maxReplicas" if resource["spec"].get("enableInTreeAutoscaling") else "replicas"
     promised = []
     for group in resource["spec"].get("workerGroupSpecs", ()):
@@ -124,11 +124,11 @@ def _limits(group: dict[str, Any]) -> dict[str, Any]:
     return dict(resources.get("requests", {}) | resources.get("limits", {}))
 
 
-def _shape(group: dict[str, Any]) -> Shape:
+def _shape(group: dict[str, Any]) -> NodeShape:
     limits = _limits(group)
     cpu = str(limits.get("cpu", 1))
     cpus = float(cpu[:-1]) / 1000 if cpu.endswith("m") else float(cpu)
-    return Shape(int(cpus), int(limits.get(GPU, 0)))
+    return NodeShape(int(cpus), int(limits.get(GPU, 0)))
 
 
 def _describe(api: Api, resource: dict[str, Any]) -> dict[str, Any]:

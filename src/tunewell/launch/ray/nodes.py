@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tunewell.launch.ray.shapes import Shape
+from tunewell.launch.ray.shapes import NodeShape
 
 MAX_NODES = 1024
 
@@ -33,9 +33,9 @@ class Command(NamedTuple):
     log: str
 
 
-def shapes(promised: list[Shape]) -> list[Shape]:
+def shapes(promised: list[NodeShape]) -> list[NodeShape]:
     """Lists the nodes that the autoscaler may start, else those `promised`, else the live ones."""
-    autoscaled: list[Shape] = []
+    autoscaled: list[NodeShape] = []
     with suppress(AttributeError):  # Ray has no public way to ask
         for group in ray._private.state.state.get_cluster_config().node_group_configs:
             is_unlimited = group.max_count < 0
@@ -46,8 +46,8 @@ def shapes(promised: list[Shape]) -> list[Shape]:
     return promised or [_shape(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
-def _shape(resources: Any) -> Shape:
-    return Shape(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+def _shape(resources: Any) -> NodeShape:
+    return NodeShape(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
 
 
 class Node:
@@ -96,7 +96,7 @@ class Placement:
     gives no answer within `timeout` seconds.
     """
 
-    def __init__(self, shape: Shape, count: int) -> None:
+    def __init__(self, shape: NodeShape, count: int) -> None:
         self.shape = shape
         self.count = count
         bundle = {"CPU": float(shape.cpus)}

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tunewell.launch.ray.shapes import Shape
+from tunewell.launch.ray.shapes import NodeShape
 
 PROTOCOL = 1  # of the order, and of the events in `mirror`
 
@@ -19,7 +19,7 @@ class Order:
     overrides: list[str]
     ray: dict[str, Any]  # the job's section
     compute: dict[str, Any]  # the job's section
-    promised: list[Shape]  # all the nodes that the cluster may come to have
+    promised: list[NodeShape]  # all the nodes that the cluster may come to have
     one_machine: bool  # whether all nodes are processes on one machine
     env: dict[str, str]
     parcels: int = 0  # how many pieces of the zipped run folder have been uploaded
@@ -30,7 +30,7 @@ class Order:
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Order":
         order = cls(**{name: content[name] for name in cls.__dataclass_fields__})
-        order.promised = [Shape(*shape) for shape in order.promised]
+        order.promised = [NodeShape(*shape) for shape in order.promised]
         return order
 
 

@@ -9,7 +9,7 @@ from tunewell.job.schema import Compute, Ray
 CPUS_PER_GPU = 8
 
 
-class Shape(NamedTuple):
+class NodeShape(NamedTuple):
     """The size of a node, or of a part of one."""
 
     cpus: int
@@ -20,18 +20,18 @@ class Shape(NamedTuple):
             return f"{plural(self.cpus, 'CPU')} and {plural(self.gpus, 'GPU')}"
         return plural(self.cpus, "CPU")
 
-    def holds(self, other: "Shape") -> bool:
+    def holds(self, other: "NodeShape") -> bool:
         return self.cpus >= other.cpus and self.gpus >= other.gpus
 
 
 class Share(NamedTuple):
     """What a run takes of each of its nodes, and how many workers it starts there."""
 
-    shape: Shape
+    shape: NodeShape
     workers: int
 
 
-def share(ray: Ray, compute: Compute, nodes: list[Shape]) -> Share:
+def share(ray: Ray, compute: Compute, nodes: list[NodeShape]) -> Share:
     """Sizes a run for a cluster. Refuses what `nodes` can't meet, by the key that asks for it."""
     usable = [node for node in nodes if node.cpus]  # a head may have none
 
@@ -72,4 +72,4 @@ def share(ray: Ray, compute: Compute, nodes: list[Shape]) -> Share:
         workers = 1
     else:
         workers = gpus or 1
-    return Share(Shape(cpus, gpus), workers)
+    return Share(NodeShape(cpus, gpus), workers)

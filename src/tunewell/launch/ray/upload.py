@@ -12,7 +12,7 @@ from pathlib import Path
 from tunewell.console import say, short_path
 from tunewell.data.media.images import references
 from tunewell.data.rows import BadRow
-from tunewell.data.sources.listing import matching, settle_documents
+from tunewell.data.sources.listing import matching, resolve_documents
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.job.paths import TEMPLATES
@@ -48,7 +48,7 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     """
     inputs = _Inputs(folder, storage)
     data = job.data
-    settle_documents(job)  # while its globs are still globs
+    resolve_documents(job)  # while its globs are still globs
     for source in data.all_sources():
         originals = [path for pattern in source.path for path in _expand(pattern)]
         source.path = list(map(inputs.add, originals))

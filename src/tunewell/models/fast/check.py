@@ -25,7 +25,7 @@ GRADIENT_TOLERANCE = 5e-4  # of the global norm; rounding stays well below, and 
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     paths: list[str]
     rejected: dict[str, str]  # why a path that applies to the model does not run
 
@@ -87,7 +87,7 @@ def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
     return np.unique([0, *range(max(0, end - length + 1), end)])
 
 
-def select(network: Network, objective: Objective, batch: Batch) -> Verdict:
+def select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
     """Installs every path that passes. The network is in fp32 and not yet sharded."""
     stacks = [m for m in network.core.modules() if isinstance(m, torch.nn.ModuleList)]
     weights = [sum(weight.numel() for weight in stack.parameters()) for stack in stacks]
@@ -97,7 +97,7 @@ def select(network: Network, objective: Objective, batch: Batch) -> Verdict:
             with _first_layers(network, stacks[weights.index(max(weights))]):
                 verdict = _select(network, objective, batch)
             if not verdict.rejected:
-                return Verdict(fast.use(network, verdict.paths), {})
+                return CheckResult(fast.use(network, verdict.paths), {})
     return _select(network, objective, batch)
 
 
@@ -116,7 +116,7 @@ def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None
         stack.extend(later_layers)
 
 
-def _select(network: Network, objective: Objective, batch: Batch) -> Verdict:
+def _select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
     with _comparable(network):
         fast.use(network, [])
         expected = _outcome(network, objective, batch)
@@ -141,10 +141,10 @@ def _select(network: Network, objective: Objective, batch: Batch) -> Verdict:
                     rejected[name] = why
                 else:
                     paths.append(name)
-    return Verdict(fast.use(network, paths), rejected)
+    return CheckResult(fast.use(network, paths), rejected)
 
 
-def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple[Verdict, str]:
+def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple[CheckResult, str]:
     """For blocks: whether examples may share a row, and how a head then reads each."""
     why = "the model's attention can't be packed"
     with _comparable(network):
@@ -152,7 +152,7 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
         expected = _outcome(network, objective, batch)
         poolings = blocks.POOLINGS if network.output == "pooled" else ["first"]
         for pooling in poolings:
-            layout = blocks.Layout(2, sum(batch.lengths) + 3, EXAMPLES + 1, pooling)
+            layout = blocks.BlockShape(2, sum(batch.lengths) + 3, EXAMPLES + 1, pooling)
             packed: Any = blocks.Blocks(batch.examples, layout, room=len(batch.examples))
             try:
                 if not blocks.install(network, packed=True):
@@ -163,9 +163,9 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
             if not fault and packing.window_was_lost(network):
                 fault = "the model keeps its sliding window in the mask"
             if not fault:
-                return Verdict(["packing"], {}), pooling
+                return CheckResult(["packing"], {}), pooling
             why = fault
-    return Verdict([], {"packing": why}), "first"
+    return CheckResult([], {"packing": why}), "first"
 
 
 def _fault_of(error: Exception) -> str:

@@ -19,8 +19,8 @@ from tunewell.job.schema import Lora
 from tunewell.models import blocks, fast, precision
 from tunewell.models.batch import Batch
 from tunewell.models.fast import check
-from tunewell.models.loading.proxy import Twin
-from tunewell.models.network import Network, Objective, Rehearsal
+from tunewell.models.loading.proxy import ProxyModel
+from tunewell.models.network import Network, Objective, ProbeBatch
 from tunewell.models.spec import ModelSpec
 
 MAX_SLOTS = 64
@@ -30,7 +30,7 @@ MAX_SLOTS = 64
 class _Findings:
     """The result of the self-check."""
 
-    verdict: check.Verdict
+    verdict: check.CheckResult
     pooling: str = "first"  # under XLA
     precision_fault: str | None = None
 
@@ -63,20 +63,20 @@ def assemble(
     is_frozen = not training or lora is not None
     with spec.refusing("loaded", only_out_of_memory=True):
         model = load(plan.dtype if is_large and is_frozen else torch.float32)
-    network = _wrap(spec, model, plan, Rehearsal(objective, check.shorten(examples)))
+    network = _wrap(spec, model, plan, ProbeBatch(objective, check.shorten(examples)))
     if not training:
         network.requires_grad_(False)
     if training and plan.device == "mps":  # whose fused attention may refuse dropout
         network.core.set_attn_implementation("eager")
 
     if (is_large or is_sharded) and not network.reads_text:
-        findings = _Findings(check.Verdict([], {}))  # no twin is made of a model for images
+        findings = _Findings(check.CheckResult([], {}))  # no proxy is made of a model for images
         if not is_sharded:
             _move(spec, network, plan.device)
     elif is_large or is_sharded:
-        # The twin goes first, before the model itself takes the device's memory.
-        findings = from_main(lambda: _check_twin(spec, network, lora, plan))
-        gc.collect()  # the twin's patches refer to it
+        # The proxy goes first, before the model itself takes the device's memory.
+        findings = from_main(lambda: _check_proxy(spec, network, lora, plan))
+        gc.collect()  # the proxy's patches refer to it
         if not is_sharded:
             _move(spec, network, plan.device)
     else:
@@ -98,9 +98,9 @@ def assemble(
     return network.train(training), plan
 
 
-def _wrap(spec: ModelSpec, model: Any, plan: ComputePlan, rehearsal: Rehearsal) -> Network:
+def _wrap(spec: ModelSpec, model: Any, plan: ComputePlan, probe_batch: ProbeBatch) -> Network:
     network = Network(model, spec, plan.back_ends)
-    network.device, network.rehearsal = plan.device, rehearsal
+    network.device, network.probe_batch = plan.device, probe_batch
     return network
 
 
@@ -123,7 +123,9 @@ def _install_fast_paths(
     # A model's own tables for its positions may be no longer than its limit.
     length = max(longest, min(length, spec.length_limit or length))
     slots = min(MAX_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
-    network.layout = blocks.Layout(1, length, slots, findings.pooling)  # the engine sets the rows
+    network.layout = blocks.BlockShape(
+        1, length, slots, findings.pooling
+    )  # the engine sets the rows
 
 
 def _supported(plan: ComputePlan, network: Network, precision_fault: str | None) -> ComputePlan:
@@ -143,36 +145,38 @@ def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan) -> _Findi
         return _self_check(network, plan)
 
 
-def _check_twin(
+def _check_proxy(
     spec: ModelSpec, network: Network, lora: Lora | None, plan: ComputePlan
 ) -> _Findings:
     """Checks a small model with the same code, in place of one too large to run in fp32."""
     with spec.refusing("run on the data"):
-        twin = Twin(spec, network.model, lora, network.rehearsal.examples)
-        rehearsal = Rehearsal(network.rehearsal.objective, twin.examples)
-        for build in twin.builders():
+        proxy = ProxyModel(spec, network.model, lora, network.probe_batch.examples)
+        probe_batch = ProbeBatch(network.probe_batch.objective, proxy.examples)
+        for build in proxy.builders():
             try:
-                small = _wrap(spec, build(), plan, rehearsal)
+                small = _wrap(spec, build(), plan, probe_batch)
                 if small.sentence_head:  # whose dense layers have the real model's width
                     small.sentence_head.stages = torch.nn.Sequential()
                 return _self_check(small.to(_checking_device(plan)), plan)
-            except Exception as error:  # the model's code insists on sizes that the twin lacks
+            except Exception as error:  # the model's code insists on sizes that the proxy lacks
                 if is_out_of_memory(error):
                     raise
                 cause = first_line(error)
-    return _Findings(check.Verdict([], {"packing": f"no small twin could be checked ({cause})"}))
+    return _Findings(
+        check.CheckResult([], {"packing": f"no small proxy model could be checked ({cause})"})
+    )
 
 
 def _check_precision(spec: ModelSpec, network: Network, plan: ComputePlan) -> str | None:
-    batch = Batch(network.rehearsal.examples, plan.device)
+    batch = Batch(network.probe_batch.examples, plan.device)
     with spec.refusing("run on the data"):
-        return precision.find_fault(network, network.rehearsal.objective, batch, plan)
+        return precision.find_fault(network, network.probe_batch.objective, batch, plan)
 
 
 def _self_check(network: Network, plan: ComputePlan) -> _Findings:
     """Compares the fast paths with the plain model in fp32, then tries the chosen precision."""
-    objective = network.rehearsal.objective
-    batch = Batch(network.rehearsal.examples, _checking_device(plan))
+    objective = network.probe_batch.objective
+    batch = Batch(network.probe_batch.examples, _checking_device(plan))
     pooling = "first"
     if plan.device == "xla":
         verdict, pooling = check.select_layout(network, objective, batch)

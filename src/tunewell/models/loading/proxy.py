@@ -18,7 +18,7 @@ from tunewell.models.spec import ModelSpec
 MAX_WEIGHTS = 10**9
 KEPT_IDS = 256  # the lowest token ids keep their numbers, since some models' code names them
 FEED_FORWARD_WIDTH = 128
-# Config keys by what they hold, and the most that a twin has of each.
+# Config keys by what they hold, and the most that a proxy has of each.
 LIMITS = {
     r"(\w+_)?intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|n_inner|d_ff": FEED_FORWARD_WIDTH,
     r"num_experts|num_local_experts|n_routed_experts": 2,
@@ -29,7 +29,7 @@ LIMITS = {
 EXPERTS_PER_TOKEN = r"num_experts_per_tok|top_k_experts|moe_topk"
 
 
-class Twin:
+class ProxyModel:
     """Its vocabulary holds little more than the tokens of `examples`, which it renumbers."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Twin:
         self.examples = [replace(e, tokens=self._ids.searchsorted(e.tokens)) for e in examples]
 
     def builders(self) -> list[Callable[[], Any]]:
-        """Ways to a twin, the smallest first. A model's code may not bear the first."""
+        """Ways to a proxy, the smallest first. A model's code may not bear the first."""
         return [lambda: self._build(_narrow), lambda: self._build(_shorten)]
 
     def _build(self, shrink: Callable[[Any], None]) -> Any:
@@ -70,14 +70,14 @@ class Twin:
             raise ValueError(f"it would have {weights:,} weights")
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            twin = self._from_config(config)
-        _calm_attention(twin)
+            proxy = self._from_config(config)
+        _calm_attention(proxy)
         if self._quantized:
-            quantized.convert(twin)
+            quantized.convert(proxy)
         if not self._lora:
-            return twin
+            return proxy
         added_ids = [int(self.examples[0].tokens[-1])] if self._adds_tokens else []
-        return adapters.add(twin, self._spec, self._lora, set(), 0, added_ids)
+        return adapters.add(proxy, self._spec, self._lora, set(), 0, added_ids)
 
     def _from_config(self, config: Any) -> Any:
         return self._spec.auto_class.from_config(
@@ -89,13 +89,13 @@ class Twin:
 
 
 @torch.no_grad()
-def _calm_attention(twin: Any) -> None:
+def _calm_attention(proxy: Any) -> None:
     """Gemma 3n and 4 leave their scores unscaled, and learn small queries instead.
 
     With random weights each token would attend to just one other, and layer after layer would
     blow rounding up until it looked like a leak.
     """
-    for module in twin.modules():
+    for module in proxy.modules():
         if getattr(module, "scaling", 0) == 1 and hasattr(module, "q_norm"):
             module.q_norm.weight.mul_(module.head_dim**-0.5)
 

@@ -18,7 +18,7 @@ from tunewell.metrics.entities import complete_tags
 MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
 
 
-def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
+def infer(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
     """Works out the kind of label and the classes, and records both in the job."""
     data, label_columns = job.data, roles.get("label") or roles.get("score") or []
     assert not isinstance(data.labels, str)
@@ -27,40 +27,40 @@ def settle(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
     if data.label_type is None:
         data.label_type = "number" if "score" in roles else _guess_kind(job, texts, train, naming)
     _require_useful_keys(job)
-    settled = targets.settle(data.label_type, texts, naming, data.label_separator)
-    data.labels = settled.naming or None
+    inferred = targets.infer(data.label_type, texts, naming, data.label_separator)
+    data.labels = inferred.naming or None
     if isinstance(job.eval.threshold, float):
-        settled.thresholds = [job.eval.threshold] * len(settled.names)
-    if len(train) and len(settled.naming) < MIN_CLASSES[settled.kind]:
+        inferred.thresholds = [job.eval.threshold] * len(inferred.names)
+    if len(train) and len(inferred.naming) < MIN_CLASSES[inferred.kind]:
         raise Refused(
             f"{title}: the column {label_columns[0]} has only the label "
-            f"{listed(settled.naming or texts)}, and a classifier needs two. "
+            f"{listed(inferred.naming or texts)}, and a classifier needs two. "
             "Add rows of another, or check data.columns.label."
         )
-    return settled
+    return inferred
 
 
-def settle_tags(job: Job, train: Cache, title: str) -> Targets:
-    """Like `settle`, for a tagger."""
+def infer_tags(job: Job, train: Cache, title: str) -> Targets:
+    """Like `infer`, for a tagger."""
     assert not isinstance(job.data.labels, str)
     texts = [cell.text for cell in train.label_cells]
-    settled = targets.settle("tags", texts, job.data.labels, None)
+    inferred = targets.infer("tags", texts, job.data.labels, None)
     if not job.data.labels:
-        settled = Targets("tags", complete_tags(settled.names))
-    if len(train) and len(settled.names) < 2:
+        inferred = Targets("tags", complete_tags(inferred.names))
+    if len(train) and len(inferred.names) < 2:
         raise Refused(
-            f"{title}: every word has the tag {listed(settled.names)}, so there is nothing to "
+            f"{title}: every word has the tag {listed(inferred.names)}, so there is nothing to "
             "learn. Add rows with entities, or check data.columns."
         )
-    job.data.labels = settled.naming
-    return settled
+    job.data.labels = inferred.naming
+    return inferred
 
 
 def names_in(job: Job, roles: Roles, train: Cache, kind: str) -> list[str]:
     """The classes that the training rows use."""
     naming = _names_in_files(train, roles.get("label", []))
     texts = targets.spell(train.label_cells, naming)
-    return targets.settle(kind, texts, naming, job.data.label_separator).names
+    return targets.infer(kind, texts, naming, job.data.label_separator).names
 
 
 def _names_in_files(train: Cache, label_columns: list[str]) -> Naming | None:

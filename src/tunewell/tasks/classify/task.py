@@ -21,7 +21,7 @@ from tunewell.errors import Refused, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation
@@ -386,7 +386,7 @@ class Classify(Task):
         )
         return np.full(len(self.targets.names), threshold)
 
-    def settle(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
+    def calibrate(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
         settings, logits, targets = self.job.eval, evaluation.outputs, self.targets
         assert logits is not None
         if settings.calibrate:
@@ -396,15 +396,15 @@ class Classify(Task):
             targets.thresholds = fitted.tolist()
         return self._judge(logits, examples) if settings.calibrate else evaluation
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline:
         metric = self.metric
         assert metric is not None
         answers = class_scores.constant_answers(train.labels, examples.labels, self.targets)
         scores = {method: metric.score_of(evaluation) for method, evaluation in answers.items()}
         best = max(scores, key=lambda method: metric.gain(scores[method], 0))
         if metric.name == "loss" and self.targets.kind != "number":
-            return Trivial("Guessing by the labels' frequencies", scores[best])
-        return Trivial(best, scores[best])
+            return Baseline("Guessing by the labels' frequencies", scores[best])
+        return Baseline(best, scores[best])
 
     def suspects(self, outputs: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         return class_scores.suspects(outputs, examples.labels, self.targets)

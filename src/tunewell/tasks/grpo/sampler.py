@@ -68,7 +68,7 @@ class OwnSampler:
                 prompts,
                 stop_ids,
                 self.length_limit,
-                in_step=network.in_step,
+                lockstep=network.lockstep,
                 keep_end_token=True,
             )
         rows = [

@@ -241,7 +241,7 @@ class Grpo(Task):
 
         scorer = self._scorer(split)
         logged: dict[str, float] = {}
-        if runner.is_rehearsal:
+        if runner.is_dry_run:
             by_reward = np.random.default_rng(0).random((len(groups), samples, len(scorer.names)))
         else:
             by_reward, logged = _score_on_main(runner, scorer, groups, step)
@@ -275,15 +275,15 @@ class Grpo(Task):
             for prompt, group, own in zip(examples, rollout.groups, advantages, strict=True)
             for ids, advantage in zip(group.token_ids, own.tolist(), strict=True)
         ]
-        figures = rollout.logged | {name: each.score() for name, each in rollout.scores().items()}
-        figures |= {"examples": len(examples), "tokens": sum(map(len, sampled))}
+        metrics = rollout.logged | {name: each.score() for name, each in rollout.scores().items()}
+        metrics |= {"examples": len(examples), "tokens": sum(map(len, sampled))}
 
         self._warn_about_idle_steps(rollout, min(FLAT_STEPS, runner.steps))
         if self._settings.kl:
-            return Step(self._with_reference(runner, sampled), figures)
+            return Step(self._with_reference(runner, sampled), metrics)
         if getattr(self.spec.config.get_text_config(), "router_aux_loss_coef", 0):
-            return Step(sampled, figures)
-        return Step(_without_idle(sampled), figures)
+            return Step(sampled, metrics)
+        return Step(_without_idle(sampled), metrics)
 
     def _warn_about_idle_steps(self, rollout: Rollout, patience: int) -> None:
         """Warns once a reward hasn't applied, or no rewards have differed, for `patience` steps."""

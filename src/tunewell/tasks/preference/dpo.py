@@ -20,7 +20,7 @@ from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.metrics.evaluation import Cases, Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.loss_masks import Masked, Text
@@ -230,12 +230,12 @@ class Dpo(ReferenceTask):
         losses, margins = predict_batches(self._losses_and_margins, pairs).astype(np.float64).T
         return judge_pairs(margins, losses)
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         assert self.metric is not None
         if self.metric.name == "loss" and self._kind != "dpo":
             return None
         like = ", like the untuned model," if self.needs_reference else ""
-        return Trivial(f"Having no preference{like}", INDIFFERENT[self.metric.name])
+        return Baseline(f"Having no preference{like}", INDIFFERENT[self.metric.name])
 
     def describe(self, example: Example) -> dict[str, Any]:
         chosen, rejected = map(self._sft.describe, example.segments())

@@ -19,7 +19,7 @@ from tunewell.data.rows import BadRow, Chunk, TooLong, is_filled
 from tunewell.errors import Refused, plural, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
-from tunewell.metrics.evaluation import Cases, Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.loss_masks import Masked, Text
@@ -214,13 +214,13 @@ class Kto(ReferenceTask):
         evaluation.cases = Cases(np.arange(len(margins)), badness, describe, "confident_errors")
         return evaluation
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline:
         assert self.metric is not None
         if self.metric.name == "loss":
-            return Trivial("Having no preference, like the untuned model,", 0.5)
+            return Baseline("Having no preference, like the untuned model,", 0.5)
         commonest = round(_ratings(train).mean())
         share = float((_ratings(examples) == commonest).mean())
-        return Trivial(f"Taking every answer for {NAMES[commonest]}", share)
+        return Baseline(f"Taking every answer for {NAMES[commonest]}", share)
 
     def describe(self, example: Example) -> dict[str, Any]:
         described = self._sft.describe(example.segments()[0])

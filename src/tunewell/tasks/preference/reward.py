@@ -16,7 +16,7 @@ from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, joined
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.templates.literal import LiteralTokenizer
 from tunewell.rendering.texts import TruncatingTokenizer, readable_characters
@@ -173,10 +173,10 @@ class Reward(Task):
         chosen, rejected = scores.astype(np.float64).reshape(-1, 2).T
         return judge_pairs(chosen - rejected, np.logaddexp(0, rejected - chosen))
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline:
         assert self.metric is not None
         if self.metric.name != "accuracy":
-            return Trivial("Having no preference", INDIFFERENT[self.metric.name])
+            return Baseline("Having no preference", INDIFFERENT[self.metric.name])
 
         def leads(split: Examples) -> np.ndarray:
             starts, sizes = split.cache.starts["sizes"][split.ids], split.cache.columns["sizes"]
@@ -185,7 +185,7 @@ class Reward(Task):
         # Length is what a reward model learns most easily.
         side = 1 if leads(train).mean() >= 0 else -1
         method = f"Preferring the {'longer' if side > 0 else 'shorter'} answer"
-        return Trivial(method, float((1 + side * leads(examples).mean()) / 2))
+        return Baseline(method, float((1 + side * leads(examples).mean()) / 2))
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
         scores = [float(f"{output[0]:.7g}") for _, output in reading]

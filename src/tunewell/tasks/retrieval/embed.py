@@ -23,7 +23,7 @@ from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics import standard
-from tunewell.metrics.evaluation import Cases, Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import EMBEDDER
 from tunewell.rendering.texts import TruncatingTokenizer
@@ -281,14 +281,14 @@ class Embed(CoupledTask):
         evaluation.scores["loss"] = evaluation.row_scores["loss"].score()
         return evaluation
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         assert self.metric is not None
         if self.metric.name not in self.metrics or self.metric.name == "loss":
             return None
         if self._is_scored:
-            return Trivial("Guessing at random", 0.0)
+            return Baseline("Guessing at random", 0.0)
         scores = Search(examples, self.corpus, self._train).scores_by_chance()
-        return Trivial("Ranking at random", scores[self.metric.name])
+        return Baseline("Ranking at random", scores[self.metric.name])
 
     def own_text(self, examples: Examples, position: int) -> str:
         texts = self._own_texts(examples, position)

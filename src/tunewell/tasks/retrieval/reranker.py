@@ -21,7 +21,7 @@ from tunewell.errors import Refused, plural
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics import standard
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.texts import TruncatingTokenizer
@@ -225,7 +225,7 @@ class Reranker(CoupledTask):
         evaluation.scores["loss"], evaluation.row_scores["loss"] = loss.score(), loss
         return evaluation
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         assert self.metric is not None
         if self.metric.name == "loss":
             return None
@@ -233,7 +233,7 @@ class Reranker(CoupledTask):
         by_words = zip(self._candidates(search), self._word_scores(search), strict=True)
         rankings = [_best_first(own, scores[own])[: standard.DEPTH] for own, scores in by_words]
         scores = standard.retrieval(rankings, search.relevant, search.positions)
-        return Trivial("Ranking by shared words (BM25)", scores[self.metric.name].score())
+        return Baseline("Ranking by shared words (BM25)", scores[self.metric.name].score())
 
     def own_text(self, examples: Examples, position: int) -> str:
         return _text_at(examples, position, 0)

@@ -34,7 +34,7 @@ from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.metrics import entities
 from tunewell.metrics.entities import OUTSIDE, Scheme, Sentence
-from tunewell.metrics.evaluation import Evaluation, Trivial
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import TAGGER
 from tunewell.tasks import distillation
@@ -358,7 +358,7 @@ class Tag(Task):
         own_words, tags = json.loads(examples.reference(position))
         return own_words, [self.targets.names[self.targets.class_by_tag[tag]] for tag in tags]
 
-    def trivial(self, train: Examples, examples: Examples) -> Trivial | None:
+    def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         assert self.metric is not None
         if self.metric.name == "loss":
             return None
@@ -372,7 +372,7 @@ class Tag(Task):
             for own_words, _ in (json.loads(examples.reference(p)) for p in range(len(examples)))
         ]
         score = self.metric.score_of(self._judge(examples, predicted, [{}] * len(examples)))
-        return Trivial("Looking each word up in the training rows", score)
+        return Baseline("Looking each word up in the training rows", score)
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
         row = _parse_input(cells)

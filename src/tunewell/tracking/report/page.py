@@ -184,8 +184,8 @@ def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], list[Secti
         except Refused as refusal:
             conclusions.append(["These runs can't be compared row by row.", str(refusal)])
             continue
-        *figures, conclusion = result["conclusion"][:3]
-        conclusions.append([conclusion, *figures, *result["conclusion"][3:]])
+        *cells, conclusion = result["conclusion"][:3]
+        conclusions.append([conclusion, *cells, *result["conclusion"][3:]])
         name = other.path.name
         keys = [{"key": key, "a": a, "b": b} for key, (a, b) in result["keys"].items()]
         found = [
@@ -206,7 +206,7 @@ def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], list[Secti
                 {names.get(key, key): cell for key, cell in row.items()} for row in table.rows
             ]
         # The first line of the conclusion names the rows on which the two were compared.
-        sections.append(Section(figures[0], [table for table in found if table.rows]))
+        sections.append(Section(cells[0], [table for table in found if table.rows]))
     return conclusions, sections
 
 

@@ -54,11 +54,11 @@ def export(
         )
     with quiet_libraries(), destination.draft_of(to) as folder:
         try:
-            figures = exporter.export(folder, predictor, quantize)
+            check = exporter.export(folder, predictor, quantize)
         except Failed as error:
             raise Failed(f"{error} Nothing was kept.") from None
         sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-        result = {"format": kind, "quantize": quantize, **figures, "bytes": sum(sizes.values())}
+        result = {"format": kind, "quantize": quantize, **check, "bytes": sum(sizes.values())}
         write_json(folder / destination.RECORD, {"version": 1, **result, "files": list(sizes)})
     say(f"Wrote {short_path(to)}")
     return result | {"path": str(to)}

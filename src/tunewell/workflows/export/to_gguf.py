@@ -11,7 +11,7 @@ from tunewell.console import say
 from tunewell.errors import Refused
 from tunewell.exporters import merged_model
 from tunewell.exporters.gguf import Unsupported, converted, llama_cpp, modelfile, settings, weights
-from tunewell.exporters.gguf.vocabulary import Vocabulary
+from tunewell.exporters.gguf.vocabulary import GgufVocabulary
 from tunewell.inference.predictor import Predictor
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights.merging import Merged
@@ -33,7 +33,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
         )
 
     reference = Reference(predictor)
-    vocabulary = Vocabulary(
+    vocabulary = GgufVocabulary(
         spec.tokenizer,
         reference.stop_ids,
         reference.ids_of("a"),
@@ -46,14 +46,14 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     except Unsupported as part:
         _convert(file, reference, vocabulary, first, str(part))
 
-    figures = _check(file, reference, first)
+    checked = _check(file, reference, first)
     if quantize != first:
         whole = file.rename(folder / "f16.gguf")
         llama_cpp.quantize(whole, file, quantize)
         whole.unlink()
-        figures = _check(file, reference, quantize)
-    if not figures["verified"]:
-        say(f"Not checked: {figures['not_checked']}.")
+        checked = _check(file, reference, quantize)
+    if not checked["verified"]:
+        say(f"Not checked: {checked['not_checked']}.")
     warnings = modelfile.write(
         folder / "Modelfile",
         reference.template,
@@ -65,7 +65,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
             spec.config.get_text_config().model_type
         ),
     )
-    return figures | {"ollama_warnings": warnings}
+    return checked | {"ollama_warnings": warnings}
 
 
 def _check(file: Path, reference: Reference, quantize: str) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def _check(file: Path, reference: Reference, quantize: str) -> dict[str, Any]:
     return {"verified": False, "not_checked": unchecked}
 
 
-def _write(file: Path, reference: Reference, vocabulary: Vocabulary, quantize: str) -> None:
+def _write(file: Path, reference: Reference, vocabulary: GgufVocabulary, quantize: str) -> None:
     """Write the file with our own writer, which raises `Unsupported` before it writes anything."""
     spec = reference.spec
     settings.require_support(spec.meta_model)
@@ -95,7 +95,7 @@ def _write(file: Path, reference: Reference, vocabulary: Vocabulary, quantize: s
 
 
 def _convert(
-    file: Path, reference: Reference, vocabulary: Vocabulary, quantize: str, unsupported: str
+    file: Path, reference: Reference, vocabulary: GgufVocabulary, quantize: str, unsupported: str
 ) -> None:
     """Write the file with llama.cpp's converter. `unsupported` is why our writer could not."""
     spec = reference.spec
@@ -128,7 +128,7 @@ def _convert(
         )
 
 
-def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: Vocabulary) -> str | None:
+def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: GgufVocabulary) -> str | None:
     """Name a part of the model that only llama-server's answers can show to be in the file."""
     config = spec.config.get_text_config()
     if config.model_type in settings.ARCHITECTURES:

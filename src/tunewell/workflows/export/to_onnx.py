@@ -61,20 +61,20 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
         f"On {plural(rows, f'{own[2]} row' if own else 'input')}, "
         f"its outputs are within {difference:.2g} of the trained model's."
     )
-    figures = {"verified": True, "rows": rows, "max_difference": difference, "tolerance": tolerance}
+    check = {"verified": True, "rows": rows, "max_difference": difference, "tolerance": tolerance}
     if quantize == "fp32":
-        return figures
+        return check
 
     before = _evaluate(own[0], own[1], predictor, run) if own else None
     onnx.quantize(folder)
-    figures["max_difference_quantized"] = float(np.abs(run(examples) - expected).max())
+    check["max_difference_quantized"] = float(np.abs(run(examples) - expected).max())
     if own is None or before is None:
         unchecked = "what int8 does to the task's metric, for which there are no rows"
         say(f"Not checked: {unchecked}.")
-        return figures | {"verified": False, "not_checked": unchecked}
+        return check | {"verified": False, "not_checked": unchecked}
     after = _evaluate(own[0], own[1], predictor, run)
     assert after is not None
-    return figures | _cost_of_int8(own[0], before, after)
+    return check | _cost_of_int8(own[0], before, after)
 
 
 def _check_tokenizer(folder: Path, predictor: Predictor, max_length: int) -> None:

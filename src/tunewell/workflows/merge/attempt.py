@@ -32,7 +32,7 @@ from tunewell.runs.records import Summary
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
 from tunewell.training import results
-from tunewell.workflows.merge.request import Request, store
+from tunewell.workflows.merge.request import MergeRequest, store
 
 NOTICEABLE_ROUNDING = 0.1  # of the adapter's update
 
@@ -48,7 +48,7 @@ class _Result:
     logit_difference: float
     tolerance: float
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {
             "merge/max_logit_difference": self.logit_difference,
             "merge/tolerance": self.tolerance,
@@ -56,7 +56,7 @@ class _Result:
         }
 
 
-def start(request: Request, transcript: Transcript) -> RunFolder:
+def start(request: MergeRequest, transcript: Transcript) -> RunFolder:
     """Makes a merge's run and carries it out. An adapter that is refused leaves no folder."""
     job = request.job
     tracking.require(job, "merge")
@@ -74,13 +74,13 @@ def resume(folder: RunFolder, job: Job, transcript: Transcript) -> None:
     assert source
     paths = source.model_dump(include={"adapter", "base"}, exclude_none=True)
     moved = {key: stored.current_place(path, folder.path) for key, path in paths.items()}
-    request = Request(job, source.model_copy(update=moved))
+    request = MergeRequest(job, source.model_copy(update=moved))
     with folder.owned(), quiet_libraries(), _open_adapter(request) as merged:
         _attempt(folder, request, merged, transcript)
 
 
 @contextmanager
-def _open_adapter(request: Request) -> Iterator[Merged]:
+def _open_adapter(request: MergeRequest) -> Iterator[Merged]:
     source = request.source
     with tempfile.TemporaryDirectory() as scratch:
         adapter = source.adapter
@@ -114,7 +114,9 @@ def _export_adapter(run: RunFolder, step: int, job: Job, into: Path) -> None:
     export_checkpoint(into, job, checkpoints.load(step, "weights"), facts=run.read_setup().data)
 
 
-def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Transcript) -> None:
+def _attempt(
+    folder: RunFolder, request: MergeRequest, merged: Merged, transcript: Transcript
+) -> None:
     heap.keep_freed_memory(False)
     precision = _precision(request, merged)
     trackers = tracking.chosen(request.job, "merge")
@@ -145,7 +147,7 @@ def _attempt(folder: RunFolder, request: Request, merged: Merged, transcript: Tr
         end("succeeded")
 
 
-def _precision(request: Request, merged: Merged) -> str:
+def _precision(request: MergeRequest, merged: Merged) -> str:
     """Resolves `auto` to the precision of the base model's files."""
     dtype = DTYPES.get(request.source.precision, merged.stored_dtype)
     for name, known_dtype in DTYPES.items():
@@ -188,10 +190,10 @@ def _write_and_check(
     )
 
 
-def _summary(request: Request, merged: Merged, result: _Result) -> Summary:
+def _summary(request: MergeRequest, merged: Merged, result: _Result) -> Summary:
     return Summary.from_dict(
         {
-            **result.figures(),
+            **result.metrics(),
             "task": request.job.task and code.name_of(request.job.task),
             "merge/source": request.source.adapter,
             "merge/into": merged.source.root.name,
@@ -220,19 +222,19 @@ def _require_agreement(result: _Result) -> None:
     )
 
 
-def _write_card(into: Path, request: Request, merged: Merged, result: _Result) -> None:
+def _write_card(into: Path, request: MergeRequest, merged: Merged, result: _Result) -> None:
     base = merged.source.root.name
     head = heads.of_adapter(heads.task_type_of(merged.settings))
     if merged.model.can_generate():  # a multimodal model's adapter names no task
         head = heads.LANGUAGE_MODEL
-    figures = result.figures()
+    metrics = result.metrics()
     if not request.source.trained:
-        write_card(into, None, head, base, figures, None, merged=True)
+        write_card(into, None, head, base, metrics, None, merged=True)
         return
     run = RunFolder(Path(request.source.adapter))
     if request.source.step is None:  # its scores are of its best step, not of any checkpoint
-        figures = run.read_summary().select("eval/", "test/") | figures
-    write_card(into, request.job, head, base, figures, run.read_setup().data, merged=True)
+        metrics = run.read_summary().select("eval/", "test/") | metrics
+    write_card(into, request.job, head, base, metrics, run.read_setup().data, merged=True)
 
 
 def _report(folder: RunFolder, result: _Result) -> None:

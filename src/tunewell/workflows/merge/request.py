@@ -40,7 +40,7 @@ FOREIGN_JOB_KEYS = {"version", "name", "model", "trust_remote_code", "ray", "tra
 
 
 @dataclass
-class Request:
+class MergeRequest:
     """A merge, with all its choices made."""
 
     job: Job  # the adapter's, if a run trained it, under the merge's name
@@ -59,7 +59,7 @@ def open_request(
     output: Path | None,
     *,
     has_folder: bool = False,
-) -> Request:
+) -> MergeRequest:
     """Resolves the arguments of `tunewell merge`. Refuses a source that has no adapter.
 
     Args:
@@ -110,10 +110,10 @@ def open_request(
         precision=precision,
         base=base,
     )
-    return Request(job, merge_source)
+    return MergeRequest(job, merge_source)
 
 
-def _foreign_request(source: str, job: Job, base: str | None) -> Request:
+def _foreign_request(source: str, job: Job, base: str | None) -> MergeRequest:
     if locate(job.model, job.revision, base).base is None:
         raise Refused(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
     merge_source = MergeSource(
@@ -124,7 +124,7 @@ def _foreign_request(source: str, job: Job, base: str | None) -> Request:
         precision=job.compute.precision,
         base=base,
     )
-    return Request(job, merge_source)
+    return MergeRequest(job, merge_source)
 
 
 def for_cluster(
@@ -161,7 +161,7 @@ def for_cluster(
     return job, resolved_source
 
 
-def store(request: Request, folder: RunFolder) -> None:
+def store(request: MergeRequest, folder: RunFolder) -> None:
     """Writes a merge's job and setup into its folder."""
     keys = None if request.source.trained else FOREIGN_JOB_KEYS
     job = request.job.model_copy(deep=True)

@@ -57,5 +57,5 @@ class SourceFile:
             yield chunk
 
 
-class Reader(Protocol):
+class FormatReader(Protocol):
     def __call__(self, source_file: SourceFile) -> Iterator[Chunk]: ...

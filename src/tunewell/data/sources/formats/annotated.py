@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from tunewell.data.rows import Chunk, is_filled
-from tunewell.data.sources.formats import Reader, SourceFile, verdicts, word_rows
+from tunewell.data.sources.formats import FormatReader, SourceFile, verdicts, word_rows
 
 
-def read(reader: Reader, source_file: SourceFile, *, has_lines: bool) -> Iterator[Chunk]:
+def read(reader: FormatReader, source_file: SourceFile, *, has_lines: bool) -> Iterator[Chunk]:
     """Reads a table with `reader`, joins words into sentences, and skips what was turned down.
 
     `has_lines` says whether the reader leaves out blank rows, as those of CSV and Excel do.
@@ -20,7 +20,7 @@ def read(reader: Reader, source_file: SourceFile, *, has_lines: bool) -> Iterato
     if layout is None:
         return reader(source_file)
     read_all = partial(_with_every_column, reader, source_file)
-    if isinstance(layout, word_rows.Layout):
+    if isinstance(layout, word_rows.RowLayout):
         return word_rows.sentences(read_all(), source_file, layout, has_lines=has_lines)
     if layout == "Prodigy":
         chunks = verdicts.accepted_in_prodigy(read_all, source_file)
@@ -30,8 +30,8 @@ def read(reader: Reader, source_file: SourceFile, *, has_lines: bool) -> Iterato
 
 
 def _find_layout(
-    reader: Reader, source_file: SourceFile, has_lines: bool
-) -> word_rows.Layout | str | None:
+    reader: FormatReader, source_file: SourceFile, has_lines: bool
+) -> word_rows.RowLayout | str | None:
     """Returns the layout of a table of words, or the name of the tool that has written the file."""
     trial = replace(source_file, notes={}, remarks=[], spellings={})
     sample = next(_with_every_column(reader, trial), None)
@@ -45,7 +45,7 @@ def _find_layout(
     return word_rows.find_layout(sample, source_file, has_lines=has_lines)
 
 
-def _with_every_column(reader: Reader, source_file: SourceFile) -> Iterator[Chunk]:
+def _with_every_column(reader: FormatReader, source_file: SourceFile) -> Iterator[Chunk]:
     whole = replace(source_file, every_column=True, remarks=[])
     for chunk in reader(whole):
         source_file.share_read = whole.share_read

@@ -36,7 +36,7 @@ MIN_WORDS = 3  # in the average sentence, where the tags alone don't show what t
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Which columns hold what, and how the end of a sentence is marked."""
 
     words: str
@@ -66,7 +66,7 @@ def are_entity_tags(cells: list[str]) -> bool:
     return has_scheme and len(tags) >= MOST * len(cells)
 
 
-def find_layout(sample: Chunk, source_file: SourceFile, *, has_lines: bool) -> Layout | None:
+def find_layout(sample: Chunk, source_file: SourceFile, *, has_lines: bool) -> RowLayout | None:
     """Returns the layout if the first rows are words that are to be read as sentences.
 
     `has_lines` says whether a gap in the rows' numbers stands for a blank row.
@@ -106,7 +106,7 @@ def find_layout(sample: Chunk, source_file: SourceFile, *, has_lines: bool) -> L
         is_named_so = gaps > 1 and tags not in ("label", "labels")
         if not has_blank_rows or not (is_named_so or 2 * full_stops > gaps):
             return None
-    return Layout(words, tags, tuple(keys), has_blank_rows)
+    return RowLayout(words, tags, tuple(keys), has_blank_rows)
 
 
 def _text(cell: Any) -> str:
@@ -169,7 +169,7 @@ def _count_gaps(sample: Chunk, words: str, tags: str | None, has_lines: bool) ->
 
 
 def sentences(
-    chunks: Iterable[Chunk], source_file: SourceFile, layout: Layout, *, has_lines: bool
+    chunks: Iterable[Chunk], source_file: SourceFile, layout: RowLayout, *, has_lines: bool
 ) -> Iterator[Chunk]:
     """Joins the rows of `chunks`, which have every column, into a row for each sentence."""
     if layout.keys:
@@ -199,7 +199,7 @@ def _words(chunks: Iterable[Chunk]) -> Iterator[_Word]:
 
 
 def _records(
-    words: Iterable[_Word], source_file: SourceFile, layout: Layout, has_lines: bool
+    words: Iterable[_Word], source_file: SourceFile, layout: RowLayout, has_lines: bool
 ) -> Iterator[Record]:
     sentence: list[_Word] = []
     keys: dict[str, str] = {}  # of the sentence so far
@@ -234,7 +234,11 @@ def _records(
 
 
 def _record(
-    sentence: list[_Word], size: int, keys: dict[str, str], layout: Layout, wanted: frozenset[str]
+    sentence: list[_Word],
+    size: int,
+    keys: dict[str, str],
+    layout: RowLayout,
+    wanted: frozenset[str],
 ) -> Record:
     for word in sentence:
         if word.fault:
