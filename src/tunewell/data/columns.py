@@ -48,18 +48,12 @@ KNOWN_NAMES = frozenset(
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+__")
 
 OPTIONAL_ROLES = ("context", "system", "history", "tools")  # which some rows or files may lack
-ANSWER_ROLES = (
-    "label",
-    "score",
-    "response",
-    "chosen",
-    "rejected",
-    "tags",
-    "spans",
-)  # not predicted from
-SINGLE_COLUMN_ROLES = (
-    "score", "messages", "history", "tools", "input_ids", "tokens", "tags", "spans",
-)  # fmt: skip
+# What a model learns to produce. Rows to predict don't have these roles.
+ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected", "tags", "spans", "answers")
+# The cells of these roles hold lists or objects instead of text.
+STRUCTURED_ROLES = ("history", "tools", "tokens", "tags", "spans", "answers")
+# These roles can't be filled by joining several columns.
+SINGLE_COLUMN_ROLES = ("score", "messages", "input_ids", *STRUCTURED_ROLES)
 
 
 @dataclass(frozen=True)

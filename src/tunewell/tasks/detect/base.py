@@ -1,7 +1,7 @@
 """The base class of column detectors, whose defaults work from a task's `shapes`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from tunewell.data import columns
 from tunewell.data.columns import Header, Roles, Shape
@@ -21,11 +21,6 @@ class ColumnDetector:
         >>> Sign.detector.fits({"text": ["review"], "score": ["stars"]})
         True
     """
-
-    # The roles that the model learns to produce. Rows to predict don't have them.
-    answer_roles: ClassVar[Sequence[str]] = columns.ANSWER_ROLES
-    # Roles that only this task has, and whose one column holds lists or objects instead of text.
-    structured_roles: ClassVar[Sequence[str]] = ()
 
     def __init__(self, shapes: Sequence[Shape] = ()) -> None:
         self.shapes = shapes
@@ -94,18 +89,14 @@ class ColumnDetector:
 
     # Rows to predict
 
-    def without_answers(self, roles: Roles) -> Roles:
-        """Drop the roles that the model learns to produce."""
-        return {role: names for role, names in roles.items() if role not in self.answer_roles}
-
     def required_inputs(self) -> list[str]:
         """Return the input roles that every one of the task's shapes requires."""
-        inputs = [role for role in self.shapes[0].required if role not in self.answer_roles]
+        inputs = [role for role in self.shapes[0].required if role not in columns.ANSWER_ROLES]
         return [role for role in inputs if all(role in shape.required for shape in self.shapes)]
 
     def input_roles(self, trained: Roles) -> Roles:
         """Return the input columns that are needed at inference, given those of training."""
-        return self.without_answers(trained)
+        return columns.without_answers(trained)
 
     def answer_role(self, trained: Roles) -> str | None:
         """Return the role that rows to predict lack, given the roles of training.
@@ -114,7 +105,7 @@ class ColumnDetector:
         A detector that returns None finds them with `guess_inputs`.
         """
         required = self.shapes[0].required
-        return next((role for role in required if role in self.answer_roles), None)
+        return next((role for role in required if role in columns.ANSWER_ROLES), None)
 
     def guess_inputs(self, header: Header) -> Roles:
         """Guess the roles of rows that have no answer. The result is empty if they are unclear."""
