@@ -28,7 +28,7 @@ def control_tokens(tokenizer, ids):
 @pytest.mark.parametrize("name", published.NAMES[::4])
 def test_no_message_can_add_a_control_token_or_lose_a_character(name):
     tokenizer, rng = published.tokenizer(name), random.Random(name)
-    template, literal = choice.install(tokenizer, "auto", {}, ""), LiteralTokenizer(tokenizer)
+    template, literal = choice.load(tokenizer, "auto", {}, ""), LiteralTokenizer(tokenizer)
     pieces = [*published.options(published.source_of(name))["specials"], "</s>", "<", " a", "é"]
 
     def prompt(text):
@@ -43,7 +43,7 @@ def test_no_message_can_add_a_control_token_or_lose_a_character(name):
 
 def test_the_tokens_are_those_of_a_tokenizer_that_splits_special_tokens():
     tokenizer = tiny.tokenizer(specials=choice.CHATML_TOKENS)
-    template = choice.install(tokenizer, "chatml", {}, "")
+    template = choice.load(tokenizer, "chatml", {}, "")
     text = template.render([{"role": "user", "content": INJECTION}])
     expected = tokenizer(f"user\n{INJECTION}", split_special_tokens=True)["input_ids"]
     assert LiteralTokenizer(tokenizer).ids(text)[1:-2] == expected
@@ -53,7 +53,7 @@ def test_the_tokens_are_those_of_a_tokenizer_that_splits_special_tokens():
 def test_a_control_token_stays_text_with_any_tokenizer(kind):
     tokenizer = transformers.ByT5Tokenizer() if kind == "without a backend" else tiny.tokenizer()
     tokenizer.add_tokens([AddedToken(token, normalized=True) for token in choice.CHATML_TOKENS])
-    template = choice.install(tokenizer, "chatml", {}, "")
+    template = choice.load(tokenizer, "chatml", {}, "")
     ids = LiteralTokenizer(tokenizer).ids(template.render([{"role": "user", "content": INJECTION}]))
     assert tokenizer.convert_ids_to_tokens(control_tokens(tokenizer, ids)) == choice.CHATML_TOKENS
 

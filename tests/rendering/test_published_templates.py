@@ -46,7 +46,7 @@ OWN, OTHERS = r"(?:REPLY|WHY|LEARN)\d", r"(?:ASK|SYSTEM|RESULT)\d"
 
 
 def install(name):
-    return choice.install(published.tokenizer(name), "auto", {}, "")
+    return choice.load(published.tokenizer(name), "auto", {}, "")
 
 
 def check(template, messages):
@@ -126,9 +126,9 @@ def test_reasoning_is_never_taken_for_the_answer_wherever_it_is_cut_off(name):
 def test_a_prompt_prefix_in_the_template_equals_one_that_is_typed(name):
     typed = install(name)
     tokenizer = published.tokenizer(name)
-    choice.install(tokenizer, "auto", {}, "", "an earlier prefix")
+    choice.load(tokenizer, "auto", {}, "", "an earlier prefix")
     prefix = 'Say "{{ so }}" \\ #} in é:\n'
-    built_in = choice.install(tokenizer, "auto", {}, "", prefix)
+    built_in = choice.load(tokenizer, "auto", {}, "", prefix)
     for messages in map(CONVERSATIONS.get, ("several", "system")):
         prefixed = [turn("user", prefix + "ASK1") if each is ASK1 else each for each in messages]
         assert built_in.try_render(messages) == typed.try_render(prefixed)

@@ -34,7 +34,7 @@ CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
 
 def template(source, name="auto"):
     words = tiny.tokenizer(template=source, specials=("<|go|>", "<|end|>", *choice.CHATML_TOKENS))
-    return choice.install(words, name, {}, "")
+    return choice.load(words, name, {}, "")
 
 
 def replies(made, *turns, tools=None):

@@ -16,11 +16,14 @@ from tunewell.models.loading.source import PROCESSOR_FILES, ModelSource
 from tunewell.models.network import Network
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, stored
+from tunewell.rendering.renderer import Renderer, tokenizer_to_save
 
 
 def save(
-    folder: Path, network: Network, spec: ModelSpec, stop_ids: list[int], targets: Targets
+    folder: Path, network: Network, spec: ModelSpec, renderer: Renderer | None, targets: Targets
 ) -> None:
+    stop_ids = renderer.stop_ids if isinstance(renderer, Renderer) else renderer or []  # INTERIM
+    renderer = renderer if isinstance(renderer, Renderer) else None  # INTERIM
     network.unpatch()
     apply_decisions(network.model, targets)
     core, tokenizer = network.core, spec.tokenizer
@@ -62,7 +65,7 @@ def save(
     if network.sentence_head is not None:
         sentences.write(folder, spec.sentences, network.sentence_head.state_dict())
     if spec.head.reads_text:
-        tokenizer.save_pretrained(folder)
+        tokenizer_to_save(tokenizer, renderer).save_pretrained(folder)
     copy_processor_files(spec.source, folder, spec.image_settings.arguments)
     if spec.image_settings.pixel_ranges:
         write_json(folder / ranges.FILE, spec.image_settings.pixel_ranges)

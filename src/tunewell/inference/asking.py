@@ -10,6 +10,7 @@ from tunewell.data.columns import Roles
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.inference.predictor import Predictor
+from tunewell.rendering.renderer import Renderer
 from tunewell.tasks.base import Task
 
 CONVERSATIONS = {"messages": ["messages"], "tools": ["tools"]}
@@ -46,6 +47,10 @@ class Asking:
         task = self.text_task or self.chat_task
         assert task is not None
         self.task, self.stop_ids = task, task.stop_ids  # for a text
+
+    @property
+    def renderer(self) -> Renderer:
+        return self.task.renderer
 
     def of_messages(self, messages: list[Any], tools: list[Any] | None = None) -> Example:
         """An image must be a data URL, since whoever asks may not read this machine's files."""

@@ -9,6 +9,7 @@ import numpy as np
 from tunewell.data.columns import Roles
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.rows import Chunk, Remark
+from tunewell.rendering.renderer import Renderer
 
 _LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,40}\]")
 # The replacement character, and UTF-8 that was once read as Windows-1252.
@@ -19,7 +20,15 @@ _MAX_CHARACTERS = 1000  # of one row, that are looked up in the vocabulary
 class ChangedText:
     """Adds remarks to the chunks that a task has encoded."""
 
-    def __init__(self, tokenizer: Any, *, writes: bool, fills_masks: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        writes: bool,
+        fills_masks: bool = False,
+        renderer: Renderer | None = None,
+    ) -> None:
+        self._has_template = bool((renderer or tokenizer).chat_template)
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
         self._special = {token.content for token in added if token.special}
@@ -64,7 +73,7 @@ class ChangedText:
             # A text may well open with BOS and close with EOS.
             inner = text.strip().removeprefix(self._bos).removesuffix(self._eos)
             tokens += [token for token in _LIKE_A_TOKEN.findall(inner) if token in self._special]
-        if tokens and self._tokenizer.chat_template:
+        if tokens and self._has_template:
             fix = (
                 "It stays text in a user's, a system's or a tool's message, and becomes that token "
                 "in a reply, in a document, and under data.template=plain"

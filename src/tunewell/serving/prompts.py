@@ -18,6 +18,7 @@ from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, quoted
 from tunewell.inference.asking import Asking
 from tunewell.prepare.changed_text import ChangedText
+from tunewell.rendering.renderer import Renderer
 from tunewell.rendering.templates.choice import without_argument
 from tunewell.serving.changes import Changes
 from tunewell.serving.parameters import TemplateVariables
@@ -37,6 +38,10 @@ class Tokenized:
     task: Task  # whose template has made the prompt, and so must read the answer
     changes: Changes
     tools: list[Any] | None = None  # as the request gave them
+
+    @property
+    def renderer(self) -> Renderer:
+        return self.task.renderer
 
 
 class Prompts:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.console import warn
 from tunewell.data import tokenized
-from tunewell.data.chat.conversations import Conversation, conversation_of
+from tunewell.data.chat.conversations import conversation_of
 from tunewell.data.chat.messages import Leftovers
 from tunewell.data.checks.remarks import MAX_UNREAD
 from tunewell.data.columns import Header, Roles
@@ -19,25 +18,20 @@ from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, 
 from tunewell.data.examples import Example, Examples
 from tunewell.data.labels import label_cells
 from tunewell.data.order import permutation
-from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded, joined
+from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, folded
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores, perplexity
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.rendering.image_tokens import ImageTokens, up_to_last_target
-from tunewell.rendering.loss_masks import Masked, MaskingTokenizer, Text
-from tunewell.rendering.templates import choice
-from tunewell.rendering.templates.answers import Answers
-from tunewell.rendering.templates.literal import without_marks
-from tunewell.rendering.templates.render import Template
-from tunewell.rendering.templates.replies import Replies
-from tunewell.rendering.texts import readable_characters
+from tunewell.rendering.configuration import choose_template
+from tunewell.rendering.image_tokens import up_to_last_target
+from tunewell.rendering.loss_masks import Masked, Text
+from tunewell.rendering.renderer import ChatRenderer, DocumentRenderer, has_turns
 from tunewell.tasks import distillation
 from tunewell.tasks.base import ANSWER_METRICS, Task
 from tunewell.tasks.detect import sft_columns
-from tunewell.tasks.detect.sft_columns import has_turns
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,50 +55,19 @@ class Sft(Task):
     runs_on_xla = True
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        """Installs the job's template on the tokenizer."""
         super().__init__(spec, job, roles)
-        max_target = job.data.max_target_length
-        self.tokenize = MaskingTokenizer(
-            spec, self.max_length, adds_prefix=not has_turns(roles), max_target=max_target
-        )
-        self._room = self.max_length + (max_target or 0)  # for a whole example
-        self.template = self._install_template() if has_turns(roles) else None
-        if self.template:
-            self.stop_ids = self.tokenizer.convert_tokens_to_ids(self.template.stop_tokens)
+        self._room = self.max_length + (job.data.max_target_length or 0)  # for a whole example
+        self.stop_ids = self.renderer.stop_ids
+        self.template = getattr(self.renderer, "template", None)
+        self.tokenize = self.renderer.tokenize
         if "input_ids" in roles:
             self.wanted += tokenized.COMPANIONS
 
-    def _install_template(self) -> Template:
-        data, prefix = self.job.data, self.tokenize.prefix
-        template = choice.install(
-            self.tokenizer, data.template, data.template_args, prefix, data.prompt_prefix
-        )
-        prompt = template.prompt(Conversation([{"role": "user", "content": "?"}]))
-        if data.template != "auto" and not prompt.startswith(prefix):
-            warn(f"The template doesn't open with {prefix}, which this model expects.")
-        return template
-
     @cached_property
-    def _replies(self) -> Replies:
-        assert self.template is not None
-        loss_on = self.job.data.loss_on
-        return Replies(
-            self.template,
-            last_only=loss_on == "last" or bool(self.spec.config.is_encoder_decoder),
-            # A job of version 1 keeps its steps, so that its run resumes.
-            may_divide=self.job.version > 1 and loss_on != "all",
-        )
-
-    @cached_property
-    def _image_tokens(self) -> ImageTokens:
-        assert self.template is not None
-        image_tokens = ImageTokens(self.spec)
-        self.template.learn_images(image_tokens.token)
-        return image_tokens
-
-    @cached_property
-    def answers(self) -> Answers | None:
-        return Answers(self.template) if self.template else None
+    def renderer(self) -> ChatRenderer | DocumentRenderer:
+        if has_turns(self.roles):
+            return ChatRenderer(self.spec, self.job)
+        return DocumentRenderer(self.spec, self.job)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -153,7 +116,7 @@ class Sft(Task):
         if "input_ids" in self.roles:
             return self._encode_ids(chunk)
         if self.template is None:
-            documents, faults = parse_rows(chunk, self.roles, self._document)
+            documents, faults = parse_rows(chunk, self.roles, self.renderer.render)
             if self.job.data.on_too_long == "split":
                 return EncodedChunk.of(self._split(documents), faults, self.field_types)
             by_row = {position: [Text(text, None, text)] for position, text in documents.items()}
@@ -184,7 +147,7 @@ class Sft(Task):
             identity = text.text if examples else text.question  # a row is no copy of itself
             example = EncodedRow(position, [kept.encoding()], text_hash(identity))
             if text.images:
-                example.images = self._image_tokens.place(text.images, kept.tokens)
+                example.images = self.renderer.image_tokens.place(text.images, kept.tokens)
             example.num_targets = int(np.count_nonzero(kept.loss_mask))
             if self.job.eval.samples and text.spans:
                 example.reference = json.dumps([text.text[start:end] for start, end in text.spans])
@@ -217,11 +180,6 @@ class Sft(Task):
             return TooLong(f"the prompt alone fills data.max_length ({self.max_length:,} tokens)")
         return None if has_targets else BadRow("the row has no token to learn", "Add a reply")
 
-    def _document(self, cells: Cells) -> str:
-        """The tokenizer adds its own prefix to plain text, so a written one would be a second."""
-        text, eos = joined(cells["text"], "text"), self.tokenizer.eos_token
-        return text.removesuffix(eos).removeprefix(self.tokenize.prefix) + eos
-
     def _render_row(self, chunk: Chunk, cells: Cells) -> tuple[list[Text], Leftovers]:
         if "label" in cells:
             mark = cells["label"][0]
@@ -231,31 +189,7 @@ class Sft(Task):
             if not label_cells.flag_of(mark):
                 raise Pointless("the answer is marked as bad")
         conversation = conversation_of(cells, answered=True, takes_images=self.spec.takes_images)
-        if not conversation.images:
-            return self._without_images(self.render(conversation)), conversation.leftovers
-        image_tokens = self._image_tokens
-        texts = image_tokens.expand(self.render(conversation), conversation.images, chunk)
-        return texts, conversation.leftovers
-
-    def _without_images(self, texts: list[Text]) -> list[Text]:
-        """Refuse a row that has an image's token and no image, which must have been left out."""
-        token = self.spec.image_token
-        has_token = token and any(token in without_marks(each.text) for each in texts)
-        if has_token and not self.job.data.ignore_columns:
-            cause = f"the text holds {token}, and the row has no image"
-            raise BadRow(cause, "Add it, and name its column in data.columns.image")
-        return texts
-
-    def render(self, conversation: Conversation) -> list[Text]:
-        texts, question = (
-            self._replies.render(conversation),
-            conversation.question(),
-        )
-        learns_all = self.job.data.loss_on == "all" and not self.spec.config.is_encoder_decoder
-        return [
-            Text(as_text(each.text, "conversation"), None if learns_all else each.spans, question)
-            for each in texts
-        ]
+        return self.renderer.render_with_media(conversation, chunk), conversation.leftovers
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:
         label_columns = self.roles.get("label", [])
@@ -292,50 +226,24 @@ class Sft(Task):
         )
 
     def prompt_ids(self, cells: Cells) -> list[int]:
-        """As the model saw them in training."""
-        text = self._prompt_text(cells)
-        limit = self.spec.length_limit or len(text)  # a longer prompt is refused or cut anyway
-        return self.tokenize.prompt_ids(text[: readable_characters(limit)])
+        return self.renderer.prompt_ids(cells)
 
     def prompt(self, cells: Cells, chunk: Chunk) -> Example:
-        if not (self.template and self.spec.takes_images):
-            return super().prompt(cells, chunk)
-        conversation = conversation_of(cells, answered=False, takes_images=True)
-        image_tokens = self._image_tokens if conversation.images else None
-        texts = [Text(self.template.prompt(conversation), [], "")]
-        if image_tokens is None:
-            self._without_images(texts)
-            return super().prompt(cells, chunk)
-        (text,) = image_tokens.expand(texts, conversation.images, chunk)
-        tokens = np.array(self.tokenize.prompt_ids(text.text))
-        return Example(0, tokens, images=image_tokens.place(text.images, tokens))
+        return self.renderer.generation_prompt(cells, chunk).example
 
     def lost_of_prompt(self, cells: Cells) -> int:
         if not self.job.data.max_target_length:
             return 0
-        return self.tokenize.source_ids(self._prompt_text(cells))[1]
-
-    def _prompt_text(self, cells: Cells) -> str:
-        if self.template:
-            return self.template.prompt(conversation_of(cells, answered=False))
-        return joined(cells["text"], "text").removeprefix(self.tokenize.prefix)
+        return self.renderer.generation_prompt(cells, Chunk("", "row", [], {})).lost_tokens
 
     def read_answer(self, ids: list[int]) -> dict[str, Any]:
-        if self.answers is None or self.spec.config.is_encoder_decoder:
-            return super().read_answer(ids)
-        return self.answers.read(self.tokenizer.decode(ids))
+        return self.renderer.parse_response(ids)
 
     def read_unfinished(self, ids: list[int]) -> str:
-        if self.answers is None or self.spec.config.is_encoder_decoder:
-            return super().read_unfinished(ids)
-        return self.answers.read_unfinished(self.tokenizer.decode(ids))
+        return self.renderer.parse_partial_response(ids)
 
     def read_reference(self, text: str) -> dict[str, Any]:
-        for token in self.template.stop_tokens if self.template else ():
-            text = text.rstrip().removesuffix(token) if token in text else text
-        if self.answers is None or self.spec.config.is_encoder_decoder:
-            return {"text": text.replace(self.tokenizer.eos_token, "")}
-        return self.answers.read(text)
+        return self.renderer.parse_reference(text)
 
     def loss(self, network: Network, batch: Batch) -> Loss:
         if distillation.has_teacher(batch):
@@ -434,33 +342,3 @@ def _configure_lengths(job: Job, spec: ModelSpec) -> None:
     elif job.version > 1:
         usual = min(MAX_TARGET_LENGTH, limit or MAX_TARGET_LENGTH)
         data.max_target_length = data.max_target_length or usual
-
-
-def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
-    """Settles `data.template` and `data.prompt_prefix`, and adds the template's tokens."""
-    is_encoder_decoder = bool(spec.config.is_encoder_decoder)
-    if is_encoder_decoder and ("text" in roles or "input_ids" in roles):
-        raise Refused(
-            f"{spec.source.name} is an encoder-decoder, which needs a prompt and a "
-            "response. Name them in data.columns, or choose a decoder."
-        )
-    if not has_turns(roles):
-        if job.data.prompt_prefix:
-            raise useless("data.prompt_prefix", "these rows have no prompts")
-        return
-    if job.data.prompt_prefix is None:
-        job.data.prompt_prefix = spec.saved_prompt_prefix()
-    if job.data.template == "auto":
-        is_literal = is_encoder_decoder or not _asks_for_a_frame(roles)
-        job.data.template = choice.default_for(spec.tokenizer, is_literal)
-    if job.data.template == "chatml":
-        spec.add_tokens(choice.CHATML_TOKENS)
-
-
-def _asks_for_a_frame(roles: Roles) -> bool:
-    """A column named as a question or an instruction does. A prompt is taken literally."""
-    if any(
-        role in roles for role in ("messages", "context", "system", "history", "tools", "image")
-    ):
-        return True
-    return folded(roles["prompt"][0]) in ("instruction", "question")

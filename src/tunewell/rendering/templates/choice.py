@@ -1,4 +1,4 @@
-"""Puts the job's template on the tokenizer, so that the trained template is the saved one."""
+"""Builds the chat template that a job names, as one Jinja source that can be saved whole."""
 
 import json
 import re
@@ -25,17 +25,17 @@ def default_for(tokenizer: Any, literal_prompts: bool) -> str:
     return "plain" if literal_prompts else "instruction-answer"
 
 
-def install(
+def load(
     tokenizer: Any,
     choice: str,
     arguments: dict[str, Any],
     prefix: str,
     prompt_prefix: str | None = None,
 ) -> Template:
-    """Makes a template the tokenizer's `chat_template`, and returns it ready to render.
+    """Load a chat template, and build the job's variables and prompt prefix into its source.
 
     Args:
-        tokenizer: It is changed.
+        tokenizer: The model's tokenizer, which is only read.
         choice: "auto", a built-in template's name, or a Jinja file.
         arguments: Variables to set at the template's top.
         prefix: What the tokenizer puts before a text by itself, usually BOS or nothing.
@@ -52,6 +52,23 @@ def install(
             source = f"{{{{- {_literal(prefix)} -}}}}{source}"
     else:
         source = _read(Path(choice))
+    source = _with_arguments(source, arguments)
+    if prompt_prefix is not None:
+        source = with_prompt_prefix(source, prompt_prefix)
+    template = Template(tokenizer, source, choice)
+    if template.ends_replies:
+        return template
+    # Jinja drops one final newline, which must not come back in front of the end token.
+    return Template(tokenizer, source.removesuffix("\n") + _FINAL_EOS, choice)
+
+
+def with_variables(tokenizer: Any, template: Template, variables: dict[str, Any]) -> Template:
+    """Return a copy of a loaded template in which these variables are set."""
+    return Template(tokenizer, _with_arguments(template.source, variables), "auto")
+
+
+def _with_arguments(source: str, arguments: dict[str, Any]) -> str:
+    """Set variables at the top of a template's source."""
     for name, value in arguments.items():
         if not name.isidentifier():
             raise Refused(
@@ -59,15 +76,7 @@ def install(
             )
         source = without_argument(source, name)
         source = f"{{%- set {name} = {_literal(value)} -%}}{{{{- '' }}}}{source}"
-    if prompt_prefix is not None:
-        source = with_prompt_prefix(source, prompt_prefix)
-    tokenizer.chat_template = source
-    template = Template(tokenizer, choice)
-    if not template.ends_replies:
-        # Jinja drops one final newline, which must not come back in front of the end token.
-        tokenizer.chat_template = source.removesuffix("\n") + _FINAL_EOS
-        template = Template(tokenizer, choice)
-    return template
+    return source
 
 
 def without_argument(source: str, name: str) -> str:

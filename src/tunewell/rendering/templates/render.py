@@ -48,9 +48,10 @@ def in_think_tags(reasoning: str) -> str:
 class Template:
     """The tokenizer's chat template, which transformers renders in Jinja's sandbox."""
 
-    def __init__(self, tokenizer: Any, title: str) -> None:
+    def __init__(self, tokenizer: Any, source: str, title: str) -> None:
         """Renders a few made-up conversations to learn the template's habits."""
         self._tokenizer = tokenizer
+        self.source = source
         added = [
             token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()
         ]
@@ -98,7 +99,7 @@ class Template:
                 if THOUGHT in text and not re.search(r"type.{3,4}thinking", text):  # a raw list
                     return place
         knows_tags = "<think>" in self._tokenizer.get_added_vocab()
-        return "tags" if knows_tags or "think>" in str(self._tokenizer.chat_template) else None
+        return "tags" if knows_tags or "think>" in self.source else None
 
     def _find_control_tokens(self, special: list[str]) -> list[str]:
         """List the tokens that stay text where a user, a system prompt or a tool spells them.
@@ -243,7 +244,11 @@ class Template:
 
     def _apply(self, messages: list[Message], tools: Any, prompt: bool) -> str:
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+            messages,
+            tools=tools,
+            chat_template=self.source,
+            add_generation_prompt=prompt,
+            tokenize=False,
         )
 
     def try_render(

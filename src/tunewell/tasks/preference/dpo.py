@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,9 +24,11 @@ from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
+from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import ReferenceTask, Task, require_no_dropout
-from tunewell.tasks.sft import Sft, choose_template, pass_on
+from tunewell.tasks.sft import Sft, pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,8 +58,11 @@ class Dpo(ReferenceTask):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         super().__init__(spec, job, roles)
         self._beta, self._kind = job.train.beta or BETA, job.train.loss or "dpo"
-        self._sft = Sft(spec, job, conversation_roles(roles))
-        self.stop_ids = self._sft.stop_ids
+        self.stop_ids = self.renderer.stop_ids
+
+    @cached_property
+    def renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.spec, self.job)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -124,7 +130,7 @@ class Dpo(ReferenceTask):
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         pairs, faults = parse_rows(chunk, self.roles, self._render)
-        both = self._sft.tokenize([text for texts, _ in pairs.values() for text in texts])
+        both = self.renderer.tokenize([text for texts, _ in pairs.values() for text in texts])
         rows = []
         for position, chosen, rejected in zip(pairs, both[::2], both[1::2], strict=True):
             texts, leftovers = pairs[position]
@@ -143,7 +149,7 @@ class Dpo(ReferenceTask):
 
     def _render(self, cells: Cells) -> tuple[list[Text], list[Leftovers]]:
         pair = preference_of(cells, hold_prompt=self.roles.get("prompt") == self.roles["chosen"])
-        return [self._sft.render(each)[0] for each in pair], [each.leftovers for each in pair]
+        return [self.renderer.render(each)[0] for each in pair], [each.leftovers for each in pair]
 
     def _fault(self, chosen: Masked, rejected: Masked, is_cut: bool) -> BadRow | None:
         if np.array_equal(chosen.tokens, rejected.tokens) and not chosen.unread_tokens:
@@ -238,7 +244,7 @@ class Dpo(ReferenceTask):
         return Baseline(f"Having no preference{like}", INDIFFERENT[self.metric.name])
 
     def describe(self, example: Example) -> dict[str, Any]:
-        chosen, rejected = map(self._sft.describe, example.segments())
+        chosen, rejected = map(super().describe, example.segments())
         pieces = [("chosen:\n", False), *chosen["pieces"]]
         pieces += [("\nrejected:\n", False), *rejected["pieces"]]
         return chosen | {"pieces": pieces, "rejected": rejected["supervised"]}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -22,10 +23,12 @@ from tunewell.job.schema import Job
 from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
+from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import ReferenceTask, Runner, Step, Task, require_no_dropout
 from tunewell.tasks.preference.dpo import APART, BETA
-from tunewell.tasks.sft import Sft, choose_template, pass_on
+from tunewell.tasks.sft import Sft, pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,8 +65,11 @@ class Kto(ReferenceTask):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
         super().__init__(spec, job, roles)
         self._beta, self._weights = job.train.beta or BETA, np.ones(2)
-        self._sft = Sft(spec, job, roles)
-        self.stop_ids = self._sft.stop_ids
+        self.stop_ids = self.renderer.stop_ids
+
+    @cached_property
+    def renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.spec, self.job)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -97,7 +103,7 @@ class Kto(ReferenceTask):
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         parsed, faults = parse_rows(chunk, self.roles, self._parse)
-        wholes = self._sft.tokenize([text for text, _, _ in parsed.values()])
+        wholes = self.renderer.tokenize([text for text, _, _ in parsed.values()])
         kept, rows = [], []
         for (position, (text, is_good, leftovers)), whole in zip(
             parsed.items(), wholes, strict=True
@@ -124,7 +130,7 @@ class Kto(ReferenceTask):
             cause = f"the label {quoted(cells['label'][0])} doesn't say whether the answer is good"
             raise BadRow(cause, "Give true or false")
         conversation = conversation_of(cells, answered=True)
-        return self._sft.render(conversation)[0], is_good, conversation.leftovers
+        return self.renderer.render(conversation)[0], is_good, conversation.leftovers
 
     def _fault(self, kept: Masked, is_cut: bool) -> BadRow | None:
         limit = f"data.max_length ({self.max_length:,} tokens)"
@@ -223,7 +229,7 @@ class Kto(ReferenceTask):
         return Baseline(f"Taking every answer for {NAMES[commonest]}", share)
 
     def describe(self, example: Example) -> dict[str, Any]:
-        described = self._sft.describe(example.segments()[0])
+        described = super().describe(example.segments()[0])
         rating = NAMES[example.fields["is_good"][0]]
         return described | {
             "pieces": [(f"{rating}:\n", False), *described["pieces"]],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import CLASSIFIER
+from tunewell.rendering.configuration import choose_template
+from tunewell.rendering.renderer import ChatRenderer
 from tunewell.rendering.templates.literal import LiteralTokenizer
 from tunewell.rendering.texts import TruncatingTokenizer, readable_characters
 from tunewell.tasks.base import Reading, Task, require_no_dropout
 from tunewell.tasks.preference.dpo import INDIFFERENT, Dpo, conversation_roles, judge_pairs
-from tunewell.tasks.sft import Sft, choose_template, pass_on
+from tunewell.tasks.sft import Sft, pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,8 +53,12 @@ class Reward(Task):
         super().__init__(spec, job, roles)
         self._template = None
         self._literal = LiteralTokenizer(spec.tokenizer)
-        if spec.is_decoder:
-            self._template = Sft(spec, job, conversation_roles(roles)).template
+        if self.renderer:
+            self._template = self.renderer.template
+
+    @cached_property
+    def renderer(self) -> ChatRenderer | None:
+        return ChatRenderer(self.spec, self.job) if self.spec.is_decoder else None
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
