@@ -1,6 +1,8 @@
 """Tokenizes texts, or pairs of texts, for a model that reads and doesn't write."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,23 @@ def tokens_beyond(characters: int, tokens: int, whole: int) -> int:
     )
 
 
+@contextmanager
+def restoring_truncation(tokenizer: Any) -> Iterator[None]:
+    """Undo the truncation that a call leaves set on a fast tokenizer's backend.
+
+    It would otherwise be saved in tokenizer.json, and apply to whoever calls the backend next.
+    """
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    before = backend.truncation if backend else None
+    try:
+        yield
+    finally:
+        if backend and before:
+            backend.enable_truncation(**before)
+        elif backend:
+            backend.no_truncation()
+
+
 class TruncatingTokenizer:
     def __init__(self, tokenizer: Any, limit: int, *, pairs: bool) -> None:
         self._tokenizer, self._limit = tokenizer, limit
@@ -42,7 +61,8 @@ class TruncatingTokenizer:
         size = readable_characters(self._limit)
         kept = slice(-size, None) if self._tokenizer.truncation_side == "left" else slice(size)
         clipped = [[text[kept] for text in row] for row in rows]
-        result = self._tokenize(clipped)
+        with restoring_truncation(self._tokenizer):
+            result = self._tokenize(clipped)
         for index, (row, part) in enumerate(zip(rows, clipped, strict=True)):
             if row != part:
                 tokens = len(result.ids[index]) + result.lost_tokens[index]
