@@ -182,7 +182,10 @@ def test_a_file_can_be_one_document(model, source, keys, rows):
         Path("docs", name).write_bytes(f"# {name}\r\n\r\nhot sun\r\n".encode())
     ready = tiny.prepared(model("llama"), source, *keys)
     assert ready.facts["rows"]["train"] == rows
-    assert rows > 3 or ready.task.decode(tiny.examples(ready)[0].tokens) == "# a.md\n\nhot sun</s>"
+    assert (
+        rows > 3
+        or ready.task.tokenizer.decode(tiny.examples(ready)[0].tokens) == "# a.md\n\nhot sun</s>"
+    )
 
 
 def test_a_documents_parts_stay_on_one_side_unless_it_is_the_only_one(model):

@@ -101,6 +101,7 @@ class Examples:
             len(cache), bool
         )  # a flag for each of the cache's
         self.teacher_outputs: Callable[[int], np.ndarray | None] | None = None  # by an example's id
+        self.mined_negatives: np.ndarray | None = None  # See `tasks.protocols.MinesNegatives`.
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -27,6 +27,7 @@ from tunewell.job import code
 from tunewell.prepare.changed_text import ChangedText, text_columns
 from tunewell.tasks import registry
 from tunewell.tasks.base import Reading, Task
+from tunewell.tasks.protocols import HasSides, Ranks
 from tunewell.training import microbatches
 
 Results = Iterator[dict[str, Any] | BadRow]  # one for each row of a chunk
@@ -77,7 +78,7 @@ def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
     if options.decoding.temperature and not task_class.head.is_generative:
         raise Refused(f"--temperature is for language models, {other_model}")
     new.expect_images(predictor.spec.takes_images, alone=not task_class.head.reads_text)
-    if task_class.sides:
+    if issubclass(task_class, HasSides):
         sides_differ = task_class.sides_differ(new.job, predictor.spec)
         roles = new.roles_of_side(name, options.side, sides_differ)
     elif options.side:
@@ -196,7 +197,9 @@ def result_of(
     except Exception as error:  # in a user's task
         cause = f"{type(task).__name__}.predict failed ({code.describe_error(error)})"
         raise Failed(f"{cause}. Correct it to return a dict.") from error
-    ranked = task.rank(reading[0][1], top_k) if top_k else None
+    if not top_k or not isinstance(task, Ranks):
+        return result
+    ranked = task.rank(reading[0][1], top_k)
     return result if ranked is None else result | {"top": ranked}
 
 

@@ -29,7 +29,7 @@ from tunewell.models.loading.source import locate
 from tunewell.models.network import Network, Objective
 from tunewell.models.spec import ModelSpec
 from tunewell.tasks import building, registry
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import Task, TaskData, own_keys
 
 # For the self-check of a model that is loaded before any row is seen.
 SAMPLE_TEXTS = (
@@ -78,9 +78,9 @@ class Predictor:
             self.spec.tokenizer.chat_template = self._own_template
         with quiet_libraries():
             building.configure(task_class, job, self.spec, [roles])
-            task = task_class(self.spec, job, roles)
+            targets = model_loading.saved_targets(self.spec) if self.spec.head.has_classes else None
+            task = task_class(self.spec, job, roles, TaskData(targets))
         if self.spec.head.has_classes:
-            task.targets = model_loading.saved_targets(self.spec)
             if job.eval.threshold and task.targets.kind == "number":
                 raise useless("eval.threshold", "this model gives a number, not labels")
             if job.eval.threshold == "auto":  # the saved ones, since nothing is fitted on new rows
@@ -137,7 +137,7 @@ class Predictor:
 
 
 def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
-    of_others = set(registry.owners_by_key()) - set(task_class.own_keys())
+    of_others = set(registry.owners_by_key()) - set(own_keys(task_class))
     if not (task_class.head.is_generative or task_class.reads_conversations):
         of_others |= {"data.template", "data.loss_on"}
     if not task_class.head.has_classes:

@@ -36,9 +36,15 @@ from tunewell.prepare.tokenizing import (
     tokenize,
     usable_examples,
 )
-from tunewell.tasks.base import ANSWER_METRICS, ReferenceTask, Task, has_reference
+from tunewell.tasks.base import (
+    ANSWER_METRICS,
+    ReferenceTask,
+    Task,
+    has_reference,
+    own_keys,
+    with_data,
+)
 from tunewell.tasks.building import build_saved
-from tunewell.tasks.metric_choice import choose_metric
 from tunewell.training import precompute, runner
 
 
@@ -55,7 +61,7 @@ class Scored:
     def result(self, details: bool) -> dict[str, Any]:
         task, evaluation = self.task, self.evaluation
         result: dict[str, Any] = evaluation.scores | {"rows": len(self.examples)}
-        answered = task.answered(evaluation)
+        answered = verdict.answered_prompts(task, evaluation)
         if answered is not None:
             result["rows"] = verdict.scored_rows(task, self.examples, evaluation)
             result["answered"] = answered
@@ -67,7 +73,6 @@ class Scored:
             result["trained_on"] = int(self.was_trained_on.sum())
         if not details:
             return result
-        assert task.metric is not None
         interval = verdict.interval_of(task.metric, evaluation, self.observed)
         if interval:
             result |= {"metric": task.metric.name, "interval": list(interval)}
@@ -80,7 +85,7 @@ class Scored:
         if self.evaluation.cases is None:
             fix = (
                 "Add eval.metric=exact_match"
-                if "eval.samples" in self.task.own_keys()
+                if "eval.samples" in own_keys(type(self.task))
                 else "Leave it out"
             )
             raise Refused(f"--errors: the loss alone can't tell which rows are wrong. {fix}.")
@@ -93,7 +98,7 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
     needs_answers = is_asked_now and (metric in ANSWER_METRICS or code.is_reference(metric))
     if (
         needs_answers
-        and "eval.samples" in predictor.task_class.own_keys()
+        and "eval.samples" in own_keys(predictor.task_class)
         and not new.job.eval.samples
     ):
         new.job.eval.samples = sys.maxsize  # every row
@@ -101,14 +106,16 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
     roles = new.roles_to_evaluate(predictor.task_name)
     rows, data = new.rows, new.job.data
     task = predictor.build_task(predictor.task_class, new.job, roles)
-    task.metric = choose_metric(new.job.eval.metric, task)
+    chosen_metric = task.metric  # A metric that the task lacks is refused before any row is read.
     skipped: Skipped = []
     with quiet_libraries():
         cache = tokenize([(task, rows)])
         meanings = _targets(task, cache)
+        if meanings.kind == "tags":  # A tagger looks up the file's tags itself.
+            task = with_data(task, targets=meanings)
         examples = usable_examples(cache, meanings, data.on_bad_row, skipped)
         if data.corpus and "data.corpus" in task.keys:
-            task.corpus = read_corpus(task, Rows(data.corpus, "corpus"), skipped)
+            task = with_data(task, corpus=read_corpus(task, Rows(data.corpus, "corpus"), skipped))
         warnings = survey.about_skipped(skipped)
         warnings += survey.Cuts.of([examples]).warnings(task.max_length)
         warnings += survey.about_absent_labels(
@@ -139,7 +146,7 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             engine.network.core.generation_config = config
         evaluation = runner.evaluate(engine, task, examples)
     knows_training_rows = bool(len(lineage.trained)) and not lineage.unknown
-    observed = verdict.observations_of(task.metric, examples, evaluation)
+    observed = verdict.observations_of(chosen_metric, examples, evaluation)
     if note := copies.note(observed):
         warn(note)
     return Scored(
@@ -161,9 +168,8 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
     naming = naming or task.targets.names
     texts = targets.spell(cache.label_cells, naming)
     inferred = targets.infer(task.targets.kind, texts, naming, task.job.data.label_separator)
-    if inferred.kind == "tags":  # which the task looks up itself
+    if inferred.kind == "tags":
         inferred.splits_words = task.targets.splits_words
-        task.targets = inferred
     return inferred
 
 

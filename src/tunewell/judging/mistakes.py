@@ -30,7 +30,7 @@ def listed(
 def located(task: Task, examples: Examples, position: int) -> dict[str, Any]:
     """In a file that has no lines, `line` is the row's number."""
     file, number = examples.cache.place(examples.ids[position]).values()
-    return {"file": file, "line": number, "text": task.own_text(examples, position)}
+    return {"file": file, "line": number, "text": task.input_text(examples, position)}
 
 
 def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str,
             position = cases.positions[row]
             where = survey.where(examples.cache.place(examples.ids[position]))
             shown = originals.thumbnail(examples, position)
-            shown["text"] = task.own_text(examples, position)
+            shown["text"] = task.input_text(examples, position)
             worst.append(shown | cases.describe(row) | {"where": where})
     return evaluation.details | {cases.title: worst}
 

@@ -24,7 +24,6 @@ def record(
     task: Task, examples: Examples, evaluation: Evaluation, was_trained_on: np.ndarray
 ) -> Outcomes:
     """Returns the results by row. `was_trained_on` has a flag for each of the examples."""
-    assert task.metric is not None
     keys = _numbered(_content_keys(examples))
     scores = {
         name: {
@@ -42,7 +41,7 @@ def record(
         cases.append({
             "position": position,
             "where": survey.where(examples.cache.place(examples.ids[position])),
-            "text": task.own_text(examples, position)[:MAX_CHARACTERS],
+            "text": task.input_text(examples, position)[:MAX_CHARACTERS],
             "label": str(described["label"])[:MAX_CHARACTERS],
             "predicted": str(described["predicted"])[:MAX_CHARACTERS],
             "badness": float(evaluation.cases.badness[row]),

@@ -117,7 +117,6 @@ def judge(
         history: The lines of `metrics.jsonl`.
     """
     metric, examples = task.metric, splits[split]
-    assert metric is not None
     is_held_out = split == "eval" and task.job.data.eval is None
     baseline = None
     if splits["train"].has_label.any():
@@ -159,13 +158,23 @@ def judge(
     return verdict
 
 
+def answered_prompts(task: Task, evaluation: Evaluation) -> int | None:
+    """Count the prompts that the model answered in an evaluation, or return None if there are none.
+
+    The generation metrics come from those prompts alone, and not from the whole split.
+    """
+    for name in ("exact_match", REWARD):
+        if task.head.is_generative and name in evaluation.row_scores:
+            return len(evaluation.row_scores[name])
+    return None
+
+
 def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
     """Returns how many rows, queries or answers the score by the task's metric comes from."""
     metric = task.metric
-    assert metric is not None
     rows = evaluation.row_scores.get(metric.name)
     if metric.function:
-        return task.answered(evaluation) or len(examples)
+        return answered_prompts(task, evaluation) or len(examples)
     if rows is None or (metric.name == "loss" and isinstance(task, CoupledTask)):
         return len(examples)  # A contrastive loss has one value for a whole group of rows.
     return len(rows)

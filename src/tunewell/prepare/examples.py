@@ -16,6 +16,7 @@ from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples, segments_of
 from tunewell.data.identities import Identities, distinct
 from tunewell.data.labels import label_names
+from tunewell.data.labels.targets import Targets
 from tunewell.data.mixture import Mixture
 from tunewell.data.steps import StepPlan
 from tunewell.errors import Refused
@@ -44,9 +45,9 @@ from tunewell.prepare.tokenizing import (
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks import building
-from tunewell.tasks.base import CoupledTask, Task
+from tunewell.tasks.base import CoupledTask, Task, with_data
 from tunewell.tasks.classify import label_setup
-from tunewell.tasks.metric_choice import choose_metric
+from tunewell.tasks.protocols import SamplesRollouts
 
 
 @dataclass
@@ -102,7 +103,10 @@ class Prepared:
         stage, offload = zero.stage_and_offload(job)
         dropout = job.train.dropout if task.uses_dropout else 0.0
         step = job.train.batch_tokens or (job.train.batch_size or 1) * lengths.mean()
-        cached_tokens, lengths = lengths.sum(dtype=np.int64), task.trained_lengths(lengths)
+        cached_tokens = lengths.sum(dtype=np.int64)
+        lengths = np.repeat(lengths, 1 + (job.data.mine_negatives or 0))
+        if isinstance(task, SamplesRollouts):
+            lengths = task.trained_lengths(lengths)
         step *= lengths.sum(dtype=np.int64) / cached_tokens
         longest = int(lengths.max())
         if isinstance(task, CoupledTask):  # whose segments are scheduled one by one
@@ -147,9 +151,9 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     job, task, train = prepared.job, prepared.task, prepared.splits["train"]
     _resolve_evaluation(job, task, prepared.division)
     _fill_in_defaults(job, task, len(train))
-    task.inspect(train)
+    task = prepared.task = with_data(task, train=train)
     if expected is None:
-        task.require_learnable(train)
+        task.check_data(train)
     prepared.facts = _survey(prepared, inputs, caches)
     for warning in prepared.facts["warnings"]:
         warn(warning)
@@ -187,8 +191,11 @@ def _read_and_divide(
             fingerprints[f"data.{split}{IMAGES}"] = cache.images_fingerprint()
     require_unchanged(inputs, fingerprints, of_data)
     building.resolve_pixel_ranges(job, spec, caches["train"])
-    _infer_targets(task, teacher, caches["train"], _title(inputs, "train"))
-    task.metric = choose_metric(job.eval.metric, task)
+    targets = _infer_targets(task, teacher, caches["train"], _title(inputs, "train"))
+    task = with_data(task, targets=targets)
+    if teacher:
+        teacher = replace(teacher, student=task)
+        teacher.class_places()  # This refuses classes that the teacher lacks.
     if not task.metric.function:
         job.eval.metric = task.metric.name
     skipped: Skipped = []
@@ -203,7 +210,7 @@ def _read_and_divide(
         for split, cache in caches.items()
     }
     if inputs.corpus:
-        task.corpus = read_corpus(task, inputs.corpus, skipped)
+        task = with_data(task, corpus=read_corpus(task, inputs.corpus, skipped))
     find_ancestors = partial(lineage_of, [inputs.model, inputs.teacher], began)
     division = divide(splits, task, fingerprints, expected, find_ancestors)
     return Prepared(job, spec, task, division, skipped, fingerprints, {}, teacher), caches
@@ -264,16 +271,15 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
     return built[_key(leading)], lambda roles: built[_key(roles)]
 
 
-def _infer_targets(task: Task, teacher: Teacher | None, train: Cache, title: str) -> None:
+def _infer_targets(task: Task, teacher: Teacher | None, train: Cache, title: str) -> Targets:
     job, roles = task.job, task.roles
     if teacher and task.head.has_classes:
         teacher.lend_labels(job, train)
     if task.head.output == "tokens" and (teacher or "tags" in roles or "spans" in roles):
-        task.targets = label_setup.infer_tags(job, train, title)
-    elif task.head.output == "pooled" and (teacher or "label" in roles or "score" in roles):
-        task.targets = label_setup.infer(job, roles, train, title)
-    if teacher:
-        teacher.class_places()  # which refuses classes that it lacks
+        return label_setup.infer_tags(job, train, title)
+    if task.head.output == "pooled" and (teacher or "label" in roles or "score" in roles):
+        return label_setup.infer(job, roles, train, title)
+    return task.targets
 
 
 def _key(roles: Roles) -> str:

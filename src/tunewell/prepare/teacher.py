@@ -16,7 +16,7 @@ from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.tokenizing import tokenize, usable_examples
 from tunewell.tasks import building
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import Task, TaskData
 from tunewell.tasks.classify import label_setup
 
 
@@ -99,12 +99,11 @@ class Teacher:
         job.data.max_length = min(student.max_length, self.spec.length_limit or student.max_length)
         job.data.added_tokens, job.data.on_too_long, job.data.on_bad_row = None, None, "skip"
         building.configure(type(student), job, self.spec, [roles])
-        task = type(student)(self.spec, job, roles)
-        task.targets, task.metric = copy.copy(student.targets), student.metric
+        targets = copy.copy(student.targets)
         saved = model_loading.saved_targets(self.spec).thresholds
         if saved:
-            task.targets.thresholds = [saved[place] for place in self.class_places() or ()]
-        return task
+            targets.thresholds = [saved[place] for place in self.class_places() or ()]
+        return type(student)(self.spec, job, roles, TaskData(targets))
 
     def all_examples(self, own: Examples) -> Examples:
         """All rows of the student's cache, as the teacher's tokenizer reads them."""

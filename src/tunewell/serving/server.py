@@ -34,6 +34,7 @@ from tunewell.serving.queue import Queue
 from tunewell.serving.reader import Reader
 from tunewell.serving.rejection import Rejected
 from tunewell.serving.writer import Writer
+from tunewell.tasks.protocols import HasSides
 
 GRACE_SECONDS = 3  # for clients to finish sending or receiving, when the server stops
 _POLICY = (
@@ -76,7 +77,8 @@ def serve(predictor: Predictor, listener: socket.socket, access: Access, key: st
     predictor.load_weights()
     app = _build_app(predictor, model, key)
     host, port = listener.getsockname()[:2]
-    if predictor.task_class.sides_differ(predictor.request.job, predictor.spec):
+    task_class, job = predictor.task_class, predictor.request.job
+    if issubclass(task_class, HasSides) and task_class.sides_differ(job, predictor.spec):
         say("Texts are read as queries, unless prompt_name or input_type says passage.")
     server = _Server(_guarded(app, access), model.queue)
 

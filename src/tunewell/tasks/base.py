@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
 from tunewell.data.labels.targets import Targets
-from tunewell.data.media.images import references
-from tunewell.data.rows import BadRow, Chunk, joined
+from tunewell.data.rows import Chunk
 from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.defaults import by_rows, learning_rate
@@ -25,22 +23,22 @@ from tunewell.job.schema import Job
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import Head, is_saved_with
-from tunewell.tasks import row_encoding
+from tunewell.tasks import display, row_encoding
+from tunewell.tasks.metric_choice import Metric, choose_metric
+from tunewell.tasks.protocols import HasExampleLosses
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tunewell.models.batch import Batch
-    from tunewell.models.network import Network, Objective
+    from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.metric_choice import Metric
+    from tunewell.tasks.running import PredictBatches, Runner
 
     # A batch's summed loss, perhaps with other sums to log, by name.
     Loss = Tensor | tuple[Tensor, dict[str, Tensor]]
-    # Runs the model on examples without gradients, on all workers. The function gives a row for
-    # each example of a batch; the result has each example's row once, in order.
-    PredictBatches = Callable[[Objective, list[Example]], np.ndarray]
 
+AnyTask = TypeVar("AnyTask", bound="Task")
 Reading = list[tuple[Example, "Tensor"]]  # one row's examples, each with its row of `outputs`
 SAMPLES_FOR_A_METRIC = 100
 REWARD = "reward"  # in a step's line, if the task has one
@@ -55,29 +53,24 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
     "eval.calibrate", "eval.turns", "eval.beams", "data.mine_negatives", "train.mask_rate",
     "distill", "grpo", "train.loss", "train.gamma", "train.vision", "data.augment",
 })  # fmt: skip
-Value = TypeVar("Value")
-
-
-class Runner(Protocol):
-    """The model on all workers, without gradients. It is what `evaluate` gets to predict with."""
-
-    device: str
-    steps: int  # of the whole run
-    is_dry_run: bool  # a step is only being timed, so no user's code should be called
-
-    def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray: ...
-
-    def untuned(self, objective: Objective, examples: list[Example]) -> np.ndarray:
-        """The same, by the model that the run started with."""
-
-    def from_main(self, decide: Callable[[], Value]) -> Value:
-        """Calls a function on one worker, and returns its result on all."""
 
 
 @dataclass
 class Step:
     examples: list[Example]
     metrics: dict[str, float] = field(default_factory=dict)  # for the step's line of metrics
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """What a task is told about its data, which is known only once the rows have been read."""
+
+    targets: Targets | None = None  # The classes or the kind of number that the labels stand for.
+    train: Examples | None = None  # Only a task that is going to train has these.
+    corpus: Examples | None = None  # The passages of `data.corpus`.
+
+
+NO_DATA = TaskData()
 
 
 class Task:
@@ -111,25 +104,34 @@ class Task:
     runs_on_xla = False  # whether `loss` keeps fixed shapes and heeds `present`
     has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
     loss_shows_progress: ClassVar[bool] = True  # whether it falls as the model learns
+    reads_labels: ClassVar[bool] = True
     reads_every_column: ClassVar[bool] = False
     reads_conversations: ClassVar[bool] = False  # through a template, although it doesn't write
     sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        """The job has been through `configure`. For predicting, `roles` lacks the answer's."""
-        self.spec, self.job, self.roles = spec, job, roles
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        """Build a task that is ready for use. No other code assigns to it afterwards.
+
+        Args:
+            spec: The model, without its weights.
+            job: The job, whose defaults `configure` has filled in.
+            roles: The columns for each role. For predicting, the answer's role is absent.
+            data: What is known once the rows are read. A task that only encodes needs none.
+        """
+        self.spec = spec
+        self.job = job
+        self.roles = roles
+        self.data = data
         self.tokenizer = spec.tokenizer
+        self.targets = data.targets or Targets("number" if "score" in roles else "none")
         self.max_length = job.data.max_length or 0
-        self.truncates = job.data.on_too_long in ("truncate", "split")  # or else rejects
-        self.wanted = columns.names_in(roles)  # the columns that are read
+        # If this is false, a row that is too long is skipped or refused.
+        self.truncates = job.data.on_too_long in ("truncate", "split")
+        self.wanted = columns.names_in(roles)  # The names of the columns to read.
+        self.field_types = {self.head.token_field: np.uint8, **self.token_fields}
         self.stop_ids: list[int] = []  # the tokens that end an answer
         if self.head.is_generative:
             self.stop_ids = [self.tokenizer.eos_token_id]
-        # Set once the rows are read.
-        self.targets = Targets("number" if "score" in roles else "none")
-        self.corpus: Examples | None = None
-        self.metric: Metric | None = None
-        self.negatives: np.ndarray | None = None  # what `mine_negatives` has found
 
     # Columns, before any model is read
 
@@ -188,22 +190,11 @@ class Task:
     # Job keys and their defaults
 
     @classmethod
-    def own_keys(cls) -> list[str]:
-        if cls.head.output == "pooled":
-            return ["data.label_type", "data.label_separator", *cls.keys]
-        keys = list(cls.keys)
-        if cls.head.is_generative:
-            keys += ["data.source_language", "data.target_language"]
-        if cls.head.is_generative and cls.has_predictions:
-            keys += ["eval.samples", "eval.turns", "eval.beams"]
-        return keys
-
-    @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
         """Writes into the job the defaults that depend on the model, and refuses what can't be."""
         metric = (job.eval.metric or "").removeprefix("eval/")
         needs_answers = metric in ANSWER_METRICS or code.is_reference(metric) or job.eval.turns
-        if "eval.samples" in cls.own_keys() and needs_answers:
+        if "eval.samples" in own_keys(cls) and needs_answers:
             job.eval.samples = job.eval.samples or SAMPLES_FOR_A_METRIC
 
     @classmethod
@@ -240,13 +231,11 @@ class Task:
         """Encodes some thousand rows. A task overrides this to tokenize them in one call."""
         return row_encoding.encode(self, chunk)
 
-    @property
-    def field_types(self) -> dict[str, type]:
-        return {self.head.token_field: np.uint8, **self.token_fields}
-
     def cache_key(self) -> dict[str, Any]:
         """All that `encode` depends on, beside the rows, the tokenizer and the task's own code."""
-        keys = {f"data.{name}" for name in type(self.job.data).model_fields} | set(self.own_keys())
+        keys = {f"data.{name}" for name in type(self.job.data).model_fields} | set(
+            own_keys(type(self))
+        )
         settings = {key: attrgetter(key)(self.job) for key in keys - KEYS_OUTSIDE_THE_CACHE}
         return settings | {"roles": self.roles}
 
@@ -254,18 +243,8 @@ class Task:
         """Examples with the same number here stay on one side of a holdout."""
         return examples.column("texts")
 
-    def inspect(self, train: Examples) -> None:
-        """Sees the training split once, before the model is loaded."""
-
-    def require_learnable(self, train: Examples) -> None:
-        """Refuses rows from which nothing can be learned. Called after `inspect`, for new runs."""
-
-    def try_users_code(self, train: Examples) -> None:
-        """For `plan`: calls once whatever function of the user's a step would call."""
-
-    def trained_lengths(self, lengths: np.ndarray) -> np.ndarray:
-        """For the memory estimate: at most what steps make of examples of these lengths."""
-        return np.repeat(lengths, 1 + (self.job.data.mine_negatives or 0))
+    def check_data(self, train: Examples) -> None:
+        """Refuse training examples from which nothing can be learned, before a new run starts."""
 
     # Training
 
@@ -284,19 +263,6 @@ class Task:
         """
         raise NotImplementedError
 
-    def mine_negatives(self, predict_batches: PredictBatches) -> np.ndarray:
-        """For a task with the key `data.mine_negatives`, found by the untuned model."""
-        raise NotImplementedError
-
-    def teacher_outputs(
-        self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
-    ) -> list[np.ndarray]:
-        """For a task with the key `distill`: [targets, width] for each of its `own` examples.
-
-        `theirs` are the same rows as the `teacher` reads them, whose model `predict_batches` runs.
-        """
-        raise NotImplementedError
-
     def probe(self, network: Network, batch: Batch) -> Tensor:
         """The number on which the fast paths are checked against the plain model."""
         return network.probe(batch)
@@ -307,6 +273,11 @@ class Task:
     def metrics(self) -> Mapping[str, bool]:
         """Whether higher is better, for each score of `evaluate`. The first is the default."""
         return {"loss": False}
+
+    @cached_property
+    def metric(self) -> Metric:
+        """The metric that chooses the best model. Reading it executes a user's metric file."""
+        return choose_metric(self.job.eval.metric, self.metrics, self.has_predictions)
 
     def outputs(self, network: Network, batch: Batch) -> Tensor:
         """A row for each segment, from which `predict` makes a result."""
@@ -320,36 +291,16 @@ class Task:
         evaluation = Evaluation({})
         if self.head.is_generative and self.job.eval.samples:
             evaluation = generation_eval.answer(self, predict_batches, examples)
-        elif self.metric and self.metric.function:
+        elif self.metric.function:
             first_segments = [example.segments()[0] for example in examples.all()]
             outputs = torch.from_numpy(predict_batches(self.outputs, first_segments))
             evaluation.predictions = [self.predict(output) for output in outputs]
             evaluation.references = [self.targets.value_of(label) for label in examples.labels]
-        losses = self._losses_by_row(predict_batches, examples)
+        losses = losses_by_row(self, predict_batches, examples)
         evaluation.scores = {"loss": losses.score()} | evaluation.scores
-        if type(self).example_losses is not Task.example_losses:  # or they are only averages
+        if isinstance(self, HasExampleLosses):
             evaluation.row_scores["loss"] = losses
         return evaluation
-
-    def answered(self, evaluation: Evaluation) -> int | None:
-        """Returns how many prompts the model answered in an evaluation, or None if it wrote none.
-
-        The generation metrics come from those alone, and not from the whole split.
-        """
-        for name in ("exact_match", REWARD):
-            if self.head.is_generative and name in evaluation.row_scores:
-                return len(evaluation.row_scores[name])
-        return None
-
-    def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
-        """The `loss` of `evaluate`, without the answers that it may write."""
-        if self.job.eval.samples:
-            return self._losses_by_row(predict_batches, examples).score()
-        return self.evaluate(predict_batches, examples).scores["loss"]
-
-    def _losses_by_row(self, predict_batches: PredictBatches, examples: Examples) -> RowScores:
-        losses = predict_batches(self.example_losses, examples.all())
-        return RowScores.of("mean", values=losses, weights=examples.num_targets)
 
     @property
     def scores_untuned_model(self) -> bool:
@@ -362,18 +313,7 @@ class Task:
         """The best that can be done on the `examples` without reading them, by `self.metric`."""
         return None
 
-    def calibrate(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
-        """Fits what is left to fit, such as thresholds, on the best model's evaluation.
-
-        Returns that evaluation as it is with them. The test rows come later.
-        """
-        return evaluation
-
-    def suspects(self, outputs: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
-        """For `audit`, given the `outputs` of models that have not seen these examples."""
-        raise NotImplementedError
-
-    def own_text(self, examples: Examples, position: int) -> str:
+    def input_text(self, examples: Examples, position: int) -> str:
         """An example's input as its file has it; failing that, as its tokens decode."""
         cells = columns.without_answers(originals.cells_of(examples, position) or {})
         if not cells and not self.head.reads_text:
@@ -381,22 +321,7 @@ class Task:
         if not cells or "input_ids" in cells:
             tokens = examples.take([position])[0].segments()[0].tokens
             return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
-        texts: list[str] = []
-        for role, values in cells.items():
-            if role == "image":
-                texts += map(references.title_of, references.listed_in(values))
-                continue
-            try:
-                texts.append(joined(values, role, required=False))
-            except BadRow:  # such as a conversation
-                shown = references.without_content(values[0])
-                texts.append(json.dumps(shown, ensure_ascii=False, default=str))
-        return "\n\n".join(filter(None, texts))
-
-    def example_losses(self, network: Network, batch: Batch) -> Tensor:
-        """[examples]. Only their sum counts, so by default they share the batch's loss evenly."""
-        loss, _ = split_loss(self.loss(network, batch))
-        return (loss / len(batch.examples)).repeat(len(batch.examples))
+        return display.cells_as_text(cells)
 
     @classmethod
     def prediction_task(cls) -> type[Task]:
@@ -411,15 +336,6 @@ class Task:
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
         """For a task whose result needs the row's text, or whose rows give several examples."""
         return self.predict(reading[0][1])
-
-    def rank(self, output: Tensor, count: int) -> list[dict[str, Any]] | None:
-        """The best answers for one row of `outputs`, if the task has several."""
-        return None
-
-    @classmethod
-    def sides_differ(cls, job: Job, spec: ModelSpec) -> bool:
-        """Whether it matters which of `sides` a text is read as."""
-        return False
 
     def prompt_ids(self, cells: Cells) -> list[int]:
         """The tokens after which a language model is to write."""
@@ -447,23 +363,14 @@ class Task:
 
     def describe(self, example: Example) -> dict[str, Any]:
         """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""
-        if "loss_mask" not in example.fields:
-            text = "\n".join(self.decode(segment.tokens) for segment in example.segments())
-            supervised = self.targets.text_of(example.label)
-            return {"text": text, "supervised": supervised, "pieces": [(text, False)]}
-        # Decoding prefixes, not pieces, keeps the spaces that some tokenizers drop at a start.
-        text, pieces = self.decode(example.tokens), []
-        tokens_done = characters_done = 0
-        for is_supervised, run in itertools.groupby(example.fields["loss_mask"].tolist()):
-            tokens_done += len(list(run))
-            end = len(self.decode(example.tokens[:tokens_done]))
-            pieces.append((text[characters_done:end], bool(is_supervised)))
-            characters_done = end
-        supervised = "".join(piece for piece, is_supervised in pieces if is_supervised)
-        return {"text": text, "supervised": supervised, "pieces": pieces}
+        if "loss_mask" in example.fields:
+            return display.with_loss_mask(self.tokenizer, example)
+        text = "\n".join(self._decode(segment.tokens) for segment in example.segments())
+        supervised = self.targets.text_of(example.label)
+        return {"text": text, "supervised": supervised, "pieces": [(text, False)]}
 
-    def decode(self, tokens: np.ndarray) -> str:
-        return str(self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
+    def _decode(self, tokens: np.ndarray) -> str:
+        return display.decode(self.tokenizer, tokens)
 
 
 class CoupledTask(Task):
@@ -497,6 +404,35 @@ class ReferenceTask(Task):
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
         """[examples, reference_width]."""
         raise NotImplementedError
+
+
+def with_data(task: AnyTask, **known: Any) -> AnyTask:
+    """Build a task anew, with these fields of its `TaskData` replaced."""
+    return type(task)(task.spec, task.job, task.roles, replace(task.data, **known))
+
+
+def own_keys(task: type[Task]) -> list[str]:
+    """List the job keys that this task reads and that some other task would refuse."""
+    keys = list(task.keys)
+    if task.head.output == "pooled" and task.reads_labels:
+        keys = ["data.label_type", "data.label_separator", *keys]
+    if task.head.is_generative:
+        keys += ["data.source_language", "data.target_language"]
+    if task.head.is_generative and task.has_predictions:
+        keys += ["eval.samples", "eval.turns", "eval.beams"]
+    return keys
+
+
+def losses_by_row(task: Task, predict_batches: PredictBatches, examples: Examples) -> RowScores:
+    """Compute the loss of each example. Their weighted mean is the evaluation's loss."""
+
+    def equal_shares(network: Network, batch: Batch) -> Tensor:
+        loss, _ = split_loss(task.loss(network, batch))
+        return (loss / len(batch.examples)).repeat(len(batch.examples))
+
+    objective = task.example_losses if isinstance(task, HasExampleLosses) else equal_shares
+    losses = predict_batches(objective, examples.all())
+    return RowScores.of("mean", values=losses, weights=examples.num_targets)
 
 
 def has_reference(task: Task) -> TypeGuard[ReferenceTask]:

@@ -28,7 +28,7 @@ from tunewell.models.network import Network
 from tunewell.tasks.base import Task
 
 if TYPE_CHECKING:
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 LEEWAY = 16  # tokens beyond the longest expected answer
 PADDING = -1
@@ -73,7 +73,6 @@ def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> E
 
 
 def commonest_answer(task: Task, train: Examples, examples: Examples) -> Baseline:
-    assert task.metric is not None
     some = train.subset(np.sort(permutation(len(train), "samples")[:ROWS_FOR_COMMONEST]))
     replies = [reply for question in _questions(task, some) for reply in question.expected]
     commonest, _ = Counter(map(_as_text, replies)).most_common(1)[0]
@@ -171,7 +170,7 @@ def _own_prompt(task: Task, examples: Examples, question: _Question) -> str:
     cells = originals.cells_of(examples, question.position) or {}
     is_one_turn = isinstance(cells.get("prompt", [None])[0], str) and "history" not in cells
     if is_one_turn or question.prompt.images:
-        return task.own_text(examples, question.position).strip()
+        return task.input_text(examples, question.position).strip()
     return str(task.tokenizer.decode(question.prompt.tokens.tolist())).strip()
 
 

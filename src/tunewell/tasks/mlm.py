@@ -20,7 +20,7 @@ from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import MASKED_LM
 from tunewell.rendering.loss_masks import MaskingTokenizer
-from tunewell.tasks.base import Reading, Task
+from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData
 from tunewell.tasks.sft import guessing_tokens
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 MASK_RATE = 0.15
 # Of the tokens to guess, as in BERT. The rest stay as they are.
@@ -44,8 +44,8 @@ class Mlm(Task):
     keys = ("train.mask_rate",)
     has_predictions = False
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         self._vocabulary = spec.vocabulary
         self._room = self.max_length - len(
             self._vocabulary.prefix_ids + self._vocabulary.suffix_ids
@@ -140,7 +140,6 @@ class Mlm(Task):
         })  # fmt: skip
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
-        assert self.metric is not None
         if self.metric.name == "accuracy":
             return None
         return guessing_tokens(self, train, examples, "loss_mask")

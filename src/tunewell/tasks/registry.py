@@ -7,7 +7,7 @@ from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.job.unused_keys import useless
 from tunewell.models.heads import HEADS, Head
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import Task, own_keys
 from tunewell.tasks.classify.task import Classify
 from tunewell.tasks.grpo.task import Grpo
 from tunewell.tasks.mlm import Mlm
@@ -64,7 +64,7 @@ def owners_by_key() -> dict[str, list[str]]:
     """The job keys that only some tasks read, with those tasks."""
     owners: dict[str, list[str]] = {}
     for name, task in TASKS.items():
-        for key in task.own_keys():
+        for key in own_keys(task):
             owners.setdefault(key, []).append(name)
     return owners
 
@@ -72,7 +72,7 @@ def owners_by_key() -> dict[str, list[str]]:
 def require_own_keys(job: Job, name: str) -> None:
     """Refuses a key that the task would ignore."""
     for key, owners in owners_by_key().items():
-        if key not in find(name).own_keys() and attrgetter(key)(job) is not None:
+        if key not in own_keys(find(name)) and attrgetter(key)(job) is not None:
             raise Refused(
                 f"{key} is for the task {in_words(owners, 'or')}, and this is "
                 f"{code.name_of(name)}. Remove the key."

@@ -30,7 +30,7 @@ from tunewell.rendering.image_tokens import up_to_last_target
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer, DocumentRenderer, has_turns
 from tunewell.tasks import distillation
-from tunewell.tasks.base import ANSWER_METRICS, Task
+from tunewell.tasks.base import ANSWER_METRICS, NO_DATA, Task, TaskData
 from tunewell.tasks.detect import sft_columns
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import Loss, PredictBatches
+    from tunewell.tasks.base import Loss
+    from tunewell.tasks.running import PredictBatches
 
 ROWS_FOR_FREQUENCIES = 20_000
 MAX_TARGET_LENGTH = 512
@@ -54,14 +55,16 @@ class Sft(Task):
     )  # fmt: skip
     runs_on_xla = True
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         self._room = self.max_length + (job.data.max_target_length or 0)  # for a whole example
         self.stop_ids = self.renderer.stop_ids
         self.template = getattr(self.renderer, "template", None)
         self.tokenize = self.renderer.tokenize
         if "input_ids" in roles:
             self.wanted += tokenized.COMPANIONS
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     @cached_property
     def renderer(self) -> ChatRenderer | DocumentRenderer:
@@ -100,7 +103,7 @@ class Sft(Task):
         _configure_lengths(job, spec)
         choose_template(job, spec, roles)
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         if self.spec.is_shown_images and self.job.distill:
             raise Refused("distill: a language model's teacher is shown no images. Remove the key.")
         if self.spec.is_shown_images:
@@ -292,7 +295,6 @@ class Sft(Task):
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
         from tunewell.tasks import generation_eval
 
-        assert self.metric is not None
         if self.metric.name not in ("loss", "perplexity"):
             return generation_eval.commonest_answer(self, train, examples)
         return guessing_tokens(self, train, examples, "loss_mask")

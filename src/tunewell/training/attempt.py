@@ -17,6 +17,7 @@ from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
 from tunewell.tasks.grpo import timeout
+from tunewell.tasks.protocols import Calibrates
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
 from tunewell.training import distilling, precompute, results, runner
@@ -140,6 +141,8 @@ def _calibrate(trainer: Trainer) -> Evaluation:
     if best is None:
         best = task.evaluate(runner.EngineRunner(engine, task, title="Evaluating"), examples)
         best.scores |= trainer.state.best_scores or {}
+    if not isinstance(task, Calibrates):
+        return best
     calibrated = task.calibrate(best, examples)
     if calibrated is not best:
         calibrated.scores = best.scores | calibrated.scores

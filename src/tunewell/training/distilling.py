@@ -30,6 +30,7 @@ from tunewell.models.network import Network, Objective
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import TeacherState
+from tunewell.tasks.protocols import Distils
 from tunewell.training import microbatches, runner
 
 FILE = "teacher.bin"
@@ -122,6 +123,7 @@ class _Teaching:
         with Bar("Asking the teacher", len(used)) as bar:
             while state.examples < len(used):
                 own = used.subset(np.arange(state.examples, min(len(used), state.examples + size)))
+                assert isinstance(student, Distils)
                 outputs = student.teacher_outputs(
                     self._task, self._predict_batches, own, self._same_rows("train", own)
                 )

@@ -15,7 +15,8 @@ from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Baseline
-from tunewell.tasks.base import ReferenceTask, Task, has_reference
+from tunewell.tasks.base import ReferenceTask, has_reference
+from tunewell.tasks.protocols import MinesNegatives
 from tunewell.training import microbatches, runner
 from tunewell.training.callbacks import MetricsLog
 
@@ -44,14 +45,14 @@ def measure(
             for _ in _score_reference(engine, task, examples, used, folder, split):
                 if any(engine.world.gather(stop_is_asked())):
                     return False
-    if prepared.job.data.mine_negatives:
-        task.negatives = _mine_negatives(engine, task, folder)
+    if prepared.job.data.mine_negatives and isinstance(task, MinesNegatives):
+        prepared.splits["train"].mined_negatives = _mine_negatives(engine, task, folder)
     if task.scores_untuned_model:
         _score_untuned(engine, prepared, folder, log)
     return True
 
 
-def _mine_negatives(engine: Engine, task: Task, folder: RunFolder) -> np.ndarray:
+def _mine_negatives(engine: Engine, task: MinesNegatives, folder: RunFolder) -> np.ndarray:
     """They are kept, since other hardware might rank near-ties otherwise."""
     file = folder.path / "negatives.safetensors"
 

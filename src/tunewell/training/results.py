@@ -22,7 +22,7 @@ from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder, write_text
 from tunewell.job import code
 from tunewell.judging import mistakes, outcomes
-from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, judge
+from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, answered_prompts, judge
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import repeats
@@ -161,7 +161,7 @@ def _row_counts(prepared: Prepared, evaluations: dict[str, Evaluation]) -> dict[
     """Counts each split's repeats, and the prompts that its generation metrics come from."""
     counts = {f"rows/{split}_repeated": n for split, n in prepared.division.repeats.items() if n}
     for split, evaluation in evaluations.items():
-        answered = prepared.task.answered(evaluation)
+        answered = answered_prompts(prepared.task, evaluation)
         if answered is not None:
             counts[f"rows/{split}_answered"] = answered
     return counts

@@ -17,12 +17,12 @@ from tunewell.metrics.evaluation import Evaluation
 from tunewell.models.loading import model_loading
 from tunewell.models.loading.assembly import assemble
 from tunewell.models.network import Network, Objective
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import Task, losses_by_row
 from tunewell.training import microbatches
 
 
 class EngineRunner:
-    """See `tasks.base.Runner`. With a `title`, each call shows a progress bar."""
+    """See `tasks.running.Runner`. With a `title`, each call shows a progress bar."""
 
     def __init__(
         self,
@@ -97,13 +97,20 @@ def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
     evaluation = task.evaluate(runner, examples)
     if len(examples.cache.sources) > 1:
         for name, part in examples.by_source().items():
-            evaluation.scores[f"loss/{name}"] = task.evaluate_loss(runner, part)
+            evaluation.scores[f"loss/{name}"] = _loss(runner, task, part)
     add_users_score(engine, task, evaluation)
     return evaluation
 
 
+def _loss(runner: EngineRunner, task: Task, examples: Examples) -> float:
+    """Evaluate the loss alone, without generating the answers that other metrics need."""
+    if task.job.eval.samples and task.has_predictions:
+        return losses_by_row(task, runner, examples).score()
+    return task.evaluate(runner, examples).scores["loss"]
+
+
 def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
     metric = task.metric
-    if metric and metric.function:
+    if metric.function:
         # By one worker, so that all agree on the best step even if the function is random.
         evaluation.scores[metric.name] = engine.world.from_main(lambda: metric.compute(evaluation))

@@ -100,7 +100,6 @@ class Trainer:
         """Scores the model on the evaluation rows. Returns whether it is the best so far."""
         self.step_log.flush()
         state, metric = self.state, self.task.metric
-        assert metric is not None
         examples = self.prepared.splits["eval"]
         with np.errstate(invalid="ignore"):  # A model that gives NaN is reported below.
             evaluation = runner.evaluate(self.engine, self.task, examples)

@@ -29,7 +29,8 @@ from tunewell.prepare.repeats import Division
 from tunewell.runs import consent
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import Task, with_data
+from tunewell.tasks.protocols import AuditsLabels
 from tunewell.training import microbatches, setup
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.trainer import Trainer
@@ -63,7 +64,7 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
     job = consent.job_of(folder, here, unused, *overrides, needs=["task", "data", consent.KEY])
     with muted():
         inputs = open_inputs(job)
-    if inputs.task_class.suspects is Task.suspects:
+    if not issubclass(inputs.task_class, AuditsLabels):
         raise Refused(
             f"audit checks a classifier's labels, and this run is of {code.name_of(str(job.task))}."
         )
@@ -123,6 +124,7 @@ def _training_rows(prepared: Prepared) -> Examples:
 
 def _suspects(task: Task, examples: Examples, blocks: Iterator[Block]) -> list[dict[str, Any]]:
     """Returns the rows with a doubtful label, worst first, without keeping the logits."""
+    assert isinstance(task, AuditsLabels)
     if task.targets.kind == "number":  # whose errors are measured against those of all rows
         all_positions, all_outputs = zip(*blocks, strict=True)
         blocks = iter([(np.concatenate(all_positions), np.concatenate(all_outputs))])
@@ -155,9 +157,9 @@ def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -
     rows_at_once = min(ROWS_AT_ONCE, math.ceil(LOGITS_AT_ONCE / outputs_per_row))
     for number, fold in enumerate(folds, 1):
         others = examples.subset(np.setdiff1d(np.arange(len(examples)), fold))
-        prepared.task.inspect(others)
+        task = with_data(prepared.task, train=others)
         engine = _train(
-            replace(prepared, job=job, division=Division({"train": others})),
+            replace(prepared, job=job, task=task, division=Division({"train": others})),
             f"Fold {number} of {FOLDS}",
         )
         with Bar("Evaluating", len(fold)) as bar:

@@ -12,6 +12,7 @@ from tunewell.job.schema import Compute
 from tunewell.models.loading import model_loading
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask
+from tunewell.tasks.protocols import SamplesRollouts
 from tunewell.training.oom import cause_of
 from tunewell.workflows import new_run, timed_steps
 
@@ -19,7 +20,8 @@ from tunewell.workflows import new_run, timed_steps
 def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
     """`started` is when the work began that a run would also do before its first step."""
     job, workload = prepared.job, prepared.workload
-    prepared.task.try_users_code(prepared.splits["train"])
+    if isinstance(prepared.task, SamplesRollouts):
+        prepared.task.try_rewards()
     cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
     lacking = None
     try:

@@ -25,7 +25,7 @@ from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation
-from tunewell.tasks.base import Task
+from tunewell.tasks.base import NO_DATA, Task, TaskData
 from tunewell.tasks.classify import calibration, class_scores, label_setup
 from tunewell.tasks.retrieval.reranker import Reranker
 
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 METRICS = {
     "single": {"accuracy": True, "macro_f1": True, "loss": False},
@@ -75,8 +75,8 @@ class Classify(Task):
     )  # fmt: skip
     runs_on_xla = True
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         if self.head.reads_text:
             self._tokenize = TruncatingTokenizer(
                 self.tokenizer, self.max_length, pairs="text_pair" in roles
@@ -86,6 +86,8 @@ class Classify(Task):
         self._weights_on_device: Tensor | None = None
         if "input_ids" in roles:
             self.wanted += BESIDE_INPUT_IDS
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -279,7 +281,7 @@ class Classify(Task):
             return {}
         return {position: label_cells.EMPTY for position, label in labels.items() if not label}
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         asked, labelled = self.job.train.class_weights, train.labelled()
         if train.soft_meanings is not None:
             self.runs_on_xla = False
@@ -290,7 +292,7 @@ class Classify(Task):
                 train.num_targets = np.where(train.has_label, weights, 1.0)
         self.targets.priors = label_setup.priors(labelled, self.targets.kind, self._class_weights)
 
-    def require_learnable(self, train: Examples) -> None:
+    def check_data(self, train: Examples) -> None:
         """Refuses rows that all have one answer, which a model learns without its input."""
         if self.job.distill:
             return
@@ -398,7 +400,6 @@ class Classify(Task):
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
         metric = self.metric
-        assert metric is not None
         answers = class_scores.constant_answers(train.labels, examples.labels, self.targets)
         scores = {method: metric.score_of(evaluation) for method, evaluation in answers.items()}
         best = max(scores, key=lambda method: metric.gain(scores[method], 0))

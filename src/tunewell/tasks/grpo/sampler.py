@@ -13,7 +13,7 @@ from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.generation_config import with_own_stops
 from tunewell.models.network import Network
-from tunewell.tasks.base import Runner
+from tunewell.tasks.running import Runner
 
 PADDING = -1
 

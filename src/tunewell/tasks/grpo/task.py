@@ -25,9 +25,10 @@ from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
-from tunewell.tasks.base import REWARD, Runner, Step, Task, require_no_dropout
+from tunewell.tasks.base import NO_DATA, REWARD, Step, Task, TaskData, require_no_dropout
 from tunewell.tasks.grpo import true_answers
 from tunewell.tasks.grpo.rollouts import Group, Rollout
+from tunewell.tasks.running import Runner
 from tunewell.tasks.sft import Sft, choose_template
 
 if TYPE_CHECKING:
@@ -36,9 +37,10 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import Loss, PredictBatches
+    from tunewell.tasks.base import Loss
     from tunewell.tasks.grpo.rewards import Scorer
     from tunewell.tasks.grpo.sampler import Sampler
+    from tunewell.tasks.running import PredictBatches
 
 PROBLEMS = (*columns.PROMPTS, "problem", "query")
 FLAT_STEPS = 5  # in a row without any spread, after which that is said
@@ -73,8 +75,8 @@ class Grpo(Task):
     loss_shows_progress = False
     reads_every_column = True
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         assert job.grpo is not None
         self._settings = job.grpo
         self._sft = Sft(spec, job, roles)
@@ -84,6 +86,8 @@ class Grpo(Task):
         self._is_training = False
         self._flat_steps = 0
         self._unapplied_steps: dict[str, int] = {}  # in a row, for each reward
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -150,13 +154,13 @@ class Grpo(Task):
             raise TooLong(f"the prompt alone fills data.max_length ({self.max_length:,} tokens)")
         return ids
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         self._train = train
         self._is_training = True
         self._scorer(train)  # which refuses a reward that can't be
 
-    def require_learnable(self, train: Examples) -> None:
-        super().require_learnable(train)
+    def check_data(self, train: Examples) -> None:
+        super().check_data(train)
         self._check_true_answers(train, may_refuse=True)
 
     def _check_true_answers(self, examples: Examples, *, may_refuse: bool) -> None:
@@ -196,7 +200,8 @@ class Grpo(Task):
         prompt = joined(cells["prompt"], "prompt") if is_text else conversation.messages
         return Group(survey.where(examples.cache.place(example.id)), prompt, conversation, extras)
 
-    def try_users_code(self, train: Examples) -> None:
+    def try_rewards(self) -> None:
+        train = self._train
         group, text = self._group(train, train.take([0])[0]), "The answer is 42."
         group.texts = group.answers = [text] * self._settings.samples
         group.token_ids = [self.tokenizer.encode(text, add_special_tokens=False)] * len(group.texts)
@@ -364,7 +369,7 @@ class Grpo(Task):
         scores["loss"] = RowScores.of("mean", positions, **rewards | {"values": -rewards["values"]})
         shown = [
             {
-                "prompt": self.own_text(examples, position),
+                "prompt": self.input_text(examples, position),
                 "text": group.texts[0],
                 REWARD: None if np.isnan(own[0]) else float(own[0]),
                 "where": group.where,
@@ -386,15 +391,12 @@ class Grpo(Task):
             evaluation.findings.append(NOTHING_TO_LEARN.format(when=""))
         return evaluation
 
-    def evaluate_loss(self, predict_batches: PredictBatches, examples: Examples) -> float:
-        return self.evaluate(predict_batches, examples).scores["loss"]
-
-    def own_text(self, examples: Examples, position: int) -> str:
+    def input_text(self, examples: Examples, position: int) -> str:
         prompt = self._group(examples, examples.take([position])[0]).prompt
         return str(prompt if isinstance(prompt, str) else prompt[-1]["content"])
 
     def describe(self, example: Example) -> dict[str, Any]:
-        text = self.decode(_prompt_of(example))
+        text = self._decode(_prompt_of(example))
         answers = f"{self._settings.samples} sampled answers"
         return {"text": text, "supervised": answers, "pieces": [(text, False), (answers, True)]}
 

@@ -27,7 +27,7 @@ from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
-from tunewell.tasks.base import ReferenceTask, Task, require_no_dropout
+from tunewell.tasks.base import NO_DATA, ReferenceTask, Task, TaskData, require_no_dropout
 from tunewell.tasks.sft import Sft, pass_on
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import Loss, PredictBatches
+    from tunewell.tasks.base import Loss
+    from tunewell.tasks.running import PredictBatches
 
 BETA, SIMPO_BETA, SIMPO_GAMMA = 0.1, 2.0, 0.5
 INDIFFERENT = {"loss": math.log(2), "accuracy": 0.5, "margin": 0.0}
@@ -55,8 +56,8 @@ class Dpo(ReferenceTask):
     has_predictions = False
     reference_width = 2
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         self._beta, self._kind = job.train.beta or BETA, job.train.loss or "dpo"
         self.stop_ids = self.renderer.stop_ids
 
@@ -237,7 +238,6 @@ class Dpo(ReferenceTask):
         return judge_pairs(margins, losses)
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
-        assert self.metric is not None
         if self.metric.name == "loss" and self._kind != "dpo":
             return None
         like = ", like the untuned model," if self.needs_reference else ""

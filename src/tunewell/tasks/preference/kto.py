@@ -26,8 +26,9 @@ from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
-from tunewell.tasks.base import ReferenceTask, Runner, Step, Task, require_no_dropout
+from tunewell.tasks.base import NO_DATA, ReferenceTask, Step, Task, TaskData, require_no_dropout
 from tunewell.tasks.preference.dpo import APART, BETA
+from tunewell.tasks.running import Runner
 from tunewell.tasks.sft import Sft, pass_on
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import Loss, PredictBatches
+    from tunewell.tasks.base import Loss
+    from tunewell.tasks.running import PredictBatches
 
 NAMES = ["bad", "good"]
 RATINGS = ("kto_tag", "label", "thumbs", "feedback", "rating", "good", "desirable")
@@ -62,10 +64,12 @@ class Kto(ReferenceTask):
     has_predictions = False
     reference_width = 2
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         self._beta, self._weights = job.train.beta or BETA, np.ones(2)
         self.stop_ids = self.renderer.stop_ids
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     @cached_property
     def renderer(self) -> ChatRenderer:
@@ -142,7 +146,7 @@ class Kto(ReferenceTask):
             TooLong(f"the prompt alone fills {limit}") if is_cut else BadRow("the answer is empty")
         )
 
-    def require_learnable(self, train: Examples) -> None:
+    def check_data(self, train: Examples) -> None:
         bad, good = np.bincount(_ratings(train), minlength=2).tolist()
         if not bad:
             raise Refused(
@@ -155,7 +159,7 @@ class Kto(ReferenceTask):
                 "with. Add some, or check data.columns.label."
             )
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         ratings, asked = _ratings(train), self.job.train.class_weights
         bad, good = np.bincount(ratings, minlength=2).tolist()
         if asked:
@@ -221,7 +225,6 @@ class Kto(ReferenceTask):
         return evaluation
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
-        assert self.metric is not None
         if self.metric.name == "loss":
             return Baseline("Having no preference, like the untuned model,", 0.5)
         commonest = round(_ratings(train).mean())

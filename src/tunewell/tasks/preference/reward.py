@@ -23,7 +23,7 @@ from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.renderer import ChatRenderer
 from tunewell.rendering.templates.literal import LiteralTokenizer
 from tunewell.rendering.texts import TruncatingTokenizer, readable_characters
-from tunewell.tasks.base import Reading, Task, require_no_dropout
+from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData, require_no_dropout
 from tunewell.tasks.preference.dpo import INDIFFERENT, Dpo, conversation_roles, judge_pairs
 from tunewell.tasks.sft import Sft, pass_on
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 
 class Reward(Task):
@@ -47,10 +47,11 @@ class Reward(Task):
     shapes = Dpo.shapes
     uses_dropout = False
     has_predictions = False
+    reads_labels = False
     reads_conversations = True
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         self._template = None
         self._literal = LiteralTokenizer(spec.tokenizer)
         if self.renderer:
@@ -85,10 +86,6 @@ class Reward(Task):
         if cls.fits(roles) or (Sft.fits(roles) and "input_ids" not in roles):
             return roles
         return columns.without_empty({"text": header.only(header.free)})
-
-    @classmethod
-    def own_keys(cls) -> list[str]:
-        return []
 
     @classmethod
     def default_max_length(cls, spec: ModelSpec) -> int:
@@ -181,7 +178,6 @@ class Reward(Task):
         return judge_pairs(chosen - rejected, np.logaddexp(0, rejected - chosen))
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
-        assert self.metric is not None
         if self.metric.name != "accuracy":
             return Baseline("Having no preference", INDIFFERENT[self.metric.name])
 
@@ -200,6 +196,6 @@ class Reward(Task):
         return dict(zip(names, scores, strict=True))
 
     def describe(self, example: Example) -> dict[str, Any]:
-        chosen, rejected = (self.decode(segment.tokens) for segment in example.segments())
+        chosen, rejected = (self._decode(segment.tokens) for segment in example.segments())
         pieces = [("chosen:\n", False), (chosen, True), (f"\nrejected:\n{rejected}", False)]
         return {"text": chosen, "supervised": chosen, "rejected": rejected, "pieces": pieces}

@@ -27,7 +27,7 @@ from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import EMBEDDER
 from tunewell.rendering.texts import TruncatingTokenizer
-from tunewell.tasks.base import CoupledTask
+from tunewell.tasks.base import NO_DATA, CoupledTask, TaskData
 from tunewell.tasks.retrieval import mining, pairs
 from tunewell.tasks.retrieval.search import Search
 
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 SCALE = 20.0  # of cosines, as in sentence-transformers
 EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation's loss
@@ -64,14 +64,16 @@ class Embed(CoupledTask):
     plots_untuned_model = True
     sides: ClassVar = {"query": "anchor", "passage": "positive"}
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=False)
         self._is_scored = "score" in roles
         self._train: Examples | None = None  # whose passages a small evaluation searches too
         query, passage = _prefixes(job, spec)
         self._prefixes = [query if "anchor" in roles else passage, passage]  # first, and later
         self._unpooled_lengths = [self._unpooled_length(prefix) for prefix in self._prefixes]
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     def _unpooled_length(self, prefix: str) -> int:
         """Some models leave the prefix's tokens out of the pooling."""
@@ -168,14 +170,14 @@ class Embed(CoupledTask):
         # Rows that share a query or a passage.
         return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         if not self._is_scored:
             self._train = train
         if self.job.data.mine_negatives:
-            self._pool = mining.Pool(train, self.corpus, self._text_at)
-            self.negatives = self._pool.stand_in(self.job.data.mine_negatives)
+            self._pool = mining.Pool(train, self.data.corpus, self._text_at)
+            train.mined_negatives = self._pool.stand_in(self.job.data.mine_negatives)
 
-    def require_learnable(self, train: Examples) -> None:
+    def check_data(self, train: Examples) -> None:
         """Refuses rows of which no step would have a gradient, since the loss compares them."""
         if self.job.data.mine_negatives and self._pool.search.has_wrong_passages:
             return
@@ -217,11 +219,12 @@ class Embed(CoupledTask):
         return pool.table(pool.without_near_copies(rankings), count)
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
-        if self.negatives is None:
+        train = self.data.train
+        if train is None or train.mined_negatives is None:
             return examples
         search, extended = self._pool.search, []
         for example in examples:
-            passages = self._pool.negatives_of(example, self.negatives)
+            passages = self._pool.negatives_of(example, train.mined_negatives)
             places = [search.passages[passage] for passage in passages]
             segments = [rows.take([at])[0].segments()[segment] for rows, at, segment in places]
             hashes = (*example.hashes, *(search.passage_hashes[each] for each in passages))
@@ -258,7 +261,7 @@ class Embed(CoupledTask):
         """Each distinct text of each side is embedded once."""
         import torch
 
-        search = Search(examples, self.corpus, self._train)
+        search = Search(examples, self.data.corpus, self._train)
         vectors = search.embed(lambda texts: predict_batches(self.outputs, texts))
         if self._is_scored:
             evaluation = _judge_cosines(
@@ -282,15 +285,14 @@ class Embed(CoupledTask):
         return evaluation
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
-        assert self.metric is not None
         if self.metric.name not in self.metrics or self.metric.name == "loss":
             return None
         if self._is_scored:
             return Baseline("Guessing at random", 0.0)
-        scores = Search(examples, self.corpus, self._train).scores_by_chance()
+        scores = Search(examples, self.data.corpus, self._train).scores_by_chance()
         return Baseline("Ranking at random", scores[self.metric.name])
 
-    def own_text(self, examples: Examples, position: int) -> str:
+    def input_text(self, examples: Examples, position: int) -> str:
         texts = self._own_texts(examples, position)
         return "\n\n".join(texts) if self._is_scored else texts[0]
 
@@ -300,10 +302,10 @@ class Embed(CoupledTask):
         texts = [text for row in self._parse(cells) for text in row.texts] if cells else []
         by_hash = {text_hash(text.strip()): text for text in texts}
         segments = zip(example.hashes, example.segments(), strict=True)
-        return [by_hash.get(key) or self.decode(segment.tokens) for key, segment in segments]
+        return [by_hash.get(key) or self._decode(segment.tokens) for key, segment in segments]
 
     def describe(self, example: Example) -> dict[str, Any]:
-        texts = [self.decode(segment.tokens) for segment in example.segments()]
+        texts = [self._decode(segment.tokens) for segment in example.segments()]
         pieces = []
         roles = ["anchor", "positive"] + ["negative"] * (len(texts) - 2)
         for role, text in zip(roles, texts, strict=True):

@@ -25,7 +25,7 @@ from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.texts import TruncatingTokenizer
-from tunewell.tasks.base import CoupledTask
+from tunewell.tasks.base import NO_DATA, CoupledTask, TaskData
 from tunewell.tasks.retrieval import mining, pairs
 from tunewell.tasks.retrieval.search import Search
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 RIVALS = 9  # that a query to evaluate gets, if its rows name no negative
 SHORTLIST = 3  # times the negatives to mine, which the model then ranks
@@ -55,11 +55,13 @@ class Reranker(CoupledTask):
     learning_rate_divisor = 2
     has_predictions = False
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
-        self.targets = Targets("number")
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
+        self.targets = data.targets or Targets("number")
         self._train: Examples | None = None  # whose passages a small evaluation ranks too
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=True)
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -114,14 +116,14 @@ class Reranker(CoupledTask):
     def input_identities(self, examples: Examples) -> np.ndarray:
         return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         self._train = train
         count = self.job.data.mine_negatives
         if count:
-            self._pool = mining.Pool(train, self.corpus, _text_at)
-            self.negatives = self._pool.stand_in(count)
+            self._pool = mining.Pool(train, self.data.corpus, _text_at)
+            train.mined_negatives = self._pool.stand_in(count)
 
-    def require_learnable(self, train: Examples) -> None:
+    def check_data(self, train: Examples) -> None:
         alone = int((train.column("hash_counts") == 2).sum())
         passages = (set(train.take([row])[0].hashes[1:]) for row in range(len(train)))
         if self.job.data.mine_negatives:
@@ -176,12 +178,14 @@ class Reranker(CoupledTask):
         return pool.table(rankings, count)
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
-        if self.negatives is None:
+        if self._train is None or self._train.mined_negatives is None:
             return examples
         pool, extended = self._pool, []
         for example in examples:
             query = _text_at(pool.train, int(np.searchsorted(pool.train.ids, example.id)), 0)
-            texts = list(map(pool.passage_text, pool.negatives_of(example, self.negatives)))
+            texts = list(
+                map(pool.passage_text, pool.negatives_of(example, self._train.mined_negatives))
+            )
             extended.append(example.with_segments(self._pairs(query, texts)))
         return extended
 
@@ -209,7 +213,7 @@ class Reranker(CoupledTask):
         ]
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        search = Search(examples, self.corpus, self._train)
+        search = Search(examples, self.data.corpus, self._train)
         candidates = self._candidates(search)
         scores = self._score(predict_batches, search, candidates)
         rankings = list(map(_best_first, candidates, scores))
@@ -226,20 +230,19 @@ class Reranker(CoupledTask):
         return evaluation
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
-        assert self.metric is not None
         if self.metric.name == "loss":
             return None
-        search = Search(examples, self.corpus, self._train)
+        search = Search(examples, self.data.corpus, self._train)
         by_words = zip(self._candidates(search), self._word_scores(search), strict=True)
         rankings = [_best_first(own, scores[own])[: standard.DEPTH] for own, scores in by_words]
         scores = standard.retrieval(rankings, search.relevant, search.positions)
         return Baseline("Ranking by shared words (BM25)", scores[self.metric.name].score())
 
-    def own_text(self, examples: Examples, position: int) -> str:
+    def input_text(self, examples: Examples, position: int) -> str:
         return _text_at(examples, position, 0)
 
     def describe(self, example: Example) -> dict[str, Any]:
-        positive, *negatives = (self.decode(segment.tokens) for segment in example.segments())
+        positive, *negatives = (self._decode(segment.tokens) for segment in example.segments())
         pieces = [("positive: ", False), (positive, True)]
         pieces += [(f"\nnegative: {text}", False) for text in negatives]
         return {"text": "\n".join([positive, *negatives]), "supervised": positive, "pieces": pieces}

@@ -38,7 +38,7 @@ from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import TAGGER
 from tunewell.tasks import distillation
-from tunewell.tasks.base import Reading, Task
+from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData
 from tunewell.tasks.classify import calibration
 from tunewell.tasks.tag import word_parts, words
 from tunewell.tasks.tag.word_parts import Cuts
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
     from tunewell.models.spec import ModelSpec
-    from tunewell.tasks.base import PredictBatches
+    from tunewell.tasks.running import PredictBatches
 
 TOKENS = ("tokens", "words")
 TAGS = ("ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos", "pos")
@@ -87,14 +87,16 @@ class Tag(Task):
         "is_cut": np.uint8,
     }
 
-    def __init__(self, spec: ModelSpec, job: Job, roles: Roles) -> None:
-        super().__init__(spec, job, roles)
+    def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
+        super().__init__(spec, job, roles, data)
         vocabulary = spec.vocabulary
         self._prefix_ids, self._suffix_ids = vocabulary.prefix_ids, vocabulary.suffix_ids
         self._room = self.max_length - len(self._prefix_ids) - len(self._suffix_ids)
         if self._room < 1:
             raise Refused("data.max_length leaves no room for text. Raise it.")
         self._countings: dict[str, Decision] = {}  # what the offsets count, by file
+        if data.train is not None:
+            self._read_training_set(data.train)
 
     @classmethod
     def guess_roles(cls, header: Header) -> Roles:
@@ -245,7 +247,7 @@ class Tag(Task):
             examples.append(example)
         return examples
 
-    def inspect(self, train: Examples) -> None:
+    def _read_training_set(self, train: Examples) -> None:
         fields = train.cache.fields
         cuts = int(np.count_nonzero(fields["is_cut"]))
         if cuts and word_parts.are_common(fields, self.targets.names, self._scheme):
@@ -359,7 +361,6 @@ class Tag(Task):
         return own_words, [self.targets.names[self.targets.class_by_tag[tag]] for tag in tags]
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
-        assert self.metric is not None
         if self.metric.name == "loss":
             return None
         seen: dict[str, list[str]] = {}
@@ -404,19 +405,19 @@ class Tag(Task):
             })  # fmt: skip
         return {"entities": result, "tags": tags} if row.words else {"entities": result}
 
-    def own_text(self, examples: Examples, position: int) -> str:
+    def input_text(self, examples: Examples, position: int) -> str:
         cells = originals.cells_of(examples, position)
         if cells:
             return _parse_input(cells).text
         return " ".join(json.loads(examples.reference(position))[0])
 
     def describe(self, example: Example) -> dict[str, Any]:
-        text, classes = self.decode(example.tokens), self._classes(example)
+        text, classes = self._decode(example.tokens), self._classes(example)
         is_cut = (example.fields["is_cut"] > 0) & self.targets.splits_words
         places = np.flatnonzero((example.fields["word"] >= 0) | is_cut)
         edges = [*places, len(example) - len(self._suffix_ids)]
         # A token that goes on with a word decodes rightly only after the tokens before it.
-        lengths = [len(self.decode(example.tokens[:edge])) for edge in edges]
+        lengths = [len(self._decode(example.tokens[:edge])) for edge in edges]
         own_words = [text[start:end].strip() for start, end in itertools.pairwise(lengths)]
         tags = [self.targets.names[index] for index in classes[places] if index >= 0]
         supervised = entities.show(set(self._scheme.entities(tags)), own_words)

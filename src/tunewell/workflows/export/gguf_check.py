@@ -128,7 +128,7 @@ class Reference:
             task, examples, _ = self._rows
             for position in range(len(examples)):
                 if "text" in (originals.cells_of(examples, position) or {}):
-                    prompts.append(task.own_text(examples, position)[:200].strip())
+                    prompts.append(task.input_text(examples, position)[:200].strip())
         else:
             say(NO_ROWS)
         room = min(MAX_PROMPT_TOKENS, (self.spec.length_limit or MAX_PROMPT_TOKENS) - NEW_TOKENS)

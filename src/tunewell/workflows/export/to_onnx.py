@@ -102,7 +102,6 @@ def _evaluate(task: Task, examples: Examples, predictor: Predictor, run: Any) ->
 
 def _cost_of_int8(task: Task, before: Evaluation, after: Evaluation) -> dict[str, Any]:
     metric = task.metric
-    assert metric is not None
     scores = before.scores[metric.name], after.scores[metric.name]
     change = f"int8 takes {metric.name} from {figure(scores[0])} to {figure(scores[1])}"
     low, high = intervals.of_difference(

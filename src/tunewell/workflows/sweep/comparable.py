@@ -128,13 +128,14 @@ def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
     from tunewell.models.loading.libraries import quiet_libraries
     from tunewell.prepare.examples import prepare
     from tunewell.prepare.inputs import open_inputs
+    from tunewell.tasks.base import own_keys
 
     for job in jobs:
         # A job that is refused becomes a failed trial, which says why and has no score.
         with suppress(Refused), muted(), quiet_libraries():
             prepared = prepare(open_inputs(job))
             examples = prepared.splits.get("eval")
-            if examples is None or prepared.task.metric is None:
+            if examples is None:
                 continue
             digest = hashlib.sha256()
             for example in examples.all():
@@ -142,8 +143,8 @@ def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
                     digest.update(example.tokens[example.fields["loss_mask"] > 0].tobytes())
             yield _Scoring(
                 metric=prepared.task.metric.name,
-                learns_preferences="train.beta" in prepared.task.own_keys(),
-                scores_answers="eval.turns" in prepared.task.own_keys(),
+                learns_preferences="train.beta" in own_keys(type(prepared.task)),
+                scores_answers="eval.turns" in own_keys(type(prepared.task)),
                 fills_masks=prepared.task.head.output == "masked",
                 is_held_out=prepared.job.data.eval is None,
                 rows=frozenset(tuple(examples.cache.place(each).values()) for each in examples.ids),
