@@ -113,7 +113,7 @@ def test_every_spelling_gives_the_same_example(image_model):
         (example,) = tiny.examples(
             tiny.prepared(image_model("llava"), tiny.write("set/rows.jsonl", [row]))
         )
-        (picture,) = example.images
+        (picture,) = example.media
         seen.add((example.tokens.tobytes(), example.fields["loss_mask"].tobytes(), picture.digest))
     assert len(seen) == 1
 
@@ -170,11 +170,11 @@ def test_no_cut_goes_through_an_image_and_none_is_learned(image_model, loss_on):
     row, folder = pictures.conversations(3)[2], image_model("llava")
     (whole,) = tiny.examples(tiny.prepared(folder, [row]))
     feature = transformers.AutoConfig.from_pretrained(folder).image_token_id
-    end = whole.images[1].end
+    end = whole.media[1].end
     for limit, images in [(end - 16, 1), (end - 8, 1), (end - 1, 1), (len(whole) - 1, 2)]:
         ready = tiny.prepared(folder, [row], f"data.max_length={limit}", f"data.loss_on={loss_on}")
         (example,) = tiny.examples(ready)
-        assert (len(example.images), (example.tokens == feature).sum()) == (images, 16 * images)
+        assert (len(example.media), (example.tokens == feature).sum()) == (images, 16 * images)
         assert not example.fields["loss_mask"][example.tokens == feature].any()
         assert ready.facts["truncated"] == 1
 

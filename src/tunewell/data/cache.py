@@ -18,7 +18,8 @@ from tunewell.console import Bar
 from tunewell.data.checks.remarks import Tally
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, text_hash
 from tunewell.data.labels.label_cells import LabelCell
-from tunewell.data.media.images.references import Picture, digest_of_file
+from tunewell.data.media.base import MediaFile
+from tunewell.data.media.images.references import digest_of_file
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, plural
@@ -122,21 +123,21 @@ class Cache:
         return self.columns[name][self.span(name, example)]
 
     @property
-    def has_images(self) -> bool:
+    def has_media(self) -> bool:
         return "images" in self.starts
 
-    def images(self, example: int) -> tuple[Picture, ...]:
-        if not self.has_images:
+    def media(self, example: int) -> tuple[MediaFile, ...]:
+        if not self.has_media:
             return ()
         stored, pictures = self.values("images", example).data, []
         for size, is_path, digest, end in (
             self.values("image_facts", example).reshape(-1, IMAGE_FACTS).tolist()
         ):
             own, stored = stored[:size], stored[size:]
-            pictures.append(Picture(os.fsdecode(bytes(own)) if is_path else own, digest, end))
+            pictures.append(MediaFile(os.fsdecode(bytes(own)) if is_path else own, digest, end))
         return tuple(pictures)
 
-    def images_fingerprint(self) -> str:
+    def media_fingerprint(self) -> str:
         """Of their content, wherever they lie."""
         return xxhash.xxh3_128_hexdigest(self.columns["image_facts"][2::IMAGE_FACTS].tobytes())
 
@@ -258,7 +259,7 @@ class _Writer:
         }
         columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
         columns |= _image_columns(encoded)
-        self._image_files |= chunk.image_files
+        self._image_files |= chunk.media_files
         self.rows += len(chunk)
         for name, kind in self._kinds.items():
             self._files[name].write(np.ascontiguousarray(columns[name], dtype=kind).data)
@@ -277,7 +278,7 @@ class _Writer:
 def _image_columns(encoded: EncodedChunk) -> dict[str, Any]:
     sizes, counts = np.zeros((2, len(encoded.lengths)), np.int64)
     stored, facts = bytearray(), []
-    for index, pictures in enumerate(encoded.images):
+    for index, pictures in enumerate(encoded.media):
         for picture in pictures:
             source = picture.source
             content = os.fsencode(source) if isinstance(source, str) else source

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from tunewell.data.media.images.references import Picture
+from tunewell.data.media.base import MediaFile
 from tunewell.data.rows import BadRow, Chunk, joined
 
 Parsed = TypeVar("Parsed")
@@ -64,7 +64,7 @@ class EncodedRow:
     label: str = ""
     segment_hashes: list[int] = field(default_factory=list)
     reference: str = ""  # the true answer, where the model's own is to be compared with it
-    images: Sequence[Picture] = ()
+    media: Sequence[MediaFile] = ()
 
 
 @dataclass
@@ -83,7 +83,7 @@ class EncodedChunk:
     sizes: list[list[int]] = field(default_factory=list)  # of the segments, if there are several
     hashes: list[list[int]] = field(default_factory=list)  # of each segment's text
     references: list[str] = field(default_factory=list)
-    images: list[Sequence[Picture]] = field(default_factory=list)
+    media: list[Sequence[MediaFile]] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -107,7 +107,7 @@ class EncodedChunk:
             sizes=sizes if len(segments) > len(rows) else [],
             hashes=[row.segment_hashes for row in rows],
             references=[row.reference for row in rows],
-            images=[row.images for row in rows],
+            media=[row.media for row in rows],
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunewell.data.cache import Cache
 from tunewell.data.encoding import EncodedChunk
-from tunewell.data.media.images.references import Picture
+from tunewell.data.media.base import MediaFile
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Example:
     has_label: bool = True  # one without learns from a teacher alone
     soft_label: np.ndarray | None = None  # a probability for each class, if the file gives them
     teacher: np.ndarray | None = None  # [targets, width]: a teacher's outputs
-    images: tuple[Picture, ...] = ()
+    media: tuple[MediaFile, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
-    def is_an_image(self) -> bool:
+    def is_media_only(self) -> bool:
         """Without text. Its tokens only stand for its share of a micro-batch."""
-        return bool(self.images) and not self.images[0].end
+        return bool(self.media) and not self.media[0].end
 
     def select(self, positions: slice | np.ndarray) -> "Example":
         """Some of its tokens, with their fields, as a single segment. It has no images."""
@@ -46,8 +46,8 @@ class Example:
 
     def first(self, count: int) -> "Example":
         """Its first tokens, with the images that lie among them."""
-        images = tuple(image for image in self.images if image.end <= count)
-        return replace(self.select(slice(count)), images=images)
+        images = tuple(image for image in self.media if image.end <= count)
+        return replace(self.select(slice(count)), media=images)
 
     def with_segments(self, more: list["Example"]) -> "Example":
         parts = [*self.segments(), *more]
@@ -81,7 +81,7 @@ def examples_in(encoded: EncodedChunk) -> list[Example]:
             encoded.tokens[start:end],
             {name: values[start:end] for name, values in encoded.fields.items()},
             sizes=tuple(encoded.sizes[index]) if encoded.sizes else (),
-            images=tuple(encoded.images[index]) if encoded.images else (),
+            media=tuple(encoded.media[index]) if encoded.media else (),
         )
         for index, (start, end) in enumerate(spans)
     ]
@@ -170,5 +170,5 @@ class Examples:
             has_label=not self.unlabelled_ids[index],
             soft_label=soft_label,
             teacher=self.teacher_outputs(index) if self.teacher_outputs else None,
-            images=cache.images(index),
+            media=cache.media(index),
         )

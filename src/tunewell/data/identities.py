@@ -103,7 +103,7 @@ def _beside_text(cache: Cache, row_count: int) -> np.ndarray:
     columns = cache.columns
     has_ids = np.array(["input_ids" in recipe.roles for recipe in cache.recipes])
     by_example = np.where(has_ids[columns["sources"]], columns["texts"], np.uint64(0))
-    if cache.has_images:
+    if cache.has_media:
         image_counts = columns["image_fact_counts"] // IMAGE_FACTS
         owners = np.repeat(np.arange(len(cache)), image_counts)
         np.add.at(by_example, owners, columns["image_facts"][2::IMAGE_FACTS].astype(np.uint64))

@@ -43,9 +43,9 @@ def _read(cache: Cache, wanted: np.ndarray) -> Iterator[tuple[int, Cells]]:
 
 def thumbnail(examples: Examples, position: int) -> dict[str, str]:
     """A row's first image, small, as a cell of a report's table. Nothing, for rows of text."""
-    if not examples.cache.has_images:
+    if not examples.cache.has_media:
         return {}
     from tunewell.data.media.images import decoding
 
-    images = examples.cache.images(int(examples.ids[position]))
+    images = examples.cache.media(int(examples.ids[position]))
     return {"image": decoding.thumbnail(images[0]) if images else ""}

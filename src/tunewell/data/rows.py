@@ -87,7 +87,7 @@ class Chunk:
     spellings: dict[str, str] = field(default_factory=dict)  # as the file has them, by folded name
     remarks: list[tuple[int, Remark]] = field(default_factory=list)  # by the row's number
     folder: Path | None = None  # where images' paths start from. None: no file may be named
-    image_files: dict[str, int] = field(default_factory=dict)  # those looked for, with a digest
+    media_files: dict[str, int] = field(default_factory=dict)  # those looked for, with a digest
     # Reads the file again from its start, with every column, for what only all its rows can tell.
     read_again: Callable[[], Iterator["Chunk"]] | None = None
 

@@ -79,7 +79,7 @@ def uses_an_image(merged: Merged) -> bool:
 def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
     """A made-up image, through the model's own processor. The seeded tokens follow it."""
     head = LANGUAGE_MODEL if merged.reads_text else IMAGE_CLASSIFIER
-    images = ModelSpec(merged.source, head, merged.trust_remote_code).images
+    images = ModelSpec(merged.source, head, merged.trust_remote_code).media
     inputs = images.inputs([images.stand_in])
     if not merged.reads_text:
         return inputs

@@ -59,7 +59,7 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
     if spec.head.reads_text:
         inputs, sizes = _example_tokens(spec), {0: "batch_size", 1: "sequence_length"}
     else:
-        inputs, sizes = spec.images.inputs([spec.images.stand_in] * 3), {0: "batch_size"}
+        inputs, sizes = spec.media.inputs([spec.media.stand_in] * 3), {0: "batch_size"}
     names, example = list(inputs), list(inputs.values())
     with spec.refusing("exported to ONNX", "Use `tunewell serve`, or transformers"), _quietly():
         program = torch.onnx.export(
@@ -151,7 +151,7 @@ def run(folder: Path, examples: list[Example], spec: ModelSpec) -> np.ndarray:
     if not spec.head.reads_text:
         outputs = []
         for start in range(0, len(examples), IMAGES_AT_ONCE):
-            pixels = spec.images.inputs(examples[start : start + IMAGES_AT_ONCE])
+            pixels = spec.media.inputs(examples[start : start + IMAGES_AT_ONCE])
             outputs.append(session.run(None, {name: x.numpy() for name, x in pixels.items()})[0])
         return np.concatenate(outputs)
     pad_id = spec.tokenizer.pad_token_id

@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor
 
 from tunewell.data.examples import Example
-from tunewell.data.media.images.references import Picture
+from tunewell.data.media.base import MediaFile
 from tunewell.generation import kv_cache
 from tunewell.models.adapters import core_of
 from tunewell.models.generation_config import with_own_stops, without_adjustments
@@ -44,7 +44,7 @@ class Prompt:
     sampling: Sampling | None = None  # None is greedy
     on_token: Callable[[int], bool] | None = None  # given each new token; False ends the answer
     on_end: Callable[[], None] | None = None  # called at once, while other answers may go on
-    images: tuple[Picture, ...] = ()
+    media: tuple[MediaFile, ...] = ()
     repetition_penalty: float = 1.0  # as in transformers, for the prompt's and the answer's tokens
 
 
@@ -91,7 +91,7 @@ def write(
     lockstep: bool = False,
     keep_end_token: bool = False,
     config: Any = None,
-    images: "ImageProcessor | None" = None,
+    media: "ImageProcessor | None" = None,
 ) -> list[list[int]]:
     """Returns the tokens written after each prompt.
 
@@ -129,7 +129,7 @@ def write(
             _only_config(model, without_adjustments(config)),
             _positions_within(model, length_limit),
         ):
-            _generate(model, others, stop_ids, length_limit, lockstep, images)
+            _generate(model, others, stop_ids, length_limit, lockstep, media)
 
     if keep_end_token:
         return [a.ids if a.end_token is None else [*a.ids, a.end_token] for a in answers]
@@ -286,7 +286,7 @@ def _generate(
     stop_ids: list[int],
     length_limit: int | None,
     lockstep: bool,
-    images: "ImageProcessor | None",
+    media: "ImageProcessor | None",
 ) -> None:
     """`generate` keeps the loop, and is made to take the tokens that we choose."""
     is_decoder = not model.config.is_encoder_decoder
@@ -298,7 +298,7 @@ def _generate(
     if counts_padding and length_limit and longest + room > length_limit:
         if len(answers) > 1 and not lockstep:
             for answer in answers:
-                _generate(model, [answer], stop_ids, length_limit, lockstep, images)
+                _generate(model, [answer], stop_ids, length_limit, lockstep, media)
             return
         room = length_limit - longest
 
@@ -314,9 +314,9 @@ def _generate(
         [answer.prompt.ids for answer in answers], stop_ids[0], device, left=is_decoder
     )
     shown = {}
-    if images:
-        prompts = [Example(0, np.empty(0), images=answer.prompt.images) for answer in answers]
-        for name, values in (images.inputs(prompts) | images.token_types(ids)).items():
+    if media:
+        prompts = [Example(0, np.empty(0), media=answer.prompt.media) for answer in answers]
+        for name, values in (media.inputs(prompts) | media.token_types(ids)).items():
             shown[name] = values.to(device, model.dtype if values.is_floating_point() else None)
     model.generate(
         input_ids=ids,

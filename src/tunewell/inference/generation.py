@@ -37,7 +37,7 @@ def prompt_of(example: Example, decoding: Decoding, number: int) -> Prompt:
     if decoding.temperature:
         sampling = Sampling(decoding.temperature, seed_of(decoding.seed, number), decoding.top_p)
     max_new_tokens = decoding.max_new_tokens or generation_config.MAX_NEW_TOKENS
-    return Prompt(example.tokens.tolist(), max_new_tokens, sampling, images=example.images)
+    return Prompt(example.tokens.tolist(), max_new_tokens, sampling, media=example.media)
 
 
 def _tokens_that_fit(spec: ModelSpec, compute_plan: ComputePlan) -> int:
@@ -108,16 +108,16 @@ class Generator:
         length = 0
         for count, prompt in enumerate(prompts):
             length = max(length, min(self.limit, len(prompt.ids) + prompt.max_new_tokens))
-            is_full = prompt.images and count >= MAX_PROMPTS_WITH_IMAGES[self._device]
+            is_full = prompt.media and count >= MAX_PROMPTS_WITH_IMAGES[self._device]
             if is_full or (count and (count + 1) * length > self._max_tokens):
                 return prompts[:count]
         return prompts
 
     def _write(self, prompts: list[Prompt], stop_ids: list[int]) -> list[list[int]]:
         with quiet_libraries():
-            images = self._spec.images if any(prompt.images for prompt in prompts) else None
+            media = self._spec.media if any(prompt.media for prompt in prompts) else None
             answers = write(
-                self._model, prompts, stop_ids, self.limit, config=self._config, images=images
+                self._model, prompts, stop_ids, self.limit, config=self._config, media=media
             )
         if self._device == "mps":  # each new token has made new shapes
             mps.clear_graphs()

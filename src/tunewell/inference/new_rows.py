@@ -6,7 +6,7 @@ from dataclasses import replace
 from tunewell.console import say, warn
 from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
-from tunewell.data.media.image_sources import resolve_images_to_score
+from tunewell.data.media.folder_sources import resolve_media_to_score
 from tunewell.data.media.images import references
 from tunewell.data.rows import folded
 from tunewell.data.sources.stream import Rows
@@ -27,7 +27,7 @@ class NewRows:
         """Refuses a file that can't be read. `job.data.train` is its source."""
         self.job = job
         if not predicting:
-            resolve_images_to_score(job.data, trained.data if trained else None)
+            resolve_media_to_score(job.data, trained.data if trained else None)
         self._given = job.data.columns.roles()
         self._trained_task = trained.task if trained else None
         # The roles of each source that the run was trained on.
@@ -38,7 +38,7 @@ class NewRows:
         self._trained_names = names if predicting else None
         self.rows = self._open()
         # A folder of images has a column for each level, but gives only those that are asked for.
-        asked = self._trained[0] if self._trained and self.rows.holds_images else {}
+        asked = self._trained[0] if self._trained and self.rows.holds_media else {}
         self.sample = first_chunk(self.rows, self._given or asked)
         self._direction = self._find_direction(trained)
         self._image: list[str] = []  # the columns of images, which stand apart from all other roles
@@ -59,7 +59,7 @@ class NewRows:
     def expect_images(self, takes_images: bool, *, alone: bool) -> None:
         """Finds the images for a model that takes some. `alone`: it reads nothing else."""
         if not takes_images:
-            if self.rows.holds_images:
+            if self.rows.holds_media:
                 raise Refused(f"{self.rows.title} holds images, and this model reads text only.")
             return
         trained = [roles["image"] for roles in self._trained if "image" in roles]

@@ -125,7 +125,7 @@ class Predictor:
 
     def sample(self) -> list[Example]:
         if not self.spec.head.reads_text:
-            return [self.spec.images.stand_in]
+            return [self.spec.media.stand_in]
         examples = []
         for index, text in enumerate(SAMPLE_TEXTS):
             tokens = np.array(self.spec.tokenizer(text)["input_ids"])

@@ -20,7 +20,7 @@ def originals_of(examples: Examples) -> np.ndarray:
         (example,) = examples.take([position])
         parts = [example.tokens, *example.fields.values()]
         content = xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in parts))
-        images = [image.digest for image in example.images]
+        images = [image.digest for image in example.media]
         key = (texts[position], labels[position], content, *images)
         originals[position] = first.setdefault(key, position)
     return originals

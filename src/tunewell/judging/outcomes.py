@@ -94,14 +94,14 @@ def _content_keys(examples: Examples) -> Iterator[str]:
         if cells is None:
             yield f"{examples.cache.columns['texts'][examples.ids[position]]:x}"
             continue
-        if row not in by_row or examples.cache.has_images:
+        if row not in by_row or examples.cache.has_media:
             by_row[row] = _hash_row(cells, examples, position)
         yield by_row[row]
 
 
 def _hash_row(cells: Cells, examples: Examples, position: int) -> str:
-    if examples.cache.has_images:  # by their content, and not by their names
-        cells = cells | {"image": [p.digest for p in examples.cache.images(examples.ids[position])]}
+    if examples.cache.has_media:  # by their content, and not by their names
+        cells = cells | {"image": [p.digest for p in examples.cache.media(examples.ids[position])]}
     texts = sorted(
         json.dumps(cell, default=str).strip('"') for role in cells.values() for cell in role
     )

@@ -125,6 +125,6 @@ def _row_starts(shape: torch.Size, segment_starts: Tensor, batch: Batch) -> Tens
     if shape[:-1] in ((segments,), (1, segments), (segments, 1)):
         return segment_starts
     # One image for each segment, in any layout.
-    if shape[0] == segments and batch.examples[0].is_an_image:
+    if shape[0] == segments and batch.examples[0].is_media_only:
         return segment_starts[:, None] + _row_offsets(shape[1:])
     return None

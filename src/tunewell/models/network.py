@@ -48,7 +48,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.backends = model, backends
         self.output, self.reads_text = spec.head.output, spec.head.reads_text
-        self.images = spec.images if spec.is_shown_images or not self.reads_text else None
+        self.media = spec.media if spec.is_shown_media or not self.reads_text else None
         self.hidden_size = spec.size.hidden
         self._trains_vision = spec.image_settings.trains_vision
         self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
@@ -72,7 +72,7 @@ class Network(nn.Module):
         self._decoder_name = parts.decoder_name(self.core) if self.output == "vocabulary" else ""
         # Those that fast paths may replace. The self-check shows a language model no images.
         self.checked_modules = (
-            parts.outside_towers(self.core) if self.images else list(self.core.modules())
+            parts.outside_towers(self.core) if self.media else list(self.core.modules())
         )
         self._undo: list[Callable[[], None]] = []
         for name, module in self.core.named_modules():
@@ -114,7 +114,7 @@ class Network(nn.Module):
     def train(self, mode: bool = True) -> "Network":
         """Batch norms keep their statistics, which would otherwise depend on the micro-batches."""
         super().train(mode)
-        for module in self.modules() if self.images else ():
+        for module in self.modules() if self.media else ():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()
         return self
@@ -164,29 +164,29 @@ class Network(nn.Module):
         return inputs | self.without_kv_cache
 
     def _image_inputs(self, batch: Batch) -> dict[str, Tensor]:
-        assert self.images is not None
-        inputs = self.images.inputs(batch.examples, batch.key)
+        assert self.media is not None
+        inputs = self.media.inputs(batch.examples, batch.key)
         return {name: to_device(values, batch.device) for name, values in inputs.items()}
 
-    def with_an_image(self, examples: list[Example]) -> list[Example]:
+    def with_media(self, examples: list[Example]) -> list[Example]:
         """Adds a made-up one if the tower must run: sharded, or to give its weights a gradient."""
         must_run = self.lockstep or (self._trains_vision and self.training)
-        if self.images and must_run and not any(example.images for example in examples):
-            return [*examples, self.images.stand_in]
+        if self.media and must_run and not any(example.media for example in examples):
+            return [*examples, self.media.stand_in]
         return examples
 
     def _multimodal_inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
-        assert self.images is not None
-        batch = Batch(self.with_an_image(batch.examples), batch.device, batch.key)
+        assert self.media is not None
+        batch = Batch(self.with_media(batch.examples), batch.device, batch.key)
         inputs = self.padded_inputs(batch)
-        inputs |= self._image_inputs(batch) | self.images.token_types(inputs["input_ids"])
+        inputs |= self._image_inputs(batch) | self.media.token_types(inputs["input_ids"])
         return inputs, batch.places[positions]
 
     def _inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
         """The model's inputs, and where some of the tokens lie in its flattened output."""
         if self.packed:
             return self.packed_inputs(batch), positions
-        if self.images:
+        if self.media:
             return self._multimodal_inputs(batch, positions)
         return self.padded_inputs(batch), batch.places[positions]
 

@@ -90,7 +90,7 @@ class ModelSpec:
         self.rows = 0  # of the embedding table
         self.added_ids: list[int] = []
         self.image_settings = ImageSettings()
-        self.is_shown_images = False  # whether the job's rows hold any
+        self.is_shown_media = False  # whether the job's rows hold any
         if not self.head.reads_text:
             return
         self.rows = self.meta_model.get_input_embeddings().weight.shape[0]
@@ -149,12 +149,12 @@ class ModelSpec:
 
     def use_image_settings(self, settings: ImageSettings) -> None:
         if settings != self.image_settings:
-            vars(self).pop("images", None)
+            vars(self).pop("media", None)
         self.image_settings = settings
         parts.set_vision_training(self.meta_model, settings.trains_vision)
 
     @cached_property
-    def images(self) -> "ImageProcessor":
+    def media(self) -> "ImageProcessor":
         require_extra("images", "A job with images", "PIL")
         from tunewell.models.media.images import ImageProcessor, load_processor
 
@@ -253,7 +253,7 @@ class ModelSpec:
     @cached_property
     def one_image(self) -> dict[str, torch.Tensor]:
         """The model's inputs for one image."""
-        return self.images.inputs([self.images.stand_in])
+        return self.media.inputs([self.media.stand_in])
 
     @property
     def length_limit(self) -> int | None:

@@ -95,9 +95,9 @@ class Prepared:
     @cached_property
     def workload(self) -> Workload:
         job, task, size = self.job, self.task, self.spec.size
-        if self.spec.is_shown_images and task.head.reads_text:
+        if self.spec.is_shown_media and task.head.reads_text:
             patches = sizes.patches_of(self.spec.config, self.spec.one_image["pixel_values"])
-            tokens = len(self.spec.images.stand_in)
+            tokens = len(self.spec.media.stand_in)
             size = sizes.with_tower(size, self.spec.meta_model, patches / tokens)
         lengths = self.splits["train"].lengths
         stage, offload = zero.stage_and_offload(job)
@@ -187,8 +187,8 @@ def _read_and_divide(
         for split, sources in inputs.sources.items()
     }
     for split, cache in caches.items():
-        if cache.has_images:
-            fingerprints[f"data.{split}{IMAGES}"] = cache.images_fingerprint()
+        if cache.has_media:
+            fingerprints[f"data.{split}{IMAGES}"] = cache.media_fingerprint()
     require_unchanged(inputs, fingerprints, of_data)
     building.resolve_pixel_ranges(job, spec, caches["train"])
     targets = _infer_targets(task, teacher, caches["train"], _title(inputs, "train"))
@@ -295,7 +295,7 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     facts = survey.survey(splits, task.targets)
     facts["overlap"] = prepared.division.repeats
     facts["skipped"] = len(prepared.skipped)
-    if caches["train"].has_images:
+    if caches["train"].has_media:
         facts["images"] = int(splits["train"].column("image_fact_counts").sum()) // IMAGE_FACTS
     unread = [name for cache in caches.values() for tally in cache.tallies for name in tally.unread]
     facts["unread_columns"] = list(dict.fromkeys(unread))

@@ -9,7 +9,7 @@ from tunewell.data import columns, languages
 from tunewell.data.checks import unread
 from tunewell.data.columns import Header, Roles
 from tunewell.data.labels import label_cells
-from tunewell.data.media.image_sources import resolve_image_folders
+from tunewell.data.media.folder_sources import resolve_media_folders
 from tunewell.data.media.images import references
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.sources.listing import other_splits, resolve_documents
@@ -49,7 +49,7 @@ def open_inputs(job: Job) -> Inputs:
     data = job.data
     resolve_documents(job)
     _adopt_splits(data)
-    resolve_image_folders(job, "response" if _task_generates(job) else "label")
+    resolve_media_folders(job, "response" if _task_generates(job) else "label")
     job.task = job.task or registry.implied_by(job)
     teacher = _locate_teacher(job)
     train = _open_training_sources(job)

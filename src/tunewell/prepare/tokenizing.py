@@ -32,7 +32,7 @@ def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cach
         grouped: Whether `data.group_by` applies.
     """
     filled = cache.open_or_fill([_recipe(task, rows, grouped) for task, rows in sources])
-    sources[0][0].spec.is_shown_images |= filled.has_images
+    sources[0][0].spec.is_shown_media |= filled.has_media
     return filled
 
 

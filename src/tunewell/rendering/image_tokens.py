@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.data.media.images.references import Picture
+from tunewell.data.media.base import MediaFile
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, first_line, plural
 from tunewell.rendering.loss_masks import Masked, Text
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class ImageTokens:
     def __init__(self, spec: ModelSpec) -> None:
-        self._processor = spec.images
+        self._processor = spec.media
         self._feature_id = getattr(spec.config, "image_token_id", None)  # which a feature replaces
         if self._feature_id not in self._processor.stand_in.tokens.tolist():
             raise Refused(
@@ -50,7 +50,7 @@ class ImageTokens:
             raise BadRow(cause, "Replace it") from None
         return [self._expand(text, list(pictures), expansions) for text in texts]
 
-    def _expand(self, text: Text, pictures: list[Picture], expansions: list[str]) -> Text:
+    def _expand(self, text: Text, pictures: list[MediaFile], expansions: list[str]) -> Text:
         """A picture's `end` counts the features so far, until `place` has seen the tokens."""
         expanded, *later = text.text.split(self.token)
         spans, between_images, placed, features = text.spans or [], [], [], 0
@@ -67,7 +67,7 @@ class ImageTokens:
         question = "\x1f".join([text.question, *(str(picture.digest) for picture in pictures)])
         return Text(expanded, spans, question, placed)
 
-    def place(self, pictures: list[Picture], tokens: np.ndarray) -> tuple[Picture, ...]:
+    def place(self, pictures: list[MediaFile], tokens: np.ndarray) -> tuple[MediaFile, ...]:
         """Those of an expanded text's pictures that lie wholly within these tokens."""
         features = np.flatnonzero(tokens == self._feature_id)
         whole = [picture for picture in pictures if picture.end <= len(features)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tunewell.data.encoding import Encoding
-from tunewell.data.media.images.references import Picture
+from tunewell.data.media.base import MediaFile
 from tunewell.rendering.templates.literal import MARK, LiteralTokenizer
 from tunewell.rendering.templates.replies import Span
 from tunewell.rendering.texts import readable_characters, tokens_beyond
@@ -28,7 +28,7 @@ class Text:
     text: str
     spans: list[Span] | None  # of the characters to learn; None for all
     question: str  # by which copies of a row are found
-    images: list[Picture] = field(default_factory=list)
+    images: list[MediaFile] = field(default_factory=list)
 
 
 class Masked(NamedTuple):

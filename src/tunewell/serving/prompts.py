@@ -104,7 +104,7 @@ class Prompts:
         if not len(example):
             raise BadRow("it has no tokens", "Fill it in")
         image_token = task.spec.image_token
-        if image_token and not example.images:
+        if image_token and not example.media:
             # Such a token would ask for the features of another request's image.
             image_id = task.tokenizer.convert_tokens_to_ids(image_token)
             if image_id in example.tokens:

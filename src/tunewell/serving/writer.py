@@ -70,7 +70,7 @@ class Writing(Work):
             self._sampling,
             on_token=self._on_token,
             on_end=self.end,
-            images=tokenized.example.images,
+            media=tokenized.example.media,
             repetition_penalty=body.repetition_penalty or 1.0,
         )
         self.send(tokenized.changes)

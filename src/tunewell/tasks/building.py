@@ -100,7 +100,7 @@ def image_settings(job: Job, spec: ModelSpec) -> ImageSettings:
 
 def resolve_pixel_ranges(job: Job, spec: ModelSpec, train: Cache) -> None:
     """Records in the job how its images of more than 8 bits are scaled, if it has any."""
-    if not train.has_images:
+    if not train.has_media:
         return
     from tunewell.data.media.images import training_ranges  # which needs Pillow
 

@@ -143,7 +143,7 @@ def _questions(task: Task, examples: Examples) -> list[_Question]:
         replies = _replies(task, example, examples.reference(position))
         for start, end, text in replies if every_turn else replies[-1:]:
             prompt = example.first(start)
-            key = (prompt.tokens.tobytes(), *(image.digest for image in prompt.images))
+            key = (prompt.tokens.tobytes(), *(image.digest for image in prompt.media))
             question = questions.setdefault(key, _Question(position, prompt))
             question.longest_reply = max(question.longest_reply, end - start)
             question.expected.append(task.read_reference(text))
@@ -169,7 +169,7 @@ def _own_prompt(task: Task, examples: Examples, question: _Question) -> str:
     """A conversation is shown as the model saw it, up to the reply in question."""
     cells = originals.cells_of(examples, question.position) or {}
     is_one_turn = isinstance(cells.get("prompt", [None])[0], str) and "history" not in cells
-    if is_one_turn or question.prompt.images:
+    if is_one_turn or question.prompt.media:
         return task.input_text(examples, question.position).strip()
     return str(task.tokenizer.decode(question.prompt.tokens.tolist())).strip()
 
@@ -183,8 +183,8 @@ def _generate(task: Task, longest_reply: int, network: Network, batch: Batch) ->
     usual = default_max_new_tokens(task.spec, network.core.generation_config)
     max_new_tokens = max(usual, longest_reply + LEEWAY)
     prompts = [
-        Prompt(example.tokens.tolist(), max_new_tokens, images=example.images)
-        for example in network.with_an_image(batch.examples)
+        Prompt(example.tokens.tolist(), max_new_tokens, media=example.media)
+        for example in network.with_media(batch.examples)
     ]
     with fast.set_aside(network):
         answers = write(
@@ -193,6 +193,6 @@ def _generate(task: Task, longest_reply: int, network: Network, batch: Batch) ->
             task.stop_ids,
             task.spec.length_limit,
             lockstep=network.lockstep,
-            images=network.images,
+            media=network.media,
         )[: len(batch.examples)]
     return torch.tensor([ids + [PADDING] * (max_new_tokens - len(ids)) for ids in answers])

@@ -104,9 +104,9 @@ class Sft(Task):
         choose_template(job, spec, roles)
 
     def _read_training_set(self, train: Examples) -> None:
-        if self.spec.is_shown_images and self.job.distill:
+        if self.spec.is_shown_media and self.job.distill:
             raise Refused("distill: a language model's teacher is shown no images. Remove the key.")
-        if self.spec.is_shown_images:
+        if self.spec.is_shown_media:
             self.runs_on_xla = False
         elif self.job.train.vision:
             raise useless("train.vision", "no row has an image")
@@ -150,7 +150,7 @@ class Sft(Task):
             identity = text.text if examples else text.question  # a row is no copy of itself
             example = EncodedRow(position, [kept.encoding()], text_hash(identity))
             if text.images:
-                example.images = self.renderer.image_tokens.place(text.images, kept.tokens)
+                example.media = self.renderer.image_tokens.place(text.images, kept.tokens)
             example.num_targets = int(np.count_nonzero(kept.loss_mask))
             if self.job.eval.samples and text.spans:
                 example.reference = json.dumps([text.text[start:end] for start, end in text.spans])

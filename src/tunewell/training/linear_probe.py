@@ -50,8 +50,8 @@ def _features(prepared: Prepared, examples: list[Example], device: str) -> Tenso
     )
     with Bar("Fitting the head", len(examples)) as bar:
         for start in range(0, len(examples), IMAGES_AT_ONCE):
-            spec.images.read_ahead(examples[start : start + 2 * IMAGES_AT_ONCE])
-            inputs = spec.images.inputs(examples[start : start + IMAGES_AT_ONCE])
+            spec.media.read_ahead(examples[start : start + 2 * IMAGES_AT_ONCE])
+            inputs = spec.media.inputs(examples[start : start + IMAGES_AT_ONCE])
             model(**{name: values.to(device) for name, values in inputs.items()})
             bar.show(start, f"{start:,} of {len(examples):,} images")
     return torch.cat(rows).flatten(1)

@@ -46,11 +46,11 @@ def reading_ahead(
     engine: Engine, micro_batches: list[MicroBatch], key: tuple[int, int] = (0, 0)
 ) -> Iterator[MicroBatch]:
     """Yields each while the next one's images are being decoded."""
-    images = engine.network.images
+    media = engine.network.media
     for index, micro_batch in enumerate(micro_batches):
-        if images:
+        if media:
             for wanted in micro_batches[index : index + 2]:
-                images.read_ahead(wanted.examples, key)
+                media.read_ahead(wanted.examples, key)
         yield micro_batch
 
 

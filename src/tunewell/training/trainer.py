@@ -174,10 +174,10 @@ class Trainer:
         prepared = task.prepare_step(self.runner, examples, *key)
         examples = prepared.examples
         learning_rate = self.plan.learning_rate(step)
-        if engine.network.images and step < self.plan.steps:
+        if engine.network.media and step < self.plan.steps:
             following = self.prepared.splits["train"].take(self.plan.examples(step + 1))
             first = microbatches.split(engine, following)[0]
-            engine.network.images.read_ahead(first.examples, (self.job.train.seed, step + 1))
+            engine.network.media.read_ahead(first.examples, (self.job.train.seed, step + 1))
         self.scaler.start_step(step)
         while True:  # repeated only if memory runs out, or if scaled fp16 gradients overflow
             loss_scale = self.scaler.scale

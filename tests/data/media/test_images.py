@@ -23,7 +23,7 @@ from tunewell.launch.ray import upload
 
 def contents(ready):
     names = ready.task.targets.names
-    return [(example.images[0].digest, names[example.label]) for example in tiny.examples(ready)]
+    return [(example.media[0].digest, names[example.label]) for example in tiny.examples(ready)]
 
 
 def test_every_way_to_store_images_gives_the_same_examples(image_model):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunewell.console import say, short_path, warn
-from tunewell.data.media.images import folders, nesting
+from tunewell.data.media import folders, nesting
 from tunewell.data.rows import MAX_ROW_CHARACTERS
 from tunewell.data.sources import hub
 from tunewell.data.sources.formats import SourceFile, conll, images, text
@@ -59,10 +59,10 @@ def _is_text(path: Path) -> bool:
 def is_folder_of_documents(written: str) -> bool:
     path = Path(written)
     is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-    return path.is_absolute() and path.is_dir() and not is_saved and not holds_images(path)
+    return path.is_absolute() and path.is_dir() and not is_saved and not holds_media(path)
 
 
-def holds_images(folder: Path) -> bool:
+def holds_media(folder: Path) -> bool:
     """Whether it is a folder of images. Beside documents they are only illustrations."""
     names = images.files_in(folder) if folder.is_dir() else []
     others = [Path(name) for name in names if not images.is_image(name)]
@@ -75,7 +75,7 @@ def holds_images(folder: Path) -> bool:
 
 def image_splits(folder: Path) -> dict[str, Path]:
     """Returns the folders of "train", "eval" and "test", if a folder of images has splits."""
-    if not holds_images(folder):
+    if not holds_media(folder):
         return {}
     root = folders.unwrap(folder)
     return {split: root / name for split, name in folders.find_splits(root).items()}
@@ -103,7 +103,7 @@ def chosen_images(written: str, source: Source, split: str) -> list[str] | None:
     Returns None if the key names no more than one of the splits at the top of the folder.
     """
     path = Path(written)
-    if not source.split or not path.is_absolute() or not holds_images(path):
+    if not source.split or not path.is_absolute() or not holds_media(path):
         return None
     subfolders = source.split.split("/")[1 if image_splits(path) else 0 :]
     if not subfolders:
@@ -123,7 +123,7 @@ def images_of(source: Source, split: str) -> list[str]:
     """Lists the images that a source reads from folders, each relative to its folder."""
     names = []
     for path in map(Path, source.path):
-        if path.is_absolute() and holds_images(path):
+        if path.is_absolute() and holds_media(path):
             chosen = chosen_images(str(path), source, split)
             names += chosen or _images_in(_image_folder(path, source.split, split))
     return names
@@ -219,7 +219,7 @@ def list_files(written: str, source: Source, split: str) -> list[DataFile]:
     if not path.is_absolute():
         files = hub.download(written, source, split)
         return [DataFile(file, f"{written} ({file.name})") for file in files]
-    asks_for_a_part = source.config or (source.split and not holds_images(path))
+    asks_for_a_part = source.config or (source.split and not holds_media(path))
     if asks_for_a_part and not (path / "dataset_dict.json").is_file() and not image_splits(path):
         raise Refused(
             f"{short_path(path)} has no splits or configs; only Hub data sets and a saved "
@@ -227,7 +227,7 @@ def list_files(written: str, source: Source, split: str) -> list[DataFile]:
         )
     if is_folder_of_documents(written):
         files = _documents_in(path)
-    elif holds_images(path):
+    elif holds_media(path):
         files = [_image_folder(path, source.split, split)]
     elif path.is_dir():
         files = _saved_dataset(path, source.split, split)

@@ -73,7 +73,7 @@ class Rows:
         )
 
     @property
-    def holds_images(self) -> bool:
+    def holds_media(self) -> bool:
         """Whether its files are images or folders of them, and no tables."""
         return all(format_of(path) == "images" for path, _ in self.files)
 

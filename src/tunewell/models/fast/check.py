@@ -64,11 +64,11 @@ def shorten(examples: list[Example]) -> list[Example]:
     shortened = []
     for index in range(EXAMPLES):
         example = examples[index % len(examples)]
-        if example.is_an_image:
+        if example.is_media_only:
             shortened.append(example)
             continue
-        if example.images:
-            example = example.select(slice(example.images[-1].end, None))
+        if example.media:
+            example = example.select(slice(example.media[-1].end, None))
         kept, start = [], 0
         for segment in example.segments():
             kept.append(start + _positions_to_keep(segment, fewer=index))

@@ -34,7 +34,7 @@ def _convolves(model: Any) -> bool:
 
 def install(network: Network) -> bool:
     core = network.core
-    if network.images:  # whose tokens may attend both ways, and have positions of their own
+    if network.media:  # whose tokens may attend both ways, and have positions of their own
         return False
     if disentangled.applies(network):
         disentangled.install(network)

@@ -88,7 +88,7 @@ def assemble(
     if (is_large or is_sharded) and plan.precision == "fp16" and not precision_fault:
         # Whether fp16 overflows depends on the real weights.
         precision_fault = from_main(lambda: _check_precision(spec, network, plan))
-    say(findings.verdict.for_images() if network.images else str(findings.verdict))
+    say(findings.verdict.for_images() if network.media else str(findings.verdict))
     plan = _supported(plan, network, precision_fault)
 
     with spec.refusing(f"held in {plan.precision}", only_out_of_memory=True):

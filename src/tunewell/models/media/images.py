@@ -76,19 +76,19 @@ class ImageProcessor:
             self._started.pop(name).cancel()
         for example in examples:
             name = _name(example, key)
-            if example.images and name not in self._started:
+            if example.media and name not in self._started:
                 self._started[name] = self._threads.submit(self._load, example, key)
 
     def inputs(self, examples: list[Example], key: Key = (0, 0)) -> Inputs:
         """The examples' images as one batch, on the CPU."""
         self.read_ahead(examples, key)
-        names = [_name(example, key) for example in examples if example.images]
+        names = [_name(example, key) for example in examples if example.media]
         loaded = {name: self._started.pop(name).result() for name in dict.fromkeys(names)}
         rows = [loaded[name] for name in names]
         return {name: _join([row[name] for row in rows]) for name in rows[0]} if rows else {}
 
     def _load(self, example: Example, key: Key) -> Inputs:
-        images = [decoding.decode(each, self._settings.pixel_ranges) for each in example.images]
+        images = [decoding.decode(each, self._settings.pixel_ranges) for each in example.media]
         images = [decoding.shrink(image, self._settings.longest) for image in images]
         if self._settings.augments and key[1]:
             images = [decoding.augment(image, seed_of(*key, example.id)) for image in images]
@@ -125,9 +125,9 @@ class ImageProcessor:
         size = (224, 224)
         picture = decoding.made_up(size)
         if not self._reads_text:
-            return Example(0, np.zeros(1), images=(picture,))
+            return Example(0, np.zeros(1), media=(picture,))
         ids = self.expand((self.fitted(size),)).ids
-        return Example(-1, np.array(ids), images=(replace(picture, end=len(ids)),))
+        return Example(-1, np.array(ids), media=(replace(picture, end=len(ids)),))
 
     def token_types(self, input_ids: Tensor) -> Inputs:
         """Tells the model which tokens are an image's, if its processor does."""
@@ -138,13 +138,13 @@ class ImageProcessor:
 
     @cached_property
     def _marked_ids(self) -> Inputs:
-        processed = self._process([decoding.decode(self.stand_in.images[0])])
+        processed = self._process([decoding.decode(self.stand_in.media[0])])
         ids = processed["input_ids"]
         return {n: ids[processed[n] > 0].unique() for n in _TYPE_INPUTS if n in processed}
 
 
 def _name(example: Example, key: Key) -> tuple[Any, ...]:
-    return key[1], example.id, *(picture.digest for picture in example.images)
+    return key[1], example.id, *(picture.digest for picture in example.media)
 
 
 def _set_arguments(image_processor: Any, arguments: dict[str, Any]) -> None:

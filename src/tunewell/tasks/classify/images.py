@@ -12,8 +12,8 @@ from tunewell.data.columns import Roles
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding
 from tunewell.data.examples import Example
 from tunewell.data.labels import label_cells
+from tunewell.data.media.base import MediaFile
 from tunewell.data.media.images import references
-from tunewell.data.media.images.references import Picture
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
@@ -74,13 +74,13 @@ class ClassifyImages(Classify):
         good = {n: each for n, each in enumerate(results) if not isinstance(each, BadRow)}
         faults |= self._empty_labels({n: label for n, (_, label) in good.items()}) | chunk.faults
         rows = [
-            EncodedRow(position, segments, picture.digest, label=label, images=[picture])
+            EncodedRow(position, segments, picture.digest, label=label, media=[picture])
             for position, (picture, label) in good.items()
             if position not in faults
         ]
         return EncodedChunk.of(rows, faults, self.field_types)
 
-    def _check(self, chunk: Chunk, cells: Cells) -> tuple[Picture, str] | BadRow:
+    def _check(self, chunk: Chunk, cells: Cells) -> tuple[MediaFile, str] | BadRow:
         from tunewell.data.media.images import decoding
 
         images = references.listed_in(cells["image"])
@@ -94,7 +94,7 @@ class ClassifyImages(Classify):
             return fault
 
     def describe(self, example: Example) -> dict[str, Any]:
-        source = example.images[0].source
+        source = example.media[0].source
         text = references.title_of(source if isinstance(source, str) else None)
         supervised = self.targets.text_of(example.label)
         return {"text": text, "supervised": supervised, "pieces": [(text, False)]}

@@ -11,9 +11,9 @@ from typing import Any, cast
 import numpy as np
 from PIL import ExifTags, Image, ImageEnhance
 
+from tunewell.data.media.base import MediaFile, Source
 from tunewell.data.media.images import ranges, references, samples
 from tunewell.data.media.images.ranges import Extent, Ranges
-from tunewell.data.media.images.references import Picture, Source
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Failed, first_line, quoted
 
@@ -41,13 +41,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ou
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # about tags that it skips
 
 
-def check(image: Any, chunk: Chunk) -> tuple[Picture, Size]:
+def check(image: Any, chunk: Chunk) -> tuple[MediaFile, Size]:
     """Decodes a chunk's image as a run will, or raises `BadRow`. Also returns its upright size."""
     source = references.locate(image, chunk.folder)
     title = quoted(references.title_of(image))
     if isinstance(source, str):
-        chunk.image_files[source] = references.digest_of_file(source)
-        if not chunk.image_files[source]:
+        chunk.media_files[source] = references.digest_of_file(source)
+        if not chunk.media_files[source]:
             fix = "Correct the path, which starts from the data file's folder"
             raise BadRow(f"the image {title} is missing, or can't be read", fix)
     with _opened(source, title) as opened:
@@ -55,11 +55,11 @@ def check(image: Any, chunk: Chunk) -> tuple[Picture, Size]:
         opened.draft(None, (1, 1))  # a JPEG is then read whole, and decoded small
         _to_rgb(opened, source, {})
         is_turned = _orientation(opened) in (5, 6, 7, 8)
-    digest = chunk.image_files[source] if isinstance(source, str) else references.digest_of(source)
-    return Picture(source, digest), (height, width) if is_turned else (width, height)
+    digest = chunk.media_files[source] if isinstance(source, str) else references.digest_of(source)
+    return MediaFile(source, digest), (height, width) if is_turned else (width, height)
 
 
-def decode(picture: Picture, pixel_ranges: Ranges | None = None) -> Image.Image:
+def decode(picture: MediaFile, pixel_ranges: Ranges | None = None) -> Image.Image:
     """Returns the first frame in RGB, turned by its EXIF tag. What is transparent lies on white.
 
     An image of more than 8 bits is scaled by the model's `pixel_ranges`.
@@ -71,7 +71,7 @@ def decode(picture: Picture, pixel_ranges: Ranges | None = None) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def measure(picture: Picture) -> tuple[str, Extent] | None:
+def measure(picture: MediaFile) -> tuple[str, Extent] | None:
     """Returns the sample type and the extent of an image, if it has more than 8 bits."""
     with _opened(picture.source, _title(picture)) as opened:
         if not samples.is_deep(opened):
@@ -161,7 +161,7 @@ def _orientation(loaded: Image.Image) -> int:
     return number if number in TURNS else 1
 
 
-def _title(picture: Picture) -> str:
+def _title(picture: MediaFile) -> str:
     return quoted(references.title_of(picture.source))
 
 
@@ -169,7 +169,7 @@ def _bytes_of(source: Source) -> bytes | memoryview:
     return Path(source).read_bytes() if isinstance(source, str) else source
 
 
-def _content_of(picture: Picture) -> bytes | memoryview:
+def _content_of(picture: MediaFile) -> bytes | memoryview:
     if not isinstance(picture.source, str):
         return picture.source
     with suppress(OSError):
@@ -200,7 +200,7 @@ def augment(image: Image.Image, seed: int) -> Image.Image:
     return image
 
 
-def thumbnail(picture: Picture) -> str:
+def thumbnail(picture: MediaFile) -> str:
     """A small JPEG as a data URL. Empty if the file has changed."""
     try:
         image = shrink(decode(picture), THUMBNAIL)
@@ -211,9 +211,9 @@ def thumbnail(picture: Picture) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def made_up(size: Size) -> Picture:
+def made_up(size: Size) -> MediaFile:
     """Seeded patches of colour, for checks that need no data."""
     patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(patches).resize(size).save(file, "BMP")
-    return Picture(file.getvalue(), references.digest_of(file.getvalue()))
+    return MediaFile(file.getvalue(), references.digest_of(file.getvalue()))

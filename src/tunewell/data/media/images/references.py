@@ -6,13 +6,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import xxhash
 
+from tunewell.data.media.base import Source
 from tunewell.data.rows import BadRow, Chunk, folded, is_filled
 from tunewell.errors import quoted
 
@@ -29,17 +29,6 @@ _NAME = re.compile(
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*")
 _CELLS_TO_GUESS_FROM = 50
-
-Source = str | bytes | memoryview  # a file's absolute path, or its content
-
-
-@dataclass(frozen=True)
-class Picture:
-    """An example's image, which has been checked."""
-
-    source: Source
-    digest: int  # of the file's content
-    end: int = 0  # in a conversation: the position after its last token
 
 
 def digest_of(content: bytes | memoryview) -> int:

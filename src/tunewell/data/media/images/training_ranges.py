@@ -44,7 +44,7 @@ def _extents(train: Cache, given: Ranges) -> dict[str, list[Extent]]:
     with ThreadPoolExecutor() as threads:
         for start in range(0, len(train), ROWS_AT_ONCE):
             rows = range(start, min(start + ROWS_AT_ONCE, len(train)))
-            pictures = [picture for row in rows for picture in train.images(row)]
+            pictures = [picture for row in rows for picture in train.media(row)]
             for kind, extent in filter(None, threads.map(decoding.measure, pictures)):
                 if kind not in given:
                     extents[kind].append(extent)

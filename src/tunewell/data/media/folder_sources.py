@@ -7,14 +7,14 @@ run's stored job always gives the rows and the labels that the run began with.
 from pathlib import Path
 
 from tunewell.console import say, shell_word, short_path
-from tunewell.data.media.images import nesting
+from tunewell.data.media import nesting
 from tunewell.data.sources import listing
 from tunewell.data.sources.formats.images import level_column
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job.schema import Columns, Data, Job, Source
 
 
-def resolve_image_folders(job: Job, role: str) -> None:
+def resolve_media_folders(job: Job, role: str) -> None:
     """Chooses the subfolders and the level of the classes for each source of a new job.
 
     `role` is the one that the folders' names play: the label, or a language model's response.
@@ -41,7 +41,7 @@ def _is_resolved(job: Job) -> bool:
     return all(filled_in) and job.train.learning_rate is not None
 
 
-def resolve_images_to_score(data: Data, trained: Data | None) -> None:
+def resolve_media_to_score(data: Data, trained: Data | None) -> None:
     """Chooses the subfolders and the level of the classes for the rows that `eval` scores."""
     for source in data.sources("train"):
         images = _choose_subfolders(source, "test")

@@ -6,7 +6,7 @@ so in `p1/benign/7.png` level 1 is `p1` and level 2 is `benign`.
 
 import re
 
-from tunewell.data.media.images import folders
+from tunewell.data.media import folders
 
 _MASKS = re.compile(r"(.*[ _-])?(masks?|labels?|annotations?|segmentations?|ground.?truth|gt)")
 _FOLD = re.compile(r"(fold|split|part|batch|shard|chunk)[ _-]?\d+")
