@@ -73,5 +73,5 @@ def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
     lines = [line for line in run.metrics() if line["step"] == step]
     scores = {k: v for line in lines for k, v in line.items() if k == "loss" or "/" in k}
     base = locate(job.model, job.revision).root.name
-    head = registry.find(str(job.task)).for_roles(job.data.columns.roles()).head
+    head = registry.for_roles(registry.find(str(job.task)), job.data.columns.roles()).head
     write_card(into, job, head, base, {"step": step} | scores, facts)

@@ -31,7 +31,7 @@ def task_for(predictor: Predictor, roles: Roles) -> Task:
 class Asking:
     def __init__(self, predictor: Predictor) -> None:
         task_class, spec = predictor.task_class.prediction_task(), predictor.spec
-        self.name, self.can_chat = name_of(predictor), task_class.fits(CONVERSATIONS)
+        self.name, self.can_chat = name_of(predictor), task_class.detector.fits(CONVERSATIONS)
         self.is_taught_to_answer = self.can_chat and bool(
             spec.tokenizer.chat_template or spec.config.is_encoder_decoder
         )

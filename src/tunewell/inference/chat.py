@@ -23,7 +23,7 @@ ROLES = {"messages": ["messages"]}
 class Chat:
     def __init__(self, predictor: Predictor, system: str | None, decoding: Decoding) -> None:
         task_class = predictor.task_class.prediction_task()
-        if not task_class.head.is_generative or not task_class.fits(ROLES):
+        if not task_class.head.is_generative or not task_class.detector.fits(ROLES):
             lack = "holds no conversations" if task_class.head.is_generative else "doesn't write"
             raise Refused(
                 f"{predictor.spec.source.name} is a model for {code.name_of(predictor.task_name)}, "

@@ -87,7 +87,7 @@ class NewRows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
-        if len(self._direction) == 2 and registry.find(task).fits(self._direction):
+        if len(self._direction) == 2 and registry.find(task).detector.fits(self._direction):
             return self._checked(self._direction)
         trained = self._trained if task == self._trained_task else []
         roles = None if self._given else next(filter(self._has, trained), None)
@@ -107,7 +107,7 @@ class NewRows:
             return self._checked({"prompt": self._direction["prompt"]})
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
-            trained = [registry.find(task).input_roles(roles) for roles in self._trained]
+            trained = [registry.find(task).detector.input_roles(roles) for roles in self._trained]
         if trained and "text" not in trained[0]:  # of a mixture: a bare text is then a prompt
             trained = [roles for roles in trained if "text" not in roles]
         roles = None if self._given else next(filter(self._has, trained), None)
@@ -208,9 +208,9 @@ class NewRows:
 
     def _guess_inputs(self, task: str) -> Roles:
         task_class, trained = registry.find(task), next(iter(self._trained), {})
-        answer = task_class.answer_role(trained)
+        answer = task_class.detector.answer_role(trained)
         if answer is None:
-            roles = task_class.guess_inputs(
+            roles = task_class.detector.guess_inputs(
                 Header.of(self.sample, self._given, self._ignored, True)
             )
             if roles:

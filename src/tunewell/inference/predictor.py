@@ -56,7 +56,7 @@ class Predictor:
         self.task_name = job.task or registry.for_head(self.spec.head)
         self.task_class = registry.find(self.task_name)
         if not self.spec.head.reads_text:
-            self.task_class = self.task_class.for_roles({"image": ["image"]})
+            self.task_class = registry.for_roles(self.task_class, {"image": ["image"]})
         self._own_template = getattr(self.spec.tokenizer, "chat_template", None)
         self._engine: Native | None = None
 
@@ -72,7 +72,7 @@ class Predictor:
     def build_task(self, task_class: type[Task], job: Job, roles: Roles) -> Task:
         """The task for one set of rows. Also fills in the `job`, which is theirs."""
         _refuse_other_tasks_keys(self.request, self.task_class)
-        task_class = task_class.for_roles(roles)
+        task_class = registry.for_roles(task_class, roles)
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
         if self.spec.head.reads_text:  # earlier rows may have had another template
             self.spec.tokenizer.chat_template = self._own_template

@@ -55,7 +55,7 @@ def open_inputs(job: Job) -> Inputs:
     train = _open_training_sources(job)
     task_class = registry.find(str(job.task))
     registry.require_own_keys(job, str(job.task))
-    labelled = [source for source in train if task_class.fits(source.roles)]
+    labelled = [source for source in train if task_class.detector.fits(source.roles)]
     sources = {"train": train}
     for split in ("eval", "test"):
         if data.sources(split):
@@ -71,8 +71,8 @@ def open_inputs(job: Job) -> Inputs:
     )
     data.columns = Columns.model_validate(leading.roles)
     for source in (source for split in sources.values() for source in split):
-        have_answers = labelled and task_class.fits(source.roles)
-        if have_answers and not task_class.can_mix(leading.roles, source.roles):
+        have_answers = labelled and task_class.detector.fits(source.roles)
+        if have_answers and not task_class.detector.can_mix(leading.roles, source.roles):
             raise Refused(
                 f"{source.rows.title} and {leading.rows.title} can't be learned together, as only "
                 f"one has a score or a positive. Leave one out, or correct {source.key}."
@@ -83,7 +83,9 @@ def open_inputs(job: Job) -> Inputs:
     corpus = Rows(data.corpus, "corpus", job.train.seed) if data.corpus else None
     model = locate(job.model, job.revision)
     job.revision = model.commit or job.revision
-    return Inputs(job, sources, corpus, model, task_class.for_roles(leading.roles), teacher)
+    return Inputs(
+        job, sources, corpus, model, registry.for_roles(task_class, leading.roles), teacher
+    )
 
 
 def _task_generates(job: Job) -> bool:
@@ -201,7 +203,9 @@ def _roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     sample = first_chunk(rows, inputs)
     header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
     image = inputs.get("image") if inputs else references.find_columns(sample, header.free)
-    roles = {"image": image} if image else registry.find(str(job.task)).guess_inputs(header)
+    roles = (
+        {"image": image} if image else registry.find(str(job.task)).detector.guess_inputs(header)
+    )
     # A later file, or a later row of JSON, may have a column that the first rows lack.
     later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)
     others = {*header.free, *later} - set(map(folded, columns.names_in(roles)))
@@ -232,7 +236,11 @@ def _recognise(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     if job.version == 1:
         return recognise(sample, task, given, taken, key)
     direction = languages.direction(sample, data.source_language, data.target_language)
-    if len(direction) == 2 and not given and (task is None or registry.find(task).fits(direction)):
+    if (
+        len(direction) == 2
+        and not given
+        and (task is None or registry.find(task).detector.fits(direction))
+    ):
         given = direction
     guess = _recognise_with_images(job, rows, sample, task, given, taken, key)
     guess = guess or recognise(sample, task, given, taken, key, None, partial(_is_encoder, job))
@@ -270,7 +278,7 @@ def _recognise_with_images(
     may_be_captions = task and model.processor_folder and not given
     if as_text and not (may_be_captions and set(as_text.roles) == {"text"}):
         wider = as_text.roles | {"image": image}
-        is_seen = model.processor_folder and registry.find(as_text.task).fits(wider)
+        is_seen = model.processor_folder and registry.find(as_text.task).detector.fits(wider)
         return Guess(as_text.task, wider) if is_seen else None
     return recognise(sample, task, given, taken, key, image)
 

@@ -82,7 +82,7 @@ def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
         [name for name in tally.unread if name not in source.needless],
         source.roles,
         task.head.output,
-        task.fits,
+        task.detector.fits,
         task.job.data.ignore_columns or [],
         source.key,
     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar
 import numpy as np
 
 from tunewell.data import columns, originals
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, Encoding, Row
 from tunewell.data.examples import Example, Examples
 from tunewell.data.labels.targets import Targets
@@ -24,6 +24,7 @@ from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import Head, is_saved_with
 from tunewell.tasks import display, row_encoding
+from tunewell.tasks.detect.base import ColumnDetector
 from tunewell.tasks.metric_choice import Metric, choose_metric
 from tunewell.tasks.protocols import HasExampleLosses
 
@@ -96,6 +97,7 @@ class Task:
 
     head: ClassVar[Head]
     shapes: ClassVar[Sequence[Shape]]  # the sets of column roles that it trains on
+    detector: ClassVar[ColumnDetector] = ColumnDetector()  # which finds those in a file
     keys: ClassVar[Sequence[str]] = ()  # job keys that it reads, and that other tasks refuse
     token_fields: ClassVar[Mapping[str, type]] = {}  # beyond the head's, with their NumPy types
     learning_rate_divisor: ClassVar[float] = 1  # of the default rate
@@ -133,60 +135,6 @@ class Task:
         if self.head.is_generative:
             self.stop_ids = [self.tokenizer.eos_token_id]
 
-    # Columns, before any model is read
-
-    @classmethod
-    def fits(cls, roles: Roles) -> bool:
-        return any(shape.fits(roles) for shape in cls.shapes)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        """Completes the roles that the job gives. The result is used only if it fits a shape."""
-        for shape in cls.shapes:
-            roles = {role: header.only([role]) for role in (*shape.required, *shape.optional)}
-            roles = columns.without_empty(roles) | header.given
-            missing = [role for role in shape.required if role not in roles]
-            unused = [name for name in header.free if name not in columns.names_in(roles)]
-            if len(missing) == len(unused) == 1:
-                roles[missing[0]] = unused
-            if shape.fits(roles):
-                return roles
-        return {}
-
-    @classmethod
-    def guess_inputs(cls, header: Header) -> Roles:
-        """Like `guess_roles`, for rows that have no answer."""
-        return {}
-
-    @classmethod
-    def for_roles(cls, roles: Roles) -> type[Task]:
-        """The class that trains on these roles, if it is not this one."""
-        return cls
-
-    @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        """The likeliest columns for its roles, for the message that refuses a doubtful file."""
-        required = cls.shapes[0].required
-        others = iter([name for name in names if name not in required])
-        roles = {role: role if role in names else next(others, None) for role in required}
-        return [{role: [name] for role, name in roles.items() if name}]
-
-    @classmethod
-    def can_mix(cls, first: Roles, second: Roles) -> bool:
-        """Whether sources with these roles can train together."""
-        return ("score" in first) == ("score" in second)
-
-    @classmethod
-    def input_roles(cls, trained: Roles) -> Roles:
-        """Those of a run's roles that rows to predict have."""
-        return columns.without_answers(trained)
-
-    @classmethod
-    def answer_role(cls, trained: Roles) -> str | None:
-        """The role that rows to predict lack."""
-        required = cls.shapes[0].required
-        return next((role for role in required if role in columns.ANSWER_ROLES), None)
-
     # Job keys and their defaults
 
     @classmethod
@@ -196,11 +144,6 @@ class Task:
         needs_answers = metric in ANSWER_METRICS or code.is_reference(metric) or job.eval.turns
         if "eval.samples" in own_keys(cls) and needs_answers:
             job.eval.samples = job.eval.samples or SAMPLES_FOR_A_METRIC
-
-    @classmethod
-    def can_split(cls, roles: Roles) -> bool:
-        """Whether a long row with these roles can become several examples."""
-        return False
 
     @classmethod
     def default_max_length(cls, spec: ModelSpec) -> int:

@@ -20,7 +20,7 @@ def build_saved(job: Job) -> Task:
     """Builds a saved job's task, with its template and its added tokens. Reads no data."""
     assert job.task is not None
     roles = job.data.columns.roles()
-    task_class = registry.find(job.task).for_roles(roles)
+    task_class = registry.for_roles(registry.find(job.task), roles)
     spec = ModelSpec(
         locate(job.model, job.revision), task_class.head, job.trust_remote_code, job.version
     )
@@ -44,7 +44,7 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
             f"data.max_length is {data.max_length:,}, but {spec.source.name} takes at most "
             f"{limit:,} tokens. Set it to {limit} or less."
         )
-    can_split = any(map(task_class.can_split, sources))
+    can_split = any(map(task_class.detector.can_split, sources))
     if data.on_too_long is None:
         data.on_too_long = "split" if can_split and job.version > 1 else "truncate"
     elif data.on_too_long == "split" and not can_split:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.data import columns
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import scrambled, seed_of
@@ -21,6 +20,7 @@ from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import MASKED_LM
 from tunewell.rendering.loss_masks import MaskingTokenizer
 from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData
+from tunewell.tasks.detect.mlm import MlmDetector
 from tunewell.tasks.sft import guessing_tokens
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Mlm(Task):
 
     head = MASKED_LM
     shapes = (Shape(("text",)),)
+    detector = MlmDetector()
     keys = ("train.mask_rate",)
     has_predictions = False
 
@@ -56,18 +57,6 @@ class Mlm(Task):
         self._ordinary_ids = np.setdiff1d(
             np.arange(self._vocabulary.size), self.tokenizer.all_special_ids
         )
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        if header.given or not header.task_is_given:  # a lone text is a language model's
-            return header.given if header.task_is_given else {}
-        texts = [name for name in header.free if name.split("_")[-1] in columns.TEXTS]
-        text = header.first(["text"]) or header.only(texts) or header.only(header.free)
-        return columns.without_empty({"text": text})
-
-    @classmethod
-    def can_split(cls, roles: Roles) -> bool:
-        return True
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:

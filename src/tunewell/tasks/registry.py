@@ -2,12 +2,14 @@
 
 from operator import attrgetter
 
+from tunewell.data.columns import Roles
 from tunewell.errors import Refused, in_words, listed, nearest, quoted
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.job.unused_keys import useless
 from tunewell.models.heads import HEADS, Head
 from tunewell.tasks.base import Task, own_keys
+from tunewell.tasks.classify.images import ClassifyImages
 from tunewell.tasks.classify.task import Classify
 from tunewell.tasks.grpo.task import Grpo
 from tunewell.tasks.mlm import Mlm
@@ -15,6 +17,7 @@ from tunewell.tasks.preference.dpo import Dpo
 from tunewell.tasks.preference.kto import Kto
 from tunewell.tasks.preference.reward import Reward
 from tunewell.tasks.retrieval.embed import Embed
+from tunewell.tasks.retrieval.reranker import Reranker
 from tunewell.tasks.sft import Sft
 from tunewell.tasks.tag.task import Tag
 
@@ -30,6 +33,8 @@ TASKS: dict[str, type[Task]] = {
     "reward": Reward,
     "grpo": Grpo,
 }
+# The classes that train in a task's place on some kinds of rows. See `ColumnDetector.variant`.
+VARIANTS: dict[str, type[Task]] = {"image_classifier": ClassifyImages, "reranker": Reranker}
 
 
 def find(name: str) -> type[Task]:
@@ -40,6 +45,12 @@ def find(name: str) -> type[Task]:
     task = code.load(name, "task")
     _require_complete(task, code.name_of(name))
     return task
+
+
+def for_roles(task: type[Task], roles: Roles) -> type[Task]:
+    """Return the class that trains on these roles: the task itself, or one of its variants."""
+    variant = task.detector.variant(roles)
+    return VARIANTS[variant] if variant else task
 
 
 def for_head(head: Head) -> str:

@@ -13,7 +13,7 @@ from tunewell.data import tokenized
 from tunewell.data.chat.conversations import conversation_of
 from tunewell.data.chat.messages import Leftovers
 from tunewell.data.checks.remarks import MAX_UNREAD
-from tunewell.data.columns import Header, Roles
+from tunewell.data.columns import Roles
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.labels import label_cells
@@ -31,7 +31,7 @@ from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer, DocumentRenderer, has_turns
 from tunewell.tasks import distillation
 from tunewell.tasks.base import ANSWER_METRICS, NO_DATA, Task, TaskData
-from tunewell.tasks.detect import sft_columns
+from tunewell.tasks.detect.sft import SHAPES, SftDetector
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,8 @@ MAX_TARGET_LENGTH = 512
 
 class Sft(Task):
     head = LANGUAGE_MODEL
-    shapes = sft_columns.SHAPES
+    shapes = SHAPES
+    detector = SftDetector()
     keys = (
         "train.label_smoothing", "data.prompt_prefix", "data.max_target_length", "distill",
         "train.vision", "data.max_image_size", "data.image_args",
@@ -71,22 +72,6 @@ class Sft(Task):
         if has_turns(self.roles):
             return ChatRenderer(self.spec, self.job)
         return DocumentRenderer(self.spec, self.job)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        return sft_columns.guess_roles(header)
-
-    @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        return sft_columns.suggest_roles(names, sample)
-
-    @classmethod
-    def can_mix(cls, first: Roles, second: Roles) -> bool:
-        return True
-
-    @classmethod
-    def can_split(cls, roles: Roles) -> bool:
-        return "text" in roles
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tunewell.data import columns, tokenized
-from tunewell.data.checks import free_text, survey
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.checks import survey
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, parse_rows, text_hash
 from tunewell.data.examples import Examples
 from tunewell.data.labels import label_cells, targets
-from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, folded, is_filled, joined
+from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, joined
 from tunewell.errors import Refused, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
@@ -27,6 +26,7 @@ from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation
 from tunewell.tasks.base import NO_DATA, Task, TaskData
 from tunewell.tasks.classify import calibration, class_scores, label_setup
+from tunewell.tasks.detect.classify import ClassifyDetector
 from tunewell.tasks.retrieval.reranker import Reranker
 
 if TYPE_CHECKING:
@@ -43,11 +43,6 @@ METRICS = {
     "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
 }
 BESIDE_INPUT_IDS = ["attention_mask", "token_type_ids"]
-PROBABILITIES = ("soft_labels", "probs", "probabilities")
-NOT_LABELS = (*columns.MESSAGES, *columns.RESPONSES, *columns.TEXTS, "caption")
-MAX_SUGGESTIONS = 5
-MAX_RIVAL_CLASSES = 10
-NOT_RIVALS = (*NOT_LABELS, "source", "split", "fold", "lang", "language", "annotator", "year")
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum(me)?|average|mean|gesamt(summe)?|totale|totaal|moyenne|mittelwert"
 )
@@ -69,6 +64,7 @@ class Classify(Task):
         Shape(("image", "score")),
         *Reranker.shapes,
     )
+    detector = ClassifyDetector()
     keys = (
         "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
         "distill", "data.max_image_size", "data.image_args", "data.augment", *Reranker.keys,
@@ -90,109 +86,10 @@ class Classify(Task):
             self._read_training_set(data.train)
 
     @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        roles = cls._guess_labelled(header)
-        may_rank = header.task_is_given and not cls.fits(roles)
-        return (Reranker.guess_roles(header) if may_rank else {}) or roles
-
-    @classmethod
-    def guess_inputs(cls, header: Header) -> Roles:
-        given = columns.without_answers(header.given)
-        if not given and "input_ids" in header.free:
-            return {"input_ids": ["input_ids"]}
-        return given or columns.without_empty(_guess_texts(header.free, {}))
-
-    @classmethod
-    def for_roles(cls, roles: Roles) -> type[Task]:
-        if "image" in roles:
-            from tunewell.tasks.classify.images import ClassifyImages  # a subclass
-
-            return ClassifyImages
-        return Reranker if "positive" in roles else cls
-
-    @classmethod
-    def can_mix(cls, first: Roles, second: Roles) -> bool:
-        return super().can_mix(first, second) and cls.for_roles(first) is cls.for_roles(second)
-
-    @classmethod
-    def input_roles(cls, trained: Roles) -> Roles:
-        if "positive" in trained:
-            return {"text": trained["anchor"], "text_pair": trained["positive"]}
-        return super().input_roles(trained)
-
-    @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
         if job.data.mine_negatives or job.data.corpus:
             key = "data.mine_negatives" if job.data.mine_negatives else "data.corpus"
             raise useless(key, "it is for rows of a query and its positive, and these have labels")
-
-    @classmethod
-    def _guess_labelled(cls, header: Header) -> Roles:
-        roles = dict(header.given)
-        if "label" not in roles and "score" not in roles:
-            categories = [n for n in header.free if n in columns.CATEGORIES or n.endswith("_label")]
-            roles["label"] = header.only(columns.LABELS) or header.only(categories)
-            if roles["label"] == ["target"] and _target_has_rival(header):
-                return {}
-            if not roles["label"] and not categories:
-                roles["score"] = header.only(columns.SCORES)
-            if not categories and not any(roles.get(role) for role in ("label", "score")):
-                roles |= _guess_exported_labels(header)
-        others = [name for name in header.free if name not in columns.names_in(roles)]
-        if header.image:
-            if len(others) == 1 and others[0] not in NOT_LABELS and not any(roles.values()):
-                roles["label"] = others
-        elif "input_ids" in roles or ("input_ids" in others and "text" not in roles):
-            roles.setdefault("input_ids", ["input_ids"])
-            if not header.task_is_given and header.holds_lists(roles.get("label", [])):
-                return {}  # a label for each token, as a language model has
-        elif "text" not in roles:
-            roles |= _guess_texts(others, roles) or _guess_exchange(header, others)
-            text = roles.get("text", [])
-            aspect = columns.only_one(others, columns.ASPECTS)
-            if text and aspect != text and not roles.get("text_pair"):
-                roles["text_pair"] = aspect
-            if header.holds_objects(text) or header.holds_objects(roles.get("text_pair", [])):
-                return {}  # a conversation
-            is_target = roles.get("label") == ["target"] and "label" not in header.given
-            may_write = text and is_target and not header.task_is_given
-            if may_write and free_text.holds_answers(header.sample, "target", text[0]):
-                return {}  # a text to write, as in a translation
-        return columns.without_empty(roles)
-
-    @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        """The longest column is likely the text, and one whose cells recur a label."""
-        cells = {name: [str(cell) for cell in sample.cells(name)] for name in names}
-        longest = max(names, key=lambda name: sum(map(len, cells[name])))
-        text = next((name for name in columns.TEXTS if name in names), longest)
-        flags = _flag_columns([name for name in names if name != text], sample)
-        suggestions = [{"text": [text], "label": flags}] if flags else []
-        exchange = _guess_exchange(Header(sample, {}, names, task_is_given=True), names)
-        sentences = [name for name in names if free_text.holds_sentences(sample, name)]
-        pair = {"text": sentences[:1], "text_pair": sentences[1:]} if len(sentences) == 2 else {}
-        texts = exchange or pair or {"text": [text]}
-        read = columns.names_in(texts)
-        variety = {name: len(set(cells[name])) for name in names if name not in read}
-        for name in sorted(variety, key=variety.__getitem__):
-            recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
-            if variety[name] < min(2, len(sample)) or name in map(folded, flags):
-                continue
-            is_number = all(isinstance(n, float) for n in label_cells.numbers_of(cells[name]))
-            has_fractions = is_number and any(re.search(r"\.\d*[1-9]", c) for c in cells[name])
-            if recurs and not has_fractions:
-                subjects = [n for n in (*columns.ASPECTS, "target") if n in variety and n != name]
-                if subjects and "text_pair" not in texts and _holds_words(sample, subjects[0]):
-                    suggestions.append(texts | {"text_pair": subjects[:1], "label": [name]})
-                suggestions.append(texts | {"label": [name]})
-            elif is_number:
-                suggestions.append(texts | {"score": [name]})
-        return suggestions[:MAX_SUGGESTIONS]
-
-    @classmethod
-    def answer_role(cls, trained: Roles) -> str:
-        # Only beside a score do a query and a passage count as a pair.
-        return "score" if "text_pair" in trained or "positive" in trained else "label"
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {1000: 10, 20_000: 5, 200_000: 3}, 2)
@@ -433,90 +330,6 @@ class Classify(Task):
             {"label": self.targets.names[index], "confidence": round(prob, 6)}
             for index, prob in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
-
-
-def _guess_texts(names: list[str], roles: Roles) -> Roles:
-    pairs = list(columns.PAIRS)
-    if roles.get("score"):
-        pairs += itertools.product(columns.ANCHORS, columns.POSITIVES)
-    for first, second in pairs:
-        if first in names and second in names:
-            return {"text": [first], "text_pair": roles.get("text_pair", [second])}
-    if "text" in names:
-        return {"text": ["text"]}
-    if len(names) == 1:
-        return {"text": names}
-    if {*columns.PROMPTS, "query"} & set(names) and set(columns.RESPONSES) & set(names):
-        return {}  # a prompt with its response, neither of which is the text alone
-    return {"text": columns.only_one(names, columns.TEXTS)}
-
-
-def _holds_words(sample: Chunk, name: str) -> bool:
-    return any(free_text.count_words(str(cell)) for cell in sample.cells(name))
-
-
-def _target_has_rival(header: Header) -> bool:
-    """Whether `target` may be what a text is about, and another column its label."""
-    sample = header.sample
-    if not _holds_words(sample, "target"):
-        return False
-    for name in header.free:
-        cells = list(map(str, sample.cells(name)))
-        values = set(cells)
-        pairs = set(zip(cells, map(str, sample.cells("target")), strict=True))
-        has_few_values = 1 < len(values) <= min(MAX_RIVAL_CLASSES, len(sample) / 4)
-        # A column that only numbers or renames the targets is the same label.
-        if has_few_values and len(pairs) > len(values) and name not in NOT_RIVALS:
-            return True
-    return False
-
-
-def _guess_exchange(header: Header, names: list[str]) -> Roles:
-    """Reads a prompt and its response as a pair of texts."""
-    header = replace(header, free=names)
-    prompt = header.question()
-    response = header.given.get("text_pair") or header.only(columns.RESPONSES)
-    return {"text": prompt, "text_pair": response} if prompt and response else {}
-
-
-def _guess_exported_labels(header: Header) -> Roles:
-    """Label Studio's nested export, spaCy's `cats`, probabilities, or a column for each label."""
-    label = header.first(["annotations.result.value.choices"])
-    has_choices = label and any(map(is_filled, header.sample.cells(label[0])))
-    if has_choices and header.first(["data.text"]):
-        return {"label": label, "text": header.given.get("text", ["data.text"])}
-    if header.holds_objects(header.only(["cats"])):
-        return {"label": ["cats"]}
-    if header.only(PROBABILITIES):
-        return {"label": header.only(PROBABILITIES)}
-    flags = _flag_columns(header.free, header.sample) or _probability_columns(header)
-    # Beside further columns, flags may be there for another reason.
-    others = len(header.free) - len(flags)
-    has_input = "text" in header.given or header.image
-    return {"label": flags} if others == (0 if has_input else 1) else {}
-
-
-def _flag_columns(names: list[str], sample: Chunk) -> list[str]:
-    """Those that hold only yes and no, as the file spells them. There are none or several."""
-    flags = []
-    for name in names:
-        cells = sample.cells(name)
-        if any(map(is_filled, cells)) and all(label_cells.flag_of(c) is not None for c in cells):
-            flags.append(sample.spellings.get(name, name))
-    return flags if len(flags) > 1 else []
-
-
-def _probability_columns(header: Header) -> list[str]:
-    """Those that hold numbers, if these add up to 1 in each row."""
-    numbers = {
-        header.sample.spellings.get(name, name): label_cells.numbers_of(
-            [str(cell) for cell in header.sample.cells(name)]
-        )
-        for name in header.free
-    }
-    numbers = {n: own for n, own in numbers.items() if all(isinstance(x, float) for x in own)}
-    add_up = np.allclose(np.array(list(numbers.values()), float).sum(0), 1, atol=0.02)
-    return list(numbers) if add_up and len(numbers) > 1 else []
 
 
 def _remark_on_totals(chunk: Chunk, rows: dict[int, _Parsed]) -> None:

@@ -70,7 +70,7 @@ def recognise(
         if is_encoder():
             return Guess("classify", readings["classify"])
         del readings["classify"]
-    chosen = _choose(readings, given)
+    chosen = _choose(header, readings)
     if chosen is None:
         raise _doubt(header, task, readings, key)
     return Guess(chosen, readings[chosen])
@@ -110,7 +110,7 @@ def require_texts_read(
     lines = [
         f"  {purpose}: task={guess.task} {columns.columns_override(choice, key)}"
         for purpose, choice in _ways_to_read(roles, unread)
-        if task.fits(choice)
+        if task.detector.fits(choice)
     ]
     silence = columns.list_override("data.ignore_columns", [*ignored, *unread])
     lines.append(f"  to leave out {listed(unread)}: {silence}")
@@ -136,22 +136,20 @@ def _ways_to_read(roles: Roles, unread: list[str]) -> Iterator[tuple[str, Roles]
 def _readings(header: Header, task: str | None) -> dict[str, Roles]:
     readings = {}
     for name in [task] if task else registry.TASKS:
-        candidate = registry.find(name)
-        roles = candidate.guess_roles(header) | columns.without_empty({"image": header.image})
-        if candidate.fits(roles):
+        detector = registry.find(name).detector
+        roles = detector.guess_roles(header) | columns.without_empty({"image": header.image})
+        if detector.fits(roles):
             readings[name] = roles
     return readings
 
 
-def _choose(readings: dict[str, Roles], given: Roles) -> str | None:
-    tagged = readings.get("tag", {})
-    answers = tagged.get("tags") or tagged.get("spans")
-    if answers and answers == readings.get("classify", {}).get("label"):
-        return "tag"  # the label holds spans, or a tag for each word
-    if "kto" in readings and "classify" not in readings and "dpo" not in readings:
-        return "kto"  # sft would leave out the answers that are marked as bad
+def _choose(header: Header, readings: dict[str, Roles]) -> str | None:
+    for name, roles in readings.items():
+        rivals = {other: theirs for other, theirs in readings.items() if other != name}
+        if rivals and registry.find(name).detector.wins(header, roles, rivals):
+            return name
     preferred = {name: roles for name, roles in readings.items() if name in PREFERRED}
-    return _likeliest(preferred or readings, given)
+    return _likeliest(preferred or readings, header.given)
 
 
 def _likeliest(readings: dict[str, Roles], given: Roles) -> str | None:
@@ -193,7 +191,8 @@ def _doubt(header: Header, task: str | None, readings: dict[str, Roles], key: st
     for name, roles in _suggestions(header, names, task, readings):
         if not _accepts(header, name, roles):
             continue
-        needs_task = task is None and _choose(_readings(_with(header, roles), None), roles) != name
+        tried = _with(header, roles)
+        needs_task = task is None and _choose(tried, _readings(tried, None)) != name
         if is_headless:
             roles = {role: [numbers.get(n, n) for n in own] for role, own in roles.items()}
         words = [f"task={name}"] if needs_task else []
@@ -267,7 +266,7 @@ def _suggestions(
         if header.image and name == "classify":
             yield from ((name, {"label": [column]}) for column in names[:MAX_SUGGESTED_LABELS])
             continue
-        for roles in registry.find(name).suggest_roles(everything, header.sample):
+        for roles in registry.find(name).detector.suggest_roles(everything, header.sample):
             # What the job gives is kept, in the roles that this task has.
             yield name, roles | {role: own for role, own in header.given.items() if role in roles}
 

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from tunewell.console import say, warn
-from tunewell.data import columns
 from tunewell.data.chat.conversations import conversation_of
 from tunewell.data.checks import survey
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation, seed_of
@@ -26,6 +25,7 @@ from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.tasks.base import NO_DATA, REWARD, Step, Task, TaskData, require_no_dropout
+from tunewell.tasks.detect.grpo import GrpoDetector
 from tunewell.tasks.grpo import true_answers
 from tunewell.tasks.grpo.rollouts import Group, Rollout
 from tunewell.tasks.running import Runner
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
     from tunewell.tasks.grpo.sampler import Sampler
     from tunewell.tasks.running import PredictBatches
 
-PROBLEMS = (*columns.PROMPTS, "problem", "query")
 FLAT_STEPS = 5  # in a row without any spread, after which that is said
 SHOWN = 20  # prompts, whose first answer is in the report
 ANSWERS_AT_ONCE = 32  # in an evaluation, unless a step has more
@@ -67,6 +66,7 @@ class Grpo(Task):
         Shape(("prompt",), optional=("context", "system", "history", "tools")),
         Shape(("messages",), optional=("system", "tools")),
     )
+    detector = GrpoDetector()
     keys = ("grpo", "data.prompt_prefix", "eval.samples")
     learning_rate_divisor = 2
     uses_dropout = False
@@ -88,19 +88,6 @@ class Grpo(Task):
         self._unapplied_steps: dict[str, int] = {}  # in a row, for each reward
         if data.train is not None:
             self._read_training_set(data.train)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        if not header.task_is_given or cls.fits(header.given):
-            return header.given if header.task_is_given else {}
-        prompt = header.first(["prompt"]) or header.prompt(PROBLEMS)
-        messages = header.only(columns.MESSAGES)
-        if messages and prompt != ["prompt"]:
-            roles = {"messages": messages, "system": header.only(columns.SYSTEMS)}
-        else:
-            prompt = prompt or header.only(header.free)
-            roles = {"prompt": prompt} | header.beside_prompt(prompt)
-        return columns.without_empty(roles | {"tools": header.first(columns.TOOLS)} | header.given)
 
     @classmethod
     def prediction_task(cls) -> type[Task]:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.data import columns
-from tunewell.data.chat.conversations import preference_of, shared_prompt
+from tunewell.data.chat.conversations import preference_of
 from tunewell.data.chat.messages import Leftovers
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong
@@ -28,6 +27,7 @@ from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import NO_DATA, ReferenceTask, Task, TaskData, require_no_dropout
+from tunewell.tasks.detect.preference import DpoDetector
 from tunewell.tasks.sft import Sft, pass_on
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Dpo(ReferenceTask):
     shapes = (
         Shape(("chosen", "rejected"), optional=("prompt", "context", "system", "history", "tools")),
     )
+    detector = DpoDetector()
     keys = ("train.loss", "train.beta", "train.gamma", "data.prompt_prefix")
     learning_rate_divisor = 10  # it refines what the model can already do
     has_predictions = False
@@ -64,45 +65,6 @@ class Dpo(ReferenceTask):
     @cached_property
     def renderer(self) -> ChatRenderer:
         return ChatRenderer(self.spec, self.job)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        if cls.fits(header.given) and "prompt" in header.given:
-            return header.given
-        roles = {
-            "prompt": header.only(["prompt"]) or header.prompt(columns.PROMPTS + columns.MESSAGES),
-            "chosen": header.first(["chosen", "chosen_messages", "preferred_output"]),
-            "rejected": header.first(["rejected", "rejected_messages", "non_preferred_output"]),
-            "tools": header.first([*columns.TOOLS, "input.tools"]),
-        }
-        is_openais = bool(header.first(["input.messages"]))
-        if is_openais:
-            roles["prompt"] = ["input.messages"]
-        roles |= header.given
-        for role, names in header.beside_prompt(roles["prompt"]).items():
-            roles.setdefault(role, [] if is_openais else names)
-        are_whole = all(header.holds_lists(roles[role]) for role in ("chosen", "rejected"))
-        if not roles["prompt"] and not are_whole:
-            if not _begin_alike(header, roles):
-                return {}  # without a prompt, each answer must be a whole conversation
-            roles["prompt"] = roles["chosen"]
-        return columns.without_empty(roles)
-
-    @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        (answers,) = super().suggest_roles(names, sample)
-        pair = columns.names_in(answers)
-        header = Header.of(sample, {}, taken=(), task_is_given=True)
-        differ = len({str(sample.cells(name)) for name in pair}) == 2
-        if not differ or header.holds_lists(pair[:1]) != header.holds_lists(pair[1:]):
-            return []
-        others = [name for name in names if name not in pair]
-        return [{"prompt": [name]} | answers for name in others[:3]] or [answers]
-
-    @classmethod
-    def input_roles(cls, trained: Roles) -> Roles:
-        roles = super().input_roles(trained)
-        return roles if "prompt" in trained else roles | {"messages": trained["chosen"]}
 
     @classmethod
     def prediction_task(cls) -> type[Task]:
@@ -266,15 +228,6 @@ def judge_pairs(margins: np.ndarray, losses: np.ndarray) -> Evaluation:
     badness = np.where(margins > 0, 0, 1 - margins)
     evaluation.cases = Cases(np.arange(len(margins)), badness, describe, "confident_errors")
     return evaluation
-
-
-def _begin_alike(header: Header, roles: Roles) -> bool:
-    """Whether the two answers hold their prompt, which TRL calls implicit."""
-    if not roles["chosen"] or not roles["rejected"] or len(header.free) > 2:
-        return False
-    chosen, rejected = (header.sample.cells(roles[role][0]) for role in ("chosen", "rejected"))
-    shared = list(map(shared_prompt, map(str, chosen), map(str, rejected)))
-    return sum(map(bool, shared)) > 0.9 * len(shared)
 
 
 def conversation_roles(roles: Roles) -> Roles:

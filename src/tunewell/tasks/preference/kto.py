@@ -12,11 +12,12 @@ import numpy as np
 from tunewell.console import warn
 from tunewell.data.chat.conversations import conversation_of
 from tunewell.data.chat.messages import Leftovers
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.labels import label_cells, targets
-from tunewell.data.rows import BadRow, Chunk, TooLong, is_filled
+from tunewell.data.labels import targets
+from tunewell.data.labels.ratings import rating_of
+from tunewell.data.rows import BadRow, Chunk, TooLong
 from tunewell.errors import Refused, plural, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
@@ -27,6 +28,7 @@ from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import NO_DATA, ReferenceTask, Step, Task, TaskData, require_no_dropout
+from tunewell.tasks.detect.preference import KtoDetector
 from tunewell.tasks.preference.dpo import APART, BETA
 from tunewell.tasks.running import Runner
 from tunewell.tasks.sft import Sft, pass_on
@@ -41,9 +43,6 @@ if TYPE_CHECKING:
     from tunewell.tasks.running import PredictBatches
 
 NAMES = ["bad", "good"]
-RATINGS = ("kto_tag", "label", "thumbs", "feedback", "rating", "good", "desirable")
-_WORDS = dict.fromkeys(("good", "up", "thumbs_up", "desirable", "👍", "+1"), True)
-_WORDS |= dict.fromkeys(("bad", "down", "thumbs_down", "undesirable", "👎", "-1", "-1.0"), False)
 LOPSIDED = 2  # times as many of one kind, beyond which weights are advised
 
 
@@ -58,6 +57,7 @@ class Kto(ReferenceTask):
         Shape(("prompt", "response", "label"), optional=("context", "system", "history", "tools")),
         Shape(("messages", "label"), optional=("system", "tools")),
     )
+    detector = KtoDetector()
     keys = ("train.beta", "train.class_weights", "data.prompt_prefix")
     token_fields: ClassVar = {"is_good": np.uint8}
     learning_rate_divisor = 10
@@ -74,18 +74,6 @@ class Kto(ReferenceTask):
     @cached_property
     def renderer(self) -> ChatRenderer:
         return ChatRenderer(self.spec, self.job)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        given = header.given
-        ratings = given.get("label") or [name for name in RATINGS if name in header.free]
-        if "label" not in given or not header.task_is_given:
-            ratings = [name for name in ratings if _holds_ratings(header, name)]
-        if not ratings or "text" in given:
-            return {}
-        others = {role: names for role, names in given.items() if role != "label"}
-        free = [name for name in header.free if name not in ratings]
-        return Sft.guess_roles(Header(header.sample, others, free, True)) | {"label": ratings[:1]}
 
     @classmethod
     def prediction_task(cls) -> type[Task]:
@@ -129,7 +117,7 @@ class Kto(ReferenceTask):
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _parse(self, cells: Cells) -> tuple[Text, bool, Leftovers]:
-        is_good = _rating_of(cells["label"][0])
+        is_good = rating_of(cells["label"][0])
         if is_good is None:
             cause = f"the label {quoted(cells['label'][0])} doesn't say whether the answer is good"
             raise BadRow(cause, "Give true or false")
@@ -238,25 +226,6 @@ class Kto(ReferenceTask):
             "pieces": [(f"{rating}:\n", False), *described["pieces"]],
             "rating": rating,
         }
-
-
-def _rating_of(cell: Any) -> bool | None:
-    if not is_filled(cell):
-        return None
-    return _WORDS.get(str(cell).strip().lower(), label_cells.flag_of(cell))
-
-
-def _holds_ratings(header: Header, column: str) -> bool:
-    """Whether a column says good or bad. Numbers that stand for named classes don't."""
-    cells = list(filter(is_filled, header.sample.cells(column)))
-    readable = sum(_rating_of(cell) is not None for cell in cells)
-    if {0, -1} <= set(label_cells.numbers_of([str(cell).strip() for cell in cells])):
-        return False  # Beside 0, a -1 is a third grade or marks a row that nobody has rated.
-    if header.task_is_given:
-        return readable > len(cells) / 2  # the others are refused row by row
-    names = header.sample.class_names.get(column, ())
-    agree = all(_rating_of(name) == bool(number) for number, name in enumerate(names))
-    return 0 < readable == len(cells) and agree and column != "rating"
 
 
 def _ratings(examples: Examples) -> np.ndarray:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.data import columns
 from tunewell.data.chat.conversations import Conversation, conversation_of, preference_of
-from tunewell.data.columns import Header, Roles
+from tunewell.data.columns import Roles
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples, segments_of
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, joined
@@ -24,8 +23,9 @@ from tunewell.rendering.renderer import ChatRenderer
 from tunewell.rendering.templates.literal import LiteralTokenizer
 from tunewell.rendering.texts import TruncatingTokenizer, readable_characters
 from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData, require_no_dropout
+from tunewell.tasks.detect.preference import RewardDetector
 from tunewell.tasks.preference.dpo import INDIFFERENT, Dpo, conversation_roles, judge_pairs
-from tunewell.tasks.sft import Sft, pass_on
+from tunewell.tasks.sft import pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +45,7 @@ class Reward(Task):
 
     head = CLASSIFIER
     shapes = Dpo.shapes
+    detector = RewardDetector()
     uses_dropout = False
     has_predictions = False
     reads_labels = False
@@ -62,31 +63,6 @@ class Reward(Task):
         return ChatRenderer(self.spec, self.job) if self.spec.is_decoder else None
 
     @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        return Dpo.guess_roles(header)
-
-    @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        return Dpo.suggest_roles(names, sample)
-
-    @classmethod
-    def input_roles(cls, trained: Roles) -> Roles:
-        return trained
-
-    @classmethod
-    def answer_role(cls, trained: Roles) -> None:
-        return None
-
-    @classmethod
-    def guess_inputs(cls, header: Header) -> Roles:
-        """Pairs, single answers, or texts that are scored as they are."""
-        pairs = Dpo.guess_roles(header)
-        roles = pairs if cls.fits(pairs) else Sft.guess_roles(header)
-        roles = {role: names for role, names in roles.items() if role != "label"}
-        if cls.fits(roles) or (Sft.fits(roles) and "input_ids" not in roles):
-            return roles
-        return columns.without_empty({"text": header.only(header.free)})
-
     @classmethod
     def default_max_length(cls, spec: ModelSpec) -> int:
         return 2048

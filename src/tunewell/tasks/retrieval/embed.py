@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tunewell.data import columns, originals
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.holdout import families
@@ -28,6 +28,7 @@ from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import EMBEDDER
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks.base import NO_DATA, CoupledTask, TaskData
+from tunewell.tasks.detect.retrieval import RANKING_SHAPE, EmbedDetector
 from tunewell.tasks.retrieval import mining, pairs
 from tunewell.tasks.retrieval.search import Search
 
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
 
 SCALE = 20.0  # of cosines, as in sentence-transformers
 EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation's loss
-MIN_DISTINCT_TEXTS = 5  # in a column that is suggested as the anchor or the positive
 
 
 class _Parsed(NamedTuple):
@@ -56,9 +56,10 @@ class Embed(CoupledTask):
 
     head = EMBEDDER
     shapes = (
-        Shape(("anchor", "positive"), optional=("negative",)),
+        RANKING_SHAPE,
         Shape(("anchor", "positive", "score")),
     )
+    detector = EmbedDetector()
     keys = ("data.corpus", "data.mine_negatives", "data.query_prefix", "data.passage_prefix")
     learning_rate_divisor = 2  # it refines what the model can already do
     plots_untuned_model = True
@@ -85,21 +86,6 @@ class Embed(CoupledTask):
 
     def _cased(self, text: str) -> str:
         return text.lower() if self.spec.sentences.lower_case else text
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        return header.given if cls.fits(header.given) else pairs.guess_roles(header)
-
-    @classmethod
-    def suggest_roles(cls, names: list[str], sample: Chunk) -> list[Roles]:
-        # A column of a few recurring values would leave the rows without negatives.
-        fewest = min(MIN_DISTINCT_TEXTS, len(sample))
-        names = [name for name in names if len(set(map(str, sample.cells(name)))) >= fewest]
-        if not names:
-            return []
-        usual = [name for name in (*columns.ANCHORS, *columns.PROMPTS) if name in names]
-        anchor = next(iter(usual), names[0])
-        return [{"anchor": [anchor], "positive": [name]} for name in names if name != anchor][:3]
 
     @classmethod
     def sides_differ(cls, job: Job, spec: ModelSpec) -> bool:

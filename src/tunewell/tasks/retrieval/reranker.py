@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data import columns
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Roles
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.holdout import families
@@ -26,6 +25,7 @@ from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks.base import NO_DATA, CoupledTask, TaskData
+from tunewell.tasks.detect.retrieval import RANKING_SHAPE, RerankerDetector
 from tunewell.tasks.retrieval import mining, pairs
 from tunewell.tasks.retrieval.search import Search
 
@@ -50,7 +50,8 @@ class Reranker(CoupledTask):
     """
 
     head = CLASSIFIER
-    shapes = (Shape(("anchor", "positive"), optional=("negative",)),)
+    shapes = (RANKING_SHAPE,)
+    detector = RerankerDetector()
     keys = ("data.corpus", "data.mine_negatives")
     learning_rate_divisor = 2
     has_predictions = False
@@ -62,12 +63,6 @@ class Reranker(CoupledTask):
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=True)
         if data.train is not None:
             self._read_training_set(data.train)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        roles = header.given if cls.fits(header.given) else pairs.guess_roles(header)
-        is_named = bool(header.given or "negative" in roles or header.only(columns.POSITIVES))
-        return roles if cls.fits(roles) and is_named else {}
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:

@@ -12,24 +12,24 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data import columns, originals
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data import originals
+from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.labels import label_cells, spans
 from tunewell.data.labels.offsets import Decision
+from tunewell.data.labels.word_lists import list_of
 from tunewell.data.rows import (
     BadRow,
     Chunk,
     Pointless,
     Remark,
     TooLong,
-    as_text,
     folded,
     is_filled,
     joined,
 )
-from tunewell.errors import Refused, plural, quoted
+from tunewell.errors import Refused, plural
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.metrics import entities
@@ -40,6 +40,7 @@ from tunewell.models.heads import TAGGER
 from tunewell.tasks import distillation
 from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData
 from tunewell.tasks.classify import calibration
+from tunewell.tasks.detect.tag import TagDetector
 from tunewell.tasks.tag import word_parts, words
 from tunewell.tasks.tag.word_parts import Cuts
 
@@ -51,9 +52,6 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.running import PredictBatches
 
-TOKENS = ("tokens", "words")
-TAGS = ("ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos", "pos")
-SPANS = ("spans", "entities", "ents", "label", "labels", "annotations", "completions", "ner")
 WORDS_FOR_BASELINE = 20_000  # examples
 
 
@@ -74,6 +72,7 @@ class Tag(Task):
 
     head = TAGGER
     shapes = (Shape(("text", "spans")), Shape(("tokens", "tags")))
+    detector = TagDetector()
     keys = ("train.label_smoothing", "distill")
     # At a word's first token: its number within the example (else -1), its characters, and a hash
     # of its tag, since the classes are known only once all rows are read. A text's further tokens
@@ -97,45 +96,6 @@ class Tag(Task):
         self._countings: dict[str, Decision] = {}  # what the offsets count, by file
         if data.train is not None:
             self._read_training_set(data.train)
-
-    @classmethod
-    def guess_roles(cls, header: Header) -> Roles:
-        given = header.given
-        if cls.fits(given):
-            return given
-        tokens = given.get("tokens") or header.first(TOKENS)
-        if tokens and "spans" not in given and "text" not in given:
-            candidates = [name for name in (*TAGS, *header.free) if name in header.free]
-            candidates = [n for n in candidates if n in TAGS or header.task_is_given]
-            fitting = (n for n in candidates if n != tokens[0] and _has_tags(header, tokens[0], n))
-            tags = given.get("tags") or list(itertools.islice(fitting, 1))
-            if tags:
-                return given | {"tokens": tokens, "tags": tags}
-        marked = given.get("spans") or [
-            name
-            for name in SPANS
-            if name in header.free and any(map(spans.holds_spans, header.sample.cells(name)))
-        ]
-        others = [name for name in header.free if name not in marked]
-        text = given.get("text") or header.first(["text", "data.text", "data"])
-        text = text or header.only(columns.TEXTS) or (others if len(others) == 1 else [])
-        return columns.without_empty(given | {"text": text, "spans": marked[:1]})
-
-    @classmethod
-    def answer_role(cls, trained: Roles) -> None:
-        return None
-
-    @classmethod
-    def guess_inputs(cls, header: Header) -> Roles:
-        given = columns.without_answers(header.given)
-        tokens = header.first(TOKENS)
-        if not given and tokens and not header.holds_objects(tokens):
-            return {"tokens": tokens}
-        return given or columns.without_empty({"text": header.first(["text", "data.text"])})
-
-    @classmethod
-    def can_split(cls, roles: Roles) -> bool:
-        return True
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -188,7 +148,7 @@ class Tag(Task):
         elif row.words and "tags" in cells and (is_filled(cells["tags"][0]) or not may_lack_tags):
             tag_names = chunk.class_names.get(folded(self.roles["tags"][0]), [])
             names = {str(number): name for number, name in enumerate(tag_names)}
-            row.tags = [names.get(tag, tag.strip()) for tag in _as_list(cells["tags"][0], "tags")]
+            row.tags = [names.get(tag, tag.strip()) for tag in list_of(cells["tags"][0], "tags")]
             if len(row.tags) != len(row.words) or not all(row.tags):
                 counts = plural(len(row.words), "token"), plural(sum(map(bool, row.tags)), "tag")
                 raise BadRow(f"the row has {' and '.join(counts)}", "Give each token one tag")
@@ -453,27 +413,7 @@ def _parse_input(cells: Cells) -> _Parsed:
     """Reads a row's text or its list of words."""
     if "text" in cells:
         return _Parsed(joined(cells["text"], "text"))
-    own_words = _as_list(cells["tokens"][0], "tokens")
+    own_words = list_of(cells["tokens"][0], "tokens")
     if not own_words:
         raise BadRow("the list of tokens is empty", "Fill it in")
     return _Parsed(" ".join(own_words), own_words)
-
-
-def _as_list(cell: Any, role: str) -> list[str]:
-    """In a table's cell, a list is printed as such, or has spaces between its items."""
-    if isinstance(cell, str):
-        cell = label_cells.as_words(cell)
-    if cell is not None and not isinstance(cell, list):
-        raise BadRow(f"the {role} are {quoted(cell)}, not a list", "Give a list")
-    return [as_text(item, role.removesuffix("s")) for item in cell or ()]
-
-
-def _has_tags(header: Header, tokens: str, column: str) -> bool:
-    """Whether most rows have as many items in that column as they have tokens."""
-    pairs = list(zip(header.sample.cells(tokens), header.sample.cells(column), strict=True))[:100]
-    try:
-        lengths = [(len(_as_list(a, "tokens")), len(_as_list(b, "tags"))) for a, b in pairs]
-    except BadRow:
-        return False
-    fitting = [words == tags for words, tags in lengths if tags]
-    return 2 * sum(fitting) >= len(fitting) and any(tags > 1 for _, tags in lengths)
