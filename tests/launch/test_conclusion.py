@@ -10,6 +10,17 @@ from tunewell.runs.records import SlurmJob
 
 OUT_OF_MEMORY = {"message": "Memory ran out. More.", "out_of_memory": True}
 CRASH = {"message": "Worker 1 failed."}
+TIMED_OUT = "Socket timed out on send/recv operation"
+
+
+@pytest.fixture
+def slurm_commands(monkeypatch):
+    """Puts the test inside Slurm job 7, and collects the commands that it gives to Slurm."""
+    commands = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(cluster, "command", lambda *words: commands.append(words) or "")
+    return commands
 
 
 def left_by_workers(state, fault=None, request=None):
@@ -56,14 +67,31 @@ def test_an_attempts_outcome_follows_from_its_evidence(state, fault, seen, expec
     ],
 )
 def test_a_slurm_job_is_requeued_only_if_it_can_go_on(
-    monkeypatch, state, fault, request_, requeues, expected, reason
+    slurm_commands, state, fault, request_, requeues, expected, reason
 ):
-    folder, commands = left_by_workers(state, fault, request_), []
+    folder = left_by_workers(state, fault, request_)
     folder.save(SlurmJob(job_id="7"))
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr(cluster, "command", lambda *words: commands.append(words) or "")
     inside.end(folder, "9", "training", str(requeues))
-    status, is_requeued = folder.read_status(), ("scontrol", "requeue", "7") in commands
+    status, is_requeued = folder.read_status(), ("scontrol", "requeue", "7") in slurm_commands
     assert status.state == expected and (status.reason or "").startswith(reason)
     assert is_requeued == (expected == "queued") != folder.read_slurm().ended
+
+
+@pytest.mark.parametrize(
+    ("state", "logged", "expected"),
+    [
+        ("queued", f"Unable to confirm allocation for job 7: {TIMED_OUT}", "queued"),
+        ("queued", "Unable to create step for job 7: Unable to contact slurm controller", "queued"),
+        ("queued", "Unable to create step for job 7: Memory required by task is not available", "failed"),
+        ("running", f"Unable to confirm allocation for job 7: {TIMED_OUT}", "failed"),
+    ],
+)  # fmt: skip
+def test_a_job_is_requeued_if_an_outage_kept_its_workers_from_starting(
+    slurm_commands, state, logged, expected
+):
+    folder = left_by_workers(state)
+    folder.save(SlurmJob(job_id="7"))
+    folder.log.write_text(f"srun: error: {logged}\n")
+    inside.end(folder, "1", "the check of each node", "1")
+    assert folder.read_status().state == expected
+    assert (("scontrol", "requeue", "7") in slurm_commands) == (expected == "queued")

@@ -1,10 +1,9 @@
 """Runs under a real Slurm with two nodes."""
 
 import json
-import os
 import resource
 import shutil
-import signal
+import socket
 import subprocess
 import sys
 import time
@@ -89,6 +88,16 @@ def overtime(cluster):
     """The log of a plain job that runs into its time limit meanwhile."""
     slurm("sbatch", "--time=1", "--nodelist=n1", f"--output={cluster}/late.log", "--wrap=sleep 600")
     return cluster / "late.log"
+
+
+@pytest.fixture
+def silent_controller(cluster):
+    """A slurm.conf whose controller never answers. Pausing the real one would hit `long_run`."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        conf = Path("silent.conf").absolute()
+        port = server.getsockname()[1]
+        conf.write_text(f"Include {cluster}/slurm.conf\nSlurmctldPort={port}\nMessageTimeout=1\n")
+        yield conf
 
 
 def assert_equal(run, unbroken):
@@ -295,7 +304,7 @@ def test_a_node_that_lacks_a_file_or_its_gpus_is_named(job):
         tunewell.train(*job, on_n2, "compute.device=auto", "slurm.gpus_per_node=1", wait=True)
 
 
-def test_a_waiting_run_says_why_outlasts_an_outage_and_is_withdrawn(job, cluster):
+def test_a_waiting_run_says_why_outlasts_an_outage_and_is_withdrawn(job, silent_controller):
     run = tunewell.train(*job, "name=run", "slurm.options.hold=true")
     assert tunewell.status(run)["reason"] == "Slurm has it pending: JobHeldUser."
     assert (
@@ -303,15 +312,20 @@ def test_a_waiting_run_says_why_outlasts_an_outage_and_is_withdrawn(job, cluster
     )
     with pytest.raises(tunewell.Refused, match="still queued as Slurm job"):
         tunewell.resume(run)
-    controller = int((cluster / "slurmctld.pid").read_text())
-    os.kill(controller, signal.SIGSTOP)
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(silent_controller))
         status = tunewell.status(run)
-    finally:
-        os.kill(controller, signal.SIGCONT)
     assert status["state"] == "queued" and "can't be asked" in status["reason"]
     assert tunewell.cancel(run).state == "cancelled"
     assert slurm("squeue", "-h", "-t", "pending", "-j", status["slurm_job"]).stdout == ""
+
+
+def test_a_job_whose_step_gets_no_answer_from_the_controller_is_requeued(job, silent_controller):
+    at_first = f'[ "$SLURM_RESTART_COUNT" ] || srun() {{ SLURM_CONF={silent_controller} command srun "$@"; }}'
+    on_n2 = "slurm={cpus_per_node: 1, options: {nodelist: n2}}"
+    status, log = ended(tunewell.train(*job, on_n2, "train.steps=2", slurm={"setup": [at_first]}))
+    assert status["state"] == "succeeded", log
+    assert "Socket timed out" in log and "start 2, on n2" in log
 
 
 def test_a_run_outlasts_a_killed_worker_scancel_cancel_and_preemption(job, unbroken):

@@ -143,10 +143,15 @@ def end(
 
     with folder.owned(wait=20):
         slurm_ending = state.logged_ending(folder)
+        # A run that is still queued has started no worker, so the fault can't be its own.
+        was_outage = folder.read_status().state == "queued" and state.step_went_unanswered(folder)
+        if was_outage:
+            _say("Slurm did not answer, so the workers could not start.")
+        is_slurms_doing = was_outage or slurm_ending is not None
         conclusion = conclude(
             folder,
             cancelled=folder.stop_request() == "cancel" or slurm_ending == "CANCELLED",
-            interrupted=slurm_ending is not None,
+            interrupted=is_slurms_doing,
         )
         if conclusion.outcome is Outcome.CANCELLED:
             folder.set_status(state="cancelled", reason=state.ENDINGS["CANCELLED"].reason)
@@ -158,7 +163,7 @@ def end(
             reason = endings.stopped(folder)
             if _restart_count() >= int(requeues):
                 reason = f"It has used its {requeues} requeues. {reason}"
-            elif slurm_ending or _wants_requeue(conclusion):
+            elif is_slurms_doing or _wants_requeue(conclusion):
                 folder.queue()
                 _say(f"Requeueing: {_restart_count() + 1} of at most {requeues}.")
                 if _requeue(os.environ["SLURM_JOB_ID"]):

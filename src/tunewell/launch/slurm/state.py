@@ -40,6 +40,13 @@ _DUE_TO = {
     "NODE FAILURE": "NODE_FAIL",
     "JOB REQUEUE": "REQUEUED",
 }
+# How srun gives up on a step because Slurm's own daemons are slow or restarting.
+_UNANSWERED_STEP = re.compile(
+    r"^srun: error: (?:Unable to (?:confirm allocation|create step)|Application launch failed)"
+    r".*(?:Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
+    r"|Communication connection failure|Job credential expired)",
+    re.MULTILINE,
+)
 
 
 def is_waiting(state: str) -> bool:
@@ -147,6 +154,12 @@ def logged_ending(folder: RunFolder) -> str | None:
     if not causes:
         return None
     return _DUE_TO.get(causes[-1], "CANCELLED")
+
+
+def step_went_unanswered(folder: RunFolder) -> bool:
+    """Return whether this attempt's log shows that srun got no answer when it started a step."""
+    slurm_job = folder.read_slurm() or SlurmJob()
+    return bool(_UNANSWERED_STEP.search(folder.log_since(slurm_job.log_start)))
 
 
 def cancel(folder: RunFolder) -> None:
