@@ -1,4 +1,4 @@
-"""What a launcher starts, once for each worker.
+"""The entry point of a worker process. A launcher starts one for each worker.
 
 Usage: python -m tunewell.training.worker RUN [key=value ...]
 """
@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from tunewell import console, late_imports
+from tunewell import console
 from tunewell.errors import Failed, Interrupted, Refused
 from tunewell.launch.agent import end_with_parent
 from tunewell.runs import consent
@@ -17,10 +17,13 @@ from tunewell.runs.stopping import stop_requests
 
 
 def main(run: str, *overrides: str) -> int:
-    """Says things to the log and to the launcher, not to standard error, which is the log too."""
+    """Train this worker's share of a run, and return the process's exit status.
+
+    Messages go to the run's log and to the launcher. They skip standard error, because that is
+    redirected to the log as well, and each line would appear twice.
+    """
     end_with_parent()
-    gc.set_threshold(20_000)  # as the command does
-    late_imports.install()
+    gc.set_threshold(20_000)  # fewer garbage collections while torch is imported
     folder = RunFolder(Path(run))
     job = consent.unchecked_job_of(folder, *overrides)
     os.environ.update(job.env)
