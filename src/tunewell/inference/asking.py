@@ -25,12 +25,12 @@ def name_of(predictor: Predictor) -> str:
 def task_for(predictor: Predictor, roles: Roles) -> Task:
     job = predictor.request.job.model_copy(deep=True)
     job.eval.samples = job.eval.metric = job.eval.turns = None
-    return predictor.build_task(predictor.task_class.prediction_task(), job, roles)
+    return predictor.build_task(predictor.inference_class, job, roles)
 
 
 class Asking:
     def __init__(self, predictor: Predictor) -> None:
-        task_class, spec = predictor.task_class.prediction_task(), predictor.spec
+        task_class, spec = predictor.inference_class, predictor.spec
         self.name, self.can_chat = name_of(predictor), task_class.detector.fits(CONVERSATIONS)
         self.is_taught_to_answer = self.can_chat and bool(
             spec.tokenizer.chat_template or spec.config.is_encoder_decoder

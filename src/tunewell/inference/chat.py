@@ -22,7 +22,7 @@ ROLES = {"messages": ["messages"]}
 
 class Chat:
     def __init__(self, predictor: Predictor, system: str | None, decoding: Decoding) -> None:
-        task_class = predictor.task_class.prediction_task()
+        task_class = predictor.inference_class
         if not task_class.head.is_generative or not task_class.detector.fits(ROLES):
             lack = "holds no conversations" if task_class.head.is_generative else "doesn't write"
             raise Refused(

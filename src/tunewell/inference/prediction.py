@@ -69,7 +69,7 @@ def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[di
 
 
 def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
-    name, task_class = predictor.task_name, predictor.task_class.prediction_task()
+    name, task_class = predictor.task_name, predictor.inference_class
     predicting_name = next((n for n, each in registry.TASKS.items() if each is task_class), name)
     new.job.eval.samples = new.job.eval.metric = new.job.eval.turns = None
     other_model = f"and this is a model for {code.name_of(name)}. Leave it out."
@@ -98,7 +98,10 @@ class _ChunkPredictor:
         self._predictor, self._task, self._options = predictor, task, options
         if task.head.reads_text:
             self._changed_text = ChangedText(
-                task.tokenizer, writes=False, fills_masks=task.head.output == "masked"
+                task.tokenizer,
+                writes=False,
+                renderer=task.renderer,
+                fills_masks=task.head.output == "masked",
             )
         self._rows_done = 0
         self.cuts = Cuts()

@@ -57,7 +57,7 @@ class Predictor:
         self.task_class = registry.find(self.task_name)
         if not self.spec.head.reads_text:
             self.task_class = registry.for_roles(self.task_class, {"image": ["image"]})
-        self._own_template = getattr(self.spec.tokenizer, "chat_template", None)
+        self.inference_class = registry.for_inference(self.task_class)
         self._engine: Native | None = None
 
         if self.spec.takes_images:
@@ -74,8 +74,6 @@ class Predictor:
         _refuse_other_tasks_keys(self.request, self.task_class)
         task_class = registry.for_roles(task_class, roles)
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
-        if self.spec.head.reads_text:  # earlier rows may have had another template
-            self.spec.tokenizer.chat_template = self._own_template
         with quiet_libraries():
             building.configure(task_class, job, self.spec, [roles])
             targets = model_loading.saved_targets(self.spec) if self.spec.head.has_classes else None

@@ -40,6 +40,7 @@ from tunewell.tasks.base import (
     ANSWER_METRICS,
     ReferenceTask,
     Task,
+    count_rows,
     has_reference,
     own_keys,
     with_data,
@@ -60,7 +61,7 @@ class Scored:
 
     def result(self, details: bool) -> dict[str, Any]:
         task, evaluation = self.task, self.evaluation
-        result: dict[str, Any] = evaluation.scores | {"rows": len(self.examples)}
+        result: dict[str, Any] = evaluation.scores | {"rows": count_rows(task, self.examples)}
         answered = verdict.answered_prompts(task, evaluation)
         if answered is not None:
             result["rows"] = verdict.scored_rows(task, self.examples, evaluation)
@@ -70,7 +71,7 @@ class Scored:
                 result["loss_rows"] = len(losses)
         result["skipped"] = self.skipped
         if self.knows_training_rows or self.was_trained_on.any():
-            result["trained_on"] = int(self.was_trained_on.sum())
+            result["trained_on"] = count_rows(task, self.examples.subset(self.was_trained_on))
         if not details:
             return result
         interval = verdict.interval_of(task.metric, evaluation, self.observed)
@@ -127,9 +128,10 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         if len(lineage.trained):
             was_trained_on = among(Identities(cache).of(examples), lineage.trained)
         if was_trained_on.any():
+            seen = count_rows(task, examples.subset(was_trained_on))
             warnings.append(
-                f"The model has trained on the input of {was_trained_on.sum():,} of these "
-                f"{plural(len(examples), 'row')}, so these are not held-out scores."
+                f"The model has trained on the input of {seen:,} of these "
+                f"{plural(count_rows(task, examples), 'row')}, so these are not held-out scores."
             )
         if lineage.unknown:
             warnings.append(about_unknown(lineage.unknown))

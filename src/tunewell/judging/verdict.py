@@ -13,7 +13,7 @@ from tunewell.data.examples import Examples
 from tunewell.errors import Failed, plural
 from tunewell.judging import copies, intervals
 from tunewell.metrics.evaluation import Evaluation
-from tunewell.tasks.base import REWARD, CoupledTask, Task
+from tunewell.tasks.base import REWARD, CoupledTask, Task, count_rows
 from tunewell.tasks.metric_choice import Metric
 
 PREFIX = "verdict/"  # of its keys in the summary
@@ -174,7 +174,7 @@ def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
     metric = task.metric
     rows = evaluation.row_scores.get(metric.name)
     if metric.function:
-        return answered_prompts(task, evaluation) or len(examples)
+        return answered_prompts(task, evaluation) or count_rows(task, examples)
     if rows is None or (metric.name == "loss" and isinstance(task, CoupledTask)):
         return len(examples)  # A contrastive loss has one value for a whole group of rows.
     return len(rows)

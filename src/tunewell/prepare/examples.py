@@ -257,17 +257,7 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
     job, leading = inputs.job, inputs.job.data.columns.roles()
     all_roles = [source.roles for sources in inputs.sources.values() for source in sources]
     building.configure(inputs.task_class, job, spec, [*all_roles, leading])
-    if not spec.head.reads_text:
-        return inputs.task_class(spec, job, leading), partial(inputs.task_class, spec, job)
-    own_template, built = spec.tokenizer.chat_template, {}
-    installed = own_template
-    for roles in [*all_roles, leading]:
-        if _key(roles) not in built:
-            spec.tokenizer.chat_template = own_template  # a task may wrap it, and does so once
-            built[_key(roles)] = inputs.task_class(spec, job, roles)
-            if spec.tokenizer.chat_template != own_template:
-                installed = spec.tokenizer.chat_template
-    spec.tokenizer.chat_template = installed
+    built = {_key(roles): inputs.task_class(spec, job, roles) for roles in [*all_roles, leading]}
     return built[_key(leading)], lambda roles: built[_key(roles)]
 
 

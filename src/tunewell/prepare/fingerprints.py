@@ -44,7 +44,8 @@ def of_inputs(inputs: Inputs, task: Task) -> dict[str, str]:
     if inputs.corpus:
         fingerprints["data.corpus"] = inputs.corpus.fingerprint
     if job.data.template not in TEMPLATES:  # it is a file
-        fingerprints["data.template"] = f"{text_hash(str(task.spec.tokenizer.chat_template)):x}"
+        template = (task.renderer or task.tokenizer).chat_template
+        fingerprints["data.template"] = f"{text_hash(str(template)):x}"
 
     # Frozen weights are in no checkpoint: LoRA's base, and a multimodal model's unused towers.
     config = task.spec.config

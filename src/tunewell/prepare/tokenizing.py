@@ -42,6 +42,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
         "task": _identity(str(task.job.task)),
         "settings": task.cache_key(),
         "tokenizer": spec.tokenizer_fingerprint(),
+        "template": task.renderer.chat_template if task.renderer else None,
         "model": [spec.config.model_type, spec.needed_rows],
     }
     if spec.takes_images:  # whose paths start from the files' folders
@@ -50,7 +51,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
         if rows.source.title:  # or from the working folder, for rows that came from Python
             key["folders"] = str(Path.cwd())
     changed_text = (
-        ChangedText(task.tokenizer, writes=task.head.is_generative)
+        ChangedText(task.tokenizer, writes=task.head.is_generative, renderer=task.renderer)
         if task.head.reads_text
         else None
     )

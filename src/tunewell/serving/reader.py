@@ -40,7 +40,7 @@ class Reading(Work):
 class Reader:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.queue = predictor, Queue(self._run, BATCH_SIZE, CAPACITY)
-        task_class, trained = predictor.task_class.prediction_task(), predictor.request.trained
+        task_class, trained = predictor.inference_class, predictor.request.trained
         self.sides = task_class.sides
         inputs = columns.without_answers({role: [] for role in task_class.shapes[0].required})
         self.role = next(iter(self.sides.values() or inputs), "text")  # of a lone text

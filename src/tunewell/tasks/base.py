@@ -23,6 +23,7 @@ from tunewell.job.schema import Job
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import Head, is_saved_with
+from tunewell.rendering.renderer import PlainRenderer, Renderer
 from tunewell.tasks import display, row_encoding
 from tunewell.tasks.detect.base import ColumnDetector
 from tunewell.tasks.metric_choice import Metric, choose_metric
@@ -107,6 +108,7 @@ class Task:
     has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
     loss_shows_progress: ClassVar[bool] = True  # whether it falls as the model learns
     reads_labels: ClassVar[bool] = True
+    scores_whole_rows: ClassVar[bool] = False
     reads_every_column: ClassVar[bool] = False
     reads_conversations: ClassVar[bool] = False  # through a template, although it doesn't write
     sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
@@ -266,11 +268,6 @@ class Task:
             return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
         return display.cells_as_text(cells)
 
-    @classmethod
-    def prediction_task(cls) -> type[Task]:
-        """The task that runs the trained model on new rows."""
-        return cls
-
     def predict(self, output: Tensor) -> dict[str, Any]:
         """The result for one row of `outputs`. A language model writes an answer instead."""
         name = "embedding" if self.head.output == "embedding" else "logits"
@@ -279,6 +276,15 @@ class Task:
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
         """For a task whose result needs the row's text, or whose rows give several examples."""
         return self.predict(reading[0][1])
+
+    @cached_property
+    def renderer(self) -> Renderer | None:
+        """Builds a language model's prompts and parses its responses. Other tasks have none."""
+        if not self.head.is_generative:
+            return None
+        return PlainRenderer(
+            self.tokenizer, lambda cells: row_encoding.segments_of_row(self, cells)[0].tokens
+        )
 
     def prompt_ids(self, cells: Cells) -> list[int]:
         """The tokens after which a language model is to write."""
@@ -352,6 +358,13 @@ class ReferenceTask(Task):
 def with_data(task: AnyTask, **known: Any) -> AnyTask:
     """Build a task anew, with these fields of its `TaskData` replaced."""
     return type(task)(task.spec, task.job, task.roles, replace(task.data, **known))
+
+
+def count_rows(task: Task, examples: Examples) -> int:
+    """Count examples as a user would: windows that are scored together are one row."""
+    if task.scores_whole_rows:
+        return len(np.unique(examples.column("rows")))
+    return len(examples)
 
 
 def own_keys(task: type[Task]) -> list[str]:

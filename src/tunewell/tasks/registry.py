@@ -53,6 +53,14 @@ def for_roles(task: type[Task], roles: Roles) -> type[Task]:
     return VARIANTS[variant] if variant else task
 
 
+def for_inference(task: type[Task]) -> type[Task]:
+    """Return the task whose columns and defaults apply when a trained model answers new rows.
+
+    Whatever a language model was trained on, it is then prompted as after supervised tuning.
+    """
+    return Sft if issubclass(task, Dpo | Kto | Grpo) else task
+
+
 def for_head(head: Head) -> str:
     return next(name for name, task in TASKS.items() if task.head.output == head.output)
 

@@ -16,6 +16,7 @@ from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
+from tunewell.tasks.base import count_rows
 from tunewell.tasks.grpo import timeout
 from tunewell.tasks.protocols import Calibrates
 from tunewell.tracking import uploaders
@@ -35,7 +36,10 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
     state = world.from_main(lambda: _begin(folder, ready, checkpoints))
     if state.step:
         say(f"Resuming from the checkpoint of step {state.step}.")
-    counts = ", ".join(plural(len(rows), f"{split} row") for split, rows in prepared.splits.items())
+    counts = ", ".join(
+        plural(count_rows(prepared.task, rows), f"{split} row")
+        for split, rows in prepared.splits.items()
+    )
     size = f"{counts}, {plural(prepared.plan.steps, 'step')}"
     say(f"Run {short_path(folder.path)}: {size}; {ready.compute_plan}.")
 

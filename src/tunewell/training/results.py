@@ -131,7 +131,7 @@ def finish(
     }
     with atomic_folder(folder.model) as temporary:
         if compute_plan.engine == "native":
-            trained_model.save(temporary, network, prepared.spec, task.stop_ids, task.targets)
+            trained_model.save(temporary, network, prepared.spec, task.renderer, task.targets)
         else:
             weights = Checkpoints(folder.checkpoints, 1).load(best, "weights")
             export_checkpoint(temporary, job, weights, task.targets)

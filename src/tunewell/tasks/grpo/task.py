@@ -90,10 +90,6 @@ class Grpo(Task):
             self._read_training_set(data.train)
 
     @classmethod
-    def prediction_task(cls) -> type[Task]:
-        return Sft
-
-    @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
         if job.grpo is None:
             raise Refused(

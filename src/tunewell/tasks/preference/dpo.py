@@ -26,9 +26,9 @@ from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
-from tunewell.tasks.base import NO_DATA, ReferenceTask, Task, TaskData, require_no_dropout
+from tunewell.tasks.base import NO_DATA, ReferenceTask, TaskData, require_no_dropout
 from tunewell.tasks.detect.preference import DpoDetector
-from tunewell.tasks.sft import Sft, pass_on
+from tunewell.tasks.sft import pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,10 +65,6 @@ class Dpo(ReferenceTask):
     @cached_property
     def renderer(self) -> ChatRenderer:
         return ChatRenderer(self.spec, self.job)
-
-    @classmethod
-    def prediction_task(cls) -> type[Task]:
-        return Sft
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:

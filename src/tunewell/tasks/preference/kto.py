@@ -27,11 +27,11 @@ from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
-from tunewell.tasks.base import NO_DATA, ReferenceTask, Step, Task, TaskData, require_no_dropout
+from tunewell.tasks.base import NO_DATA, ReferenceTask, Step, TaskData, require_no_dropout
 from tunewell.tasks.detect.preference import KtoDetector
 from tunewell.tasks.preference.dpo import APART, BETA
 from tunewell.tasks.running import Runner
-from tunewell.tasks.sft import Sft, pass_on
+from tunewell.tasks.sft import pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,10 +74,6 @@ class Kto(ReferenceTask):
     @cached_property
     def renderer(self) -> ChatRenderer:
         return ChatRenderer(self.spec, self.job)
-
-    @classmethod
-    def prediction_task(cls) -> type[Task]:
-        return Sft
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
