@@ -1,6 +1,6 @@
-"""Columns and the roles that they play: the usual names, and the checks that all tasks share.
+"""Columns and the roles that they play: their usual names, and checks that all tasks share.
 
-Which roles a task needs, and how it guesses them, is in that task's file.
+A task lists the roles that it needs in its `shapes`, and `tasks.detect` guesses them.
 """
 
 import json
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from tunewell.data.rows import Chunk, folded
 from tunewell.errors import Refused, listed, nearest, quoted
 
-Roles = dict[str, list[str]]  # for each role, the columns that are joined to fill it
+Roles = dict[str, list[str]]  # For each role, the columns that are joined to fill it.
 
 # The names that columns usually have, likeliest first.
 TEXTS = ("text", "sentence", "paragraph", "content", "review", "comment", "utterance", "tweet",
@@ -47,7 +47,8 @@ KNOWN_NAMES = frozenset(
 )
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+__")
 
-OPTIONAL_ROLES = ("context", "system", "history", "tools")  # which some rows or files may lack
+# Some rows or files may lack these roles, unless the task's shapes require them.
+OPTIONAL_ROLES = ("context", "system", "history", "tools")
 # What a model learns to produce. Rows to predict don't have these roles.
 ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected", "tags", "spans", "answers")
 # The cells of these roles hold lists or objects instead of text.
@@ -69,53 +70,61 @@ class Shape:
     optional: tuple[str, ...] = ()
 
     def fits(self, roles: Roles) -> bool:
+        """Return whether `roles` has every required role, and no other than the optional ones."""
         return set(self.required) <= set(roles) <= {*self.required, *self.optional}
 
 
 @dataclass(frozen=True)
 class Header:
-    """What a task looks at to guess the roles of a file's columns."""
+    """A file's columns and first rows, from which a detector guesses the roles.
+
+    The methods that find a column return it as a list of one name, which is empty if there is none.
+    """
 
     sample: Chunk  # the first rows
     given: Roles  # the roles that the job sets
     free: list[str]  # the other columns, without row numbers and ids
-    task_is_given: bool  # then a bolder guess is safe
-    image: list[str] = field(default_factory=list)  # the columns of images, apart from `given`
+    task_is_given: bool  # If the job names the task, a bolder guess is safe.
+    image: list[str] = field(default_factory=list)  # the image columns, which are not in `given`
 
     @classmethod
     def of(cls, sample: Chunk, given: Roles, taken: Iterable[str], task_is_given: bool) -> "Header":
-        """`taken` are the columns that the job puts to another use, or ignores."""
+        """Build a header. `taken` are the columns that the job ignores or uses otherwise."""
         used = {folded(name) for name in [*names_in(given), *taken]}
         free = [name for name in without_ids(sample) if name not in used]
         return cls(sample, given, free, task_is_given)
 
     def only(self, names: Iterable[str]) -> list[str]:
-        """The one free column among `names`, as a list. Empty if there is none, or several."""
+        """Return the free column among `names`, if there is exactly one."""
         return only_one(self.free, names)
 
     def holds_lists(self, names: list[str]) -> bool:
+        """Return whether the first of the columns `names` holds lists."""
         return bool(names) and any(
             isinstance(cell, list) for cell in self.sample.cells(names[0])[:20]
         )
 
     def holds_objects(self, names: list[str]) -> bool:
-        """Whether a column's cells are objects, or lists of them."""
+        """Return whether the first of the columns `names` holds objects, or lists of them."""
         cells = self.sample.cells(names[0])[:20] if names else []
         items = [cell[0] if isinstance(cell, list) and cell else cell for cell in cells]
         return any(isinstance(item, dict) for item in items)
 
     def prompt(self, names: Iterable[str]) -> list[str]:
-        """Like `only`, but beside another such column `input` is the context, as in Alpaca."""
+        """Return the only free column among `names`, where `input` counts only if it is alone.
+
+        Beside another prompt column, `input` is the context, as in Alpaca.
+        """
         present = [name for name in names if name in self.free]
         return self.only([name for name in present if name != "input"] or present)
 
     def question(self) -> list[str]:
-        """Returns the column that a response answers: a prompt of a usual name, or `query`."""
+        """Return the column that a response answers: a prompt of a usual name, or `query`."""
         has_prompt = any(name in self.free for name in PROMPTS if name != "input")
         return self.prompt(PROMPTS) or ([] if has_prompt else self.only(["query"]))
 
     def beside_prompt(self, prompt: list[str]) -> Roles:
-        """The context, the system prompt and the history that go with a prompt's column."""
+        """Find the context, the system prompt and the history that go with a prompt column."""
         contexts = [name for name in CONTEXTS if [name] != prompt]
         systems = [name for name in SYSTEMS if [name] != prompt]
         roles = {"context": self.only(contexts), "system": self.only(systems)}
@@ -125,7 +134,7 @@ class Header:
         return roles
 
     def first(self, names: Iterable[str]) -> list[str]:
-        """The first of `names` that is a free column or a path within one, as a list."""
+        """Return the first of `names` that is a free column, or a dotted path within one."""
         for name in names:
             if name.partition(".")[0] in self.free and self.sample.has(name):
                 return [name]
@@ -133,24 +142,28 @@ class Header:
 
 
 def _may_be_list(cell: object) -> bool:
+    """Return whether a cell is empty, a list, or the text of a list."""
     return not cell or isinstance(cell, list) or str(cell).startswith("[")
 
 
 def only_one(columns: list[str], names: Iterable[str]) -> list[str]:
-    """The one of `names` that is among `columns`, as a list. Empty if none is, or several are."""
+    """Return the `names` that are among `columns` if there is exactly one, and else []."""
     present = [name for name in names if name in columns]
     return present if len(present) == 1 else []
 
 
 def names_in(roles: Roles) -> list[str]:
+    """Return the columns of all the roles, in order."""
     return [name for names in roles.values() for name in names]
 
 
 def without_empty(roles: Roles) -> Roles:
+    """Drop the roles that have no column."""
     return {role: names for role, names in roles.items() if names}
 
 
 def without_answers(roles: Roles) -> Roles:
+    """Drop the roles that a model learns to produce, which leaves its inputs."""
     return {role: names for role, names in roles.items() if role not in ANSWER_ROLES}
 
 
@@ -159,7 +172,7 @@ def without_image(roles: Roles) -> Roles:
 
 
 def format_roles(roles: Roles) -> str:
-    """Writes roles as the value of `data.columns`."""
+    """Format roles as the YAML value of `data.columns`."""
     entries = []
     for role, names in roles.items():
         value = ", ".join(_yaml_word(name) for name in names)
@@ -168,19 +181,23 @@ def format_roles(roles: Roles) -> str:
 
 
 def columns_override(roles: Roles, key: str = "data.columns", replaced: Iterable[str] = ()) -> str:
-    """Writes the override that sets these roles and removes those `replaced`, for a shell."""
+    """Format a shell-quoted override that sets `roles` and unsets the other roles in `replaced`."""
     removed = "".join(f", {role}: null" for role in replaced if role not in roles)
     return shlex.quote(f"{key}={format_roles(roles)[:-1]}{removed}}}")
 
 
 def list_override(key: str, names: Iterable[str]) -> str:
+    """Format a shell-quoted override that sets `key` to a list of column names."""
     return shlex.quote(f"{key}=[{', '.join(map(_yaml_word, names))}]")
 
 
 def find_texts(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
-    """The columns of a file that holds bare texts: those trained on, or one of a usual name.
+    """Return the columns to read from a file of plain texts, or refuse if that is unclear.
 
-    `key` is the job key by which the user can name them.
+    Args:
+        sample: The first rows.
+        trained: The columns that the model was trained on, which are used if the file has them.
+        key: The job key by which the user can name the columns.
     """
     if trained and all(map(sample.has, trained)):
         return trained
@@ -198,13 +215,16 @@ def find_texts(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
 
 
 def optional_among(roles: Roles) -> tuple[str, ...]:
-    """Beside a prompt, an image is optional too."""
+    """Return the roles that some rows may lack. In a conversation, these include the image."""
     has_turns = "prompt" in roles or "messages" in roles
     return (*OPTIONAL_ROLES, "image") if has_turns else OPTIONAL_ROLES
 
 
 def missing_optional(sample: Chunk, given: Roles) -> set[str]:
-    """Optional columns that would be used, but that the first rows don't have. Later rows may."""
+    """Return the optional columns that would be used, but that the first rows don't have.
+
+    Later rows of a JSON file may still have them.
+    """
     if {"response", "messages", "chosen"} & set(given):
         names = [name for role in OPTIONAL_ROLES for name in given.get(role, ())]
     elif set(sample.columns) & {*RESPONSES, *MESSAGES, "chosen"}:
@@ -215,7 +235,7 @@ def missing_optional(sample: Chunk, given: Roles) -> set[str]:
 
 
 def require(sample: Chunk, roles: Roles, *, optional: Iterable[str] = ()) -> None:
-    """Refuses a file that lacks a column in use."""
+    """Refuse a file that has no readable rows, or lacks the column of a role not in `optional`."""
     if len(sample.faults) == len(sample):
         fault = sample.faults[0]
         raise Refused(f"{sample.where(0)}: {fault.cause}. {fault.fix}.")
@@ -228,6 +248,7 @@ def require(sample: Chunk, roles: Roles, *, optional: Iterable[str] = ()) -> Non
 
 
 def _no_such_column(sample: Chunk, role: str, name: str) -> Refused:
+    """Return the error for a missing column, with a hint at what may have been meant."""
     hint = nearest(name, sample.columns)
     column = folded(name).partition(".")[0]
     inner = [cell for cell in sample.cells(column) if isinstance(cell, dict)]
@@ -243,9 +264,11 @@ def _no_such_column(sample: Chunk, role: str, name: str) -> Refused:
 
 
 def without_ids(sample: Chunk) -> list[str]:
+    """Return the sample's columns, except for ids and row numbers."""
     return [name for name in sample.columns if not _IDENTIFIER.fullmatch(name)]
 
 
 def _yaml_word(name: str) -> str:
+    """Quote a column name for YAML, if it needs that."""
     is_plain = re.fullmatch(r"\w[\w.]*", name) and name.lower() != "null"
     return name if is_plain else json.dumps(name, ensure_ascii=not name.isprintable())

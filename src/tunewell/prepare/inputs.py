@@ -22,7 +22,8 @@ from tunewell.models.heads import CLASSIFIER, EMBEDDER, IMAGE_CLASSIFIER, LANGUA
 from tunewell.models.loading.source import ModelSource, locate
 from tunewell.tasks import registry
 from tunewell.tasks.base import Task
-from tunewell.tasks.detect.guessing import Guess, recognise, require_texts_read
+from tunewell.tasks.detect.guessing import Guess, recognise
+from tunewell.tasks.detect.unread_texts import require_texts_read
 
 
 @dataclass

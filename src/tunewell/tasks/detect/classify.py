@@ -18,6 +18,7 @@ PROBABILITIES = ("soft_labels", "probs", "probabilities")
 NOT_LABELS = (*columns.MESSAGES, *columns.RESPONSES, *columns.TEXTS, "caption")
 MAX_SUGGESTIONS = 5
 MAX_RIVAL_CLASSES = 10
+# Columns of these names have few values, but are not taken for the label in place of `target`.
 NOT_RIVALS = (*NOT_LABELS, "source", "split", "fold", "lang", "language", "annotator", "year")
 
 
@@ -25,7 +26,7 @@ class ClassifyDetector(ColumnDetector):
     """Finds labelled texts, pairs of texts, token ids or images, or else a reranker's rows."""
 
     def guess_roles(self, header: Header) -> Roles:
-        roles = self._guess_labelled(header)
+        roles = _guess_labelled(header)
         if header.task_is_given and not self.fits(roles):
             return RerankerDetector([RANKING_SHAPE]).guess_roles(header) or roles
         return roles
@@ -45,60 +46,26 @@ class ClassifyDetector(ColumnDetector):
         return given or columns.without_empty(_guess_texts(header.free, {}))
 
     def input_roles(self, trained: Roles) -> Roles:
+        """A trained reranker is a classifier of pairs, so its query and passage become one."""
         if "positive" in trained:
             return {"text": trained["anchor"], "text_pair": trained["positive"]}
         return super().input_roles(trained)
 
-    def _guess_labelled(self, header: Header) -> Roles:
-        roles = dict(header.given)
-        if "label" not in roles and "score" not in roles:
-            categories = [n for n in header.free if n in columns.CATEGORIES or n.endswith("_label")]
-            roles["label"] = header.only(columns.LABELS) or header.only(categories)
-            if roles["label"] == ["target"] and _target_has_rival(header):
-                return {}
-            if not roles["label"] and not categories:
-                roles["score"] = header.only(columns.SCORES)
-            if not categories and not any(roles.get(role) for role in ("label", "score")):
-                roles |= _guess_exported_labels(header)
-        others = [name for name in header.free if name not in columns.names_in(roles)]
-        if header.image:
-            if len(others) == 1 and others[0] not in NOT_LABELS and not any(roles.values()):
-                roles["label"] = others
-        elif "input_ids" in roles or ("input_ids" in others and "text" not in roles):
-            roles.setdefault("input_ids", ["input_ids"])
-            if not header.task_is_given and header.holds_lists(roles.get("label", [])):
-                return {}  # a label for each token, as a language model has
-        elif "text" not in roles:
-            roles |= _guess_texts(others, roles) or _guess_exchange(header, others)
-            text = roles.get("text", [])
-            aspect = columns.only_one(others, columns.ASPECTS)
-            if text and aspect != text and not roles.get("text_pair"):
-                roles["text_pair"] = aspect
-            if header.holds_objects(text) or header.holds_objects(roles.get("text_pair", [])):
-                return {}  # a conversation
-            is_target = roles.get("label") == ["target"] and "label" not in header.given
-            may_write = text and is_target and not header.task_is_given
-            if may_write and free_text.holds_answers(header.sample, "target", text[0]):
-                return {}  # a text to write, as in a translation
-        return columns.without_empty(roles)
-
     def suggest_roles(self, names: list[str], sample: Chunk) -> list[Roles]:
-        """The longest column is likely the text, and one whose cells recur a label."""
+        """Propose the longest column as the text, and columns whose values recur as the label."""
         cells = {name: [str(cell) for cell in sample.cells(name)] for name in names}
         longest = max(names, key=lambda name: sum(map(len, cells[name])))
         text = next((name for name in columns.TEXTS if name in names), longest)
         flags = _flag_columns([name for name in names if name != text], sample)
         suggestions = [{"text": [text], "label": flags}] if flags else []
-        exchange = _guess_exchange(Header(sample, {}, names, task_is_given=True), names)
-        sentences = [name for name in names if free_text.holds_sentences(sample, name)]
-        pair = {"text": sentences[:1], "text_pair": sentences[1:]} if len(sentences) == 2 else {}
-        texts = exchange or pair or {"text": [text]}
+
+        texts = _suggest_pair(names, sample) or {"text": [text]}
         read = columns.names_in(texts)
         variety = {name: len(set(cells[name])) for name in names if name not in read}
         for name in sorted(variety, key=variety.__getitem__):
-            recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
             if variety[name] < min(2, len(sample)) or name in map(folded, flags):
                 continue
+            recurs = variety[name] <= max(len(sample) / 2, targets.MIN_VALUES)
             is_number = all(isinstance(n, float) for n in label_cells.numbers_of(cells[name]))
             has_fractions = is_number and any(re.search(r"\.\d*[1-9]", c) for c in cells[name])
             if recurs and not has_fractions:
@@ -111,11 +78,66 @@ class ClassifyDetector(ColumnDetector):
         return suggestions[:MAX_SUGGESTIONS]
 
     def answer_role(self, trained: Roles) -> str:
-        # Only beside a score do a query and a passage count as a pair.
+        # `guess_roles` reads a query and a passage as a pair only if there is also a score.
         return "score" if "text_pair" in trained or "positive" in trained else "label"
 
 
+def _guess_labelled(header: Header) -> Roles:
+    """Guess the roles of rows that have a label or a score. The result may be incomplete."""
+    roles = dict(header.given)
+    if "label" not in roles and "score" not in roles:
+        categories = [
+            name for name in header.free if name in columns.CATEGORIES or name.endswith("_label")
+        ]
+        roles["label"] = header.only(columns.LABELS) or header.only(categories)
+        if roles["label"] == ["target"] and _target_has_rival(header):
+            return {}
+        if not roles["label"] and not categories:
+            roles["score"] = header.only(columns.SCORES)
+            if not roles["score"]:
+                roles |= _guess_exported_labels(header)
+
+    others = [name for name in header.free if name not in columns.names_in(roles)]
+    if header.image:
+        if len(others) == 1 and others[0] not in NOT_LABELS and not any(roles.values()):
+            roles["label"] = others
+    elif "input_ids" in roles or ("input_ids" in others and "text" not in roles):
+        roles.setdefault("input_ids", ["input_ids"])
+        if not header.task_is_given and header.holds_lists(roles.get("label", [])):
+            return {}  # A label for each token is meant for a language model.
+    elif "text" not in roles:
+        roles |= _guess_texts(others, roles) or _guess_exchange(header, others)
+        text = roles.get("text", [])
+        aspect = columns.only_one(others, columns.ASPECTS)
+        if text and aspect != text and not roles.get("text_pair"):
+            roles["text_pair"] = aspect
+        if _is_for_generation(header, roles):
+            return {}
+    return columns.without_empty(roles)
+
+
+def _is_for_generation(header: Header, roles: Roles) -> bool:
+    """Return whether the guessed text is a conversation, or the label is a text to generate."""
+    text = roles.get("text", [])
+    if header.holds_objects(text) or header.holds_objects(roles.get("text_pair", [])):
+        return True
+    is_target = roles.get("label") == ["target"] and "label" not in header.given
+    if not text or not is_target or header.task_is_given:
+        return False
+    return free_text.holds_answers(header.sample, "target", text[0])
+
+
+def _suggest_pair(names: list[str], sample: Chunk) -> Roles:
+    """Propose a pair of texts: a prompt and its response, or the only two columns of sentences."""
+    exchange = _guess_exchange(Header(sample, {}, names, task_is_given=True), names)
+    if exchange:
+        return exchange
+    sentences = [name for name in names if free_text.holds_sentences(sample, name)]
+    return {"text": sentences[:1], "text_pair": sentences[1:]} if len(sentences) == 2 else {}
+
+
 def _guess_texts(names: list[str], roles: Roles) -> Roles:
+    """Find the text, or the pair of texts, among the columns `names`. `roles` has the label."""
     pairs = list(columns.PAIRS)
     if roles.get("score"):
         pairs += itertools.product(columns.ANCHORS, columns.POSITIVES)
@@ -127,16 +149,17 @@ def _guess_texts(names: list[str], roles: Roles) -> Roles:
     if len(names) == 1:
         return {"text": names}
     if {*columns.PROMPTS, "query"} & set(names) and set(columns.RESPONSES) & set(names):
-        return {}  # a prompt with its response, neither of which is the text alone
+        return {}  # Neither a prompt nor its response is the whole input.
     return {"text": columns.only_one(names, columns.TEXTS)}
 
 
 def _holds_words(sample: Chunk, name: str) -> bool:
+    """Return whether any cell of a column contains a word."""
     return any(free_text.count_words(str(cell)) for cell in sample.cells(name))
 
 
 def _target_has_rival(header: Header) -> bool:
-    """Whether `target` may be what a text is about, and another column its label."""
+    """Return whether `target` may be what a text is about, while another column is its label."""
     sample = header.sample
     if not _holds_words(sample, "target"):
         return False
@@ -152,7 +175,7 @@ def _target_has_rival(header: Header) -> bool:
 
 
 def _guess_exchange(header: Header, names: list[str]) -> Roles:
-    """Reads a prompt and its response as a pair of texts."""
+    """Read a prompt and its response, among the columns `names`, as a pair of texts."""
     header = replace(header, free=names)
     prompt = header.question()
     response = header.given.get("text_pair") or header.only(columns.RESPONSES)
@@ -160,7 +183,11 @@ def _guess_exchange(header: Header, names: list[str]) -> Roles:
 
 
 def _guess_exported_labels(header: Header) -> Roles:
-    """Label Studio's nested export, spaCy's `cats`, probabilities, or a column for each label."""
+    """Find labels as annotation tools export them.
+
+    These are Label Studio's nested choices, spaCy's `cats`, a column of probabilities, or one
+    column for each class.
+    """
     label = header.first(["annotations.result.value.choices"])
     has_choices = label and any(map(is_filled, header.sample.cells(label[0])))
     if has_choices and header.first(["data.text"]):
@@ -177,7 +204,10 @@ def _guess_exported_labels(header: Header) -> Roles:
 
 
 def _flag_columns(names: list[str], sample: Chunk) -> list[str]:
-    """Those that hold only yes and no, as the file spells them. There are none or several."""
+    """Return the columns that hold only yes and no, if there are several.
+
+    They are spelled as in the file, since their names become the classes.
+    """
     flags = []
     for name in names:
         cells = sample.cells(name)
@@ -187,13 +217,17 @@ def _flag_columns(names: list[str], sample: Chunk) -> list[str]:
 
 
 def _probability_columns(header: Header) -> list[str]:
-    """Those that hold numbers, if these add up to 1 in each row."""
+    """Return the numeric columns, if there are several and they add up to 1 in every row."""
     numbers = {
         header.sample.spellings.get(name, name): label_cells.numbers_of(
             [str(cell) for cell in header.sample.cells(name)]
         )
         for name in header.free
     }
-    numbers = {n: own for n, own in numbers.items() if all(isinstance(x, float) for x in own)}
+    numbers = {
+        name: values
+        for name, values in numbers.items()
+        if all(isinstance(value, float) for value in values)
+    }
     add_up = np.allclose(np.array(list(numbers.values()), float).sum(0), 1, atol=0.02)
     return list(numbers) if add_up and len(numbers) > 1 else []

@@ -27,16 +27,16 @@ class DpoDetector(ColumnDetector):
             "rejected": header.first(["rejected", "rejected_messages", "non_preferred_output"]),
             "tools": header.first([*columns.TOOLS, "input.tools"]),
         }
-        is_openais = bool(header.first(["input.messages"]))
-        if is_openais:
+        is_openai_format = bool(header.first(["input.messages"]))
+        if is_openai_format:
             roles["prompt"] = ["input.messages"]
         roles |= header.given
         for role, names in header.beside_prompt(roles["prompt"]).items():
-            roles.setdefault(role, [] if is_openais else names)
+            roles.setdefault(role, [] if is_openai_format else names)
         are_whole = all(header.holds_lists(roles[role]) for role in ("chosen", "rejected"))
         if not roles["prompt"] and not are_whole:
             if not _begin_alike(header, roles):
-                return {}  # without a prompt, each answer must be a whole conversation
+                return {}  # Without a prompt, each answer must be a whole conversation.
             roles["prompt"] = roles["chosen"]
         return columns.without_empty(roles)
 
@@ -51,6 +51,7 @@ class DpoDetector(ColumnDetector):
         return [{"prompt": [name]} | answers for name in others[:3]] or [answers]
 
     def input_roles(self, trained: Roles) -> Roles:
+        """Without a column of prompts, the chosen conversation serves as the input."""
         roles = super().input_roles(trained)
         return roles if "prompt" in trained else roles | {"messages": trained["chosen"]}
 
@@ -65,7 +66,7 @@ class RewardDetector(DpoDetector):
         return None
 
     def guess_inputs(self, header: Header) -> Roles:
-        """Pairs, single answers, or texts that are scored as they are."""
+        """Find pairs of answers, single answers, or else plain texts to score as they are."""
         pairs = self.guess_roles(header)
         roles = pairs if self.fits(pairs) else _SFT.guess_roles(header)
         roles = {role: names for role, names in roles.items() if role != "label"}
@@ -94,7 +95,7 @@ class KtoDetector(ColumnDetector):
 
 
 def _begin_alike(header: Header, roles: Roles) -> bool:
-    """Whether the two answers hold their prompt, which TRL calls implicit."""
+    """Return whether both answers start with their prompt, which is TRL's implicit prompt."""
     if not roles["chosen"] or not roles["rejected"] or len(header.free) > 2:
         return False
     chosen, rejected = (header.sample.cells(roles[role][0]) for role in ("chosen", "rejected"))
@@ -103,13 +104,13 @@ def _begin_alike(header: Header, roles: Roles) -> bool:
 
 
 def _holds_ratings(header: Header, column: str) -> bool:
-    """Whether a column says good or bad. Numbers that stand for named classes don't."""
+    """Return whether a column says good or bad. Numbers that stand for named classes don't."""
     cells = list(filter(is_filled, header.sample.cells(column)))
     readable = sum(rating_of(cell) is not None for cell in cells)
     if {0, -1} <= set(label_cells.numbers_of([str(cell).strip() for cell in cells])):
         return False  # Beside 0, a -1 is a third grade or marks a row that nobody has rated.
     if header.task_is_given:
-        return readable > len(cells) / 2  # the others are refused row by row
+        return readable > len(cells) / 2  # The other cells are refused row by row.
     names = header.sample.class_names.get(column, ())
     agree = all(rating_of(name) == bool(number) for number, name in enumerate(names))
     return 0 < readable == len(cells) and agree and column != "rating"

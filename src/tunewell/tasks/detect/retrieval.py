@@ -9,8 +9,8 @@ from tunewell.data.rows import Chunk
 from tunewell.tasks.detect.base import ColumnDetector
 
 RANKING_SHAPE = Shape(("anchor", "positive"), optional=("negative",))
-NEGATIVES = r"(hard_)?neg(ative)?(s|_?\d+|_passages|_ctxs|_texts?)?"  # their columns' names
-MIN_DISTINCT_TEXTS = 5  # in a column that is suggested as the anchor or the positive
+NEGATIVES = r"(hard_)?neg(ative)?(s|_?\d+|_passages|_ctxs|_texts?)?"  # matches a column's name
+MIN_DISTINCT_TEXTS = 5  # A column with fewer is not suggested as the anchor or the positive.
 
 
 class EmbedDetector(ColumnDetector):
@@ -40,17 +40,21 @@ class RerankerDetector(ColumnDetector):
 
 
 def _guess_pairs(header: Header) -> Roles:
-    given, score = header.given, header.only(columns.SCORES)
+    """Find an anchor and a positive by their names, with any negatives or else a score."""
+    given = header.given
+    score = header.only(columns.SCORES)
     if not score and header.task_is_given:
         score = header.only(columns.LABELS)
-    negatives = [n for n in header.free if re.fullmatch(NEGATIVES, n)]
+    negatives = [name for name in header.free if re.fullmatch(NEGATIVES, name)]
     others = [name for name in header.free if name not in score + negatives]
 
     pairs = list(itertools.product(columns.ANCHORS, columns.POSITIVES))
     if score or header.task_is_given:
         pairs += columns.PAIRS
-    if header.task_is_given:  # then a question with its answer will do, or the only two columns
-        questions, answers = columns.ANCHORS + columns.PROMPTS, ("context", *columns.RESPONSES)
+    if header.task_is_given:
+        # Now a question with its answer will do as a pair, and so will a file's only two columns.
+        questions = columns.ANCHORS + columns.PROMPTS
+        answers = ("context", *columns.RESPONSES)
         pairs += itertools.product(questions, answers)
         if len(others) == 2 and not given:
             pairs.append((others[0], others[1]))

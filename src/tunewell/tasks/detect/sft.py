@@ -1,4 +1,4 @@
-"""The columns that supervised fine-tuning reads, and how they are guessed from a file."""
+"""Finds the columns that supervised fine-tuning reads."""
 
 from tunewell.data import columns
 from tunewell.data.checks import free_text
@@ -20,16 +20,18 @@ class SftDetector(ColumnDetector):
     """Finds conversations, prompts with responses, plain documents, or token ids."""
 
     def guess_roles(self, header: Header) -> Roles:
-        given, free, task_is_given = header.given, header.free, header.task_is_given
+        given = header.given
+        free = header.free
+        task_is_given = header.task_is_given
         if "input_ids" in given or ("input_ids" in free and not given):
             return _guess_for_token_ids(header)
         if header.image and task_is_given and _guess_caption(header):
             return given | {"response": _guess_caption(header)}
-        # A text alone may have its label in another column.
+        # If the job names only a text and no task, another column may still be a label.
         if self.fits(given) and (task_is_given or "text" not in given):
             return given
         if any(name in free for name in columns.LABELS) and not task_is_given and not given:
-            return {}  # beside a label, even a prompt and a response may be meant for a classifier
+            return {}  # Beside a label, even a prompt and a response may be for a classifier.
         if "label" in given and not task_is_given:
             return {}
 
@@ -54,9 +56,9 @@ class SftDetector(ColumnDetector):
         elif not given and "text" in free and (task_is_given or len(free) == 1):
             roles["text"] = ["text"]
         elif free and not task_is_given:
-            return {}  # other columns stand beside the text, and one may be its label
+            return {}  # One of the columns beside the text may be its label.
         if has_turns(roles):
-            roles.setdefault("label", _guess_mark(header))
+            roles.setdefault("label", _guess_rating(header))
         return columns.without_empty(roles)
 
     def suggest_roles(self, names: list[str], sample: Chunk) -> list[Roles]:
@@ -84,12 +86,17 @@ class SftDetector(ColumnDetector):
 
 
 def has_turns(roles: Roles) -> bool:
+    """Return whether rows with these roles are conversations, as opposed to plain documents."""
     return "prompt" in roles or "messages" in roles or "image" in roles
 
 
 def _guess_source_and_target(header: Header, prompt: list[str]) -> tuple[list[str], list[str]]:
-    """Returns the prompt and the response among columns such as `source` and `target`."""
-    sample, target = header.sample, header.only(columns.TARGETS)
+    """Return the prompt and the response among columns such as `source` and `target`.
+
+    `prompt` is the column that was already found, if any. The response is empty if there is none.
+    """
+    sample = header.sample
+    target = header.only(columns.TARGETS)
     sources = [name for name in (*columns.SOURCES, *columns.TEXTS) if name in header.free]
     if not target or header.holds_objects(target) or not (prompt or sources):
         return prompt, []
@@ -99,7 +106,7 @@ def _guess_source_and_target(header: Header, prompt: list[str]) -> tuple[list[st
         return source, target
     is_named_source = bool(prompt) or source[0] in columns.SOURCES
     if not is_named_source and (set(header.free) - set(target)) & set(columns.CATEGORIES):
-        return prompt, []  # a text with its class, as in sentiment towards a target
+        return prompt, []  # This is a text with its class, as in sentiment towards a target.
     may_be_label = target[0] in ("target", "targets")
     if may_be_label and not free_text.holds_answers(sample, target[0], source[0]):
         return prompt, []
@@ -107,7 +114,7 @@ def _guess_source_and_target(header: Header, prompt: list[str]) -> tuple[list[st
 
 
 def _guess_caption(header: Header) -> list[str]:
-    """The one column beside the images, which is then what to say of each."""
+    """Return the only column beside the images, which then holds their captions."""
     names = header.given.get("response") or header.free
     is_alone = len(names) == 1 and set(header.given) <= {"response", "system"}
     is_asked = "response" in header.given and header.prompt(columns.PROMPTS)
@@ -115,19 +122,20 @@ def _guess_caption(header: Header) -> list[str]:
     return names if is_alone and not is_asked and not is_conversation else []
 
 
-def _guess_mark(header: Header) -> list[str]:
-    """The column of a KTO data set that says whether an answer is a good one."""
+def _guess_rating(header: Header) -> list[str]:
+    """Return the column of a KTO data set that says whether a response is a good one."""
     column = header.first(["kto_tag", "label"])
     cells = {str(cell).lower() for cell in header.sample.cells(column[0])} if column else set()
     return column if column == ["kto_tag"] or cells <= {"true", "false"} else []
 
 
 def _guess_for_token_ids(header: Header) -> Roles:
+    """Guess the roles of rows that are already tokenized, with or without a label per token."""
     roles = dict(header.given)
     roles.setdefault("input_ids", ["input_ids"])
     label = roles.get("label") or header.only(columns.LABELS)
     if header.holds_lists(label):
         roles["label"] = label
     elif label and not header.task_is_given:
-        return {}  # one label for a whole row, as a classifier has
+        return {}  # A single label for the whole row is meant for a classifier.
     return roles

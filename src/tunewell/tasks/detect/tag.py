@@ -1,6 +1,5 @@
 """Finds lists of words with their tags, or texts with their spans, among a file's columns."""
 
-import itertools
 from collections.abc import Mapping
 
 from tunewell.data import columns
@@ -10,6 +9,7 @@ from tunewell.data.labels.word_lists import list_of
 from tunewell.data.rows import BadRow
 from tunewell.tasks.detect.base import ColumnDetector
 
+# The usual names of the columns, likeliest first.
 TOKENS = ("tokens", "words")
 TAGS = ("ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos", "pos")
 SPANS = ("spans", "entities", "ents", "label", "labels", "annotations", "completions", "ner")
@@ -19,26 +19,9 @@ class TagDetector(ColumnDetector):
     """Finds lists of words with a tag for each, or texts with spans of characters."""
 
     def guess_roles(self, header: Header) -> Roles:
-        given = header.given
-        if self.fits(given):
-            return given
-        tokens = given.get("tokens") or header.first(TOKENS)
-        if tokens and "spans" not in given and "text" not in given:
-            candidates = [name for name in (*TAGS, *header.free) if name in header.free]
-            candidates = [n for n in candidates if n in TAGS or header.task_is_given]
-            fitting = (n for n in candidates if n != tokens[0] and _has_tags(header, tokens[0], n))
-            tags = given.get("tags") or list(itertools.islice(fitting, 1))
-            if tags:
-                return given | {"tokens": tokens, "tags": tags}
-        marked = given.get("spans") or [
-            name
-            for name in SPANS
-            if name in header.free and any(map(spans.holds_spans, header.sample.cells(name)))
-        ]
-        others = [name for name in header.free if name not in marked]
-        text = given.get("text") or header.first(["text", "data.text", "data"])
-        text = text or header.only(columns.TEXTS) or (others if len(others) == 1 else [])
-        return columns.without_empty(given | {"text": text, "spans": marked[:1]})
+        if self.fits(header.given):
+            return header.given
+        return _guess_word_lists(header) or _guess_spans(header)
 
     def answer_role(self, trained: Roles) -> None:
         return None
@@ -59,8 +42,43 @@ class TagDetector(ColumnDetector):
         return answers == rivals.get("classify", {}).get("label")
 
 
+def _guess_word_lists(header: Header) -> Roles:
+    """Find a column of word lists, and the first column that has a tag for each word."""
+    given = header.given
+    tokens = given.get("tokens") or header.first(TOKENS)
+    if not tokens or "spans" in given or "text" in given:
+        return {}
+    if "tags" in given:
+        return given | {"tokens": tokens}
+    candidates = [name for name in TAGS if name in header.free]
+    if header.task_is_given:
+        candidates += header.free
+    for name in candidates:
+        if name != tokens[0] and _has_tags(header, tokens[0], name):
+            return given | {"tokens": tokens, "tags": [name]}
+    return {}
+
+
+def _guess_spans(header: Header) -> Roles:
+    """Find a column of spans, and the text that they mark. The result may be incomplete."""
+    given = header.given
+    marked = given.get("spans") or [
+        name
+        for name in SPANS
+        if name in header.free and any(map(spans.holds_spans, header.sample.cells(name)))
+    ]
+    others = [name for name in header.free if name not in marked]
+    text = (
+        given.get("text")
+        or header.first(["text", "data.text", "data"])
+        or header.only(columns.TEXTS)
+        or header.only(others)
+    )
+    return columns.without_empty(given | {"text": text, "spans": marked[:1]})
+
+
 def _has_tags(header: Header, tokens: str, column: str) -> bool:
-    """Whether most rows have as many items in that column as they have tokens."""
+    """Return whether most rows have as many items in `column` as in the column `tokens`."""
     pairs = list(zip(header.sample.cells(tokens), header.sample.cells(column), strict=True))[:100]
     try:
         lengths = [(len(list_of(a, "tokens")), len(list_of(b, "tags"))) for a, b in pairs]
