@@ -67,7 +67,7 @@ class Columns(Section):
     prompt: Names | None = None
     """What a language model is asked."""
     context: Names | None = None
-    """A passage that goes with the prompt."""
+    """A passage that goes with the prompt or the question."""
     response: Names | None = None
     """The answer to learn."""
     system: Names | None = None
@@ -98,6 +98,11 @@ class Columns(Section):
     """A tag for each of those words."""
     spans: Names | None = None
     """The entities of a text, each with its first character, its end and its label."""
+    question: Names | None = None
+    """A question whose answer is a part of the context."""
+    answers: Names | None = None
+    """The parts of the context that answer it, each with its text and its first character. None
+    if the context has no answer."""
     image: Names | None = None
     """A path from the data file's folder, a data URL or bytes. Beside a prompt, also a list."""
 
@@ -322,6 +327,9 @@ class Eval(Section):
     Absent: auto with several labels a row; with one, the model never abstains."""
     calibrate: bool | None = None
     """Fit a temperature on the evaluation rows, and fold it into the saved head."""
+    abstain: bool | None = None
+    """For qa: whether the model may say that the context has no answer. Absent: it may if it was
+    trained on such questions."""
     samples: int | None = Field(None, ge=1)
     """Also answer this many prompts, before tuning and at each evaluation. Absent: 100, if the
     metric needs answers."""
