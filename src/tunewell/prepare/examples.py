@@ -165,7 +165,7 @@ def _read_and_divide(
 ) -> tuple[Prepared, dict[str, Cache]]:
     """Tokenizes the rows and makes the splits. `began` is when an earlier run was created."""
     job, data = inputs.job, inputs.job.data
-    spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code, job.version)
+    spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code)
     if spec.head.is_generative:
         languages.resolve_for_training(spec, data, is_new=expected is None)
     task, task_for = _build_tasks(inputs, spec)
@@ -324,7 +324,7 @@ def _resolve_evaluation(job: Job, task: Task, division: Division) -> None:
         warn(f"{cause}, so it is left out.")
         setattr(job.eval, key.removeprefix("eval.").removesuffix("=auto"), None)
     has_thresholds = task.targets.kind == "multiple" and "eval.threshold" in task.keys
-    if has_thresholds and has_rows and job.version > 1:
+    if has_thresholds and has_rows:
         job.eval.threshold = job.eval.threshold or "auto"
 
 

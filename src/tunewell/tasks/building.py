@@ -21,9 +21,7 @@ def build_saved(job: Job) -> Task:
     assert job.task is not None
     roles = job.data.columns.roles()
     task_class = registry.for_roles(registry.find(job.task), roles)
-    spec = ModelSpec(
-        locate(job.model, job.revision), task_class.head, job.trust_remote_code, job.version
-    )
+    spec = ModelSpec(locate(job.model, job.revision), task_class.head, job.trust_remote_code)
     own_roles = [source.columns.roles() for source in job.data.all_sources() if source.columns]
     configure(task_class, job, spec, [roles, *own_roles])
     return task_class(spec, job, roles)
@@ -46,7 +44,7 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
         )
     can_split = any(map(task_class.detector.can_split, sources))
     if data.on_too_long is None:
-        data.on_too_long = "split" if can_split and job.version > 1 else "truncate"
+        data.on_too_long = "split" if can_split else "truncate"
     elif data.on_too_long == "split" and not can_split:
         raise Refused(
             "data.on_too_long=split divides plain documents for a language model, and these rows "

@@ -96,8 +96,6 @@ def require_own_keys(job: Job, name: str) -> None:
                 f"{key} is for the task {in_words(owners, 'or')}, and this is "
                 f"{code.name_of(name)}. Remove the key."
             )
-    if job.version == 1:  # which ignored the rest
-        return
     task, data = find(name), job.data
     for key in ("template", "template_args", "loss_on"):
         is_default = getattr(data, key) == Data.model_fields[key].get_default(
