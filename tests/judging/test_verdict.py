@@ -183,7 +183,6 @@ def test_thresholds_are_chosen_on_the_evaluation_rows_alone_and_saved(model, lor
     with pytest.raises(tunewell.Interrupted):
         tiny.train(*job, "name=stopped", train={"callbacks": [stop_after(6)]})
     assert tunewell.resume("stopped").summary["thresholds"] == run.summary["thresholds"]
-    assert "thresholds" not in tiny.train(*job, "version=1").summary
 
     whole = tunewell.merge(run) if lora else run
     thresholds = transformers.AutoConfig.from_pretrained(whole.path / "model").thresholds

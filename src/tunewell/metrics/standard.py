@@ -1,4 +1,4 @@
-"""Scores from a model's outputs, as scikit-learn and the retrieval literature define them."""
+"""Classification, regression and retrieval metrics, by their standard definitions."""
 
 from collections import Counter
 from typing import Any
@@ -9,12 +9,13 @@ from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
 
 CONFUSIONS = 10
-DEPTH = 10  # of a ranking
+DEPTH = 10  # Retrieval metrics look at this many passages of each ranking.
 SIMILARITIES_AT_ONCE = 2**24
 _GAINS = 1 / np.log2(np.arange(DEPTH) + 2)
 
 
-def one_label(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Evaluation:
+def single_label(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Evaluation:
+    """Score single-label predictions, given as a class index for each row."""
     wrong = true != predicted
     counts = [np.bincount(c, minlength=len(names)) for c in (true, predicted, true[~wrong])]
     seen = counts[0] + counts[1] > 0
@@ -29,8 +30,11 @@ def one_label(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Eval
     return evaluation
 
 
-def several_labels(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Evaluation:
-    """A confusion is a label that was missed, beside one that was given in its place."""
+def multi_label(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> Evaluation:
+    """Score multi-label predictions, given as booleans of shape [rows, classes].
+
+    A confusion is counted for each pair of a missed label and a wrongly given one in a row.
+    """
     classes = per_class(names, true.sum(0), predicted.sum(0), (true & predicted).sum(0))
     mistakes, total = _confusions_of_flags(true, predicted)
     scores = flag_scores(true, predicted)
@@ -60,8 +64,9 @@ def _confusions_of_flags(
 
 
 def flag_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, RowScores]:
-    """Both are [rows, classes]."""
-    hits, given = (true & predicted).sum(1), true.sum(1) + predicted.sum(1)
+    """Compute macro-F1, micro-F1 and exact-match accuracy from [rows, classes] booleans."""
+    hits = (true & predicted).sum(1)
+    given = true.sum(1) + predicted.sum(1)
     return {
         "macro_f1": RowScores.of("macro_f1", true=true, predicted=predicted),
         "micro_f1": RowScores.of("mean", values=2 * hits, weights=given),
@@ -70,6 +75,7 @@ def flag_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, RowScores]
 
 
 def numbers(true: np.ndarray, predicted: np.ndarray) -> Evaluation:
+    """Score a regression by its errors and its correlations."""
     errors = np.abs(predicted - true)
     scores = {
         "mse": RowScores.of("mean", values=errors**2),
@@ -79,6 +85,7 @@ def numbers(true: np.ndarray, predicted: np.ndarray) -> Evaluation:
 
 
 def correlations(true: np.ndarray, predicted: np.ndarray) -> dict[str, RowScores]:
+    """Return Spearman's and Pearson's correlation between true and predicted values."""
     names = ("spearman", "pearson")
     return {name: RowScores.of(name, true=true, predicted=predicted) for name in names}
 
@@ -86,8 +93,13 @@ def correlations(true: np.ndarray, predicted: np.ndarray) -> dict[str, RowScores
 def search(
     queries: np.ndarray, passages: np.ndarray, excluded: list[set[int]], depth: int = DEPTH
 ) -> list[list[int]]:
-    """Each query's best passages by the product of their vectors, without those `excluded`."""
-    depth, rankings = min(depth, len(passages)), []
+    """Return the indices of each query's `depth` best passages, by the dot product.
+
+    `queries` is [queries, width] and `passages` is [passages, width]. `excluded` has, for each
+    query, the passages that must not be returned.
+    """
+    depth = min(depth, len(passages))
+    rankings = []
     block = max(1, SIMILARITIES_AT_ONCE // len(passages))
     for start in range(0, len(queries), block):
         for query, similarities in enumerate(queries[start : start + block] @ passages.T, start):
@@ -101,6 +113,7 @@ def search(
 def retrieval(
     rankings: list[list[int]], relevant: list[set[int]], positions: np.ndarray
 ) -> dict[str, RowScores]:
+    """Compute nDCG, MRR and recall from each query's ranking and its relevant passages."""
     ndcg, mrr, recall = np.zeros((3, len(rankings)))
     for query, (ranked, wanted) in enumerate(zip(rankings, relevant, strict=True)):
         hits = [rank for rank, passage in enumerate(ranked) if passage in wanted]
@@ -116,7 +129,10 @@ def retrieval(
 
 
 def per_class(names: list[str], *counts: np.ndarray) -> list[dict[str, Any]]:
-    """`counts` say for each class how often it is true, is predicted, and is both."""
+    """List each class's precision, recall and F1.
+
+    `counts` are three arrays, which say how often each class is true, is predicted, and is both.
+    """
     return [
         {
             "label": name,
@@ -130,5 +146,6 @@ def per_class(names: list[str], *counts: np.ndarray) -> list[dict[str, Any]]:
 
 
 def _commonest(mistakes: Counter[tuple[int, int]], names: list[str]) -> list[dict[str, Any]]:
+    """List the most frequent confusions, with their classes' names."""
     ranked = sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))[:CONFUSIONS]
     return [{"label": names[a], "predicted": names[b], "rows": rows} for (a, b), rows in ranked]

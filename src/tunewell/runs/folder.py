@@ -22,7 +22,6 @@ from tunewell.errors import Refused, nearest
 from tunewell.files import read_json, remove_folder, write_json, write_text
 from tunewell.job import stored
 from tunewell.runs.records import (
-    Baseline,
     EvaluationDetails,
     MemoryLimits,
     RayJob,
@@ -34,6 +33,7 @@ from tunewell.runs.records import (
     Summary,
     TeacherState,
     TrackerState,
+    UntunedScores,
 )
 
 FORMAT = 1
@@ -115,9 +115,9 @@ class RunFolder:
         """Empty until an evaluation has given details."""
         return self._load(EvaluationDetails) or EvaluationDetails()
 
-    def read_baseline(self) -> Baseline | None:
+    def read_untuned_scores(self) -> UntunedScores | None:
         """None unless the untuned model has been scored."""
-        return self._load(Baseline)
+        return self._load(UntunedScores)
 
     def read_teacher_state(self) -> TeacherState:
         return self._load(TeacherState) or TeacherState()

@@ -161,7 +161,7 @@ class EvaluationDetails(Record):
     samples: list[Row] = []
 
 
-class Baseline(Record):
+class UntunedScores(Record):
     """The untuned model's sample answers, and its scores under keys such as `eval/loss`."""
 
     file_stem = "before"

@@ -1,4 +1,7 @@
-"""What a run measures on the untuned model: a reference's scores, negatives, first metrics."""
+"""Runs the untuned model once before the first step, and keeps the results in the run folder.
+
+The results are the reference log-probabilities, the mined negatives and the first metrics.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +17,7 @@ from tunewell.engines import Engine
 from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
-from tunewell.runs.records import Baseline
+from tunewell.runs.records import UntunedScores
 from tunewell.tasks.base import ReferenceTask, has_reference
 from tunewell.tasks.protocols import MinesNegatives
 from tunewell.training import microbatches, runner
@@ -31,9 +34,9 @@ def measure(
     log: MetricsLog,
     stop_is_asked: Callable[[], bool],
 ) -> bool:
-    """Measures what no earlier attempt has. Returns False if it stopped on request.
+    """Compute whatever an earlier attempt has not stored.
 
-    The engine must hold the initial weights.
+    The engine must hold the initial weights. Returns False if the run was asked to stop.
     """
     task = prepared.task
     if has_reference(task):
@@ -53,7 +56,10 @@ def measure(
 
 
 def _mine_negatives(engine: Engine, task: MinesNegatives, folder: RunFolder) -> np.ndarray:
-    """They are kept, since other hardware might rank near-ties otherwise."""
+    """Mine hard negatives, or read those that an earlier attempt mined.
+
+    They are stored because other hardware might rank near-ties differently.
+    """
     file = folder.path / "negatives.safetensors"
 
     def read() -> np.ndarray | None:
@@ -74,14 +80,16 @@ def _mine_negatives(engine: Engine, task: MinesNegatives, folder: RunFolder) -> 
 
 
 def untuned_scores(folder: RunFolder) -> dict[str, float]:
-    """By keys such as `eval/loss`."""
-    at_step_0 = [Baseline.from_dict(line) for line in folder.metrics() if line["step"] == 0]
-    records = filter(None, [*at_step_0, folder.read_baseline()])
+    """Read the untuned model's stored metrics, under keys such as `eval/loss`."""
+    at_step_0 = [UntunedScores.from_dict(line) for line in folder.metrics() if line["step"] == 0]
+    records = filter(None, [*at_step_0, folder.read_untuned_scores()])
     return {key: value for record in records for key, value in record.scores.items()}
 
 
 def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: MetricsLog) -> None:
-    task, samples = prepared.task, {}
+    """Evaluate the untuned model on each split that has no stored metrics yet."""
+    task = prepared.task
+    samples = {}
     scores: dict[str, float] = {}
     known = engine.world.from_main(lambda: untuned_scores(folder))
     for split in prepared.scored_splits:
@@ -97,8 +105,8 @@ def _score_untuned(engine: Engine, prepared: Prepared, folder: RunFolder, log: M
     if task.plots_untuned_model and not folder.metrics():
         log.add({"step": 0} | scores)
     else:
-        earlier = (folder.read_baseline() or Baseline()).to_dict()
-        folder.save(Baseline.from_dict(earlier | scores | samples))
+        earlier = (folder.read_untuned_scores() or UntunedScores()).to_dict()
+        folder.save(UntunedScores.from_dict(earlier | scores | samples))
 
 
 def reference(
@@ -108,6 +116,7 @@ def reference(
     positions: np.ndarray,
     title: str | None = TITLE,
 ) -> np.ndarray:
+    """Compute the reference model's scores for the examples at these positions."""
     chosen = examples.take(positions)
     return microbatches.predict_batches(engine, task.reference_scores, chosen, title)
 
@@ -120,8 +129,12 @@ def _score_reference(
     folder: RunFolder,
     split: str,
 ) -> Iterator[None]:
-    """Makes the reference's scores the examples' labels. Yields after each part, once saved."""
-    file, plan = folder.path / f"reference-{split}.safetensors", engine.compute_plan
+    """Compute the reference model's scores for the `used` examples, and make them their labels.
+
+    This yields each time that a part has been saved, so that the caller can stop in between.
+    """
+    file = folder.path / f"reference-{split}.safetensors"
+    plan = engine.compute_plan
     shape = (len(examples), task.reference_width)
     scores = engine.world.from_main(lambda: _saved_scores(file, plan.precision, shape)).copy()
     examples.labels = scores
@@ -141,7 +154,7 @@ def _score_reference(
 
 
 def _saved_scores(file: Path, precision: str, shape: tuple[int, int]) -> np.ndarray:
-    """NaN stands for a row that has yet to be scored in this precision."""
+    """Read stored reference scores. Rows not yet scored in this precision are NaN."""
     try:
         return load_file(file)[precision].reshape(shape)
     except (OSError, KeyError, ValueError, SafetensorError):

@@ -36,7 +36,7 @@ def test_the_commonest_confusions_among_several_labels_are_those_of_a_full_count
     true, predicted = np.random.default_rng(0).random((2, 50, 30)) < 0.4
     table = (true & ~predicted).T.astype(int) @ (predicted & ~true).astype(int)
     expected = Counter(dict(np.ndenumerate(table))).most_common(standard.CONFUSIONS)
-    found = standard.several_labels(true, predicted, list(range(30))).details["confusions"]
+    found = standard.multi_label(true, predicted, list(range(30))).details["confusions"]
     assert [((each["label"], each["predicted"]), each["rows"]) for each in found] == expected
 
 

@@ -24,7 +24,7 @@ def evaluate(
         predicted = calibration.in_blocks(lambda block: block.argmax(1), logits)
         confidence = calibration.confidences(logits)
         evaluation, badness = (
-            standard.one_label(true, predicted, names),
+            standard.single_label(true, predicted, names),
             confidence * (predicted != true),
         )
         evaluation.details["coverage_curve"] = calibration.coverage_curve(
@@ -40,7 +40,7 @@ def evaluate(
         predicted = calibration.in_blocks(
             lambda z: calibration.probabilities(z, kind) >= bar, logits
         )
-        evaluation = standard.several_labels(true, predicted, names)
+        evaluation = standard.multi_label(true, predicted, names)
         badness = calibration.in_blocks(_worst_error, logits, true, predicted)
 
     def describe(row: int) -> dict[str, Any]:

@@ -143,7 +143,7 @@ def _tables(folder: RunFolder, split: str, details: EvaluationDetails) -> list[T
 
 def _answers(folder: RunFolder, split: str, samples: list[Row]) -> list[Row]:
     """Sets the untuned model's answer beside each of the tuned model's."""
-    baseline = folder.read_baseline()
+    baseline = folder.read_untuned_scores()
     key = "samples" if split == "eval" else "test_samples"
     earlier = baseline.to_dict().get(key, []) if baseline else []
     untuned_answers = {row["prompt"]: row["text"] for row in earlier}
