@@ -1,4 +1,4 @@
-"""Entities from a tag for each word, and their scores as conlleval and seqeval define them."""
+"""Decodes entities from per-word tags, and scores them as conlleval and seqeval do."""
 
 import re
 from collections import Counter
@@ -17,36 +17,41 @@ _SAME_AS = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's prefixes
 
 
 class Entity(NamedTuple):
-    first: int  # word
+    """A labelled span of words, from `first` up to but not including `end`."""
+
+    first: int
     end: int
     label: str
 
 
 class Sentence(NamedTuple):
-    position: int  # of its first example
+    """One row's words, with their true and their predicted tags."""
+
+    position: int  # The position of the row's first example in its split.
     words: list[str]
     true: list[str]
     predicted: list[str]
 
 
 class Scheme:
-    """Reads BIO, IOB1, BIOES and BILOU.
+    """Decodes tags in the BIO, IOB1, BIOES and BILOU schemes.
 
-    Where tags have no prefix, like neighbours are one entity if there is an O. Without one, as
-    with parts of speech, each word stands alone.
+    Tags may also have no prefix. If the tag set then has an O, neighbouring words with the same tag
+    form one entity. If it has none, as with parts of speech, each word is an entity.
     """
 
     def __init__(self, names: Sequence[str]) -> None:
         self._plain_prefix = "I" if OUTSIDE in names else "S"
 
     def parts(self, tag: str) -> tuple[str, str]:
-        """A tag's prefix, which is one of B, I, E, S and O, and its label."""
+        """Split a tag into its prefix, which is one of B, I, E, S and O, and its label."""
         match = _PREFIXED.fullmatch(tag)
         if match:
             return _SAME_AS.get(match[1], match[1]), match[2]
         return (OUTSIDE, "") if tag == OUTSIDE else (self._plain_prefix, tag)
 
     def entities(self, tags: Sequence[str]) -> list[Entity]:
+        """Decode the entities from one sentence's tags."""
         entities: list[Entity] = []
         is_open = False
         for index, tag in enumerate(tags):
@@ -59,7 +64,7 @@ class Scheme:
         return entities
 
     def halves(self, tag: str) -> tuple[str, str]:
-        """Returns the tags of a word's two parts that together mean what its own tag does."""
+        """Split a word's tag into two tags, for its first part and for the rest of it."""
         prefix, label = self.parts(tag)
         if prefix in (OUTSIDE, "I"):
             return tag, tag
@@ -68,7 +73,10 @@ class Scheme:
         return f"{'B' if prefix == 'S' else 'I'}-{label}", f"E-{label}"
 
     def fill_gaps(self, tags: list[str | None]) -> list[str]:
-        """A word that gave no token is part of an entity that goes on around it."""
+        """Give a tag to each word that has none, because the tokenizer dropped the word.
+
+        Such a word joins an entity that continues on both sides of it, and is otherwise outside.
+        """
         filled = [tag or OUTSIDE for tag in tags]
         gaps = [index for index, tag in enumerate(tags) if tag is None and index]
         next_tags: dict[int, str] = {}  # for each gap, the tag of the next word that has one
@@ -77,16 +85,21 @@ class Scheme:
             next_tags[index] = following or next_tags[index + 1]
         for index in gaps:
             after = next_tags[index]
-            (left, left_label), (right, right_label) = map(self.parts, (filled[index - 1], after))
+            left, left_label = self.parts(filled[index - 1])
+            right, right_label = self.parts(after)
             if left in "BI" and right in "IE" and left_label == right_label:
                 filled[index] = after if right == "I" else f"I-{right_label}"
         return filled
 
 
 def complete_tags(tags: list[str]) -> list[str]:
-    """Each label gets every prefix, since a small set may lack I-city where a later row has it."""
+    """Return the sorted tag set in which every label has every prefix.
+
+    A small training set may lack I-city although a later row has it.
+    """
     matches = [match for match in map(_PREFIXED.fullmatch, tags) if match]
-    prefixes, labels = {match[0][:2] for match in matches}, {match[2] for match in matches}
+    prefixes = {match[0][:2] for match in matches}
+    labels = {match[2] for match in matches}
     prefixes |= {f"I{prefix[1]}" for prefix in prefixes if prefix[0] == "B"}
     if matches:
         tags = [*tags, OUTSIDE, *(prefix + label for prefix in prefixes for label in labels)]
@@ -95,7 +108,10 @@ def complete_tags(tags: list[str]) -> list[str]:
 
 
 def evaluate(sentences: list[Sentence], scheme: Scheme) -> Evaluation:
-    """An entity is right if its words and its label are."""
+    """Compute entity-level F1, precision and recall, and word-level accuracy.
+
+    A predicted entity counts only if both its words and its label are right.
+    """
     true = [set(scheme.entities(each.true)) for each in sentences]
     predicted = [set(scheme.entities(each.predicted)) for each in sentences]
     right = [one & other for one, other in zip(true, predicted, strict=True)]
@@ -133,11 +149,12 @@ def evaluate(sentences: list[Sentence], scheme: Scheme) -> Evaluation:
 
 
 def show(entities: set[Entity], words: list[str]) -> str:
+    """Write entities for a person to read, as in "New York (city)"."""
     return ", ".join(f"{' '.join(words[a:b])} ({label})" for a, b, label in sorted(entities))
 
 
 def _per_class(*by_row: list[set[Entity]]) -> list[dict[str, Any]]:
-    """From the true, the predicted and the right entities."""
+    """Score each label, given every row's true, predicted and correct entities."""
     counters = [Counter(entity.label for row in rows for entity in row) for rows in by_row]
     labels = sorted(counters[0] | counters[1])
     counts = [np.array([counter[label] for label in labels]) for counter in counters]

@@ -1,4 +1,4 @@
-"""What a task's `evaluate` returns."""
+"""The records that a task's `evaluate` and `baseline` return."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,44 +11,51 @@ from tunewell.metrics.row_scores import RowScores
 
 @dataclass
 class Cases:
-    """What the model made of each row that it was scored on."""
+    """The model's result on each scored row, from which the worst mistakes are listed."""
 
-    positions: np.ndarray  # of each row's example in its split
-    badness: np.ndarray  # 0 for a row that is right; the worst is listed first
-    describe: Callable[[int], dict[str, Any]]  # a row's `label`, `predicted` and the like
-    title: str | None = None  # under which the worst join the details
+    positions: np.ndarray  # The position of each row's example in its split.
+    badness: np.ndarray  # This is 0 for a row that is right. The highest is listed first.
+    describe: Callable[[int], dict[str, Any]]  # Returns a row's `label`, `predicted` and so on.
+    title: str | None = None  # If set, the worst rows are added to the details under this key.
 
 
 @dataclass
 class Evaluation:
-    """What `Task.evaluate` returns.
+    """The metrics of one model on one set of examples, which `Task.evaluate` returns.
 
     Args:
-        scores: By metric. It must hold `loss`.
-        details: Lists for a person to read, such as the figures of each class.
-        predictions: What a user's metric is given, with `references`: one of each for a row.
+        scores: Each metric's value by its name. It must include `loss`.
+        details: Lists for a person to read, such as each class's precision and recall.
+        predictions: One prediction for each row, which a user's metric function is given.
+        references: The true answer for each of those predictions.
     """
 
     scores: dict[str, float]
     details: dict[str, Any] = field(default_factory=dict)
     predictions: list[Any] = field(default_factory=list)
     references: list[Any] = field(default_factory=list)
-    # Only the built-in tasks set these.
-    row_scores: dict[str, RowScores] = field(default_factory=dict)  # for the scores' intervals
+
+    # Only the built-in tasks set the fields below.
+    # Each metric's per-row values, from which its confidence interval is computed.
+    row_scores: dict[str, RowScores] = field(default_factory=dict)
     cases: Cases | None = None
-    totals: dict[str, int] = field(default_factory=dict)  # the full length of a list that is cut
-    findings: list[str] = field(default_factory=list)  # what is plainly wrong, for the verdict
-    outputs: np.ndarray | None = None  # the model's, from which `Task.calibrate` may fit something
+    # The full length of each list in `details` that has been shortened.
+    totals: dict[str, int] = field(default_factory=dict)
+    # Sentences for the verdict, about anything that is plainly wrong with the model.
+    findings: list[str] = field(default_factory=list)
+    # The model's raw outputs, on which a task may calibrate.
+    outputs: np.ndarray | None = None
 
     @classmethod
     def of(cls, row_scores: dict[str, RowScores], **details: Any) -> "Evaluation":
+        """Build an evaluation by computing each metric from its per-row values."""
         scores = {name: each.score() for name, each in row_scores.items()}
         return cls(scores, details, row_scores=row_scores)
 
 
 @dataclass
 class Baseline:
-    """What can be scored without any model."""
+    """The score of a method that uses no model, such as always giving the commonest label."""
 
-    method: str  # as the subject of a sentence: "Always answering 'spam'"
+    method: str  # It starts a sentence in the verdict, as in "Always answering 'spam'".
     score: float

@@ -26,10 +26,11 @@ if TYPE_CHECKING:
 
 
 class TaskBug(BadRow):
-    """The task's own code is at fault, so the row is never skipped."""
+    """An error in the task's own code. Unlike a bad row, it is never skipped."""
 
 
 def encode(task: Task, chunk: Chunk) -> EncodedChunk:
+    """Encode a chunk by calling the task's `encode` on each of its rows."""
     suffix = 0 if task.head.is_generative else len(task.spec.vocabulary.suffix_ids)
     rows, faults = parse_rows(chunk, task.roles, partial(_encode_row, task, suffix))
     bugs = sorted(position for position, fault in faults.items() if isinstance(fault, TaskBug))
@@ -44,7 +45,7 @@ def encode(task: Task, chunk: Chunk) -> EncodedChunk:
 
 
 def segments_of_row(task: Task, cells: Cells) -> list[Encoding]:
-    """What the task's `encode` gives, as arrays, and with every field."""
+    """Call the task's `encode` on one row, and return its checked segments as arrays."""
     try:
         result = task.encode(Row(cells))
         segments = result if isinstance(result, list) else [result]
@@ -59,6 +60,7 @@ def segments_of_row(task: Task, cells: Cells) -> list[Encoding]:
 
 
 def _complete(task: Task, segment: Encoding) -> Encoding:
+    """Check one segment's tokens and fields, and fill in the head's field if it is missing."""
     tokens = np.array(segment.tokens, np.int32)
     if tokens.ndim != 1 or ((tokens < 0) | (tokens >= task.spec.needed_rows)).any():
         raise ValueError("the tokens must be a flat list of ids from the model's vocabulary")
@@ -74,12 +76,14 @@ def _complete(task: Task, segment: Encoding) -> Encoding:
     if any(values.shape != tokens.shape for values in fields.values()):
         raise ValueError("each field must have one value for each token")
     if task.head.is_generative:
-        fields["loss_mask"][0] = 0  # nothing comes before the first token to predict it
+        fields["loss_mask"][0] = 0  # No token comes before the first to predict it.
     return Encoding(tokens, fields)
 
 
 def _encode_row(task: Task, suffix: int, cells: Cells) -> EncodedRow:
-    segments, limit = segments_of_row(task, cells), task.max_length
+    """Encode one row, truncate it to the job's length limit, and count its targets."""
+    segments = segments_of_row(task, cells)
+    limit = task.max_length
     input_hash = text_hash(b"".join(np.asarray(segment.tokens).tobytes() for segment in segments))
     lost_tokens = sum(max(0, len(segment.tokens) - limit) for segment in segments)
     if lost_tokens and not task.truncates:
@@ -98,7 +102,7 @@ def _encode_row(task: Task, suffix: int, cells: Cells) -> EncodedRow:
 
 
 def _truncate(segment: Encoding, limit: int, suffix: int) -> Encoding:
-    """Keeps the last `suffix` tokens, which close every text."""
+    """Shorten a segment to `limit` tokens, keeping its closing `suffix` tokens such as [SEP]."""
     length = len(segment.tokens)
     if length <= limit:
         return segment
