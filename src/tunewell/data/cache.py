@@ -18,14 +18,15 @@ from tunewell.console import Bar
 from tunewell.data.checks.remarks import Tally
 from tunewell.data.encoding import Cells, EncodedChunk, concatenate, text_hash
 from tunewell.data.labels.label_cells import LabelCell
+from tunewell.data.media import kinds
 from tunewell.data.media.base import MediaFile
-from tunewell.data.media.images.references import digest_of_file
+from tunewell.data.media.references import digest_of_file
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong, as_text, folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
-FORMAT = 7  # raise it when the same rows and settings would give other tokens
+FORMAT = 8  # raise it when the same rows and settings would give other tokens
 # Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
 COLUMNS = {
     # [examples]
@@ -44,22 +45,23 @@ COLUMNS = {
     "sizes": np.int32,  # of the segments, if there are several
     "hashes": np.uint64,  # of the segments' texts
     "references": np.uint8,  # a text in UTF-8
-    "images": np.uint8,  # their paths, or the bytes of those that have no file
-    "image_facts": np.int64,  # for each: its size there, whether it is a path, its digest, its end
+    "media": np.uint8,  # the files' paths, or the content of those that have no path
+    "media_facts": np.int64,  # for each file: its size above, whether that is a path, digest, end
     "size_counts": np.int32,
     "hash_counts": np.int32,
     "reference_lengths": np.int32,
-    "image_bytes": np.int64,
-    "image_fact_counts": np.int32,
+    "media_bytes": np.int64,
+    "media_fact_counts": np.int32,
 }
+MEDIA_FACTS = 4
 IMAGE_FACTS = 4
 RAGGED = {
     "tokens": "lengths",
     "sizes": "size_counts",
     "hashes": "hash_counts",
     "references": "reference_lengths",
-    "images": "image_bytes",
-    "image_facts": "image_fact_counts",
+    "media": "media_bytes",
+    "media_facts": "media_fact_counts",
 }
 
 
@@ -94,13 +96,15 @@ class Cache:
         about = read_json(folder / "about.json")
         if _checksums(folder) != about["checksums"]:
             raise ValueError("the token cache is damaged")
-        if _have_changed(about["image_files"]):
-            raise ValueError("an image has changed")
+        if _have_changed(about["media_files"]):
+            raise ValueError("a file of media has changed")
+        self.media_kind = kinds.of_roles(about["media_roles"])  # None if the examples are all text
         namings = [tuple(names) for names in about["class_names"]]
         self.label_cells = [LabelCell(text, namings[index]) for text, index in about["labels"]]
         self.tallies = [Tally.from_dict(tally) for tally in about["tallies"]]  # for each source
         self._places = about["places"]
         self.columns = {name: _map(folder, name, kind) for name, kind in COLUMNS.items()}
+        self.columns["image_fact_counts"] = self.columns["media_fact_counts"]
         self.fields = {
             name: _map(folder, f"field-{name}", np.dtype(kind).type)
             for name, kind in about["fields"].items()
@@ -124,22 +128,36 @@ class Cache:
 
     @property
     def has_media(self) -> bool:
-        return "images" in self.starts
+        """Whether any example has a file of media."""
+        return self.media_kind is not None
 
     def media(self, example: int) -> tuple[MediaFile, ...]:
-        if not self.has_media:
+        """Return an example's files of media. Embedded ones stay in the memory map."""
+        if self.media_kind is None:
             return ()
-        stored, pictures = self.values("images", example).data, []
-        for size, is_path, digest, end in (
-            self.values("image_facts", example).reshape(-1, IMAGE_FACTS).tolist()
-        ):
-            own, stored = stored[:size], stored[size:]
-            pictures.append(MediaFile(os.fsdecode(bytes(own)) if is_path else own, digest, end))
-        return tuple(pictures)
+        stored = self.values("media", example).data
+        facts = self.values("media_facts", example).reshape(-1, MEDIA_FACTS)
+        files = []
+        for size, is_path, digest, end in facts.tolist():
+            own = stored[:size]
+            stored = stored[size:]
+            source = os.fsdecode(bytes(own)) if is_path else own
+            files.append(MediaFile(self.media_kind, source, digest, end))
+        return tuple(files)
+
+    @property
+    def media_counts(self) -> np.ndarray:
+        """[examples]: how many files of media each has."""
+        return self.columns["media_fact_counts"] // MEDIA_FACTS
+
+    @property
+    def media_digests(self) -> np.ndarray:
+        """[files]: the hash of each file's content, in the order of the examples."""
+        return self.columns["media_facts"][2::MEDIA_FACTS]
 
     def media_fingerprint(self) -> str:
-        """Of their content, wherever they lie."""
-        return xxhash.xxh3_128_hexdigest(self.columns["image_facts"][2::IMAGE_FACTS].tobytes())
+        """Hash the content of all files of media. Moving them doesn't change the result."""
+        return xxhash.xxh3_128_hexdigest(self.media_digests.tobytes())
 
     def place(self, example: int) -> dict[str, Any]:
         source, file, unit = self._places[self.columns["files"][example]]
@@ -227,7 +245,8 @@ class _Writer:
         self._places: dict[tuple[int, int, str], int] = {}
         self._class_names: dict[tuple[str, ...], int] = {}
         self._labels: dict[tuple[str, int], int] = {}
-        self._image_files: dict[str, int] = {}
+        self._media_files: dict[str, int] = {}
+        self._media_roles: set[str] = set()
         self.tallies: list[Tally] = []
         self.rows = 0
 
@@ -258,8 +277,9 @@ class _Writer:
             "reference_lengths": list(map(len, references)) or zeros,
         }
         columns |= {f"field-{name}": values for name, values in encoded.fields.items()}
-        columns |= _image_columns(encoded)
-        self._image_files |= chunk.media_files
+        columns |= _media_columns(encoded)
+        self._media_files |= chunk.media_files
+        self._media_roles.update(files[0].kind.role for files in encoded.media if files)
         self.rows += len(chunk)
         for name, kind in self._kinds.items():
             self._files[name].write(np.ascontiguousarray(columns[name], dtype=kind).data)
@@ -269,29 +289,31 @@ class _Writer:
             "labels": list(self._labels),
             "class_names": list(self._class_names),
             "places": list(self._places),
-            "image_files": self._image_files,
+            "media_files": self._media_files,
+            "media_roles": sorted(self._media_roles),
             "fields": {name: np.dtype(kind).name for name, kind in self._field_types.items()},
             "tallies": [tally.to_dict() for tally in self.tallies],
         }
 
 
-def _image_columns(encoded: EncodedChunk) -> dict[str, Any]:
-    sizes, counts = np.zeros((2, len(encoded.lengths)), np.int64)
-    stored, facts = bytearray(), []
-    for index, pictures in enumerate(encoded.media):
-        for picture in pictures:
-            source = picture.source
-            content = os.fsencode(source) if isinstance(source, str) else source
+def _media_columns(encoded: EncodedChunk) -> dict[str, Any]:
+    """Lay out the files of a chunk's examples as the cache's four columns for media."""
+    sizes = np.zeros(len(encoded.lengths), np.int64)
+    counts = np.zeros(len(encoded.lengths), np.int64)
+    stored = bytearray()
+    facts = []
+    for index, files in enumerate(encoded.media):
+        for file in files:
+            content = os.fsencode(file.source) if isinstance(file.source, str) else file.source
             stored += content
-            facts += [len(content), isinstance(source, str), picture.digest, picture.end]
+            facts += [len(content), isinstance(file.source, str), file.digest, file.end]
             sizes[index] += len(content)
-            counts[index] += IMAGE_FACTS
-    images = np.frombuffer(stored, np.uint8)
+            counts[index] += MEDIA_FACTS
     return {
-        "images": images,
-        "image_facts": facts,
-        "image_bytes": sizes,
-        "image_fact_counts": counts,
+        "media": np.frombuffer(stored, np.uint8),
+        "media_facts": facts,
+        "media_bytes": sizes,
+        "media_fact_counts": counts,
     }
 
 

@@ -17,18 +17,21 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from tunewell.data.cache import IMAGE_FACTS, Cache
+from tunewell.data.cache import Cache
 from tunewell.data.chat.conversations import Conversation, conversation_of, preference_of
 from tunewell.data.encoding import Cells, text_hash
 from tunewell.data.examples import Examples
 from tunewell.data.labels import label_cells
+from tunewell.data.media import kinds
 from tunewell.data.rows import BadRow, joined
 from tunewell.files import atomic_write
 
 FILE = "identities.safetensors"  # in the token cache's folder
 SEPARATOR = "\x1f"
 # The roles that make up an input, in the order in which they are hashed.
-INPUT_ROLES = ("system", "history", "messages", "prompt", "context", "text", "text_pair", "anchor")
+INPUT_ROLES = (
+    "system", "history", "messages", "prompt", "question", "context", "text", "text_pair", "anchor",
+)  # fmt: skip
 
 
 class Identities:
@@ -99,16 +102,15 @@ def _hash_rows(cache: Cache) -> dict[str, np.ndarray]:
 
 
 def _beside_text(cache: Cache, row_count: int) -> np.ndarray:
-    """Returns a hash for each row of what is no text: its images' content, or its token ids."""
+    """Returns a hash for each row of what is no text: its media's content, or its token ids."""
     columns = cache.columns
     has_ids = np.array(["input_ids" in recipe.roles for recipe in cache.recipes])
     by_example = np.where(has_ids[columns["sources"]], columns["texts"], np.uint64(0))
     if cache.has_media:
-        image_counts = columns["image_fact_counts"] // IMAGE_FACTS
-        owners = np.repeat(np.arange(len(cache)), image_counts)
-        np.add.at(by_example, owners, columns["image_facts"][2::IMAGE_FACTS].astype(np.uint64))
+        owners = np.repeat(np.arange(len(cache)), cache.media_counts)
+        np.add.at(by_example, owners, cache.media_digests.astype(np.uint64))
     by_row = np.zeros(row_count, np.uint64)
-    by_row[columns["rows"]] = by_example  # A conversation's last example has all of its images.
+    by_row[columns["rows"]] = by_example  # A conversation's last example has all of its media.
     return by_row
 
 
@@ -137,7 +139,7 @@ def hashes_of(cells: Cells, *, holds_prompt: bool = False) -> list[int]:
     roles = [role for role in INPUT_ROLES if role in cells]
     if "score" in cells and "response" in cells:  # The response is what is being scored.
         roles.append("response")
-    if not roles and "image" not in cells:
+    if not roles and not kinds.of_roles(cells):
         roles = sorted(set(cells) - {"label", "score"})
     return [_hash([_text(cells[role], role) for role in roles])]
 

@@ -41,11 +41,16 @@ def _read(cache: Cache, wanted: np.ndarray) -> Iterator[tuple[int, Cells]]:
             first += len(chunk)
 
 
-def thumbnail(examples: Examples, position: int) -> dict[str, str]:
-    """A row's first image, small, as a cell of a report's table. Nothing, for rows of text."""
-    if not examples.cache.has_media:
-        return {}
-    from tunewell.data.media.images import decoding
+def preview(examples: Examples, position: int) -> dict[str, str]:
+    """Return an example's first file of media as a cell of a report's table, under its role.
 
-    images = examples.cache.media(int(examples.ids[position]))
-    return {"image": decoding.thumbnail(images[0]) if images else ""}
+    The result is empty if the split has no media.
+    """
+    kind = examples.cache.media_kind
+    if kind is None:
+        return {}
+    files = examples.cache.media(int(examples.ids[position]))
+    return {kind.role: kind.preview(files[0]) if files else ""}
+
+
+thumbnail = preview

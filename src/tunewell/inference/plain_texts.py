@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunewell.data.media.images.references import ENDINGS, looks_like_image
+from tunewell.data.media import kinds
+from tunewell.data.media.base import Media
 from tunewell.data.sources.listing import FORMATS
 from tunewell.job.paths import HUB_ID
 from tunewell.job.schema import Source
@@ -18,14 +19,15 @@ def texts_as_rows(data: Any) -> Any:
 
     So does a list all of whose strings name data.
     """
-    if not isinstance(data, str | Path) and _is_image(data):
+    if not isinstance(data, str | Path) and _kind_of(data):
         data = [data]
     is_table = hasattr(data, "columns") or hasattr(data, "column_names")
     if is_table or isinstance(data, str | Mapping | Source) or not isinstance(data, Iterable):
         return data
     values = list(data)
-    if values and all(map(_is_image, values)):
-        return [{"image": value} for value in values]
+    kind = _kind_of(values[0]) if values else None
+    if kind and all(_is_file_of(kind, value) for value in values):
+        return [{kind.role: value} for value in values]
     texts = [value for value in values if not _is_missing(value)]
     if not values or not all(isinstance(text, str) for text in texts):
         return values
@@ -34,13 +36,17 @@ def texts_as_rows(data: Any) -> Any:
     return [{"text": None if _is_missing(value) else str(value)} for value in values]
 
 
-def _is_image(value: object) -> bool:
-    """Pillow's, a file's bytes, a data URL or a file."""
+def _kind_of(value: object) -> Media | None:
+    """Return the kind of media that a value from Python is, or None if it is something else."""
+    return next((kind for kind in kinds.KINDS if _is_file_of(kind, value)), None)
+
+
+def _is_file_of(kind: Media, value: object) -> bool:
+    """Return whether a value is a path, a data URL, the bytes or a decoded object of one kind."""
     if isinstance(value, str | Path):
-        return looks_like_image(str(value)) and (
-            str(value).startswith("data:") or names_data(str(value))
-        )
-    return hasattr(value, "getbands") or (isinstance(value, bytes) and looks_like_image(value))
+        text = str(value)
+        return kind.recognises(text) and (text.startswith("data:") or names_data(text))
+    return kind.is_object(value) or (isinstance(value, bytes) and kind.recognises(value))
 
 
 def _is_missing(value: object) -> bool:
@@ -58,4 +64,5 @@ def names_data(value: str) -> bool:
     if any(character.isspace() for character in value):
         return False
     is_hub_id = "/" in value and HUB_ID.fullmatch(value) is not None
-    return is_hub_id or Path(value.removesuffix(".gz")).suffix.lower() in (*FORMATS, *ENDINGS)
+    ending = Path(value.removesuffix(".gz")).suffix.lower()
+    return is_hub_id or ending in FORMATS or kinds.of_file(ending) is not None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.data.media.base import MediaFile
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, first_line, plural
 from tunewell.rendering.loss_masks import Masked, Text
@@ -35,14 +36,12 @@ class ImageTokens:
 
         A text that ends before the conversation does has only the first images.
         """
-        from tunewell.data.media.images import decoding
-
         places = max(text.text.count(self.token) for text in texts)
         if places != len(images):
             cause = f"the text has {self.token} {plural(places, 'time')}"
             fix = ANOTHER if places < len(images) else "Remove it where it is meant as text"
             raise BadRow(f"{cause}, for {plural(len(images), 'image')}", fix)
-        pictures, sizes = zip(*(decoding.check(image, chunk) for image in images), strict=True)
+        pictures, sizes = zip(*(IMAGES.check(image, chunk) for image in images), strict=True)
         try:
             expansions = self._processor.expand(tuple(map(self._processor.fitted, sizes))).texts
         except ValueError as error:  # such as for a very narrow one

@@ -13,6 +13,7 @@ import pictures
 import tiny
 import tunewell
 from tunewell.data.media.images import decoding
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import Chunk
 from tunewell.errors import Refused
 
@@ -44,7 +45,7 @@ def tiff(values, order="<", compressed=False):
 
 
 def decoded(content, ranges=None):
-    picture, _ = decoding.check(content, Chunk("", "row", [], {}))
+    picture, _ = IMAGES.check(content, Chunk("", "row", [], {}))
     return np.asarray(decoding.decode(picture, ranges)).astype(int)
 
 

@@ -8,12 +8,13 @@ from PIL import Image
 
 import pictures
 from tunewell.data.media.images import decoding
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import BadRow, Chunk
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the damage
 BYTE, ASCII, SHORT, LONG, UNDEFINED, FLOAT = 1, 2, 3, 4, 7, 11
 TURNED = (0x0112, SHORT, 1, b"\6")
-UPRIGHT = decoding.decode(decoding.made_up((96, 160)))
+UPRIGHT = Image.open(io.BytesIO(decoding.made_up((96, 160)))).convert("RGB")
 
 
 def exif(*entries):
@@ -23,7 +24,7 @@ def exif(*entries):
 
 
 def decoded(content):
-    picture, size = decoding.check(content, Chunk("", "row", [], {}))
+    picture, size = IMAGES.check(content, Chunk("", "row", [], {}))
     image = decoding.decode(picture)
     assert (image.mode, image.size) == ("RGB", size)
     return np.asarray(image).astype(int)
@@ -79,7 +80,7 @@ def test_a_damaged_file_is_refused_by_the_check_or_else_decodes(kind):
         content = np.frombuffer(whole, np.uint8).copy()
         content[rng.integers(min(200, len(whole)))] = rng.integers(12)
         try:
-            picture, size = decoding.check(content.tobytes(), Chunk("", "row", [], {}))
+            picture, size = IMAGES.check(content.tobytes(), Chunk("", "row", [], {}))
         except BadRow:
             continue
         assert decoding.decode(picture).size == size

@@ -15,6 +15,7 @@ import pictures
 import tiny
 import tunewell
 from tunewell.data.media.images import decoding
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import Chunk
 from tunewell.errors import Refused
 from tunewell.job import loading
@@ -83,7 +84,7 @@ def test_rows_from_python_may_hold_paths_or_images(image_model):
 
 
 def decoded(content):
-    picture, size = decoding.check(content, Chunk("", "row", [], {}))
+    picture, size = IMAGES.check(content, Chunk("", "row", [], {}))
     image = decoding.decode(picture)
     assert (image.mode, image.size) == ("RGB", size)
     return np.asarray(image).astype(int)
@@ -94,7 +95,7 @@ def decoded(content):
     ("tag", "turn"), [(3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270"), (5, "TRANSPOSE")]
 )
 def test_a_photo_is_turned_by_its_exif_tag(tag, turn, kind):
-    upright = decoding.decode(decoding.made_up((96, 160)))
+    upright = Image.open(io.BytesIO(decoding.made_up((96, 160)))).convert("RGB")
     exif = Image.Exif()
     exif[0x0112] = tag
     stored = pictures.encoded(upright.transpose(Image.Transpose[turn]), kind, exif=exif)

@@ -1,13 +1,14 @@
 """Rows given from Python are written to a file, so that the run can be resumed without them."""
 
 import base64
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tunewell.data.media.images import references
+from tunewell.data.media import kinds
 from tunewell.errors import Refused
 from tunewell.job.schema import SOURCES, Source
 
@@ -98,7 +99,7 @@ def _write_json_lines(rows: Iterable[Any], path: Path, title: str, is_kept: bool
                 cells = {str(name): _restore_integer(cell) for name, cell in row.items()}
                 if is_kept:
                     cells = {
-                        name: _with_absolute_paths(cell, references.is_usual_name(name))
+                        name: _with_absolute_paths(cell, _may_name_media(name))
                         for name, cell in cells.items()
                     }
                 line = json.dumps(cells, default=_to_json)
@@ -114,24 +115,33 @@ def _restore_integer(cell: Any) -> Any:
     return cell
 
 
-def _with_absolute_paths(cell: Any, is_image: bool) -> Any:
-    """An image's path starts from the working folder, which a resumed run may not have."""
+@functools.lru_cache(maxsize=256)
+def _may_name_media(column: str) -> bool:
+    return any(kind.is_usual_name(column) for kind in kinds.KINDS)
+
+
+def _with_absolute_paths(cell: Any, is_media: bool) -> Any:
+    """Make the paths of media in a cell absolute, since a run may be resumed from another folder.
+
+    `is_media` says whether the cell's column, or the part of a message around it, may hold media.
+    """
     if isinstance(cell, list) and cell and not isinstance(cell[0], int):
-        return [_with_absolute_paths(item, is_image) for item in cell]
+        return [_with_absolute_paths(item, is_media) for item in cell]
     if isinstance(cell, dict):
-        is_image = is_image or references.is_part(cell)
-        return {key: _with_absolute_paths(value, is_image) for key, value in cell.items()}
-    is_path = is_image and isinstance(cell, str | Path) and references.looks_like_image(str(cell))
-    return os.path.abspath(cell) if is_path and os.path.isfile(cell) else cell  # noqa: PTH100, PTH113
+        is_media = is_media or any(kind.is_part(cell) for kind in kinds.KINDS)
+        return {key: _with_absolute_paths(value, is_media) for key, value in cell.items()}
+    if is_media and isinstance(cell, str | Path) and kinds.of_file(str(cell).strip()):
+        return os.path.abspath(cell) if os.path.isfile(cell) else cell  # noqa: PTH100, PTH113
+    return cell
 
 
 def _to_json(value: Any) -> Any:
-    if hasattr(value, "getbands"):  # Pillow's image
-        from tunewell.data.media.images import decoding
-
-        return {"bytes": base64.b64encode(decoding.encode(value)).decode()}
+    """Convert a value that JSON has no type for, such as a tensor or a decoded image."""
+    for kind in kinds.KINDS:
+        if kind.is_object(value):
+            return {"bytes": base64.b64encode(kind.encode_object(value)).decode()}
     if isinstance(value, Mapping):
         return dict(value)
-    if hasattr(value, "tolist"):  # NumPy's and torch's
+    if hasattr(value, "tolist"):  # NumPy's arrays and torch's tensors
         return value.tolist()
-    return references.as_text(value)
+    return kinds.as_text(value)

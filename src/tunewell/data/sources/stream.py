@@ -13,7 +13,7 @@ import xxhash
 
 from tunewell.console import short_path
 from tunewell.data.columns import Roles
-from tunewell.data.media.images import references
+from tunewell.data.media import references
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.sources.formats import FormatReader, SourceFile, annotated, conll, images, text

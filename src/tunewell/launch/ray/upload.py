@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunewell.console import say, short_path
-from tunewell.data.media.images import references
+from tunewell.data.columns import Roles
+from tunewell.data.media import kinds, references
+from tunewell.data.media.base import Media
 from tunewell.data.rows import BadRow
 from tunewell.data.sources.listing import matching, resolve_documents
 from tunewell.data.sources.stream import Rows
@@ -53,7 +55,7 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
         originals = [path for pattern in source.path for path in _expand(pattern)]
         source.path = list(map(inputs.add, originals))
         for original in originals if job.version > 1 else ():
-            inputs.add_images(original, source, (source.columns or data.columns).image or [])
+            inputs.add_media(original, source, (source.columns or data.columns).roles())
     if data.template not in TEMPLATES:
         data.template = inputs.add(data.template)
     if isinstance(data.labels, str):
@@ -102,61 +104,71 @@ class _Inputs:
         self.copies[original] = str(copy.relative_to(self._folder))
         return self.copies[original]
 
-    def add_images(self, original: str, source: Source, named: list[str]) -> None:
-        """Copies the images that a sent table names, into a folder beside its copy.
+    def add_media(self, original: str, source: Source, roles: Roles) -> None:
+        """Copy the files of media that a sent table names into a folder beside the table's copy.
 
-        `named` are the columns that the job gives for them.
+        `roles` are the columns that the job gives for the table. Others are searched too.
         """
         if original not in self.copies or not Path(original).is_file():
             return
         copies = self._folder / f"{self.copies[original]}{references.COPIES}"
-        files = _images_of(source.model_copy(update={"path": [original], "limit": None}), named)
-        to_send = {
-            written: file
-            for written, file in files.items()
-            if not (self._storage and Path(written).is_relative_to(self._storage))
-        }
-        size = sum(file.stat().st_size for file in to_send.values())
-        if size > self._bytes_left:
-            raise Refused(
-                f"The images of {short_path(original)} are too large to send. Put them and the "
-                "table on the cluster's storage, and give its path there."
-            )
-        self._bytes_left -= size
-        for written, file in to_send.items():
-            copies.mkdir(exist_ok=True)
-            shutil.copyfile(file, copies / references.copy_name(written))
+        table = source.model_copy(update={"path": [original], "limit": None})
+        for kind in kinds.KINDS:
+            to_send = {
+                written: file
+                for written, file in _files_named_in(table, kind, roles.get(kind.role, [])).items()
+                if not (self._storage and Path(written).is_relative_to(self._storage))
+            }
+            size = sum(file.stat().st_size for file in to_send.values())
+            if size > self._bytes_left:
+                raise Refused(
+                    f"The {kind.plural} of {short_path(original)} are too large to send. Put them "
+                    "and the table on the cluster's storage, and give its path there."
+                )
+            self._bytes_left -= size
+            for written, file in to_send.items():
+                copies.mkdir(exist_ok=True)
+                shutil.copyfile(file, copies / references.copy_name(written))
 
 
-def _images_of(source: Source, named: list[str]) -> dict[str, Path]:
-    """The files here that a table's columns and messages name, by their paths as written."""
+def _files_named_in(table: Source, kind: Media, columns: list[str]) -> dict[str, Path]:
+    """Find the local files of one kind that a table's cells and messages name.
+
+    The result maps each path as the table spells it to the file. `columns` are known to hold such
+    paths, and further ones are recognised by their content.
+    """
     files: dict[str, Path] = {}
-    with suppress(Refused):  # which the cluster will say
-        rows = Rows(source, "train")
+    with suppress(Refused):  # The run on the cluster will report what is wrong with the table.
+        rows = Rows(table, "train")
         first = next(rows.first_chunks([]))
-        has_some = named or references.find_columns(first, first.columns)
-        if not has_some and not _mentions_images(Path(source.path[0])):
+        has_some = columns or kind.find_columns(first, first.columns)
+        if not has_some and not _may_mention(kind, Path(table.path[0])):
             return {}
         for chunk in rows.chunks([], every_column=True):
-            images = [
-                part for name in chunk.columns for part in references.parts_in(chunk.cells(name))
-            ]
-            for name in {*named, *references.find_columns(chunk, chunk.columns)}:
-                images += references.listed_in(chunk.cells(name))
-            for image in images:
+            found = [part for name in chunk.columns for part in kind.parts_in(chunk.cells(name))]
+            for name in {*columns, *kind.find_columns(chunk, chunk.columns)}:
+                found += references.listed_in(chunk.cells(name))
+            for reference in found:
                 with suppress(BadRow, OSError):
-                    found = references.locate(image, chunk.folder)
-                    if isinstance(found, str) and Path(found).is_file():
-                        files[references.content_of(image)] = Path(found)
+                    path = kind.locate(reference, chunk.folder)
+                    if isinstance(path, str) and Path(path).is_file():
+                        files[kind.content_of(reference)] = Path(path)
     return files
 
 
-def _mentions_images(file: Path) -> bool:
-    """Far quicker than reading its rows. What is compressed may, for all that one can see."""
+def _may_mention(kind: Media, file: Path) -> bool:
+    """Search a file's bytes for a JSON key of this kind, which is far quicker than reading rows.
+
+    A compressed file can't be searched, so it counts as mentioning the kind.
+    """
     if file.suffix.lower() in (".gz", ".parquet"):
         return True
+    # A pattern that begins with a literal is searched fastest.
+    endings = "|".join(
+        word.partition(kind.role)[2] for word in (*kind.usual_columns, *kind.part_types)
+    )
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return re.search(rb'image(s|_url)?\\?"', content) is not None
+        return re.search(rf'{kind.role}({endings})\\?"'.encode(), content) is not None
 
 
 def _expand(pattern: str) -> list[str]:

@@ -14,7 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from tunewell.data.examples import Example
+from tunewell.data.media.base import MediaFile
 from tunewell.data.media.images import decoding
+from tunewell.data.media.images.kind import IMAGES
+from tunewell.data.media.references import digest_of
 from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 
@@ -123,7 +126,8 @@ class ImageProcessor:
     def stand_in(self) -> Example:
         """A made-up image, with its tokens if the model reads any."""
         size = (224, 224)
-        picture = decoding.made_up(size)
+        content = decoding.made_up(size)
+        picture = MediaFile(IMAGES, content, digest_of(content))
         if not self._reads_text:
             return Example(0, np.zeros(1), media=(picture,))
         ids = self.expand((self.fitted(size),)).ids

@@ -14,6 +14,7 @@ from tunewell.data.examples import Example
 from tunewell.data.labels import label_cells
 from tunewell.data.media.base import MediaFile
 from tunewell.data.media.images import references
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
@@ -81,15 +82,13 @@ class ClassifyImages(Classify):
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _check(self, chunk: Chunk, cells: Cells) -> tuple[MediaFile, str] | BadRow:
-        from tunewell.data.media.images import decoding
-
         images = references.listed_in(cells["image"])
         if not images:
             return BadRow("the row has no image", "Fill it in")
         if len(images) > 1:
             return BadRow(f"the row has {len(images)} images", "Give a classifier one")
         try:
-            return decoding.check(images[0], chunk)[0], label_cells.of_row(cells, self.roles)
+            return IMAGES.check(images[0], chunk)[0], label_cells.of_row(cells, self.roles)
         except BadRow as fault:
             return fault
 

@@ -4,17 +4,17 @@ import base64
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageEnhance
 
-from tunewell.data.media.base import MediaFile, Source
-from tunewell.data.media.images import ranges, references, samples
+from tunewell.data.media.base import Dimensions, MediaFile, Source
+from tunewell.data.media.images import ranges, samples
 from tunewell.data.media.images.ranges import Extent, Ranges
-from tunewell.data.rows import BadRow, Chunk
+from tunewell.data.rows import BadRow
 from tunewell.errors import Failed, first_line, quoted
 
 MAX_PIXELS = 80_000_000
@@ -23,7 +23,7 @@ PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 THUMBNAIL = 112
 SMALLEST_CROP = 0.8  # of each side
 JITTER = 0.1  # of brightness and contrast
-Size = tuple[int, int]  # width and height
+Size = Dimensions  # width and height
 EXIF_MARK = b"Exif\0\0"  # opens a JPEG's segment of tags
 HIDDEN_MARK = b"Hide\0\0"
 # What makes an image upright, by its EXIF orientation.
@@ -41,42 +41,38 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ou
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # about tags that it skips
 
 
-def check(image: Any, chunk: Chunk) -> tuple[MediaFile, Size]:
-    """Decodes a chunk's image as a run will, or raises `BadRow`. Also returns its upright size."""
-    source = references.locate(image, chunk.folder)
-    title = quoted(references.title_of(image))
-    if isinstance(source, str):
-        chunk.media_files[source] = references.digest_of_file(source)
-        if not chunk.media_files[source]:
-            fix = "Correct the path, which starts from the data file's folder"
-            raise BadRow(f"the image {title} is missing, or can't be read", fix)
+def upright_size(source: Source, title: str) -> Size:
+    """Decode an image to prove that it is whole, and return its size once it is turned upright.
+
+    Raises:
+        BadRow: If it is broken or too large. The message names it by its `title`.
+    """
     with _opened(source, title) as opened:
         width, height = opened.size
-        opened.draft(None, (1, 1))  # a JPEG is then read whole, and decoded small
+        opened.draft(None, (1, 1))  # A JPEG is then read whole, but decoded at a small size.
         _to_rgb(opened, source, {})
         is_turned = _orientation(opened) in (5, 6, 7, 8)
-    digest = chunk.media_files[source] if isinstance(source, str) else references.digest_of(source)
-    return MediaFile(source, digest), (height, width) if is_turned else (width, height)
+    return (height, width) if is_turned else (width, height)
 
 
-def decode(picture: MediaFile, pixel_ranges: Ranges | None = None) -> Image.Image:
+def decode(file: MediaFile, pixel_ranges: Ranges | None = None) -> Image.Image:
     """Returns the first frame in RGB, turned by its EXIF tag. What is transparent lies on white.
 
     An image of more than 8 bits is scaled by the model's `pixel_ranges`.
     """
-    content = _content_of(picture)
-    with _opened(content, _title(picture)) as opened:
+    content = file.read()
+    with _opened(content, quoted(file.title)) as opened:
         image = _to_rgb(opened, content, pixel_ranges or {})
         turn = TURNS.get(_orientation(opened))
     return image if turn is None else image.transpose(turn)
 
 
-def measure(picture: MediaFile) -> tuple[str, Extent] | None:
+def measure(file: MediaFile) -> tuple[str, Extent] | None:
     """Returns the sample type and the extent of an image, if it has more than 8 bits."""
-    with _opened(picture.source, _title(picture)) as opened:
+    with _opened(file.source, quoted(file.title)) as opened:
         if not samples.is_deep(opened):
             return None
-        values, _ = samples.read(opened, lambda: _open(_bytes_of(picture.source)))
+        values, _ = samples.read(opened, lambda: _open(_bytes_of(file.source)))
     extent = ranges.extent_of(values)
     return (ranges.sample_type(values), extent) if extent else None
 
@@ -161,22 +157,8 @@ def _orientation(loaded: Image.Image) -> int:
     return number if number in TURNS else 1
 
 
-def _title(picture: MediaFile) -> str:
-    return quoted(references.title_of(picture.source))
-
-
 def _bytes_of(source: Source) -> bytes | memoryview:
     return Path(source).read_bytes() if isinstance(source, str) else source
-
-
-def _content_of(picture: MediaFile) -> bytes | memoryview:
-    if not isinstance(picture.source, str):
-        return picture.source
-    with suppress(OSError):
-        content = Path(picture.source).read_bytes()
-        if references.digest_of(content) == picture.digest:
-            return content
-    raise Failed(f"The image {picture.source} has changed or gone since it was checked.")
 
 
 def fitted(size: Size, longest: int | None) -> Size:
@@ -185,7 +167,8 @@ def fitted(size: Size, longest: int | None) -> Size:
 
 
 def shrink(image: Image.Image, longest: int | None) -> Image.Image:
-    return image.resize(fitted(image.size, longest), Image.Resampling.BICUBIC, reducing_gap=3)
+    width, height = fitted(image.size, longest)
+    return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
 
 
 def augment(image: Image.Image, seed: int) -> Image.Image:
@@ -200,10 +183,10 @@ def augment(image: Image.Image, seed: int) -> Image.Image:
     return image
 
 
-def thumbnail(picture: MediaFile) -> str:
+def thumbnail(image_file: MediaFile) -> str:
     """A small JPEG as a data URL. Empty if the file has changed."""
     try:
-        image = shrink(decode(picture), THUMBNAIL)
+        image = shrink(decode(image_file), THUMBNAIL)
     except Failed:
         return ""
     file = io.BytesIO()
@@ -211,9 +194,14 @@ def thumbnail(picture: MediaFile) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def made_up(size: Size) -> MediaFile:
+def made_up(size: Size) -> bytes:
     """Seeded patches of colour, for checks that need no data."""
     patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(patches).resize(size).save(file, "BMP")
-    return MediaFile(file.getvalue(), references.digest_of(file.getvalue()))
+    return file.getvalue()
+
+
+def blank(size: Size) -> Image.Image:
+    """Make a black image of a given width and height."""
+    return Image.new("RGB", (size[0], size[1]))

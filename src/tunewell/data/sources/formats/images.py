@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunewell.data.media.images.references import ENDINGS
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import Chunk, Record
 from tunewell.data.sources.formats import SourceFile
 from tunewell.errors import listed
@@ -32,7 +32,7 @@ def is_litter(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(ENDINGS)
+    return IMAGES.has_ending(name)
 
 
 def level_column(level: int) -> str:
