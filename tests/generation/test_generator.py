@@ -12,7 +12,7 @@ import transformers
 import published
 import tiny
 import tunewell
-from tunewell.generation import generator
+from tunewell.generation import decoding
 
 ROWS = [{"prompt": "the day", "completion": " hot sun hot sun hot sun"}]
 ADJUSTMENTS = {
@@ -52,11 +52,11 @@ def test_a_tuned_model_repeats_what_it_has_learned_whatever_its_base_forbids(mod
 def test_samples_and_greedy_answers_ignore_the_models_own_adjustments(model, kind, lockstep, monkeypatch):  # fmt: skip
     plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
     if lockstep:
-        monkeypatch.setattr(generator, "_takes_our_loop", lambda _: False)
-    prompts = [generator.Prompt([5, 9], 12, each) for each in (None, generator.Sampling(1.0, 1))]
-    expected = generator.write(plain, prompts, [3])
+        monkeypatch.setattr(decoding, "_takes_our_loop", lambda _: False)
+    prompts = [decoding.Prompt([5, 9], 12, each) for each in (None, decoding.Sampling(1.0, 1))]
+    expected = decoding.write(plain, prompts, [3])
     plain.generation_config.update(**ADJUSTMENTS)
-    assert generator.write(plain, prompts, [3]) == expected
+    assert decoding.write(plain, prompts, [3]) == expected
     assert plain.generation_config.no_repeat_ngram_size == 2
 
 
@@ -90,10 +90,10 @@ def test_generate_lets_each_answer_reach_the_models_limit_whatever_the_other_pro
         model("gpt2", config={"n_positions": 16})
     )
     plain.generation_config.eos_token_id = None
-    prompts = [generator.Prompt(list(range(5, 5 + length)), 30) for length in (2, 12)]
-    expected = generator.write(plain, prompts, [0], 16)
-    monkeypatch.setattr(generator, "_takes_our_loop", lambda _: False)
-    assert generator.write(plain, prompts, [0], 16) == expected
+    prompts = [decoding.Prompt(list(range(5, 5 + length)), 30) for length in (2, 12)]
+    expected = decoding.write(plain, prompts, [0], 16)
+    monkeypatch.setattr(decoding, "_takes_our_loop", lambda _: False)
+    assert decoding.write(plain, prompts, [0], 16) == expected
     assert list(map(len, expected)) == [14, 4]
 
 
@@ -113,8 +113,8 @@ def test_the_cuts_of_sampling_are_those_of_transformers(seed):
         transformers.TemperatureLogitsWarper(1.5), transformers.TopKLogitsWarper(top_k),
         transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p),
     ])  # fmt: skip
-    sampling = generator.Sampling(1.5, 0, top_p, top_k, min_p)
-    drawn = [int(generator._sample(logits, sampling, u)) for u in np.arange(0.5, 400) / 400]
+    sampling = decoding.Sampling(1.5, 0, top_p, top_k, min_p)
+    drawn = [int(decoding._sample(logits, sampling, u)) for u in np.arange(0.5, 400) / 400]
     expected = warpers(None, logits[None]).softmax(1)[0].numpy()
     assert np.bincount(drawn, minlength=40) / 400 == pytest.approx(expected, abs=1.01 / 400)
 
@@ -122,12 +122,12 @@ def test_the_cuts_of_sampling_are_those_of_transformers(seed):
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
 def test_a_repetition_penalty_is_that_of_transformers_and_of_its_prompt_alone(model, kind):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
-    prompts = [generator.Prompt([5, 9], 20, repetition_penalty=each) for each in (1.0, 1.8)]
+    prompts = [decoding.Prompt([5, 9], 20, repetition_penalty=each) for each in (1.0, 1.8)]
     expected = [
         plain.generate(torch.tensor([[5, 9]]), max_new_tokens=20, repetition_penalty=each)[0, 2:]
         for each in (1.0, 1.8)
     ]
-    written = generator.write(plain, prompts, [3], keep_end_token=True)
+    written = decoding.write(plain, prompts, [3], keep_end_token=True)
     assert written == [each.tolist() for each in expected]
 
 

@@ -10,7 +10,7 @@ from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused
-from tunewell.generation.generator import Prompt
+from tunewell.generation.decoding import Prompt
 from tunewell.inference.generation import RAISE_THE_LIMIT, prompt_of
 from tunewell.inference.options import Decoding
 from tunewell.inference.predictor import Predictor

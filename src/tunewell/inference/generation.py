@@ -13,7 +13,7 @@ import torch
 from tunewell.data.examples import Example
 from tunewell.data.order import seed_of
 from tunewell.errors import is_out_of_memory
-from tunewell.generation.generator import Prompt, Sampling, write
+from tunewell.generation.decoding import Prompt, Sampling, write
 from tunewell.hardware import machine, mps
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference.options import Decoding

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewell.data.order import seed_of
 from tunewell.data.rows import BadRow
-from tunewell.generation.generator import Prompt, Sampling
+from tunewell.generation.decoding import Prompt, Sampling
 from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import Predictor
 from tunewell.serving.parameters import Generation

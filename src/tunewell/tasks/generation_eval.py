@@ -17,7 +17,7 @@ from tunewell.data.checks import survey
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation
 from tunewell.errors import Refused
-from tunewell.generation.generator import Prompt, write
+from tunewell.generation.decoding import Prompt, write
 from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.generation import score_answers
 from tunewell.metrics.row_scores import RowScores

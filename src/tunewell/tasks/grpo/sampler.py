@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tunewell.data.examples import Example
-from tunewell.generation.generator import Prompt, Sampling, write
+from tunewell.generation.decoding import Prompt, Sampling, write
 from tunewell.models import fast
 from tunewell.models.batch import Batch
 from tunewell.models.generation_config import with_own_stops
