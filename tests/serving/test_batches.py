@@ -21,11 +21,11 @@ from tunewell.data.chat.messages import Leftovers, messages_of
 from tunewell.inference.predictor import Predictor
 from tunewell.inference.request import open_request
 from tunewell.serving.changes import warnings_about
+from tunewell.serving.generation_batcher import GenerationBatcher, GenerationResult, GenerationWork
 from tunewell.serving.parameters import Chat, Completion
+from tunewell.serving.prediction_batcher import PredictionBatcher, PredictionWork
 from tunewell.serving.queue import Queue, Work
-from tunewell.serving.reader import Reader, Reading
 from tunewell.serving.rejection import Rejected
-from tunewell.serving.writer import Ending, Writer, Writing
 
 ASKED = [{"role": "user", "content": "the cold day"}]
 TOOL = {"type": "function", "function": {"name": "sun", "parameters": {}}}
@@ -42,8 +42,8 @@ def qwen(model):
 
 
 @pytest.fixture
-def writer(qwen):
-    return Writer(predictor_of(qwen))
+def batcher(qwen):
+    return GenerationBatcher(predictor_of(qwen))
 
 
 def in_one_batch(queue, make_works):
@@ -52,7 +52,9 @@ def in_one_batch(queue, make_works):
     async def events_of(work):
         events = []
         try:
-            while not events or (isinstance(work, Writing) and not isinstance(events[-1], Ending)):
+            while not events or (
+                isinstance(work, GenerationWork) and not isinstance(events[-1], GenerationResult)
+            ):
                 events.append(await work.receive())
         except Rejected as rejection:
             events.append(rejection)
@@ -71,21 +73,23 @@ def in_one_batch(queue, make_works):
     return asyncio.run(run())
 
 
-def generate(writer, *requests):
+def generate(batcher, *requests):
     def writing(request):
         request = {"max_tokens": 8} | request
         if "prompt" in request:
             body = Completion(**request)
-            return Writing(functools.partial(writer.prompts.of_completion, body.prompt), body, 0)
+            return GenerationWork(
+                functools.partial(batcher.prompts.of_completion, body.prompt), body, 0
+            )
         body = Chat(**{"messages": ASKED} | request)
         given = (body.messages, body.tools, body.chat_template_kwargs)
-        return Writing(functools.partial(writer.prompts.of_messages, *given), body, 0)
+        return GenerationWork(functools.partial(batcher.prompts.of_messages, *given), body, 0)
 
-    return in_one_batch(writer.queue, lambda: [writing(request) for request in requests])
+    return in_one_batch(batcher.queue, lambda: [writing(request) for request in requests])
 
 
-def results(writer, *requests):
-    return [events[-1] for events in generate(writer, *requests)]
+def results(batcher, *requests):
+    return [events[-1] for events in generate(batcher, *requests)]
 
 
 def calling(arguments):
@@ -115,30 +119,30 @@ def test_a_batch_that_fails_takes_only_its_bad_inputs_with_it(are_bad, most_that
     ]
 
 
-def test_half_an_emoji_in_a_call_is_refused_alone(writer):
-    good, bad = results(writer, calling('{"a": "\\ud83d\\ude00"}'), calling('{"a": "\\ud83d"}'))
+def test_half_an_emoji_in_a_call_is_refused_alone(batcher):
+    good, bad = results(batcher, calling('{"a": "\\ud83d\\ude00"}'), calling('{"a": "\\ud83d"}'))
     assert good.tokens == 8
     assert bad.status == 422 and "surrogate" in bad.message
 
 
 def test_an_image_token_without_an_image_is_refused_alone(image_model):
-    writer = Writer(predictor_of(image_model("qwen2_5_vl")))
+    batcher = GenerationBatcher(predictor_of(image_model("qwen2_5_vl")))
     url = pictures.data_url(pictures.labelled(1)[0]["image"])
     shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
-    spec = writer.asking.task.spec
+    spec = batcher.asking.task.spec
     good, *bad = results(
-        writer,
+        batcher,
         {"messages": [shown]},
         {"prompt": [5, spec.config.image_token_id]},
         {"prompt": f"{spec.image_token} a"},
     )
-    assert isinstance(good, Ending)
+    assert isinstance(good, GenerationResult)
     assert [rejection.status for rejection in bad] == [422, 422]
 
 
 def test_streams_go_on_unharmed_after_their_batch_has_failed(qwen):
     requests = [{"stream": True, "temperature": 1, "seed": seed} for seed in range(3)]
-    expected = results(Writer(predictor_of(qwen)), *requests)
+    expected = results(GenerationBatcher(predictor_of(qwen)), *requests)
     calls = []
 
     def fail_midway(module, *_):
@@ -148,24 +152,24 @@ def test_streams_go_on_unharmed_after_their_batch_has_failed(qwen):
                 raise MemoryError
 
     with torch.nn.modules.module.register_module_forward_hook(fail_midway):
-        streams = generate(Writer(predictor_of(qwen)), *requests)
+        streams = generate(GenerationBatcher(predictor_of(qwen)), *requests)
     assert len(calls) > 16
     assert [events[-1] for events in streams] == expected
     assert ["".join(events[1:-1]) for events in streams] == [e.answer["text"] for e in expected]
 
 
-def test_each_request_of_a_batch_has_its_own_sampling(writer, qwen):
+def test_each_request_of_a_batch_has_its_own_sampling(batcher, qwen):
     ids = [5, 300, 301, 5, 300]
     narrowed = [{"temperature": 50} | cut for cut in ({"top_k": 1}, {"min_p": 1}, {"top_p": 0})]
     requests = [{"temperature": 50, "top_k": -1}, {"repetition_penalty": 0.3}, {}, *narrowed]
     free, penalized, *greedy = (
-        ending.answer for ending in results(writer, *({"prompt": ids} | r for r in requests))
+        result.answer for result in results(batcher, *({"prompt": ids} | r for r in requests))
     )
     plain = transformers.AutoModelForCausalLM.from_pretrained(qwen)
 
     def expected(**options):
         written = plain.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False, **options)
-        return writer.asking.task.read_answer(written[0, len(ids) :].tolist())
+        return batcher.asking.task.read_answer(written[0, len(ids) :].tolist())
 
     assert greedy == [expected()] * 4 and free != expected()
     assert penalized == expected(repetition_penalty=0.3) != expected()
@@ -178,7 +182,7 @@ def test_template_variables_hold_for_their_own_request(qwen, saved):
         keys = ("train.steps=1", f"data.template_args.enable_thinking={json.dumps(saved)}")
         rows = [{"messages": [*ASKED, {"role": "assistant", "content": "ice"}]}]
         folder = tiny.train(qwen, rows, *keys).path
-    prompts = Writer(predictor_of(folder)).prompts
+    prompts = GenerationBatcher(predictor_of(folder)).prompts
     tokenizer = transformers.AutoTokenizer.from_pretrained(qwen)
     for asked in (False, True, None):
         variables = None if asked is None else {"enable_thinking": asked}
@@ -192,7 +196,7 @@ def test_template_variables_hold_for_their_own_request(qwen, saved):
 def test_what_the_template_has_no_place_for_is_refused(model):
     source = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     refused = results(
-        Writer(predictor_of(model("llama", template=source))),
+        GenerationBatcher(predictor_of(model("llama", template=source))),
         {"tools": [TOOL]},
         calling("{}"),
         {"chat_template_kwargs": {"enable_thinking": True}},
@@ -203,21 +207,21 @@ def test_what_the_template_has_no_place_for_is_refused(model):
         assert rejection.status == 422 and cause in rejection.message
 
 
-def test_a_reply_without_an_answer_is_taken_as_history(writer, qwen):
+def test_a_reply_without_an_answer_is_taken_as_history(batcher, qwen):
     replies = [{"content": ""}, {"content": None}, {"content": "", "reasoning_content": "so"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(qwen)
     blank = [*ASKED, {"role": "assistant", "content": ""}, *ASKED]
     expected = tokenizer.apply_chat_template(blank, add_generation_prompt=True)["input_ids"]
     for reply in replies:
         messages = [*ASKED, {"role": "assistant"} | reply, *ASKED]
-        assert writer.prompts.of_messages(messages, None, None).example.tokens.tolist() == expected
+        assert batcher.prompts.of_messages(messages, None, None).example.tokens.tolist() == expected
 
 
 def test_the_warnings_are_those_of_predict_and_stay_with_their_input(model, capsys):
     folder = model("bert", head=["a", "b"])
     texts = ["cold", "the day " * 20, "caf\u00c3\u00a9"]
-    reader = Reader(predictor_of(folder, "data.max_length=16"))
-    events = in_one_batch(reader.queue, lambda: [Reading({"text": text}) for text in texts])
+    batcher = PredictionBatcher(predictor_of(folder, "data.max_length=16"))
+    events = in_one_batch(batcher.queue, lambda: [PredictionWork({"text": text}) for text in texts])
     fine, cut, garbled = (warnings_about([result.changes], 16) for (result,) in events)
     assert fine == [] and len(cut) == len(garbled) == 1
     assert "garbled" in garbled[0]
@@ -228,7 +232,7 @@ def test_the_warnings_are_those_of_predict_and_stay_with_their_input(model, caps
 
 
 def test_a_truncated_source_is_warned_of(model):
-    prompts = Writer(predictor_of(model("t5"), "data.max_length=16")).prompts
+    prompts = GenerationBatcher(predictor_of(model("t5"), "data.max_length=16")).prompts
     text = "the day " * 20
     for tokenized in (
         prompts.of_completion(text),
@@ -238,7 +242,7 @@ def test_a_truncated_source_is_warned_of(model):
         assert "cut to 16 tokens" in warning
 
 
-def test_text_parts_get_a_line_break_unless_the_template_reads_parts(model, writer, qwen):
+def test_text_parts_get_a_line_break_unless_the_template_reads_parts(model, batcher, qwen):
     parts = [{"type": "text", "text": text} for text in ("the cold", "day")]
     asked = [{"role": "user", "content": parts}]
 
@@ -247,7 +251,7 @@ def test_text_parts_get_a_line_break_unless_the_template_reads_parts(model, writ
         messages = [{"role": "user", "content": content}]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    served = writer.prompts.of_messages(asked, None, None).example.tokens
+    served = batcher.prompts.of_messages(asked, None, None).example.tokens
     assert served.tolist() == prompt_of(qwen, "the cold\nday")
     assert messages_of(asked, Leftovers())[0]["content"] == "the coldday"  # as rows are read
 
@@ -255,7 +259,11 @@ def test_text_parts_get_a_line_break_unless_the_template_reads_parts(model, writ
         "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}</s>{% endfor %}"
     )
     folder = model("llama", template=source)
-    served = Writer(predictor_of(folder)).prompts.of_messages(asked, None, None).example.tokens
+    served = (
+        GenerationBatcher(predictor_of(folder))
+        .prompts.of_messages(asked, None, None)
+        .example.tokens
+    )
     assert served.tolist() == prompt_of(folder, parts)
 
 
@@ -263,25 +271,25 @@ def test_text_parts_get_a_line_break_unless_the_template_reads_parts(model, writ
 def test_only_a_model_that_never_reasons_takes_a_switch_that_its_template_lacks(model, reasons):
     source = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     source += "{% if add_generation_prompt %}<think>{% endif %}" * reasons
-    writer = Writer(predictor_of(model("llama", template=source)))
-    plain, switched = results(writer, {}, {"chat_template_kwargs": {"enable_thinking": False}})
+    batcher = GenerationBatcher(predictor_of(model("llama", template=source)))
+    plain, switched = results(batcher, {}, {"chat_template_kwargs": {"enable_thinking": False}})
     if reasons:
         assert "no variable 'enable_thinking'" in switched.message
     else:
         assert switched == plain
 
 
-def test_bad_json_in_an_earlier_call_is_refused_with_its_place(writer):
-    (rejection,) = results(writer, calling("{oops"))
+def test_bad_json_in_an_earlier_call_is_refused_with_its_place(batcher):
+    (rejection,) = results(batcher, calling("{oops"))
     assert "`arguments` of the call of 'sun' in turn 2" in rejection.message
 
 
 def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model, monkeypatch):
     source = "{% if tools %}sun{% endif %}{% for m in messages %}{{ m.content }}</s>{% endfor %}"
-    writer = Writer(predictor_of(model("llama", template=source)))
+    batcher = GenerationBatcher(predictor_of(model("llama", template=source)))
     call = {"type": "function", "function": {"name": "sun", "arguments": {"hours": "many"}}}
     answer = {"text": "", "tool_calls": [call]}
-    monkeypatch.setattr(writer.asking.chat_task, "read_answer", lambda _: dict(answer))
+    monkeypatch.setattr(batcher.asking.chat_task, "read_answer", lambda _: dict(answer))
 
     def tool(hours, strict=True):
         parameters = {"type": "object", "properties": {"hours": hours}}
@@ -289,7 +297,7 @@ def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model
         return {"tools": [{"type": "function", "function": function}], "max_tokens": 1}
 
     kept, loose, broken, invalid, dangling = results(
-        writer,
+        batcher,
         tool({"type": "string"}),
         tool({"type": "integer"}, strict=False),
         tool({"type": "integer"}),

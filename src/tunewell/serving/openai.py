@@ -16,7 +16,8 @@ from fastapi.responses import StreamingResponse
 from tunewell.data.chat.messages import SPEAKERS
 from tunewell.data.rows import folded
 from tunewell.serving import tei
-from tunewell.serving.parameters import Chat, Completion, Embeddings, Generation
+from tunewell.serving.generation_batcher import GenerationBatcher, GenerationResult, GenerationWork
+from tunewell.serving.parameters import Chat, Completion, Embeddings, GenerationParameters
 from tunewell.serving.prompts import Tokenized
 from tunewell.serving.protocol import (
     MAX_ANSWERS,
@@ -28,7 +29,6 @@ from tunewell.serving.protocol import (
     require_key,
 )
 from tunewell.serving.rejection import Rejected
-from tunewell.serving.writer import Ending, Writer, Writing
 
 routes = APIRouter(prefix="/v1")
 
@@ -87,7 +87,10 @@ async def chat(request: Request) -> Response:
         )
     tools = None if body.tool_choice == "none" else body.tools
     prompt = partial(
-        _writer(request).prompts.of_messages, body.messages, tools, body.chat_template_kwargs
+        _generation_batcher(request).prompts.of_messages,
+        body.messages,
+        tools,
+        body.chat_template_kwargs,
     )
     return await _answer(request, body, [prompt])
 
@@ -95,35 +98,35 @@ async def chat(request: Request) -> Response:
 @routes.post("/completions")
 async def completions(request: Request) -> Response:
     body = await read_body(request, Completion)
-    tokenize = _writer(request).prompts.of_completion
+    tokenize = _generation_batcher(request).prompts.of_completion
     return await _answer(
         request, body, [partial(tokenize, prompt) for prompt in tei.as_list(body.prompt)]
     )
 
 
-def _writer(request: Request) -> Writer:
+def _generation_batcher(request: Request) -> GenerationBatcher:
     model = request.app.state.model
-    if not isinstance(model, Writer):
+    if not isinstance(model, GenerationBatcher):
         raise tei.wrong_route(request)
     return model
 
 
 async def _answer(
-    request: Request, body: Generation, prompts: Sequence[Callable[[], Tokenized]]
+    request: Request, body: GenerationParameters, prompts: Sequence[Callable[[], Tokenized]]
 ) -> Response:
     """Generates the answers. Each of `prompts` is called on the model's thread."""
     count = min(body.n or 1, MAX_ANSWERS + 1)
     require_count(list(prompts) * count, MAX_ANSWERS)
     asked = [prompt for prompt in prompts for _ in range(count)]
-    works = [Writing(prompt, body, number) for number, prompt in enumerate(asked)]
-    writer = _writer(request)
-    writer.queue.put(works)
+    works = [GenerationWork(prompt, body, number) for number, prompt in enumerate(asked)]
+    batcher = _generation_batcher(request)
+    batcher.queue.put(works)
     reply = _Reply(request.app.state.name, isinstance(body, Chat), count)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(abandoning(request, works))
         # A prompt that can't be used is refused here, before any stream begins.
         changes = [await work.receive() for work in works]
-        headers = report_changes(changes[::count], body, writer.asking.task.max_length)
+        headers = report_changes(changes[::count], body, batcher.asking.task.max_length)
         if not body.stream:
             return as_json(reply.whole([await work.receive() for work in works]), headers=headers)
         with_usage = bool((body.stream_options or {}).get("include_usage"))
@@ -135,25 +138,25 @@ async def _answer(
 
 
 async def _stream(
-    stack: AsyncExitStack, works: list[Writing], reply: "_Reply", with_usage: bool
+    stack: AsyncExitStack, works: list[GenerationWork], reply: "_Reply", with_usage: bool
 ) -> AsyncIterator[str]:
     def line(content: dict[str, Any]) -> str:
         return f"data: {json.dumps(content)}\n\n"
 
-    endings = []
+    results = []
     async with stack:
         try:
             for index, work in enumerate(works):
                 yield line(reply.piece(index, {"role": "assistant", "content": ""}))
                 while isinstance(event := await work.receive(), str):
                     yield line(reply.piece(index, {"content": event}))
-                endings.append(event)
+                results.append(event)
                 yield line(reply.piece(index, _beside_the_text(event.answer), event.reason))
         except Rejected as rejection:
             yield line(rejection.for_openai())
             return
     if with_usage:
-        yield line(reply.envelope([], is_piece=True) | {"usage": reply.usage(endings)})
+        yield line(reply.envelope([], is_piece=True) | {"usage": reply.usage(results)})
     yield "data: [DONE]\n\n"
 
 
@@ -173,27 +176,27 @@ class _Reply:
             [{"index": index, **content, "logprobs": None, "finish_reason": reason}], is_piece=True
         )
 
-    def whole(self, endings: list[Ending]) -> dict[str, Any]:
+    def whole(self, results: list[GenerationResult]) -> dict[str, Any]:
         choices = []
-        for index, ending in enumerate(endings):
-            text = ending.answer["text"]
+        for index, result in enumerate(results):
+            text = result.answer["text"]
             message = {
                 "role": "assistant",
-                "content": text or (None if ending.reason == "tool_calls" else ""),
+                "content": text or (None if result.reason == "tool_calls" else ""),
             }
             content = (
-                {"message": message | _beside_the_text(ending.answer)}
+                {"message": message | _beside_the_text(result.answer)}
                 if self._is_chat
                 else {"text": text}
             )
             choices.append(
-                {"index": index, **content, "logprobs": None, "finish_reason": ending.reason}
+                {"index": index, **content, "logprobs": None, "finish_reason": result.reason}
             )
-        return self.envelope(choices, is_piece=False) | {"usage": self.usage(endings)}
+        return self.envelope(choices, is_piece=False) | {"usage": self.usage(results)}
 
-    def usage(self, endings: list[Ending]) -> dict[str, int]:
-        read = sum(ending.prompt_tokens for ending in endings[:: self._answers_a_prompt])
-        written = sum(ending.tokens for ending in endings)
+    def usage(self, results: list[GenerationResult]) -> dict[str, int]:
+        read = sum(result.prompt_tokens for result in results[:: self._answers_a_prompt])
+        written = sum(result.tokens for result in results)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 

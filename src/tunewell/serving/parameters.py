@@ -40,7 +40,7 @@ class Parameters(BaseModel):
     truncation_direction: Literal["Right", "right"] = "Right"
 
 
-class Generation(Parameters):
+class GenerationParameters(Parameters):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0)
@@ -55,7 +55,7 @@ class Generation(Parameters):
     stream_options: dict[str, Any] | None = None
 
 
-class Chat(Generation):
+class Chat(GenerationParameters):
     messages: list[dict[str, Any]] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] | None = None
@@ -63,7 +63,7 @@ class Chat(Generation):
     chat_template_kwargs: TemplateVariables | None = None
 
 
-class Completion(Generation):
+class Completion(GenerationParameters):
     prompt: str | _Ids | list[str] | list[_Ids]
 
 

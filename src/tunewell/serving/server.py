@@ -23,6 +23,8 @@ from tunewell.inference.asking import name_of
 from tunewell.inference.predictor import Predictor
 from tunewell.serving import openai, tei
 from tunewell.serving.access import Access
+from tunewell.serving.generation_batcher import GenerationBatcher
+from tunewell.serving.prediction_batcher import PredictionBatcher
 from tunewell.serving.protocol import (
     MAX_BODY_BYTES,
     MAX_BODY_BYTES_WITH_IMAGES,
@@ -31,9 +33,7 @@ from tunewell.serving.protocol import (
     error_response,
 )
 from tunewell.serving.queue import Queue
-from tunewell.serving.reader import Reader
 from tunewell.serving.rejection import Rejected
-from tunewell.serving.writer import Writer
 from tunewell.tasks.protocols import HasSides
 
 GRACE_SECONDS = 3  # for clients to finish sending or receiving, when the server stops
@@ -73,7 +73,7 @@ def serve(predictor: Predictor, listener: socket.socket, access: Access, key: st
     head = predictor.spec.head
     if head.output == "masked":
         raise Refused(f"{head.title.capitalize()} has nothing to serve. Train a task on it first.")
-    model = Writer(predictor) if head.is_generative else Reader(predictor)
+    model = GenerationBatcher(predictor) if head.is_generative else PredictionBatcher(predictor)
     predictor.load_weights()
     app = _build_app(predictor, model, key)
     host, port = listener.getsockname()[:2]
@@ -127,7 +127,9 @@ def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
     return guard
 
 
-def _build_app(predictor: Predictor, model: Reader | Writer, key: str) -> FastAPI:
+def _build_app(
+    predictor: Predictor, model: PredictionBatcher | GenerationBatcher, key: str
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     state = app.state
     state.model, state.head, state.name = model, predictor.spec.head, name_of(predictor)
@@ -141,11 +143,11 @@ def _build_app(predictor: Predictor, model: Reader | Writer, key: str) -> FastAP
     kind = {"vocabulary": "chat", "embedding": "vectors", "tokens": "entities"}.get(
         state.head.output, "labels"
     )
-    if isinstance(model, Reader) and model.needs_pairs:
+    if isinstance(model, PredictionBatcher) and model.needs_pairs:
         kind = "pairs"
     elif not state.head.reads_text:
         kind = "image"
-    elif isinstance(model, Writer) and not model.asking.is_taught_to_answer:
+    elif isinstance(model, GenerationBatcher) and not model.asking.is_taught_to_answer:
         kind = "text"
 
     @app.get("/")

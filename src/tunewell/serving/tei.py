@@ -7,8 +7,13 @@ from fastapi import APIRouter, Request, Response
 
 from tunewell.errors import quoted
 from tunewell.serving.parameters import Embeddings, Parameters, Predict, Rerank, Texts, Vectors
+from tunewell.serving.prediction_batcher import (
+    Input,
+    PredictionBatcher,
+    PredictionResult,
+    PredictionWork,
+)
 from tunewell.serving.protocol import abandoning, as_json, read_body, report_changes, require_count
-from tunewell.serving.reader import Input, Reader, Reading, Result
 from tunewell.serving.rejection import Rejected
 
 routes = APIRouter()
@@ -17,38 +22,44 @@ Headers = dict[str, str]
 
 @routes.post("/predict")
 async def predict(request: Request) -> Response:
-    body, reader = await read_body(request, Predict), _reader(request, "pooled", "tokens")
-    if body.raw_scores and reader.task.head.output == "tokens":
+    body, batcher = (
+        await read_body(request, Predict),
+        _prediction_batcher(request, "pooled", "tokens"),
+    )
+    if body.raw_scores and batcher.task.head.output == "tokens":
         raise Rejected(422, "A tagger's entities have no raw scores. Leave raw_scores out.")
     given: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     is_batch = not given or isinstance(given[0], list)
-    inputs = [_cells(reader, texts) for texts in (given if is_batch else [given])]
+    inputs = [_cells(batcher, texts) for texts in (given if is_batch else [given])]
     require_count(inputs)
     results, headers = await _read(request, inputs, body)
-    predictions = [_predictions(reader, result, body.raw_scores) for result in results]
+    predictions = [_predictions(batcher, result, body.raw_scores) for result in results]
     return as_json(predictions if is_batch else predictions[0], headers=headers)
 
 
 @routes.post("/rerank")
 async def rerank(request: Request) -> Response:
-    body, reader = await read_body(request, Rerank), _reader(request, "pooled", "embedding")
+    body, batcher = (
+        await read_body(request, Rerank),
+        _prediction_batcher(request, "pooled", "embedding"),
+    )
     require_count(body.texts)
-    if reader.sides:  # an embedder, by its cosines
-        inputs: list[Input] = [{reader.sides["passage"]: text} for text in body.texts]
-        results, headers = await _read(request, [{reader.role: body.query}, *inputs], body)
+    if batcher.sides:  # an embedder, by its cosines
+        inputs: list[Input] = [{batcher.sides["passage"]: text} for text in body.texts]
+        results, headers = await _read(request, [{batcher.role: body.query}, *inputs], body)
         query, *others = results
         scores = [float(F.cosine_similarity(query.output, other.output, dim=0)) for other in others]
     else:
-        targets = reader.task.targets
+        targets = batcher.task.targets
         if len(targets.names) > 2:
             raise Rejected(
                 422,
                 f"A reranker gives one score, and this model has {len(targets.names)} labels. "
                 "Use /predict.",
             )
-        inputs = [_cells(reader, [body.query, text]) for text in body.texts]
+        inputs = [_cells(batcher, [body.query, text]) for text in body.texts]
         results, headers = await _read(request, inputs, body)
-        scores = [_scores(reader, result, body.raw_scores)[-1] for result in results]
+        scores = [_scores(batcher, result, body.raw_scores)[-1] for result in results]
     ranks = [
         {"index": index, "score": score} | ({"text": text} if body.return_text else {})
         for index, (text, score) in enumerate(zip(body.texts, scores, strict=True))
@@ -70,13 +81,13 @@ async def vectors(request: Request) -> Response:
 
 async def read_vectors(
     request: Request, body: Vectors | Embeddings, texts: Texts, side: str | None
-) -> tuple[list[Result], Headers]:
-    reader = _reader(request, "embedding")
+) -> tuple[list[PredictionResult], Headers]:
+    batcher = _prediction_batcher(request, "embedding")
     roles: dict[str | None, str | None] = {
-        None: reader.role,
-        "document": reader.sides.get("passage"),
+        None: batcher.role,
+        "document": batcher.sides.get("passage"),
     }
-    roles.update(reader.sides.items())
+    roles.update(batcher.sides.items())
     role = roles.get(side)
     if role is None:
         raise Rejected(422, f"There is no prompt {quoted(side)}. Give query or passage.")
@@ -106,53 +117,55 @@ def wrong_route(request: Request) -> Rejected:
     )
 
 
-def _reader(request: Request, *outputs: str) -> Reader:
+def _prediction_batcher(request: Request, *outputs: str) -> PredictionBatcher:
     if request.app.state.head.output not in outputs:
         raise wrong_route(request)
-    reader: Reader = request.app.state.model
-    return reader
+    batcher: PredictionBatcher = request.app.state.model
+    return batcher
 
 
-def _cells(reader: Reader, texts: list[str]) -> Input:
-    if len(texts) == 2 and not reader.takes_pairs:
+def _cells(batcher: PredictionBatcher, texts: list[str]) -> Input:
+    if len(texts) == 2 and not batcher.takes_pairs:
         raise Rejected(
             422,
             'A list of two is a pair, which this model does not read. A batch is [["a"], ["b"]].',
         )
-    if len(texts) == 1 and reader.needs_pairs:
+    if len(texts) == 1 and batcher.needs_pairs:
         raise Rejected(
             422, 'The model was trained on pairs. Give ["first", "second"], or use /rerank.'
         )
-    return dict(zip((reader.role, "text_pair"), texts, strict=False))
+    return dict(zip((batcher.role, "text_pair"), texts, strict=False))
 
 
 async def _read(
     request: Request, inputs: list[Input], body: Parameters
-) -> tuple[list[Result], Headers]:
+) -> tuple[list[PredictionResult], Headers]:
     """Runs the model on the inputs. Returns their results, and the header with any warnings."""
-    reader: Reader = request.app.state.model
-    works = [Reading(cells) for cells in inputs]
-    reader.queue.put(works)
+    batcher: PredictionBatcher = request.app.state.model
+    works = [PredictionWork(cells) for cells in inputs]
+    batcher.queue.put(works)
     async with abandoning(request, works):
         results = [await work.receive() for work in works]
     changes = [result.changes for result in results]
-    return results, report_changes(changes, body, reader.task.max_length)
+    return results, report_changes(changes, body, batcher.task.max_length)
 
 
-def _scores(reader: Reader, result: Result, raw: bool) -> list[float]:
-    kind, logits = reader.task.targets.kind, result.output
+def _scores(batcher: PredictionBatcher, result: PredictionResult, raw: bool) -> list[float]:
+    kind, logits = batcher.task.targets.kind, result.output
     if not raw and kind != "number":
         logits = logits.softmax(0) if kind == "single" else logits.sigmoid()
     return list(logits.tolist())
 
 
-def _predictions(reader: Reader, result: Result, raw: bool) -> list[dict[str, Any]]:
+def _predictions(
+    batcher: PredictionBatcher, result: PredictionResult, raw: bool
+) -> list[dict[str, Any]]:
     """Each label with its score, the highest first; or a tagger's entities, in the text's order."""
     prediction = result.prediction
     if "entities" in prediction:
         return [entity | {"score": entity["confidence"]} for entity in prediction["entities"]]
     pairs = sorted(
-        zip(reader.task.targets.names, _scores(reader, result, raw), strict=True),
+        zip(batcher.task.targets.names, _scores(batcher, result, raw), strict=True),
         key=lambda pair: -pair[1],
     )
     if "label" not in prediction and "labels" not in prediction:

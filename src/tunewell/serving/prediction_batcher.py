@@ -23,21 +23,21 @@ Input = dict[str, str | list[int]]  # for each role a text, or its token ids
 
 
 @dataclass
-class Result:
+class PredictionResult:
     prediction: dict[str, Any]  # as `predict` gives it
     output: Tensor
     changes: Changes
 
 
-class Reading(Work):
-    """One input to a model that reads. Its only event is a `Result`."""
+class PredictionWork(Work):
+    """One input to a model that reads. Its only event is a `PredictionResult`."""
 
     def __init__(self, cells: Input) -> None:
         super().__init__()
         self.cells = cells
 
 
-class Reader:
+class PredictionBatcher:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.queue = predictor, Queue(self._run, BATCH_SIZE, CAPACITY)
         task_class, trained = predictor.inference_class, predictor.request.trained
@@ -64,7 +64,7 @@ class Reader:
             self._tasks[roles] = task_for(self.predictor, {role: [role] for role in roles})
         return self._tasks[roles]
 
-    def _run(self, works: list[Reading]) -> None:
+    def _run(self, works: list[PredictionWork]) -> None:
         by_roles = defaultdict(list)
         for work in works:
             try:
@@ -84,7 +84,7 @@ class Reader:
             )
         return str(self.task.tokenizer.decode(cell, skip_special_tokens=True))
 
-    def _read_alike(self, task: Task, works: list[Reading]) -> None:
+    def _read_alike(self, task: Task, works: list[PredictionWork]) -> None:
         cells = {role: [work.cells[role] for work in works] for role in task.roles}
         chunk = Chunk("The request", "row", list(range(len(works))), cells)
         encoded = task.encode_chunk(chunk)
@@ -101,4 +101,6 @@ class Reader:
                 lost_tokens=int(encoded.lost_tokens[encoded.positions == position].sum()),
                 remarks=[remark for number, remark in chunk.remarks if number == position],
             )
-            work.finish(Result(prediction.result_of(task, row, reading), reading[0][1], changes))
+            work.finish(
+                PredictionResult(prediction.result_of(task, row, reading), reading[0][1], changes)
+            )

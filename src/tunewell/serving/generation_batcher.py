@@ -10,7 +10,7 @@ from tunewell.data.rows import BadRow
 from tunewell.generation.decoding import Prompt, Sampling
 from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import Predictor
-from tunewell.serving.parameters import Generation
+from tunewell.serving.parameters import GenerationParameters
 from tunewell.serving.prompts import Prompts, Tokenized
 from tunewell.serving.queue import Queue, Work
 from tunewell.serving.rejection import Rejected
@@ -22,17 +22,19 @@ CAPACITY = 64  # answers that may wait
 
 
 @dataclass
-class Ending:
+class GenerationResult:
     answer: dict[str, Any]  # as `predict` gives it
     reason: str  # stop, length or tool_calls
     prompt_tokens: int
     tokens: int
 
 
-class Writing(Work):
-    """One answer. Its events are the prompt's `Changes`, any streamed text, and an `Ending`."""
+class GenerationWork(Work):
+    """One answer. Its events are the prompt's `Changes`, any streamed text, and an `GenerationResult`."""
 
-    def __init__(self, tokenize: Callable[[], Tokenized], body: Generation, number: int) -> None:
+    def __init__(
+        self, tokenize: Callable[[], Tokenized], body: GenerationParameters, number: int
+    ) -> None:
         """`number` counts the request's answers, so that each has random draws of its own."""
         super().__init__()
         self._tokenize = tokenize
@@ -116,7 +118,7 @@ class Writing(Work):
             self.send(text[len(self._sent) :])
             self._sent = text
 
-    def _ending(self) -> Ending:
+    def _ending(self) -> GenerationResult:
         answer = self.task.read_answer(self._written)
         reason = "length" if len(self._written) >= self._room else "stop"
         places = [answer["text"].index(stop) for stop in self._stops if stop in answer["text"]]
@@ -131,10 +133,10 @@ class Writing(Work):
             if getattr(self._body, "parallel_tool_calls", None) is False:
                 del answer["tool_calls"][1:]
             self._strict_tools.check(answer["tool_calls"])
-        return Ending(answer, reason, len(self._ids), len(self._written))
+        return GenerationResult(answer, reason, len(self._ids), len(self._written))
 
 
-def _sampling_of(body: Generation, number: int) -> Sampling | None:
+def _sampling_of(body: GenerationParameters, number: int) -> Sampling | None:
     """Returns None for greedy decoding, which `top_p`, `top_k` and `min_p` can't change."""
     if not body.temperature:
         return None
@@ -148,15 +150,15 @@ def _sampling_of(body: Generation, number: int) -> Sampling | None:
     )
 
 
-class Writer:
+class GenerationBatcher:
     def __init__(self, predictor: Predictor) -> None:
         self.asking = Asking(predictor)
         self.prompts = Prompts(self.asking)
         self._generator = predictor.generator
         self.queue = Queue(self._run, self._generator.max_prompts, CAPACITY)
 
-    def _run(self, works: list[Writing]) -> None:
-        begun: dict[Task, list[tuple[Writing, Prompt]]] = {}
+    def _run(self, works: list[GenerationWork]) -> None:
+        begun: dict[Task, list[tuple[GenerationWork, Prompt]]] = {}
         for work in works:
             try:
                 prompt = work.begin(self._generator.limit)
