@@ -13,6 +13,8 @@ import published
 import tiny
 import tunewell
 from tunewell.generation import decoding
+from tunewell.generation.generator import Prompt, Sampling
+from tunewell.generation.sampling import sample
 
 ROWS = [{"prompt": "the day", "completion": " hot sun hot sun hot sun"}]
 ADJUSTMENTS = {
@@ -43,8 +45,8 @@ def test_a_tuned_model_repeats_what_it_has_learned_whatever_its_base_forbids(mod
     auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
     inputs = tokenizer("the day", return_tensors="pt")
-    (written,) = auto.from_pretrained(run.path / "model").generate(**inputs, max_new_tokens=30)
-    assert tokenizer.decode(written, skip_special_tokens=True).endswith(expected)
+    (generated,) = auto.from_pretrained(run.path / "model").generate(**inputs, max_new_tokens=30)
+    assert tokenizer.decode(generated, skip_special_tokens=True).endswith(expected)
 
 
 @pytest.mark.parametrize("lockstep", [False, True], ids=["alone", "through generate"])
@@ -53,10 +55,10 @@ def test_samples_and_greedy_answers_ignore_the_models_own_adjustments(model, kin
     plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
     if lockstep:
         monkeypatch.setattr(decoding, "_takes_our_loop", lambda _: False)
-    prompts = [decoding.Prompt([5, 9], 12, each) for each in (None, decoding.Sampling(1.0, 1))]
-    expected = decoding.write(plain, prompts, [3])
+    prompts = [Prompt([5, 9], 12, [3], each) for each in (None, Sampling(1.0, 1))]
+    expected = decoding.decode(plain, prompts)
     plain.generation_config.update(**ADJUSTMENTS)
-    assert decoding.write(plain, prompts, [3]) == expected
+    assert decoding.decode(plain, prompts) == expected
     assert plain.generation_config.no_repeat_ngram_size == 2
 
 
@@ -90,11 +92,12 @@ def test_generate_lets_each_answer_reach_the_models_limit_whatever_the_other_pro
         model("gpt2", config={"n_positions": 16})
     )
     plain.generation_config.eos_token_id = None
-    prompts = [decoding.Prompt(list(range(5, 5 + length)), 30) for length in (2, 12)]
-    expected = decoding.write(plain, prompts, [0], 16)
+    prompts = [Prompt(list(range(5, 5 + length)), 30, [0]) for length in (2, 12)]
+    expected = decoding.decode(plain, prompts, 16)
     monkeypatch.setattr(decoding, "_takes_our_loop", lambda _: False)
-    assert decoding.write(plain, prompts, [0], 16) == expected
-    assert list(map(len, expected)) == [14, 4]
+    assert decoding.decode(plain, prompts, 16) == expected
+    assert [len(each.tokens) for each in expected] == [14, 4]
+    assert [each.finish_reason for each in expected] == ["length", "length"]
 
 
 def test_a_translator_answers_each_line_of_a_chat_alone(model):
@@ -113,8 +116,8 @@ def test_the_cuts_of_sampling_are_those_of_transformers(seed):
         transformers.TemperatureLogitsWarper(1.5), transformers.TopKLogitsWarper(top_k),
         transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p),
     ])  # fmt: skip
-    sampling = decoding.Sampling(1.5, 0, top_p, top_k, min_p)
-    drawn = [int(decoding._sample(logits, sampling, u)) for u in np.arange(0.5, 400) / 400]
+    sampling = Sampling(1.5, 0, top_p, top_k, min_p)
+    drawn = [int(sample(logits, sampling, u)) for u in np.arange(0.5, 400) / 400]
     expected = warpers(None, logits[None]).softmax(1)[0].numpy()
     assert np.bincount(drawn, minlength=40) / 400 == pytest.approx(expected, abs=1.01 / 400)
 
@@ -122,13 +125,13 @@ def test_the_cuts_of_sampling_are_those_of_transformers(seed):
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
 def test_a_repetition_penalty_is_that_of_transformers_and_of_its_prompt_alone(model, kind):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
-    prompts = [decoding.Prompt([5, 9], 20, repetition_penalty=each) for each in (1.0, 1.8)]
+    prompts = [Prompt([5, 9], 20, [3], repetition_penalty=each) for each in (1.0, 1.8)]
     expected = [
         plain.generate(torch.tensor([[5, 9]]), max_new_tokens=20, repetition_penalty=each)[0, 2:]
         for each in (1.0, 1.8)
     ]
-    written = decoding.write(plain, prompts, [3], keep_end_token=True)
-    assert written == [each.tolist() for each in expected]
+    generated = [each.tokens_with_stop for each in decoding.decode(plain, prompts)]
+    assert generated == [each.tolist() for each in expected]
 
 
 def test_reasoning_that_is_cut_off_leaves_the_answer_empty(model, caplog):

@@ -17,6 +17,7 @@ from rouge_score.rouge_scorer import RougeScorer
 import tiny
 import tunewell
 from tunewell.generation import decoding, kv_cache
+from tunewell.generation.generator import Prompt, Sampling
 from tunewell.metrics import generation as answer_metrics
 from tunewell.tasks import generation_eval
 
@@ -115,15 +116,15 @@ def test_samples_are_fixed_by_their_seed(model, kind):
 
 def test_samples_follow_the_models_probabilities(model):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
-    prompts = [decoding.Prompt([5, 9], 1, decoding.Sampling(0.5, seed)) for seed in range(4000)]
-    written = decoding.write(plain, prompts, [], keep_end_token=True)
-    counts = np.bincount(np.ravel(written), minlength=plain.config.vocab_size)
+    prompts = [Prompt([5, 9], 1, [], Sampling(0.5, seed)) for seed in range(4000)]
+    generated = [each.tokens_with_stop for each in decoding.decode(plain, prompts)]
+    counts = np.bincount(np.ravel(generated), minlength=plain.config.vocab_size)
     expected = (plain(torch.tensor([[5, 9]])).logits[0, -1] / 0.5).softmax(0).detach().numpy()
     assert np.abs(np.cumsum(counts / 4000 - expected)).max() < 0.03  # Kolmogorov's bound at 0.1%
 
 
 @pytest.mark.parametrize("kind", [*tiny.DECODERS, "mixtral", "deepseek_v3"])
-def test_our_loop_reads_a_repeated_prompt_once_and_writes_what_generate_writes(model, kind):
+def test_our_loop_reads_a_repeated_prompt_once_and_agrees_with_transformers(model, kind):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model(kind))
     asked = [([5, 9, 300, 7, 8, 310], 9), ([301], 3), ([5, 9, 300, 7, 8, 310], 6)]
     expected = [
@@ -132,7 +133,8 @@ def test_our_loop_reads_a_repeated_prompt_once_and_writes_what_generate_writes(m
     ]  # fmt: skip
     shapes = []
     plain.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
-    assert decoding.write(plain, [decoding.Prompt(*each) for each in asked], [1]) == expected
+    completions = decoding.decode(plain, [Prompt(*each, [1]) for each in asked])
+    assert [each.tokens for each in completions] == expected
     assert shapes == [(2, 6), *[(3, 1)] * 2, *[(2, 1)] * 3, *[(1, 1)] * 3]
 
 
@@ -146,7 +148,7 @@ def test_prompts_read_in_groups_after_their_shared_start_give_generates_logits(
     monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
     start = rng.choices(range(5, 300), k=rng.choice([0, 3, 9]))
     prompts = [
-        decoding.Prompt(start + rng.choices(range(5, 300), k=length), rng.randint(1, 9))
+        Prompt(start + rng.choices(range(5, 300), k=length), rng.randint(1, 9), [-1])
         for length in rng.choices(range(1, 14), k=6)
     ]
     seen, add_tokens = defaultdict(list), decoding._add_tokens
@@ -158,17 +160,19 @@ def test_prompts_read_in_groups_after_their_shared_start_give_generates_logits(
 
     monkeypatch.setattr(decoding, "_add_tokens", record)
     plain.generation_config.eos_token_id = None
-    for prompt, answer in zip(prompts, decoding.write(plain, prompts, [-1]), strict=True):
-        logits = plain(torch.tensor([prompt.ids + answer])).logits[0, len(prompt.ids) - 1 : -1]
+    for prompt, completion in zip(prompts, decoding.decode(plain, prompts), strict=True):
+        logits = plain(torch.tensor([prompt.ids + completion.tokens])).logits[
+            0, len(prompt.ids) - 1 : -1
+        ]
         torch.testing.assert_close(torch.stack(seen[id(prompt)]), logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_shared_system_prompt_is_read_once_and_a_long_prompt_pads_no_other(model):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
-    prompts = [decoding.Prompt([7] * 30 + [9 + size] * size, 1) for size in (40, 2, 3)]
+    prompts = [Prompt([7] * 30 + [9 + size] * size, 1, [1]) for size in (40, 2, 3)]
     shapes = []
     plain.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
-    decoding.write(plain, prompts, [1])
+    decoding.decode(plain, prompts)
     assert shapes == [(1, 30), (2, 3), (1, 40)]
 
 
@@ -178,5 +182,5 @@ def test_a_lone_prompts_queries_that_share_a_key_head_are_stacked(model):
     assert heads > key_heads
     attend = torch.nn.functional.scaled_dot_product_attention
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attend) as spy:
-        decoding.write(plain, [decoding.Prompt([7, 8, 9], 2)], [-1])
+        decoding.decode(plain, [Prompt([7, 8, 9], 2, [-1])])
     assert spy.call_args.args[0].shape[:3] == (1, key_heads, heads // key_heads)

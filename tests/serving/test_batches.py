@@ -121,7 +121,7 @@ def test_a_batch_that_fails_takes_only_its_bad_inputs_with_it(are_bad, most_that
 
 def test_half_an_emoji_in_a_call_is_refused_alone(batcher):
     good, bad = results(batcher, calling('{"a": "\\ud83d\\ude00"}'), calling('{"a": "\\ud83d"}'))
-    assert good.tokens == 8
+    assert good.completion_tokens == 8
     assert bad.status == 422 and "surrogate" in bad.message
 
 
@@ -155,7 +155,7 @@ def test_streams_go_on_unharmed_after_their_batch_has_failed(qwen):
         streams = generate(GenerationBatcher(predictor_of(qwen)), *requests)
     assert len(calls) > 16
     assert [events[-1] for events in streams] == expected
-    assert ["".join(events[1:-1]) for events in streams] == [e.answer["text"] for e in expected]
+    assert ["".join(events[1:-1]) for events in streams] == [e.response["text"] for e in expected]
 
 
 def test_each_request_of_a_batch_has_its_own_sampling(batcher, qwen):
@@ -163,13 +163,15 @@ def test_each_request_of_a_batch_has_its_own_sampling(batcher, qwen):
     narrowed = [{"temperature": 50} | cut for cut in ({"top_k": 1}, {"min_p": 1}, {"top_p": 0})]
     requests = [{"temperature": 50, "top_k": -1}, {"repetition_penalty": 0.3}, {}, *narrowed]
     free, penalized, *greedy = (
-        result.answer for result in results(batcher, *({"prompt": ids} | r for r in requests))
+        result.response for result in results(batcher, *({"prompt": ids} | r for r in requests))
     )
     plain = transformers.AutoModelForCausalLM.from_pretrained(qwen)
 
     def expected(**options):
-        written = plain.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False, **options)
-        return batcher.asking.task.read_answer(written[0, len(ids) :].tolist())
+        generated = plain.generate(
+            torch.tensor([ids]), max_new_tokens=8, do_sample=False, **options
+        )
+        return batcher.asking.renderer.parse_response(generated[0, len(ids) :].tolist())
 
     assert greedy == [expected()] * 4 and free != expected()
     assert penalized == expected(repetition_penalty=0.3) != expected()
@@ -289,7 +291,7 @@ def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model
     batcher = GenerationBatcher(predictor_of(model("llama", template=source)))
     call = {"type": "function", "function": {"name": "sun", "arguments": {"hours": "many"}}}
     answer = {"text": "", "tool_calls": [call]}
-    monkeypatch.setattr(batcher.asking.chat_task, "read_answer", lambda _: dict(answer))
+    monkeypatch.setattr(batcher.asking.chat_task.renderer, "parse_response", lambda _: dict(answer))
 
     def tool(hours, strict=True):
         parameters = {"type": "object", "properties": {"hours": hours}}
@@ -304,7 +306,7 @@ def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model
         tool({"type": "whole"}),
         tool({"$ref": "#/$defs/none"}),
     )
-    assert kept.answer == loose.answer == answer
+    assert kept.response == loose.response == answer
     assert broken.status == 422 and "$.hours" in broken.message
     assert "no JSON Schema" in invalid.message
     assert "can't be followed" in dangling.message

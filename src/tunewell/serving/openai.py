@@ -151,7 +151,9 @@ async def _stream(
                 while isinstance(event := await work.receive(), str):
                     yield line(reply.piece(index, {"content": event}))
                 results.append(event)
-                yield line(reply.piece(index, _beside_the_text(event.answer), event.reason))
+                yield line(
+                    reply.piece(index, _beside_the_text(event.response), event.finish_reason)
+                )
         except Rejected as rejection:
             yield line(rejection.for_openai())
             return
@@ -179,25 +181,30 @@ class _Reply:
     def whole(self, results: list[GenerationResult]) -> dict[str, Any]:
         choices = []
         for index, result in enumerate(results):
-            text = result.answer["text"]
+            text = result.response["text"]
             message = {
                 "role": "assistant",
-                "content": text or (None if result.reason == "tool_calls" else ""),
+                "content": text or (None if result.finish_reason == "tool_calls" else ""),
             }
             content = (
-                {"message": message | _beside_the_text(result.answer)}
+                {"message": message | _beside_the_text(result.response)}
                 if self._is_chat
                 else {"text": text}
             )
             choices.append(
-                {"index": index, **content, "logprobs": None, "finish_reason": result.reason}
+                {"index": index, **content, "logprobs": None, "finish_reason": result.finish_reason}
             )
         return self.envelope(choices, is_piece=False) | {"usage": self.usage(results)}
 
     def usage(self, results: list[GenerationResult]) -> dict[str, int]:
-        read = sum(result.prompt_tokens for result in results[:: self._answers_a_prompt])
-        written = sum(result.tokens for result in results)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        """Count a request's tokens. A prompt counts once, however many completions it has."""
+        prompt_tokens = sum(result.prompt_tokens for result in results[:: self._answers_a_prompt])
+        completion_tokens = sum(result.completion_tokens for result in results)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
 
 
 def _beside_the_text(answer: dict[str, Any]) -> dict[str, Any]:

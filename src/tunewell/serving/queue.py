@@ -3,7 +3,8 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from tunewell.console import warn
@@ -33,6 +34,16 @@ class Work:
         message = f"The model failed ({type(error).__name__}: {first_line(error)})."
         warn(message)
         self.finish(Rejected(500, message))
+
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """End this work with any error that the block raises, so that its batch can go on."""
+        try:
+            yield
+        except Rejected as rejection:
+            self.finish(rejection)
+        except Exception as error:
+            self.fail(error)
 
     async def receive(self) -> Any:
         event = await self._events.get()

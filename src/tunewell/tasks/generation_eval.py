@@ -5,33 +5,27 @@ from __future__ import annotations
 import json
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tunewell.data import originals
 from tunewell.data.checks import survey
 from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation
 from tunewell.errors import Refused
-from tunewell.generation.decoding import Prompt, write
+from tunewell.generation.distributed import DistributedGenerator
+from tunewell.generation.generator import Prompt
 from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
 from tunewell.metrics.generation import score_answers
 from tunewell.metrics.row_scores import RowScores
-from tunewell.models import fast
-from tunewell.models.batch import Batch
-from tunewell.models.generation_config import default_max_new_tokens
-from tunewell.models.network import Network
+from tunewell.rendering.renderer import Renderer
 from tunewell.tasks.base import Task
 
 if TYPE_CHECKING:
     from tunewell.tasks.running import PredictBatches
 
 LEEWAY = 16  # tokens beyond the longest expected answer
-PADDING = -1
 ROWS_FOR_COMMONEST = 5000
 Answer = dict[str, Any]  # as `predict` gives it
 
@@ -51,12 +45,21 @@ class _Question:
 def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
     """Writes the sampled replies anew, and compares them with the true ones."""
     questions = _sample(task, examples)
+    renderer = _renderer(task)
+    # A model that never stops gets as far as it would in `predict`, so that its score is that of
+    # `predict`'s responses. It gets further only if a reference is longer.
     longest_reply = max(question.longest_reply for question in questions)
-    generate = partial(_generate, task, longest_reply)
-    written = predict_batches(generate, [question.prompt for question in questions])
-    evaluation = _judge(
-        questions, [task.read_answer(ids[ids != PADDING].tolist()) for ids in written]
+    generator = DistributedGenerator(
+        predict_batches, task.spec, min_default_tokens=longest_reply + LEEWAY
     )
+    prompts = [
+        Prompt(
+            question.prompt.tokens.tolist(), None, renderer.stop_ids, media=question.prompt.media
+        )
+        for question in questions
+    ]
+    responses = [renderer.parse_response(each.tokens) for each in generator.generate(prompts)]
+    evaluation = _judge(questions, responses)
     evaluation.details["samples"] = [
         {
             "prompt": _own_prompt(task, examples, question),
@@ -80,6 +83,11 @@ def commonest_answer(task: Task, train: Examples, examples: Examples) -> Baselin
     questions = _sample(task, examples)
     score = task.metric.score_of(_judge(questions, [reply] * len(questions)))
     return Baseline("Always giving the commonest training answer", score)
+
+
+def _renderer(task: Task) -> Renderer:
+    assert task.renderer is not None, "only a task that generates has generation metrics"
+    return task.renderer
 
 
 def _judge(questions: list[_Question], answers: list[Answer]) -> Evaluation:
@@ -146,7 +154,7 @@ def _questions(task: Task, examples: Examples) -> list[_Question]:
             key = (prompt.tokens.tobytes(), *(image.digest for image in prompt.media))
             question = questions.setdefault(key, _Question(position, prompt))
             question.longest_reply = max(question.longest_reply, end - start)
-            question.expected.append(task.read_reference(text))
+            question.expected.append(_renderer(task).parse_reference(text))
     return list(questions.values())
 
 
@@ -159,8 +167,7 @@ def _replies(task: Task, example: Example, kept: str) -> list[tuple[int, int, st
     spans = edges.reshape(-1, 2).tolist()
     texts = json.loads(kept) if kept else []
     if len(texts) < len(spans):
-        is_plain = type(task).read_reference is Task.read_reference
-        decode = partial(task.tokenizer.decode, skip_special_tokens=is_plain)
+        decode = _renderer(task).decode_reference
         texts = [decode(example.tokens[start:end].tolist()) for start, end in spans]
     return [(start, end, text) for (start, end), text in zip(spans, texts, strict=False)]
 
@@ -172,27 +179,3 @@ def _own_prompt(task: Task, examples: Examples, question: _Question) -> str:
     if is_one_turn or question.prompt.media:
         return task.input_text(examples, question.position).strip()
     return str(task.tokenizer.decode(question.prompt.tokens.tolist())).strip()
-
-
-def _generate(task: Task, longest_reply: int, network: Network, batch: Batch) -> Tensor:
-    """Return the answers' tokens as [examples, max_new_tokens], padded.
-
-    A model that runs on gets as far as it would in `predict`, so that its score is that of
-    `predict`'s answers. It gets further only if a true reply is longer.
-    """
-    usual = default_max_new_tokens(task.spec, network.core.generation_config)
-    max_new_tokens = max(usual, longest_reply + LEEWAY)
-    prompts = [
-        Prompt(example.tokens.tolist(), max_new_tokens, media=example.media)
-        for example in network.with_media(batch.examples)
-    ]
-    with fast.set_aside(network):
-        answers = write(
-            network.core,
-            prompts,
-            task.stop_ids,
-            task.spec.length_limit,
-            lockstep=network.lockstep,
-            media=network.media,
-        )[: len(batch.examples)]
-    return torch.tensor([ids + [PADDING] * (max_new_tokens - len(ids)) for ids in answers])

@@ -13,7 +13,7 @@ import tiny
 import tunewell
 import with_trl
 from tunewell.tasks.grpo import built_in_rewards
-from tunewell.tasks.grpo.sampler import OwnSampler
+from tunewell.tasks.grpo.task import Grpo
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 SMALL = "task=grpo", "grpo={samples: 4, max_new_tokens: 5}"
@@ -111,8 +111,8 @@ def test_an_answer_depends_on_the_seed_the_step_and_its_prompt_alone(brief):
 
 
 def test_a_step_samples_once_although_memory_runs_out(brief, monkeypatch):
-    sampled, sample = [], OwnSampler.sample
-    monkeypatch.setattr(OwnSampler, "sample", lambda *a: sampled.append(1) or sample(*a))
+    sampled, sample = [], Grpo._sample
+    monkeypatch.setattr(Grpo, "_sample", lambda *a: sampled.append(1) or sample(*a))
     job = brief, contract.prompts(4), *SMALL, "train.steps=2", "grpo.rewards=length"
     unbroken, faults, backward = tiny.train(*job), [2**50], torch.Tensor.backward
 

@@ -14,11 +14,12 @@ import tiny
 import tunewell
 from tunewell.data.chat.conversations import Conversation
 from tunewell.errors import BadReward
+from tunewell.generation.generator import Completion
 from tunewell.job import code, loading
 from tunewell.tasks.grpo import timeout as deadline
 from tunewell.tasks.grpo.rewards import Scorer
 from tunewell.tasks.grpo.rollouts import Group
-from tunewell.tasks.grpo.sampler import OwnSampler
+from tunewell.tasks.grpo.task import Grpo
 
 TEXT = "a" * 60 + "!"
 SMALL = "task=grpo", "grpo={samples: 2, max_new_tokens: 2}"
@@ -136,15 +137,9 @@ OPENS_REASONING = (
 @pytest.mark.parametrize(("template", "prompt"), [(None, "hot<think>"), (OPENS_REASONING, "hot")])
 def test_opened_reasoning_is_no_answer_until_it_is_closed(model, monkeypatch, template, prompt):
     folder = model("llama", template=template)
-    tokenizer, sample = tiny.tokenizer(), OwnSampler.sample
     texts = ["[7]", "hm</think>[7]"]
-
-    def written(*arguments):
-        (answers,) = sample(*arguments)
-        for answer, text in zip(answers, texts, strict=True):
-            answer.tokens[:] = tokenizer.encode(text, add_special_tokens=False)
-        return [answers]
-
-    monkeypatch.setattr(OwnSampler, "sample", written)
+    encoded = tiny.tokenizer()(texts, add_special_tokens=False)["input_ids"]
+    group = [Completion(ids, "length") for ids in encoded]
+    monkeypatch.setattr(Grpo, "_sample", lambda *_: [group])
     run = tiny.train(folder, [{"prompt": prompt}], *SMALL, "grpo.rewards=json", "train.steps=1")
     assert tiny.steps(run, "reward") == [0.5]

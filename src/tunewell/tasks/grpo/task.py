@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -18,18 +19,20 @@ from tunewell.data.examples import Example, Examples
 from tunewell.data.order import permutation, seed_of
 from tunewell.data.rows import Chunk, TooLong, folded, joined
 from tunewell.errors import BadReward, Refused, StepAbandoned, plural
+from tunewell.generation.generator import Completion, Prompt, Sampling
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.rendering.configuration import choose_template
+from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import NO_DATA, REWARD, Step, Task, TaskData, require_no_dropout
 from tunewell.tasks.detect.grpo import GrpoDetector
 from tunewell.tasks.grpo import true_answers
 from tunewell.tasks.grpo.rollouts import Group, Rollout
 from tunewell.tasks.running import Runner
-from tunewell.tasks.sft import Sft, choose_template
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +42,6 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.base import Loss
     from tunewell.tasks.grpo.rewards import Scorer
-    from tunewell.tasks.grpo.sampler import Sampler
     from tunewell.tasks.running import PredictBatches
 
 FLAT_STEPS = 5  # in a row without any spread, after which that is said
@@ -79,8 +81,7 @@ class Grpo(Task):
         super().__init__(spec, job, roles, data)
         assert job.grpo is not None
         self._settings = job.grpo
-        self._sft = Sft(spec, job, roles)
-        self.stop_ids = self._sft.stop_ids
+        self.stop_ids = self.renderer.stop_ids
         self._scorers: dict[object, Scorer] = {}  # by the cache whose columns they are given
         self._checked: set[object] = set()  # the caches whose true answers have been checked
         self._is_training = False
@@ -88,6 +89,10 @@ class Grpo(Task):
         self._unapplied_steps: dict[str, int] = {}  # in a row, for each reward
         if data.train is not None:
             self._read_training_set(data.train)
+
+    @cached_property
+    def renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.spec, self.job)
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -123,7 +128,8 @@ class Grpo(Task):
         others = {chunk.spellings.get(n, n): chunk.cells(n) for n in chunk.columns if n not in own}
         cells, rows = chunk.rows(self.roles), []
         for position, ids in prompts.items():
-            tokens = [*ids, self.stop_ids[0]]  # an empty answer, so that the self-check has a loss
+            # The prompt gets an empty completion, so that the self-check has a loss.
+            tokens = [*ids, self.renderer.stop_ids[0]]
             encoding = Encoding(tokens, {"loss_mask": np.arange(len(tokens)) > 0})
             row = EncodedRow(position, [encoding], text_hash(repr(ids)))
             extras = {name: column[position] for name, column in others.items()}
@@ -132,7 +138,7 @@ class Grpo(Task):
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _encode_prompt(self, cells: Cells) -> list[int]:
-        ids = self._sft.prompt_ids(cells)
+        ids = self.renderer.prompt_ids(cells)
         if len(ids) >= self.max_length:
             raise TooLong(f"the prompt alone fills data.max_length ({self.max_length:,} tokens)")
         return ids
@@ -197,33 +203,42 @@ class Grpo(Task):
         shown = ", ".join(f"{name} {'none' if np.isnan(v) else f'{v:g}'}" for name, v in pairs)
         say(f"For the made-up answer {text!r}, the rewards give: {shown}.")
 
-    def _sampler(self, runner: Runner, prompts_at_once: int) -> Sampler:
-        from tunewell.tasks.grpo.sampler import OwnSampler
+    def _sample(
+        self, runner: Runner, prompts: list[Example], keys: list[str], max_groups: int
+    ) -> list[list[Completion]]:
+        """Sample a group of completions for each prompt, from the model as it is now.
+
+        A completion's seed comes from its prompt's key and its own number within the group.
+        """
+        from tunewell.generation.distributed import DistributedGenerator
 
         settings = self._settings
-        return OwnSampler(
-            runner,
-            self.stop_ids,
-            self.spec.length_limit,
-            settings.max_new_tokens,
-            settings.temperature,
-            prompts_at_once,
-        )
+        requests = []
+        for prompt, key in zip(prompts, keys, strict=True):
+            ids = _prompt_of(prompt).tolist()
+            for number in range(settings.samples):
+                sampling = Sampling(settings.temperature, seed_of("sample", key, number))
+                requests.append(
+                    Prompt(ids, settings.max_new_tokens, self.renderer.stop_ids, sampling)
+                )
+        generator = DistributedGenerator(runner, self.spec, settings.samples, max_groups)
+        completions = list(generator.generate(requests))
+        starts = range(0, len(completions), settings.samples)
+        return [completions[start : start + settings.samples] for start in starts]
 
     def _roll_out(
         self, runner: Runner, split: Examples, prompts: list[Example], keys: list[str], step: int
     ) -> Rollout:
-        """Samples and scores. An answer's seed is its prompt's key with its own number."""
+        """Sample a group of completions for each prompt, and score them with the rewards."""
         # A run that is under way or resumed is not stopped over its true answers.
         self._check_true_answers(split, may_refuse=not self._is_training)
         samples = self._settings.samples
-        seeds = [[seed_of("sample", key, number) for number in range(samples)] for key in keys]
         at_once = len(prompts) if step else self.job.train.batch_size or 1
-        sampler = self._sampler(runner, max(at_once, ANSWERS_AT_ONCE // samples))
-        answers = sampler.sample(list(map(_prompt_of, prompts)), seeds)
+        max_groups = max(at_once, ANSWERS_AT_ONCE // samples)
+        completions = self._sample(runner, prompts, keys, max_groups)
         groups = [self._group(split, prompt) for prompt in prompts]
-        for group, own in zip(groups, answers, strict=True):
-            group.token_ids = [answer.tokens for answer in own]
+        for group, own in zip(groups, completions, strict=True):
+            group.token_ids = [completion.tokens_with_stop for completion in own]
             group.texts = self.tokenizer.batch_decode(group.token_ids, skip_special_tokens=True)
             group.answers = self._without_reasoning(group)
 
@@ -235,7 +250,8 @@ class Grpo(Task):
             by_reward, logged = _score_on_main(runner, scorer, groups, step)
         rewards = np.nansum(by_reward * np.array(self._settings.weights or 1.0), -1)
         rewards[np.isnan(by_reward).all(-1)] = np.nan
-        is_cut_off = np.array([[answer.is_cut_off for answer in own] for own in answers])
+        reasons = np.array([[each.finish_reason for each in own] for own in completions])
+        is_cut_off = reasons == "length"
         return Rollout(groups, rewards, by_reward, scorer.names, is_cut_off, logged)
 
     def _without_reasoning(self, group: Group) -> list[str]:
@@ -245,7 +261,7 @@ class Grpo(Task):
         )
         answers = []
         for ids, text in zip(group.token_ids, group.texts, strict=True):
-            read = self._sft.read_answer(ids)
+            read = self.renderer.parse_response(ids)
             if opens_reasoning and "</think>" not in self.tokenizer.decode(ids):
                 answers.append("")
             elif "tool_calls" in read and "reasoning" not in read:  # a call may be plain JSON
