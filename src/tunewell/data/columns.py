@@ -171,6 +171,11 @@ def without_image(roles: Roles) -> Roles:
     return {role: names for role, names in roles.items() if role != "image"}
 
 
+def has_turns(roles: Roles) -> bool:
+    """Return whether rows with these roles are conversations, as opposed to plain documents."""
+    return "prompt" in roles or "messages" in roles or "image" in roles
+
+
 def format_roles(roles: Roles) -> str:
     """Format roles as the YAML value of `data.columns`."""
     entries = []
@@ -216,8 +221,8 @@ def find_texts(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
 
 def optional_among(roles: Roles) -> tuple[str, ...]:
     """Return the roles that some rows may lack. In a conversation, these include the image."""
-    has_turns = "prompt" in roles or "messages" in roles
-    return (*OPTIONAL_ROLES, "image") if has_turns else OPTIONAL_ROLES
+    is_conversation = "prompt" in roles or "messages" in roles
+    return (*OPTIONAL_ROLES, "image") if is_conversation else OPTIONAL_ROLES
 
 
 def missing_optional(sample: Chunk, given: Roles) -> set[str]:

@@ -1,6 +1,5 @@
-"""The rows to evaluate or to predict, and which of their columns are read. Needs no torch."""
+"""Opens the rows for `eval` and `predict`, and decides which columns to read, without torch."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from tunewell.console import say, warn
@@ -12,19 +11,26 @@ from tunewell.data.rows import folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
-from tunewell.prepare.inputs import first_chunk, report_notes, require_columns
+from tunewell.prepare.first_rows import first_chunk, report_notes, require_columns
 from tunewell.tasks import registry
 from tunewell.tasks.detect.guessing import recognise
 
-STAND_IN = "?"  # the name of a column that the file doesn't have
+STAND_IN = "?"  # The name of the empty column that stands in for the answers.
 MAX_SUGGESTIONS = 4
 
 
 class NewRows:
-    """The roles are the job's; else the run's, if the file has those columns; else a guess."""
+    """A file to evaluate or to predict on, whose columns are yet to be given their roles.
+
+    The roles are those that the job sets. Failing that, they are those that the model was trained
+    with, if the file has these columns. Otherwise they are guessed.
+    """
 
     def __init__(self, job: Job, trained: Job | None, *, predicting: bool) -> None:
-        """Refuses a file that can't be read. `job.data.train` is its source."""
+        """Open the source `job.data.train`, or refuse it if it can't be read.
+
+        `trained` is the job that the model was trained by, if tunewell trained it.
+        """
         self.job = job
         if not predicting:
             resolve_media_to_score(job.data, trained.data if trained else None)
@@ -41,11 +47,12 @@ class NewRows:
         asked = self._trained[0] if self._trained and self.rows.holds_media else {}
         self.sample = first_chunk(self.rows, self._given or asked)
         self._direction = self._find_direction(trained)
-        self._image: list[str] = []  # the columns of images, which stand apart from all other roles
+        self._image: list[str] = []  # The image columns, which are kept apart from the other roles.
         self._is_image_alone = False
+        self._required: list[str] = []  # The roles that the task can't do without.
 
     def _find_direction(self, trained: Job | None) -> Roles:
-        """Returns the prompt and the response that the language keys choose among the columns."""
+        """Return the prompt and response columns that the language keys select, if any."""
         data = self.job.data
         before = trained.data if trained else data
         source = data.source_language or before.source_language
@@ -57,7 +64,10 @@ class NewRows:
         return languages.direction(self.sample, source, target)
 
     def expect_images(self, takes_images: bool, *, alone: bool) -> None:
-        """Finds the images for a model that takes some. `alone`: it reads nothing else."""
+        """Find the image columns if the model takes images, and else refuse a folder of them.
+
+        `alone` says that the model reads nothing but images.
+        """
         if not takes_images:
             if self.rows.holds_media:
                 raise Refused(f"{self.rows.title} holds images, and this model reads text only.")
@@ -69,7 +79,7 @@ class NewRows:
             or next((names for names in trained if set(map(folded, names)) <= set(free)), None)
             or references.find_columns(self.sample, free)
         )
-        if not self._image and not alone:  # the first rows may have none
+        if not self._image and not alone:  # Only later rows may have an image.
             usual = {*references.USUAL_COLUMNS, *(folded(names[0]) for names in trained)}
             self._image = sorted(self.rows.present_among(usual - set(self.sample.columns), []))[:1]
         if alone and not self._image:
@@ -87,10 +97,13 @@ class NewRows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
-        if len(self._direction) == 2 and registry.find(task).detector.fits(self._direction):
+        """Return the roles for `eval`, which include the answers."""
+        detector = registry.find(task).detector
+        self._required = detector.required_inputs()
+        if len(self._direction) == 2 and detector.fits(self._direction):
             return self._checked(self._direction)
         trained = self._trained if task == self._trained_task else []
-        roles = None if self._given else next(filter(self._has, trained), None)
+        roles = self._first_present(trained)
         if roles is None:
             roles = recognise(
                 self.sample, task, self._given, self._ignored, image=self._image
@@ -100,7 +113,11 @@ class NewRows:
         return self._checked(roles)
 
     def roles_to_predict(self, task: str, predicting_task: str) -> Roles:
-        """`predicting_task` is the one that runs a model of `task`, which is mostly that itself."""
+        """Return the input roles for `predict`.
+
+        `task` has trained the model. `predicting_task` runs it, and is usually the same task.
+        """
+        self._required = registry.find(predicting_task).detector.required_inputs()
         if self._is_image_alone:
             return self._checked({})
         if "prompt" in self._direction and registry.find(predicting_task).head.is_generative:
@@ -108,16 +125,21 @@ class NewRows:
         trained = [columns.without_answers(roles) for roles in self._trained]
         if task == self._trained_task:
             trained = [registry.find(task).detector.input_roles(roles) for roles in self._trained]
-        if trained and "text" not in trained[0]:  # of a mixture: a bare text is then a prompt
+        if trained and "text" not in trained[0]:
+            # The model was trained on a mixture, and a plain text is now a prompt for it.
             trained = [roles for roles in trained if "text" not in roles]
-        roles = None if self._given else next(filter(self._has, trained), None)
+        roles = self._first_present(trained)
         if roles is None:
             roles = self._guess_inputs(predicting_task)
             self._require_like_trained(trained[0] if trained else {}, roles)
         return self._checked(roles)
 
     def roles_of_side(self, task: str, side: str | None, sides_differ: bool) -> Roles:
-        """For an embedding model: the one text of each row, in the role of its side."""
+        """Return the one role that an embedding model reads, as a query or as a passage.
+
+        `side` is the value of `--side`. It is required if the columns don't tell the side and
+        `sides_differ`, that is, if the model has different prefixes for the two.
+        """
         sides = registry.find(task).sides
         usual = {role: [role] for role in sides.values()}
         candidates = self._given or (usual | next(iter(self._trained), {}))
@@ -144,42 +166,56 @@ class NewRows:
 
     @property
     def _ignored(self) -> list[str]:
+        """The columns that a guess must not give a role to."""
         return [*(self.job.data.ignore_columns or []), *self._image]
 
     def _checked(self, roles: Roles) -> Roles:
+        """Add the image columns to the roles, and refuse a source that lacks any column."""
         if self._image:
-            roles = {("prompt" if r == "text" else r): names for r, names in roles.items()}
+            roles = {("prompt" if role == "text" else role): own for role, own in roles.items()}
             roles["image"] = self._image
         doubts = {note: True for note, is_doubtful in self.rows.notes.items() if is_doubtful}
-        self.rows = self._open()  # without the notes of readings that were only tried
-        if all(map(self.sample.has, columns.names_in(roles))):  # so the sample was read rightly
+        # Reopening drops the readers' notes about roles that were only tried. The doubts still
+        # hold if the sample has the final columns, since it was then read in the right way.
+        self.rows = self._open()
+        if all(map(self.sample.has, columns.names_in(roles))):
             self.rows.notes |= doubts
-        require_columns(self.rows, roles)
+        optional = [role for role in columns.optional_among(roles) if role not in self._required]
+        require_columns(self.rows, roles, optional)
         report_notes(self.rows)
         return roles
 
+    def _first_present(self, trained: list[Roles]) -> Roles | None:
+        """Return the first set of roles whose columns the file has, unless the job sets its own."""
+        if self._given:
+            return None
+        return next(filter(self._has, trained), None)
+
+    def _without_optional(self, roles: Roles) -> Roles:
+        """Drop the roles whose columns a file may lack."""
+        optional = set(columns.OPTIONAL_ROLES) - set(self._required)
+        return {role: names for role, names in roles.items() if role not in optional}
+
     def _has(self, roles: Roles) -> bool:
-        """Whether the file has the columns of these roles."""
-        required = {r: names for r, names in roles.items() if r not in columns.OPTIONAL_ROLES}
-        names, sample = columns.names_in(required), self.sample
+        """Return whether the file has the columns of these roles, except for optional ones."""
+        names = columns.names_in(self._without_optional(roles))
+        sample = self.sample
         if not names:
             return False
-        if not self._given and all(name.isdecimal() for name in names):  # a table without a header
+        if not self._given and all(name.isdecimal() for name in names):
+            # The model was trained on a table without a header.
             if list(sample.columns) == ["text"] and "\t" not in str(sample.cells("text")[0]):
-                return False  # bare lines, whose commas separate nothing
+                return False  # These are plain lines, whose commas separate nothing.
             sample = first_chunk(self.rows, roles)
         return all(map(sample.has, names))
 
     def _require_like_trained(self, trained: Roles, guessed: Roles) -> None:
-        """A guess must not read one column where the model has learned from several."""
+        """Refuse or warn if a guess reads fewer columns than the model was trained on."""
         if self._given:
             return
-        trained = columns.without_answers(trained)
-        required = {r: names for r, names in trained.items() if r not in columns.OPTIONAL_ROLES}
-        expected, read = (
-            columns.names_in(required),
-            columns.names_in(columns.without_answers(guessed)),
-        )
+        required = self._without_optional(columns.without_answers(trained))
+        expected = columns.names_in(required)
+        read = columns.names_in(columns.without_answers(guessed))
         used = columns.names_in(guessed)
         unread = [name for name in self._candidates() if name not in used]
         if len(read) < len(expected) and unread and "messages" not in guessed:
@@ -199,7 +235,7 @@ class NewRows:
             say(f"Guessed data.columns={columns.format_roles(guessed)}")
 
     def _candidates(self) -> list[str]:
-        """The columns that may hold an input."""
+        """Return the columns that may hold an input, which leaves out ids and answers."""
         answers = {*columns.LABELS, *self._ignored, "file"}
         for roles in self._trained:
             inputs = columns.names_in(columns.without_answers(roles))
@@ -207,34 +243,56 @@ class NewRows:
         return [name for name in columns.without_ids(self.sample) if name not in answers]
 
     def _guess_inputs(self, task: str) -> Roles:
-        task_class, trained = registry.find(task), next(iter(self._trained), {})
-        answer = task_class.detector.answer_role(trained)
-        if answer is None:
-            roles = task_class.detector.guess_inputs(
-                Header.of(self.sample, self._given, self._ignored, True)
-            )
-            if roles:
-                return roles
-        if answer and columns.without_answers(self._given) == self._given:
-            # Shapes are recognised with their answer, so an empty one is put in.
-            with_answer = self.sample.columns | {STAND_IN: [""] * len(self.sample)}
-            sample = replace(self.sample, columns=with_answer)
-            with suppress(Refused):
-                given = self._given | {answer: [STAND_IN]}
-                return columns.without_answers(recognise(sample, task, given, self._ignored).roles)
-        was_asked = {"prompt", "messages", "chosen"} & set(trained)
-        role = "prompt" if was_asked else task_class.shapes[0].required[0]
+        """Guess the input roles of a file that lacks the columns that the model was trained on."""
+        task_class = registry.find(task)
+        trained = next(iter(self._trained), {})
+        roles = self._guess_without_answers(task, trained)
+        if roles:
+            return roles
+
+        # The file may have answers after all, or a single column of texts.
+        was_prompted = {"prompt", "messages", "chosen"} & set(trained)
         try:
             roles = recognise(self.sample, task, self._given, self._ignored).roles
         except Refused:
+            if len(self._required) > 1:
+                raise self._missing_inputs() from None
             if self._given:
                 raise
+            role = "prompt" if was_prompted else task_class.shapes[0].required[0]
             return {role: self._lone_text(role)}
-        if "text" in roles and was_asked:
-            return {"prompt": roles["text"]}  # bare prompts, for a model that was taught to answer
+        if "text" in roles and was_prompted:
+            return {"prompt": roles["text"]}
         return columns.without_answers(roles)
 
+    def _guess_without_answers(self, task: str, trained: Roles) -> Roles:
+        """Ask the task's detector for the roles of rows without answers. They may be empty."""
+        detector = registry.find(task).detector
+        answer = detector.answer_role(trained)
+        if answer is None:
+            return detector.guess_inputs(Header.of(self.sample, self._given, self._ignored, True))
+        if columns.without_answers(self._given) != self._given:
+            return {}
+        # A task's shapes include the answer, so an empty column stands in for it.
+        with_answer = self.sample.columns | {STAND_IN: [""] * len(self.sample)}
+        sample = replace(self.sample, columns=with_answer)
+        try:
+            guess = recognise(sample, task, self._given | {answer: [STAND_IN]}, self._ignored)
+        except Refused:
+            return {}
+        return columns.without_answers(guess.roles)
+
+    def _missing_inputs(self) -> Refused:
+        """Return the error for a file in which not all of a task's several inputs were found."""
+        columns.require(self.sample, self._given)
+        return Refused(
+            f"{self.sample.file} has the columns {listed(self.sample.columns)}, and the model "
+            f"needs one for each of {', '.join(self._required)}. Add those that are missing, or "
+            "name them in data.columns."
+        )
+
     def _lone_text(self, role: str) -> list[str]:
+        """Return the only column that can fill `role`, or refuse the file and offer choices."""
         columns.require(self.sample, {})
         names = languages.find_columns(self.sample) or self._candidates()
         names = names or list(self.sample.columns)

@@ -73,7 +73,6 @@ def test_any_list_that_python_or_numpy_prints_is_read_back(names):
 
 def test_a_list_of_one_in_every_row_is_a_single_choice(model):
     assert read(model, [["a"], ["b"]]) == ["a", "b"]
-    assert read(model, [["a"], ["b"]], "version=1") == [["a"], ["b"]]
 
 
 def test_label_studios_nested_export(model):

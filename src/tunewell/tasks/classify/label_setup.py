@@ -75,7 +75,7 @@ def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None)
     if job.data.label_separator:
         return "multiple"
     kind = targets.guess_kind(texts, len(train), naming)
-    if kind == "multiple" and targets.have_one_each(texts) and job.version > 1:
+    if kind == "multiple" and targets.have_one_each(texts):
         say("Guessed data.label_type=single, since each row lists exactly one label.")
         return "single"
     if kind == "multiple" and not naming and targets.may_be_decimals(texts):

@@ -90,8 +90,10 @@ class ColumnDetector:
     # Rows to predict
 
     def required_inputs(self) -> list[str]:
-        """Return the input roles that every one of the task's shapes requires."""
-        inputs = [role for role in self.shapes[0].required if role not in columns.ANSWER_ROLES]
+        """Return the roles that no row to predict can do without, whichever shape it has."""
+        # An embedding model also runs on a text without its positive.
+        dispensable = (*columns.ANSWER_ROLES, "positive")
+        inputs = [role for role in self.shapes[0].required if role not in dispensable]
         return [role for role in inputs if all(role in shape.required for shape in self.shapes)]
 
     def input_roles(self, trained: Roles) -> Roles:

@@ -2,7 +2,7 @@
 
 from tunewell.data import columns
 from tunewell.data.checks import free_text
-from tunewell.data.columns import Header, Roles, Shape
+from tunewell.data.columns import Header, Roles, Shape, has_turns
 from tunewell.data.rows import Chunk
 from tunewell.tasks.detect.base import ColumnDetector
 
@@ -83,11 +83,6 @@ class SftDetector(ColumnDetector):
 
     def can_split(self, roles: Roles) -> bool:
         return "text" in roles
-
-
-def has_turns(roles: Roles) -> bool:
-    """Return whether rows with these roles are conversations, as opposed to plain documents."""
-    return "prompt" in roles or "messages" in roles or "image" in roles
 
 
 def _guess_source_and_target(header: Header, prompt: list[str]) -> tuple[list[str], list[str]]:

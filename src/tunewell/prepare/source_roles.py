@@ -1,0 +1,126 @@
+"""Guesses the task and the column roles of one source, given what the job and its model allow."""
+
+from contextlib import suppress
+from functools import partial
+
+from tunewell.data import columns, languages
+from tunewell.data.checks import unread
+from tunewell.data.columns import Header, Roles
+from tunewell.data.media.images import references
+from tunewell.data.rows import Chunk, folded
+from tunewell.data.sources.stream import Rows
+from tunewell.errors import Refused
+from tunewell.files import read_json
+from tunewell.job.schema import Job
+from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.models.loading.source import ModelSource, locate
+from tunewell.prepare.first_rows import first_chunk
+from tunewell.tasks import registry
+from tunewell.tasks.detect.guessing import Guess, recognise
+from tunewell.tasks.detect.unread_texts import require_texts_read
+
+
+def guess_source(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
+    """Guess the task and the roles of one source, or refuse it if they are unclear.
+
+    `task` is the task's name if that is known, and `key` is the job key that sets the roles.
+    """
+    data = job.data
+    given = (rows.source.columns or data.columns).roles()
+    ignored = data.ignore_columns or []
+    sample = first_chunk(rows, given)
+
+    # An optional column counts even if only later rows have it.
+    missing = columns.missing_optional(sample, given)
+    if missing:
+        for name in sorted(rows.present_among(missing, columns.names_in(given))):
+            sample.columns[name] = [None] * len(sample)
+
+    taken = [*ignored, data.group_by or ""]
+    direction = languages.direction(sample, data.source_language, data.target_language)
+    is_translation = len(direction) == 2 and not given
+    if is_translation and (task is None or registry.find(task).detector.fits(direction)):
+        given = direction
+    guess = _guess_with_images(job, rows, sample, task, given, taken, key)
+    if guess is None:
+        guess = recognise(sample, task, given, taken, key, is_encoder=partial(_is_encoder, job))
+    unread.refuse_media(sample, guess.roles, ignored)
+    require_texts_read(sample, guess, given, taken, ignored, key)
+    return guess
+
+
+def _guess_with_images(
+    job: Job, rows: Rows, sample: Chunk, task: str | None, given: Roles, taken: list[str], key: str
+) -> Guess | None:
+    """Guess the task and the roles of a source whose images the job's model can read.
+
+    Return None if the job names the image column, if there is none, or if the rows are to be read
+    as text alone.
+    """
+    free = Header.of(sample, given, taken, False).free
+    image = references.find_columns(sample, free)
+    has_turns = {*free, *given} & {*columns.MESSAGES, *columns.RESPONSES}
+    if "image" in given or not (image or has_turns):
+        return None
+    try:
+        model = locate(job.model, job.revision)
+    except Refused:  # A fault in the columns is reported first, and the model's afterwards.
+        if image:
+            raise
+        return None
+    job.revision = model.commit or job.revision  # The Hub is then asked only once.
+    if not image and model.processor_folder:  # Only later rows may have an image.
+        usual = set(references.USUAL_COLUMNS) - {*sample.columns, *map(folded, taken)}
+        image = sorted(rows.present_among(usual, columns.names_in(given)))[:1]
+    if not image:
+        return None
+    if not model.has_tokenizer:
+        return recognise(sample, task, given, taken, key, image)
+    as_text = None
+    with suppress(Refused):
+        as_text = recognise(sample, task, given, [*taken, *image], key)
+    may_be_captions = task and model.processor_folder and not given
+    if as_text and not (may_be_captions and set(as_text.roles) == {"text"}):
+        wider = as_text.roles | {"image": image}
+        is_seen = model.processor_folder and registry.find(as_text.task).detector.fits(wider)
+        return Guess(as_text.task, wider) if is_seen else None
+    return recognise(sample, task, given, taken, key, image)
+
+
+def roles_without_labels(job: Job, rows: Rows) -> Roles | None:
+    """Return the input roles of a source that has no labels, and is only used for distillation.
+
+    Return None if some other column may be the label, unless the job has named the inputs.
+    """
+    data = job.data
+    given = (rows.source.columns or data.columns).roles()
+    inputs = columns.without_answers(given)
+    sample = first_chunk(rows, inputs)
+    header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
+    image = inputs.get("image") if inputs else references.find_columns(sample, header.free)
+    detector = registry.find(str(job.task)).detector
+    roles = {"image": image} if image else detector.guess_inputs(header)
+    # A later file, or a later row of JSON, may have a column that the first rows lack.
+    later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)
+    others = {*header.free, *later} - set(map(folded, columns.names_in(roles)))
+    if not roles or (others and (not given or inputs != given)):
+        return None
+    rows.notes[f"{rows.title} has no labels, so its rows learn from the teacher alone."] = False
+    return roles
+
+
+def saved_architecture(model: ModelSource) -> str:
+    """Return the name of the class that a model was saved as, or "" if its config has none."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(read_json(model.folder_with("config.json") / "config.json")["architectures"][0])
+    return ""
+
+
+def _is_encoder(job: Job) -> bool:
+    """Return whether the job's model was saved without a head that generates text."""
+    try:
+        architecture = saved_architecture(locate(job.model, job.revision))
+    except Refused:  # A fault in the columns is reported first, and the model's afterwards.
+        return False
+    generative = (*LANGUAGE_MODEL.class_endings, "MarianMTModel")
+    return bool(architecture) and not architecture.endswith(generative)
