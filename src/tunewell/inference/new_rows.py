@@ -35,6 +35,7 @@ class NewRows:
         if not predicting:
             resolve_media_to_score(job.data, trained.data if trained else None)
         self._given = job.data.columns.roles()
+        self._required: list[str] = []  # The roles that the task can't do without.
         self._trained_task = trained.task if trained else None
         # The roles of each source that the run was trained on.
         self._trained = [trained.data.columns.roles()] if trained else []
@@ -49,7 +50,6 @@ class NewRows:
         self._direction = self._find_direction(trained)
         self._image: list[str] = []  # The image columns, which are kept apart from the other roles.
         self._is_image_alone = False
-        self._required: list[str] = []  # The roles that the task can't do without.
 
     def _find_direction(self, trained: Job | None) -> Roles:
         """Return the prompt and response columns that the language keys select, if any."""
