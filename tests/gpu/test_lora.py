@@ -6,7 +6,7 @@ import tiny
 import tunewell
 from gpu.cards import ON_GPU, QUANTIZABLE, needs
 from networks import assert_same, build, ours, theirs
-from tunewell.inference import generation
+from tunewell.generation import local
 from tunewell.models import quantized
 from tunewell.models.loading import assembly, model_loading
 
@@ -67,21 +67,21 @@ def test_added_tokens_keep_the_chunked_loss(model, kind):
     assert_same(ours(network, ready), theirs(plain, ready), 1e-4)
 
 
-def test_predict_writes_many_answers_at_once_and_fewer_if_memory_runs_out(model, monkeypatch):
-    sizes, write, most = [], generation.write, 100
+def test_predict_generates_many_answers_at_once_and_fewer_if_memory_runs_out(model, monkeypatch):
+    sizes, decode, most = [], local.decode, 100
 
     def counting(model, prompts, *arguments, **options):
         sizes.append(len(prompts))
         if len(prompts) > most:
             raise RuntimeError("CUDA out of memory")
-        return write(model, prompts, *arguments, **options)
+        return decode(model, prompts, *arguments, **options)
 
     def predict(device):
         sizes.clear()
         keys = f"compute={{device: {device}, precision: fp32}}"
         return tunewell.predict(model("llama"), tiny.exchanges(40), keys, max_new_tokens=3)
 
-    monkeypatch.setattr(generation, "write", counting)
+    monkeypatch.setattr(local, "decode", counting)
     on_cpu = predict("cpu")
     assert predict("cuda") == on_cpu and sizes == [40]
     most = 15

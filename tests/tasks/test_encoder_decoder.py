@@ -72,7 +72,7 @@ def test_beams_prefix_and_length_are_saved_and_long_sources_are_answered(model, 
         ]
 
     assert ours() == theirs() and ours("eval.beams=1") == theirs(num_beams=1)
-    assert tunewell.load(run)._predictor.generator.max_new_tokens == 300
+    assert tunewell.load(run)._predictor.generator.default_max_new_tokens == 300
 
 
 def test_a_decoder_takes_a_prefix_but_no_target_length(model):

@@ -57,7 +57,7 @@ def export_checkpoint(
             lazy.point(weight, partial(weights.__getitem__, name))
         else:
             weight.data = weights[name].clone()
-    trained_model.save(folder, network, task.spec, task.stop_ids, targets)
+    trained_model.save(folder, network, task.spec, task.renderer, targets)
 
 
 def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,12 +18,14 @@ from tunewell.data.encoding import Cells, EncodedChunk, parse_rows
 from tunewell.data.examples import Example, examples_in, segments_of
 from tunewell.data.rows import BadRow, Chunk, Empty, Remark, TooLong
 from tunewell.errors import Failed, Refused, plural
+from tunewell.generation.generator import max_prompt_tokens
 from tunewell.inference.generation import RAISE_THE_LIMIT, prompt_of
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.options import Options
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
 from tunewell.prepare.changed_text import ChangedText, text_columns
+from tunewell.rendering.renderer import Renderer
 from tunewell.tasks import registry
 from tunewell.tasks.base import Reading, Task
 from tunewell.tasks.protocols import HasSides, Ranks
@@ -107,7 +108,7 @@ class _ChunkPredictor:
         self.cuts = Cuts()
 
     def results(self, chunk: Chunk) -> Results:
-        return self._write(chunk) if self._task.head.is_generative else self._read(chunk)
+        return self._generate(chunk) if self._task.head.is_generative else self._read(chunk)
 
     def _read(self, chunk: Chunk) -> Results:
         """For a classifier or an embedding model."""
@@ -134,37 +135,38 @@ class _ChunkPredictor:
             yield group
             start, self._rows_done = group.stop, self._rows_done + len(group)
 
-    def _write(self, chunk: Chunk) -> Results:
-        """For a language model."""
-        task, generator = self._task, self._predictor.generator
-        prompts, faults = parse_rows(
-            chunk, task.roles, partial(self._prompt, generator.max_prompt_tokens, chunk)
-        )
+    def _generate(self, chunk: Chunk) -> Results:
+        """Yield a language model's response to each row."""
+        task = self._task
+        renderer = task.renderer
+        assert renderer is not None
+        generator = self._predictor.generator
+        examples, faults = parse_rows(chunk, task.roles, partial(self._prompt, renderer, chunk))
         self._changed_text.check(chunk, text_columns(task.roles), None)
-        decoding, first = self._options.decoding, self._rows_done
+        decoding = self._options.decoding
+        prompts = [
+            prompt_of(example, decoding, self._rows_done + position, renderer.stop_ids)
+            for position, example in examples.items()
+        ]
         self._rows_done += len(chunk)
-        is_default_length = decoding.max_new_tokens is None
-        decoding = replace(
-            decoding, max_new_tokens=decoding.max_new_tokens or generator.max_new_tokens
-        )
-        asked = [prompt_of(each, decoding, first + position) for position, each in prompts.items()]
-        answers = generator.answer(asked, task.stop_ids)
+        completions = generator.generate(prompts)
         for position in range(len(chunk)):
             if position in faults:
                 yield faults[position]
                 continue
-            tokens = next(answers)
-            answer = task.read_answer(tokens)
-            if answer.keys() == {"text", "reasoning"} and not answer["text"]:
+            tokens = next(completions).tokens
+            response = renderer.parse_response(tokens)
+            if response.keys() == {"text", "reasoning"} and not response["text"]:
                 chunk.remark(position, _ONLY_REASONING)
-            elif len(tokens) >= generator.max_new_tokens and is_default_length:
+            elif not decoding.max_new_tokens and len(tokens) == generator.default_max_new_tokens:
                 chunk.remark(position, _CUT_OFF)
-            yield answer
+            yield response
 
-    def _prompt(self, limit: int, chunk: Chunk, cells: Cells) -> Example:
-        prompt, lost_tokens = self._task.prompt(cells, chunk), self._task.lost_of_prompt(cells)
+    def _prompt(self, renderer: Renderer, chunk: Chunk, cells: Cells) -> Example:
+        """Render a row's generation prompt, and raise `BadRow` if it is too long."""
+        prompt, lost_tokens = renderer.generation_prompt(cells, chunk)
         ids = prompt.tokens
-        if len(ids) > limit:
+        if len(ids) > max_prompt_tokens(self._task.spec):
             cause = f"the prompt's {len(ids):,} tokens leave the model no room to answer"
             raise BadRow(cause, "Shorten it")
         if lost_tokens and not self._task.truncates:

@@ -14,10 +14,10 @@ from tunewell.data.examples import Example
 from tunewell.engines.native import Native
 from tunewell.engines.world import World
 from tunewell.errors import Refused, require_extra
+from tunewell.generation.local import LocalGenerator
 from tunewell.hardware import devices
 from tunewell.hardware.compute_plan import ComputePlan, choose
 from tunewell.hardware.memory import Workload
-from tunewell.inference.generation import Generator
 from tunewell.inference.request import Request
 from tunewell.job.schema import Columns, Job
 from tunewell.job.unused_keys import useless
@@ -92,13 +92,15 @@ class Predictor:
             self.engine(Network.probe, self.sample())
 
     @cached_property
-    def generator(self) -> Generator:
+    def generator(self) -> LocalGenerator:
         plan = self.compute_plan
         with (
             quiet_libraries(),
             self.spec.refusing(f"moved to {plan.device}", only_out_of_memory=True),
         ):
-            return Generator(self._load(plan.dtype).to(plan.device), self.spec, plan, self._job)
+            return LocalGenerator(
+                self._load(plan.dtype).to(plan.device), self.spec, plan, self._job
+            )
 
     def engine(self, probe: Objective, sample: list[Example]) -> Native:
         """The model on its fast paths, which the first call checks with `probe` on `sample`."""

@@ -27,8 +27,8 @@ from tunewell.models.fast import check
 from tunewell.models.loading import model_loading
 from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.examples import lineage_of
-from tunewell.prepare.inputs import OpenSource
 from tunewell.prepare.repeats import about_unknown
+from tunewell.prepare.sources import OpenSource
 from tunewell.prepare.tokenizing import (
     Skipped,
     read_corpus,

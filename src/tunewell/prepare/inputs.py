@@ -13,7 +13,7 @@ from tunewell.errors import Refused
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, TAGGER
 from tunewell.models.loading.source import ModelSource, locate
-from tunewell.prepare.first_rows import first_chunk, report_notes, require_columns  # noqa: F401
+from tunewell.prepare.first_rows import first_chunk
 from tunewell.prepare.source_roles import saved_architecture
 from tunewell.prepare.sources import OpenSource, open_held_out_sources, open_training_sources
 from tunewell.tasks import registry

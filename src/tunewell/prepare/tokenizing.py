@@ -18,7 +18,8 @@ from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.prepare.changed_text import ChangedText, text_columns
-from tunewell.prepare.inputs import OpenSource, first_chunk, report_notes, require_columns
+from tunewell.prepare.first_rows import first_chunk, report_notes, require_columns
+from tunewell.prepare.sources import OpenSource
 from tunewell.tasks.base import Task
 
 Skipped = list[dict[str, Any]]  # each row's file, line and reason

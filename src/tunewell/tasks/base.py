@@ -133,9 +133,6 @@ class Task:
         self.truncates = job.data.on_too_long in ("truncate", "split")
         self.wanted = columns.names_in(roles)  # The names of the columns to read.
         self.field_types = {self.head.token_field: np.uint8, **self.token_fields}
-        self.stop_ids: list[int] = []  # the tokens that end an answer
-        if self.head.is_generative:
-            self.stop_ids = [self.tokenizer.eos_token_id]
 
     # Job keys and their defaults
 
@@ -285,30 +282,6 @@ class Task:
         return PlainRenderer(
             self.tokenizer, lambda cells: row_encoding.segments_of_row(self, cells)[0].tokens
         )
-
-    def prompt_ids(self, cells: Cells) -> list[int]:
-        """The tokens after which a language model is to write."""
-        return [int(token) for token in row_encoding.segments_of_row(self, cells)[0].tokens]
-
-    def prompt(self, cells: Cells, chunk: Chunk) -> Example:
-        """Those tokens, with any images. The row is one of the `chunk`'s."""
-        return Example(0, np.array(self.prompt_ids(cells)))
-
-    def lost_of_prompt(self, cells: Cells) -> int:
-        """How many tokens `prompt_ids` has cut away."""
-        return 0
-
-    def read_answer(self, ids: list[int]) -> dict[str, Any]:
-        """The result for what a language model has written."""
-        return {"text": self.tokenizer.decode(ids, skip_special_tokens=True).strip(" ")}
-
-    def read_unfinished(self, ids: list[int]) -> str:
-        """As much of `read_answer`'s text as further tokens can't change."""
-        return str(self.read_answer(ids)["text"])
-
-    def read_reference(self, text: str) -> dict[str, Any]:
-        """Like `read_answer`, for a true reply as the template wrote it."""
-        return {"text": text}
 
     def describe(self, example: Example) -> dict[str, Any]:
         """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""

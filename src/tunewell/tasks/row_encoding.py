@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 
@@ -22,14 +22,29 @@ from tunewell.errors import Refused
 from tunewell.job import code
 
 if TYPE_CHECKING:
-    from tunewell.tasks.base import Task
+    from tunewell.data.columns import Roles
+    from tunewell.models.heads import Head
+    from tunewell.models.spec import ModelSpec
+
+
+class RowEncoder(Protocol):
+    """The parts of a task that this module uses."""
+
+    head: ClassVar[Head]
+    spec: ModelSpec
+    roles: Roles
+    max_length: int
+    truncates: bool
+    field_types: dict[str, type]
+
+    def encode(self, row: Row) -> Encoding | list[Encoding]: ...
 
 
 class TaskBug(BadRow):
     """An error in the task's own code. Unlike a bad row, it is never skipped."""
 
 
-def encode(task: Task, chunk: Chunk) -> EncodedChunk:
+def encode(task: RowEncoder, chunk: Chunk) -> EncodedChunk:
     """Encode a chunk by calling the task's `encode` on each of its rows."""
     suffix = 0 if task.head.is_generative else len(task.spec.vocabulary.suffix_ids)
     rows, faults = parse_rows(chunk, task.roles, partial(_encode_row, task, suffix))
@@ -44,7 +59,7 @@ def encode(task: Task, chunk: Chunk) -> EncodedChunk:
     return EncodedChunk.of(list(rows.values()), faults, task.field_types)
 
 
-def segments_of_row(task: Task, cells: Cells) -> list[Encoding]:
+def segments_of_row(task: RowEncoder, cells: Cells) -> list[Encoding]:
     """Call the task's `encode` on one row, and return its checked segments as arrays."""
     try:
         result = task.encode(Row(cells))
@@ -59,7 +74,7 @@ def segments_of_row(task: Task, cells: Cells) -> list[Encoding]:
         raise TaskBug(cause, "Correct the task") from error
 
 
-def _complete(task: Task, segment: Encoding) -> Encoding:
+def _complete(task: RowEncoder, segment: Encoding) -> Encoding:
     """Check one segment's tokens and fields, and fill in the head's field if it is missing."""
     tokens = np.array(segment.tokens, np.int32)
     if tokens.ndim != 1 or ((tokens < 0) | (tokens >= task.spec.needed_rows)).any():
@@ -80,7 +95,7 @@ def _complete(task: Task, segment: Encoding) -> Encoding:
     return Encoding(tokens, fields)
 
 
-def _encode_row(task: Task, suffix: int, cells: Cells) -> EncodedRow:
+def _encode_row(task: RowEncoder, suffix: int, cells: Cells) -> EncodedRow:
     """Encode one row, truncate it to the job's length limit, and count its targets."""
     segments = segments_of_row(task, cells)
     limit = task.max_length

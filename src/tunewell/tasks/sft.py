@@ -59,7 +59,6 @@ class Sft(Task):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
         self._room = self.max_length + (job.data.max_target_length or 0)  # for a whole example
-        self.stop_ids = self.renderer.stop_ids
         self.template = getattr(self.renderer, "template", None)
         self.tokenize = self.renderer.tokenize
         if "input_ids" in roles:

@@ -81,7 +81,6 @@ class Grpo(Task):
         super().__init__(spec, job, roles, data)
         assert job.grpo is not None
         self._settings = job.grpo
-        self.stop_ids = self.renderer.stop_ids
         self._scorers: dict[object, Scorer] = {}  # by the cache whose columns they are given
         self._checked: set[object] = set()  # the caches whose true answers have been checked
         self._is_training = False

@@ -60,7 +60,6 @@ class Dpo(ReferenceTask):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
         self._beta, self._kind = job.train.beta or BETA, job.train.loss or "dpo"
-        self.stop_ids = self.renderer.stop_ids
 
     @cached_property
     def renderer(self) -> ChatRenderer:

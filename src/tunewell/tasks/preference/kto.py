@@ -67,7 +67,6 @@ class Kto(ReferenceTask):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
         self._beta, self._weights = job.train.beta or BETA, np.ones(2)
-        self.stop_ids = self.renderer.stop_ids
         if data.train is not None:
             self._read_training_set(data.train)
 
