@@ -1,5 +1,6 @@
 """Images whose EXIF tags, or whose bytes, are damaged."""
 
+import io
 import struct
 
 import numpy as np

@@ -37,7 +37,7 @@ def resolve_documents(job: Job) -> None:
     """Records in a new job that each file of a glob of plain text files is one document."""
     for source in job.data.all_sources():
         roles = (source.columns or job.data.columns).roles()
-        if job.version == 1 or source.each or roles not in ({}, {"text": ["text"]}):
+        if source.each or roles not in ({}, {"text": ["text"]}):
             continue
         if source is not job.data.corpus and all(map(_is_glob_of_documents, source.path)):
             source.each = "file"

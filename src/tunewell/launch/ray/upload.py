@@ -54,7 +54,7 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     for source in data.all_sources():
         originals = [path for pattern in source.path for path in _expand(pattern)]
         source.path = list(map(inputs.add, originals))
-        for original in originals if job.version > 1 else ():
+        for original in originals:
             inputs.add_media(original, source, (source.columns or data.columns).roles())
     if data.template not in TEMPLATES:
         data.template = inputs.add(data.template)

@@ -193,10 +193,8 @@ class ImageProcessor(MediaProcessor):
         """Count the stand-in's patches. A classifier resizes every image to as many."""
         config = self.model.config
         patch = getattr(getattr(config, "vision_config", config), "patch_size", None)
-        if (
-            not isinstance(patch, int) or patch < MIN_PATCH
-        ):  # Its stages merge patches, or it has none.
-            patch = USUAL_PATCH
+        if not isinstance(patch, int) or patch < MIN_PATCH:
+            patch = USUAL_PATCH  # The model's stages merge its patches, or it has none.
         return max(1, self.stand_in_inputs["pixel_values"].numel() // (3 * patch**2))
 
     # Vision-language models
@@ -242,9 +240,9 @@ class ImageProcessor(MediaProcessor):
     @cached_property
     def _image_ids(self) -> Inputs:
         """For each input of token types that the processor gives, the token ids that it marks."""
-        (file,) = self.stand_in.media
         from tunewell.data.media.images import decoding
 
+        (file,) = self.stand_in.media
         processed = self._run_processor([decoding.decode(file)])
         ids = processed["input_ids"]
         return {
