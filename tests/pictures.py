@@ -14,7 +14,7 @@ from PIL import Image
 import tiny
 import zoo
 from tunewell.models.loading.libraries import quiet_libraries
-from tunewell.models.media.images import load_processor
+from tunewell.models.media.image_processor import load_processor
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 TOWER = zoo.TOWER | {"image_size": 32, "patch_size": 8, "num_hidden_layers": 2}

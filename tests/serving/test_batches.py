@@ -134,7 +134,7 @@ def test_an_image_token_without_an_image_is_refused_alone(image_model):
         batcher,
         {"messages": [shown]},
         {"prompt": [5, spec.config.image_token_id]},
-        {"prompt": f"{spec.image_token} a"},
+        {"prompt": f"{spec.media.placeholder} a"},
     )
     assert isinstance(good, GenerationResult)
     assert [rejection.status for rejection in bad] == [422, 422]

@@ -240,7 +240,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Print one JSON line for each row of a file, or write a table."""
-    from tunewell.data.media.images.references import as_text
+    from tunewell.data.media.kinds import as_text
 
     with reporting_errors():
         from tunewell.inference.options import Decoding, Options

@@ -7,6 +7,7 @@ import yaml
 from tunewell.console import clock, format_metrics, shell_word, short_path
 from tunewell.data.checks.survey import percent, where
 from tunewell.data.columns import format_roles
+from tunewell.data.media import kinds
 from tunewell.errors import plural
 from tunewell.runs.repeats import SPLITS
 from tunewell.workflows.status import SCORES
@@ -262,10 +263,8 @@ def plan(facts: dict[str, Any]) -> str:
     )
     if facts["truncated"]:
         shown["lengths"] += f", which loses {percent(facts['lost_share'])} of the tokens"
-    if "images" in facts:
-        shown["images"] = (
-            f"{facts['images']:,} in the training rows; the lengths count their tokens"
-        )
+    for name in (kind.plural for kind in kinds.KINDS if kind.plural in facts):
+        shown[name] = f"{facts[name]:,} in the training rows; the lengths count their tokens"
     if facts["labels"]:
         ranked = sorted(facts["label_counts"].items(), key=lambda item: -item[1])
         parts = [f"{name} ({count:,})" for name, count in ranked]

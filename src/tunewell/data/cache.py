@@ -54,7 +54,6 @@ COLUMNS = {
     "media_fact_counts": np.int32,
 }
 MEDIA_FACTS = 4
-IMAGE_FACTS = 4
 RAGGED = {
     "tokens": "lengths",
     "sizes": "size_counts",
@@ -104,7 +103,6 @@ class Cache:
         self.tallies = [Tally.from_dict(tally) for tally in about["tallies"]]  # for each source
         self._places = about["places"]
         self.columns = {name: _map(folder, name, kind) for name, kind in COLUMNS.items()}
-        self.columns["image_fact_counts"] = self.columns["media_fact_counts"]
         self.fields = {
             name: _map(folder, f"field-{name}", np.dtype(kind).type)
             for name, kind in about["fields"].items()

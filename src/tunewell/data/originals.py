@@ -51,6 +51,3 @@ def preview(examples: Examples, position: int) -> dict[str, str]:
         return {}
     files = examples.cache.media(int(examples.ids[position]))
     return {kind.role: kind.preview(files[0]) if files else ""}
-
-
-thumbnail = preview

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from tunewell.errors import Failed, listed
 from tunewell.hardware import machine
-from tunewell.models.heads import IMAGE_CLASSIFIER, LANGUAGE_MODEL, has_towers
+from tunewell.models.heads import IMAGE_CLASSIFIER, LANGUAGE_MODEL
 from tunewell.models.loading.libraries import import_peft
+from tunewell.models.media.image_processor import has_vision_tower
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, pretrained
 from tunewell.models.weights.merging import Merged
@@ -72,7 +73,7 @@ def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
 
 def uses_an_image(merged: Merged) -> bool:
     """A multimodal model that was tuned on text merges without the images extra."""
-    can_see = has_towers(merged.model) and merged.source.processor_folder and find_spec("PIL")
+    can_see = has_vision_tower(merged.model) and merged.source.processor_folder and find_spec("PIL")
     return bool(can_see) or not merged.reads_text
 
 
@@ -80,6 +81,7 @@ def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
     """A made-up image, through the model's own processor. The seeded tokens follow it."""
     head = LANGUAGE_MODEL if merged.reads_text else IMAGE_CLASSIFIER
     images = ModelSpec(merged.source, head, merged.trust_remote_code).media
+    assert images is not None
     inputs = images.inputs([images.stand_in])
     if not merged.reads_text:
         return inputs

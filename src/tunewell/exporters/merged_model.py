@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tunewell.console import Bar, say
 from tunewell.errors import Failed, Interrupted
-from tunewell.exporters.trained_model import copy_processor_files
 from tunewell.files import read_json
 from tunewell.models import heads, sentences
 from tunewell.models.loading.source import ModelSource
+from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import quantization, stored
 from tunewell.models.weights.merging import Merged

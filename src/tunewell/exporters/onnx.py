@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from tunewell.data.examples import Example
 from tunewell.data.steps import micro_batches
 from tunewell.errors import Refused
-from tunewell.exporters.trained_model import copy_processor_files
 from tunewell.models import adapters, sentences
 from tunewell.models.loading import model_loading
+from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.spec import ModelSpec
 
 FILE = "model.onnx"
@@ -79,8 +79,9 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
     model.config.save_pretrained(folder)
     if spec.head.reads_text:
         _write_tokenizer(folder, spec, max_length)
-    else:
-        copy_processor_files(spec.source, folder, spec.image_settings.arguments)
+    elif spec.media:
+        copy_processor_files(spec.source, folder)
+        spec.media.save(folder)
 
 
 def _example_tokens(spec: ModelSpec) -> dict[str, Tensor]:

@@ -1,18 +1,14 @@
 """Writes a trained model as plain transformers or PEFT loads it."""
 
 import copy
-import shutil
 import warnings
 from pathlib import Path
-from typing import Any
 
 from tunewell.data.labels.targets import Targets
-from tunewell.data.media.images import ranges
-from tunewell.files import read_json, write_json
 from tunewell.models import sentences
 from tunewell.models.generation_config import with_own_stops
 from tunewell.models.loading.model_loading import apply_decisions
-from tunewell.models.loading.source import PROCESSOR_FILES, ModelSource
+from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.network import Network
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, stored
@@ -54,7 +50,7 @@ def save(
             config = copy.deepcopy(core.config)
             vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]
-            if spec.head.reads_text:
+            if spec.tokenizer is not None:
                 config.get_text_config().vocab_size = spec.config.get_text_config().vocab_size
             config.save_pretrained(folder)
     if generation is not None:
@@ -64,24 +60,8 @@ def save(
         (folder / "generation_config.json").write_text(generation.to_json_string())
     if network.sentence_head is not None:
         sentences.write(folder, spec.sentences, network.sentence_head.state_dict())
-    if spec.head.reads_text:
+    if spec.tokenizer is not None:
         tokenizer_to_save(tokenizer, renderer).save_pretrained(folder)
-    copy_processor_files(spec.source, folder, spec.image_settings.arguments)
-    if spec.image_settings.pixel_ranges:
-        write_json(folder / ranges.FILE, spec.image_settings.pixel_ranges)
-
-
-def copy_processor_files(
-    source: ModelSource, folder: Path, image_args: dict[str, Any] | None = None
-) -> None:
-    """A model needs them for its images and sound. `image_args` are written into them."""
-    for name in (*PROCESSOR_FILES, "video_preprocessor_config.json", ranges.FILE):
-        file = source.folder_with(name) / name
-        if not file.is_file():
-            continue
-        shutil.copyfile(file, folder / name)
-        if image_args and name in PROCESSOR_FILES:
-            settings = read_json(file)
-            own = settings if name == PROCESSOR_FILES[0] else settings.get("image_processor", {})
-            own.update(image_args)
-            write_json(folder / name, settings)
+    copy_processor_files(spec.source, folder)
+    if spec.media:
+        spec.media.save(folder)

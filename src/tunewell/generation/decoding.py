@@ -25,7 +25,7 @@ from tunewell.models.adapters import core_of
 from tunewell.models.generation_config import MAX_NEW_TOKENS, with_own_stops, without_adjustments
 
 if TYPE_CHECKING:
-    from tunewell.models.media.images import ImageProcessor
+    from tunewell.models.media.base import MediaProcessor
 
 
 class _Sequence:
@@ -91,7 +91,7 @@ def decode(
     default_max_new_tokens: int = MAX_NEW_TOKENS,
     lockstep: bool = False,
     config: Any = None,
-    media: "ImageProcessor | None" = None,
+    media: "MediaProcessor | None" = None,
 ) -> list[Completion]:
     """Generate a completion for each prompt, all in one batch.
 
@@ -283,7 +283,7 @@ def _run_transformers_loop(
     stop_ids: list[int],
     length_limit: int | None,
     lockstep: bool,
-    media: "ImageProcessor | None",
+    media: "MediaProcessor | None",
 ) -> None:
     """Generate in the loop of transformers' `generate`, but choose the tokens ourselves."""
     is_decoder = not model.config.is_encoder_decoder

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewell.data import columns
+from tunewell.data.media import kinds
 from tunewell.data.sources import in_memory, stdin
 from tunewell.errors import Refused
 from tunewell.inference.new_rows import NewRows
@@ -62,7 +63,8 @@ class Model:
         if isinstance(data, list | tuple) and not data:
             return []
         if isinstance(data, str) and not names_data(data):
-            data = [data] if data.startswith("data:image") else [{"text": data}]
+            is_media = any(kind.is_data_url(data) for kind in kinds.KINDS)
+            data = [data] if is_media else [{"text": data}]
         with open_rows(self._predictor.request, data, overrides) as new:
             return list(prediction.predict(self._predictor, new, options))
 

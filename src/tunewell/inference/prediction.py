@@ -78,7 +78,7 @@ def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
         raise Refused(f"--top-k is for classifiers, {other_model}")
     if options.decoding.temperature and not task_class.head.is_generative:
         raise Refused(f"--temperature is for language models, {other_model}")
-    new.expect_images(predictor.spec.takes_images, alone=not task_class.head.reads_text)
+    new.expect_images(bool(predictor.spec.media), alone=bool(task_class.head.media))
     if issubclass(task_class, HasSides):
         sides_differ = task_class.sides_differ(new.job, predictor.spec)
         roles = new.roles_of_side(name, options.side, sides_differ)
@@ -97,7 +97,7 @@ class _ChunkPredictor:
 
     def __init__(self, predictor: Predictor, task: Task, options: Options) -> None:
         self._predictor, self._task, self._options = predictor, task, options
-        if task.head.reads_text:
+        if task.tokenizer is not None:
             self._changed_text = ChangedText(
                 task.tokenizer,
                 writes=False,
@@ -115,7 +115,7 @@ class _ChunkPredictor:
         task = self._task
         encoded = task.encode_chunk(chunk)
         self.cuts.add(encoded.lengths, encoded.lost_tokens)
-        if task.head.reads_text:
+        if task.tokenizer is not None:
             self._changed_text.check(chunk, text_columns(task.roles), encoded)
         examples, rows = examples_in(encoded), list(chunk.rows(task.roles))
         for group in self._groups(len(chunk)):

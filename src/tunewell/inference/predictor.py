@@ -55,13 +55,13 @@ class Predictor:
             self.spec = ModelSpec(source, head, job.trust_remote_code)
         self.task_name = job.task or registry.for_head(self.spec.head)
         self.task_class = registry.find(self.task_name)
-        if not self.spec.head.reads_text:
-            self.task_class = registry.for_roles(self.task_class, {"image": ["image"]})
+        if kind := self.spec.head.media:
+            self.task_class = registry.for_roles(self.task_class, {kind.role: [kind.role]})
         self.inference_class = registry.for_inference(self.task_class)
         self._engine: Native | None = None
 
-        if self.spec.takes_images:
-            self.spec.use_image_settings(building.image_settings(job, self.spec))
+        if self.spec.media:
+            self.spec.media.configure(job)
         if claims_process:
             devices.claim(job.compute)
         self.quantize = _quantizes(job, self.spec)
@@ -124,7 +124,7 @@ class Predictor:
         )
 
     def sample(self) -> list[Example]:
-        if not self.spec.head.reads_text:
+        if self.spec.media and self.spec.head.media:
             return [self.spec.media.stand_in]
         examples = []
         for index, text in enumerate(SAMPLE_TEXTS):

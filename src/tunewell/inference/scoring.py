@@ -103,7 +103,7 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         and not new.job.eval.samples
     ):
         new.job.eval.samples = sys.maxsize  # every row
-    new.expect_images(predictor.spec.takes_images, alone=not predictor.spec.head.reads_text)
+    new.expect_images(bool(predictor.spec.media), alone=bool(predictor.spec.head.media))
     roles = new.roles_to_evaluate(predictor.task_name)
     rows, data = new.rows, new.job.data
     task = predictor.build_task(predictor.task_class, new.job, roles)

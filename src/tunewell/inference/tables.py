@@ -13,7 +13,7 @@ from typing import IO, Any
 from tunewell.console import say, short_path
 from tunewell.data.columns import names_in
 from tunewell.data.labels.label_cells import numbers_of
-from tunewell.data.media.images.references import as_text
+from tunewell.data.media.kinds import as_text
 from tunewell.data.rows import Number, folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Failed, Refused, plural, quoted

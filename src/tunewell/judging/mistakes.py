@@ -43,7 +43,7 @@ def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str,
         if cases.badness[row]:
             position = cases.positions[row]
             where = survey.where(examples.cache.place(examples.ids[position]))
-            shown = originals.thumbnail(examples, position)
+            shown = originals.preview(examples, position)
             shown["text"] = task.input_text(examples, position)
             worst.append(shown | cases.describe(row) | {"where": where})
     return evaluation.details | {cases.title: worst}

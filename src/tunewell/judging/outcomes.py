@@ -100,8 +100,10 @@ def _content_keys(examples: Examples) -> Iterator[str]:
 
 
 def _hash_row(cells: Cells, examples: Examples, position: int) -> str:
-    if examples.cache.has_media:  # by their content, and not by their names
-        cells = cells | {"image": [p.digest for p in examples.cache.media(examples.ids[position])]}
+    if kind := examples.cache.media_kind:  # by their content, and not by their names
+        cells = cells | {
+            kind.role: [file.digest for file in examples.cache.media(examples.ids[position])]
+        }
     texts = sorted(
         json.dumps(cell, default=str).strip('"') for role in cells.values() for cell in role
     )

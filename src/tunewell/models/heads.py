@@ -7,6 +7,8 @@ the task. Needs no torch until a class is chosen.
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tunewell.data.media.base import Media
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.models.loading.source import ModelSource
@@ -38,6 +40,7 @@ class Head:
     pipeline_tag: str
     library: str = "transformers"  # which loads the saved model
     reads_text: bool = True
+    media: Media | None = None  # the kind that the model is given in place of tokens
 
     @property
     def is_generative(self) -> bool:
@@ -68,6 +71,7 @@ IMAGE_CLASSIFIER = Head(
     class_endings=("ForImageClassification", "ForImageClassificationWithTeacher"),
     pipeline_tag="image-classification",
     reads_text=False,
+    media=IMAGES,
 )
 LANGUAGE_MODEL = Head(
     title="a language model",
@@ -120,11 +124,6 @@ def auto_class(peft_task_type: str, config: Any, *, whole: bool = True) -> Any:
     if peft_task_type == "FEATURE_EXTRACTION" and "t5" in config.model_type:
         return transformers.AutoModelForTextEncoding  # its encoder alone
     return getattr(transformers, AUTO_CLASSES[peft_task_type])
-
-
-def has_towers(model: Any) -> bool:
-    """Whether it is a language model with its parts for images."""
-    return getattr(model.config, "vision_config", None) is not None and model.can_generate()
 
 
 def is_for_images(config: Any) -> bool:

@@ -50,7 +50,7 @@ class Network(nn.Module):
         self.output, self.reads_text = spec.head.output, spec.head.reads_text
         self.media = spec.media if spec.is_shown_media or not self.reads_text else None
         self.hidden_size = spec.size.hidden
-        self._trains_vision = spec.image_settings.trains_vision
+        self._trains_tower = bool(spec.media and spec.media.trains_tower)
         self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
         self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
@@ -163,14 +163,14 @@ class Network(nn.Module):
             inputs["token_type_ids"] = batch.padded(batch.field("token_type_ids"))
         return inputs | self.without_kv_cache
 
-    def _image_inputs(self, batch: Batch) -> dict[str, Tensor]:
+    def media_inputs(self, batch: Batch) -> dict[str, Tensor]:
         assert self.media is not None
         inputs = self.media.inputs(batch.examples, batch.key)
         return {name: to_device(values, batch.device) for name, values in inputs.items()}
 
     def with_media(self, examples: list[Example]) -> list[Example]:
         """Adds a made-up one if the tower must run: sharded, or to give its weights a gradient."""
-        must_run = self.lockstep or (self._trains_vision and self.training)
+        must_run = self.lockstep or (self._trains_tower and self.training)
         if self.media and must_run and not any(example.media for example in examples):
             return [*examples, self.media.stand_in]
         return examples
@@ -179,7 +179,7 @@ class Network(nn.Module):
         assert self.media is not None
         batch = Batch(self.with_media(batch.examples), batch.device, batch.key)
         inputs = self.padded_inputs(batch)
-        inputs |= self._image_inputs(batch) | self.media.token_types(inputs["input_ids"])
+        inputs |= self.media_inputs(batch) | self.media.token_types(inputs["input_ids"])
         return inputs, batch.places[positions]
 
     def _inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
@@ -219,7 +219,7 @@ class Network(nn.Module):
     def class_logits(self, batch: Batch) -> Tensor:
         """[segments, classes], by the model's own pooling and head."""
         if not self.reads_text:
-            return self.core(**self._image_inputs(batch)).logits.float()
+            return self.core(**self.media_inputs(batch)).logits.float()
         return self.core(**self.padded_inputs(batch)).logits.float()
 
     def token_logits(self, batch: Batch) -> Tensor:

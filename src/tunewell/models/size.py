@@ -1,17 +1,14 @@
 """The sizes from which a model's memory is calculated, read off its modules."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tunewell.hardware.memory import Size
-from tunewell.models import parts
 from tunewell.models.weights import lazy, quantization
 
-MIN_PATCH, USUAL_PATCH = 8, 16
 WIDTHS_IN_A_LAYER = 18  # of a usual transformer layer's matrices, as a multiple of its hidden size
 _ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 _LLAMA_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
@@ -57,16 +54,12 @@ def _unquantized_weights(model: Any, vocab_size: int) -> int:
     return total
 
 
-def patches_of(config: Any, pixel_values: torch.Tensor) -> int:
-    """An image's tokens in a vision model, which its share of a micro-batch goes by."""
-    patch = getattr(getattr(config, "vision_config", config), "patch_size", None)
-    if not isinstance(patch, int) or patch < MIN_PATCH:  # its stages merge them, or it has none
-        patch = USUAL_PATCH
-    return max(1, pixel_values.numel() // (3 * patch**2))
+def measure_by_running(model: Any, inputs: dict[str, torch.Tensor], positions: int) -> Size:
+    """Measure a meta model that reads no text, by running it on the inputs for one example.
 
-
-def measure_image_model(model: Any, one_image: dict[str, torch.Tensor]) -> Size:
-    """Counts what enters and leaves its matrices and convolutions, whose shapes don't tell."""
+    The shapes of its convolutions don't tell how many values enter and leave them, so those are
+    counted and divided among the example's `positions`.
+    """
     values = []
 
     def count(_: Any, inputs: Any, output: torch.Tensor) -> None:
@@ -77,21 +70,11 @@ def measure_image_model(model: Any, one_image: dict[str, torch.Tensor]) -> Size:
             if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
                 hooks.enter_context(module.register_forward_hook(count))
         with suppress(Exception):  # a few models need real values. The layers so far still count
-            model.eval()(**{name: tensor.to("meta") for name, tensor in one_image.items()})
+            model.eval()(**{name: tensor.to("meta") for name, tensor in inputs.items()})
     weights = model.num_parameters()
     layers = max(1, len(lazy.layers_of(model)))
-    widths = max(1, sum(values) // patches_of(model.config, one_image["pixel_values"]))
+    widths = max(1, sum(values) // positions)
     return Size(weights, weights, max(1, widths // layers // WIDTHS_IN_A_LAYER), layers, widths)
-
-
-def with_tower(size: Size, model: Any, patches_a_token: float) -> Size:
-    """Adds a vision tower's activations. A frozen one holds only a layer's at a time."""
-    config = getattr(model.config, "vision_config", model.config)
-    width = getattr(config, "embed_dim", None) or getattr(config, "hidden_size", size.hidden)
-    depth = getattr(config, "depth", None) or getattr(config, "num_hidden_layers", 1)
-    layers = depth if parts.trains_vision(model) else 1
-    added = int(patches_a_token * WIDTHS_IN_A_LAYER * width * layers)
-    return replace(size, widths=size.widths + added)
 
 
 def _matrix_widths(model: Any, vocab_size: int) -> int:

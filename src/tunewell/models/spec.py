@@ -3,28 +3,25 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 import xxhash
 
 from tunewell.data.tokenized import Vocabulary
-from tunewell.errors import Refused, first_line, is_out_of_memory, require_extra
+from tunewell.errors import Refused, first_line, is_out_of_memory
 from tunewell.files import read_json
 from tunewell.hardware.memory import Size
 from tunewell.job.schema import VERSION
-from tunewell.models import heads, parts, sentences, size
+from tunewell.models import heads, sentences, size
 from tunewell.models.heads import Head
 from tunewell.models.loading import timm_models
 from tunewell.models.loading.source import ModelSource
+from tunewell.models.media import processors
 from tunewell.models.sentences import Layout
 from tunewell.models.weights import shards
-
-if TYPE_CHECKING:
-    from tunewell.models.media.images import ImageProcessor
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
 # What any tokenizer may read, beside the vocabulary files that its class names.
@@ -32,17 +29,6 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json",
     "tokenizer.model", "tekken.json",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class ImageSettings:
-    longest: int | None = None  # side, in pixels
-    arguments: dict[str, Any] = field(default_factory=dict)  # for the image processor
-    augments: bool = False
-    trains_vision: bool = False
-    pixel_ranges: dict[str, list[float]] = field(
-        default_factory=dict
-    )  # see data/media/images/ranges.py
 
 
 class ModelSpec:
@@ -89,7 +75,7 @@ class ModelSpec:
             )
         self.rows = 0  # of the embedding table
         self.added_ids: list[int] = []
-        self.image_settings = ImageSettings()
+        self.media = processors.for_model(self, self.head.media)  # None if it takes only text
         self.is_shown_media = False  # whether the job's rows hold any
         if not self.head.reads_text:
             return
@@ -98,7 +84,7 @@ class ModelSpec:
             self.rows = max(self.rows, len(self.tokenizer))
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
-        if self.takes_images:
+        if self.media:
             self._use_processors_template()
 
     def _choose_head(self, asked: Head | None) -> Head:
@@ -132,43 +118,6 @@ class ModelSpec:
         if file.is_file() and not file.with_suffix(".jinja").is_file():
             with self.refusing("read"):
                 self.tokenizer.chat_template = read_json(file)["chat_template"]
-
-    @cached_property
-    def takes_images(self) -> bool:
-        if not self.head.reads_text:
-            return True
-        has_towers = heads.has_towers(self.meta_model)
-        return has_towers and self.job_version > 1 and bool(self.source.processor_folder)
-
-    @cached_property
-    def image_token(self) -> str | None:
-        """The token whose embedding an image's features replace."""
-        index = getattr(self.config, "image_token_id", None) if self.takes_images else None
-        is_known = index is not None and self.tokenizer and index < len(self.tokenizer)
-        return self.tokenizer.convert_ids_to_tokens(index) if is_known else None
-
-    def use_image_settings(self, settings: ImageSettings) -> None:
-        if settings != self.image_settings:
-            vars(self).pop("media", None)
-        self.image_settings = settings
-        parts.set_vision_training(self.meta_model, settings.trains_vision)
-
-    @cached_property
-    def media(self) -> "ImageProcessor":
-        require_extra("images", "A job with images", "PIL")
-        from tunewell.models.media.images import ImageProcessor, load_processor
-
-        fix = "Check data.image_args, and that its preprocessor_config.json is whole"
-        with self.refusing("given images", fix):
-            processor = load_processor(
-                self.source.processor_folder,
-                self.config,
-                with_text=self.head.reads_text,
-                trust_remote_code=self.trust_remote_code,
-            )
-            images = ImageProcessor(processor, self.image_settings)
-            images.inputs([images.stand_in])
-        return images
 
     def _require_class(self) -> None:
         has_own_code = getattr(self.config, "auto_map", None)
@@ -246,14 +195,10 @@ class ModelSpec:
 
     @cached_property
     def size(self) -> Size:
-        if not self.head.reads_text:
-            return size.measure_image_model(self.meta_model, self.one_image)
+        if self.media and self.tokenizer is None:
+            inputs = self.media.stand_in_inputs
+            return size.measure_by_running(self.meta_model, inputs, self.media.positions())
         return size.measure(self.meta_model)
-
-    @cached_property
-    def one_image(self) -> dict[str, torch.Tensor]:
-        """The model's inputs for one image."""
-        return self.media.inputs([self.media.stand_in])
 
     @property
     def length_limit(self) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tunewell.console import muted, warn
-from tunewell.data.cache import IMAGE_FACTS, Cache
+from tunewell.data.cache import Cache
 from tunewell.data.checks import survey
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples, segments_of
@@ -25,11 +25,10 @@ from tunewell.hardware.memory import Workload
 from tunewell.job import code, zero
 from tunewell.job.schema import Job
 from tunewell.models import adapters, languages, quantized
-from tunewell.models import size as sizes
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare import lineage
-from tunewell.prepare.fingerprints import IMAGES, of_inputs, require_unchanged
+from tunewell.prepare.fingerprints import media_key, media_kind_of, of_inputs, require_unchanged
 from tunewell.prepare.holding_out import RARE_LABELS
 from tunewell.prepare.inputs import Inputs, open_inputs
 from tunewell.prepare.lineage import Lineage
@@ -95,10 +94,8 @@ class Prepared:
     @cached_property
     def workload(self) -> Workload:
         job, task, size = self.job, self.task, self.spec.size
-        if self.spec.is_shown_media and task.head.reads_text:
-            patches = sizes.patches_of(self.spec.config, self.spec.one_image["pixel_values"])
-            tokens = len(self.spec.media.stand_in)
-            size = sizes.with_tower(size, self.spec.meta_model, patches / tokens)
+        if self.spec.media and self.spec.is_shown_media:
+            size = self.spec.media.with_tower(size)
         lengths = self.splits["train"].lengths
         stage, offload = zero.stage_and_offload(job)
         dropout = job.train.dropout if task.uses_dropout else 0.0
@@ -179,7 +176,7 @@ def _read_and_divide(
     fingerprints = of_inputs(inputs, task)
     expected = expected or {}
     of_data = {key: value for key, value in expected.items() if key not in (RARE_LABELS, DIVISION)}
-    of_files = {key: value for key, value in of_data.items() if not key.endswith(IMAGES)}
+    of_files = {key: value for key, value in of_data.items() if not media_kind_of(key)}
     require_unchanged(inputs, fingerprints, of_files)
 
     caches = {
@@ -187,10 +184,11 @@ def _read_and_divide(
         for split, sources in inputs.sources.items()
     }
     for split, cache in caches.items():
-        if cache.has_media:
-            fingerprints[f"data.{split}{IMAGES}"] = cache.media_fingerprint()
+        if cache.media_kind:
+            fingerprints[media_key(split, cache.media_kind)] = cache.media_fingerprint()
     require_unchanged(inputs, fingerprints, of_data)
-    building.resolve_pixel_ranges(job, spec, caches["train"])
+    if spec.media and caches["train"].has_media:
+        spec.media.fit(job, caches["train"])
     targets = _infer_targets(task, teacher, caches["train"], _title(inputs, "train"))
     task = with_data(task, targets=targets)
     if teacher:
@@ -285,8 +283,8 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     facts = survey.survey(splits, task.targets)
     facts["overlap"] = prepared.division.repeats
     facts["skipped"] = len(prepared.skipped)
-    if caches["train"].has_media:
-        facts["images"] = int(splits["train"].column("image_fact_counts").sum()) // IMAGE_FACTS
+    if kind := caches["train"].media_kind:
+        facts[kind.plural] = int(caches["train"].media_counts[splits["train"].ids].sum())
     unread = [name for cache in caches.values() for tally in cache.tallies for name in tally.unread]
     facts["unread_columns"] = list(dict.fromkeys(unread))
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import xxhash
 
 from tunewell.data.encoding import text_hash
+from tunewell.data.media import kinds
+from tunewell.data.media.base import Media
 from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.paths import TEMPLATES
@@ -20,7 +22,6 @@ from tunewell.models.loading.source import ModelSource
 from tunewell.prepare.inputs import Inputs
 from tunewell.tasks.base import Task, has_reference
 
-IMAGES = " images"  # ends the key of the fingerprint of a split's images
 SETTINGS = " settings"  # ends the key of the fingerprint of a model's configuration and tokenizer
 REFERENCE = "reference"
 SETTINGS_FILES = (
@@ -71,6 +72,16 @@ def of_inputs(inputs: Inputs, task: Task) -> dict[str, str]:
     return fingerprints
 
 
+def media_key(split: str, kind: Media) -> str:
+    """Return the key under which a run stores the fingerprint of a split's files of media."""
+    return f"data.{split} {kind.plural}"
+
+
+def media_kind_of(key: str) -> Media | None:
+    """Return the kind of media that a fingerprint's key is for, or None for any other key."""
+    return next((kind for kind in kinds.KINDS if key.endswith(f" {kind.plural}")), None)
+
+
 def require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, str]) -> None:
     """Refuses the run if any of the `expected` fingerprints is different `now`."""
     for key, fingerprint in expected.items():
@@ -96,8 +107,9 @@ def _describe(inputs: Inputs, key: str) -> str:
 
     if key == REFERENCE:
         return f"model ({inputs.model.name}), which is the run's reference model,"
-    if key.endswith(IMAGES):
-        return f"An image of {names.get(key.removesuffix(IMAGES))}"
+    if kind := media_kind_of(key):
+        split = key.removesuffix(f" {kind.plural}")
+        return f"{kind.one.capitalize()} of {names.get(split)}"
     if key.endswith(SETTINGS):
         key = key.removesuffix(SETTINGS)
         name = inputs.model.name if key == "model" else names.get(key)

@@ -12,7 +12,7 @@ from tunewell.data.checks.remarks import Tally
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
 from tunewell.data.labels.targets import Targets
-from tunewell.data.media.images import references
+from tunewell.data.media import references
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
@@ -46,14 +46,14 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
         "template": task.renderer.chat_template if task.renderer else None,
         "model": [spec.config.model_type, spec.needed_rows],
     }
-    if spec.takes_images:  # whose paths start from the files' folders
+    if spec.media:  # whose paths start from the files' folders
         key["folders"] = [str(references.folder_for(path)) for path, _ in rows.files]
         key["processor"] = spec.source.processor_settings()
         if rows.source.title:  # or from the working folder, for rows that came from Python
             key["folders"] = str(Path.cwd())
     changed_text = (
         ChangedText(task.tokenizer, writes=task.head.is_generative, renderer=task.renderer)
-        if task.head.reads_text
+        if task.tokenizer is not None
         else None
     )
 

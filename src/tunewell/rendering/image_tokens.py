@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 class ImageTokens:
     def __init__(self, spec: ModelSpec) -> None:
+        from tunewell.models.media.image_processor import ImageProcessor  # which imports torch
+
+        assert isinstance(spec.media, ImageProcessor)
         self._processor = spec.media
         self._feature_id = getattr(spec.config, "image_token_id", None)  # which a feature replaces
         if self._feature_id not in self._processor.stand_in.tokens.tolist():
@@ -28,8 +31,8 @@ class ImageTokens:
                 f"model: {spec.source.name} takes images in another way than as tokens, which "
                 "tunewell can't train. Choose another, such as HuggingFaceTB/SmolVLM-256M-Instruct."
             )
-        self.token = str(self._processor.token)  # which a template writes for an image
-        self._feature_token = str(spec.image_token)
+        self.token = self._processor.template_token  # which a template writes for an image
+        self._feature_token = str(self._processor.placeholder)
 
     def expand(self, texts: list[Text], images: list[Any], chunk: Chunk) -> list[Text]:
         """Checks a row's images, and writes their tokens into its texts, or raises `BadRow`.

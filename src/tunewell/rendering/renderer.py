@@ -243,7 +243,7 @@ class ChatRenderer(_TextRenderer):
             image_tokens = self.image_tokens  # The template must know the placeholder first.
             return image_tokens.expand(render(), conversation.images, chunk)
         texts = render()
-        token = self._spec.image_token
+        token = self._spec.media.placeholder if self._spec.media else None
         has_token = token and any(token in without_marks(each.text) for each in texts)
         if has_token and not self._job.data.ignore_columns:
             cause = f"the text holds {token}, and the row has no image"
@@ -256,18 +256,20 @@ class ChatRenderer(_TextRenderer):
         return self._tokenize_prompt(self.template.prompt(conversation_of(cells, answered=False)))
 
     def generation_prompt(self, cells: Cells, chunk: Chunk) -> RenderedPrompt:
-        conversation = conversation_of(cells, answered=False, takes_images=self._spec.takes_images)
+        conversation = conversation_of(
+            cells, answered=False, takes_images=self._spec.media is not None
+        )
 
         def render() -> list[Text]:
             return [Text(self.template.prompt(conversation), [], "")]
 
-        if self._spec.takes_images:
+        if self._spec.media:
             (text,) = self._with_media(conversation, chunk, render)
         else:
             (text,) = render()
         if text.images:
             tokens = np.array(self.tokenize.prompt_ids(text.text))
-            example = Example(0, tokens, images=self.image_tokens.place(text.images, tokens))
+            example = Example(0, tokens, media=self.image_tokens.place(text.images, tokens))
         else:
             example = Example(0, np.array(self._tokenize_prompt(text.text)))
         if not self._job.data.max_target_length:  # Only an encoder-decoder's source is truncated.

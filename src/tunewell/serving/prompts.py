@@ -103,7 +103,7 @@ class Prompts:
         """Refuses tokens that would break a batch, and notes what became of the `given` text."""
         if not len(example):
             raise BadRow("it has no tokens", "Fill it in")
-        image_token = task.spec.image_token
+        image_token = task.spec.media.placeholder if task.spec.media else None
         if image_token and not example.media:
             # Such a token would ask for the features of another request's image.
             image_id = task.tokenizer.convert_tokens_to_ids(image_token)

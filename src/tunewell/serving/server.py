@@ -135,7 +135,7 @@ def _build_app(
     state.model, state.head, state.name = model, predictor.spec.head, name_of(predictor)
     state.key = key
     state.started = int(time.time())
-    takes_images = predictor.spec.takes_images
+    takes_images = predictor.spec.media is not None
     state.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
     app.include_router(openai.routes)
     app.include_router(tei.routes)

@@ -258,7 +258,7 @@ class Task:
     def input_text(self, examples: Examples, position: int) -> str:
         """An example's input as its file has it; failing that, as its tokens decode."""
         cells = columns.without_answers(originals.cells_of(examples, position) or {})
-        if not cells and not self.head.reads_text:
+        if not cells and self.tokenizer is None:
             return str(self.describe(examples.take([position])[0])["text"])
         if not cells or "input_ids" in cells:
             tokens = examples.take([position])[0].segments()[0].tokens

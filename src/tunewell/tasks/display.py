@@ -8,7 +8,7 @@ import numpy as np
 
 from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
-from tunewell.data.media.images import references
+from tunewell.data.media import kinds, references
 from tunewell.data.rows import BadRow, joined
 
 
@@ -37,12 +37,12 @@ def cells_as_text(cells: Cells) -> str:
     """Join a row's cells into one text, with a paragraph for each role."""
     texts: list[str] = []
     for role, values in cells.items():
-        if role == "image":
-            texts += map(references.title_of, references.listed_in(values))
+        if kind := kinds.of_roles([role]):
+            texts += map(kind.title_of, references.listed_in(values))
             continue
         try:
             texts.append(joined(values, role, required=False))
         except BadRow:  # The cell is no plain text. It may be a conversation.
-            shown = references.without_content(values[0])
+            shown = kinds.without_content(values[0])
             texts.append(json.dumps(shown, ensure_ascii=False, default=str))
     return "\n\n".join(filter(None, texts))

@@ -66,7 +66,7 @@ def answer(task: Task, predict_batches: PredictBatches, examples: Examples) -> E
             "expected": expected,
             "text": text,
             "where": survey.where(examples.cache.place(question.prompt.id)),
-            **originals.thumbnail(examples, question.position),
+            **originals.preview(examples, question.position),
         }
         for question, text, expected in zip(
             questions, evaluation.predictions, evaluation.references, strict=True

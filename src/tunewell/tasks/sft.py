@@ -175,7 +175,9 @@ class Sft(Task):
                 raise BadRow(cause, "Give true or false")
             if not label_cells.flag_of(mark):
                 raise Pointless("the answer is marked as bad")
-        conversation = conversation_of(cells, answered=True, takes_images=self.spec.takes_images)
+        conversation = conversation_of(
+            cells, answered=True, takes_images=self.spec.media is not None
+        )
         return self.renderer.render_with_media(conversation, chunk), conversation.leftovers
 
     def _encode_ids(self, chunk: Chunk) -> EncodedChunk:

@@ -138,10 +138,10 @@ def test_one_range_from_the_training_images_is_saved_and_used_everywhere(image_m
 def test_each_sample_type_gets_its_own_range_unless_the_job_gives_one(image_model):
     dark_and_bright()
     Path("deep/dark/float.tif").write_bytes(tiff(row_of([0.1, 0.7], "f4")))
-    found = tiny.prepared(image_model("vit"), "deep").spec.image_settings.pixel_ranges
+    found = tiny.prepared(image_model("vit"), "deep").spec.media.settings.pixel_ranges
     assert found == {"uint16": [0, 4095], "float": [0, 1]}
     ready = tiny.prepared(image_model("vit"), "deep", "data.pixel_ranges.uint16=[100, 900]")
-    assert ready.spec.image_settings.pixel_ranges == {"uint16": [100, 900], "float": [0, 1]}
+    assert ready.spec.media.settings.pixel_ranges == {"uint16": [100, 900], "float": [0, 1]}
     with pytest.raises(Refused, match="value of black and a greater one"):
         tiny.prepared(image_model("vit"), "deep", "data.pixel_ranges.uint16=[5, 5]")
 
@@ -149,4 +149,4 @@ def test_each_sample_type_gets_its_own_range_unless_the_job_gives_one(image_mode
 def test_a_vision_language_model_gets_the_range_too(image_model):
     dark_and_bright()
     ready = tiny.prepared(image_model("llava"), "deep", "task=sft")
-    assert ready.spec.image_settings.pixel_ranges == {"uint16": [0, 4095]}
+    assert ready.spec.media.settings.pixel_ranges == {"uint16": [0, 4095]}

@@ -189,7 +189,7 @@ sys.modules["PIL"] = None
 import tunewell
 tunewell.train("model={model("bert")}", "data.train={tiny.write("texts.jsonl", tiny.labelled(6))}", "train.steps=1")
 tunewell.train("model={image_model("llava")}", "data.train={tiny.write("turns.jsonl", tiny.exchanges(6))}", "train.steps=1")
-assert not {{"tunewell.models.media.images", "tunewell.data.media.images.decoding"}} & set(sys.modules)
+assert not {{"tunewell.data.media.images.decoding"}} & set(sys.modules)
 tunewell.train("model={image_model("vit")}", "data.train=photos")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

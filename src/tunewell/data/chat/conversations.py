@@ -14,7 +14,8 @@ from tunewell.data.chat.messages import (
     parse_if_json,
     tools_of,
 )
-from tunewell.data.media.images import references
+from tunewell.data.media import references
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import BadRow, Remark, is_filled, joined
 from tunewell.errors import plural, quoted
 
@@ -101,7 +102,7 @@ def _place_images(messages: list[Message], parts: list[Any], cells: list[Any] | 
             if message["role"] == "assistant":
                 raise BadRow("the assistant's turn holds an image", "Move it to the user's")
             part = next(parts_left, None) if place == IMAGE else None
-            images.append(part if references.content_of(part) else None)
+            images.append(part if IMAGES.content_of(part) else None)
         message["content"] = places.sub(IMAGE, message["content"])
 
     first = next((message for message in messages if message["role"] == "user"), messages[0])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunewell.data.labels.label_cells import flag_of
-from tunewell.data.media.images import references
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import BadRow, Remark, as_text, folded, is_filled
 from tunewell.data.sources.formats.jsons import parse
 from tunewell.errors import quoted
@@ -145,7 +145,7 @@ def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
         return _Content(as_text(value, role))
     content = _Content()
     for item in value:
-        if references.is_part(item):
+        if IMAGES.is_part(item):
             content.text += IMAGE
             leftovers.images.append(item)
             continue

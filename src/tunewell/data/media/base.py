@@ -68,6 +68,7 @@ class Media(ABC):
     plural: str  # likewise, "images". Runs store a count and a fingerprint under this word.
     endings: tuple[str, ...]  # of its files' names, in lower case
     mime_type: str  # that of its most common format, such as "image/jpeg"
+    model_advice: str  # a sentence for somebody whose model can't take this kind
     signatures: tuple[bytes, ...] = ()  # the bytes with which its files begin
     column_words: tuple[str, ...] = ()  # beside the role, the words in its columns' usual names
     part_types: tuple[str, ...] = ()  # the `type` of a part of a message that holds such a file

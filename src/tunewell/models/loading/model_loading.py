@@ -57,7 +57,7 @@ def for_training(
         in_4_bits = bool(lora and lora.quantize)
         model, new = _from_pretrained(spec, stored, dtype, config, in_4_bits, device)
     std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
-    parts.set_vision_training(model, spec.image_settings.trains_vision)
+    parts.set_vision_training(model, parts.trains_vision(spec.meta_model))
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
             _draw(weight, std, seed, name)

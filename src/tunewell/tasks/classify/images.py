@@ -62,9 +62,8 @@ class ClassifyImages(Classify):
 
     @cached_property
     def _length(self) -> int:
-        from tunewell.models.size import patches_of
-
-        return patches_of(self.spec.config, self.spec.one_image["pixel_values"])
+        assert self.spec.media is not None
+        return self.spec.media.positions()
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         zeros = np.zeros(self._length, np.uint8)

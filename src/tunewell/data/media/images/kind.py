@@ -18,6 +18,10 @@ class Images(Media):
         ".pgm", ".heic", ".heif",
     )  # fmt: skip
     mime_type = "image/jpeg"
+    model_advice = (
+        "Choose a vision-language model that has its processor's files, such as "
+        "HuggingFaceTB/SmolVLM-256M-Instruct"
+    )
     signatures = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*")
     column_words = ("img", "photo", "picture")
     part_types = ("image", "image_url", "input_image")
