@@ -22,7 +22,7 @@ from tunewell.models.weights.pieces import Joined
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks import registry
-from tunewell.tasks.building import build_saved
+from tunewell.tasks.saved import build_saved
 
 
 def export_checkpoint(

@@ -45,7 +45,7 @@ from tunewell.tasks.base import (
     own_keys,
     with_data,
 )
-from tunewell.tasks.building import build_saved
+from tunewell.tasks.saved import build_saved
 from tunewell.training import precompute, runner
 
 

@@ -8,21 +8,8 @@ from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.models import languages
-from tunewell.models.loading.source import locate
 from tunewell.models.spec import ModelSpec
-from tunewell.tasks import registry
 from tunewell.tasks.base import Task
-
-
-def build_saved(job: Job) -> Task:
-    """Builds a saved job's task, with its template and its added tokens. Reads no data."""
-    assert job.task is not None
-    roles = job.data.columns.roles()
-    task_class = registry.for_roles(registry.find(job.task), roles)
-    spec = ModelSpec(locate(job.model, job.revision), task_class.head, job.trust_remote_code)
-    own_roles = [source.columns.roles() for source in job.data.all_sources() if source.columns]
-    configure(task_class, job, spec, [roles, *own_roles])
-    return task_class(spec, job, roles)
 
 
 def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[Roles]) -> None:
