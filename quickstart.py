@@ -1,11 +1,14 @@
-"""Sets up .venv in this checkout, then trains the example or runs the tests.
+"""Sets up .venv in this checkout, then trains the example or runs the checks. Needs no root.
 
 python quickstart.py            train examples/tickets and show its predictions
 python quickstart.py test ...   run the quick tests; further words go to pytest
+python quickstart.py lint       run ruff, import-linter and mypy
+python quickstart.py lock ...   update requirements-dev.txt; further words go to `uv pip compile`
 """
 
 import hashlib
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -16,16 +19,26 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin" / "python")
-TORCH = "torch==2.13.0"
+LOCK_FILE = ROOT / "requirements-dev.txt"
+# The extras that this script and .ci/run install into .venv.
+LOCKED_EXTRAS = "cuda deepspeed dev gguf kubernetes mlflow onnx ray serve tensorboard wandb"
+LINTERS = ("ruff check .", "ruff format --check .", "lint-imports", "mypy")
 
 
 def succeeds(*words: str, quiet: bool = False) -> bool:
-    """Runs the environment's Python with these arguments."""
+    """Run the environment's Python with these arguments, and return whether it succeeded."""
     return subprocess.run([PYTHON, *words], cwd=ROOT, capture_output=quiet).returncode == 0
 
 
 def install(*requirements: str, quiet: bool = False) -> bool:
-    return succeeds("-m", "pip", "install", "--quiet", "--no-compile", *requirements, quiet=quiet)
+    """Install packages at the lock file's versions, and return whether that succeeded."""
+    options = ("--quiet", "--no-compile", "--constraint", LOCK_FILE.name)
+    return succeeds("-m", "pip", "install", *options, *requirements, quiet=quiet)
+
+
+def create_environment() -> None:
+    if not (VENV / "bin" / "pip").exists():
+        venv.create(VENV, with_pip=True, symlinks=True)
 
 
 def has_gpu() -> bool:
@@ -36,29 +49,30 @@ def has_gpu() -> bool:
 
 
 def install_torch() -> None:
-    """Installs torch's CPU build on Linux without a GPU, which spares gigabytes of libraries."""
+    """Install torch's CPU build on Linux without a GPU, which spares gigabytes of libraries."""
     if sys.platform != "linux" or has_gpu():
         return
+    lines = LOCK_FILE.read_text().splitlines()
+    torch = next(line.split()[0] for line in lines if line.startswith("torch=="))
     # First from wherever pip already looks, then from PyTorch's own index, which uv knows.
-    if install(f"{TORCH}+cpu", quiet=True):
+    if install(f"{torch}+cpu", quiet=True):
         return
-    from_uv = ("-m", "uv", "pip", "install", "--python", PYTHON, "--torch-backend=cpu", TORCH)
+    from_uv = ("-m", "uv", "pip", "install", "--python", PYTHON, "--torch-backend=cpu", torch)
     if install("uv") and succeeds(*from_uv):
         return
     print("No CPU build of torch could be had, so the default one follows.", file=sys.stderr)
 
 
 def set_up(extra: str) -> None:
-    """Installs the project into .venv, unless that was done for this pyproject.toml."""
-    project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()[:16]
+    """Install the project into .venv, unless that was done for the same requirements."""
+    requirements = (ROOT / "pyproject.toml").read_bytes() + LOCK_FILE.read_bytes()
+    project = hashlib.sha256(requirements).hexdigest()[:16]
     done = VENV / f"installed-{project}{extra}"
     if done.exists() or (VENV / f"installed-{project}[dev]").exists():
         return
     print("Installing into .venv; this happens once.", file=sys.stderr)
-    if not (VENV / "bin" / "pip").exists():
-        venv.create(VENV, with_pip=True, symlinks=True)
-    if not succeeds("-m", "pip", "show", "torch", quiet=True):
-        install_torch()
+    create_environment()
+    install_torch()
     if has_gpu():
         extra = "[cuda,dev]" if extra else "[cuda]"
     if not install("--editable", f".{extra}"):
@@ -76,6 +90,26 @@ def run_example() -> bool:
     return succeeds("-m", "tunewell", "predict", run, "examples/tickets/new.csv", "--keep", "text")
 
 
+def run_linters() -> bool:
+    """Run every linter, even after one has failed, and return whether all have passed."""
+    statuses = []
+    for command in LINTERS:
+        print(f"$ {command}", flush=True)
+        program, *words = command.split()
+        statuses.append(subprocess.run([VENV / "bin" / program, *words], cwd=ROOT).returncode)
+    return not any(statuses)
+
+
+def update_lock_file(*options: str) -> bool:
+    """Pin every package for all platforms. Existing pins stay unless `options` upgrade them."""
+    create_environment()
+    words = ["pip", "compile", "pyproject.toml", f"--output-file={LOCK_FILE.name}", "--quiet"]
+    words += ["--universal", "--python-version=3.11", "--no-annotate"]
+    words += ["--custom-compile-command=python quickstart.py lock"]
+    words += [f"--extra={extra}" for extra in LOCKED_EXTRAS.split()]
+    return install("uv") and succeeds("-m", "uv", *words, *options)
+
+
 def main() -> None:
     if sys.version_info < (3, 11) or sys.platform == "win32":
         sys.exit("tunewell needs Python 3.11 or newer, on Linux or macOS (on Windows, use WSL).")
@@ -83,15 +117,23 @@ def main() -> None:
         sys.exit(
             "torch has no build for this Python. See examples/laptop/README.md for what to use."
         )
-    words = sys.argv[1:]
-    if words and words[0] != "test":
-        sys.exit(__doc__)
-    if words:
-        set_up("[dev]")
-        succeeded = succeeds("-m", "pytest", "-n", "2", *words[1:])
-    else:
+    # Installing skips the byte code, so without a cache each process would compile torch again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = sys.argv[1] if sys.argv[1:] else None
+    options = sys.argv[2:]
+    if command is None:
         set_up("")
         succeeded = run_example()
+    elif command == "test":
+        set_up("[dev]")
+        succeeded = succeeds("-m", "pytest", "-n", "2", *options)
+    elif command == "lint":
+        set_up("[dev]")
+        succeeded = run_linters()
+    elif command == "lock":
+        succeeded = update_lock_file(*options)
+    else:
+        sys.exit(__doc__)
     sys.exit(0 if succeeded else 1)
 
 
