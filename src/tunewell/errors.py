@@ -58,7 +58,10 @@ class StepAbandoned(BaseException):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether memory ran out, on any device. Few libraries have an exception for that."""
+    """Return whether an error means that memory ran out, on any device.
+
+    Few libraries have an exception class for that, so this also reads the message.
+    """
     if isinstance(error, MemoryError):
         return True
     if not isinstance(error, RuntimeError | ValueError):
@@ -95,19 +98,19 @@ def install_command(requirement: str) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word closest to a mistyped one, or nothing."""
+    """Return a sentence that suggests the known word closest to a mistyped one, if any is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def quoted(value: object) -> str:
-    """A user's value, short enough for a message."""
+    """Return the `repr` of a user's value, shortened to fit into a message."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
 
 
 def listed(values: Iterable[object], limit: int = 12) -> str:
-    """The first few of a user's values, for a message."""
+    """Quote and join up to `limit` values for a message, and say how many more there are."""
     texts = [quoted(value) for value in values]
     shown = ", ".join(texts[:limit])
     if len(texts) > limit:
@@ -127,6 +130,6 @@ def plural(count: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error."""
+    """Return the first line of an error's message, or its class name if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__

@@ -18,7 +18,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
 def by_purpose(purposes: dict[str, str]) -> type[TyperGroup]:
-    """A kind of group whose help lists its commands under titles. Each has their names."""
+    """Return a command group class whose help lists its commands under section titles."""
 
     class Grouped(TyperGroup):
         def format_commands(self, ctx: Any, formatter: Any) -> None:

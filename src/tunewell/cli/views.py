@@ -35,7 +35,7 @@ def _records(rows: list[dict[str, Any]]) -> str:
 
 
 def _blocks(rows: list[dict[str, Any]], limit: int = 5) -> list[str]:
-    """For rows with texts, which would be too wide for a table."""
+    """Lay out each record as a block of lines, for texts that are too wide for a table."""
     return [
         pairs(
             {
@@ -48,7 +48,7 @@ def _blocks(rows: list[dict[str, Any]], limit: int = 5) -> list[str]:
 
 
 def evaluation(result: dict[str, Any]) -> str:
-    """The scores, then each list of details as a table."""
+    """Lay out an evaluation: its metrics, and then a table for each list of details."""
     shown = {key: value for key, value in result.items() if not isinstance(value, list)}
     if "interval" in result:
         metric, (low, high) = shown.pop("metric"), result["interval"]
@@ -170,7 +170,7 @@ def _mark(run: dict[str, Any], split: str) -> str:
 
 
 def _remark(run: dict[str, Any]) -> str:
-    """Returns a merge's figure, or says why a run waits or has stopped early."""
+    """Return a run's remark in the list: a merge's check, or why it waits or stopped early."""
     if run.get("pruned"):
         return "pruned by its sweep"
     if run["state"] == "queued":
@@ -179,7 +179,7 @@ def _remark(run: dict[str, Any]) -> str:
 
 
 def runs(statuses: list[dict[str, Any]]) -> str:
-    """Scores on evaluation rows and on test rows don't compare, so each kind has a column."""
+    """Lay out the runs as a table, with separate columns for evaluation and test scores."""
     if not statuses:
         return "No runs yet. Start one with `tunewell train`."
     rows = [["name", "state", "step", "evaluation rows", "test rows", ""]]

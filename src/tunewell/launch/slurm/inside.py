@@ -38,7 +38,7 @@ def begin(folder: RunFolder, requeues: str, log_start: str | None = None) -> Non
 
 
 def _take_over(folder: RunFolder, requeues: str, log_start: str | None) -> bool:
-    """Records that the run is this job's. Returns whether it is to train."""
+    """Record that this Slurm job now owns the run, and return whether it should train."""
     job_id = os.environ["SLURM_JOB_ID"]
     with folder.owned(wait=60):
         if folder.read_status().state == "succeeded":
@@ -60,7 +60,10 @@ def _take_over(folder: RunFolder, requeues: str, log_start: str | None) -> bool:
 
 
 def _print_free_port(job_id: int) -> None:
-    """Each job starts its search at another port, so that two on one node don't take the same."""
+    """Print a free port on this node for the workers' rendezvous.
+
+    The search starts at a port that depends on the job's id, so two jobs don't take the same one.
+    """
     for offset in range(len(PORTS)):
         port = PORTS[(job_id + offset) % len(PORTS)]
         with socket.socket() as probe, suppress(OSError):
@@ -92,6 +95,7 @@ def check(folder: RunFolder) -> None:
 
 
 def _find_problem(folder: RunFolder) -> str | None:
+    """Return why this node can't train the run, or None if it can."""
     needs = None
     with suppress(OSError), tempfile.TemporaryFile(dir=folder.path):
         needs = folder.read_setup().needs
@@ -173,7 +177,7 @@ def end(
 
 
 def _wants_requeue(conclusion: Conclusion) -> bool:
-    """False for workers that somebody has stopped with a signal."""
+    """Return whether a stopped run should be requeued: not if a user's signal stopped it."""
     if conclusion.outcome is Outcome.OUT_OF_MEMORY:
         return True
     return conclusion.folder.stop_request() == "requeue" or _is_preempted()

@@ -50,7 +50,10 @@ _UNANSWERED_STEP = re.compile(
 
 
 def is_waiting(state: str) -> bool:
-    """Any state that is unknown counts as waiting, so that `resume` never submits a second job."""
+    """Return whether a Slurm state means that the job is still in the queue.
+
+    An unknown state counts as waiting, so that `resume` never submits a second job.
+    """
     return state not in (*ACTIVE, *ENDINGS, "COMPLETED", "FAILED")
 
 
@@ -98,6 +101,7 @@ class Follower:
             self._answer = error
 
     def _correct(self, status: Status, slurm_job: SlurmJob) -> Status:
+        """Combine the status in the run's folder with Slurm's latest answer about its job."""
         answer = self._answer
         if status.state == "succeeded":
             return status
