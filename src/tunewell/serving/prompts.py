@@ -1,4 +1,4 @@
-"""Turns what a request gives a language model into tokens, or finds out why that can't be done."""
+"""Tokenizes and validates the prompts of requests to a language model."""
 
 import copy
 import itertools
@@ -16,9 +16,9 @@ from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, quoted
-from tunewell.inference.asking import Asking
+from tunewell.inference.asking import NO_FILES, Asking
 from tunewell.prepare.changed_text import ChangedText
-from tunewell.rendering.renderer import Renderer
+from tunewell.rendering.renderer import ChatRenderer, RenderedPrompt, Renderer, tokenizer_to_save
 from tunewell.rendering.templates.choice import without_argument
 from tunewell.serving.changes import Changes
 from tunewell.serving.parameters import TemplateVariables
@@ -34,40 +34,36 @@ _SET_BY_THE_SERVER = re.compile(
 
 @dataclass
 class Tokenized:
+    """A request's prompt, ready for the generator."""
+
     example: Example
-    task: Task  # whose template has made the prompt, and so must read the answer
+    renderer: Renderer  # It has built the prompt, and so it must parse the response.
     changes: Changes
     tools: list[Any] | None = None  # as the request gave them
 
-    @property
-    def renderer(self) -> Renderer:
-        return self.task.renderer
-
 
 class Prompts:
-    """Each method raises `BadRow` for a prompt that the model can't be given."""
+    """Tokenizes the prompts of requests, and raises `BadRow` for one that the model can't take."""
 
     def __init__(self, asking: Asking) -> None:
         self._asking = asking
-        self._changed_text = ChangedText(asking.task.tokenizer, writes=False)
-        self._task_with = lru_cache(KEPT_TEMPLATES)(self._build_task_with)
+        renderer = asking.chat_renderer or asking.renderer
+        self._changed_text = ChangedText(renderer.tokenizer, writes=False, renderer=renderer)
+        self._renderer_with = lru_cache(KEPT_TEMPLATES)(self._build_renderer_with)
 
     def of_messages(
         self, messages: list[Any], tools: list[Any] | None, variables: TemplateVariables | None
     ) -> Tokenized:
-        """Renders a conversation, with further `variables` for the chat template."""
-        task = self._asking.chat_task
-        if task is None:
+        """Tokenize a conversation. `variables` are set in the chat template for this request."""
+        renderer = self._asking.chat_renderer
+        if renderer is None:
             raise BadRow("this model holds no conversations", "Use /v1/completions")
         if variables:
-            task = self._task_with(json.dumps(variables, sort_keys=True))
+            renderer = self._renderer_with(json.dumps(variables, sort_keys=True))
         if not self._reads_parts:
             messages = [_with_line_breaks(message) for message in messages]
-        cells: Cells = {"messages": [messages], "tools": [tools]}
-        # The chunk has no folder, so that no image can name one of this machine's files.
-        example = task.prompt(cells, Chunk("The request", "row", [], {}))
-        tokenized = self._checked(example, task, messages, task.lost_of_prompt(cells))
-        return replace(tokenized, tools=tools)
+        prompt = renderer.generation_prompt({"messages": [messages], "tools": [tools]}, NO_FILES)
+        return replace(self._checked(prompt, renderer, messages), tools=tools)
 
     @cached_property
     def _reads_parts(self) -> bool:
@@ -76,10 +72,11 @@ class Prompts:
         Such parts are joined as in training. For any other template, vLLM and llama-server put a
         line break between them, and clients rely on that.
         """
-        assert self._asking.chat_task is not None
+        renderer = self._asking.chat_renderer
+        assert renderer is not None
         parts = [{"type": "text", "text": text} for text in ("\ue000", "\ue001")]
         try:
-            text = self._asking.chat_task.tokenizer.apply_chat_template(
+            text = tokenizer_to_save(renderer.tokenizer, renderer).apply_chat_template(
                 [{"role": "user", "content": parts}], tokenize=False
             )
         except Exception:  # A template is a program, and may raise anything.
@@ -87,26 +84,27 @@ class Prompts:
         return re.search("\ue000[^{]*\ue001", text) is not None  # and not as a raw list
 
     def of_completion(self, prompt: str | list[int]) -> Tokenized:
-        """Reads a text as `predict` does. Token ids go in as they are."""
-        task = self._asking.task
-        if not isinstance(prompt, str):
-            if not all(0 <= token < task.spec.needed_rows for token in prompt):
-                raise BadRow("a token id is outside this model's vocabulary", "Send the text")
-            return self._checked(Example(0, np.array(prompt)), task, None, 0)
-        example = self._asking.of_completion(prompt)
-        lost_tokens = 0
-        if task is self._asking.chat_task:
-            lost_tokens = task.lost_of_prompt({"messages": [[{"role": "user", "content": prompt}]]})
-        return self._checked(example, task, prompt, lost_tokens)
+        """Tokenize the prompt of a completion request. Token ids are used as they are."""
+        asking = self._asking
+        if isinstance(prompt, str):
+            return self._checked(asking.of_completion(prompt), asking.renderer, prompt)
+        if not all(0 <= token < asking.task.spec.needed_rows for token in prompt):
+            raise BadRow("a token id is outside this model's vocabulary", "Send the text")
+        return self._checked(RenderedPrompt(Example(0, np.array(prompt))), asking.renderer, None)
 
-    def _checked(self, example: Example, task: Task, given: Any, lost_tokens: int) -> Tokenized:
-        """Refuses tokens that would break a batch, and notes what became of the `given` text."""
+    def _checked(self, prompt: RenderedPrompt, renderer: Renderer, given: Any) -> Tokenized:
+        """Refuse a prompt that would break a batch, and record what tokenizing has changed.
+
+        `given` is the request's own text or messages, or None if it sent token ids.
+        """
+        example = prompt.example
         if not len(example):
             raise BadRow("it has no tokens", "Fill it in")
-        image_token = task.spec.media.placeholder if task.spec.media else None
+        media = self._asking.task.spec.media
+        image_token = media.placeholder if media else None
         if image_token and not example.media:
             # Such a token would ask for the features of another request's image.
-            image_id = task.tokenizer.convert_tokens_to_ids(image_token)
+            image_id = renderer.tokenizer.convert_tokens_to_ids(image_token)
             if image_id in example.tokens:
                 raise BadRow(f"it holds {image_token}, and no image", "Remove that token")
         chunk = Chunk("The request", "row", [0], {"prompt": [given]})
@@ -114,43 +112,37 @@ class Prompts:
         if given is not None:
             self._changed_text.check(chunk, ["prompt"], encoded)
         remarks = [remark for _, remark in chunk.remarks]
-        return Tokenized(example, task, Changes(len(example), lost_tokens, remarks))
+        return Tokenized(example, renderer, Changes(len(example), prompt.lost_tokens, remarks))
 
-    def _build_task_with(self, variables_as_json: str) -> Task:
-        """Builds a copy of the chat task whose template has these variables set."""
-        task = self._asking.chat_task
-        assert task is not None
+    def _build_renderer_with(self, variables_as_json: str) -> Renderer:
+        """Build a renderer whose template has a request's `chat_template_kwargs` set."""
+        renderer = self._asking.chat_renderer
+        if not isinstance(renderer, ChatRenderer):
+            raise _bad_variables("This model's task uses no chat template. Leave it out.")
         variables = json.loads(variables_as_json)
-        source = task.tokenizer.chat_template
+        source = renderer.chat_template
         for name in variables:
             source = without_argument(source, name)  # A run may have saved a value for it.
         known = _variables_of(source)
-        template = getattr(task, "template", None)
-        if template and template.reasoning_place is None:  # The model doesn't reason anyway.
+        if renderer.template.reasoning_place is None:  # The model doesn't reason anyway.
             for name in _REASONING_SWITCHES - known:
                 if variables.get(name) is False:
                     del variables[name]
             if not variables:
-                return task
+                return renderer
         for name in variables:
             if name not in known or _SET_BY_THE_SERVER.fullmatch(name):
                 raise _bad_variables(
                     f"The model's template has no variable {quoted(name)} to set. Leave it out."
                 )
-        # A task installs its template on the tokenizer, so this one needs a tokenizer of its own.
-        spec = copy.copy(task.spec)
-        spec.tokenizer = copy.copy(task.tokenizer)
-        job = task.job.model_copy(deep=True)
-        job.data.template = "auto"
-        job.data.template_args = variables
         try:
-            return type(task)(spec, job, task.roles)
+            return renderer.with_variables(variables)
         except (Refused, BadRow) as error:
             raise _bad_variables(f"The template fails with these values: {error}") from None
 
 
 def _with_line_breaks(message: dict[str, Any]) -> dict[str, Any]:
-    """Puts a line break between each two text parts that follow one another."""
+    """Return a message with a line break between each two adjacent text parts."""
 
     def is_text(part: Any) -> bool:
         if isinstance(part, dict):
@@ -167,7 +159,7 @@ def _with_line_breaks(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _variables_of(source: str) -> set[str]:
-    """Returns the variables that a chat template reads and doesn't set itself."""
+    """Return the variables that a chat template reads and doesn't set itself."""
     source = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source)  # a tag of transformers' own
     environment = jinja2.sandbox.SandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
     return jinja2.meta.find_undeclared_variables(environment.parse(source))

@@ -19,6 +19,7 @@ from tunewell.inference.asking import Asking
 from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
 from tunewell.models.generation_config import generation_config, with_own_stops
 from tunewell.models.loading import model_loading
+from tunewell.rendering.renderer import ChatRenderer, tokenizer_to_save
 from tunewell.rendering.templates import literal
 from tunewell.tasks.base import Task
 from tunewell.workflows.export.rows import NO_ROWS, own_rows
@@ -38,16 +39,20 @@ class Reference:
     """The trained model, with its way of reading a prompt and of ending an answer."""
 
     def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self.spec, self._asking = predictor, predictor.spec, Asking(predictor)
+        self._predictor = predictor
+        self._asking = Asking(predictor)
+        self.spec = predictor.spec
         self.name = self._asking.name
-        self.template = self._asking.template if self._asking.is_taught_to_answer else None
+        renderer = self._asking.renderer
+        self.template = renderer.template if isinstance(renderer, ChatRenderer) else None
+        self.tokenizer = tokenizer_to_save(self.spec.tokenizer, renderer)
         config = generation_config(self.spec)
         self.stop_ids = with_own_stops(self._asking.stop_ids, config)
 
     def ids_of(self, prompt: Prompt) -> list[int]:
         asking = self._asking
         asked = asking.of_text(prompt) if isinstance(prompt, str) else asking.of_messages(prompt)
-        return list(asked.tokens.tolist())
+        return list(asked.example.tokens.tolist())
 
     def sample_prompts(self) -> list[str]:
         """Render a short prompt and, if the template takes it, one with earlier turns."""

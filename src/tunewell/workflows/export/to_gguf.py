@@ -34,7 +34,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
 
     reference = Reference(predictor)
     vocabulary = GgufVocabulary(
-        spec.tokenizer,
+        reference.tokenizer,
         reference.stop_ids,
         reference.ids_of("a"),
         has_template=bool(reference.template),
