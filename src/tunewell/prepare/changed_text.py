@@ -18,7 +18,7 @@ _MAX_CHARACTERS = 1000  # of one row, that are looked up in the vocabulary
 
 
 class ChangedText:
-    """Adds remarks to the chunks that a task has encoded."""
+    """Finds the texts that tokenizing would change, and adds a remark on each to its chunk."""
 
     def __init__(
         self,
@@ -28,6 +28,14 @@ class ChangedText:
         fills_masks: bool = False,
         renderer: Renderer | None = None,
     ) -> None:
+        """Find out what this tokenizer may do to a text.
+
+        Args:
+            tokenizer: The model's tokenizer.
+            writes: Whether the model learns to write the texts, so that lost line breaks matter.
+            fills_masks: Whether a mask token in a text is meant as that token.
+            renderer: The task's renderer, if it has one.
+        """
         self._has_template = bool((renderer or tokenizer).chat_template)
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
@@ -37,15 +45,20 @@ class ChangedText:
         self._odd_special = [
             t for t in self._special if not _LIKE_A_TOKEN.fullmatch(t) and t.strip()
         ]
-        self._unknown, self._unknown_id = tokenizer.unk_token, tokenizer.unk_token_id
+        self._unknown = tokenizer.unk_token
+        self._unknown_id = tokenizer.unk_token_id
         if self._unknown_id in (tokenizer.eos_token_id, tokenizer.bos_token_id):
             self._unknown_id = None  # as in tokenizers of bytes, which know every character
-        self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        self._bos = tokenizer.bos_token or ""
+        self._eos = tokenizer.eos_token or ""
         self._is_unknown: dict[str, bool] = {}
         self._loses_line_breaks = writes and "\n" not in tokenizer.decode(self._ids("a\nb"))
 
     def check(self, chunk: Chunk, columns: list[str], encoded: EncodedChunk | None) -> None:
-        """`columns` hold the texts, and `encoded` their tokens if those are at hand."""
+        """Check the texts in a chunk's `columns`.
+
+        Unknown characters are found only if the chunk's `encoded` tokens are given.
+        """
         if not columns:
             return
         cells = zip(*map(chunk.cells, columns), strict=True)
@@ -68,6 +81,7 @@ class ChangedText:
             chunk.remark(position, remark)
 
     def _remarks_on(self, text: str) -> Iterator[Remark]:
+        """Yield remarks on a text's control tokens, garbled characters and lost line breaks."""
         tokens = [token for token in self._odd_special if token in text]
         if "<" in text or "[" in text:
             # A text may well open with BOS and close with EOS.
@@ -91,6 +105,7 @@ class ChangedText:
             yield Remark("there are line breaks, which the model's tokenizer drops", fix)
 
     def _lacks(self, character: str) -> bool:
+        """Return whether a character becomes the unknown token."""
         if character not in self._is_unknown:
             self._is_unknown[character] = self._unknown_id in self._ids(character)
         return self._is_unknown[character]
@@ -100,7 +115,7 @@ class ChangedText:
 
 
 def text_columns(roles: Roles) -> list[str]:
-    """The columns whose texts are tokenized."""
+    """Return the columns whose texts are tokenized."""
     if "input_ids" in roles:
         return []
     labels = ("label", "score", "tags", "spans", "image")
@@ -108,6 +123,7 @@ def text_columns(roles: Roles) -> list[str]:
 
 
 def _texts_in(cell: Any) -> Iterator[str]:
+    """Yield every string in a cell, at any depth."""
     if isinstance(cell, str):
         yield cell
     elif isinstance(cell, list | dict):

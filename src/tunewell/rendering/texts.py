@@ -1,4 +1,4 @@
-"""Tokenizes texts, or pairs of texts, for a model that reads and doesn't write."""
+"""Tokenizes texts, or pairs of texts, for a model that doesn't generate, such as a classifier."""
 
 import math
 from collections.abc import Iterator
@@ -11,23 +11,29 @@ from tunewell.errors import Refused
 
 @dataclass
 class Tokenized:
-    """Each list has an entry for each row."""
+    """The tokens of some rows. Each list has one entry for each row."""
 
     ids: list[list[int]]
-    types: list[list[int]] | None  # None where all are 0
+    types: list[list[int]] | None  # The token type ids, or None if they are all 0.
     lost_tokens: list[int]
 
 
 def readable_characters(max_length: int) -> int:
-    """How much of a text is tokenized. More could not be kept, and would only cost memory."""
+    """Return how many characters of a text are worth tokenizing under a limit on its tokens.
+
+    The rest would be truncated anyway, and tokenizing it would only cost memory.
+    """
     return max(100_000, 64 * max_length)
 
 
 def tokens_beyond(characters: int, tokens: int, whole: int) -> int:
-    """Estimates the tokens of a text's unread part, from the `characters` that gave `tokens`."""
-    return (
-        math.ceil((whole - characters) * max(tokens, 1) / characters) if whole > characters else 0
-    )
+    """Estimate the tokens in the unread end of a text that has `whole` characters.
+
+    Its first `characters` were tokenized, and gave `tokens`.
+    """
+    if whole <= characters:
+        return 0
+    return math.ceil((whole - characters) * max(tokens, 1) / characters)
 
 
 @contextmanager
@@ -48,14 +54,17 @@ def restoring_truncation(tokenizer: Any) -> Iterator[None]:
 
 
 class TruncatingTokenizer:
+    """Tokenizes rows to at most `limit` tokens each, and counts the tokens that are lost."""
+
     def __init__(self, tokenizer: Any, limit: int, *, pairs: bool) -> None:
-        self._tokenizer, self._limit = tokenizer, limit
+        self._tokenizer = tokenizer
+        self._limit = limit
         framing = tokenizer.num_special_tokens_to_add(pair=pairs)
         if limit <= framing:
             raise Refused(f"data.max_length leaves no room for text. Set it above {framing}.")
 
     def __call__(self, rows: list[list[str]]) -> Tokenized:
-        """A row is one text or a pair."""
+        """Tokenize and truncate rows, each of which is one text or a pair of texts."""
         if not rows:
             return Tokenized([], None, [])
         size = readable_characters(self._limit)
@@ -66,16 +75,19 @@ class TruncatingTokenizer:
         for index, (row, part) in enumerate(zip(rows, clipped, strict=True)):
             if row != part:
                 tokens = len(result.ids[index]) + result.lost_tokens[index]
-                read, whole = sum(map(len, part)), sum(map(len, row))
+                read = sum(map(len, part))
+                whole = sum(map(len, row))
                 result.lost_tokens[index] += tokens_beyond(read, tokens, whole)
         return result
 
     def _tokenize(self, rows: list[list[str]]) -> Tokenized:
-        tokenizer, is_pair = self._tokenizer, len(rows[0]) > 1
+        tokenizer = self._tokenizer
+        is_pair = len(rows[0]) > 1
         first = tokenizer(*(text[:100] for text in rows[0]))
         has_types = "token_type_ids" in first and (is_pair or any(first["token_type_ids"]))
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend and not is_pair:  # called directly, it skips the character offsets
+        if backend and not is_pair:
+            # Calling the backend directly is faster, since it skips the character offsets.
             backend.enable_truncation(self._limit, direction=tokenizer.truncation_side)
             encodings = backend.encode_batch_fast([text for (text,) in rows])
             framing = tokenizer.num_special_tokens_to_add()
@@ -86,7 +98,8 @@ class TruncatingTokenizer:
             )
         # A pair's overflow doesn't tell what was lost, so the few long ones are tokenized twice.
         whole = tokenizer(*map(list, zip(*rows, strict=True)), return_attention_mask=False)
-        ids, types = whole["input_ids"], whole["token_type_ids"] if has_types else None
+        ids = whole["input_ids"]
+        types = whole["token_type_ids"] if has_types else None
         lost_tokens = [max(0, len(row) - self._limit) for row in ids]
         for index in (index for index, lost in enumerate(lost_tokens) if lost):
             cut = tokenizer(*rows[index], truncation=True, max_length=self._limit)

@@ -1,6 +1,5 @@
 """Tokenizes and validates the prompts of requests to a language model."""
 
-import copy
 import itertools
 import json
 import re
@@ -12,7 +11,7 @@ import jinja2.meta
 import jinja2.sandbox
 import numpy as np
 
-from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding
+from tunewell.data.encoding import EncodedChunk, EncodedRow, Encoding
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, quoted
@@ -23,7 +22,6 @@ from tunewell.rendering.templates.choice import without_argument
 from tunewell.serving.changes import Changes
 from tunewell.serving.parameters import TemplateVariables
 from tunewell.serving.rejection import Rejected
-from tunewell.tasks.base import Task
 
 KEPT_TEMPLATES = 8  # for different values of `chat_template_kwargs`
 _REASONING_SWITCHES = {"enable_thinking", "thinking"}

@@ -1,4 +1,4 @@
-"""Every chat shape becomes OpenAI's: a list of messages, and perhaps tools."""
+"""Builds a conversation in OpenAI's format from a row in any of the supported chat formats."""
 
 import re
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ _IMAGE_OR_PLACEHOLDER = re.compile(f"{IMAGE}|<image>\n?")
 
 @dataclass
 class Conversation:
+    """A row's messages in OpenAI's format, with all else that the chat template is given."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     context: str = ""  # for the template to place
@@ -32,7 +34,7 @@ class Conversation:
     images: list[Any] = field(default_factory=list)  # as written, one for each `IMAGE`
 
     def question(self) -> str:
-        """Joins all that the model is given. Copies of it stay on one side of a holdout."""
+        """Join all that the model is given. Rows that share it stay on one side of a holdout."""
         inputs = [turn["content"] for turn in self.messages if turn["role"] != "assistant"]
         return "\x1f".join([*inputs, self.context])
 
@@ -40,12 +42,12 @@ class Conversation:
 def conversation_of(
     row: dict[str, list[Any]], *, answered: bool, takes_images: bool = False
 ) -> Conversation:
-    """Builds a conversation from a row, or raises `BadRow`.
+    """Build a conversation from a row, or raise `BadRow`.
 
     Args:
         row: The cells of each role.
         answered: Whether it must hold a reply. If not, it ends where the model is to reply.
-        takes_images: Whether it may hold any.
+        takes_images: Whether its turns may hold images.
 
     Example:
         conversation_of({"prompt": ["2+2?"], "response": ["4"]}, answered=True)
@@ -78,7 +80,9 @@ def conversation_of(
     drop_other_tools_arguments(messages, tools or [])
     context = joined(row.get("context", [None]), "context", required=False)
     roles = [message["role"] for message in messages]
-    context_turn = len(roles) - 1 - roles[::-1].index("user") if history and "user" in roles else 0
+    context_turn = 0
+    if history and "user" in roles:  # The context belongs to the question after the history.
+        context_turn = len(roles) - 1 - roles[::-1].index("user")
     images = []
     if leftovers.images and not takes_images:
         fix = "Remove it, or use task=sft with a vision-language model"
@@ -89,12 +93,13 @@ def conversation_of(
 
 
 def _place_images(messages: list[Message], parts: list[Any], cells: list[Any] | None) -> list[Any]:
-    """Returns the images in the order of their places, which it marks with `IMAGE`.
+    """Mark each image's place in the messages with `IMAGE`, and return the images in that order.
 
-    Those of the row's `cells` go to the parts that hold none themselves, and to each `<image>`.
+    The images in the row's `cells` fill the empty image parts and each `<image>` in the text.
     Where there is no such place, they open the user's first turn.
     """
-    unplaced, parts_left = references.listed_in(cells or []), iter(parts)
+    unplaced = references.listed_in(cells or [])
+    parts_left = iter(parts)
     images = []
     for message in messages:
         places = _IMAGE_OR_PLACEHOLDER if cells else re.compile(IMAGE)
@@ -118,9 +123,10 @@ def _place_images(messages: list[Message], parts: list[Any], cells: list[Any] | 
 
 
 def preference_of(row: dict[str, list[Any]], *, hold_prompt: bool) -> list[Conversation]:
-    """Builds the chosen and the rejected conversation. An answer may repeat earlier turns.
+    """Build the chosen and the rejected conversation of a preference pair, or raise `BadRow`.
 
-    `hold_prompt`: the two answers are texts that begin with their prompt.
+    An answer is either a reply or a whole conversation. With `hold_prompt`, both answers are texts
+    that begin with their prompt.
     """
     if hold_prompt and isinstance(row["chosen"][0], str):
         row = row | _split_off_prompt(row)
@@ -142,7 +148,7 @@ def preference_of(row: dict[str, list[Any]], *, hold_prompt: bool) -> list[Conve
 
 
 def shared_prompt(chosen: str, rejected: str) -> str:
-    """TRL's implicit prompt: the whole words with which both answers begin."""
+    """Return the whole words with which both answers begin, which TRL calls the implicit prompt."""
     shared = commonprefix([chosen, rejected])
     # With a letter added, the last word is always one that may be unfinished.
     *words, _ = f"{shared}a".rsplit(maxsplit=1)
@@ -150,6 +156,7 @@ def shared_prompt(chosen: str, rejected: str) -> str:
 
 
 def _split_off_prompt(row: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Return the cells of the implicit prompt, and of the two answers without it."""
     answers = {role: joined(row[role], f"{role} answer") for role in ("chosen", "rejected")}
     prompt = shared_prompt(*answers.values())
     if not prompt:
@@ -158,6 +165,7 @@ def _split_off_prompt(row: dict[str, list[Any]]) -> dict[str, list[Any]]:
 
 
 def _is_turns(cell: Any) -> bool:
+    """Return whether a cell holds a list of turns rather than a text."""
     if not isinstance(cell, list):
         return False
     return any(not isinstance(item, str) or item.startswith('{"') for item in cell)
@@ -166,13 +174,14 @@ def _is_turns(cell: Any) -> bool:
 def _turns(
     cells: list[Any], speaker: str, role: str, leftovers: Leftovers, answered: bool
 ) -> list[Message]:
+    """Read a prompt or a response, which is either the `speaker`'s text or a list of turns."""
     if _is_turns(cells[0]):  # TRL's conversational prompt and completion
         return messages_of(cells[0], leftovers, blank_replies=not answered)
     return [{"role": speaker, "content": joined(cells, role)}]
 
 
 def _history(cell: Any, leftovers: Leftovers, answered: bool) -> list[Message]:
-    """Reads Alpaca's pairs of a prompt and a response, or messages."""
+    """Read earlier turns, given as messages or as Alpaca's pairs of a prompt and a response."""
     turns = []
     entries = parse_if_json(cell) or []
     for entry in entries if isinstance(entries, list) else [entries]:

@@ -1,4 +1,4 @@
-"""One turn, in any tool's spelling, becomes a message in OpenAI's."""
+"""Converts turns and tools from the spellings of other programs to OpenAI's."""
 
 import json
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ _PART_CONTENT = ("text", "value", "content", "refusal", *REASONING_FIELDS)
 
 @dataclass
 class Leftovers:
-    """What a row holds, and its messages don't."""
+    """What was found in a row besides its messages: unread fields, remarks and image parts."""
 
     fields: list[str] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
@@ -41,6 +41,8 @@ class Leftovers:
 
 @dataclass
 class _Content:
+    """What the content of one turn holds, once its parts are sorted by kind."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
@@ -48,12 +50,12 @@ class _Content:
 
 
 def parse_if_json(cell: Any) -> Any:
-    """Parses a string, since structured values often come as JSON inside one."""
+    """Parse a string as JSON, and return any other value as it is."""
     return parse(cell) if isinstance(cell, str) and cell.strip() else cell
 
 
 def _parse_field(value: Any, what: str) -> Any:
-    """Like `parse_if_json`, with an error that says which part of the row is at fault."""
+    """Parse a value that may be a JSON string. `what` names it in the error if it is malformed."""
     try:
         return parse_if_json(value)
     except BadRow as fault:
@@ -61,7 +63,7 @@ def _parse_field(value: Any, what: str) -> Any:
 
 
 def messages_of(cell: Any, leftovers: Leftovers, *, blank_replies: bool = False) -> list[Message]:
-    """Reads a list of turns, or raises `BadRow`.
+    """Read a list of turns as messages, or raise `BadRow`.
 
     `blank_replies` accepts an assistant's turn without an answer. That is a mistake in rows to
     learn from, but a prompt's history may hold one, as when the model's reasoning was cut off.
@@ -79,6 +81,7 @@ def messages_of(cell: Any, leftovers: Leftovers, *, blank_replies: bool = False)
 
 
 def _message(turn: Any, number: int, leftovers: Leftovers, blank_replies: bool) -> Message:
+    """Convert one turn to a message, or raise `BadRow`. `number` counts turns from 1."""
     if isinstance(turn, str) and turn.startswith("{"):
         turn = _parse_field(turn, f"turn {number}")
     if not isinstance(turn, dict):
@@ -90,10 +93,12 @@ def _message(turn: Any, number: int, leftovers: Leftovers, blank_replies: bool) 
             f"turn {number} has the unknown role {quoted(turn.get('role', turn.get('from', '')))}",
             "Use system, user, assistant or tool",
         )
-    role, value = SPEAKERS[speaker], _take(unread, "content", "value", "refusal")
+    role = SPEAKERS[speaker]
+    value = _take(unread, "content", "value", "refusal")
     calls = _take(unread, "tool_calls", "function_call")
     if speaker == "function_call":
-        value, calls = None, value
+        calls = value
+        value = None
     if role == "tool" and isinstance(value, dict):
         value = json.dumps(value, ensure_ascii=False)
     content = _content(value, number, leftovers)
@@ -117,7 +122,10 @@ def _message(turn: Any, number: int, leftovers: Leftovers, blank_replies: bool) 
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Removes the first of these fields, with any other that says the same, and returns it."""
+    """Remove the first of these fields that is present, and return its value or None.
+
+    Any of the other fields that has the same value is removed too.
+    """
     value = next((fields[name] for name in names if name in fields), None)
     for name in names:
         if name in fields and fields[name] == value:
@@ -126,6 +134,7 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _read_weight(weight: Any, message: Message, leftovers: Leftovers) -> None:
+    """Mark a reply that is not to be learned, and remark on weights that can't be followed."""
     if weight is None:
         return
     is_learned = flag_of(weight)
@@ -140,6 +149,7 @@ def _read_weight(weight: Any, message: Message, leftovers: Leftovers) -> None:
 
 
 def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
+    """Read a turn's content, which is a text or a list of parts."""
     role = f"content of turn {number}"
     if not isinstance(value, list):
         return _Content(as_text(value, role))
@@ -151,7 +161,8 @@ def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
             continue
         part = item if isinstance(item, dict) else {"text": item}
         part = {key: value for key, value in part.items() if value is not None}
-        kind, inner = part.pop("type", "text"), _take(part, *_PART_CONTENT)
+        kind = part.pop("type", "text")
+        inner = _take(part, *_PART_CONTENT)
         if kind in _CALL_PARTS:
             calls = _parse_field(inner, f"a tool call in turn {number}")
             content.calls += _as_list(calls or part.get(kind) or part)
@@ -170,7 +181,7 @@ def _content(value: Any, number: int, leftovers: Leftovers) -> _Content:
 
 
 def _function(value: Any, what: str) -> dict[str, Any]:
-    """Returns the function of a tool or a call, which may or may not be wrapped."""
+    """Return the function of a tool or a call, which may or may not be wrapped in `function`."""
     function = value
     if isinstance(value, dict) and value.get("function"):
         function = value["function"]
@@ -180,6 +191,7 @@ def _function(value: Any, what: str) -> dict[str, Any]:
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
+    """Convert a tool call to OpenAI's format, but with its arguments parsed."""
     call = _parse_field(call, f"a tool call in turn {number}")
     function = _function(call, f"a tool call in turn {number}")
     # Templates expect the arguments as an object; OpenAI writes them as a string.
@@ -195,6 +207,7 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 
 
 def tools_of(cell: Any) -> list[dict[str, Any]] | None:
+    """Read a row's tool definitions in OpenAI's format, or return None if it has none."""
     listed = _as_list(_parse_field(cell, "the tools") or [])
     tools = [_parse_field(tool, f"tool {number}") for number, tool in enumerate(listed, 1)]
     functions = [_without_nulls(_function(tool, "a tool")) for tool in tools]
@@ -204,12 +217,15 @@ def tools_of(cell: Any) -> list[dict[str, Any]] | None:
 
 
 def _require_text(value: Any, role: str) -> None:
-    """Raises `BadRow` for half of an emoji, which JSON can spell and no tokenizer takes."""
+    """Raise `BadRow` for a lone surrogate, which JSON can spell and no tokenizer accepts."""
     as_text(json.dumps(value, ensure_ascii=False, default=str), role)
 
 
 def _without_nulls(schema: Any) -> Any:
-    """A table that has been written as JSON gives each tool the others' fields, as null."""
+    """Remove the null fields from a tool's schema.
+
+    A table that is exported to JSON gives each tool the fields of all the others, as nulls.
+    """
     if not isinstance(schema, dict):
         return schema
     kept = (key for key, value in schema.items() if value is not None or key == "default")
@@ -217,7 +233,10 @@ def _without_nulls(schema: Any) -> Any:
 
 
 def drop_other_tools_arguments(messages: list[Message], tools: list[dict[str, Any]]) -> None:
-    """Likewise, it gives each call a null for the arguments that its tool doesn't take."""
+    """Remove from each tool call the null arguments that its tool doesn't take.
+
+    A table that is exported to JSON gives each call the arguments of all the others, as nulls.
+    """
     parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
     for call in (call["function"] for turn in messages for call in turn.get("tool_calls", ())):
         schema = parameters.get(call["name"])

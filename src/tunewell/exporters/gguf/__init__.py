@@ -1,4 +1,4 @@
-"""A language model as llama.cpp and Ollama read it."""
+"""Writes a language model in the GGUF format, which llama.cpp and Ollama read."""
 
 from tunewell.errors import Refused
 

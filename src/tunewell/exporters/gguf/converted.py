@@ -31,7 +31,10 @@ def write(
     name: str,
     has_own_head: bool,
 ) -> None:
-    """Convert the model in `folder`. `has_own_head`: its output layer is not its embeddings."""
+    """Convert the model in `folder` to a GGUF file, and then check and complete that file.
+
+    `has_own_head` says that the output layer is not tied to the embeddings.
+    """
     theirs = file.with_name("converted.gguf")
     llama_cpp.convert(folder, theirs, quantize)
     reader = gguf.GGUFReader(theirs)
@@ -70,7 +73,10 @@ def forbid_own_code(folder: Path) -> None:
 
 
 def _require_whole(reader: Any, config: Any, has_own_head: bool) -> None:
-    """The converter passes over tensors and settings that it doesn't know, and still succeeds."""
+    """Refuse a converted file that lacks some of the model's tensors or settings.
+
+    The converter skips those that it doesn't know, and still succeeds.
+    """
     names = {tensor.name for tensor in reader.tensors}
     layers = {name.split(".")[1] for name in names if name.startswith("blk.")}
     has_rope_tensors = any(name.startswith("rope_") for name in names)

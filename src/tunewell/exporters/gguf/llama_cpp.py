@@ -1,4 +1,4 @@
-"""llama.cpp's converter, quantizer and server, where the user has them."""
+"""Runs llama.cpp's converter, quantizer and server, if the user has them installed."""
 
 import http.client
 import json
@@ -22,7 +22,7 @@ SECONDS_TO_ANSWER = 900
 
 
 def find(program: str) -> str | None:
-    """On the PATH, or in the checkout that `LLAMA_CPP` names."""
+    """Find one of llama.cpp's programs on the PATH, or in the checkout that `LLAMA_CPP` names."""
     root = os.environ.get("LLAMA_CPP")
     inside = [Path(root, part, program) for part in ("", "bin", "build/bin")] if root else []
     return next((str(file) for file in inside if file.is_file()), shutil.which(program))
@@ -38,6 +38,7 @@ def convert(model: Path, file: Path, quantize: str) -> None:
 
 
 def quantize(source: Path, file: Path, kind: str) -> None:
+    """Quantize a GGUF file with llama-quantize."""
     _run("llama-quantize", str(find("llama-quantize")), source, file, kind.upper())
 
 
@@ -57,6 +58,8 @@ def _last_lines(log: str) -> str:
 
 
 class Server:
+    """A client of a running llama-server."""
+
     def __init__(self, port: int, key: str) -> None:
         self._port, self._key = port, key
 
@@ -67,7 +70,10 @@ class Server:
         return json.loads(answer)
 
     def answer_greedily(self, prompt: list[int], new_tokens: int) -> list[int]:
-        """The server gives 500 for an answer with a broken character, so that one is cut short."""
+        """Return the tokens of the server's greedy answer to a prompt.
+
+        The server fails on an answer that ends within a character, so such an answer is cut short.
+        """
         body = {"prompt": prompt, "temperature": 0, "repeat_penalty": 1}
         body |= {"cache_prompt": False, "return_tokens": True}
         while new_tokens:
@@ -91,7 +97,7 @@ class Server:
 
 @contextmanager
 def serving(file: Path, length: int, threads: int) -> Iterator[Server]:
-    """Runs llama-server on loopback, for this process alone."""
+    """Run llama-server on loopback, for this process alone."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, key = free.getsockname()[1], secrets.token_hex()
     command = [str(find("llama-server")), "--model", str(file), "--jinja"]

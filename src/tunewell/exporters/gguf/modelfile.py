@@ -119,7 +119,7 @@ def _gaps(turns: Turns, tools: Sequence[Any]) -> list[str]:
 
 
 def _is_kept_by_ollama(tool: dict[str, Any]) -> bool:
-    """Whether the Modelfile prints a tool's definition with the same keys in the same order."""
+    """Return whether Ollama prints a tool's definition with the same keys in the same order."""
 
     def follows(mapping: dict[str, Any], order: Sequence[str]) -> bool:
         return list(mapping) == [key for key in order if key in mapping]

@@ -147,7 +147,10 @@ def query_scale(config: Any) -> float:
 
 
 def context_length(config: Any) -> int:
-    """llama.cpp ignores a sliding window except in Gemma, so it agrees only that far."""
+    """Return the longest context in which llama.cpp computes what the model does.
+
+    llama.cpp ignores a sliding window except in Gemma, so other models agree only within theirs.
+    """
     window = getattr(config, "sliding_window", None)
     if window and config.model_type not in LATER_GEMMAS:
         return int(min(window, config.max_position_embeddings))
@@ -193,7 +196,7 @@ def _rope(config: Any) -> dict[str, Any]:
 
 
 def _require_usual_yarn(rope: dict[str, Any]) -> None:
-    """The converter writes these settings of YaRN, but llama.cpp uses its own values instead."""
+    """Refuse YaRN settings that the converter would write, but that llama.cpp would ignore."""
     if rope.get("rope_type") != "yarn":
         return
     if not rope.get("factor"):
@@ -276,7 +279,10 @@ def add_to(writer: Any, config: Any) -> None:
 
 
 def rope_tensors(config: Any) -> dict[str, Tensor]:
-    """Llama 3 slows its low frequencies down. llama.cpp takes that as a divisor for each."""
+    """Return the tensors that scale the rotary frequencies, if the model needs any.
+
+    Llama 3 slows its low frequencies down, and llama.cpp takes that as a divisor for each.
+    """
     rope = _rope(config)
     if rope["rope_type"] != "llama3":
         return {}

@@ -104,7 +104,7 @@ def _steps(part: Step | None) -> list[Step]:
 
 
 def _merges_every_pair(definition: dict[str, Any]) -> bool:
-    """Whether any two tokens that join into a third are a merge, as llama.cpp assumes."""
+    """Return whether any two tokens that join into a third are a merge, as llama.cpp assumes."""
     vocabulary = definition["model"]["vocab"]
     merges = {tuple(pair) for pair in definition["model"]["merges"]}
     added = {token["content"] for token in definition["added_tokens"]}

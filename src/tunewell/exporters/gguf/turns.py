@@ -90,7 +90,10 @@ class Turns:
         return ("call", "arguments") in self.between
 
     def _learn_or_note(self, conversations: list[str], title: str) -> None:
-        """A conversation that the template refuses has no trained prompt to differ from."""
+        """Add a conversation to the table, or record that the table is not exact for it.
+
+        A conversation that the template refuses is ignored, since it has no trained prompt.
+        """
         results = [self._learn([each]) for each in conversations if self._prompt(each)]
         if not all(results):
             self.differences.append(title)
@@ -112,6 +115,7 @@ class Turns:
         return True
 
     def _learn_trimming(self) -> None:
+        """Find the roles whose content the template strips of surrounding white space."""
         is_exact = True
         conversations = {"system": _SYSTEM[0], "user": "user", "assistant": _HISTORY[0]}
         if self.has_tools:

@@ -1,4 +1,4 @@
-"""A tokenizer, its chat template and its stop tokens, in llama.cpp's terms."""
+"""Writes a tokenizer, its chat template and its stop tokens into a GGUF file."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class GgufVocabulary:
     """Writes what llama.cpp needs to turn a conversation into the trained tokens.
 
     Args:
-        tokenizer: The trained model's, with the trained chat template.
+        tokenizer: The trained model's tokenizer, with the trained chat template.
         stop_ids: The tokens that end an answer.
         prompt_ids: The prompt "a", as the model was trained on it.
         has_template: Whether the model holds conversations.
@@ -74,7 +74,10 @@ class GgufVocabulary:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def is_followed_by_ollama(self, model_type: str) -> bool:
-        """Ollama runs Qwen 3 in an engine of its own, which ignores the file's splitting rules."""
+        """Return whether Ollama splits words as this tokenizer does.
+
+        Ollama runs Qwen 3 in an engine of its own, which ignores the file's splitting rules.
+        """
         return model_type not in ("qwen3", "qwen3_moe") or self._pre_tokenizer == "qwen2"
 
     def is_safe_to_convert(self) -> bool:
@@ -171,7 +174,10 @@ class GgufVocabulary:
         writer.add_sampling_penalty_repeat(1.0)
 
     def _add_stops_to(self, writer: Any) -> None:
-        """The file has room for three stop tokens. A template prints the first as `eos_token`."""
+        """Write the stop tokens.
+
+        llama.cpp has room for three, and gives the first to the chat template as `eos_token`.
+        """
         eos_id = self._tokenizer.eos_token_id
         others = {
             self._tokenizer.convert_ids_to_tokens(index): index

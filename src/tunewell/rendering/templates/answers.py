@@ -1,6 +1,7 @@
-"""Reads what a model has written back into a text, its reasoning and its tool calls.
+"""Parses a model's response into its text, its reasoning and its tool calls.
 
-Each template has formats of its own. They are learned from how it prints made-up replies.
+Each chat template has its own formats for these. They are inferred from how the template prints
+made-up replies.
 """
 
 import json
@@ -26,6 +27,8 @@ _LEAD = 8  # characters before a function's name, by which a call is recognised
 
 
 class Answers:
+    """Parses responses that are written in the format of one chat template."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self.opening, _, self._closing = self._written(MARKED_REPLY).partition(MARKER)
@@ -37,7 +40,10 @@ class Answers:
         self._reasoning = self._learn_reasoning(call)
 
     def _learn_reasoning(self, call: dict[str, Any]) -> "_ReasoningFormat | None":
-        """Some templates close the reasoning differently before a call, or print it only there."""
+        """Infer how the template marks reasoning, or return None if it doesn't.
+
+        Some templates close the reasoning differently before a tool call, or print it only there.
+        """
         lead = self._calls.lead if self._calls else ""
         opening = ""
         closings: dict[str, str] = {}
@@ -46,20 +52,23 @@ class Answers:
             before, _, after = written.partition(THOUGHT)
             closing = after.partition(follower)[0] if follower and follower in after else ""
             if closing.strip() and not closings:
-                opening, closings = before, {closing: ""}
+                opening = before
+                closings = {closing: ""}
             elif closing.strip():
                 closings.setdefault(closing, lead)
         return _ReasoningFormat(opening, closings) if closings else None
 
     def _written(self, reply: dict[str, Any]) -> str:
+        """Return the text that a model would write for a reply, without the stop token."""
         text = written_as(self._template, [QUESTION, reply])
         stop = next((token for token in self._template.stop_tokens if text.endswith(token)), "")
         return text.removesuffix(stop)
 
     def read(self, written: str) -> dict[str, Any]:
-        """Return `text`, and any `reasoning` and `tool_calls`. `written` keeps special tokens.
+        """Parse a response into `text`, and any `reasoning` and `tool_calls`.
 
-        If the model was stopped before its answer began, `text` is empty.
+        `written` is decoded with its special tokens. If the model was stopped before its answer
+        began, `text` is empty.
         """
         result: dict[str, Any] = {}
         if self._reasoning:
@@ -70,6 +79,7 @@ class Answers:
         return self._read_after_reasoning(written) | result
 
     def _read_after_reasoning(self, written: str) -> dict[str, Any]:
+        """Parse the part of a response that follows the reasoning into text and tool calls."""
         if self.opening.startswith(written):  # it was stopped within the opening
             return {"text": ""}
         written = written.removeprefix(self.opening).removesuffix(self._closing)
@@ -84,21 +94,21 @@ class Answers:
         return {"text": self._template.special.sub("", text).strip(" ")}
 
     def read_unfinished(self, written: str) -> str:
-        """Returns the `text` so far, without what may yet turn out to be reasoning or a call."""
+        """Return the text so far, without what may yet turn out to be reasoning or a tool call."""
         if self._reasoning:
             written = self._reasoning.split(written)[1]
         if self.opening.startswith(written):
             return ""
         lead = self._calls.lead if self._calls else ""
-        starts = (
-            [match.start() for match in re.finditer(re.escape(lead[0]), written)] if lead else []
-        )
+        if not lead:
+            return str(self._read_after_reasoning(written)["text"])
+        starts = [match.start() for match in re.finditer(re.escape(lead[0]), written)]
         end = next((start for start in starts if _agree(written[start:], lead)), len(written))
         return str(self._read_after_reasoning(written[:end])["text"])
 
 
 def _agree(first: str, second: str) -> bool:
-    """Whether either text begins with the other, apart from white space."""
+    """Return whether either text begins with the other, ignoring white space."""
     shorter, longer = sorted((_without_space(first), _without_space(second)), key=len)
     return longer.startswith(shorter)
 
@@ -108,7 +118,7 @@ def _without_space(text: str) -> str:
 
 
 def _loosely(text: str) -> str:
-    """A pattern for a text in which white space may vary."""
+    """Build a pattern that matches a text with any white space around its words."""
     return r"\s*" + "".join(rf"{re.escape(word)}\s*" for word in text.split())
 
 
@@ -122,7 +132,8 @@ class _ReasoningFormat:
             opening: It is empty if the template's prompt has opened the reasoning already.
             closings: Each with the text that must follow it, if any. The usual one comes first.
         """
-        self._opening, self._closing = opening, next(iter(closings))
+        self._opening = opening
+        self._closing = next(iter(closings))
         self._opens = re.compile(_loosely(opening))
         patterns = [
             f"{_loosely(closing).removeprefix(_SPACE)}(?={_loosely(follower)})"
@@ -135,7 +146,9 @@ class _ReasoningFormat:
         opening = self._opens.match(written)
         if not opening:
             is_within_opening = _without_space(self._opening).startswith(_without_space(written))
-            return "", "" if is_within_opening else written
+            if is_within_opening:
+                return "", ""
+            return "", written
         rest = written[opening.end() :]
         closing = self._closes.search(rest)
         mark = self._closing.strip()
@@ -146,10 +159,10 @@ class _ReasoningFormat:
 
 
 class _CallFormat:
-    """How a template prints a call. The arguments are JSON, or stand one by one."""
+    """How a template prints a tool call, whose arguments are either JSON or listed one by one."""
 
     def __init__(self, once: str, twice: str) -> None:
-        """Takes a reply that holds the made-up call once, and one that holds it twice."""
+        """Infer the format from a reply that holds the made-up call once, and one with it twice."""
         self._before, _, after = once.rpartition("FUNCTION")
         self.lead = once.partition("FUNCTION")[0].strip()
         after_call = twice.partition("TEXT3")[2]
@@ -167,7 +180,11 @@ class _CallFormat:
             self._learn_pairs([*signs[:6], last.rstrip()])
 
     def _learn_pairs(self, signs: list[str]) -> None:
-        """`signs` are the texts around three keys and their values: a text, a number, a text."""
+        """Build the patterns that match arguments which are listed one by one.
+
+        `signs` are the seven texts that the template prints around the made-up call's three keys
+        and their values, which are a text, a number and a text.
+        """
         first, opens_text, after_text, opens_other, after_other, _, last = signs
         self._are_quoted = opens_text != opens_other
         quote = after_text.removesuffix(after_other)
@@ -184,10 +201,14 @@ class _CallFormat:
         self._pair = re.compile(rf"({_NAME})(?:{text}|{other})", re.DOTALL)
 
     def is_in(self, written: str) -> bool:
+        """Return whether a response holds the opening of a tool call."""
         return bool(self._before.strip() and self._opening.search(written))
 
     def split(self, written: str) -> tuple[str, list[dict[str, Any]]]:
-        """Returns the text before the first call, and the calls. None counts if one is broken."""
+        """Return the text before the first tool call, and the calls.
+
+        If any call is malformed, the whole response is returned as text.
+        """
         # The whole opening must be there, since an answer may be JSON with a "name" of its own.
         opening = self._opening.search(written)
         if not opening:
@@ -200,9 +221,15 @@ class _CallFormat:
             except ValueError:
                 return written, []
             calls.append({"name": start[1], "arguments": arguments})
-        return written[: opening.start()] if calls else written, calls
+        if not calls:
+            return written, []
+        return written[: opening.start()], calls
 
     def _arguments(self, written: str, position: int) -> tuple[Any, int]:
+        """Parse the arguments that start at `position`, and return them with the position after.
+
+        Raises `ValueError` if they are malformed.
+        """
         if self._pair is None or self._first_key is None:
             return json.JSONDecoder().raw_decode(written, written.index("{", position))
         first = self._first_key.match(written, position)
@@ -213,7 +240,8 @@ class _CallFormat:
             if pair["text"] is None or not self._are_quoted:
                 with suppress(ValueError):
                     value = json.loads(value)
-            arguments[pair[1]], position = value, pair.end()
+            arguments[pair[1]] = value
+            position = pair.end()
         if arguments and not written.startswith(self._last, position):
             raise ValueError("the call doesn't end after its arguments")
         return arguments, position

@@ -19,7 +19,7 @@ _FINAL_EOS = (
 
 
 def default_for(tokenizer: Any, literal_prompts: bool) -> str:
-    """Names the template for a job that sets none. `auto` is the tokenizer's own."""
+    """Name the template for a job that sets none. `auto` means the tokenizer's own."""
     if tokenizer.chat_template:
         return "auto"
     return "plain" if literal_prompts else "instruction-answer"
@@ -85,7 +85,10 @@ def without_argument(source: str, name: str) -> str:
 
 
 def _spaces(tokenizer: Any) -> dict[str, str]:
-    """Llama 2's format tokenizes each turn alone, whereby SentencePiece puts a space before it."""
+    """Return the variables that give the `llama2` template the spaces of the original format.
+
+    That format tokenizes each turn alone, and SentencePiece then puts a space before each.
+    """
 
     def ids(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -100,10 +103,12 @@ def _spaces(tokenizer: Any) -> dict[str, str]:
 
 
 def _literal(value: Any) -> str:
+    """Spell a value as a Jinja literal."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def _read(path: Path) -> str:
+    """Read a template file, or refuse it with a hint at the built-in names."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

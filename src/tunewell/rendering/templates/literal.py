@@ -40,6 +40,7 @@ class LiteralTokenizer:
         self._tokenizer = tokenizer
 
     def ids(self, text: str) -> list[int]:
+        """Return the token ids of a rendered text, in which marked control tokens stay text."""
         if MARK in text:
             return self.with_offsets(text)[0]
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])

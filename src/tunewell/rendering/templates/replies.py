@@ -32,6 +32,8 @@ _SEVERAL_TEXTS = Remark(
 
 @dataclass
 class Rendered:
+    """A rendered conversation, with the character ranges of its supervised replies."""
+
     text: str
     spans: list[Span] = field(default_factory=list)  # of the replies to learn
 
@@ -44,19 +46,22 @@ class Replies:
     """Renders conversations for training.
 
     Args:
-        template: The job's.
+        template: The chat template.
         last_only: Learn only each conversation's last reply.
         may_divide: Whether a conversation may become several texts.
     """
 
     def __init__(self, template: Template, *, last_only: bool, may_divide: bool = True) -> None:
-        self._template, self._last_only, self._may_divide = template, last_only, may_divide
+        self._template = template
+        self._last_only = last_only
+        self._may_divide = may_divide
         roles = ("system", "user", "assistant", "user", "assistant")
         sample = [{"role": role, "content": f"Turn{n}"} for n, role in enumerate(roles)]
+        # Whether the fast method is exact, for conversations with and without a system turn.
         self._is_regular = {True: self._agrees(sample), False: self._agrees(sample[1:])}
 
     def _agrees(self, messages: list[Message]) -> bool:
-        """Whether the quick way gives what the thorough one does."""
+        """Return whether the fast and the exact method find the same spans in these messages."""
         try:
             rendering = _Rendering(self._template, Conversation(messages))
             quick = rendering.verbatim(rendering.replies)
@@ -66,7 +71,10 @@ class Replies:
         return thorough == [Rendered(rendering.text, quick or [])] and not rendering.remarks
 
     def render(self, conversation: Conversation) -> list[Rendered]:
-        """Returns the texts to train on, the longest first. Adds to the conversation's remarks."""
+        """Return a conversation's training texts, the longest first.
+
+        Whatever the template leaves out is added to the conversation's remarks.
+        """
         rendering = _Rendering(self._template, conversation)
         messages = rendering.messages
         turns = rendering.replies[-1:] if self._last_only else rendering.replies
@@ -82,7 +90,7 @@ class Replies:
 
 
 def _is_plain(messages: list[Message]) -> bool:
-    """Whether the user and the assistant take turns, with nothing but text."""
+    """Return whether the user and the assistant take turns, with nothing but text."""
     return all(
         message["role"] == ("assistant" if turn % 2 else "user")
         and "tool_calls" not in message
@@ -93,7 +101,7 @@ def _is_plain(messages: list[Message]) -> bool:
 
 
 def written_as(template: Template, messages: list[Message]) -> str:
-    """Returns what the model must write for the last of these messages, or "" if it can't."""
+    """Return what the model must write for the last of these messages, or "" if it can't."""
     try:
         rendered = _Rendering(template, Conversation(messages)).alone(len(messages) - 1)
     except BadRow:
@@ -102,6 +110,11 @@ def written_as(template: Template, messages: list[Message]) -> str:
 
 
 class _Rendering:
+    """One rendered conversation, with the methods that locate its replies.
+
+    A `turn` is an index into `messages`, and `replies` lists the turns that may be supervised.
+    """
+
     def __init__(self, template: Template, conversation: Conversation) -> None:
         self._template = template
         self._tools = conversation.tools
@@ -118,13 +131,18 @@ class _Rendering:
         return self._template.try_render(messages, self._tools, prompt=prompt)
 
     def verbatim(self, turns: list[int]) -> list[Span] | None:
-        """The quick way: renders markers in place of the replies, and sees what differs."""
+        """Locate replies by the fast method, or return None if the template has altered them.
+
+        The conversation is rendered once more with a marker in place of each reply. The texts
+        around the markers, joined with the replies, must give the real rendering.
+        """
         marked = [MARKED_REPLY if i in turns else m for i, m in enumerate(self.messages)]
         frames = self._render(marked).split(MARKER)
         if len(frames) != len(turns) + 1:
             return None
         for trim in (str, str.strip, str.rstrip):
-            rebuilt, spans = frames[0], []
+            rebuilt = frames[0]
+            spans = []
             for turn, frame in zip(turns, frames[1:], strict=True):
                 content = trim(self.messages[turn]["content"])
                 stop = self._template.end_of_reply(frame, 0, {}) or 0
@@ -135,17 +153,24 @@ class _Rendering:
         return None
 
     def by_prompts(self, turns: list[int], may_divide: bool) -> list[Rendered]:
-        """The thorough way: looks for each reply after its own prompt, from the last one back."""
+        """Locate replies by the exact method: find each after its own prompt, the last first.
+
+        With `may_divide`, a reply that doesn't follow its prompt in the text gets a text of its
+        own.
+        """
         texts = [Rendered(self.text)]
         for turn in reversed(turns):
-            rendered, span = texts[-1], self._span_after_prompt(turn, texts[-1].text)
+            rendered = texts[-1]
+            span = self._span_after_prompt(turn, rendered.text)
             if not span or not self._is_whole(turn, rendered.text[slice(*span)]):
                 own = self.alone(turn) if may_divide or len(turns) == 1 else None
                 if own and (not span or own.reply(0) != rendered.text[slice(*span)]):
                     texts.append(own)
-                    rendered, span = own, own.spans.pop()
+                    rendered = own
+                    span = own.spans.pop()
                 elif not span:
-                    rendered, span = texts[0], self._span_in_place(turn)
+                    rendered = texts[0]
+                    span = self._span_in_place(turn)
             rendered.spans = sorted([span, *rendered.spans])
             self._remark_on_losses(self.messages[turn], rendered.text[slice(*span)])
         texts = [rendered for rendered in texts if rendered.spans] or texts
@@ -156,6 +181,7 @@ class _Rendering:
         return texts
 
     def _span_after_prompt(self, turn: int, text: str) -> Span | None:
+        """Return a reply's span in `text`, or None if the text doesn't start with its prompt."""
         prompt = self._render(self.messages[:turn], prompt=True) if turn else ""
         if not prompt or not text.startswith(prompt):
             return None
@@ -165,7 +191,7 @@ class _Rendering:
         return len(prompt), end
 
     def _runs_into_next_turn(self, turn: int, reply: str) -> bool:
-        """Whether a reply has no stop token of its own, so that the one found is a later turn's."""
+        """Return whether the stop token that was found for a reply belongs to a later turn."""
         if turn + 1 == len(self.messages):
             return False
         changed = [*self.messages[: turn + 1], self.messages[turn + 1] | {"content": MARKER}]
@@ -173,18 +199,24 @@ class _Rendering:
         return bool(marker) and reply not in before
 
     def _is_whole(self, turn: int, learned: str) -> bool:
+        """Return whether the supervised text holds all of a reply's reasoning and content."""
         message = self.messages[turn]
         parts = [reasoning_of(message), without_reasoning(message)["content"]]
         return all(_holds(learned, part) for part in parts)
 
     def alone(self, turn: int) -> Rendered | None:
-        """Joins a reply's prompt and the reply, as the template prints it when it is the last."""
-        history, reply = self.messages[:turn], self.messages[turn]
+        """Render a reply after its own prompt, as the template prints it when it is the last turn.
+
+        The result is None if the reply has no prompt or no stop token.
+        """
+        history = self.messages[:turn]
+        reply = self.messages[turn]
         prompt = self._render(history, prompt=True) if history else ""
         if not prompt:
             return None
         opening, written = self._after_history(history, reply)
-        open_thinking, reasoning = _OPEN_THINKING.search(prompt), reasoning_of(reply)
+        open_thinking = _OPEN_THINKING.search(prompt)
+        reasoning = reasoning_of(reply)
         is_cut = self._template.reasoning_place == "tags" and not _holds(written, reasoning)
         is_ruled_out = not open_thinking and (opening or prompt.rstrip().endswith("</think>"))
         if reasoning and is_ruled_out:
@@ -200,22 +232,28 @@ class _Rendering:
         return Rendered(prompt + written[:end], [(len(prompt), len(prompt) + end)])
 
     def _after_history(self, history: list[Message], reply: Message) -> tuple[str, str]:
-        """Returns how the prompt goes on, and how the reply does, from where the two part."""
+        """Return the rest of the prompt and the rest of the full text, from where they diverge."""
         # The turns before may be printed differently in the two, so a marker shows where they end.
         marked = [
             *history[:-1],
             history[-1] | {"content": history[-1]["content"] + _END_OF_HISTORY},
         ]
-        prompt, text = self._render(marked, prompt=True), self._render([*marked, reply])
+        prompt = self._render(marked, prompt=True)
+        text = self._render([*marked, reply])
         if _END_OF_HISTORY in prompt and _END_OF_HISTORY in text:
-            prompt, text = (each.rpartition(_END_OF_HISTORY)[2] for each in (prompt, text))
-            for token in self._template.stop_tokens:  # of which each may have another
-                prompt, text = prompt.removeprefix(token), text.removeprefix(token)
+            prompt = prompt.rpartition(_END_OF_HISTORY)[2]
+            text = text.rpartition(_END_OF_HISTORY)[2]
+            for token in self._template.stop_tokens:  # The two may end that turn differently.
+                prompt = prompt.removeprefix(token)
+                text = text.removeprefix(token)
         common = self._template.common_length(text, prompt)
         return prompt[common:], text[common:]
 
     def _span_in_place(self, turn: int) -> Span:
-        """For a reply that has no prompt, or that may not stand alone: where it is printed."""
+        """Return the span at which a reply is printed in the whole conversation.
+
+        This is the fallback for a reply that has no prompt, or that may not get a text of its own.
+        """
         marked = [MARKED_REPLY if i == turn else m for i, m in enumerate(self.messages)]
         before, marker, after = self._render(marked).partition(MARKER)
         start = self._template.common_length(self.text, before)
@@ -227,6 +265,7 @@ class _Rendering:
         return start, end
 
     def _remark_on_losses(self, message: Message, learned: str) -> None:
+        """Add a remark if the supervised text lacks a reply's reasoning or some of its content."""
         if not _holds(learned, reasoning_of(message)):
             fix = "To learn it, turn thinking on, as with data.template_args.enable_thinking=true"
             if self._template.reasoning_place is None:
@@ -239,6 +278,7 @@ class _Rendering:
             self.remarks.append(Remark(cause, f"{ANOTHER} to learn it"))
 
     def _remark_on_dropped_turns(self, last: int) -> None:
+        """Add a remark for each turn before `last` that the template leaves out of the prompt."""
         marked = [
             message if message["role"] == "assistant" else message | {"content": f"Turn{turn}x"}
             for turn, message in enumerate(self.messages[:last])
@@ -252,7 +292,7 @@ class _Rendering:
 
 
 def _holds(learned: str, text: str) -> bool:
-    """Whether a text is in what is learned, where a template may have escaped or trimmed it."""
+    """Return whether `learned` contains a text, which the template may have escaped or trimmed."""
     if text.strip() in learned:
         return True
     words = re.findall(r"[A-Za-z0-9]+", text)

@@ -1,4 +1,4 @@
-"""Asks llama-server and the trained model the same, and compares their tokens."""
+"""Checks a GGUF file by giving llama-server and the trained model the same prompts."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -36,7 +36,7 @@ Prompt = str | list[dict[str, str]]  # a text, or a conversation
 
 
 class Reference:
-    """The trained model, with its way of reading a prompt and of ending an answer."""
+    """The trained model, against which a GGUF file is checked."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
@@ -50,6 +50,7 @@ class Reference:
         self.stop_ids = with_own_stops(self._asking.stop_ids, config)
 
     def ids_of(self, prompt: Prompt) -> list[int]:
+        """Return the tokens that the trained model is given for a text or a conversation."""
         asking = self._asking
         asked = asking.of_text(prompt) if isinstance(prompt, str) else asking.of_messages(prompt)
         return list(asked.example.tokens.tolist())
@@ -68,6 +69,10 @@ class Reference:
         return [tool for each in self._conversations for tool in each.tools or ()]
 
     def check(self, file: Path, quantize: str) -> dict[str, Any]:
+        """Serve a GGUF file, and compare its tokenization and greedy answers with the model's.
+
+        Returns the figures of the comparison, or raises `Failed` if the two disagree.
+        """
         prompts = {tuple(self.ids_of(prompt)): prompt for prompt in self._prompts}
         length = MAX_PROMPT_TOKENS + 2 * NEW_TOKENS
         with llama_cpp.serving(file, length, torch.get_num_threads()) as server:
@@ -124,6 +129,7 @@ class Reference:
 
     @cached_property
     def _prompts(self) -> list[Prompt]:
+        """The prompts to compare on: some of the run's own rows if possible, and an odd text."""
         prompts: list[Prompt] = [
             [{"role": turn["role"], "content": turn["content"]} for turn in each.messages]
             for each in self._conversations
@@ -141,13 +147,17 @@ class Reference:
         return [*(prompts or SAMPLE_TEXTS), ODD_TEXT]
 
     def _can_be_compared(self, conversation: Conversation) -> bool:
-        """llama-server rewrites tool calls, and can't keep a spelled special token as text."""
+        """Return whether llama-server can be expected to render a conversation as we do.
+
+        It rewrites tool calls, and can't keep a spelled special token as text.
+        """
         assert self.template is not None
         turns = conversation.messages
         has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
         return not has_calls and literal.MARK not in self.template.try_render(turns, prompt=True)
 
     def _check_tokens(self, server: llama_cpp.Server, prompt: Prompt, expected: list[int]) -> None:
+        """Raise `Failed` unless llama-server turns a prompt into the `expected` tokens."""
         text = prompt
         if self.template:
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -173,7 +183,10 @@ class Reference:
 
     @torch.no_grad()
     def _gaps(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
-        """How far each of the answer's tokens trails the model's best, given those before."""
+        """Measure how far the logit of each of an answer's tokens trails the model's best one.
+
+        The result has the shape [answer's tokens], and is in standard deviations of the logits.
+        """
         if not answer:
             return torch.zeros(0)
         ids = torch.tensor([prompt + answer])

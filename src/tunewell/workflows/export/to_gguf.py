@@ -69,6 +69,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
 
 
 def _check(file: Path, reference: Reference, quantize: str) -> dict[str, Any]:
+    """Check the file with llama-server if that is installed, and return what was found."""
     if llama_cpp.find("llama-server"):
         return {"verified": True} | reference.check(file, quantize)
     unchecked = (
