@@ -139,12 +139,13 @@ class MaskingTokenizer:
         """Tokenize a prompt into the same tokens that preceded its reply in training."""
         if self._is_encoder_decoder:
             return self.source_ids(text)[0]
-        ids = self._ids(text)
+        ids = self.ids(text)
         if text.endswith(" "):  # in training, that space was part of the answer's first token
             ids = ids[: max(1, self._tokens_within(text + "a", ids))]
         return self._prefix_ids + ids
 
-    def _ids(self, text: str) -> list[int]:
+    def ids(self, text: str) -> list[int]:
+        """Tokenize a rendered text as it is, adding no special tokens."""
         return self._literal.ids(text)
 
     def _for_decoder(self, texts: list[Text]) -> list[Masked]:
@@ -197,8 +198,8 @@ class MaskingTokenizer:
         """
         for index, (start, end) in enumerate(offsets):
             if start < at < end:
-                left = self._ids(text[start:at])
-                right = self._ids(text[at:end])
+                left = self.ids(text[start:at])
+                right = self.ids(text[at:end])
                 if self._tokenizer.decode(left + right) == self._tokenizer.decode(ids[index]):
                     ids[index : index + 1] = left + right
                     parted = [(start, at)] * len(left) + [(at, end)] * len(right)
@@ -207,7 +208,7 @@ class MaskingTokenizer:
 
     def _tokens_within(self, start_of_text: str, ids: list[int]) -> int:
         """Count how many of a text's `ids` lie wholly within its start, without using offsets."""
-        start_ids = self._ids(start_of_text)
+        start_ids = self.ids(start_of_text)
         count = 0
         while count < min(len(ids), len(start_ids)) and ids[count] == start_ids[count]:
             count += 1
@@ -238,7 +239,7 @@ class MaskingTokenizer:
         size = readable_characters(limit or self._max_length)
         ids = list(self._tokenizer(**{argument: text[:size]})["input_ids"])
         if MARK in text:
-            ids = self._opening_ids + self._ids(text[:size]) + self._closing_ids
+            ids = self._opening_ids + self.ids(text[:size]) + self._closing_ids
         lost_tokens = tokens_beyond(size, len(ids), len(text))
         if limit is None or len(ids) <= limit:
             return ids, lost_tokens

@@ -217,13 +217,18 @@ class ChatRenderer(_TextRenderer):
         """Render a conversation for training, with the tokens that stand for its media."""
         return self._with_media(conversation, chunk, lambda: self.render(conversation))
 
+    def conversation_ids(self, conversation: Conversation) -> list[int]:
+        """Tokenize a whole conversation without a loss mask, for a model that scores it."""
+        text = self.template.render(self.template.messages(conversation), conversation.tools)
+        return self.tokenize.ids(text[: readable_characters(self._job.data.max_length or 0)])
+
     @cached_property
     def _replies(self) -> Replies:
         loss_on = self._job.data.loss_on
         return Replies(
             self.template,
             last_only=loss_on == "last" or self._is_encoder_decoder,
-            may_divide=self._job.version > 1 and loss_on != "all",
+            may_divide=loss_on != "all",
         )
 
     # Media

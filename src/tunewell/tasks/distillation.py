@@ -1,7 +1,7 @@
-"""The loss against a teacher's outputs (Hinton et al., 2015), mixed with that against the labels.
+"""Knowledge distillation (Hinton et al., 2015): a loss on a teacher's outputs and on the labels.
 
-It is the KL divergence from the teacher's distribution at a temperature, times the square of that
-temperature, so that its gradient keeps its size.
+The teacher's part is the KL divergence from its distribution at a temperature. That is multiplied
+by the square of the temperature, so that its gradient keeps its size.
 """
 
 from __future__ import annotations
@@ -18,42 +18,51 @@ if TYPE_CHECKING:
     from tunewell.models.batch import Batch
     from tunewell.models.network import Network
 
-TOP_TOKENS = 64  # of a language model's teacher, at each place; all others count as one
+TOP_TOKENS = 64  # This many of a language model teacher's probabilities are kept for each position.
 _TINY = 1e-9
 
 
 def has_teacher(batch: Batch) -> bool:
+    """Return whether a batch's examples carry a teacher's outputs."""
     return batch.examples[0].teacher is not None
 
 
 def _teachers(batch: Batch) -> Tensor:
-    """[targets, width]."""
+    """Gather the teacher's outputs for a batch, as [targets, width]."""
     outputs = [example.teacher for example in batch.examples if example.teacher is not None]
     return batch.to_tensor(np.concatenate(outputs), np.float32)
 
 
 def mix_classes(job: Job, kind: str, label_loss: Tensor, logits: Tensor, batch: Batch) -> Tensor:
-    """`logits` has a row for each target, and `kind` is that of the labels."""
+    """Mix a classifier's summed `label_loss` with its loss against the teacher.
+
+    `logits` is [targets, classes], and `kind` is the kind of the labels, as in `Targets`.
+    """
     import torch
     import torch.nn.functional as F
 
     assert job.distill is not None
-    temperature, weight, teachers = job.distill.temperature, job.distill.weight, _teachers(batch)
+    temperature = job.distill.temperature
+    weight = job.distill.weight
+    teachers = _teachers(batch)
     if kind == "number":
         return (1 - weight) * label_loss + weight * F.mse_loss(logits, teachers, reduction="sum")
     choices = 1
-    if kind == "multiple":  # each label is a choice between two classes
+    if kind == "multiple":  # Each label is a choice between two classes.
         choices = logits.shape[1]
-        logits, teachers = (torch.stack([x, torch.zeros_like(x)], -1) for x in (logits, teachers))
-    own, theirs = ((x / temperature).log_softmax(-1) for x in (logits, teachers))
+        logits = torch.stack([logits, torch.zeros_like(logits)], -1)
+        teachers = torch.stack([teachers, torch.zeros_like(teachers)], -1)
+    own = (logits / temperature).log_softmax(-1)
+    theirs = (teachers / temperature).log_softmax(-1)
     divergence = F.kl_div(own, theirs, reduction="sum", log_target=True) / choices
     return (1 - weight) * label_loss + weight * temperature**2 * divergence
 
 
 def top_tokens(network: Network, batch: Batch, temperature: float, vocabulary: int) -> Tensor:
-    """[examples, most targets, 2 * TOP_TOKENS]: the likeliest tokens' probabilities, and their ids.
+    """Return a teacher's likeliest tokens at each supervised position.
 
-    Logits beyond the `vocabulary` only pad a model's table, and are left out.
+    The result is [examples, most targets, 2 * TOP_TOKENS], with the probabilities first and then
+    the token ids. Logits beyond the `vocabulary` only pad a model's table, and are left out.
     """
     import torch
 
@@ -68,14 +77,17 @@ def top_tokens(network: Network, batch: Batch, temperature: float, vocabulary: i
 
 
 def mix_tokens(job: Job, network: Network, batch: Batch) -> Tensor:
-    """A language model's summed loss, against both its next tokens and `top_tokens`."""
+    """Sum a language model's loss against both the true tokens and the teacher's `top_tokens`."""
     import torch
     import torch.nn.functional as F
 
     assert job.distill is not None
-    temperature, weight = job.distill.temperature, job.distill.weight
-    targets, smoothing = batch.tokens[batch.supervised], job.train.label_smoothing or 0.0
-    probs, ids = _teachers(batch).chunk(2, 1)
+    temperature = job.distill.temperature
+    weight = job.distill.weight
+    smoothing = job.train.label_smoothing or 0.0
+    targets = batch.tokens[batch.supervised]
+    probs, ids = _teachers(batch).chunk(2, 1)  # each [targets, TOP_TOKENS]
+    # All the other tokens share one last column.
     teachers = torch.cat([probs, (1 - probs.sum(1, keepdim=True)).clamp(min=0)], 1)
 
     def mixed_losses(logits: Tensor, rows: slice) -> Tensor:

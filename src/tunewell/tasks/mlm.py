@@ -21,7 +21,7 @@ from tunewell.models.heads import MASKED_LM
 from tunewell.rendering.loss_masks import MaskingTokenizer
 from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData
 from tunewell.tasks.detect.mlm import MlmDetector
-from tunewell.tasks.sft import guessing_tokens
+from tunewell.tasks.frequency_baseline import frequency_baseline
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -131,7 +131,7 @@ class Mlm(Task):
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         if self.metric.name == "accuracy":
             return None
-        return guessing_tokens(self, train, examples, "loss_mask")
+        return frequency_baseline(self, train, examples)
 
     def outputs(self, network: Network, batch: Batch) -> Tensor:
         """[segments, longest, 2]: at each mask token, the likeliest token and its probability."""

@@ -14,9 +14,11 @@ from tunewell.data.chat.messages import (
     parse_if_json,
     tools_of,
 )
+from tunewell.data.checks.remarks import MAX_UNREAD
+from tunewell.data.columns import Roles
 from tunewell.data.media import references
 from tunewell.data.media.images.kind import IMAGES
-from tunewell.data.rows import BadRow, Remark, is_filled, joined
+from tunewell.data.rows import BadRow, Chunk, Remark, folded, is_filled, joined
 from tunewell.errors import plural, quoted
 
 _IMAGE_OR_PLACEHOLDER = re.compile(f"{IMAGE}|<image>\n?")
@@ -90,6 +92,21 @@ def conversation_of(
     if leftovers.images or "image" in row:
         images = _place_images(messages, leftovers.images, row.get("image"))
     return Conversation(messages, tools, context, context_turn, leftovers, images)
+
+
+def report_leftovers(leftovers: Leftovers, chunk: Chunk, position: int, roles: Roles) -> None:
+    """Record a conversation's unread fields and remarks in its chunk, for the run to warn of.
+
+    `position` is the row's position in the chunk.
+    """
+    role = next(role for role in ("messages", "chosen", "prompt", "response") if role in roles)
+    column = folded(roles[role][0])
+    for field_name in leftovers.fields:
+        name = f"{column}.{field_name}"
+        if name not in chunk.unread and len(chunk.unread) < MAX_UNREAD:
+            chunk.unread.append(name)
+    for remark in leftovers.remarks:
+        chunk.remark(position, remark)
 
 
 def _place_images(messages: list[Message], parts: list[Any], cells: list[Any] | None) -> list[Any]:

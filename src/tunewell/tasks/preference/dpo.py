@@ -1,8 +1,7 @@
-"""Learning from pairs of answers: DPO and IPO against a reference, SimPO and ORPO without one."""
+"""Direct preference optimization (DPO), and its relatives IPO, SimPO and ORPO."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -10,25 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.data.chat.conversations import preference_of
-from tunewell.data.chat.messages import Leftovers
-from tunewell.data.columns import Roles, Shape
-from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, parse_rows, text_hash
+from tunewell.data.chat.conversations import Conversation, report_leftovers
+from tunewell.data.columns import Roles
+from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
 from tunewell.data.rows import BadRow, Chunk, Pointless, TooLong
 from tunewell.errors import Refused
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.metrics.evaluation import Baseline, Cases, Evaluation
-from tunewell.metrics.row_scores import RowScores
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.configuration import choose_template
 from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import NO_DATA, ReferenceTask, TaskData, require_no_dropout
 from tunewell.tasks.detect.preference import DpoDetector
-from tunewell.tasks.sft import pass_on
+from tunewell.tasks.preference import pairs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,27 +36,31 @@ if TYPE_CHECKING:
     from tunewell.tasks.base import Loss
     from tunewell.tasks.running import PredictBatches
 
-BETA, SIMPO_BETA, SIMPO_GAMMA = 0.1, 2.0, 0.5
-INDIFFERENT = {"loss": math.log(2), "accuracy": 0.5, "margin": 0.0}
-APART = "which would make the model differ from its reference"
+BETA = 0.1
+SIMPO_BETA = 2.0
+SIMPO_GAMMA = 0.5
+WHY_NO_DROPOUT = "which would make the model differ from its reference"
 
 
 class Dpo(ReferenceTask):
-    """An example's segments are the chosen and the rejected conversation."""
+    """Trains a language model to prefer the chosen answer of each pair to the rejected one.
+
+    An example has two segments: the chosen and the rejected conversation. DPO and IPO compare the
+    model with its untuned self as a reference, and SimPO and ORPO need none.
+    """
 
     head = LANGUAGE_MODEL
-    shapes = (
-        Shape(("chosen", "rejected"), optional=("prompt", "context", "system", "history", "tools")),
-    )
+    shapes = pairs.SHAPES
     detector = DpoDetector()
     keys = ("train.loss", "train.beta", "train.gamma", "data.prompt_prefix")
-    learning_rate_divisor = 10  # it refines what the model can already do
+    learning_rate_divisor = 10  # It only refines what the model can already do.
     has_predictions = False
     reference_width = 2
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
-        self._beta, self._kind = job.train.beta or BETA, job.train.loss or "dpo"
+        self._beta = job.train.beta or BETA
+        self._kind = job.train.loss or "dpo"
 
     @cached_property
     def renderer(self) -> ChatRenderer:
@@ -67,74 +68,90 @@ class Dpo(ReferenceTask):
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
-        require_no_dropout(job, spec, APART)
+        """Fill in the loss's defaults and the template. Only the last reply is compared."""
+        require_no_dropout(job, spec, WHY_NO_DROPOUT)
         if job.data.loss_on == "all":
             raise Refused("data.loss_on: dpo compares the last replies alone. Remove the key.")
         job.data.loss_on = "last"
-        train, is_simpo = job.train, job.train.loss == "simpo"
+        train = job.train
+        is_simpo = train.loss == "simpo"
         train.beta = train.beta or (SIMPO_BETA if is_simpo else BETA)
         if is_simpo and train.gamma is None:
             train.gamma = SIMPO_GAMMA
         elif not is_simpo and train.gamma is not None:
             raise useless("train.gamma", "it is for train.loss=simpo")
-        choose_template(job, spec, conversation_roles(roles))
+        choose_template(job, spec, pairs.conversation_roles(roles))
 
     @property
     def needs_reference(self) -> bool:
         return self._kind in ("dpo", "ipo")
 
     def default_epochs(self, rows: int) -> int:
-        return by_rows(rows, {500: 3}, 1)  # a second epoch over preferences mostly overfits
+        return by_rows(rows, {500: 3}, 1)  # A second epoch over preferences mostly overfits.
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        pairs, faults = parse_rows(chunk, self.roles, self._render)
-        both = self.renderer.tokenize([text for texts, _ in pairs.values() for text in texts])
+        rendered, faults = parse_rows(chunk, self.roles, self._render)
+        sequences = self.renderer.tokenize(
+            [text for texts, _ in rendered.values() for text in texts]
+        )
         rows = []
-        for position, chosen, rejected in zip(pairs, both[::2], both[1::2], strict=True):
-            texts, leftovers = pairs[position]
-            for each in leftovers:
-                pass_on(each, chunk, position, self.roles)
-            lost_tokens = sum(side.lost_beyond(self.max_length) for side in (chosen, rejected))
-            fault = self._fault(chosen, rejected, lost_tokens > 0)
-            if fault:
+        for position, chosen, rejected in zip(
+            rendered, sequences[::2], sequences[1::2], strict=True
+        ):
+            texts, conversations = rendered[position]
+            for conversation in conversations:
+                report_leftovers(conversation.leftovers, chunk, position, self.roles)
+            try:
+                segments, lost_tokens = self._truncate(chosen, rejected)
+            except BadRow as fault:
                 faults[position] = fault
-            else:
-                segments = [side.first(self.max_length).encoding() for side in (chosen, rejected)]
-                rows.append(
-                    EncodedRow(position, segments, text_hash(texts[0].question), lost_tokens)
-                )
+                continue
+            rows.append(EncodedRow(position, segments, text_hash(texts[0].question), lost_tokens))
         return EncodedChunk.of(rows, faults, self.field_types)
 
-    def _render(self, cells: Cells) -> tuple[list[Text], list[Leftovers]]:
-        pair = preference_of(cells, hold_prompt=self.roles.get("prompt") == self.roles["chosen"])
-        return [self.renderer.render(each)[0] for each in pair], [each.leftovers for each in pair]
+    def _render(self, cells: Cells) -> tuple[list[Text], list[Conversation]]:
+        """Return a row's chosen and rejected text, and the conversations that they render."""
+        conversations = pairs.read_pair(cells, self.roles)
+        return [self.renderer.render(each)[0] for each in conversations], conversations
 
-    def _fault(self, chosen: Masked, rejected: Masked, is_cut: bool) -> BadRow | None:
+    def _truncate(self, chosen: Masked, rejected: Masked) -> tuple[list[Encoding], int]:
+        """Truncate a pair, and return its two segments and the number of tokens lost.
+
+        Raises `BadRow` if the pair teaches nothing, either as it is or once it is truncated.
+        """
         if np.array_equal(chosen.tokens, rejected.tokens) and not chosen.unread_tokens:
-            return Pointless("the chosen and the rejected answer are the same")
+            raise Pointless("the chosen and the rejected answer are the same")
         if not (chosen.loss_mask.any() and rejected.loss_mask.any()):
-            return BadRow("an answer has no token to learn", "Fill it in")
+            raise BadRow("an answer has no token to learn", "Fill it in")
         limit = f"data.max_length ({self.max_length:,} tokens)"
-        if is_cut and not self.truncates:
-            return TooLong(f"the row is beyond {limit}")
-        chosen, rejected = chosen.first(self.max_length), rejected.first(self.max_length)
+        lost_tokens = chosen.lost_beyond(self.max_length) + rejected.lost_beyond(self.max_length)
+        if lost_tokens and not self.truncates:
+            raise TooLong(f"the row is beyond {limit}")
+        chosen = chosen.first(self.max_length)
+        rejected = rejected.first(self.max_length)
         if not (chosen.loss_mask.any() and rejected.loss_mask.any()):
-            return TooLong(f"the prompt alone fills {limit}")
+            raise TooLong(f"the prompt alone fills {limit}")
         if np.array_equal(chosen.tokens, rejected.tokens):
-            return TooLong(f"the answers differ only beyond {limit}")
-        return None
+            raise TooLong(f"the answers differ only beyond {limit}")
+        return [chosen.encoding(), rejected.encoding()], lost_tokens
 
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
-        """[examples, 2]: the log-probabilities of the chosen and the rejected answer."""
+        """Return the log-probabilities of the chosen and the rejected answer, as [examples, 2]."""
         return -network.segment_losses(batch).view(-1, 2)
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
-        """ORPO also learns each chosen conversation, prompt and all, as a mean over the tokens."""
+        """Add ORPO's supervised term to a step's examples. The other losses use them as they are.
+
+        ORPO also learns each chosen conversation whole, so the loss mask is widened, and the
+        replies are kept in `reply_mask`. The label becomes the weight that averages this term over
+        the step's tokens.
+        """
         if self._kind != "orpo":
             return examples
         widened = []
         for example in examples:
-            replies, loss_mask = example.fields["loss_mask"], example.fields["loss_mask"].copy()
+            replies = example.fields["loss_mask"]
+            loss_mask = replies.copy()
             if not self.spec.config.is_encoder_decoder:
                 loss_mask[1 : example.sizes[0]] = 1
             widened.append(replace(example, fields={"loss_mask": loss_mask, "reply_mask": replies}))
@@ -142,22 +159,27 @@ class Dpo(ReferenceTask):
         return [replace(example, label=len(examples) / tokens) for example in widened]
 
     def _losses_and_margins(self, network: Network, batch: Batch) -> Tensor:
-        """[examples, 2]. A margin is the chosen answer's reward less the rejected one's."""
+        """Return each pair's loss and margin, as [examples, 2].
+
+        The margin is the chosen answer's implicit reward minus the rejected answer's.
+        """
         import torch
         import torch.nn.functional as F
 
         def by_answer(values: Tensor) -> Tensor:
+            """Sum [supervised tokens] into [examples, 2], for the chosen and rejected answer."""
             totals = values.new_zeros(len(batch.lengths))
             return totals.index_add(0, batch.segment_ids[batch.supervised], values).view(-1, 2)
 
-        token_losses, beta = network.token_losses(batch), self._beta
+        beta = self._beta
+        token_losses = network.token_losses(batch)  # [supervised tokens]
         is_reply = batch.field("reply_mask" if self._kind == "orpo" else "loss_mask")
         is_reply = is_reply[batch.supervised].float()
         scores = -by_answer(token_losses * is_reply)  # [examples, 2] of log-probabilities
         if self.needs_reference:
-            scores = scores - batch.labels
+            scores = scores - batch.labels  # The labels are the reference's log-probabilities.
         if self._kind != "dpo":
-            scores = scores / by_answer(is_reply)
+            scores = scores / by_answer(is_reply)  # The other losses average over the tokens.
         lead = scores[:, 0] - scores[:, 1]
 
         if self._kind == "ipo":
@@ -175,11 +197,11 @@ class Dpo(ReferenceTask):
         router_losses = network.router_losses(batch)
         if router_losses is None:
             return loss
-        router_loss = router_losses.sum() / 2  # the mean of each pair's
+        router_loss = router_losses.sum() / 2  # A pair's is the mean of its two answers'.
         return loss + router_loss, {"router_loss": router_loss}
 
     def probe(self, network: Network, batch: Batch) -> Tensor:
-        """Each segment has its own weight, as in the loss."""
+        """Sum the segments' losses with different weights, so that mixing them up would show."""
         import torch
 
         losses = network.segment_losses(batch)
@@ -190,41 +212,20 @@ class Dpo(ReferenceTask):
         return {"loss": False, "accuracy": True, "margin": True}
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        pairs = self.make_step(examples.all(), 0, 0)
-        losses, margins = predict_batches(self._losses_and_margins, pairs).astype(np.float64).T
-        return judge_pairs(margins, losses)
+        prepared = self.make_step(examples.all(), 0, 0)
+        losses, margins = predict_batches(self._losses_and_margins, prepared).astype(np.float64).T
+        return pairs.evaluate_pairs(margins, losses)
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
+        """Score a model that has no preference, or return None if its loss is not a constant."""
         if self.metric.name == "loss" and self._kind != "dpo":
             return None
         like = ", like the untuned model," if self.needs_reference else ""
-        return Baseline(f"Having no preference{like}", INDIFFERENT[self.metric.name])
+        return Baseline(f"Having no preference{like}", pairs.INDIFFERENT[self.metric.name])
 
     def describe(self, example: Example) -> dict[str, Any]:
+        """Show the chosen and the rejected conversation, one after the other, for `plan`."""
         chosen, rejected = map(super().describe, example.segments())
         pieces = [("chosen:\n", False), *chosen["pieces"]]
         pieces += [("\nrejected:\n", False), *rejected["pieces"]]
         return chosen | {"pieces": pieces, "rejected": rejected["supervised"]}
-
-
-def judge_pairs(margins: np.ndarray, losses: np.ndarray) -> Evaluation:
-    """A margin is the chosen answer's reward less the rejected one's."""
-    scores = {
-        "loss": RowScores.of("mean", values=losses),
-        "accuracy": RowScores.of("share", values=margins > 0),
-        "margin": RowScores.of("mean", values=margins),
-    }
-    evaluation = Evaluation.of(scores)
-
-    def describe(row: int) -> dict[str, Any]:
-        preferred = "chosen" if margins[row] > 0 else "rejected"
-        return {"label": "chosen", "predicted": preferred, "margin": float(margins[row])}
-
-    badness = np.where(margins > 0, 0, 1 - margins)
-    evaluation.cases = Cases(np.arange(len(margins)), badness, describe, "confident_errors")
-    return evaluation
-
-
-def conversation_roles(roles: Roles) -> Roles:
-    """The roles by which the template is chosen."""
-    return roles if "prompt" in roles else {"messages": ["chosen"]}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from tunewell.console import warn
-from tunewell.data.chat.conversations import conversation_of
+from tunewell.data.chat.conversations import conversation_of, report_leftovers
 from tunewell.data.chat.messages import Leftovers
 from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
@@ -29,9 +29,8 @@ from tunewell.rendering.loss_masks import Masked, Text
 from tunewell.rendering.renderer import ChatRenderer
 from tunewell.tasks.base import NO_DATA, ReferenceTask, Step, TaskData, require_no_dropout
 from tunewell.tasks.detect.preference import KtoDetector
-from tunewell.tasks.preference.dpo import APART, BETA
+from tunewell.tasks.preference.dpo import BETA, WHY_NO_DROPOUT
 from tunewell.tasks.running import Runner
-from tunewell.tasks.sft import pass_on
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,13 +42,15 @@ if TYPE_CHECKING:
     from tunewell.tasks.running import PredictBatches
 
 NAMES = ["bad", "good"]
-LOPSIDED = 2  # times as many of one kind, beyond which weights are advised
+LOPSIDED = 2  # Class weights are advised if one rating is more than this many times as common.
 
 
 class Kto(ReferenceTask):
-    """An example's segments are its conversation, and its prompt with another row's answer.
+    """Trains a language model on single answers, each of which is rated as good or bad.
 
-    The second only estimates how far the model has moved from its reference, as a baseline.
+    An example has two segments: its own conversation, and its prompt followed by another row's
+    answer. The second is not trained on. It estimates the KL divergence from the reference model,
+    which a good answer's reward must exceed.
     """
 
     head = LANGUAGE_MODEL
@@ -66,9 +67,11 @@ class Kto(ReferenceTask):
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
-        self._beta, self._weights = job.train.beta or BETA, np.ones(2)
-        if data.train is not None:
-            self._read_training_set(data.train)
+        self._beta = job.train.beta or BETA
+        self._weights = np.ones(2)  # of a bad and of a good answer's loss
+        if data.train is not None and job.train.class_weights:
+            ratings = _ratings(data.train)
+            self._weights = np.array(targets.class_weights(job.train.class_weights, NAMES, ratings))
 
     @cached_property
     def renderer(self) -> ChatRenderer:
@@ -76,42 +79,46 @@ class Kto(ReferenceTask):
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
-        require_no_dropout(job, spec, APART)
+        """Fill in `train.beta` and the template. Only the last reply is rated."""
+        require_no_dropout(job, spec, WHY_NO_DROPOUT)
         if job.data.loss_on == "all":
             raise Refused("data.loss_on: kto rates the last reply alone. Remove the key.")
-        job.data.loss_on, job.train.beta = "last", job.train.beta or BETA
+        job.data.loss_on = "last"
+        job.train.beta = job.train.beta or BETA
         choose_template(job, spec, roles)
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {1000: 3}, 1)
 
     def default_batch_size(self, rows: int) -> int:
-        return 16  # fewer would make a noisy baseline
+        return 16  # Fewer examples would make the KL estimate noisy.
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         parsed, faults = parse_rows(chunk, self.roles, self._parse)
-        wholes = self.renderer.tokenize([text for text, _, _ in parsed.values()])
-        kept, rows = [], []
-        for (position, (text, is_good, leftovers)), whole in zip(
-            parsed.items(), wholes, strict=True
-        ):
-            pass_on(leftovers, chunk, position, self.roles)
-            own, lost_tokens = whole.first(self.max_length), whole.lost_beyond(self.max_length)
-            fault = self._fault(own, lost_tokens > 0)
-            if fault:
+        sequences = self.renderer.tokenize([text for text, _, _ in parsed.values()])
+        rows = []
+        answers = []  # For each of the rows, its truncated sequence and its rating.
+        for position, sequence in zip(parsed, sequences, strict=True):
+            text, is_good, leftovers = parsed[position]
+            report_leftovers(leftovers, chunk, position, self.roles)
+            try:
+                kept, lost_tokens = self._truncate(sequence)
+            except BadRow as fault:
                 faults[position] = fault
                 continue
-            kept.append((own, is_good))
+            answers.append((kept, is_good))
             rows.append(EncodedRow(position, [], text_hash(text.question), lost_tokens))
-        for index, (row, (own, is_good)) in enumerate(zip(rows, kept, strict=True)):
-            # The nearest row before it that has another prompt, going round.
-            others = range(index - 1, index - len(rows), -1)
-            other = next((n for n in others if rows[n].input_hash != row.input_hash), index)
-            mismatched = _with_answer(own, kept[other][0]).first(self.max_length)
-            row.segments = [_encoding(each, is_good) for each in (own, mismatched)]
+
+        for index, (row, (own, is_good)) in enumerate(zip(rows, answers, strict=True)):
+            # Borrow the answer of the nearest earlier row with another prompt, wrapping around.
+            earlier = range(index - 1, index - len(rows), -1)
+            other = next((n for n in earlier if rows[n].input_hash != row.input_hash), index)
+            mismatched = _with_answer(own, answers[other][0]).first(self.max_length)
+            row.segments = [_encoding(own, is_good), _encoding(mismatched, is_good)]
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _parse(self, cells: Cells) -> tuple[Text, bool, Leftovers]:
+        """Return a row's rendered text, whether its answer is good, and what was left unread."""
         is_good = rating_of(cells["label"][0])
         if is_good is None:
             cause = f"the label {quoted(cells['label'][0])} doesn't say whether the answer is good"
@@ -119,17 +126,21 @@ class Kto(ReferenceTask):
         conversation = conversation_of(cells, answered=True)
         return self.renderer.render(conversation)[0], is_good, conversation.leftovers
 
-    def _fault(self, kept: Masked, is_cut: bool) -> BadRow | None:
+    def _truncate(self, sequence: Masked) -> tuple[Masked, int]:
+        """Truncate a sequence and count the tokens lost, or raise `BadRow` if no answer is left."""
         limit = f"data.max_length ({self.max_length:,} tokens)"
-        if is_cut and not self.truncates:
-            return TooLong(f"the row is beyond {limit}")
+        lost_tokens = sequence.lost_beyond(self.max_length)
+        if lost_tokens and not self.truncates:
+            raise TooLong(f"the row is beyond {limit}")
+        kept = sequence.first(self.max_length)
         if kept.loss_mask.any():
-            return None
-        return (
-            TooLong(f"the prompt alone fills {limit}") if is_cut else BadRow("the answer is empty")
-        )
+            return kept, lost_tokens
+        if lost_tokens:
+            raise TooLong(f"the prompt alone fills {limit}")
+        raise BadRow("the answer is empty")
 
     def check_data(self, train: Examples) -> None:
+        """Refuse a training set that has only one rating, and warn if the two are imbalanced."""
         bad, good = np.bincount(_ratings(train), minlength=2).tolist()
         if not bad:
             raise Refused(
@@ -141,22 +152,20 @@ class Kto(ReferenceTask):
                 "Every training answer is rated bad, and kto needs good ones to compare them "
                 "with. Add some, or check data.columns.label."
             )
-
-    def _read_training_set(self, train: Examples) -> None:
-        ratings, asked = _ratings(train), self.job.train.class_weights
-        bad, good = np.bincount(ratings, minlength=2).tolist()
-        if asked:
-            self._weights = np.array(targets.class_weights(asked, NAMES, ratings))
-        elif max(bad, good) > LOPSIDED * min(bad, good) > 0:
+        if not self.job.train.class_weights and max(bad, good) > LOPSIDED * min(bad, good):
             fix = "Consider train.class_weights=balanced"
             warn(f"There are {plural(good, 'good answer')} and {bad:,} bad. {fix}.")
 
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
-        """[examples, 2]: the log-probabilities of its own and of the other row's answer."""
+        """Return the log-probabilities of the own and the mismatched answer, as [examples, 2]."""
         return -network.segment_losses(batch).view(-1, 2)
 
     def prepare_step(self, runner: Runner, examples: list[Example], seed: int, step: int) -> Step:
-        """Each example's label becomes the log-probability to beat, and a signed weight."""
+        """Estimate the step's KL divergence, and keep only each example's own conversation.
+
+        Its label becomes the log-probability to beat, and a weight that is negative for a bad
+        answer.
+        """
         own, mismatched = zip(*(example.segments() for example in examples), strict=True)
         references = np.array([example.label for example in examples], np.float64)
         log_probs = -runner(self.example_losses, list(mismatched))
@@ -185,10 +194,11 @@ class Kto(ReferenceTask):
         return {"loss": False, "accuracy": True}
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        """The loss is not weighted. An answer is taken for good if it beats the baseline."""
+        """Compute the unweighted loss, and the share of answers whose reward has the right sign."""
         log_probs = predict_batches(self.reference_scores, examples.all()).astype(np.float64)
         own, mismatched = (log_probs - examples.labels).T
-        rewards, ratings = self._beta * (own - max(0, mismatched.mean())), _ratings(examples)
+        rewards = self._beta * (own - max(0, mismatched.mean()))
+        ratings = _ratings(examples)
         margins = np.where(ratings, rewards, -rewards)
         evaluation = Evaluation.of({
             "loss": RowScores.of("mean", values=np.exp(-np.logaddexp(0, margins))),
@@ -208,6 +218,7 @@ class Kto(ReferenceTask):
         return evaluation
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
+        """Score the untuned model's loss, or the accuracy of always giving the commoner rating."""
         if self.metric.name == "loss":
             return Baseline("Having no preference, like the untuned model,", 0.5)
         commonest = round(_ratings(train).mean())
@@ -224,17 +235,19 @@ class Kto(ReferenceTask):
 
 
 def _ratings(examples: Examples) -> np.ndarray:
-    """1 for good, and 0 for bad."""
+    """Return each example's rating, which is 1 for a good answer and 0 for a bad one."""
     cache = examples.cache
     return cache.fields["is_good"][cache.starts["tokens"][examples.ids]].astype(np.int64)
 
 
 def _with_answer(asked: Masked, answered: Masked) -> Masked:
+    """Join the prompt of one sequence with the answer of another."""
     prompt = asked.tokens[: asked.loss_mask.argmax()]
     tokens = np.concatenate([prompt, answered.tokens[answered.loss_mask]])
     return Masked(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
 def _encoding(masked: Masked, is_good: bool) -> Encoding:
+    """Build a segment that carries its rating on every token."""
     flags = np.full(len(masked.tokens), is_good)
     return Encoding(masked.tokens, {"loss_mask": masked.loss_mask, "is_good": flags})
