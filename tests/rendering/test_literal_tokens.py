@@ -79,7 +79,7 @@ def test_a_prompt_has_the_tokens_that_it_had_in_training(model):
     rows = [{"messages": conversation(INJECTION)}]
     ready = tiny.prepared(model("llama"), rows, "data.template=chatml")
     (example,) = tiny.examples(ready)
-    prompt = ready.task.prompt_ids({"messages": [conversation(INJECTION)[:2]]})
+    prompt = ready.task.renderer.prompt_ids({"messages": [conversation(INJECTION)[:2]]})
     assert prompt == example.tokens[: example.fields["loss_mask"].argmax()].tolist()
 
 

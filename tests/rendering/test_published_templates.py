@@ -126,7 +126,7 @@ def test_reasoning_is_never_taken_for_the_answer_wherever_it_is_cut_off(name):
 def test_a_prompt_prefix_in_the_template_equals_one_that_is_typed(name):
     typed = install(name)
     tokenizer = published.tokenizer(name)
-    choice.load(tokenizer, "auto", {}, "", "an earlier prefix")
+    tokenizer.chat_template = choice.load(tokenizer, "auto", {}, "", "an earlier prefix").source
     prefix = 'Say "{{ so }}" \\ #} in é:\n'
     built_in = choice.load(tokenizer, "auto", {}, "", prefix)
     for messages in map(CONVERSATIONS.get, ("several", "system")):
@@ -168,12 +168,9 @@ def test_reasoning_that_the_template_has_no_place_for_is_warned_of(model):
     assert "leaves out a reply's reasoning (first at train.jsonl, line 1)" in facts["warnings"][0]
 
 
-def test_a_job_of_version_1_keeps_one_example_for_each_row(model):
+def test_a_reply_that_the_template_rewrites_later_is_an_example_of_its_own(model):
     rows = [{"messages": CONVERSATIONS["several"]}]
     assert plan(model, "gptoss", rows)["rows"]["train"] == 2
-    facts = plan(model, "gptoss", rows, "version=1")
-    assert facts["rows"]["train"] == 1
-    assert re.findall(OWN, facts["example"]["supervised"]) == ["REPLY1", "REPLY2"]
 
 
 def test_both_answers_of_a_pair_are_scored_from_the_same_place(model):

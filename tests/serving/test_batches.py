@@ -291,7 +291,7 @@ def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model
     batcher = GenerationBatcher(predictor_of(model("llama", template=source)))
     call = {"type": "function", "function": {"name": "sun", "arguments": {"hours": "many"}}}
     answer = {"text": "", "tool_calls": [call]}
-    monkeypatch.setattr(batcher.asking.chat_task.renderer, "parse_response", lambda _: dict(answer))
+    monkeypatch.setattr(batcher.asking.chat_renderer, "parse_response", lambda _: dict(answer))
 
     def tool(hours, strict=True):
         parameters = {"type": "object", "properties": {"hours": hours}}

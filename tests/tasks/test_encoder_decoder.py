@@ -25,11 +25,6 @@ def test_source_and_target_are_each_cut_as_the_tokenizer_cuts_them(model):
         assert example.fields["loss_mask"].tolist() == [0] * len(source) + [1] * len(target)
 
 
-def test_a_job_of_version_1_keeps_its_shared_length(model):
-    ready = tiny.prepared(model("t5"), ARTICLES, *KEYS[:2], "version=1")
-    assert len(ready.skipped) == 2
-
-
 @pytest.mark.parametrize("lora", [False, True])
 def test_t5_trains_packed_with_the_plain_models_gradient(model, lora):
     network, plain, ready = networks.build(model("t5"), "sft", lora, recompute=lora)

@@ -89,7 +89,7 @@ def test_an_answer_ends_in_exactly_one_stop_token_which_the_saved_model_lists(mo
 )
 def test_there_is_one_bos_in_training_and_in_prediction(model, template):
     ready = tiny.prepared(chat_model(model), FACTS, f"data.template={template}")
-    trained, asked = tiny.examples(ready)[0], ready.task.prompt_ids({"prompt": ["cold:"]})
+    trained, asked = tiny.examples(ready)[0], ready.task.renderer.prompt_ids({"prompt": ["cold:"]})
     assert trained.tokens.tolist().count(2) == asked.count(2) == asked.index(2) + 1 == 1
     assert trained.tokens[: len(asked)].tolist() == asked
 
@@ -130,7 +130,7 @@ def test_a_token_that_spans_the_boundary_is_supervised(model):
     assert described(ready)[0]["supervised"] == " teal</s>"
     example = tiny.examples(ready)[0]
     assert (
-        ready.task.prompt_ids({"prompt": ["Colour: "]})
+        ready.task.renderer.prompt_ids({"prompt": ["Colour: "]})
         == example.tokens[example.fields["loss_mask"] == 0].tolist()
     )
 

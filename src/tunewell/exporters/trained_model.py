@@ -7,6 +7,7 @@ from pathlib import Path
 from tunewell.data.labels.targets import Targets
 from tunewell.models import sentences
 from tunewell.models.generation_config import with_own_stops
+from tunewell.models.loading.hidden_packages import hidden_package
 from tunewell.models.loading.model_loading import apply_decisions
 from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.network import Network
@@ -18,8 +19,6 @@ from tunewell.rendering.renderer import Renderer, tokenizer_to_save
 def save(
     folder: Path, network: Network, spec: ModelSpec, renderer: Renderer | None, targets: Targets
 ) -> None:
-    stop_ids = renderer.stop_ids if isinstance(renderer, Renderer) else renderer or []  # INTERIM
-    renderer = renderer if isinstance(renderer, Renderer) else None  # INTERIM
     network.unpatch()
     apply_decisions(network.model, targets)
     core, tokenizer = network.core, spec.tokenizer
@@ -39,7 +38,9 @@ def save(
         core.config.architectures, core.config.dtype = [type(core).__name__], core.dtype
         core.config.save_pretrained(folder)
     elif network.model is core:
-        core.save_pretrained(folder)
+        # transformers would take seconds to import DeepSpeed, only to see that it wraps nothing.
+        with hidden_package("deepspeed"):
+            core.save_pretrained(folder)
     else:
         with warnings.catch_warnings(action="ignore"):
             network.model.save_pretrained(folder, save_embedding_layers=False)
@@ -54,6 +55,7 @@ def save(
                 config.get_text_config().vocab_size = spec.config.get_text_config().vocab_size
             config.save_pretrained(folder)
     if generation is not None:
+        stop_ids = renderer.stop_ids if renderer else []
         generation.eos_token_id = with_own_stops(stop_ids, generation)
         generation.pad_token_id = tokenizer.pad_token_id
         generation._from_model_config = False

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 from tunewell.console import warn
 from tunewell.data.chat.conversations import Conversation
-from tunewell.data.columns import Roles
+from tunewell.data.columns import Roles, has_turns
 from tunewell.data.rows import folded
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.rendering.renderer import has_turns
 from tunewell.rendering.templates import choice
 
 if TYPE_CHECKING:

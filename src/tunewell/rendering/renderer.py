@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tunewell.data.chat.conversations import Conversation, conversation_of
-from tunewell.data.columns import Roles
+from tunewell.data.columns import has_turns
 from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk, as_text, joined
@@ -186,7 +186,6 @@ class ChatRenderer(_TextRenderer):
         )
         self.stop_ids = self.tokenizer.convert_tokens_to_ids(self.template.stop_tokens)
         self._is_encoder_decoder = bool(spec.config.is_encoder_decoder)
-        self.tokenizer.chat_template = self.template.source  # INTERIM
 
     @property
     def chat_template(self) -> str:
@@ -305,11 +304,6 @@ class ChatRenderer(_TextRenderer):
         if self._is_encoder_decoder:
             return super().parse_reference(text)
         return self._answers.read(text)
-
-
-def has_turns(roles: Roles) -> bool:
-    """Return whether rows with these column roles are conversations, and not plain documents."""
-    return "prompt" in roles or "messages" in roles or "image" in roles
 
 
 def tokenizer_to_save(tokenizer: Any, renderer: Renderer | None) -> Any:

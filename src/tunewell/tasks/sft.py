@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.data import tokenized
-from tunewell.data.columns import Roles
+from tunewell.data.columns import Roles, has_turns
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
 from tunewell.data.rows import Chunk
@@ -20,7 +20,7 @@ from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores, perplexity
 from tunewell.models.heads import LANGUAGE_MODEL
 from tunewell.rendering.configuration import choose_template
-from tunewell.rendering.renderer import ChatRenderer, DocumentRenderer, has_turns
+from tunewell.rendering.renderer import ChatRenderer, DocumentRenderer
 from tunewell.tasks import distillation, sft_encoding
 from tunewell.tasks.base import ANSWER_METRICS, NO_DATA, Task, TaskData
 from tunewell.tasks.detect.sft import SHAPES, SftDetector
