@@ -1,6 +1,7 @@
 """JSON Lines and JSON arrays, streamed."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from tunewell.data.rows import (
     Record,
     folded,
 )
-from tunewell.data.sources.formats import SourceFile
+from tunewell.data.sources.formats import SourceFile, nested
 from tunewell.data.sources.formats.text import EMPTY_ROW, lines, open_text
 from tunewell.errors import Refused, quoted
 
@@ -41,8 +42,28 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
     """Reads JSON Lines or an array. The content decides, as both turn up under either ending."""
     if "is one value a line" not in source_file.learned:
         source_file.learned["is one value a line"] = _is_json_lines(source_file)
-    records = _lines if source_file.learned["is one value a line"] else _values
-    return source_file.chunks("line", records(source_file))
+    read_records = _lines if source_file.learned["is one value a line"] else _values
+    records = read_records(source_file)
+    first = list(itertools.islice(records, 2))  # In MRQA's files the first line is a header.
+    records = itertools.chain(first, records)
+    if any(nested.needs_flattening(row, source_file.wanted) for _, _, row in first):
+        return source_file.chunks("row", _flattened(records, source_file))
+    return source_file.chunks("line", records)
+
+
+def _flattened(records: Iterator[Record], source_file: SourceFile) -> Iterator[Record]:
+    """Yield the rows that lie within nested records. They share lines, so they are numbered."""
+    numbers = itertools.count(1)
+    for _, _, outer in records:
+        if isinstance(outer, BadRow):
+            yield next(numbers), 0, outer
+        elif outer.keys() != {"header"}:
+            for row in nested.flatten(outer):
+                number = next(numbers)
+                try:
+                    yield number, len(str(row)), _row(row, source_file)
+                except BadRow as fault:
+                    yield number, 0, fault
 
 
 def _is_json_lines(source_file: SourceFile) -> bool:

@@ -1,6 +1,8 @@
 """Excel workbooks. A cell is read as the text that the sheet shows."""
 
 import datetime
+import itertools
+import operator
 import re
 import shlex
 import warnings
@@ -9,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
 from tunewell.data.rows import Chunk, as_text, folded
@@ -30,8 +33,6 @@ def _rows(source_file: SourceFile) -> Iterator[table.Line]:
         with source_file.path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            for sheet in book.worksheets:
-                _leave_out_empty_cells(sheet)
             sheet = _choose_sheet(book, source_file)
             stated = sheet.max_row or MAX_ROWS
             sheet.reset_dimensions()  # some writers state too small a range
@@ -39,7 +40,7 @@ def _rows(source_file: SourceFile) -> Iterator[table.Line]:
                 if number > MAX_ROWS:
                     raise Refused(f"{source_file.title} has more rows than Excel allows. Use CSV.")
                 source_file.share_read = min(1.0, number / stated)
-                yield number, [_cell_text(cell) for cell in cells]
+                yield number, [_cell_text(cell) for cell in _without_padding(cells)]
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError) as error:
         raise Refused(
             f"{source_file.title} can't be read as a workbook ({first_line(error)}). "
@@ -47,12 +48,16 @@ def _rows(source_file: SourceFile) -> Iterator[table.Line]:
         ) from None
 
 
-def _leave_out_empty_cells(sheet: Any) -> None:
-    """openpyxl pads a row up to its last cell, which may be a formatted one in column XFD."""
-    pad = sheet._get_row
-    sheet._get_row = lambda cells, *arguments: pad(
-        [cell for cell in cells if cell["value"] is not None], *arguments
-    )
+def _without_padding(cells: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Drop the empty cells at the end of a row.
+
+    openpyxl pads a row up to its last cell, which may be a formatted one in column XFD.
+    """
+    if not cells or cells[-1].value is not None:
+        return cells
+    stored = itertools.compress(cells, map(operator.is_not, cells, itertools.repeat(EMPTY_CELL)))
+    width = max((cell.column for cell in stored if cell.value is not None), default=0)
+    return cells[:width]
 
 
 def _refuse_bombs(source_file: SourceFile) -> None:
