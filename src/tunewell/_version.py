@@ -1,3 +1,3 @@
-"""The one place that holds it, so that a checkout that was never installed knows it too."""
+"""tunewell's version. It is kept in the source, so that an uninstalled checkout knows it too."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import manual
+import stored
 import tiny
 from tunewell.cli.commands import app
 from tunewell.models.loading import model_loading
@@ -33,17 +35,46 @@ def job(model):
     ]
 
 
-def test_help_and_looking_at_runs_import_nothing_heavy():
-    program = (
-        "import sys\nfrom tunewell.cli.commands import app\n"
-        "app(['--help'], standalone_mode=False)\nprint('help', 'pydantic' in sys.modules)\n"
-        "app(['list'], standalone_mode=False)\n"
-        "app(['train', 'model=m', 'data.train=missing.csv'], standalone_mode=False)\n"
-        "print('rest', 'torch' in sys.modules)"
+COMMANDS_IN_ONE_PROCESS = """
+import json, sys
+from typer.testing import CliRunner
+from tunewell.cli.commands import app
+for words in json.loads(sys.argv[1]):
+    status = CliRunner().invoke(app, words, catch_exceptions=False).exit_code
+    print(json.dumps([status, sorted({"pydantic", "torch", "transformers"} & set(sys.modules))]))
+"""
+
+
+def test_commands_that_need_no_model_do_not_import_torch():
+    stored.unpack(stored.JOB_2, "classify")
+    script = str(manual.ROOT / "tests/importer/three_nodes.sh")
+    instant = [["--help"], ["--version"]]
+    light = [
+        ["train", "--help"],
+        ["list"],
+        ["schema"],
+        ["import", script],
+        ["doctor", script],
+        *([name, "finished"] for name in ("status", "logs", "report", "doctor", "trust")),
+        ["cluster", "create", "a", "--dry-run"],
+    ]
+    refused = [["train", "model=m", "data.train=missing.csv"], ["cancel", "missing"]]
+    words = [sys.executable, "-c", COMMANDS_IN_ONE_PROCESS, json.dumps(instant + light + refused)]
+    results = [json.loads(line) for line in subprocess.check_output(words).splitlines()]
+    assert results == (
+        [[0, []]] * len(instant)
+        + [[0, ["pydantic"]]] * len(light)
+        + [[2, ["pydantic"]]] * len(refused)
     )
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
-    assert "help False" in printed
-    assert "rest False" in printed
+
+
+def test_training_does_not_import_an_installed_deepspeed_that_it_does_not_use(job, monkeypatch):
+    Path("site/deepspeed-1.dist-info").mkdir(parents=True)
+    Path("site/deepspeed-1.dist-info/METADATA").write_text("Name: deepspeed\nVersion: 1\n")
+    Path("site/deepspeed.py").write_text("raise SystemError('DeepSpeed takes seconds to import')")
+    monkeypatch.syspath_prepend(Path("site").absolute())
+    monkeypatch.delitem(sys.modules, "deepspeed", raising=False)
+    assert as_json("train", *job, "train.steps=1")["state"] == "succeeded"
 
 
 def test_a_run_from_start_to_the_command_that_it_suggests(job):
