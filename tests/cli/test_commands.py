@@ -3,7 +3,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from typer.testing import CliRunner
 import manual
 import stored
 import tiny
+import tunewell
 from tunewell.cli.commands import app
 from tunewell.models.loading import model_loading
 from tunewell.runs.folder import RunFolder
@@ -237,7 +237,8 @@ def test_plan_marks_the_supervised_tokens_and_keeps_the_terminal_safe(model):
 
 
 def test_the_version_is_the_projects():
-    assert command("--version").stdout == f"tunewell {metadata.version('tunewell')}\n"
+    """An editable install's metadata goes stale, so the packaging tests check the wheel's."""
+    assert command("--version").stdout == f"tunewell {tunewell.__version__}\n"
 
 
 def test_bash_completes_commands_flags_runs_and_keys():
