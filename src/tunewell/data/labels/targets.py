@@ -38,6 +38,9 @@ class Targets:
     # Whether a tagger has learned a tag at every token, so that its entities may begin or end
     # within a word. It is saved with the model.
     splits_words: bool = False
+    # What else the training rows decide about how outputs are read, by the names in the head's
+    # `settings`. They are saved in the model's config.
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> list[str]:
