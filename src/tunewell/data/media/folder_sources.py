@@ -9,7 +9,7 @@ from pathlib import Path
 from tunewell.console import say, shell_word, short_path
 from tunewell.data.media import nesting
 from tunewell.data.sources import listing
-from tunewell.data.sources.formats.images import level_column
+from tunewell.data.sources.formats.media_files import level_column
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job.schema import Columns, Data, Job, Source
 

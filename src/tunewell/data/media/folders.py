@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tunewell.data.sources.formats.images import is_image, is_litter
+from tunewell.data.sources.formats.media_files import is_image, is_litter
 
 _SPLIT_WORDS = {
     "train": "train|training|trn",

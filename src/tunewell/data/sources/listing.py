@@ -11,7 +11,7 @@ from tunewell.console import say, short_path, warn
 from tunewell.data.media import folders, nesting
 from tunewell.data.rows import MAX_ROW_CHARACTERS
 from tunewell.data.sources import hub
-from tunewell.data.sources.formats import SourceFile, conll, images, text
+from tunewell.data.sources.formats import SourceFile, conll, media_files, text
 from tunewell.data.sources.splits import choose_split, usual_split
 from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.files import read_json
@@ -64,8 +64,8 @@ def is_folder_of_documents(written: str) -> bool:
 
 def holds_media(folder: Path) -> bool:
     """Whether it is a folder of images. Beside documents they are only illustrations."""
-    names = images.files_in(folder) if folder.is_dir() else []
-    others = [Path(name) for name in names if not images.is_image(name)]
+    names = media_files.files_in(folder) if folder.is_dir() else []
+    others = [Path(name) for name in names if not media_files.is_image(name)]
     tables = [file for file in others if _ending(file) in FORMATS and not folders.is_metadata(file)]
     # A few text files among very many images are notes on them, as in Tiny ImageNet.
     if len(names) > IMAGES_PER_NOTE * len(others):
@@ -130,7 +130,7 @@ def images_of(source: Source, split: str) -> list[str]:
 
 
 def _images_in(folder: Path) -> list[str]:
-    return list(filter(images.is_image, images.files_in(folder)))
+    return list(filter(media_files.is_image, media_files.files_in(folder)))
 
 
 def _documents_in(folder: Path) -> list[Path]:
@@ -198,8 +198,8 @@ def _ending(path: Path) -> str:
 
 def format_of(path: Path) -> str:
     """CoNLL's columns come under any ending."""
-    if images.is_image(path.name) or path.is_dir():
-        return "images"
+    if media_files.is_image(path.name) or path.is_dir():
+        return "media_files"
     return FORMATS.get(_ending(path), "conll")
 
 

@@ -13,10 +13,17 @@ import xxhash
 
 from tunewell.console import short_path
 from tunewell.data.columns import Roles
-from tunewell.data.media import references
+from tunewell.data.media import kinds, references
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
-from tunewell.data.sources.formats import FormatReader, SourceFile, annotated, conll, images, text
+from tunewell.data.sources.formats import (
+    FormatReader,
+    SourceFile,
+    annotated,
+    conll,
+    media_files,
+    text,
+)
 from tunewell.data.sources.listing import (
     DataFile,
     chosen_images,
@@ -75,7 +82,7 @@ class Rows:
     @property
     def holds_media(self) -> bool:
         """Whether its files are images or folders of them, and no tables."""
-        return all(format_of(path) == "images" for path, _ in self.files)
+        return all(format_of(path) == "media_files" for path, _ in self.files)
 
     def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
         """Yields each file's first chunk, with every column. Refuses if no file has a row."""
@@ -147,11 +154,13 @@ class Rows:
             digest.update(ascii(self.source.split).encode())
         for path, _ in self.files:
             if path.is_dir():  # whose images the token cache fingerprints, as it does a table's
-                digest.update(ascii(images.files_in(path)).encode())
+                digest.update(ascii(media_files.files_in(path)).encode())
                 continue
-            if format_of(path) == "images":
+            kind = kinds.of_file(path.name)
+            if kind:
                 digest.update(ascii(path.name).encode())
-            digest.update(f"{format_of(path)} {path.stat().st_size}".encode())
+            format_name = kind.plural if kind else format_of(path)
+            digest.update(f"{format_name} {path.stat().st_size}".encode())
             with path.open("rb") as file:
                 while block := file.read(2**20):
                     digest.update(block)
@@ -208,6 +217,6 @@ class Rows:
         if kind == "text" and (source_file.wanted - {"text"} or text.has_header(source_file)):
             kind = "delimited"  # Excel saves tab-separated tables as .txt
         read: FormatReader = importlib.import_module(f"tunewell.data.sources.formats.{kind}").read
-        if kind in ("text", "images", "conll"):
+        if kind in ("text", "media_files", "conll"):
             return read
         return partial(annotated.read, read, has_lines=kind in ("delimited", "xlsx"))
