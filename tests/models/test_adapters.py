@@ -105,13 +105,21 @@ def test_the_fast_paths_honour_disable_adapter(model):
         assert network(ready.task.loss, batch).item() != pytest.approx(disabled, rel=1e-3)
 
 
-@pytest.mark.parametrize("untrained", [torch.zeros_like, lambda row: torch.full_like(row, 0.1)])
-def test_a_base_models_untrained_chat_tokens_are_trained_so_that_it_stops(model, untrained):
+@pytest.mark.parametrize(
+    ("untrained", "own_template"),
+    [(torch.zeros_like, CHATML), (lambda row: torch.full_like(row, 0.1), None)],
+    ids=["zeros and the model's template", "equal rows and the job's template"],
+)
+def test_a_base_models_untrained_chat_tokens_are_trained_so_that_it_stops(
+    model, untrained, own_template
+):
     specials = ("<|im_start|>", "<|im_end|>", "<|unused|>")
     base = shutil.copytree(
-        model("qwen2", template=CHATML, specials=specials), Path("base").absolute()
+        model("qwen2", template=own_template, specials=specials), Path("base").absolute()
     )
     job = base, [{"prompt": "hot", "completion": "sun"}], "lora.rank=4"
+    if own_template is None:
+        job += ("data.template=chatml",)
     assert not any("tokens" in key for key in tiny.weights(tiny.train(*job, "train.steps=1")))
 
     weights = {name: w.clone() for name, w in load_file(base / "model.safetensors").items()}

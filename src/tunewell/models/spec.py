@@ -75,6 +75,8 @@ class ModelSpec:
             )
         self.rows = 0  # of the embedding table
         self.added_ids: list[int] = []
+        # The chat template of a job with conversations. The tokens that it writes must be trained.
+        self.trained_template: str | None = None
         self.media = processors.for_model(self, self.head.media)  # None if it takes only text
         self.is_shown_media = False  # whether the job's rows hold any
         if not self.head.reads_text:

@@ -11,6 +11,7 @@ from tunewell.data.rows import folded
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
+from tunewell.rendering.renderer import ChatRenderer
 from tunewell.rendering.templates import choice
 
 if TYPE_CHECKING:
@@ -38,8 +39,13 @@ def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
         job.data.template = choice.default_for(spec.tokenizer, is_literal)
     if job.data.template == "chatml":
         spec.add_tokens(choice.CHATML_TOKENS)
-    if job.data.template != "auto":
-        _warn_of_missing_bos(job, spec)
+
+    renderer = ChatRenderer(spec, job)  # This refuses a template that can't be used.
+    spec.trained_template = renderer.chat_template
+    prefix = renderer.tokenize.prefix
+    prompt = renderer.template.prompt(Conversation([{"role": "user", "content": "?"}]))
+    if job.data.template != "auto" and not prompt.startswith(prefix):
+        warn(f"The template doesn't open with {prefix}, which this model expects.")
 
 
 def _needs_turn_markers(roles: Roles) -> bool:
@@ -47,15 +53,3 @@ def _needs_turn_markers(roles: Roles) -> bool:
     if any(role in roles for role in _CONVERSATION_ROLES):
         return True
     return folded(roles["prompt"][0]) in ("instruction", "question")
-
-
-def _warn_of_missing_bos(job: Job, spec: ModelSpec) -> None:
-    """Warn if the job's template omits the tokens that the tokenizer puts before every text."""
-    data = job.data
-    prefix = spec.tokenizer.decode(spec.vocabulary.prefix_ids)
-    template = choice.load(
-        spec.tokenizer, data.template, data.template_args, prefix, data.prompt_prefix
-    )
-    prompt = template.prompt(Conversation([{"role": "user", "content": "?"}]))
-    if not prompt.startswith(prefix):
-        warn(f"The template doesn't open with {prefix}, which this model expects.")

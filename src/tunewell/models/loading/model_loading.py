@@ -100,7 +100,8 @@ def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
     if not spec.head.is_generative or spec.config.is_encoder_decoder or spec.job_version == 1:
         return []
     never_read = getattr(spec.config, "image_token_id", None)  # an image's features replace it
-    untrained = untrained_chat_tokens(model, spec.tokenizer)
+    template = str(spec.trained_template or spec.tokenizer.chat_template or "")
+    untrained = untrained_chat_tokens(model, spec.tokenizer, template)
     ids = [i for i in untrained if i not in spec.added_ids and i != never_read]
     if ids:
         tokens = listed(spec.tokenizer.convert_ids_to_tokens(ids), 5)

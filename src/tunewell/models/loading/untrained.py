@@ -15,9 +15,8 @@ NEAR_ANOTHER = 0.15
 
 
 @torch.no_grad()
-def untrained_chat_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Returns the ids of those that the tokenizer's template writes."""
-    template = str(tokenizer.chat_template or "")
+def untrained_chat_tokens(model: Any, tokenizer: Any, template: str) -> list[int]:
+    """Return the ids of the tokens that a chat template writes, and whose rows look untrained."""
     added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
     written = [index for index, text in added.items() if text.strip() and text in template]
     if "eos_token" in template:
