@@ -86,8 +86,8 @@ class Chunk:
     unread: list[str] = field(default_factory=list)  # columns with content that were not asked for
     spellings: dict[str, str] = field(default_factory=dict)  # as the file has them, by folded name
     remarks: list[tuple[int, Remark]] = field(default_factory=list)  # by the row's number
-    folder: Path | None = None  # where images' paths start from. None: no file may be named
-    media_files: dict[str, int] = field(default_factory=dict)  # those looked for, with a digest
+    folder: Path | None = None  # where the paths of media start. If None, no path is allowed.
+    media_files: dict[str, int] = field(default_factory=dict)  # a digest for each path checked
     # Reads the file again from its start, with every column, for what only all its rows can tell.
     read_again: Callable[[], Iterator["Chunk"]] | None = None
 

@@ -18,17 +18,20 @@ from tunewell.tasks.base import CoupledTask, Task, split_loss
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The examples that this worker gives the model in one forward pass."""
+
     positions: np.ndarray  # of its examples, within the whole set
     examples: list[Example]
     is_last: bool
 
     @property
     def is_filler(self) -> bool:
-        """A filler keeps this worker in step with the others. Its example counts for nothing."""
+        """Whether it only keeps this worker in lockstep. Its one example counts for nothing."""
         return len(self.positions) == 0
 
 
 def split(engine: Engine, examples: list[Example]) -> list[MicroBatch]:
+    """Return this worker's micro-batches of a set of examples, as the engine schedules them."""
     lengths = np.array([len(example) for example in examples])
     shortest = examples[lengths.argmin()]
     schedule = engine.schedule(lengths)
@@ -45,7 +48,7 @@ def split(engine: Engine, examples: list[Example]) -> list[MicroBatch]:
 def reading_ahead(
     engine: Engine, micro_batches: list[MicroBatch], key: tuple[int, int] = (0, 0)
 ) -> Iterator[MicroBatch]:
-    """Yields each while the next one's images are being decoded."""
+    """Yield each micro-batch while the media of the next one are being decoded."""
     media = engine.network.media
     for index, micro_batch in enumerate(micro_batches):
         if media:
@@ -55,7 +58,7 @@ def reading_ahead(
 
 
 def longest(task: Task, examples: list[Example]) -> int:
-    """The fewest tokens that a micro-batch must be able to hold."""
+    """Return the fewest tokens that a micro-batch must be able to hold for these examples."""
     scheduled = segments_of(examples) if isinstance(task, CoupledTask) else examples
     return max(map(len, scheduled))
 
@@ -64,23 +67,28 @@ class LossSums:
     """Adds up a step's micro-batches: the task's loss, and any other sums that it gives."""
 
     def __init__(self, engine: Engine, task: Task) -> None:
-        self._task, self._zero = task, engine.scalar(0.0)
+        self._task = task
+        self._zero = engine.scalar(0.0)
         self._latest: dict[str, Tensor] = {}
         self.totals: dict[str, Any] = {}
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        """The task's loss alone, which is all that an engine's wrapper may return."""
+        """Return a batch's loss, and keep its other sums for `add`.
+
+        An engine's wrapper may return nothing but the loss.
+        """
         loss, others = split_loss(self._task.loss(network, batch))
         self._latest = {name: value.detach() for name, value in (others | {"loss": loss}).items()}
         return loss
 
     def add(self, weight: Tensor | float) -> None:
+        """Add the latest micro-batch's sums to the totals, multiplied by a weight."""
         for name, value in self._latest.items():
             self.totals[name] = self.totals.get(name, self._zero) + value * weight
 
 
 def gather_rows(engine: Engine, micro_batches: list[MicroBatch], rows: list[Tensor]) -> np.ndarray:
-    """Puts all workers' output rows into the examples' order, without the fillers'."""
+    """Collect all workers' output rows in the examples' order, without those of fillers."""
     local = [
         (micro_batch.positions, part.numpy())
         for micro_batch, part in zip(micro_batches, rows, strict=True)
@@ -99,8 +107,9 @@ def gather_rows(engine: Engine, micro_batches: list[MicroBatch], rows: list[Tens
 def predict_batches(
     engine: Engine, objective: Objective, examples: list[Example], title: str | None = "Evaluating"
 ) -> np.ndarray:
-    """Returns a row of `objective` for each example. The workers share the work."""
-    micro_batches, rows = split(engine, examples), []
+    """Return a row of `objective` for each example. The workers share the work."""
+    micro_batches = split(engine, examples)
+    rows = []
     with Bar(title, len(micro_batches)) if title else nullcontext() as bar:
         for done, micro_batch in enumerate(reading_ahead(engine, micro_batches), 1):
             rows.append(engine.infer(objective, micro_batch.examples).cpu())

@@ -14,6 +14,7 @@ import xxhash
 from tunewell.console import short_path
 from tunewell.data.columns import Roles
 from tunewell.data.media import kinds, references
+from tunewell.data.media.base import Media
 from tunewell.data.order import permutation
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.sources.formats import (
@@ -26,7 +27,7 @@ from tunewell.data.sources.formats import (
 )
 from tunewell.data.sources.listing import (
     DataFile,
-    chosen_images,
+    chosen_media,
     format_of,
     is_folder_of_documents,
     list_files,
@@ -64,12 +65,12 @@ class Rows:
         # in each row is read as sentences.
         self.roles: Roles = {}
         self.files: list[DataFile] = []
-        self._chooses_images = False
+        self._chooses_media = False
         for written in source.path:
             self.files += list_files(written, source, split)
-            if chosen := chosen_images(written, source, split):
+            if chosen := chosen_media(written, source, split):
                 self._learned[self.files[-1].path] = {"files": chosen}
-                self._chooses_images = True
+                self._chooses_media = True
         self.file_titles = [source.title or file.title for file in self.files]
         self.title = source.title or ", ".join(map(short_path, source.path[:3]))
         self.stem = Path(source.path[0]).name.partition(".")[0].strip("*") or split
@@ -79,13 +80,20 @@ class Rows:
             source.each is None and any(map(is_folder_of_documents, source.path))
         )
 
+    @cached_property
+    def media_kind(self) -> Media | None:
+        """The kind of media that the source's files are, or None if any of them is a table."""
+        if any(format_of(path) != "media_files" for path, _ in self.files):
+            return None
+        names = [name for path, _ in self.files for name in media_files.names_in(path)]
+        return media_files.main_kind(names)
+
     @property
     def holds_media(self) -> bool:
-        """Whether its files are images or folders of them, and no tables."""
-        return all(format_of(path) == "media_files" for path, _ in self.files)
+        return self.media_kind is not None
 
     def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
-        """Yields each file's first chunk, with every column. Refuses if no file has a row."""
+        """Yield each file's first chunk, with every column. Refuse a source that has no row."""
         empty = True
         for path, title in self.files:
             source_file = self._source_file(path, title, wanted)
@@ -98,9 +106,9 @@ class Rows:
             raise Refused(f"{self.title} has no rows. Check that it is the file you meant.")
 
     def column_names(self, wanted: Iterable[str]) -> dict[str, str]:
-        """Returns the spelling of each column, by its folded name.
+        """Return the spelling of each column, by its folded name.
 
-        JSON is read whole, as any row may bring a new one.
+        JSON is read whole, as any row may bring a new column.
         """
         names: dict[str, str] = {}
         for path, title in self.files:
@@ -113,7 +121,7 @@ class Rows:
         return names
 
     def present_among(self, names: set[str], wanted: Iterable[str]) -> set[str]:
-        """Returns those of the folded `names` that any file has. JSON is read whole."""
+        """Return those of the folded `names` that any file has. JSON is read whole."""
         present = {name for chunk in self.first_chunks(wanted) for name in chunk.columns}
         for path, title in self.files:
             if format_of(path) == "jsons":
@@ -122,7 +130,7 @@ class Rows:
         return names & present
 
     def chunks(self, wanted: Iterable[str], *, every_column: bool = False) -> Iterator[Chunk]:
-        """Yields the rows in order, with the `wanted` columns, or with all."""
+        """Yield the rows in order, with the `wanted` columns or with all of them."""
         if self.source.limit is None:
             yield from self._all(wanted, every_column)
             return
@@ -138,22 +146,23 @@ class Rows:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Hashes the files' content, and the keys that select rows from it."""
+        """A hash of the files' content, and of the keys that select rows from it."""
         return self._hash()
 
     def has_changed(self) -> bool:
-        """Since the fingerprint was taken."""
+        """Return whether a file has changed since the fingerprint was taken."""
         return self._hash() != self.fingerprint
 
     def _hash(self) -> str:
+        """Compute the fingerprint. Runs store it, so the way it is computed must not change."""
         sample = self.source.limit and (self.source.limit, self._seed)
         digest = xxhash.xxh3_128(repr((self.source.sheet, sample)).encode())
         if self._reads_whole_files:
             digest.update(b"each file")
-        if self._chooses_images:
+        if self._chooses_media:
             digest.update(ascii(self.source.split).encode())
         for path, _ in self.files:
-            if path.is_dir():  # whose images the token cache fingerprints, as it does a table's
+            if path.is_dir():  # The token cache fingerprints its files' content.
                 digest.update(ascii(media_files.files_in(path)).encode())
                 continue
             kind = kinds.of_file(path.name)
@@ -167,6 +176,7 @@ class Rows:
         return digest.hexdigest()
 
     def _all(self, wanted: Iterable[str], every_column: bool) -> Iterator[Chunk]:
+        """Yield the chunks of every file, whatever the source's `limit`."""
         for index, (path, title) in enumerate(self.files):
             source_file = self._source_file(path, title, wanted)
             source_file.every_column = every_column
@@ -190,6 +200,8 @@ class Rows:
         )
 
     def _read(self, source_file: SourceFile) -> Iterator[Chunk]:
+        """Yield one file's chunks, and turn an error in reading it into a refusal."""
+
         def read_again() -> Iterator[Chunk]:
             return self._read(replace(source_file, every_column=True, remarks=[]))
 
@@ -208,6 +220,7 @@ class Rows:
             ) from None
 
     def _reader(self, source_file: SourceFile) -> FormatReader:
+        """Choose the function that reads a file, by its ending, its content and the job."""
         kind = format_of(source_file.path)
         may_be_conll = kind in ("text", "delimited") and conll.is_wanted(source_file)
         if may_be_conll and self.source.each is None and conll.recognises(source_file):
