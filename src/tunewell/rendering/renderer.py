@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tunewell.data.chat.conversations import Conversation, conversation_of
-from tunewell.data.columns import has_turns
 from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk, as_text, joined
@@ -143,14 +142,10 @@ class DocumentRenderer(_TextRenderer):
     def __init__(self, spec: ModelSpec, job: Job) -> None:
         super().__init__(spec, job, adds_prefix=True)
 
-    @cached_property
+    @property
     def chat_template(self) -> Any:
         """The job's template if another of its sources has conversations, or else the model's."""
-        data = self._job.data
-        all_columns = [data.columns, *(source.columns for source in data.all_sources())]
-        if any(has_turns(columns.roles()) for columns in all_columns if columns):
-            return ChatRenderer(self._spec, self._job).chat_template
-        return self.tokenizer.chat_template
+        return self._spec.trained_template or self.tokenizer.chat_template
 
     def render(self, cells: Cells) -> str:
         """Return a row's document, ending with exactly one EOS token."""
