@@ -23,7 +23,7 @@ from tunewell.rendering.templates.prompt_prefix import with_prompt_prefix
 
 
 def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], object]) -> float:
-    """Writes the merged weights in `dtype`, with the config and the tokenizer.
+    """Write the merged weights in `dtype`, with the config and the tokenizer.
 
     `stop` is asked before each weight, and raises `Interrupted` by returning something true.
     Returns the rounding error as a share of the adapter's update, by norm.
@@ -56,7 +56,7 @@ def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], o
 
 
 def write_dequantized(folder: Path, spec: ModelSpec) -> None:
-    """Writes a whole model as an ordinary checkpoint, for a program that can't read its own files.
+    """Write a whole model as an ordinary checkpoint, for a program that can't read its own files.
 
     Quantized weights are written in fp32 or bf16, whichever holds them exactly, and the names that
     a wrapper such as `torch.compile` has changed are restored.
@@ -102,7 +102,7 @@ class _Rounding:
 
 
 def _squared_distance(first: Tensor, second: Tensor) -> float:
-    """Sums in chunks, since an embedding table may be a large part of the memory allowed."""
+    """Sum the squared differences of two tensors, in chunks so that it needs little memory."""
     first_chunks = first.reshape(-1).split(2**22)
     second_chunks = second.reshape(-1).split(2**22)
     pairs = zip(first_chunks, second_chunks, strict=True)
@@ -112,7 +112,7 @@ def _squared_distance(first: Tensor, second: Tensor) -> float:
 def _write_companions(
     folder: Path, source: ModelSource, model: Any, trust_remote_code: bool
 ) -> None:
-    """Writes what belongs beside the weights: the adapter's files, or else its base model's."""
+    """Write the tokenizer and the other files of the adapter, or else those of its base model."""
     copy_processor_files(source, folder)
     generation = source.folder_with("generation_config.json") / "generation_config.json"
     if generation.is_file():

@@ -1,4 +1,4 @@
-"""Writes a trained model as plain transformers or PEFT loads it."""
+"""Saves a trained model so that plain transformers or PEFT can load it."""
 
 import copy
 import warnings
@@ -19,11 +19,17 @@ from tunewell.rendering.renderer import Renderer, tokenizer_to_save
 def save(
     folder: Path, network: Network, spec: ModelSpec, renderer: Renderer | None, targets: Targets
 ) -> None:
+    """Save the weights or the adapter, with the config, the tokenizer and any processor.
+
+    The `renderer`'s chat template goes into the saved tokenizer, and its stop tokens into the
+    generation config. This removes the network's fast paths.
+    """
     network.unpatch()
     apply_decisions(network.model, targets)
-    core, tokenizer = network.core, spec.tokenizer
+    core = network.core
+    tokenizer = spec.tokenizer
     if getattr(spec.config.get_text_config(), "output_router_logits", False):
-        core.config.get_text_config().output_router_logits = True  # as it came
+        core.config.get_text_config().output_router_logits = True  # Restore the original setting.
     generation = getattr(core, "generation_config", None)
     if generation is not None:
         # transformers refuses to save settings that it loads without complaint, such as a
@@ -35,7 +41,8 @@ def save(
         stored.write(
             folder, core, names, lambda name: lazy.read(weights[name]).to(weights[name].dtype)
         )
-        core.config.architectures, core.config.dtype = [type(core).__name__], core.dtype
+        core.config.architectures = [type(core).__name__]
+        core.config.dtype = core.dtype
         core.config.save_pretrained(folder)
     elif network.model is core:
         # transformers would take seconds to import DeepSpeed, only to see that it wraps nothing.

@@ -1,4 +1,4 @@
-"""Notices text that won't reach the model as it stands in the file."""
+"""Finds text in the data that won't reach the model as it stands in the file."""
 
 import re
 from collections.abc import Iterator

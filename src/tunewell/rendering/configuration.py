@@ -21,7 +21,11 @@ _CONVERSATION_ROLES = ("messages", "context", "system", "history", "tools", "ima
 
 
 def choose_template(job: Job, spec: ModelSpec, roles: Roles) -> None:
-    """Fill in `data.template` and `data.prompt_prefix`, and add the template's tokens."""
+    """Fill in `data.template` and `data.prompt_prefix`, and check that the template works.
+
+    This also tells the spec of the template, and adds any tokens that the template needs to the
+    vocabulary.
+    """
     is_encoder_decoder = bool(spec.config.is_encoder_decoder)
     if is_encoder_decoder and ("text" in roles or "input_ids" in roles):
         raise Refused(

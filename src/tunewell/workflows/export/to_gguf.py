@@ -23,8 +23,11 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     """Write model.gguf and a Modelfile into `folder`, and return the figures of their check."""
     spec = predictor.spec
     if not spec.head.is_generative or spec.config.is_encoder_decoder:
-        what = "an encoder-decoder" if spec.head.is_generative else spec.head.title
-        fix = "Use `tunewell serve`" if spec.head.is_generative else "Use --format onnx"
+        what = spec.head.title
+        fix = "Use --format onnx"
+        if spec.head.is_generative:
+            what = "an encoder-decoder"
+            fix = "Use `tunewell serve`"
         raise Refused(f"GGUF is for decoders that write text, and this is {what}. {fix}.")
     first = quantize if quantize == "q8_0" else "f16"
     if quantize != first and not llama_cpp.find("llama-quantize"):
