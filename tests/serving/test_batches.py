@@ -310,3 +310,38 @@ def test_a_call_that_breaks_a_strict_tools_schema_never_reaches_the_client(model
     assert broken.status == 422 and "$.hours" in broken.message
     assert "no JSON Schema" in invalid.message
     assert "can't be followed" in dangling.message
+
+
+def test_evaluation_predict_chat_and_the_server_give_the_same_greedy_answer(model):
+    """Evaluation and `predict` batch all prompts, `chat` runs each alone, and the server streams."""
+    source = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    # The length limit of 24 ends a completion wherever no stop token does.
+    folder = model("llama", template=source, config={"max_position_embeddings": 24})
+    texts = ["the cold day", "hot", "a very hot sun and rain"]
+    asked = [[{"role": "user", "content": text}] for text in texts]
+    rows = [{"messages": [*turns, {"role": "assistant", "content": "ice"}]} for turns in asked]
+    fp32 = "compute.precision=fp32"
+
+    predicted = tunewell.predict(folder, [{"messages": turns} for turns in asked], fp32)
+    expected = [result["text"] for result in predicted]
+    assert all(expected) and len(set(expected)) > 1
+
+    evaluated = tunewell.eval(folder, rows, fp32, "eval.metric=chrf", details=True)["samples"]
+    assert [sample["text"] for sample in evaluated] == [text.strip() for text in expected]
+    assert ["".join(tunewell.chat(folder, fp32)(text)) for text in texts] == expected
+    requests = [{"messages": turns, "max_tokens": None, "stream": True} for turns in asked]
+    streams = generate(GenerationBatcher(predictor_of(folder)), *requests)
+    assert [events[-1].response["text"] for events in streams] == expected
+    assert ["".join(events[1:-1]) for events in streams] == expected
+
+
+def test_a_stop_string_ends_only_its_own_completion(qwen):
+    sampled = {"temperature": 5, "seed": 1}
+    (whole,) = results(GenerationBatcher(predictor_of(qwen)), sampled)
+    text = whole.response["text"]
+    stop = text[len(text) // 2 :][:2]
+    batcher = GenerationBatcher(predictor_of(qwen))
+    stopped, other = results(batcher, sampled | {"stop": stop}, sampled)
+    assert (other, other.finish_reason) == (whole, "length")
+    assert (stopped.response["text"], stopped.finish_reason) == (text.partition(stop)[0], "stop")
+    assert stopped.completion_tokens < whole.completion_tokens

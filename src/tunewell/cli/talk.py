@@ -1,4 +1,4 @@
-"""The terminal's side of a chat."""
+"""Reads a chat's messages from the terminal, and prints the replies as they stream."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +11,10 @@ from tunewell.errors import Refused
 
 
 def talk(answer: Callable[..., Iterator[str]]) -> None:
-    """A line `/image FILE` adds that image to the next message."""
+    """Pass each line of standard input to `answer`, and print its pieces, until the input ends.
+
+    A line `/image FILE` adds that image to the next message.
+    """
     images: list[Path] = []
     at_terminal = sys.stdin.isatty()
     if at_terminal:
@@ -27,7 +30,8 @@ def talk(answer: Callable[..., Iterator[str]]) -> None:
         if message.startswith("/image "):
             images.append(Path(message.removeprefix("/image ").strip(" '\"")).expanduser())
             continue
-        shown, images = images, []
+        shown = images
+        images = []
         try:
             with suppress(KeyboardInterrupt):
                 for piece in answer(message, shown):

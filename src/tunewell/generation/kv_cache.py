@@ -1,7 +1,7 @@
-"""Reads prompts into a cache of keys and values, with less work than one padded batch takes.
+"""Reads prompts into a KV cache, with less work than one padded batch takes.
 
-What the prompts start with is read once, the rest in groups of similar length, and the cache then
-grows in place. Rows are always padded on the left, as in `generate`.
+The prompts' common prefix is read once, and the rest in groups of similar length. The cache then
+grows in place. Rows are always padded on the left, as in transformers' `generate`.
 """
 
 import os
@@ -10,44 +10,56 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers import DynamicCache, DynamicLayer
 
-# A forward pass takes about as long to start as it takes for this many tokens.
+# Starting a forward pass costs about as much as running this many tokens through it.
 TOKENS_A_PASS = {"cpu": 48}
 TOKENS_A_PASS_ELSEWHERE = 1024
-SPARE_TOKENS = 64  # by which a cache grows at a time
+SPARE_TOKENS = 64  # A full cache grows by this many tokens at a time.
 
 
 class GrowingLayer(DynamicLayer):
-    """Keeps spare room, where `DynamicLayer` copies all of itself for each new token."""
-
-    _layer_type = None  # or transformers would register it for all models
+    """One layer's KV cache, with spare room. `DynamicLayer` copies itself for each new token."""
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__()
         self.lazy_initialization(keys, values)
-        self.keys, self.values = keys, values  # [rows, heads, tokens, width]
-        self._room = keys, values
+        self.keys = keys  # [rows, heads, tokens, width]
+        self.values = values
+        # `keys` and `values` are views of these buffers' first tokens.
+        self._key_buffer = keys
+        self._value_buffer = values
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Append new tokens' keys and values, and return those of all tokens."""
         start = self.keys.shape[2]
         end = start + keys.shape[2]
-        if end > self._room[0].shape[2]:
+        if end > self._key_buffer.shape[2]:
             spare = (0, 0, 0, end - start + SPARE_TOKENS)
-            self._room = F.pad(self.keys, spare), F.pad(self.values, spare)
-        all_keys, all_values = self._room
-        all_keys[:, :, start:end], all_values[:, :, start:end] = keys, values
-        self.keys, self.values = all_keys[:, :, :end], all_values[:, :, :end]
+            self._key_buffer = F.pad(self.keys, spare)
+            self._value_buffer = F.pad(self.values, spare)
+        self._key_buffer[:, :, start:end] = keys
+        self._value_buffer[:, :, start:end] = values
+        self._view_first(end)
         return self.keys, self.values
 
     def reorder_cache(self, rows: Tensor) -> None:
-        length = self.keys.shape[2]
-        self._room = self._room[0][rows], self._room[1][rows]
-        self.keys, self.values = (each[:, :, :length] for each in self._room)
+        """Keep only these rows, in this order. A row may be repeated."""
+        self._key_buffer = self._key_buffer[rows]
+        self._value_buffer = self._value_buffer[rows]
+        self._view_first(self.keys.shape[2])
+
+    def _view_first(self, length: int) -> None:
+        self.keys = self._key_buffer[:, :, :length]
+        self.values = self._value_buffer[:, :, :length]
 
 
 def forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-    """Returns the next token's logits and the cache. `mask` covers the cached tokens too."""
+    """Run new tokens through the model. Return the next token's logits and the updated cache.
+
+    `ids` is [rows, new tokens], `mask` is [rows, cached and new tokens], and the logits are [rows,
+    vocabulary].
+    """
     output = model(
         input_ids=ids,
         attention_mask=mask,
@@ -62,9 +74,10 @@ def forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, 
 def prefill(
     model: Any, prompts: list[tuple[int, ...]], ids: Tensor, mask: Tensor
 ) -> tuple[Tensor, Any, Tensor]:
-    """Like `forward` on the padded `ids` of the `prompts`, which are sorted by length.
+    """Read prompts into a new cache. Return the next token's logits, the cache and its mask.
 
-    Returns the next token's logits, the cache, and the mask of the cached tokens.
+    The `prompts` must be sorted by length. `ids` and `mask` hold them padded, as [prompts,
+    longest].
     """
     if not _has_plain_cache(model):
         return *forward(model, ids, mask, None), mask
@@ -73,13 +86,15 @@ def prefill(
     shared = min(len(os.path.commonprefix(prompts)), lengths[0] - 1)
     if shared * (len(prompts) - 1) <= tokens_a_pass:
         shared = 0
-    if shared:  # the last row has no padding
+    if shared:  # The last row is the longest, so it has no padding.
         _, prefix = forward(model, ids[-1:, :shared], mask[-1:, :shared], None)
 
-    logits, caches = [], []
+    logits = []
+    caches = []
     for rows in _groups(lengths, tokens_a_pass):
         columns = slice(-lengths[rows.stop - 1], None)
-        group_ids, group_mask = ids[rows, columns], mask[rows, columns]
+        group_ids = ids[rows, columns]
+        group_mask = mask[rows, columns]
         cache = _spread(prefix, _positions(group_mask)[:, :shared]) if shared else None
         group_logits, cache = forward(model, group_ids[:, shared:], group_mask, cache)
         logits.append(group_logits)
@@ -92,18 +107,19 @@ def prefill(
 
 
 def _positions(mask: Tensor) -> Tensor:
+    """Return the position ids of left-padded rows, given their attention mask."""
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
 def _has_plain_cache(model: Any) -> bool:
-    """Whether each layer keeps all keys and values, with no window or state of its own."""
-    if not model._supports_default_dynamic_cache():
-        return False
+    """Return whether every layer caches all keys and values, with no sliding window or state."""
     return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
 
 def _groups(lengths: list[int], max_padding: int) -> list[slice]:
-    groups, start = [], 0
+    """Divide ascending lengths into runs that each need at most `max_padding` padding tokens."""
+    groups = []
+    start = 0
     for row, length in enumerate(lengths):
         if length * (row - start) - sum(lengths[start:row]) > max_padding:
             groups.append(slice(start, row))
@@ -112,16 +128,20 @@ def _groups(lengths: list[int], max_padding: int) -> list[slice]:
 
 
 def _spread(prefix: Any, positions: Tensor) -> Any:
-    """A cache with a row for each row of `positions`, which index the one row of `prefix`."""
+    """Copy a one-row cache of the shared prefix into a cache with a row for each prompt.
+
+    `positions` is [rows, prefix length], and says which of the prefix's tokens goes in each place.
+    """
     cache = DynamicCache()
     for index, layer in enumerate(prefix.layers):
-        keys, values = (x[0][:, positions].transpose(0, 1) for x in (layer.keys, layer.values))
+        keys = layer.keys[0][:, positions].transpose(0, 1)  # [rows, heads, tokens, width]
+        values = layer.values[0][:, positions].transpose(0, 1)
         cache.update(keys, values, index)
     return cache
 
 
 def _join(caches: list[Any], length: int) -> Any:
-    """One cache with the rows of all, which are emptied."""
+    """Concatenate the caches' rows, padded to `length`. The caches are emptied to save memory."""
 
     def stack(parts: list[Tensor]) -> Tensor:
         return torch.cat([F.pad(part, (0, 0, length - part.shape[2], 0)) for part in parts])
@@ -129,6 +149,7 @@ def _join(caches: list[Any], length: int) -> Any:
     joined = DynamicCache()
     while caches[0].layers:
         layers = [cache.layers.pop(0) for cache in caches]
-        keys, values = stack([x.keys for x in layers]), stack([x.values for x in layers])
+        keys = stack([layer.keys for layer in layers])
+        values = stack([layer.values for layer in layers])
         joined.layers.append(GrowingLayer(keys, values))
     return joined

@@ -14,6 +14,7 @@ from tunewell.models.spec import ModelSpec
 
 
 def has_language_codes(spec: ModelSpec) -> bool:
+    """Return whether the model is a translator whose tokenizer marks texts with their language."""
     is_encoder_decoder = bool(spec.config.is_encoder_decoder)
     return is_encoder_decoder and hasattr(spec.tokenizer, "set_tgt_lang_special_tokens")
 
@@ -86,6 +87,7 @@ def _codes(tokenizer: Any) -> list[str]:
 
 
 def _require_known(spec: ModelSpec, key: str, code: str) -> None:
+    """Refuse a language code that the tokenizer lacks, and suggest a similar one."""
     codes = _codes(spec.tokenizer)
     if code in codes:
         return
@@ -98,6 +100,7 @@ def _require_known(spec: ModelSpec, key: str, code: str) -> None:
 
 
 def _languages_missing(spec: ModelSpec, data: Data) -> Refused:
+    """Build the refusal that asks for both languages, with codes that this model knows."""
     codes = _codes(spec.tokenizer)
     source = data.source_language or _example(codes, "en")
     target = data.target_language or _example(codes, "fr")
@@ -109,4 +112,5 @@ def _languages_missing(spec: ModelSpec, data: Data) -> Refused:
 
 
 def _example(codes: list[str], start: str) -> str:
+    """Return the first language code that begins with `start`, or else the first of all."""
     return next((code for code in codes if code.startswith(start)), codes[0])

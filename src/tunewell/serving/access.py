@@ -27,7 +27,7 @@ class Access:
     """The host names and origins that one server answers."""
 
     def __init__(self, allow: Sequence[str], host: str, *, is_open: bool, has_key: bool) -> None:
-        """Reads the user's list, and refuses an entry that is neither a name nor an origin.
+        """Read the user's list, and refuse an entry that is neither a name nor an origin.
 
         Args:
             allow: Further host names, origins such as `https://app.example.com`, or `*` for all.
@@ -56,7 +56,7 @@ class Access:
                 self._allowed_names.add(_name_of(address))
 
     def check(self, host: str | None, origin: str | None) -> None:
-        """Raises `Rejected` unless a request with these two headers may be answered."""
+        """Raise `Rejected` unless a request with these two headers may be answered."""
         if EVERYTHING in self.origins:
             return
         # Browsers always send a Host. A load balancer's health check may not.

@@ -22,7 +22,7 @@ class Changes:
 
 
 def warnings_about(inputs: Sequence[Changes], max_length: int) -> list[str]:
-    """Returns one warning of each kind for all the inputs of a request."""
+    """Return one warning of each kind for all the inputs of a request."""
     cuts = Cuts()
     chunk = Chunk("the request", "input", list(range(1, len(inputs) + 1)), {})
     for position, changes in enumerate(inputs):
@@ -42,6 +42,7 @@ def warnings_about(inputs: Sequence[Changes], max_length: int) -> list[str]:
 
 
 def refuse_truncated(inputs: Sequence[Changes]) -> None:
+    """Reject a request if any of its inputs had to be truncated."""
     if any(changes.lost_tokens for changes in inputs):
         raise Rejected(
             413, "An input is longer than the model reads. Shorten it, or set truncate to true."

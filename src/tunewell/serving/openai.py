@@ -20,7 +20,7 @@ from tunewell.serving.generation_batcher import GenerationBatcher, GenerationRes
 from tunewell.serving.parameters import Chat, Completion, Embeddings, GenerationParameters
 from tunewell.serving.prompts import Tokenized
 from tunewell.serving.protocol import (
-    MAX_ANSWERS,
+    MAX_COMPLETIONS,
     abandoning,
     as_json,
     read_body,
@@ -55,11 +55,9 @@ async def embeddings(request: Request) -> Response:
     results, headers = await tei.read_vectors(request, body, body.input, body.input_type)
     data = []
     for index, result in enumerate(results):
-        vector = (
-            F.normalize(result.output[: body.dimensions], dim=0)
-            if body.dimensions
-            else result.output
-        )
+        vector = result.output
+        if body.dimensions:
+            vector = F.normalize(vector[: body.dimensions], dim=0)
         encoded = base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
         data.append(
             {
@@ -92,31 +90,35 @@ async def chat(request: Request) -> Response:
         tools,
         body.chat_template_kwargs,
     )
-    return await _answer(request, body, [prompt])
+    return await _generate(request, body, [prompt])
 
 
 @routes.post("/completions")
 async def completions(request: Request) -> Response:
     body = await read_body(request, Completion)
     tokenize = _generation_batcher(request).prompts.of_completion
-    return await _answer(
+    return await _generate(
         request, body, [partial(tokenize, prompt) for prompt in tei.as_list(body.prompt)]
     )
 
 
 def _generation_batcher(request: Request) -> GenerationBatcher:
+    """Return the served language model's batcher. Any other model rejects the request."""
     model = request.app.state.model
     if not isinstance(model, GenerationBatcher):
         raise tei.wrong_route(request)
     return model
 
 
-async def _answer(
+async def _generate(
     request: Request, body: GenerationParameters, prompts: Sequence[Callable[[], Tokenized]]
 ) -> Response:
-    """Generates the answers. Each of `prompts` is called on the model's thread."""
-    count = min(body.n or 1, MAX_ANSWERS + 1)
-    require_count(list(prompts) * count, MAX_ANSWERS)
+    """Generate a request's completions, and return them whole or as a stream.
+
+    Each of `prompts` tokenizes one prompt, and is called on the model's thread.
+    """
+    count = min(body.n or 1, MAX_COMPLETIONS + 1)
+    require_count(list(prompts) * count, MAX_COMPLETIONS)
     asked = [prompt for prompt in prompts for _ in range(count)]
     works = [GenerationWork(prompt, body, number) for number, prompt in enumerate(asked)]
     batcher = _generation_batcher(request)
@@ -140,6 +142,8 @@ async def _answer(
 async def _stream(
     stack: AsyncExitStack, works: list[GenerationWork], reply: "_Reply", with_usage: bool
 ) -> AsyncIterator[str]:
+    """Yield the server-sent events of each completion in turn, and close `stack` at the end."""
+
     def line(content: dict[str, Any]) -> str:
         return f"data: {json.dumps(content)}\n\n"
 
@@ -152,7 +156,7 @@ async def _stream(
                     yield line(reply.piece(index, {"content": event}))
                 results.append(event)
                 yield line(
-                    reply.piece(index, _beside_the_text(event.response), event.finish_reason)
+                    reply.piece(index, _reasoning_and_calls(event.response), event.finish_reason)
                 )
         except Rejected as rejection:
             yield line(rejection.for_openai())
@@ -163,34 +167,38 @@ async def _stream(
 
 
 class _Reply:
-    def __init__(self, model: str, is_chat: bool, answers_a_prompt: int) -> None:
-        self._is_chat, self._answers_a_prompt = is_chat, answers_a_prompt
+    """Formats one request's results as OpenAI's chat or completions route does."""
+
+    def __init__(self, model: str, is_chat: bool, completions_per_prompt: int) -> None:
+        self._is_chat = is_chat
+        self._completions_per_prompt = completions_per_prompt
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._common = {"id": name, "created": int(time.time()), "model": model}
 
     def envelope(self, choices: list[dict[str, Any]], *, is_piece: bool) -> dict[str, Any]:
-        kind = "chat.completion" + ".chunk" * is_piece if self._is_chat else "text_completion"
+        """Wrap choices in the fields that every response and every streamed chunk has."""
+        kind = "text_completion"
+        if self._is_chat:
+            kind = "chat.completion.chunk" if is_piece else "chat.completion"
         return self._common | {"object": kind, "choices": choices}
 
     def piece(self, index: int, delta: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
+        """Format one streamed chunk of the completion number `index`."""
         content = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
         return self.envelope(
             [{"index": index, **content, "logprobs": None, "finish_reason": reason}], is_piece=True
         )
 
     def whole(self, results: list[GenerationResult]) -> dict[str, Any]:
+        """Format the response to a request that isn't streamed."""
         choices = []
         for index, result in enumerate(results):
             text = result.response["text"]
-            message = {
-                "role": "assistant",
-                "content": text or (None if result.finish_reason == "tool_calls" else ""),
-            }
-            content = (
-                {"message": message | _beside_the_text(result.response)}
-                if self._is_chat
-                else {"text": text}
-            )
+            content: dict[str, Any] = {"text": text}
+            if self._is_chat:
+                has_only_calls = not text and result.finish_reason == "tool_calls"
+                message = {"role": "assistant", "content": None if has_only_calls else text}
+                content = {"message": message | _reasoning_and_calls(result.response)}
             choices.append(
                 {"index": index, **content, "logprobs": None, "finish_reason": result.finish_reason}
             )
@@ -198,7 +206,9 @@ class _Reply:
 
     def usage(self, results: list[GenerationResult]) -> dict[str, int]:
         """Count a request's tokens. A prompt counts once, however many completions it has."""
-        prompt_tokens = sum(result.prompt_tokens for result in results[:: self._answers_a_prompt])
+        prompt_tokens = sum(
+            result.prompt_tokens for result in results[:: self._completions_per_prompt]
+        )
         completion_tokens = sum(result.completion_tokens for result in results)
         return {
             "prompt_tokens": prompt_tokens,
@@ -207,11 +217,12 @@ class _Reply:
         }
 
 
-def _beside_the_text(answer: dict[str, Any]) -> dict[str, Any]:
-    parts = {"reasoning_content": answer["reasoning"]} if "reasoning" in answer else {}
-    for index, call in enumerate(answer.get("tool_calls", ())):
+def _reasoning_and_calls(response: dict[str, Any]) -> dict[str, Any]:
+    """Return a response's reasoning and tool calls as fields of an OpenAI message."""
+    parts = {"reasoning_content": response["reasoning"]} if "reasoning" in response else {}
+    for index, call in enumerate(response.get("tool_calls", ())):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-        name = secrets.token_hex(5)[:9]  # Mistral's templates insist on nine
+        name = secrets.token_hex(5)[:9]  # Mistral's templates insist on nine characters.
         parts.setdefault("tool_calls", []).append(
             {"index": index, "id": name, "type": "function", "function": function}
         )

@@ -97,7 +97,7 @@ Body = TypeVar("Body", bound=Parameters)
 
 
 def parse(content: bytes | bytearray, shape: type[Body]) -> Body:
-    """Reads a request's JSON body as one route's parameters, or raises `Rejected`."""
+    """Read a request's JSON body as one route's parameters, or raise `Rejected`."""
     try:
         body = shape.model_validate_json(content)
     except ValidationError as error:
@@ -119,6 +119,7 @@ def parse(content: bytes | bytearray, shape: type[Body]) -> Body:
 
 
 def _asks_for_nothing(name: str, value: Any) -> bool:
+    """Return whether an unsupported parameter has a value that would change nothing."""
     if value is None or value == []:
         return True
     # Python takes 0 for False, but `logprobs: 0` asks for the chosen tokens' log-probabilities.

@@ -17,12 +17,12 @@ from tunewell.serving.rejection import Rejected
 MAX_BODY_BYTES = 2 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 MAX_INPUTS = 256  # in one request
-MAX_ANSWERS = 16
+MAX_COMPLETIONS = 16  # in one request
 WARNINGS_HEADER = "Tunewell-Warnings"  # TEI's bodies are bare lists, with no place for warnings
 
 
 def error_response(rejection: Rejected, path: str) -> Response:
-    """Answers in the shape of the protocol that the path belongs to."""
+    """Format an error as the protocol that the path belongs to does: OpenAI's or TEI's."""
     status = rejection.status
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     if path.startswith("/v1/"):
@@ -31,7 +31,7 @@ def error_response(rejection: Rejected, path: str) -> Response:
 
 
 def report_changes(inputs: Sequence[Changes], body: Parameters, max_length: int) -> dict[str, str]:
-    """Returns the header with any warnings. Raises `Rejected` if truncation was forbidden."""
+    """Return the header with any warnings. Raises `Rejected` if truncation was forbidden."""
     if body.truncate is False:
         refuse_truncated(inputs)
     warnings = warnings_about(inputs, max_length)
@@ -43,6 +43,7 @@ def as_json(content: Any, status: int = 200, headers: dict[str, str] | None = No
 
 
 def require_key(request: Request) -> None:
+    """Reject a request without the server's API key, if the server has one."""
     key, given = request.app.state.key, request.headers.get("authorization", "")
     if key and not hmac.compare_digest(given.encode("latin-1"), f"Bearer {key}".encode()):
         raise Rejected(
@@ -51,6 +52,7 @@ def require_key(request: Request) -> None:
 
 
 async def read_body(request: Request, shape: type[Body]) -> Body:
+    """Check a request's key and size, and parse its body as the parameters `shape`."""
     require_key(request)
     max_bytes = request.app.state.max_body_bytes
     too_large = Rejected(
@@ -70,6 +72,7 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
 
 
 def require_count(inputs: Sequence[Any], most: int = MAX_INPUTS) -> None:
+    """Reject a request that has no inputs, or more than `most`."""
     if not inputs:
         raise Rejected(400, "There is no input. Give at least one.", "empty")
     if len(inputs) > most:
@@ -80,7 +83,7 @@ def require_count(inputs: Sequence[Any], most: int = MAX_INPUTS) -> None:
 
 @asynccontextmanager
 async def abandoning(request: Request, works: Sequence[Any]) -> AsyncIterator[None]:
-    """Gives the works up as soon as the client leaves, and in any case once the block ends."""
+    """Abandon the works as soon as the client leaves, and in any case once the block ends."""
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":

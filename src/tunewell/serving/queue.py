@@ -1,4 +1,4 @@
-"""The one thread that runs the model. Whatever arrives while it works forms its next batch."""
+"""The queue of the model's thread. Whatever arrives during one batch forms the next batch."""
 
 import asyncio
 import threading
@@ -13,7 +13,7 @@ from tunewell.serving.rejection import Rejected
 
 
 class Work:
-    """One input on its way through the model. The thread sends its results to the event loop."""
+    """One input on its way through the model, whose thread sends events back to the event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -21,16 +21,17 @@ class Work:
         self.is_over = False  # It has its last event, or its client has left.
 
     def send(self, event: Any) -> None:
+        """Send an event from the model's thread to the request's handler."""
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     def finish(self, event: Any) -> None:
-        """Sends the last event: the result, or a `Rejected`."""
+        """Send the last event: the result, or a `Rejected`."""
         if not self.is_over:
             self.is_over = True
             self.send(event)
 
     def fail(self, error: Exception) -> None:
-        """Ends the work with an error that nobody has foreseen."""
+        """End the work with an error that nobody has foreseen."""
         message = f"The model failed ({type(error).__name__}: {first_line(error)})."
         warn(message)
         self.finish(Rejected(500, message))
@@ -46,12 +47,14 @@ class Work:
             self.fail(error)
 
     async def receive(self) -> Any:
+        """Wait for the next event, and raise it if it is a `Rejected`."""
         event = await self._events.get()
         if isinstance(event, Rejected):
             raise event
         return event
 
     def abandon(self) -> None:
+        """Give the work up because its client has left. The model then skips or stops it."""
         self.is_over = True
         self._events.put_nowait(Rejected(499, "The client has left."))
 
@@ -60,10 +63,15 @@ W = TypeVar("W", bound=Work)
 
 
 class Queue(Generic[W]):
+    """Holds up to `capacity` works, and hands them to `run` in batches of up to `batch_size`."""
+
     def __init__(self, run: Callable[[list[W]], None], batch_size: int, capacity: int) -> None:
-        self._run, self._batch_size, self._capacity = run, batch_size, capacity
+        self._run = run
+        self._batch_size = batch_size
+        self._capacity = capacity
         self._waiting: deque[W] = deque()
-        self._changed, self._is_closed = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._is_closed = False
         self._is_running = False
 
     @property
@@ -72,6 +80,7 @@ class Queue(Generic[W]):
             return self._is_running or bool(self._waiting)
 
     def put(self, works: Sequence[W]) -> None:
+        """Add all of a request's works, or raise `Rejected` if they don't fit."""
         with self._changed:
             self._waiting = deque(work for work in self._waiting if not work.is_over)
             if len(self._waiting) + len(works) > self._capacity:
@@ -82,12 +91,13 @@ class Queue(Generic[W]):
             self._changed.notify()
 
     def close(self) -> None:
+        """Make `work` return once its current batch is done."""
         with self._changed:
             self._is_closed = True
             self._changed.notify()
 
     def work(self) -> None:
-        """Runs batches until `close`."""
+        """Run batches on the calling thread until the queue is closed."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._is_closed)
@@ -102,7 +112,7 @@ class Queue(Generic[W]):
             self._is_running = False
 
     def _run_or_split(self, batch: list[W]) -> None:
-        """Runs a batch. If it fails, each half is retried, so that only the input at fault fails.
+        """Run a batch. If it fails, each half is retried, so that only the input at fault fails.
 
         That also helps when the batch as a whole was too much for the memory.
         """

@@ -12,8 +12,10 @@ _OPENAI_TYPES = {
 
 
 class Rejected(Exception):
+    """An error that ends one request with an HTTP status. 422 means an unusable input."""
+
     def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
-        """422 stands for any input that can't be used. OpenAI's routes give it as 400."""
+        """`parameter` names the field at fault. OpenAI's routes report a 422 as 400."""
         super().__init__(message)
         self.status = status
         self.message = message

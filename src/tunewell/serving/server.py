@@ -59,6 +59,7 @@ class _Server(uvicorn.Server):
         dropping.cancel()
 
     async def _drop_stalled_clients(self) -> None:
+        """Close all connections once the model has been idle for `GRACE_SECONDS`."""
         last_busy = time.monotonic()
         while time.monotonic() < last_busy + GRACE_SECONDS:
             await asyncio.sleep(0.1)
@@ -69,7 +70,10 @@ class _Server(uvicorn.Server):
 
 
 def serve(predictor: Predictor, listener: socket.socket, access: Access, key: str) -> None:
-    """The model stays on this thread, which has torch's settings. The routes run on another."""
+    """Serve a model on a listening socket until the process is told to stop.
+
+    The model stays on this thread, which has torch's settings. The routes run on another.
+    """
     head = predictor.spec.head
     if head.output == "masked":
         raise Refused(f"{head.title.capitalize()} has nothing to serve. Train a task on it first.")
@@ -105,7 +109,7 @@ def serve(predictor: Predictor, listener: socket.socket, access: Access, key: st
 
 
 def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
-    """Puts the check of `Host` and `Origin` before every route, and adds CORS headers."""
+    """Put the check of `Host` and `Origin` before every route, and add CORS headers."""
     with_cors = CORSMiddleware(
         app,
         allow_origins=access.origins,
@@ -130,6 +134,7 @@ def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
 def _build_app(
     predictor: Predictor, model: PredictionBatcher | GenerationBatcher, key: str
 ) -> FastAPI:
+    """Build the application: the protocols' routes, the page, `/health` and the error handlers."""
     app = FastAPI(openapi_url=None)
     state = app.state
     state.model, state.head, state.name = model, predictor.spec.head, name_of(predictor)

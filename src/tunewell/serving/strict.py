@@ -1,6 +1,6 @@
 """Keeps the promise of a tool's `strict: true`: no call that breaks its schema reaches the client.
 
-Decoding is not constrained, so the calls are checked once they have been written.
+Decoding is not constrained, so the calls are checked once they have been generated.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ class StrictTools:
     """The schemas of a request's strict tools. Each method raises `Rejected`."""
 
     def __init__(self, tools: list[dict[str, Any]] | None) -> None:
-        """Takes tools that have been read into a prompt, so that each has a name."""
+        """Take tools that have been read into a prompt, so that each has a name."""
         self._validators: dict[str, Any] = {}
         for tool in tools or []:
             function = tool.get("function") or tool
@@ -23,6 +23,7 @@ class StrictTools:
                 self._validators[function["name"]] = _validator(function["name"], function)
 
     def check(self, calls: list[dict[str, Any]]) -> None:
+        """Raise `Rejected` if a call of a strict tool breaks that tool's schema."""
         for function in (call["function"] for call in calls):
             if function["name"] not in self._validators:
                 continue
@@ -43,6 +44,7 @@ class StrictTools:
 
 
 def _validator(name: str, function: dict[str, Any]) -> Any:
+    """Build the validator of a tool's parameters, or reject the request if that can't be done."""
     try:
         require_extra("serve", "A strict tool", "jsonschema")
     except Refused as missing:

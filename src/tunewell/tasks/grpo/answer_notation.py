@@ -1,4 +1,4 @@
-r"""Rewrites the notations that math-verify would misread. Nothing here decides equality.
+r"""Rewrite the notations that math-verify would misread. Nothing here decides equality.
 
 Left alone, it reads `4.5e33` with Euler's number and `1\,000` as two numbers, and drops the
 "million" of `5 million` and the `t` of `4t` as if they were units.
@@ -52,7 +52,7 @@ _LATEX_CONTENT = re.compile(r"(?<=\$)[^$]+(?=\$)|(?<=\\[(\[]).+?(?=\\[)\]])", re
 
 
 def with_plain_numbers(text: str) -> str:
-    """Writes each number in digits alone, so that `1.5e3` and `1.5 thousand` become `1500`."""
+    """Write each number in digits alone, so that `1.5e3` and `1.5 thousand` become `1500`."""
     text = _NEGATIVE.sub(r"\1-", text.replace("−", "-"))
     text = _BOLD_DIGITS.sub(lambda match: match[1].replace(" ", "").rstrip("."), text)
     text = _GROUPED_DIGITS.sub(lambda match: re.sub(r"\D", "", match[0]), text)
@@ -65,35 +65,37 @@ def with_plain_numbers(text: str) -> str:
 
 
 def _shifted(number: str, exponent: int) -> str:
+    """Multiply a number by a power of ten, and return it in plain digits."""
     return format(Decimal(f"{number.replace(',', '')}e{exponent}"), "f")
 
 
 def _scaled(match: re.Match[str]) -> str:
+    """Replace a match such as "5 million" with its value in digits."""
     number, dollar, text_command, word = match.groups("")
     return _shifted(number, _SCALES[word.lower()]) + dollar + text_command
 
 
 def with_eulers_number(text: str) -> str:
-    """Returns the other reading of a text such as `2e-1`, which is 0.2 or 2e minus 1."""
+    """Return the other reading of a text such as `2e-1`, which is 0.2 or 2e minus 1."""
     return _MAY_BE_EULERS_NUMBER.sub(r"\1 \2", text)
 
 
 def without_unit(text: str) -> str:
-    """Returns the number of a text such as "9 (apples)" or "5 m", and any other text as it is."""
+    """Return the number of a text such as "9 (apples)" or "5 m", and any other text as it is."""
     match = _WITH_UNIT.fullmatch(text)
     return match[1] if match else text
 
 
 def with_scale_applied(text: str) -> str:
-    """Moves a scale out of a unit's brackets: "5 (million people)" becomes "5 million"."""
+    """Move a scale out of a unit's brackets: "5 (million people)" becomes "5 million"."""
     return re.sub(rf"(?<=\d) +\(({_SCALE})s?\b[^()]*\)$", r" \1", text)
 
 
 def keeping_variables(latex: str) -> str:
-    """Puts a last variable in braces, where math-verify doesn't take it for a unit."""
+    """Put a last variable in braces, where math-verify doesn't take it for a unit."""
     return _LAST_VARIABLE.sub(r"{\1}", latex)
 
 
 def keeping_variables_in_prose(prose: str) -> str:
-    """Does what `keeping_variables` does for each piece of LaTeX between delimiters."""
+    """Do what `keeping_variables` does for each piece of LaTeX between delimiters."""
     return _LATEX_CONTENT.sub(lambda match: keeping_variables(match[0]), prose)

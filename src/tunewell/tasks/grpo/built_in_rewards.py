@@ -11,7 +11,7 @@ from tunewell.tasks.grpo import final_answer, true_answers
 from tunewell.tasks.grpo.reward_process import ProcessDied, RewardProcess
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
-# These get each completion without its reasoning. The others judge all that the model wrote.
+# These get each completion without its reasoning. The others judge all that was generated.
 OF_THE_ANSWER = ("answer", "json")
 # math-verify gives up after 5 seconds, unless it is stuck in native code, as on 9^{9^{9^9}}.
 SECONDS_FOR_AN_ANSWER = 15
@@ -20,7 +20,7 @@ SECONDS_FOR_AN_ANSWER = 15
 def build(
     name: str, argument: str | None, columns: list[str], max_new_tokens: int
 ) -> Callable[..., Any]:
-    """`argument` is what follows the name's colon."""
+    """Return the built-in reward `name`. `argument` is what follows its colon in the job."""
     if name == "answer":
         return partial(_answer_is_right, true_answers.choose_column(argument, columns))
     if name == "regex":
@@ -39,6 +39,7 @@ def build(
 
 
 def text_of(completion: Any) -> str:
+    """Return the text of a completion, which TRL gives as a string or as a list of messages."""
     return str(completion if isinstance(completion, str) else completion[-1]["content"])
 
 
@@ -47,6 +48,7 @@ def _after_reasoning(completion: Any) -> str:
 
 
 def _answer_is_right(column: str, /, completions: list[Any], **columns: Any) -> list[float | None]:
+    """The reward `answer`: 1 if a completion's final answer is the one in `column`, or else 0."""
     cases = [
         (_after_reasoning(completion), true_answers.read(cell)[0])
         for completion, cell in zip(completions, columns[column], strict=True)
@@ -56,6 +58,7 @@ def _answer_is_right(column: str, /, completions: list[Any], **columns: Any) -> 
 
 
 def _grade(answer: str, true_answer: str) -> float | None:
+    """Compare one answer with the true one. Return None if the row has no true answer."""
     if not true_answer:
         return None
     grader = _grader()
@@ -70,11 +73,15 @@ def _grade(answer: str, true_answer: str) -> float | None:
 
 @cache
 def _grader() -> RewardProcess:
+    """Return the process in which math-verify runs."""
     return RewardProcess(set_up=lambda process: process.call(final_answer.load_math_verify))
 
 
 def _matches(process: RewardProcess, pattern: str, /, completions: list[Any], **_: Any) -> Any:
-    """A pattern may backtrack for hours with the GIL, so another process does the search."""
+    """The reward `regex`: 1 if the pattern is found in a completion, or else 0.
+
+    A pattern may backtrack for hours while it holds the GIL, so another process searches.
+    """
     return process.call(_search, pattern, list(map(text_of, completions)))
 
 
@@ -83,7 +90,10 @@ def _search(pattern: str, texts: list[str]) -> list[float]:
 
 
 def _is_json(completions: list[Any], **_: Any) -> list[float]:
-    """An object or an array, perhaps in a code block. A bare number would be too easy."""
+    """The reward `json`: 1 for a JSON object or array, perhaps in a code block, or else 0.
+
+    A bare number is valid JSON too, but would be too easy.
+    """
     rewards = []
     for text in map(_after_reasoning, completions):
         fenced = _FENCED.fullmatch(text)
@@ -97,4 +107,5 @@ def _is_json(completions: list[Any], **_: Any) -> list[float]:
 
 
 def _length(wanted: int, longest: int, /, completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """The reward `length`: 1 at the `wanted` number of tokens, and less the further from it."""
     return [1 - abs(len(ids) - wanted) / longest for ids in completion_ids]

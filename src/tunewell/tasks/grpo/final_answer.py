@@ -72,19 +72,19 @@ class _Mark(NamedTuple):
 
 
 def load_math_verify() -> None:
-    """Imports math-verify, which takes a second or two."""
+    """Import math-verify, which takes a second or two."""
     # Its warning about a timeout would print the whole completion.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     _parse("1")
 
 
 def after_reasoning(text: str) -> str:
-    """Returns what follows `<think>` tags. Reasoning that was cut off leaves no answer."""
+    """Return what follows `<think>` tags. Reasoning that was cut off leaves no answer."""
     return text.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def is_right(completion: str, true_answer: str) -> bool:
-    """Compares the final answers of two texts, each of which may be a whole solution."""
+    """Compare the final answers of two texts, each of which may be a whole solution."""
     given = _final_answer(completion)
     true = _final_answer(true_answer)
     if not _as_text(given):
@@ -106,7 +106,7 @@ def is_right(completion: str, true_answer: str) -> bool:
 
 
 def _are_equal(true: str, given: str) -> bool:
-    """Has math-verify compare two final answers."""
+    """Have math-verify compare two final answers."""
     from math_verify import verify
 
     true = answer_notation.with_plain_numbers(true)
@@ -118,7 +118,7 @@ def _are_equal(true: str, given: str) -> bool:
 
 
 def doubt_about(true_answer: str) -> str | None:
-    """Returns why no final answer can be read from a true answer with certainty, or else None."""
+    """Return why no final answer can be read from a true answer with certainty, or else None."""
     final = _final_answer(true_answer)
     if not final:
         return "its marked answer is empty, unfinished or denied"
@@ -146,7 +146,7 @@ def doubt_about(true_answer: str) -> str | None:
 
 
 def _final_answer(text: str) -> str:
-    """Returns what the last mark holds, or else the whole text.
+    """Return what the last mark holds, or else the whole text.
 
     Marks that follow each other as alternatives make a list, which no single value equals.
     """
@@ -156,7 +156,7 @@ def _final_answer(text: str) -> str:
 
 
 def _last_values(text: str) -> list[str]:
-    """Returns the distinct values of the last mark and of the marks that are listed with it."""
+    """Return the distinct values of the last mark and of the marks that are listed with it."""
     marks = _marks(text)
     last = marks.pop()
     if _DENIED_AFTERWARDS.match(text, last.end):
@@ -171,7 +171,7 @@ def _last_values(text: str) -> list[str]:
 
 
 def _marks(text: str) -> list[_Mark]:
-    """Finds the outermost marks, in order."""
+    """Find the outermost marks, in order."""
     marks = []
     position = 0
     while match := _MARK.search(text, position):
@@ -192,7 +192,7 @@ def _marks(text: str) -> list[_Mark]:
 
 
 def _closing_brace(text: str, start: int) -> int | None:
-    """Returns the position of the brace that closes the group whose content begins at `start`."""
+    """Return the position of the brace that closes the group whose content begins at `start`."""
     depth = 1
     for brace in re.compile(r"\\.|[{}]").finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -221,7 +221,7 @@ def _is_text(true: str) -> bool:
 
 
 def _as_text(text: str) -> str:
-    """Returns a text without its case, its formatting and its full stop."""
+    """Return a text without its case, its formatting and its full stop."""
     text = re.sub(r"\\[,;! ]", " ", _LATEX_TEXT.sub(r"\1", text))
     text = " ".join(text.casefold().split())
     text = text.lstrip(" *$\"'`").rstrip(" *$\"'`.")
@@ -231,7 +231,7 @@ def _as_text(text: str) -> str:
 
 @functools.lru_cache(maxsize=1024)  # a true answer recurs for each of its prompt's samples
 def _parse(text: str) -> list[Any]:
-    """Returns math-verify's reading of a text, which is empty if it finds no mathematics."""
+    """Return math-verify's reading of a text, which is empty if it finds no mathematics."""
     from math_verify import parse
 
     text = answer_notation.without_unit(text.strip())
@@ -256,7 +256,7 @@ def _parse(text: str) -> list[Any]:
 
 
 def _alternatives_in(prose: str) -> str | None:
-    """Returns the numbers as a list if the prose ends by hedging, as in "It is 41 or 42."."""
+    """Return the numbers as a list if the prose ends by hedging, as in "It is 41 or 42."."""
     *before, final = _ANSWER_IS.split(prose)
     for match in _LISTED_NUMBERS.finditer(final):
         numbers = re.findall(NUMBER, match[0])

@@ -1,4 +1,4 @@
-"""A trained reward model as one of the rewards. It lives on the main worker."""
+"""Uses a trained reward model as one of GRPO's rewards."""
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ ROLES = {"messages": ["messages"]}
 
 
 def locate_reward_model(name: str) -> ModelSource:
-    """Finds the files of a reward that is neither a function nor built in."""
+    """Find the files of a reward that is neither a function nor built in."""
     try:
         return locate(name)
     except Refused as refusal:
@@ -34,6 +34,8 @@ def locate_reward_model(name: str) -> ModelSource:
 
 
 class RewardModel:
+    """A model that gives a conversation one score. Its weights are loaded at the first call."""
+
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         source = locate_reward_model(name)
         try:
@@ -59,13 +61,15 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, conversations: list[Conversation], device: str) -> list[float]:
+        """Return the model's score for each conversation."""
         self._network = self._network or self._load(device)
         examples = []
         for conversation in conversations:
             encoding, _ = self._task.encode_conversation(conversation)
             fields = {name: np.array(values) for name, values in encoding.fields.items()}
             examples.append(Example(0, np.array(encoding.tokens), fields))
-        scores, lengths = np.zeros(len(examples)), np.array(list(map(len, examples)))
+        scores = np.zeros(len(examples))
+        lengths = np.array(list(map(len, examples)))
         for positions in micro_batches(lengths, TOKENS_AT_ONCE, padded=True):
             batch = Batch([examples[position] for position in positions], device)
             scores[positions] = self._network(Network.class_logits, batch)[:, 0].cpu().numpy()

@@ -1,4 +1,4 @@
-"""Calls a reward function once, and reads what it returns. This runs in either process."""
+"""Calls a reward function once and checks its result, in the training or the reward process."""
 
 import asyncio
 import inspect
@@ -45,7 +45,7 @@ class Outcome(TypedDict, total=False):
 
 
 def call(function: Callable[..., Any], arguments: dict[str, Any], state: dict[str, int]) -> Outcome:
-    """Calls a reward as TRL does, with those of the `arguments` that it takes."""
+    """Call a reward as TRL does, with those of the `arguments` that it takes."""
     logged: list[tuple[str, float]] = []
     count = len(arguments["completions"])
     arguments = arguments | {
@@ -68,7 +68,7 @@ def call(function: Callable[..., Any], arguments: dict[str, Any], state: dict[st
 
 
 def load_from_file(reference: str) -> str | None:
-    """Executes a reward's file in this process. Returns the refusal if that fails."""
+    """Execute a reward's file in this process. Return the refusal if that fails."""
     try:
         _loaded[reference] = code.load(reference, "grpo.rewards")
     except Refused as refusal:
@@ -77,11 +77,12 @@ def load_from_file(reference: str) -> str | None:
 
 
 def call_from_file(reference: str, arguments: dict[str, Any], state: dict[str, int]) -> Outcome:
-    """Calls a reward that `load_from_file` has loaded."""
+    """Call a reward that `load_from_file` has loaded."""
     return call(_loaded[reference], arguments, state)
 
 
 def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the keyword arguments that the function takes."""
     parameters = inspect.signature(function).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return arguments
@@ -89,6 +90,7 @@ def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
 
 
 async def _awaited(result: Any) -> Any:
+    """Await an async reward's result, and collect it into a list if it is an async generator."""
     while inspect.isawaitable(result):
         result = await result
     if isinstance(result, AsyncIterable):
@@ -97,7 +99,7 @@ async def _awaited(result: Any) -> Any:
 
 
 def _run(coroutine: Awaitable[Any]) -> Any:
-    """Runs a coroutine to its end, in this thread if possible, where a signal can interrupt it."""
+    """Run a coroutine to its end, in this thread if possible, where a signal can interrupt it."""
     # One loop serves all calls, since a client's connections belong to their loop.
     if not _event_loops or _event_loops[-1].is_running():  # a call that hung still has that one
         _event_loops.append(asyncio.new_event_loop())
@@ -120,9 +122,9 @@ def _has_running_loop() -> bool:
 
 
 def read_rewards(result: Any, count: int) -> list[float]:
-    """Returns a reward for each of `count` completions, with NaN for None, or raises `Fault`."""
+    """Return a reward for each of `count` completions, with NaN for None, or raise `Fault`."""
     if isinstance(result, Mapping):
-        fix = f"{RETURN_A_LIST}, and give other figures to log_metric"
+        fix = f"{RETURN_A_LIST}, and give other metrics to log_metric"
         raise Fault(f"returned a dict, {quoted(result)},", fix)
     if isinstance(result, Set):
         raise Fault(f"returned a set, which has no order, {quoted(result)},", RETURN_A_LIST)
@@ -146,6 +148,7 @@ def read_rewards(result: Any, count: int) -> list[float]:
 
 
 def _read_reward(given: Any, answer: int) -> float:
+    """Convert one value that a reward has returned to a float, with NaN for None."""
     value = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(value, list) and len(value) == 1:  # a row of a model with one output
         value = value[0]

@@ -46,7 +46,7 @@ class RewardProcess:
         self._lock = threading.RLock()
 
     def start(self) -> None:
-        """Starts the process, unless it is running."""
+        """Start the process, unless it is running."""
         with self._lock:
             if self._process and self._process.poll() is None:
                 return
@@ -70,9 +70,9 @@ class RewardProcess:
                     self._set_up(self)
 
     def call(self, function: Callable[..., Any], *arguments: Any, seconds: float = 0) -> Any:
-        """Returns `function(*arguments)`. The arguments and the result travel as JSON.
+        """Return `function(*arguments)`. The arguments and the result travel as JSON.
 
-        The process is killed if `deadline.check` raises, or with a `TimeoutError` if `seconds` is
+        The process is killed if `timeout.check` raises, or with a `TimeoutError` if `seconds` is
         given and passes first.
         """
         request = json.dumps([f"{function.__module__}:{function.__qualname__}", arguments])
@@ -104,7 +104,7 @@ class RewardProcess:
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    """Kills a process that has not been waited for, with any that it has started."""
+    """Kill a process that has not been waited for, with any that it has started."""
     if process.returncode is None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -114,7 +114,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 def _close(
     process: subprocess.Popen[bytes], connection: Connection, lifeline: Connection, owner: int
 ) -> None:
-    """Lets the process exit by itself, so that it flushes its files, and kills it otherwise."""
+    """Let the process exit by itself, so that it flushes its files, and kill it otherwise."""
     if os.getpid() != owner:  # a forked copy of the process that started it
         return
     connection.close()

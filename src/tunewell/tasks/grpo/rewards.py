@@ -1,4 +1,4 @@
-"""Calls a job's rewards on sampled answers, and names the function and the row if one fails."""
+"""Calls a job's rewards on completions, and names the function and the row if one fails."""
 
 import copy
 import math
@@ -22,12 +22,12 @@ from tunewell.tasks.grpo.reward_call import Fault, Outcome
 from tunewell.tasks.grpo.reward_process import ProcessDied, RewardProcess
 from tunewell.tasks.grpo.rollouts import Group
 
-# Calls one reward with TRL's arguments and the trainer's state, wherever that reward lives.
+# A caller calls one reward with TRL's arguments and the trainer's state, in whichever process.
 Caller = Callable[[dict[str, Any], dict[str, int]], Outcome]
 
 
 def names_of(rewards: list[str]) -> list[str]:
-    """Under which each is logged."""
+    """Return the name under which each reward is logged. A repeated name gets a number."""
     names: list[str] = []
     for reward in rewards:
         built_in = BUILT_IN_REWARD.fullmatch(reward)
@@ -45,12 +45,14 @@ class Scorer:
     """
 
     def __init__(self, job: Job, columns: list[str], earlier: "Scorer | None" = None) -> None:
-        """Executes the user's files. `columns` are those that any row has beside its prompt.
+        """Load the job's rewards, which executes the user's files.
 
-        The reward models and the process of an `earlier` scorer, for other rows, are shared.
+        `columns` are those that any row has beside its prompt. An `earlier` scorer, made for other
+        rows, shares its reward models and its process with this one.
         """
         assert job.grpo is not None
-        self._settings, self._columns = job.grpo, columns
+        self._settings = job.grpo
+        self._columns = columns
         self.names = names_of(job.grpo.rewards)
         self._models: dict[str, RewardModel] = earlier._models if earlier else {}
         self._isolated = _isolated_rewards(job)
@@ -61,6 +63,7 @@ class Scorer:
         self._logged: dict[str, list[float]] = defaultdict(list)
 
     def _build(self, reward: str, job: Job) -> Caller | RewardModel:
+        """Load one entry of `grpo.rewards`: a built-in reward, a function or a reward model."""
         built_in = BUILT_IN_REWARD.fullmatch(reward)
         if built_in:
             name, argument = built_in.groups()
@@ -78,7 +81,7 @@ class Scorer:
         return self._models[reward]
 
     def answer_columns(self) -> list[str]:
-        """Returns the columns from which the built-in `answer` rewards read true answers."""
+        """Return the columns from which the built-in `answer` rewards read true answers."""
         built_in = filter(None, map(BUILT_IN_REWARD.fullmatch, self._settings.rewards))
         named = [match[2] for match in built_in if match[1] == "answer"]
         return [true_answers.choose_column(name, self._columns) for name in named]
@@ -86,9 +89,10 @@ class Scorer:
     def score(
         self, groups: list[Group], step: int, steps: int, device: str | None
     ) -> tuple[np.ndarray, dict[str, float]]:
-        """[groups, samples, rewards], with NaN for None; and the figures that the rewards logged.
+        """Call every reward on every completion. Return the values, and the metrics they logged.
 
-        Without a `device`, reward models are not loaded, and give NaN.
+        The values are [groups, samples, rewards], with NaN for None. Without a `device`, reward
+        models are not loaded, and give NaN.
         """
         self._logged.clear()
         state = {"global_step": max(0, step - 1), "max_steps": steps}
@@ -114,7 +118,7 @@ class Scorer:
     def _call(
         self, reward: str, caller: Caller, state: dict[str, int], groups: list[Group]
     ) -> list[float]:
-        """Returns one reward's value for each answer, or raises `Fault`."""
+        """Return one reward's value for each completion, or raise `Fault`."""
         arguments = self._arguments(groups, with_reasoning=not _reads_only_the_answer(reward))
         try:
             with timeout.within(seconds_of(self._settings.timeout)):
@@ -131,7 +135,10 @@ class Scorer:
         return outcome["rewards"]
 
     def _arguments(self, groups: list[Group], *, with_reasoning: bool) -> dict[str, Any]:
-        """Returns TRL's arguments, each with an entry for each answer. A reward may change them."""
+        """Build TRL's arguments to a reward, each with an entry for each completion.
+
+        They are a copy, since a reward may change them.
+        """
         answers = [
             (group, text)
             for group in groups
@@ -150,12 +157,13 @@ class Scorer:
 
 
 def _reads_only_the_answer(reward: str) -> bool:
+    """Return whether a reward gets completions without their reasoning."""
     built_in = BUILT_IN_REWARD.fullmatch(reward)
     return built_in is not None and built_in[1] in built_in_rewards.OF_THE_ANSWER
 
 
 def _isolated_rewards(job: Job) -> list[str]:
-    """Returns the rewards in files that this process has no other reason to execute."""
+    """Return the rewards in files that this process has no other reason to execute."""
     files = [
         (key, reference, reference.rpartition(":")[0])
         for key, reference in code.references_in(job)
@@ -166,6 +174,7 @@ def _isolated_rewards(job: Job) -> list[str]:
 
 
 def _load_files(rewards: list[str], process: RewardProcess) -> None:
+    """Execute the rewards' files in the reward process, and refuse one that fails."""
     for reward in rewards:
         try:
             refusal = process.call(reward_call.load_from_file, reward)
@@ -178,12 +187,16 @@ def _load_files(rewards: list[str], process: RewardProcess) -> None:
 def _call_here(
     function: Callable[..., Any], arguments: dict[str, Any], state: dict[str, int]
 ) -> Outcome:
+    """Call a reward in this process, where a signal interrupts it at the deadline."""
     outcome: Outcome = timeout.interruptible(partial(reward_call.call, function, arguments, state))
     return outcome
 
 
 def _locate(fault: Fault, call: Callable[[list[Group]], Any], groups: list[Group]) -> str:
-    """A reward is called for many rows at once, so it is tried again on each alone."""
+    """Return the place of the row on which a reward has failed, for the error message.
+
+    A reward is called for many rows at once, so this may call it again on each row alone.
+    """
     if fault.answer is not None:
         return groups[fault.answer // len(groups[0].texts)].where
     if len(groups) == 1:
@@ -197,6 +210,7 @@ def _locate(fault: Fault, call: Callable[[list[Group]], Any], groups: list[Group
 
 
 def _conversations(groups: list[Group]) -> list[Conversation]:
+    """Return each completion as the last turn of its prompt's conversation, for a reward model."""
     return [
         replace(
             group.conversation,

@@ -1,4 +1,4 @@
-"""Prompts with their sampled answers and rewards, and what follows from those."""
+"""Groups of sampled completions with their rewards, advantages and metrics."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -15,9 +15,9 @@ EPSILON = 1e-4  # added to a group's standard deviation, as in TRL
 
 @dataclass
 class Group:
-    """One prompt with its sampled answers."""
+    """One prompt with its sampled completions, and the other columns of its row."""
 
-    where: str
+    where: str  # the row's place in its file, for messages
     prompt: Any  # a text or a list of messages, as TRL gives it
     conversation: Conversation
     columns: dict[str, Any]
@@ -28,17 +28,20 @@ class Group:
 
 @dataclass
 class Rollout:
-    """NaN stands for an answer to which a reward, or every reward, doesn't apply."""
+    """A batch of groups with their rewards. NaN marks a completion that has got no reward."""
 
     groups: list[Group]
     rewards: np.ndarray  # [groups, samples]: the weighted sum
     by_reward: np.ndarray  # [groups, samples, rewards]
     names: list[str]
     is_cut_off: np.ndarray  # [groups, samples]
-    logged: dict[str, float]  # by the rewards themselves
+    logged: dict[str, float]  # what the rewards have passed to `log_metric`
 
     def advantages(self) -> np.ndarray:
-        """[groups, samples]: how many standard deviations each answer lies above its group."""
+        """Return each completion's advantage, as [groups, samples].
+
+        That is the number of standard deviations by which its reward lies above its group's mean.
+        """
         advantages = np.zeros_like(self.rewards)
         for own, rewards in zip(advantages, self.rewards, strict=True):
             known = rewards[~np.isnan(rewards)]
@@ -47,18 +50,18 @@ class Rollout:
         return advantages
 
     def unapplied(self) -> list[str]:
-        """Returns the names of the rewards that gave None for every answer."""
+        """Return the names of the rewards that gave None for every completion."""
         is_unapplied = np.isnan(self.by_reward).all((0, 1))
         return [name for name, flag in zip(self.names, is_unapplied, strict=True) if flag]
 
     def scores(
         self, positions: np.ndarray | None = None, required: Container[str | None] = ()
     ) -> dict[str, RowScores]:
-        """Each is a mean over the answers, with a row for each group.
+        """Return the rollout's metrics. Each is a mean over completions, with a row for each group.
 
-        A reward that applied to no answer has no mean, and is left out unless it is `required`.
+        A reward that applied to no completion has no mean, and is left out unless it is `required`.
         """
-        by_answer = {
+        by_completion = {
             REWARD: self.rewards,
             **{f"{REWARD}/{name}": self.by_reward[..., n] for n, name in enumerate(self.names)},
             "length": np.array([list(map(len, group.token_ids)) for group in self.groups]),
@@ -69,6 +72,6 @@ class Rollout:
             name: RowScores.of(
                 "mean", positions, values=np.nansum(values, 1), weights=(~np.isnan(values)).sum(1)
             )
-            for name, values in by_answer.items()
+            for name, values in by_completion.items()
             if name in required or not np.isnan(values).all()
         }

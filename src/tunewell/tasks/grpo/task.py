@@ -1,4 +1,4 @@
-"""GRPO: the model answers each prompt several times, and learns from the better answers."""
+"""GRPO: the model completes each prompt several times, and learns from the better completions."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ if TYPE_CHECKING:
     from tunewell.tasks.grpo.rewards import Scorer
     from tunewell.tasks.running import PredictBatches
 
-FLAT_STEPS = 5  # in a row without any spread, after which that is said
-SHOWN = 20  # prompts, whose first answer is in the report
-ANSWERS_AT_ONCE = 32  # in an evaluation, unless a step has more
+FLAT_STEPS = 5  # After this many steps in a row with equal rewards in every group, a run warns.
+SHOWN = 20  # The report shows the first completion of this many prompts.
+COMPLETIONS_AT_ONCE = 32  # An evaluation samples this many at a time, unless a step has more.
 NOTHING_TO_LEARN = (
     "Nothing can be learned: every group's rewards are equal{when}. Unless every answer is right "
     "already, make the reward finer, or raise grpo.samples, grpo.temperature or "
@@ -60,8 +60,11 @@ NO_SCORE = "{metric} is shown as 0 but has no value, since every answer got None
 
 
 class Grpo(Task):
-    """In the cache an example is a prompt, with its row as the reference. In a step it is one
-    sampled answer after its prompt, with its advantage as the label."""
+    """Group relative policy optimization, with one update for each batch of rollouts.
+
+    In the cache, an example is a prompt, and its reference holds the row's cells for the rewards.
+    In a step, an example is a prompt with one sampled completion, and its label is the advantage.
+    """
 
     head = LANGUAGE_MODEL
     shapes = (
@@ -83,11 +86,11 @@ class Grpo(Task):
         self._settings = job.grpo
         self._scorers: dict[object, Scorer] = {}  # by the cache whose columns they are given
         self._checked: set[object] = set()  # the caches whose true answers have been checked
-        self._is_training = False
         self._flat_steps = 0
         self._unapplied_steps: dict[str, int] = {}  # in a row, for each reward
         if data.train is not None:
-            self._read_training_set(data.train)
+            # A reward that can't be loaded is refused before the model is, also on resuming.
+            self._scorer(data.train)
 
     @cached_property
     def renderer(self) -> ChatRenderer:
@@ -99,7 +102,8 @@ class Grpo(Task):
             raise Refused(
                 "grpo.rewards is missing. Add it, as in 'grpo.rewards=[answer, rewards.py:polite]'."
             )
-        weights, count = job.grpo.weights, len(job.grpo.rewards)
+        weights = job.grpo.weights
+        count = len(job.grpo.rewards)
         if weights and len(weights) != count:
             sizes = f"{plural(len(weights), 'weight')} for {plural(count, 'reward')}"
             raise Refused(f"grpo.weights has {sizes}. Give one for each.")
@@ -119,13 +123,16 @@ class Grpo(Task):
         return by_rows(rows, {500: 2, 5000: 4}, 8)
 
     def trained_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """Return the lengths of a step's examples if every completion reached its limit."""
         return np.repeat(lengths - 1 + self._settings.max_new_tokens, self._settings.samples)
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        """Tokenize each row's prompt, and store all of its cells for the rewards."""
         prompts, faults = parse_rows(chunk, self.roles, self._encode_prompt)
         own = {folded(name) for name in self.roles.get("prompt") or self.roles["messages"]}
         others = {chunk.spellings.get(n, n): chunk.cells(n) for n in chunk.columns if n not in own}
-        cells, rows = chunk.rows(self.roles), []
+        cells = chunk.rows(self.roles)
+        rows = []
         for position, ids in prompts.items():
             # The prompt gets an empty completion, so that the self-check has a loss.
             tokens = [*ids, self.renderer.stop_ids[0]]
@@ -142,17 +149,15 @@ class Grpo(Task):
             raise TooLong(f"the prompt alone fills data.max_length ({self.max_length:,} tokens)")
         return ids
 
-    def _read_training_set(self, train: Examples) -> None:
-        self._train = train
-        self._is_training = True
-        self._scorer(train)  # which refuses a reward that can't be
-
     def check_data(self, train: Examples) -> None:
         super().check_data(train)
         self._check_true_answers(train, may_refuse=True)
 
     def _check_true_answers(self, examples: Examples, *, may_refuse: bool) -> None:
-        """Checks all rows of a split's files once, including those that are held out."""
+        """Check the true answers that the built-in reward `answer` reads, once for each cache.
+
+        This covers all rows of a split's files, including those that are held out.
+        """
         cache = examples.cache
         if cache in self._checked:
             return
@@ -168,6 +173,7 @@ class Grpo(Task):
             true_answers.check(column, cells(column), refuse=refuse)
 
     def _scorer(self, examples: Examples) -> Scorer:
+        """Return the scorer that passes the columns of these examples' files to the rewards."""
         from tunewell.tasks.grpo.rewards import Scorer
 
         cache = examples.cache
@@ -182,6 +188,7 @@ class Grpo(Task):
         return self._scorers[cache]
 
     def _group(self, examples: Examples, example: Example) -> Group:
+        """Build a prompt's group from its stored cells. The group has no completions yet."""
         cells, extras = json.loads(examples.cache.values("references", example.id).tobytes())
         conversation = conversation_of(cells, answered=False)
         is_text = "prompt" in cells and not isinstance(cells["prompt"][0], list)
@@ -189,8 +196,11 @@ class Grpo(Task):
         return Group(survey.where(examples.cache.place(example.id)), prompt, conversation, extras)
 
     def try_rewards(self) -> None:
-        train = self._train
-        group, text = self._group(train, train.take([0])[0]), "The answer is 42."
+        """Call the rewards on a made-up completion and print the results, for `plan`."""
+        train = self.data.train
+        assert train is not None
+        group = self._group(train, train.take([0])[0])
+        text = "The answer is 42."
         group.texts = group.answers = [text] * self._settings.samples
         group.token_ids = [self.tokenizer.encode(text, add_special_tokens=False)] * len(group.texts)
         scorer = self._scorer(train)
@@ -230,10 +240,12 @@ class Grpo(Task):
     ) -> Rollout:
         """Sample a group of completions for each prompt, and score them with the rewards."""
         # A run that is under way or resumed is not stopped over its true answers.
-        self._check_true_answers(split, may_refuse=not self._is_training)
+        self._check_true_answers(split, may_refuse=self.data.train is None)
         samples = self._settings.samples
-        at_once = len(prompts) if step else self.job.train.batch_size or 1
-        max_groups = max(at_once, ANSWERS_AT_ONCE // samples)
+        at_once = len(prompts)
+        if step == 0:  # An evaluation may have many more prompts than a step.
+            at_once = self.job.train.batch_size or 1
+        max_groups = max(at_once, COMPLETIONS_AT_ONCE // samples)
         completions = self._sample(runner, prompts, keys, max_groups)
         groups = [self._group(split, prompt) for prompt in prompts]
         for group, own in zip(groups, completions, strict=True):
@@ -254,7 +266,7 @@ class Grpo(Task):
         return Rollout(groups, rewards, by_reward, scorer.names, is_cut_off, logged)
 
     def _without_reasoning(self, group: Group) -> list[str]:
-        """Returns each sample's answer, as the chat template tells it from the reasoning."""
+        """Return the text of each of a group's completions, without its reasoning."""
         opens_reasoning = isinstance(group.prompt, str) and group.prompt.rstrip().endswith(
             "<think>"
         )
@@ -270,8 +282,10 @@ class Grpo(Task):
         return answers
 
     def prepare_step(self, runner: Runner, examples: list[Example], seed: int, step: int) -> Step:
+        """Sample and score completions of a step's prompts, and make them the step's examples."""
         keys = [f"{seed} {step} {example.id}" for example in examples]
-        rollout = self._roll_out(runner, self._train, examples, keys, step)
+        assert self.data.train is not None
+        rollout = self._roll_out(runner, self.data.train, examples, keys, step)
         advantages = rollout.advantages()
         sampled = [
             _after_prompt(prompt, ids, advantage)
@@ -285,11 +299,11 @@ class Grpo(Task):
         if self._settings.kl:
             return Step(self._with_reference(runner, sampled), metrics)
         if getattr(self.spec.config.get_text_config(), "router_aux_loss_coef", 0):
-            return Step(sampled, metrics)
+            return Step(sampled, metrics)  # Every completion adds to the router's loss.
         return Step(_without_idle(sampled), metrics)
 
     def _warn_about_idle_steps(self, rollout: Rollout, patience: int) -> None:
-        """Warns once a reward hasn't applied, or no rewards have differed, for `patience` steps."""
+        """Warn once a reward hasn't applied, or no rewards have differed, for `patience` steps."""
         when = f" in the last {plural(patience, 'step')}"
         self._unapplied_steps = {
             name: self._unapplied_steps.get(name, 0) + 1 for name in rollout.unapplied()
@@ -304,6 +318,7 @@ class Grpo(Task):
             warn(NOTHING_TO_LEARN.format(when=when))
 
     def _log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Return the log-probabilities of `tokens` at the sampling temperature, as [tokens]."""
         import torch.nn.functional as F
 
         temperature = self._settings.temperature
@@ -311,8 +326,10 @@ class Grpo(Task):
         return -F.cross_entropy(scaled, tokens, reduction="none")
 
     def _with_reference(self, runner: Runner, sampled: list[Example]) -> list[Example]:
+        """Add the untuned model's log-probabilities to each example, as the field `reference`."""
+
         def log_probs(network: Network, batch: Batch) -> Tensor:
-            """[examples, longest, 1]."""
+            """Return each token's log-probability, as [examples, longest, 1]."""
             tokens = batch.tokens[batch.supervised]
             own = network.token_scores(batch, lambda x, rows: self._log_probs(x, tokens[rows]))
             spread = own.new_zeros(len(batch.tokens)).index_copy(0, batch.supervised, own)
@@ -324,17 +341,25 @@ class Grpo(Task):
         ]
 
     def loss(self, network: Network, batch: Batch) -> Loss:
-        """The current model wrote the answers, so the ratios are 1, and none is clipped."""
-        tokens, segments = batch.tokens[batch.supervised], batch.segment_ids[batch.supervised]
-        advantages, divergences = batch.labels[segments], []
+        """Return the policy-gradient loss with its KL penalty, summed over the completions' tokens.
+
+        The current policy has sampled the completions, so all importance ratios are 1, and none
+        needs clipping.
+        """
+        # These have an entry for each token of the completions.
+        tokens = batch.tokens[batch.supervised]
+        segments = batch.segment_ids[batch.supervised]
+        advantages = batch.labels[segments]
+        divergences = []
 
         def token_losses(logits: Tensor, rows: slice) -> Tensor:
             log_probs = self._log_probs(logits, tokens[rows])
+            # Each ratio is 1, and carries the gradient of its log-probability.
             ratios = (log_probs - log_probs.detach()).exp()
             if not self._settings.kl:
                 return -advantages[rows] * ratios
             gaps = batch.field("reference")[batch.supervised[rows]] - log_probs
-            kl = gaps.expm1() - gaps
+            kl = gaps.expm1() - gaps  # Schulman's k3 estimator
             divergences.append(kl.detach().sum())
             return (self._settings.kl * kl - advantages[rows]) * ratios
 
@@ -354,9 +379,9 @@ class Grpo(Task):
         return {REWARD: True, **each, "loss": False}
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        """Samples as a step does, with seeds that depend on the prompt alone.
+        """Sample and score completions as a step does, with seeds that depend on the prompt alone.
 
-        The loss is minus the reward.
+        The evaluation's loss is the negative reward.
         """
         positions = np.sort(permutation(len(examples), "samples")[: self.job.eval.samples])
         prompts = examples.take(positions)
@@ -402,7 +427,7 @@ class Grpo(Task):
 def _score_on_main(
     runner: Runner, scorer: Scorer, groups: list[Group], step: int
 ) -> tuple[np.ndarray, dict[str, float]]:
-    """Has the main worker call the rewards. If it abandons them, so does every worker."""
+    """Call the rewards on the main worker. If it abandons the step, so does every worker."""
 
     def score() -> tuple[np.ndarray, dict[str, float]] | None:
         try:
@@ -417,17 +442,22 @@ def _score_on_main(
 
 
 def _prompt_of(cached: Example) -> np.ndarray:
+    """Return a cached example's prompt, without the stop token that `encode_chunk` has added."""
     return cached.tokens[:-1]
 
 
-def _after_prompt(prompt: Example, answer: list[int], advantage: float) -> Example:
-    tokens = np.concatenate([_prompt_of(prompt), np.array(answer, np.int32)])
-    loss_mask = np.arange(len(tokens)) >= len(tokens) - len(answer)
-    return Example(prompt.id, tokens, {"loss_mask": loss_mask}, advantage, len(answer))
+def _after_prompt(prompt: Example, completion: list[int], advantage: float) -> Example:
+    """Build the training example of one completion, whose tokens alone carry a loss."""
+    tokens = np.concatenate([_prompt_of(prompt), np.array(completion, np.int32)])
+    loss_mask = np.arange(len(tokens)) >= len(tokens) - len(completion)
+    return Example(prompt.id, tokens, {"loss_mask": loss_mask}, advantage, len(completion))
 
 
 def _without_idle(sampled: list[Example]) -> list[Example]:
-    """An answer without an advantage has no gradient, and only counts in the step's tokens."""
+    """Drop the completions whose advantage is 0, since they have no gradient.
+
+    Their tokens still count in the step's denominator, so the first example takes them over.
+    """
     first, *others = [example for example in sampled if example.label] or sampled[:1]
     uncounted = sum(e.num_targets for e in sampled) - sum(e.num_targets for e in others)
     return [replace(first, num_targets=uncounted), *others]

@@ -32,7 +32,7 @@ class Overdue(BaseException):
 
 @dataclass
 class _Deadline:
-    """Two moments on `time.monotonic`'s clock."""
+    """When a reward is overdue, and when a stopping run gives it up, by `time.monotonic`."""
 
     overdue_at: float
     abandoned_at: float = math.inf
@@ -56,7 +56,7 @@ def watching_for_stop(stop_is_asked: Callable[[], bool]) -> Iterator[None]:
 
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
-    """Sets the deadline that `check` and `interruptible` enforce within the block."""
+    """Set the deadline that `check` and `interruptible` enforce within the block."""
     token = _deadline.set(_Deadline(time.monotonic() + seconds))
     try:
         yield
@@ -66,7 +66,7 @@ def within(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """The time spent within the block doesn't count towards the deadline."""
+    """Keep the time that is spent within the block from counting towards the deadline."""
     deadline = _deadline.get()
     started = time.monotonic()
     with within(math.inf):
@@ -76,7 +76,7 @@ def paused() -> Iterator[None]:
 
 
 def check() -> None:
-    """Raises `Overdue` after the deadline, and `StepAbandoned` soon after a request to stop."""
+    """Raise `Overdue` after the deadline, and `StepAbandoned` soon after a request to stop."""
     deadline = _deadline.get()
     if deadline is None:
         return
@@ -90,7 +90,7 @@ def check() -> None:
 
 
 def interruptible(function: Callable[[], Any]) -> Any:
-    """Calls a function in this process, and raises what `check` does if it takes too long.
+    """Call a function in this process, and raise what `check` does if it takes too long.
 
     Native code that never looks at signals can't be interrupted. Rather than hang for ever, the
     process then prints where it is stuck, and exits.
@@ -110,10 +110,11 @@ def interruptible(function: Callable[[], Any]) -> Any:
 
 
 def _call_with_signals(function: Callable[[], Any]) -> Any:
-    """Two sources send the signal, since neither reaches every function.
+    """Call a function on the main thread, and interrupt it with a signal once `check` raises.
 
-    The kernel's timer counts CPU time and needs no GIL, so it reaches a regular expression that
-    backtracks. A thread watches the clock, and reaches a function that sleeps or waits.
+    Two sources send the signal, since neither reaches every function. The kernel's timer counts CPU
+    time and needs no GIL, so it reaches a regular expression that backtracks. A thread watches the
+    clock, and reaches a function that sleeps or waits.
     """
     is_done = threading.Event()
     thread_id = threading.get_ident()
@@ -144,7 +145,7 @@ def _call_with_signals(function: Callable[[], Any]) -> Any:
 
 
 def call_in_thread(function: Callable[[], Any]) -> Any:
-    """Calls a function in a new thread, which is left behind if `check` raises."""
+    """Call a function in a new thread, which is left behind if `check` raises."""
     result: Future[Any] = Future()
 
     def run() -> None:

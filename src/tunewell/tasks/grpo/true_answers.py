@@ -19,7 +19,7 @@ _LIST_OF_TEXTS = re.compile(r"""\[(['"]).*\1\]""", re.DOTALL)  # as a CSV file h
 
 
 def choose_column(named: str | None, columns: list[str]) -> str:
-    """Returns the column of true answers. `named` is what follows the colon in `answer:COLUMN`."""
+    """Return the column of true answers. `named` is what follows the colon in `answer:COLUMN`."""
     for wanted in [named] if named else COLUMNS:
         for column in columns:
             if folded(column) == folded(wanted):
@@ -31,7 +31,7 @@ def choose_column(named: str | None, columns: list[str]) -> str:
 
 
 def read(cell: Any) -> tuple[str, str | None]:
-    """Returns a cell's true answer, and why it is in doubt if it is.
+    """Return a cell's true answer, and why it is in doubt if it is.
 
     The answer is empty if the cell is empty or in doubt.
     """
@@ -54,7 +54,7 @@ def read(cell: Any) -> tuple[str, str | None]:
 
 
 def check(column: str, cells: Iterable[tuple[str, Any]], *, refuse: bool) -> None:
-    """Says which column is read, and refuses or warns about true answers that are in doubt.
+    """Say which column is read, and refuse or warn about true answers that are in doubt.
 
     `cells` has each row's place, for messages, with its cell.
     """
