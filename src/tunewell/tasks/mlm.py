@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,12 +34,18 @@ if TYPE_CHECKING:
     from tunewell.tasks.running import PredictBatches
 
 MASK_RATE = 0.15
-# Of the tokens to guess, as in BERT. The rest stay as they are.
-SHARE_HIDDEN, SHARE_SWAPPED = 0.8, 0.1
+# As in BERT, these shares of the chosen tokens become the mask token or a random token. The rest
+# stay as they are.
+SHARE_HIDDEN = 0.8
+SHARE_SWAPPED = 0.1
 
 
 class Mlm(Task):
-    """In the cache, `loss_mask` marks the tokens that may be masked; in a step, those that are."""
+    """Learns to restore tokens that are hidden anew in every step.
+
+    In the cache, `loss_mask` marks the tokens that may be masked. In a step, it marks those that
+    are.
+    """
 
     head = MASKED_LM
     shapes = (Shape(("text",)),)
@@ -48,15 +56,19 @@ class Mlm(Task):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
         self._vocabulary = spec.vocabulary
-        self._room = self.max_length - len(
-            self._vocabulary.prefix_ids + self._vocabulary.suffix_ids
-        )
+        special_tokens = self._vocabulary.prefix_ids + self._vocabulary.suffix_ids
+        self._room = self.max_length - len(special_tokens)
         if self._room < 1:
             raise Refused("data.max_length leaves no room for text. Raise it.")
-        self._tokenize = MaskingTokenizer(spec, self.max_length, adds_prefix=False)
-        self._ordinary_ids = np.setdiff1d(
-            np.arange(self._vocabulary.size), self.tokenizer.all_special_ids
-        )
+
+    @cached_property
+    def _tokenize(self) -> MaskingTokenizer:
+        return MaskingTokenizer(self.spec, self.max_length, adds_prefix=False)
+
+    @cached_property
+    def _ordinary_ids(self) -> np.ndarray:
+        """The ids of all but the special tokens, from which random replacements are drawn."""
+        return np.setdiff1d(np.arange(self._vocabulary.size), self.tokenizer.all_special_ids)
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -70,8 +82,9 @@ class Mlm(Task):
                 faults[position] = BadRow("the text gives no tokens", "Fill it in")
             elif len(ids) > self._room and not self.truncates:
                 faults[position] = TooLong(f"the row has more than {self.max_length:,} tokens")
-            elif self.job.data.on_too_long == "split":  # evenly, so that no part is a stub
-                parts = np.array_split(ids, -(-len(ids) // self._room))
+            elif self.job.data.on_too_long == "split":
+                # The parts are equally long, so that the last one isn't a few tokens.
+                parts = np.array_split(ids, math.ceil(len(ids) / self._room))
                 examples += [self._example(position, part) for part in parts]
             else:
                 examples.append(self._example(position, ids[: self._room]))
@@ -79,7 +92,9 @@ class Mlm(Task):
         return EncodedChunk.of(examples, faults, self.field_types)
 
     def _example(self, position: int, ids: np.ndarray) -> EncodedRow:
-        prefix, suffix = self._vocabulary.prefix_ids, self._vocabulary.suffix_ids
+        """Build an example from token ids. The special tokens around them are never masked."""
+        prefix = self._vocabulary.prefix_ids
+        suffix = self._vocabulary.suffix_ids
         tokens = np.array([*prefix, *ids.tolist(), *suffix], np.int32)
         loss_mask = np.pad(np.ones(len(ids), bool), (len(prefix), len(suffix)))
         return EncodedRow(
@@ -92,11 +107,18 @@ class Mlm(Task):
         ]
 
     def _mask(self, example: Example, key: int) -> Example:
-        """At least one token. `targets` keeps the tokens as they were."""
+        """Mask at least one of the tokens, at random by the seed `key`.
+
+        The field `targets` of the result holds the original tokens.
+        """
         places = np.flatnonzero(example.fields["loss_mask"])
+        # Each token gets three uniform numbers: whether it is chosen, what happens to it, and which
+        # random token replaces it.
         draws = scrambled(np.arange(3 * len(places)), key).reshape(3, -1) / 2.0**64
         is_chosen = (draws[0] < self.job.train.mask_rate) | (draws[0] == draws[0].min())
-        places, (_, how, swaps) = places[is_chosen], draws[:, is_chosen]
+        places = places[is_chosen]
+        how = draws[1, is_chosen]
+        swaps = draws[2, is_chosen]
 
         tokens = example.tokens.copy()
         is_changed = how < SHARE_HIDDEN + SHARE_SWAPPED
@@ -118,7 +140,7 @@ class Mlm(Task):
         return {"loss": False, "perplexity": False, "accuracy": True}
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        """A text's masks depend on that text alone, so they are the same in every evaluation."""
+        """Score the model. A text's masks depend only on its tokens, so they never change."""
         masked = [self._mask(each, text_hash(each.tokens.data)) for each in examples.all()]
         losses, hits = predict_batches(_losses_and_hits, masked).T
         counts = np.array([example.num_targets for example in masked])
@@ -134,11 +156,14 @@ class Mlm(Task):
         return frequency_baseline(self, train, examples)
 
     def outputs(self, network: Network, batch: Batch) -> Tensor:
-        """[segments, longest, 2]: at each mask token, the likeliest token and its probability."""
+        """Return each mask's likeliest token and its probability, as [segments, longest, 2]."""
         import torch
 
         mask_id = self.tokenizer.mask_token_id
-        asked = [replace(e, fields={"loss_mask": e.tokens == mask_id}) for e in batch.examples]
+        asked = [
+            replace(example, fields={"loss_mask": example.tokens == mask_id})
+            for example in batch.examples
+        ]
         batch = replace(batch, examples=asked)
         network.context.begin(batch)
         probs, ids = network.masked_logits(batch).softmax(-1).max(-1)
@@ -147,7 +172,7 @@ class Mlm(Task):
         return batch.padded(best)
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
-        """The text with each mask token filled in."""
+        """Return the text with each mask token filled in, and the confidence in each."""
         masks = []
         for example, best in reading:
             places = np.flatnonzero(example.tokens == self.tokenizer.mask_token_id)
@@ -160,17 +185,18 @@ class Mlm(Task):
         return {"text": text, "masks": masks}
 
     def describe(self, example: Example) -> dict[str, Any]:
-        """As one step might mask it."""
+        """Show an example with the tokens that the first step would mask as supervised."""
         masked = self.make_step([example], self.job.train.seed, 1)[0]
         return super().describe(replace(masked, tokens=example.tokens))
 
 
 def _losses_and_hits(network: Network, batch: Batch) -> Tensor:
-    """[segments, 2]: the summed loss of the masked tokens, and how many are guessed right."""
+    """Return the summed loss and the number of correctly restored tokens, as [segments, 2]."""
     import torch
     import torch.nn.functional as F
 
-    logits, targets = network.masked_logits(batch), batch.field("targets")[batch.supervised]
+    logits = network.masked_logits(batch)  # [masked tokens, vocabulary]
+    targets = batch.field("targets")[batch.supervised]
     losses = F.cross_entropy(logits, targets, reduction="none")
     by_token = torch.stack([losses, (logits.argmax(-1) == targets).float()], 1)
     totals = by_token.new_zeros(len(batch.lengths), 2)

@@ -10,7 +10,7 @@ import contract
 import tiny
 import tunewell
 from interruptions import stop_after
-from tunewell.tasks.retrieval import mining
+from tunewell.tasks.retrieval.bm25 import bm25
 
 STILL = "train={steps: 1, learning_rate: 0, dropout: 0, batch_size: 99}"
 
@@ -87,7 +87,7 @@ def test_a_reranker_mines_by_its_own_scores_and_keeps_them_when_resumed(model):
 
 
 def test_bm25_weighs_rare_tokens_and_short_passages_more():
-    (scores,) = mining.bm25([[1, 2]], [[1, 9], [2, 9], [2, 9, 9, 9], [9, 9]])
+    (scores,) = bm25([[1, 2]], [[1, 9], [2, 9], [2, 9, 9, 9], [9, 9]])
     assert scores[0] > scores[1] > scores[2] > scores[3] == 0
 
 

@@ -1,4 +1,4 @@
-"""How a classifier's logits become an answer: a temperature, and thresholds of confidence."""
+"""Turns a classifier's logits into probabilities, and fits a temperature and thresholds."""
 
 from collections.abc import Callable
 
@@ -6,18 +6,19 @@ import numpy as np
 
 from tunewell.metrics import standard
 
-DEFAULT_THRESHOLD = 0.5  # with several labels a row
-CANDIDATES = np.arange(2, 99) / 100
-MIN_ROWS_FOR_OWN_THRESHOLD = 30  # of one label; with fewer, its own would mostly fit noise
-TEMPERATURES = (0.02, 50.0)
+DEFAULT_THRESHOLD = 0.5  # for multi-label data
+CANDIDATES = np.arange(2, 99) / 100  # the thresholds that are tried
+# A label with fewer rows shares the common threshold, since one of its own would fit noise.
+MIN_ROWS_FOR_OWN_THRESHOLD = 30
+TEMPERATURES = (0.02, 50.0)  # the range that is searched
 POINTS_OF_COVERAGE = 20
 LOGITS_AT_ONCE = 2**20
 
 
 def in_blocks(function: Callable[..., np.ndarray], *tables: np.ndarray) -> np.ndarray:
-    """Returns `function(*tables)`, for a function that treats each row by itself.
+    """Compute `function(*tables)` a few rows at a time, to save memory with many classes.
 
-    It is given a few rows at a time, so that its temporaries stay small with many classes.
+    The function must treat each row independently of the others.
     """
     rows, classes = tables[0].shape
     size = max(1, LOGITS_AT_ONCE // classes)
@@ -30,7 +31,7 @@ def in_blocks(function: Callable[..., np.ndarray], *tables: np.ndarray) -> np.nd
 
 
 def log_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
-    """Of each class: by softmax for one label a row, and by sigmoid for several."""
+    """Return each class's log-probability: by sigmoid for multi-label data, else by softmax."""
     logits = logits.astype(np.float64)
     if kind == "multiple":
         return -np.logaddexp(0, -logits)
@@ -39,19 +40,19 @@ def log_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
 
 
 def probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
-    """Returns each class's probability, for one row's logits or for a table of them."""
+    """Return each class's probability, for logits of shape [classes] or [rows, classes]."""
     if logits.ndim == 1:
         return np.exp(log_probabilities(logits, kind))
     return in_blocks(lambda block: np.exp(log_probabilities(block, kind)), logits)
 
 
 def confidences(logits: np.ndarray) -> np.ndarray:
-    """[rows]: the probability of each row's likeliest class, for one label a row."""
+    """Return the probability of each single-label row's likeliest class, as [rows]."""
     return in_blocks(lambda block: probabilities(block, "single").max(1), logits)
 
 
 def losses(logits: np.ndarray, true: np.ndarray, kind: str, temperature: float = 1) -> np.ndarray:
-    """[rows]: the loss, neither weighted nor smoothed."""
+    """Return each row's loss, without class weights or label smoothing, as [rows]."""
 
     def of_block(logits: np.ndarray, true: np.ndarray) -> np.ndarray:
         logits = logits / temperature
@@ -65,13 +66,15 @@ def losses(logits: np.ndarray, true: np.ndarray, kind: str, temperature: float =
 
 
 def fit_temperature(logits: np.ndarray, true: np.ndarray, kind: str) -> float:
-    """The divisor of the logits that gives the lowest loss (Guo et al., 2017)."""
+    """Find the divisor of the logits that gives the lowest loss (Guo et al., 2017)."""
     if kind == "multiple":
-        wrong, is_all_right = ~true, ((logits > 0) == true).all()
+        wrong = ~true
+        is_all_right = ((logits > 0) == true).all()
     else:
         wrong = in_blocks(lambda block: np.argsort(block, 1)[:, -2], logits)
         is_all_right = (logits.argmax(1) == true).all()
-    # Without a mistake the loss would fall for ever, so the rule of succession supplies one.
+    # If the model makes no mistake, the best temperature would be 0. Laplace's rule of succession
+    # then gives a small weight to the wrong answers.
     doubt = 1 / (true.size + 2) if is_all_right else 0.0
 
     def loss(log_temperature: float) -> float:
@@ -82,8 +85,9 @@ def fit_temperature(logits: np.ndarray, true: np.ndarray, kind: str) -> float:
         return float(total)
 
     low, high = np.log(TEMPERATURES)
-    while high - low > 1e-4:  # the loss has one minimum
-        left, right = low + (high - low) / 3, high - (high - low) / 3
+    while high - low > 1e-4:  # Ternary search works, since the loss has only one minimum.
+        left = low + (high - low) / 3
+        right = high - (high - low) / 3
         if loss(left) < loss(right):
             high = right
         else:
@@ -92,7 +96,10 @@ def fit_temperature(logits: np.ndarray, true: np.ndarray, kind: str) -> float:
 
 
 def fit_thresholds(probs: np.ndarray, true: np.ndarray, metric: str) -> np.ndarray:
-    """[classes], for several labels a row. Under macro-F1, each common label gets its own."""
+    """Find the multi-label thresholds that maximise `metric`, as [classes].
+
+    All labels share one threshold, except that under macro-F1 each common label gets its own.
+    """
     if metric not in ("micro_f1", "accuracy"):
         metric = "macro_f1"
     scores = [standard.flag_scores(true, probs >= each)[metric].score() for each in CANDIDATES]
@@ -106,26 +113,27 @@ def fit_thresholds(probs: np.ndarray, true: np.ndarray, metric: str) -> np.ndarr
 
 
 def fit_abstention(confidence: np.ndarray, is_right: np.ndarray) -> float:
-    """For one label a row: the threshold under which the model is more often wrong than right."""
+    """Find the confidence below which a single-label model is more often wrong than right."""
     candidates = np.r_[0.0, CANDIDATES]
     gains = [np.where(is_right, 1, -1)[confidence >= each].sum() for each in candidates]
     return float(candidates[np.argmax(gains)])
 
 
 def _best_candidate(scores: np.ndarray) -> float:
-    """The middle one of those that tie, which leaves the widest margin."""
+    """Return the threshold with the best score. Of a tie, the middle has the widest margin."""
     best = np.flatnonzero(scores == scores.max())
     return float(CANDIDATES[best[len(best) // 2]])
 
 
 def coverage_curve(confidence: np.ndarray, is_right: np.ndarray) -> list[dict[str, float]]:
-    """For some thresholds: the share of rows that are answered, and the accuracy on those."""
+    """Return, for a range of thresholds, the share of rows answered and the accuracy on them."""
     if np.isnan(confidence).any():  # The model has diverged, which the trainer reports.
         return []
     shares = np.arange(POINTS_OF_COVERAGE) / POINTS_OF_COVERAGE
     points = []
     for threshold in np.unique(np.quantile(confidence, shares, method="lower")).tolist():
         answered = confidence >= threshold
-        coverage, accuracy = float(answered.mean()), float(is_right[answered].mean())
+        coverage = float(answered.mean())
+        accuracy = float(is_right[answered].mean())
         points.append({"threshold": threshold, "coverage": coverage, "accuracy": accuracy})
     return points

@@ -1,4 +1,4 @@
-"""Judges a classifier's logits against the true labels."""
+"""Scores a classifier's logits against the true labels."""
 
 from typing import Any
 
@@ -15,32 +15,35 @@ from tunewell.tasks.classify import calibration
 def evaluate(
     logits: np.ndarray, true: np.ndarray, targets: Targets, thresholds: np.ndarray | None
 ) -> Evaluation:
-    """`thresholds` has one for each class. With one label a row, the model abstains below it."""
-    kind, names = targets.kind, targets.names
+    """Compute a classifier's metrics from its [rows, classes] logits.
+
+    `thresholds` has one confidence for each class. A multi-label model gives the labels that reach
+    theirs, and a single-label model abstains if its best class doesn't.
+    """
+    kind = targets.kind
+    # `badness` is [rows]. It orders the mistakes in the report, and is 0 for a right answer.
     if kind == "number":
         predicted = logits[:, 0]
-        evaluation, badness = standard.numbers(true, predicted), np.abs(predicted - true)
+        evaluation = standard.numbers(true, predicted)
+        badness = np.abs(predicted - true)
     elif kind == "single":
         predicted = calibration.in_blocks(lambda block: block.argmax(1), logits)
         confidence = calibration.confidences(logits)
-        evaluation, badness = (
-            standard.single_label(true, predicted, names),
-            confidence * (predicted != true),
-        )
-        evaluation.details["coverage_curve"] = calibration.coverage_curve(
-            confidence, predicted == true
-        )
+        is_right = predicted == true
+        evaluation = standard.single_label(true, predicted, targets.names)
+        badness = confidence * ~is_right
+        evaluation.details["coverage_curve"] = calibration.coverage_curve(confidence, is_right)
         if thresholds is not None:
             answered = confidence >= thresholds[predicted]
-            right = int((predicted == true)[answered].sum())
+            right = int(is_right[answered].sum())
             evaluation.scores["coverage"] = float(answered.mean())
             evaluation.scores["accuracy_when_answering"] = right / max(1, int(answered.sum()))
     else:
-        bar = calibration.DEFAULT_THRESHOLD if thresholds is None else thresholds
+        cutoff = calibration.DEFAULT_THRESHOLD if thresholds is None else thresholds
         predicted = calibration.in_blocks(
-            lambda z: calibration.probabilities(z, kind) >= bar, logits
+            lambda block: calibration.probabilities(block, kind) >= cutoff, logits
         )
-        evaluation = standard.multi_label(true, predicted, names)
+        evaluation = standard.multi_label(true, predicted, targets.names)
         badness = calibration.in_blocks(_worst_error, logits, true, predicted)
 
     def describe(row: int) -> dict[str, Any]:
@@ -63,12 +66,13 @@ def evaluate(
 
 
 def _worst_error(logits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """[rows]: the confidence in a row's most confident wrong decision, among several labels."""
+    """Return the confidence of each multi-label row's most confident wrong decision, as [rows]."""
     errors = np.abs(calibration.probabilities(logits, "multiple") - true)
     return np.where(predicted != true, errors, 0).max(1)
 
 
 def _findings(true: np.ndarray, predicted: np.ndarray, targets: Targets) -> list[str]:
+    """Return advice for a model that gives the same answer to every row."""
     if targets.kind == "multiple" and true.any() and not predicted.any():
         return ["It predicts no label at all. Try eval.threshold=auto, or more train.epochs."]
     if targets.kind != "number" and (predicted == predicted[0]).all() and (true != true[0]).any():
@@ -82,8 +86,9 @@ def _findings(true: np.ndarray, predicted: np.ndarray, targets: Targets) -> list
 def constant_answers(
     train_labels: np.ndarray, true: np.ndarray, targets: Targets
 ) -> dict[str, Evaluation]:
-    """Scores the answers that ignore the text, each under the words for it."""
-    kind, rows = targets.kind, len(true)
+    """Evaluate the baselines that ignore the input. The keys describe them for the report."""
+    kind = targets.kind
+    rows = len(true)
     if kind == "number":
         logits = np.full((rows, 1), train_labels.mean(dtype=np.float64))
         return {"Always answering the training rows' mean": evaluate(logits, true, targets, None)}
@@ -96,9 +101,10 @@ def constant_answers(
     logits = np.broadcast_to(np.log(shares / (1 - shares)), (rows, len(shares)))
     given = {
         commonest: np.arange(len(counts)) == counts.argmax(),
-        "Giving every label": counts >= 0,
+        "Giving every label": np.ones(len(counts), bool),
+        "Giving no label": np.zeros(len(counts), bool),
     }
-    given["Giving no label"] = counts < 0
+    # Every probability reaches a threshold of 0, and none reaches a threshold of 2.
     return {
         method: evaluate(logits, true, targets, np.where(flags, 0.0, 2.0))
         for method, flags in given.items()
@@ -106,20 +112,25 @@ def constant_answers(
 
 
 def suspects(logits: np.ndarray, true: np.ndarray, targets: Targets) -> list[dict[str, Any]]:
-    """The rows whose label the model doesn't believe, the least believed first.
+    """List the rows whose label the model finds unlikely, the most doubtful first.
 
-    `confidence` is the probability that the model gives to the label being wrong.
+    Each row's `confidence` is the probability that the model gives to its label being wrong.
     """
     probs = calibration.probabilities(logits, targets.kind)
-    if targets.kind == "number":  # by the error, in robust standard deviations
-        suggested, errors = logits[:, 0], np.abs(logits[:, 0] - true)
+    if targets.kind == "number":
+        suggested = logits[:, 0]
+        errors = np.abs(suggested - true)
+        # The median error times 1.4826 estimates the standard deviation, whatever the outliers.
         deviations = errors / max(1.4826 * float(np.median(errors)), 1e-9)
-        doubt, differs = 1 - np.exp(-(deviations**2) / 8), deviations > 3
+        doubt = 1 - np.exp(-(deviations**2) / 8)
+        differs = deviations > 3
     elif targets.kind == "single":
-        suggested, doubt = logits.argmax(1), 1 - probs[np.arange(len(true)), true]
+        suggested = logits.argmax(1)
+        doubt = 1 - probs[np.arange(len(true)), true]
         differs = suggested != true
     else:
-        suggested, doubt = probs >= 0.5, np.abs(probs - true).max(1)
+        suggested = probs >= 0.5
+        doubt = np.abs(probs - true).max(1)
         differs = (suggested != true).any(1)
     return [
         {

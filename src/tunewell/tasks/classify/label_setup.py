@@ -1,4 +1,4 @@
-"""Settles what a classifier gives for a row, and what each class weighs."""
+"""Infers the label type and the classes of a classifier or a tagger from its training rows."""
 
 from operator import attrgetter
 
@@ -19,8 +19,12 @@ MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
 
 
 def infer(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
-    """Works out the kind of label and the classes, and records both in the job."""
-    data, label_columns = job.data, roles.get("label") or roles.get("score") or []
+    """Infer a classifier's label type and classes, and record both in the job.
+
+    `title` names the training data in messages.
+    """
+    data = job.data
+    label_columns = roles.get("label") or roles.get("score") or []
     assert not isinstance(data.labels, str)
     naming = data.labels or _names_in_files(train, label_columns)
     texts = targets.spell(train.label_cells, naming)
@@ -41,7 +45,7 @@ def infer(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
 
 
 def infer_tags(job: Job, train: Cache, title: str) -> Targets:
-    """Like `infer`, for a tagger."""
+    """Infer a tagger's classes, and record them in the job. `title` names the data in messages."""
     assert not isinstance(job.data.labels, str)
     texts = [cell.text for cell in train.label_cells]
     inferred = targets.infer("tags", texts, job.data.labels, None)
@@ -57,14 +61,15 @@ def infer_tags(job: Job, train: Cache, title: str) -> Targets:
 
 
 def names_in(job: Job, roles: Roles, train: Cache, kind: str) -> list[str]:
-    """The classes that the training rows use."""
+    """Return the names of the classes that the training rows use, if read as labels of `kind`."""
     naming = _names_in_files(train, roles.get("label", []))
     texts = targets.spell(train.label_cells, naming)
     return targets.infer(kind, texts, naming, job.data.label_separator).names
 
 
 def _names_in_files(train: Cache, label_columns: list[str]) -> Naming | None:
-    if len(label_columns) > 1:  # one for each class
+    """Return the class names that the files declare, as columns or in their metadata, if any."""
+    if len(label_columns) > 1:  # There is one column for each class.
         return label_columns
     namings = dict.fromkeys(cell.class_names for cell in train.label_cells)
     names = dict.fromkeys(name for naming in namings for name in naming)
@@ -72,6 +77,7 @@ def _names_in_files(train: Cache, label_columns: list[str]) -> Naming | None:
 
 
 def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None) -> LabelType:
+    """Guess `data.label_type` from the distinct label `texts`, and say so unless it is plain."""
     if job.data.label_separator:
         return "multiple"
     kind = targets.guess_kind(texts, len(train), naming)
@@ -91,6 +97,7 @@ def _guess_kind(job: Job, texts: list[str], train: Cache, naming: Naming | None)
 
 
 def _require_useful_keys(job: Job) -> None:
+    """Refuse a job key that would have no effect with the job's label type."""
     kind = job.data.label_type
     keys = [] if kind == "multiple" else ["data.label_separator"]
     if kind == "number":
@@ -102,10 +109,10 @@ def _require_useful_keys(job: Job) -> None:
 
 
 def priors(train: Examples, kind: str, class_weights: list[float] | None) -> list[float] | None:
-    """The best constant outputs, from which a new head starts.
+    """Return the best constant outputs, which become the bias of a new head.
 
-    One that starts from zero has the whole model learn that most labels are absent, and it is then
-    slow to tell texts apart again.
+    A head that starts from zero makes the whole model learn that most labels are absent, and the
+    model is then slow to tell texts apart again. A single-label head needs no priors.
     """
     if kind == "single" or not len(train):
         return None

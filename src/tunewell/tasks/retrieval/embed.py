@@ -1,9 +1,10 @@
-"""Embeddings, from pairs or triplets with the whole step as negatives, or from scored pairs."""
+"""Embedding models, trained on pairs or triplets with in-batch negatives, or on scored pairs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ from tunewell.models.heads import EMBEDDER
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks.base import NO_DATA, CoupledTask, TaskData
 from tunewell.tasks.detect.retrieval import RANKING_SHAPE, EmbedDetector
-from tunewell.tasks.retrieval import mining, pairs
+from tunewell.tasks.retrieval import losses, mining, pairs
 from tunewell.tasks.retrieval.search import Search
 
 if TYPE_CHECKING:
@@ -38,20 +39,20 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.running import PredictBatches
 
-SCALE = 20.0  # of cosines, as in sentence-transformers
-EVALUATION_GROUP = 32  # rows that are each other's negatives in the evaluation's loss
+EVALUATION_GROUP = 32  # In the evaluation's loss, this many rows are each other's negatives.
 
 
 class _Parsed(NamedTuple):
-    position: int  # of its row, which gives an example for each of its positives
+    position: int  # of the row in its chunk; a row gives an example for each positive
     texts: list[str]
     score: str
 
 
 class Embed(CoupledTask):
-    """An example's segments are its anchor, its positive and its negatives.
+    """Learns one vector for each text, so that a query lies close to its positives.
 
-    For predicting, and for a corpus, the roles hold one side alone.
+    An example's segments are its anchor, its positive and its negatives. For predicting, and for a
+    corpus, the roles hold only one side, and an example is a single text.
     """
 
     head = EMBEDDER
@@ -61,7 +62,7 @@ class Embed(CoupledTask):
     )
     detector = EmbedDetector()
     keys = ("data.corpus", "data.mine_negatives", "data.query_prefix", "data.passage_prefix")
-    learning_rate_divisor = 2  # it refines what the model can already do
+    learning_rate_divisor = 2  # Training only refines what the model can already do.
     plots_untuned_model = True
     sides: ClassVar = {"query": "anchor", "passage": "positive"}
 
@@ -69,15 +70,21 @@ class Embed(CoupledTask):
         super().__init__(spec, job, roles, data)
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=False)
         self._is_scored = "score" in roles
-        self._train: Examples | None = None  # whose passages a small evaluation searches too
+        # An evaluation in which no passage is wrong also searches the passages of these examples.
+        self._rivals = None if self._is_scored else data.train
         query, passage = _prefixes(job, spec)
-        self._prefixes = [query if "anchor" in roles else passage, passage]  # first, and later
+        # The prefix of an example's first text, and that of its other texts.
+        self._prefixes = [query if "anchor" in roles else passage, passage]
         self._unpooled_lengths = [self._unpooled_length(prefix) for prefix in self._prefixes]
-        if data.train is not None:
-            self._read_training_set(data.train)
+
+    @cached_property
+    def _pool(self) -> mining.Pool:
+        assert self.data.train is not None
+        count = self.job.data.mine_negatives or 0
+        return mining.Pool(self.data.train, self.data.corpus, count, self._text_at)
 
     def _unpooled_length(self, prefix: str) -> int:
-        """Some models leave the prefix's tokens out of the pooling."""
+        """Return how many leading tokens the pooling skips, as some models skip the prefix."""
         if not prefix or self.spec.sentences.pooling.get("include_prompt", True):
             return 0
         ids = self.tokenizer(self._cased(prefix))["input_ids"]
@@ -85,16 +92,18 @@ class Embed(CoupledTask):
         return len(ids) - 1 if is_closed else len(ids)
 
     def _cased(self, text: str) -> str:
+        """Put a text in lower case if the model expects that."""
         return text.lower() if self.spec.sentences.lower_case else text
 
     @classmethod
     def sides_differ(cls, job: Job, spec: ModelSpec) -> bool:
+        """Return whether queries and passages get different prefixes."""
         query, passage = _prefixes(job, spec)
         return query != passage
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
-        """Also records the prefixes and the length in the layout that is saved with the model."""
+        """Resolve the prefixes, and record them and the length in the model's saved layout."""
         if code.is_reference(job.eval.metric) and "score" not in roles:
             raise Refused(
                 "eval.metric: a function of your own judges cosines against data.columns.score, "
@@ -111,7 +120,7 @@ class Embed(CoupledTask):
         return spec.sentences.max_length or super().default_max_length(spec)
 
     def default_batch_size(self, rows: int) -> int:
-        return by_rows(rows, {500: 16, 20_000: 32}, 128)  # the other examples are the negatives
+        return by_rows(rows, {500: 16, 20_000: 32}, 128)  # A larger step has more negatives.
 
     def cache_key(self) -> dict[str, Any]:
         layout = self.spec.sentences
@@ -120,31 +129,37 @@ class Embed(CoupledTask):
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         by_row, faults = parse_rows(chunk, self.roles, self._parse)
         parsed = [row._replace(position=at) for at, rows in by_row.items() for row in rows]
-        sides = [(min(i, 1), text) for row in parsed for i, text in enumerate(row.texts)]
-        distinct = list(dict.fromkeys(sides))  # a row's negatives recur with each positive
-        result = self._tokenize([[self._cased(self._prefixes[s] + text)] for s, text in distinct])
-        encodings, lost_tokens = {}, dict(zip(distinct, result.lost_tokens, strict=True))
+        # A row's negatives recur with each of its positives, so each text is tokenized only once.
+        distinct = list(dict.fromkeys(key for row in parsed for key in _with_sides(row.texts)))
+        result = self._tokenize(
+            [[self._cased(self._prefixes[side] + text)] for side, text in distinct]
+        )
+        lost_tokens = dict(zip(distinct, result.lost_tokens, strict=True))
+        encodings = {}
         for (side, text), ids in zip(distinct, result.ids, strict=True):
             pooling_mask = np.arange(len(ids)) >= self._unpooled_lengths[side]
             encodings[side, text] = Encoding(ids, {"pooling_mask": pooling_mask})
 
         rows = []
         for row in parsed:
-            keys = [(min(index, 1), text) for index, text in enumerate(row.texts)]
-            segments, lost = [encodings[key] for key in keys], sum(lost_tokens[key] for key in keys)
+            keys = _with_sides(row.texts)
+            segments = [encodings[key] for key in keys]
+            lost = sum(lost_tokens[key] for key in keys)
             if lost and not self.truncates:
                 faults[row.position] = TooLong(f"a text has more than {self.max_length:,} tokens")
             elif not all(np.count_nonzero(segment.fields["pooling_mask"]) for segment in segments):
                 faults[row.position] = BadRow("a text gives no tokens", "Fill it in")
             hashes = [text_hash(text.strip()) for text in row.texts]
             example = EncodedRow(row.position, segments, text_hash(repr(hashes[:2])), lost)
-            example.label, example.segment_hashes = row.score, hashes
+            example.label = row.score
+            example.segment_hashes = hashes
             rows.append(example)
         rows = [row for row in rows if row.position not in faults]
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _parse(self, cells: Cells) -> list[_Parsed]:
-        if len({"anchor", "positive"} & set(cells)) == 1:  # one side alone
+        """Return the texts of each example that a row gives. The caller fills in the position."""
+        if len({"anchor", "positive"} & set(cells)) == 1:  # Only one side is to be embedded.
             role = "anchor" if "anchor" in cells else "positive"
             return [_Parsed(0, [joined(cells[role], role)], "")]
         score = label_cells.of_row(cells, self.roles)
@@ -153,18 +168,11 @@ class Embed(CoupledTask):
     def input_identities(self, examples: Examples) -> np.ndarray:
         if self._is_scored:
             return super().input_identities(examples)
-        # Rows that share a query or a passage.
+        # Rows that share a query or a passage stay together.
         return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
-    def _read_training_set(self, train: Examples) -> None:
-        if not self._is_scored:
-            self._train = train
-        if self.job.data.mine_negatives:
-            self._pool = mining.Pool(train, self.data.corpus, self._text_at)
-            train.mined_negatives = self._pool.stand_in(self.job.data.mine_negatives)
-
     def check_data(self, train: Examples) -> None:
-        """Refuses rows of which no step would have a gradient, since the loss compares them."""
+        """Refuse examples that would give no step a gradient, for lack of anything to compare."""
         if self.job.data.mine_negatives and self._pool.search.has_wrong_passages:
             return
         if self._is_scored and (train.labels == train.labels[0]).all():
@@ -179,7 +187,7 @@ class Embed(CoupledTask):
         if self._is_scored and plan.steps < len(train):
             return
         steps = (train.take(plan.examples(step)) for step in range(1, plan.steps + 1))
-        if not self._is_scored and any(map(_has_negative, steps)):
+        if not self._is_scored and any(map(losses.has_negative, steps)):
             return
         if plan.steps == len(train):
             raise Refused(
@@ -193,24 +201,28 @@ class Embed(CoupledTask):
         )
 
     def _text_at(self, examples: Examples, position: int, segment: int) -> str:
+        """Decode one segment of an example, without the passages' prefix."""
         tokens = examples.take([position])[0].segments()[segment].tokens.tolist()
         text = self.tokenizer.decode(tokens, skip_special_tokens=True)
         return str(text).strip().removeprefix(self._prefixes[1].strip())
 
     def mine_negatives(self, predict_batches: PredictBatches) -> np.ndarray:
-        pool, count = self._pool, self.job.data.mine_negatives or 0
+        """Find the wrong passages that the untuned model embeds closest to each query."""
+        pool = self._pool
+        count = self.job.data.mine_negatives or 0
         vectors = pool.search.embed(lambda texts: predict_batches(self.outputs, texts))
         queries, passages = np.split(vectors, [len(pool.search.queries)])
         rankings = standard.search(queries, passages, pool.known(), count + mining.SPARE_CANDIDATES)
-        return pool.table(pool.without_near_copies(rankings), count)
+        return pool.table(pool.without_near_copies(rankings))
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
-        train = self.data.train
-        if train is None or train.mined_negatives is None:
+        """Add the mined negatives, if the job asks for any, to each example."""
+        if not self.job.data.mine_negatives or self.data.train is None:
             return examples
-        search, extended = self._pool.search, []
+        search = self._pool.search
+        extended = []
         for example in examples:
-            passages = self._pool.negatives_of(example, train.mined_negatives)
+            passages = self._pool.negatives_of(example)
             places = [search.passages[passage] for passage in passages]
             segments = [rows.take([at])[0].segments()[segment] for rows, at, segment in places]
             hashes = (*example.hashes, *(search.passage_hashes[each] for each in passages))
@@ -218,24 +230,12 @@ class Embed(CoupledTask):
         return extended
 
     def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor:
-        import torch
         import torch.nn.functional as F
 
-        device = outputs.device
         vectors = F.normalize(outputs, dim=-1)  # [segments, width]
-        is_anchor = np.concatenate([np.arange(len(e.sizes)) == 0 for e in examples])
-        starts = np.flatnonzero(is_anchor)
-        with torch.autocast(device.type, enabled=False):
-            if self._is_scored:
-                scores = torch.tensor([float(e.label) for e in examples], device=device)
-                return _cosent(vectors.unflatten(0, (-1, 2)), scores) * len(examples)
-            anchors = vectors[torch.from_numpy(starts).to(device)]
-            candidates = vectors[torch.from_numpy(np.flatnonzero(~is_anchor)).to(device)]
-            logits = SCALE * anchors @ candidates.T
-        own = starts - np.arange(len(examples))  # each positive's place among the candidates
-        positives = torch.from_numpy(own).to(device)
-        ignored = torch.from_numpy(_false_negatives(examples, own)).to(device)
-        return F.cross_entropy(logits.masked_fill(ignored, -torch.inf), positives, reduction="sum")
+        if self._is_scored:
+            return losses.cosent(vectors, examples)
+        return losses.contrastive(vectors, examples)
 
     @property
     def metrics(self) -> Mapping[str, bool]:
@@ -244,38 +244,45 @@ class Embed(CoupledTask):
         return {"ndcg@10": True, "mrr@10": True, "recall@10": True, "loss": False}
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        """Each distinct text of each side is embedded once."""
-        import torch
-
-        search = Search(examples, self.data.corpus, self._train)
+        """Score the retrieval, or for scored pairs the correlation. Each text is embedded once."""
+        search = Search(examples, self.data.corpus, self._rivals)
         vectors = search.embed(lambda texts: predict_batches(self.outputs, texts))
         if self._is_scored:
-            evaluation = _judge_cosines(
-                vectors[np.array(search.places)].prod(1).sum(1), examples.labels
-            )
+            pair_vectors = vectors[np.array(search.places)]  # [examples, 2, width]
+            evaluation = _judge_cosines(pair_vectors.prod(1).sum(1), examples.labels)
         else:
             evaluation = search.evaluate(vectors, self._own_texts)
-        order, losses = permutation(len(examples), "evaluation"), np.zeros(len(examples))
-        groups = np.split(order, range(EVALUATION_GROUP, len(order), EVALUATION_GROUP))
-        for group in groups:
-            outputs = torch.from_numpy(
-                vectors[np.concatenate([search.places[row] for row in group])]
-            )
-            losses[group[0]] = self.coupled_loss(outputs, examples.take(group)).item()
-        # A group's loss is one number, so its first row stands for it.
-        firsts, sizes = np.array([group[0] for group in groups]), np.array(list(map(len, groups)))
-        evaluation.row_scores["loss"] = RowScores.of(
-            "mean", firsts, values=losses[firsts], weights=sizes
-        )
-        evaluation.scores["loss"] = evaluation.row_scores["loss"].score()
+        loss = self._losses_in_groups(examples, vectors, search.places)
+        evaluation.row_scores["loss"] = loss
+        evaluation.scores["loss"] = loss.score()
         return evaluation
+
+    def _losses_in_groups(
+        self, examples: Examples, vectors: np.ndarray, places: list[list[int]]
+    ) -> RowScores:
+        """Compute the loss in fixed groups of examples, so that it ignores the batch size.
+
+        `places` has, for each example, the rows of `vectors` that belong to its texts.
+        """
+        import torch
+
+        order = permutation(len(examples), "evaluation")
+        groups = np.split(order, range(EVALUATION_GROUP, len(order), EVALUATION_GROUP))
+        values = []
+        for group in groups:
+            outputs = torch.from_numpy(vectors[np.concatenate([places[row] for row in group])])
+            values.append(self.coupled_loss(outputs, examples.take(group)).item())
+        # A group's loss is one number, so its first row stands for it.
+        firsts = np.array([group[0] for group in groups])
+        sizes = np.array([len(group) for group in groups])
+        return RowScores.of("mean", firsts, values=np.array(values), weights=sizes)
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         if self.metric.name not in self.metrics or self.metric.name == "loss":
             return None
         if self._is_scored:
             return Baseline("Guessing at random", 0.0)
-        scores = Search(examples, self.data.corpus, self._train).scores_by_chance()
+        scores = Search(examples, self.data.corpus, self._rivals).scores_by_chance()
         return Baseline("Ranking at random", scores[self.metric.name])
 
     def input_text(self, examples: Examples, position: int) -> str:
@@ -283,8 +290,9 @@ class Embed(CoupledTask):
         return "\n\n".join(texts) if self._is_scored else texts[0]
 
     def _own_texts(self, examples: Examples, position: int) -> list[str]:
-        """The text of each of an example's segments."""
-        (example,), cells = examples.take([position]), originals.cells_of(examples, position)
+        """Return the text of each of an example's segments, from its file where possible."""
+        (example,) = examples.take([position])
+        cells = originals.cells_of(examples, position)
         texts = [text for row in self._parse(cells) for text in row.texts] if cells else []
         by_hash = {text_hash(text.strip()): text for text in texts}
         segments = zip(example.hashes, example.segments(), strict=True)
@@ -301,11 +309,19 @@ class Embed(CoupledTask):
         return {"text": "\n".join(texts), "supervised": supervised, "pieces": pieces[:-1]}
 
 
+def _with_sides(texts: list[str]) -> list[tuple[int, str]]:
+    """Pair each text of an example with its side, which is 0 for the first and 1 for the others."""
+    return [(min(index, 1), text) for index, text in enumerate(texts)]
+
+
 def _judge_cosines(cosines: np.ndarray, scores: np.ndarray) -> Evaluation:
+    """Correlate each pair's cosine with its true score."""
     evaluation = Evaluation.of(standard.correlations(scores, cosines))
-    evaluation.predictions, evaluation.references = cosines.tolist(), scores.tolist()
-    # The two have different scales, so a pair is as wrong as its two ranks are apart.
-    true_ranks, ranks = (values.argsort(kind="stable").argsort() for values in (scores, cosines))
+    evaluation.predictions = cosines.tolist()
+    evaluation.references = scores.tolist()
+    # Cosines and scores have different scales, so a pair's error is the distance of its two ranks.
+    true_ranks = scores.argsort(kind="stable").argsort()
+    ranks = cosines.argsort(kind="stable").argsort()
     evaluation.cases = Cases(
         np.arange(len(scores)),
         np.abs(true_ranks - ranks),
@@ -316,40 +332,10 @@ def _judge_cosines(cosines: np.ndarray, scores: np.ndarray) -> Evaluation:
 
 
 def _prefixes(job: Job, spec: ModelSpec) -> tuple[str, str]:
-    """For queries and for passages: the job's, or else the model's own."""
+    """Return the prefixes of queries and of passages: the job's, or else the model's own."""
     query, passage = spec.sentences.prefixes()
     if job.data.query_prefix is not None:
         query = job.data.query_prefix
     if job.data.passage_prefix is not None:
         passage = job.data.passage_prefix
     return query, passage
-
-
-def _has_negative(examples: list[Example]) -> bool:
-    """Whether any anchor of a step has a candidate to be pushed away from."""
-    sizes = np.array([len(example.hashes) - 1 for example in examples])
-    own = np.cumsum(sizes) - sizes
-    return bool((~_false_negatives(examples, own)).sum() > len(examples))
-
-
-def _false_negatives(examples: list[Example], own: np.ndarray) -> np.ndarray:
-    """[anchors, candidates]: the anchor's own text, and a positive of any copy of the anchor."""
-    anchors = np.array([example.hashes[0] for example in examples], np.uint64)
-    candidates = np.array([text for example in examples for text in example.hashes[1:]], np.uint64)
-    positives = candidates[own]
-    is_false = anchors[:, None] == candidates
-    is_positive = positives[:, None] == candidates
-    for anchor in np.unique(anchors):
-        copies = anchors == anchor
-        is_false[copies] |= is_positive[copies].any(0)
-    is_false[np.arange(len(own)), own] = False  # a row's own positive is its target
-    return is_false
-
-
-def _cosent(vectors: Tensor, scores: Tensor) -> Tensor:
-    """CoSENT: a pair with a higher score should have a higher cosine, on any scale of scores."""
-    import torch
-
-    cosines = SCALE * (vectors[:, 0] * vectors[:, 1]).sum(-1)
-    wrong_way = (cosines[:, None] - cosines)[scores[:, None] < scores]
-    return torch.cat([cosines.new_zeros(1), wrong_way]).logsumexp(0)

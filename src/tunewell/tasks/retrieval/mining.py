@@ -1,9 +1,7 @@
-"""Hard negatives: passages that look relevant to a query, and are not its own."""
+"""Mines hard negatives: passages that look relevant to a query, but are not its positives."""
 
 import functools
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,45 +10,65 @@ from tunewell.data.examples import Example, Examples
 from tunewell.errors import plural
 from tunewell.tasks.retrieval.search import Search
 
-SPARE_CANDIDATES = 20  # for each query, beyond the negatives that are asked for
-NEAR_COPY = 0.8  # the share of the shorter text's runs of characters that the longer one has
-RUN = 4
-NONE = -1
-K1, B = 1.2, 0.75  # BM25's usual settings
+SPARE_CANDIDATES = 20  # Each query retrieves this many more, since near-copies are dropped.
+NEAR_COPY = 0.8  # A near-copy has this share of the shorter text's character n-grams.
+NGRAM = 4
+NONE = -1  # Pads the row of an example that has too few negatives.
 
 
 class Pool:
-    """The training rows' passages and the corpus's, from which negatives are taken."""
+    """The passages of the training rows and the corpus, from which negatives are mined."""
 
     def __init__(
-        self, train: Examples, corpus: Examples | None, text_of: Callable[[Examples, int, int], str]
+        self,
+        train: Examples,
+        corpus: Examples | None,
+        count: int,
+        text_of: Callable[[Examples, int, int], str],
     ) -> None:
-        """`text_of` gives the text at a place of `Search`."""
-        self.train, self.search = train, Search(train, corpus)
+        """Collect the passages, in order to find `count` negatives for each example.
+
+        `text_of` returns a text, given its examples, its position among them and its segment.
+        """
+        self.train = train
+        self.search = Search(train, corpus)
+        self._count = count
         self.passage_text = lambda passage: text_of(*self.search.passages[passage])
-        self._runs = functools.lru_cache(4096)(lambda passage: _runs(self.passage_text(passage)))
+        self._ngrams = functools.lru_cache(4096)(
+            lambda passage: _ngrams(self.passage_text(passage))
+        )
 
     def known(self) -> list[set[int]]:
-        """For each query, the passages that are its own text, or that its rows name already."""
-        search, first_passage = self.search, len(self.search.queries)
+        """Return, for each query, the passages that can't be mined for it.
+
+        These are its own text, and the positives and negatives that its rows already name.
+        """
+        search = self.search
+        first_passage = len(search.queries)
         known = [set(selves) for selves in search.selves]
         for query, *passages in search.places:
             known[query].update(place - first_passage for place in passages)
         return known
 
     def without_near_copies(self, rankings: list[list[int]]) -> list[list[int]]:
-        """A near-copy of a positive answers the query too."""
+        """Drop from each query's ranking the near-copies of its positives, which answer it too."""
         return [
             [each for each in ranked if not any(self._is_copy(each, own) for own in positives)]
             for ranked, positives in zip(rankings, self.search.relevant, strict=True)
         ]
 
     def _is_copy(self, first: int, second: int) -> bool:
-        one, other = self._runs(first), self._runs(second)
+        """Return whether two passages share most of their character n-grams."""
+        one = self._ngrams(first)
+        other = self._ngrams(second)
         return len(one & other) >= NEAR_COPY * min(len(one), len(other))
 
-    def table(self, rankings: list[list[int]], count: int) -> np.ndarray:
-        """[training examples, count]: the first of each query's ranking, filled up with `NONE`."""
+    def table(self, rankings: list[list[int]]) -> np.ndarray:
+        """Return the best passages of each example's query, as [training examples, count].
+
+        A row is padded with `NONE` if the query's ranking is too short.
+        """
+        count = self._count
         table = np.full((len(self.train), count), NONE)
         for row, (query, *_) in enumerate(self.search.places):
             chosen = rankings[query][:count]
@@ -62,35 +80,20 @@ class Pool:
             warn(f"{plural(short, 'row')} got fewer than {count}. data.corpus adds passages.")
         return table
 
-    def negatives_of(self, example: Example, table: np.ndarray) -> list[int]:
-        row = table[np.searchsorted(self.train.ids, example.id)]
+    def negatives_of(self, example: Example) -> list[int]:
+        """Return the passages that were mined as negatives for a training example.
+
+        Before any are mined, steps only run to be timed, so arbitrary passages stand in for them.
+        """
+        position = int(np.searchsorted(self.train.ids, example.id))
+        if self.train.mined_negatives is None:
+            row = (position * self._count + np.arange(self._count)) % len(self.search.passages)
+        else:
+            row = self.train.mined_negatives[position]
         return list(row[row != NONE].tolist())
 
-    def stand_in(self, count: int) -> np.ndarray:
-        """A table of any passages, on which steps take as long as on the mined ones."""
-        return np.arange(len(self.train) * count).reshape(-1, count) % len(self.search.passages)
 
-
-def _runs(text: str) -> set[str]:
+def _ngrams(text: str) -> set[str]:
+    """Return a text's character n-grams, ignoring case and the kind of white space."""
     plain = " ".join(text.casefold().split())
-    return {plain[start : start + RUN] for start in range(max(1, len(plain) - RUN + 1))}
-
-
-def bm25(queries: list[list[int]], passages: list[list[int]]) -> Iterator[np.ndarray]:
-    """Yields each query's scores for all passages, by the tokens that they share."""
-    mean_length, postings = sum(map(len, passages)) / len(passages), defaultdict(list)
-    for index, tokens in enumerate(passages):
-        damping = K1 * (1 - B + B * len(tokens) / max(1, mean_length))
-        for token, count in Counter(tokens).items():
-            postings[token].append((index, count / (count + damping)))
-    weights = {}
-    for token, pairs in postings.items():
-        indices, values = map(np.array, zip(*pairs, strict=True))
-        rarity = math.log(1 + (len(passages) - len(pairs) + 0.5) / (len(pairs) + 0.5))
-        weights[token] = indices, rarity * values
-
-    for tokens in queries:
-        scores = np.zeros(len(passages))
-        for token in sorted({token for token in tokens if token in weights}):
-            scores[weights[token][0]] += weights[token][1]
-        yield scores
+    return {plain[start : start + NGRAM] for start in range(max(1, len(plain) - NGRAM + 1))}

@@ -1,4 +1,4 @@
-"""Rows of a query with its positives and negatives, for embedding models and rerankers."""
+"""Reads rows of a query with its positives and negatives, for embedding models and rerankers."""
 
 from typing import Any
 
@@ -8,11 +8,9 @@ from tunewell.data.rows import joined
 
 
 def texts_of(cells: Cells) -> list[list[str]]:
-    """For each of a row's positives: the query, that positive, and the negatives."""
-    anchor, positives = (
-        joined(cells["anchor"], "anchor"),
-        _passages(cells["positive"][0], "positive"),
-    )
+    """Return one list for each positive of a row: the query, that positive, and the negatives."""
+    anchor = joined(cells["anchor"], "anchor")
+    positives = _passages(cells["positive"][0], "positive")
     if len(cells["positive"]) > 1 or not positives:
         positives = [joined(cells["positive"], "positive")]
     negatives = [text for cell in cells.get("negative", ()) for text in _passages(cell, "negative")]
@@ -20,8 +18,8 @@ def texts_of(cells: Cells) -> list[list[str]]:
 
 
 def _passages(cell: Any, role: str) -> list[str]:
-    """Reads a text or a list of them. DPR and Tevatron give each as a title and a text."""
-    if isinstance(cell, str) and cell.startswith(("['", '["')):  # a list, in a table's cell
+    """Read a cell of one text or a list of them. DPR and Tevatron give each a title too."""
+    if isinstance(cell, str) and cell.startswith(("['", '["')):  # A table's cell prints a list.
         cell = label_cells.as_list(cell) or cell
     texts = []
     for item in cell if isinstance(cell, list) else [cell]:

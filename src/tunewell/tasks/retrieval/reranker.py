@@ -1,9 +1,10 @@
-"""A classifier that scores a query beside a passage, trained on its positives and negatives."""
+"""Rerankers (cross-encoders), trained on each query's positives and negatives."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks.base import NO_DATA, CoupledTask, TaskData
 from tunewell.tasks.detect.retrieval import RANKING_SHAPE, RerankerDetector
 from tunewell.tasks.retrieval import mining, pairs
+from tunewell.tasks.retrieval.bm25 import bm25
 from tunewell.tasks.retrieval.search import Search
 
 if TYPE_CHECKING:
@@ -35,8 +37,8 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.running import PredictBatches
 
-RIVALS = 9  # that a query to evaluate gets, if its rows name no negative
-SHORTLIST = 3  # times the negatives to mine, which the model then ranks
+RIVALS = 9  # In an evaluation, a query whose rows name no negative is ranked against this many.
+SHORTLIST = 3  # The model ranks this many times as many passages as are to be mined.
 KEYS_FOR_LABELS = (
     "data.labels", "data.label_separator", "train.class_weights", "train.label_smoothing",
     "eval.threshold", "eval.calibrate", "distill",
@@ -44,9 +46,10 @@ KEYS_FOR_LABELS = (
 
 
 class Reranker(CoupledTask):
-    """An example's segments are its query beside its positive, and beside each negative.
+    """Learns to score a query together with a passage.
 
-    Its `hashes` and its reference have the query first, and then those passages.
+    An example has one segment for the query with its positive, and one for the query with each
+    negative. Its `hashes` and its reference list the query first, and then those passages.
     """
 
     head = CLASSIFIER
@@ -59,10 +62,13 @@ class Reranker(CoupledTask):
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
         self.targets = data.targets or Targets("number")
-        self._train: Examples | None = None  # whose passages a small evaluation ranks too
         self._tokenize = TruncatingTokenizer(self.tokenizer, self.max_length, pairs=True)
-        if data.train is not None:
-            self._read_training_set(data.train)
+
+    @cached_property
+    def _pool(self) -> mining.Pool:
+        assert self.data.train is not None
+        count = self.job.data.mine_negatives or 0
+        return mining.Pool(self.data.train, self.data.corpus, count, _text_at)
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -81,18 +87,21 @@ class Reranker(CoupledTask):
                     faults[position] = TooLong(f"a pair has more than {self.max_length:,} tokens")
                 hashes = [text_hash(text.strip()) for text in texts]
                 row = EncodedRow(position, segments, text_hash(repr(hashes[:2])), lost_tokens)
-                row.label, row.segment_hashes, row.reference = "1", hashes, json.dumps(texts)
+                row.label = "1"
+                row.segment_hashes = hashes
+                row.reference = json.dumps(texts)
                 rows.append(row)
         rows = [row for row in rows if row.position not in faults]
         return EncodedChunk.of(rows, faults, self.field_types)
 
     def _parse(self, cells: Cells) -> list[list[str]]:
-        if "anchor" not in cells:  # a corpus
+        """Return the texts of each example that a row gives: the query and then its passages."""
+        if "anchor" not in cells:  # This is a row of the corpus.
             return [[joined(cells["positive"], "passage")]]
         return pairs.texts_of(cells)
 
     def _encode_pairs(self, query: str, passages: list[str]) -> tuple[list[Encoding], int]:
-        """Also returns how many tokens were cut away."""
+        """Tokenize the query with each passage. Also return how many tokens were truncated."""
         result = self._tokenize([[query, passage] for passage in passages])
         types = result.types or [[0] * len(ids) for ids in result.ids]
         segments = [
@@ -102,23 +111,19 @@ class Reranker(CoupledTask):
         return segments, sum(result.lost_tokens)
 
     def _pairs(self, query: str, passages: list[str]) -> list[Example]:
+        """Build one example, of a single segment, for the query with each passage."""
         segments, _ = self._encode_pairs(query, passages)
-        return [
-            Example(0, np.asarray(each.tokens), {k: np.asarray(v) for k, v in each.fields.items()})
-            for each in segments
-        ]
+        examples = []
+        for segment in segments:
+            fields = {name: np.asarray(values) for name, values in segment.fields.items()}
+            examples.append(Example(0, np.asarray(segment.tokens), fields))
+        return examples
 
     def input_identities(self, examples: Examples) -> np.ndarray:
         return families(examples.hashes_of_segment(0), examples.hashes_of_segment(1))
 
-    def _read_training_set(self, train: Examples) -> None:
-        self._train = train
-        count = self.job.data.mine_negatives
-        if count:
-            self._pool = mining.Pool(train, self.data.corpus, _text_at)
-            train.mined_negatives = self._pool.stand_in(count)
-
     def check_data(self, train: Examples) -> None:
+        """Refuse training rows that have no negatives at all, and warn if only some have none."""
         alone = int((train.column("hash_counts") == 2).sum())
         passages = (set(train.take([row])[0].hashes[1:]) for row in range(len(train)))
         if self.job.data.mine_negatives:
@@ -137,13 +142,15 @@ class Reranker(CoupledTask):
             warn(f"{rows} without a negative will teach nothing. Set data.mine_negatives.")
 
     def _word_scores(self, search: Search) -> Iterator[np.ndarray]:
+        """Yield each query's BM25 scores for all passages."""
         queries, passages = (
             self.tokenizer([_text_at(*at).lower() for at in places], add_special_tokens=False)
             for places in (search.queries, search.passages)
         )
-        return mining.bm25(queries["input_ids"], passages["input_ids"])
+        return bm25(queries["input_ids"], passages["input_ids"])
 
     def _shortlists(self, search: Search, excluded: list[set[int]], depth: int) -> list[list[int]]:
+        """Return each query's `depth` best passages by BM25, except for those `excluded` for it."""
         shortlists = []
         for scores, unwanted in zip(self._word_scores(search), excluded, strict=True):
             best = np.argsort(-scores, kind="stable")[: depth + len(unwanted)].tolist()
@@ -153,7 +160,7 @@ class Reranker(CoupledTask):
     def _score(
         self, predict_batches: PredictBatches, search: Search, candidates: list[list[int]]
     ) -> list[np.ndarray]:
-        """The model's scores for each query's candidates."""
+        """Run the model on each query's candidate passages, and return their scores by query."""
         examples = []
         for query, passages in zip(search.queries, candidates, strict=True):
             texts = [_text_at(*search.passages[passage]) for passage in passages]
@@ -162,30 +169,33 @@ class Reranker(CoupledTask):
         return np.split(scores, np.cumsum(list(map(len, candidates)))[:-1])
 
     def mine_negatives(self, predict_batches: PredictBatches) -> np.ndarray:
-        """Scoring every pair would take too long, so BM25 makes a shortlist."""
-        pool, count = self._pool, self.job.data.mine_negatives or 0
-        depth = SHORTLIST * count
+        """Find each query's hardest negatives.
+
+        Scoring every pair would take too long, so the model only ranks a shortlist from BM25.
+        """
+        pool = self._pool
+        depth = SHORTLIST * (self.job.data.mine_negatives or 0)
         rankings = self._shortlists(pool.search, pool.known(), depth + mining.SPARE_CANDIDATES)
         rankings = [ranked[:depth] for ranked in pool.without_near_copies(rankings)]
-        if self.scores_untuned_model:  # a new head would only shuffle them
+        if self.scores_untuned_model:  # A new head would only shuffle the shortlist.
             scores = self._score(predict_batches, pool.search, rankings)
             rankings = list(map(_best_first, rankings, scores))
-        return pool.table(rankings, count)
+        return pool.table(rankings)
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
-        if self._train is None or self._train.mined_negatives is None:
+        """Add the mined negatives, if the job asks for any, to each example."""
+        if not self.job.data.mine_negatives or self.data.train is None:
             return examples
-        pool, extended = self._pool, []
+        pool = self._pool
+        extended = []
         for example in examples:
             query = _text_at(pool.train, int(np.searchsorted(pool.train.ids, example.id)), 0)
-            texts = list(
-                map(pool.passage_text, pool.negatives_of(example, self._train.mined_negatives))
-            )
+            texts = [pool.passage_text(passage) for passage in pool.negatives_of(example)]
             extended.append(example.with_segments(self._pairs(query, texts)))
         return extended
 
     def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor:
-        """The cross-entropy of the positive among its row's passages."""
+        """Return the summed cross-entropy of each positive among its example's passages."""
         import torch
 
         scores = outputs[:, 0].split([len(example.sizes) or 1 for example in examples])
@@ -196,7 +206,10 @@ class Reranker(CoupledTask):
         return {"ndcg@10": True, "mrr@10": True, "recall@10": True, "loss": False}
 
     def _candidates(self, search: Search) -> list[list[int]]:
-        """Each query's negatives, or else BM25's best, and then its positives, which lose a tie."""
+        """Return the passages to rank for each query: its negatives, and then its positives.
+
+        A query without negatives gets BM25's best. The positives come last, so that they lose ties.
+        """
         negatives: list[set[int]] = [set() for _ in search.queries]
         for query, _, *others in search.places:
             negatives[query].update(place - len(search.queries) for place in others)
@@ -208,26 +221,24 @@ class Reranker(CoupledTask):
         ]
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
-        search = Search(examples, self.data.corpus, self._train)
+        search = Search(examples, self.data.corpus, self.data.train)
         candidates = self._candidates(search)
         scores = self._score(predict_batches, search, candidates)
         rankings = list(map(_best_first, candidates, scores))
         evaluation = search.judge(rankings, lambda rows, at: json.loads(rows.reference(at)))
         losses = [
-            np.mean(
-                np.logaddexp(own[-len(positives) :], np.logaddexp.reduce(own[: -len(positives)]))
-                - own[-len(positives) :]
-            )
+            _query_loss(own, len(positives))
             for own, positives in zip(scores, search.relevant, strict=True)
         ]
         loss = RowScores.of("mean", search.positions, values=np.array(losses))
-        evaluation.scores["loss"], evaluation.row_scores["loss"] = loss.score(), loss
+        evaluation.scores["loss"] = loss.score()
+        evaluation.row_scores["loss"] = loss
         return evaluation
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         if self.metric.name == "loss":
             return None
-        search = Search(examples, self.data.corpus, self._train)
+        search = Search(examples, self.data.corpus, self.data.train)
         by_words = zip(self._candidates(search), self._word_scores(search), strict=True)
         rankings = [_best_first(own, scores[own])[: standard.DEPTH] for own, scores in by_words]
         scores = standard.retrieval(rankings, search.relevant, search.positions)
@@ -243,9 +254,21 @@ class Reranker(CoupledTask):
         return {"text": "\n".join([positive, *negatives]), "supervised": positive, "pieces": pieces}
 
 
+def _query_loss(scores: np.ndarray, positives: int) -> Any:
+    """Return the mean cross-entropy of each of a query's positives against all its negatives.
+
+    `scores` has the negatives first, and ends with the scores of the `positives` positives.
+    """
+    of_positives = scores[-positives:]
+    of_negatives = np.logaddexp.reduce(scores[:-positives])
+    return np.mean(np.logaddexp(of_positives, of_negatives) - of_positives)
+
+
 def _text_at(examples: Examples, position: int, index: int) -> str:
+    """Return one text of an example. Index 0 is the query, and the others are its passages."""
     return str(json.loads(examples.reference(position))[index])
 
 
 def _best_first(passages: list[int], scores: np.ndarray) -> list[int]:
+    """Sort passages by their scores, from high to low. Ties keep their order."""
     return [passages[index] for index in np.argsort(-scores, kind="stable")]

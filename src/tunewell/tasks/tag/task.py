@@ -1,11 +1,11 @@
-"""A tag for each word: named entities, or parts of speech."""
+"""Token classification, such as named entity recognition or part-of-speech tagging."""
 
 from __future__ import annotations
 
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,18 +16,11 @@ from tunewell.data import originals
 from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.labels import label_cells, spans
-from tunewell.data.labels.offsets import Decision
-from tunewell.data.labels.word_lists import list_of
+from tunewell.data.labels import label_cells
 from tunewell.data.rows import (
     BadRow,
     Chunk,
-    Pointless,
-    Remark,
     TooLong,
-    folded,
-    is_filled,
-    joined,
 )
 from tunewell.errors import Refused, plural
 from tunewell.job.defaults import by_rows
@@ -42,6 +35,7 @@ from tunewell.tasks.base import NO_DATA, Reading, Task, TaskData
 from tunewell.tasks.classify import calibration
 from tunewell.tasks.detect.tag import TagDetector
 from tunewell.tasks.tag import word_parts, words
+from tunewell.tasks.tag.rows import TaggedText, TaggedTextReader, read_input
 from tunewell.tasks.tag.word_parts import Cuts
 
 if TYPE_CHECKING:
@@ -52,50 +46,46 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
     from tunewell.tasks.running import PredictBatches
 
-WORDS_FOR_BASELINE = 20_000  # examples
-
-
-@dataclass
-class _Parsed:
-    text: str
-    words: list[str] | None = None  # if the row is a list of them
-    tags: list[str] | None = None  # of the words, or of a text's pieces
-    spans: list[spans.Span] | None = None
-    remarks: list[Remark] = field(default_factory=list)
+BASELINE_EXAMPLES = 20_000  # The baseline looks words up in this many training examples.
+IGNORED = -100  # The class of a token that has no loss, as in torch.
 
 
 class Tag(Task):
-    """A word's tag is learned at its first token. A long text gives several examples.
+    """Learns a tag for each word, at the word's first token.
 
-    If entities in the training rows often begin or end within a word, every token learns a tag.
+    A long text is read in overlapping windows, each of which is an example. If entities in the
+    training rows often begin or end within a word, every token learns a tag.
     """
 
     head = TAGGER
     shapes = (Shape(("text", "spans")), Shape(("tokens", "tags")))
     detector = TagDetector()
     keys = ("train.label_smoothing", "distill")
-    # At a word's first token: its number within the example (else -1), its characters, and a hash
-    # of its tag, since the classes are known only once all rows are read. A text's further tokens
-    # have their own `start` and `tag`, the word's `end`, and `is_cut` if an entity begins or ends
-    # just before them.
     token_fields: ClassVar = {
-        "word": np.int32,
-        "start": np.int32,
-        "end": np.int32,
-        "tag": np.uint64,
-        "is_cut": np.uint8,
+        "word": np.int32,  # At a word's first token, its number in the example. Elsewhere -1.
+        "start": np.int32,  # The token's first character in the row's text.
+        "end": np.int32,  # The end of the token's word.
+        "tag": np.uint64,  # A hash, since the classes are known only once all rows are read.
+        "is_cut": np.uint8,  # Whether an entity begins or ends just before it, within a word.
     }
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
-        vocabulary = spec.vocabulary
-        self._prefix_ids, self._suffix_ids = vocabulary.prefix_ids, vocabulary.suffix_ids
+        self._prefix_ids = spec.vocabulary.prefix_ids
+        self._suffix_ids = spec.vocabulary.suffix_ids
         self._room = self.max_length - len(self._prefix_ids) - len(self._suffix_ids)
         if self._room < 1:
             raise Refused("data.max_length leaves no room for text. Raise it.")
-        self._countings: dict[str, Decision] = {}  # what the offsets count, by file
-        if data.train is not None:
-            self._read_training_set(data.train)
+        self._reader = TaggedTextReader(roles, may_lack_tags=job.distill is not None)
+        if data.train is not None and self._has_many_cuts(data.train):
+            self.targets = replace(self.targets, splits_words=True)
+
+    def _has_many_cuts(self, train: Examples) -> bool:
+        """Return whether entities begin or end within a word often enough to learn that."""
+        fields = train.cache.fields
+        if not fields["is_cut"].any():
+            return False
+        return word_parts.are_common(fields, self.targets.names, self._scheme)
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
@@ -105,8 +95,9 @@ class Tag(Task):
                 "stands for. Choose a model that has a tokenizer.json."
             )
         words.add_leading_space(spec.tokenizer)
-        # Where a word's first token is a lone space, word lists are tagged at that token, and texts
-        # at the next. The config keeps what a model has learned, so that it reads both alike.
+        # Some tokenizers make a token of the space before a word. Word lists are then tagged at
+        # that token, and texts at the next one. The config records which of the two the model has
+        # learned, so that it later reads both kinds of rows in that way.
         if _spaces_open_words(spec) is None and {"tags", "spans"} & set(roles):
             spec.config.spaces_open_words = "tags" in roles
 
@@ -120,7 +111,7 @@ class Tag(Task):
         }
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        rows, faults = parse_rows(chunk, self.roles, lambda cells: self._parse(cells, chunk))
+        rows, faults = parse_rows(chunk, self.roles, lambda cells: self._reader.read(cells, chunk))
         examples = []
         for (position, row), found in zip(rows.items(), self._find_words(rows), strict=True):
             if not (found.first_tokens >= 0).any():
@@ -136,30 +127,8 @@ class Tag(Task):
                     chunk.remark(position, remark)
         return EncodedChunk.of(examples, faults, self.field_types)
 
-    def _parse(self, cells: Cells, chunk: Chunk) -> _Parsed:
-        """Reads one of the chunk's rows, with its tags or spans if it has any."""
-        row = _parse_input(cells)
-        may_lack_tags = self.job.distill is not None
-        if "spans" in cells and not (may_lack_tags and cells["spans"][0] is None):
-            cell = cells["spans"][0]
-            if self.roles["spans"] == ["annotations"] and not spans.parse_cell(cell):
-                raise Pointless(spans.NOT_ANNOTATED)
-            row.spans, row.remarks = spans.spans_of(cell, row.text, lambda: self._counting(chunk))
-        elif row.words and "tags" in cells and (is_filled(cells["tags"][0]) or not may_lack_tags):
-            tag_names = chunk.class_names.get(folded(self.roles["tags"][0]), [])
-            names = {str(number): name for number, name in enumerate(tag_names)}
-            row.tags = [names.get(tag, tag.strip()) for tag in list_of(cells["tags"][0], "tags")]
-            if len(row.tags) != len(row.words) or not all(row.tags):
-                counts = plural(len(row.words), "token"), plural(sum(map(bool, row.tags)), "tag")
-                raise BadRow(f"the row has {' and '.join(counts)}", "Give each token one tag")
-        return row
-
-    def _counting(self, chunk: Chunk) -> Decision:
-        if chunk.file not in self._countings:
-            self._countings[chunk.file] = spans.decide_counting(chunk, self.roles)
-        return self._countings[chunk.file]
-
-    def _find_words(self, rows: dict[int, _Parsed]) -> list[words.Words]:
+    def _find_words(self, rows: dict[int, TaggedText]) -> list[words.Words]:
+        """Tokenize the rows in one call, and locate the words of each among its tokens."""
         if not rows:
             return []
         texts = [row.text for row in rows.values()]
@@ -173,46 +142,53 @@ class Tag(Task):
             for row, ids, offsets in tokenized
         ]
 
-    def _examples(self, position: int, row: _Parsed, found: words.Words) -> list[EncodedRow]:
+    def _examples(self, position: int, row: TaggedText, found: words.Words) -> list[EncodedRow]:
+        """Build one example for each window of a row. `position` is the row's in its chunk."""
         examples = []
         further = word_parts.FurtherTokens.of(found, row.tags)
         word_tags = word_parts.tags_of_words(found, row.tags) if row.tags else []
         for token_span, word_span in words.windows(found, self._room):
             tokens = [*self._prefix_ids, *found.tokens[token_span], *self._suffix_ids]
+            shift = len(self._prefix_ids) - token_span.start  # from the text's tokens to `tokens`
             fields: dict[str, np.ndarray] = {
                 name: np.zeros(len(tokens), kind) for name, kind in self.field_types.items()
             }
-            starts, ends = found.starts[word_span], found.ends[word_span]
+
+            # Mark the first token of each word. A word may have no token at all.
+            starts = found.starts[word_span]
+            ends = found.ends[word_span]
             first_tokens = found.first_tokens[word_span]
             numbers = np.flatnonzero(first_tokens >= 0)
-            places = first_tokens[numbers] - token_span.start + len(self._prefix_ids)
+            places = first_tokens[numbers] + shift
             fields["word"][:] = -1
             fields["word"][places] = numbers
-            fields["start"][places], fields["end"][places] = starts[numbers], ends[numbers]
+            fields["start"][places] = starts[numbers]
+            fields["end"][places] = ends[numbers]
+
+            # Mark the words' further tokens, at which an entity may begin or end too.
+            inner = further.within(int(starts[0]), int(ends[-1]), token_span.stop)
+            inner_places = inner.tokens + shift
+            fields["start"][inner_places] = inner.starts
+            fields["end"][inner_places] = inner.ends
 
             own_words = [row.text[start:end] for start, end in zip(starts, ends, strict=True)]
             example = EncodedRow(position, [Encoding(tokens, fields)], text_hash(repr(own_words)))
             example.num_targets = len(numbers)
             tags = word_tags[word_span]
-            within = further.within(int(starts[0]), int(ends[-1]), token_span.stop)
-            inner_places = within.tokens - token_span.start + len(self._prefix_ids)
-            fields["start"][inner_places], fields["end"][inner_places] = within.starts, within.ends
             if tags:
                 fields["tag"][places] = [text_hash(tags[number]) for number in numbers]
-                fields["tag"][inner_places] = list(map(text_hash, within.tags))
-                fields["is_cut"][inner_places] = within.are_cuts
-                used = {*tags, *within.tags[within.are_cuts]}
+                fields["tag"][inner_places] = list(map(text_hash, inner.tags))
+                fields["is_cut"][inner_places] = inner.are_cuts
+                used = {*tags, *inner.tags[inner.are_cuts]}
                 example.label = label_cells.list_text(sorted(used))
             example.reference = json.dumps([own_words, tags])
             examples.append(example)
         return examples
 
-    def _read_training_set(self, train: Examples) -> None:
-        fields = train.cache.fields
-        cuts = int(np.count_nonzero(fields["is_cut"]))
-        if cuts and word_parts.are_common(fields, self.targets.names, self._scheme):
-            self.targets.splits_words = True
-        elif cuts:
+    def check_data(self, train: Examples) -> None:
+        """Warn if entities begin or end within a word too rarely for the model to learn that."""
+        cuts = int(np.count_nonzero(train.cache.fields["is_cut"]))
+        if cuts and not self.targets.splits_words:
             warn(
                 f"Entities begin or end within a word in only {plural(cuts, 'place')}, so the "
                 "model learns whole words, each with the tag of its first entity. To learn parts "
@@ -222,28 +198,31 @@ class Tag(Task):
 
     @cached_property
     def _scheme(self) -> Scheme:
+        """The tagging scheme, such as BIO, that the names of the classes follow."""
         return Scheme(self.targets.names)
 
     @cached_property
     def _class_by_hash(self) -> dict[int, int]:
+        """The class of each hash that the token field `tag` may hold."""
         return {text_hash(tag): number for tag, number in self.targets.class_by_tag.items()}
 
     def _classes(self, example: Example) -> np.ndarray:
-        """[tokens]: the class to learn at each, or -100."""
+        """Return the class to learn at each token, or `IGNORED`, as [tokens]."""
         hashes = example.fields["tag"].tolist()
-        classes = np.array([self._class_by_hash.get(each, -100) for each in hashes])
+        classes = np.array([self._class_by_hash.get(each, IGNORED) for each in hashes])
         if self.targets.splits_words:
             return classes
         return word_parts.widened(classes, example, self.targets.class_by_tag.get(OUTSIDE))
 
     def _true_cuts(self, example: Example) -> Cuts:
+        """Return the places where the example's true entities begin or end within a word."""
         places = np.flatnonzero(example.fields["is_cut"]).tolist()
         classes = [self._class_by_hash[int(example.fields["tag"][place])] for place in places]
         tags = [self.targets.names[index] for index in classes]
         return word_parts.cuts_at(example, dict(zip(places, tags, strict=True)))
 
     def _predicted_tags(self, example: Example, logits: np.ndarray) -> dict[int, str]:
-        """Returns the tag at each token that begins a word, or a part of one, in their order."""
+        """Map each token that begins a word, or a part of one, to its predicted tag, in order."""
         names = self.targets.names
         places = np.flatnonzero(example.fields["word"] >= 0)
         classes = logits[places].argmax(1)
@@ -255,7 +234,7 @@ class Tag(Task):
     def loss(self, network: Network, batch: Batch) -> Tensor:
         import torch.nn.functional as F
 
-        logits = network.token_logits(batch)
+        logits = network.token_logits(batch)  # [tokens, classes]
         classes = batch.to_tensor(np.concatenate(list(map(self._classes, batch.examples))))
         smoothing = self.job.train.label_smoothing or 0.0
         loss = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
@@ -271,28 +250,35 @@ class Tag(Task):
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         windows = examples.all()
-        predicted, predicted_cuts, losses = [], [], []
+        predicted = []
+        predicted_cuts = []
+        losses = []
         for example, logits in zip(windows, predict_batches(self.outputs, windows), strict=True):
             classes = self._classes(example)
             places = np.flatnonzero(classes >= 0)
             losses.append(calibration.losses(logits[places], classes[places], "single").sum())
-            tags, numbers = self._predicted_tags(example, logits), example.fields["word"].tolist()
+            tags = self._predicted_tags(example, logits)
+            numbers = example.fields["word"].tolist()
             predicted.append({numbers[at]: tag for at, tag in tags.items() if numbers[at] >= 0})
             cuts = {at: tag for at, tag in tags.items() if numbers[at] < 0}
             predicted_cuts.append(word_parts.cuts_at(example, cuts))
-        evaluation = self._judge(examples, predicted, predicted_cuts)
+        evaluation = self._score_tags(examples, predicted, predicted_cuts)
         loss = RowScores.of("mean", values=np.array(losses), weights=examples.num_targets)
-        evaluation.scores["loss"], evaluation.row_scores["loss"] = loss.score(), loss
+        evaluation.scores["loss"] = loss.score()
+        evaluation.row_scores["loss"] = loss
         return evaluation
 
-    def _judge(
+    def _score_tags(
         self, examples: Examples, predicted: list[dict[int, str]], predicted_cuts: list[Cuts]
     ) -> Evaluation:
-        """Scores each example's predicted tags and cuts, which go by the word's number.
+        """Compute the entity metrics, given each example's predictions by the word's number.
 
-        A row's windows are joined. A word is divided wherever the truth or the model cuts it.
+        The windows of a row are joined again. A word is divided wherever the truth or the model
+        cuts it.
         """
-        sentences, rows, windows = [], examples.column("rows"), examples.all()
+        sentences = []
+        rows = examples.column("rows")
+        windows = examples.all()
         for _, group in itertools.groupby(range(len(examples)), rows.__getitem__):
             positions = list(group)
             all_words: list[str] = []
@@ -317,47 +303,39 @@ class Tag(Task):
         return entities.evaluate(sentences, self._scheme)
 
     def _words_and_tags(self, examples: Examples, position: int) -> tuple[list[str], list[str]]:
+        """Return the words of the example at `position`, and the true tag of each."""
         own_words, tags = json.loads(examples.reference(position))
         return own_words, [self.targets.names[self.targets.class_by_tag[tag]] for tag in tags]
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
+        """Score a tagger that gives each word its most frequent tag in the training rows."""
         if self.metric.name == "loss":
             return None
         seen: dict[str, list[str]] = {}
-        for position in range(min(len(train), WORDS_FOR_BASELINE)):
+        for position in range(min(len(train), BASELINE_EXAMPLES)):
             for word, tag in zip(*self._words_and_tags(train, position), strict=True):
                 seen.setdefault(word, []).append(tag)
         usual = {word: max(sorted(set(tags)), key=tags.count) for word, tags in seen.items()}
-        predicted = [
-            {number: usual.get(word, OUTSIDE) for number, word in enumerate(own_words)}
-            for own_words, _ in (json.loads(examples.reference(p)) for p in range(len(examples)))
-        ]
-        score = self.metric.score_of(self._judge(examples, predicted, [{}] * len(examples)))
+        predicted = []
+        for position in range(len(examples)):
+            own_words, _ = json.loads(examples.reference(position))
+            predicted.append(dict(enumerate(usual.get(word, OUTSIDE) for word in own_words)))
+        score = self.metric.score_of(self._score_tags(examples, predicted, [{}] * len(examples)))
         return Baseline("Looking each word up in the training rows", score)
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
-        row = _parse_input(cells)
-        found: dict[tuple[int, int], tuple[str, float]] = {}  # by the characters of a word or part
-        for example, logits in reading:
-            own_tags = self._predicted_tags(example, logits.float().numpy())
-            places = list(own_tags)
-            starts, ends = example.fields["start"][places], example.fields["end"][places].copy()
-            ends[:-1] = np.minimum(ends[:-1], starts[1:])  # a part ends where the next begins
-            confidences = logits[places].softmax(-1).amax(-1).tolist()
-            characters = zip(starts.tolist(), ends.tolist(), strict=True)
-            found.update(
-                zip(characters, zip(own_tags.values(), confidences, strict=True), strict=True)
-            )
+        """Return a row's entities, and for a list of words also the tag of each."""
+        row = read_input(cells)
+        found = self._tags_by_extent(reading)
         extents = list(found)
-        if row.words:  # some of which may have given no token
-            limits = itertools.accumulate(len(word) + 1 for word in row.words)
-            extents = [
-                (end - 1 - len(word), end - 1) for word, end in zip(row.words, limits, strict=True)
-            ]
+        if row.words:  # Every listed word needs a tag, even one that gave no token.
+            starts, ends = words.extents_of(row.words)
+            extents = list(zip(starts.tolist(), ends.tolist(), strict=True))
         tags = self._scheme.fill_gaps([found[at][0] if at in found else None for at in extents])
         result = []
         for first, last, label in self._scheme.entities(tags):
-            start, end = extents[first][0], extents[last - 1][1]
+            start = extents[first][0]
+            end = extents[last - 1][1]
             confidence = np.mean([found[at][1] for at in extents[first:last] if at in found])
             result.append({
                 "label": label, "text": row.text[start:end], "start": start, "end": end,
@@ -365,18 +343,35 @@ class Tag(Task):
             })  # fmt: skip
         return {"entities": result, "tags": tags} if row.words else {"entities": result}
 
+    def _tags_by_extent(self, reading: Reading) -> dict[tuple[int, int], tuple[str, float]]:
+        """Map the start and end of each word, or part of one, to its tag and the confidence."""
+        found = {}
+        for example, logits in reading:
+            tags = self._predicted_tags(example, logits.float().numpy())
+            places = list(tags)
+            starts = example.fields["start"][places]
+            ends = example.fields["end"][places].copy()
+            ends[:-1] = np.minimum(ends[:-1], starts[1:])  # A part ends where the next begins.
+            confidences = logits[places].softmax(-1).amax(-1).tolist()
+            for start, end, tag, confidence in zip(
+                starts.tolist(), ends.tolist(), tags.values(), confidences, strict=True
+            ):
+                found[start, end] = (tag, confidence)
+        return found
+
     def input_text(self, examples: Examples, position: int) -> str:
         cells = originals.cells_of(examples, position)
         if cells:
-            return _parse_input(cells).text
+            return read_input(cells).text
         return " ".join(json.loads(examples.reference(position))[0])
 
     def describe(self, example: Example) -> dict[str, Any]:
-        text, classes = self._decode(example.tokens), self._classes(example)
+        text = self._decode(example.tokens)
+        classes = self._classes(example)
         is_cut = (example.fields["is_cut"] > 0) & self.targets.splits_words
         places = np.flatnonzero((example.fields["word"] >= 0) | is_cut)
         edges = [*places, len(example) - len(self._suffix_ids)]
-        # A token that goes on with a word decodes rightly only after the tokens before it.
+        # A token that continues a word decodes correctly only after the tokens before it.
         lengths = [len(self._decode(example.tokens[:edge])) for edge in edges]
         own_words = [text[start:end].strip() for start, end in itertools.pairwise(lengths)]
         tags = [self.targets.names[index] for index in classes[places] if index >= 0]
@@ -386,7 +381,10 @@ class Tag(Task):
     def teacher_outputs(
         self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples
     ) -> list[np.ndarray]:
-        """The teacher may split a text otherwise, so words are matched by their characters."""
+        """Return the teacher's logits for each example's words, as [words, classes].
+
+        The teacher may tokenize a text differently, so words are matched by their characters.
+        """
         windows = theirs.all()
         by_row: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
         outputs = predict_batches(teacher.outputs, windows)
@@ -405,15 +403,5 @@ class Tag(Task):
 
 
 def _spaces_open_words(spec: ModelSpec) -> bool | None:
-    """Whether the model tags a word at a lone space before it. None if its config doesn't say."""
+    """Return whether the model tags a word at the lone space before it, or None if unknown."""
     return getattr(spec.config, "spaces_open_words", None)
-
-
-def _parse_input(cells: Cells) -> _Parsed:
-    """Reads a row's text or its list of words."""
-    if "text" in cells:
-        return _Parsed(joined(cells["text"], "text"))
-    own_words = list_of(cells["tokens"][0], "tokens")
-    if not own_words:
-        raise BadRow("the list of tokens is empty", "Fill it in")
-    return _Parsed(" ".join(own_words), own_words)

@@ -4,6 +4,7 @@ A *piece* is a token of a word. A *cut* is a place between two pieces where an e
 ends, and the cuts divide a word into its *parts*.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -17,13 +18,13 @@ from tunewell.data.rows import Remark
 from tunewell.metrics.entities import OUTSIDE, Scheme
 from tunewell.tasks.tag.words import Words
 
-# By a word's number, and then by the offset within that word: the tag of the part that follows.
+# Maps a word's number, and then an offset within that word, to the tag of the part that follows.
 Cuts = dict[int, dict[int, str]]
-# A word is cut only where that is so many times as likely as not. A model that is unsure of a name
-# would otherwise give half of it.
+# A word is cut only where a cut is this many times as likely as none. Otherwise a model that is
+# unsure of a name would return half of it.
 MIN_ODDS_OF_A_CUT = 10
-# Of some label's entities, for parts of words to be learned. Fewer cuts are mostly slips of the
-# mouse, and a model that may cut words loses some whole ones.
+# Parts of words are learned only if this share of some label's entities has a cut. Rarer cuts are
+# mostly annotation slips, and a model that may cut words loses some whole ones.
 MIN_SHARE_OF_CUTS = 0.05
 
 _NO_TOKEN = Remark(
@@ -48,14 +49,15 @@ _WITHIN_WORD = Remark(
 
 
 def tags_of_spans(text: str, spans: list[Span], words: Words) -> tuple[list[str], list[Remark]]:
-    """Returns a BIO tag for each piece, and remarks on the spans that are not learned as marked.
+    """Return a BIO tag for each piece, and remarks on spans that can't be learned as marked.
 
-    Of two spans that overlap the longer is kept. It also gets a token that the two share.
+    Of two spans that overlap, the longer is kept. It also gets any token that two spans share.
     """
     pieces = words.pieces or words
     tags = [OUTSIDE] * len(pieces.starts)
     is_marked = np.zeros(len(text), bool)
-    span_starts, span_ends = {span.start for span in spans}, {span.end for span in spans}
+    span_starts = {span.start for span in spans}
+    span_ends = {span.end for span in spans}
     inner_starts = set(pieces.starts.tolist()) - set(words.starts.tolist())
     remarks = []
     for start, end, label in sorted(spans, key=lambda span: span.start - span.end):
@@ -72,7 +74,7 @@ def tags_of_spans(text: str, spans: list[Span], words: Words) -> tuple[list[str]
         else:
             tags[free[0] : free[-1] + 1] = [f"B-{label}"] + [f"I-{label}"] * (len(free) - 1)
             is_marked[start:end] = True
-            # Entities that touch are surely meant so, and a lone end within a word may be a slip.
+            # Two entities that touch within a word are deliberate, but a lone end may be a slip.
             lone_ends = ({start} - span_ends) | ({end} - span_starts)
             if pieces.starts[first] < start or pieces.ends[last - 1] > end:
                 remark = _WITHIN_TOKEN
@@ -84,14 +86,14 @@ def tags_of_spans(text: str, spans: list[Span], words: Words) -> tuple[list[str]
 
 
 def tags_of_words(words: Words, tags: list[str]) -> list[str]:
-    """Returns the tag of each word's first piece, given those of all pieces."""
+    """Return the tag of each word's first piece, given the tags of all pieces."""
     if words.pieces is None:
         return tags
     return [tags[index] for index in np.searchsorted(words.pieces.starts, words.starts)]
 
 
 class FurtherTokens(NamedTuple):
-    """The pieces of a text that follow their word's first. Each array has an item for each."""
+    """The pieces of a text that are not the first of their word. Each array has one item each."""
 
     tokens: np.ndarray  # their places among the text's tokens
     starts: np.ndarray  # in characters
@@ -101,7 +103,7 @@ class FurtherTokens(NamedTuple):
 
     @classmethod
     def of(cls, words: Words, tags: list[str] | None) -> "FurtherTokens":
-        """Picks them out. `tags` are those of all pieces, if the row has any."""
+        """Collect the further tokens of a text. `tags` has a tag for every piece, or is None."""
         pieces = words.pieces or words
         owners = np.searchsorted(words.starts, pieces.starts, side="right") - 1
         further = np.flatnonzero(pieces.starts > words.starts[owners])
@@ -119,33 +121,34 @@ class FurtherTokens(NamedTuple):
         )
 
     def within(self, start: int, end: int, token_limit: int) -> "FurtherTokens":
-        """Returns those between two characters, as far as a window's tokens reach."""
+        """Keep the tokens between the characters `start` and `end`, and before `token_limit`."""
         first, last = np.searchsorted(self.starts, [start, end])
         last = min(last, np.searchsorted(self.tokens, token_limit))
         return FurtherTokens(*(values[first:last] for values in self))
 
 
 def are_common(fields: Mapping[str, np.ndarray], names: list[str], scheme: Scheme) -> bool:
-    """Whether enough of some label's entities begin or end within a word to learn that.
+    """Return whether enough of some label's entities begin or end within a word to learn that.
 
-    `fields` are those of all training tokens, and `names` those of the classes.
+    `fields` has the token fields of all training examples, and `names` the names of the classes.
     """
     # The tag before a cut is on the nearest token that has one, as a character may have several.
     tags = fields["tag"][fields["tag"] != 0]
     cuts = np.flatnonzero(fields["is_cut"][fields["tag"] != 0])
     beside_cuts = np.concatenate([tags[cuts - 1], tags[cuts]])
     for label in {scheme.parts(name)[1] for name in names} - {""}:
-        opening, going_on = (np.uint64(text_hash(f"{prefix}-{label}")) for prefix in "BI")
-        count = np.isin(beside_cuts, [opening, going_on]).sum()
+        opening = np.uint64(text_hash(f"B-{label}"))
+        continuing = np.uint64(text_hash(f"I-{label}"))
+        count = np.isin(beside_cuts, [opening, continuing]).sum()
         if count and count >= MIN_SHARE_OF_CUTS * (tags == opening).sum():
             return True
     return False
 
 
 def widened(classes: np.ndarray, example: Example, outside: int | None) -> np.ndarray:
-    """Keeps the classes of the words' first tokens, and widens entities to whole words.
+    """Keep only the classes at the words' first tokens, widening entities to whole words.
 
-    `classes` has one for each token, and `outside` is that of words in no entity.
+    `classes` has a class for each token, and `outside` is the class of words in no entity.
     """
     is_first = example.fields["word"] >= 0
     result = np.where(is_first, classes, -100)
@@ -159,9 +162,10 @@ def widened(classes: np.ndarray, example: Example, outside: int | None) -> np.nd
 def with_predicted_cuts(
     tags: dict[int, str], example: Example, logits: np.ndarray, names: list[str], scheme: Scheme
 ) -> dict[int, str]:
-    """Adds the tokens before which the model cuts a word to the `tags` of the words' first tokens.
+    """Add the places where the model cuts a word to the predicted `tags` of the words.
 
-    `logits` is [tokens, classes], and `names` are those of the classes.
+    `tags` and the result map a token's index to a tag. `logits` is [tokens, classes], and `names`
+    has the names of the classes.
     """
     classes = {name: index for index, name in enumerate(names)}
     best = logits.argmax(1).tolist()
@@ -171,8 +175,8 @@ def with_predicted_cuts(
         if place in tags:
             current = result[place] = tags[place]
             continue
-        going_on = classes.get(scheme.halves(current)[1], classes[current])
-        gain = logits[place, best[place]] - logits[place, going_on]
+        continuing = classes.get(scheme.halves(current)[1], classes[current])
+        gain = logits[place, best[place]] - logits[place, continuing]
         opens_part = scheme.parts(names[best[place]])[0] in (OUTSIDE, "B")
         if opens_part and gain > math.log(MIN_ODDS_OF_A_CUT):
             current = result[place] = names[best[place]]
@@ -180,7 +184,7 @@ def with_predicted_cuts(
 
 
 def cuts_at(example: Example, tags: dict[int, str]) -> Cuts:
-    """Returns the cuts that lie before some of an example's tokens, given the tags there."""
+    """Convert tags at tokens within words to `Cuts`. `tags` maps a token's index to its tag."""
     numbers, starts = example.fields["word"], example.fields["start"]
     first_tokens = np.flatnonzero(numbers >= 0)
     cuts: Cuts = {}
@@ -193,9 +197,10 @@ def cuts_at(example: Example, tags: dict[int, str]) -> Cuts:
 def divide(
     words: list[str], taggings: Sequence[tuple[list[str], Cuts]], scheme: Scheme
 ) -> tuple[list[str], list[list[str]]]:
-    """Divides words wherever any tagging cuts them, so that the taggings can be compared.
+    """Divide words wherever any tagging cuts them, so that the taggings can be compared.
 
-    Each tagging is a tag for each word, and its cuts. Returns the parts, and each one's tags.
+    A tagging is a tag for each word, together with its cuts. Return the parts of the words, and
+    each tagging's tags for those parts.
     """
     if not any(cuts for _, cuts in taggings):
         return words, [tags for tags, _ in taggings]
@@ -203,12 +208,12 @@ def divide(
     results: list[list[str]] = [[] for _ in taggings]
     for number, word in enumerate(words):
         offsets = sorted({offset for _, cuts in taggings for offset in cuts.get(number, ())})
-        parts += [word[a:b] for a, b in zip([0, *offsets], [*offsets, None], strict=True)]
+        parts += [word[start:end] for start, end in itertools.pairwise([0, *offsets, None])]
         for result, (tags, cuts) in zip(results, taggings, strict=True):
             result.append(tags[number])
             for offset in offsets:
                 if offset in cuts.get(number, ()):
                     result.append(cuts[number][offset])
-                else:
+                else:  # Only the other tagging cuts here, so this one's tag covers both parts.
                     result[-1:] = scheme.halves(result[-1])
     return parts, results

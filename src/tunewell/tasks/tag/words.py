@@ -10,7 +10,7 @@ from tunewell.data.labels.offsets import UNSPACED
 
 # In a script without spaces, an entity may begin at any character.
 _WORD = regex.compile(rf"https?://\S*[\w/]|[\w--[{UNSPACED}]]+|\S\p{{M}}*", regex.VERSION1)
-CONTEXT = 8  # a window has an eighth of its tokens on either side only for the others to see
+CONTEXT = 8  # An eighth of a window, on either side, is context whose words it does not tag.
 
 
 @dataclass
@@ -27,9 +27,10 @@ class Words:
 
 
 def add_leading_space(tokenizer: Any) -> None:
-    """To RoBERTa and GPT-2, a word without a space before it is the rest of another word.
+    """Make a byte-level tokenizer put a space before a text's first word.
 
-    The tokenizer is saved so, and then plain transformers reads a first word as training did.
+    To RoBERTa and GPT-2, a word without a space before it is the rest of another word. The setting
+    is saved with the tokenizer, so that plain transformers reads a text as training did.
     """
     pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer
     if type(pre_tokenizer).__name__ == "ByteLevel":
@@ -37,18 +38,24 @@ def add_leading_space(tokenizer: Any) -> None:
         tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
 
 
+def extents_of(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and the end of each word in the text that joins them with spaces."""
+    lengths = np.array(list(map(len, words)))
+    ends = np.cumsum(lengths + 1) - 1
+    return ends - lengths, ends
+
+
 def in_list(
     words: list[str], ids: list[int], offsets: list[tuple[int, int]], spaces_open_words: bool = True
 ) -> Words:
-    """The tokens are those of the words with a space between each two.
+    """Locate listed words among the tokens of the text that joins them with spaces.
 
     With `spaces_open_words`, a token of a lone space is the first token of the word after it, as
     with transformers' `is_split_into_words`.
     """
-    lengths = np.array(list(map(len, words)))
-    ends = np.cumsum(lengths + 1) - 1
-    starts = ends - lengths
+    starts, ends = extents_of(words)
     token_ends = np.array([end for _, end in offsets], np.int64)
+    # [tokens]: the word that each token belongs to.
     owners = np.searchsorted(ends, token_ends).clip(max=len(words) - 1)
     candidates = np.flatnonzero((token_ends > starts[owners]) | spaces_open_words)
     owned, firsts = np.unique(owners[candidates], return_index=True)
@@ -60,9 +67,14 @@ def in_list(
 def in_text(
     text: str, ids: list[int], offsets: list[tuple[int, int]], spaces_open_words: bool = False
 ) -> Words:
-    """A word is a run of letters and digits, or any other sign. One token may join several."""
+    """Divide a text into words, and locate them among its tokens.
+
+    A word is a run of letters and digits, or any other single sign. Words that share a token count
+    as one.
+    """
     boundaries = {match.start() for match in _WORD.finditer(text)}
     pieces = _pieces(text, ids, offsets, spaces_open_words)
+    # [pieces]: a piece opens a word at a boundary, after white space, and at the start.
     opens_word = np.isin(pieces.starts, list(boundaries))
     opens_word[1:] |= pieces.starts[1:] > pieces.ends[:-1]
     opens_word[:1] = True
@@ -79,7 +91,7 @@ def in_text(
 def _pieces(
     text: str, ids: list[int], offsets: list[tuple[int, int]], spaces_open_words: bool
 ) -> Words:
-    """Finds the characters of each token, without white space."""
+    """Find the characters of each token, without white space. The tokens of one character join."""
     starts: list[int] = []
     ends: list[int] = []
     first_tokens = []
@@ -94,20 +106,26 @@ def _pieces(
             ends.append(end)
             follows_space = token > 0 and text[slice(*offsets[token - 1])] in ("", " ")
             first_tokens.append(token - 1 if follows_space and spaces_open_words else token)
-        else:  # the character has more than one token
+        else:  # This character has more than one token.
             ends[-1] = max(ends[-1], end)
     columns = np.array([starts, ends, first_tokens], np.int64)
     return Words(np.array(ids, np.int32), columns[0], columns[1], columns[2])
 
 
 def windows(words: Words, room: int) -> list[tuple[slice, slice]]:
-    """Each window's tokens, at most `room`, and the words that it tags. Each word is in one."""
-    count, total = len(words.first_tokens), len(words.tokens)
+    """Cut a text into overlapping windows of at most `room` tokens.
+
+    Each window is a slice of the tokens, and a slice of the words that it tags. Every word is
+    tagged in exactly one window.
+    """
+    count = len(words.first_tokens)
+    total = len(words.tokens)
     if total <= room:
         return [(slice(0, total), slice(0, count))]
     margin = room // CONTEXT
-    places = np.maximum.accumulate(words.first_tokens)  # a word without a token joins the last
-    result, word = [], 0
+    places = np.maximum.accumulate(words.first_tokens)  # A word without a token joins the last.
+    result = []
+    word = 0
     while word < count:
         first = int(next(place for place in words.first_tokens[word:] if place >= 0))
         start = max(0, min(first - margin, total - room))
