@@ -34,9 +34,7 @@ def write_card(
         tags=["tunewell"],
     )
     if head:
-        metadata.pipeline_tag = head.pipeline_tag
-        if head.is_generative and "images" in (facts or {}):
-            metadata.pipeline_tag = "image-text-to-text"
+        metadata.pipeline_tag = head.hub_tag(facts or {})
         if head.library != "transformers":  # such a library loads adapters too
             metadata.library_name = head.library
     if job:

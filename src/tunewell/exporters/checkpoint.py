@@ -39,10 +39,8 @@ def export_checkpoint(
     """
     job = job.model_copy(deep=True)
     task = build_saved(job)
-    assert not isinstance(job.data.labels, str)
-    kind = "tags" if task.head.output == "tokens" else job.data.label_type or "none"
-    splits_words = bool(facts and facts.get("splits_words"))
-    targets = targets or Targets(kind, job.data.labels or [], splits_words=splits_words)
+    targets = targets or task.head.recorded_targets(job, facts or {})
+    targets.splits_words |= bool(targets.settings.get("splits_words"))  # INTERIM
     model = model_loading.for_training(
         task.spec,
         torch.float32,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tunewell.errors import Failed, listed
 from tunewell.hardware import machine
-from tunewell.models.heads import IMAGE_CLASSIFIER, LANGUAGE_MODEL
+from tunewell.models.heads import LANGUAGE_MODEL, registry
 from tunewell.models.loading.libraries import import_peft
 from tunewell.models.media.image_processor import has_vision_tower
 from tunewell.models.spec import ModelSpec
@@ -79,7 +79,7 @@ def uses_an_image(merged: Merged) -> bool:
 
 def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
     """A made-up image, through the model's own processor. The seeded tokens follow it."""
-    head = LANGUAGE_MODEL if merged.reads_text else IMAGE_CLASSIFIER
+    head = registry.of_adapter(merged.settings) or LANGUAGE_MODEL
     images = ModelSpec(merged.source, head, merged.trust_remote_code).media
     assert images is not None
     inputs = images.inputs([images.stand_in])
@@ -117,7 +117,10 @@ def _inputs(merged: Merged) -> dict[str, Tensor]:
 
 
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """Run a model, and return its head's outputs, or else the first tensor that it gives."""
     output = model(**inputs)
+    if head := registry.of_model_class(type(model).__name__):
+        return head.read_output(output).float()
     logits: Tensor = output["logits"] if "logits" in output else output[0]
     return logits.float()
 

@@ -16,38 +16,35 @@ from torch import Tensor, nn
 from tunewell.data.examples import Example
 from tunewell.data.steps import micro_batches
 from tunewell.errors import Refused
-from tunewell.models import adapters, sentences
+from tunewell.models import adapters
 from tunewell.models.loading import model_loading
 from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.spec import ModelSpec
 
 FILE = "model.onnx"
 TOKENS_AT_ONCE = 2048
-IMAGES_AT_ONCE = 8
+FILES_AT_ONCE = 8  # such as images
 MAX_BYTES = 2**31 - 2**24  # of one protobuf file; beyond it the weights lie in a second
 
 
 class _Graph(nn.Module):
-    """The model on padded rows, with an embedder's pooling."""
+    """The model with its head's pooling, as a function of padded inputs that torch can export."""
 
     def __init__(self, model: Any, spec: ModelSpec, names: list[str]) -> None:
         super().__init__()
-        self.model, self._names = model, names
-        self.head = (
-            sentences.SentenceHead(spec.sentences) if spec.head.output == "embedding" else None
-        )
+        self.model = model
+        self.pooling = spec.head.build_pooling(spec)
+        self._head = spec.head
+        self._names = names
 
-    def forward(self, inputs: list[Tensor]) -> Tensor:
+    def forward(self, inputs: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
         named = dict(zip(self._names, inputs, strict=True))
-        pooling_mask = named.pop("pooling_mask", 1)
-        output = self.model(**named)
-        if self.head is None:
-            return output.logits
-        return self.head.pool_padded(output[0], named["attention_mask"] * pooling_mask)
+        output = self._head.onnx_forward(self.model, self.pooling, named)
+        return output.unbind(-1) if len(self._head.onnx_outputs) > 1 else output
 
 
 def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
-    if spec.head.reads_text and not spec.tokenizer.is_fast:
+    if spec.tokenizer is not None and not spec.tokenizer.is_fast:
         raise Refused(
             f"{spec.source.name} has a tokenizer that only transformers can run. "
             "Use `tunewell serve`."
@@ -56,17 +53,19 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
     model = adapters.merge(model) if spec.source.base else model
     model.set_attn_implementation("eager")  # which every opset has the operators for
     model.config.use_cache = False
-    if spec.head.reads_text:
-        inputs, sizes = _example_tokens(spec), {0: "batch_size", 1: "sequence_length"}
+    sizes = {0: "batch_size"}
+    if spec.media and spec.head.media:
+        inputs = spec.media.inputs([spec.media.stand_in] * 3)
     else:
-        inputs, sizes = spec.media.inputs([spec.media.stand_in] * 3), {0: "batch_size"}
-    names, example = list(inputs), list(inputs.values())
+        inputs = _example_tokens(spec)
+        sizes[1] = "sequence_length"
+    names = list(inputs)
     with spec.refusing("exported to ONNX", "Use `tunewell serve`, or transformers"), _quietly():
         program = torch.onnx.export(
             _Graph(model, spec, names).eval().requires_grad_(False),
-            (example,),
+            (list(inputs.values()),),
             input_names=names,
-            output_names=["sentence_embedding" if spec.head.output == "embedding" else "logits"],
+            output_names=list(spec.head.onnx_outputs),
             dynamic_shapes=([sizes] * len(names),),
             dynamo=True,
             verbose=False,
@@ -77,7 +76,8 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
     program.save(folder / FILE, external_data=4 * spec.size.weights > MAX_BYTES)
     model.config.name_or_path = ""
     model.config.save_pretrained(folder)
-    if spec.head.reads_text:
+    spec.head.write_onnx_settings(folder, spec)
+    if spec.tokenizer is not None:
         _write_tokenizer(folder, spec, max_length)
     elif spec.media:
         copy_processor_files(spec.source, folder)
@@ -98,11 +98,7 @@ def _input_names(spec: ModelSpec) -> list[str]:
     has_types = getattr(spec.config, "type_vocab_size", 0)
     if has_types and "token_type_ids" in spec.tokenizer.model_input_names:
         names.append("token_type_ids")
-    if spec.head.output == "embedding":
-        layout = spec.sentences
-        if any(layout.prefixes()) and not layout.pooling.get("include_prompt", True):
-            names.append("pooling_mask")
-    return names
+    return names + spec.head.onnx_inputs(spec)
 
 
 def _write_tokenizer(folder: Path, spec: ModelSpec, max_length: int) -> None:
@@ -112,11 +108,9 @@ def _write_tokenizer(folder: Path, spec: ModelSpec, max_length: int) -> None:
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.enable_truncation(max_length, direction=tokenizer.truncation_side)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
-    if spec.head.output == "embedding":
-        spec.sentences.write_settings(folder)
-        if spec.sentences.lower_case:
-            steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
-            backend.normalizer = normalizers.Sequence(steps)
+    if spec.head.lowers_case(spec):
+        steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
     backend.save(str(folder / "tokenizer.json"))
 
 
@@ -149,31 +143,42 @@ def run(folder: Path, examples: list[Example], spec: ModelSpec) -> np.ndarray:
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(folder / FILE, providers=["CPUExecutionProvider"])
-    if not spec.head.reads_text:
+    if spec.media and spec.head.media:
         outputs = []
-        for start in range(0, len(examples), IMAGES_AT_ONCE):
-            pixels = spec.media.inputs(examples[start : start + IMAGES_AT_ONCE])
-            outputs.append(session.run(None, {name: x.numpy() for name, x in pixels.items()})[0])
+        for start in range(0, len(examples), FILES_AT_ONCE):
+            inputs = spec.media.inputs(examples[start : start + FILES_AT_ONCE])
+            outputs.append(_run(session, {name: x.numpy() for name, x in inputs.items()}))
         return np.concatenate(outputs)
-    pad_id = spec.tokenizer.pad_token_id
-    lengths, rows = np.array([len(example) for example in examples]), {}
+    names = [each.name for each in session.get_inputs()]
+    lengths = np.array([len(example) for example in examples])
+    rows = {}
+    # The last example runs alone, so that a batch of one is checked too.
     *others, last = micro_batches(lengths, TOKENS_AT_ONCE, padded=True)
     for positions in filter(len, [*others, last[:-1], last[-1:]]):
-        inputs = {}
-        for name in (each.name for each in session.get_inputs()):
-            inputs[name] = np.full(
-                (len(positions), lengths[positions].max()), pad_id * (name == "input_ids")
-            )
-            for row, example in enumerate(examples[position] for position in positions):
-                values = {"input_ids": example.tokens, "attention_mask": 1} | example.fields
-                inputs[name][row, : len(example)] = values.get(name, 0)
-        for position, output in zip(positions.tolist(), session.run(None, inputs)[0], strict=True):
-            if output.ndim == 2:  # a row for each token, and zeros beyond
-                output = np.pad(
-                    output[: lengths[position]], [(0, lengths.max() - lengths[position]), (0, 0)]
-                )
+        batch = [examples[position] for position in positions]
+        padded = {name: _padded(batch, name, spec.tokenizer.pad_token_id) for name in names}
+        for position, output in zip(positions.tolist(), _run(session, padded), strict=True):
+            if output.ndim == 2:  # [tokens, logits], which get zeros in place of the padding
+                length = lengths[position]
+                output = np.pad(output[:length], [(0, lengths.max() - length), (0, 0)])
             rows[position] = output
     return np.stack([rows[position] for position in range(len(examples))])
+
+
+def _padded(examples: list[Example], name: str, pad_id: int) -> np.ndarray:
+    """Build one of the ONNX model's inputs, [examples, longest]."""
+    filler = pad_id if name == "input_ids" else 0
+    padded = np.full((len(examples), max(map(len, examples))), filler)
+    for row, example in enumerate(examples):
+        values = {"input_ids": example.tokens, "attention_mask": 1} | example.fields
+        padded[row, : len(example)] = values.get(name, 0)
+    return padded
+
+
+def _run(session: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    """Run one batch, and stack several outputs again on the last axis, as the head has them."""
+    outputs = session.run(None, inputs)
+    return np.stack(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.files import read_json
 from tunewell.job.schema import Lora
-from tunewell.models import heads
-from tunewell.models.loading import timm_models
+from tunewell.models.heads import auto_classes, registry
 from tunewell.models.loading.libraries import import_peft
 from tunewell.models.parts import ALL_LINEAR, Adaptable, adaptable
 from tunewell.models.spec import ModelSpec
@@ -47,10 +46,10 @@ def resolve(lora: Lora, spec: ModelSpec) -> Lora:
                 f"lora.targets: the model has no layer {target}.{nearest(target, known)} "
                 f"Give {ALL_LINEAR}, or a list from {listed(known, 20)}."
             )
-    if not spec.head.reads_text and _peft_targets(model, spec, lora)["target_modules"] == []:
+    if spec.head.media and _peft_targets(model, spec, lora)["target_modules"] == []:
         raise Refused(f"lora: {spec.source.name} has no linear layers to adapt. Set lora=null.")
     key = _key_against_experts(lora)
-    if key and adaptable(model, lora.targets).experts and spec.job_version > 1:
+    if key and adaptable(model, lora.targets).experts:
         if not adaptable(model, lora.targets).modules:
             raise Refused(f"{key}: PEFT can't adapt experts with it. Remove the key.")
         warn(f"The experts stay frozen, since PEFT can't adapt them with {key}.")
@@ -125,18 +124,18 @@ def add(
     """
     peft = import_peft()
     alpha = float(lora.alpha or 0)
-    has_towers = spec.auto_class.__name__ == "AutoModelForImageTextToText"
-    has_task_type = not has_towers and spec.head not in heads.UNKNOWN_TO_PEFT
+    has_towers = spec.auto_class.__name__ == auto_classes.MULTIMODAL
+    has_task_type = not has_towers and spec.head.is_known_to_peft
     config = peft.LoraConfig(
         # Without a task PEFT notes the model's class, and its auto classes then load that one.
-        task_type=spec.head.peft_task_type(spec.config) if has_task_type else None,
+        task_type=spec.task_type if has_task_type else None,
         r=lora.rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=lora.dropout,
         use_dora=lora.variant == "dora",
         use_rslora=lora.variant == "rslora",
         **_peft_targets(model, spec, lora),
-        modules_to_save=_trained_in_full(model, spec, new) or None,
+        modules_to_save=spec.head.trained_in_full(model, new) or None,
         trainable_token_indices=_added_rows(model, added_ids),
     )
     fix = "Name other layers in lora.targets"
@@ -149,10 +148,8 @@ def add(
 
 def _peft_targets(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, Any]:
     """Writes the targets as briefly as selects just those layers."""
-    if spec.job_version == 1 and not spec.source.base:
-        return {"target_modules": ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets}
     parts = adapted(lora, model)
-    whole = tuple(f"{name}." for name in _trained_in_full(model, spec, set()))
+    whole = tuple(f"{name}." for name in spec.head.trained_in_full(model, set()))
     modules = [name for name in parts.modules if not f"{name}.".startswith(whole)]
     targets: list[str] | str = modules
     if not adaptable(
@@ -183,24 +180,6 @@ def _start_magnitudes(model: Any) -> None:
             weight = lazy.read(layer.weight).float()
             lengths = weight.norm(dim=0 if layer.fan_in_fan_out else 1)
             layer.lora_magnitude_vector["default"].weight.copy_(lengths)
-
-
-def _trained_in_full(model: Any, spec: ModelSpec, new: set[str]) -> list[str]:
-    """A classifier's head, and a pooler that the base model lacks."""
-    if spec.head.output == "embedding":  # which never passes through the pooler
-        return []
-    poolers = {name.rpartition(".")[0] for name in new if "pooler" in name}
-    if spec.head.output == "masked":  # whose head may be missing from the files
-        return sorted({name.rpartition(".")[0] for name in new if name.endswith(".weight")})
-    if not spec.head.has_classes:
-        return sorted(poolers)
-    in_body = {name for name in poolers if name.startswith(f"{model.base_model_prefix}.")}
-    beside_body = {
-        name
-        for name, module in model.named_children()
-        if module is not model.base_model and list(module.parameters())
-    }
-    return sorted(in_body | beside_body | set(timm_models.head_names(model)))
 
 
 @torch.no_grad()
@@ -236,8 +215,8 @@ def merge(model: Any) -> Any:
 
 def require_same_head(spec: ModelSpec) -> None:
     """Refuses an adapter that was trained for another kind of task than the job's."""
-    saved = heads.task_type_of(read_json(spec.source.folder / "adapter_config.json"))
-    if saved not in (None, spec.head.peft_task_type(spec.config)):
+    saved = registry.task_type_of(read_json(spec.source.folder / "adapter_config.json"))
+    if saved not in (None, spec.task_type):
         raise Refused(
             f"{spec.source.name} is an adapter for another task ({saved}). Run `tunewell merge "
             f"{shell_word(spec.source.name)}` and start from the result, or start from its base "

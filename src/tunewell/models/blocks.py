@@ -22,7 +22,6 @@ from tunewell.models.network import Network
 from tunewell.models.spec import first_position
 
 IMPLEMENTATION = "tunewell_blocks"
-POOLINGS = ("first", "last", "mean")  # by which a classifier's head may read an example
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def install(network: Network, packed: bool) -> bool:
     network.patch(network, "token_loss", partial(_token_loss, network))
     network.patch(network, "segment_losses", partial(_segment_losses, network))
     network.patch(network, "class_logits", partial(_class_logits, network))
-    if packed and network.output == "pooled":
+    if packed and network.head.poolings:
         _pool_for_the_head(network)
     return True
 
@@ -162,7 +161,7 @@ def _pool_for_the_head(network: Network) -> None:
         blocks: Any = network.context.batch
         return _inputs(network, blocks)
 
-    packing.between_body_and_head(network, inputs, pooled)
+    network.patch_body(inputs, pooled)
 
 
 def _attend(

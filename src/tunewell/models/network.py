@@ -15,7 +15,6 @@ from tunewell.models import dropout, parts, router
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch, to_device
 from tunewell.models.context import ForwardContext
-from tunewell.models.sentences import SentenceHead
 from tunewell.models.spec import ModelSpec, first_position
 
 SENTENCE_HEAD = "sentence_head"  # the prefix of its weights in checkpoints
@@ -38,20 +37,21 @@ class Network(nn.Module):
     """A task calls the method that belongs to its head.
 
     - A classifier: `class_logits`.
-    - A tagger: `token_logits`.
     - A language model: `token_loss`, `segment_losses` or `token_scores`.
-    - A masked language model: `masked_logits`.
     - An embedding model: `embeddings`.
+    - Any other head: `logits`.
     """
 
     def __init__(self, model: Any, spec: ModelSpec, backends: Backends) -> None:
         super().__init__()
-        self.model, self.backends = model, backends
-        self.output, self.reads_text = spec.head.output, spec.head.reads_text
-        self.media = spec.media if spec.is_shown_media or not self.reads_text else None
+        self.model = model
+        self.backends = backends
+        self.head = spec.head
+        self.output = spec.head.output  # INTERIM
+        self.media = spec.media if spec.is_shown_media or spec.head.media else None
         self.hidden_size = spec.size.hidden
         self._trains_tower = bool(spec.media and spec.media.trains_tower)
-        self.sentence_head = SentenceHead(spec.sentences) if self.output == "embedding" else None
+        self.sentence_head = spec.head.build_pooling(spec)
         self.device = "cpu"  # where it will compute, which is not always where it lies now
         self.recomputes = False
         self.lockstep = False  # whether all workers must call the model equally often
@@ -62,14 +62,14 @@ class Network(nn.Module):
         self.chunked_loss: Callable[..., Tensor] | None = None
         self._accepts = set(inspect.signature(self.core.forward).parameters)
         self.reads_token_types = (
-            spec.head.has_classes
-            and spec.head.reads_text
+            spec.head.token_field == "token_type_ids"
+            and spec.tokenizer is not None
             and "token_type_ids" in spec.tokenizer.model_input_names
             and "token_type_ids" in self._accepts
         )
-        self.router_coefficient = router.coefficient(self.core) if spec.job_version > 1 else 0.0
+        self.router_coefficient = router.coefficient(self.core)
         self._router_logits: list[Tensor] = []  # of the latest forward pass
-        self._decoder_name = parts.decoder_name(self.core) if self.output == "vocabulary" else ""
+        self._decoder_name = parts.decoder_name(self.core) if spec.head.is_generative else ""
         # Those that fast paths may replace. The self-check shows a language model no images.
         self.checked_modules = (
             parts.outside_towers(self.core) if self.media else list(self.core.modules())
@@ -128,6 +128,26 @@ class Network(nn.Module):
             self._undo.append(lambda: delattr(owner, name))
         setattr(owner, name, value)
 
+    def patch_body(
+        self, inputs: Callable[[], dict[str, Any]], reshaped: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Make the model's body read `inputs()`, whatever its head passes to it, until `unpatch`.
+
+        The pooler and the head then read the body's hidden states as `reshaped` returns them.
+        """
+        body = self.core.base_model
+        body_forward = body.forward
+
+        def forward(*_: Any, **__: Any) -> Any:
+            output = body_forward(**inputs())
+            output.last_hidden_state = reshaped(output.last_hidden_state)
+            return output
+
+        self.patch(body, "forward", forward)
+        if (pooler := getattr(body, "pooler", None)) is not None:
+            pooler_forward = pooler.forward
+            self.patch(pooler, "forward", lambda hidden: pooler_forward(reshaped(hidden)))
+
     def unpatch(self) -> None:
         while self._undo:
             self._undo.pop()()
@@ -182,7 +202,7 @@ class Network(nn.Module):
         inputs |= self.media_inputs(batch) | self.media.token_types(inputs["input_ids"])
         return inputs, batch.places[positions]
 
-    def _inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
+    def inputs_and_places(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
         """The model's inputs, and where some of the tokens lie in its flattened output."""
         if self.packed:
             return self.packed_inputs(batch), positions
@@ -195,56 +215,34 @@ class Network(nn.Module):
         return {"use_cache": False} if "use_cache" in self._accepts else {}
 
     def outputs(self, batch: Batch) -> Tensor:
-        """A row for each segment, from the method of the network's head."""
-        if self.output == "tokens":
-            return batch.padded(self.token_logits(batch))
-        if self.output == "pooled":
-            return self.class_logits(batch)
-        if self.output == "embedding":
-            return self.embeddings(batch)
-        return self.segment_losses(batch)
+        """Return one row of the head's outputs for each segment, from which a task predicts."""
+        return self.head.outputs(self, batch)
 
-    def probe(self, batch: Batch) -> Tensor:
-        """A number that depends on all the outputs and on no label, for the self-check."""
-        if self.output in ("pooled", "tokens"):
-            logits = (self.class_logits if self.output == "pooled" else self.token_logits)(batch)
-            if logits.shape[1] > 1:
-                logits = logits.log_softmax(-1)
-            return -logits[:, 0].sum()
-        if self.output == "embedding":
-            vectors = F.normalize(self.embeddings(batch), dim=-1).flatten()
-            return (vectors * torch.arange(len(vectors), device=vectors.device).cos()).sum()
-        return self.token_loss(batch)
+    def probe(self, batch: Batch) -> Tensor:  # INTERIM
+        return self.head.probe(self, batch)
 
     def class_logits(self, batch: Batch) -> Tensor:
-        """[segments, classes], by the model's own pooling and head."""
-        if not self.reads_text:
-            return self.core(**self.media_inputs(batch)).logits.float()
-        return self.core(**self.padded_inputs(batch)).logits.float()
-
-    def token_logits(self, batch: Batch) -> Tensor:
-        """[tokens, classes]."""
-        if self.packed:
-            return self.core(**self.packed_inputs(batch)).logits.squeeze(0).float()
-        return batch.unpadded(self.core(**self.padded_inputs(batch)).logits).float()
-
-    def masked_logits(self, batch: Batch) -> Tensor:
-        """[supervised tokens, vocabulary]."""
-        inputs, places = self._inputs(batch, batch.supervised)
-        logits = self.core(**inputs).logits.flatten(0, 1)
-        if "masked-logits" not in self.fast_paths:
-            logits = logits.index_select(0, places)
-        return logits.float()
+        """Return a classifier's logits, [segments, classes]."""
+        return self.head.forward(self, batch)
 
     def embeddings(self, batch: Batch) -> Tensor:
-        """[segments, width]."""
-        assert self.sentence_head is not None
+        """Return an embedding model's vectors, [segments, width]."""
+        return self.head.forward(self, batch)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Return the logits of any head, in the shape that its `forward` documents."""
+        return self.head.forward(self, batch)
+
+    token_logits = masked_logits = logits  # INTERIM
+
+    def token_outputs(self, batch: Batch, read: Callable[[Any], Tensor]) -> Tensor:
+        """Run the model, packed or padded, and return [tokens, ...] without any padding.
+
+        `read` takes a tensor of shape [rows, length, ...] from the model's output.
+        """
         if self.packed:
-            hidden = self.core(**self.packed_inputs(batch))[0].squeeze(0)
-        else:
-            hidden = batch.unpadded(self.core(**self.padded_inputs(batch))[0])
-        vectors: Tensor = self.sentence_head(hidden, batch)
-        return vectors
+            return read(self.core(**self.packed_inputs(batch))).squeeze(0)
+        return batch.unpadded(read(self.core(**self.padded_inputs(batch))))
 
     def token_loss(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
         """The summed cross-entropy of the tokens within the `loss_mask`."""
@@ -268,7 +266,7 @@ class Network(nn.Module):
         """
         if self.chunked_loss:
             return self.chunked_loss(self._hidden_states(batch), summed=summed, score=score)
-        scores = score(self._logits(batch).float(), slice(None))
+        scores = score(self.logits(batch), slice(None))
         return scores.sum() if summed else scores
 
     def _token_losses(self, batch: Batch, smoothing: float, may_sum: bool) -> Tensor:
@@ -276,12 +274,13 @@ class Network(nn.Module):
         targets = batch.tokens[batch.supervised]
         if self.chunked_loss:
             return self.chunked_loss(self._hidden_states(batch), targets, may_sum, smoothing)
-        logits = self._logits(batch).float()
+        logits = self.logits(batch)
         return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
     def _decoder_inputs(self, batch: Batch) -> tuple[dict[str, Any], Tensor]:
         """The inputs, and the places of the tokens that predict the supervised ones."""
-        inputs, predictors = self._inputs(batch, batch.supervised - 1)  # never a segment's first
+        # A segment's first token is never supervised, so the one before is of the same segment.
+        inputs, predictors = self.inputs_and_places(batch, batch.supervised - 1)
         if self.training and self.router_coefficient:
             inputs["output_router_logits"] = True
         return inputs, predictors
@@ -294,10 +293,8 @@ class Network(nn.Module):
         hidden = self._keep_router_logits(self.decoder(**inputs), batch)[0].flatten(0, 1)
         return hidden.index_select(0, predictors)
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def next_token_logits(self, batch: Batch) -> Tensor:
         """[supervised tokens, vocabulary], all at once."""
-        if self.output == "masked":
-            return self.masked_logits(batch)
         if self.core.config.is_encoder_decoder and self.packed:
             return self.core.get_output_embeddings()(self._t5_hidden_states(batch))
         if self.core.config.is_encoder_decoder:

@@ -12,7 +12,7 @@ from tunewell.errors import Refused, listed, require_extra
 from tunewell.job.schema import Lora
 from tunewell.models.loading.libraries import import_bitsandbytes
 from tunewell.models.spec import ModelSpec
-from tunewell.models.weights import completeness, lazy, quantization
+from tunewell.models.weights import lazy, quantization
 from tunewell.models.weights.stored import Stored
 
 NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -85,9 +85,8 @@ def require_trainable(spec: ModelSpec, stored: Stored) -> None:
     A classifier's head trains in full, and so do an output layer's rows for any new tokens.
     """
     _require_loadable(spec, stored)
-    if spec.head.output != "embedding":
-        head = completeness.head_weights(spec.meta_model)
-        _require_whole(stored, head, "training needs the head's {} unquantized")
+    head = spec.head.own_weights(spec.meta_model)
+    _require_whole(stored, head, "training needs the head's {} unquantized")
 
 
 def _require_loadable(spec: ModelSpec, stored: Stored) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tunewell.errors import Refused
 from tunewell.files import read_json, write_json
 from tunewell.models.batch import Batch
-from tunewell.models.heads import has_sentence_layout
+from tunewell.models.loading.sentence_files import has_sentence_modules
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.weights import shards
 from tunewell.models.weights.files import leaves_folder, weight_files
@@ -86,7 +86,7 @@ class Layout:
 
 def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
     """A plain encoder gets mean pooling, and a language model its last token."""
-    if not has_sentence_layout(source):
+    if not has_sentence_modules(source):
         causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
         flag = POOLINGS["lasttoken" if causal else "mean"]
         width = {"word_embedding_dimension": config.get_text_config().hidden_size}

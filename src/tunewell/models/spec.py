@@ -14,9 +14,8 @@ from tunewell.data.tokenized import Vocabulary
 from tunewell.errors import Refused, first_line, is_out_of_memory
 from tunewell.files import read_json
 from tunewell.hardware.memory import Size
-from tunewell.job.schema import VERSION
-from tunewell.models import heads, sentences, size
-from tunewell.models.heads import Head
+from tunewell.models import sentences, size
+from tunewell.models.heads import Head, auto_classes, registry
 from tunewell.models.loading import timm_models
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.media import processors
@@ -37,37 +36,23 @@ class ModelSpec:
         source: ModelSource,
         head: Head | None,
         trust_remote_code: bool,
-        job_version: int = VERSION,
     ) -> None:
-        """Without a `head`, it is the one that the model was saved with.
-
-        A job of version 1 gets the model, and the adapter, that its checkpoints were made for.
-        """
+        """Without a `head`, it is the one that the model was saved with."""
         self.source, self.trust_remote_code = source, trust_remote_code
-        self.job_version = job_version
         timm_models.require_timm(source.root.folder, source.name)
         with self.refusing("read"):
             self.config = transformers.AutoConfig.from_pretrained(
                 source.folder_with("config.json"), trust_remote_code=trust_remote_code
             )
         timm_models.complete_config(self.config)
-        self.head = self._choose_head(head)
+        self.head = registry.for_model(head, source, self.config)
         self.tokenizer = self._load_tokenizer()
         # The source's and the target's language code, if the tokenizer was saved with them.
         settings = getattr(self.tokenizer, "init_kwargs", {})
         self.saved_languages = (settings.get("src_lang"), settings.get("tgt_lang"))
-        if self.head.is_generative:
-            self._require_generative()
-        if self.head.output == "masked" and self.tokenizer.mask_token is None:
-            raise Refused(
-                f"model: the tokenizer of {source.name} has no mask token. Choose an encoder, "
-                "such as distilbert/distilbert-base-uncased."
-            )
-        whole = heads.fits_whole_model(source, self.config) and (
-            job_version > 1 or bool(source.base)
-        )
-        peft_task_type = self.head.peft_task_type(self.config)
-        self.auto_class = heads.auto_class(peft_task_type, self.config, whole=whole)
+        self.head.check_model(self)
+        self.task_type = self.head.task_type(self.config.is_encoder_decoder)  # as PEFT names it
+        self.auto_class = self.head.auto_class(source, self.config, self.task_type)
         self._require_class()
         with self.refusing(f"used as {self.head.title}"), torch.device("meta"):
             self.meta_model = self.auto_class.from_config(
@@ -79,7 +64,7 @@ class ModelSpec:
         self.trained_template: str | None = None
         self.media = processors.for_model(self, self.head.media)  # None if it takes only text
         self.is_shown_media = False  # whether the job's rows hold any
-        if not self.head.reads_text:
+        if not self.head.has_tokenizer:
             return
         self.rows = self.meta_model.get_input_embeddings().weight.shape[0]
         if source.base:  # an adapter's added tokens lie beyond its base's table
@@ -89,20 +74,8 @@ class ModelSpec:
         if self.media:
             self._use_processors_template()
 
-    def _choose_head(self, asked: Head | None) -> Head:
-        if asked is None:
-            return heads.of_saved_model(self.source, self.config)
-        if not heads.is_for_images(self.config):
-            return asked
-        if asked.output != "pooled":
-            raise Refused(
-                f"model: {self.source.name} classifies images, and can't be {asked.title}. "
-                "Choose another model, or set task=classify."
-            )
-        return heads.IMAGE_CLASSIFIER
-
     def _load_tokenizer(self) -> Any:
-        if not self.head.reads_text:
+        if not self.head.has_tokenizer:
             return None
         with self.refusing("read"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -123,18 +96,9 @@ class ModelSpec:
 
     def _require_class(self) -> None:
         has_own_code = getattr(self.config, "auto_map", None)
-        if type(self.config) not in self.auto_class._model_mapping and not has_own_code:
-            if not self.head.reads_text:
-                raise Refused(
-                    f"model: {self.source.name} can't be an image classifier. Choose a model such "
-                    "as facebook/dinov2-small; or, to have a vision-language model write each "
-                    "label, set task=sft."
-                )
-            raise Refused(
-                f"model: transformers {transformers.__version__} can't run the architecture of "
-                f"{self.source.name} ({self.config.model_type}) as {self.head.title}. "
-                "Choose another model or task."
-            )
+        mapping = auto_classes.mapping_of(self.auto_class.__name__)
+        if type(self.config) not in mapping and not has_own_code:
+            raise Refused(f"model: {self.head.unsupported(self)}")
 
     def check_weights(self, *, may_download: bool = True) -> bool:
         """Refuses weights that are missing or can't be read. Returns whether they are pickled."""
@@ -154,21 +118,6 @@ class ModelSpec:
         is_masked_lm = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_encoder = is_masked_lm and not getattr(self.config, "is_decoder", False)
         return not is_encoder and not self.config.is_encoder_decoder
-
-    def _require_generative(self) -> None:
-        name = self.source.name
-        fix = "Choose a language model, such as HuggingFaceTB/SmolLM2-135M"
-        if not self.is_decoder and not self.config.is_encoder_decoder:
-            raise Refused(
-                f"model: {name} is an encoder, which can't write text. {fix}; "
-                "for a classifier, name the label in data.columns; to adapt it to these texts, "
-                "set task=mlm."
-            )
-        if self.tokenizer.eos_token is None:
-            raise Refused(
-                f"model: the tokenizer of {name} has no end token, so it could not learn to "
-                f"stop. {fix}."
-            )
 
     @contextmanager
     def refusing(
@@ -204,7 +153,7 @@ class ModelSpec:
 
     @property
     def length_limit(self) -> int | None:
-        if not self.head.reads_text:
+        if not self.head.has_tokenizer:
             return None
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if positions and positions > 0:

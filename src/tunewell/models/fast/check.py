@@ -150,8 +150,7 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
     with _comparable(network):
         fast.use(network, [])
         expected = _outcome(network, objective, batch)
-        poolings = blocks.POOLINGS if network.output == "pooled" else ["first"]
-        for pooling in poolings:
+        for pooling in network.head.poolings or ["first"]:
             layout = blocks.BlockShape(2, sum(batch.lengths) + 3, EXAMPLES + 1, pooling)
             packed: Any = blocks.Blocks(batch.examples, layout, room=len(batch.examples))
             try:

@@ -9,7 +9,7 @@ from tunewell.models.network import Network
 
 
 def install(network: Network) -> bool:
-    if network.output != "pooled" or not network.packed:
+    if "first-token" not in network.head.fast_paths or not network.packed:
         return False
     body = network.core.base_model
     encoder = getattr(body, "encoder", None) or getattr(body, "transformer", None)

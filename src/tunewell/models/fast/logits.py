@@ -192,7 +192,9 @@ def _loss_and_gradient(
 
 def install(network: Network) -> bool:
     core = network.core
-    if network.output != "vocabulary" or (core.config.is_encoder_decoder and not network.packed):
+    if "chunked-logits" not in network.head.fast_paths:
+        return False
+    if core.config.is_encoder_decoder and not network.packed:
         return False
     layer = core.get_output_embeddings()
     added = AddedRows.of(layer)

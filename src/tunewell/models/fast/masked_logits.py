@@ -6,7 +6,7 @@ from tunewell.models.network import Network
 
 
 def install(network: Network) -> bool:
-    if network.output != "masked":
+    if "masked-logits" not in network.head.fast_paths:
         return False
     body = network.core.base_model
     body_forward = body.forward

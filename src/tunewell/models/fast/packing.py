@@ -1,10 +1,9 @@
 """No padding: a micro-batch's tokens lie end to end. Random batches are half padding or worse."""
 
-from collections.abc import Callable
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from tunewell.models.fast.attention import disentangled, dispatch, relative
 from tunewell.models.network import Network
@@ -49,8 +48,7 @@ def install(network: Network) -> bool:
         return False
     # Which reads the tokens back from a GPU, to look for padding that a packed batch never has.
     network.patch(core.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
-    if network.output == "pooled":
-        _unpack_for_the_head(network)
+    network.head.adapt_to_packing(network)
     return True
 
 
@@ -64,33 +62,3 @@ def window_was_lost(network: Network) -> bool:
         slides = getattr(config, "use_sliding_window", True)
     has_window = bool(slides and getattr(config, "sliding_window", None))
     return has_window and not network.context.saw_window
-
-
-def _unpack_for_the_head(network: Network) -> None:
-    """Heads pool once for each row of a padded batch, so the body hands them its result as one."""
-    context = network.context
-
-    def unpacked(hidden: Tensor) -> Tensor:
-        if hidden.shape[1] == len(context.batch.lengths):  # first tokens alone
-            return hidden.transpose(0, 1)
-        return context.batch.padded(hidden.squeeze(0))
-
-    between_body_and_head(network, lambda: network.packed_inputs(context.batch), unpacked)
-
-
-def between_body_and_head(
-    network: Network, inputs: Callable[[], dict[str, Any]], reshaped: Callable[[Tensor], Tensor]
-) -> None:
-    """The body reads `inputs`, whatever it is given. Its pooler and the head read `reshaped`."""
-    body = network.core.base_model
-    body_forward = body.forward
-
-    def forward(*_: Any, **__: Any) -> Any:
-        output = body_forward(**inputs())
-        output.last_hidden_state = reshaped(output.last_hidden_state)
-        return output
-
-    network.patch(body, "forward", forward)
-    if (pooler := getattr(body, "pooler", None)) is not None:
-        pooler_forward = pooler.forward
-        network.patch(pooler, "forward", lambda hidden: pooler_forward(reshaped(hidden)))

@@ -69,8 +69,8 @@ def assemble(
     if training and plan.device == "mps":  # whose fused attention may refuse dropout
         network.core.set_attn_implementation("eager")
 
-    if (is_large or is_sharded) and not network.reads_text:
-        findings = _Findings(check.CheckResult([], {}))  # no proxy is made of a model for images
+    if (is_large or is_sharded) and spec.head.media:
+        findings = _Findings(check.CheckResult([], {}))  # no proxy is made of a model for media
         if not is_sharded:
             _move(spec, network, plan.device)
     elif is_large or is_sharded:

@@ -1,20 +1,17 @@
 """Loads a model's weights and fits it to the job: dropout, vocabulary, labels and adapter."""
 
 import copy
-import json
 from typing import Any
 
 import torch
 from torch import nn
 
-from tunewell.console import say, shell_word, warn
-from tunewell.data.labels.label_names import rows_by_name
+from tunewell.console import say, warn
 from tunewell.data.labels.targets import Targets
-from tunewell.data.order import seed_of
-from tunewell.errors import Refused, listed, plural
+from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
 from tunewell.models import adapters, generation_config, parts, quantized
-from tunewell.models.heads import CLASSIFIER
+from tunewell.models.loading import new_weights
 from tunewell.models.loading.untrained import untrained_chat_tokens
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import completeness, lazy, pretrained, quantization
@@ -22,13 +19,7 @@ from tunewell.models.weights.files import weight_files
 from tunewell.models.weights.merging import Merged, require_in_adapter
 from tunewell.models.weights.stored import Stored
 
-MAX_LABELS_NAMED = 30  # in a message
 DROPOUT_KEYS = ("dropout", "pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
-PROBLEMS = {
-    "single": "single_label_classification",
-    "multiple": "multi_label_classification",
-    "number": "regression",
-}
 
 
 def for_training(
@@ -56,23 +47,17 @@ def for_training(
     else:
         in_4_bits = bool(lora and lora.quantize)
         model, new = _from_pretrained(spec, stored, dtype, config, in_4_bits, device)
-    std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    std = new_weights.std_of(model.config)
     parts.set_vision_training(model, parts.trains_vision(spec.meta_model))
     for name, weight in model.named_parameters():
         if name in new and weight.ndim > 1:
-            _draw(weight, std, seed, name)
+            new_weights.draw(weight, std, seed, name)
     if spec.source.base and not folded_in:
         model = adapters.attach(model, spec)
         if lora is None:
             model = adapters.merge(model)
     _grow_vocabulary(model, spec, seed)
-    if spec.head.has_classes:
-        if targets.kind == "none":  # a task without labels gets one score for each text
-            targets = Targets("number")
-        trained_head = bool(spec.source.base) or _head_names(model)[-1] + ".weight" not in new
-        _relabel(model, targets, trained_head, std, seed)
-        if spec.head.output == "pooled":
-            _set_problem(model.config, targets.kind)
+    spec.head.set_up(adapters.core_of(model), targets, None if spec.source.base else new, seed)
     if spec.head.is_generative:
         adapters.core_of(model).generation_config = generation_config.for_training(spec, job)
     if lora and not spec.source.base:
@@ -83,12 +68,11 @@ def for_training(
             )
         rows = spec.added_ids + _untrained_rows(model, spec)
         model = adapters.add(model, spec, lora, new, seed, rows)
-    elif not lora and spec.job_version > 1:
+    elif not lora:
         # transformers makes Marian's position tables trainable, although it never saves them.
         for name in parts.idle_weights(model) | completeness.fixed_tables(model):
             model.get_parameter(name).requires_grad_(False)
-    if spec.head.output == "embedding" and getattr(model, "pooler", None) is not None:
-        model.pooler.requires_grad_(False)  # no embedding passes through it
+    spec.head.freeze_unused(model)
     if not use_dropout:  # also where the rate is in no config, as in a saved adapter
         for module in model.modules():
             if isinstance(module, nn.Dropout):
@@ -97,7 +81,7 @@ def for_training(
 
 
 def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
-    if not spec.head.is_generative or spec.config.is_encoder_decoder or spec.job_version == 1:
+    if not spec.head.is_generative or spec.config.is_encoder_decoder:
         return []
     never_read = getattr(spec.config, "image_token_id", None)  # an image's features replace it
     template = str(spec.trained_template or spec.tokenizer.chat_template or "")
@@ -109,39 +93,26 @@ def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
     return ids
 
 
-def _set_problem(config: Any, kind: str) -> None:
-    config.problem_type = PROBLEMS[kind]
-    if kind == "number":  # or CrossEncoder would put a sigmoid on the score
-        vars(config).pop("sbert_ce_default_activation_function", None)
-        config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
-
-
-def saved_targets(spec: ModelSpec) -> Targets:
-    """What the outputs of a saved classifier or tagger stand for."""
-    config = spec.config
-    kinds = {problem: kind for kind, problem in PROBLEMS.items()}
-    usual = "number" if config.num_labels == 1 else "single"
-    names = [str(config.id2label[index]) for index in range(config.num_labels)]
-    if spec.head.output == "tokens":
-        return Targets("tags", names, splits_words=getattr(config, "splits_words", False) is True)
-    targets = Targets(kinds.get(config.problem_type, usual), names)
-    thresholds = getattr(config, "thresholds", None)
-    if isinstance(thresholds, dict) and set(thresholds) == set(names):
-        targets.thresholds = [thresholds[name] for name in names]
+def saved_targets(spec: ModelSpec) -> Targets:  # INTERIM
+    targets = spec.head.saved_targets(spec.config)
+    targets.splits_words = bool(targets.settings.get("splits_words"))
     return targets
 
 
-@torch.no_grad()
-def apply_decisions(model: Any, targets: Targets) -> None:
-    """Divides a classifier's head by its temperature, and notes in the config how to read it."""
-    if targets.temperature != 1:
-        for weight in head_of(model).parameters():
-            weight.div_(targets.temperature)
-    if targets.thresholds:
-        thresholds = dict(zip(targets.names, targets.thresholds, strict=True))
-        adapters.core_of(model).config.thresholds = thresholds
+def apply_decisions(model: Any, targets: Targets) -> None:  # INTERIM
+    from tunewell.models.heads import registry
+
+    core = adapters.core_of(model)
     if targets.splits_words:
-        adapters.core_of(model).config.splits_words = True
+        targets.settings["splits_words"] = True
+    if head := registry.of_model_class(type(core).__name__):
+        head.save_targets(core, targets)
+
+
+def head_of(model: Any) -> nn.Module:  # INTERIM
+    from tunewell.models.heads.labelled import output_layer
+
+    return output_layer(model)
 
 
 def for_inference(
@@ -156,8 +127,7 @@ def for_inference(
     if spec.source.base:
         # Not merged: added to bf16 weights, much of an adapter would be rounded away.
         return adapters.attach(model, spec).eval()
-    if spec.head.output == "embedding":
-        new = {name for name in new if "pooler" not in name}
+    new = spec.head.needed_to_predict(new)
     if new:
         raise Refused(
             f"{spec.source.name} has no trained weights for {listed(sorted(new), 3)}. "
@@ -181,8 +151,7 @@ def _config(spec: ModelSpec, dropout: float | None) -> Any:
                     setattr(section, key, dropout)
     if getattr(config.get_text_config(), "output_router_logits", False):
         config.get_text_config().output_router_logits = False  # the network asks when it needs them
-    if spec.head == CLASSIFIER:  # a decoder's head finds a text's end by the pad id
-        config.get_text_config().pad_token_id = spec.tokenizer.pad_token_id
+    spec.head.adjust_config(config, spec.tokenizer)
     return config
 
 
@@ -248,7 +217,7 @@ def _lazy(
     root = spec.source.root
     with spec.refusing("loaded"):
         merged = Merged(spec.source, spec.trust_remote_code) if folded_in else None
-        if merged and merged.reads_text:
+        if merged and spec.head.has_tokenizer:
             config.get_text_config().vocab_size = merged.config.get_text_config().vocab_size
         model = lazy.build(
             lambda: spec.auto_class.from_config(
@@ -261,7 +230,9 @@ def _lazy(
         stored = Stored(root.weights(), model, root.name)
         if merged:  # which has checked the shapes
             missing = model.state_dict().keys() - merged.keys()
-            new = completeness.new_weights(model, root.name, merged, missing, [], _head(spec))
+            new = completeness.new_weights(
+                model, root.name, merged, missing, [], spec.head.fresh_weights(spec.meta_model)
+            )
         else:
             new = _new_weights(spec, stored)
         lazy.untie(model, stored.broken_ties() + (merged.broken_ties() if merged else []))
@@ -275,7 +246,7 @@ def _lazy(
 def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
     """Returns the weights that start fresh, and refuses files under which any other would."""
     model = spec.meta_model
-    head = _head(spec)
+    head = spec.head.fresh_weights(spec.meta_model)
     missing = stored.missing()
     mismatched = stored.mismatched()
     if spec.source.base:  # an adapter brings its own head, which may have other labels
@@ -286,20 +257,6 @@ def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
     if spec.source.base:
         require_in_adapter(spec.source, model, new)
     return new
-
-
-def _head(spec: ModelSpec) -> set[str]:
-    """Returns the weights that may be new. A language model's output layer is never among them."""
-    if spec.head.is_generative or spec.head.output == "embedding":
-        return set()
-    return completeness.head_weights(spec.meta_model)
-
-
-@torch.no_grad()
-def _draw(weight: torch.Tensor, std: float, *key: object) -> None:
-    """New weights are seeded by their name, so that nothing else about the run changes them."""
-    generator = torch.Generator().manual_seed(seed_of(*key))
-    weight.copy_(torch.randn(weight.shape, generator=generator) * std)
 
 
 @torch.no_grad()
@@ -315,78 +272,5 @@ def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
         known = table[: min(spec.added_ids)].float()
         mean, std = known.mean(0), known.std().item() / 10
         for token in spec.added_ids:
-            _draw(table[token], std, seed, "token", index, token)
+            new_weights.draw(table[token], std, seed, "token", index, token)
             table[token] += mean
-
-
-def head_of(model: Any) -> nn.Module:
-    """The layer that gives the classes' scores."""
-    head: nn.Module = model.get_submodule(_head_names(model)[-1])
-    return head
-
-
-def _head_names(model: Any) -> list[str]:
-    """The layer that gives the classes' scores. Under an adapter, it and its frozen original."""
-    count = model.config.num_labels
-    names = [
-        n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m.out_features == count
-    ]
-    if not names:
-        raise Refused(
-            f"model: {model.name_or_path} has no linear layer for its labels. Choose another."
-        )
-    original = names[-1].replace("modules_to_save.default", "original_module")
-    return list(dict.fromkeys([original, names[-1]]))
-
-
-def _warn_of_dropped_labels(old: list[str], kept: dict[int, int], targets: Targets) -> None:
-    """Names the labels of a trained head that the new one lacks. `kept` maps new rows to old."""
-    kept_rows = set(kept.values())
-    dropped = [name for row, name in enumerate(old) if row not in kept_rows]
-    had_classes = old not in (["score"], [f"LABEL_{row}" for row in range(len(old))])
-    if not dropped or not had_classes or targets.kind == "number":
-        return
-    fix = "list them in data.labels, after the job's own"
-    all_labels = [*targets.names, *dropped]
-    if isinstance(targets.naming, list) and len(all_labels) <= MAX_LABELS_NAMED:
-        fix = "add " + shell_word(f"data.labels={json.dumps(all_labels, ensure_ascii=False)}")
-    warn(
-        f"The new model drops {len(dropped):,} of the base model's {plural(len(old), 'label')}, "
-        f"which this job lacks: {listed(dropped, MAX_LABELS_NAMED)}. To keep them, add training "
-        f"rows for them. Without rows they fade in training, but stay in the head if you {fix}"
-    )
-
-
-@torch.no_grad()
-def _relabel(model: Any, targets: Targets, trained: bool, std: float, seed: int) -> None:
-    """Sizes the head for the labels. A trained head keeps its rows by name."""
-    labels = targets.names
-    old = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    if old == [f"LABEL_{index}" for index in range(len(labels))]:
-        old = labels  # a head saved without names
-    kept = rows_by_name(labels, list(map(str, old))) if trained else {}
-    for name in _head_names(model):
-        head = model.get_submodule(name)
-        weight = head.weight.new_empty(len(labels), head.in_features)
-        _draw(weight, std, seed, "head")
-        priors = targets.priors or [0.0] * len(labels)
-        if targets.fitted_head is not None:
-            weight.copy_(torch.from_numpy(targets.fitted_head[:, :-1]))
-            priors = targets.fitted_head[:, -1].tolist()
-        weight[list(kept)] = head.weight[list(kept.values())]
-        head.weight = nn.Parameter(weight, head.weight.requires_grad)
-        if head.bias is not None:
-            bias = head.bias.new_tensor(priors)
-            bias[list(kept)] = head.bias[list(kept.values())]
-            head.bias = nn.Parameter(bias, head.bias.requires_grad)
-        head.out_features = len(labels)
-    if trained and (kept or targets.fitted_head is None):
-        all_labels = plural(len(labels), "label")
-        say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
-        _warn_of_dropped_labels(list(map(str, old)), kept, targets)
-    core = adapters.core_of(model)
-    vars(core.config).pop("thresholds", None)  # which suited the earlier weights
-    vars(core.config).pop("splits_words", None)
-    core.num_labels = len(labels)
-    core.config.id2label = dict(enumerate(labels))
-    core.config.label2id = {label: index for index, label in enumerate(labels)}

@@ -27,7 +27,7 @@ WORST_LOSS = 0.05  # of the score, that int8 may cost
 
 def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     spec = predictor.spec
-    if spec.head.output not in ("pooled", "embedding", "tokens"):
+    if not spec.head.onnx_outputs:
         fix = "Use --format gguf" if spec.head.is_generative else "Train a task on it first"
         raise Refused(
             f"ONNX is for classifiers, taggers and embedders, and this is {spec.head.title}. {fix}."
@@ -38,12 +38,12 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     usual = predictor.task_class.default_max_length(spec)
     max_length = predictor.request.job.data.max_length or min(usual, spec.length_limit or usual)
     onnx.write(folder, spec, max_length)
-    if spec.head.reads_text:
+    if spec.tokenizer is not None:
         _check_tokenizer(folder, predictor, max_length)
 
     examples = segments_of(own[1].all()) if own else predictor.sample()
     with muted():
-        engine = predictor.engine(Network.probe, predictor.sample())
+        engine = predictor.engine(spec.head.probe, predictor.sample())
     expected = microbatches.predict_batches(engine, Network.outputs, examples, "Checking")
 
     def run(examples: list[Example]) -> np.ndarray:
@@ -79,7 +79,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
 
 def _check_tokenizer(folder: Path, predictor: Predictor, max_length: int) -> None:
     alone, spec = Tokenizer.from_file(str(folder / "tokenizer.json")), predictor.spec
-    is_lowered = spec.head.output == "embedding" and spec.sentences.lower_case
+    is_lowered = spec.head.lowers_case(spec)
     for text in (*SAMPLE_TEXTS, " Ünïcode, 漢字\n" * max_length):
         ids = spec.tokenizer(
             text.lower() if is_lowered else text, truncation=True, max_length=max_length

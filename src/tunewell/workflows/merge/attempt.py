@@ -20,7 +20,8 @@ from tunewell.hardware.cpu import heap
 from tunewell.hardware.cpu.matmul import DTYPES
 from tunewell.job import code, stored
 from tunewell.job.schema import Job
-from tunewell.models import heads
+from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.models.heads import registry as head_registry
 from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.models.loading.source import locate
 from tunewell.models.weights.merging import Merged
@@ -224,9 +225,9 @@ def _require_agreement(result: _Result) -> None:
 
 def _write_card(into: Path, request: MergeRequest, merged: Merged, result: _Result) -> None:
     base = merged.source.root.name
-    head = heads.of_adapter(heads.task_type_of(merged.settings))
+    head = head_registry.of_adapter(merged.settings)
     if merged.model.can_generate():  # a multimodal model's adapter names no task
-        head = heads.LANGUAGE_MODEL
+        head = LANGUAGE_MODEL
     metrics = result.metrics()
     if not request.source.trained:
         write_card(into, None, head, base, metrics, None, merged=True)
