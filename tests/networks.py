@@ -45,7 +45,7 @@ def build(
     )
     with quiet_libraries():
         network, _ = assembly.assemble(
-            ready.spec, load, compute_plan, ready.task.probe, tiny.examples(ready),
+            ready.spec, load, compute_plan, ready.task.head.probe_for(ready.task.job), tiny.examples(ready),
             training=True, lora=ready.job.lora,
         )  # fmt: skip
     plain[0].set_attn_implementation("eager")

@@ -42,7 +42,9 @@ def test_blocks_hold_each_example_once_in_one_shape(lengths, rows, slots):
 def test_blocks_give_the_plain_models_loss_and_gradients(model, kind, task, packed):
     network, plain, ready = networks.build(model(kind), task, lora=True)
     examples = tiny.examples(ready)
-    verdict, pooling = check.select_layout(network, ready.task.probe, Batch(examples[:3]))
+    verdict, pooling = check.select_layout(
+        network, ready.task.head.probe_for(ready.task.job), Batch(examples[:3])
+    )
     assert bool(verdict.paths) == packed, verdict
     blocks.install(network, packed)
     layout, total = blocks.BlockShape(3, 64, 4 if packed else 1, pooling), 0.0
@@ -102,7 +104,7 @@ def test_on_mps_the_graphs_of_earlier_shapes_are_cleared(model, monkeypatch):
         network, ComputePlan("mps", 1, "fp32", 64, False, network.backends), ready.job, World()
     )
     for _ in range(2 * mps.CALLS_BETWEEN_CLEARINGS):
-        engine.infer(ready.task.probe, tiny.examples(ready)[:1])
+        engine.infer(ready.task.head.probe_for(ready.task.job), tiny.examples(ready)[:1])
     assert len(cleared) == 2
 
 

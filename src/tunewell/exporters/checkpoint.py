@@ -40,7 +40,6 @@ def export_checkpoint(
     job = job.model_copy(deep=True)
     task = build_saved(job)
     targets = targets or task.head.recorded_targets(job, facts or {})
-    targets.splits_words |= bool(targets.settings.get("splits_words"))  # INTERIM
     model = model_loading.for_training(
         task.spec,
         torch.float32,

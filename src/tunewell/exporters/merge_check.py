@@ -74,7 +74,7 @@ def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
 def uses_an_image(merged: Merged) -> bool:
     """A multimodal model that was tuned on text merges without the images extra."""
     can_see = has_vision_tower(merged.model) and merged.source.processor_folder and find_spec("PIL")
-    return bool(can_see) or not merged.reads_text
+    return bool(can_see) or not merged.has_tokenizer
 
 
 def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
@@ -83,7 +83,7 @@ def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
     images = ModelSpec(merged.source, head, merged.trust_remote_code).media
     assert images is not None
     inputs = images.inputs([images.stand_in])
-    if not merged.reads_text:
+    if not merged.has_tokenizer:
         return inputs
     text = _inputs(merged)["input_ids"][0]
     of_image = torch.from_numpy(images.stand_in.tokens)
@@ -129,7 +129,7 @@ def _load_reference(merged: Merged) -> Any:
     """Loads the base model under its adapter, with transformers and PEFT."""
     config = copy.deepcopy(merged.config)
     vocab_size = 0
-    if merged.reads_text:
+    if merged.has_tokenizer:
         vocab_size = config.get_text_config().vocab_size
         config.get_text_config().vocab_size = merged.base_rows
     base, _ = pretrained.load(

@@ -13,7 +13,8 @@ from torch import Tensor
 from tunewell.console import Bar, say
 from tunewell.errors import Failed, Interrupted
 from tunewell.files import read_json
-from tunewell.models import heads, sentences
+from tunewell.models import sentences
+from tunewell.models.loading.sentence_files import has_sentence_modules
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.spec import ModelSpec
@@ -136,6 +137,6 @@ def _write_companions(
         shutil.copyfile(template, folder / template.name)
 
     has_no_head = model.base_model is model
-    if heads.has_sentence_layout(source) and has_no_head:
+    if has_sentence_modules(source) and has_no_head:
         layout = sentences.read(source, model.config, tokenizer)
         sentences.write(folder, layout, sentences.SentenceHead(layout).state_dict())

@@ -8,7 +8,6 @@ from tunewell.data.labels.targets import Targets
 from tunewell.models import sentences
 from tunewell.models.generation_config import with_own_stops
 from tunewell.models.loading.hidden_packages import hidden_package
-from tunewell.models.loading.model_loading import apply_decisions
 from tunewell.models.media.processors import copy_processor_files
 from tunewell.models.network import Network
 from tunewell.models.spec import ModelSpec
@@ -25,7 +24,7 @@ def save(
     generation config. This removes the network's fast paths.
     """
     network.unpatch()
-    apply_decisions(network.model, targets)
+    spec.head.save_targets(network.core, targets)
     core = network.core
     tokenizer = spec.tokenizer
     if getattr(spec.config.get_text_config(), "output_router_logits", False):
@@ -54,7 +53,7 @@ def save(
         spec.source.root.note_as_base(folder)
         # PEFT saves no label names. Beside a config.json transformers no longer looks for the
         # base model, so only a classifier's adapter gets one.
-        if spec.head.has_classes:
+        if spec.head.saves_targets:
             config = copy.deepcopy(core.config)
             vars(config).pop("quantization_config", None)
             config.architectures = [type(core).__name__]

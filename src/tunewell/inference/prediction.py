@@ -74,7 +74,7 @@ def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
     predicting_name = next((n for n, each in registry.TASKS.items() if each is task_class), name)
     new.job.eval.samples = new.job.eval.metric = new.job.eval.turns = None
     other_model = f"and this is a model for {code.name_of(name)}. Leave it out."
-    if options.top_k and task_class.head.output != "pooled":
+    if options.top_k and not task_class.head.scores_labels:
         raise Refused(f"--top-k is for classifiers, {other_model}")
     if options.decoding.temperature and not task_class.head.is_generative:
         raise Refused(f"--temperature is for language models, {other_model}")
@@ -102,7 +102,7 @@ class _ChunkPredictor:
                 task.tokenizer,
                 writes=False,
                 renderer=task.renderer,
-                fills_masks=task.head.output == "masked",
+                fills_masks=task.head.reads_mask_token,
             )
         self._rows_done = 0
         self.cuts = Cuts()
@@ -187,7 +187,7 @@ def _run_model(
     positions = np.repeat(positions, [len(example.segments()) for example in whole])
     if not examples:
         return {}
-    engine, readings = predictor.engine(task.probe, examples), defaultdict(list)
+    engine, readings = predictor.engine(task.head.probe_for(task.job), examples), defaultdict(list)
     outputs = torch.from_numpy(microbatches.predict_batches(engine, task.outputs, examples, None))
     for position, example, output in zip(positions.tolist(), examples, outputs, strict=True):
         readings[position].append((example, output))

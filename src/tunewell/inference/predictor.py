@@ -26,7 +26,7 @@ from tunewell.models.loading import model_loading
 from tunewell.models.loading.assembly import assemble
 from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.models.loading.source import locate
-from tunewell.models.network import Network, Objective
+from tunewell.models.network import Objective
 from tunewell.models.spec import ModelSpec
 from tunewell.tasks import building, registry
 from tunewell.tasks.base import Task, TaskData, own_keys
@@ -76,7 +76,11 @@ class Predictor:
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
         with quiet_libraries():
             building.configure(task_class, job, self.spec, [roles])
-            targets = model_loading.saved_targets(self.spec) if self.spec.head.has_classes else None
+            targets = (
+                self.spec.head.saved_targets(self.spec.config)
+                if self.spec.head.saves_targets
+                else None
+            )
             task = task_class(self.spec, job, roles, TaskData(targets))
         if self.spec.head.has_classes:
             if job.eval.threshold and task.targets.kind == "number":
@@ -89,7 +93,7 @@ class Predictor:
         if self.spec.head.is_generative:
             _ = self.generator
         else:
-            self.engine(Network.probe, self.sample())
+            self.engine(self.spec.head.probe, self.sample())
 
     @cached_property
     def generator(self) -> LocalGenerator:
@@ -129,10 +133,7 @@ class Predictor:
         examples = []
         for index, text in enumerate(SAMPLE_TEXTS):
             tokens = np.array(self.spec.tokenizer(text)["input_ids"])
-            fields = {"token_type_ids": np.zeros_like(tokens), "pooling_mask": np.ones_like(tokens)}
-            if self.spec.head.output == "masked":
-                fields["loss_mask"] = np.ones_like(tokens)
-            examples.append(Example(index, tokens, fields))
+            examples.append(Example(index, tokens, self.spec.head.sample_fields(tokens)))
         return examples
 
 

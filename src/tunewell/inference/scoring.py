@@ -142,7 +142,7 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         if has_reference(task):
             examples.labels = _reference_scores(predictor, task, examples, sample)
             gc.collect()  # the reference leaves before the model comes
-        engine = predictor.engine(task.probe, sample)
+        engine = predictor.engine(task.head.probe_for(task.job), sample)
         if task.head.is_generative:
             config = generation_config.for_inference(task.spec, task.job)
             engine.network.core.generation_config = config
@@ -160,7 +160,7 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
     """What the file's label cells stand for, among the model's own classes."""
     if not task.head.has_classes:
         return task.targets
-    if not {"label", "score", "tags", "spans"} & set(task.roles):
+    if not set(task.head.label_roles) & set(task.roles):
         return targets.Targets()
     naming = task.job.data.labels
     if isinstance(naming, str):
@@ -170,8 +170,7 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
     naming = naming or task.targets.names
     texts = targets.spell(cache.label_cells, naming)
     inferred = targets.infer(task.targets.kind, texts, naming, task.job.data.label_separator)
-    if inferred.kind == "tags":
-        inferred.splits_words = task.targets.splits_words
+    inferred.settings = task.targets.settings
     return inferred
 
 
@@ -200,5 +199,5 @@ def _reference_scores(
             spec, dtype, job=job, targets=task.targets, use_dropout=False, device=device
         )
 
-    engine = predictor.start_engine(load, task.probe, sample)
+    engine = predictor.start_engine(load, task.head.probe_for(task.job), sample)
     return precompute.reference(engine, task, examples, np.arange(len(examples)))

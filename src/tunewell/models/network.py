@@ -47,7 +47,6 @@ class Network(nn.Module):
         self.model = model
         self.backends = backends
         self.head = spec.head
-        self.output = spec.head.output  # INTERIM
         self.media = spec.media if spec.is_shown_media or spec.head.media else None
         self.hidden_size = spec.size.hidden
         self._trains_tower = bool(spec.media and spec.media.trains_tower)
@@ -218,9 +217,6 @@ class Network(nn.Module):
         """Return one row of the head's outputs for each segment, from which a task predicts."""
         return self.head.outputs(self, batch)
 
-    def probe(self, batch: Batch) -> Tensor:  # INTERIM
-        return self.head.probe(self, batch)
-
     def class_logits(self, batch: Batch) -> Tensor:
         """Return a classifier's logits, [segments, classes]."""
         return self.head.forward(self, batch)
@@ -232,8 +228,6 @@ class Network(nn.Module):
     def logits(self, batch: Batch) -> Tensor:
         """Return the logits of any head, in the shape that its `forward` documents."""
         return self.head.forward(self, batch)
-
-    token_logits = masked_logits = logits  # INTERIM
 
     def token_outputs(self, batch: Batch, read: Callable[[Any], Tensor]) -> Tensor:
         """Run the model, packed or padded, and return [tokens, ...] without any padding.

@@ -114,7 +114,7 @@ class Prepared:
             adapters.count(job.lora, self.spec) if job.lora else size.weights,
             job.train.optimizer,
             quantized=bool(job.lora and job.lora.quantize),
-            writes=task.head.output in ("vocabulary", "masked"),
+            writes=task.head.scores_vocabulary,
             zero_stage=stage,
             offload=offload,
             step_tokens=max(longest, int(min(step, lengths.sum(dtype=np.int64)))),
@@ -263,11 +263,10 @@ def _infer_targets(task: Task, teacher: Teacher | None, train: Cache, title: str
     job, roles = task.job, task.roles
     if teacher and task.head.has_classes:
         teacher.lend_labels(job, train)
-    if task.head.output == "tokens" and (teacher or "tags" in roles or "spans" in roles):
-        return label_setup.infer_tags(job, train, title)
-    if task.head.output == "pooled" and (teacher or "label" in roles or "score" in roles):
-        return label_setup.infer(job, roles, train, title)
-    return task.targets
+    has_labels = teacher or any(role in roles for role in task.head.label_roles)
+    if not (task.head.has_classes and has_labels):
+        return task.targets
+    return label_setup.infer(job, roles, train, title, task.head.label_kind)
 
 
 def _key(roles: Roles) -> str:

@@ -11,7 +11,7 @@ from tunewell.data.sources.listing import other_splits, resolve_documents
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.job.schema import Columns, Data, Job
-from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, TAGGER
+from tunewell.models.heads.registry import of_model_class
 from tunewell.models.loading.source import ModelSource, locate
 from tunewell.prepare.first_rows import first_chunk
 from tunewell.prepare.source_roles import saved_architecture
@@ -105,9 +105,9 @@ def _locate_teacher(job: Job) -> ModelSource | None:
         teacher = locate(job.distill.teacher)
     except Refused as refusal:
         raise Refused(f"distill.teacher: {str(refusal).removeprefix('model: ')}") from None
-    for head in (CLASSIFIER, TAGGER, IMAGE_CLASSIFIER):
-        if saved_architecture(teacher).endswith(head.class_endings):
-            job.task = job.task or registry.for_head(head)
+    head = of_model_class(saved_architecture(teacher))
+    if head and head.has_classes:
+        job.task = job.task or registry.for_head(head)
     return teacher
 
 

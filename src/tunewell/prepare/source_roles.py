@@ -12,7 +12,7 @@ from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.files import read_json
 from tunewell.job.schema import Job
-from tunewell.models.heads import LANGUAGE_MODEL
+from tunewell.models.heads.registry import of_model_class
 from tunewell.models.loading.source import ModelSource, locate
 from tunewell.prepare.first_rows import first_chunk
 from tunewell.tasks import registry
@@ -122,5 +122,5 @@ def _is_encoder(job: Job) -> bool:
         architecture = saved_architecture(locate(job.model, job.revision))
     except Refused:  # A fault in the columns is reported first, and the model's afterwards.
         return False
-    generative = (*LANGUAGE_MODEL.class_endings, "MarianMTModel")
-    return bool(architecture) and not architecture.endswith(generative)
+    head = of_model_class(architecture)
+    return bool(architecture) and not (head and head.is_generative)

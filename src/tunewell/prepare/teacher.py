@@ -11,7 +11,6 @@ from tunewell.data.examples import Examples
 from tunewell.data.labels import label_names
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job.schema import Job
-from tunewell.models.loading import model_loading
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.tokenizing import tokenize, usable_examples
@@ -56,14 +55,14 @@ class Teacher:
 
     def _names(self) -> list[str]:
         """Of its classes. A head that was saved without names has numbers."""
-        saved = model_loading.saved_targets(self.spec)
+        saved = self.spec.head.saved_targets(self.spec.config)
         if saved.names == [f"LABEL_{index}" for index in range(len(saved.names))]:
             return [str(index) for index in range(len(saved.names))]
         return saved.names
 
     def lend_labels(self, job: Job, train: Cache) -> None:
         """The student gets all of the teacher's classes, unless the job names its own."""
-        kind = model_loading.saved_targets(self.spec).kind
+        kind = self.spec.head.saved_targets(self.spec.config).kind
         if kind != "tags":
             if job.data.label_type not in (None, kind):
                 raise self._refusal(f"has the label type {kind}", "Remove data.label_type")
@@ -100,7 +99,7 @@ class Teacher:
         job.data.added_tokens, job.data.on_too_long, job.data.on_bad_row = None, None, "skip"
         building.configure(type(student), job, self.spec, [roles])
         targets = copy.copy(student.targets)
-        saved = model_loading.saved_targets(self.spec).thresholds
+        saved = self.spec.head.saved_targets(self.spec.config).thresholds
         if saved:
             targets.thresholds = [saved[place] for place in self.class_places() or ()]
         return type(student)(self.spec, job, roles, TaskData(targets))

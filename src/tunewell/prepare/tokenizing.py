@@ -83,7 +83,7 @@ def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
     about_columns = unread.warnings(
         [name for name in tally.unread if name not in source.needless],
         source.roles,
-        task.head.output,
+        task.head.column_topics,
         task.detector.fits,
         task.job.data.ignore_columns or [],
         source.key,

@@ -46,7 +46,7 @@ class PredictionBatcher:
         self.role = next(iter(self.sides.values() or inputs), "text")  # of a lone text
         has_pairs = any("text_pair" in shape.optional for shape in task_class.shapes)
         self.takes_pairs = has_pairs or task_class.reads_conversations  # a prompt and an answer
-        if not task_class.head.reads_text:
+        if task_class.head.media:
             self.role, self.takes_pairs = "image", False
         self.needs_pairs = bool(
             trained
@@ -56,7 +56,7 @@ class PredictionBatcher:
         self._tasks: dict[tuple[str, ...], Task] = {}
         self.task = self._task_for((self.role,))
         self._changed_text = None
-        if task_class.head.reads_text:
+        if task_class.head.has_tokenizer:
             self._changed_text = ChangedText(self.task.tokenizer, writes=False)
 
     def _task_for(self, roles: tuple[str, ...]) -> Task:

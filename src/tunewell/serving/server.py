@@ -150,7 +150,7 @@ def _build_app(
     )
     if isinstance(model, PredictionBatcher) and model.needs_pairs:
         kind = "pairs"
-    elif not state.head.reads_text:
+    elif state.head.media:
         kind = "image"
     elif isinstance(model, GenerationBatcher) and not model.asking.is_taught_to_answer:
         kind = "text"

@@ -22,7 +22,7 @@ from tunewell.job.defaults import by_rows, learning_rate
 from tunewell.job.schema import Job
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
-from tunewell.models.heads import Head, is_saved_with
+from tunewell.models.heads import Head
 from tunewell.rendering.renderer import PlainRenderer, Renderer
 from tunewell.tasks import display, row_encoding
 from tunewell.tasks.detect.base import ColumnDetector
@@ -147,7 +147,7 @@ class Task:
     @classmethod
     def default_max_length(cls, spec: ModelSpec) -> int:
         """Before the model's own limit is applied."""
-        return 2048 if cls.head.is_generative else 512
+        return cls.head.default_max_length
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {5000: 3, 50_000: 2}, 1)
@@ -205,10 +205,6 @@ class Task:
         """
         raise NotImplementedError
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
-        """The number on which the fast paths are checked against the plain model."""
-        return network.probe(batch)
-
     # Evaluating and predicting
 
     @property
@@ -247,9 +243,7 @@ class Task:
     @property
     def scores_untuned_model(self) -> bool:
         """Whether a run starts with an evaluation. A new head would only guess."""
-        return self.head.output == "embedding" or is_saved_with(
-            self.head, self.spec, self.targets.names
-        )
+        return self.head.can_score_untuned(self.spec, self.targets.names)
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         """The best that can be done on the `examples` without reading them, by `self.metric`."""
@@ -267,8 +261,7 @@ class Task:
 
     def predict(self, output: Tensor) -> dict[str, Any]:
         """The result for one row of `outputs`. A language model writes an answer instead."""
-        name = "embedding" if self.head.output == "embedding" else "logits"
-        return {name: output.double().round(decimals=8).tolist()}
+        return {self.head.output_name: output.double().round(decimals=8).tolist()}
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
         """For a task whose result needs the row's text, or whose rows give several examples."""
@@ -342,14 +335,10 @@ def count_rows(task: Task, examples: Examples) -> int:
 
 def own_keys(task: type[Task]) -> list[str]:
     """List the job keys that this task reads and that some other task would refuse."""
-    keys = list(task.keys)
-    if task.head.output == "pooled" and task.reads_labels:
-        keys = ["data.label_type", "data.label_separator", *keys]
-    if task.head.is_generative:
-        keys += ["data.source_language", "data.target_language"]
-    if task.head.is_generative and task.has_predictions:
-        keys += ["eval.samples", "eval.turns", "eval.beams"]
-    return keys
+    of_head = task.head.job_keys(
+        reads_labels=task.reads_labels, has_predictions=task.has_predictions
+    )
+    return [*task.keys, *of_head]
 
 
 def losses_by_row(task: Task, predict_batches: PredictBatches, examples: Examples) -> RowScores:

@@ -133,7 +133,7 @@ class Mlm(Task):
         import torch.nn.functional as F
 
         targets = batch.field("targets")[batch.supervised]
-        return F.cross_entropy(network.masked_logits(batch), targets, reduction="sum")
+        return F.cross_entropy(network.logits(batch), targets, reduction="sum")
 
     @property
     def metrics(self) -> Mapping[str, bool]:
@@ -166,7 +166,7 @@ class Mlm(Task):
         ]
         batch = replace(batch, examples=asked)
         network.context.begin(batch)
-        probs, ids = network.masked_logits(batch).softmax(-1).max(-1)
+        probs, ids = network.logits(batch).softmax(-1).max(-1)
         best = probs.new_zeros(len(batch.tokens), 2)
         best[batch.supervised] = torch.stack([ids.float(), probs], 1)
         return batch.padded(best)
@@ -195,7 +195,7 @@ def _losses_and_hits(network: Network, batch: Batch) -> Tensor:
     import torch
     import torch.nn.functional as F
 
-    logits = network.masked_logits(batch)  # [masked tokens, vocabulary]
+    logits = network.logits(batch)  # [masked tokens, vocabulary]
     targets = batch.field("targets")[batch.supervised]
     losses = F.cross_entropy(logits, targets, reduction="none")
     by_token = torch.stack([losses, (logits.argmax(-1) == targets).float()], 1)

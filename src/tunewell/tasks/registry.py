@@ -7,7 +7,7 @@ from tunewell.errors import Refused, in_words, listed, nearest, quoted
 from tunewell.job import code
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.job.unused_keys import useless
-from tunewell.models.heads import HEADS, Head
+from tunewell.models.heads import Head
 from tunewell.tasks.base import Task, own_keys
 from tunewell.tasks.classify.images import ClassifyImages
 from tunewell.tasks.classify.task import Classify
@@ -62,7 +62,7 @@ def for_inference(task: type[Task]) -> type[Task]:
 
 
 def for_head(head: Head) -> str:
-    return next(name for name, task in TASKS.items() if task.head.output == head.output)
+    return next(name for name, task in TASKS.items() if task.head.includes(head))
 
 
 def implied_by(job: Job) -> str | None:
@@ -110,7 +110,7 @@ def require_own_keys(job: Job, name: str) -> None:
 def _require_complete(task: object, name: str) -> None:
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise Refused(f"task: {name} is not a subclass of tunewell.extend.Task. Make it one.")
-    if getattr(task, "head", None) not in HEADS:
+    if not isinstance(getattr(task, "head", None), Head):
         raise Refused(
             f"task: {name} has no head that tunewell knows. Set its `head` to CLASSIFIER, "
             "LANGUAGE_MODEL or EMBEDDER, from tunewell.extend."

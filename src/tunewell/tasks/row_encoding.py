@@ -81,7 +81,7 @@ def _complete(task: RowEncoder, segment: Encoding) -> Encoding:
         raise ValueError("the tokens must be a flat list of ids from the model's vocabulary")
     if not len(tokens):
         raise BadRow("the text gives no tokens", "Fill it in")
-    usual = 0 if task.head.token_field == "token_type_ids" else 1
+    usual = task.head.token_field_default
     given = {task.head.token_field: np.full(len(tokens), usual), **segment.fields}
     if given.keys() != task.field_types.keys():
         raise ValueError(f"the fields must be {', '.join(task.field_types)}; see `token_fields`")

@@ -100,17 +100,13 @@ class Sft(Task):
         if distillation.has_teacher(batch):
             loss = distillation.mix_tokens(self.job, network, batch)
         else:
-            loss = self.probe(network, batch)
+            loss = network.token_loss(batch, self.job.train.label_smoothing or 0.0)
         router_losses = network.router_losses(batch)
         if router_losses is None:
             return loss
         # An example's router loss counts once for each of its targets, as its own loss does.
         router_loss = router_losses[batch.segment_ids[batch.supervised]].sum()
         return loss + router_loss, {"router_loss": router_loss}
-
-    def probe(self, network: Network, batch: Batch) -> Tensor:
-        """Sum the cross-entropy of the supervised tokens, with the job's label smoothing."""
-        return network.token_loss(batch, self.job.train.label_smoothing or 0.0)
 
     def teacher_outputs(
         self, teacher: Task, predict_batches: PredictBatches, own: Examples, theirs: Examples

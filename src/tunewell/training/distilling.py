@@ -102,7 +102,7 @@ class _Teaching:
                     device=compute_plan.device,
                 ),
                 replace(compute_plan, engine="native", recompute=False, replicas=1),
-                self._task.probe,
+                self._task.head.probe_for(self._task.job),
                 train.take(range(min(check.EXAMPLES, len(train)))),
                 training=False,
                 from_main=world.from_main,

@@ -12,6 +12,7 @@ from torch import Tensor
 from tunewell.console import Bar, muted
 from tunewell.data.examples import Example
 from tunewell.data.order import permutation
+from tunewell.models.heads.labelled import output_layer
 from tunewell.models.loading import model_loading
 from tunewell.prepare.examples import Prepared
 
@@ -54,9 +55,7 @@ def _features(prepared: Prepared, examples: list[Example], device: str) -> Tenso
             spec, torch.float32, job=prepared.job, targets=prepared.task.targets, device=device
         )
     model.to(device).eval()
-    model_loading.head_of(model).register_forward_pre_hook(
-        lambda _, inputs: rows.append(inputs[0].cpu())
-    )
+    output_layer(model).register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].cpu()))
     with Bar("Fitting the head", len(examples)) as bar:
         for start in range(0, len(examples), EXAMPLES_AT_ONCE):
             media.read_ahead(examples[start : start + 2 * EXAMPLES_AT_ONCE])

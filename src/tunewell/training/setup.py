@@ -81,7 +81,7 @@ def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) ->
         spec,
         load,
         compute_plan,
-        task.probe,
+        task.head.probe_for(task.job),
         sample,
         training=True,
         lora=job.lora,

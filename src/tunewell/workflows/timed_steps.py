@@ -216,7 +216,7 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
     train = prepared.splits["train"]
     count = max(1, int(_examples_in_a_micro_batch(train.lengths, engine.compute_plan)))
     sample = train.take(_spread_by_length(train.lengths, count))
-    if task.head.output == "masked":  # which makes logits only where a step has masked a token
+    if task.head.reads_mask_token:  # which makes logits only where a step has masked a token
         sample = task.make_step(sample, 0, 0)
     for _ in range(2 if engine.compiles else 1):
         started = time.perf_counter()

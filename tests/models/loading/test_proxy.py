@@ -36,7 +36,9 @@ def examine(kind, settings, *keys):
     transformers.AutoConfig.for_model(kind, **settings).save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
     ready = tiny.prepared("large", tiny.exchanges(3), *keys)
-    probe_batch = ProbeBatch(ready.task.probe, check.shorten(tiny.examples(ready)))
+    probe_batch = ProbeBatch(
+        ready.task.head.probe_for(ready.task.job), check.shorten(tiny.examples(ready))
+    )
     network = SimpleNamespace(model=ready.spec.meta_model, probe_batch=probe_batch)
     compute_plan = ComputePlan("cpu", 1, "fp32", 1024, False, Backends())
     return assembly._check_proxy(ready.spec, network, ready.job.lora, compute_plan).verdict

@@ -44,7 +44,9 @@ def test_a_language_model_on_each_path(model, kind):
     networks.assert_same(networks.ours(network, ready), expected)
     if kind == "llama":  # in XLA's fixed shapes
         examples = tiny.examples(ready)
-        assert check.select_layout(network, ready.task.probe, Batch(examples[:3]))[0].paths
+        assert check.select_layout(
+            network, ready.task.head.probe_for(ready.task.job), Batch(examples[:3])
+        )[0].paths
         batch = blocks.Blocks(examples, blocks.BlockShape(len(examples), 64, 2))
         assert network(ready.task.loss, batch).item() == pytest.approx(expected[0], rel=1e-5)
 

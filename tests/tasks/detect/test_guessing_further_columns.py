@@ -74,7 +74,9 @@ def test_feedback_of_one_and_minus_one_rates_the_answers(guess, model):
 )
 def test_a_mark_is_offered_as_the_label_only_if_true_means_good(name):
     roles = {"prompt": ["prompt"], "response": ["response"]}
-    (warning,) = unread.warnings([name], roles, "vocabulary", Sft.detector.fits, [], "data.columns")
+    (warning,) = unread.warnings(
+        [name], roles, ("generation",), Sft.detector.fits, [], "data.columns"
+    )
     assert "how good an answer is" in warning
     assert (f"label: {name}" in warning) == (name == "is_safe")
 

@@ -94,7 +94,7 @@ def test_parts_of_words_are_learned_scored_and_predicted(wordpiece):
 def test_a_rare_cut_is_widened_to_its_word(wordpiece, capsys):
     whole = {"text": "swim freestyle", "spans": [[5, 14, "stroke"]]}
     ready = tiny.prepared(wordpiece, [whole | {"spans": [[9, 14, "stroke"]]}, *[whole] * 30])
-    assert not ready.task.targets.splits_words
+    assert not ready.task.targets.settings.get("splits_words", False)
     assert "within a word in only 1 place" in capsys.readouterr().err
     slip, other, *_ = tiny.examples(ready)
     assert ready.task._classes(slip).tolist() == ready.task._classes(other).tolist()

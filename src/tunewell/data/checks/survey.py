@@ -42,7 +42,7 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
         "lost_share": cuts.share,
         "labels": labels,
         "label_counts": dict(zip(labels, counts, strict=True)),
-        **({"splits_words": True} if targets.splits_words else {}),
+        **targets.settings,
         "absent_labels": {
             split: absent_labels(examples, targets)
             for split, examples in splits.items()

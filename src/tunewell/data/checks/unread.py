@@ -15,14 +15,13 @@ class _Kind(NamedTuple):
     pattern: str  # of the folded name
     content: str
     role: str | None = None  # that may read it
-    outputs: tuple[str, ...] = ("vocabulary",)  # of the heads to which it matters
+    topic: str | None = "generation"  # of the heads that it matters to, or None for all
     advice: str = ""  # where no role can read it
 
 
-_ANY = ("vocabulary", "pooled", "embedding", "tokens", "masked")
 _MEDIA = r"(.*_)?(image|img|photo|picture|video|audio|pixel_value)s?(_.*|\d+)?"
 _KINDS = (
-    _Kind(_MEDIA, "images or sound", outputs=_ANY),
+    _Kind(_MEDIA, "images or sound", topic=None),
     _Kind(r"(.*_)?(history|turns|dialog(ue)?|messages|conversations?)", "earlier turns", "history"),
     _Kind(r"system(_.*)?", "a system prompt", "system"),
     _Kind(r"contexts?|inputs?|passages?|documents", "a context", "context"),
@@ -45,17 +44,19 @@ _KINDS = (
         "a mark of how good an answer is",
         advice="Bad answers are learned like good ones, so remove their rows first.",
     ),
-    _Kind(r"(.*_)?(masks?|weights?)|train(able|_on.*)?", "a mask or a weight", outputs=_ANY),
-    _Kind(r"(.*_)?neg(ative)?s?(_.*|\d+)?", "negatives", "negative", ("embedding",)),
-    _Kind(r"labels?|(.*_)?scores?", "how well the texts match", "score", ("embedding",)),
-    _Kind(r"text_?(pair|b|2)|sentence_?2|hypothesis", "a second text", "text_pair", ("pooled",)),
+    _Kind(r"(.*_)?(masks?|weights?)|train(able|_on.*)?", "a mask or a weight", topic=None),
+    _Kind(r"(.*_)?neg(ative)?s?(_.*|\d+)?", "negatives", "negative", "retrieval"),
+    _Kind(r"labels?|(.*_)?scores?", "how well the texts match", "score", "retrieval"),
+    _Kind(
+        r"text_?(pair|b|2)|sentence_?2|hypothesis", "a second text", "text_pair", "classification"
+    ),
     _Kind(
         r"aspect(_.*)?|target(_(entity|term|word))?|entity|term|claim",
         "what the label is about",
         "text_pair",
-        ("pooled",),
+        "classification",
     ),
-    _Kind(r"unnamed_(?!1$)\d+", "the rest of a text that lacks its quotes", outputs=_ANY),
+    _Kind(r"unnamed_(?!1$)\d+", "the rest of a text that lacks its quotes", topic=None),
 )
 _OPTIONAL_NAMES = ("context", "input", "system", "history", "tools", "negative")
 _PLACEHOLDER = re.compile(r"<(image|video|audio)>")
@@ -64,7 +65,7 @@ _PLACEHOLDER = re.compile(r"<(image|video|audio)>")
 def warnings(
     unread: Iterable[str],
     roles: Roles,
-    output: str,
+    topics: tuple[str, ...],
     fits: Callable[[Roles], bool],
     ignored: list[str],
     key: str,
@@ -74,13 +75,13 @@ def warnings(
     Args:
         unread: Folded names of columns, and of fields as `COLUMN.FIELD`.
         roles: The columns that are read.
-        output: That of the model's head.
+        topics: The `column_topics` of the model's head.
         fits: Whether the task can train on a set of roles.
         ignored: The job's `data.ignore_columns`.
         key: The job key that holds the roles.
     """
     silenced = set(map(folded, ignored))
-    kinds = {name: _kind_of(name, output) for name in unread if name not in silenced}
+    kinds = {name: _kind_of(name, topics) for name in unread if name not in silenced}
     doubtful = {name: kind for name, kind in kinds.items() if kind}
     silence = columns.list_override("data.ignore_columns", [*ignored, *doubtful])
     messages = []
@@ -98,11 +99,11 @@ def warnings(
     return messages
 
 
-def _kind_of(name: str, output: str) -> _Kind | None:
+def _kind_of(name: str, topics: tuple[str, ...]) -> _Kind | None:
     field = name.rpartition(".")[2]
     for spelling in (field, *difflib.get_close_matches(field, _OPTIONAL_NAMES, 1, 0.8)):
         for kind in _KINDS:
-            if output in kind.outputs and re.fullmatch(kind.pattern, spelling):
+            if kind.topic in (None, *topics) and re.fullmatch(kind.pattern, spelling):
                 return kind
     return None
 

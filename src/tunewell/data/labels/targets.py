@@ -35,9 +35,6 @@ class Targets:
     # What `eval.calibrate` and `eval.threshold` have settled. Both are saved with the model.
     temperature: float = 1.0
     thresholds: list[float] | None = None  # one for each class
-    # Whether a tagger has learned a tag at every token, so that its entities may begin or end
-    # within a word. It is saved with the model.
-    splits_words: bool = False
     # What else the training rows decide about how outputs are read, by the names in the head's
     # `settings`. They are saved in the model's config.
     settings: dict[str, Any] = field(default_factory=dict)

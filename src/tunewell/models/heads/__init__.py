@@ -21,13 +21,3 @@ __all__ = [
     "TAGGER",
     "Head",
 ]
-
-# INTERIM
-from tunewell.models.heads.registry import HEADS, task_type_of  # noqa
-from tunewell.models.heads.registry import of_task_type as _of
-from tunewell.models.loading.sentence_files import has_sentence_modules as has_sentence_layout  # noqa
-
-AUTO_CLASSES = {t: h.auto_class_name_for(t) for h in HEADS for t in h.task_types}
-auto_class = lambda kind, config, whole: _of(kind).auto_class(whole, config, kind)  # noqa
-fits_whole_model = lambda source, config: source  # noqa
-is_saved_with = lambda head, spec, labels: head.can_score_untuned(spec, labels)  # noqa

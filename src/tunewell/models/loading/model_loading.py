@@ -93,28 +93,6 @@ def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
     return ids
 
 
-def saved_targets(spec: ModelSpec) -> Targets:  # INTERIM
-    targets = spec.head.saved_targets(spec.config)
-    targets.splits_words = bool(targets.settings.get("splits_words"))
-    return targets
-
-
-def apply_decisions(model: Any, targets: Targets) -> None:  # INTERIM
-    from tunewell.models.heads import registry
-
-    core = adapters.core_of(model)
-    if targets.splits_words:
-        targets.settings["splits_words"] = True
-    if head := registry.of_model_class(type(core).__name__):
-        head.save_targets(core, targets)
-
-
-def head_of(model: Any) -> nn.Module:  # INTERIM
-    from tunewell.models.heads.labelled import output_layer
-
-    return output_layer(model)
-
-
 def for_inference(
     spec: ModelSpec, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
 ) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tunewell.errors import Refused, listed
 from tunewell.files import read_json
-from tunewell.models.heads import AUTO_CLASSES, auto_class, fits_whole_model, task_type_of
+from tunewell.models.heads import Head, registry
 from tunewell.models.loading.libraries import import_peft
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.weights import completeness, lazy, quantization, shards
@@ -56,12 +56,9 @@ def adapter_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
 
 def require_in_adapter(source: ModelSource, model: Any, new: set[str]) -> None:
     """Refuses an adapter that doesn't bring the `new` weights, which its base model lacks."""
-    task_type = task_type_of(read_json(source.folder / "adapter_config.json"))
-    needed = new - _with_tied(model, new.intersection(adapter_shapes(source)))
-    if task_type not in ("SEQ_CLS", "IMAGE_CLS"):  # nothing else passes through the pooler
-        needed = {name for name in needed if "pooler" not in name}
-    if task_type == "MASKED_LM":  # a new head's output bias stays at zero
-        needed = {name for name in needed if not name.endswith(".bias")}
+    head = registry.of_adapter(read_json(source.folder / "adapter_config.json")) or Head()
+    brought = _with_tied(model, new.intersection(adapter_shapes(source)))
+    needed = head.needed_in_adapter(new - brought)
     if needed:
         raise Refused(
             f"Neither {source.name} nor its base model has {listed(sorted(needed), 3)}. "
@@ -95,9 +92,10 @@ class Merged(Mapping[str, Tensor]):
             source.folder_with("config.json"), trust_remote_code=trust_remote_code
         )
         quantization.remove_from(self.config)
-        self.auto_class = _auto_class(source, self.settings, self.config)
-        self.reads_text = task_type_of(self.settings) != "IMAGE_CLS"
-        self.base_rows = self.config.get_text_config().vocab_size if self.reads_text else 0
+        self.auto_class = registry.auto_class_of_adapter(source, self.settings, self.config)
+        head = registry.of_adapter(self.settings)
+        self.has_tokenizer = head is None or head.has_tokenizer
+        self.base_rows = self.config.get_text_config().vocab_size if self.has_tokenizer else 0
         self._fit_config(shapes)
         self.model = self.meta_model()
         self._stored = Stored(source.root.weights(), self.model, source.root.name)
@@ -118,7 +116,7 @@ class Merged(Mapping[str, Tensor]):
     def _require_complete(self, in_adapter: dict[str, tuple[int, ...]]) -> None:
         """Refuses a weight that neither the base model nor the adapter holds in the right shape."""
         stored = self._stored
-        rows = self.config.get_text_config().vocab_size if self.reads_text else 0
+        rows = self.config.get_text_config().vocab_size if self.has_tokenizer else 0
         mismatched = [
             (name, stored_shape, shape)
             for name, stored_shape, shape in stored.mismatched()
@@ -149,7 +147,7 @@ class Merged(Mapping[str, Tensor]):
         head_rows = [shape[0] for name, shape in shapes.items() if _HEAD_WEIGHT.fullmatch(name)]
         if head_rows and min(head_rows) != self.config.num_labels:
             self.config.num_labels = min(head_rows)
-        if not self.reads_text:
+        if not self.has_tokenizer:
             return
         model = self.meta_model()
         vocab_sizes = [self.base_rows]
@@ -260,20 +258,6 @@ def _merge_layer(wrapper: Any) -> dict[str, Tensor]:
 def _base_model_name(key: str) -> str:
     """Strips what PEFT has added to a weight's name."""
     return re.sub(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.)", "", key)
-
-
-def _auto_class(source: ModelSource, settings: dict[str, Any], config: Any) -> Any:
-    kind = settings.get("task_type")
-    if kind in AUTO_CLASSES:
-        return auto_class(kind, config, whole=fits_whole_model(source, config))
-    # Without a task, PEFT notes the model's class.
-    name = (settings.get("auto_mapping") or {}).get("base_model_class")
-    name = name or next(iter(config.architectures or ()), "")
-    for auto in [*AUTO_CLASSES.values(), "AutoModelForImageTextToText"]:
-        mapping = getattr(transformers, auto)._model_mapping
-        if type(config) in mapping and getattr(mapping[type(config)], "__name__", "") == name:
-            return getattr(transformers, auto)
-    raise Refused("adapter_config.json has no task_type. Add one, such as CAUSAL_LM or SEQ_CLS.")
 
 
 def _require_mergeable(source: ModelSource, settings: dict[str, Any]) -> None:

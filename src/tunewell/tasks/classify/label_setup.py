@@ -18,11 +18,13 @@ from tunewell.metrics.entities import complete_tags
 MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
 
 
-def infer(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
-    """Infer a classifier's label type and classes, and record both in the job.
+def infer(job: Job, roles: Roles, train: Cache, title: str, kind: str | None = None) -> Targets:
+    """Work out the classes from the training rows, and record them in the job.
 
-    `title` names the training data in messages.
+    `kind` is the kind of label, if the head fixes it. Otherwise it is worked out and recorded too.
     """
+    if kind == "tags":
+        return _infer_tags(job, train, title)
     data = job.data
     label_columns = roles.get("label") or roles.get("score") or []
     assert not isinstance(data.labels, str)
@@ -44,7 +46,7 @@ def infer(job: Job, roles: Roles, train: Cache, title: str) -> Targets:
     return inferred
 
 
-def infer_tags(job: Job, train: Cache, title: str) -> Targets:
+def _infer_tags(job: Job, train: Cache, title: str) -> Targets:
     """Infer a tagger's classes, and record them in the job. `title` names the data in messages."""
     assert not isinstance(job.data.labels, str)
     texts = [cell.text for cell in train.label_cells]

@@ -10,7 +10,6 @@ from tunewell.errors import Refused
 from tunewell.hardware.cpu.matmul import Backends
 from tunewell.job.schema import Job
 from tunewell.models.batch import Batch
-from tunewell.models.heads import CLASSIFIER
 from tunewell.models.loading import model_loading
 from tunewell.models.loading.source import ModelSource, locate
 from tunewell.models.network import Network
@@ -42,7 +41,7 @@ class RewardModel:
             self._spec = ModelSpec(source, None, trust_remote_code)
         except Refused as refusal:
             raise Refused(f"grpo.rewards: {str(refusal).removeprefix('model: ')}") from None
-        if self._spec.head != CLASSIFIER or self._spec.config.num_labels != 1:
+        if not self._spec.head.gives_one_score(self._spec.config):
             raise Refused(
                 f"grpo.rewards: {name} doesn't give one score. Name a run of the task reward."
             )

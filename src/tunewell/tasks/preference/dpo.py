@@ -200,13 +200,6 @@ class Dpo(ReferenceTask):
         router_loss = router_losses.sum() / 2  # A pair's is the mean of its two answers'.
         return loss + router_loss, {"router_loss": router_loss}
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
-        """Sum the segments' losses with different weights, so that mixing them up would show."""
-        import torch
-
-        losses = network.segment_losses(batch)
-        return (losses * torch.arange(1, len(losses) + 1, device=losses.device)).sum()
-
     @property
     def metrics(self) -> Mapping[str, bool]:
         return {"loss": False, "accuracy": True, "margin": True}

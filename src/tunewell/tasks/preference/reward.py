@@ -139,9 +139,8 @@ class Reward(Task):
     @property
     def scores_untuned_model(self) -> bool:
         """Whether the model is a reward model already, and so is worth evaluating at step 0."""
-        classes = self.spec.config.architectures or []
-        has_head = any(name.endswith(self.head.class_endings) for name in classes)
-        return has_head and self.spec.config.num_labels == 1
+        config = self.spec.config
+        return self.head.is_named_in(config) and self.head.gives_one_score(config)
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
         scores = predict_batches(self.outputs, segments_of(examples.all()))

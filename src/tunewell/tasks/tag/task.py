@@ -188,7 +188,7 @@ class Tag(Task):
     def check_data(self, train: Examples) -> None:
         """Warn if entities begin or end within a word too rarely for the model to learn that."""
         cuts = int(np.count_nonzero(train.cache.fields["is_cut"]))
-        if cuts and not self.targets.splits_words:
+        if cuts and not self.targets.settings.get("splits_words", False):
             warn(
                 f"Entities begin or end within a word in only {plural(cuts, 'place')}, so the "
                 "model learns whole words, each with the tag of its first entity. To learn parts "
@@ -210,7 +210,7 @@ class Tag(Task):
         """Return the class to learn at each token, or `IGNORED`, as [tokens]."""
         hashes = example.fields["tag"].tolist()
         classes = np.array([self._class_by_hash.get(each, IGNORED) for each in hashes])
-        if self.targets.splits_words:
+        if self.targets.settings.get("splits_words", False):
             return classes
         return word_parts.widened(classes, example, self.targets.class_by_tag.get(OUTSIDE))
 
@@ -227,14 +227,14 @@ class Tag(Task):
         places = np.flatnonzero(example.fields["word"] >= 0)
         classes = logits[places].argmax(1)
         tags = {place: names[index] for place, index in zip(places.tolist(), classes, strict=True)}
-        if self.targets.splits_words:
+        if self.targets.settings.get("splits_words", False):
             return word_parts.with_predicted_cuts(tags, example, logits, names, self._scheme)
         return tags
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         import torch.nn.functional as F
 
-        logits = network.token_logits(batch)  # [tokens, classes]
+        logits = network.logits(batch)  # [tokens, classes]
         classes = batch.to_tensor(np.concatenate(list(map(self._classes, batch.examples))))
         smoothing = self.job.train.label_smoothing or 0.0
         loss = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
@@ -368,7 +368,7 @@ class Tag(Task):
     def describe(self, example: Example) -> dict[str, Any]:
         text = self._decode(example.tokens)
         classes = self._classes(example)
-        is_cut = (example.fields["is_cut"] > 0) & self.targets.splits_words
+        is_cut = (example.fields["is_cut"] > 0) & self.targets.settings.get("splits_words", False)
         places = np.flatnonzero((example.fields["word"] >= 0) | is_cut)
         edges = [*places, len(example) - len(self._suffix_ids)]
         # A token that continues a word decodes correctly only after the tokens before it.

@@ -14,7 +14,6 @@ from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
 from tunewell.judging import intervals
 from tunewell.judging.verdict import figure
 from tunewell.metrics.evaluation import Evaluation
-from tunewell.models.loading import model_loading
 from tunewell.models.network import Network
 from tunewell.tasks.base import Task
 from tunewell.training import microbatches
@@ -96,7 +95,9 @@ def _evaluate(task: Task, examples: Examples, predictor: Predictor, run: Any) ->
     if type(task).evaluate is Task.evaluate or type(task).outputs is not Task.outputs:
         return None
     if task.head.output == "pooled":
-        task.targets.thresholds = model_loading.saved_targets(predictor.spec).thresholds
+        task.targets.thresholds = predictor.spec.head.saved_targets(
+            predictor.spec.config
+        ).thresholds
     return task.evaluate(lambda _, chosen: run(chosen), examples)
 
 

@@ -145,7 +145,7 @@ def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
                 metric=prepared.task.metric.name,
                 learns_preferences="train.beta" in own_keys(type(prepared.task)),
                 scores_answers="eval.turns" in own_keys(type(prepared.task)),
-                fills_masks=prepared.task.head.output == "masked",
+                fills_masks=prepared.task.head.reads_mask_token,
                 is_held_out=prepared.job.data.eval is None,
                 rows=frozenset(tuple(examples.cache.place(each).values()) for each in examples.ids),
                 tokens=digest.hexdigest(),

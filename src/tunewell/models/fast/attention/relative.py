@@ -24,7 +24,7 @@ MAX_WASTE = {"cpu": 4096, "other": 2**18}
 def applies(network: Network) -> bool:
     model_type = network.core.config.model_type
     if model_type in ("t5", "mt5"):
-        return network.output == "vocabulary"
+        return network.head.is_generative
     return bool(model_type == "mpnet")
 
 
