@@ -1,4 +1,4 @@
-"""A model's prediction for each row."""
+"""Runs a model on new rows, and yields one prediction for each."""
 
 import math
 from collections import defaultdict
@@ -70,6 +70,7 @@ def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[di
 
 
 def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
+    """Check the options against the model, find the input columns, and build the task."""
     name, task_class = predictor.task_name, predictor.inference_class
     predicting_name = next((n for n, each in registry.TASKS.items() if each is task_class), name)
     new.job.eval.samples = new.job.eval.metric = new.job.eval.turns = None
@@ -127,7 +128,10 @@ class _ChunkPredictor:
                 )
 
     def _groups(self, count: int) -> Iterator[range]:
-        """Of a chunk's positions. The first are small if someone waits to see their results."""
+        """Divide a chunk's positions into groups to run together.
+
+        If results are streamed, the first groups are small, so that something appears at once.
+        """
         start = 0
         while start < count:
             size = max(FIRST_ROWS, GROWTH * self._rows_done) if self._options.streams else count
@@ -183,6 +187,7 @@ def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, R
 def _run_model(
     predictor: Predictor, task: Task, whole: list[Example], positions: np.ndarray
 ) -> dict[int, Reading]:
+    """Run the model on examples, and group the outputs by their row's position."""
     examples = segments_of(whole)
     positions = np.repeat(positions, [len(example.segments()) for example in whole])
     if not examples:
@@ -197,6 +202,7 @@ def _run_model(
 def result_of(
     task: Task, cells: Cells, reading: Reading, top_k: int | None = None
 ) -> dict[str, Any]:
+    """Turn one row's outputs into its prediction, with the `top_k` best answers if asked."""
     try:
         result = dict(task.predict_row(cells, reading))
     except Exception as error:  # in a user's task
@@ -209,5 +215,5 @@ def result_of(
 
 
 def _without_nan(cell: Any) -> Any:
-    """JSON has none."""
+    """Replace NaN and infinity by None, since JSON can't hold them."""
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell

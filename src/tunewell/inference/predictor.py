@@ -40,10 +40,16 @@ SAMPLE_TEXTS = (
 
 
 class Predictor:
-    """Reads the weights when they are first needed, so that faults in the rows come out first."""
+    """A model's spec, and its weights once they are needed.
+
+    The weights are loaded late, so that a fault in the user's rows is reported without that wait.
+    """
 
     def __init__(self, request: Request, *, claims_process: bool) -> None:
-        """`claims_process`: it may set this process's threads and allocator up for speed."""
+        """Read the model's config and choose how to compute.
+
+        With `claims_process`, this may also tune the process's threads and allocator for speed.
+        """
         self.request, job = request, request.job.model_copy(deep=True)
         if job.compute.device == "xla":
             raise Refused("The xla device only trains. Leave compute.device out.")
@@ -70,7 +76,7 @@ class Predictor:
         self.compute_plan: ComputePlan = replace(compute_plan, recompute=False)
 
     def build_task(self, task_class: type[Task], job: Job, roles: Roles) -> Task:
-        """The task for one set of rows. Also fills in the `job`, which is theirs."""
+        """Build the task for one set of rows, and fill in the defaults of their `job`."""
         _refuse_other_tasks_keys(self.request, self.task_class)
         task_class = registry.for_roles(task_class, roles)
         job.task, job.data.columns = self.task_name, Columns.model_validate(roles)
@@ -90,6 +96,7 @@ class Predictor:
         return task
 
     def load_weights(self) -> None:
+        """Load the weights now, so that the first request does not wait for them."""
         if self.spec.head.is_generative:
             _ = self.generator
         else:
@@ -107,7 +114,10 @@ class Predictor:
             )
 
     def engine(self, probe: Objective, sample: list[Example]) -> Native:
-        """The model on its fast paths, which the first call checks with `probe` on `sample`."""
+        """Return the engine that runs the model.
+
+        The first call loads the weights, and checks the fast paths with `probe` on `sample`.
+        """
         if self._engine is None:
             self._engine = self.start_engine(self._load, probe, sample)
         return self._engine
@@ -115,7 +125,7 @@ class Predictor:
     def start_engine(
         self, load: Callable[[torch.dtype], Any], probe: Objective, sample: list[Example]
     ) -> Native:
-        """For any model of this one's architecture, which `load` gives."""
+        """Start a new engine for the model that `load` returns, which has this architecture."""
         with quiet_libraries():
             network, plan = assemble(
                 self.spec, load, self.compute_plan, probe, sample, training=False
@@ -128,6 +138,7 @@ class Predictor:
         )
 
     def sample(self) -> list[Example]:
+        """Make up a few examples on which the fast paths can be checked."""
         if self.spec.media and self.spec.head.media:
             return [self.spec.media.stand_in]
         examples = []
@@ -138,6 +149,7 @@ class Predictor:
 
 
 def _refuse_other_tasks_keys(request: Request, task_class: type[Task]) -> None:
+    """Refuse an override that this model's task would ignore."""
     of_others = set(registry.owners_by_key()) - set(own_keys(task_class))
     if not (task_class.head.is_generative or task_class.reads_conversations):
         of_others |= {"data.template", "data.loss_on"}

@@ -1,4 +1,4 @@
-"""A model's metrics on a file."""
+"""Evaluates a model on a file, for `eval` and `compare`."""
 
 import gc
 import sys
@@ -51,6 +51,8 @@ from tunewell.training import precompute, runner
 
 @dataclass
 class Scored:
+    """A model's evaluation on one file."""
+
     task: Task
     examples: Examples
     evaluation: Evaluation
@@ -60,6 +62,7 @@ class Scored:
     observed: np.ndarray  # a number for each of the metric's rows, which copies share
 
     def result(self, details: bool) -> dict[str, Any]:
+        """Return what `eval` reports. `details` adds the interval and the tables."""
         task, evaluation = self.task, self.evaluation
         result: dict[str, Any] = evaluation.scores | {"rows": count_rows(task, self.examples)}
         answered = verdict.answered_prompts(task, evaluation)
@@ -80,9 +83,11 @@ class Scored:
         return result | mistakes.details(task, self.examples, evaluation)
 
     def outcomes(self) -> outcomes.Outcomes:
+        """Return the per-row results that `compare` needs."""
         return outcomes.record(self.task, self.examples, self.evaluation, self.was_trained_on)
 
     def mistakes(self) -> list[dict[str, Any]]:
+        """List the rows that the model got wrong, worst first."""
         if self.evaluation.cases is None:
             fix = (
                 "Add eval.metric=exact_match"
@@ -94,6 +99,7 @@ class Scored:
 
 
 def evaluate(predictor: Predictor, new: NewRows) -> Scored:
+    """Tokenize the rows, warn about any that the model has trained on, and evaluate them."""
     metric = new.job.eval.metric or ""
     is_asked_now = any(word.startswith("eval.metric=") for word in predictor.request.overrides)
     needs_answers = is_asked_now and (metric in ANSWER_METRICS or code.is_reference(metric))
@@ -157,7 +163,7 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
 
 
 def _targets(task: Task, cache: Cache) -> targets.Targets:
-    """What the file's label cells stand for, among the model's own classes."""
+    """Map the file's label cells to the model's own classes."""
     if not task.head.has_classes:
         return task.targets
     if not set(task.head.label_roles) & set(task.roles):
@@ -177,7 +183,7 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
 def _reference_scores(
     predictor: Predictor, task: ReferenceTask, examples: Examples, sample: list[Example]
 ) -> np.ndarray:
-    """Scores the examples with the model that the run started from."""
+    """Compute the reference log-probabilities, with the model that the run started from."""
     trained, name = predictor.request.trained, code.name_of(predictor.task_name)
     if trained is None or trained.task != predictor.task_name:
         raise Refused(

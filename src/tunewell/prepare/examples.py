@@ -51,6 +51,8 @@ from tunewell.tasks.protocols import SamplesRollouts
 
 @dataclass
 class Prepared:
+    """A job whose data is tokenized and split, with the task that will train on it."""
+
     job: Job  # with every default filled in
     spec: ModelSpec
     task: Task
@@ -62,22 +64,23 @@ class Prepared:
 
     @property
     def splits(self) -> dict[str, Examples]:
-        """The examples to train on, and any to evaluate and to test, without the repeats."""
+        """The training examples and any eval and test examples, without repeated rows."""
         return self.division.splits
 
     @property
     def scored_splits(self) -> list[str]:
+        """The names of the splits on which the finished model is evaluated."""
         return [split for split in self._splits_to_score if split in self.splits]
 
     @property
     def scored_with_repeats(self) -> dict[str, Examples]:
-        """All rows of each split that has lost some. The trained model is scored on them once."""
+        """Each split that has lost repeated rows, with those rows included."""
         whole = self.division.with_repeats
         return {split: whole[split] for split in self._splits_to_score if split in whole}
 
     @property
     def _splits_to_score(self) -> list[str]:
-        """A sweep's trial leaves the test rows alone."""
+        """The splits that may be evaluated. A sweep's trial never looks at the test rows."""
         return ["eval"] if self.job.trial else ["eval", "test"]
 
     def all_rows(self, split: str) -> Examples | None:
@@ -86,6 +89,7 @@ class Prepared:
 
     @cached_property
     def plan(self) -> StepPlan:
+        """The examples and the learning rate of every step."""
         train = self.splits["train"]
         weights = [source.weight for source in self.job.data.sources("train") if source.weight]
         mixture = Mixture(train.column("sources"), weights) if len(weights) > 1 else None
@@ -93,6 +97,7 @@ class Prepared:
 
     @cached_property
     def workload(self) -> Workload:
+        """The sizes from which a worker's memory is estimated."""
         job, task, size = self.job, self.task, self.spec.size
         if self.spec.media and self.spec.is_shown_media:
             size = self.spec.media.with_tower(size)
@@ -125,7 +130,7 @@ class Prepared:
         )
 
     def _step_examples(self) -> int:
-        """The most in any of the first steps. A task that couples them schedules each segment."""
+        """Return the most examples in any early step. For a coupled loss, count segments."""
         steps = range(1, min(self.plan.steps, 100) + 1)
         largest = max((self.plan.examples(step) for step in steps), key=len)
         if isinstance(self.task, CoupledTask):
@@ -133,7 +138,7 @@ class Prepared:
         return len(largest)
 
     def workers(self) -> int:
-        """How many this machine would start."""
+        """Return how many workers this machine would start for the job."""
         step, lengths = len(self.plan.examples(1)), self.splits["train"].lengths
         tokens = int(self.plan.steps * step * lengths.mean())
         return count_workers(self.job.compute, self.workload, step, tokens)
@@ -251,7 +256,10 @@ def _rebuild_lineage(run: RunFolder) -> Lineage:
 
 
 def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles], Task]]:
-    """Returns the job's task, and a function that gives the one which reads a source's columns."""
+    """Build the job's task, and a function that returns the task for any source's columns.
+
+    These tasks know nothing of the data yet, and serve to tokenize it.
+    """
     job, leading = inputs.job, inputs.job.data.columns.roles()
     all_roles = [source.roles for sources in inputs.sources.values() for source in sources]
     building.configure(inputs.task_class, job, spec, [*all_roles, leading])
@@ -260,6 +268,7 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
 
 
 def _infer_targets(task: Task, teacher: Teacher | None, train: Cache, title: str) -> Targets:
+    """Work out the classes, or the kind of number, from the training rows and any teacher."""
     job, roles = task.job, task.roles
     if teacher and task.head.has_classes:
         teacher.lend_labels(job, train)
@@ -274,10 +283,12 @@ def _key(roles: Roles) -> str:
 
 
 def _title(inputs: Inputs, split: str) -> str:
+    """Name a split's files, for a message."""
     return ", ".join(source.rows.title for source in inputs.sources[split])
 
 
 def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dict[str, Any]:
+    """Collect the facts about the data that `plan` and the report show, with their warnings."""
     task, splits = prepared.task, prepared.splits
     facts = survey.survey(splits, task.targets)
     facts["overlap"] = prepared.division.repeats
@@ -303,6 +314,7 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
 
 
 def _resolve_evaluation(job: Job, task: Task, division: Division) -> None:
+    """Check the keys that need evaluation rows, and default to fitted multi-label thresholds."""
     has_rows = "eval" in division.splits
     needing_rows = {
         "eval.patience": job.eval.patience,
@@ -326,6 +338,7 @@ def _resolve_evaluation(job: Job, task: Task, division: Division) -> None:
 
 
 def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:
+    """Write the task's default batch size, epochs and learning rate into the job."""
     train = job.train
     if train.batch_size is None and train.batch_tokens is None:
         train.batch_size = task.default_batch_size(rows)

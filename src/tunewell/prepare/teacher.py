@@ -21,11 +21,14 @@ from tunewell.tasks.classify import label_setup
 
 @dataclass
 class Teacher:
+    """The model that a student is distilled from, without its weights."""
+
     spec: ModelSpec
     student: Task
 
     @classmethod
     def open(cls, source: ModelSource, student: Task) -> "Teacher":
+        """Read the teacher's config, and refuse one whose head or tokens don't suit the student."""
         teacher = cls(ModelSpec(source, None, student.job.trust_remote_code), student)
         if teacher.spec.head != student.head:
             raise teacher._refusal(
@@ -40,7 +43,10 @@ class Teacher:
         return Refused(f"distill.teacher: {self.spec.source.name} {cause}. {fix}.")
 
     def _require_same_tokens(self) -> None:
-        """The teacher may have more, and either model's logits may be padded."""
+        """Refuse a teacher that gives any of the student's tokens another id.
+
+        The teacher may have further tokens, and either model's logits may be padded.
+        """
         own, fix = self.student.spec, "Choose a teacher of the student's family"
         if own.config.is_encoder_decoder != self.spec.config.is_encoder_decoder:
             raise self._refusal("and the student are not both encoder-decoders", fix)
@@ -54,14 +60,14 @@ class Teacher:
             raise self._refusal(f"takes at most {limit:,} tokens", f"Set data.max_length={limit}")
 
     def _names(self) -> list[str]:
-        """Of its classes. A head that was saved without names has numbers."""
+        """Return the teacher's class names, or their numbers if it was saved without names."""
         saved = self.spec.head.saved_targets(self.spec.config)
         if saved.names == [f"LABEL_{index}" for index in range(len(saved.names))]:
             return [str(index) for index in range(len(saved.names))]
         return saved.names
 
     def lend_labels(self, job: Job, train: Cache) -> None:
-        """The student gets all of the teacher's classes, unless the job names its own."""
+        """Give the student all of the teacher's classes, unless the job names its own."""
         kind = self.spec.head.saved_targets(self.spec.config).kind
         if kind != "tags":
             if job.data.label_type not in (None, kind):
@@ -72,6 +78,7 @@ class Teacher:
             job.data.labels = self._names()
 
     def _places_of(self, names: list[str]) -> list[int]:
+        """Return the index of each named class in the teacher's outputs."""
         theirs = self._names()
         places = label_names.rows_by_name(names, theirs)
         if not places and theirs == [str(index) for index in range(len(names))]:
@@ -85,12 +92,15 @@ class Teacher:
         return list(places.values())
 
     def class_places(self) -> list[int] | None:
-        """Where the teacher's outputs have each of the student's classes."""
+        """Return the index of each of the student's classes in the teacher's outputs."""
         targets = self.student.targets
         return None if targets.kind in ("none", "number") else self._places_of(targets.names)
 
     def task_for(self, roles: Roles) -> Task:
-        """It has the student's classes, so the teacher's outputs must go by `class_places`."""
+        """Build the task that tokenizes rows for the teacher.
+
+        That task has the student's classes, so reorder the teacher's outputs by `class_places`.
+        """
         student = self.student
         if student.head.is_generative:  # whose tokens are the teacher's too
             return student
@@ -105,7 +115,7 @@ class Teacher:
         return type(student)(self.spec, job, roles, TaskData(targets))
 
     def all_examples(self, own: Examples) -> Examples:
-        """All rows of the student's cache, as the teacher's tokenizer reads them."""
+        """Tokenize all rows of the student's cache with the teacher's tokenizer."""
         if self.student.head.is_generative:
             return own
         recipes = own.cache.recipes

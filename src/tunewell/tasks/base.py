@@ -1,4 +1,4 @@
-"""What a task gives the trainer and the commands, and the default for all but a few parts."""
+"""The base class of all tasks, and the two kinds of task that the trainer treats specially."""
 
 from __future__ import annotations
 
@@ -41,9 +41,10 @@ if TYPE_CHECKING:
     Loss = Tensor | tuple[Tensor, dict[str, Tensor]]
 
 AnyTask = TypeVar("AnyTask", bound="Task")
-Reading = list[tuple[Example, "Tensor"]]  # one row's examples, each with its row of `outputs`
+# One row's examples, each with the model's outputs for it.
+Reading = list[tuple[Example, "Tensor"]]
 SAMPLES_FOR_A_METRIC = 100
-REWARD = "reward"  # in a step's line, if the task has one
+REWARD = "reward"  # The metric's name, for a task that has rewards.
 ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "tool_calls")
 # Every other key under `data`, and every other key of a task, is part of the token cache's key.
 # These can't change a row's tokens, or reach the key by another way, as the template does.
@@ -59,8 +60,10 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
 
 @dataclass
 class Step:
+    """The examples that one step trains on, and any metrics to log with that step."""
+
     examples: list[Example]
-    metrics: dict[str, float] = field(default_factory=dict)  # for the step's line of metrics
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ NO_DATA = TaskData()
 class Task:
     """A task sets `head` and `shapes`, and defines `encode`, `loss` and `predict`.
 
-    All else has a default. tunewell reads the `label` or `score` role itself, into `batch.labels`.
+    Everything else has a default, and `protocols.py` has the abilities that few tasks need.
+    tunewell reads the `label` or `score` role itself, into `batch.labels`.
 
     Example:
         >>> class Sign(Task):
@@ -97,21 +101,37 @@ class Task:
     """
 
     head: ClassVar[Head]
-    shapes: ClassVar[Sequence[Shape]]  # the sets of column roles that it trains on
-    detector: ClassVar[ColumnDetector] = ColumnDetector()  # which finds those in a file
-    keys: ClassVar[Sequence[str]] = ()  # job keys that it reads, and that other tasks refuse
-    token_fields: ClassVar[Mapping[str, type]] = {}  # beyond the head's, with their NumPy types
-    learning_rate_divisor: ClassVar[float] = 1  # of the default rate
+    # The sets of column roles that the task can train on.
+    shapes: ClassVar[Sequence[Shape]]
+    # Finds those roles among a file's columns. The default goes by the roles' names.
+    detector: ClassVar[ColumnDetector] = ColumnDetector()
+    # The job keys that this task reads and that other tasks refuse.
+    keys: ClassVar[Sequence[str]] = ()
+    # Any values that an example keeps for each token beyond the head's, with their NumPy types.
+    token_fields: ClassVar[Mapping[str, type]] = {}
+    # The role that each value of `--side` stands for.
+    sides: ClassVar[Mapping[str, str]] = {}
+
+    # The usual default learning rate is divided by this.
+    learning_rate_divisor: ClassVar[float] = 1
     uses_dropout: ClassVar[bool] = True
-    plots_untuned_model: ClassVar[bool] = False  # whether its scores are step 0 of the metrics
-    runs_on_xla = False  # whether `loss` keeps fixed shapes and heeds `present`
-    has_predictions: ClassVar[bool] = True  # whether `evaluate` gives them, for a user's metric
-    loss_shows_progress: ClassVar[bool] = True  # whether it falls as the model learns
-    reads_labels: ClassVar[bool] = True
+    # Whether `loss` keeps its tensors' shapes fixed and ignores the rows that only fill a batch.
+    runs_on_xla = False
+    # Whether the training loss falls as the model learns, so that the verdict may judge by it.
+    loss_shows_progress: ClassVar[bool] = True
+    # Whether the untuned model's metrics are logged as step 0.
+    plots_untuned_model: ClassVar[bool] = False
+
+    # Whether `evaluate` returns a prediction for each row, as a user's metric function needs.
+    has_predictions: ClassVar[bool] = True
+    # Whether a row's examples are windows that are scored together, and so count as one row.
     scores_whole_rows: ClassVar[bool] = False
+    # Whether the rows have labels, so that the job keys about labels apply.
+    reads_labels: ClassVar[bool] = True
+    # Whether the token cache keeps all of a file's columns, as reward functions need.
     reads_every_column: ClassVar[bool] = False
-    reads_conversations: ClassVar[bool] = False  # through a template, although it doesn't write
-    sides: ClassVar[Mapping[str, str]] = {}  # the role that each value of `--side` stands for
+    # Whether rows go through a chat template although the head generates no text.
+    reads_conversations: ClassVar[bool] = False
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         """Build a task that is ready for use. No other code assigns to it afterwards.
@@ -138,7 +158,7 @@ class Task:
 
     @classmethod
     def configure(cls, job: Job, spec: ModelSpec, roles: Roles) -> None:
-        """Writes into the job the defaults that depend on the model, and refuses what can't be."""
+        """Fill in the job's defaults that depend on the model, and refuse invalid settings."""
         metric = (job.eval.metric or "").removeprefix("eval/")
         needs_answers = metric in ANSWER_METRICS or code.is_reference(metric) or job.eval.turns
         if "eval.samples" in own_keys(cls) and needs_answers:
@@ -146,43 +166,50 @@ class Task:
 
     @classmethod
     def default_max_length(cls, spec: ModelSpec) -> int:
-        """Before the model's own limit is applied."""
+        """Return the default for `data.max_length`, before the model's own limit applies."""
         return cls.head.default_max_length
 
     def default_epochs(self, rows: int) -> int:
+        """Return the default for `train.epochs`, given the number of training examples."""
         return by_rows(rows, {5000: 3, 50_000: 2}, 1)
 
     def default_batch_size(self, rows: int) -> int:
-        """Small sets get small steps, so that there are enough of them."""
+        """Return the default batch size. It is smaller for few rows, to give enough steps."""
         return by_rows(rows, {500: 8}, 16)
 
     def default_learning_rate(self, rows: int) -> float:
+        """Return the default learning rate, which depends on the model's size and on LoRA."""
         rate = learning_rate(self.job.lora is not None, self.spec.size.layer_weights)
         return rate / self.learning_rate_divisor
 
     # Rows to examples
 
     def encode(self, row: Row) -> Encoding | list[Encoding]:
-        """Tokenizes one row, as one text or as several that the model reads separately.
+        """Tokenize one row, as one text or as several that the model reads separately.
 
         Raise `BadRow` for a row that can't be used. tunewell applies `data.max_length`.
         """
         raise NotImplementedError
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        """Encodes some thousand rows. A task overrides this to tokenize them in one call."""
+        """Tokenize a chunk of a few thousand rows.
+
+        The default calls `encode` on each row. Override this to tokenize them in one call.
+        """
         return row_encoding.encode(self, chunk)
 
     def cache_key(self) -> dict[str, Any]:
-        """All that `encode` depends on, beside the rows, the tokenizer and the task's own code."""
-        keys = {f"data.{name}" for name in type(self.job.data).model_fields} | set(
-            own_keys(type(self))
-        )
+        """Return the settings that affect tokenization, so that a change invalidates the cache.
+
+        The rows, the tokenizer and the task's own code are part of the cache's key already.
+        """
+        keys = {f"data.{name}" for name in type(self.job.data).model_fields}
+        keys.update(own_keys(type(self)))
         settings = {key: attrgetter(key)(self.job) for key in keys - KEYS_OUTSIDE_THE_CACHE}
         return settings | {"roles": self.roles}
 
     def input_identities(self, examples: Examples) -> np.ndarray:
-        """Examples with the same number here stay on one side of a holdout."""
+        """Return a hash for each example. Equal hashes stay on one side of the holdout."""
         return examples.column("texts")
 
     def check_data(self, train: Examples) -> None:
@@ -191,17 +218,24 @@ class Task:
     # Training
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
-        """Turns a step's examples into those trained on. Every worker must get the same."""
+        """Return the examples to train on in this step, for instance with tokens masked.
+
+        Every worker calls this, and all must get the same result.
+        """
         return examples
 
     def prepare_step(self, runner: Runner, examples: list[Example], seed: int, step: int) -> Step:
-        """Like `make_step`, for a task that needs the model for it. It is called once a step."""
+        """Prepare a step's examples, with the model's help if needed. It is called once a step.
+
+        The default calls `make_step`, which is enough for a task that needs no model for this.
+        """
         return Step(self.make_step(examples, seed, step))
 
     def loss(self, network: Network, batch: Batch) -> Loss:
-        """The *sum* of the batch's losses, which the trainer divides by the step's targets.
+        """Return the sum, not the mean, of the batch's losses.
 
-        Those are its supervised tokens for a language model, and otherwise its examples.
+        The trainer divides it by the number of targets in the whole step. Targets are supervised
+        tokens for a language model, and examples for any other model.
         """
         raise NotImplementedError
 
@@ -209,7 +243,7 @@ class Task:
 
     @property
     def metrics(self) -> Mapping[str, bool]:
-        """Whether higher is better, for each score of `evaluate`. The first is the default."""
+        """Maps each metric of `evaluate` to whether higher is better. The default is first."""
         return {"loss": False}
 
     @cached_property
@@ -218,10 +252,15 @@ class Task:
         return choose_metric(self.job.eval.metric, self.metrics, self.has_predictions)
 
     def outputs(self, network: Network, batch: Batch) -> Tensor:
-        """A row for each segment, from which `predict` makes a result."""
+        """Run the model, and return one row for each segment, which `predict` then reads."""
         return network.outputs(batch)
 
     def evaluate(self, predict_batches: PredictBatches, examples: Examples) -> Evaluation:
+        """Compute the metrics on these examples.
+
+        The default computes the loss, any generation metrics, and the predictions that a user's
+        metric function needs.
+        """
         import torch
 
         from tunewell.tasks import generation_eval
@@ -242,15 +281,19 @@ class Task:
 
     @property
     def scores_untuned_model(self) -> bool:
-        """Whether a run starts with an evaluation. A new head would only guess."""
+        """Whether to evaluate before the first step. That is pointless with a random head."""
         return self.head.can_score_untuned(self.spec, self.targets.names)
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
-        """The best that can be done on the `examples` without reading them, by `self.metric`."""
+        """Score the best method that ignores the inputs, such as giving the commonest label.
+
+        The score is that of `self.metric` on `examples`. Returns None if the task has no such
+        method.
+        """
         return None
 
     def input_text(self, examples: Examples, position: int) -> str:
-        """An example's input as its file has it; failing that, as its tokens decode."""
+        """Return an example's input as its file has it, or decoded if the file is gone."""
         cells = columns.without_answers(originals.cells_of(examples, position) or {})
         if not cells and self.tokenizer is None:
             return str(self.describe(examples.take([position])[0])["text"])
@@ -260,11 +303,14 @@ class Task:
         return display.cells_as_text(cells)
 
     def predict(self, output: Tensor) -> dict[str, Any]:
-        """The result for one row of `outputs`. A language model writes an answer instead."""
+        """Turn one row of `outputs` into a prediction. Language models generate instead."""
         return {self.head.output_name: output.double().round(decimals=8).tolist()}
 
     def predict_row(self, cells: Cells, reading: Reading) -> dict[str, Any]:
-        """For a task whose result needs the row's text, or whose rows give several examples."""
+        """Return the prediction for one input row, from its cells and its examples' outputs.
+
+        Override this if the prediction needs the row's text, or if a row gives several examples.
+        """
         return self.predict(reading[0][1])
 
     @cached_property
@@ -277,7 +323,11 @@ class Task:
         )
 
     def describe(self, example: Example) -> dict[str, Any]:
-        """For `plan`: the `text`, what is `supervised`, and `pieces` of (text, is supervised)."""
+        """Describe an example for `tunewell plan`.
+
+        The result has its `text`, the part that is `supervised`, and `pieces`, which are pairs of a
+        text and whether it is supervised.
+        """
         if "loss_mask" in example.fields:
             return display.with_loss_mask(self.tokenizer, example)
         text = "\n".join(self._decode(segment.tokens) for segment in example.segments())
@@ -292,7 +342,7 @@ class CoupledTask(Task):
     """A task whose loss needs the `outputs` of a whole step at once, as a contrastive one does."""
 
     def coupled_loss(self, outputs: Tensor, examples: list[Example]) -> Tensor:
-        """The summed loss, from a row of outputs for each of the examples' segments."""
+        """Return the step's summed loss, given one row of outputs for each segment."""
         raise NotImplementedError
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
@@ -300,24 +350,26 @@ class CoupledTask(Task):
 
 
 class ReferenceTask(Task):
-    """A task that compares the model with its untuned self.
+    """A task whose loss compares the policy with a reference, which is the untuned model.
 
-    That model's scores are worked out before the first step, and become the examples' labels.
+    The reference's scores are precomputed before the first step, and become the examples' labels.
     """
 
-    uses_dropout = False  # which would make the model differ from its reference
+    uses_dropout = False  # Dropout would make the policy differ from its reference at step 0.
     reference_width: ClassVar[int]
 
     @property
     def needs_reference(self) -> bool:
+        """Whether the job's loss uses the reference at all. SimPO and ORPO don't."""
         return True
 
     @property
     def scores_untuned_model(self) -> bool:
-        return not self.needs_reference  # beside itself, it gains nothing
+        # At step 0 the policy equals the reference, so there is nothing to evaluate.
+        return not self.needs_reference
 
     def reference_scores(self, network: Network, batch: Batch) -> Tensor:
-        """[examples, reference_width]."""
+        """Return the log-probabilities to precompute, as [examples, reference_width]."""
         raise NotImplementedError
 
 
@@ -354,10 +406,12 @@ def losses_by_row(task: Task, predict_batches: PredictBatches, examples: Example
 
 
 def has_reference(task: Task) -> TypeGuard[ReferenceTask]:
+    """Tell whether a task needs the reference model's scores."""
     return isinstance(task, ReferenceTask) and task.needs_reference
 
 
 def require_no_dropout(job: Job, spec: ModelSpec, why: str) -> None:
+    """Refuse a job that asks for dropout. `why` completes the message."""
     # An earlier adapter brings its own rate, which is set to 0 when it is loaded.
     new_adapter_drops = job.lora and job.lora.dropout and not spec.source.base
     if job.train.dropout or new_adapter_drops:
@@ -366,5 +420,5 @@ def require_no_dropout(job: Job, spec: ModelSpec, why: str) -> None:
 
 
 def split_loss(result: Loss) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and the other sums that came with it."""
+    """Split what `Task.loss` returned into the loss and any further sums to log."""
     return result if isinstance(result, tuple) else (result, {})

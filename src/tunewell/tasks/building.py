@@ -1,4 +1,4 @@
-"""A job's task, built on its model."""
+"""Resolves the parts of a job that depend on its model, before the job's task is built."""
 
 from operator import attrgetter
 
@@ -13,9 +13,9 @@ from tunewell.tasks.base import Task
 
 
 def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[Roles]) -> None:
-    """Fills in the job's defaults that depend on the model, and adds its tokens to the spec.
+    """Fill in the job's defaults that depend on the model, and add the job's tokens to the spec.
 
-    `sources` has the roles of each source that is to be read.
+    `sources` has the column roles of each source that is to be read.
     """
     data, limit = job.data, spec.length_limit
     _configure_media(task_class, job, spec, sources)

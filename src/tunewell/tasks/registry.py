@@ -38,7 +38,7 @@ VARIANTS: dict[str, type[Task]] = {"image_classifier": ClassifyImages, "reranker
 
 
 def find(name: str) -> type[Task]:
-    """Returns a built-in task, or a user's, whose file this executes."""
+    """Return the task class of this name. For a user's task, this executes their file."""
     require_known(name)
     if name in TASKS:
         return TASKS[name]
@@ -62,16 +62,17 @@ def for_inference(task: type[Task]) -> type[Task]:
 
 
 def for_head(head: Head) -> str:
+    """Return the name of the task that runs a model which another tool saved with this head."""
     return next(name for name, task in TASKS.items() if task.head.includes(head))
 
 
 def implied_by(job: Job) -> str | None:
-    """The task of a job that has a section which only that task reads."""
+    """Return the task that a job's sections imply, or None if they imply none."""
     return "grpo" if job.grpo else None
 
 
 def require_known(name: str | None) -> None:
-    """Refuses a name that is no task's. Executes no code."""
+    """Refuse a name that is neither a built-in task nor FILE.py:NAME. No code is executed."""
     if name is not None and name not in TASKS and not code.is_reference(name):
         raise Refused(
             f"task can't be {quoted(name)}.{nearest(name, TASKS)} "
@@ -80,7 +81,7 @@ def require_known(name: str | None) -> None:
 
 
 def owners_by_key() -> dict[str, list[str]]:
-    """The job keys that only some tasks read, with those tasks."""
+    """Map each job key that only some tasks read to the names of those tasks."""
     owners: dict[str, list[str]] = {}
     for name, task in TASKS.items():
         for key in own_keys(task):
@@ -89,7 +90,7 @@ def owners_by_key() -> dict[str, list[str]]:
 
 
 def require_own_keys(job: Job, name: str) -> None:
-    """Refuses a key that the task would ignore."""
+    """Refuse a job that sets a key which the named task would ignore."""
     for key, owners in owners_by_key().items():
         if key not in own_keys(find(name)) and attrgetter(key)(job) is not None:
             raise Refused(
@@ -108,6 +109,7 @@ def require_own_keys(job: Job, name: str) -> None:
 
 
 def _require_complete(task: object, name: str) -> None:
+    """Refuse a user's task that lacks its head, its shapes, `encode` or `loss`."""
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise Refused(f"task: {name} is not a subclass of tunewell.extend.Task. Make it one.")
     if not isinstance(getattr(task, "head", None), Head):

@@ -72,6 +72,7 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
 
 
 def _begin(folder: RunFolder, ready: Ready, checkpoints: Checkpoints) -> State:
+    """Find the newest checkpoint, and rewind the run's records to its step."""
     state = checkpoints.newest()
     folder.update_setup(hardware=ready.compute_plan.recorded())
     folder.rewind_metrics(state.step)
@@ -82,7 +83,7 @@ def _begin(folder: RunFolder, ready: Ready, checkpoints: Checkpoints) -> State:
 
 
 def _restart_best(folder: RunFolder, state: State) -> None:
-    """The checkpoint's own weights are the best that is left, if they were evaluated."""
+    """Take the checkpoint's own weights as the best so far, if that step was evaluated."""
     folder.remove(EvaluationDetails)
     lines = [line for line in folder.metrics() if line["step"] == state.step > 0]
     scores = {
@@ -99,7 +100,7 @@ def _restart_best(folder: RunFolder, state: State) -> None:
 def _abandoning_slow_rewards(
     folder: RunFolder, stop_is_asked: Callable[[], bool]
 ) -> Iterator[None]:
-    """A request to stop doesn't wait for a reward, which might take all of `grpo.timeout`."""
+    """Let a request to stop interrupt a reward function, which might run for minutes."""
     try:
         with timeout.watching_for_stop(stop_is_asked):
             yield
@@ -109,6 +110,7 @@ def _abandoning_slow_rewards(
 
 @contextmanager
 def _expecting_progress(world: World, watch: Watch | None) -> Iterator[None]:
+    """Have the watchdog treat a worker that makes no progress as hung, within this block."""
     world.gather(None)  # from here on no worker has a reason to lag
     if watch:
         watch.expects_progress = True
@@ -139,7 +141,7 @@ def _finish(trainer: Trainer) -> None:
 
 
 def _calibrate(trainer: Trainer) -> Evaluation:
-    """The best model's evaluation, once its thresholds and its temperature are fitted."""
+    """Fit the best model's temperature and thresholds, and return its evaluation with them."""
     engine, task, examples = trainer.engine, trainer.task, trainer.prepared.splits["eval"]
     best = trainer.best_evaluation
     if best is None:

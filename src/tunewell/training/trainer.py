@@ -125,12 +125,11 @@ class Trainer:
         return is_best
 
     def save(self) -> None:
+        """Write a checkpoint of the weights and the optimizer state."""
         self.step_log.flush()  # which raises if these weights are not finite
         engine, world = self.engine, self.engine.world
-        weights, optimizer_state = (
-            world.as_activity(engine.weights()),
-            world.as_activity(engine.optimizer_state()),
-        )
+        weights = world.as_activity(engine.weights())
+        optimizer_state = world.as_activity(engine.optimizer_state())
         self.checkpoints.save(self.state, weights, optimizer_state)
 
     def restore(self) -> None:
@@ -148,15 +147,16 @@ class Trainer:
         return self.state.step >= self.plan.steps or is_out_of_patience or self.is_hopeless()
 
     def is_hopeless(self) -> bool:
-        """Whether this is a sweep's trial whose evaluation has just fallen short of the others'."""
+        """Tell whether this is a sweep's trial that has fallen behind the other trials."""
         state, trial, metric = self.state, self.job.trial, self.task.metric
-        if not (trial and metric and state.best_scores) or state.step == self.plan.steps:
+        if not (trial and state.best_scores) or state.step == self.plan.steps:
             return False
         bars = [score for share, score in trial.bar if share <= state.step / self.plan.steps]
         is_behind = bool(bars) and metric.gain(state.best_scores[metric.name], bars[-1]) < 0
         return is_behind and self._is_due(self.job.eval.every)
 
     def _is_due(self, every: int | str, seconds_waited: float = 0.0) -> bool:
+        """Tell whether an interval of steps, epochs or time ends with the current step."""
         step = self.state.step
         if step == self.plan.steps:
             return True
