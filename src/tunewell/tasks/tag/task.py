@@ -78,7 +78,7 @@ class Tag(Task):
             raise Refused("data.max_length leaves no room for text. Raise it.")
         self._reader = TaggedTextReader(roles, may_lack_tags=job.distill is not None)
         if data.train is not None and self._has_many_cuts(data.train):
-            self.targets = replace(self.targets, splits_words=True)
+            self.targets = replace(self.targets, settings={"splits_words": True})
 
     def _has_many_cuts(self, train: Examples) -> bool:
         """Return whether entities begin or end within a word often enough to learn that."""
