@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tunewell.data.media import kinds
 from tunewell.data.rows import Chunk, folded
 from tunewell.errors import Refused, listed, nearest, quoted
 
@@ -85,7 +86,7 @@ class Header:
     given: Roles  # the roles that the job sets
     free: list[str]  # the other columns, without row numbers and ids
     task_is_given: bool  # If the job names the task, a bolder guess is safe.
-    image: list[str] = field(default_factory=list)  # the image columns, which are not in `given`
+    media: Roles = field(default_factory=dict)  # such as the image columns; not part of `given`
 
     @classmethod
     def of(cls, sample: Chunk, given: Roles, taken: Iterable[str], task_is_given: bool) -> "Header":
@@ -167,13 +168,19 @@ def without_answers(roles: Roles) -> Roles:
     return {role: names for role, names in roles.items() if role not in ANSWER_ROLES}
 
 
-def without_image(roles: Roles) -> Roles:
-    return {role: names for role, names in roles.items() if role != "image"}
+def only_media(roles: Roles) -> Roles:
+    """Keep the roles of media, such as `image`."""
+    return {role: names for role, names in roles.items() if role in kinds.roles()}
+
+
+def without_media(roles: Roles) -> Roles:
+    """Drop the roles of media, such as `image`."""
+    return {role: names for role, names in roles.items() if role not in kinds.roles()}
 
 
 def has_turns(roles: Roles) -> bool:
     """Return whether rows with these roles are conversations, as opposed to plain documents."""
-    return "prompt" in roles or "messages" in roles or "image" in roles
+    return "prompt" in roles or "messages" in roles or kinds.of_roles(roles) is not None
 
 
 def format_roles(roles: Roles) -> str:
@@ -220,9 +227,9 @@ def find_texts(sample: Chunk, trained: list[str] | None, key: str) -> list[str]:
 
 
 def optional_among(roles: Roles) -> tuple[str, ...]:
-    """Return the roles that some rows may lack. In a conversation, these include the image."""
+    """Return the roles that some rows may lack. In a conversation, these include the media."""
     is_conversation = "prompt" in roles or "messages" in roles
-    return (*OPTIONAL_ROLES, "image") if is_conversation else OPTIONAL_ROLES
+    return (*OPTIONAL_ROLES, *kinds.roles()) if is_conversation else OPTIONAL_ROLES
 
 
 def missing_optional(sample: Chunk, given: Roles) -> set[str]:

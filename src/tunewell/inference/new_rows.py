@@ -5,8 +5,9 @@ from dataclasses import replace
 from tunewell.console import say, warn
 from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
+from tunewell.data.media.base import Media
 from tunewell.data.media.folder_sources import resolve_media_to_score
-from tunewell.data.media.images import references
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, listed
@@ -44,12 +45,12 @@ class NewRows:
         names = [name for roles in self._trained for name in columns.names_in(roles)]
         self._trained_names = names if predicting else None
         self.rows = self._open()
-        # A folder of images has a column for each level, but gives only those that are asked for.
-        asked = self._trained[0] if self._trained and self.rows.holds_media else {}
+        # A folder of media has a column for each level, but gives only those that are asked for.
+        asked = self._trained[0] if self._trained and self.rows.media_kind else {}
         self.sample = first_chunk(self.rows, self._given or asked)
         self._direction = self._find_direction(trained)
-        self._image: list[str] = []  # The image columns, which are kept apart from the other roles.
-        self._is_image_alone = False
+        self._media: Roles = {}  # The columns of media are kept apart from the other roles.
+        self._is_media_alone = False
 
     def _find_direction(self, trained: Job | None) -> Roles:
         """Return the prompt and response columns that the language keys select, if any."""
@@ -64,34 +65,41 @@ class NewRows:
         return languages.direction(self.sample, source, target)
 
     def expect_images(self, takes_images: bool, *, alone: bool) -> None:
-        """Find the image columns if the model takes images, and else refuse a folder of them.
+        self.expect_media(IMAGES if takes_images else None, alone=alone)
 
-        `alone` says that the model reads nothing but images.
+    def expect_media(self, kind: Media | None, *, alone: bool) -> None:
+        """Find the columns of the `kind` of media that the model takes, if it takes any.
+
+        `alone` says that the model reads nothing else, as an image classifier does.
         """
-        if not takes_images:
-            if self.rows.holds_media:
-                raise Refused(f"{self.rows.title} holds images, and this model reads text only.")
+        if kind is None:
+            held = self.rows.media_kind
+            if held:
+                raise Refused(
+                    f"{self.rows.title} holds {held.plural}, and this model reads text only."
+                )
             return
-        trained = [roles["image"] for roles in self._trained if "image" in roles]
+        trained = [roles[kind.role] for roles in self._trained if kind.role in roles]
         free = Header.of(self.sample, self._given, self._ignored, True).free
-        self._image = (
-            self._given.get("image")
+        found = (
+            self._given.get(kind.role)
             or next((names for names in trained if set(map(folded, names)) <= set(free)), None)
-            or references.find_columns(self.sample, free)
+            or kind.find_columns(self.sample, free)
         )
-        if not self._image and not alone:  # Only later rows may have an image.
-            usual = {*references.USUAL_COLUMNS, *(folded(names[0]) for names in trained)}
-            self._image = sorted(self.rows.present_among(usual - set(self.sample.columns), []))[:1]
-        if alone and not self._image:
+        if not found and not alone:  # Perhaps only later rows have such a column.
+            usual = {*kind.usual_columns, *(folded(names[0]) for names in trained)}
+            found = sorted(self.rows.present_among(usual - set(self.sample.columns), []))[:1]
+        if alone and not found:
             raise Refused(
                 f"{self.sample.file} has the columns {listed(self.sample.columns)}, and none that "
-                "holds images' paths or bytes. Name it in data.columns.image."
+                f"holds {kind.plural}' paths or bytes. Name it in data.columns.{kind.role}."
             )
-        self._given = columns.without_image(self._given)
-        self._trained = [columns.without_image(roles) for roles in self._trained]
-        was_unasked = bool(trained) and not any(map(columns.without_answers, self._trained))
-        has_prompt = self._given or (self._candidates() and not was_unasked)
-        self._is_image_alone = alone or bool(self._image and not has_prompt)
+        self._media = columns.without_empty({kind.role: found})
+        self._given = columns.without_media(self._given)
+        self._trained = [columns.without_media(roles) for roles in self._trained]
+        had_no_prompt = bool(trained) and not any(map(columns.without_answers, self._trained))
+        has_prompt = self._given or (self._candidates() and not had_no_prompt)
+        self._is_media_alone = alone or bool(self._media and not has_prompt)
 
     def _open(self) -> Rows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
@@ -106,7 +114,7 @@ class NewRows:
         roles = self._first_present(trained)
         if roles is None:
             roles = recognise(
-                self.sample, task, self._given, self._ignored, image=self._image
+                self.sample, task, self._given, self._ignored, media=self._media
             ).roles
             inputs = columns.without_answers(trained[0]) if trained else {}
             self._require_like_trained(inputs, roles)
@@ -118,7 +126,7 @@ class NewRows:
         `task` has trained the model. `predicting_task` runs it, and is usually the same task.
         """
         self._required = registry.find(predicting_task).detector.required_inputs()
-        if self._is_image_alone:
+        if self._is_media_alone:
             return self._checked({})
         if "prompt" in self._direction and registry.find(predicting_task).head.is_generative:
             return self._checked({"prompt": self._direction["prompt"]})
@@ -167,13 +175,13 @@ class NewRows:
     @property
     def _ignored(self) -> list[str]:
         """The columns that a guess must not give a role to."""
-        return [*(self.job.data.ignore_columns or []), *self._image]
+        return [*(self.job.data.ignore_columns or []), *columns.names_in(self._media)]
 
     def _checked(self, roles: Roles) -> Roles:
-        """Add the image columns to the roles, and refuse a source that lacks any column."""
-        if self._image:
+        """Add the columns of media to the roles, and refuse a source that lacks any column."""
+        if self._media:
             roles = {("prompt" if role == "text" else role): own for role, own in roles.items()}
-            roles["image"] = self._image
+            roles |= self._media
         doubts = {note: True for note, is_doubtful in self.rows.notes.items() if is_doubtful}
         # Reopening drops the readers' notes about roles that were only tried. The doubts still
         # hold if the sample has the final columns, since it was then read in the right way.

@@ -6,7 +6,7 @@ from functools import partial
 from tunewell.data import columns, languages
 from tunewell.data.checks import unread
 from tunewell.data.columns import Header, Roles
-from tunewell.data.media.images import references
+from tunewell.data.media import kinds
 from tunewell.data.rows import Chunk, folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
@@ -41,7 +41,7 @@ def guess_source(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     is_translation = len(direction) == 2 and not given
     if is_translation and (task is None or registry.find(task).detector.fits(direction)):
         given = direction
-    guess = _guess_with_images(job, rows, sample, task, given, taken, key)
+    guess = _guess_with_media(job, rows, sample, task, given, taken, key)
     if guess is None:
         guess = recognise(sample, task, given, taken, key, is_encoder=partial(_is_encoder, job))
     unread.refuse_media(sample, guess.roles, ignored)
@@ -49,42 +49,53 @@ def guess_source(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     return guess
 
 
-def _guess_with_images(
+def _guess_with_media(
     job: Job, rows: Rows, sample: Chunk, task: str | None, given: Roles, taken: list[str], key: str
 ) -> Guess | None:
-    """Guess the task and the roles of a source whose images the job's model can read.
+    """Guess the task and the roles of a source whose media, such as images, the model can read.
 
-    Return None if the job names the image column, if there is none, or if the rows are to be read
-    as text alone.
+    Return None if the job names the column of media, if there is none, or if the rows are to be
+    read as text alone.
     """
     free = Header.of(sample, given, taken, False).free
-    image = references.find_columns(sample, free)
+    media = kinds.find_columns(sample, free)
     has_turns = {*free, *given} & {*columns.MESSAGES, *columns.RESPONSES}
-    if "image" in given or not (image or has_turns):
+    if kinds.of_roles(given) or not (media or has_turns):
         return None
     try:
         model = locate(job.model, job.revision)
     except Refused:  # A fault in the columns is reported first, and the model's afterwards.
-        if image:
+        if media:
             raise
         return None
     job.revision = model.commit or job.revision  # The Hub is then asked only once.
-    if not image and model.processor_folder:  # Only later rows may have an image.
-        usual = set(references.USUAL_COLUMNS) - {*sample.columns, *map(folded, taken)}
-        image = sorted(rows.present_among(usual, columns.names_in(given)))[:1]
-    if not image:
+    if not media and model.processor_folder:
+        media = _media_in_later_rows(rows, given, {*sample.columns, *map(folded, taken)})
+    if not media:
         return None
     if not model.has_tokenizer:
-        return recognise(sample, task, given, taken, key, image)
+        return recognise(sample, task, given, taken, key, media)
+
+    # The model reads text, so see what the other columns are by themselves.
     as_text = None
     with suppress(Refused):
-        as_text = recognise(sample, task, given, [*taken, *image], key)
+        as_text = recognise(sample, task, given, [*taken, *columns.names_in(media)], key)
     may_be_captions = task and model.processor_folder and not given
-    if as_text and not (may_be_captions and set(as_text.roles) == {"text"}):
-        wider = as_text.roles | {"image": image}
-        is_seen = model.processor_folder and registry.find(as_text.task).detector.fits(wider)
-        return Guess(as_text.task, wider) if is_seen else None
-    return recognise(sample, task, given, taken, key, image)
+    if as_text is None or (may_be_captions and set(as_text.roles) == {"text"}):
+        return recognise(sample, task, given, taken, key, media)
+    with_media = as_text.roles | media
+    if model.processor_folder and registry.find(as_text.task).detector.fits(with_media):
+        return Guess(as_text.task, with_media)
+    return None
+
+
+def _media_in_later_rows(rows: Rows, given: Roles, seen: set[str]) -> Roles:
+    """Find a column of media, by its usual name, that is not among those `seen` at the start."""
+    for kind in kinds.KINDS:
+        present = rows.present_among(set(kind.usual_columns) - seen, columns.names_in(given))
+        if present:
+            return {kind.role: [min(present)]}
+    return {}
 
 
 def roles_without_labels(job: Job, rows: Rows) -> Roles | None:
@@ -97,9 +108,8 @@ def roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     inputs = columns.without_answers(given)
     sample = first_chunk(rows, inputs)
     header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
-    image = inputs.get("image") if inputs else references.find_columns(sample, header.free)
-    detector = registry.find(str(job.task)).detector
-    roles = {"image": image} if image else detector.guess_inputs(header)
+    media = columns.only_media(inputs) if inputs else kinds.find_columns(sample, header.free)
+    roles = media or registry.find(str(job.task)).detector.guess_inputs(header)
     # A later file, or a later row of JSON, may have a column that the first rows lack.
     later = set(rows.column_names(columns.names_in(inputs))) - set(sample.columns)
     others = {*header.free, *later} - set(map(folded, columns.names_in(roles)))

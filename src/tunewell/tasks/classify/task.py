@@ -14,6 +14,7 @@ from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
 from tunewell.data.labels import targets
+from tunewell.data.media import kinds
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.errors import Refused, quoted
 from tunewell.job.defaults import by_rows
@@ -46,7 +47,7 @@ METRICS = {
 class Classify(Task):
     """Learns one label, several labels or a number for each text or pair of texts.
 
-    Its shapes and keys include those of its variants, which classify images and rerank passages.
+    Its shapes and keys include those of its variants, which classify media and rerank passages.
     """
 
     head = CLASSIFIER
@@ -55,8 +56,7 @@ class Classify(Task):
         Shape(("text", "score"), optional=("text_pair",)),
         Shape(("input_ids", "label")),
         Shape(("input_ids", "score")),
-        Shape(("image", "label")),
-        Shape(("image", "score")),
+        *(Shape((role, answer)) for role in kinds.roles() for answer in ("label", "score")),
         *Reranker.shapes,
     )
     detector = ClassifyDetector()

@@ -1,4 +1,4 @@
-"""Finds the texts, images and labels of a classifier among a file's columns."""
+"""Finds the texts, media and labels of a classifier among a file's columns."""
 
 import itertools
 import re
@@ -10,6 +10,7 @@ from tunewell.data import columns
 from tunewell.data.checks import free_text
 from tunewell.data.columns import Header, Roles
 from tunewell.data.labels import label_cells, targets
+from tunewell.data.media import kinds
 from tunewell.data.rows import Chunk, folded, is_filled
 from tunewell.tasks.detect.base import ColumnDetector
 from tunewell.tasks.detect.retrieval import RANKING_SHAPE, RerankerDetector
@@ -23,7 +24,7 @@ NOT_RIVALS = (*NOT_LABELS, "source", "split", "fold", "lang", "language", "annot
 
 
 class ClassifyDetector(ColumnDetector):
-    """Finds labelled texts, pairs of texts, token ids or images, or else a reranker's rows."""
+    """Finds labelled texts, pairs of texts, token ids or media, or else a reranker's rows."""
 
     def guess_roles(self, header: Header) -> Roles:
         roles = _guess_labelled(header)
@@ -32,8 +33,9 @@ class ClassifyDetector(ColumnDetector):
         return roles
 
     def variant(self, roles: Roles) -> str | None:
-        if "image" in roles:
-            return "image_classifier"
+        kind = kinds.of_roles(roles)
+        if kind:
+            return f"{kind.role}_classifier"
         return "reranker" if "positive" in roles else None
 
     def can_mix(self, first: Roles, second: Roles) -> bool:
@@ -98,7 +100,7 @@ def _guess_labelled(header: Header) -> Roles:
                 roles |= _guess_exported_labels(header)
 
     others = [name for name in header.free if name not in columns.names_in(roles)]
-    if header.image:
+    if header.media:
         if len(others) == 1 and others[0] not in NOT_LABELS and not any(roles.values()):
             roles["label"] = others
     elif "input_ids" in roles or ("input_ids" in others and "text" not in roles):
@@ -199,7 +201,7 @@ def _guess_exported_labels(header: Header) -> Roles:
     flags = _flag_columns(header.free, header.sample) or _probability_columns(header)
     # Beside further columns, flags may be there for another reason.
     others = len(header.free) - len(flags)
-    has_input = "text" in header.given or header.image
+    has_input = "text" in header.given or header.media
     return {"label": flags} if others == (0 if has_input else 1) else {}
 
 

@@ -25,7 +25,7 @@ def recognise(
     given: Roles,
     taken: Iterable[str] = (),
     key: str = "data.columns",
-    image: list[str] | None = None,
+    media: Roles | None = None,
     is_encoder: Callable[[], bool] = lambda: False,
 ) -> Guess:
     """Complete the task and the roles that the job gives, or refuse the file if they are unclear.
@@ -36,7 +36,7 @@ def recognise(
         given: The roles that the job sets.
         taken: Columns that are to play no role.
         key: The job key that holds the roles, for messages.
-        image: The columns of images, if they are to be read and the job doesn't name them.
+        media: The columns of media, if they are to be read and the job doesn't name them.
         is_encoder: Returns whether the model is unable to generate. It may ask the Hub, so it is
             called only where the answer decides the task.
     """
@@ -44,9 +44,10 @@ def recognise(
     for role in columns.SINGLE_COLUMN_ROLES:
         if len(given.get(role, ())) > 1:
             raise Refused(f"{key}.{role} takes one column. Keep one of {listed(given[role])}.")
-    image = given.get("image") or image or []
-    given = columns.without_image(given)
-    header = replace(Header.of(sample, given, [*taken, *image], task is not None), image=image)
+    media = columns.only_media(given) or media or {}
+    given = columns.without_media(given)
+    header = Header.of(sample, given, [*taken, *columns.names_in(media)], task is not None)
+    header = replace(header, media=media)
     readings = find_readings(header, task)
     if task is None and _is_exchange(readings.get("classify", {}), given):
         # An encoder classifies a prompt beside its response. A language model learns to respond.

@@ -20,7 +20,7 @@ def find_readings(header: Header, task: str | None) -> Readings:
     readings = {}
     for name in candidates:
         detector = registry.find(name).detector
-        roles = detector.guess_roles(header) | columns.without_empty({"image": header.image})
+        roles = detector.guess_roles(header) | header.media
         if detector.fits(roles):
             readings[name] = roles
     return readings

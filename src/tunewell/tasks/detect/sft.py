@@ -25,7 +25,7 @@ class SftDetector(ColumnDetector):
         task_is_given = header.task_is_given
         if "input_ids" in given or ("input_ids" in free and not given):
             return _guess_for_token_ids(header)
-        if header.image and task_is_given and _guess_caption(header):
+        if "image" in header.media and task_is_given and _guess_caption(header):
             return given | {"response": _guess_caption(header)}
         # If the job names only a text and no task, another column may still be a label.
         if self.fits(given) and (task_is_given or "text" not in given):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tunewell.data import columns, languages
 from tunewell.data.chat.messages import Leftovers, messages_of
 from tunewell.data.columns import Header, Roles
+from tunewell.data.media import kinds
 from tunewell.data.rows import BadRow, Chunk, as_text, folded
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job import code
@@ -31,9 +32,12 @@ def unclear_roles(header: Header, task: str | None, readings: Readings, key: str
         key: The job key that holds the roles.
     """
     sample = header.sample
-    if header.image and not header.free:
-        fix = "Put the images in a folder for each class, or list them in a table with their labels"
-        return Refused(f"{sample.file} holds images, and no label or answer to learn. {fix}.")
+    kind = kinds.of_roles(header.media)
+    if kind and not header.free:
+        return Refused(
+            f"{sample.file} holds {kind.plural}, and no label or answer to learn. Put the "
+            f"{kind.plural} in a folder for each class, or list them in a table with their labels."
+        )
 
     names = (header.free or list(sample.columns))[:MAX_CANDIDATES]
     is_headless = _seems_headless(sample, names)
@@ -83,9 +87,8 @@ def _override_line(header: Header, task: str, roles: Roles, key: str, *, numbere
 
 def _with_given(header: Header, roles: Roles) -> Header:
     """Return the header as it would be if the job set these roles."""
-    return replace(
-        Header.of(header.sample, roles, header.image, header.task_is_given), image=header.image
-    )
+    taken = columns.names_in(header.media)
+    return replace(Header.of(header.sample, roles, taken, header.task_is_given), media=header.media)
 
 
 def _misspellings(names: list[str]) -> str:
@@ -123,7 +126,7 @@ def _suggestions(
         meant = ["classify", "sft"]
     everything = list(dict.fromkeys([*names, *map(folded, columns.names_in(header.given))]))
     for name in meant:
-        if header.image and name == "classify":
+        if header.media and name == "classify":
             yield from ((name, {"label": [column]}) for column in names[:MAX_SUGGESTED_LABELS])
             continue
         for roles in registry.find(name).detector.suggest_roles(everything, header.sample):

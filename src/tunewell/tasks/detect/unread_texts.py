@@ -37,7 +37,7 @@ def require_texts_read(
     """
     task = registry.find(guess.task)
     roles = guess.roles
-    has_no_text = "input_ids" in roles or set(roles) <= {"image", "label", "score"}
+    has_no_text = "input_ids" in roles or set(columns.without_media(roles)) <= {"label", "score"}
     if guess.task not in registry.TASKS:  # A user's own task has said which columns it reads.
         return
     if set(given) - {"label", "score"} or task.reads_every_column or has_no_text:
