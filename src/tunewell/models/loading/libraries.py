@@ -3,18 +3,17 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from logging import ERROR, getLogger
 from typing import Any
 
-import torch
 import transformers
 
 from tunewell.errors import require_extra
+from tunewell.models.loading.hidden_packages import hidden_package
 
-# Where DeepSpeed is installed, saving any model imports it, and it prints to standard output.
+# DeepSpeed's logger prints to standard output, which is kept for a command's results.
 getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= ERROR)
 
 
@@ -50,34 +49,10 @@ def import_bitsandbytes(user: str) -> Any:
 
 
 def _import_bitsandbytes() -> None:
-    """Imports it without two side effects.
+    """Import bitsandbytes without letting it fetch and run code from the Hub.
 
-    On some CPUs it would fetch and run code from the Hub, through the `kernels` package. And it
-    would take seconds to load torch's compiler, for functions that few jobs call.
+    On some CPUs it would do so through the `kernels` package, if that is installed.
     """
     getLogger("bitsandbytes.backends.cpu.ops").setLevel(ERROR)
-    kernels, torch_compile = sys.modules.get("kernels"), torch.compile
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # so that importing it fails
-    torch.compile = partial(_compile_on_first_call, torch_compile)
-    try:
+    with hidden_package("kernels"):
         import_module("bitsandbytes")
-    finally:
-        torch.compile = torch_compile
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
-
-
-def _compile_on_first_call(torch_compile: Any, function: Any = None, **options: Any) -> Any:
-    if function is None:  # used as @torch.compile(...)
-        return partial(_compile_on_first_call, torch_compile, **options)
-
-    @cache
-    def get_compiled() -> Any:
-        return torch_compile(function, **options)
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return get_compiled()(*args, **kwargs)
-
-    return call
