@@ -33,8 +33,12 @@ class EngineRunner:
         steps: int = 0,
         is_dry_run: bool = False,
     ) -> None:
-        self._engine, self._task, self._title = engine, task, title
-        self.device, self.steps, self.is_dry_run = engine.compute_plan.device, steps, is_dry_run
+        self._engine = engine
+        self._task = task
+        self._title = title
+        self.device = engine.compute_plan.device
+        self.steps = steps
+        self.is_dry_run = is_dry_run
 
     def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray:
         return microbatches.predict_batches(self._engine, objective, examples, self._title)
@@ -51,7 +55,8 @@ class EngineRunner:
 
     @cached_property
     def _untuned_engine(self) -> Engine:
-        task, engine = self._task, self._engine
+        task = self._task
+        engine = self._engine
         plan = replace(engine.compute_plan, engine="native", recompute=False, replicas=1)
 
         def load(dtype: torch.dtype) -> Any:
@@ -80,15 +85,25 @@ class EngineRunner:
 
 @contextmanager
 def _without_adapter(network: Network) -> Iterator[None]:
-    """PEFT's own switch also changes `requires_grad`, which a sharded engine must not see."""
-    layers: list[Any] = [each for each in network.modules() if hasattr(each, "_disable_adapters")]
-    for layer in layers:
-        layer._disable_adapters = True
+    """Switch the LoRA adapter off within the block, so that the network is its base model."""
+    tuner = network.model.base_model
+    with _keeping_trainable_weights(network):
+        tuner.disable_adapter_layers()
     try:
         yield
     finally:
-        for layer in layers:
-            layer._disable_adapters = False
+        with _keeping_trainable_weights(network):
+            tuner.enable_adapter_layers()
+
+
+@contextmanager
+def _keeping_trainable_weights(network: Network) -> Iterator[None]:
+    """Undo the block's changes to `requires_grad`, which a sharded engine must never see."""
+    flags = [(weight, weight.requires_grad) for weight in network.parameters()]
+    yield
+    for weight, requires_grad in flags:
+        if weight.requires_grad != requires_grad:
+            weight.requires_grad_(requires_grad)
 
 
 def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:

@@ -4,6 +4,7 @@ Each reads its input once and writes its output once, where torch runs five to t
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tunewell.console import warn
-from tunewell.errors import Refused, first_line, require_extra
+from tunewell.errors import EXTRAS, Refused, first_line, require_extra
 from tunewell.models.fast import elementwise, gated
 from tunewell.models.loading.libraries import import_peft
 from tunewell.models.network import Network, compute_dtype
@@ -24,6 +25,14 @@ GLU_KERNELS = {
     "SiLUActivation": "LigerSiLUMulFunction",
     "GELUTanh": "LigerGELUMulFunction",
 }
+LOSS_MODULE = "liger_kernel.ops.backends._triton.cross_entropy"
+LOSS_FUNCTION = "cross_entropy_loss_and_grad_triton"
+# These ask for each row's plain loss, with no class weights and no further outputs.
+LOSS_SETTINGS: dict[str, Any] = {
+    "ce_weight": None, "ignore_index": -100, "lse_square_scale": 0.0, "reduction": "sum",
+    "n_non_ignore": 0, "sum_non_ignore_weight": 0.0, "weight_sum": 0.0, "return_z_loss": False,
+    "return_token_accuracy": False, "return_predicted_tokens": False,
+}  # fmt: skip
 
 
 @functools.cache
@@ -57,7 +66,8 @@ def install_norm(network: Network) -> bool:
 
 def _rms_norm(module: Any, settings: Any, x: Tensor) -> Tensor:
     eps, offset = settings
-    all_in_fp32, overwrite_gradient = "gemma", False
+    all_in_fp32 = "gemma"  # Liger's name for that casting mode
+    overwrite_gradient = False
     y = _library().LigerRMSNormFunction.apply(
         x, module.weight, eps, offset, all_in_fp32, overwrite_gradient
     )
@@ -89,7 +99,9 @@ def _has_llamas_rope(kind: Any) -> bool:
     rotate = getattr(sys.modules.get(kind.__module__), ROPE, None)
     if rotate is None or not kind.__name__.endswith("Attention"):
         return False
-    x, cos, sin = torch.arange(4.0).view(1, 1, 1, 4), torch.zeros(1, 1, 4), torch.ones(1, 1, 4)
+    x = torch.arange(4.0).view(1, 1, 1, 4)  # [batch, heads, tokens, width]
+    cos = torch.zeros(1, 1, 4)
+    sin = torch.ones(1, 1, 4)
     try:
         q, _ = rotate(x, x, cos, sin)
         return bool(q.flatten().tolist() == [-2, -3, 0, 1])
@@ -99,10 +111,12 @@ def _has_llamas_rope(kind: Any) -> bool:
 
 def _with_fused_rope(module: Any) -> Callable[..., Any]:
     """The source file's function is replaced only during the call, since other models share it."""
-    plain, source = module.forward, vars(sys.modules[type(module).__module__])
+    plain = module.forward
+    source = vars(sys.modules[type(module).__module__])
 
     def forward(*arguments: Any, **options: Any) -> Any:
-        rotate, source[ROPE] = source[ROPE], _rope
+        rotate = source[ROPE]
+        source[ROPE] = _rope
         try:
             return plain(*arguments, **options)
         finally:
@@ -113,7 +127,8 @@ def _with_fused_rope(module: Any) -> Callable[..., Any]:
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
     """q and k are [1, heads, tokens, width], and cos and sin [1, tokens, rotated width]."""
-    heads, tokens_axis = unsqueeze_dim, 1  # a few models put the heads after the tokens
+    heads = unsqueeze_dim  # A few models put the heads after the tokens.
+    tokens_axis = 1
     q, k = _library().LigerStridedRopeFunction.apply(
         q.movedim(heads, 2), k.movedim(heads, 2), cos[0], sin[0], cos.shape[2], tokens_axis
     )
@@ -123,8 +138,29 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 def install_loss(network: Network) -> bool:
     if network.device != "cuda" or network.chunked_loss is None or not _library():
         return False
+    if _cross_entropy_kernel() is None:
+        return False
     network.patch(network.context, "cross_entropy", _cross_entropy)
     return True
+
+
+@functools.cache
+def _cross_entropy_kernel() -> Callable[..., Any] | None:
+    """Return the private function under Liger's losses, or None after a warning if it has changed.
+
+    Liger's public losses count the targets first, which makes the CPU wait for the GPU.
+    """
+    try:
+        kernel: Callable[..., Any] = getattr(import_module(LOSS_MODULE), LOSS_FUNCTION)
+        arguments = {"label_smoothing": 0.0, "softcap": None, "has_gradients": True}
+        inspect.signature(kernel).bind("logits", "targets", **arguments, **LOSS_SETTINGS)
+    except (ImportError, AttributeError, TypeError) as error:
+        warn(
+            f"This liger-kernel has changed its cross-entropy ({first_line(error)}), so training "
+            f"is slower. Install '{EXTRAS['cuda']}'."
+        )
+        return None
+    return kernel
 
 
 def _cross_entropy(
@@ -136,16 +172,18 @@ def _cross_entropy(
     needs_grad: bool,
 ) -> Tensor:
     """Each row's loss. If a gradient is needed, `logits` become their gradient."""
-    # The function under Liger's losses. They count the targets first, which waits for the GPU.
-    kernels = import_module("liger_kernel.ops.backends._triton.cross_entropy")
+    kernel = _cross_entropy_kernel()
+    assert kernel is not None
     if scale != 1:
         logits.mul_(scale)
-    losses: Tensor = kernels.cross_entropy_loss_and_grad_triton(
-        logits, targets, ce_weight=None, ignore_index=-100, lse_square_scale=0.0,
-        label_smoothing=label_smoothing, reduction="sum", softcap=softcap, n_non_ignore=0,
-        sum_non_ignore_weight=0.0, weight_sum=0.0, return_z_loss=False, return_token_accuracy=False,
-        return_predicted_tokens=False, has_gradients=needs_grad,
-    )[0]  # fmt: skip
+    losses: Tensor = kernel(
+        logits,
+        targets,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        has_gradients=needs_grad,
+        **LOSS_SETTINGS,
+    )[0]
     if scale != 1 and needs_grad:
         logits.mul_(scale)
     return losses

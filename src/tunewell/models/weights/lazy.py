@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from tunewell.models.weights import internals
+
 
 def build(make_model: Callable[[], Any]) -> Any:
     """Returns the model that `make_model` builds, with real buffers and no memory for weights.
@@ -86,7 +88,7 @@ def _initialise(model: Any, names: set[str]) -> None:
     """
     with ExitStack() as undo:
         for module_name, module in model.named_modules():
-            vars(module).pop("_is_hf_initialized", None)
+            vars(module).pop(internals.IS_INITIALIZED, None)
             for leaf, weight in list(module.named_parameters(recurse=False)):
                 if f"{module_name}.{leaf}".lstrip(".") in names:
                     weight.data = torch.zeros(weight.shape, dtype=weight.dtype)
@@ -94,6 +96,7 @@ def _initialise(model: Any, names: set[str]) -> None:
                     undo.callback(setattr, module, leaf, weight)
                     setattr(module, leaf, nn.Parameter(weight.to("meta"), weight.requires_grad))
         model.initialize_weights()
+    internals.require_initialized_flag(model)
 
 
 def point(weight: Tensor, source: Callable[[], Tensor]) -> None:

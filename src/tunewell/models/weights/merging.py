@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from tunewell.models.heads import Head, registry
 from tunewell.models.loading.libraries import import_peft
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.weights import completeness, lazy, quantization, shards
+from tunewell.models.weights.named import LazyTensors
 from tunewell.models.weights.plain import PlainTensors
 from tunewell.models.weights.stored import Stored
 
@@ -72,7 +73,7 @@ def _with_tied(model: Any, names: set[str]) -> set[str]:
     return names | {ties[name] for name in names if name in ties}
 
 
-class Merged(Mapping[str, Tensor]):
+class Merged(LazyTensors):
     """The merged weights by name, each computed as it is read.
 
     PEFT does each layer's sum, so its variants of LoRA are covered.
@@ -102,7 +103,7 @@ class Merged(Mapping[str, Tensor]):
         self._require_complete(shapes)
         lazy.untie(self.model, self._stored.broken_ties())
         self.ties = dict(self.model.all_tied_weights_keys)
-        self._names = self._bind_weights(shapes)
+        self._weight_names = self._bind_weights(shapes)
         self.adapted = load_adapter(self.model, source).eval()
         # The layer that was merged last, since its weight and its bias are read in turn.
         self._cached_wrapper: Any = None
@@ -222,14 +223,8 @@ class Merged(Mapping[str, Tensor]):
             self._cached_wrapper = wrapper
         return self._cached_weights[inner_name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    def _names(self) -> Collection[str]:
+        return self._weight_names
 
 
 @torch.no_grad()

@@ -3,9 +3,10 @@
 A whole tensor is stored under its name, and a piece under NAME@SHAPE@START, as in w@64x8@128.
 """
 
+import copy
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tunewell.models.weights import shards
+from tunewell.models.weights.named import LazyTensors
 
 _PIECE_KEY = re.compile(r"(?P<name>.+)@(?P<shape>[\dx]+)@(?P<start>\d+)")
 
@@ -43,7 +45,7 @@ def piece(
         yield f"{name}@{shape_text}@{start}", values
 
 
-class Joined(Mapping[str, Tensor]):
+class Joined(LazyTensors):
     """Reads the tensors in some safetensors files by name, however they were divided."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
@@ -51,6 +53,7 @@ class Joined(Mapping[str, Tensor]):
         self._stored = shards.Tensors(files)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, list[_Piece]] = {}
+        self._in_memory: dict[str, Tensor] = {}
         for key, stored_shape in self._stored.shapes.items():
             name, shape, start = key, stored_shape, 0
             match = _PIECE_KEY.fullmatch(key)
@@ -65,8 +68,23 @@ class Joined(Mapping[str, Tensor]):
             if not _cover_exactly(pieces, math.prod(self.shapes[name])):
                 raise ValueError(f"a piece of {name} is missing")
 
+    def renamed(self, old_names: Mapping[str, str]) -> "Joined":
+        """Return a view of some of these tensors. `old_names` maps each new name to its old one."""
+        view = copy.copy(self)
+        view.shapes = {new: self.shapes[old] for new, old in old_names.items()}
+        view._pieces = {new: self._pieces[old] for new, old in old_names.items()}
+        view._in_memory = {}
+        return view
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        """Add or replace a tensor in memory. The files stay as they are."""
+        self._in_memory[name] = tensor
+        self.shapes[name] = tuple(tensor.shape)
+
     def stretch(self, name: str, start: int, stop: int) -> Tensor:
-        """Returns `tensor.flatten()[start:stop]`, and reads only the files that hold it."""
+        """Return `tensor.flatten()[start:stop]`, reading only the files that hold that range."""
+        if name in self._in_memory:
+            return self._in_memory[name].flatten()[start:stop]
         pieces = self._pieces[name]
         needed = [each for each in pieces if each.start < stop and start < each.stop]
         if not needed:  # the result is empty, and takes its type from the last piece
@@ -81,14 +99,8 @@ class Joined(Mapping[str, Tensor]):
         shape = self.shapes[name]
         return self.stretch(name, 0, math.prod(shape)).view(shape)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
+    def _names(self) -> Collection[str]:
+        return self.shapes
 
 
 def _cover_exactly(sorted_pieces: list[_Piece], size: int) -> bool:

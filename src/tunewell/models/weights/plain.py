@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tunewell.files import read_json
 from tunewell.models.loading.libraries import import_bitsandbytes
 from tunewell.models.weights import quantization, shards
 from tunewell.models.weights.files import weight_files
+from tunewell.models.weights.named import LazyTensors
 
 # What torch.compile, DataParallel and DDP, FSDP, and activation checkpointing add to the names.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
@@ -24,7 +25,7 @@ BNB_STATE = ".quant_state.bitsandbytes__"
 BNB_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
-class PlainTensors(Mapping[str, Tensor]):
+class PlainTensors(LazyTensors):
     """The tensors in a model's folder, each dequantized when it is asked for.
 
     A quantized weight and its scales appear as one tensor. The names are those in the files,
@@ -171,14 +172,8 @@ class PlainTensors(Mapping[str, Tensor]):
             return self._dequantizers[name]()
         return self._read(name)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
+    def _names(self) -> Collection[str]:
+        return self.shapes
 
 
 def _unwrapped_names(folder: Path, keys: Collection[str], wrappers: set[str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import pickle
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import torch
@@ -12,13 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tunewell.errors import Refused, first_line
+from tunewell.models.weights.named import LazyTensors
 
 SMALLEST_SHARD = 2**28
 LARGEST_SHARD = 5 * 10**9
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
 
-class Tensors(Mapping[str, Tensor]):
+class Tensors(LazyTensors):
     """The tensors in some files, by name.
 
     Each is memory-mapped when it is asked for, and leaves memory when the caller lets go of it.
@@ -56,14 +57,8 @@ class Tensors(Mapping[str, Tensor]):
             tensor: Tensor = reader.get_tensor(name)
         return tensor
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
+    def _names(self) -> Collection[str]:
+        return self._files
 
 
 def unpickle(file: Path, device: str = "cpu") -> dict[str, Tensor]:

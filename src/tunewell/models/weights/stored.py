@@ -6,7 +6,7 @@ loaded as one tensor. transformers' own conversion rules translate, both ways.
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tunewell.errors import Refused, first_line
 from tunewell.files import write_json
-from tunewell.models.weights import completeness, lazy, quantization, shards
+from tunewell.models.weights import completeness, internals, lazy, quantization, shards
+from tunewell.models.weights.named import LazyTensors
 from tunewell.models.weights.plain import PlainTensors
 
 INDEX = "model.safetensors.index.json"
@@ -42,7 +43,7 @@ def _take(key: str, read: Callable[[str], Tensor]) -> Tensor:
     return read(key)
 
 
-class Stored(Mapping[str, Tensor]):
+class Stored(LazyTensors):
     """The weights in a folder, under `model`'s names.
 
     Each is read, dequantized and converted when it is asked for. Building this reads only the
@@ -67,7 +68,7 @@ class Stored(Mapping[str, Tensor]):
         self._require_readable_types()
         self._transpose_conv1d_weights()
         self._add_tied_weights()
-        model._weight_conversions = [rule for rule in rules if rule.was_used()]
+        setattr(model, internals.CONVERSION_RULES, [rule for rule in rules if rule.was_used()])
 
     def _add_stored_weights(self, rules: list[Any]) -> None:
         renamings = [r for r in rules if isinstance(r, core_model_loading.WeightRenaming)]
@@ -191,14 +192,8 @@ class Stored(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         return self._origins[name].make(self.files.__getitem__)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._origins
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._origins)
-
-    def __len__(self) -> int:
-        return len(self._origins)
+    def _names(self) -> Collection[str]:
+        return self._origins
 
 
 def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tensor]) -> None:
@@ -210,6 +205,7 @@ def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tens
         names: The weights to write, in the model's order.
         read: Returns a weight's values by its name.
     """
+    internals.require_conversion_rules()
     total_bytes = 0
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
