@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from tunewell.workflows.sweep import folder as sweep_folder
+from tunewell.workflows.sweep import identity
 
 JOB_1 = Path(__file__).with_name("format-1")  # written by 774aeb5
 JOB_2 = Path(__file__).with_name("job-2")  # written by e576bff
+VERSION_1 = Path(__file__).absolute().with_name("version-1")  # see write_version_1.py
 FORMATS = [JOB_1, JOB_2]
 # Step 4 of format 1's classifier, trained again with compute={workers: 2, engine: fsdp2}.
 CHECKPOINT_3 = Path(__file__).with_name("checkpoint-3")
@@ -31,7 +32,7 @@ def unpack(source, task):
 
 def portable_sweeps():
     """A sweep is known by a hash of its job. In this context that leaves out its model's folder."""
-    identity = sweep_folder._identity
+    of_job = identity.of_job
     return mock.patch.object(
-        sweep_folder, "_identity", lambda job: identity(job.model_copy(update={"model": "base"}))
+        identity, "of_job", lambda job: of_job(job.model_copy(update={"model": "base"}))
     )

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tunewell.errors import Refused, nearest, quoted
-from tunewell.job import code, secrets, text
+from tunewell.job import code, migrate, secrets, text
 from tunewell.job.paths import Tree, make_absolute
 from tunewell.job.schema import MIXTURE, ONE_SOURCE, SOURCES, Job, Source, is_mixture
 from tunewell.job.values import Bare
@@ -289,7 +289,7 @@ def _validate(tree: Tree, origin: str) -> Job:
             )
     if job.slurm and job.ray:
         raise Refused(f"{origin}slurm and ray are both set. Remove one, as in slurm=null.")
-    return job
+    return migrate.upgrade(job)
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

@@ -39,7 +39,7 @@ from tunewell.job.values import (
     Threshold,
 )
 
-VERSION = 2  # docs/jobs.md lists the defaults that a job of version 1 keeps
+VERSION = 2  # of the job file's format; `migrate` upgrades the earlier ones
 LabelType = Literal["single", "multiple", "number"]
 SampleType = Literal["uint16", "int16", "uint32", "int32", "int8", "float"]
 SOURCES = ("train", "eval", "test", "corpus")
@@ -262,6 +262,13 @@ class Lora(Section):
     quantize: Literal["4bit"] | None = None
     """Hold the frozen layers in NF4, through bitsandbytes (QLoRA). It is set for a model that is
     stored in 4 bits."""
+
+    _other_ranks: dict[str, int] = PrivateAttr(default_factory=dict)
+
+    @property
+    def other_ranks(self) -> dict[str, int]:
+        """The ranks that a resumed checkpoint has in place of `rank`, by a pattern of layers."""
+        return self._other_ranks
 
 
 class Train(Section):
@@ -551,7 +558,7 @@ class Job(Section):
     """A tunewell job. Only `model` and `data.train` are required."""
 
     version: int = Field(VERSION, ge=1)
-    """The job file's format. A job of version 1 keeps that version's defaults."""
+    """The job file's format. A job of an earlier version is upgraded as it is loaded."""
     name: str | None = None
     """The run's folder is OUTPUT/NAME. Absent: a fresh numbered name."""
     output: str = "runs"
@@ -596,6 +603,8 @@ class Job(Section):
     """What `tunewell sweep` searches."""
     trial: Trial | None = None
     """Set by a sweep in each of its runs. Such a run leaves the test rows unscored."""
+
+    _before_upgrade: "Job | None" = PrivateAttr(None)  # see `migrate`
 
     @property
     def submitted_to(self) -> str | None:

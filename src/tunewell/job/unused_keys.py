@@ -1,4 +1,7 @@
-"""Refuses keys that would have no effect, whatever the task. Tasks refuse each other's keys."""
+"""Refuses job keys that would have no effect in any task.
+
+`tasks.registry` refuses the keys that belong to another task than the job's.
+"""
 
 from pathlib import Path
 
@@ -7,7 +10,9 @@ from tunewell.job.schema import SOURCES, Job, Source
 
 
 def refuse_useless_keys(job: Job) -> None:
-    data, track = job.data, job.track
+    """Refuse a new job that sets a key which training would silently ignore."""
+    data = job.data
+    track = job.track
     weighted = [source.weight is not None for source in data.sources("train")]
     if any(weighted) and not all(weighted):
         raise Refused(
@@ -17,11 +22,12 @@ def refuse_useless_keys(job: Job) -> None:
     for split in SOURCES[1:]:
         if any(source.weight for source in data.sources(split)):
             raise useless(f"data.{split}.weight", "each of these rows counts once")
-    if job.version == 1:  # which ignored the rest
-        return
     for split in SOURCES:
         for source in data.sources(split):
-            _check_source(source, f"data.{split}")
+            if has_unused_sheet(source):
+                raise useless(f"data.{split}.sheet", "only a workbook has sheets")
+            if has_unused_revision(source):
+                raise useless(f"data.{split}.revision", "the source is not on the Hub")
     if data.group_by and data.eval:
         raise useless("data.group_by", "it shapes the holdout, and data.eval takes its place")
     if job.revision != "main" and Path(job.model).is_absolute():
@@ -31,13 +37,17 @@ def refuse_useless_keys(job: Job) -> None:
         raise useless(key, "track.mlflow is not set")
 
 
-def _check_source(source: Source, key: str) -> None:
+def has_unused_sheet(source: Source) -> bool:
+    """Return whether a source names a sheet, although none of its files can be a workbook."""
     endings = {Path(path.lower().removesuffix(".gz")).suffix for path in source.path}
-    if source.sheet and not endings & {".xlsx", ".xlsm", ""}:
-        raise useless(f"{key}.sheet", "only a workbook has sheets")
-    if source.revision and all(Path(path).is_absolute() for path in source.path):
-        raise useless(f"{key}.revision", "the source is not on the Hub")
+    return bool(source.sheet) and not endings & {".xlsx", ".xlsm", ""}
+
+
+def has_unused_revision(source: Source) -> bool:
+    """Return whether a source names a Hub revision, although all its files are local."""
+    return bool(source.revision) and all(Path(path).is_absolute() for path in source.path)
 
 
 def useless(key: str, why: str) -> Refused:
+    """Build the refusal of a key that would have no effect. `why` is a clause with the reason."""
     return Refused(f"{key} would have no effect: {why}. Remove the key.")

@@ -16,7 +16,7 @@ from pathlib import Path
 from tunewell.console import say, shell_word
 from tunewell.errors import Refused
 from tunewell.files import cache_folder, notes
-from tunewell.job import code, loading, stored, text
+from tunewell.job import code, loading, migrate, stored, text
 from tunewell.job.paths import Tree
 from tunewell.job.schema import Job
 from tunewell.runs import effects, moves
@@ -63,6 +63,8 @@ def job_of(
         say(_question(folder, "so this is left out:", missed))
     for effect in untrusted:
         _remove(effect, job, folder)
+    if needs is not None and "data" not in needs:
+        migrate.stop_ignoring_media(job)
     return job
 
 
@@ -70,10 +72,13 @@ def load(file: Path | None, *changes: Change) -> Job:
     """Loads a job file that the user has named. A run's or a sweep's goes through `job_of`."""
     path = stored.folder_around(file) if file else None
     if file is None or path is None:
-        return loading.load(file, *changes)
-    folder = RunFolder(path)
-    folder.job = file.absolute()
-    return job_of(folder, *changes)
+        job = loading.load(file, *changes)
+    else:
+        folder = RunFolder(path)
+        folder.job = file.absolute()
+        job = job_of(folder, *changes)
+    migrate.drop_ignored_sheets(job)
+    return job
 
 
 def unchecked_job_of(folder: RunFolder, *changes: Change) -> Job:

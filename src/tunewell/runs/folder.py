@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from tunewell.console import shell_word
 from tunewell.errors import Refused, nearest
 from tunewell.files import read_json, remove_folder, write_json, write_text
-from tunewell.job import stored
+from tunewell.job import migrate, stored
 from tunewell.runs.records import (
     EvaluationDetails,
     MemoryLimits,
@@ -105,7 +105,9 @@ class RunFolder:
 
     def read_setup(self) -> Setup:
         """Empty until the job has been checked."""
-        return self._load(Setup) or Setup()
+        setup = self._load(Setup) or Setup()
+        migrate.upgrade_fingerprints(setup.fingerprints or {}, self.job)
+        return setup
 
     def read_summary(self) -> Summary:
         """Empty until the run has finished."""

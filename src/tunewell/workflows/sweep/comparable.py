@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunewell.console import muted, say
+from tunewell.data.columns import ANSWER_ROLES
 from tunewell.errors import Refused
 from tunewell.job import text
 from tunewell.job.schema import Job
 from tunewell.tasks.base import REWARD
 from tunewell.workflows.sweep.jobs import trial_job
 
-_ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected", "tags", "spans", "positive")
 # These change the question itself, so that no metric compares the trials.
 CHANGE_THE_QUESTION = (
     "task",
@@ -28,7 +28,7 @@ CHANGE_THE_QUESTION = (
     "data.corpus",
     "train.mask_rate",
     "grpo.temperature",  # at which the evaluation samples too
-    *(f"data.columns.{role}" for role in _ANSWER_ROLES),
+    *(f"data.columns.{role}" for role in (*ANSWER_ROLES, "positive")),
 )
 SCALE_THE_PREFERENCE_LOSS = ("train.loss", "train.beta", "train.gamma")
 SCALE_THE_REWARD = ("grpo.weights", "grpo.rewards")

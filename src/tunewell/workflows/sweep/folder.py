@@ -1,6 +1,5 @@
 """A sweep's own folder, beside its trials' runs: its record, its page and the winning job."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -17,16 +16,14 @@ from tunewell.job import stored
 from tunewell.job.schema import Job
 from tunewell.runs.folder import RunFolder, opened, require_free
 from tunewell.runs.records import SweepRecord
-
-# These may change when a sweep is taken up again.
-_HOW_IT_RUNS = {"name", "output", "save", "compute", "env", "slurm", "ray", "track", "hub", "sweep"}
+from tunewell.workflows.sweep import identity as identities
 
 
 class SweepFolder:
     """A job without a name gets one from its content, so that the same command goes on with it."""
 
     def __init__(self, job: Job) -> None:
-        identity = _identity(job)
+        identity = identities.of_job(job)
         self.path = _folder_of(job, identity)
         self._files = opened(self.path)
         record = self._files.read(SweepRecord.file_stem) if self.path.is_dir() else {}
@@ -95,13 +92,13 @@ def _has_moved(sweep: Path, job: Job) -> bool:
     """Whether this job began the sweep, when a folder that holds both had another path."""
     with suppress(Refused, ValueError):
         record = _checked(opened(sweep).read(SweepRecord.file_stem))
-        description = _description(job)
+        description = identities.describe(job)
         for trial in record.trials:
             old_output = stored.original_output(opened(sweep.with_name(trial.run)).path)
             for old, new in _possible_moves(Path(old_output or sweep.parent), sweep.parent):
                 # Each is spelled as at the start of a path in JSON.
                 before, now = (json.dumps(f"{path}/")[:-1] for path in (old, new))
-                if _hash(description.replace(now, before)) == record.identity:
+                if identities.of_description(description.replace(now, before)) == record.identity:
                     return True
     return False
 
@@ -113,28 +110,3 @@ def _possible_moves(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
         if old.name != new.name:
             return
         old, new = old.parent, new.parent
-
-
-def _identity(job: Job) -> str:
-    return _hash(_description(job))
-
-
-def _hash(description: str) -> str:
-    return hashlib.sha256(description.encode()).hexdigest()
-
-
-def _description(job: Job) -> str:
-    """Returns all that decides a sweep's results as JSON, with data files by their content."""
-    assert job.sweep
-    copy = job.model_copy(deep=True)
-    for source in copy.data.all_sources():
-        source.path = [_content(Path(path)) or path for path in source.path]
-    keys: dict[str, Any] = copy.model_dump(exclude=_HOW_IT_RUNS, exclude_none=True)
-    return json.dumps([keys, job.sweep.space], sort_keys=True)
-
-
-def _content(path: Path) -> str | None:
-    if not path.is_absolute() or not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,57 @@
+version: 1
+name: finished
+output: ..
+task: classify
+model: ../base
+revision: v2
+trust_remote_code: false
+data:
+  train:
+    path: ../train.jsonl
+    revision: v2
+    sheet: "1"
+  eval:
+    path: ../eval.jsonl
+  group_by: text
+  columns:
+    text: text
+    label: labels
+  labels:
+  - high
+  - low
+  - mid
+  label_type: multiple
+  template: ../unused.jinja
+  template_args: {}
+  loss_on: all
+  max_length: 64
+  on_too_long: truncate
+  on_bad_row: refuse
+train:
+  batch_size: 3
+  steps: 4
+  learning_rate: 0.01
+  schedule: cosine
+  warmup: "10%"
+  weight_decay: 0.01
+  clip: 1.0
+  optimizer: adamw
+  dropout: 0.0
+  seed: 0
+eval:
+  every: 2
+  metric: macro_f1
+save:
+  every: "10m"
+  keep: 1
+compute:
+  device: cpu
+  workers: auto
+  precision: fp32
+  engine: auto
+  micro_batch_tokens: auto
+  recompute: auto
+  timeout: "10m"
+env: {}
+track:
+  experiment: unused
