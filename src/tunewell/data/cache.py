@@ -27,7 +27,7 @@ from tunewell.errors import Refused, plural
 from tunewell.files import atomic_folder, cache_folder, read_json, write_json
 
 FORMAT = 8  # raise it when the same rows and settings would give other tokens
-# Each is a file. Beside them lies one for each of the task's fields, with a value for each token.
+# Each column is a file. Each of the task's fields has one more, with a value for each token.
 COLUMNS = {
     # [examples]
     "lengths": np.int32,
@@ -66,7 +66,7 @@ RAGGED = {
 
 @dataclass
 class Recipe:
-    """How one source's rows become examples."""
+    """Everything that decides how one source's rows become examples."""
 
     rows: Rows
     encode: Callable[[Chunk], EncodedChunk]
@@ -81,15 +81,20 @@ class Recipe:
     every_column: bool = False
 
     def chunks(self) -> Iterator[Chunk]:
+        """Yield the source's rows with the columns that encoding and grouping need."""
         wanted = [*self.columns, self.group_by] if self.group_by else self.columns
         return self.rows.chunks(wanted, every_column=self.every_column)
 
 
 class Cache:
-    """An example's position here is its stable id. Raises `ValueError` if a file is damaged."""
+    """The encoded examples of one split. An example's position here is its stable id.
+
+    The constructor raises `ValueError` if a cached file is damaged, or a file of media has changed.
+    """
 
     def __init__(self, folder: Path, recipes: list[Recipe]) -> None:
-        self.folder, self.recipes = folder, recipes
+        self.folder = folder
+        self.recipes = recipes
         self.sources = [recipe.rows for recipe in recipes]
         self.originals: dict[int, Cells | None] = {}  # the rows that `originals.py` has looked up
         about = read_json(folder / "about.json")
@@ -117,11 +122,12 @@ class Cache:
         return len(self.columns["lengths"])
 
     def span(self, name: str, example: int) -> slice:
-        """Where an example's values lie in one of the `RAGGED` columns."""
+        """Return the slice of one of the `RAGGED` columns that holds an example's values."""
         starts = self.starts.get(name)
         return slice(0) if starts is None else slice(starts[example], starts[example + 1])
 
     def values(self, name: str, example: int) -> np.ndarray:
+        """Return an example's values in one of the `RAGGED` columns."""
         return self.columns[name][self.span(name, example)]
 
     @property
@@ -145,12 +151,12 @@ class Cache:
 
     @property
     def media_counts(self) -> np.ndarray:
-        """[examples]: how many files of media each has."""
+        """The number of files of media that each example has, [examples]."""
         return self.columns["media_fact_counts"] // MEDIA_FACTS
 
     @property
     def media_digests(self) -> np.ndarray:
-        """[files]: the hash of each file's content, in the order of the examples."""
+        """The hash of each file's content in the order of the examples, [files]."""
         return self.columns["media_facts"][2::MEDIA_FACTS]
 
     def media_fingerprint(self) -> str:
@@ -158,11 +164,13 @@ class Cache:
         return xxhash.xxh3_128_hexdigest(self.media_digests.tobytes())
 
     def place(self, example: int) -> dict[str, Any]:
+        """Return the file and the line or row that an example comes from."""
         source, file, unit = self._places[self.columns["files"][example]]
         title = self.sources[source].file_titles[file]
         return {"file": title, unit: int(self.columns["numbers"][example])}
 
     def skipped(self) -> Iterator[dict[str, Any]]:
+        """Yield the file, the line or row, and the reason of each row that was left out."""
         with (self.folder / "skipped.jsonl").open(encoding="utf-8") as file:
             for line in map(json.loads, file):
                 source, index = line["file"]
@@ -170,11 +178,13 @@ class Cache:
 
 
 def _have_changed(digests: dict[str, int]) -> bool:
+    """Return whether the content of any file no longer has the digest given for its path."""
     with ThreadPoolExecutor() as threads:
         return list(threads.map(digest_of_file, digests)) != list(digests.values())
 
 
 def _map(folder: Path, name: str, kind: type) -> np.ndarray:
+    """Map one of the cache's columns into memory, read-only."""
     file = folder / f"{name}.bin"
     if file.stat().st_size == 0:  # an empty file can't be mapped
         return np.empty(0, kind)
@@ -182,6 +192,7 @@ def _map(folder: Path, name: str, kind: type) -> np.ndarray:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
+    """Hash each of the files in a cache's folder that hold its examples."""
     checksums = {}
     for path in [*folder.glob("*.bin"), folder / "skipped.jsonl"]:
         with path.open("rb") as file:
@@ -190,7 +201,10 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def open_or_fill(recipes: list[Recipe]) -> Cache:
-    """Returns a split's cache. Of several jobs that ask at once, one fills it and others wait."""
+    """Return a split's cache, and fill it first if it is missing or out of date.
+
+    If several jobs ask at once, one fills it and the others wait.
+    """
     parts = [
         [r.rows.fingerprint, r.key, r.group_by, r.skip_bad_rows, r.refuse_too_long] for r in recipes
     ]
@@ -215,11 +229,13 @@ def open_or_fill(recipes: list[Recipe]) -> Cache:
 
 
 def _fill(folder: Path, recipes: list[Recipe]) -> None:
+    """Encode all rows of the recipes, and write the cache's files into a folder."""
     with ExitStack() as stack:
         writer = _Writer(folder, recipes[0].field_types, stack)
         bar = stack.enter_context(Bar("Tokenizing", len(recipes)))
         for source, recipe in enumerate(recipes):
-            rows, tally = recipe.rows, Tally()
+            rows = recipe.rows
+            tally = Tally()
             files = {title: index for index, title in enumerate(rows.file_titles)}
             for chunk in recipe.chunks():
                 writer.add(chunk, recipe, source, files[chunk.file])
@@ -230,7 +246,7 @@ def _fill(folder: Path, recipes: list[Recipe]) -> None:
 
 
 class _Writer:
-    """Appends chunks to a cache's files, which `stack` closes."""
+    """Appends encoded chunks to a cache's files. The `stack` closes those files."""
 
     def __init__(self, folder: Path, field_types: Mapping[str, type], stack: ExitStack) -> None:
         self._field_types = field_types
@@ -239,7 +255,7 @@ class _Writer:
             name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in self._kinds
         }
         self._skipped = stack.enter_context((folder / "skipped.jsonl").open("w", encoding="utf-8"))
-        # Each gives what it holds a number.
+        # The columns hold indices into these three tables.
         self._places: dict[tuple[int, int, str], int] = {}
         self._class_names: dict[tuple[str, ...], int] = {}
         self._labels: dict[tuple[str, int], int] = {}
@@ -249,6 +265,10 @@ class _Writer:
         self.rows = 0
 
     def add(self, chunk: Chunk, recipe: Recipe, source: int, file: int) -> None:
+        """Encode a chunk and append its examples. A bad row is recorded as skipped, or refused.
+
+        `source` is the index of the recipe, and `file` that of the file within its source.
+        """
         groups = _groups(chunk, recipe.group_by)
         encoded = recipe.encode(chunk)
         for position, fault in sorted(encoded.faults.items()):
@@ -256,7 +276,8 @@ class _Writer:
             line = {"file": [source, file], chunk.unit: chunk.numbers[position]}
             self._skipped.write(json.dumps(line | {"reason": fault.cause}) + "\n")
 
-        count, zeros = len(encoded.lengths), np.zeros(len(encoded.lengths))
+        count = len(encoded.lengths)
+        zeros = np.zeros(count)
         names = tuple(chunk.class_names.get(folded(recipe.label_column), ()))
         naming = _number(self._class_names, names)
         references = [text.encode() for text in encoded.references]
@@ -283,6 +304,7 @@ class _Writer:
             self._files[name].write(np.ascontiguousarray(columns[name], dtype=kind).data)
 
     def about(self) -> dict[str, Any]:
+        """Return what the cache keeps in about.json, beside its columns."""
         return {
             "labels": list(self._labels),
             "class_names": list(self._class_names),
@@ -316,10 +338,12 @@ def _media_columns(encoded: EncodedChunk) -> dict[str, Any]:
 
 
 def _number(numbers: dict[Any, int], value: object) -> int:
+    """Return the index of a value in a table, and give it the next one if it is new."""
     return numbers.setdefault(value, len(numbers))
 
 
 def _groups(chunk: Chunk, column: str | None) -> np.ndarray:
+    """Hash each row's cell in the column of `data.group_by`. Without a column, all hashes are 0."""
     groups = np.zeros(len(chunk), dtype=np.uint64)
     for position, cell in enumerate(chunk.cells(column) if column else ()):
         try:
@@ -332,6 +356,7 @@ def _groups(chunk: Chunk, column: str | None) -> np.ndarray:
 
 
 def _require_skippable(fault: BadRow, where: str, recipe: Recipe) -> None:
+    """Refuse a faulty row, unless the job allows rows with such a fault to be skipped."""
     if isinstance(fault, TooLong):
         if recipe.refuse_too_long:
             raise Refused(
@@ -343,4 +368,5 @@ def _require_skippable(fault: BadRow, where: str, recipe: Recipe) -> None:
 
 
 def refusal(where: str, fault: BadRow) -> Refused:
+    """Build the refusal for a bad row. `where` names its file and its line."""
     return Refused(f"{where}: {fault.cause}. {fault.fix}, or set data.on_bad_row=skip.")

@@ -54,7 +54,7 @@ class Encoding:
 
 @dataclass
 class EncodedRow:
-    """One example. A row may give several."""
+    """One example that a task has made of a row. A row may give several."""
 
     position: int  # of its row in the chunk
     segments: list[Encoding]
@@ -89,6 +89,7 @@ class EncodedChunk:
     def of(
         cls, rows: list[EncodedRow], faults: dict[int, BadRow], field_types: Mapping[str, type]
     ) -> "EncodedChunk":
+        """Lay encoded rows end to end. `field_types` gives each field's NumPy type."""
         segments = [segment for row in rows for segment in row.segments]
         sizes = [[len(segment.tokens) for segment in row.segments] for row in rows]
         return cls(
@@ -112,13 +113,14 @@ class EncodedChunk:
 
 
 def concatenate(parts: Sequence[Any], kind: type) -> np.ndarray:
-    """Lists or arrays, end to end."""
+    """Join lists or arrays end to end, as one array of the given type."""
     if parts and isinstance(parts[0], np.ndarray):
         return np.concatenate(parts).astype(kind, copy=False)
     return np.fromiter(itertools.chain.from_iterable(parts), kind, sum(map(len, parts)))
 
 
 def text_hash(content: str | bytes | memoryview) -> int:
+    """Hash a text or some bytes to 64 bits, in the same way on every machine."""
     if isinstance(content, str):
         content = content.encode(errors="surrogatepass")
     return xxhash.xxh3_64_intdigest(content)
@@ -127,8 +129,9 @@ def text_hash(content: str | bytes | memoryview) -> int:
 def parse_rows(
     chunk: Chunk, roles: dict[str, list[str]], parse: Callable[[Cells], Parsed]
 ) -> tuple[dict[int, Parsed], dict[int, BadRow]]:
-    """Parses each row. Returns the results and the faults, both by position in the chunk."""
-    parsed, faults = {}, dict(chunk.faults)
+    """Parse each row of a chunk. Return the results and the faults, both by position."""
+    parsed = {}
+    faults = dict(chunk.faults)
     for position, cells in enumerate(chunk.rows(roles)):
         if position not in faults:
             try:

@@ -36,20 +36,21 @@ class Example:
 
     @property
     def is_media_only(self) -> bool:
-        """Without text. Its tokens only stand for its share of a micro-batch."""
+        """Whether it has media and no text. Its tokens then only give its size in a batch."""
         return bool(self.media) and not self.media[0].end
 
     def select(self, positions: slice | np.ndarray) -> "Example":
-        """Some of its tokens, with their fields, as a single segment. It has no images."""
+        """Return some of the tokens, with their fields, as a single segment without media."""
         fields = {name: values[positions] for name, values in self.fields.items()}
         return Example(self.id, self.tokens[positions], fields, self.label, segment=self.segment)
 
     def first(self, count: int) -> "Example":
-        """Its first tokens, with the images that lie among them."""
-        images = tuple(image for image in self.media if image.end <= count)
-        return replace(self.select(slice(count)), media=images)
+        """Return the first `count` tokens, with the files of media that lie wholly among them."""
+        media = tuple(file for file in self.media if file.end <= count)
+        return replace(self.select(slice(count)), media=media)
 
     def with_segments(self, more: list["Example"]) -> "Example":
+        """Return this example with further segments appended."""
         parts = [*self.segments(), *more]
         return replace(
             self,
@@ -59,6 +60,7 @@ class Example:
         )
 
     def segments(self) -> list["Example"]:
+        """Return each segment as an example of its own."""
         if not self.sizes:
             return [self]
         spans = itertools.pairwise([0, *itertools.accumulate(self.sizes)])
@@ -69,11 +71,12 @@ class Example:
 
 
 def segments_of(examples: Iterable[Example]) -> list[Example]:
+    """Return the segments of all the examples, in order."""
     return [segment for example in examples for segment in example.segments()]
 
 
 def examples_in(encoded: EncodedChunk) -> list[Example]:
-    """A chunk's examples, without labels, for rows that don't go through the cache."""
+    """Build a chunk's examples without labels, for rows that don't go through the cache."""
     spans = itertools.pairwise([0, *np.cumsum(encoded.lengths).tolist()])
     return [
         Example(
@@ -88,18 +91,20 @@ def examples_in(encoded: EncodedChunk) -> list[Example]:
 
 
 class Examples:
-    """A split: some of a cache's examples, with what the model is to give for each."""
+    """A split: some of a cache's examples, with their labels.
+
+    A position counts within the split, and an id within the cache.
+    """
 
     def __init__(self, cache: Cache, ids: np.ndarray, meanings: np.ndarray) -> None:
-        """`meanings` holds what each of the cache's label texts stands for."""
-        self.cache, self.ids = cache, ids
+        """Select the examples with these `ids`. `meanings` has the label for each label cell."""
+        self.cache = cache
+        self.ids = ids
         self.lengths = self.column("lengths")
         self.num_targets = self.column("num_targets")
         self.labels = meanings[self.column("labels")]
         self.soft_meanings: np.ndarray | None = None  # like `meanings`, as probabilities
-        self.unlabelled_ids: np.ndarray = np.zeros(
-            len(cache), bool
-        )  # a flag for each of the cache's
+        self.unlabelled_ids: np.ndarray = np.zeros(len(cache), bool)  # a flag for each id
         self.teacher_outputs: Callable[[int], np.ndarray | None] | None = None  # by an example's id
         self.mined_negatives: np.ndarray | None = None  # See `tasks.protocols.MinesNegatives`.
 
@@ -107,19 +112,22 @@ class Examples:
         return len(self.ids)
 
     def column(self, name: str) -> np.ndarray:
+        """Return this split's values in one of the cache's columns that has one per example."""
         return self.cache.columns[name][self.ids]
 
     def hashes_of_segment(self, segment: int) -> np.ndarray:
+        """Return for each example the hash of the text of its segment with this index."""
         return self.cache.columns["hashes"][self.cache.starts["hashes"][self.ids] + segment]
 
     def reference(self, position: int) -> str:
-        """An example's true answer as its file has it, if the task has kept that."""
+        """Return an example's true answer as its file has it, or "" if the task keeps none."""
         return self.cache.values("references", self.ids[position]).tobytes().decode()
 
     def by_source(self) -> dict[str, "Examples"]:
-        """The examples of each of a mixture's sources that has any, under a short name."""
+        """Divide the examples by their source in a mixture, under each source's short name."""
         stems = [re.sub(r"\W+", "_", rows.stem) for rows in self.cache.sources]
-        sources, parts = self.column("sources"), {}
+        sources = self.column("sources")
+        parts = {}
         for index, stem in enumerate(stems):
             name = stem if stems.count(stem) == 1 else f"{stem}_{index + 1}"
             if index in sources:
@@ -127,7 +135,7 @@ class Examples:
         return parts
 
     def subset(self, chosen: np.ndarray) -> "Examples":
-        """By a mask or by positions."""
+        """Return the examples that a boolean mask or an array of positions selects."""
         part = copy.copy(self)
         for name in ("ids", "lengths", "num_targets", "labels"):
             setattr(part, name, getattr(self, name)[chosen])
@@ -135,26 +143,31 @@ class Examples:
 
     @property
     def has_label(self) -> np.ndarray:
+        """A flag for each example. One without a label learns from a teacher alone."""
         return ~self.unlabelled_ids[self.ids]
 
     def labelled(self) -> "Examples":
+        """Return the examples that have a label."""
         return self if self.has_label.all() else self.subset(self.has_label)
 
     def joined(self, other: "Examples") -> "Examples":
-        """With another part of the same cache, in the cache's order."""
+        """Return these examples together with others of the same cache, in the cache's order."""
         both = copy.copy(self)
         for name in ("ids", "lengths", "num_targets", "labels"):
             setattr(both, name, np.concatenate([getattr(self, name), getattr(other, name)]))
         return both.subset(np.argsort(both.ids))
 
     def take(self, positions: Iterable[int]) -> list[Example]:
+        """Read the examples at these positions from the cache."""
         return [self._example(position) for position in positions]
 
     def all(self) -> list[Example]:
+        """Read all of the split's examples from the cache."""
         return self.take(range(len(self)))
 
     def _example(self, position: int) -> Example:
-        cache, index = self.cache, int(self.ids[position])
+        cache = self.cache
+        index = int(self.ids[position])
         span = cache.span("tokens", index)
         soft_label = None
         if self.soft_meanings is not None:

@@ -82,6 +82,7 @@ def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 
 
 def _hash_rows(cache: Cache) -> dict[str, np.ndarray]:
+    """Read a cache's sources again, and return every row's hashes and how many it has."""
     own_hashes = array("Q")
     own_counts = array("i")
     for recipe in cache.recipes:
@@ -102,7 +103,7 @@ def _hash_rows(cache: Cache) -> dict[str, np.ndarray]:
 
 
 def _beside_text(cache: Cache, row_count: int) -> np.ndarray:
-    """Returns a hash for each row of what is no text: its media's content, or its token ids."""
+    """Return for each row a hash of its input that is not text: its media, or its token ids."""
     columns = cache.columns
     has_ids = np.array(["input_ids" in recipe.roles for recipe in cache.recipes])
     by_example = np.where(has_ids[columns["sources"]], columns["texts"], np.uint64(0))
@@ -145,7 +146,7 @@ def hashes_of(cells: Cells, *, holds_prompt: bool = False) -> list[int]:
 
 
 def _of_turns(conversation: Conversation) -> list[int]:
-    """Hashes the turns before each reply, the last reply first. Replies are left out."""
+    """Hash the turns that precede each reply, the last reply first. Replies are left out."""
     digest = xxhash.xxh3_64()
     separator = ""
     hashes = []
@@ -162,6 +163,7 @@ def _of_turns(conversation: Conversation) -> list[int]:
 
 
 def _text(cells: list[Any], role: str) -> str:
+    """Join a role's cells into one text, or write them as JSON if they hold no plain text."""
     try:
         return joined(cells, role, required=False)
     except BadRow:
@@ -173,6 +175,6 @@ def _hash(texts: Iterable[str]) -> int:
 
 
 def _canonical(texts: Iterable[str]) -> str:
-    """Joins texts, without their differences in white space and in Unicode composition."""
+    """Join texts in a form that ignores differences in white space and Unicode composition."""
     content = SEPARATOR.join([" ".join(text.split()) for text in texts])
     return unicodedata.normalize("NFC", content)

@@ -11,7 +11,7 @@ from tunewell.errors import Refused
 
 
 def cells_of(examples: Examples, position: int) -> Cells | None:
-    """An example's row, by role. None if its file has changed or gone since it was tokenized.
+    """Return the row that an example comes from, or None if its file has changed or gone.
 
     The first call reads the rows of all the `examples`, so pass no more of them than are needed.
     """
@@ -28,7 +28,7 @@ def cells_of(examples: Examples, position: int) -> Cells | None:
 
 
 def _read(cache: Cache, wanted: np.ndarray) -> Iterator[tuple[int, Cells]]:
-    """Counts the rows as the cache did."""
+    """Yield the number and the cells of each wanted row. Rows are numbered as the cache did."""
     if any(rows.has_changed() for rows in cache.sources):
         return
     first = 0

@@ -33,11 +33,12 @@ class BadRow(Exception):
 
     def __init__(self, cause: str, fix: str = "Correct it") -> None:
         super().__init__(cause)
-        self.cause, self.fix = cause, fix
+        self.cause = cause
+        self.fix = fix
 
 
 class TooLong(BadRow):
-    """A row is beyond `data.max_length`, which `data.on_too_long` rules on."""
+    """A row is longer than `data.max_length`. `data.on_too_long` says what becomes of it."""
 
 
 class Empty(BadRow):
@@ -50,7 +51,7 @@ class Pointless(BadRow):
 
 @dataclass(frozen=True)
 class Remark:
-    """Something doubtful in a row that is used all the same. Like ones give a single warning."""
+    """Something doubtful in a row that is still used. Remarks with one cause give one warning."""
 
     cause: str  # which follows "In 3 rows, "
     fix: str
@@ -69,7 +70,7 @@ class Number(float):
 
 
 def folded(name: object) -> str:
-    """A column's name without the differences that people don't mean."""
+    """Normalise a column's name, so that case, spaces, hyphens and underscores don't matter."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
@@ -103,10 +104,11 @@ class Chunk:
         return self.read_again() if self.read_again else iter([self])
 
     def remark(self, position: int, remark: Remark) -> None:
+        """Note something doubtful about the row at a position, for a later warning."""
         self.remarks.append((self.numbers[position], remark))
 
     def has(self, name: str) -> bool:
-        """Whether it is a column, or a dotted path that leads to a value in some row."""
+        """Return whether a name is a column, or a dotted path that leads to a value in some row."""
         return folded(name) in self.columns or any(cell is not None for cell in self.cells(name))
 
     def cells(self, name: str) -> list[Any]:
@@ -119,7 +121,7 @@ class Chunk:
         return [None] * len(self)
 
     def named_cells(self, name: str) -> list[Any]:
-        """Like `cells`, with a ClassLabel's names in place of its numbers."""
+        """Return a column's cells, with a ClassLabel's names in place of its numbers."""
         names = dict(enumerate(self.class_names.get(folded(name), ())))
         cells = self.cells(name)
         if not names:
@@ -161,7 +163,10 @@ def readings_of(name: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _follow(cell: Any, path: list[str]) -> Any:
-    """A number picks a list's item, from 0. Any other step is taken in each of its items."""
+    """Return the value at a path within a cell, or None if it has none.
+
+    In a list, a step that is a number picks an item, from 0. Any other step is taken in each item.
+    """
     if not path:
         return cell
     if isinstance(cell, str) and cell.startswith(("{", "[")):  # JSON, in a table's cell
@@ -184,6 +189,7 @@ def _follow(cell: Any, path: list[str]) -> Any:
 
 
 def is_filled(cell: Any) -> bool:
+    """Return whether a cell holds anything but None, or an empty text, list or dict."""
     return cell not in (None, "", [], {})
 
 
@@ -211,12 +217,15 @@ def chunked(
         is_large = size > CHARACTERS_PER_CHUNK or len(held) * len(names) > CELLS_PER_CHUNK
         if is_large or len(held) == ROWS_PER_CHUNK:
             yield _chunk(file, unit, held, columns)
-            held, names, size = [], set(), 0
+            held = []
+            names = set()
+            size = 0
     if held:
         yield _chunk(file, unit, held, columns)
 
 
 def _chunk(file: str, unit: str, records: list[Record], kept: frozenset[str]) -> Chunk:
+    """Turn records into a chunk of columns, and note the filled columns that are not kept."""
     faults = {i: row for i, (_, _, row) in enumerate(records) if isinstance(row, BadRow)}
     rows = [{} if isinstance(row, BadRow) else row for _, _, row in records]
     has_content: dict[str, bool] = {}

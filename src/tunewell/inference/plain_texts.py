@@ -1,4 +1,4 @@
-"""Texts that are given from Python as they are, in place of rows."""
+"""Turns texts or media that are given from Python as they are into rows."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,9 +15,9 @@ SAVED_DATA_SET_FILES = ("dataset_info.json", "dataset_dict.json")
 
 
 def texts_as_rows(data: Any) -> Any:
-    """Turns a list or a column of strings into rows. Anything else stays as it is.
+    """Turn a list or a column of texts, or of files of media, into rows.
 
-    So does a list all of whose strings name data.
+    Anything else is returned as it is, and so is a list all of whose strings name data files.
     """
     if not isinstance(data, str | Path) and _kind_of(data):
         data = [data]
@@ -50,11 +50,12 @@ def _is_file_of(kind: Media, value: object) -> bool:
 
 
 def _is_missing(value: object) -> bool:
+    """Return whether a value is None, NaN or pandas' NA."""
     return value is None or (not isinstance(value, str | Mapping) and str(value) in ("nan", "<NA>"))
 
 
 def names_data(value: str) -> bool:
-    """Whether it is a file, a saved data set or a Hub id, or looks as if it was meant as one."""
+    """Return whether a string is a file, a saved data set or a Hub id, or looks meant as one."""
     path = Path(value)
     with suppress(OSError, ValueError):  # a text may be too long for a path
         if path.is_file() or any((path / name).is_file() for name in SAVED_DATA_SET_FILES):

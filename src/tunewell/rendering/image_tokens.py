@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class ImageTokens:
+    """Expands each image's token in a rendered conversation, and finds where the images end."""
+
     def __init__(self, spec: ModelSpec) -> None:
         from tunewell.models.media.image_processor import ImageProcessor  # which imports torch
 
@@ -35,9 +37,9 @@ class ImageTokens:
         self._feature_token = str(self._processor.placeholder)
 
     def expand(self, texts: list[Text], images: list[Any], chunk: Chunk) -> list[Text]:
-        """Checks a row's images, and writes their tokens into its texts, or raises `BadRow`.
+        """Check a row's images and write their tokens into its texts, or raise `BadRow`.
 
-        A text that ends before the conversation does has only the first images.
+        A text that ends before the conversation does gets only the first images.
         """
         places = max(text.text.count(self.token) for text in texts)
         if places != len(images):
@@ -53,31 +55,40 @@ class ImageTokens:
         return [self._expand(text, list(pictures), expansions) for text in texts]
 
     def _expand(self, text: Text, pictures: list[MediaFile], expansions: list[str]) -> Text:
-        """A picture's `end` counts the features so far, until `place` has seen the tokens."""
+        """Replace each image's token in one text by its expansion, and shift the learned spans.
+
+        Each image's `end` is set to the number of feature tokens so far. `place` later turns that
+        into a position.
+        """
         expanded, *later = text.text.split(self.token)
-        spans, between_images, placed, features = text.spans or [], [], [], 0
+        spans = text.spans or []
+        between_images = []
+        placed = []
+        features = 0
         start = 0
         for picture, expansion, piece in zip(pictures, expansions, later, strict=False):
-            at, growth = len(expanded), len(expansion) - len(self.token)
+            at = len(expanded)
+            growth = len(expansion) - len(self.token)
             spans = [(a + growth, b + growth) if a > at else (a, b) for a, b in spans]
             between_images.append((start, at))
-            start, expanded = at + len(expansion), expanded + expansion + piece
+            start = at + len(expansion)
+            expanded += expansion + piece
             features += expansion.count(self._feature_token)
             placed.append(replace(picture, end=features))
-        if text.spans is None:  # all is learned that is no image's
+        if text.spans is None:  # Every token is learned, except those of images.
             spans = _not_empty([*between_images, (start, len(expanded))])
         question = "\x1f".join([text.question, *(str(picture.digest) for picture in pictures)])
         return Text(expanded, spans, question, placed)
 
     def place(self, pictures: list[MediaFile], tokens: np.ndarray) -> tuple[MediaFile, ...]:
-        """Those of an expanded text's pictures that lie wholly within these tokens."""
+        """Return the images that lie wholly within the tokens, each with its end position."""
         features = np.flatnonzero(tokens == self._feature_id)
         whole = [picture for picture in pictures if picture.end <= len(features)]
         return tuple(replace(picture, end=int(features[picture.end - 1]) + 1) for picture in whole)
 
 
 def up_to_last_target(kept: Masked) -> Masked:
-    """What follows teaches nothing, and may be the first part of an image."""
+    """Cut off the tokens after the last learned one. They may be the first part of an image."""
     return kept.first(int(np.flatnonzero(kept.loss_mask).max(initial=-1)) + 1)
 
 

@@ -221,7 +221,7 @@ def test_unknown_characters_are_named_and_scores_compare_with_the_true_text(mode
     rows = [{"prompt": "hot", "completion": "{sun}"}] * 4
     keys = (
         "train={steps: 80, learning_rate: 0.01, dropout: 0}",
-        "eval.samples=1",
+        "eval={samples: 1, every: 80}",
         "data.eval=train.jsonl",
     )
     run = tiny.train(str(folder), rows, *keys)

@@ -13,7 +13,7 @@ MAX_UNREAD = 1000
 
 @dataclass
 class Count:
-    """All the rows that have one remark."""
+    """How many rows have a remark with one cause, and where the first of them is."""
 
     fix: str
     file: int  # of the first row, as an index into the titles
@@ -24,10 +24,13 @@ class Count:
 
 @dataclass
 class Tally:
+    """The remarks and the unread columns of one source."""
+
     counts: dict[str, Count] = field(default_factory=dict)  # by cause
     unread: dict[str, None] = field(default_factory=dict)  # an ordered set of names
 
     def add(self, chunk: Chunk, file: int) -> None:
+        """Count a chunk's remarks and unread columns. `file` is its index within the source."""
         seen = set()
         for number, remark in sorted(chunk.remarks, key=lambda entry: entry[0]):
             first = Count(remark.fix, file, f"{chunk.unit} {number}")
@@ -40,6 +43,7 @@ class Tally:
         self.unread |= dict.fromkeys(chunk.unread[: MAX_UNREAD - len(self.unread)])
 
     def warnings(self, titles: list[str]) -> list[str]:
+        """Return one warning for each cause. `titles` names the source's files."""
         messages = []
         for cause, count in self.counts.items():
             instances = f": {listed(count.instances)}" if count.instances else ""

@@ -21,6 +21,7 @@ MAX_REPEATS = 10
 
 
 def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
+    """Return the facts about the data that a run records: rows, lengths, labels and duplicates."""
     train = splits["train"]
     texts = train.column("texts")
     distinct, text_ids = np.unique(texts, return_inverse=True)
@@ -64,6 +65,7 @@ def absent_labels(examples: Examples, targets: Targets) -> list[str]:
 
 
 def about_absent_labels(names: list[str], split: str) -> list[str]:
+    """Return a warning if there are labels that no row of a split has."""
     if not names:
         return []
     return [
@@ -74,7 +76,7 @@ def about_absent_labels(names: list[str], split: str) -> list[str]:
 
 @dataclass
 class Cuts:
-    """What the length limit has taken."""
+    """Counts the rows and the tokens that the length limit has truncated."""
 
     rows: int = 0
     lost_tokens: int = 0
@@ -94,6 +96,7 @@ class Cuts:
 
     @property
     def share(self) -> float:
+        """The share of all tokens that was lost."""
         return self.lost_tokens / max(1, self.lost_tokens + self.kept_tokens)
 
     def warnings(self, max_length: int) -> list[str]:
@@ -110,6 +113,7 @@ def percent(share: float) -> str:
 
 
 def about_skipped(skipped: list[dict[str, Any]]) -> list[str]:
+    """Return a warning that counts the skipped rows and gives the most common reason."""
     if not skipped:
         return []
     reason, count = Counter(row["reason"] for row in skipped).most_common(1)[0]
@@ -122,11 +126,12 @@ def about_skipped(skipped: list[dict[str, Any]]) -> list[str]:
 
 
 def about_outliers(train: Examples) -> list[str]:
-    """One score far beyond the range of all others is often a table's total."""
+    """Return a warning if one score lies far beyond all others, as a table's total does."""
     if len(train) < MIN_ROWS_FOR_OUTLIERS:
         return []
     order = np.argsort(np.abs(train.labels - np.median(train.labels)))
-    others, score = train.labels[order[:-1]], train.labels[order[-1]]
+    others = train.labels[order[:-1]]
+    score = train.labels[order[-1]]
     low, high = others.min(), others.max()
     if low - 2 * (high - low) <= score <= high + 2 * (high - low):
         return []
@@ -137,8 +142,9 @@ def about_outliers(train: Examples) -> list[str]:
 
 
 def shares(train: Examples, uses: np.ndarray) -> list[dict[str, Any]]:
-    """Each source's part in a run, which takes each training example `uses` times."""
-    sources, entries = train.column("sources"), []
+    """Describe each source's share of a run. `uses` counts how often each example is taken."""
+    sources = train.column("sources")
+    entries = []
     for index, name in enumerate(train.by_source()):
         own = uses[sources == index]
         entry = {"name": name, "path": train.cache.sources[index].title, "rows": len(own)}
@@ -149,6 +155,7 @@ def shares(train: Examples, uses: np.ndarray) -> list[dict[str, Any]]:
 
 
 def about_shares(sources: list[dict[str, Any]]) -> list[str]:
+    """Return warnings for the sources that a mixture leaves partly unused or repeats often."""
     messages = []
     for source in sources:
         if source["epochs"] < 0.95:
@@ -165,7 +172,7 @@ def about_shares(sources: list[dict[str, Any]]) -> list[str]:
 
 
 def warnings(facts: dict[str, Any], kind: str) -> list[str]:
-    """`kind` is that of the labels."""
+    """Return the warnings that the facts of `survey` call for, given the kind of the labels."""
     messages = []
     for split, names in facts["absent_labels"].items():
         messages += about_absent_labels([n for n in names if facts["label_counts"][n]], split)
@@ -184,6 +191,7 @@ def warnings(facts: dict[str, Any], kind: str) -> list[str]:
 
 
 def where(place: dict[str, Any]) -> str:
+    """Name a row for a message, given its file and its line or row number."""
     unit = "line" if "line" in place else "row"
     return f"{place['file']}, {unit} {place[unit]}"
 
@@ -198,16 +206,16 @@ def _about_tags(counts: dict[str, int]) -> list[str]:
 
 
 def _about_lookalikes(counts: dict[str, int]) -> list[str]:
+    """Return a warning if some labels differ only in case, Unicode form or a trailing ".0"."""
     spellings = Counter(_meaning(name) for name in counts)
     lookalikes = [name for name in counts if spellings[_meaning(name)] > 1]
-    return (
-        [f"These labels look alike but are separate classes: {listed(lookalikes, 6)}."]
-        if lookalikes
-        else []
-    )
+    if not lookalikes:
+        return []
+    return [f"These labels look alike but are separate classes: {listed(lookalikes, 6)}."]
 
 
 def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
+    """Return warnings about classes that are unseen, rare, dominant or likely misread."""
     messages = []
     unseen = [name for name, count in counts.items() if not count]
     if unseen:

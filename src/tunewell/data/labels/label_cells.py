@@ -1,4 +1,4 @@
-"""Label cells as annotation tools, pandas, NumPy and spreadsheets write them."""
+"""Reads label cells as annotation tools, pandas, NumPy and spreadsheets write them."""
 
 import ast
 import json
@@ -28,12 +28,14 @@ _WITH_THOUSANDS = re.compile(r"[+-]?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
 class LabelCell(NamedTuple):
+    """One distinct label cell, in the text form that the token cache keeps."""
+
     text: str
     class_names: tuple[str, ...] = ()  # for its numbers, if its file's column is a ClassLabel
 
 
 def of_row(cells: dict[str, list[Any]], roles: dict[str, list[str]]) -> str:
-    """A row's label or score as the token cache keeps it, or "" if it has neither role."""
+    """Return a row's label or score as the token cache keeps it, or "" if it has neither role."""
     own = cells.get("label") or cells.get("score") or [None]
     if len(own) == 1:
         return text_of(own[0])
@@ -54,6 +56,7 @@ def of_row(cells: dict[str, list[Any]], roles: dict[str, list[str]]) -> str:
 
 
 def text_of(cell: Any) -> str:
+    """Return the text form of one label cell. Lists and probabilities get a leading mark."""
     if isinstance(cell, str) and re.match(r"""\s*\{\s*["'][^"']*["']\s*:""", cell):
         cell = _parse_object(cell)
     shares = _soft_text(cell) if isinstance(cell, dict) else None
@@ -65,7 +68,10 @@ def text_of(cell: Any) -> str:
 
 
 def _soft_text(cells: dict[str, Any]) -> str | None:
-    """None unless all are probabilities, and one is neither 0 nor 1."""
+    """Return the text form of probabilities by class name, or None if the cells are not those.
+
+    Cells that are all 0 or 1 are flags, and don't count as probabilities.
+    """
     if any(isinstance(cell, dict | list | bytes) for cell in cells.values()):
         return None
     numbers = numbers_of([as_text(cell, "label").strip() or "0" for cell in cells.values()])
@@ -76,18 +82,22 @@ def _soft_text(cells: dict[str, Any]) -> str | None:
 
 
 def was_soft(text: str) -> bool:
+    """Return whether a text form came from a cell with a probability for each class name."""
     return text.startswith(_SOFT)
 
 
 def list_text(names: list[str]) -> str:
+    """Return the text form of a list of labels."""
     return _LIST + json.dumps(names)
 
 
 def was_list(text: str) -> bool:
+    """Return whether a text form came from a cell that was a list."""
     return text.startswith(_LIST)
 
 
 def _parse_object(text: str) -> Any:
+    """Parse a text as JSON or as a Python literal. Return it unchanged if it is neither."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
@@ -95,6 +105,7 @@ def _parse_object(text: str) -> Any:
 
 
 def _names_in(cell: Any) -> list[str]:
+    """Return the class names in a list or in an annotation tool's object, or raise `BadRow`."""
     if isinstance(cell, list):
         if any(isinstance(item, list) for item in cell):
             raise BadRow(f"the label holds lists, as spans do: {quoted(cell)}", "Give names")
@@ -111,14 +122,14 @@ def _names_in(cell: Any) -> list[str]:
 
 
 def flag_of(cell: Any) -> bool | None:
-    """Reads a cell that says yes or no. None if it says something else."""
+    """Read a cell that says yes or no. Return None if it says something else."""
     if isinstance(cell, dict | list | bytes):
         return None
     return _FLAGS.get(as_text(cell, "label").strip().lower())
 
 
 def as_list(text: str) -> list[str] | None:
-    """Reads a list, also as Python, NumPy, R or PostgreSQL print one. None if it is no list."""
+    """Parse a list as JSON, Python, NumPy, R or PostgreSQL print it, or return None."""
     if was_list(text):
         return list(json.loads(text[1:]))
     call = _CALL.fullmatch(text)
@@ -157,6 +168,7 @@ def as_words(text: str) -> list[Any]:
 
 
 def may_be_several(text: str) -> bool:
+    """Return whether a cell's text form could hold more than one label."""
     return was_list(text) or any(sign in text for sign in f"{SEPARATORS}#[")
 
 
@@ -168,6 +180,7 @@ def numbers_of(texts: list[str]) -> list[float | BadRow]:
 
 
 def _local_numbers(texts: list[str]) -> list[float | BadRow]:
+    """Parse numbers that may have decimal commas, thousands separators or a percent sign."""
     plain = [re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})|\s*%$", "", text).lower() for text in texts]
     plain = [text.replace("\u2212", "-") for text in plain]
     has_commas = any(map(_PROVES_COMMA.fullmatch, plain))
@@ -186,6 +199,7 @@ def _local_numbers(texts: list[str]) -> list[float | BadRow]:
 
 
 def _number(text: str, written: str) -> float | BadRow:
+    """Parse a normalised number, or return a fault that quotes it as it was `written`."""
     if NUMBER.fullmatch(text) and abs(float(text)) < 1e18:
         return float(text)
     if _WITH_THOUSANDS.fullmatch(text):

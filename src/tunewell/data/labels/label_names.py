@@ -1,4 +1,4 @@
-"""The classes of a run, and which class a label cell means."""
+"""Finds the classes of a run, and the class that each label cell means."""
 
 import json
 import re
@@ -50,7 +50,7 @@ def names_of(naming: Naming) -> list[str]:
 
 
 def classes_of(texts: list[str], naming: Naming) -> list[int | BadRow]:
-    """The class number of each distinct label cell, or why it has none."""
+    """Return the class index of each distinct label cell, or the fault that it has none."""
     names = names_of(naming)
     lookup = {name: index for index, name in enumerate(names)}
     if isinstance(naming, dict):
@@ -61,7 +61,10 @@ def classes_of(texts: list[str], naming: Naming) -> list[int | BadRow]:
 
 
 def rows_by_name(new: list[str], old: list[str]) -> dict[int, int]:
-    """Maps each of the `new` classes that is among the `old`, but for case, to its place there."""
+    """Map the index of each `new` class to its index among the `old`, if it is one of those.
+
+    Names that differ only in case count as the same.
+    """
     places = enumerate(classes_of(new, old))
     return {row: place for row, place in places if isinstance(place, int)}
 
@@ -90,16 +93,18 @@ def _is_float(text: str) -> bool:
 
 
 def _plain(text: str) -> str:
+    """Normalise a label, so that its case and a trailing ".0" don't matter."""
     return text.removesuffix(".0") if _is_float(text) else text.casefold()
 
 
 def _by_plain_spelling(classes: dict[str, int]) -> dict[str, int]:
-    """Leaves out the spellings that two classes share."""
+    """Key the classes by their normalised names, without those that two classes share."""
     counts = Counter(map(_plain, classes))
     return {_plain(name): index for name, index in classes.items() if counts[_plain(name)] == 1}
 
 
 def _unknown(text: str, names: list[str]) -> BadRow:
+    """Build the fault for a label that is not one of the classes."""
     if text == "-1":
         return BadRow(
             "the label is -1, which often means unlabelled",
@@ -138,6 +143,7 @@ def _json_pairs(value: Any) -> list[tuple[str, str]]:
 
 
 def _table_pairs(source_file: SourceFile) -> list[tuple[str, str]]:
+    """Read the two cells of each row in a table of class names and numbers."""
     source_file.wanted, source_file.every_column = frozenset({"1", "2"}), True
     rows: list[tuple[str, ...]] = []
     for chunk in delimited.read(source_file):

@@ -50,6 +50,8 @@ class Written(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """The counting that was chosen for a file, and whether the file proved it."""
+
     counting: Counting = Counting.CHARACTERS
     is_certain: bool = True
 
@@ -80,7 +82,10 @@ class Text:
         return self.text[slice(*place)].strip() if place else None
 
     def has_marked_text(self, span: Written, counting: Counting) -> bool:
-        """Label Studio writes a line break as \\n, and several spaces as one."""
+        """Return whether a span covers the text that the file gives for it.
+
+        White space is ignored, since Label Studio escapes line breaks and merges spaces.
+        """
         entity = self.entity(span, counting)
         if entity is None or span.marked is None:
             return False

@@ -13,7 +13,7 @@ ROUNDING = 0.02  # by which a row's probabilities may miss 1
 
 
 def parse(text: str) -> dict[str, float] | list[float] | None:
-    """A label cell's probabilities, or None if it holds something else."""
+    """Return a label cell's probabilities, or None if it holds something else."""
     if label_cells.was_soft(text):
         return dict(json.loads(text[1:]))
     numbers: list[Any] = label_cells.numbers_of(label_cells.as_list(text) or [])
@@ -22,7 +22,7 @@ def parse(text: str) -> dict[str, float] | list[float] | None:
 
 
 def are_soft(texts: list[str], naming: Naming | None) -> bool:
-    """Whether a column's distinct cells hold probabilities. Only 0 and 1 would be flags."""
+    """Return whether a column's distinct cells hold probabilities, and not just 0 and 1."""
     if any(map(label_cells.was_soft, texts)):
         return True
     lists = [label_cells.as_list(text) for text in texts if text][:1000]
@@ -36,13 +36,14 @@ def are_soft(texts: list[str], naming: Naming | None) -> bool:
 
 
 def kind_of(texts: list[str]) -> str:
-    """One label a row, if most rows add up to 1."""
+    """Return "single" if most rows' probabilities add up to 1, and otherwise "multiple"."""
     rows = [row.values() if isinstance(row, dict) else row for row in map(parse, texts) if row]
     whole = sum(abs(sum(row) - 1) <= ROUNDING for row in rows)
     return "single" if whole >= 0.8 * len(rows) else "multiple"
 
 
 def names_in(texts: list[str]) -> list[str]:
+    """Return the class names that cells of probabilities use. Lists give numbered classes."""
     names: dict[str, None] = {}
     for text in filter(None, texts):
         row = parse(text)
@@ -53,13 +54,15 @@ def names_in(texts: list[str]) -> list[str]:
 
 
 def _certain_names(text: str) -> list[str]:
+    """Return the labels of a cell that gives no probabilities."""
     names = label_cells.as_list(text)
     return [text] if names is None else names
 
 
 def meanings(texts: list[str], naming: Naming, kind: str) -> tuple[np.ndarray, dict[int, BadRow]]:
-    """[cells, classes], and why some cells stand for nothing."""
-    probs, faults = np.zeros((len(texts), len(naming)), np.float32), {}
+    """Return the cells' probabilities, [cells, classes], and the faults by the cell's index."""
+    probs = np.zeros((len(texts), len(naming)), np.float32)
+    faults = {}
     for index, text in enumerate(texts):
         try:
             probs[index] = _probabilities(text, naming, kind)
@@ -69,9 +72,11 @@ def meanings(texts: list[str], naming: Naming, kind: str) -> tuple[np.ndarray, d
 
 
 def _probabilities(text: str, naming: Naming, kind: str) -> np.ndarray:
+    """Return one cell's probability for each class, or raise `BadRow`."""
     if not text:
         raise label_cells.EMPTY
-    row, probs = parse(text) or dict.fromkeys(_certain_names(text), 1.0), np.zeros(len(naming))
+    row = parse(text) or dict.fromkeys(_certain_names(text), 1.0)
+    probs = np.zeros(len(naming))
     if isinstance(row, list):
         if len(row) != len(naming):
             cause = f"the label has {len(row)} probabilities for {len(naming)} classes"

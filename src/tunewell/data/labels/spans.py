@@ -1,4 +1,4 @@
-"""Entities by their characters, as Doccano, Label Studio, Prodigy and spaCy export them."""
+"""Reads entities given by character offsets, as Doccano, Label Studio, Prodigy and spaCy do."""
 
 import ast
 import json
@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
 
 def parse_cell(cell: Any) -> Any:
-    """In a table, a list is a text: JSON, or as Python prints it."""
+    """Parse a table's cell that holds a list or an object, as JSON or as Python prints it."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -31,6 +31,7 @@ def parse_cell(cell: Any) -> Any:
 
 
 def holds_spans(cell: Any) -> bool:
+    """Return whether a cell holds at least one span, and nothing else."""
     try:
         return bool([_fields(item) for item in _items(parse_cell(cell))])
     except BadRow:
@@ -47,7 +48,8 @@ def spans_of(
         content: The row's text.
         decide: Says what the file's offsets count. It is called only where that matters.
     """
-    text, remarks = Text(content), []
+    text = Text(content)
+    remarks = []
     written = _written(cell)
     if len(written) < len(_items(parse_cell(cell))):
         fix = "Check that no other label belongs there"
@@ -102,7 +104,10 @@ def _counting_of_row(
 
 
 def _in_characters(text: Text, span: Written, counting: Counting) -> Span:
-    """Places a span, without the white space at its ends. Its own text settles the counting."""
+    """Convert a span's offsets to characters, and trim the white space at its ends.
+
+    If the file gives the span's text, that decides the counting.
+    """
     start, end, label, marked = span
     if marked is not None:
         fitting = next((way for way in text.countings if text.has_marked_text(span, way)), None)
@@ -135,6 +140,7 @@ def _written(cell: Any) -> list[Written]:
 
 
 def _items(cell: Any) -> list[Any]:
+    """List a cell's spans as the file has them, in whichever tool's layout."""
     if isinstance(cell, dict) and "entities" in cell:
         cell = cell["entities"]
     if cell is None or cell == "" or cell != cell:  # which only NaN doesn't equal
@@ -162,7 +168,7 @@ def finished_annotations(annotations: list[dict[str, Any]]) -> list[dict[str, An
 
 
 def _label_studios(annotations: list[dict[str, Any]]) -> list[Any]:
-    """The spans of the annotation that is marked as the truth, or else of the latest."""
+    """Return the spans of Label Studio's ground-truth annotation, or else of its latest."""
     done = finished_annotations(annotations)
     if not done:
         raise Pointless(NOT_ANNOTATED)
@@ -172,7 +178,7 @@ def _label_studios(annotations: list[dict[str, Any]]) -> list[Any]:
 
 
 def _fields(item: Any) -> Written:
-    """A span's start, end and label, and the marked text if it is given."""
+    """Read a span's start, end, label and any marked text, or raise `BadRow`."""
     start = end = label = marked = None
     if isinstance(item, list | tuple) and len(item) == 3:
         start, end, label = item

@@ -27,12 +27,14 @@ MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
 
 @dataclass
 class Targets:
+    """What a model's outputs stand for, and how label cells map to them."""
+
     kind: str = "none"  # single, multiple, number, tags, or none for a task without labels
     naming: Naming = field(default_factory=list)
     separator: str | None = None
     priors: list[float] | None = None  # the outputs from which a new head starts
     fitted_head: np.ndarray | None = None  # or its whole start: the weight, then the bias
-    # What `eval.calibrate` and `eval.threshold` have settled. Both are saved with the model.
+    # The results of `eval.calibrate` and `eval.threshold`. Both are saved with the model.
     temperature: float = 1.0
     thresholds: list[float] | None = None  # one for each class
     # What else the training rows decide about how outputs are read, by the names in the head's
@@ -41,19 +43,19 @@ class Targets:
 
     @cached_property
     def names(self) -> list[str]:
-        """Of the model's outputs."""
+        """The name of each of the model's outputs."""
         return ["score"] if self.kind == "number" else label_names.names_of(self.naming)
 
     @cached_property
     def class_by_tag(self) -> dict[str, int]:
-        """A tagger's classes, by each way that a file may write them."""
+        """A tagger's class index for each way in which a file may write a tag."""
         classes = {name: index for index, name in enumerate(self.names)}
         if isinstance(self.naming, dict):
             classes |= {str(number): classes[name] for name, number in self.naming.items()}
         return classes
 
     def value_of(self, label: Any) -> Any:
-        """An example's label as a user knows it: a name, a list of names, a number or None."""
+        """Return an example's label as a user knows it: a name, names, a number or None."""
         if self.kind == "single":
             return self.names[label]
         if self.kind == "multiple":
@@ -61,13 +63,17 @@ class Targets:
         return float(label) if self.kind == "number" else None
 
     def text_of(self, label: Any) -> str:
+        """Return an example's label as one text, to be shown."""
         value = self.value_of(label)
         if self.kind == "number":
             return f"{value:g}"
         return ", ".join(value) if self.kind == "multiple" else value or ""
 
     def meanings(self, cells: list[LabelCell]) -> tuple[np.ndarray, dict[int, BadRow]]:
-        """What each distinct cell stands for, and why some stand for nothing."""
+        """Return the label that each distinct cell stands for, and the faults by cell index.
+
+        A label is a class index, a number, or a flag for each class.
+        """
         texts = spell(cells, self.naming)
         if self.kind == "none":
             return np.zeros(max(1, len(texts)), np.int64), {}
@@ -95,15 +101,16 @@ class Targets:
         return np.array(meanings, np.float32 if self.kind == "number" else np.int64), faults
 
     def soft_meanings(self, cells: list[LabelCell]) -> np.ndarray | None:
-        """[cells, classes], if they hold probabilities. `meanings` has the likeliest of each."""
+        """Return the cells' probabilities, [cells, classes], or None if they hold none."""
         texts = spell(cells, self.naming)
         if self.kind in ("single", "multiple") and soft_labels.are_soft(texts, self.naming):
             return soft_labels.meanings(texts, self.naming, self.kind)[0]
         return None
 
     def _tags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
-        """Each cell lists the tags that occur in an example."""
-        flags, faults = np.zeros((len(texts), len(self.names)), bool), {}
+        """Flag the tags that each cell lists, [cells, tags], and return the faults too."""
+        flags = np.zeros((len(texts), len(self.names)), bool)
+        faults = {}
         for index, text in enumerate(texts):
             tags = as_list(text) or []
             unknown = [tag for tag in tags if tag not in self.class_by_tag]
@@ -117,6 +124,7 @@ class Targets:
         return flags, faults
 
     def _flags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
+        """Flag each multi-label cell's classes, [cells, classes], and return the faults too."""
         cells = _items(texts, self.separator, self.names)
         parts = list({part for cell in cells for part in cell})
         class_of = dict(zip(parts, label_names.classes_of(parts, self.naming), strict=True))
@@ -126,7 +134,8 @@ class Targets:
                 for part in parts
                 if int(part) >= len(self.naming)
             }
-        flags, faults = np.zeros((len(texts), len(self.naming)), bool), {}
+        flags = np.zeros((len(texts), len(self.naming)), bool)
+        faults = {}
         for index, cell in enumerate(cells):
             for found in map(class_of.__getitem__, cell):
                 if isinstance(found, BadRow):
@@ -137,7 +146,7 @@ class Targets:
 
 
 def spell(cells: list[LabelCell], naming: Naming | None) -> list[str]:
-    """Returns the cells' texts. A file's numbers mean its own names, if `naming` knows any."""
+    """Return the cells' texts, with a ClassLabel's numbers translated to those of `naming`."""
     translations = {
         names: label_names.translation(names, naming or [])
         for names in {c.class_names for c in cells}
@@ -152,7 +161,7 @@ def spell(cells: list[LabelCell], naming: Naming | None) -> list[str]:
 
 
 def guess_kind(texts: list[str], rows: int, given: Naming | None) -> LabelType:
-    """From the training rows' distinct cells."""
+    """Guess from the distinct cells whether labels are single, multi-label or numbers."""
     cells = [text for text in texts if text]
     if soft_labels.are_soft(cells, given):
         return "single" if soft_labels.kind_of(cells) == "single" else "multiple"
@@ -190,6 +199,7 @@ def may_be_decimals(texts: list[str]) -> bool:
 
 
 def _are_numbers(cells: list[str]) -> bool:
+    """Return whether all cells are numbers, and those with a comma are no pairs of classes."""
     if any(isinstance(number, BadRow) for number in label_cells.numbers_of(cells)):
         return False
     pairs = [cell.split(",") for cell in cells if "," in cell]
@@ -198,12 +208,13 @@ def _are_numbers(cells: list[str]) -> bool:
     # Classes are not repeated within a cell, and those that stand second also stand first.
     if any(first == second or re.match(r"0\d", second) for first, second in pairs):
         return True
-    firsts, seconds = {cell.split(",")[0] for cell in cells}, {second for _, second in pairs}
+    firsts = {cell.split(",")[0] for cell in cells}
+    seconds = {second for _, second in pairs}
     return len(cells) > MIN_VALUES and len(seconds & firsts) < len(seconds) / 2
 
 
 def _are_codes(cells: list[str]) -> bool:
-    """Such as 001.1, or 10.1 beside 10.10, which no program that writes numbers gives."""
+    """Return whether numbers look like codes, as 001.1 does, or 10.1 beside 10.10."""
     if any(re.match(r"0\d", cell) for cell in cells):
         return True
     fractions = [cell for cell in cells if re.fullmatch(r"\d+\.\d*[1-9]0*", cell)]
@@ -211,7 +222,7 @@ def _are_codes(cells: list[str]) -> bool:
 
 
 def infer(kind: str, texts: list[str], given: Naming | None, separator: str | None) -> Targets:
-    """The classes are those given, or those that the cells use."""
+    """Build the targets of one kind. The classes are those `given`, or those that the cells use."""
     if kind == "number":
         return Targets(kind)
     if kind == "tags":
@@ -233,7 +244,10 @@ def infer(kind: str, texts: list[str], given: Naming | None, separator: str | No
 
 
 def class_weights(asked: str | dict[str, float], names: list[str], rows: np.ndarray) -> list[float]:
-    """A weight for each class. With several labels a row, it weighs the rows that have it."""
+    """Return a loss weight for each class: the one asked for, or one that balances the classes.
+
+    In a multi-label task the weight applies to the rows that have the class.
+    """
     if isinstance(asked, dict):
         unknown = [name for name in asked if name not in names]
         if unknown:
@@ -250,11 +264,12 @@ def class_weights(asked: str | dict[str, float], names: list[str], rows: np.ndar
 
 
 def label_counts(rows: np.ndarray, classes: int) -> np.ndarray:
+    """Count the rows of each class, given class indices or [rows, classes] flags."""
     return rows.sum(0) if rows.ndim == 2 else np.bincount(rows, minlength=classes)
 
 
 def strata(rows: np.ndarray) -> np.ndarray:
-    """What a holdout takes an even share of: a row's class, or the rarest of its classes."""
+    """Return each row's stratum for the holdout: its class, or the rarest of its classes."""
     if rows.ndim == 1:
         return rows if rows.dtype.kind == "i" else np.zeros(len(rows), np.int64)
     rarest_first = np.argsort(rows.sum(0), kind="stable")
@@ -262,19 +277,20 @@ def strata(rows: np.ndarray) -> np.ndarray:
 
 
 def _unwrap(text: str) -> str:
-    """A list of one label stands for that label."""
+    """Return the one label of a list that has only one. Any other text is returned as it is."""
     items = as_list(text)
     return items[0] if items and len(items) == 1 else text
 
 
 def _separator(texts: list[str], signs: str) -> str | None:
+    """Return the one of the `signs` that occurs in the most cells, or None if none occurs."""
     plain = [text for text in texts if as_list(text) is None]
     counts = {sign: sum(sign in text for text in plain) for sign in reversed(signs)}
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
 def _rare_separator(texts: list[str], signs: str, given: Naming | None = None) -> str | None:
-    """Returns the first sign whose parts recur, as the "C" of "C#" doesn't."""
+    """Return the first sign that splits cells into parts which recur, unlike the C of C#."""
     for sign in signs:
         cells = [[part.strip() for part in text.split(sign)] for text in set(texts) if text]
         counts = Counter(part for cell in cells for part in set(cell))
@@ -285,7 +301,7 @@ def _rare_separator(texts: list[str], signs: str, given: Naming | None = None) -
 
 
 def _are_flags(texts: list[str]) -> bool:
-    """Lists such as [0, 1, 1], as transformers takes several labels."""
+    """Return whether all cells are lists such as [0, 1, 1], with a flag for each class."""
     lists = [as_list(text) or [] for text in texts]
     return (
         len({len(items) for items in lists}) == 1
@@ -295,8 +311,10 @@ def _are_flags(texts: list[str]) -> bool:
 
 
 def _items(texts: list[str], separator: str | None, naming: Naming) -> list[list[str]]:
-    """Each cell's labels. A known name is never split."""
-    whole, flags, cells = set(naming), _are_flags(texts), []
+    """Split each cell into its labels. The name of a known class is never split."""
+    whole = set(naming)
+    flags = _are_flags(texts)
+    cells = []
     for text in texts:
         items = [text] if text in whole else as_list(text)
         if items is None and re.fullmatch(r"\[.+\]|\{.+\}", text):  # one name, without quotes

@@ -1,4 +1,4 @@
-"""Whether the Hub answers, and its data sets, which `datasets` keeps as Arrow files."""
+"""Finds out whether the Hub answers, and downloads its data sets as Arrow files."""
 
 import threading
 import time
@@ -17,7 +17,8 @@ SECONDS_BESIDE_A_COPY = 2  # that the Hub has to answer when there is a cached c
 SECONDS_WITHOUT_A_COPY = 20
 SECONDS_REMEMBERED = 60
 WAITS = 3  # for one request, when the Hub limits their rate
-USUAL_WAIT_SECONDS, MAX_WAIT_SECONDS = 10, 600
+USUAL_WAIT_SECONDS = 10
+MAX_WAIT_SECONDS = 600
 RATE_LIMIT_ADVICE = (
     "The Hub limits the rate of requests. Try again later; HF_TOKEN raises the limit"
 )
@@ -61,7 +62,7 @@ def answers(seconds: float = SECONDS_BESIDE_A_COPY) -> bool:
 def patiently(
     request: Callable[[], Result], before_wait: Callable[[float], None] | None = None
 ) -> Result:
-    """Makes a request, and repeats it after as long as the Hub asks us to wait."""
+    """Make a request, and repeat it after waiting whenever the Hub limits our rate."""
     for _ in range(WAITS):
         try:
             return request()
@@ -77,7 +78,7 @@ def patiently(
 
 
 def wait_asked(error: BaseException) -> float | None:
-    """Returns the seconds for which the Hub has turned us away. None for any other error."""
+    """Return the seconds that the Hub's error asks us to wait, or None for any other error."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
     response = getattr(error, "response", None)

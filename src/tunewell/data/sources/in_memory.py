@@ -21,7 +21,7 @@ def is_rows(value: Any) -> bool:
 
 
 def _says_where(item: Any) -> bool:
-    """A path, or one source of a mixture. A row has some column that is no key of a source."""
+    """Return whether an item is a path or one source of a mixture, rather than a row."""
     if isinstance(item, Mapping):
         return "path" in item and item.keys() <= Source.model_fields.keys()
     return isinstance(item, str | os.PathLike | Source)
@@ -72,7 +72,7 @@ def spool(rows: Any, folder: Path, stem: str, title: str, *, is_kept: bool = Fal
 
 
 def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
-    """Yields dicts, not an Arrow table, since a column may mix types."""
+    """Yield a DataFrame's rows as dicts. An Arrow table would refuse a column of mixed types."""
     names = [str(name) for name in frame.columns]
     cells = frame.astype(object).where(frame.notna(), None)
     for row in cells.itertuples(index=False):
@@ -80,6 +80,7 @@ def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
 
 
 def _write_arrow(dataset: Any, path: Path) -> None:
+    """Write a `datasets.Dataset` to an Arrow stream, with the features in its schema."""
     import pyarrow as pa
 
     schema = dataset.features.arrow_schema
@@ -89,6 +90,7 @@ def _write_arrow(dataset: Any, path: Path) -> None:
 
 
 def _write_json_lines(rows: Iterable[Any], path: Path, title: str, is_kept: bool) -> None:
+    """Write dicts as JSON Lines. If the file `is_kept`, paths of media are made absolute."""
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):

@@ -37,6 +37,7 @@ def spool(folder: Path, columns: Iterable[str]) -> Source:
 
 
 def _ending(start: bytes, columns: Iterable[str]) -> str:
+    """Guess the format of standard input from its first bytes, and return that format's ending."""
     for magic, ending in _MAGIC_BYTES.items():
         if start.startswith(magic):
             return ending

@@ -1,4 +1,4 @@
-"""An image's file to upright RGB pixels, through Pillow."""
+"""Decodes image files to upright RGB pixels with Pillow, and shrinks and augments them."""
 
 import base64
 import io
@@ -56,9 +56,10 @@ def upright_size(source: Source, title: str) -> Size:
 
 
 def decode(file: MediaFile, pixel_ranges: Ranges | None = None) -> Image.Image:
-    """Returns the first frame in RGB, turned by its EXIF tag. What is transparent lies on white.
+    """Decode an image's first frame to RGB, turned upright by its EXIF tag.
 
-    An image of more than 8 bits is scaled by the model's `pixel_ranges`.
+    Transparent pixels are laid on white. An image of more than 8 bits is scaled by the model's
+    `pixel_ranges`.
     """
     content = file.read()
     with _opened(content, quoted(file.title)) as opened:
@@ -89,6 +90,7 @@ def encode(image: Image.Image) -> bytes:
 
 @contextmanager
 def _opened(source: Source, title: str) -> Iterator[Image.Image]:
+    """Open an image, and turn any error in opening or in decoding it into a `BadRow`."""
     too_large = BadRow(f"the image {title} has over {MAX_PIXELS:,} pixels", "Shrink it")
     try:
         with _open(source) as opened:
@@ -109,6 +111,7 @@ def _opened(source: Source, title: str) -> Iterator[Image.Image]:
 
 
 def _open(source: Source) -> Image.Image:
+    """Open an image without decoding it, also a JPEG whose resolution tag has the wrong type."""
     try:
         file = source if isinstance(source, str) else io.BytesIO(source)
         return Image.open(file, formats=FORMATS)
@@ -126,6 +129,7 @@ def _open(source: Source) -> Image.Image:
 
 
 def _to_rgb(opened: Image.Image, source: Source, pixel_ranges: Ranges) -> Image.Image:
+    """Decode an opened image to 8-bit RGB, with any transparent pixels laid on white."""
     image = opened
     if samples.is_deep(opened):
         values, alpha = samples.read(opened, lambda: _open(_bytes_of(source)))
@@ -162,17 +166,22 @@ def _bytes_of(source: Source) -> bytes | memoryview:
 
 
 def fitted(size: Size, longest: int | None) -> Size:
+    """Return a size scaled down so that its longer side is at most `longest`, if that is set."""
     scale = min(1.0, longest / max(size)) if longest else 1.0
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def shrink(image: Image.Image, longest: int | None) -> Image.Image:
+    """Resize an image so that its longer side is at most `longest`, if that is set."""
     width, height = fitted(image.size, longest)
     return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
 
 
 def augment(image: Image.Image, seed: int) -> Image.Image:
-    """A crop, and a change of brightness and contrast. No flip, which would spoil writing."""
+    """Crop an image at random, and change its brightness and contrast a little.
+
+    It is never flipped, since that would spoil any writing in it.
+    """
     random = np.random.default_rng(seed)
     width, height = fitted(image.size, round(max(image.size) * random.uniform(SMALLEST_CROP, 1)))
     left = int(random.integers(image.width - width + 1))
@@ -184,7 +193,7 @@ def augment(image: Image.Image, seed: int) -> Image.Image:
 
 
 def thumbnail(image_file: MediaFile) -> str:
-    """A small JPEG as a data URL. Empty if the file has changed."""
+    """Return a small JPEG of an image as a data URL, or "" if its file has changed."""
     try:
         image = shrink(decode(image_file), THUMBNAIL)
     except Failed:
@@ -195,7 +204,7 @@ def thumbnail(image_file: MediaFile) -> str:
 
 
 def made_up(size: Size) -> bytes:
-    """Seeded patches of colour, for checks that need no data."""
+    """Return the content of a BMP file with seeded patches of colour, for checks without data."""
     patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(patches).resize(size).save(file, "BMP")

@@ -26,6 +26,7 @@ class Extent(NamedTuple):
     high: float
 
     def fits(self, bounds: Sequence[float]) -> bool:
+        """Return whether these values lie within a range."""
         return bounds[0] <= self.low and self.high <= bounds[1]
 
     def levels(self, bounds: Sequence[float]) -> float:
@@ -39,7 +40,10 @@ def sample_type(values: np.ndarray) -> str:
 
 
 def extent_of(values: np.ndarray) -> Extent | None:
-    """Ignores NaN, infinities and markers of missing pixels. Returns None if nothing is left."""
+    """Return the least and the greatest valid value of an image, or None if it has none.
+
+    NaN, infinities and markers of missing pixels are ignored.
+    """
     if values.dtype.kind != "u":
         values = values[(np.abs(values) < NO_DATA_LIMIT) & ~np.isin(values, NO_DATA)]
     return Extent(float(values.min()), float(values.max())) if values.size else None

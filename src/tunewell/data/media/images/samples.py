@@ -54,6 +54,7 @@ def _is_signed(image: Any) -> bool:
 
 
 def _type_of_grey(image: Any) -> str:
+    """Return the NumPy type of a deep greyscale image's samples."""
     if image.mode == "F":
         return "float32"
     if image.format != "TIFF" or image.mode.startswith("I;16"):
@@ -63,6 +64,7 @@ def _type_of_grey(image: Any) -> str:
 
 
 def _read_colour(image: Any, reopen: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a 16-bit colour image's exact values, and its 8-bit alpha if it has one."""
     if _raw_mode(image.tile[0]) == "LA;16B":  # grey and alpha, read as four plain bytes
         _change_raw_modes(image, lambda _: "RGBA")
         parts = np.asarray(image)
@@ -97,6 +99,7 @@ def _raw_mode(tile: Any) -> str:
 
 
 def _change_raw_modes(image: Any, change: Callable[[str], str]) -> None:
+    """Change how Pillow will unpack each tile of an image that it has not yet decoded."""
     for index, tile in enumerate(image.tile):
         mode = change(_raw_mode(tile))
         args = mode if isinstance(tile.args, str) else (mode, *tile.args[1:])

@@ -44,8 +44,8 @@ def _extents(train: Cache, given: Ranges) -> dict[str, list[Extent]]:
     with ThreadPoolExecutor() as threads:
         for start in range(0, len(train), ROWS_AT_ONCE):
             rows = range(start, min(start + ROWS_AT_ONCE, len(train)))
-            pictures = [picture for row in rows for picture in train.media(row)]
-            for kind, extent in filter(None, threads.map(decoding.measure, pictures)):
+            files = [file for row in rows for file in train.media(row)]
+            for kind, extent in filter(None, threads.map(decoding.measure, files)):
                 if kind not in given:
                     extents[kind].append(extent)
     return extents
