@@ -9,7 +9,7 @@ from importlib.util import find_spec
 # The requirements of each extra, as in pyproject.toml. A checkout that was never installed has no
 # metadata to read it from.
 EXTRAS = {
-    "cuda": "liger-kernel>=0.8.7",
+    "cuda": "liger-kernel>=0.8.7,<0.9",
     "datasets": "datasets>=5.1",
     "deepspeed": "deepspeed>=0.20.2",
     "gguf": "gguf>=0.19",
