@@ -15,6 +15,7 @@ import pytest
 import tiny
 import tunewell
 from workers import sameness
+from workers.servers import until
 
 pytestmark = pytest.mark.workers
 COMMAND = [sys.executable, "-m", "tunewell"]
@@ -43,13 +44,12 @@ def launched(*words):
             yield process
         finally:
             process.kill()
-    time.sleep(0.5)
-    alive = [
-        p
-        for p in psutil.process_iter(["environ"])
-        if mark.items() <= (p.info["environ"] or {}).items()
-    ]
-    assert not alive
+
+    def has_survivor():
+        environments = (each.info["environ"] or {} for each in psutil.process_iter(["environ"]))
+        return any(mark.items() <= environment.items() for environment in environments)
+
+    until(lambda: not has_survivor(), 3)  # Longer, and a surviving worker might finish its run.
 
 
 def reach(process, step):

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import subprocess
-import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ import tunewell
 from tunewell.workflows.status import Run
 from workers import sameness
 from workers.sameness import ENGINES, TASKS, assert_same
+from workers.servers import until
 
 pytestmark = pytest.mark.workers
 
@@ -252,7 +253,8 @@ def test_two_nodes_in_two_network_namespaces_equal_one_process(model, folder, al
     holders = [subprocess.Popen(["unshare", "--net", "sleep", "900"]) for _ in range(2)]
     nodes = []
     try:
-        time.sleep(1)
+        ours = Path("/proc/self/ns/net").readlink()
+        until(lambda: all(Path(f"/proc/{h.pid}/ns/net").readlink() != ours for h in holders), 60)
         ends = [f"netns {holder.pid}" for holder in holders]
         subprocess.run(
             f"ip link add link0 {ends[0]} type veth peer name link0 {ends[1]}".split(), check=True
