@@ -88,10 +88,6 @@ class Rows:
         names = [name for path, _ in self.files for name in media_files.names_in(path)]
         return media_files.main_kind(names)
 
-    @property
-    def holds_media(self) -> bool:
-        return self.media_kind is not None
-
     def first_chunks(self, wanted: Iterable[str]) -> Iterator[Chunk]:
         """Yield each file's first chunk, with every column. Refuse a source that has no row."""
         empty = True
