@@ -93,7 +93,7 @@ def test_a_reranker_and_an_embedder(model):
 @pytest.mark.parametrize("mode", sentences.POOLINGS)
 def test_the_graphs_pooling_is_that_of_training(mode):
     head, hidden = (
-        sentences.SentenceHead(sentences.Layout({"pooling_mode": mode})),
+        sentences.SentenceHead(sentences.SentenceModules({"pooling_mode": mode})),
         torch.randn(9, 4),
     )
     batch = Batch([Example(0, np.zeros(n), {"pooling_mask": np.arange(n) > 0}) for n in (2, 7)])

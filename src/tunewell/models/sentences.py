@@ -37,7 +37,7 @@ class Stage:
 
 
 @dataclass
-class Layout:
+class SentenceModules:
     pooling: dict[str, Any]
     stages: list[Stage] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -84,13 +84,13 @@ class Layout:
         write_json(folder / SETTINGS, self.settings | {"similarity_fn_name": "cosine"})
 
 
-def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
+def read(source: ModelSource, config: Any, tokenizer: Any) -> SentenceModules:
     """A plain encoder gets mean pooling, and a language model its last token."""
     if not has_sentence_modules(source):
         causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
         flag = POOLINGS["lasttoken" if causal else "mean"]
         width = {"word_embedding_dimension": config.get_text_config().hidden_size}
-        return Layout(width | {POOLINGS["mean"]: False} | {flag: True})
+        return SentenceModules(width | {POOLINGS["mean"]: False} | {flag: True})
     owner = source if (source.folder / "modules.json").is_file() else source.root
     modules = read_json(owner.folder / "modules.json")
     if any(leaves_folder(Path(module["path"])) for module in modules[1:]):
@@ -117,7 +117,7 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
             "made of a transformer, pooling, dense layers and normalisation."
         )
     stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
-    return Layout(
+    return SentenceModules(
         read_json(stages[0].folder / "config.json"),
         stages[1:],
         _optional(owner.folder / SETTINGS),
@@ -126,9 +126,9 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> Layout:
     )
 
 
-def write(folder: Path, layout: Layout, weights: dict[str, Tensor]) -> None:
+def write(folder: Path, modules: SentenceModules, weights: dict[str, Tensor]) -> None:
     """`weights` are the head's, by the names that `SentenceHead` gives them."""
-    stages = [Stage("Pooling", layout.pooling, folder), *layout.stages]
+    stages = [Stage("Pooling", modules.pooling, folder), *modules.stages]
     kinds_by_path = {"": "Transformer"}
     for number, stage in enumerate(stages, 1):
         path = f"{number}_{stage.kind}"
@@ -144,10 +144,10 @@ def write(folder: Path, layout: Layout, weights: dict[str, Tensor]) -> None:
         for n, (path, kind) in enumerate(kinds_by_path.items())
     ]
     write_json(folder / "modules.json", listing)
-    layout.write_settings(folder)
+    modules.write_settings(folder)
     write_json(
         folder / TRANSFORMER,
-        {"max_seq_length": layout.max_length, "do_lower_case": layout.lower_case},
+        {"max_seq_length": modules.max_length, "do_lower_case": modules.lower_case},
     )
 
 
@@ -193,11 +193,11 @@ class _Normalize(nn.Module):
 class SentenceHead(nn.Module):
     """Pools the tokens' states, and passes the result through the layout's stages."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, modules: SentenceModules) -> None:
         super().__init__()
-        self._modes = layout.modes
+        self._modes = modules.modes
         self.stages = nn.Sequential(
-            *(_Dense(stage) if stage.kind == "Dense" else _Normalize() for stage in layout.stages)
+            *(_Dense(stage) if stage.kind == "Dense" else _Normalize() for stage in modules.stages)
         )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -19,7 +19,7 @@ from tunewell.models.heads import Head, auto_classes, registry
 from tunewell.models.loading import timm_models
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.media import processors
-from tunewell.models.sentences import Layout
+from tunewell.models.sentences import SentenceModules
 from tunewell.models.weights import shards
 
 _CHECK_FILES = "Check that its files are whole and that it suits the task"
@@ -140,7 +140,7 @@ class ModelSpec:
             ) from None
 
     @cached_property
-    def sentences(self) -> Layout:
+    def sentences(self) -> SentenceModules:
         with self.refusing("read"):
             return sentences.read(self.source, self.config, self.tokenizer)
 

@@ -36,7 +36,7 @@ def test_each_method_gets_its_prefix_whichever_were_trained(model, base):
         ("", None),
         ("", ""),
     ]:
-        layout = sentences.Layout({}, settings=json.loads(json.dumps(BASES[base])))
+        layout = sentences.SentenceModules({}, settings=json.loads(json.dumps(BASES[base])))
         pairs = zip(trained, layout.prefixes(), strict=True)
         query, passage = (own if given is None else given for given, own in pairs)
         layout.set_prefixes(query, passage)
@@ -51,11 +51,11 @@ def test_each_method_gets_its_prefix_whichever_were_trained(model, base):
 
 
 def test_a_shared_prefix_is_no_longer_the_default_once_the_sides_differ():
-    layout = sentences.Layout({})
+    layout = sentences.SentenceModules({})
     layout.set_prefixes("a ", "a ")
     assert layout.settings["default_prompt_name"] == "query"
     layout.set_prefixes("a ", "b ")
-    fresh = sentences.Layout({})
+    fresh = sentences.SentenceModules({})
     fresh.set_prefixes("a ", "b ")
     assert layout.settings == fresh.settings
     assert layout.settings["default_prompt_name"] is None
