@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -135,23 +134,16 @@ def test_a_base_models_untrained_chat_tokens_are_trained_so_that_it_stops(
         assert tunewell.predict(each, ["hot"], max_new_tokens=9) == [{"text": "sun"}]
 
 
-def test_the_routers_loss_is_the_same_in_any_micro_batches_and_absent_in_version_1():
+def test_the_routers_loss_is_the_same_in_any_micro_batches():
     job = zoo.save(Path("base").absolute(), "mixtral+router"), tiny.exchanges(8), "train.steps=2"
     whole, apart = (tiny.train(*job, f"compute.micro_batch_tokens={n}") for n in (1024, 8))
     for key in ("loss", "router_loss", "grad_norm"):
         assert tiny.steps(apart, key) == pytest.approx(tiny.steps(whole, key), rel=1e-5)
     without = tiny.steps(whole)[0] - tiny.steps(whole, "router_loss")[0]
-    assert tiny.steps(tiny.train(*job, "version=1"))[0] == pytest.approx(without, rel=1e-5)
+    config = job[0] / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"router_aux_loss_coef": 0.0}))
+    assert tiny.steps(tiny.train(*job))[0] == pytest.approx(without, rel=1e-5)
     assert without < tiny.steps(whole)[0] - 0.1
-
-
-def test_an_adapter_of_a_multimodal_models_text_part_still_opens():
-    folder = zoo.save(Path("base").absolute(), "qwen3_5")
-    run = tiny.train(folder, tiny.exchanges(4), "version=1", "lora.rank=2", "train.steps=2")
-    plain = peft.AutoPeftModelForCausalLM.from_pretrained(run.path / "model")
-    assert type(plain.get_base_model()).__name__ == "Qwen3_5ForCausalLM"
-    losses = [tunewell.eval(each, "train.jsonl")["loss"] for each in (run, tunewell.merge(run))]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 def test_evaluating_does_not_pack_a_model_whose_convolution_leaks(model, capsys, monkeypatch):

@@ -5,18 +5,16 @@ import re
 import tempfile
 import time
 from contextlib import chdir, suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tunewell.errors import first_line
-from tunewell.files import read_json, write_json
+from tunewell.files import write_json
 from tunewell.job import code, text
-from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, MASKED_LM, TAGGER
 from tunewell.runs.folder import RunFolder
-from tunewell.tracking import destination, public, public_model, tunewell_adapter
+from tunewell.tracking import destination, mlflow_model, public, public_model, tunewell_adapter
 from tunewell.tracking.base import Line, Tracker, numbers
 from tunewell.tracking.report import page
 
@@ -163,8 +161,13 @@ class Mlflow(Tracker):
                 f"machine, put that model at {public_model.BASE_FOLDER}."
             )
         # MLflow records the folder's path as it is given, so it is given a relative one.
-        with public_model.staged(self.folder.model) as staged, chdir(staged.parent):
-            return self._log_flavor(*_flavor(Path(staged.name), has_local_base=bool(base)))
+        with (
+            public_model.staged(self.folder.model) as staged,
+            chdir(staged.parent),
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            flavor, options = _flavor(Path(staged.name), Path(scratch), has_local_base=bool(base))
+            return self._log_flavor(flavor, options)
 
     def _log_flavor(self, flavor: Any, options: dict[str, Any]) -> str:
         if self._has_logged_models():
@@ -197,60 +200,33 @@ def _remember_base(adapter: Path, base: Path) -> None:
             link.symlink_to(base)
 
 
-def _flavor(model: Path, *, has_local_base: bool) -> tuple[Any, dict[str, Any]]:
-    """Returns the module of MLflow's that can store a model, and the arguments for that.
+def _flavor(model: Path, scratch: Path, *, has_local_base: bool) -> tuple[Any, dict[str, Any]]:
+    """Return the module of MLflow that can store a model, and the arguments for its `log_model`.
 
-    `model` is relative to the working folder.
+    `model` is relative to the working folder. Any code that goes with it is written to `scratch`.
     """
-    requirements = [_pin("torch"), _pin("transformers")]
-    is_adapter = (model / "adapter_config.json").exists()
-    is_sentence_model = (model / "modules.json").exists()
-    if is_adapter:
-        requirements.append(_pin("peft"))
-    if is_sentence_model:
-        requirements.append("sentence-transformers")
-    reads_images = _pipeline_task(model) == IMAGE_CLASSIFIER.pipeline_tag
-    if reads_images:  # MLflow's own flavour would open any path or URL that a request names
-        requirements.append("pillow")
-    is_ours = is_adapter or is_sentence_model or reads_images
-    pipeline_task = None if is_ours else _pipeline_task(model)
-    if pipeline_task:  # for which MLflow knows the signature
+    saved = mlflow_model.SavedModel(model)
+    if saved.pipeline_task:  # for which MLflow knows the signature
         return mlflow.transformers, {
             "transformers_model": f"./{model}",  # MLflow would look a bare name up on the Hub
-            "task": pipeline_task,
-            "pip_requirements": [*requirements, "accelerate"],
+            "task": saved.pipeline_task,
+            "pip_requirements": [*saved.requirements(), "accelerate"],
         }
 
+    inputs = Schema([ColSpec("string", name) for name in saved.input_names or [None]])
     outputs = Schema([ColSpec("string")])
-    if is_sentence_model:
+    if saved.gives_vectors:
         outputs = Schema([TensorSpec(np.dtype("float32"), (-1, -1))])
-    elif reads_images or _pipeline_task(model) == CLASSIFIER.pipeline_tag:
+    elif saved.gives_labels:
         outputs = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
-    modules = ["tunewell_adapter", "tunewell_model"] if has_local_base else ["tunewell_model"]
+    modules = saved.modules(scratch, has_local_base=has_local_base)
     return mlflow.pyfunc, {
-        "loader_module": modules[0],
-        "code_paths": [str(Path(__file__).with_name(f"{module}.py")) for module in modules],
+        "loader_module": modules[0].stem,
+        "code_paths": [str(module) for module in modules],
         "data_path": str(model),
-        "pip_requirements": requirements,
-        "signature": ModelSignature(Schema([ColSpec("string")]), outputs),  # for Unity Catalog
+        "pip_requirements": saved.requirements(),
+        "signature": ModelSignature(inputs, outputs),  # for Unity Catalog
     }
-
-
-def _pin(package: str) -> str:
-    """Returns a requirement for the installed version, without a local part such as +cpu."""
-    return f"{package}=={metadata.version(package).partition('+')[0]}"
-
-
-def _pipeline_task(model: Path) -> str | None:
-    """Returns the transformers pipeline that gives the model's own answers, if there is one."""
-    with suppress(OSError, KeyError):
-        config = read_json(model / "config.json")
-        for head in (CLASSIFIER, TAGGER, MASKED_LM, IMAGE_CLASSIFIER):
-            if config["architectures"][0].endswith(head.class_endings):
-                return head.pipeline_tag
-        if not config.get("is_encoder_decoder"):
-            return "text-generation"
-    return None
 
 
 def _key(name: str) -> str:

@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ def link_to_base(adapter: Path) -> Path | None:
     return cache / "bases" / Path(fingerprint).name
 
 
-def _load_pyfunc(path: str) -> Any:
-    """Loads the adapter onto its base model. MLflow calls this by its name."""
+def load(path: str, build: Callable[[Path], Any]) -> Any:
+    """Find an adapter's base model, and call `build` on a copy of the adapter that names it."""
     adapter = Path(path).absolute()
     config = json.loads((adapter / CONFIG).read_text(encoding="utf-8"))
     named = Path(config["base_model_name_or_path"]).absolute()
@@ -43,4 +44,9 @@ def _load_pyfunc(path: str) -> Any:
                 Path(scratch, file.name).symlink_to(file)
         config["base_model_name_or_path"] = str(bases[0])
         Path(scratch, CONFIG).write_text(json.dumps(config), encoding="utf-8")
-        return importlib.import_module("tunewell_model").Model(Path(scratch))
+        return build(Path(scratch))
+
+
+def _load_pyfunc(path: str) -> Any:
+    """Load the adapter onto its base model. MLflow calls this function by its name."""
+    return load(path, importlib.import_module("tunewell_model").Model)

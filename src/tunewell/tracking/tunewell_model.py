@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,47 @@ class Model:
             max_new_tokens=max(1, min(MAX_NEW_TOKENS, max_length - start)),
         )
         return str(self._tokenizer.decode(tokens[0, start:], skip_special_tokens=True))
+
+
+class FunctionModel:
+    """Serves a model that has no pipeline, by calling `function(model, tokenizer, *texts)`.
+
+    Args:
+        folder: The saved model or adapter.
+        auto_class_name: The class of transformers that loads it.
+        function: Gives the result for one row.
+        columns: The names of the function's texts, which a request has as its columns.
+        settings: The keys of the saved config that an adapter's base model must be given.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        auto_class_name: str,
+        function: Callable[..., Any],
+        columns: list[str],
+        settings: list[str],
+    ) -> None:
+        os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers may fetch code to run
+        import transformers
+
+        self._function = function
+        self._columns = columns
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        auto_class = getattr(transformers, auto_class_name)
+        if not (folder / "adapter_config.json").exists():
+            self._model = auto_class.from_pretrained(folder, **FLOAT32)
+            return
+        self._model = _load_adapter(folder, auto_class, len(self._tokenizer))
+        if settings:
+            saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+            self._model.config.update({key: saved[key] for key in settings if key in saved})
+
+    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> list[str]:
+        """Return each row's result as JSON. `rows` is a DataFrame, or a dict of lists."""
+        texts = zip(*(map(str, rows[column]) for column in self._columns), strict=True)
+        results = [self._function(self._model, self._tokenizer, *row) for row in texts]
+        return [json.dumps(result, default=float) for result in results]
 
 
 def _load_adapter(folder: Path, auto_class: Any, tokens: int = 0) -> Any:

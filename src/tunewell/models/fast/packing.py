@@ -20,7 +20,8 @@ def is_possible(network: Network) -> bool:
         return False
     if _convolves(core):  # which reaches into the example before, however little the check sees it
         return False
-    return bool(core._supports_attention_backend or core._supports_flash_attn)
+    # The second flag has no public name. Without it, this line raises, and nothing runs wrongly.
+    return bool(core.is_backend_compatible() or core._supports_flash_attn)
 
 
 def _convolves(model: Any) -> bool:

@@ -78,6 +78,7 @@ class Head:
     # If PEFT has no such task type, an adapter notes its model's class instead.
     is_known_to_peft: ClassVar[bool] = True
     library: ClassVar[str] = "transformers"  # which loads the saved model
+    requirements: ClassVar[tuple[str, ...]] = ()  # further packages that this library then needs
     # The names of the ONNX model's outputs, or none if it can't be exported. Several names
     # divide the last axis of `read_output` among them.
     onnx_outputs: ClassVar[tuple[str, ...]] = ("logits",)

@@ -22,6 +22,7 @@ class ImageClassification(MediaClassification):
     task_types = ("IMAGE_CLS",)
     pipeline_tag = "image-classification"
     media = IMAGES
+    requirements = ("pillow",)
     page_view = "image"
 
     def claims(self, config: Any) -> bool:

@@ -1,6 +1,7 @@
 """The rows on which an export is checked: the run's own, as far as they can still be read."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,15 @@ from tunewell.tasks.base import Task
 NO_ROWS = "No rows of the run are at hand, so a few made-up inputs are checked."
 
 
-def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | None:
+class OwnRows(NamedTuple):
+    """Some examples of the run that made a model."""
+
+    task: Task  # which trained the model
+    examples: Examples
+    split: str
+
+
+def own_rows(predictor: Predictor, most: int) -> OwnRows | None:
     """The task that trained the model, up to `most` of its examples, and their split."""
     request = predictor.request
     if request.trained and request.folder and request.trained.task == predictor.task_name:
@@ -29,11 +38,8 @@ def own_rows(predictor: Predictor, most: int) -> tuple[Task, Examples, str] | No
             prepared = prepare(open_inputs(job))
             split = next(name for name in ("eval", "test", "train") if name in prepared.splits)
             examples = prepared.splits[split]
-            return (
-                prepared.task,
-                examples.subset(np.sort(permutation(len(examples), "export")[:most])),
-                split,
-            )
+            chosen = np.sort(permutation(len(examples), "export")[:most])
+            return OwnRows(prepared.task, examples.subset(chosen), split)
     return None
 
 

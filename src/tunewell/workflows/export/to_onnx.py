@@ -1,5 +1,7 @@
 """Exports to ONNX, and compares onnxruntime's outputs with the trained model's."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +10,15 @@ from tokenizers import Tokenizer
 
 from tunewell.console import muted, say
 from tunewell.data.examples import Example, Examples, segments_of
+from tunewell.engines.native import Native
 from tunewell.errors import Failed, Refused, plural
 from tunewell.exporters import onnx
 from tunewell.inference.predictor import SAMPLE_TEXTS, Predictor
 from tunewell.judging import intervals
 from tunewell.judging.verdict import figure
 from tunewell.metrics.evaluation import Evaluation
-from tunewell.models.network import Network
+from tunewell.models.network import Network, Objective
+from tunewell.models.spec import ModelSpec
 from tunewell.tasks.base import Task
 from tunewell.training import microbatches
 from tunewell.workflows.export.rows import NO_ROWS, own_rows
@@ -22,6 +26,7 @@ from tunewell.workflows.export.rows import NO_ROWS, own_rows
 MAX_ROWS = 2000
 TOLERANCE = 1e-4  # for outputs up to 10; beyond, it grows with the largest
 WORST_LOSS = 0.05  # of the score, that int8 may cost
+Run = Callable[[list[Example]], np.ndarray]  # gives the ONNX model's outputs
 
 
 def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
     if spec.tokenizer is not None:
         _check_tokenizer(folder, predictor, max_length)
 
-    examples = segments_of(own[1].all()) if own else predictor.sample()
+    examples = segments_of(own.examples.all()) if own else predictor.sample()
     with muted():
         engine = predictor.engine(spec.head.probe, predictor.sample())
     expected = microbatches.predict_batches(engine, Network.outputs, examples, "Checking")
@@ -55,25 +60,26 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
             f"The ONNX model's outputs are off by {difference:.2g}, beyond {tolerance:.2g}. "
             "Use `tunewell serve`."
         )
-    rows = len(own[1]) if own else len(examples)
+    rows = len(own.examples) if own else len(examples)
     say(
-        f"On {plural(rows, f'{own[2]} row' if own else 'input')}, "
+        f"On {plural(rows, f'{own.split} row' if own else 'input')}, "
         f"its outputs are within {difference:.2g} of the trained model's."
     )
     check = {"verified": True, "rows": rows, "max_difference": difference, "tolerance": tolerance}
     if quantize == "fp32":
         return check
 
-    before = _evaluate(own[0], own[1], predictor, run) if own else None
+    task = _with_saved_thresholds(own.task, spec) if own else None
+    before = _evaluate(task, own.examples, engine, run) if own and task else None
     onnx.quantize(folder)
     check["max_difference_quantized"] = float(np.abs(run(examples) - expected).max())
-    if own is None or before is None:
+    if own is None or task is None or before is None:
         unchecked = "what int8 does to the task's metric, for which there are no rows"
         say(f"Not checked: {unchecked}.")
         return check | {"verified": False, "not_checked": unchecked}
-    after = _evaluate(own[0], own[1], predictor, run)
+    after = _evaluate(task, own.examples, engine, run)
     assert after is not None
-    return check | _cost_of_int8(own[0], before, after)
+    return check | _cost_of_int8(task, before, after)
 
 
 def _check_tokenizer(folder: Path, predictor: Predictor, max_length: int) -> None:
@@ -90,25 +96,46 @@ def _check_tokenizer(folder: Path, predictor: Predictor, max_length: int) -> Non
             )
 
 
-def _evaluate(task: Task, examples: Examples, predictor: Predictor, run: Any) -> Evaluation | None:
-    """None for a task whose evaluation needs more than the model's outputs."""
-    if type(task).evaluate is Task.evaluate or type(task).outputs is not Task.outputs:
+class _NeedsTheModel(Exception):
+    """A task's evaluation asks for more than the outputs that the ONNX model gives."""
+
+
+def _with_saved_thresholds(task: Task, spec: ModelSpec) -> Task:
+    """Return the task as it decides with the thresholds that were saved with the model."""
+    thresholds = spec.head.saved_targets(spec.config).thresholds
+    if thresholds == task.targets.thresholds:
+        return task
+    data = replace(task.data, targets=replace(task.targets, thresholds=thresholds))
+    return type(task)(task.spec, task.job, task.roles, data)
+
+
+def _evaluate(task: Task, examples: Examples, engine: Native, run: Run) -> Evaluation | None:
+    """Evaluate the ONNX model, or return None if the task needs more than the head's outputs."""
+
+    def predict_batches(objective: Objective, chosen: list[Example]) -> np.ndarray:
+        # A task may ask for any function of the network, so one example shows which it is.
+        asked = microbatches.predict_batches(engine, objective, chosen[:1], None)
+        exported = microbatches.predict_batches(engine, Network.outputs, chosen[:1], None)
+        if asked.shape != exported.shape or not np.allclose(asked, exported, atol=TOLERANCE):
+            raise _NeedsTheModel
+        return run(chosen)
+
+    try:
+        return task.evaluate(predict_batches, examples)
+    except _NeedsTheModel:
         return None
-    if task.head.output == "pooled":
-        task.targets.thresholds = predictor.spec.head.saved_targets(
-            predictor.spec.config
-        ).thresholds
-    return task.evaluate(lambda _, chosen: run(chosen), examples)
 
 
 def _cost_of_int8(task: Task, before: Evaluation, after: Evaluation) -> dict[str, Any]:
     metric = task.metric
-    scores = before.scores[metric.name], after.scores[metric.name]
-    change = f"int8 takes {metric.name} from {figure(scores[0])} to {figure(scores[1])}"
-    low, high = intervals.of_difference(
+    old = before.scores[metric.name]
+    new = after.scores[metric.name]
+    change = f"int8 takes {metric.name} from {figure(old)} to {figure(new)}"
+    interval = intervals.of_difference(
         before.row_scores[metric.name], after.row_scores[metric.name]
-    ) or (0, 0)
-    if metric.gain(scores[0], scores[1]) > WORST_LOSS * abs(scores[0]) and not low <= 0 <= high:
+    )
+    is_beyond_noise = interval is not None and not interval[0] <= 0 <= interval[1]
+    if metric.gain(old, new) > WORST_LOSS * abs(old) and is_beyond_noise:
         raise Failed(f"{change}. Export it without --quantize.")
     say(f"{change}.")
-    return {"metric": metric.name, "before": scores[0], "after": scores[1]}
+    return {"metric": metric.name, "before": old, "after": new}
