@@ -19,6 +19,7 @@ from tunewell.models.loading.source import locate
 from tunewell.models.network import Network
 from tunewell.models.weights import lazy
 from tunewell.models.weights.pieces import Joined
+from tunewell.runs import old_checkpoints
 from tunewell.runs.checkpoints import Checkpoints
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks import registry
@@ -28,7 +29,7 @@ from tunewell.tasks.saved import build_saved
 def export_checkpoint(
     folder: Path,
     job: Job,
-    weights: Mapping[str, torch.Tensor],
+    weights: Joined,
     targets: Targets | None = None,
     facts: Mapping[str, Any] | None = None,
 ) -> None:
@@ -40,6 +41,7 @@ def export_checkpoint(
     job = job.model_copy(deep=True)
     task = build_saved(job)
     targets = targets or task.head.recorded_targets(job, facts or {})
+    old_checkpoints.keep_adapter_layout(job, task.spec, weights)
     model = model_loading.for_training(
         task.spec,
         torch.float32,
@@ -49,11 +51,12 @@ def export_checkpoint(
         lazily=True,
     )
     network = Network(model, task.spec, Backends())
+    fitted = old_checkpoints.Fitting(network).weights(weights)
     for name, weight in network.trained().items():
         if lazy.is_lazy(weight):
-            lazy.point(weight, partial(weights.__getitem__, name))
+            lazy.point(weight, partial(fitted.__getitem__, name))
         else:
-            weight.data = weights[name].clone()
+            weight.data = fitted[name].clone()
     trained_model.save(folder, network, task.spec, task.renderer, targets)
 
 

@@ -131,6 +131,8 @@ def add(
         task_type=spec.task_type if has_task_type else None,
         r=lora.rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        rank_pattern=dict(lora.other_ranks),
+        alpha_pattern={name: alpha * rank / lora.rank for name, rank in lora.other_ranks.items()},
         lora_dropout=lora.dropout,
         use_dora=lora.variant == "dora",
         use_rslora=lora.variant == "rslora",

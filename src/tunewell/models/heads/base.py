@@ -19,10 +19,9 @@ if TYPE_CHECKING:
     from tunewell.data.media.base import Media
     from tunewell.job.schema import Job
     from tunewell.models.batch import Batch
+    from tunewell.models.heads.protocols import NetworkView, Probe, SpecView
     from tunewell.models.loading.source import ModelSource
-    from tunewell.models.network import Network, Objective
     from tunewell.models.sentences import SentenceHead
-    from tunewell.models.spec import ModelSpec
 
 
 class Head:
@@ -103,10 +102,6 @@ class Head:
         }
         return kinds.get(self.page_view, "masked" if self.reads_mask_token else "tokens")
 
-    @property
-    def reads_text(self) -> bool:  # INTERIM
-        return self.has_tokenizer
-
     def includes(self, other: Head) -> bool:
         """Return whether a task that was written for this head can also run the `other`."""
         return isinstance(other, type(self))
@@ -158,7 +153,7 @@ class Head:
         """Return whether a model of this kind can have this head and no other."""
         return False
 
-    def unsupported(self, spec: ModelSpec) -> str:
+    def unsupported(self, spec: SpecView) -> str:
         """Return the message for a model that transformers has no class for with this head."""
         import transformers
 
@@ -168,7 +163,7 @@ class Head:
             "Choose another model or task."
         )
 
-    def can_score_untuned(self, spec: ModelSpec, labels: list[str]) -> bool:
+    def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
         """Return whether the model's files hold this head, trained. A new head would only guess."""
         return self.is_named_in(spec.config)
 
@@ -176,7 +171,7 @@ class Head:
         """Return whether a model with this config gives a single number for a text."""
         return False
 
-    def check_model(self, spec: ModelSpec) -> None:
+    def check_model(self, spec: SpecView) -> None:
         """Refuse a model whose config or tokenizer doesn't suit this head."""
 
     def adjust_config(self, config: Any, tokenizer: Any) -> None:
@@ -257,7 +252,7 @@ class Head:
 
     # The forward pass
 
-    def build_pooling(self, spec: ModelSpec) -> SentenceHead | None:
+    def build_pooling(self, spec: SpecView) -> SentenceHead | None:
         """Build the layers that follow the model of transformers, if this head has any."""
         return None
 
@@ -266,23 +261,23 @@ class Head:
         logits: Tensor = output.logits
         return logits
 
-    def forward(self, network: Network, batch: Batch) -> Tensor:
+    def forward(self, network: NetworkView, batch: Batch) -> Tensor:
         """Run the model and return the head's own outputs in fp32, here [tokens, logits]."""
         return network.token_outputs(batch, self.read_output).float()
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
+    def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return one row for each segment, to predict from, here [segments, longest, logits]."""
         return batch.padded(self.forward(network, batch))
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
+    def probe(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return a number that depends on all the outputs and on no label, for the self-check."""
         return first_class_loss(self.forward(network, batch))
 
-    def probe_for(self, job: Job) -> Objective:
+    def probe_for(self, job: Job) -> Probe:
         """Return the probe that runs the same code of the fast paths as this job's loss does."""
         return self.probe
 
-    def adapt_to_packing(self, network: Network) -> None:
+    def adapt_to_packing(self, network: NetworkView) -> None:
         """Patch a packed network, if the head expects the rows of a padded batch."""
 
     def label_scores(
@@ -327,7 +322,7 @@ class Head:
         """Return the pipeline of transformers that gives the model's own answers, if one does."""
         return None if self.standalone else self.pipeline_tag
 
-    def onnx_inputs(self, spec: ModelSpec) -> list[str]:
+    def onnx_inputs(self, spec: SpecView) -> list[str]:
         """Return the fields of an example that the ONNX model reads beside the tokenizer's."""
         return []
 
@@ -337,11 +332,11 @@ class Head:
         """Compute `outputs` from padded inputs, in a way that torch can export."""
         return self.read_output(model(**inputs))
 
-    def lowers_case(self, spec: ModelSpec) -> bool:
+    def lowers_case(self, spec: SpecView) -> bool:
         """Return whether texts are put in lower case before the tokenizer reads them."""
         return False
 
-    def write_onnx_settings(self, folder: Path, spec: ModelSpec) -> None:
+    def write_onnx_settings(self, folder: Path, spec: SpecView) -> None:
         """Write any further files that users of the ONNX model need."""
 
 

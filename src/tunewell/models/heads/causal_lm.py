@@ -16,9 +16,8 @@ if TYPE_CHECKING:
 
     from tunewell.job.schema import Job
     from tunewell.models.batch import Batch
+    from tunewell.models.heads.protocols import NetworkView, Probe, SpecView
     from tunewell.models.loading.source import ModelSource
-    from tunewell.models.network import Network, Objective
-    from tunewell.models.spec import ModelSpec
 
 SEQ_TO_SEQ_CLASS = "AutoModelForSeq2SeqLM"
 
@@ -74,10 +73,10 @@ class CausalLM(Head):
         auto_class = self.auto_class_name_for(self.task_type(config.is_encoder_decoder))
         return auto_classes.model_class_name(auto_class, config) in (config.architectures or ())
 
-    def can_score_untuned(self, spec: ModelSpec, labels: list[str]) -> bool:
+    def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
         return True
 
-    def check_model(self, spec: ModelSpec) -> None:
+    def check_model(self, spec: SpecView) -> None:
         name = spec.source.name
         fix = "Choose a language model, such as HuggingFaceTB/SmolLM2-135M"
         if not spec.is_decoder and not spec.config.is_encoder_decoder:
@@ -98,17 +97,17 @@ class CausalLM(Head):
     def trained_in_full(self, model: Any, new: set[str]) -> list[str]:
         return sorted(new_poolers(new))
 
-    def forward(self, network: Network, batch: Batch) -> Tensor:
+    def forward(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return the logits, [supervised tokens, vocabulary]."""
         return network.next_token_logits(batch).float()
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
+    def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
         return network.segment_losses(batch)
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
+    def probe(self, network: NetworkView, batch: Batch) -> Tensor:
         return network.token_loss(batch)
 
-    def probe_for(self, job: Job) -> Objective:
+    def probe_for(self, job: Job) -> Probe:
         # A loss on preferences weighs each text differently, for which the fast paths have
         # another backward pass than for a plain sum.
         if job.train.beta:
@@ -125,11 +124,11 @@ class CausalLM(Head):
         return None if config.get("is_encoder_decoder") else self.pipeline_tag
 
 
-def _smoothed_loss(smoothing: float, network: Network, batch: Batch) -> Tensor:
+def _smoothed_loss(smoothing: float, network: NetworkView, batch: Batch) -> Tensor:
     return network.token_loss(batch, smoothing)
 
 
-def _weighted_loss(network: Network, batch: Batch) -> Tensor:
+def _weighted_loss(network: NetworkView, batch: Batch) -> Tensor:
     """Return the sum of the segments' losses, each with a weight of its own."""
     import torch
 

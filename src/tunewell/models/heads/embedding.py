@@ -16,10 +16,9 @@ if TYPE_CHECKING:
 
     from tunewell.job.schema import Job
     from tunewell.models.batch import Batch
+    from tunewell.models.heads.protocols import NetworkView, SpecView
     from tunewell.models.loading.source import ModelSource
-    from tunewell.models.network import Network
     from tunewell.models.sentences import SentenceHead
-    from tunewell.models.spec import ModelSpec
 
 
 class Embedding(Head):
@@ -49,7 +48,7 @@ class Embedding(Head):
     def is_evident_in(self, source: ModelSource, config: Any) -> bool:
         return has_sentence_modules(source)
 
-    def can_score_untuned(self, spec: ModelSpec, labels: list[str]) -> bool:
+    def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
         return True
 
     def own_weights(self, model: Any) -> set[str]:
@@ -65,7 +64,7 @@ class Embedding(Head):
     def trained_in_full(self, model: Any, new: set[str]) -> list[str]:
         return []
 
-    def build_pooling(self, spec: ModelSpec) -> SentenceHead:
+    def build_pooling(self, spec: SpecView) -> SentenceHead:
         from tunewell.models.sentences import SentenceHead
 
         return SentenceHead(spec.sentences)
@@ -74,17 +73,17 @@ class Embedding(Head):
         hidden: Tensor = output[0]
         return hidden
 
-    def forward(self, network: Network, batch: Batch) -> Tensor:
+    def forward(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return the vectors, [segments, width]."""
         assert network.sentence_head is not None
         hidden = network.token_outputs(batch, self.read_output)
         vectors: Tensor = network.sentence_head(hidden, batch)
         return vectors
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
+    def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
         return self.forward(network, batch)
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
+    def probe(self, network: NetworkView, batch: Batch) -> Tensor:
         import torch
 
         values = torch.nn.functional.normalize(self.forward(network, batch), dim=-1).flatten()
@@ -104,7 +103,7 @@ class Embedding(Head):
             ]
         )
 
-    def onnx_inputs(self, spec: ModelSpec) -> list[str]:
+    def onnx_inputs(self, spec: SpecView) -> list[str]:
         """Ask for the `pooling_mask` if the model leaves its prompt out of the pooling."""
         modules = spec.sentences
         if any(modules.prefixes()) and not modules.pooling.get("include_prompt", True):
@@ -119,10 +118,10 @@ class Embedding(Head):
         hidden = self.read_output(model(**inputs))
         return pooling.pool_padded(hidden, inputs["attention_mask"] * pooling_mask)
 
-    def lowers_case(self, spec: ModelSpec) -> bool:
+    def lowers_case(self, spec: SpecView) -> bool:
         return spec.sentences.lower_case
 
-    def write_onnx_settings(self, folder: Path, spec: ModelSpec) -> None:
+    def write_onnx_settings(self, folder: Path, spec: SpecView) -> None:
         spec.sentences.write_settings(folder)
 
 

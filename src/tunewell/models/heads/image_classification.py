@@ -10,7 +10,7 @@ from tunewell.models.heads.media_classification import MediaClassification
 
 if TYPE_CHECKING:
     from tunewell.job.schema import Job
-    from tunewell.models.spec import ModelSpec
+    from tunewell.models.heads.protocols import SpecView
 
 
 class ImageClassification(MediaClassification):
@@ -33,7 +33,7 @@ class ImageClassification(MediaClassification):
         for_texts = config.model_type in names.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
         return for_images and not for_texts
 
-    def unsupported(self, spec: ModelSpec) -> str:
+    def unsupported(self, spec: SpecView) -> str:
         return (
             f"{spec.source.name} can't be an image classifier. Choose a model such as "
             "facebook/dinov2-small; or, to have a vision-language model write each label, "

@@ -14,7 +14,7 @@ from tunewell.models.heads.base import Head
 if TYPE_CHECKING:
     from torch import nn
 
-    from tunewell.models.spec import ModelSpec
+    from tunewell.models.heads.protocols import SpecView
 
 MAX_LABELS_NAMED = 30  # in a message
 
@@ -22,7 +22,7 @@ MAX_LABELS_NAMED = 30  # in a message
 class LabelledHead(Head):
     """A head whose last layer is sized for the job's labels, and keeps trained rows by name."""
 
-    def can_score_untuned(self, spec: ModelSpec, labels: list[str]) -> bool:
+    def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
         """Return whether the files hold this head, trained for at least one of the `labels`."""
         if not self.is_named_in(spec.config):
             return False

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 
     from tunewell.job.schema import Job
     from tunewell.models.batch import Batch
-    from tunewell.models.network import Network
-    from tunewell.models.spec import ModelSpec
+    from tunewell.models.heads.protocols import NetworkView, SpecView
 
 
 class MaskedLM(Head):
@@ -35,10 +34,10 @@ class MaskedLM(Head):
     onnx_outputs = ()
     routes = ()
 
-    def can_score_untuned(self, spec: ModelSpec, labels: list[str]) -> bool:
+    def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
         return True
 
-    def check_model(self, spec: ModelSpec) -> None:
+    def check_model(self, spec: SpecView) -> None:
         if spec.tokenizer.mask_token is None:
             raise Refused(
                 f"model: the tokenizer of {spec.source.name} has no mask token. Choose an encoder, "
@@ -53,7 +52,7 @@ class MaskedLM(Head):
         # The output bias of a new head stays at zero.
         return {name for name in super().needed_in_adapter(missing) if not name.endswith(".bias")}
 
-    def forward(self, network: Network, batch: Batch) -> Tensor:
+    def forward(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return the logits, [supervised tokens, vocabulary]."""
         inputs, places = network.inputs_and_places(batch, batch.supervised)
         logits = self.read_output(network.core(**inputs)).flatten(0, 1)
@@ -61,10 +60,10 @@ class MaskedLM(Head):
             logits = logits.index_select(0, places)
         return logits.float()
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
+    def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
         return network.segment_losses(batch)
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
+    def probe(self, network: NetworkView, batch: Batch) -> Tensor:
         return network.token_loss(batch)
 
     def usage(self, card: CardCode, job: Job, facts: Mapping[str, Any]) -> Usage:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunewell.models.batch import Batch
-    from tunewell.models.network import Network
+    from tunewell.models.heads.protocols import NetworkView
 
 
 class MediaClassification(SequenceClassification):
@@ -25,6 +25,6 @@ class MediaClassification(SequenceClassification):
     def adjust_config(self, config: Any, tokenizer: Any) -> None:
         """Leave the config as it is, since there are no tokens to pad."""
 
-    def forward(self, network: Network, batch: Batch) -> Tensor:
+    def forward(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return the logits, [examples, classes]."""
         return self.read_output(network.core(**network.media_inputs(batch))).float()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from tunewell.job.schema import Job
     from tunewell.models.batch import Batch
-    from tunewell.models.network import Network
+    from tunewell.models.heads.protocols import NetworkView
 
 # The `problem_type` of transformers for each kind of targets.
 PROBLEM_TYPES = {
@@ -75,17 +75,17 @@ class SequenceClassification(LabelledHead):
     def needed_in_adapter(self, missing: set[str]) -> set[str]:
         return missing  # the pooler too, which the logits pass through
 
-    def forward(self, network: Network, batch: Batch) -> Tensor:
+    def forward(self, network: NetworkView, batch: Batch) -> Tensor:
         """Return the logits, [segments, classes]."""
         return self.read_output(network.core(**network.padded_inputs(batch))).float()
 
-    def outputs(self, network: Network, batch: Batch) -> Tensor:
+    def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
         return network.class_logits(batch)  # which XLA's blocks replace
 
-    def probe(self, network: Network, batch: Batch) -> Tensor:
+    def probe(self, network: NetworkView, batch: Batch) -> Tensor:
         return first_class_loss(network.class_logits(batch))
 
-    def adapt_to_packing(self, network: Network) -> None:
+    def adapt_to_packing(self, network: NetworkView) -> None:
         """Have the body read the packed tokens, and hand its result on as a padded batch.
 
         The heads of transformers pool once for each row, which would give one result in all.
