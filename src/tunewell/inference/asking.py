@@ -7,6 +7,7 @@ import numpy as np
 
 from tunewell.data import columns
 from tunewell.data.columns import Roles
+from tunewell.data.encoding import Cells
 from tunewell.data.examples import Example
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.inference.predictor import Predictor
@@ -72,7 +73,7 @@ class Asking:
         """Build the prompt for a conversation. Any image in it must be a data URL."""
         if self.chat_renderer is None:
             raise BadRow("this model holds no conversations", "Give it a text")
-        cells = {"messages": [messages], "tools": [tools]}
+        cells: Cells = {"messages": [messages], "tools": [tools]}
         return self.chat_renderer.generation_prompt(cells, NO_FILES)
 
     def of_text(self, text: str) -> RenderedPrompt:

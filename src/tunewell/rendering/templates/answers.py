@@ -84,13 +84,14 @@ class Answers:
             return {"text": ""}
         written = written.removeprefix(self.opening).removesuffix(self._closing)
         text, calls = self._calls.split(written) if self._calls else (written, [])
+        # The text must begin alike whether or not a call follows, since it is streamed before that.
         if calls:
             return {
-                "text": self._template.special.sub("", text).strip(),
+                "text": self._template.special.sub("", text).rstrip().lstrip(" "),
                 "tool_calls": [{"type": "function", "function": call} for call in calls],
             }
         if self._calls and self._calls.is_in(written):
-            return {"text": written}  # a broken call is shown as it is
+            return {"text": written.lstrip(" ")}  # A malformed call is shown as it is.
         return {"text": self._template.special.sub("", text).strip(" ")}
 
     def read_unfinished(self, written: str) -> str:
