@@ -17,6 +17,7 @@ from tunewell.data.media.base import Dimensions, MediaFile
 from tunewell.data.rows import BadRow, Chunk
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
+from tunewell.tasks.classify import encoding
 from tunewell.tasks.classify.task import Classify
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ class ClassifyMedia(Classify):
                 faults[position] = result
             else:
                 good[position] = result
-        faults |= self._empty_labels({position: row.label for position, row in good.items()})
+        labels = {position: row.label for position, row in good.items()}
+        faults |= encoding.empty_labels(self, labels)
         faults |= chunk.faults
         rows = [
             self._encode_row(position, row)

@@ -15,7 +15,7 @@ from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
 from tunewell.data.labels import targets
 from tunewell.data.media import kinds
-from tunewell.data.rows import BadRow, Chunk
+from tunewell.data.rows import Chunk
 from tunewell.errors import Refused, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
@@ -112,9 +112,6 @@ class Classify(Task):
         if "input_ids" in self.roles:
             return encoding.encode_token_ids(self, chunk)
         return encoding.encode_texts(self, chunk, self._tokenize)
-
-    def _empty_labels(self, labels: dict[int, str]) -> dict[int, BadRow]:
-        return encoding.empty_labels(self, labels)
 
     def check_data(self, train: Examples) -> None:
         """Refuse rows that all have the same answer, which a model can learn without its input."""

@@ -207,7 +207,7 @@ def made_up(size: Size) -> bytes:
     """Return the content of a BMP file with seeded patches of colour, for checks without data."""
     patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     file = io.BytesIO()
-    Image.fromarray(patches).resize(size).save(file, "BMP")
+    Image.fromarray(patches).resize(list(size)).save(file, "BMP")
     return file.getvalue()
 
 
