@@ -47,7 +47,7 @@ class BaseModel:
 
 
 def of_job(job: Job, head: Head) -> BaseModel:
-    """Reads the headers of the base's files. A base that has gone is taken for a plain one."""
+    """Describe the job's base model from its files' headers. A missing one counts as plain."""
     try:
         with quiet_libraries():
             root = locate(job.model, job.revision).root

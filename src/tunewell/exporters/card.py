@@ -1,4 +1,4 @@
-"""The model card. It names no local path, since it may be published."""
+"""Writes the model card. It names no local path, since it may be published."""
 
 import html
 from pathlib import Path
@@ -26,7 +26,11 @@ def write_card(
     *,
     merged: bool = False,
 ) -> None:
-    """`job` is None for another tool's adapter, and `head` for one that tunewell doesn't know."""
+    """Write the model card, README.md, into a saved model's folder.
+
+    `job` is None for another tool's adapter, and `head` is None if tunewell doesn't know it.
+    `facts` are what the run has recorded about its data.
+    """
     is_adapter = bool(job and job.lora) and not merged
     metadata = ModelCardData(
         base_model=None if _is_local(base) else base,
@@ -71,7 +75,7 @@ def _is_local(name: str) -> bool:
 
 
 def _settings(job: Job) -> str:
-    """Without the paths of the user's code."""
+    """Return the job's task and training settings as YAML, without the paths of the user's code."""
     public = job.model_copy(deep=True)
     public.task = job.task and code.name_of(job.task)
     public.train.callbacks = None
@@ -79,6 +83,7 @@ def _settings(job: Job) -> str:
 
 
 def _data(job: Job, facts: dict[str, Any]) -> list[str]:
+    """Return the tables of the splits' sources and of the labels' counts."""
     row_counts, sources = facts.get("rows", {}), {}
     for split in ("train", "eval", "test"):
         paths, rows = _paths(job, split), row_counts.get(split)
@@ -106,5 +111,6 @@ def _table(first: str, second: str, rows: dict[str, Any]) -> str:
 
 
 def _cell(value: Any) -> str:
+    """Format a value for a Markdown table, escaping any markup in it."""
     text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
     return html.escape(text, quote=False).translate({ord(c): f"\\{c}" for c in "\\|[]*`"})

@@ -1,4 +1,4 @@
-"""A run's model from one of its checkpoints."""
+"""Saves a run's model from one of its checkpoints."""
 
 import shutil
 import tempfile

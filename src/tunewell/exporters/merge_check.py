@@ -72,13 +72,16 @@ def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
 
 
 def uses_an_image(merged: Merged) -> bool:
-    """A multimodal model that was tuned on text merges without the images extra."""
+    """Return whether the check shows the model an image.
+
+    A multimodal model is checked on text alone if Pillow is not installed.
+    """
     can_see = has_vision_tower(merged.model) and merged.source.processor_folder and find_spec("PIL")
     return bool(can_see) or not merged.has_tokenizer
 
 
 def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
-    """A made-up image, through the model's own processor. The seeded tokens follow it."""
+    """Process a made-up image into the model's inputs, followed by any seeded tokens."""
     head = registry.of_adapter(merged.settings) or LANGUAGE_MODEL
     images = ModelSpec(merged.source, head, merged.trust_remote_code).media
     assert images is not None

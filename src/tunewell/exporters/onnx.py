@@ -1,4 +1,4 @@
-"""Writes a model that reads as a folder that onnxruntime and tokenizers alone can run."""
+"""Exports a model to a folder that needs only onnxruntime and tokenizers, and runs that folder."""
 
 import logging
 import shutil
@@ -44,6 +44,7 @@ class _Graph(nn.Module):
 
 
 def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
+    """Export the model in fp32, with any adapter merged, and save its config and preprocessing."""
     if spec.tokenizer is not None and not spec.tokenizer.is_fast:
         raise Refused(
             f"{spec.source.name} has a tokenizer that only transformers can run. "
@@ -85,6 +86,7 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
 
 
 def _example_tokens(spec: ModelSpec) -> dict[str, Tensor]:
+    """Build the small padded batch on which the model is traced."""
     inputs = {name: torch.ones(3, 7, dtype=torch.long) for name in _input_names(spec)}
     inputs["input_ids"] += 4
     inputs["attention_mask"][0, -2:] = 0
@@ -94,6 +96,7 @@ def _example_tokens(spec: ModelSpec) -> dict[str, Tensor]:
 
 
 def _input_names(spec: ModelSpec) -> list[str]:
+    """List the ONNX model's inputs, in their order."""
     names = ["input_ids", "attention_mask"]
     has_types = getattr(spec.config, "type_vocab_size", 0)
     if has_types and "token_type_ids" in spec.tokenizer.model_input_names:
@@ -102,7 +105,7 @@ def _input_names(spec: ModelSpec) -> list[str]:
 
 
 def _write_tokenizer(folder: Path, spec: ModelSpec, max_length: int) -> None:
-    """`tokenizer.json` truncates and pads by itself."""
+    """Save the tokenizer so that `tokenizer.json` truncates and pads by itself."""
     tokenizer = spec.tokenizer
     tokenizer.save_pretrained(folder)
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -115,7 +118,7 @@ def _write_tokenizer(folder: Path, spec: ModelSpec, max_length: int) -> None:
 
 
 def quantize(folder: Path) -> None:
-    """To int8 weights, with activations that are scaled as they come."""
+    """Replace the exported model by one with int8 weights and dynamically quantized activations."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
@@ -138,7 +141,7 @@ def quantize(folder: Path) -> None:
 
 
 def run(folder: Path, examples: list[Example], spec: ModelSpec) -> np.ndarray:
-    """A row of outputs for each example, from padded batches of many shapes."""
+    """Run the exported model on batches of several shapes, and return a row for each example."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -183,6 +186,7 @@ def _run(session: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """Silence the warnings and the logs of the exporting libraries for the length of the block."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

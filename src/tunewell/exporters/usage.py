@@ -24,7 +24,7 @@ _ABOUT_MERGING = (
 
 
 def describe(folder: Path, job: Job, head: Head, facts: dict[str, Any]) -> list[str]:
-    """Returns the paragraphs for the model that has been saved in `folder`."""
+    """Return the paragraphs that show how to use the model which is saved in `folder`."""
     model = _SavedModel(folder, job, head, "images" in facts)
     if model.base.has_wrappers:
         return [_MERGE_FIRST]
@@ -44,10 +44,11 @@ def _block(imports: list[str], code: list[str]) -> str:
 
 
 class _SavedModel:
-    """Writes the lines that load a saved model or adapter, and collects their imports."""
+    """Writes the lines that load a saved model or adapter. `CardCode` documents its methods."""
 
     def __init__(self, folder: Path, job: Job, head: Head, sees_images: bool) -> None:
-        self.head, self.sees_images = head, sees_images
+        self.head = head
+        self.sees_images = sees_images
         self.config = _optional(folder / "config.json")
         self.has_template = (folder / "chat_template.jinja").is_file()
         self._adapter = _optional(folder / "adapter_config.json")
@@ -125,7 +126,8 @@ class _SavedModel:
     def pipeline(self, variable: str, *options: str, processor: str | None = None) -> list[str]:
         """Returns lines that put the head's pipeline into a variable."""
         self.imported("transformers", "pipeline")
-        lines, arguments = [], ["model=path"]
+        lines = []
+        arguments = ["model=path"]
         if self._adapter:
             lines = self.load()
             arguments = ["model=model", "tokenizer=path"]

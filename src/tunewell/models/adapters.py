@@ -21,12 +21,15 @@ from tunewell.models.weights.merging import load_adapter
 
 
 def core_of(model: Any) -> Any:
-    """The transformers model, with any adapter's layers inside it."""
+    """Return the model of transformers inside a PEFT model, or the model itself if it is plain."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def resolve(lora: Lora, spec: ModelSpec) -> Lora:
-    """Fills in the defaults and checks the targets. An earlier adapter keeps its own settings."""
+    """Return the job's LoRA settings with their defaults filled in, and refuse wrong targets.
+
+    If the model is an adapter already, its own settings are returned.
+    """
     if spec.source.base:
         return _inherited(lora, spec)
     model = spec.meta_model
@@ -57,19 +60,20 @@ def resolve(lora: Lora, spec: ModelSpec) -> Lora:
 
 
 def _key_against_experts(lora: Lora) -> str | None:
+    """Return the job key, if there is one, with which PEFT can't adapt fused experts."""
     if lora.dropout:
         return "lora.dropout"
     return "lora.variant=dora" if lora.variant == "dora" else None
 
 
 def adapted(lora: Lora, model: Any) -> Adaptable:
-    """What the job's adapter sits on."""
+    """Return the modules and the experts' matrices that the job's adapter is put on."""
     parts = adaptable(model, lora.targets)
     return Adaptable(parts.modules, []) if _key_against_experts(lora) else parts
 
 
 def count(lora: Lora, spec: ModelSpec) -> int:
-    """About how many weights the adapter has."""
+    """Estimate how many weights the job's adapter has."""
     model = spec.meta_model
     parts = adapted(lora, model)
     widths = sum(sum(model.get_submodule(name).weight.shape) for name in parts.modules)
@@ -80,12 +84,14 @@ def count(lora: Lora, spec: ModelSpec) -> int:
 
 
 def adapts_output_layer(lora: Lora | None, spec: ModelSpec) -> bool:
+    """Return whether the job's LoRA targets name the language model's output layer."""
     head = spec.meta_model.get_output_embeddings()
     names = [name for name, module in spec.meta_model.named_modules() if module is head]
     return bool(lora and names and f".{names[0]}".endswith(tuple(f".{t}" for t in lora.targets)))
 
 
 def _inherited(lora: Lora, spec: ModelSpec) -> Lora:
+    """Return a saved adapter's own settings, and refuse a job that asks for others."""
     saved = read_json(spec.source.folder / "adapter_config.json")
     targets = saved["target_modules"] or []
     targets = [targets] if isinstance(targets, str) else sorted(targets)
@@ -117,7 +123,7 @@ def _inherited(lora: Lora, spec: ModelSpec) -> Lora:
 def add(
     model: Any, spec: ModelSpec, lora: Lora, new: set[str], seed: int, added_ids: list[int]
 ) -> Any:
-    """Puts a new adapter on the model.
+    """Put a new LoRA adapter on the model, and return the PEFT model.
 
     `new` names the weights that the base model lacks, and `added_ids` the tokens whose rows it
     lacks or has never trained. Both train, and are saved in full.
@@ -149,14 +155,13 @@ def add(
 
 
 def _peft_targets(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, Any]:
-    """Writes the targets as briefly as selects just those layers."""
+    """Return PEFT's arguments that select exactly the job's target layers, in a short form."""
     parts = adapted(lora, model)
     whole = tuple(f"{name}." for name in spec.head.trained_in_full(model, set()))
     modules = [name for name in parts.modules if not f"{name}.".startswith(whole)]
     targets: list[str] | str = modules
-    if not adaptable(
-        model, [ALL_LINEAR]
-    ).experts:  # whose down_proj PEFT would take to be meant too
+    # Beside fused experts, PEFT would take a short name such as down_proj to mean theirs too.
+    if not adaptable(model, [ALL_LINEAR]).experts:
         targets = _shorten(modules, {name for name, _ in model.named_modules()} - set(modules))
     experts = sorted({".".join(name.split(".")[-2:]) for name in parts.experts})
     if len(adaptable(model, experts).experts) > len(parts.experts):  # some layers' only
@@ -165,7 +170,7 @@ def _peft_targets(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, Any]:
 
 
 def _shorten(names: list[str], others: set[str]) -> list[str] | str:
-    """Returns the names' endings, or else a pattern, if that matches none of the `others`."""
+    """Return the names' last parts, or a pattern, or the names: the first that spares `others`."""
     endings = {name.rpartition(".")[2] for name in names}
     if not any(name.rpartition(".")[2] in endings for name in others):
         return sorted(endings)
@@ -176,7 +181,7 @@ def _shorten(names: list[str], others: set[str]) -> list[str] | str:
 
 @torch.no_grad()
 def _start_magnitudes(model: Any) -> None:
-    """DoRA starts from each row's length, for which PEFT has seen only a lazy weight's zeros."""
+    """Set DoRA's magnitudes to the norms of lazy weights, where PEFT has seen only zeros."""
     for layer in model.modules():
         if "default" in getattr(layer, "lora_magnitude_vector", ()) and lazy.is_lazy(layer.weight):
             weight = lazy.read(layer.weight).float()
@@ -186,7 +191,7 @@ def _start_magnitudes(model: Any) -> None:
 
 @torch.no_grad()
 def _seed_adapter(model: Any, seed: int) -> None:
-    """Draws from PEFT's own distributions, seeded by the weight's name, alike on any device."""
+    """Draw the adapter's first weights as PEFT does, but seeded by each weight's name."""
     for name, weight in model.named_parameters():
         if ".lora_A." not in name and ".lora_embedding_B." not in name:
             continue
@@ -200,6 +205,7 @@ def _seed_adapter(model: Any, seed: int) -> None:
 
 
 def _added_rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
+    """Return PEFT's `trainable_token_indices`, which trains these tokens' embedding rows."""
     if not ids:
         return None
     tables = [model.get_input_embeddings()]
@@ -210,13 +216,13 @@ def _added_rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
 
 
 def merge(model: Any) -> Any:
-    """Adds the adapter into its base model, all of whose weights become trainable."""
+    """Add an adapter into its base model, and return that with all its weights trainable."""
     with warnings.catch_warnings(action="ignore"):
         return model.merge_and_unload().requires_grad_(True)
 
 
 def require_same_head(spec: ModelSpec) -> None:
-    """Refuses an adapter that was trained for another kind of task than the job's."""
+    """Refuse an adapter that was trained for another kind of task than the job's."""
     saved = registry.task_type_of(read_json(spec.source.folder / "adapter_config.json"))
     if saved not in (None, spec.task_type):
         raise Refused(
@@ -227,7 +233,7 @@ def require_same_head(spec: ModelSpec) -> None:
 
 
 def attach(model: Any, spec: ModelSpec) -> Any:
-    """Puts a saved adapter on its base model."""
+    """Put the saved adapter of `spec` on its base model, and return the PEFT model."""
     require_same_head(spec)
     if spec.rows and spec.rows > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(spec.rows, mean_resizing=False)

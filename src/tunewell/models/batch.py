@@ -16,7 +16,7 @@ from tunewell.data.examples import Example, segments_of
 
 @dataclass
 class Batch:
-    """What a task's `loss` and `outputs` are given. Tensors are made on first use."""
+    """A micro-batch, as a task's `loss` and `outputs` get it. Tensors are made on first use."""
 
     examples: list[Example]
     device: str = "cpu"
@@ -26,16 +26,17 @@ class Batch:
 
     @classmethod
     def of_lengths(cls, lengths: list[int], device: str) -> "Batch":
+        """Build a batch of placeholder examples that have these lengths."""
         return cls([Example(0, np.zeros(length)) for length in lengths], device)
 
     @cached_property
     def segments(self) -> list[Example]:
-        """What the model reads apart. Every tensor below but `labels` is laid out by these."""
+        """The texts that the model reads separately. All tensors but `labels` follow them."""
         return segments_of(self.examples)
 
     @cached_property
     def sides(self) -> tuple["Batch", "Batch"]:
-        """For an encoder-decoder: the sources, and the targets, which the `loss_mask` selects."""
+        """An encoder-decoder's sources, and the targets that `loss_mask` selects."""
         sources = [s.select(s.fields["loss_mask"] == 0) for s in self.segments]
         targets = [s.select(s.fields["loss_mask"] != 0) for s in self.segments]
         source = Batch(sources, self.device, self.key)
@@ -47,21 +48,21 @@ class Batch:
 
     @cached_property
     def identities(self) -> np.ndarray:
-        """A number for each segment that is the same in any batch."""
+        """A number that identifies each segment, and is the same in whichever batch it lies."""
         return np.array([s.id + (s.segment << 40) for s in self.segments]).astype(np.uint64)
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
-        """(length, count) for each run of neighbours of one length, which attend together."""
+        """The (length, count) of each run of equally long neighbours, which attend in one call."""
         return [(length, len(list(same))) for length, same in itertools.groupby(self.lengths)]
 
     @cached_property
     def tokens(self) -> Tensor:
-        """[tokens]: the examples end to end."""
+        """The token ids of all the examples end to end, [tokens]."""
         return self.to_tensor(np.concatenate([example.tokens for example in self.examples]))
 
     def field(self, name: str) -> Tensor:
-        """[tokens]: one of the examples' fields, such as `loss_mask`."""
+        """Return one of the examples' fields, such as `loss_mask`, end to end, [tokens]."""
         if name not in self._fields:
             values = self._field_on_host(name)
             kind = np.float32 if values.dtype.kind == "f" else np.int64
@@ -77,59 +78,63 @@ class Batch:
 
     @cached_property
     def positions(self) -> Tensor:
+        """Each token's position within its segment, [tokens]."""
         return self.to_tensor(np.concatenate([np.arange(length) for length in self.lengths]))
 
     @cached_property
     def starts(self) -> Tensor:
+        """The index in `tokens` of each segment's first token, [segments]."""
         return self.to_tensor(np.cumsum([0, *self.lengths[:-1]]))
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
+        """The cumulative lengths that variable-length attention takes, [segments + 1]."""
         return self.to_tensor(np.cumsum([0, *self.lengths]), np.int32)
 
     @cached_property
     def supervised(self) -> Tensor:
-        """The positions in `tokens` that the `loss_mask` selects."""
+        """The indices in `tokens` of the tokens that the `loss_mask` selects."""
         return self.to_tensor(np.flatnonzero(self._field_on_host("loss_mask")))
 
     @cached_property
     def places(self) -> Tensor:
-        """[tokens]: where each lies in the padded layout, once that is flattened."""
+        """Each token's index in the padded layout once that is flattened, [tokens]."""
         return self.segment_ids * max(self.lengths) + self.positions
 
     @cached_property
     def segment_ids(self) -> Tensor:
-        """[tokens]: the segment that each belongs to."""
+        """The index of the segment that each token belongs to, [tokens]."""
         return self.to_tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
 
     @cached_property
     def labels(self) -> Tensor:
-        """[examples] of classes or numbers, or [examples, classes] of flags."""
+        """The labels: [examples] of classes or numbers, or [examples, classes] for multi-label."""
         values = np.array([example.label for example in self.examples])
         return self.to_tensor(values, np.int64 if values.dtype.kind == "i" else np.float32)
 
     @cached_property
     def attention_mask(self) -> Tensor:
-        """[segments, longest]: true where the padded layout holds a token."""
+        """A mask that is true where the padded layout holds a token, [segments, longest]."""
         lengths = self.to_tensor(np.array(self.lengths))
         return torch.arange(max(self.lengths), device=self.device) < lengths[:, None]
 
     def padded(self, packed: Tensor, filler: int = 0) -> Tensor:
-        """[tokens, ...] to [segments, longest, ...]."""
+        """Spread a tensor of shape [tokens, ...] out to [segments, longest, ...]."""
         rows, longest = len(self.lengths), max(self.lengths)
         spread = packed.new_full((rows * longest, *packed.shape[1:]), filler)
         return spread.index_copy(0, self.places, packed).unflatten(0, (rows, longest))
 
     def unpadded(self, padded: Tensor) -> Tensor:
+        """Drop the padding from a tensor [segments, longest, ...], giving [tokens, ...]."""
         return padded.flatten(0, 1).index_select(0, self.places)
 
     def to_tensor(self, values: np.ndarray, kind: type = np.int64) -> Tensor:
-        """Puts an array on the batch's device."""
+        """Convert an array to `kind`, and put it on the batch's device."""
         return to_device(values.astype(kind), self.device)
 
 
 def to_device(values: np.ndarray | Tensor, device: str | torch.device) -> Tensor:
-    """Copies without making the host wait for a GPU that is still busy."""
+    """Copy values to a device, without making the host wait for a GPU that is still busy."""
     tensor = torch.as_tensor(values)
     if torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)

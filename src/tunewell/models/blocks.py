@@ -26,13 +26,15 @@ IMPLEMENTATION = "tunewell_blocks"
 
 @dataclass(frozen=True)
 class BlockShape:
+    """The fixed shape that all of a run's micro-batches have under XLA."""
+
     rows: int
     length: int
     slots: int  # the most examples in a row; with 1, the model needs only its own padding mask
     pooling: str = "first"
 
     def split(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """Divides examples into micro-batches, each given by its examples' positions."""
+        """Divide examples of these lengths into micro-batches, and return each one's indices."""
         rows = [
             row[start : start + self.slots]
             for row in micro_batches(lengths, self.length, padded=False)
@@ -42,7 +44,7 @@ class BlockShape:
 
 
 class Blocks:
-    """One micro-batch of `Layout.split`. Results have `room` rows; the examples' come first."""
+    """One micro-batch of `BlockShape.split`, which the network takes in place of a `Batch`."""
 
     def __init__(
         self,
@@ -51,8 +53,12 @@ class Blocks:
         place: Callable[[np.ndarray], Tensor] = torch.from_numpy,
         room: int | None = None,
     ) -> None:
-        """`place` moves an array to the device."""
-        self.examples, self.layout = examples, layout
+        """Lay the examples out in rows. `place` moves an array to the device.
+
+        Results have `room` rows, of which the examples' come first.
+        """
+        self.examples = examples
+        self.layout = layout
         room = room or layout.rows * layout.slots
         shape = (layout.rows, layout.length)
         tokens, positions, segment_ids = np.zeros((3, *shape), np.int64)
@@ -62,7 +68,8 @@ class Blocks:
         row = slot = start = 0
         for index, example in enumerate(examples):
             if start + len(example) > layout.length or slot == layout.slots:
-                row, slot, start = row + 1, 0, 0
+                row += 1
+                slot = start = 0
             span = slice(start, start + len(example))
             tokens[row, span] = example.tokens
             positions[row, span] = np.arange(len(example))
@@ -71,21 +78,27 @@ class Blocks:
             loss_mask[row, span] = example.fields.get("loss_mask", 0)
             pools[row, slot, span] = _pooling_weights(layout.pooling, len(example))
             order[index] = row * layout.slots + slot
-            slot, start = slot + 1, span.stop
+            slot += 1
+            start = span.stop
         segment_ids[row + 1 :, 0] = 1  # a row with no token at all could give NaN
         values = np.array([example.label for example in examples])
         labels = np.zeros((room, *values.shape[1:]), np.int64 if values.dtype.kind == "i" else "f4")
         labels[: len(values)] = values
 
-        self.tokens, self.token_types = place(tokens), place(token_types)
-        self.positions, self.segment_ids = place(positions), place(segment_ids)
+        self.tokens = place(tokens)
+        self.token_types = place(token_types)
+        self.positions = place(positions)
+        self.segment_ids = place(segment_ids)
         self.targets = place(np.roll(tokens, -1, 1))
         self.has_target = place(np.roll(loss_mask, -1, 1).astype(np.float32))
-        self.pools, self.order, self.labels = place(pools), place(order), place(labels)
+        self.pools = place(pools)  # [rows, slots, length]
+        self.order = place(order)
+        self.labels = place(labels)
         self.present = place((np.arange(room) < len(examples)).astype(np.float32))
 
 
 def _pooling_weights(pooling: str, length: int) -> np.ndarray:
+    """Return the weight that each token of an example has in its pooled vector."""
     if pooling == "mean":
         return np.full(length, 1 / length)
     weights = np.zeros(length)
@@ -94,7 +107,10 @@ def _pooling_weights(pooling: str, length: int) -> np.ndarray:
 
 
 def install(network: Network, packed: bool) -> bool:
-    """Has the network take `Blocks`. False if the model can't have several examples in a row."""
+    """Patch the network so that it takes `Blocks`.
+
+    With `packed`, several examples share a row. It returns False if the model can't do that.
+    """
     network.unpatch()
     if packed:
         if not packing.is_possible(network):
@@ -113,6 +129,7 @@ def install(network: Network, packed: bool) -> bool:
 
 
 def _inputs(network: Network, blocks: Blocks) -> dict[str, Any]:
+    """Build the model's arguments, each of shape [rows, length]."""
     inputs = network.without_kv_cache
     if network.reads_token_types:
         inputs["token_type_ids"] = blocks.token_types
@@ -129,6 +146,7 @@ def _token_loss(network: Network, blocks: Blocks, label_smoothing: float = 0.0) 
 
 
 def _token_losses(network: Network, blocks: Blocks, smoothing: float = 0.0) -> Tensor:
+    """Return each token's cross-entropy, [rows, length], which is 0 unless it is supervised."""
     logits = network.core(**_inputs(network, blocks)).logits.float()
     target_logits = logits.gather(2, blocks.targets[..., None]).squeeze(2)
     if smoothing:
@@ -137,6 +155,7 @@ def _token_losses(network: Network, blocks: Blocks, smoothing: float = 0.0) -> T
 
 
 def _segment_losses(network: Network, blocks: Blocks) -> Tensor:
+    """Return the summed cross-entropy of each example, [room]."""
     slots = torch.arange(1, blocks.layout.slots + 1, device=blocks.segment_ids.device)
     member = blocks.segment_ids[:, None] == slots[:, None]
     losses = (_token_losses(network, blocks)[:, None] * member).sum(2)
@@ -144,6 +163,7 @@ def _segment_losses(network: Network, blocks: Blocks) -> Tensor:
 
 
 def _class_logits(network: Network, blocks: Blocks) -> Tensor:
+    """Return a classifier's logits, [room, classes]."""
     inputs = _inputs(network, blocks)
     if network.packed:  # the head is shown a batch of one token for each example
         ones = blocks.tokens.new_ones(blocks.layout.rows * blocks.layout.slots, 1)
@@ -153,6 +173,8 @@ def _class_logits(network: Network, blocks: Blocks) -> Tensor:
 
 
 def _pool_for_the_head(network: Network) -> None:
+    """Pool each example before the model's head, which then sees rows of one token."""
+
     def pooled(hidden: Tensor) -> Tensor:
         blocks: Any = network.context.batch
         return torch.bmm(blocks.pools.to(hidden.dtype), hidden).flatten(0, 1)[:, None]
@@ -177,7 +199,10 @@ def _attend(
     is_causal: bool | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """[rows, heads, length, width] to [rows, length, heads, width]."""
+    """Compute attention within each example, as a function of transformers' attention interface.
+
+    It takes [rows, heads, length, width], and returns [rows, length, heads, width].
+    """
     context = module.packed_site
     context.saw_window |= sliding_window is not None
     segment_ids = context.batch.segment_ids

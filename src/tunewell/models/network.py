@@ -34,12 +34,11 @@ class ProbeBatch:
 
 
 class Network(nn.Module):
-    """A task calls the method that belongs to its head.
+    """A model with its head and its fast paths. Engines wrap it, and a task's loss calls it.
 
-    - A classifier: `class_logits`.
-    - A language model: `token_loss`, `segment_losses` or `token_scores`.
-    - An embedding model: `embeddings`.
-    - Any other head: `logits`.
+    A task calls the method that suits its head: `class_logits` for a classifier, `embeddings` for
+    an embedding model, `token_loss`, `segment_losses` or `token_scores` for a language model, and
+    `logits` for any other.
     """
 
     def __init__(self, model: Any, spec: ModelSpec, backends: Backends) -> None:
@@ -55,7 +54,7 @@ class Network(nn.Module):
         self.recomputes = False
         self.lockstep = False  # whether all workers must call the model equally often
         self.probe_batch: ProbeBatch
-        self.layout: Any  # under XLA, that of its blocks
+        self.layout: Any  # the `BlockShape`, under XLA
         self.context = ForwardContext()
         self.fast_paths: list[str] = []
         self.chunked_loss: Callable[..., Tensor] | None = None
@@ -69,7 +68,7 @@ class Network(nn.Module):
         self.router_coefficient = router.coefficient(self.core)
         self._router_logits: list[Tensor] = []  # of the latest forward pass
         self._decoder_name = parts.decoder_name(self.core) if spec.head.is_generative else ""
-        # Those that fast paths may replace. The self-check shows a language model no images.
+        # The modules that fast paths may replace. The self-check shows a language model no images.
         self.checked_modules = (
             parts.outside_towers(self.core) if self.media else list(self.core.modules())
         )
@@ -80,11 +79,12 @@ class Network(nn.Module):
 
     @property
     def core(self) -> Any:
+        """The model of transformers, with any adapter's layers inside it."""
         return core_of(self.model)
 
     @property
     def decoder(self) -> Any:
-        """A language model without its output layer, which some wrap twice."""
+        """The body of a language model, which is the model without its output layer."""
         return self.core.get_submodule(self._decoder_name)
 
     @property
@@ -93,6 +93,7 @@ class Network(nn.Module):
 
     @property
     def packed(self) -> bool:
+        """Whether a micro-batch's tokens lie end to end in one row, without padding."""
         return "packing" in self.fast_paths
 
     @property
@@ -101,17 +102,21 @@ class Network(nn.Module):
 
     @property
     def can_recompute(self) -> bool:
+        """Whether the model supports gradient checkpointing."""
         return bool(self.core.supports_gradient_checkpointing)
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """The weights that learn, by the names that checkpoints give them."""
+        """Return the trainable weights, by the names that checkpoints give them."""
         named = list(self.model.named_parameters())
         if self.sentence_head:
             named += self.sentence_head.named_parameters(SENTENCE_HEAD)
         return {name: weight for name, weight in named if weight.requires_grad}
 
     def train(self, mode: bool = True) -> "Network":
-        """Batch norms keep their statistics, which would otherwise depend on the micro-batches."""
+        """Switch to training or evaluation mode, but always leave batch norms in evaluation mode.
+
+        Their statistics would otherwise depend on how a step is divided into micro-batches.
+        """
         super().train(mode)
         for module in self.modules() if self.media else ():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -119,7 +124,7 @@ class Network(nn.Module):
         return self
 
     def patch(self, owner: Any, name: str, value: Any) -> None:
-        """Sets an attribute until `unpatch`."""
+        """Set an attribute of any object, and remember how `unpatch` can put it back."""
         if name in vars(owner) or isinstance(getattr(type(owner), name, None), property):
             old = getattr(owner, name)
             self._undo.append(lambda: setattr(owner, name, old))
@@ -148,18 +153,24 @@ class Network(nn.Module):
             self.patch(pooler, "forward", lambda hidden: pooler_forward(reshaped(hidden)))
 
     def unpatch(self) -> None:
+        """Undo every `patch`, which leaves the plain model without fast paths."""
         while self._undo:
             self._undo.pop()()
         self.fast_paths = []
 
     def recompute_activations(self) -> None:
+        """Turn on gradient checkpointing, with the same dropout masks in both passes."""
         self.recomputes = True
         self.core.activation_checkpointing_enable(
             {"use_reentrant": False, "context_fn": self.context.recomputation}
         )
 
     def forward(self, work: Callable[["Network", Batch], Result], batch: Batch) -> Result:
-        """All use of the weights happens inside this call, where a sharding wrapper has them."""
+        """Call `work(self, batch)` as one forward pass.
+
+        Every use of the weights must happen inside this call, since only here does a sharding
+        wrapper gather them.
+        """
         self.context.begin(batch)
         try:
             return work(self, batch)
@@ -167,6 +178,7 @@ class Network(nn.Module):
             self._router_logits = []
 
     def packed_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Build the model's arguments for one row that holds all the tokens, [1, tokens]."""
         positions = batch.positions + first_position(self.core)
         inputs = {"input_ids": batch.tokens[None], "position_ids": positions[None]}
         if self.reads_token_types:
@@ -174,6 +186,7 @@ class Network(nn.Module):
         return inputs | self.without_kv_cache
 
     def padded_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Build the model's arguments with one padded row for each segment, [segments, longest]."""
         inputs = {
             "input_ids": batch.padded(batch.tokens, self.pad_id),
             "attention_mask": batch.attention_mask.long(),
@@ -183,18 +196,23 @@ class Network(nn.Module):
         return inputs | self.without_kv_cache
 
     def media_inputs(self, batch: Batch) -> dict[str, Tensor]:
+        """Process the batch's media files into the model's arguments, on the batch's device."""
         assert self.media is not None
         inputs = self.media.inputs(batch.examples, batch.key)
         return {name: to_device(values, batch.device) for name, values in inputs.items()}
 
     def with_media(self, examples: list[Example]) -> list[Example]:
-        """Adds a made-up one if the tower must run: sharded, or to give its weights a gradient."""
+        """Return the examples, with a stand-in added if they have no media but the tower must run.
+
+        The tower must run when it is sharded, and when its weights need a gradient.
+        """
         must_run = self.lockstep or (self._trains_tower and self.training)
         if self.media and must_run and not any(example.media for example in examples):
             return [*examples, self.media.stand_in]
         return examples
 
     def _multimodal_inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """Return what `inputs_and_places` does, for a language model that is also shown media."""
         assert self.media is not None
         batch = Batch(self.with_media(batch.examples), batch.device, batch.key)
         inputs = self.padded_inputs(batch)
@@ -202,7 +220,11 @@ class Network(nn.Module):
         return inputs, batch.places[positions]
 
     def inputs_and_places(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
-        """The model's inputs, and where some of the tokens lie in its flattened output."""
+        """Build the model's arguments, packed or padded, and find some tokens in its output.
+
+        `positions` index `batch.tokens`. The places that are returned index the model's output once
+        its first two axes are flattened.
+        """
         if self.packed:
             return self.packed_inputs(batch), positions
         if self.media:
@@ -211,6 +233,7 @@ class Network(nn.Module):
 
     @property
     def without_kv_cache(self) -> dict[str, Any]:
+        """The argument that turns off the KV cache, if the model has one."""
         return {"use_cache": False} if "use_cache" in self._accepts else {}
 
     def outputs(self, batch: Batch) -> Tensor:
@@ -239,24 +262,25 @@ class Network(nn.Module):
         return batch.unpadded(read(self.core(**self.padded_inputs(batch))))
 
     def token_loss(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
-        """The summed cross-entropy of the tokens within the `loss_mask`."""
+        """Return the summed cross-entropy of the tokens that the `loss_mask` selects."""
         return self._token_losses(batch, label_smoothing, may_sum=True).sum()
 
     def segment_losses(self, batch: Batch) -> Tensor:
-        """[segments]: each one's part of `token_loss`."""
+        """Return the summed cross-entropy of each segment's supervised tokens, [segments]."""
         losses = self.token_losses(batch)
         segment_ids = batch.segment_ids[batch.supervised]
         return losses.new_zeros(len(batch.lengths)).index_add(0, segment_ids, losses)
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """[supervised tokens]: each one's part of `token_loss`."""
+        """Return the cross-entropy of each supervised token, [supervised tokens]."""
         return self._token_losses(batch, 0.0, may_sum=False)
 
     def token_scores(self, batch: Batch, score: TokenScore, summed: bool = False) -> Tensor:
-        """[supervised tokens, ...]: any function of their logits, which it is given in parts.
+        """Apply `score` to the supervised tokens' logits, and return [supervised tokens, ...].
 
-        Gradients flow through a result of one number for each token. Their sum is cheaper than
-        they are, if the output layer trains.
+        `score` may be called on one chunk of the tokens at a time. Gradients flow only if it gives
+        one number for each token. With `summed` their sum is returned, which is cheaper if the
+        output layer trains.
         """
         if self.chunked_loss:
             return self.chunked_loss(self._hidden_states(batch), summed=summed, score=score)
@@ -264,7 +288,7 @@ class Network(nn.Module):
         return scores.sum() if summed else scores
 
     def _token_losses(self, batch: Batch, smoothing: float, may_sum: bool) -> Tensor:
-        """[supervised tokens]; with `may_sum`, perhaps their sum."""
+        """Return each supervised token's cross-entropy. With `may_sum`, it may be their sum."""
         targets = batch.tokens[batch.supervised]
         if self.chunked_loss:
             return self.chunked_loss(self._hidden_states(batch), targets, may_sum, smoothing)
@@ -272,7 +296,7 @@ class Network(nn.Module):
         return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
     def _decoder_inputs(self, batch: Batch) -> tuple[dict[str, Any], Tensor]:
-        """The inputs, and the places of the tokens that predict the supervised ones."""
+        """Return a decoder's arguments, and the places of the tokens before the supervised ones."""
         # A segment's first token is never supervised, so the one before is of the same segment.
         inputs, predictors = self.inputs_and_places(batch, batch.supervised - 1)
         if self.training and self.router_coefficient:
@@ -280,7 +304,7 @@ class Network(nn.Module):
         return inputs, predictors
 
     def _hidden_states(self, batch: Batch) -> Tensor:
-        """[supervised tokens, width]: what the output layer reads to predict them."""
+        """Return the states that the output layer reads, [supervised tokens, width]."""
         if self.core.config.is_encoder_decoder:
             return self._t5_hidden_states(batch)
         inputs, predictors = self._decoder_inputs(batch)
@@ -288,7 +312,7 @@ class Network(nn.Module):
         return hidden.index_select(0, predictors)
 
     def next_token_logits(self, batch: Batch) -> Tensor:
-        """[supervised tokens, vocabulary], all at once."""
+        """Compute a language model's logits all at once, [supervised tokens, vocabulary]."""
         if self.core.config.is_encoder_decoder and self.packed:
             return self.core.get_output_embeddings()(self._t5_hidden_states(batch))
         if self.core.config.is_encoder_decoder:
@@ -296,7 +320,8 @@ class Network(nn.Module):
             labels = target.padded(target.tokens, -100)
             return target.unpadded(self.core(**self.padded_inputs(source), labels=labels).logits)
         inputs, predictors = self._decoder_inputs(batch)
-        if "logits_to_keep" in self._accepts:  # the columns in which any row has a target
+        if "logits_to_keep" in self._accepts:
+            # Ask only for the columns in which some row has a target, and renumber the places.
             length = inputs["input_ids"].shape[1]
             inputs["logits_to_keep"], columns = (predictors % length).unique(return_inverse=True)
             predictors = predictors // length * len(inputs["logits_to_keep"]) + columns
@@ -304,8 +329,12 @@ class Network(nn.Module):
         return output.logits.flatten(0, 1).index_select(0, predictors)
 
     def _t5_hidden_states(self, batch: Batch) -> Tensor:
-        """T5 is the one encoder-decoder that is packed. Each of its stacks has its own batch."""
-        core, (source, target) = self.core, batch.sides
+        """Run a packed T5, and return its decoder's hidden states, [target tokens, width].
+
+        T5 is the only encoder-decoder that is packed. Its two stacks each get a batch of their own.
+        """
+        core = self.core
+        source, target = batch.sides
         self.context.begin(source)
         encoded = core.encoder(input_ids=source.tokens[None])[0]
         self.context.begin(target)
@@ -319,6 +348,7 @@ class Network(nn.Module):
         return output[0].squeeze(0) * (core.config.d_model**-0.5 if is_scaled else 1.0)
 
     def _keep_router_logits(self, output: Any, batch: Batch) -> Any:
+        """Keep the router logits of a model's output for `router_losses`, and return the output."""
         layers = [
             x.flatten(0, -2) for x in getattr(output, "router_logits", None) or () if x is not None
         ]
@@ -326,9 +356,10 @@ class Network(nn.Module):
         return output
 
     def router_losses(self, batch: Batch) -> Tensor | None:
-        """[segments]: a mixture's weighted auxiliary loss, after a language model's own.
+        """Return a mixture of experts' weighted load-balancing loss for each segment, [segments].
 
-        None for a model that has none, and outside training.
+        Call it after the language model's own loss, whose forward pass it reuses. It returns None
+        outside training, and for a model that has no such loss.
         """
         if not self._router_logits:
             return None
@@ -340,6 +371,6 @@ class Network(nn.Module):
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """The precision in which a matrix product on `x` runs."""
+    """Return the precision in which a matrix product on `x` runs, given any autocast."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

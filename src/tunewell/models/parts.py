@@ -24,13 +24,13 @@ def trains_vision(model: Any) -> bool:
 
 
 def idle_weights(model: Any) -> set[str]:
-    """The names of the weights beside the language model that stay frozen, and get no adapter."""
+    """Name the weights beside the language model that stay frozen and get no adapter."""
     names = tower_weights(model)
     return {name for name in names if "audio" in name} if trains_vision(model) else names
 
 
 def tower_weights(model: Any) -> set[str]:
-    """The names of the weights that no text reaches: towers for images or sound, and projectors."""
+    """Name the weights that no text reaches: towers for images or sound, and their projectors."""
     text_config = model.config.get_text_config()
     if text_config is model.config or model.config.is_encoder_decoder:
         return set()
@@ -42,7 +42,7 @@ def tower_weights(model: Any) -> set[str]:
 
 
 def outside_towers(model: Any) -> list[Any]:
-    """The modules with a weight that text reaches. Of a model without towers, all."""
+    """Return the modules that hold a weight which text reaches, or all if there is no tower."""
     in_towers = {model.get_parameter(name) for name in tower_weights(model)}
     return [m for m in model.modules() if not in_towers or not in_towers.issuperset(m.parameters())]
 
@@ -71,7 +71,7 @@ class Adaptable:
 
 
 def adaptable(model: Any, targets: list[str]) -> Adaptable:
-    """Returns what these `lora.targets` name among the layers that run."""
+    """Return the layers that these `lora.targets` name, among those that run."""
     idle, modules, experts = idle_weights(model), [], []
     for name, module in model.named_modules():
         if name and _is_matrix(module) and f"{name}.weight" not in idle:
@@ -111,7 +111,7 @@ def _is_plain_layer(model: Any, name: str) -> bool:
 
 
 def _names(target: str, name: str) -> bool:
-    """PEFT's rule: a name's ending, or else a regular expression for all of it."""
+    """Return whether a target names a module, by its ending or as a regular expression."""
     if re.fullmatch(r"[\w.]+", target):
         return f".{name}".endswith(f".{target}")
     try:
@@ -121,6 +121,6 @@ def _names(target: str, name: str) -> bool:
 
 
 def _names_experts(target: str, name: str) -> bool:
-    """The experts' gate and up matrices are usually one parameter."""
+    """Return whether a target names fused experts, whose gate and up matrices may be one."""
     fused = "gate_up_proj" if target in ("gate_proj", "up_proj") else target
     return _names(fused, name) or _names(target, name) or _names(target, name.rpartition(".")[0])

@@ -22,7 +22,10 @@ def cast(network: Network, dtype: torch.dtype) -> None:
 
 
 def _storage_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Frozen matrices are held in the compute precision, or each call would convert them."""
+    """Return the type in which a weight is held.
+
+    Frozen matrices are held in the compute precision, or each call would convert them.
+    """
     if not weight.is_floating_point():
         return weight.dtype
     if weight.ndim > 1 and not weight.requires_grad:

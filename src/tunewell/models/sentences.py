@@ -26,11 +26,14 @@ POOLINGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-SETTINGS, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
+SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER = "sentence_bert_config.json"
 
 
 @dataclass
 class Stage:
+    """One module of sentence-transformers, with its config and the folder of its weights."""
+
     kind: str  # Dense or Normalize
     config: dict[str, Any]
     folder: Path
@@ -38,6 +41,8 @@ class Stage:
 
 @dataclass
 class SentenceModules:
+    """The modules that follow the transformer in an embedding model, and its settings."""
+
     pooling: dict[str, Any]
     stages: list[Stage] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -46,6 +51,7 @@ class SentenceModules:
 
     @property
     def modes(self) -> list[str]:
+        """The ways of pooling, whose results are concatenated."""
         flagged = [mode for mode, flag in POOLINGS.items() if self.pooling.get(flag)]
         modes = self.pooling.get("pooling_mode") or flagged or "mean"
         return [modes] if isinstance(modes, str) else list(modes)
@@ -85,7 +91,10 @@ class SentenceModules:
 
 
 def read(source: ModelSource, config: Any, tokenizer: Any) -> SentenceModules:
-    """A plain encoder gets mean pooling, and a language model its last token."""
+    """Read the modules that a model was saved with by sentence-transformers.
+
+    A plain encoder gets mean pooling, and a plain language model the pooling of its last token.
+    """
     if not has_sentence_modules(source):
         causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
         flag = POOLINGS["lasttoken" if causal else "mean"]
@@ -127,7 +136,7 @@ def read(source: ModelSource, config: Any, tokenizer: Any) -> SentenceModules:
 
 
 def write(folder: Path, modules: SentenceModules, weights: dict[str, Tensor]) -> None:
-    """`weights` are the head's, by the names that `SentenceHead` gives them."""
+    """Save the modules as sentence-transformers does. `weights` are a `SentenceHead`'s."""
     stages = [Stage("Pooling", modules.pooling, folder), *modules.stages]
     kinds_by_path = {"": "Transformer"}
     for number, stage in enumerate(stages, 1):
@@ -156,6 +165,7 @@ def _optional(file: Path) -> dict[str, Any]:
 
 
 def _is_supported(stage: Stage) -> bool:
+    """Return whether a module after the pooling is one that `SentenceHead` can run."""
     if stage.config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
         return False
     dense = stage.kind == "Dense" and _activation(stage.config) is not None
@@ -163,7 +173,10 @@ def _is_supported(stage: Stage) -> bool:
 
 
 def _activation(config: dict[str, Any]) -> Any:
-    """Only torch's own, since the name comes from a file."""
+    """Return a dense layer's activation class, or None unless it is one of torch's own.
+
+    The name comes from a file, so nothing else may be imported by it.
+    """
     package, _, name = config.get("activation_function", "torch.nn.Tanh").rpartition(".")
     known = name == "Identity" or name in nn.modules.activation.__all__
     return getattr(nn, name) if known and package.startswith("torch.nn") else None
@@ -191,7 +204,7 @@ class _Normalize(nn.Module):
 
 
 class SentenceHead(nn.Module):
-    """Pools the tokens' states, and passes the result through the layout's stages."""
+    """Pools the tokens' hidden states, and passes the result through any further modules."""
 
     def __init__(self, modules: SentenceModules) -> None:
         super().__init__()
@@ -201,19 +214,20 @@ class SentenceHead(nn.Module):
         )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[tokens, width] to [segments, width]. Only tokens in the `pooling_mask` count."""
+        """Turn [tokens, width] into [segments, width], from the tokens in the `pooling_mask`."""
         pooled = [_pool(mode, hidden.float(), batch) for mode in self._modes]
         vectors: Tensor = self.stages(torch.cat(pooled, -1))
         return vectors.float()
 
     def pool_padded(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        """The same from [rows, length, width], in operators that can be exported."""
+        """Compute `forward` from [rows, length, width], with operators that ONNX has."""
         pooled = [_pool_padded(mode, hidden, mask) for mode in self._modes]
         vectors: Tensor = self.stages(torch.cat(pooled, -1))
         return vectors
 
 
 def _pool_padded(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
+    """Pool [rows, length, width] into [rows, width], over the tokens where `mask` is 1."""
     if mode == "max":
         return hidden.masked_fill(mask[..., None] == 0, -1e30).amax(1)
     weights = mask
@@ -225,13 +239,15 @@ def _pool_padded(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
         weights = mask * torch.ones_like(mask).cumsum(1)
     weights = weights.float()[..., None]
     divisor = weights.sum(1).clamp(min=1e-9)
-    return (hidden * weights).sum(1) / (
-        divisor.sqrt() if mode == "mean_sqrt_len_tokens" else divisor
-    )
+    if mode == "mean_sqrt_len_tokens":
+        divisor = divisor.sqrt()
+    return (hidden * weights).sum(1) / divisor
 
 
 def _pool(mode: str, hidden: Tensor, batch: Batch) -> Tensor:
-    segments, mask = len(batch.lengths), batch.field("pooling_mask")
+    """Pool [tokens, width] into [segments, width], over the tokens in the `pooling_mask`."""
+    segments = len(batch.lengths)
+    mask = batch.field("pooling_mask")
 
     def sum_by_segment(values: Tensor) -> Tensor:
         zeros = values.new_zeros(segments, *values.shape[1:])

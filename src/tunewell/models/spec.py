@@ -31,14 +31,17 @@ _TOKENIZER_FILES = (
 
 
 class ModelSpec:
+    """A model's config, head, tokenizer and structure, read without loading its weights."""
+
     def __init__(
         self,
         source: ModelSource,
         head: Head | None,
         trust_remote_code: bool,
     ) -> None:
-        """Without a `head`, it is the one that the model was saved with."""
-        self.source, self.trust_remote_code = source, trust_remote_code
+        """Read the model's files. If `head` is None, use the one that the model was saved with."""
+        self.source = source
+        self.trust_remote_code = trust_remote_code
         timm_models.require_timm(source.root.folder, source.name)
         with self.refusing("read"):
             self.config = transformers.AutoConfig.from_pretrained(
@@ -75,6 +78,7 @@ class ModelSpec:
             self._use_processors_template()
 
     def _load_tokenizer(self) -> Any:
+        """Load the tokenizer, or return None if the head has none."""
         if not self.head.has_tokenizer:
             return None
         with self.refusing("read"):
@@ -88,20 +92,21 @@ class ModelSpec:
         return tokenizer
 
     def _use_processors_template(self) -> None:
-        """The tokenizer's own may be missing, or know nothing of images."""
+        """Use the processor's chat template, since the tokenizer's may know nothing of images."""
         file = self.source.folder_with("tokenizer_config.json") / "chat_template.json"
         if file.is_file() and not file.with_suffix(".jinja").is_file():
             with self.refusing("read"):
                 self.tokenizer.chat_template = read_json(file)["chat_template"]
 
     def _require_class(self) -> None:
+        """Refuse a model that neither transformers nor its own code can give this head."""
         has_own_code = getattr(self.config, "auto_map", None)
         mapping = auto_classes.mapping_of(self.auto_class.__name__)
         if type(self.config) not in mapping and not has_own_code:
             raise Refused(f"model: {self.head.unsupported(self)}")
 
     def check_weights(self, *, may_download: bool = True) -> bool:
-        """Refuses weights that are missing or can't be read. Returns whether they are pickled."""
+        """Refuse missing or unreadable weight files, and return whether they are pickled."""
         with self.refusing("read"):
             for source in (self.source, self.source.root):
                 files = source.weight_files(may_download=may_download)
@@ -114,7 +119,7 @@ class ModelSpec:
 
     @property
     def is_decoder(self) -> bool:
-        """Whether it is a decoder alone, whatever its head."""
+        """Whether the model is a decoder without an encoder, whatever its head."""
         is_masked_lm = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_encoder = is_masked_lm and not getattr(self.config, "is_decoder", False)
         return not is_encoder and not self.config.is_encoder_decoder
@@ -123,7 +128,7 @@ class ModelSpec:
     def refusing(
         self, verb: str, fix: str = _CHECK_FILES, *, only_out_of_memory: bool = False
     ) -> Iterator[None]:
-        """Turns an error into the refusal "model: NAME can't be VERB (the cause). FIX."."""
+        """Turn an error in the block into "model: NAME can't be VERB (cause). FIX."."""
         try:
             yield
         except Refused:
@@ -141,11 +146,13 @@ class ModelSpec:
 
     @cached_property
     def sentences(self) -> SentenceModules:
+        """The pooling, the further layers and the prompts of an embedding model."""
         with self.refusing("read"):
             return sentences.read(self.source, self.config, self.tokenizer)
 
     @cached_property
     def size(self) -> Size:
+        """The sizes from which the model's memory is estimated."""
         if self.media and self.tokenizer is None:
             inputs = self.media.stand_in_inputs
             return size.measure_by_running(self.meta_model, inputs, self.media.positions())
@@ -153,6 +160,7 @@ class ModelSpec:
 
     @property
     def length_limit(self) -> int | None:
+        """The most tokens that the model can read at once, or None if no limit is known."""
         if not self.head.has_tokenizer:
             return None
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -163,6 +171,7 @@ class ModelSpec:
 
     @property
     def vocabulary(self) -> Vocabulary:
+        """The number of valid token ids, and the special tokens that frame or pad a text."""
         tokenizer = self.tokenizer
         bare = tokenizer("a", add_special_tokens=False)["input_ids"]
         framed = tokenizer("a", add_special_tokens=True)["input_ids"]
@@ -178,16 +187,17 @@ class ModelSpec:
 
     @property
     def needed_rows(self) -> int:
-        """A table grows for added tokens, and never shrinks."""
+        """The rows that the embedding table needs with any added tokens. It never shrinks."""
         return max(self.rows, max(self.added_ids, default=0) + 1)
 
     def saved_prompt_prefix(self) -> str | None:
-        """What an earlier run has put before each prompt."""
+        """Return the text that an earlier run put before each prompt, if the model records one."""
         file = self.source.folder_with("generation_config.json") / "generation_config.json"
         with self.refusing("read"):
             return read_json(file).get("prompt_prefix") if file.is_file() else None
 
     def add_tokens(self, tokens: list[str]) -> None:
+        """Add tokens to the tokenizer, and note the ids of those that are new in `added_ids`."""
         if not tokens:
             return
         known = self.tokenizer.get_vocab()
@@ -224,7 +234,10 @@ class ModelSpec:
 
 
 def first_position(model: Any) -> int:
-    """RoBERTa and its relatives count positions from after the padding index."""
+    """Return the position id of a text's first token.
+
+    It is 0, except that RoBERTa and its relatives count from after the padding index.
+    """
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1

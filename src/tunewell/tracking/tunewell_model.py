@@ -13,7 +13,7 @@ FLOAT32 = {"dtype": "float32"}  # Half precision would round away much of what a
 
 
 class Model:
-    """`predict` takes texts, and gives vectors, labels with their scores, or continuations.
+    """Serves a saved model on texts, and gives vectors, labels with scores, or continuations.
 
     A text's entities, or the words for its mask, come as JSON. An image goes in as base64.
     """
@@ -91,7 +91,7 @@ class Model:
         self._model.generation_config = self._generation
 
     def predict(self, texts: Any, params: dict[str, Any] | None = None) -> Any:
-        """`texts` is a string, a list of them, or a DataFrame that has them in its first column."""
+        """Return a result for each text: of a string, a list, or a DataFrame's first column."""
         if hasattr(texts, "columns"):
             texts = texts.iloc[:, 0]
         if isinstance(texts, str):
@@ -111,6 +111,7 @@ class Model:
         return [self._generate(text) for text in texts]
 
     def _generate(self, text: str) -> str:
+        """Generate the greedy continuation of one text."""
         config = self._model.config
         text = (getattr(self._generation, "prompt_prefix", None) or "") + text
         inputs = self._tokenizer(text, return_tensors="pt", return_token_type_ids=False)
@@ -192,7 +193,7 @@ def _load_adapter(folder: Path, auto_class: Any, tokens: int = 0) -> Any:
 
 
 def _compute_in_float32(model: Any) -> None:
-    """A quantized checkpoint loads in 16 bits, whatever `dtype` says."""
+    """Cast a model to float32, since a quantized checkpoint loads in 16 bits regardless."""
     import torch
 
     for weight in model.parameters():
@@ -204,5 +205,5 @@ def _compute_in_float32(model: Any) -> None:
 
 
 def _load_pyfunc(path: str) -> Model:
-    """MLflow calls this by its name."""
+    """Load the model. MLflow calls this function by its name."""
     return Model(Path(path))

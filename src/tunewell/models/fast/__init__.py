@@ -39,7 +39,7 @@ PATHS: dict[str, Callable[[Network], bool]] = {
 
 
 def use(network: Network, names: Iterable[str]) -> list[str]:
-    """Leaves the network with those of the named paths that apply to it, and no others."""
+    """Install those of the named fast paths that apply, remove all others, and list what runs."""
     network.unpatch()
     for name, install in PATHS.items():
         if name in names and install(network):
@@ -49,7 +49,7 @@ def use(network: Network, names: Iterable[str]) -> list[str]:
 
 @contextmanager
 def set_aside(network: Network) -> Iterator[None]:
-    """The plain model, as generation needs it."""
+    """Remove the fast paths for the length of the block, since generation needs the plain model."""
     names = list(network.fast_paths)
     network.unpatch()
     try:

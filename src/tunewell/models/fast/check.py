@@ -26,6 +26,8 @@ GRADIENT_TOLERANCE = 5e-4  # of the global norm; rounding stays well below, and 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The fast paths that passed the self-check, and why the others failed it."""
+
     paths: list[str]
     rejected: dict[str, str]  # why a path that applies to the model does not run
 
@@ -43,7 +45,7 @@ class CheckResult:
         return "".join(f" Without {name}: {why}." for name, why in self.rejected.items())
 
     def for_images(self) -> str:
-        """Rows with images are never packed."""
+        """Describe the result for a job with images, whose rows are never packed."""
         reasons = self._reasons()
         if not self.paths:
             return f"The plain model runs.{reasons}"
@@ -57,7 +59,7 @@ class _Outcome:
 
 
 def shorten(examples: list[Example]) -> list[Example]:
-    """Cuts real examples short, and to different lengths so that the plain model has to pad.
+    """Cut real examples short for the self-check, to lengths that make the plain model pad.
 
     Of a conversation with images, only what follows them is kept.
     """
@@ -69,7 +71,8 @@ def shorten(examples: list[Example]) -> list[Example]:
             continue
         if example.media:
             example = example.select(slice(example.media[-1].end, None))
-        kept, start = [], 0
+        kept = []
+        start = 0
         for segment in example.segments():
             kept.append(start + _positions_to_keep(segment, fewer=index))
             start += len(segment)
@@ -79,6 +82,7 @@ def shorten(examples: list[Example]) -> list[Example]:
 
 
 def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
+    """Choose a segment's first token and a stretch at its end, `fewer` less than the most."""
     length = max(min(len(segment), LENGTH) - fewer, min(len(segment), 2))
     end = len(segment)
     if "loss_mask" in segment.fields:  # a language model's stretch ends on a supervised token
@@ -88,7 +92,7 @@ def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
 
 
 def select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
-    """Installs every path that passes. The network is in fp32 and not yet sharded."""
+    """Install every fast path that passes the check, on an unsharded network in fp32."""
     stacks = [m for m in network.core.modules() if isinstance(m, torch.nn.ModuleList)]
     weights = [sum(weight.numel() for weight in stack.parameters()) for stack in stacks]
     if network.on_cpu and max(weights, default=0) > SLOW_TO_CHECK:
@@ -103,7 +107,7 @@ def select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
 
 @contextmanager
 def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None]:
-    """Sets aside the layers beyond the first of each kind."""
+    """Remove the layers beyond the first of each kind, for the length of the block."""
     layer_types = getattr(network.core.config.get_text_config(), "layer_types", None) or []
     structures = [[type(module) for module in layer.modules()] for layer in stack]
     firsts = [kinds.index(kind) for kinds in (layer_types, structures) for kind in kinds]
@@ -117,6 +121,7 @@ def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None
 
 
 def _select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
+    """Compare the fast paths with the plain model on one batch, and install those that agree."""
     with _comparable(network):
         fast.use(network, [])
         expected = _outcome(network, objective, batch)
@@ -132,9 +137,11 @@ def _select(network: Network, objective: Objective, batch: Batch) -> CheckResult
             return _difference(outcome, expected)
 
         # All at once, and only if that fails one by one.
-        paths, rejected = fast.use(network, fast.PATHS), {}
+        paths = fast.use(network, fast.PATHS)
+        rejected = {}
         if paths and fault(paths):
-            candidates, paths = paths, []
+            candidates = paths
+            paths = []
             for name in candidates:
                 why = fault([*paths, name])
                 if why:
@@ -145,7 +152,7 @@ def _select(network: Network, objective: Objective, batch: Batch) -> CheckResult
 
 
 def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple[CheckResult, str]:
-    """For blocks: whether examples may share a row, and how a head then reads each."""
+    """Check for XLA whether examples may share a row, and find the pooling that the model uses."""
     why = "the model's attention can't be packed"
     with _comparable(network):
         fast.use(network, [])
@@ -168,7 +175,7 @@ def select_layout(network: Network, objective: Objective, batch: Batch) -> tuple
 
 
 def _fault_of(error: Exception) -> str:
-    """The model's code met a layout that it doesn't expect. A lack of memory is no path's fault."""
+    """Describe an error as the reason why a fast path fails, but re-raise a lack of memory."""
     if is_out_of_memory(error):
         raise error
     return f"the model raised {type(error).__name__} ({first_line(error)})"
@@ -176,10 +183,11 @@ def _fault_of(error: Exception) -> str:
 
 @contextmanager
 def _comparable(network: Network) -> Iterator[None]:
-    """Dropout off, and no `lora_B` at zero, where it would hide the whole branch.
+    """Make the network fit for comparing gradients, for the length of the block.
 
-    A model that only predicts is given gradients for its norms and biases, since a leak between
-    examples shows far more in gradients than in the loss.
+    Dropout is off, and no `lora_B` is zero, where it would hide the whole branch. A model that only
+    predicts is given gradients for its norms and biases, since a leak between examples shows far
+    more in gradients than in the loss.
     """
     weights = list(network.parameters())
     probed = [p for p in weights if p.ndim == 1 and p.is_floating_point()]
@@ -188,7 +196,8 @@ def _comparable(network: Network) -> Iterator[None]:
     for weight in probed:
         weight.requires_grad_(True)
     zeros = [p for name, p in network.named_parameters() if ".lora_B." in name and not p.any()]
-    generator, training = torch.Generator().manual_seed(0), network.training
+    generator = torch.Generator().manual_seed(0)
+    training = network.training
     for weight in zeros:
         weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.01)
     network.eval()
@@ -203,6 +212,7 @@ def _comparable(network: Network) -> Iterator[None]:
 
 
 def _outcome(network: Network, objective: Objective, batch: Batch) -> _Outcome:
+    """Compute the objective on a batch, with its gradients."""
     with torch.enable_grad():
         loss = network(objective, batch)
     trained = [p for p in network.parameters() if p.requires_grad]
@@ -211,6 +221,7 @@ def _outcome(network: Network, objective: Objective, batch: Batch) -> _Outcome:
 
 
 def _difference(got: _Outcome, expected: _Outcome) -> str | None:
+    """Describe how two outcomes differ beyond the tolerances, or return None if they agree."""
     # `not <=`, so that NaN fails.
     if not abs(got.loss - expected.loss) <= LOSS_TOLERANCE * max(1.0, abs(expected.loss)):
         return f"its loss was {got.loss:.6g} against {expected.loss:.6g}"

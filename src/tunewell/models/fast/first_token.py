@@ -9,6 +9,7 @@ from tunewell.models.network import Network
 
 
 def install(network: Network) -> bool:
+    """Run a BERT-like classifier's last layer for first tokens only, and return whether it can."""
     if "first-token" not in network.head.fast_paths or not network.packed:
         return False
     body = network.core.base_model
@@ -30,6 +31,7 @@ def install(network: Network) -> bool:
 
 
 def _bert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
+    """Run one of BERT's layers for the `first` tokens, which attend to all of `hidden`."""
     attention = layer.attention.self
     mixed = _attend(
         attention, attention.query(first), attention.key(hidden), attention.value(hidden)
@@ -38,6 +40,7 @@ def _bert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
 
 
 def _distilbert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
+    """Run one of DistilBERT's layers for the `first` tokens, which attend to all of `hidden`."""
     attention = layer.attention
     mixed = _attend(
         attention, attention.q_lin(first), attention.k_lin(hidden), attention.v_lin(hidden)
@@ -47,10 +50,10 @@ def _distilbert(layer: Any, hidden: Tensor, first: Tensor) -> Tensor:
 
 
 def _attend(attention: Any, *projections: Tensor) -> Tensor:
+    """Compute attention from the query, key and value projections, each [1, tokens, width]."""
     q, k, v = (
         t.unflatten(-1, (-1, attention.attention_head_size)).transpose(1, 2) for t in projections
     )
     rate = attention.dropout.p if attention.training else 0.0
-    return dispatch.attend(attention, q, k, v, None, dropout=rate, scaling=attention.scaling)[
-        0
-    ].flatten(2)
+    mixed, _ = dispatch.attend(attention, q, k, v, None, dropout=rate, scaling=attention.scaling)
+    return mixed.flatten(2)

@@ -37,7 +37,10 @@ class _Settings:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Each token's loss, or their sum. `inputs`: the hidden states, weight, bias and added rows."""
+    """Computes each token's loss, or their sum, without keeping the logits.
+
+    Its `inputs` are the hidden states, the output layer's weight and bias, and any added rows.
+    """
 
     @staticmethod
     def forward(ctx: Any, settings: _Settings, targets: Any, *inputs: Any) -> Tensor:
@@ -68,7 +71,7 @@ def _run_chunks(
     wanted: list[bool],
     loss_weights: Tensor | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The tokens' losses, and the wanted gradients of their sum, weighted by `loss_weights`."""
+    """Return the tokens' losses, and the wanted gradients of their sum under `loss_weights`."""
     grad_hidden, grad_weight, grad_bias, grad_added = grads = [
         _zeros_to_add_to(tensor) if needed else None
         for tensor, needed in zip(inputs, wanted, strict=True)
@@ -104,7 +107,10 @@ def _run_chunks(
 
 
 def _zeros_to_add_to(like: Tensor) -> Tensor:
-    """Not in fp16, since a sum over all tokens would overflow it before the loss is divided."""
+    """Return zeros in which a gradient is summed over the chunks.
+
+    They are never in fp16, which a sum over all tokens would overflow before the loss is divided.
+    """
     return torch.zeros_like(like, dtype=torch.float32 if like.dtype == torch.float16 else None)
 
 
@@ -120,7 +126,7 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> None:
 
 
 def _score_into_gradient(logits: Tensor, span: slice, settings: _Settings) -> Tensor:
-    """Like `_into_gradient`, for a task's own function, whose gradient autograd finds."""
+    """Apply a task's own function to the logits, which become its gradient by autograd."""
     assert settings.score is not None
     rows = max(1, 8 * CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
     scores, start = [], span.start
@@ -140,7 +146,7 @@ def _score_into_gradient(logits: Tensor, span: slice, settings: _Settings) -> Te
 
 
 def _into_gradient(logits: Tensor, targets: Tensor, settings: _Settings) -> Tensor:
-    """Gives each row's loss. If a gradient is needed, `logits` become their gradient."""
+    """Return each row's loss. If a gradient is needed, `logits` are overwritten with it."""
     if settings.kernel:
         return settings.kernel(
             logits,
@@ -163,7 +169,7 @@ def _into_gradient(logits: Tensor, targets: Tensor, settings: _Settings) -> Tens
 def _loss_and_gradient(
     logits: Tensor, targets: Tensor, settings: _Settings
 ) -> tuple[Tensor, Tensor]:
-    """Works in place on `logits`, which become the gradient if that is needed."""
+    """Return each row's cross-entropy, working in place so that `logits` become its gradient."""
     softcap_grad = None
     if settings.scale != 1:
         logits.mul_(settings.scale)
@@ -191,6 +197,7 @@ def _loss_and_gradient(
 
 
 def install(network: Network) -> bool:
+    """Make the network compute its loss in chunks, and return whether the model allows that."""
     core = network.core
     if "chunked-logits" not in network.head.fast_paths:
         return False

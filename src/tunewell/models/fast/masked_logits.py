@@ -6,13 +6,15 @@ from tunewell.models.network import Network
 
 
 def install(network: Network) -> bool:
+    """Make the body pass on only the masked tokens' states, and return whether the head suits."""
     if "masked-logits" not in network.head.fast_paths:
         return False
     body = network.core.base_model
     body_forward = body.forward
 
     def forward(*arguments: Any, **inputs: Any) -> Any:
-        output, batch = body_forward(*arguments, **inputs), network.context.batch
+        output = body_forward(*arguments, **inputs)
+        batch = network.context.batch
         places = batch.supervised if network.packed else batch.places[batch.supervised]
         hidden = output.last_hidden_state.flatten(0, 1)
         output.last_hidden_state = hidden.index_select(0, places)[None]

@@ -13,6 +13,7 @@ IMPLEMENTATION = "tunewell_packed"
 
 
 def is_possible(network: Network) -> bool:
+    """Return whether the model's attention can be replaced by one that keeps examples apart."""
     core = network.core
     config = core.config.get_text_config()
     # Chunked attention lives in the mask alone, and a short self-check would not reach its edge.
@@ -25,6 +26,7 @@ def is_possible(network: Network) -> bool:
 
 
 def _convolves(model: Any) -> bool:
+    """Return whether text passes through a convolution over neighbouring tokens."""
     idle = tower_weights(model)
     return any(
         isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1 and f"{name}.weight" not in idle
@@ -33,6 +35,7 @@ def _convolves(model: Any) -> bool:
 
 
 def install(network: Network) -> bool:
+    """Make the network read packed batches, and return whether the model allows that."""
     core = network.core
     if network.media:  # whose tokens may attend both ways, and have positions of their own
         return False
@@ -54,7 +57,7 @@ def install(network: Network) -> bool:
 
 
 def window_was_lost(network: Network) -> bool:
-    """After a forward pass: whether the model has a sliding window that attention never saw."""
+    """Return whether the last forward pass never gave attention the model's sliding window."""
     config = network.core.config.get_text_config()
     layer_types = getattr(config, "layer_types", None)
     if layer_types:

@@ -81,7 +81,7 @@ class Head:
     # The names of the ONNX model's outputs, or none if it can't be exported. Several names
     # divide the last axis of `read_output` among them.
     onnx_outputs: ClassVar[tuple[str, ...]] = ("logits",)
-    # The routes of `serve` that answer for it, the main one first. None if it can't be served.
+    # The routes of `serve` that answer for it, the main one first. Empty if it can't be served.
     routes: ClassVar[tuple[str, ...]] = ("/predict",)
     page_view: ClassVar[str] = "fields"  # how the server's page shows a result
     # For a head that has no pipeline in transformers: a static method of the form

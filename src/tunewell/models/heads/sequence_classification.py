@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunewell.data.labels.targets import Targets
 from tunewell.models.heads.base import first_class_loss
@@ -30,7 +30,7 @@ class SequenceClassification(LabelledHead):
 
     title = "a classifier"
     auto_class_name = "AutoModelForSequenceClassification"
-    class_endings = ("SequenceClassification",)
+    class_endings: ClassVar[tuple[str, ...]] = ("SequenceClassification",)
     task_types = ("SEQ_CLS",)
     pipeline_tag = "text-classification"
     column_topics = ("classification",)

@@ -59,7 +59,8 @@ def assemble(
         The network, and the plan less what the model turns out not to support. A sharded engine's
         network stays on the CPU.
     """
-    is_large, is_sharded = spec.size.weights > LARGE, plan.engine != "native"
+    is_large = spec.size.weights > LARGE
+    is_sharded = plan.engine != "native"
     is_frozen = not training or lora is not None
     with spec.refusing("loaded", only_out_of_memory=True):
         model = load(plan.dtype if is_large and is_frozen else torch.float32)
@@ -100,7 +101,8 @@ def assemble(
 
 def _wrap(spec: ModelSpec, model: Any, plan: ComputePlan, probe_batch: ProbeBatch) -> Network:
     network = Network(model, spec, plan.back_ends)
-    network.device, network.probe_batch = plan.device, probe_batch
+    network.device = plan.device
+    network.probe_batch = probe_batch
     return network
 
 
@@ -112,6 +114,7 @@ def _move(spec: ModelSpec, network: Network, device: str) -> None:
 def _install_fast_paths(
     spec: ModelSpec, network: Network, findings: _Findings, lengths: np.ndarray | None
 ) -> None:
+    """Install the fast paths that passed the self-check, or under XLA the fixed-shape blocks."""
     if network.device != "xla":
         fast.use(network, findings.verdict.paths)
         return
@@ -123,12 +126,12 @@ def _install_fast_paths(
     # A model's own tables for its positions may be no longer than its limit.
     length = max(longest, min(length, spec.length_limit or length))
     slots = min(MAX_SLOTS, math.ceil(2 * length / np.median(lengths))) if packed else 1
-    network.layout = blocks.BlockShape(
-        1, length, slots, findings.pooling
-    )  # the engine sets the rows
+    # The engine sets the number of rows later.
+    network.layout = blocks.BlockShape(1, length, slots, findings.pooling)
 
 
 def _supported(plan: ComputePlan, network: Network, precision_fault: str | None) -> ComputePlan:
+    """Return the plan without a precision or gradient checkpointing that the model can't use."""
     if precision_fault:
         warn(
             f"This model can't compute in {plan.precision} ({precision_fault}), so it runs in fp32."
@@ -141,6 +144,7 @@ def _supported(plan: ComputePlan, network: Network, precision_fault: str | None)
 
 
 def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan) -> _Findings:
+    """Run the self-check on the model itself."""
     with spec.refusing("run on the data"):
         return _self_check(network, plan)
 
@@ -168,6 +172,7 @@ def _check_proxy(
 
 
 def _check_precision(spec: ModelSpec, network: Network, plan: ComputePlan) -> str | None:
+    """Return why the model can't compute in the plan's precision, or None if it can."""
     batch = Batch(network.probe_batch.examples, plan.device)
     with spec.refusing("run on the data"):
         return precision.find_fault(network, network.probe_batch.objective, batch, plan)
@@ -187,5 +192,5 @@ def _self_check(network: Network, plan: ComputePlan) -> _Findings:
 
 
 def _checking_device(plan: ComputePlan) -> str:
-    """XLA would compile each of the check's shapes."""
+    """Return the device for the self-check. XLA would compile each of its shapes, so not that."""
     return "cpu" if plan.device == "xla" else plan.device

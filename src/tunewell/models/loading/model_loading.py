@@ -32,11 +32,12 @@ def for_training(
     lazily: bool = False,
     device: str = "cpu",
 ) -> Any:
-    """Loads the model as the job trains it.
+    """Load the model as the job trains it, with its labels, new tokens and adapter.
 
     With `lazily`, the matrices of the repeated layers are left for a sharded engine to materialize.
     """
-    lora, seed = job.lora, job.train.seed
+    lora = job.lora
+    seed = job.train.seed
     config = _config(spec, job.train.dropout if use_dropout else 0.0)
     folded_in = lazily and spec.source.base is not None and lora is None
     stored = _stored(spec)
@@ -81,6 +82,7 @@ def for_training(
 
 
 def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
+    """Return the chat tokens whose embeddings look untrained, and so train beside an adapter."""
     if not spec.head.is_generative or spec.config.is_encoder_decoder:
         return []
     never_read = getattr(spec.config, "image_token_id", None)  # an image's features replace it
@@ -96,7 +98,7 @@ def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
 def for_inference(
     spec: ModelSpec, dtype: torch.dtype, *, quantize: bool = False, device: str = "cpu"
 ) -> Any:
-    """Loads a trained model, under its adapter if it has one.
+    """Load a trained model, under its adapter if it has one.
 
     With `quantize` its layers are held in 4 bits, on `device`. Otherwise it is loaded on the CPU,
     and a quantized checkpoint is dequantized.
@@ -115,11 +117,15 @@ def for_inference(
 
 
 def plain_attention(config: Any) -> str | None:
-    """transformers' default kernel ignores a soft cap on the attention scores."""
+    """Return the attention implementation that a model needs, or None for the default.
+
+    The default kernel of transformers ignores a soft cap on the attention scores.
+    """
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
 def _config(spec: ModelSpec, dropout: float | None) -> Any:
+    """Return a copy of the model's config to build it from. A `dropout` replaces all its rates."""
     config = copy.deepcopy(spec.config)
     quantization.remove_from(config)
     if dropout is not None:
@@ -134,7 +140,7 @@ def _config(spec: ModelSpec, dropout: float | None) -> Any:
 
 
 def check_weights(spec: ModelSpec) -> None:
-    """Refuses the files that training would refuse. It reads headers and downloads nothing."""
+    """Refuse the weight files that training would refuse, from their headers and offline."""
     spec.check_weights(may_download=False)
     root = spec.source.root
     files = weight_files(root.folder)
@@ -152,7 +158,7 @@ def check_weights(spec: ModelSpec) -> None:
 
 
 def _stored(spec: ModelSpec) -> Stored:
-    """Opens the files of the model, or of an adapter's base, and downloads them if need be."""
+    """Open the weight files of the model, or of an adapter's base, downloading them if needed."""
     spec.check_weights()
     with spec.refusing("loaded"):
         return Stored(spec.source.root.folder, spec.meta_model, spec.source.root.name)
@@ -161,7 +167,10 @@ def _stored(spec: ModelSpec) -> Stored:
 def _from_pretrained(
     spec: ModelSpec, stored: Stored, dtype: torch.dtype, config: Any, in_4_bits: bool, device: str
 ) -> tuple[Any, set[str]]:
-    """Returns the model, and the names of its new weights. `device` matters only in 4 bits."""
+    """Load the whole model, and return it with the names of the weights that its files lack.
+
+    `device` matters only for a model in 4 bits.
+    """
     root = spec.source.root
     with spec.refusing("loaded"):
         new = _new_weights(spec, stored)
@@ -188,7 +197,7 @@ def _from_pretrained(
 def _lazy(
     spec: ModelSpec, dtype: torch.dtype, config: Any, folded_in: bool
 ) -> tuple[Any, set[str]]:
-    """Returns the model with its layers' matrices left on disk, and the names of its new weights.
+    """Build the model with its layers' matrices left on disk, and name its new weights.
 
     With `folded_in`, the source's adapter is merged into each weight as it is read.
     """
@@ -222,7 +231,7 @@ def _lazy(
 
 
 def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
-    """Returns the weights that start fresh, and refuses files under which any other would."""
+    """Name the weights that start at random, and refuse files that lack any others."""
     model = spec.meta_model
     head = spec.head.fresh_weights(spec.meta_model)
     missing = stored.missing()
@@ -239,7 +248,7 @@ def _new_weights(spec: ModelSpec, stored: Stored) -> set[str]:
 
 @torch.no_grad()
 def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
-    """An added token starts near the mean of the others, so that it disturbs nothing."""
+    """Give each added token an embedding near the mean of the others, which disturbs nothing."""
     if not spec.added_ids:
         return
     if spec.needed_rows > model.get_input_embeddings().weight.shape[0]:
@@ -248,7 +257,8 @@ def _grow_vocabulary(model: Any, spec: ModelSpec, seed: int) -> None:
     tables = dict.fromkeys(layer.weight for layer in layers if layer)  # one, if they are tied
     for index, table in enumerate(tables):
         known = table[: min(spec.added_ids)].float()
-        mean, std = known.mean(0), known.std().item() / 10
+        mean = known.mean(0)
+        std = known.std().item() / 10
         for token in spec.added_ids:
             new_weights.draw(table[token], std, seed, "token", index, token)
             table[token] += mean

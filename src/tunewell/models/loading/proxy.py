@@ -30,7 +30,10 @@ EXPERTS_PER_TOKEN = r"num_experts_per_tok|top_k_experts|moe_topk"
 
 
 class ProxyModel:
-    """Its vocabulary holds little more than the tokens of `examples`, which it renumbers."""
+    """Builds a small model with a large one's code, and renumbers the `examples` for it.
+
+    Its vocabulary holds little more than the tokens of those examples.
+    """
 
     def __init__(
         self, spec: ModelSpec, model: Any, lora: Lora | None, examples: list[Example]
@@ -46,10 +49,14 @@ class ProxyModel:
         self.examples = [replace(e, tokens=self._ids.searchsorted(e.tokens)) for e in examples]
 
     def builders(self) -> list[Callable[[], Any]]:
-        """Ways to a proxy, the smallest first. A model's code may not bear the first."""
+        """Return functions that each build a proxy model, the smallest first.
+
+        The later one is for a model whose code fails at the smaller sizes.
+        """
         return [lambda: self._build(_narrow), lambda: self._build(_shorten)]
 
     def _build(self, shrink: Callable[[Any], None]) -> Any:
+        """Build a proxy with random weights, from a config that `shrink` has made smaller."""
         config = copy.deepcopy(self._config)
         text = config.get_text_config()
         for section, key, ids in _token_ids(config):
@@ -90,10 +97,10 @@ class ProxyModel:
 
 @torch.no_grad()
 def _calm_attention(proxy: Any) -> None:
-    """Gemma 3n and 4 leave their scores unscaled, and learn small queries instead.
+    """Scale down the queries of Gemma 3n and 4, which leave their attention scores unscaled.
 
-    With random weights each token would attend to just one other, and layer after layer would
-    blow rounding up until it looked like a leak.
+    With random weights each token would attend to just one other, and layer after layer would blow
+    rounding up until it looked like a leak.
     """
     for module in proxy.modules():
         if getattr(module, "scaling", 0) == 1 and hasattr(module, "q_norm"):
@@ -101,7 +108,7 @@ def _calm_attention(proxy: Any) -> None:
 
 
 def _narrow(config: Any) -> None:
-    """Two heads of the model's own width. Every layer stays, and so does any pattern among them."""
+    """Shrink a config to two attention heads of the usual width, and keep all its layers."""
     heads = config.num_attention_heads
     config.hidden_size = 2 * (config.hidden_size // heads)
     config.num_attention_heads = 2
@@ -110,7 +117,7 @@ def _narrow(config: Any) -> None:
 
 
 def _shorten(config: Any) -> None:
-    """The full width, and just enough layers for one of each kind."""
+    """Shrink a config to just enough layers for one of each kind, and keep its width."""
     layers = config.num_hidden_layers
     per_layer = {k: v for k, v in vars(config).items() if isinstance(v, list) and len(v) == layers}
     firsts = [values.index(value) for values in per_layer.values() for value in values]
@@ -122,7 +129,7 @@ def _shorten(config: Any) -> None:
 
 
 def _set(config: Any, keys: str, change: Callable[[int], int]) -> None:
-    """Changes each count, or list of counts, whose key matches."""
+    """Apply `change` to each count, or list of counts, whose config key matches the pattern."""
     for key, value in list(vars(config).items()):
         if not value or not re.fullmatch(keys, key):
             continue
@@ -133,12 +140,13 @@ def _set(config: Any, keys: str, change: Callable[[int], int]) -> None:
 
 
 def _sections(config: Any) -> list[Any]:
+    """Return a config and the configs nested in it, such as a vision tower's."""
     inner = (getattr(config, name, None) for name in config.sub_configs)
     return [config, *(section for section in inner if section is not None)]
 
 
 def _token_ids(config: Any) -> Iterator[tuple[Any, str, list[int]]]:
-    """Where the config names special tokens."""
+    """Yield the section, the key and the ids of each special token that a config names."""
     for section in _sections(config):
         for key, value in list(vars(section).items()):
             ids = value if isinstance(value, list) else [value]

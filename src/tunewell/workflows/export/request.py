@@ -21,6 +21,7 @@ LIBRARIES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "gguf": ("gguf",)}
 def export(
     run: str, overrides: Sequence[str], kind: str, to: Path, quantize: str | None, output: Path
 ) -> dict[str, Any]:
+    """Export a model in the format `kind` to the folder `to`, and return its check's result."""
     if kind not in QUANTIZATIONS:
         raise Refused(f"--format can't be {quoted(kind)}. Give onnx or gguf.")
     known = QUANTIZATIONS[kind]

@@ -30,7 +30,7 @@ class OwnRows(NamedTuple):
 
 
 def own_rows(predictor: Predictor, most: int) -> OwnRows | None:
-    """The task that trained the model, up to `most` of its examples, and their split."""
+    """Read up to `most` examples of the run that made a model, or return None if none can be."""
     request = predictor.request
     if request.trained and request.folder and request.trained.task == predictor.task_name:
         with suppress(Refused), muted():

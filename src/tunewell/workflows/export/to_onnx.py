@@ -30,6 +30,7 @@ Run = Callable[[list[Example]], np.ndarray]  # gives the ONNX model's outputs
 
 
 def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
+    """Write the ONNX model into `folder`, check it, and return what the check has measured."""
     spec = predictor.spec
     if not spec.head.onnx_outputs:
         fix = "Use --format gguf" if spec.head.is_generative else "Train a task on it first"
@@ -83,7 +84,9 @@ def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
 
 
 def _check_tokenizer(folder: Path, predictor: Predictor, max_length: int) -> None:
-    alone, spec = Tokenizer.from_file(str(folder / "tokenizer.json")), predictor.spec
+    """Fail unless the exported `tokenizer.json` alone gives the same tokens as transformers."""
+    alone = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    spec = predictor.spec
     is_lowered = spec.head.lowers_case(spec)
     for text in (*SAMPLE_TEXTS, " Ünïcode, 漢字\n" * max_length):
         ids = spec.tokenizer(
@@ -127,6 +130,7 @@ def _evaluate(task: Task, examples: Examples, engine: Native, run: Run) -> Evalu
 
 
 def _cost_of_int8(task: Task, before: Evaluation, after: Evaluation) -> dict[str, Any]:
+    """Report what int8 does to the task's metric, and fail if it costs too much."""
     metric = task.metric
     old = before.scores[metric.name]
     new = after.scores[metric.name]

@@ -82,6 +82,7 @@ def resume(folder: RunFolder, job: Job, transcript: Transcript) -> None:
 
 @contextmanager
 def _open_adapter(request: MergeRequest) -> Iterator[Merged]:
+    """Open the adapter that is to be merged, together with its base model."""
     source = request.source
     with tempfile.TemporaryDirectory() as scratch:
         adapter = source.adapter
@@ -105,6 +106,7 @@ def _open_adapter(request: MergeRequest) -> Iterator[Merged]:
 
 
 def _export_adapter(run: RunFolder, step: int, job: Job, into: Path) -> None:
+    """Save the adapter from the checkpoint of the run that is being merged."""
     checkpoints = Checkpoints(run.checkpoints, job.save.keep)
     if checkpoints.state(step) is None:
         raise Refused(f"{short_path(checkpoints.path(step))} is damaged. Merge another checkpoint.")
@@ -118,6 +120,7 @@ def _export_adapter(run: RunFolder, step: int, job: Job, into: Path) -> None:
 def _attempt(
     folder: RunFolder, request: MergeRequest, merged: Merged, transcript: Transcript
 ) -> None:
+    """Write and check the merged model, and record the outcome in the merge's run folder."""
     heap.keep_freed_memory(False)
     precision = _precision(request, merged)
     trackers = tracking.chosen(request.job, "merge")
@@ -158,13 +161,17 @@ def _precision(request: MergeRequest, merged: Merged) -> str:
 
 
 def _was_quantized(job: Job) -> bool:
+    """Return whether the adapter was trained on a base model in 4 bits."""
     return bool(job.lora and job.lora.quantize)
 
 
 def _write_and_check(
     into: Path, folder: RunFolder, merged: Merged, precision: str, may_widen: bool
 ) -> _Result:
-    """With `may_widen`, a model whose update is lost in rounding is written again in fp32."""
+    """Write the merged model, and compare it with the base model under its adapter.
+
+    With `may_widen`, a model whose update is lost in rounding is written again in fp32.
+    """
     dtype = DTYPES[precision]
     rounding_error = merged_model.write(into, merged, dtype, folder.stop_request)
     if may_widen and rounding_error > NOTICEABLE_ROUNDING:
@@ -211,6 +218,7 @@ def _summary(request: MergeRequest, merged: Merged, result: _Result) -> Summary:
 
 
 def _require_agreement(result: _Result) -> None:
+    """Fail if the merged model's outputs differ from the adapter's beyond the tolerance."""
     if result.logit_difference <= result.tolerance:  # which NaN is not
         return
     fix = "Use the adapter unmerged"
@@ -224,6 +232,7 @@ def _require_agreement(result: _Result) -> None:
 
 
 def _write_card(into: Path, request: MergeRequest, merged: Merged, result: _Result) -> None:
+    """Write the merged model's card, with its source run's job and scores if it has one."""
     base = merged.source.root.name
     head = head_registry.of_adapter(merged.settings)
     if merged.model.can_generate():  # a multimodal model's adapter names no task

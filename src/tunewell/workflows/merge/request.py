@@ -1,4 +1,4 @@
-"""Settles what is to be merged, into which run, and in what precision. Needs no torch."""
+"""Resolves what is to be merged, into which run, and in what precision. Imports no torch."""
 
 import re
 from collections.abc import Sequence
@@ -114,6 +114,7 @@ def open_request(
 
 
 def _foreign_request(source: str, job: Job, base: str | None) -> MergeRequest:
+    """Build the request to merge an adapter that no run of tunewell holds."""
     if locate(job.model, job.revision, base).base is None:
         raise Refused(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
     merge_source = MergeSource(
@@ -180,7 +181,7 @@ def store(request: MergeRequest, folder: RunFolder) -> None:
 def _name_and_output(
     source: str, origin: _Origin, name: str | None, output: Path | None
 ) -> dict[str, Any]:
-    """Returns those two keys of the merge's job. By default it stands beside its source."""
+    """Return the `name` and `output` of the merge's job. By default it is beside its source."""
     if origin.run:
         stem, default_output = origin.run.path.name, origin.run.path.parent
     else:
