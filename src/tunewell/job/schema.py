@@ -605,6 +605,15 @@ class Job(Section):
     """Set by a sweep in each of its runs. Such a run leaves the test rows unscored."""
 
     _before_upgrade: "Job | None" = PrivateAttr(None)  # see `migrate`
+    _has_resolved_data: bool = PrivateAttr(False)
+
+    @property
+    def has_resolved_data(self) -> bool:
+        """Whether a run has begun with these sources and columns, so that they stay as they are."""
+        return self._has_resolved_data
+
+    def mark_data_resolved(self) -> None:
+        self._has_resolved_data = True
 
     @property
     def submitted_to(self) -> str | None:

@@ -26,6 +26,7 @@ from tunewell.runs.records import Status, SweepRecord
 
 KEY = "trust_remote_code"
 NO_DATA = {"data": {"train": "unused"}}
+_ROW_KEYS = ("data.train", "data.eval", "data.test", "data.columns")  # which choose the rows
 Change = str | Tree  # a `key=value` override, or a dict of keys
 
 
@@ -88,7 +89,11 @@ def unchecked_job_of(folder: RunFolder, *changes: Change) -> Job:
     containers that don't have the user's notes.
     """
     stored.require_no_links(folder.path)
-    return _as_stored(folder, moves.corrections(_as_stored(folder), folder), *changes)
+    job = _as_stored(folder, moves.corrections(_as_stored(folder), folder), *changes)
+    changed = {key for change in changes for key in _keys_set_by(change)}
+    if folder.read_setup().is_checked and not any(key.startswith(_ROW_KEYS) for key in changed):
+        job.mark_data_resolved()
+    return job
 
 
 def answers_in(overrides: Sequence[str]) -> list[str]:

@@ -13,6 +13,9 @@ import tunewell
 from tunewell import Refused
 from tunewell.job import loading
 from tunewell.prepare.inputs import open_inputs
+from tunewell.runs import consent
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import Setup
 
 
 def write(pattern, root="set"):
@@ -112,11 +115,15 @@ def test_held_out_images_may_be_nested_otherwise(opened, train, other):
 
 
 @pytest.mark.parametrize("pattern", ["a,b/0,1", "a,b/train,test", "a,b/images,masks"])
-def test_a_stored_job_without_a_choice_keeps_every_image_under_its_top_folder(opened, pattern):
+def test_a_stored_job_without_a_choice_keeps_every_image_under_its_top_folder(image_model, pattern):
     write(pattern)
-    filled_in = ["name=stored", "task=classify", "eval.metric=accuracy", "train.learning_rate=0.1"]
-    filled_in += ["data.columns={image: image, label: label}", "data.on_too_long=truncate"]
-    inputs = opened(*filled_in)
+    keys = "task=classify", "data.train=set", "data.columns={image: image, label: label}"
+    run = RunFolder(Path("run").absolute())
+    run.path.mkdir()
+    run.job.write_text(loading.dump(loading.load(None, f"model={image_model('vit')}", *keys)))
+    run.save(Setup(fingerprints={}))
+    assert not consent.unchecked_job_of(run, "data.train=other").has_resolved_data
+    inputs = open_inputs(consent.unchecked_job_of(run))
     inner = pattern.partition("/")[2].split(",")
     assert labels_by_folder(inputs) == {"train": each(*(f"{{}}/{name}" for name in inner))}
 

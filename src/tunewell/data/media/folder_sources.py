@@ -20,7 +20,7 @@ def resolve_media_folders(job: Job, role: str) -> None:
     `role` is the one that the folders' names play: the label, or a language model's response.
     """
     data = job.data
-    if _is_resolved(job):
+    if job.has_resolved_data:
         return
     classes: set[str] = set()
     for split in ("train", "eval", "test"):
@@ -32,19 +32,6 @@ def resolve_media_folders(job: Job, role: str) -> None:
                 classes.update(nesting.folders_at(files, _set_level(data, source, files, role)))
             else:
                 _set_level(data, source, files, role, classes)
-
-
-def _is_resolved(job: Job) -> bool:
-    """Whether a job has all that a run fills in, so that its folders are read as it says."""
-    data = job.data
-    filled_in = (
-        job.name,
-        job.task,
-        kinds.of_roles(data.columns.roles()),
-        data.on_too_long,
-        job.eval.metric,
-    )
-    return all(filled_in) and job.train.learning_rate is not None
 
 
 def resolve_media_to_score(data: Data, trained: Data | None) -> None:
