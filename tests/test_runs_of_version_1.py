@@ -82,7 +82,8 @@ def test_a_stopped_run_ends_as_its_unbroken_twin_did(case):
     assert not notices(interrupted)
     for key in ("loss", "eval/loss"):
         assert tiny.steps(interrupted, key) == pytest.approx(tiny.steps(finished, key), rel=1e-4)
-    assert_answers_as_stored(interrupted)
+    losses = [tunewell.eval(run, "runs/new.jsonl")["loss"] for run in (interrupted, finished)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 @pytest.mark.parametrize("case", CORRECTED)

@@ -27,10 +27,10 @@ def upgrade(job: Job) -> Job:
     if job.version == VERSION:
         return job
     upgraded = job.model_copy(deep=True)
+    upgraded._before_upgrade = job
     _write_old_defaults(upgraded)
     _drop_ignored_keys(upgraded)
     upgraded.version = VERSION
-    upgraded._before_upgrade = job
     return upgraded
 
 
@@ -131,6 +131,14 @@ def _drop_ignored_keys(job: Job) -> None:
     if job.track.mlflow is None:
         job.track.experiment = None
         job.track.registered_name = None
+    drop_other_tasks_keys(job)
+
+
+def drop_other_tasks_keys(job: Job) -> None:
+    """Reset an upgraded job's keys that its task ignores. Call it again once a task is guessed."""
+    if not before_upgrade(job):
+        return
+    data = job.data
     if job.task in _TASKS_WITHOUT_TEMPLATE:
         for key in ("template", "template_args", "loss_on"):
             setattr(data, key, Data.model_fields[key].get_default(call_default_factory=True))
