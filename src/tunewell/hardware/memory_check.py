@@ -1,4 +1,4 @@
-"""Whether a job can fit at all, and the changes that would make it."""
+"""Checks before training that a job can fit in memory, and suggests changes if it can't."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,15 +13,17 @@ MIN_LENGTH = 128  # no shorter data.max_length is suggested
 
 
 class _Alternative(NamedTuple):
+    """A change to the job that saves memory, with the estimate after that change."""
+
     kind: str  # a message names one of each kind
     change: str
     estimate: MemoryEstimate
 
 
 def objection(workload: Workload, hardware: Hardware, compute_plan: ComputePlan) -> str | None:
-    """Returns why the job can't fit and which changes would help, or None if it can.
+    """Return a message that says why the job can't fit and what would help, or None if it fits.
 
-    It can if one example at a time fits, with gradient checkpointing.
+    A job fits if one example at a time does, with gradient checkpointing.
     """
     estimate = compute_plan.memory_estimate(workload)
     needed = _lowest_peak(estimate)
@@ -39,11 +41,12 @@ def objection(workload: Workload, hardware: Hardware, compute_plan: ComputePlan)
 
 
 def _lowest_peak(estimate: MemoryEstimate) -> float:
+    """Estimate the peak in bytes, with the smallest micro-batches and gradient checkpointing."""
     return estimate.peak(tokens=1, recompute=True)
 
 
 def _alternatives(estimate: MemoryEstimate, hardware: Hardware) -> Iterator[_Alternative]:
-    """Yields the changes that save memory; of each kind, the mildest first."""
+    """Yield the changes that save memory. Among those of one kind, the mildest comes first."""
     yield from _with_lora(estimate)
     if estimate.engine != "deepspeed":
         adafactor = _with_workload(estimate, optimizer="adafactor")
@@ -62,6 +65,7 @@ def _alternatives(estimate: MemoryEstimate, hardware: Hardware) -> Iterator[_Alt
 
 
 def _with_lora(estimate: MemoryEstimate) -> Iterator[_Alternative]:
+    """Yield LoRA and then QLoRA as alternatives, unless the job already uses them."""
     workload = estimate.workload
     overrides = []
     if workload.is_full_fine_tuning:
@@ -75,6 +79,7 @@ def _with_lora(estimate: MemoryEstimate) -> Iterator[_Alternative]:
 
 
 def _with_sharding(estimate: MemoryEstimate, hardware: Hardware) -> Iterator[_Alternative]:
+    """Yield alternatives that shard the model, over today's devices and then over more of them."""
     if estimate.engine == "native":
         estimate = replace(estimate, engine="fsdp2")
         if estimate.shards > 1:
@@ -88,4 +93,5 @@ def _with_sharding(estimate: MemoryEstimate, hardware: Hardware) -> Iterator[_Al
 
 
 def _with_workload(estimate: MemoryEstimate, **changes: Any) -> MemoryEstimate:
+    """Return the estimate for a workload in which these fields are changed."""
     return replace(estimate, workload=replace(estimate.workload, **changes))

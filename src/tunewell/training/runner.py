@@ -1,4 +1,4 @@
-"""Lends a task the model on all workers, for what it must know before a step or to evaluate."""
+"""Runs the model without gradients on all workers, for evaluation and rollouts."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,10 @@ from tunewell.training import microbatches
 
 
 class EngineRunner:
-    """See `tasks.running.Runner`. With a `title`, each call shows a progress bar."""
+    """The `tasks.running.Runner` that a task gets during training.
+
+    All workers must call it together. With a `title`, each call shows a progress bar.
+    """
 
     def __init__(
         self,
@@ -41,13 +44,19 @@ class EngineRunner:
         self.is_dry_run = is_dry_run
 
     def __call__(self, objective: Objective, examples: list[Example]) -> np.ndarray:
+        """Compute `objective` for each example with the model that is being trained."""
         return microbatches.predict_batches(self._engine, objective, examples, self._title)
 
     def from_main(self, decide: Callable[[], Any]) -> Any:
+        """Call `decide` on the main worker alone, and return its result on every worker."""
         return self._engine.world.from_main(decide)
 
     def untuned(self, objective: Objective, examples: list[Example]) -> np.ndarray:
-        """A new adapter is switched off. Any other run holds a second model, on each worker."""
+        """Compute `objective` for each example with the model as it was before training.
+
+        A new LoRA adapter is switched off for that. Any other run loads a second model on each
+        worker.
+        """
         if self._task.job.lora and not self._task.spec.source.base:
             with _without_adapter(self._engine.network):
                 return self(objective, examples)
@@ -55,6 +64,7 @@ class EngineRunner:
 
     @cached_property
     def _untuned_engine(self) -> Engine:
+        """An engine around a second copy of the starting model, which is never sharded."""
         task = self._task
         engine = self._engine
         plan = replace(engine.compute_plan, engine="native", recompute=False, replicas=1)
@@ -107,7 +117,10 @@ def _keeping_trainable_weights(network: Network) -> Iterator[None]:
 
 
 def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
-    """The task's scores, and that of the user's metric if there is one."""
+    """Compute the task's metrics on these examples, with the user's own metric if there is one.
+
+    For a mixture of sources, the result also has the loss on each source.
+    """
     runner = EngineRunner(engine, task, title="Evaluating")
     evaluation = task.evaluate(runner, examples)
     if len(examples.cache.sources) > 1:
@@ -125,6 +138,7 @@ def _loss(runner: EngineRunner, task: Task, examples: Examples) -> float:
 
 
 def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
+    """Add the score of the user's metric function to an evaluation, if the job names one."""
     metric = task.metric
     if metric.function:
         # By one worker, so that all agree on the best step even if the function is random.

@@ -1,7 +1,7 @@
-"""A range of huge pages for torch's large CPU tensors, on Linux with GCC's C++ compiler.
+"""An allocator for torch's large CPU tensors, on huge pages. It needs Linux and GCC's C++.
 
-In glibc's heap, small objects settle between the tensors and pin the gaps open, which can add half
-to a run's memory. Huge pages spare the CPU most of its address look-ups.
+In glibc's heap, small objects land between the tensors and fragment it, which can add half to a
+run's memory. Huge pages also spare the CPU most of its TLB misses.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ _library: ctypes.CDLL | None = None
 
 
 def use(wanted: bool) -> None:
-    """Turns the arena on or off, for the tensors that are made from now on."""
+    """Turn the arena on or off for the tensors that are allocated from now on."""
     global _library
     if wanted:
         _library = _install()
@@ -29,17 +29,19 @@ def use(wanted: bool) -> None:
 
 
 def installed() -> bool:
+    """Return whether the arena has been made torch's allocator in this process."""
     return _library is not None
 
 
 def give_back() -> None:
-    """Returns the arena's free pages to the system."""
+    """Return the arena's free pages to the operating system."""
     if _library:
         _library.give_back()
 
 
 @functools.cache
 def _install() -> ctypes.CDLL | None:
+    """Compile the arena and make it torch's CPU allocator. Return None where that is impossible."""
     if sys.platform != "linux" or machine.counts_addresses():
         return None
     home = Path(torch.__file__).parent

@@ -1,4 +1,4 @@
-"""Builds a folder of our C or C++ for this very CPU, once, where there is a GCC to do it."""
+"""Compiles our C and C++ sources for this CPU with GCC, and caches the libraries."""
 
 import ctypes
 import functools
@@ -13,13 +13,16 @@ import xxhash
 from tunewell.files import atomic_write, cache_folder
 from tunewell.hardware import machine
 
-# GCC alone, since its OpenMP is the one that torch has loaded, and the two then share threads.
+# Only GCC will do: torch has loaded its OpenMP runtime, so our kernels share torch's threads.
 FLAGS = ("-O2", "-march=native", "-fopenmp", "-lm")
 
 
 @functools.cache
 def library(folder: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
-    """Loads a folder's sources as a library, built if need be. Returns None if that fails."""
+    """Load the sources in a folder as a shared library, compiling them if the cache lacks it.
+
+    Return None if there is no GCC or the build fails. The caller then uses plain torch.
+    """
     texts = [source.read_text() for source in sorted(folder.glob("*.[ch]*"))]
     signature = json.dumps([texts, flags, torch.__version__, machine.processor()]).encode()
     file = cache_folder() / "machines" / f"{xxhash.xxh3_64_hexdigest(signature)}.so"
@@ -32,6 +35,7 @@ def library(folder: Path, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL | None:
 
 
 def _build(folder: Path, flags: tuple[str, ...], file: Path) -> None:
+    """Compile a folder's sources into the shared library `file`, which appears atomically."""
     gcc = shutil.which("gcc")
     if gcc is None:
         raise FileNotFoundError("gcc")

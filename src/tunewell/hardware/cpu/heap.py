@@ -1,6 +1,6 @@
-"""glibc's heap. Keeping freed memory is faster than faulting it in again, but leaves gaps.
+"""Tunes glibc's heap. Keeping freed memory avoids page faults, but fragments the heap.
 
-Where there is an arena, the large tensors lie in that, and it follows the same rules.
+Where `arena` is installed it holds the large tensors, and these functions control it too.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import platform
 from tunewell.hardware import machine
 from tunewell.hardware.cpu import arena
 
-GROWTH = 1.35  # beyond what one step needs, at which the gaps are given back
+GROWTH = 1.35  # Freed memory is released once the process holds this multiple of a step's need.
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
 # The parameters of mallopt, from malloc.h.
 M_TRIM_THRESHOLD = -1
@@ -19,18 +19,18 @@ M_MMAP_MAX = -4
 
 
 def bound_kernel_caches() -> None:
-    """Limits oneDNN's caches, which read their size once, at their first use.
+    """Limit oneDNN's kernel caches. Call this before the first matmul, which reads the limits.
 
-    oneDNN keeps a kernel for each shape, and a thousand small ones pin the heap's gaps open.
+    oneDNN keeps a kernel for each shape, and a thousand small allocations fragment the heap.
     """
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """Has the allocators keep freed memory for reuse, or return it to the system.
+    """Choose whether the allocators keep freed memory for reuse, or return it to the system.
 
-    Don't keep it for a sharded model: the gaps between its parts would add up to the whole.
+    Don't keep it for a sharded model, where the freed parts would add up to the whole model.
     """
     arena.use(keep)
     if IS_GLIBC:
@@ -41,13 +41,14 @@ def keep_freed_memory(keep: bool = True) -> None:
 
 
 class Gaps:
-    """Bounds the heap's gaps, which grow as micro-batches of varied sizes come and go."""
+    """Limits the heap's fragmentation, which grows as micro-batches of varied sizes come and go."""
 
     def __init__(self) -> None:
         self._needed = 0  # the most that one step has taken, starting without gaps
         self._is_compact = True
 
     def after_step(self) -> None:
+        """Release freed memory if the process holds much more than one step needs."""
         held = machine.resident_memory()
         if self._is_compact:
             self._needed = max(self._needed, held)
@@ -56,7 +57,7 @@ class Gaps:
             self.give_back()
 
     def give_back(self) -> None:
-        """Returns the freed memory to the system."""
+        """Return the freed memory of the heap and the arena to the operating system."""
         self._is_compact = True
         if IS_GLIBC:
             ctypes.CDLL(None).malloc_trim(0)

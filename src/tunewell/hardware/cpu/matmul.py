@@ -1,7 +1,7 @@
-"""The matmuls of a linear layer, each by the backend that measures faster here.
+"""Chooses the faster backend for each matmul of a linear layer, by measuring this CPU.
 
-Which of torch's BLAS and oneDNN wins depends on the CPU and on the operands' layout, by up to
-a factor of two, and bf16 may be several times faster than fp32 or several times slower.
+Whether torch's BLAS or oneDNN wins depends on the CPU and on the operands' layout, by up to a
+factor of two. bf16 may be several times faster than fp32, or several times slower.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
 ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
 SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the matmul
-BUSY_PREEMPTIONS = 50  # a second and thread. An idle CPU has about 20, and a shared one over 100
+BUSY_PREEMPTIONS = 50  # per second and thread: about 20 on an idle CPU, and over 100 if shared
 SECONDS_KEPT_IF_BUSY = 600
 
 
@@ -48,16 +48,17 @@ class Measurement:
 
 
 def multiply(backend: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes `x @ w.T + bias` for matrices."""
+    """Compute `x @ w.T + bias` with a backend. x is [rows, inputs], and w is [outputs, inputs]."""
     if backend == "onednn" and x.dtype == torch.float32 and min(*x.shape, len(w)) >= SMALLEST_SIDE:
         return torch.ops.mkldnn._linear_pointwise(x, w, bias, "none", [], "")
     return F.linear(x, w, bias)
 
 
 def measured() -> Measurement:
-    """Measures this CPU in about a second, once for each number of threads and torch version.
+    """Return this CPU's measurement, which is cached for each thread count and torch version.
 
-    On a busy CPU the slower library can win, so such a measurement is soon repeated.
+    Measuring takes about a second. On a busy CPU the slower backend can win, so such a result is
+    kept for only ten minutes.
     """
     threads = torch.get_num_threads()
     signature = json.dumps([machine.processor(), threads, torch.__version__])
@@ -68,7 +69,8 @@ def measured() -> Measurement:
             backends = Backends(**stored["backends"])
             return Measurement(backends, stored["bf16_speedup"], stored["rows"])
 
-    started, preemptions = time.perf_counter(), _preemptions()
+    started = time.perf_counter()
+    preemptions = _preemptions()
     measurement = _measure()
     rate = (_preemptions() - preemptions) / threads / (time.perf_counter() - started)
     with contextlib.suppress(OSError):
@@ -78,12 +80,15 @@ def measured() -> Measurement:
 
 
 def _preemptions() -> int:
-    """How often this process's threads have had to give their core to another."""
+    """Count how often this process's threads have had to give their core to another process."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _measure() -> Measurement:
-    tokens, inputs, outputs = 512, 768, 1536
+    """Time both backends on matmuls of typical sizes, and time bf16 against fp32."""
+    tokens = 512
+    inputs = 768
+    outputs = 1536
     x = torch.ones(tokens, inputs)
     w = torch.ones(outputs, inputs)
     grad = torch.ones(tokens, outputs)
@@ -93,7 +98,8 @@ def _measure() -> Measurement:
         "weight_gradient": (grad.t(), x.t()),
         "vocabulary": (x[:128], torch.ones(16384, inputs)),
     }
-    chosen, seconds = {}, {}
+    chosen = {}
+    seconds = {}
     for name, (left, right) in operands.items():
         candidates = ["blas", "onednn"] if _onednn_works(left, right) else ["blas"]
         times = _best_times([partial(multiply, backend, left, right) for backend in candidates])
@@ -105,7 +111,10 @@ def _measure() -> Measurement:
 
 
 def full_speed_rows(device: str, dtype: torch.dtype, min_rows: int, max_rows: int) -> int:
-    """Doubles a matmul's rows for as long as that makes each row clearly faster."""
+    """Find how many rows a matmul needs to run at full speed on a device.
+
+    Starting from `min_rows`, the rows are doubled for as long as each row gets clearly faster.
+    """
     side = 512 if device == "cpu" else 2048
     w = torch.ones(2 * side, side, dtype=dtype, device=device)
 
@@ -123,6 +132,7 @@ def full_speed_rows(device: str, dtype: torch.dtype, min_rows: int, max_rows: in
 
 
 def _onednn_works(left: Tensor, right: Tensor) -> bool:
+    """Return whether oneDNN multiplies these two matrices of ones correctly in this build."""
     try:  # the operator is private, and some builds lack it
         return bool(multiply("onednn", left, right)[-1, -1] == left.shape[1])
     except (AttributeError, RuntimeError):
@@ -130,7 +140,7 @@ def _onednn_works(left: Tensor, right: Tensor) -> bool:
 
 
 def _best_times(calls: list[Callable[[], object]]) -> list[float]:
-    """Returns each call's fastest time. They take turns, so that a busy moment hits them all."""
+    """Return each call's best time in seconds. The calls take turns, so noise hits them all."""
     best = [float("inf")] * len(calls)
     deadline = time.perf_counter() + 0.25
     for repeat in range(12):

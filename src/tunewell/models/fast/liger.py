@@ -37,7 +37,7 @@ LOSS_SETTINGS: dict[str, Any] = {
 
 @functools.cache
 def _library() -> Any:
-    """`liger_kernel.ops`, or None after a warning."""
+    """Import `liger_kernel.ops`. Return None after a warning if that fails."""
     try:
         require_extra("cuda", "Fusing norms, activations and the loss on a GPU", "liger_kernel")
         import_peft()  # before Liger imports it unguarded
@@ -50,6 +50,7 @@ def _library() -> Any:
 
 
 def _modules(network: Network, applies: Callable[[Any], object]) -> list[Any]:
+    """List the modules that a Liger kernel `applies` to. Without a GPU or Liger there are none."""
     if network.device != "cuda":
         return []
     modules = [module for module in network.checked_modules if applies(module)]
@@ -57,6 +58,7 @@ def _modules(network: Network, applies: Callable[[Any], object]) -> list[Any]:
 
 
 def install_norm(network: Network) -> bool:
+    """Replace the network's RMSNorm layers by Liger's kernel. Return whether it has any."""
     modules = _modules(network, elementwise.rms_norm_settings)
     for module in modules:
         settings = elementwise.rms_norm_settings(module)
@@ -75,6 +77,7 @@ def _rms_norm(module: Any, settings: Any, x: Tensor) -> Tensor:
 
 
 def install_glu(network: Network) -> bool:
+    """Fuse the activation and the product in each gated MLP. Return whether the network has any."""
     modules = _modules(
         network, lambda m: gated.is_gated(m) and type(m.act_fn).__name__ in GLU_KERNELS
     )
@@ -85,6 +88,7 @@ def install_glu(network: Network) -> bool:
 
 
 def install_rope(network: Network) -> bool:
+    """Use Liger's RoPE in the attention layers of a packed network. Return whether any took it."""
     modules = _modules(
         network, lambda module: network.packed and _has_llamas_rope(module.__class__)
     )
@@ -95,7 +99,7 @@ def install_rope(network: Network) -> bool:
 
 @functools.cache
 def _has_llamas_rope(kind: Any) -> bool:
-    """Whether it is an attention layer that rotates the two halves of each head into each other."""
+    """Return whether a class is an attention layer whose RoPE pairs the two halves of each head."""
     rotate = getattr(sys.modules.get(kind.__module__), ROPE, None)
     if rotate is None or not kind.__name__.endswith("Attention"):
         return False
@@ -110,7 +114,11 @@ def _has_llamas_rope(kind: Any) -> bool:
 
 
 def _with_fused_rope(module: Any) -> Callable[..., Any]:
-    """The source file's function is replaced only during the call, since other models share it."""
+    """Wrap an attention layer's forward pass so that it calls Liger's RoPE.
+
+    The function in the model's source file is replaced only during the call, since other models
+    share it.
+    """
     plain = module.forward
     source = vars(sys.modules[type(module).__module__])
 
@@ -126,7 +134,10 @@ def _with_fused_rope(module: Any) -> Callable[..., Any]:
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-    """q and k are [1, heads, tokens, width], and cos and sin [1, tokens, rotated width]."""
+    """Apply rotary position embeddings to the queries and the keys, with one kernel.
+
+    q and k are [1, heads, tokens, width], and cos and sin are [1, tokens, rotated width].
+    """
     heads = unsqueeze_dim  # A few models put the heads after the tokens.
     tokens_axis = 1
     q, k = _library().LigerStridedRopeFunction.apply(
@@ -136,6 +147,7 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 
 
 def install_loss(network: Network) -> bool:
+    """Have the chunked loss use Liger's cross-entropy. Return whether that is possible."""
     if network.device != "cuda" or network.chunked_loss is None or not _library():
         return False
     if _cross_entropy_kernel() is None:
@@ -171,7 +183,10 @@ def _cross_entropy(
     label_smoothing: float,
     needs_grad: bool,
 ) -> Tensor:
-    """Each row's loss. If a gradient is needed, `logits` become their gradient."""
+    """Return the loss of each row of `logits`, which are [tokens, vocabulary].
+
+    With `needs_grad`, the logits are overwritten by their gradient.
+    """
     kernel = _cross_entropy_kernel()
     assert kernel is not None
     if scale != 1:

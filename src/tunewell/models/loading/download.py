@@ -19,9 +19,10 @@ PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
 
 
 def download(name: str, revision: str, patterns: list[str]) -> Path:
-    """Returns the cache's folder for a revision, with the files that match `patterns` in it.
+    """Download a revision's files that match `patterns`, and return their folder in the cache.
 
-    Every failure is raised as `Refused`, with its likely cause.
+    Files that the cache has are not fetched again. Any failure is raised as `Refused`, with its
+    likely cause.
     """
     import huggingface_hub
     from huggingface_hub import errors
@@ -66,7 +67,7 @@ def download(name: str, revision: str, patterns: list[str]) -> Path:
 
 
 def lists_weights(name: str, commit: str) -> bool:
-    """Whether the repository has weights, as far as its cached list of files tells."""
+    """Return whether a Hub repository's cached file list has weights, or True if none is cached."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
@@ -79,7 +80,10 @@ def lists_weights(name: str, commit: str) -> bool:
 def _find_cached(
     fetch: Callable[..., Any], name: str, revision: str, wants_weights: bool
 ) -> Path | None:
-    """Returns the cached copy if it is complete and of a fixed commit, or if the Hub is down."""
+    """Return the cached snapshot's folder if it can be used without a download, or else None.
+
+    It can if it is complete and `revision` is a commit, or if the Hub does not answer.
+    """
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:

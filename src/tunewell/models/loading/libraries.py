@@ -19,7 +19,7 @@ getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= ERROR)
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Silences transformers, which warns of every new head and draws progress bars of its own."""
+    """Silence transformers, which warns of every new head and draws progress bars of its own."""
     logging = transformers.utils.logging
     level = logging.get_verbosity()
     had_progress_bars = logging.is_progress_bar_enabled()
@@ -34,14 +34,17 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def import_peft() -> Any:
-    """Imports and returns PEFT. Use this, since PEFT would import bitsandbytes unguarded."""
+    """Import and return PEFT. A plain import would load bitsandbytes without our guard."""
     if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
         _import_bitsandbytes()
     return import_module("peft")
 
 
 def import_bitsandbytes(user: str) -> Any:
-    """Imports and returns bitsandbytes. If it is missing, refuses with `user` as what needs it."""
+    """Import and return bitsandbytes, or refuse the job if it is not installed.
+
+    `user` names the feature that needs it, for the message.
+    """
     require_extra("qlora", user, "bitsandbytes")
     if "bitsandbytes" not in sys.modules:
         _import_bitsandbytes()

@@ -26,6 +26,8 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where the files of a model or an adapter are. `locate` builds one."""
+
     name: str  # a Hub id, or an absolute path
     commit: str | None  # None unless it is from the Hub
     folder: Path  # holds the configuration and the tokenizer; the weights follow on demand
@@ -33,18 +35,18 @@ class ModelSource:
 
     @property
     def root(self) -> "ModelSource":
-        """The source of the full weights: an adapter's base model, or else this one."""
+        """The source of the full weights: an adapter's base model, or else this model itself."""
         return self.base or self
 
     def folder_with(self, file: str) -> Path:
-        """Returns this folder if it has the file, and otherwise the base model's."""
+        """Return this source's folder if it has the file, and otherwise the base model's."""
         if (self.folder / file).is_file():
             return self.folder
         return self.root.folder
 
     @property
     def processor_folder(self) -> Path | None:
-        """Where the settings for images are, if the model takes any."""
+        """The folder with the image processor's settings, or None if the model has none."""
         for folder in (self.folder, self.root.folder):
             files = [folder / name for name in PROCESSOR_FILES if (folder / name).is_file()]
             if any(re.search(b"image|size", file.read_bytes()) for file in files):
@@ -54,6 +56,7 @@ class ModelSource:
         return None
 
     def processor_settings(self) -> list[str]:
+        """Return the text of each of the processor's config files."""
         files = [(self.processor_folder or self.folder) / name for name in PROCESSOR_FILES]
         return [file.read_text(encoding="utf-8") for file in files if file.is_file()]
 
@@ -63,12 +66,12 @@ class ModelSource:
         return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
     def fetch(self, patterns: list[str]) -> None:
-        """Downloads more of a Hub model's files into `folder`."""
+        """Download the files that match `patterns` into `folder`, if the model is on the Hub."""
         if self.commit:
             download(self.name, self.commit, patterns)
 
     def weights(self) -> Path:
-        """Downloads the weights if need be, and returns their folder."""
+        """Download the weights if need be, and return their folder. safetensors are preferred."""
         present = weight_files(self.folder)
         if not present or present[0].suffix != ".bin":
             self.fetch(WEIGHTS)
@@ -83,7 +86,10 @@ class ModelSource:
         return self.folder
 
     def weight_files(self, *, may_download: bool = True) -> list[Path]:
-        """Without `may_download`, it is empty for a Hub model that is not in the cache yet."""
+        """List the files of the weights, downloading them if need be.
+
+        Without `may_download`, a Hub model gives only those files that are in the cache.
+        """
         if may_download or not self.commit:
             return weight_files(self.weights())
         if not lists_weights(self.name, self.commit):
@@ -97,7 +103,7 @@ class ModelSource:
         )
 
     def fingerprint(self) -> str | None:
-        """Of a local model's weights. None for one from the Hub, which its commit pins."""
+        """Fingerprint a local model's weights. A Hub model has None, as its commit pins it."""
         files = [] if self.commit else weight_files(self.folder)
         if not files:
             return None
@@ -109,14 +115,14 @@ class ModelSource:
             ) from None
 
     def note_as_base(self, adapter: Path) -> None:
-        """Records in an adapter's folder which weights it belongs to."""
+        """Write this model's fingerprint into an adapter's folder, to recognise it as its base."""
         own = self.fingerprint()
         if own:
             write_json(adapter / BASE_NOTE, {"format": 1, "fingerprint": own})
 
 
 def locate(name: str, revision: str = "main", base_name: str | None = None) -> ModelSource:
-    """Finds a model, and for an adapter its base model too.
+    """Find a model's files, and for an adapter those of its base model too.
 
     Of a Hub model only the small files are fetched, so a faulty job is refused without a long wait.
 
@@ -125,7 +131,8 @@ def locate(name: str, revision: str = "main", base_name: str | None = None) -> M
         revision: A branch, tag or commit on the Hub.
         base_name: Where an adapter's base model is, if not where the adapter says.
     """
-    folder, commit = Path(name), None
+    folder = Path(name)
+    commit = None
     if not folder.is_absolute():
         folder = download(name, revision, SMALL_FILES)
         commit = folder.name
@@ -153,6 +160,7 @@ def locate(name: str, revision: str = "main", base_name: str | None = None) -> M
 
 
 def _require_same_base(adapter: Path, base: ModelSource) -> None:
+    """Refuse a local base model whose weights are not those that the adapter was trained on."""
     note = adapter / BASE_NOTE
     if not note.is_file() or base.commit:
         return
@@ -166,6 +174,7 @@ def _require_same_base(adapter: Path, base: ModelSource) -> None:
 
 
 def _model_of_run(run: Path, name: str) -> Path:
+    """Return a run's `model/` folder, or refuse a run that has none on this machine."""
     if (run / "model").is_dir():
         return run / "model"
     if (run / "ray.json").is_file() and not read_json(run / "ray.json")["mounted"]:
@@ -177,7 +186,10 @@ def _model_of_run(run: Path, name: str) -> Path:
 
 
 def _where_base_is(name: str, adapter: Path) -> str:
-    """Follows the base model of a run's adapter, if that has moved along with the run."""
+    """Return the current path of an adapter's base model, which may have moved with its run.
+
+    `name` is the path or the Hub id that the adapter has recorded.
+    """
     run = stored.folder_around(adapter)
     if run is None or not Path(name).is_absolute():
         return name
@@ -197,6 +209,7 @@ def _where_base_is(name: str, adapter: Path) -> str:
 
 
 def _locate_base(adapter_config: Path, base_name: str | None) -> ModelSource:
+    """Find the base model that an adapter's config names, or `base_name` if the user gives one."""
     try:
         settings = read_json(adapter_config)
         name = base_name or str(settings["base_model_name_or_path"])

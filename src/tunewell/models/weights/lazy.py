@@ -81,10 +81,10 @@ def bind(model: Any, weights: Mapping[str, Tensor], is_eager: Callable[[str], bo
 
 
 def _initialise(model: Any, names: set[str]) -> None:
-    """Runs the model's own initialisation, which has an effect on the named weights alone.
+    """Initialize the named weights as the model's own code does, and leave the others alone.
 
-    A table may be computed by a module above its own, as DistilBERT's sinusoidal positions are.
-    So all modules take part, while the other weights are swapped for ones on the meta device.
+    A table may be computed by a module above its own, as DistilBERT's sinusoidal positions are. So
+    all modules take part, while the other weights are swapped for ones on the meta device.
     """
     with ExitStack() as undo:
         for module_name, module in model.named_modules():

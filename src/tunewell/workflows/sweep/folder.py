@@ -20,7 +20,10 @@ from tunewell.workflows.sweep import identity as identities
 
 
 class SweepFolder:
-    """A job without a name gets one from its content, so that the same command goes on with it."""
+    """A sweep's folder and its record.
+
+    A job without a name gets one from its identity, so that the same command resumes the sweep.
+    """
 
     def __init__(self, job: Job) -> None:
         identity = identities.of_job(job)
