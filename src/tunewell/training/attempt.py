@@ -14,6 +14,7 @@ from tunewell.models.weights.pieces import Joined
 from tunewell.runs import endings
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
+from tunewell.runs.old_checkpoints import FittedCheckpoints
 from tunewell.runs.records import EvaluationDetails
 from tunewell.runs.watch import Watch
 from tunewell.tasks.base import count_rows
@@ -30,12 +31,14 @@ from tunewell.training.trainer import Trainer
 def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch | None) -> None:
     """Trains on every worker. The main one owns the folder, and alone speaks to the trackers."""
     prepared, job = ready.prepared, ready.prepared.job
-    checkpoints = Checkpoints(
-        folder.checkpoints, job.save.keep, world.rank, world.gather_while_saving
+    checkpoints = FittedCheckpoints(
+        ready.network, folder.checkpoints, job.save.keep, world.rank, world.gather_while_saving
     )
     state = world.from_main(lambda: _begin(folder, ready, checkpoints))
     if state.step:
         say(f"Resuming from the checkpoint of step {state.step}.")
+        first_facts = folder.read_setup().data or {}
+        checkpoints.warn_of_differences(state.step, job, first_facts, prepared.facts)
     counts = ", ".join(
         plural(count_rows(prepared.task, rows), f"{split} row")
         for split, rows in prepared.splits.items()

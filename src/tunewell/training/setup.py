@@ -19,6 +19,7 @@ from tunewell.models.loading import model_loading
 from tunewell.models.loading.assembly import assemble
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
+from tunewell.runs import old_checkpoints
 from tunewell.runs.folder import RunFolder
 from tunewell.training import linear_probe, oom
 
@@ -32,6 +33,9 @@ class Ready:
 
 def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Ready:
     """The main worker resolves each `auto` for all. `folder` is given for a run that exists."""
+    if folder and prepared.job.lora:
+        stored_weights = old_checkpoints.newest_weights(folder)
+        old_checkpoints.keep_adapter_layout(prepared.job, prepared.spec, stored_weights)
     devices.claim(prepared.job.compute, world.local_rank, world.local_size)
     nodes_are_alike = set(world.gather(world.local_size)) == {world.local_size}
     nodes = world.size // world.local_size if nodes_are_alike else 1
