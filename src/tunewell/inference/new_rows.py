@@ -7,7 +7,6 @@ from tunewell.data import columns, languages
 from tunewell.data.columns import Header, Roles
 from tunewell.data.media.base import Media
 from tunewell.data.media.folder_sources import resolve_media_to_score
-from tunewell.data.media.images.kind import IMAGES
 from tunewell.data.rows import folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, listed
@@ -63,9 +62,6 @@ class NewRows:
         if self._given or (is_as_trained and any(map(self._has, inputs))):
             return {}
         return languages.direction(self.sample, source, target)
-
-    def expect_images(self, takes_images: bool, *, alone: bool) -> None:
-        self.expect_media(IMAGES if takes_images else None, alone=alone)
 
     def expect_media(self, kind: Media | None, *, alone: bool) -> None:
         """Find the columns of the `kind` of media that the model takes, if it takes any.

@@ -79,7 +79,8 @@ def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
         raise Refused(f"--top-k is for classifiers, {other_model}")
     if options.decoding.temperature and not task_class.head.is_generative:
         raise Refused(f"--temperature is for language models, {other_model}")
-    new.expect_images(bool(predictor.spec.media), alone=bool(task_class.head.media))
+    media = predictor.spec.media
+    new.expect_media(media.kind if media else None, alone=bool(task_class.head.media))
     if issubclass(task_class, HasSides):
         sides_differ = task_class.sides_differ(new.job, predictor.spec)
         roles = new.roles_of_side(name, options.side, sides_differ)

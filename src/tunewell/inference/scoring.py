@@ -109,7 +109,8 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         and not new.job.eval.samples
     ):
         new.job.eval.samples = sys.maxsize  # every row
-    new.expect_images(bool(predictor.spec.media), alone=bool(predictor.spec.head.media))
+    media = predictor.spec.media
+    new.expect_media(media.kind if media else None, alone=bool(predictor.spec.head.media))
     roles = new.roles_to_evaluate(predictor.task_name)
     rows, data = new.rows, new.job.data
     task = predictor.build_task(predictor.task_class, new.job, roles)

@@ -20,8 +20,8 @@ def originals_of(examples: Examples) -> np.ndarray:
         (example,) = examples.take([position])
         parts = [example.tokens, *example.fields.values()]
         content = xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in parts))
-        images = [image.digest for image in example.media]
-        key = (texts[position], labels[position], content, *images)
+        digests = [file.digest for file in example.media]
+        key = (texts[position], labels[position], content, *digests)
         originals[position] = first.setdefault(key, position)
     return originals
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tunewell.data.columns import Roles
 from tunewell.data.encoding import EncodedChunk
+from tunewell.data.media import kinds
 from tunewell.data.rows import Chunk, Remark
 from tunewell.rendering.renderer import Renderer
 
@@ -118,7 +119,7 @@ def text_columns(roles: Roles) -> list[str]:
     """Return the columns whose texts are tokenized."""
     if "input_ids" in roles:
         return []
-    labels = ("label", "score", "tags", "spans", "image")
+    labels = ("label", "score", "tags", "spans", *kinds.roles())
     return [name for role in roles if role not in labels for name in roles[role]]
 
 
