@@ -50,7 +50,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The final figures; empty until the run has succeeded."""
+        """The final metrics; empty until the run has succeeded."""
         return self._up_to_date_folder().read_summary().to_dict()
 
     @property
