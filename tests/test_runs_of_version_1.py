@@ -25,6 +25,7 @@ UNCHANGED = (
 CORRECTED = {
     "reasoning": "Its rows now give",
     "shared_length": "Its rows now give",
+    "held_out_documents": "Other documents are now held out",
     "marian": "embed_positions.weight",
     "router": "load-balancing loss",
     "chat_tokens": "untrained chat tokens",

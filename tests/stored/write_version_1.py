@@ -84,6 +84,11 @@ def documents():
     return rows, "data.train=docs/*.txt", "data.max_length=8", "data.eval=new.jsonl"
 
 
+def held_out_documents():
+    """The holdout went by another hash of each document."""
+    return documents()[:-1]
+
+
 def multi_label():
     """Lists of one label were multi-label, at a threshold of 0.5. The keys had no effect."""
     tiny.save("base", "bert", config=SIZES)
@@ -200,9 +205,9 @@ def towers_adapter():
 
 
 CASES = (
-    documents, multi_label, reasoning, shared_length, long_targets, marian, experts,
-    frozen_experts, router, chat_tokens, added_tokens, text_part, text_part_adapter, towers,
-    towers_adapter,
+    documents, held_out_documents, multi_label, reasoning, shared_length, long_targets, marian,
+    experts, frozen_experts, router, chat_tokens, added_tokens, text_part, text_part_adapter,
+    towers, towers_adapter,
 )  # fmt: skip
 
 

@@ -192,9 +192,21 @@ class FittedCheckpoints(Checkpoints):
                 f"Its rows now give {_size(facts)}, and gave {_size(first_facts)}. So its batches "
                 "and any holdout change, and scores from before and after may not compare."
             )
+        elif _held_out_other_documents(job, first_facts):
+            sentences.append(
+                "Other documents are now held out, which it may have trained on. So its scores "
+                "from here on may be too good."
+            )
         if sentences:
             opening = "This run began under an earlier tunewell, and now trains differently."
             warn(" ".join([opening, *sentences]))
+
+
+def _held_out_other_documents(job: Job, first_facts: Mapping[str, Any]) -> bool:
+    """Return whether a run chose its holdout by a hash of plain documents that has changed."""
+    has_holdout = job.data.eval is None and first_facts.get("rows", {}).get("eval")
+    had_old_hash = "lost_tokens" not in first_facts  # That fact came in with today's hash.
+    return bool(job.task == "sft" and job.data.columns.text and has_holdout and had_old_hash)
 
 
 def _size(facts: Mapping[str, Any]) -> str:
