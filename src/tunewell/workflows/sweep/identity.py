@@ -61,7 +61,7 @@ def _without_defaults(
     section: Section, dumped: Mapping[str, Any], unset: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return a dumped section with the values in `unset` in place of the schema's defaults."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, value in section:
         if isinstance(value, Section):
             if name in dumped and (name in section.model_fields_set or name in unset):
