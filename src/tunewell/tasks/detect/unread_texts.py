@@ -70,7 +70,7 @@ def _ways_to_read(roles: Roles, unread: list[str]) -> Iterator[tuple[str, Roles]
             yield purpose, roles | {role: unread}
     if "response" in roles:
         yield "before the response", roles | {"response": [*unread, *roles["response"]]}
-    role = next((role for role in INPUT_ROLES if role in roles), None)
-    if role:
-        yield f"joined to the {role}", roles | {role: [*roles[role], *unread]}
-        yield f"in place of the {role}", roles | {role: unread}
+    main = next((role for role in INPUT_ROLES if role in roles), None)
+    if main:
+        yield f"joined to the {main}", roles | {main: [*roles[main], *unread]}
+        yield f"in place of the {main}", roles | {main: unread}
