@@ -10,6 +10,7 @@ from tunewell.data.rows import folded
 from tunewell.data.sources.listing import other_splits, resolve_documents
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
+from tunewell.job import migrate
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.models.heads.registry import of_model_class
 from tunewell.models.loading.source import ModelSource, locate
@@ -46,6 +47,7 @@ def open_inputs(job: Job) -> Inputs:
     teacher = _locate_teacher(job)
     train = open_training_sources(job)
     task_class = registry.find(str(job.task))
+    migrate.drop_other_tasks_keys(job)
     registry.require_own_keys(job, str(job.task))
     detector = task_class.detector
     labelled = [source for source in train if detector.fits(source.roles)]
