@@ -345,3 +345,26 @@ def test_a_stop_string_ends_only_its_own_completion(qwen):
     assert (other, other.finish_reason) == (whole, "length")
     assert (stopped.response["text"], stopped.finish_reason) == (text.partition(stop)[0], "stop")
     assert stopped.completion_tokens < whole.completion_tokens
+
+
+def served(batcher, *inputs, raw=False):
+    """Return the body of /predict for each input, which is a list of one or two texts."""
+    works = [batcher.input_of(texts) for texts in inputs]
+    events = in_one_batch(batcher.queue, lambda: [PredictionWork(cells) for cells in works])
+    return [batcher.format(result, raw=raw) for (result,) in events]
+
+
+def test_a_classifier_ranks_its_labels_for_texts_and_pairs_in_one_batch(model):
+    folder = model("bert", head=["a", "b"])
+    alone, pair = served(PredictionBatcher(predictor_of(folder)), ["cold"], ["cold", "the day"])
+    for scores, row in [
+        (alone, {"text": "cold"}),
+        (pair, {"text": "cold", "text_pair": "the day"}),
+    ]:
+        (expected,) = tunewell.predict(folder, [row], "compute.precision=fp32")
+        best = {
+            "label": expected["label"],
+            "score": pytest.approx(expected["confidence"], abs=1e-5),
+        }
+        assert scores[0] == best | {"predicted": True}
+        assert not scores[1]["predicted"]

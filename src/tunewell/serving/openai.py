@@ -23,6 +23,7 @@ from tunewell.serving.protocol import (
     MAX_COMPLETIONS,
     abandoning,
     as_json,
+    batcher_of,
     read_body,
     report_changes,
     require_count,
@@ -85,7 +86,7 @@ async def chat(request: Request) -> Response:
         )
     tools = None if body.tool_choice == "none" else body.tools
     prompt = partial(
-        _generation_batcher(request).prompts.of_messages,
+        batcher_of(request).prompts.of_messages,
         body.messages,
         tools,
         body.chat_template_kwargs,
@@ -96,18 +97,10 @@ async def chat(request: Request) -> Response:
 @routes.post("/completions")
 async def completions(request: Request) -> Response:
     body = await read_body(request, Completion)
-    tokenize = _generation_batcher(request).prompts.of_completion
+    tokenize = batcher_of(request).prompts.of_completion
     return await _generate(
         request, body, [partial(tokenize, prompt) for prompt in tei.as_list(body.prompt)]
     )
-
-
-def _generation_batcher(request: Request) -> GenerationBatcher:
-    """Return the served language model's batcher. Any other model rejects the request."""
-    model = request.app.state.model
-    if not isinstance(model, GenerationBatcher):
-        raise tei.wrong_route(request)
-    return model
 
 
 async def _generate(
@@ -121,7 +114,7 @@ async def _generate(
     require_count(list(prompts) * count, MAX_COMPLETIONS)
     asked = [prompt for prompt in prompts for _ in range(count)]
     works = [GenerationWork(prompt, body, number) for number, prompt in enumerate(asked)]
-    batcher = _generation_batcher(request)
+    batcher: GenerationBatcher = batcher_of(request)
     batcher.queue.put(works)
     reply = _Reply(request.app.state.name, isinstance(body, Chat), count)
     async with AsyncExitStack() as stack:

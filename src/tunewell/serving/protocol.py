@@ -15,7 +15,7 @@ from tunewell.serving.parameters import Body, Parameters, parse
 from tunewell.serving.rejection import Rejected
 
 MAX_BODY_BYTES = 2 * 2**20
-MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
+MAX_BODY_BYTES_WITH_MEDIA = 32 * 2**20
 MAX_INPUTS = 256  # in one request
 MAX_COMPLETIONS = 16  # in one request
 WARNINGS_HEADER = "Tunewell-Warnings"  # TEI's bodies are bare lists, with no place for warnings
@@ -69,6 +69,18 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
     except ClientDisconnect:
         raise Rejected(499, "The client has left.") from None
     return parse(body, shape)
+
+
+def batcher_of(request: Request) -> Any:
+    """Return the model's batcher, or reject a request to a route that its head doesn't serve."""
+    head = request.app.state.head
+    path = request.scope["path"]
+    if path not in head.routes:
+        raise Rejected(
+            422,
+            f"The model is {head.title}, which {path} is not for. Use {head.routes[0]}.",
+        )
+    return request.app.state.model
 
 
 def require_count(inputs: Sequence[Any], most: int = MAX_INPUTS) -> None:

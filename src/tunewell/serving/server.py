@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tunewell.console import say
+from tunewell.data.media.images.kind import IMAGES
 from tunewell.errors import Refused
 from tunewell.inference.asking import name_of
 from tunewell.inference.predictor import Predictor
@@ -27,7 +28,7 @@ from tunewell.serving.generation_batcher import GenerationBatcher
 from tunewell.serving.prediction_batcher import PredictionBatcher
 from tunewell.serving.protocol import (
     MAX_BODY_BYTES,
-    MAX_BODY_BYTES_WITH_IMAGES,
+    MAX_BODY_BYTES_WITH_MEDIA,
     WARNINGS_HEADER,
     as_json,
     error_response,
@@ -75,7 +76,7 @@ def serve(predictor: Predictor, listener: socket.socket, access: Access, key: st
     The model stays on this thread, which has torch's settings. The routes run on another.
     """
     head = predictor.spec.head
-    if head.output == "masked":
+    if not head.routes:
         raise Refused(f"{head.title.capitalize()} has nothing to serve. Train a task on it first.")
     model = GenerationBatcher(predictor) if head.is_generative else PredictionBatcher(predictor)
     predictor.load_weights()
@@ -137,23 +138,18 @@ def _build_app(
     """Build the application: the protocols' routes, the page, `/health` and the error handlers."""
     app = FastAPI(openapi_url=None)
     state = app.state
-    state.model, state.head, state.name = model, predictor.spec.head, name_of(predictor)
+    state.model = model
+    state.head = predictor.spec.head
+    state.name = name_of(predictor)
     state.key = key
     state.started = int(time.time())
-    takes_images = predictor.spec.media is not None
-    state.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
+    media = predictor.spec.media
+    state.max_body_bytes = MAX_BODY_BYTES if media is None else MAX_BODY_BYTES_WITH_MEDIA
     app.include_router(openai.routes)
     app.include_router(tei.routes)
     page = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
-    kind = {"vocabulary": "chat", "embedding": "vectors", "tokens": "entities"}.get(
-        state.head.output, "labels"
-    )
-    if isinstance(model, PredictionBatcher) and model.needs_pairs:
-        kind = "pairs"
-    elif state.head.media:
-        kind = "image"
-    elif isinstance(model, GenerationBatcher) and not model.asking.is_taught_to_answer:
-        kind = "text"
+    status = {"status": "ok", "model": state.name, "needs_key": bool(key)}
+    status |= _page_settings(predictor, model)
 
     @app.get("/")
     async def show_page() -> Response:
@@ -161,10 +157,7 @@ def _build_app(
 
     @app.get("/health")
     async def health() -> Response:
-        return as_json(
-            {"status": "ok", "model": state.name, "kind": kind, "needs_key": bool(state.key)}
-            | ({"takes_images": True} if takes_images else {})
-        )
+        return as_json(status)
 
     @app.exception_handler(Rejected)
     async def reject(request: Request, rejection: Rejected) -> Response:
@@ -175,3 +168,18 @@ def _build_app(
         return error_response(Rejected(error.status_code, f"{error.detail}."), request.url.path)
 
     return app
+
+
+def _page_settings(
+    predictor: Predictor, model: PredictionBatcher | GenerationBatcher
+) -> dict[str, Any]:
+    """Return the part of /health that tells the page which inputs and which view to show."""
+    spec = predictor.spec
+    settings: dict[str, Any] = {"kind": spec.head.page_view}
+    if isinstance(model, PredictionBatcher):
+        settings["inputs"] = model.required_roles
+    elif not model.asking.is_taught_to_answer:
+        settings["kind"] = "text"  # A base model continues a text, and holds no conversation.
+    if spec.media is not None and spec.media.kind is IMAGES:
+        settings["takes_images"] = True
+    return settings

@@ -1,4 +1,4 @@
-"""The routes of Text Embeddings Inference, for classifiers, taggers, rerankers and embedders."""
+"""The routes of Text Embeddings Inference (TEI), for the models that don't generate."""
 
 from typing import Any
 
@@ -13,7 +13,14 @@ from tunewell.serving.prediction_batcher import (
     PredictionResult,
     PredictionWork,
 )
-from tunewell.serving.protocol import abandoning, as_json, read_body, report_changes, require_count
+from tunewell.serving.protocol import (
+    abandoning,
+    as_json,
+    batcher_of,
+    read_body,
+    report_changes,
+    require_count,
+)
 from tunewell.serving.rejection import Rejected
 
 routes = APIRouter()
@@ -22,31 +29,30 @@ Headers = dict[str, str]
 
 @routes.post("/predict")
 async def predict(request: Request) -> Response:
-    body, batcher = (
-        await read_body(request, Predict),
-        _prediction_batcher(request, "pooled", "tokens"),
-    )
-    if body.raw_scores and batcher.task.head.output == "tokens":
-        raise Rejected(422, "A tagger's entities have no raw scores. Leave raw_scores out.")
+    """Answer one input, which is a text or a pair of texts, or a batch of such inputs."""
+    body = await read_body(request, Predict)
+    batcher: PredictionBatcher = batcher_of(request)
+    head = batcher.task.head
+    if body.raw_scores and not head.scores_labels:
+        raise Rejected(422, f"{head.title.capitalize()} has no raw scores. Leave raw_scores out.")
     given: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     is_batch = not given or isinstance(given[0], list)
-    inputs = [_cells(batcher, texts) for texts in (given if is_batch else [given])]
+    inputs = [batcher.input_of(texts) for texts in (given if is_batch else [given])]
     require_count(inputs)
-    results, headers = await _read(request, inputs, body)
-    predictions = [_predictions(batcher, result, body.raw_scores) for result in results]
+    results, headers = await _predict(request, inputs, body)
+    predictions = [batcher.format(result, raw=body.raw_scores) for result in results]
     return as_json(predictions if is_batch else predictions[0], headers=headers)
 
 
 @routes.post("/rerank")
 async def rerank(request: Request) -> Response:
-    body, batcher = (
-        await read_body(request, Rerank),
-        _prediction_batcher(request, "pooled", "embedding"),
-    )
+    """Score each text against the query, and return them with the best first."""
+    body = await read_body(request, Rerank)
+    batcher: PredictionBatcher = batcher_of(request)
     require_count(body.texts)
-    if batcher.sides:  # an embedder, by its cosines
+    if batcher.sides:  # An embedder ranks by cosine similarity.
         inputs: list[Input] = [{batcher.sides["passage"]: text} for text in body.texts]
-        results, headers = await _read(request, [{batcher.role: body.query}, *inputs], body)
+        results, headers = await _predict(request, [{batcher.roles[0]: body.query}, *inputs], body)
         query, *others = results
         scores = [float(F.cosine_similarity(query.output, other.output, dim=0)) for other in others]
     else:
@@ -57,9 +63,9 @@ async def rerank(request: Request) -> Response:
                 f"A reranker gives one score, and this model has {len(targets.names)} labels. "
                 "Use /predict.",
             )
-        inputs = [_cells(batcher, [body.query, text]) for text in body.texts]
-        results, headers = await _read(request, inputs, body)
-        scores = [_scores(batcher, result, body.raw_scores)[-1] for result in results]
+        inputs = [batcher.input_of([body.query, text]) for text in body.texts]
+        results, headers = await _predict(request, inputs, body)
+        scores = [batcher.label_scores(result, raw=body.raw_scores)[-1] for result in results]
     ranks = [
         {"index": index, "score": score} | ({"text": text} if body.return_text else {})
         for index, (text, score) in enumerate(zip(body.texts, scores, strict=True))
@@ -82,9 +88,10 @@ async def vectors(request: Request) -> Response:
 async def read_vectors(
     request: Request, body: Vectors | Embeddings, texts: Texts, side: str | None
 ) -> tuple[list[PredictionResult], Headers]:
-    batcher = _prediction_batcher(request, "embedding")
+    """Embed texts as queries, or as the `side` that is given, for either protocol's route."""
+    batcher: PredictionBatcher = batcher_of(request)
     roles: dict[str | None, str | None] = {
-        None: batcher.role,
+        None: batcher.roles[0],
         "document": batcher.sides.get("passage"),
     }
     roles.update(batcher.sides.items())
@@ -92,7 +99,7 @@ async def read_vectors(
     if role is None:
         raise Rejected(422, f"There is no prompt {quoted(side)}. Give query or passage.")
     require_count(as_list(texts))
-    results, headers = await _read(request, [{role: text} for text in as_list(texts)], body)
+    results, headers = await _predict(request, [{role: text} for text in as_list(texts)], body)
     if (body.dimensions or 0) > len(results[0].output):
         raise Rejected(
             422,
@@ -103,44 +110,14 @@ async def read_vectors(
 
 
 def as_list(texts: Any) -> list[Any]:
-    """A list of numbers is one text's token ids."""
+    """Return a parameter's one or many texts as a list. A list of numbers is one text's ids."""
     return [texts] if isinstance(texts, str) or (texts and isinstance(texts[0], int)) else texts
 
 
-def wrong_route(request: Request) -> Rejected:
-    head = request.app.state.head
-    route = {"vocabulary": "/v1/chat/completions", "embedding": "/v1/embeddings"}.get(
-        head.output, "/predict"
-    )
-    return Rejected(
-        422, f"The model is {head.title}, which {request.url.path} is not for. Use {route}."
-    )
-
-
-def _prediction_batcher(request: Request, *outputs: str) -> PredictionBatcher:
-    if request.app.state.head.output not in outputs:
-        raise wrong_route(request)
-    batcher: PredictionBatcher = request.app.state.model
-    return batcher
-
-
-def _cells(batcher: PredictionBatcher, texts: list[str]) -> Input:
-    if len(texts) == 2 and not batcher.takes_pairs:
-        raise Rejected(
-            422,
-            'A list of two is a pair, which this model does not read. A batch is [["a"], ["b"]].',
-        )
-    if len(texts) == 1 and batcher.needs_pairs:
-        raise Rejected(
-            422, 'The model was trained on pairs. Give ["first", "second"], or use /rerank.'
-        )
-    return dict(zip((batcher.role, "text_pair"), texts, strict=False))
-
-
-async def _read(
+async def _predict(
     request: Request, inputs: list[Input], body: Parameters
 ) -> tuple[list[PredictionResult], Headers]:
-    """Runs the model on the inputs. Returns their results, and the header with any warnings."""
+    """Run the model on the inputs. Return their results, and the header with any warnings."""
     batcher: PredictionBatcher = request.app.state.model
     works = [PredictionWork(cells) for cells in inputs]
     batcher.queue.put(works)
@@ -148,27 +125,3 @@ async def _read(
         results = [await work.receive() for work in works]
     changes = [result.changes for result in results]
     return results, report_changes(changes, body, batcher.task.max_length)
-
-
-def _scores(batcher: PredictionBatcher, result: PredictionResult, raw: bool) -> list[float]:
-    kind, logits = batcher.task.targets.kind, result.output
-    if not raw and kind != "number":
-        logits = logits.softmax(0) if kind == "single" else logits.sigmoid()
-    return list(logits.tolist())
-
-
-def _predictions(
-    batcher: PredictionBatcher, result: PredictionResult, raw: bool
-) -> list[dict[str, Any]]:
-    """Each label with its score, the highest first; or a tagger's entities, in the text's order."""
-    prediction = result.prediction
-    if "entities" in prediction:
-        return [entity | {"score": entity["confidence"]} for entity in prediction["entities"]]
-    pairs = sorted(
-        zip(batcher.task.targets.names, _scores(batcher, result, raw), strict=True),
-        key=lambda pair: -pair[1],
-    )
-    if "label" not in prediction and "labels" not in prediction:
-        return [prediction | {"label": label, "score": score} for label, score in pairs]
-    given = prediction.get("labels", [prediction.get("label")])
-    return [{"label": label, "score": score, "predicted": label in given} for label, score in pairs]
