@@ -42,7 +42,7 @@ class DistributedGenerator(Generator):
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[Completion]:
         """Yield one completion for each prompt, in order, from the model as it is now."""
         # The workers schedule examples, so each group travels as the label of one.
-        examples = []
+        examples: list[Example] = []
         for start in range(0, len(prompts), self.group_size):
             group = prompts[start : start + self.group_size]
             tokens = np.array(group[0].ids)

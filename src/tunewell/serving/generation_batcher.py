@@ -52,7 +52,10 @@ class GenerationWork(Work):
         self._tokenize = tokenize
         self._body = body
         self._sampling = _sampling_of(body, number)
+        # `begin` sets these on the model's thread, which alone may use the tokenizer.
         self._prompt: Prompt | None = None
+        self._streamer: TextStreamer
+        self._strict_tools: StrictTools
 
     def begin(self, spec: ModelSpec) -> Prompt:
         """Return the prompt to generate from. After a failed batch, this restarts the stream."""
