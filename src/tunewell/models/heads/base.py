@@ -92,16 +92,6 @@ class Head:
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    @property
-    def output(self) -> str:  # INTERIM
-        kinds = {
-            "labels": "pooled",
-            "image": "pooled",
-            "chat": "vocabulary",
-            "vectors": "embedding",
-        }
-        return kinds.get(self.page_view, "masked" if self.reads_mask_token else "tokens")
-
     def includes(self, other: Head) -> bool:
         """Return whether a task that was written for this head can also run the `other`."""
         return isinstance(other, type(self))
