@@ -10,6 +10,7 @@ from tunewell.models.heads import (
     embedding,
     image_classification,
     masked_lm,
+    question_answering,
     sequence_classification,
     token_classification,
 )
@@ -20,6 +21,7 @@ from tunewell.models.loading.source import ModelSource
 HEADS: list[Head] = [
     sequence_classification.CLASSIFIER,
     token_classification.TAGGER,
+    question_answering.QUESTION_ANSWERER,
     image_classification.IMAGE_CLASSIFIER,
     embedding.EMBEDDER,
     causal_lm.LANGUAGE_MODEL,
