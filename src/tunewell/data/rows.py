@@ -147,7 +147,7 @@ class Chunk:
             if isinstance(cells, list):
                 columns[name] = [cells[position] for position in positions]
             else:
-                columns[name] = cells.take(positions)
+                columns[name] = cells.take(list(positions))
         faults = {new: self.faults[old] for new, old in enumerate(positions) if old in self.faults}
         numbers = [self.numbers[position] for position in positions]
         kept = set(numbers)
