@@ -197,6 +197,32 @@ def filled_gap(model, tokenizer, row):
     return {"masks": [{"text": word, "confidence": logits.softmax(0).max().item()}]}
 
 
+def answer_loss(model, tokenizer, rows):
+    """transformers' own loss, a row at a time, since padding would take part in its softmax."""
+    losses = []
+    for row in rows:
+        inputs = tokenizer(row["question"], row["context"], return_tensors="pt")
+        (text,), (start,) = row["answers"].values()
+        first, last = (
+            torch.tensor([inputs.char_to_token(character, sequence_index=1)])
+            for character in (start, start + len(text) - 1)
+        )
+        losses.append(model(**inputs, start_positions=first, end_positions=last).loss)
+    return torch.stack(losses).mean()
+
+
+def best_span(model, tokenizer, row):
+    inputs = tokenizer(row["question"], row["context"], return_tensors="pt")
+    output = model(**inputs)
+    places = [place for place, side in enumerate(inputs.sequence_ids()) if side == 1]
+    first, last = max(
+        ((first, last) for first in places for last in places if first <= last < first + 30),
+        key=lambda span: output.start_logits[0, span[0]] + output.end_logits[0, span[1]],
+    )
+    start, end = inputs.token_to_chars(first).start, inputs.token_to_chars(last).end
+    return {"text": row["context"][start:end].strip()}
+
+
 def counted(count, seed=0):
     rng = random.Random(seed)
     texts = [tiny.sentence(rng) for _ in range(count)]
@@ -239,6 +265,10 @@ CASES = {
     "reward": Case(
         "llama", tiny.preferences, CLASSIFIER, ranking_loss, chosen_score,
         keys=lambda folder: ["task=reward"], reads_one_text=False,
+    ),
+    "qa": Case(
+        "bert", tiny.questions, "AutoModelForQuestionAnswering", answer_loss, best_span,
+        reads_one_text=False,
     ),
     "counts": Case(
         "bert", counted, CLASSIFIER, count_loss, count,

@@ -223,6 +223,20 @@ def with_spans(count, seed=0):
     return rows
 
 
+def questions(count, seed=0):
+    """Rows as `datasets` has SQuAD's. The answer is the only words of a topic in its context."""
+    rng, rows = random.Random(seed), []
+    for name in rng.choices(list(TOPICS), k=count):
+        before, after = sentence(rng, FILLERS, 6), sentence(rng, FILLERS, 6)
+        answer = " ".join(rng.choices(TOPICS[name], k=rng.randint(1, 2)))
+        rows.append({
+            "question": sentence(rng, FILLERS, 4),
+            "context": f"{before} {answer} {after}",
+            "answers": {"text": [answer], "answer_start": [len(before) + 1]},
+        })  # fmt: skip
+    return rows
+
+
 def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(name)

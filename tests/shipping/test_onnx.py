@@ -71,6 +71,22 @@ def test_a_tagger_gives_the_logits_of_each_token(model, kind, lora):
         assert logits[: len(expected)] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "lora"), [("bert", True), ("distilbert", False)])
+def test_a_question_answering_model_gives_start_and_end_logits(model, kind, lora):
+    run = tiny.train(model(kind), tiny.questions(90), *LEARNS, *["lora.rank=2"] * lora)
+    result = tunewell.export(run, format="onnx", to="out")
+    assert result["verified"] and result["max_difference"] < 1e-4
+    assert json.loads(Path("out/config.json").read_text())["abstains"] is False
+    plain, tokenizer = contract.plain(contract.CASES["qa"], tunewell.merge(run) if lora else run)
+    inputs = tokenizer(*TEXTS[:2], return_tensors="pt")
+    session = onnxruntime.InferenceSession("out/model.onnx")
+    names = ["start_logits", "end_logits"]
+    logits = session.run(names, {name: values.numpy() for name, values in inputs.items()})
+    for name, values in zip(names, logits, strict=True):
+        assert values == pytest.approx(plain(**inputs)[name].detach().numpy(), abs=1e-4)
+    assert tunewell.export(run, format="onnx", to="small", quantize="int8")["metric"] == "f1"
+
+
 def test_a_reranker_and_an_embedder(model):
     pairs = [
         {"text": r["anchor"], "text_pair": r["positive"], "score": n / 9}

@@ -194,6 +194,18 @@ def test_a_tagger_and_a_reward_model(model, browser):
     assert served_scores == pytest.approx(list(scores.values()), abs=1e-5)
 
 
+def test_a_question_answering_model(model, browser):
+    run = tiny.train(model("bert"), tiny.questions(60), LEARNS, "train.steps=20")
+    pairs = [["a day", f"the {MARKUP} very hot day"], ["was", "the a " * 300 + "cold more"]]
+    expected = tunewell.predict(run, [{"question": q, "context": c} for q, c in pairs])
+    with served(run.path) as server:
+        assert server.post("/predict", {"inputs": pairs}) == contract.close_to(expected, 1e-5)
+        assert server.post("/predict", {"inputs": pairs[0]}) == contract.close_to(expected[0], 1e-5)
+        assert "context" in server.post("/predict", {"inputs": "a day"}, 422)["error"]
+        server.post("/rerank", {"query": "a day", "texts": ["hot"]}, 422)
+        assert "confidence" in server.type_into_page(browser, text=pairs[0][0], second=pairs[0][1])
+
+
 def test_a_language_model_with_openais_client(model, browser):
     call = {"type": "function", "function": {"name": "sun", "arguments": {"day": "a"}}}
     tools = [{"type": "function", "function": {"name": "sun", "parameters": {}}}]

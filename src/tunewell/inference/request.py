@@ -37,7 +37,7 @@ _MODEL_KEYS = (
 _TEXT_KEYS = (
     "data.template", "data.max_length", "data.query_prefix", "data.passage_prefix",
     "data.prompt_prefix", "eval.threshold", "data.max_image_size", "data.image_args",
-    "data.pixel_ranges",
+    "data.pixel_ranges", "eval.abstain",
 )  # fmt: skip
 _ROW_KEYS = (
     "data.columns",

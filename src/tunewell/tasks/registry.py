@@ -16,6 +16,7 @@ from tunewell.tasks.mlm import Mlm
 from tunewell.tasks.preference.dpo import Dpo
 from tunewell.tasks.preference.kto import Kto
 from tunewell.tasks.preference.reward import Reward
+from tunewell.tasks.qa import Qa
 from tunewell.tasks.retrieval.embed import Embed
 from tunewell.tasks.retrieval.reranker import Reranker
 from tunewell.tasks.sft import Sft
@@ -32,6 +33,7 @@ TASKS: dict[str, type[Task]] = {
     "kto": Kto,
     "reward": Reward,
     "grpo": Grpo,
+    "qa": Qa,
 }
 # The classes that train in a task's place on some kinds of rows. See `ColumnDetector.variant`.
 VARIANTS: dict[str, type[Task]] = {"image_classifier": ClassifyImages, "reranker": Reranker}
