@@ -368,3 +368,14 @@ def test_a_classifier_ranks_its_labels_for_texts_and_pairs_in_one_batch(model):
         }
         assert scores[0] == best | {"predicted": True}
         assert not scores[1]["predicted"]
+
+
+def test_a_task_with_two_inputs_and_no_labels_is_answered_as_by_predict(model):
+    rows = tiny.questions(3)
+    run = tiny.train(model("bert"), rows, "train.steps=1")
+    batcher = PredictionBatcher(predictor_of(run.path))
+    with pytest.raises(Rejected, match=r'Give \["question", "context"\]'):
+        batcher.input_of(["a lone text"])
+    answers = served(batcher, *([row["question"], row["context"]] for row in rows))
+    expected = tunewell.predict(run, rows, "compute.precision=fp32")
+    assert answers == [pytest.approx(result, abs=1e-5) for result in expected]

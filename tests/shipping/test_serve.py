@@ -164,6 +164,9 @@ def test_an_embedder_and_a_reranker(model, browser):
     run = tiny.train(model("bert"), pairs, "task=classify", "train.steps=2")
     with served(run.path) as server:
         ranks = server.post("/rerank", {"query": "hot", "texts": texts, "return_text": True})
+        page = server.type_into_page(browser, text="hot", second=texts[0])
+    (first,) = (rank["score"] for rank in ranks if rank["index"] == 0)
+    assert "Second text" in page and float(page.split()[-1]) == pytest.approx(first, abs=1e-3)
     expected = {
         text: pytest.approx(r["value"], abs=1e-5)
         for text, r in zip(texts, tunewell.predict(run, pairs), strict=True)
