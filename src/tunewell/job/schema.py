@@ -294,6 +294,9 @@ class Train(Section):
     """Each is set up as in Trainer."""
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
+    fit_head: bool | None = None
+    """Start a classifier from a head that is fitted on the frozen model's pooled features.
+    Absent: it does so for a new head on images, or on single texts with a BERT-like encoder."""
     vision: bool | None = None
     """Whether a vision-language model's tower and projector train too, in full or with the adapter.
     Absent: they are frozen."""
@@ -324,6 +327,9 @@ class Eval(Section):
     metric: str | None = None
     """The metric that picks the best model: one of the task's, or your own function as
     FILE.py:NAME. Absent: the task's first. The lower loss breaks a tie."""
+    best_by: Literal["metric", "loss"] | None = None
+    """What picks the best model. Absent: the metric; but the loss, if the head is fitted, there
+    are under 200 rows to evaluate and `eval.metric` is not set."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
     repeats: Literal["leave_out", "keep"] | None = None
@@ -331,7 +337,7 @@ class Eval(Section):
     on their input. The verdict says how many there are. Absent: leave_out."""
     threshold: Threshold | None = None
     """The confidence from which a label is given, or auto to choose it on the evaluation rows.
-    Absent: auto with several labels a row; with one, the model never abstains."""
+    Absent: auto for multi-label data. A single-label model never abstains."""
     calibrate: bool | None = None
     """Fit a temperature on the evaluation rows, and fold it into the saved head."""
     abstain: bool | None = None

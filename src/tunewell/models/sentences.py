@@ -90,6 +90,18 @@ class SentenceModules:
         write_json(folder / SETTINGS, self.settings | {"similarity_fn_name": "cosine"})
 
 
+def pools_first_token(source: ModelSource) -> bool:
+    """Tell whether a model was trained by sentence-transformers to pool its first token alone."""
+    if not has_sentence_modules(source):
+        return False
+    modules = read_json(source.folder_with("modules.json") / "modules.json")
+    path = next(module["path"] for module in modules if module["type"].endswith("Pooling"))
+    if leaves_folder(Path(path)):
+        return False
+    source.fetch([f"{path}/*.json"])
+    return SentenceModules(_optional(source.folder / path / "config.json")).modes == ["cls"]
+
+
 def read(source: ModelSource, config: Any, tokenizer: Any) -> SentenceModules:
     """Read the modules that a model was saved with by sentence-transformers.
 

@@ -27,7 +27,7 @@ from tunewell.job.schema import Job
 from tunewell.models import adapters, languages, quantized
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
-from tunewell.prepare import lineage
+from tunewell.prepare import lineage, starting_point
 from tunewell.prepare.fingerprints import media_key, media_kind_of, of_inputs, require_unchanged
 from tunewell.prepare.holding_out import RARE_LABELS
 from tunewell.prepare.inputs import Inputs, open_inputs
@@ -149,9 +149,12 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
 
     `expected` holds the fingerprints of a run that is being resumed.
     """
+    names_metric = inputs.job.eval.metric is not None
     prepared, caches = _read_and_divide(inputs, expected)
     job, task, train = prepared.job, prepared.task, prepared.splits["train"]
     _resolve_evaluation(job, task, prepared.division)
+    if expected is None:
+        starting_point.resolve(task, prepared.splits, names_metric=names_metric)
     _fill_in_defaults(job, task, len(train))
     task = prepared.task = with_data(task, train=train)
     if expected is None:

@@ -167,6 +167,8 @@ class UntunedScores(Record):
     file_stem = "before"
 
     samples: list[Row] = []
+    # The score of a fitted head on the frozen model, by the run's metric and on the verdict's rows.
+    frozen: float | None = None
 
     @property
     def scores(self) -> dict[str, float]:

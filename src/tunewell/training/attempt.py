@@ -22,7 +22,7 @@ from tunewell.tasks.grpo import timeout
 from tunewell.tasks.protocols import Calibrates
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
-from tunewell.training import distilling, precompute, results, runner
+from tunewell.training import distilling, fitted_start, precompute, results, runner
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.setup import Ready
 from tunewell.training.trainer import Trainer
@@ -65,6 +65,7 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
                 raise Interrupted(endings.stopped(folder))
             trainer = Trainer(prepared, engine, folder, checkpoints, log, state)
             trainer.restore()
+            fitted_start.begin(trainer)
             with _expecting_progress(world, watch):
                 finished = trainer.run(stop_is_asked)
             if not finished:
@@ -137,6 +138,8 @@ def _finish(trainer: Trainer) -> None:
     for split, examples in prepared.scored_with_repeats.items():
         scores = runner.evaluate(engine, prepared.task, examples).scores
         extras |= {f"with_repeats/{split}/{name}": value for name, value in scores.items()}
+    if engine.world.is_main:
+        extras |= fitted_start.summary(trainer.folder)
     if prepared.teacher:
         extras |= distilling.compare_with_teacher(engine, prepared, trainer.folder)
     if engine.world.is_main:

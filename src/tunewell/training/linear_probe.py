@@ -1,32 +1,51 @@
-"""Fits a new head on a media classifier's frozen features, before the whole model trains.
+"""Fits a new head on a classifier's frozen features, before the whole model trains.
 
 A random head needs a far higher rate than the body bears, and its first gradients spoil the
 features (Kumar and others, 2022: "Fine-tuning can distort pretrained features").
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tunewell.console import Bar, muted
 from tunewell.data.examples import Example
 from tunewell.data.order import permutation
 from tunewell.models.heads.labelled import output_layer
 from tunewell.models.loading import model_loading
+from tunewell.models.media.base import MediaProcessor
 from tunewell.prepare.examples import Prepared
 
-MAX_EXAMPLES = 1024
-EXAMPLES_AT_ONCE = 8
+MAX_MEDIA = 1024
+MAX_TEXTS = 20_000
+MAX_LOGITS = 2_000_000  # examples times classes, with which the fit's own time grows
+MEDIA_AT_ONCE = 8
+TOKENS_AT_ONCE = 1024
 PENALTY = 0.1  # on the head's squared weights, for features of unit length: scikit-learn's 1 / C
 
 
 def is_needed(prepared: Prepared) -> bool:
-    """Return whether a run classifies media with a new head, and has labels to fit it on."""
+    """Return whether a run starts from a fitted head."""
     task = prepared.task
-    if task.head.media is None or task.scores_untuned_model:
-        return False
-    return bool(prepared.splits["train"].has_label.any())
+    is_asked = prepared.job.train.fit_head
+    if is_asked is None:  # A new head for media is fitted unless the job declines.
+        is_asked = task.head.media is not None and not task.scores_untuned_model
+    return is_asked and bool(prepared.splits["train"].has_label.any())
+
+
+def sample_size(prepared: Prepared) -> int:
+    """Return how many training examples the head is fitted on."""
+    available = int(prepared.splits["train"].has_label.sum())
+    if prepared.task.head.media:
+        return min(available, MAX_MEDIA)
+    # A short run on a large file must not wait for a pass over all of it.
+    trained_on = max(MAX_MEDIA, round(prepared.plan.epochs * available))
+    return min(available, trained_on, MAX_TEXTS, MAX_LOGITS // len(prepared.task.targets.names))
 
 
 def fit_head(prepared: Prepared, device: str) -> np.ndarray:
@@ -36,19 +55,19 @@ def fit_head(prepared: Prepared, device: str) -> np.ndarray:
         [outputs, features + 1]: the head's weight, with its bias in the last column.
     """
     train = prepared.splits["train"].labelled()
-    order = permutation(len(train), "probe", prepared.job.train.seed)
-    sample = train.subset(order[:MAX_EXAMPLES])
-    features = _features(prepared, sample.all(), device)
+    order = permutation(len(train), "probe", prepared.job.train.seed)[: sample_size(prepared)]
+    sample = train.subset(order[np.argsort(train.lengths[order], kind="stable")])
+    features = _features(prepared, sample.all(), "cpu" if device == "xla" else device)
     targets = prepared.task.targets
-    return fit(features, torch.from_numpy(sample.labels), targets.kind, len(targets.names)).numpy()
+    labels = torch.from_numpy(sample.labels)
+    weights = torch.from_numpy(sample.num_targets.astype(np.float64))  # which are class weights
+    return fit(features, labels, targets.kind, len(targets.names), weights).numpy()
 
 
 @torch.no_grad()
 def _features(prepared: Prepared, examples: list[Example], device: str) -> Tensor:
     """Run the frozen model on the examples, and return its head's input: [examples, features]."""
     spec = prepared.spec
-    media = spec.media
-    assert media is not None
     rows = []
     with muted():
         model = model_loading.for_training(
@@ -56,19 +75,48 @@ def _features(prepared: Prepared, examples: list[Example], device: str) -> Tenso
         )
     model.to(device).eval()
     output_layer(model).register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].cpu()))
+    if spec.media:
+        batches = _media_batches(spec.media, examples)
+    else:
+        batches = _text_batches(spec.tokenizer.pad_token_id, examples)
+    done = 0
     with Bar("Fitting the head", len(examples)) as bar:
-        for start in range(0, len(examples), EXAMPLES_AT_ONCE):
-            media.read_ahead(examples[start : start + 2 * EXAMPLES_AT_ONCE])
-            inputs = media.inputs(examples[start : start + EXAMPLES_AT_ONCE])
+        for inputs in batches:
             model(**{name: values.to(device) for name, values in inputs.items()})
-            bar.show(start, f"{start:,} of {len(examples):,} {media.kind.plural}")
+            done += len(rows[-1])
+            bar.show(done, f"{done:,} of {len(examples):,} rows")
     return torch.cat(rows).flatten(1)
 
 
-def fit(features: Tensor, labels: Tensor, kind: str, outputs: int) -> Tensor:
+def _media_batches(media: MediaProcessor, examples: list[Example]) -> Iterator[dict[str, Any]]:
+    """Yield the model's inputs for a few files at a time, while the next ones are decoded."""
+    for start in range(0, len(examples), MEDIA_AT_ONCE):
+        media.read_ahead(examples[start : start + 2 * MEDIA_AT_ONCE])
+        yield media.inputs(examples[start : start + MEDIA_AT_ONCE])
+
+
+def _text_batches(pad_id: int, examples: list[Example]) -> Iterator[dict[str, Any]]:
+    """Yield padded batches of texts, which must be sorted from the shortest to the longest."""
+    start = 0
+    while start < len(examples):
+        end = start + 1
+        while end < len(examples) and (end + 1 - start) * len(examples[end]) <= TOKENS_AT_ONCE:
+            end += 1
+        ids = [torch.tensor(example.tokens, dtype=torch.long) for example in examples[start:end]]
+        yield {
+            "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id),
+            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
+        }
+        start = end
+
+
+def fit(
+    features: Tensor, labels: Tensor, kind: str, outputs: int, weights: Tensor | float = 1.0
+) -> Tensor:
     """Fit a logistic or ridge regression, and return its weight with the bias as a last column.
 
-    It is computed in float64, so that it ends in the same place on any machine.
+    It is computed in float64, so that it ends in the same place on any machine. `weights` says
+    how much each single-label example counts.
     """
     mean = features.double().mean(0)
     length = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-6)
@@ -83,7 +131,7 @@ def fit(features: Tensor, labels: Tensor, kind: str, outputs: int) -> Tensor:
         optimizer.zero_grad()
         logits = scaled @ head.T
         if kind == "single":
-            loss = F.cross_entropy(logits, labels.long(), reduction="sum")
+            loss = (F.cross_entropy(logits, labels.long(), reduction="none") * weights).sum()
         elif kind == "multiple":
             loss = F.binary_cross_entropy_with_logits(logits, labels.double(), reduction="sum")
         else:

@@ -50,7 +50,7 @@ def measure(
                     return False
     if prepared.job.data.mine_negatives and isinstance(task, MinesNegatives):
         prepared.splits["train"].mined_negatives = _mine_negatives(engine, task, folder)
-    if task.scores_untuned_model:
+    if task.scores_untuned_model and task.targets.fitted_head is None:
         _score_untuned(engine, prepared, folder, log)
     return True
 

@@ -21,7 +21,7 @@ from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import old_checkpoints
 from tunewell.runs.folder import RunFolder
-from tunewell.training import linear_probe, oom
+from tunewell.training import fitted_start, linear_probe, oom
 
 
 @dataclass
@@ -41,8 +41,10 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Rea
     nodes = world.size // world.local_size if nodes_are_alike else 1
     compute_plan = world.from_main(lambda: _choose(prepared, folder, world, nodes))
     if linear_probe.is_needed(prepared):
-        engines.require_support(prepared.job, compute_plan, prepared.spec, False)
-        fit_head = partial(linear_probe.fit_head, prepared, compute_plan.device)
+        engines.require_support(
+            prepared.job, compute_plan, prepared.spec, prepared.task.runs_on_xla
+        )
+        fit_head = partial(fitted_start.head, prepared, folder, compute_plan.device)
         prepared.task.targets.fitted_head = world.from_main(fit_head)
     return load_network(prepared, compute_plan, world)
 

@@ -18,10 +18,13 @@ from tunewell.prepare.examples import Prepared
 from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import CoupledTask, Task
+from tunewell.tasks.metric_choice import Metric
 from tunewell.training import gradient_cache, microbatches, oom, results, runner
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.loss_scale import LossScaler
 from tunewell.training.step_log import StepLog, StepResult
+
+LOSS = Metric("loss", higher_is_better=False)
 
 
 class Trainer:
@@ -99,7 +102,7 @@ class Trainer:
     def evaluate(self) -> bool:
         """Scores the model on the evaluation rows. Returns whether it is the best so far."""
         self.step_log.flush()
-        state, metric = self.state, self.task.metric
+        state = self.state
         examples = self.prepared.splits["eval"]
         with np.errstate(invalid="ignore"):  # A model that gives NaN is reported below.
             evaluation = runner.evaluate(self.engine, self.task, examples)
@@ -109,7 +112,8 @@ class Trainer:
             raise Diverged(f"The evaluation's loss is not finite at step {state.step}")
         gain, has_lower_loss = math.inf, True
         if state.best_scores:
-            gain = metric.gain(scores[metric.name], state.best_scores[metric.name])
+            criterion = LOSS if self.job.eval.best_by == "loss" else self.task.metric
+            gain = criterion.gain(scores[criterion.name], state.best_scores[criterion.name])
             has_lower_loss = scores["loss"] < state.best_scores["loss"]
         state.evaluations_without_gain = 0 if gain > 0 else state.evaluations_without_gain + 1
         # Accuracy often ties on a small set, and then the loss decides.

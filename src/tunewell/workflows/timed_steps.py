@@ -20,7 +20,7 @@ from tunewell.models.batch import Batch
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask, has_reference
-from tunewell.training import microbatches, setup
+from tunewell.training import linear_probe, microbatches, setup
 from tunewell.training.runner import EngineRunner
 from tunewell.training.trainer import forward_backward
 
@@ -202,7 +202,9 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
         times_read["train"] += ratio * min(1, prepared.plan.epochs)
         times_read["eval"] += ratio
         times_read["test"] += ratio
-    if has_reference(task) or task.scores_untuned_model:
+    if linear_probe.is_needed(prepared):
+        times_read["train"] += linear_probe.sample_size(prepared) / len(prepared.splits["train"])
+    if has_reference(task) or task.scores_untuned_model or prepared.job.train.fit_head:
         times_read["eval"] += 1
         times_read["test"] += 1
     tokens = sum(

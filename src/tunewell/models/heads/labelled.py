@@ -41,6 +41,8 @@ class LabelledHead(Head):
         old = label_names(model.config)
         if old == _unnamed(len(labels)):
             old = labels  # the head was saved without names, so its rows are taken in order
+        elif targets.fitted_head is not None:
+            is_trained = False  # The fitted head replaces all of the old one.
         kept = rows_by_name(labels, old) if is_trained else {}
         for name in _output_layer_names(model):
             with torch.no_grad():

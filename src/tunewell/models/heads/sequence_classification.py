@@ -9,6 +9,7 @@ from tunewell.data.labels.targets import Targets
 from tunewell.models.heads.base import first_class_loss
 from tunewell.models.heads.card_code import CardCode, Usage
 from tunewell.models.heads.labelled import LabelledHead, label_names, or_one_score
+from tunewell.models.loading import pooling_layer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +37,7 @@ class SequenceClassification(LabelledHead):
     column_topics = ("classification",)
     scores_labels = True
     label_roles = ("label", "score")
+    settings = (pooling_layer.CONFIG_KEY,)
     fast_paths = ("first-token",)
     poolings = ("first", "last", "mean")
     routes = ("/predict", "/rerank")
@@ -52,7 +54,13 @@ class SequenceClassification(LabelledHead):
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
     def set_up(self, model: Any, targets: Targets, new: set[str] | None, seed: int) -> None:
+        saved_pooling = pooling_layer.pooling_of(model.config)
         super().set_up(model, targets, new, seed)
+        pooling = saved_pooling or targets.settings.get(pooling_layer.CONFIG_KEY)
+        if pooling and not saved_pooling:
+            pooling_layer.add(model, pooling)
+        if pooling:
+            pooling_layer.freeze(model, pooling)
         config = model.config
         kind = or_one_score(targets).kind
         config.problem_type = PROBLEM_TYPES[kind]

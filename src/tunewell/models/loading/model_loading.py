@@ -11,7 +11,7 @@ from tunewell.data.labels.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
 from tunewell.models import adapters, generation_config, parts, quantized
-from tunewell.models.loading import new_weights
+from tunewell.models.loading import new_weights, pooling_layer
 from tunewell.models.loading.untrained import untrained_chat_tokens
 from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import completeness, lazy, pretrained, quantization
@@ -58,6 +58,8 @@ def for_training(
         if lora is None:
             model = adapters.merge(model)
     _grow_vocabulary(model, spec, seed)
+    if pooling_layer.CONFIG_KEY not in spec.head.settings:
+        pooling_layer.remove(adapters.core_of(model), spec.source.name, has_adapter=bool(lora))
     spec.head.set_up(adapters.core_of(model), targets, None if spec.source.base else new, seed)
     if spec.head.is_generative:
         adapters.core_of(model).generation_config = generation_config.for_training(spec, job)

@@ -21,7 +21,9 @@ from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Evaluation
+from tunewell.models import sentences
 from tunewell.models.heads import CLASSIFIER
+from tunewell.models.loading import pooling_layer
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation
 from tunewell.tasks.base import NO_DATA, Task, TaskData
@@ -62,7 +64,8 @@ class Classify(Task):
     detector = ClassifyDetector()
     keys = (
         "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
-        "distill", "data.max_image_size", "data.image_args", "data.augment", *Reranker.keys,
+        "distill", "data.max_image_size", "data.image_args", "data.augment", "train.fit_head",
+        *Reranker.keys,
     )  # fmt: skip
     runs_on_xla = True
 
@@ -81,6 +84,8 @@ class Classify(Task):
                 data.train.labelled(), self.targets.kind, self._class_weights
             )
             self.targets = replace(self.targets, priors=priors)
+            if job.train.fit_head and "text" in roles:
+                self.targets.settings = {pooling_layer.CONFIG_KEY: _pooling_for(spec)}
             if data.train.soft_meanings is not None:
                 self.runs_on_xla = False
 
@@ -269,3 +274,9 @@ class Classify(Task):
             {"label": self.targets.names[index], "confidence": round(prob, 6)}
             for index, prob in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
+
+
+def _pooling_for(spec: ModelSpec) -> str:
+    """Return the pooling that a model was trained with, which is "mean" if it has none yet."""
+    saved = pooling_layer.pooling_of(spec.config)
+    return saved or ("first" if sentences.pools_first_token(spec.source) else "mean")

@@ -1,0 +1,132 @@
+"""Makes a stock BERT-like classifier read the mean of a text's tokens.
+
+The classifiers of transformers read only the first token, through a dense layer that starts at
+random. The mean of all tokens is a far better start, and most embedding models were trained on it.
+So one more transformer layer is appended, with fixed weights that compute that mean:
+
+- Its queries and keys are zero, so attention is uniform over the text's tokens.
+- Its values are the identity, and its output is a large multiple of the identity. The mean then
+  outweighs the residual, and the layer norm scales it back down.
+- Its feed-forward weights are zero.
+
+The dense layer becomes a scaled identity, which keeps its activation in the linear range. Both stay
+frozen. The result is an ordinary model with one more layer, which any program can load and run.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tunewell.errors import Refused
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# The key in a model's config that says how it pools: "mean" if its last layer is the one described
+# above, or "first" if only its dense layer is fixed.
+CONFIG_KEY = "fixed_pooling"
+MEAN_WEIGHT = 64.0  # beside the first token's own 1. A larger one could overflow in fp16.
+DENSE_SCALE = 0.1
+
+
+class _Family(NamedTuple):
+    """Where the classifiers of one architecture keep their parts."""
+
+    layers: str
+    value: str  # within a layer
+    attention_output: str  # within a layer
+    dense: str
+    dense_bias: float = 0.0  # This lifts the features above zero, if a ReLU follows.
+
+
+_BERT_ATTENTION = ("attention.self.value", "attention.output.dense")
+_ROBERTA = _Family("roberta.encoder.layer", *_BERT_ATTENTION, "classifier.dense")
+FAMILIES = {
+    "bert": _Family("bert.encoder.layer", *_BERT_ATTENTION, "bert.pooler.dense"),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "camembert": _ROBERTA,
+    "distilbert": _Family(
+        "distilbert.transformer.layer",
+        "attention.v_lin",
+        "attention.out_lin",
+        "pre_classifier",
+        dense_bias=4 * DENSE_SCALE,
+    ),
+}
+
+
+def is_supported(config: Any) -> bool:
+    """Tell whether a model is an encoder of a known architecture, run by transformers' own code."""
+    is_unusual = getattr(config, "is_decoder", False) or getattr(config, "auto_map", None)
+    return config.model_type in FAMILIES and not is_unusual
+
+
+def pooling_of(config: Any) -> str | None:
+    """Return the fixed pooling that a saved model has, or None if it has none."""
+    return getattr(config, CONFIG_KEY, None)
+
+
+def add(model: Any, pooling: str) -> None:
+    """Give a sequence classifier the fixed weights for "mean" or "first" pooling."""
+    family = FAMILIES[model.config.model_type]
+    _make_identity(model.get_submodule(family.dense), DENSE_SCALE, family.dense_bias)
+    if pooling == "mean":
+        layers = model.get_submodule(family.layers)
+        layers.append(_averaging_layer(type(layers[-1]), model, family))
+        model.config.num_hidden_layers = len(layers)
+
+
+def freeze(model: Any, pooling: str) -> None:
+    """Keep a classifier's fixed pooling out of training, and note it in the config."""
+    from torch import nn
+
+    family = FAMILIES[model.config.model_type]
+    setattr(model.config, CONFIG_KEY, pooling)
+    model.get_submodule(family.dense).requires_grad_(False)
+    after_body = [child for child in model.children() if child is not model.base_model]
+    if pooling == "mean":
+        after_body.append(model.get_submodule(family.layers)[-1].requires_grad_(False))
+    # Pooled features share a large constant part. Dropping that would drown what tells texts apart.
+    for part in after_body:
+        for module in part.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+
+
+def remove(model: Any, name: str, *, has_adapter: bool) -> None:
+    """Take a classifier's averaging layer off its body, which is to train with another head."""
+    if vars(model.config).pop(CONFIG_KEY, None) != "mean":
+        return
+    if has_adapter:  # which would be applied to the saved model, with that layer
+        raise Refused(
+            f"model: {name} is a classifier whose last layer averages its tokens, and an adapter "
+            "can't remove that layer. Leave lora out, or start from that run's own base model."
+        )
+    path_in_body = FAMILIES[model.config.model_type].layers.partition(".")[2]
+    layers = model.base_model.get_submodule(path_in_body)
+    del layers[-1]
+    model.config.num_hidden_layers = len(layers)
+
+
+def _averaging_layer(layer_class: type[nn.Module], model: Any, family: _Family) -> nn.Module:
+    """Build a transformer layer whose output at every token is the normalised mean of its input."""
+    import torch
+
+    with torch.random.fork_rng([]):
+        layer = layer_class(model.config).to(model.dtype)
+    for module in layer.modules():
+        if isinstance(module, torch.nn.Linear):
+            _make_identity(module, scale=0.0)
+    _make_identity(layer.get_submodule(family.value), scale=1.0)
+    _make_identity(layer.get_submodule(family.attention_output), MEAN_WEIGHT)
+    return layer
+
+
+def _make_identity(linear: Any, scale: float, bias: float = 0.0) -> None:
+    """Replace a linear layer's weight by a multiple of the identity, and its bias by a constant."""
+    import torch
+
+    identity = torch.eye(*linear.weight.shape, dtype=linear.weight.dtype)
+    linear.weight = torch.nn.Parameter(scale * identity)
+    linear.bias = torch.nn.Parameter(identity.new_full(linear.bias.shape, bias))

@@ -1,0 +1,73 @@
+"""A run's fitted starting point: the frozen model under a fitted head, before any step.
+
+It is a baseline for the verdict, and also a candidate for the best model, since a few noisy rows
+can make training do more harm than good.
+"""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from tunewell.console import format_metrics, say
+from tunewell.files import atomic_write
+from tunewell.prepare.examples import Prepared
+from tunewell.runs.folder import RunFolder
+from tunewell.runs.records import UntunedScores
+from tunewell.tasks.base import with_data
+from tunewell.tasks.protocols import Calibrates
+from tunewell.training import linear_probe, runner
+from tunewell.training.trainer import Trainer
+
+
+def head(prepared: Prepared, folder: RunFolder | None, device: str) -> np.ndarray:
+    """Return the head that an earlier attempt has stored in the run's folder, or else fit one."""
+    if folder:
+        with suppress(OSError, KeyError, SafetensorError):
+            return load_file(_file(folder))["head"]
+    return linear_probe.fit_head(prepared, device)
+
+
+def begin(trainer: Trainer) -> None:
+    """Before the first step, store the fitted head, score it, and make it the best model so far."""
+    state, engine, splits = trainer.state, trainer.engine, trainer.prepared.splits
+    fitted = trainer.task.targets.fitted_head
+    has_begun = state.step > 0 or state.best_step is not None
+    if fitted is None or not trainer.job.train.fit_head or has_begun:
+        return
+    if engine.world.is_main:
+        with atomic_write(_file(trainer.folder)) as temporary:
+            save_file({"head": fitted}, temporary)
+
+    # This task has its own thresholds and temperature, so that the run's are left as they are.
+    task = with_data(trainer.task)
+    scores = None
+    if "eval" in splits:
+        evaluation = runner.evaluate(engine, task, splits["eval"])
+        say(f"The fitted head, before training: {format_metrics(evaluation.scores)}")
+        if math.isfinite(evaluation.scores["loss"]):
+            state.best_step, state.best_scores = 0, dict(evaluation.scores)
+        scores = evaluation.scores
+        if isinstance(task, Calibrates):
+            scores = scores | task.calibrate(evaluation, splits["eval"]).scores
+    if "test" in trainer.prepared.scored_splits:
+        scores = runner.evaluate(engine, task, splits["test"]).scores
+    if scores and engine.world.is_main:
+        trainer.folder.save(UntunedScores(frozen=scores[task.metric.name]))
+    if state.best_step == 0:  # No optimizer has any state yet.
+        trainer.checkpoints.save(state, engine.world.as_activity(engine.weights()), ())
+
+
+def summary(folder: RunFolder) -> dict[str, float]:
+    """Return the summary's entry for the starting point, if the run has scored one."""
+    record = folder.read_untuned_scores()
+    if record is None or record.frozen is None:
+        return {}
+    return {"baseline/frozen": record.frozen}
+
+
+def _file(folder: RunFolder) -> Path:
+    return folder.path / "fitted-head.safetensors"
