@@ -28,6 +28,7 @@ def test_each_precision_follows_the_cpu(model, tmp_path, task, lora):
     ("task", "options"),
     [("sft", {"kind": "t5"}), ("embed", {"kind": "mpnet"}), ("sft", {"variant": "taught"}),
      ("classify", {"variant": "reranker"}), ("dpo", {"variant": "orpo"}), ("grpo", {"variant": "kl"}),
+     ("classify", {"variant": "fitted"}),
      ("classify", {"kind": "images:resnet", "variant": "images"}),
      ("sft", {"kind": "images:qwen2_5_vl", "variant": "sees", "lora": True}),
      ("sft", {"kind": "images:gemma3", "variant": "learns-to-see"})],

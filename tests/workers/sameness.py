@@ -78,6 +78,7 @@ def variants(model, folder):
         "learns-to-see": (with_images("conversations"), ["train.vision=true", "train.dropout=0"]),
         "taught": (tiny.exchanges, [f"distill.teacher={model('llama')}"]),
         "reranker": (tiny.pairs, ["task=classify", "data.mine_negatives=2"]),
+        "fitted": (tiny.labelled, ["train.fit_head=true"]),
         "orpo": (tiny.preferences, ["train.loss=orpo"]),
         "kl": (contract.prompts, ["grpo.kl=0.5"]),
     }
