@@ -42,6 +42,7 @@ def with_unanswerable(count, seed=0):
     return rows
 
 
+@pytest.mark.integration
 def test_every_layout_of_squad_is_recognised(model):
     objects = [
         {"id": str(n), "question": question, "answers": [{"text": t, "answer_start": s} for t, s in own]}
@@ -217,6 +218,7 @@ def test_only_questions_that_were_trained_on_count_as_repeats(model):
     assert tiny.prepared(model("bert"), rows, f"data.eval={file}").division.repeats == {"eval": 1}
 
 
+@pytest.mark.integration
 def test_it_learns_to_answer_and_to_abstain_and_is_judged_by_question(model):
     new = with_unanswerable(12, 1)
     new[1]["answers"] = NO_ANSWER  # which the model gets wrong
@@ -248,6 +250,7 @@ def test_it_learns_to_answer_and_to_abstain_and_is_judged_by_question(model):
         assert plain == pytest.approx(result, abs=1e-5)
 
 
+@pytest.mark.integration
 def test_an_adapter_keeps_what_it_learned_about_answers_through_a_merge(model):
     long = {"question": "a", "context": "the" + " hot" * 40, "answers": ("hot " * 40).strip()}
     run = tiny.train(model("bert"), [long, *with_unanswerable(3)], "train.steps=1", "lora.rank=2")
