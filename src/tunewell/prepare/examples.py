@@ -43,9 +43,8 @@ from tunewell.prepare.tokenizing import (
 )
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks import building
+from tunewell.tasks import building, label_setup
 from tunewell.tasks.base import CoupledTask, Task, with_data
-from tunewell.tasks.classify import label_setup
 from tunewell.tasks.protocols import SamplesRollouts
 
 

@@ -14,9 +14,8 @@ from tunewell.job.schema import Job
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
 from tunewell.prepare.tokenizing import tokenize, usable_examples
-from tunewell.tasks import building
+from tunewell.tasks import building, label_setup
 from tunewell.tasks.base import Task, TaskData
-from tunewell.tasks.classify import label_setup
 
 
 @dataclass

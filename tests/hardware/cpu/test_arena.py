@@ -11,7 +11,8 @@ pytestmark = pytest.mark.skipif(
 )
 START = """
 import os, random, resource, threading, torch
-from tunewell.hardware import arena, machine
+from tunewell.hardware import machine
+from tunewell.hardware.cpu import arena
 early, MIB = torch.ones(2**20), 2**20
 """
 USE = """

@@ -23,9 +23,9 @@ from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import CLASSIFIER
 from tunewell.rendering.texts import TruncatingTokenizer
-from tunewell.tasks import distillation
+from tunewell.tasks import distillation, label_setup
 from tunewell.tasks.base import NO_DATA, Task, TaskData
-from tunewell.tasks.classify import calibration, class_scores, encoding, label_setup
+from tunewell.tasks.classify import calibration, class_scores, encoding
 from tunewell.tasks.detect.classify import ClassifyDetector
 from tunewell.tasks.retrieval.reranker import Reranker
 
