@@ -74,7 +74,7 @@ FLAGS = {
 SOURCE = "path config split revision sheet limit each weight columns"
 ROLES = (
     "text text_pair label prompt context response system history messages tools input_ids "
-    "anchor positive negative score chosen rejected tokens tags spans image"
+    "anchor positive negative score chosen rejected tokens tags spans image question answers"
 )
 KEYS = {
     "": "version name output task model revision trust_remote_code data lora distill grpo train eval save compute env slurm ray track hub sweep trial",
@@ -98,7 +98,7 @@ KEYS = {
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision",
-    "eval.": "every metric patience repeats threshold calibrate samples turns beams",
+    "eval.": "every metric patience repeats threshold calibrate abstain samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "

@@ -140,7 +140,7 @@ def test_the_routers_loss_is_the_same_in_any_micro_batches():
     for key in ("loss", "router_loss", "grad_norm"):
         assert tiny.steps(apart, key) == pytest.approx(tiny.steps(whole, key), rel=1e-5)
     without = tiny.steps(whole)[0] - tiny.steps(whole, "router_loss")[0]
-    config = job[0] / "config.json"
+    config = Path(job[0]) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"router_aux_loss_coef": 0.0}))
     assert tiny.steps(tiny.train(*job))[0] == pytest.approx(without, rel=1e-5)
     assert without < tiny.steps(whole)[0] - 0.1

@@ -37,6 +37,7 @@ def test_no_file_outside_the_tasks_and_the_importer_names_a_task():
         for file in package.rglob("*")
         if file.suffix in (".py", ".html", ".jinja")
         and file.relative_to(package).parts[0] not in ("tasks", "importer")
+        and file.name not in ("migrate.py", "old_checkpoints.py")  # which tell what each task did
         for line in file.read_text().splitlines()
         if name.search(its_keys.sub("", line))
     ]

@@ -1,1 +1,1 @@
-"""Text generation, for evaluation, GRPO, `predict`, `chat` and `serve`."""
+"""Text generation, for evaluation, rollouts, `predict`, `chat` and `serve`."""

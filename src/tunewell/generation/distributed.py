@@ -21,7 +21,7 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class DistributedGenerator(Generator):
-    """The generator of evaluation and GRPO. All workers must call it with the same prompts.
+    """The generator of evaluation and rollouts. All workers must give it the same prompts.
 
     Only the worker that runs a prompt would call its callbacks, so prompts should have none.
 

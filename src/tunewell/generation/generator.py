@@ -64,7 +64,7 @@ class Prompt:
 
 
 class Generator(Protocol):
-    """Generates completions, for evaluation, GRPO, `predict`, `chat` and `serve` alike.
+    """Generates completions, for evaluation, rollouts, `predict`, `chat` and `serve` alike.
 
     Example:
         prompt = Prompt(ids, max_new_tokens=64, stop_ids=renderer.stop_ids)

@@ -335,8 +335,8 @@ class Eval(Section):
     calibrate: bool | None = None
     """Fit a temperature on the evaluation rows, and fold it into the saved head."""
     abstain: bool | None = None
-    """For qa: whether the model may say that the context has no answer. Absent: it may if it was
-    trained on such questions."""
+    """Whether a model that answers questions may say that the context has no answer. Absent: it
+    may if it was trained on such questions."""
     samples: int | None = Field(None, ge=1)
     """Also answer this many prompts, before tuning and at each evaluation. Absent: 100, if the
     metric needs answers."""

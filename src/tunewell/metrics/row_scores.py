@@ -93,13 +93,17 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 def _chrf(counts: np.ndarray) -> float:
     from sacrebleu.metrics import CHRF
 
+    # sacrebleu has no public way to score these counts, so pyproject.toml bounds its version.
     return CHRF()._compute_score_from_stats(counts.sum(0).tolist()).score
 
 
 def _bleu(counts: np.ndarray) -> float:
     from sacrebleu.metrics import BLEU
 
-    return BLEU(tokenize="none")._compute_score_from_stats(counts.sum(0).tolist()).score
+    length, reference_length, *ngrams = counts.sum(0).tolist()
+    # The first four counts are the matching n-grams of each order, and the others all n-grams.
+    bleu = BLEU.compute_bleu(ngrams[:4], ngrams[4:], length, reference_length, smooth_method="exp")
+    return bleu.score
 
 
 FORMULAS: dict[str, Callable[..., float]] = {

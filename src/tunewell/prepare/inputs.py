@@ -58,7 +58,7 @@ def open_inputs(job: Job) -> Inputs:
             sources[split] = open_held_out_sources(job, split, labelled)
 
     all_sources = [source for split in sources.values() for source in split]
-    if job.task == "embed":
+    if detector.drops_scores_of_one:
         _drop_scores_of_one(all_sources, data)
 
     leading = _leading_source(labelled or train)

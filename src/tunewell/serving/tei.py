@@ -88,7 +88,7 @@ async def vectors(request: Request) -> Response:
 async def read_vectors(
     request: Request, body: Vectors | Embeddings, texts: Texts, side: str | None
 ) -> tuple[list[PredictionResult], Headers]:
-    """Embed texts as queries, or as the `side` that is given, for either protocol's route."""
+    """Return the embeddings of texts, read as queries or as the `side` that is given."""
     batcher: PredictionBatcher = batcher_of(request)
     roles: dict[str | None, str | None] = {
         None: batcher.roles[0],

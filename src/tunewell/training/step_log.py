@@ -135,7 +135,7 @@ class StepLog:
         decimals = 2 if speed < 10 else 0
         score = f"loss {loss:.4f}"
         rewards = [line[REWARD] for line in self._recent if REWARD in line]
-        if rewards:  # In GRPO the loss says little about progress.
+        if rewards:  # With rewards, the loss says little about progress.
             score = f"{REWARD} {statistics.fmean(rewards):.4f}"
         return (
             f"step {step}/{self._steps}, {score}, {speed:,.{decimals}f} examples/s, "

@@ -1,4 +1,4 @@
-"""What the heads share that classify one file of some medium, such as an image."""
+"""The base class of classifiers whose input is one file of media, such as an image."""
 
 from __future__ import annotations
 

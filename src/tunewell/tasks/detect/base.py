@@ -22,6 +22,9 @@ class ColumnDetector:
         True
     """
 
+    # Whether a score of 1 on every row only says that the pairs match, and so is not learned.
+    drops_scores_of_one = False
+
     def __init__(self, shapes: Sequence[Shape] = ()) -> None:
         self.shapes = shapes
 

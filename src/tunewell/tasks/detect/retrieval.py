@@ -16,6 +16,8 @@ MIN_DISTINCT_TEXTS = 5  # A column with fewer is not suggested as the anchor or 
 class EmbedDetector(ColumnDetector):
     """Finds pairs, triplets or scored pairs."""
 
+    drops_scores_of_one = True
+
     def guess_roles(self, header: Header) -> Roles:
         return header.given if self.fits(header.given) else _guess_pairs(header)
 
