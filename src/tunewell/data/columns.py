@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from tunewell.data.media import kinds
 from tunewell.data.rows import Chunk, folded
 from tunewell.errors import Refused, listed, nearest, quoted
+from tunewell.job.schema import Columns, Role
 
 Roles = dict[str, list[str]]  # For each role, the columns that are joined to fill it.
 
@@ -51,9 +52,9 @@ _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|uuid)|unnamed.*|__index_level_\d+
 # Some rows or files may lack these roles, unless the task's shapes require them.
 OPTIONAL_ROLES = ("context", "system", "history", "tools")
 # What a model learns to produce. Rows to predict don't have these roles.
-ANSWER_ROLES = ("label", "score", "response", "chosen", "rejected", "tags", "spans", "answers")
+ANSWER_ROLES = Columns.marked(Role.ANSWER)
 # The cells of these roles hold lists or objects instead of text.
-STRUCTURED_ROLES = ("history", "tools", "tokens", "tags", "spans", "answers")
+STRUCTURED_ROLES = Columns.marked(Role.STRUCTURED)
 # These roles can't be filled by joining several columns.
 SINGLE_COLUMN_ROLES = ("score", "messages", "input_ids", *STRUCTURED_ROLES)
 

@@ -25,12 +25,14 @@ from tunewell.data.labels import label_cells
 from tunewell.data.media import kinds
 from tunewell.data.rows import BadRow, joined
 from tunewell.files import atomic_write
+from tunewell.job.schema import Columns, Role
 
 FILE = "identities.safetensors"  # in the token cache's folder
 SEPARATOR = "\x1f"
 # The roles that make up an input, in the order in which they are hashed.
 INPUT_ROLES = (
-    "system", "history", "messages", "prompt", "question", "context", "text", "text_pair", "anchor",
+    "system", "history", "messages", "prompt", "context", "text", "text_pair", "anchor",
+    *Columns.marked(Role.FURTHER_INPUT),
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Every job key, with its type and meaning. `None` stands for a default that is worked out."""
 
 import re
+from enum import Enum, auto
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -54,6 +55,15 @@ class Section(BaseModel):
     )
 
 
+class Role(Enum):
+    """Marks on the fields of `Columns`, which tell the code that reads data how to treat a role."""
+
+    ANSWER = auto()  # A model learns to produce it, so rows to predict don't have it.
+    STRUCTURED = auto()  # Its cells hold lists or objects in place of text.
+    OBJECT = auto()  # Its cell may be a single object.
+    FURTHER_INPUT = auto()  # It is part of a row's identity, beside the usual input roles.
+
+
 class Columns(Section):
     """The column that plays each role: a name, a dotted path, a number from 1, or several."""
 
@@ -61,22 +71,22 @@ class Columns(Section):
     """What a classifier reads, or a document for a language model."""
     text_pair: Names | None = None
     """The second text of a pair."""
-    label: Names | None = None
+    label: Annotated[Names | None, Role.ANSWER] = None
     """A row's class, classes or probabilities; or a column for each class. Beside an answer,
     whether it is a good one."""
     prompt: Names | None = None
     """What a language model is asked."""
     context: Names | None = None
     """A passage that goes with the prompt or the question."""
-    response: Names | None = None
+    response: Annotated[Names | None, Role.ANSWER] = None
     """The answer to learn."""
     system: Names | None = None
     """A system prompt."""
-    history: Names | None = None
+    history: Annotated[Names | None, Role.STRUCTURED] = None
     """The turns before the prompt: pairs of a prompt and a response, or messages."""
     messages: Names | None = None
     """A whole conversation."""
-    tools: Names | None = None
+    tools: Annotated[Names | None, Role.STRUCTURED] = None
     """The tools that a conversation may call."""
     input_ids: Names | None = None
     """Token ids, in place of a text."""
@@ -86,25 +96,30 @@ class Columns(Section):
     """A text that belongs to the anchor. A list gives an example for each."""
     negative: Names | None = None
     """A text that does not. A list, or several columns, give several negatives."""
-    score: Names | None = None
+    score: Annotated[Names | None, Role.ANSWER] = None
     """A number to learn."""
-    chosen: Names | None = None
+    chosen: Annotated[Names | None, Role.ANSWER, Role.OBJECT] = None
     """The better answer of a pair."""
-    rejected: Names | None = None
+    rejected: Annotated[Names | None, Role.ANSWER, Role.OBJECT] = None
     """The worse one."""
-    tokens: Names | None = None
+    tokens: Annotated[Names | None, Role.STRUCTURED] = None
     """The words of a sentence, as a list, for a tagger."""
-    tags: Names | None = None
+    tags: Annotated[Names | None, Role.ANSWER, Role.STRUCTURED] = None
     """A tag for each of those words."""
-    spans: Names | None = None
+    spans: Annotated[Names | None, Role.ANSWER, Role.STRUCTURED] = None
     """The entities of a text, each with its first character, its end and its label."""
-    question: Names | None = None
+    question: Annotated[Names | None, Role.FURTHER_INPUT] = None
     """A question whose answer is a part of the context."""
-    answers: Names | None = None
+    answers: Annotated[Names | None, Role.ANSWER, Role.STRUCTURED, Role.OBJECT] = None
     """The parts of the context that answer it, each with its text and its first character. None
     if the context has no answer."""
     image: Names | None = None
     """A path from the data file's folder, a data URL or bytes. Beside a prompt, also a list."""
+
+    @classmethod
+    def marked(cls, mark: Role) -> tuple[str, ...]:
+        """Return the roles that carry a mark."""
+        return tuple(role for role, field in cls.model_fields.items() if mark in field.metadata)
 
     def roles(self) -> dict[str, list[str]]:
         return {role: names for role, names in self if names}

@@ -12,6 +12,7 @@ from tunewell.data.media import kinds
 from tunewell.data.rows import BadRow, Chunk, as_text, folded
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job import code
+from tunewell.job.schema import Columns, Role
 from tunewell.tasks import registry
 from tunewell.tasks.detect.readings import Readings, choose_task, find_readings
 
@@ -19,7 +20,7 @@ MAX_CANDIDATES = 100  # Roles are suggested from at most this many columns.
 MAX_SUGGESTED_LABELS = 5
 MAX_SUGGESTED_DIRECTIONS = 6
 TURN_ROLES = ("messages", "prompt", "response", "chosen", "rejected")  # These may hold messages.
-OBJECT_ROLES = ("chosen", "rejected", "answers")  # A cell of these may be a single object.
+OBJECT_ROLES = Columns.marked(Role.OBJECT)
 
 
 def unclear_roles(header: Header, task: str | None, readings: Readings, key: str) -> Refused:
