@@ -109,6 +109,15 @@ def test_it_is_the_default_and_a_new_class_is_fitted_anew(model):
         job = tiny.prepared(start, rows, "data.holdout=6", *keys).job
         return job.train.fit_head, job.eval.best_by
 
+    def held_out(*keys):
+        test = tiny.write("test.jsonl", tiny.labelled(6, 1))
+        return (
+            "eval"
+            in tiny.prepared(base, rows, "data.holdout=null", f"data.test={test}", *keys).splits
+        )
+
+    assert not held_out()
+    assert held_out("data.test=null") and held_out("eval.patience=2") and held_out("data.holdout=3")
     assert resolved() == (True, "loss")
     assert resolved("eval.metric=accuracy") == (True, None)
     assert resolved("train.fit_head=false") == (False, None)

@@ -148,12 +148,9 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
 
     `expected` holds the fingerprints of a run that is being resumed.
     """
-    names_metric = inputs.job.eval.metric is not None
     prepared, caches = _read_and_divide(inputs, expected)
     job, task, train = prepared.job, prepared.task, prepared.splits["train"]
     _resolve_evaluation(job, task, prepared.division)
-    if expected is None:
-        starting_point.resolve(task, prepared.splits, names_metric=names_metric)
     _fill_in_defaults(job, task, len(train))
     task = prepared.task = with_data(task, train=train)
     if expected is None:
@@ -181,6 +178,7 @@ def _read_and_divide(
         data.labels = label_names.from_file(Path(data.labels))
     teacher = Teacher.open(inputs.teacher, task) if inputs.teacher else None
     fingerprints = of_inputs(inputs, task)
+    is_new = expected is None
     expected = expected or {}
     of_data = {key: value for key, value in expected.items() if key not in (RARE_LABELS, DIVISION)}
     of_files = {key: value for key, value in of_data.items() if not media_kind_of(key)}
@@ -201,8 +199,7 @@ def _read_and_divide(
     if teacher:
         teacher = replace(teacher, student=task)
         teacher.class_places()  # This refuses classes that the teacher lacks.
-    if not task.metric.function:
-        job.eval.metric = task.metric.name
+    metric = task.metric  # A metric that the task lacks is refused here.
     skipped: Skipped = []
     splits = {
         split: usable_examples(
@@ -217,7 +214,13 @@ def _read_and_divide(
     if inputs.corpus:
         task = with_data(task, corpus=read_corpus(task, inputs.corpus, skipped))
     find_ancestors = partial(lineage_of, [inputs.model, inputs.teacher], began)
+    if is_new:
+        starting_point.resolve(task, splits)
     division = divide(splits, task, fingerprints, expected, find_ancestors)
+    if is_new:
+        starting_point.resolve_best_by(job, division.splits)
+    if not metric.function:
+        job.eval.metric = metric.name
     return Prepared(job, spec, task, division, skipped, fingerprints, {}, teacher), caches
 
 

@@ -1,8 +1,11 @@
 """Decides whether a new run starts from a fitted head, and how it chooses its best model."""
 
+from tunewell.console import say
 from tunewell.data.examples import Examples
 from tunewell.errors import Refused
 from tunewell.hardware.memory import LARGE
+from tunewell.job import defaults
+from tunewell.job.schema import Job
 from tunewell.models.loading import pooling_layer
 from tunewell.tasks.base import Task, own_keys
 
@@ -15,13 +18,10 @@ MAX_CLASSES = 500
 ROWS_TO_CHOOSE_BY_METRIC = 200
 
 
-def resolve(task: Task, splits: dict[str, Examples], *, names_metric: bool) -> None:
-    """Fill in a new job's `train.fit_head` and `eval.best_by`, and refuse a fit that can't be done.
+def resolve(task: Task, splits: dict[str, Examples]) -> None:
+    """Fill in a new job's `train.fit_head`, and refuse a fit that can't be done.
 
-    Args:
-        task: The job's task, which knows its classes.
-        splits: The examples to train on, and any to evaluate.
-        names_metric: Whether the user has set `eval.metric`.
+    This comes before any rows are held out, and may decide that none are.
     """
     job = task.job
     obstacle = _obstacle(task)
@@ -29,9 +29,32 @@ def resolve(task: Task, splits: dict[str, Examples], *, names_metric: bool) -> N
         raise Refused(f"{KEY}: {obstacle}. Remove the key.")
     if job.train.fit_head is None and not obstacle and _is_default(task, splits["train"]):
         job.train.fit_head = True
+    if job.train.fit_head and _can_spare_holdout(task, splits):
+        job.data.holdout = 0
+        say("It trains on all rows, since they are few and data.test gives the score.")
+
+
+def resolve_best_by(job: Job, splits: dict[str, Examples]) -> None:
+    """Let the loss choose a fitted run's best model, if few rows are evaluated."""
     has_few_rows = "eval" in splits and len(splits["eval"]) < ROWS_TO_CHOOSE_BY_METRIC
-    if job.train.fit_head and has_few_rows and not names_metric:
+    if job.train.fit_head and has_few_rows and job.eval.metric is None:
         job.eval.best_by = job.eval.best_by or "loss"
+
+
+def _can_spare_holdout(task: Task, splits: dict[str, Examples]) -> bool:
+    """Tell whether a text classifier's holdout would cost more than it is of use.
+
+    That is so if the test rows give the score, the holdout would be too small to choose between
+    steps by the metric, and nothing else in the job needs it.
+    """
+    job = task.job
+    if task.head.media or "test" not in splits or "eval" in splits or job.data.holdout is not None:
+        return False
+    settings = job.eval.model_dump(exclude_defaults=True, exclude={"repeats"})
+    fits_thresholds = task.targets.kind == "multiple"
+    if settings or fits_thresholds or job.trial or job.sweep:
+        return False
+    return 0 < defaults.holdout(len(splits["train"])) < ROWS_TO_CHOOSE_BY_METRIC
 
 
 def _obstacle(task: Task) -> str | None:
