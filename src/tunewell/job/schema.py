@@ -627,6 +627,25 @@ class Job(Section):
 
     _before_upgrade: "Job | None" = PrivateAttr(None)  # see `migrate`
     _has_resolved_data: bool = PrivateAttr(False)
+    _given_keys: frozenset[str] | None = PrivateAttr(None)
+
+    def filled_keys(self) -> set[str]:
+        """Return the keys of `data`, `lora`, `train` and `eval` that are not at their default."""
+        keys = set()
+        for name in ("data", "lora", "train", "eval"):
+            section = getattr(self, name)
+            for key, field in type(section).model_fields.items() if section else ():
+                if getattr(section, key) != field.get_default(call_default_factory=True):
+                    keys.add(f"{name}.{key}")
+        return keys
+
+    def mark_given(self, keys: set[str]) -> None:
+        """Note the keys that the user has set, before any default is filled in."""
+        self._given_keys = frozenset(keys)
+
+    def defaulted_keys(self) -> list[str] | None:
+        """Return the keys that tunewell has filled in, or None if that is unknown."""
+        return None if self._given_keys is None else sorted(self.filled_keys() - self._given_keys)
 
     @property
     def has_resolved_data(self) -> bool:

@@ -43,7 +43,8 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
     code.copy_into(folder.path, job)
 
     write_text(folder.job, dump(job))
-    folder.save(Setup(fingerprints=prepared.fingerprints, data=prepared.facts))
+    defaulted = job.defaulted_keys()
+    folder.save(Setup(fingerprints=prepared.fingerprints, data=prepared.facts, defaulted=defaulted))
     if prepared.division.lineage:
         prepared.division.lineage.save(folder)
     if prepared.skipped:
