@@ -9,6 +9,8 @@ from sklearn.metrics import f1_score
 import tiny
 import tunewell
 from tunewell import Failed, Refused
+from tunewell.metrics.evaluation import Evaluation
+from tunewell.tasks.metric_choice import Metric
 
 SHORT = "train={steps: 4, batch_size: 4, learning_rate: 0.01}", "eval.every=1", "data.holdout=6"
 SCORE = """
@@ -38,6 +40,36 @@ def test_higher_is_better(model):
         model("bert"), tiny.labelled(30), *SHORT, eval={"metric": lambda *_: scores.pop(0)}
     )
     assert (run.summary["best_step"], run.summary["eval/lambda"]) == (2, 0.9)
+
+
+def test_every_entry_of_a_dict_is_logged_and_the_first_picks_the_best_model(model):
+    def scores(predictions, references):
+        right = sum(p == r for p, r in zip(predictions, references, strict=True)) / len(references)
+        return {"wrong": 1 - right, "accuracy": 100 * right, "loss": 7}
+
+    run = tiny.train(model("bert"), tiny.labelled(30), *SHORT, eval={"metric": scores})
+    accuracy, summary = tiny.steps(run, "eval/accuracy"), run.summary
+    assert tiny.steps(run, "eval/scores/accuracy") == pytest.approx([100 * a for a in accuracy])
+    assert tiny.steps(run, "eval/scores") == tiny.steps(run, "eval/scores/wrong")
+    assert summary["verdict/score"] == summary["eval/scores"] == pytest.approx(1 - min(accuracy))
+    assert summary["eval/scores/loss"] == 7 != summary["eval/loss"]
+    low, high = summary["verdict/interval"]
+    assert low <= summary["verdict/score"] <= high
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"b": 1, "a": 1}, "returned 'b' first, and earlier 'a'"),
+        ({"a": 1, "b": [1, 2]}, r"returned \[1, 2\] as 'b', not a finite number"),
+    ],
+)
+def test_a_faulty_dict_is_named(second, message):
+    results = [{"a": 1, "b": 2}, second]
+    metric = Metric("mine", True, lambda *_: results.pop(0))
+    assert metric.compute_all(Evaluation({})) == {"mine": 1, "mine/a": 1, "mine/b": 2}
+    with pytest.raises(Failed, match=message):
+        metric.compute_all(Evaluation({}))
 
 
 def scored_pairs(count):
@@ -82,6 +114,7 @@ def test_what_the_function_is_given(model, kind, rows, column, predicted):
         ("bert", tiny.labelled, lambda *_: 1 / 0, Failed, r"lambda failed \(ZeroDivisionError"),
         ("bert", tiny.labelled, lambda *_: None, Failed, "returned .*, not a finite number"),
         ("bert", tiny.labelled, lambda *_: float("nan"), Failed, "not a finite number"),
+        ("bert", tiny.labelled, lambda *_: {}, Failed, "a dict needs entries with names"),
         ("bert", tiny.pairs, lambda *_: 0, Refused, "judges cosines against data.columns.score"),
         ("llama", tiny.preferences, lambda *_: 0, Refused, "makes no prediction for each row"),
     ],

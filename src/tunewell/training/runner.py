@@ -138,8 +138,8 @@ def _loss(runner: EngineRunner, task: Task, examples: Examples) -> float:
 
 
 def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
-    """Add the score of the user's metric function to an evaluation, if the job names one."""
+    """Add the scores of the user's metric function to an evaluation, if the job names one."""
     metric = task.metric
     if metric.function:
         # By one worker, so that all agree on the best step even if the function is random.
-        evaluation.scores[metric.name] = engine.world.from_main(lambda: metric.compute(evaluation))
+        evaluation.scores |= engine.world.from_main(lambda: metric.compute_all(evaluation))
