@@ -64,7 +64,7 @@ def page() -> str:
     }
     parts.append("\n".join(f"- `{name}`: {each.__doc__}" for name, each in documented.items()))
     parts += entry("tunewell.load(...).predict", Model.predict)
-    for name in ("Refused", "Failed", "Interrupted"):
+    for name in ("Refused", "Failed", "Interrupted", "GateFailed"):
         parts += entry(f"tunewell.{name}", things[name])
     for module in (tunewell.cluster, tunewell.extend):
         parts.append(f"## `{module.__name__}`")

@@ -16,8 +16,8 @@ FUNCTIONS = {
     "train": "job / *overrides wait **keys",
     "plan": "job / *overrides on measure **keys",
     "resume": "run / *overrides wait output",
-    "eval": "run data / *overrides details errors output",
-    "compare": "a b data / *overrides output",
+    "eval": "run data / *overrides details errors require output",
+    "compare": "a b data / *overrides fail_if_worse output",
     "audit": "run / *overrides to output",
     "sweep": "job / *overrides **keys",
     "predict": "run data / *overrides keep top_k max_new_tokens side temperature top_p seed to output",
@@ -47,8 +47,8 @@ FLAGS = {
     "train": "--dry-run --json --wait",
     "plan": "--json --no-measure --on",
     "resume": "--json --output --wait",
-    "eval": "--errors --json --output",
-    "compare": "--json --output",
+    "eval": "--errors --json --output --require",
+    "compare": "--fail-if-worse --json --output",
     "audit": "--json --output --to",
     "sweep": "--json",
     "predict": "--json --keep --max-new-tokens --output --seed --side --temperature --to --top-k --top-p",
@@ -74,7 +74,7 @@ FLAGS = {
 SOURCE = "path config split revision sheet limit each weight columns"
 ROLES = (
     "text text_pair label prompt context response system history messages tools input_ids "
-    "anchor positive negative score chosen rejected tokens tags spans image"
+    "anchor positive negative score chosen rejected tokens tags spans image question answers"
 )
 KEYS = {
     "": "version name output task model revision trust_remote_code data lora distill grpo train eval save compute env slurm ray track hub sweep trial",
@@ -98,7 +98,7 @@ KEYS = {
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
     "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision",
-    "eval.": "every metric patience repeats threshold calibrate samples turns beams",
+    "eval.": "every metric patience repeats threshold calibrate samples turns beams abstain",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "
@@ -123,6 +123,7 @@ def test_the_python_api():
         "Run",
         "Refused",
         "Failed",
+        "GateFailed",
         "Interrupted",
         "cluster",
     }

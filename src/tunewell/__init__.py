@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tunewell._version import VERSION as __version__  # noqa: F401
-from tunewell.errors import Failed, Interrupted, Refused
+from tunewell.errors import Failed, GateFailed, Interrupted, Refused
 
 if TYPE_CHECKING:
     from tunewell import cluster
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Failed",
+    "GateFailed",
     "Interrupted",
     "Refused",
     "Run",

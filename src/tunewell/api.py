@@ -170,6 +170,7 @@ def eval(
     *overrides: str,
     details: bool = False,
     errors: StrPath | None = None,
+    require: str | Sequence[str] = (),
     output: StrPath = "runs",
 ) -> dict[str, Any]:
     """Returns a model's metrics on `data`.
@@ -181,41 +182,62 @@ def eval(
         details: Add the main `metric` with its `interval`, and lists such as `per_class`,
             `confident_errors`, `failed_queries` or `samples`.
         errors: Write every row that it gets wrong to this CSV, xlsx, Parquet or JSON lines file.
+        require: Bounds that the metrics must keep, such as `accuracy>=0.9`.
         output: The folder in which a run is looked for by name.
+
+    Raises:
+        GateFailed: A bound of `require` is not kept.
 
     Example:
         >>> tunewell.eval("runs/intents", "test.csv")["accuracy"]
     """
+    from tunewell.judging import gates
     from tunewell.workflows.evaluate import evaluate
 
-    return evaluate(
+    written = [require] if isinstance(require, str) else require
+    requirements = [gates.Requirement.parse(each) for each in written]
+    result = evaluate(
         os.fspath(run), data, overrides, Path(output), details, Path(errors) if errors else None
     )
+    return gates.require(requirements, result) if requirements else result
 
 
 def compare(
-    a: StrPath, b: StrPath, data: Any = None, /, *overrides: str, output: StrPath = "runs"
+    a: StrPath,
+    b: StrPath,
+    data: Any = None,
+    /,
+    *overrides: str,
+    fail_if_worse: bool = False,
+    output: StrPath = "runs",
 ) -> dict[str, Any]:
     """Tells whether `b` beats `a` on the same rows, and where they differ.
 
     The result has the `metric`, its `difference` (b minus a) with a 95% `interval`, and a `winner`
     unless that is noise; and the `classes`, rows (`better`, `worse`) and `keys` that changed.
+    A row whose label a classifier lacks counts as wrong for it, and `missing_labels` has those.
 
     Args:
         a, b: Runs, their folders or their names. With `data`, also models' folders or Hub ids.
         data: As for `eval`. Absent: the runs' own test rows, or else their evaluation rows.
         overrides: As for `eval`. `eval.metric` chooses the metric.
+        fail_if_worse: Require that `b`, the candidate, is not worse than `a` beyond the noise.
         output: The folder in which a run is looked for by name.
+
+    Raises:
+        GateFailed: With `fail_if_worse`, `b` is worse, or these rows can't tell.
 
     Example:
         >>> tunewell.compare("intents-1", "intents-2")["interval"]
         [-0.004, 0.011]
     """
+    from tunewell.judging import gates
     from tunewell.workflows.evaluate import compare as compare_runs
 
     if isinstance(data, str) and "=" in data and not _is_file(data):
         data, overrides = None, (data, *overrides)
-    return compare_runs(os.fspath(a), os.fspath(b), data, overrides, Path(output))
+    result = compare_runs(os.fspath(a), os.fspath(b), data, overrides, Path(output))
+    return gates.require_no_worse(result) if fail_if_worse else result
 
 
 def audit(

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
+from typing import Any
 
 # The requirements of each extra, as in pyproject.toml. A checkout that was never installed has no
 # metadata to read it from.
@@ -35,6 +36,14 @@ class Refused(Exception):
 
 class Failed(Exception):
     """The run started and then failed. Its folder holds the log and the checkpoints."""
+
+
+class GateFailed(Exception):
+    """`eval` or `compare` has finished, and its gate has failed. `result` holds its result."""
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result or {}
 
 
 class BadReward(Failed):

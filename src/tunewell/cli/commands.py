@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ import typer
 
 import tunewell
 from tunewell.cli import clusters, completion, results
-from tunewell.cli.common import AsJson, by_purpose, group, report, reporting_errors
+from tunewell.cli.common import AsJson, by_purpose, group, report, report_gated, reporting_errors
 from tunewell.errors import Refused, nearest
 
 PURPOSES = {
@@ -170,13 +171,20 @@ def evaluate(
     errors: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write every row that it gets wrong.")
     ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="BOUND", help="Exit with 4 unless it holds, as in 'accuracy>=0.9'. Repeatable."
+        ),
+    ] = None,
     output: Output = "runs",
     as_json: AsJson = False,
 ) -> None:
     """Score a model on a file."""
     with _api() as api:
-        scores = api.eval(run, data, *(overrides or ()), details=True, errors=errors, output=output)
-        report(scores, as_json, "evaluation")
+        options = {"details": True, "errors": errors, "require": require or (), "output": output}
+        verb = partial(api.eval, run, data, *(overrides or ()), **options)
+        report_gated(verb, as_json, "evaluation")
 
 
 @app.command()
@@ -184,12 +192,16 @@ def compare(
     a: Annotated[str, typer.Argument(metavar="A", autocompletion=completion.runs)],
     b: Annotated[str, typer.Argument(metavar="B", autocompletion=completion.runs)],
     words: Annotated[list[str] | None, typer.Argument(metavar="[DATA] [key=value ...]")] = None,
+    fail_if_worse: Annotated[
+        bool, typer.Option("--fail-if-worse", help="Exit with 4 if B is worse, beyond the noise.")
+    ] = False,
     output: Output = "runs",
     as_json: AsJson = False,
 ) -> None:
     """Tell whether run B beats run A on the same rows, and where they differ."""
     with _api() as api:
-        report(api.compare(a, b, *(words or ()), output=output), as_json, "comparison")
+        options = {"fail_if_worse": fail_if_worse, "output": output}
+        report_gated(partial(api.compare, a, b, *(words or ()), **options), as_json, "comparison")
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import errno
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -11,9 +11,9 @@ import typer
 from typer.core import TyperGroup
 
 from tunewell.cli import results
-from tunewell.errors import Failed, Interrupted, Refused
+from tunewell.errors import Failed, GateFailed, Interrupted, Refused
 
-EXIT_STATUS = {Failed: 1, Refused: 2, Interrupted: 3}
+EXIT_STATUS = {Failed: 1, Refused: 2, Interrupted: 3, GateFailed: 4}
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
@@ -57,7 +57,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         with results.reserved():
             yield
-    except (Failed, Refused, Interrupted) as error:
+    except (Failed, Refused, Interrupted, GateFailed) as error:
         print(printable(str(error)), file=sys.stderr)
         raise typer.Exit(EXIT_STATUS[type(error)]) from None
     except OSError as error:  # a run reports its own faults
@@ -70,6 +70,15 @@ def reporting_errors() -> Iterator[None]:
         message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
         print(printable(message), file=sys.stderr)
         raise typer.Exit(EXIT_STATUS[Refused]) from None
+
+
+def report_gated(verb: Callable[[], Any], as_json: bool, layout: str) -> None:
+    """Call a verb that may have a gate, and print its result even if the gate fails."""
+    try:
+        report(verb(), as_json, layout)
+    except GateFailed as failure:
+        report(failure.result, as_json, layout)
+        raise
 
 
 def report(value: Any, as_json: bool, layout: str, **options: Any) -> None:

@@ -50,6 +50,7 @@ def _blocks(rows: list[dict[str, Any]], limit: int = 5) -> list[str]:
 def evaluation(result: dict[str, Any]) -> str:
     """Lay out an evaluation: its metrics, and then a table for each list of details."""
     shown = {key: value for key, value in result.items() if not isinstance(value, list)}
+    shown.pop("passed", None)  # A gate has a message of its own.
     if "interval" in result:
         metric, (low, high) = shown.pop("metric"), result["interval"]
         shown[metric] = f"{shown[metric]:.4f}  (95% interval {low:.4f} to {high:.4f})"

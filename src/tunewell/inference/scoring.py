@@ -17,6 +17,7 @@ from tunewell.data.identities import Identities, among
 from tunewell.data.labels import label_names, targets
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, plural
+from tunewell.inference import missing_labels
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
@@ -98,8 +99,12 @@ class Scored:
         return mistakes.listed(self.task, self.examples, self.evaluation)
 
 
-def evaluate(predictor: Predictor, new: NewRows) -> Scored:
-    """Tokenize the rows, warn about any that the model has trained on, and evaluate them."""
+def evaluate(predictor: Predictor, new: NewRows, *, allows_missing_labels: bool = False) -> Scored:
+    """Tokenize the rows, warn about any that the model has trained on, and evaluate them.
+
+    With `allows_missing_labels`, a row whose label a built-in classifier lacks counts as wrong.
+    Otherwise it is a bad row.
+    """
     metric = new.job.eval.metric or ""
     is_asked_now = any(word.startswith("eval.metric=") for word in predictor.request.overrides)
     needs_answers = is_asked_now and (metric in ANSWER_METRICS or code.is_reference(metric))
@@ -121,6 +126,9 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         meanings = _targets(task, cache)
         if meanings.kind == "tags":  # A tagger looks up the file's tags itself.
             task = with_data(task, targets=meanings)
+        known = len(meanings.names)
+        if allows_missing_labels and not code.is_reference(predictor.task_name):
+            meanings = missing_labels.with_missing(meanings, cache.label_cells)
         examples = usable_examples(cache, meanings, data.on_bad_row, skipped)
         if data.corpus and "data.corpus" in task.keys:
             task = with_data(task, corpus=read_corpus(task, Rows(data.corpus, "corpus"), skipped))
@@ -145,6 +153,9 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
         for warning in warnings:
             warn(warning)
 
+        true = examples.labels
+        if len(meanings.names) > known:
+            examples.labels = missing_labels.without_missing(true, known)
         sample = examples.take(range(min(check.EXAMPLES, len(examples))))
         if has_reference(task):
             examples.labels = _reference_scores(predictor, task, examples, sample)
@@ -154,6 +165,8 @@ def evaluate(predictor: Predictor, new: NewRows) -> Scored:
             config = generation_config.for_inference(task.spec, task.job)
             engine.network.core.generation_config = config
         evaluation = runner.evaluate(engine, task, examples)
+        if len(meanings.names) > known:
+            evaluation = missing_labels.rescored(evaluation, true, meanings, known)
     knows_training_rows = bool(len(lineage.trained)) and not lineage.unknown
     observed = verdict.observations_of(chosen_metric, examples, evaluation)
     if note := copies.note(observed):

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from tunewell.data.labels import label_names
 from tunewell.errors import Refused, listed, plural
 from tunewell.job import secrets, text
 from tunewell.judging import copies, intervals, outcomes
 from tunewell.judging.outcomes import Outcomes
 from tunewell.judging.verdict import figure
+from tunewell.metrics.row_scores import RowScores
 from tunewell.runs.folder import RunFolder
 
 LISTED = 20
 FEWEST_ROWS = 2  # that neither model has seen, for a comparison on those alone
+FEWEST_FOR_A_WINNER = 6  # On fewer different rows, any difference is within the noise.
 _GIVE_DATA = "Name a file on which to score both, as in `tunewell compare A B test.csv`."
 
 
@@ -28,17 +31,48 @@ def of_runs(first: RunFolder, second: RunFolder, metric: str | None = None) -> d
         if all(split in splits for splits in kept) and set(kept[0][split]["keys"]) & set(
             kept[1][split]["keys"]
         ):
-            result = compare(kept[0][split], kept[1][split], names, metric, f"{split} row")
+            pair = kept[0][split], kept[1][split]
+            result = _compare_kept((first, second), pair, metric, f"{split} row")
             for folder, splits in zip((first, second), kept, strict=True):
                 repeats = (folder.read_setup().data or {}).get("overlap", {}).get(split)
                 if repeats and "trained_on" not in splits[split]:
                     result["winner"] = None
+                    result["is_worse"] = False
+                    result["undecided"] = f"{folder.path.name} has trained on some of the rows"
                     result["conclusion"][2] = (
                         f"No winner is named, since {folder.path.name} trained on "
                         f"{plural(repeats, f'{split} row')} and did not record which. {_GIVE_DATA}"
                     )
             return result | {"keys": differing_keys(first, second)}
     raise Refused(f"{names[0]} and {names[1]} were scored on different rows. {_GIVE_DATA}")
+
+
+def _compare_kept(
+    folders: tuple[RunFolder, RunFolder],
+    kept: tuple[Outcomes, Outcomes],
+    metric: str | None,
+    noun: str,
+) -> dict[str, Any]:
+    """Compare what two runs have kept of one split. Their labels may differ."""
+    names = folders[0].path.name, folders[1].path.name
+    data = [_stored_job(folder).get("data", {}) for folder in folders]
+    labels = [list(each.get("labels") or ()) for each in data]
+    if not all(labels) or set(labels[0]) == set(labels[1]):
+        return compare(*kept, names, metric, noun)
+    if all(each.get("label_type") == "single" for each in data):
+        first = outcomes.with_missing_labels(kept[0], labels[0], kept[1])
+        second = outcomes.with_missing_labels(kept[1], labels[1], kept[0])
+        result = compare(first, second, names, metric, noun)
+        if result["missing_labels"] and not metric and kept[1]["metric"] != result["metric"]:
+            result["conclusion"].append(f"That leaves only accuracy to compare. {_GIVE_DATA}")
+        return result
+    # A row with several labels is only partly wrong, by as much as the model alone can tell.
+    result = compare(*kept, names, metric, noun)
+    if set(kept[0]["keys"]) != set(kept[1]["keys"]):
+        cause = "their labels differ, and the rows with a label that one lacks are left out"
+        result["conclusion"].append(f"But {cause}. {_GIVE_DATA}")
+        result["undecided"] = cause
+    return result
 
 
 def compare(
@@ -56,14 +90,24 @@ def compare(
     if is_held_out:
         in_a, in_b = in_a[~is_repeat], in_b[~is_repeat]
     rows_a, rows_b = rows_a.take(in_a), rows_b.take(in_b)
+    _count_the_same_classes((first, second), (rows_a, rows_b))
     observed = copies.observations(outcomes.originals_in(first), rows_a.positions)
     interval = intervals.of_difference(rows_a, rows_b, metric, observed) if len(in_a) else None
     if interval is None:
         raise Refused(f"{names[0]} and {names[1]} share too few rows to be compared. {_GIVE_DATA}")
     scores = rows_a.score(), rows_b.score()
     difference, winner = scores[1] - scores[0], None
-    if is_held_out and not interval[0] <= 0 <= interval[1]:
-        winner = names[(difference > 0) == second["scores"][metric]["higher_is_better"]]
+    is_worse = False
+    undecided = None
+    if not is_held_out:
+        undecided = "one of them has trained on the rows"
+    elif not interval[0] <= 0 <= interval[1]:
+        is_worse = (difference > 0) != second["scores"][metric]["higher_is_better"]
+        winner = names[0] if is_worse else names[1]
+    elif len(np.unique(observed)) < FEWEST_FOR_A_WINNER:
+        undecided = f"they share fewer than {FEWEST_FOR_A_WINNER} different rows"
+    if not np.isfinite([*scores, *interval]).all():
+        undecided = f"{metric} is not a finite number"
 
     rows = plural(len(in_a), noun)
     if repeats and is_held_out:
@@ -92,20 +136,73 @@ def compare(
             f"But the two count different tokens, so {metric} doesn't compare them. "
             "Try eval.metric=chrf."
         )
+        undecided = f"their {metric} is over different tokens"
+    missing, remarks = _missing_labels((first, second), (rows_a, rows_b), names, metric)
     return {
         "metric": metric,
         "scores": list(scores),
         "difference": difference,
         "interval": list(interval),
         "winner": winner,
+        "is_worse": is_worse,
+        "undecided": undecided,
+        "missing_labels": missing,
         "rows": len(in_a),
         "trained_on": repeats,
-        "conclusion": lines,
+        "conclusion": lines + remarks,
         "classes": _changed_classes(first, second)
         if len(in_a) == len(keys_a) == len(keys_b)
         else [],
         **_changed_rows(first, second, without_repeats=is_held_out),
     }
+
+
+def _count_the_same_classes(
+    pair: tuple[Outcomes, Outcomes], rows: tuple[RowScores, RowScores]
+) -> None:
+    """Give two multi-label macro-F1 scores the classes of both models, in place.
+
+    A class that no row has counts as 0, which must not burden only the model that knows it.
+    """
+    if not all(each.formula == "macro_f1" and each.columns["true"].ndim == 2 for each in rows):
+        return
+    a, b = ([row["label"] for row in each["per_class"]] for each in pair)
+    if len(a) == len(b) and not any("missing_labels" in each for each in pair):
+        return
+    classes = len(a) + len(b) - len(label_names.rows_by_name(a, b))
+    for each in rows:
+        for name, flags in each.columns.items():  # [rows, classes]
+            each.columns[name] = np.pad(flags, ((0, 0), (0, max(0, classes - flags.shape[1]))))
+
+
+def _missing_labels(
+    pair: tuple[Outcomes, Outcomes],
+    rows: tuple[RowScores, RowScores],
+    names: tuple[str, str],
+    metric: str,
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the labels of the compared rows that `a` and `b` lack, and sentences that say so."""
+    missing = {}
+    lines = []
+    is_known = np.ones(len(rows[0]), bool)
+    for side, name, recorded, own in zip("ab", names, pair, rows, strict=True):
+        lacked = recorded.get("missing_labels", {})
+        is_lacked = np.isin(own.positions, lacked.get("positions", []))
+        if count := int(is_lacked.sum()):
+            missing[side] = {"labels": lacked["labels"], "rows": count}
+            noun = "label" if len(lacked["labels"]) == 1 else "labels"
+            lines.append(
+                f"{name} lacks the {noun} {listed(lacked['labels'], 5)}, which makes "
+                f"{plural(count, 'row')} count as wrong for it."
+            )
+            is_known &= ~is_lacked
+    if missing and is_known.any():
+        a, b = (figure(own.take(np.flatnonzero(is_known)).score()) for own in rows)
+        lines.append(
+            f"On the other {plural(int(is_known.sum()), 'row')}, {metric} is {a} for {names[0]} "
+            f"and {b} for {names[1]}."
+        )
+    return missing, lines
 
 
 def _choose_metric(first: Outcomes, second: Outcomes, asked: str | None) -> str:
@@ -115,8 +212,12 @@ def _choose_metric(first: Outcomes, second: Outcomes, asked: str | None) -> str:
             "The two share no metric that is scored row by row. Compare runs of the same task."
         )
     if asked and asked not in shared:
+        why = ""
+        if "missing_labels" in first or "missing_labels" in second:
+            why = ", since one lacks a label of these rows"
         raise Refused(
-            f"eval.metric: the two can't be compared by {asked}. Choose one of {listed(shared)}."
+            f"eval.metric: the two can't be compared by {asked}{why}. "
+            f"Choose one of {listed(shared)}."
         )
     preferred = [asked, second["metric"], first["metric"], *shared]
     return str(next(name for name in preferred if name in shared))
@@ -155,8 +256,13 @@ def _changed_rows(first: Outcomes, second: Outcomes, *, without_repeats: bool) -
     return counts | {name: rows[:LISTED] for name, rows in changed.items()}
 
 
+def _stored_job(folder: RunFolder) -> dict[str, Any]:
+    """Return the keys of a run's job as plain data, which nothing acts on."""
+    return dict(text.parse(folder.job.read_bytes(), str(folder.job)))
+
+
 def settings_of(folder: RunFolder) -> dict[str, Any]:
-    settings = text.flat(text.parse(folder.job.read_bytes(), str(folder.job)))
+    settings = text.flat(_stored_job(folder))
     return {key: secrets.hide_setting(key, value) for key, value in settings}
 
 

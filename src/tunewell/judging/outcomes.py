@@ -11,6 +11,7 @@ from tunewell.data import originals
 from tunewell.data.checks import survey
 from tunewell.data.encoding import Cells, text_hash
 from tunewell.data.examples import Examples
+from tunewell.data.labels import label_names
 from tunewell.judging import copies
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
@@ -47,7 +48,8 @@ def record(
             "badness": float(evaluation.cases.badness[row]),
         })  # fmt: skip
     per_class = evaluation.details.get("per_class", [])
-    return {
+    missing = evaluation.details.get("missing_labels")
+    return ({"missing_labels": missing} if missing else {}) | {
         "metric": task.metric.name,
         "keys": keys,
         "trained_on": np.flatnonzero(was_trained_on).tolist(),  # by position
@@ -55,6 +57,42 @@ def record(
         "scores": scores,
         "cases": cases,
         "per_class": per_class,
+    }
+
+
+def with_missing_labels(own: Outcomes, labels: list[str], other: Outcomes) -> Outcomes:
+    """Add to a single-label classifier's outcomes the other's rows whose label it lacks, as wrong.
+
+    Which wrong answer it would give is unknown, so accuracy is the only score that remains.
+    """
+    keys = set(own["keys"])
+    cases = [case for case in other["cases"] if other["keys"][case["position"]] not in keys]
+    known = label_names.rows_by_name([case["label"] for case in cases], labels)
+    cases = [case for index, case in enumerate(cases) if index not in known]
+    if not cases or "accuracy" not in own["scores"]:
+        return own
+    theirs = [case["position"] for case in cases]
+    added = list(range(len(own["keys"]), len(own["keys"]) + len(cases)))
+    missing = sorted({case["label"] for case in cases})
+    accuracy = own["scores"]["accuracy"]
+    values = accuracy["columns"]["values"] + [False] * len(cases)
+    accuracy = accuracy | {
+        "positions": accuracy["positions"] + added,
+        "columns": {"values": values},
+    }
+    own_originals = originals_in(own)
+    added_originals = originals_in(other)[theirs] + own_originals.max() + 1
+    wrong = [
+        case | {"position": position, "predicted": "(it lacks this label)", "badness": 1.0}
+        for case, position in zip(cases, added, strict=True)
+    ]
+    return own | {
+        "keys": own["keys"] + [other["keys"][position] for position in theirs],
+        "originals": [*own_originals.tolist(), *added_originals.tolist()],
+        "scores": {"accuracy": accuracy},
+        "cases": own["cases"] + wrong,
+        "per_class": [],  # It would lack the mistakes on the added rows.
+        "missing_labels": {"labels": missing, "positions": added},
     }
 
 

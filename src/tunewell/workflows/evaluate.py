@@ -49,7 +49,7 @@ def compare(
     data = list(data) if isinstance(data, Iterator) else data
     recorded = []
     for run in (first, second):
-        with _scored(run, data, overrides, output) as scored:
+        with _scored(run, data, overrides, output, allows_missing_labels=True) as scored:
             recorded.append(scored.outcomes())
     a, b = (look_up(run, output) for run in (first, second))
     names = a.path.name if a else first, b.path.name if b else second
@@ -59,7 +59,13 @@ def compare(
 
 @contextmanager
 def _scored(
-    run: str, data: Any, overrides: Sequence[str], output: Path, errors: Path | None = None
+    run: str,
+    data: Any,
+    overrides: Sequence[str],
+    output: Path,
+    errors: Path | None = None,
+    *,
+    allows_missing_labels: bool = False,
 ) -> Iterator["Scored"]:
     """Within the block the rows can still be read, even if they came from Python."""
     request = open_request(run, overrides, output, "eval")
@@ -69,4 +75,5 @@ def _scored(
         from tunewell.inference import scoring
         from tunewell.inference.predictor import Predictor
 
-        yield scoring.evaluate(Predictor(request, claims_process=True), new)
+        predictor = Predictor(request, claims_process=True)
+        yield scoring.evaluate(predictor, new, allows_missing_labels=allows_missing_labels)
