@@ -137,7 +137,6 @@ def test_a_core_install_runs_the_main_job(wheel, environment):
         "fastapi",
         "optuna",
         "pandas",
-        "sklearn",
         "trl",
         "torch_xla",
     }

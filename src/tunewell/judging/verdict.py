@@ -11,7 +11,7 @@ import numpy as np
 
 from tunewell.data.examples import Examples
 from tunewell.errors import Failed, plural
-from tunewell.judging import copies, intervals
+from tunewell.judging import copies, intervals, tfidf
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.tasks.base import REWARD, CoupledTask, Task, count_rows
 from tunewell.tasks.metric_choice import Metric
@@ -26,6 +26,10 @@ PRUNED = (
     "Its scores are those of an unfinished model."
 )
 STILL_IMPROVING = "It was still improving when it ended. Try more train.epochs."
+KEPT_THE_START = (
+    "Training did not beat its starting point, so the model is the frozen one with a fitted head. "
+    "For a better one, add rows, or try another model or a lower train.learning_rate."
+)
 FEWEST_ROWS = 30
 WIDEST_INTERVAL = 0.15  # of the metric's scale
 SECONDS_FOR_A_USERS_METRIC = 5
@@ -42,6 +46,10 @@ class Verdict:
     interval: list[float] | None = None
     baseline: float | None = None
     baseline_method: str | None = None
+    tfidf: float | None = None
+    tfidf_sample: int | None = None  # the rows that it has learned from, if they were not all
+    tfidf_left_out: str | None = None  # the reason
+    frozen: float | None = None
     untuned: float | None = None
     teacher: float | None = None
     has_new_head: bool = False
@@ -84,9 +92,17 @@ class Verdict:
         others = []
         if self.baseline is not None:
             others.append(f"{self.baseline_method} gets {figure(self.baseline)}.")
+        if self.tfidf is not None:
+            others.append(f"TF-IDF with a linear model gets {figure(self.tfidf)}.")
+        if self.tfidf_sample:
+            others.append(f"It learned from a sample of {self.tfidf_sample:,} training rows.")
+        if self.tfidf_left_out:
+            others.append(f"TF-IDF is left out, since {self.tfidf_left_out}.")
+        if self.frozen is not None:
+            others.append(f"The frozen model with a fitted head gets {figure(self.frozen)}.")
         if self.untuned is not None:
             others.append(f"The untuned model gets {figure(self.untuned)}.")
-        elif self.has_new_head:
+        elif self.has_new_head and self.frozen is None:
             others.append("The untuned model has no head for this, and could only guess.")
         if self.teacher is not None:
             others.append(f"The teacher gets {figure(self.teacher)}.")
@@ -109,12 +125,18 @@ def judge(
     untuned: dict[str, float],
     history: list[dict[str, Any]],
     best_step: int,
+    *,
+    frozen: float | None = None,
+    seconds_for_tfidf: float = 0,
 ) -> Verdict:
     """Judges the best model by its `evaluation` on one of the splits.
 
     Args:
         untuned: The scores before tuning, by keys such as `eval/loss`.
         history: The lines of `metrics.jsonl`.
+        best_step: This is 0 if the run has kept its fitted starting point.
+        frozen: That starting point's score on the same rows, if the run has one.
+        seconds_for_tfidf: From `tfidf.allowance`. With 0, that baseline is not fitted.
     """
     metric, examples = task.metric, splits[split]
     is_held_out = split == "eval" and task.job.data.eval is None
@@ -134,21 +156,36 @@ def judge(
         interval=list(interval) if interval else None,
         baseline=baseline.score if baseline else None,
         baseline_method=baseline.method if baseline else None,
+        frozen=frozen,
         untuned=untuned.get(f"{split}/{metric.name}"),
         has_new_head=not task.head.is_generative and not task.scores_untuned_model,
     )
+    about_tfidf = None
+    if seconds_for_tfidf and tfidf.applies_to(task, splits["train"]):
+        try:
+            rival = tfidf.measure(task, splits, split, seconds_for_tfidf)
+        except tfidf.LeftOut as reason:
+            verdict.tfidf_left_out = str(reason)
+        else:
+            verdict.tfidf = rival.score
+            verdict.tfidf_sample = rival.sample_size
+            about_tfidf = _beside_tfidf(verdict, metric, evaluation, rival, observed)
+    about_frozen = KEPT_THE_START if best_step == 0 else _beside_frozen(verdict, metric)
     if not task.loss_shows_progress:
         history = [line for line in history if "loss" not in line]
     overfitting = _about_overfitting(history, best_step)
     # No two findings may advise opposite changes.
     wants_more_epochs = (
         not _is_no_better(verdict, metric, verdict.untuned)
+        and not about_frozen
         and not _is_perfect(verdict, evaluation)
         and _is_still_improving(verdict, metric, history, best_step)
     )
     findings = [
         *evaluation.findings,
         _beside_others(verdict, metric, evaluation, overfits=bool(overfitting)),
+        about_tfidf,
+        about_frozen,
         overfitting,
         STILL_IMPROVING if wants_more_epochs else None,
         copies.note(observed),
@@ -259,6 +296,52 @@ def _beside_others(
     if verdict.baseline is not None and low <= verdict.baseline <= high:
         return f"It may be no better than the baseline, which lies within the interval. {fix}."
     return None
+
+
+def _beside_tfidf(
+    verdict: Verdict,
+    metric: Metric,
+    evaluation: Evaluation,
+    rival: tfidf.Result,
+    observed: np.ndarray,
+) -> str | None:
+    """Return advice if TF-IDF has the better score. The two are compared row by row."""
+    lead = metric.gain(rival.score, verdict.score)
+    if lead <= 1e-9:
+        return None
+    noise = _beside_the_interval(verdict, rival.score)
+    ours = evaluation.row_scores.get(metric.name)
+    theirs = rival.evaluation.row_scores.get(metric.name)
+    if ours is not None and theirs is not None and not metric.function:
+        difference = intervals.of_difference(ours, theirs, metric.name, observed)
+        if difference:
+            is_noise = difference[0] <= 0 <= difference[1]
+            noise = ", which may be noise" if is_noise else ", which is more than noise"
+    return (
+        f"TF-IDF beats it by {figure(lead)}{noise}. Try a model that knows these texts' language "
+        "and subject, more rows, or a higher data.max_length if texts are cut. "
+        "Or use TF-IDF, which is far cheaper to run."
+    )
+
+
+def _beside_frozen(verdict: Verdict, metric: Metric) -> str | None:
+    """Return advice if the fitted starting point scores better than the trained model."""
+    if verdict.frozen is None or metric.gain(verdict.frozen, verdict.score) <= 1e-9:
+        return None
+    lead = metric.gain(verdict.frozen, verdict.score)
+    return (
+        f"The frozen model beats it by {figure(lead)}"
+        f"{_beside_the_interval(verdict, verdict.frozen)}, so training has not helped on these "
+        "rows. Try a lower train.learning_rate, or more rows."
+    )
+
+
+def _beside_the_interval(verdict: Verdict, other: float) -> str:
+    """Return a clause on whether another score differs by noise, where rows can't be paired."""
+    if not verdict.interval:
+        return ""
+    low, high = verdict.interval
+    return ", which is within the interval" if low <= other <= high else ", beyond the interval"
 
 
 def _evaluations(history: list[dict[str, Any]]) -> list[dict[str, Any]]:

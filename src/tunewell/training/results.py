@@ -21,7 +21,7 @@ from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder, write_text
 from tunewell.job import code
-from tunewell.judging import mistakes, outcomes
+from tunewell.judging import mistakes, outcomes, tfidf
 from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, answered_prompts, judge
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.prepare.examples import Prepared
@@ -90,15 +90,28 @@ def finish(
     }
     shown = format_metrics(scores)
     scores |= {f"before/{key}": value for key, value in untuned.items()}
-    job, best = prepared.job, state.best_step or state.step
+    job = prepared.job
+    best = state.step if state.best_step is None else state.best_step
     steps = [line for line in folder.metrics() if "loss" in line]
     seconds = sum(line["seconds"] for line in steps)
     verdict = None
     if evaluations:
         split = list(evaluations)[-1]
+        tokens = sum(line["tokens"] for line in steps)
+        allowance = tfidf.allowance(prepared.spec.size.layer_weights, tokens, compute_plan.device)
         verdict = judge(
-            task, prepared.splits, split, evaluations[split], untuned, folder.metrics(), best
+            task,
+            prepared.splits,
+            split,
+            evaluations[split],
+            untuned,
+            folder.metrics(),
+            best,
+            frozen=extras.get("baseline/frozen"),
+            seconds_for_tfidf=0 if extras.get("pruned") else allowance,
         )
+        if verdict.tfidf is not None:
+            extras = extras | {"baseline/tfidf": verdict.tfidf}
         verdict.teacher = extras.get(f"teacher/{split}/{verdict.metric}")
         verdict.repeats_scored = int(prepared.division.scored_repeats(split).sum()) or None
         if split in prepared.scored_with_repeats:
@@ -152,7 +165,8 @@ def finish(
     source = (job.data.sources("test") or job.data.sources("eval") or job.data.sources("train"))[0]
     command = f"tunewell predict {shell_word(folder.path)} "
     command += "DATA" if source.title else shell_word(source.path[0])
-    say(f"The model, from step {best:,}, is in {short_path(folder.model)}")
+    origin = f"step {best:,}" if best else "before the first step"
+    say(f"The model, from {origin}, is in {short_path(folder.model)}")
     say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
     say(f"Try: {command}")
 

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from tunewell.data.labels.targets import Targets, label_counts
-from tunewell.errors import quoted
+from tunewell.errors import plural, quoted
 from tunewell.metrics import standard
 from tunewell.metrics.evaluation import Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
 from tunewell.tasks.classify import calibration
+
+FEWEST_MISSED_ROWS = 2  # A class with one row that is missed is only one mistake.
+MOST_NAMED = 5
 
 
 def evaluate(
@@ -72,7 +75,7 @@ def _worst_error(logits: np.ndarray, true: np.ndarray, predicted: np.ndarray) ->
 
 
 def _findings(true: np.ndarray, predicted: np.ndarray, targets: Targets) -> list[str]:
-    """Return advice for a model that gives the same answer to every row."""
+    """Return advice for a model that gives the same answer to every row, or never gives some."""
     if targets.kind == "multiple" and true.any() and not predicted.any():
         return ["It predicts no label at all. Try eval.threshold=auto, or more train.epochs."]
     if targets.kind != "number" and (predicted == predicted[0]).all() and (true != true[0]).any():
@@ -80,7 +83,23 @@ def _findings(true: np.ndarray, predicted: np.ndarray, targets: Targets) -> list
             f"It answers {quoted(targets.text_of(predicted[0]))} for every row. "
             "Try more train.epochs, or train.class_weights=balanced."
         ]
-    return []
+    return [] if targets.kind == "number" else _about_missed_classes(true, predicted, targets.names)
+
+
+def _about_missed_classes(true: np.ndarray, predicted: np.ndarray, names: list[str]) -> list[str]:
+    """Name the classes that the rows have and the model never predicts, the commonest first."""
+    counts = label_counts(true, len(names))
+    is_missed = (counts >= FEWEST_MISSED_ROWS) & (label_counts(predicted, len(names)) == 0)
+    missed = sorted(np.flatnonzero(is_missed), key=lambda index: -counts[index])
+    if not missed:
+        return []
+    named = ", ".join(
+        f"{quoted(names[index])} ({plural(int(counts[index]), 'row')})"
+        for index in missed[:MOST_NAMED]
+    )
+    if len(missed) > MOST_NAMED:
+        named += f" and {len(missed) - MOST_NAMED:,} more"
+    return [f"It never predicts {named}. Add such rows, or try train.class_weights=balanced."]
 
 
 def constant_answers(

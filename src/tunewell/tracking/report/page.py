@@ -27,7 +27,8 @@ STEP_KEYS = (
 )  # fmt: skip
 THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 FIGURES = (
-    "before/", "eval/", "test/", "with_repeats/", "merge/", "train/", "best_step", "temperature",
+    "before/", "eval/", "test/", "with_repeats/", "baseline/", "merge/", "train/", "best_step",
+    "temperature",
 )  # fmt: skip
 
 
