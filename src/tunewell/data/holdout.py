@@ -1,4 +1,4 @@
-"""Setting rows aside for evaluation: stratified by label, with related rows on one side."""
+"""Splits off rows for evaluation, stratified by label, and keeps related rows together."""
 
 from collections import deque
 from collections.abc import Callable
@@ -40,7 +40,8 @@ def held_out(
     quantiles = np.empty(len(names))
     quantiles[order] = (rows_so_far - sizes[order] / 2) / label_sizes[ordered_labels]
 
-    # Each label's last family stays for training. So does one for a label that begins no family.
+    # Each label's last family stays for training. A family counts under its first row's label, so
+    # a label that is still missing from training keeps the family of its own first row.
     stays = np.zeros(len(names), dtype=bool)
     stays[order[rows_so_far == label_sizes[ordered_labels]]] = True
     for missing in np.setdiff1d(labels, labels[stays[family_of_row]]):
@@ -52,7 +53,10 @@ def held_out(
 
 
 def _take_families(candidates: np.ndarray, sizes: np.ndarray, wanted: int) -> np.ndarray:
-    """Takes each candidate in turn that brings the total closer to `wanted`. Returns a mask."""
+    """Return a mask of the families to hold out, with about `wanted` rows in all.
+
+    The candidates are tried in order, and each is taken if it brings the total closer to `wanted`.
+    """
     taken = np.zeros(len(sizes), dtype=bool)
     missing = wanted
     for family in candidates:
@@ -147,7 +151,11 @@ def _lookup(keys: np.ndarray, values: np.ndarray) -> Callable[[int], tuple[np.nd
 
 
 def families(texts: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Joins groups that share a text, and names each family by its lowest group."""
+    """Return a family id for each row, given the hashes of its text and of its group.
+
+    Groups that share a text, directly or through other groups, form one family. Its id is the
+    lowest of their hashes.
+    """
     names, group = np.unique(groups, return_inverse=True)
     _, first, text = np.unique(texts, return_index=True, return_inverse=True)
     parent = list(range(len(names)))  # a union-find over the groups

@@ -30,7 +30,7 @@ zulu zu zul
 _LANGUAGES = {word: entry.split()[0] for entry in _SPELLINGS.split(",") for word in entry.split()}
 _AFFIX = re.compile(r"^(text|sentence)_|_(text|sentence)s?$")
 _SCRIPT_OR_REGION = re.compile(r"([a-z]{2}|[a-z]{4})?")
-_ROW_NUMBERS = ("id", "no")  # which are Indonesian and Norwegian only if they hold sentences
+_ROW_NUMBERS = ("id", "no")  # These mean Indonesian and Norwegian only if they hold sentences.
 
 
 def find_columns(sample: Chunk) -> list[str]:
@@ -41,7 +41,7 @@ def find_columns(sample: Chunk) -> list[str]:
 
 
 def direction(sample: Chunk, source: str | None, target: str | None) -> Roles:
-    """Returns the prompt and the response for these languages, of those that the rows have.
+    """Returns the prompt and response columns for translating from `source` to `target`.
 
     If only one language is given and the rows have two, the other column takes the other role.
     A language with several possible columns, such as `zh_CN` and `zh_TW`, gets none of them.
@@ -86,6 +86,7 @@ def _fields(sample: Chunk) -> list[str]:
 
 
 def _code_in(name: str) -> str:
+    """Strip a column's name to its language code, as from `text_en` or `translation.en`."""
     return _AFFIX.sub("", folded(name).removeprefix("translation."))
 
 
@@ -107,6 +108,7 @@ def _are_alike(first: str, second: str) -> bool:
 
 
 def _holds_text(sample: Chunk, name: str) -> bool:
+    """Return whether most of a column's strings are text, rather than numbers or ids."""
     texts = [cell for cell in sample.cells(name) if isinstance(cell, str) and cell.strip()]
     pattern = r"[^\W\d_] +[^\W\d_]" if name in _ROW_NUMBERS else r"[^\W\d_]"
     return sum(bool(re.search(pattern, text)) for text in texts) > len(texts) / 2

@@ -1,4 +1,4 @@
-"""The order of an epoch in which each source has a set share of the examples."""
+"""Samples each epoch from weighted sources, so that each has a set share of the examples."""
 
 import numpy as np
 
@@ -6,14 +6,15 @@ from tunewell.data.order import scrambled, seed_of
 
 
 class Mixture:
-    """An epoch has about as many examples as all sources together.
+    """Interleaves the examples of several sources in proportion to their weights.
 
-    Each source is an endless series of shuffles of its examples, so none is repeated before all
-    have been used. The sources alternate evenly, so that every step has about the set shares.
+    An epoch has about as many examples as all sources together. Each source is an endless series
+    of shuffles of its examples, so none is repeated before all have been used. The sources
+    alternate evenly, so that every step has about the set shares.
 
     Args:
         sources: The source of each training example, from 0.
-        weights: Of each source.
+        weights: The sampling weight of each source.
     """
 
     def __init__(self, sources: np.ndarray, weights: list[float]) -> None:
@@ -24,7 +25,7 @@ class Mixture:
         return sum(self._counts)
 
     def order(self, seed: int, epoch: int) -> np.ndarray:
-        """Returns an epoch's examples."""
+        """Return the indices of an epoch's examples, in the order in which they are trained on."""
         examples, times = [], []
         for source, (members, count) in enumerate(zip(self._members, self._counts, strict=True)):
             key = seed_of("source", seed, source)
@@ -34,7 +35,7 @@ class Mixture:
 
 
 def _draw(size: int, start: int, count: int, seed: int) -> np.ndarray:
-    """Returns a stretch of the endless series of shuffles of the numbers below `size`."""
+    """Return `count` items, from `start` on, of an endless series of shuffles of `range(size)`."""
     first, last = start // size, (start + count - 1) // size
     keys = scrambled(np.arange(first * size, (last + 1) * size), seed)
     shuffles = np.argsort(keys.reshape(-1, size), axis=1).ravel()

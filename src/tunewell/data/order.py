@@ -1,4 +1,4 @@
-"""A seeded order of our own, since libraries' random streams change between versions."""
+"""Shuffles by a seed without a library's random stream, which may change between versions."""
 
 import hashlib
 
@@ -6,13 +6,13 @@ import numpy as np
 
 
 def seed_of(*parts: object) -> int:
-    """A 64-bit number fixed by its parts."""
+    """Hash the parts into a 64-bit seed that is the same in every process and version."""
     digest = hashlib.blake2b("\x1f".join(map(str, parts)).encode(), digest_size=8)
     return int.from_bytes(digest.digest(), "little")
 
 
 def scrambled(values: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64 of each value: one-to-one, so distinct values never tie."""
+    """Hash each value with SplitMix64. Distinct values never collide, so they sort without ties."""
     x = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -1,4 +1,4 @@
-"""Which examples make up each step, at what learning rate, and its micro-batches."""
+"""Plans each training step: its examples, its learning rate and its micro-batches."""
 
 import bisect
 import heapq
@@ -21,12 +21,12 @@ class _Epoch(NamedTuple):
 
 
 class StepPlan:
-    """A step is a set of examples, fixed by the seed and the step's number (from 1).
+    """Gives each step's examples and learning rate, from the seed and the step's number (from 1).
 
     Args:
         lengths: The tokens of each training example.
         settings: The job's `train` section, with its defaults filled in.
-        mixture: If the sources have weights. Otherwise an epoch takes each example once.
+        mixture: The sampler for weighted sources. Without it, an epoch takes each example once.
 
     Example:
         plan = StepPlan(lengths, job.train)
@@ -75,6 +75,7 @@ class StepPlan:
 
     @property
     def epochs(self) -> float:
+        """The length of the run in epochs, which may be fractional."""
         done, last = self._ends[-2:]
         return len(self._ends) - 2 + (self.steps - done) / (last - done)
 
@@ -82,7 +83,11 @@ class StepPlan:
         return self._ends[bisect.bisect_left(self._ends, step)] == step
 
     def learning_rate(self, step: int) -> float:
-        """transformers' schedules: a warm-up starts at 0, and a decay reaches 0 after the end."""
+        """Return the learning rate at a step, counted from 1.
+
+        As in transformers' schedules, the warm-up starts at 0, and a decay reaches 0 one step after
+        the last.
+        """
         peak = self._settings.learning_rate or 0.0
         done = step - 1
         if done < self._warmup:
@@ -95,6 +100,7 @@ class StepPlan:
         return peak
 
     def _add_epoch(self) -> None:
+        """Count the steps of one more epoch, and record the step at which it ends."""
         if self._settings.batch_size:
             steps = math.ceil(len(self._mixture or self._lengths) / self._settings.batch_size)
         else:
@@ -118,7 +124,10 @@ class StepPlan:
 
 
 def _cuts(lengths: np.ndarray, budget: int) -> list[int]:
-    """Greedy cuts into runs of at most `budget` tokens; a longer example stands alone."""
+    """Return the boundaries of consecutive batches of at most `budget` tokens each.
+
+    An example that is longer than the budget gets a batch of its own.
+    """
     before = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     cuts = [0]
     while cuts[-1] < len(lengths):
@@ -157,7 +166,7 @@ def micro_batches(lengths: np.ndarray, budget: int, *, padded: bool) -> list[np.
     Args:
         lengths: The tokens of each example.
         budget: The most tokens in a micro-batch. A longer example stands alone.
-        padded: Whether each example counts as long as the longest beside it.
+        padded: Whether examples are padded to the longest in their micro-batch, or else packed.
     """
     order = _longest_first(lengths)
     if not padded:

@@ -1,4 +1,4 @@
-"""Rows that already hold token ids. Whole chunks are handled as arrays, for speed."""
+"""Reads pre-tokenized rows. For speed, it handles whole chunks as arrays."""
 
 import itertools
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _REMEDY = "Tokenize the data with this model's tokenizer"
 
 @dataclass
 class Vocabulary:
-    """What ids must look like to have come from this model's tokenizer."""
+    """The size and special tokens of the model's tokenizer, against which ids are checked."""
 
     size: int
     pad: int | None  # None where the pad token also has another use, such as ending a text
@@ -35,7 +35,7 @@ class TokenRows:
         chunk: The rows.
         ids: The column of token ids.
         beside: Other columns with a value for each token. The chunk need not have them.
-        vocabulary: Of the model's tokenizer.
+        vocabulary: The size and special tokens of the model's tokenizer.
     """
 
     def __init__(self, chunk: Chunk, ids: str, beside: list[str], vocabulary: Vocabulary) -> None:
@@ -64,7 +64,7 @@ class TokenRows:
         return np.cumsum(self.lengths) - self.lengths
 
     def count(self, flags: np.ndarray) -> np.ndarray:
-        """For each row, how many of its tokens are flagged."""
+        """Count the flagged tokens in each row, given one flag for each of `tokens`."""
         ends = np.searchsorted(np.flatnonzero(flags), np.cumsum(self.lengths))
         return np.diff(ends, prepend=0)
 
@@ -82,6 +82,7 @@ class TokenRows:
             self._require_token(self._vocabulary.suffix_ids[-1], starts + self.lengths - 1, "end")
 
     def _require_token(self, token: int, positions: np.ndarray, verb: str) -> None:
+        """Reject each row that lacks `token` at its entry in `positions`."""
         cause = f"the ids don't {verb} with {token}, as this model's tokenizer's do"
         self.reject(self.tokens.take(positions, mode="clip") != token, BadRow(cause, _REMEDY))
 
@@ -122,18 +123,20 @@ class TokenRows:
         return aligned
 
     def _keep(self, flags: np.ndarray) -> None:
+        """Keep only the flagged tokens, in the ids and in every per-token column."""
         if not flags.all():
             self.lengths = self.count(flags)
             self.tokens = self.tokens[flags]
             self.beside = {name: values[flags] for name, values in self.beside.items()}
 
     def _strip_padding(self) -> None:
+        """Remove padding, by the attention mask, or else the pad token, or else repeated EOS."""
         if "attention_mask" in self.beside:
             self._keep(self.beside.pop("attention_mask") != 0)
         elif self._vocabulary.pad is not None:
             self._keep(self.tokens != self._vocabulary.pad)
         elif self._vocabulary.eos is not None and len(self.tokens):
-            # Padded with the end token: of a run that closes a row, the first one is real.
+            # The rows may be padded with EOS. Of the EOS tokens that end a row, the first is real.
             is_eos = self.tokens == self._vocabulary.eos
             others = np.cumsum(~is_eos)
             at_end = np.repeat(others[np.maximum(np.cumsum(self.lengths) - 1, 0)], self.lengths)
@@ -142,7 +145,7 @@ class TokenRows:
             self._keep(~(is_eos & follows_eos & (others == at_end)))
 
     def _ragged(self, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Reads a column of lists as its values end to end, and each row's length."""
+        """Read a column of integer lists, and return their concatenation and their lengths."""
         column: Any = chunk.columns.get(folded(name))
         if hasattr(column, "value_lengths") and column.null_count == 0:  # an Arrow list
             values = column.flatten().to_numpy(zero_copy_only=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 GIB = 2**30
 LIBRARIES = {"cpu": 0.55 * GIB, "mps": 0.55 * GIB, "cuda": GIB, "xla": 0.1 * GIB}
-LARGE = 10**9  # weights, beyond which the self-check runs on a small twin of the model
+LARGE = 10**9  # weights, beyond which the self-check runs on a small proxy model
 KEPT_PER_WIDTH = 1.1  # values kept for the backward pass, for each that enters or leaves a matrix
 HEAP_GAPS = 1.4  # from keeping freed memory, which a CPU does without gradient checkpointing
 OPTIMIZER_BYTES = {"adamw": 8, "adafactor": 0, "sgd": 0}
@@ -176,7 +176,7 @@ class MemoryEstimate:
         return self.workload.size.table_weights + 2 * self._weights_per_layer()
 
     def _autocast_bytes(self) -> float:
-        """The bytes of an average activation. Autocast leaves norms and residuals in fp32."""
+        """The average bytes of one activation value. Autocast keeps norms and residuals in fp32."""
         return 4 if self.precision == "fp32" else 2.5
 
     def _weights(self) -> float:
@@ -249,7 +249,7 @@ class MemoryEstimate:
         return held + max(at_start, at_end)
 
     def _self_check(self) -> float:
-        """On a GPU, a model that needs no twin lies there in fp32, with two sets of gradients."""
+        """On a GPU, a model that needs no proxy lies there in fp32, with two sets of gradients."""
         if self.device != "cuda" or self.engine != "native" or self.workload.size.weights > LARGE:
             return 0
         in_fp32 = replace(self, precision="fp32")._weights()

@@ -10,17 +10,19 @@ from tunewell.models.batch import Batch
 
 
 class ForwardContext:
+    """Shares the current batch and the choice of kernels with the modules of a network."""
+
     batch: Batch
     # A fused kernel, if there is one: it overwrites logits with their gradient, and gives the loss.
     cross_entropy: Callable[..., Tensor] | None = None
     fused = False  # whether attention goes through the compiled CPU kernel
 
     def __init__(self) -> None:
-        self._calls: Counter[str] = Counter()  # of each module, in this forward pass
+        self._calls: Counter[str] = Counter()  # how often each module has run in this forward pass
         self.saw_window = False  # whether the model has told attention of a sliding window
 
     def begin(self, batch: Batch) -> None:
-        """Starts a forward pass."""
+        """Start a forward pass over `batch`, and reset the count of each module's calls."""
         self.batch = batch
         self._calls = Counter()
 
@@ -39,6 +41,7 @@ class ForwardContext:
 
     @contextmanager
     def _rewind(self, batch: Batch, calls: Counter[str]) -> Iterator[None]:
+        """Restore an earlier batch and its call counts for the duration of the block."""
         current_batch, current_calls = self.batch, self._calls
         self.batch, self._calls = batch, calls
         try:

@@ -18,15 +18,16 @@ from torch import Tensor, nn
 from tunewell.models.batch import Batch
 from tunewell.models.context import ForwardContext
 
-PERIOD = 4_194_301  # of the strip. A prime, so a mask that wraps around repeats no whole rows.
+PERIOD = 4_194_301  # The strip's period is prime, so a mask that wraps repeats no whole rows.
 _LEVELS = 2**16  # a draw has 16 bits
-_MAX_WIDTH = 2**18  # of a row; the strip is that much longer than its period
+_MAX_WIDTH = 2**18  # the widest row; the strip is that much longer than its period
 
 
 class Masks:
     """The dropout masks for one call of one module.
 
-    They hold 0 and 1, with `scale` apart, since rounding it to bf16 would bias the result.
+    A mask holds only 0 and 1. The factor `scale` is applied separately, since rounding it to bf16
+    would bias the result.
     """
 
     def __init__(self, context: ForwardContext, module_name: str, rate: float) -> None:
@@ -40,7 +41,7 @@ class Masks:
         self.segment_starts = torch.from_numpy(_hash_to_offsets(segment_keys))
 
     def strip(self, dtype: torch.dtype) -> Tensor:
-        """Returns the whole strip: 1 to keep a value, 0 to drop it."""
+        """Return the random vector that all masks are cut from: 1 keeps a value, 0 drops it."""
         return _make_strip(self._threshold, dtype)
 
     def drop(self, x: Tensor, starts: Tensor) -> Tensor:
@@ -69,6 +70,8 @@ def _make_strip(threshold: int, dtype: torch.dtype) -> Tensor:
 
 
 class _Dropout(torch.autograd.Function):
+    """Dropout that rebuilds its mask in the backward pass instead of storing it."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, masks: Masks, starts: Tensor) -> Tensor:
         ctx.masks, ctx.starts = masks, starts
@@ -108,7 +111,11 @@ def _row_offsets(shape: Sequence[int]) -> Tensor:
 
 
 def _row_starts(shape: torch.Size, segment_starts: Tensor, batch: Batch) -> Tensor | None:
-    """Returns where each row's mask begins, or None if the shape doesn't tell whose a row is."""
+    """Return the offset in the strip at which the mask of each row of an activation begins.
+
+    The activation's layout is inferred from its shape. The result is None if the shape doesn't tell
+    which segment each row belongs to.
+    """
     segments, longest = len(batch.lengths), max(batch.lengths)
     # Packed: [1, tokens, width].
     if len(shape) == 3 and shape[:2] == (1, sum(batch.lengths)):

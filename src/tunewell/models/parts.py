@@ -1,4 +1,4 @@
-"""A model's parts by what they do: which run on text, and which LoRA can adapt."""
+"""Finds the parts of a model: its vision and audio towers, and the layers that LoRA can adapt."""
 
 import re
 from dataclasses import dataclass
@@ -8,11 +8,8 @@ from torch import nn
 
 ALL_LINEAR = "all-linear"
 MIN_WIDTH = 17
-_LINEAR_KINDS = (
-    "Linear",
-    "Conv1D",
-    "Linear4bit",
-)  # no subclass, which may return more, as routers do
+# Subclasses don't count, since they may return more than one tensor, as routers do.
+_LINEAR_KINDS = ("Linear", "Conv1D", "Linear4bit")
 
 
 def set_vision_training(model: Any, trains: bool) -> None:
@@ -24,7 +21,7 @@ def trains_vision(model: Any) -> bool:
 
 
 def idle_weights(model: Any) -> set[str]:
-    """Name the weights beside the language model that stay frozen and get no adapter."""
+    """Name the tower weights that stay frozen: all, or only audio's if vision is trained."""
     names = tower_weights(model)
     return {name for name in names if "audio" in name} if trains_vision(model) else names
 
@@ -42,7 +39,7 @@ def tower_weights(model: Any) -> set[str]:
 
 
 def outside_towers(model: Any) -> list[Any]:
-    """Return the modules that hold a weight which text reaches, or all if there is no tower."""
+    """Return the modules that are not wholly inside a vision or audio tower."""
     in_towers = {model.get_parameter(name) for name in tower_weights(model)}
     return [m for m in model.modules() if not in_towers or not in_towers.issuperset(m.parameters())]
 
@@ -59,19 +56,20 @@ def decoder_name(model: Any) -> str:
 
 @dataclass
 class Adaptable:
-    """The full names of what an adapter sits on."""
+    """The full names of the modules and fused expert weights that get a LoRA adapter."""
 
     modules: list[str]
     experts: list[str]  # parameters, each [experts, rows, columns]
 
     def short_names(self) -> list[str]:
+        """Return the distinct endings of the names, such as `q_proj` or `experts.down_proj`."""
         modules = [name.rpartition(".")[2] for name in self.modules]
         experts = [".".join(name.split(".")[-2:]) for name in self.experts]
         return list(dict.fromkeys(modules + experts))
 
 
 def adaptable(model: Any, targets: list[str]) -> Adaptable:
-    """Return the layers that these `lora.targets` name, among those that run."""
+    """Return the layers that `lora.targets` selects, leaving out those of frozen towers."""
     idle, modules, experts = idle_weights(model), [], []
     for name, module in model.named_modules():
         if name and _is_matrix(module) and f"{name}.weight" not in idle:
@@ -92,7 +90,11 @@ def _is_matrix(module: nn.Module) -> bool:
 
 
 def _is_plain_layer(model: Any, name: str) -> bool:
-    """Whether it is a linear layer of the body, whose own `forward` the model calls."""
+    """Return whether `all-linear` should adapt the named module.
+
+    It must be a linear layer outside the head, and the model must call its `forward`. An adapter
+    has no effect on a layer whose weight is read directly.
+    """
     module = model.get_submodule(name)
     owner_name, _, own_name = name.rpartition(".")
     owner = model.get_submodule(owner_name)

@@ -1,4 +1,4 @@
-"""The precision in which each weight is held, and whether a model can compute in a low one."""
+"""Chooses the dtype of each weight, and checks that a model can compute in low precision."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -63,7 +63,11 @@ def find_fault(
 def _stage_layer_by_layer(
     network: Network, device: str, compute_plan: ComputePlan, undo: ExitStack
 ) -> None:
-    """Until `undo` closes, gives each tensor its device and type for training while it is used."""
+    """Give the network's tensors their training device and dtype, one layer at a time.
+
+    Each layer is loaded just before it runs, and put back when the next one starts. Tensors outside
+    the layers are loaded at once. Closing `undo` restores everything.
+    """
     current_layer = undo.enter_context(ExitStack())
     # These engines compute on copies of all weights in the low precision.
     is_sharded = compute_plan.engine in ("fsdp2", "deepspeed")

@@ -1,4 +1,4 @@
-"""QLoRA's frozen layers, which bitsandbytes holds in 4 bits."""
+"""Loads and prepares QLoRA's frozen layers, which bitsandbytes holds in 4 bits."""
 
 import re
 from typing import Any
@@ -44,9 +44,9 @@ def as_qlora(lora: Lora | None, spec: ModelSpec) -> Lora:
 def options(spec: ModelSpec, stored: Stored, dtype: torch.dtype, device: str) -> dict[str, Any]:
     """Returns the arguments with which `from_pretrained` loads a model in 4 bits.
 
-    A checkpoint in 4 bits is taken as it is, and its files say which layers were left whole. Its
-    config's list of them would miss a new head. In any other model the transformer blocks are
-    quantized to NF4, and the rest is not, since a head may be trained.
+    A checkpoint in 4 bits is loaded as it is. Its unquantized layers are found from its files,
+    because the list in its config would miss a new head. In any other model only the transformer
+    blocks are quantized to NF4, since the head may be trained.
     """
     import_bitsandbytes("Loading a model in 4 bits")  # before transformers imports it its own way
     linear_layers = _linear_layers(spec.meta_model)
@@ -96,7 +96,10 @@ def _require_loadable(spec: ModelSpec, stored: Stored) -> None:
 
 
 def _require_whole(stored: Stored, names: set[str], cause: str) -> None:
-    """Refuses files that hold any of these weights in 4 bits. Their names go into `cause`."""
+    """Refuse a checkpoint that stores any of the named weights in 4 bits.
+
+    `cause` is part of the message, with `{}` where the names of those weights go.
+    """
     in_4_bits = sorted(stored.in_4_bits & names)
     if in_4_bits:
         raise Refused(

@@ -1,4 +1,4 @@
-"""The sizes from which a model's memory is calculated, read off its modules."""
+"""Measures the sizes of a model from which its memory use is estimated."""
 
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -9,7 +9,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from tunewell.hardware.memory import Size
 from tunewell.models.weights import lazy, quantization
 
-WIDTHS_IN_A_LAYER = 18  # of a usual transformer layer's matrices, as a multiple of its hidden size
+# The input and output widths of a usual transformer layer's matrices add up to 18 hidden sizes.
+WIDTHS_IN_A_LAYER = 18
 _ATTENTION_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 _LLAMA_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
@@ -43,7 +44,11 @@ def measure(model: Any) -> Size:
 
 
 def _unquantized_weights(model: Any, vocab_size: int) -> int:
-    """Counts the fused experts, which bitsandbytes can't hold, and the layers that it skipped."""
+    """Count the parameters that stay unquantized under QLoRA, apart from the embeddings.
+
+    They are those of fused experts, which bitsandbytes can't quantize, and of the layers that the
+    checkpoint's config skips.
+    """
     settings = getattr(model.config, quantization.KEY, None) or {}
     skipped = settings.get("llm_int8_skip_modules")
     total = 0
@@ -93,7 +98,7 @@ def _matrix_widths(model: Any, vocab_size: int) -> int:
 
 
 def _is_like_llama(layer: Any) -> bool:
-    """Whether it has Llama's seven matrices and no others, and RMSNorm."""
+    """Return whether a layer has RMSNorm, and exactly the seven matrices of a Llama layer."""
     matrices = sorted(name.split(".")[-2] for name, p in layer.named_parameters() if p.ndim > 1)
     has_mlp = hasattr(getattr(layer, "mlp", None), "down_proj")
     return has_mlp and matrices == sorted(_LLAMA_MATRICES) and _norm_widths(layer, 1) > 0

@@ -173,7 +173,7 @@ def _decide(
 
 
 def _flags(examples: Examples, values: np.ndarray | bool) -> np.ndarray:
-    """Spreads a value for each of the examples over all examples of their cache."""
+    """Return a mask over the whole cache, with `values` at these examples and False elsewhere."""
     flags = np.zeros(len(examples.cache), bool)
     flags[examples.ids] = values
     return flags

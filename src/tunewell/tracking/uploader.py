@@ -66,7 +66,7 @@ class Uploader:
         self._saved_state: dict[str, Any] | None = None
 
     def run(self) -> None:
-        """Follows the run until it ends, and then sends the rest."""
+        """Upload a run's records to its tracker as they appear, and finish once the run ends."""
         # The last attempt's uploader may still be at work.
         with FileLock(self._folder.path / f".{self._spec.name}.lock"):
             tracker = self._make_tracker()

@@ -36,7 +36,7 @@ def _admit_merge(folder: RunFolder, order: MergeOrder) -> None:
     merge = request.open_request(
         order.source, order.overrides, folder.path.name, folder.path.parent, has_folder=True
     )
-    # The user's machine has settled these, since it knows whether they trust the source.
+    # The user's machine has resolved these, since it knows whether they trust the source.
     sent = consent.unchecked_job_of(folder)
     merge.job.ray, merge.job.track = sent.ray, sent.track
     tracking.require(merge.job, "merge")

@@ -77,7 +77,10 @@ def load_from_file(reference: str) -> str | None:
 
 
 def call_from_file(reference: str, arguments: dict[str, Any], state: dict[str, int]) -> Outcome:
-    """Call a reward that `load_from_file` has loaded."""
+    """Call a reward function that `load_from_file` has loaded, and return its rewards or fault.
+
+    The function gets those of the `arguments` that it takes, and `state` as TRL's `trainer_state`.
+    """
     return call(_loaded[reference], arguments, state)
 
 

@@ -71,7 +71,7 @@ class Reference:
     def check(self, file: Path, quantize: str) -> dict[str, Any]:
         """Serve a GGUF file, and compare its tokenization and greedy answers with the model's.
 
-        Returns the figures of the comparison, or raises `Failed` if the two disagree.
+        Returns the metrics of the comparison, or raises `Failed` if the two disagree.
         """
         prompts = {tuple(self.ids_of(prompt)): prompt for prompt in self._prompts}
         length = MAX_PROMPT_TOKENS + 2 * NEW_TOKENS

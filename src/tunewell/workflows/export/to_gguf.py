@@ -20,7 +20,7 @@ from tunewell.workflows.export.gguf_check import Reference
 
 
 def export(folder: Path, predictor: Predictor, quantize: str) -> dict[str, Any]:
-    """Write model.gguf and a Modelfile into `folder`, and return the figures of their check."""
+    """Write model.gguf and a Modelfile into `folder`, and return the metrics of their check."""
     spec = predictor.spec
     if not spec.head.is_generative or spec.config.is_encoder_decoder:
         what = spec.head.title

@@ -1,1 +1,1 @@
-"""`merge`: a run of its own that folds an adapter into its base model and proves the result."""
+"""Merges an adapter into its base model and verifies the result, as a run of its own."""

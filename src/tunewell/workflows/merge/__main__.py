@@ -1,4 +1,4 @@
-"""On a Ray cluster's node: python -m tunewell.workflows.merge RUN [key=value ...]"""
+"""Runs a merge on a Ray node: python -m tunewell.workflows.merge RUN [key=value ...]"""
 
 import sys
 from pathlib import Path
@@ -11,6 +11,7 @@ from tunewell.runs.folder import RunFolder
 
 
 def main(run: str, *overrides: str) -> int:
+    """Carry out the merge whose run folder is `run`, and return the process's exit code."""
     end_with_parent()  # before torch is imported, which takes seconds
     from tunewell.workflows.merge import attempt
 

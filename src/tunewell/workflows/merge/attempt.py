@@ -1,4 +1,4 @@
-"""A merge as a run: its folder, its status and its summary."""
+"""Carries out a merge, and records it in a run folder with a status and a summary."""
 
 import tempfile
 import time
@@ -63,14 +63,14 @@ def start(request: MergeRequest, transcript: Transcript) -> RunFolder:
     tracking.require(job, "merge")
     with quiet_libraries(), _open_adapter(request) as merged:
         folder = create(Path(job.output), job.name, job.model, partial(store, request))
-        consent.remember(folder, job, only=effects.ALL_BUT_DATA)  # which a merge has not checked
+        consent.remember(folder, job, only=effects.ALL_BUT_DATA)  # A merge doesn't check the data.
         with folder.owned():
             _attempt(folder, request, merged, transcript)
     return folder
 
 
 def resume(folder: RunFolder, job: Job, transcript: Transcript) -> None:
-    """Starts a merge again, since it has no checkpoints."""
+    """Run an existing merge again from the beginning, since a merge has no checkpoints."""
     source = folder.read_setup().merge
     assert source
     paths = source.model_dump(include={"adapter", "base"}, exclude_none=True)
@@ -142,7 +142,7 @@ def _attempt(
         with atomic_folder(folder.model) as temporary:
             may_widen = request.source.precision == "auto"
             result = _write_and_check(temporary, folder, merged, precision, may_widen)
-            folder.save(_summary(request, merged, result))  # also of a merge that fails the check
+            folder.save(_summary(request, merged, result))  # even if the check then fails
             _require_agreement(result)
             _write_card(temporary, request, merged, result)
         folder.set_status(step=1)
@@ -219,7 +219,7 @@ def _summary(request: MergeRequest, merged: Merged, result: _Result) -> Summary:
 
 def _require_agreement(result: _Result) -> None:
     """Fail if the merged model's outputs differ from the adapter's beyond the tolerance."""
-    if result.logit_difference <= result.tolerance:  # which NaN is not
+    if result.logit_difference <= result.tolerance:  # This is false for NaN.
         return
     fix = "Use the adapter unmerged"
     if result.rounding_error:
@@ -242,12 +242,13 @@ def _write_card(into: Path, request: MergeRequest, merged: Merged, result: _Resu
         write_card(into, None, head, base, metrics, None, merged=True)
         return
     run = RunFolder(Path(request.source.adapter))
-    if request.source.step is None:  # its scores are of its best step, not of any checkpoint
+    if request.source.step is None:  # The run's scores don't apply to its other checkpoints.
         metrics = run.read_summary().select("eval/", "test/") | metrics
     write_card(into, request.job, head, base, metrics, run.read_setup().data, merged=True)
 
 
 def _report(folder: RunFolder, result: _Result) -> None:
+    """Print the outcome of the merge, with a warning if rounding has changed it noticeably."""
     if result.rounding_error > NOTICEABLE_ROUNDING:
         warn(
             f"Rounding to {result.precision} moves the weights by {result.rounding_error:.0%} of "

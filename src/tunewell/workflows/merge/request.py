@@ -17,11 +17,8 @@ from tunewell.runs.consent import NO_DATA
 from tunewell.runs.folder import RunFolder, find, is_run, look_up, opened, require_free
 from tunewell.runs.records import MergeSource, Setup
 
-MERGE_ONLY = (
-    "revision=",
-    "compute.precision=",
-    "model=",
-)  # overrides that leave the trained job as it is
+# These overrides apply to the merge, and leave the trained job as it is.
+MERGE_ONLY = ("revision=", "compute.precision=", "model=")
 CHANGEABLE = (
     "name",
     "output",
@@ -33,9 +30,9 @@ CHANGEABLE = (
     "hub",
     "ray",
 )
-# Not the source's: its repository holds the adapter.
+# A merge doesn't inherit these from its source run, whose Hub repository holds the adapter.
 NOT_INHERITED = ("slurm=null", "ray=null", "hub=null", "train.callbacks=null")
-# All that is stored of the job if another tool has trained the adapter.
+# Only these keys of the job are stored if another tool has trained the adapter.
 FOREIGN_JOB_KEYS = {"version", "name", "model", "trust_remote_code", "ray", "track", "hub"}
 
 
@@ -48,6 +45,8 @@ class MergeRequest:
 
 
 class _Origin(NamedTuple):
+    """The run, and possibly the checkpoint, that an adapter comes from."""
+
     run: RunFolder | None  # None for another tool's adapter
     step: int | None = None  # if it is one of the run's checkpoints
 
@@ -65,8 +64,8 @@ def open_request(
     Args:
         source: A run, its model or one of its checkpoints, or any adapter's folder or Hub id.
         overrides: `key=value` words, of the keys in `CHANGEABLE`.
-        name: The merge's. By default the source's, with `-merged`.
-        output: The folder of runs. By default the source's.
+        name: The name of the merge's run. By default it is the source's name with `-merged`.
+        output: The folder of runs. By default it is the one that holds the source run.
         has_folder: The merge's folder exists already, as on a cluster.
     """
     origin = _origin_of(source, output or Path("runs"))
@@ -90,16 +89,16 @@ def open_request(
             "already. Use it as it is."
         )
     job_overrides = [word for word in overrides if not word.startswith(MERGE_ONLY)]
-    # A checkpoint is exported through its task. On a cluster, the trackers are settled already.
+    # A checkpoint is exported through its task. On a cluster, the trackers are already chosen.
     needs = [] if origin.step is None else ["task", "data.template", "data.labels"]
     wants = [] if has_folder else ["track"]
     job = consent.job_of(run, location, *NOT_INHERITED, *job_overrides, needs=needs, wants=wants)
     precision = bare_job.compute.precision
     hardware = run.read_setup().hardware or {}
     if precision == "auto" and hardware.get("precision") == "fp32":
-        precision = "fp32"  # the adapter has never met rounded weights
+        precision = "fp32"  # The adapter was trained on unrounded weights.
     if origin.step is None:
-        locate(str(run.path), base_name=base)  # which refuses a run that has no model yet
+        locate(str(run.path), base_name=base)  # This refuses a run that has no model yet.
     elif base:
         job.model, job.revision = base, "main"
     merge_source = MergeSource(
@@ -192,6 +191,7 @@ def _name_and_output(
 
 
 def _run_containing(path: Path) -> RunFolder | None:
+    """Return the run that is at `path` or up to two folders above it, if there is one."""
     for candidate in (path, *path.parents[:2]):
         if is_run(candidate):
             return opened(candidate)
@@ -199,12 +199,13 @@ def _run_containing(path: Path) -> RunFolder | None:
 
 
 def _step_of(checkpoint: Path) -> int | None:
+    """Return the step in a folder name such as `step-100`, or None for any other name."""
     match = re.fullmatch(r"step-(\d+)", checkpoint.name)
     return int(match[1]) if match else None
 
 
 def _origin_of(source: str, output: Path) -> _Origin:
-    """Finds the run that `source` is, or whose model or checkpoint it is."""
+    """Find the run that `source` names, either directly or by its model or a checkpoint."""
     run = look_up(source, output)
     if run:
         return _Origin(run)
@@ -212,7 +213,7 @@ def _origin_of(source: str, output: Path) -> _Origin:
     if not folders and "/" in source and "/checkpoints/" not in source:
         return _Origin(None)  # a Hub id
     if not folders:
-        return _Origin(find(source, output))  # which refuses a name that no run has
+        return _Origin(find(source, output))  # `find` refuses a name that no run has.
     path = folders[0].resolve()
     step = _step_of(path)
     if step is not None and is_run(path.parent.parent):

@@ -35,7 +35,11 @@ def is_deep(image: Any) -> bool:
 
 
 def read(image: Any, reopen: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns a deep image's values, [height, width] or [height, width, 3], and any 8-bit alpha."""
+    """Decode an image with more than 8 bits a sample, and return its values and any 8-bit alpha.
+
+    The values are [height, width] or [height, width, 3]. `reopen` opens the same image again, for
+    colour images that must be decoded more than once.
+    """
     if image.mode in ("RGB", "RGBA"):
         return _read_colour(image, reopen)
     if image.tile[0].codec_name == "libtiff":

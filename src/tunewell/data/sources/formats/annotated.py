@@ -1,4 +1,4 @@
-"""Layouts that annotation tools write in any format of table. The first rows tell which it is."""
+"""Recognises tables that annotation tools have exported, in any file format, and converts them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,9 +9,9 @@ from tunewell.data.sources.formats import FormatReader, SourceFile, verdicts, wo
 
 
 def read(reader: FormatReader, source_file: SourceFile, *, has_lines: bool) -> Iterator[Chunk]:
-    """Reads a table with `reader`, joins words into sentences, and skips what was turned down.
+    """Read a table, joining rows of words into sentences and skipping rejected annotations.
 
-    `has_lines` says whether the reader leaves out blank rows, as those of CSV and Excel do.
+    `has_lines` says whether `reader` leaves out blank rows, as the CSV and Excel readers do.
     """
     key = f"layout for {source_file.roles}"
     if key not in source_file.learned:
@@ -37,7 +37,7 @@ def _find_layout(
     sample = next(_with_every_column(reader, trial), None)
     if sample is None:
         return None
-    if not source_file.is_predicted:  # where every row gets a result
+    if not source_file.is_predicted:  # At inference, rejected rows get a result too.
         if verdicts.is_prodigys(sample):
             return "Prodigy"
         if verdicts.is_label_studios(sample):
@@ -46,6 +46,7 @@ def _find_layout(
 
 
 def _with_every_column(reader: FormatReader, source_file: SourceFile) -> Iterator[Chunk]:
+    """Read the file with all its columns, and keep its reading progress up to date."""
     whole = replace(source_file, every_column=True, remarks=[])
     for chunk in reader(whole):
         source_file.share_read = whole.share_read
@@ -53,7 +54,7 @@ def _with_every_column(reader: FormatReader, source_file: SourceFile) -> Iterato
 
 
 def _with_columns(chunk: Chunk, kept: frozenset[str]) -> Chunk:
-    """Keeps only these columns, or all if none is given, and lists the others as unread."""
+    """Keep only the `kept` columns, or all if it is empty, and list the others as unread."""
     if not kept:
         return chunk
     others = [name for name in chunk.columns if name not in kept]

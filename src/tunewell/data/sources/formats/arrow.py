@@ -54,6 +54,7 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
 
 
 def _columns_to_read(schema: pa.Schema, source_file: SourceFile) -> list[str]:
+    """Return the names of the columns in use. Refuse a table that is too wide or ambiguous."""
     if len(schema.names) > MAX_COLUMNS:
         raise Refused(f"{source_file.title}: {TOO_WIDE}. Keep those in use.")
     kept = source_file.kept_columns
@@ -67,6 +68,7 @@ def _columns_to_read(schema: pa.Schema, source_file: SourceFile) -> list[str]:
 def _chunks(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, source_file: SourceFile
 ) -> Iterator[Chunk]:
+    """Slice record batches into chunks of bounded size, with their rows numbered from 1."""
     names = _columns_to_read(schema, source_file)
     class_names = _class_names(schema)
     spellings = {folded(name): name for name in schema.names}
@@ -87,13 +89,14 @@ def _chunks(
 
 
 def _as_json_would(array: pa.Array) -> Any:
-    """Returns a column whose cells are those that the same rows have in JSON lines."""
+    """Convert an Arrow column so that its cells equal those of the same rows in JSON Lines."""
     if not _differs_from_json(array.type):
         return array
     return [_convert(cell, array.type) for cell in array.to_pylist()]
 
 
 def _differs_from_json(kind: pa.DataType) -> bool:
+    """Return whether values of an Arrow type need `_convert` to equal their JSON form."""
     if _is_list(kind):
         return _differs_from_json(kind.value_type)
     is_object = pa.types.is_struct(kind) or pa.types.is_map(kind)
@@ -107,11 +110,12 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _convert(value: Any, kind: pa.DataType) -> Any:
+    """Convert one value of an Arrow type to what parsing the same value as JSON would give."""
     if value is None:
         return None
     if _is_list(kind):
         return [_convert(item, kind.value_type) for item in value]
-    if pa.types.is_struct(kind):  # it has the fields of all rows, and null in those of the others
+    if pa.types.is_struct(kind):  # Arrow fills in null for the fields that only other rows have.
         filled = (field for field in kind if value[field.name] is not None)
         return {field.name: _convert(value[field.name], field.type) for field in filled}
     if pa.types.is_map(kind):
@@ -125,7 +129,7 @@ def _convert(value: Any, kind: pa.DataType) -> Any:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The `datasets` library keeps a ClassLabel's names in the schema's metadata."""
+    """Return the class names of each ClassLabel column, which `datasets` stores in the metadata."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return dict(_class_labels_in(features, ""))

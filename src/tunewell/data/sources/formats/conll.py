@@ -23,7 +23,7 @@ from tunewell.data.sources.formats.word_rows import (
 )
 from tunewell.errors import Refused, plural
 
-HEAD_CHARACTERS = 2**18  # from which the layout is found
+HEAD_CHARACTERS = 2**18  # The layout is inferred from this much of the file.
 OWN_ENDING = re.compile(r"\.(conll\w*|iob\d?|bio|bioes)(\.gz)?$", re.IGNORECASE)
 _TABLE_ENDING = re.compile(r"\.(csv|tsv|tab|psv)(\.gz)?$", re.IGNORECASE)
 _WORD_CLASS = re.compile(r"[^a-z\s]{1,12}|[A-Z][A-Za-z]{1,7}")  # such as NN, PRP$ or Ncmsn
@@ -33,15 +33,20 @@ _INDEX = re.compile(r"\d+([-.]\d+)?")
 
 @dataclass(frozen=True)
 class _Layout:
+    """How a CoNLL file separates its columns, and which of them hold the words and the tags."""
+
     separator: str  # a tab or a space
     width: int
-    words: int  # the columns, from 0
+    words: int  # the index of the column of words, from 0
     tags: int | None
     has_entities: bool
     is_indexed: bool  # whether the first column counts the words
 
     def is_comment(self, line: str, fields: list[str]) -> bool:
-        """In WNUT-17 a line that starts with # is a hashtag, and in CoNLL-U a comment."""
+        """Return whether a line is a comment.
+
+        A leading # is not enough: it marks a comment in CoNLL-U, but a hashtag in WNUT-17.
+        """
         if not line.startswith("#"):
             return False
         if self.is_indexed or len(fields) != self.width or re.match(r"# \S+ = ", line):
@@ -51,12 +56,13 @@ class _Layout:
 
 
 def is_wanted(source_file: SourceFile) -> bool:
-    """False once a job has given its roles to a table's or a text file's columns."""
+    """Return whether the columns in use, if any are known, are ones that a CoNLL file has."""
     names = source_file.wanted
     return not names or any(re.fullmatch(r"tokens|tags|column_\d+", name) for name in names)
 
 
 def recognises(source_file: SourceFile) -> bool:
+    """Return whether a file is in CoNLL format, and cache its layout for `read`."""
     if "conll" not in source_file.learned:
         try:
             source_file.learned["conll"] = _find_layout(source_file)
@@ -66,18 +72,19 @@ def recognises(source_file: SourceFile) -> bool:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    """Other white space, such as a no-break space, may be a word."""
+    """Split a line at tabs or ASCII spaces. Other white space may be a word, and is kept."""
     if separator == "\t":
         return [field.strip(" ") for field in line.rstrip("\t ").split("\t")]
     return re.split(r"[ \t]+", line.strip(" \t"))
 
 
 def _find_layout(source_file: SourceFile) -> _Layout | None:
+    """Infer the layout from the start of a file, or return None if the file is not CoNLL."""
     with open_text(source_file) as stream:
         head = stream.read(HEAD_CHARACTERS)
     head_lines = re.split(r"\r\n?|\n", head.strip())
     if len(head) == HEAD_CHARACTERS:
-        head_lines.pop()  # which may be cut short
+        head_lines.pop()  # The last line may be cut short.
     filled = [line for line in head_lines if line.strip()]
     plain = [line for line in filled if not line.startswith(("#", "-DOCSTART-"))]
     if not plain:
@@ -117,7 +124,7 @@ def _find_layout(source_file: SourceFile) -> _Layout | None:
 
 
 def _is_table(name: str, head_lines: list[str], columns: list[list[str]], layout: _Layout) -> bool:
-    """Whether lines that could be CoNLL's are the rows of a table, some of them perhaps blank."""
+    """Return whether a file that could be parsed as CoNLL is really an ordinary table."""
     has_table_ending = bool(_TABLE_ENDING.search(name))
     if not has_table_ending and not re.search(r"\.(te?xt|md)(\.gz)?$", name, re.IGNORECASE):
         return False  # no other reader would take it
@@ -137,7 +144,7 @@ def _is_table(name: str, head_lines: list[str], columns: list[list[str]], layout
     if has_entities:
         return False
     if len(header) == layout.width and _is_header(head_lines[0].split("\t"), layout):
-        return True  # whose reader finds the sentences, if there are any
+        return True  # The table's reader will find the sentences, if there are any.
     # Other tags look like any table's labels, so the blocks must look like sentences.
     last_words = [
         _split(line, layout.separator)[layout.words :][:1]
@@ -150,12 +157,16 @@ def _is_table(name: str, head_lines: list[str], columns: list[list[str]], layout
 
 
 def _mostly(cells: list[str], pattern: re.Pattern[str]) -> bool:
+    """Return whether nearly all cells match a pattern, allowing for a few faulty ones."""
     matches = sum(bool(pattern.fullmatch(cell)) for cell in cells)
     return matches >= max(1, min(MOST * len(cells), len(cells) - 1))
 
 
 def _entity_column(columns: list[list[str]], candidates: list[int]) -> int | None:
-    """Of several, the one with the most entities. Phrase chunks count only if they are alone."""
+    """Return the index of the column with the most entity tags, or None if there is none.
+
+    A column of phrase chunks, such as B-NP, is chosen only if no other column has such tags.
+    """
 
     def rank(number: int) -> tuple[bool, int]:
         cells = columns[number]
@@ -166,6 +177,7 @@ def _entity_column(columns: list[list[str]], candidates: list[int]) -> int | Non
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
+    """Read a file that `recognises` has accepted, with one row for each sentence."""
     assert recognises(source_file)
     layout: _Layout = source_file.learned["conll"]
     if layout.width > 2 and layout.tags is not None and "tags" in source_file.wanted:
@@ -188,6 +200,7 @@ def _records(source_file: SourceFile, layout: _Layout) -> Iterator[Record]:
 def _sentence(
     block: Iterator[tuple[int, str]], layout: _Layout, source_file: SourceFile
 ) -> Record | None:
+    """Parse a block of numbered lines into one record, or return None if it has no words."""
     rows: list[list[str]] = []
     first = size = 0
     for number, line in block:
@@ -221,6 +234,7 @@ def _is_header(fields: list[str], layout: _Layout) -> bool:
 
 
 def _cells(rows: list[list[str]], layout: _Layout, wanted: frozenset[str]) -> dict[str, Any]:
+    """Turn a sentence's lines into a row with `tokens`, `tags` and any numbered columns."""
     columns = [list(column) for column in zip(*rows, strict=True)]
     cells = {"tokens": columns[layout.words]}
     if layout.tags is not None:

@@ -21,8 +21,8 @@ _HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line
 class _Fit(NamedTuple):
     """How well a separator explains the first rows. Greater is better."""
 
-    known_names: int  # that it finds in one row
-    even_share: float  # of the rows that have the usual width
+    known_names: int  # the most column names found in one row
+    even_share: float  # the share of rows that have the usual width
 
 
 def read(source_file: SourceFile) -> Iterator[Chunk]:
@@ -42,7 +42,10 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
 def _rows(
     text: Iterable[str], dialect: dict[str, Any], strict: bool = True
 ) -> Iterator[table.Line]:
-    """Each row with the line on which it starts. A broken quote costs only that one line."""
+    """Yield each CSV row with the number of the line on which it starts.
+
+    A line with an unclosed quote becomes a `BadRow`, and parsing resumes on the next line.
+    """
     remaining = _Lines(text)
     reader = csv.reader(remaining, strict=strict, **dialect)
     start = 1
@@ -62,7 +65,7 @@ def _rows(
 
 
 class _Lines:
-    """Lines for `csv.reader`, of which the latest can be read again."""
+    """An iterator of lines for `csv.reader` that can replay the lines of a broken row."""
 
     def __init__(self, text: Iterable[str]) -> None:
         self._text = iter(text)
@@ -85,7 +88,10 @@ class _Lines:
 def _noting_stray_quotes(
     rows: Iterable[table.Line], dialect: dict[str, Any], source_file: SourceFile
 ) -> Iterator[table.Line]:
-    """Two stray quotes make valid CSV, in which the rows between them are a single cell."""
+    """Pass the rows through, and record a remark for each cell that seems to contain rows.
+
+    Two stray quotes make valid CSV, in which all rows between them become a single cell.
+    """
     for number, cells in rows:
         for column, cell in enumerate(() if isinstance(cells, BadRow) else cells):
             if "\n" in cell and _holds_rows(cell, column, cells, dialect["delimiter"]):
@@ -100,7 +106,10 @@ def _noting_stray_quotes(
 
 
 def _holds_rows(cell: str, column: int, row: Any, separator: str) -> bool:
-    """Whether a cell's lines end, and begin, with as many cells as stand around it in its row."""
+    """Return whether a cell with several lines looks like rows that a stray quote has joined.
+
+    The sign is that each line break has as many separators around it as one between rows would.
+    """
     lines = cell.splitlines()
     before, after = column, len(row) - column - 1
     if not before and not after:
@@ -116,7 +125,7 @@ def _holds_rows(cell: str, column: int, row: Any, separator: str) -> bool:
 
 
 def _dialect(source_file: SourceFile) -> dict[str, Any]:
-    """Works out the arguments for `csv.reader`."""
+    """Infer a file's separator and quoting, and return them as arguments for `csv.reader`."""
     head = _first_lines(source_file)
     separator = _separator(head, source_file)
     if source_file.is_predicted and _has_one_column(head, separator, source_file):
@@ -147,6 +156,7 @@ def _first_lines(source_file: SourceFile) -> list[str]:
 
 
 def _separator(head: list[str], source_file: SourceFile) -> str:
+    """Return the separator that Excel's `sep=` line names, or else the one that fits best."""
     hint = _HINT.fullmatch(head[0]) if head else None
     if hint:
         return hint[1]
@@ -173,7 +183,7 @@ def _has_one_column(head: list[str], separator: str, source_file: SourceFile) ->
 
 
 def _has_space_after_separators(head: list[str], dialect: dict[str, Any]) -> bool:
-    """Judges by the first row that has several cells."""
+    """Return whether a space follows every separator in the first row that has several cells."""
     for _, cells in _rows(head, dialect):
         if isinstance(cells, list) and len(cells) > 1:
             first, *others = cells
@@ -182,6 +192,7 @@ def _has_space_after_separators(head: list[str], dialect: dict[str, Any]) -> boo
 
 
 def _fit(head: list[str], separator: str, names: frozenset[str]) -> _Fit:
+    """Score a separator by the column names that it reveals and by how even the rows become."""
     parsed = (cells for _, cells in _rows(head, {"delimiter": separator}, strict=False))
     rows = [cells for cells in parsed if isinstance(cells, list) and not table.is_blank(cells)]
     rows = [cells[:MAX_COLUMNS] for cells in rows]

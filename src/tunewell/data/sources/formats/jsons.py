@@ -67,6 +67,7 @@ def _flattened(records: Iterator[Record], source_file: SourceFile) -> Iterator[R
 
 
 def _is_json_lines(source_file: SourceFile) -> bool:
+    """Return whether a file has one row on each line, rather than an array or indented JSON."""
     with open_text(source_file) as stream:
         start = stream.read(2**16).lstrip()
         if re.match(r'\[\s*".*\}\s*\][ \t]*([\r\n]|$)', start):  # a pair of spaCy's on each line
@@ -94,6 +95,7 @@ def parse(text: str) -> Any:
 
 
 def _check_depth(value: Any, text: str) -> None:
+    """Raise `BadRow` if a value, which was parsed from `text`, is nested too deeply."""
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
     level = [value]
@@ -107,6 +109,7 @@ def _check_depth(value: Any, text: str) -> None:
 
 
 def _row(value: Any, source_file: SourceFile) -> dict[str, Any]:
+    """Convert a parsed JSON value to a row with folded column names, or raise `BadRow`."""
     if isinstance(value, list) and list(map(type, value)) == [str, dict]:  # spaCy's training pairs
         if not value[0].strip() and not source_file.is_predicted:
             raise Pointless("the text is empty")  # NER Annotator makes one of each blank line
@@ -135,9 +138,10 @@ def _is_blank(cell: Any) -> bool:
 
 
 def _lines(source_file: SourceFile) -> Iterator[Record]:
+    """Yield a record for each line of a JSON Lines file that is not blank."""
     with open_text(source_file) as stream:
         for number, line in enumerate(lines(stream, source_file), 1):
-            line = line.lstrip("\ufeff").strip()  # files joined end to end keep their marks
+            line = line.lstrip("\ufeff").strip()  # Concatenated files keep their byte-order marks.
             if line:
                 try:
                     yield number, len(line), _row(parse(line), source_file)
@@ -146,7 +150,7 @@ def _lines(source_file: SourceFile) -> Iterator[Record]:
 
 
 def _values(source_file: SourceFile) -> Iterator[Record]:
-    """The items of an array, or objects that follow each other over several lines."""
+    """Yield a record for each item of a JSON array, or for each of a series of objects."""
     with open_text(source_file) as stream:
         cursor = _Cursor(stream, source_file.title)
         wrapper = source_file.learned["wrapper"] = cursor.enter_wrapper()
@@ -176,7 +180,7 @@ def _values(source_file: SourceFile) -> Iterator[Record]:
 
 
 class _Cursor:
-    """A window that slides over the text, so that a file of any size fits in memory."""
+    """An incremental JSON parser that holds only a window of the file in memory."""
 
     def __init__(self, stream: TextIO, title: str) -> None:
         self._stream = stream
@@ -192,6 +196,7 @@ class _Cursor:
         return bool(more)
 
     def move(self, to: int) -> None:
+        """Advance to a position in the window, and count the lines that are passed."""
         self.line += self.text.count("\n", self.at, to)
         self.at = to
 
@@ -234,7 +239,10 @@ class _Cursor:
                 return value, text
 
     def enter_wrapper(self) -> str | None:
-        """Moves into an object's array of rows, as in {"version": 1, "data": [. Returns its key."""
+        """Advance into the array of rows in an object such as {"version": 1, "data": [...]}.
+
+        Return the array's key, or None if the text is not such an object.
+        """
         with suppress(Refused):  # whatever is wrong is found again when the rows are read
             is_open = self.accept("{")
             while is_open and self.peek() == '"':
@@ -253,7 +261,7 @@ class _Cursor:
         return None
 
     def leave_wrapper(self) -> None:
-        """Moves past the object's other keys, as long as they hold no rows."""
+        """Skip the keys that follow the array of rows, and refuse a second array of rows."""
         while self.accept(",") and self.peek():
             key, _ = self.value()
             self.accept(":")
@@ -264,6 +272,7 @@ class _Cursor:
         self.accept("}")
 
     def broken(self, cause: str) -> Refused:
+        """Build the error for invalid JSON at the current line."""
         return Refused(
             f"{self._title}, line {self.line}: this is not a valid JSON array of rows ({cause}). "
             "Correct it; no row after this place can be read."

@@ -1,4 +1,4 @@
-"""What CSV files and spreadsheets share: finding the header, and naming a row's cells by it."""
+"""Finds the header of a CSV file or a spreadsheet, and names each row's cells by it."""
 
 import itertools
 import re
@@ -54,7 +54,7 @@ def records(rows: Iterable[Line], source_file: SourceFile) -> Iterator[Record]:
         return
     layout = _layout(readable, filled[0][0], source_file)
 
-    blanks: list[int] = []  # held back, since those at the end are no rows
+    blanks: list[int] = []  # Blank rows are held back, since trailing ones don't count.
     for number, cells in itertools.chain(head, rest):
         if number < layout.start:
             continue
@@ -75,7 +75,7 @@ def records(rows: Iterable[Line], source_file: SourceFile) -> Iterator[Record]:
 
 
 def _head(rows: Iterator[Line], source_file: SourceFile) -> tuple[list[Line], list[Line]]:
-    """Takes the first rows. Returns them all, and those that are not blank."""
+    """Take the first rows, and return two lists: all of them, and those that are not blank."""
     head, filled = [], []
     for number, cells in rows:
         head.append((number, cells))
@@ -89,6 +89,7 @@ def _head(rows: Iterator[Line], source_file: SourceFile) -> tuple[list[Line], li
 
 
 def _layout(head: list[_Row], first_number: int, source_file: SourceFile) -> _Layout:
+    """Work out the column names and the first data row from the first rows of a table."""
     if _is_numbered(source_file.wanted):
         return _layout_by_number(head[0], source_file)
     has_one_column = all(is_blank(row.cells[1:]) for row in head)
@@ -112,7 +113,7 @@ def _layout(head: list[_Row], first_number: int, source_file: SourceFile) -> _La
 
 
 def _has_lone_header(head: list[_Row], source_file: SourceFile) -> bool:
-    """Whether a single column starts with its name, or already with a text to predict."""
+    """Return whether a table of one column starts with a header rather than a text to predict."""
     first, *others = (row.cells[0].strip() for row in head)
     if folded(first) in KNOWN_NAMES | source_file.wanted | (source_file.trained or frozenset()):
         return True
@@ -130,7 +131,7 @@ def _has_lone_header(head: list[_Row], source_file: SourceFile) -> bool:
 
 
 def _layout_by_number(first: _Row, source_file: SourceFile) -> _Layout:
-    """Names the columns 1, 2 and so on. The table may have a header all the same."""
+    """Name the columns 1, 2 and so on, and skip the first row if it looks like a header."""
     names = [str(number) for number in range(1, len(first.cells) + 1)]
     if not _reads_as_header(first.cells, source_file.wanted):
         return _Layout(names, header=None, start=1)
@@ -139,6 +140,7 @@ def _layout_by_number(first: _Row, source_file: SourceFile) -> _Layout:
 
 
 def _is_numbered(wanted: frozenset[str]) -> bool:
+    """Return whether the job refers to all its columns by number."""
     return bool(wanted) and all(name.isdecimal() for name in wanted)
 
 
@@ -153,7 +155,7 @@ def _reads_as_header(cells: list[str], wanted: frozenset[str]) -> bool:
 
 
 def _find_header(head: list[_Row], source_file: SourceFile) -> _Row:
-    """Picks the first row as wide as the table, unless another names the columns better."""
+    """Return the first row that is as wide as the table, unless another has more known names."""
     usual_width = Counter(_count_filled(row) for row in reversed(head)).most_common(1)[0][0]
     min_width = min(usual_width, max(2, usual_width - 1))  # pandas' index has no name
     first_wide = next(row for row in head if _count_filled(row) >= min_width)
@@ -185,6 +187,7 @@ def _refuse_repeated_names(names: list[str], number: int, source_file: SourceFil
 
 
 def _name_cells(cells: list[str], layout: _Layout) -> dict[str, str] | BadRow:
+    """Map the column names to a row's cells. A surplus cell or a repeated header is a `BadRow`."""
     names, header = layout.names, layout.header
     if len(cells) > len(names) and not is_blank(cells[len(names) :]):
         return BadRow(

@@ -1,4 +1,4 @@
-"""Bytes to lines of text, and the plain text format: one example on each line, or a whole file."""
+"""Decodes files into lines, and reads plain text with one example on each line or in each file."""
 
 import gzip
 import io
@@ -11,10 +11,10 @@ from tunewell.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Chunk, Empty, Reco
 from tunewell.data.sources.formats import SourceFile, word_rows
 from tunewell.errors import Refused, quoted
 
-# Among all that chardet knows, it would take a short Western file for Turkish or Cyrillic.
+# Without this short list, chardet would take a short Western file for Turkish or Cyrillic.
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-MIN_LETTERS = 4  # distinct ones beyond ASCII, below which its guess is chance
-MIN_CONFIDENCE = 0.2  # which it reaches for other scripts, and not for other Latin alphabets
+MIN_LETTERS = 4  # With fewer distinct non-ASCII letters, chardet's guess is chance.
+MIN_CONFIDENCE = 0.2  # chardet reaches this for other scripts, but not for other Latin alphabets.
 _BLOCK = 2**20
 EMPTY_ROW = Empty("the row is empty", "Fill it in")
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -67,7 +67,11 @@ def _encoding(stream: IO[bytes], source_file: SourceFile) -> str:
 
 
 def _check_is_western(sample: bytes, source_file: SourceFile) -> None:
-    """Any bytes can be read as Windows-1252, so chardet is asked again, without the short list."""
+    """Check that Windows-1252 is a plausible encoding: note the choice, or refuse the file.
+
+    Almost any bytes decode as Windows-1252, so chardet is asked again with all its encodings
+    allowed.
+    """
     import chardet
 
     words = b" ".join(word for word in sample.split() if not word.isascii())
@@ -99,7 +103,7 @@ def _sample(stream: IO[bytes]) -> bytes:
 
 
 def _is_damaged_utf8(sample: bytes) -> bool:
-    """Whether it is UTF-8 with a few stray bytes. Windows-1252 would garble all its accents."""
+    """Return whether a sample is UTF-8 with a few stray bytes, which Windows-1252 would garble."""
     valid = sample.decode("utf-8", errors="ignore")
     stray_bytes = len(sample) - len(valid.encode())
     accents = len(valid) - len(valid.encode("ascii", errors="ignore"))
@@ -139,6 +143,7 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
 
 
 def _records(source_file: SourceFile) -> Iterator[Record]:
+    """Yield a record for each line with text. At inference, blank lines before it count too."""
     last = 0
     with open_text(source_file) as stream:
         for number, line in enumerate(lines(stream, source_file), 1):

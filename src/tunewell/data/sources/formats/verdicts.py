@@ -1,4 +1,4 @@
-"""Rows that an annotator has turned down, in the exports of Prodigy and Label Studio."""
+"""Skips the rows that an annotator has rejected, in the exports of Prodigy and Label Studio."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +20,7 @@ Read = Callable[[], Iterator[Chunk]]  # reads the file from its start, with ever
 
 
 def is_prodigys(sample: Chunk) -> bool:
-    """Whether the column `answer` says which button was pressed, and is no text to learn."""
+    """Return whether rows come from Prodigy, whose `answer` is accept, reject or ignore."""
     if not _PRODIGYS_COLUMNS & sample.columns.keys():
         return False
     answers = [cell for cell in sample.cells("answer") if cell]
@@ -28,7 +28,7 @@ def is_prodigys(sample: Chunk) -> bool:
 
 
 def is_label_studios(sample: Chunk) -> bool:
-    """Whether the rows list their annotations, of which some may have been cancelled."""
+    """Return whether rows come from Label Studio, whose annotations may have been cancelled."""
     cells = (cell for name in _ANNOTATION_COLUMNS for cell in sample.cells(name))
     is_flat = {"was_cancelled", "annotation_id"} <= sample.columns.keys()
     return is_flat or any(map(lists_annotations, cells))
@@ -84,7 +84,10 @@ def accepted_in_prodigy(read: Read, source_file: SourceFile) -> Iterator[Chunk]:
 
 
 def _only_label(read: Read) -> str | None:
-    """Returns the label of a yes-or-no task, in which to reject a row is to answer no."""
+    """Return the label that every row of a yes-or-no task asks about, or None in other tasks.
+
+    In such a task, a rejected row is a negative example.
+    """
     first: Any = None
     has_rejected = False
     for chunk in read():

@@ -30,8 +30,10 @@ SENTENCE_COLUMN = re.compile(
 )
 ENTITY_TAG = re.compile(r"O|[BIESLUM][-_]\S+")
 SENTENCE_ENDS = frozenset(".!?\u3002\uff01\uff1f\u0964\u061f")
-MOST = 0.9  # of the rows, so that a few faulty ones are named, and don't hide the layout
-MAX_SENTENCES_IN_BLOCK = 4  # beyond which blank rows are strays, or end whole documents
+# The share of rows that must fit a layout. A few faulty rows are then reported, and don't hide it.
+MOST = 0.9
+# With more sentences than this between them, blank rows are strays or end whole documents.
+MAX_SENTENCES_IN_BLOCK = 4
 MIN_WORDS = 3  # in the average sentence, where the tags alone don't show what the table is
 
 
@@ -42,7 +44,7 @@ class RowLayout:
     words: str
     tags: str | None
     keys: tuple[str, ...]  # the columns that name the sentence or its document
-    has_blank_rows: bool  # which end the sentences if there are no keys
+    has_blank_rows: bool  # Blank rows end the sentences if there are no keys.
 
 
 class _Word(NamedTuple):
@@ -52,7 +54,7 @@ class _Word(NamedTuple):
 
 
 def is_header(names: Iterable[str]) -> bool:
-    """Whether folded names are those of a table that says which sentence each word is in."""
+    """Return whether folded column names include a word column and a sentence id column."""
     names = set(names)
     keys = [name for name in names - {"id"} if SENTENCE_COLUMN.fullmatch(name)]
     return bool(keys and names.intersection(WORD_COLUMNS))
@@ -110,17 +112,20 @@ def find_layout(sample: Chunk, source_file: SourceFile, *, has_lines: bool) -> R
 
 
 def _text(cell: Any) -> str:
+    """Return a cell as stripped text, without raising for a cell that is not text."""
     try:
         return as_text(cell, "cell").strip()
-    except BadRow:  # which is raised again where the task reads the cell
+    except BadRow:  # It is raised again when the task reads the cell.
         return repr(cell)
 
 
 def _filled(sample: Chunk, name: str) -> list[str]:
+    """Return the texts of a column's cells that are not empty."""
     return list(filter(None, map(_text, sample.named_cells(name))))
 
 
 def _holds_words(sample: Chunk, name: str) -> bool:
+    """Return whether nearly all filled cells of a column are single words."""
     if any(isinstance(cell, list | dict) for cell in sample.cells(name)):
         return False
     cells = _filled(sample, name)
@@ -129,7 +134,11 @@ def _holds_words(sample: Chunk, name: str) -> bool:
 
 
 def _tag_column(sample: Chunk, words: str, given: str | None) -> str | None:
-    """Prefers the job's column, then one of entities, and then the last with a tag's name."""
+    """Return the name of the column of tags, or None if there is none.
+
+    The job's own choice comes first, then a column of entity tags, and then the last column with a
+    name such as `tag` or `label`.
+    """
     if given in sample.columns:
         return given
     others = [name for name in reversed(sample.columns) if name != words]
@@ -140,6 +149,7 @@ def _tag_column(sample: Chunk, words: str, given: str | None) -> str | None:
 
 
 def _count_runs(sample: Chunk, name: str) -> int:
+    """Count the runs of equal values in a column, ignoring empty cells."""
     return sum(1 for _ in itertools.groupby(_filled(sample, name)))
 
 
@@ -149,19 +159,23 @@ def _has_runs(sample: Chunk, name: str) -> bool:
 
 
 def _numbers_sentences(sample: Chunk, name: str) -> bool:
-    """Whether a column of any name has runs from the first row on, each with a new value."""
+    """Return whether a column's values look like sentence ids, whatever its name is."""
     is_new = len(set(_filled(sample, name))) == _count_runs(sample, name) > 1
     return is_new and bool(_text(sample.cells(name)[0])) and _are_ids_of_sentences(sample, [name])
 
 
 def _are_ids_of_sentences(sample: Chunk, keys: list[str]) -> bool:
-    """Beside a sentence's whole text, or an id of its own, a word may be a classifier's row."""
+    """Return whether the `keys` columns hold short ids that each span several rows.
+
+    A word that comes with its sentence's whole text, or with an id of its own, is more likely an
+    example for a classifier.
+    """
     are_short = all(len(cell.split()) <= 2 for key in keys for cell in _filled(sample, key))
     return are_short and len(sample) >= MIN_WORDS * max(_count_runs(sample, key) for key in keys)
 
 
 def _count_gaps(sample: Chunk, words: str, tags: str | None, has_lines: bool) -> int:
-    """Counts the blank rows between words. A table's reader skips them, and others keep them."""
+    """Count the blank rows in a sample. With `has_lines`, they are gaps in the row numbers."""
     if has_lines:
         return sum(after - before > 1 for before, after in itertools.pairwise(sample.numbers))
     rows = zip(sample.cells(words), sample.cells(tags or words), strict=True)
@@ -201,6 +215,7 @@ def _words(chunks: Iterable[Chunk]) -> Iterator[_Word]:
 def _records(
     words: Iterable[_Word], source_file: SourceFile, layout: RowLayout, has_lines: bool
 ) -> Iterator[Record]:
+    """Group consecutive words into sentences, and yield a record for each sentence."""
     sentence: list[_Word] = []
     keys: dict[str, str] = {}  # of the sentence so far
     size = 0
@@ -240,6 +255,7 @@ def _record(
     layout: RowLayout,
     wanted: frozenset[str],
 ) -> Record:
+    """Build one sentence's record, or a faulty record if any of its words has a fault."""
     for word in sentence:
         if word.fault:
             return word.number, 0, word.fault

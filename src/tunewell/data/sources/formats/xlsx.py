@@ -28,6 +28,7 @@ def read(source_file: SourceFile) -> Iterator[Chunk]:
 
 
 def _rows(source_file: SourceFile) -> Iterator[table.Line]:
+    """Yield the number and the cell texts of each row in the chosen sheet."""
     try:
         _refuse_bombs(source_file)
         with source_file.path.open("rb") as file:
@@ -61,6 +62,7 @@ def _without_padding(cells: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _refuse_bombs(source_file: SourceFile) -> None:
+    """Refuse a workbook that would unpack to an implausible size, as a zip bomb does."""
     # zipfile never yields more than a part's stated size, so the stated sizes can be trusted.
     with zipfile.ZipFile(source_file.path) as archive:
         unpacked = sum(part.file_size for part in archive.infolist())
@@ -73,6 +75,10 @@ def _refuse_bombs(source_file: SourceFile) -> None:
 
 
 def _choose_sheet(book: Any, source_file: SourceFile) -> Any:
+    """Return the sheet that the job names, or else the only visible sheet with a table.
+
+    If no sheet has a table, the first is taken. If several have one, the file is refused.
+    """
     sheets = book.worksheets
     if source_file.sheet is not None:
         by_number = {str(number): sheet for number, sheet in enumerate(sheets, 1)}
@@ -104,6 +110,7 @@ def _holds_table(sheet: Any) -> bool:
 
 
 def _cell_text(cell: Any) -> str:
+    """Return a cell's value as text, close to how Excel displays it."""
     value = cell.value
     if cell.data_type == "e":  # #N/A and its kind stand for a missing value
         return ""
