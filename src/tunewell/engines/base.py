@@ -66,9 +66,10 @@ class Engine(ABC):
         return micro_batches
 
     def choose_kept_graphs(self, tokens: list[int]) -> list[bool]:
-        """For gradient caching: which micro-batches may keep their graphs, and need no replay.
+        """Choose the micro-batches that keep their autograd graphs under gradient caching.
 
-        `tokens` has the size of each of the step's micro-batches.
+        Those need no second forward pass. `tokens` has the size of each micro-batch in the step,
+        and the result has a flag for each.
         """
         return [False] * len(tokens)
 
@@ -141,7 +142,7 @@ class Engine(ABC):
 
     @abstractmethod
     def optimizer_state(self) -> NamedTensors:
-        """Yields the optimizer state that this worker saves, under `PARAMETER/SLOT`."""
+        """Yields the optimizer state that this worker saves, with keys such as `NAME/exp_avg`."""
 
     @abstractmethod
     def restore(self, weights: Joined, optimizer_state: Joined) -> None:

@@ -25,7 +25,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class _Fragment(NamedTuple):
-    """This worker's part of a flattened fp32 master weight, or of one of its optimizer slots."""
+    """This worker's shard of a flattened fp32 master weight, or of its optimizer state."""
 
     start: int
     values: Tensor
@@ -147,7 +147,10 @@ class DeepSpeed(Engine):
         return pieces.piece(key, fragment.values, fragment.start, self._shapes[name])
 
     def _get_fragment(self, name: str, slot: str | None) -> _Fragment:
-        """Without a `slot`, the fragment is that of the master weight itself."""
+        """Return this worker's shard of a weight's optimizer state, such as `exp_avg`.
+
+        If `slot` is None, the shard is that of the fp32 master weight itself.
+        """
         weight: Any = self._trainable[name]
         if self._is_stage_3:
             values = self._deepspeed.utils.safe_get_local_optimizer_state(weight, slot)

@@ -44,7 +44,10 @@ class World:
         self.gather(None)
 
     def gather_while_saving(self, value: Value) -> list[Value]:
-        """Like `gather`, for a thread that runs beside training."""
+        """Gather a value from every worker, for the thread that saves checkpoints.
+
+        It uses a process group of its own, so that it can't interleave with training's collectives.
+        """
         return replace(self, group=self.saving_group).gather(value)
 
     def as_activity(self, values: Iterable[Value]) -> Iterator[Value]:

@@ -85,7 +85,7 @@ class Xla(Engine):
         return SpmdFullyShardedDataParallel(module, mesh=self._mesh, shard_output=shard_output)
 
     def _shard(self, tensor: Tensor) -> Tensor:
-        """Shards a weight or an optimizer slot along its longest dimension, as FSDPv2 does."""
+        """Shards a weight or its optimizer state along its longest dimension, as FSDPv2 does."""
         if tensor.ndim:
             longest = list(tensor.shape).index(max(tensor.shape))
             spec = tuple("fsdp" if dim == longest else None for dim in range(tensor.ndim))

@@ -162,11 +162,11 @@ class MemoryEstimate:
         return LIBRARIES[self.device] + shard + gathered + self._table_gradient()
 
     def _training_state(self) -> int:
-        """The gradients, in fp32, and the optimizer's state."""
+        """Return the bytes of the fp32 gradients and the optimizer state."""
         return self.workload.trained * (4 + OPTIMIZER_BYTES[self.workload.optimizer])
 
     def _table_gradient(self) -> int:
-        """An embedding table's gradient is made whole, and then added."""
+        """Return the bytes of the temporary dense gradient of the embedding tables."""
         if not self.workload.is_full_fine_tuning:
             return 0
         return 4 * self.workload.size.table_weights
@@ -176,7 +176,7 @@ class MemoryEstimate:
         return self.workload.size.table_weights + 2 * self._weights_per_layer()
 
     def _autocast_bytes(self) -> float:
-        """The average bytes of one activation value. Autocast keeps norms and residuals in fp32."""
+        """Return the mean bytes of an activation value. Norms and residuals stay in fp32."""
         return 4 if self.precision == "fp32" else 2.5
 
     def _weights(self) -> float:
@@ -191,7 +191,7 @@ class MemoryEstimate:
         return self.workload.size.layer_weights / self.workload.size.layers
 
     def _residual_bytes(self) -> int:
-        """The residual stream has the precision of the embedding table as the model sees it."""
+        """Return the bytes of a value in the residual stream, which has the embeddings' dtype."""
         if self.engine == "native" and self.workload.is_full_fine_tuning:
             return 4
         return self.value_bytes
@@ -206,7 +206,7 @@ class MemoryEstimate:
         return self.value_bytes * values + residual_bytes * size.norm_widths
 
     def _kept_scores(self) -> float:
-        """The attention scores that a token keeps for the backward pass."""
+        """Return the bytes of attention scores that one token keeps for the backward pass."""
         size, length = self.workload.size, self.workload.longest
         if size.holds_scores or self.device == "xla":
             copies = 3.0 if size.drops_scores else 2.0
@@ -219,14 +219,18 @@ class MemoryEstimate:
         return self._autocast_bytes() * copies * size.heads * length * size.layers
 
     def _logit_chunk(self) -> float:
-        """The logits that the chunked loss holds at once."""
+        """Return the bytes of the logits that the chunked loss holds at once."""
         if not self.workload.writes or self.device == "xla":
             return 0
         logits = 2**27 if self.device == "cuda" else 2**24
         return LOGIT_BYTES * max(logits, 128 * self.workload.size.vocabulary)
 
     def _fsdp2_peak(self, tokens: int, activations: float) -> float:
-        """The peak comes where the backward pass begins, with all activations, or where it ends."""
+        """Return a worker's peak bytes under FSDP2, for micro-batches of `tokens` tokens.
+
+        The peak comes either at the start of the backward pass, with all activations, or at its
+        end, with all gradients.
+        """
         workload = self.workload
         optimizer_state = workload.trained * OPTIMIZER_BYTES[workload.optimizer]
         held = (self._weights() + optimizer_state) / self.shards
@@ -249,7 +253,11 @@ class MemoryEstimate:
         return held + max(at_start, at_end)
 
     def _self_check(self) -> float:
-        """On a GPU, a model that needs no proxy lies there in fp32, with two sets of gradients."""
+        """Return the GPU bytes that the check of the fast path needs before training.
+
+        A model that is too small to need a proxy model is checked on the GPU in fp32, with two sets
+        of gradients.
+        """
         if self.device != "cuda" or self.engine != "native" or self.workload.size.weights > LARGE:
             return 0
         in_fp32 = replace(self, precision="fp32")._weights()

@@ -149,7 +149,11 @@ def _usual_range(lowest: float, highest: float, metric: str = "") -> Interval:
 def of_difference(
     first: RowScores, second: RowScores, metric: str = "", observed: np.ndarray | None = None
 ) -> Interval | None:
-    """For the second's score minus the first's. Both have the same rows, in one order."""
+    """Return a paired 95% confidence interval for the second score minus the first.
+
+    Both must cover the same rows in the same order. `observed` numbers the independent observation
+    that each row belongs to.
+    """
     observed = np.arange(len(first)) if observed is None else observed
     count = max(_effective_count(observed, first), _effective_count(observed, second))
 
@@ -173,9 +177,11 @@ def of_difference(
 def bootstrap(
     score: Callable[[np.ndarray], float], observed: np.ndarray, resamples: int
 ) -> Interval | None:
-    """The percentile interval over observations, moved to lie around the score of all rows.
+    """Return a 95% bootstrap interval for a score, or None if it can't be estimated.
 
-    A macro-F1 of resampled rows is lower on average, as rare classes lose their few hits.
+    `score` takes row indices. Rows with the same number in `observed` are resampled together. The
+    percentile interval is shifted to lie around the score of all rows, because resampling biases
+    some scores: macro-F1 falls as rare classes lose their few hits.
     """
     count = int(observed.max(initial=-1)) + 1
     if count < 2:

@@ -16,7 +16,10 @@ LISTED = 20  # among an evaluation's details
 def listed(
     task: Task, examples: Examples, evaluation: Evaluation, limit: int | None = None
 ) -> list[dict[str, Any]]:
-    """The worst first. Each has `file`, `line`, `text`, `label` and `predicted`."""
+    """List an evaluation's mistakes, the worst first.
+
+    Each has the keys `file`, `line`, `text`, `label` and `predicted`.
+    """
     cases = evaluation.cases
     if cases is None:
         return []
@@ -28,13 +31,13 @@ def listed(
 
 
 def located(task: Task, examples: Examples, position: int) -> dict[str, Any]:
-    """In a file that has no lines, `line` is the row's number."""
+    """Return an example's `file`, `line` and `text`. Without lines, `line` is the row's number."""
     file, number = examples.cache.place(examples.ids[position]).values()
     return {"file": file, "line": number, "text": task.input_text(examples, position)}
 
 
 def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str, Any]:
-    """The evaluation's own tables, and its worst mistakes."""
+    """Return an evaluation's detail tables, with a further table of its worst mistakes."""
     cases = evaluation.cases
     if cases is None or cases.title is None:
         return evaluation.details

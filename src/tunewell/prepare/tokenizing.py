@@ -79,7 +79,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
 
 
 def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
-    """What was doubtful in a source's rows, and what of them may matter and is not read."""
+    """Return warnings about a source's doubtful rows, and its unread columns that may matter."""
     about_columns = unread.warnings(
         [name for name in tally.unread if name not in source.needless],
         source.roles,
@@ -93,7 +93,11 @@ def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
 
 
 def _identity(task: str) -> str:
-    """A user's task goes by its code. One without a file may change, so it is never reused."""
+    """Return the string that identifies a task in the cache's key.
+
+    A user's task is identified by a fingerprint of its code. Without a file to fingerprint it gets
+    a random id, so that its cache is never reused.
+    """
     if not code.is_reference(task):
         return task
     return f"{code.fingerprint(task, 'task') or uuid.uuid4()}:{code.name_of(task)}"
@@ -107,9 +111,10 @@ def usable_examples(
     *,
     has_teacher: bool = False,
 ) -> Examples:
-    """The cache's examples whose label has a meaning. Adds all the rows left out to `skipped`.
+    """Return the cache's examples that have a valid label, and add all other rows to `skipped`.
 
-    With a teacher, an example needs no label.
+    An invalid label is refused instead if `on_bad_row` says so. With a teacher, an example needs no
+    label.
     """
     left_out = list(source.skipped())
     meanings, faults = targets.meanings(source.label_cells)

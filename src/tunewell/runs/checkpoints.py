@@ -28,7 +28,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 @dataclass
 class State:
-    """With the weights and the optimizer's slots, all that a run needs to go on."""
+    """What a run needs in order to resume, besides its weights and its optimizer state."""
 
     step: int = 0
     best_step: int | None = None

@@ -104,7 +104,7 @@ class MergeOrder(_Part):
 
 
 class Setup(Record):
-    """What was settled before the work began."""
+    """The choices and facts that were recorded before a run's work began."""
 
     file_stem = "setup"
 
@@ -134,7 +134,7 @@ class Setup(Record):
 
 
 class Summary(Record):
-    """A finished run's figures. Most have flat keys such as `eval/loss`: see `select`."""
+    """A finished run's metrics. Most have flat keys such as `eval/loss`: see `select`."""
 
     file_stem = "summary"
 

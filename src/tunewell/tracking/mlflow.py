@@ -77,7 +77,11 @@ class Mlflow(Tracker):
         return run_id
 
     def _tags(self) -> dict[str, str]:
-        """A merge's tags name its adapter, and link to that one's run if it is on this server."""
+        """Return the tags for the MLflow run.
+
+        A merge's tags also name its adapter, and link to the adapter's run if that is on the same
+        server.
+        """
         tags = SOURCE | {"tunewell.task": code.name_of(str(self.job.task))}
         merge = self.folder.read_setup().merge
         if merge is None:
@@ -179,7 +183,10 @@ class Mlflow(Tracker):
         return f"runs:/{self._run_id}/model"
 
     def _has_logged_models(self) -> bool:
-        """False for a server of MLflow 2, where a model is one of its run's artifacts."""
+        """Return whether the server has MLflow 3's logged models.
+
+        On a server of MLflow 2, a model is one of its run's artifacts instead.
+        """
         experiment_id = self._client.get_run(self._run_id).info.experiment_id
         try:
             self._client.search_logged_models([experiment_id], max_results=1)

@@ -166,7 +166,10 @@ def _rows_to_time(prepared: Prepared) -> Examples:
 
 
 def _size_and_speed(engine: Engine, weights: int, rows: Examples) -> dict[str, float]:
-    """The speed is that of reading rows; a language model writes no answer for it."""
+    """Return a model's parameter count and its measured rows per second on `rows`.
+
+    Only the forward pass is timed: a language model generates nothing.
+    """
     examples, started = rows.all(), time.perf_counter()
     microbatches.predict_batches(engine, Network.outputs, examples, None)
     seconds = time.perf_counter() - started
@@ -174,7 +177,10 @@ def _size_and_speed(engine: Engine, weights: int, rows: Examples) -> dict[str, f
 
 
 def compare_with_teacher(engine: Engine, prepared: Prepared, folder: RunFolder) -> dict[str, Any]:
-    """The summary's keys for both models. Every worker calls it."""
+    """Return the size and speed of the student and the teacher, for the run's summary.
+
+    Every worker must call this, since it times the student.
+    """
     student = _size_and_speed(engine, prepared.spec.size.weights, _rows_to_time(prepared))
     teacher = folder.read_teacher_state().figures if engine.world.is_main else {}
     return {f"student/{key}": value for key, value in student.items()} | {

@@ -37,7 +37,10 @@ def work(
     transcript: console.Transcript,
     stop: Event,
 ) -> None:
-    """The run folder is the only input. All workers return, or all raise the same error."""
+    """Run one worker of a distributed training run, from the job stored in the run's folder.
+
+    Either all workers return, or all raise the same error.
+    """
     with ExitStack() as stack:
         stack.enter_context(quiet_libraries())
         stack.enter_context(nullcontext() if world.is_main else console.muted())

@@ -26,7 +26,7 @@ class MicroBatch:
 
     @property
     def is_filler(self) -> bool:
-        """Whether it only keeps this worker in lockstep. Its one example counts for nothing."""
+        """Whether this is a dummy micro-batch that only keeps its worker in lockstep."""
         return len(self.positions) == 0
 
 

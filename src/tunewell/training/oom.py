@@ -59,7 +59,10 @@ def make_room(
 def apply_earlier_limits(
     folder: RunFolder | None, compute: Compute, compute_plan: ComputePlan
 ) -> ComputePlan:
-    """What an earlier attempt has learned holds until the hardware or the job's keys change."""
+    """Apply the limits that an earlier attempt recorded after running out of memory.
+
+    The plan is returned unchanged if the hardware or the job's compute settings have changed since.
+    """
     record = folder.read_memory_limits() if folder else None
     if record is None or record.under != _setting(compute, compute_plan):
         return compute_plan

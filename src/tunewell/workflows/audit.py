@@ -115,7 +115,7 @@ def _prepare_folds(
 
 
 def _training_rows(prepared: Prepared) -> Examples:
-    """With those that were held out, in the file's order."""
+    """Return the labelled training rows, together with any that were held out of the same data."""
     train, held_out = prepared.splits["train"].labelled(), prepared.all_rows("eval")
     if held_out is None or held_out.cache is not train.cache:
         return train
@@ -201,7 +201,7 @@ def _train(prepared: Prepared, title: str) -> engines.Engine:
 
 
 def _conflicts(task: Task, examples: Examples) -> list[dict[str, Any]]:
-    """The texts that stand under more than one label."""
+    """List the texts that occur with more than one label, each with the rows that hold it."""
     positions = defaultdict(list)
     for position, text in enumerate(examples.column("texts").tolist()):
         positions[text].append(position)

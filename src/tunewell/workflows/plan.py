@@ -18,7 +18,12 @@ from tunewell.workflows import new_run, timed_steps
 
 
 def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
-    """`started` is when the work began that a run would also do before its first step."""
+    """Describe the hardware that a job would use, and estimate its time and peak memory.
+
+    `on` names other hardware than this machine's. With `measure`, a few real steps are timed where
+    that is possible. `started` is the time at which preparation began, which counts toward the
+    estimate.
+    """
     job, workload = prepared.job, prepared.workload
     if isinstance(prepared.task, SamplesRollouts):
         prepared.task.try_rewards()
@@ -34,7 +39,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
     objection = memory_check.objection(workload, hardware, compute_plan)
     if not on and not lacking:  # what `train` would refuse here
-        if not objection:  # which comes first, and needs the config alone
+        if not objection:  # A lack of memory is reported first, and needs only the config.
             model_loading.check_weights(prepared.spec)
         engines.require_support(job, compute_plan, prepared.spec, prepared.task.runs_on_xla)
         if not job.ray:

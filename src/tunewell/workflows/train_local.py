@@ -91,7 +91,7 @@ class _InProcess:
         self._ready: setup.Ready | None = None
 
     def load_model(self, folder: RunFolder | None) -> None:
-        """`folder` is that of a run that exists, whose earlier choices then hold."""
+        """Load the model for training. Given an existing run's `folder`, keep its choices."""
         self._ready = setup.get_ready(self._prepared, folder, World())
 
     def run(self, folder: RunFolder, transcript: Transcript) -> None:
@@ -152,7 +152,7 @@ def _workers_to_launch(prepared: Prepared, needs_new_process: bool) -> int | Non
 def start_under_torchrun(
     open_inputs: Callable[[], AbstractContextManager[Inputs]], transcript: Transcript
 ) -> RunFolder:
-    """Like `start`, for each of torchrun's workers. The main one makes the run for all."""
+    """Start a new run in each of torchrun's workers. The main worker creates its folder."""
     world = joined()
 
     def check_and_create() -> Path:
@@ -177,7 +177,7 @@ def resume_under_torchrun(
     overrides: Sequence[str],
     transcript: Transcript,
 ) -> None:
-    """Like `resume`, for each of torchrun's workers. The main one checks the run for all."""
+    """Resume a run in each of torchrun's workers, after the main worker has checked it."""
     world = joined()
 
     def check() -> None:

@@ -160,7 +160,10 @@ class Driver:
         return placement
 
     def _node_count(self, shape: NodeShape) -> int:
-        """The result doesn't depend on the workers, so fewer do if no node is to come back."""
+        """Return how many nodes to train on: as many as requested, or fewer if too few fit.
+
+        Fewer will do, since the result doesn't depend on the number of workers.
+        """
         available = [node for node in nodes.shapes(self._order.promised) if node.holds(shape)]
         return max(1, min(self._settings.nodes, len(available)))
 

@@ -50,7 +50,7 @@ def reach(place: Place) -> Cluster:
 
 
 def reach_cluster_of(ray_job: RayJob) -> Cluster:
-    """Like `reach`, for the cluster that a run's record names. That must be one of the user's."""
+    """Connect to the cluster that a run's record names, if the user is known to use it."""
     if not consent.knows_cluster(ray_job.cluster):
         raise Untrusted(f"there is no record that you use {ray_job.cluster}")
     return reach(Place(ray_job.cluster, ray_job.namespace, ray_job.context))

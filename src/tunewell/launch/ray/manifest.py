@@ -163,7 +163,10 @@ def _pod(spec: Spec, name: str, size: dict[str, str], shared_memory: str) -> dic
 
 
 def _toleration(taint: str) -> dict[str, str]:
-    """`taint` is written as for kubectl: KEY=VALUE:EFFECT. What it leaves out may be anything."""
+    """Build the Kubernetes toleration for a taint that is written as KEY=VALUE:EFFECT.
+
+    A value or an effect that is left out matches any.
+    """
     key_and_value, _, effect = taint.partition(":")
     key, _, value = key_and_value.partition("=")
     toleration = {"key": key, "operator": "Equal" if value else "Exists"}

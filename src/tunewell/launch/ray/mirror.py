@@ -75,7 +75,10 @@ class MirrorWriter:
         return changed
 
     def _send_metrics(self) -> None:
-        """A resumed run replaces the file with a shorter one, which is then sent from its start."""
+        """Send the new lines of the run's metrics file to the mirror.
+
+        A resumed run replaces that file with a shorter one, which is then sent from its start.
+        """
         path, held = self._folder.metrics_file, self._held_metrics
         is_new_file = held is None or os.fstat(held.fileno()).st_ino != path.stat().st_ino
         if is_new_file:

@@ -175,7 +175,11 @@ def _require_same_rows_by_name(job: Job, changed: list[str], metric: str | None)
 
 
 def _require_metric_without_tokens(key: str, scoring: _Scoring) -> None:
-    """A mean over tokens is lower for some tokenizers, templates and lengths than for others."""
+    """Refuse to sweep over `key`, which changes the tokens, if the metric is a mean over tokens.
+
+    Such a mean is lower for some tokenizers, templates and lengths than for others, so it can't
+    rank the trials.
+    """
     cause = f"the tokens over which the {scoring.metric} is averaged"
     if scoring.fills_masks:  # all of whose metrics are such means
         raise _refusal(key, cause, "Run one sweep for each of its values")

@@ -46,7 +46,10 @@ class SweepFolder:
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """A refusal removes the folder again, unless a trial has run."""
+        """Create and lock the sweep's folder for the duration of the block.
+
+        If the block raises `Refused` before any trial has run, the folder is removed again.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(self.path / ".lock", timeout=1):

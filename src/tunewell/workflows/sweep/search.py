@@ -63,7 +63,11 @@ def _value(candidates: Any, drawn: Any) -> Any:
 def _history(
     space: Space, ranges: dict[str, Any], trials: list[SweepTrial], sign: int
 ) -> list[optuna.trial.FrozenTrial]:
-    """One that has failed, or still runs, counts as the worst, so that the next lies elsewhere."""
+    """Convert the sweep's trials so far to Optuna trials, in which a higher value is better.
+
+    A trial that has failed or is still running counts as the worst, so that the next suggestion
+    lies elsewhere.
+    """
     scores = [sign * trial.score for trial in trials if trial.score is not None]
     return [
         optuna.trial.create_trial(
@@ -92,8 +96,12 @@ def _grid(space: Space) -> Any:
 
 
 def bar(trials: list[SweepTrial], higher_is_better: bool) -> list[tuple[float, float]]:
-    """For each share of the steps: the median of the finished trials' best scores by then."""
-    best, points = max if higher_is_better else min, []
+    """Return the thresholds for stopping weak trials early, as (share of the steps, score).
+
+    Each score is the median of the best scores that the finished trials had reached by then.
+    """
+    best = max if higher_is_better else min
+    points = []
     for share in SHARES:
         curves = [trial.curve for trial in trials if trial.state == "succeeded"]
         so_far = [[score for at, score in curve if at <= share] for curve in curves]
