@@ -26,7 +26,8 @@ class Mixture:
 
     def order(self, seed: int, epoch: int) -> np.ndarray:
         """Return the indices of an epoch's examples, in the order in which they are trained on."""
-        examples, times = [], []
+        examples = []
+        times = []
         for source, (members, count) in enumerate(zip(self._members, self._counts, strict=True)):
             key = seed_of("source", seed, source)
             examples.append(members[_draw(len(members), epoch * count, count, key)])
@@ -36,7 +37,8 @@ class Mixture:
 
 def _draw(size: int, start: int, count: int, seed: int) -> np.ndarray:
     """Return `count` items, from `start` on, of an endless series of shuffles of `range(size)`."""
-    first, last = start // size, (start + count - 1) // size
+    first = start // size
+    last = (start + count - 1) // size
     keys = scrambled(np.arange(first * size, (last + 1) * size), seed)
     shuffles = np.argsort(keys.reshape(-1, size), axis=1).ravel()
     return shuffles[start - first * size :][:count]

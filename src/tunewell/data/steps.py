@@ -187,7 +187,8 @@ def _pack(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarra
     batches = []
     front, back = 0, len(order)  # order[front:back] is left
     while front < back:
-        first, last = front, back
+        first = front
+        last = back
         room = budget - int(lengths[order[front]])
         front += 1
         while front < back and lengths[order[front]] <= room:

@@ -102,7 +102,8 @@ def _cores() -> Check:
 
 
 def _memory() -> Check:
-    usable, free = machine.usable_memory(), machine.free_memory()
+    usable = machine.usable_memory()
+    free = machine.free_memory()
     fix = None if free > 2 * GIB else "Under 2 GiB fits only the smallest models. Free some."
     return _check("memory", f"{free / GIB:.1f} GiB free of the {usable / GIB:.1f} allowed", fix)
 

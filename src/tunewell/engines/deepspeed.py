@@ -59,7 +59,8 @@ class DeepSpeed(Engine):
 
     def _load_layers(self, config: dict[str, Any]) -> None:
         """Materializes one layer at a time. Stage 3 partitions each before the next is read."""
-        network, plan = self.network, self.compute_plan
+        network = self.network
+        plan = self.compute_plan
         layers = lazy.layers_of(network.model).values()
         for module in (*layers, network):
             # A weight with a `ds_id` is partitioned already.

@@ -26,7 +26,8 @@ class Pooled(Native):
     shares_memory = False
 
     def _connect_workers(self) -> None:
-        world, weights = self.world, self._trainable
+        world = self.world
+        weights = self._trainable
         region_size = sum(_buffer_size(weight) for weight in weights.values())
         memory = shared_memory.allocate(world, world.size * region_size)
         if memory is None:
@@ -66,7 +67,8 @@ class Pooled(Native):
                 sent.add(name)
         for rank, names in enumerate(self.world.gather(sent)):
             for name in names & self._owned.keys():
-                weight, grad = self._owned[name], self._buffers[name][rank]
+                weight = self._owned[name]
+                grad = self._buffers[name][rank]
                 if weight.grad is None:
                     weight.grad = grad.clone()
                 else:

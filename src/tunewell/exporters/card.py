@@ -84,7 +84,8 @@ def _settings(job: Job) -> str:
 
 def _data(job: Job, facts: dict[str, Any]) -> list[str]:
     """Return the tables of the splits' sources and of the labels' counts."""
-    row_counts, sources = facts.get("rows", {}), {}
+    row_counts = facts.get("rows", {})
+    sources = {}
     for split in ("train", "eval", "test"):
         paths, rows = _paths(job, split), row_counts.get(split)
         if paths:

@@ -103,7 +103,8 @@ class MemoryEstimate:
 
     def per_token(self, recompute: bool) -> float:
         """Returns the activations that each token of a micro-batch adds."""
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         if not workload.trained:  # inference holds one layer at a time
             return 8 * size.widths / size.layers + 1
 
@@ -129,7 +130,8 @@ class MemoryEstimate:
         return kept
 
     def _unsharded_model(self) -> float:
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         temporary = 0
         if self.device != "cpu":  # a CPU adds it by rows
             temporary += self._table_gradient()
@@ -140,7 +142,8 @@ class MemoryEstimate:
         return LIBRARIES[self.device] + self._weights() + self._training_state() + temporary
 
     def _sharded_model(self) -> float:
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         weights = self._weights()
         weight_shards = self.shards
         state = self._training_state()
@@ -181,7 +184,8 @@ class MemoryEstimate:
 
     def _weights(self) -> float:
         """Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits."""
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         frozen = 0 if workload.is_full_fine_tuning else size.weights
         quantized = size.layer_weights - size.unquantized_weights if workload.quantized else 0
         unquantized = frozen - quantized
@@ -207,7 +211,8 @@ class MemoryEstimate:
 
     def _kept_scores(self) -> float:
         """Return the bytes of attention scores that one token keeps for the backward pass."""
-        size, length = self.workload.size, self.workload.longest
+        size = self.workload.size
+        length = self.workload.longest
         if size.holds_scores or self.device == "xla":
             copies = 3.0 if size.drops_scores else 2.0
             if self.device == "cuda":  # where autocast keeps a softmax in fp32 too
@@ -247,7 +252,8 @@ class MemoryEstimate:
         if workload.is_full_fine_tuning:  # whole gradients, and the copies that are sent
             sent_bytes = 2 if self.precision == "bf16" and self.replicas == 1 else 4
             gradient_bytes = self.value_bytes + sent_bytes
-            tables, layer = workload.size.table_weights, self._weights_per_layer()
+            tables = workload.size.table_weights
+            layer = self._weights_per_layer()
             at_start += self.value_bytes * tables / 2 + gradient_bytes * layer
             at_end += gradient_bytes * (tables + layer)
         return held + max(at_start, at_end)

@@ -99,7 +99,8 @@ def _add_options(run: launch.Launch, file: Path) -> None:
             "Import the training's own file; compute.engine=fsdp2 then shards the model."
         )
     if isinstance(options, dict) and v1.is_v1(options):
-        options, run.is_v1 = v1.respelled(options), True
+        options = v1.respelled(options)
+        run.is_v1 = True
     if not isinstance(options, dict) or not {"model_name_or_path", "stage"} & set(options):
         raise Refused(
             f"{short_path(file)} names neither a model nor a stage, so it is not LLaMA-Factory's "

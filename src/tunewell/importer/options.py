@@ -144,7 +144,8 @@ class Translation:
         workers = self._take("ray_num_workers")
         if not workers:
             return None
-        nodes, gpus = 1, workers
+        nodes = 1
+        gpus = workers
         if isinstance(workers, int) and workers > GPUS_PER_NODE:
             gpus = math.gcd(workers, GPUS_PER_NODE)
             nodes = workers // gpus

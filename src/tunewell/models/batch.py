@@ -120,7 +120,8 @@ class Batch:
 
     def padded(self, packed: Tensor, filler: int = 0) -> Tensor:
         """Spread a tensor of shape [tokens, ...] out to [segments, longest, ...]."""
-        rows, longest = len(self.lengths), max(self.lengths)
+        rows = len(self.lengths)
+        longest = max(self.lengths)
         spread = packed.new_full((rows * longest, *packed.shape[1:]), filler)
         return spread.index_copy(0, self.places, packed).unflatten(0, (rows, longest))
 

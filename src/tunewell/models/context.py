@@ -42,9 +42,12 @@ class ForwardContext:
     @contextmanager
     def _rewind(self, batch: Batch, calls: Counter[str]) -> Iterator[None]:
         """Restore an earlier batch and its call counts for the duration of the block."""
-        current_batch, current_calls = self.batch, self._calls
-        self.batch, self._calls = batch, calls
+        current_batch = self.batch
+        current_calls = self._calls
+        self.batch = batch
+        self._calls = calls
         try:
             yield
         finally:
-            self.batch, self._calls = current_batch, current_calls
+            self.batch = current_batch
+            self._calls = current_calls

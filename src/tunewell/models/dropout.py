@@ -74,7 +74,8 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, masks: Masks, starts: Tensor) -> Tensor:
-        ctx.masks, ctx.starts = masks, starts
+        ctx.masks = masks
+        ctx.starts = starts
         return _apply_mask(x, masks, starts)
 
     @staticmethod
@@ -116,7 +117,8 @@ def _row_starts(shape: torch.Size, segment_starts: Tensor, batch: Batch) -> Tens
     The activation's layout is inferred from its shape. The result is None if the shape doesn't tell
     which segment each row belongs to.
     """
-    segments, longest = len(batch.lengths), max(batch.lengths)
+    segments = len(batch.lengths)
+    longest = max(batch.lengths)
     # Packed: [1, tokens, width].
     if len(shape) == 3 and shape[:2] == (1, sum(batch.lengths)):
         return segment_starts[batch.segment_ids] + batch.positions * shape[2]

@@ -46,7 +46,8 @@ def outside_towers(model: Any) -> list[Any]:
 
 def decoder_name(model: Any) -> str:
     """Names the largest submodule that has the input embeddings and lacks the output layer."""
-    table, output_layer = model.get_input_embeddings(), model.get_output_embeddings()
+    table = model.get_input_embeddings()
+    output_layer = model.get_output_embeddings()
     for name, module in model.named_modules():
         inside = list(module.modules())
         if table in inside and output_layer not in inside:
@@ -70,7 +71,9 @@ class Adaptable:
 
 def adaptable(model: Any, targets: list[str]) -> Adaptable:
     """Return the layers that `lora.targets` selects, leaving out those of frozen towers."""
-    idle, modules, experts = idle_weights(model), [], []
+    idle = idle_weights(model)
+    modules = []
+    experts = []
     for name, module in model.named_modules():
         if name and _is_matrix(module) and f"{name}.weight" not in idle:
             modules.append(name)

@@ -86,7 +86,8 @@ def hold_out(
         data.holdout = 0
         return {}
 
-    train, held = labelled.subset(~mask), labelled.subset(mask)
+    train = labelled.subset(~mask)
+    held = labelled.subset(mask)
     if len(labelled) < len(examples):
         unlabelled = examples.subset(~examples.has_label)
         is_copy = np.isin(unlabelled.column("texts"), held.column("texts"))
@@ -130,7 +131,8 @@ def _has_classes(task: Task) -> bool:
 
 def _count(examples: Examples, task: Task) -> int:
     """Returns how many rows to hold out, and writes the default into the job."""
-    data, rows = task.job.data, len(examples)
+    data = task.job.data
+    rows = len(examples)
     if data.holdout is None:
         default = defaults.holdout(rows)
         if default and _has_classes(task):
@@ -148,7 +150,8 @@ def _count(examples: Examples, task: Task) -> int:
 
 def _stratified(examples: Examples, task: Task, wanted: int) -> tuple[np.ndarray, np.ndarray]:
     """Takes an even share of each source and label. Returns a mask, and each example's family."""
-    data, seed = task.job.data, task.job.train.seed
+    data = task.job.data
+    seed = task.job.train.seed
     identities = task.input_identities(examples)
     kinds = strata(examples.labels) * len(examples.cache.sources) + examples.column("sources")
     if len(examples.cache.sources) > 1:

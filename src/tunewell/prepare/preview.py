@@ -13,7 +13,8 @@ MAX_EXAMPLES = 8
 
 
 def preview(prepared: Prepared) -> dict[str, Any]:
-    job, train = prepared.job, prepared.splits["train"]
+    job = prepared.job
+    train = prepared.splits["train"]
     facts = dict(prepared.facts)
     if "sources" in facts:
         parts = zip(facts["sources"], train.by_source().values(), strict=True)

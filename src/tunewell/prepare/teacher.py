@@ -46,7 +46,8 @@ class Teacher:
 
         The teacher may have further tokens, and either model's logits may be padded.
         """
-        own, fix = self.student.spec, "Choose a teacher of the student's family"
+        own = self.student.spec
+        fix = "Choose a teacher of the student's family"
         if own.config.is_encoder_decoder != self.spec.config.is_encoder_decoder:
             raise self._refusal("and the student are not both encoder-decoders", fix)
         theirs = self.spec.tokenizer.get_vocab()
@@ -105,7 +106,9 @@ class Teacher:
             return student
         job = student.job.model_copy(deep=True)
         job.data.max_length = min(student.max_length, self.spec.length_limit or student.max_length)
-        job.data.added_tokens, job.data.on_too_long, job.data.on_bad_row = None, None, "skip"
+        job.data.added_tokens = None
+        job.data.on_too_long = None
+        job.data.on_bad_row = "skip"
         building.configure(type(student), job, self.spec, [roles])
         targets = copy.copy(student.targets)
         saved = self.spec.head.saved_targets(self.spec.config).thresholds

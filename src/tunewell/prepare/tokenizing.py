@@ -38,7 +38,8 @@ def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cach
 
 
 def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
-    data, spec = task.job.data, task.spec
+    data = task.job.data
+    spec = task.spec
     key: dict[str, Any] = {
         "task": _identity(str(task.job.task)),
         "settings": task.cache_key(),
@@ -123,7 +124,8 @@ def usable_examples(
         is_unlabelled = _without_label(source, faults)
     is_usable = is_unlabelled | ~np.isin(source.columns["labels"], list(faults))
     for example in np.flatnonzero(~is_usable).tolist():
-        fault, place = faults[source.columns["labels"][example]], source.place(example)
+        fault = faults[source.columns["labels"][example]]
+        place = source.place(example)
         if on_bad_row == "refuse":
             raise cache.refusal(survey.where(place), fault)
         left_out.append(place | {"reason": fault.cause})

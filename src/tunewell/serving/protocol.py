@@ -44,7 +44,8 @@ def as_json(content: Any, status: int = 200, headers: dict[str, str] | None = No
 
 def require_key(request: Request) -> None:
     """Reject a request without the server's API key, if the server has one."""
-    key, given = request.app.state.key, request.headers.get("authorization", "")
+    key = request.app.state.key
+    given = request.headers.get("authorization", "")
     if key and not hmac.compare_digest(given.encode("latin-1"), f"Bearer {key}".encode()):
         raise Rejected(
             401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."

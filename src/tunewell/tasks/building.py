@@ -17,7 +17,8 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
 
     `sources` has the column roles of each source that is to be read.
     """
-    data, limit = job.data, spec.length_limit
+    data = job.data
+    limit = spec.length_limit
     _configure_media(task_class, job, spec, sources)
     if data.max_length is None:
         default = task_class.default_max_length(spec)

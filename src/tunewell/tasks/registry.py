@@ -99,7 +99,8 @@ def require_own_keys(job: Job, name: str) -> None:
                 f"{key} is for the task {in_words(owners, 'or')}, and this is "
                 f"{code.name_of(name)}. Remove the key."
             )
-    task, data = find(name), job.data
+    task = find(name)
+    data = job.data
     for key in ("template", "template_args", "loss_on"):
         is_default = getattr(data, key) == Data.model_fields[key].get_default(
             call_default_factory=True

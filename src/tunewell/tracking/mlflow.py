@@ -49,7 +49,9 @@ class Mlflow(Tracker):
         self._client = mlflow.MlflowClient()
         run_id = self.state.run_id
         if run_id and self._client.get_run(run_id).info.lifecycle_stage == "deleted":
-            run_id, self.state.model_uri, self.state.sent = None, None, 0
+            run_id = None
+            self.state.model_uri = None
+            self.state.sent = 0
         self._run_id = run_id or self._create_run()
         self._client.update_run(self._run_id, status="RUNNING")
         self._log_parameters()

@@ -13,7 +13,8 @@ class MetricsLog:
     """Every worker executes the callbacks' files. Only the main one writes, and calls them."""
 
     def __init__(self, folder: RunFolder, job: Job, is_main: bool) -> None:
-        self._folder, self._is_main = folder, is_main
+        self._folder = folder
+        self._is_main = is_main
         self._callbacks = [
             (code.name_of(reference), code.load(reference, "train.callbacks"))
             for reference in job.train.callbacks or ()

@@ -70,11 +70,13 @@ def attach_teachers_outputs(
 
 def _saved_state(folder: RunFolder, starts: np.ndarray) -> TeacherState:
     """Cuts off what was written after the last save. A file that is too short starts anew."""
-    state, file = folder.read_teacher_state(), folder.path / FILE
+    state = folder.read_teacher_state()
+    file = folder.path / FILE
     file.touch()
     size = 4 * state.width * int(starts[min(state.examples, len(starts) - 1)])
     if file.stat().st_size < size:
-        state, size = TeacherState(), 0
+        state = TeacherState()
+        size = 0
     os.truncate(file, size)
     return state
 
@@ -86,11 +88,14 @@ class _Teaching:
         self, prepared: Prepared, compute_plan: ComputePlan, folder: RunFolder, world: World
     ) -> None:
         assert prepared.teacher is not None
-        self._prepared, self._teacher, self._folder = prepared, prepared.teacher, folder
+        self._prepared = prepared
+        self._teacher = prepared.teacher
+        self._folder = folder
         self._task = self._teacher.task_for(prepared.task.roles)
         self._class_places = self._teacher.class_places()
         self._theirs = {s: self._teacher.all_examples(own) for s, own in prepared.splits.items()}
-        train, spec = self._theirs["train"], self._teacher.spec
+        train = self._theirs["train"]
+        spec = self._teacher.spec
         in_4_bits = quantized.is_stored_in_4_bits(spec)
         with muted():
             network, plan = assemble(
@@ -118,7 +123,8 @@ class _Teaching:
         return theirs.subset(np.isin(theirs.column("rows"), own.column("rows")))
 
     def run(self, state: TeacherState, used: Examples, stop_is_asked: Callable[[], bool]) -> bool:
-        world, student = self._engine.world, self._prepared.task
+        world = self._engine.world
+        student = self._prepared.task
         size = EXAMPLES_BETWEEN_SAVES * world.size
         with Bar("Asking the teacher", len(used)) as bar:
             while state.examples < len(used):
@@ -170,7 +176,8 @@ def _size_and_speed(engine: Engine, weights: int, rows: Examples) -> dict[str, f
 
     Only the forward pass is timed: a language model generates nothing.
     """
-    examples, started = rows.all(), time.perf_counter()
+    examples = rows.all()
+    started = time.perf_counter()
     microbatches.predict_batches(engine, Network.outputs, examples, None)
     seconds = time.perf_counter() - started
     return {"weights": weights, "rows_per_second": len(set(rows.column("rows"))) / seconds}

@@ -38,7 +38,8 @@ def forward_backward(
     # Kept graphs go first, so that their memory is free for the replays.
     order = sorted(range(len(micro_batches)), key=lambda index: not keeps_graph[index])
     for index in order:
-        micro_batch, output = micro_batches[index], outputs[index]
+        micro_batch = micro_batches[index]
+        output = outputs[index]
         if not keeps_graph[index]:
             output = engine.forward(task.outputs, micro_batch.examples, key, index == order[-1])
         grads = 0.0 if micro_batch.is_filler else output_grads[micro_batch.positions]

@@ -16,7 +16,8 @@ class LossScaler:
     """
 
     def __init__(self, state: State, enabled: bool) -> None:
-        self._state, self._enabled = state, enabled
+        self._state = state
+        self._enabled = enabled
 
     @property
     def scale(self) -> float:

@@ -73,7 +73,8 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
 
     with quiet_libraries():
         prepared, steps = _prepare_folds(folder, inputs, overrides)
-        task, examples = prepared.task, _training_rows(prepared)
+        task = prepared.task
+        examples = _training_rows(prepared)
         found = _suspects(task, examples, _out_of_sample_outputs(prepared, examples, steps))
     suspected = examples.subset(np.array([each.pop("position") for each in found], np.int64))
     suspects = [located(task, suspected, index) | each for index, each in enumerate(found)]
@@ -116,7 +117,8 @@ def _prepare_folds(
 
 def _training_rows(prepared: Prepared) -> Examples:
     """Return the labelled training rows, together with any that were held out of the same data."""
-    train, held_out = prepared.splits["train"].labelled(), prepared.all_rows("eval")
+    train = prepared.splits["train"].labelled()
+    held_out = prepared.all_rows("eval")
     if held_out is None or held_out.cache is not train.cache:
         return train
     return train.joined(held_out)
@@ -148,7 +150,8 @@ def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -
     folds = [np.flatnonzero(ranks % FOLDS == fold) for fold in range(FOLDS)]
 
     job = prepared.job.model_copy(deep=True)
-    job.train.steps, job.train.epochs = steps, None
+    job.train.steps = steps
+    job.train.epochs = None
     if isinstance(job.train.warmup, int):
         job.train.warmup = math.ceil(SHARE_OF_STEPS * job.train.warmup)
     for source in job.data.sources("train"):
@@ -229,7 +232,8 @@ def _shared(task: Task, examples: Examples, test: Examples | None) -> list[dict[
     if test is None:
         return []
     in_test = dict(zip(test.column("texts").tolist(), test.ids.tolist(), strict=True))
-    shared, rows = examples.subset(np.isin(examples.column("texts"), test.column("texts"))), []
+    shared = examples.subset(np.isin(examples.column("texts"), test.column("texts")))
+    rows = []
     for index, text in enumerate(shared.column("texts").tolist()):
         file, line = test.cache.place(in_test[text]).values()
         rows.append(located(task, shared, index) | {"test_file": file, "test_line": line})

@@ -24,10 +24,12 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     that is possible. `started` is the time at which preparation began, which counts toward the
     estimate.
     """
-    job, workload = prepared.job, prepared.workload
+    job = prepared.job
+    workload = prepared.workload
     if isinstance(prepared.task, SamplesRollouts):
         prepared.task.try_rewards()
-    cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
+    cluster = job.slurm or job.ray
+    elsewhere = _elsewhere(prepared, on)
     lacking = None
     try:
         hardware, workers_a_node = elsewhere or _here(prepared)
@@ -77,7 +79,8 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
 
 
 def _peak_gib(prepared: Prepared, compute_plan: ComputePlan) -> float:
-    tokens, workload = compute_plan.micro_batch_tokens, prepared.workload
+    tokens = compute_plan.micro_batch_tokens
+    workload = prepared.workload
     if isinstance(prepared.task, CoupledTask):  # which keeps several micro-batches' graphs
         tokens = max(tokens, min(compute_plan.kept_tokens, workload.step_tokens))
     return compute_plan.memory_estimate(workload).peak(tokens, compute_plan.recompute) / GIB

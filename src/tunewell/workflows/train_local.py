@@ -115,7 +115,8 @@ class _InProcess:
 
     def _take_model(self) -> setup.Ready:
         assert self._ready
-        ready, self._ready = self._ready, None
+        ready = self._ready
+        self._ready = None
         return ready
 
 
@@ -127,7 +128,8 @@ def _needs_new_process(job: Job) -> bool:
 
 def _workers_to_launch(prepared: Prepared, needs_new_process: bool) -> int | None:
     """Returns how many worker processes to start, or None to train in this process."""
-    job, compute = prepared.job, prepared.job.compute
+    job = prepared.job
+    compute = prepared.job.compute
     if needs_new_process:
         code.require_portable(job)
         if isinstance(compute.workers, int):

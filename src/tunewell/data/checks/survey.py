@@ -132,7 +132,8 @@ def about_outliers(train: Examples) -> list[str]:
     order = np.argsort(np.abs(train.labels - np.median(train.labels)))
     others = train.labels[order[:-1]]
     score = train.labels[order[-1]]
-    low, high = others.min(), others.max()
+    low = others.min()
+    high = others.max()
     if low - 2 * (high - low) <= score <= high + 2 * (high - low):
         return []
     return [

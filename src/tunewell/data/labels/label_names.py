@@ -144,7 +144,8 @@ def _json_pairs(value: Any) -> list[tuple[str, str]]:
 
 def _table_pairs(source_file: SourceFile) -> list[tuple[str, str]]:
     """Read the two cells of each row in a table of class names and numbers."""
-    source_file.wanted, source_file.every_column = frozenset({"1", "2"}), True
+    source_file.wanted = frozenset({"1", "2"})
+    source_file.every_column = True
     rows: list[tuple[str, ...]] = []
     for chunk in delimited.read(source_file):
         rows += zip(*chunk.columns.values(), strict=True)

@@ -61,7 +61,8 @@ class Server:
     """A client of a running llama-server."""
 
     def __init__(self, port: int, key: str) -> None:
-        self._port, self._key = port, key
+        self._port = port
+        self._key = key
 
     def ask(self, path: str, **body: Any) -> Any:
         status, answer = self.request("POST", path, json.dumps(body))
@@ -99,7 +100,8 @@ class Server:
 def serving(file: Path, length: int, threads: int) -> Iterator[Server]:
     """Run llama-server on loopback, for this process alone."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port, key = free.getsockname()[1], secrets.token_hex()
+        port = free.getsockname()[1]
+        key = secrets.token_hex()
     command = [str(find("llama-server")), "--model", str(file), "--jinja"]
     command += ["--ctx-size", str(length), "--threads", str(threads), "--poll", "0"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1"]

@@ -289,6 +289,7 @@ def rope_tensors(config: Any) -> dict[str, Tensor]:
     size = head_size(config)
     frequencies = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     turns = frequencies * rope[_ORIGINAL_LENGTH] / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return {"rope_freqs.weight": 1 / (kept + (1 - kept) / rope["factor"])}

@@ -111,7 +111,8 @@ def _merges_every_pair(definition: dict[str, Any]) -> bool:
     pieces = vocabulary.keys() - added
     for token in pieces:
         for cut in range(1, len(token)):
-            left, right = token[:cut], token[cut:]
+            left = token[:cut]
+            right = token[cut:]
             if left in pieces and right in pieces and (left, right) not in merges:
                 return False
     return True

@@ -119,7 +119,8 @@ def reflect(output: str, folder: RunFolder) -> None:
     # Only the names that we know, so that the cluster can't write anywhere else.
     contents |= {name: files[name] for name in FILES if name in files}
     for name, text in contents.items():
-        file, content = folder.path / name, text.encode()
+        file = folder.path / name
+        content = text.encode()
         if not file.exists() or file.read_bytes() != content:
             with atomic_write(file) as temporary:
                 temporary.write_bytes(content)

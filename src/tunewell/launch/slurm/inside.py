@@ -32,7 +32,8 @@ def begin(folder: RunFolder, requeues: str, log_start: str | None = None) -> Non
     """Takes the run over for this Slurm job, and prints a free port for the rendezvous."""
     if not _take_over(folder, requeues, log_start):
         sys.exit(1)
-    job_id, nodes = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_JOB_NODELIST")
+    job_id = os.environ["SLURM_JOB_ID"]
+    nodes = os.environ.get("SLURM_JOB_NODELIST")
     _say(f"Slurm job {job_id}, start {_restart_count() + 1}, on {nodes}.")
     _print_free_port(int(job_id))
 

@@ -209,7 +209,8 @@ def _node_python(slurm: Slurm, exported: list[str]) -> str:
     container = slurm.container
     if container is None:
         return 'node_python=("$python")'
-    image, python = _quote(container.image), _quote(container.python)
+    image = _quote(container.image)
+    python = _quote(container.python)
     further = "".join(f" {_quote(mount)}" for mount in container.mounts or ())
     lines = [f'mounts=$("${{inside[@]}}" mounts "$run"{further})']
     if container.runtime == "pyxis":

@@ -37,7 +37,8 @@ class _Linear(torch.autograd.Function):
             y.addmm_(low_rank, lora_b.t())
         needs_x = ctx.needs_input_grad[1] or lora_a is not None
         ctx.save_for_backward(x if needs_x else None, weight, lora_a, lora_b, low_rank)
-        ctx.backends, ctx.quant_state = backends, quant_state
+        ctx.backends = backends
+        ctx.quant_state = quant_state
         return y  # [tokens, out]
 
     @staticmethod

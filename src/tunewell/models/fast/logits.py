@@ -129,7 +129,8 @@ def _score_into_gradient(logits: Tensor, span: slice, settings: _Settings) -> Te
     """Apply a task's own function to the logits, which become its gradient by autograd."""
     assert settings.score is not None
     rows = max(1, 8 * CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    scores, start = [], span.start
+    scores = []
+    start = span.start
     for part in logits.split(rows):
         with torch.set_grad_enabled(settings.needs_grad):
             raw = part.detach().float().requires_grad_(settings.needs_grad)
@@ -179,7 +180,8 @@ def _loss_and_gradient(
         logits.mul_(settings.softcap)
     torch.log_softmax(logits, -1, out=logits)
     target_log_probs = logits.gather(1, targets)
-    losses, smoothing = -target_log_probs[:, 0], settings.label_smoothing
+    losses = -target_log_probs[:, 0]
+    smoothing = settings.label_smoothing
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * logits.mean(1)
     if settings.needs_grad:  # the probabilities less the target distribution
@@ -208,7 +210,8 @@ def install(network: Network) -> bool:
     linear = added.base if added else layer
     if type(linear) is not nn.Linear:
         return False
-    config, plain = core.config.get_text_config(), layer.forward
+    config = core.config.get_text_config()
+    plain = layer.forward
     # Cohere multiplies and Granite divides. The self-check catches any other treatment.
     scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
     softcap = getattr(config, "final_logit_softcapping", None)

@@ -38,7 +38,8 @@ class ProxyModel:
     def __init__(
         self, spec: ModelSpec, model: Any, lora: Lora | None, examples: list[Example]
     ) -> None:
-        self._spec, self._lora = spec, lora
+        self._spec = spec
+        self._lora = lora
         self._config = copy.deepcopy(adapters.core_of(model).config)
         vars(self._config).pop("quantization_config", None)
         self._quantized = quantized.is_quantized(model)

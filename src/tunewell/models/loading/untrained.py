@@ -34,7 +34,8 @@ def untrained_chat_tokens(model: Any, tokenizer: Any, template: str) -> list[int
 
 
 def _look_untrained(table: Tensor, ids: list[int], others: list[int]) -> list[bool]:
-    rows, neighbours = table[ids].float().cpu(), table[others].float().cpu()
+    rows = table[ids].float().cpu()
+    neighbours = table[others].float().cpu()
     typical = table[:: max(1, len(table) // TYPICAL_ROWS)].float().cpu()
     mean = typical.mean(0)
     spread = (typical - mean).norm(dim=1).median()

@@ -84,7 +84,8 @@ class Merged(LazyTensors):
     """
 
     def __init__(self, source: ModelSource, trust_remote_code: bool) -> None:
-        self.source, self.trust_remote_code = source, trust_remote_code
+        self.source = source
+        self.trust_remote_code = trust_remote_code
         self.settings = read_json(source.folder / "adapter_config.json")
         _require_mergeable(source, self.settings)
         self.quantization = quantization.of_folder(source.root.folder, source.root.name)

@@ -55,10 +55,13 @@ class Joined(LazyTensors):
         self._pieces: dict[str, list[_Piece]] = {}
         self._in_memory: dict[str, Tensor] = {}
         for key, stored_shape in self._stored.shapes.items():
-            name, shape, start = key, stored_shape, 0
+            name = key
+            shape = stored_shape
+            start = 0
             match = _PIECE_KEY.fullmatch(key)
             if match:
-                name, start = match["name"], int(match["start"])
+                name = match["name"]
+                start = int(match["start"])
                 shape = tuple(int(size) for size in match["shape"].split("x"))
             self.shapes[name] = shape
             stop = start + math.prod(stored_shape)

@@ -81,7 +81,8 @@ class Stored(LazyTensors):
                 key, renamings, converters, prefix, expected
             )
             if name not in expected and key in expected:  # it was stored under the model's name
-                name, pattern = key, None
+                name = key
+                pattern = None
             if name not in expected:
                 continue
             if pattern is None:

@@ -185,7 +185,8 @@ def with_predicted_cuts(
 
 def cuts_at(example: Example, tags: dict[int, str]) -> Cuts:
     """Convert tags at tokens within words to `Cuts`. `tags` maps a token's index to its tag."""
-    numbers, starts = example.fields["word"], example.fields["start"]
+    numbers = example.fields["word"]
+    starts = example.fields["start"]
     first_tokens = np.flatnonzero(numbers >= 0)
     cuts: Cuts = {}
     for place, tag in tags.items():

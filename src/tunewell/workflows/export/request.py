@@ -38,7 +38,8 @@ def export(
     request = open_request(run, overrides, output, "export")
     is_qlora = bool(request.job.lora and request.job.lora.quantize)
     request.job.lora = None
-    request.job.compute.device, request.job.compute.precision = "cpu", "fp32"
+    request.job.compute.device = "cpu"
+    request.job.compute.precision = "fp32"
 
     from tunewell.inference.predictor import Predictor
     from tunewell.models.loading.libraries import quiet_libraries

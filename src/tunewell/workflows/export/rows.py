@@ -48,7 +48,8 @@ def _job_for_rows(folder: RunFolder, predictor: Predictor) -> Job:
     request = predictor.request
     job = consent.job_of(folder, *consent.answers_in(request.overrides), needs=["task", "data"])
     if request.base:
-        job.model, job.revision = request.base, "main"
+        job.model = request.base
+        job.revision = "main"
     job.lora = None
     job.trial = None
     job.eval.calibrate = None

@@ -74,7 +74,8 @@ def open_request(
     bare_job = loading.load(None, {"model": source} | NO_DATA, location, *overrides)
     base = None
     if any(word.startswith("model=") for word in overrides):
-        base, bare_job.model = bare_job.model, loading.load(None, {"model": source} | NO_DATA).model
+        base = bare_job.model
+        bare_job.model = loading.load(None, {"model": source} | NO_DATA).model
     if not has_folder:
         require_free(Path(bare_job.output), bare_job.name)
     if origin.run is None:
@@ -100,7 +101,8 @@ def open_request(
     if origin.step is None:
         locate(str(run.path), base_name=base)  # This refuses a run that has no model yet.
     elif base:
-        job.model, job.revision = base, "main"
+        job.model = base
+        job.revision = "main"
     merge_source = MergeSource(
         adapter=str(run.path),
         revision="main",
@@ -182,9 +184,11 @@ def _name_and_output(
 ) -> dict[str, Any]:
     """Return the `name` and `output` of the merge's job. By default it is beside its source."""
     if origin.run:
-        stem, default_output = origin.run.path.name, origin.run.path.parent
+        stem = origin.run.path.name
+        default_output = origin.run.path.parent
     else:
-        stem, default_output = Path(source).absolute().name, Path("runs")
+        stem = Path(source).absolute().name
+        default_output = Path("runs")
     if origin.step:
         stem += f"-step-{origin.step}"
     return {"name": name or f"{stem.lstrip('.')[:93]}-merged", "output": output or default_output}

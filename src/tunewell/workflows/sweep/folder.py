@@ -115,4 +115,5 @@ def _possible_moves(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
         yield old, new
         if old.name != new.name:
             return
-        old, new = old.parent, new.parent
+        old = old.parent
+        new = new.parent

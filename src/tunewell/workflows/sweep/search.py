@@ -26,7 +26,8 @@ def propose(
     """Returns None once every combination has been tried."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ranges = {key: _distribution(candidates) for key, candidates in space.items()}
-    seed, tried = seed_of("sweep", seed, len(trials)) % 2**32, [trial.values for trial in trials]
+    seed = seed_of("sweep", seed, len(trials)) % 2**32
+    tried = [trial.values for trial in trials]
     with warnings.catch_warnings(action="ignore"):  # of its experimental options
         guided = optuna.samplers.TPESampler(
             n_startup_trials=min(10, max(2, budget // 3)), seed=seed

@@ -80,11 +80,15 @@ def _require_searchable(job: Job) -> None:
 class _Sweep:
     def __init__(self, job: Job, folder: SweepFolder) -> None:
         assert job.sweep
-        self._job, self._settings, self._folder = job, job.sweep, folder
-        self._record, self._trials = folder.record, folder.record.trials
+        self._job = job
+        self._settings = job.sweep
+        self._folder = folder
+        self._record = folder.record
+        self._trials = folder.record.trials
 
     def run(self) -> dict[str, Any]:
-        budget, at_once = self._settings.trials, 1
+        budget = self._settings.trials
+        at_once = 1
         if self._job.submitted_to:
             at_once = self._settings.parallel or min(4, math.ceil(budget / 2))
         if self._trials:
@@ -110,7 +114,8 @@ class _Sweep:
     def _add_trial(self) -> bool:
         from tunewell.workflows.sweep import search
 
-        settings, higher_is_better = self._settings, self._record.higher_is_better
+        settings = self._settings
+        higher_is_better = self._record.higher_is_better
         values = search.propose(
             settings.space, self._trials, settings.trials, higher_is_better, self._job.train.seed
         )
@@ -171,7 +176,8 @@ class _Sweep:
             return
         self._record.metric = verdict.metric
         self._record.higher_is_better = verdict.higher_is_better
-        key, steps = f"eval/{verdict.metric}", now.steps or 1
+        key = f"eval/{verdict.metric}"
+        steps = now.steps or 1
         trial.score = run.read_summary().to_dict()[key]
         trial.curve = [
             (line["step"] / steps, line[key])
@@ -181,7 +187,8 @@ class _Sweep:
         self._end(trial, "pruned" if run.read_summary().to_dict().get("pruned") else "succeeded")
 
     def _end(self, trial: SweepTrial, state: str, reason: str | None = None) -> None:
-        trial.state, trial.reason = state, reason
+        trial.state = state
+        trial.reason = reason
         self._save()
         if trial.score is None:
             warn(f"{trial.run} has failed, and the sweep goes on. {reason}")

@@ -217,7 +217,8 @@ def _sentence(
             continue  # CoNLL-U lists a contraction, and then its words
         if number == 1 and _is_header(fields, layout):
             continue
-        first, size = first or number, size + len(line)
+        first = first or number
+        size = size + len(line)
         if size > MAX_ROW_CHARACTERS:
             raise Refused(
                 f"{source_file.title}, line {first}: {TOO_LARGE}. "

@@ -111,12 +111,14 @@ def _holds_rows(cell: str, column: int, row: Any, separator: str) -> bool:
     The sign is that each line break has as many separators around it as one between rows would.
     """
     lines = cell.splitlines()
-    before, after = column, len(row) - column - 1
+    before = column
+    after = len(row) - column - 1
     if not before and not after:
         return False
     fitting = 0
     for line, following in itertools.pairwise(lines):
-        ends, starts = line.split(separator)[1:], following.split(separator)[:-1]
+        ends = line.split(separator)[1:]
+        starts = following.split(separator)[:-1]
         if len(ends) >= after and len(starts) >= before:
             # In prose, a space follows the comma, and a line doesn't end with one.
             joints = ends[len(ends) - after :] + following.split(separator)[1 : before + 1]

@@ -192,7 +192,8 @@ class _Cursor:
     def _extend(self) -> bool:
         """Drops what was parsed and reads more. Returns False at the end of the file."""
         more = self._stream.read(max(2**20, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + more, 0
+        self.text = self.text[self.at :] + more
+        self.at = 0
         return bool(more)
 
     def move(self, to: int) -> None:

@@ -76,7 +76,8 @@ def records(rows: Iterable[Line], source_file: SourceFile) -> Iterator[Record]:
 
 def _head(rows: Iterator[Line], source_file: SourceFile) -> tuple[list[Line], list[Line]]:
     """Take the first rows, and return two lists: all of them, and those that are not blank."""
-    head, filled = [], []
+    head = []
+    filled = []
     for number, cells in rows:
         head.append((number, cells))
         if not isinstance(cells, BadRow) and len(cells) > MAX_COLUMNS:
@@ -188,7 +189,8 @@ def _refuse_repeated_names(names: list[str], number: int, source_file: SourceFil
 
 def _name_cells(cells: list[str], layout: _Layout) -> dict[str, str] | BadRow:
     """Map the column names to a row's cells. A surplus cell or a repeated header is a `BadRow`."""
-    names, header = layout.names, layout.header
+    names = layout.names
+    header = layout.header
     if len(cells) > len(names) and not is_blank(cells[len(names) :]):
         return BadRow(
             f"the row has {len(cells)} cells, but the table has {plural(len(names), 'column')}",

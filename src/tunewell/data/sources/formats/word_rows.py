@@ -234,7 +234,8 @@ def _records(
                 has_ended = _text(sentence[-1].cells.get(layout.words)) in SENTENCE_ENDS
             if has_ended:
                 yield _record(sentence, size, keys, layout, source_file.wanted)
-                sentence, size = [], 0
+                sentence = []
+                size = 0
         keys = own_keys
         if not is_blank:
             sentence.append(word)

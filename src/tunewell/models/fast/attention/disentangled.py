@@ -66,7 +66,8 @@ class _PositionBias:
 
     def __init__(self, module: Any, table: Tensor, longest: int, scale: float) -> None:
         """`table` holds the relative positions' embeddings: [positions, hidden size]."""
-        self._longest, self._scale = longest, scale
+        self._longest = longest
+        self._scale = scale
         rows = _table_rows(module, len(table), longest)
         # Only the part of the table that these distances reach is projected.
         table = table[int(rows[0]) : int(rows[-1]) + 1]

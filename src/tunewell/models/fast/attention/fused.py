@@ -108,7 +108,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
-        heads, key_heads = q.shape[1], k.shape[1]
+        heads = q.shape[1]
+        key_heads = k.shape[1]
         grad_q = torch.empty_like(q)
         # [tokens, heads, width]: each query head writes its own, so that no two threads collide.
         grad_k = k.new_empty(len(k), *q.shape[1:])

@@ -48,7 +48,8 @@ def _make_t5_forward(module: Any, name: str, context: ForwardContext) -> Callabl
         attended = hidden
         if key_value_states is not None:
             assert queries.source is not None
-            keys, attended = queries.source, key_value_states
+            keys = queries.source
+            attended = key_value_states
         if position_bias is None and module.has_relative_attention_bias:
             longest = max(queries.lengths)
             position_bias = module.compute_bias(longest, longest, hidden.device)
@@ -124,9 +125,13 @@ class _Layout:
 
     def __init__(self, queries: Batch, keys: Batch, is_causal: bool) -> None:
         device = queries.device
-        query_lengths, key_lengths = np.array(queries.lengths), np.array(keys.lengths)
+        query_lengths = np.array(queries.lengths)
+        key_lengths = np.array(keys.lengths)
         max_waste = MAX_WASTE["cpu" if device == "cpu" else "other"]
-        self.groups, query_rows, key_rows, is_real = [], [], [], []
+        self.groups = []
+        query_rows = []
+        key_rows = []
+        is_real = []
         for segments in _group(query_lengths, key_lengths, max_waste):
             rows, real_queries = _padded_rows(query_lengths, segments)
             query_rows.append(rows)
@@ -193,7 +198,8 @@ def _group(query_lengths: np.ndarray, key_lengths: np.ndarray, max_waste: int) -
     groups: list[list[int]] = [[]]
     for segment in np.argsort(-key_lengths, kind="stable").tolist():
         members = [*groups[-1], segment]
-        queries, keys = query_lengths[members], key_lengths[members]
+        queries = query_lengths[members]
+        keys = key_lengths[members]
         if len(members) * queries.max() * keys.max() - queries @ keys > max_waste:
             groups.append([segment])
         else:
@@ -203,6 +209,7 @@ def _group(query_lengths: np.ndarray, key_lengths: np.ndarray, max_waste: int) -
 
 def _padded_rows(lengths: np.ndarray, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The packed row of each padded place, flattened, and [segments, longest]: which are real."""
-    starts, own = (np.cumsum(lengths) - lengths)[segments, None], lengths[segments, None]
+    starts = (np.cumsum(lengths) - lengths)[segments, None]
+    own = lengths[segments, None]
     places = np.arange(own.max())
     return (starts + np.minimum(places, own - 1)).ravel(), places < own

@@ -21,7 +21,8 @@ class _Reorder(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Order, inwards: bool) -> Tensor:
-        ctx.order, ctx.inwards = order, inwards
+        ctx.order = order
+        ctx.inwards = inwards
         return rows.index_select(0, order.to_tiles if inwards else order.from_tiles)
 
     @staticmethod
@@ -95,14 +96,18 @@ class _Attention(torch.autograd.Function):
         work: _Work = ctx.work
         if work.masks:
             grad = grad * work.masks.scale
-        grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        grad_q = torch.empty_like(q)
+        grad_k = torch.zeros_like(k)
+        grad_v = torch.zeros_like(v)
         grad_biases = []
         for tile, saved in zip(work.tiles, saved_probs, strict=True):
             if saved is None:
                 probs, tanh = work.softmax(tile, q, k, None)
             else:
-                probs, tanh = saved, None
-            grad_out, dropped = tile.queries_of(grad), probs
+                probs = saved
+                tanh = None
+            grad_out = tile.queries_of(grad)
+            dropped = probs
             # `grads` is that of the probabilities first, and then that of the scores.
             grads = grad_out @ tile.keys_of(v).mT
             if work.masks:

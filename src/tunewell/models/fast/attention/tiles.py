@@ -116,7 +116,8 @@ def tiling(runs: tuple[tuple[int, int], ...], form: Form, dtype: torch.dtype) ->
     queries_per_tile = CAUSAL_ROWS if form.causal or form.window else form.max_rows
 
     tiles = []
-    queries, keys = _TiledRows(form.heads), _TiledRows(form.key_heads)
+    queries = _TiledRows(form.heads)
+    keys = _TiledRows(form.key_heads)
     for length in np.unique(rounded_lengths).tolist():
         num_queries = 1 if form.first_only else length
         scores_per_example = form.heads * min(num_queries, queries_per_tile) * length

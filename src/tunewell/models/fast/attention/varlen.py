@@ -101,7 +101,8 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings) ->
 
 
 def _efficient(q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings) -> Tensor:
-    k, v = buckets.repeat_heads(k, q), buckets.repeat_heads(v, q)
+    k = buckets.repeat_heads(k, q)
+    v = buckets.repeat_heads(v, q)
     # The operator takes [1, tokens, heads, width].
     return _Efficient.apply(q[None], k[None], v[None], _sequences(q, k, batch), settings).squeeze(0)
 
