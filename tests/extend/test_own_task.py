@@ -151,6 +151,8 @@ def test_a_bad_row_is_named_or_skipped_but_a_bug_is_never_skipped(model):
         (variant(shapes=("text",)), "names no roles"),
         (variant(shapes=(Shape(("text", "votes")),)), "asks for the role 'votes'"),
         (variant(encode=Task.encode), "has no method `encode`"),
+        (variant(metrics=("accuracy",)), "metrics must say for each"),
+        (variant(token_fields=("weight",)), "token_fields must give each"),
         (variant(loss=Task.loss), "has no method `loss`"),
         (variant(encode=lambda *_: [1, 2]), "must return an Encoding"),
         (variant(encode=lambda *_: Encoding([10**6])), "ids from the model's vocabulary"),
@@ -191,3 +193,14 @@ def test_opening_a_run_executes_its_task_only_with_consent(model):
     assert not Path("executed").exists()
     assert "count" in tunewell.predict(theirs, rows, CONSENT)[0] and Path("executed").exists()
     assert tunewell.merge(theirs / "checkpoints/step-2", CONSENT).state == "succeeded"
+
+
+def test_the_manuals_further_metric(model):
+    (task,), (lines,) = (manual.blocks("docs/extending.md", kind) for kind in ("python", "py"))
+    Path("counts.py").write_text(task + lines)
+    rows = contract.counted(12)
+    scored = f"data.eval={tiny.write('eval.jsonl', rows)}"
+    run = tiny.train(model("bert"), rows, "task=counts.py:ScoredCounts", scored, SHORT)
+    counts = [result["count"] for result in tunewell.predict(run, rows)]
+    errors = [abs(count - row["score"]) for count, row in zip(counts, rows, strict=True)]
+    assert run.summary["verdict/score"] == pytest.approx(sum(errors) / len(errors), rel=1e-4)

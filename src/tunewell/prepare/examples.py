@@ -44,7 +44,7 @@ from tunewell.prepare.tokenizing import (
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder
 from tunewell.tasks import building, label_setup
-from tunewell.tasks.base import CoupledTask, Task, with_data
+from tunewell.tasks.base import CoupledTask, Task, count_rows, with_data
 from tunewell.tasks.protocols import SamplesRollouts
 
 
@@ -242,7 +242,7 @@ def _rebuild_lineage(run: RunFolder) -> Lineage:
         inputs = open_inputs(job)
         prepared, _ = _read_and_divide(inputs, of_data, began)
     train = prepared.splits["train"]
-    if len(train) != (setup.data or {}).get("rows", {}).get("train"):
+    if count_rows(prepared.task, train) != (setup.data or {}).get("rows", {}).get("train"):
         raise Refused(f"The rows of {run.path.name} are no longer divided as they were.")
     identities = Identities(train.cache)
     own = Lineage(identities.taught_by(train))
@@ -290,6 +290,7 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     """Collect the facts about the data that `plan` and the report show, with their warnings."""
     task, splits = prepared.task, prepared.splits
     facts = survey.survey(splits, task.targets)
+    facts["rows"] |= {split: count_rows(task, examples) for split, examples in splits.items()}
     facts["overlap"] = prepared.division.repeats
     facts["skipped"] = len(prepared.skipped)
     if kind := caches["train"].media_kind:

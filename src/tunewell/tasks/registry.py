@@ -1,5 +1,7 @@
 """The built-in tasks by name, and the checks on a user's own task."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from operator import attrgetter
 
 from tunewell.data.columns import Roles
@@ -112,7 +114,7 @@ def require_own_keys(job: Job, name: str) -> None:
 
 
 def _require_complete(task: object, name: str) -> None:
-    """Refuse a user's task that lacks its head, its shapes, `encode` or `loss`."""
+    """Refuse a user's task that lacks a required part, or has one of the wrong type."""
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise Refused(f"task: {name} is not a subclass of tunewell.extend.Task. Make it one.")
     if not isinstance(getattr(task, "head", None), Head):
@@ -134,3 +136,13 @@ def _require_complete(task: object, name: str) -> None:
         raise Refused(f"task: {name} has no method `encode`. Add it.")
     if task.loss is Task.loss:
         raise Refused(f"task: {name} has no method `loss`. Add it.")
+    if not isinstance(task.metrics, property | cached_property | Mapping):
+        raise Refused(
+            f"task: {name}.metrics must say for each metric whether higher is better. "
+            'Write it as `metrics = {"accuracy": True, "loss": False}`.'
+        )
+    if not isinstance(task.token_fields, Mapping):
+        raise Refused(
+            f"task: {name}.token_fields must give each field its NumPy type. "
+            'Write it as `token_fields = {"weight": np.float32}`.'
+        )
