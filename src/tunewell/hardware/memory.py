@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 GIB = 2**30
 LIBRARIES = {"cpu": 0.55 * GIB, "mps": 0.55 * GIB, "cuda": GIB, "xla": 0.1 * GIB}
-LARGE = 10**9  # weights, beyond which the self-check runs on a small twin of the model
+LARGE = 10**9  # weights, beyond which the self-check runs on a small proxy model
 KEPT_PER_WIDTH = 1.1  # values kept for the backward pass, for each that enters or leaves a matrix
 HEAP_GAPS = 1.4  # from keeping freed memory, which a CPU does without gradient checkpointing
 OPTIMIZER_BYTES = {"adamw": 8, "adafactor": 0, "sgd": 0}
@@ -103,7 +103,8 @@ class MemoryEstimate:
 
     def per_token(self, recompute: bool) -> float:
         """Returns the activations that each token of a micro-batch adds."""
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         if not workload.trained:  # inference holds one layer at a time
             return 8 * size.widths / size.layers + 1
 
@@ -129,7 +130,8 @@ class MemoryEstimate:
         return kept
 
     def _unsharded_model(self) -> float:
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         temporary = 0
         if self.device != "cpu":  # a CPU adds it by rows
             temporary += self._table_gradient()
@@ -140,7 +142,8 @@ class MemoryEstimate:
         return LIBRARIES[self.device] + self._weights() + self._training_state() + temporary
 
     def _sharded_model(self) -> float:
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         weights = self._weights()
         weight_shards = self.shards
         state = self._training_state()
@@ -162,11 +165,11 @@ class MemoryEstimate:
         return LIBRARIES[self.device] + shard + gathered + self._table_gradient()
 
     def _training_state(self) -> int:
-        """The gradients, in fp32, and the optimizer's state."""
+        """Return the bytes of the fp32 gradients and the optimizer state."""
         return self.workload.trained * (4 + OPTIMIZER_BYTES[self.workload.optimizer])
 
     def _table_gradient(self) -> int:
-        """An embedding table's gradient is made whole, and then added."""
+        """Return the bytes of the temporary dense gradient of the embedding tables."""
         if not self.workload.is_full_fine_tuning:
             return 0
         return 4 * self.workload.size.table_weights
@@ -176,12 +179,13 @@ class MemoryEstimate:
         return self.workload.size.table_weights + 2 * self._weights_per_layer()
 
     def _autocast_bytes(self) -> float:
-        """The bytes of an average activation. Autocast leaves norms and residuals in fp32."""
+        """Return the mean bytes of an activation value. Norms and residuals stay in fp32."""
         return 4 if self.precision == "fp32" else 2.5
 
     def _weights(self) -> float:
         """Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits."""
-        workload, size = self.workload, self.workload.size
+        workload = self.workload
+        size = self.workload.size
         frozen = 0 if workload.is_full_fine_tuning else size.weights
         quantized = size.layer_weights - size.unquantized_weights if workload.quantized else 0
         unquantized = frozen - quantized
@@ -191,7 +195,7 @@ class MemoryEstimate:
         return self.workload.size.layer_weights / self.workload.size.layers
 
     def _residual_bytes(self) -> int:
-        """The residual stream has the precision of the embedding table as the model sees it."""
+        """Return the bytes of a value in the residual stream, which has the embeddings' dtype."""
         if self.engine == "native" and self.workload.is_full_fine_tuning:
             return 4
         return self.value_bytes
@@ -206,8 +210,9 @@ class MemoryEstimate:
         return self.value_bytes * values + residual_bytes * size.norm_widths
 
     def _kept_scores(self) -> float:
-        """The attention scores that a token keeps for the backward pass."""
-        size, length = self.workload.size, self.workload.longest
+        """Return the bytes of attention scores that one token keeps for the backward pass."""
+        size = self.workload.size
+        length = self.workload.longest
         if size.holds_scores or self.device == "xla":
             copies = 3.0 if size.drops_scores else 2.0
             if self.device == "cuda":  # where autocast keeps a softmax in fp32 too
@@ -219,14 +224,18 @@ class MemoryEstimate:
         return self._autocast_bytes() * copies * size.heads * length * size.layers
 
     def _logit_chunk(self) -> float:
-        """The logits that the chunked loss holds at once."""
+        """Return the bytes of the logits that the chunked loss holds at once."""
         if not self.workload.writes or self.device == "xla":
             return 0
         logits = 2**27 if self.device == "cuda" else 2**24
         return LOGIT_BYTES * max(logits, 128 * self.workload.size.vocabulary)
 
     def _fsdp2_peak(self, tokens: int, activations: float) -> float:
-        """The peak comes where the backward pass begins, with all activations, or where it ends."""
+        """Return a worker's peak bytes under FSDP2, for micro-batches of `tokens` tokens.
+
+        The peak comes either at the start of the backward pass, with all activations, or at its
+        end, with all gradients.
+        """
         workload = self.workload
         optimizer_state = workload.trained * OPTIMIZER_BYTES[workload.optimizer]
         held = (self._weights() + optimizer_state) / self.shards
@@ -243,13 +252,18 @@ class MemoryEstimate:
         if workload.is_full_fine_tuning:  # whole gradients, and the copies that are sent
             sent_bytes = 2 if self.precision == "bf16" and self.replicas == 1 else 4
             gradient_bytes = self.value_bytes + sent_bytes
-            tables, layer = workload.size.table_weights, self._weights_per_layer()
+            tables = workload.size.table_weights
+            layer = self._weights_per_layer()
             at_start += self.value_bytes * tables / 2 + gradient_bytes * layer
             at_end += gradient_bytes * (tables + layer)
         return held + max(at_start, at_end)
 
     def _self_check(self) -> float:
-        """On a GPU, a model that needs no twin lies there in fp32, with two sets of gradients."""
+        """Return the GPU bytes that the check of the fast path needs before training.
+
+        A model that is too small to need a proxy model is checked on the GPU in fp32, with two sets
+        of gradients.
+        """
         if self.device != "cuda" or self.engine != "native" or self.workload.size.weights > LARGE:
             return 0
         in_fp32 = replace(self, precision="fp32")._weights()

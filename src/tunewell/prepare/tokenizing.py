@@ -38,7 +38,8 @@ def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cach
 
 
 def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
-    data, spec = task.job.data, task.spec
+    data = task.job.data
+    spec = task.spec
     key: dict[str, Any] = {
         "task": _identity(str(task.job.task)),
         "settings": task.cache_key(),
@@ -79,7 +80,7 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
 
 
 def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
-    """What was doubtful in a source's rows, and what of them may matter and is not read."""
+    """Return warnings about a source's doubtful rows, and its unread columns that may matter."""
     about_columns = unread.warnings(
         [name for name in tally.unread if name not in source.needless],
         source.roles,
@@ -93,7 +94,11 @@ def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
 
 
 def _identity(task: str) -> str:
-    """A user's task goes by its code. One without a file may change, so it is never reused."""
+    """Return the string that identifies a task in the cache's key.
+
+    A user's task is identified by a fingerprint of its code. Without a file to fingerprint it gets
+    a random id, so that its cache is never reused.
+    """
     if not code.is_reference(task):
         return task
     return f"{code.fingerprint(task, 'task') or uuid.uuid4()}:{code.name_of(task)}"
@@ -107,9 +112,10 @@ def usable_examples(
     *,
     has_teacher: bool = False,
 ) -> Examples:
-    """The cache's examples whose label has a meaning. Adds all the rows left out to `skipped`.
+    """Return the cache's examples that have a valid label, and add all other rows to `skipped`.
 
-    With a teacher, an example needs no label.
+    An invalid label is refused instead if `on_bad_row` says so. With a teacher, an example needs no
+    label.
     """
     left_out = list(source.skipped())
     meanings, faults = targets.meanings(source.label_cells)
@@ -118,7 +124,8 @@ def usable_examples(
         is_unlabelled = _without_label(source, faults)
     is_usable = is_unlabelled | ~np.isin(source.columns["labels"], list(faults))
     for example in np.flatnonzero(~is_usable).tolist():
-        fault, place = faults[source.columns["labels"][example]], source.place(example)
+        fault = faults[source.columns["labels"][example]]
+        place = source.place(example)
         if on_bad_row == "refuse":
             raise cache.refusal(survey.where(place), fault)
         left_out.append(place | {"reason": fault.cause})

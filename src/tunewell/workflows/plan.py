@@ -18,11 +18,18 @@ from tunewell.workflows import new_run, timed_steps
 
 
 def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) -> dict[str, Any]:
-    """`started` is when the work began that a run would also do before its first step."""
-    job, workload = prepared.job, prepared.workload
+    """Describe the hardware that a job would use, and estimate its time and peak memory.
+
+    `on` names other hardware than this machine's. With `measure`, a few real steps are timed where
+    that is possible. `started` is the time at which preparation began, which counts toward the
+    estimate.
+    """
+    job = prepared.job
+    workload = prepared.workload
     if isinstance(prepared.task, SamplesRollouts):
         prepared.task.try_rewards()
-    cluster, elsewhere = job.slurm or job.ray, _elsewhere(prepared, on)
+    cluster = job.slurm or job.ray
+    elsewhere = _elsewhere(prepared, on)
     lacking = None
     try:
         hardware, workers_a_node = elsewhere or _here(prepared)
@@ -34,7 +41,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
     objection = memory_check.objection(workload, hardware, compute_plan)
     if not on and not lacking:  # what `train` would refuse here
-        if not objection:  # which comes first, and needs the config alone
+        if not objection:  # A lack of memory is reported first, and needs only the config.
             model_loading.check_weights(prepared.spec)
         engines.require_support(job, compute_plan, prepared.spec, prepared.task.runs_on_xla)
         if not job.ray:
@@ -72,7 +79,8 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
 
 
 def _peak_gib(prepared: Prepared, compute_plan: ComputePlan) -> float:
-    tokens, workload = compute_plan.micro_batch_tokens, prepared.workload
+    tokens = compute_plan.micro_batch_tokens
+    workload = prepared.workload
     if isinstance(prepared.task, CoupledTask):  # which keeps several micro-batches' graphs
         tokens = max(tokens, min(compute_plan.kept_tokens, workload.step_tokens))
     return compute_plan.memory_estimate(workload).peak(tokens, compute_plan.recompute) / GIB

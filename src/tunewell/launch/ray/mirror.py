@@ -75,7 +75,10 @@ class MirrorWriter:
         return changed
 
     def _send_metrics(self) -> None:
-        """A resumed run replaces the file with a shorter one, which is then sent from its start."""
+        """Send the new lines of the run's metrics file to the mirror.
+
+        A resumed run replaces that file with a shorter one, which is then sent from its start.
+        """
         path, held = self._folder.metrics_file, self._held_metrics
         is_new_file = held is None or os.fstat(held.fileno()).st_ino != path.stat().st_ino
         if is_new_file:
@@ -116,7 +119,8 @@ def reflect(output: str, folder: RunFolder) -> None:
     # Only the names that we know, so that the cluster can't write anywhere else.
     contents |= {name: files[name] for name in FILES if name in files}
     for name, text in contents.items():
-        file, content = folder.path / name, text.encode()
+        file = folder.path / name
+        content = text.encode()
         if not file.exists() or file.read_bytes() != content:
             with atomic_write(file) as temporary:
                 temporary.write_bytes(content)
