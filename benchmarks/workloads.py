@@ -47,6 +47,8 @@ class Workload:
             f"model={self.model}", f"output={folder}", "name=ours", f"data.train={file}",
             "data.holdout=0", f"data.max_length={self.length}", f"train.batch_size={self.batch}",
             "train.epochs=1", "compute.device=cpu",
+            # The peer's classifier reads the first token, so both train the same model.
+            *(["train.fit_head=false"] if self.task == "classify" else []),
             *(["lora.rank=8"] if self.task in ("sft", "dpo", "grpo") else []), *self.keys,
         ]  # fmt: skip
 
