@@ -19,7 +19,7 @@ from tunewell.files import cache_folder, notes
 from tunewell.job import code, loading, migrate, stored, text
 from tunewell.job.paths import Tree
 from tunewell.job.schema import Job
-from tunewell.runs import effects, moves
+from tunewell.runs import effects, moves, templates
 from tunewell.runs.effects import Effect
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import Status, SweepRecord
@@ -74,11 +74,34 @@ def load(file: Path | None, *changes: Change) -> Job:
     path = stored.folder_around(file) if file else None
     if file is None or path is None:
         job = loading.load(file, *changes)
+        job.mark_given(job.filled_keys())
     else:
         folder = RunFolder(path)
         folder.job = file.absolute()
-        job = job_of(folder, *changes)
+        job = _from_template(folder, changes)
     migrate.drop_ignored_sheets(job)
+    return job
+
+
+def _from_template(folder: RunFolder, changes: Sequence[Change]) -> Job:
+    """Load a stored job for a new run. With another `model`, what suited the old one is removed."""
+    typed = {key for change in changes for key in _keys_set_by(change)}
+    typed |= {".".join(key.split(".")[:2]) for key in typed}
+    removals: list[Change] = []
+    again: set[str] = set()
+    if "model" in typed:
+        old = unchecked_job_of(folder)
+        model = unchecked_job_of(folder, *changes).model
+        again = templates.keys_to_choose_again(folder, old, model, "data.train" in typed) - typed
+        removals = [f"{key}=null" for key in ("name", *sorted(again))]
+        if model != old.model:
+            removals.append("revision=null")
+    job = job_of(folder, *removals, *changes)
+    if again:
+        say(f"These keys are chosen again for the new model: {', '.join(sorted(again))}.")
+    defaulted = folder.read_setup().defaulted
+    if defaulted is not None:
+        job.mark_given(job.filled_keys() - (set(defaulted) - typed))
     return job
 
 

@@ -111,6 +111,7 @@ class Setup(Record):
     fingerprints: dict[str, str] | None = None  # of the input files, by job key
     data: dict[str, Any] | None = None  # counts of rows, lengths and labels
     hardware: dict[str, Any] | None = None  # the compute plan of the latest attempt
+    defaulted: list[str] | None = None  # the job's keys that tunewell has filled in
     needs: NodeNeeds | None = None
     merge: MergeSource | None = None
     merge_order: MergeOrder | None = None
