@@ -28,6 +28,7 @@ def test_a_malformed_requirement_is_refused_before_the_model_is_looked_for(writt
         tunewell.eval("no-such-run", "no-such.csv", require=written)
 
 
+@pytest.mark.integration
 def test_the_gates_after_adding_a_class(model):
     rows, test = tiny.labelled(60), tiny.labelled(45, 1)
     for name, lacks in (("old", "high"), ("new", None)):
@@ -65,6 +66,7 @@ def test_the_gates_after_adding_a_class(model):
         tunewell.eval("new", test, require=["acuracy>=0"])
 
 
+@pytest.mark.integration
 def test_multi_label_runs_are_scored_over_the_labels_of_both(model):
     def rows(seed, extra):
         return [

@@ -13,11 +13,11 @@ _OF_THE_SOURCES = {
     "data.train", "data.eval", "data.test", "data.corpus", "data.columns", "data.label_type",
 }  # fmt: skip
 # These follow from the training rows, so they are chosen again only for other rows.
-_OF_THE_ROWS = {"data.labels", "data.holdout"}
+_OF_THE_ROWS = {"data.labels"}
 # These may be wrong for another model. They serve if a run has not recorded its defaults.
 _OF_THE_MODEL = {
     "data.max_length", "data.max_target_length", "data.template", "data.prompt_prefix",
-    "data.query_prefix", "data.passage_prefix",
+    "data.query_prefix", "data.passage_prefix", "train.fit_head",
 }  # fmt: skip
 
 
