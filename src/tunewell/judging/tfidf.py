@@ -150,7 +150,7 @@ def _texts(task: Task, parts: list[Examples], seconds: float) -> list[list[tuple
     All are decoded from their tokens instead if the rows are token ids, if a file has changed or
     gone, or if a pass over the training file would take more than `seconds`.
     """
-    roles = [role for role in ("text", "text_pair") if role in task.roles]
+    roles: list[str] = [role for role in ("text", "text_pair") if role in task.roles]
     if roles and len(parts[0].cache) * SECONDS_TO_PARSE <= seconds:
         cells = [[originals.cells_of(part, row) for row in range(len(part))] for part in parts]
         if all(map(all, cells)):
