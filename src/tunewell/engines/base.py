@@ -126,7 +126,7 @@ class Engine(ABC):
         return read
 
     def start_over(self, compute_plan: ComputePlan) -> bool:
-        """Discards a step that broke off, to repeat it under a new plan. False if it can't."""
+        """Discard a failed step to repeat it under a new plan. Return False if unsupported."""
         return False
 
     @abstractmethod

@@ -158,7 +158,11 @@ def _make_mesh(compute_plan: ComputePlan, num_shards: int) -> DeviceMesh:
 
 
 def _precision_policy(compute_plan: ComputePlan) -> MixedPrecisionPolicy:
-    """Weights are gathered and used in the low precision. Shards and their gradients stay fp32."""
+    """Build FSDP2's mixed-precision policy.
+
+    Weights are gathered and used in the low precision, while the shards and their gradients stay in
+    fp32.
+    """
     if compute_plan.precision == "fp32":
         return MixedPrecisionPolicy()
     # A sum in fp16 could overflow. Replicas accumulate a whole step in the reduce type, so they

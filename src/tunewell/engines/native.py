@@ -94,7 +94,7 @@ class Native(Engine):
         return True
 
     def gradient_norm(self) -> Tensor | float:
-        """Returns the norm of all gradients. It stays on the device if it is to be read late."""
+        """Return the global gradient norm. With `reads_late`, it stays a tensor on the device."""
         norm = optimizers.squared_grad_norm(self._trainable.values()).sqrt()
         return norm if self.reads_late else norm.item()
 

@@ -84,7 +84,7 @@ def _clip_factor(norm: Tensor | float, clip: float) -> Tensor | float:
 def _scale_grads(
     optimizer: torch.optim.Optimizer, grads: list[Tensor], factor: Tensor | float
 ) -> None:
-    """Has the optimizer's next step see `grads` times `factor`."""
+    """Scale the gradients by `factor` for the next step, inside the fused kernel if possible."""
     is_one = not isinstance(factor, Tensor) and factor == 1
     device = grads[0].device
     # The fused kernel divides by `grad_scale` as it reads, except on Apple's GPU.

@@ -268,7 +268,10 @@ def _choose_engine(
 
 
 def _choose_backends(hardware: Hardware, reusable: dict[str, Any] | None) -> matmul.Backends:
-    """Keeps a resumed run's backends, since they round differently, unless its threads change."""
+    """Choose the matmul backends. A resumed run keeps its own unless its thread count changes.
+
+    Backends round differently, so changing them would change the run's numbers.
+    """
     if reusable and reusable["threads"] == hardware.threads:
         return matmul.Backends(**reusable["back_ends"])
     return hardware.backends
@@ -294,7 +297,7 @@ def _fastest_tokens(
 def _candidates(
     compute: Compute, fastest: int, longest: int, reusable: dict[str, Any] | None
 ) -> Iterator[_MicroBatch]:
-    """Yields the micro-batches that the job allows, from the fastest to the smallest."""
+    """Yield the micro-batch sizes and checkpointing settings to try, the fastest first."""
     sizes = [max(fastest, 1)]
     if compute.micro_batch_tokens == "auto":
         smallest = max(min(fastest, longest), 1)  # an example can't be split
@@ -313,7 +316,7 @@ def _candidates(
 
 
 def _set_by_job(compute: Compute) -> dict[str, str]:
-    """Returns the reasons for the settings that the job itself makes: their keys."""
+    """Map each compute setting that the job sets itself to its key, as the plan's reason for it."""
     keys = ("device", "precision", "engine", "micro_batch_tokens", "recompute")
     return {key: f"compute.{key}" for key in keys if getattr(compute, key) != "auto"}
 

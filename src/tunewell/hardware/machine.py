@@ -139,7 +139,7 @@ def free_memory() -> int:
 
 
 def worker_memory(workers: int = 1) -> int:
-    """Returns the bytes that one of this node's workers can have, with what it holds by now."""
+    """Return the bytes that one worker on this node may use, including what it already holds."""
     usage = psutil.Process().memory_info()
     # Pages of mapped files count as free already. Only Linux reports `shared` and `data`.
     held = usage.rss - getattr(usage, "shared", 0)
@@ -153,7 +153,7 @@ def worker_memory(workers: int = 1) -> int:
 
 
 def counts_addresses() -> bool:
-    """Whether memory counts against some limit even before it is touched."""
+    """Return whether memory that is reserved but untouched counts against a limit here."""
     never_overcommits = _numbers(Path("/proc/sys/vm/overcommit_memory")) == [2]
     kinds = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
     return never_overcommits or any(_soft_limit(kind) is not None for kind in kinds)

@@ -84,7 +84,10 @@ class MemoryEstimate:
         return 4 if self.precision == "fp32" else 2
 
     def peak(self, tokens: int, recompute: bool) -> float:
-        """Returns the peak for a micro-batch size. `recompute` is gradient checkpointing."""
+        """Return a worker's peak bytes for micro-batches of `tokens` tokens.
+
+        `recompute` says whether gradient checkpointing is on.
+        """
         if self.workload.step_tokens:
             tokens = min(tokens, self.workload.step_tokens)
         tokens = max(tokens, self.workload.longest)
@@ -96,13 +99,13 @@ class MemoryEstimate:
         return max(self.model() + activations, self._self_check())
 
     def model(self) -> float:
-        """Returns the libraries, the weights, their gradients and the optimizer's state."""
+        """Return the bytes of the libraries, weights, gradients and optimizer state."""
         if self.engine == "native":
             return self._unsharded_model()
         return self._sharded_model()
 
     def per_token(self, recompute: bool) -> float:
-        """Returns the activations that each token of a micro-batch adds."""
+        """Return the bytes of activations that each token of a micro-batch adds."""
         workload = self.workload
         size = self.workload.size
         if not workload.trained:  # inference holds one layer at a time

@@ -16,7 +16,7 @@ def can_clear_graphs() -> bool:
 
 
 def bound_graph_cache() -> None:
-    """Clears the graphs now and then. Call it after each use of the model."""
+    """Clear the MPS graph cache periodically, to bound it. Call this after each model call."""
     if next(_calls) % CALLS_BETWEEN_CLEARINGS == 0:
         clear_graphs()
 

@@ -44,12 +44,12 @@ def observations(originals: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def count(observed: np.ndarray) -> int:
-    """Returns how many rows are copies of an earlier one, given their `observations`."""
+    """Count the rows that duplicate an earlier one, given each row's observation number."""
     return len(observed) - len(np.unique(observed))
 
 
 def note(observed: np.ndarray) -> str | None:
-    """Tells the user of any copies among the rows with these `observations`."""
+    """Return a message about duplicates among the scored rows, or None if there are none."""
     copies = count(observed)
     if not copies:
         return None

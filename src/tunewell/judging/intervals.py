@@ -31,7 +31,11 @@ ERRORS = ("loss", "mse", "mae")  # means that have no upper bound, however small
 def of_score(
     rows: RowScores, metric: str = "", observed: np.ndarray | None = None
 ) -> Interval | None:
-    """Returns an interval within the range of the `metric`, or None if the rows give none."""
+    """Return a 95% confidence interval for a score, or None if the rows can't give one.
+
+    It is a Wilson interval for a proportion, and otherwise a bootstrap interval within the range of
+    the `metric`. `observed` numbers the independent observation that each row belongs to.
+    """
     observed = np.arange(len(rows)) if observed is None else observed
     count = _effective_count(observed, rows)
     score = rows.score()
@@ -82,7 +86,7 @@ def _effective_count(observed: np.ndarray, rows: RowScores | None = None) -> flo
 
 
 def _unseen_share(count: float | np.ndarray) -> np.ndarray:
-    """Returns how common a kind of row can be that `count` rows all miss (Clopper and Pearson)."""
+    """Return the Clopper-Pearson upper bound on the rate of an event unseen in `count` rows."""
     return 1 - np.power(0.025, 1 / count)
 
 
@@ -107,7 +111,7 @@ def _allowing_for_unseen_rows(
 
 
 def _unseen_by_class(rows: RowScores, count: float) -> Interval:
-    """Returns how far missed rows could lower and raise a macro-F1, whose rare classes have few."""
+    """Return how far below and above its value a macro-F1 could lie, given its classes' sizes."""
     scores, sizes = f1_by_class(**rows.columns)
     occurs = sizes > 0
     shares = _unseen_share(sizes[occurs] * count / len(rows))

@@ -120,7 +120,11 @@ def _follow(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> N
 def _conclude_attempt(
     folder: RunFolder, earlier_status: Status, aborted: bool, exit_code: int
 ) -> bool:
-    """Returns True on success, and False to ask for another attempt. Raises any other end."""
+    """Work out how an attempt has ended, once its workers have exited.
+
+    Return True if it has succeeded, and False if it ran out of memory and should be restarted. Any
+    other ending raises `Refused`, `Interrupted` or `Failed`.
+    """
     workers_stopped = folder.read_status().state in ("interrupted", "cancelled")
     end = conclude(
         folder,

@@ -149,7 +149,11 @@ def _count(examples: Examples, task: Task) -> int:
 
 
 def _stratified(examples: Examples, task: Task, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """Takes an even share of each source and label. Returns a mask, and each example's family."""
+    """Choose about `wanted` examples to hold out, stratified by source and label.
+
+    Return their mask, and each example's family: a hash shared by the examples that must stay on
+    one side of the split.
+    """
     data = task.job.data
     seed = task.job.train.seed
     identities = task.input_identities(examples)

@@ -50,7 +50,7 @@ class Lineage:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Lineage | None":
-        """Returns None if the run has no record, or a damaged one."""
+        """Load a run's lineage from its folder, or return None if it is missing or damaged."""
         try:
             with safe_open(folder.path / FILE, "numpy") as file:
                 unknown = tuple(map(str, json.loads(file.metadata()["unknown"])))

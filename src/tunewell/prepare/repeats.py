@@ -55,7 +55,7 @@ class Division:
         return messages + self.caveats()
 
     def caveats(self) -> list[str]:
-        """Says what the run's scores can't tell, for its verdict."""
+        """Return warnings about overlap with the training data, for the run's verdict."""
         messages = [
             f"The input of every {split} row is also trained on, so there is no {split} score, "
             f"and with_repeats/{split}/... shows only what was learned by heart. "
@@ -125,7 +125,10 @@ def _decide(
     expected: dict[str, str],
     ancestors: Lineage,
 ) -> None:
-    """Makes the holdout, flags the repeats, and stores both among the `fingerprints`."""
+    """Split off the holdout, and flag the evaluation and test rows that are also trained on.
+
+    The results go into `division`, and into `fingerprints` to be stored with the run.
+    """
     splits = division.splits
     given = splits["train"]
     identities = cache(Identities)

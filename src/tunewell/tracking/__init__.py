@@ -33,7 +33,7 @@ def delivery(job: Job, name: str) -> list[Any]:
 
 
 def require(job: Job, kind: RunKind = "training") -> None:
-    """Refuses trackers that can't work, before the run begins. One that is down is let pass."""
+    """Refuse misconfigured trackers before a run begins. A server that is down is allowed."""
     for name in chosen(job, kind):
         spec = TRACKERS[name]
         if spec.extra:

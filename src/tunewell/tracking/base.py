@@ -56,7 +56,7 @@ class Tracker:
         return public.settings(self.job)
 
     def results(self) -> dict[str, float]:
-        """Returns the summary's numbers, under names that no curve has."""
+        """Return the run's final metrics. Keys of `eval/` get `best/`, to stay off the curves."""
         results = {}
         for key, value in numbers(self.folder.read_summary().select(*RESULT_PREFIXES)).items():
             name = f"best/{key}" if key.startswith("eval/") else key

@@ -239,6 +239,6 @@ def _flavor(model: Path, scratch: Path, *, has_local_base: bool) -> tuple[Any, d
 
 
 def _key(name: str) -> str:
-    """Cleans a name for servers, which take few signs and nothing like a path to elsewhere."""
+    """Make a name valid as an MLflow key, which allows few characters and no `..` in a path."""
     cleaned = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:MAX_CHARACTERS]
     return "/".join(part if part.strip(".") else "_" for part in cleaned.split("/"))

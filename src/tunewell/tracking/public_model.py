@@ -25,7 +25,7 @@ yourself, and pass it to `PeftModel.from_pretrained`.
 
 
 def local_base(model: Path) -> Path | None:
-    """Returns the folder of an adapter's base, unless the Hub has that or this is a whole model."""
+    """Return the local folder of an adapter's base, or None for a Hub base or a full model."""
     if not (model / ADAPTER_CONFIG).is_file():
         return None
     name = read_json(model / ADAPTER_CONFIG)["base_model_name_or_path"]

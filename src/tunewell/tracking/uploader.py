@@ -74,7 +74,7 @@ class Uploader:
             self._finish(tracker, failures)
 
     def watchdog(self) -> None:
-        """Waits for the run to end, and from then on ends the process at its deadline."""
+        """Wait for the run to end, and then exit this process if the upload passes its deadline."""
         self._run_state = sys.stdin.readline().strip() or self._run_state
         self._deadline = max(self._deadline, time.monotonic() + SECONDS_OF_SILENCE)
         self._run_ended.set()
@@ -84,7 +84,7 @@ class Uploader:
         os._exit(0)
 
     def _follow(self, tracker: Tracker) -> int:
-        """Sends new metrics every few seconds. Returns how many of the last tries have failed."""
+        """Send new metrics until the run ends. Return how many tries in a row have just failed."""
         failures = 0
         while not self._run_ended.is_set():
             try:
@@ -130,7 +130,7 @@ class Uploader:
         )
 
     def _load_state(self, resends_steps: bool) -> TrackerState:
-        """Returns what the tracker has been sent, less what this attempt will send again."""
+        """Load the record of what the tracker has received, rewound to resend repeated steps."""
         state = self._folder.read_tracker(self._spec.name)
         # The server and the experiment. A new registered name leaves the run where it is.
         place = destination(self._job, self._spec.name)[:2]

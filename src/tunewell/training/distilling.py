@@ -45,7 +45,11 @@ def attach_teachers_outputs(
     world: World,
     stop_is_asked: Callable[[], bool],
 ) -> bool:
-    """Computes what no earlier attempt has. Returns False if it stopped on request."""
+    """Precompute the teacher's outputs, and attach them to the training examples.
+
+    Outputs that an earlier attempt has saved are reused. Return False if a request to stop has
+    interrupted the work.
+    """
     train = prepared.splits["train"]
     used = train.subset(np.flatnonzero(prepared.plan.uses()))
     starts = np.concatenate([[0], np.cumsum(used.column("num_targets"), dtype=np.int64)])
@@ -69,7 +73,10 @@ def attach_teachers_outputs(
 
 
 def _saved_state(folder: RunFolder, starts: np.ndarray) -> TeacherState:
-    """Cuts off what was written after the last save. A file that is too short starts anew."""
+    """Load the progress of the teacher's pass, and truncate its file of outputs to match.
+
+    If the file is shorter than the saved progress says, the pass starts from the beginning.
+    """
     state = folder.read_teacher_state()
     file = folder.path / FILE
     file.touch()

@@ -76,7 +76,10 @@ def work(
 
 
 def _take_over(folder: RunFolder, stack: ExitStack) -> str:
-    """Returns the name of a file by which the others can tell that they see the same folder."""
+    """Lock the run's folder for this attempt, and return the name of a new marker file in it.
+
+    The other workers look for that file to check that they see the same folder.
+    """
     stack.enter_context(folder.owned())
     if folder.read_status().state != "queued":  # else its launcher has done so
         folder.forget_stop_requests()

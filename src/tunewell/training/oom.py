@@ -36,7 +36,11 @@ class Catcher:
 def make_room(
     engine: Engine, folder: RunFolder, compute: Compute, longest: int, cause: str
 ) -> None:
-    """Readies the engine to repeat its step. Raises `OutOfMemory` if all workers must restart."""
+    """Recover from running out of memory, with smaller micro-batches or gradient checkpointing.
+
+    The new limits are saved for later attempts. Raise `OutOfMemory` if the engine can't repeat the
+    step without restarting all workers, and `Failed` if nothing is left to reduce.
+    """
     smaller = engine.compute_plan.shrunk(longest)
     if smaller is None or (smaller.recompute and not engine.network.can_recompute):
         raise Failed(

@@ -22,7 +22,10 @@ from tunewell.workflows.merge import request
 
 
 def admit(folder: RunFolder, world_size: int, overrides: Sequence[str]) -> None:
-    """Does what the user's machine could not, since it need have neither torch nor the data."""
+    """Check a submitted run on the cluster, since the user's machine may lack torch and the data.
+
+    For a run that has already succeeded, send its trackers whatever they still lack.
+    """
     setup = folder.read_setup()
     if folder.read_status().state == "succeeded":
         uploaders.catch_up(folder, consent.unchecked_job_of(folder, *overrides))

@@ -68,7 +68,7 @@ def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = F
 
 
 def _needs(folder: RunFolder, overrides: Sequence[str], is_finished: bool) -> Sequence[str] | None:
-    """Returns the sections of its job that a run goes on with, or None for all."""
+    """Return the job sections that need the user's consent for resuming, or None for all."""
     if not is_finished:
         return effects.ALL_BUT_DATA if folder.kind == "merge" else None
     # A finished run's env serves only its trackers.

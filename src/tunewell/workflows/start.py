@@ -10,7 +10,10 @@ from tunewell.runs.folder import RunFolder, require_free
 
 
 def start(job: Job, transcript: Transcript) -> RunFolder:
-    """Returns once a local run has ended, or a cluster has taken it."""
+    """Start a new run on this machine, on Slurm or on Ray, and return its folder.
+
+    A local run is trained to its end. For a cluster, this returns once the run is submitted.
+    """
     require_free(Path(job.output), job.name)
     if job.submitted_to:
         code.require_portable(job)

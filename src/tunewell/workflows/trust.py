@@ -11,7 +11,10 @@ from tunewell.runs.folder import RunFolder, find
 
 
 def trust(run: str, output: Path, agrees: bool) -> dict[str, Any]:
-    """Returns what the run `asks` for beyond the user's consent, and whether it is `trusted`."""
+    """List what a stored run asks for that the user has not agreed to. With `agrees`, allow it.
+
+    The result has the run's `path`, the list `asks`, and whether the run is now `trusted`.
+    """
     folder = _find_run_or_sweep(run, output)
     asked = consent.untrusted(folder)
     asks = list(map(str, asked))

@@ -52,7 +52,10 @@ def take_package(submission: str, number: int) -> bytes:
 
 
 def receive(submission: str, archive: IO[bytes]) -> Order:
-    """Returns the order, and writes the zipped run folder, if one was sent, into `archive`."""
+    """Fetch a submission's uploads, and return its `Order`, which says what to run.
+
+    The zipped run folder, if one was sent, is written into `archive`.
+    """
     content = json.loads(take_package(submission, 0))
     for number in range(1, content["parcels"] + 1):
         archive.write(take_package(submission, number))
@@ -271,14 +274,14 @@ class Driver:
         return self._stop.is_set() or self._folder.stop_request() == "cancel"
 
     def _pause(self) -> None:
-        """Passes a stop on to the workers and news on to the user, and sleeps briefly."""
+        """Forward any stop request, send the run's changes to its mirror, and sleep briefly."""
         if self._stop.is_set():
             self._folder.request_stop("cancel")
         self._mirror.send_changes()
         time.sleep(0.5)
 
     def _accept(self) -> None:
-        """Lets the user's command return."""
+        """Announce that the cluster has accepted the run, so that the user's command returns."""
         if not self.accepted:
             self.accepted = True
             self._mirror.send_changes()

@@ -58,7 +58,7 @@ class Api:
         self._pool = client.ApiClient(self._settings).rest_client.pool_manager
 
     def _log_in_as_pod(self) -> str:
-        """Returns the pod's namespace."""
+        """Load the credentials of the pod's service account, and return its namespace."""
         from kubernetes.config import ConfigException, incluster_config
 
         token, certificate = (str(SERVICE_ACCOUNT / name) for name in ("token", "ca.crt"))
@@ -70,7 +70,7 @@ class Api:
             raise Unanswered(f"the pod's account is unusable ({cause}); set KUBECONFIG") from None
 
     def _log_in(self, context: str | None) -> tuple[str, str]:
-        """Returns the name of the kubeconfig's context, and its namespace."""
+        """Load credentials from the kubeconfig, and return the context's name and namespace."""
         from kubernetes import config
 
         file = kubeconfig()

@@ -57,7 +57,7 @@ def reach_cluster_of(ray_job: RayJob) -> Cluster:
 
 
 def _ray_token() -> str | None:
-    """Looks where Ray's own client looks."""
+    """Return Ray's authentication token, from the variable or file that Ray's own client reads."""
     token = os.environ.get("RAY_AUTH_TOKEN")
     if token:
         return token.strip()

@@ -34,7 +34,10 @@ class Command(NamedTuple):
 
 
 def shapes(promised: list[NodeShape]) -> list[NodeShape]:
-    """Lists the nodes that the autoscaler may start, else those `promised`, else the live ones."""
+    """List the CPUs and GPUs of each node that the cluster has or can grow to.
+
+    The autoscaler's configuration is preferred, then the `promised` nodes, and then the live ones.
+    """
     autoscaled: list[NodeShape] = []
     with suppress(AttributeError):  # Ray has no public way to ask
         for group in ray._private.state.state.get_cluster_config().node_group_configs:

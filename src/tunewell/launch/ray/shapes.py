@@ -32,7 +32,10 @@ class Share(NamedTuple):
 
 
 def share(ray: Ray, compute: Compute, nodes: list[NodeShape]) -> Share:
-    """Sizes a run for a cluster. Refuses what `nodes` can't meet, by the key that asks for it."""
+    """Choose the CPUs, GPUs and workers that a run takes on each node of a Ray cluster.
+
+    If the `nodes` can't meet the request, the refusal names the job's key that asks for too much.
+    """
     usable = [node for node in nodes if node.cpus]  # a head may have none
 
     def largest_on_enough_nodes(sizes: list[int], setting: str) -> int:

@@ -108,7 +108,7 @@ def _ending(answer: dict[str, Any] | Exception | None) -> dict[str, str]:
 
 
 def require_trusted(folder: RunFolder) -> None:
-    """Refuses to wait for a run whose cluster may not be asked."""
+    """Refuse a run whose recorded Ray cluster is not one that the user is known to use."""
     ray_job = folder.read_ray()
     if ray_job and not consent.knows_cluster(ray_job.cluster):
         raise Refused(_how_to_ask(folder, ray_job))

@@ -127,7 +127,7 @@ def _refused_if_unanswered(cluster: str) -> Iterator[None]:
 
 
 def _upload_folder(folder: RunFolder, cluster: Cluster, submission: str) -> int:
-    """Returns the number of parcels."""
+    """Upload a run's folder to the cluster as a zip file in pieces, and return their number."""
     count = 0
     for parcel in upload.parcels(folder):
         count += 1
@@ -146,7 +146,7 @@ def _start_job(folder: RunFolder, cluster: Cluster, submission: str, order: Orde
 
 
 def _await_answer(folder: RunFolder, cluster: Cluster, submission: str, log_offset: int) -> None:
-    """Returns once the run is accepted, and shows its log from `log_offset` on meanwhile."""
+    """Wait until the cluster accepts the run, and show its log from `log_offset` meanwhile."""
     while True:
         job, output = _poll(folder, cluster, submission)
         events = {kind: values[0] for kind, *values in mirror.events(output)}

@@ -172,7 +172,7 @@ def _may_mention(kind: Media, file: Path) -> bool:
 
 
 def _expand(pattern: str) -> list[str]:
-    """Returns the files here that match. If none does, the pattern may be the cluster's."""
+    """Expand a pattern to local files. One without a match may be the cluster's, and is kept."""
     if not Path(pattern).is_absolute() or Path(pattern).exists():
         return [pattern]
     return [str(file) for file in matching(pattern)] or [pattern]

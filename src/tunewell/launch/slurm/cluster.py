@@ -47,7 +47,7 @@ def command(*words: str, stdin: str = "", options: Collection[str] = ()) -> str:
 
 
 def on(clusters: str | None) -> list[str]:
-    """Returns the option by which a command asks other clusters than this machine's."""
+    """Return the `--clusters` option for a Slurm command, or nothing for the local cluster."""
     return [f"--clusters={clusters}"] if clusters else []
 
 
@@ -67,7 +67,10 @@ class Entry:
 
 
 def entry(job_id: str, name: str | None = None, cluster: str | None = None) -> Entry | None:
-    """Looks a job up. None once Slurm has forgotten it, or its number has another `name`."""
+    """Return a job's state from `squeue`, or None if Slurm has forgotten the job.
+
+    The result is also None if the id now belongs to a job with another `name`.
+    """
     try:
         rows = _table("squeue", cluster, "--states=all", f"--jobs={job_id}", "--format=%T|%L|%r|%j")
     except Unanswered as error:
@@ -108,7 +111,7 @@ class Node:
     time: str
 
     def gpus(self, gpu_type: str | None) -> int:
-        """Counts its GPUs of this type, or of any."""
+        """Count the node's GPUs of the given type, or all its GPUs if the type is None."""
         groups = re.findall(r"(?:^|,)gpu:(?:([^:,]+):)?(?:no_consume:)?(\d+)(?=,|$)", self.gres)
         return sum(int(count) for name, count in groups if gpu_type in (None, name))
 

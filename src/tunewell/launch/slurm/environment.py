@@ -16,7 +16,10 @@ _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}  # which exclude each ot
 
 
 def clean(options: Collection[str] = ()) -> dict[str, str]:
-    """Returns the environment without what would mislead a command, or beat sbatch's `options`."""
+    """Return the environment for a Slurm command, without variables that would mislead it.
+
+    That includes the variables that would override sbatch's `options`.
+    """
     dropped = {name for name in os.environ if name.startswith(_FOREIGN)}
     dropped -= set(_TO_REACH_THE_CLUSTER)
     dropped |= set(overruled(options))
@@ -26,7 +29,10 @@ def clean(options: Collection[str] = ()) -> dict[str, str]:
 
 
 def overruled(options: Collection[str]) -> list[str]:
-    """Names the SBATCH_ variables that yield to the job. Others, such as a site's account, stay."""
+    """Name the variables in the environment, such as SBATCH_GPUS, that the job's keys override.
+
+    Variables for anything that the job leaves open, such as a site's account, are not named.
+    """
     decided = {*options, *GPU_OPTIONS, *RESOURCE_OPTIONS, "cpus-per-gpu", "get-user-env"}
     decided |= set(OWN_OPTIONS) - {"time"}
     if decided & _MEMORY_OPTIONS:

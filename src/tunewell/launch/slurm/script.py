@@ -205,7 +205,10 @@ def _srun_options(slurm: Slurm) -> str:
 
 
 def _node_python(slurm: Slurm, exported: list[str]) -> str:
-    """Returns the lines that set `node_python`, the words after srun's that start Python."""
+    """Return the shell lines that define `node_python`, the command that starts Python on a node.
+
+    If the job has a container, Python is started inside it.
+    """
     container = slurm.container
     if container is None:
         return 'node_python=("$python")'

@@ -167,7 +167,10 @@ def step_went_unanswered(folder: RunFolder) -> bool:
 
 
 def cancel(folder: RunFolder) -> None:
-    """Withdraws a job that waits. One that runs sees the request in its folder, and saves."""
+    """Cancel a run's Slurm job if it is still waiting in the queue.
+
+    A running job is left alone: it finds the stop request in its folder, and saves first.
+    """
     slurm_job = folder.read_slurm()
     if slurm_job is None or slurm_job.job_id is None:
         return

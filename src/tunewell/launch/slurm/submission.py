@@ -30,7 +30,10 @@ def rendered(job: Job, folder: Path, overrides: Sequence[str] = ()) -> str:
 
 
 def fit(job: Job) -> None:
-    """Refuses what the cluster can't meet. Fills in the CPUs, within what its nodes have."""
+    """Check a job against the Slurm cluster, and refuse a request that it can't meet.
+
+    If the job asks for no number of CPUs, `slurm.cpus_per_node` is set to one that the nodes have.
+    """
     assert job.slurm
     try:
         all_nodes = cluster.nodes(job.slurm)

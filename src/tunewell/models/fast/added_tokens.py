@@ -34,7 +34,7 @@ class AddedRows:
 
     @property
     def is_active(self) -> bool:
-        """False within PEFT's `disable_adapter()`."""
+        """Whether the adapter is enabled, which it is not within PEFT's `disable_adapter()`."""
         return not self._adapter.disable_adapters
 
     @property

@@ -18,7 +18,11 @@ SHARE_OF_MEMORY = 0.25  # of what is free, that the copies may take
 
 
 def keep_laid_out(model: Any, backends: Backends) -> None:
-    """For a model whose weights never change again."""
+    """Speed up CPU decoding by keeping a copy of large linear weights in oneDNN's layout.
+
+    The model's weights must never change afterwards. Nothing is done if the copies would take too
+    much memory.
+    """
     dtypes = _dtypes_for_onednn(backends)
     layers = [
         module

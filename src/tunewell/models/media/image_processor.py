@@ -239,7 +239,7 @@ class ImageProcessor(MediaProcessor):
 
     @cached_property
     def _image_ids(self) -> Inputs:
-        """For each input of token types that the processor gives, the token ids that it marks."""
+        """Map each token-type input of the processor to the token ids that it marks."""
         from tunewell.data.media.images import decoding
 
         (file,) = self.stand_in.media

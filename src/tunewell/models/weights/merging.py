@@ -200,7 +200,7 @@ class Merged(LazyTensors):
         return self._stored.get(name)
 
     def _wrapper(self, name: str) -> tuple[Any, str]:
-        """The module that PEFT has put around a weight, if any, and the weight's name within."""
+        """Return the PEFT wrapper around a weight, or None, and the weight's name within it."""
         from peft.tuners.tuners_utils import BaseTunerLayer
         from peft.utils.other import AuxiliaryTrainingWrapper
 

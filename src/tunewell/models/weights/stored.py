@@ -111,7 +111,7 @@ class Stored(LazyTensors):
                     )
 
     def _add_tied_weights(self) -> None:
-        """The files usually hold only one of several tied weights, and it may be any of them."""
+        """Point each tied weight that the files lack at the one of its ties that they hold."""
         stored: dict[Tensor, _Origin] = {}
         for name, weight in self._expected.items():
             if name in self._origins:
@@ -121,7 +121,7 @@ class Stored(LazyTensors):
                 self._origins.setdefault(name, stored[weight])
 
     def _transpose_conv1d_weights(self) -> None:
-        """bitsandbytes stores GPT-2's Conv1D layers transposed, as linear ones."""
+        """Transpose GPT-2's 4-bit Conv1D weights, which bitsandbytes stores as linear layers."""
         for name in self.in_4_bits:
             if isinstance(self._model.get_submodule(name.rpartition(".")[0]), Conv1D):
                 self.files.transpose(self._origins[name].keys[0])
@@ -227,7 +227,10 @@ def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tens
 
 
 def _group_by_layer(model: Any, names: list[str]) -> list[list[str]]:
-    """A conversion may need several weights of a layer. One outside the layers stands alone."""
+    """Group consecutive weight names by layer, since a conversion may need several at once.
+
+    A weight outside the layers forms a group of its own.
+    """
     prefixes = [f"{name}." for name in lazy.layers_of(model)]
 
     def layer_of(name: str) -> str:

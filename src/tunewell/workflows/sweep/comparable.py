@@ -124,7 +124,11 @@ def _require_same_question(changed: list[str], metric: str | None) -> None:
 
 
 def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
-    """Prepares each job's data, which its trial then finds in the token cache."""
+    """Yield how each job would be scored: by which metric, and on which rows and tokens.
+
+    This prepares the job's data, which its trial then finds in the token cache. A job that is
+    refused, or has no evaluation rows, is skipped.
+    """
     from tunewell.models.loading.libraries import quiet_libraries
     from tunewell.prepare.examples import prepare
     from tunewell.prepare.inputs import open_inputs

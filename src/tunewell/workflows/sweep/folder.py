@@ -77,7 +77,7 @@ class SweepFolder:
 
 
 def _checked(content: dict[str, Any]) -> SweepRecord:
-    """Raises `ValueError` for a record that is damaged, or names another run than a trial."""
+    """Parse a sweep's record. Raise `ValueError` if it is damaged or has a bad trial name."""
     record = SweepRecord.from_dict(content)
     for trial in record.trials:
         if not re.fullmatch(r"[^/]+-trial-[0-9]+", trial.run):
@@ -95,7 +95,7 @@ def _folder_of(job: Job, identity: str) -> Path:
 
 
 def _has_moved(sweep: Path, job: Job) -> bool:
-    """Whether this job began the sweep, when a folder that holds both had another path."""
+    """Return whether this job began the sweep, before the project was moved to another path."""
     with suppress(Refused, ValueError):
         record = _checked(opened(sweep).read(SweepRecord.file_stem))
         description = identities.describe(job)

@@ -23,7 +23,11 @@ FEWEST_TO_COMPARE = 2
 def propose(
     space: Space, trials: list[SweepTrial], budget: int, higher_is_better: bool, seed: int
 ) -> dict[str, Any] | None:
-    """Returns None once every combination has been tried."""
+    """Suggest the searched keys' values for the next trial, or None if all have been tried.
+
+    Optuna's TPE sampler comes first. If it only repeats earlier trials, random sampling and then
+    the grid take over.
+    """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ranges = {key: _distribution(candidates) for key, candidates in space.items()}
     seed = seed_of("sweep", seed, len(trials)) % 2**32

@@ -242,11 +242,11 @@ class _Sweep:
         }
 
     def _finish_winner(self, winner: SweepTrial, job: Job) -> RunFolder:
-        """Has it end once more as a plain run, which scores the test rows and uploads the model."""
+        """Finish the best trial as an ordinary run, which scores the test rows and uploads it."""
         run = self._folder.run(winner.run)
         has_test_rows = bool((run.read_setup().data or {}).get("rows", {}).get("test"))
         has_more_to_do = has_test_rows or job.hub or job.track.registered_name
-        if run.remote_path() and has_more_to_do:  # whose files are out of reach, so it is repeated
+        if run.remote_path() and has_more_to_do:  # Its files are out of reach, so it is repeated.
             run = self._folder.run(f"{winner.run}-tested")
             if not is_run(run.path):
                 with transcribed() as transcript:
@@ -264,7 +264,7 @@ class _Sweep:
 
 
 def _reopen(run: RunFolder, job: Job, again: bool) -> None:
-    """Makes a trial's job a plain one. With `again`, the run is left to be resumed."""
+    """Turn a trial into an ordinary run. With `again`, mark it as interrupted, for resuming."""
     stored = loading.undumped(run.job.read_text(encoding="utf-8"))
     if stored.trial is None:
         return

@@ -135,7 +135,10 @@ def _attend_padded(
 
 
 def _refuses_dropout(device: torch.device) -> bool:
-    """MPS does where no gradient is needed, as in gradient caching (pytorch#184126)."""
+    """Return whether a device's attention kernel may refuse dropout.
+
+    MPS refuses it where no gradient is needed, as in gradient caching (pytorch#184126).
+    """
     return device.type == "mps"
 
 

@@ -159,9 +159,10 @@ class _Layout:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rate: float, masks: Masks | None
     ) -> Tensor:
-        """From [tokens, heads, width] to [tokens, heads * width]. `q` is scaled already.
+        """Compute attention with an additive position bias, in groups of padded segments.
 
-        `bias` is [1, heads, longest, longest].
+        The inputs are [tokens, heads, width], and `q` is already scaled. `bias` is [1, heads,
+        longest, longest]. The result is [tokens, heads * width].
         """
         parts = []
         padded = self._pad(q, is_query=True), self._pad(k), self._pad(v)
@@ -208,7 +209,10 @@ def _group(query_lengths: np.ndarray, key_lengths: np.ndarray, max_waste: int) -
 
 
 def _padded_rows(lengths: np.ndarray, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The packed row of each padded place, flattened, and [segments, longest]: which are real."""
+    """Return the indices that gather packed rows into a padded batch, and its padding mask.
+
+    The indices are flat. The mask is [segments, longest], and is true at real tokens.
+    """
     starts = (np.cumsum(lengths) - lengths)[segments, None]
     own = lengths[segments, None]
     places = np.arange(own.max())
