@@ -36,7 +36,7 @@ COLUMNS = {
     "texts": np.uint64,  # a hash of the input, by which copies are found
     "groups": np.uint64,
     "lost_tokens": np.int32,
-    "sources": np.int32,  # which of a mixture's
+    "sources": np.int32,  # the index of the source in a mixture
     "files": np.int32,  # an index into `places`
     "numbers": np.int64,  # the line or row
     "rows": np.int64,  # counted over the whole split, since a row may give several examples

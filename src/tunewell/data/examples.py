@@ -25,7 +25,7 @@ class Example:
     num_targets: float = 1  # what it adds to the denominator of a step's loss
     sizes: tuple[int, ...] = ()  # of the segments, if there are several
     hashes: tuple[int, ...] = ()  # of the segments' texts, where a task needs them
-    segment: int = 0  # which one this is, if it was taken from such an example
+    segment: int = 0  # this segment's index, if it was taken from an example with several
     has_label: bool = True  # one without learns from a teacher alone
     soft_label: np.ndarray | None = None  # a probability for each class, if the file gives them
     teacher: np.ndarray | None = None  # [targets, width]: a teacher's outputs

@@ -70,7 +70,7 @@ class DeepSpeed(Engine):
                 weight.data = weight.data.to(plan.dtype)
             if self._is_stage_3 and module is not network:
                 self._deepspeed.zero.Init(module.to(plan.device), config_dict_or_path=config)
-        for buffer in network.buffers():  # which ZeRO-3 leaves where they are
+        for buffer in network.buffers():  # ZeRO-3 doesn't move buffers.
             buffer.data = buffer.data.to(plan.device)
         if self._is_stage_3:
             # A layer is gathered as a whole, since a fast path reads its children's weights.

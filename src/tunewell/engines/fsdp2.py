@@ -108,7 +108,7 @@ class Fsdp2(Engine):
         return slice(start, start + weight.to_local().numel())
 
     def _weights_to_save(self) -> dict[str, Tensor]:
-        """Returns the rows that this worker writes into a checkpoint. Replicas share the work."""
+        """Return the weight shards that this worker saves. Replicas divide the weights up."""
         replicas = assign_ranks(self._sharded, self.compute_plan.replicas)
         return {name: w for name, w in self._local.items() if replicas[name] == self._replica_rank}
 

@@ -34,7 +34,10 @@ def count_under(env: Mapping[str, str]) -> int:
 
 
 def require_none_unseen() -> None:
-    """Given that torch sees no GPU, refuses if one was granted, and warns if one is there."""
+    """Refuse if a GPU was granted to this job, and warn if the machine merely has one.
+
+    Call this only when torch sees no GPU.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES", "all").lower() in NO_GPUS:  # hidden on purpose
         return
     sees_none = f"On {machine.node_name()}, torch {torch.__version__} sees no GPU"

@@ -52,7 +52,7 @@ def usable_cores(workers: int = 1) -> int:
         return threads
 
     limits = [len(_affinity()) or psutil.cpu_count() or 1, *_cgroup_core_limits()]
-    slurm_cores = _integer_variable("SLURM_CPUS_PER_TASK")  # which not every site enforces
+    slurm_cores = _integer_variable("SLURM_CPUS_PER_TASK")  # Not every site enforces it.
     if slurm_cores is not None:
         limits.append(slurm_cores)
     return max(1, min(limits) // workers)

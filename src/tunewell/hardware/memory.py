@@ -157,7 +157,7 @@ class MemoryEstimate:
         if self.engine == "deepspeed":  # all weights in the compute precision, beside fp32 masters
             weights = self.value_bytes * size.weights
             state += 4 * workload.trained
-            if workload.zero_stage == 2:  # which shards no weights
+            if workload.zero_stage == 2:  # Stage 2 doesn't shard the weights.
                 weight_shards = 1
                 gathered = 0
             if workload.offload and self.device != "cpu":

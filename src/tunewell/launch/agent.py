@@ -19,7 +19,7 @@ def end_with_parent() -> None:
     """Has this process killed when its parent ends, however that happens."""
     parent = int(os.environ.get("TUNEWELL_PARENT") or os.getppid())
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # which outlasts exec
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # This survives exec.
         if os.getppid() != parent:  # it has ended already
             os._exit(1)
         return

@@ -98,7 +98,10 @@ class Fitting:
         self._has_router_loss = bool(network.router_coefficient)
 
     def weights(self, stored: Joined) -> Joined:
-        """Fit a checkpoint's weights. Token rows that it lacks get their starting values."""
+        """Rename and resize an older checkpoint's weights to match today's network.
+
+        Embedding rows that the checkpoint lacks get their starting values.
+        """
         fitted = self._renamed(stored)
         for name in self._grown(fitted):
             rows = self._starting_rows[name].clone()

@@ -26,7 +26,11 @@ def destination(job: Job, name: str) -> list[Any]:
 
 
 def delivery(job: Job, name: str) -> list[Any]:
-    """Returns the tracker's destination, followed by "rows" if it is to get the user's rows."""
+    """Describe what a tracker is to receive and where, so that a change can be noticed.
+
+    The result is the job's settings that locate the run there, such as the server, followed by
+    "rows" if the user's rows are sent too.
+    """
     if name == "mlflow" and job.track.rows:
         return [*destination(job, name), "rows"]
     return destination(job, name)

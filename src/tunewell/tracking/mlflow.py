@@ -61,7 +61,7 @@ class Mlflow(Tracker):
         title = wanted = self.job.track.experiment or run_name
         experiment = self._client.get_experiment_by_name(title)
         number = 1
-        while experiment and experiment.lifecycle_stage == "deleted":  # which keeps its name
+        while experiment and experiment.lifecycle_stage == "deleted":  # It still holds its name.
             number += 1
             title = f"{wanted}-{number}"
             experiment = self._client.get_experiment_by_name(title)
@@ -98,7 +98,7 @@ class Mlflow(Tracker):
         return tags
 
     def _log_parameters(self) -> None:
-        logged = self._client.get_run(self._run_id).data.params  # which can't be changed
+        logged = self._client.get_run(self._run_id).data.params  # MLflow can't change these.
         values = {
             _key(key): str(value)[:MAX_CHARACTERS] for key, value in text.flat(self.settings())
         }

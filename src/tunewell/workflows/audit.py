@@ -127,7 +127,7 @@ def _training_rows(prepared: Prepared) -> Examples:
 def _suspects(task: Task, examples: Examples, blocks: Iterator[Block]) -> list[dict[str, Any]]:
     """Returns the rows with a doubtful label, worst first, without keeping the logits."""
     assert isinstance(task, AuditsLabels)
-    if task.targets.kind == "number":  # whose errors are measured against those of all rows
+    if task.targets.kind == "number":  # Each error is judged against those of all rows.
         all_positions, all_outputs = zip(*blocks, strict=True)
         blocks = iter([(np.concatenate(all_positions), np.concatenate(all_outputs))])
     found = []

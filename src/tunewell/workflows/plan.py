@@ -81,7 +81,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
 def _peak_gib(prepared: Prepared, compute_plan: ComputePlan) -> float:
     tokens = compute_plan.micro_batch_tokens
     workload = prepared.workload
-    if isinstance(prepared.task, CoupledTask):  # which keeps several micro-batches' graphs
+    if isinstance(prepared.task, CoupledTask):  # It keeps the graphs of several micro-batches.
         tokens = max(tokens, min(compute_plan.kept_tokens, workload.step_tokens))
     return compute_plan.memory_estimate(workload).peak(tokens, compute_plan.recompute) / GIB
 

@@ -56,7 +56,7 @@ def holds_answers(sample: Chunk, name: str, source: str) -> bool:
 
 
 def unread_columns(header: Header, roles: Roles) -> list[str]:
-    """Returns the free columns that hold long texts, which these roles would not read.
+    """Return the columns of long text that training would ignore, since `roles` omits them.
 
     A shorter text counts too if its column is named as a response, or if it is a sentence and
     longer than the input that is read.

@@ -127,7 +127,7 @@ def warn(folder: RunFolder, save_ahead: str) -> None:
         if entry and not _is_preempted():
             seconds_early = entry.seconds_left - int(save_ahead)
             if 0 < seconds_early <= MAX_EARLY_SECONDS:
-                time.sleep(seconds_early)  # which are still trained
+                time.sleep(seconds_early)  # Training goes on meanwhile.
     slurm_job = folder.read_slurm()
     if slurm_job is None or not slurm_job.ended:
         folder.request_stop("requeue")

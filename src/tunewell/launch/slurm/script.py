@@ -104,7 +104,7 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
     _refuse_reserved_options(slurm)
     gpus = gpus_of(slurm)
     further = without_gpus(slurm.options)
-    further.pop("cpus-per-gpu", None)  # which sbatch refuses beside --cpus-per-task
+    further.pop("cpus-per-gpu", None)  # sbatch refuses it together with --cpus-per-task.
     # However they were asked for, each node gets as many. Some sites take only one spelling.
     is_gres = not set(GPU_OPTIONS) & set(slurm.options)
     gres = f"gpu:{gpus}" if gpus.number and is_gres else None
@@ -126,7 +126,7 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
         "signal": f"B:USR2@{save_ahead(slurm)}",
         "requeue": True,
         "propagate": "NONE",  # or the job would inherit the login node's limit on locked memory
-        "export": "ALL",  # which carries the tokens
+        "export": "ALL",  # This passes the access tokens on to the job.
         **further,
     }
     if gres and "gres" in further:

@@ -119,7 +119,7 @@ class Follower:
             return self._after_job(status, slurm_job, logged_ending(self._folder))
         if is_waiting(answer.state):
             reason = f"Slurm has it {answer.state.lower()}"
-            if answer.reason != "None":  # which it is until the scheduler has seen the job
+            if answer.reason != "None":  # It is "None" until the scheduler has seen the job.
                 reason += f": {answer.reason}"
             return status.replace(state="queued", reason=f"{reason}.")
         if answer.state in ACTIVE:

@@ -19,7 +19,7 @@ def is_possible(network: Network) -> bool:
     # Chunked attention lives in the mask alone, and a short self-check would not reach its edge.
     if core.config.is_encoder_decoder or getattr(config, "attention_chunk_size", None):
         return False
-    if _convolves(core):  # which reaches into the example before, however little the check sees it
+    if _convolves(core):  # A convolution leaks across examples, even if the check misses it.
         return False
     # The second flag has no public name. Without it, this line raises, and nothing runs wrongly.
     return bool(core.is_backend_compatible() or core._supports_flash_attn)
@@ -37,7 +37,7 @@ def _convolves(model: Any) -> bool:
 def install(network: Network) -> bool:
     """Make the network read packed batches, and return whether the model allows that."""
     core = network.core
-    if network.media:  # whose tokens may attend both ways, and have positions of their own
+    if network.media:  # Media tokens may attend both ways, and have positions of their own.
         return False
     if disentangled.applies(network):
         disentangled.install(network)

@@ -67,7 +67,7 @@ def assemble(
     network = _wrap(spec, model, plan, ProbeBatch(objective, check.shorten(examples)))
     if not training:
         network.requires_grad_(False)
-    if training and plan.device == "mps":  # whose fused attention may refuse dropout
+    if training and plan.device == "mps":  # Its fused attention may refuse dropout.
         network.core.set_attn_implementation("eager")
 
     if (is_large or is_sharded) and spec.head.media:
@@ -94,7 +94,7 @@ def assemble(
 
     with spec.refusing(f"held in {plan.precision}", only_out_of_memory=True):
         precision.cast(network, plan.dtype)
-    if training and plan.recompute and plan.device != "xla":  # which does it in its own way
+    if training and plan.recompute and plan.device != "xla":  # XLA has its own checkpointing.
         network.recompute_activations()
     return network.train(training), plan
 

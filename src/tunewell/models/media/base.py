@@ -90,7 +90,10 @@ class MediaProcessor(ABC):
         return {}
 
     def with_tower(self, size: Size) -> Size:
-        """Add the activations of a language model's encoder for this kind to its size."""
+        """Return `size` with the activations of the media encoder added, for the memory estimate.
+
+        This default adds nothing. A subclass counts its encoder, such as a vision tower.
+        """
         return size
 
     def configure(self, job: Job) -> None:  # noqa: B027

@@ -61,7 +61,7 @@ def load(
         source,
         config=config,
         weights_only=True,
-        use_kernels=False,  # which are code from the Hub, and would undo the fast paths
+        use_kernels=False,  # Kernels are code from the Hub, and would undo the fast paths.
         ignore_mismatched_sizes=True,  # the caller judges them by the report
         output_loading_info=True,
         **options,

@@ -91,7 +91,7 @@ class Reference:
         agreement = float((torch.cat(gaps) == 0).float().mean())
         worst = float(torch.cat(gaps).max())
         tolerance = TOLERANCES.get(quantize, torch.inf)
-        if self.spec.size.weights > LARGE:  # whose reference computes in bf16
+        if self.spec.size.weights > LARGE:  # A large model's reference computes in bf16.
             tolerance *= 2
         if not worst <= tolerance or agreement < LEAST_AGREEMENT:
             fix = "Use `tunewell serve`" if quantize == "f16" else "Quantize it less"

@@ -150,7 +150,7 @@ class _Sweep:
                 job = trial_job(
                     self._job, trial.values, name=trial.run, trial={"bar": trial.bar}, hub=None
                 )
-                job.track.registered_name = None  # which is the winner's
+                job.track.registered_name = None  # Only the winner is registered.
                 with transcribed() as transcript:
                     start(job, transcript)
                 return

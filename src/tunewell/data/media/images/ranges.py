@@ -26,11 +26,11 @@ class Extent(NamedTuple):
     high: float
 
     def fits(self, bounds: Sequence[float]) -> bool:
-        """Return whether these values lie within a range."""
+        """Return whether the least and the greatest value both lie within `bounds`."""
         return bounds[0] <= self.low and self.high <= bounds[1]
 
     def levels(self, bounds: Sequence[float]) -> float:
-        """Returns how many of the 256 levels these values span under a range."""
+        """Return how many 8-bit levels this extent spans when `bounds` is scaled to 0 to 255."""
         return 256 * (self.high - self.low) / (bounds[1] - bounds[0])
 
 

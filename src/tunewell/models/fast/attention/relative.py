@@ -139,7 +139,7 @@ class _Layout:
             rows, real_keys = _padded_rows(key_lengths, segments)
             key_rows.append(rows)
             is_seen = real_keys[:, None, None, :]
-            if is_causal:  # which also hides all padding from the real queries
+            if is_causal:  # The causal mask also hides all padding from the real queries.
                 is_seen = np.tri(real_keys.shape[1], dtype=bool)[None, None]
             hidden = np.where(is_seen, np.float32(0), np.float32(-np.inf))
             self.groups.append(
