@@ -108,7 +108,7 @@ class Fsdp2(Engine):
         return slice(start, start + weight.to_local().numel())
 
     def _weights_to_save(self) -> dict[str, Tensor]:
-        """Returns the rows that this worker writes into a checkpoint. Replicas share the work."""
+        """Return the weight shards that this worker saves. Replicas divide the weights up."""
         replicas = assign_ranks(self._sharded, self.compute_plan.replicas)
         return {name: w for name, w in self._local.items() if replicas[name] == self._replica_rank}
 
@@ -158,7 +158,11 @@ def _make_mesh(compute_plan: ComputePlan, num_shards: int) -> DeviceMesh:
 
 
 def _precision_policy(compute_plan: ComputePlan) -> MixedPrecisionPolicy:
-    """Weights are gathered and used in the low precision. Shards and their gradients stay fp32."""
+    """Build FSDP2's mixed-precision policy.
+
+    Weights are gathered and used in the low precision, while the shards and their gradients stay in
+    fp32.
+    """
     if compute_plan.precision == "fp32":
         return MixedPrecisionPolicy()
     # A sum in fp16 could overflow. Replicas accumulate a whole step in the reduce type, so they

@@ -61,7 +61,7 @@ class Mlflow(Tracker):
         title = wanted = self.job.track.experiment or run_name
         experiment = self._client.get_experiment_by_name(title)
         number = 1
-        while experiment and experiment.lifecycle_stage == "deleted":  # which keeps its name
+        while experiment and experiment.lifecycle_stage == "deleted":  # It still holds its name.
             number += 1
             title = f"{wanted}-{number}"
             experiment = self._client.get_experiment_by_name(title)
@@ -98,7 +98,7 @@ class Mlflow(Tracker):
         return tags
 
     def _log_parameters(self) -> None:
-        logged = self._client.get_run(self._run_id).data.params  # which can't be changed
+        logged = self._client.get_run(self._run_id).data.params  # MLflow can't change these.
         values = {
             _key(key): str(value)[:MAX_CHARACTERS] for key, value in text.flat(self.settings())
         }
@@ -239,6 +239,6 @@ def _flavor(model: Path, scratch: Path, *, has_local_base: bool) -> tuple[Any, d
 
 
 def _key(name: str) -> str:
-    """Cleans a name for servers, which take few signs and nothing like a path to elsewhere."""
+    """Make a name valid as an MLflow key, which allows few characters and no `..` in a path."""
     cleaned = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:MAX_CHARACTERS]
     return "/".join(part if part.strip(".") else "_" for part in cleaned.split("/"))
