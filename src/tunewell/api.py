@@ -442,7 +442,7 @@ def export(
 ) -> dict[str, Any]:
     """Writes a model as ONNX or GGUF, and checks that against the trained one.
 
-    The result has the check's figures, and `verified`, which is false if it could not be made.
+    The result has the check's measurements, and `verified`, which is false if it could not be made.
 
     Args:
         run: A run, its folder or its name; a model's folder; or a Hub id.

@@ -3,6 +3,8 @@
 On several workers and on a GPU, the same cases run in workers/test_same_result.py and gpu/test_tasks.py.
 """
 
+import functools
+import inspect
 import re
 import shutil
 from pathlib import Path
@@ -14,6 +16,7 @@ import contract
 import tiny
 import tunewell
 from tunewell.tasks import registry
+from tunewell.tasks.base import Task
 
 CONSENT = "trust_remote_code=true"
 each_task = pytest.mark.parametrize("case", contract.CASES.values(), ids=contract.CASES)
@@ -21,6 +24,13 @@ each_task = pytest.mark.parametrize("case", contract.CASES.values(), ids=contrac
 
 def test_every_built_in_task_is_a_case():
     assert set(contract.CASES) == {*registry.TASKS, "counts"}
+
+
+def test_task_stays_small():
+    kinds = property | classmethod | functools.cached_property
+    members = {name: value for name, value in vars(Task).items() if not name.startswith("_")}
+    methods = [n for n, v in members.items() if inspect.isfunction(v) or isinstance(v, kinds)]
+    assert len(methods) <= 25, "Put an ability that few tasks have into tasks/protocols.py."
 
 
 def test_no_file_outside_the_tasks_and_the_importer_names_a_task():

@@ -222,7 +222,7 @@ def _flavor(model: Path, scratch: Path, *, has_local_base: bool) -> tuple[Any, d
             "pip_requirements": [*saved.requirements(), "accelerate"],
         }
 
-    inputs = Schema([ColSpec("string", name) for name in saved.input_names or [None]])
+    inputs = Schema([ColSpec("string", name) for name in saved.input_names] or [ColSpec("string")])
     outputs = Schema([ColSpec("string")])
     if saved.gives_vectors:
         outputs = Schema([TensorSpec(np.dtype("float32"), (-1, -1))])
