@@ -1,4 +1,4 @@
-"""LLaMA-Factory's names for data sets, looked up in its dataset_info.json."""
+"""Resolves LLaMA-Factory's data set names to files and columns, through its dataset_info.json."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +11,15 @@ from tunewell.job import text
 
 
 class Column(NamedTuple):
+    """A column's role in tunewell, and the name that LLaMA-Factory assumes for it by default."""
+
     role: str  # in tunewell
     usual_name: str | None = None
 
 
 class Dataset(NamedTuple):
+    """One data set as job keys: its source, such as `data.train`, and its columns' roles."""
+
     source: dict[str, Any]
     columns: dict[str, str]  # for `data.columns`
 
@@ -51,7 +55,7 @@ def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> l
         names: The data sets, with commas between them.
         folder: LLaMA-Factory's `dataset_dir`.
         stage: LLaMA-Factory's `stage`, which decides the columns in use.
-        left_out: Gains what can't be carried over, with the reason.
+        left_out: Each setting that can't be imported is added to this dict, with the reason.
     """
     file = folder / "dataset_info.json"
     datasets = []
@@ -71,7 +75,11 @@ def look_up(names: str, folder: Path, stage: str, left_out: dict[str, str]) -> l
 def look_up_v1(
     written: str, locate: Callable[[str], Path], left_out: dict[str, str]
 ) -> list[Dataset]:
-    """Reads v1's YAML file of data sets, or takes a path as it is. Their columns are recognised."""
+    """Return the data sets that a `dataset` value names in LLaMA-Factory's v1 format.
+
+    `written` is a YAML file that lists data sets, or else a path or Hub id of the data itself. No
+    columns are returned, since tunewell detects them.
+    """
     file = locate(written)
     if not written.endswith(".yaml"):
         return [Dataset({"path": str(file) if file.exists() else written}, {})]
@@ -109,6 +117,7 @@ def _source(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _columns(
     name: str, entry: dict[str, Any], stage: str, left_out: dict[str, str]
 ) -> dict[str, str]:
+    """Return a dataset_info.json entry's column names, keyed by their roles in tunewell."""
     renamed = entry.get("columns", {})
     layout = ALPACA if entry.get("formatting", "alpaca") == "alpaca" else SHAREGPT
     for role in sorted(renamed.keys() - layout.keys()):

@@ -16,11 +16,12 @@ def imported(file: Path, devices: int | None) -> dict[str, Any]:
     """Translates a LLaMA-Factory run into a job.
 
     Args:
-        file: Its YAML file, or a launch script, which is read and never run.
-        devices: How many GPUs it was for, in place of what the file says.
+        file: The run's YAML file, or a launch script, which is read and never run.
+        devices: The number of GPUs that the run used. It overrides what the file says.
 
     Returns:
-        `job`, `not_carried_over`, `notes`, and all three as the `text` of a job file.
+        A dict with the `job`'s keys, the options that are `not_carried_over`, `notes` for the
+        user, and the `text` of a job file that holds all three.
     """
     content = _read(file)
     if file.suffix.lower() in (".yaml", ".yml", ".json"):
@@ -60,7 +61,7 @@ def _search_path(file: Path, cd_targets: list[Path]) -> list[Path]:
 
 
 def _locate(written: str, folders: list[Path]) -> Path:
-    """Returns the path under the first folder that has it, or else under the first folder."""
+    """Resolve a path against the first of `folders` in which it exists, or else the first."""
     candidates = [folder / Path(written).expanduser() for folder in folders]
     return next((path for path in candidates if path.exists()), candidates[0])
 
@@ -91,7 +92,7 @@ def _read(file: Path) -> str:
 
 
 def _add_options(run: launch.Launch, file: Path) -> None:
-    """Adds a YAML file's options to those of the command line, which override them."""
+    """Add a YAML file's options to `run.options`. Those from the command line take priority."""
     options = text.parse(_read(file), short_path(file))
     if isinstance(options, dict) and "distributed_type" in options:
         raise Refused(
@@ -110,5 +111,5 @@ def _add_options(run: launch.Launch, file: Path) -> None:
         if isinstance(value, list):
             options[key] = ",".join(map(str, value))
         elif isinstance(value, str):
-            options[key] = str(value)  # no longer `Bare`
+            options[key] = str(value)  # Make it a plain string, without `Bare`'s mark.
     run.options = options | run.options

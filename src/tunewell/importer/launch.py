@@ -1,4 +1,8 @@
-"""What a launch script says: LLaMA-Factory's options, the devices, and the Slurm request."""
+"""Reads LLaMA-Factory's options, the device counts and the Slurm request from a launch script.
+
+A value that can't be known without running the script becomes a "blank": a placeholder such as
+<NNODES>, which the user fills in.
+"""
 
 import re
 import shlex
@@ -31,7 +35,7 @@ SLURM_KEYS = {
     "partition": "partition", "account": "account", "qos": "qos", "constraint": "constraint",
     "nodes": "nodes", "cpus-per-task": "cpus_per_node", "mem": "memory", "time": "time",
 }  # fmt: skip
-# Variables by which the script did what the launcher now does.
+# Environment variables with which a script launches its workers. tunewell does that itself.
 LAUNCHING = re.compile(
     r"MASTER_\w+|NODE_RANK|NNODES|NPROC_PER_NODE|FORCE_TORCHRUN"
     r"|GPUS_PER_NODE|PATH|PYTHONPATH"
@@ -48,8 +52,8 @@ class Launch:
     """A LLaMA-Factory run, as its script or YAML file describes it."""
 
     options: dict[str, Any]
-    file: Path | None = None  # of further options, which those above override
-    folders: list[Path] = field(default_factory=list)  # from which its paths may start
+    file: Path | None = None  # a YAML file of further options, which `options` overrides
+    folders: list[Path] = field(default_factory=list)  # the targets of the script's `cd` commands
     nodes: str = "1"
     devices: str | None = None  # on each node
     slurm: dict[str, Any] = field(default_factory=dict)
@@ -63,7 +67,7 @@ def read(script: str, origin: str) -> Launch:
 
     Args:
         script: The text, which is never run.
-        origin: What messages call it.
+        origin: The script's name in error messages.
     """
     launch = Launch({})
     _read_slurm_request(script, launch)
@@ -106,14 +110,17 @@ def read(script: str, origin: str) -> Launch:
 
 
 def _setup_line(command: Command) -> str:
-    """Fills in the script's own variables, since the job file doesn't have them."""
+    """Return a setup command with the script's variables expanded, as the job lacks them.
+
+    If a variable's value is unknown, return the command as it was written.
+    """
     if "$" not in command.text or any(BLANK.search(word) for word in command.words):
         return command.text
     return " ".join(_quote(word) for word in command.words)
 
 
 def _quote(word: str) -> str:
-    if word.startswith("~"):  # which the shell expands only outside quotes
+    if word.startswith("~"):  # The shell expands a tilde only outside quotes.
         return "~" + shlex.quote(word[1:])
     return shlex.quote(word)
 
@@ -128,7 +135,7 @@ def _read_slurm_request(script: str, launch: Launch) -> None:
         launch.slurm["gpus_per_node"] = gpus
         launch.devices = gpus.rpartition(":")[2]
     # tunewell runs one task on each node, which needs the CPUs of all the script's tasks.
-    with suppress(Refused, ValueError, KeyError):  # for a blank, or where no CPUs are named
+    with suppress(Refused, ValueError, KeyError):  # A count is a placeholder, or is missing.
         tasks = slurm_gpus.tasks_per_node(options)
         options["cpus-per-task"] = str(tasks * int(options["cpus-per-task"]))
     options = slurm_gpus.without_gpus(options)
@@ -156,13 +163,16 @@ def _sbatch_options(script: str) -> dict[str, Any]:
 
 
 def _gpus_per_node(options: dict[str, Any]) -> str | None:
-    """Returns them as in H100:8. A blank in the request leaves a blank."""
+    """Return the GPUs per node that sbatch options request, such as "H100:8", or None.
+
+    If a placeholder in the options hides the number, return a placeholder.
+    """
     if slurm_gpus.without_gpus(options) == options:
         return None
     nodes = str(options["nodes"])
     has_blank = BLANK.search(str(options))
     if "gpus" not in options and "ntasks" not in options and not nodes.isdecimal():
-        options = options | {"nodes": 1}  # which the number doesn't depend on
+        options = options | {"nodes": 1}  # The GPUs per node don't depend on the node count here.
     try:
         gpus = slurm_gpus.requested(options)
     except Refused:
@@ -173,7 +183,10 @@ def _gpus_per_node(options: dict[str, Any]) -> str | None:
 
 
 def _read_training(command: Command, entry: int, launch: Launch) -> None:
-    """Reads the command whose word number `entry` starts LLaMA-Factory."""
+    """Copy a training command's options, environment and device counts into `launch`.
+
+    `command.words[entry]` is LLaMA-Factory's entry point, such as `llamafactory-cli`.
+    """
     _read_launcher(command.words[:entry], command.env, launch)
     for name, value in command.env.items():
         if is_secret(name, value):
@@ -226,7 +239,7 @@ def _read_launcher(words: list[str], env: dict[str, str], launch: Launch) -> Non
 
 
 def _first_number(values: list[str | None]) -> str | None:
-    """Returns the first value that is a number, or else the first blank, such as <NNODES>."""
+    """Return the first value that is a number, or else the first placeholder, as <NNODES>."""
     filled = [value for value in values if value]
     numbers = [value for value in filled if value.isdecimal()]
     return next(iter(numbers + filled), None)

@@ -1,4 +1,7 @@
-"""LLaMA-Factory's options as job keys. Its defaults are written out, since ours differ."""
+"""Translates LLaMA-Factory's options to job keys.
+
+LLaMA-Factory's defaults are written into the job, since tunewell's differ.
+"""
 
 import math
 import re
@@ -16,7 +19,7 @@ from tunewell.job.trackers import TRACKERS
 
 TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
 PAIR_LOSSES = {"sigmoid": None, "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
-RATED_STAGES = ("dpo", "kto", "rm")  # which are never packed, and train without dropout
+RATED_STAGES = ("dpo", "kto", "rm")  # These are never packed, and train without dropout.
 GPUS_PER_NODE = 8  # on the usual large node
 TEMPLATES = ("llama2", "alpaca", "chatml")
 REPORT_TO = [name for name, spec in TRACKERS.items() if spec.keys[0] == f"track.{name}"]
@@ -28,7 +31,7 @@ SCHEDULES = {
 }
 OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw",
               "adafactor": "adafactor", "sgd": "sgd"}  # fmt: skip
-# Options that have no counterpart because tunewell sees to it.
+# Options that tunewell doesn't need, grouped by the reason that the user is told.
 UNNEEDED = {
     "micro-batches are sized in tokens": ("per_device_eval_batch_size", "batching_strategy"),
     "every step is in metrics.jsonl": ("logging_steps", "plot_loss", "logging_strategy"),
@@ -61,11 +64,13 @@ def _as_number(value: Any) -> Any:
 
 
 class Translation:
-    """Builds a job by taking options one by one. Those that remain go to `launch.left_out`.
+    """Builds a tunewell job from a LLaMA-Factory run's options.
+
+    Each option is removed as it is translated. Those that remain go to `launch.left_out`.
 
     Args:
         launch: The run to translate.
-        locate: Gives the path that the run means by a relative one.
+        locate: Resolves one of the run's relative paths.
     """
 
     def __init__(self, launch: Launch, locate: Callable[[str], Path]) -> None:
@@ -76,12 +81,14 @@ class Translation:
         self.notes: list[str] = []
 
     def _take(self, name: str, default: Any = None) -> Any:
+        """Remove an option and return its value, as a number if it spells one."""
         return _as_number(self._options.pop(name, default))
 
     def _flag(self, name: str) -> bool:
         return other_work.is_true(self._options.pop(name, ""))
 
     def _choice(self, name: str, known: dict[str, str], default: str) -> str:
+        """Remove an option and map it through `known`. An unknown value gets the default."""
         value = str(self._take(name, default))
         if value not in known and not BLANK.search(value):
             self._left_out[name] = f"there is no {value}, so {known[default]} is used"
@@ -93,7 +100,7 @@ class Translation:
         return str(path) if path.exists() else str(value)
 
     def job(self) -> dict[str, Any]:
-        """Returns the job's keys. Call it once."""
+        """Return the job as a nested dict. Call this only once, since it consumes the options."""
         stage = str(self._take("stage", "sft"))
         self._take("do_train")
         self._take("do_eval")
@@ -211,7 +218,10 @@ class Translation:
         return data
 
     def _sources(self, stage: str) -> dict[str, Any]:
-        """Returns the keys `train`, `eval` and `columns`, with a blank for an unknown file."""
+        """Return the `train`, `eval` and `columns` keys of the job's `data` section.
+
+        A data set whose file can't be found gets a placeholder as its path.
+        """
         folder = str(self._take("dataset_dir", "data"))
         limits = dict.fromkeys(("train", "eval"), self._take("max_samples"))
         if limits["train"]:
@@ -293,7 +303,7 @@ class Translation:
         train = {"batch_size": self._batch_size()}
         is_neat = self._flag("neat_packing")
         is_packed = other_work.is_true(self._take("packing", stage == "pt")) or is_neat
-        if is_packed and stage not in RATED_STAGES:  # for which LLaMA-Factory ignores it
+        if is_packed and stage not in RATED_STAGES:  # LLaMA-Factory ignores packing there.
             train = {"batch_tokens": _product(train["batch_size"], data["max_length"])}
             self.notes.append(
                 "For packing, train.batch_tokens is that many rows of cutoff_len tokens. "
@@ -338,7 +348,7 @@ class Translation:
         return keys
 
     def _batch_size(self) -> Any:
-        """Multiplies out the global batch size, and notes how."""
+        """Return the global batch size, and add a note on how it was computed, if it was."""
         per_device = self._take("per_device_train_batch_size", 8)
         if "global_batch_size" in self._options:
             return self._take("global_batch_size")
@@ -423,7 +433,7 @@ def _stage_of(file: Path) -> object:
 
 
 def _product(*factors: Any) -> Any:
-    """Multiplies factors. With a blank among them, it is written out for the user to finish."""
+    """Multiply integers. With placeholders among them, return text such as "<NNODES> x 8"."""
     known = math.prod(factor for factor in factors if isinstance(factor, int))
     blanks = [str(factor) for factor in factors if not isinstance(factor, int)]
     if not blanks:
@@ -434,7 +444,7 @@ def _product(*factors: Any) -> Any:
 
 
 def _percent(ratio: Any) -> Any:
-    """Writes 0.1 as 10%. Zero and blanks stay as they are."""
+    """Format a ratio such as 0.1 as "10%". Return zero or a placeholder unchanged."""
     if not ratio or isinstance(ratio, str):
         return ratio
     return f"{100 * ratio:g}%"

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's files that train nothing, and the command of tunewell's that does their work."""
+"""Refuses LLaMA-Factory files that train nothing, and suggests the tunewell command to use."""
 
 import shlex
 from collections.abc import Callable
@@ -54,11 +54,13 @@ def _advice(options: dict[str, Any], locate: Callable[[str], Path]) -> str:
 
 
 def adapters_in(options: dict[str, Any]) -> list[str]:
+    """Return the adapters listed in the comma-separated option `adapter_name_or_path`."""
     written = str(options.get("adapter_name_or_path") or "")
     return [name.strip() for name in written.split(",") if name.strip()]
 
 
 def merge_advice(model: str, adapters: list[str]) -> str:
+    """Return a message with the commands that merge stacked adapters into `model` in turn."""
     lines = []
     for number, adapter in enumerate(adapters, 1):
         lines.append(_command("merge", adapter, f"model={model}", "--name", f"merged-{number}"))

@@ -1,4 +1,8 @@
-"""Reads a shell script's commands without running any. What only running would tell is a blank."""
+"""Parses a shell script into commands without running any of them.
+
+A value that only running the script would reveal becomes a placeholder such as <NNODES>, which the
+code calls a "blank".
+"""
 
 import itertools
 import re
@@ -35,6 +39,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 @dataclass
 class Command:
+    """One shell command, split into words, with its variables expanded."""
+
     words: list[str]
     text: str  # as it was written
     env: dict[str, str]  # the variables that were exported, or set in front of it
@@ -53,7 +59,7 @@ class ShellParser:
         self._exported: dict[str, str] = {}
 
     def commands(self, script: str, depth: int = 0) -> Iterator[Command]:
-        """Yields the commands in order. Those inside `bash -c` replace the one that wraps them."""
+        """Yield the script's commands in order, replacing `bash -c SCRIPT` by those inside."""
         if depth > MAX_DEPTH:
             raise Refused(f"{self._origin} nests its commands too deeply. Simplify it.")
         for words, text in self._split(script):
@@ -109,7 +115,7 @@ class ShellParser:
                 )
 
     def _expand(self, kind: str, written: str, word_so_far: str) -> str:
-        """Returns what one piece adds to the command."""
+        """Return the expanded text of one token of the script, whose `kind` is from `_PIECE`."""
         if kind == "space":
             return _SPLIT
         if kind == "array":
@@ -121,7 +127,7 @@ class ShellParser:
             is_blank = value.startswith("<")
             if is_blank or _ASSIGNMENT.fullmatch(word_so_far):
                 return value
-            return re.sub(rf"[\s{_ITEM}]+", _SPLIT, value)  # without quotes, it falls into words
+            return re.sub(rf"[\s{_ITEM}]+", _SPLIT, value)  # An unquoted value splits into words.
         return _WORD + written
 
     def _expand_in_quotes(self, match: re.Match[str]) -> str:
@@ -130,7 +136,7 @@ class ShellParser:
         return self._value(match[0])
 
     def _value(self, written: str) -> str:
-        """Returns the value of $NAME, ${NAME:-default} and the like, or else a blank."""
+        """Return the value of $NAME or ${NAME:-default}, or a placeholder if it is unknown."""
         match = re.fullmatch(r"\$\{?(\w+)(?:\[[@*]\])?(?::?[-=](.*?))?\}?", written, re.DOTALL)
         if match is None:
             return "" if written in ("$@", "$*", "${@}") else "<result of a command>"

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's v1 format, respelled as its usual options, with v1's own defaults."""
+"""Converts LLaMA-Factory's v1 config format to its classic option names, with v1's defaults."""
 
 from typing import Any
 
@@ -35,13 +35,17 @@ LORA_DEFAULTS = {"lora_alpha": 16, "lora_dropout": "0.05"}
 
 
 def is_v1(options: dict[str, Any]) -> bool:
+    """Return whether a LLaMA-Factory YAML file is in the v1 format, judging by its keys."""
     return "model" in options and bool(
         {"train_dataset", "peft_config", "model_class"} & set(options)
     )
 
 
 def respelled(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options under their usual names. `stage` is guessed, as v1's command gives it."""
+    """Return v1 options under LLaMA-Factory's classic names, with v1's defaults filled in.
+
+    `stage` is guessed, because v1 takes it from the command line and not from the file.
+    """
     usual = {RENAMED.get(key, key): value for key, value in flat(options) if value is not None}
     if usual.get("model_class") == "llm":
         del usual["model_class"]
@@ -52,5 +56,5 @@ def respelled(options: dict[str, Any]) -> dict[str, Any]:
         usual = LORA_DEFAULTS | usual
     if usual.get("batching_strategy") in ("dynamic_batching", "dynamic_padding_free"):
         del usual["batching_strategy"]
-        usual["packing"] = "true"  # since they fill each batch up to a number of tokens
+        usual["packing"] = "true"  # Both strategies fill each batch up to a number of tokens.
     return DEFAULTS | usual

@@ -20,43 +20,46 @@ from tunewell.job.schema import Job
 from tunewell.job.values import FILE_REFERENCE, OBJECT_REFERENCE
 
 KEYS = ("task", "eval.metric", "train.callbacks", "grpo.rewards")
-WITHHELD = ".withheld.py"  # follows the name of a file that must not be executed
+WITHHELD = ".withheld.py"  # This suffix marks the file name of untrusted code, which is never run.
 
 _objects: dict[str, Any] = {}  # given from Python, by reference
 _modules: dict[Path, types.ModuleType] = {}  # the files that have been executed
 
 
 def is_reference(value: object) -> bool:
+    """Return whether a job value refers to a user's code, in a file or in this process."""
     return names_file(value) or names_object(value)
 
 
 def names_file(value: object) -> bool:
+    """Return whether a job value has the form `FILE.py:NAME`."""
     return isinstance(value, str) and bool(FILE_REFERENCE.fullmatch(value))
 
 
 def names_object(value: object) -> bool:
+    """Return whether a job value has the form `python-1:NAME`, which `register` gives out."""
     return isinstance(value, str) and bool(OBJECT_REFERENCE.fullmatch(value))
 
 
 def name_of(reference: str) -> str:
-    """The function's or class's own name. Any other text is returned as it is."""
+    """Return the NAME part of a reference such as `FILE.py:NAME`, or other text unchanged."""
     return reference.rpartition(":")[2] if is_reference(reference) else reference
 
 
 def register(given: Callable[..., Any]) -> str:
-    """Returns a reference to a function or class given from Python."""
+    """Store a function or class given from Python, and return a string that refers to it."""
     for reference, known in _objects.items():
         if known is given:
             return reference
     name = re.sub(r"\W", "", getattr(given, "__name__", type(given).__name__))
-    # Numbered in order, so that each process of one torchrun script arrives at the same one.
+    # References are numbered in order, so all processes of one torchrun script get the same one.
     reference = f"python-{len(_objects) + 1}:{name}"
     _objects[reference] = given
     return reference
 
 
 def references_in(job: Job) -> list[tuple[str, str]]:
-    """Each piece of the user's code in a job, as (job key, reference)."""
+    """Return (job key, reference) for each user function or class that the job names."""
     values = [("task", job.task), ("eval.metric", job.eval.metric)]
     values += [("train.callbacks", callback) for callback in job.train.callbacks or ()]
     if job.grpo:
@@ -65,7 +68,10 @@ def references_in(job: Job) -> list[tuple[str, str]]:
 
 
 def load(reference: str, key: str) -> Any:
-    """Returns the function or class, executing its file if this process has yet to."""
+    """Return the function or class that a reference names, executing its file if necessary.
+
+    `key` is the job key that holds the reference, for error messages.
+    """
     if names_object(reference):
         if reference not in _objects:
             raise Refused(
@@ -87,18 +93,22 @@ def load(reference: str, key: str) -> Any:
 
 
 def fingerprint(reference: str, key: str) -> str | None:
-    """A hash of the code's file. None for what was given from Python, which may change unseen."""
+    """Return a hash of the file that a code reference names.
+
+    Return None for an object given from Python, since a change to it can't be detected.
+    """
     if names_object(reference):
         return None
     return _hash(_read(Path(reference.rpartition(":")[0]), key))
 
 
 def is_portable(job: Job) -> bool:
-    """Whether another process could find all of the job's code."""
+    """Return whether all user code in the job is in files that another process can load."""
     return all(_as_file(reference) for _, reference in references_in(job))
 
 
 def require_portable(job: Job) -> None:
+    """Raise `Refused` if the job uses a function or class that only this process has."""
     for key, reference in references_in(job):
         if not _as_file(reference):
             name = name_of(reference)
@@ -109,7 +119,7 @@ def require_portable(job: Job) -> None:
 
 
 def copy_into(run: Path, job: Job) -> None:
-    """Copies the job's code into a run's folder, and points the job at the copies."""
+    """Copy the job's code files into a run's folder, and point the job at the copies."""
 
     def copy(reference: str, key: str) -> str:
         portable = _as_file(reference)
@@ -127,7 +137,7 @@ def copy_into(run: Path, job: Job) -> None:
 
 
 def replace_references(job: Job, replace: Callable[[str, str], str]) -> None:
-    """Changes a job in place. `replace` takes a reference and its key, and returns another."""
+    """Replace each code reference in the job, in place, by `replace(reference, job_key)`."""
 
     def replaced(value: str, key: str) -> str:
         return replace(value, key) if is_reference(value) else value
@@ -141,7 +151,7 @@ def replace_references(job: Job, replace: Callable[[str, str], str]) -> None:
 
 
 def withheld(reference: str, run: Path) -> str:
-    """Returns a reference to a run's untrusted code, which can be copied but never loaded."""
+    """Mark a reference to a run's untrusted code, so that it can be copied but not loaded."""
     file, _, name = reference.rpartition(":")
     if not Path(file).is_relative_to(os.path.normpath(run.absolute())):
         file = str(run.absolute() / "code" / Path(file).name)  # so that no other file is copied
@@ -149,16 +159,20 @@ def withheld(reference: str, run: Path) -> str:
 
 
 def is_withheld(value: object) -> bool:
+    """Return whether a value refers to untrusted code, which `load` refuses to execute."""
     return isinstance(value, str) and value.rpartition(":")[0].endswith(WITHHELD)
 
 
 def fingerprint_of_copy(file: Path) -> str | None:
-    """Returns the fingerprint that a run's copy of a file must have. None for any other file."""
+    """Return the hash that a run's copy of a code file must have, or None for other files.
+
+    The hash is the name of the copy's folder, as in `code/HASH/rewards.py`.
+    """
     return file.parent.name if re.search(r"/code/[0-9a-f]{32}$", file.parent.as_posix()) else None
 
 
 def describe_error(error: BaseException) -> str:
-    """What the user's code raised, and at which of its lines."""
+    """Describe an exception in one line, with its place in the user's code if it has one."""
     cause = f"{type(error).__name__}: {first_line(error)}"
     files = {
         module.__file__ for name, module in [*sys.modules.items()] if name.startswith("_job_code_")
@@ -170,7 +184,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def _as_file(reference: str) -> str | None:
-    """The same code as `FILE.py:NAME`, if a file has it under that name."""
+    """Return a reference in the form `FILE.py:NAME`, or None if no file can supply the code."""
     if names_file(reference):
         return reference
     given, name = _objects.get(reference), name_of(reference)

@@ -1,4 +1,4 @@
-"""A job file and its overrides become one checked `Job`, with absolute paths."""
+"""Loads a job file and its overrides into one validated `Job`, with absolute paths."""
 
 import difflib
 import os
@@ -18,8 +18,9 @@ from tunewell.job.values import Bare
 # Setting one key of a pair clears the other.
 PAIRS = (("train", "epochs", "steps"), ("train", "batch_size", "batch_tokens"),
          ("data", "eval", "holdout"))  # fmt: skip
+# A "blank" is a placeholder such as <lr>, which the user must fill in before training.
 BLANK = re.compile(r"<[A-Za-z][^<>\n]*(?<!\s)>")
-# Keys whose values may well hold angle brackets.
+# The values of these keys may really hold angle brackets, so they are not searched for blanks.
 TEXT_KEYS = ("name", "added_tokens", "labels", "template_args", "query_prefix", "passage_prefix",
              "columns", "ignore_columns", "label_separator", "group_by", "sheet",
              "prompt_prefix", "rewards")  # fmt: skip
@@ -34,12 +35,12 @@ EXAMPLES = {
 
 
 def load(file: Path | None, *changes: str | Tree) -> Job:
-    """Reads a job file, applies changes to it, and checks the result.
+    """Read a job file, apply changes to it, and return the validated job.
 
     Args:
-        file: The job file, if there is one. Its paths start from its folder.
+        file: The job file, if there is one. Its paths are relative to its folder.
         changes: Each a `key=value` override or a dict of keys, applied in turn. Their paths
-            start from the working folder.
+            are relative to the working folder.
 
     Example:
         load(Path("job.yaml"), "train.epochs=3", {"lora": {"rank": 16}})
@@ -50,9 +51,9 @@ def load(file: Path | None, *changes: str | Tree) -> Job:
     if file is not None:
         from_file = make_absolute(_nest(_read(file)), file.absolute().parent)
         layers.append(from_file)
-        if file.with_name("status.json").is_file():  # it is a run's
+        if file.with_name("status.json").is_file():  # The file is the stored job of a run.
             stored = from_file
-        # A saved job has a version, and whatever it holds has been trained with.
+        # Only a saved job has a version. It has been trained with, so it holds no placeholders.
         if "version" not in from_file:
             blanks = set(blanks_in(from_file))
     for change in changes:
@@ -71,21 +72,22 @@ def load(file: Path | None, *changes: str | Tree) -> Job:
 
 
 def undumped(dumped: str) -> Job:
-    """Reads back the job that `dump` wrote."""
+    """Parse and validate the YAML text that `dump` returned."""
     return _validate(text.parse(dumped, "The job"), "")
 
 
 def dump(job: Job, only: set[str] | None = None) -> str:
-    """Writes a job as YAML, or `only` those of its top-level keys."""
+    """Return a job as YAML text. If `only` is given, include just those top-level keys."""
     return text.dump(job.model_dump(include=only, exclude_none=True))
 
 
 def require_only(
     overrides: Iterable[str], allowed: tuple[str, ...], occasion: str, harmless: Iterable[str] = ()
 ) -> None:
-    """Refuses overrides outside the `allowed` keys and sections, unless they are `harmless`.
+    """Raise `Refused` if an override sets anything outside the `allowed` keys and sections.
 
-    `occasion` is for the message.
+    `harmless` lists exact `key=value` settings that are accepted anyway. `occasion` completes the
+    message "KEY can't be set ...".
     """
     for override in overrides:
         written = override.partition("=")[0]
@@ -117,7 +119,7 @@ def parse_override(override: str) -> Tree:
 
 
 def _require_filled(tree: Tree, blanks: set[tuple[str, str]], file: Path | None) -> None:
-    """Refuses the job if any of its file's blanks has not been overridden."""
+    """Raise `Refused` if a placeholder of the job file, such as <lr>, is still unfilled."""
     unfilled = [
         f"{key} ({' and '.join(BLANK.findall(value))})"
         for key, value in blanks_in(tree)
@@ -175,7 +177,10 @@ def _nest(tree: Tree, prefix: str = "") -> Tree:
 
 
 def _is_section(key: str) -> bool:
-    """In any other mapping, such as that of `data.labels`, a dot is part of a name."""
+    """Return whether a key is a section of the job, within which dotted keys mean nesting.
+
+    In any other mapping, such as that of `data.labels`, a dot is part of a name.
+    """
     names = key.split(".")
     if names[0] == "data":
         return len(names) == 1 or names[1] in (*SOURCES, "columns")
@@ -183,7 +188,7 @@ def _is_section(key: str) -> bool:
 
 
 def _join(first: Any, second: Any, key: str) -> Any:
-    """Joins what two spellings of one section hold."""
+    """Merge two values for one section, as when a file has both `data:` and `data.train:`."""
     if key.removeprefix("data.") in SOURCES:
         first, second = (v if isinstance(v, dict) else {"path": v} for v in (first, second))
     if not isinstance(first, dict) or not isinstance(second, dict):
@@ -206,7 +211,10 @@ def _plain_copy(value: Any) -> Any:
 
 
 def _clear_partners(tree: Tree, layer: Tree) -> None:
-    """Removes from `tree` the other key of each pair that `layer` sets."""
+    """For each key of `PAIRS` that `layer` sets, remove its alternative from `tree`.
+
+    For example, an override of `train.steps` removes the job file's `train.epochs`.
+    """
     for section, first, second in PAIRS:
         old, new = tree.get(section), layer.get(section)
         if not isinstance(old, dict) or not isinstance(new, dict):
@@ -236,7 +244,8 @@ def _merge(old: Tree, new: Tree) -> Tree:
 
 
 def _changes_a_list(earlier: Any, change: Tree) -> bool:
-    if "path" in change:  # which replaces it
+    """Return whether `change` edits the entries of an earlier list of data sources."""
+    if "path" in change:  # A new path replaces the whole list.
         return False
     if isinstance(earlier, dict) and isinstance(earlier.get("path"), list):
         return any(str(key).isdecimal() for key in change)
@@ -244,8 +253,11 @@ def _changes_a_list(earlier: Any, change: Tree) -> bool:
 
 
 def _merge_into_mixture(earlier: Any, change: Tree, split: str) -> list[Tree]:
-    """`data.train.2.limit=9` changes the second source, and `data.train.limit=9` each one."""
-    if isinstance(earlier, dict):  # a list of paths, which become a source each
+    """Apply a change to a list of data sources, and return the new list.
+
+    `data.train.2.limit=9` changes the second source, and `data.train.limit=9` changes each one.
+    """
+    if isinstance(earlier, dict):  # One source lists several paths. Each becomes a source.
         earlier = [earlier | {"path": path} for path in earlier["path"]]
     sources = [s.model_dump(exclude_none=True) if isinstance(s, Source) else s for s in earlier]
     for key, value in change.items():
@@ -262,7 +274,7 @@ def _merge_into_mixture(earlier: Any, change: Tree, split: str) -> list[Tree]:
 
 
 def blanks_in(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Yields the keys whose value still has a blank such as <lr>, with that value."""
+    """Yield (dotted key, value) for each value that still has a placeholder such as <lr>."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             if name not in TEXT_KEYS:
@@ -293,6 +305,7 @@ def _validate(tree: Tree, origin: str) -> Job:
 
 
 def _explain(fault: Mapping[str, Any]) -> str:
+    """Turn one of pydantic's validation errors into a message for the user."""
     parts = [part for part in fault["loc"] if part not in (ONE_SOURCE, MIXTURE)]
     key = ".".join(str(part + 1) if isinstance(part, int) else part for part in parts)
     if fault["type"] == "extra_forbidden":
@@ -311,7 +324,10 @@ def _explain(fault: Mapping[str, Any]) -> str:
 
 
 def key_meant(written: str) -> str | None:
-    """Guesses the key behind a wrong one: that name in another section, or else the closest."""
+    """Guess which job key the user meant by an unknown one, or return None.
+
+    Prefer a key of the same name in another section, and then the closest spelling.
+    """
     keys = sorted(known_keys(), key=lambda key: key.count("."))
     for key in keys:
         if key.split(".")[-1] == written.split(".")[-1]:
@@ -321,7 +337,7 @@ def key_meant(written: str) -> str | None:
 
 
 def known_keys() -> Iterator[str]:
-    """Every dotted key of the schema."""
+    """Yield every key of the job schema in dotted form, such as `train.epochs`."""
     schema = Job.model_json_schema()
 
     def walk(section: Tree, prefix: str) -> Iterator[str]:

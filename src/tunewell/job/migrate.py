@@ -51,9 +51,9 @@ def drop_ignored_sheets(job: Job) -> None:
 
 
 def stop_ignoring_media(job: Job) -> None:
-    """Give an upgraded job its own `data.ignore_columns` back, for a command that reads new rows.
+    """Restore an upgraded job's original `data.ignore_columns`, before reading new rows.
 
-    `upgrade` adds columns of images to that key for the sake of the training data alone.
+    `upgrade` adds the media columns to that key, which is right only for the training data.
     """
     original = before_upgrade(job)
     if original and job.data.ignore_columns:
@@ -61,7 +61,7 @@ def stop_ignoring_media(job: Job) -> None:
 
 
 def upgrade_fingerprints(fingerprints: dict[str, str], job_file: Path) -> None:
-    """Remove from a run's fingerprints that of a template file which `upgrade` drops."""
+    """Remove the template's hash from a run's input hashes if `upgrade` drops its template."""
     if "data.template" not in fingerprints:
         return
     with suppress(OSError, Refused, AttributeError):  # Loading the job reports a damaged file.
@@ -101,7 +101,7 @@ def _may_be_glob_of_documents(source: Source, job: Job) -> bool:
 
 
 def _is_encoder_decoder(job: Job) -> bool:
-    """Read this from the model's config on this machine. Return False if there is none."""
+    """Return whether the job's model is an encoder-decoder, or False without a local config."""
     if Path(job.model).is_absolute():
         configs = [Path(job.model, "config.json"), Path(job.model, "model/config.json")]
     else:

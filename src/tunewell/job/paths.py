@@ -18,7 +18,11 @@ Tree = dict[str, Any]
 
 
 def make_absolute(layer: Tree, base: Path) -> Tree:
-    """Makes one layer's paths absolute. A value that names nothing there may be a Hub id."""
+    """Make the paths in a nested dict of job keys absolute, in place, and return the dict.
+
+    Relative paths start from `base`. A value that looks like a Hub id is kept as it is, unless such
+    a path exists.
+    """
 
     def reference(value: Any) -> Any:
         if isinstance(value, list):
@@ -53,13 +57,13 @@ def make_absolute(layer: Tree, base: Path) -> Tree:
 
 
 def names_model(reward: Any) -> bool:
-    """Whether an entry of `grpo.rewards` is neither built in nor a function."""
+    """Return whether a reward names a reward model, and not a built-in or a user's function."""
     is_text = isinstance(reward, str)
     return is_text and not BUILT_IN_REWARD.fullmatch(reward) and not code.is_reference(reward)
 
 
 def _flat_space(space: Tree, prefix: str, base: Path) -> Iterator[tuple[str, Any]]:
-    """Yields each searched key in its dotted form, with its candidates."""
+    """Yield (dotted key, candidate values) for a sweep's search space, with absolute paths."""
     for name, candidates in space.items():
         key = f"{prefix}{name}"
         if isinstance(candidates, dict) and candidates and not set(candidates) & set(RANGES):
@@ -71,6 +75,7 @@ def _flat_space(space: Tree, prefix: str, base: Path) -> Iterator[tuple[str, Any
 
 
 def _absolute_value(key: str, value: Any, base: Path) -> Any:
+    """Return the value of one dotted job key, with any paths in it made absolute."""
     for part in reversed(key.split(".")):
         value = {part: value}
     value = make_absolute(value, base)
@@ -80,7 +85,7 @@ def _absolute_value(key: str, value: Any, base: Path) -> Any:
 
 
 def _make_file_absolute(parent: Any, key: str, base: Path) -> None:
-    """Handles a section that has a `file`, or is only that file's name."""
+    """Make the `file` of the section `parent[key]` absolute. A string means {file: string}."""
     if not isinstance(parent, dict):
         return
     section = parent.get(key)
@@ -116,7 +121,7 @@ def _absolute_source(source: Any, base: Path) -> Any:
 
 
 def _absolute(value: Any, base: Path) -> Any:
-    """Leaves a value that is no text as it is, for the schema to refuse."""
+    """Return a path made absolute. Other types pass unchanged, for the schema to refuse."""
     if not isinstance(value, str):
         return value
     return os.path.normpath(base / _expand_home(value))
@@ -132,7 +137,10 @@ def _path_or_hub_id(value: Any, base: Path) -> Any:
 
 
 def source_paths(written: Any, base: Path) -> Any:
-    """Makes a source's paths absolute. `owner/name`, where no such path exists, is a Hub id."""
+    """Make a data source's path or paths absolute, but keep a Hub id such as `owner/name`.
+
+    A value counts as a Hub id only if no such path exists.
+    """
     if isinstance(written, list):
         return [source_paths(item, base) for item in written]
     if not isinstance(written, str) or not written:

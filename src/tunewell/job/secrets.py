@@ -24,8 +24,8 @@ _SECRET_NAME = re.compile(
     | (?:API_?KEY|SECRET|PASSWORD)_(?!(?:.*_)?(?:FILE|PATH|DIR|NAME)$)""",
     re.IGNORECASE | re.VERBOSE,
 )
-# Where a secret may stand within a longer text. A value that starts with $ or ` is the shell's to
-# fill in, and so is none.
+# These patterns find a secret within a longer text. A value that starts with $ or ` is filled in
+# by the shell, so it is not itself a secret.
 _VALUE = r"""["']?(?P<secret>[^\s"'$`<,;&|(][^\s"',;&|]*)"""
 _ASSIGNMENT = re.compile(rf"(?<![\w-])(?P<name>[\w-]+)={_VALUE}")
 _IN_TEXT = (
@@ -61,7 +61,7 @@ _TOKEN_KINDS = (
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether an environment variable is a secret, by its name or by its value."""
+    """Return whether an environment variable's name or value looks like a secret."""
     return _names_secret(name) or _hide_secrets(value) != value
 
 
@@ -94,9 +94,11 @@ def refuse_tokens(value: object) -> None:
 
 
 def refuse_in(job: dict[str, Any], stored: dict[str, Any] | None = None) -> None:
-    """Refuses a job that holds a secret. Call it before validation, whose errors quote values.
+    """Raise `Refused` if a job's keys hold a token or a password.
 
-    What is in `stored`, the job of a run that exists, passes, so that the run still opens.
+    Call this before validation, whose errors quote values. `stored` is the job of an existing run.
+    Values that are unchanged from it are only checked for Hub and W&B tokens, so that the run can
+    still be opened.
     """
     refuse_tokens(job)
     known = dict(flat(stored or {}))

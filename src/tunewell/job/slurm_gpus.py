@@ -1,4 +1,4 @@
-"""Every way of asking Slurm for GPUs, as a number on each node."""
+"""Converts each of sbatch's ways of requesting GPUs to a number of GPUs per node."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from tunewell.errors import Refused, quoted
 from tunewell.job.schema import Slurm
 
-# sbatch's options that ask for GPUs, beside `gres` and `tres-per-task`, which may ask for more.
+# sbatch's options that ask for GPUs, and then those that may ask for other resources too.
 GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu")
 RESOURCE_OPTIONS = ("gres", "tres-per-task")
 _GPU_RESOURCE = re.compile(r"(?:gres[/:])?gpu(?:[:=](.*))?")
 
 
 class Gpus(NamedTuple):
-    """What a job requests of each node."""
+    """The type and number of GPUs that a job requests on each node."""
 
     type: str | None
     number: int
@@ -24,7 +24,10 @@ class Gpus(NamedTuple):
 
 
 def gpus_of(slurm: Slurm) -> Gpus:
-    """Reads `slurm.gpus_per_node`, or else `slurm.options`. Refuses if the two disagree."""
+    """Return the GPUs per node, from `slurm.gpus_per_node` or else from `slurm.options`.
+
+    Raise `Refused` if the two disagree.
+    """
     in_options = requested({**slurm.options, "nodes": slurm.nodes})
     if not slurm.gpus_per_node:
         return in_options or Gpus(None, 0)
@@ -38,7 +41,10 @@ def gpus_of(slurm: Slurm) -> Gpus:
 
 
 def requested(options: Mapping[str, Any]) -> Gpus | None:
-    """Returns the GPUs on each node that sbatch's options ask for, by their long names."""
+    """Return the GPUs per node that sbatch options request, or None if they request none.
+
+    `options` is keyed by the options' long names, such as `gpus-per-task`.
+    """
     nodes = _number(options, "nodes")
     per_node = options.get("gpus-per-node") or _among_resources(options.get("gres"))
     per_task = options.get("gpus-per-task") or _among_resources(options.get("tres-per-task"))
@@ -67,7 +73,7 @@ def tasks_per_node(options: Mapping[str, Any]) -> int:
 
 
 def without_gpus(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the options less all that ask for GPUs."""
+    """Return a copy of the sbatch options with every request for GPUs removed."""
     rest = {name: value for name, value in options.items() if name not in GPU_OPTIONS}
     for name in RESOURCE_OPTIONS:
         resources = str(rest.pop(name, None) or "").split(",")
@@ -78,7 +84,7 @@ def without_gpus(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _among_resources(resources: Any) -> str | None:
-    """Finds H100:8 in gpu:H100:8,scratch:10."""
+    """Return the GPU part of a resource list, such as H100:8 from gpu:H100:8,scratch:10."""
     matches = filter(None, map(_GPU_RESOURCE.fullmatch, str(resources or "").split(",")))
     return ",".join((match[1] or "1").replace("=", ":") for match in matches) or None
 

@@ -1,6 +1,7 @@
-"""The folder around a stored job, which is a run's or a sweep's: its links, and where it has moved.
+"""Inspects a run's or a sweep's folder: whether it has links, and where its files have moved.
 
-This lies below `runs`, since a model is also read from a run's folder.
+This module is in `job` and not in `runs`, because `models` also reads run folders and may not
+import `runs`.
 """
 
 import glob
@@ -18,7 +19,10 @@ RECORDS = ("status.json", "sweep.json")  # of a run, and of a sweep
 
 
 def holds_records(folder: Path) -> bool:
-    """Whether this is a run's or a sweep's folder, and not one with a file of the same name."""
+    """Return whether a folder is a run's or a sweep's, by the content of its JSON record.
+
+    An unrelated file that is also called status.json or sweep.json doesn't count.
+    """
     for name in RECORDS:
         with suppress(OSError, ValueError, TypeError):
             if (folder / name).is_file() and "format" in read_json(folder / name):
@@ -27,7 +31,7 @@ def holds_records(folder: Path) -> bool:
 
 
 def folder_around(path: Path) -> Path | None:
-    """Returns the run's or the sweep's folder that `path` is, or lies in."""
+    """Return the run's or sweep's folder that is or contains `path`, or None if none does."""
     for spelling in (Path(os.path.normpath(path.absolute())), Path(os.path.realpath(path))):
         for folder in (spelling, *spelling.parents):
             if holds_records(folder):
@@ -36,7 +40,7 @@ def folder_around(path: Path) -> Path | None:
 
 
 def require_no_links(folder: Path) -> None:
-    """Refuses a folder with a symbolic link or a device, which could lead to any file."""
+    """Raise `Refused` if a folder has a symlink or a device, which could lead to any file."""
     # W&B keeps links to its latest logs, in a folder of which tunewell reads nothing.
     link = next(_links_in(folder, skipped=folder / "wandb"), None)
     if link:
@@ -76,7 +80,7 @@ def separate_hard_links(run: Path) -> None:
 
 
 def original_output(run: Path) -> str | None:
-    """Returns the folder of runs in which a run was made, as its job names it."""
+    """Return the `output` folder in which a run was created, according to its job.yaml."""
     with suppress(OSError, Refused, KeyError, TypeError):
         file = run / "job.yaml"
         return os.path.normpath(run / text.parse(file.read_bytes(), str(file))["output"])
@@ -98,12 +102,15 @@ def moved(path: str, old_folder: str | None, new_folder: Path) -> str:
 
 
 def current_place(path: str, run: Path) -> str:
-    """Returns a path from a run's records, or if that is gone, where it has moved with the run."""
+    """Return the present location of a path that a run has recorded.
+
+    If the path no longer exists, look for it at the same place relative to the run's folder.
+    """
     if exists(path):
         return path
     return moved(path, original_output(run), Path(os.path.normpath(run.absolute())).parent)
 
 
 def exists(path: str) -> bool:
-    """Whether there is such a file or folder, or a match for such a glob."""
+    """Return whether a path exists or, as a glob, matches anything."""
     return os.path.lexists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH207

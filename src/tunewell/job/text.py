@@ -1,4 +1,4 @@
-"""YAML to nested dicts of strings, and back."""
+"""Parses YAML into nested dicts of strings, and writes such dicts as YAML."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ def parse(text: str | bytes, origin: str) -> Any:
 
     Args:
         text: The YAML. PyYAML decodes bytes, as UTF-8 or UTF-16.
-        origin: What messages call it.
+        origin: The name of the text in error messages, such as its file's.
 
     Example:
         parse("labels: [no, 007]", "job.yaml") == {"labels": ["no", "007"]}
@@ -52,7 +52,7 @@ class _TooManyValues(Exception):
 
 
 class _CountingLoader(yaml.BaseLoader):
-    """Stops early, since PyYAML would take a minute over millions of values."""
+    """A YAML loader that stops after `MAX_VALUES` nodes, as millions would take a minute."""
 
     _count = 0
 
@@ -64,7 +64,7 @@ class _CountingLoader(yaml.BaseLoader):
 
 
 class _Builder:
-    """Turns YAML's nodes into values, and counts them, since aliases can multiply without end."""
+    """Turns YAML nodes into Python values, within size limits, as aliases can expand forever."""
 
     def __init__(self, origin: str) -> None:
         self._origin = origin
@@ -110,7 +110,7 @@ class _Builder:
 
 
 def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value with its dotted key. A mixture's sources are numbered from 1."""
+    """Yield (dotted key, value) for a nested dict. Dicts in a list are numbered from 1."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from flat(value, f"{prefix}{key}.")
@@ -122,12 +122,12 @@ def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def dump(value: dict[str, Any]) -> str:
-    """Writes YAML that `parse` reads back the same."""
+    """Return YAML text that `parse` reads back with the same values."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever `parse` or a key with no fixed type would read as something else."""
+    """A YAML dumper that quotes any string that could be read back as a null, bool or number."""
 
 
 def _represent_text(dumper: yaml.SafeDumper, value: str) -> yaml.Node:

@@ -1,6 +1,6 @@
 """The table of trackers: the places to which a run's curves or its model can be sent.
 
-It stands here, below the code that talks to them, so that launchers and `doctor` can read it too.
+The table is in `job`, and not in `tracking`, so that launchers and `doctor` can import it too.
 A new tracker needs a row here, its key in the schema, and the module `tracking/NAME.py`.
 """
 
@@ -18,8 +18,8 @@ class TrackerSpec:
     title: str  # in messages
     class_name: str
     keys: tuple[str, ...]  # the job's keys that say where a run goes; the first turns it on
-    extra: str | None  # that installs its library
-    takes_models: bool  # and therefore merges, which have no curves
+    extra: str | None  # the pip extra that installs its library
+    takes_models: bool  # If it stores models, it also gets merge runs, which have no curves.
     variables: tuple[str, ...] = ()  # prefixes of the environment variables that it needs
 
 
@@ -73,7 +73,7 @@ TRACKERS = {spec.name: spec for spec in _SPECS}
 
 
 def wandb_key(env: Mapping[str, str]) -> str | None:
-    """Returns the key from the environment, or from where `wandb login` keeps it."""
+    """Return the W&B API key from `env`, or from the netrc file that `wandb login` writes."""
     if env.get("WANDB_API_KEY"):
         return env["WANDB_API_KEY"]
     host = urlsplit(env.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc

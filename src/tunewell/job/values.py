@@ -1,4 +1,7 @@
-"""The kinds of value that job keys take. The schema types a value, never YAML's guess."""
+"""The types of the job's values, with their pydantic validators.
+
+YAML scalars arrive as strings. The schema decides each value's type, and YAML never guesses it.
+"""
 
 import json
 import math
@@ -28,7 +31,7 @@ OBJECT_REFERENCE = re.compile(r"python-\d+:\w+")  # see job/code.py
 
 
 def _count_or(pattern: str, minimum: int, expected: str) -> PlainValidator:
-    """Accepts a whole number from `minimum` on, or a text that matches `pattern`."""
+    """Build a validator for an integer of at least `minimum`, or text that matches `pattern`."""
 
     def parse(value: Any) -> int | str:
         text = str(value).strip()
@@ -196,7 +199,7 @@ ClassWeights = Annotated[
 
 
 def _literal(value: Any) -> Any:
-    """Reads a scalar without quotes as a number or a flag, if it is one."""
+    """Convert an unquoted YAML scalar to a number or a bool, if it spells one."""
     if not isinstance(value, Bare):
         return value
     try:
@@ -217,6 +220,7 @@ def _literals(value: Any) -> Any:
 
 
 def _candidates(value: Any) -> list[Any] | dict[str, list[float]]:
+    """Validate a sweep's values for one key: a list, or a range such as {log: [A, B]}."""
     value = _literals(value)
     if isinstance(value, list) and value:
         return [each for index, each in enumerate(value) if each not in value[:index]]
@@ -243,7 +247,7 @@ Candidates = Annotated[
 
 
 def _text_like(pattern: str, expected: str, tidy: Callable[[str], str] = str) -> PlainValidator:
-    """Accepts a text that matches `pattern` once `tidy` has put it in its usual form."""
+    """Build a validator for text that matches `pattern` after `tidy` has normalized it."""
 
     def parse(value: Any) -> str:
         text = tidy(str(value).strip())
@@ -330,7 +334,7 @@ def slurm_seconds(time: str) -> int:
 
 
 def count_of(amount: int | str, whole: int) -> int:
-    """Converts an `Amount`, such as 50 or "10%" of `whole`, to a count. A share rounds up."""
+    """Convert a count or a percentage of `whole`, such as 50 or "10%", to a count. Round up."""
     if isinstance(amount, int):
         return amount
     return math.ceil(round(float(amount.rstrip("%")) * whole / 100, 9))

@@ -20,7 +20,7 @@ ALIASED = (
     "module_granularity_threshold", "use_all_reduce_for_fetch_params", "allgather_sequential",
 )  # fmt: skip
 OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
-# The parts of a file that are used, are checked against the job, or hold in any case.
+# The keys of a DeepSpeed file that tunewell uses, checks against the job, or satisfies anyway.
 HEEDED = (
     "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "fp16", "bf16",
     "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler",
@@ -31,6 +31,8 @@ SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR"
 
 
 class Sharding(NamedTuple):
+    """A ZeRO stage, and whether the optimizer state is offloaded to the CPU."""
+
     stage: int
     offload: bool
 
@@ -48,7 +50,7 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
     """Builds DeepSpeed's `zero_optimization`, with each "auto" worked out as transformers does.
 
     Args:
-        job: Its `compute.deepspeed` overrides the file that it names.
+        job: The job. Keys in `compute.deepspeed` override those of the DeepSpeed file.
         hidden: The model's hidden size, which sizes the buckets.
     """
     zero = job.compute.deepspeed or Zero.model_construct()
@@ -71,6 +73,7 @@ def section(job: Job, hidden: int) -> dict[str, Any]:
 
 
 def _one_spelling(options: dict[str, Any]) -> dict[str, Any]:
+    """Return ZeRO options with their aliases and old names replaced by the current names."""
     renamed = {}
     for key, value in options.items():
         if key in ALIASED:
@@ -83,7 +86,7 @@ def _one_spelling(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def ignored_parts(job: Job) -> list[str]:
-    """Names what the job's DeepSpeed file sets, and tunewell doesn't use."""
+    """Return the top-level keys of the job's DeepSpeed file that tunewell ignores."""
     config = _read_file(job.compute.deepspeed or Zero.model_construct())
     return [key for key, value in config.items() if key not in HEEDED and value]
 
@@ -99,7 +102,10 @@ def precision(compute: Compute) -> str | None:
 
 
 def stage_and_offload(job: Job) -> Sharding:
-    """Returns what the memory estimate needs. A file that is not DeepSpeed's is refused later."""
+    """Return the job's ZeRO stage and whether it offloads, for the memory estimate.
+
+    An invalid DeepSpeed file gives stage 3 without offloading. A later check refuses that file.
+    """
     try:
         options = section(job, hidden=1)
         offload = options.get("offload_optimizer", {}).get("device") == "cpu"
@@ -112,9 +118,9 @@ def require_agreement(job: Job, steps: int, workers: int) -> None:
     """Refuses a DeepSpeed file that contradicts the job, or asks for what is not supported.
 
     Args:
-        job: With its defaults filled in.
-        steps: Of the whole run.
-        workers: On all nodes together.
+        job: The job, with its defaults filled in.
+        steps: The number of optimizer steps in the whole run.
+        workers: The number of workers on all nodes together.
     """
     zero = job.compute.deepspeed or Zero.model_construct()
     config = _without_auto(_read_file(zero))
@@ -160,6 +166,7 @@ def _require_supported(config: dict[str, Any], zero: Zero) -> None:
 def _shared_settings(
     config: dict[str, Any], job: Job, steps: int, workers: int
 ) -> Iterator[_Setting]:
+    """Yield each setting that both the DeepSpeed file and the job can make, with both values."""
     train = job.train
     batch_size = config.get("train_batch_size")
     yield _Setting("train_batch_size", batch_size, "train.batch_size", train.batch_size)

@@ -1,1 +1,1 @@
-"""Launchers only start the same worker on a run folder. None imports torch."""
+"""Launchers, which start worker processes on a run's folder. None of them imports torch."""

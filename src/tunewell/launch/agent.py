@@ -1,4 +1,4 @@
-"""Starts one node's workers on a run folder, by becoming torchrun.
+"""Starts one node's workers on a run folder, by replacing this process with torchrun.
 
 Usage: python -m tunewell.launch.agent WORKERS RUN [key=value ...] -- [torchrun's options]
 """
@@ -16,11 +16,11 @@ PR_SET_PDEATHSIG = 1
 
 
 def end_with_parent() -> None:
-    """Has this process killed when its parent ends, however that happens."""
+    """Arrange for this process to be killed when its parent ends, however that happens."""
     parent = int(os.environ.get("TUNEWELL_PARENT") or os.getppid())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # This survives exec.
-        if os.getppid() != parent:  # it has ended already
+        if os.getppid() != parent:  # The parent has ended already.
             os._exit(1)
         return
 
@@ -33,6 +33,7 @@ def end_with_parent() -> None:
 
 
 def main(words: list[str]) -> None:
+    """Replace this process with torchrun. `words` is WORKERS RUN [key=value ...] -- [options]."""
     if "TUNEWELL_PARENT" in os.environ:  # under Slurm, Slurm ends the job's processes
         end_with_parent()
     separator = words.index("--")
@@ -41,7 +42,7 @@ def main(words: list[str]) -> None:
     os.environ["TUNEWELL_PARENT"] = str(os.getpid())
     os.environ.setdefault("OMP_NUM_THREADS", str(machine.usable_cores(int(workers))))
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
-    os.environ["PYTHONSAFEPATH"] = "1"  # or a user's file could stand in for a module
+    os.environ["PYTHONSAFEPATH"] = "1"  # Otherwise a user's file could shadow a module.
     os.execv(sys.executable, [*torchrun, *options, "-m", "tunewell.training.worker", *arguments])
 
 

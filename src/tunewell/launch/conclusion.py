@@ -1,7 +1,8 @@
-"""Concludes an attempt once its workers are gone, for every launcher.
+"""Works out how an attempt at a run has ended, once its workers have exited.
 
-The main worker records its own end if it can. This covers the cases where it could not, and tells
-the launcher whether another attempt makes sense. How often to restart is the launcher's to decide.
+An attempt is one start or restart of the workers. The main worker records its own end if it can.
+This module covers the cases where it could not, and tells any launcher whether another attempt
+makes sense. The launcher decides how often to restart.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ SECONDS_AFTER_A_FAULT = 2 * watch.GRACE_SECONDS
 
 
 class Outcome(Enum):
+    """The ways in which one start of a run's workers can end."""
+
     SUCCEEDED = auto()
     CANCELLED = auto()  # by the user, so it is never restarted
     OUT_OF_MEMORY = auto()  # the next attempt will use smaller micro-batches
@@ -25,7 +28,7 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Conclusion:
-    """How an attempt has ended, with the evidence."""
+    """How a run's workers have ended, with the status and the first error that they left."""
 
     folder: RunFolder
     outcome: Outcome
@@ -34,7 +37,7 @@ class Conclusion:
 
     @property
     def reason(self) -> str | None:
-        """The workers' own account of a failure, if they gave one."""
+        """The error message that the workers recorded, or None if they recorded none."""
         if self.fault:
             return self.fault.message
         return self.status.reason
@@ -43,7 +46,7 @@ class Conclusion:
         self.folder.set_status(state="failed", reason=reason)
 
     def with_diagnosis(self, reason: str) -> str:
-        """Returns `reason`, after whatever `doctor` finds in this attempt's log."""
+        """Return `reason`, preceded by any known causes of failure in this attempt's log."""
         return endings.diagnosis(self.folder, self.status.log_start) + reason
 
 
@@ -54,10 +57,10 @@ def conclude(
     interrupted: bool = False,
     may_restart: bool = True,
 ) -> Conclusion:
-    """Weighs the run's status, its workers' faults, and what the launcher has seen.
+    """Decide how a run's workers ended, from its status, their errors and the launcher's flags.
 
     Args:
-        folder: The run, which the caller owns.
+        folder: The run's folder. The caller must hold its writer's lock (`RunFolder.owned`).
         cancelled: The user has cancelled the run.
         interrupted: The launcher knows of a cause outside the run, such as a lost node.
         may_restart: If False, running out of memory is a fault like any other.

@@ -1,4 +1,4 @@
-"""Runs a run's workers on this machine, shows what they say, and ends as they do."""
+"""Starts a run's workers on this machine, relays their messages, and reports how they ended."""
 
 import math
 import os
@@ -33,7 +33,7 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
     """Trains a run with worker processes, and starts them again if they run out of memory.
 
     Args:
-        folder: A run that nobody owns.
+        folder: The run's folder, which no process may have locked.
         workers: How many processes to start.
         overrides: `key=value` changes to the run's stored job.
         env: Variables for the workers, on top of this process's.
@@ -45,14 +45,17 @@ def run(folder: RunFolder, workers: int, overrides: Sequence[str], env: dict[str
             relay = Path(scratch, "relay")
             agent = _start_agent(folder, workers, overrides, env, scratch, relay)
             aborted = _wait_for(agent, folder, relay)
-            # Owning the folder waits until the main worker has gone.
+            # Taking the folder's lock waits until the main worker has exited.
             with endings.diagnosed(folder), folder.owned(wait=30):
                 if _conclude_attempt(folder, earlier_status, aborted, agent.returncode):
                     return
 
 
 def private_rendezvous(scratch: str) -> Rendezvous:
-    """Returns a rendezvous through files in `scratch` and loopback, which opens no port."""
+    """Return torchrun settings that rendezvous through files in `scratch`, not a TCP store.
+
+    Gloo and NCCL use the loopback interface by default, so no port is open to other machines.
+    """
     options = [
         "--rdzv-backend=c10d",
         "--rdzv-conf=store_type=file",
@@ -79,7 +82,7 @@ def _start_agent(
     command = [sys.executable, "-P", "-m", "tunewell.launch.agent", str(workers), str(folder.path)]
     launcher_env = {"TUNEWELL_PARENT": str(os.getpid()), "TUNEWELL_RELAY": str(relay)}
     with folder.log.open("ab") as output:
-        # In a session of its own, since torchrun answers Ctrl-C by killing, too soon to save.
+        # Keep Ctrl-C from torchrun, which would kill the workers before they have saved.
         return subprocess.Popen(
             [*command, *overrides, "--", *rendezvous.options],
             env=dict(os.environ) | rendezvous.env | env | launcher_env,
@@ -91,7 +94,7 @@ def _start_agent(
 
 
 def _wait_for(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> bool:
-    """Waits until the agent has ended. Returns whether a second Ctrl-C has aborted it."""
+    """Wait until the torchrun process ends. Return whether a second Ctrl-C aborted it."""
     try:
         _follow(agent, folder, relay)
     except KeyboardInterrupt:
@@ -104,7 +107,10 @@ def _wait_for(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) ->
 
 
 def _follow(agent: subprocess.Popen[bytes], folder: RunFolder, relay: Path) -> None:
-    """Shows what the workers say, and passes Ctrl-C on to them."""
+    """Print the workers' messages until torchrun ends, and turn Ctrl-C into a stop request.
+
+    Once a worker has reported an error, wait at most `SECONDS_AFTER_A_FAULT` more seconds.
+    """
     deadline = math.inf
     with stop_requests() as stop, Replay(relay) as replay:
         while agent.poll() is None and time.monotonic() < deadline:
