@@ -204,9 +204,28 @@ def test_a_question_answering_model(model, browser):
     with served(run.path) as server:
         assert server.post("/predict", {"inputs": pairs}) == contract.close_to(expected, 1e-5)
         assert server.post("/predict", {"inputs": pairs[0]}) == contract.close_to(expected[0], 1e-5)
+        named = [{"context": context, "question": question} for question, context in pairs]
+        assert server.post("/predict", {"inputs": named}) == contract.close_to(expected, 1e-5)
+        assert server.post("/predict", {"inputs": named[0]}) == contract.close_to(expected[0], 1e-5)
+        for wrong in ({}, {"question": "a day"}, named[0] | {"title": "hot"}):
+            assert '"context"' in server.post("/predict", {"inputs": wrong}, 422)["error"]
         assert "context" in server.post("/predict", {"inputs": "a day"}, 422)["error"]
         server.post("/rerank", {"query": "a day", "texts": ["hot"]}, 422)
         assert "confidence" in server.type_into_page(browser, text=pairs[0][0], second=pairs[0][1])
+
+
+def test_a_language_model_that_holds_no_conversations_names_the_route_that_works(model):
+    Path("mine.py").write_text(
+        "from tunewell.extend import LANGUAGE_MODEL, Encoding, Shape, Task\n"
+        "class Mine(Task):\n"
+        "    head, shapes = LANGUAGE_MODEL, (Shape(('text',)),)\n"
+        "    def encode(self, row): return Encoding(self.tokenizer(row['text'])['input_ids'])\n"
+        "    def loss(self, network, batch): return network.token_loss(batch)\n"
+    )
+    run = tiny.train(model("llama"), [{"text": "a hot day"}], "task=mine.py:Mine", "train.steps=1")
+    with served(run.path) as server:
+        assert "Use /v1/completions." in server.post("/predict", {"inputs": "a"}, 422)["error"]
+        assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 1})["choices"]
 
 
 def test_a_language_model_with_openais_client(model, browser):

@@ -55,8 +55,15 @@ OPTIONAL_ROLES = ("context", "system", "history", "tools")
 ANSWER_ROLES = Columns.marked(Role.ANSWER)
 # The cells of these roles hold lists or objects instead of text.
 STRUCTURED_ROLES = Columns.marked(Role.STRUCTURED)
-# These roles can't be filled by joining several columns.
-SINGLE_COLUMN_ROLES = ("score", "messages", "input_ids", *STRUCTURED_ROLES)
+# A cell of these roles may be a single object.
+OBJECT_ROLES = Columns.marked(Role.OBJECT)
+# These roles can't be filled by several columns. An object may have a column for each field.
+SINGLE_COLUMN_ROLES = (
+    "score",
+    "messages",
+    "input_ids",
+    *(role for role in STRUCTURED_ROLES if role not in OBJECT_ROLES),
+)
 
 
 @dataclass(frozen=True)

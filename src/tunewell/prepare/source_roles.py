@@ -129,8 +129,26 @@ def saved_architecture(model: ModelSource) -> str:
 def _is_encoder(job: Job) -> bool:
     """Return whether the job's model was saved without a head that generates text."""
     try:
-        architecture = saved_architecture(locate(job.model, job.revision))
+        model = locate(job.model, job.revision)
     except Refused:  # A fault in the columns is reported first, and the model's afterwards.
         return False
+    architecture = saved_architecture(model)
+    if not architecture:  # Older configs, such as those of Google's small BERTs, name no class.
+        return _is_of_an_encoders_type(model)
     head = of_model_class(architecture)
-    return bool(architecture) and not (head and head.is_generative)
+    return not (head and head.is_generative)
+
+
+def _is_of_an_encoders_type(model: ModelSource) -> bool:
+    """Return whether a model's config describes a masked language model without a decoder."""
+    from transformers.models.auto import modeling_auto
+
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = read_json(model.folder_with("config.json") / "config.json")
+        model_type = config["model_type"]
+        return (
+            model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+            and model_type not in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+            and not config.get("is_decoder")
+        )
+    return False

@@ -27,6 +27,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _Stop = Annotated[str, Field(max_length=256)]
 _Ids = Annotated[list[StrictInt], Field(min_length=1)]
 _OneOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
+_ByRole = dict[str, str]
 Texts = str | _Ids | list[str | list[StrictInt]]
 TemplateVariables = dict[str, bool | int | float | str]
 
@@ -75,7 +76,7 @@ class Embeddings(Parameters):
 
 
 class Predict(Parameters):
-    inputs: str | _OneOrPair | list[_OneOrPair]
+    inputs: str | _OneOrPair | _ByRole | list[_OneOrPair | _ByRole]
     raw_scores: bool = False
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tunewell.data import columns
 from tunewell.data.rows import Chunk
+from tunewell.errors import quoted
 from tunewell.inference import prediction
 from tunewell.inference.asking import task_for
 from tunewell.inference.predictor import Predictor
@@ -60,8 +61,13 @@ class PredictionBatcher:
         if self.task.tokenizer is not None:
             self._changed_text = ChangedText(self.task.tokenizer, writes=False)
 
-    def input_of(self, texts: list[str]) -> Input:
+    def input_of(self, texts: list[str] | dict[str, str]) -> Input:
         """Give each of one input's texts its role. Raise `Rejected` for too many or too few."""
+        if isinstance(texts, dict):
+            if not set(self.required_roles) <= set(texts) <= set(self.roles):
+                form = json.dumps(dict.fromkeys(self.roles, "..."))
+                raise Rejected(422, f"An input has the keys {quoted(list(texts))}. Give {form}.")
+            return {role: texts[role] for role in self.roles if role in texts}
         if len(texts) > len(self.roles):
             raise Rejected(
                 422,

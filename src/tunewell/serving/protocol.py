@@ -77,10 +77,8 @@ def batcher_of(request: Request) -> Any:
     head = request.app.state.head
     path = request.scope["path"]
     if path not in head.routes:
-        raise Rejected(
-            422,
-            f"The model is {head.title}, which {path} is not for. Use {head.routes[0]}.",
-        )
+        route = request.app.state.main_route
+        raise Rejected(422, f"The model is {head.title}, which {path} is not for. Use {route}.")
     return request.app.state.model
 
 

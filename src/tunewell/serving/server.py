@@ -140,6 +140,9 @@ def _build_app(
     state = app.state
     state.model = model
     state.head = predictor.spec.head
+    state.main_route = state.head.routes[0]
+    if isinstance(model, GenerationBatcher) and not model.asking.can_chat:
+        state.main_route = "/v1/completions"
     state.name = name_of(predictor)
     state.key = key
     state.started = int(time.time())

@@ -29,14 +29,14 @@ Headers = dict[str, str]
 
 @routes.post("/predict")
 async def predict(request: Request) -> Response:
-    """Answer one input, which is a text or a pair of texts, or a batch of such inputs."""
+    """Answer one input or a batch. An input is a text, a pair, or an object of texts by role."""
     body = await read_body(request, Predict)
     batcher: PredictionBatcher = batcher_of(request)
     head = batcher.task.head
     if body.raw_scores and not head.scores_labels:
         raise Rejected(422, f"{head.title.capitalize()} has no raw scores. Leave raw_scores out.")
     given: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
-    is_batch = not given or isinstance(given[0], list)
+    is_batch = isinstance(given, list) and not (given and isinstance(given[0], str))
     inputs = [batcher.input_of(texts) for texts in (given if is_batch else [given])]
     require_count(inputs)
     results, headers = await _predict(request, inputs, body)

@@ -51,6 +51,13 @@ class ColumnDetector:
                 return roles
         return {}
 
+    def guess_for_encoder(self, header: Header) -> Roles:
+        """Return the roles of a file that is meant for this task if the model can't generate.
+
+        With a language model, such a file is left to the other tasks. The default claims none.
+        """
+        return {}
+
     def wins(self, header: Header, roles: Roles, rivals: Mapping[str, Roles]) -> bool:
         """Return whether a file is certainly meant for this task, although others can read it.
 

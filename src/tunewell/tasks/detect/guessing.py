@@ -7,7 +7,7 @@ from tunewell.data import columns
 from tunewell.data.columns import Header, Roles
 from tunewell.data.rows import Chunk
 from tunewell.errors import Refused, listed
-from tunewell.tasks.detect.readings import choose_task, find_readings
+from tunewell.tasks.detect.readings import choose_task, encoder_readings, find_readings
 from tunewell.tasks.detect.suggestions import unclear_roles
 
 
@@ -49,6 +49,10 @@ def recognise(
     header = Header.of(sample, given, [*taken, *columns.names_in(media)], task is not None)
     header = replace(header, media=media)
     readings = find_readings(header, task)
+    if task is None:
+        for name, roles in encoder_readings(header).items():
+            if name not in readings and is_encoder():
+                return Guess(name, roles)
     if task is None and _is_exchange(readings.get("classify", {}), given):
         # An encoder classifies a prompt beside its response. A language model learns to respond.
         if is_encoder():

@@ -26,6 +26,14 @@ def find_readings(header: Header, task: str | None) -> Readings:
     return readings
 
 
+def encoder_readings(header: Header) -> Readings:
+    """Return the reading of each built-in task that claims the file if the model can't generate."""
+    guesses = {
+        name: task.detector.guess_for_encoder(header) for name, task in registry.TASKS.items()
+    }
+    return {name: roles for name, roles in guesses.items() if roles and not header.media}
+
+
 def choose_task(header: Header, readings: Readings) -> str | None:
     """Return the task that a file is meant for, or None if that is unclear."""
     for name, roles in readings.items():

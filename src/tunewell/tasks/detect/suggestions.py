@@ -12,15 +12,13 @@ from tunewell.data.media import kinds
 from tunewell.data.rows import BadRow, Chunk, as_text, folded
 from tunewell.errors import Refused, listed, quoted
 from tunewell.job import code
-from tunewell.job.schema import Columns, Role
 from tunewell.tasks import registry
-from tunewell.tasks.detect.readings import Readings, choose_task, find_readings
+from tunewell.tasks.detect.readings import Readings, choose_task, encoder_readings, find_readings
 
 MAX_CANDIDATES = 100  # Roles are suggested from at most this many columns.
 MAX_SUGGESTED_LABELS = 5
 MAX_SUGGESTED_DIRECTIONS = 6
 TURN_ROLES = ("messages", "prompt", "response", "chosen", "rejected")  # These may hold messages.
-OBJECT_ROLES = Columns.marked(Role.OBJECT)
 
 
 def unclear_roles(header: Header, task: str | None, readings: Readings, key: str) -> Refused:
@@ -114,6 +112,8 @@ def _suggestions(
             yield "sft", {"prompt": [source], "response": [target]}
         if not set(names) & {*columns.LABELS, *columns.CATEGORIES}:
             return
+    if task is None:
+        yield from encoder_readings(header).items()
     if task:
         meant = [task]
     elif "chosen" in names or "rejected" in names:
@@ -149,7 +149,7 @@ def _accepts(header: Header, task: str, roles: Roles) -> bool:
 
 def _suit_role(cells: list[object], role: str) -> bool:
     """Return whether a column's cells are of the kind that the role needs."""
-    if any(isinstance(cell, dict) for cell in cells) and role not in OBJECT_ROLES:
+    if any(isinstance(cell, dict) for cell in cells) and role not in columns.OBJECT_ROLES:
         return False
     if role == "label" or role in columns.STRUCTURED_ROLES:
         return True
