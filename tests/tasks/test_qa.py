@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import datasets
@@ -18,7 +19,9 @@ import tiny
 import tunewell
 from tunewell.data.examples import Example, examples_in
 from tunewell.data.rows import Chunk
+from tunewell.models.heads import question_answering
 from tunewell.tasks import qa
+from tunewell.tasks.detect.guessing import recognise
 
 CONTEXT = 'It\'s cold in "Oslo", and cold in array([Bergen]).'
 ASKED = {
@@ -64,7 +67,11 @@ def test_every_layout_of_squad_is_recognised(model):
         pandas.DataFrame(rows).to_csv(f"{name}-python.csv", index=False)
         files += [tiny.write(f"{name}.jsonl", rows), f"{name}.parquet"]
         files += [f"{name}-numpy.csv", f"{name}-python.csv"]
-    for file in files:
+    flat = pandas.json_normalize(layouts["lists"])
+    flat.to_json("flat.jsonl", orient="records", lines=True)
+    flat.to_csv("flat-python.csv", index=False)
+    datasets.Dataset.from_list(layouts["lists"]).flatten().to_pandas().to_csv("flat-numpy.csv")
+    for file in [*files, "flat.jsonl", "flat-python.csv", "flat-numpy.csv"]:
         ready = tiny.prepared(model("bert"), file)
         assert ready.job.task == "qa", file
         assert taught(ready) == ["cold", '"Oslo"', "no answer"], file
@@ -83,12 +90,16 @@ def parsed(context, answers):
         ("hot and cold", "cold", 8, False),
         ("see [1] there", "[1]", 4, False),
         ("hot and cold", {"text": "cold", "answer_start": 9}, 8, True),
+        ("hot and hot", {"text": "hot", "answer_start": 6}, 8, True),
+        ("hot and hot", {"text": "hot", "answer_start": "8.0"}, 8, False),
+        ("hot and hot or cold", ["hot", "warm", "cold"], 15, False),
+        ("hot and hot or cold", ["cold", "warm", "hot"], 15, False),
         ("hot 😀 hot", {"text": "hot", "answer_start": 7}, 6, False),  # as JavaScript counts
     ],
 )
 def test_an_answer_is_located_where_that_is_unambiguous(context, answers, start, is_remarked):
     question = parsed(context, answers)
-    (answer,) = question.answers
+    answer = question.taught
     assert (answer.start, context[answer.start : answer.end]) == (start, answer.text)
     assert bool(question.remarks) == is_remarked
 
@@ -97,16 +108,104 @@ def test_an_answer_is_located_where_that_is_unambiguous(context, answers, start,
     ("answers", "message"),
     [
         ({"text": "warm", "answer_start": 0}, "the answer 'warm' is not in the context"),
-        ({"text": "cold", "answer_start": 6}, "more than once, and its answer_start 6 is none"),
+        ({"text": "cold", "answer_start": 46}, "more than once, and its answer_start 46 is near"),
         ("cold", "more than once, and it has no answer_start"),
         ({"text": ["cold", "Oslo"], "answer_start": [5]}, "one answer_start for each text"),
         ({"answer_start": 5}, "has no text"),
+        (None, "missing or blank"),
+        (" ", "missing or blank"),
+        ({"text": None, "answer_start": None}, "missing or blank"),
     ],
 )
 def test_an_answer_that_cannot_be_located_is_a_bad_row(model, answers, message):
     rows = [*tiny.questions(2), {"question": "Why?", "context": CONTEXT, "answers": answers}]
     with pytest.raises(tunewell.Refused, match=rf"train\.jsonl, line 3: .*{message}"):
         tiny.prepared(model("bert"), rows)
+
+
+def row_with(**cells):
+    return {"question": "Why?", "context": CONTEXT, **cells}
+
+
+def test_a_blank_answer_means_no_answer_only_if_something_says_so(model, caplog):
+    rows = [*tiny.questions(2), row_with(answers=[]), row_with(answer="Oslo")]
+    with pytest.raises(tunewell.Refused, match=r"line 4: the answer is missing.*eval\.abstain"):
+        tiny.prepared(model("bert"), rows)
+    tiny.prepared(model("bert"), rows, "eval.abstain=true")
+    assert "In 1 row, the answer is missing or blank" in caplog.text
+    assert "2 of 4 questions have no answer, so the model may abstain." in caplog.text
+    with pytest.raises(tunewell.Refused, match="no question has an answer"):
+        tiny.prepared(model("bert"), [row_with(answers=NO_ANSWER)])
+
+
+def test_is_impossible_must_agree_with_the_answers(model):
+    marks = [(None, True), ("Oslo", False), ("Oslo", True), ([], False), (None, False)]
+    rows = [row_with(answers=answers, is_impossible=mark) for answers, mark in marks]
+    ready = tiny.prepared(model("bert"), rows, "task=qa", "data.on_bad_row=skip")
+    assert taught(ready) == ["no answer", "Oslo"]
+    assert [row["reason"] for row in ready.skipped] == [
+        "is_impossible is true, but the row has an answer",
+        *["is_impossible is false, but the row has no answer"] * 2,
+    ]
+
+
+def sample_of(**cells):
+    cells = {"question": ["Why?"], "context": [CONTEXT]} | {n: [c] for n, c in cells.items()}
+    return Chunk("a.csv", "line", [2], cells)
+
+
+@pytest.mark.parametrize("name", ["answer", "answers", "answer_text", "text"])
+def test_answer_start_may_be_a_column_of_its_own(name):
+    sample = sample_of(**{name: "cold", "answer_start": "25"})
+    guess = recognise(sample, None, {})
+    assert (guess.task, guess.roles["answers"]) == ("qa", [name, "answer_start"])
+    assert recognise(sample, None, guess.roles) == guess
+    assert qa.parse_question(sample.rows(guess.roles)[0]).taught == ("cold", 25, 29)
+
+
+def test_plain_answers_from_the_context_are_for_qa_if_the_model_is_an_encoder():
+    def task_of(is_encoder, **cells):
+        return recognise(sample_of(**cells), None, {}, is_encoder=lambda: is_encoder).task
+
+    assert task_of(True, answer="Oslo") == task_of(True, answers="cold") == "qa"
+    assert task_of(False, answer="Oslo") == task_of(True, answer="Perhaps") == "sft"
+    with pytest.raises(tunewell.Refused, match=r"for qa: .*answers: answers"):
+        task_of(False, answers="Oslo")
+
+
+def test_an_encoder_is_recognised_although_its_config_names_no_class(model):
+    file = Path(shutil.copytree(model("bert"), "old"), "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"architectures": None}))
+    assert tiny.prepared("old", [row_with(answer="Oslo")]).job.task == "qa"
+
+
+def test_a_language_model_is_refused_with_advice(model):
+    with pytest.raises(tunewell.Refused, match=r"Choose an encoder.*task=sft"):
+        tiny.prepared(model("llama"), tiny.questions(2))
+
+
+@pytest.mark.integration
+def test_eval_needs_only_the_texts_and_remarks_on_unanswerable_questions(model, caplog):
+    run = tiny.train(model("bert"), tiny.questions(4), "train.steps=1", "data.max_length=32")
+    rows = [row_with(answers=answers) for answers in (["Oslo", "cold", "warm"], "cold", "warm")]
+    scores = tunewell.eval(run, rows)
+    assert (scores["rows"], scores["skipped"]) == (3, 0)
+    assert "In 1 row, the context has none of the answers" in caplog.text
+    assert "abstain" not in caplog.text
+    tunewell.eval(run, [row_with(answers=NO_ANSWER)])
+    assert "No question has an answer" in caplog.text and "eval.abstain=true" in caplog.text
+
+    # The model card's function cuts a long question as `predict` does.
+    plain = transformers.AutoModelForQuestionAnswering.from_pretrained(run.path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
+    rows = [
+        {"question": "the day " * words, "context": context}
+        for words in (10, 40)
+        for context in ("a hot day", CONTEXT * 2)
+    ]
+    for row, result in zip(rows, tunewell.predict(run, rows), strict=True):
+        assert question_answering.answer(plain, tokenizer, **row) == pytest.approx(result, abs=1e-5)
+    assert "the end of the question is cut off" in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +243,8 @@ def test_windows_and_offsets_recover_every_answer(narrow_task, before, answer, a
     start = end - len(text.lstrip())
     windows, remarks = encode(narrow_task, " the" * asked, context, start, end)
 
-    assert not remarks and max(map(len, windows)) <= 64
+    assert set(remarks) <= {qa._QUESTION_CUT.cause} and max(map(len, windows)) <= 64
+    assert bool(remarks) == (asked > 30)
     read = np.zeros(len(context), bool)
     for window in windows:
         for first, stop in zip(window.fields["start"], window.fields["end"], strict=True):
@@ -229,7 +329,7 @@ def test_it_learns_to_answer_and_to_abstain_and_is_judged_by_question(model):
     assert predicted[0] | {"confidence": 1} == {"text": "", "start": None, "end": None, "confidence": 1}  # fmt: skip
     assert predicted[2] | {"confidence": 1} == {"text": "snow", "start": 90, "end": 94, "confidence": 1}  # fmt: skip
 
-    truths = [[a.text for a in parsed(row["context"], row["answers"]).answers] for row in new]
+    truths = [parsed(row["context"], row["answers"]).answers for row in new]
     exact, f1 = np.mean(list(map(qa.squad_scores, [p["text"] for p in predicted], truths)), 0)
     scores = tunewell.eval(run, new, details=True)
     assert (scores["exact_match"], scores["f1"]) == pytest.approx((exact, f1))

@@ -8,19 +8,21 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from tunewell.console import say, warn
 from tunewell.data import columns, originals
 from tunewell.data.columns import Header, Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.labels import offsets
-from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, as_text, joined
+from tunewell.data.labels import label_cells, offsets
+from tunewell.data.rows import BadRow, Chunk, Remark, TooLong, as_text, folded, joined
 from tunewell.errors import Refused, quoted
 from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
@@ -42,6 +44,9 @@ if TYPE_CHECKING:
 OVERLAP = 128  # tokens that neighbouring windows share
 MAX_ANSWER_TOKENS = 30  # raised if over 1% of the training answers are longer
 
+MAX_DRIFT = 20  # characters by which an `answer_start` may miss one of several occurrences
+IMPOSSIBLE = "is_impossible"  # SQuAD 2.0's column that marks a question without an answer
+
 # Bits of the token field `target`.
 FIRST = 1
 LAST = 2
@@ -50,8 +55,20 @@ _PARTLY_LEARNED = Remark(
     "no window holds the whole answer, so only a part of it is learned", "Raise data.max_length"
 )
 _MOVED = Remark(
-    "answer_start is wrong, so the answer is taken from the only place where the context has it",
+    "answer_start is wrong, so the answer is taken from the nearest place where the context has it",
     "Count characters from 0",
+)
+_BLANK = Remark(
+    "the answer is missing or blank, which is taken to mean that the context has none",
+    "Write [] where that is meant",
+)
+_NOT_IN_CONTEXT = Remark(
+    "the context has none of the answers, so no prediction can match them exactly",
+    "Copy them from there",
+)
+_QUESTION_CUT = Remark(
+    "the end of the question is cut off, to leave room in the window for the context",
+    "Shorten the question, or raise data.max_length",
 )
 
 
@@ -68,7 +85,8 @@ class Question(NamedTuple):
 
     text: str
     context: str
-    answers: list[Answer]
+    answers: list[str]
+    taught: Answer | None  # the one answer that is learned, and that the loss is computed on
     remarks: list[Remark]
 
 
@@ -84,17 +102,21 @@ class Prediction(NamedTuple):
 class QaDetector(ColumnDetector):
     """Finds the columns of SQuAD and of the data sets that follow it."""
 
+    def fits(self, roles: Roles) -> bool:
+        # The answers have one column, or one for their texts and one for their starts.
+        return super().fits(roles) and len(roles["answers"]) <= 2
+
     def guess_roles(self, header: Header) -> Roles:
-        named = {
-            "question": header.first(("question", "query")),
-            "context": header.first(("context", "passage", "paragraph", "document", "text")),
-            "answers": header.first(("answers", "answer")),
-        }
-        roles = columns.without_empty(named) | header.given
+        roles = _named_roles(header)
         if header.task_is_given:
             return roles if self.fits(roles) else super().guess_roles(header)
         # An answer without its place may as well be meant for a language model to write.
         return roles if "answers" in header.given or _has_places(header, roles) else {}
+
+    def guess_for_encoder(self, header: Header) -> Roles:
+        roles = _named_roles(header)
+        is_labelled = header.first(columns.LABELS)
+        return roles if self.fits(roles) and not is_labelled and _has_spans(header, roles) else {}
 
     def wins(self, header: Header, roles: Roles, rivals: Mapping[str, Roles]) -> bool:
         return _has_places(header, roles)
@@ -103,10 +125,42 @@ class QaDetector(ColumnDetector):
         return True
 
 
+def _named_roles(header: Header) -> Roles:
+    """Complete the job's roles with the columns that have the usual names."""
+
+    def first(*names: str) -> list[str]:
+        # Unlike `Header.first`, this also finds a column whose own name has a dot.
+        return [name for name in names if name in header.free][:1]
+
+    context = first("context", "passage", "paragraph", "document", "text")
+    starts = first("answer_start", "answers.answer_start", "answer.answer_start", "answer_starts")
+    texts = first("answers", "answer", "answer_text", "answers.text", "answer.text")
+    if starts and not texts and context != ["text"]:
+        texts = first("text")
+    named = {
+        "question": first("question", "query"),
+        "context": context,
+        "answers": texts + starts if texts and not header.holds_objects(texts) else texts,
+    }
+    return columns.without_empty(named) | header.given
+
+
 def _has_places(header: Header, roles: Roles) -> bool:
     """Return whether the answers in a file's first rows come with an `answer_start`."""
-    cells = [cell for name in roles.get("answers", ()) for cell in header.sample.cells(name)]
-    return any("answer_start" in str(cell) for cell in cells)
+    names = roles.get("answers", [])
+    cells = [cell for name in names for cell in header.sample.cells(name)]
+    return len(names) == 2 or any("answer_start" in str(cell) for cell in cells)
+
+
+def _has_spans(header: Header, roles: Roles) -> bool:
+    """Return whether the answers in a file's first rows are mostly parts of their contexts."""
+    parse = partial(parse_question, needs_place=False)
+    questions, _ = parse_rows(header.sample, roles, parse)
+    answered = [question for question in questions.values() if question.answers]
+    spans = [question.taught.text for question in answered if question.taught]
+    # A few answers that keep coming back, such as "no" or "B", are classes that occur by chance.
+    are_varied = len(set(spans)) > min(5, len(spans) / 2)
+    return are_varied and len(spans) > len(answered) / 2
 
 
 class Qa(Task):
@@ -127,6 +181,13 @@ class Qa(Task):
 
     def __init__(self, spec: ModelSpec, job: Job, roles: Roles, data: TaskData = NO_DATA) -> None:
         super().__init__(spec, job, roles, data)
+        # Only a saved model has targets while its rows are read. It is scored, and not trained.
+        self._needs_places = data.targets is None
+        is_ignored = IMPOSSIBLE in map(folded, job.data.ignore_columns or ())
+        has_header = not all(map(str.isdecimal, self.wanted))
+        self._marks = [IMPOSSIBLE] if "answers" in roles and has_header and not is_ignored else []
+        self.wanted = [*self.wanted, *self._marks]
+
         # A saved model brings these settings in its targets. Training derives them from its rows.
         settings = {"abstains": False, "max_answer_tokens": MAX_ANSWER_TOKENS}
         settings |= self.targets.settings
@@ -157,8 +218,31 @@ class Qa(Task):
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {500: 8, 5000: 3}, 2)
 
+    def cache_key(self) -> dict[str, Any]:
+        return super().cache_key() | {"needs_places": self._needs_places, "marks": self._marks}
+
+    def check_data(self, train: Examples) -> None:
+        lengths = _answer_lengths(train)
+        unanswered = int((lengths == 0).sum())
+        if unanswered == len(lengths):
+            raise Refused(
+                "data.train: no question has an answer, so the model could only learn to abstain. "
+                "Train on rows with answers, or name their column in data.columns.answers."
+            )
+        if unanswered:
+            verb = "has" if unanswered == 1 else "have"
+            outcome = "so the model may abstain"
+            if not self.targets.settings["abstains"]:
+                outcome = "but eval.abstain=false makes the model always give one"
+            say(f"{unanswered:,} of {len(lengths):,} questions {verb} no answer, {outcome}.")
+
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        questions, faults = parse_rows(chunk, self.roles, parse_question)
+        parse = partial(
+            parse_question,
+            needs_place=self._needs_places,
+            allows_blank=bool(self.job.eval.abstain),
+        )
+        questions, faults = parse_rows(chunk, self.roles | {IMPOSSIBLE: self._marks}, parse)
         examples = []
         if questions:
             pairs = [(question.text, question.context) for question in questions.values()]
@@ -196,10 +280,9 @@ class Qa(Task):
         windows = [in_context[part] for part in split(len(in_context), room - len(kept_question))]
 
         taught = np.empty(0, int)
-        if question.answers:
-            answer = question.answers[0]
+        if answer := question.taught:
             taught = np.flatnonzero((ends > answer.start) & (starts < answer.end))
-            if not len(taught):
+            if not len(taught) and self._needs_places:
                 cause = f"the answer {quoted(answer.text)} gives no tokens"
                 raise BadRow(cause, "Correct it, or choose another model")
         held = [taught[(taught >= window[0]) & (taught <= window[-1])] for window in windows]
@@ -226,10 +309,12 @@ class Qa(Task):
                 [Encoding(tokens[places], fields)],
                 input_hash=text_hash(repr((question.text, text))),
                 segment_hashes=[text_hash(question.context)],
-                reference=json.dumps([question.text, text, [a.text for a in question.answers]]),
+                reference=json.dumps([question.text, text, question.answers]),
             )
             examples.append(example)
         examples[0].lost_tokens = len(in_question) - len(kept_question)
+        if examples[0].lost_tokens:
+            question.remarks.append(_QUESTION_CUT)
         return examples
 
     def input_identities(self, examples: Examples) -> np.ndarray:
@@ -274,12 +359,28 @@ class Qa(Task):
         loss = RowScores.of("mean", values=np.array(losses))
         evaluation.row_scores["loss"] = loss
         evaluation.scores["loss"] = loss.score()
-        if not self.targets.settings["abstains"] and not all(evaluation.references):
-            evaluation.findings.append(
-                "Some questions have no answer, and the model always gives one. Train it on such "
-                "questions, or set eval.abstain=true if it already was."
-            )
+        evaluation.findings = self._findings(evaluation.references)
+        if self.data.train is None:  # Only a run has a verdict that shows the findings.
+            for finding in evaluation.findings:
+                warn(finding)
         return evaluation
+
+    def _findings(self, truths: Sequence[list[str]]) -> list[str]:
+        """Say how questions without an answer distort the scores, given each one's true answers."""
+        unanswered = sum(not answers for answers in truths)
+        findings = []
+        if unanswered == len(truths):
+            findings.append(
+                "No question has an answer, so the scores only tell how often the model abstains. "
+                "If the answers are withheld, use predict."
+            )
+        if unanswered and not self.targets.settings["abstains"]:
+            findings.append(
+                f"The model always gives an answer, and {unanswered:,} of the {len(truths):,} "
+                "questions can't be answered. Train it on such questions, or set "
+                "eval.abstain=true if it already was."
+            )
+        return findings
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline | None:
         if self.metric.name == "loss":
@@ -334,43 +435,85 @@ _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_SYNTAX = re.compile(
     rf"(?P<item>{_STRING}|\}})(?P<gap>\s+(?=['\"{{]))?|\barray|\bnp\.\w+|,\s*dtype=[^)]*"
 )
+_PRINTED_NUMBER = re.compile(r"(?<![\w.])-?\d+")  # but not the 64 of `np.int64(7)`
 
 
-def parse_question(cells: Cells) -> Question:
-    """Read a row's question and context, and locate its answers if it has that role."""
+def parse_question(
+    cells: Cells, *, needs_place: bool = True, allows_blank: bool = False
+) -> Question:
+    """Read a row's question and context, and its answers if it has that role.
+
+    Args:
+        cells: The row, which may also have a cell under `IMPOSSIBLE`.
+        needs_place: Whether it is a bad row if none of its answers has a certain place.
+        allows_blank: Whether a missing or blank answer means that the context has none.
+    """
     text = joined(cells["question"], "question").strip()
     context = joined(cells["context"], "context")
-    question = Question(text, context, [], [])
-    for written, start in _written_answers(cells.get("answers", [None])[0], context):
-        answer, is_moved = _locate(written, start, context)
-        question.answers.append(answer)
-        if is_moved and _MOVED not in question.remarks:
-            question.remarks.append(_MOVED)
-    return question
+    if "answers" not in cells:
+        return Question(text, context, [], None, [])
+
+    written = _written_answers(cells["answers"], context)
+    is_impossible = _is_impossible(cells)
+    if is_impossible is not None and is_impossible == bool(written):
+        state = "true, but the row has an" if is_impossible else "false, but the row has no"
+        raise BadRow(f"{IMPOSSIBLE} is {state} answer", "Correct one of them")
+    if written is None and not is_impossible:
+        if not allows_blank:
+            raise BadRow(
+                "the answer is missing or blank",
+                "If the context has none, write [] (with eval.abstain=true, every blank means "
+                "that). Otherwise fill it in",
+            )
+        return Question(text, context, [], None, [_BLANK])
+    if not written:
+        return Question(text, context, [], None, [])
+    taught, remarks = _first_located(written, context, needs_place)
+    return Question(text, context, [answer.strip() for answer, _ in written], taught, remarks)
 
 
-def _written_answers(cell: Any, context: str) -> Iterator[tuple[str, Any]]:
-    """Yield the text and the `answer_start` of each answer in a cell, in any of its layouts.
+def _is_impossible(cells: Cells) -> bool | None:
+    """Return whether a row is marked as having no answer, or None if it has no such mark."""
+    mark = joined(cells.get(IMPOSSIBLE, []), IMPOSSIBLE, required=False).strip()
+    return label_cells.flag_of(mark) if mark else None
+
+
+def _written_answers(cells: list[Any], context: str) -> list[tuple[str, Any]] | None:
+    """Return the text and the `answer_start` of each answer in a row, in any of their layouts.
 
     SQuAD has a list of objects, `datasets` one object of lists, and a table may hold either as
-    printed text. A bare text has None for its start.
+    printed text, or the texts and the starts in two columns. A bare text has None for its start.
+
+    The result is empty only if the row has an empty list. It is None if the row is merely blank.
     """
+    cell = cells[0]
     if isinstance(cell, str) and (cell == "[]" or cell not in context):
         cell = _parse_printed(cell)
+    if len(cells) == 2:
+        starts = cells[1]
+        if isinstance(starts, str) and starts.startswith("["):
+            starts = _PRINTED_NUMBER.findall(starts)
+        cell = {"text": cell, "answer_start": starts}
+
+    answers = []
+    is_empty_list = cell == []
     for item in cell if isinstance(cell, list) else [cell]:
         if not isinstance(item, dict):
             item = {"text": item}
         if "text" not in item:
             fix = 'Write {"text": ..., "answer_start": ...}'
             raise BadRow(f"the answer {quoted(item)} has no text", fix)
+        is_empty_list |= item["text"] == []
         texts = _as_list(item["text"])
-        starts = _as_list(item.get("answer_start")) or [None] * len(texts)
+        starts = item.get("answer_start")
+        starts = [None] * len(texts) if starts in (None, "", []) else _as_list(starts)
         if texts and len(starts) != len(texts):
             cause = f"the answers {quoted(item)} don't have one answer_start for each text"
             raise BadRow(cause)
         for text, start in zip(texts, starts, strict=False):
             if written := as_text(text, "answer").rstrip():
-                yield written, start
+                answers.append((written, start))
+    return answers if answers or is_empty_list else None
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -393,10 +536,33 @@ def _parse_printed(cell: str) -> Any:
     return cell
 
 
+def _first_located(
+    written: list[tuple[str, Any]], context: str, needs_place: bool
+) -> tuple[Answer | None, list[Remark]]:
+    """Return the first of a row's answers whose place is certain, and any remarks about it.
+
+    If there is none, that is a bad row when it `needs_place`. Otherwise any occurrence will do.
+    """
+    faults = []
+    for text, start in written:
+        try:
+            answer, is_moved = _locate(text, start, context)
+        except BadRow as fault:
+            faults.append(fault)
+        else:
+            return answer, [_MOVED] if is_moved else []
+    if needs_place:
+        raise faults[0]
+    for text in (text.lstrip() for text, _ in written):
+        if (place := context.find(text)) >= 0:
+            return Answer(text, place, place + len(text)), []
+    return None, [_NOT_IN_CONTEXT]
+
+
 def _locate(written: str, start: Any, context: str) -> tuple[Answer, bool]:
     """Find an answer in its context. Also return whether its `answer_start` had to be corrected."""
     text = written.lstrip()
-    start_text = as_text(start, "answer_start").strip()
+    start_text = as_text(start, "answer_start").strip().removesuffix(".0")  # as pandas saves it
     if start_text.isdecimal():
         given = int(start_text)
         places = [given]
@@ -410,6 +576,11 @@ def _locate(written: str, start: Any, context: str) -> tuple[Answer, bool]:
             if context.startswith(written, place):
                 end = place + len(written)
                 return Answer(text, end - len(text), end), False
+        nearby = range(max(0, given - MAX_DRIFT), given + MAX_DRIFT + 1)
+        places = [place for place in nearby if context.startswith(text, place)]
+        if places:
+            place = min(places, key=lambda place: abs(place - given))
+            return Answer(text, place, place + len(text)), True
 
     place = context.find(text)
     if place < 0:
@@ -417,7 +588,7 @@ def _locate(written: str, start: Any, context: str) -> tuple[Answer, bool]:
     if place != context.rfind(text):
         cause = "it has no answer_start"
         if start_text:
-            cause = f"its answer_start {start_text} is none of those places"
+            cause = f"its answer_start {start_text} is near none of those places"
         raise BadRow(
             f"the context has the answer {quoted(text)} more than once, and {cause}",
             "Give its first character as answer_start, counting from 0",
