@@ -1,1 +1,1 @@
-"""What each verb does, from its request to a run folder."""
+"""What each command does, from checking its arguments to its result or run folder."""

@@ -42,7 +42,8 @@ CHANGEABLE = (
     "trust_remote_code",
 )
 FOLDS = 3
-# Of the run's steps, for each fold. Stopping early also keeps wrong labels unlearned.
+# Each fold trains for this share of the run's steps. Stopping early also keeps the model from
+# memorising wrong labels.
 SHARE_OF_STEPS = 0.5
 LOGITS_AT_ONCE = 2**22
 ROWS_AT_ONCE = 4096
@@ -50,6 +51,11 @@ Block = tuple[np.ndarray, np.ndarray]  # some rows' positions, and a model's out
 
 
 def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[str, Any]:
+    """Find likely label errors in a run's training data, by cross-validation.
+
+    The result also lists the texts that have conflicting labels, and the training rows that occur
+    in the test set. With `to`, the suspect rows are written to that file.
+    """
     loading.require_only(overrides, CHANGEABLE, "for audit")
     if folder.kind == "merge" or folder.remote_path():
         raise Refused(
@@ -91,7 +97,10 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
 def _prepare_folds(
     folder: RunFolder, inputs: Inputs, overrides: Sequence[str]
 ) -> tuple[Prepared, int]:
-    """Prepares the run's job with a model that has not seen its rows, and counts a fold's steps."""
+    """Prepare the run's job for cross-validation, and return it with the steps to train a fold.
+
+    If the run started from a model that may have seen its rows, an earlier model is used instead.
+    """
     fingerprints = folder.read_setup().fingerprints or {}
     job = inputs.job.model_copy(deep=True)
     with muted():
@@ -125,7 +134,7 @@ def _training_rows(prepared: Prepared) -> Examples:
 
 
 def _suspects(task: Task, examples: Examples, blocks: Iterator[Block]) -> list[dict[str, Any]]:
-    """Returns the rows with a doubtful label, worst first, without keeping the logits."""
+    """Return the rows with a doubtful label, worst first, without keeping the logits."""
     assert isinstance(task, AuditsLabels)
     if task.targets.kind == "number":  # Each error is judged against those of all rows.
         all_positions, all_outputs = zip(*blocks, strict=True)
@@ -139,11 +148,11 @@ def _suspects(task: Task, examples: Examples, blocks: Iterator[Block]) -> list[d
 
 
 def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -> Iterator[Block]:
-    """Yields every row's outputs, each from a model that was trained on the other folds."""
+    """Yield blocks of row positions and their outputs, from models trained on the other folds."""
     identities = prepared.task.input_identities(examples)
     if prepared.job.data.group_by:
         identities = families(identities, examples.column("groups"))
-    # Copies stay together, or a wrong label would vouch for itself.
+    # Duplicates go into the same fold, or a wrong label would be confirmed by its own copy.
     _, ranks = np.unique(scrambled(identities, seed_of("audit")), return_inverse=True)
     if ranks.max() + 1 < FOLDS:
         raise Refused(f"audit needs at least {FOLDS} different texts or groups. Add rows.")
@@ -179,7 +188,10 @@ def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -
 
 
 def _train(prepared: Prepared, title: str) -> engines.Engine:
-    """Trains on the labels alone, since a teacher may have seen the rows. Keeps no files."""
+    """Train a model for one fold, keeping no files, and return the engine that holds it.
+
+    It learns from the labels alone, without distillation, since a teacher may have seen the rows.
+    """
     with muted():
         ready = setup.get_ready(prepared, None, World())
     engine = engines.start(ready.network, ready.compute_plan, prepared.job, World())
@@ -229,6 +241,7 @@ def _conflicts(task: Task, examples: Examples) -> list[dict[str, Any]]:
 
 
 def _shared(task: Task, examples: Examples, test: Examples | None) -> list[dict[str, Any]]:
+    """List the rows whose text is also in the test set, each with its file and line there."""
     if test is None:
         return []
     in_test = dict(zip(test.column("texts").tolist(), test.ids.tolist(), strict=True))

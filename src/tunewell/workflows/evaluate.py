@@ -1,4 +1,4 @@
-"""`eval` and `compare`, from their arguments to their results."""
+"""Implements the commands `eval` and `compare`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def evaluate(
     run: str, data: Any, overrides: Sequence[str], output: Path, details: bool, errors: Path | None
 ) -> dict[str, Any]:
+    """Score a model on `data` and return its metrics. With `errors`, write its mistakes there."""
     with _scored(run, data, overrides, output, errors) as scored:
         if errors:
             tables.write_records(errors, scored.mistakes())
@@ -30,13 +31,14 @@ def evaluate(
 def compare(
     first: str, second: str, data: Any, overrides: Sequence[str], output: Path
 ) -> dict[str, Any]:
+    """Compare two models row by row on `data`, or on their runs' stored results if it is None."""
     asked = [word.partition("=")[2] for word in overrides if word.startswith("eval.metric=")]
     metric = asked[-1].removeprefix("eval/") if asked else None
     if data is None:
         loading.require_only(overrides, ("eval.metric",), "without DATA, since no model is run")
         folders = find(first, output), find(second, output)
         for folder in folders:
-            state = current_status(folder).state  # which updates a mirror
+            state = current_status(folder).state  # This also syncs a remote run's local copy.
             if state != "succeeded":
                 raise Refused(
                     f"The run {folder.path.name} has no result yet: it is {state}. Resume it, "
@@ -67,7 +69,10 @@ def _scored(
     *,
     allows_missing_labels: bool = False,
 ) -> Iterator["Scored"]:
-    """Within the block the rows can still be read, even if they came from Python."""
+    """Evaluate a model on `data`, and yield the outcome.
+
+    The rows can still be read within the block, even if they were passed from Python.
+    """
     request = open_request(run, overrides, output, "eval")
     with open_rows(request, data) as new:
         if errors:

@@ -1,4 +1,4 @@
-"""The last checks of a job, and the run folder that then holds all that a worker needs."""
+"""Makes the last checks of a job, and creates the run folder from which workers train."""
 
 import json
 import shutil
@@ -28,12 +28,12 @@ def create_run(prepared: Prepared) -> RunFolder:
 
 
 def fill(prepared: Prepared, folder: RunFolder) -> None:
-    """Writes the job, its setup and the files that it needs into a run's folder."""
+    """Write the job, the facts about its data and copies of its files into a run's folder."""
     job = prepared.job.model_copy(deep=True, update={"name": folder.path.name})
     # Paths inside the folder become relative, so that it can be renamed.
     prefix = f"{folder.path}/"
     for source in job.data.all_sources():
-        if source.title:  # rows from Python move in, so that the run can be resumed
+        if source.title:  # Rows passed from Python are copied in, so that the run can be resumed.
             source.path = [shutil.copy(source.path[0], str(folder.path))]
         source.path = [path.removeprefix(prefix) for path in source.path]
     job.data.template = job.data.template.removeprefix(prefix)
@@ -69,6 +69,7 @@ def require_runnable(
 def _require_deepspeed(
     prepared: Prepared, world_size: int, overrides: Sequence[str] | None
 ) -> None:
+    """Refuse a job if DeepSpeed is not installed, or can't run with the job's settings."""
     job = prepared.job
     require_extra("deepspeed", "The deepspeed engine")
     if job.train.optimizer == "adafactor":

@@ -1,4 +1,4 @@
-"""What `plan` adds to the data's preview: the hardware choices, the peak memory and the time."""
+"""Forecasts a job's hardware choices, peak memory and time, for the `plan` command."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     workers = workers_a_node * nodes
     compute_plan = choose(job.compute, workload, hardware, None, workers, nodes)
     objection = memory_check.objection(workload, hardware, compute_plan)
-    if not on and not lacking:  # what `train` would refuse here
+    if not on and not lacking:  # Refuse whatever `train` would refuse on this machine.
         if not objection:  # A lack of memory is reported first, and needs only the config.
             model_loading.check_weights(prepared.spec)
         engines.require_support(job, compute_plan, prepared.spec, prepared.task.runs_on_xla)
@@ -79,6 +79,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
 
 
 def _peak_gib(prepared: Prepared, compute_plan: ComputePlan) -> float:
+    """Estimate a worker's peak memory in GiB, without running the model."""
     tokens = compute_plan.micro_batch_tokens
     workload = prepared.workload
     if isinstance(prepared.task, CoupledTask):  # It keeps the graphs of several micro-batches.
@@ -96,6 +97,7 @@ def _describe(hardware: devices.Hardware, plan: ComputePlan, workers: int) -> di
 
 
 def _here(prepared: Prepared) -> tuple[devices.Hardware, int]:
+    """Set this process up as the first worker, and return the local hardware and worker count."""
     if not prepared.job.submitted_to:
         devices.require_granted_gpu(prepared.job.compute)
     workers = prepared.workers()
@@ -104,7 +106,10 @@ def _here(prepared: Prepared) -> tuple[devices.Hardware, int]:
 
 
 def _elsewhere(prepared: Prepared, on: str | None) -> tuple[devices.Hardware, int] | None:
-    """Hardware that is only named, with the workers on each of its nodes."""
+    """Return the hardware that `on` or the job's Slurm settings name, and its workers per node.
+
+    Return None if neither names any.
+    """
     if on:
         return devices.named(on)
     job = prepared.job

@@ -1,4 +1,4 @@
-"""`predict`, from its arguments to its results. Torch is imported once those are checked."""
+"""Implements the `predict` command. Torch is imported only once the arguments are checked."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,10 @@ def predict(
     output: Path,
     on_result: Callable[[dict[str, Any]], object],
 ) -> None:
-    """Calls `on_result` with each row's result as soon as it is there, and writes the file `to`."""
+    """Run a model on `data`, and call `on_result` with each row's result as soon as it is ready.
+
+    With `to`, also write the results to that file.
+    """
     if to and options.keep:
         raise Refused("--keep would have no effect: --to writes every column. Leave it out.")
     request = open_request(run, overrides, output, "predict")

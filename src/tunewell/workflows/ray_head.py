@@ -36,6 +36,7 @@ def admit(folder: RunFolder, world_size: int, overrides: Sequence[str]) -> None:
 
 
 def _admit_merge(folder: RunFolder, order: MergeOrder) -> None:
+    """Check a submitted merge of an adapter, and store its request in the run's folder."""
     merge = request.open_request(
         order.source, order.overrides, folder.path.name, folder.path.parent, has_folder=True
     )
@@ -52,6 +53,11 @@ def _admit_training(
     world_size: int,
     overrides: Sequence[str],
 ) -> None:
+    """Check a submitted job and its data, and record the paths that every node must see.
+
+    `fingerprints` are the hashes that a resumed run has stored. They are None for a new run, whose
+    folder is then filled in.
+    """
     inputs = open_inputs(consent.unchecked_job_of(folder, *overrides))
     with quiet_libraries():
         prepared = prepare(inputs, fingerprints)

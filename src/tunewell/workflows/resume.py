@@ -1,4 +1,4 @@
-"""Takes up a run that exists, wherever it is to go on. Imports torch only where it trains."""
+"""Resumes a run on this machine or a cluster, or pushes its model. Imports torch lazily."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,9 +29,9 @@ CHANGEABLE = (
 
 
 def resume(folder: RunFolder, overrides: Sequence[str], under_torchrun: bool = False) -> None:
-    """Goes on with a run: here, on Slurm or on Ray, as its job says under the `overrides`.
+    """Resume a run on this machine, on Slurm or on Ray, as its job says with `overrides` applied.
 
-    A run that has succeeded is only sent to those of its trackers that lack some of it.
+    A run that has succeeded is not trained again. Its trackers are sent whatever they still lack.
     """
     stored_job = consent.job_of(folder, needs=())
     _require_changeable(stored_job, overrides)
@@ -71,7 +71,7 @@ def _needs(folder: RunFolder, overrides: Sequence[str], is_finished: bool) -> Se
     """Return the job sections that need the user's consent for resuming, or None for all."""
     if not is_finished:
         return effects.ALL_BUT_DATA if folder.kind == "merge" else None
-    # A finished run's env serves only its trackers.
+    # A finished run needs its `env` section only if it uploads to a tracker or the Hub.
     sends = any(effect.is_under("track", "hub") for effect in consent.untrusted(folder, *overrides))
     return ["track", "hub", "env"] if sends else []
 
@@ -106,6 +106,7 @@ def _resume_training(
 
 
 def _require_not_submitted(current: Status) -> None:
+    """Refuse to resume a run whose Slurm or Ray job is still queued or running."""
     if current.slurm_job:
         cluster_job = f"Slurm job {current.slurm_job}"
     elif current.ray_job:
@@ -117,6 +118,7 @@ def _require_not_submitted(current: Status) -> None:
 
 
 def _require_changeable(stored_job: Job, overrides: Sequence[str]) -> None:
+    """Refuse overrides of the job keys that determine a run's result."""
     # Code that was given from Python may be named again, as a file.
     references = code.references_in(stored_job)
     from_python = [key for key, reference in references if code.names_object(reference)]
@@ -156,5 +158,5 @@ def push(folder: RunFolder, repo: str, private: bool) -> str:
         )
     if folder.remote_path() is None:
         return hub.push(folder.model, settings, f"Upload {folder.path.name}")
-    resume(folder, overrides)  # its cluster uploads it
+    resume(folder, overrides)  # The model is on the cluster, which uploads it.
     return f"{constants.ENDPOINT}/{repo}"

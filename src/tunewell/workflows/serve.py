@@ -1,4 +1,4 @@
-"""`serve`, from its arguments to the server. The port is taken before the model is read."""
+"""Implements the `serve` command."""
 
 import ipaddress
 import os
@@ -17,12 +17,13 @@ KEY = "TUNEWELL_API_KEY"
 def serve(
     run: str, overrides: Sequence[str], host: str, port: int, allow: Sequence[str], output: Path
 ) -> None:
+    """Serve a model over HTTP. The port is opened first, so that a busy one is refused at once."""
     for library in ("fastapi", "uvicorn"):
         require_extra("serve", "serve", library)
     request = open_request(run, overrides, output, "serve")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        # Named as TCP, or asyncio would let small answers wait for an acknowledgement.
+        # Without IPPROTO_TCP, asyncio would not set TCP_NODELAY, and small responses would lag.
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))

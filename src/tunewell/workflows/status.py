@@ -1,4 +1,4 @@
-"""Looks at runs from outside: their status and log, cancelling and waiting. Needs no torch."""
+"""Reads a run's status and log, cancels it or waits for it, without importing torch."""
 
 import math
 import time
@@ -61,12 +61,15 @@ class Run:
     def _up_to_date_folder(self) -> RunFolder:
         folder = opened(self.path)
         if folder.remote_path():
-            current_status(folder)  # which updates the mirror
+            current_status(folder)  # This syncs the local copy of the remote run.
         return folder
 
 
 def current_status(folder: RunFolder) -> Status:
-    """Returns a run's status, after asking its cluster if it has one."""
+    """Return a run's status, after asking its cluster if it has one.
+
+    If the run has ended and its report.html is out of date, also rewrite that.
+    """
     status = _follower(folder).status()
     if status.state != "succeeded":  # The stored step is that of the last heartbeat.
         status = status.replace(step=max(status.step, folder.last_logged_step()))
@@ -78,9 +81,9 @@ def current_status(folder: RunFolder) -> Status:
 
 
 def _page_is_out_of_date(folder: RunFolder, status: Status) -> bool:
-    """Whether the page of a run that has ended was written while it still ran, or never.
+    """Return whether an ended run's report.html is missing or was written while it still ran.
 
-    That is so after a kill, and after the loss of the run's machine.
+    That happens when its process is killed or its machine is lost.
     """
     if not folder.report.exists():
         return status.step > 0 and folder.read_status().is_active
@@ -91,14 +94,15 @@ def _page_is_out_of_date(folder: RunFolder, status: Status) -> bool:
 
 
 def _follower(folder: RunFolder) -> on_ray.Follower | on_slurm.Follower:
+    """Return the object that reads a run's status from Ray, from Slurm or from its folder."""
     if folder.read_ray():
         return on_ray.Follower(folder)
-    return on_slurm.Follower(folder)  # which also serves a local run
+    return on_slurm.Follower(folder)  # This follows a local run too.
 
 
 def status_of(folder: RunFolder) -> dict[str, Any]:
     """Returns what `tunewell status` shows: the run's name, path, status and scores."""
-    status = current_status(folder)  # first, since it may fetch the summary
+    status = current_status(folder)  # This comes first, since it may fetch the summary.
     summary = folder.read_summary()
     scores = summary.select(*SCORES, "pruned")
     metric = summary.to_dict().get("verdict/metric")
@@ -123,7 +127,7 @@ def cancel(folder: RunFolder) -> None:
     say("Waiting for the run to finish its step and save.")
     last_cancel = -math.inf
     while status.is_active:
-        folder.request_stop("cancel")  # again, as an attempt that is just starting forgets them
+        folder.request_stop("cancel")  # Ask each time: a run clears requests as it starts.
         # That request reaches neither a job in Slurm's queue nor a run that is only mirrored here.
         waits_in_slurm = status.slurm_job is not None and status.state == "queued"
         is_due = time.monotonic() > last_cancel + SECONDS_BETWEEN_CANCELS
@@ -170,7 +174,7 @@ def log_lines(folder: RunFolder, follow: bool, offset: int = 0) -> Iterator[str]
             time.sleep(0.5)
             status = follower.status()
     elif folder.remote_path():
-        follower.status()  # which updates the mirror
+        follower.status()  # This syncs the local copy of the remote run.
     yield from map(_decode, log.new_lines(final=True))
 
 
@@ -179,7 +183,10 @@ def _decode(line: bytes) -> str:
 
 
 def wait(folder: RunFolder) -> None:
-    """Shows a submitted run's log, and ends as the run does. Ctrl-C leaves the run going."""
+    """Print a submitted run's log until it ends, and raise an error unless it has succeeded.
+
+    Ctrl-C stops the waiting, and leaves the run going.
+    """
     from tunewell.tracking.report.live import shown_in_notebook
 
     run = shell_word(folder.path)

@@ -24,21 +24,24 @@ from tunewell.training import linear_probe, microbatches, setup
 from tunewell.training.runner import EngineRunner
 from tunewell.training.trainer import forward_backward
 
-PLANNING_SHARE = 0.07  # of the run's time, that planning may take
+PLANNING_SHARE = 0.07  # Planning may take this share of the run's time.
 MAX_SECONDS = 90
 MAX_TIMED_STEPS = 8
-STEPS_TO_COMPILE = 3  # after which an engine that compiles has reached its pace
-# Of a CPU's peak, as gaps open in the heap or in the arena; from benchmarks/planning.py.
+STEPS_TO_COMPILE = 3  # An engine that compiles reaches full speed after this many steps.
+# Over a run, fragmentation raises a CPU's peak memory by these factors, on the ordinary heap and
+# with our arena allocator. They come from benchmarks/planning.py.
 HEAP_GROWTH, ARENA_GROWTH = 1.2, 1.05
 DISK_BYTES_A_SECOND = 400e6
 
 
 @dataclass(frozen=True)
 class Measurement:
-    compute_plan: ComputePlan  # less what the model turned out not to support
+    """A run's time and peak memory, extrapolated from a few timed steps."""
+
+    compute_plan: ComputePlan  # without the options that the model turned out not to support
     seconds: float  # of the whole run
     peak_gib: float | None
-    steps: int  # that were timed
+    steps: int  # the number of timed steps
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class _TimedStep:
 
 @dataclass(frozen=True)
 class _Pace:
+    """The speed of training: the time for a token's gradients, and for an optimizer update."""
+
     seconds_a_token: float
     seconds_an_update: float
 
@@ -62,16 +67,20 @@ class _Pace:
         )
 
     def excess(self, step: _TimedStep) -> float:
-        """How much longer a step took than it would have at this pace."""
+        """Return how many seconds longer a step took than it would have at this speed."""
         expected = self.seconds_a_token * step.tokens + self.seconds_an_update
         return step.gradient_seconds + step.update_seconds - expected
 
 
 def measure(prepared: Prepared, compute_plan: ComputePlan, started: float) -> Measurement:
-    """`started` is when the work began that a run would also do before its first step."""
+    """Load the model, time a few training steps, and estimate the run's time and peak memory.
+
+    `started` is the `perf_counter` time at which preparation began. A real run would prepare too,
+    so that time counts toward the estimate.
+    """
     download_started = time.perf_counter()
     prepared.spec.source.root.weights()
-    started += time.perf_counter() - download_started  # a run will find the weights there
+    started += time.perf_counter() - download_started  # A run won't download them again.
     machine.forget_peak_memory()
     engine = _start_engine(prepared, compute_plan)
     startup_seconds = time.perf_counter() - started
@@ -97,13 +106,14 @@ def measure(prepared: Prepared, compute_plan: ComputePlan, started: float) -> Me
 def _start_engine(prepared: Prepared, compute_plan: ComputePlan) -> Engine:
     with muted():
         ready = setup.load_network(prepared, compute_plan, World())
-    if has_reference(prepared.task):  # any scores take as long as the real ones
+    if has_reference(prepared.task):  # Zeros stand in for the reference model's scores.
         train = prepared.splits["train"]
         train.labels = np.zeros((len(train), prepared.task.reference_width), np.float32)
     return engines.start(ready.network, ready.compute_plan, prepared.job, World())
 
 
 def _time_step(engine: Engine, prepared: Prepared, positions: np.ndarray) -> _TimedStep:
+    """Time the forward and backward pass and the update for the examples at `positions`."""
     train, task, started = prepared.splits["train"], prepared.task, time.perf_counter()
     runner = EngineRunner(engine, task, is_dry_run=True)
     examples = task.prepare_step(runner, train.take(positions), prepared.job.train.seed, 1).examples
@@ -121,7 +131,10 @@ def _time_step(engine: Engine, prepared: Prepared, positions: np.ndarray) -> _Ti
 def _time_typical_steps(
     engine: Engine, prepared: Prepared, pace: _Pace, started: float
 ) -> list[_TimedStep]:
-    """Times one step, and more for as long as planning stays short beside the run."""
+    """Time at least one step of typical examples, and more while the time budget lasts.
+
+    The budget is `PLANNING_SHARE` of the run's estimated time, and at most `MAX_SECONDS`.
+    """
     lengths = prepared.splits["train"].lengths
     steps: list[_TimedStep] = []
     while len(steps) < MAX_TIMED_STEPS:
@@ -139,12 +152,17 @@ def _time_typical_steps(
 
 
 def _spread_by_length(lengths: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
-    """Positions of examples that are evenly spaced by length, so that a few stand for all."""
+    """Return the positions of `count` examples that are evenly spaced in the order of length."""
     ranks = ((np.arange(count) + offset) * len(lengths) / count).astype(int)
     return np.argsort(lengths, kind="stable")[ranks]
 
 
 def _heaviest(prepared: Prepared, compute_plan: ComputePlan) -> np.ndarray:
+    """Return the positions of the examples that are expected to need the most memory.
+
+    These are the longest examples that fill one micro-batch. If the loss couples a step's examples,
+    they are the step with the most tokens among the first 500.
+    """
     lengths, plan = prepared.splits["train"].lengths, prepared.plan
     if isinstance(prepared.task, CoupledTask):
         steps = map(plan.examples, range(1, min(plan.steps, 500) + 1))
@@ -155,12 +173,15 @@ def _heaviest(prepared: Prepared, compute_plan: ComputePlan) -> np.ndarray:
 
 
 def _step_size(prepared: Prepared, compute_plan: ComputePlan, affordable: float) -> int:
-    """A part of a step will do, if it fills two micro-batches and is no cheaper for being small."""
+    """Return how many examples to put into a timed step, given time for `affordable` of them.
+
+    Part of a real step will do, if it fills two micro-batches and is no cheaper for each token.
+    """
     lengths, plan = prepared.splits["train"].lengths, prepared.plan
     whole = len(lengths) * plan.epochs / plan.steps
     is_coupled = isinstance(prepared.task, CoupledTask)
     if is_coupled and compute_plan.kept_tokens < prepared.workload.step_tokens:
-        return math.ceil(whole)  # a part would need fewer replays
+        return math.ceil(whole)  # A smaller step would repeat fewer forward passes.
     fewest = max(4, 2 * _examples_in_a_micro_batch(lengths, compute_plan))
     return math.ceil(min(whole, max(fewest, affordable)))
 
@@ -174,6 +195,7 @@ def _training_tokens(prepared: Prepared) -> float:
 
 
 def _occurrences(every: int | str, prepared: Prepared, training_seconds: float) -> int:
+    """Count how often something happens in the run, at an interval of steps, epochs or time."""
     if isinstance(every, int):
         return math.ceil(prepared.plan.steps / every)
     if every == "epoch":
@@ -188,7 +210,10 @@ def _evaluations(prepared: Prepared, training_seconds: float) -> int:
 
 
 def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float) -> float:
-    """Of evaluating, and of scoring the untuned model."""
+    """Estimate the time of the run's forward passes outside of training steps.
+
+    They evaluate, score the untuned model and any teacher, mine negatives and fit the head.
+    """
     task = prepared.task
     times_read: dict[str, float] = {
         "train": min(1, prepared.plan.epochs) if has_reference(task) else 0,
@@ -197,7 +222,7 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
     }
     if prepared.job.data.mine_negatives:
         times_read["train"] += 1
-    if prepared.teacher:  # which is as much slower as it is larger
+    if prepared.teacher:  # A teacher's time is taken to grow with its size.
         ratio = prepared.teacher.spec.size.layer_weights / prepared.spec.size.layer_weights
         times_read["train"] += ratio * min(1, prepared.plan.epochs)
         times_read["eval"] += ratio
@@ -213,12 +238,12 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
     )
     if not tokens:
         return 0.0
-    if prepared.job.grpo:  # whose evaluation samples, which is about half of a step's work
+    if prepared.job.grpo:  # Its evaluation generates text, which is about half of a step's work.
         return tokens * training_seconds / _training_tokens(prepared) / 2
     train = prepared.splits["train"]
     count = max(1, int(_examples_in_a_micro_batch(train.lengths, engine.compute_plan)))
     sample = train.take(_spread_by_length(train.lengths, count))
-    if task.head.reads_mask_token:  # which makes logits only where a step has masked a token
+    if task.head.reads_mask_token:  # Such a head computes logits only for masked tokens.
         sample = task.make_step(sample, 0, 0)
     for _ in range(2 if engine.compiles else 1):
         started = time.perf_counter()
@@ -227,12 +252,14 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
 
 
 def _row_for_each_example(network: Network, batch: Batch) -> torch.Tensor:
+    """Run the network, and return as many rows of outputs as the batch has examples."""
     outputs = network.outputs(batch)
     has_segments = bool(batch.examples[0].sizes)
     return outputs[: len(batch.examples)] if has_segments else outputs
 
 
 def _saving_seconds(prepared: Prepared, training_seconds: float) -> float:
+    """Estimate the time that writing the checkpoints and the final model takes."""
     job, weights = prepared.job, prepared.workload.trained
     saves = max(
         _evaluations(prepared, training_seconds),  # each may be a new best

@@ -59,7 +59,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
 def resume(
     folder: RunFolder, inputs: Inputs, overrides: Sequence[str], transcript: Transcript
 ) -> None:
-    """Trains a run from its newest checkpoint. `inputs` has its job, under the `overrides`."""
+    """Train a run from its newest checkpoint. `inputs` holds its job, with `overrides` applied."""
     needs_new_process = _needs_new_process(inputs.job)
     with quiet_libraries(), environment({} if needs_new_process else inputs.job.env):
         prepared = prepare(inputs, folder.read_setup().fingerprints)
@@ -82,8 +82,8 @@ def resume(
 class _InProcess:
     """Trains with this process as the only worker.
 
-    It alone refers to the model, and gives that up as an attempt begins. So the model's memory is
-    free again before another is loaded, after running out of memory.
+    This object holds the only reference to the model, and drops it as training begins. So after
+    running out of memory, the model is freed before it is loaded again.
     """
 
     def __init__(self, prepared: Prepared) -> None:
@@ -95,7 +95,10 @@ class _InProcess:
         self._ready = setup.get_ready(self._prepared, folder, World())
 
     def run(self, folder: RunFolder, transcript: Transcript) -> None:
-        """Makes attempts until one ends without running out of memory. The caller owns the run."""
+        """Train to the end, reloading the model and trying again whenever memory runs out.
+
+        The caller must hold the run folder's lock.
+        """
         with (
             stop_requests() as stop,
             written_on_failure(folder),
@@ -110,10 +113,11 @@ class _InProcess:
                     return
                 except OutOfMemory as error:
                     warn(f"{error}.")
-                gc.collect()  # here, since until now the error's traceback has held the model
+                gc.collect()  # Until the handler ended, the error's traceback held the model.
                 self.load_model(folder)
 
     def _take_model(self) -> setup.Ready:
+        """Return the loaded model, and drop this object's reference to it."""
         assert self._ready
         ready = self._ready
         self._ready = None
@@ -121,7 +125,7 @@ class _InProcess:
 
 
 def _needs_new_process(job: Job) -> bool:
-    """Whether the job's `env` can't take effect here, since CUDA has read its variables."""
+    """Return whether the job's `env` needs a new process, as CUDA has already read this one's."""
     may_use_cuda = job.compute.device in ("auto", "cuda") and job.compute.engine != "xla"
     return may_use_cuda and not machine.tpu() and gpus.needs_new_process(job.env)
 
@@ -147,7 +151,7 @@ def _workers_to_launch(prepared: Prepared, needs_new_process: bool) -> int | Non
     # gives the same result on all the cores, so it stands in unless the job asks for more.
     is_left_to_us = compute.workers == "auto" and compute.engine_asked in ("auto", "native")
     if not is_left_to_us or devices.device_of(compute) != "cpu":
-        code.require_portable(job)  # which refuses
+        code.require_portable(job)  # This raises, since the job is not portable.
     return None
 
 
@@ -204,7 +208,7 @@ def _work_under_torchrun(
 
 
 def _require_as_launched(job: Job, world: World) -> None:
-    """Refuses a job that asks for something else than torchrun has started."""
+    """Refuse a job that asks for a cluster, or for other workers than torchrun has started."""
     section = job.submitted_to
     if section:
         raise Refused(

@@ -30,7 +30,7 @@ def start(job: Job) -> RunFolder:
 
     try:
         folder = _create_and_submit(job, connection, fill, tracking.chosen(job))
-    except Refused as refusal:  # it may name the copy of a file, which is gone
+    except Refused as refusal:  # Its message may name a file's copy, which is now removed.
         raise Refused(_name_originals(str(refusal), originals)) from None
     outputs.protect(job)
     return folder
@@ -48,7 +48,7 @@ def merge(job: Job, source: str, overrides: Sequence[str]) -> RunFolder:
 
 
 def resume(folder: RunFolder, job: Job, overrides: Sequence[str]) -> None:
-    """Submits a run again. `job` is its stored one under the `overrides`."""
+    """Submit a run to Ray again. `job` is its stored job, with `overrides` applied."""
     connection = submission.connect(job)
     ray_job = submission.submit(folder, job, connection, tracking.chosen(job), overrides)
     folder.remove(SlurmJob)
@@ -89,7 +89,7 @@ def _announce(folder: RunFolder, ray_job: RayJob) -> None:
 
 
 def _name_originals(message: str, originals: dict[str, str]) -> str:
-    """Replaces each absolute path that ends in a copy's name with its original's path."""
+    """Rewrite a message so that it names the user's files, not their copies in the run folder."""
     for copy, original in originals.items():
         while f"/{copy}" in message:
             before, _, after = message.partition(f"/{copy}")

@@ -37,7 +37,7 @@ def start(inputs: Inputs, transcript: Transcript) -> RunFolder:
 
 
 def resume(folder: RunFolder, inputs: Inputs, overrides: Sequence[str]) -> None:
-    """Submits a run again. `inputs` has its job, under the `overrides`."""
+    """Submit a run to Slurm again. `inputs` holds its job, with `overrides` applied."""
     submission.fit(inputs.job)
     with quiet_libraries():
         prepared = prepare(inputs, folder.read_setup().fingerprints)
@@ -78,7 +78,10 @@ def _world_size(job: Job) -> int:
 
 
 def _node_needs(prepared: Prepared, inputs: Inputs) -> NodeNeeds:
-    """Lists what each node is to check. It fetches the weights, since nodes are often offline."""
+    """Return the paths that each node must be able to read, and the size of a checkpoint.
+
+    This also downloads the model's weights, since compute nodes are often offline.
+    """
     source = prepared.spec.source
     paths = [source.weights(), source.root.weights()]
     opened = [source.rows for split in inputs.sources.values() for source in split]

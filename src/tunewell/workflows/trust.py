@@ -1,4 +1,4 @@
-"""`trust`: shows what a run asks for beyond being data, and notes that the user agrees to it."""
+"""Implements `trust`, which lists what a stored run would execute, read or send, and allows it."""
 
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ def trust(run: str, output: Path, agrees: bool) -> dict[str, Any]:
 
 
 def _find_run_or_sweep(name: str, output: Path) -> RunFolder:
+    """Return the folder of a run or a sweep. For a sweep, `best.yaml` serves as the job file."""
     for path in (Path(name), output / name):
         if stored.holds_records(path) and (path / "best.yaml").is_file():
             folder = RunFolder(path.absolute())

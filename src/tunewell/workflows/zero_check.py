@@ -17,7 +17,7 @@ INVALID = 10  # the exit status for a section that DeepSpeed refuses
 
 
 def require_valid(job: Job) -> None:
-    """Refuses a DeepSpeed file that the workers would fail on, and names what they would ignore."""
+    """Refuse a config file that DeepSpeed rejects, and warn of the parts that tunewell ignores."""
     file = job.compute.deepspeed.file if job.compute.deepspeed else None
     if not file:
         return
@@ -37,6 +37,7 @@ def require_valid(job: Job) -> None:
 
 
 def main() -> None:
+    """Validate the ZeRO section on standard input. If it is invalid, print why and exit."""
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
     from pydantic import ValidationError
 

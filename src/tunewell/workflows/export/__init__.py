@@ -1,1 +1,1 @@
-"""`export`: a model in another format, checked against the trained one before it is kept."""
+"""Implements `export`: converts a model to ONNX or GGUF, and checks it against the original."""

@@ -64,7 +64,10 @@ def _locked(to: Path) -> Iterator[None]:
 
 
 def _publish(draft: Path, to: Path) -> None:
-    """Move the files one by one, since an export takes long enough for others to be added."""
+    """Move a finished export from `draft` to `to`, replacing only an earlier export's files.
+
+    An existing folder is filled file by file, since the user may have added files to it meanwhile.
+    """
     new = _names_in(draft)
     small = [name for name in new - {RECORD} if (draft / name).stat().st_size < EDITABLE_BYTES]
     checksums = {name: outputs.checksum_of(draft / name) for name in sorted(small)}
@@ -103,6 +106,7 @@ def _edited_names(folder: Path) -> set[str]:
 
 
 def _exported_names(folder: Path) -> set[str]:
+    """Return the names of the files that an earlier export wrote, according to its record."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return {RECORD, *read_json(folder / RECORD)["files"]}
     return set()

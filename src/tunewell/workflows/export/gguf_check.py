@@ -28,8 +28,9 @@ PROMPTS = 8
 NEW_TOKENS = 32
 MAX_PROMPT_TOKENS = 512
 ODD_TEXT = "It's 12345 km.\n\n  Grüße, 漢字 and 🙂!"
-# By how many standard deviations of the logits llama.cpp's token may trail the trained model's.
-# A coarser file is made from an f16 one that has passed, and must agree on half of its tokens.
+# The logit of llama.cpp's token may trail the trained model's best by this many standard
+# deviations. A coarser quantization is made from an f16 file that has passed, and must only
+# choose the same token half of the time.
 TOLERANCES = {"f16": 0.05, "q8_0": 0.3}
 LEAST_AGREEMENT = 0.5
 Prompt = str | list[dict[str, str]]  # a text, or a conversation
@@ -65,7 +66,7 @@ class Reference:
         return [prompt for prompt in prompts if prompt]
 
     def tools(self) -> list[Any]:
-        """Return the tools of the rows that are checked."""
+        """Return the tool definitions in the conversations that are sampled for the check."""
         return [tool for each in self._conversations for tool in each.tools or ()]
 
     def check(self, file: Path, quantize: str) -> dict[str, Any]:
@@ -129,7 +130,7 @@ class Reference:
 
     @cached_property
     def _prompts(self) -> list[Prompt]:
-        """The prompts to compare on: some of the run's own rows if possible, and an odd text."""
+        """The prompts to compare on: the run's own if possible, and one of unusual characters."""
         prompts: list[Prompt] = [
             [{"role": turn["role"], "content": turn["content"]} for turn in each.messages]
             for each in self._conversations
@@ -147,9 +148,9 @@ class Reference:
         return [*(prompts or SAMPLE_TEXTS), ODD_TEXT]
 
     def _can_be_compared(self, conversation: Conversation) -> bool:
-        """Return whether llama-server can be expected to render a conversation as we do.
+        """Return whether llama-server can be expected to render a conversation as tunewell does.
 
-        It rewrites tool calls, and can't keep a spelled special token as text.
+        It rewrites tool calls, and turns text that spells a special token into that token.
         """
         assert self.template is not None
         turns = conversation.messages

@@ -1,4 +1,4 @@
-"""Checks the arguments of `export`, and keeps its folder only if the check has not failed."""
+"""Checks the arguments of `export`, runs it, and keeps the files unless verifying them fails."""
 
 import importlib
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def export(
     from tunewell.models.loading.libraries import quiet_libraries
     from tunewell.models.quantized import is_stored_in_4_bits
 
-    # Each of the two imports the libraries of its own extra.
+    # Import only this format's exporter, since each needs its own optional libraries.
     exporter = importlib.import_module(f"tunewell.workflows.export.to_{kind}")
 
     predictor = Predictor(request, claims_process=True)

@@ -1,4 +1,4 @@
-"""The rows on which an export is checked: the run's own, as far as they can still be read."""
+"""Samples rows of a run's own data, on which its exported model is checked."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -24,7 +24,7 @@ NO_ROWS = "No rows of the run are at hand, so a few made-up inputs are checked."
 class OwnRows(NamedTuple):
     """Some examples of the run that made a model."""
 
-    task: Task  # which trained the model
+    task: Task  # the task that trained the model
     examples: Examples
     split: str
 

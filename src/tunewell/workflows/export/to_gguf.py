@@ -82,7 +82,7 @@ def _check(file: Path, reference: Reference, quantize: str) -> dict[str, Any]:
 
 
 def _write(file: Path, reference: Reference, vocabulary: GgufVocabulary, quantize: str) -> None:
-    """Write the file with our own writer, which raises `Unsupported` before it writes anything."""
+    """Write the GGUF file with our own writer, or raise `Unsupported` before writing anything."""
     spec = reference.spec
     settings.require_support(spec.meta_model)
     if vocabulary.unknown:
@@ -133,7 +133,10 @@ def _convert(
 
 
 def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: GgufVocabulary) -> str | None:
-    """Name a part of the model that only llama-server's answers can show to be in the file."""
+    """Name a feature of the model that llama.cpp's converter may silently omit, or return None.
+
+    Only running the file in llama-server can show whether the feature was kept.
+    """
     config = spec.config.get_text_config()
     if config.model_type in settings.ARCHITECTURES:
         if settings.query_scale(config) != 1:
@@ -149,9 +152,10 @@ def _what_the_converter_may_drop(spec: ModelSpec, vocabulary: GgufVocabulary) ->
 
 
 def _write_plain_checkpoint(folder: Path, spec: ModelSpec) -> bool:
-    """Give the converter the model with any adapter merged and any quantized weights restored.
+    """Put the model into `folder` for the converter, with any adapter merged and unquantized.
 
-    Returns whether weights differ that the base model's config ties.
+    Return whether weights that the base model's config ties, such as the embeddings and the output
+    layer, now differ.
     """
     if spec.source.base:
         merged = Merged(spec.source, spec.trust_remote_code)

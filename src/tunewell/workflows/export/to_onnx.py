@@ -24,8 +24,8 @@ from tunewell.training import microbatches
 from tunewell.workflows.export.rows import NO_ROWS, own_rows
 
 MAX_ROWS = 2000
-TOLERANCE = 1e-4  # for outputs up to 10; beyond, it grows with the largest
-WORST_LOSS = 0.05  # of the score, that int8 may cost
+TOLERANCE = 1e-4  # This holds for outputs up to 10, and beyond that grows with the largest.
+WORST_LOSS = 0.05  # Quantizing to int8 may cost this share of the score.
 Run = Callable[[list[Example]], np.ndarray]  # gives the ONNX model's outputs
 
 
@@ -104,7 +104,7 @@ class _NeedsTheModel(Exception):
 
 
 def _with_saved_thresholds(task: Task, spec: ModelSpec) -> Task:
-    """Return the task as it decides with the thresholds that were saved with the model."""
+    """Return the task with the decision thresholds that were saved with the model."""
     thresholds = spec.head.saved_targets(spec.config).thresholds
     if thresholds == task.targets.thresholds:
         return task

@@ -1,1 +1,1 @@
-"""`sweep`: ordinary runs of one job, with other values for some keys, and the best of them."""
+"""Implements `sweep`, a hyperparameter search in which each trial is an ordinary run."""

@@ -19,7 +19,7 @@ from tunewell.job.schema import Job
 from tunewell.tasks.base import REWARD
 from tunewell.workflows.sweep.jobs import trial_job
 
-# These change the question itself, so that no metric compares the trials.
+# These keys change what the model is asked to do, so no metric can compare the trials.
 CHANGE_THE_QUESTION = (
     "task",
     "data.label_type",
@@ -27,7 +27,7 @@ CHANGE_THE_QUESTION = (
     "data.target_language",
     "data.corpus",
     "train.mask_rate",
-    "grpo.temperature",  # at which the evaluation samples too
+    "grpo.temperature",  # The evaluation samples at this temperature too.
     *(f"data.columns.{role}" for role in (*ANSWER_ROLES, "positive")),
 )
 SCALE_THE_PREFERENCE_LOSS = ("train.loss", "train.beta", "train.gamma")
@@ -52,7 +52,10 @@ class _Scoring:
 
 
 def ranked_fairly(job: Job) -> Job:
-    """Returns the job with a metric by which its trials compare, or refuses it with the fix."""
+    """Return the job with a metric that can rank its sweep's trials, or refuse the sweep.
+
+    The default metric becomes accuracy if a searched key changes the scale of a preference loss.
+    """
     assert job.sweep
     metric = job.eval.metric and job.eval.metric.removeprefix("eval/")
     first_values = {key: _values(candidates)[0] for key, candidates in job.sweep.space.items()}
@@ -90,12 +93,12 @@ def _values(candidates: list[Any] | dict[str, Any]) -> list[Any]:
 
 
 def _jobs(job: Job, first_values: dict[str, Any], key: str, values: list[Any]) -> list[Job]:
-    """Returns a job for each of one key's values, with the other keys at their first."""
+    """Return a job for each value of `key`, with the other searched keys at their first values."""
     jobs = []
     for value in values:
         try:
             jobs.append(trial_job(job, first_values | {key: value}))
-        except Refused:  # as a combination, since each value alone has been checked
+        except Refused:  # Only the combination is invalid: each value alone has been checked.
             jobs.append(trial_job(job, {key: value}))
     return jobs
 
@@ -114,6 +117,7 @@ def _first_of(changed: list[str], names: tuple[str, ...]) -> str | None:
 
 
 def _require_same_question(changed: list[str], metric: str | None) -> None:
+    """Refuse searched keys that change what the metric measures, its scale or its prompts."""
     if key := _first_of(changed, (*CHANGE_THE_QUESTION, "eval.metric")):
         raise _refusal(key, "what the score measures", "Run one sweep for each of its values")
     if (key := _first_of(changed, SCALE_THE_REWARD)) and metric in (None, REWARD, "loss"):
@@ -157,6 +161,7 @@ def _scorings(jobs: list[Job]) -> Iterator[_Scoring]:
 
 
 def _require_same_rows(key: str, scorings: list[_Scoring]) -> None:
+    """Refuse to search `key` if its values lead to different metrics or evaluation rows."""
     if len({scoring.metric for scoring in scorings}) > 1:
         raise _refusal(key, "the metric", "Set eval.metric to one that all trials have")
     if len({scoring.rows for scoring in scorings}) > 1:
@@ -167,7 +172,10 @@ def _require_same_rows(key: str, scorings: list[_Scoring]) -> None:
 
 
 def _require_same_rows_by_name(job: Job, changed: list[str], metric: str | None) -> None:
-    """Refuses the keys that usually change the rows or tokens, where the data is out of reach."""
+    """Refuse searched keys that usually change the scored rows or tokens, judging by their names.
+
+    This is the fallback when only the cluster can read the data.
+    """
     if key := _first_of(changed, ("data.eval",)):
         raise _refusal(key, "which rows are scored", "Give it one value in the job")
     if job.data.eval is None and (key := _first_of(changed, CHOOSE_THE_HOLDOUT)):
@@ -185,7 +193,7 @@ def _require_metric_without_tokens(key: str, scoring: _Scoring) -> None:
     rank the trials.
     """
     cause = f"the tokens over which the {scoring.metric} is averaged"
-    if scoring.fills_masks:  # all of whose metrics are such means
+    if scoring.fills_masks:  # Every metric of a masked language model is such a mean.
         raise _refusal(key, cause, "Run one sweep for each of its values")
     if scoring.metric in LOSSES:
         fix = "Set eval.metric to another of the task's metrics"

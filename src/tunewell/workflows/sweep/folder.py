@@ -20,9 +20,9 @@ from tunewell.workflows.sweep import identity as identities
 
 
 class SweepFolder:
-    """A sweep's folder and its record.
+    """A sweep's folder, and the record of its trials in sweep.json.
 
-    A job without a name gets one from its identity, so that the same command resumes the sweep.
+    A sweep without a name is named after a hash of its job, so that the same command resumes it.
     """
 
     def __init__(self, job: Job) -> None:
@@ -68,9 +68,11 @@ class SweepFolder:
         self._files.save(self.record)
 
     def run(self, name: str) -> RunFolder:
+        """Return the folder of the trial with this name, which lies beside the sweep's folder."""
         return opened(self.path.with_name(name))
 
     def keep_rows_from_python(self, job: Job) -> None:
+        """Copy any rows passed from Python into the sweep's folder, and point the job at them."""
         for source in job.data.all_sources():
             if source.title:
                 source.path = [shutil.copy(source.path[0], str(self.path))]
@@ -102,7 +104,7 @@ def _has_moved(sweep: Path, job: Job) -> bool:
         for trial in record.trials:
             old_output = stored.original_output(opened(sweep.with_name(trial.run)).path)
             for old, new in _possible_moves(Path(old_output or sweep.parent), sweep.parent):
-                # Each is spelled as at the start of a path in JSON.
+                # Spell both folders as they appear at the start of a JSON string.
                 before, now = (json.dumps(f"{path}/")[:-1] for path in (old, new))
                 if identities.of_description(description.replace(now, before)) == record.identity:
                     return True
@@ -110,7 +112,7 @@ def _has_moved(sweep: Path, job: Job) -> bool:
 
 
 def _possible_moves(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
-    """Yields the pairs of folders whose renaming would have taken `old` to `new`."""
+    """Yield each (old, new) pair of folders whose renaming would have moved `old` to `new`."""
     while old != new:
         yield old, new
         if old.name != new.name:

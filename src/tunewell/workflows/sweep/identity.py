@@ -12,7 +12,7 @@ from typing import Any
 from tunewell.job import migrate
 from tunewell.job.schema import Job, Section
 
-# These may change when a sweep is taken up again.
+# These may change when a sweep is resumed.
 _HOW_IT_RUNS = {"name", "output", "save", "compute", "env", "slurm", "ray", "track", "hub", "sweep"}
 # A key that the job leaves unset is hashed with its value here, or else not at all. These were the
 # defaults when the first sweeps were stored. Never update them.
@@ -33,24 +33,24 @@ _UNSET: dict[str, Any] = {
     },
     "eval": {"every": "epoch"},
 }  # fmt: skip
-_OPTIONAL_SECTIONS = ("lora", "distill", "grpo")  # whose defaults count only if the job has them
+_OPTIONAL_SECTIONS = ("lora", "distill", "grpo")  # Their defaults count only if the job has them.
 
 
 def of_job(job: Job) -> str:
-    """Return the identity of the sweep that a job describes."""
+    """Return the hash that identifies a job's sweep, from the settings that decide its results."""
     return of_description(describe(job))
 
 
 def of_description(description: str) -> str:
-    """Return the identity for a text that `describe` gave."""
+    """Hash the JSON text from `describe` into a sweep's identity."""
     return hashlib.sha256(description.encode()).hexdigest()
 
 
 def describe(job: Job) -> str:
-    """Return all that decides a sweep's results as JSON, with data files by their content."""
+    """Return the settings that decide a sweep's results as JSON, with hashes for data files."""
     assert job.sweep
     written = (migrate.before_upgrade(job) or job).model_copy(deep=True)
-    written.eval.metric = job.eval.metric  # which the sweep may have chosen since it was loaded
+    written.eval.metric = job.eval.metric  # The sweep may have chosen it after loading the job.
     for source in written.data.all_sources():
         source.path = [_content(Path(path)) or path for path in source.path]
     dumped = written.model_dump(exclude=_HOW_IT_RUNS, exclude_none=True)
@@ -69,7 +69,7 @@ def _without_defaults(
         elif name not in section.model_fields_set or value is None:
             if name in unset and name not in _OPTIONAL_SECTIONS:
                 keys[name] = unset[name]
-        elif isinstance(value, list) and value and isinstance(value[0], Section):  # a mixture
+        elif isinstance(value, list) and value and isinstance(value[0], Section):  # several sources
             pairs = zip(value, dumped[name], strict=True)
             keys[name] = [_without_defaults(source, each, {}) for source, each in pairs]
         elif name in dumped:

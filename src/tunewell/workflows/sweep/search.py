@@ -1,4 +1,4 @@
-"""Chooses a sweep's next values with Optuna's TPE, and the bar below which a trial stops.
+"""Chooses a sweep's next values with Optuna's TPE, and the thresholds for pruning a trial.
 
 The study is built anew from the trials each time, so nothing but `sweep.json` is stored.
 """
@@ -15,8 +15,8 @@ from tunewell.data.order import seed_of
 from tunewell.runs.records import SweepTrial
 
 Space = dict[str, Any]
-TRIES = 30  # for values that no trial has had, before one is drawn at random
-SHARES = [tenths / 10 for tenths in range(3, 10)]  # of the steps, at which a trial may stop
+TRIES = 30  # Each sampler gets this many draws to find values that no trial has had.
+SHARES = [tenths / 10 for tenths in range(3, 10)]  # A trial may stop at these shares of its steps.
 FEWEST_TO_COMPARE = 2
 
 
@@ -32,7 +32,7 @@ def propose(
     ranges = {key: _distribution(candidates) for key, candidates in space.items()}
     seed = seed_of("sweep", seed, len(trials)) % 2**32
     tried = [trial.values for trial in trials]
-    with warnings.catch_warnings(action="ignore"):  # of its experimental options
+    with warnings.catch_warnings(action="ignore"):  # Optuna warns of its experimental options.
         guided = optuna.samplers.TPESampler(
             n_startup_trials=min(10, max(2, budget // 3)), seed=seed
         )
@@ -57,6 +57,7 @@ def _distribution(candidates: Any) -> distributions.BaseDistribution:
 
 
 def _value(candidates: Any, drawn: Any) -> Any:
+    """Convert Optuna's draw to a job's value: a list's entry, or a rounded number in a range."""
     if isinstance(candidates, list):
         return candidates[drawn]
     ((kind, (low, high)),) = candidates.items()
@@ -88,7 +89,7 @@ def _history(
 
 
 def _grid(space: Space) -> Any:
-    """Every combination, or none if a range is continuous."""
+    """Return every combination of the searched values, or nothing if a range is continuous."""
     options = []
     for candidates in space.values():
         if isinstance(candidates, dict) and "int" not in candidates:

@@ -1,4 +1,4 @@
-"""Runs a sweep's trials, here one by one or on a cluster side by side, and then its winner."""
+"""Runs a sweep's trials, in turn locally or in parallel on a cluster, and finishes the best."""
 
 import math
 import time
@@ -24,11 +24,12 @@ from tunewell.workflows.sweep.folder import SweepFolder
 from tunewell.workflows.sweep.jobs import trial_job
 
 UNSEARCHABLE = ("name", "output", "sweep", "trial", "eval.metric", "slurm", "ray")
-MAX_CRASHES = 3  # of one trial, which takes this process with it
+MAX_CRASHES = 3  # This limits a trial's attempts, as a local crash ends the sweep's process too.
 SECONDS_BETWEEN_LOOKS = 2
 
 
 def sweep(job: Job) -> dict[str, Any]:
+    """Run or resume a job's hyperparameter search, and return its trials and the best run."""
     _require_searchable(job)
     require_extra("sweep", "A sweep", "optuna")
     job = ranked_fairly(job)
@@ -52,6 +53,7 @@ def sweep(job: Job) -> dict[str, Any]:
 
 
 def _require_searchable(job: Job) -> None:
+    """Refuse a job whose `sweep` section is missing, or has keys or values that can't be used."""
     if job.sweep is None:
         raise Refused(
             "The job has no sweep section. Add one, as in 'sweep.space={train.epochs: [2, 4]}'."
@@ -68,7 +70,7 @@ def _require_searchable(job: Job) -> None:
         values = candidates
         if isinstance(candidates, dict):
             ((kind, (low, high)),) = candidates.items()
-            # A fraction too, which a key for whole numbers refuses.
+            # Also try a fraction, so that a key that takes only integers refuses the range.
             values = [low, high] if kind == "int" else [low, high, low + (high - low) / math.pi]
         try:
             for value in values:
@@ -87,6 +89,7 @@ class _Sweep:
         self._trials = folder.record.trials
 
     def run(self) -> dict[str, Any]:
+        """Run trials until the budget or the search space is used up, and return the result."""
         budget = self._settings.trials
         at_once = 1
         if self._job.submitted_to:
@@ -112,6 +115,7 @@ class _Sweep:
         return [trial for trial in self._trials if trial.state == "running"]
 
     def _add_trial(self) -> bool:
+        """Choose the next values and launch their trial. Return False if all have been tried."""
         from tunewell.workflows.sweep import search
 
         settings = self._settings
@@ -139,10 +143,11 @@ class _Sweep:
         return True
 
     def _launch(self, trial: SweepTrial) -> None:
-        """Starts a trial, or takes up one that was cut off."""
+        """Start a trial's run, or resume it if it was interrupted."""
         run = self._folder.run(trial.run)
         if is_run(run.path):
-            # It may do all that the user's job does. If it asks for more, the sweep is refused.
+            # The stored trial is trusted as far as the user's job is. If it asks to run other
+            # code or reach other places, the sweep is refused.
             consent.remember(run, trial_job(self._job, trial.values))
             consent.job_of(run)
         try:
@@ -166,6 +171,7 @@ class _Sweep:
             self._end(trial, "failed", str(error))
 
     def _look_at(self, trial: SweepTrial) -> None:
+        """Check a trial's run and, if it has ended, record its state, score and learning curve."""
         run = self._folder.run(trial.run)
         now = status.current_status(run)
         if now.is_active:
@@ -202,6 +208,7 @@ class _Sweep:
         sweep_page.write(self._folder.path, self._record, state)
 
     def _conclude(self) -> dict[str, Any]:
+        """Finish the best trial, write its job to best.yaml, and return the sweep's result."""
         finished = [trial for trial in self._trials if trial.state == "succeeded"]
         if not finished:
             has_run = any(self._folder.run(trial.run).path.exists() for trial in self._trials)
@@ -269,7 +276,7 @@ def _reopen(run: RunFolder, job: Job, again: bool) -> None:
     if stored.trial is None:
         return
     stored.trial, stored.hub, stored.track = None, job.hub, job.track
-    status.wait_for_job_to_exit(run)  # or it would pass for the job that takes the run up again
+    status.wait_for_job_to_exit(run)  # The old cluster job would be mistaken for the resumed one.
     with run.owned():
         if again:
             run.set_status(state="interrupted")
