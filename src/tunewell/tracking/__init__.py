@@ -1,4 +1,4 @@
-"""Trackers and the Hub. Each follows the run folder from a process of its own: see `uploaders`."""
+"""Experiment trackers and Hub uploads. Each runs in its own process: see `uploaders`."""
 
 import os
 from typing import Any
@@ -11,7 +11,10 @@ from tunewell.runs.records import RunKind
 
 
 def chosen(job: Job, kind: RunKind = "training") -> list[str]:
-    """Returns the names of the job's trackers. A merge goes only to those that take a model."""
+    """Return the names of the trackers that a job enables.
+
+    A run that merges an adapter goes only to the trackers that store models.
+    """
     names = []
     for name, spec in TRACKERS.items():
         is_on = bool(_value_of(job, spec.keys[0]))
@@ -21,7 +24,7 @@ def chosen(job: Job, kind: RunKind = "training") -> list[str]:
 
 
 def destination(job: Job, name: str) -> list[Any]:
-    """Returns the values of the job's keys that say where this tracker keeps the run."""
+    """Return the job's settings for where a tracker stores the run, such as its server."""
     return [_value_of(job, key) for key in TRACKERS[name].keys]
 
 

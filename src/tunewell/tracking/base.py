@@ -10,7 +10,7 @@ from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import TrackerState
 from tunewell.tracking import public
 
-Line = dict[str, Any]  # of metrics.jsonl
+Line = dict[str, Any]  # one line of metrics.jsonl
 RESULT_PREFIXES = (
     "eval/",
     "test/",
@@ -29,34 +29,41 @@ class Tracker:
 
     job: Job
     folder: RunFolder
-    state: TrackerState  # kept in the run folder from one attempt to the next
+    state: TrackerState  # stored in the run folder, so that it survives a resume
     say: Callable[[str], None]  # shows a message to the user
-    expect_upload: Callable[..., None]  # grants the time to upload a folder, after any `wait`
+    expect_upload: Callable[..., None]  # extends the deadline by a folder's upload and any `wait`
     export_step: Callable[[int, Path], None]  # writes a checkpoint's model into a folder
 
     # Whether the steps that a resumed run does again are sent again.
     resends_steps: ClassVar[bool] = True
-    # How often it is tried once the run has ended.
+    # How many times the last upload is tried once the run has ended.
     final_tries: ClassVar[int] = 2
 
     def open(self, step: int) -> None:
-        """Connects, for an attempt that starts from the checkpoint of `step`."""
+        """Connect to the service. `step` is the step from which training starts or resumes."""
 
     def log(self, lines: list[Line]) -> None:
         """Sends new lines of metrics.jsonl."""
 
     def poll(self) -> None:
-        """Does any other work. It is called every few seconds while the run goes on."""
+        """Do any periodic work besides logging. This is called every few seconds during the run."""
 
     def finish(self, run_state: str) -> None:
-        """Closes the run. If that has `succeeded`, its model, summary and report are written."""
+        """Close the run on the service.
+
+        If `run_state` is `succeeded`, the model, summary and report are already in the run's
+        folder.
+        """
 
     def settings(self) -> dict[str, Any]:
         """Returns the job without secrets and local paths, to be logged as parameters."""
         return public.settings(self.job)
 
     def results(self) -> dict[str, float]:
-        """Return the run's final metrics. Keys of `eval/` get `best/`, to stay off the curves."""
+        """Return the run's final metrics, with `eval/` renamed to `best/eval/`.
+
+        The prefix keeps them from being plotted as further points of the evaluation curves.
+        """
         results = {}
         for key, value in numbers(self.folder.read_summary().select(*RESULT_PREFIXES)).items():
             name = f"best/{key}" if key.startswith("eval/") else key
@@ -65,7 +72,7 @@ class Tracker:
 
 
 def numbers(line: Line) -> dict[str, float]:
-    """Returns the entries that can be plotted: no step, text, boolean or None."""
+    """Return the numeric entries of a metrics line, except for the step."""
     return {
         key: value for key, value in line.items() if key != "step" and type(value) in (int, float)
     }

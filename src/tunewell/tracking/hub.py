@@ -54,7 +54,7 @@ def require_access(settings: schema.Hub) -> None:
             "Check the name and the network, or go on without it: hub=null."
         ) from None
     is_public = False
-    try:  # a mirror may answer neither question
+    try:  # A mirror of the Hub may support neither call.
         is_public = patiently(partial(api.model_info, repo)).private is False
         api.auth_check(repo, write=True)
     except Exception as error:
@@ -86,6 +86,7 @@ def upload(folder: Path, settings: schema.Hub, message: str) -> str:
 
 
 def _commit(folder: Path, settings: schema.Hub, message: str) -> str:
+    """Commit a folder's files, delete an earlier model's leftovers, and return the repo's URL."""
     api = HfApi()
     repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True)
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
@@ -122,12 +123,14 @@ def push(folder: Path, settings: schema.Hub, message: str) -> str:
             return patiently(partial(upload, folder, settings, message))
         except Exception as error:
             cause = secrets.redact(first_line(error))
-            if wait_asked(error) is not None:  # for longer than we wait
+            if wait_asked(error) is not None:  # The rate limit lasts longer than we wait.
                 break
     raise Failed(f"The upload failed ({cause}). Nothing is lost: push again later.")
 
 
 class Hub(Tracker):
+    """Uploads a run's model to the Hub at its end and, with `hub.every_save`, at checkpoints."""
+
     final_tries = TRIES
 
     def poll(self) -> None:

@@ -41,7 +41,9 @@ SOURCE = {"mlflow.source.name": "tunewell"}
 
 
 class Mlflow(Tracker):
-    resends_steps = False  # it would keep both values of a step
+    """Sends a run's settings, metrics, report and model to an MLflow server."""
+
+    resends_steps = False  # MLflow would keep both values of a repeated step.
 
     def open(self, step: int) -> None:
         if isinstance(self.job.track.mlflow, str):
@@ -135,7 +137,7 @@ class Mlflow(Tracker):
             try:
                 report = page.render_to_share(self.folder, run_state, with_rows=with_rows)
                 Path(scratch, "report.html").write_text(report, encoding="utf-8")
-            except Exception as error:  # which must not keep the model from being sent
+            except Exception as error:  # A broken report must not keep the model from being sent.
                 self.say(f"Warning: the report for MLflow was not written: {first_line(error)}.")
             if summary:
                 write_json(Path(scratch, "summary.json"), public.summary(summary))
@@ -144,11 +146,12 @@ class Mlflow(Tracker):
             self._client.log_artifacts(self._run_id, scratch)
 
     def _publish_model(self) -> None:
+        """Upload the model and register it if the job asks, skipping whatever is already done."""
         self.expect_upload(self.folder.model)
         os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "600"  # the server has just answered
         if self.state.model_uri is None:
             self.state.model_uri = self._log_model()
-            self.state.has_all = None  # which was about an earlier model
+            self.state.has_all = None  # That record was about an earlier model.
         name = self.job.track.registered_name
         wanted = destination(self.job, "mlflow")
         is_registered = (self.state.has_all or [])[: len(wanted)] == wanted
@@ -176,6 +179,7 @@ class Mlflow(Tracker):
             return self._log_flavor(flavor, options)
 
     def _log_flavor(self, flavor: Any, options: dict[str, Any]) -> str:
+        """Upload the model with an MLflow flavour's module, and return the model's URI."""
         if self._has_logged_models():
             with mlflow.start_run(run_id=self._run_id):
                 return str(flavor.log_model(name="model", tags=SOURCE, **options).model_uri)
@@ -200,7 +204,7 @@ class Mlflow(Tracker):
 
 
 def _remember_base(adapter: Path, base: Path) -> None:
-    """Leaves a link to the base model in the cache, so that MLflow's copy loads on this machine."""
+    """Link to an adapter's local base model in the cache, so that MLflow's copy loads here."""
     link = tunewell_adapter.link_to_base(adapter)
     if link:
         with suppress(OSError):  # a cache that can't be written must not cost the upload
@@ -215,7 +219,7 @@ def _flavor(model: Path, scratch: Path, *, has_local_base: bool) -> tuple[Any, d
     `model` is relative to the working folder. Any code that goes with it is written to `scratch`.
     """
     saved = mlflow_model.SavedModel(model)
-    if saved.pipeline_task:  # for which MLflow knows the signature
+    if saved.pipeline_task:  # MLflow knows a pipeline's signature.
         return mlflow.transformers, {
             "transformers_model": f"./{model}",  # MLflow would look a bare name up on the Hub
             "task": saved.pipeline_task,

@@ -29,7 +29,7 @@ def _load_pyfunc(path):
 
 
 class SavedModel:
-    """A trained model's folder, as far as its files tell how MLflow can load it."""
+    """Reads a trained model's folder to find out how MLflow can load and serve it."""
 
     def __init__(self, folder: Path) -> None:
         self._is_adapter = (folder / "adapter_config.json").exists()
@@ -45,11 +45,11 @@ class SavedModel:
 
     @property
     def pipeline_task(self) -> str | None:
-        """The pipeline with which MLflow's own flavour serves the model, if that flavour can."""
+        """The transformers pipeline with which MLflow can serve the model, or None if it can't."""
         head = self._head
         if head is None or self._is_adapter or self.gives_vectors:
             return None
-        if head.media:  # for which that flavour would open any path or URL that a request names
+        if head.media:  # MLflow's pipeline would open any path or URL that a request names.
             return None
         return head.pipeline_task(self._config)
 

@@ -1,4 +1,4 @@
-"""A job and a summary as they may leave this machine: with names in place of local paths."""
+"""Removes local paths from a run's job, summary and tables before they are uploaded."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def setting(key: str, value: Any) -> Any:
 
 
 def settings(job: Job) -> dict[str, Any]:
-    """Returns the job as nested dicts, with `setting` applied to every value."""
+    """Return the job as nested dicts, without its secrets and local paths."""
 
     def clean(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -56,7 +56,7 @@ def settings(job: Job) -> dict[str, Any]:
 
 
 def summary(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns a run's summary with only the names of the files and folders that it mentions."""
+    """Return a run's summary with its local paths shortened to their last part."""
     cleaned = dict(values)
     for key in ("merge/source", "merge/into"):
         if str(cleaned.get(key)).startswith("/"):
@@ -68,7 +68,7 @@ def summary(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def tables(details: Any) -> Any:
-    """Returns evaluation.json's tables with only the file's name in the place of each row."""
+    """Return evaluation.json's tables with each row's `where` shortened to the file's name."""
     if isinstance(details, list):
         return [tables(item) for item in details]
     if not isinstance(details, dict):

@@ -1,4 +1,4 @@
-"""A model's folder as it may leave this machine: without the local paths in its config files."""
+"""Stages a model's folder for upload, without the local paths in its config files."""
 
 import re
 import tempfile
@@ -79,7 +79,7 @@ def _name_of_base(name: str) -> dict[str, str]:
 
 
 def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """Drops the entries that say where a file lay. The libraries fill them in when they load."""
+    """Return a config without its entries for local paths, which libraries refill on loading."""
     cleaned = {}
     for key, value in config.items():
         if isinstance(value, dict):

@@ -10,6 +10,8 @@ from tunewell.tracking.base import Line, Tracker, numbers
 
 
 class TensorBoard(Tracker):
+    """Writes a run's metrics as event files, in `tensorboard/` within its folder."""
+
     def open(self, step: int) -> None:
         self._writer = EventFileWriter(str(self.folder.path / "tensorboard"))
         # Readers drop what an earlier attempt wrote from this step on.

@@ -35,14 +35,14 @@ from tunewell.tracking import delivery, destination
 from tunewell.tracking.base import Line, Tracker
 
 SECONDS_TO_START = 120
-SECONDS_OF_SILENCE = 30  # for which a tracker may keep a run that has ended waiting
+SECONDS_OF_SILENCE = 30  # Once the run has ended, a tracker may stay silent for this long.
 MAX_PAUSE_SECONDS = 60
 SLOWEST_UPLOAD = 250_000  # bytes a second
 LINES_AT_ONCE = 100
 
 
 class Uploader:
-    """Keeps one tracker up to date with one attempt, which starts from `step`."""
+    """Keeps one tracker up to date with a run that starts or resumes from `step`."""
 
     def __init__(self, name: str, folder: RunFolder, job: Job, step: int) -> None:
         self._spec = TRACKERS[name]
@@ -91,7 +91,7 @@ class Uploader:
                 self._send_metrics(tracker)
                 tracker.poll()
                 failures = 0
-            except Exception as error:  # whatever the library raises
+            except Exception as error:  # A tracker's library may raise anything.
                 failures += 1
                 if failures > 1:
                     self._warn_once(first_line(error)[:200])
@@ -101,6 +101,7 @@ class Uploader:
         return failures
 
     def _finish(self, tracker: Tracker, failures: int) -> None:
+        """Send the remaining metrics and close the tracker's run, with a few retries."""
         for attempt in range(tracker.final_tries):
             if attempt:
                 time.sleep(2 ** (attempt - 1))
@@ -110,7 +111,7 @@ class Uploader:
                 if self._run_state == "succeeded" and not tracker.state.offline:
                     tracker.state.has_all = delivery(self._job, self._spec.name)
                 return
-            except Exception as error:  # whatever the library raises
+            except Exception as error:  # A tracker's library may raise anything.
                 failures += 1
                 if failures > 1 or attempt == tracker.final_tries - 1:
                     self._warn_once(first_line(error)[:200])
@@ -175,11 +176,12 @@ class Uploader:
         self._deadline = time.monotonic() + seconds
 
     def _expect_upload(self, folder: Path, wait: float = 0) -> None:
+        """Move the watchdog's deadline, to allow for `wait` seconds and the upload of a folder."""
         size = sum(file.stat().st_size for file in folder.rglob("*"))
         self._extend_deadline(wait + SECONDS_TO_START + size / SLOWEST_UPLOAD)
 
     def _export_step(self, step: int, into: Path) -> None:
-        from tunewell.exporters.checkpoint import export_step  # which imports torch
+        from tunewell.exporters.checkpoint import export_step  # This imports torch.
 
         export_step(into, self._folder, self._job, step)
 
@@ -199,11 +201,12 @@ class Uploader:
 
 
 def main(name: str, run: str, step: str) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR2):  # meant for the workers, which then tell us
+    """Read the job from standard input, and send the run in the folder `run` to a tracker."""
+    for number in (signal.SIGTERM, signal.SIGUSR2):  # These are meant for the workers.
         signal.signal(number, signal.SIG_IGN)
     os.environ["OMP_NUM_THREADS"] = "1"
     if name == "hub" and "SLURM_JOB_ID" in os.environ:
-        os.environ.pop("HF_HUB_OFFLINE", None)  # which the batch script sets
+        os.environ.pop("HF_HUB_OFFLINE", None)  # The batch script sets this.
     job = loading.undumped(json.loads(sys.stdin.readline()))
     os.environ.update(job.env)
     uploader = Uploader(name, RunFolder(Path(run)), job, int(step))

@@ -22,7 +22,7 @@ from tunewell.runs.folder import RunFolder
 
 
 class _UploaderProcess:
-    """The trainer's end of the pipes to one `uploader`."""
+    """Starts one uploader process, writes to it, and shows its messages to the user."""
 
     def __init__(self, name: str, folder: RunFolder, job: Job, step: int) -> None:
         self._title = TRACKERS[name].title
@@ -36,7 +36,7 @@ class _UploaderProcess:
             start_new_session=True,
         )
         self.send(json.dumps(dump(job)))
-        # In this context, so that its messages reach the run's log.
+        # The thread runs in a copy of this context, so that its messages reach the run's log.
         context = contextvars.copy_context()
         self._listener = threading.Thread(target=context.run, args=(self._listen,), daemon=True)
         self._listener.start()
@@ -109,6 +109,7 @@ def catch_up(folder: RunFolder, job: Job) -> None:
 
 
 def _trackers_behind(folder: RunFolder, job: Job) -> list[str]:
+    """Return the names of the job's trackers that have not yet received the whole run."""
     behind = []
     for name in tracking.chosen(job, folder.kind):
         wanted = tracking.delivery(job, name)

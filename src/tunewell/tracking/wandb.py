@@ -23,6 +23,8 @@ DEFAULTS = {
 
 
 class Wandb(Tracker):
+    """Sends a run's settings and metrics to Weights & Biases."""
+
     final_tries = 1  # its client retries by itself
 
     def open(self, step: int) -> None:
@@ -44,7 +46,7 @@ class Wandb(Tracker):
             self.state.sent = 0  # the server has none of it
         self.state.offline = self._run.offline
         self._run.config.update(self.settings(), allow_val_change=True)
-        # Its own count of steps can't go back, and would drop those that a resumed run repeats.
+        # W&B's own step counter can't go back, and would drop the steps that a resumed run repeats.
         self._run.define_metric("*", step_metric="step")
         if self._run.url:
             self.say(f"W&B: {self._run.url}")

@@ -1,4 +1,4 @@
-"""The geometry of a chart, for the page to draw."""
+"""Computes the coordinates and ticks of the report's charts."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ Point = tuple[float, float]
 
 @dataclass
 class Chart:
+    """A chart's points and ticks, in the coordinates of the picture that the template draws."""
+
     title: str
     lines: list[list[Point]]  # one for each run, in the picture's coordinates
     x_ticks: list[tuple[float, str]]
@@ -35,7 +37,7 @@ def chart(title: str, series: list[list[Point]]) -> Chart | None:
 def scatter(
     title: str, series: list[list[Point]], x_ticks: list[tuple[float, str]]
 ) -> Chart | None:
-    """Lays out points, all of which lie between the first tick and the last."""
+    """Lay out a scatter plot, or return None if it is empty. `x_ticks` must span all points."""
     if not any(series):
         return None
     low, high = x_ticks[0][0], x_ticks[-1][0]

@@ -1,4 +1,4 @@
-"""Keeps the page, and a notebook's curves, current while a run goes on."""
+"""Keeps report.html, and the curves shown in a notebook, up to date during a run."""
 
 import threading
 import time
@@ -29,8 +29,11 @@ def write(folder: RunFolder, state: str | None = None, reason: str | None = None
 
 
 def _write_while_running(folder: RunFolder) -> None:
-    """Writes the spare page first, so that none says "running" without one to replace it."""
-    with suppress(Exception):  # which `write` then meets too, and logs
+    """Write report.html, and first the spare page that replaces it if this process is killed.
+
+    In that order, no page ever says "running" without a replacement being ready.
+    """
+    with suppress(Exception):  # `write` meets the same error below, and logs it.
         status = folder.read_status().replace(state="interrupted", reason=KILLED)
         spare.write(folder.path, page.render([folder], [status.to_dict() | {"is_spare": True}]))
     write(folder)
@@ -55,7 +58,10 @@ def kept_current(folder: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def written_on_failure(folder: RunFolder) -> Iterator[None]:
-    """Writes the page once a failure has been recorded, which the workers may not have seen."""
+    """Rewrite report.html if the block raises `Failed` or `Interrupted`.
+
+    The workers, which usually write the page, may not have seen the failure.
+    """
     try:
         yield
     except (Failed, Interrupted):
@@ -84,7 +90,10 @@ def shown_in_notebook(folder: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def _repeating(work: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Repeats `work` in a thread, so seldom that it takes at most a five-hundredth of a core."""
+    """Call `work` in a thread during the block, at least `seconds` apart.
+
+    The pause grows if need be, so that the work takes at most 0.2% of a core.
+    """
     ended = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""Fills the page from one run's folder, or from several to compare them."""
+"""Renders report.html from one run's folder, or from several to compare them."""
 
 import re
 import time
@@ -33,7 +33,7 @@ FIGURES = (
 
 
 def render(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
-    """Returns the page for one run, or for several side by side. Each has one of `statuses`."""
+    """Return the HTML report of one run, or of several side by side, given a status for each."""
     return TEMPLATES.get_template("page.html").render(_contents(folders, statuses))
 
 
@@ -99,7 +99,7 @@ def _header(
     """Returns what the top of the page says of one run. `lines` are those of metrics.jsonl."""
     summary = repeats.marked_summary(folder)
     run = {**status, "name": folder.path.name, "verdict": Verdict.from_summary(summary)}
-    if lines:  # which are ahead of the status
+    if lines:  # The metrics are more recent than the stored status.
         run["step"] = lines[-1]["step"]
     if summary.get("pruned") and run["state"] == "succeeded":
         run["state"] = "pruned"
@@ -114,7 +114,7 @@ def _header(
 
 
 def _cautions(folder: RunFolder, summary: dict[str, Any], verdict: Verdict | None) -> list[str]:
-    """Says which scores are not held out, unless the verdict says so."""
+    """Return warnings about scores that include trained rows, unless the verdict has them."""
     lines = []
     for split, count in repeats.in_scores(folder).items():
         if verdict is None or verdict.split != split:
@@ -133,12 +133,12 @@ def _cautions(folder: RunFolder, summary: dict[str, Any], verdict: Verdict | Non
 
 
 def curves(folder: RunFolder) -> str:
-    """Returns only the charts, to stand inside another page."""
+    """Return the HTML of a run's charts alone, to be shown inside another page."""
     return TEMPLATES.get_template("curves.html").render(charts=_charts([folder.metrics()]))
 
 
 def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
-    """`metrics` has each run's lines."""
+    """Lay out a chart for each logged metric. `metrics` holds each run's lines of metrics.jsonl."""
     all_lines = [line for lines in metrics for line in lines]
     for line in all_lines:
         if line.get("seconds"):
@@ -158,7 +158,11 @@ def _charts(metrics: list[list[dict[str, Any]]]) -> list[charts.Chart]:
 def _coverage_chart(
     folders: Sequence[RunFolder], settings: list[dict[str, Any]]
 ) -> list[charts.Chart]:
-    """Draws all runs' curves on one kind of rows: the test rows, if all have a curve there."""
+    """Chart each run's accuracy against the share of rows that it answers, most confident first.
+
+    It uses the test rows if all runs have details for them, and else the evaluation rows. The list
+    holds one chart, or none if there are no such curves.
+    """
     details = [tables.details_of(folder) for folder in folders]
     split = "test" if all("test" in each for each in details) else "eval"
     series = []
@@ -175,7 +179,7 @@ def _points(lines: list[dict[str, Any]], key: str) -> list[charts.Point]:
 
 
 def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], list[Section]]:
-    """Sets each later run against the first. Returns the conclusions, and each pair's tables."""
+    """Compare each later run with the first, and return the conclusions and each pair's tables."""
     conclusions = []
     sections = []
     first, *others = folders
@@ -212,6 +216,7 @@ def _compared(folders: Sequence[RunFolder]) -> tuple[list[list[str]], list[Secti
 
 
 def _data_table(folder: RunFolder) -> dict[str, Any]:
+    """Return the report's table about a run's data: row counts, lengths, labels and warnings."""
     facts = folder.read_setup().data or {}
     summary = folder.read_summary()
     table = {}

@@ -15,7 +15,7 @@ SPARE = ".report-if-killed.html"
 
 
 def write(folder: Path, text: str) -> None:
-    """Replaces the spare page in a run's or a sweep's folder."""
+    """Write the page that replaces the folder's report.html if this process is killed."""
     write_text(folder / SPARE, text)
 
 

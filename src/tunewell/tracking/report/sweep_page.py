@@ -1,4 +1,4 @@
-"""A sweep's page: the score against each key, and the trials."""
+"""Renders a sweep's report: its trials, and a plot of the score against each searched key."""
 
 import math
 from pathlib import Path
@@ -47,7 +47,7 @@ def _render(path: Path, record: SweepRecord, state: str, reason: str | None) -> 
 
 
 def _winner(path: Path, record: SweepRecord) -> dict[str, Any]:
-    """Returns the winner's score among the trials, and its verdict, which may be on other rows."""
+    """Return the best trial's evaluation score, and its verdict, which may be on the test rows."""
     summary = repeats.marked_summary(RunFolder(path.with_name(str(record.best))))
     score = summary.get(f"eval/{record.metric}")
     return {
@@ -57,7 +57,7 @@ def _winner(path: Path, record: SweepRecord) -> dict[str, Any]:
 
 
 def _scored_rows(path: Path, record: SweepRecord) -> str:
-    """Returns what the rows are called by which the trials are ranked."""
+    """Return a phrase that names the rows on which the trials are ranked."""
     for trial in record.trials:
         run = RunFolder(path.with_name(trial.run))
         if trial.score is not None and run.job.exists():
@@ -66,7 +66,7 @@ def _scored_rows(path: Path, record: SweepRecord) -> str:
 
 
 def _state_of(path: Path, trial: SweepTrial, sweep_state: str) -> str:
-    """The record still says "running" of a trial that was under way when the sweep stopped."""
+    """Return the state to show for a trial, correcting "running" if the sweep has stopped."""
     if trial.state != "running" or sweep_state == "running":
         return trial.state
     if RunFolder(path.with_name(trial.run)).is_submitted:
@@ -75,6 +75,7 @@ def _state_of(path: Path, trial: SweepTrial, sweep_state: str) -> str:
 
 
 def _scatter(record: SweepRecord, key: str) -> charts.Chart | None:
+    """Plot the trials' scores against their values of one searched key."""
     candidates = record.space[key]
     if isinstance(candidates, list) and all(isinstance(each, int | float) for each in candidates):
         candidates = sorted(candidates)

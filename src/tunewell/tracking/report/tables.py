@@ -1,4 +1,4 @@
-"""The report's tables of classes, confusions, mistakes and answers, grouped by their rows."""
+"""Builds the report's tables of classes, confusions, mistakes and answers, for each split."""
 
 import json
 from contextlib import suppress
@@ -25,7 +25,7 @@ class Table:
     total: int | None = None  # the length of the whole list, if `rows` may be only its start
     rest: str = "are in evaluation.json"  # ends the sentence about the entries that are left out
     quotes_rows: bool = False  # whether it holds text or images from the user's data
-    remark: str = ""  # stands under a list that is not known to be cut
+    remark: str = ""  # shown in place of that sentence if no entry is known to be left out
 
     @property
     def shown(self) -> list[Row]:
@@ -43,7 +43,7 @@ class Table:
 
 @dataclass
 class Section:
-    """Tables that all come from the same rows."""
+    """A part of the report, with tables that all describe the same rows of data."""
 
     heading: str
     tables: list[Table]
@@ -79,7 +79,10 @@ def details_of(folder: RunFolder) -> dict[str, EvaluationDetails]:
 
 
 def sections(folder: RunFolder, settings: dict[str, Any]) -> list[Section]:
-    """Returns one run's tables. They come from the same rows as its verdict."""
+    """Return the report's sections of tables for one run.
+
+    They describe the split on which the run's main score, its verdict, was measured.
+    """
     summary = folder.read_summary().to_dict()
     verdict = Verdict.from_summary(summary)
     details = details_of(folder)
@@ -142,7 +145,7 @@ def _tables(folder: RunFolder, split: str, details: EvaluationDetails) -> list[T
 
 
 def _answers(folder: RunFolder, split: str, samples: list[Row]) -> list[Row]:
-    """Sets the untuned model's answer beside each of the tuned model's."""
+    """Return the sample answers, each with the untuned model's answer to the same prompt."""
     baseline = folder.read_untuned_scores()
     key = "samples" if split == "eval" else "test_samples"
     earlier = baseline.to_dict().get(key, []) if baseline else []
@@ -174,7 +177,10 @@ def _from_outcomes(folder: RunFolder, split: str) -> EvaluationDetails:
 
 
 def _beside_other_models(summary: dict[str, Any]) -> list[Table]:
-    """Each line of these tables names its own split, as in eval/loss."""
+    """Return tables that compare the model's metrics with the untuned model's and the teacher's.
+
+    They belong to no one split, since each line names its own, as in eval/loss.
+    """
     before_and_after = [
         {"metric": key, "before": summary[f"before/{key}"], "after": after}
         for key, after in summary.items()
