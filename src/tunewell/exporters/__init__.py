@@ -1,1 +1,1 @@
-"""Weights become a folder that other libraries load."""
+"""Saves trained weights in formats that other libraries load."""

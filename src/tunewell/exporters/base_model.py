@@ -20,7 +20,8 @@ class BaseModel:
 
     Attributes:
         method: How its files are quantized.
-        has_wrappers: Whether its weights have names under which transformers finds none.
+        has_wrappers: Whether a wrapper such as `torch.compile` has renamed its weights, so that
+            transformers finds none.
         quantization: The class and the arguments of the `quantization_config` to load it with.
     """
 
@@ -29,7 +30,10 @@ class BaseModel:
     quantization: tuple[str, list[str]] | None = None
 
     def casts(self) -> list[str]:
-        """Returns lines that bring `model` to float32, for files whose `dtype` is not followed."""
+        """Return the model card's lines of code that cast a quantized `model` to float32.
+
+        A quantized checkpoint doesn't follow the `dtype` argument. Any other needs no lines.
+        """
         if self.method == "none":
             return []
         lines = [
@@ -47,13 +51,16 @@ class BaseModel:
 
 
 def of_job(job: Job, head: Head) -> BaseModel:
-    """Describe the job's base model from its files' headers. A missing one counts as plain."""
+    """Describe the job's base model from its files' headers.
+
+    A model that can't be found or read is described as an ordinary, unquantized one.
+    """
     try:
         with quiet_libraries():
             root = locate(job.model, job.revision).root
             model = ModelSpec(root, head, job.trust_remote_code).meta_model
             files = Stored(root.folder, model, root.name).files
-    except (Refused, OSError):  # which must not cost the run its trained model
+    except (Refused, OSError):  # Such an error must not keep the trained model from being saved.
         return BaseModel()
     method = files.quantization.method
     quantization = None

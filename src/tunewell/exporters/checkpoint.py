@@ -33,10 +33,11 @@ def export_checkpoint(
     targets: Targets | None = None,
     facts: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a run's model from a checkpoint, a layer at a time. Needs no data and no engine.
+    """Write a run's model from a checkpoint, a layer at a time, without data or an engine.
 
-    `targets` are the finished run's, with its thresholds and its temperature. Without them,
-    they are made from the job and from the `facts` that the run has recorded about its data.
+    `targets` describe what the finished run predicts: its labels, thresholds and calibration
+    temperature. Without them, they are made from the job and from the `facts` that the run has
+    recorded about its data.
     """
     job = job.model_copy(deep=True)
     task = build_saved(job)
@@ -61,7 +62,10 @@ def export_checkpoint(
 
 
 def export_step(into: Path, run: RunFolder, job: Job, step: int) -> None:
-    """Writes a step's model and card, while the run goes on and may rotate its checkpoint out."""
+    """Write the model and model card of the checkpoint at `step`, while the run is training.
+
+    The weights' files are linked or copied first, since the run may delete old checkpoints.
+    """
     facts = run.read_setup().data
     with tempfile.TemporaryDirectory(prefix=".held-", dir=run.path) as held:
         for file in Checkpoints(run.checkpoints, 1).path(step).glob("weights*.safetensors"):

@@ -23,7 +23,7 @@ from tunewell.models.spec import ModelSpec
 from tunewell.models.weights import lazy, pretrained
 from tunewell.models.weights.merging import Merged
 
-# Of the largest logit.
+# The allowed difference in each dtype, as a share of the largest logit.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 ROWS = 2
 LENGTH = 32
@@ -31,20 +31,20 @@ LENGTH = 32
 
 class Comparison(NamedTuple):
     max_difference: float  # between the two models' logits
-    max_logit: float  # in magnitude, under the adapter
+    max_logit: float  # the largest absolute logit of the base model with its adapter
 
 
 def fits(merged: Merged) -> bool:
-    """Whether the whole model takes less than half the free memory, in fp32."""
+    """Return whether the whole model takes less than half the free memory, in fp32."""
     size = sum(4 * weight.numel() for weight in merged.model.parameters())
     return size < machine.free_memory() / 2
 
 
 @torch.no_grad()
 def compare(folder: Path, merged: Merged, whole: bool) -> Comparison:
-    """Runs the merged model in `folder` and its source on the same tokens, or image.
+    """Compare the logits of the merged model in `folder` with those of its base and adapter.
 
-    Unless `whole`, only one layer of either is in memory at a time.
+    Both get the same tokens or image. Unless `whole`, only one layer is in memory at a time.
     """
     inputs = _inputs_with_an_image(merged) if uses_an_image(merged) else _inputs(merged)
     load_reference = _load_reference if whole else _load_reference_by_layer
@@ -81,7 +81,7 @@ def uses_an_image(merged: Merged) -> bool:
 
 
 def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
-    """Process a made-up image into the model's inputs, followed by any seeded tokens."""
+    """Build inputs from a dummy image, followed by random tokens if the model reads text."""
     head = registry.of_adapter(merged.settings) or LANGUAGE_MODEL
     images = ModelSpec(merged.source, head, merged.trust_remote_code).media
     assert images is not None
@@ -96,7 +96,7 @@ def _inputs_with_an_image(merged: Merged) -> dict[str, Tensor]:
 
 
 def _inputs(merged: Merged) -> dict[str, Tensor]:
-    """Returns seeded tokens, among them those that the adapter has added."""
+    """Build a repeatable batch of random tokens, including some that the adapter has added."""
     config = merged.config.get_text_config()
     # A decoder with a classification head takes no batch unless it has a padding token.
     rows = ROWS if getattr(config, "pad_token_id", None) is not None else 1

@@ -1,4 +1,4 @@
-"""Writes a merged model, rounded once, with all that belongs beside its weights."""
+"""Writes a model with its adapter merged in, rounding each weight only once."""
 
 import copy
 import shutil
@@ -26,8 +26,8 @@ from tunewell.rendering.templates.prompt_prefix import with_prompt_prefix
 def write(folder: Path, merged: Merged, dtype: torch.dtype, stop: Callable[[], object]) -> float:
     """Write the merged weights in `dtype`, with the config and the tokenizer.
 
-    `stop` is asked before each weight, and raises `Interrupted` by returning something true.
-    Returns the rounding error as a share of the adapter's update, by norm.
+    Return the norm of the rounding error, as a share of the norm of the adapter's update. `stop` is
+    called before each weight, and if it returns true, `Interrupted` is raised.
     """
     config = copy.deepcopy(merged.config)
     names = [name for name in merged if name not in merged.ties]
@@ -84,6 +84,7 @@ class _Rounding:
         self._squared_update = 0.0
 
     def round(self, name: str) -> Tensor:
+        """Return a merged weight in the output dtype, and add its rounding error to the total."""
         exact = self._merged[name]
         rounded = exact.to(self._dtype) if exact.is_floating_point() else exact
         if not self._merged.is_changed(name):
@@ -97,6 +98,7 @@ class _Rounding:
         return rounded
 
     def relative_error(self) -> float:
+        """Return the norm of the rounding errors so far, over the norm of the adapter's update."""
         if not self._squared_update:
             return 0.0
         return float((self._squared_error / self._squared_update) ** 0.5)
@@ -132,7 +134,7 @@ def _write_companions(
     if prefix and isinstance(tokenizer.chat_template, str):  # an adapter's template may lack it
         tokenizer.chat_template = with_prompt_prefix(tokenizer.chat_template, prefix)
     tokenizer.save_pretrained(folder)
-    template = tokenizer_folder / "chat_template.json"  # a processor's
+    template = tokenizer_folder / "chat_template.json"  # Processors save their template here.
     if template.is_file() and not tokenizer.chat_template:
         shutil.copyfile(template, folder / template.name)
 

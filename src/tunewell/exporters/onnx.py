@@ -24,7 +24,7 @@ from tunewell.models.spec import ModelSpec
 FILE = "model.onnx"
 TOKENS_AT_ONCE = 2048
 FILES_AT_ONCE = 8  # such as images
-MAX_BYTES = 2**31 - 2**24  # of one protobuf file; beyond it the weights lie in a second
+MAX_BYTES = 2**31 - 2**24  # Beyond protobuf's limit, the weights go into a second file.
 
 
 class _Graph(nn.Module):
@@ -52,7 +52,7 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
         )
     model = model_loading.for_inference(spec, torch.float32)
     model = adapters.merge(model) if spec.source.base else model
-    model.set_attn_implementation("eager")  # which every opset has the operators for
+    model.set_attn_implementation("eager")  # Every ONNX opset has the operators for this.
     model.config.use_cache = False
     sizes = {0: "batch_size"}
     if spec.media and spec.head.media:
@@ -73,7 +73,7 @@ def write(folder: Path, spec: ModelSpec, max_length: int) -> None:
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # These hold stack traces, with this machine's paths.
     program.save(folder / FILE, external_data=4 * spec.size.weights > MAX_BYTES)
     model.config.name_or_path = ""
     model.config.save_pretrained(folder)
@@ -161,7 +161,7 @@ def run(folder: Path, examples: list[Example], spec: ModelSpec) -> np.ndarray:
         batch = [examples[position] for position in positions]
         padded = {name: _padded(batch, name, spec.tokenizer.pad_token_id) for name in names}
         for position, output in zip(positions.tolist(), _run(session, padded), strict=True):
-            if output.ndim == 2:  # [tokens, logits], which get zeros in place of the padding
+            if output.ndim == 2:  # The shape is [tokens, logits]. Padding's logits become zeros.
                 length = lengths[position]
                 output = np.pad(output[:length], [(0, lengths.max() - length), (0, 0)])
             rows[position] = output
@@ -169,7 +169,7 @@ def run(folder: Path, examples: list[Example], spec: ModelSpec) -> np.ndarray:
 
 
 def _padded(examples: list[Example], name: str, pad_id: int) -> np.ndarray:
-    """Build one of the ONNX model's inputs, [examples, longest]."""
+    """Build the ONNX input `name` for a batch, padded to the shape [examples, longest]."""
     filler = pad_id if name == "input_ids" else 0
     padded = np.full((len(examples), max(map(len, examples))), filler)
     for row, example in enumerate(examples):
@@ -179,7 +179,7 @@ def _padded(examples: list[Example], name: str, pad_id: int) -> np.ndarray:
 
 
 def _run(session: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    """Run one batch, and stack several outputs again on the last axis, as the head has them."""
+    """Run one batch in onnxruntime. If there are several outputs, stack them on the last axis."""
     outputs = session.run(None, inputs)
     return np.stack(outputs, -1) if len(outputs) > 1 else outputs[0]
 

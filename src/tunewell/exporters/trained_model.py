@@ -32,7 +32,7 @@ def save(
     generation = getattr(core, "generation_config", None)
     if generation is not None:
         # transformers refuses to save settings that it loads without complaint, such as a
-        # temperature without sampling. They are written below, so that they can't cost the run.
+        # temperature without sampling. They are written below, so that saving can't fail.
         core.generation_config = type(generation)()
     if network.model is core and any(map(lazy.is_lazy, core.parameters())):
         weights = core.state_dict(keep_vars=True)

@@ -1,4 +1,4 @@
-"""A model card's section on use: code that gives `predict`'s answers without tunewell."""
+"""Writes a model card's example code, which gives `predict`'s answers without tunewell."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -93,12 +93,12 @@ class _SavedModel:
         return lines
 
     def loads(self, name: str, arguments: str = "path") -> str:
-        """Returns the call by which one of transformers' classes reads the model's files."""
+        """Return the source code of a `from_pretrained` call on the transformers class `name`."""
         self.imported("transformers", name)
         return f"{name}.from_pretrained({arguments}{self.trust})"
 
     def load(self) -> list[str]:
-        """Returns lines that define `model`."""
+        """Return lines of code that load the model, with any adapter, into the variable `model`."""
         if not self._adapter:
             return [f"model = {self.loads(self.auto_class, 'path, dtype=torch.float32')}"]
         self._imports["peft"] |= {"PeftConfig", "PeftModel"}
@@ -124,7 +124,7 @@ class _SavedModel:
         return lines
 
     def pipeline(self, variable: str, *options: str, processor: str | None = None) -> list[str]:
-        """Returns lines that put the head's pipeline into a variable."""
+        """Return lines of code that assign the model's transformers pipeline to `variable`."""
         self.imported("transformers", "pipeline")
         lines = []
         arguments = ["model=path"]
@@ -140,4 +140,5 @@ class _SavedModel:
 
 
 def _optional(file: Path) -> dict[str, Any]:
+    """Read a JSON file, or return an empty dict if it doesn't exist."""
     return dict(read_json(file)) if file.is_file() else {}
