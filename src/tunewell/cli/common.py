@@ -51,7 +51,10 @@ def group(
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Gives each way of ending its message and exit status, and keeps standard output clean."""
+    """Turn the block's expected errors into a message on standard error and an exit status.
+
+    Within the block, standard output is reserved for the command's results.
+    """
     from tunewell.console import printable
 
     try:
@@ -73,7 +76,7 @@ def reporting_errors() -> Iterator[None]:
 
 
 def report_gated(verb: Callable[[], Any], as_json: bool, layout: str) -> None:
-    """Call a verb that may have a gate, and print its result even if the gate fails."""
+    """Call `verb` and print its result, even if it raises `GateFailed` for missing a threshold."""
     try:
         report(verb(), as_json, layout)
     except GateFailed as failure:
@@ -82,7 +85,10 @@ def report_gated(verb: Callable[[], Any], as_json: bool, layout: str) -> None:
 
 
 def report(value: Any, as_json: bool, layout: str, **options: Any) -> None:
-    """Prints a value as JSON, or as the function of `views` named `layout` does with `options`."""
+    """Print a result as JSON, or as text from the function of `views` that `layout` names.
+
+    `options` are passed to that function.
+    """
     from tunewell.cli import views
     from tunewell.console import printable
 

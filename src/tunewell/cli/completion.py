@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def runs(incomplete: str) -> list[str]:
-    """Offers the names of the runs under runs/."""
+    """Return the shell completions for a run's name, from the runs under runs/."""
     from tunewell.runs.folder import runs_in
 
     names = [path.name for path in runs_in(Path("runs")) if path.name.startswith(incomplete)]
@@ -13,7 +13,7 @@ def runs(incomplete: str) -> list[str]:
 
 
 def keys(incomplete: str) -> list[str]:
-    """Offers the job's keys, once a letter has been typed."""
+    """Return the shell completions for a job's key, once a letter has been typed."""
     from tunewell.job.loading import known_keys
 
     names = [key for key in known_keys() if incomplete and key.startswith(incomplete)]
@@ -21,7 +21,10 @@ def keys(incomplete: str) -> list[str]:
 
 
 def _with_files(names: list[str], incomplete: str) -> list[str]:
-    """Adds the matching files, which the shell offers by itself only if we offer nothing."""
+    """Add the matching file names to a list of completions, unless it is empty.
+
+    The shell offers files by itself only if it gets no other completions.
+    """
     if not names:
         return []
     return names + sorted(glob.glob(f"{glob.escape(incomplete)}*"))  # noqa: PTH207

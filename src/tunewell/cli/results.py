@@ -23,7 +23,7 @@ def claim_process() -> None:
 
 
 def _reserve_descriptor() -> None:
-    """Moves the original standard output to a descriptor of its own, and points 1 at the errors.
+    """Keep a copy of standard output for results, and redirect descriptor 1 to standard error.
 
     This is never undone, since threads, exit handlers and C's buffers write after a command ends.
     """
@@ -38,7 +38,7 @@ def _reserve_descriptor() -> None:
 
 @contextmanager
 def reserved() -> Iterator[None]:
-    """Within the block, only `show` reaches standard output."""
+    """Send all that the block prints to standard error, except for results passed to `show`."""
     global _stream
     if _owns_process and sys.stdout is sys.__stdout__ and sys.stdout and sys.stderr:
         if _stream is None:
@@ -66,6 +66,6 @@ def show(text: object = "", end: str = "\n") -> None:
 
 
 def go_to_terminal() -> bool:
-    """Whether the results are shown to a person, rather than written to a file or a pipe."""
+    """Return whether results go to a terminal, rather than to a file or a pipe."""
     stream = _stream or sys.stdout
     return stream is not None and stream.isatty()

@@ -1,4 +1,4 @@
-"""Results laid out for a person to read."""
+"""Formats each command's result as text for a person to read."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ def _cell(value: Any) -> str:
 
 
 def pairs(values: dict[str, Any]) -> str:
+    """Lay out a dict as two aligned columns, of keys and values."""
     return _table([[key, _cell(value)] for key, value in values.items()])
 
 
@@ -63,6 +64,7 @@ def evaluation(result: dict[str, Any]) -> str:
 
 
 def comparison(result: dict[str, Any]) -> str:
+    """Lay out a comparison of two models: the conclusion, and what differs between them."""
     parts = ["\n".join(result["conclusion"])]
     if result["keys"]:
         parts.append(
@@ -80,7 +82,10 @@ def comparison(result: dict[str, Any]) -> str:
 
 
 def audit(result: dict[str, Any], to: str | None = None) -> str:
-    """Shows the first suspects. `to` is the file to which all were written, if any."""
+    """Lay out a label audit: the first suspect rows, conflicting labels and overlap with tests.
+
+    `to` is the file to which all suspects were written, if any.
+    """
 
     def short(text: str) -> str:
         return repr(text if len(text) <= 80 else f"{text[:77]}...")
@@ -118,6 +123,7 @@ def audit(result: dict[str, Any], to: str | None = None) -> str:
 
 
 def sweep(result: dict[str, Any]) -> str:
+    """Lay out a sweep: a table of its trials, then the best run and its job."""
     rows = [
         {"run": short_path(trial["run"])}
         | {key: str(value) for key, value in trial["values"].items()}
@@ -132,6 +138,7 @@ def sweep(result: dict[str, Any]) -> str:
 
 
 def export(result: dict[str, Any]) -> str:
+    """Lay out an export's result, with floats to four significant digits."""
     return pairs(
         {
             key: f"{value:.4g}" if isinstance(value, float) else value
@@ -149,7 +156,7 @@ def _scores(run: dict[str, Any]) -> dict[str, float]:
 
 
 def _score(run: dict[str, Any], split: str) -> str:
-    """Returns the run's own metric on one split, or nothing if it has no such rows."""
+    """Format a run's main metric on one split, or return an empty string if it has none."""
     scores = {key: value for key, value in run.items() if key.startswith(f"{split}/")}
     key = f"{split}/{run['metric']}" if "metric" in run else next(iter(scores), "")
     if _scores_of_repeats(run, split):
@@ -160,12 +167,12 @@ def _score(run: dict[str, Any], split: str) -> str:
 
 
 def _scores_of_repeats(run: dict[str, Any], split: str) -> dict[str, float]:
-    """Returns the scores of a split whose every row was trained on."""
+    """Return a split's scores if all of its rows were also trained on, or else an empty dict."""
     return {key: value for key, value in run.items() if key.startswith(f"with_repeats/{split}/")}
 
 
 def _mark(run: dict[str, Any], split: str) -> str:
-    """Returns what follows a score that is not held out, and nothing for one that is."""
+    """Return a note of how many trained rows a split's score includes, or an empty string."""
     count = run.get(f"trained_on/{split}")
     return f" (includes {plural(count, 'trained row')})" if count else ""
 
@@ -191,6 +198,7 @@ def runs(statuses: list[dict[str, Any]]) -> str:
 
 
 def status(run: dict[str, Any]) -> str:
+    """Lay out one run's state, progress, location and scores."""
     shown = {
         "name": run["name"],
         "state": run["state"],
@@ -211,18 +219,22 @@ def status(run: dict[str, Any]) -> str:
 
 
 def submission(result: dict[str, Any]) -> str:
+    """Lay out what a dry run would submit to Ray, followed by the job."""
     return f"{pairs({k: v for k, v in result.items() if k != 'job'})}\n\n{result['job'].rstrip()}"
 
 
 def manifest(result: dict[str, Any]) -> str:
+    """Format a cluster's manifest as YAML."""
     return yaml.safe_dump(result, sort_keys=False).rstrip()
 
 
 def cluster(result: dict[str, Any]) -> str:
+    """Lay out one cluster as a table with a single row."""
     return clusters([result])
 
 
 def clusters(result: list[dict[str, Any]]) -> str:
+    """Lay out clusters as a table, without the columns that are empty for all."""
     if not result:
         return "No clusters yet. Start one with `tunewell cluster create`."
     keys = ["name", "state", "where", "nodes", "cpu", "memory", "gpu", "type", "reason"]
@@ -232,6 +244,7 @@ def clusters(result: list[dict[str, Any]]) -> str:
 
 
 def diagnosis(result: dict[str, Any]) -> str:
+    """Lay out `doctor`'s result: its checks and their fixes, or the causes of a run's failure."""
     if "checks" not in result:
         from tunewell.diagnosis.logs import worded
 
@@ -246,6 +259,7 @@ def diagnosis(result: dict[str, Any]) -> str:
 
 
 def plan(facts: dict[str, Any]) -> str:
+    """Lay out a job's plan: its data, an example as the model sees it, and the forecast."""
     data, train, lengths = facts["job"]["data"], facts["job"]["train"], facts["lengths"]
     shown = {"task": facts["task"], "columns": _roles(data["columns"])}
     if "sources" in facts:
@@ -306,6 +320,7 @@ def _roles(columns: dict[str, Any]) -> str:
 
 
 def _example(example: dict[str, Any]) -> list[str]:
+    """Show an example's text, with brackets around the parts that count in the loss."""
     text = "\n\nAnd, as an example of its own:\n\n".join(
         "".join(f"⟦{_cut(piece)}⟧" if learned else _cut(piece) for piece, learned in each["pieces"])
         for each in [example, *example.get("more", ())]
@@ -333,11 +348,13 @@ def _forecast(hardware: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
 
 
 def _cut(piece: str) -> str:
+    """Shorten a long text by leaving out its middle."""
     half = MAX_EXAMPLE_CHARACTERS // 2
     return piece if len(piece) <= 2 * half else f"{piece[:half]} [...] {piece[-half:]}"
 
 
 def trust(result: dict[str, Any]) -> str:
+    """List the permissions that a stored run asks for, and how to grant them if still needed."""
     run = short_path(result["path"])
     if not result["asks"]:
         return f"{run} asks for nothing that you have not agreed to."
