@@ -22,7 +22,7 @@ from tunewell.runs.folder import saved_steps
 
 FORMAT = 3  # 2 had one writer and whole tensors; 1 also one file for each part, and no checksums
 PARTS = ("weights", "optimizer")
-OVERLAPPED_FROM = 2**25  # bytes, from which a checkpoint is completed in the background
+OVERLAPPED_FROM = 2**25  # A checkpoint of this many bytes or more is completed in the background.
 Named = Iterable[tuple[str, Tensor]]
 
 
@@ -35,7 +35,7 @@ class State:
     best_scores: dict[str, float] | None = None
     evaluations_without_gain: int = 0
     loss_scale: float = 2.0**14  # under fp16
-    owes_evaluation: bool = False  # a reward cut short the evaluation after this step
+    owes_evaluation: bool = False  # A reward cut this step's evaluation short, so it is still due.
 
 
 def _gather_alone(value: Any) -> list[Any]:
@@ -49,9 +49,9 @@ class Checkpoints:
 
     Args:
         folder: The run's `checkpoints/`.
-        keep: How many to keep, the newest and the best among them.
-        rank: This worker's.
-        gather: Returns every worker's value. It may be called from a thread while training goes on.
+        keep: How many checkpoints to keep, counting the newest and the best.
+        rank: This worker's rank.
+        gather: An all-gather of Python objects. A thread may call it while training goes on.
     """
 
     def __init__(
@@ -71,11 +71,11 @@ class Checkpoints:
         return self._folder / f"step-{step}"
 
     def save(self, state: State, weights: Named, optimizer_state: Named) -> None:
-        """Writes a checkpoint of the trainable `weights` and the optimizer's `optimizer_state`.
+        """Write a checkpoint of the trainable weights, the optimizer state and `state`.
 
-        The tensors go straight to the system's file cache, which spares a copy of our own. A large
-        checkpoint is then checksummed and synced while training goes on: see `finish`.
-        No older one is removed until it is complete.
+        The tensors go straight to the system's file cache, which spares a copy in memory. A large
+        checkpoint is then checksummed and synced while training goes on: see `finish`. No older
+        checkpoint is removed until this one is complete.
         """
         self.finish()
         # Closing this stack renames the temporary folder, or removes it after an error.
@@ -101,6 +101,7 @@ class Checkpoints:
             complete()
 
     def _complete(self, commit: ExitStack, files: list[Path], state: State) -> None:
+        """Checksum and sync this worker's files. Rank 0 then commits the checkpoint."""
         with commit:
             with self._all_or_none():
                 local_checksums = {file.name: _checksum(file) for file in files}
@@ -117,7 +118,7 @@ class Checkpoints:
 
     @contextmanager
     def _all_or_none(self) -> Iterator[None]:
-        """If the block fails on one worker, as on a full disk, it fails on all."""
+        """Raise on every worker if the block fails to write on one, as on a full disk."""
         try:
             yield
         except (OSError, SafetensorError) as error:
@@ -128,7 +129,10 @@ class Checkpoints:
             raise OSError(failures[0])
 
     def finish(self, *, wait: bool = True) -> None:
-        """Waits until the last checkpoint is complete, and raises whatever kept it from that."""
+        """Wait for any background save to complete, and raise its error if it failed.
+
+        With `wait=False`, return at once if it is not done yet.
+        """
         pending = self._pending
         if pending and (wait or pending.done()):
             self._pending = None
@@ -145,11 +149,15 @@ class Checkpoints:
             remove_folder(self.path(step))
 
     def load(self, step: int, part: str) -> Joined:
-        """Opens one of `PARTS` lazily, whichever workers wrote its shards."""
+        """Open a checkpoint's "weights" or "optimizer" tensors lazily, across all its shards."""
         return Joined(sorted(self.path(step).glob(f"{part}*.safetensors")))
 
     def newest(self) -> State:
-        """Returns the state to resume from, or that of a run's start. The caller owns the run."""
+        """Return the state of the newest intact checkpoint, or step 0's if there is none.
+
+        This also deletes unfinished and surplus checkpoints, so the caller must hold the run's
+        lock.
+        """
         for leftover in self._folder.glob(".step-*"):
             remove_folder(leftover)
         for step in saved_steps(self._folder):
@@ -163,7 +171,7 @@ class Checkpoints:
                     f"The model will be the best from step {step} on."
                 )
                 state.best_step = state.best_scores = None
-            self.rotate(state)  # which a crash may have cut short
+            self.rotate(state)  # A crash may have cut the last rotation short.
             return state
         return State()
 

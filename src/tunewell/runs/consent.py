@@ -1,8 +1,9 @@
-"""The rule for runs that somebody else may have sent: a run is only data until the user trusts it.
+"""Keeps a run that somebody else may have sent from doing anything that the user hasn't approved.
 
-Every command reads a stored job through `job_of`. The job that this returns has an effect (see
-`effects`) only if the user has typed it, has started the run with it, or has agreed to it. What
-a run's own files say is never enough, so the user's part is kept in notes outside the run.
+An "effect" is anything that a stored job would do beyond training, such as executing code or
+uploading a model (see `effects`). Every command reads a stored job through `job_of`, which keeps an
+effect only if the user has typed it, has started the run with it, or has agreed to it. A run's own
+files can't prove that, so consent is recorded in "notes": small files in the user's cache.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ from tunewell.runs.records import Status, SweepRecord
 
 KEY = "trust_remote_code"
 NO_DATA = {"data": {"train": "unused"}}
-_ROW_KEYS = ("data.train", "data.eval", "data.test", "data.columns")  # which choose the rows
+_ROW_KEYS = ("data.train", "data.eval", "data.test", "data.columns")  # These choose the rows.
 Change = str | Tree  # a `key=value` override, or a dict of keys
 
 
@@ -36,14 +37,16 @@ def job_of(
     needs: Sequence[str] | None = None,
     wants: Sequence[str] = (),
 ) -> Job:
-    """Loads a run's job for a command, with no effect that the user has not agreed to.
+    """Load a run's job for a command, without any side effect that the user hasn't approved.
+
+    Such an effect is, for example, executing code, setting a variable or uploading the model.
 
     Args:
-        folder: The run's.
+        folder: The run's folder.
         changes: The user's overrides, and the command's own.
         needs: The keys and sections that the command acts on; by default, all. An untrusted effect
             under these is refused. Any other is removed, or for code made impossible to load.
-        wants: Those that the command can do without. The user is told of what is removed there.
+        wants: Keys that the command can do without. The user is told if these are removed.
 
     Example:
         job_of(folder, "compute.device=cpu", needs=["task"])
@@ -70,7 +73,11 @@ def job_of(
 
 
 def load(file: Path | None, *changes: Change) -> Job:
-    """Loads a job file that the user has named. A run's or a sweep's goes through `job_of`."""
+    """Load a job file that the user has named, and apply `changes` to it.
+
+    A file inside a run's or a sweep's folder may be somebody else's, so it goes through the trust
+    check of `job_of`.
+    """
     path = stored.folder_around(file) if file else None
     if file is None or path is None:
         job = loading.load(file, *changes)
@@ -84,7 +91,7 @@ def load(file: Path | None, *changes: Change) -> Job:
 
 
 def _from_template(folder: RunFolder, changes: Sequence[Change]) -> Job:
-    """Load a stored job for a new run. With another `model`, what suited the old one is removed."""
+    """Load a stored job for a new run. If `model` is set, drop the old model's defaults."""
     typed = {key for change in changes for key in _keys_set_by(change)}
     typed |= {".".join(key.split(".")[:2]) for key in typed}
     removals: list[Change] = []
@@ -106,10 +113,11 @@ def _from_template(folder: RunFolder, changes: Sequence[Change]) -> Job:
 
 
 def unchecked_job_of(folder: RunFolder, *changes: Change) -> Job:
-    """Loads a run's job with all its effects. Only for the workers that a command has started.
+    """Load a run's job without checking that the user trusts its code and other side effects.
 
-    That command has called `job_of` with the same changes. Its workers may run on machines or in
-    containers that don't have the user's notes.
+    Outside this module, only the workers that a command has started may use this. That command has
+    called `job_of` with the same changes, and its workers may run on machines or in containers that
+    lack the user's records of consent.
     """
     stored.require_no_links(folder.path)
     job = _as_stored(folder, moves.corrections(_as_stored(folder), folder), *changes)
@@ -120,22 +128,25 @@ def unchecked_job_of(folder: RunFolder, *changes: Change) -> Job:
 
 
 def answers_in(overrides: Sequence[str]) -> list[str]:
-    """Returns those of a command's overrides that give or refuse consent."""
+    """Return the overrides that set `trust_remote_code`, whether to true or to false."""
     return [word for word in overrides if word.startswith(f"{KEY}=")]
 
 
 def is_given(changes: Iterable[Change]) -> bool:
-    """Whether this very command says `trust_remote_code=true`."""
+    """Return whether the command's own overrides set `trust_remote_code=true`."""
     own = [{KEY: layer[KEY]} for layer in map(_as_keys, changes) if KEY in layer]
     return loading.load(None, {"model": "m"} | NO_DATA, *own).trust_remote_code
 
 
 def remember(folder: RunFolder, job: Job | None = None, only: Sequence[str] | None = None) -> bool:
-    """Notes that the user agrees to a job's effects in this run. Returns False if that fails.
+    """Record in the user's cache that they approve of a job's side effects in this run.
+
+    Return False if the record can't be written.
 
     Args:
-        folder: A run's or a sweep's.
-        job: One that the user has given. By default the stored one, which must be just that.
+        folder: The folder of a run or a sweep.
+        job: A job that the user has given. The default is the stored job, which the caller must
+            know to be the user's own.
         only: The keys and sections that the user has given, if not all.
     """
     agreed = effects.of(job or unchecked_job_of(folder), folder)
@@ -144,7 +155,7 @@ def remember(folder: RunFolder, job: Job | None = None, only: Sequence[str] | No
 
 
 def agree(effect: Effect, folder: RunFolder) -> bool:
-    """Notes that the user agrees to one effect of this run. Returns False if that fails."""
+    """Record that the user approves of one side effect of a run. Return False on failure."""
     subjects = _subjects(effect, folder)
     if effect.key in code.KEYS:  # The run has, or may get, a copy of the file.
         with suppress(Refused):
@@ -154,27 +165,29 @@ def agree(effect: Effect, folder: RunFolder) -> bool:
 
 
 def is_agreed(effect: Effect, folder: RunFolder) -> bool:
+    """Return whether the user's cache records their approval of this side effect of a run."""
     if effect.key == "ray.cluster":
         return knows_cluster(effect.value)
     return any(notes.read(*subject) is not None for subject in _subjects(effect, folder))
 
 
 def untrusted(folder: RunFolder, *changes: Change) -> list[Effect]:
-    """Lists all that a run asks for, and that the user has yet to agree to."""
+    """Return the side effects of a run's job that the user has not yet approved."""
     job = unchecked_job_of(folder, *changes)
     found = _without_consent(job, folder, changes)
     return [effect for effect in found if not effects.is_harmless(effect, job, folder)]
 
 
 def remember_cluster(cluster: str) -> bool:
-    """Notes a Ray cluster's address as one to which the user sends their token."""
+    """Record that the user's Ray token may be sent to this address. Return False on failure."""
     return notes.add("cluster", cluster.rstrip("/"))
 
 
 def knows_cluster(cluster: str) -> bool:
-    """Whether a Ray cluster is the user's: one that they have submitted to, named or registered.
+    """Return whether the user has submitted to, configured or registered a Ray cluster.
 
-    A name is looked up among the user's own clusters, each of which has a token of its own.
+    A name, unlike an address, is always accepted. It is looked up among the user's own clusters,
+    each of which has a token of its own.
     """
     address = cluster.rstrip("/")
     named = [os.environ.get(name, "") for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")]
@@ -184,11 +197,12 @@ def knows_cluster(cluster: str) -> bool:
 
 
 def trust_command(folder: RunFolder) -> str:
-    """Returns the command that shows all that a run asks for, and how to agree to it."""
+    """Return the `tunewell trust` command for a run, in backticks, for use in a message."""
     return f"`tunewell trust {shell_word(folder.path)}`"
 
 
 def _question(folder: RunFolder, opening: str, asked: list[Effect]) -> str:
+    """Build the message that lists a run's unapproved side effects, and how to approve them."""
     actions = "; ".join(map(str, asked))
     return (
         f"There is no record that you started the run {folder.path.name} as it is now, {opening} "
@@ -198,7 +212,10 @@ def _question(folder: RunFolder, opening: str, asked: list[Effect]) -> str:
 
 
 def _as_stored(folder: RunFolder, *changes: Change) -> Job:
-    """A merge of another tool's adapter has no data, and gets a placeholder for it."""
+    """Load a run's job.yaml with `changes`, without a trust check or following moved files.
+
+    A run that merges another tool's adapter has no data, and gets a placeholder for it.
+    """
     if folder.read_setup().is_foreign_merge:
         changes = (NO_DATA, *changes)
     return loading.load(folder.job, *changes)
@@ -211,8 +228,8 @@ def _without_consent(job: Job, folder: RunFolder, changes: Sequence[Change]) -> 
     typed = {key for change in changes for key in _keys_set_by(change)}
     keys = {effect.key for effect in effects.of(job, folder)} - typed
     if any(key.startswith("slurm.") for key in typed):
-        keys.discard("slurm")  # which is only the wish to submit
-    # Those of the stored job, since a typed model must not pass the stored trust_remote_code.
+        keys.discard("slurm")  # That effect is only the wish to submit, which the user has shown.
+    # Use the stored job's effects, so that typing a model doesn't approve its trust_remote_code.
     asked = effects.of(unchecked_job_of(folder) if changes else job, folder)
     asked += [effect for effect in effects.of_records(job, folder) if effect not in asked]
     return [effect for effect in asked if effect.key in keys and not is_agreed(effect, folder)]
@@ -230,7 +247,10 @@ def _keys_set_by(change: Change) -> set[str]:
 
 
 def _subjects(effect: Effect, folder: RunFolder) -> list[tuple[object, ...]]:
-    """Returns what the notes about an effect are filed under. They outlast renames, but no copy."""
+    """Return the keys under which approval of a run's side effect is stored in the cache.
+
+    The keys still match after the run is renamed, but they don't match a copy of the run.
+    """
     value = json.dumps(effect.value, ensure_ascii=False)
     if effect.key in code.KEYS and code.fingerprint_of_copy(Path(effect.value)):
         value = "/".join(Path(effect.value).parts[-2:])  # its fingerprint and its name
@@ -244,9 +264,12 @@ def _subjects(effect: Effect, folder: RunFolder) -> list[tuple[object, ...]]:
 
 
 def _has_earlier_note(folder: RunFolder) -> bool:
-    """Whether an earlier release has noted that the user started this run, as it did for code."""
+    """Return whether the cache has an older release's record that the user started this run.
+
+    Those releases kept such a record only to approve a run's code.
+    """
     started = cache_folder() / "started"
-    if not started.is_dir() or folder.kind == "merge":  # whose job may be from anybody's run
+    if not started.is_dir() or folder.kind == "merge":  # A merge's job may be anybody's.
         return False
     job = _as_stored(folder)
     pieces = [reference for _, reference in code.references_in(job) if code.names_file(reference)]
@@ -257,7 +280,7 @@ def _has_earlier_note(folder: RunFolder) -> bool:
 
 
 def _remove(effect: Effect, job: Job, folder: RunFolder) -> None:
-    """Takes an effect out of a job, in place."""
+    """Remove a side effect from a job, in place. Code is marked so that it can't be loaded."""
     section, _, name = effect.key.partition(".")
     if effect.key in code.KEYS:
         withheld = code.withheld(effect.value, folder.path)

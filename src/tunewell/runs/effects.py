@@ -1,4 +1,8 @@
-"""All that a stored job would do beyond training or running a model: see `consent` for the rule."""
+"""Lists a stored job's "effects": all that it would do beyond training or running a model.
+
+Examples are executing code, reading files outside the run, and uploading. `consent` decides which
+of them are allowed.
+"""
 
 import os
 from collections.abc import Iterator
@@ -50,11 +54,11 @@ ALL_BUT_DATA = (*(key for key in Job.model_fields if key != "data"), REMOTE_FOLD
 
 @dataclass(frozen=True)
 class Effect:
-    """One thing that a run asks for.
+    """One side effect that a stored run asks for, and that needs the user's approval.
 
     Args:
         key: The job key that asks for it, or else its place in the run's folder.
-        value: What that says.
+        value: The key's value.
         action: What would be done, as in "run these shell lines".
     """
 
@@ -63,7 +67,7 @@ class Effect:
     action: str
 
     def is_under(self, *sections: str) -> bool:
-        """Whether its key is one of these, or lies in one of them."""
+        """Return whether the effect's key is one of `sections`, or lies inside one of them."""
         return any(f"{self.key}.".startswith(f"{section}.") for section in sections)
 
     def __str__(self) -> str:
@@ -72,12 +76,15 @@ class Effect:
 
 
 def of(job: Job, folder: RunFolder) -> list[Effect]:
-    """Lists the effects of a job, and of the records in the folder of the run that it is for."""
+    """Return the side effects that a job, and the other files in its run's folder, ask for."""
     return [*_code(job), *_settings(job), *_files(job, folder), *of_records(job, folder)]
 
 
 def is_harmless(effect: Effect, job: Job, folder: RunFolder) -> bool:
-    """Whether an effect would change nothing, or would only read what the run's sender had."""
+    """Return whether a side effect needs no approval from the user.
+
+    That holds if it would change nothing, or would only read data that the run's sender had too.
+    """
     section, _, name = effect.key.partition(".")
     if section == "env":
         return os.environ.get(name) == effect.value
@@ -91,7 +98,10 @@ def is_harmless(effect: Effect, job: Job, folder: RunFolder) -> bool:
 
 
 def _is_template(file: Path, folder: RunFolder) -> bool:
-    """The fingerprint also covers `data.template_args`, so a file's ending must do for some."""
+    """Return whether a file is a chat template, by its suffix or by the run's recorded hash.
+
+    The recorded hash also covers `data.template_args`, so the file alone can't always match it.
+    """
     if file.suffix in (".jinja", ".jinja2", ".j2"):
         return True
     with suppress(OSError, UnicodeError):
@@ -139,23 +149,23 @@ def _files(job: Job, folder: RunFolder) -> Iterator[Effect]:
 
 
 def of_remote_folder(path: str) -> Effect:
-    """What `resume` does with a run that only mirrors one on a Ray cluster."""
+    """Return the side effect of resuming a run whose real folder is `path` on a Ray cluster."""
     return Effect(REMOTE_FOLDER, path, "run the job that lies in this folder of the cluster")
 
 
 def of_slurm_job(slurm_job: SlurmJob) -> Effect:
-    """What `cancel` does to a run that waits in Slurm's queue."""
+    """Return the side effect of cancelling the Slurm job that a run's slurm.json names."""
     return Effect("slurm.json", [slurm_job.job_id, slurm_job.cluster], "cancel this Slurm job")
 
 
 def of_records(job: Job, folder: RunFolder) -> Iterator[Effect]:
-    """Yields the effects that a run's other files have, if it goes on with this job."""
+    """Yield the side effects that a run's files other than job.yaml would have with this job."""
     remote_path = folder.remote_path()
     if remote_path and job.ray:
         yield of_remote_folder(str(remote_path))
     order = folder.read_setup().merge_order
     if order and job.ray:
         yield Effect(MERGE_ORDER, order.overrides, "merge with these settings")
-    settings = folder.path / "wandb" / "settings"  # which may name another server
+    settings = folder.path / "wandb" / "settings"  # This file may name another server.
     if job.track.wandb and os.path.lexists(settings):
         yield Effect("track.wandb.settings", str(settings), "have W&B read these settings")

@@ -1,4 +1,4 @@
-"""Records how the process that trains has ended, and words that for the user."""
+"""Records how a training process has ended, and builds the messages that tell the user."""
 
 import errno
 import traceback
@@ -20,9 +20,10 @@ from tunewell.runs.folder import RunFolder, saved_steps
 
 @contextmanager
 def recorded(folder: RunFolder) -> Iterator[None]:
-    """Writes how the block ended into the run's status. The caller owns the folder.
+    """Write into the run's status whether the block succeeded, failed or was stopped.
 
-    Any error leaves the block as `Interrupted`, `Refused` or `Failed`.
+    The caller must hold the run's lock. Any error is raised again as `Interrupted`, `Refused` or
+    `Failed`.
     """
     try:
         yield
@@ -87,7 +88,7 @@ def _is_disk_full(error: Exception) -> bool:
 
 
 def diagnosis(folder: RunFolder, start: int) -> str:
-    """Returns what `doctor` finds in the log from byte `start` on, as whole lines, or nothing."""
+    """Return lines that explain any known errors in the log from byte `start` on, or ""."""
     from tunewell.diagnosis import logs
 
     with suppress(Refused):
@@ -99,7 +100,7 @@ def diagnosis(folder: RunFolder, start: int) -> str:
 
 @contextmanager
 def diagnosed(folder: RunFolder) -> Iterator[None]:
-    """If the block raises `Failed`, first says what `doctor` finds in this attempt's log."""
+    """If the block raises `Failed`, first print any known causes found in the attempt's log."""
     try:
         yield
     except Failed:

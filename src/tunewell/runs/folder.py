@@ -40,7 +40,7 @@ FORMAT = 1
 STOPS = ("cancel", "requeue", "interrupt")
 SECONDS_TO_APPEAR = 15
 HEARTBEAT_SECONDS = 5
-SILENCE_SECONDS = 120  # after which a run on another host counts as dead
+SILENCE_SECONDS = 120  # A run on another host counts as dead after this long without a heartbeat.
 WRITER_LOCK = ".lock"  # held by the one process that may write the status
 LAUNCHER_LOCK = ".launcher"  # held by the process that starts the workers
 
@@ -57,7 +57,7 @@ def finite(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_locked(file: Path) -> bool | None:
-    """Whether a process holds the lock. None in a folder that we may only read."""
+    """Return whether a process holds a lock file, or None if the folder is read-only."""
     try:
         with FileLock(file, timeout=0):
             return False
@@ -97,51 +97,52 @@ class RunFolder:
         return self.read_setup().kind
 
     def read_status(self) -> Status:
-        """The status as it was last written. `status` also checks that the writer is alive."""
+        """Read status.json as it is. Use `status` to also check that its writer is alive."""
         status = self._load(Status)
         if status is None:
             raise self._damaged(Status.file_stem)
         return status
 
     def read_setup(self) -> Setup:
-        """Empty until the job has been checked."""
+        """Read setup.json. The record is empty until the job has been checked."""
         setup = self._load(Setup) or Setup()
         migrate.upgrade_fingerprints(setup.fingerprints or {}, self.job)
         return setup
 
     def read_summary(self) -> Summary:
-        """Empty until the run has finished."""
+        """Read the final metrics in summary.json. They are empty until the run finishes."""
         return self._load(Summary) or Summary()
 
     def read_evaluation(self) -> EvaluationDetails:
-        """Empty until an evaluation has given details."""
+        """Read the best evaluation's tables. They are empty until one has given details."""
         return self._load(EvaluationDetails) or EvaluationDetails()
 
     def read_untuned_scores(self) -> UntunedScores | None:
-        """None unless the untuned model has been scored."""
+        """Read the model's scores from before training, or None if it was not scored."""
         return self._load(UntunedScores)
 
     def read_teacher_state(self) -> TeacherState:
+        """Read how many of a distillation teacher's outputs are cached, and its metrics."""
         return self._load(TeacherState) or TeacherState()
 
     def read_memory_limits(self) -> MemoryLimits | None:
-        """None unless the run has run out of memory."""
+        """Read the limits adopted after running out of memory, or None if it never did."""
         return self._load(MemoryLimits)
 
     def read_slurm(self) -> SlurmJob | None:
-        """None unless the latest attempt was submitted to Slurm."""
+        """Read the run's Slurm job, or None if the latest attempt didn't go to Slurm."""
         return self._load(SlurmJob)
 
     def read_ray(self) -> RayJob | None:
-        """None unless the latest attempt was submitted to Ray."""
+        """Read the run's Ray job, or None if the latest attempt didn't go to Ray."""
         return self._load(RayJob)
 
     def read_tracker(self, name: str) -> TrackerState:
-        """Empty until the tracker of that name has been used."""
+        """Read what has been sent to a tracker such as "mlflow". It is empty at first."""
         return self._load(TrackerState, name) or TrackerState()
 
     def save(self, record: Record) -> None:
-        """Replaces the record's file."""
+        """Write a record to its JSON file in the run's folder, atomically."""
         self.write(record.file_stem, record.to_dict())
 
     def save_tracker(self, name: str, state: TrackerState) -> None:
@@ -152,7 +153,7 @@ class RunFolder:
         self.save(self.read_setup().replace(**changes))
 
     def remove(self, record_type: type[Record]) -> None:
-        """Deletes that record's file, if there is one."""
+        """Delete the JSON file of this type of record, if it exists."""
         self._file(record_type.file_stem).unlink(missing_ok=True)
 
     def read(self, name: str) -> dict[str, Any]:
@@ -197,19 +198,22 @@ class RunFolder:
         return self.read_slurm() is not None or self.read_ray() is not None
 
     def remote_path(self) -> Path | None:
-        """The run's folder on its Ray cluster, if this one only mirrors it."""
+        """Return the run's path on its Ray cluster if this folder is a copy, or else None."""
         ray_job = self.read_ray()
         if ray_job is None or ray_job.mounted:
             return None
         return Path(ray_job.folder)
 
     def forget_cluster(self) -> None:
-        """Makes it a local run again."""
+        """Delete the run's Slurm and Ray records, so that it counts as a local run again."""
         self.remove(SlurmJob)
         self.remove(RayJob)
 
     def shows(self, mark: str) -> bool:
-        """Whether a file that another node has just made is here. Network file systems lag."""
+        """Return whether a file named `mark`* appears in `.workers/` within a short wait.
+
+        Another node has just made the file, and network file systems lag.
+        """
         deadline = time.monotonic() + SECONDS_TO_APPEAR
         while not any(self.workers.glob(f"{mark}*")):
             if time.monotonic() > deadline:
@@ -221,9 +225,9 @@ class RunFolder:
 
     @contextmanager
     def owned(self, wait: float = 2) -> Iterator[None]:
-        """Makes this process the run's only writer, and keeps its heartbeat going.
+        """Lock the run so that only this process writes its status, and keep a heartbeat.
 
-        Raises `Refused` if another process still owns the run after `wait` seconds.
+        Raise `Refused` if another process still holds the lock after `wait` seconds.
         """
         ended = threading.Event()
         heartbeat = threading.Thread(target=self._beat_until, args=(ended,), daemon=True)
@@ -238,9 +242,10 @@ class RunFolder:
 
     @contextmanager
     def launching(self, *, queued: bool = True) -> Iterator[Status]:
-        """Queues the run for workers that this process starts.
+        """Hold the launcher's lock, and reset the run for workers that are about to start.
 
-        Yields the status from before, which the caller restores if the launch is refused.
+        Old stop requests and workers' files are deleted and, if `queued`, the run is marked as
+        queued. Yield the earlier status, which the caller restores if the launch is refused.
         """
         with self._lock(LAUNCHER_LOCK):
             with self.owned():
@@ -260,7 +265,7 @@ class RunFolder:
             pass
 
     def forget_workers(self) -> None:
-        """Removes the heartbeats and faults of the last attempt's workers."""
+        """Delete the heartbeat and error files of the last attempt's workers."""
         shutil.rmtree(self.workers, ignore_errors=True)
 
     @contextmanager
@@ -285,7 +290,7 @@ class RunFolder:
     # The status
 
     def status(self) -> Status:
-        """The status, with `interrupted` in place of `running` if the run's process is gone."""
+        """Return the status, changed to `interrupted` if an active run's process is gone."""
         status = self.read_status()
         if not status.is_active or self._is_alive(status):
             return status
@@ -303,7 +308,7 @@ class RunFolder:
             self.save(self._status)
 
     def queue(self) -> None:
-        """Marks the run as waiting for an attempt, whose part of the log begins here."""
+        """Mark the run as waiting to start, and record where in the log this attempt begins."""
         self.set_status(
             state="queued", reason=None, host=socket.gethostname(), log_start=self.log_size()
         )
@@ -322,7 +327,7 @@ class RunFolder:
         )
 
     def _is_alive(self, status: Status) -> bool:
-        """On the run's own host its locks tell at once. Elsewhere only the heartbeat does."""
+        """Return whether the run's process lives, by its locks or, remotely, its heartbeat."""
         if status.host == socket.gethostname():
             held = [is_locked(self.path / name) for name in (WRITER_LOCK, LAUNCHER_LOCK)]
             if None not in held:
@@ -342,7 +347,7 @@ class RunFolder:
         (self.path / f".{kind}").touch()
 
     def stop_request(self) -> str | None:
-        """The first of `STOPS` that has been requested, if any."""
+        """Return "cancel", "requeue" or "interrupt", the first that is requested, or None."""
         for kind in STOPS:
             if (self.path / f".{kind}").exists():
                 return kind
@@ -371,7 +376,7 @@ class RunFolder:
         self._status.step = line["step"]
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Returns one entry for each step and each evaluation."""
+        """Return the lines of metrics.jsonl: one for each step and each evaluation."""
         lines = []
         with suppress(FileNotFoundError), self.metrics_file.open(encoding="utf-8") as file:
             for line in file:
@@ -389,7 +394,7 @@ class RunFolder:
         return 0
 
     def rewind_metrics(self, step: int) -> None:
-        """Drops the lines after `step`, which a resumed run will write again."""
+        """Drop the lines of metrics.jsonl after `step`, which a resumed run writes again."""
         kept = [json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= step]
         write_text(self.metrics_file, "".join(kept))
         self._status.step = step
@@ -412,15 +417,16 @@ def runs_in(output: Path) -> list[Path]:
 
 
 def opened(path: Path) -> RunFolder:
-    """Opens a run that anybody may have made. Refuses one with links, which are never followed."""
+    """Open a run that may be untrusted. Raise `Refused` if it holds a symbolic link."""
     stored.require_no_links(path)
     return RunFolder(path)
 
 
 def look_up(run: str | Path, output: Path) -> RunFolder | None:
-    """The rule of all commands: the run at this path, or else the one of this name in `output`.
+    """Open a run by its path, or else by its name in `output`. Return None if there is none.
 
-    A path that starts with a dot, as ./NAME does, means what lies there, even if that is no run.
+    Every command finds its run by this rule. An existing path that starts with a dot, such as
+    ./NAME, is never looked up in `output`, even if it is not a run.
     """
     if is_run(Path(run)):
         return opened(Path(run).absolute())
@@ -431,7 +437,7 @@ def look_up(run: str | Path, output: Path) -> RunFolder | None:
 
 
 def find(run: str | Path, output: Path) -> RunFolder:
-    """Like `look_up`, but raises `Refused` if there is no such run."""
+    """Open a run by its path or by its name in `output`. Raise `Refused` if there is none."""
     folder = look_up(run, output)
     if folder:
         return folder
@@ -461,7 +467,7 @@ def _in_use(path: Path) -> Refused:
 
 
 def free_places(output: Path, name: str | None, model: str) -> Iterator[Path]:
-    """Yields the paths that a new run may take. Without a name: the model's, with a number."""
+    """Yield unused paths for a new run: `name` if given, or else MODEL-1, MODEL-2 and so on."""
     candidates: Iterable[str]
     if name:
         candidates = [name]

@@ -18,7 +18,7 @@ from tunewell.runs.records import SweepRecord
 
 
 def corrections(job: Job, folder: RunFolder) -> Tree:
-    """Returns the keys that give the folder's stored job the paths that its files have now."""
+    """Return the overrides that point a stored job at its files after the project has moved."""
     before = job.model_dump(exclude_none=True)
     changed: Tree = {}
     for key, value in _followed(job, folder).model_dump(exclude_none=True).items():
@@ -30,6 +30,7 @@ def corrections(job: Job, folder: RunFolder) -> Tree:
 
 
 def _followed(job: Job, folder: RunFolder) -> Job:
+    """Return a copy of a stored job with the paths at which its files are now found."""
     output = Path(os.path.normpath(folder.path.absolute())).parent
     job, old_output = job.model_copy(update={"output": str(output)}), job.output
     old_folder: str | None = old_output
@@ -50,7 +51,7 @@ def _followed(job: Job, folder: RunFolder) -> Job:
 
 
 def is_vouched_for(job: Job, split: str, folder: RunFolder) -> bool:
-    """Whether a split's files hold the very rows that the run began with."""
+    """Return whether a split's local files still have the hashes that the run recorded."""
     from tunewell.data.sources.stream import Rows
 
     expected = fingerprints_of(folder).get(f"data.{split}", "").split()
@@ -67,7 +68,7 @@ def is_vouched_for(job: Job, split: str, folder: RunFolder) -> bool:
 
 
 def fingerprints_of(folder: RunFolder) -> dict[str, str]:
-    """Returns a run's fingerprints, or for a sweep those of its winner."""
+    """Return the hashes of a run's inputs by job key. For a sweep, use its best trial's."""
     best = folder.read(SweepRecord.file_stem).get("best")
     if isinstance(best, str) and Path(best).name.startswith(f"{folder.path.name}-trial-"):
         folder = opened(folder.path.parent / Path(best).name)
@@ -79,7 +80,10 @@ def _has_its_data(job: Job, folder: RunFolder) -> bool:
 
 
 def _old_working_folder(job: Job) -> str | None:
-    """Returns the folder under which the lost training data had the path that it has here."""
+    """Guess the working folder in which a job was made, from its missing training file.
+
+    Return the ancestor of the old path whose place the current folder has taken, or None.
+    """
     path = job.data.sources("train")[0].path[0]
     if not Path(path).is_absolute() or stored.exists(path):
         return None

@@ -111,7 +111,10 @@ class Fitting:
         return fitted
 
     def optimizer_state(self, stored: Joined, stored_weights: Joined) -> Joined:
-        """Fit a checkpoint's optimizer state. That of token rows which it lacks starts at zero."""
+        """Rename and resize an older checkpoint's optimizer state to match today's network.
+
+        The state of embedding rows that the checkpoint lacks starts at zero.
+        """
         fitted = self._renamed(stored)
         weights = self._renamed(stored_weights)
         for name in self._grown(weights):
@@ -152,7 +155,7 @@ class Fitting:
         return stored.renamed(old_keys)
 
     def _grown(self, weights: Joined) -> list[str]:
-        """List the tables of token rows that have more rows today than among these weights."""
+        """Return the names of trainable embedding rows that `weights` lacks or has fewer of."""
         return [
             name
             for name, rows in self._starting_rows.items()
@@ -161,10 +164,10 @@ class Fitting:
 
 
 class FittedCheckpoints(Checkpoints):
-    """A run's checkpoints, which are fitted to a network as they are loaded."""
+    """A run's checkpoints, whose tensors are renamed and resized on loading if they are old."""
 
     def __init__(self, network: Network, *arguments: Any) -> None:
-        """The other `arguments` are those of `Checkpoints`."""
+        """Adapt checkpoints to `network`. The other `arguments` go to `Checkpoints`."""
         super().__init__(*arguments)
         self._fitting = Fitting(network)
 
@@ -180,7 +183,7 @@ class FittedCheckpoints(Checkpoints):
         """Tell the user if the run of an upgraded job trains differently after this step.
 
         Args:
-            step: That of the checkpoint from which the run resumes.
+            step: The step of the checkpoint from which the run resumes.
             job: The run's job.
             first_facts: What the run recorded about its examples when it began.
             facts: The same facts about today's examples.

@@ -1,4 +1,4 @@
-"""The rule for files that commands write: one may replace an earlier output, and nothing else."""
+"""Guards the files that commands write, so that only an earlier output is ever overwritten."""
 
 import hashlib
 import os
@@ -24,7 +24,10 @@ RUN_CONTENTS = (
 
 
 def require_outside_runs(path: Path, option: str) -> None:
-    """Refuses a file or a folder that is part of a run or a sweep, or would be taken for a part."""
+    """Raise `Refused` if an output path is, or would be taken for, part of a run or a sweep.
+
+    `option` names the path's flag in the message.
+    """
     for spelling in (Path(os.path.normpath(path.absolute())), _target(path)):
         run = stored.folder_around(spelling)
         if run is None or not spelling.is_relative_to(run):
@@ -38,7 +41,7 @@ def require_outside_runs(path: Path, option: str) -> None:
 
 
 def require_replaceable(file: Path, option: str) -> None:
-    """Refuses a file unless it is new, empty, or an output of ours that nobody has changed."""
+    """Raise `Refused` unless a file is new, empty, or an unchanged output of tunewell's."""
     require_outside_runs(file, option)
     target = _target(file)
     if not os.path.lexists(target):
@@ -56,7 +59,10 @@ def require_replaceable(file: Path, option: str) -> None:
 
 @contextmanager
 def written(file: Path) -> Iterator[Path]:
-    """Yields a temporary file that becomes `file`, and that a later command may replace."""
+    """Yield a temporary path, and move it to `file` when the block ends.
+
+    Its checksum is recorded in the user's cache, so that a later command may overwrite it.
+    """
     target = _target(file)
     with atomic_write(target) as temporary:
         yield temporary
@@ -68,7 +74,7 @@ def written(file: Path) -> Iterator[Path]:
 
 
 def protect(job: Job) -> None:
-    """Makes sure that a new run's data files are never replaced, even if they are our outputs."""
+    """Keep later commands from overwriting a job's data files, even if tunewell wrote them."""
     for path in (path for source in job.data.all_sources() for path in source.path):
         for file in _files_at(path):
             with suppress(OSError):

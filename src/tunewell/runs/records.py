@@ -24,7 +24,7 @@ class Record(BaseModel):
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:
-        """Raises `ValueError` if a required key is missing or a value has the wrong type."""
+        """Build a record from JSON. Raise `ValueError` for a missing key or a wrong type."""
         record = cls.model_validate(content)
         record._original = dict(content)
         return record
@@ -81,7 +81,7 @@ class _Part(BaseModel):
 class NodeNeeds(_Part):
     """What each node of a cluster checks before it trains."""
 
-    paths: list[str] = []  # that it must be able to see
+    paths: list[str] = []  # the paths that the node must be able to see
     checkpoint_bytes: int = 0
 
 
@@ -118,14 +118,14 @@ class Setup(Record):
 
     @property
     def kind(self) -> RunKind:
-        """Derived, since no run stores its kind."""
+        """Whether the run trains or merges. It is derived, since no run stores its kind."""
         if self.merge or self.merge_order:
             return "merge"
         return "training"
 
     @property
     def is_checked(self) -> bool:
-        """False while a run that was sent to Ray waits for the cluster to check its job."""
+        """Whether the job has been checked, which for a Ray run happens on the cluster."""
         return self.merge is not None or self.fingerprints is not None
 
     @property
@@ -168,18 +168,21 @@ class UntunedScores(Record):
     file_stem = "before"
 
     samples: list[Row] = []
-    # The score of a fitted head on the frozen model, by the run's metric and on the verdict's rows.
+    # A linear probe's score on the frozen model, by the run's metric and on the verdict's rows.
     frozen: float | None = None
 
     @property
     def scores(self) -> dict[str, float]:
-        """Those that are finite."""
+        """The metrics under keys such as `eval/loss`, without any that were not finite."""
         entries = self.to_dict().items()
         return {key: value for key, value in entries if "/" in key and value is not None}
 
 
 class TeacherState(Record):
-    """How much of `teacher.bin` is written, and then the teacher's scores, size and speed."""
+    """Progress in caching a distillation teacher's outputs in `teacher.bin`.
+
+    Once that is done, `figures` holds the teacher's scores, size and speed.
+    """
 
     file_stem = "teacher"
 
@@ -216,7 +219,7 @@ class RayJob(Record):
     cluster: str = Field(pattern=r"^(\w[\w.-]*|\w+://.*)$")  # a name or an address
     namespace: str | None = Field(default=None, pattern=r"^\w[\w.-]*$")  # on Kubernetes
     context: str | None = None  # of the kubeconfig
-    submission: str = Field(pattern=r"^\w[\w.-]*$")  # which becomes part of a URL
+    submission: str = Field(pattern=r"^\w[\w.-]*$")  # Ray's job id, which goes into a URL
     folder: str  # the run's path on the cluster
     mounted: bool = True  # if not, the folder on this machine is a mirror
     ending: dict[str, str] | None = None  # once the job is over: corrections to an active status
@@ -237,12 +240,14 @@ class TrackerState(Record):
 
 
 class SweepTrial(_Part):
+    """One trial of a sweep: the values that it tried, and its result."""
+
     run: str  # its name; it stands beside the sweep's folder
     values: dict[str, Any]
     state: str  # running, succeeded, pruned or failed
     score: float | None = None
     reason: str | None = None  # why it failed
-    bar: list[tuple[float, float]] = []  # as in its job
+    bar: list[tuple[float, float]] = []  # the scores by which it is pruned, as in its job
     curve: list[tuple[float, float]] = []  # each evaluation's share of the steps, and its score
 
 
@@ -251,7 +256,7 @@ class SweepRecord(Record):
 
     file_stem = "sweep"
 
-    identity: str  # of the job, the space and the data
+    identity: str  # a hash of the job, the search space and the data
     trials: list[SweepTrial]
     space: dict[str, Any] = {}
     metric: str | None = None

@@ -10,7 +10,10 @@ SPLITS = ("eval", "test")
 
 
 def in_scores(folder: RunFolder) -> dict[str, int]:
-    """Returns how many trained rows a split's final scores include, for each split with any."""
+    """Count, by split, the rows behind the final scores that were also in the training set.
+
+    Splits without such rows are left out.
+    """
     summary = folder.read_summary()
     recorded = summary.to_dict()
     overlap = (folder.read_setup().data or {}).get("overlap", {})
@@ -24,7 +27,10 @@ def in_scores(folder: RunFolder) -> dict[str, int]:
 
 
 def marked_summary(folder: RunFolder) -> dict[str, Any]:
-    """Returns the summary, adding to its verdict any trained rows that only setup.json counts."""
+    """Return a run's summary, with the count of scored rows that were also trained on.
+
+    The count goes under `verdict/repeats_scored`. Some runs recorded it only in setup.json.
+    """
     summary = folder.read_summary().to_dict()
     count = in_scores(folder).get(summary.get("verdict/split", ""))
     if count:
@@ -33,7 +39,10 @@ def marked_summary(folder: RunFolder) -> dict[str, Any]:
 
 
 def only_scores(summary: dict[str, Any], split: str) -> dict[str, float]:
-    """Returns a split's `with_repeats/...` scores if it has no others, as all its rows repeat."""
+    """Return a split's `with_repeats/...` scores if it has no held-out scores, or else {}.
+
+    That happens when every row of the split is also in the training set.
+    """
     if any(key.startswith(f"{split}/") for key in summary):
         return {}
     prefix = f"with_repeats/{split}/"

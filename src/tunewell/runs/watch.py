@@ -1,6 +1,7 @@
 """Workers watch each other through the run folder, so that a lost one is named and ends the run.
 
-A thread in each worker writes a heartbeat, reads its neighbours', and looks for anyone's fault.
+A thread in each worker writes a heartbeat, reads those of the neighbouring ranks, and looks for
+a "fault": a file in which any worker has reported an error.
 """
 
 import faulthandler
@@ -42,7 +43,7 @@ class Fault:
 
 
 def first_fault(folder: RunFolder) -> Fault | None:
-    """Returns the earliest fault of this attempt's workers, which is the cause of any others."""
+    """Return the earliest error that a worker reported, which caused any others, or None."""
     faults = []
     for file in folder.workers.glob("*.fault"):
         with suppress(OSError, ValueError, TypeError):
@@ -53,16 +54,16 @@ def first_fault(folder: RunFolder) -> Fault | None:
 class _Beat(NamedTuple):
     node: str
     time: float
-    collectives: int  # that the worker has entered
+    collectives: int  # how many collectives the worker has entered
     activity: int  # a count that rises while it computes
 
 
 class Watch:
-    """One worker's watchdog.
+    """One worker's watchdog, which ends it if another worker fails, dies or hangs.
 
     Args:
         folder: The run, whose `.workers/` holds the heartbeats and the faults.
-        rank: This worker's.
+        rank: This worker's rank.
         size: The world size.
         timeout: Seconds of silence, or without progress, after which the run fails.
         progress: Returns how many collectives this worker has entered, and a count of its activity.
@@ -92,14 +93,14 @@ class Watch:
         return f"Worker {self._rank} on {machine.node_name()}"
 
     def report(self, message: str, **flags: bool) -> None:
-        """Tells the others of this worker's first fault. `flags` are fields of `Fault`."""
+        """Write this worker's first error where the others see it. `flags` go to `Fault`."""
         if self._local_fault is None:
             self._local_fault = Fault(message, time=time.time(), **flags)
         with suppress(OSError):  # the disk may be what failed
             write_json(self._folder.workers / f"{self._rank}.fault", asdict(self._local_fault))
 
     def fault(self, wait: float = 0.0) -> Fault | None:
-        """Returns the first fault of any worker, waiting up to `wait` seconds for one."""
+        """Return the first error of any worker, waiting up to `wait` seconds, or None."""
         deadline = time.monotonic() + wait
         while True:
             fault = first_fault(self._folder) or self._local_fault
@@ -109,7 +110,11 @@ class Watch:
 
     @contextmanager
     def running(self, give_up: Callable[[Fault], None]) -> Iterator[None]:
-        """Watches during the block. `give_up` records a fault that the worker is too stuck to."""
+        """Run the watchdog thread during the block.
+
+        If any worker fails and this one is too stuck to leave the block, the thread calls `give_up`
+        to record the error, and then ends the process.
+        """
         thread = threading.Thread(target=self._watch, args=(give_up,), daemon=True)
         path = self._folder.workers / f"{self._rank}.beat"
         with FileLock(path.with_suffix(".lock")), path.open("wb", buffering=0) as beat_file:
@@ -140,7 +145,7 @@ class Watch:
                 os._exit(1)
 
     def _write_beat(self) -> None:
-        """Writes in place and at one length, which needs no room on a full disk."""
+        """Overwrite the heartbeat in place at a fixed length, which works on a full disk."""
         content = json.dumps(_Beat(machine.node_name(), time.time(), *self._progress()))
         with suppress(OSError):
             os.pwrite(self._beat_file.fileno(), content.ljust(256).encode(), 0)
@@ -152,7 +157,7 @@ class Watch:
             return None
 
     def _seconds_unchanged(self, key: object, value: object) -> float:
-        """How long `key` has had this value, by this worker's clock: two nodes' may differ."""
+        """Return how long `key` has had `value`, by the local clock, as nodes' clocks differ."""
         if key not in self._last_values or self._last_values[key] != value:
             self._last_values[key] = value
             self._changed_at[key] = time.monotonic()
@@ -172,14 +177,17 @@ class Watch:
         return None
 
     def _has_died(self, rank: int) -> bool:
-        """A worker that ends by itself removes its heartbeat before it releases its lock."""
+        """Return whether a worker on this node has died without cleaning up.
+
+        A worker that ends by itself removes its heartbeat before it releases its lock.
+        """
         is_released = is_locked(self._folder.workers / f"{rank}.lock") is False
         return is_released and self._read_beat(rank) is not None
 
     def _find_hang(self) -> str | None:
         idle = self._seconds_unchanged("this worker", (self._progress(), self.expects_progress))
         if not self.expects_progress or idle < self._timeout / 10:
-            return None  # which spares reading every worker's file
+            return None  # Returning early spares reading every worker's file.
 
         beats = {}
         for rank in range(self._world_size):
