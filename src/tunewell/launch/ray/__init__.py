@@ -1,1 +1,1 @@
-"""Ray: clusters here and on Kubernetes, submitting a run, following it, and its driver there."""
+"""Creates Ray clusters, locally or on Kubernetes, and submits runs to them and follows those."""

@@ -1,4 +1,4 @@
-"""A run's Ray job: it unpacks the run, has it checked, places its workers, and restarts them.
+"""The Ray job's driver, which unpacks a run, checks its job, and starts and restarts its workers.
 
 Usage, by Ray's Jobs API: python -m tunewell.launch.ray.driver SUBMISSION
 """
@@ -34,11 +34,13 @@ from tunewell.launch.ray.shapes import NodeShape, share
 from tunewell.runs import endings, watch
 from tunewell.runs.folder import RunFolder, is_run
 
-SECONDS_BEFORE_QUEUED = 4  # for which the user waits to hear that the nodes are fit
+SECONDS_BEFORE_QUEUED = 4  # The user's command waits this long for the nodes to be reserved.
 SECONDS_FOR_A_NODE = 120
 
 
 class Arrival(NamedTuple):
+    """A run's folder on the cluster, and whether the user's machine shares it."""
+
     folder: RunFolder
     mounted: bool  # whether the user's machine sees this very folder
 
@@ -65,7 +67,7 @@ def receive(submission: str, archive: IO[bytes]) -> Order:
 
 
 def arrive(submission: str, order: Order, archive: IO[bytes]) -> Arrival:
-    """Finds the run on the cluster's storage, or else unpacks it there."""
+    """Find the run's folder on the cluster's storage, or else unpack `archive` there."""
     folder = RunFolder(Path(order.folder))
     if is_run(folder.path) and folder.read_status().created == order.created:
         # The user's machine has just written this submission into its own ray.json.
@@ -95,11 +97,12 @@ class Driver:
         self._settings = Ray(**order.ray)
         self._mirror = mirror.MirrorWriter(folder, with_files=not mounted)
         self._restarts = 0
-        self.accepted = False  # once it is, the user's command has returned
+        self.accepted = False  # The user's command returns once the run is accepted.
         self._stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._stop.set())
 
     def run(self) -> None:
+        """Check the job, then reserve nodes and start workers until the run has ended."""
         compute = Compute(**self._order.compute)
         shape, workers = share(self._settings, compute, nodes.shapes(self._order.promised))
         self._check_job(workers * self._settings.nodes)
@@ -119,12 +122,13 @@ class Driver:
         self._mirror.send_changes()
 
     def fail(self, reason: str) -> None:
+        """Mark the run as failed, and send that status to the user's machine."""
         with self._folder.owned(wait=60):
             self._folder.set_status(state="failed", reason=reason)
         self._mirror.send_changes()
 
     def _check_job(self, world_size: int) -> None:
-        """Checks the job and its data in another process, which gives torch's memory back."""
+        """Check the job and its data in a subprocess, so that torch's memory is freed after."""
         command = [sys.executable, "-P", "-m", "tunewell.workflows.ray_head"]
         command += [str(self._folder.path), str(world_size), *self._order.overrides]
         env = dict(os.environ) | self._order.env
@@ -159,7 +163,7 @@ class Driver:
                 self._mirror.send_changes()
                 if time.monotonic() > started + SECONDS_BEFORE_QUEUED:
                     self._accept()
-            folder.queue()  # which drops that reason
+            folder.queue()  # This clears the "Waiting for" reason.
         return placement
 
     def _node_count(self, shape: NodeShape) -> int:
@@ -171,7 +175,7 @@ class Driver:
         return max(1, min(self._settings.nodes, len(available)))
 
     def _attempt(self, placement: nodes.Placement, workers: int) -> str | None:
-        """Runs `workers` on each node to their end. Returns what interrupted them, if anything."""
+        """Run `workers` workers on each node. Return what interrupted them, or None."""
         folder = self._folder
         placement.occupy()
         needs = folder.read_setup().needs
@@ -241,7 +245,7 @@ class Driver:
             self._pause()
 
     def _conclude(self, interruption: str | None) -> bool:
-        """Records the attempt's end. Returns whether another is to follow."""
+        """Record how the workers have ended, and return whether to start them again."""
         folder = self._folder
         with folder.owned(wait=SECONDS_FOR_A_NODE):
             end = conclude(folder, cancelled=self._is_cancelled(), interrupted=bool(interruption))
@@ -293,7 +297,7 @@ class Driver:
 
 
 def main(submission: str) -> int:
-    """Returns the job's exit status: 1 if the run has failed, and 2 if it was refused."""
+    """Run a submitted job. Return the exit status: 1 if it failed, 2 if refused, or else 0."""
     ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)
     driver = None
     unpacked = False

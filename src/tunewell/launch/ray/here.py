@@ -1,4 +1,7 @@
-"""Ray clusters on this machine: on loopback, behind a token, each known by its own processes."""
+"""Starts and stops Ray clusters on this machine, which listen on loopback and require a token.
+
+Each cluster's record lists its processes, so that no other Ray process is touched.
+"""
 
 import os
 import secrets
@@ -113,7 +116,7 @@ def _start_node(spec: Spec, record: dict[str, Any], node: int, options: list[str
 
 
 def _node_env(spec: Spec, node: int) -> dict[str, str]:
-    # Without secrets, since each run brings its own.
+    # Secrets are left out, since each run brings its own.
     env = {name: value for name, value in os.environ.items() if not is_secret(name, value)}
     env.pop("RAY_ADDRESS", None)
     env |= {

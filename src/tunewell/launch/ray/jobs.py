@@ -1,4 +1,4 @@
-"""Ray's Jobs API, over any way to reach it.
+"""A client of Ray's Jobs API, which works over plain HTTP or through Kubernetes' API server.
 
 Ray's own client can't pass through Kubernetes' API server, and holds one token for all clusters.
 """
@@ -27,7 +27,7 @@ class Gone(Unanswered):
 
 
 class Untrusted(Unanswered):
-    """Only a run's own files name this address, so nothing is sent to it."""
+    """The user is not known to use this address, which a run's files name, so nothing is sent."""
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Cluster:
         self._call("POST", "/api/jobs/", json.dumps(request).encode())
 
     def upload(self, name: str, content: bytes) -> None:
-        """Puts a package into the memory of the cluster's head, where no record or log shows it."""
+        """Store bytes in the memory of the cluster's head node, out of any record or log."""
         self._call("PUT", f"/api/packages/gcs/{name}", content)
 
     def jobs(self) -> list[dict[str, Any]]:
@@ -83,7 +83,10 @@ class Cluster:
 
 
 def direct(address: str) -> Transport:
-    """Returns a transport without redirection or proxy, so that tokens go to `address` alone."""
+    """Return a function that sends HTTP requests straight to `address`.
+
+    It follows no redirect and uses no proxy, so that tokens go to that address alone.
+    """
     parts = urlsplit(address)
     is_https = parts.scheme == "https"
     connection_class = http.client.HTTPSConnection if is_https else http.client.HTTPConnection

@@ -1,4 +1,4 @@
-"""Kubernetes' API server, as the user's kubeconfig reaches it, with its refusals put plainly."""
+"""A small client of Kubernetes' API server, which turns its errors into plain messages."""
 
 import json
 import logging
@@ -34,11 +34,12 @@ def _is_in_a_pod() -> bool:
 
 
 def has_login() -> bool:
+    """Return whether there is a kubeconfig, or a pod's service account, to log in with."""
     return _has_kubeconfig() or _is_in_a_pod()
 
 
 class Api:
-    """One namespace of one context. Each defaults to the kubeconfig's current one.
+    """A Kubernetes client for one namespace and context, by default the kubeconfig's current ones.
 
     In a pod without a kubeconfig, it logs in as the pod's service account.
     """
@@ -113,7 +114,7 @@ class Api:
         return answer.status, answer.data
 
     def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Acts on a resource. `path` is within the namespace, as in secrets/NAME."""
+        """Send a request about a resource such as secrets/NAME, and return the JSON answer."""
         group = "apis/ray.io/v1" if path.startswith("rayclusters") else "api/v1"
         url = f"/{group}/namespaces/{self.namespace}/{path}"
         content = None

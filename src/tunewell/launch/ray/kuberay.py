@@ -78,7 +78,7 @@ def describe_all(api: Api) -> list[dict[str, Any]]:
 
 
 def reach(api: Api, name: str) -> Cluster:
-    """Returns a client that goes through the API server, so that no port need be opened."""
+    """Return a client of a cluster's Jobs API, through Kubernetes, so no port need be opened."""
     resource = api.call("GET", f"rayclusters/{name}")
     service = resource.get("status", {}).get("head", {}).get("serviceName") or f"{name}-head-svc"
     token = _ray_token(api, resource)
@@ -111,6 +111,7 @@ def _ray_token(api: Api, resource: dict[str, Any]) -> str | None:
 
 
 def _promised_nodes(resource: dict[str, Any]) -> list[NodeShape]:
+    """Return the size of each worker node that a RayCluster has or may autoscale to."""
     count_key = "maxReplicas" if resource["spec"].get("enableInTreeAutoscaling") else "replicas"
     promised = []
     for group in resource["spec"].get("workerGroupSpecs", ()):

@@ -1,4 +1,4 @@
-"""From a cluster's name or address to a way of reaching it, and the credentials that go there."""
+"""Finds a Ray cluster by its name or address, and gathers the credentials to send to it."""
 
 import fnmatch
 import os
@@ -18,7 +18,7 @@ from tunewell.runs.records import RayJob
 
 
 class Place(NamedTuple):
-    """Where a cluster is. A run keeps this, to find it whatever the kubeconfig says by then."""
+    """A Ray cluster's location. A run stores it, so a later change of context can't lose it."""
 
     cluster: str  # a name or an address
     namespace: str | None = None
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 def place_of(cluster: str, namespace: str | None) -> Place:
-    """Resolves an address, a local cluster's name, or else the name of one on Kubernetes."""
+    """Locate a Ray cluster by its address, or by its name: locally, or else on Kubernetes."""
     if "://" in cluster or (namespace is None and cluster in here.names()):
         return Place(cluster)
     # With local clusters and no Kubernetes client, the name is more likely a typing error.
@@ -90,7 +90,7 @@ def credentials(trackers: Iterable[str]) -> dict[str, str]:
 
 
 def passed_on(patterns: Iterable[str]) -> dict[str, str]:
-    """Returns the variables that `ray.pass_env` names."""
+    """Return the environment variables that match `ray.pass_env`. Refuse an unmatched name."""
     env: dict[str, str] = {}
     for pattern in patterns:
         names = fnmatch.filter(os.environ, pattern)

@@ -1,4 +1,4 @@
-"""What `cluster create` asks for, checked, and as a KubeRay RayCluster. Pure functions."""
+"""Validates the flags of `cluster create`, and builds Kubernetes resources, without any I/O."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2
 
 @dataclass
 class Spec:
-    """The flags of `cluster create`, checked. Kubernetes would take bad ones, and start nothing."""
+    """The validated flags of `cluster create`.
+
+    They are checked here, because Kubernetes would accept bad values and then start nothing.
+    """
 
     name: str
     cpu: int
@@ -90,7 +93,7 @@ def secret_name(cluster: str) -> str:
 
 
 def ray_cluster(spec: Spec) -> dict[str, Any]:
-    """Returns the RayCluster resource."""
+    """Build the KubeRay RayCluster resource for the cluster that `spec` describes."""
     size = {"cpu": str(spec.cpu), "memory": spec.memory}
     if spec.gpu:
         size[GPU] = str(spec.gpu)

@@ -1,4 +1,6 @@
-"""A run's small files travel as its driver's output, to a machine that doesn't mount its folder.
+"""Keeps a "mirror": a local copy of a Ray run's small files, where its folder isn't mounted.
+
+The Ray job's driver prints the files' changes, and the user's machine reads them from its output.
 
 A line of the log is "| TEXT". An event is "@ " and a JSON list, which starts with its kind:
 
@@ -33,6 +35,7 @@ FILES = (
 
 
 def send_event(*parts: Any) -> None:
+    """Print one event, a kind and its values, for the user's machine to read from Ray."""
     print("@", json.dumps(parts), flush=True)
 
 
@@ -51,6 +54,7 @@ class MirrorWriter:
         self._sent_lines: dict[str, list[str]] = {}
 
     def send_changes(self) -> None:
+        """Print the log lines, metrics and files that have changed since the last call."""
         # These are read first and sent last, so that the status isn't ahead of the log.
         changed_files = self._changed_files() if self._with_files else {}
         with suppress(OSError):
@@ -101,7 +105,10 @@ def events(output: str) -> list[list[Any]]:
 
 
 def reflect(output: str, folder: RunFolder) -> None:
-    """Brings a mirror up to date with a driver's whole output. It runs on the user's machine."""
+    """Update the local copy of a run's files from the whole output of its Ray job.
+
+    This runs on the user's machine.
+    """
     files = {}
     metrics = ""
     for kind, *values in events(output):

@@ -1,4 +1,4 @@
-"""On the cluster: a run's share of some nodes, and the actor that starts its workers on each."""
+"""Reserves Ray nodes for a run, and starts its workers through an actor on each node."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ MAX_NODES = 1024
 
 
 class Survey(NamedTuple):
-    """What a node has found out about itself."""
+    """A node's address, a free port on it, and any reason why it can't train the run."""
 
     address: str
     port: int  # a free one
@@ -54,9 +54,10 @@ def _shape(resources: Any) -> NodeShape:
 
 
 class Node:
-    """The actor on one node. The workers end with it, and it ends with the driver."""
+    """The Ray actor that starts one node's workers. They end with it, and it with the driver."""
 
     def survey(self, folder: str, paths: list[str]) -> Survey:
+        """Check that this node can write `folder` and see `paths`, and find a free port."""
         address = ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, 0), family=family) as probe:
@@ -93,7 +94,7 @@ def _find_problem(folder: str, paths: list[str]) -> str | None:
 
 
 class Placement:
-    """A reservation of `shape` on each of `count` nodes.
+    """A Ray placement group that reserves `shape`'s CPUs and GPUs on each of `count` nodes.
 
     `survey`, `start` and `poll` go to all of them. They raise `RayError` once one is lost, or
     gives no answer within `timeout` seconds.
@@ -109,7 +110,7 @@ class Placement:
         self._actors: list[Any] = []
 
     def is_ready(self) -> bool:
-        """Waits up to a second for the reservation to be granted."""
+        """Return whether Ray has granted the reservation, waiting up to a second for it."""
         return bool(self._group.wait(1))
 
     def occupy(self) -> None:

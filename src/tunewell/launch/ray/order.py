@@ -11,7 +11,10 @@ PROTOCOL = 1  # of the order, and of the events in `mirror`
 
 @dataclass
 class Order:
-    """It holds credentials, so it goes through the head's memory and is never stored."""
+    """What a Ray job's driver needs to start a run: its folder, settings and environment.
+
+    It holds credentials, so it passes through the head node's memory and is never stored.
+    """
 
     protocol: int
     folder: str  # the run's path on the cluster
@@ -35,5 +38,8 @@ class Order:
 
 
 def package_name(submission: str, number: int) -> str:
-    """Names an upload: number 0 is the order, and the parcels count from 1. Ray wants `.zip`."""
+    """Return the name of one of a Ray job's uploads, which Ray requires to end in `.zip`.
+
+    Number 0 is the `Order`, and the pieces of the zipped run folder count from 1.
+    """
     return f"{submission}-{number}.zip"

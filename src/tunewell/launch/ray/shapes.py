@@ -1,4 +1,4 @@
-"""The sizes of nodes, and what a job takes of each. Pure functions."""
+"""Works out how many of each Ray node's CPUs and GPUs a job takes. The functions are pure."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,7 +10,7 @@ CPUS_PER_GPU = 8
 
 
 class NodeShape(NamedTuple):
-    """The size of a node, or of a part of one."""
+    """The CPUs and GPUs of a node, or of a part of one."""
 
     cpus: int
     gpus: int
@@ -21,6 +21,7 @@ class NodeShape(NamedTuple):
         return plural(self.cpus, "CPU")
 
     def holds(self, other: "NodeShape") -> bool:
+        """Return whether this has at least as many CPUs and GPUs as `other`."""
         return self.cpus >= other.cpus and self.gpus >= other.gpus
 
 

@@ -28,6 +28,7 @@ class Follower:
         self._answer: dict[str, Any] | Exception | None = None
 
     def status(self) -> Status:
+        """Return the run's current status, asking Ray again if its last answer is stale."""
         ray_job = self._folder.read_ray()
         if ray_job is None:  # it has been resumed elsewhere meanwhile
             return self._folder.status()
@@ -40,7 +41,7 @@ class Follower:
         return status
 
     def has_active_job(self) -> bool:
-        """Whether Ray still runs the job, whatever the run's own state."""
+        """Return whether Ray is still running the job, whatever the run's own state."""
         self.status()
         ray_job = self._folder.read_ray()
         if ray_job is None or ray_job.ending is not None:
@@ -65,6 +66,7 @@ class Follower:
         self._next_query = time.monotonic() + max(1.0, 10 * (time.monotonic() - started))
 
     def _correct(self, status: Status, ray_job: RayJob) -> Status:
+        """Combine the status in the run's folder with Ray's latest answer about its job."""
         answer = self._answer
         if ray_job.ending is not None:
             return status.replace(**ray_job.ending) if status.is_active else status

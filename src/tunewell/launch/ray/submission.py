@@ -1,4 +1,4 @@
-"""Hands a run to a Ray cluster, and stays until the cluster has accepted or refused it."""
+"""Submits a run to a Ray cluster, and waits until the cluster has accepted or refused it."""
 
 import shlex
 import sys
@@ -20,18 +20,20 @@ from tunewell.runs import consent, effects
 from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import RayJob
 
-SECONDS_TO_SAVE = 3600  # that Ray gives a stopped job
-SECONDS_OF_SILENCE = 60  # for which a cluster that has the job may give no answer
+SECONDS_TO_SAVE = 3600  # Ray gives a stopped job this long before killing it.
+SECONDS_OF_SILENCE = 60  # After submission, the cluster may fail to answer for this long.
 
 
 class Connection(NamedTuple):
+    """A Ray cluster that has answered: its location, a client, and its storage for runs."""
+
     place: lookup.Place
     cluster: Cluster
     storage: str | None  # the folder for runs there; None if it shares this machine's
 
 
 def connect(job: Job) -> Connection:
-    """Reaches the job's cluster. Refuses one that doesn't answer, or can't meet the request."""
+    """Connect to the job's Ray cluster. Raise `Refused` if it is silent or too small."""
     assert job.ray
     with _refused_if_unanswered(job.ray.cluster):
         place = lookup.place_of(job.ray.cluster, job.ray.namespace)
@@ -44,7 +46,7 @@ def connect(job: Job) -> Connection:
 
 
 def command(submission: str) -> str:
-    """Returns the job's shell command. It uses this very Python if the cluster can see it."""
+    """Return the Ray job's shell command, which uses this Python if the cluster has its path."""
     python = shlex.quote(sys.executable)
     chosen = f'"$([ -x {python} ] && echo {python} || command -v python || echo python3)"'
     return f"exec {chosen} -P -m tunewell.launch.ray.driver {submission}"
@@ -63,9 +65,9 @@ def submit(
 
     Args:
         folder: The run on this machine.
-        job: Its job, under the overrides.
-        connection: From `connect`.
-        trackers: The names of those whose credentials go along.
+        job: The run's job, with the overrides applied.
+        connection: The result of `connect`.
+        trackers: The names of the trackers whose credentials are sent to the cluster.
         overrides: `key=value` changes to the stored job, for a run that is resumed.
         new: The cluster has never seen the run.
     """
@@ -196,6 +198,7 @@ def _poll(folder: RunFolder, cluster: Cluster, submission: str) -> tuple[dict[st
 
 
 def _note_arrival(folder: RunFolder, output: str, mounted: bool) -> None:
+    """Record whether the cluster shares the run's folder. If not, update the local copy."""
     ray_job = folder.read_ray()
     if ray_job and ray_job.mounted != mounted:
         folder.save(ray_job.replace(mounted=mounted))

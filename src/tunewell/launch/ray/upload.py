@@ -1,4 +1,4 @@
-"""The files that go with a job to a cluster, and the names that paths have there."""
+"""Packs a job's local files for a Ray cluster, and translates paths to those on the cluster."""
 
 import mmap
 import re
@@ -27,7 +27,10 @@ NOT_SENT = ("ray.json", WRITER_LOCK, LAUNCHER_LOCK)
 
 
 def on_cluster(path: str) -> str:
-    """Translates a path within a mirrored run to the cluster's. Returns any other as it is."""
+    """Translate a path in the local copy of a Ray run to the path on its cluster.
+
+    Any other path is returned unchanged.
+    """
     local = Path(path)
     if not local.is_absolute():
         return path
@@ -42,15 +45,16 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
     """Copies the job's own files into the run's `inputs/`, and points the job at the copies.
 
     Args:
-        job: It is changed in place.
-        folder: The run's.
+        job: The job, which is changed in place.
+        folder: The run's folder.
         storage: The cluster's shared folder, whose files needn't be sent.
 
-    Returns each original's path by that of its copy.
+    Returns:
+        A dict from the path of each copy to the path of its original.
     """
     inputs = _Inputs(folder, storage)
     data = job.data
-    resolve_documents(job)  # while its globs are still globs
+    resolve_documents(job)  # This must come before the globs are expanded.
     for source in data.all_sources():
         originals = [path for pattern in source.path for path in _expand(pattern)]
         source.path = list(map(inputs.add, originals))
@@ -72,7 +76,7 @@ def pack(job: Job, folder: Path, storage: str | None) -> dict[str, str]:
 
 
 class _Inputs:
-    """A run's `inputs/`, as it is being filled."""
+    """Copies a job's input files into the run's `inputs/`, up to `MAX_BYTES` in all."""
 
     def __init__(self, folder: Path, storage: str | None) -> None:
         self._folder = folder
@@ -105,9 +109,9 @@ class _Inputs:
         return self.copies[original]
 
     def add_media(self, original: str, source: Source, roles: Roles) -> None:
-        """Copy the files of media that a sent table names into a folder beside the table's copy.
+        """Copy the media files that a copied data file names into a folder beside its copy.
 
-        `roles` are the columns that the job gives for the table. Others are searched too.
+        `roles` are the columns that the job gives for that file. Others are searched too.
         """
         if original not in self.copies or not Path(original).is_file():
             return
@@ -172,7 +176,7 @@ def _may_mention(kind: Media, file: Path) -> bool:
 
 
 def _expand(pattern: str) -> list[str]:
-    """Expand a pattern to local files. One without a match may be the cluster's, and is kept."""
+    """Expand a glob to local files. Keep one without a match, as it may match on the cluster."""
     if not Path(pattern).is_absolute() or Path(pattern).exists():
         return [pattern]
     return [str(file) for file in matching(pattern)] or [pattern]

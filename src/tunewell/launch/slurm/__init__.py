@@ -1,1 +1,1 @@
-"""Slurm: the batch script, the cluster's commands, a run's state there, and the job's own steps."""
+"""Submits runs to Slurm, follows them, and supplies the steps that the batch script calls."""

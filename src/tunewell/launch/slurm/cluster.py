@@ -1,4 +1,4 @@
-"""Asks Slurm's commands what the cluster offers and how a job stands. Needs no accounting."""
+"""Queries Slurm for the cluster's nodes and a job's state. It doesn't need Slurm's accounting."""
 
 import math
 import re
@@ -18,13 +18,14 @@ _MEBIBYTES = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 
 
 class Unanswered(Exception):
-    """A command of Slurm's is missing, or failed. The message is its own."""
+    """A Slurm command is missing, timed out or failed. The message has its error output."""
 
 
 def command(*words: str, stdin: str = "", options: Collection[str] = ()) -> str:
-    """Runs one of Slurm's commands, and returns what it prints. Raises `Unanswered`.
+    """Run a Slurm command and return its output. Raise `Unanswered` if it fails.
 
-    `options` are those in the script that sbatch is given.
+    `options` names the batch script's sbatch options. Environment variables that would override
+    them are left out.
     """
     try:
         result = subprocess.run(
@@ -104,7 +105,7 @@ class Node:
     """A node's line in `sinfo`. A node in several partitions has one for each."""
 
     partition: str
-    is_default: bool  # whether its partition is
+    is_default: bool  # whether its partition is the default one
     cpus: int
     memory: int  # MiB
     gres: str
@@ -140,14 +141,17 @@ def _parse_node(line: str) -> Node:
 
 
 def offers(all_nodes: list[Node]) -> str:
-    """Describes the cluster's kinds of node, for a refusal."""
+    """Return a list of the cluster's kinds of node by partition, for an error message."""
     kinds = Counter((node.partition, str(node)) for node in all_nodes)
     lines = [f"\n  {name}: {count} x {kind}" for (name, kind), count in kinds.items()]
     return "The cluster offers:" + "".join(lines[:30])
 
 
 def suitable_nodes(slurm: Slurm, all_nodes: list[Node]) -> list[Node]:
-    """Returns the nodes that can meet the request. Refuses by the first key that leaves too few."""
+    """Return the nodes that can meet a job's Slurm request.
+
+    If there are too few, raise `Refused` and name the first `slurm` key that can't be met.
+    """
     partition = slurm.partition or str(slurm.options.get("partition", ""))
     candidates = all_nodes  # without a partition, the site may choose one by rules of its own
     if partition:

@@ -1,4 +1,4 @@
-"""The environment in which Slurm's commands run. Its variables would beat a script's options."""
+"""Builds the environment for Slurm's commands, where variables override a script's options."""
 
 import os
 from collections.abc import Collection
@@ -12,7 +12,7 @@ _TO_REACH_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_
 _OF_THE_PRESENT_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 # The options whose variable is not simply SBATCH_ and their name.
 _OPTION_NAMES = {"timelimit": "time", "mem-per-node": "mem", "array-inx": "array"}
-_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}  # which exclude each other
+_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}  # These exclude each other.
 
 
 def clean(options: Collection[str] = ()) -> dict[str, str]:

@@ -29,7 +29,10 @@ MAX_EARLY_SECONDS = 90  # Slurm may send its signal up to a minute early
 
 
 def begin(folder: RunFolder, requeues: str, log_start: str | None = None) -> None:
-    """Takes the run over for this Slurm job, and prints a free port for the rendezvous."""
+    """Record that this Slurm job now trains the run, and print a free rendezvous port.
+
+    Exit with status 1 if the run was cancelled or has used up its requeues.
+    """
     if not _take_over(folder, requeues, log_start):
         sys.exit(1)
     job_id = os.environ["SLURM_JOB_ID"]
@@ -74,7 +77,7 @@ def _print_free_port(job_id: int) -> None:
 
 
 def mounts(folder: RunFolder, *further: str) -> None:
-    """Prints the folders that a container must see, as Apptainer and Pyxis take them."""
+    """Print the folders that a container must mount, in Apptainer's and Pyxis's format."""
     needs = folder.read_setup().needs
     caches = [os.environ["HF_HUB_CACHE"], os.environ["TUNEWELL_CACHE"]]
     paths = [folder.path, *map(Path, [*caches, *(needs.paths if needs else ())])]
@@ -88,7 +91,10 @@ def mounts(folder: RunFolder, *further: str) -> None:
 
 
 def check(folder: RunFolder) -> None:
-    """Checks this node's storage and limits. The workers, which have torch, check its devices."""
+    """Exit with status 1 if this node's storage or locked-memory limit is unfit for the run.
+
+    The workers check the devices later, since that needs torch.
+    """
     problem = _find_problem(folder)
     if problem:
         _say(f"Node {machine.node_name()} {UNFIT}: {problem}.")
@@ -139,12 +145,12 @@ def end(
     """Records how the attempt has ended, and requeues the job if it can go on."""
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    if log_start is not None and stage.startswith("slurm.setup"):  # which come before `begin`
+    if log_start is not None and stage.startswith("slurm.setup"):  # Setup runs before `begin`.
         with suppress(Refused):
             _take_over(folder, requeues, log_start)
     slurm_job = folder.read_slurm()
     if slurm_job is None or slurm_job.job_id != os.environ["SLURM_JOB_ID"]:
-        return  # the run is another job's
+        return  # Another Slurm job has taken the run over.
 
     with folder.owned(wait=20):
         slurm_ending = state.logged_ending(folder)

@@ -1,4 +1,4 @@
-"""The batch script, as a pure function of the job and a few paths."""
+"""Builds the Slurm batch script, as a pure function of the job and a few paths."""
 
 import re
 import shlex
@@ -81,7 +81,7 @@ def workers_of(job: Job) -> int:
 
 
 def cpus_asked(slurm: Slurm) -> int | None:
-    """Returns the CPUs on each node, if the job says."""
+    """Return the number of CPUs per node that the job requests, or None if it doesn't say."""
     per_gpu = str(slurm.options.get("cpus-per-gpu", ""))
     if not slurm.cpus_per_node and per_gpu.isdecimal():
         return int(per_gpu) * gpus_of(slurm).number
@@ -89,7 +89,7 @@ def cpus_asked(slurm: Slurm) -> int | None:
 
 
 def save_ahead(slurm: Slurm) -> int:
-    """Returns how many seconds before the time limit the run stops."""
+    """Return how many seconds before Slurm's time limit the run should save and stop."""
     if slurm.save_ahead:
         return round(seconds_of(slurm.save_ahead))
     if not slurm.time:
@@ -105,7 +105,7 @@ def options(job: Job, folder: Path) -> dict[str, str | bool]:
     gpus = gpus_of(slurm)
     further = without_gpus(slurm.options)
     further.pop("cpus-per-gpu", None)  # sbatch refuses it together with --cpus-per-task.
-    # However they were asked for, each node gets as many. Some sites take only one spelling.
+    # GPUs are always requested per node. Some sites accept only one of --gres and --gpus-per-node.
     is_gres = not set(GPU_OPTIONS) & set(slurm.options)
     gres = f"gpu:{gpus}" if gpus.number and is_gres else None
     values = {
@@ -180,7 +180,7 @@ def render(
         "workers": workers_of(job),
         "overrides": "".join(f"{_quote(word)} " for word in overrides),
     }
-    # All at once, so that nothing of the user's is taken for a field.
+    # Substitute in one pass, so that braces in the user's text are not taken for a field.
     body = re.sub(r"\{(\w+)\}", lambda match: str(fields[match[1]]), _BODY)
     head = [
         "#!/bin/bash -l",
@@ -232,7 +232,7 @@ def _node_python(slurm: Slurm, exported: list[str]) -> str:
 
 
 def _quote(text: str) -> str:
-    """Quotes for bash, on one line, since sbatch reads every line that starts like a directive."""
+    """Quote text for bash on one line, so that sbatch can't read part of it as a directive."""
     if text.isprintable():
         return shlex.quote(text)
     escaped = "".join(f"\\x{byte:02x}" for byte in text.encode(errors="surrogateescape"))

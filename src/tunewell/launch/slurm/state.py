@@ -58,9 +58,9 @@ def is_waiting(state: str) -> bool:
 
 
 class Follower:
-    """Gives a run's current status, corrected by what Slurm knows of its job, if it has one.
+    """Reports a run's status, corrected by what Slurm says of its job, if it has one.
 
-    It asks the controller at most every few seconds, and less often the longer it is used.
+    It asks Slurm's controller at most every few seconds, and less often the longer it is used.
     """
 
     def __init__(self, folder: RunFolder) -> None:
@@ -71,6 +71,7 @@ class Follower:
         self._queried_for: tuple[str, SlurmJob] | None = None
 
     def status(self) -> Status:
+        """Return the run's current status, asking Slurm again if its last answer is stale."""
         status = self._folder.read_status()
         slurm_job = self._folder.read_slurm()
         if slurm_job is None or slurm_job.job_id is None:
@@ -85,7 +86,7 @@ class Follower:
         return status.replace(slurm_job=slurm_job.job_id)
 
     def has_active_job(self) -> bool:
-        """Whether Slurm still runs the job, whatever the run's own state."""
+        """Return whether Slurm is still running the job, whatever the run's own state."""
         self.status()
         slurm_job = self._folder.read_slurm()
         if slurm_job is None or slurm_job.ended:
@@ -152,7 +153,10 @@ class Follower:
 
 
 def logged_ending(folder: RunFolder) -> str | None:
-    """Returns why Slurm ended this attempt, from the log, which outlasts Slurm's own memory."""
+    """Return the Slurm state, such as TIMEOUT, that ended this attempt, or None.
+
+    It is read from the run's log, because Slurm soon forgets a finished job.
+    """
     slurm_job = folder.read_slurm() or SlurmJob()
     causes = _LOGGED_ENDING.findall(folder.log_since(slurm_job.log_start))
     if not causes:
@@ -184,7 +188,10 @@ def cancel(folder: RunFolder) -> None:
 
 
 def _require_own_job(folder: RunFolder, slurm_job: SlurmJob) -> None:
-    """Refuses a number in slurm.json that may be that of another of the user's jobs."""
+    """Raise `Refused` unless the job id in slurm.json is known to belong to this run.
+
+    The run may have come from somebody else, and the id may be that of another of the user's jobs.
+    """
     assert slurm_job.job_id
     if consent.is_agreed(effects.of_slurm_job(slurm_job), folder):
         return

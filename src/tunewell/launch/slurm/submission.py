@@ -16,7 +16,7 @@ from tunewell.runs.records import SlurmJob
 
 
 def rendered(job: Job, folder: Path, overrides: Sequence[str] = ()) -> str:
-    """Returns the batch script, under which the nodes use this machine's caches and no network."""
+    """Return the batch script, set to use this machine's caches and to keep the Hub offline."""
     from huggingface_hub import constants
 
     assert job.slurm
@@ -75,7 +75,7 @@ def _warn_of_unused_gpus(job: Job, suitable: list[cluster.Node]) -> None:
 
 
 def submit(folder: RunFolder, job: Job, overrides: Sequence[str] = ()) -> None:
-    """Writes the run's slurm.sh and submits it. A refusal leaves the status as it was."""
+    """Write the run's slurm.sh and submit it. If sbatch fails, restore the earlier status."""
     with folder.launching() as earlier_status:
         file = folder.path / "slurm.sh"
         write_text(file, rendered(job, folder.path, overrides))
@@ -90,7 +90,7 @@ def submit(folder: RunFolder, job: Job, overrides: Sequence[str] = ()) -> None:
                 f"Slurm did not take the job: {error}. Check `squeue`, and try again."
             ) from None
         job_id, _, cluster_name = printed.strip().splitlines()[-1].partition(";")
-        slurm_job = folder.read_slurm() or SlurmJob()  # afresh, since the job may have begun
+        slurm_job = folder.read_slurm() or SlurmJob()  # Read it again: the job may have begun.
         slurm_job = slurm_job.replace(job_id=job_id, cluster=cluster_name or None)
         folder.save(slurm_job)
         consent.agree(effects.of_slurm_job(slurm_job), folder)
