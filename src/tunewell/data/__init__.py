@@ -1,1 +1,1 @@
-"""Files become rows, rows a memory-mapped token cache, and the cache a plan of steps."""
+"""Reads data files as rows, caches their tokens on disk, and plans the training steps."""

@@ -1,4 +1,7 @@
-"""The token cache: a split's examples as flat, memory-mapped arrays, keyed by what made them."""
+"""The token cache, which stores a split's tokenized examples as flat, memory-mapped arrays.
+
+A cache's folder is named by a hash of the data and of the settings that it was tokenized with.
+"""
 
 import hashlib
 import json
@@ -42,11 +45,11 @@ COLUMNS = {
     "rows": np.int64,  # counted over the whole split, since a row may give several examples
     # The examples' values end to end. RAGGED names the columns that say how many each has.
     "tokens": np.int32,
-    "sizes": np.int32,  # of the segments, if there are several
-    "hashes": np.uint64,  # of the segments' texts
+    "sizes": np.int32,  # the segments' lengths, if an example has several
+    "hashes": np.uint64,  # a hash of each segment's text
     "references": np.uint8,  # a text in UTF-8
     "media": np.uint8,  # the files' paths, or the content of those that have no path
-    "media_facts": np.int64,  # for each file: its size above, whether that is a path, digest, end
+    "media_facts": np.int64,  # per file: its bytes in `media`, is it a path, digest, end
     "size_counts": np.int32,
     "hash_counts": np.int32,
     "reference_lengths": np.int32,
@@ -66,7 +69,7 @@ RAGGED = {
 
 @dataclass
 class Recipe:
-    """Everything that decides how one source's rows become examples."""
+    """One source's rows, with the function and all the settings by which they are tokenized."""
 
     rows: Rows
     encode: Callable[[Chunk], EncodedChunk]
@@ -77,7 +80,7 @@ class Recipe:
     group_by: str | None = None
     skip_bad_rows: bool = False
     refuse_too_long: bool = False
-    roles: dict[str, list[str]] = field(default_factory=dict)  # by which a row is shown
+    roles: dict[str, list[str]] = field(default_factory=dict)  # columns by role, to show a row
     every_column: bool = False
 
     def chunks(self) -> Iterator[Chunk]:
@@ -211,7 +214,7 @@ def open_or_fill(recipes: list[Recipe]) -> Cache:
     key = json.dumps([FORMAT, parts], sort_keys=True, default=repr)
     folder = cache_folder() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
     unusable = (OSError, ValueError, KeyError, TypeError)  # absent, or damaged
-    with suppress(*unusable):  # without the lock, so that workers check it side by side
+    with suppress(*unusable):  # No lock is taken, so workers can verify it in parallel.
         return Cache(folder, recipes)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -356,7 +359,7 @@ def _groups(chunk: Chunk, column: str | None) -> np.ndarray:
 
 
 def _require_skippable(fault: BadRow, where: str, recipe: Recipe) -> None:
-    """Refuse a faulty row, unless the job allows rows with such a fault to be skipped."""
+    """Raise `Refused` for a bad row, unless the job allows such rows to be skipped."""
     if isinstance(fault, TooLong):
         if recipe.refuse_too_long:
             raise Refused(
@@ -368,5 +371,5 @@ def _require_skippable(fault: BadRow, where: str, recipe: Recipe) -> None:
 
 
 def refusal(where: str, fault: BadRow) -> Refused:
-    """Build the refusal for a bad row. `where` names its file and its line."""
+    """Build the user-facing error for a bad row. `where` names its file and its line."""
     return Refused(f"{where}: {fault.cause}. {fault.fix}, or set data.on_bad_row=skip.")

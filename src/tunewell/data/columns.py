@@ -1,5 +1,6 @@
-"""Columns and the roles that they play: their usual names, and checks that all tasks share.
+"""Lists the usual names of data columns, and has the checks on columns that all tasks share.
 
+A role is what a column is used as, such as `text` or `label`: a key of `data.columns`.
 A task lists the roles that it needs in its `shapes`, and `tasks.detect` guesses them.
 """
 
@@ -104,7 +105,7 @@ class Header:
         return cls(sample, given, free, task_is_given)
 
     def only(self, names: Iterable[str]) -> list[str]:
-        """Return the free column among `names`, if there is exactly one."""
+        """Return the column among `names` that has no role yet, if there is exactly one."""
         return only_one(self.free, names)
 
     def holds_lists(self, names: list[str]) -> bool:
@@ -120,7 +121,7 @@ class Header:
         return any(isinstance(item, dict) for item in items)
 
     def prompt(self, names: Iterable[str]) -> list[str]:
-        """Return the only free column among `names`, where `input` counts only if it is alone.
+        """Return the only unassigned column among `names`. `input` counts only if it is alone.
 
         Beside another prompt column, `input` is the context, as in Alpaca.
         """
@@ -143,7 +144,7 @@ class Header:
         return roles
 
     def first(self, names: Iterable[str]) -> list[str]:
-        """Return the first of `names` that is a free column, or a dotted path within one."""
+        """Return the first of `names` that is a column without a role, or a dotted path in one."""
         for name in names:
             if name.partition(".")[0] in self.free and self.sample.has(name):
                 return [name]

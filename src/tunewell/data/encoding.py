@@ -1,4 +1,4 @@
-"""Rows on their way into a task, and the tokens that come out."""
+"""Defines the rows that a task is given to tokenize, and the token arrays that it returns."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -56,10 +56,10 @@ class Encoding:
 class EncodedRow:
     """One example that a task has made of a row. A row may give several."""
 
-    position: int  # of its row in the chunk
+    position: int  # the index of its row in the chunk
     segments: list[Encoding]
     input_hash: int
-    lost_tokens: int = 0  # beyond the length limit
+    lost_tokens: int = 0  # the number of tokens that were truncated
     num_targets: int = 1
     label: str = ""
     segment_hashes: list[int] = field(default_factory=list)
@@ -69,19 +69,22 @@ class EncodedRow:
 
 @dataclass
 class EncodedChunk:
-    """A chunk's examples end to end. Each row has become one or more examples, or a fault."""
+    """The tokenized examples of a chunk of rows, concatenated into flat arrays.
+
+    Each row has become one or more examples, or else has an error in `faults`.
+    """
 
     tokens: np.ndarray  # [tokens]
     fields: dict[str, np.ndarray]  # [tokens] each
     lengths: np.ndarray  # [examples], like the next four
-    positions: np.ndarray  # of their rows in the chunk
+    positions: np.ndarray  # the index of each example's row in the chunk
     num_targets: np.ndarray
     texts: list[int]  # a hash of the input, by which copies are found
     lost_tokens: np.ndarray
     labels: list[str] = field(default_factory=list)  # as written
     faults: dict[int, BadRow] = field(default_factory=dict)  # by position in the chunk
-    sizes: list[list[int]] = field(default_factory=list)  # of the segments, if there are several
-    hashes: list[list[int]] = field(default_factory=list)  # of each segment's text
+    sizes: list[list[int]] = field(default_factory=list)  # segment lengths, if there are several
+    hashes: list[list[int]] = field(default_factory=list)  # a hash of each segment's text
     references: list[str] = field(default_factory=list)
     media: list[Sequence[MediaFile]] = field(default_factory=list)
 
@@ -89,7 +92,7 @@ class EncodedChunk:
     def of(
         cls, rows: list[EncodedRow], faults: dict[int, BadRow], field_types: Mapping[str, type]
     ) -> "EncodedChunk":
-        """Lay encoded rows end to end. `field_types` gives each field's NumPy type."""
+        """Concatenate tokenized rows into flat arrays. `field_types` has each field's dtype."""
         segments = [segment for row in rows for segment in row.segments]
         sizes = [[len(segment.tokens) for segment in row.segments] for row in rows]
         return cls(
@@ -129,7 +132,7 @@ def text_hash(content: str | bytes | memoryview) -> int:
 def parse_rows(
     chunk: Chunk, roles: dict[str, list[str]], parse: Callable[[Cells], Parsed]
 ) -> tuple[dict[int, Parsed], dict[int, BadRow]]:
-    """Parse each row of a chunk. Return the results and the faults, both by position."""
+    """Call `parse` on each row, and return the results and the `BadRow` errors by position."""
     parsed = {}
     faults = dict(chunk.faults)
     for position, cells in enumerate(chunk.rows(roles)):

@@ -1,4 +1,4 @@
-"""Examples as the model trains on them, and a split of a cache's examples."""
+"""Defines `Example`, one tokenized training example, and `Examples`, a split of them."""
 
 import copy
 import itertools
@@ -16,17 +16,20 @@ from tunewell.data.media.base import MediaFile
 
 @dataclass(frozen=True)
 class Example:
-    """One row's tokens. They may form several segments, which the model reads separately."""
+    """One tokenized example. It may have several segments, which the model reads separately.
+
+    The chosen and the rejected answer of a preference pair, for instance, are two segments.
+    """
 
     id: int  # its position in the cache
     tokens: np.ndarray
     fields: dict[str, np.ndarray] = field(default_factory=dict)  # each as long as `tokens`
     label: Any = 0  # a class, a flag for each class, a number, or a reference model's scores
     num_targets: float = 1  # what it adds to the denominator of a step's loss
-    sizes: tuple[int, ...] = ()  # of the segments, if there are several
-    hashes: tuple[int, ...] = ()  # of the segments' texts, where a task needs them
+    sizes: tuple[int, ...] = ()  # the segments' lengths, if there are several
+    hashes: tuple[int, ...] = ()  # a hash of each segment's text, where a task needs them
     segment: int = 0  # this segment's index, if it was taken from an example with several
-    has_label: bool = True  # one without learns from a teacher alone
+    has_label: bool = True  # An example without a label is only used for distillation.
     soft_label: np.ndarray | None = None  # a probability for each class, if the file gives them
     teacher: np.ndarray | None = None  # [targets, width]: a teacher's outputs
     media: tuple[MediaFile, ...] = ()
@@ -36,7 +39,7 @@ class Example:
 
     @property
     def is_media_only(self) -> bool:
-        """Whether it has media and no text. Its tokens then only give its size in a batch."""
+        """Whether the example has media and no text. Its tokens then only set its size."""
         return bool(self.media) and not self.media[0].end
 
     def select(self, positions: slice | np.ndarray) -> "Example":
@@ -97,7 +100,10 @@ class Examples:
     """
 
     def __init__(self, cache: Cache, ids: np.ndarray, meanings: np.ndarray) -> None:
-        """Select the examples with these `ids`. `meanings` has the label for each label cell."""
+        """Select the cache's examples with these `ids`.
+
+        `meanings` holds the parsed label for each entry of `cache.label_cells`.
+        """
         self.cache = cache
         self.ids = ids
         self.lengths = self.column("lengths")
@@ -143,7 +149,7 @@ class Examples:
 
     @property
     def has_label(self) -> np.ndarray:
-        """A flag for each example. One without a label learns from a teacher alone."""
+        """Whether each example has a label. The others are only used for distillation."""
         return ~self.unlabelled_ids[self.ids]
 
     def labelled(self) -> "Examples":

@@ -11,7 +11,7 @@ from tunewell.data.order import scrambled, seed_of
 def held_out(
     texts: np.ndarray, groups: np.ndarray | None, labels: np.ndarray, wanted: int, seed: int
 ) -> np.ndarray:
-    """Chooses the rows to hold out, and returns them as a mask.
+    """Choose the rows to hold out, and return them as a mask.
 
     Rows that share a text or a group form a family, which is never split. Every label keeps at
     least one family for training, so the mask may be empty.
@@ -53,9 +53,10 @@ def held_out(
 
 
 def _take_families(candidates: np.ndarray, sizes: np.ndarray, wanted: int) -> np.ndarray:
-    """Return a mask of the families to hold out, with about `wanted` rows in all.
+    """Choose groups of related rows to hold out, about `wanted` rows in all, as a mask.
 
-    The candidates are tried in order, and each is taken if it brings the total closer to `wanted`.
+    `sizes` has the number of rows in each group, or family. The candidates are tried in order, and
+    each is taken if it brings the total closer to `wanted`.
     """
     taken = np.zeros(len(sizes), dtype=bool)
     missing = wanted
@@ -74,7 +75,7 @@ def _take_families(candidates: np.ndarray, sizes: np.ndarray, wanted: int) -> np
 def with_every_label(
     mask: np.ndarray, family_hashes: np.ndarray, labels: np.ndarray, wanted: int, seed: int
 ) -> np.ndarray:
-    """Exchanges held-out rows so that each label that can spare a family is evaluated.
+    """Swap rows between training and the holdout to cover rare labels, and return the new mask.
 
     An even share of a rare label rounds down to no row at all. Each such label gives one family,
     and rows of the labels that have several return to training, so the holdout keeps its size.
@@ -82,7 +83,7 @@ def with_every_label(
 
     Args:
         mask: The rows that `held_out` chose. It is returned unchanged if it lacks no label.
-        family_hashes: Each row's family, which is never split.
+        family_hashes: Each row's family: a hash shared by the rows that must stay together.
         labels: Each row's class, or a [rows, classes] array of flags.
         wanted: About how many rows to hold out.
         seed: The job's seed.
@@ -106,13 +107,14 @@ def with_every_label(
     tolerance = target if sizes.mean() >= 2 else 0
 
     def move(family: int, direction: int) -> int:
-        """Holds a family out (1) or returns it (-1), and gives the change in held-out rows."""
+        """Hold a family out (1) or put it back (-1). Return the change in held-out rows."""
         own, counts = classes_of(family)
         held[own] += direction * counts
         is_held[family] = direction > 0
         return direction * int(sizes[family])
 
     def can_be_held(family: int) -> bool:
+        """Return whether a family is small enough, and leaves its labels training rows."""
         own, counts = classes_of(family)
         return bool(sizes[family] <= 2 * target and (held[own] + counts < totals[own]).all())
 
@@ -139,7 +141,7 @@ def with_every_label(
 
 
 def _lookup(keys: np.ndarray, values: np.ndarray) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
-    """Returns a function that gives a key's distinct values, and how often each occurs."""
+    """Return a function that gives a key's distinct values, and how often each occurs."""
     order = np.argsort(keys, kind="stable")
     keys, values = keys[order], values[order]
 

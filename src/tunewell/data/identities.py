@@ -50,23 +50,23 @@ class Identities:
             stored = _hash_rows(cache)
             with suppress(OSError), atomic_write(cache.folder / FILE) as temporary:
                 temporary.write_bytes(save(stored))
-        self._hashes = stored["hashes"]  # of all rows, end to end
+        self._hashes = stored["hashes"]  # all rows' hashes, concatenated
         self._counts = stored["counts"]  # [rows]
 
     def of(self, examples: Examples) -> np.ndarray:
-        """Returns the hash of each example's input. The parts of a long row share one."""
+        """Return the hash of each example's input. Examples made from the same row share one."""
         starts = np.cumsum(self._counts, dtype=np.int64) - self._counts
         return self._hashes[starts[examples.column("rows")]]
 
     def taught_by(self, examples: Examples) -> np.ndarray:
-        """Returns the sorted hashes of all inputs that a model sees by training on the examples."""
+        """Return the sorted hashes of all inputs that a model sees by training on the examples."""
         is_used = np.zeros(len(self._counts), bool)
         is_used[examples.column("rows")] = True
         return distinct(self._hashes[np.repeat(is_used, self._counts)])
 
 
 def distinct(*hashes: np.ndarray) -> np.ndarray:
-    """Returns the sorted union. On millions of hashes it is much faster than `np.unique`."""
+    """Return the sorted union of arrays of hashes, much faster than `np.unique` on millions."""
     ordered = np.sort(np.concatenate(hashes))
     is_first = np.ones(len(ordered), bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
@@ -74,7 +74,7 @@ def distinct(*hashes: np.ndarray) -> np.ndarray:
 
 
 def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """Flags the `hashes` that are in a sorted array."""
+    """Return a mask of the `hashes` that occur in the sorted array `ordered`."""
     found = np.zeros(len(hashes), bool)
     if len(ordered):
         order = np.argsort(hashes)  # Searching in order is several times faster on large arrays.
@@ -118,7 +118,7 @@ def _beside_text(cache: Cache, row_count: int) -> np.ndarray:
 
 
 def hashes_of(cells: Cells, *, holds_prompt: bool = False) -> list[int]:
-    """Returns the hash of a row's input, followed by those of any other inputs that it teaches.
+    """Return the hash of a row's input, then those of other inputs whose answer the row gives.
 
     Args:
         cells: The row, by role.

@@ -34,14 +34,14 @@ _ROW_NUMBERS = ("id", "no")  # These mean Indonesian and Norwegian only if they 
 
 
 def find_columns(sample: Chunk) -> list[str]:
-    """Returns the fields of a `translation` column, or else the columns named after languages."""
+    """Return the fields of a `translation` column, or else the columns named after languages."""
     named = [name for name in sample.columns if _language_of(_code_in(name))]
     names = _fields(sample) or [name for name in named if _holds_text(sample, name)]
     return names if len(names) > 1 else []
 
 
 def direction(sample: Chunk, source: str | None, target: str | None) -> Roles:
-    """Returns the prompt and response columns for translating from `source` to `target`.
+    """Return the prompt and response columns for translating from `source` to `target`.
 
     If only one language is given and the rows have two, the other column takes the other role.
     A language with several possible columns, such as `zh_CN` and `zh_TW`, gets none of them.
@@ -69,12 +69,12 @@ def direction(sample: Chunk, source: str | None, target: str | None) -> Roles:
 
 
 def named_by(column: str) -> str | None:
-    """Returns the language that a column's name or a model's code stands for, if any."""
+    """Return the language that a column's name or a model's code stands for, if any."""
     return _language_of(_code_in(column))
 
 
 def _fields(sample: Chunk) -> list[str]:
-    """Returns the dotted paths of the texts within a `translation` column."""
+    """Return the dotted paths of the texts within a `translation` column."""
     fields: dict[str, None] = {}
     for cell in sample.cells("translation"):
         if isinstance(cell, str) and cell.startswith("{"):  # JSON, in a table's cell
@@ -91,7 +91,7 @@ def _code_in(name: str) -> str:
 
 
 def _language_of(code: str) -> str | None:
-    """Returns the language of a folded code such as `en`, `en_xx` or `eng_latn`."""
+    """Return the language of a normalised code such as `en`, `en_xx` or `eng_latn`, or None."""
     base, _, qualifier = code.partition("_")
     if not _SCRIPT_OR_REGION.fullmatch(qualifier):
         return None
@@ -99,7 +99,7 @@ def _language_of(code: str) -> str | None:
 
 
 def _are_alike(first: str, second: str) -> bool:
-    """Whether two folded codes name one language, and don't name different scripts or regions."""
+    """Return whether two normalised codes name one language, with no other script or region."""
     base, _, qualifier = first.partition("_")
     other_base, _, other_qualifier = second.partition("_")
     if qualifier and len(qualifier) == len(other_qualifier) and qualifier != other_qualifier:

@@ -20,7 +20,7 @@ def scrambled(values: np.ndarray, seed: int) -> np.ndarray:
 
 
 def permutation(count: int, *parts: object) -> np.ndarray:
-    """Shuffles the numbers below `count`, in an order that `parts` fix.
+    """Return a permutation of `range(count)` that is seeded by `parts`.
 
     Example:
         permutation(len(examples), "epoch", seed, epoch)

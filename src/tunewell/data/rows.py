@@ -1,4 +1,4 @@
-"""Rows as the readers hand them over: a chunk at a time, each row knowing where it stood."""
+"""Defines `Chunk`, a block of rows read from a file, and converts its cells to text."""
 
 import datetime
 import decimal
@@ -16,7 +16,7 @@ from tunewell.errors import quoted
 ROWS_PER_CHUNK = 2048
 CHARACTERS_PER_CHUNK = 4 * 2**20
 MAX_ROW_CHARACTERS = 16 * 2**20
-CELLS_PER_CHUNK = 2**20  # where every column is kept
+CELLS_PER_CHUNK = 2**20  # This limit applies when every column is kept.
 MAX_COLUMNS = 2**14  # as in Excel
 MAX_DEPTH = 64
 TOO_LARGE = "the row is over the limit of 16 MiB"
@@ -51,9 +51,9 @@ class Pointless(BadRow):
 
 @dataclass(frozen=True)
 class Remark:
-    """Something doubtful in a row that is still used. Remarks with one cause give one warning."""
+    """Something suspicious in a row that is still used. Remarks of one cause share one warning."""
 
-    cause: str  # which follows "In 3 rows, "
+    cause: str  # a clause that completes "In 3 rows, "
     fix: str
     instances: tuple[str, ...] = ()  # the characters or names in question
 
@@ -96,11 +96,11 @@ class Chunk:
         return len(self.numbers)
 
     def where(self, position: int) -> str:
-        """Names a row for a message, as in "train.csv, line 7"."""
+        """Name a row for a message, as in "train.csv, line 7"."""
         return f"{self.file}, {self.unit} {self.numbers[position]}"
 
     def whole_file(self) -> Iterator["Chunk"]:
-        """Yields all chunks of this one's file, or only itself if it comes from none."""
+        """Yield all chunks of this chunk's file, or only this chunk if it comes from no file."""
         return self.read_again() if self.read_again else iter([self])
 
     def remark(self, position: int, remark: Remark) -> None:
@@ -112,7 +112,7 @@ class Chunk:
         return folded(name) in self.columns or any(cell is not None for cell in self.cells(name))
 
     def cells(self, name: str) -> list[Any]:
-        """Returns the cells of a column or of a dotted path; all None if there is none."""
+        """Return the cells of a column or of a dotted path; all None if there is none."""
         for column_name, path in readings_of(name):
             if column_name in self.columns:
                 column = self.columns[column_name]
@@ -129,7 +129,10 @@ class Chunk:
         return [names.get(cell) if isinstance(cell, int) else cell for cell in cells]
 
     def rows(self, roles: dict[str, list[str]]) -> list[dict[str, list[Any]]]:
-        """Returns each row as the cells of each role. `roles` names the columns of each."""
+        """Return each row as a dict from a role, such as `text`, to the cells of its columns.
+
+        `roles` names the columns of each role.
+        """
         cells = {}
         for role, names in roles.items():
             # A label's numbers are kept, since the job may have other names for them.
@@ -141,7 +144,7 @@ class Chunk:
         ]
 
     def take(self, positions: Sequence[int]) -> "Chunk":
-        """Returns a chunk of only these rows."""
+        """Return a chunk of only these rows."""
         columns = {}
         for name, cells in self.columns.items():
             if isinstance(cells, list):
@@ -156,7 +159,7 @@ class Chunk:
 
 
 def readings_of(name: str) -> Iterator[tuple[str, list[str]]]:
-    """Yields each way to read a dotted name as a column and a path, the longest column first."""
+    """Yield each way to read a dotted name as a column and a path, the longest column first."""
     parts = folded(name).split(".")
     for end in range(len(parts), 0, -1):
         yield ".".join(parts[:end]), parts[end:]
@@ -201,9 +204,9 @@ Record = tuple[int, int, dict[str, Any] | BadRow]
 def chunked(
     file: str, unit: str, records: Iterable[Record], columns: frozenset[str] = frozenset()
 ) -> Iterator[Chunk]:
-    """Gathers rows into chunks, bounded in rows, characters and cells.
+    """Gather rows into chunks, bounded in rows, characters and cells.
 
-    Only the folded `columns` are kept, if any is given.
+    If `columns` has any names, normalised by `folded`, only those columns are kept.
     """
     held: list[Record] = []
     names: set[str] = set()
@@ -225,7 +228,7 @@ def chunked(
 
 
 def _chunk(file: str, unit: str, records: list[Record], kept: frozenset[str]) -> Chunk:
-    """Turn records into a chunk of columns, and note the filled columns that are not kept."""
+    """Turn parsed rows into a chunk of columns, and note the non-empty columns that are dropped."""
     faults = {i: row for i, (_, _, row) in enumerate(records) if isinstance(row, BadRow)}
     rows = [{} if isinstance(row, BadRow) else row for _, _, row in records]
     has_content: dict[str, bool] = {}
@@ -240,7 +243,7 @@ def _chunk(file: str, unit: str, records: list[Record], kept: frozenset[str]) ->
 
 
 def as_text(cell: Any, role: str) -> str:
-    """Returns a cell as the text that its file shows, or "" if it is missing.
+    """Return a cell as the text that its file shows, or "" if it is missing.
 
     `role` is what a `BadRow` calls the cell.
     """
@@ -275,7 +278,7 @@ def as_text(cell: Any, role: str) -> str:
 
 
 def joined(cells: list[Any], role: str, *, required: bool = True) -> str:
-    """Joins a role's cells into one text, with a blank line between those that are filled.
+    """Join a role's cells into one text, with a blank line between those that are filled.
 
     Raises `BadRow` if the text is empty and `required`.
 

@@ -16,7 +16,7 @@ from tunewell.job.values import count_of
 
 class _Epoch(NamedTuple):
     number: int
-    order: np.ndarray  # of the examples
+    order: np.ndarray  # the indices of the examples, shuffled
     cuts: list[int]  # the positions at which the order is cut into steps
 
 
@@ -56,13 +56,13 @@ class StepPlan:
         self._warmup = count_of(settings.warmup, self.steps)
 
     def examples(self, step: int) -> np.ndarray:
-        """Returns the indices of a step's examples."""
+        """Return the indices of a step's examples."""
         epoch = self._epoch(bisect.bisect_left(self._ends, step) - 1)
         index = step - self._ends[epoch.number]
         return epoch.order[epoch.cuts[index - 1] : epoch.cuts[index]]
 
     def uses(self) -> np.ndarray:
-        """Returns how often the whole run takes each example."""
+        """Return how many times the whole run trains on each example."""
         counts = np.zeros(len(self._lengths), np.int64)
         for number, (start, end) in enumerate(itertools.pairwise(self._ends)):
             if self._mixture is None and end <= self.steps:
@@ -80,6 +80,7 @@ class StepPlan:
         return len(self._ends) - 2 + (self.steps - done) / (last - done)
 
     def ends_epoch(self, step: int) -> bool:
+        """Return whether a step is the last of its epoch."""
         return self._ends[bisect.bisect_left(self._ends, step)] == step
 
     def learning_rate(self, step: int) -> float:
@@ -108,7 +109,7 @@ class StepPlan:
         self._ends.append(self._ends[-1] + steps)
 
     def _epoch(self, number: int) -> _Epoch:
-        """Shuffles an epoch and cuts it into steps. Only the latest is kept."""
+        """Return an epoch's shuffled order and its step boundaries. The latest is cached."""
         if self._current is None or self._current.number != number:
             if self._mixture:
                 order = self._mixture.order(self._settings.seed, number)
@@ -139,7 +140,7 @@ def _cuts(lengths: np.ndarray, budget: int) -> list[int]:
 def schedule(
     lengths: np.ndarray, budget: int, workers: int, *, padded: bool
 ) -> list[list[np.ndarray]]:
-    """Divides a step among workers, and returns each worker's `micro_batches`.
+    """Divide a step among workers, and return each worker's `micro_batches`.
 
     The longest example left goes to the worker with the fewest tokens.
     """
@@ -161,7 +162,7 @@ def schedule(
 
 
 def micro_batches(lengths: np.ndarray, budget: int, *, padded: bool) -> list[np.ndarray]:
-    """Groups examples into micro-batches, longest first, as positions into `lengths`.
+    """Group examples into micro-batches, longest first, as positions into `lengths`.
 
     Args:
         lengths: The tokens of each example.
@@ -183,7 +184,7 @@ def _longest_first(lengths: np.ndarray) -> np.ndarray:
 
 
 def _pack(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
-    """Fills each micro-batch with the longest examples left, then tops it up with the shortest."""
+    """Fill each micro-batch with the longest examples left, then top it up with the shortest."""
     batches = []
     front, back = 0, len(order)  # order[front:back] is left
     while front < back:

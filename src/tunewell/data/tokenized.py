@@ -27,7 +27,7 @@ class Vocabulary:
 
 
 class TokenRows:
-    """A chunk's token ids end to end, with the per-token columns that run beside them.
+    """The concatenated token ids of pre-tokenized rows, with per-token columns such as masks.
 
     Padding is removed. Rows that can't be used are listed in `faults` until `drop_faults`.
 
@@ -55,12 +55,12 @@ class TokenRows:
         self.lost_tokens = np.zeros(len(chunk), dtype=np.int32)
 
     def reject(self, rows: np.ndarray, fault: BadRow) -> None:
-        """Records a fault for the rows of a mask, unless they have one already."""
+        """Mark the rows of a boolean mask as bad, unless they already have an error."""
         for position in np.flatnonzero(rows).tolist():
             self.faults.setdefault(position, fault)
 
     def starts(self) -> np.ndarray:
-        """Returns where each row starts in `tokens`."""
+        """Return where each row starts in `tokens`."""
         return np.cumsum(self.lengths) - self.lengths
 
     def count(self, flags: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ class TokenRows:
         return np.diff(ends, prepend=0)
 
     def require_framing(self) -> None:
-        """Rejects rows that lack this tokenizer's special tokens at their start or end.
+        """Reject rows that lack this tokenizer's special tokens at their start or end.
 
         Another tokenizer's ids may all be in range, but its special tokens differ.
         """
@@ -87,7 +87,7 @@ class TokenRows:
         self.reject(self.tokens.take(positions, mode="clip") != token, BadRow(cause, _REMEDY))
 
     def limit(self, max_length: int, truncate: bool, suffix_length: int = 0) -> None:
-        """Rejects long rows, or truncates them, keeping their last `suffix_length` tokens."""
+        """Reject long rows, or truncate them, keeping their last `suffix_length` tokens."""
         long = self.lengths > max_length
         if not truncate:
             self.reject(long, TooLong(f"the row has more than {max_length:,} tokens"))
@@ -98,7 +98,7 @@ class TokenRows:
             self._keep((position < max_length - suffix_length) | in_suffix)
 
     def drop_faults(self) -> None:
-        """Removes the rejected rows."""
+        """Remove the rejected rows."""
         good = np.ones(len(self.lengths), dtype=bool)
         good[list(self.faults)] = False
         self._keep(np.repeat(good, self.lengths))
@@ -106,13 +106,13 @@ class TokenRows:
         self.lost_tokens = self.lost_tokens[good]
 
     def hashes(self) -> list[int]:
-        """Hashes each row's ids, to find duplicates."""
+        """Hash each row's ids, to find duplicates."""
         content = self.tokens.astype(np.int32, copy=False).data.cast("B")
         ends = [0, *(4 * np.cumsum(self.lengths)).tolist()]
         return [text_hash(content[start:end]) for start, end in itertools.pairwise(ends)]
 
     def _read_beside(self, chunk: Chunk, name: str, ids: str) -> np.ndarray:
-        """Reads a per-token column. A row of the wrong length is rejected, and gets zeros."""
+        """Read a per-token column. A row of the wrong length is rejected, and gets zeros."""
         values, lengths = self._ragged(chunk, name)
         matches = lengths == self.lengths
         if matches.all():

@@ -30,13 +30,16 @@ class Conversation:
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
-    context: str = ""  # for the template to place
-    context_turn: int = 0  # it belongs to the first user turn from this one on
+    context: str = ""  # a passage that is added to a user turn when the chat is rendered
+    context_turn: int = 0  # The context goes in the first user turn at or after this index.
     leftovers: Leftovers = field(default_factory=Leftovers)
     images: list[Any] = field(default_factory=list)  # as written, one for each `IMAGE`
 
     def question(self) -> str:
-        """Join all that the model is given. Rows that share it stay on one side of a holdout."""
+        """Return the context and all turns but the assistant's, joined into one string.
+
+        Rows for which this is equal stay on the same side of the train/eval split.
+        """
         inputs = [turn["content"] for turn in self.messages if turn["role"] != "assistant"]
         return "\x1f".join([*inputs, self.context])
 
@@ -48,8 +51,8 @@ def conversation_of(
 
     Args:
         row: The cells of each role.
-        answered: Whether it must hold a reply. If not, it ends where the model is to reply.
-        takes_images: Whether its turns may hold images.
+        answered: Whether the row must hold a reply. If not, any final replies are removed.
+        takes_images: Whether the turns may hold images.
 
     Example:
         conversation_of({"prompt": ["2+2?"], "response": ["4"]}, answered=True)

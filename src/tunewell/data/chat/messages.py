@@ -1,4 +1,4 @@
-"""Converts turns and tools from the spellings of other programs to OpenAI's."""
+"""Converts chat turns and tool definitions from other programs' formats to OpenAI's."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tunewell.data.rows import BadRow, Remark, as_text, folded, is_filled
 from tunewell.data.sources.formats.jsons import parse
 from tunewell.errors import quoted
 
-# Beside OpenAI's fields it may have `reasoning`, and `weight: 0` if it is not to be learned.
+# A message has OpenAI's fields, and may have `reasoning`. `weight: 0` excludes it from the loss.
 Message = dict[str, Any]
 IMAGE = "\ue006image\ue007"  # stands in a message's content where an image does
 SPEAKERS = {
@@ -22,7 +22,7 @@ SPEAKERS = {
     "ipython": "tool",
 }  # fmt: skip
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
-# Each says whether a turn is learned. A bare `mask` may mean either, and so is only warned of.
+# These fields say whether a turn counts in the loss. A bare `mask` is ambiguous, so it only warns.
 _LEARN_FIELDS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable",
                  "train_on_turn", "learn")  # fmt: skip
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "tool_result")
@@ -134,7 +134,7 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _read_weight(weight: Any, message: Message, leftovers: Leftovers) -> None:
-    """Mark a reply that is not to be learned, and remark on weights that can't be followed."""
+    """Set `weight: 0` on a reply that is excluded from the loss, and note unsupported weights."""
     if weight is None:
         return
     is_learned = flag_of(weight)

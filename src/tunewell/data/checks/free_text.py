@@ -8,10 +8,10 @@ from tunewell.data.columns import Header, Roles
 from tunewell.data.labels import targets
 from tunewell.data.rows import Chunk, folded
 
-LONG_TEXT_WORDS = 8  # in the average cell
+LONG_TEXT_WORDS = 8  # A column with this many words in its average cell is long text.
 SENTENCE_WORDS = 3  # Fewer words are more likely the name of a class.
 MANY_VALUES = 50  # More distinct values, of which few recur, are not classes however short.
-MIN_FILLED_SHARE = 0.05  # of the rows
+MIN_FILLED_SHARE = 0.05  # A column that is filled in a smaller share of the rows is ignored.
 ROWS_TO_MEASURE = 200
 CHARACTERS_TO_MEASURE = 2000
 
@@ -24,7 +24,7 @@ _DATA = re.compile(r"""\{\s*["'].*\}|\[\s*["'{\[\d].*\]""", re.DOTALL)  # JSON, 
 
 
 def count_words(text: str) -> float:
-    """Counts the words of prose. Numbers, ids, URLs, paths and JSON have none."""
+    """Count the words of prose. Numbers, ids, URLs, paths and JSON have none."""
     text = text.strip()
     if _DATA.fullmatch(text) or (len(text) < 300 and _PATH.fullmatch(text)):
         return 0
@@ -34,14 +34,14 @@ def count_words(text: str) -> float:
 
 
 def holds_sentences(sample: Chunk, name: str) -> bool:
-    """Whether a column's cells are sentences, and too varied to be the names of classes."""
+    """Return whether a column's cells are sentences, and too varied to be the names of classes."""
     texts = _texts(sample, name)[:ROWS_TO_MEASURE]
     is_varied = len(set(texts)) > min(MANY_VALUES, len(texts) / 4)
     return is_varied and fmean(map(count_words, texts)) >= SENTENCE_WORDS
 
 
 def holds_answers(sample: Chunk, name: str, source: str) -> bool:
-    """Whether a column holds a text for each text of the column `source`, rather than classes."""
+    """Return whether a column holds a text for each text in column `source`, and not classes."""
     cells = [cell.strip() for cell in sample.cells(name) if isinstance(cell, str)]
     distinct = list(dict.fromkeys(filter(None, cells)))
     sources = len(set(map(str, sample.cells(source))))
@@ -97,7 +97,7 @@ def _texts(sample: Chunk, name: str) -> list[str]:
 
 
 def _text_in(cell: object) -> str:
-    """Returns a cell's text: a string, a list of sentences, or the contents of messages."""
+    """Return a cell's text: a string, a list of sentences, or the contents of messages."""
     if isinstance(cell, list):
         if all(isinstance(item, str) and count_words(item) < SENTENCE_WORDS for item in cell):
             return ""  # tags, keywords or tokens
@@ -108,13 +108,16 @@ def _text_in(cell: object) -> str:
 
 
 def _follow_labels(texts: list[str], labels: list[object]) -> bool:
-    """Whether each label has one text, as with a description of the class or a licence."""
+    """Return whether the label determines the text, as with a class description or a licence."""
     names = list(map(str, labels))
     return len(set(zip(names, texts, strict=True))) == len(set(names)) <= len(texts) / 2
 
 
 def _is_copy(text: str, read: list[str]) -> bool:
-    """Whether a text is part of what is read, or is all of that in a template, as in Alpaca."""
+    """Return whether a text only repeats the `read` texts, which training already uses.
+
+    It may be a part of them, or all of them within a prompt template, as in Alpaca.
+    """
     own = _letters(text)
     parts = [letters for letters in map(_letters, read) if letters]
     return own in "".join(parts) or (len(parts) > 1 and all(part in own for part in parts))

@@ -1,4 +1,4 @@
-"""Adds up what is doubtful or unread in a stream of rows, for one warning of each kind."""
+"""Counts the suspicious rows and unused columns of a source, to warn once about each cause."""
 
 import itertools
 from dataclasses import asdict, dataclass, field
@@ -16,7 +16,7 @@ class Count:
     """How many rows have a remark with one cause, and where the first of them is."""
 
     fix: str
-    file: int  # of the first row, as an index into the titles
+    file: int  # the first row's file, as an index into the source's files
     place: str  # such as "line 7"
     rows: int = 0
     instances: list[str] = field(default_factory=list)
@@ -24,13 +24,13 @@ class Count:
 
 @dataclass
 class Tally:
-    """The remarks and the unread columns of one source."""
+    """The counts of one source's suspicious rows, and the names of its unused columns."""
 
     counts: dict[str, Count] = field(default_factory=dict)  # by cause
     unread: dict[str, None] = field(default_factory=dict)  # an ordered set of names
 
     def add(self, chunk: Chunk, file: int) -> None:
-        """Count a chunk's remarks and unread columns. `file` is its index within the source."""
+        """Count a chunk's remarks and unused columns. `file` is the index of the chunk's file."""
         seen = set()
         for number, remark in sorted(chunk.remarks, key=lambda entry: entry[0]):
             first = Count(remark.fix, file, f"{chunk.unit} {number}")

@@ -1,4 +1,4 @@
-"""What the prepared data looks like, and what about it deserves a warning."""
+"""Computes statistics of the tokenized data, and the warnings that they call for."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
 
 
 def absent_labels(examples: Examples, targets: Targets) -> list[str]:
-    """Returns the classifier's labels that none of these rows has."""
+    """Return the classifier's labels that none of these rows has."""
     if targets.kind not in ("single", "multiple"):
         return []
     counts = label_counts(examples.labels, len(targets.names))
@@ -84,6 +84,7 @@ class Cuts:
 
     @classmethod
     def of(cls, splits: Iterable[Examples]) -> "Cuts":
+        """Count the truncated rows and tokens of all these splits together."""
         cuts = cls()
         for examples in splits:
             cuts.add(examples.lengths, examples.column("lost_tokens"))
@@ -100,6 +101,7 @@ class Cuts:
         return self.lost_tokens / max(1, self.lost_tokens + self.kept_tokens)
 
     def warnings(self, max_length: int) -> list[str]:
+        """Return a warning about truncation, or an empty list if no row was truncated."""
         if not self.rows:
             return []
         return [
@@ -109,6 +111,7 @@ class Cuts:
 
 
 def percent(share: float) -> str:
+    """Format a fraction as a whole percentage, or as "under 1%" if it is that small but not 0."""
     return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
@@ -198,6 +201,7 @@ def where(place: dict[str, Any]) -> str:
 
 
 def _about_tags(counts: dict[str, int]) -> list[str]:
+    """Return a warning if a token classifier's tags are all numbers, or if some look alike."""
     if all(name.isdecimal() for name in counts):
         return [
             "The tags are numbers, so each word is scored alone. To score entities, name the tags "
@@ -253,6 +257,7 @@ def _about_labels(counts: dict[str, int], rows: int) -> list[str]:
 
 
 def _meaning(label: str) -> str:
+    """Normalise a label's case and Unicode form, and drop a trailing "." or ".0"."""
     plain = unicodedata.normalize("NFKC", label).casefold()
     return re.sub(r"(?<=\d)\.0+$|\.$", "", plain)
 

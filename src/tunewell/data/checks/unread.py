@@ -1,4 +1,4 @@
-"""Columns, and fields of messages, that a job doesn't read. Some look as if they matter."""
+"""Warns about columns and message fields that a job doesn't read, but that seem to matter."""
 
 import difflib
 import re
@@ -12,11 +12,13 @@ from tunewell.errors import Refused, quoted
 
 
 class _Kind(NamedTuple):
-    pattern: str  # of the folded name
+    """A pattern of column names, with what such a column probably holds and how to use it."""
+
+    pattern: str  # a regular expression for the normalised column name
     content: str
-    role: str | None = None  # that may read it
-    topic: str | None = "generation"  # of the heads that it matters to, or None for all
-    advice: str = ""  # where no role can read it
+    role: str | None = None  # the key of `data.columns` that could read such a column
+    topic: str | None = "generation"  # the kind of head that it matters to, or None for all
+    advice: str = ""  # what to tell the user if no role can read the column
 
 
 _MEDIA = r"(.*_)?(image|img|photo|picture|video|audio|pixel_value)s?(_.*|\d+)?"
@@ -70,10 +72,10 @@ def warnings(
     ignored: list[str],
     key: str,
 ) -> list[str]:
-    """Returns a warning for each of the `unread` names that looks as if it matters.
+    """Return a warning for each of the `unread` names that looks as if it matters.
 
     Args:
-        unread: Folded names of columns, and of fields as `COLUMN.FIELD`.
+        unread: Normalised names of columns, and of fields as `COLUMN.FIELD`.
         roles: The columns that are read.
         topics: The `column_topics` of the model's head.
         fits: Whether the task can train on a set of roles.
@@ -100,6 +102,7 @@ def warnings(
 
 
 def _kind_of(name: str, topics: tuple[str, ...]) -> _Kind | None:
+    """Return the entry of `_KINDS` that a column's name matches, allowing for typos, or None."""
     field = name.rpartition(".")[2]
     for spelling in (field, *difflib.get_close_matches(field, _OPTIONAL_NAMES, 1, 0.8)):
         for kind in _KINDS:
@@ -109,7 +112,7 @@ def _kind_of(name: str, topics: tuple[str, ...]) -> _Kind | None:
 
 
 def refuse_media(sample: Chunk, roles: Roles, ignored: list[str]) -> None:
-    """Refuses texts that refer to their row's images, since the model would never see those."""
+    """Refuse texts that refer to their row's images, since the model would never see those."""
     names = [name for name in sample.columns if re.fullmatch(_MEDIA, name)]
     media = [name for name in names if any(map(is_filled, sample.cells(name)))]
     if not set(media) - set(map(folded, [*ignored, *columns.names_in(roles)])):

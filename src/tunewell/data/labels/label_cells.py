@@ -10,17 +10,17 @@ from tunewell.data.rows import BadRow, as_text
 from tunewell.errors import quoted
 
 SEPARATORS = ",;|"
-RARE_SEPARATORS = "#\n/+& "  # which as often stand within a name
+RARE_SEPARATORS = "#\n/+& "  # These are just as often part of a label's name.
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_LIST = "\x1e"  # opens the text of a cell that was a list
-_SOFT = "\x1d"  # opens that of one which gave a probability for each name
+_LIST = "\x1e"  # the prefix of a serialized list of labels
+_SOFT = "\x1d"  # the prefix of serialized probabilities by class name
 EMPTY = BadRow("the label is empty", "Fill it in")
 _FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vrai"), True)
 _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "", "falsch", "faux"), False)
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _CALL = re.compile(r"(?:array|c|list|set|frozenset)\((.*?)(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w+?(?:\((.*?)\)(?=\s*(?:,|$))|(?<=\.True)_|(?<=\.False)_)")
-# Numbers that can be read in one way only.
+# These match numbers that show beyond doubt whether a comma or a point marks decimals.
 _PROVES_COMMA = re.compile(r"[+-]?(\d*,(\d{1,2}|\d{4,})|(0|\d{4,}|[\d.]+\.\d{3}),\d+)(e.*)?")
 _PROVES_POINT = re.compile(r"[+-]?(\d*\.(\d{1,2}|\d{4,})|(0|\d{4,}|[\d,]+,\d{3})\.\d+)(e.*)?")
 _WITH_COMMA = re.compile(r"[+-]?(\d{1,3}(\.\d{3})+|\d*)(,\d+)?(e[+-]?\d+)?")
@@ -35,7 +35,7 @@ class LabelCell(NamedTuple):
 
 
 def of_row(cells: dict[str, list[Any]], roles: dict[str, list[str]]) -> str:
-    """Return a row's label or score as the token cache keeps it, or "" if it has neither role."""
+    """Return a row's label or score as the string that the token cache stores, or "" if none."""
     own = cells.get("label") or cells.get("score") or [None]
     if len(own) == 1:
         return text_of(own[0])
@@ -56,7 +56,7 @@ def of_row(cells: dict[str, list[Any]], roles: dict[str, list[str]]) -> str:
 
 
 def text_of(cell: Any) -> str:
-    """Return the text form of one label cell. Lists and probabilities get a leading mark."""
+    """Serialize a label cell to a string. Lists and probabilities get a control-code prefix."""
     if isinstance(cell, str) and re.match(r"""\s*\{\s*["'][^"']*["']\s*:""", cell):
         cell = _parse_object(cell)
     shares = _soft_text(cell) if isinstance(cell, dict) else None
@@ -68,7 +68,7 @@ def text_of(cell: Any) -> str:
 
 
 def _soft_text(cells: dict[str, Any]) -> str | None:
-    """Return the text form of probabilities by class name, or None if the cells are not those.
+    """Serialize cells that hold a probability for each class name, or return None if they don't.
 
     Cells that are all 0 or 1 are flags, and don't count as probabilities.
     """
@@ -82,17 +82,17 @@ def _soft_text(cells: dict[str, Any]) -> str | None:
 
 
 def was_soft(text: str) -> bool:
-    """Return whether a text form came from a cell with a probability for each class name."""
+    """Return whether a label that `text_of` serialized had a probability for each class name."""
     return text.startswith(_SOFT)
 
 
 def list_text(names: list[str]) -> str:
-    """Return the text form of a list of labels."""
+    """Serialize a list of labels to the string that the token cache stores."""
     return _LIST + json.dumps(names)
 
 
 def was_list(text: str) -> bool:
-    """Return whether a text form came from a cell that was a list."""
+    """Return whether a label that `text_of` serialized was a list."""
     return text.startswith(_LIST)
 
 
@@ -153,7 +153,7 @@ def as_list(text: str) -> list[str] | None:
 
 
 def as_words(text: str) -> list[Any]:
-    """Reads a cell that lists words or tags: as Python or NumPy print them, or between spaces."""
+    """Read a cell that lists words or tags: as Python or NumPy print them, or between spaces."""
     text = text.strip()
     if text.startswith("[") and text.endswith("]"):
         with suppress(ValueError, RecursionError):
@@ -168,12 +168,15 @@ def as_words(text: str) -> list[Any]:
 
 
 def may_be_several(text: str) -> bool:
-    """Return whether a cell's text form could hold more than one label."""
+    """Return whether a label that `text_of` serialized could hold more than one label."""
     return was_list(text) or any(sign in text for sign in f"{SEPARATORS}#[")
 
 
 def numbers_of(texts: list[str]) -> list[float | BadRow]:
-    """Reads a column of numbers. Its cells together show what a comma and a point mean."""
+    """Parse a column of numbers, with a `BadRow` in place of each cell that is not one.
+
+    Whether a comma or a point marks decimals is inferred from all the cells together.
+    """
     if not all(NUMBER.fullmatch(text) or not text for text in texts):
         return _local_numbers(texts)
     return [_number(text, text) for text in texts]
@@ -193,7 +196,7 @@ def _local_numbers(texts: list[str]) -> list[float | BadRow]:
             text = text.replace(",", "")
         number = _number(text, written)
         if written.endswith("%") and isinstance(number, float):
-            number /= 100  # the value that a spreadsheet shows so
+            number /= 100  # A spreadsheet shows 0.5 as 50%.
         numbers.append(number)
     return numbers
 

@@ -18,7 +18,10 @@ _INTEGER = re.compile(r"[+-]?\d{1,18}")
 
 
 def from_data(texts: list[str]) -> list[str]:
-    """Returns the classes among the distinct label cells, in an order that isn't the rows'."""
+    """Return the class names among the distinct label cells, sorted, and without -1.
+
+    The order doesn't depend on that of the rows. Whole numbers are sorted by value.
+    """
     # pandas writes 1 as 1.0 in a column that has a gap, so two files may differ in that.
     known = set(texts)
     texts = [t for t in texts if t != "-1" and not (_is_float(t) and _plain(t) in known)]
@@ -28,7 +31,7 @@ def from_data(texts: list[str]) -> list[str]:
 
 
 def for_cells(naming: Naming, texts: list[str]) -> Naming:
-    """Turns a list of names into a mapping, if the cells hold positions in it and not names."""
+    """Turn a list of names into a mapping, if the cells hold positions in it and not names."""
     if isinstance(naming, dict):
         return naming
     cells = {text if text in naming else _plain(text) for text in texts} - {"-1"}
@@ -43,14 +46,14 @@ def for_cells(naming: Naming, texts: list[str]) -> Naming:
 
 
 def names_of(naming: Naming) -> list[str]:
-    """Returns the classes' names, in the order of the model's outputs."""
+    """Return the classes' names, in the order of the model's outputs."""
     if isinstance(naming, dict):
         return sorted(naming, key=lambda name: naming[name])
     return naming
 
 
 def classes_of(texts: list[str], naming: Naming) -> list[int | BadRow]:
-    """Return the class index of each distinct label cell, or the fault that it has none."""
+    """Return the class index of each distinct label cell, or a `BadRow` for an unknown label."""
     names = names_of(naming)
     lookup = {name: index for index, name in enumerate(names)}
     if isinstance(naming, dict):
@@ -70,9 +73,9 @@ def rows_by_name(new: list[str], old: list[str]) -> dict[int, int]:
 
 
 def translation(class_names: Sequence[str], naming: Naming) -> dict[str, str]:
-    """Maps the numbers of a file's ClassLabel to cells that mean the same under `naming`.
+    """Map the numbers of a `datasets.ClassLabel` to labels for the same classes in `naming`.
 
-    It is empty if the two have no name in common: then `naming` gives the numbers other names.
+    The result is empty if the two share no name, since `naming` then just renames the numbers.
     """
     names = names_of(naming)
     shared = rows_by_name(list(class_names), names)
@@ -104,7 +107,7 @@ def _by_plain_spelling(classes: dict[str, int]) -> dict[str, int]:
 
 
 def _unknown(text: str, names: list[str]) -> BadRow:
-    """Build the fault for a label that is not one of the classes."""
+    """Build the error for a label that is not one of the classes."""
     if text == "-1":
         return BadRow(
             "the label is -1, which often means unlabelled",
@@ -117,7 +120,7 @@ def _unknown(text: str, names: list[str]) -> BadRow:
 
 
 def from_file(path: Path) -> Naming:
-    """Reads classes from a JSON list or mapping, a table of numbers and names, or a name a line."""
+    """Read classes from a JSON list or mapping, a table of numbers and names, or a name a line."""
     source_file = SourceFile(path, str(path))
     try:
         with open_text(source_file) as stream:
@@ -160,7 +163,7 @@ def _table_pairs(source_file: SourceFile) -> list[tuple[str, str]]:
 
 
 def _mapping(pairs: list[tuple[str, str]], path: Path) -> dict[str, int]:
-    """Maps names to numbers, whichever of the two comes first in the pairs."""
+    """Map names to numbers, whichever of the two comes first in the pairs."""
     if not all(_INTEGER.fullmatch(second) for _, second in pairs):
         pairs = [(name, number) for number, name in pairs]
     naming = {name.strip(): int(number) for name, number in pairs}

@@ -1,4 +1,4 @@
-"""What the offsets of a file's spans count.
+"""Infers the unit in which a file's entity spans give their start and end offsets.
 
 Python counts characters (code points), as spaCy, Prodigy and today's Label Studio do. JavaScript
 counts UTF-16 units, of which an emoji has two, and so do Doccano, NER Annotator and early versions
@@ -18,8 +18,8 @@ import regex
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 TWO_UNITS = re.compile("[\U00010000-\U0010ffff]")  # most emoji, and rare letters
-MAX_DOUBTFUL_SPANS = 2000  # after which the rest of a file is not looked at
-MAX_COUNTED_CHARACTERS = 2**20  # from which pairs of characters are counted
+MAX_DOUBTFUL_SPANS = 2000  # After this many ambiguous spans, the rest of a file is not read.
+MAX_COUNTED_CHARACTERS = 2**20  # Character pairs are counted in this much text.
 MIN_Z_SCORE = 3
 # How badly a span fits its place. People often select a space too, and seldom half a word.
 TAKES_SPACE = 1
@@ -31,7 +31,7 @@ _UNSPACED_PAIR = regex.compile(rf"[{UNSPACED}]{{2}}")
 
 
 class Counting(Enum):
-    """The ways to count, with the likeliest first."""
+    """The units in which a span's offsets may be counted, with the likeliest first."""
 
     CHARACTERS = "characters"
     UTF16 = "UTF-16 units"
@@ -50,7 +50,7 @@ class Written(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """The counting that was chosen for a file, and whether the file proved it."""
+    """The unit of offsets that was chosen for a file, and whether the file's content proved it."""
 
     counting: Counting = Counting.CHARACTERS
     is_certain: bool = True
@@ -62,13 +62,13 @@ class Text:
     def __init__(self, text: str) -> None:
         self.text = text
         self._indices: dict[Counting, dict[int, int]] = {}
-        # Only these may differ in this text.
+        # Only these units can give different results in this text.
         self.countings = (
             list(Counting) if _COUNTED_VARIOUSLY.search(text) else [Counting.CHARACTERS]
         )
 
     def locate(self, span: Written, counting: Counting) -> tuple[int, int] | None:
-        """Returns a span's place in characters, or None if the text has no such place."""
+        """Return a span's place in characters, or None if the text has no such place."""
         start, end = span.start, span.end
         if counting is not Counting.CHARACTERS and counting in self.countings:
             if counting not in self._indices:
@@ -77,7 +77,7 @@ class Text:
         return (start, end) if 0 <= start < end <= len(self.text) else None
 
     def entity(self, span: Written, counting: Counting) -> str | None:
-        """Returns the text that a span covers, without white space at its ends."""
+        """Return the text that a span covers, without white space at its ends."""
         place = self.locate(span, counting)
         return self.text[slice(*place)].strip() if place else None
 
@@ -93,7 +93,11 @@ class Text:
         return own == marked
 
     def misfits(self, span: Written, counting: Counting) -> int:
-        """Adds up the penalties for a span's ends that cut a word or take in white space."""
+        """Score how badly a span fits the text if its offsets are in this unit; 0 is best.
+
+        An end that cuts a word or takes in white space is penalised, and an impossible span more
+        so.
+        """
         place = self.locate(span, counting)
         if place is None:
             return IMPOSSIBLE
@@ -105,12 +109,12 @@ class Text:
         return CUTS_WORD * cuts + TAKES_SPACE * spaces
 
     def pairs_at(self, place: tuple[int, int]) -> list[str]:
-        """Returns the two characters around each end of a span."""
+        """Return the two characters around each end of a span."""
         return [self.text[max(0, index - 1) : index + 1] for index in place]
 
 
 def _indices(text: str, counting: Counting) -> dict[int, int]:
-    """Maps each offset that lies between two characters to the index of the second."""
+    """Map each offset that lies between two characters to the index of the second."""
     if counting is Counting.GRAPHEMES:
         starts = [match.start() for match in regex.finditer(r"\X", text)]
         return dict(enumerate([*starts, len(text)]))
@@ -125,7 +129,7 @@ def _indices(text: str, counting: Counting) -> dict[int, int]:
 
 
 class _Evidence:
-    """The spans of a file whose place depends on the counting, and what else the file shows."""
+    """Collects the spans whose text depends on the unit of offsets, and data to judge them by."""
 
     def __init__(self, rows: Iterable[tuple[str, list[Written]]]) -> None:
         self._doubtful: list[tuple[Text, Written]] = []
@@ -149,8 +153,8 @@ class _Evidence:
                 break
 
     def compare(self, first: Counting, second: Counting) -> Counting | None:
-        """Returns the counting that fits the file better, or None if the file doesn't tell."""
-        gains = []  # of the second, for each span
+        """Return the unit of offsets that fits the file better, or None if it doesn't tell."""
+        gains = []  # for each span, how much better the second unit fits
         first_misfits = second_misfits = 0
         for text, span in self._differing(first, second):
             gains.append(self._cost(text, span, first) - self._cost(text, span, second))
@@ -169,16 +173,17 @@ class _Evidence:
                 yield text, span
 
     def _cost(self, text: Text, span: Written, counting: Counting) -> float:
-        """Says how unlikely a span is in its place. An entity that is known counts in favour."""
+        """Score how implausible a span is in this unit. An entity seen elsewhere scores lower."""
         place = text.locate(span, counting)
         cohesion = sum(map(self._cohesion, text.pairs_at(place))) if place else 0.0
         is_known = bool(place) and (text.entity(span, counting), span.label) in self._known
         return text.misfits(span, counting) + cohesion - is_known
 
     def _cohesion(self, pair: str) -> float:
-        """In a script without spaces, characters that mostly occur together form a word.
+        """Return how likely two characters are to be within one word, from 0 to 1.
 
-        This is their Dice coefficient, from 0 to 1, without the occurrence that is asked about.
+        In a script without spaces, characters that mostly occur together form a word. The result is
+        their Dice coefficient, without the occurrence that is asked about.
         """
         together = self._pairs[pair] - 1
         if together <= 0:
@@ -187,9 +192,9 @@ class _Evidence:
 
 
 def decide(rows: Iterable[tuple[str, list[Written]]], usual: Counting) -> Decision:
-    """Works out what a file's offsets count, from its texts and their spans.
+    """Infer the unit of a file's span offsets from its texts and their spans.
 
-    Where these don't tell characters from UTF-16 units, the `usual` of the two is taken.
+    If these don't tell characters from UTF-16 units, `usual` is chosen.
     """
     evidence = _Evidence(rows)
     shown = evidence.compare(Counting.CHARACTERS, Counting.UTF16)

@@ -9,7 +9,7 @@ from tunewell.data.labels import label_cells, label_names
 from tunewell.data.labels.label_names import Naming
 from tunewell.data.rows import BadRow
 
-ROUNDING = 0.02  # by which a row's probabilities may miss 1
+ROUNDING = 0.02  # The sum of a row's probabilities may differ from 1 by this much.
 
 
 def parse(text: str) -> dict[str, float] | list[float] | None:
@@ -29,7 +29,7 @@ def are_soft(texts: list[str], naming: Naming | None) -> bool:
     if not lists or any(
         items is None or set(items) <= set(naming or ()) - {"0", "1"} for items in lists
     ):
-        return False  # they are names, or a job says that they are
+        return False  # The items are class names, or the job lists them as such.
     parsed = [parse(text) for text in texts if text]
     shares = [row for row in parsed if isinstance(row, list)]
     return 2 * len(shares) > len(parsed) and any(0 < p < 1 for row in shares for p in row)
@@ -60,7 +60,7 @@ def _certain_names(text: str) -> list[str]:
 
 
 def meanings(texts: list[str], naming: Naming, kind: str) -> tuple[np.ndarray, dict[int, BadRow]]:
-    """Return the cells' probabilities, [cells, classes], and the faults by the cell's index."""
+    """Parse label cells into probabilities, [cells, classes], and any errors by cell index."""
     probs = np.zeros((len(texts), len(naming)), np.float32)
     faults = {}
     for index, text in enumerate(texts):

@@ -16,6 +16,8 @@ _FIX = "Give each span as [start, end, label]"
 
 
 class Span(NamedTuple):
+    """A labelled entity, which covers the characters `text[start:end]`."""
+
     start: int
     end: int
     label: str
@@ -41,7 +43,7 @@ def holds_spans(cell: Any) -> bool:
 def spans_of(
     cell: Any, content: str, decide: Callable[[], Decision]
 ) -> tuple[list[Span], list[Remark]]:
-    """Returns a row's distinct spans in the text's order, and what is doubtful about them.
+    """Return a row's distinct spans in the text's order, and what is doubtful about them.
 
     Args:
         cell: The spans, as the file has them.
@@ -63,13 +65,13 @@ def spans_of(
 
 
 def decide_counting(chunk: Chunk, roles: dict[str, list[str]]) -> Decision:
-    """Works out what the offsets count in the file that a chunk comes from."""
+    """Infer the unit of the span offsets, such as UTF-16, in the file that a chunk is from."""
 
     def rows() -> Iterator[tuple[str, list[Written]]]:
         for part in chunk.whole_file():
             for position, cells in enumerate(part.rows(roles)):
                 if position not in part.faults:
-                    with suppress(BadRow):  # which is raised again when the row is encoded
+                    with suppress(BadRow):  # It is raised again when the row is encoded.
                         yield joined(cells["text"], "text"), _written(cells["spans"][0])
 
     first = next(chunk.whole_file())
@@ -80,9 +82,10 @@ def decide_counting(chunk: Chunk, roles: dict[str, list[str]]) -> Decision:
 def _counting_of_row(
     text: Text, spans: list[Written], decision: Decision
 ) -> tuple[Counting, list[Remark]]:
-    """Returns the file's counting, unless this row plainly has the other of the usual two.
+    """Return the unit of one row's span offsets, and a remark if that is in doubt.
 
-    That happens where spans that were made in Python are corrected in a browser.
+    It is the file's unit, unless the row plainly uses UTF-16 units in a file of characters, or the
+    reverse. That happens where spans that were made in Python are corrected in a browser.
     """
     chosen = decision.counting
     other = Counting.UTF16 if chosen is Counting.CHARACTERS else Counting.CHARACTERS
@@ -106,7 +109,7 @@ def _counting_of_row(
 def _in_characters(text: Text, span: Written, counting: Counting) -> Span:
     """Convert a span's offsets to characters, and trim the white space at its ends.
 
-    If the file gives the span's text, that decides the counting.
+    If the file gives the span's text, that decides the unit of the offsets.
     """
     start, end, label, marked = span
     if marked is not None:
@@ -131,7 +134,7 @@ def _in_characters(text: Text, span: Written, counting: Counting) -> Span:
 
 
 def _written(cell: Any) -> list[Written]:
-    """Returns a cell's spans, without those that were turned down in Prodigy."""
+    """Return a cell's spans, without those that were turned down in Prodigy."""
     return [
         _fields(item)
         for item in _items(parse_cell(cell))
@@ -143,7 +146,7 @@ def _items(cell: Any) -> list[Any]:
     """List a cell's spans as the file has them, in whichever tool's layout."""
     if isinstance(cell, dict) and "entities" in cell:
         cell = cell["entities"]
-    if cell is None or cell == "" or cell != cell:  # which only NaN doesn't equal
+    if cell is None or cell == "" or cell != cell:  # Only NaN differs from itself.
         return []
     if isinstance(cell, dict) and isinstance(cell.get("start"), list):  # as `datasets` stores them
         return [
@@ -157,13 +160,13 @@ def _items(cell: Any) -> list[Any]:
 
 
 def lists_annotations(cell: Any) -> bool:
-    """Whether a cell is Label Studio's list of what each annotator has made of a row."""
+    """Return whether a cell is Label Studio's list of what each annotator has made of a row."""
     is_list = isinstance(cell, list) and bool(cell)
     return is_list and all(isinstance(item, dict) and "result" in item for item in cell)
 
 
 def finished_annotations(annotations: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns those of Label Studio's annotations that were not cancelled."""
+    """Return those of Label Studio's annotations that were not cancelled."""
     return [each for each in annotations if not (each.get("was_cancelled") or each.get("skipped"))]
 
 

@@ -1,4 +1,4 @@
-"""What label cells stand for: one class, several classes, or a number."""
+"""Infers whether labels are single-label, multi-label or numbers, and parses them accordingly."""
 
 import re
 from collections import Counter
@@ -27,13 +27,13 @@ MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
 
 @dataclass
 class Targets:
-    """What a model's outputs stand for, and how label cells map to them."""
+    """The label space of a model: its kind, its class names, and how labels are parsed into it."""
 
     kind: str = "none"  # single, multiple, number, tags, or none for a task without labels
     naming: Naming = field(default_factory=list)
     separator: str | None = None
     priors: list[float] | None = None  # the outputs from which a new head starts
-    fitted_head: np.ndarray | None = None  # or its whole start: the weight, then the bias
+    fitted_head: np.ndarray | None = None  # a fitted initial head: the weight, then the bias
     # The results of `eval.calibrate` and `eval.threshold`. Both are saved with the model.
     temperature: float = 1.0
     thresholds: list[float] | None = None  # one for each class
@@ -70,9 +70,9 @@ class Targets:
         return ", ".join(value) if self.kind == "multiple" else value or ""
 
     def meanings(self, cells: list[LabelCell]) -> tuple[np.ndarray, dict[int, BadRow]]:
-        """Return the label that each distinct cell stands for, and the faults by cell index.
+        """Parse each distinct label cell, and return the labels and any errors by cell index.
 
-        A label is a class index, a number, or a flag for each class.
+        A label is a class index, a number, or a multi-hot vector.
         """
         texts = spell(cells, self.naming)
         if self.kind == "none":
@@ -108,7 +108,7 @@ class Targets:
         return None
 
     def _tags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
-        """Flag the tags that each cell lists, [cells, tags], and return the faults too."""
+        """Return a multi-hot array of each cell's tags, [cells, tags], and errors by cell index."""
         flags = np.zeros((len(texts), len(self.names)), bool)
         faults = {}
         for index, text in enumerate(texts):
@@ -124,11 +124,11 @@ class Targets:
         return flags, faults
 
     def _flags(self, texts: list[str]) -> tuple[np.ndarray, dict[int, BadRow]]:
-        """Flag each multi-label cell's classes, [cells, classes], and return the faults too."""
+        """Return multi-label cells as a multi-hot array, [cells, classes], and errors by index."""
         cells = _items(texts, self.separator, self.names)
         parts = list({part for cell in cells for part in cell})
         class_of = dict(zip(parts, label_names.classes_of(parts, self.naming), strict=True))
-        if _are_flags(texts):  # whose places are the classes, whatever their names
+        if _are_flags(texts):  # In a multi-hot list, positions are classes, whatever their names.
             class_of = {str(place): place for place in range(len(self.naming))} | {
                 part: BadRow(f"the list has over {len(self.naming)} flags, one for each class")
                 for part in parts
@@ -189,12 +189,12 @@ def guess_kind(texts: list[str], rows: int, given: Naming | None) -> LabelType:
 
 
 def have_one_each(texts: list[str]) -> bool:
-    """Whether every cell is a list of one, as annotation tools export a single choice."""
+    """Return whether every cell is a list of one, as annotation tools export a single choice."""
     return all(len(as_list(text) or []) == 1 for text in texts)
 
 
 def may_be_decimals(texts: list[str]) -> bool:
-    """Whether cells such as 3,5 could be fractions as well as pairs of classes."""
+    """Return whether cells such as 3,5 could be fractions as well as pairs of classes."""
     return all(re.fullmatch(r"(\d+(,\d+)?)?", text) for text in texts)
 
 
@@ -222,7 +222,7 @@ def _are_codes(cells: list[str]) -> bool:
 
 
 def infer(kind: str, texts: list[str], given: Naming | None, separator: str | None) -> Targets:
-    """Build the targets of one kind. The classes are those `given`, or those that the cells use."""
+    """Build the label space of one kind, from the `given` classes or else those in the cells."""
     if kind == "number":
         return Targets(kind)
     if kind == "tags":
@@ -301,7 +301,7 @@ def _rare_separator(texts: list[str], signs: str, given: Naming | None = None) -
 
 
 def _are_flags(texts: list[str]) -> bool:
-    """Return whether all cells are lists such as [0, 1, 1], with a flag for each class."""
+    """Return whether all cells are multi-hot lists of one length, such as [0, 1, 1]."""
     lists = [as_list(text) or [] for text in texts]
     return (
         len({len(items) for items in lists}) == 1

@@ -1,1 +1,1 @@
-"""Inputs that are not text, as the data refers to them. Needs no torch."""
+"""Finds and checks the inputs that are not text, such as images, without importing torch."""

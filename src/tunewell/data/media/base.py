@@ -66,8 +66,8 @@ class Media(ABC):
     noun: str  # for messages, such as "image"
     one: str  # likewise, "an image"
     plural: str  # likewise, "images". Runs store a count and a fingerprint under this word.
-    endings: tuple[str, ...]  # of its files' names, in lower case
-    mime_type: str  # that of its most common format, such as "image/jpeg"
+    endings: tuple[str, ...]  # its file extensions, in lower case
+    mime_type: str  # the MIME type of its most common format, such as "image/jpeg"
     model_advice: str  # a sentence for somebody whose model can't take this kind
     signatures: tuple[bytes, ...] = ()  # the bytes with which its files begin
     column_words: tuple[str, ...] = ()  # beside the role, the words in its columns' usual names

@@ -15,7 +15,7 @@ from tunewell.job.schema import Columns, Data, Job, Source
 
 
 def resolve_media_folders(job: Job, role: str) -> None:
-    """Choose the subfolders and the level of the classes for each source of a new job.
+    """Choose for each source which subfolders are read, and the depth that names the classes.
 
     `role` is the one that the folders' names play: the label, or a language model's response.
     """
@@ -35,7 +35,7 @@ def resolve_media_folders(job: Job, role: str) -> None:
 
 
 def resolve_media_to_score(data: Data, trained: Data | None) -> None:
-    """Choose the subfolders and the level of the classes for the rows that `eval` scores."""
+    """Choose which subfolders `eval` reads, and the folder depth that names the classes."""
     for source in data.sources("train"):
         files = _choose_subfolders(source, "test")
         if trained and isinstance(trained.labels, list) and not data.columns.roles():
@@ -117,9 +117,9 @@ def _require_all_placed(source: Source, others: set[str], names: list[str]) -> N
 def _set_level(
     data: Data, source: Source, files: list[str], role: str, classes: set[str] | None = None
 ) -> int:
-    """Return the level that holds a source's classes, and name its column in the job if needed.
+    """Return the folder depth whose names are the classes, and record it in the job if needed.
 
-    If the training `classes` are given, the level that has most of them is chosen.
+    If the training `classes` are given, the depth that has most of them is chosen.
     """
     levels = range(1, nesting.depth_of(files) + 1)
     roles = (source.columns or data.columns).roles()
@@ -140,7 +140,7 @@ def _set_level(
 
 
 def _class_level(source: Source, files: list[str], role: str) -> int:
-    """Return the one level whose folders can be the classes, or refuse if there are several."""
+    """Return the folder depth whose names are the classes, or refuse if several could be."""
     levels = nesting.class_levels(files) or [1]
     if len(levels) == 1:
         return levels[0]

@@ -18,12 +18,12 @@ def depth_of(files: list[str]) -> int:
 
 
 def names_at(files: list[str], level: int) -> list[str]:
-    """Return each file's folder at a level, or "" for a file that lies less deep."""
+    """Return the name of each file's folder at a depth from 1, or "" if it lies less deep."""
     return [file.split("/")[level - 1] if file.count("/") >= level else "" for file in files]
 
 
 def folders_at(files: list[str], level: int) -> list[str]:
-    """Return the distinct names of a level's folders, sorted."""
+    """Return the sorted, distinct names of the folders at a depth, counted from 1."""
     return sorted(set(names_at(files, level)) - {""})
 
 
@@ -74,7 +74,7 @@ def are_folds(names: list[str]) -> bool:
 
 
 def class_levels(files: list[str]) -> list[int]:
-    """Return the levels whose folders may be the classes."""
+    """Return the folder depths, counted from 1, whose folder names may be the classes."""
     levels: list[int] = []
     for level in range(1, depth_of(files) + 1):
         names = names_at(files, level)

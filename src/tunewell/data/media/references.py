@@ -1,4 +1,4 @@
-"""The parts of finding a file of media that are the same for every kind."""
+"""Hashes media files and resolves their paths, in ways that all kinds of media share."""
 
 import json
 from collections.abc import Iterable

@@ -13,10 +13,10 @@ from tunewell.data.sources.splits import choose_split
 from tunewell.errors import Refused, first_line, require_extra
 from tunewell.job.schema import Source
 
-SECONDS_BESIDE_A_COPY = 2  # that the Hub has to answer when there is a cached copy to fall back on
+SECONDS_BESIDE_A_COPY = 2  # How long to wait for the Hub if there is a cached copy to use.
 SECONDS_WITHOUT_A_COPY = 20
 SECONDS_REMEMBERED = 60
-WAITS = 3  # for one request, when the Hub limits their rate
+WAITS = 3  # A rate-limited request is retried this many times.
 USUAL_WAIT_SECONDS = 10
 MAX_WAIT_SECONDS = 600
 RATE_LIMIT_ADVICE = (
@@ -46,7 +46,7 @@ _pings: dict[str, _Ping] = {}  # by endpoint
 
 
 def answers(seconds: float = SECONDS_BESIDE_A_COPY) -> bool:
-    """Whether the Hub answers within `seconds` of being first asked.
+    """Return whether the Hugging Face Hub responds within `seconds` of the first recent ping.
 
     Without a network, the Hub's own clients would wait for long, and try again.
     """
@@ -62,7 +62,7 @@ def answers(seconds: float = SECONDS_BESIDE_A_COPY) -> bool:
 def patiently(
     request: Callable[[], Result], before_wait: Callable[[float], None] | None = None
 ) -> Result:
-    """Make a request, and repeat it after waiting whenever the Hub limits our rate."""
+    """Call `request` and return its result, waiting and retrying if the Hub rate-limits it."""
     for _ in range(WAITS):
         try:
             return request()
@@ -96,7 +96,7 @@ def wait_asked(error: BaseException) -> float | None:
 
 
 def download(name: str, source: Source, split: str) -> list[Path]:
-    """Fetches a Hub data set, or finds it in the cache, and returns one split's Arrow files."""
+    """Fetch a Hub data set, or find it in the cache, and return one split's Arrow files."""
     require_extra("datasets", f"There is no file {name}. Reading it as a data set on the Hub")
     import datasets
 
@@ -119,7 +119,7 @@ def download(name: str, source: Source, split: str) -> list[Path]:
 
 
 def _load_offline(datasets: Any, name: str, source: Source) -> Any:
-    """Loads a data set from the cache alone, or returns None."""
+    """Load a data set from the cache alone, or return None."""
     from huggingface_hub import constants
 
     before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE

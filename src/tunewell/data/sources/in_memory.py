@@ -14,7 +14,7 @@ from tunewell.job.schema import SOURCES, Source
 
 
 def is_rows(value: Any) -> bool:
-    """Whether a source's value is the rows themselves, as opposed to where they are."""
+    """Return whether a data source is given as rows in memory, rather than as paths."""
     if isinstance(value, list | tuple):
         return not value or not all(map(_says_where, value))
     return isinstance(value, Iterable) and not isinstance(value, str | Mapping | Source)
@@ -28,7 +28,10 @@ def _says_where(item: Any) -> bool:
 
 
 def spool_sources(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns a job's `data` section with a file in place of any rows, also a mixture's."""
+    """Write in-memory rows to files, and return a job's `data` section with those in place.
+
+    This includes the rows of any source within a mixture.
+    """
 
     def spooled(value: Any, stem: str, title: str) -> Any:
         if is_rows(value):
@@ -39,7 +42,7 @@ def spool_sources(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             source = spool(value["path"], folder, stem, title, is_kept=True)
             try:
                 return Source.model_validate({**value, "path": source.path}).titled(title)
-            except ValueError:  # which is explained when the job is checked
+            except ValueError:  # Validating the job will report the error.
                 return {**value, "path": source.path}
         return value
 
@@ -47,7 +50,7 @@ def spool_sources(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def spool(rows: Any, folder: Path, stem: str, title: str, *, is_kept: bool = False) -> Source:
-    """Writes rows to a file, and returns that as a source.
+    """Write rows to a file, and return that as a source.
 
     Args:
         rows: Dicts, a DataFrame of pandas or polars, or a `datasets.Dataset`.

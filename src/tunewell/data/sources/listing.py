@@ -18,7 +18,7 @@ from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.files import read_json
 from tunewell.job.schema import Job, Source
 
-# Ending: the module of `formats` that reads it, imported on first use.
+# For each file extension, the module of `formats` that reads it. It is imported on first use.
 FORMATS = {
     ".csv": "delimited", ".tsv": "delimited", ".tab": "delimited", ".psv": "delimited",
     ".jsonl": "jsons", ".ndjson": "jsons", ".json": "jsons",
@@ -30,6 +30,8 @@ MEDIA_FILES_PER_NOTE = 100
 
 
 class DataFile(NamedTuple):
+    """A file or folder to read, with the name by which messages call it."""
+
     path: Path
     title: str  # what messages call it
 
@@ -213,7 +215,7 @@ def _ending(path: Path) -> str:
 
 
 def format_of(path: Path) -> str:
-    """Return the module of `formats` that reads a path. An unknown ending may be CoNLL's."""
+    """Return the name of the `formats` module that reads a path; "conll" for unknown extensions."""
     if kinds.of_file(path.name) or path.is_dir():
         return "media_files"
     return FORMATS.get(_ending(path), "conll")

@@ -10,12 +10,12 @@ USUAL_NAMES = {
 
 
 def usual_split(available: list[str], split: str) -> str | None:
-    """Returns the name under which a data set has "train", "eval" or "test", if it does."""
+    """Return the name under which a data set has "train", "eval" or "test", if it does."""
     return next((name for name in USUAL_NAMES[split] if name in available), None)
 
 
 def choose_split(title: str, available: list[str], chosen: str | None, split: str) -> str:
-    """Returns the split that the job chose, or else the usual one. Refuses if it is missing."""
+    """Return the split that the job chose, or else the usual one. Refuse if it is missing."""
     name = chosen or usual_split(available, split)
     if name is None or name not in available:
         raise Refused(

@@ -1,4 +1,4 @@
-"""Standard input is copied to a file, under the ending that its content calls for."""
+"""Copies standard input to a file, with the extension of the format that its content has."""
 
 import csv
 import re
@@ -18,7 +18,7 @@ _MAGIC_BYTES = {b"PAR1": ".parquet", b"PK\x03\x04": ".xlsx", b"ARROW1": ".arrow"
 
 
 def spool(folder: Path, columns: Iterable[str]) -> Source:
-    """Copies standard input to a file in `folder`, and returns that as a source.
+    """Copy standard input to a file in `folder`, and return that as a source.
 
     It may be JSON, a table whose header names one of `columns` or another known column, a binary
     format, or else a text on each line.
@@ -50,7 +50,7 @@ def _ending(start: bytes, columns: Iterable[str]) -> str:
 
 
 def _is_table(text: str, separator: str, known_names: frozenset[str]) -> bool:
-    """Whether the first line is a header, and no sentence such as "Question, why is it late?"."""
+    """Return whether the first line is a header, and not a sentence like "Question, why?"."""
     parsed = csv.reader(text.splitlines(keepends=True)[:HEAD_ROWS], delimiter=separator)
     header, *rows = [row for row in parsed if row] or [[]]
     names = {folded(cell) for cell in header}

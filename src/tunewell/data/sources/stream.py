@@ -102,7 +102,7 @@ class Rows:
             raise Refused(f"{self.title} has no rows. Check that it is the file you meant.")
 
     def column_names(self, wanted: Iterable[str]) -> dict[str, str]:
-        """Return the spelling of each column, by its folded name.
+        """Map each column's normalised name to its name as the files spell it.
 
         JSON is read whole, as any row may bring a new column.
         """
@@ -117,7 +117,7 @@ class Rows:
         return names
 
     def present_among(self, names: set[str], wanted: Iterable[str]) -> set[str]:
-        """Return those of the folded `names` that any file has. JSON is read whole."""
+        """Return the normalised column `names` that any file has. JSON is read whole."""
         present = {name for chunk in self.first_chunks(wanted) for name in chunk.columns}
         for path, title in self.files:
             if format_of(path) == "jsons":
@@ -196,7 +196,7 @@ class Rows:
         )
 
     def _read(self, source_file: SourceFile) -> Iterator[Chunk]:
-        """Yield one file's chunks, and turn an error in reading it into a refusal."""
+        """Yield one file's chunks, and raise `Refused` if the file can't be read."""
 
         def read_again() -> Iterator[Chunk]:
             return self._read(replace(source_file, every_column=True, remarks=[]))

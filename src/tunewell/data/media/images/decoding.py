@@ -21,12 +21,12 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 THUMBNAIL = 112
-SMALLEST_CROP = 0.8  # of each side
-JITTER = 0.1  # of brightness and contrast
+SMALLEST_CROP = 0.8  # A random crop keeps at least this share of each side.
+JITTER = 0.1  # Augmentation changes brightness and contrast by up to this share.
 Size = Dimensions  # width and height
 EXIF_MARK = b"Exif\0\0"  # opens a JPEG's segment of tags
 HIDDEN_MARK = b"Hide\0\0"
-# What makes an image upright, by its EXIF orientation.
+# The transposition that makes an image upright, for each EXIF orientation.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,7 +37,7 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ours is lower
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower.
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # about tags that it skips
 
 
@@ -69,7 +69,7 @@ def decode(file: MediaFile, pixel_ranges: Ranges | None = None) -> Image.Image:
 
 
 def measure(file: MediaFile) -> tuple[str, Extent] | None:
-    """Returns the sample type and the extent of an image, if it has more than 8 bits."""
+    """Return an image's pixel dtype and its least and greatest value, if it has over 8 bits."""
     with _opened(file.source, quoted(file.title)) as opened:
         if not samples.is_deep(opened):
             return None
@@ -79,7 +79,7 @@ def measure(file: MediaFile) -> tuple[str, Extent] | None:
 
 
 def encode(image: Image.Image) -> bytes:
-    """Returns an image in memory as a lossless file. Of its tags, only the orientation is kept."""
+    """Return the bytes of a lossless file of an image. Only the orientation tag is kept."""
     image.load()
     tags = Image.Exif()
     tags[ExifTags.Base.Orientation] = _orientation(image)
@@ -146,7 +146,7 @@ def _to_rgb(opened: Image.Image, source: Source, pixel_ranges: Ranges) -> Image.
 
 
 def _orientation(loaded: Image.Image) -> int:
-    """Returns the EXIF orientation, also if it has the wrong type, or 1 if it can't be read.
+    """Return the EXIF orientation, also if it has the wrong type, or 1 if it can't be read.
 
     Pillow has already turned a TIFF, and removed its tag.
     """

@@ -16,7 +16,7 @@ BIT_DEPTHS = (8, 10, 12, 14, 16)
 # Maps mark missing pixels with one of these values, or with a float beyond the limit.
 NO_DATA = (-9999, -32768, -99999)
 NO_DATA_LIMIT = 1e30
-FEW_LEVELS = 16  # of the 256
+FEW_LEVELS = 16  # An image that spans fewer of the 256 levels has lost its contrast.
 
 
 class Extent(NamedTuple):
@@ -35,7 +35,7 @@ class Extent(NamedTuple):
 
 
 def sample_type(values: np.ndarray) -> str:
-    """Returns the key under which the range for these values is kept, such as "uint16"."""
+    """Return the name of the pixels' dtype under which their range is kept, such as "uint16"."""
     return "float" if values.dtype.kind == "f" else values.dtype.name
 
 
@@ -50,7 +50,10 @@ def extent_of(values: np.ndarray) -> Extent | None:
 
 
 def usual_range(kind: str, extent: Extent) -> list[float]:
-    """Returns the conventional range that values of a sample type lie in, or else their extent."""
+    """Return the conventional range, such as 0 to 4095, that holds the values of `extent`.
+
+    `kind` names the pixels' dtype. If no conventional range suits, the extent itself is used.
+    """
     usual = [[0.0, 2.0**bits - 1] for bits in BIT_DEPTHS]
     if kind == "float":
         usual = [[0.0, 1.0], [-1.0, 1.0], *usual]
@@ -64,7 +67,7 @@ def usual_range(kind: str, extent: Extent) -> list[float]:
 
 
 def range_for(values: np.ndarray, known: Ranges) -> Sequence[float]:
-    """Returns the range that an image is scaled by, given those of the model."""
+    """Return the pixel values that become black and white, given the model's `known` ranges."""
     kind = sample_type(values)
     if kind in known:
         return known[kind]
@@ -80,13 +83,13 @@ def range_for(values: np.ndarray, known: Ranges) -> Sequence[float]:
 
 
 def suits(bounds: Sequence[float], kind: str, extent: Extent) -> bool:
-    """Whether a range that other images gave holds these values, without leaving them black."""
+    """Return whether `bounds` holds an image's values, without scaling them all to near black."""
     own = Extent(*usual_range(kind, extent))
     return extent.fits(bounds) and round(own.levels(bounds)) >= FEW_LEVELS
 
 
 def to_8_bits(values: np.ndarray, bounds: Sequence[float]) -> np.ndarray:
-    """Scales values to uint8. Those beyond the range are clipped, and NaN becomes black."""
+    """Scale values to uint8. Those beyond the range are clipped, and NaN becomes black."""
     low, high = bounds
     scaled = np.clip(values.astype(np.float64), low, high) - low
     if values.dtype.kind != "f" and high - low >= 255:

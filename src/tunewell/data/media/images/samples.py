@@ -23,7 +23,7 @@ _SIGNED = (2,)  # a TIFF's sample format
 
 
 def is_deep(image: Any) -> bool:
-    """Whether an opened file, which is not yet loaded, holds other samples than unsigned bytes."""
+    """Return whether an opened image, not yet decoded, has pixels of another dtype than uint8."""
     if image.mode.startswith(("I", "F")):
         return True
     if image.format == "TIFF":
@@ -49,7 +49,7 @@ def read(image: Any, reopen: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray 
 
 
 def is_negative(image: Any) -> bool:
-    """Whether zero stands for white, as in some X-ray images."""
+    """Return whether zero stands for white, as in some X-ray images."""
     return image.format == "TIFF" and image.tag_v2.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0
 
 
@@ -58,7 +58,7 @@ def _is_signed(image: Any) -> bool:
 
 
 def _type_of_grey(image: Any) -> str:
-    """Return the NumPy type of a deep greyscale image's samples."""
+    """Return the NumPy dtype of a greyscale image whose pixels are not uint8."""
     if image.mode == "F":
         return "float32"
     if image.format != "TIFF" or image.mode.startswith("I;16"):
@@ -84,7 +84,7 @@ def _read_colour(image: Any, reopen: Callable[[], Any]) -> tuple[np.ndarray, np.
 
 
 def _bytes_of(image: Any, *, is_low: bool) -> np.ndarray:
-    """Returns the high or the low byte of each sample of a 16-bit colour image."""
+    """Return the high or the low byte of each sample of a 16-bit colour image."""
     if image.format == "PPM":
         image.tile = [image.tile[0]._replace(codec_name="raw", args="RGB;16B")]
 

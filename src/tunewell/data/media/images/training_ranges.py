@@ -1,4 +1,4 @@
-"""Finds the ranges of a job's training images, for those that have more than 8 bits."""
+"""Chooses how training images with more than 8 bits are scaled to 8 bits."""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +15,10 @@ ROWS_AT_ONCE = 1024
 
 
 def find(train: Cache, given: Ranges, inherited: Ranges) -> dict[Any, list[float]]:
-    """Returns the `given` ranges, with one more for each other sample type among the images.
+    """Return the pixel values that become black and white, for each dtype of the training images.
 
-    A range that is `inherited` from the model's earlier training is kept if it suits them.
+    The `given` ranges are kept. A range that is `inherited` from the model's earlier training is
+    kept if it suits the images.
     """
     found = {kind: list(bounds) for kind, bounds in given.items()}
     for kind, extents in _extents(train, given).items():
@@ -39,7 +40,10 @@ def find(train: Cache, given: Ranges, inherited: Ranges) -> dict[Any, list[float
 
 
 def _extents(train: Cache, given: Ranges) -> dict[str, list[Extent]]:
-    """Returns each deep image's extent, by sample type. Of other files only headers are read."""
+    """Return the least and greatest value of each image with over 8 bits, grouped by dtype.
+
+    The dtypes in `given` are left out. Of 8-bit images, only the headers are read.
+    """
     extents = defaultdict(list)
     with ThreadPoolExecutor() as threads:
         for start in range(0, len(train), ROWS_AT_ONCE):
