@@ -1,4 +1,4 @@
-"""From a job to its examples, with every default filled in. Loads no weights.
+"""Turns a job into tokenized examples and fills in its defaults, without loading weights.
 
 `inputs` is quick and needs no torch, so that most faults are refused at once; `examples` follows.
 """

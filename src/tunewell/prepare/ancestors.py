@@ -1,4 +1,4 @@
-"""Finds a model to train from that has not seen some rows, among a job's ancestors."""
+"""Finds an earlier model that has not trained on some rows, among those a job's model came from."""
 
 from collections.abc import Sequence
 
@@ -23,17 +23,18 @@ PACE = (
 def from_unseen_model(
     job: Job, model: ModelSource, hashes: np.ndarray, overrides: Sequence[str]
 ) -> Job | None:
-    """Returns the job with the nearest ancestor of its `model` that has seen none of the rows.
+    """Return a copy of the job that starts from the latest model not trained on the given rows.
 
-    A run that trains on from another is usually short and slow, and would teach an earlier model
-    too little. So the job gets the pace of the run that started from that model, or the defaults
-    if that run had another task. Returns None if `model` itself has seen none of the rows.
+    The search goes back through the runs that made `model`. A run that continues another usually
+    has few steps and a low learning rate, and would teach an earlier model too little. So the job
+    gets the `PACE` settings of the run that started from that model, or the defaults if that run
+    had another task. Return None if `model` itself has seen none of the rows.
 
     Args:
-        job: It is not changed.
-        model: The job's own.
-        hashes: Of the rows' inputs, from `data.identities`.
-        overrides: The command's, which may give consent.
+        job: The job to copy. It is not changed.
+        model: The model that the job starts from.
+        hashes: The hashes of the rows' inputs, from `data.identities`.
+        overrides: The command's overrides, which may permit using an earlier run's stored job.
     """
     earlier = None
     visited = set()
@@ -71,5 +72,6 @@ def from_unseen_model(
 
 
 def _may_have_seen(model: ModelSource, hashes: np.ndarray) -> bool:
+    """Return whether the runs behind a model trained on any of these rows, or can't tell."""
     seen = lineage_of([model])
     return bool(seen.unknown) or bool(among(hashes, seen.trained).any())

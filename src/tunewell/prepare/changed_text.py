@@ -15,7 +15,7 @@ from tunewell.rendering.renderer import Renderer
 _LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,40}\]")
 # The replacement character, and UTF-8 that was once read as Windows-1252.
 _GARBLED = re.compile("\ufffd|[\u00c2\u00c3][\u0080-\u00bf]|\u00e2\u20ac.?")
-_MAX_CHARACTERS = 1000  # of one row, that are looked up in the vocabulary
+_MAX_CHARACTERS = 1000  # So many distinct characters of a row are looked up in the vocabulary.
 
 
 class ChangedText:
@@ -33,7 +33,7 @@ class ChangedText:
 
         Args:
             tokenizer: The model's tokenizer.
-            writes: Whether the model learns to write the texts, so that lost line breaks matter.
+            writes: Whether the model learns to generate the texts, so lost line breaks matter.
             fills_masks: Whether a mask token in a text is meant as that token.
             renderer: The task's renderer, if it has one.
         """

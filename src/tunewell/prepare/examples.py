@@ -63,7 +63,10 @@ class Prepared:
 
     @property
     def splits(self) -> dict[str, Examples]:
-        """The training examples and any eval and test examples, without repeated rows."""
+        """The examples of each split, by name.
+
+        Eval and test rows whose input is also trained on are left out, unless the job keeps them.
+        """
         return self.division.splits
 
     @property
@@ -73,7 +76,7 @@ class Prepared:
 
     @property
     def scored_with_repeats(self) -> dict[str, Examples]:
-        """Each split that has lost repeated rows, with those rows included."""
+        """The evaluated splits that overlap the training data, with the overlap put back."""
         whole = self.division.with_repeats
         return {split: whole[split] for split in self._splits_to_score if split in whole}
 
@@ -83,7 +86,7 @@ class Prepared:
         return ["eval"] if self.job.trial else ["eval", "test"]
 
     def all_rows(self, split: str) -> Examples | None:
-        """Returns a split with its repeats, or None if the job has no such split."""
+        """Return a split with any rows that overlap the training data, or None if it is absent."""
         return self.division.with_repeats.get(split) or self.splits.get(split)
 
     @cached_property
@@ -110,7 +113,7 @@ class Prepared:
             lengths = task.trained_lengths(lengths)
         step *= lengths.sum(dtype=np.int64) / cached_tokens
         longest = int(lengths.max())
-        if isinstance(task, CoupledTask):  # whose segments are scheduled one by one
+        if isinstance(task, CoupledTask):  # Its examples' segments are scheduled one by one.
             longest = min(longest, task.max_length)
         return Workload(
             size if dropout is None else replace(size, drops_scores=dropout > 0),
@@ -129,7 +132,10 @@ class Prepared:
         )
 
     def _step_examples(self) -> int:
-        """Return the most examples in any early step. For a coupled loss, count segments."""
+        """Return the most examples in any of the first 100 steps.
+
+        If the loss couples a step's examples, as a contrastive one does, count their sequences.
+        """
         steps = range(1, min(self.plan.steps, 100) + 1)
         largest = max((self.plan.examples(step) for step in steps), key=len)
         if isinstance(self.task, CoupledTask):
@@ -144,9 +150,10 @@ class Prepared:
 
 
 def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
-    """Tokenizes the job's rows, and fills in its remaining defaults.
+    """Tokenize a job's rows, divide them into splits, and fill in the job's remaining defaults.
 
-    `expected` holds the fingerprints of a run that is being resumed.
+    When resuming, `expected` holds the hashes that the run stored of its data and models. A change
+    in any of them is refused.
     """
     prepared, caches = _read_and_divide(inputs, expected)
     job, task, train = prepared.job, prepared.task, prepared.splits["train"]
@@ -164,7 +171,10 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
 def _read_and_divide(
     inputs: Inputs, expected: dict[str, str] | None, began: float = math.inf
 ) -> tuple[Prepared, dict[str, Cache]]:
-    """Tokenizes the rows and makes the splits. `began` is when an earlier run was created."""
+    """Tokenize the rows and make the splits. Return the result and each split's token cache.
+
+    When an earlier run's splits are rebuilt, `began` is the time at which that run was created.
+    """
     job, data = inputs.job, inputs.job.data
     spec = ModelSpec(inputs.model, inputs.task_class.head, job.trust_remote_code)
     if spec.head.is_generative:
@@ -225,12 +235,12 @@ def _read_and_divide(
 
 
 def lineage_of(models: Iterable[ModelSource | None], before: float = math.inf) -> Lineage:
-    """Returns what the runs that made these models, and their ancestors, trained on."""
+    """Return hashes of the rows that these models were trained on, by any chain of runs."""
     return lineage.of_models(models, _rebuild_lineage, before)
 
 
 def _rebuild_lineage(run: RunFolder) -> Lineage:
-    """Divides a run's data again, to find what it trained on. None of its code is executed."""
+    """Divide a run's data again, to find what it trained on. None of its code is executed."""
     job = consent.job_of(run, needs=["data"])
     setup = run.read_setup()
     if code.is_reference(job.task) or not setup.fingerprints:
@@ -241,7 +251,7 @@ def _rebuild_lineage(run: RunFolder) -> Lineage:
     lost_base: tuple[str, ...] = ()
     if Path(job.model).is_absolute() and not Path(job.model).exists():
         lost_base = (Path(job.model.removesuffix("/model")).name,)
-        job.model = str(run.model)  # which has the same tokenizer
+        job.model = str(run.model)  # The run's own model has the same tokenizer.
     of_data = {key: value for key, value in setup.fingerprints.items() if key.startswith("data.")}
     began = run.read_status().created or 0.0
     with muted():
@@ -273,7 +283,7 @@ def _build_tasks(inputs: Inputs, spec: ModelSpec) -> tuple[Task, Callable[[Roles
 
 
 def _infer_targets(task: Task, teacher: Teacher | None, train: Cache, title: str) -> Targets:
-    """Work out the classes, or the kind of number, from the training rows and any teacher."""
+    """Infer the label type and the classes from the training rows and any teacher."""
     job, roles = task.job, task.roles
     if teacher and task.head.has_classes:
         teacher.lend_labels(job, train)

@@ -36,7 +36,7 @@ INCIDENTAL_KEYS = (
 
 
 def of_inputs(inputs: Inputs, task: Task) -> dict[str, str]:
-    """Returns a fingerprint for each data file and model that decides the run's result."""
+    """Return a hash of each data file and model that decides the run's result, by job key."""
     job = inputs.job
     fingerprints = {
         f"data.{split}": " ".join(source.rows.fingerprint for source in sources)
@@ -64,7 +64,7 @@ def of_inputs(inputs: Inputs, task: Task) -> dict[str, str]:
         if teacher.base:
             fingerprints["distill.teacher's base"] = _of_weights(teacher.base)
     for key, name in _reward_models(job).items():
-        from tunewell.tasks.grpo.learned_reward import locate_reward_model  # which imports torch
+        from tunewell.tasks.grpo.learned_reward import locate_reward_model  # It imports torch.
 
         source = locate_reward_model(name)
         fingerprints[key] = _of_weights(source)
@@ -83,7 +83,7 @@ def media_kind_of(key: str) -> Media | None:
 
 
 def require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, str]) -> None:
-    """Refuses the run if any of the `expected` fingerprints is different `now`."""
+    """Refuse the run if any of the `expected` fingerprints is different `now`."""
     for key, fingerprint in expected.items():
         if now.get(key) != fingerprint:
             raise Refused(
@@ -93,7 +93,7 @@ def require_unchanged(inputs: Inputs, now: dict[str, str], expected: dict[str, s
 
 
 def _describe(inputs: Inputs, key: str) -> str:
-    """Names what a fingerprint was taken of, as the subject of a sentence."""
+    """Name what a fingerprint was taken of, as the subject of a sentence."""
     names = _reward_models(inputs.job)
     for split, sources in inputs.sources.items():
         names[f"data.{split}"] = ", ".join(source.rows.title for source in sources)
@@ -118,7 +118,7 @@ def _describe(inputs: Inputs, key: str) -> str:
 
 
 def _reward_models(job: Job) -> dict[str, str]:
-    """Returns the reward models' names. The keys hold no path, since a run may be moved."""
+    """Return the reward models' names. The keys hold no path, since a run may be moved."""
     rewards = job.grpo.rewards if job.grpo else []
     return {
         f"grpo.rewards[{index}]": reward
@@ -128,7 +128,7 @@ def _reward_models(job: Job) -> dict[str, str]:
 
 
 def _of_weights(source: ModelSource) -> str:
-    """Fingerprints a model's weights, and for an adapter those of its base model too."""
+    """Fingerprint a model's weights, and for an adapter those of its base model too."""
     own = source.commit or source.fingerprint() or ""
     if source.base:
         return f"{own} {_of_weights(source.base)}"
@@ -136,7 +136,7 @@ def _of_weights(source: ModelSource) -> str:
 
 
 def _of_settings(source: ModelSource) -> str:
-    """Fingerprints a local model's configuration and tokenizer. On the Hub a commit pins them."""
+    """Fingerprint a local model's configuration and tokenizer. On the Hub a commit pins them."""
     digest = xxhash.xxh3_128()
     for part in (source, source.base):
         if part is None or part.commit:
@@ -149,7 +149,7 @@ def _of_settings(source: ModelSource) -> str:
 
 
 def _content(file: Path) -> bytes:
-    """Returns a file's bytes, or for a configuration its settings in a fixed form."""
+    """Return a file's bytes, or for a configuration its settings in a fixed form."""
     content = file.read_bytes()
     if file.name.endswith("config.json"):
         with suppress(ValueError, AttributeError):  # loading the model reports a damaged file

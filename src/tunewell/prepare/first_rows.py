@@ -33,7 +33,7 @@ def require_columns(rows: Rows, roles: Roles, optional: Collection[str] | None =
 
 
 def report_notes(rows: Rows) -> None:
-    """Print what the readers have decided about the files, and warn where that was doubtful."""
+    """Print how the files were interpreted, as a warning where the reader had to guess."""
     for note, is_doubtful in rows.notes.items():
         report = warn if is_doubtful else say
         report(note)

@@ -16,12 +16,12 @@ from tunewell.tasks.base import Task
 
 # A run whose holdout had rows exchanged for rare labels records that among its fingerprints.
 RARE_LABELS = "data.holdout rare labels"
-MAX_DEFAULT_SHARE = 0.2  # of the rows, up to which the default grows to have room for every label
+MAX_DEFAULT_SHARE = 0.2  # The default holdout grows up to this share to cover every label.
 
 
 @dataclass
 class History:
-    """What a run's ancestors did with each of its labelled examples."""
+    """Masks of the labelled examples that the runs behind a model trained on, or held out."""
 
     was_trained_on: np.ndarray
     was_held_out: np.ndarray
@@ -35,17 +35,17 @@ def hold_out(
     history: History | None = None,
     chosen: np.ndarray | None = None,
 ) -> dict[str, Examples]:
-    """Returns the train and eval splits, or nothing if no row is held out.
+    """Split the examples into "train" and "eval", or return {} if no row is held out.
 
-    Only a row with a label can be evaluated. A copy of it without one is not trained on.
+    Only a row with a label can be evaluated. Its unlabelled duplicates are not trained on.
 
     Args:
         examples: All of the training data.
         task: The job's task. Its `data.holdout` is filled in.
-        fingerprints: This attempt's, to which `RARE_LABELS` may be added.
+        fingerprints: The hashes that the run will store, to which `RARE_LABELS` may be added.
         expected: The fingerprints of the run that is resumed, or nothing for a new run. A resumed
             run exchanges rows only if it did so when it began, and so keeps its holdout.
-        history: Of a run that has ancestors. No row that they trained on is held out.
+        history: The examples that earlier runs of the model used. None they trained on is held out.
         chosen: A mask over the labelled examples, if the holdout is already decided.
     """
     data = task.job.data
@@ -102,10 +102,11 @@ def _among_unseen(
     history: History,
     choose: Callable[[Examples, int], np.ndarray],
 ) -> np.ndarray:
-    """Holds out the ancestors' holdout again, and a share of the rows that are new.
+    """Return a holdout mask that avoids the rows on which earlier runs trained the model.
 
-    Most new rows stay for training even if the holdout is then smaller than `wanted`, since they
-    are why the model is trained further.
+    It takes those runs' holdout again, and a share of the rows that are new. Most new rows stay for
+    training even if the holdout is then smaller than `wanted`, since they are why the model is
+    trained further.
     """
     family_hashes = examples.column("texts")
     if task.job.data.group_by:
@@ -130,7 +131,7 @@ def _has_classes(task: Task) -> bool:
 
 
 def _count(examples: Examples, task: Task) -> int:
-    """Returns how many rows to hold out, and writes the default into the job."""
+    """Return how many rows to hold out, and write the default into the job."""
     data = task.job.data
     rows = len(examples)
     if data.holdout is None:

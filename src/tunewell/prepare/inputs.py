@@ -34,7 +34,7 @@ class Inputs:
 
 
 def open_inputs(job: Job) -> Inputs:
-    """Open all that a job reads.
+    """Open a job's data sources, detect its task and columns, and locate its models.
 
     The result has a copy of the job, with its task, its columns and its model's commit filled in.
     """

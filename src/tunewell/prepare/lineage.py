@@ -34,7 +34,7 @@ class Lineage:
     """What a model has been trained on, as sorted hashes from `data.identities`."""
 
     trained: np.ndarray = field(default_factory=_no_hashes)
-    held_out: np.ndarray = field(default_factory=_no_hashes)  # by some run, and trained on by none
+    held_out: np.ndarray = field(default_factory=_no_hashes)  # held out, and never trained on
     unknown: tuple[str, ...] = ()  # the runs whose training rows can't be found out
 
     def __or__(self, other: "Lineage") -> "Lineage":
@@ -44,6 +44,7 @@ class Lineage:
         return Lineage(trained, held_out[~among(held_out, trained)], unknown)
 
     def save(self, folder: RunFolder) -> None:
+        """Write these hashes into a run's folder."""
         hashes = {"trained": self.trained, "held_out": self.held_out}
         with atomic_write(folder.path / FILE) as temporary:
             temporary.write_bytes(save(hashes, {"unknown": json.dumps(self.unknown)}))
@@ -66,12 +67,12 @@ Rebuild = Callable[[RunFolder], Lineage]
 def of_models(
     models: Iterable[ModelSource | None], rebuild: Rebuild, before: float = math.inf
 ) -> Lineage:
-    """Returns what some models and their bases were trained on, as far as runs made them.
+    """Return hashes of the rows on which tunewell's runs trained these models and their bases.
 
     Args:
-        models: Any None among them is passed over.
-        rebuild: Is called for each run that has no record.
-        before: When the models were used. A newer run has only taken an ancestor's place.
+        models: The models. Any None among them is skipped.
+        rebuild: Reconstructs the training rows of a run that has no record of them.
+        before: When the models were used. A newer run has replaced the real one, so it is unknown.
     """
     folders = [part.folder for model in models if model for part in (model, model.root)]
     lineage = Lineage()
@@ -81,7 +82,7 @@ def of_models(
 
 
 def run_of(model: Path) -> Path | None:
-    """Returns the run whose `model/` this folder is, if any."""
+    """Return the run folder that holds this folder as its `model/`, or None."""
     for path in (model, model.resolve()):
         if path.name == "model" and is_run(path.parent):
             return path.parent
@@ -89,6 +90,7 @@ def run_of(model: Path) -> Path | None:
 
 
 def _of_run(run: RunFolder, rebuild: Rebuild, before: float) -> Lineage:
+    """Return the rows that a run and its ancestors trained on, or mark the run as unknown."""
     with suppress(Refused, OSError):
         created = run.read_status().created or 0.0
         if created < before:
@@ -97,6 +99,7 @@ def _of_run(run: RunFolder, rebuild: Rebuild, before: float) -> Lineage:
 
 
 def _work_out(run: RunFolder, rebuild: Rebuild, created: float) -> Lineage:
+    """Reconstruct the training rows of a run without a record. A merge has those of its source."""
     merge = run.read_setup().merge
     if merge is None:
         return rebuild(run)

@@ -13,6 +13,7 @@ MAX_EXAMPLES = 8
 
 
 def preview(prepared: Prepared) -> dict[str, Any]:
+    """Return what `plan` shows: statistics of the data, the steps, one example and the full job."""
     job = prepared.job
     train = prepared.splits["train"]
     facts = dict(prepared.facts)
@@ -32,7 +33,7 @@ def preview(prepared: Prepared) -> dict[str, Any]:
 
 
 def _first(prepared: Prepared, examples: Examples) -> dict[str, Any]:
-    """Describes the first example, and under `more` the next few that come from its row."""
+    """Describe the first example, and under `more` the next few that come from its row."""
     rows = examples.column("rows")[:MAX_EXAMPLES]
     first, *more = map(prepared.task.describe, examples.take(np.flatnonzero(rows == rows[0])))
     if more and prepared.task.head.is_generative and prepared.job.data.on_too_long != "split":

@@ -1,4 +1,8 @@
-"""Divides a job's examples so that no score comes from a row that the model has trained on."""
+"""Divides a job's examples so that no score comes from a row that the model has trained on.
+
+A repeat is an eval or test row whose input is also trained on, by this run or by an earlier run
+that made its base model or its teacher.
+"""
 
 import base64
 import json
@@ -36,14 +40,15 @@ class Division:
 
     @property
     def repeats(self) -> dict[str, int]:
-        """How many of each split's examples are repeats, whether or not they were left out."""
+        """How many examples of each split overlap the training data, even if they are left out."""
         return {split: int(flags.sum()) for split, flags in self.is_repeat.items()}
 
     def scored_repeats(self, split: str) -> np.ndarray:
-        """Returns a flag for each of the split's examples that is scored although it repeats."""
+        """Return a mask of the split's remaining examples whose input is also trained on."""
         return self.is_repeat[split][self.splits[split].ids]
 
     def warnings(self) -> list[str]:
+        """Return all warnings about eval and test rows that overlap the training data."""
         messages = []
         for split, count in self.repeats.items():
             if count and split in self.splits:
@@ -55,7 +60,7 @@ class Division:
         return messages + self.caveats()
 
     def caveats(self) -> list[str]:
-        """Return warnings about overlap with the training data, for the run's verdict."""
+        """Return warnings for a split that is wholly trained on, or whose overlap is unknown."""
         messages = [
             f"The input of every {split} row is also trained on, so there is no {split} score, "
             f"and with_repeats/{split}/... shows only what was learned by heart. "
@@ -69,6 +74,7 @@ class Division:
 
 
 def about_unknown(runs: tuple[str, ...]) -> str:
+    """Return the warning that these earlier runs may have trained on the evaluated rows."""
     return (
         f"It is unknown which rows the run {listed(list(runs))} trained on: it has no record of "
         "them, and they can't be read again. If the scored rows are among them, the scores are "
@@ -83,12 +89,12 @@ def divide(
     expected: dict[str, str],
     find_ancestors: Callable[[], Lineage],
 ) -> Division:
-    """Holds rows out if the job has no `data.eval`, and leaves repeats out of eval and test.
+    """Hold rows out if there is no `data.eval`, and drop eval and test rows that are trained on.
 
     Args:
         given: The examples of each of the job's files.
         task: The job's task.
-        fingerprints: This attempt's, to which `DIVISION` is added.
+        fingerprints: The hashes that the run will store, to which `DIVISION` is added.
         expected: The fingerprints of the run that is resumed, or nothing for a new run.
         find_ancestors: Returns what the base model and the teacher were trained on.
     """
@@ -107,6 +113,7 @@ def divide(
 
 
 def _splits_that_keep_repeats(task: Task, expected: dict[str, str]) -> tuple[str, ...]:
+    """Return the splits that are scored whole, even on rows that are also trained on."""
     if task.job.eval.repeats == "keep":
         return ("eval", "test")
     if not expected or DIVISION in expected:
@@ -185,6 +192,7 @@ def _flags(examples: Examples, values: np.ndarray | bool) -> np.ndarray:
 def _restore(
     division: Division, task: Task, fingerprints: dict[str, str], expected: dict[str, str]
 ) -> None:
+    """Fill in `division` with the holdout and the overlap masks that a resumed run has stored."""
     fingerprints[DIVISION] = expected[DIVISION]
     stored = json.loads(expected[DIVISION])
     splits = division.splits
@@ -201,10 +209,12 @@ def _restore(
 
 
 def _pack(mask: np.ndarray) -> str:
+    """Compress a boolean mask into a base64 string."""
     return base64.b64encode(zlib.compress(np.packbits(mask).tobytes())).decode()
 
 
 def _unpack(packed: str | None, length: int) -> np.ndarray:
+    """Decode a mask that `_pack` compressed. None gives a mask that is all False."""
     if packed is None:
         return np.zeros(length, bool)
     bits = np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.uint8)

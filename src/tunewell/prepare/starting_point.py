@@ -1,4 +1,7 @@
-"""Decides whether a new run starts from a fitted head, and how it chooses its best model."""
+"""Decides whether a new run starts from a fitted head, and how it chooses its best model.
+
+A fitted head is a linear probe: it is fitted on the frozen model's features before fine-tuning.
+"""
 
 from tunewell.console import say
 from tunewell.data.examples import Examples
@@ -19,9 +22,10 @@ ROWS_TO_CHOOSE_BY_METRIC = 200
 
 
 def resolve(task: Task, splits: dict[str, Examples]) -> None:
-    """Fill in a new job's `train.fit_head`, and refuse a fit that can't be done.
+    """Decide whether a new run starts by fitting its head as a linear probe (`train.fit_head`).
 
-    This comes before any rows are held out, and may decide that none are.
+    A requested fit that can't be done is refused. This comes before any rows are held out, and may
+    decide that none are.
     """
     job = task.job
     obstacle = _obstacle(task)
@@ -35,14 +39,14 @@ def resolve(task: Task, splits: dict[str, Examples]) -> None:
 
 
 def resolve_best_by(job: Job, splits: dict[str, Examples]) -> None:
-    """Let the loss choose a fitted run's best model, if few rows are evaluated."""
+    """Select the best checkpoint by loss, if the head is fitted first and eval rows are few."""
     has_few_rows = "eval" in splits and len(splits["eval"]) < ROWS_TO_CHOOSE_BY_METRIC
     if job.train.fit_head and has_few_rows and job.eval.metric is None:
         job.eval.best_by = job.eval.best_by or "loss"
 
 
 def _can_spare_holdout(task: Task, splits: dict[str, Examples]) -> bool:
-    """Tell whether a text classifier's holdout would cost more than it is of use.
+    """Return whether a text classifier's holdout would cost more than it is of use.
 
     That is so if the test rows give the score, the holdout would be too small to choose between
     steps by the metric, and nothing else in the job needs it.
@@ -58,7 +62,7 @@ def _can_spare_holdout(task: Task, splits: dict[str, Examples]) -> bool:
 
 
 def _obstacle(task: Task) -> str | None:
-    """Return why no head can be fitted for this job, or None if one can."""
+    """Return why this job's head can't be fitted as a linear probe, or None if it can."""
     job, spec = task.job, task.spec
     if KEY not in own_keys(type(task)):
         return "it is for rows that have a label or a score"
@@ -75,7 +79,7 @@ def _obstacle(task: Task) -> str | None:
 
 
 def _is_default(task: Task, train: Examples) -> bool:
-    """Tell whether a job that could fit its head does so without being asked."""
+    """Return whether the head is fitted as a linear probe when `train.fit_head` is unset."""
     config, names = task.spec.config, task.targets.names
     if task.head.media:
         return not task.scores_untuned_model and bool(train.has_label.any())
@@ -89,7 +93,7 @@ def _is_default(task: Task, train: Examples) -> bool:
 
 
 def _has_every_class(task: Task, train: Examples) -> bool:
-    """Tell whether each class has a training row, so that a new fit would forget none."""
+    """Return whether each class has a training row, so that a new fit would forget none."""
     if task.targets.kind == "single":
         return len(set(train.labels.tolist())) == len(task.targets.names)
     return task.targets.kind == "number" or bool(train.labels.any(0).all())

@@ -67,7 +67,7 @@ class Teacher:
         return saved.names
 
     def lend_labels(self, job: Job, train: Cache) -> None:
-        """Give the student all of the teacher's classes, unless the job names its own."""
+        """Give the job the teacher's label type, and its classes unless the job names its own."""
         kind = self.spec.head.saved_targets(self.spec.config).kind
         if kind != "tags":
             if job.data.label_type not in (None, kind):
@@ -102,7 +102,7 @@ class Teacher:
         That task has the student's classes, so reorder the teacher's outputs by `class_places`.
         """
         student = self.student
-        if student.head.is_generative:  # whose tokens are the teacher's too
+        if student.head.is_generative:  # The teacher then has the student's tokens.
             return student
         job = student.job.model_copy(deep=True)
         job.data.max_length = min(student.max_length, self.spec.length_limit or student.max_length)

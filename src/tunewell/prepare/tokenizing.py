@@ -1,4 +1,4 @@
-"""A split's way through a task and the token cache, to its examples."""
+"""Tokenizes a split's rows into the token cache, and selects the examples that can be used."""
 
 import uuid
 from pathlib import Path
@@ -26,7 +26,7 @@ Skipped = list[dict[str, Any]]  # each row's file, line and reason
 
 
 def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cache.Cache:
-    """Fills a split's cache, unless it is there.
+    """Tokenize a split's rows into the token cache, unless they are cached, and return the cache.
 
     Args:
         sources: The rows of each source, with the task that reads its columns.
@@ -38,6 +38,7 @@ def tokenize(sources: list[tuple[Task, Rows]], *, grouped: bool = False) -> cach
 
 
 def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
+    """Bundle a source's rows with the function that tokenizes them and the cache's key."""
     data = task.job.data
     spec = task.spec
     key: dict[str, Any] = {
@@ -47,10 +48,10 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
         "template": task.renderer.chat_template if task.renderer else None,
         "model": [spec.config.model_type, spec.needed_rows],
     }
-    if spec.media:  # whose paths start from the files' folders
+    if spec.media:  # Paths of media are relative to the data files' folders.
         key["folders"] = [str(references.folder_for(path)) for path, _ in rows.files]
         key["processor"] = spec.source.processor_settings()
-        if rows.source.title:  # or from the working folder, for rows that came from Python
+        if rows.source.title:  # In rows from Python, they are relative to the working folder.
             key["folders"] = str(Path.cwd())
     changed_text = (
         ChangedText(task.tokenizer, writes=task.head.is_generative, renderer=task.renderer)
@@ -145,7 +146,7 @@ def usable_examples(
 
 
 def _without_label(source: cache.Cache, faults: dict[int, BadRow]) -> np.ndarray:
-    """Flags the examples whose label is empty or -1, or whose file has no such column."""
+    """Flag the examples whose label is empty or -1, or whose file has no such column."""
     blanks = [index for index in faults if source.label_cells[index].text in ("", "-1")]
     has_column = [columns.without_answers(r.roles) != r.roles for r in source.recipes]
     return (
@@ -154,7 +155,10 @@ def _without_label(source: cache.Cache, faults: dict[int, BadRow]) -> np.ndarray
 
 
 def read_corpus(task: Task, rows: Rows, skipped: Skipped) -> Examples:
-    """Reads `data.corpus`: passages alone, in the column trained on or in one of a usual name."""
+    """Tokenize `data.corpus`, the passages that retrieval searches, and return them as examples.
+
+    They are read from the column that the source names, that was trained on, or of a usual name.
+    """
     role = "positive"
     given = rows.source.columns.roles() if rows.source.columns else {}
     names = columns.names_in(given) or columns.find_texts(
