@@ -9,22 +9,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that text from a data file can't steer the terminal."""
+    """Escape control characters, so that text from a data file can't steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def short_path(path: str | Path) -> str:
-    """Drops the working folder from the start of a path."""
+    """Drop the working folder from the start of a path."""
     return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def shell_word(path: str | Path) -> str:
-    """Shortens and quotes a path, for a command that the user may paste."""
+    """Shorten and quote a path, for a command that the user may paste."""
     return shlex.quote(short_path(path))
 
 
 def clock(seconds: float) -> str:
-    """Writes a duration, as in 2:05 or 1:02:05."""
+    """Write a duration, as in 2:05 or 1:02:05."""
     minutes, second = divmod(round(seconds), 60)
     hour, minute = divmod(minutes, 60)
     if hour:
@@ -33,5 +33,5 @@ def clock(seconds: float) -> str:
 
 
 def format_metrics(values: dict[str, float]) -> str:
-    """Writes metrics, as in "loss 0.3100, accuracy 0.9000"."""
+    """Write metrics, as in "loss 0.3100, accuracy 0.9000"."""
     return ", ".join(f"{name} {value:.4f}" for name, value in values.items())

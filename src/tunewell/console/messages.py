@@ -30,7 +30,7 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 if not logger.handlers:
     logger.addHandler(_StandardError())
-    logger.propagate = False  # or the handler of logging.basicConfig would repeat each message
+    logger.propagate = False  # Otherwise logging.basicConfig would repeat each message.
 
 
 class Transcript:
@@ -41,11 +41,12 @@ class Transcript:
         self._path: Path | None = None
 
     def attach(self, path: Path) -> None:
-        """Appends the lines so far, and all later ones, to a file."""
+        """Append the lines so far, and all later ones, to a file."""
         self._path = path
         self.add(*self._lines)
 
     def add(self, *lines: str) -> None:
+        """Append lines to the run's log, or buffer them until `attach` names its file."""
         if self._path is None:
             self._lines.extend(lines)
             return
@@ -60,6 +61,7 @@ class Relay:
         self._stream = stream
 
     def send(self, kind: str, **fields: Any) -> None:
+        """Write one event, such as a message or a progress update, as a line of JSON."""
         print(json.dumps({"kind": kind, **fields}), file=self._stream)
 
 
@@ -69,7 +71,7 @@ _relay: ContextVar[Relay | None] = ContextVar("relay", default=None)
 
 
 def say(text: str) -> None:
-    """Logs a remark at the level INFO, and adds it to the run's log.
+    """Log a remark at the level INFO, and add it to the run's log.
 
     Example:
         say("Resuming from step 40.")
@@ -78,19 +80,19 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    """Logs a warning, and adds it to the run's log. Both show "Warning: " in front of it."""
+    """Log a warning, and add it to the run's log. Both show "Warning: " in front of it."""
     emit(logging.WARNING, text)
 
 
 def log(text: str) -> None:
-    """Adds a line to the run's log only."""
+    """Add a line to the run's log only."""
     transcript = _transcript.get()
     if transcript and not is_muted():
         transcript.add(printable(text))
 
 
 def emit(level: int, text: str) -> None:
-    """Logs or relays a message. The run's log gets it however the logger is configured."""
+    """Log or relay a message. The run's log gets it however the logger is configured."""
     if is_muted():
         return
     log(_with_prefix(level, text))
@@ -106,12 +108,13 @@ def is_muted() -> bool:
 
 
 def current_relay() -> Relay | None:
+    """Return the channel to this worker's launcher, or None outside a `relayed` block."""
     return _relay.get()
 
 
 @contextmanager
 def transcribed() -> Iterator[Transcript]:
-    """Collects the block's messages for a run's log."""
+    """Collect the block's messages for a run's log."""
     transcript = Transcript()
     with _set(_transcript, transcript):
         yield transcript
@@ -119,21 +122,27 @@ def transcribed() -> Iterator[Transcript]:
 
 @contextmanager
 def without_transcript() -> Iterator[None]:
-    """Keeps the block's messages out of the run's log."""
+    """Keep the block's messages out of the run's log."""
     with _set(_transcript, None):
         yield
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Drops the block's messages and bars: for all workers but the first, which say the same."""
+    """Suppress messages and progress bars within the block.
+
+    All workers but the first use this, since they would print the same messages.
+    """
     with _set(_muted, True):
         yield
 
 
 @contextmanager
 def relayed(file: Path | None) -> Iterator[None]:
-    """Writes the block's messages and bars to a file for `Replay`, or to nowhere."""
+    """Redirect the block's messages and progress bars to a file that `Replay` shows.
+
+    If `file` is None, they are discarded.
+    """
     with Path(file or os.devnull).open("a", buffering=1) as stream, _set(_relay, Relay(stream)):
         yield
 

@@ -1,4 +1,4 @@
-"""A place under a notebook's cell that is drawn again and again. It needs no widgets."""
+"""Shows output under a notebook's cell that can be updated in place, without widgets."""
 
 import sys
 import warnings
@@ -9,7 +9,7 @@ warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def is_here() -> bool:
-    """Whether this process is a notebook's kernel."""
+    """Return whether this process is a notebook's kernel."""
     if "IPython" not in sys.modules:
         return False
     shell = sys.modules["IPython"].get_ipython()

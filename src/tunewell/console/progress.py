@@ -71,7 +71,7 @@ class Bar:
             self._progress.start()
 
     def stop(self) -> None:
-        """Removes the bar."""
+        """Remove the bar."""
         if self._on_terminal:
             self._progress.stop()
         if self._cell:
@@ -80,7 +80,7 @@ class Bar:
             self._relay.send("progress ends", title=self._title)
 
     def show(self, done: float, text: str) -> None:
-        """Moves the bar to `done`, with a text beside it."""
+        """Move the bar to `done`, with a text beside it."""
         self._progress.update(self._task, completed=done, description=text)
         now = time.monotonic()
         line = f"{self._title}: {text}"

@@ -11,7 +11,10 @@ from tunewell.files.follow import Tail
 
 
 class Replay:
-    """Follows the file that `relayed` writes, and shows it as if this process had said it."""
+    """Shows a worker's messages and progress bars in this process, as if they were its own.
+
+    It follows the file to which the worker writes them under `relayed`.
+    """
 
     def __init__(self, file: Path) -> None:
         file.touch()
@@ -30,7 +33,7 @@ class Replay:
                 bar.stop()
 
     def catch_up(self) -> None:
-        """Shows what the worker has written since the last call."""
+        """Show what the worker has written since the last call."""
         for line in self._tail.new_lines():
             event = json.loads(line)
             if event["kind"] == "message":
