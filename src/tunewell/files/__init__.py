@@ -11,7 +11,7 @@ from typing import Any
 
 
 def cache_folder() -> Path:
-    """Where token caches and this machine's measurements live."""
+    """Return the folder that holds the token caches and this machine's measurements."""
     configured = os.environ.get("TUNEWELL_CACHE")
     if configured:
         return Path(configured).expanduser()
@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a temporary file that becomes `path` once the block ends."""
+    """Yield a temporary file that becomes `path` once the block ends."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield temporary
@@ -31,13 +31,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replaces a file atomically, in UTF-8."""
+    """Replace a file atomically, in UTF-8."""
     with atomic_write(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Replaces a JSON file atomically."""
+    """Replace a JSON file atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
@@ -47,7 +47,7 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a temporary folder that becomes `path` once the block ends.
+    """Yield a temporary folder that becomes `path` once the block ends.
 
     The caller holds a lock, since the temporary name is fixed. `durable` syncs it to the disk.
     """
@@ -68,7 +68,7 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Deletes a folder. It is renamed first, so that half of it never stands under its name."""
+    """Delete a folder, after renaming it so that a crash leaves no part under its name."""
     if path.exists():
         doomed = path.with_name(f".{path.name}.removed")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -76,7 +76,7 @@ def remove_folder(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of entries, is on the disk."""
+    """Wait until a file, or a folder's list of entries, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -23,7 +23,7 @@ class Tail:
         self.offset = offset
 
     def new_lines(self, *, final: bool = False) -> Iterator[bytes]:
-        """Yields the lines that have been added since the last call, with their line breaks.
+        """Yield the lines that have been added since the last call, with their line breaks.
 
         A last line without a line break is still being written, and is left for a later call,
         unless `final` says that the writer has ended.

@@ -14,7 +14,7 @@ from tunewell.files import cache_folder
 
 
 def names_of(path: Path) -> list[str]:
-    """Returns the two names by which notes know a file or a folder. A copy has neither.
+    """Return the two keys under which notes identify a file or folder. A copy has neither.
 
     The inode number outlasts a rename. The path serves on file systems whose numbers change.
     """
@@ -22,7 +22,7 @@ def names_of(path: Path) -> list[str]:
 
 
 def add(*subject: object, text: str = "") -> bool:
-    """Writes the note about `subject`. Returns False if the cache can't be written."""
+    """Store a note in the user's cache under the key `subject`, and return whether that worked."""
     file = _file(subject)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -33,13 +33,14 @@ def add(*subject: object, text: str = "") -> bool:
 
 
 def read(*subject: object) -> str | None:
-    """Returns the text of the note about `subject`, or None if there is no such note."""
+    """Return the text of the note about `subject`, or None if there is no such note."""
     with suppress(OSError):
         return _file(subject).read_text(encoding="utf-8")
     return None
 
 
 def remove(*subject: object) -> None:
+    """Delete the note that is stored under the key `subject`, if there is one."""
     with suppress(OSError):
         _file(subject).unlink()
 
