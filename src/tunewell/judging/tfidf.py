@@ -15,7 +15,7 @@ from tunewell.data.labels.targets import class_weights
 from tunewell.data.rows import joined
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.tasks.base import Task, with_data
-from tunewell.tasks.classify.task import Classify
+from tunewell.tasks.protocols import Calibrates
 
 FEWEST_ROWS = 50  # With fewer to learn from, its score says little about what the data allows.
 SHARE_OF_RUN = 0.03
@@ -44,7 +44,7 @@ class Result:
 
 def applies_to(task: Task, train: Examples) -> bool:
     """Tell whether a run classifies texts, and has enough labelled rows for this baseline."""
-    if not isinstance(task, Classify) or task.head.media:
+    if not isinstance(task, Calibrates) or not task.head.scores_labels or task.head.media:
         return False
     return int(train.has_label.sum()) >= FEWEST_ROWS
 
@@ -169,7 +169,7 @@ def _text_of(cells: dict[str, Any], roles: list[str]) -> tuple[str, ...]:
 def _evaluate(task: Task, scored: dict[str, Examples], outputs: list[np.ndarray]) -> Evaluation:
     """Score the baseline's outputs for each split as a model's, and return the last evaluation."""
     scorer = with_data(task, targets=replace(task.targets, temperature=1.0, thresholds=None))
-    assert isinstance(scorer, Classify)
+    assert isinstance(scorer, Calibrates)
     evaluations = []
     for (split, examples), logits in zip(scored.items(), outputs, strict=True):
         evaluation = scorer.evaluate(_Outputs(scorer, logits), examples)
