@@ -67,7 +67,7 @@ def _key_against_experts(lora: Lora) -> str | None:
 
 
 def adapted(lora: Lora, model: Any) -> Adaptable:
-    """Return the modules and the experts' matrices that the job's adapter is put on."""
+    """Return the names of the modules and fused expert weights that get the job's adapter."""
     parts = adaptable(model, lora.targets)
     return Adaptable(parts.modules, []) if _key_against_experts(lora) else parts
 
@@ -164,13 +164,17 @@ def _peft_targets(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, Any]:
     if not adaptable(model, [ALL_LINEAR]).experts:
         targets = _shorten(modules, {name for name, _ in model.named_modules()} - set(modules))
     experts = sorted({".".join(name.split(".")[-2:]) for name in parts.experts})
-    if len(adaptable(model, experts).experts) > len(parts.experts):  # some layers' only
+    if len(adaptable(model, experts).experts) > len(parts.experts):  # Some layers aren't targets.
         experts = parts.experts
     return {"target_modules": targets, "target_parameters": experts or None}
 
 
 def _shorten(names: list[str], others: set[str]) -> list[str] | str:
-    """Return the names' last parts, or a pattern, or the names: the first that spares `others`."""
+    """Return a short `target_modules` value that matches all `names` and none of `others`.
+
+    It is the first of these that does so: the names' last parts, a regular expression, or the full
+    names.
+    """
     endings = {name.rpartition(".")[2] for name in names}
     if not any(name.rpartition(".")[2] in endings for name in others):
         return sorted(endings)
@@ -181,7 +185,10 @@ def _shorten(names: list[str], others: set[str]) -> list[str] | str:
 
 @torch.no_grad()
 def _start_magnitudes(model: Any) -> None:
-    """Set DoRA's magnitudes to the norms of lazy weights, where PEFT has seen only zeros."""
+    """Initialize DoRA's magnitudes from the norms of weights that are still on disk.
+
+    Such lazy weights hold zeros as placeholders, and PEFT has taken the norms of those zeros.
+    """
     for layer in model.modules():
         if "default" in getattr(layer, "lora_magnitude_vector", ()) and lazy.is_lazy(layer.weight):
             weight = lazy.read(layer.weight).float()
@@ -191,7 +198,7 @@ def _start_magnitudes(model: Any) -> None:
 
 @torch.no_grad()
 def _seed_adapter(model: Any, seed: int) -> None:
-    """Draw the adapter's first weights as PEFT does, but seeded by each weight's name."""
+    """Initialize the adapter's weights as PEFT does, but seed each one by its name."""
     for name, weight in model.named_parameters():
         if ".lora_A." not in name and ".lora_embedding_B." not in name:
             continue

@@ -16,13 +16,17 @@ from tunewell.data.examples import Example, segments_of
 
 @dataclass
 class Batch:
-    """A micro-batch, as a task's `loss` and `outputs` get it. Tensors are made on first use."""
+    """A micro-batch, as a task's `loss` and `outputs` get it. Tensors are made on first use.
+
+    A segment is one sequence that the model reads on its own. An example may have several, such as
+    a query and a passage.
+    """
 
     examples: list[Example]
     device: str = "cpu"
     key: tuple[int, int] = (0, 0)  # the seed and the step, which fix the dropout masks
     source: "Batch | None" = None  # what an encoder has read, if these are a decoder's tokens
-    present = None  # as in `Blocks`, where some results stand for no example
+    present = None  # In `blocks.Blocks` this masks out filler rows. A `Batch` has none.
 
     @classmethod
     def of_lengths(cls, lengths: list[int], device: str) -> "Batch":
@@ -31,12 +35,18 @@ class Batch:
 
     @cached_property
     def segments(self) -> list[Example]:
-        """The texts that the model reads separately. All tensors but `labels` follow them."""
+        """The sequences that the model reads separately, such as a query and a passage.
+
+        All tensors except `labels` are laid out by segment, in this order.
+        """
         return segments_of(self.examples)
 
     @cached_property
     def sides(self) -> tuple["Batch", "Batch"]:
-        """An encoder-decoder's sources, and the targets that `loss_mask` selects."""
+        """The encoder's batch and the decoder's batch, for an encoder-decoder.
+
+        The decoder gets the tokens that `loss_mask` selects, and the encoder gets the others.
+        """
         sources = [s.select(s.fields["loss_mask"] == 0) for s in self.segments]
         targets = [s.select(s.fields["loss_mask"] != 0) for s in self.segments]
         source = Batch(sources, self.device, self.key)
@@ -53,7 +63,10 @@ class Batch:
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
-        """The (length, count) of each run of equally long neighbours, which attend in one call."""
+        """The (length, count) of each run of consecutive segments of equal length.
+
+        Attention can handle such a run in one call.
+        """
         return [(length, len(list(same))) for length, same in itertools.groupby(self.lengths)]
 
     @cached_property

@@ -1,7 +1,7 @@
-"""Micro-batches of one fixed shape, for a compiler that starts afresh on any other.
+"""Micro-batches of one fixed shape, for XLA, which recompiles for every new shape.
 
-Examples lie end to end in rows of one length, and attend within themselves by a mask. Every tensor
-has a shape that the layout alone fixes, and no value is read back during a forward pass.
+Examples lie end to end in rows of one length, and a mask keeps attention within each example. Every
+tensor has a shape that the layout alone fixes, and no value is read back during a forward pass.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,10 @@ class BlockShape:
 
 
 class Blocks:
-    """One micro-batch of `BlockShape.split`, which the network takes in place of a `Batch`."""
+    """A micro-batch padded to a fixed shape, which takes the place of a `Batch` under XLA.
+
+    Its examples are one of the groups that `BlockShape.split` returns.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,8 @@ class Blocks:
     ) -> None:
         """Lay the examples out in rows. `place` moves an array to the device.
 
-        Results have `room` rows, of which the examples' come first.
+        Labels and per-example results have `room` rows. The examples come first, and the remaining
+        rows are filler.
         """
         self.examples = examples
         self.layout = layout
@@ -107,9 +111,9 @@ def _pooling_weights(pooling: str, length: int) -> np.ndarray:
 
 
 def install(network: Network, packed: bool) -> bool:
-    """Patch the network so that it takes `Blocks`.
+    """Patch the network so that it takes fixed-shape `Blocks`, and return whether it could.
 
-    With `packed`, several examples share a row. It returns False if the model can't do that.
+    With `packed`, several examples share a row, which not every model allows.
     """
     network.unpatch()
     if packed:

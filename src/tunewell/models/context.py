@@ -13,7 +13,7 @@ class ForwardContext:
     """Shares the current batch and the choice of kernels with the modules of a network."""
 
     batch: Batch
-    # A fused kernel, if there is one: it overwrites logits with their gradient, and gives the loss.
+    # An optional fused kernel that returns the loss and overwrites the logits with their gradient.
     cross_entropy: Callable[..., Tensor] | None = None
     fused = False  # whether attention goes through the compiled CPU kernel
 
@@ -27,12 +27,12 @@ class ForwardContext:
         self._calls = Counter()
 
     def call_site(self, module_name: str) -> str:
-        """Counts a call of a module, and returns a name for that one call."""
+        """Count a call of a module, and return a name such as `dropout#2` for that call."""
         self._calls[module_name] += 1
         return f"{module_name}#{self._calls[module_name]}"
 
     def recomputation(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """The `context_fn` for torch's gradient checkpointing.
+        """Return the two contexts that torch's gradient checkpointing wants from a `context_fn`.
 
         A layer that is recomputed sees the batch and the call counts that it saw the first time,
         and so draws the same dropout masks.

@@ -35,7 +35,7 @@ class Masks:
         key_hash = xxhash.xxh3_64_intdigest(key.encode())
         self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
         self.scale = _LEVELS / (_LEVELS - self._threshold)
-        # Where masks begin in the strip: one for what the whole batch shares, and [segments].
+        # Masks begin at these offsets: one for tensors that the batch shares, and one per segment.
         self.shared_start = key_hash % PERIOD
         segment_keys = context.batch.identities + np.uint64(key_hash)
         self.segment_starts = torch.from_numpy(_hash_to_offsets(segment_keys))
@@ -45,17 +45,17 @@ class Masks:
         return _make_strip(self._threshold, dtype)
 
     def drop(self, x: Tensor, starts: Tensor) -> Tensor:
-        """Applies the masks that begin at `starts`, one for each row of `x`."""
+        """Apply dropout to `x`. `starts` has each row's offset in the random vector `strip`."""
         return _Dropout.apply(x, self, starts)
 
     def rows(self, starts: Tensor, like: Tensor) -> Tensor:
-        """Returns a mask shaped like `like`. `starts` has an offset in the strip for each row."""
+        """Return a 0/1 mask shaped like `like`, cutting each row from `strip` at its `starts`."""
         windows = self.strip(like.dtype).unfold(0, like.shape[-1], 1)  # [offsets, width], a view
         return windows.index_select(0, starts.flatten() % PERIOD).view(like.shape)
 
 
 def _hash_to_offsets(keys: np.ndarray) -> np.ndarray:
-    """Scatters 64-bit keys over the strip, by SplitMix64's finaliser."""
+    """Hash 64-bit keys to offsets below `PERIOD`, with SplitMix64's finaliser."""
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     keys = keys ^ (keys >> np.uint64(31))
@@ -64,6 +64,7 @@ def _hash_to_offsets(keys: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=6)
 def _make_strip(threshold: int, dtype: torch.dtype) -> Tensor:
+    """Build the fixed random vector of zeros and ones from which all masks are cut."""
     words = (PERIOD + _MAX_WIDTH) // 4 + 1  # each of 64 bits holds four draws
     draws = np.random.PCG64(0).random_raw(words).view(np.uint16)
     return torch.from_numpy(draws >= threshold).to(dtype)
@@ -88,9 +89,10 @@ def _apply_mask(x: Tensor, masks: Masks, starts: Tensor) -> Tensor:
 
 
 def keyed(module: nn.Dropout, name: str, context: ForwardContext) -> Callable[[Tensor], Tensor]:
-    """Returns a `forward` for the module, which draws keyed masks on a CPU.
+    """Return a `forward` for a dropout module whose masks don't depend on the batching.
 
-    On other devices, and for an input of an unknown layout, it is torch's own dropout.
+    On a CPU, each mask is fixed by the seed, the step, the example and the module's call. On other
+    devices, and for an input of an unknown layout, torch's own dropout is used.
     """
 
     def forward(x: Tensor) -> Tensor:
@@ -107,12 +109,12 @@ def keyed(module: nn.Dropout, name: str, context: ForwardContext) -> Callable[[T
 
 
 def _row_offsets(shape: Sequence[int]) -> Tensor:
-    """Returns where each row of a contiguous tensor of this shape begins."""
+    """Return where each row of a contiguous tensor of this shape begins."""
     return torch.arange(0, math.prod(shape), shape[-1])
 
 
 def _row_starts(shape: torch.Size, segment_starts: Tensor, batch: Batch) -> Tensor | None:
-    """Return the offset in the strip at which the mask of each row of an activation begins.
+    """Return the offset in `Masks.strip` at which each row's dropout mask begins.
 
     The activation's layout is inferred from its shape. The result is None if the shape doesn't tell
     which segment each row belongs to.

@@ -71,9 +71,9 @@ def default_max_new_tokens(spec: ModelSpec, config: Any) -> int:
 
 
 def without_adjustments(config: Any) -> Any:
-    """Return a generation config that only says how a completion starts and ends.
+    """Return a generation config with only the start, end and padding tokens of `config`.
 
-    Under it, generation follows the model's own probabilities.
+    It has no repetition penalty or the like, so generation follows the model's own probabilities.
     """
     keys = (*_FRAMING, "forced_bos_token_id")
     return GenerationConfig(**{key: getattr(config, key, None) for key in keys})

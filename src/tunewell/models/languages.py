@@ -65,7 +65,7 @@ def require_for_inference(spec: ModelSpec, data: Data) -> None:
 
 
 def _require_matching_columns(data: Data) -> None:
-    """Refuse codes that contradict columns which are named after languages."""
+    """Refuse language codes that contradict the names of the source and target columns."""
     columns = [*(data.columns.prompt or ()), *(data.columns.response or ())]
     of_columns = list(map(named_by, columns))
     of_codes = [named_by(code or "") for code in (data.source_language, data.target_language)]

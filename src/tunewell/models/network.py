@@ -20,14 +20,14 @@ from tunewell.models.spec import ModelSpec, first_position
 SENTENCE_HEAD = "sentence_head"  # the prefix of its weights in checkpoints
 Result = TypeVar("Result")
 Objective = Callable[["Network", Batch], Tensor]
-# Given the logits of some of a batch's supervised tokens, and which of them these are, it returns
-# a result for each.
+# A function that takes the logits of a slice of a batch's supervised tokens, and that slice.
+# It returns one result for each token.
 TokenScore = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass(frozen=True)
 class ProbeBatch:
-    """A small forward pass that reaches every weight."""
+    """A few short examples and a loss that reaches every weight, for checks at start-up."""
 
     objective: Objective
     examples: list[Example]
@@ -36,9 +36,11 @@ class ProbeBatch:
 class Network(nn.Module):
     """A model with its head and its fast paths. Engines wrap it, and a task's loss calls it.
 
+    A fast path is a patch that computes the same result with less time or memory.
+
     A task calls the method that suits its head: `class_logits` for a classifier, `embeddings` for
     an embedding model, `token_loss`, `segment_losses` or `token_scores` for a language model, and
-    `logits` for any other.
+    `logits` for any other. In shapes, a segment is one sequence of the batch.
     """
 
     def __init__(self, model: Any, spec: ModelSpec, backends: Backends) -> None:
@@ -79,7 +81,7 @@ class Network(nn.Module):
 
     @property
     def core(self) -> Any:
-        """The model of transformers, with any adapter's layers inside it."""
+        """The transformers model without its PEFT wrapper. Any LoRA layers are still inside it."""
         return core_of(self.model)
 
     @property
@@ -135,9 +137,10 @@ class Network(nn.Module):
     def patch_body(
         self, inputs: Callable[[], dict[str, Any]], reshaped: Callable[[Tensor], Tensor]
     ) -> None:
-        """Make the model's body read `inputs()`, whatever its head passes to it, until `unpatch`.
+        """Replace the inputs and reshape the output of the model's backbone, until `unpatch`.
 
-        The pooler and the head then read the body's hidden states as `reshaped` returns them.
+        The backbone is called with `inputs()`, whatever the head passes to it. Its hidden states go
+        through `reshaped` before the pooler and the head read them.
         """
         body = self.core.base_model
         body_forward = body.forward
@@ -202,9 +205,10 @@ class Network(nn.Module):
         return {name: to_device(values, batch.device) for name, values in inputs.items()}
 
     def with_media(self, examples: list[Example]) -> list[Example]:
-        """Return the examples, with a stand-in added if they have no media but the tower must run.
+        """Return the examples, adding a dummy one with media if the media encoder must run.
 
-        The tower must run when it is sharded, and when its weights need a gradient.
+        The encoder, such as a vision tower, must run even for a batch without media when it is
+        sharded, and when its weights need a gradient.
         """
         must_run = self.lockstep or (self._trains_tower and self.training)
         if self.media and must_run and not any(example.media for example in examples):
@@ -212,7 +216,7 @@ class Network(nn.Module):
         return examples
 
     def _multimodal_inputs(self, batch: Batch, positions: Tensor) -> tuple[dict[str, Any], Tensor]:
-        """Return what `inputs_and_places` does, for a language model that is also shown media."""
+        """Build padded inputs with media, and map token `positions` to the flattened output."""
         assert self.media is not None
         batch = Batch(self.with_media(batch.examples), batch.device, batch.key)
         inputs = self.padded_inputs(batch)
@@ -237,7 +241,7 @@ class Network(nn.Module):
         return {"use_cache": False} if "use_cache" in self._accepts else {}
 
     def outputs(self, batch: Batch) -> Tensor:
-        """Return one row of the head's outputs for each segment, from which a task predicts."""
+        """Return one row of the head's outputs for each sequence, from which a task predicts."""
         return self.head.outputs(self, batch)
 
     def class_logits(self, batch: Batch) -> Tensor:
@@ -266,7 +270,7 @@ class Network(nn.Module):
         return self._token_losses(batch, label_smoothing, may_sum=True).sum()
 
     def segment_losses(self, batch: Batch) -> Tensor:
-        """Return the summed cross-entropy of each segment's supervised tokens, [segments]."""
+        """Return each sequence's cross-entropy, summed over its `loss_mask`, [segments]."""
         losses = self.token_losses(batch)
         segment_ids = batch.segment_ids[batch.supervised]
         return losses.new_zeros(len(batch.lengths)).index_add(0, segment_ids, losses)
@@ -296,7 +300,10 @@ class Network(nn.Module):
         return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
     def _decoder_inputs(self, batch: Batch) -> tuple[dict[str, Any], Tensor]:
-        """Return a decoder's arguments, and the places of the tokens before the supervised ones."""
+        """Return a decoder's arguments, and the indices of the outputs that predict targets.
+
+        The indices are into the flattened output, at the token before each supervised token.
+        """
         # A segment's first token is never supervised, so the one before is of the same segment.
         inputs, predictors = self.inputs_and_places(batch, batch.supervised - 1)
         if self.training and self.router_coefficient:

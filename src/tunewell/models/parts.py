@@ -13,21 +13,29 @@ _LINEAR_KINDS = ("Linear", "Conv1D", "Linear4bit")
 
 
 def set_vision_training(model: Any, trains: bool) -> None:
+    """Record on the model whether its vision encoder is to be trained."""
     model.trains_vision = trains
 
 
 def trains_vision(model: Any) -> bool:
+    """Return whether `set_vision_training` has marked the vision encoder as trained."""
     return getattr(model, "trains_vision", False)
 
 
 def idle_weights(model: Any) -> set[str]:
-    """Name the tower weights that stay frozen: all, or only audio's if vision is trained."""
+    """Return the names of the image and audio encoders' weights that stay frozen.
+
+    That is all of them, or only the audio encoder's if vision is trained.
+    """
     names = tower_weights(model)
     return {name for name in names if "audio" in name} if trains_vision(model) else names
 
 
 def tower_weights(model: Any) -> set[str]:
-    """Name the weights that no text reaches: towers for images or sound, and their projectors."""
+    """Return the names of the weights of any image or audio encoders, and their projectors.
+
+    They are found as the weights that text never passes through.
+    """
     text_config = model.config.get_text_config()
     if text_config is model.config or model.config.is_encoder_decoder:
         return set()
@@ -45,7 +53,7 @@ def outside_towers(model: Any) -> list[Any]:
 
 
 def decoder_name(model: Any) -> str:
-    """Names the largest submodule that has the input embeddings and lacks the output layer."""
+    """Return the name of the largest submodule with the input embeddings but no output layer."""
     table = model.get_input_embeddings()
     output_layer = model.get_output_embeddings()
     for name, module in model.named_modules():
@@ -107,7 +115,7 @@ def _is_plain_layer(model: Any, name: str) -> bool:
         return False
     widest = max(module.weight.shape)
     if widest < MIN_WIDTH and widest < getattr(model.config.get_text_config(), "hidden_size", 0):
-        return False  # a few coefficients, which models tend to read directly
+        return False  # Models tend to read such a small weight directly.
     # A state-space mixer hands these weights to its fused kernel.
     if hasattr(owner, "A_log") and hasattr(owner, "D") and own_name in ("out_proj", "dt_proj"):
         return False

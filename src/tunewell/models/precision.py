@@ -15,7 +15,10 @@ from tunewell.models.weights import lazy
 
 
 def cast(network: Network, dtype: torch.dtype) -> None:
-    """Casts each weight to the type that it is held in when the network computes in `dtype`."""
+    """Cast the network's weights for mixed-precision computation in `dtype`.
+
+    Frozen matrices get `dtype`, and all other floating-point weights get fp32.
+    """
     quantized.compute_in(network, dtype)
     for weight in network.parameters():
         lazy.cast(weight, _storage_dtype(weight, dtype))
@@ -36,7 +39,7 @@ def _storage_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
 def find_fault(
     network: Network, objective: Objective, batch: Batch, compute_plan: ComputePlan
 ) -> str | None:
-    """Tries a batch in the plan's precision, and returns what went wrong, or None.
+    """Try a batch in the plan's precision, and return what went wrong, or None.
 
     Gemma 3, for one, overflows fp16. The network may be lazy, or lie on another device: only one
     layer at a time is materialized and moved, and all is put back afterwards.

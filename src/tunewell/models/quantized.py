@@ -19,16 +19,16 @@ NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 def is_stored_in_4_bits(spec: ModelSpec) -> bool:
-    """Whether the model, or an adapter's base, was saved in 4 bits by bitsandbytes.
+    """Return whether the model, or an adapter's base, was saved in 4 bits by bitsandbytes.
 
-    Refuses a model that is quantized by a method that can't be read.
+    Refuse a model that is quantized by a method that can't be read.
     """
     root = spec.source.root
     return quantization.of_folder(root.folder, root.name).is_4bit
 
 
 def as_qlora(lora: Lora | None, spec: ModelSpec) -> Lora:
-    """Returns the job's `lora` section for a model in 4 bits, and refuses a job without one."""
+    """Return the job's LoRA settings with 4-bit quantization on. Refuse a job without LoRA."""
     if lora is None:
         fix = "name the unquantized model"
         if spec.source.base:
@@ -42,7 +42,7 @@ def as_qlora(lora: Lora | None, spec: ModelSpec) -> Lora:
 
 
 def options(spec: ModelSpec, stored: Stored, dtype: torch.dtype, device: str) -> dict[str, Any]:
-    """Returns the arguments with which `from_pretrained` loads a model in 4 bits.
+    """Return the arguments with which `from_pretrained` loads a model in 4 bits.
 
     A checkpoint in 4 bits is loaded as it is. Its unquantized layers are found from its files,
     because the list in its config would miss a new head. In any other model only the transformer
@@ -69,18 +69,18 @@ def options(spec: ModelSpec, stored: Stored, dtype: torch.dtype, device: str) ->
 
 
 def outside_blocks(model: Any) -> list[str]:
-    """Returns the names of the linear layers that QLoRA leaves unquantized."""
+    """Return the names of the linear layers that QLoRA leaves unquantized."""
     blocks = tuple(f"{name}." for name in lazy.layers_of(model))
     return [name for name in _linear_layers(model) if not name.startswith(blocks)]
 
 
 def _linear_layers(model: Any) -> list[str]:
-    """Returns the names of the layers that bitsandbytes can hold in 4 bits."""
+    """Return the names of the layers that bitsandbytes can hold in 4 bits."""
     return [name for name, m in model.named_modules() if type(m) in (torch.nn.Linear, Conv1D)]
 
 
 def require_trainable(spec: ModelSpec, stored: Stored) -> None:
-    """Refuses a checkpoint in 4 bits whose head is quantized too.
+    """Refuse a checkpoint in 4 bits whose head is quantized too.
 
     A classifier's head trains in full, and so do an output layer's rows for any new tokens.
     """
@@ -90,7 +90,7 @@ def require_trainable(spec: ModelSpec, stored: Stored) -> None:
 
 
 def _require_loadable(spec: ModelSpec, stored: Stored) -> None:
-    """Refuses 4-bit weights outside linear layers, such as experts that transformers fuses."""
+    """Refuse 4-bit weights outside linear layers, such as experts that transformers fuses."""
     linear_weights = {f"{name}.weight" for name in _linear_layers(spec.meta_model)}
     _require_whole(stored, set(stored) - linear_weights, "transformers can't hold {} in 4 bits")
 
@@ -113,7 +113,7 @@ def is_quantized(model: torch.nn.Module) -> bool:
 
 
 def convert(model: Any) -> None:
-    """Quantizes a model that is in memory already, as loading it with `options` would."""
+    """Quantize a model that is in memory already, as loading it with `options` would."""
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     for layer in lazy.layers_of(model).values():
@@ -129,7 +129,7 @@ def convert(model: Any) -> None:
 
 
 def prepare(model: Any, dtype: torch.dtype) -> None:
-    """Makes a newly loaded model's 4-bit layers safe to train, and has them compute in `dtype`."""
+    """Make a newly loaded model's 4-bit layers safe to train, and set their compute dtype."""
     for module in model.modules():
         if not hasattr(module, "compute_type_is_set"):
             continue
@@ -143,7 +143,7 @@ def prepare(model: Any, dtype: torch.dtype) -> None:
 
 
 def compute_in(model: Any, dtype: torch.dtype) -> None:
-    """Sets the type that 4-bit layers compute in."""
+    """Set the type that 4-bit layers compute in."""
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):
             vars(module).update(compute_dtype=dtype, compute_type_is_set=True)

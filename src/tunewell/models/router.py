@@ -1,4 +1,4 @@
-"""The auxiliary loss that keeps a mixture's experts evenly used."""
+"""The load-balancing loss of a mixture of experts."""
 
 import sys
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def coefficient(model: Any) -> float:
-    """The weight of that loss. 0 for a model whose own code computes none."""
+    """Return the weight of the load-balancing loss, or 0 if the model's own code has none."""
     if not hasattr(sys.modules.get(type(model).__module__), "load_balancing_loss_func"):
         return 0.0
     return float(getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0)
@@ -18,15 +18,15 @@ def coefficient(model: Any) -> float:
 def balance_losses(
     logits: Sequence[Tensor], top_k: int, segment_ids: Tensor, segments: int
 ) -> Tensor:
-    """Returns transformers' load-balancing loss for each segment, as if it were alone.
+    """Return transformers' load-balancing loss for each sequence, as if it were alone.
 
-    So it doesn't depend on which segments share a micro-batch.
+    The loss therefore doesn't depend on which sequences share a micro-batch.
 
     Args:
         logits: For each layer, [tokens, experts].
-        top_k: The experts that each token goes to.
-        segment_ids: [tokens].
-        segments: How many there are.
+        top_k: The number of experts that each token goes to.
+        segment_ids: The index of each token's sequence, [tokens].
+        segments: The number of sequences.
     """
     probs = chosen = torch.zeros((), device=segment_ids.device)
     for layer in logits:

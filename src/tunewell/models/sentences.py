@@ -1,4 +1,4 @@
-"""What follows the transformer in an embedding model, in sentence-transformers' file layout."""
+"""An embedding model's pooling and later layers, in sentence-transformers' file layout."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,7 +57,7 @@ class SentenceModules:
         return [modes] if isinstance(modes, str) else list(modes)
 
     def prefixes(self) -> tuple[str, str]:
-        """Returns the prefixes for queries and for passages."""
+        """Return the prefixes for queries and for passages."""
         prompts = self.settings.get("prompts") or {}
         default = prompts.get(self.settings.get("default_prompt_name")) or ""
         query = prompts.get("query")
@@ -65,7 +65,7 @@ class SentenceModules:
         return query or default, passage or default
 
     def set_prefixes(self, query: str, passage: str) -> None:
-        """Records the prefixes so that each of sentence-transformers' methods applies them.
+        """Record the prefixes so that each of sentence-transformers' methods applies them.
 
         `encode_query` and `encode_document` read the prompts "query" and "document" alone, and
         take a missing one to be empty. `encode` reads the default prompt.
@@ -76,7 +76,7 @@ class SentenceModules:
         synonyms = dict.fromkeys(sorted({"passage", "corpus"} & set(prompts)), passage)
         prompts = prompts | synonyms | {"query": query, "document": passage}
         default = self.settings.get("default_prompt_name")
-        # Where both sides had one prefix, it was the default only for that reason.
+        # A prefix that queries and passages shared stops being the default once they differ.
         has_parted = default == "query" and len(set(self.prefixes())) == 1 and query != passage
         if has_parted or not (query and passage):
             default = None
@@ -85,7 +85,7 @@ class SentenceModules:
         self.settings |= {"prompts": prompts, "default_prompt_name": default}
 
     def write_settings(self, folder: Path) -> None:
-        """Writes the prompts and the similarity, which is the cosine that training has used."""
+        """Save the prompts, and name cosine as the similarity, since training has used it."""
         self.set_prefixes(*self.prefixes())
         write_json(folder / SETTINGS, self.settings | {"similarity_fn_name": "cosine"})
 
@@ -173,6 +173,7 @@ def write(folder: Path, modules: SentenceModules, weights: dict[str, Tensor]) ->
 
 
 def _optional(file: Path) -> dict[str, Any]:
+    """Read a JSON file, or return an empty dict if there is no such file."""
     return dict(read_json(file)) if file.is_file() else {}
 
 
@@ -232,7 +233,7 @@ class SentenceHead(nn.Module):
         return vectors.float()
 
     def pool_padded(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        """Compute `forward` from [rows, length, width], with operators that ONNX has."""
+        """Pool padded [rows, length, width] like `forward`, using only operators that ONNX has."""
         pooled = [_pool_padded(mode, hidden, mask) for mode in self._modes]
         vectors: Tensor = self.stages(torch.cat(pooled, -1))
         return vectors

@@ -16,7 +16,7 @@ _LLAMA_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj
 
 
 def measure(model: Any) -> Size:
-    """Returns the sizes that the memory estimate needs. The model may lie on the meta device."""
+    """Return the sizes that the memory estimate needs. The model may lie on the meta device."""
     config = model.config.get_text_config()
     weights = list(model.parameters())
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
@@ -60,10 +60,11 @@ def _unquantized_weights(model: Any, vocab_size: int) -> int:
 
 
 def measure_by_running(model: Any, inputs: dict[str, torch.Tensor], positions: int) -> Size:
-    """Measure a meta model that reads no text, by running it on the inputs for one example.
+    """Return the sizes for the memory estimate of a model that reads no text.
 
-    The shapes of its convolutions don't tell how many values enter and leave them, so those are
-    counted and divided among the example's `positions`.
+    The model lies on the meta device, and is run on the inputs for one example. The shapes of its
+    convolutions don't tell how many values enter and leave them, so those are counted and divided
+    among the example's `positions`.
     """
     values = []
 
@@ -83,7 +84,7 @@ def measure_by_running(model: Any, inputs: dict[str, torch.Tensor], positions: i
 
 
 def _matrix_widths(model: Any, vocab_size: int) -> int:
-    """Sums the input and output widths of the matrices that one token goes through."""
+    """Sum the input and output widths of the matrices that one token goes through."""
     embeddings = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     active_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
     total = 0
@@ -105,7 +106,7 @@ def _is_like_llama(layer: Any) -> bool:
 
 
 def _norm_widths(layer: Any, hidden_size: int) -> int:
-    """Sums the widths of the inputs of a layer's RMSNorms."""
+    """Sum the widths of the inputs of a layer's RMSNorms."""
     total = 0
     for name, module in layer.named_modules():
         if not type(module).__name__.endswith("RMSNorm"):

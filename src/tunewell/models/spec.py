@@ -61,12 +61,12 @@ class ModelSpec:
             self.meta_model = self.auto_class.from_config(
                 copy.deepcopy(self.config), trust_remote_code=trust_remote_code
             )
-        self.rows = 0  # of the embedding table
+        self.rows = 0  # the number of rows in the embedding table
         self.added_ids: list[int] = []
         # The chat template of a job with conversations. The tokens that it writes must be trained.
         self.trained_template: str | None = None
         self.media = processors.for_model(self, self.head.media)  # None if it takes only text
-        self.is_shown_media = False  # whether the job's rows hold any
+        self.is_shown_media = False  # whether the job's rows hold any media
         if not self.head.has_tokenizer:
             return
         self.rows = self.meta_model.get_input_embeddings().weight.shape[0]
@@ -128,7 +128,11 @@ class ModelSpec:
     def refusing(
         self, verb: str, fix: str = _CHECK_FILES, *, only_out_of_memory: bool = False
     ) -> Iterator[None]:
-        """Turn an error in the block into "model: NAME can't be VERB (cause). FIX."."""
+        """Turn an exception in the block into a `Refused` error that names the model.
+
+        The message is "model: NAME can't be VERB (cause). FIX." With `only_out_of_memory`, other
+        exceptions pass through unchanged.
+        """
         try:
             yield
         except Refused:

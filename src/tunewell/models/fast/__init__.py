@@ -1,5 +1,8 @@
-"""The fast paths. Each replaces some modules' `forward`, keeps the parameters' names, reads weights
-only inside that call, and returns gradients through autograd. `check` decides which ones run."""
+"""The fast paths: patches with which a model gives the same result in less time or memory.
+
+Each replaces some modules' `forward`, keeps the parameters' names, reads weights only inside that
+call, and returns gradients through autograd. `check` decides which ones run.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +22,7 @@ from tunewell.models.fast import (
 from tunewell.models.fast.attention import fused
 from tunewell.models.network import Network
 
-# In the order of installation. Each says whether it applies to the model.
+# The paths are installed in this order. Each function returns whether it applied to the model.
 PATHS: dict[str, Callable[[Network], bool]] = {
     "packing": packing.install,
     "fused-attention": fused.install,
@@ -39,7 +42,7 @@ PATHS: dict[str, Callable[[Network], bool]] = {
 
 
 def use(network: Network, names: Iterable[str]) -> list[str]:
-    """Install those of the named fast paths that apply, remove all others, and list what runs."""
+    """Install the named fast paths that suit the model, remove others, and return those in use."""
     network.unpatch()
     for name, install in PATHS.items():
         if name in names and install(network):

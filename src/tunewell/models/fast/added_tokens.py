@@ -26,7 +26,7 @@ class AddedRows:
 
     @classmethod
     def of(cls, module: Any) -> "AddedRows | None":
-        """Returns a module's trainable tokens, or None if it has none."""
+        """Return a module's trainable tokens, or None if it has none."""
         adapter = module._modules.get("token_adapter") if module else None
         if adapter and "default" in adapter.trainable_tokens_delta:
             return cls(adapter)
@@ -39,19 +39,22 @@ class AddedRows:
 
     @property
     def rows(self) -> Tensor:
-        """[added tokens, width]. They replace the table's rows, though PEFT calls them a delta."""
+        """The trainable embeddings of the added tokens, [added tokens, width].
+
+        They replace the table's rows, though PEFT calls them a delta.
+        """
         rows: Tensor = self._adapter.trainable_tokens_delta["default"]
         return rows
 
     def ids(self, device: torch.device) -> Tensor:
-        """[added tokens]: the token id of each of `rows`."""
+        """Return the token id of each of the trainable `rows`, [added tokens]."""
         if device not in self._ids:
             self._ids[device] = to_device(np.array(self._adapter.token_indices["default"]), device)
         return self._ids[device]
 
 
 def install(network: Network) -> bool:
-    """Patches the embeddings that have added tokens, and returns whether there were any."""
+    """Patch the embeddings that have added tokens, and return whether there were any."""
     patched = False
     for module in network.core.modules():
         added = AddedRows.of(module)
@@ -62,6 +65,8 @@ def install(network: Network) -> bool:
 
 
 def _make_forward(added: AddedRows) -> Callable[[Tensor], Tensor]:
+    """Return an embedding lookup that takes added tokens from their trainable rows."""
+
     def forward(tokens: Tensor) -> Tensor:
         frozen: Tensor = added.base(tokens)  # [..., width]
         if not added.is_active:

@@ -21,7 +21,7 @@ EXAMPLES = 3
 LENGTH = 40
 SLOW_TO_CHECK = 2 * 10**7  # weights in the layers, beyond which a CPU keeps its user waiting
 LOSS_TOLERANCE = 1e-4
-GRADIENT_TOLERANCE = 5e-4  # of the global norm; rounding stays well below, and a leak far above
+GRADIENT_TOLERANCE = 5e-4  # a share of the global norm: above rounding, far below a leak
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,17 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class _Outcome:
+    """The loss and the gradients of one forward and backward pass."""
+
     loss: float
     grads: list[Tensor]
 
 
 def shorten(examples: list[Example]) -> list[Example]:
-    """Cut real examples short for the self-check, to lengths that make the plain model pad.
+    """Return a few shortened examples on which to compare fast paths with the plain model.
 
-    Of a conversation with images, only what follows them is kept.
+    Their lengths differ, so that the plain model has to pad. Of a conversation with images, only
+    what follows the images is kept.
     """
     shortened = []
     for index in range(EXAMPLES):
@@ -82,7 +85,10 @@ def shorten(examples: list[Example]) -> list[Example]:
 
 
 def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
-    """Choose a segment's first token and a stretch at its end, `fewer` less than the most."""
+    """Return the indices of a sequence's first token and of a run of tokens near its end.
+
+    There are at most `LENGTH` of them, less `fewer`, so that the examples differ in length.
+    """
     length = max(min(len(segment), LENGTH) - fewer, min(len(segment), 2))
     end = len(segment)
     if "loss_mask" in segment.fields:  # a language model's stretch ends on a supervised token
@@ -92,7 +98,10 @@ def _positions_to_keep(segment: Example, fewer: int) -> np.ndarray:
 
 
 def select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
-    """Install every fast path that passes the check, on an unsharded network in fp32."""
+    """Install each fast path that reproduces the plain model's loss and gradients on `batch`.
+
+    The network must be unsharded and in fp32. The result names the paths kept and rejected.
+    """
     stacks = [m for m in network.core.modules() if isinstance(m, torch.nn.ModuleList)]
     weights = [sum(weight.numel() for weight in stack.parameters()) for stack in stacks]
     if network.on_cpu and max(weights, default=0) > SLOW_TO_CHECK:

@@ -1,4 +1,4 @@
-"""Linear layers for writing on a CPU, where each product has only a row for each answer.
+"""Linear layers for generation on a CPU, where each matmul has only one row per sequence.
 
 torch then spends much of its time laying the weight out anew. oneDNN can keep a laid-out copy.
 """
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from tunewell.hardware import machine
 from tunewell.hardware.cpu.matmul import SMALLEST_SIDE, Backends
 
-MAX_ROWS = 256  # beyond which the layout's cost no longer shows
-SHARE_OF_MEMORY = 0.25  # of what is free, that the copies may take
+MAX_ROWS = 256  # With more rows, the cost of laying out the weight no longer shows.
+SHARE_OF_MEMORY = 0.25  # The copies may take this share of the free memory.
 
 
 def keep_laid_out(model: Any, backends: Backends) -> None:

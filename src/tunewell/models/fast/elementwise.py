@@ -47,7 +47,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def install(network: Network) -> bool:
-    """Patches the norms and activations that no other fast path has, and returns whether any."""
+    """Replace unpatched norms and activations by single operations. Return whether any were."""
     patched = False
     for module in network.checked_modules:
         if "forward" in vars(module):
@@ -60,6 +60,7 @@ def install(network: Network) -> bool:
 
 
 def _make_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
+    """Return a single-operation `forward` for a known norm or activation, or else None."""
     class_name = type(module).__name__
     if class_name == "NewGELUActivation":
         return partial(F.gelu, approximate="tanh")
@@ -87,7 +88,7 @@ def _eps(module: Any) -> Any:
 
 
 def rms_norm_settings(module: Any) -> RmsNormSettings | None:
-    """Returns the settings of one of transformers' plain RMSNorms, or None for any other module."""
+    """Return the settings of one of transformers' plain RMSNorms, or None for any other module."""
     if not (type(module).__name__.endswith("RMSNorm") and _eps(module)):
         return None
     if module._parameters.get("weight") is None or isinstance(module, torch.nn.RMSNorm):

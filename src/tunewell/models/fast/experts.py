@@ -12,7 +12,7 @@ from tunewell.models.network import Network, compute_dtype
 
 
 def install(network: Network) -> bool:
-    """Patches the modules that hold experts, and returns whether there were any."""
+    """Make a mixture's experts compute in the autocast dtype. Return whether there are any."""
     modules = [module for module in network.core.modules() if _holds_experts(module)]
     for module in modules:
         network.patch(module, "forward", _make_forward(module))

@@ -1,4 +1,4 @@
-"""An encoder's last layer for the pooled token alone, which saves most of that layer's work."""
+"""Runs an encoder's last layer only for the first token, which is all that a classifier reads."""
 
 from typing import Any
 

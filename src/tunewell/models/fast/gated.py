@@ -19,7 +19,7 @@ SUBMODULES = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def install(network: Network) -> bool:
-    """Patches the gated MLPs that no other fast path has, and returns whether there were any."""
+    """Make unpatched gated MLPs save fewer activations, and return whether there were any."""
     mlps = [m for m in network.checked_modules if is_gated(m) and "forward" not in vars(m)]
     for mlp in mlps:
         patch(network, mlp, partial(_glu, mlp.act_fn, network))
@@ -27,9 +27,10 @@ def install(network: Network) -> bool:
 
 
 def is_gated(module: Any) -> bool:
-    """Whether the module's `forward` uses the four `SUBMODULES` and nothing else.
+    """Return whether a module is a plain gated MLP, whose `forward` uses only `SUBMODULES`.
 
-    The self-check would not notice a missing dropout or clamp, so we look at the code's names.
+    The start-up check would not notice a missing dropout or clamp, so this looks at the names in
+    the code.
     """
     code = getattr(type(module).forward, "__code__", None)
     if code is None or set(code.co_names) != SUBMODULES:
@@ -38,7 +39,10 @@ def is_gated(module: Any) -> bool:
 
 
 def patch(network: Network, mlp: Any, glu: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Has an MLP use `glu(gate, up)`, which is `activation(gate) * up` and saves only those two."""
+    """Make a gated MLP recompute the input of `down_proj` in the backward pass.
+
+    `glu(gate, up)` must return `activation(gate) * up`, and save only `gate` and `up`.
+    """
 
     def forward(x: Tensor) -> Tensor:
         gate, up = mlp.gate_proj(x), mlp.up_proj(x)  # each [..., intermediate size]
@@ -60,7 +64,7 @@ def _glu(
 def _recompute_in_backward(
     network: Network, tensor: Tensor, recompute: Callable[[], Tensor]
 ) -> AbstractContextManager[None]:
-    """In this context autograd doesn't save `tensor`, and calls `recompute` when it needs it."""
+    """Return a context in which autograd doesn't save `tensor`, but calls `recompute` for it."""
     # Gradient checkpointing has saved-tensor hooks of its own.
     if network.recomputes or not torch.is_grad_enabled():
         return nullcontext()

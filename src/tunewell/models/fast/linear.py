@@ -72,7 +72,7 @@ def _dequantize(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
 
 
 def install(network: Network) -> bool:
-    """Patches LoRA layers, and plain ones too if oneDNN is faster. Returns whether any were."""
+    """Fuse LoRA layers, and patch plain ones if oneDNN is faster. Return whether any changed."""
     backends = network.backends
     uses_onednn = "onednn" in (backends.forward, backends.input_gradient, backends.weight_gradient)
     patched = False
@@ -91,7 +91,7 @@ def _is_linear(module: Any) -> bool:
 
 
 def _is_simple_lora(module: Any) -> bool:
-    """Whether it is LoRA on a linear layer, with no dropout, bias or variant such as DoRA."""
+    """Return whether a module is LoRA on a linear layer, without dropout, bias or a variant."""
     return (
         "default" in getattr(module, "lora_A", ())
         and (_is_linear(module.base_layer) or type(module.base_layer).__name__ == "Linear4bit")
@@ -102,6 +102,7 @@ def _is_simple_lora(module: Any) -> bool:
 
 
 def _make_forward(layer: Any, lora: Any, backends: Backends) -> Callable[[Tensor], Tensor]:
+    """Return a `forward` that computes a linear `layer` and its `lora`, if any, in one step."""
     is_transposed = not isinstance(layer, nn.Linear)  # GPT-2's Conv1D holds [in, out]
 
     def forward(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from tunewell.models.fast.added_tokens import AddedRows
 from tunewell.models.network import Network, TokenScore, compute_dtype
 
 LOGITS_PER_CHUNK = 2**24
-CACHED_LOGITS = 2**19  # that a CPU turns into their gradient at a time
+CACHED_LOGITS = 2**19  # A CPU turns this many logits into their gradient at a time.
 MIN_ROWS = 128  # fewer leave the matrix units waiting for the weights
 
 
@@ -29,7 +29,7 @@ class _Settings:
     softcap: float | None
     backends: Backends
     kernel: Callable[..., Tensor] | None  # a fused cross-entropy
-    added_ids: Tensor | None  # of the tokens whose rows train beside a frozen weight
+    added_ids: Tensor | None  # the tokens whose rows train beside a frozen weight
     needs_grad: bool
     summed: bool
     label_smoothing: float
@@ -45,7 +45,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: _Settings, targets: Any, *inputs: Any) -> Tensor:
         wanted = [settings.needs_grad and needed for needed in ctx.needs_input_grad[2:]]
-        # A weight's gradient adds up all tokens, so with a loss for each it awaits the backward.
+        # A weight's gradient sums over tokens. With per-token losses it must wait for `backward`.
         ctx.is_deferred = not settings.summed and any(wanted[1:])
         ctx.settings, ctx.wanted, ctx.dtype = settings, wanted, compute_dtype(inputs[0])
         now = [False] * len(inputs) if ctx.is_deferred else wanted
@@ -115,18 +115,22 @@ def _zeros_to_add_to(like: Tensor) -> Tensor:
 
 
 def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to `total` in place, or do nothing if `total` is None."""
     if total is None:
         return
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda and total.dtype == torch.float32:  # which adds as it multiplies
+    elif total.is_cuda and total.dtype == torch.float32:  # CUDA can accumulate the product in fp32.
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         total += left @ right
 
 
 def _score_into_gradient(logits: Tensor, span: slice, settings: _Settings) -> Tensor:
-    """Apply a task's own function to the logits, which become its gradient by autograd."""
+    """Return `settings.score` of each row of logits.
+
+    If a gradient is needed, autograd computes it, and `logits` are overwritten with it.
+    """
     assert settings.score is not None
     rows = max(1, 8 * CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
     scores = []

@@ -6,7 +6,7 @@ from tunewell.models.network import Network
 
 
 def install(network: Network) -> bool:
-    """Make the body pass on only the masked tokens' states, and return whether the head suits."""
+    """Run a masked LM's head only on the masked tokens. Return False for any other head."""
     if "masked-logits" not in network.head.fast_paths:
         return False
     body = network.core.base_model

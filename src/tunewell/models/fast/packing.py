@@ -50,14 +50,17 @@ def install(network: Network) -> bool:
             network.patch(module, "packed_site", (network.context, name))
     else:
         return False
-    # Which reads the tokens back from a GPU, to look for padding that a packed batch never has.
+    # This warning reads the tokens back from a GPU, to look for padding that packing never has.
     network.patch(core.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
     network.head.adapt_to_packing(network)
     return True
 
 
 def window_was_lost(network: Network) -> bool:
-    """Return whether the last forward pass never gave attention the model's sliding window."""
+    """Return whether the model has a sliding window that it never passed to attention.
+
+    Such a model keeps the window in its attention mask, which packed attention ignores.
+    """
     config = network.core.config.get_text_config()
     layer_types = getattr(config, "layer_types", None)
     if layer_types:

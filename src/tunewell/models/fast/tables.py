@@ -12,7 +12,11 @@ from torch import Tensor, nn
 
 
 def use_sparse_gradients(network: nn.Module) -> list[nn.Parameter]:
-    """Patches the trainable tables, and returns their weights, whose `grad` is worth keeping."""
+    """Make trainable embedding tables produce sparse gradients, and return their weights.
+
+    The caller should keep these weights' dense `grad` from step to step, to avoid allocating it
+    again.
+    """
     weights = []
     for module in network.modules():
         if type(module) is not nn.Embedding or not module.weight.requires_grad:

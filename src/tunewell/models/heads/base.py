@@ -1,4 +1,4 @@
-"""What every head can be asked. The defaults suit a head that gives logits for each token."""
+"""`Head`, the base class of all heads. Its defaults suit one that gives logits for each token."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Head:
 
     title: ClassVar[str]  # for messages, as in "the model is a classifier"
     auto_class_name: ClassVar[str]  # the class of transformers that loads it
-    class_endings: ClassVar[tuple[str, ...]]  # of the `architectures` in a saved config
+    class_endings: ClassVar[tuple[str, ...]]  # suffixes of a saved config's `architectures`
     # PEFT's names for the task. An adapter that has any of them is taken to have this head.
     task_types: ClassVar[tuple[str, ...]]
     pipeline_tag: ClassVar[str]  # the task's name on the Hub
@@ -68,7 +68,7 @@ class Head:
 
     # Fast paths
 
-    fast_paths: ClassVar[tuple[str, ...]] = ()  # of those that suit only some heads
+    fast_paths: ClassVar[tuple[str, ...]] = ()  # the head-specific fast paths that suit it
     # The ways in which it may pool an example's tokens. Under XLA the self-check finds the model's.
     poolings: ClassVar[tuple[str, ...]] = ()
 
@@ -76,7 +76,7 @@ class Head:
 
     # If PEFT has no such task type, an adapter notes its model's class instead.
     is_known_to_peft: ClassVar[bool] = True
-    library: ClassVar[str] = "transformers"  # which loads the saved model
+    library: ClassVar[str] = "transformers"  # the library that loads the saved model
     requirements: ClassVar[tuple[str, ...]] = ()  # further packages that this library then needs
     # The names of the ONNX model's outputs, or none if it can't be exported. Several names
     # divide the last axis of `read_output` among them.
@@ -93,7 +93,7 @@ class Head:
         return f"{type(self).__name__}()"
 
     def includes(self, other: Head) -> bool:
-        """Return whether a task that was written for this head can also run the `other`."""
+        """Return whether `other` is of this head's class or a subclass, and so suits its tasks."""
         return isinstance(other, type(self))
 
     # Jobs
@@ -104,11 +104,11 @@ class Head:
         return bool(self.label_roles)
 
     def job_keys(self, *, reads_labels: bool, has_predictions: bool) -> list[str]:
-        """Return the job keys that a task with these abilities gets from this head."""
+        """Return the job settings, such as `eval.beams`, that this head adds to its task's."""
         return []
 
     def sample_fields(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the fields that make these tokens an example which the model can run on."""
+        """Return default per-token fields, such as `loss_mask`, to make `tokens` an example."""
         return {self.token_field: np.full_like(tokens, self.token_field_default)}
 
     # Recognising and loading a model
@@ -132,15 +132,15 @@ class Head:
         return any(name.endswith(self.class_endings) for name in config.architectures or ())
 
     def is_evident_in(self, source: ModelSource, config: Any) -> bool:
-        """Return whether a model's files prove this head, whatever its adapter's task type says.
+        """Return whether a model's files show for certain that it was saved with this head.
 
-        An adapter may have no config but its base model's, so the config proves the head only
-        if its adapters are saved with one of their own.
+        This outranks an adapter's task type. An adapter may have no config but its base model's, so
+        the config counts only for a head whose adapters are saved with one of their own.
         """
         return self.saves_targets and self.is_named_in(config)
 
     def claims(self, config: Any) -> bool:
-        """Return whether a model of this kind can have this head and no other."""
+        """Return whether this is the only head that the config's architecture can have."""
         return False
 
     def unsupported(self, spec: SpecView) -> str:
@@ -154,7 +154,10 @@ class Head:
         )
 
     def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
-        """Return whether the model's files hold this head, trained. A new head would only guess."""
+        """Return whether the model is worth evaluating before it is fine-tuned.
+
+        It is if its files hold this head already trained. A new head would only guess.
+        """
         return self.is_named_in(spec.config)
 
     def gives_one_score(self, config: Any) -> bool:
@@ -187,25 +190,25 @@ class Head:
     # Labels, and other things that the training rows decide
 
     def set_up(self, model: Any, targets: Targets, new: set[str] | None, seed: int) -> None:
-        """Fit a model that has just been loaded to the job's targets.
+        """Adapt a newly loaded model to the job's labels and output settings, the `targets`.
 
         `new` names the weights that its files lacked. It is None under a saved adapter.
         """
-        for name in self.settings:  # which suited the earlier weights
+        for name in self.settings:  # The saved values suited the earlier weights.
             vars(model.config).pop(name, None)
 
     def save_targets(self, model: Any, targets: Targets) -> None:
-        """Write into a trained model how its outputs are read. `saved_targets` reads it back."""
+        """Record in a trained model how its outputs are decoded, for `saved_targets` to read."""
         for name in self.settings:
             if name in targets.settings:
                 setattr(model.config, name, targets.settings[name])
 
     def saved_targets(self, config: Any) -> Targets:
-        """Return what a saved model's outputs stand for."""
+        """Read the labels and output settings from a saved model's config."""
         return Targets(settings=self._settings_in(vars(config)))
 
     def recorded_targets(self, job: Job, facts: Mapping[str, Any]) -> Targets:
-        """Return a run's targets, from its stored job and the facts recorded about its data."""
+        """Return a run's labels and output settings, from its job and the facts about its data."""
         assert not isinstance(job.data.labels, str)  # a stored job lists them
         kind = self.label_kind or job.data.label_type or "none"
         return Targets(kind, job.data.labels or [], settings=self._settings_in(facts))
@@ -215,7 +218,7 @@ class Head:
 
     @property
     def saves_targets(self) -> bool:
-        """Whether the config says how outputs are read, so that an adapter needs one too."""
+        """Whether the config holds labels or output settings, and so is saved with adapters."""
         return self.has_classes or bool(self.settings)
 
     # LoRA
@@ -256,15 +259,24 @@ class Head:
         return network.token_outputs(batch, self.read_output).float()
 
     def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
-        """Return one row for each segment, to predict from, here [segments, longest, logits]."""
+        """Return the outputs that predictions are made from, with one row for each sequence.
+
+        By default they are the padded logits, [segments, longest, logits].
+        """
         return batch.padded(self.forward(network, batch))
 
     def probe(self, network: NetworkView, batch: Batch) -> Tensor:
-        """Return a number that depends on all the outputs and on no label, for the self-check."""
+        """Return a scalar loss that depends on all the outputs, and needs no labels.
+
+        At start-up, the fast paths must reproduce the plain model's value and gradients for it.
+        """
         return first_class_loss(self.forward(network, batch))
 
     def probe_for(self, job: Job) -> Probe:
-        """Return the probe that runs the same code of the fast paths as this job's loss does."""
+        """Return the loss function with which this job's fast paths are checked at start-up.
+
+        It runs the same code of the fast paths as the job's own loss does.
+        """
         return self.probe
 
     def adapt_to_packing(self, network: NetworkView) -> None:
@@ -279,7 +291,10 @@ class Head:
     # Model cards, MLflow and ONNX
 
     def usage(self, card: CardCode, job: Job, facts: Mapping[str, Any]) -> Usage:
-        """Return the model card's code, which leaves the answer of `predict` in `result`."""
+        """Return the model card's example code, which puts a prediction in `result`.
+
+        That prediction is the one that `tunewell predict` gives.
+        """
         function = self.standalone
         if function is None:
             return Usage([*card.pipeline("run"), 'result = run("Your text")'])

@@ -39,7 +39,7 @@ class CardCode(Protocol):
         """Return lines that make a quantized `model` compute in fp32."""
 
     def loads(self, name: str, arguments: str = "path") -> str:
-        """Return the call by which a class of transformers reads the model's files."""
+        """Return the source text of a `from_pretrained` call on the transformers class `name`."""
 
     def load(self) -> list[str]:
         """Return lines that define `model`."""

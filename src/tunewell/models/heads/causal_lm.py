@@ -137,7 +137,7 @@ def _weighted_loss(network: NetworkView, batch: Batch) -> Tensor:
 
 
 def _is_saved_with_towers(config: Any) -> bool:
-    """Return whether the model was saved as a multimodal class that is not its causal one."""
+    """Return whether the model was saved as a multimodal class other than its causal LM class."""
     if config.get_text_config() is config:
         return False
     multimodal = auto_classes.model_class_name(auto_classes.MULTIMODAL, config)

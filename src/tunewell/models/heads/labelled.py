@@ -1,4 +1,4 @@
-"""What the heads share whose last layer has one output for each of the job's labels."""
+"""The base class of heads whose last layer has one output for each of the job's labels."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_LABELS_NAMED = 30  # in a message
 
 
 class LabelledHead(Head):
-    """A head whose last layer is sized for the job's labels, and keeps trained rows by name."""
+    """A head with one output for each label. Labels that the model knows keep their weights."""
 
     def can_score_untuned(self, spec: SpecView, labels: list[str]) -> bool:
         """Return whether the files hold this head, trained for at least one of the `labels`."""
@@ -51,7 +51,7 @@ class LabelledHead(Head):
             all_labels = plural(len(labels), "label")
             say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
             _warn_of_dropped_labels(old, kept, targets)
-        vars(model.config).pop("thresholds", None)  # which suited the earlier weights
+        vars(model.config).pop("thresholds", None)  # They suited the earlier weights.
         model.num_labels = len(labels)
         model.config.id2label = dict(enumerate(labels))
         model.config.label2id = {label: index for index, label in enumerate(labels)}
@@ -67,7 +67,7 @@ class LabelledHead(Head):
 
 
 def or_one_score(targets: Targets) -> Targets:
-    """Return the targets, or for a task without labels those of a single score."""
+    """Return `targets`, or the targets of a single regression score if they have no labels."""
     return Targets("number") if targets.kind == "none" else targets
 
 
@@ -83,7 +83,10 @@ def output_layer(model: Any) -> nn.Module:
 
 
 def _output_layer_names(model: Any) -> list[str]:
-    """Name the layer that gives the labels' scores, after its frozen original under an adapter."""
+    """Return the name of the linear layer that gives the labels' scores, in a list.
+
+    Under an adapter PEFT keeps a frozen original of that layer, whose name then comes first.
+    """
     from torch import nn
 
     names = [

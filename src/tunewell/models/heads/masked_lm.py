@@ -56,7 +56,7 @@ class MaskedLM(Head):
         """Return the logits, [supervised tokens, vocabulary]."""
         inputs, places = network.inputs_and_places(batch, batch.supervised)
         logits = self.read_output(network.core(**inputs)).flatten(0, 1)
-        if "masked-logits" not in network.fast_paths:  # which has selected them already
+        if "masked-logits" not in network.fast_paths:  # That path has selected them already.
             logits = logits.index_select(0, places)
         return logits.float()
 

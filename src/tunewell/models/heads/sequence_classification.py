@@ -88,15 +88,16 @@ class SequenceClassification(LabelledHead):
         return self.read_output(network.core(**network.padded_inputs(batch))).float()
 
     def outputs(self, network: NetworkView, batch: Batch) -> Tensor:
-        return network.class_logits(batch)  # which XLA's blocks replace
+        return network.class_logits(batch)  # Under XLA, `blocks.install` replaces this method.
 
     def probe(self, network: NetworkView, batch: Batch) -> Tensor:
         return first_class_loss(network.class_logits(batch))
 
     def adapt_to_packing(self, network: NetworkView) -> None:
-        """Have the body read the packed tokens, and hand its result on as a padded batch.
+        """Run the backbone on packed tokens, and pad its output again before the head reads it.
 
-        The heads of transformers pool once for each row, which would give one result in all.
+        The heads of transformers pool once for each row, so a packed row would give only one
+        result.
         """
         context = network.context
 

@@ -1,4 +1,4 @@
-"""From a model spec to a checked network on its device, in its precision."""
+"""Loads a model, checks its fast paths, and puts it on its device in its precision."""
 
 import gc
 import math
@@ -28,7 +28,7 @@ MAX_SLOTS = 64
 
 @dataclass(frozen=True)
 class _Findings:
-    """The result of the self-check."""
+    """What the start-up check found: the valid fast paths, and any fault of the precision."""
 
     verdict: check.CheckResult
     pooling: str = "first"  # under XLA
@@ -47,17 +47,17 @@ def assemble(
     lengths: np.ndarray | None = None,
     from_main: Callable[[Callable[[], Any]], Any] = operator.call,
 ) -> tuple[Network, ComputePlan]:
-    """Loads the model, checks its fast paths, and moves it to its device and precision.
+    """Load the model, checks its fast paths, and move it to its device and precision.
 
     Args:
         load: Loads the weights in a dtype.
-        objective: What the self-check computes, on shortened `examples`.
-        lengths: Those of all the job's examples, which fix the shape of XLA's micro-batches.
+        objective: The loss on which the fast paths are checked, using shortened `examples`.
+        lengths: The lengths of all the job's examples. They fix the shape of XLA's micro-batches.
         from_main: Runs a function on one worker and gives its result to all.
 
     Returns:
-        The network, and the plan less what the model turns out not to support. A sharded engine's
-        network stays on the CPU.
+        The network, and the plan without any settings that the model turns out not to support.
+        A sharded engine's network stays on the CPU.
     """
     is_large = spec.size.weights > LARGE
     is_sharded = plan.engine != "native"
@@ -144,7 +144,7 @@ def _supported(plan: ComputePlan, network: Network, precision_fault: str | None)
 
 
 def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan) -> _Findings:
-    """Run the self-check on the model itself."""
+    """Check the fast paths and the precision on the real model, not on a small proxy."""
     with spec.refusing("run on the data"):
         return _self_check(network, plan)
 
@@ -152,7 +152,10 @@ def _check_model(spec: ModelSpec, network: Network, plan: ComputePlan) -> _Findi
 def _check_proxy(
     spec: ModelSpec, network: Network, lora: Lora | None, plan: ComputePlan
 ) -> _Findings:
-    """Checks a small model with the same code, in place of one too large to run in fp32."""
+    """Check the fast paths and the precision on a small random model with the same code.
+
+    This proxy stands in for a model that is sharded, or too large to run in fp32.
+    """
     with spec.refusing("run on the data"):
         proxy = ProxyModel(spec, network.model, lora, network.probe_batch.examples)
         probe_batch = ProbeBatch(network.probe_batch.objective, proxy.examples)
@@ -179,7 +182,7 @@ def _check_precision(spec: ModelSpec, network: Network, plan: ComputePlan) -> st
 
 
 def _self_check(network: Network, plan: ComputePlan) -> _Findings:
-    """Compares the fast paths with the plain model in fp32, then tries the chosen precision."""
+    """Compare the fast paths with the plain model in fp32, then try the chosen precision."""
     objective = network.probe_batch.objective
     batch = Batch(network.probe_batch.examples, _checking_device(plan))
     pooling = "first"
@@ -192,5 +195,5 @@ def _self_check(network: Network, plan: ComputePlan) -> _Findings:
 
 
 def _checking_device(plan: ComputePlan) -> str:
-    """Return the device for the self-check. XLA would compile each of its shapes, so not that."""
+    """Return the device for the start-up check. It is the CPU under XLA, to avoid compiling."""
     return "cpu" if plan.device == "xla" else plan.device

@@ -76,7 +76,7 @@ def for_training(
         for name in parts.idle_weights(model) | completeness.fixed_tables(model):
             model.get_parameter(name).requires_grad_(False)
     spec.head.freeze_unused(model)
-    if not use_dropout:  # also where the rate is in no config, as in a saved adapter
+    if not use_dropout:  # Some rates are not in the model's config, such as a saved adapter's.
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -142,7 +142,10 @@ def _config(spec: ModelSpec, dropout: float | None) -> Any:
 
 
 def check_weights(spec: ModelSpec) -> None:
-    """Refuse the weight files that training would refuse, from their headers and offline."""
+    """Refuse weight files that training would reject, reading only their headers.
+
+    Nothing is downloaded, so a model whose files are not here yet is checked only in part.
+    """
     spec.check_weights(may_download=False)
     root = spec.source.root
     files = weight_files(root.folder)
@@ -155,7 +158,7 @@ def check_weights(spec: ModelSpec) -> None:
         _new_weights(spec, stored)
         if stored.files.quantization.is_4bit:
             quantized.require_trainable(spec, stored)
-    if spec.source.base:  # whose keys must all find their layers
+    if spec.source.base:  # Each of an adapter's weights must match a layer.
         adapters.attach(copy.deepcopy(spec.meta_model), spec)
 
 
@@ -217,7 +220,7 @@ def _lazy(
             )
         )
         stored = Stored(root.weights(), model, root.name)
-        if merged:  # which has checked the shapes
+        if merged:  # `Merged` has checked the shapes already.
             missing = model.state_dict().keys() - merged.keys()
             new = completeness.new_weights(
                 model, root.name, merged, missing, [], spec.head.fresh_weights(spec.meta_model)

@@ -1,4 +1,4 @@
-"""Starts the weights that a model's files lack, alike on any hardware."""
+"""Initializes the weights that a model's files lack, identically on any hardware."""
 
 from typing import Any
 

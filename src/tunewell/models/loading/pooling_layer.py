@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # The key in a model's config that says how it pools: "mean" if its last layer is the one described
 # above, or "first" if only its dense layer is fixed.
 CONFIG_KEY = "fixed_pooling"
-MEAN_WEIGHT = 64.0  # beside the first token's own 1. A larger one could overflow in fp16.
+MEAN_WEIGHT = 64.0  # The residual has weight 1. A larger value could overflow in fp16.
 DENSE_SCALE = 0.1
 
 
@@ -68,7 +68,11 @@ def pooling_of(config: Any) -> str | None:
 
 
 def add(model: Any, pooling: str) -> None:
-    """Give a sequence classifier the fixed weights for "mean" or "first" pooling."""
+    """Make a BERT-like classifier pool by the "mean" of its tokens, or by the "first" one.
+
+    Its dense layer becomes a scaled identity. For "mean", a transformer layer that averages the
+    tokens is appended too.
+    """
     family = FAMILIES[model.config.model_type]
     _make_identity(model.get_submodule(family.dense), DENSE_SCALE, family.dense_bias)
     if pooling == "mean":
@@ -95,10 +99,10 @@ def freeze(model: Any, pooling: str) -> None:
 
 
 def remove(model: Any, name: str, *, has_adapter: bool) -> None:
-    """Take a classifier's averaging layer off its body, which is to train with another head."""
+    """Remove the token-averaging layer that `add` appended, so another head can be trained."""
     if vars(model.config).pop(CONFIG_KEY, None) != "mean":
         return
-    if has_adapter:  # which would be applied to the saved model, with that layer
+    if has_adapter:  # It would be loaded onto the saved model, which still has that layer.
         raise Refused(
             f"model: {name} is a classifier whose last layer averages its tokens, and an adapter "
             "can't remove that layer. Leave lora out, or start from that run's own base model."

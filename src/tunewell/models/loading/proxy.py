@@ -1,4 +1,4 @@
-"""A small model with random weights and a large model's code, on which the self-check runs."""
+"""A small model with random weights and a large model's code, for checking fast paths."""
 
 import copy
 import re
@@ -18,7 +18,7 @@ from tunewell.models.spec import ModelSpec
 MAX_WEIGHTS = 10**9
 KEPT_IDS = 256  # the lowest token ids keep their numbers, since some models' code names them
 FEED_FORWARD_WIDTH = 128
-# Config keys by what they hold, and the most that a proxy has of each.
+# Patterns of config keys, and the largest value that a proxy model has for each.
 LIMITS = {
     r"(\w+_)?intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|n_inner|d_ff": FEED_FORWARD_WIDTH,
     r"num_experts|num_local_experts|n_routed_experts": 2,

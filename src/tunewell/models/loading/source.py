@@ -103,7 +103,7 @@ class ModelSource:
         )
 
     def fingerprint(self) -> str | None:
-        """Fingerprint a local model's weights. A Hub model has None, as its commit pins it."""
+        """Return a hash of a local model's weights, or None for a Hub model, pinned by commit."""
         files = [] if self.commit else weight_files(self.folder)
         if not files:
             return None
@@ -115,7 +115,7 @@ class ModelSource:
             ) from None
 
     def note_as_base(self, adapter: Path) -> None:
-        """Write this model's fingerprint into an adapter's folder, to recognise it as its base."""
+        """Save a hash of these weights in an adapter's folder, to identify its base model later."""
         own = self.fingerprint()
         if own:
             write_json(adapter / BASE_NOTE, {"format": 1, "fingerprint": own})

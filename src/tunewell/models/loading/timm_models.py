@@ -14,7 +14,7 @@ def is_timm_folder(folder: Path) -> bool:
 
 
 def require_timm(folder: Path, name: str) -> None:
-    """Refuses one of timm's models unless timm and torchvision are installed."""
+    """Refuse a timm model unless timm and torchvision are installed."""
     if is_timm_folder(folder) and not all(map(importlib.util.find_spec, ("timm", "torchvision"))):
         raise Refused(
             f"model: {name} is one of timm's models, which need timm and the torchvision that "
@@ -23,7 +23,7 @@ def require_timm(folder: Path, name: str) -> None:
 
 
 def complete_config(config: Any) -> None:
-    """Makes a timm model's config describe a classifier whose labels can be replaced."""
+    """Make a timm model's config describe a classifier whose labels can be replaced."""
     if config.model_type != "timm_wrapper":
         return
     # These copies of the labels would be saved in place of `id2label`.
@@ -36,7 +36,10 @@ def complete_config(config: Any) -> None:
 
 
 def head_names(model: Any) -> list[str]:
-    """Names the last layers of a timm model, which lie inside its body. Other models give none."""
+    """Return the names of a timm model's classifier layers, or [] for any other model.
+
+    transformers wraps a timm model whole, so these layers lie inside its `base_model`.
+    """
     if not hasattr(model, "timm_model"):
         return []
     heads = model.timm_model.get_classifier()

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TYPICAL_ROWS = 2000  # from which a table's mean and spread are taken
-NEAR_MEAN_OR_ZERO = 0.35  # of a typical row's distance
+TYPICAL_ROWS = 2000  # This many rows are sampled for a table's mean and spread.
+NEAR_MEAN_OR_ZERO = 0.35  # a fraction of a typical row's distance from the mean
 NEAR_ANOTHER = 0.15
 
 
@@ -34,6 +34,7 @@ def untrained_chat_tokens(model: Any, tokenizer: Any, template: str) -> list[int
 
 
 def _look_untrained(table: Tensor, ids: list[int], others: list[int]) -> list[bool]:
+    """Return whether each row in `ids` is near zero, the mean, or another row in `others`."""
     rows = table[ids].float().cpu()
     neighbours = table[others].float().cpu()
     typical = table[:: max(1, len(table) // TYPICAL_ROWS)].float().cpu()

@@ -63,16 +63,16 @@ class MediaProcessor(ABC):
 
     @abstractmethod
     def positions(self, dimensions: Dimensions | None = None) -> int:
-        """Count the positions that the model's encoder has for a file, or for the stand-in.
+        """Count the encoder's positions for a file of these dimensions, or for a dummy file.
 
         They count as the file's tokens when micro-batches are filled and memory is estimated.
         """
 
-    # What a kind may add
+    # Optional methods that a subclass may override
 
     @classmethod
     def is_taken_by(cls, model: ModelFacts) -> bool:
-        """Return whether a model that reads text can be given this kind among its tokens."""
+        """Return whether a model that reads text also accepts this kind of media."""
         return False
 
     @property
@@ -82,7 +82,7 @@ class MediaProcessor(ABC):
 
     @property
     def trains_tower(self) -> bool:
-        """Whether a language model's encoder for this kind learns too."""
+        """Whether a language model's encoder for this media, such as its vision tower, trains."""
         return False
 
     def token_types(self, input_ids: Tensor) -> Inputs:
@@ -97,7 +97,7 @@ class MediaProcessor(ABC):
         return size
 
     def configure(self, job: Job) -> None:  # noqa: B027
-        """Take the settings from the job's keys for this kind."""
+        """Read this processor's settings, such as the image size, from the job."""
 
     def fit(self, job: Job, train: Cache) -> None:  # noqa: B027
         """Work out the settings that depend on the training files, and record them in the job."""
@@ -138,7 +138,7 @@ class MediaProcessor(ABC):
 
     @cached_property
     def stand_in_inputs(self) -> Inputs:
-        """The model's inputs for a batch of the `stand_in` alone."""
+        """The model's inputs for a batch of one dummy example, the `stand_in`."""
         return self.inputs([self.stand_in])
 
     @cached_property
@@ -147,7 +147,7 @@ class MediaProcessor(ABC):
 
 
 def _name(example: Example, step: int) -> tuple[int, ...]:
-    """Return the key under which an example's result waits. Its first item is the step."""
+    """Return the key under which an example's prefetched inputs are kept: the step comes first."""
     return step, example.id, *(file.digest for file in example.media)
 
 

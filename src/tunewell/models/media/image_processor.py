@@ -51,7 +51,7 @@ class ImageSettings:
 
 @dataclass(frozen=True)
 class Expansion:
-    """What a vision-language model's processor makes of the tokens that stand for images."""
+    """The text and token ids into which a vision-language processor expands image tokens."""
 
     texts: list[str]  # the text that replaces each image's token
     ids: list[int]  # the token ids of all those texts
@@ -76,7 +76,7 @@ class ImageProcessor(MediaProcessor):
     # Settings
 
     def configure(self, job: Job) -> None:
-        """Take the image keys of a job, and tell the model whether its vision tower trains."""
+        """Read the job's image settings, and tell the model whether its vision tower trains."""
         data = job.data
         default_size = None if self._is_classifier else MAX_IMAGE_SIZE
         settings = ImageSettings(
@@ -190,7 +190,7 @@ class ImageProcessor(MediaProcessor):
         return Example(-1, np.array(ids), media=(replace(file, end=len(ids)),))
 
     def positions(self, dimensions: Dimensions | None = None) -> int:
-        """Count the stand-in's patches. A classifier resizes every image to as many."""
+        """Count the patches of a dummy image. A classifier resizes every image to that many."""
         config = self.model.config
         patch = getattr(getattr(config, "vision_config", config), "patch_size", None)
         if not isinstance(patch, int) or patch < MIN_PATCH:
@@ -255,7 +255,7 @@ class ImageProcessor(MediaProcessor):
         config = getattr(self.model.config, "vision_config", self.model.config)
         width = getattr(config, "embed_dim", None) or getattr(config, "hidden_size", size.hidden)
         depth = getattr(config, "depth", None) or getattr(config, "num_hidden_layers", 1)
-        layers = depth if self.trains_tower else 1  # A frozen tower keeps one layer's at a time.
+        layers = depth if self.trains_tower else 1  # A frozen tower frees each layer's activations.
         patches_per_token = self.positions() / len(self.stand_in)
         added = int(patches_per_token * WIDTHS_IN_A_LAYER * width * layers)
         return replace(size, widths=size.widths + added)

@@ -14,9 +14,9 @@ Mismatch = tuple[str, tuple[int, ...], tuple[int, ...]]
 
 
 def head_weights(model: Any) -> set[str]:
-    """Returns the names of the weights that a task's head adds to the model's body."""
+    """Return the names of the weights that a task's head adds to the model's body."""
     timm_head = tuple(f"{name}." for name in timm_models.head_names(model))
-    if timm_head:  # which lies inside the body
+    if timm_head:  # A timm model's head lies inside its body.
         return {name for name in model.state_dict() if name.startswith(timm_head)}
     body = model.base_model
     if body is model:  # CLIP's classifier, for one, doesn't say which part is its body
@@ -26,7 +26,7 @@ def head_weights(model: Any) -> set[str]:
 
 
 def fixed_tables(model: Any) -> set[str]:
-    """Returns the names of the sinusoidal position tables, which are computed and not learned."""
+    """Return the names of the sinusoidal position tables, which are computed and not learned."""
     sinusoidal_keys = ("sinusoidal_pos_embds", "sinusoidal_embeddings")  # DistilBERT's and XLM's
     is_sinusoidal = any(getattr(model.config, key, False) for key in sinusoidal_keys)
     return {
@@ -46,14 +46,14 @@ def new_weights(
     mismatched: Collection[Mismatch],
     may_be_new: Collection[str] = (),
 ) -> set[str]:
-    """Returns the weights that start fresh, and refuses the checkpoint if any other is unusable.
+    """Name the weights that start at random, and refuse a checkpoint that lacks any others.
 
     Args:
         model: The model that the checkpoint is loaded into. Its values are not read.
         name: What a refusal calls the checkpoint.
         stored_keys: The names of the tensors in the checkpoint.
         missing: The model's weights and buffers that the checkpoint lacks.
-        mismatched: Those that it holds in another shape.
+        mismatched: The weights that it holds in the wrong shape. Any of these is refused too.
         may_be_new: The weights of a head. A pooler may be new too, if the checkpoint has none.
     """
     if mismatched:
@@ -76,7 +76,7 @@ def new_weights(
 
 
 def _never_stored(model: Any) -> set[str]:
-    """Returns the names of the tensors that a complete checkpoint may leave out."""
+    """Return the names of the tensors that a complete checkpoint may leave out."""
     patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
     optional = {name for name in model.state_dict() if any(re.search(p, name) for p in patterns)}
     # Some classes list a learned matrix there, because it is usually tied to another.

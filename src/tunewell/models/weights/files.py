@@ -11,12 +11,12 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def leaves_folder(name: Path) -> bool:
-    """Whether a path that a model's file gives could lead out of the model's folder."""
+    """Return whether a path from a model's files could lead out of the model's folder."""
     return name.is_absolute() or ".." in name.parts
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Returns the one file, or the shards that an index names. Empty if there are no weights."""
+    """Return a folder's weight file, or the shards that its index names, or [] if it has none."""
     is_adapter = (folder / "adapter_config.json").is_file()
     for name in ADAPTER_FILES if is_adapter else MODEL_FILES:
         index = folder / f"{name}.index.json"

@@ -12,7 +12,7 @@ SAMPLES_OF_A_FILE = 1024
 
 
 def of_files(files: list[Path]) -> str:
-    """Hashes samples of every tensor, which takes moments even for a large model.
+    """Return a hash of samples of every tensor in the files. It is quick even for a large model.
 
     How safetensors are divided among files makes no difference.
     """
@@ -32,6 +32,7 @@ def of_files(files: list[Path]) -> str:
 
 
 def _sample(file: BinaryIO, start: int, end: int, count: int) -> str:
+    """Hash the length of a file's byte range, and about `count` evenly spaced samples of it."""
     digest = xxhash.xxh3_64(str(end - start).encode())
     for position in range(start, end, max(SAMPLE_BYTES, (end - start) // count)):
         file.seek(position)

@@ -20,7 +20,7 @@ IS_INITIALIZED = "_is_hf_initialized"  # on a module: makes `initialize_weights`
 
 @functools.cache
 def require_conversion_rules() -> None:
-    """Refuse a transformers that doesn't apply a model's `CONVERSION_RULES` when it saves."""
+    """Refuse a version of transformers that ignores a model's `CONVERSION_RULES` on saving."""
     rule = core_model_loading.WeightRenaming("stored", "loaded")
     model: Any = SimpleNamespace(config=None, **{CONVERSION_RULES: [rule]})
     try:
@@ -32,7 +32,7 @@ def require_conversion_rules() -> None:
 
 
 def require_initialized_flag(model: Any) -> None:
-    """Refuse a transformers that hasn't set `IS_INITIALIZED` on a model after initializing it."""
+    """Refuse a version of transformers that didn't set `IS_INITIALIZED` on this model."""
     if not getattr(model, IS_INITIALIZED, False):
         raise _unsupported(IS_INITIALIZED)
 

@@ -18,9 +18,9 @@ from tunewell.models.weights import internals
 
 
 def build(make_model: Callable[[], Any]) -> Any:
-    """Returns the model that `make_model` builds, with real buffers and no memory for weights.
+    """Call `make_model`, and return a model with real buffers but placeholders for weights.
 
-    `bind` then gives the weights their sources.
+    The placeholders take no memory. `bind` then connects them to the stored weights.
     """
 
     def move_to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter:
@@ -42,7 +42,7 @@ def build(make_model: Callable[[], Any]) -> Any:
 
 
 def untie(model: Any, names: Iterable[str]) -> None:
-    """Gives each of these tied weights of a model from `build` a placeholder of its own."""
+    """Untie the named weights of a model from `build`, by giving each its own placeholder."""
     for name in names:
         owner, _, leaf = name.rpartition(".")
         tied = model.get_parameter(name)
@@ -52,10 +52,10 @@ def untie(model: Any, names: Iterable[str]) -> None:
 
 
 def bind(model: Any, weights: Mapping[str, Tensor], is_eager: Callable[[str], bool]) -> set[str]:
-    """Connects a model from `build` to its stored weights.
+    """Connect a model from `build` to its stored weights.
 
     Args:
-        model: Its matrices become lazy. Its vectors and buffers are read at once.
+        model: Its matrices are read on demand. Its vectors and buffers are read at once.
         weights: The stored tensors, under the model's names for them.
         is_eager: Says by a matrix's name whether to read that one at once too.
 
@@ -100,18 +100,18 @@ def _initialise(model: Any, names: set[str]) -> None:
 
 
 def point(weight: Tensor, source: Callable[[], Tensor]) -> None:
-    """Makes a weight lazy: frees its values, which `source` gives from now on."""
+    """Free a weight's values, and have them read on demand by calling `source`."""
     vars(weight)["source"] = source
     release([weight])
 
 
 def is_lazy(weight: Tensor) -> bool:
-    """Whether the weight has a source. It keeps that when it is materialized."""
+    """Return whether a weight can be read from disk on demand, even if it is in memory now."""
     return "source" in vars(weight)
 
 
 def read(weight: Tensor) -> Tensor:
-    """Returns any weight's values, a lazy one's in the precision that they are stored in."""
+    """Return a weight's values. A lazy weight is read from disk, in its stored dtype."""
     if not is_lazy(weight):
         return weight.detach()
     values: Tensor = vars(weight)["source"]()
@@ -124,19 +124,19 @@ def read(weight: Tensor) -> Tensor:
 
 
 def materialize(weights: Iterable[Tensor]) -> None:
-    """Reads the lazy ones among these weights into memory."""
+    """Read the lazy (on-disk) weights among these into memory, and leave the others alone."""
     for weight in filter(is_lazy, weights):
         weight.data = read(weight).to(weight.dtype, copy=True)
 
 
 def release(weights: Iterable[Tensor]) -> None:
-    """Frees the memory of the lazy ones among these weights."""
+    """Free the memory of those weights that can be read from disk again."""
     for weight in filter(is_lazy, weights):
         weight.data = _placeholder(weight, weight.dtype)
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> None:
-    """Changes a weight's type in place, without reading a lazy one."""
+    """Change a weight's dtype in place. A lazy weight is not read from disk for this."""
     if is_lazy(weight):
         weight.data = _placeholder(weight, dtype)
     else:
@@ -144,7 +144,7 @@ def cast(weight: Tensor, dtype: torch.dtype) -> None:
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns the transformer blocks by name: the units in which a model is loaded and sharded.
+    """Return the transformer blocks by name: the units in which a model is loaded and sharded.
 
     They are those members of the outermost `ModuleList`s that have submodules.
     """

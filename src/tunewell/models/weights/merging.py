@@ -25,7 +25,10 @@ _HEAD_WEIGHT = re.compile(r"(classifier|score)\b.*weight")
 
 
 def load_adapter(model: Any, source: ModelSource, *, is_trainable: bool = False) -> Any:
-    """Returns the model under the source's adapter, all of whose weights must find their layers."""
+    """Load a saved adapter onto the model, and return the PEFT model.
+
+    Refuse an adapter whose weights don't match the model's layers exactly.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             return import_peft().PeftModel.from_pretrained(
@@ -50,13 +53,13 @@ def load_adapter(model: Any, source: ModelSource, *, is_trainable: bool = False)
 
 
 def adapter_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
-    """Returns the shapes of an adapter's tensors, by the names that its base model would use."""
+    """Return the shapes of an adapter's tensors, by the names that its base model would use."""
     saved = shards.Tensors(source.weight_files())
     return {_base_model_name(key): shape for key, shape in saved.shapes.items()}
 
 
 def require_in_adapter(source: ModelSource, model: Any, new: set[str]) -> None:
-    """Refuses an adapter that doesn't bring the `new` weights, which its base model lacks."""
+    """Refuse an adapter that doesn't bring the `new` weights, which its base model lacks."""
     head = registry.of_adapter(read_json(source.folder / "adapter_config.json")) or Head()
     brought = _with_tied(model, new.intersection(adapter_shapes(source)))
     needed = head.needed_in_adapter(new - brought)
@@ -68,13 +71,13 @@ def require_in_adapter(source: ModelSource, model: Any, new: set[str]) -> None:
 
 
 def _with_tied(model: Any, names: set[str]) -> set[str]:
-    """Returns these weights' names, and those of the weights that they are tied to."""
+    """Return these weights' names, and those of the weights that they are tied to."""
     ties = model.all_tied_weights_keys
     return names | {ties[name] for name in names if name in ties}
 
 
 class Merged(LazyTensors):
-    """The merged weights by name, each computed as it is read.
+    """Maps each name to the base model's weight with its adapter added, computed when read.
 
     PEFT does each layer's sum, so its variants of LoRA are covered.
 
@@ -111,12 +114,12 @@ class Merged(LazyTensors):
         self._cached_weights: dict[str, Tensor] = {}
 
     def meta_model(self) -> Any:
-        """Builds the base model without any weights in memory."""
+        """Build the base model without any weights in memory."""
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         return lazy.build(lambda: self.auto_class.from_config(self.config, **options))
 
     def _require_complete(self, in_adapter: dict[str, tuple[int, ...]]) -> None:
-        """Refuses a weight that neither the base model nor the adapter holds in the right shape."""
+        """Refuse a weight that neither the base model nor the adapter holds in the right shape."""
         stored = self._stored
         rows = self.config.get_text_config().vocab_size if self.has_tokenizer else 0
         mismatched = [
@@ -134,7 +137,10 @@ class Merged(LazyTensors):
         require_in_adapter(self.source, self.model, new)
 
     def _bind_weights(self, in_adapter: dict[str, tuple[int, ...]]) -> list[str]:
-        """Points the model's lazy weights at the base's files. Returns the names that exist."""
+        """Connect the model's placeholder weights to the base model's files.
+
+        Return the names of the merged model's tensors, without any pooler that was never saved.
+        """
         names = list(self.model.state_dict())
         # Weights that the adapter holds in full must be in memory, for PEFT to load into them.
         replaced = _with_tied(self.model, in_adapter.keys() & names)
@@ -144,7 +150,7 @@ class Merged(LazyTensors):
         return [name for name in names if name not in unused]
 
     def _fit_config(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Resizes the config, since the adapter may bring more tokens and other labels."""
+        """Resize the config, since the adapter may bring more tokens and other labels."""
         # Of a head's layers, the one with the fewest rows gives the labels.
         head_rows = [shape[0] for name, shape in shapes.items() if _HEAD_WEIGHT.fullmatch(name)]
         if head_rows and min(head_rows) != self.config.num_labels:
@@ -173,7 +179,7 @@ class Merged(LazyTensors):
         return files.floats[largest] or torch.float32
 
     def broken_ties(self) -> list[str]:
-        """Returns the tied weights that differ from their partners once the adapter is added."""
+        """Return the tied weights that differ from their partners once the adapter is added."""
 
         def digest(name: str) -> str:  # so that only one of two tables is in memory at a time
             return xxhash.xxh3_128_hexdigest(self[name].float().contiguous().numpy().data)
@@ -186,7 +192,7 @@ class Merged(LazyTensors):
         ]
 
     def is_changed(self, name: str) -> bool:
-        """Whether the adapter changes this weight."""
+        """Return whether the adapter changes this weight."""
         wrapper, _ = self._wrapper(name)
         return wrapper is not None
 
@@ -196,7 +202,7 @@ class Merged(LazyTensors):
         return self._stored.files
 
     def base(self, name: str) -> Tensor | None:
-        """Returns the weight as it is in the base model's files, if it is there."""
+        """Return the weight as it is in the base model's files, if it is there."""
         return self._stored.get(name)
 
     def _wrapper(self, name: str) -> tuple[Any, str]:
@@ -230,7 +236,10 @@ class Merged(LazyTensors):
 
 @torch.no_grad()
 def _merge_layer(wrapper: Any) -> dict[str, Tensor]:
-    """Returns one layer's merged weights. It merges into fp32 copies, to spare a tied weight."""
+    """Return one layer's weights with the adapter added.
+
+    The sum goes into fp32 copies, so that a weight which is tied to this one stays unchanged.
+    """
     if "modules_to_save" in dict(wrapper.named_children()):
         return dict(wrapper.modules_to_save["default"].state_dict())
     layer = dict(wrapper.named_children()).get("token_adapter", wrapper)
@@ -252,12 +261,12 @@ def _merge_layer(wrapper: Any) -> dict[str, Tensor]:
 
 
 def _base_model_name(key: str) -> str:
-    """Strips what PEFT has added to a weight's name."""
+    """Strip what PEFT has added to a weight's name."""
     return re.sub(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.)", "", key)
 
 
 def _require_mergeable(source: ModelSource, settings: dict[str, Any]) -> None:
-    """Refuses an adapter that is not a plain update of its base model's stored weights."""
+    """Refuse an adapter that is not a plain update of its base model's stored weights."""
     init = str(settings.get("init_lora_weights"))
     if "num_virtual_tokens" in settings or settings.get("alora_invocation_tokens"):
         cause = "acts on the input, not on the weights, so it can't be merged. Load it with PEFT"

@@ -28,13 +28,13 @@ class _Piece(NamedTuple):
 def piece(
     name: str, values: Tensor, start: int, shape: Sequence[int]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields the key and the tensor to store for a part of a tensor, or nothing if that is empty.
+    """Yield the key and the tensor to store for a part of a tensor, or nothing if that is empty.
 
     Args:
-        name: The whole tensor's.
+        name: The name of the whole tensor.
         values: The part. Any padding beyond the whole tensor's end is left out.
         start: Where the part begins among the flattened values.
-        shape: The whole tensor's.
+        shape: The shape of the whole tensor.
     """
     size = math.prod(shape)
     values = values.detach().flatten()[: max(0, size - start)]
@@ -46,10 +46,10 @@ def piece(
 
 
 class Joined(LazyTensors):
-    """Reads the tensors in some safetensors files by name, however they were divided."""
+    """Reads tensors by name from safetensors files, joining those that workers saved in pieces."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
-        """Reads only the headers. Raises `ValueError` if a tensor's pieces don't add up to it."""
+        """Read the files' headers. Raise `ValueError` if a tensor's pieces don't add up to it."""
         self._stored = shards.Tensors(files)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, list[_Piece]] = {}

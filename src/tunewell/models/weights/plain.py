@@ -62,7 +62,10 @@ class PlainTensors(LazyTensors):
 
     @property
     def has_wrappers(self) -> bool:
-        """Whether the files have names of wrappers, under which transformers finds no weights."""
+        """Whether a wrapper such as `torch.compile` or DDP has added parts to the stored names.
+
+        transformers finds no weights under such names.
+        """
         return any(name != key for name, key in self._keys.items())
 
     @property
@@ -71,9 +74,10 @@ class PlainTensors(LazyTensors):
         return self.quantization.method == "none" and not self.has_wrappers
 
     def packed(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Returns the stored tensors of a checkpoint in 4 bits, with the scales as tensors apart.
+        """Return a 4-bit checkpoint's tensors still quantized, with the scales as separate ones.
 
-        The whole weights are cast to `dtype`, which transformers doesn't do for such a checkpoint.
+        Unquantized weights are cast to `dtype`, which transformers doesn't do for such a
+        checkpoint.
         """
         tensors = {name: self._read(name) for name in self._keys}
         for name in self.shapes.keys() - self.in_4_bits:
@@ -82,7 +86,7 @@ class PlainTensors(LazyTensors):
         return tensors
 
     def transpose(self, name: str) -> None:
-        """Has a quantized matrix transposed whenever it is dequantized."""
+        """Mark a quantized matrix to be transposed whenever it is dequantized."""
         dequantize = self._dequantizers[name]
         self._dequantizers[name] = lambda: dequantize().t().contiguous()
         self.shapes[name] = self.shapes[name][::-1]
@@ -91,7 +95,7 @@ class PlainTensors(LazyTensors):
         return self._files[self._keys[name]]
 
     def _replace(self, parts: list[str], name: str, shape: tuple[int, ...]) -> None:
-        """Lists one weight of this name and shape in place of its stored parts."""
+        """List one dequantized weight of this name and shape in place of its stored `parts`."""
         for part in parts:
             del self.shapes[part]
             del self.floats[part]
@@ -141,7 +145,7 @@ class PlainTensors(LazyTensors):
             self._dequantizers[name] = partial(self._dequantize_mxfp4, name)
 
     def _dequantize_mxfp4(self, name: str) -> Tensor:
-        """Returns the experts in bf16, which holds every MXFP4 value exactly."""
+        """Return the experts in bf16, which holds every MXFP4 value exactly."""
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
         blocks = self._read(f"{name}_blocks")
@@ -177,7 +181,7 @@ class PlainTensors(LazyTensors):
 
 
 def _unwrapped_names(folder: Path, keys: Collection[str], wrappers: set[str]) -> dict[str, str]:
-    """Maps each name without the wrappers' parts to the key that the files have for it."""
+    """Map each name without the wrappers' parts to the key that the files have for it."""
     names: dict[str, str] = {}
     for key in keys:
         name = ".".join(part for part in key.split(".") if part not in wrappers)

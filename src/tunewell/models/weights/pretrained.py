@@ -31,7 +31,7 @@ class _Deferred:
 def load(
     meta_model: Any, folder: Path, tensors: PlainTensors, config: Any, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """Returns the loaded model, and transformers' report of missing and mismatched weights.
+    """Return the loaded model, and transformers' report of missing and mismatched weights.
 
     Quantized weights are dequantized, exactly as for an engine that loads lazily. transformers is
     not told of FP8 or MXFP4, so it has no reason to fetch their kernels from the Hub.
@@ -72,7 +72,7 @@ def load(
 
 
 def load_generation_config(model: Any, folder: Path) -> None:
-    """Gives a model that was built without its folder the generation settings saved there."""
+    """Set the model's generation config from a folder that it wasn't loaded from directly."""
     if not model.can_generate():
         return
     if (folder / "generation_config.json").is_file():

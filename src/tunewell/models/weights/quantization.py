@@ -28,7 +28,7 @@ class Quantization:
 
 
 def of_folder(folder: Path, name: str | None = None) -> Quantization:
-    """Returns the quantization of the model in a folder, and refuses a method that we can't read.
+    """Return the quantization of the model in a folder, and refuse a method that we can't read.
 
     Args:
         folder: Holds the model's config.json.
@@ -53,6 +53,6 @@ def of_folder(folder: Path, name: str | None = None) -> Quantization:
 
 
 def remove_from(config: Any) -> None:
-    """Removes the quantization from a transformers config that is to describe plain weights."""
+    """Remove the quantization from a transformers config that is to describe plain weights."""
     for section in (config, config.get_text_config()):
         vars(section).pop(KEY, None)

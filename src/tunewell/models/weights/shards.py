@@ -62,7 +62,7 @@ class Tensors(LazyTensors):
 
 
 def unpickle(file: Path, device: str = "cpu") -> dict[str, Tensor]:
-    """Reads a PyTorch file of tensors, and refuses one that holds anything else."""
+    """Read a PyTorch file of tensors, and refuse one that holds anything else."""
     try:
         is_zip = zipfile.is_zipfile(file)  # an older file can't be memory-mapped
         with warnings.catch_warnings(action="ignore"):
@@ -82,7 +82,7 @@ def unpickle(file: Path, device: str = "cpu") -> dict[str, Tensor]:
 
 
 def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[Path, list[str]]:
-    """Writes STEM.safetensors, STEM-2.safetensors and so on, and returns the names in each.
+    """Write STEM.safetensors, STEM-2.safetensors and so on, and return the names in each.
 
     One shard is in memory at a time. The total size isn't known beforehand, so shards grow with
     what has been written: that keeps them few, and each small beside the whole.

@@ -35,7 +35,7 @@ class _Source(NamedTuple):
 class _Origin(NamedTuple):
     """Where one of the model's weights comes from."""
 
-    keys: list[str]  # of the stored tensors that it is made of
+    keys: list[str]  # the names of the stored tensors that it is made of
     make: Callable[[Callable[[str], Tensor]], Tensor]  # given a function that reads them by key
 
 
@@ -71,6 +71,7 @@ class Stored(LazyTensors):
         setattr(model, internals.CONVERSION_RULES, [rule for rule in rules if rule.was_used()])
 
     def _add_stored_weights(self, rules: list[Any]) -> None:
+        """Record which stored tensors make each of the model's weights, and by which rule."""
         renamings = [r for r in rules if isinstance(r, core_model_loading.WeightRenaming)]
         converters = [r for r in rules if isinstance(r, core_model_loading.WeightConverter)]
         expected = self._expected
@@ -98,7 +99,7 @@ class Stored(LazyTensors):
                 self._origins[name] = _Origin(keys, convert)
 
     def _require_readable_types(self) -> None:
-        """Refuses integers or FP8 that have no scales, which would be taken for the weights."""
+        """Refuse integer or FP8 tensors without scales, which would be misread as plain weights."""
         for name, weight in self._model.named_parameters():
             if name not in self._origins or not weight.is_floating_point():
                 continue
@@ -111,7 +112,7 @@ class Stored(LazyTensors):
                     )
 
     def _add_tied_weights(self) -> None:
-        """Point each tied weight that the files lack at the one of its ties that they hold."""
+        """Have each tied weight that the files lack read the stored weight that it is tied to."""
         stored: dict[Tensor, _Origin] = {}
         for name, weight in self._expected.items():
             if name in self._origins:
@@ -148,11 +149,11 @@ class Stored(LazyTensors):
         return {name for name, origin in self._origins.items() if packed.intersection(origin.keys)}
 
     def missing(self) -> set[str]:
-        """Returns the names of the model's weights and buffers that the files lack."""
+        """Return the names of the model's weights and buffers that the files lack."""
         return self._expected.keys() - self._origins.keys()
 
     def mismatched(self) -> list[completeness.Mismatch]:
-        """Returns the weights whose shapes in the files are not the model's. Reads no values."""
+        """Return the weights whose shapes in the files are not the model's. Reads no values."""
 
         def read_shape(key: str) -> Tensor:
             return torch.empty(self.files.shapes[key], device="meta")
@@ -173,13 +174,13 @@ class Stored(LazyTensors):
         return mismatches
 
     def require_complete(self) -> None:
-        """Refuses files that lack any weight of the model, or hold one in another shape."""
+        """Refuse files that lack any weight of the model, or hold one in another shape."""
         completeness.new_weights(
             self._model, self.name, self.files, self.missing(), self.mismatched()
         )
 
     def broken_ties(self) -> list[str]:
-        """Returns the weights that the config ties to another, but the files hold apart.
+        """Name the weights that the config ties to another, but whose stored values differ.
 
         transformers leaves such a weight untied. FLAN-T5's output layer is one.
         """
@@ -198,7 +199,7 @@ class Stored(LazyTensors):
 
 
 def write(folder: Path, model: Any, names: list[str], read: Callable[[str], Tensor]) -> None:
-    """Writes weights as `save_pretrained` does, with only a shard and a layer in memory.
+    """Write weights as `save_pretrained` does, with only a shard and a layer in memory.
 
     Args:
         folder: Where the files go.
@@ -240,7 +241,7 @@ def _group_by_layer(model: Any, names: list[str]) -> list[list[str]]:
 
 
 def _index_shards(folder: Path, files: dict[Path, list[str]], total_bytes: int) -> None:
-    """Gives the shards transformers' file names, and writes their index."""
+    """Give the shards transformers' file names, and write their index."""
     weight_map: dict[str, str] = {}
     for number, (file, names) in enumerate(files.items(), 1):
         file_name = f"model-{number:05}-of-{len(files):05}.safetensors"

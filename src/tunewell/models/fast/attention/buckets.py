@@ -21,12 +21,14 @@ from tunewell.models.batch import Batch, to_device
 from tunewell.models.fast.attention.tiles import round_up
 
 MIN_LENGTH = 32
-# From a bucket's queries and keys to what is added to its scores: [examples, heads, queries, keys].
+# Takes a bucket's queries and keys, and returns its scores' bias: [examples, heads, queries, keys].
 Bias = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one attention call."""
+
     causal: bool
     scale: float
     dropout: float = 0.0
@@ -35,7 +37,7 @@ class Settings:
 
 
 class _Shape(NamedTuple):
-    """Of one bucket."""
+    """The size of one bucket, which is a group of examples padded to the same length."""
 
     examples: int
     length: int  # with padding
@@ -43,6 +45,8 @@ class _Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class _Layout:
+    """How the examples of a packed batch are divided among padded buckets."""
+
     shapes: list[_Shape]
     lengths: list[Tensor]  # for each bucket, [examples]: without padding
     # Indices that gather the packed batch into the buckets, end to end, and gather it back.
@@ -77,7 +81,7 @@ def _make_layout(example_lengths: tuple[int, ...], device: torch.device) -> _Lay
 def attend(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings, bias: Bias | None = None
 ) -> Tensor:
-    """Attends within each example. The inputs and the result are [tokens, heads, width].
+    """Attend within each example. The inputs and the result are [tokens, heads, width].
 
     `q` may instead hold only each example's first token, and then so does the result.
     """
@@ -99,13 +103,13 @@ def attend(
 
 
 def repeat_heads(x: Tensor, q: Tensor) -> Tensor:
-    """Repeats key or value heads to match `q`'s. `enable_gqa` would rule out the fused kernel."""
+    """Repeat key or value heads to match `q`'s. `enable_gqa` would rule out the fused kernel."""
     repeats = q.shape[1] // x.shape[1]
     return x if repeats == 1 else x.repeat_interleave(repeats, dim=1)
 
 
 def _into_buckets(x: Tensor, index: Tensor, shapes: list[_Shape]) -> list[Tensor]:
-    """Turns [tokens, heads, width] into [examples, heads, length, width] for each bucket."""
+    """Turn [tokens, heads, width] into [examples, heads, length, width] for each bucket."""
     parts = x.index_select(0, index).split([shape.examples * shape.length for shape in shapes])
     return [
         part.unflatten(0, tuple(shape)).transpose(1, 2)
@@ -116,7 +120,7 @@ def _into_buckets(x: Tensor, index: Tensor, shapes: list[_Shape]) -> list[Tensor
 def _attend_padded(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, settings: Settings, bias: Bias | None
 ) -> Tensor:
-    """Attends in one bucket. The inputs and the result are [examples, heads, length, width]."""
+    """Attend in one bucket. The inputs and the result are [examples, heads, length, width]."""
     allowed = _attention_mask(q.shape[2], k.shape[2], lengths, settings)
     if settings.softcap or (settings.dropout and _refuses_dropout(q.device)):
         scores = (q * settings.scale) @ k.mT  # [examples, heads, queries, keys]
@@ -143,7 +147,7 @@ def _refuses_dropout(device: torch.device) -> bool:
 
 
 def _attention_mask(queries: int, keys: int, lengths: Tensor, settings: Settings) -> Tensor:
-    """Returns [examples, 1, queries or 1, keys]: true where a query may see a key."""
+    """Return a mask that is true where a query may see a key, [examples, 1, queries or 1, keys]."""
     positions = torch.arange(keys, device=lengths.device)
     allowed = positions < lengths[:, None, None, None]
     distance = positions[:queries, None] - positions

@@ -12,18 +12,21 @@ SOURCES = Path(__file__).with_name("c")
 
 
 class Operand(ctypes.Structure):
-    """`Tensor` in vectors.h."""
+    """A tensor's address and dtype for the C kernels. It mirrors `Tensor` in vectors.h."""
 
     _fields_ = (("address", ctypes.c_void_p), ("bf16", ctypes.c_long))
 
 
 def library() -> ctypes.CDLL | None:
-    """Returns the compiled kernels, or None if this machine can't build or run them."""
+    """Return the compiled kernels, or None if this machine can't build or run them."""
     return compiler.library(SOURCES)
 
 
 def accepts(*tensors: Tensor) -> bool:
-    """Whether the kernels can read these. A sharded or quantized tensor has no plain values."""
+    """Return whether all are plain CPU tensors in fp32 or bf16, which the C kernels can read.
+
+    A sharded or quantized tensor has no plain values.
+    """
     return all(
         type(t) in (Tensor, torch.nn.Parameter)
         and t.is_cpu
@@ -33,6 +36,6 @@ def accepts(*tensors: Tensor) -> bool:
 
 
 def operand(tensor: Tensor) -> Operand:
-    """Returns a tensor's address and type for C. The caller must keep the tensor alive."""
+    """Return a tensor's address and type for C. The caller must keep the tensor alive."""
     assert tensor.is_contiguous()
     return Operand(tensor.data_ptr(), tensor.dtype == torch.bfloat16)

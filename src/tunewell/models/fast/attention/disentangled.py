@@ -20,11 +20,12 @@ from tunewell.models.network import Network, compute_dtype
 
 
 def applies(network: Network) -> bool:
+    """Return whether the model is a DeBERTa, which needs its own packed attention."""
     return network.core.config.model_type in ("deberta", "deberta-v2")
 
 
 def install(network: Network) -> None:
-    """Patches every attention module of a DeBERTa."""
+    """Patch every attention module of a DeBERTa to read packed batches."""
     for name, module in network.core.named_modules():
         if type(module).__name__ == "DisentangledSelfAttention":
             network.patch(module, "forward", _make_forward(module, name, network.context))
@@ -43,7 +44,7 @@ def _make_forward(
     is_relative = module.relative_attention and module.pos_att_type
 
     def forward(hidden: Tensor, *_: Any, rel_embeddings: Any, **__: Any) -> tuple[Tensor, None]:
-        """`hidden` and the result are [1, tokens, hidden size]."""
+        """Compute packed self-attention. `hidden` and the result are [1, tokens, hidden size]."""
         q, k, v = _project_qkv(module, hidden[0].to(compute_dtype(hidden)))
         rate = module.dropout.p if module.training else 0.0
         bias = None
@@ -65,7 +66,7 @@ class _PositionBias:
     """What relative positions add to the scores: content to position, and position to content."""
 
     def __init__(self, module: Any, table: Tensor, longest: int, scale: float) -> None:
-        """`table` holds the relative positions' embeddings: [positions, hidden size]."""
+        """Project `table`, the relative position embeddings of shape [positions, hidden size]."""
         self._longest = longest
         self._scale = scale
         rows = _table_rows(module, len(table), longest)
@@ -87,7 +88,10 @@ class _PositionBias:
             self._queries = project(query_layer, rows[:-1])
 
     def __call__(self, scaled_q: Tensor, k: Tensor) -> Tensor:
-        """Turns [examples, heads, length, width] into [examples, heads, length, length]."""
+        """Return the bias to add to the attention scores, [examples, heads, length, length].
+
+        The queries and the keys are [examples, heads, length, width].
+        """
         length = k.shape[2]
         in_reach = slice(self._longest - length, self._longest + length)
         terms = []
@@ -127,7 +131,7 @@ def _is_version_1(module: Any) -> bool:
 
 
 def _project_qkv(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turns [tokens, hidden size] into queries, keys and values, each [tokens, heads, width]."""
+    """Turn [tokens, hidden size] into queries, keys and values, each [tokens, heads, width]."""
     by_head = (module.num_attention_heads, -1)
     if _is_version_1(module):
         q, k, v = module.in_proj(x).unflatten(1, by_head).chunk(3, -1)
@@ -141,7 +145,7 @@ def _project_qkv(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _position_layers(module: Any) -> tuple[str, str]:
-    """Returns the names of the layers that project positions to keys, and to queries."""
+    """Return the names of the layers that project positions to keys, and to queries."""
     if _is_version_1(module):
         return "pos_proj", "pos_q_proj"
     if module.share_att_key:
@@ -150,7 +154,7 @@ def _position_layers(module: Any) -> tuple[str, str]:
 
 
 def _table_rows(module: Any, table_size: int, longest: int) -> Tensor:
-    """Returns [2 * longest + 1]: the table's row for each distance from -longest to longest."""
+    """Return the position table's row index for each distance from -longest to longest."""
     distances = torch.arange(-longest, longest + 1)
     if getattr(module, "position_buckets", 0) > 0:
         from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
@@ -162,7 +166,7 @@ def _table_rows(module: Any, table_size: int, longest: int) -> Tensor:
 
 
 def _relative_scores(x: Tensor, by_distance: Tensor) -> Tensor:
-    """Returns [examples, heads, length, length], with `x[i] . by_distance[length - i + j]` at i, j.
+    """Return [examples, heads, length, length], with `x[i] . by_distance[length - i + j]` at i, j.
 
     `x` is [examples, heads, length, width], and `by_distance` is [heads, 2 * length, width].
     """

@@ -23,7 +23,7 @@ def attend(
     is_causal: bool | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attends within each example of the packed batch, by transformers' attention interface.
+    """Attend within each example of the packed batch, by transformers' attention interface.
 
     The inputs are [1, heads, tokens, width], and the result is [1, tokens, heads, width]. `query`
     may instead hold only each example's first token. `attention_mask` is not used: the examples'

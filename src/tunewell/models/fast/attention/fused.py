@@ -22,7 +22,7 @@ _COUNTS = "examples longest heads key_heads width causal window places round_to 
 
 
 class _Call(ctypes.Structure):
-    """`Call` in attention.c, field for field."""
+    """The C kernel's arguments. It mirrors `Call` in attention.c, field for field."""
 
     _fields_ = (
         *((name, compiled.Operand) for name in _OPERANDS.split()),
@@ -34,7 +34,7 @@ class _Call(ctypes.Structure):
 
 
 def install(network: Network) -> bool:
-    """Switches packed attention over to the C kernel, and returns whether it could."""
+    """Switch packed attention over to the C kernel, and return whether it could."""
     if not network.on_cpu or not network.packed:
         return False
     if disentangled.applies(network) or relative.applies(network):
@@ -56,9 +56,9 @@ class Work:
     window: int | None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, **operands: Tensor) -> None:
-        """Calls the kernel, which writes to `out`. Given `upstream`, it runs the backward pass."""
+        """Call the kernel, which writes to `out`. Given `upstream`, it runs the backward pass."""
         lengths = self.batch.lengths
-        # Nothing in C would notice.
+        # The C code doesn't check its bounds.
         if len(k) != sum(lengths) or len(q) not in (len(k), len(lengths)):
             raise ValueError("attention over other tokens than the batch's")
         call = _Call(
@@ -122,13 +122,13 @@ class _Attention(torch.autograd.Function):
 
 
 def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether the kernel takes these, each [tokens, heads, width]."""
+    """Return whether the C kernel supports these tensors, each [tokens, heads, width]."""
     shapes_fit = k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
     return shapes_fit and compiled.accepts(q, k, v)
 
 
 def attend(work: Work, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attends within each example. The inputs and the result are [tokens, heads, width].
+    """Attend within each example. The inputs and the result are [tokens, heads, width].
 
     `q` may instead hold only each example's first token, and then so does the result.
     """

@@ -22,6 +22,7 @@ MAX_WASTE = {"cpu": 4096, "other": 2**18}
 
 
 def applies(network: Network) -> bool:
+    """Return whether the model is an MPNet, or a T5 that generates text."""
     model_type = network.core.config.model_type
     if model_type in ("t5", "mt5"):
         return network.head.is_generative
@@ -29,6 +30,7 @@ def applies(network: Network) -> bool:
 
 
 def install(network: Network) -> None:
+    """Patch the attention modules of a T5 or an MPNet to read packed batches."""
     context = network.context
     for name, module in network.core.named_modules():
         kind = type(module).__name__
@@ -103,7 +105,10 @@ class _Group:
         return len(self.segments), int(self.query_lengths.max()), int(self.key_lengths.max())
 
     def dropout_starts(self, masks: Masks, heads: int) -> Tensor:
-        """[segments, heads, queries]. An example's masks don't depend on its padding."""
+        """Return each score row's offset in `Masks.strip`, [segments, heads, queries].
+
+        An example's dropout masks don't depend on its padding.
+        """
         queries, keys = (
             torch.from_numpy(lengths)[:, None, None]
             for lengths in (self.query_lengths, self.key_lengths)
@@ -113,10 +118,11 @@ class _Group:
 
 
 class _Layout:
-    """The groups of a batch, which all layers share."""
+    """How a batch's sequences are padded in groups of similar length. All layers share it."""
 
     @classmethod
     def of(cls, queries: Batch, keys: Batch, is_causal: bool) -> "_Layout":
+        """Return the layout for these batches, which is built once and cached on `queries`."""
         name = "self_attention_layout" if keys is queries else "cross_attention_layout"
         if name not in vars(queries):
             vars(queries)[name] = cls(queries, keys, is_causal)
@@ -185,7 +191,7 @@ class _Layout:
         return torch.cat(parts).index_select(0, self._back)
 
     def _pad(self, x: Tensor, *, is_query: bool = False) -> list[Tensor]:
-        """[segments, heads, longest, width] for each group."""
+        """Gather packed `x` into one padded [segments, heads, longest, width] for each group."""
         shapes = [(g.shape[0], g.shape[1 if is_query else 2]) for g in self.groups]
         rows = x.index_select(0, self._query_rows if is_query else self._key_rows)
         parts = rows.split([count * longest for count, longest in shapes])
@@ -195,7 +201,10 @@ class _Layout:
 
 
 def _group(query_lengths: np.ndarray, key_lengths: np.ndarray, max_waste: int) -> list[np.ndarray]:
-    """Takes the segments with the most keys first, and groups them while little is padding."""
+    """Group sequences of similar length, so that padding wastes at most `max_waste` scores.
+
+    The sequences with the most keys come first. Each group is an array of their indices.
+    """
     groups: list[list[int]] = [[]]
     for segment in np.argsort(-key_lengths, kind="stable").tolist():
         members = [*groups[-1], segment]

@@ -35,7 +35,7 @@ class _Reorder(torch.autograd.Function):
 
 
 def into_tiles(x: Tensor, order: Order) -> Tensor:
-    """Turns [tokens, heads, width] into [tiled rows, width]."""
+    """Reorder and pad [tokens, heads, width] into the rows that tiles read, [rows, width]."""
     return _Reorder.apply(x.reshape(-1, x.shape[-1]), order, True)
 
 
@@ -48,7 +48,7 @@ class _Work:
     masks: Masks | None
 
     def softmax(self, tile: Tile, q: Tensor, k: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
-        """Returns a tile's probabilities before dropout, and the soft cap's tanh if it has one."""
+        """Return a tile's probabilities before dropout, and the soft cap's tanh if it has one."""
         scores = tile.queries_of(q) @ tile.keys_of(k).mT  # [examples * key heads, queries, keys]
         tanh = None
         if self.softcap:
@@ -68,7 +68,7 @@ class _Work:
 
 
 class _Attention(torch.autograd.Function):
-    """The inputs and the result are [tiled rows, width]."""
+    """Computes attention one tile of scores at a time, on tensors of [tiled rows, width]."""
 
     @staticmethod
     def forward(ctx: Any, work: _Work, q: Tensor, k: Tensor, v: Tensor, *biases: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def attend(
     softcap: float | None = None,
     biases: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Attends within each example, and returns [tokens, heads, width].
+    """Attend within each example, and return [tokens, heads, width].
 
     `q`, `k` and `v` come from `into_tiles`, and `q` is scaled already. `biases` is empty, or has a
     tensor of each tile's `shape` to add to its scores.

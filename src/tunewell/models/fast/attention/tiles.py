@@ -32,7 +32,10 @@ class Form:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some queries of some examples of one rounded length, and the keys that they may see."""
+    """One block of attention scores, which a single batched matmul computes.
+
+    It covers a range of queries, in examples of one rounded length, and the keys that they may see.
+    """
 
     query_rows: slice  # of the tiled queries: [examples, heads, queries], flattened
     key_rows: slice  # of the tiled keys: [examples, key heads, length], flattened
@@ -45,11 +48,14 @@ class Tile:
     dropout_offsets: Tensor  # [heads * queries]: where each row lies in its example's mask
 
     def queries_of(self, tiled: Tensor) -> Tensor:
-        """Returns a view: [examples * key heads, queries of all heads that share one, width]."""
+        """Return this tile's part of the tiled queries, or of a tensor that is laid out alike.
+
+        It is a view: [examples * key heads, queries of all heads that share a key head, width].
+        """
         return tiled[self.query_rows].view(self.shape[0] * self.key_heads, -1, tiled.shape[1])
 
     def keys_of(self, tiled: Tensor) -> Tensor:
-        """Returns a view: [examples * key heads, visible keys, width]."""
+        """View this tile's keys or values as [examples * key heads, visible keys, width]."""
         return tiled[self.key_rows].view(-1, self.length, tiled.shape[1])[:, self.visible_keys]
 
 
@@ -64,6 +70,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Tiling:
+    """A batch's tiles, and the indices that move its queries and keys into and out of them."""
+
     tiles: list[Tile]
     queries: Order
     keys: Order
@@ -78,7 +86,7 @@ class _TiledRows:
         self._size = 0
 
     def append(self, starts: np.ndarray, lengths: np.ndarray, positions: range) -> slice:
-        """Adds these positions of some examples, and returns where they lie among all rows."""
+        """Add these positions of some examples, and return where they lie among all rows."""
         last = lengths[:, None, None] - 1
         wanted = np.array(positions)
         tokens = starts[:, None, None] + np.minimum(wanted, last)  # [examples, 1, positions]
@@ -101,13 +109,16 @@ class _TiledRows:
 
 
 def round_up(length: Any) -> Any:
-    """Rounds a length, or an array of them, up to a multiple of `ROUND_TO`."""
+    """Round a length, or an array of them, up to a multiple of `ROUND_TO`."""
     return (length + ROUND_TO - 1) // ROUND_TO * ROUND_TO
 
 
 @functools.lru_cache(maxsize=4)  # a micro-batch's layers are of a few kinds
 def tiling(runs: tuple[tuple[int, int], ...], form: Form, dtype: torch.dtype) -> Tiling:
-    """Returns the tiles for a batch. `runs` is `Batch.runs`: pairs of a length and a count."""
+    """Divide a batch's attention scores into tiles, each of which is one batched matmul.
+
+    `runs` is `Batch.runs`, the (length, count) of each run of equally long sequences.
+    """
     run_lengths, run_counts = np.array(runs).T
     lengths = np.repeat(run_lengths, run_counts)
     starts = np.cumsum(lengths) - lengths
@@ -143,13 +154,13 @@ def tiling(runs: tuple[tuple[int, int], ...], form: Form, dtype: torch.dtype) ->
 
 
 def _split_by_scores(segment_ids: np.ndarray, scores_per_example: int) -> list[np.ndarray]:
-    """Splits examples into groups whose tiles have at most `MAX_SCORES`, or a single example."""
+    """Split examples into groups whose tiles have at most `MAX_SCORES`, or a single example."""
     size = max(1, MAX_SCORES // scores_per_example)
     return [segment_ids[first : first + size] for first in range(0, len(segment_ids), size)]
 
 
 def _visible_keys(positions: range, length: int, form: Form) -> range:
-    """Returns the keys that a query at any of these positions may see, rounded outwards."""
+    """Return the keys that a query at any of these positions may see, rounded outwards."""
     reach = round_up(form.window or length)
     start = max(0, positions.start - reach)
     if form.causal:
@@ -160,9 +171,10 @@ def _visible_keys(positions: range, length: int, form: Form) -> range:
 def _score_mask(
     positions: range, visible: range, lengths: np.ndarray, form: Form, dtype: torch.dtype
 ) -> Tensor | None:
-    """Returns [examples, 1, queries or 1, columns], for as few of the last columns as will do.
+    """Return a tile's additive attention mask of 0 and -inf, or None if nothing is masked.
 
-    None if nothing is masked. A query that is padding sees what the token that it copies sees.
+    It is [examples, 1, queries or 1, columns], and covers only as many of the last columns as
+    needed. A query that is padding sees what the token that it copies sees.
     """
     if form.window and form.window < lengths.max():
         columns = np.array(visible)

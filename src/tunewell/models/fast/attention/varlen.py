@@ -40,7 +40,7 @@ class _Sequences(NamedTuple):
 
 
 def kernel_for(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Kernel | None:
-    """Returns the fastest kernel that takes these inputs and has passed its check, if any.
+    """Return the fastest kernel that takes these inputs and has passed its check, if any.
 
     Each is [tokens, heads, width]. `q` may instead hold only each example's first token.
     """
@@ -63,7 +63,7 @@ def kernel_for(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Kernel | 
 def _with_aligned_heads(
     kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, batch: Batch, settings: Settings
 ) -> Tensor:
-    """Calls a kernel with all heads padded by zeros to one aligned width.
+    """Call a kernel with all heads padded by zeros to one aligned width.
 
     DeepSeek's values, for one, are narrower than its keys.
     """
@@ -82,6 +82,7 @@ def _with_aligned_heads(
 
 
 def _sequences(q: Tensor, k: Tensor, batch: Batch) -> _Sequences:
+    """Return the cumulative and the longest sequence lengths of the queries and the keys."""
     longest = max(batch.lengths)
     if len(q) == len(k):
         return _Sequences(batch.cu_seqlens, batch.cu_seqlens, longest, longest)
@@ -136,7 +137,10 @@ class _Efficient(torch.autograd.Function):
 def _passes_check(
     name: str, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, settings: Settings
 ) -> bool:
-    """Whether the kernel is right on this kind of input. Checks once, and warns if it is not."""
+    """Return whether a kernel agrees with padded attention on inputs of this kind.
+
+    Each kind is checked only once, and a failure gives a warning.
+    """
     features = settings.causal, bool(settings.window), bool(settings.dropout), len(q) == len(k)
     kind = (name, q.shape[1:], k.shape[1:], v.shape[1:], v.dtype, *features)
     if kind in _verdicts:
@@ -157,7 +161,10 @@ def _passes_check(
 
 
 def _find_fault(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> str | None:
-    """Compares the kernel with `buckets`, on a few random examples with heads like these."""
+    """Describe how a kernel differs from `buckets.attend`, or return None if they agree.
+
+    They are compared on a few random examples with the head shapes of `q`, `k` and `v`.
+    """
     batch = Batch.of_lengths([70, 9, 2], str(v.device))
     num_keys = sum(batch.lengths)
     num_queries = num_keys if len(q) == len(k) else len(batch.lengths)
@@ -172,7 +179,7 @@ def _find_fault(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, settings: Setti
         settings = replace(settings, window=3)  # short enough to matter in these examples
 
     def run(attend: Kernel, dropout: float) -> list[Tensor]:
-        """Returns the output, and the gradients of half its squared norm, all flattened."""
+        """Return the output, and the gradients of half its squared norm, all flattened."""
         out = attend(q, k, v, batch, replace(settings, dropout=dropout))
         grads = torch.autograd.grad(out, [q, k, v], out.detach())
         return [x.detach().float().flatten() for x in (out, *grads)]
