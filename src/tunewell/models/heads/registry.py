@@ -102,9 +102,8 @@ def auto_class_of_adapter(source: ModelSource, settings: dict[str, Any], config:
     class_name = (settings.get("auto_mapping") or {}).get("base_model_class")
     class_name = class_name or next(iter(config.architectures or ()), "")
     names = [head.auto_class_name_for(each) for head in HEADS for each in head.task_types]
-    names.sort(
-        key=lambda name: name == "AutoModel"
-    )  # It goes last: some of its classes have heads.
+    # AutoModel goes last, since it builds some classes with heads too.
+    names.sort(key=lambda name: name == "AutoModel")
     for name in [*names, auto_classes.MULTIMODAL]:
         if auto_classes.model_class_name(name, config) == class_name:
             return getattr(transformers, name)
