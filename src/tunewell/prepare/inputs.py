@@ -48,7 +48,6 @@ def open_inputs(job: Job) -> Inputs:
     train = open_training_sources(job)
     task_class = registry.find(str(job.task))
     migrate.drop_other_tasks_keys(job)
-    migrate.drop_other_tasks_keys(job)
     registry.require_own_keys(job, str(job.task))
     detector = task_class.detector
     labelled = [source for source in train if detector.fits(source.roles)]

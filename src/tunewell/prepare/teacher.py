@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunewell.data.cache import Cache
+from tunewell.data.checks import survey
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples
 from tunewell.data.labels import label_names
@@ -125,6 +126,6 @@ class Teacher:
         theirs = usable_examples(cache, self.student.targets, "skip", [], has_teacher=True)
         unread = np.flatnonzero(~np.isin(own.column("rows"), theirs.column("rows")))
         if len(unread):
-            file, number = own.cache.place(own.ids[unread[0]]).values()
-            raise self._refusal(f"gets no tokens from {file}, row {number}", "Remove the row")
+            place = survey.where(own.cache.place(own.ids[unread[0]]))
+            raise self._refusal(f"gets no tokens from {place}", "Remove the row")
         return theirs
