@@ -1,1 +1,1 @@
-"""One attempt at a run: its set-up, its steps and its results."""
+"""Trains a run on one worker: the set-up, the training loop and the results."""

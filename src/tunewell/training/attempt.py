@@ -1,4 +1,4 @@
-"""One attempt at a run: from its newest checkpoint to its saved model, unless it is stopped."""
+"""Runs one attempt: a start or a resumption of a run, until its model is saved or it is stopped."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,7 +29,11 @@ from tunewell.training.trainer import Trainer
 
 
 def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch | None) -> None:
-    """Trains on every worker. The main one owns the folder, and alone speaks to the trackers."""
+    """Train from the newest checkpoint, or from the start, and save the final model.
+
+    Every worker calls this. The main worker owns the run's folder, and alone reports to the
+    experiment trackers. Raise `Interrupted` if the run is asked to stop.
+    """
     prepared, job = ready.prepared, ready.prepared.job
     checkpoints = FittedCheckpoints(
         ready.network, folder.checkpoints, job.save.keep, world.rank, world.gather_while_saving
@@ -115,17 +119,17 @@ def _abandoning_slow_rewards(
 @contextmanager
 def _expecting_progress(world: World, watch: Watch | None) -> Iterator[None]:
     """Have the watchdog treat a worker that makes no progress as hung, within this block."""
-    world.gather(None)  # from here on no worker has a reason to lag
+    world.gather(None)  # Wait for all workers. After this, none has a reason to lag.
     if watch:
         watch.expects_progress = True
     yield
     if watch:
         watch.expects_progress = False
-    world.gather(None)  # the last checkpoint is whole
+    world.gather(None)  # Wait until the last checkpoint is complete.
 
 
 def _finish(trainer: Trainer) -> None:
-    """Goes back to the best weights, scores them on the test rows, and saves the model."""
+    """Restore the best weights, calibrate and test them, and save the model and the results."""
     prepared, engine, state = trainer.prepared, trainer.engine, trainer.state
     if state.best_step is not None and state.best_step != state.step:
         engine.restore(trainer.checkpoints.load(state.best_step, "weights"), Joined())

@@ -10,7 +10,10 @@ from tunewell.runs.folder import RunFolder, finite
 
 
 class MetricsLog:
-    """Every worker executes the callbacks' files. Only the main one writes, and calls them."""
+    """Appends lines to the run's `metrics.jsonl`, and passes each to the user's callbacks.
+
+    Every worker executes the callbacks' files, but only the main worker writes and calls them.
+    """
 
     def __init__(self, folder: RunFolder, job: Job, is_main: bool) -> None:
         self._folder = folder

@@ -57,14 +57,15 @@ def attach_teachers_outputs(
     if state.examples < len(used) or not state.figures:
         if not _Teaching(prepared, compute_plan, folder, world).run(state, used, stop_is_asked):
             return False
-        gc.collect()  # the teacher leaves before the optimizer comes
+        gc.collect()  # Free the teacher's memory before the optimizer is built.
         torch.cuda.empty_cache()
     world.barrier()
     rows = np.memmap(folder.path / FILE, np.float32, "r", shape=(starts[-1], state.width))
 
     def outputs_of(example: int) -> np.ndarray | None:
         position = np.searchsorted(used.ids, example)
-        if position == len(used) or used.ids[position] != example:  # no step takes it
+        # No step trains on this example.
+        if position == len(used) or used.ids[position] != example:
             return None
         return np.asarray(rows[starts[position] : starts[position + 1]])
 
@@ -89,7 +90,7 @@ def _saved_state(folder: RunFolder, starts: np.ndarray) -> TeacherState:
 
 
 class _Teaching:
-    """Each worker holds the whole teacher."""
+    """Runs the teacher over the training examples. Each worker holds the whole teacher."""
 
     def __init__(
         self, prepared: Prepared, compute_plan: ComputePlan, folder: RunFolder, world: World
@@ -122,14 +123,20 @@ class _Teaching:
         self._engine = Native(network, plan, prepared.job, world)
 
     def _predict_batches(self, objective: Objective, examples: list[Example]) -> np.ndarray:
+        """Return the teacher's outputs, with any classes put in the student's order."""
         outputs = microbatches.predict_batches(self._engine, objective, examples, None)
         return outputs if self._class_places is None else outputs[..., self._class_places]
 
     def _same_rows(self, split: str, own: Examples) -> Examples:
+        """Return the teacher's examples for the data rows of the student's examples `own`."""
         theirs = self._theirs[split]
         return theirs.subset(np.isin(theirs.column("rows"), own.column("rows")))
 
     def run(self, state: TeacherState, used: Examples, stop_is_asked: Callable[[], bool]) -> bool:
+        """Save the teacher's remaining outputs for `used`, and then its metrics.
+
+        Return False if the run was asked to stop.
+        """
         world = self._engine.world
         student = self._prepared.task
         size = EXAMPLES_BETWEEN_SAVES * world.size
@@ -159,6 +166,7 @@ class _Teaching:
         self._folder.save(state)
 
     def _metrics(self) -> dict[str, float]:
+        """Evaluate the teacher on each scored split, and measure its size and speed."""
         prepared = self._prepared
         scores: dict[str, float] = {}
         for split in prepared.scored_splits:
@@ -173,6 +181,7 @@ class _Teaching:
 
 
 def _rows_to_time(prepared: Prepared) -> Examples:
+    """Return a fixed sample of training examples on which to time the teacher and the student."""
     train = prepared.splits["train"]
     count = max(1, min(ROWS_TO_TIME, int(2**13 / train.lengths.mean())))
     return train.subset(np.sort(permutation(len(train), "timing")[:count]))

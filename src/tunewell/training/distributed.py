@@ -1,4 +1,4 @@
-"""One worker's part in an attempt by several: who owns the folder, and how a fault reaches all."""
+"""Runs one worker of a distributed run: locks the run's folder, and shares errors among workers."""
 
 import os
 import traceback
@@ -26,7 +26,7 @@ from tunewell.runs.folder import RunFolder
 from tunewell.runs.watch import GRACE_SECONDS, Fault, Watch
 from tunewell.training import attempt, setup
 
-# How Gloo and NCCL tell of another worker's end, which is the cause to report.
+# Errors with these words mean that another worker has ended, and its error is the one to report.
 _CONTACT = ("gloo", "nccl", "connection closed", "connection reset", "broken pipe")
 
 
@@ -69,7 +69,7 @@ def work(
             _check_devices(job, world)
             watch.expects_progress = False
             fingerprints = folder.read_setup().fingerprints
-            with console.muted():  # whoever launched the workers has said all this
+            with console.muted():  # The launcher has already printed these messages.
                 prepared = prepare(open_inputs(job), fingerprints)
             ready = setup.get_ready(prepared, folder, world)
             attempt.run(folder, ready, world, stop, watch)
@@ -81,7 +81,8 @@ def _take_over(folder: RunFolder, stack: ExitStack) -> str:
     The other workers look for that file to check that they see the same folder.
     """
     stack.enter_context(folder.owned())
-    if folder.read_status().state != "queued":  # else its launcher has done so
+    # The launcher of a queued run has already done this.
+    if folder.read_status().state != "queued":
         folder.forget_stop_requests()
     folder.forget_workers()
     folder.workers.mkdir()
@@ -91,6 +92,7 @@ def _take_over(folder: RunFolder, stack: ExitStack) -> str:
 
 
 def _require_shared(folder: RunFolder, world: World, mark: str) -> None:
+    """Refuse the run unless every node sees the marker file `mark` in the run's folder."""
     node_if_blind = None if folder.shows(mark) else machine.node_name()
     blind = [node for node in world.gather(node_if_blind) if node]
     if blind:
@@ -104,7 +106,7 @@ def _require_shared(folder: RunFolder, world: World, mark: str) -> None:
 
 
 def _check_devices(job: Job, world: World) -> None:
-    """Every node has its GPUs, and a sum over all workers comes out right on them."""
+    """Check that every node has its GPUs, and that an all-reduce gives the right sum."""
     granted = gpus_of(job.slurm).number if job.slurm and "SLURM_JOB_ID" in os.environ else 0
     gpus = torch.cuda.device_count()
     on_gpus = job.compute.device == "cuda" or (job.compute.device == "auto" and (granted or gpus))
@@ -133,7 +135,7 @@ def _check_devices(job: Job, world: World) -> None:
 
 @contextmanager
 def _sharing_faults(folder: RunFolder, watch: Watch) -> Iterator[None]:
-    """Whichever worker fails first, all raise its error."""
+    """Make all workers raise the error of whichever worker fails first within the block."""
     try:
         yield
     except Interrupted:

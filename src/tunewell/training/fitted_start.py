@@ -1,6 +1,6 @@
-"""A run's fitted starting point: the frozen model under a fitted head, before any step.
+"""Stores and scores a run's starting point when its head was fitted on frozen features.
 
-It is a baseline for the verdict, and also a candidate for the best model, since a few noisy rows
+That model is a baseline for the verdict, and a candidate for the best model, since a few noisy rows
 can make training do more harm than good.
 """
 
@@ -24,7 +24,7 @@ from tunewell.training.trainer import Trainer
 
 
 def head(prepared: Prepared, folder: RunFolder | None, device: str) -> np.ndarray:
-    """Return the head that an earlier attempt has stored in the run's folder, or else fit one."""
+    """Return the head's fitted weights: those stored in the run's folder, or else a new fit."""
     if folder:
         with suppress(OSError, KeyError, SafetensorError):
             return load_file(_file(folder))["head"]
@@ -42,7 +42,7 @@ def begin(trainer: Trainer) -> None:
         with atomic_write(_file(trainer.folder)) as temporary:
             save_file({"head": fitted}, temporary)
 
-    # This task has its own thresholds and temperature, so that the run's are left as they are.
+    # Calibrate a copy of the task, to leave the run's thresholds and temperature as they are.
     task = with_data(trainer.task)
     scores = None
     if "eval" in splits:
@@ -62,7 +62,7 @@ def begin(trainer: Trainer) -> None:
 
 
 def summary(folder: RunFolder) -> dict[str, float]:
-    """Return the summary's entry for the starting point, if the run has scored one."""
+    """Return the fitted head's score before training as an entry for the summary, if it has one."""
     record = folder.read_untuned_scores()
     if record is None or record.frozen is None:
         return {}

@@ -1,7 +1,8 @@
 """Gradient caching, for a loss that needs the outputs of a whole step at once.
 
 The micro-batches run without a graph, the loss sees all their outputs, and then each is replayed,
-with the same dropout, to carry its part of the gradient back. One whose graph fits is kept instead.
+with the same dropout, to carry its part of the gradient back. A micro-batch whose graph fits in
+memory keeps it, and needs no replay.
 """
 
 import torch
@@ -20,7 +21,11 @@ def forward_backward(
     key: tuple[int, int],
     loss_weight: float,
 ) -> Tensor:
-    """Accumulates a step's gradients. Returns the loss on the main worker, and 0 on the others."""
+    """Accumulate a step's gradients with gradient caching.
+
+    Return the loss times `loss_weight` on the main worker, and 0 on the others. `key` is the seed
+    and the step's number, which fix the dropout masks.
+    """
     micro_batches = microbatches.split(engine, segments_of(examples))
     keeps_graph = engine.choose_kept_graphs(
         [sum(map(len, each.examples)) for each in micro_batches]

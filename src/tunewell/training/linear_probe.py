@@ -1,6 +1,6 @@
 """Fits a new head on a classifier's frozen features, before the whole model trains.
 
-A random head needs a far higher rate than the body bears, and its first gradients spoil the
+A random head needs a far higher learning rate than the body, and its first gradients spoil the
 features (Kumar and others, 2022: "Fine-tuning can distort pretrained features").
 """
 
@@ -23,14 +23,15 @@ from tunewell.prepare.examples import Prepared
 
 MAX_MEDIA = 1024
 MAX_TEXTS = 20_000
-MAX_LOGITS = 2_000_000  # examples times classes, with which the fit's own time grows
+MAX_LOGITS = 2_000_000  # This bounds examples times classes, with which the fit's time grows.
 MEDIA_AT_ONCE = 8
 TOKENS_AT_ONCE = 1024
-PENALTY = 0.1  # on the head's squared weights, for features of unit length: scikit-learn's 1 / C
+# This is the L2 penalty on the head, for features of unit length: scikit-learn's 1 / C.
+PENALTY = 0.1
 
 
 def is_needed(prepared: Prepared) -> bool:
-    """Return whether a run starts from a fitted head."""
+    """Return whether the run should fit its head on frozen features before the first step."""
     task = prepared.task
     is_asked = prepared.job.train.fit_head
     if is_asked is None:  # A new head for media is fitted unless the job declines.
@@ -60,7 +61,8 @@ def fit_head(prepared: Prepared, device: str) -> np.ndarray:
     features = _features(prepared, sample.all(), "cpu" if device == "xla" else device)
     targets = prepared.task.targets
     labels = torch.from_numpy(sample.labels)
-    weights = torch.from_numpy(sample.num_targets.astype(np.float64))  # which are class weights
+    # Here an example's count of targets is its class weight.
+    weights = torch.from_numpy(sample.num_targets.astype(np.float64))
     return fit(features, labels, targets.kind, len(targets.names), weights).numpy()
 
 

@@ -26,7 +26,7 @@ class MicroBatch:
 
     @property
     def is_filler(self) -> bool:
-        """Whether this is a dummy micro-batch that only keeps its worker in lockstep."""
+        """Whether this is a dummy micro-batch, run only to join the workers' collectives."""
         return len(self.positions) == 0
 
 
@@ -64,7 +64,7 @@ def longest(task: Task, examples: list[Example]) -> int:
 
 
 class LossSums:
-    """Adds up a step's micro-batches: the task's loss, and any other sums that it gives."""
+    """Adds up the task's loss and any further terms over a step's micro-batches."""
 
     def __init__(self, engine: Engine, task: Task) -> None:
         self._task = task
@@ -73,9 +73,9 @@ class LossSums:
         self.totals: dict[str, Any] = {}
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        """Return a batch's loss, and keep its other sums for `add`.
+        """Return a batch's summed loss, and keep it and the task's further terms for `add`.
 
-        An engine's wrapper may return nothing but the loss.
+        The terms are kept here because an engine's wrapper may return nothing but the loss.
         """
         loss, others = split_loss(self._task.loss(network, batch))
         self._latest = {name: value.detach() for name, value in (others | {"loss": loss}).items()}
@@ -107,7 +107,11 @@ def gather_rows(engine: Engine, micro_batches: list[MicroBatch], rows: list[Tens
 def predict_batches(
     engine: Engine, objective: Objective, examples: list[Example], title: str | None = "Evaluating"
 ) -> np.ndarray:
-    """Return a row of `objective` for each example. The workers share the work."""
+    """Run the model without gradients, and return a row of outputs for each example.
+
+    `objective` computes those rows from the network and a batch. The workers share the work, and
+    each gets all rows. With a `title`, a progress bar is shown.
+    """
     micro_batches = split(engine, examples)
     rows = []
     with Bar(title, len(micro_batches)) if title else nullcontext() as bar:

@@ -1,4 +1,7 @@
-"""Running out of memory: the step is repeated in smaller micro-batches, with the same result."""
+"""Recovers from running out of memory, by repeating the step in smaller micro-batches.
+
+The step's result stays the same.
+"""
 
 import gc
 from dataclasses import replace
@@ -74,10 +77,12 @@ def apply_earlier_limits(
 
 
 def cause_of(error: BaseException) -> str:
+    """Return the first line of an error's message, shortened for quoting."""
     return first_line(error)[:160]
 
 
 def _setting(compute: Compute, compute_plan: ComputePlan) -> list[Any]:
+    """Return the hardware and settings under which recorded memory limits stay valid."""
     return [
         compute_plan.device,
         compute_plan.workers,

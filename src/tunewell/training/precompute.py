@@ -34,9 +34,10 @@ def measure(
     log: MetricsLog,
     stop_is_asked: Callable[[], bool],
 ) -> bool:
-    """Compute whatever an earlier attempt has not stored.
+    """Compute the reference scores, hard negatives and first metrics that the task needs.
 
-    The engine must hold the initial weights. Returns False if the run was asked to stop.
+    Results that were stored before the run was resumed are reused. The engine must hold the initial
+    weights. Return False if the run was asked to stop.
     """
     task = prepared.task
     if has_reference(task):

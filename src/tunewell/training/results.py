@@ -1,4 +1,4 @@
-"""What a finished run leaves: its model, its card, its summary and its verdict."""
+"""Writes the outputs of a finished run: the model, its card, the summary and the verdict."""
 
 import json
 import sys
@@ -34,7 +34,10 @@ from tunewell.training import precompute
 
 
 def versions() -> dict[str, str]:
-    """Of the code that ran, whether or not it was installed with its metadata."""
+    """Return the versions of tunewell and its main libraries, as entries for the summary.
+
+    They are read from the imported modules where possible, since package metadata may be missing.
+    """
     installed = {
         "tunewell": VERSION,
         "torch": str(torch.__version__),
@@ -51,12 +54,12 @@ def versions() -> dict[str, str]:
 def save_details(
     folder: RunFolder, task: Task, examples: Examples, evaluation: Evaluation, step: int
 ) -> None:
-    """Writes the tables of the evaluation rows, for the report of a run that is still training."""
+    """Save an evaluation's tables, such as its mistakes, for the report of an unfinished run."""
     _save_tables(folder, _tables(task, examples, evaluation), step)
 
 
 def _tables(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str, Any]:
-    """Returns one split's tables, and under `totals` the full lengths of those that are cut."""
+    """Return one split's tables, with the full lengths of the truncated ones under `totals`."""
     tables = mistakes.details(task, examples, evaluation)
     totals = mistakes.totals(evaluation)
     if totals:
@@ -77,8 +80,9 @@ def finish(
     evaluations: dict[str, Evaluation],
     extras: dict[str, Any],
 ) -> None:
-    """The engine holds the best weights, and `evaluations` has theirs by split.
+    """Save the final model, its card and the run's summary, and print the results.
 
+    The engine must hold the best weights, and `evaluations` maps each split to their evaluation.
     `extras` are further keys for the summary.
     """
     network, compute_plan, task = engine.network, engine.compute_plan, prepared.task
@@ -172,7 +176,10 @@ def finish(
 
 
 def _row_counts(prepared: Prepared, evaluations: dict[str, Evaluation]) -> dict[str, int]:
-    """Counts each split's repeats, and the prompts that its generation metrics come from."""
+    """Count each split's rows that repeat training rows, and its prompts that were answered.
+
+    The generation metrics come from those prompts alone.
+    """
     counts = {f"rows/{split}_repeated": n for split, n in prepared.division.repeats.items() if n}
     for split, evaluation in evaluations.items():
         answered = answered_prompts(prepared.task, evaluation)
@@ -182,6 +189,7 @@ def _row_counts(prepared: Prepared, evaluations: dict[str, Evaluation]) -> dict[
 
 
 def _decisions(targets: Targets) -> dict[str, Any]:
+    """Return the calibrated temperature and thresholds, if any, as entries for the summary."""
     decisions: dict[str, Any] = {}
     if targets.temperature != 1:
         decisions["temperature"] = targets.temperature
@@ -193,7 +201,7 @@ def _decisions(targets: Targets) -> dict[str, Any]:
 def _keep_rows(
     folder: RunFolder, prepared: Prepared, evaluations: dict[str, Evaluation], step: int
 ) -> None:
-    """Writes how the model did on each row, for `compare`, and all its mistakes."""
+    """Save the model's result on each row for `compare`, its mistakes, and the report's tables."""
     task, kept, errors = prepared.task, {}, []
     for split, evaluation in evaluations.items():
         examples = prepared.splits[split]

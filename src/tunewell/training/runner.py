@@ -141,5 +141,5 @@ def add_users_score(engine: Engine, task: Task, evaluation: Evaluation) -> None:
     """Add the scores of the user's metric function to an evaluation, if the job names one."""
     metric = task.metric
     if metric.function:
-        # By one worker, so that all agree on the best step even if the function is random.
+        # One worker computes them, so all agree on the best step even if the function is random.
         evaluation.scores |= engine.world.from_main(lambda: metric.compute_all(evaluation))

@@ -26,13 +26,19 @@ from tunewell.training import fitted_start, linear_probe, oom
 
 @dataclass
 class Ready:
+    """What a worker needs to start training: the prepared job, the compute plan and the network."""
+
     prepared: Prepared
     compute_plan: ComputePlan
     network: Network
 
 
 def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Ready:
-    """The main worker resolves each `auto` for all. `folder` is given for a run that exists."""
+    """Choose the compute plan, fit the head if the run starts from one, and load the network.
+
+    The main worker resolves the job's `auto` compute settings for all workers. `folder` is None if
+    the run has no folder yet.
+    """
     if folder and prepared.job.lora:
         stored_weights = old_checkpoints.newest_weights(folder)
         old_checkpoints.keep_adapter_layout(prepared.job, prepared.spec, stored_weights)
@@ -50,6 +56,7 @@ def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Rea
 
 
 def _choose(prepared: Prepared, folder: RunFolder | None, world: World, nodes: int) -> ComputePlan:
+    """Choose the compute plan for this hardware, and refuse a job that can't fit in memory."""
     compute, workload = prepared.job.compute, prepared.workload
     earlier = folder.read_setup().hardware if folder else None
     hardware = devices.here(compute, world.local_size)
@@ -64,6 +71,7 @@ def _choose(prepared: Prepared, folder: RunFolder | None, world: World, nodes: i
 
 
 def load_network(prepared: Prepared, compute_plan: ComputePlan, world: World) -> Ready:
+    """Load the model for training, with the fast paths that pass a check on a few examples."""
     job, spec, task, train = prepared.job, prepared.spec, prepared.task, prepared.splits["train"]
     engines.require_support(job, compute_plan, spec, task.runs_on_xla)
     is_sharded = compute_plan.engine != "native"

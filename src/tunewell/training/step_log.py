@@ -62,13 +62,14 @@ class _Pending:
     learning_rate: float
     result: StepResult
     started: float
-    metrics: dict[str, float]  # the task's own, which may replace the counts above
+    metrics: dict[str, float]  # The task's own metrics may replace the counts above.
 
 
 class StepLog:
     """Writes a line of metrics for each step, and updates the progress bar.
 
-    With `reads_late`, a step's line is written only when the next step is added.
+    With `reads_late`, a step's line is written only when the next step is added, so that reading
+    the loss never makes a GPU idle.
     """
 
     def __init__(self, log: MetricsLog, bar: Bar, steps: int, reads_late: bool) -> None:

@@ -28,7 +28,10 @@ LOSS = Metric("loss", higher_is_better=False)
 
 
 class Trainer:
-    """Runs on every worker, and advances `state`. The main worker alone writes the metrics."""
+    """Runs the training loop on one worker, with its evaluations and checkpoints.
+
+    Every worker has a trainer, which advances `state`. The main worker alone writes the metrics.
+    """
 
     def __init__(
         self,
@@ -44,12 +47,13 @@ class Trainer:
         self.job, self.task, self.plan = prepared.job, prepared.task, prepared.plan
         self.scaler = LossScaler(state, enabled=engine.compute_plan.precision == "fp16")
         self.runner = runner.EngineRunner(engine, self.task, steps=self.plan.steps)
-        self.best_evaluation: Evaluation | None = None  # unless an earlier attempt made it
+        # This stays None if the best step came before the run was resumed.
+        self.best_evaluation: Evaluation | None = None
         self.bar = Bar("Training", self.plan.steps, first_line=True)
         self.step_log = StepLog(log, self.bar, self.plan.steps, reads_late=engine.reads_late)
 
     def run(self, stop_is_asked: Callable[[], bool]) -> bool:
-        """Trains to the end, or until a stop is asked for. Returns whether it reached the end."""
+        """Train until the last step or early stopping. Return False if asked to stop first."""
         try:
             with self.bar:
                 finished = self._train_until(stop_is_asked)
@@ -71,7 +75,8 @@ class Trainer:
         while not self._is_over():
             try:
                 self.train_step(state.step + 1)
-            except (BadReward, StepAbandoned):  # on every worker, before the step changes anything
+            # Every worker raises these, before the step changes anything.
+            except (BadReward, StepAbandoned):
                 if state.step > saved_step:
                     self.save()
                 raise
@@ -87,7 +92,7 @@ class Trainer:
                     state.owes_evaluation = True
                     self.save()
                     raise
-            # The workers' clocks and signals differ, so each follows any one of them.
+            # The workers' clocks and signals differ, so all save or stop if any one of them would.
             save_is_due = self._is_due(self.job.save.every, time.monotonic() - saved_at)
             votes = self.engine.world.gather({"save": save_is_due, "stop": stop_is_asked()})
             stopping = any(vote["stop"] for vote in votes)
@@ -100,7 +105,7 @@ class Trainer:
         return True
 
     def evaluate(self) -> bool:
-        """Scores the model on the evaluation rows. Returns whether it is the best so far."""
+        """Evaluate on the `eval` split, log the metrics, and return whether they are the best."""
         self.step_log.flush()
         state = self.state
         examples = self.prepared.splits["eval"]
@@ -130,14 +135,14 @@ class Trainer:
 
     def save(self) -> None:
         """Write a checkpoint of the weights and the optimizer state."""
-        self.step_log.flush()  # which raises if these weights are not finite
+        self.step_log.flush()  # This raises if the loss or gradient was not finite.
         engine, world = self.engine, self.engine.world
         weights = world.as_activity(engine.weights())
         optimizer_state = world.as_activity(engine.optimizer_state())
         self.checkpoints.save(self.state, weights, optimizer_state)
 
     def restore(self) -> None:
-        """Loads the checkpoint that `state` came from, if there is one."""
+        """Load the weights and optimizer state of the step in `state`, if the run is resuming."""
         step = self.state.step
         if step:
             self.engine.restore(
@@ -171,7 +176,7 @@ class Trainer:
         return seconds_waited >= seconds_of(every)
 
     def train_step(self, step: int) -> None:
-        """One optimizer step: micro-batches, forward, backward, clip, update, log."""
+        """Run one optimizer step: accumulate its micro-batches' gradients, clip, update and log."""
         engine, task, started = self.engine, self.task, time.perf_counter()
         key = (self.job.train.seed, step)  # fixes every random draw of the step
         examples = self.prepared.splits["train"].take(self.plan.examples(step))
@@ -200,7 +205,11 @@ class Trainer:
 def forward_backward(
     engine: Engine, task: Task, examples: list[Example], key: tuple[int, int], loss_scale: float = 1
 ) -> dict[str, Tensor]:
-    """Accumulates a step's gradients. Returns this worker's part of the scaled loss, by name."""
+    """Accumulate a step's gradients over this worker's micro-batches.
+
+    Return this worker's part of the loss and of any further terms, by name, multiplied by
+    `loss_scale`. `key` is the seed and the step's number, which fix the dropout masks.
+    """
     # Each micro-batch is divided by the whole step's count of targets, never by its own.
     loss_weight = loss_scale / float(np.sum([example.num_targets for example in examples]))
     if isinstance(task, CoupledTask):

@@ -38,7 +38,7 @@ def main(run: str, *overrides: str) -> int:
             with console.transcribed() as transcript:
                 distributed.work(folder, overrides, joined(), transcript, stop)
         except Interrupted:
-            return 0  # torchrun takes anything else for a crash
+            return 0  # torchrun treats any other exit status as a crash.
         except (Failed, Refused):
             return 1
     return 0
