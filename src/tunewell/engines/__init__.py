@@ -1,4 +1,4 @@
-"""An engine runs micro-batches and updates on a network, on one worker. It knows no tasks."""
+"""Engines run a network's micro-batches and optimizer updates on one worker, for any task."""
 
 import importlib
 
@@ -22,6 +22,7 @@ ENGINES = {
 
 
 def start(network: Network, compute_plan: ComputePlan, job: Job, world: World) -> Engine:
+    """Build the engine that the compute plan names. Several native CPU workers get `Pooled`."""
     name = compute_plan.engine
     if (name, compute_plan.device) == ("native", "cpu") and world.size > 1:
         name = "pooled"

@@ -30,7 +30,7 @@ class Engine(ABC):
     """
 
     root: Callable[..., Any]  # the network, inside the engine's wrapper if it has one
-    compiles = False  # if so, the first steps take far longer than the others
+    compiles = False  # An engine that compiles takes far longer for its first steps.
     _is_last_micro_batch = False
 
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
@@ -48,10 +48,10 @@ class Engine(ABC):
         return self.compute_plan.device != "cpu" and self.compute_plan.precision != "fp16"
 
     def schedule(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """Splits examples of these lengths into micro-batches, and returns this worker's.
+        """Split examples of these lengths into micro-batches, and return this worker's.
 
-        Each is an array of indices into `lengths`. An empty one keeps this worker in step with the
-        others: the caller runs some example in its place, with a loss weight of zero.
+        Each is an array of indices into `lengths`. An empty one lets this worker take part in the
+        others' collectives: the caller runs some example in its place, with a loss weight of zero.
         """
         by_rank = schedule(
             lengths,
@@ -105,7 +105,7 @@ class Engine(ABC):
             return self._call(objective, self._make_batch(examples, (0, 0)))
 
     def scalar(self, value: float) -> Tensor | float:
-        """Wraps a number that varies from step to step, so that it causes no recompilation."""
+        """Return a number in a form that can vary between steps without causing a recompilation."""
         return value
 
     def read_later(self, *values: Tensor | float) -> Callable[[], list[float]]:
@@ -138,7 +138,10 @@ class Engine(ABC):
 
     @abstractmethod
     def weights(self) -> NamedTensors:
-        """Yields the trainable weights that this worker saves, in fp32, whole or as `pieces`."""
+        """Yield the names and fp32 values of the trainable weights that this worker saves.
+
+        A sharded engine yields only its own shards, in the format of `pieces.piece`.
+        """
 
     @abstractmethod
     def optimizer_state(self) -> NamedTensors:
@@ -149,7 +152,7 @@ class Engine(ABC):
         """Loads a checkpoint, whichever engine and number of workers wrote it."""
 
     def _seed(self, seed: int) -> None:
-        """Seeds the draws that are not keyed by example, such as those inside a fused kernel."""
+        """Seed the random draws that don't have a seed for each example, as in a fused kernel."""
         torch.manual_seed(seed)
 
     def _make_batch(self, examples: list[Example], key: tuple[int, int]) -> Batch:
@@ -159,6 +162,7 @@ class Engine(ABC):
         loss.backward()
 
     def _call(self, objective: Objective, batch: Batch) -> Tensor:
+        """Compute `objective` on a batch through the engine's wrapper, in the plan's precision."""
         plan = self.compute_plan
 
         # Autocast begins inside the wrapper's forward, since DeepSpeed's would switch it off.

@@ -32,6 +32,8 @@ class _Fragment(NamedTuple):
 
 
 class DeepSpeed(Engine):
+    """Trains with ZeRO, which shards gradients, optimizer state and, at stage 3, the weights."""
+
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
         super().__init__(network, compute_plan, job, world)
         self._deepspeed = _import_deepspeed(compute_plan.device)
@@ -49,7 +51,8 @@ class DeepSpeed(Engine):
         )
         if self._is_stage_3:
             self._register_added_tokens()
-        if compute_plan.precision != "fp32":  # ZeRO made its masters from the rounded weights
+        # ZeRO made its fp32 master weights from the rounded ones, so put the exact values back.
+        if compute_plan.precision != "fp32":
             for name, weight in exact_weights.items():
                 self._set_fragment(name, None, partial(_read_flat, weight))
         if not self._is_stage_3 and job.train.optimizer == "adamw":
@@ -66,7 +69,8 @@ class DeepSpeed(Engine):
             # A weight with a `ds_id` is partitioned already.
             weights = [weight for weight in module.parameters() if not hasattr(weight, "ds_id")]
             lazy.materialize(weights)
-            for weight in weights:  # ZeRO holds all in one precision, and masters of its own
+            # ZeRO keeps all weights in one dtype, and has its own fp32 master copies.
+            for weight in weights:
                 weight.data = weight.data.to(plan.dtype)
             if self._is_stage_3 and module is not network:
                 self._deepspeed.zero.Init(module.to(plan.device), config_dict_or_path=config)
@@ -76,7 +80,7 @@ class DeepSpeed(Engine):
             # A layer is gathered as a whole, since a fast path reads its children's weights.
             layer_types = list({type(layer) for layer in layers})
             self._deepspeed.utils.set_z3_leaf_modules(network, layer_types)
-            # Or ZeRO would take the first layer's backward pass for done before it has begun.
+            # Without this, ZeRO treats the first layer's backward pass as done before it begins.
             network.core.enable_input_require_grads()
 
     def _register_added_tokens(self) -> None:
@@ -87,7 +91,10 @@ class DeepSpeed(Engine):
                     self._deepspeed.zero.register_external_parameter(module, weight)
 
     def _create_adam_state(self) -> None:
-        """Stage 2 links every group's state after the first group's step, so all need one."""
+        """Create zeroed AdamW state for every parameter group before the first step.
+
+        ZeRO stage 2 links every group's state after the first group's step, so all must exist then.
+        """
         for group in self._optimizer.param_groups:
             for partition in group["params"]:
                 moments = {slot: torch.zeros_like(partition) for slot in MOMENTS}
@@ -143,6 +150,7 @@ class DeepSpeed(Engine):
                 self._set_fragment(name, slot, partial(optimizer_state.stretch, key))
 
     def _pieces(self, name: str, slot: str | None) -> NamedTensors:
+        """Return this worker's shard of a weight, or of its optimizer state `slot`, for saving."""
         key = f"{name}/{slot}" if slot else name
         fragment = self._get_fragment(name, slot)
         return pieces.piece(key, fragment.values, fragment.start, self._shapes[name])
@@ -165,11 +173,14 @@ class DeepSpeed(Engine):
     def _set_fragment(
         self, name: str, slot: str | None, read: Callable[[int, int], Tensor]
     ) -> None:
-        """Overwrites a fragment. `read(start, stop)` gives that range of the flattened tensor."""
+        """Overwrite this worker's shard of a master weight, or of its optimizer state `slot`.
+
+        `read(start, stop)` must return that range of the whole flattened tensor.
+        """
         start, fragment = self._get_fragment(name, slot)
         values = read(start, start + len(fragment))
         values = F.pad(values, (0, len(fragment) - len(values)))  # the last partition is padded
-        if self._is_stage_3:  # there the fragment is a copy, if the optimizer is offloaded
+        if self._is_stage_3:  # At stage 3 the shard is a copy if the optimizer is offloaded.
             weight = self._trainable[name]
             self._deepspeed.utils.safe_set_local_optimizer_state(weight, values, slot)
         else:
@@ -200,7 +211,7 @@ def _make_config(network: Network, compute_plan: ComputePlan, job: Job) -> dict[
 
 
 def _snapshot(weight: Tensor) -> Tensor:
-    """Returns an alias that keeps the weight's values, or its source on disk, if it is replaced."""
+    """Return an alias that keeps a weight's values or source on disk if its data is replaced."""
     alias = weight.detach()
     if lazy.is_lazy(weight):
         lazy.point(alias, vars(weight)["source"])

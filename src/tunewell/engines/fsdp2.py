@@ -24,10 +24,11 @@ from tunewell.models.weights import lazy, pieces
 
 
 class Fsdp2(Engine):
-    """The optimizer works on plain views of this worker's rows of each weight, not on DTensors.
+    """Trains with FSDP2, which gives each worker some rows of every weight.
 
-    With several `replicas` (hybrid sharding), each node shards a copy of the model, and the nodes
-    sum their gradients once a step.
+    The optimizer works on plain views of this worker's rows, not on DTensors. With several
+    `replicas` (hybrid sharding), each node shards a copy of the model, and the nodes sum their
+    gradients once a step.
     """
 
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
@@ -56,7 +57,8 @@ class Fsdp2(Engine):
     def infer(self, objective: Objective, examples: list[Example]) -> Tensor:
         result = super().infer(objective, examples)
         assert isinstance(self.network, FSDPModule)
-        self.network.reshard()  # or the root would keep gathered weights, which `restore` misses
+        # Otherwise the root module keeps gathered weights, which `restore` would not overwrite.
+        self.network.reshard()
         return result
 
     @torch.no_grad()
@@ -127,6 +129,7 @@ class Fsdp2(Engine):
                 yield key, value
 
     def _is_sharded_slot(self, shape: tuple[int, ...]) -> bool:
+        """Return whether optimizer state of this shape is sharded like its weight."""
         return len(shape) > 0 and not self._updates_full_weights
 
     @torch.no_grad()

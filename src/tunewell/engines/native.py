@@ -23,11 +23,14 @@ from tunewell.models.weights.pieces import Joined
 
 
 class Native(Engine):
+    """Trains with a whole copy of the model on each worker, under DDP if there are several."""
+
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
         super().__init__(network, compute_plan, job, world)
         self.root = network
         self._trainable = network.trained()
-        self._owned = self._trainable  # those that this worker updates; `Pooled` has fewer
+        # This worker updates these weights. In `Pooled` they are a subset.
+        self._owned = self._trainable
         self._sparse_tables: list[nn.Parameter] = []
         if compute_plan.device == "cpu":
             self._sparse_tables = tables.use_sparse_gradients(network)
@@ -38,6 +41,7 @@ class Native(Engine):
             self._connect_workers()
 
     def _connect_workers(self) -> None:
+        """Wrap the network in DDP, and have gradients accumulate directly in DDP's buckets."""
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         # DDP moves each gradient that it finds into its bucket, which shows us the place there.
         for weight in self._trainable.values():
@@ -58,7 +62,7 @@ class Native(Engine):
         return optimizers.build(self._owned.values(), self.settings)
 
     def choose_kept_graphs(self, tokens: list[int]) -> list[bool]:
-        """Keeps the graphs of as many of the last micro-batches as fit."""
+        """Keep the autograd graphs of as many of the last micro-batches as fit in memory."""
         self._step_is_committed = self.world.size > 1  # the caller is about to gather the outputs
         tokens_to_end = list(itertools.accumulate(reversed(tokens)))[::-1]
         keep = [total <= self.compute_plan.kept_tokens for total in tokens_to_end]

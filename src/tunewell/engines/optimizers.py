@@ -54,8 +54,8 @@ def step(
 
     Args:
         optimizer: The optimizer, whose weights have their gradients.
-        learning_rate: For this step.
-        norm: That of the unscaled gradients. If it is a float and not finite, the weights stay as
+        learning_rate: The learning rate of this step.
+        norm: The unscaled gradients' norm. If it is a float and not finite, the weights stay as
             they are. A tensor is not looked at, since that would wait for its device.
         clip: The largest norm allowed, or 0 for any.
         scale: The factor by which the loss was multiplied.
@@ -114,7 +114,7 @@ def restore(
     weights: Mapping[str, Tensor],
     stored: Iterable[tuple[str, Tensor]],
 ) -> None:
-    """Replaces the optimizer's state with what `optimizer_state` once gave."""
+    """Replace the optimizer's state with the keys and tensors that `optimizer_state` yielded."""
     optimizer.state.clear()
     for key, value in stored:
         name, _, slot = key.rpartition("/")

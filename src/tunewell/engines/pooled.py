@@ -21,11 +21,15 @@ ALIGNMENT = 64  # bytes, so that no two workers write to one cache line
 
 
 class Pooled(Native):
-    """Where the workers can't share memory, as on several nodes, it is the plain native engine."""
+    """Trains CPU workers on one copy of the weights in shared memory, each updating a part.
+
+    Where the workers can't share memory, as on several nodes, it behaves like `Native`.
+    """
 
     shares_memory = False
 
     def _connect_workers(self) -> None:
+        """Move the trainable weights into shared memory, or fall back on DDP if that fails."""
         world = self.world
         weights = self._trainable
         region_size = sum(_buffer_size(weight) for weight in weights.values())
@@ -60,6 +64,7 @@ class Pooled(Native):
         return norm
 
     def _sum_gradients_at_owners(self) -> None:
+        """Sum all workers' gradients for each weight on the worker that updates that weight."""
         sent = set()
         for name, weight in self._trainable.items():
             if weight.grad is not None and name not in self._owned:

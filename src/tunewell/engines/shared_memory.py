@@ -45,6 +45,7 @@ def _create(size: int, stack: ExitStack) -> _Memfd | None:
 
 
 def _map(memfd: _Memfd, size: int) -> mmap.mmap | None:
+    """Map the main worker's memory file into this process, or return None if it is out of reach."""
     with suppress(OSError):
         # In another container, the same process id is another process's.
         if memfd.name in str(memfd.link.readlink()):

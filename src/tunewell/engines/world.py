@@ -13,14 +13,14 @@ Value = TypeVar("Value")
 
 @dataclass
 class World:
-    """This worker's place among all. `World()` is a single process, without torch.distributed."""
+    """This worker's rank and process groups. `World()` is a single process on its own."""
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    group: Any = None  # over Gloo, whatever the device
-    saving_group: Any = None  # a second one, for the threads that complete checkpoints
+    group: Any = None  # This process group uses Gloo, whatever the device.
+    saving_group: Any = None  # This second group is for the threads that complete checkpoints.
     # The watchdog reads these two counters, to tell a worker that hangs from those that wait.
     collectives: int = 0  # collectives that this worker has entered
     activity: int = 0  # rises as long as this worker gets anything done
@@ -30,7 +30,7 @@ class World:
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
-        """Returns every worker's value, by rank. Each is pickled."""
+        """Return every worker's value, in order of rank. The values are pickled."""
         if self.size == 1:
             return [value]
         self.collectives += 1
@@ -51,7 +51,7 @@ class World:
         return replace(self, group=self.saving_group).gather(value)
 
     def as_activity(self, values: Iterable[Value]) -> Iterator[Value]:
-        """Yields the values and counts each as activity, so a long save isn't taken for a hang."""
+        """Yield the values and count each as progress, so a long save isn't taken for a hang."""
         for value in values:
             self.activity += 1
             yield value

@@ -32,11 +32,14 @@ from tunewell.models.weights.pieces import Joined
 
 
 class Xla(Engine):
+    """Trains on all of a host's XLA chips from one process, with micro-batches of a fixed shape."""
+
     compiles = True
 
     def __init__(self, network: Network, compute_plan: ComputePlan, job: Job, world: World) -> None:
         super().__init__(network, compute_plan, job, world)
-        warnings.filterwarnings("ignore", "Full backward hook is firing")  # FSDPv2's own
+        # FSDPv2 causes this warning.
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
         self._mesh = spmd.mesh()
         self._device = torch_xla.device()
         rows_per_chip = max(1, round(compute_plan.micro_batch_tokens / network.layout.length))
@@ -46,16 +49,16 @@ class Xla(Engine):
         moved: dict[Tensor, nn.Parameter] = {}
         for module in (*layers.values(), network):
             self._move_to_device(module, moved)
-        self._trainable = network.trained()  # now, before the wrappers change the names
+        self._trainable = network.trained()  # Read the names before the wrappers change them.
         self._wrap_layers(layers)
         self.root = self._wrap(network, shard_output=lambda *_: None)
         self._optimizer = optimizers.build(self._trainable.values(), self.settings, fused=False)
         torch_xla.sync()
 
     def _move_to_device(self, module: nn.Module, moved: dict[Tensor, nn.Parameter]) -> None:
-        """Materializes a module's weights on the chips, sharded.
+        """Load a module's weights onto the chips, sharded.
 
-        `module.to` would untie the embeddings. Here `moved` has each weight's replacement.
+        `module.to` would untie tied embeddings, so `moved` maps each weight to its one replacement.
         """
         for child in module.modules():
             for name, weight in list(child.named_parameters(recurse=False)):
@@ -103,7 +106,7 @@ class Xla(Engine):
         return self._layout.split(lengths)
 
     def scalar(self, value: float) -> Tensor:
-        """Returns a tensor, since a Python number might become a constant of the graph."""
+        """Return the number as a tensor, since a float might become a constant of the graph."""
         return torch.tensor([value]).to(self._device)
 
     def _seed(self, seed: int) -> None:
@@ -128,7 +131,7 @@ class Xla(Engine):
 
     def update(self, learning_rate: float, scale: float = 1.0) -> Tensor:
         norm = optimizers.squared_grad_norm(self._trainable.values()).sqrt()
-        # Gradients stay, as zeros, so that a step's first micro-batch has the others' graph.
+        # Gradients are zeroed, not freed, so a step's first micro-batch compiles like the others.
         optimizers.step(self._optimizer, learning_rate, norm, self.settings.clip, set_to_none=False)
         torch_xla.sync()
         return norm
