@@ -1,1 +1,1 @@
-"""What the machine has, and the measured choice of how to compute on it."""
+"""Detects the machine's devices and memory, and chooses how a run computes on them."""

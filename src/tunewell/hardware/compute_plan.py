@@ -1,4 +1,4 @@
-"""Resolves each `auto` of the job's `compute` section. A resumed run reuses what was chosen."""
+"""Chooses the `compute` settings that a job leaves as `auto`. A resumed run reuses its choices."""
 
 import math
 import os
@@ -17,10 +17,12 @@ from tunewell.hardware.memory import GIB, LIBRARIES, MemoryEstimate, Workload
 from tunewell.job import zero
 from tunewell.job.schema import Compute
 
-SHARD_BEYOND = 0.7  # of a worker's memory, for weights, gradients and optimizer state
-MEMORY_SHARE = 0.9  # of the free memory, which the estimated peak may fill
-MAX_THREADS = 16  # beyond which one process gains little from more
-MIN_WORK_FOR_WORKERS = 10**14  # tokens times weights; a shorter run would not repay their start
+# A model is sharded if its weights, gradients and optimizer state exceed this share of memory.
+SHARD_BEYOND = 0.7
+MEMORY_SHARE = 0.9  # The estimated peak may fill this share of the free memory.
+MAX_THREADS = 16  # One process gains little from more threads than this.
+# A run with fewer tokens times weights than this would not repay starting several CPU workers.
+MIN_WORK_FOR_WORKERS = 10**14
 MAX_HALVINGS = 8  # of the micro-batch
 # Gradient checkpointing costs a third more work. A quarter of the micro-batch costs less than that.
 HALVINGS_BEFORE_CHECKPOINTING = 2
@@ -31,7 +33,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ComputePlan:
-    """How a run computes. Run folders store these fields by name."""
+    """A run's resolved compute settings, such as its device, precision and micro-batch size.
+
+    Run folders store these fields by name.
+    """
 
     device: str
     threads: int
@@ -44,8 +49,9 @@ class ComputePlan:
     kept_tokens: int = 0
     workers: int = 1  # on all nodes together
     engine: str = "native"
-    chips: int = 1  # that the one process of XLA drives
-    reasons: dict[str, str] = field(default_factory=dict, compare=False)  # for `plan`, by field
+    chips: int = 1  # Under XLA, one process drives this many chips.
+    # `tunewell plan` shows these reasons for the fields' values.
+    reasons: dict[str, str] = field(default_factory=dict, compare=False)
     replicas: int = 1  # under FSDP2: nodes that each shard a copy of their own
 
     @property
@@ -53,7 +59,7 @@ class ComputePlan:
         return matmul.DTYPES[self.precision]
 
     def recorded(self) -> dict[str, Any]:
-        """Returns the fields that a run stores, which `choose` takes back as `earlier`."""
+        """Return the fields that a run stores. On resuming, `choose` takes them as `earlier`."""
         fields = asdict(self)
         del fields["reasons"]
         return fields
@@ -115,12 +121,12 @@ def choose(
     """Chooses the precision, the engine, and the fastest micro-batch that fits in memory.
 
     Args:
-        compute: The job's section. Whatever it sets is kept.
+        compute: The job's `compute` section. Whatever it sets is kept.
         workload: What the job asks of the model.
         hardware: One worker's device.
         earlier: When resuming, the last attempt's plan, as `recorded` gave it.
-        workers: On all nodes together.
-        nodes: Among which the workers are divided evenly.
+        workers: The number of workers on all nodes together.
+        nodes: The number of nodes, among which the workers are divided evenly.
 
     Example:
         compute_plan = choose(job.compute, workload, devices.here(job.compute))
@@ -137,7 +143,7 @@ def choose(
     for micro_batch in _candidates(compute, fastest, workload.longest, reusable):
         if estimate.peak(micro_batch.tokens, micro_batch.recompute) <= budget:
             break
-    # If none fits, the smallest stands, and `fitting.objection` decides whether to try it.
+    # If none fits, the smallest is kept, and `memory_check.objection` decides whether to try it.
     tokens, recompute = micro_batch
 
     # Links within a node are far faster, so each node shards a copy of its own if that fits.
@@ -147,7 +153,7 @@ def choose(
             estimate = within_nodes
 
     kept_tokens = 0
-    if compute.micro_batch_tokens == "auto":  # whoever sets it means to bound the memory
+    if compute.micro_batch_tokens == "auto":  # A user who sets the size means to bound the memory.
         unused = budget - estimate.peak(tokens, recompute)
         spare = min(unused, (hardware.capacity - estimate.model()) / 4)
         kept_tokens = int(max(0, spare) // estimate.per_token(recompute=False))
@@ -186,9 +192,9 @@ def count_workers(
     """Returns how many workers to start on this node.
 
     Args:
-        compute: The job's section.
+        compute: The job's `compute` section.
         workload: What the job asks of the model.
-        step_examples: The examples of one step, which the workers divide.
+        step_examples: The number of examples in one step, which the workers divide.
         total_tokens: The tokens of the whole run.
     """
     device = device_of(compute)
@@ -261,7 +267,7 @@ def _choose_engine(
         return _Choice("native", "4-bit weights are not sharded")
     unsharded = MemoryEstimate(workload, hardware.device, precision, "native", shards=1).model()
     reason = f"a whole copy takes {unsharded / GIB:.1f} GiB"
-    # Sharding saves nothing of the libraries.
+    # Sharding doesn't reduce the memory that the libraries take.
     if unsharded - LIBRARIES[hardware.device] > SHARD_BEYOND * hardware.capacity:
         return _Choice("fsdp2", reason)
     return _Choice("native", reason)
@@ -289,7 +295,7 @@ def _fastest_tokens(
         return int(compute.micro_batch_tokens)
     if reusable:
         return reusable["micro_batch_tokens"]
-    if engine == "xla":  # a block is computed whole, however little it holds
+    if engine == "xla":  # XLA computes the whole fixed shape, however much of it is padding.
         return min(hardware.tokens, math.ceil(1.1 * workload.step_tokens / hardware.chips))
     return hardware.tokens
 

@@ -1,4 +1,4 @@
-"""What one worker computes on: a device of this machine, or one that is only named."""
+"""Describes a worker's device: one on this machine, or one given by a name such as H100:8."""
 
 import os
 import re
@@ -17,14 +17,15 @@ from tunewell.job.schema import Compute, Slurm
 from tunewell.job.slurm_gpus import gpus_of
 
 MIN_BF16_SPEEDUP = 1.5  # the speed-up that pays for converting weights and for the rounding
-# GiB on each. Where a card comes in several sizes, the largest.
+# This is each GPU's memory in GiB. A card that comes in several sizes has its largest.
 GPUS = {
     "T4": 15, "V100": 32, "A10": 22, "A10G": 22, "L4": 22, "A30": 24, "A40": 45, "L40": 45,
     "L40S": 45, "A100": 80, "H100": 79, "H200": 140, "B200": 179, "RTX-A5000": 24, "RTX-A6000": 48,
     "RTX-3090": 24, "RTX-4090": 24, "RTX-5090": 32,
 }  # fmt: skip
 WITHOUT_BF16 = ("T4", "V100")
-TPUS = {"v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "7x": 96}  # 7x: two to a chip
+# GiB for each device. A 7x chip has two devices.
+TPUS = {"v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "7x": 96}
 TPUS_PER_HOST = {"v4": 4, "v5p": 4}  # where it is not 8
 _NAME = re.compile(r"(?P<kind>.+?)(?:[-_ ](?P<gib>\d+) ?GI?B?)?(?::(?P<count>[1-9]\d{0,3}))?")
 
@@ -37,10 +38,10 @@ class Hardware:
     name: str
     capacity: int  # bytes, for this worker or for each of XLA's chips
     free: int
-    precision: str  # the fastest
+    precision: str  # the precision in which the device is fastest
     tokens: int  # the smallest micro-batch that runs at full speed
-    reasons: dict[str, str]  # for the device, the precision and the micro-batch
-    chips: int = 1  # that the one process of XLA drives
+    reasons: dict[str, str]  # why the device, precision and micro-batch size were chosen
+    chips: int = 1  # Under XLA, one process drives this many chips.
     threads: int = 1
     backends: matmul.Backends = field(default_factory=matmul.Backends)
 
@@ -55,7 +56,7 @@ class Hardware:
 
 
 class Node(NamedTuple):
-    """A machine that is known only by the name of its devices."""
+    """A machine described by a name such as H100:8: one worker's device, and the worker count."""
 
     hardware: Hardware
     workers: int
@@ -101,13 +102,16 @@ def _no_gpu(device: str, build: str) -> Refused:
 
 
 def require_granted_gpu(compute: Compute) -> None:
-    """Refuses to go on without a GPU that the job was given, unless it asks for the CPU."""
+    """Refuse to fall back on the CPU if the job was granted a GPU that torch can't see.
+
+    A job that asks for the CPU is not refused.
+    """
     if compute.device == "auto" and device_of(compute) == "cpu":
         gpus.require_none_unseen()
 
 
 def pin(compute: Compute, worker: int, workers: int) -> None:
-    """Pins a CPU worker to cores of its own. A GPU's worker needs more, for NCCL's threads."""
+    """Pin a CPU worker to cores of its own. A GPU's worker is left free, for NCCL's threads."""
     if compute.device == "cpu" or not torch.cuda.is_available():
         machine.pin(worker, workers)
 
@@ -127,8 +131,8 @@ def here(compute: Compute, workers: int = 1) -> Hardware:
     """Describes this process's device, and measures its speed. Call `claim` first.
 
     Args:
-        compute: The job's section.
-        workers: How many share this node's memory.
+        compute: The job's `compute` section.
+        workers: How many workers share this node's memory.
     """
     device = device_of(compute)
     if device == "cuda":
@@ -240,6 +244,7 @@ def _tpu(kind: str, chips: int) -> Hardware:
 
 
 def _assumed_reasons(name: str) -> dict[str, str]:
+    """Return the explanations that `plan` shows for a device whose speed is not measured."""
     return {
         "device": name,
         "precision": "the fastest that it has",
@@ -287,7 +292,7 @@ def _usual_spelling(kind: str) -> str:
 
 
 def granted(slurm: Slurm, compute: Compute) -> Node | None:
-    """Describes the GPUs that a job asks Slurm for, if it names a type that is known."""
+    """Describe the node that a job asks Slurm for, or return None if its GPU type is unknown."""
     if compute.device not in ("auto", "cuda"):
         return None
     gpus = gpus_of(slurm)

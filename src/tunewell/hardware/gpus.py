@@ -13,7 +13,7 @@ from tunewell.errors import Refused
 from tunewell.hardware import machine
 
 READ_AT_START = ("CUDA_", "CUBLAS_", "NVIDIA_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_")
-# Slurm, Ray and users grant GPUs by the first, and Kubernetes by the second.
+# Slurm, Ray and users grant GPUs with the first variable, and Kubernetes with the second.
 GRANTS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 NO_GPUS = ("", "-1", "nodevfiles", "none", "void")
 NO_GRANT = (*NO_GPUS, "all")  # every CUDA image says "all"

@@ -1,6 +1,6 @@
 """The cores and memory that this process may use.
 
-psutil reads what it knows. Cgroups, the peak memory, the CPU's model and layout, and the PCI bus
+Most facts come from psutil. Cgroups, the peak memory, the CPU's model and layout, and the PCI bus
 are read from Linux's files.
 """
 
@@ -33,7 +33,7 @@ class _Core(NamedTuple):
     """A logical CPU. Sorting puts neighbours side by side."""
 
     socket: int
-    physical_core: int  # which its hardware threads share
+    physical_core: int  # The hardware threads of one core share this number.
     number: int
 
 
@@ -80,7 +80,7 @@ def sockets() -> int:
 
 
 def pin(worker: int, workers: int) -> None:
-    """Gives a worker neighbouring cores of its own, if the workers share all cores between them."""
+    """Pin a worker to neighbouring cores of its own, if the workers divide up all cores."""
     cores = sorted(_affinity(), key=_locate)
     threads = usable_cores()
     if sys.platform == "linux" and workers > 1 and threads == len(cores) // workers:
@@ -88,11 +88,12 @@ def pin(worker: int, workers: int) -> None:
 
 
 def _affinity() -> set[int]:
-    """Returns the logical CPUs on which this process may run. macOS doesn't tell."""
+    """Return the logical CPUs on which this process may run, or an empty set on macOS."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def _locate(number: int) -> _Core:
+    """Look up the socket and the physical core of a logical CPU."""
     folder = Path(f"/sys/devices/system/cpu/cpu{number}/topology")
     sockets = _numbers(folder / "physical_package_id") or [0]
     physical_cores = _numbers(folder / "core_id") or [0]
@@ -181,7 +182,10 @@ def forget_peak_memory() -> None:
 
 
 def tpu() -> str | None:
-    """Returns the kind of TPU on the PCI bus. Asking XLA would take the chips for this process."""
+    """Return the kind of TPU that this machine has, such as "v5e", or None.
+
+    This reads the PCI bus, since asking XLA would claim the chips for this process.
+    """
     for device in PCI.glob("*"):
         if _read(device / "vendor").strip() == GOOGLE_PCI_ID:
             device_id = _read(device / "device").strip()
@@ -213,7 +217,7 @@ def _cgroups(controller: str = "") -> list[Path]:
 
 
 def _soft_limit(kind: int) -> int | None:
-    """Returns what `ulimit` shows, or None for unlimited."""
+    """Return the soft limit on a resource, as `ulimit` shows it, or None if it is unlimited."""
     limit, _ = resource.getrlimit(kind)
     return None if limit == resource.RLIM_INFINITY else limit
 

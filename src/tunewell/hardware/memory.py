@@ -9,9 +9,12 @@ from dataclasses import dataclass, replace
 
 GIB = 2**30
 LIBRARIES = {"cpu": 0.55 * GIB, "mps": 0.55 * GIB, "cuda": GIB, "xla": 0.1 * GIB}
-LARGE = 10**9  # weights, beyond which the self-check runs on a small proxy model
-KEPT_PER_WIDTH = 1.1  # values kept for the backward pass, for each that enters or leaves a matrix
-HEAP_GAPS = 1.4  # from keeping freed memory, which a CPU does without gradient checkpointing
+# A model with more weights than this has its fast paths checked on a small proxy model.
+LARGE = 10**9
+# The backward pass needs this many values for each one that enters or leaves a matrix.
+KEPT_PER_WIDTH = 1.1
+# Keeping freed memory, as a CPU does without gradient checkpointing, costs this factor.
+HEAP_GAPS = 1.4
 OPTIMIZER_BYTES = {"adamw": 8, "adafactor": 0, "sgd": 0}
 QUANTIZED_BYTES = 0.52
 LOGIT_BYTES = 12  # the logits, a copy in fp32, and their gradient
@@ -25,11 +28,11 @@ class Size:
     layer_weights: int  # without the embedding tables and the head
     hidden: int
     layers: int
-    widths: int  # the rows and columns of all the layers' matrices
+    widths: int  # the sum of the input and output widths of all the layers' matrices
     heads: int = 1
     vocabulary: int = 0
-    holds_scores: bool = False  # no fused kernel serves its attention
-    drops_scores: bool = False  # its attention has dropout
+    holds_scores: bool = False  # whether attention stores its scores, for lack of a fused kernel
+    drops_scores: bool = False  # whether attention has dropout
     # If every layer is of Llama's kind: the inner widths of its MLPs, and the inputs of its norms.
     gated_widths: int = 0
     norm_widths: int = 0
@@ -43,19 +46,20 @@ class Size:
 
 @dataclass(frozen=True)
 class Workload:
-    """What a job asks of the model."""
+    """The facts about a job and its model from which the memory estimate is made."""
 
     size: Size
     longest: int  # tokens of the longest example, which can't be split
     trained: int  # the number of trainable weights
     optimizer: str = "adamw"
     quantized: bool = False
-    writes: bool = False  # the kind of output is logits over the vocabulary
+    writes: bool = False  # whether the model outputs logits over the vocabulary
     zero_stage: int = 3
     offload: bool = False
     step_tokens: int = 0
     step_examples: int = 0  # the most that a step has to divide among workers; 0 if unknown
-    whole_logits: bool = False  # the chunked loss can't serve its output layer
+    # whether all logits are held at once, as the chunked loss can't apply
+    whole_logits: bool = False
     lora_dropout: bool = False
 
     @property
@@ -75,7 +79,7 @@ class MemoryEstimate:
     device: str
     precision: str
     engine: str
-    shards: int  # among which a sharded engine divides the model
+    shards: int  # the number of devices among which a sharded engine divides the model
     replicas: int = 1  # copies of those shards
 
     @property
@@ -133,10 +137,11 @@ class MemoryEstimate:
         return kept
 
     def _unsharded_model(self) -> float:
+        """Return the bytes that a worker with the whole model needs, apart from activations."""
         workload = self.workload
         size = self.workload.size
         temporary = 0
-        if self.device != "cpu":  # a CPU adds it by rows
+        if self.device != "cpu":  # A CPU adds the embedding table's gradient by rows.
             temporary += self._table_gradient()
         if self.precision != "fp32":  # autocast's copies
             temporary += 2 * workload.trained
@@ -145,13 +150,14 @@ class MemoryEstimate:
         return LIBRARIES[self.device] + self._weights() + self._training_state() + temporary
 
     def _sharded_model(self) -> float:
+        """Return the bytes that a worker needs under a sharded engine, without activations."""
         workload = self.workload
         size = self.workload.size
         weights = self._weights()
         weight_shards = self.shards
         state = self._training_state()
         gathered = self.value_bytes * self._gathered_weights()
-        if workload.is_full_fine_tuning:  # their gradients too
+        if workload.is_full_fine_tuning:  # The gathered weights have whole gradients too.
             gathered *= 2
 
         if self.engine == "deepspeed":  # all weights in the compute precision, beside fp32 masters
@@ -178,7 +184,7 @@ class MemoryEstimate:
         return 4 * self.workload.size.table_weights
 
     def _gathered_weights(self) -> float:
-        """How many weights a sharded engine holds whole: the tables, a layer and the next one."""
+        """Count the weights that are gathered at once: the embeddings, the head and two layers."""
         return self.workload.size.table_weights + 2 * self._weights_per_layer()
 
     def _autocast_bytes(self) -> float:
@@ -186,7 +192,10 @@ class MemoryEstimate:
         return 4 if self.precision == "fp32" else 2.5
 
     def _weights(self) -> float:
-        """Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits."""
+        """Return the bytes of the model's weights.
+
+        Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits.
+        """
         workload = self.workload
         size = self.workload.size
         frozen = 0 if workload.is_full_fine_tuning else size.weights
@@ -204,6 +213,7 @@ class MemoryEstimate:
         return self.value_bytes
 
     def _kept_by_llamas_layers(self, residual_bytes: int) -> float:
+        """Return the bytes that Llama-style layers keep of each token for the backward pass."""
         size = self.workload.size
         # Of what enters and leaves the matrices, the MLP's product is made again. Of the hidden
         # size, two results go straight into the stream, and three inputs are another matrix's too.
@@ -248,7 +258,7 @@ class MemoryEstimate:
         examples = math.ceil(workload.step_examples / (self.shards * self.replicas))
         is_one_micro_batch = 0 < examples * workload.longest <= tokens
         at_start = activations
-        if not is_one_micro_batch:  # the earlier ones have left their gradients
+        if not is_one_micro_batch:  # Earlier micro-batches have left their gradients.
             at_start += gradients
         at_end = gradients
 

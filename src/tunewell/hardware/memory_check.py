@@ -15,7 +15,7 @@ MIN_LENGTH = 128  # no shorter data.max_length is suggested
 class _Alternative(NamedTuple):
     """A change to the job that saves memory, with the estimate after that change."""
 
-    kind: str  # a message names one of each kind
+    kind: str  # The message suggests at most one change of each kind.
     change: str
     estimate: MemoryEstimate
 

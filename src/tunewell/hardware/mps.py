@@ -1,4 +1,6 @@
-"""Apple's GPU compiles a graph for each new shape and keeps them all (pytorch#181213).
+"""Bounds the memory that the graph cache of MPS takes.
+
+Apple's GPU compiles a graph for each new shape and keeps them all (pytorch#181213).
 
 Packed batches have new shapes at almost every step, and a graph can take 40 MB.
 """
@@ -12,6 +14,7 @@ _calls = itertools.count(1)
 
 
 def can_clear_graphs() -> bool:
+    """Return whether this torch's `mps.empty_cache` also frees compiled graphs."""
     return torch.__version__ >= "2.13"
 
 

@@ -15,7 +15,8 @@ from tunewell.hardware import machine
 @functools.cache
 def mesh() -> Any:
     """Starts XLA on the first call, and returns a mesh with the one axis "fsdp"."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation prints a warning
+    # Without this, each compilation prints a warning.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if machine.tpu():
         _require_one_host()
     else:
@@ -42,7 +43,7 @@ def mesh() -> Any:
 
 def _require_one_host() -> None:
     """Refuses a slice of several hosts, on which XLA would wait for the others for ever."""
-    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # the user has set this host apart
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # The user runs this host on its own.
         return
     hosts = len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))  # as on Kubernetes
     if "TPU_WORKER_HOSTNAMES" not in os.environ:

@@ -23,7 +23,7 @@ from tunewell.hardware import machine
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
 ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
-SMALLEST_SIDE = 16  # below it, setting oneDNN up costs more than the matmul
+SMALLEST_SIDE = 16  # With a shorter side, setting oneDNN up costs more than the matmul.
 BUSY_PREEMPTIONS = 50  # per second and thread: about 20 on an idle CPU, and over 100 if shared
 SECONDS_KEPT_IF_BUSY = 600
 
@@ -44,7 +44,7 @@ class Measurement:
 
     backends: Backends
     bf16_speedup: float
-    rows: int = 1024  # the fewest that run at full speed
+    rows: int = 1024  # the fewest rows with which a matmul runs at full speed
 
 
 def multiply(backend: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
