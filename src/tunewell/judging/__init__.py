@@ -1,1 +1,1 @@
-"""Whether a model is any good: intervals, the verdict, its mistakes, and two runs compared."""
+"""Judges a trained model: confidence intervals, baselines, its mistakes, and comparisons."""

@@ -1,4 +1,4 @@
-"""Whether one model beats another on the same rows, and where the two differ."""
+"""Compares two models on the same rows: whether one is better, and where they differ."""
 
 from itertools import compress
 from typing import Any
@@ -15,13 +15,16 @@ from tunewell.metrics.row_scores import RowScores
 from tunewell.runs.folder import RunFolder
 
 LISTED = 20
-FEWEST_ROWS = 2  # that neither model has seen, for a comparison on those alone
+FEWEST_ROWS = 2  # A comparison on rows that neither model has trained on needs at least this many.
 FEWEST_FOR_A_WINNER = 6  # On fewer different rows, any difference is within the noise.
 _GIVE_DATA = "Name a file on which to score both, as in `tunewell compare A B test.csv`."
 
 
 def of_runs(first: RunFolder, second: RunFolder, metric: str | None = None) -> dict[str, Any]:
-    """By what the runs have kept of their test rows, or else of their evaluation rows."""
+    """Compare two runs by their stored per-row results, without loading a model.
+
+    This uses their test rows if they share any, and otherwise their evaluation rows.
+    """
     kept = [folder.read("outcomes") for folder in (first, second)]
     names = first.path.name, second.path.name
     for name, splits in zip(names, kept, strict=True):
@@ -53,7 +56,7 @@ def _compare_kept(
     metric: str | None,
     noun: str,
 ) -> dict[str, Any]:
-    """Compare what two runs have kept of one split. Their labels may differ."""
+    """Compare two runs' stored results on one split, even if their sets of labels differ."""
     names = folders[0].path.name, folders[1].path.name
     data = [_stored_job(folder).get("data", {}) for folder in folders]
     labels = [list(each.get("labels") or ()) for each in data]
@@ -66,7 +69,7 @@ def _compare_kept(
         if result["missing_labels"] and not metric and kept[1]["metric"] != result["metric"]:
             result["conclusion"].append(f"That leaves only accuracy to compare. {_GIVE_DATA}")
         return result
-    # A row with several labels is only partly wrong, by as much as the model alone can tell.
+    # A multi-label row would be only partly wrong, and by how much can't be told without the model.
     result = compare(*kept, names, metric, noun)
     if set(kept[0]["keys"]) != set(kept[1]["keys"]):
         cause = "their labels differ, and the rows with a label that one lacks are left out"
@@ -78,6 +81,12 @@ def _compare_kept(
 def compare(
     first: Outcomes, second: Outcomes, names: tuple[str, str], metric: str | None, noun: str = "row"
 ) -> dict[str, Any]:
+    """Compare two models' per-row results on the rows that both were scored on.
+
+    Return both scores, the second minus the first with its 95% interval, the winner if there is
+    one, sentences that say so, and the classes and rows that changed. Rows that either model has
+    trained on are left out, unless too few would remain. The sentences call a row a `noun`.
+    """
     metric = _choose_metric(first, second, metric)
     (rows_a, keys_a), (rows_b, keys_b) = (
         outcomes.row_scores(each, metric) for each in (first, second)
@@ -206,6 +215,7 @@ def _missing_labels(
 
 
 def _choose_metric(first: Outcomes, second: Outcomes, asked: str | None) -> str:
+    """Return the metric to compare by: the one asked for, or else one that both models have."""
     shared = [name for name in second["scores"] if name in first["scores"]]
     if not shared:
         raise Refused(
@@ -224,7 +234,7 @@ def _choose_metric(first: Outcomes, second: Outcomes, asked: str | None) -> str:
 
 
 def _changed_classes(first: Outcomes, second: Outcomes) -> list[dict[str, Any]]:
-    """By their F1, the largest change first."""
+    """List the classes whose F1 differs between the two models, the largest change first."""
     earlier = {row["label"]: row["f1"] for row in first["per_class"]}
     classes = [
         {"label": row["label"], "a": earlier[row["label"]], "b": row["f1"], "rows": row["rows"]}
@@ -235,7 +245,12 @@ def _changed_classes(first: Outcomes, second: Outcomes) -> list[dict[str, Any]]:
 
 
 def _changed_rows(first: Outcomes, second: Outcomes, *, without_repeats: bool) -> dict[str, Any]:
-    """Where no row is ever quite right, as with numbers, any change in the error counts."""
+    """Count the rows on which the second model is better and worse, and list the top ones.
+
+    A row counts if it changes between right and wrong. Where no row is ever quite right, as in
+    regression, any change in the error counts. `without_repeats` leaves out rows that either model
+    has trained on.
+    """
     earlier, later = outcomes.cases_by_key(first), outcomes.cases_by_key(second)
     pairs = [(earlier[key], case) for key, case in later.items() if key in earlier]
     if without_repeats:
@@ -262,11 +277,13 @@ def _stored_job(folder: RunFolder) -> dict[str, Any]:
 
 
 def settings_of(folder: RunFolder) -> dict[str, Any]:
+    """Return a run's job as a flat dict of dotted keys, with secrets hidden."""
     settings = text.flat(_stored_job(folder))
     return {key: secrets.hide_setting(key, value) for key, value in settings}
 
 
 def differing_keys(first: RunFolder, second: RunFolder) -> dict[str, list[Any]]:
+    """Map each job key in which two runs differ to both values, except for bookkeeping keys."""
     a, b = settings_of(first), settings_of(second)
     keys = [key for key in a | b if key not in ("name", "output") and not key.startswith("trial.")]
     return {key: [a.get(key), b.get(key)] for key in keys if a.get(key) != b.get(key)}

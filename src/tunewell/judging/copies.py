@@ -1,4 +1,4 @@
-"""Finds the copies among scored rows. However often a row stands in a file, it is evidence once."""
+"""Finds duplicates among scored rows, so that an interval counts them as one observation."""
 
 from collections import Counter
 
@@ -27,12 +27,12 @@ def originals_of(examples: Examples) -> np.ndarray:
 
 
 def observations(originals: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Numbers a metric's rows from 0 in their order, giving a copy the number of its original.
+    """Return an observation number from 0 up for each scored row. Duplicates share one.
 
     Args:
-        originals: From `originals_of`.
-        positions: Of each row's example. One example can give several rows, such as the replies
-            of a conversation, and those are not copies of each other.
+        originals: For each example, the position of its first occurrence, from `originals_of`.
+        positions: For each row, its example's position. One example can give several rows, such
+            as the replies of a conversation, and those are not duplicates of each other.
     """
     seen: Counter[int] = Counter()
     numbers: dict[tuple[int, int], int] = {}

@@ -1,4 +1,4 @@
-"""The gates for a user's CI: `eval --require` and `compare --fail-if-worse`."""
+"""Implements the pass-or-fail checks for CI: `eval --require` and `compare --fail-if-worse`."""
 
 import math
 import operator
@@ -17,7 +17,7 @@ _REQUIREMENT = re.compile(
 
 @dataclass(frozen=True)
 class Requirement:
-    """A bound that one of `eval`'s numbers must keep, such as `accuracy>=0.9`."""
+    """A bound that one of `eval`'s metrics must meet, such as `accuracy>=0.9`."""
 
     metric: str
     sign: str
@@ -38,12 +38,12 @@ class Requirement:
         return f"{self.metric}{self.sign}{self.bound}"
 
     def is_met_by(self, value: float) -> bool:
-        """Return whether a value keeps the bound. NaN keeps none."""
+        """Return whether a value meets the bound. NaN meets none."""
         return bool(_OPERATORS[self.sign](value, float(self.bound)))
 
 
 def require(requirements: list[Requirement], result: dict[str, Any]) -> dict[str, Any]:
-    """Return `eval`'s result with its `requirements`, or raise `GateFailed` if any is not met."""
+    """Return `eval`'s result with each requirement's outcome. Raise `GateFailed` if one fails."""
     numbers = {key: value for key, value in result.items() if isinstance(value, int | float)}
     checks = []
     failures = []
@@ -67,7 +67,10 @@ def require(requirements: list[Requirement], result: dict[str, Any]) -> dict[str
 
 
 def require_no_worse(result: dict[str, Any]) -> dict[str, Any]:
-    """Return a comparison with `passed`, or raise `GateFailed` if B is worse or can't be judged."""
+    """Return a comparison of two models with `passed` added, if the second is not worse.
+
+    Raise `GateFailed` if the second is worse beyond the noise, or if the two can't be compared.
+    """
     change = f"{result['metric']} changes by {result['difference']:+.4f}"
     failure = None
     if result["undecided"]:

@@ -15,7 +15,8 @@ Interval = tuple[float, float]
 Z = 1.959964
 RESAMPLES = 1000
 MIN_RESAMPLES = 200
-VALUES_TO_RESAMPLE = 10**8  # in all, so that a large evaluation takes a second or two
+# All resamples together hold about this many values, so a large evaluation takes a second or two.
+VALUES_TO_RESAMPLE = 10**8
 RANGES: dict[str, Interval] = {  # by formula
     "share": (0, 1),
     "macro_f1": (0, 1),
@@ -25,7 +26,7 @@ RANGES: dict[str, Interval] = {  # by formula
     "bleu": (0, 100),
     "perplexity": (1, math.inf),
 }
-ERRORS = ("loss", "mse", "mae")  # means that have no upper bound, however small they are
+ERRORS = ("loss", "mse", "mae")  # These have no upper bound, however small their values are.
 
 
 def of_score(
@@ -55,9 +56,11 @@ def of_score(
 
 
 def of_function(score: Callable[[np.ndarray], float], observed: np.ndarray) -> Interval | None:
-    """Returns an interval for any function of some rows' numbers, such as a user's metric.
+    """Return a 95% confidence interval for any score, such as a user's metric, or None.
 
-    Its range is unknown, so it gets the narrowest usual one that holds every value it has given.
+    `score` takes row indices, and rows with the same number in `observed` are resampled together.
+    The score's range is unknown, so it is taken to be the narrowest usual range that holds every
+    value seen.
     """
     values = []
 
@@ -93,11 +96,12 @@ def _unseen_share(count: float | np.ndarray) -> np.ndarray:
 def _allowing_for_unseen_rows(
     interval: Interval, score: float, bounds: Interval, count: float
 ) -> Interval:
-    """Widens an interval by what a kind of row that the sample has missed could do to the score.
+    """Widen an interval to allow for a kind of row that the sample happens to lack.
 
-    A bootstrap knows only the rows that it has, so six right answers would give it 1 to 1. The
-    missed rows may lie at either bound. An open side gets the room of the other. With no bound at
-    all, they may have the score's opposite, so that a sign takes six rows, as in a sign test.
+    A bootstrap knows only the rows that it has, so six right answers would give the interval 1 to
+    1. The missing rows may score at either bound. If one bound is infinite, they may lie as far on
+    that side as on the other. If both are, they may have the negative of the score, so that it
+    takes six rows to establish a sign, as in a sign test.
     """
     below = score - bounds[0]
     above = bounds[1] - score
@@ -121,16 +125,16 @@ def _unseen_by_class(rows: RowScores, count: float) -> Interval:
 
 
 def within(interval: Interval, bounds: Interval) -> Interval:
-    """Cuts an interval off at the bounds."""
+    """Clip an interval to the bounds."""
     low, high = np.clip(interval, *bounds).tolist()
     return low, high
 
 
 def range_of(rows: RowScores, metric: str) -> Interval:
-    """Returns the values that a score can take.
+    """Return the lowest and the highest value that a score can take.
 
-    A mean's are told from its rows, since a reward or a task's own loss can have any sign or scale.
-    It gets the narrowest of the usual ranges that holds every row.
+    For a mean, this is the narrowest usual range that holds every row's value, since a reward or a
+    task's own loss can have any sign or scale.
     """
     if rows.formula in RANGES:
         return RANGES[rows.formula]
@@ -143,6 +147,10 @@ def range_of(rows: RowScores, metric: str) -> Interval:
 
 
 def _usual_range(lowest: float, highest: float, metric: str = "") -> Interval:
+    """Return a conventional range that holds both values, such as 0 to 1 or -1 to 1.
+
+    Its ends are among 0, 1, -1 and the infinities. The metrics in `ERRORS` get no upper bound of 1.
+    """
     if lowest < 0 < highest:
         return (-1, 1) if max(-lowest, highest) <= 1 else (-math.inf, math.inf)
     if lowest < 0:  # such as a loss that is minus a reward
@@ -206,18 +214,23 @@ def bootstrap(
 
 
 def _resamples(rows: RowScores) -> int:
+    """Return how many bootstrap resamples to draw. A large evaluation gets fewer."""
     values = sum(column.size for column in rows.columns.values())
     return int(np.clip(VALUES_TO_RESAMPLE // max(1, values), MIN_RESAMPLES, RESAMPLES))
 
 
 def _wilson(share: float, rows: float) -> Interval:
+    """Return the 95% Wilson interval for a proportion that was measured on this many rows."""
     middle = (share + Z**2 / (2 * rows)) / (1 + Z**2 / rows)
     half = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2)) / (1 + Z**2 / rows)
     return max(0.0, min(share, middle - half)), min(1.0, max(share, middle + half))
 
 
 def _paired_shares(first: np.ndarray, second: np.ndarray, count: float) -> Interval:
-    """Bonett and Price's (2012), which holds also where only a few rows differ."""
+    """Return a 95% interval for the second proportion minus the first, on paired rows.
+
+    This is the interval of Bonett and Price (2012), which holds even if only a few rows differ.
+    """
     rows = count + 2
     gained = (count * (second & ~first).mean() + 1) / rows
     lost = (count * (first & ~second).mean() + 1) / rows

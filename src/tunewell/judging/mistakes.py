@@ -1,4 +1,4 @@
-"""The rows that a model got wrong, in the user's own words and with their file and line."""
+"""Lists the rows that a model got wrong, with their original text, file and line."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tunewell.data.examples import Examples
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.tasks.base import Task
 
-LISTED = 20  # among an evaluation's details
+LISTED = 20  # An evaluation's details list at most this many mistakes.
 
 
 def listed(
@@ -53,7 +53,7 @@ def details(task: Task, examples: Examples, evaluation: Evaluation) -> dict[str,
 
 
 def totals(evaluation: Evaluation) -> dict[str, int]:
-    """Returns how long each list of `details` would be if it were not cut."""
+    """Return the full length of each table that `details` truncates."""
     cases = evaluation.cases
     if cases is None or cases.title is None:
         return evaluation.totals

@@ -16,8 +16,8 @@ from threadpoolctl import ThreadpoolController
 
 Texts = Sequence[tuple[str, ...]]  # Each row has one text, or a pair.
 C = 10  # the inverse strength of the penalty
-MOST_FEATURES = 50_000  # of each of the two kinds
-MOST_WEIGHTS = 500_000  # likewise, over all classes
+MOST_FEATURES = 50_000  # for each of the two kinds: word n-grams and character n-grams
+MOST_WEIGHTS = 500_000  # for each of the two kinds, over all classes
 ROWS_AT_ONCE = 4096
 # Thai, Japanese and Chinese have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
@@ -96,6 +96,7 @@ def fit_and_predict(
 
 
 def _fit_number(vectors: Any, labels: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a ridge regression, and return its weight matrix and bias."""
     # Single precision would lose the differences between large numbers.
     model = Ridge(solver="sparse_cg").fit(vectors.astype(np.float64), labels.astype(np.float64))
     return model.coef_[None], np.array([model.intercept_])
@@ -104,6 +105,7 @@ def _fit_number(vectors: Any, labels: np.ndarray, _: np.ndarray) -> tuple[np.nda
 def _fit_classes(
     vectors: Any, labels: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a single-label logistic regression, and return its weight matrix and bias."""
     matrix = np.zeros((len(weights), vectors.shape[1]), np.float32)
     present = np.unique(labels)
     bias = np.zeros(len(weights), np.float32)
@@ -123,7 +125,10 @@ def _fit_classes(
 def _fit_flags(
     vectors: Any, flags: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit one model for each label. One that all rows have, or none, gets only its frequency."""
+    """Fit a logistic regression for each label, and return the weight matrix and bias.
+
+    A label that all rows have, or none, gets only a bias for its frequency.
+    """
     matrix = np.zeros((len(weights), vectors.shape[1]), np.float32)
     counts = flags.sum(0)
     bias = np.log((counts + 0.5) / (len(flags) - counts + 0.5))

@@ -1,4 +1,4 @@
-"""How a model did on each row, as plain JSON. A run keeps it, so that comparing needs no model."""
+"""Records how a model did on each row, as JSON, so that runs are compared without their models."""
 
 import json
 from collections import Counter
@@ -18,13 +18,16 @@ from tunewell.metrics.row_scores import RowScores
 from tunewell.tasks.base import Task
 
 Outcomes = dict[str, Any]
-MAX_CHARACTERS = 300  # of a text that is kept
+MAX_CHARACTERS = 300  # Stored texts are cut to this length.
 
 
 def record(
     task: Task, examples: Examples, evaluation: Evaluation, was_trained_on: np.ndarray
 ) -> Outcomes:
-    """Returns the results by row. `was_trained_on` has a flag for each of the examples."""
+    """Return an evaluation's scores and predictions for each row, as plain JSON data.
+
+    `was_trained_on` flags each example whose input the model has trained on.
+    """
     keys = _numbered(_content_keys(examples))
     scores = {
         name: {
@@ -61,9 +64,11 @@ def record(
 
 
 def with_missing_labels(own: Outcomes, labels: list[str], other: Outcomes) -> Outcomes:
-    """Add to a single-label classifier's outcomes the other's rows whose label it lacks, as wrong.
+    """Return a single-label classifier's results, with rows whose label it lacks added as wrong.
 
-    Which wrong answer it would give is unknown, so accuracy is the only score that remains.
+    `own` and `labels` are its results and its labels. The added rows come from `other`, another
+    model's results. Which wrong answer it would give is unknown, so accuracy is the only score that
+    remains.
     """
     keys = set(own["keys"])
     cases = [case for case in other["cases"] if other["keys"][case["position"]] not in keys]
@@ -97,12 +102,12 @@ def with_missing_labels(own: Outcomes, labels: list[str], other: Outcomes) -> Ou
 
 
 def trained_on(outcomes: Outcomes, positions: np.ndarray) -> np.ndarray:
-    """Flags the positions whose rows the model has trained on."""
+    """Return a mask over `positions` of the examples that the model has trained on."""
     return np.isin(positions, outcomes.get("trained_on", []))
 
 
 def originals_in(outcomes: Outcomes) -> np.ndarray:
-    """Returns a number for each example that its copies share."""
+    """Return a number for each recorded example, which is the same for duplicates."""
     if "originals" in outcomes:
         return np.array(outcomes["originals"])
     keys = outcomes["keys"]
@@ -112,7 +117,10 @@ def originals_in(outcomes: Outcomes) -> np.ndarray:
 
 
 def row_scores(outcomes: Outcomes, metric: str) -> tuple[RowScores, list[str]]:
-    """A metric's rows, and for each a key that any other run on the same data gives it too."""
+    """Return a metric's recorded per-row values, and a key for each row.
+
+    Any other run on the same data gives a row the same key, so two runs' rows can be paired.
+    """
     stored = outcomes["scores"][metric]
     columns = {name: _restored(values) for name, values in stored["columns"].items()}
     rows = RowScores(stored["formula"], columns, np.array(stored["positions"]))
@@ -120,6 +128,7 @@ def row_scores(outcomes: Outcomes, metric: str) -> tuple[RowScores, list[str]]:
 
 
 def cases_by_key(outcomes: Outcomes) -> dict[str, dict[str, Any]]:
+    """Return the recorded predictions, under keys that match those of other runs on the data."""
     keys = _numbered(outcomes["keys"][case["position"]] for case in outcomes["cases"])
     return dict(zip(keys, outcomes["cases"], strict=True))
 
@@ -138,7 +147,9 @@ def _content_keys(examples: Examples) -> Iterator[str]:
 
 
 def _hash_row(cells: Cells, examples: Examples, position: int) -> str:
-    if kind := examples.cache.media_kind:  # by their content, and not by their names
+    """Hash a row's cells, whatever their columns' names and order."""
+    # Media files are hashed by their content, not by their names.
+    if kind := examples.cache.media_kind:
         cells = cells | {
             kind.role: [file.digest for file in examples.cache.media(examples.ids[position])]
         }
@@ -149,7 +160,7 @@ def _hash_row(cells: Cells, examples: Examples, position: int) -> str:
 
 
 def _numbered(keys: Iterable[str]) -> list[str]:
-    """Tells copies apart."""
+    """Make keys unique by appending a count of their earlier occurrences: `a.0`, `a.1`."""
     seen: Counter[str] = Counter()
     numbered = []
     for key in keys:
@@ -159,13 +170,14 @@ def _numbered(keys: Iterable[str]) -> list[str]:
 
 
 def _stored(values: np.ndarray) -> Any:
-    """Flags for many classes are mostly false, so only the places of the others are kept."""
+    """Convert an array to JSON data. A boolean matrix is mostly false, so it is stored sparsely."""
     if values.ndim == 2 and values.dtype == bool:
         return {"shape": values.shape, "true": np.flatnonzero(values).tolist()}
     return values.tolist()
 
 
 def _restored(stored: Any) -> np.ndarray:
+    """Rebuild the array that `_stored` converted to JSON data."""
     if not isinstance(stored, dict):
         return np.array(stored)
     flags = np.zeros(stored["shape"], bool)

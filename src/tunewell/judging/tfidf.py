@@ -23,9 +23,10 @@ SECONDS = (2, 60)  # the least and the most that fitting is allowed
 # The operations a second by which a run's length is estimated. They are those of fast machines.
 CPU_SPEED = 2e12
 ACCELERATOR_SPEED = 5e14
-SECONDS_TO_PARSE = 4e-6  # a row of a file
-SECONDS_TO_READ = 1.2e-6  # a character
-SECONDS_TO_FIT = {"single": 0.14e-6, "multiple": 0.4e-6, "number": 0.5e-6}  # a character and output
+SECONDS_TO_PARSE = 4e-6  # for each row of a file
+SECONDS_TO_READ = 1.2e-6  # for each character
+# These are the seconds for each character and output.
+SECONDS_TO_FIT = {"single": 0.14e-6, "multiple": 0.4e-6, "number": 0.5e-6}
 SECONDS_A_LABEL = 0.005  # Each label of multi-label data gets a model of its own.
 MOST_CHARACTERS = 10_000  # of one text
 CHARACTERS_A_TOKEN = 3  # a low guess, for rows that have not been read yet
@@ -37,6 +38,8 @@ class LeftOut(Exception):
 
 @dataclass
 class Result:
+    """The TF-IDF baseline's score, and the evaluation that it comes from."""
+
     score: float
     evaluation: Evaluation
     sample_size: int | None  # None if it has learned from all labelled training rows
@@ -50,7 +53,10 @@ def applies_to(task: Task, train: Examples) -> bool:
 
 
 def allowance(weights: int, tokens: int, device: str) -> float:
-    """Return the seconds that fitting may take, after a model has trained on so many tokens."""
+    """Return the seconds that fitting TF-IDF may take: a small share of the run's estimated time.
+
+    The estimate is for a model with this many `weights` that trains on `tokens` tokens on `device`.
+    """
     speed = CPU_SPEED if device == "cpu" else ACCELERATOR_SPEED
     return float(np.clip(SHARE_OF_RUN * 6 * weights * tokens / speed, *SECONDS))
 
@@ -111,7 +117,11 @@ def _measure(task: Task, splits: dict[str, Examples], split: str, seconds: float
 
 
 def _require_few_to_score(characters: int, seconds: float) -> None:
-    """Scoring may take longer than fitting, since no sample can stand for the verdict's rows."""
+    """Raise `LeftOut` if scoring this many characters would take too long.
+
+    Scoring may take longer than the `seconds` for fitting, since it must cover the same rows as the
+    model's score, and not a sample.
+    """
     if characters * SECONDS_TO_READ > 5 * seconds:
         raise LeftOut("there is too much text to score")
 
@@ -145,7 +155,7 @@ def _affordable_rows(task: Task, characters: np.ndarray, seconds: float) -> int:
 
 
 def _texts(task: Task, parts: list[Examples], seconds: float) -> list[list[tuple[str, ...]]]:
-    """Return each part's rows as their file has them, which may be more than the model has read.
+    """Return the texts of each set of examples as their file has them, before any truncation.
 
     All are decoded from their tokens instead if the rows are token ids, if a file has changed or
     gone, or if a pass over the training file would take more than `seconds`.

@@ -1,4 +1,4 @@
-"""What a finished run's score means, and what is plainly wrong with it."""
+"""Builds a finished run's verdict: its score beside baselines, and advice on plain problems."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ from tunewell.metrics.evaluation import Evaluation
 from tunewell.tasks.base import REWARD, CoupledTask, Task, count_rows
 from tunewell.tasks.metric_choice import Metric
 
-PREFIX = "verdict/"  # of its keys in the summary
+PREFIX = "verdict/"  # The verdict's keys in the summary start with this.
 NOTHING_EVALUATED = (
     "Nothing was evaluated, so its quality is unknown. Set data.holdout or data.eval."
 )
@@ -31,12 +31,18 @@ KEPT_THE_START = (
     "For a better one, add rows, or try another model or a lower train.learning_rate."
 )
 FEWEST_ROWS = 30
-WIDEST_INTERVAL = 0.15  # of the metric's scale
+WIDEST_INTERVAL = 0.15  # as a share of the metric's scale
 SECONDS_FOR_A_USERS_METRIC = 5
 
 
 @dataclass
 class Verdict:
+    """A run's final score, with its confidence interval, baselines' scores and advice.
+
+    `frozen` is the score of the frozen model under a fitted head, before any step. `findings` are
+    sentences about problems, and what to try.
+    """
+
     metric: str
     higher_is_better: bool
     split: str
@@ -47,8 +53,8 @@ class Verdict:
     baseline: float | None = None
     baseline_method: str | None = None
     tfidf: float | None = None
-    tfidf_sample: int | None = None  # the rows that it has learned from, if they were not all
-    tfidf_left_out: str | None = None  # the reason
+    tfidf_sample: int | None = None  # how many rows TF-IDF learned from, if not all
+    tfidf_left_out: str | None = None  # why TF-IDF has no score
     frozen: float | None = None
     untuned: float | None = None
     teacher: float | None = None
@@ -60,10 +66,12 @@ class Verdict:
     findings: list[str] = field(default_factory=list)
 
     def to_summary(self) -> dict[str, Any]:
+        """Return the fields that are not None, as entries for the run's summary."""
         return {PREFIX + key: value for key, value in asdict(self).items() if value is not None}
 
     @classmethod
     def from_summary(cls, summary: dict[str, Any]) -> "Verdict | None":
+        """Rebuild the verdict from a run's summary, or return None if that has no score."""
         known = {
             key: summary[PREFIX + key] for key in cls.__annotations__ if PREFIX + key in summary
         }
@@ -72,7 +80,7 @@ class Verdict:
         return cls(**known) if known.get("score") is not None else None
 
     def lines(self) -> list[str]:
-        """The score and what stands beside it, without the findings."""
+        """Return sentences that state the score and its baselines, without the findings."""
         score = f"{self.metric} {figure(self.score)}"
         if self.interval:
             score += f" (95% interval {' to '.join(map(figure, self.interval))})"
@@ -114,6 +122,7 @@ def _repeats(count: int) -> str:
 
 
 def figure(value: float) -> str:
+    """Format a score with four decimals, or with two if its magnitude is 10 or more."""
     return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}"
 
 
@@ -129,7 +138,7 @@ def judge(
     frozen: float | None = None,
     seconds_for_tfidf: float = 0,
 ) -> Verdict:
-    """Judges the best model by its `evaluation` on one of the splits.
+    """Build the verdict on a run's best model, from its `evaluation` on one of the splits.
 
     Args:
         untuned: The scores before tuning, by keys such as `eval/loss`.
@@ -142,7 +151,7 @@ def judge(
     is_held_out = split == "eval" and task.job.data.eval is None
     baseline = None
     if splits["train"].has_label.any():
-        with suppress(Failed):  # a user's metric may not bear a constant answer
+        with suppress(Failed):  # A user's metric may fail on a constant prediction.
             baseline = task.baseline(splits["train"].labelled(), examples)
     observed = observations_of(metric, examples, evaluation)
     interval = interval_of(metric, evaluation, observed)
@@ -207,7 +216,7 @@ def answered_prompts(task: Task, evaluation: Evaluation) -> int | None:
 
 
 def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
-    """Returns how many rows, queries or answers the score by the task's metric comes from."""
+    """Count the rows, queries or answers from which the task's main metric was computed."""
     metric = task.metric
     rows = evaluation.row_scores.get(metric.name)
     if metric.function:
@@ -218,7 +227,7 @@ def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
 
 
 def observations_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> np.ndarray:
-    """Numbers the rows that the metric is computed from, so that copies share a number."""
+    """Return an observation number for each row behind the metric. Duplicates share one."""
     if not metric.function:
         rows = evaluation.row_scores.get(metric.name)
         positions = np.arange(len(examples)) if rows is None else rows.positions
@@ -234,7 +243,10 @@ def observations_of(metric: Metric, examples: Examples, evaluation: Evaluation) 
 def interval_of(
     metric: Metric, evaluation: Evaluation, observed: np.ndarray
 ) -> intervals.Interval | None:
-    """Returns the score's interval. `observed` is from `observations_of`."""
+    """Return the metric's 95% confidence interval, or None if there is none.
+
+    `observed` has each row's observation number, from `observations_of`.
+    """
     if metric.function:
         return _interval_of_users_metric(metric, evaluation, observed)
     rows = evaluation.row_scores.get(metric.name)
@@ -244,7 +256,10 @@ def interval_of(
 def _interval_of_users_metric(
     metric: Metric, evaluation: Evaluation, observed: np.ndarray
 ) -> intervals.Interval | None:
-    """Returns None if the function is slow, as one that asks another model is."""
+    """Return a bootstrap interval for the user's metric function, or None.
+
+    A slow function, such as one that asks another model, gets no interval.
+    """
 
     def score(rows: np.ndarray) -> float:
         predictions = [evaluation.predictions[row] for row in rows]
@@ -262,6 +277,7 @@ def _interval_of_users_metric(
 
 
 def _is_no_better(verdict: Verdict, metric: Metric, other: float | None) -> bool:
+    """Return whether there is an `other` score, and the verdict's score fails to beat it."""
     return other is not None and metric.gain(verdict.score, other) <= 1e-9
 
 
@@ -276,6 +292,7 @@ def _is_perfect(verdict: Verdict, evaluation: Evaluation) -> bool:
 def _beside_others(
     verdict: Verdict, metric: Metric, evaluation: Evaluation, *, overfits: bool
 ) -> str | None:
+    """Return advice if the model fails to beat the trivial baseline or the untuned model."""
     is_base_as_good = _is_no_better(verdict, metric, verdict.untuned)
     if is_base_as_good and _is_perfect(verdict, evaluation):
         return (
@@ -345,10 +362,12 @@ def _beside_the_interval(verdict: Verdict, other: float) -> str:
 
 
 def _evaluations(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the lines of metrics that hold an evaluation, except that of step 0."""
     return [line for line in history if line.get("eval/loss") is not None and line["step"]]
 
 
 def _about_overfitting(history: list[dict[str, Any]], best_step: int) -> str | None:
+    """Return advice if the evaluation loss rose while the training loss kept falling."""
     evaluations = _evaluations(history)
     if not evaluations:
         return None
@@ -370,6 +389,7 @@ def _about_overfitting(history: list[dict[str, Any]], best_step: int) -> str | N
 def _is_still_improving(
     verdict: Verdict, metric: Metric, history: list[dict[str, Any]], best_step: int
 ) -> bool:
+    """Return whether the last evaluation was the best, and the run was still gaining clearly."""
     evaluations = _evaluations(history)
     if not evaluations or best_step < evaluations[-1]["step"]:
         return False
@@ -383,7 +403,10 @@ def _is_still_improving(
 
 
 def _training_loss_fell(history: list[dict[str, Any]], step: int) -> bool:
-    """Whether the steps after this one have a tenth less loss than as many before it."""
+    """Return whether the mean training loss after `step` is over 10% lower than before it.
+
+    The steps after it are compared with equally many just before.
+    """
     later = [line["loss"] for line in history if "loss" in line and line["step"] > step]
     earlier = [line["loss"] for line in history if "loss" in line and line["step"] <= step]
     if not later or not earlier:
@@ -393,6 +416,10 @@ def _training_loss_fell(history: list[dict[str, Any]], step: int) -> bool:
 
 
 def _about_the_size(verdict: Verdict, task: Task, copied: int) -> str | None:
+    """Return advice if there are too few distinct rows, or the interval is too wide.
+
+    `copied` is the number of scored rows that duplicate another.
+    """
     scale = max(abs(verdict.score), abs(verdict.baseline or 0), float(verdict.higher_is_better))
     if verdict.metric in ("chrf", "bleu"):
         scale = 100
