@@ -1,1 +1,1 @@
-"""`load`, `predict`, `eval` and `chat`: a finished run or any model, on new rows."""
+"""Runs a fine-tuned or any other model on new rows, for `load`, `predict`, `eval` and `chat`."""

@@ -16,7 +16,7 @@ _UNUSED_NUMBER = 10**18
 
 
 def with_missing(own: Targets, cells: list[LabelCell]) -> Targets:
-    """Return a model's classes, followed by those that only the cells have.
+    """Return a model's classes, followed by any labels in the data's `cells` that it lacks.
 
     If the model knows none of the cells' labels, they are spelled in another way. Its classes are
     then returned as they are, so that the rows are refused.
@@ -37,7 +37,10 @@ def with_missing(own: Targets, cells: list[LabelCell]) -> Targets:
 
 
 def without_missing(true: np.ndarray, known: int) -> np.ndarray:
-    """Return labels that a model of `known` classes can be run with. Class 0 stands in for any."""
+    """Return the true labels without the classes beyond a model's first `known` ones.
+
+    A multi-label matrix loses their columns, and a single label among them becomes class 0.
+    """
     return true[:, :known] if true.ndim == 2 else np.where(true < known, true, 0)
 
 

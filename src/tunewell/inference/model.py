@@ -1,4 +1,4 @@
-"""What `tunewell.load` returns, and how any rows become a source to predict."""
+"""Defines the `Model` that `tunewell.load` returns, and opens the data that is given to a model."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -71,7 +71,10 @@ class Model:
 
 @contextmanager
 def open_rows(request: Request, data: Any, overrides: Sequence[str] = ()) -> Iterator[NewRows]:
-    """`data` is a source, the rows themselves, or "-" for standard input."""
+    """Open data to predict on or evaluate, as `NewRows` that are valid within the block.
+
+    `data` is a data source, the rows themselves, or "-" for standard input.
+    """
     predicting = not request.is_scoring
     if predicting:
         data = texts_as_rows(data)

@@ -20,10 +20,11 @@ MAX_SUGGESTIONS = 4
 
 
 class NewRows:
-    """A file to evaluate or to predict on, whose columns are yet to be given their roles.
+    """A file to evaluate or to predict on, with methods that decide which columns to read.
 
-    The roles are those that the job sets. Failing that, they are those that the model was trained
-    with, if the file has these columns. Otherwise they are guessed.
+    A role is what a column is to the task, such as `text` or `label`. The roles are those that the
+    job sets. Failing that, they are those that the model was trained with, if the file has these
+    columns. Otherwise they are guessed.
     """
 
     def __init__(self, job: Job, trained: Job | None, *, predicting: bool) -> None:
@@ -101,7 +102,7 @@ class NewRows:
         return Rows(self.job.data.sources("train")[0], "test", trained=self._trained_names)
 
     def roles_to_evaluate(self, task: str) -> Roles:
-        """Return the roles for `eval`, which include the answers."""
+        """Return the columns that `eval` reads, by role, including those of the answers."""
         detector = registry.find(task).detector
         self._required = detector.required_inputs()
         if len(self._direction) == 2 and detector.fits(self._direction):
@@ -117,7 +118,7 @@ class NewRows:
         return self._checked(roles)
 
     def roles_to_predict(self, task: str, predicting_task: str) -> Roles:
-        """Return the input roles for `predict`.
+        """Return the input columns that `predict` reads, by role.
 
         `task` has trained the model. `predicting_task` runs it, and is usually the same task.
         """
@@ -139,7 +140,7 @@ class NewRows:
         return self._checked(roles)
 
     def roles_of_side(self, task: str, side: str | None, sides_differ: bool) -> Roles:
-        """Return the one role that an embedding model reads, as a query or as a passage.
+        """Return the columns that an embedding model reads, under the query's or passage's role.
 
         `side` is the value of `--side`. It is required if the columns don't tell the side and
         `sides_differ`, that is, if the model has different prefixes for the two.

@@ -9,7 +9,7 @@ from tunewell.errors import Refused, quoted
 
 @dataclass(frozen=True)
 class Decoding:
-    """How a language model writes. A temperature of 0 is greedy."""
+    """The settings with which a language model generates. A temperature of 0 is greedy."""
 
     max_new_tokens: int | None = None  # None leaves it to the model
     temperature: float = 0.0
@@ -28,6 +28,8 @@ class Decoding:
 
 
 class Options:
+    """The checked options of `predict`, most of which `Model.predict` describes."""
+
     def __init__(
         self,
         keep: Sequence[str],

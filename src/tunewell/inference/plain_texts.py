@@ -1,4 +1,4 @@
-"""Turns texts or media that are given from Python as they are into rows."""
+"""Turns bare texts or media that are passed from Python into rows."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

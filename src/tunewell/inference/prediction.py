@@ -40,7 +40,10 @@ _CUT_OFF = Remark("the answer was cut off at the default length", RAISE_THE_LIMI
 
 
 def predict(predictor: Predictor, new: NewRows, options: Options) -> Iterator[dict[str, Any]]:
-    """Yields one result for each row, in order. An empty or skipped row's is its `error`."""
+    """Yield the model's prediction for each row, in order.
+
+    An empty or skipped row gets a dict with its `error` instead.
+    """
     columns.require(new.sample, {"--keep": options.keep})
     task = _build_task(predictor, new, options)
     reader, tally = _ChunkPredictor(predictor, task, options), Tally()
@@ -95,7 +98,7 @@ def _build_task(predictor: Predictor, new: NewRows, options: Options) -> Task:
 
 
 class _ChunkPredictor:
-    """Gives each row's result, and notes what happens to the texts on their way."""
+    """Predicts a chunk of rows at a time, and notes texts that are cut or changed in tokenizing."""
 
     def __init__(self, predictor: Predictor, task: Task, options: Options) -> None:
         self._predictor, self._task, self._options = predictor, task, options
@@ -110,10 +113,11 @@ class _ChunkPredictor:
         self.cuts = Cuts()
 
     def results(self, chunk: Chunk) -> Results:
+        """Yield a prediction for each row of the chunk, or a `BadRow` for an unusable one."""
         return self._generate(chunk) if self._task.head.is_generative else self._read(chunk)
 
     def _read(self, chunk: Chunk) -> Results:
-        """For a classifier or an embedding model."""
+        """Yield each row's prediction from a model that doesn't generate, such as a classifier."""
         task = self._task
         encoded = task.encode_chunk(chunk)
         self.cuts.add(encoded.lengths, encoded.lost_tokens)
@@ -181,7 +185,10 @@ class _ChunkPredictor:
 
 
 def read(predictor: Predictor, task: Task, encoded: EncodedChunk) -> dict[int, Reading]:
-    """Runs a model that doesn't write. Returns each good row's examples with their outputs."""
+    """Run a model that doesn't generate, such as a classifier, on a chunk of tokenized rows.
+
+    Return the pairs of example and output for each usable row, by the row's position.
+    """
     return _run_model(predictor, task, examples_in(encoded), encoded.positions)
 
 
@@ -206,7 +213,7 @@ def result_of(
     """Turn one row's outputs into its prediction, with the `top_k` best answers if asked."""
     try:
         result = dict(task.predict_row(cells, reading))
-    except Exception as error:  # in a user's task
+    except Exception as error:  # A user's own task may raise anything.
         cause = f"{type(task).__name__}.predict failed ({code.describe_error(error)})"
         raise Failed(f"{cause}. Correct it to return a dict.") from error
     if not top_k or not isinstance(task, Ranks):

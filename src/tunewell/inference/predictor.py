@@ -31,7 +31,7 @@ from tunewell.models.spec import ModelSpec
 from tunewell.tasks import building, registry
 from tunewell.tasks.base import Task, TaskData, own_keys
 
-# For the self-check of a model that is loaded before any row is seen.
+# The fast paths are checked on these texts if a model is loaded before any row is seen.
 SAMPLE_TEXTS = (
     "The first of three short texts, on which the fast paths are checked.",
     "A second, with 2 numbers: 17.",
@@ -40,7 +40,7 @@ SAMPLE_TEXTS = (
 
 
 class Predictor:
-    """A model's spec, and its weights once they are needed.
+    """Holds a model for inference: its config and tokenizer, and its weights once needed.
 
     The weights are loaded late, so that a fault in the user's rows is reported without that wait.
     """
@@ -91,7 +91,8 @@ class Predictor:
         if self.spec.head.has_classes:
             if job.eval.threshold and task.targets.kind == "number":
                 raise useless("eval.threshold", "this model gives a number, not labels")
-            if job.eval.threshold == "auto":  # the saved ones, since nothing is fitted on new rows
+            # Use the saved thresholds, since nothing is fitted on new rows.
+            if job.eval.threshold == "auto":
                 job.eval.threshold = None
         return task
 
@@ -104,6 +105,7 @@ class Predictor:
 
     @cached_property
     def generator(self) -> LocalGenerator:
+        """The generator of a language model's completions. The first use loads the weights."""
         plan = self.compute_plan
         with (
             quiet_libraries(),

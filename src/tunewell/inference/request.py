@@ -1,4 +1,4 @@
-"""Settles which model a command such as `eval` or `predict` is to run, and how. Needs no torch."""
+"""Resolves which model a command such as `eval` or `predict` runs, and how, without torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from tunewell.runs.consent import NO_DATA
 from tunewell.runs.folder import RunFolder, find, look_up
 from tunewell.tasks import registry
 
-# What a run's job still decides once it is trained. Its template and prefixes are in its model.
+# These keys of a run's job still apply at inference. Its template and prefixes are in its model.
 INHERITED: dict[str, Any] = {
     "task": True,
     "data": {
@@ -58,12 +58,14 @@ KEYS = {
     "serve": (*_MODEL_KEYS, *_TEXT_KEYS),
     "export": ("task", "model", "revision", "trust_remote_code"),
 }
-# These say what happens anyway.
+# These overrides are accepted, since they ask for what happens anyway.
 _HARMLESS = ("compute.workers=1", "compute.workers=auto", "compute.engine=native")
 
 
 @dataclass
 class Request:
+    """The model that a command such as `eval` or `predict` runs, and its settings."""
+
     job: Job  # without data
     trained: Job | None  # the job that made the model, if that is a run's
     command: str  # one of `KEYS`
@@ -76,7 +78,7 @@ class Request:
         return self.command == "eval"
 
     def job_for(self, source: Any, overrides: Sequence[str] = ()) -> Job:
-        """A copy of the job whose `data.train` is the new rows."""
+        """Return a copy of the job with the overrides applied and `source` as `data.train`."""
         loading.require_only(overrides, _ROW_KEYS, "for a model that is loaded")
         keys = self.job.model_dump(exclude_none=True)
         keys["data"]["train"] = source
@@ -87,12 +89,16 @@ class Request:
 
 
 def open_request(run: str, overrides: Sequence[str], output: Path, command: str) -> Request:
-    """`run` is a run's name or folder, a model's folder, or a Hub id."""
+    """Find the model that a command names, and combine its run's settings with the overrides.
+
+    `run` is a run's name or folder, a model's folder, or a Hub id. `output` is the folder in which
+    runs are looked up by name. An override that `command` would ignore is refused.
+    """
     folder = look_up(run, output)
     if folder is None and Path(run).is_file():
         raise Refused(f"{run} is a file. The run comes first, and then the data.")
     if folder is None and not Path(run).is_dir() and "/" not in run:
-        folder = find(run, output)  # which refuses the name
+        folder = find(run, output)  # This raises the error for an unknown run.
     occasion = f"for {command}, which would ignore it"
     loading.require_only(overrides, KEYS[command], occasion, harmless=_HARMLESS)
     keys: dict[str, Any] = {}
@@ -110,7 +116,7 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
     if folder and trained and job.task == trained.task:
         untrusted = [key for key, each in code.references_in(job) if code.is_withheld(each)]
         if untrusted:
-            consent.job_of(folder, needs=untrusted)  # which refuses them
+            consent.job_of(folder, needs=untrusted)  # This refuses the untrusted code.
     if job.revision != "main" and Path(job.model).is_absolute():
         raise useless("revision", "the model is a folder, and not on the Hub")
     return Request(job, trained, command, overrides, base, folder)
@@ -119,10 +125,11 @@ def open_request(run: str, overrides: Sequence[str], output: Path, command: str)
 def _inherited(
     folder: RunFolder, trained: Job, overrides: Sequence[str], evaluating: bool
 ) -> dict[str, Any]:
+    """Return the settings of a run's training job that still apply when its model is used."""
     keys = trained.model_dump(include=INHERITED, exclude_none=True)
-    if not evaluating:  # which alone calls the rewards
+    if not evaluating:  # Only evaluation calls the rewards.
         keys.pop("grpo", None)
-    if folder.kind == "merge":  # its model is whole
+    if folder.kind == "merge":  # A merged model has no adapter.
         keys.pop("lora", None)
     keys["trust_remote_code"] = trained.trust_remote_code
     if trained.data.on_too_long != "split":  # a document is scored as the run scored it

@@ -59,8 +59,9 @@ class Scored:
     evaluation: Evaluation
     skipped: int
     was_trained_on: np.ndarray  # a flag for each example
-    knows_training_rows: bool  # False for a model that no run made, or if a run's are unknown
-    observed: np.ndarray  # a number for each of the metric's rows, which copies share
+    # This is False if tunewell didn't train the model, or if some of its training rows are unknown.
+    knows_training_rows: bool
+    observed: np.ndarray  # each scored row's observation number, which duplicates share
 
     def result(self, details: bool) -> dict[str, Any]:
         """Return what `eval` reports. `details` adds the interval and the tables."""
@@ -159,7 +160,7 @@ def evaluate(predictor: Predictor, new: NewRows, *, allows_missing_labels: bool 
         sample = examples.take(range(min(check.EXAMPLES, len(examples))))
         if has_reference(task):
             examples.labels = _reference_scores(predictor, task, examples, sample)
-            gc.collect()  # the reference leaves before the model comes
+            gc.collect()  # Free the reference model before the trained one is loaded.
         engine = predictor.engine(task.head.probe_for(task.job), sample)
         if task.head.is_generative:
             config = generation_config.for_inference(task.spec, task.job)

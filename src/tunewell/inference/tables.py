@@ -28,7 +28,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]")  # how a spreadsheet's formula may begin
 @dataclass
 class _Table:
     names: list[str]
-    chunks: Callable[[], Iterator[Columns]]  # which may be read more than once
+    chunks: Callable[[], Iterator[Columns]]  # Each call reads the rows anew.
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         for chunk in self.chunks():
@@ -36,7 +36,10 @@ class _Table:
 
 
 def require_writable(file: Path, inputs: Iterable[Rows], option: str = "--to") -> None:
-    """Refuses a destination before any model is loaded."""
+    """Refuse an output file of unknown format, in no folder, or that must not be overwritten.
+
+    Call this before loading a model. Messages name the command line's `option`.
+    """
     if file.suffix.lower() not in WRITERS:
         raise Refused(
             f"{option}: the ending {quoted(file.suffix)} is not one that tunewell writes. "
@@ -50,7 +53,7 @@ def require_writable(file: Path, inputs: Iterable[Rows], option: str = "--to") -
 
 
 def write_records(file: Path, records: list[dict[str, Any]]) -> None:
-    """Writes rows that are all at hand, such as a model's mistakes."""
+    """Write a list of dicts, such as a model's mistakes, as a table in the file's format."""
     names = list(dict.fromkeys(name for record in records for name in record)) or [
         "file",
         "line",
@@ -63,7 +66,10 @@ def write_records(file: Path, records: list[dict[str, Any]]) -> None:
 
 
 def write(file: Path, results: Iterable[dict[str, Any]], new: NewRows) -> int:
-    """Writes the whole file or nothing, in the format of its ending. Returns the number of rows."""
+    """Write the input rows with their predictions to a file, and return the number of rows.
+
+    The file's ending decides the format. It is written whole or not at all.
+    """
     try:
         with tempfile.TemporaryFile("w+", encoding="utf-8", dir=file.absolute().parent) as held:
             keys: dict[str, None] = {}
@@ -84,6 +90,7 @@ def write(file: Path, results: Iterable[dict[str, Any]], new: NewRows) -> int:
 
 
 def _join(new: NewRows, held: IO[str], keys: list[str]) -> _Table:
+    """Build a table of the input's columns and the predictions, which `held` has as JSON lines."""
     # With the same columns in use, the readers find the same header and rows as before.
     rows, wanted = new.rows, names_in(new.job.data.columns.roles())
     inputs = {
@@ -102,7 +109,7 @@ def _join(new: NewRows, held: IO[str], keys: list[str]) -> _Table:
 
 
 def _flat(cell: Any) -> Any:
-    """A cell for a table that holds no lists or objects. NaN is an empty one."""
+    """Convert a value to a scalar cell: lists and dicts become JSON, and NaN and infinity None."""
     if isinstance(cell, list | dict):
         return json.dumps(cell, ensure_ascii=False, default=as_text)
     if isinstance(cell, float) and not math.isfinite(cell):
@@ -121,7 +128,11 @@ def _write_delimited(file: Path, table: _Table, separator: str) -> None:
 
 
 def _csv_cell(cell: Any) -> Any:
-    """CSV has no types, so a text that a spreadsheet would run gets an apostrophe in front."""
+    """Convert a value to a CSV cell.
+
+    CSV has no types, so a text that a spreadsheet would run as a formula gets an apostrophe in
+    front.
+    """
     if isinstance(cell, Number):
         return cell.spelling
     cell = _flat(cell)
@@ -144,7 +155,7 @@ def _write_workbook(file: Path, table: _Table) -> None:
             raise Refused(f"--to: row {number:,} is more than Excel can hold. Write .csv instead.")
         escaped = ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", value)
         cell = openpyxl.cell.WriteOnlyCell(sheet, escaped)
-        cell.data_type = "s"  # and never a formula
+        cell.data_type = "s"  # A text must never become a formula.
         return cell
 
     try:
@@ -152,7 +163,7 @@ def _write_workbook(file: Path, table: _Table) -> None:
         for number, row in enumerate(table.rows(), 2):
             sheet.append([typed(_flat(cell), number) for cell in row])
     finally:
-        book.save(file)  # which also removes openpyxl's own temporary file
+        book.save(file)  # Saving also removes openpyxl's own temporary file.
 
 
 def _write_parquet(file: Path, table: _Table) -> None:
@@ -166,7 +177,7 @@ def _write_parquet(file: Path, table: _Table) -> None:
             try:
                 both = [pa.schema([fields[name]]), pa.schema([(name, pa.array(cells).type)])]
                 fields[name] = pa.unify_schemas(both, promote_options="permissive")[0]
-                if "struct<>" in str(fields[name].type):  # which Parquet can't hold
+                if "struct<>" in str(fields[name].type):  # Parquet can't hold an empty struct.
                     mixed.add(name)
             except (pa.ArrowException, OverflowError, UnicodeError):
                 mixed.add(name)
