@@ -1,1 +1,1 @@
-"""`doctor`: checks this machine, or names the root cause in any tool's log."""
+"""Implements `doctor`, which checks this machine or finds the root cause in any tool's log."""

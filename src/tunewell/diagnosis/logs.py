@@ -52,7 +52,7 @@ def causes(files: list[Path], start: int = 0) -> list[dict[str, Any]]:
 
     Args:
         files: The logs, which may be gzipped.
-        start: The byte from which each log counts.
+        start: The byte offset at which the search of each log begins.
 
     Example:
         print(worded(causes([Path("slurm-4711.out")])))
@@ -78,7 +78,7 @@ def causes(files: list[Path], start: int = 0) -> list[dict[str, Any]]:
 
 
 def worded(causes: list[dict[str, Any]]) -> str:
-    """Writes out what `causes` returned, for the user."""
+    """Format the failures that `causes` found as text for the user."""
     parts = []
     for index, cause in enumerate(causes):
         heading = "Root cause" if index == 0 else "Also"
@@ -125,10 +125,11 @@ def _excerpt(text: str, pattern: re.Pattern[str]) -> str:
 
 
 def _first_lines(file: Path, start: int) -> dict[_Test, _Line]:
-    """Finds the first line that passes each test, since the last sign of success."""
+    """Find the first line that matches each pattern, after the log's last line of success."""
     first_lines: dict[_Test, _Line] = {}
     for first_number, lines in _blocks(file, start):
-        # One search for all that is still wanted, then one for each among the few lines left.
+        # Search once for all patterns not yet found, and then for each among the few matching
+        # lines.
         wanted = _patterns(_TESTS - set(first_lines))
         positions = np.flatnonzero(_matches(lines, "|".join([SUCCESS, *wanted])))
         successes = positions[_matches(lines.take(positions), SUCCESS)]

@@ -1,4 +1,4 @@
-"""Whether this machine is ready to train. Each check says what it found and what would help."""
+"""Checks whether this machine is ready to train. Each check says what it found and what helps."""
 
 import os
 import re
@@ -57,6 +57,7 @@ def _check(name: str, finding: str, fix: str | None = None) -> Check:
 
 
 def _torch() -> Check:
+    """Check that torch's build suits the NVIDIA driver, if there is one, and sees a GPU."""
     import torch
 
     build = torch.version.cuda
@@ -132,7 +133,10 @@ def _disks() -> list[Check]:
 
 
 def _disk(name: str, path: Path, setting: str) -> Check:
-    """Checks the disk of a folder, which need not exist yet and which `setting` moves."""
+    """Check that a folder's disk is writable and has room. The folder need not exist yet.
+
+    `setting` is the key or variable with which the user can move the folder.
+    """
     existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     free = shutil.disk_usage(existing).free
     finding = f"{free / GIB:.1f} GiB free in {path}"
@@ -143,6 +147,7 @@ def _disk(name: str, path: Path, setting: str) -> Check:
 
 
 def _hub() -> Check:
+    """Check that the Hugging Face Hub can be reached, and report whether there is a token."""
     import huggingface_hub
 
     token = "with a token" if huggingface_hub.get_token() else "no token, so no gated models"
@@ -160,6 +165,7 @@ def _hub() -> Check:
 
 
 def _extras() -> Check:
+    """Report which optional dependencies are installed, and how to install the others."""
     installed = [name for name in PURPOSES if find_spec(LIBRARIES.get(name, name))]
     missing = [name for name in PURPOSES if name not in installed]
     parts = [f"{', '.join(installed) or 'none'} installed"]

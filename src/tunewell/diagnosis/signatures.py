@@ -1,4 +1,7 @@
-"""The failures that a log can show. Patterns are in lower case, and suit both RE2 and Python."""
+"""Lists the known failures that a log can show, with their causes and fixes.
+
+The patterns are in lower case, and suit both RE2 and Python.
+"""
 
 from dataclasses import dataclass
 
@@ -11,13 +14,14 @@ class Signature:
     pattern: str
     cause: str
     fix: str
-    weak: bool = False  # it counts only if nothing else explains the failure
-    also: str = ""  # what some line of the log must show as well
-    unless: str = ""  # on the same line
-    hides: tuple[str, ...] = ()  # failures that follow from this one
+    weak: bool = False  # A weak signature counts only if nothing else explains the failure.
+    also: str = ""  # Some line of the log must match this pattern too.
+    unless: str = ""  # A line that also matches this pattern doesn't count.
+    # These failures follow from this one, and are not reported with it.
+    hides: tuple[str, ...] = ()
 
 
-# After one of these a job has finished, so what came before was no failure.
+# A line that matches this shows a finished job, so failures before it are ignored.
 SUCCESS = r"^done: |train_runtime|training completed|training (has )?finished|job '[^']*' succeeded"
 _WARNING = r"warn|\binfo\b"
 _LOOPBACK = (
@@ -26,7 +30,7 @@ _LOOPBACK = (
 )
 _PEER = ("roce-gid",)  # a worker that is gone looks like a broken link to the others
 
-# Weak signatures stand last, the more telling ones first.
+# Weak signatures come last, the more telling ones first.
 SIGNATURES = (
     Signature(
         "memlock", r"ibv_(create_cq|reg_mr).*(cannot allocate memory|failed\s*$)",
@@ -210,7 +214,8 @@ SIGNATURES = (
     Signature(
         "cuda-home-missing", r"cuda_home does not exist", "DeepSpeed finds no CUDA toolkit.",
         "Load one, and point CUDA_HOME at it.",
-        unless=r"treating the op as not compatible",  # of an operator that no one has asked for
+        # That line is about an operator that no one has asked for.
+        unless=r"treating the op as not compatible",
     ),
     Signature(
         "terminal-closed", r"received 1 death signal|sighup death signal|got signal: 1\b",
