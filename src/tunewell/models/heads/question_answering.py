@@ -28,8 +28,8 @@ def answer(model: Any, tokenizer: Any, question: str, context: str) -> dict[str,
     room -= len(in_question)
     overlap = min(128, room // 2)
     # For each window: a score, the log-sum-exp of all its scores, and a result.
-    spans = []
-    refusals = []
+    spans: list[tuple] = []
+    refusals: list[tuple] = []
     for begin in range(0, max(1, len(in_context) - overlap), room - overlap):
         window = sorted(special + in_question + in_context[begin : begin + room])
         inputs = {
