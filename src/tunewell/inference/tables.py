@@ -149,10 +149,10 @@ def _write_workbook(file: Path, table: _Table) -> None:
     sheet = book.create_sheet("predictions")
 
     def typed(value: Any, number: int) -> Any:
+        if number > EXCEL_ROWS or (isinstance(value, str) and len(value) > EXCEL_CHARACTERS):
+            raise Refused(f"--to: row {number:,} is more than Excel can hold. Write .csv instead.")
         if not isinstance(value, str):
             return float(value) if isinstance(value, Number) else value
-        if len(value) > EXCEL_CHARACTERS or number > EXCEL_ROWS:
-            raise Refused(f"--to: row {number:,} is more than Excel can hold. Write .csv instead.")
         escaped = ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", value)
         cell = openpyxl.cell.WriteOnlyCell(sheet, escaped)
         cell.data_type = "s"  # A text must never become a formula.
