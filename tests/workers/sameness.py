@@ -139,7 +139,10 @@ def assert_same(path, alone, start, optimizer, same_path=True):
         if key.startswith(("eval/", "test/", "before/", "best_step")):
             assert run.summary[key] == pytest.approx(value, rel=1e-3, abs=1e-6), key
     assert not same_path or run.summary["fast_path"] == alone.summary["fast_path"]
-    for weights in (last_weights, tiny.weights):
+    changed = [last_weights, tiny.weights]
+    if alone.summary["best_step"] == 0:  # The saved model is the fitted start.
+        assert tiny.relative_error(changed.pop()(run), tiny.weights(start)) < 1e-5
+    for weights in changed:
         before = weights(start)
         got, expected = ({k: v - before[k] for k, v in weights(r).items()} for r in (run, alone))
         assert tiny.relative_error(got, expected) < OPTIMIZERS[optimizer][2]

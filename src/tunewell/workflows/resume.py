@@ -130,7 +130,7 @@ def _require_changeable(stored_job: Job, overrides: Sequence[str]) -> None:
 
 
 def _require_same_rewards(stored_job: Job, job: Job) -> None:
-    """Refuse to resume with other GRPO rewards. Only a reward function's file may change."""
+    """Refuse to resume with other rewards. Only a reward function's file may change."""
     if not stored_job.grpo or not job.grpo:
         return
     names = list(map(code.name_of, stored_job.grpo.rewards))

@@ -102,6 +102,18 @@ class QuestionAnswering(Head):
         # transformers sizes this head by `num_labels`, which a base model may have set for another.
         config.num_labels = 2
 
+    def freeze_unused(self, model: Any) -> None:
+        """Freeze the biases that shift all tokens' logits alike, which the softmax ignores.
+
+        Their gradient is only rounding, and Adam would scale that up to whole steps that differ
+        from one machine to the next.
+        """
+        last_layer = getattr(model.config, "num_hidden_layers", 0) - 1
+        last_norm = f".layer.{last_layer}.output.LayerNorm.bias"  # as BERT's family names it
+        for name, weight in model.named_parameters():
+            if name.endswith(last_norm) or ("qa_outputs" in name and name.endswith(".bias")):
+                weight.requires_grad_(False)
+
     def read_output(self, output: Any) -> Tensor:
         import torch
 
