@@ -86,8 +86,6 @@ def test_a_plain_text_is_a_users_message_to_a_model_that_learned_conversations(m
 @pytest.mark.parametrize(
     ("kind", "auto_class"),
     [
-        ("llama", transformers.AutoModelForQuestionAnswering),
-        ("gpt2", transformers.AutoModelForQuestionAnswering),
         ("bert", transformers.AutoModelForMultipleChoice),
         ("gpt2", transformers.AutoModel),
     ],
@@ -98,6 +96,16 @@ def test_an_unknown_head_is_never_taken_for_a_language_model(model, kind, auto_c
     saved.save_pretrained("other")
     with pytest.raises(Refused, match=f"no head that tunewell can run .{type(saved).__name__}"):
         tunewell.load("other")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_decoder_with_a_head_for_answers_marks_them_and_does_not_generate(model, kind):
+    shutil.copytree(model(kind), "other")
+    config = transformers.AutoConfig.from_pretrained("other")
+    transformers.AutoModelForQuestionAnswering.from_config(config).save_pretrained("other")
+    row = {"question": "what was cold", "context": "the day was cold"}
+    (answer,) = tunewell.load("other").predict([row])
+    assert answer["text"] == row["context"][answer["start"] : answer["end"]] != ""
 
 
 def test_somebodys_run_cannot_vouch_for_its_models_code(model):

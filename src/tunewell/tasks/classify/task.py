@@ -21,7 +21,6 @@ from tunewell.job.defaults import by_rows
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Evaluation
-from tunewell.models import sentences
 from tunewell.models.heads import CLASSIFIER
 from tunewell.models.loading import pooling_layer
 from tunewell.rendering.texts import TruncatingTokenizer
@@ -278,5 +277,7 @@ class Classify(Task):
 
 def _pooling_for(spec: ModelSpec) -> str:
     """Return the pooling that a model was trained with, which is "mean" if it has none yet."""
+    from tunewell.models import sentences  # It imports torch.
+
     saved = pooling_layer.pooling_of(spec.config)
     return saved or ("first" if sentences.pools_first_token(spec.source) else "mean")
