@@ -88,7 +88,7 @@ KEYS = {
     "data.": "train eval holdout test group_by columns labels template template_args added_tokens "
     "loss_on max_length on_too_long on_bad_row corpus label_type label_separator ignore_columns "
     "query_prefix passage_prefix prompt_prefix max_target_length mine_negatives "
-    "max_image_size image_args pixel_ranges augment source_language target_language",
+    "max_image_size image_args pixel_ranges augment source_language target_language out_of_scope",
     "data.train.": SOURCE,
     "data.eval.": SOURCE,
     "data.test.": SOURCE,
@@ -97,8 +97,8 @@ KEYS = {
     **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision fit_head",
-    "eval.": "every metric best_by patience repeats threshold calibrate abstain samples turns beams",
+    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision fit_head freeze",
+    "eval.": "every metric best_by folds slices patience repeats threshold calibrate abstain samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",
     "slurm.": "file partition account qos constraint nodes gpus_per_node cpus_per_node memory time "

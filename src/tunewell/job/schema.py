@@ -207,6 +207,9 @@ class Data(Section):
     """What a label cell holds. Absent: guessed from the training rows."""
     label_separator: str | None = Field(None, min_length=1)
     """What stands between several labels in one cell. Absent: guessed."""
+    out_of_scope: str | None = Field(None, min_length=1)
+    """The label of evaluation and test rows that belong to no class, and should be rejected. It is
+    never learned as a class."""
     query_prefix: str | None = None
     """The text put before each anchor. Absent: the model's own."""
     passage_prefix: str | None = None
@@ -312,6 +315,9 @@ class Train(Section):
     fit_head: bool | None = None
     """Start a classifier from a head that is fitted on the frozen model's pooled features.
     Absent: it does so for a new head on images, or on single texts with a BERT-like encoder."""
+    freeze: Annotated[int, Field(ge=0)] | Literal["all"] | None = None
+    """Keep the embeddings and this many of the lowest layers as they are. With all, only the head
+    trains. Absent: everything trains."""
     vision: bool | None = None
     """Whether a vision-language model's tower and projector train too, in full or with the adapter.
     Absent: they are frozen."""
@@ -345,6 +351,11 @@ class Eval(Section):
     best_by: Literal["metric", "loss"] | None = None
     """What picks the best model. Absent: the metric; but the loss, if the head is fitted, there
     are under 200 rows to evaluate and `eval.metric` is not set."""
+    folds: int | None = Field(None, ge=2, le=20)
+    """Score by cross-validation with this many folds, in place of a holdout. The final model then
+    trains on all rows."""
+    slices: Names | None = None
+    """Columns of the evaluated rows. Each of their values gets a score of its own."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain. Absent: never stop early."""
     repeats: Literal["leave_out", "keep"] | None = None
