@@ -20,7 +20,6 @@ from measure import Broke, header, row, spread
 from quality_sets import SETS, DataSet, labels_of, sample
 
 METHODS = ("tunewell", "tfidf", "frozen", "setfit", "trainer")
-PEER = Path(__file__).with_name("quality_peer.py")
 
 
 class Result(NamedTuple):
@@ -42,13 +41,14 @@ def cpu_seconds(*words: object, source: str | None = None) -> float:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def ours(folder: Path, metric: str, keys: list[str], source: str | None = None) -> Result:
+def ours(folder: Path, data_set: DataSet, keys: list[str], source: str | None = None) -> Result:
     """Train with tunewell. The scored rows are its test rows, so they choose nothing."""
     name = "other" if source else "ours"
+    metric = data_set.metric
     job = [
         f"data.train={folder}/train.jsonl", f"data.test={folder}/scored.jsonl",
         f"output={folder}", f"name={name}", "compute.device=cpu",
-        *([f"eval.metric={metric}"] if metric != "accuracy" else []), *keys,
+        *([] if data_set.is_default_metric else [f"eval.metric={metric}"]), *data_set.keys, *keys,
     ]  # fmt: skip
     seconds = cpu_seconds("-m", "tunewell", "train", *job, source=source)
     summary = json.loads((folder / name / "summary.json").read_text())
@@ -57,8 +57,8 @@ def ours(folder: Path, metric: str, keys: list[str], source: str | None = None) 
     return Result(score, seconds, summary["train/seconds"])
 
 
-def theirs(folder: Path, *words: object) -> Result:
-    seconds = cpu_seconds(PEER, folder, *words)
+def theirs(folder: Path, data_set: DataSet, *words: object) -> Result:
+    seconds = cpu_seconds(Path(__file__).with_name(data_set.peer), folder, *words)
     found = json.loads((folder / "peer.json").read_text())
     return Result(found["score"], seconds, found["seconds"])
 
@@ -69,6 +69,8 @@ def write_rows(
     """Write the training rows and the scored rows, and return how many there are of each."""
     pool, scored = data_set.rows(asked.data, asked.on)
     train = sample(pool, size, seed)
+    if not train:
+        raise Broke(f"--sizes: {size} gives no rows. For a set without classes, give a number.")
     if {label for each in pool for label in labels_of(each)}.difference(*map(labels_of, train)):
         raise Broke(f"--sizes: {size} rows are too few to have every class. Ask for more.")
     scored = random.Random(0).sample(scored, len(scored))[: asked.rows_to_score]
@@ -87,14 +89,15 @@ def results(
         if method not in data_set.methods:
             continue
         if method == "tunewell":
-            found[method] = ours(folder, data_set.metric, keys)
+            found[method] = ours(folder, data_set, keys)
         elif method == "trainer":
             # Tuning favours the peer: the scored rows choose the rate, and only its run is timed.
-            found[method] = max(theirs(folder, method, model, seed, rate) for rate in asked.rates)
+            tried = [theirs(folder, data_set, method, model, seed, rate) for rate in asked.rates]
+            found[method] = max(tried)
         else:
-            found[method] = theirs(folder, method, model, seed)
+            found[method] = theirs(folder, data_set, method, model, seed)
     if asked.beside:
-        found["the other version"] = ours(folder, data_set.metric, keys, asked.beside)
+        found["the other version"] = ours(folder, data_set, keys, asked.beside)
     return found
 
 
@@ -123,16 +126,29 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def can_run(name: str, asked: argparse.Namespace) -> bool:
+    """Return whether the data folder has a set's files, and say so if it doesn't."""
+    try:
+        has_rows = all(SETS[name].rows(asked.data, asked.on))
+    except FileNotFoundError as error:
+        print(f"{name} is left out, since {error.filename} is missing.", file=sys.stderr)
+        return False
+    if not has_rows:
+        print(f"{name} is left out, since {asked.data} has no rows of it.", file=sys.stderr)
+    return has_rows
+
+
 def main() -> None:
     asked = parse()
     if "setfit" in asked.methods and not importlib.util.find_spec("setfit"):
         print("SetFit is left out, since it isn't installed.", file=sys.stderr)
         asked.methods.remove("setfit")
+    names = [name for name in asked.only if can_run(name, asked)]
     header(
         "set", "training rows", f"{asked.on} rows", "method", "score, %", "CPU-seconds",
         "seconds of work",
     )  # fmt: skip
-    for name in asked.only:
+    for name in names:
         for size in asked.sizes:
             rounds = []
             for seed in asked.seeds:

@@ -76,8 +76,8 @@ def documents(data: Path) -> list[Row]:
     return [{"text": row["text"]} for row in abstracts(data)]
 
 
-def sentences(data: Path) -> list[Row]:
-    content = (data / "wnut17/wnut17train.conll").read_text(encoding="utf-8")
+def sentences(data: Path, file: str = "wnut17train.conll") -> list[Row]:
+    content = (data / "wnut17" / file).read_text(encoding="utf-8")
     rows = []
     for block in re.split(r"\n\t?\n", content.strip()):
         tokens, tags = zip(*(line.split("\t") for line in block.split("\n")), strict=True)
