@@ -79,6 +79,8 @@ def variants(model, folder):
         "taught": (tiny.exchanges, [f"distill.teacher={model('llama')}"]),
         "reranker": (tiny.pairs, ["task=classify", "data.mine_negatives=2"]),
         "fitted": (tiny.labelled, ["train.fit_head=true"]),
+        "frozen": (tiny.exchanges, ["train.freeze=1"]),
+        "head-only": (tiny.labelled, ["train.freeze=all"]),
         "orpo": (tiny.preferences, ["train.loss=orpo"]),
         "kl": (contract.prompts, ["grpo.kl=0.5"]),
     }

@@ -87,6 +87,10 @@ SPECIAL = {
         {"kind": "images:llava", "variant": "learns-to-see"},
         ENGINES["native"],
     ),
+    "frozen-pooled": ("sft", {"variant": "frozen"}, ENGINES["native"]),
+    "frozen-fsdp2": ("sft", {"variant": "frozen", "kind": "t5"}, ENGINES["fsdp2"]),
+    "frozen-zero3": ("sft", {"variant": "frozen"}, [*ENGINES["zero3"], "compute.recompute=true"]),
+    "head-only-zero2": ("classify", {"variant": "head-only"}, ENGINES["zero2"]),
     "file": ("sft", {"lora": True}, []),
 }
 

@@ -18,6 +18,7 @@ from tunewell.engines.world import World
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job import zero
 from tunewell.job.schema import Job
+from tunewell.models import freezing
 from tunewell.models.network import Network, Objective
 from tunewell.models.weights import lazy, pieces
 
@@ -81,7 +82,10 @@ class DeepSpeed(Engine):
             layer_types = list({type(layer) for layer in layers})
             self._deepspeed.utils.set_z3_leaf_modules(network, layer_types)
             # Without this, ZeRO treats the first layer's backward pass as done before it begins.
-            network.core.enable_input_require_grads()
+            if self.settings.freeze is None:
+                network.core.enable_input_require_grads()
+            else:
+                freezing.require_input_grads(layers)
 
     def _register_added_tokens(self) -> None:
         """Tells ZeRO-3 that PEFT's wrapper for trainable tokens reads its children's weights."""

@@ -25,6 +25,7 @@ from tunewell.engines.world import World
 from tunewell.hardware import spmd
 from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.job.schema import Job
+from tunewell.models import freezing
 from tunewell.models.blocks import Blocks
 from tunewell.models.network import Network, Objective
 from tunewell.models.weights import lazy
@@ -75,12 +76,16 @@ class Xla(Engine):
     def _wrap_layers(self, layers: dict[str, nn.Module]) -> None:
         # transformers' own gradient checkpointing crashes under XLA, so we use torch-xla's.
         checkpointing = self.compute_plan.recompute
-        if checkpointing:
+        freezes = self.settings.freeze is not None
+        if checkpointing and not freezes:
             self.network.core.enable_input_require_grads()
         for name, layer in layers.items():
             wrapper = self._wrap(layer, shard_output=self._shard_rows)
-            if checkpointing:
+            if checkpointing and not freezes:
                 wrapper = checkpoint_module(wrapper)
+            elif checkpointing and freezing.is_trained(layer):
+                wrapper = checkpoint_module(wrapper)
+                freezing.require_input_grads([wrapper])
             list_name, _, index = name.rpartition(".")
             self.network.model.get_submodule(list_name)[int(index)] = wrapper
 

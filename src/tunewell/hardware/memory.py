@@ -61,10 +61,13 @@ class Workload:
     # whether all logits are held at once, as the chunked loss can't apply
     whole_logits: bool = False
     lora_dropout: bool = False
+    frozen: int = 0  # the weights that `train.freeze` takes out of full fine-tuning
+    frozen_depth: float = 0.0  # the share of the layers that the backward pass doesn't reach
 
     @property
     def is_full_fine_tuning(self) -> bool:
-        return self.trained >= self.size.weights
+        """Whether the model's own weights train, and not an adapter."""
+        return self.trained + self.frozen >= self.size.weights
 
 
 @dataclass(frozen=True)
@@ -125,13 +128,15 @@ class MemoryEstimate:
         if workload.lora_dropout:  # each adapter keeps an input of its own, and a mask
             all_layers += (self.value_bytes + 1) * size.widths / 2
         one_layer = all_layers / size.layers
+        # A frozen layer frees its activations at once, so at least one layer's are held.
+        kept_layers = max(1.0, size.layers * (1 - workload.frozen_depth))
 
         if recompute:  # each layer's input, and one layer's activations with their gradients
-            kept = residual_bytes * size.hidden * size.layers + 2 * one_layer
+            kept = residual_bytes * size.hidden * kept_layers + 2 * one_layer
         elif self.device == "cuda":  # with one layer's gradients
-            kept = all_layers + one_layer
+            kept = (kept_layers + 1) * one_layer
         else:
-            kept = all_layers
+            kept = kept_layers * one_layer
         if workload.writes and (workload.whole_logits or self.device == "xla"):
             kept += LOGIT_BYTES * size.vocabulary
         return kept
@@ -179,7 +184,9 @@ class MemoryEstimate:
 
     def _table_gradient(self) -> int:
         """Return the bytes of the temporary dense gradient of the embedding tables."""
-        if not self.workload.is_full_fine_tuning:
+        # A language model's output layer may train although its embeddings are frozen.
+        has_frozen_tables = self.workload.frozen and not self.workload.writes
+        if has_frozen_tables or not self.workload.is_full_fine_tuning:
             return 0
         return 4 * self.workload.size.table_weights
 
@@ -194,14 +201,15 @@ class MemoryEstimate:
     def _weights(self) -> float:
         """Return the bytes of the model's weights.
 
-        Trainable weights are in fp32, and frozen ones in the compute precision or in 4 bits.
+        Those under an adapter are in the compute precision or in 4 bits, and all others in fp32.
         """
         workload = self.workload
         size = self.workload.size
         frozen = 0 if workload.is_full_fine_tuning else size.weights
         quantized = size.layer_weights - size.unquantized_weights if workload.quantized else 0
         unquantized = frozen - quantized
-        return 4 * workload.trained + QUANTIZED_BYTES * quantized + self.value_bytes * unquantized
+        in_fp32 = workload.trained + workload.frozen
+        return 4 * in_fp32 + QUANTIZED_BYTES * quantized + self.value_bytes * unquantized
 
     def _weights_per_layer(self) -> float:
         return self.workload.size.layer_weights / self.workload.size.layers

@@ -70,7 +70,7 @@ def _with_lora(estimate: MemoryEstimate) -> Iterator[_Alternative]:
     overrides = []
     if workload.is_full_fine_tuning:
         overrides.append(f"lora.rank={LORA_RANK}")
-        estimate = _with_workload(estimate, trained=LORA_RANK * workload.size.widths)
+        estimate = _with_workload(estimate, trained=LORA_RANK * workload.size.widths, frozen=0)
         yield _Alternative("lora", " ".join(overrides), estimate)
     if estimate.device != "xla" and not workload.quantized:
         overrides.append("lora.quantize=4bit")

@@ -16,6 +16,8 @@ _LEARNING_RATES = (
     _Rates(below=2e9, full=2e-5, lora=2e-4),
     _Rates(below=float("inf"), full=1e-5, lora=1e-4),
 )
+# A new head that trains alone has no pretrained weights to spoil, and needs a far higher rate.
+HEAD_ONLY_RATE = 1e-2
 
 
 def learning_rate(lora: bool, layer_weights: int) -> float:

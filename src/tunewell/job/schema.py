@@ -20,6 +20,7 @@ from tunewell.job.values import (
     Candidates,
     ClassWeights,
     ClusterName,
+    CountOrAll,
     CountOrAuto,
     Duration,
     EvalInterval,
@@ -315,7 +316,7 @@ class Train(Section):
     fit_head: bool | None = None
     """Start a classifier from a head that is fitted on the frozen model's pooled features.
     Absent: it does so for a new head on images, or on single texts with a BERT-like encoder."""
-    freeze: Annotated[int, Field(ge=0)] | Literal["all"] | None = None
+    freeze: CountOrAll | None = None
     """Keep the embeddings and this many of the lowest layers as they are. With all, only the head
     trains. Absent: everything trains."""
     vision: bool | None = None

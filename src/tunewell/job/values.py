@@ -87,6 +87,12 @@ CountOrAuto = Annotated[
     _count_schema("auto", 1),
     _AS_IS,
 ]
+CountOrAll = Annotated[
+    int | str,
+    _count_or("all", 0, "a whole number of layers, or all"),
+    _count_schema("all", 0),
+    _AS_IS,
+]
 
 
 def _flag_or_auto(value: Any) -> bool | str:

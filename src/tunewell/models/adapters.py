@@ -12,6 +12,7 @@ from tunewell.data.order import seed_of
 from tunewell.errors import Refused, listed, nearest
 from tunewell.files import read_json
 from tunewell.job.schema import Lora
+from tunewell.models import freezing
 from tunewell.models.heads import auto_classes, registry
 from tunewell.models.loading.libraries import import_peft
 from tunewell.models.parts import ALL_LINEAR, Adaptable, adaptable
@@ -49,7 +50,8 @@ def resolve(lora: Lora, spec: ModelSpec) -> Lora:
                 f"lora.targets: the model has no layer {target}.{nearest(target, known)} "
                 f"Give {ALL_LINEAR}, or a list from {listed(known, 20)}."
             )
-    if spec.head.media and _peft_targets(model, spec, lora)["target_modules"] == []:
+    adapts_nothing = spec.head.media and _peft_targets(model, spec, lora)["target_modules"] == []
+    if adapts_nothing and not freezing.marked(model):  # `train.freeze` has a message of its own.
         raise Refused(f"lora: {spec.source.name} has no linear layers to adapt. Set lora=null.")
     key = _key_against_experts(lora)
     if key and adaptable(model, lora.targets).experts:
@@ -69,7 +71,10 @@ def _key_against_experts(lora: Lora) -> str | None:
 def adapted(lora: Lora, model: Any) -> Adaptable:
     """Return the names of the modules and fused expert weights that get the job's adapter."""
     parts = adaptable(model, lora.targets)
-    return Adaptable(parts.modules, []) if _key_against_experts(lora) else parts
+    frozen = freezing.marked_weights(model)
+    modules = [name for name in parts.modules if f"{name}.weight" not in frozen]
+    experts = [name for name in parts.experts if name not in frozen]
+    return Adaptable(modules, [] if _key_against_experts(lora) else experts)
 
 
 def count(lora: Lora, spec: ModelSpec) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tunewell.data.examples import Example
 from tunewell.hardware.cpu.matmul import Backends
-from tunewell.models import dropout, parts, router
+from tunewell.models import dropout, freezing, parts, router
 from tunewell.models.adapters import core_of
 from tunewell.models.batch import Batch, to_device
 from tunewell.models.context import ForwardContext
@@ -167,6 +167,10 @@ class Network(nn.Module):
         self.core.activation_checkpointing_enable(
             {"use_reentrant": False, "context_fn": self.context.recomputation}
         )
+        if freezing.marked(self.core):
+            # transformers has made the embeddings' output need a gradient, which would take the
+            # backward pass through the frozen layers. Only reentrant checkpointing needs that.
+            self.core.disable_input_require_grads()
 
     def forward(self, work: Callable[["Network", Batch], Result], batch: Batch) -> Result:
         """Call `work(self, batch)` as one forward pass.

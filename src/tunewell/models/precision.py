@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tunewell.errors import first_line, is_out_of_memory
 from tunewell.hardware.compute_plan import ComputePlan
-from tunewell.models import quantized
+from tunewell.models import freezing, quantized
 from tunewell.models.batch import Batch
 from tunewell.models.network import Network, Objective
 from tunewell.models.weights import lazy
@@ -17,11 +17,15 @@ from tunewell.models.weights import lazy
 def cast(network: Network, dtype: torch.dtype) -> None:
     """Cast the network's weights for mixed-precision computation in `dtype`.
 
-    Frozen matrices get `dtype`, and all other floating-point weights get fp32.
+    Frozen matrices get `dtype`, and all other floating-point weights get fp32. Without an adapter,
+    those of `train.freeze` get fp32 too, since the saved model must have them unrounded.
     """
     quantized.compute_in(network, dtype)
+    saved_whole = set()
+    if network.model is network.core:
+        saved_whole = set(map(network.core.get_parameter, freezing.marked_weights(network.core)))
     for weight in network.parameters():
-        lazy.cast(weight, _storage_dtype(weight, dtype))
+        lazy.cast(weight, _storage_dtype(weight, torch.float32 if weight in saved_whole else dtype))
 
 
 def _storage_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -48,10 +48,12 @@ def of_inputs(inputs: Inputs, task: Task) -> dict[str, str]:
         template = (task.renderer or task.tokenizer).chat_template
         fingerprints["data.template"] = f"{text_hash(str(template)):x}"
 
-    # Frozen weights are in no checkpoint: LoRA's base, and a multimodal model's unused towers.
+    # Frozen weights are in no checkpoint: LoRA's base, a multimodal model's unused towers, and
+    # those of `train.freeze`.
     config = task.spec.config
     has_towers = config.get_text_config() is not config and not config.is_encoder_decoder
-    base = inputs.model.root.fingerprint() if job.lora or has_towers else None
+    has_frozen_weights = job.lora or has_towers or job.train.freeze is not None
+    base = inputs.model.root.fingerprint() if has_frozen_weights else None
     if base:
         fingerprints["model"] = base
     fingerprints["model" + SETTINGS] = _of_settings(inputs.model)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tunewell.data.examples import Examples
 from tunewell.job import code
-from tunewell.models import adapters
+from tunewell.models import adapters, freezing
 from tunewell.prepare.examples import Prepared
 
 MAX_EXAMPLES = 8
@@ -23,6 +23,12 @@ def preview(prepared: Prepared) -> dict[str, Any]:
     if job.lora:
         layers = adapters.adapted(job.lora, prepared.spec.meta_model).short_names()
         facts["adapted"] = {"layers": layers, "weights": prepared.workload.trained}
+    if frozen := freezing.marked(prepared.spec.meta_model):
+        facts["frozen"] = {
+            "layers": frozen.layers,
+            "all_layers": frozen.all_layers,
+            "trained_weights": prepared.workload.trained,
+        }
     return {
         "task": code.name_of(str(job.task)),
         **facts,

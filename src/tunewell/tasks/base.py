@@ -18,7 +18,7 @@ from tunewell.data.labels.targets import Targets
 from tunewell.data.rows import Chunk
 from tunewell.errors import Refused
 from tunewell.job import code
-from tunewell.job.defaults import by_rows, learning_rate
+from tunewell.job.defaults import HEAD_ONLY_RATE, by_rows, learning_rate
 from tunewell.job.schema import Job
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.metrics.row_scores import RowScores
@@ -180,6 +180,9 @@ class Task:
 
     def default_learning_rate(self, rows: int) -> float:
         """Return the default learning rate, which depends on the model's size and on LoRA."""
+        train = self.job.train
+        if train.freeze == "all" and not train.fit_head and not self.scores_untuned_model:
+            return HEAD_ONLY_RATE
         rate = learning_rate(self.job.lora is not None, self.spec.size.layer_weights)
         return rate / self.learning_rate_divisor
 

@@ -7,7 +7,7 @@ from tunewell.data.media import kinds
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
 from tunewell.job.unused_keys import useless
-from tunewell.models import languages
+from tunewell.models import freezing, languages
 from tunewell.models.spec import ModelSpec
 from tunewell.tasks.base import Task
 
@@ -20,6 +20,7 @@ def configure(task_class: type[Task], job: Job, spec: ModelSpec, sources: list[R
     data = job.data
     limit = spec.length_limit
     _configure_media(task_class, job, spec, sources)
+    freezing.mark(spec.meta_model, spec.head, job.train.freeze)
     if data.max_length is None:
         default = task_class.default_max_length(spec)
         data.max_length = min(default, limit or default)

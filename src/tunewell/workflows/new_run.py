@@ -11,6 +11,7 @@ from tunewell.errors import Refused, require_extra
 from tunewell.files import write_text
 from tunewell.job import code, zero
 from tunewell.job.loading import dump
+from tunewell.prepare import frozen_layers
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import consent, outputs
 from tunewell.runs.folder import RunFolder, create
@@ -55,10 +56,11 @@ def fill(prepared: Prepared, folder: RunFolder) -> None:
 def require_runnable(
     prepared: Prepared, world_size: int, overrides: Sequence[str] | None = None
 ) -> None:
-    """Refuses a job whose engine, trackers or code can't be used.
+    """Refuses a job whose frozen layers, engine, trackers or code can't be used.
 
     `overrides` are those of a run that is resumed, and None for a new run.
     """
+    frozen_layers.require_possible(prepared.job, prepared.spec)
     if prepared.job.compute.engine_asked == "deepspeed":
         _require_deepspeed(prepared, world_size, overrides)
     tracking.require(prepared.job)

@@ -10,6 +10,7 @@ from tunewell.hardware.compute_plan import ComputePlan, choose, idle_gpus
 from tunewell.hardware.memory import GIB
 from tunewell.job.schema import Compute
 from tunewell.models.loading import model_loading
+from tunewell.prepare import frozen_layers
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask
 from tunewell.tasks.protocols import SamplesRollouts
@@ -25,6 +26,7 @@ def forecast(prepared: Prepared, on: str | None, measure: bool, started: float) 
     estimate.
     """
     job = prepared.job
+    frozen_layers.require_possible(job, prepared.spec)
     workload = prepared.workload
     if isinstance(prepared.task, SamplesRollouts):
         prepared.task.try_rewards()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tunewell.data.examples import Example
 from tunewell.errors import first_line, is_out_of_memory
-from tunewell.models import blocks, fast
+from tunewell.models import blocks, fast, freezing
 from tunewell.models.batch import Batch
 from tunewell.models.fast import packing
 from tunewell.models.network import Network, Objective
@@ -116,10 +116,11 @@ def select(network: Network, objective: Objective, batch: Batch) -> CheckResult:
 
 @contextmanager
 def _first_layers(network: Network, stack: torch.nn.ModuleList) -> Iterator[None]:
-    """Remove the layers beyond the first of each kind, for the length of the block."""
+    """Remove the layers beyond the first of each kind and the first that trains, for the block."""
     layer_types = getattr(network.core.config.get_text_config(), "layer_types", None) or []
     structures = [[type(module) for module in layer.modules()] for layer in stack]
     firsts = [kinds.index(kind) for kinds in (layer_types, structures) for kind in kinds]
+    firsts += [index for index, layer in enumerate(stack) if freezing.is_trained(layer)][:1]
     depth = max(2, max(firsts) + 1)
     later_layers = list(stack)[depth:]
     del stack[depth:]

@@ -10,7 +10,7 @@ from tunewell.console import say, warn
 from tunewell.data.labels.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
-from tunewell.models import adapters, generation_config, parts, quantized
+from tunewell.models import adapters, freezing, generation_config, parts, quantized
 from tunewell.models.loading import new_weights, pooling_layer
 from tunewell.models.loading.untrained import untrained_chat_tokens
 from tunewell.models.spec import ModelSpec
@@ -63,13 +63,19 @@ def for_training(
     spec.head.set_up(adapters.core_of(model), targets, None if spec.source.base else new, seed)
     if spec.head.is_generative:
         adapters.core_of(model).generation_config = generation_config.for_training(spec, job)
+    if job.train.freeze is not None:
+        _freeze(model, spec, job.train.freeze, new, has_adapter=bool(lora))
     if lora and not spec.source.base:
         if stored.files.has_wrappers:
             warn(
                 f"{spec.source.name} was saved from inside a wrapper such as torch.compile, so "
                 "plain PEFT can't load it. Run `tunewell merge` before using the adapter elsewhere."
             )
-        rows = spec.added_ids + _untrained_rows(model, spec)
+        untrained = _untrained_rows(model, spec)
+        if untrained:
+            tokens = listed(spec.tokenizer.convert_ids_to_tokens(untrained), 5)
+            say(f"The embeddings of {tokens} look untrained, so they train beside the adapter.")
+        rows = spec.added_ids + untrained
         model = adapters.add(model, spec, lora, new, seed, rows)
     elif not lora:
         # transformers makes Marian's position tables trainable, although it never saves them.
@@ -83,18 +89,30 @@ def for_training(
     return model
 
 
+def _freeze(
+    model: Any, spec: ModelSpec, freeze: int | str, new: set[str], *, has_adapter: bool
+) -> None:
+    """Apply `train.freeze`, and warn if that keeps chat tokens from being learned."""
+    # A saved adapter has trained whatever weights its base model lacks.
+    at_random = set() if spec.source.base else new
+    freezing.apply(adapters.core_of(model), spec.head, freeze, at_random)
+    untrained = [] if has_adapter else _untrained_rows(model, spec)
+    if untrained:
+        tokens = listed(spec.tokenizer.convert_ids_to_tokens(untrained), 5)
+        warn(
+            f"The embeddings of {tokens} look untrained, and train.freeze keeps them so. The model "
+            "may not learn to end its answers. Remove the key, or add lora={}, which trains them."
+        )
+
+
 def _untrained_rows(model: Any, spec: ModelSpec) -> list[int]:
-    """Return the chat tokens whose embeddings look untrained, and so train beside an adapter."""
+    """Return the ids of the chat tokens whose embeddings look untrained."""
     if not spec.head.is_generative or spec.config.is_encoder_decoder:
         return []
     never_read = getattr(spec.config, "image_token_id", None)  # an image's features replace it
     template = str(spec.trained_template or spec.tokenizer.chat_template or "")
     untrained = untrained_chat_tokens(model, spec.tokenizer, template)
-    ids = [i for i in untrained if i not in spec.added_ids and i != never_read]
-    if ids:
-        tokens = listed(spec.tokenizer.convert_ids_to_tokens(ids), 5)
-        say(f"The embeddings of {tokens} look untrained, so they train beside the adapter.")
-    return ids
+    return [i for i in untrained if i not in spec.added_ids and i != never_read]
 
 
 def for_inference(

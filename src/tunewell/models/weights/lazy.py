@@ -143,14 +143,16 @@ def cast(weight: Tensor, dtype: torch.dtype) -> None:
         weight.data = weight.data.to(dtype)
 
 
-def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+def layers_of(
+    model: nn.Module, containers: tuple[type, ...] = (nn.ModuleList,)
+) -> dict[str, nn.Module]:
     """Return the transformer blocks by name: the units in which a model is loaded and sharded.
 
-    They are those members of the outermost `ModuleList`s that have submodules.
+    They are those members of the outermost `containers` that have submodules.
     """
     layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if not isinstance(module, nn.ModuleList):
+        if not isinstance(module, containers):
             continue
         if any(name.startswith(f"{layer_name}.") for layer_name in layers):
             continue
