@@ -26,7 +26,7 @@ def recognise(
     taken: Iterable[str] = (),
     key: str = "data.columns",
     media: Roles | None = None,
-    is_encoder: Callable[[], bool] = lambda: False,
+    is_encoder: Callable[[], bool | None] = lambda: False,
 ) -> Guess:
     """Complete the task and the roles that the job gives, or refuse the file if they are unclear.
 
@@ -37,8 +37,8 @@ def recognise(
         taken: Columns that are to play no role.
         key: The job key that holds the roles, for messages.
         media: The columns of media, if they are to be read and the job doesn't name them.
-        is_encoder: Returns whether the model is unable to generate. It may ask the Hub, so it is
-            called only where the answer decides the task.
+        is_encoder: Returns whether the model is unable to generate, or None if the job names no
+            model. It may ask the Hub, so it is called only where the answer decides the task.
     """
     columns.require(sample, given)
     for role in columns.SINGLE_COLUMN_ROLES:
@@ -51,7 +51,7 @@ def recognise(
     readings = find_readings(header, task)
     if task is None:
         for name, roles in encoder_readings(header).items():
-            if name not in readings and is_encoder():
+            if name not in readings and is_encoder() is not False:
                 return Guess(name, roles)
     if task is None and _is_exchange(readings.get("classify", {}), given):
         # An encoder classifies a prompt beside its response. A language model learns to respond.

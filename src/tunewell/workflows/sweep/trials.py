@@ -15,6 +15,7 @@ from tunewell.judging.verdict import Verdict, figure
 from tunewell.runs import consent
 from tunewell.runs.folder import RunFolder, is_run
 from tunewell.runs.records import SweepTrial
+from tunewell.tasks import default_models
 from tunewell.tracking.report import spare, sweep_page
 from tunewell.workflows import status
 from tunewell.workflows.resume import resume
@@ -145,6 +146,7 @@ class _Sweep:
     def _launch(self, trial: SweepTrial) -> None:
         """Start a trial's run, or resume it if it was interrupted."""
         run = self._folder.run(trial.run)
+        self._keep_default_model()
         if is_run(run.path):
             # The stored trial is trusted as far as the user's job is. If it asks to run other
             # code or reach other places, the sweep is refused.
@@ -169,6 +171,20 @@ class _Sweep:
                 # The first two trials were refused alike, so the job is at fault.
                 raise
             self._end(trial, "failed", str(error))
+
+    def _keep_default_model(self) -> None:
+        """Give a job without a model the default that an earlier trial has chosen.
+
+        So all trials have the same model, even if the sweep goes on with other hardware.
+        """
+        if self._job.model or "model" in self._settings.space:
+            return
+        for trial in self._trials:
+            run = self._folder.run(trial.run)
+            model = _stored_job(run).model if is_run(run.path) else ""
+            if model in default_models.names():
+                self._job = self._job.model_copy(update={"model": model})
+                return
 
     def _look_at(self, trial: SweepTrial) -> None:
         """Check a trial's run and, if it has ended, record its state, score and learning curve."""
@@ -217,6 +233,7 @@ class _Sweep:
             )
         sign = 1 if self._record.higher_is_better else -1
         winner = max(finished, key=lambda trial: sign * (trial.score or 0.0))
+        self._keep_default_model()
         job = trial_job(self._job, winner.values)
         best = self._finish_winner(winner, job)
         self._record.best = best.path.name
@@ -270,9 +287,14 @@ class _Sweep:
         return run
 
 
+def _stored_job(run: RunFolder) -> Job:
+    """Read a trial's job as it is stored. Nothing that it names may be executed or contacted."""
+    return loading.undumped(run.job.read_text(encoding="utf-8"))
+
+
 def _reopen(run: RunFolder, job: Job, again: bool) -> None:
     """Turn a trial into an ordinary run. With `again`, mark it as interrupted, for resuming."""
-    stored = loading.undumped(run.job.read_text(encoding="utf-8"))
+    stored = _stored_job(run)
     if stored.trial is None:
         return
     stored.trial, stored.hub, stored.track = None, job.hub, job.track
