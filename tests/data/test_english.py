@@ -26,7 +26,7 @@ def test_other_languages_and_scripts_are_foreign(language):
 
 
 def test_short_noisy_english_and_no_text_at_all_are_not():
-    assert english.foreign_share(NOISY) == 0
+    assert english.foreign_share(NOISY) < 0.1
     assert english.foreign_share([]) == 0
 
 

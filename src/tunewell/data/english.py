@@ -61,10 +61,9 @@ def _strings(cell: Any) -> Iterator[str]:
     elif isinstance(cell, list):
         for item in cell:
             yield from _strings(item)
-    elif isinstance(cell, dict):
-        # A message's role, and a system prompt, are often English whatever the user's language.
-        if "system" not in (cell.get("role"), cell.get("from")):
-            yield from _strings([cell.get(key) for key in ("content", "value", "text")])
+    # A message's role, and a system prompt, are often English whatever the user's language.
+    elif isinstance(cell, dict) and "system" not in (cell.get("role"), cell.get("from")):
+        yield from _strings([cell.get(key) for key in ("content", "value", "text")])
 
 
 def _spread(count: int, most: int) -> list[int]:
