@@ -11,6 +11,7 @@ import numpy as np
 
 from tunewell.data.cache import Cache
 from tunewell.data.encoding import EncodedChunk
+from tunewell.data.labels.targets import OUT_OF_SCOPE
 from tunewell.data.media.base import MediaFile
 
 
@@ -155,6 +156,16 @@ class Examples:
     def labelled(self) -> "Examples":
         """Return the examples that have a label."""
         return self if self.has_label.all() else self.subset(self.has_label)
+
+    @property
+    def is_out_of_scope(self) -> np.ndarray:
+        """Whether each example has the label of `data.out_of_scope`. No training example has."""
+        are_classes = self.labels.ndim == 1 and self.labels.dtype.kind == "i"
+        return self.labels == OUT_OF_SCOPE if are_classes else np.zeros(len(self), bool)
+
+    def in_scope(self) -> "Examples":
+        """Return the examples that are not out of scope."""
+        return self.subset(~self.is_out_of_scope) if self.is_out_of_scope.any() else self
 
     def joined(self, other: "Examples") -> "Examples":
         """Return these examples together with others of the same cache, in the cache's order."""

@@ -1,12 +1,13 @@
 """Scores a classifier on rows whose label it lacks, for `compare`. Such a row counts as wrong."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tunewell.data.labels import label_names, soft_labels, targets
 from tunewell.data.labels.label_cells import LabelCell
-from tunewell.data.labels.targets import Targets
+from tunewell.data.labels.targets import OUT_OF_SCOPE, Targets
 from tunewell.data.rows import BadRow
 from tunewell.metrics import standard
 from tunewell.metrics.evaluation import Cases, Evaluation
@@ -32,8 +33,8 @@ def with_missing(own: Targets, cells: list[LabelCell]) -> Targets:
         return own
     if isinstance(own.naming, dict):
         numbers = {name: _UNUSED_NUMBER + index for index, name in enumerate(missing)}
-        return Targets(own.kind, own.naming | numbers, own.separator)
-    return Targets(own.kind, own.naming + missing, own.separator)
+        return replace(own, naming=own.naming | numbers)
+    return replace(own, naming=own.naming + missing)
 
 
 def without_missing(true: np.ndarray, known: int) -> np.ndarray:
@@ -57,7 +58,10 @@ def rescored(evaluation: Evaluation, true: np.ndarray, classes: Targets, known: 
     """
     assert evaluation.cases is not None
     index_of = {name: index for index, name in enumerate(classes.names)}
+    in_scope = np.arange(len(true))
     if true.ndim == 1:
+        in_scope = np.flatnonzero(true != OUT_OF_SCOPE)  # Only these rows have predictions.
+        true = true[in_scope]
         predicted = np.array([index_of[name] for name in evaluation.predictions])
         result = standard.single_label(true, predicted, classes.names)
         is_missing = true >= known
@@ -71,11 +75,14 @@ def rescored(evaluation: Evaluation, true: np.ndarray, classes: Targets, known: 
     def describe(row: int) -> dict[str, Any]:
         return {"label": classes.text_of(true[row]), "predicted": classes.text_of(predicted[row])}
 
-    badness = np.where(is_missing, 1.0, evaluation.cases.badness)
-    result.cases = Cases(evaluation.cases.positions, badness, describe)
+    positions = evaluation.cases.positions[in_scope]
+    for name, rows in result.row_scores.items():
+        result.row_scores[name] = replace(rows, positions=positions)
+    badness = np.where(is_missing, 1.0, evaluation.cases.badness[in_scope])
+    result.cases = Cases(positions, badness, describe)
     result.predictions = evaluation.predictions
     result.details["missing_labels"] = {
         "labels": classes.names[known:],
-        "positions": evaluation.cases.positions[is_missing].tolist(),
+        "positions": positions[is_missing].tolist(),
     }
     return result

@@ -87,6 +87,8 @@ class Predictor:
                 if self.spec.head.saves_targets
                 else None
             )
+            if targets:
+                targets.out_of_scope = job.data.out_of_scope
             task = task_class(self.spec, job, roles, TaskData(targets))
         if self.spec.head.has_classes:
             if job.eval.threshold and task.targets.kind == "number":
@@ -94,6 +96,14 @@ class Predictor:
             # Use the saved thresholds, since nothing is fitted on new rows.
             if job.eval.threshold == "auto":
                 job.eval.threshold = None
+                is_asked_now = "eval.threshold=auto" in self.request.overrides
+                rejects = any(task.targets.thresholds or ())
+                if is_asked_now and task.targets.kind == "single" and not rejects:
+                    warn(
+                        "eval.threshold=auto rejects nothing, since the model has saved no "
+                        "threshold, and none is fitted on new rows. Give a number, or train with "
+                        "data.out_of_scope."
+                    )
         return task
 
     def load_weights(self) -> None:

@@ -124,7 +124,7 @@ def evaluate(engine: Engine, task: Task, examples: Examples) -> Evaluation:
     runner = EngineRunner(engine, task, title="Evaluating")
     evaluation = task.evaluate(runner, examples)
     if len(examples.cache.sources) > 1:
-        for name, part in examples.by_source().items():
+        for name, part in examples.in_scope().by_source().items():
             evaluation.scores[f"loss/{name}"] = _loss(runner, task, part)
     add_users_score(engine, task, evaluation)
     return evaluation

@@ -34,8 +34,12 @@ def survey(splits: dict[str, Examples], targets: Targets) -> dict[str, Any]:
         pairs = np.unique(text_ids[train.has_label] * len(labels) + known)
         conflicts = int((np.bincount(pairs // len(labels)) > 1).sum())
     median, high = np.percentile(train.lengths, [50, 95], method="lower").tolist()
+    rows = {split: len(splits.get(split, ())) for split in ("train", "eval", "test")}
+    for split, examples in splits.items():
+        if examples.is_out_of_scope.any():
+            rows[f"{split}_out_of_scope"] = int(examples.is_out_of_scope.sum())
     return {
-        "rows": {split: len(splits.get(split, ())) for split in ("train", "eval", "test")},
+        "rows": rows,
         "tokens": int(train.lengths.sum(dtype=np.int64)),
         "lengths": {"median": median, "p95": high, "longest": int(train.lengths.max())},
         "truncated": cuts.rows,
@@ -149,7 +153,7 @@ def shares(train: Examples, uses: np.ndarray) -> list[dict[str, Any]]:
     """Describe each source's share of a run. `uses` counts how often each example is taken."""
     sources = train.column("sources")
     entries = []
-    for index, name in enumerate(train.by_source()):
+    for index, name in zip(np.unique(sources).tolist(), train.by_source(), strict=True):
         own = uses[sources == index]
         entry = {"name": name, "path": train.cache.sources[index].title, "rows": len(own)}
         entries.append(

@@ -23,6 +23,7 @@ from tunewell.errors import Refused, listed, nearest, quoted
 from tunewell.job.schema import LabelType
 
 MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
+OUT_OF_SCOPE = -1  # the class index of a single-label row that belongs to no class
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Targets:
     kind: str = "none"  # single, multiple, number, tags, or none for a task without labels
     naming: Naming = field(default_factory=list)
     separator: str | None = None
+    out_of_scope: str | None = None  # the label of rows that belong to no class
     priors: list[float] | None = None  # the outputs from which a new head starts
     fitted_head: np.ndarray | None = None  # a fitted initial head: the weight, then the bias
     # The results of `eval.calibrate` and `eval.threshold`. Both are saved with the model.
@@ -57,7 +59,7 @@ class Targets:
     def value_of(self, label: Any) -> Any:
         """Return an example's label as a user knows it: a name, names, a number or None."""
         if self.kind == "single":
-            return self.names[label]
+            return self.out_of_scope if label == OUT_OF_SCOPE else self.names[label]
         if self.kind == "multiple":
             return [self.names[index] for index in np.flatnonzero(label)]
         return float(label) if self.kind == "number" else None
@@ -72,7 +74,7 @@ class Targets:
     def meanings(self, cells: list[LabelCell]) -> tuple[np.ndarray, dict[int, BadRow]]:
         """Parse each distinct label cell, and return the labels and any errors by cell index.
 
-        A label is a class index, a number, or a multi-hot vector.
+        A label is a class index or `OUT_OF_SCOPE`, a number, or a multi-hot vector.
         """
         texts = spell(cells, self.naming)
         if self.kind == "none":
@@ -89,8 +91,11 @@ class Targets:
             meanings = label_cells.numbers_of(texts)
         else:
             names = set(self.names)
-            texts = [text if text in names else _unwrap(text) for text in texts]
+            texts = [text if text in names else unwrap(text) for text in texts]
             meanings = label_names.classes_of(texts, self.naming)
+            for index, text in enumerate(texts):
+                if self.out_of_scope and is_label(text, self.out_of_scope):
+                    meanings[index] = OUT_OF_SCOPE
         faults = {i: value for i, value in enumerate(meanings) if isinstance(value, BadRow)}
         for index in faults:
             meanings[index] = 0
@@ -237,7 +242,7 @@ def infer(kind: str, texts: list[str], given: Naming | None, separator: str | No
         if _are_flags(texts):
             names = [str(place) for place in range(len(as_list(texts[0]) or ()))]
     else:
-        names = [name for name in map(_unwrap, texts) if name and not was_list(name)]
+        names = [name for name in map(unwrap, texts) if name and not was_list(name)]
     names = list(dict.fromkeys(names))
     naming = label_names.for_cells(given, names) if given else label_names.from_data(names)
     return Targets(kind, naming, separator)
@@ -265,7 +270,9 @@ def class_weights(asked: str | dict[str, float], names: list[str], rows: np.ndar
 
 def label_counts(rows: np.ndarray, classes: int) -> np.ndarray:
     """Count the rows of each class, given class indices or [rows, classes] flags."""
-    return rows.sum(0) if rows.ndim == 2 else np.bincount(rows, minlength=classes)
+    if rows.ndim == 2:
+        return rows.sum(0)
+    return np.bincount(rows[rows != OUT_OF_SCOPE], minlength=classes)
 
 
 def strata(rows: np.ndarray) -> np.ndarray:
@@ -276,7 +283,12 @@ def strata(rows: np.ndarray) -> np.ndarray:
     return np.where(rows.any(1), rows[:, rarest_first].argmax(1), rows.shape[1])
 
 
-def _unwrap(text: str) -> str:
+def is_label(text: str, label: str) -> bool:
+    """Return whether a single-label cell holds this label, whatever its case."""
+    return bool(label_names.rows_by_name([text, unwrap(text)], [label]))
+
+
+def unwrap(text: str) -> str:
     """Return the one label of a list that has only one. Any other text is returned as it is."""
     items = as_list(text)
     return items[0] if items and len(items) == 1 else text

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tunewell.console import say
 from tunewell.data import columns
 from tunewell.data.checks import survey
 from tunewell.data.columns import Roles, Shape
@@ -26,7 +27,7 @@ from tunewell.models.loading import pooling_layer
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation, label_setup
 from tunewell.tasks.base import NO_DATA, Task, TaskData
-from tunewell.tasks.classify import calibration, class_scores, encoding
+from tunewell.tasks.classify import calibration, class_scores, encoding, rejection
 from tunewell.tasks.detect.classify import ClassifyDetector
 from tunewell.tasks.retrieval.reranker import Reranker
 
@@ -64,7 +65,7 @@ class Classify(Task):
     keys = (
         "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
         "distill", "data.max_image_size", "data.image_args", "data.augment", "train.fit_head",
-        *Reranker.keys,
+        "data.out_of_scope", *Reranker.keys,
     )  # fmt: skip
     runs_on_xla = True
 
@@ -197,7 +198,16 @@ class Classify(Task):
         if thresholds is None and self.job.eval.threshold == "auto":
             # Until `calibrate` has fixed the thresholds, each evaluation fits its own.
             thresholds = self._fit_thresholds(logits, examples.labels)
-        evaluation = class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
+        if examples.is_out_of_scope.any():
+            evaluation = rejection.evaluate(logits, examples.labels, self.targets, thresholds)
+            findings = rejection.findings(evaluation, examples.is_out_of_scope, thresholds)
+            evaluation.findings = findings + evaluation.findings
+            if self.data.train is None and not self.job.distill:  # `eval` has no verdict.
+                say(" ".join(findings))
+        else:
+            evaluation = class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
+            if thresholds is not None and not thresholds.any():
+                evaluation.findings.append(rejection.AUTO_REJECTS_NOTHING)
         absent = survey.absent_labels(examples, self.targets)
         evaluation.findings += survey.about_absent_labels(absent, "evaluated")
         return evaluation
@@ -213,8 +223,12 @@ class Classify(Task):
         if self.targets.kind == "multiple":
             probs = calibration.probabilities(logits, "multiple")
             return calibration.fit_thresholds(probs, true, self.metric.name)
-        is_right = logits.argmax(1) == true
-        threshold = calibration.fit_abstention(calibration.confidences(logits), is_right)
+        confidence = calibration.confidences(logits)
+        is_out = true == targets.OUT_OF_SCOPE
+        if is_out.any():
+            threshold = rejection.fit_threshold(confidence, is_out)
+        else:
+            threshold = calibration.fit_abstention(confidence, logits.argmax(1) == true)
         return np.full(len(self.targets.names), threshold)
 
     def calibrate(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
@@ -224,7 +238,10 @@ class Classify(Task):
         logits = evaluation.outputs
         assert logits is not None
         if settings.calibrate:
-            targets.temperature = calibration.fit_temperature(logits, examples.labels, targets.kind)
+            in_scope = ~examples.is_out_of_scope
+            targets.temperature = calibration.fit_temperature(
+                logits[in_scope], examples.labels[in_scope], targets.kind
+            )
         if settings.threshold == "auto":
             fitted = self._fit_thresholds(logits / targets.temperature, examples.labels)
             targets.thresholds = fitted.tolist()
@@ -233,7 +250,8 @@ class Classify(Task):
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
         """Return the best score that a constant answer gets on the examples."""
         metric = self.metric
-        answers = class_scores.constant_answers(train.labels, examples.labels, self.targets)
+        true = examples.in_scope().labels
+        answers = class_scores.constant_answers(train.labels, true, self.targets)
         scores = {method: metric.score_of(evaluation) for method, evaluation in answers.items()}
         best = max(scores, key=lambda method: metric.gain(scores[method], 0))
         if metric.name == "loss" and self.targets.kind != "number":

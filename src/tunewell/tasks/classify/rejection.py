@@ -1,0 +1,116 @@
+"""Measures how well a single-label classifier's confidence rejects out-of-scope rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tunewell.data.labels.targets import OUT_OF_SCOPE, Targets
+from tunewell.errors import plural
+from tunewell.metrics.evaluation import Cases, Evaluation
+from tunewell.metrics.row_scores import RowScores
+from tunewell.tasks.classify import calibration, class_scores
+
+AUROC = "out_of_scope_auroc"
+REJECTED = "out_of_scope_rejected"
+KEPT = "in_scope_kept"
+AUTO_REJECTS_NOTHING = (
+    "eval.threshold=auto rejects nothing, since no threshold did better on the evaluation rows. "
+    "To reject texts that belong to no class, add some to the data under a label of their own, and "
+    "name it in data.out_of_scope. Or set eval.threshold to a number from the report."
+)
+
+
+def auroc(confidence: np.ndarray, is_out: np.ndarray) -> float:
+    """Return the chance that an in-scope row is more confident than an out-of-scope one.
+
+    That is the area under the ROC curve. A tie counts as half.
+    """
+    outside = np.sort(confidence[is_out])
+    below = np.searchsorted(outside, confidence[~is_out], "left")
+    below_or_tied = np.searchsorted(outside, confidence[~is_out], "right")
+    return float((below + below_or_tied).mean() / (2 * len(outside)))
+
+
+def fit_threshold(confidence: np.ndarray, is_out: np.ndarray) -> float:
+    """Find the threshold with the best sum of the shares rejected and kept (Youden's J).
+
+    Both kinds of row weigh the same in total, since a file's share of out-of-scope rows says little
+    about their share in use. The result is 0 if no threshold is better than rejecting nothing.
+    """
+    outside = np.sort(confidence[is_out])
+    inside = np.sort(confidence[~is_out])
+    values = np.unique(confidence)
+    candidates = np.r_[0.0, (values[:-1] + values[1:]) / 2]  # Midpoints have the widest margin.
+    # These are the shares below each candidate, on a common denominator so that ties are exact.
+    rejected = np.searchsorted(outside, candidates) * len(inside)
+    lost = np.searchsorted(inside, candidates) * len(outside)
+    return float(candidates[np.argmax(rejected - lost)])
+
+
+def evaluate(
+    logits: np.ndarray, true: np.ndarray, targets: Targets, thresholds: np.ndarray | None
+) -> Evaluation:
+    """Score [rows, classes] logits, where some of the `true` labels are `OUT_OF_SCOPE`.
+
+    The usual metrics and the predictions cover only the in-scope rows. An out-of-scope row is a
+    mistake if it is not rejected.
+    """
+    is_out = true == OUT_OF_SCOPE
+    inside = np.flatnonzero(~is_out)
+    outside = np.flatnonzero(is_out)
+    predicted = logits.argmax(1)
+    confidence = calibration.confidences(logits)
+    is_rejected = confidence < (0 if thresholds is None else thresholds[predicted])
+
+    evaluation = Evaluation({})
+    shares = {REJECTED: RowScores.of("share", outside, values=is_rejected[outside])}
+    if len(inside):
+        evaluation = class_scores.evaluate(logits[inside], true[inside], targets, thresholds)
+        for name, rows in evaluation.row_scores.items():
+            evaluation.row_scores[name] = replace(rows, positions=inside)
+        evaluation.scores[AUROC] = auroc(confidence, is_out)
+        shares[KEPT] = RowScores.of("share", inside, values=~is_rejected[inside])
+    evaluation.row_scores |= shares
+    evaluation.scores |= {name: rows.score() for name, rows in shares.items()}
+
+    answers = np.where(is_out & is_rejected, OUT_OF_SCOPE, predicted)
+    badness = confidence * (answers != true)
+
+    def describe(row: int) -> dict[str, Any]:
+        return {
+            "label": targets.text_of(true[row]),
+            "predicted": targets.text_of(answers[row]),
+            "confidence": float(badness[row]),
+        }
+
+    evaluation.cases = Cases(np.arange(len(true)), badness, describe, "confident_errors")
+    evaluation.outputs = logits
+    return evaluation
+
+
+def findings(
+    evaluation: Evaluation, is_out: np.ndarray, thresholds: np.ndarray | None
+) -> list[str]:
+    """Put a result of `evaluate` into words, with advice if the model can reject nothing."""
+    scores = evaluation.scores
+    outside = plural(int(is_out.sum()), "out-of-scope row")
+    summary = f"It rejects {scores[REJECTED]:.1%} of {outside}"
+    if is_out.all():
+        return [f"{summary}. The other scores need rows of the classes too."]
+    inside = plural(int((~is_out).sum()), "in-scope row")
+    sentences = [
+        f"{summary}, and keeps {scores[KEPT]:.1%} of {inside} (AUROC {scores[AUROC]:.4f}). "
+        "All other scores count only the in-scope rows."
+    ]
+    if thresholds is None or not thresholds.any():
+        assert evaluation.outputs is not None
+        best = fit_threshold(calibration.confidences(evaluation.outputs), is_out)
+        fix = "Its confidence doesn't tell them apart, so try more rows or another model."
+        if best:
+            fix = (
+                f"On these rows, eval.threshold={best:.6g} would do best. A run fits its own if "
+                "data.train or data.eval has out-of-scope rows."
+            )
+        sentences.append(f"It has no threshold, and so rejects nothing. {fix}")
+    return sentences
