@@ -2,6 +2,7 @@
 
 from tunewell.console import say
 from tunewell.data import english
+from tunewell.data.sources.hub import RATE_LIMIT_ADVICE
 from tunewell.errors import Refused
 from tunewell.job import code
 from tunewell.job.schema import Compute, Job
@@ -46,6 +47,8 @@ def choose(job: Job, task: type[Task], sources: list[OpenSource], on: str | None
     try:
         return locate(job.model)
     except Refused as refusal:
+        if RATE_LIMIT_ADVICE in str(refusal):
+            raise
         raise Refused(
             f"The job names no model, and its default, {job.model}, is not in the Hub's cache and "
             f"could not be downloaded. Run `hf download {job.model}` with a network, or give a "

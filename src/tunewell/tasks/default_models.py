@@ -38,6 +38,7 @@ def _either(model: str) -> BySize:
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 _ROBERTA = "FacebookAI/roberta-base"
 _XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 
@@ -77,14 +78,15 @@ ANSWERS = Defaults(
 CONVERSATIONS = Defaults(
     "language models",
     BySize("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    _either("Qwen/Qwen2.5-0.5B-Instruct"),
+    _either(_QWEN),
 )
+TOOL_CALLS = Defaults("conversations with tools", _either(_QWEN))  # SmolLM2's template has none.
 IMAGES = Defaults("classifying images", BySize("facebook/dinov2-small", "facebook/dinov2-base"))
 CONVERSATIONS_WITH_IMAGES = Defaults(
     "conversations with images", _either("HuggingFaceTB/SmolVLM-256M-Instruct")
 )
 ALL = (
-    TEXTS, PAIRS, EMBEDDINGS, RERANKING, WORDS, ANSWERS, CONVERSATIONS, IMAGES,
+    TEXTS, PAIRS, EMBEDDINGS, RERANKING, WORDS, ANSWERS, CONVERSATIONS, TOOL_CALLS, IMAGES,
     CONVERSATIONS_WITH_IMAGES,
 )  # fmt: skip
 
@@ -102,7 +104,7 @@ def for_task(task: type[Task], roles: Roles) -> Defaults | None:
         sees_images = head.is_generative and media is IMAGE_CLASSIFIER.media
         return CONVERSATIONS_WITH_IMAGES if sees_images else None
     if head.is_generative or issubclass(task, Reward):
-        return CONVERSATIONS
+        return TOOL_CALLS if "tools" in roles else CONVERSATIONS
     if issubclass(task, Reranker):
         return RERANKING
     if head is CLASSIFIER:
