@@ -20,7 +20,8 @@ def test_a_run_that_was_trained_on_is_audited_like_the_first(model, lora):
     second = tiny.train((tunewell.merge(first) if lora else first).path, ROWS, BRIEF)
     third = tiny.train(second.path, ROWS, BRIEF)
     expected = tunewell.audit(first)
-    assert expected["suspects"] and tunewell.audit(third) == expected
+    assert expected["suspects"] + expected["disputed"]
+    assert tunewell.audit(third) == expected
 
 
 def test_the_nearest_model_that_has_not_seen_the_rows_is_used_or_else_none(model):

@@ -13,6 +13,7 @@ from tunewell.runs.repeats import SPLITS
 from tunewell.workflows.status import SCORES
 
 MAX_EXAMPLE_CHARACTERS = 1500
+MAX_SLICES = 20  # for each column
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -57,10 +58,29 @@ def evaluation(result: dict[str, Any]) -> str:
         shown[metric] = f"{shown[metric]:.4f}  (95% interval {low:.4f} to {high:.4f})"
     parts = [
         pairs(shown),
+        *_slices(result.get("slices", []), result.get("metric", "score")),
         *map(_records, filter(None, (result.get("per_class"), result.get("confusions")))),
     ]
     rows = result.get("samples") or result.get("confident_errors") or result.get("failed_queries")
     return "\n\n".join(parts + _blocks(rows or []))
+
+
+def _slices(slices: list[dict[str, Any]], metric: str) -> list[str]:
+    """Lay out a table of the weakest slices for each column of `eval.slices`."""
+    from tunewell.judging.slices import as_cells
+
+    tables = []
+    for column in dict.fromkeys(each["column"] for each in slices):
+        rows = [
+            as_cells(each | {"value": repr(each["value"])}, metric)
+            for each in slices
+            if each["column"] == column
+        ]
+        table = f"By {column}, the weakest first:\n{_records(rows[:MAX_SLICES])}"
+        if len(rows) > MAX_SLICES:
+            table += f"\n--json has the other {len(rows) - MAX_SLICES:,}."
+        tables.append(table)
+    return tables
 
 
 def comparison(result: dict[str, Any]) -> str:
@@ -110,6 +130,11 @@ def audit(result: dict[str, Any], to: str | None = None) -> str:
         if len(suspects) > len(rows):
             table += f"\nThey are all in {to}." if to else "\n--to FILE writes them all."
         parts.append(table)
+    if result.get("disputed"):
+        parts.append(
+            f"The model disagrees with {plural(len(result['disputed']), 'other row')}, but there "
+            "it is probably mistaken itself. --json lists them as disputed, the likeliest first."
+        )
     lines = [f"Texts under more than one label: {len(conflicts):,}"]
     for conflict in conflicts[:10]:
         places = "; ".join(f"{row['label']} ({where(row)})" for row in conflict["rows"][:4])
@@ -296,6 +321,9 @@ def plan(facts: dict[str, Any]) -> str:
         adapted = facts["adapted"]
         shown["adapted"] = f"{', '.join(adapted['layers'])}; about {adapted['weights']:,} weights"
     shown["steps"] = f"{facts['steps']:,} of {size}, learning rate {train['learning_rate']:g}"
+    if "folds" in facts:
+        folds = facts["folds"]
+        shown["folds"] = f"{folds['count']} more models, with {folds['steps']:,} steps in all"
 
     parts = [pairs(shown)]
     if "sources" in facts:

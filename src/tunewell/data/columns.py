@@ -277,7 +277,7 @@ def _no_such_column(sample: Chunk, role: str, name: str) -> Refused:
         hint = f" Under {column} it has {listed(inner[0])}."
     if name.isdecimal():
         hint = " Numbers count from 1, in a table whose roles are all given by number."
-    key = role if role.startswith(("data.", "--")) else f"data.columns.{role}"
+    key = role if role.startswith(("data.", "eval.", "--")) else f"data.columns.{role}"
     return Refused(
         f"{sample.file} has no column {quoted(name)} for {key}; it has "
         f"{listed(sample.columns)}.{hint} Correct the key or the file's header."

@@ -92,6 +92,8 @@ def _data(job: Job, facts: dict[str, Any]) -> list[str]:
             names = ", ".join(Path(p).name if _is_local(p) else p for p in paths[:3])
             if len(paths) > 3:
                 names += f" and {len(paths) - 3:,} more"
+        elif rows and job.eval.folds:
+            names = f"the training data, by {job.eval.folds}-fold cross-validation"
         elif rows:
             names = "the training data, held out"
         else:

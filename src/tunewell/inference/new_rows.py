@@ -12,8 +12,9 @@ from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job
 from tunewell.prepare.first_rows import first_chunk, report_notes, require_columns
+from tunewell.prepare.slice_columns import guess_around
 from tunewell.tasks import registry
-from tunewell.tasks.detect.guessing import recognise
+from tunewell.tasks.detect.guessing import Guess, recognise
 
 STAND_IN = "?"  # The name of the empty column that stands in for the answers.
 MAX_SUGGESTIONS = 4
@@ -107,12 +108,15 @@ class NewRows:
         self._required = detector.required_inputs()
         if len(self._direction) == 2 and detector.fits(self._direction):
             return self._checked(self._direction)
+
+        def guess_without(more: list[str]) -> Guess:
+            unused = [*self._ignored, *more]
+            return recognise(self.sample, task, self._given, unused, media=self._media)
+
         trained = self._trained if task == self._trained_task else []
         roles = self._first_present(trained)
         if roles is None:
-            roles = recognise(
-                self.sample, task, self._given, self._ignored, media=self._media
-            ).roles
+            roles = guess_around(self.job.eval.slices or (), self._given, guess_without).roles
             inputs = columns.without_answers(trained[0]) if trained else {}
             self._require_like_trained(inputs, roles)
         return self._checked(roles)

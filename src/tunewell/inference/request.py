@@ -48,7 +48,7 @@ _ROW_KEYS = (
 )
 _SCORING_KEYS = (
     "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
-    "eval.samples", "eval.turns", "data.max_target_length", "grpo",
+    "eval.samples", "eval.turns", "data.max_target_length", "grpo", "eval.slices",
 )  # fmt: skip
 KEYS = {
     "eval": (*_MODEL_KEYS, *_ROW_KEYS, *_SCORING_KEYS),

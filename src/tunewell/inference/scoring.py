@@ -21,12 +21,13 @@ from tunewell.inference import missing_labels
 from tunewell.inference.new_rows import NewRows
 from tunewell.inference.predictor import Predictor
 from tunewell.job import code
-from tunewell.judging import copies, mistakes, outcomes, verdict
+from tunewell.judging import copies, mistakes, outcomes, slices, verdict
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.models import generation_config
 from tunewell.models.fast import check
 from tunewell.models.loading import model_loading
 from tunewell.models.loading.libraries import quiet_libraries
+from tunewell.prepare import slice_columns
 from tunewell.prepare.examples import lineage_of
 from tunewell.prepare.repeats import about_unknown
 from tunewell.prepare.sources import OpenSource
@@ -46,6 +47,7 @@ from tunewell.tasks.base import (
     own_keys,
     with_data,
 )
+from tunewell.tasks.evaluating import why_no_row_scores
 from tunewell.tasks.saved import build_saved
 from tunewell.training import precompute, runner
 
@@ -62,6 +64,7 @@ class Scored:
     # This is False if tunewell didn't train the model, or if some of its training rows are unknown.
     knows_training_rows: bool
     observed: np.ndarray  # each scored row's observation number, which duplicates share
+    trained_slices: list[str]  # the run's own `eval.slices`
 
     def result(self, details: bool) -> dict[str, Any]:
         """Return what `eval` reports. `details` adds the interval and the tables."""
@@ -77,12 +80,25 @@ class Scored:
         result["skipped"] = self.skipped
         if self.knows_training_rows or self.was_trained_on.any():
             result["trained_on"] = count_rows(task, self.examples.subset(self.was_trained_on))
+        columns = task.job.eval.slices or (self._inherited_slices() if details else [])
+        if columns:
+            try:
+                result["slices"] = slices.measure(task.metric, self.examples, evaluation, columns)
+            except slices.LeftOut as reason:
+                warn(str(reason))
         if not details:
             return result
         interval = verdict.interval_of(task.metric, evaluation, self.observed)
         if interval:
             result |= {"metric": task.metric.name, "interval": list(interval)}
         return result | mistakes.details(task, self.examples, evaluation)
+
+    def _inherited_slices(self) -> list[str]:
+        """Return those of the run's own `eval.slices` by which these rows can be scored."""
+        if not self.trained_slices or why_no_row_scores(self.task):
+            return []
+        missing = slice_columns.missing(self.examples.cache, self.trained_slices)
+        return [name for name in self.trained_slices if name not in {each for _, each in missing}]
 
     def outcomes(self) -> outcomes.Outcomes:
         """Return the per-row results that `compare` needs."""
@@ -124,6 +140,8 @@ def evaluate(predictor: Predictor, new: NewRows, *, allows_missing_labels: bool 
     skipped: Skipped = []
     with quiet_libraries():
         cache = tokenize([(task, rows)])
+        if new.job.eval.slices:
+            slice_columns.require_scorable(task, [cache], new.job.eval.slices)
         meanings = _targets(task, cache)
         if meanings.kind == "tags":  # A tagger looks up the file's tags itself.
             task = with_data(task, targets=meanings)
@@ -172,8 +190,16 @@ def evaluate(predictor: Predictor, new: NewRows, *, allows_missing_labels: bool 
     observed = verdict.observations_of(chosen_metric, examples, evaluation)
     if note := copies.note(observed):
         warn(note)
+    trained = predictor.request.trained
     return Scored(
-        task, examples, evaluation, len(skipped), was_trained_on, knows_training_rows, observed
+        task,
+        examples,
+        evaluation,
+        len(skipped),
+        was_trained_on,
+        knows_training_rows,
+        observed,
+        trained_slices=(trained.eval.slices or []) if trained else [],
     )
 
 

@@ -5,7 +5,7 @@
 
 from pathlib import Path
 
-from tunewell.errors import Refused
+from tunewell.errors import Refused, in_words
 from tunewell.job.schema import SOURCES, Job, Source
 
 
@@ -28,6 +28,8 @@ def refuse_useless_keys(job: Job) -> None:
                 raise useless(f"data.{split}.sheet", "only a workbook has sheets")
             if has_unused_revision(source):
                 raise useless(f"data.{split}.revision", "the source is not on the Hub")
+    if job.eval.folds:
+        _refuse_beside_folds(job)
     if data.group_by and data.eval:
         raise useless("data.group_by", "it shapes the holdout, and data.eval takes its place")
     if job.revision != "main" and Path(job.model).is_absolute():
@@ -35,6 +37,25 @@ def refuse_useless_keys(job: Job) -> None:
     if (track.experiment or track.registered_name) and track.mlflow is None:
         key = "track.experiment" if track.experiment else "track.registered_name"
         raise useless(key, "track.mlflow is not set")
+
+
+def _refuse_beside_folds(job: Job) -> None:
+    """Refuse the keys that `eval.folds` replaces, or that need evaluations during training."""
+    removals = {
+        "data.eval=null": job.data.eval,
+        "data.holdout=null": job.data.holdout,
+        "eval.patience=null": job.eval.patience,
+        "eval.best_by=null": job.eval.best_by,
+        "eval.every=epoch": job.eval.every != "epoch",
+    }
+    words = [word for word, is_set in removals.items() if is_set]
+    if words:
+        keys = in_words([word.partition("=")[0] for word in words], "or")
+        raise Refused(
+            f"eval.folds can't be combined with {keys}: it scores the training rows in place of "
+            "evaluation rows, and keeps the last step's model. "
+            f"Remove eval.folds, or add {' '.join(words)}. Other rows can go in data.test."
+        )
 
 
 def has_unused_sheet(source: Source) -> bool:

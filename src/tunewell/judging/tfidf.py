@@ -11,6 +11,7 @@ import numpy as np
 
 from tunewell.data import originals
 from tunewell.data.examples import Examples
+from tunewell.data.folds import Folds
 from tunewell.data.labels.targets import class_weights
 from tunewell.data.rows import joined
 from tunewell.metrics.evaluation import Evaluation
@@ -61,14 +62,18 @@ def allowance(weights: int, tokens: int, device: str) -> float:
     return float(np.clip(SHARE_OF_RUN * 6 * weights * tokens / speed, *SECONDS))
 
 
-def measure(task: Task, splits: dict[str, Examples], split: str, seconds: float) -> Result:
+def measure(
+    task: Task, splits: dict[str, Examples], split: str, seconds: float, folds: Folds | None = None
+) -> Result:
     """Fit the baseline on the training rows for about `seconds`, and score it on a split.
+
+    With `folds`, the `eval` split is scored by cross-validation, and each fit gets that time.
 
     Raises:
         LeftOut: For any failure at all, since a baseline must never cost a user a finished run.
     """
     try:
-        return _measure(task, splits, split, seconds)
+        return _measure(task, splits, split, seconds, folds)
     except LeftOut:
         raise
     except Exception as error:
@@ -76,22 +81,56 @@ def measure(task: Task, splits: dict[str, Examples], split: str, seconds: float)
         raise LeftOut(f"it could not be scored ({type(error).__name__})") from error
 
 
-def _measure(task: Task, splits: dict[str, Examples], split: str, seconds: float) -> Result:
-    from tunewell.judging import ngrams
-
-    targets = task.targets
+def _measure(
+    task: Task, splits: dict[str, Examples], split: str, seconds: float, folds: Folds | None
+) -> Result:
     train = splits["train"].labelled()
     # Thresholds and a temperature are fitted on the evaluation rows, as the run's own are.
     is_calibrated = task.job.eval.calibrate or task.job.eval.threshold == "auto"
     names = ["eval", split] if is_calibrated and "eval" in splits else [split]
     scored = {name: splits[name] for name in names}
-    tokens = sum(int(examples.lengths.sum()) for examples in scored.values())
+    if folds and "eval" in scored:
+        pooled, sample_size = _cross_validate(task, train, folds, seconds)
+        outputs = [pooled]
+        if split != "eval":
+            (of_test,), sample_size = _predict(task, train, [scored[split]], seconds)
+            outputs.append(of_test)
+    else:
+        outputs, sample_size = _predict(task, train, list(scored.values()), seconds)
+    evaluation = _evaluate(task, scored, outputs)
+    score = task.metric.score_of(evaluation)
+    if not np.isfinite(score):
+        raise LeftOut("its score is not finite")
+    return Result(score, evaluation, sample_size)
+
+
+def _cross_validate(
+    task: Task, train: Examples, folds: Folds, seconds: float
+) -> tuple[np.ndarray, int | None]:
+    """Return the outputs for all rows that the folds score, and the size of any sample."""
+    parts = []
+    ids = []
+    for others, held in folds.splits(train):
+        (outputs,), sample_size = _predict(task, others, [held], seconds)
+        parts.append(outputs)
+        ids.append(held.ids)
+    return np.concatenate(parts)[np.argsort(np.concatenate(ids))], sample_size
+
+
+def _predict(
+    task: Task, train: Examples, scored: list[Examples], seconds: float
+) -> tuple[list[np.ndarray], int | None]:
+    """Fit the baseline, and return its outputs for each set, and the size of any sample."""
+    from tunewell.judging import ngrams
+
+    targets = task.targets
+    tokens = sum(int(examples.lengths.sum()) for examples in scored)
     _require_few_to_score(tokens * CHARACTERS_A_TOKEN, seconds)
 
     order = stratified_order(train.labels, targets.kind, task.job.train.seed)
     guessed = np.minimum(train.lengths[order] * CHARACTERS_A_TOKEN, MOST_CHARACTERS)
     sample = train.subset(order[: _affordable_rows(task, guessed, seconds)])
-    texts, *others = _texts(task, [sample, *scored.values()], seconds)
+    texts, *others = _texts(task, [sample, *scored], seconds)
     _require_few_to_score(
         sum(len(text) for rows in others for row in rows for text in row), seconds
     )
@@ -109,11 +148,7 @@ def _measure(task: Task, splits: dict[str, Examples], split: str, seconds: float
         [row for rows in others for row in rows],
     )
     ends = np.cumsum([len(rows) for rows in others])
-    evaluation = _evaluate(task, scored, np.split(outputs, ends[:-1]))
-    score = task.metric.score_of(evaluation)
-    if not np.isfinite(score):
-        raise LeftOut("its score is not finite")
-    return Result(score, evaluation, count if count < len(train) else None)
+    return np.split(outputs, ends[:-1]), count if count < len(train) else None
 
 
 def _require_few_to_score(characters: int, seconds: float) -> None:

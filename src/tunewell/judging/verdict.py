@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tunewell.data.examples import Examples
+from tunewell.data.folds import Folds
 from tunewell.errors import Failed, plural
 from tunewell.judging import copies, intervals, tfidf
-from tunewell.metrics.evaluation import Evaluation
+from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.tasks.base import REWARD, CoupledTask, Task, count_rows
 from tunewell.tasks.metric_choice import Metric
 
@@ -63,6 +64,10 @@ class Verdict:
     repeats_left_out: int | None = None
     score_with_repeats: float | None = None
     repeats_scored: int | None = None
+    folds: int | None = None  # how many, if the run is cross-validated
+    cross_validated: float | None = None  # the score of their pooled outputs
+    fold_scores: list[float] | None = None
+    fits_thresholds: bool | None = None  # on those outputs
     findings: list[str] = field(default_factory=list)
 
     def to_summary(self) -> dict[str, Any]:
@@ -87,7 +92,12 @@ class Verdict:
         rows = f"{plural(self.rows, f'{self.split} row')} of {self.source}"
         if not self.source:
             rows = plural(self.rows, "held-out row")
-        lines = [f"{score} on {rows}{', which also chose the model' * (self.split == 'eval')}."]
+        if self.split == "eval" and self.folds:
+            rows = f"{plural(self.rows, 'training row')}, by {self.folds}-fold cross-validation"
+            rows += ", which also chose the thresholds" * bool(self.fits_thresholds)
+        elif self.split == "eval":
+            rows += ", which also chose the model"
+        lines = [f"{score} on {rows}."]
         if self.repeats_left_out:
             lines[0] += f" That leaves out {_repeats(self.repeats_left_out)}."
         if self.repeats_left_out and self.score_with_repeats is not None:
@@ -97,6 +107,8 @@ class Verdict:
                 f" That is no held-out score: the {self.split} data has "
                 f"{_repeats(self.repeats_scored)}."
             )
+        if self.folds:
+            lines.append(self._about_folds())
         others = []
         if self.baseline is not None:
             others.append(f"{self.baseline_method} gets {figure(self.baseline)}.")
@@ -115,6 +127,22 @@ class Verdict:
         if self.teacher is not None:
             others.append(f"The teacher gets {figure(self.teacher)}.")
         return [*lines, " ".join(others)] if others else lines
+
+    def _about_folds(self) -> str:
+        """Describe the cross-validation: where its score comes from, and how the folds differ."""
+        line = "Each row was scored by a model that trained without it, and the saved one on all."
+        if self.split != "eval" and self.cross_validated is not None:
+            line = (
+                f"By {self.folds}-fold cross-validation on the training rows, it gets "
+                f"{figure(self.cross_validated)}."
+            )
+        if self.fold_scores:
+            line += (
+                f" The folds score from {figure(min(self.fold_scores))} to "
+                f"{figure(max(self.fold_scores))}, with a standard deviation of "
+                f"{figure(statistics.stdev(self.fold_scores))}."
+            )
+        return line
 
 
 def _repeats(count: int) -> str:
@@ -137,6 +165,7 @@ def judge(
     *,
     frozen: float | None = None,
     seconds_for_tfidf: float = 0,
+    folds: Folds | None = None,
 ) -> Verdict:
     """Build the verdict on a run's best model, from its `evaluation` on one of the splits.
 
@@ -146,13 +175,17 @@ def judge(
         best_step: This is 0 if the run has kept its fitted starting point.
         frozen: That starting point's score on the same rows, if the run has one.
         seconds_for_tfidf: From `tfidf.allowance`. With 0, that baseline is not fitted.
+        folds: Those of a cross-validated run, whose `eval` split is made of its training rows.
     """
     metric, examples = task.metric, splits[split]
     is_held_out = split == "eval" and task.job.data.eval is None
     baseline = None
     if splits["train"].has_label.any():
         with suppress(Failed):  # A user's metric may fail on a constant prediction.
-            baseline = task.baseline(splits["train"].labelled(), examples)
+            if folds and split == "eval" and not task.head.scores_labels:
+                baseline = _baseline_by_folds(task, splits["train"], folds)
+            else:
+                baseline = task.baseline(splits["train"].labelled(), examples)
     observed = observations_of(metric, examples, evaluation)
     interval = interval_of(metric, evaluation, observed)
     verdict = Verdict(
@@ -169,10 +202,15 @@ def judge(
         untuned=untuned.get(f"{split}/{metric.name}"),
         has_new_head=not task.head.is_generative and not task.scores_untuned_model,
     )
+    if folds:
+        verdict.folds = folds.count
+        verdict.fits_thresholds = (
+            task.targets.kind == "multiple" and task.job.eval.threshold == "auto"
+        )
     about_tfidf = None
     if seconds_for_tfidf and tfidf.applies_to(task, splits["train"]):
         try:
-            rival = tfidf.measure(task, splits, split, seconds_for_tfidf)
+            rival = tfidf.measure(task, splits, split, seconds_for_tfidf, folds)
         except tfidf.LeftOut as reason:
             verdict.tfidf_left_out = str(reason)
         else:
@@ -204,6 +242,19 @@ def judge(
     return verdict
 
 
+def _baseline_by_folds(task: Task, train: Examples, folds: Folds) -> Baseline | None:
+    """Return the task's baseline as a mean over the folds, since it may learn rows by heart."""
+    scores = []
+    sizes = []
+    for others, held in folds.splits(train):
+        baseline = task.baseline(others, held)
+        if baseline is None:
+            return None
+        scores.append(baseline.score)
+        sizes.append(len(held))
+    return baseline and Baseline(baseline.method, float(np.average(scores, weights=sizes)))
+
+
 def answered_prompts(task: Task, evaluation: Evaluation) -> int | None:
     """Count the prompts that the model answered in an evaluation, or return None if there are none.
 
@@ -226,17 +277,23 @@ def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
     return len(rows)
 
 
-def observations_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> np.ndarray:
-    """Return an observation number for each row behind the metric. Duplicates share one."""
+def positions_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> np.ndarray | None:
+    """Return the position of the example of each row behind the metric, or None if unknown."""
     if not metric.function:
         rows = evaluation.row_scores.get(metric.name)
-        positions = np.arange(len(examples)) if rows is None else rows.positions
-    elif evaluation.cases and len(evaluation.cases.positions) == len(evaluation.predictions):
-        positions = evaluation.cases.positions
-    elif len(examples) == len(evaluation.predictions):
+        return None if rows is None else rows.positions
+    if evaluation.cases and len(evaluation.cases.positions) == len(evaluation.predictions):
+        return evaluation.cases.positions
+    return np.arange(len(examples)) if len(examples) == len(evaluation.predictions) else None
+
+
+def observations_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> np.ndarray:
+    """Return an observation number for each row behind the metric. Duplicates share one."""
+    positions = positions_of(metric, examples, evaluation)
+    if positions is None:
+        if metric.function:
+            return np.arange(len(evaluation.predictions))
         positions = np.arange(len(examples))
-    else:  # It is unknown which examples the predictions belong to.
-        return np.arange(len(evaluation.predictions))
     return copies.observations(copies.originals_of(examples), positions)
 
 
@@ -431,6 +488,8 @@ def _about_the_size(verdict: Verdict, task: Task, copied: int) -> str | None:
         if verdict.source
         else "Raise data.holdout, or give data.eval"
     )
+    if verdict.folds and verdict.split == "eval":
+        fix = "Add rows"
     if verdict.rows == task.job.eval.samples:
         fix = "Raise eval.samples"
     rows = plural(verdict.rows - copied, "different row" if copied else "row")

@@ -18,6 +18,7 @@ from tunewell.data.identities import Identities, distinct
 from tunewell.data.labels import label_names
 from tunewell.data.labels.targets import Targets
 from tunewell.data.mixture import Mixture
+from tunewell.data.rows import folded
 from tunewell.data.steps import StepPlan
 from tunewell.errors import Refused
 from tunewell.hardware.compute_plan import count_workers
@@ -27,7 +28,7 @@ from tunewell.job.schema import Job
 from tunewell.models import adapters, languages, quantized
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
-from tunewell.prepare import lineage, starting_point
+from tunewell.prepare import lineage, slice_columns, starting_point
 from tunewell.prepare.fingerprints import media_key, media_kind_of, of_inputs, require_unchanged
 from tunewell.prepare.holding_out import RARE_LABELS
 from tunewell.prepare.inputs import Inputs, open_inputs
@@ -88,6 +89,24 @@ class Prepared:
     def all_rows(self, split: str) -> Examples | None:
         """Return a split with any rows that overlap the training data, or None if it is absent."""
         return self.division.with_repeats.get(split) or self.splits.get(split)
+
+    def for_fold(self, train: Examples, held: Examples) -> "Prepared":
+        """Return the job of one fold, which knows nothing that was fitted on the `held` rows."""
+        targets = replace(self.task.targets, fitted_head=None)
+        task = with_data(self.task, targets=targets, train=train)
+        return replace(self, task=task, division=Division({"train": train, "test": held}))
+
+    def cross_validated(self) -> "Prepared":
+        """Return the job with the training rows that its folds score as its `eval` split."""
+        division = self.division
+        assert division.folds is not None
+        splits = division.splits | {"eval": division.folds.scored(self.splits["train"])}
+        is_repeat = division.is_repeat
+        if division.folds.scores_repeats:
+            is_repeat = is_repeat | {"eval": division.folds.is_repeat}
+        else:
+            is_repeat = is_repeat | {"eval": np.zeros_like(division.folds.is_repeat)}
+        return replace(self, division=replace(division, splits=splits, is_repeat=is_repeat))
 
     @cached_property
     def plan(self) -> StepPlan:
@@ -162,6 +181,7 @@ def prepare(inputs: Inputs, expected: dict[str, str] | None = None) -> Prepared:
     task = prepared.task = with_data(task, train=train)
     if expected is None:
         task.check_data(train)
+        _check_slices(prepared)
     prepared.facts = _survey(prepared, inputs, caches)
     for warning in prepared.facts["warnings"]:
         warn(warning)
@@ -312,7 +332,12 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     if kind := caches["train"].media_kind:
         facts[kind.plural] = int(caches["train"].media_counts[splits["train"].ids].sum())
     unread = [name for cache in caches.values() for tally in cache.tallies for name in tally.unread]
-    facts["unread_columns"] = list(dict.fromkeys(unread))
+    slices = set(map(folded, prepared.job.eval.slices or ()))
+    facts["unread_columns"] = [name for name in dict.fromkeys(unread) if name not in slices]
+    if folds := prepared.division.folds:
+        facts["rows"]["eval"] = count_rows(task, folds.scored(splits["train"]))
+        steps = sum(prepared.for_fold(*fold).plan.steps for fold in folds.splits(splits["train"]))
+        facts["folds"] = {"count": folds.count, "steps": steps}
 
     warnings = survey.about_skipped(prepared.skipped)
     warnings += survey.Cuts.of(splits.values()).warnings(task.max_length)
@@ -331,7 +356,7 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
 
 def _resolve_evaluation(job: Job, task: Task, division: Division) -> None:
     """Check the keys that need evaluation rows, and default to fitted multi-label thresholds."""
-    has_rows = "eval" in division.splits
+    has_rows = "eval" in division.splits or division.folds is not None
     needing_rows = {
         "eval.patience": job.eval.patience,
         "eval.threshold=auto": job.eval.threshold == "auto",
@@ -351,6 +376,21 @@ def _resolve_evaluation(job: Job, task: Task, division: Division) -> None:
     has_thresholds = task.targets.kind == "multiple" and "eval.threshold" in task.keys
     if has_thresholds and has_rows:
         job.eval.threshold = job.eval.threshold or "auto"
+
+
+def _check_slices(prepared: Prepared) -> None:
+    """Refuse `eval.slices` if the rows of the verdict can't be scored by those columns."""
+    names = prepared.job.eval.slices
+    if not names:
+        return
+    if prepared.division.folds:
+        prepared = prepared.cross_validated()
+    if not prepared.scored_splits:
+        raise Refused("eval.slices needs rows to evaluate. Set data.eval or data.holdout.")
+    # A sweep's trials are judged on the evaluation rows, and its winner on the test rows.
+    splits = [split for split in prepared.splits if split in (prepared.scored_splits[-1], "test")]
+    caches = [prepared.splits[split].cache for split in splits]
+    slice_columns.require_scorable(prepared.task, caches, names)
 
 
 def _fill_in_defaults(job: Job, task: Task, rows: int) -> None:

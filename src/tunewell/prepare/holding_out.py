@@ -149,6 +149,14 @@ def _count(examples: Examples, task: Task) -> int:
     return wanted
 
 
+def strata_of(examples: Examples) -> np.ndarray:
+    """Return a number for each example that stands for its label and its source."""
+    kinds = strata(examples.labels) * len(examples.cache.sources) + examples.column("sources")
+    if len(examples.cache.sources) > 1:
+        return np.unique(kinds, return_inverse=True)[1]
+    return kinds
+
+
 def _stratified(examples: Examples, task: Task, wanted: int) -> tuple[np.ndarray, np.ndarray]:
     """Choose about `wanted` examples to hold out, stratified by source and label.
 
@@ -158,9 +166,7 @@ def _stratified(examples: Examples, task: Task, wanted: int) -> tuple[np.ndarray
     data = task.job.data
     seed = task.job.train.seed
     identities = task.input_identities(examples)
-    kinds = strata(examples.labels) * len(examples.cache.sources) + examples.column("sources")
-    if len(examples.cache.sources) > 1:
-        kinds = np.unique(kinds, return_inverse=True)[1]
+    kinds = strata_of(examples)
 
     def by_families(family_hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return held_out(family_hashes, None, kinds, wanted, seed), family_hashes

@@ -41,6 +41,8 @@ def open_inputs(job: Job) -> Inputs:
     job = job.model_copy(deep=True)
     data = job.data
     resolve_documents(job)
+    if job.eval.folds:  # They replace the holdout, and a data set's own validation split.
+        data.holdout = 0
     _adopt_splits(data)
     resolve_media_folders(job, "response" if _task_generates(job) else "label")
     job.task = job.task or registry.implied_by(job)

@@ -14,8 +14,10 @@ from functools import cache, partial
 import numpy as np
 
 from tunewell.data.examples import Examples
+from tunewell.data.folds import Folds
 from tunewell.data.identities import Identities, among, distinct
 from tunewell.errors import listed, plural
+from tunewell.prepare import folds
 from tunewell.prepare.holding_out import History, hold_out
 from tunewell.prepare.lineage import Lineage
 from tunewell.tasks.base import Task
@@ -24,6 +26,7 @@ from tunewell.tasks.base import Task
 # rows even if an ancestor has gone, and its workers need not hash any row.
 DIVISION = "data.division"
 HELD_OUT = "held_out"
+FOLD_REPEATS = "fold_repeats"
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Division:
     with_repeats: dict[str, Examples] = field(default_factory=dict)  # each split that lost rows
     unknown: tuple[str, ...] = ()  # the ancestors whose training rows can't be found out
     lineage: Lineage | None = None  # None if the division was read from the run
+    folds: Folds | None = None  # of the training examples, if the job is cross-validated
 
     @property
     def repeats(self) -> dict[str, int]:
@@ -68,7 +72,7 @@ class Division:
             for split in self.with_repeats
             if split not in self.splits
         ]
-        if self.unknown and self.is_repeat:
+        if self.unknown and (self.is_repeat or self.folds):
             messages.append(about_unknown(self.unknown))
         return messages
 
@@ -99,6 +103,8 @@ def divide(
         find_ancestors: Returns what the base model and the teacher were trained on.
     """
     division = Division(dict(given), _splits_that_keep_repeats(task, expected))
+    if task.job.eval.folds:
+        folds.require_supported(task)
     if DIVISION in expected:
         _restore(division, task, fingerprints, expected)
     else:
@@ -170,6 +176,13 @@ def _decide(
         if "eval" in splits:
             masks[HELD_OUT] = _flags(splits["eval"], True)
 
+    if task.job.eval.folds:
+        division.folds = folds.divide(given, task, task.job.eval.folds, ancestors.trained)
+        folds.require_filled(division.folds, given, task)
+        masks[FOLD_REPEATS] = division.folds.is_repeat
+        for fold in range(1, division.folds.count):
+            masks[f"fold_{fold}"] = division.folds.numbers == fold
+
     held_out = np.empty(0, np.uint64)
     if has_holdout and "eval" in splits:
         held_out = distinct(own.of(splits["eval"]))
@@ -202,6 +215,13 @@ def _restore(
             is_held = _unpack(stored[HELD_OUT], len(splits["train"].cache))
             chosen = is_held[splits["train"].labelled().ids]
         splits |= hold_out(splits["train"], task, fingerprints, expected, chosen=chosen)
+    if count := task.job.eval.folds:
+        length = len(splits["train"].cache)
+        numbers = np.zeros(length, np.int64)
+        for fold in range(1, count):
+            numbers[_unpack(stored[f"fold_{fold}"], length)] = fold
+        is_repeat = _unpack(stored[FOLD_REPEATS], length)
+        division.folds = Folds(count, numbers, is_repeat, "eval" in division.keeping)
     division.unknown = tuple(stored["unknown"])
     for split in ("eval", "test"):
         if split in splits:

@@ -15,6 +15,7 @@ from tunewell.job.schema import Job
 from tunewell.models.heads.registry import of_model_class
 from tunewell.models.loading.source import ModelSource, locate
 from tunewell.prepare.first_rows import first_chunk
+from tunewell.prepare.slice_columns import guess_around
 from tunewell.tasks import registry
 from tunewell.tasks.detect.guessing import Guess, recognise
 from tunewell.tasks.detect.unread_texts import require_texts_read
@@ -41,11 +42,17 @@ def guess_source(job: Job, rows: Rows, task: str | None, key: str) -> Guess:
     is_translation = len(direction) == 2 and not given
     if is_translation and (task is None or registry.find(task).detector.fits(direction)):
         given = direction
-    guess = _guess_with_media(job, rows, sample, task, given, taken, key)
-    if guess is None:
-        guess = recognise(sample, task, given, taken, key, is_encoder=partial(_is_encoder, job))
+
+    def guess_without(more: list[str]) -> Guess:
+        unused = [*taken, *more]
+        return _guess_with_media(job, rows, sample, task, given, unused, key) or recognise(
+            sample, task, given, unused, key, is_encoder=partial(_is_encoder, job)
+        )
+
+    slices = job.eval.slices or []
+    guess = guess_around(slices, given, guess_without)
     unread.refuse_media(sample, guess.roles, ignored)
-    require_texts_read(sample, guess, given, taken, ignored, key)
+    require_texts_read(sample, guess, given, [*taken, *slices], ignored, key)
     return guess
 
 
@@ -107,7 +114,9 @@ def roles_without_labels(job: Job, rows: Rows) -> Roles | None:
     given = (rows.source.columns or data.columns).roles()
     inputs = columns.without_answers(given)
     sample = first_chunk(rows, inputs)
-    header = Header.of(sample, inputs, [*(data.ignore_columns or ()), data.group_by or ""], True)
+    taken = [*(data.ignore_columns or ()), data.group_by or ""]
+    taken += [name for name in job.eval.slices or () if folded(name) not in columns.LABELS]
+    header = Header.of(sample, inputs, taken, True)
     media = columns.only_media(inputs) if inputs else kinds.find_columns(sample, header.free)
     roles = media or registry.find(str(job.task)).detector.guess_inputs(header)
     # A later file, or a later row of JSON, may have a column that the first rows lack.

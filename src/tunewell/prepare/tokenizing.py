@@ -13,7 +13,7 @@ from tunewell.data.encoding import EncodedChunk
 from tunewell.data.examples import Examples
 from tunewell.data.labels.targets import Targets
 from tunewell.data.media import references
-from tunewell.data.rows import BadRow, Chunk
+from tunewell.data.rows import BadRow, Chunk, folded
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused
 from tunewell.job import code
@@ -82,8 +82,9 @@ def _recipe(task: Task, rows: Rows, grouped: bool) -> cache.Recipe:
 
 def reading_warnings(task: Task, source: OpenSource, tally: Tally) -> list[str]:
     """Return warnings about a source's doubtful rows, and its unread columns that may matter."""
+    needless = {*source.needless, *map(folded, task.job.eval.slices or ())}
     about_columns = unread.warnings(
-        [name for name in tally.unread if name not in source.needless],
+        [name for name in tally.unread if name not in needless],
         source.roles,
         task.head.column_topics,
         task.detector.fits,

@@ -128,6 +128,8 @@ def _saved_steps_sentence(folder: RunFolder) -> str:
     step = max(saved_steps(folder.checkpoints), default=None)
     if step:
         return f"The steps up to {step:,} are saved."
+    if any(folder.folds.glob("fold-*")):
+        return "The progress of the folds is saved."
     return "No step is saved yet."
 
 

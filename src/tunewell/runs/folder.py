@@ -84,6 +84,7 @@ class RunFolder:
         self.log = path / "log.txt"
         self.report = path / "report.html"
         self.errors = path / "errors.jsonl"
+        self.folds = path / "folds"
         self.workers = path / ".workers"
         self.metrics_file = path / "metrics.jsonl"
         self._status = Status(state="queued")  # the owner's copy, which the heartbeat writes

@@ -8,6 +8,7 @@ from typing import Any
 from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.job.secrets import hide_setting
+from tunewell.judging import slices
 
 HIDDEN_PATH = "[local path]"
 # Keys whose value is a path, unless it is a Hub id or a built-in name.
@@ -56,7 +57,7 @@ def settings(job: Job) -> dict[str, Any]:
 
 
 def summary(values: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's summary with its local paths shortened to their last part."""
+    """Return a run's summary with its local paths shortened, and no values of slices."""
     cleaned = dict(values)
     for key in ("merge/source", "merge/into"):
         if str(cleaned.get(key)).startswith("/"):
@@ -64,6 +65,12 @@ def summary(values: dict[str, Any]) -> dict[str, Any]:
     if cleaned.get("verdict/source"):
         files = cleaned["verdict/source"].split(", ")
         cleaned["verdict/source"] = ", ".join(PurePath(file).name for file in files)
+    cleaned.pop("slices", None)  # Their values are cells of the user's rows.
+    if "verdict/findings" in cleaned:
+        cleaned["verdict/findings"] = [
+            f"{slices.FINDING}some slices." if finding.startswith(slices.FINDING) else finding
+            for finding in cleaned["verdict/findings"]
+        ]
     return cleaned
 
 

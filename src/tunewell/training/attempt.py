@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -22,7 +23,7 @@ from tunewell.tasks.grpo import timeout
 from tunewell.tasks.protocols import Calibrates
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
-from tunewell.training import distilling, fitted_start, precompute, results, runner
+from tunewell.training import distilling, fitted_start, folds, precompute, results, runner
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.setup import Ready
 from tunewell.training.trainer import Trainer
@@ -63,6 +64,10 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
                 prepared, ready.compute_plan, folder, world, stop_is_asked
             ):
                 raise Interrupted(endings.stopped(folder))
+            pooled = None
+            if prepared.division.folds:
+                watched = partial(_expecting_progress, world, watch)
+                pooled = folds.cross_validate(ready, folder, world, stop_is_asked, watched)
             engine = engines.start(ready.network, ready.compute_plan, job, world)
             log = MetricsLog(folder, job, world.is_main)
             if not precompute.measure(engine, prepared, folder, log, stop_is_asked):
@@ -70,11 +75,13 @@ def run(folder: RunFolder, ready: Ready, world: World, stop: Event, watch: Watch
             trainer = Trainer(prepared, engine, folder, checkpoints, log, state)
             trainer.restore()
             fitted_start.begin(trainer)
+            if pooled:
+                folds.score_start(trainer, pooled)
             with _expecting_progress(world, watch):
                 finished = trainer.run(stop_is_asked)
             if not finished:
                 raise Interrupted(endings.stopped(folder))
-            _finish(trainer)
+            _finish(trainer, pooled)
         end("succeeded")
     world.from_main(lambda: folder.set_status(state="succeeded"))
 
@@ -128,13 +135,19 @@ def _expecting_progress(world: World, watch: Watch | None) -> Iterator[None]:
     world.gather(None)  # Wait until the last checkpoint is complete.
 
 
-def _finish(trainer: Trainer) -> None:
-    """Restore the best weights, calibrate and test them, and save the model and the results."""
+def _finish(trainer: Trainer, pooled: folds.Pooled | None) -> None:
+    """Restore the best weights, calibrate and test them, and save the model and the results.
+
+    In a cross-validated run, the folds' `pooled` outputs take the place of an evaluation.
+    """
     prepared, engine, state = trainer.prepared, trainer.engine, trainer.state
     if state.best_step is not None and state.best_step != state.step:
         engine.restore(trainer.checkpoints.load(state.best_step, "weights"), Joined())
     evaluations = {}
-    if "eval" in prepared.splits:
+    if pooled:
+        prepared = prepared.cross_validated()
+        evaluations["eval"] = folds.evaluate(engine, prepared.task, pooled, prepared.splits["eval"])
+    elif "eval" in prepared.splits:
         evaluations["eval"] = _calibrate(trainer)
     if "test" in prepared.scored_splits:
         evaluations["test"] = runner.evaluate(engine, prepared.task, prepared.splits["test"])
@@ -144,6 +157,8 @@ def _finish(trainer: Trainer) -> None:
         extras |= {f"with_repeats/{split}/{name}": value for name, value in scores.items()}
     if engine.world.is_main:
         extras |= fitted_start.summary(trainer.folder)
+        if pooled:
+            extras |= folds.spread(prepared, pooled)
     if prepared.teacher:
         extras |= distilling.compare_with_teacher(engine, prepared, trainer.folder)
     if engine.world.is_main:

@@ -21,8 +21,8 @@ from tunewell.exporters.card import write_card
 from tunewell.exporters.checkpoint import export_checkpoint
 from tunewell.files import atomic_folder, write_text
 from tunewell.job import code
-from tunewell.judging import mistakes, outcomes, tfidf
-from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, answered_prompts, judge
+from tunewell.judging import mistakes, outcomes, slices, tfidf
+from tunewell.judging.verdict import NOTHING_EVALUATED, PRUNED, Verdict, answered_prompts, judge
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import repeats
@@ -113,6 +113,7 @@ def finish(
             best,
             frozen=extras.get("baseline/frozen"),
             seconds_for_tfidf=0 if extras.get("pruned") else allowance,
+            folds=prepared.division.folds,
         )
         if verdict.tfidf is not None:
             extras = extras | {"baseline/tfidf": verdict.tfidf}
@@ -121,6 +122,10 @@ def finish(
         if split in prepared.scored_with_repeats:
             verdict.repeats_left_out = prepared.division.repeats[split]
             verdict.score_with_repeats = extras[f"with_repeats/{split}/{verdict.metric}"]
+        if prepared.division.folds:
+            _add_folds(verdict, prepared, evaluations["eval"], extras.get("folds/scores"))
+        if job.eval.slices:
+            extras = extras | _add_slices(verdict, prepared, evaluations[split])
         verdict.findings = prepared.division.caveats() + verdict.findings
         if extras.get("pruned"):
             verdict.findings = [PRUNED]
@@ -173,6 +178,31 @@ def finish(
     say(f"The model, from {origin}, is in {short_path(folder.model)}")
     say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
     say(f"Try: {command}")
+
+
+def _add_folds(
+    verdict: Verdict, prepared: Prepared, pooled: Evaluation, scores: list[float] | None
+) -> None:
+    """Tell the verdict about the cross-validation, given its evaluation and each fold's score."""
+    verdict.cross_validated = pooled.scores[verdict.metric]
+    verdict.fold_scores = scores
+    rows = prepared.facts["rows"]
+    if verdict.split == "eval":
+        verdict.repeats_left_out = rows["train"] - rows["eval"] or None
+
+
+def _add_slices(verdict: Verdict, prepared: Prepared, evaluation: Evaluation) -> dict[str, Any]:
+    """Score the verdict's rows by `eval.slices`, add any finding, and return a summary entry."""
+    metric = prepared.task.metric
+    examples = prepared.splits[verdict.split]
+    try:
+        found = slices.measure(metric, examples, evaluation, prepared.job.eval.slices or ())
+    except slices.LeftOut as reason:
+        verdict.findings.append(str(reason))
+        return {}
+    if finding := slices.finding(found, metric):
+        verdict.findings.append(finding)
+    return {"slices": found}
 
 
 def _row_counts(prepared: Prepared, evaluations: dict[str, Evaluation]) -> dict[str, int]:

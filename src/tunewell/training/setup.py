@@ -36,16 +36,26 @@ class Ready:
 def get_ready(prepared: Prepared, folder: RunFolder | None, world: World) -> Ready:
     """Choose the compute plan, fit the head if the run starts from one, and load the network.
 
-    The main worker resolves the job's `auto` compute settings for all workers. `folder` is None if
-    the run has no folder yet.
+    `folder` is None if the run has no folder yet.
     """
     if folder and prepared.job.lora:
         stored_weights = old_checkpoints.newest_weights(folder)
         old_checkpoints.keep_adapter_layout(prepared.job, prepared.spec, stored_weights)
+    return load_starting_point(prepared, folder, choose_plan(prepared, folder, world), world)
+
+
+def choose_plan(prepared: Prepared, folder: RunFolder | None, world: World) -> ComputePlan:
+    """Claim this worker's device. The main worker resolves the `auto` compute settings for all."""
     devices.claim(prepared.job.compute, world.local_rank, world.local_size)
     nodes_are_alike = set(world.gather(world.local_size)) == {world.local_size}
     nodes = world.size // world.local_size if nodes_are_alike else 1
-    compute_plan = world.from_main(lambda: _choose(prepared, folder, world, nodes))
+    return world.from_main(lambda: _choose(prepared, folder, world, nodes))
+
+
+def load_starting_point(
+    prepared: Prepared, folder: RunFolder | None, compute_plan: ComputePlan, world: World
+) -> Ready:
+    """Load the network, with a fitted head if the job starts from one. `folder` may have it."""
     if linear_probe.is_needed(prepared):
         engines.require_support(
             prepared.job, compute_plan, prepared.spec, prepared.task.runs_on_xla

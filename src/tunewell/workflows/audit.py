@@ -3,37 +3,35 @@
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunewell import engines
 from tunewell.console import Bar, muted, say, short_path
 from tunewell.data.examples import Examples
-from tunewell.data.holdout import families
 from tunewell.data.identities import Identities
-from tunewell.data.order import scrambled, seed_of
+from tunewell.engines import Engine
 from tunewell.engines.world import World
-from tunewell.errors import Diverged, Failed, Refused
+from tunewell.errors import Diverged, Failed, Refused, plural
+from tunewell.hardware.compute_plan import ComputePlan
 from tunewell.inference import tables
 from tunewell.job import code, loading
-from tunewell.judging.mistakes import located
+from tunewell.job.schema import Job
+from tunewell.judging.mistakes import located, with_other_columns
 from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.prepare.ancestors import from_unseen_model
 from tunewell.prepare.examples import Prepared, prepare
+from tunewell.prepare.folds import divide
 from tunewell.prepare.inputs import Inputs, open_inputs
-from tunewell.prepare.repeats import Division
 from tunewell.runs import consent
-from tunewell.runs.checkpoints import Checkpoints, State
 from tunewell.runs.folder import RunFolder
-from tunewell.tasks.base import Task, with_data
+from tunewell.tasks.base import Task
 from tunewell.tasks.protocols import AuditsLabels
 from tunewell.training import microbatches, setup
-from tunewell.training.callbacks import MetricsLog
-from tunewell.training.trainer import Trainer
+from tunewell.training.folds import FoldTrainer, stored_outputs
 
 CHANGEABLE = (
     "compute.device",
@@ -42,19 +40,25 @@ CHANGEABLE = (
     "trust_remote_code",
 )
 FOLDS = 3
+# With few rows, a model misses a third of them too much, and more folds cost little.
+FEW_ROWS = 2000
+FOLDS_OF_FEW_ROWS = 5
 # Each fold trains for this share of the run's steps. Stopping early also keeps the model from
 # memorising wrong labels.
 SHARE_OF_STEPS = 0.5
 LOGITS_AT_ONCE = 2**22
 ROWS_AT_ONCE = 4096
-Block = tuple[np.ndarray, np.ndarray]  # some rows' positions, and a model's outputs for them
+# A label is suspect from this probability of being wrong on. Reading a row costs less than missing
+# a wrong label, so it is below a half.
+SUSPECT_FROM = 0.25
 
 
 def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[str, Any]:
     """Find likely label errors in a run's training data, by cross-validation.
 
-    The result also lists the texts that have conflicting labels, and the training rows that occur
-    in the test set. With `to`, the suspect rows are written to that file.
+    The result also lists the other rows on which the model disagrees, the texts that have
+    conflicting labels, and the training rows that occur in the test set. With `to`, the suspect
+    rows are written to that file.
     """
     loading.require_only(overrides, CHANGEABLE, "for audit")
     if folder.kind == "merge" or folder.remote_path():
@@ -77,18 +81,21 @@ def audit(folder: RunFolder, overrides: Sequence[str], to: Path | None) -> dict[
     if to:
         tables.require_writable(to, [s.rows for split in inputs.sources.values() for s in split])
 
-    with quiet_libraries():
+    with quiet_libraries(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         prepared, steps = _prepare_folds(folder, inputs, overrides)
         task = prepared.task
         examples = _training_rows(prepared)
-        found = _suspects(task, examples, _out_of_sample_outputs(prepared, examples, steps))
-    suspected = examples.subset(np.array([each.pop("position") for each in found], np.int64))
-    suspects = [located(task, suspected, index) | each for index, each in enumerate(found)]
+        outputs = _outputs_of_own_folds(folder, prepared, examples)
+        if outputs is None:
+            outputs = _cross_validate(prepared, examples, steps, Path(scratch))
+        found = _disagreements(task, examples, outputs)
+    suspects = [row for row in found if row["confidence"] >= SUSPECT_FROM]
     if to:
         tables.write_records(to, suspects)
     return {
         "rows": len(examples),
         "suspects": suspects,
+        "disputed": found[len(suspects) :],
         "conflicts": _conflicts(task, examples),
         "shared_with_test": _shared(task, examples, prepared.all_rows("test")),
     }
@@ -133,86 +140,95 @@ def _training_rows(prepared: Prepared) -> Examples:
     return train.joined(held_out)
 
 
-def _suspects(task: Task, examples: Examples, blocks: Iterator[Block]) -> list[dict[str, Any]]:
-    """Return the rows with a doubtful label, worst first, without keeping the logits."""
+def _disagreements(task: Task, examples: Examples, outputs: np.ndarray) -> list[dict[str, Any]]:
+    """List the rows on which the outputs contradict the label, the likeliest to be wrong first."""
     assert isinstance(task, AuditsLabels)
-    if task.targets.kind == "number":  # Each error is judged against those of all rows.
-        all_positions, all_outputs = zip(*blocks, strict=True)
-        blocks = iter([(np.concatenate(all_positions), np.concatenate(all_outputs))])
-    found = []
-    for positions, outputs in blocks:
-        for suspect in task.suspects(outputs, examples.subset(positions)):
-            found.append(suspect | {"position": int(positions[suspect["position"]])})
-    found.sort(key=lambda suspect: (-suspect["confidence"], suspect["position"]))
-    return [suspect | {"confidence": round(suspect["confidence"], 6)} for suspect in found]
+    found = task.suspects(outputs, examples)
+    found.sort(key=lambda each: (-each["confidence"], each["position"]))
+    rows = examples.subset(np.array([each.pop("position") for each in found], np.int64))
+    records = [
+        located(task, rows, index) | each | {"confidence": round(each["confidence"], 6)}
+        for index, each in enumerate(found)
+    ]
+    return with_other_columns(records, rows)
 
 
-def _out_of_sample_outputs(prepared: Prepared, examples: Examples, steps: int) -> Iterator[Block]:
-    """Yield blocks of row positions and their outputs, from models trained on the other folds."""
-    identities = prepared.task.input_identities(examples)
-    if prepared.job.data.group_by:
-        identities = families(identities, examples.column("groups"))
+def _outputs_of_own_folds(
+    folder: RunFolder, prepared: Prepared, examples: Examples
+) -> np.ndarray | None:
+    """Return a cross-validated run's outputs, unless any comes from a model that saw the row."""
+    own = prepared.division.folds
+    if own is None or own.is_repeat.any() or prepared.division.unknown:
+        return None
+    pooled = stored_outputs(folder, own.count)
+    if pooled is None:
+        return None
+    say(f"The run's own {own.count} folds have scored every row, so nothing is trained.")
+    return pooled(prepared.task.outputs, examples.all())
+
+
+def _cross_validate(
+    prepared: Prepared, examples: Examples, steps: int, scratch: Path
+) -> np.ndarray:
+    """Return each row's outputs from a model that trained for `steps` on the other folds.
+
+    They are kept in a file in `scratch`, since with many classes they may not fit in memory.
+    """
+    task = prepared.task
+    count = FOLDS_OF_FEW_ROWS if len(examples) < FEW_ROWS else FOLDS
     # Duplicates go into the same fold, or a wrong label would be confirmed by its own copy.
-    _, ranks = np.unique(scrambled(identities, seed_of("audit")), return_inverse=True)
-    if ranks.max() + 1 < FOLDS:
+    folds = replace(divide(examples, task, count, np.empty(0, np.uint64)), scores_repeats=True)
+    splits = [(train, held) for train, held in folds.splits(examples) if len(held)]
+    if len(splits) < FOLDS:
         raise Refused(f"audit needs at least {FOLDS} different texts or groups. Add rows.")
-    folds = [np.flatnonzero(ranks % FOLDS == fold) for fold in range(FOLDS)]
 
-    job = prepared.job.model_copy(deep=True)
-    job.train.steps = steps
-    job.train.epochs = None
-    if isinstance(job.train.warmup, int):
-        job.train.warmup = math.ceil(SHARE_OF_STEPS * job.train.warmup)
-    for source in job.data.sources("train"):
-        source.weight = None
-    outputs_per_row = max(1, len(prepared.task.targets.names))
-    rows_at_once = min(ROWS_AT_ONCE, math.ceil(LOGITS_AT_ONCE / outputs_per_row))
-    for number, fold in enumerate(folds, 1):
-        others = examples.subset(np.setdiff1d(np.arange(len(examples)), fold))
-        task = with_data(prepared.task, train=others)
-        engine = _train(
-            replace(prepared, job=job, task=task, division=Division({"train": others})),
-            f"Fold {number} of {FOLDS}",
-        )
+    prepared = replace(prepared, job=_shortened(prepared.job, steps))
+    with muted():
+        compute_plan = setup.choose_plan(prepared, None, World())
+    width = len(task.targets.names)
+    outputs = np.memmap(scratch / "outputs", np.float32, "w+", shape=(len(examples), width))
+    rows_at_once = min(ROWS_AT_ONCE, math.ceil(LOGITS_AT_ONCE / width))
+    for number, (train, held) in enumerate(splits, 1):
+        say(f"Fold {number} of {len(splits)}: {plural(steps, 'step')}.")
+        engine = _train(prepared.for_fold(train, held), compute_plan, scratch)
+        fold = np.flatnonzero(np.isin(examples.ids, held.ids))
         with Bar("Evaluating", len(fold)) as bar:
             for start in range(0, len(fold), rows_at_once):
                 positions = fold[start : start + rows_at_once]
                 rows = examples.take(positions)
-                yield (
-                    positions,
-                    microbatches.predict_batches(engine, prepared.task.outputs, rows, None),
-                )
+                outputs[positions] = microbatches.predict_batches(engine, task.outputs, rows, None)
                 done = start + len(positions)
                 bar.show(done, f"{done / len(fold):.0%}")
         del engine
+    return np.asarray(outputs)
 
 
-def _train(prepared: Prepared, title: str) -> engines.Engine:
-    """Train a model for one fold, keeping no files, and return the engine that holds it.
+def _shortened(job: Job, steps: int) -> Job:
+    """Return a copy of the job that trains for `steps` without saving, on each row equally."""
+    job = job.model_copy(deep=True)
+    job.train.steps = steps
+    job.train.epochs = None
+    job.save.every = steps
+    if isinstance(job.train.warmup, int):
+        job.train.warmup = math.ceil(SHARE_OF_STEPS * job.train.warmup)
+    for source in job.data.sources("train"):
+        source.weight = None
+    return job
+
+
+def _train(fold: Prepared, compute_plan: ComputePlan, scratch: Path) -> Engine:
+    """Train the model of one fold, and return the engine that holds it.
 
     It learns from the labels alone, without distillation, since a teacher may have seen the rows.
     """
-    with muted():
-        ready = setup.get_ready(prepared, None, World())
-    engine = engines.start(ready.network, ready.compute_plan, prepared.job, World())
-    steps = prepared.plan.steps
-    with tempfile.TemporaryDirectory() as scratch, Bar(title, steps) as bar:
-        folder = RunFolder(Path(scratch))
-        log = MetricsLog(folder, prepared.job, is_main=False)
-        with muted():
-            trainer = Trainer(
-                prepared, engine, folder, Checkpoints(folder.checkpoints, 1), log, State()
-            )
-        for step in range(1, steps + 1):
-            try:
-                with muted():
-                    trainer.train_step(step)
-            except Diverged as error:
-                raise Failed(
-                    f"{error}. Add compute.precision=fp32, or audit a run with a lower rate."
-                ) from None
-            bar.show(step, f"step {step}/{steps}")
-    return engine
+    trainer = FoldTrainer.start(fold, compute_plan, RunFolder(scratch), World(), scratch / "saved")
+    try:
+        trainer.run(stop_is_asked=lambda: False)
+    except Diverged as error:
+        raise Failed(
+            f"{error}. Add compute.precision=fp32, or audit a run with a lower rate."
+        ) from None
+    return trainer.engine
 
 
 def _conflicts(task: Task, examples: Examples) -> list[dict[str, Any]]:

@@ -34,6 +34,8 @@ def compare(
     """Compare two models row by row on `data`, or on their runs' stored results if it is None."""
     asked = [word.partition("=")[2] for word in overrides if word.startswith("eval.metric=")]
     metric = asked[-1].removeprefix("eval/") if asked else None
+    if any(word.startswith("eval.slices") for word in overrides):
+        raise Refused("compare has no slices. Give eval.slices to `tunewell eval`, for each model.")
     if data is None:
         loading.require_only(overrides, ("eval.metric",), "without DATA, since no model is run")
         folders = find(first, output), find(second, output)

@@ -20,7 +20,7 @@ from tunewell.models.batch import Batch
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask, has_reference
-from tunewell.training import linear_probe, microbatches, setup
+from tunewell.training import folds, linear_probe, microbatches, setup
 from tunewell.training.runner import EngineRunner
 from tunewell.training.trainer import forward_backward
 
@@ -82,7 +82,9 @@ def measure(prepared: Prepared, compute_plan: ComputePlan, started: float) -> Me
     prepared.spec.source.root.weights()
     started += time.perf_counter() - download_started  # A run won't download them again.
     machine.forget_peak_memory()
+    loading_started = time.perf_counter()
     engine = _start_engine(prepared, compute_plan)
+    loading_seconds = time.perf_counter() - loading_started
     startup_seconds = time.perf_counter() - started
 
     # The heaviest work goes first: it sets the peak, and bears what only a first step costs.
@@ -99,6 +101,9 @@ def measure(prepared: Prepared, compute_plan: ComputePlan, started: float) -> Me
     seconds = startup_seconds + warmup_seconds + training_seconds
     seconds += _scoring_seconds(engine, prepared, training_seconds) / workers
     seconds += _saving_seconds(prepared, training_seconds)
+    if of_folds := prepared.facts.get("folds"):  # The final model is loaded again after them.
+        seconds += training_seconds * of_folds["steps"] / prepared.plan.steps
+        seconds += loading_seconds * (of_folds["count"] + 1)
     steps = len(first_steps) + len(typical_steps)
     return Measurement(engine.compute_plan, seconds, _peak_gib(compute_plan.device), steps)
 
@@ -229,6 +234,9 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
         times_read["test"] += ratio
     if linear_probe.is_needed(prepared):
         times_read["train"] += linear_probe.sample_size(prepared) / len(prepared.splits["train"])
+    if prepared.job.eval.folds:  # Each fold fits its own head, and each row is scored by its fold.
+        times_read["train"] *= prepared.job.eval.folds
+        times_read["train"] += 1 + folds.scores_start(prepared)
     if has_reference(task) or task.scores_untuned_model or prepared.job.train.fit_head:
         times_read["eval"] += 1
         times_read["test"] += 1

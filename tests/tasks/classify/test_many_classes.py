@@ -47,10 +47,15 @@ def test_an_audit_in_blocks_finds_the_same_rows(model, monkeypatch, kind):
     if kind == "number":
         rows = [{"text": row["text"], "score": 1.5**n} for n, row in enumerate(rows)]
     run = tiny.train(model("bert"), rows, "train.steps=2")
-    whole = tunewell.audit(run)["suspects"]
+
+    def disagreements():
+        result = tunewell.audit(run)
+        return sorted(result["suspects"] + result["disputed"], key=lambda row: row["line"])
+
+    whole = disagreements()
     monkeypatch.setattr(audit, "ROWS_AT_ONCE", 3)
     expected = [row | {"confidence": pytest.approx(row["confidence"], abs=1e-5)} for row in whole]
-    found = tunewell.audit(run)["suspects"]
+    found = disagreements()
     for row in found + expected:
         del row["suggested" if kind == "number" else "file"]
     assert whole and found == expected

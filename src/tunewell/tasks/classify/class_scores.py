@@ -9,7 +9,7 @@ from tunewell.errors import plural, quoted
 from tunewell.metrics import standard
 from tunewell.metrics.evaluation import Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
-from tunewell.tasks.classify import calibration
+from tunewell.tasks.classify import calibration, label_noise
 
 FEWEST_MISSED_ROWS = 2  # A class with one row that is missed is only one mistake.
 MOST_NAMED = 5
@@ -131,11 +131,10 @@ def constant_answers(
 
 
 def suspects(logits: np.ndarray, true: np.ndarray, targets: Targets) -> list[dict[str, Any]]:
-    """List the rows whose label the model finds unlikely, the most doubtful first.
+    """List the rows on which out-of-sample logits contradict the label, the most doubtful first.
 
-    Each row's `confidence` is the probability that the model gives to its label being wrong.
+    Each row's `confidence` estimates the probability that its label is wrong.
     """
-    probs = calibration.probabilities(logits, targets.kind)
     if targets.kind == "number":
         suggested = logits[:, 0]
         errors = np.abs(suggested - true)
@@ -144,12 +143,12 @@ def suspects(logits: np.ndarray, true: np.ndarray, targets: Targets) -> list[dic
         doubt = 1 - np.exp(-(deviations**2) / 8)
         differs = deviations > 3
     elif targets.kind == "single":
-        suggested = logits.argmax(1)
-        doubt = 1 - probs[np.arange(len(true)), true]
+        suggested = calibration.in_blocks(lambda block: block.argmax(1), logits)
+        doubt = label_noise.doubts(logits, true, targets.kind)
         differs = suggested != true
     else:
-        suggested = probs >= 0.5
-        doubt = np.abs(probs - true).max(1)
+        suggested = logits >= 0
+        doubt = label_noise.doubts(logits, true, targets.kind)
         differs = (suggested != true).any(1)
     return [
         {

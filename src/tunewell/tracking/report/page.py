@@ -28,7 +28,7 @@ STEP_KEYS = (
 THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 FIGURES = (
     "before/", "eval/", "test/", "with_repeats/", "baseline/", "merge/", "train/", "best_step",
-    "temperature",
+    "temperature", "folds/std",
 )  # fmt: skip
 
 

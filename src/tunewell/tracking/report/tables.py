@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from tunewell.errors import listed, plural
+from tunewell.judging.slices import as_cells
 from tunewell.judging.verdict import Verdict, figure
 from tunewell.runs import repeats
 from tunewell.runs.folder import RunFolder
@@ -54,6 +55,8 @@ def name_of_rows(split: str, settings: dict[str, Any]) -> str:
     """Returns what the pages call a split's rows. `settings` is the job, by dotted keys."""
     if split == "test":
         return "test rows"
+    if settings.get("eval.folds"):
+        return "out-of-fold rows"
     has_file = any(key.startswith("data.eval") for key in settings)
     return "evaluation rows" if has_file else "held-out rows"
 
@@ -104,9 +107,21 @@ def sections(folder: RunFolder, settings: dict[str, Any]) -> list[Section]:
         if split in trained_on:
             heading += f" (includes {plural(trained_on[split], 'trained row')})"
         tables = [table for table in _tables(folder, split, details[split]) if table.rows]
+        if verdict and split == verdict.split:
+            tables = _slices(summary.get("slices", []), verdict.metric) + tables
         found.append(Section(heading, tables, name_of_rows(split, settings)))
     found.append(Section("Beside other models", _beside_other_models(summary)))
     return [section for section in found if section.tables]
+
+
+def _slices(slices: list[Row], metric: str) -> list[Table]:
+    """Return a table for each column of `eval.slices`, from the summary's list of slices."""
+    tables: dict[str, Table] = {}
+    for each in slices:
+        title = f"Slices by {each['column']}, the weakest first"
+        table = tables.setdefault(title, Table(title, [], None, "are in summary.json", True))
+        table.rows.append(as_cells(each, metric))
+    return list(tables.values())
 
 
 def _tables(folder: RunFolder, split: str, details: EvaluationDetails) -> list[Table]:
