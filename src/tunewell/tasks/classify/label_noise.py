@@ -13,8 +13,10 @@ from tunewell.tasks.classify import calibration
 
 TEMPERATURES = np.geomspace(0.02, 50, 65)
 SHARES = np.geomspace(1e-5, 0.4, 40)
-# The fit begins as if it had seen one wrong label among this many, which matters only on few rows.
-PRIOR_LABELS = 50
+# The fit begins as if it had seen so many wrong and right labels. On few rows, a high temperature
+# would otherwise explain the wrong labels as well.
+PRIOR_WRONG = 5
+PRIOR_RIGHT = 95
 LOGITS_TO_FIT = 2**20
 LABELS_TO_FIT = 2**16
 
@@ -44,7 +46,7 @@ def doubts(logits: np.ndarray, true: np.ndarray, kind: str) -> np.ndarray:
 
 def _fit(logits: np.ndarray, true: np.ndarray, kind: str, alternatives: int) -> tuple[float, float]:
     """Return the temperature and the share of wrong labels that explain the labels best."""
-    prior = np.log(SHARES) + (PRIOR_LABELS - 1) * np.log(1 - SHARES)
+    prior = PRIOR_WRONG * np.log(SHARES) + PRIOR_RIGHT * np.log(1 - SHARES)
     fits = []
     for temperature in TEMPERATURES:
         given = _of_given_labels(logits / temperature, true, kind).reshape(-1, 1)
