@@ -1,4 +1,4 @@
-"""Moves the training data's out-of-scope rows to the holdout, since they are never trained on."""
+"""Moves the training data's out-of-scope rows aside, since they are scored and never trained on."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from tunewell.data.examples import Examples
 from tunewell.data.labels.out_of_scope import KEY
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
+from tunewell.prepare.repeats import Division
 from tunewell.prepare.tokenizing import Skipped
 
 
@@ -23,12 +24,15 @@ def take_from_training(job: Job, splits: dict[str, Examples]) -> Examples:
     return given.subset(given.is_out_of_scope)
 
 
-def settle(job: Job, splits: dict[str, Examples], taken: Examples, skipped: Skipped) -> None:
+def settle(job: Job, division: Division, taken: Examples, skipped: Skipped) -> None:
     """Check the final splits, and have a threshold fitted if the eval rows allow that.
 
-    `taken` is the result of `take_from_training`. If there is no holdout for those examples to
-    join, they are added to `skipped`.
+    `taken` is the result of `take_from_training`. If no holdout or fold scores those examples, they
+    are added to `skipped`.
     """
+    splits = dict(division.splits)
+    if division.folds:
+        splits["eval"] = division.folds.scored(splits["train"])
     for split, examples in splits.items():
         if len(examples) and examples.is_out_of_scope.all():
             raise Refused(
@@ -39,6 +43,6 @@ def settle(job: Job, splits: dict[str, Examples], taken: Examples, skipped: Skip
         job.eval.threshold = job.eval.threshold or "auto"
     if job.data.eval is None and "eval" in splits:
         return
-    fix = "in data.eval" if job.data.eval else "with data.holdout"
+    fix = "in data.eval" if job.data.eval else "with data.holdout or eval.folds"
     reason = f"out-of-scope rows are never trained on, and serve to fit the threshold only {fix}"
     skipped += [taken.cache.place(index) | {"reason": reason} for index in taken.ids.tolist()]
