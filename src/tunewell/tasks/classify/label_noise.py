@@ -11,7 +11,7 @@ import numpy as np
 from tunewell.data.order import permutation
 from tunewell.tasks.classify import calibration
 
-TEMPERATURES = np.geomspace(0.02, 50, 65)
+TEMPERATURES = np.geomspace(0.02, 50, 100)
 SHARES = np.geomspace(1e-5, 0.4, 40)
 # The fit begins as if it had seen so many wrong and right labels. On few rows, a high temperature
 # would otherwise explain the wrong labels as well.
@@ -45,15 +45,19 @@ def doubts(logits: np.ndarray, true: np.ndarray, kind: str) -> np.ndarray:
 
 
 def _fit(logits: np.ndarray, true: np.ndarray, kind: str, alternatives: int) -> tuple[float, float]:
-    """Return the temperature and the share of wrong labels that explain the labels best."""
+    """Return the posterior means of the temperature and of the share of wrong labels."""
     prior = PRIOR_WRONG * np.log(SHARES) + PRIOR_RIGHT * np.log(1 - SHARES)
     fits = []
     for temperature in TEMPERATURES:
         given = _of_given_labels(logits / temperature, true, kind).reshape(-1, 1)
         right, wrong = _explanations(given, SHARES, alternatives)  # [labels, shares]
         fits.append(np.log(right + wrong).sum(0) + prior)
-    row, column = np.unravel_index(np.argmax(fits), (len(TEMPERATURES), len(SHARES)))
-    return float(TEMPERATURES[row]), float(SHARES[column])
+    # On few rows many pairs fit about equally well, so their mean is steadier than the best one.
+    weights = np.exp(np.array(fits) - np.max(fits))  # [temperatures, shares]
+    return (
+        float(np.average(TEMPERATURES, weights=weights.sum(1))),
+        float(np.average(SHARES, weights=weights.sum(0))),
+    )
 
 
 def _of_given_labels(logits: np.ndarray, true: np.ndarray, kind: str) -> np.ndarray:
