@@ -93,7 +93,7 @@ def _hardware(job: Job) -> tuple[bool, str]:
     Only the kind of device counts, so that any number of workers trains the same model. A job for a
     cluster is judged by what it asks for, since this machine may be of another kind.
     """
-    device = "xla" if job.compute.engine == "xla" else job.compute.device
+    device: str = "xla" if job.compute.engine == "xla" else job.compute.device
     if device == "auto" and job.submitted_to:
         gpus = gpus_of(job.slurm).number if job.slurm else job.ray and job.ray.gpus_per_node
         if not gpus:

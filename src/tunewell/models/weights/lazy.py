@@ -144,7 +144,7 @@ def cast(weight: Tensor, dtype: torch.dtype) -> None:
 
 
 def layers_of(
-    model: nn.Module, containers: tuple[type, ...] = (nn.ModuleList,)
+    model: nn.Module, containers: tuple[type[nn.Module], ...] = (nn.ModuleList,)
 ) -> dict[str, nn.Module]:
     """Return the transformer blocks by name: the units in which a model is loaded and sharded.
 
