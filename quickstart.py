@@ -81,7 +81,10 @@ def set_up(extra: str) -> None:
 
 
 def run_example() -> bool:
-    train = [PYTHON, "-m", "tunewell", "train", "examples/tickets/job.yaml", "--json"]
+    """Train on a CSV file alone, so that tunewell chooses the task and the model, and predict."""
+    data = "data.train=examples/tickets/train.csv"
+    print(f"$ tunewell train {data}", file=sys.stderr)
+    train = [PYTHON, "-m", "tunewell", "train", data, "--json"]
     trained = subprocess.run(train, cwd=ROOT, stdout=subprocess.PIPE)
     if trained.returncode:
         return False

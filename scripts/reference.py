@@ -11,7 +11,7 @@ HEAD = """# Job keys
 
 <!-- Written by scripts/reference.py from src/tunewell/job/schema.py. Change those, not this. -->
 
-Only `model` and `data.train` are required. [Jobs](jobs.md) has the rules for values, and the
+Only `data.train` is required. [Jobs](jobs.md) has the rules for values, and the
 defaults that depend on size. `data.eval`, `data.test` and `data.corpus` have `data.train`'s keys.
 """
 TABLE = "| key | default | meaning |\n|---|---|---|"

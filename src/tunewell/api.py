@@ -113,7 +113,7 @@ def plan(
     from tunewell.prepare.inputs import open_inputs
 
     with _job(job, overrides, keys) as asked, environment({} if asked.submitted_to else asked.env):
-        inputs = open_inputs(asked)
+        inputs = open_inputs(asked, on)
         from tunewell.models.loading.libraries import quiet_libraries
         from tunewell.prepare.examples import prepare
         from tunewell.prepare.preview import preview

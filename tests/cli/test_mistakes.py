@@ -34,7 +34,7 @@ MISTAKES = {
     "train job.yaml track.wandb=true": "pip install 'wandb>=",
     "train job.yaml data.train=owner/reviews": "pip install 'datasets>=",
     "train job.yaml compute.engine=deepspeed": "pip install 'deepspeed>=",
-    "train data.train=train.csv": "Add it, as in model=",
+    "train data.train=train.csv revision=v2": "Add model=NAME",
     "trian job.yaml": "Did you mean 'train'?",
     "plan job.yaml --on H1000": "Did you mean H100?",
     "predict train.csv first": "The run comes first",

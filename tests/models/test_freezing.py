@@ -16,6 +16,7 @@ import tunewell
 import zoo
 from interruptions import stop_after
 from tunewell.errors import Interrupted, Refused
+from tunewell.hardware.memory import MemoryEstimate
 from tunewell.models import freezing
 from tunewell.models.heads import CLASSIFIER, IMAGE_CLASSIFIER, LANGUAGE_MODEL
 
@@ -182,3 +183,15 @@ def test_what_cannot_be_frozen_is_refused(model, tmp_path, kind, rows, keys, mes
     with pytest.raises(Refused, match=message):
         tiny.train(model(kind), rows(6), *keys)
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_plan_counts_what_is_frozen(model):
+    rows = tiny.labelled(6)
+    whole = tiny.prepared(model("bert"), rows).workload
+    part = tiny.prepared(model("bert"), rows, "train.freeze=1").workload
+    run = tiny.train(model("bert"), rows, *SHORT, "train.freeze=1")
+    trained = sum(weight.numel() for weight in tiny.checkpoint(run, 2).values())
+    assert part.trained == pytest.approx(trained, abs=33)  # The plan's head has two labels.
+    before, after = (MemoryEstimate(each, "cpu", "fp32", "native", 1) for each in (whole, part))
+    assert before.model() - after.model() == 12 * part.frozen
+    assert after.per_token(recompute=False) == before.per_token(recompute=False) / 2

@@ -320,6 +320,12 @@ def plan(facts: dict[str, Any]) -> str:
     if "adapted" in facts:
         adapted = facts["adapted"]
         shown["adapted"] = f"{', '.join(adapted['layers'])}; about {adapted['weights']:,} weights"
+    if "frozen" in facts:
+        frozen = facts["frozen"]
+        shown["frozen"] = (
+            f"the embeddings and {frozen['layers']} of {plural(frozen['all_layers'], 'layer')}; "
+            f"about {frozen['trained_weights']:,} weights train"
+        )
     shown["steps"] = f"{facts['steps']:,} of {size}, learning rate {train['learning_rate']:g}"
     if "folds" in facts:
         folds = facts["folds"]

@@ -19,9 +19,12 @@ class Folds:
     # An example is a repeat if its fold's model has seen its input, as through an earlier run.
     is_repeat: np.ndarray
     scores_repeats: bool = False
+    out_of_scope: Examples | None = None  # Their fold's model scores them, and none trains on them.
 
     def scored(self, examples: Examples) -> Examples:
-        """Return those of the examples that get a score, from the model of their fold."""
+        """Return the examples that their fold's model scores, with any out-of-scope ones."""
+        if self.out_of_scope is not None:
+            examples = examples.joined(self.out_of_scope)
         if self.scores_repeats:
             return examples
         return examples.subset(~self.is_repeat[examples.ids])
@@ -29,8 +32,9 @@ class Folds:
     def splits(self, examples: Examples) -> Iterator[tuple[Examples, Examples]]:
         """Yield for each fold the examples that its model trains on, and those that it scores."""
         numbers = self.numbers[examples.ids]
+        scored = self.scored(examples)
         for fold in range(self.count):
-            yield examples.subset(numbers != fold), self.scored(examples.subset(numbers == fold))
+            yield examples.subset(numbers != fold), scored.subset(self.numbers[scored.ids] == fold)
 
 
 def assign(family_hashes: np.ndarray, strata: np.ndarray, count: int, seed: int) -> np.ndarray:

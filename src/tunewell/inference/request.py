@@ -20,7 +20,7 @@ INHERITED: dict[str, Any] = {
     "task": True,
     "data": {
         "labels", "label_type", "label_separator", "loss_on", "max_length", "max_target_length",
-        "ignore_columns", "max_image_size",
+        "ignore_columns", "max_image_size", "out_of_scope",
     },
     "lora": {"quantize"},
     "grpo": True,
@@ -49,6 +49,7 @@ _ROW_KEYS = (
 _SCORING_KEYS = (
     "data.labels", "data.label_separator", "data.loss_on", "data.corpus", "eval.metric",
     "eval.samples", "eval.turns", "data.max_target_length", "grpo", "eval.slices",
+    "data.out_of_scope",
 )  # fmt: skip
 KEYS = {
     "eval": (*_MODEL_KEYS, *_ROW_KEYS, *_SCORING_KEYS),

@@ -14,7 +14,7 @@ from tunewell.data.cache import Cache
 from tunewell.data.checks import survey
 from tunewell.data.examples import Example, Examples
 from tunewell.data.identities import Identities, among
-from tunewell.data.labels import label_names, targets
+from tunewell.data.labels import label_names, out_of_scope, targets
 from tunewell.data.sources.stream import Rows
 from tunewell.errors import Refused, plural
 from tunewell.inference import missing_labels
@@ -69,7 +69,10 @@ class Scored:
     def result(self, details: bool) -> dict[str, Any]:
         """Return what `eval` reports. `details` adds the interval and the tables."""
         task, evaluation = self.task, self.evaluation
-        result: dict[str, Any] = evaluation.scores | {"rows": count_rows(task, self.examples)}
+        in_scope = self.examples.in_scope()
+        result: dict[str, Any] = evaluation.scores | {"rows": count_rows(task, in_scope)}
+        if len(in_scope) < len(self.examples):
+            result["out_of_scope_rows"] = len(self.examples) - len(in_scope)
         answered = verdict.answered_prompts(task, evaluation)
         if answered is not None:
             result["rows"] = verdict.scored_rows(task, self.examples, evaluation)
@@ -145,6 +148,10 @@ def evaluate(predictor: Predictor, new: NewRows, *, allows_missing_labels: bool 
         meanings = _targets(task, cache)
         if meanings.kind == "tags":  # A tagger looks up the file's tags itself.
             task = with_data(task, targets=meanings)
+        # A run's own key also suits a file that has no out-of-scope rows.
+        if any(word.startswith("data.out_of_scope=") for word in predictor.request.overrides):
+            out_of_scope.require_no_class(meanings)
+            out_of_scope.require_rows(meanings, cache.label_cells)
         known = len(meanings.names)
         if allows_missing_labels and not code.is_reference(predictor.task_name):
             meanings = missing_labels.with_missing(meanings, cache.label_cells)
@@ -218,6 +225,7 @@ def _targets(task: Task, cache: Cache) -> targets.Targets:
     texts = targets.spell(cache.label_cells, naming)
     inferred = targets.infer(task.targets.kind, texts, naming, task.job.data.label_separator)
     inferred.settings = task.targets.settings
+    inferred.out_of_scope = task.targets.out_of_scope
     return inferred
 
 

@@ -26,7 +26,6 @@ TEXT_KEYS = ("name", "added_tokens", "labels", "template_args", "query_prefix", 
              "prompt_prefix", "rewards")  # fmt: skip
 
 EXAMPLES = {
-    "model": "distilbert/distilbert-base-uncased",
     "grpo.rewards": "[rewards.py:correct]",
     "distill.teacher": "runs/NAME",
     "ray.cluster": "NAME",

@@ -588,7 +588,7 @@ class Hub(Section):
 
 
 class Job(Section):
-    """A tunewell job. Only `model` and `data.train` are required."""
+    """A tunewell job. Only `data.train` is required."""
 
     version: int = Field(VERSION, ge=1)
     """The job file's format. A job of an earlier version is upgraded as it is loaded."""
@@ -599,8 +599,9 @@ class Job(Section):
     task: str | None = Field(None, min_length=1)
     """A built-in task, or your own as FILE.py:NAME. Absent: guessed, where the columns leave no
     doubt."""
-    model: str = Field(min_length=1)
-    """A Hub id, a model's folder, or an earlier run's folder."""
+    model: str = Field(default_factory=str, min_length=1, exclude_if=lambda name: not name)
+    """A Hub id, a model's folder, or an earlier run's folder. Absent: a default for the task, the
+    language and the hardware."""
     revision: str = "main"
     """The model's branch, tag or commit. The saved job holds the commit."""
     trust_remote_code: bool = False

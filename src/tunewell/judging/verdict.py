@@ -251,7 +251,7 @@ def _baseline_by_folds(task: Task, train: Examples, folds: Folds) -> Baseline | 
         if baseline is None:
             return None
         scores.append(baseline.score)
-        sizes.append(len(held))
+        sizes.append(len(held.in_scope()))
     return baseline and Baseline(baseline.method, float(np.average(scores, weights=sizes)))
 
 
@@ -271,7 +271,7 @@ def scored_rows(task: Task, examples: Examples, evaluation: Evaluation) -> int:
     metric = task.metric
     rows = evaluation.row_scores.get(metric.name)
     if metric.function:
-        return answered_prompts(task, evaluation) or count_rows(task, examples)
+        return answered_prompts(task, evaluation) or count_rows(task, examples.in_scope())
     if rows is None or (metric.name == "loss" and isinstance(task, CoupledTask)):
         return len(examples)  # A contrastive loss has one value for a whole group of rows.
     return len(rows)
@@ -284,7 +284,8 @@ def positions_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> 
         return None if rows is None else rows.positions
     if evaluation.cases and len(evaluation.cases.positions) == len(evaluation.predictions):
         return evaluation.cases.positions
-    return np.arange(len(examples)) if len(examples) == len(evaluation.predictions) else None
+    in_scope = np.flatnonzero(~examples.is_out_of_scope)
+    return in_scope if len(in_scope) == len(evaluation.predictions) else None
 
 
 def observations_of(metric: Metric, examples: Examples, evaluation: Evaluation) -> np.ndarray:

@@ -16,6 +16,7 @@ from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples, segments_of
 from tunewell.data.identities import Identities, distinct
 from tunewell.data.labels import label_names
+from tunewell.data.labels.out_of_scope import require_rows
 from tunewell.data.labels.targets import Targets
 from tunewell.data.mixture import Mixture
 from tunewell.data.rows import folded
@@ -25,10 +26,10 @@ from tunewell.hardware.compute_plan import count_workers
 from tunewell.hardware.memory import Workload
 from tunewell.job import code, zero
 from tunewell.job.schema import Job
-from tunewell.models import adapters, languages, quantized
+from tunewell.models import adapters, freezing, languages, quantized
 from tunewell.models.loading.source import ModelSource
 from tunewell.models.spec import ModelSpec
-from tunewell.prepare import lineage, slice_columns, starting_point
+from tunewell.prepare import lineage, out_of_scope, slice_columns, starting_point
 from tunewell.prepare.fingerprints import media_key, media_kind_of, of_inputs, require_unchanged
 from tunewell.prepare.holding_out import RARE_LABELS
 from tunewell.prepare.inputs import Inputs, open_inputs
@@ -134,7 +135,7 @@ class Prepared:
         longest = int(lengths.max())
         if isinstance(task, CoupledTask):  # Its examples' segments are scheduled one by one.
             longest = min(longest, task.max_length)
-        return Workload(
+        workload = Workload(
             size if dropout is None else replace(size, drops_scores=dropout > 0),
             longest,
             adapters.count(job.lora, self.spec) if job.lora else size.weights,
@@ -149,6 +150,8 @@ class Prepared:
             or adapters.adapts_output_layer(job.lora, self.spec),
             lora_dropout=bool(job.lora and job.lora.dropout),
         )
+        adds_tokens = bool(self.spec.added_ids)
+        return freezing.reduced(workload, self.spec.meta_model, adds_tokens=adds_tokens)
 
     def _step_examples(self) -> int:
         """Return the most examples in any of the first 100 steps.
@@ -230,6 +233,7 @@ def _read_and_divide(
         teacher = replace(teacher, student=task)
         teacher.class_places()  # This refuses classes that the teacher lacks.
     metric = task.metric  # A metric that the task lacks is refused here.
+    require_rows(task.targets, [cell for cache in caches.values() for cell in cache.label_cells])
     skipped: Skipped = []
     splits = {
         split: usable_examples(
@@ -241,12 +245,14 @@ def _read_and_divide(
         )
         for split, cache in caches.items()
     }
+    outside = out_of_scope.take_from_training(job, splits)
     if inputs.corpus:
         task = with_data(task, corpus=read_corpus(task, inputs.corpus, skipped))
     find_ancestors = partial(lineage_of, [inputs.model, inputs.teacher], began)
     if is_new:
         starting_point.resolve(task, splits)
-    division = divide(splits, task, fingerprints, expected, find_ancestors)
+    division = divide(splits, task, fingerprints, expected, find_ancestors, outside)
+    out_of_scope.settle(job, division, outside, skipped)
     if is_new:
         starting_point.resolve_best_by(job, division.splits)
     if not metric.function:
@@ -335,7 +341,10 @@ def _survey(prepared: Prepared, inputs: Inputs, caches: dict[str, Cache]) -> dic
     slices = set(map(folded, prepared.job.eval.slices or ()))
     facts["unread_columns"] = [name for name in dict.fromkeys(unread) if name not in slices]
     if folds := prepared.division.folds:
-        facts["rows"]["eval"] = count_rows(task, folds.scored(splits["train"]))
+        scored = folds.scored(splits["train"])
+        facts["rows"]["eval"] = count_rows(task, scored)
+        if scored.is_out_of_scope.any():
+            facts["rows"]["eval_out_of_scope"] = int(scored.is_out_of_scope.sum())
         steps = sum(prepared.for_fold(*fold).plan.steps for fold in folds.splits(splits["train"]))
         facts["folds"] = {"count": folds.count, "steps": steps}
 

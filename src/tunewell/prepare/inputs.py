@@ -14,6 +14,7 @@ from tunewell.job import migrate
 from tunewell.job.schema import Columns, Data, Job
 from tunewell.models.heads.registry import of_model_class
 from tunewell.models.loading.source import ModelSource, locate
+from tunewell.prepare import default_model
 from tunewell.prepare.first_rows import first_chunk
 from tunewell.prepare.source_roles import saved_architecture
 from tunewell.prepare.sources import OpenSource, open_held_out_sources, open_training_sources
@@ -33,10 +34,11 @@ class Inputs:
     teacher: ModelSource | None = None
 
 
-def open_inputs(job: Job) -> Inputs:
+def open_inputs(job: Job, on: str | None = None) -> Inputs:
     """Open a job's data sources, detect its task and columns, and locate its models.
 
-    The result has a copy of the job, with its task, its columns and its model's commit filled in.
+    The result has a copy of the job, with its task, its columns, its model and that model's commit
+    filled in. `on` names other hardware than the job's, for which a default model is chosen.
     """
     job = job.model_copy(deep=True)
     data = job.data
@@ -75,9 +77,12 @@ def open_inputs(job: Job) -> Inputs:
             source.rows.source.columns = Columns.model_validate(source.roles)
 
     corpus = Rows(data.corpus, "corpus", job.train.seed) if data.corpus else None
-    model = locate(job.model, job.revision)
-    job.revision = model.commit or job.revision
     task_class = registry.for_roles(task_class, leading.roles)
+    if job.model:
+        model = locate(job.model, job.revision)
+    else:
+        model = default_model.choose(job, task_class, train, on)
+    job.revision = model.commit or job.revision
     return Inputs(job, sources, corpus, model, task_class, teacher)
 
 

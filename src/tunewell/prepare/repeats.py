@@ -41,6 +41,14 @@ class Division:
     unknown: tuple[str, ...] = ()  # the ancestors whose training rows can't be found out
     lineage: Lineage | None = None  # None if the division was read from the run
     folds: Folds | None = None  # of the training examples, if the job is cross-validated
+    out_of_scope: Examples | None = None  # the training data's, unless there is `data.eval`
+
+    def add_out_of_scope(self) -> None:
+        """Add the training data's out-of-scope examples to the holdout or the folds, if any."""
+        if self.folds:
+            self.folds.out_of_scope = self.out_of_scope
+        elif self.out_of_scope is not None and "eval" in self.splits:
+            self.splits["eval"] = self.splits["eval"].joined(self.out_of_scope)
 
     @property
     def repeats(self) -> dict[str, int]:
@@ -92,6 +100,7 @@ def divide(
     fingerprints: dict[str, str],
     expected: dict[str, str],
     find_ancestors: Callable[[], Lineage],
+    out_of_scope: Examples,
 ) -> Division:
     """Hold rows out if there is no `data.eval`, and drop eval and test rows that are trained on.
 
@@ -101,8 +110,11 @@ def divide(
         fingerprints: The hashes that the run will store, to which `DIVISION` is added.
         expected: The fingerprints of the run that is resumed, or nothing for a new run.
         find_ancestors: Returns what the base model and the teacher were trained on.
+        out_of_scope: The training data's out-of-scope examples, which any holdout or folds score.
     """
     division = Division(dict(given), _splits_that_keep_repeats(task, expected))
+    if len(out_of_scope) and task.job.data.eval is None:
+        division.out_of_scope = out_of_scope
     if task.job.eval.folds:
         folds.require_supported(task)
     if DIVISION in expected:
@@ -177,7 +189,8 @@ def _decide(
             masks[HELD_OUT] = _flags(splits["eval"], True)
 
     if task.job.eval.folds:
-        division.folds = folds.divide(given, task, task.job.eval.folds, ancestors.trained)
+        rows = given if division.out_of_scope is None else given.joined(division.out_of_scope)
+        division.folds = folds.divide(rows, task, task.job.eval.folds, ancestors.trained)
         folds.require_filled(division.folds, given, task)
         masks[FOLD_REPEATS] = division.folds.is_repeat
         for fold in range(1, division.folds.count):
@@ -188,6 +201,7 @@ def _decide(
         held_out = distinct(own.of(splits["eval"]))
     division.lineage = ancestors | Lineage(own.taught_by(splits["train"]), held_out)
     division.unknown = ancestors.unknown
+    division.add_out_of_scope()
     for split in ("eval", "test"):
         if split in splits:
             division.is_repeat[split] = masks[split] = _flags(splits[split], find_repeats(split))
@@ -223,6 +237,7 @@ def _restore(
         is_repeat = _unpack(stored[FOLD_REPEATS], length)
         division.folds = Folds(count, numbers, is_repeat, "eval" in division.keeping)
     division.unknown = tuple(stored["unknown"])
+    division.add_out_of_scope()
     for split in ("eval", "test"):
         if split in splits:
             division.is_repeat[split] = _unpack(stored.get(split), len(splits[split].cache))

@@ -69,30 +69,37 @@ def _guess_with_media(
     has_turns = {*free, *given} & {*columns.MESSAGES, *columns.RESPONSES}
     if kinds.of_roles(given) or not (media or has_turns):
         return None
-    try:
-        model = locate(job.model, job.revision)
-    except Refused:  # A fault in the columns is reported first, and the model's afterwards.
-        if media:
-            raise
-        return None
-    job.revision = model.commit or job.revision  # The Hub is then asked only once.
-    if not media and model.processor_folder:
+    reads_text = reads_media = True  # A default model is chosen to suit the columns.
+    if job.model:
+        try:
+            model = locate(job.model, job.revision)
+        except Refused:  # A fault in the columns is reported first, and the model's afterwards.
+            if media:
+                raise
+            return None
+        job.revision = model.commit or job.revision  # The Hub is then asked only once.
+        reads_text = model.has_tokenizer
+        reads_media = model.processor_folder is not None
+    if not media and reads_media:
         media = _media_in_later_rows(rows, given, {*sample.columns, *map(folded, taken)})
     if not media:
         return None
-    if not model.has_tokenizer:
+    if not reads_text:
         return recognise(sample, task, given, taken, key, media)
 
     # The model reads text, so see what the other columns are by themselves.
     as_text = None
     with suppress(Refused):
         as_text = recognise(sample, task, given, [*taken, *columns.names_in(media)], key)
-    may_be_captions = task and model.processor_folder and not given
+    may_be_captions = (task or not job.model) and reads_media and not given
     if as_text is None or (may_be_captions and set(as_text.roles) == {"text"}):
         return recognise(sample, task, given, taken, key, media)
     with_media = as_text.roles | media
-    if model.processor_folder and registry.find(as_text.task).detector.fits(with_media):
+    if reads_media and registry.find(as_text.task).detector.fits(with_media):
         return Guess(as_text.task, with_media)
+    has_texts = given or set(as_text.roles.get("text", ())) & set(columns.TEXTS)
+    if not job.model and not has_texts:  # The other columns only describe the media.
+        return recognise(sample, task, given, taken, key, media)
     return None
 
 
@@ -135,8 +142,10 @@ def saved_architecture(model: ModelSource) -> str:
     return ""
 
 
-def _is_encoder(job: Job) -> bool:
-    """Return whether the job's model was saved without a head that generates text."""
+def _is_encoder(job: Job) -> bool | None:
+    """Return whether the job's model has no head that generates text, or None without a model."""
+    if not job.model:
+        return None
     try:
         model = locate(job.model, job.revision)
     except Refused:  # A fault in the columns is reported first, and the model's afterwards.

@@ -40,7 +40,7 @@ def resolve(task: Task, splits: dict[str, Examples]) -> None:
 
 def resolve_best_by(job: Job, splits: dict[str, Examples]) -> None:
     """Select the best checkpoint by loss, if the head is fitted first and eval rows are few."""
-    has_few_rows = "eval" in splits and len(splits["eval"]) < ROWS_TO_CHOOSE_BY_METRIC
+    has_few_rows = "eval" in splits and len(splits["eval"].in_scope()) < ROWS_TO_CHOOSE_BY_METRIC
     if job.train.fit_head and has_few_rows and job.eval.metric is None:
         job.eval.best_by = job.eval.best_by or "loss"
 
@@ -55,7 +55,7 @@ def _can_spare_holdout(task: Task, splits: dict[str, Examples]) -> bool:
     if task.head.media or "test" not in splits or "eval" in splits or job.data.holdout is not None:
         return False
     settings = job.eval.model_dump(exclude_defaults=True, exclude={"repeats"})
-    fits_thresholds = task.targets.kind == "multiple"
+    fits_thresholds = task.targets.kind == "multiple" or job.data.out_of_scope
     if settings or fits_thresholds or job.trial or job.sweep:
         return False
     return 0 < defaults.holdout(len(splits["train"])) < ROWS_TO_CHOOSE_BY_METRIC

@@ -51,6 +51,7 @@ ANSWER_METRICS = ("exact_match", "chrf", "bleu", "rouge_l", "tool_calls")
 KEYS_OUTSIDE_THE_CACHE = frozenset({
     "data.train", "data.eval", "data.test", "data.corpus", "data.holdout", "data.group_by",
     "data.labels", "data.label_type", "data.label_separator", "data.ignore_columns",
+    "data.out_of_scope",
     "data.columns", "data.on_bad_row", "data.template", "train.beta",
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
     "eval.calibrate", "eval.turns", "eval.beams", "data.mine_negatives", "train.mask_rate",

@@ -8,11 +8,12 @@ from tunewell.console import say, warn
 from tunewell.data.cache import Cache
 from tunewell.data.columns import Roles
 from tunewell.data.examples import Examples
-from tunewell.data.labels import targets
+from tunewell.data.labels import out_of_scope, soft_labels, targets
 from tunewell.data.labels.label_names import Naming
 from tunewell.data.labels.targets import Targets
 from tunewell.errors import Refused, listed
 from tunewell.job.schema import Job, LabelType
+from tunewell.job.unused_keys import useless
 from tunewell.metrics.entities import complete_tags
 
 MIN_CLASSES = {"single": 2, "multiple": 1, "number": 0}
@@ -30,10 +31,15 @@ def infer(job: Job, roles: Roles, train: Cache, title: str, kind: str | None = N
     assert not isinstance(data.labels, str)
     naming = data.labels or _names_in_files(train, label_columns)
     texts = targets.spell(train.label_cells, naming)
+    if data.out_of_scope:
+        data.out_of_scope, texts, naming = out_of_scope.take_out(data.out_of_scope, texts, naming)
+        if soft_labels.are_soft(texts, naming):
+            raise useless("data.out_of_scope", "the labels are probabilities")
     if data.label_type is None:
         data.label_type = "number" if "score" in roles else _guess_kind(job, texts, train, naming)
     _require_useful_keys(job)
     inferred = targets.infer(data.label_type, texts, naming, data.label_separator)
+    inferred.out_of_scope = data.out_of_scope
     data.labels = inferred.naming or None
     if isinstance(job.eval.threshold, float):
         inferred.thresholds = [job.eval.threshold] * len(inferred.names)
@@ -66,6 +72,8 @@ def names_in(job: Job, roles: Roles, train: Cache, kind: str) -> list[str]:
     """Return the names of the classes that the training rows use, if read as labels of `kind`."""
     naming = _names_in_files(train, roles.get("label", []))
     texts = targets.spell(train.label_cells, naming)
+    if job.data.out_of_scope:
+        _, texts, naming = out_of_scope.take_out(job.data.out_of_scope, texts, naming)
     return targets.infer(kind, texts, naming, job.data.label_separator).names
 
 
@@ -102,12 +110,14 @@ def _require_useful_keys(job: Job) -> None:
     """Refuse a job key that would have no effect with the job's label type."""
     kind = job.data.label_type
     keys = [] if kind == "multiple" else ["data.label_separator"]
+    if kind != "single":
+        keys.append("data.out_of_scope")
     if kind == "number":
         keys += ["data.labels", "train.class_weights", "train.label_smoothing"]
         keys += ["eval.threshold", "eval.calibrate"]
-    useless = [key for key in keys if attrgetter(key)(job)]
-    if useless:
-        raise Refused(f"{useless[0]} has no use with data.label_type={kind}. Change either.")
+    unused = [key for key in keys if attrgetter(key)(job)]
+    if unused:
+        raise Refused(f"{unused[0]} has no use with data.label_type={kind}. Change either.")
 
 
 def priors(train: Examples, kind: str, class_weights: list[float] | None) -> list[float] | None:

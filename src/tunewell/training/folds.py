@@ -202,7 +202,7 @@ def evaluate(
     if calibrates and isinstance(task, Calibrates):
         evaluation = task.calibrate(evaluation, examples)
     if len(examples.cache.sources) > 1:
-        for name, part in examples.by_source().items():
+        for name, part in examples.in_scope().by_source().items():
             evaluation.scores[f"loss/{name}"] = task.evaluate(pooled, part).scores["loss"]
     runner.add_users_score(engine, task, evaluation)
     return evaluation

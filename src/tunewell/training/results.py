@@ -188,7 +188,8 @@ def _add_folds(
     verdict.fold_scores = scores
     rows = prepared.facts["rows"]
     if verdict.split == "eval":
-        verdict.repeats_left_out = rows["train"] - rows["eval"] or None
+        in_scope = rows["eval"] - rows.get("eval_out_of_scope", 0)
+        verdict.repeats_left_out = rows["train"] - in_scope or None
 
 
 def _add_slices(verdict: Verdict, prepared: Prepared, evaluation: Evaluation) -> dict[str, Any]:

@@ -137,7 +137,7 @@ def _training_rows(prepared: Prepared) -> Examples:
     held_out = prepared.all_rows("eval")
     if held_out is None or held_out.cache is not train.cache:
         return train
-    return train.joined(held_out)
+    return train.joined(held_out.in_scope())
 
 
 def _disagreements(task: Task, examples: Examples, outputs: np.ndarray) -> list[dict[str, Any]]:
