@@ -40,7 +40,10 @@ def layers_of(run):
 
 
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
-def test_the_start_is_logistic_regression_on_the_mean_in_plain_transformers(model, kind):
+def test_the_start_is_logistic_regression_on_the_mean_in_plain_transformers(
+    model, kind, monkeypatch
+):
+    monkeypatch.setattr("tunewell.training.regression.choose_penalty", lambda rows: 0.1)
     rows = tiny.labelled(30)
     texts = [row["text"] for row in rows]
     features = normalised_means(model(kind), texts)

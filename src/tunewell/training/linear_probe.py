@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -20,14 +19,13 @@ from tunewell.models.heads.labelled import output_layer
 from tunewell.models.loading import model_loading
 from tunewell.models.media.base import MediaProcessor
 from tunewell.prepare.examples import Prepared
+from tunewell.training import regression
 
 MAX_MEDIA = 1024
 MAX_TEXTS = 20_000
 MAX_LOGITS = 2_000_000  # This bounds examples times classes, with which the fit's time grows.
 MEDIA_AT_ONCE = 8
 TOKENS_AT_ONCE = 1024
-# This is the L2 penalty on the head, for features of unit length: scikit-learn's 1 / C.
-PENALTY = 0.1
 
 
 def is_needed(prepared: Prepared) -> bool:
@@ -63,7 +61,8 @@ def fit_head(prepared: Prepared, device: str) -> np.ndarray:
     labels = torch.from_numpy(sample.labels)
     # Here an example's count of targets is its class weight.
     weights = torch.from_numpy(sample.num_targets.astype(np.float64))
-    return fit(features, labels, targets.kind, len(targets.names), weights).numpy()
+    rows = regression.Rows(features, labels, weights, targets.kind, len(targets.names))
+    return regression.fit(rows, regression.choose_penalty(rows)).numpy()
 
 
 @torch.no_grad()
@@ -110,39 +109,3 @@ def _text_batches(pad_id: int, examples: list[Example]) -> Iterator[dict[str, An
             "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
         }
         start = end
-
-
-def fit(
-    features: Tensor, labels: Tensor, kind: str, outputs: int, weights: Tensor | float = 1.0
-) -> Tensor:
-    """Fit a logistic or ridge regression, and return its weight with the bias as a last column.
-
-    It is computed in float64, so that it ends in the same place on any machine. `weights` says
-    how much each single-label example counts.
-    """
-    mean = features.double().mean(0)
-    length = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-6)
-    scaled = F.pad((features - mean) / length, (0, 1), value=1.0)
-    offset = labels.double().mean() if kind == "number" else 0.0
-    head = scaled.new_zeros(outputs, scaled.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [head], max_iter=500, tolerance_change=1e-14, line_search_fn="strong_wolfe"
-    )
-
-    def penalised_loss() -> Tensor:
-        optimizer.zero_grad()
-        logits = scaled @ head.T
-        if kind == "single":
-            loss = (F.cross_entropy(logits, labels.long(), reduction="none") * weights).sum()
-        elif kind == "multiple":
-            loss = F.binary_cross_entropy_with_logits(logits, labels.double(), reduction="sum")
-        else:
-            loss = (logits[:, 0] + offset - labels).square().sum() / 2
-        loss = loss + PENALTY / 2 * head.square().sum()
-        loss.backward()
-        return loss
-
-    optimizer.step(penalised_loss)
-    weight = head.detach()[:, :-1] / length
-    bias = head.detach()[:, -1] - weight @ mean + offset
-    return torch.cat([weight, bias[:, None]], 1).float()

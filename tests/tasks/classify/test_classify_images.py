@@ -95,28 +95,6 @@ def test_mistakes_are_shown_audited_and_compared(image_model):
     assert tunewell.compare(misled.path, run.path)["difference"] > 0.3
 
 
-@pytest.mark.parametrize("kind", ["single", "multiple", "number"])
-def test_a_new_head_starts_as_scikit_learns_regression(kind):
-    features = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)) * 3 + 5
-    scaled = (features - features.mean(0)).double()
-    scaled = F.pad(scaled / scaled.square().sum(1).mean().sqrt(), (0, 1), value=1.0)
-    logistic = LogisticRegression(C=10, fit_intercept=False, tol=1e-10)
-    if kind == "single":
-        labels = features[:, :3].argmax(1)
-        expected = logistic.fit(scaled, labels).decision_function(scaled)
-    elif kind == "multiple":
-        labels = features[:, :1] > 5
-        expected = logistic.fit(scaled, labels[:, 0]).decision_function(scaled)[:, None]
-    else:
-        labels = features[:, 0] * features[:, 1]
-        ridge = Ridge(0.1, fit_intercept=False).fit(scaled, labels - labels.mean())
-        expected = ridge.predict(scaled)[:, None] + labels.mean().item()
-    head = linear_probe.fit(features, labels, kind, expected.shape[1])
-    assert F.linear(features, head[:, :-1], head[:, -1]).numpy() == pytest.approx(
-        expected, abs=1e-3
-    )
-
-
 @pytest.mark.integration
 def test_a_student_learns_from_images_without_labels(image_model):
     teacher = tiny.train(image_model("dinov2"), pictures.labelled(24), *QUICK)
