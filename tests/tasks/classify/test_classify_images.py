@@ -8,14 +8,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
-from sklearn.linear_model import LogisticRegression, Ridge
 
 import interruptions
 import pictures
 import tiny
 import tunewell
 from tunewell.errors import Refused
-from tunewell.training import linear_probe
 
 QUICK = ("train.learning_rate=3e-3", "train.epochs=4")
 
