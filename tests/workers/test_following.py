@@ -67,7 +67,8 @@ def test_the_manuals_commands(model, hub):
         if words[0] in ("serve", "export"):  # which tests/shipping runs
             return [*words, "--help"]
         more = ["train.steps=2"] if words[0] in ("plan", "train") else []
-        if "model=distilbert" in " ".join(words) or "examples/tickets/job.yaml" in words:
+        has_default_model = more and words[1] == "data.train=train.csv"
+        if has_default_model or "examples/tickets/job.yaml" in words:
             more += [f"model={model('bert')}"]
         return words + more + ["name=NAME"] * ("compute.workers=4" in words)
 

@@ -18,7 +18,8 @@ from workers import sameness
 from workers.sameness import ENGINES, TASKS, assert_same
 from workers.servers import until
 
-pytestmark = pytest.mark.workers
+# The first test waits for the runs of all the others.
+pytestmark = [pytest.mark.workers, pytest.mark.timeout(1400)]
 
 # Every task on every engine at each number of workers. The rest varies so that all pairs occur.
 EVERY_CASE = [

@@ -209,8 +209,8 @@ class Data(Section):
     label_separator: str | None = Field(None, min_length=1)
     """What stands between several labels in one cell. Absent: guessed."""
     out_of_scope: str | None = Field(None, min_length=1)
-    """The label of evaluation and test rows that belong to no class, and should be rejected. It is
-    never learned as a class."""
+    """The label of rows that belong to no class, and should be rejected. They are never trained
+    on: they are scored, and fit the threshold."""
     query_prefix: str | None = None
     """The text put before each anchor. Absent: the model's own."""
     passage_prefix: str | None = None
@@ -364,7 +364,8 @@ class Eval(Section):
     on their input. The verdict says how many there are. Absent: leave_out."""
     threshold: Threshold | None = None
     """The confidence from which a label is given, or auto to choose it on the evaluation rows.
-    Absent: auto for multi-label data. A single-label model never abstains."""
+    Absent: auto for multi-label data, and if evaluation rows are out of scope. Any other
+    single-label model never abstains."""
     calibrate: bool | None = None
     """Fit a temperature on the evaluation rows, and fold it into the saved head."""
     abstain: bool | None = None
