@@ -120,7 +120,7 @@ def test_it_is_the_default_and_a_new_class_is_fitted_anew(model):
         )
 
     assert not held_out()
-    assert held_out("data.test=null") and held_out("eval.patience=2") and held_out("data.holdout=3")
+    assert held_out("eval.patience=2") and held_out("data.holdout=3")
     assert resolved() == (True, "loss")
     assert resolved("eval.metric=accuracy") == (True, None)
     assert resolved("train.fit_head=false") == (False, None)

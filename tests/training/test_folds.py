@@ -20,6 +20,7 @@ from tunewell.training import folds, trainer
 
 BRIEF = "train={epochs: 2, batch_size: 16, learning_rate: 0.005}"
 FITTED = "train.fit_head=true"
+DEFAULT_SPLIT = "data.holdout=null"
 
 
 @given(st.lists(st.integers(0, 3), min_size=5, max_size=60), st.integers(2, 5), st.integers(0, 9))
@@ -59,12 +60,41 @@ def test_the_scores_are_those_of_separate_runs_and_the_model_trains_on_all_rows(
     assert summary["folds/scores"] == [each["test/accuracy"] for each in alone]
     assert summary["rows/train"] == summary["rows/eval"] == summary["verdict/rows"] == 60
     assert "baseline/tfidf" in summary and summary["verdict/interval"]
+    assert summary["best_step"] == summary["steps"]
     assert tiny.relative_error(tiny.weights(run), tiny.weights(tiny.train(bert, rows, *keys))) == 0
 
     page = (run.path / "report.html").read_text()
     assert "60 training rows, by 2-fold cross-validation" in page and "out-of-fold rows" in page
     wrong = (run.path / "errors.jsonl").read_text().splitlines()
     assert len(wrong) == round(60 * (1 - summary["eval/accuracy"]))
+
+
+def test_few_rows_get_folds_by_default_unless_the_job_needs_a_holdout(model, monkeypatch):
+    def chosen(*keys, rows=30):
+        ready = tiny.prepared(model("bert"), tiny.labelled(rows), FITTED, DEFAULT_SPLIT, *keys)
+        return ready.job.eval.folds, len(ready.splits["train"])
+
+    assert chosen() == chosen("eval.calibrate=true") == (3, 30)
+    assert chosen("eval.folds=5") == (5, 30)
+    assert chosen(f"data.test={tiny.write('test.jsonl', tiny.labelled(6, 1))}") == (None, 30)
+    for key in ("eval.patience=2", "eval.every=2", "data.holdout=3", "train.fit_head=false"):
+        assert chosen(key) == (None, 27)
+    assert chosen(rows=500)[0] is None
+    monkeypatch.setattr("tunewell.prepare.starting_point.MOST_WORK_FOR_FOLDS", 1000)
+    assert chosen() == (None, 27)
+
+
+def test_the_start_is_kept_if_training_harms_the_folds_and_a_template_chooses_anew(model):
+    job = model("bert"), tiny.labelled(30), FITTED
+    ruined = tiny.train(*job, DEFAULT_SPLIT, "train={steps: 2, learning_rate: 1.0, warmup: 0}")
+    start = tiny.train(*job, "train={steps: 1, learning_rate: 0}")
+    summary = ruined.summary
+    assert (summary["verdict/folds"], summary["best_step"]) == (3, 0)
+    assert summary["eval/accuracy"] == summary["baseline/frozen"]
+    assert tiny.relative_error(tiny.weights(ruined), tiny.weights(start)) == 0
+
+    again = tunewell.train(ruined.path / "job.yaml", "name=again", "eval.patience=1").summary
+    assert "verdict/folds" not in again and again["rows/eval"] == 3
 
 
 @pytest.mark.integration

@@ -17,6 +17,7 @@ from tunewell.errors import Failed, plural, quoted
 from tunewell.judging import intervals, verdict
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
+from tunewell.runs.records import WEAK_SLICES
 from tunewell.tasks.metric_choice import Metric
 
 Slice = dict[str, Any]  # `column`, `value`, `rows`, `score`, `interval` and `is_worse`
@@ -26,7 +27,6 @@ MOST_VALUES = 100  # The rarer values of a column share one slice.
 FEWEST_ROWS = 5  # A smaller slice is never called worse.
 MOST_NAMED = 3
 MOST_CHARACTERS = 100  # of a value
-FINDING = "It is worse, beyond noise, on "  # A finding that starts so quotes the user's cells.
 
 
 class LeftOut(Exception):
@@ -85,7 +85,7 @@ def finding(slices: list[Slice], metric: Metric) -> str | None:
     )
     if len(worse) > MOST_NAMED:
         named += f" and {len(worse) - MOST_NAMED:,} more"
-    return f"{FINDING}{named}. Read those mistakes, and add such rows."
+    return f"{WEAK_SLICES}{named}. Read those mistakes, and add such rows."
 
 
 def as_cells(entry: Slice, metric: str) -> dict[str, Any]:

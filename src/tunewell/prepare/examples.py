@@ -1,5 +1,6 @@
 """Tokenizes a job's sources and divides them into splits."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -248,9 +249,9 @@ def _read_and_divide(
     outside = out_of_scope.take_from_training(job, splits)
     if inputs.corpus:
         task = with_data(task, corpus=read_corpus(task, inputs.corpus, skipped))
-    find_ancestors = partial(lineage_of, [inputs.model, inputs.teacher], began)
+    find_ancestors = functools.cache(partial(lineage_of, [inputs.model, inputs.teacher], began))
     if is_new:
-        starting_point.resolve(task, splits)
+        starting_point.resolve(task, splits, find_ancestors)
     division = divide(splits, task, fingerprints, expected, find_ancestors, outside)
     out_of_scope.settle(job, division, outside, skipped)
     if is_new:

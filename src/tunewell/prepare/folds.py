@@ -37,6 +37,16 @@ def require_supported(task: Task) -> None:
     raise Refused(f"eval.folds can't be used, since {cause}. {fix}.")
 
 
+def are_possible(examples: Examples, task: Task, count: int, trained: np.ndarray) -> bool:
+    """Return whether `eval.folds` with this `count` would be accepted for these examples."""
+    try:
+        require_supported(task)
+        require_filled(divide(examples, task, count, trained), examples, task)
+    except Refused:
+        return False
+    return True
+
+
 def families_of(examples: Examples, task: Task, identities: Identities) -> np.ndarray:
     """Return a hash for each example, shared by copies, by parts of one row and within a group."""
     hashes = families(task.input_identities(examples), identities.of(examples))

@@ -3,6 +3,8 @@
 A fitted head is a linear probe: it is fitted on the frozen model's features before fine-tuning.
 """
 
+from collections.abc import Callable
+
 from tunewell.console import say
 from tunewell.data.examples import Examples
 from tunewell.errors import Refused
@@ -10,6 +12,8 @@ from tunewell.hardware.memory import LARGE
 from tunewell.job import defaults
 from tunewell.job.schema import Job
 from tunewell.models.loading import pooling_layer
+from tunewell.prepare import folds
+from tunewell.prepare.lineage import Lineage
 from tunewell.tasks.base import Task, own_keys
 
 KEY = "train.fit_head"
@@ -19,13 +23,19 @@ MIN_WIDTH = 128
 MAX_CLASSES = 500
 # With fewer evaluation rows, a row or two would decide between steps by accuracy or F1.
 ROWS_TO_CHOOSE_BY_METRIC = 200
+# A smaller holdout tells almost nothing, and its rows are missed in training.
+SMALLEST_USEFUL_HOLDOUT = 50
+DEFAULT_FOLDS = 3
+# The folds triple a run's time, so they are a default only if the training tokens times the weights
+# in the model's layers stay below this. For MiniLM that is about 47,000 tokens.
+MOST_WORK_FOR_FOLDS = 5e11
 
 
-def resolve(task: Task, splits: dict[str, Examples]) -> None:
+def resolve(task: Task, splits: dict[str, Examples], find_ancestors: Callable[[], Lineage]) -> None:
     """Decide whether a new run starts by fitting its head as a linear probe (`train.fit_head`).
 
     A requested fit that can't be done is refused. This comes before any rows are held out, and may
-    decide that none are.
+    decide that none are, or that the run is cross-validated instead.
     """
     job = task.job
     obstacle = _obstacle(task)
@@ -33,9 +43,21 @@ def resolve(task: Task, splits: dict[str, Examples]) -> None:
         raise Refused(f"{KEY}: {obstacle}. Remove the key.")
     if job.train.fit_head is None and not obstacle and _is_default(task, splits["train"]):
         job.train.fit_head = True
-    if job.train.fit_head and _can_spare_holdout(task, splits):
+    has_default_holdout = "eval" not in splits and job.data.holdout is None and not job.eval.folds
+    if not job.train.fit_head or task.head.media or not has_default_holdout:
+        return
+    if _can_spare_holdout(task, splits):
         job.data.holdout = 0
         say("It trains on all rows, since they are few and data.test gives the score.")
+    elif _is_worth_folds(task, splits["train"]) and folds.are_possible(
+        splits["train"], task, DEFAULT_FOLDS, find_ancestors().trained
+    ):
+        job.eval.folds = DEFAULT_FOLDS
+        job.data.holdout = 0
+        say(
+            f"The rows are few, so {DEFAULT_FOLDS} folds give the score, and the final model "
+            "trains on all of them. data.holdout=0.1 would take a third of the time."
+        )
 
 
 def resolve_best_by(job: Job, splits: dict[str, Examples]) -> None:
@@ -52,13 +74,22 @@ def _can_spare_holdout(task: Task, splits: dict[str, Examples]) -> bool:
     steps by the metric, and nothing else in the job needs it.
     """
     job = task.job
-    if task.head.media or "test" not in splits or "eval" in splits or job.data.holdout is not None:
+    if "test" not in splits:
         return False
-    settings = job.eval.model_dump(exclude_defaults=True, exclude={"repeats"})
+    settings = job.eval.model_dump(exclude_defaults=True, exclude={"repeats", "slices"})
     fits_thresholds = task.targets.kind == "multiple" or job.data.out_of_scope
     if settings or fits_thresholds or job.trial or job.sweep:
         return False
     return 0 < defaults.holdout(len(splits["train"])) < ROWS_TO_CHOOSE_BY_METRIC
+
+
+def _is_worth_folds(task: Task, train: Examples) -> bool:
+    """Return whether the rows are too few for a holdout, and cheap enough to train on again."""
+    settings = task.job.eval
+    if settings.patience or settings.best_by or settings.every != "epoch":
+        return False  # These ask for evaluations during training, which only a holdout gives.
+    work = int(train.lengths.sum()) * task.spec.size.layer_weights
+    return 0 < defaults.holdout(len(train)) < SMALLEST_USEFUL_HOLDOUT and work < MOST_WORK_FOR_FOLDS
 
 
 def _obstacle(task: Task) -> str | None:

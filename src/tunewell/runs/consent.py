@@ -103,6 +103,7 @@ def _from_template(folder: RunFolder, changes: Sequence[Change]) -> Job:
         removals = [f"{key}=null" for key in ("name", *sorted(again))]
         if model != old.model:
             removals.append("revision=null")
+    removals += [f"{key}=null" for key in sorted(templates.default_folds(folder) - typed)]
     job = job_of(folder, *removals, *changes)
     if again:
         say(f"These keys are chosen again for the new model: {', '.join(sorted(again))}.")

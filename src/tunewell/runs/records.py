@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 RunKind = Literal["training", "merge"]
 Row = dict[str, Any]  # one row of a table in the report
 ACTIVE_STATES = ("queued", "running")
+# A finding of the verdict that starts with these words quotes cells of the user's rows.
+WEAK_SLICES = "It is worse, beyond noise, on "
 
 
 class Record(BaseModel):

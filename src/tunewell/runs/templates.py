@@ -21,6 +21,15 @@ _OF_THE_MODEL = {
 }  # fmt: skip
 
 
+def default_folds(folder: RunFolder) -> set[str]:
+    """Return the keys by which a run was cross-validated, if that was tunewell's choice.
+
+    A new run makes that choice again, since its other keys may rule the folds out.
+    """
+    defaulted = folder.read_setup().defaulted or ()
+    return {"eval.folds", "data.holdout"} if "eval.folds" in defaulted else set()
+
+
 def keys_to_choose_again(
     folder: RunFolder, stored: Job, model: str, has_new_rows: bool
 ) -> set[str]:

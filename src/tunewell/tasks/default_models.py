@@ -89,6 +89,15 @@ ALL = (
     TEXTS, PAIRS, EMBEDDINGS, RERANKING, WORDS, ANSWERS, CONVERSATIONS, TOOL_CALLS, IMAGES,
     CONVERSATIONS_WITH_IMAGES,
 )  # fmt: skip
+_BY_HEAD = {
+    CLASSIFIER: TEXTS,
+    IMAGE_CLASSIFIER: IMAGES,
+    EMBEDDER: EMBEDDINGS,
+    Tag.head: WORDS,
+    Mlm.head: WORDS,
+    Qa.head: ANSWERS,
+}
+_CONVERSATIONS_BY_MEDIA = {"image": CONVERSATIONS_WITH_IMAGES}
 
 
 def for_task(task: type[Task], roles: Roles) -> Defaults | None:
@@ -98,18 +107,14 @@ def for_task(task: type[Task], roles: Roles) -> Defaults | None:
     """
     head = task.head
     media = kinds.of_roles(roles)
-    if head is IMAGE_CLASSIFIER:
-        return IMAGES
-    if media:
-        sees_images = head.is_generative and media is IMAGE_CLASSIFIER.media
-        return CONVERSATIONS_WITH_IMAGES if sees_images else None
+    if media and not head.media:
+        return _CONVERSATIONS_BY_MEDIA.get(media.role) if head.is_generative else None
     if head.is_generative or issubclass(task, Reward):
         return TOOL_CALLS if "tools" in roles else CONVERSATIONS
     if issubclass(task, Reranker):
         return RERANKING
-    if head is CLASSIFIER:
-        return PAIRS if "text_pair" in roles else TEXTS
-    return {EMBEDDER: EMBEDDINGS, Tag.head: WORDS, Mlm.head: WORDS, Qa.head: ANSWERS}.get(head)
+    defaults = _BY_HEAD.get(head)
+    return PAIRS if defaults is TEXTS and "text_pair" in roles else defaults
 
 
 def names() -> set[str]:

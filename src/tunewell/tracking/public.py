@@ -8,7 +8,7 @@ from typing import Any
 from tunewell.job import code
 from tunewell.job.schema import Job
 from tunewell.job.secrets import hide_setting
-from tunewell.judging import slices
+from tunewell.runs.records import WEAK_SLICES
 
 HIDDEN_PATH = "[local path]"
 # Keys whose value is a path, unless it is a Hub id or a built-in name.
@@ -68,7 +68,7 @@ def summary(values: dict[str, Any]) -> dict[str, Any]:
     cleaned.pop("slices", None)  # Their values are cells of the user's rows.
     if "verdict/findings" in cleaned:
         cleaned["verdict/findings"] = [
-            f"{slices.FINDING}some slices." if finding.startswith(slices.FINDING) else finding
+            f"{WEAK_SLICES}some slices." if finding.startswith(WEAK_SLICES) else finding
             for finding in cleaned["verdict/findings"]
         ]
     return cleaned

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from threading import Event
 from typing import Any
@@ -145,6 +146,8 @@ def _finish(trainer: Trainer, pooled: folds.Pooled | None) -> None:
         engine.restore(trainer.checkpoints.load(state.best_step, "weights"), Joined())
     evaluations = {}
     if pooled:
+        if state.best_step == 0:
+            pooled = replace(pooled, stage=folds.START)
         prepared = prepared.cross_validated()
         evaluations["eval"] = folds.evaluate(engine, prepared.task, pooled, prepared.splits["eval"])
     elif "eval" in prepared.splits:

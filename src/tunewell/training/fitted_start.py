@@ -45,11 +45,11 @@ def begin(trainer: Trainer) -> None:
     # Calibrate a copy of the task, to leave the run's thresholds and temperature as they are.
     task = with_data(trainer.task)
     scores = None
+    uncalibrated = None
     if "eval" in splits:
         evaluation = runner.evaluate(engine, task, splits["eval"])
         say(f"The fitted head, before training: {format_metrics(evaluation.scores)}")
-        if math.isfinite(evaluation.scores["loss"]):
-            state.best_step, state.best_scores = 0, dict(evaluation.scores)
+        uncalibrated = dict(evaluation.scores)
         scores = evaluation.scores
         if isinstance(task, Calibrates):
             scores = scores | task.calibrate(evaluation, splits["eval"]).scores
@@ -57,8 +57,16 @@ def begin(trainer: Trainer) -> None:
         scores = runner.evaluate(engine, task, splits["test"]).scores
     if scores and engine.world.is_main:
         trainer.folder.save(UntunedScores(frozen=scores[task.metric.name]))
-    if state.best_step == 0:  # No optimizer has any state yet.
-        trainer.checkpoints.save(state, engine.world.as_activity(engine.weights()), ())
+    if uncalibrated and math.isfinite(uncalibrated["loss"]):
+        keep(trainer, uncalibrated)
+
+
+def keep(trainer: Trainer, scores: dict[str, float]) -> None:
+    """Make the model before the first step, which has these scores, the run's best so far."""
+    state, engine = trainer.state, trainer.engine
+    state.best_step, state.best_scores = 0, scores
+    # No optimizer has any state yet.
+    trainer.checkpoints.save(state, engine.world.as_activity(engine.weights()), ())
 
 
 def summary(folder: RunFolder) -> dict[str, float]:

@@ -33,7 +33,7 @@ from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import UntunedScores
 from tunewell.tasks.base import Task, count_rows, with_data
 from tunewell.tasks.protocols import Calibrates
-from tunewell.training import microbatches, runner, setup
+from tunewell.training import fitted_start, microbatches, runner, setup
 from tunewell.training.callbacks import MetricsLog
 from tunewell.training.trainer import Trainer
 
@@ -89,7 +89,8 @@ class Pooled:
         row_shape = np.max([part.shape[1:] for part in parts], axis=0).astype(int)
         outputs = np.zeros((len(examples), *row_shape), parts[0].dtype)
         for position, key in enumerate(_keys(examples).tolist()):
-            outputs[(position, *map(slice, stored[key].shape))] = stored[key]
+            corner = tuple(slice(size) for size in stored[key].shape)
+            outputs[position, ...][corner] = stored[key]
         return outputs
 
 
@@ -131,7 +132,8 @@ def cross_validate(
     prepared = ready.prepared
     folds = prepared.division.folds
     assert folds is not None
-    stored = world.from_main(lambda: [_read(folder, n) for n in range(1, folds.count + 1)])
+    numbers = range(1, folds.count + 1)
+    stored = world.from_main(lambda: [_read(folder, number) or {} for number in numbers])
     if all(stored):
         return Pooled(stored)
 
@@ -223,20 +225,28 @@ def spread(prepared: Prepared, pooled: Pooled) -> dict[str, Any]:
 
 
 def score_start(trainer: Trainer, pooled: Pooled) -> None:
-    """Before the final model's first step, store the score of the folds' starting points."""
+    """Before the final model's first step, store the score of the folds' starting points.
+
+    If the folds did better with their fitted heads than after training, the final model's fitted
+    start becomes its best step.
+    """
     prepared, engine, folder = trainer.prepared, trainer.engine, trainer.folder
     if trainer.state.step > 0 or not scores_start(prepared):
         return
-    # Calibrate a copy of the task, to leave the run's thresholds and temperature as they are.
-    task = with_data(trainer.task, targets=replace(trainer.task.targets))
+    # Calibrate copies of the task, to leave the run's thresholds and temperature as they are.
+    task, other = (with_data(trainer.task, targets=replace(trainer.task.targets)) for _ in range(2))
     rows = prepared.cross_validated().splits["eval"]
     is_fitted = bool(prepared.job.train.fit_head)
     scores = evaluate(engine, task, replace(pooled, stage=START), rows, calibrates=is_fitted).scores
     entries = {f"eval/{name}": value for name, value in scores.items()}
     if is_fitted:
+        name = task.metric.name
+        trained = evaluate(engine, other, pooled, rows).scores
+        if trainer.state.best_step is None and task.metric.gain(scores[name], trained[name]) > 0:
+            fitted_start.keep(trainer, scores)
         if "test" in prepared.scored_splits:
             scores = runner.evaluate(engine, task, prepared.splits["test"]).scores
-        entries = {"frozen": scores[task.metric.name]}
+        entries = {"frozen": scores[name]}
     if engine.world.is_main:
         earlier = (folder.read_untuned_scores() or UntunedScores()).to_dict()
         folder.save(UntunedScores.from_dict(earlier | entries))
