@@ -24,8 +24,9 @@ from tunewell.tasks.grpo import timeout
 from tunewell.tasks.protocols import Calibrates
 from tunewell.tracking import uploaders
 from tunewell.tracking.report import live
-from tunewell.training import distilling, fitted_start, folds, precompute, results, runner
+from tunewell.training import distilling, folds, precompute, results, runner
 from tunewell.training.callbacks import MetricsLog
+from tunewell.training.frozen import fitted_start
 from tunewell.training.setup import Ready
 from tunewell.training.trainer import Trainer
 

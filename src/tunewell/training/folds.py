@@ -33,8 +33,9 @@ from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import UntunedScores
 from tunewell.tasks.base import Task, count_rows, with_data
 from tunewell.tasks.protocols import Calibrates
-from tunewell.training import fitted_start, microbatches, runner, setup
+from tunewell.training import microbatches, runner, setup
 from tunewell.training.callbacks import MetricsLog
+from tunewell.training.frozen import fitted_start
 from tunewell.training.trainer import Trainer
 
 # A fold's outputs are stored for its model before the first step, and after the last.

@@ -21,7 +21,8 @@ from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.runs import old_checkpoints
 from tunewell.runs.folder import RunFolder
-from tunewell.training import fitted_start, linear_probe, oom
+from tunewell.training import oom
+from tunewell.training.frozen import fitted_start, linear_probe
 
 
 @dataclass

@@ -20,7 +20,8 @@ from tunewell.models.batch import Batch
 from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask, has_reference
-from tunewell.training import folds, linear_probe, microbatches, setup
+from tunewell.training import folds, microbatches, setup
+from tunewell.training.frozen import linear_probe
 from tunewell.training.runner import EngineRunner
 from tunewell.training.trainer import forward_backward
 

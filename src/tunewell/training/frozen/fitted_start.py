@@ -19,7 +19,8 @@ from tunewell.runs.folder import RunFolder
 from tunewell.runs.records import UntunedScores
 from tunewell.tasks.base import with_data
 from tunewell.tasks.protocols import Calibrates
-from tunewell.training import linear_probe, runner
+from tunewell.training import runner
+from tunewell.training.frozen import linear_probe
 from tunewell.training.trainer import Trainer
 
 

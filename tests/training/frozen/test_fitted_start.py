@@ -43,7 +43,7 @@ def layers_of(run):
 def test_the_start_is_logistic_regression_on_the_mean_in_plain_transformers(
     model, kind, monkeypatch
 ):
-    monkeypatch.setattr("tunewell.training.regression.choose_penalty", lambda rows: 0.1)
+    monkeypatch.setattr("tunewell.training.frozen.regression.choose_penalty", lambda rows: 0.1)
     rows = tiny.labelled(30)
     texts = [row["text"] for row in rows]
     features = normalised_means(model(kind), texts)
@@ -76,7 +76,7 @@ def test_a_run_resumes_exactly_without_fitting_again(model, monkeypatch):
     unbroken = tiny.train(*job)
     with pytest.raises(tunewell.Interrupted):
         tiny.train(*job, "name=stopped", train={"callbacks": [stop_after(2)]})
-    monkeypatch.delattr("tunewell.training.linear_probe.fit_head")
+    monkeypatch.delattr("tunewell.training.frozen.linear_probe.fit_head")
     resumed = tunewell.resume("stopped")
     assert tiny.steps(resumed) == tiny.steps(unbroken)
     assert resumed.summary["baseline/frozen"] == unbroken.summary["baseline/frozen"]

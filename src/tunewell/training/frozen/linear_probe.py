@@ -19,7 +19,7 @@ from tunewell.models.heads.labelled import output_layer
 from tunewell.models.loading import model_loading
 from tunewell.models.media.base import MediaProcessor
 from tunewell.prepare.examples import Prepared
-from tunewell.training import regression
+from tunewell.training.frozen import regression
 
 MAX_MEDIA = 1024
 MAX_TEXTS = 20_000

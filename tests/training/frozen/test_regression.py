@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from tunewell.training import regression
+from tunewell.training.frozen import regression
 
 
 def rows_of(features, labels, kind, outputs):
