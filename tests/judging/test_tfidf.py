@@ -12,7 +12,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import tiny
 from tunewell.data.labels.targets import Targets
-from tunewell.judging import ngrams, tfidf, verdict
+from tunewell.judging import baselines, ngrams, tfidf, verdict
 from tunewell.tasks.classify import calibration, class_scores
 
 
@@ -102,17 +102,22 @@ def test_a_sample_is_seeded_and_too_small_a_one_is_left_out(model):
     first, second = measured(ready, 0.008), measured(ready, 0.008)
     assert 50 <= first.sample_size < 200 and first.score == second.score
     assert measured(ready).sample_size is None
-    with pytest.raises(tfidf.LeftOut, match="too long"):
+    with pytest.raises(baselines.LeftOut, match="too long"):
         measured(ready, 0.001)
 
 
 def test_a_sample_has_every_class_in_its_share():
     labels = np.repeat([0, 1, 3], [900, 99, 1])
-    order = tfidf.stratified_order(labels, "single", 0)
+    order = baselines.stratified_order(labels, "single", 0)
     assert sorted(order) == list(range(1000))
     assert np.bincount(labels[order[:100]]).tolist() == [89, 10, 0, 1]
     flags = np.eye(4, dtype=bool)[labels] | [True, False, False, False]
-    assert flags[tfidf.stratified_order(flags, "multiple", 0)[:3]].sum(0).tolist() == [3, 1, 0, 1]
+    assert flags[baselines.stratified_order(flags, "multiple", 0)[:3]].sum(0).tolist() == [
+        3,
+        1,
+        0,
+        1,
+    ]
 
 
 def test_rows_whose_file_has_gone_and_token_ids_are_decoded(model):
@@ -145,7 +150,7 @@ def test_a_users_metric_scores_it_and_may_fail(model):
     )
     train, key = tiny.labelled(60), "eval.metric=own.py:count"
     assert measured(prepared(model, train, tiny.labelled(10, 1), key)).score == 2
-    with pytest.raises(tfidf.LeftOut, match="could not be scored"):
+    with pytest.raises(baselines.LeftOut, match="could not be scored"):
         measured(prepared(model, train, tiny.labelled(5, 1), key))
 
 

@@ -1,24 +1,20 @@
-"""The TF-IDF baseline of a text classifier: which rows it learns from, and how it is scored.
+"""The TF-IDF baseline of a text classifier, and how many rows it can afford to learn from.
 
 Costs are estimated from counts and never timed, so that a run always gets the same baseline. They
 are in seconds of one slow core.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from tunewell.data import originals
 from tunewell.data.examples import Examples
 from tunewell.data.folds import Folds
 from tunewell.data.labels.targets import class_weights
-from tunewell.data.rows import joined
-from tunewell.metrics.evaluation import Evaluation
-from tunewell.tasks.base import Task, with_data
-from tunewell.tasks.protocols import Calibrates
+from tunewell.judging import baselines
+from tunewell.judging.baselines import FEWEST_ROWS, MOST_CHARACTERS, LeftOut, Texts
+from tunewell.tasks.base import Task
 
-FEWEST_ROWS = 50  # With fewer to learn from, its score says little about what the data allows.
 SHARE_OF_RUN = 0.03
 SECONDS = (2, 60)  # the least and the most that fitting is allowed
 # The operations a second by which a run's length is estimated. They are those of fast machines.
@@ -29,28 +25,7 @@ SECONDS_TO_READ = 1.2e-6  # for each character
 # These are the seconds for each character and output.
 SECONDS_TO_FIT = {"single": 0.14e-6, "multiple": 0.4e-6, "number": 0.5e-6}
 SECONDS_A_LABEL = 0.005  # Each label of multi-label data gets a model of its own.
-MOST_CHARACTERS = 10_000  # of one text
 CHARACTERS_A_TOKEN = 3  # a low guess, for rows that have not been read yet
-
-
-class LeftOut(Exception):
-    """TF-IDF has no score for this run. The message completes "TF-IDF is left out, since"."""
-
-
-@dataclass
-class Result:
-    """The TF-IDF baseline's score, and the evaluation that it comes from."""
-
-    score: float
-    evaluation: Evaluation
-    sample_size: int | None  # None if it has learned from all labelled training rows
-
-
-def applies_to(task: Task, train: Examples) -> bool:
-    """Tell whether a run classifies texts, and has enough labelled rows for this baseline."""
-    if not isinstance(task, Calibrates) or not task.head.scores_labels or task.head.media:
-        return False
-    return int(train.has_label.sum()) >= FEWEST_ROWS
 
 
 def allowance(weights: int, tokens: int, device: str) -> float:
@@ -64,57 +39,12 @@ def allowance(weights: int, tokens: int, device: str) -> float:
 
 def measure(
     task: Task, splits: dict[str, Examples], split: str, seconds: float, folds: Folds | None = None
-) -> Result:
-    """Fit the baseline on the training rows for about `seconds`, and score it on a split.
+) -> baselines.Result:
+    """Fit TF-IDF for about `seconds`, and score it as `baselines.measure` does.
 
-    With `folds`, the `eval` split is scored by cross-validation, and each fit gets that time.
-
-    Raises:
-        LeftOut: For any failure at all, since a baseline must never cost a user a finished run.
+    With `folds`, each fit gets that time.
     """
-    try:
-        return _measure(task, splits, split, seconds, folds)
-    except LeftOut:
-        raise
-    except Exception as error:
-        # The error's own text may quote a row, and the verdict is sent to trackers.
-        raise LeftOut(f"it could not be scored ({type(error).__name__})") from error
-
-
-def _measure(
-    task: Task, splits: dict[str, Examples], split: str, seconds: float, folds: Folds | None
-) -> Result:
-    train = splits["train"].labelled()
-    # Thresholds and a temperature are fitted on the evaluation rows, as the run's own are.
-    is_calibrated = task.job.eval.calibrate or task.job.eval.threshold == "auto"
-    names = ["eval", split] if is_calibrated and "eval" in splits else [split]
-    scored = {name: splits[name] for name in names}
-    if folds and "eval" in scored:
-        pooled, sample_size = _cross_validate(task, train, folds, seconds)
-        outputs = [pooled]
-        if split != "eval":
-            (of_test,), sample_size = _predict(task, train, [scored[split]], seconds)
-            outputs.append(of_test)
-    else:
-        outputs, sample_size = _predict(task, train, list(scored.values()), seconds)
-    evaluation = _evaluate(task, scored, outputs)
-    score = task.metric.score_of(evaluation)
-    if not np.isfinite(score):
-        raise LeftOut("its score is not finite")
-    return Result(score, evaluation, sample_size)
-
-
-def _cross_validate(
-    task: Task, train: Examples, folds: Folds, seconds: float
-) -> tuple[np.ndarray, int | None]:
-    """Return the outputs for all rows that the folds score, and the size of any sample."""
-    parts = []
-    ids = []
-    for others, held in folds.splits(train):
-        (outputs,), sample_size = _predict(task, others, [held], seconds)
-        parts.append(outputs)
-        ids.append(held.ids)
-    return np.concatenate(parts)[np.argsort(np.concatenate(ids))], sample_size
+    return baselines.measure(task, splits, split, partial(_predict, task, seconds=seconds), folds)
 
 
 def _predict(
@@ -127,7 +57,7 @@ def _predict(
     tokens = sum(int(examples.lengths.sum()) for examples in scored)
     _require_few_to_score(tokens * CHARACTERS_A_TOKEN, seconds)
 
-    order = stratified_order(train.labels, targets.kind, task.job.train.seed)
+    order = baselines.stratified_order(train.labels, targets.kind, task.job.train.seed)
     guessed = np.minimum(train.lengths[order] * CHARACTERS_A_TOKEN, MOST_CHARACTERS)
     sample = train.subset(order[: _affordable_rows(task, guessed, seconds)])
     texts, *others = _texts(task, [sample, *scored], seconds)
@@ -161,24 +91,6 @@ def _require_few_to_score(characters: int, seconds: float) -> None:
         raise LeftOut("there is too much text to score")
 
 
-def stratified_order(labels: np.ndarray, kind: str, seed: int) -> np.ndarray:
-    """Order the rows so that any first part has each class, in about its share of all rows.
-
-    A multi-label row counts for the rarest of its labels. Rows with numbers are only shuffled.
-    """
-    shuffled = np.random.default_rng(seed).permutation(len(labels))
-    if kind == "number":
-        return shuffled
-    if kind == "multiple":
-        rarest_first = labels[:, np.argsort(labels.sum(0), kind="stable")]
-        labels = np.where(labels.any(1), rarest_first.argmax(1), labels.shape[1])
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    sizes = np.bincount(labels)
-    classes = labels[by_class]
-    rank_in_class = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[classes]
-    return by_class[np.argsort(rank_in_class / sizes[classes], kind="stable")]
-
-
 def _affordable_rows(task: Task, characters: np.ndarray, seconds: float) -> int:
     """Return how many of the first rows can be fitted in the time, given each row's length."""
     kind = task.targets.kind
@@ -189,49 +101,12 @@ def _affordable_rows(task: Task, characters: np.ndarray, seconds: float) -> int:
     return int(np.searchsorted(costs, seconds))
 
 
-def _texts(task: Task, parts: list[Examples], seconds: float) -> list[list[tuple[str, ...]]]:
-    """Return the texts of each set of examples as their file has them, before any truncation.
+def _texts(task: Task, parts: list[Examples], seconds: float) -> list[Texts]:
+    """Return the texts of each set of examples, of which the first is of training rows.
 
-    All are decoded from their tokens instead if the rows are token ids, if a file has changed or
-    gone, or if a pass over the training file would take more than `seconds`.
+    They are decoded from their tokens if the rows are token ids, if a file has changed or gone, or
+    if a pass over the training file would take more than `seconds`.
     """
-    roles: list[str] = [role for role in ("text", "text_pair") if role in task.roles]
-    if roles and len(parts[0].cache) * SECONDS_TO_PARSE <= seconds:
-        cells = [[originals.cells_of(part, row) for row in range(len(part))] for part in parts]
-        if all(map(all, cells)):
-            return [[_text_of(row, roles) for row in part if row] for part in cells]
-    decode = task.tokenizer.decode
-    return [
-        [(decode(each.tokens.tolist(), skip_special_tokens=True),) for each in part.all()]
-        for part in parts
-    ]
-
-
-def _text_of(cells: dict[str, Any], roles: list[str]) -> tuple[str, ...]:
-    return tuple(joined(cells[role], role)[:MOST_CHARACTERS] for role in roles)
-
-
-def _evaluate(task: Task, scored: dict[str, Examples], outputs: list[np.ndarray]) -> Evaluation:
-    """Score the baseline's outputs for each split as a model's, and return the last evaluation."""
-    scorer = with_data(task, targets=replace(task.targets, temperature=1.0, thresholds=None))
-    assert isinstance(scorer, Calibrates)
-    evaluations = []
-    for (split, examples), logits in zip(scored.items(), outputs, strict=True):
-        evaluation = scorer.evaluate(_Outputs(scorer, logits), examples)
-        evaluations.append(
-            scorer.calibrate(evaluation, examples) if split == "eval" else evaluation
-        )
-    return evaluations[-1]
-
-
-@dataclass
-class _Outputs:
-    """Stands in for the model when a task evaluates."""
-
-    task: Task
-    logits: np.ndarray
-
-    def __call__(self, objective: Any, examples: list[Any]) -> np.ndarray:
-        if objective != self.task.outputs or len(examples) != len(self.logits):
-            raise LeftOut("the task evaluates in a way of its own")
-        return self.logits
+    is_quick_to_read = len(parts[0].cache) * SECONDS_TO_PARSE <= seconds
+    texts = baselines.original_texts(task, parts) if is_quick_to_read else None
+    return texts or baselines.decoded_texts(task, parts)

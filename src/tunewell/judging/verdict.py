@@ -12,7 +12,7 @@ import numpy as np
 from tunewell.data.examples import Examples
 from tunewell.data.folds import Folds
 from tunewell.errors import Failed, plural
-from tunewell.judging import copies, intervals, tfidf
+from tunewell.judging import baselines, copies, intervals, tfidf
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.tasks.base import REWARD, CoupledTask, Task, count_rows
 from tunewell.tasks.metric_choice import Metric
@@ -57,6 +57,7 @@ class Verdict:
     tfidf_sample: int | None = None  # how many rows TF-IDF learned from, if not all
     tfidf_left_out: str | None = None  # why TF-IDF has no score
     frozen: float | None = None
+    frozen_sample: int | None = None  # how many rows its head learned from, if not all
     untuned: float | None = None
     teacher: float | None = None
     has_new_head: bool = False
@@ -120,6 +121,8 @@ class Verdict:
             others.append(f"TF-IDF is left out, since {self.tfidf_left_out}.")
         if self.frozen is not None:
             others.append(f"The frozen model with a fitted head gets {figure(self.frozen)}.")
+        if self.frozen_sample:
+            others.append(f"That head learned from {self.frozen_sample:,} training rows.")
         if self.untuned is not None:
             others.append(f"The untuned model gets {figure(self.untuned)}.")
         elif self.has_new_head and self.frozen is None:
@@ -173,7 +176,7 @@ def judge(
         untuned: The scores before tuning, by keys such as `eval/loss`.
         history: The lines of `metrics.jsonl`.
         best_step: This is 0 if the run has kept its fitted starting point.
-        frozen: That starting point's score on the same rows, if the run has one.
+        frozen: The score of the frozen model under a fitted head, on the same rows.
         seconds_for_tfidf: From `tfidf.allowance`. With 0, that baseline is not fitted.
         folds: Those of a cross-validated run, whose `eval` split is made of its training rows.
     """
@@ -208,16 +211,16 @@ def judge(
             task.targets.kind == "multiple" and task.job.eval.threshold == "auto"
         )
     about_tfidf = None
-    if seconds_for_tfidf and tfidf.applies_to(task, splits["train"]):
+    if seconds_for_tfidf and baselines.apply_to(task, splits["train"]):
         try:
             rival = tfidf.measure(task, splits, split, seconds_for_tfidf, folds)
-        except tfidf.LeftOut as reason:
+        except baselines.LeftOut as reason:
             verdict.tfidf_left_out = str(reason)
         else:
             verdict.tfidf = rival.score
             verdict.tfidf_sample = rival.sample_size
             about_tfidf = _beside_tfidf(verdict, metric, evaluation, rival, observed)
-    about_frozen = KEPT_THE_START if best_step == 0 else _beside_frozen(verdict, metric)
+    about_frozen = _beside_frozen(verdict, task) or (KEPT_THE_START if best_step == 0 else None)
     if not task.loss_shows_progress:
         history = [line for line in history if "loss" not in line]
     overfitting = _about_overfitting(history, best_step)
@@ -377,7 +380,7 @@ def _beside_tfidf(
     verdict: Verdict,
     metric: Metric,
     evaluation: Evaluation,
-    rival: tfidf.Result,
+    rival: baselines.Result,
     observed: np.ndarray,
 ) -> str | None:
     """Return advice if TF-IDF has the better score. The two are compared row by row."""
@@ -399,16 +402,25 @@ def _beside_tfidf(
     )
 
 
-def _beside_frozen(verdict: Verdict, metric: Metric) -> str | None:
-    """Return advice if the fitted starting point scores better than the trained model."""
-    if verdict.frozen is None or metric.gain(verdict.frozen, verdict.score) <= 1e-9:
+def _beside_frozen(verdict: Verdict, task: Task) -> str | None:
+    """Return advice if the frozen model under a fitted head scores better than the trained one."""
+    if verdict.frozen is None:
         return None
-    lead = metric.gain(verdict.frozen, verdict.score)
-    return (
-        f"The frozen model beats it by {figure(lead)}"
-        f"{_beside_the_interval(verdict, verdict.frozen)}, so training has not helped on these "
-        "rows. Try a lower train.learning_rate, or more rows."
-    )
+    lead = task.metric.gain(verdict.frozen, verdict.score)
+    if lead <= 1e-6:
+        return None
+    if "text_pair" in task.roles:
+        advice = "That baseline embeds each text alone, which needs far fewer rows. Add rows"
+        if task.targets.kind == "number":
+            advice += ", or set task=embed if the scores are similarities"
+    elif task.job.lora and not task.head.media:
+        advice = "An adapter can't add the layer that averages the tokens. Leave lora out"
+    elif not task.job.train.fit_head and not task.head.media:
+        advice = "To start from such a head, set train.fit_head=true"
+    else:
+        advice = "Try a lower train.learning_rate, or more rows"
+    noise = _beside_the_interval(verdict, verdict.frozen)
+    return f"The frozen model beats it by {figure(lead)}{noise}. {advice}."
 
 
 def _beside_the_interval(verdict: Verdict, other: float) -> str:

@@ -94,17 +94,15 @@ def _is_worth_folds(task: Task, train: Examples) -> bool:
 
 def _obstacle(task: Task) -> str | None:
     """Return why this job's head can't be fitted as a linear probe, or None if it can."""
-    job, spec = task.job, task.spec
+    spec = task.spec
     if KEY not in own_keys(type(task)):
         return "it is for rows that have a label or a score"
     if task.head.media:
         return None
     if "text" not in task.roles or "text_pair" in task.roles:
         return "it is for single texts, and these rows are pairs or token ids"
-    if job.lora or spec.source.base:
-        return "an adapter can't add the layer that pools the tokens"
     if not pooling_layer.is_supported(spec.config) or spec.size.weights > LARGE:
-        families = ", ".join(pooling_layer.FAMILIES)
+        families = ", ".join([*pooling_layer.FAMILIES, *pooling_layer.STOCK_FAMILIES])
         return f"it is for encoders of up to a billion weights, of the types {families}"
     return None
 

@@ -31,6 +31,7 @@ from tunewell.runs.folder import FORMAT, RunFolder
 from tunewell.runs.records import EvaluationDetails, Summary
 from tunewell.tasks.base import Task
 from tunewell.training import precompute
+from tunewell.training.frozen import baseline
 
 
 def versions() -> dict[str, str]:
@@ -100,35 +101,7 @@ def finish(
     seconds = sum(line["seconds"] for line in steps)
     verdict = None
     if evaluations:
-        split = list(evaluations)[-1]
-        tokens = sum(line["tokens"] for line in steps)
-        allowance = tfidf.allowance(prepared.spec.size.layer_weights, tokens, compute_plan.device)
-        verdict = judge(
-            task,
-            prepared.splits,
-            split,
-            evaluations[split],
-            untuned,
-            folder.metrics(),
-            best,
-            frozen=extras.get("baseline/frozen"),
-            seconds_for_tfidf=0 if extras.get("pruned") else allowance,
-            folds=prepared.division.folds,
-        )
-        if verdict.tfidf is not None:
-            extras = extras | {"baseline/tfidf": verdict.tfidf}
-        verdict.teacher = extras.get(f"teacher/{split}/{verdict.metric}")
-        verdict.repeats_scored = int(prepared.division.scored_repeats(split).sum()) or None
-        if split in prepared.scored_with_repeats:
-            verdict.repeats_left_out = prepared.division.repeats[split]
-            verdict.score_with_repeats = extras[f"with_repeats/{split}/{verdict.metric}"]
-        if prepared.division.folds:
-            _add_folds(verdict, prepared, evaluations["eval"], extras.get("folds/scores"))
-        if job.eval.slices:
-            extras = extras | _add_slices(verdict, prepared, evaluations[split])
-        verdict.findings = prepared.division.caveats() + verdict.findings
-        if extras.get("pruned"):
-            verdict.findings = [PRUNED]
+        verdict, extras = _verdict(folder, prepared, compute_plan.device, evaluations, best, extras)
         _keep_rows(folder, prepared, evaluations, best)
     scores |= _row_counts(prepared, evaluations)
     summary = {
@@ -178,6 +151,59 @@ def finish(
     say(f"The model, from {origin}, is in {short_path(folder.model)}")
     say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
     say(f"Try: {command}")
+
+
+def _verdict(
+    folder: RunFolder,
+    prepared: Prepared,
+    device: str,
+    evaluations: dict[str, Evaluation],
+    best_step: int,
+    extras: dict[str, Any],
+) -> tuple[Verdict, dict[str, Any]]:
+    """Judge the model on its last split. Also return `extras` with the baselines and the slices."""
+    task = prepared.task
+    extras = dict(extras)
+    split = list(evaluations)[-1]
+    history = folder.metrics()
+    seconds_for_tfidf = 0.0
+    frozen_sample = None
+    if not extras.get("pruned"):
+        tokens = sum(line["tokens"] for line in history if "loss" in line)
+        seconds_for_tfidf = tfidf.allowance(prepared.spec.size.layer_weights, tokens, device)
+        start = extras.get("baseline/frozen")
+        rival = baseline.measure(prepared, split, device)
+        if rival and (start is None or task.metric.gain(rival.score, start) > 0):
+            extras["baseline/frozen"] = rival.score
+            frozen_sample = rival.sample_size
+    verdict = judge(
+        task,
+        prepared.splits,
+        split,
+        evaluations[split],
+        precompute.untuned_scores(folder),
+        history,
+        best_step,
+        frozen=extras.get("baseline/frozen"),
+        seconds_for_tfidf=seconds_for_tfidf,
+        folds=prepared.division.folds,
+    )
+    verdict.frozen_sample = frozen_sample
+    if verdict.tfidf is not None:
+        extras["baseline/tfidf"] = verdict.tfidf
+    verdict.teacher = extras.get(f"teacher/{split}/{verdict.metric}")
+    verdict.repeats_scored = int(prepared.division.scored_repeats(split).sum()) or None
+    if split in prepared.scored_with_repeats:
+        verdict.repeats_left_out = prepared.division.repeats[split]
+        verdict.score_with_repeats = extras[f"with_repeats/{split}/{verdict.metric}"]
+    if prepared.division.folds:
+        _add_folds(verdict, prepared, evaluations["eval"], extras.get("folds/scores"))
+    if prepared.job.eval.slices:
+        extras |= _add_slices(verdict, prepared, evaluations[split])
+    verdict.findings = prepared.division.caveats() + verdict.findings
+    if extras.get("pruned"):
+        verdict.findings = [PRUNED]
+    return verdict, extras
 
 
 def _add_folds(

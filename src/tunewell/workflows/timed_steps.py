@@ -21,7 +21,7 @@ from tunewell.models.network import Network
 from tunewell.prepare.examples import Prepared
 from tunewell.tasks.base import CoupledTask, has_reference
 from tunewell.training import folds, microbatches, setup
-from tunewell.training.frozen import linear_probe
+from tunewell.training.frozen import baseline, linear_probe
 from tunewell.training.runner import EngineRunner
 from tunewell.training.trainer import forward_backward
 
@@ -218,7 +218,8 @@ def _evaluations(prepared: Prepared, training_seconds: float) -> int:
 def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float) -> float:
     """Estimate the time of the run's forward passes outside of training steps.
 
-    They evaluate, score the untuned model and any teacher, mine negatives and fit the head.
+    They evaluate, score the untuned model and any teacher, mine negatives, and fit the head and
+    the frozen baseline.
     """
     task = prepared.task
     times_read: dict[str, float] = {
@@ -245,6 +246,9 @@ def _scoring_seconds(engine: Engine, prepared: Prepared, training_seconds: float
         times_read[split] * int(examples.lengths.sum())
         for split, examples in prepared.splits.items()
     )
+    if baseline.is_needed(prepared):
+        all_tokens = sum(int(examples.lengths.sum()) for examples in prepared.splits.values())
+        tokens += min(all_tokens, baseline.affordable_tokens(prepared))
     if not tokens:
         return 0.0
     if prepared.job.grpo:  # Its evaluation generates text, which is about half of a step's work.

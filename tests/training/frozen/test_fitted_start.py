@@ -1,6 +1,7 @@
 """A text classifier that starts from a head fitted on its pooled features."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def layers_of(run):
     return transformers.AutoConfig.from_pretrained(run.path / "model").num_hidden_layers
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "deberta-v2"])
 def test_the_start_is_logistic_regression_on_the_mean_in_plain_transformers(
     model, kind, monkeypatch
 ):
@@ -55,8 +56,8 @@ def test_the_start_is_logistic_regression_on_the_mean_in_plain_transformers(
 
     run = tiny.train(model(kind), rows, FITTED, STILL)
     probabilities = logits_of(run, texts).softmax(1).numpy()
-    # The first token keeps a small extra weight, and tanh is not quite linear.
-    assert probabilities == pytest.approx(expected, abs=0.03)
+    # The first token keeps a small extra weight, and neither tanh nor GELU is quite linear.
+    assert probabilities == pytest.approx(expected, abs=0.05)
     confidences = [result["confidence"] for result in tunewell.predict(run, texts)]
     assert confidences == pytest.approx(probabilities.max(1), abs=1e-4)
 
@@ -124,7 +125,8 @@ def test_it_is_the_default_and_a_new_class_is_fitted_anew(model):
     assert resolved() == (True, "loss")
     assert resolved("eval.metric=accuracy") == (True, None)
     assert resolved("train.fit_head=false") == (False, None)
-    assert resolved("lora.rank=2") == resolved(start=anew.path) == (None, None)
+    assert resolved("lora.rank=2") == (True, "loss")
+    assert resolved(start=anew.path) == (None, None)
 
 
 def test_a_model_that_was_trained_on_its_first_token_gets_no_averaging_layer(model):
@@ -138,9 +140,32 @@ def test_a_model_that_was_trained_on_its_first_token_gets_no_averaging_layer(mod
 
 
 @pytest.mark.parametrize(
-    ("kind", "keys", "cause"),
-    [("bert", ["lora.rank=2"], "an adapter"), ("llama", [], "it is for encoders")],
+    ("kind", "keys", "layers"),
+    [("mpnet", [], 3), ("modernbert", [], 2), ("distilbert", ["lora.rank=2"], 2)],
 )
-def test_a_fit_that_can_not_be_done_is_refused(model, kind, keys, cause):
-    with pytest.raises(tunewell.Refused, match=f"train.fit_head: {cause}"):
-        tiny.prepared(model(kind), tiny.labelled(9), FITTED, *keys)
+def test_other_encoders_and_adapters_start_fitted_and_keep_their_pooling_fixed(
+    model, kind, keys, layers
+):
+    rows = tiny.labelled(30)
+    texts = [row["text"] for row in rows]
+    start = tiny.train(model(kind), rows, FITTED, STILL, *keys)
+    trained = tiny.train(model(kind), rows, FITTED, "train.steps=2", *keys)
+    assert layers_of(trained) == layers
+
+    unfitted = tiny.train(model(kind), rows, STILL, *keys)
+    file = tiny.write("again.jsonl", rows)
+    assert tunewell.eval(start, file)["loss"] < tunewell.eval(unfitted, file)["loss"] - 0.1
+    before, after = tiny.weights(start), tiny.weights(trained)
+    between = [name for name in before if re.search(r"(classifier|head)\.dense|pre_class", name)]
+    assert between and all(torch.equal(before[name], after[name]) for name in between)
+    assert tiny.relative_error(after, before) > 0
+
+    plain = (tunewell.merge(trained) if keys else trained).path / "model"
+    answers = transformers.pipeline("text-classification", str(plain), device="cpu")(texts)
+    confidences = [result["confidence"] for result in tunewell.predict(trained, texts)]
+    assert confidences == pytest.approx([answer["score"] for answer in answers], abs=1e-4)
+
+
+def test_a_fit_that_can_not_be_done_is_refused(model):
+    with pytest.raises(tunewell.Refused, match=r"train\.fit_head: it is for encoders"):
+        tiny.prepared(model("llama"), tiny.labelled(9), FITTED)

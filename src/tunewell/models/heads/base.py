@@ -184,8 +184,8 @@ class Head:
         """Return those of the `missing` weights without which a saved model can't predict."""
         return missing
 
-    def freeze_unused(self, model: Any) -> None:
-        """Freeze the weights that this head's outputs don't depend on."""
+    def freeze_fixed_weights(self, model: Any) -> None:
+        """Freeze the weights that never train under this head, such as those that it ignores."""
 
     # Labels, and other things that the training rows decide
 

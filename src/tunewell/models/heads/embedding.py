@@ -57,7 +57,7 @@ class Embedding(Head):
     def needed_to_predict(self, missing: set[str]) -> set[str]:
         return self.needed_in_adapter(missing)
 
-    def freeze_unused(self, model: Any) -> None:
+    def freeze_fixed_weights(self, model: Any) -> None:
         if getattr(model, "pooler", None) is not None:
             model.pooler.requires_grad_(False)
 

@@ -102,7 +102,7 @@ class QuestionAnswering(Head):
         # transformers sizes this head by `num_labels`, which a base model may have set for another.
         config.num_labels = 2
 
-    def freeze_unused(self, model: Any) -> None:
+    def freeze_fixed_weights(self, model: Any) -> None:
         """Freeze the biases that shift all tokens' logits alike, which the softmax ignores.
 
         Their gradient is only rounding, and Adam would scale that up to whole steps that differ

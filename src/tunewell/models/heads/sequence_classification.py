@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tunewell.data.labels.targets import Targets
 from tunewell.models.heads.base import first_class_loss
 from tunewell.models.heads.card_code import CardCode, Usage
-from tunewell.models.heads.labelled import LabelledHead, label_names, or_one_score
+from tunewell.models.heads.labelled import LabelledHead, label_names, or_one_score, output_layer
 from tunewell.models.loading import pooling_layer
 
 if TYPE_CHECKING:
@@ -59,14 +59,18 @@ class SequenceClassification(LabelledHead):
         pooling = saved_pooling or targets.settings.get(pooling_layer.CONFIG_KEY)
         if pooling and not saved_pooling:
             pooling_layer.add(model, pooling)
-        if pooling:
-            pooling_layer.freeze(model, pooling)
         config = model.config
+        if pooling:
+            setattr(config, pooling_layer.CONFIG_KEY, pooling)
         kind = or_one_score(targets).kind
         config.problem_type = PROBLEM_TYPES[kind]
         if kind == "number":  # or CrossEncoder would put a sigmoid on the score
             vars(config).pop("sbert_ce_default_activation_function", None)
             config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
+
+    def freeze_fixed_weights(self, model: Any) -> None:
+        if pooling_layer.pooling_of(model.config):
+            pooling_layer.freeze(model, output_layer(model))
 
     def saved_targets(self, config: Any) -> Targets:
         kinds = {problem: kind for kind, problem in PROBLEM_TYPES.items()}

@@ -81,7 +81,7 @@ def for_training(
         # transformers makes Marian's position tables trainable, although it never saves them.
         for name in parts.idle_weights(model) | completeness.fixed_tables(model):
             model.get_parameter(name).requires_grad_(False)
-    spec.head.freeze_unused(model)
+    spec.head.freeze_fixed_weights(adapters.core_of(model))
     if not use_dropout:  # Some rates are not in the model's config, such as a saved adapter's.
         for module in model.modules():
             if isinstance(module, nn.Dropout):

@@ -11,6 +11,9 @@ So one more transformer layer is appended, with fixed weights that compute that 
 
 The dense layer becomes a scaled identity, which keeps its activation in the linear range. Both stay
 frozen. The result is an ordinary model with one more layer, which any program can load and run.
+
+An adapter can't add a layer, and a few architectures have no place for this one. Such a classifier
+keeps its stock pooling, which is only frozen, so that the head that was fitted on it stays valid.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 # The key in a model's config that says how it pools: "mean" if its last layer is the one described
-# above, or "first" if only its dense layer is fixed.
+# above, "first" if only its dense layer is an identity, or "stock" if neither was changed.
 CONFIG_KEY = "fixed_pooling"
 MEAN_WEIGHT = 64.0  # The residual has weight 1. A larger value could overflow in fp16.
 DENSE_SCALE = 0.1
@@ -46,6 +49,17 @@ FAMILIES = {
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "camembert": _ROBERTA,
+    "electra": _Family("electra.encoder.layer", *_BERT_ATTENTION, "classifier.dense"),
+    "deberta-v2": _Family(
+        "deberta.encoder.layer",
+        "attention.self.value_proj",
+        "attention.output.dense",
+        "pooler.dense",
+    ),
+    # All of MPNet's layers share a bias for the distance between tokens, which weights its mean.
+    "mpnet": _Family(
+        "mpnet.encoder.layer", "attention.attn.v", "attention.attn.o", "classifier.dense"
+    ),
     "distilbert": _Family(
         "distilbert.transformer.layer",
         "attention.v_lin",
@@ -54,12 +68,14 @@ FAMILIES = {
         dense_bias=4 * DENSE_SCALE,
     ),
 }
+# ModernBERT's own head can take the mean, and ALBERT's layers all share their weights.
+STOCK_FAMILIES = ("modernbert", "albert", "deberta")
 
 
 def is_supported(config: Any) -> bool:
     """Tell whether a model is an encoder of a known architecture, run by transformers' own code."""
     is_unusual = getattr(config, "is_decoder", False) or getattr(config, "auto_map", None)
-    return config.model_type in FAMILIES and not is_unusual
+    return config.model_type in (*FAMILIES, *STOCK_FAMILIES) and not is_unusual
 
 
 def pooling_of(config: Any) -> str | None:
@@ -71,8 +87,10 @@ def add(model: Any, pooling: str) -> None:
     """Make a BERT-like classifier pool by the "mean" of its tokens, or by the "first" one.
 
     Its dense layer becomes a scaled identity. For "mean", a transformer layer that averages the
-    tokens is appended too.
+    tokens is appended too. For "stock", the model stays as it is.
     """
+    if pooling == "stock":
+        return
     family = FAMILIES[model.config.model_type]
     _make_identity(model.get_submodule(family.dense), DENSE_SCALE, family.dense_bias)
     if pooling == "mean":
@@ -81,18 +99,19 @@ def add(model: Any, pooling: str) -> None:
         model.config.num_hidden_layers = len(layers)
 
 
-def freeze(model: Any, pooling: str) -> None:
-    """Keep a classifier's fixed pooling out of training, and note it in the config."""
+def freeze(model: Any, output_layer: nn.Module) -> None:
+    """Keep all that lies between a classifier's body and its `output_layer` out of training."""
     from torch import nn
 
-    family = FAMILIES[model.config.model_type]
-    setattr(model.config, CONFIG_KEY, pooling)
-    model.get_submodule(family.dense).requires_grad_(False)
     after_body = [child for child in model.children() if child is not model.base_model]
-    if pooling == "mean":
-        after_body.append(model.get_submodule(family.layers)[-1].requires_grad_(False))
-    # Pooled features share a large constant part. Dropping that would drown what tells texts apart.
+    if getattr(model.base_model, "pooler", None) is not None:
+        after_body.append(model.base_model.pooler)
+    if pooling_of(model.config) == "mean":
+        after_body.append(model.get_submodule(FAMILIES[model.config.model_type].layers)[-1])
     for part in after_body:
+        for weight in set(part.parameters()) - set(output_layer.parameters()):
+            weight.requires_grad_(False)
+        # Pooled features share a large constant part, and dropping that would drown the rest.
         for module in part.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -133,4 +152,5 @@ def _make_identity(linear: Any, scale: float, bias: float = 0.0) -> None:
 
     identity = torch.eye(*linear.weight.shape, dtype=linear.weight.dtype)
     linear.weight = torch.nn.Parameter(scale * identity)
-    linear.bias = torch.nn.Parameter(identity.new_full(linear.bias.shape, bias))
+    if linear.bias is not None:
+        linear.bias = torch.nn.Parameter(identity.new_full(linear.bias.shape, bias))

@@ -85,7 +85,7 @@ class Classify(Task):
             )
             self.targets = replace(self.targets, priors=priors)
             if job.train.fit_head and "text" in roles:
-                self.targets.settings = {pooling_layer.CONFIG_KEY: _pooling_for(spec)}
+                self.targets.settings = {pooling_layer.CONFIG_KEY: _pooling_for(spec, job)}
             if data.train.soft_meanings is not None:
                 self.runs_on_xla = False
 
@@ -293,9 +293,12 @@ class Classify(Task):
         ]
 
 
-def _pooling_for(spec: ModelSpec) -> str:
-    """Return the pooling that a model was trained with, which is "mean" if it has none yet."""
+def _pooling_for(spec: ModelSpec, job: Job) -> str:
+    """Return the pooling under a fitted head: the model's trained one, or else the mean."""
     from tunewell.models import sentences  # It imports torch.
 
-    saved = pooling_layer.pooling_of(spec.config)
-    return saved or ("first" if sentences.pools_first_token(spec.source) else "mean")
+    if saved := pooling_layer.pooling_of(spec.config):
+        return saved
+    if job.lora or spec.source.base or spec.config.model_type not in pooling_layer.FAMILIES:
+        return "stock"
+    return "first" if sentences.pools_first_token(spec.source) else "mean"

@@ -4,7 +4,7 @@ A random head needs a far higher learning rate than the body, and its first grad
 features (Kumar and others, 2022: "Fine-tuning can distort pretrained features").
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tunewell.console import Bar, muted
-from tunewell.data.examples import Example
+from tunewell.data.examples import Example, Examples
+from tunewell.data.labels.targets import Targets
 from tunewell.data.order import permutation
 from tunewell.models.heads.labelled import output_layer
 from tunewell.models.loading import model_loading
@@ -56,13 +57,31 @@ def fit_head(prepared: Prepared, device: str) -> np.ndarray:
     train = prepared.splits["train"].labelled()
     order = permutation(len(train), "probe", prepared.job.train.seed)[: sample_size(prepared)]
     sample = train.subset(order[np.argsort(train.lengths[order], kind="stable")])
-    features = _features(prepared, sample.all(), "cpu" if device == "xla" else device)
-    targets = prepared.task.targets
-    labels = torch.from_numpy(sample.labels)
-    # Here an example's count of targets is its class weight.
-    weights = torch.from_numpy(sample.num_targets.astype(np.float64))
-    rows = regression.Rows(features, labels, weights, targets.kind, len(targets.names))
+    features = _features(prepared, sample.all(), device)
+    rows = regression_rows(features, sample, prepared.task.targets)
     return regression.fit(rows, regression.choose_penalty(rows)).numpy()
+
+
+def regression_rows(features: Tensor, examples: Examples, targets: Targets) -> regression.Rows:
+    """Put the examples' [examples, features] together with their labels and class weights."""
+    labels = torch.from_numpy(examples.labels)
+    # Here an example's count of targets is its class weight.
+    weights = torch.from_numpy(examples.num_targets.astype(np.float64))
+    return regression.Rows(features, labels, weights, targets.kind, len(targets.names))
+
+
+def load_frozen(prepared: Prepared, device: str) -> Any:
+    """Load the model as it is before training, in fp32 and without dropout."""
+    device = "cpu" if device == "xla" else device
+    with muted():
+        model = model_loading.for_training(
+            prepared.spec,
+            torch.float32,
+            job=prepared.job,
+            targets=prepared.task.targets,
+            device=device,
+        )
+    return model.to(device).eval()
 
 
 @torch.no_grad()
@@ -70,20 +89,16 @@ def _features(prepared: Prepared, examples: list[Example], device: str) -> Tenso
     """Run the frozen model on the examples, and return its head's input: [examples, features]."""
     spec = prepared.spec
     rows = []
-    with muted():
-        model = model_loading.for_training(
-            spec, torch.float32, job=prepared.job, targets=prepared.task.targets, device=device
-        )
-    model.to(device).eval()
+    model = load_frozen(prepared, device)
     output_layer(model).register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].cpu()))
     if spec.media:
         batches = _media_batches(spec.media, examples)
     else:
-        batches = _text_batches(spec.tokenizer.pad_token_id, examples)
+        batches = text_batches(spec.tokenizer.pad_token_id, [each.tokens for each in examples])
     done = 0
     with Bar("Fitting the head", len(examples)) as bar:
         for inputs in batches:
-            model(**{name: values.to(device) for name, values in inputs.items()})
+            model(**{name: values.to(model.device) for name, values in inputs.items()})
             done += len(rows[-1])
             bar.show(done, f"{done:,} of {len(examples):,} rows")
     return torch.cat(rows).flatten(1)
@@ -96,14 +111,14 @@ def _media_batches(media: MediaProcessor, examples: list[Example]) -> Iterator[d
         yield media.inputs(examples[start : start + MEDIA_AT_ONCE])
 
 
-def _text_batches(pad_id: int, examples: list[Example]) -> Iterator[dict[str, Any]]:
-    """Yield padded batches of texts, which must be sorted from the shortest to the longest."""
+def text_batches(pad_id: int, texts: Sequence[np.ndarray | list[int]]) -> Iterator[dict[str, Any]]:
+    """Yield padded batches of token ids, which must be sorted from the shortest to the longest."""
     start = 0
-    while start < len(examples):
+    while start < len(texts):
         end = start + 1
-        while end < len(examples) and (end + 1 - start) * len(examples[end]) <= TOKENS_AT_ONCE:
+        while end < len(texts) and (end + 1 - start) * len(texts[end]) <= TOKENS_AT_ONCE:
             end += 1
-        ids = [torch.tensor(example.tokens, dtype=torch.long) for example in examples[start:end]]
+        ids = [torch.tensor(text, dtype=torch.long) for text in texts[start:end]]
         yield {
             "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_id),
             "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),

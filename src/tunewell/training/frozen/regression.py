@@ -12,7 +12,6 @@ from torch import Tensor
 STRONG_PENALTY = 1.0
 USUAL_PENALTY = 0.1
 WEAK_PENALTY = 0.01
-# The usual penalty is chosen only if its cross-validated loss is below this share of the strong's.
 CLEAR_GAIN = 0.7
 FOLDS = 3
 MAX_ROWS_TO_CHOOSE = 1500
@@ -47,12 +46,13 @@ class Rows:
         return (logits[:, 0] - self.labels).square().sum() / 2
 
 
-def choose_penalty(rows: Rows) -> float:
+def choose_penalty(rows: Rows, clear_gain: float = CLEAR_GAIN) -> float:
     """Choose the penalty of a head that fine-tuning will start from, by cross-validation.
 
     Where the frozen features tell the labels apart badly, a weakly penalised head learns the rows
     by heart, and fine-tuning then has little left to learn from. So the strong penalty is kept
-    unless the usual one is clearly better on rows that it wasn't fitted on.
+    unless the usual one is clearly better on rows that it wasn't fitted on: its loss there must be
+    below the share `clear_gain` of the strong one's.
     """
     count = len(rows.labels)
     generator = torch.Generator().manual_seed(0)
@@ -71,7 +71,7 @@ def choose_penalty(rows: Rows) -> float:
     sample = rows.subset(order)
     usual_loss = _cross_validated_loss(sample, USUAL_PENALTY)
     strong_loss = _cross_validated_loss(sample, STRONG_PENALTY)
-    return USUAL_PENALTY if usual_loss < CLEAR_GAIN * strong_loss else STRONG_PENALTY
+    return USUAL_PENALTY if usual_loss < clear_gain * strong_loss else STRONG_PENALTY
 
 
 def _cross_validated_loss(rows: Rows, penalty: float) -> float:
