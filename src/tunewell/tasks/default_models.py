@@ -43,7 +43,7 @@ _ROBERTA = "FacebookAI/roberta-base"
 _XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 
 # A classifier starts from a head that is fitted on pooled features, which an embedding model has
-# been trained to give. MPNet can't get that start.
+# been trained to give.
 TEXTS = Defaults(
     "classifying texts",
     BySize(_MINILM, "sentence-transformers/all-MiniLM-L12-v2"),

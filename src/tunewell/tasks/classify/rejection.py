@@ -41,7 +41,9 @@ def fit_threshold(confidence: np.ndarray, is_out: np.ndarray) -> float:
     outside = np.sort(confidence[is_out])
     inside = np.sort(confidence[~is_out])
     values = np.unique(confidence)
-    candidates = np.r_[0.0, (values[:-1] + values[1:]) / 2]  # Midpoints have the widest margin.
+    # Midpoints have the widest margin. That of two neighbouring floats may round to the lower one.
+    midpoints = (values[:-1] + values[1:]) / 2
+    candidates = np.r_[0.0, np.where(midpoints > values[:-1], midpoints, values[1:])]
     # These are the shares below each candidate, on a common denominator so that ties are exact.
     rejected = np.searchsorted(outside, candidates) * len(inside)
     lost = np.searchsorted(inside, candidates) * len(outside)
