@@ -86,7 +86,7 @@ def test_each_family_tokenizes_and_answers_as_trained(kind):
 def test_a_file_that_answers_otherwise_is_not_kept(monkeypatch, fault):
     run, converted = trained("mistral"), weights._converted
     if fault == "space":
-        monkeypatch.setattr(vocabulary.Vocabulary, "_choose_spacing", lambda *_: (True, ""))
+        monkeypatch.setattr(vocabulary.GgufVocabulary, "_choose_spacing", lambda *_: (True, ""))
     else:
         monkeypatch.setattr(
             weights,

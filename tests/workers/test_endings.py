@@ -126,7 +126,7 @@ from tunewell import Refused
 from tunewell.tasks.classify.task import Classify
 
 class Choosy(Classify):
-    def inspect(self, train):
+    def check_data(self, train):
         if "RANK" in os.environ:
             raise Refused("Only a worker finds this fault.")
 """
