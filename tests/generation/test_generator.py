@@ -78,8 +78,11 @@ def test_evaluation_stops_at_the_models_own_end_tokens(model):
 
 
 @pytest.mark.integration
-def test_evaluation_scores_the_whole_answer_of_a_model_that_runs_on(model, caplog):
-    base = model("llama", config={"max_position_embeddings": 512, "eos_token_id": None})
+def test_evaluation_scores_the_whole_answer_of_a_model_that_runs_on(caplog):
+    base = tiny.save("endless", "llama", config={"max_position_embeddings": 512})
+    network = transformers.AutoModelForCausalLM.from_pretrained(base)
+    network.lm_head.weight.data[network.config.eos_token_id] = 0  # so it is never the likeliest
+    network.save_pretrained(base)
     (sample,) = tunewell.eval(base, ROWS, "eval.metric=chrf", details=True)["samples"]
     assert sample["text"] == tunewell.predict(base, ROWS)[0]["text"].strip()
     assert "cut off at the default length" in caplog.text
