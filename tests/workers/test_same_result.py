@@ -69,6 +69,7 @@ SPECIAL = {
     "fitted": ("classify", {"variant": "fitted", "optimizer": "adamw"}, ENGINES["native"]),
     "fitted-fsdp2": ("classify", {"variant": "fitted"}, ENGINES["fsdp2"]),
     "fitted-zero3": ("classify", {"variant": "fitted"}, ENGINES["zero3"]),
+    "fitted-adapter": ("classify", {"variant": "fitted", "lora": True}, ENGINES["fsdp2"]),
     "kl": ("grpo", {"variant": "kl"}, ENGINES["zero3"]),
     "kl-adapter": ("grpo", {"variant": "kl", "lora": True}, ENGINES["fsdp2"]),
     "images": ("classify", {"kind": "images:vit", "variant": "images"}, ENGINES["zero3"]),

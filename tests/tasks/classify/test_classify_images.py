@@ -38,6 +38,17 @@ def test_the_loss_and_gradient_equal_plain_transformers(image_model, kind):
     assert tiny.relative_error(ours, tiny.gradients_of(model)) < 1e-4
 
 
+@pytest.mark.parametrize(("size", "rate"), [(0.016, 8e-6), (0.23, 1e-4)])
+def test_the_default_rate_follows_the_size_of_the_weights(image_model, size, rate):
+    shutil.copytree(image_model("vit"), "base")
+    model = transformers.AutoModel.from_pretrained("base")
+    for weight in model.parameters():
+        weight.data = size * torch.randn_like(weight).sign()
+    model.embeddings.position_embeddings.data *= 1000  # One odd matrix changes nothing.
+    model.save_pretrained("base")
+    assert tiny.prepared("base", pictures.labelled(6)).job.train.learning_rate == rate
+
+
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
 def test_augmentation_and_dropout_depend_on_seed_step_and_example_alone(image_model, kind):
     rows = pictures.labelled(6)

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from tunewell.models.spec import ModelSpec
 
 LORA_RATE = 1e-4
-CONVOLUTIONS_RATE = 1e-4
+# Adam moves each weight by about the learning rate in a step, whatever the weight's size. So the
+# rate is this share of a typical weight, which is 15 times larger in ResNet than in DINOv2.
+SHARE_OF_A_WEIGHT = 5e-4
 
 
 class ClassifyImages(ClassifyMedia):
@@ -39,8 +41,8 @@ class ClassifyImages(ClassifyMedia):
     def default_learning_rate(self, rows: int) -> float:
         if self.job.lora:
             return LORA_RATE
-        attends = any("Attention" in type(m).__name__ for m in self.spec.meta_model.modules())
-        if not attends:
-            return CONVOLUTIONS_RATE
-        # On few images, a higher rate spoils the features of a model such as DINOv2.
-        return 2e-6 if rows < 5000 else 1e-5
+        from tunewell.models.weights import scale  # It imports torch.
+
+        with self.spec.refusing("read"):
+            weight = scale.typical_weight(self.spec.source.root.weights())
+        return float(f"{SHARE_OF_A_WEIGHT * weight:.0e}")  # rounded to one digit
