@@ -126,7 +126,8 @@ from tunewell import Refused
 from tunewell.tasks.classify.task import Classify
 
 class Choosy(Classify):
-    def check_data(self, train):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         if "RANK" in os.environ:
             raise Refused("Only a worker finds this fault.")
 """

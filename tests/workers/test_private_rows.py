@@ -57,7 +57,8 @@ def test_rows_and_paths_stay_local(model, mlflow_server, hub, monkeypatch):
             mlflow.pyfunc.load_model("models:/private/1")
         Path("base_model").symlink_to(f"{IN_PATHS}-models/base")
         assert mlflow.pyfunc.load_model("models:/private/1").predict(["hot sun"]) == [served]
-    assert tunewell.predict(arrived(hub, "me/adapter").absolute(), ["hot sun"]) == [expected]
+    uploaded = arrived(hub, "me/adapter").absolute()  # It has no job to name the precision.
+    assert tunewell.predict(uploaded, ["hot sun"], "compute.precision=fp32") == [expected]
 
     tunewell.resume(run, "track.rows=true", "track.wandb=null")
     holders = holders_of(IN_ROWS, mlflow_server.folder)
