@@ -15,7 +15,7 @@ from tunewell.models.loading import assembly, model_loading
 from tunewell.models.loading.libraries import quiet_libraries
 from tunewell.tasks.base import split_loss
 
-HAS_ONEDNN = _onednn_works(torch.ones(32, 32), torch.ones(32, 32))
+HAS_ONEDNN = _onednn_works(torch.ones(256, 256), torch.ones(256, 256))
 BACK_ENDS = Backends(*["onednn"] * 4) if HAS_ONEDNN else Backends()
 
 

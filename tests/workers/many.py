@@ -19,6 +19,7 @@ from tunewell import engines
 from tunewell.models.weights import lazy
 
 gc.set_threshold(20_000)
+os.fsync = lambda descriptor: None  # as in conftest.py
 start_engine = engines.start
 
 

@@ -24,6 +24,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WORTH_DOUBLING = 1.2  # a smaller gain in speed is not worth twice the activations
 ONEDNN_MARGIN = 0.93  # a smaller lead is within the noise of a short measurement
 SMALLEST_SIDE = 16  # With a shorter side, setting oneDNN up costs more than the matmul.
+# Below this many multiplications BLAS is faster, and needs no new kernel for each shape.
+SMALLEST_PRODUCT = 4_000_000
 BUSY_PREEMPTIONS = 50  # per second and thread: about 20 on an idle CPU, and over 100 if shared
 SECONDS_KEPT_IF_BUSY = 600
 
@@ -49,9 +51,14 @@ class Measurement:
 
 def multiply(backend: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `x @ w.T + bias` with a backend. x is [rows, inputs], and w is [outputs, inputs]."""
-    if backend == "onednn" and x.dtype == torch.float32 and min(*x.shape, len(w)) >= SMALLEST_SIDE:
+    if backend == "onednn" and x.dtype == torch.float32 and _is_worth_onednn(x, w):
         return torch.ops.mkldnn._linear_pointwise(x, w, bias, "none", [], "")
     return F.linear(x, w, bias)
+
+
+def _is_worth_onednn(x: Tensor, w: Tensor) -> bool:
+    """Return whether `x @ w.T` is large enough to repay the cost of setting oneDNN up."""
+    return min(*x.shape, len(w)) >= SMALLEST_SIDE and x.numel() * len(w) >= SMALLEST_PRODUCT
 
 
 def measured() -> Measurement:
