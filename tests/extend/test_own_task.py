@@ -172,6 +172,7 @@ def test_an_unknown_task_is_refused_before_it_is_sent_to_a_cluster():
         tunewell.train("model=a/b", "data.train=a/b", "task=parse", "ray.cluster=none")
 
 
+@pytest.mark.integration
 def test_opening_a_run_executes_its_task_only_with_consent(model):
     file, rows = contract.write_counts("."), contract.counted(8)
     file.write_text(MARKED + file.read_text())

@@ -35,6 +35,7 @@ CASES = [(shares, 20), (shares, 300), (losses, 150), (classes, 200), (numbers, 8
 
 
 @pytest.mark.parametrize(("draw", "rows"), CASES)
+@pytest.mark.integration
 def test_95_of_100_intervals_cover_the_truth(monkeypatch, draw, rows):
     monkeypatch.setattr(intervals, "RESAMPLES", 200)
     rng = np.random.default_rng(0)

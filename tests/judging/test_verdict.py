@@ -115,6 +115,7 @@ def plain_probabilities(folder, rows):
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=4"]], ids=["full", "lora"])
+@pytest.mark.integration
 def test_the_temperature_is_the_best_for_the_evaluation_rows_and_lies_in_the_head(model, lora):
     held_out = noisy(60, 1)
     job = (

@@ -68,6 +68,7 @@ def test_a_steps_loss_and_gradient_are_those_of_plain_transformers(model, tmp_pa
 
 @each_task
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]], ids=["full", "lora"])
+@pytest.mark.integration
 def test_a_resumed_run_ends_as_an_unbroken_one(model, tmp_path, case, lora):
     def stop(line):
         if line["step"] == 2 and "loss" in line:
@@ -108,6 +109,7 @@ def test_the_saved_model_predicts_alike_in_plain_transformers_and_once_loaded(
 
 
 @each_task
+@pytest.mark.integration
 def test_an_adapter_and_its_merge_predict_alike(model, tmp_path, case):
     keys = ["train={steps: 2, learning_rate: 0.01}", "lora.rank=2", *case.keys(tmp_path)]
     run, new = tiny.train(model(case.kind), case.rows(12, 0), *keys), case.rows(2, 1)

@@ -35,6 +35,7 @@ def plain_loss(model, processor, rows):
 
 @pytest.mark.parametrize("vision", [False, True], ids=["frozen", "vision"])
 @pytest.mark.parametrize("kind", pictures.VISION_LANGUAGE)
+@pytest.mark.integration
 def test_the_loss_and_gradient_on_mixed_rows_equal_plain_transformers(image_model, kind, vision):
     rows, folder = pictures.conversations(6), image_model(kind)
     tokens = f"compute.micro_batch_tokens={64 if vision else 2048}"  # then some have no image

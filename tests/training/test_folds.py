@@ -40,6 +40,7 @@ def test_copies_and_groups_stay_in_one_fold(model):
     assert (np.ptp(numbers[:30].reshape(10, 3), axis=1) == 0).all()
 
 
+@pytest.mark.integration
 def test_the_scores_are_those_of_separate_runs_and_the_model_trains_on_all_rows(model):
     bert, rows = model("bert"), tiny.labelled(60)
     keys = (BRIEF, FITTED, "train.dropout=0")

@@ -70,6 +70,7 @@ def their_trainer(task, folder, adapter, rows, optimizer, schedule):
         ("sft", True, "adafactor", "cosine"),
     ],
 )
+@pytest.mark.integration
 def test_twenty_steps_equal_the_peers_at_any_micro_batch(model, task, lora, optimizer, schedule):
     name, _, rate, clip, limit = OPTIMIZERS[optimizer]
     calm = {"initializer_range": 0.05}

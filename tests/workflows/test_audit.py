@@ -12,6 +12,7 @@ from tunewell.tasks.classify import class_scores
 from tunewell.workflows.audit import SUSPECT_FROM
 
 
+@pytest.mark.integration
 def test_flipped_labels_conflicts_and_shared_rows_are_found(model):
     rows, flipped = tiny.labelled(240), range(1, 240, 21)
     for index in flipped:

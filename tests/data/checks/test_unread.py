@@ -122,6 +122,7 @@ def test_texts_that_refer_to_images_are_refused_until_those_are_ignored(plan):
         ("audio_path", "a.wav", "images or sound"),
     ],
 )
+@pytest.mark.integration
 def test_a_column_that_may_matter_is_warned_of_with_keys_that_work(plan, column, cell, content):
     rows = tiny.exchanges(3000)
     rows[-1] |= {column: cell, "source": "web"}

@@ -128,6 +128,7 @@ def test_a_stored_job_without_a_choice_keeps_every_image_under_its_top_folder(im
     assert labels_by_folder(inputs) == {"train": each(*(f"{{}}/{name}" for name in inner))}
 
 
+@pytest.mark.integration
 def test_a_run_on_nested_folders_is_scored_on_the_same_kind_of_images(image_model):
     write("x/a,b/train,test/images,masks")
     write("a,b", "flat")

@@ -98,6 +98,7 @@ def test_models_that_cannot_be_packed_are_right_by_the_fallback(model, kind, tas
 
 @pytest.mark.parametrize("kind", tiny.WITH_OWN_ATTENTION)
 @pytest.mark.usefixtures("without_own_packing")
+@pytest.mark.integration
 def test_models_that_cannot_be_packed_learn(model, kind):
     test = tiny.write("test.jsonl", tiny.labelled(30, seed=1))
     run = tiny.train(

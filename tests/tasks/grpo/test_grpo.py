@@ -189,6 +189,7 @@ def grade(ids, number, step):
         ("return float('nan')", "returned nan"),
     ],
 )
+@pytest.mark.integration
 def test_a_faulty_reward_names_its_row_and_the_run_resumes(brief, fault, cause):
     rows = [row | {"number": n} for n, row in enumerate(contract.prompts(4), 1)]
     keys = "grpo={rewards: 'rewards.py:graded', timeout: 1s}", "train={steps: 4, batch_size: 4}"

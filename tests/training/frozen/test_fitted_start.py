@@ -143,6 +143,7 @@ def test_a_model_that_was_trained_on_its_first_token_gets_no_averaging_layer(mod
     ("kind", "keys", "layers"),
     [("mpnet", [], 3), ("modernbert", [], 2), ("distilbert", ["lora.rank=2"], 2)],
 )
+@pytest.mark.integration
 def test_other_encoders_and_adapters_start_fitted_and_keep_their_pooling_fixed(
     model, kind, keys, layers
 ):
