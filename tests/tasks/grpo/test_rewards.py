@@ -68,6 +68,20 @@ def test_the_timeout_stops_a_reward(reward):
         score(scorer_of(reward))
 
 
+def test_a_stop_that_an_earlier_call_left_in_the_event_loop_is_ignored():
+    async def leaves_a_stop():  # as a call does that a timeout interrupts just as it ends
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.05, loop.stop)
+        return [0]
+
+    async def waits():
+        await asyncio.sleep(0.1)
+        return [1]
+
+    assert score(scorer_of(leaves_a_stop, timeout="1m")) == [0]
+    assert score(scorer_of(waits, timeout="1m")) == [1]
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

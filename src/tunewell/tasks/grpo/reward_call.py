@@ -108,10 +108,18 @@ def _run(coroutine: Awaitable[Any]) -> Any:
         _event_loops.append(asyncio.new_event_loop())
     loop = _event_loops[-1]
     task = asyncio.ensure_future(coroutine, loop=loop)
+    task.add_done_callback(lambda _: loop.stop())
+
+    def finish() -> Any:
+        # An earlier call that was interrupted may have left a request to stop in the loop.
+        while not task.done():
+            loop.run_forever()
+        return task.result()
+
     try:
         if _has_running_loop():  # as a notebook has
-            return timeout.call_in_thread(lambda: loop.run_until_complete(task))
-        return loop.run_until_complete(task)
+            return timeout.call_in_thread(finish)
+        return finish()
     finally:
         loop.call_soon_threadsafe(task.cancel)
 
