@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -58,6 +59,12 @@ def frozen_imports():
     """Or each full collection would search the million objects that the libraries have made."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_patch_outlasts_its_test():
+    yield
+    mock.patch.stopall()
 
 
 @pytest.fixture(autouse=True)

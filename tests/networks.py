@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 import tiny
 from tunewell.hardware.compute_plan import ComputePlan
+from tunewell.hardware.cpu import matmul
 from tunewell.hardware.cpu.matmul import Backends, _onednn_works
 from tunewell.models.batch import Batch
 from tunewell.models.loading import assembly, model_loading
@@ -39,6 +41,8 @@ def build(
         plain.append(copy.deepcopy(made))
         return made
 
+    # A tiny model's products would otherwise all go to BLAS. conftest.py ends the patch.
+    mock.patch.object(matmul, "SMALLEST_PRODUCT", 0).start()
     backends = BACK_ENDS if device == "cpu" else Backends()
     compute_plan = ComputePlan(
         device, 1, precision, 1024, recompute, backends, reasons={"precision": ""}
