@@ -8,12 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 import tiny
 import tunewell
 from interruptions import stop_after
+from tunewell.exporters.checkpoint import export_step
+from tunewell.runs.consent import job_of
+from tunewell.runs.folder import RunFolder
 
 FITTED = "train.fit_head=true"
 STILL = "train={steps: 1, learning_rate: 0}"
@@ -27,32 +32,40 @@ def logits_of(run, texts):
         return plain(**tokenizer(texts, padding=True, return_tensors="pt")).logits
 
 
-def normalised_means(folder, texts):
+def centred_means(folder, texts, names):
+    """Returns the features of the texts and then of the names, centred on those of the texts."""
     body = transformers.AutoModel.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
-        hidden = [body(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
+        hidden = [body(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts + names]
     means = torch.stack([each.mean(0) for each in hidden])
-    return torch.nn.functional.layer_norm(means, means.shape[1:]).double().numpy()
+    means = F.layer_norm(means, means.shape[1:])
+    return F.layer_norm(means - means[: len(texts)].mean(0), means.shape[1:]).double().numpy()
 
 
 def layers_of(run):
     return transformers.AutoConfig.from_pretrained(run.path / "model").num_hidden_layers
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "deberta-v2"])
+@pytest.mark.parametrize(
+    ("kind", "uses_names"),
+    [("bert", True), ("distilbert", False), ("roberta", False), ("deberta-v2", False)],
+)
 def test_the_start_is_logistic_regression_on_the_mean_in_plain_transformers(
-    model, kind, monkeypatch
+    model, kind, uses_names, monkeypatch
 ):
+    monkeypatch.setattr("tunewell.training.frozen.class_names.agreement", lambda *_: uses_names)
     monkeypatch.setattr("tunewell.training.frozen.regression.choose_penalty", lambda rows: 0.1)
     rows = tiny.labelled(30)
     texts = [row["text"] for row in rows]
-    features = normalised_means(model(kind), texts)
+    labels = [row["label"] for row in rows]
+    names = sorted(set(labels)) if uses_names else []
+    features = centred_means(model(kind), texts, names)
     features -= features.mean(0)
     features /= np.sqrt((features**2).sum(1).mean())
     features = np.pad(features, [(0, 0), (0, 1)], constant_values=1)
     oracle = LogisticRegression(C=10, fit_intercept=False, tol=1e-8)
-    expected = oracle.fit(features, [row["label"] for row in rows]).predict_proba(features)
+    expected = oracle.fit(features, labels + names).predict_proba(features[: len(rows)])
 
     run = tiny.train(model(kind), rows, FITTED, STILL)
     probabilities = logits_of(run, texts).softmax(1).numpy()
@@ -91,7 +104,8 @@ def test_training_on_keeps_one_averaging_layer_and_another_head_drops_it(model):
     assert layers_of(first) == layers_of(further) == 3
     before, after = tiny.weights(first), tiny.weights(further)
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
-    assert {name for name in before if ".layer.2." in name or "pooler" in name} <= unchanged
+    pooling = {name for name in before if ".layer.2." in name or "pooler" in name}
+    assert pooling - unchanged == {"bert.encoder.layer.2.attention.output.LayerNorm.bias"}
     assert "bert.encoder.layer.1.output.dense.weight" not in unchanged
 
     tagger = tiny.train(first.path, tiny.with_entities(6), "train.steps=1")
@@ -99,6 +113,16 @@ def test_training_on_keeps_one_averaging_layer_and_another_head_drops_it(model):
     assert "fixed_pooling" not in (tagger.path / "model/config.json").read_text()
     with pytest.raises(tunewell.Refused, match="last layer averages its tokens"):
         tiny.train(first.path, tiny.with_entities(6), "train.steps=1", "lora.rank=2")
+
+
+@pytest.mark.parametrize("keys", [[], ["train.freeze=all"]])
+def test_a_checkpoint_alone_gives_the_same_model(model, keys):
+    run = tiny.train(model("bert"), tiny.labelled(12), FITTED, "train.steps=2", *keys)
+    (run.path / "fitted-head.safetensors").unlink()
+    folder = RunFolder(run.path)
+    export_step(Path("again"), folder, job_of(folder), 2)
+    again = load_file("again/model.safetensors")
+    assert tiny.relative_error(again, load_file(run.path / "model/model.safetensors")) == 0
 
 
 def test_it_is_the_default_and_a_new_class_is_fitted_anew(model):

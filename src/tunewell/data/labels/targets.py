@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,13 @@ MIN_VALUES = 10  # fewer distinct fractions may well be the names of classes
 OUT_OF_SCOPE = -1  # the class index of a single-label row that belongs to no class
 
 
+class FittedHead(NamedTuple):
+    """The weights that a head starts from, when it was fitted on the frozen model's features."""
+
+    head: np.ndarray  # [outputs, features + 1]: the weight, with the bias as its last column
+    centre: np.ndarray | None = None  # [features]: what is subtracted from a text's mean token
+
+
 @dataclass
 class Targets:
     """The label space of a model: its kind, its class names, and how labels are parsed into it."""
@@ -35,7 +42,7 @@ class Targets:
     separator: str | None = None
     out_of_scope: str | None = None  # the label of rows that belong to no class
     priors: list[float] | None = None  # the outputs from which a new head starts
-    fitted_head: np.ndarray | None = None  # a fitted initial head: the weight, then the bias
+    fitted_head: FittedHead | None = None
     # The results of `eval.calibrate` and `eval.threshold`. Both are saved with the model.
     temperature: float = 1.0
     thresholds: list[float] | None = None  # one for each class

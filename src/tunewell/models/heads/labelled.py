@@ -112,9 +112,9 @@ def _resize(layer: Any, targets: Targets, kept: dict[int, int], config: Any, see
     weight = layer.weight.new_empty(count, layer.in_features)
     new_weights.draw(weight, new_weights.std_of(config), seed, "head")
     priors = targets.priors or [0.0] * count
-    if targets.fitted_head is not None:  # [labels, width + 1], with the bias last
-        weight.copy_(torch.from_numpy(targets.fitted_head[:, :-1]))
-        priors = targets.fitted_head[:, -1].tolist()
+    if targets.fitted_head is not None:
+        weight.copy_(torch.from_numpy(targets.fitted_head.head[:, :-1]))
+        priors = targets.fitted_head.head[:, -1].tolist()
     weight[list(kept)] = layer.weight[list(kept.values())]
     layer.weight = torch.nn.Parameter(weight, layer.weight.requires_grad)
     if layer.bias is not None:

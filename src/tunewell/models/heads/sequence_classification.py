@@ -62,6 +62,8 @@ class SequenceClassification(LabelledHead):
         config = model.config
         if pooling:
             setattr(config, pooling_layer.CONFIG_KEY, pooling)
+        if targets.fitted_head and targets.fitted_head.centre is not None:
+            pooling_layer.set_centre(model, targets.fitted_head.centre)
         kind = or_one_score(targets).kind
         config.problem_type = PROBLEM_TYPES[kind]
         if kind == "number":  # or CrossEncoder would put a sigmoid on the score

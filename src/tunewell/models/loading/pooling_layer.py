@@ -7,10 +7,13 @@ So one more transformer layer is appended, with fixed weights that compute that 
 - Its queries and keys are zero, so attention is uniform over the text's tokens.
 - Its values are the identity, and its output is a large multiple of the identity. The mean then
   outweighs the residual, and the layer norm scales it back down.
-- Its feed-forward weights are zero.
+- The bias of that norm subtracts the centre of the training texts. The feed-forward weights are
+  zero, so the second norm only scales what is left to one length. A text that is far from all
+  training texts thus gets smaller logits, and a lower confidence.
 
-The dense layer becomes a scaled identity, which keeps its activation in the linear range. Both stay
-frozen. The result is an ordinary model with one more layer, which any program can load and run.
+The dense layer becomes a scaled identity, which keeps its activation in the linear range. Of both,
+only the centre trains. The result is an ordinary model with one more layer, which any program can
+load and run.
 
 An adapter can't add a layer, and a few architectures have no place for this one. Such a classifier
 keeps its stock pooling, which is only frozen, so that the head that was fitted on it stays valid.
@@ -23,6 +26,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tunewell.errors import Refused
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import nn
 
 # The key in a model's config that says how it pools: "mean" if its last layer is the one described
@@ -99,6 +103,23 @@ def add(model: Any, pooling: str) -> None:
         model.config.num_hidden_layers = len(layers)
 
 
+def centring_norm(model: Any) -> nn.LayerNorm | None:
+    """Return the norm whose bias centres the mean, or None if the model has no averaging layer."""
+    from torch import nn
+
+    if pooling_of(model.config) != "mean":
+        return None
+    layer = model.get_submodule(FAMILIES[model.config.model_type].layers)[-1]
+    return next(module for module in layer.modules() if isinstance(module, nn.LayerNorm))
+
+
+def set_centre(model: Any, centre: np.ndarray) -> None:
+    """Have the averaging layer subtract `centre`, which is [width], from each normalised mean."""
+    norm = centring_norm(model)
+    assert norm is not None
+    norm.bias.data = norm.bias.new_tensor(-centre)
+
+
 def freeze(model: Any, output_layer: nn.Module) -> None:
     """Keep all that lies between a classifier's body and its `output_layer` out of training."""
     from torch import nn
@@ -115,6 +136,10 @@ def freeze(model: Any, output_layer: nn.Module) -> None:
         for module in part.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
+    # A checkpoint has only the weights that train, and the centre can't be rebuilt without data.
+    norm = centring_norm(model)
+    if norm is not None and not hasattr(model, "peft_config"):
+        norm.bias.requires_grad_(True)
 
 
 def remove(model: Any, name: str, *, has_adapter: bool) -> None:

@@ -8,11 +8,11 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from tunewell.console import format_metrics, say
+from tunewell.data.labels.targets import FittedHead
 from tunewell.files import atomic_write
 from tunewell.prepare.examples import Prepared
 from tunewell.runs.folder import RunFolder
@@ -24,11 +24,12 @@ from tunewell.training.frozen import linear_probe
 from tunewell.training.trainer import Trainer
 
 
-def head(prepared: Prepared, folder: RunFolder | None, device: str) -> np.ndarray:
+def head(prepared: Prepared, folder: RunFolder | None, device: str) -> FittedHead:
     """Return the head's fitted weights: those stored in the run's folder, or else a new fit."""
     if folder:
         with suppress(OSError, KeyError, SafetensorError):
-            return load_file(_file(folder))["head"]
+            stored = load_file(_file(folder))
+            return FittedHead(stored["head"], stored.get("centre"))
     return linear_probe.fit_head(prepared, device)
 
 
@@ -40,8 +41,9 @@ def begin(trainer: Trainer) -> None:
     if fitted is None or not trainer.job.train.fit_head or has_begun:
         return
     if engine.world.is_main:
+        arrays = {name: array for name, array in fitted._asdict().items() if array is not None}
         with atomic_write(_file(trainer.folder)) as temporary:
-            save_file({"head": fitted}, temporary)
+            save_file(arrays, temporary)
 
     # Calibrate a copy of the task, to leave the run's thresholds and temperature as they are.
     task = with_data(trainer.task)

@@ -12,19 +12,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tunewell.console import Bar, muted
+from tunewell.console import Bar, muted, say
 from tunewell.data.examples import Example, Examples
-from tunewell.data.labels.targets import Targets
+from tunewell.data.labels.targets import FittedHead, Targets
 from tunewell.data.order import permutation
+from tunewell.models import adapters
 from tunewell.models.heads.labelled import output_layer
-from tunewell.models.loading import model_loading
+from tunewell.models.loading import model_loading, pooling_layer
 from tunewell.models.media.base import MediaProcessor
 from tunewell.prepare.examples import Prepared
-from tunewell.training.frozen import regression
+from tunewell.rendering.texts import TruncatingTokenizer
+from tunewell.training.frozen import class_names, regression
 
 MAX_MEDIA = 1024
 MAX_TEXTS = 20_000
 MAX_LOGITS = 2_000_000  # This bounds examples times classes, with which the fit's time grows.
+TEXTS_FOR_CENTRE = 128
 MEDIA_AT_ONCE = 8
 TOKENS_AT_ONCE = 1024
 
@@ -48,18 +51,47 @@ def sample_size(prepared: Prepared) -> int:
     return min(available, trained_on, MAX_TEXTS, MAX_LOGITS // len(prepared.task.targets.names))
 
 
-def fit_head(prepared: Prepared, device: str) -> np.ndarray:
-    """Fit the head on a sample of the training examples.
-
-    Returns:
-        [outputs, features + 1]: the head's weight, with its bias in the last column.
-    """
+@torch.no_grad()
+def fit_head(prepared: Prepared, device: str) -> FittedHead:
+    """Fit the head on a sample of the training examples, and on the names of their classes."""
     train = prepared.splits["train"].labelled()
     order = permutation(len(train), "probe", prepared.job.train.seed)[: sample_size(prepared)]
-    sample = train.subset(order[np.argsort(train.lengths[order], kind="stable")])
-    features = _features(prepared, sample.all(), device)
+    model = load_frozen(prepared, device)
+    centre = _fit_centre(prepared, model, _by_length(train, order[:TEXTS_FOR_CENTRE]))
+    sample = _by_length(train, order)
+    features = _features(prepared, model, sample.all())
     rows = regression_rows(features, sample, prepared.task.targets)
-    return regression.fit(rows, regression.choose_penalty(rows)).numpy()
+    penalty = regression.choose_penalty(rows)
+    if not prepared.spec.media and rows.outputs > 1:
+        names = _name_features(prepared, model)
+        if class_names.agreement(rows, names) >= class_names.LEAST_AGREEMENT:
+            say("The labels' names describe their texts, so the head is fitted on them too.")
+            rows = class_names.with_names(rows, names)
+    return FittedHead(regression.fit(rows, penalty).numpy(), centre)
+
+
+def _by_length(examples: Examples, indices: np.ndarray) -> Examples:
+    """Return some of the examples, from the shortest to the longest."""
+    return examples.subset(indices[np.argsort(examples.lengths[indices], kind="stable")])
+
+
+def _fit_centre(prepared: Prepared, model: Any, examples: Examples) -> np.ndarray | None:
+    """Centre the model's averaging layer on the examples, and return that centre.
+
+    Return None if the model has no such layer, or if an adapter keeps it as it is.
+    """
+    core = adapters.core_of(model)
+    norm = pooling_layer.centring_norm(core)
+    if norm is None or not norm.bias.requires_grad:
+        return None
+    means: list[Tensor] = []
+    texts = [each.tokens for each in examples.all()]
+    with norm.register_forward_hook(lambda _, __, output: means.append(output[:, 0] - norm.bias)):
+        for inputs in text_batches(prepared.spec.tokenizer.pad_token_id, texts):
+            _run(model, inputs)
+    centre = torch.cat(means).mean(0).cpu().numpy()
+    pooling_layer.set_centre(core, centre)
+    return centre
 
 
 def regression_rows(features: Tensor, examples: Examples, targets: Targets) -> regression.Rows:
@@ -84,24 +116,39 @@ def load_frozen(prepared: Prepared, device: str) -> Any:
     return model.to(device).eval()
 
 
-@torch.no_grad()
-def _features(prepared: Prepared, examples: list[Example], device: str) -> Tensor:
+def _features(prepared: Prepared, model: Any, examples: list[Example]) -> Tensor:
     """Run the frozen model on the examples, and return its head's input: [examples, features]."""
     spec = prepared.spec
-    rows = []
-    model = load_frozen(prepared, device)
-    output_layer(model).register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].cpu()))
     if spec.media:
         batches = _media_batches(spec.media, examples)
     else:
         batches = text_batches(spec.tokenizer.pad_token_id, [each.tokens for each in examples])
+    rows = []
     done = 0
     with Bar("Fitting the head", len(examples)) as bar:
         for inputs in batches:
-            model(**{name: values.to(model.device) for name, values in inputs.items()})
+            rows.append(_run(model, inputs))
             done += len(rows[-1])
             bar.show(done, f"{done:,} of {len(examples):,} rows")
-    return torch.cat(rows).flatten(1)
+    return torch.cat(rows)
+
+
+def _name_features(prepared: Prepared, model: Any) -> Tensor:
+    """Read each class's name as a text, and return the head's input: [classes, features]."""
+    task = prepared.task
+    tokenize = TruncatingTokenizer(task.tokenizer, task.max_length, pairs=False)
+    texts = tokenize([[class_names.as_text(name)] for name in task.targets.names]).ids
+    order = np.argsort([len(text) for text in texts], kind="stable")
+    batches = text_batches(task.tokenizer.pad_token_id, [texts[index] for index in order])
+    return torch.cat([_run(model, inputs) for inputs in batches])[np.argsort(order)]
+
+
+def _run(model: Any, inputs: dict[str, Any]) -> Tensor:
+    """Run the model on one batch, and return its head's input: [examples, features]."""
+    seen: list[Tensor] = []
+    with output_layer(model).register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        model(**{name: values.to(model.device) for name, values in inputs.items()})
+    return seen[0].flatten(1).cpu()
 
 
 def _media_batches(media: MediaProcessor, examples: list[Example]) -> Iterator[dict[str, Any]]:
