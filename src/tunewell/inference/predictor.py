@@ -97,7 +97,7 @@ class Predictor:
             if job.eval.threshold == "auto":
                 job.eval.threshold = None
                 is_asked_now = "eval.threshold=auto" in self.request.overrides
-                rejects = any(task.targets.thresholds or ())
+                rejects = any(task.targets.thresholds or ()) or task.targets.least_logit is not None
                 if is_asked_now and task.targets.kind == "single" and not rejects:
                     warn(
                         "eval.threshold=auto rejects nothing, since the model has saved no "

@@ -144,7 +144,8 @@ def decoded_texts(task: Task, parts: list[Examples]) -> list[Texts]:
 
 def _evaluate(task: Task, scored: dict[str, Examples], outputs: list[np.ndarray]) -> Evaluation:
     """Score the baseline's outputs for each split as a model's, and return the last evaluation."""
-    scorer = with_data(task, targets=replace(task.targets, temperature=1.0, thresholds=None))
+    unfitted = replace(task.targets, temperature=1.0, thresholds=None, least_logit=None)
+    scorer = with_data(task, targets=unfitted)
     assert isinstance(scorer, Calibrates)
     evaluations = []
     for (split, examples), logits in zip(scored.items(), outputs, strict=True):

@@ -252,6 +252,8 @@ def _decisions(targets: Targets) -> dict[str, Any]:
         decisions["temperature"] = targets.temperature
     if targets.thresholds:
         decisions["thresholds"] = dict(zip(targets.names, targets.thresholds, strict=True))
+    if targets.least_logit is not None:
+        decisions["least_logit"] = targets.least_logit
     return decisions
 
 

@@ -25,23 +25,25 @@ def test_one_file_fits_a_threshold_that_every_command_uses(model):
     keys += "train.fit_head=true", "train.steps=4", "eval.calibrate=true"
     run = tiny.train(model("bert"), outside(12) + tiny.labelled(75), *keys)
     summary = run.summary
-    assert list(summary["thresholds"]) == NAMES
     counts = [summary[f"rows/{name}"] for name in ("train", "eval", "eval_out_of_scope", "skipped")]
     assert counts == [60, 27, 12, 0] and summary["verdict/rows"] == 30
     assert "baseline/tfidf" in summary and "baseline/frozen" in summary
     assert "of 10 out-of-scope rows" in summary["verdict/findings"][0]
 
     plain = transformers.pipeline("text-classification", str(run.path / "model"), device="cpu")
-    answers = plain([row["text"] for row in test])
-    confidence = np.array([answer["score"] for answer in answers])
-    is_kept = confidence >= plain.model.config.thresholds["low"]
+    answers = plain([row["text"] for row in test], function_to_apply="none")
+    logits = np.array([answer["score"] for answer in answers])
+    assert plain.model.config.least_logit == summary["least_logit"]
+    is_kept = logits >= summary["least_logit"]
     assert 0 < is_kept.sum() < len(test)
     labels = [answer["label"] for answer in answers]
-    predicted = [each["label"] for each in tunewell.predict(run, test)]
-    assert predicted == np.where(is_kept, labels, None).tolist()
+    predicted = tunewell.predict(run, test)
+    assert [each["label"] for each in predicted] == np.where(is_kept, labels, None).tolist()
+    assert [each["logit"] for each in predicted] == pytest.approx(logits, abs=1e-4)
+    assert tunewell.eval(run, test, "eval.threshold=0.01")["out_of_scope_rejected"] == 0
     expected = {
         "accuracy": metrics.accuracy_score([row["label"] for row in test[10:]], labels[10:]),
-        "out_of_scope_auroc": metrics.roc_auc_score(np.arange(40) >= 10, confidence),
+        "out_of_scope_auroc": metrics.roc_auc_score(np.arange(40) >= 10, logits),
         "out_of_scope_rejected": 1 - is_kept[:10].mean(),
         "in_scope_kept": is_kept[10:].mean(),
     }
@@ -54,7 +56,7 @@ def test_one_file_fits_a_threshold_that_every_command_uses(model):
     assert sorted(missed) == (np.flatnonzero(is_kept[:10]) + 1).tolist()
 
     assert "out_of_scope_auroc" not in tunewell.eval(run, test[10:])
-    assert tunewell.eval(run, test[:10])["out_of_scope_rejected"] == 1 - is_kept[:10].mean()
+    assert tunewell.eval(run, test[:10])["out_of_scope_rejected"] == (~is_kept[:10]).mean()
     assert tunewell.compare(run, run)["rows"] == 30
     assert tunewell.compare(run, run, None, "eval.metric=out_of_scope_rejected")["rows"] == 10
     with_new_class = tunewell.compare(run, run, [*test, {"text": "teal", "label": "new"}])
@@ -62,7 +64,10 @@ def test_one_file_fits_a_threshold_that_every_command_uses(model):
     assert tunewell.audit(run)["rows"] == 75
 
 
-def test_a_model_without_a_threshold_is_measured_and_says_that_it_rejects_nothing(model, caplog):
+def test_a_model_without_a_threshold_is_measured_and_says_that_it_rejects_nothing(
+    model, caplog, monkeypatch
+):
+    monkeypatch.setattr("tunewell.tasks.classify.calibration.fit_abstention", lambda *_: 0.0)
     rows = tiny.labelled(30)
     keys = "data.eval=train.jsonl", "train.fit_head=true", "train.steps=1"
     run = tiny.train(model("bert"), rows, "eval.threshold=auto", *keys)
@@ -86,7 +91,7 @@ def test_folds_score_every_out_of_scope_row_and_train_on_none(model):
     counts = [summary[f"rows/{name}"] for name in ("train", "eval", "eval_out_of_scope", "skipped")]
     assert counts == [60, 70, 10, 0] and "verdict/repeats_left_out" not in summary
     assert summary["verdict/rows"] == summary["slices"][0]["rows"] == 60
-    assert summary["thresholds"]["low"] > 0 and "baseline/tfidf" in summary
+    assert "least_logit" in summary and "baseline/tfidf" in summary
     assert tunewell.audit(run)["rows"] == 60
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from scipy.special import softmax
 from sklearn import metrics
 
 from tunewell.data.labels import out_of_scope
@@ -19,19 +18,17 @@ def test_the_scores_and_the_threshold_are_those_of_scikit_learn(seed):
     true = np.r_[OUT_OF_SCOPE, 0, rng.integers(-1, 3, 40)]
     # Whole numbers give many ties.
     logits = rng.integers(0, 3, (42, 3)) + 1.0 * (true[:, None] == np.arange(3))
-    logits = logits - logits.max(1, keepdims=True)
     inside = true != OUT_OF_SCOPE
-    confidence = rejection.calibration.confidences(logits)
-    assert confidence == pytest.approx(softmax(logits, 1).max(1))
+    highest = logits.max(1)
 
-    threshold = rejection.fit_threshold(confidence, ~inside)
-    evaluation = rejection.evaluate(logits, true, TARGETS, np.full(3, threshold))
+    threshold = rejection.fit_threshold(highest, ~inside)
+    evaluation = rejection.evaluate(logits, true, TARGETS, None, threshold)
     scores = evaluation.scores
-    is_kept = confidence >= threshold
-    assert scores["out_of_scope_auroc"] == pytest.approx(metrics.roc_auc_score(inside, confidence))
+    is_kept = highest >= threshold
+    assert scores["out_of_scope_auroc"] == pytest.approx(metrics.roc_auc_score(inside, highest))
     assert scores["in_scope_kept"] == pytest.approx(metrics.recall_score(inside, is_kept))
     assert scores["out_of_scope_rejected"] == pytest.approx(metrics.recall_score(~inside, ~is_kept))
-    false_rates, true_rates, _ = metrics.roc_curve(inside, confidence)
+    false_rates, true_rates, _ = metrics.roc_curve(inside, highest)
     youden = scores["in_scope_kept"] + scores["out_of_scope_rejected"] - 1
     assert youden == pytest.approx((true_rates - false_rates).max())
 
@@ -43,10 +40,10 @@ def test_the_scores_and_the_threshold_are_those_of_scikit_learn(seed):
     assert ((evaluation.cases.badness > 0) == is_mistake).all()
 
 
-def test_a_confidence_that_tells_nothing_apart_rejects_nothing():
+def test_a_score_that_tells_nothing_apart_rejects_nothing():
     is_out = np.array([True, True, False, False])
-    assert rejection.fit_threshold(np.array([0.9, 0.8, 0.6, 0.5]), is_out) == 0
-    assert rejection.fit_threshold(np.full(4, 0.5), is_out) == 0
+    assert rejection.fit_threshold(np.array([0.9, 0.8, 0.6, 0.5]), is_out) is None
+    assert rejection.fit_threshold(np.full(4, 0.5), is_out) is None
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,7 @@ def test_a_checkpoint_alone_gives_the_same_model(model, keys):
     run = tiny.train(model("bert"), tiny.labelled(12), FITTED, "train.steps=2", *keys)
     (run.path / "fitted-head.safetensors").unlink()
     folder = RunFolder(run.path)
+    Path("again").mkdir()
     export_step(Path("again"), folder, job_of(folder), 2)
     again = load_file("again/model.safetensors")
     assert tiny.relative_error(again, load_file(run.path / "model/model.safetensors")) == 0

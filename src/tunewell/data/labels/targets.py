@@ -43,9 +43,10 @@ class Targets:
     out_of_scope: str | None = None  # the label of rows that belong to no class
     priors: list[float] | None = None  # the outputs from which a new head starts
     fitted_head: FittedHead | None = None
-    # The results of `eval.calibrate` and `eval.threshold`. Both are saved with the model.
+    # The results of `eval.calibrate` and `eval.threshold`. All are saved with the model.
     temperature: float = 1.0
-    thresholds: list[float] | None = None  # one for each class
+    thresholds: list[float] | None = None  # a confidence for each class
+    least_logit: float | None = None  # A text whose highest logit is lower is out of scope.
     # What else the training rows decide about how outputs are read, by the names in the head's
     # `settings`. They are saved in the model's config.
     settings: dict[str, Any] = field(default_factory=dict)

@@ -51,7 +51,8 @@ class LabelledHead(Head):
             all_labels = plural(len(labels), "label")
             say(f"The model's head keeps its weights for {len(kept)} of the {all_labels}.")
             _warn_of_dropped_labels(old, kept, targets)
-        vars(model.config).pop("thresholds", None)  # They suited the earlier weights.
+        for key in ("thresholds", "least_logit"):  # They suited the earlier weights.
+            vars(model.config).pop(key, None)
         model.num_labels = len(labels)
         model.config.id2label = dict(enumerate(labels))
         model.config.label2id = {label: index for index, label in enumerate(labels)}
@@ -64,6 +65,8 @@ class LabelledHead(Head):
                 weight.detach().div_(targets.temperature)
         if targets.thresholds:
             model.config.thresholds = dict(zip(targets.names, targets.thresholds, strict=True))
+        if targets.least_logit is not None:
+            model.config.least_logit = targets.least_logit
 
 
 def or_one_score(targets: Targets) -> Targets:

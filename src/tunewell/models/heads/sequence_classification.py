@@ -84,6 +84,9 @@ class SequenceClassification(LabelledHead):
         thresholds = getattr(config, "thresholds", None)
         if isinstance(thresholds, dict) and set(thresholds) == set(names):
             targets.thresholds = [thresholds[name] for name in names]
+        least_logit = getattr(config, "least_logit", None)
+        if isinstance(least_logit, float):
+            targets.least_logit = least_logit
         return targets
 
     def needed_in_adapter(self, missing: set[str]) -> set[str]:

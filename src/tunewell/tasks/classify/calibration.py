@@ -51,6 +51,21 @@ def confidences(logits: np.ndarray) -> np.ndarray:
     return in_blocks(lambda block: probabilities(block, "single").max(1), logits)
 
 
+def is_answered(
+    logits: np.ndarray, thresholds: np.ndarray | None, least_logit: float | None
+) -> np.ndarray:
+    """Return which single-label rows get a label, as [rows].
+
+    A row's likeliest class must reach its confidence in `thresholds`, and also `least_logit`.
+    """
+    answered = np.ones(len(logits), bool)
+    if thresholds is not None:
+        answered &= confidences(logits) >= thresholds[logits.argmax(1)]
+    if least_logit is not None:
+        answered &= logits.max(1).astype(np.float64) >= least_logit
+    return answered
+
+
 def losses(logits: np.ndarray, true: np.ndarray, kind: str, temperature: float = 1) -> np.ndarray:
     """Return each row's loss, without class weights or label smoothing, as [rows]."""
 

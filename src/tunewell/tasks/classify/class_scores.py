@@ -16,12 +16,16 @@ MOST_NAMED = 5
 
 
 def evaluate(
-    logits: np.ndarray, true: np.ndarray, targets: Targets, thresholds: np.ndarray | None
+    logits: np.ndarray,
+    true: np.ndarray,
+    targets: Targets,
+    thresholds: np.ndarray | None,
+    least_logit: float | None = None,
 ) -> Evaluation:
     """Compute a classifier's metrics from its [rows, classes] logits.
 
     `thresholds` has one confidence for each class. A multi-label model gives the labels that reach
-    theirs, and a single-label model abstains if its best class doesn't.
+    theirs, and a single-label model abstains if its best class doesn't, or is below `least_logit`.
     """
     kind = targets.kind
     # `badness` is [rows]. It orders the mistakes in the report, and is 0 for a right answer.
@@ -36,8 +40,8 @@ def evaluate(
         evaluation = standard.single_label(true, predicted, targets.names)
         badness = confidence * ~is_right
         evaluation.details["coverage_curve"] = calibration.coverage_curve(confidence, is_right)
-        if thresholds is not None:
-            answered = confidence >= thresholds[predicted]
+        if thresholds is not None or least_logit is not None:
+            answered = calibration.is_answered(logits, thresholds, least_logit)
             right = int(is_right[answered].sum())
             evaluation.scores["coverage"] = float(answered.mean())
             evaluation.scores["accuracy_when_answering"] = right / max(1, int(answered.sum()))

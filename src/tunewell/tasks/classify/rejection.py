@@ -1,4 +1,9 @@
-"""Measures how well a single-label classifier's confidence rejects out-of-scope rows."""
+"""Measures how well a single-label classifier rejects out-of-scope rows.
+
+A text's highest logit tells that better than its confidence does. The confidence is also low for a
+text that fits two classes, and high for one that fits none, but one of them less badly (Hendrycks
+and others, 2022: "Scaling out-of-distribution detection for real-world settings").
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -21,37 +26,43 @@ AUTO_REJECTS_NOTHING = (
 )
 
 
-def auroc(confidence: np.ndarray, is_out: np.ndarray) -> float:
-    """Return the chance that an in-scope row is more confident than an out-of-scope one.
+def auroc(scores: np.ndarray, is_out: np.ndarray) -> float:
+    """Return the chance that an in-scope row has a higher score than an out-of-scope one.
 
     That is the area under the ROC curve. A tie counts as half.
     """
-    outside = np.sort(confidence[is_out])
-    below = np.searchsorted(outside, confidence[~is_out], "left")
-    below_or_tied = np.searchsorted(outside, confidence[~is_out], "right")
+    outside = np.sort(scores[is_out])
+    below = np.searchsorted(outside, scores[~is_out], "left")
+    below_or_tied = np.searchsorted(outside, scores[~is_out], "right")
     return float((below + below_or_tied).mean() / (2 * len(outside)))
 
 
-def fit_threshold(confidence: np.ndarray, is_out: np.ndarray) -> float:
+def fit_threshold(scores: np.ndarray, is_out: np.ndarray) -> float | None:
     """Find the threshold with the best sum of the shares rejected and kept (Youden's J).
 
     Both kinds of row weigh the same in total, since a file's share of out-of-scope rows says little
-    about their share in use. The result is 0 if no threshold is better than rejecting nothing.
+    about their share in use. The result is None if no threshold is better than rejecting nothing.
     """
-    outside = np.sort(confidence[is_out])
-    inside = np.sort(confidence[~is_out])
-    values = np.unique(confidence)
+    scores = scores.astype(np.float64)
+    outside = np.sort(scores[is_out])
+    inside = np.sort(scores[~is_out])
+    values = np.unique(scores)
     # Midpoints have the widest margin. That of two neighbouring floats may round to the lower one.
     midpoints = (values[:-1] + values[1:]) / 2
-    candidates = np.r_[0.0, np.where(midpoints > values[:-1], midpoints, values[1:])]
+    candidates = np.r_[-np.inf, np.where(midpoints > values[:-1], midpoints, values[1:])]
     # These are the shares below each candidate, on a common denominator so that ties are exact.
     rejected = np.searchsorted(outside, candidates) * len(inside)
     lost = np.searchsorted(inside, candidates) * len(outside)
-    return float(candidates[np.argmax(rejected - lost)])
+    best = np.argmax(rejected - lost)
+    return float(candidates[best]) if best else None
 
 
 def evaluate(
-    logits: np.ndarray, true: np.ndarray, targets: Targets, thresholds: np.ndarray | None
+    logits: np.ndarray,
+    true: np.ndarray,
+    targets: Targets,
+    thresholds: np.ndarray | None,
+    least_logit: float | None,
 ) -> Evaluation:
     """Score [rows, classes] logits, where some of the `true` labels are `OUT_OF_SCOPE`.
 
@@ -63,15 +74,17 @@ def evaluate(
     outside = np.flatnonzero(is_out)
     predicted = logits.argmax(1)
     confidence = calibration.confidences(logits)
-    is_rejected = confidence < (0 if thresholds is None else thresholds[predicted])
+    is_rejected = ~calibration.is_answered(logits, thresholds, least_logit)
 
     evaluation = Evaluation({})
     shares = {REJECTED: RowScores.of("share", outside, values=is_rejected[outside])}
     if len(inside):
-        evaluation = class_scores.evaluate(logits[inside], true[inside], targets, thresholds)
+        evaluation = class_scores.evaluate(
+            logits[inside], true[inside], targets, thresholds, least_logit
+        )
         for name, rows in evaluation.row_scores.items():
             evaluation.row_scores[name] = replace(rows, positions=inside)
-        evaluation.scores[AUROC] = auroc(confidence, is_out)
+        evaluation.scores[AUROC] = auroc(logits.max(1), is_out)
         shares[KEPT] = RowScores.of("share", inside, values=~is_rejected[inside])
     evaluation.row_scores |= shares
     evaluation.scores |= {name: rows.score() for name, rows in shares.items()}
@@ -91,9 +104,7 @@ def evaluate(
     return evaluation
 
 
-def findings(
-    evaluation: Evaluation, is_out: np.ndarray, thresholds: np.ndarray | None
-) -> list[str]:
+def findings(evaluation: Evaluation, is_out: np.ndarray, has_threshold: bool) -> list[str]:
     """Put a result of `evaluate` into words, with advice if the model can reject nothing."""
     scores = evaluation.scores
     outside = plural(int(is_out.sum()), "out-of-scope row")
@@ -105,7 +116,7 @@ def findings(
         f"{summary}, and keeps {scores[KEPT]:.1%} of {inside} (AUROC {scores[AUROC]:.4f}). "
         "All other scores count only the in-scope rows."
     ]
-    if thresholds is None or not thresholds.any():
+    if not has_threshold:
         assert evaluation.outputs is not None
         best = fit_threshold(calibration.confidences(evaluation.outputs), is_out)
         fix = "Its confidence doesn't tell them apart, so try more rows or another model."

@@ -44,6 +44,8 @@ METRICS = {
     "multiple": {"macro_f1": True, "micro_f1": True, "accuracy": True, "loss": False},
     "number": {"mse": False, "mae": False, "spearman": True, "pearson": True, "loss": False},
 }
+# The confidence that each class must reach, and the logit that a text's likeliest class must reach.
+Thresholds = tuple[np.ndarray | None, float | None]
 
 
 class Classify(Task):
@@ -194,42 +196,46 @@ class Classify(Task):
         """Compute the metrics from [examples, classes] logits, with temperature and thresholds."""
         if self.targets.temperature != 1:
             logits = logits / self.targets.temperature
-        thresholds = self._thresholds()
-        if thresholds is None and self.job.eval.threshold == "auto":
+        thresholds, least_logit = self._thresholds()
+        if thresholds is None and least_logit is None and self.job.eval.threshold == "auto":
             # Until `calibrate` has fixed the thresholds, each evaluation fits its own.
-            thresholds = self._fit_thresholds(logits, examples.labels)
+            thresholds, least_logit = self._fit_thresholds(logits, examples.labels)
+        rejects = least_logit is not None or (thresholds is not None and bool(thresholds.any()))
+        true = examples.labels
         if examples.is_out_of_scope.any():
-            evaluation = rejection.evaluate(logits, examples.labels, self.targets, thresholds)
-            findings = rejection.findings(evaluation, examples.is_out_of_scope, thresholds)
+            evaluation = rejection.evaluate(logits, true, self.targets, thresholds, least_logit)
+            findings = rejection.findings(evaluation, examples.is_out_of_scope, rejects)
             evaluation.findings = findings + evaluation.findings
             if self.data.train is None and not self.job.distill:  # `eval` has no verdict.
                 say(" ".join(findings))
         else:
-            evaluation = class_scores.evaluate(logits, examples.labels, self.targets, thresholds)
-            if thresholds is not None and not thresholds.any():
+            evaluation = class_scores.evaluate(logits, true, self.targets, thresholds, least_logit)
+            if thresholds is not None and not rejects:
                 evaluation.findings.append(rejection.AUTO_REJECTS_NOTHING)
         absent = survey.absent_labels(examples, self.targets)
         evaluation.findings += survey.about_absent_labels(absent, "evaluated")
         return evaluation
 
-    def _thresholds(self) -> np.ndarray | None:
-        """Return a threshold for each class: the job's number, or else the fitted ones, if any."""
+    def _thresholds(self) -> Thresholds:
+        """Return the job's number as the confidence for each class, or else what was fitted."""
         if isinstance(self.job.eval.threshold, float):
-            return np.full(len(self.targets.names), self.job.eval.threshold)
-        return np.array(self.targets.thresholds) if self.targets.thresholds else None
+            return np.full(len(self.targets.names), self.job.eval.threshold), None
+        fitted = np.array(self.targets.thresholds) if self.targets.thresholds else None
+        return fitted, self.targets.least_logit
 
-    def _fit_thresholds(self, logits: np.ndarray, true: np.ndarray) -> np.ndarray:
-        """Fit a confidence threshold for each class, given logits and the true labels."""
+    def _fit_thresholds(self, logits: np.ndarray, true: np.ndarray) -> Thresholds:
+        """Fit a least logit if some rows are out of scope, and else a confidence for each class."""
         if self.targets.kind == "multiple":
             probs = calibration.probabilities(logits, "multiple")
-            return calibration.fit_thresholds(probs, true, self.metric.name)
-        confidence = calibration.confidences(logits)
+            return calibration.fit_thresholds(probs, true, self.metric.name), None
         is_out = true == targets.OUT_OF_SCOPE
-        if is_out.any():
-            threshold = rejection.fit_threshold(confidence, is_out)
-        else:
+        threshold = 0.0
+        if not is_out.any():
+            confidence = calibration.confidences(logits)
             threshold = calibration.fit_abstention(confidence, logits.argmax(1) == true)
-        return np.full(len(self.targets.names), threshold)
+        elif (least_logit := rejection.fit_threshold(logits.max(1), is_out)) is not None:
+            return None, least_logit
+        return np.full(len(self.targets.names), threshold), None
 
     def calibrate(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
         """Fit the temperature and thresholds that the job asks for, and keep them in `targets`."""
@@ -243,8 +249,9 @@ class Classify(Task):
                 logits[in_scope], examples.labels[in_scope], targets.kind
             )
         if settings.threshold == "auto":
-            fitted = self._fit_thresholds(logits / targets.temperature, examples.labels)
-            targets.thresholds = fitted.tolist()
+            calibrated = logits / targets.temperature
+            fitted, targets.least_logit = self._fit_thresholds(calibrated, examples.labels)
+            targets.thresholds = None if fitted is None else fitted.tolist()
         return self._score_logits(logits, examples) if settings.calibrate else evaluation
 
     def baseline(self, train: Examples, examples: Examples) -> Baseline:
@@ -265,16 +272,18 @@ class Classify(Task):
     def predict(self, output: Tensor) -> dict[str, Any]:
         """Turn one row's logits into a number, a label, or a list of labels.
 
-        A single label is None if its confidence is below the threshold.
+        A single label is None if its confidence or its logit is below the threshold.
         """
         if self.targets.kind == "number":
             return {"value": float(f"{output[0]:.7g}")}
-        probs = calibration.probabilities(output.numpy(), self.targets.kind)
-        thresholds = self._thresholds()
+        thresholds, least_logit = self._thresholds()
         if self.targets.kind == "single":
             best = self._top_classes(output, 1)[0]
-            abstains = thresholds is not None and probs.max() < thresholds[probs.argmax()]
-            return best | {"label": None} if abstains else best
+            if least_logit is not None:
+                best["logit"] = round(float(output.max()), 6)
+            is_answered = calibration.is_answered(output.numpy()[None], thresholds, least_logit)[0]
+            return best if is_answered else best | {"label": None}
+        probs = calibration.probabilities(output.numpy(), self.targets.kind)
         is_given = probs >= (calibration.DEFAULT_THRESHOLD if thresholds is None else thresholds)
         likeliest_first = np.argsort(-probs, kind="stable").tolist()
         return {"labels": [self.targets.names[i] for i in likeliest_first if is_given[i]]}

@@ -105,10 +105,11 @@ class _NeedsTheModel(Exception):
 
 def _with_saved_thresholds(task: Task, spec: ModelSpec) -> Task:
     """Return the task with the decision thresholds that were saved with the model."""
-    thresholds = spec.head.saved_targets(spec.config).thresholds
-    if thresholds == task.targets.thresholds:
+    saved = spec.head.saved_targets(spec.config)
+    if saved.thresholds == task.targets.thresholds and saved.least_logit is None:
         return task
-    data = replace(task.data, targets=replace(task.targets, thresholds=thresholds))
+    targets = replace(task.targets, thresholds=saved.thresholds, least_logit=saved.least_logit)
+    data = replace(task.data, targets=targets)
     return type(task)(task.spec, task.job, task.roles, data)
 
 
