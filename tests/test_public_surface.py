@@ -97,7 +97,7 @@ KEYS = {
     **{f"data.{split}.columns.": ROLES for split in ("train", "eval", "test", "corpus")},
     "lora.": "rank alpha dropout targets variant quantize",
     "train.": "batch_size batch_tokens epochs steps learning_rate schedule warmup weight_decay "
-    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision fit_head freeze",
+    "clip optimizer dropout seed class_weights label_smoothing mask_rate loss beta gamma callbacks vision fit_head freeze token_dropout",
     "eval.": "every metric best_by folds slices patience repeats threshold calibrate abstain samples turns beams",
     "save.": "every keep",
     "compute.": "device workers precision engine micro_batch_tokens recompute deepspeed timeout",

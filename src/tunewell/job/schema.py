@@ -313,6 +313,9 @@ class Train(Section):
     """Each is set up as in Trainer."""
     dropout: float | None = Field(None, ge=0, lt=1)
     """Replaces every dropout rate of the model. Absent: the model's own."""
+    token_dropout: float | None = Field(None, ge=0, lt=1)
+    """The chance that a step leaves out a token of a classifier's text. Absent: 0.1 for under 5,000
+    rows with labels if the run starts from a fitted head, and otherwise 0."""
     fit_head: bool | None = None
     """Start a classifier from a head that is fitted on the frozen model's pooled features.
     Absent: it does so for a new head on images, or on single texts with a BERT-like encoder."""

@@ -12,6 +12,7 @@ from tunewell.judging import copies, intervals, outcomes
 from tunewell.judging.outcomes import Outcomes
 from tunewell.judging.verdict import figure
 from tunewell.metrics.row_scores import RowScores
+from tunewell.metrics.standard import WITH_REJECTION
 from tunewell.runs.folder import RunFolder
 
 LISTED = 20
@@ -87,7 +88,8 @@ def compare(
     one, sentences that say so, and the classes and rows that changed. Rows that either model has
     trained on are left out, unless too few would remain. The sentences call a row a `noun`.
     """
-    metric = _choose_metric(first, second, metric)
+    asked = metric
+    metric = _choose_metric(first, second, asked)
     (rows_a, keys_a), (rows_b, keys_b) = (
         outcomes.row_scores(each, metric) for each in (first, second)
     )
@@ -147,6 +149,14 @@ def compare(
         )
         undecided = f"their {metric} is over different tokens"
     missing, remarks = _missing_labels((first, second), (rows_a, rows_b), names, metric)
+    with_rejection = None
+    if not asked and all(WITH_REJECTION in each["scores"] for each in (first, second)):
+        # The usual metrics don't change when a model stops rejecting out-of-scope rows.
+        other = compare(first, second, names, WITH_REJECTION, noun)
+        remarks += other["conclusion"][:3]
+        with_rejection = {
+            key: other[key] for key in ("scores", "difference", "interval", "is_worse")
+        }
     return {
         "metric": metric,
         "scores": list(scores),
@@ -154,6 +164,7 @@ def compare(
         "interval": list(interval),
         "winner": winner,
         "is_worse": is_worse,
+        **({"with_rejection": with_rejection} if with_rejection else {}),
         "undecided": undecided,
         "missing_labels": missing,
         "rows": len(in_a),

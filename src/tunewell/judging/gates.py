@@ -8,6 +8,7 @@ from typing import Any
 
 from tunewell.console import say
 from tunewell.errors import GateFailed, Refused, listed, nearest, quoted
+from tunewell.metrics.standard import WITH_REJECTION
 
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _REQUIREMENT = re.compile(
@@ -77,6 +78,12 @@ def require_no_worse(result: dict[str, Any]) -> dict[str, Any]:
         failure = f"the two can't be compared, since {result['undecided']}."
     elif result["is_worse"]:
         failure = f"B, the candidate, is worse than A: {change}, which is beyond the noise."
+    elif result.get("with_rejection", {}).get("is_worse"):
+        fall = result["with_rejection"]["difference"]
+        failure = (
+            "B, the candidate, is worse than A at rejecting out-of-scope rows: "
+            f"{WITH_REJECTION} changes by {fall:+.4f}, which is beyond the noise."
+        )
     result = result | {"passed": failure is None}
     if failure:
         raise GateFailed(f"The gate failed: {failure}", result)

@@ -19,7 +19,8 @@ from tunewell.tasks.metric_choice import Metric
 
 PREFIX = "verdict/"  # The verdict's keys in the summary start with this.
 NOTHING_EVALUATED = (
-    "Nothing was evaluated, so its quality is unknown. Set data.holdout or data.eval."
+    "Nothing was evaluated, so its quality is unknown. Give rows in data.eval, or hold some "
+    "out with data.holdout if no earlier run has trained on them."
 )
 # It replaces all other findings, since they would judge a model that is only half trained.
 PRUNED = (
@@ -67,6 +68,7 @@ class Verdict:
     repeats_scored: int | None = None
     folds: int | None = None  # how many, if the run is cross-validated
     cross_validated: float | None = None  # the score of their pooled outputs
+    cross_validated_rows: int | None = None  # how many rows they score, if not all
     fold_scores: list[float] | None = None
     fits_thresholds: bool | None = None  # on those outputs
     findings: list[str] = field(default_factory=list)
@@ -135,8 +137,11 @@ class Verdict:
         """Describe the cross-validation: where its score comes from, and how the folds differ."""
         line = "Each row was scored by a model that trained without it, and the saved one on all."
         if self.split != "eval" and self.cross_validated is not None:
+            rows = "the training rows"
+            if self.cross_validated_rows:
+                rows = f"the {plural(self.cross_validated_rows, 'training row')} that are new to it"
             line = (
-                f"By {self.folds}-fold cross-validation on the training rows, it gets "
+                f"By {self.folds}-fold cross-validation on {rows}, it gets "
                 f"{figure(self.cross_validated)}."
             )
         if self.fold_scores:

@@ -8,6 +8,8 @@ import numpy as np
 from tunewell.metrics.evaluation import Evaluation
 from tunewell.metrics.row_scores import RowScores
 
+# The share of all rows that are answered rightly, where rejection is right for out-of-scope ones.
+WITH_REJECTION = "accuracy_with_rejection"
 CONFUSIONS = 10
 DEPTH = 10  # Retrieval metrics look at this many passages of each ranking.
 SIMILARITIES_AT_ONCE = 2**24

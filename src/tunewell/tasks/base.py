@@ -56,7 +56,7 @@ KEYS_OUTSIDE_THE_CACHE = frozenset({
     "train.class_weights", "train.label_smoothing", "eval.samples", "eval.threshold",
     "eval.calibrate", "eval.turns", "eval.beams", "data.mine_negatives", "train.mask_rate",
     "distill", "grpo", "train.loss", "train.gamma", "train.vision", "data.augment",
-    "train.fit_head", "train.freeze", "eval.folds", "eval.slices",
+    "train.fit_head", "train.token_dropout", "train.freeze", "eval.folds", "eval.slices",
 })  # fmt: skip
 
 

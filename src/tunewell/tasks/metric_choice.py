@@ -73,6 +73,10 @@ class Metric:
         except (TypeError, ValueError, RuntimeError):
             score = math.nan
         if not math.isfinite(score):
+            if isinstance(value, Mapping):
+                raise self._failure(
+                    "returned a dict within a dict, and each entry must be a number"
+                )
             entry = "" if name == self.name else f" as {quoted(name.partition('/')[2])}"
             raise self._failure(f"returned {quoted(value)}{entry}, not a finite number")
         return score

@@ -149,7 +149,8 @@ def finish(
     command += "DATA" if source.title else shell_word(source.path[0])
     origin = f"step {best:,}" if best else "before the first step"
     say(f"The model, from {origin}, is in {short_path(folder.model)}")
-    say(f"Its mistakes, curves and results are in {short_path(folder.report)}")
+    contents = "mistakes, curves and results" if verdict else "curves"
+    say(f"Its {contents} are in {short_path(folder.report)}")
     say(f"Try: {command}")
 
 
@@ -213,9 +214,11 @@ def _add_folds(
     verdict.cross_validated = pooled.scores[verdict.metric]
     verdict.fold_scores = scores
     rows = prepared.facts["rows"]
+    in_scope = rows["eval"] - rows.get("eval_out_of_scope", 0)
     if verdict.split == "eval":
-        in_scope = rows["eval"] - rows.get("eval_out_of_scope", 0)
         verdict.repeats_left_out = rows["train"] - in_scope or None
+    elif in_scope < rows["train"]:
+        verdict.cross_validated_rows = in_scope
 
 
 def _add_slices(verdict: Verdict, prepared: Prepared, evaluation: Evaluation) -> dict[str, Any]:

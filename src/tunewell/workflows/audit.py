@@ -31,7 +31,7 @@ from tunewell.runs.folder import RunFolder
 from tunewell.tasks.base import Task
 from tunewell.tasks.protocols import AuditsLabels
 from tunewell.training import microbatches, setup
-from tunewell.training.folds import FoldTrainer, stored_outputs
+from tunewell.training.folds import START, FoldTrainer, stored_outputs
 
 CHANGEABLE = (
     "compute.device",
@@ -163,6 +163,9 @@ def _outputs_of_own_folds(
     pooled = stored_outputs(folder, own.count)
     if pooled is None:
         return None
+    summary = folder.read_summary()
+    if summary and summary.best_step == 0:  # The fitted heads were better than the trained models.
+        pooled.stage = START
     say(f"The run's own {own.count} folds have scored every row, so nothing is trained.")
     return pooled(prepared.task.outputs, examples.all())
 

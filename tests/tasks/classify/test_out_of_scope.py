@@ -64,6 +64,24 @@ def test_one_file_fits_a_threshold_that_every_command_uses(model):
     assert tunewell.audit(run)["rows"] == 75
 
 
+def test_training_on_keeps_the_threshold_and_the_gate_notices_its_loss(model, caplog):
+    rows = tiny.labelled(30)
+    tiny.write("test.jsonl", outside(40, 1) + tiny.labelled(12, 1))
+    keys = KEY, "data.test=test.jsonl", "train={steps: 1, learning_rate: 0}"
+    first = tiny.train(model("bert"), rows, *keys, "train.fit_head=true", "data.eval=test.jsonl")
+    further = tiny.train(first.path, rows, *keys)
+    assert "keeps that threshold" in caplog.text
+    for key in ("least_logit", "test/out_of_scope_rejected"):
+        assert further.summary[key] == first.summary[key]
+    assert tunewell.compare(first, further, fail_if_worse=True)["passed"]
+
+    refitted = tiny.train(first.path, rows, *keys, "train.fit_head=true")
+    assert "will reject nothing" in caplog.text and "least_logit" not in refitted.summary
+    for data in (None, "test.jsonl"):
+        with pytest.raises(tunewell.GateFailed, match="worse than A at rejecting"):
+            tunewell.compare(first, refitted, data, fail_if_worse=True)
+
+
 def test_a_model_without_a_threshold_is_measured_and_says_that_it_rejects_nothing(
     model, caplog, monkeypatch
 ):

@@ -36,7 +36,8 @@ def test_the_scores_and_the_threshold_are_those_of_scikit_learn(seed):
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(*pair))
     assert scores["macro_f1"] == pytest.approx(metrics.f1_score(*pair, average="macro"))
     assert evaluation.row_scores["accuracy"].positions.tolist() == np.flatnonzero(inside).tolist()
-    is_mistake = np.where(inside, logits.argmax(1) != true, is_kept)
+    is_mistake = np.where(inside, (logits.argmax(1) != true) | ~is_kept, is_kept)
+    assert scores["accuracy_with_rejection"] == pytest.approx(1 - is_mistake.mean())
     assert ((evaluation.cases.badness > 0) == is_mistake).all()
 
 

@@ -31,6 +31,13 @@ def test_a_name_without_words_stays_as_it_is(name):
     assert class_names.as_text(name) == name
 
 
+def test_codes_are_told_from_words():
+    for codes in (["0", "1"], ["A", "B", "C"], ["LABEL_0", "LABEL_1"], ["class A", "class B"]):
+        assert class_names.are_codes(codes)
+    for words in (["ham", "spam"], ["好", "坏"], ["1_refund", "2_card", "3"]):
+        assert not class_names.are_codes(words)
+
+
 @pytest.mark.parametrize("kind", ["single", "multiple"])
 @pytest.mark.parametrize("seed", range(3))
 def test_names_count_only_if_they_describe_their_own_rows(seed, kind):

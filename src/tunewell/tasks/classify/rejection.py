@@ -12,8 +12,10 @@ import numpy as np
 
 from tunewell.data.labels.targets import OUT_OF_SCOPE, Targets
 from tunewell.errors import plural
+from tunewell.job.schema import Job
 from tunewell.metrics.evaluation import Cases, Evaluation
 from tunewell.metrics.row_scores import RowScores
+from tunewell.metrics.standard import WITH_REJECTION
 from tunewell.tasks.classify import calibration, class_scores
 
 AUROC = "out_of_scope_auroc"
@@ -57,6 +59,27 @@ def fit_threshold(scores: np.ndarray, is_out: np.ndarray) -> float | None:
     return float(candidates[best]) if best else None
 
 
+def inherited_logit(config: Any, job: Job, targets: Targets) -> float | None:
+    """Return the least logit that a base model has saved, if the run keeps that model's head."""
+    least_logit = getattr(config, "least_logit", None)
+    if not isinstance(least_logit, float) or targets.kind != "single" or job.train.fit_head:
+        return None
+    return least_logit if set(targets.names) == set(config.id2label.values()) else None
+
+
+def about_base_model(config: Any, job: Job, targets: Targets) -> str | None:
+    """Say what becomes of a base model's rejection, if the run sets no threshold of its own."""
+    if getattr(config, "least_logit", None) is None or job.eval.threshold is not None:
+        return None
+    outcome = "The new model keeps that threshold, which may reject less after more training."
+    if inherited_logit(config, job, targets) is None:
+        outcome = "The new model has another head, and will reject nothing."
+    return (
+        f"The base model rejects out-of-scope texts. {outcome} To fit a new threshold, set "
+        "data.out_of_scope, and give new rows of both kinds in data.eval."
+    )
+
+
 def evaluate(
     logits: np.ndarray,
     true: np.ndarray,
@@ -67,7 +90,7 @@ def evaluate(
     """Score [rows, classes] logits, where some of the `true` labels are `OUT_OF_SCOPE`.
 
     The usual metrics and the predictions cover only the in-scope rows. An out-of-scope row is a
-    mistake if it is not rejected.
+    mistake if it is not rejected, and any other if it is.
     """
     is_out = true == OUT_OF_SCOPE
     inside = np.flatnonzero(~is_out)
@@ -75,6 +98,8 @@ def evaluate(
     predicted = logits.argmax(1)
     confidence = calibration.confidences(logits)
     is_rejected = ~calibration.is_answered(logits, thresholds, least_logit)
+
+    answers = np.where(is_rejected, OUT_OF_SCOPE, predicted)
 
     evaluation = Evaluation({})
     shares = {REJECTED: RowScores.of("share", outside, values=is_rejected[outside])}
@@ -86,10 +111,10 @@ def evaluate(
             evaluation.row_scores[name] = replace(rows, positions=inside)
         evaluation.scores[AUROC] = auroc(logits.max(1), is_out)
         shares[KEPT] = RowScores.of("share", inside, values=~is_rejected[inside])
+        shares[WITH_REJECTION] = RowScores.of("share", values=answers == true)
     evaluation.row_scores |= shares
     evaluation.scores |= {name: rows.score() for name, rows in shares.items()}
 
-    answers = np.where(is_out & is_rejected, OUT_OF_SCOPE, predicted)
     badness = confidence * (answers != true)
 
     def describe(row: int) -> dict[str, Any]:
@@ -114,7 +139,8 @@ def findings(evaluation: Evaluation, is_out: np.ndarray, has_threshold: bool) ->
     inside = plural(int((~is_out).sum()), "in-scope row")
     sentences = [
         f"{summary}, and keeps {scores[KEPT]:.1%} of {inside} (AUROC {scores[AUROC]:.4f}). "
-        "All other scores count only the in-scope rows."
+        f"Counting its rejections, it is right on {scores[WITH_REJECTION]:.1%} of all rows. "
+        "All other scores count only the in-scope rows, whether they are rejected or not."
     ]
     if not has_threshold:
         assert evaluation.outputs is not None
@@ -123,7 +149,7 @@ def findings(evaluation: Evaluation, is_out: np.ndarray, has_threshold: bool) ->
         if best:
             fix = (
                 f"On these rows, eval.threshold={best:.6g} would do best. A run fits its own if "
-                "data.train or data.eval has out-of-scope rows."
+                "it evaluates rows of both kinds that it has not trained on, as in data.eval."
             )
         sentences.append(f"It has no threshold, and so rejects nothing. {fix}")
     return sentences

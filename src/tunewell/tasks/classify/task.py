@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.console import say
+from tunewell.console import say, warn
 from tunewell.data import columns
 from tunewell.data.checks import survey
 from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import EncodedChunk
-from tunewell.data.examples import Examples
+from tunewell.data.examples import Example, Examples
 from tunewell.data.labels import targets
 from tunewell.data.media import kinds
 from tunewell.data.rows import Chunk
@@ -27,7 +27,7 @@ from tunewell.models.loading import pooling_layer
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation, label_setup
 from tunewell.tasks.base import NO_DATA, Task, TaskData
-from tunewell.tasks.classify import calibration, class_scores, encoding, rejection
+from tunewell.tasks.classify import calibration, class_scores, encoding, rejection, token_dropout
 from tunewell.tasks.detect.classify import ClassifyDetector
 from tunewell.tasks.retrieval.reranker import Reranker
 
@@ -67,7 +67,7 @@ class Classify(Task):
     keys = (
         "train.class_weights", "train.label_smoothing", "eval.threshold", "eval.calibrate",
         "distill", "data.max_image_size", "data.image_args", "data.augment", "train.fit_head",
-        "data.out_of_scope", *Reranker.keys,
+        "train.token_dropout", "data.out_of_scope", *Reranker.keys,
     )  # fmt: skip
     runs_on_xla = True
 
@@ -86,6 +86,8 @@ class Classify(Task):
                 data.train.labelled(), self.targets.kind, self._class_weights
             )
             self.targets = replace(self.targets, priors=priors)
+            if job.eval.threshold is None and self.targets.least_logit is None:
+                self.targets.least_logit = rejection.inherited_logit(spec.config, job, self.targets)
             if job.train.fit_head and "text" in roles:
                 self.targets.settings = {pooling_layer.CONFIG_KEY: _pooling_for(spec, job)}
             if data.train.soft_meanings is not None:
@@ -108,6 +110,8 @@ class Classify(Task):
         if job.data.mine_negatives or job.data.corpus:
             key = "data.mine_negatives" if job.data.mine_negatives else "data.corpus"
             raise useless(key, "it is for rows of a query and its positive, and these have labels")
+        if job.train.token_dropout and "text" not in roles:
+            raise useless("train.token_dropout", "it is for rows of text")
 
     def default_epochs(self, rows: int) -> int:
         return by_rows(rows, {1000: 10, 20_000: 5, 200_000: 3}, 2)
@@ -122,6 +126,8 @@ class Classify(Task):
 
     def check_data(self, train: Examples) -> None:
         """Refuse rows that all have the same answer, which a model can learn without its input."""
+        if warning := rejection.about_base_model(self.spec.config, self.job, self.targets):
+            warn(warning)
         if self.job.distill:
             return
         answers = train.labels
@@ -139,6 +145,13 @@ class Classify(Task):
             f"Every training row has the {role} {quoted(self.targets.text_of(train.labels[0]))}, "
             f"so there is nothing to tell apart. {fix}"
         )
+
+    def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
+        rate = self.job.train.token_dropout
+        if not rate:
+            return examples
+        special = self.tokenizer.all_special_ids
+        return [token_dropout.apply(each, rate, special, seed, step) for each in examples]
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         logits = network.class_logits(batch)  # [examples, classes]
@@ -248,6 +261,8 @@ class Classify(Task):
             targets.temperature = calibration.fit_temperature(
                 logits[in_scope], examples.labels[in_scope], targets.kind
             )
+            if targets.least_logit is not None:  # It is the base model's.
+                targets.least_logit /= targets.temperature
         if settings.threshold == "auto":
             calibrated = logits / targets.temperature
             fitted, targets.least_logit = self._fit_thresholds(calibrated, examples.labels)

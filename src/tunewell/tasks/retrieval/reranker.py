@@ -41,7 +41,7 @@ RIVALS = 9  # In an evaluation, a query whose rows name no negative is ranked ag
 SHORTLIST = 3  # The model ranks this many times as many passages as are to be mined.
 KEYS_FOR_LABELS = (
     "data.labels", "data.label_separator", "train.class_weights", "train.label_smoothing",
-    "eval.threshold", "eval.calibrate", "distill", "data.out_of_scope",
+    "eval.threshold", "eval.calibrate", "distill", "data.out_of_scope", "train.token_dropout",
 )  # fmt: skip
 
 

@@ -22,6 +22,12 @@ def as_text(name: str) -> str:
     return " ".join(_BETWEEN_WORDS.split(name)).strip().lower() or name
 
 
+def are_codes(names: list[str]) -> bool:
+    """Tell whether names are codes such as `3`, `B` or `LABEL_3`, which fit only by chance."""
+    words = {re.sub(r"[\W\d_]|\b[a-z]\b", "", as_text(name)) for name in names} - {""}
+    return 2 * len(words) <= len(names)
+
+
 def agreement(rows: Rows, names: Tensor) -> float:
     """Return the chance that a row is nearer to the name of its own class than to another's.
 

@@ -60,9 +60,10 @@ def fit_head(prepared: Prepared, device: str) -> FittedHead:
     centre = _fit_centre(prepared, model, _by_length(train, order[:TEXTS_FOR_CENTRE]))
     sample = _by_length(train, order)
     features = _features(prepared, model, sample.all())
-    rows = regression_rows(features, sample, prepared.task.targets)
+    targets = prepared.task.targets
+    rows = regression_rows(features, sample, targets)
     penalty = regression.choose_penalty(rows)
-    if not prepared.spec.media and rows.outputs > 1:
+    if not prepared.spec.media and rows.outputs > 1 and not class_names.are_codes(targets.names):
         names = _name_features(prepared, model)
         if class_names.agreement(rows, names) >= class_names.LEAST_AGREEMENT:
             say("The labels' names describe their texts, so the head is fitted on them too.")

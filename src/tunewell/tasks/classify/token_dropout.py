@@ -1,0 +1,23 @@
+"""Leaves random tokens out of a training text, so that a classifier can't learn it by heart."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tunewell.data.examples import Example
+from tunewell.data.order import scrambled, seed_of
+
+
+def apply(example: Example, rate: float, special_ids: list[int], seed: int, step: int) -> Example:
+    """Return the example without about the share `rate` of its ordinary tokens.
+
+    The choice depends only on the seed, the step and the example, so all workers make the same.
+    A text that would lose all of its ordinary tokens stays whole.
+    """
+    key = seed_of("token dropout", seed, step, example.id)
+    is_special = np.isin(example.tokens, special_ids)
+    is_kept = scrambled(np.arange(len(example)), key) / 2.0**64 >= rate
+    if not is_kept[~is_special].any():
+        return example
+    shorter = example.select(is_kept | is_special)
+    return replace(example, tokens=shorter.tokens, fields=shorter.fields)
