@@ -315,7 +315,7 @@ class Train(Section):
     """Replaces every dropout rate of the model. Absent: the model's own."""
     token_dropout: float | None = Field(None, ge=0, lt=1)
     """The chance that a step leaves out a token of a classifier's text. Absent: 0.1 for under 5,000
-    rows with labels if the run starts from a fitted head, and otherwise 0."""
+    rows whose labels a fitted head tells apart well, and otherwise 0."""
     fit_head: bool | None = None
     """Start a classifier from a head that is fitted on the frozen model's pooled features.
     Absent: it does so for a new head on images, or on single texts with a BERT-like encoder."""

@@ -29,9 +29,6 @@ DEFAULT_FOLDS = 3
 # The folds triple a run's time, so they are a default only if the training tokens times the weights
 # in the model's layers stay below this. For MiniLM that is about 47,000 tokens.
 MOST_WORK_FOR_FOLDS = 5e11
-# A fitted head has almost no loss left on a few rows. Texts that lack some tokens still teach it.
-ROWS_WITHOUT_TOKEN_DROPOUT = 5000
-TOKEN_DROPOUT = 0.1
 
 
 def resolve(task: Task, splits: dict[str, Examples], find_ancestors: Callable[[], Lineage]) -> None:
@@ -46,8 +43,6 @@ def resolve(task: Task, splits: dict[str, Examples], find_ancestors: Callable[[]
         raise Refused(f"{KEY}: {obstacle}. Remove the key.")
     if job.train.fit_head is None and not obstacle and _is_default(task, splits["train"]):
         job.train.fit_head = True
-    if job.train.token_dropout is None and _gains_from_token_dropout(task, splits["train"]):
-        job.train.token_dropout = TOKEN_DROPOUT
     has_default_holdout = "eval" not in splits and job.data.holdout is None and not job.eval.folds
     if not job.train.fit_head or task.head.media or not has_default_holdout:
         return
@@ -70,13 +65,6 @@ def resolve_best_by(job: Job, splits: dict[str, Examples]) -> None:
     has_few_rows = "eval" in splits and len(splits["eval"].in_scope()) < ROWS_TO_CHOOSE_BY_METRIC
     if job.train.fit_head and has_few_rows and job.eval.metric is None:
         job.eval.best_by = job.eval.best_by or "loss"
-
-
-def _gains_from_token_dropout(task: Task, train: Examples) -> bool:
-    """Return whether the run learns labels from a few texts, and starts from a fitted head."""
-    has_labelled_texts = "text" in task.roles and task.targets.kind != "number"
-    is_small = len(train) < ROWS_WITHOUT_TOKEN_DROPOUT
-    return bool(task.job.train.fit_head) and has_labelled_texts and is_small
 
 
 def _can_spare_holdout(task: Task, splits: dict[str, Examples]) -> bool:

@@ -163,8 +163,7 @@ def _outputs_of_own_folds(
     pooled = stored_outputs(folder, own.count)
     if pooled is None:
         return None
-    summary = folder.read_summary()
-    if summary and summary.best_step == 0:  # The fitted heads were better than the trained models.
+    if folder.read_summary().best_step == 0:  # The fitted heads beat the trained models.
         pooled.stage = START
     say(f"The run's own {own.count} folds have scored every row, so nothing is trained.")
     return pooled(prepared.task.outputs, examples.all())

@@ -6,6 +6,7 @@ import pytest
 import tiny
 from tunewell.data.examples import Example
 from tunewell.tasks.classify import token_dropout
+from tunewell.training.frozen import linear_probe
 
 SPECIAL = [0, 1]
 
@@ -33,14 +34,22 @@ def test_a_text_never_loses_all_of_its_words():
     )
 
 
-def test_it_is_the_default_only_after_a_fitted_head_on_few_rows(model, monkeypatch):
-    def share_of_tokens(*keys):
-        ready = tiny.prepared(model("bert"), tiny.labelled(30), *keys)
-        whole = ready.splits["train"].all()
-        return sum(map(len, ready.task.make_step(whole, 0, 1))) / sum(map(len, whole))
-
-    assert 0.8 < share_of_tokens("train.fit_head=true") < 1
-    assert share_of_tokens("train.fit_head=false") == 1
-    assert share_of_tokens("train.fit_head=true", "train.token_dropout=0") == 1
-    monkeypatch.setattr("tunewell.prepare.starting_point.ROWS_WITHOUT_TOKEN_DROPOUT", 30)
-    assert share_of_tokens("train.fit_head=true") == 1
+@pytest.mark.parametrize(
+    ("penalty", "keys", "many_rows", "drops"),
+    [
+        (0.1, [], 5000, True),
+        (0.1, ["train.token_dropout=0"], 5000, False),
+        (0.1, [], 30, False),
+        (1.0, [], 5000, False),
+        (1.0, ["train.token_dropout=0.1"], 5000, True),
+    ],
+)
+def test_it_is_the_default_only_where_a_fitted_head_tells_few_rows_apart(
+    model, monkeypatch, penalty, keys, many_rows, drops
+):
+    monkeypatch.setattr("tunewell.training.frozen.regression.choose_penalty", lambda rows: penalty)
+    monkeypatch.setattr(token_dropout, "MANY_ROWS", many_rows)
+    ready = tiny.prepared(model("bert"), tiny.labelled(30), "train.fit_head=true", *keys)
+    ready.task.targets.fitted_head = linear_probe.fit_head(ready, "cpu")
+    whole = ready.splits["train"].all()
+    assert (sum(map(len, ready.task.make_step(whole, 0, 1))) < sum(map(len, whole))) == drops

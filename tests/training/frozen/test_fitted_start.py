@@ -86,6 +86,8 @@ def test_the_start_is_the_baseline_and_is_kept_if_training_does_harm(model):
 
 
 def test_a_run_resumes_exactly_without_fitting_again(model, monkeypatch):
+    # This penalty also turns token dropout on.
+    monkeypatch.setattr("tunewell.training.frozen.regression.choose_penalty", lambda rows: 0.1)
     job = model("bert"), tiny.labelled(24), FITTED, "data.holdout=6", "train.steps=4"
     unbroken = tiny.train(*job)
     with pytest.raises(tunewell.Interrupted):

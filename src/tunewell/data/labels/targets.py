@@ -31,6 +31,7 @@ class FittedHead(NamedTuple):
 
     head: np.ndarray  # [outputs, features + 1]: the weight, with the bias as its last column
     centre: np.ndarray | None = None  # [features]: what is subtracted from a text's mean token
+    is_clear: bool = False  # whether the frozen features tell the labels apart well
 
 
 @dataclass

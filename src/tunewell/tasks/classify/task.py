@@ -24,6 +24,7 @@ from tunewell.job.unused_keys import useless
 from tunewell.metrics.evaluation import Baseline, Evaluation
 from tunewell.models.heads import CLASSIFIER
 from tunewell.models.loading import pooling_layer
+from tunewell.models.loading.sentence_files import has_sentence_modules
 from tunewell.rendering.texts import TruncatingTokenizer
 from tunewell.tasks import distillation, label_setup
 from tunewell.tasks.base import NO_DATA, Task, TaskData
@@ -114,7 +115,10 @@ class Classify(Task):
             raise useless("train.token_dropout", "it is for rows of text")
 
     def default_epochs(self, rows: int) -> int:
-        return by_rows(rows, {1000: 10, 20_000: 5, 200_000: 3}, 2)
+        # An embedding model under a fitted head starts near its best, and soon overfits.
+        is_fitted = self.job.train.fit_head and self.targets.kind == "single"
+        few = 500 if is_fitted and has_sentence_modules(self.spec.source) else 1000
+        return by_rows(rows, {few: 10, 20_000: 5, 200_000: 3}, 2)
 
     def default_batch_size(self, rows: int) -> int:
         return by_rows(rows, {500: 8, 5000: 16}, 32)
@@ -148,6 +152,8 @@ class Classify(Task):
 
     def make_step(self, examples: list[Example], seed: int, step: int) -> list[Example]:
         rate = self.job.train.token_dropout
+        if rate is None and "text" in self.roles and self.data.train is not None:
+            rate = token_dropout.default_rate(self.targets, len(self.data.train))
         if not rate:
             return examples
         special = self.tokenizer.all_special_ids

@@ -5,7 +5,22 @@ from dataclasses import replace
 import numpy as np
 
 from tunewell.data.examples import Example
+from tunewell.data.labels.targets import Targets
 from tunewell.data.order import scrambled, seed_of
+
+RATE = 0.1
+MANY_ROWS = 5000
+
+
+def default_rate(targets: Targets, rows: int) -> float:
+    """Return the rate of a run on this many training rows, if its job sets none.
+
+    A fitted head that tells a few rows apart has almost no loss left on them, and texts that lack
+    some tokens still teach it. Where the frozen features serve badly, a label often hinges on one
+    word, and leaving that out does harm.
+    """
+    is_clear = targets.fitted_head is not None and targets.fitted_head.is_clear
+    return RATE if is_clear and targets.kind != "number" and rows < MANY_ROWS else 0.0
 
 
 def apply(example: Example, rate: float, special_ids: list[int], seed: int, step: int) -> Example:

@@ -8,6 +8,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
@@ -29,7 +30,7 @@ def head(prepared: Prepared, folder: RunFolder | None, device: str) -> FittedHea
     if folder:
         with suppress(OSError, KeyError, SafetensorError):
             stored = load_file(_file(folder))
-            return FittedHead(stored["head"], stored.get("centre"))
+            return FittedHead(stored["head"], stored.get("centre"), bool(stored.get("is_clear")))
     return linear_probe.fit_head(prepared, device)
 
 
@@ -41,7 +42,9 @@ def begin(trainer: Trainer) -> None:
     if fitted is None or not trainer.job.train.fit_head or has_begun:
         return
     if engine.world.is_main:
-        arrays = {name: array for name, array in fitted._asdict().items() if array is not None}
+        arrays = {
+            name: np.array(value) for name, value in fitted._asdict().items() if value is not None
+        }
         with atomic_write(_file(trainer.folder)) as temporary:
             save_file(arrays, temporary)
 

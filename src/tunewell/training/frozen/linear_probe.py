@@ -68,7 +68,8 @@ def fit_head(prepared: Prepared, device: str) -> FittedHead:
         if class_names.agreement(rows, names) >= class_names.LEAST_AGREEMENT:
             say("The labels' names describe their texts, so the head is fitted on them too.")
             rows = class_names.with_names(rows, names)
-    return FittedHead(regression.fit(rows, penalty).numpy(), centre)
+    is_clear = penalty == regression.USUAL_PENALTY
+    return FittedHead(regression.fit(rows, penalty).numpy(), centre, is_clear)
 
 
 def _by_length(examples: Examples, indices: np.ndarray) -> Examples:
