@@ -139,13 +139,16 @@ def train_and_predict(
 ) -> np.ndarray:
     """Run Trainer on tokenized rows, and return its outputs for the `scored` ones.
 
-    It has warm-up and batches by length, and trains for 5 epochs, or up to 20 on few rows.
+    It has warm-up and batches by length, and trains for 5 epochs, or up to 20 on few rows. Like
+    tunewell, it computes in bf16 if the CPU has instructions for that.
     """
+    import torch
     import transformers
 
     settings = {
         "output_dir": str(work.folder / "theirs"),
         "use_cpu": True,
+        "bf16": bool(torch.cpu.get_capabilities().get("avx512_bf16")),
         "report_to": "none",
     }
     arguments = transformers.TrainingArguments(

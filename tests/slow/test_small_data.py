@@ -4,6 +4,7 @@ import csv
 import random
 
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import tiny
 import tunewell
@@ -33,7 +34,9 @@ def draw(data, intents, each, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_confidence_tells_other_intents_from_the_trained_ones(data, seed):
+def test_other_intents_are_rejected_nearly_as_well_as_by_the_nearest_row(data, seed):
+    from sentence_transformers import SentenceTransformer
+
     train, test, others = draw(data, 15, 8, seed)
     outside = [row | {"label": "other"} for row in random.Random(0).sample(others, 620)]
     run = tunewell.train(
@@ -44,10 +47,14 @@ def test_confidence_tells_other_intents_from_the_trained_ones(data, seed):
         }
     )
     print({key: value for key, value in run.summary.items() if key.startswith(("test/", "base"))})
-    assert run.summary["test/out_of_scope_auroc"] >= 0.8
+    encode = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode
+    known, asked = (encode([row["text"] for row in rows]) for rows in (train, test + outside[20:]))
+    nearest = roc_auc_score([1] * len(test) + [0] * 600, (asked @ known.T).max(1))
+    print({"nearest row": nearest})
+    assert run.summary["test/out_of_scope_auroc"] >= max(0.85, nearest - 0.05)
 
 
-def test_adding_a_class_comes_near_training_anew(data):
+def test_adding_a_class_is_as_good_as_training_anew(data):
     train, test, _ = draw(data, 16, 8)
     new_class = train[-1]["label"]
 
@@ -65,7 +72,7 @@ def test_adding_a_class_comes_near_training_anew(data):
     added = accuracies(trained(train, model=earlier.path))
     anew = accuracies(trained(train))
     print({"added": added, "anew": anew})
-    assert added[0] >= anew[0] - 0.05 and added[1] >= 0.5
+    assert added[0] >= anew[0] - 0.015 and added[1] >= anew[1] - 0.1
 
 
 def test_audit_is_precise_on_200_rows(data):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -28,6 +29,7 @@ MAX_MEDIA = 1024
 MAX_TEXTS = 20_000
 MAX_LOGITS = 2_000_000  # This bounds examples times classes, with which the fit's time grows.
 TEXTS_FOR_CENTRE = 128
+COMMON_SHARE = 0.2  # the length of the weight that all classes share, beside that of their own
 MEDIA_AT_ONCE = 8
 TOKENS_AT_ONCE = 1024
 
@@ -68,8 +70,20 @@ def fit_head(prepared: Prepared, device: str) -> FittedHead:
         if class_names.agreement(rows, names) >= class_names.LEAST_AGREEMENT:
             say("The labels' names describe their texts, so the head is fitted on them too.")
             rows = class_names.with_names(rows, names)
-    is_clear = penalty == regression.USUAL_PENALTY
-    return FittedHead(regression.fit(rows, penalty).numpy(), centre, is_clear)
+    head = regression.fit(rows, penalty)
+    if centre is not None and rows.kind == "single":
+        head += _common_logit(head, torch.from_numpy(centre), features)
+    return FittedHead(head.numpy(), centre, is_clear=penalty == regression.USUAL_PENALTY)
+
+
+def _common_logit(head: Tensor, centre: Tensor, features: Tensor) -> Tensor:
+    """Return a [features + 1] weight and bias that measure how like the training texts a text is.
+
+    Added to every class, they change no probability. But they lower the logits of a text that lacks
+    what all training texts share, which helps to reject it as out of scope.
+    """
+    weight = COMMON_SHARE * head[:, :-1].norm(dim=1).mean() * F.normalize(centre, dim=0)
+    return torch.cat([weight, -(features.mean(0) @ weight)[None]])
 
 
 def _by_length(examples: Examples, indices: np.ndarray) -> Examples:
