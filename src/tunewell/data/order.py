@@ -19,6 +19,11 @@ def scrambled(values: np.ndarray, seed: int) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
+def uniform(count: int, seed: int) -> np.ndarray:
+    """Return `count` numbers that are spread evenly between 0 and 1, and fixed by the seed."""
+    return scrambled(np.arange(count), seed) / 2.0**64
+
+
 def permutation(count: int, *parts: object) -> np.ndarray:
     """Return a permutation of `range(count)` that is seeded by `parts`.
 

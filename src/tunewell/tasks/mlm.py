@@ -13,7 +13,7 @@ import numpy as np
 from tunewell.data.columns import Roles, Shape
 from tunewell.data.encoding import Cells, EncodedChunk, EncodedRow, Encoding, parse_rows, text_hash
 from tunewell.data.examples import Example, Examples
-from tunewell.data.order import scrambled, seed_of
+from tunewell.data.order import seed_of, uniform
 from tunewell.data.rows import BadRow, Chunk, TooLong, joined
 from tunewell.errors import Refused
 from tunewell.job.schema import Job
@@ -114,7 +114,7 @@ class Mlm(Task):
         places = np.flatnonzero(example.fields["loss_mask"])
         # Each token gets three uniform numbers: whether it is chosen, what happens to it, and which
         # random token replaces it.
-        draws = scrambled(np.arange(3 * len(places)), key).reshape(3, -1) / 2.0**64
+        draws = uniform(3 * len(places), key).reshape(3, -1)
         is_chosen = (draws[0] < self.job.train.mask_rate) | (draws[0] == draws[0].min())
         places = places[is_chosen]
         how = draws[1, is_chosen]

@@ -72,7 +72,7 @@ def about_base_model(config: Any, job: Job, targets: Targets) -> str | None:
     if getattr(config, "least_logit", None) is None or job.eval.threshold is not None:
         return None
     outcome = "The new model keeps that threshold, which may reject less after more training."
-    if inherited_logit(config, job, targets) is None:
+    if targets.least_logit is None:
         outcome = "The new model has another head, and will reject nothing."
     return (
         f"The base model rejects out-of-scope texts. {outcome} To fit a new threshold, set "

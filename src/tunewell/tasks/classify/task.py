@@ -129,7 +129,10 @@ class Classify(Task):
         return encoding.encode_texts(self, chunk, self._tokenize)
 
     def check_data(self, train: Examples) -> None:
-        """Refuse rows that all have the same answer, which a model can learn without its input."""
+        """Refuse rows that all have the same answer, which a model can learn without its input.
+
+        Also warn if the base model's rejection of out-of-scope texts is not fitted anew.
+        """
         if warning := rejection.about_base_model(self.spec.config, self.job, self.targets):
             warn(warning)
         if self.job.distill:
@@ -248,13 +251,15 @@ class Classify(Task):
             probs = calibration.probabilities(logits, "multiple")
             return calibration.fit_thresholds(probs, true, self.metric.name), None
         is_out = true == targets.OUT_OF_SCOPE
-        threshold = 0.0
+        classes = len(self.targets.names)
         if not is_out.any():
             confidence = calibration.confidences(logits)
             threshold = calibration.fit_abstention(confidence, logits.argmax(1) == true)
-        elif (least_logit := rejection.fit_threshold(logits.max(1), is_out)) is not None:
-            return None, least_logit
-        return np.full(len(self.targets.names), threshold), None
+            return np.full(classes, threshold), None
+        least_logit = rejection.fit_threshold(logits.max(1), is_out)
+        if least_logit is None:  # The zeros record that it was fitted, and rejects nothing.
+            return np.zeros(classes), None
+        return None, least_logit
 
     def calibrate(self, evaluation: Evaluation, examples: Examples) -> Evaluation:
         """Fit the temperature and thresholds that the job asks for, and keep them in `targets`."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from tunewell.data.examples import Example
 from tunewell.data.labels.targets import Targets
-from tunewell.data.order import scrambled, seed_of
+from tunewell.data.order import seed_of, uniform
 
 RATE = 0.1
 MANY_ROWS = 5000
@@ -31,7 +31,7 @@ def apply(example: Example, rate: float, special_ids: list[int], seed: int, step
     """
     key = seed_of("token dropout", seed, step, example.id)
     is_special = np.isin(example.tokens, special_ids)
-    is_kept = scrambled(np.arange(len(example)), key) / 2.0**64 >= rate
+    is_kept = uniform(len(example), key) >= rate
     if not is_kept[~is_special].any():
         return example
     shorter = example.select(is_kept | is_special)
