@@ -72,7 +72,7 @@ def test_adding_a_class_is_as_good_as_training_anew(data):
     added = accuracies(trained(train, model=earlier.path))
     anew = accuracies(trained(train))
     print({"added": added, "anew": anew})
-    assert added[0] >= anew[0] - 0.015 and added[1] >= anew[1] - 0.1
+    assert added[0] >= anew[0] - 0.015 and added[1] >= max(0.5, anew[1] - 0.1)
 
 
 def test_audit_is_precise_on_200_rows(data):

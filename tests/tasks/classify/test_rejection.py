@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from sklearn import metrics
 
 from tunewell.data.labels import out_of_scope
@@ -19,6 +20,7 @@ def test_the_scores_and_the_threshold_are_those_of_scikit_learn(seed):
     # Whole numbers give many ties.
     logits = rng.integers(0, 3, (42, 3)) + 1.0 * (true[:, None] == np.arange(3))
     inside = true != OUT_OF_SCOPE
+    assert rejection.calibration.confidences(logits) == pytest.approx(softmax(logits, 1).max(1))
     highest = logits.max(1)
 
     threshold = rejection.fit_threshold(highest, ~inside)
